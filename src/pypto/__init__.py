@@ -1,0 +1,1 @@
+"""OpenPTO: an independent compiler for PyPTO tensor kernels."""

@@ -1,0 +1,90 @@
+"""The exceptions of the language. None derives from a built-in class other than `Exception`."""
+
+from __future__ import annotations
+
+import ast
+from typing import NoReturn
+
+_CODES: dict[type[BaseException], int] = {
+    TypeError: 0xF00001,
+    ValueError: 0xF00002,
+    RuntimeError: 0xF00003,
+    NameError: 0xF00004,
+    NotImplementedError: 0xF00005,
+    KeyError: 0xF00006,
+    IndexError: 0xF00008,
+}
+
+
+def _code_of(cause: str | BaseException) -> int:
+    if isinstance(cause, PyptoError):
+        return cause.err_code
+    return next((_CODES[kind] for kind in type(cause).__mro__ if kind in _CODES), _CODES[RuntimeError])
+
+
+class PyptoError(Exception):
+    """The root of all PyPTO errors. `msg` is a text, or an exception whose class and text are kept."""
+
+    def __init__(self, err_code: int, msg: str | BaseException) -> None:
+        text = str(msg)
+        if "ErrCode" not in text:
+            kind = type(msg).__name__ if isinstance(msg, BaseException) else "RuntimeError"
+            text = f"ErrCode: {err_code:X}, {kind}: {text}"
+        super().__init__(text)
+        self.err_code = err_code
+        self.node: ast.AST | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # The constructors differ, so errors cross process boundaries without calling one.
+        return Exception.__new__, (type(self), *self.args), self.__dict__
+
+
+class ParserError(PyptoError):
+    """Syntax that a kernel may not use."""
+
+    def __init__(self, node: ast.AST | None, msg: str | BaseException) -> None:
+        super().__init__(_code_of(msg), msg)
+        self.node = node
+
+
+class RenderedParserError(ParserError):
+    """A `ParserError` whose text already shows the source."""
+
+
+class PyptoGeneralError(PyptoError):
+    """A failure that no more specific class covers."""
+
+    def __init__(self, msg: str | BaseException) -> None:
+        super().__init__(_code_of(msg), msg)
+
+
+class FeError(PyptoGeneralError):
+    """A mistake in a kernel or in its arguments."""
+
+
+class PyptoRtError(PyptoGeneralError):
+    """A mistake in running a compiled program."""
+
+
+class PassError(PyptoGeneralError):
+    """A mistake in the configuration of a pass."""
+
+
+class VerifyError(PyptoGeneralError):
+    """A mistake in a verification call."""
+
+
+class InternalError(Exception):
+    """A fault in the compiler itself, or a failed `pypto.internal_check`."""
+
+
+def type_error(message: str) -> NoReturn:
+    raise FeError(TypeError(message))
+
+
+def value_error(message: str) -> NoReturn:
+    raise FeError(ValueError(message))
+
+
+def runtime_error(message: str) -> NoReturn:
+    raise FeError(RuntimeError(message))

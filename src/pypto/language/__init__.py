@@ -1,0 +1,1 @@
+"""What records IR: tensors, scalars, loops, option scopes and the operations."""
