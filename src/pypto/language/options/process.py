@@ -1,0 +1,41 @@
+"""Settings of the whole process, which no scope restores: the global configuration and the print format."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pypto.error import FeError
+from pypto.language.options.checks import integer
+
+_config: dict[str, Any] = {"simulation.accuracy_level": 1, "codegen.parallel_compile": 128}
+
+
+def set_global_config(key: str, value: object) -> None:
+    _config[key] = value
+
+
+def get_global_config(key: str) -> Any:
+    if key not in _config:
+        raise FeError(RuntimeError(f"unknown global configuration key {key!r}"))
+    return _config[key]
+
+
+class PrintOptions(NamedTuple):
+    edgeitems: int = 3
+    precision: int = 4
+    threshold: int = 1000
+    linewidth: int = 80
+
+
+_print_options = PrintOptions()
+
+
+def set_print_options(*, edgeitems: int = 3, precision: int = 4, threshold: int = 10, linewidth: int = 10) -> None:
+    """Sets the format of `pass_verify_print`. The last two defaults differ from the values before any call."""
+    global _print_options
+    given = PrintOptions(edgeitems, precision, threshold, linewidth)
+    _print_options = PrintOptions(*map(integer(0), given._fields, given))
+
+
+def current_print_options() -> PrintOptions:
+    return _print_options

@@ -1,0 +1,124 @@
+"""Scopes as programs use them: `options`, `set_options` and the snapshot of what is in force."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ParamSpec, TypeVar
+
+from pypto.language.options.keys import GROUPS, OPTIONS, flattened
+from pypto.language.options.records import ConvTile, CubeTile, Sizes, TileL0Info, TileL1Info
+from pypto.language.options.stack import lookup, named_scope, store
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Group = Mapping[str, object] | None
+
+
+class OptionScope:
+    """What `options` returns. Each `with`, and each call of a decorated function, opens a fresh scope."""
+
+    def __init__(self, name: str, groups: Mapping[str, object]) -> None:
+        self._open = functools.partial(named_scope, name, groups)
+        self._entered: list[AbstractContextManager[None]] = []
+
+    def __enter__(self) -> None:
+        opened = self._open()
+        opened.__enter__()
+        self._entered.append(opened)
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().__exit__(None, None, None)
+
+    def __call__(self, func: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(func)
+        def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+            with self._open():
+                return func(*args, **kwargs)
+
+        return scoped
+
+
+def options(
+    name: str = "",
+    codegen_options: Group = None,
+    host_options: Group = None,
+    pass_options: Group = None,
+    runtime_options: Group = None,
+    verify_options: Group = None,
+    operation_options: Group = None,
+    debug_options: Group = None,
+    vec_tile_shapes: Sizes | None = None,
+    cube_tile_shapes: CubeTile | Sequence[object] | None = None,
+    conv_tile_shapes: ConvTile | Sequence[object] | None = None,
+    matrix_size: Sizes | None = None,
+) -> OptionScope:
+    """A scope with these settings, as a context manager or a decorator. Whatever is set inside ends with it."""
+    groups = dict(locals())
+    return OptionScope(groups.pop("name"), groups)
+
+
+def set_options(
+    codegen_options: Group = None,
+    host_options: Group = None,
+    pass_options: Group = None,
+    runtime_options: Group = None,
+    verify_options: Group = None,
+    operation_options: Group = None,
+    debug_options: Group = None,
+    vec_tile_shapes: Sizes | None = None,
+    cube_tile_shapes: CubeTile | Sequence[object] | None = None,
+    conv_tile_shapes: ConvTile | Sequence[object] | None = None,
+    matrix_size: Sizes | None = None,
+) -> None:
+    """Writes these settings to the current scope."""
+    store(flattened(locals()))
+
+
+class Snapshot:
+    """The settings in force at one moment. Every getter returns a copy."""
+
+    def __init__(self) -> None:
+        self._settings = {key: lookup(key) for key in OPTIONS}
+
+    def _get(self, key: str) -> Any:
+        return copy.deepcopy(self._settings[key])
+
+    def has(self, key: str) -> bool:
+        return key in self._settings
+
+    def get_all(self) -> dict[str, Any]:
+        return copy.deepcopy(self._settings)
+
+    def get_options(self, group: str) -> dict[str, Any]:
+        if group not in GROUPS:
+            raise RuntimeError(f"unknown option group {group!r}; the groups are {', '.join(GROUPS)}")
+        return {name: self._get(f"{group}.{name}") for name in GROUPS[group]}
+
+    get_codegen_options = functools.partialmethod(get_options, "codegen")
+    get_debug_options = functools.partialmethod(get_options, "debug")
+    get_host_options = functools.partialmethod(get_options, "host")
+    get_operation_options = functools.partialmethod(get_options, "operation")
+    get_pass_options = functools.partialmethod(get_options, "pass")
+    get_runtime_options = functools.partialmethod(get_options, "runtime")
+    get_verify_options = functools.partialmethod(get_options, "verify")
+
+    def get_vec_tile_shapes(self) -> list[int]:
+        return list(self._settings["vec_tile_shapes"])
+
+    def get_cube_tile_shapes(self) -> tuple[list[int], list[int], list[int], bool]:
+        tile: CubeTile = self._get("cube_tile_shapes")
+        return tile.m, tile.k, tile.n, tile.enable_split_k
+
+    def get_conv_tile_shapes(self) -> tuple[TileL1Info, TileL0Info, bool]:
+        tile: ConvTile = self._get("conv_tile_shapes")
+        return tile.l1, tile.l0, tile.set_l0_tile
+
+    def get_matrix_size(self) -> list[int]:
+        return list(self._settings["matrix_size"])
+
+
+def get_current_scope() -> Snapshot:
+    return Snapshot()
