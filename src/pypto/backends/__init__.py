@@ -1,0 +1,1 @@
+"""What runs IR: the interpreter, which defines its meaning, and the compilers."""

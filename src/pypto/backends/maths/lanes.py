@@ -1,0 +1,150 @@
+"""The basic operations that a compiled backend provides. All other scalar maths is written over them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from pypto.ir.dtype import DataType
+
+
+class Lanes(ABC):
+    """A vector of values of one dtype in generated code. Python operators on it emit code.
+
+    FP32, FP64, the integers and BOOL have arithmetic. Every other dtype is a bit pattern (4-bit codes sit in the
+    low half of a byte), good for `bitcast` and `where` only. A Python number takes the dtype of the other operand.
+    """
+
+    dtype: DataType
+
+    @property
+    @abstractmethod
+    def converts_half(self) -> bool:
+        """Whether `convert` also goes between FP32 and FP16."""
+
+    @property
+    @abstractmethod
+    def has_scale(self) -> bool:
+        """Whether the basic operation `scale` exists."""
+
+    @abstractmethod
+    def constant(self, value: float, dtype: DataType | None = None) -> Self:
+        """`value` in as many lanes as this has, by default of this dtype."""
+
+    @abstractmethod
+    def basic(self, name: str, *others: Self) -> Self:
+        """One machine operation on operands of this dtype.
+
+        - Floats: `neg abs sqrt floor ceil trunc rint add sub mul div copysign`; `fmod`, exact but slow;
+          `fma`, which on a processor without one rounds twice; `scale`, `x * 2**n` for a whole float `n`.
+        - Integers: `neg abs add sub mul`; `div` and `fmod`, truncating, which may trap on a zero divisor or on
+          overflow; `shl shr`, for counts below the width.
+        - Integers and BOOL: `and or xor not`.
+        - Numbers: `eq ne lt le gt ge`; `larger` (`a if a > b else b`) and `smaller` (`a if a < b else b`).
+        """
+
+    @abstractmethod
+    def library(self, name: str, *others: Self) -> Self:
+        """The C maths library's function `name` on each FP64 lane: accurate and slow."""
+
+    @abstractmethod
+    def where(self, then: Self, otherwise: Self) -> Self:
+        """`then` in the lanes where this BOOL is true, else `otherwise`."""
+
+    @abstractmethod
+    def convert(self, dtype: DataType) -> Self:
+        """C's conversion between dtypes with arithmetic, though never to BOOL.
+
+        To a float it rounds to nearest even; between integers it keeps the low bits; from a float to an integer it
+        truncates, and a value out of range gives any result.
+        """
+
+    @abstractmethod
+    def bitcast(self, dtype: DataType) -> Self:
+        """The same bits as another dtype of the same size in bytes."""
+
+    @abstractmethod
+    def rarely(self, then: Callable[[], Self], otherwise: Self) -> Self:
+        """`self.where(then(), otherwise)`, skipping the code of `then` when no lane needs it."""
+
+    @abstractmethod
+    def repeat(
+        self, state: Sequence[Self], unfinished: Callable[..., Self], step: Callable[..., Sequence[Self]]
+    ) -> Sequence[Self]:
+        """`state = step(*state)` on all lanes, for as long as any lane of `unfinished(*state)` is true."""
+
+    def lift(self, value: Self | float) -> Self:
+        return self.constant(value) if isinstance(value, int | float) else value
+
+    def apply(self, name: str, *others: Self | float) -> Self:
+        return self.basic(name, *map(self.lift, others))
+
+    def fma(self, factor: Self | float, addend: Self | float) -> Self:
+        return self.apply("fma", factor, addend)
+
+    def eq(self, other: Self | float) -> Self:
+        return self.apply("eq", other)
+
+    def ne(self, other: Self | float) -> Self:
+        return self.apply("ne", other)
+
+    def __neg__(self) -> Self:
+        return self.basic("neg")
+
+    def __abs__(self) -> Self:
+        return self.basic("abs")
+
+    def __invert__(self) -> Self:
+        return self.basic("not")
+
+    def __add__(self, other: Self | float) -> Self:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Self | float) -> Self:
+        return self.apply("sub", other)
+
+    def __mul__(self, other: Self | float) -> Self:
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: Self | float) -> Self:
+        return self.apply("div", other)
+
+    def __and__(self, other: Self | float) -> Self:
+        return self.apply("and", other)
+
+    def __or__(self, other: Self | float) -> Self:
+        return self.apply("or", other)
+
+    def __xor__(self, other: Self | float) -> Self:
+        return self.apply("xor", other)
+
+    def __lshift__(self, other: Self | float) -> Self:
+        return self.apply("shl", other)
+
+    def __rshift__(self, other: Self | float) -> Self:
+        return self.apply("shr", other)
+
+    def __lt__(self, other: Self | float) -> Self:
+        return self.apply("lt", other)
+
+    def __le__(self, other: Self | float) -> Self:
+        return self.apply("le", other)
+
+    def __gt__(self, other: Self | float) -> Self:
+        return self.apply("gt", other)
+
+    def __ge__(self, other: Self | float) -> Self:
+        return self.apply("ge", other)
+
+    def __radd__(self, other: float) -> Self:
+        return self.constant(other).basic("add", self)
+
+    def __rsub__(self, other: float) -> Self:
+        return self.constant(other).basic("sub", self)
+
+    def __rmul__(self, other: float) -> Self:
+        return self.constant(other).basic("mul", self)
+
+    def __rtruediv__(self, other: float) -> Self:
+        return self.constant(other).basic("div", self)
