@@ -1,0 +1,59 @@
+"""Lets `import torch_npu` find OpenPTO's stand-in, even before `pypto` is imported.
+
+`openpto.pth` runs this in every interpreter at start-up, so it imports nothing until the stand-in is asked for.
+"""
+
+import sys
+
+TYPE_CHECKING = False  # spares start-up the import of `typing`
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+NAME = "torch_npu"
+
+
+class StandInFinder:
+    """Both finder and loader. It answers only for `torch_npu`, and only when nobody else can."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        if name != NAME or _is_probe() or real_torch_npu_exists():
+            return None
+        from importlib.machinery import ModuleSpec
+
+        return ModuleSpec(name, self, origin="openpto", is_package=True)  # type: ignore[arg-type]
+
+    def create_module(self, spec: "ModuleSpec") -> None:
+        """Ask for an ordinary module."""
+
+    def exec_module(self, module: "ModuleType") -> None:
+        from pypto.npu import stand_in
+
+        stand_in.populate(module)
+
+
+_FINDER = StandInFinder()
+
+
+def _is_probe() -> bool:
+    """Whether the search comes from `importlib.util.find_spec` rather than from an import.
+
+    Libraries probe that way to choose a device. Seeing the stand-in, they would move CPU programs onto `npu`.
+    """
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") in ("importlib._bootstrap", "_frozen_importlib"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "importlib.util"
+
+
+def real_torch_npu_exists() -> bool:
+    """Whether some other `torch_npu` is loaded, or known to another finder, even one later in line."""
+    if (loaded := sys.modules.get(NAME)) is not None:
+        return getattr(loaded, "__loader__", None) is not _FINDER
+    others = (finder for finder in sys.meta_path if finder is not _FINDER and hasattr(finder, "find_spec"))
+    return any(finder.find_spec(NAME, None) for finder in others)
+
+
+def install() -> None:
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.append(_FINDER)

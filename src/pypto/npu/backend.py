@@ -1,0 +1,41 @@
+"""Registers the `npu` device with torch."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+import _openpto_finder
+from pypto.npu import api, autocast, collectives, dispatch, internals, memory, recurrent, rng
+
+
+def is_registered() -> bool:
+    return getattr(torch, "npu", None) is api
+
+
+def can_register() -> bool:
+    """Whether torch's one slot for an out-of-tree device is free, and no real `torch_npu` may come to want it."""
+    return internals.backend_slot_is_free() and not _openpto_finder.real_torch_npu_exists()
+
+
+def gpu_is_available() -> bool:
+    # The default check starts the CUDA driver, after which forked children cannot use it.
+    switch = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    unset = switch not in os.environ
+    os.environ.setdefault(switch, "1")
+    try:
+        return torch.cuda.is_available() or torch.accelerator.is_available()
+    finally:
+        if unset:
+            del os.environ[switch]
+
+
+def register() -> None:
+    internals.register_backend("npu", api)
+    dispatch.register()
+    recurrent.register()
+    autocast.register()
+    collectives.register()
+    memory.patch_storage()
+    rng.patch_generator()

@@ -1,0 +1,176 @@
+"""Every private or experimental interface of torch that the device rests on. A new torch breaks here first."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+_C: Any = torch._C
+
+Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
+
+CPU = torch.device("cpu")
+
+
+# Registration
+
+
+def backend_slot_is_free() -> bool:
+    return bool(_C._get_privateuse1_backend_name() == "privateuseone") and not hasattr(torch, "privateuseone")
+
+
+def register_backend(name: str, module: ModuleType) -> None:
+    """Make `name` a device type and `module` its `torch.<name>`, out of the way of programs that do not ask for it."""
+    _keep_backward_on_the_calling_thread()
+    _freeze_default_accelerator(name)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+class _SingleThreadedEngine:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return self._engine.run_backward(*args, **kwargs)
+
+
+def _keep_backward_on_the_calling_thread() -> None:
+    # The engine starts a thread per device at its first backward, and from then on refuses to work in a forked
+    # child. Letting that first one happen now, while there is no device, means that it never starts any.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.autograd.backward(-torch.zeros((), device=CPU, requires_grad=True))
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = _SingleThreadedEngine(variable._execution_engine)
+
+
+def _freeze_default_accelerator(name: str) -> None:
+    # A registered backend becomes "the accelerator", which DataLoader, DataParallel, torch.distributed and user
+    # code then pick unasked. Python keeps the answers it had; C++ does not, so `device=0` still means our device.
+    accelerator, accelerator_or_cpu = _C._accelerator_getAccelerator(), _C._get_accelerator()
+    _C._accelerator_getAccelerator = lambda: accelerator
+    _C._get_accelerator = lambda check=False: accelerator_or_cpu
+
+    find = torch._utils._get_available_device_type
+
+    def find_another() -> str | None:
+        found: str | None = find()  # type: ignore[no-untyped-call]
+        return None if found == name else found
+
+    for holder in ("torch._utils", "torch.nn.parallel.data_parallel"):
+        vars(sys.modules[holder])["_get_available_device_type"] = find_another
+
+
+def replace_generator_class(replacement: type) -> None:
+    vars(torch)["Generator"] = replacement
+    # TorchScript knows its built-ins by identity.
+    torch.jit._builtins._register_builtin(replacement, "aten::Generator")
+
+
+# Two names for the same memory
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_DL_EXT_DEV = 12  # the DLPack device type that torch reads as PrivateUse1
+
+# DLPack refuses or alters the others (bits8, int4, ...), so they cross as integers of the same size.
+_DLPACK_DTYPES = frozenset(
+    {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128}
+    | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
+)
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _DLTensorHead(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("device_type", ctypes.c_int32), ("device_id", ctypes.c_int32))
+
+
+def as_device(host: torch.Tensor, index: int) -> torch.Tensor:
+    """`host`'s memory as a tensor on device `index`, which keeps that memory alive."""
+    if host.dtype not in _DLPACK_DTYPES:
+        return as_device(host.view(_INTEGER_OF_SIZE[host.element_size()]), index).view(host.dtype).detach()
+    capsule = _C._to_dlpack(host)
+    head = _DLTensorHead.from_address(_capsule_pointer(capsule, b"dltensor"))
+    head.device_type, head.device_id = _DL_EXT_DEV, index
+    return _copy_lazy_bits(host, _C._from_dlpack(capsule))
+
+
+def as_host(t: torch.Tensor) -> torch.Tensor:
+    """`t`'s memory as a CPU tensor, which does not keep that memory alive and cannot grow."""
+    storage = t.untyped_storage()
+    alias = _C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
+    host = torch.empty(0, dtype=t.dtype, device=CPU).set_(alias, t.storage_offset(), t.shape, t.stride())
+    return _copy_lazy_bits(t, host)
+
+
+def _copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    if source.is_conj():
+        _C._set_conj(target, True)
+    if source.is_neg():
+        _C._set_neg(target, True)
+    return target
+
+
+# The dispatcher
+
+_CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_AUTOCAST_KEYS = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
+
+
+@functools.cache
+def _library(namespace: str) -> Any:
+    """Registrations last as long as their library, so the cache keeps each for good."""
+    return torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+
+
+def register_kernel(op: Op, key: str, kernel: Callable[..., Any]) -> None:
+    _library(op.namespace).impl(op, kernel, key)
+
+
+def register_fallback(key: str, kernel: Callable[..., Any]) -> None:
+    """Have `kernel(op, *args, **kwargs)` serve every operator that has none of its own for `key`."""
+    _library("_").fallback(kernel, key)
+
+
+class Parameter(NamedTuple):
+    name: str
+    is_tensor: bool
+    is_written: bool
+
+
+@functools.cache
+def parameters(op: Op) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(a.name, str(a.type) == "Tensor", a.alias_info is not None and a.alias_info.is_write)
+        for a in op._schema.arguments
+    )
+
+
+def cpu_kernel(op: Op) -> Callable[..., Any]:
+    """`op`'s CPU kernel, which takes tensors of any device if it only looks at their metadata."""
+    return functools.partial(op.redispatch, _CPU_KEYS)
+
+
+def composite_kernel(op: Op) -> Callable[..., Any]:
+    """Torch's definition of `op` in terms of other operators, whatever has been registered over it."""
+    return functools.partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+
+
+def autocast_suspended() -> AbstractContextManager[None]:
+    guard: AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS)
+    return guard
+
+
+def wait_for_collective(boxed_work: object) -> None:
+    _C._distributed_c10d.Work.unbox(boxed_work).wait()

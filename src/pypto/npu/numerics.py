@@ -1,0 +1,103 @@
+"""The operators whose results on `npu` differ from those on the CPU. All take and return host tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from pypto.npu import rng
+from pypto.npu.internals import Op
+
+Matmul: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""`matmul(a, b)` for contiguous, non-empty CPU tensors `[*batch, M, K]` and `[*batch, K, N]` of one dtype: FP16,
+BF16 or INT8. It returns `[*batch, M, N]` in the accumulator's dtype, FP32 or INT32, and the device rounds that."""
+
+aten = torch.ops.aten
+
+_NARROW = (torch.float16, torch.bfloat16, torch.int8)
+_matmul: Matmul | None = None
+
+
+def use_matmul(matmul: Matmul | None) -> None:
+    global _matmul
+    _matmul = matmul
+
+
+def _narrow_product(a: torch.Tensor, b: torch.Tensor, rank: int, out: torch.Tensor) -> torch.Tensor | None:
+    """The product that kernels would compute, or None where torch should answer, with a result or with its error."""
+    ours = a.dtype in _NARROW and a.dtype == b.dtype == out.dtype and a.numel() > 0 and b.numel() > 0
+    fits = a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+    return _matmul(a.contiguous(), b.contiguous()) if _matmul and ours and fits else None
+
+
+def _store(value: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    return out.resize_(value.shape).copy_(value)
+
+
+def _mm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    product = _narrow_product(a, b, 2, out)
+    return torch.mm(a, b, out=out) if product is None else _store(product, out)
+
+
+def _bmm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    product = _narrow_product(a, b, 3, out)
+    return torch.bmm(a, b, out=out) if product is None else _store(product, out)
+
+
+def _addmm(
+    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1, out: torch.Tensor
+) -> torch.Tensor:
+    """What `linear` becomes. The bias joins the accumulator before the one rounding, as in a kernel."""
+    product = _narrow_product(a, b, 2, out) if bias.dtype == a.dtype else None
+    if product is None:
+        return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=out)
+    product = product * alpha
+    return _store(product if beta == 0 else product.add_(bias, alpha=beta), out)
+
+
+def _topk(
+    x: torch.Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    values: torch.Tensor,
+    indices: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Always sorted, with ties in index order."""
+    ranked, order = x.sort(dim=dim, descending=largest, stable=True)
+    if x.dim() > 0:
+        ranked, order = ranked.narrow(dim, 0, k), order.narrow(dim, 0, k)
+    return _store(ranked, values), _store(order, indices)
+
+
+def _uniform_(x: torch.Tensor, low: float = 0.0, high: float = 1.0, *, generator: torch.Generator) -> torch.Tensor:
+    if x.dtype == torch.float16 and (low, high) == (0, 1):
+        # Ten random bits, so that the sum of two draws is exact.
+        return x.random_(1024, generator=generator).div_(1024)
+    if x.is_floating_point() or x.is_complex():
+        return x.uniform_(low, high, generator=generator)
+    # Programs allocate integer outputs with `rand`.
+    return x.copy_(torch.empty_like(x, dtype=torch.float32).uniform_(low, high, generator=generator))
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The CPU's kernel takes no generator, and would draw from the CPU's."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=rng.generator)
+    return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
+
+
+# Torch turns `mm`, `topk` and the like into an allocation and a call of the overload that takes outputs.
+HOST_KERNELS: dict[Op, Callable[..., Any]] = {
+    aten.mm.out: _mm,
+    aten.bmm.out: _bmm,
+    aten.addmm.out: _addmm,
+    aten.topk.values: _topk,
+    aten.uniform_.default: _uniform_,
+    aten.native_dropout.default: _dropout,
+}

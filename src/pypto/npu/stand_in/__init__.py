@@ -1,0 +1,48 @@
+"""What `import torch_npu` gives where the real package is absent."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from types import ModuleType
+
+from pypto.npu import api, backend
+from pypto.npu.stand_in import formats, fused, hif8, profiler, quantization
+
+_SUBMODULES = {"npu": api, "profiler": profiler}
+_FUNCTIONS = (
+    formats.get_npu_format,
+    formats.npu_format_cast,
+    fused.npu_rms_norm,
+    fused.npu_rotary_mul,
+    fused.npu_swiglu,
+    quantization.npu_dtype_cast,
+    quantization.npu_dynamic_quant,
+    quantization.npu_quant_matmul,
+    quantization.npu_quantize,
+    quantization.npu_trans_quant_param,
+)
+
+
+def populate(torch_npu: ModuleType) -> None:
+    """Fill in the empty module that the import system has made."""
+    _require_device()
+    vars(torch_npu).update({function.__name__: function for function in _FUNCTIONS})
+    vars(torch_npu).update(_SUBMODULES, Format=formats.Format, hifloat8=hif8.hifloat8, __doc__=__doc__)
+    sys.modules.update({f"torch_npu.{name}": module for name, module in _SUBMODULES.items()})
+
+
+def _require_device() -> None:
+    """Unlike `import pypto`, this import asks for the device by name, so it goes ahead even beside a GPU."""
+    if backend.is_registered():
+        return
+    if not backend.can_register():
+        raise ImportError("torch_npu needs torch's PrivateUse1 device, and another backend has it", name="torch_npu")
+    if backend.gpu_is_available():
+        warnings.warn(
+            "importing torch_npu makes 'npu', which runs on the CPU, torch's accelerator; "
+            "backward passes on the GPU may fail in this process",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    backend.register()

@@ -1,0 +1,153 @@
+"""What importing does to a process, so each test starts one."""
+
+import pytest
+import torch
+
+
+def test_torch_npu_can_be_imported_first(npu, run_python):
+    output = run_python("""
+        import importlib.util, sys
+
+        assert not {"torch", "pypto"} & set(sys.modules)
+        assert importlib.util.find_spec("torch_npu") is None
+
+        import torch_npu.npu
+        from torch_npu.profiler import profile
+        import pypto.npu, torch
+
+        assert pypto.npu.install() and pypto.npu.install()
+        assert torch_npu.npu is torch.npu
+        assert importlib.util.find_spec("torch_npu") is not None
+        assert "torch._dynamo" not in sys.modules
+        print(torch.ones(1).npu().device)
+    """)
+    assert output == "npu:0"
+
+
+def test_programs_that_never_mention_npu_are_unaffected(npu, run_python):
+    output = run_python("""
+        import importlib.util, os, pickle, warnings
+        import torch
+        from torch.utils.data import DataLoader
+
+        def gradient(f=torch.square):
+            x = torch.tensor([1.0, 2.0], requires_grad=True)
+            f(x).sum().backward()
+            return x.grad.tolist()
+
+        def in_forked_child(check):
+            if (pid := os.fork()) == 0:
+                try:
+                    os._exit(0 if check() else 1)
+                finally:
+                    os._exit(2)
+            return os.waitpid(pid, 0)[1]
+
+        def observe():
+            torch.manual_seed(0)
+            with warnings.catch_warnings(record=True) as warned:
+                warnings.simplefilter("always")
+                loader = DataLoader(range(4), 2, shuffle=True, pin_memory=True, num_workers=1)
+                batches = [batch.tolist() for batch in loader]
+                with torch.random.fork_rng():
+                    draw = torch.rand(2).tolist()
+            generator = pickle.loads(pickle.dumps(torch.Generator().manual_seed(1)))
+            return (
+                gradient(),
+                in_forked_child(lambda: gradient() == [2, 4]),
+                batches,
+                draw,
+                [str(warning.message) for warning in warned if "fork()" not in str(warning.message)],
+                torch.accelerator.current_accelerator(),
+                torch.accelerator.is_available(),
+                torch.get_device_module.__wrapped__(),
+                torch.nn.DataParallel(torch.nn.Linear(1, 1)).device_ids,
+                importlib.util.find_spec("torch_npu"),
+                isinstance(generator, torch.Generator),
+                generator.initial_seed(),
+            )
+
+        before = observe()
+        import pypto.npu
+        assert pypto.npu.install()
+        assert observe() == before, (before, observe())
+        print(gradient(torch.compile(lambda x: x * x, backend="aot_eager", fullgraph=True)))
+    """)
+    assert output == "[2.0, 4.0]"
+
+
+def test_a_real_torch_npu_wins_even_from_a_later_finder(run_python, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "torch_npu.py").write_text("REAL = True")
+    output = run_python("""
+        import sys
+        from importlib.machinery import PathFinder
+
+        class Editable:
+            def find_spec(self, name, path, target=None):
+                return PathFinder.find_spec(name, ["elsewhere"])
+
+        sys.meta_path.append(Editable())
+        import pypto.npu, torch
+
+        assert not pypto.npu.install()
+        import torch_npu
+        assert not pypto.npu.install()
+        print(torch_npu.REAL, hasattr(torch, "npu"))
+    """)
+    assert output == "True False"
+
+
+def test_another_backend_is_left_alone(run_python):
+    output = run_python("""
+        import torch
+        torch.utils.rename_privateuse1_backend("other")
+        import pypto.npu
+
+        assert not pypto.npu.install() and not hasattr(torch, "npu")
+        try:
+            import torch_npu
+        except ImportError as error:
+            print(error)
+    """)
+    assert "another backend" in output
+
+
+def test_beside_cuda_only_torch_npu_registers_the_device(npu, run_python):
+    output = run_python("""
+        import warnings
+        import torch
+        torch.cuda.is_available = lambda: True
+        import pypto.npu
+
+        assert not pypto.npu.install() and not hasattr(torch, "npu")
+        with warnings.catch_warnings(record=True) as warned:
+            import torch_npu
+        assert torch.npu.is_available()
+        print(*(f"{warning.filename}: {warning.message}" for warning in warned))
+    """)
+    assert "program.py: importing torch_npu" in output
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="torch was built without distributed")
+def test_gloo_takes_device_tensors(npu, run_python, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    output = run_python("""
+        import os
+        import torch, torch_npu
+        import torch.distributed as dist
+
+        child = os.fork()
+        rank = int(child == 0)
+        dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+        x = torch.full((2,), rank + 1.0, device=rank)
+        parts = [torch.empty_like(x), torch.empty_like(x)]
+        dist.all_gather(parts, x)
+        dist.all_reduce(x)
+        dist.barrier()
+        if rank == 1:
+            os._exit(0)
+        os.waitpid(child, 0)
+        print(x.tolist(), torch.cat(parts).tolist())
+    """)
+    assert output.endswith("[3.0, 3.0] [1.0, 1.0, 2.0, 2.0]")
