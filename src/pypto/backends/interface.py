@@ -1,0 +1,13 @@
+"""What the runtime asks of a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pypto.ir.aliasing import AliasPattern
+from pypto.ir.nodes import Program
+
+# Takes each parameter's address, then each dynamic extent. Gives 0, or the bytes that it could not allocate.
+Executable = Callable[..., int]
+
+Backend = Callable[[Program, AliasPattern], Executable]

@@ -1,0 +1,385 @@
+"""Signed 64-bit scalar expressions, kept as a constant plus a weighted sum of atoms.
+
+Equal sums are equal objects, so `(i + 1) * T - i * T` is the constant `T`. Every constructor simplifies with what
+is known of its operands' ranges, which is how bounds checks disappear from generated code.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal
+
+LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
+
+Kind = Literal["mul", "div", "mod", "min", "max", "nonneg", "zero", "select"]
+
+_ages = itertools.count()
+
+
+def wrap(value: int) -> int:
+    return (value - LOWEST) % (1 << 64) + LOWEST
+
+
+def _range(low: int, high: int) -> tuple[int, int]:
+    """A range that may have wrapped says nothing."""
+    return (low, high) if low >= LOWEST and high <= HIGHEST else (LOWEST, HIGHEST)
+
+
+class Atom:
+    """A term that is no sum. It is younger than every atom that it mentions."""
+
+    __slots__ = ("__weakref__", "age", "high", "low", "vars")
+    age: int
+    low: int
+    high: int
+    vars: frozenset[Var]
+
+    @property
+    def expr(self) -> Expr:
+        return Expr(0, ((self, 1),))
+
+
+class Var(Atom):
+    """A named run-time value, known to lie between `least` and `most` wherever it is in scope."""
+
+    __slots__ = ("least", "most", "name")
+
+    def __init__(self, name: str, least: Expr | int = LOWEST, most: Expr | int = HIGHEST, age: int | None = None):
+        self.name, self.least, self.most = name, as_expr(least), as_expr(most)
+        self.low, self.high = self.least.low, max(self.most.high, self.least.low)
+        self.age = next(_ages) if age is None else age
+        self.vars = frozenset({self})
+
+    @classmethod
+    def below(cls, name: str, extent: Expr, age: int | None = None) -> Var:
+        """A position in `range(extent)`. That there is one shows that the extent's clamp at 0 is idle."""
+        match extent.atom:
+            case Op(kind="max", args=(inner, other)) if other == ZERO:
+                extent = inner
+        return cls(name, 0, extent - 1, age)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Op(Atom):
+    """A non-linear function of expressions. `div` and `mod` truncate, and give 0 for a zero divisor."""
+
+    __slots__ = ("args", "kind")
+    __match_args__ = ("kind", "args")
+    kind: Kind
+    args: tuple[Expr, ...]
+
+    def __repr__(self) -> str:
+        return _show_op(self, repr)
+
+
+_interned: weakref.WeakValueDictionary[tuple[Kind, tuple[Expr, ...]], Op] = weakref.WeakValueDictionary()
+
+
+def _op(kind: Kind, args: tuple[Expr, ...], low: int, high: int) -> Expr:
+    if low == high:
+        return Expr(wrap(low))
+    op = Op()
+    op.kind, op.args, op.age = kind, args, next(_ages)
+    op.low, op.high = _range(low, high)
+    op.vars = frozenset().union(*(arg.vars for arg in args))
+    return _interned.setdefault((kind, args), op).expr
+
+
+class Expr:
+    __slots__ = ("_hash", "const", "high", "low", "terms", "vars")
+
+    def __init__(self, const: int, terms: tuple[tuple[Atom, int], ...] = ()) -> None:
+        self.const, self.terms = const, terms
+        low = high = const
+        self.vars: frozenset[Var] = frozenset()
+        for atom, weight in terms:
+            low += weight * (atom.low if weight > 0 else atom.high)
+            high += weight * (atom.high if weight > 0 else atom.low)
+            self.vars = self.vars | atom.vars if self.vars else atom.vars
+        self.low, self.high = _range(low, high)
+        self._hash = hash((const, terms))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.const == other.const and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        return self.show(repr)
+
+    @property
+    def is_const(self) -> bool:
+        return not self.terms
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this is, if it is just one."""
+        return self.terms[0][0] if self.const == 0 and len(self.terms) == 1 and self.terms[0][1] == 1 else None
+
+    def __add__(self, other: Expr | int) -> Expr:
+        if isinstance(other, int):
+            return Expr(wrap(self.const + other), self.terms) if other else self
+        if not (self.terms and other.terms):
+            return Expr(wrap(self.const + other.const), self.terms or other.terms)
+        weights = dict(self.terms)
+        for atom, weight in other.terms:
+            weights[atom] = wrap(weights.get(atom, 0) + weight)
+        terms = sorted((term for term in weights.items() if term[1]), key=lambda term: term[0].age)
+        return Expr(wrap(self.const + other.const), tuple(terms))
+
+    def __mul__(self, other: Expr | int) -> Expr:
+        if isinstance(other, int):
+            if other == 1:
+                return self
+            scaled = ((atom, wrap(weight * other)) for atom, weight in self.terms)
+            return Expr(wrap(self.const * other), tuple(term for term in scaled if term[1]))
+        if other.is_const or self.is_const:
+            return self * other.const if other.is_const else other * self.const
+        # Multiplied out, so that `(i + 1) * n - i * n` cancels.
+        products = (_product(a, b) * (v * w) for a, v in self.terms for b, w in other.terms)
+        return sum(products, self * other.const + (other - other.const) * self.const)
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Expr:
+        return -self + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        return _divide(self, as_expr(other))
+
+    def __mod__(self, other: Expr | int) -> Expr:
+        return _modulo(self, as_expr(other))
+
+    def split(self, variables: frozenset[Var]) -> tuple[Expr, Expr]:
+        """The terms that mention `variables`, and the rest."""
+        with_them = tuple(term for term in self.terms if term[0].vars & variables)
+        without = tuple(term for term in self.terms if not term[0].vars & variables)
+        return Expr(0, with_them), Expr(self.const, without)
+
+    def slope(self, var: Var) -> int | None:
+        """How much this grows per step of `var`; None unless that is one constant."""
+        if any(atom is not var and var in atom.vars for atom, _ in self.terms):
+            return None
+        return dict(self.terms).get(var, 0)
+
+    def substitute(self, values: Mapping[Var, Expr]) -> Expr:
+        if not any(var in values for var in self.vars):
+            return self
+        done: dict[Atom, Expr] = {}
+
+        def of_atom(atom: Atom) -> Expr:
+            if isinstance(atom, Var):
+                return values[atom] if atom in values else atom.expr
+            assert isinstance(atom, Op)
+            if atom not in done:
+                touched = any(var in values for var in atom.vars)
+                done[atom] = build(atom.kind, *map(of_sum, atom.args)) if touched else atom.expr
+            return done[atom]
+
+        def of_sum(expr: Expr) -> Expr:
+            return sum((of_atom(atom) * weight for atom, weight in expr.terms), Expr(expr.const))
+
+        return of_sum(self)
+
+    def show(self, name: Callable[[Var], str]) -> str:
+        parts = []
+        for atom, weight in self.terms:
+            text = name(atom) if isinstance(atom, Var) else _show_op(atom, name)
+            parts.append(text if weight == 1 else f"-{text}" if weight == -1 else f"{weight}*{text}")
+        if self.const or not parts:
+            parts.append(str(self.const))
+        return " + ".join(parts).replace("+ -", "- ")
+
+
+def _show_op(op: Atom, name: Callable[[Var], str]) -> str:
+    assert isinstance(op, Op)
+    return f"{op.kind}({', '.join(arg.show(name) for arg in op.args)})"
+
+
+ZERO, ONE = Expr(0), Expr(1)
+
+
+def as_expr(value: Expr | int) -> Expr:
+    return value if isinstance(value, Expr) else Expr(wrap(value))
+
+
+def as_exprs(values: Iterable[Expr | int]) -> tuple[Expr, ...]:
+    return tuple(map(as_expr, values))
+
+
+def product(values: Iterable[Expr | int]) -> Expr:
+    return functools.reduce(Expr.__mul__, values, ONE)
+
+
+def _product(a: Atom, b: Atom) -> Expr:
+    corners = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
+    first, second = (a, b) if a.age <= b.age else (b, a)
+    return _op("mul", (first.expr, second.expr), min(corners), max(corners))
+
+
+def truncated_quotient(a: int, b: int) -> int:
+    return 0 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _multiples(a: Expr, divisor: int) -> tuple[Expr, Expr] | None:
+    """`(q, r)` with `a == q * divisor + r`, where `q` may be taken out of a truncating division."""
+    whole = tuple((atom, weight // divisor) for atom, weight in a.terms if weight % divisor == 0)
+    quotient = Expr(a.const // divisor, whole)
+    rest = a - quotient * divisor
+    in_range = (a.low, a.high) != (LOWEST, HIGHEST)
+    return (quotient, rest) if in_range and (rest == ZERO or (a.low >= 0 and rest.low >= 0)) else None
+
+
+def _divide(a: Expr, b: Expr) -> Expr:
+    if not b.is_const:
+        size = max(-a.low, a.high)
+        return _op("div", (a, b), 0 if a.low >= 0 and b.low >= 0 else -size, size)
+    if b.const in (0, 1, -1):
+        return a * b.const
+    quotient = ZERO
+    if b.const > 0 and (parts := _multiples(a, b.const)):
+        quotient, a = parts
+    match a.atom:
+        case Op("div", (inner, first)) if first.is_const and first.const > 0 and 0 < first.const * b.const <= HIGHEST:
+            return quotient + inner // (first * b)
+    low, high = sorted(truncated_quotient(end, b.const) for end in (a.low, a.high))
+    return quotient + _op("div", (a, b), low, high)
+
+
+def _modulo(a: Expr, b: Expr) -> Expr:
+    if b.is_const and b.const in (0, 1, -1):
+        return ZERO
+    if b.is_const and a.is_const:
+        return a - a // b * b
+    if b.is_const and b.const > 0 and (parts := _multiples(a, b.const)):
+        a = parts[1]
+    if a.low >= 0 and a.high < b.low:
+        return a
+    size = max(-b.low, b.high) - 1
+    return _op("mod", (a, b), max(min(a.low, 0), -size), min(max(a.high, 0), size))
+
+
+def _extreme(kind: Literal["min", "max"], values: tuple[Expr | int, ...]) -> Expr:
+    def beats(a: Expr, b: Expr) -> bool:
+        return proves_at_most(a, b) if kind == "min" else proves_at_most(b, a)
+
+    kept: list[Expr] = []
+    for value in as_exprs(values):
+        nested = value.atom
+        for arg in nested.args if isinstance(nested, Op) and nested.kind == kind else (value,):
+            if not any(beats(other, arg) for other in kept):
+                kept = [other for other in kept if not beats(arg, other)] + [arg]
+    if len(kept) == 1:
+        return kept[0]
+    kept.sort(key=lambda arg: (arg.is_const, [(atom.age, weight) for atom, weight in arg.terms], arg.const))
+    pick = min if kind == "min" else max
+    return _op(kind, tuple(kept), pick(arg.low for arg in kept), pick(arg.high for arg in kept))
+
+
+def minimum(*values: Expr | int) -> Expr:
+    return _extreme("min", values)
+
+
+def maximum(*values: Expr | int) -> Expr:
+    return _extreme("max", values)
+
+
+def clamp(value: Expr, limit: Expr | int) -> Expr:
+    """`value` brought into `[0, limit]`."""
+    return maximum(minimum(value, limit), 0)
+
+
+def is_nonneg(value: Expr) -> Expr:
+    """1 if `value >= 0`, else 0."""
+    if proves_nonneg(value):
+        return ONE
+    return ZERO if proves_nonneg(-1 - value) else _op("nonneg", (value,), 0, 1)
+
+
+def at_most(a: Expr, b: Expr) -> Expr:
+    """1 if `a <= b`, else 0."""
+    if b.low - a.high >= LOWEST and b.high - a.low <= HIGHEST:
+        return is_nonneg(b - a)
+    return is_zero(minimum(a, b) - a)  # the difference might wrap
+
+
+def is_zero(value: Expr) -> Expr:
+    if value.low >= 0 and value.high <= 1:
+        return 1 - value
+    if value.low > 0 or value.high < 0:
+        return ZERO
+    return _op("zero", (value if value.terms[-1][1] > 0 else -value,), 0, 1)
+
+
+def truth(value: Expr) -> Expr:
+    return 1 - is_zero(value)
+
+
+def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    condition = truth(condition)
+    if condition.is_const or then == otherwise:
+        return then if condition.const else otherwise
+    return _op("select", (condition, then, otherwise), min(then.low, otherwise.low), max(then.high, otherwise.high))
+
+
+_BUILDERS: dict[Kind, Callable[..., Expr]] = {
+    "mul": Expr.__mul__,
+    "div": _divide,
+    "mod": _modulo,
+    "min": minimum,
+    "max": maximum,
+    "nonneg": is_nonneg,
+    "zero": is_zero,
+    "select": select,
+}
+
+
+def build(kind: Kind, *args: Expr) -> Expr:
+    return _BUILDERS[kind](*args)
+
+
+def proves_at_most(a: Expr, b: Expr) -> bool:
+    if a.high <= b.low or a == b:
+        return True
+    # A wrapped sum does not keep its order against a neighbour.
+    unbounded = (LOWEST, HIGHEST) in ((a.low, a.high), (b.low, b.high))
+    return not (unbounded and (a.atom is None and b.atom is None)) and a.low <= b.high and proves_nonneg(b - a)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def proves_nonneg(value: Expr, depth: int = 6) -> bool:
+    """Whether `value >= 0` follows from the bounds of its atoms, which are eliminated youngest first."""
+    if value.low >= 0:
+        return True
+    if value.high < 0 or depth == 0:
+        return False
+    atom, weight = value.terms[-1]
+    rest = Expr(value.const, value.terms[:-1])
+
+    def holds_at(bound: Expr | int) -> bool:
+        return proves_nonneg(rest + bound * weight, depth - 1)
+
+    match atom:
+        case Var():
+            bound = atom.least if weight > 0 else atom.most
+            return bound.const not in (LOWEST, HIGHEST) and holds_at(bound)
+        case Op("min" | "max", args):
+            return (any if (atom.kind == "max") == (weight > 0) else all)(map(holds_at, args))
+        case Op("div", (dividend, divisor)) if divisor.is_const and divisor.const > 0 and dividend.low >= 0:
+            bound = dividend - (divisor - 1) if weight > 0 else dividend
+            # Scaled by the divisor; a whole number that exceeds -1 is not negative.
+            return proves_nonneg(rest * divisor + bound * weight + (divisor - 1), depth - 1)
+    end = atom.low if weight > 0 else atom.high
+    return end not in (LOWEST, HIGHEST) and holds_at(end)

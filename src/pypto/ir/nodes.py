@@ -1,0 +1,348 @@
+"""The nodes of the IR. A program means what running them in order gives.
+
+A *tile* is an immutable value with a static shape and a run-time valid extent on each axis. Outside its valid
+corner a tile is zero. State lives in *buffers* (arrays) and *registers* (integers).
+
+Positions are expressions over the *axes* of the tile that is being defined or stored, so that one node covers
+slicing, transposing, broadcasting and reshaping. An index may also mention `lookup(k)`: the element, at the same
+position, of the node's `k`-th lookup tile. That makes the same node a gather or a scatter.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pypto.ir.dtype import DataType
+from pypto.ir.expr import ZERO, Expr, Var, as_exprs, product
+from pypto.ir.location import NOWHERE, Location
+from pypto.ir.opcodes import Rounding
+
+Shape = tuple[int, ...]
+Index = tuple[Expr, ...]
+Combiner = Literal["add", "mul", "max", "min"]
+StoreMode = Literal["set", "add", "mul"]
+
+MAX_EXTENT = 1 << 47  # no address space holds more
+
+
+class Placeholder(Var):
+    """An axis or a lookup: a variable that its node binds for each element."""
+
+
+@functools.cache
+def axis(number: int, extent: int) -> Var:
+    return Placeholder(f"@{number}", 0, extent - 1, age=-1000 + number)
+
+
+def axes(shape: Shape) -> Index:
+    """The position of an element in a tile of `shape`."""
+    return tuple(axis(number, extent).expr if extent > 1 else ZERO for number, extent in enumerate(shape))
+
+
+def bind_axes(shape: Shape, position: Sequence[Expr]) -> dict[Var, Expr]:
+    return {axis(number, extent): at for number, (extent, at) in enumerate(zip(shape, position, strict=True))}
+
+
+@functools.cache
+def lookup(number: int) -> Var:
+    return Placeholder(f"@lookup{number}", age=-2000 + number)
+
+
+def flatten(index: Sequence[Expr], shape: Sequence[Expr | int]) -> Expr:
+    """The row-major rank of `index` in `shape`."""
+    return functools.reduce(lambda flat, step: flat * step[1] + step[0], zip(index, shape, strict=True), ZERO)
+
+
+def unflatten(flat: Expr, shape: Sequence[Expr | int]) -> Index:
+    steps = [flat // product(shape[number + 1 :]) for number in range(len(shape))]
+    return (steps[0], *(step % extent for step, extent in zip(steps[1:], shape[1:], strict=True)))
+
+
+def reshaped(old: Shape, new: Shape) -> Index:
+    """Where each element of a tile of shape `new` lies in one of shape `old`."""
+    return unflatten(flatten(axes(new), new), old)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Row-major memory: an argument of the kernel, or a local."""
+
+    name: str
+    dtype: DataType
+    shape: Index
+    is_parameter: bool = False
+    # Whether anything but `Move` writes it, or anything looks past the valid corner of what was moved in.
+    addressed: bool = True
+
+    @functools.cached_property
+    def ref(self) -> Ref:
+        return Ref(self, self.dtype, self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return all(extent.is_const for extent in self.shape)
+
+    @property
+    def is_packed(self) -> bool:
+        """Arguments hold two 4-bit elements in a byte, low half first. Locals hold one."""
+        return self.is_parameter and self.dtype.bits == 4
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A buffer's bytes, seen as an array that may have another shape or dtype."""
+
+    buffer: Buffer
+    dtype: DataType
+    shape: Index
+
+    @property
+    def capacity(self) -> Expr:
+        """How many of its elements the buffer has room for."""
+        return product(self.buffer.shape) * self.buffer.dtype.bytes // self.dtype.bytes
+
+    def bounds(self, index: Index, writing: bool) -> list[Expr]:
+        """Expressions that are all non-negative when `index` may be touched.
+
+        The rows of a reshaped buffer can be read for as far as the memory goes, whatever count was declared.
+        """
+        limits = [extent - 1 - at for extent, at in zip(self.shape, index, strict=True)]
+        if (capacity := self.capacity) != product(self.shape):
+            row = product(self.shape[1:])
+            # The first test keeps the second from wrapping.
+            limits = [*limits[0 if writing else 1 :], capacity // row - index[0]]
+            limits.append(capacity - 1 - flatten(index, self.shape))
+        return [*index, *limits]
+
+
+@dataclass(eq=False)
+class Register:
+    """A mutable integer, 0 at first."""
+
+    name: str
+    least: int
+    most: int
+
+
+@dataclass(eq=False)
+class Node:
+    loc: Location = field(default=NOWHERE, kw_only=True)
+
+
+Block = list[Node]
+
+
+@dataclass(eq=False)
+class Tile(Node):
+    dtype: DataType
+    shape: Shape
+    valid: Index
+
+    @property
+    def is_full(self) -> bool:
+        return self.valid == as_exprs(self.shape)
+
+
+@dataclass(eq=False)
+class Fill(Tile):
+    """One number everywhere; for a dtype without arithmetic, a bit pattern."""
+
+    value: float
+    undefined: bool = False  # stands for memory that the program never wrote
+
+
+@dataclass(eq=False)
+class Position(Tile):
+    """An integer expression, evaluated at each element."""
+
+    value: Expr
+
+
+@dataclass(eq=False)
+class Load(Tile):
+    """A snapshot of `ref[index]`, zero where that is out of bounds."""
+
+    ref: Ref
+    index: Index
+    lookups: tuple[Tile, ...] = ()
+
+
+@dataclass(eq=False)
+class Remap(Tile):
+    """`source[index]`, zero where that is outside the source's valid corner."""
+
+    source: Tile
+    index: Index
+    lookups: tuple[Tile, ...] = ()
+
+
+@dataclass(eq=False)
+class Concat(Tile):
+    """Wholly valid pieces, side by side."""
+
+    pieces: tuple[Tile, ...]
+    axis: int
+
+
+@dataclass(eq=False)
+class Elementwise(Tile):
+    """A function of `OPCODES`, on operands of this tile's shape and valid extents."""
+
+    opcode: str
+    operands: tuple[Tile, ...]
+
+
+@dataclass(eq=False)
+class Cast(Tile):
+    source: Tile
+    rounding: Rounding = Rounding.EVEN
+    saturate: bool = False
+
+
+@dataclass(eq=False)
+class Bitcast(Tile):
+    """The same bits as another dtype of the same size."""
+
+    source: Tile
+
+
+@dataclass(eq=False)
+class Reduce(Tile):
+    """The valid elements along `axis`, combined in any order. The axis stays, with extent 1."""
+
+    combiner: Combiner
+    source: Tile
+    axis: int
+
+
+@dataclass(eq=False)
+class Scan(Tile):
+    """The running sum or product along the last axis."""
+
+    combiner: Combiner
+    source: Tile
+
+
+@dataclass(eq=False)
+class Sort(Tile):
+    """The INT32 positions of the first `shape[-1]` elements of each row in stable order. NaN is greatest."""
+
+    source: Tile
+    descending: bool
+
+
+@dataclass(eq=False)
+class Matmul(Tile):
+    """`[..., M, K] @ [..., K, N]` in the accumulator's dtype. The operands agree on the batch axes and on K."""
+
+    a: Tile
+    b: Tile
+
+
+@dataclass(eq=False)
+class Store(Node):
+    """Writes the valid elements of `value` to `ref[index]` in row-major order, skipping those out of bounds."""
+
+    ref: Ref
+    index: Index
+    value: Tile
+    mode: StoreMode = "set"
+    lookups: tuple[Tile, ...] = ()
+
+
+@dataclass(eq=False)
+class Move(Node):
+    """Replaces all that a static local holds. One that nothing was moved into holds zeros."""
+
+    buffer: Buffer
+    value: Tile
+
+
+@dataclass(eq=False)
+class Allocate(Node):
+    """Makes a zeroed local of run-time size, which lives to the end of the block."""
+
+    buffer: Buffer
+
+
+@dataclass(eq=False)
+class Copy(Node):
+    """Copies one whole buffer's bytes over another's, as far as both go."""
+
+    target: Buffer
+    source: Buffer
+
+
+@dataclass(eq=False)
+class ReadScalar(Node):
+    """`var = ref[index]`, or 0 out of bounds."""
+
+    var: Var
+    ref: Ref
+    index: Index
+
+
+@dataclass(eq=False)
+class Get(Node):
+    var: Var
+    register: Register
+
+
+@dataclass(eq=False)
+class Set(Node):
+    register: Register
+    value: Expr
+
+
+@dataclass(eq=False)
+class Loop(Node):
+    """`for var in range(trips)`."""
+
+    var: Var
+    trips: Expr
+    body: Block
+    label: str = ""
+    promised_parallel: bool = False
+
+
+@dataclass(eq=False)
+class If(Node):
+    condition: Expr
+    then: Block
+    otherwise: Block
+
+
+@dataclass(eq=False)
+class Program:
+    """A kernel. Each dynamic extent of a parameter is a variable of its own, bound at the launch."""
+
+    name: str
+    parameters: list[Buffer]
+    body: Block
+
+    @property
+    def dynamic_axes(self) -> list[tuple[int, int, Var]]:
+        """`(parameter number, axis, variable)`, in the order in which a launch passes the sizes."""
+        return [
+            (number, position, extent.atom)
+            for number, buffer in enumerate(self.parameters)
+            for position, extent in enumerate(buffer.shape)
+            if isinstance(extent.atom, Var)
+        ]
+
+
+def blocks_of(node: Node) -> tuple[Block, ...]:
+    if isinstance(node, Loop):
+        return (node.body,)
+    return (node.then, node.otherwise) if isinstance(node, If) else ()
+
+
+def walk(block: Block) -> Iterator[Node]:
+    """Every node, nested ones too, in program order."""
+    for node in block:
+        yield node
+        for inner in blocks_of(node):
+            yield from walk(inner)

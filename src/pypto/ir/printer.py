@@ -1,0 +1,95 @@
+"""The IR as text. Names are numbered in order of appearance, so equal programs print alike."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from pypto.ir.dtype import DataType
+from pypto.ir.expr import Expr, Var
+from pypto.ir.nodes import Block, Buffer, If, Loop, Node, Placeholder, Program, Ref, Register, Tile
+from pypto.ir.traverse import defined_variable
+
+
+def print_program(program: Program, locations: bool = False) -> str:
+    printer = Printer(locations)
+    parameters = ", ".join(printer.show(buffer) for buffer in program.parameters)
+    return "\n".join([f"kernel {identifier(program.name)}({parameters}):", *printer.block(program.body, "  ")]) + "\n"
+
+
+def identifier(text: str) -> str:
+    """The user's text, made safe to stand as a name."""
+    return re.sub(r"[^A-Za-z0-9_]", "_", text)[:40]
+
+
+class Printer:
+    def __init__(self, locations: bool = False) -> None:
+        self._locations = locations
+        self._names: dict[object, str] = {}
+        self._uses: Counter[str] = Counter()
+
+    def name(self, thing: object, hint: str) -> str:
+        if thing not in self._names:
+            count = self._uses[hint]
+            self._uses[hint] += 1
+            self._names[thing] = f"%{count}" if hint == "%" else f"{hint}.{count}" if count else hint
+        return self._names[thing]
+
+    def _variable(self, var: Var) -> str:
+        return var.name if isinstance(var, Placeholder) else self.name(var, f"${identifier(var.name)}")
+
+    def show(self, value: object) -> str:
+        match value:
+            case Tile():
+                return self.name(value, "%")
+            case Expr():
+                return value.show(self._variable)
+            case Var():
+                return self._variable(value)
+            case Register():
+                return self.name(value, f"!{identifier(value.name)}")
+            case Buffer():
+                declaration = "" if value in self._names else f": {value.dtype.label}{self.show(value.shape)}"
+                return self.name(value, f"&{identifier(value.name)}") + declaration
+            case Ref():
+                seen_as = "" if value == value.buffer.ref else f" as {value.dtype.label}{self.show(value.shape)}"
+                return self.show(value.buffer) + seen_as
+            case DataType():
+                return value.label
+            case enum.Enum():
+                return str(value.value)
+            case tuple():
+                return f"[{', '.join(map(self.show, value))}]"
+        return str(value)
+
+    def block(self, block: Block, indent: str) -> Iterator[str]:
+        for node in block:
+            source = f"  # {node.loc}" if self._locations else ""
+            match node:
+                case Loop():
+                    yield f"{indent}for {self.show(node.var)} in range({self.show(node.trips)}):{source}"
+                    yield from self.block(node.body, indent + "  ")
+                case If():
+                    yield f"{indent}if {self.show(node.condition)}:{source}"
+                    yield from self.block(node.then, indent + "  ")
+                    if node.otherwise:
+                        yield f"{indent}else:"
+                        yield from self.block(node.otherwise, indent + "  ")
+                case _:
+                    yield indent + self.statement(node) + source
+
+    def statement(self, node: Node) -> str:
+        fields = {name: value for name, value in vars(node).items() if name not in ("loc", "var")}
+        target = f"{self.show(var)} = " if (var := defined_variable(node)) else ""
+        if isinstance(node, Tile):
+            valid = "" if node.is_full else f" valid {self.show(node.valid)}"
+            target = f"{self.show(node)}: {node.dtype.label}{self.show(node.shape)}{valid} = "
+            del fields["dtype"], fields["shape"], fields["valid"]
+        arguments = (
+            name if value is True else self.show(value)
+            for name, value in fields.items()
+            if value is not False and value != ()
+        )
+        return f"{target}{type(node).__name__.lower()} {', '.join(arguments)}"

@@ -1,0 +1,103 @@
+"""What a node mentions and touches, and copies of it with other operands. All follow from its fields."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pypto.ir.expr import Expr, Var
+from pypto.ir.nodes import (
+    Allocate,
+    Block,
+    Buffer,
+    Copy,
+    Get,
+    Load,
+    Loop,
+    Move,
+    Node,
+    Placeholder,
+    ReadScalar,
+    Ref,
+    Register,
+    Store,
+    Tile,
+    walk,
+)
+
+N = TypeVar("N", bound=Node)
+
+
+def _parts(node: Node) -> Iterator[object]:
+    for value in vars(node).values():
+        if type(value) is tuple:
+            yield from value
+        else:
+            yield value
+
+
+def operands(node: Node) -> list[Tile]:
+    return [part for part in _parts(node) if isinstance(part, Tile)]
+
+
+def variables(node: Node) -> set[Var]:
+    """The run-time scalars that the node itself reads."""
+    found: set[Var] = set()
+    for part in _parts(node):
+        if isinstance(part, Expr):
+            found |= part.vars
+        elif isinstance(part, Ref | Buffer):
+            found.update(*(extent.vars for extent in part.shape))
+    return {var for var in found if not isinstance(var, Placeholder)}
+
+
+def defined_variable(node: Node) -> Var | None:
+    return node.var if isinstance(node, ReadScalar | Get | Loop) else None
+
+
+def buffer_read(node: Node) -> Buffer | None:
+    if isinstance(node, Load | ReadScalar):
+        return node.ref.buffer
+    return node.source if isinstance(node, Copy) else None
+
+
+def buffer_written(node: Node) -> Buffer | None:
+    if isinstance(node, Store):
+        return node.ref.buffer
+    if isinstance(node, Move | Allocate):
+        return node.buffer
+    return node.target if isinstance(node, Copy) else None
+
+
+def written_in(block: Block) -> set[Buffer]:
+    return {buffer for node in walk(block) if (buffer := buffer_written(node))}
+
+
+def read_in(block: Block) -> set[Buffer]:
+    return {buffer for node in walk(block) if (buffer := buffer_read(node))}
+
+
+@dataclass
+class Substitution:
+    """Replacements for the things that nodes mention."""
+
+    scalars: dict[Var, Expr] = field(default_factory=dict)
+    objects: dict[Tile | Buffer | Register, Any] = field(default_factory=dict)
+
+    def __call__(self, node: N) -> N:
+        """A copy of `node` with the replacements made. It shares nested blocks and defined variables."""
+        clone = copy.copy(node)
+        vars(clone).update({name: self._replace(value) for name, value in vars(node).items()})
+        return clone
+
+    def _replace(self, value: object) -> object:
+        if isinstance(value, Expr):
+            return value.substitute(self.scalars)
+        if isinstance(value, Tile | Buffer | Register):
+            return self.objects.get(value, value)
+        if isinstance(value, Ref):
+            shape = tuple(extent.substitute(self.scalars) for extent in value.shape)
+            return Ref(self.objects.get(value.buffer, value.buffer), value.dtype, shape)
+        return tuple(map(self._replace, value)) if type(value) is tuple else value

@@ -1,0 +1,204 @@
+"""Run-time loops, and the conditions that are asked inside them."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+
+from pypto.error import runtime_error, type_error, value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.expr import ONE, ZERO, Expr, Var
+from pypto.language import options, replay, variable
+from pypto.language.recorder import LoopWatcher, Recorder, Region, is_ours, require_kernel
+from pypto.language.scalar import SymbolicScalar, SymInt, is_symbolic, to_expr, to_int
+from pypto.language.tensor import Tensor
+
+_passes: weakref.WeakKeyDictionary[Region, weakref.ref[replay.Pass]] = weakref.WeakKeyDictionary()
+
+
+def loop(
+    *bounds: SymInt,
+    name: str = "",
+    idx_name: str = "",
+    unroll_list: Iterable[int] | None = None,
+    parallel: bool = False,
+    **_ignored: object,
+) -> Iterator[SymbolicScalar]:
+    """A run-time loop over `range(*bounds)`. The body is compiled once, and the index is a SymbolicScalar.
+
+    Independent iterations run in parallel whether or not `parallel` promises it. `unroll_list` is a hint.
+    """
+    start, stop, step = _bounds(bounds)
+    _factors(unroll_list)
+    trips = _trips(start, stop, step)
+
+    def index_of(count: Expr) -> SymbolicScalar:
+        return _index(start + count * step, ex.is_zero(count), ex.is_zero(trips - 1 - count))
+
+    return _record(trips, index_of, str(idx_name or "i"), str(name or ""), bool(parallel))
+
+
+def loop_unroll(
+    *bounds: SymInt,
+    name: str = "",
+    idx_name: str = "",
+    unroll_list: Iterable[int] | None = None,
+    parallel: bool = False,
+    **_ignored: object,
+) -> Iterator[tuple[SymbolicScalar, int]]:
+    """Covers `range(*bounds)` with chunks of `k` steps, largest `k` first, and yields `(index, k)`.
+
+    The factors are `unroll_list` and 1. The body is compiled once for each, and must handle all `k` steps.
+    """
+    start, stop, step = _bounds(bounds)
+    factors, total = _factors(unroll_list), _trips(start, stop, step)
+
+    def chunks() -> Iterator[tuple[SymbolicScalar, int]]:
+        left = total
+        for factor in factors:
+
+            def index_of(count: Expr, done: Expr = total - left, factor: int = factor) -> SymbolicScalar:
+                steps = done + count * factor
+                return _index(start + steps * step, ex.is_zero(steps), ex.is_zero(total - factor - steps))
+
+            trips, left = left // factor, left % factor
+            if trips != ZERO or (total == ZERO and factor == 1):
+                for index in _record(trips, index_of, str(idx_name or "i"), str(name or ""), bool(parallel)):
+                    yield index, factor
+
+    return chunks()
+
+
+def is_loop_begin(scalar: SymInt) -> SymbolicScalar:
+    """Whether the loop that gave this index is in its first iteration."""
+    return SymbolicScalar.of(_ends(scalar)[0], concrete=False)
+
+
+def is_loop_end(scalar: SymInt) -> SymbolicScalar:
+    """Whether the loop that gave this index is in its last iteration."""
+    return SymbolicScalar.of(_ends(scalar)[1], concrete=False)
+
+
+class Condition(SymbolicScalar):
+    """What `cond` gives. Where `if` was not rewritten, its truth steers the present pass over the loop body."""
+
+    def __bool__(self) -> bool:
+        recorder, condition = require_kernel("pypto.cond"), ex.truth(to_expr(self))
+        if condition.is_const:
+            return bool(condition.const)
+        current = _passes.get(recorder.region, lambda: None)()
+        if current is None:
+            runtime_error("pypto.cond must stand directly inside a pypto.loop here. Wrap it in `pypto.loop(1)`")
+        return current.decide(condition, recorder.here())
+
+
+def cond(scalar: SymInt, file: str | None = None, lineno: int | None = None) -> SymInt:
+    """Marks the condition of a run-time branch: `if pypto.cond(i == 0):`. A jit kernel needs no such mark."""
+    if (file is None) != (lineno is None):
+        value_error("pypto.cond takes `file` and `lineno` together, or neither")
+    to_expr(scalar, "a condition")
+    return Condition(scalar) if is_symbolic(scalar) else scalar
+
+
+def _bounds(bounds: tuple[SymInt, ...]) -> tuple[Expr, Expr, Expr]:
+    if not 1 <= len(bounds) <= 3:
+        type_error(f"a loop takes (stop), (start, stop) or (start, stop, step), not {len(bounds)} bounds")
+    given = [to_expr(bound, "a loop bound") for bound in bounds]
+    start, stop, step = [ZERO, *given, ONE] if len(given) == 1 else [*given, ONE][:3]
+    if step == ZERO:
+        value_error("the step of a loop cannot be 0")
+    return start, stop, step
+
+
+def _factors(unroll_list: Iterable[int] | None) -> list[int]:
+    factors = {to_int(factor, "an unroll factor") for factor in unroll_list or ()}
+    if any(factor < 1 for factor in factors):
+        value_error(f"unroll factors must be positive, got {sorted(factors)}")
+    return sorted(factors | {1}, reverse=True)
+
+
+def _trips(start: Expr, stop: Expr, step: Expr) -> Expr:
+    upward, downward = (stop - start + step - 1) // step, (stop - start + step + 1) // step
+    return ex.maximum(ex.select(ex.is_nonneg(step), upward, downward), 0)
+
+
+def _index(value: Expr, is_first: Expr, is_last: Expr) -> SymbolicScalar:
+    index = SymbolicScalar.of(value, concrete=False)
+    index.loop_ends = is_first, is_last
+    return index
+
+
+def _ends(index: SymInt) -> tuple[Expr, Expr]:
+    ends = index.loop_ends if isinstance(index, SymbolicScalar) else None
+    return ends or value_error(f"`{index}` is not a loop index: pass the very variable of a `for ... in pypto.loop`")
+
+
+def _record(
+    trips: Expr, index_of: Callable[[Expr], SymbolicScalar], name: str, label: str, parallel: bool
+) -> Iterator[SymbolicScalar]:
+    recorder = require_kernel("pypto.loop")
+    var = None if trips == ONE else Var.below(name, trips)
+    watchers = [] if var is None else list(recorder.watchers) or [RebindingGuard(recorder, sys._getframe())]
+    passes: list[replay.Pass] = []
+    outcomes: list[variable.Outcome] = []
+    path: list[bool] | None = []
+    while path is not None:
+        if len(passes) == replay.MAX_PATHS:
+            runtime_error(f"the conditions in this loop make more than {replay.MAX_PATHS} paths. Use pypto.frontend.jit")
+        body = recorder.open("loop" if var else "once")
+        passes.append(replay.Pass(body, path))
+        _passes[body] = weakref.ref(passes[-1])
+        if var:
+            recorder.declare(var)
+        with options.scope():
+            for watcher in watchers:
+                watcher.entered(body)
+            yield index_of(var.expr if var else ZERO)
+            recorder.require_innermost(body)
+            for watcher in reversed(watchers):
+                watcher.leaving(body)
+        recorder.close(body)
+        if var:
+            variable.close_loop(body)
+        if passes[-1].decisions:
+            body.replayed = True
+            outcomes.append(variable.rewind(body))
+        path = passes[-1].next_path()
+    variable.join(outcomes, recorder.region, str(body.loc))
+    if var:
+        recorder.emit(ir.Loop(var, trips, replay.merge(passes), label, parallel, loc=body.loc))
+    else:
+        recorder.region.nodes.extend(replay.merge(passes))
+        body.joined = not body.replayed
+
+
+class RebindingGuard(LoopWatcher):
+    """Code that was not rewritten cannot carry a rebound name round a loop. This refuses code that tries to."""
+
+    def __init__(self, recorder: Recorder, frame: FrameType) -> None:
+        while frame.f_back and is_ours(frame.f_code.co_filename):
+            frame = frame.f_back
+        self._recorder, self._frame = recorder, frame
+
+    def entered(self, body: Region) -> None:
+        self._began = next(self._recorder.clock)
+        self._before = {k: v for k, v in self._frame.f_locals.items() if isinstance(v, Tensor | SymbolicScalar)}
+
+    def leaving(self, body: Region) -> None:
+        now = dict(self._frame.f_locals)
+        for name, old in self._before.items():
+            new = now.get(name, old)
+            # If another name still holds the old value, the body may have read it through that.
+            if old.last_use < self._began or any(value is old for value in now.values()) or name not in now:
+                continue
+            if isinstance(old, Tensor) and isinstance(new, Tensor) and new.shares_memory_with(old):
+                continue
+            if isinstance(old, SymbolicScalar) and isinstance(new, SymbolicScalar) and old.expr == new.expr:
+                continue
+            runtime_error(
+                f"`{name}` is read and rebound in the loop at {body.loc}, and here the next iteration would not see "
+                f"that. Write `{name}[:] = ...` to update a tensor, or use a jit kernel whose source is available"
+            )

@@ -1,0 +1,5 @@
+"""The operators and methods of `Tensor`."""
+
+
+class TensorMethods:
+    pass

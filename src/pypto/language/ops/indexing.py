@@ -1,0 +1,99 @@
+"""`t[key]` and `t[key] = value`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pypto.error import FeError, type_error, value_error
+from pypto.ir.dtype import BOOL
+from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
+from pypto.language import ops, tiles
+from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, to_expr
+from pypto.language.tensor import Tensor, require_tensor, rounded
+
+
+class Span(NamedTuple):
+    start: Expr
+    length: Expr
+    is_scalar: bool
+
+
+def _is_whole(key: object) -> bool:
+    parts = key if isinstance(key, tuple) else (key,)
+    return all(isinstance(x, slice) and x.start is None and x.stop is None and x.step is None for x in parts)
+
+
+def _spans(tensor: Tensor, key: object) -> list[Span]:
+    shape = tensor.storage.shape
+    parts = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [position for position, part in enumerate(parts) if part is ...]
+    given = len(parts) - len(ellipses)
+    if len(ellipses) > 1 or given > len(shape):
+        raise FeError(IndexError(f"a tensor of {len(shape)} axes takes at most that many indices, and one `...`"))
+    gap = ellipses[0] if ellipses else given
+    parts[gap : gap + 1] = [slice(None)] * (len(shape) - given)
+    return [_span(part, extent) for part, extent in zip(parts, shape, strict=True)]
+
+
+def _span(part: object, extent: Expr) -> Span:
+    def bound(value: object, default: Expr) -> Expr:
+        if value is None:
+            return default
+        at = to_expr(value, "an index")
+        return at + extent if at.high < 0 and not isinstance(value, SymbolicScalar) else at
+
+    if isinstance(part, slice):
+        if part.step is not None and to_expr(part.step, "a step") != ONE:
+            value_error(f"a slice must have step 1, not {part.step}")
+        start = bound(part.start, ZERO)
+        return Span(start, bound(part.stop, extent) - start, False)
+    if isinstance(part, bool) or not is_scalar(part):
+        type_error(f"an index is an int, a SymbolicScalar, a slice or `...`, not {type(part).__name__}")
+    return Span(bound(part, ZERO), ONE, True)
+
+
+def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar:
+    if isinstance(key, slice) and isinstance(key.stop, Tensor):
+        return ops.gather(tensor, key.start, key.stop)
+    spans = _spans(tensor, key)
+    if _is_whole(key):
+        return tensor
+    if all(span.is_scalar for span in spans):
+        if not (tensor.dtype.is_int or tensor.dtype is BOOL):
+            type_error(f"only integers can be read as scalars, not {tensor.dtype.label}. Slice it, as in `t[i:i + 1]`")
+        return SymbolicScalar.of(tensor.storage.element(tuple(span.start for span in spans)), concrete=False)
+    for axis, span in enumerate(spans):
+        if not span.length.is_const:
+            value_error(
+                f"the slice on axis {axis} has the run-time length `{span.length}`, and a tile needs a static one. "
+                "Use pypto.view with a fixed shape and a valid_shape"
+            )
+    box = ops.view(tensor, [span.length.const for span in spans], [SymbolicScalar.of(span.start) for span in spans])
+    kept = [span.length.const for span in spans if not span.is_scalar]
+    return box if len(kept) == len(spans) else ops.reshape(box, kept)
+
+
+def write(tensor: Tensor, key: object, value: Tensor | SymInt) -> None:
+    if isinstance(key, slice) and isinstance(key.stop, Tensor):
+        ops.scatter_(tensor, key.start, key.stop, value)  # type: ignore[arg-type]
+        return
+    if _is_whole(key) and (not isinstance(key, tuple) or tensor.is_empty() or len(key) <= tensor.dim):
+        tensor.move(value)  # type: ignore[arg-type]
+        return
+    spans = _spans(tensor, key)
+    corner = tuple(span.start for span in spans)
+    if all(span.is_scalar for span in spans):
+        if not tensor.dtype.is_int:
+            type_error(f"only an integer tensor takes a scalar, and this is {tensor.dtype.label}")
+        element = tiles.position(to_expr(value, "the value of one element"), (1,) * len(spans))
+        tensor.store(corner, tiles.cast(element, tensor.dtype))
+        return
+    source = require_tensor(value, "the value written to a slice")
+    if any(span.is_scalar for span in spans):
+        tile = rounded(source)
+        if len(tile.shape) != sum(not span.is_scalar for span in spans):
+            value_error(f"the value has shape {list(tile.shape)}, but must have one axis for each slice of the key")
+        extents = iter(tile.shape)
+        shape = tuple(1 if span.is_scalar else next(extents) for span in spans)
+        source = Tensor.of(tiles.reshape(tile, shape, as_exprs(shape)))
+    ops.assemble(source, [SymbolicScalar.of(at) for at in corner], tensor)

@@ -1,0 +1,156 @@
+"""Views, stores and reshapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from pypto.error import type_error, value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import DataType
+from pypto.ir.nodes import Index, Shape
+from pypto.language import tiles
+from pypto.language.scalar import SymbolicScalar, SymInt, to_exprs, to_int
+from pypto.language.storage import Memory, Window
+from pypto.language.tensor import MAX_RANK, Tensor, require_tensor, rounded
+
+
+def static_extents(shape: object, what: str) -> Shape:
+    """A shape that the user gave for a tile."""
+    extents = tuple(to_int(SymbolicScalar.of(extent), f"each entry of {what}") for extent in to_exprs(shape, what))
+    if not 1 <= len(extents) <= MAX_RANK or min(extents) < 1 or math.prod(extents) > ir.MAX_EXTENT:
+        value_error(f"{what} must have 1 to {MAX_RANK} positive extents that fit in memory, got {list(extents)}")
+    return extents
+
+
+def valid_extents(valid_shape: object, shape: Sequence[int | ex.Expr]) -> Index:
+    """A `valid_shape` that the user gave, brought inside `shape`."""
+    given = to_exprs(valid_shape, "valid_shape", len(shape))
+    return tuple(ex.clamp(extent, limit) for extent, limit in zip(given, shape, strict=True))
+
+
+def shifted(shape: Shape, offsets: Index) -> Index:
+    return tuple(at + offset for at, offset in zip(ir.axes(shape), offsets, strict=True))
+
+
+def view(
+    input: Tensor,
+    shape: Sequence[SymInt] | None = None,
+    offsets: Sequence[SymInt] | None = None,
+    *,
+    valid_shape: Sequence[SymInt] | None = None,
+    dtype: DataType | None = None,
+) -> Tensor:
+    """A snapshot of the box of `shape` at `offsets`, valid as far as `input` goes or as `valid_shape` says.
+
+    With `dtype`, the same bytes read as that type, which scales the last axis.
+    """
+    source = require_tensor(input, "the input of view").storage
+    if dtype is not None or isinstance(shape, DataType):
+        return _reinterpret(input, dtype or shape)
+    rank = len(source.shape)
+    extents, starts = to_exprs(shape, "the shape of a view", rank), to_exprs(offsets, "offsets", rank)
+    if valid_shape is None or (isinstance(valid_shape, list | tuple) and not valid_shape):
+        valid = tuple(ex.clamp(have - at, size) for have, at, size in zip(source.valid(), starts, extents, strict=True))
+    else:
+        valid = valid_extents(valid_shape, extents)
+    if all(extent.is_const for extent in extents):
+        static = static_extents(shape, "the shape of a view")
+        result = Tensor.of(source.load(static, valid, shifted(static, starts)), format=input.declared_format)
+    else:
+        result = Tensor.holding(Window(source.name, source.recorder, source, starts, extents, valid), input.format)
+    base, corner = input.origin or (source, (ex.ZERO,) * rank)
+    if isinstance(base, Memory):
+        result.origin = base, tuple(a + b for a, b in zip(corner, starts, strict=True))
+    return result
+
+
+def _reinterpret(input: Tensor, dtype: object) -> Tensor:
+    if not isinstance(dtype, DataType):
+        type_error(f"the dtype of a view must be a DataType, not {type(dtype).__name__}")
+    tile = rounded(input)
+    old, new = tile.dtype.bytes, dtype.bytes
+    if 4 in (tile.dtype.bits, dtype.bits) and tile.dtype.bits != dtype.bits:
+        value_error(f"{tile.dtype.label} cannot be viewed as {dtype.label}: annotate the argument with the 4-bit type")
+    if old == new:
+        return Tensor.of(tiles.bitcast(tile, dtype))
+    if tile.shape[-1] * old % new:
+        value_error(f"a row of {tile.shape[-1]} {tile.dtype.label} is no whole number of {dtype.label}")
+    shape = (*tile.shape[:-1], tile.shape[-1] * old // new)
+    bytes_as_new = Tensor.of(tile).storage.alias(ex.as_exprs(shape), dtype)
+    return Tensor.of(bytes_as_new.load(shape, (*tile.valid[:-1], tile.valid[-1] * old // new), ir.axes(shape)))
+
+
+def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode) -> None:
+    target, value = require_tensor(dst, "the destination"), rounded(src, "the source")
+    if value.dtype is not target.dtype:
+        type_error(f"the source is {value.dtype.label} and the destination {target.dtype.label}. Use pypto.cast")
+    if len(value.shape) != len(target.storage.shape):
+        value_error(f"the source has shape {list(value.shape)} and the destination {target.shape}: the ranks must agree")
+    if mode != "set" and not (value.dtype.is_float or value.dtype.is_int):
+        type_error(f"{value.dtype.label} cannot be added")
+    target.store(shifted(value.shape, to_exprs(offsets, "offsets", len(value.shape))), value, mode)
+
+
+def assemble(
+    src: Tensor | Sequence[tuple[Tensor, Sequence[SymInt]]],
+    offsets: Sequence[SymInt] | Tensor | None = None,
+    dst: Tensor | bool | None = None,
+    parallel: bool = False,
+) -> None:
+    """Writes the valid part of `src` into `dst` at `offsets`, clipped to `dst`.
+
+    `assemble([(src, offsets), ...], dst)` writes several, in order.
+    """
+    if isinstance(src, list | tuple):
+        for piece, corner in src:
+            _write(piece, corner, dst if offsets is None else offsets, "set")
+    else:
+        _write(require_tensor(src, "the source"), offsets, dst, "set")
+
+
+def atomic_add(src: Tensor, offsets: Sequence[SymInt], dst: Tensor) -> None:
+    """Adds the valid part of `src` to what `dst` holds at `offsets`."""
+    _write(src, offsets, dst, "add")
+
+
+def reshape(
+    input: Tensor, shape: Sequence[SymInt], *, valid_shape: Sequence[SymInt] | None = None, inplace: bool = False
+) -> Tensor:
+    """The same elements in another shape, wholly valid unless `valid_shape` repacks the valid ones.
+
+    With `inplace`, another name for the same memory, and both shapes may be dynamic.
+    """
+    source, extents = require_tensor(input, "the input of reshape").storage, to_exprs(shape, "the new shape")
+    if inplace:
+        if valid_shape is not None:
+            value_error("an in-place reshape takes no valid_shape. Apply it with pypto.view afterwards")
+        if not extents or any(extent.high < 0 for extent in extents):
+            value_error(f"an in-place reshape needs every extent spelt out, got {list(extents)}")
+        alias = source.alias(tuple(ex.maximum(extent, 0) for extent in extents), source.dtype)
+        return Tensor.holding(alias, input.declared_format)
+    tile = rounded(input)
+    sizes = [to_int(extent, "each extent of a reshape that is not in place") for extent in shape]
+    count = math.prod(tile.shape)
+    if sizes.count(-1) == 1 and all(sizes):
+        sizes[sizes.index(-1)] = count // -math.prod(sizes)
+    if math.prod(sizes) != count or min(sizes, default=0) < 1:
+        value_error(f"the {count} elements of shape {list(tile.shape)} cannot be reshaped to {list(shape)}")
+    new = static_extents(sizes, "the new shape")
+    result = tiles.repack(tile, new, valid_extents(valid_shape, new)) if valid_shape else tiles.reshape(tile, new)
+    return Tensor.of(result, format=input.declared_format)
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """Inserts an axis of extent 1."""
+    tile, axis = rounded(input), to_int(dim, "dim")
+    rank = len(tile.shape)
+    if not -rank - 1 <= axis <= rank:
+        value_error(f"dim must be between {-rank - 1} and {rank}, got {axis}")
+    return Tensor.of(tiles.insert_axis(tile, axis % (rank + 1)), format=input.declared_format)
+
+
+def clone(input: Tensor) -> Tensor:
+    """An independent copy, with the same valid shape."""
+    return Tensor.of(rounded(input), format=input.declared_format)

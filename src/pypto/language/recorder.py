@@ -1,0 +1,206 @@
+"""The program being recorded on this thread, and the regions of it that are still open."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import Any, Literal, NoReturn, Protocol, TypeVar
+
+import pypto.error
+from pypto.error import FeError, PyptoError, PyptoGeneralError, runtime_error
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr, Var
+from pypto.ir.location import NOWHERE, Location
+from pypto.ir.traverse import defined_variable
+
+N = TypeVar("N", bound=ir.Node)
+
+MAX_NODES = 400_000
+MAX_NESTING = 64
+
+_OURS = (f"{Path(pypto.error.__file__).parent}{os.sep}", contextlib.__file__)
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+def locate(frames: Iterable[tuple[FrameType, int]]) -> Location:
+    """The user's part of a stack, given outermost first."""
+    chain: Location | None = None
+    for frame, line in frames:
+        if not is_ours(frame.f_code.co_filename):
+            chain = Location(frame.f_code.co_filename, line, frame.f_code.co_name, chain)
+    return chain or NOWHERE
+
+
+def located(error: Exception, frames: Iterable[tuple[FrameType, int]]) -> PyptoError:
+    """`error` as the language's own class, with the user's lines that led to it."""
+    wrapped = error if isinstance(error, PyptoError) else FeError(error)
+    wrapped.args = (f"{wrapped}\n{locate(frames).render()}",)
+    return wrapped
+
+
+@dataclass(eq=False)
+class Region:
+    """A block under construction. `once` is the body of a loop of one iteration, which joins its parent."""
+
+    kind: Literal["kernel", "loop", "arm", "once"]
+    parent: Region | None
+    loc: Location
+    nodes: ir.Block = field(default_factory=list)
+    is_open: bool = True
+    joined: bool = False
+    replayed: bool = False  # one of several passes over a body, so that what it made exists on its path alone
+    # The older variables that it changes, with their states on entry, and the types of those that it reads first.
+    changed: dict[Any, Any] = field(default_factory=dict)
+    exposed: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def actual(self) -> Region:
+        return self.parent.actual if self.joined and self.parent else self
+
+    def outward(self, until: Region | None = None) -> Iterator[Region]:
+        """This region and those around it, stopping before any that holds `until`."""
+        stops = set(until.outward()) if until else set()
+        region: Region | None = self
+        while region and region not in stops:
+            yield region
+            region = region.parent
+
+
+class LoopWatcher(Protocol):
+    """The `for` statement that is driving a loop, told of each body as it is recorded."""
+
+    def entered(self, body: Region) -> None: ...
+    def leaving(self, body: Region) -> None: ...
+
+
+class Recorder:
+    def __init__(self, name: str, root: FrameType | None, is_jit: bool = False) -> None:
+        self.name, self.is_jit = name, is_jit
+        self.parameters: list[ir.Buffer] = []
+        self.symbols: dict[Var, Expr] = {}
+        self.watchers: list[LoopWatcher] = []
+        self.top = self.region = Region("kernel", None, NOWHERE)
+        self.clock = itertools.count(1)
+        self._root = root
+        self._count = 0
+        self._scopes: dict[Var, Region] = {}
+
+    def here(self) -> Location:
+        frames, frame = [], sys._getframe(1)
+        while frame.f_back and frame is not self._root:
+            frames.append((frame, frame.f_lineno))
+            frame = frame.f_back
+        return locate([(frame, frame.f_lineno), *reversed(frames)]) if self._root else NOWHERE
+
+    def emit(self, node: N) -> N:
+        self._count += 1
+        if self._count > MAX_NODES:
+            runtime_error(
+                f"the kernel has grown past {MAX_NODES} operations. Python's `for` and `while` are unrolled: "
+                "repeat long work with pypto.loop"
+            )
+        if node.loc is NOWHERE:
+            node.loc = self.here()
+        if (var := defined_variable(node)) and not isinstance(node, ir.Loop):
+            self.declare(var)
+        self.region.nodes.append(node)
+        return node
+
+    def declare(self, var: Var) -> None:
+        self._scopes[var] = self.region
+
+    def scope_of(self, exprs: Iterable[Expr]) -> Region:
+        """The outermost open region in which the expressions have a value."""
+        scopes = {self._scopes.get(var, self.top).actual for expr in exprs for var in expr.vars}
+        return next((region for region in self.region.outward() if region in scopes), self.top)
+
+    def require_in_scope(self, expr: Expr) -> None:
+        for var in expr.vars:
+            scope = self._scopes.get(var)
+            if scope is None and self._root:
+                runtime_error(f"the scalar `{var.name}` belongs to another kernel")
+            if scope and not scope.actual.is_open:
+                runtime_error(
+                    f"the scalar `{var.name}` is used outside the loop or branch at {scope.loc} that computes it. "
+                    "Only a plain variable of a jit kernel carries a scalar out of one"
+                )
+
+    def get(self, register: ir.Register) -> Expr:
+        return self.emit(ir.Get(Var(register.name, register.least, register.most), register)).var.expr
+
+    def open(self, kind: Literal["loop", "arm", "once"]) -> Region:
+        if sum(1 for _ in self.region.outward()) > MAX_NESTING:
+            runtime_error(f"run-time loops and branches are nested more than {MAX_NESTING} deep")
+        self.region = Region(kind, self.region, self.here())
+        return self.region
+
+    def require_innermost(self, region: Region) -> None:
+        if self.region is not region:
+            left_early(self.region.loc)
+
+    def close(self, region: Region) -> None:
+        self.require_innermost(region)
+        assert region.parent is not None
+        region.is_open, self.region = False, region.parent
+
+    @contextlib.contextmanager
+    def inside(self, region: Region) -> Iterator[None]:
+        """Records at the present end of another region: before a child of it that is still open."""
+        current, self.region = self.region, region.actual
+        try:
+            yield
+        finally:
+            self.region = current
+
+    def finish(self) -> ir.Program:
+        self.require_innermost(self.top)
+        return ir.Program(self.name, self.parameters, self.top.nodes)
+
+
+def left_early(loc: Location) -> NoReturn:
+    raise PyptoGeneralError(
+        SyntaxError(
+            f"`break`, `continue` or `return` cannot leave the run-time loop or branch at {loc}. "
+            f"Put the remaining work under an `if` instead\n{loc.render()}"
+        )
+    )
+
+
+class _Thread(threading.local):
+    recorder: Recorder | None = None
+
+
+_thread = _Thread()
+
+
+def active() -> Recorder | None:
+    return _thread.recorder
+
+
+def current() -> Recorder:
+    """Outside a kernel, operations check their arguments and give shapes, and what they record is dropped."""
+    return _thread.recorder or Recorder("", None)
+
+
+def require_kernel(what: str) -> Recorder:
+    return _thread.recorder or runtime_error(f"{what} works only inside a jit kernel or a `pypto.function` block")
+
+
+def activate(recorder: Recorder | None) -> Recorder | None:
+    """Makes `recorder` this thread's, and gives the one before it."""
+    previous, _thread.recorder = _thread.recorder, recorder
+    return previous
+
+
+def emit(node: N) -> N:
+    return current().emit(node)

@@ -1,0 +1,104 @@
+"""`cond` without a source rewrite: Python takes one arm per pass, so the loop body is run once for each path."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pypto.error import runtime_error
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr
+from pypto.ir.location import Location
+from pypto.ir.traverse import Substitution, buffer_written, defined_variable
+from pypto.language.recorder import Region
+
+MAX_PATHS = 1024
+
+
+class Decision(NamedTuple):
+    condition: Expr
+    taken: bool
+    position: int  # how many nodes the pass had recorded
+    loc: Location
+
+
+@dataclass
+class Pass:
+    region: Region
+    forced: list[bool]
+    decisions: list[Decision] = field(default_factory=list)
+
+    def decide(self, condition: Expr, loc: Location) -> bool:
+        for earlier in self.decisions:
+            if condition in (earlier.condition, 1 - earlier.condition):
+                return earlier.taken == (condition == earlier.condition)
+        taken = self.forced[len(self.decisions)] if len(self.decisions) < len(self.forced) else True
+        self.decisions.append(Decision(condition, taken, len(self.region.nodes), loc))
+        return taken
+
+    def next_path(self) -> list[bool] | None:
+        """The outcomes that lead off this path at its last untried turn."""
+        outcomes = [decision.taken for decision in self.decisions]
+        while outcomes and not outcomes[-1]:
+            outcomes.pop()
+        return [*outcomes[:-1], False] if outcomes else None
+
+    def segment(self, depth: int) -> ir.Block:
+        """What was recorded between decision `depth` and the one before."""
+        cuts = [0, *(decision.position for decision in self.decisions), len(self.region.nodes)]
+        return self.region.nodes[cuts[depth] : cuts[depth + 1]]
+
+
+def merge(passes: list[Pass]) -> ir.Block:
+    """One tree of `If`s. A stretch that several passes share is kept from the first, and the others refer to it."""
+    if len(passes) == 1:
+        return passes[0].region.nodes
+    renaming = Substitution()
+
+    def renamed(block: ir.Block) -> ir.Block:
+        copies = []
+        for node in block:
+            copies.append(clone := renaming(node))
+            if isinstance(node, ir.Tile):
+                renaming.objects[node] = clone
+            elif isinstance(clone, ir.Loop):
+                clone.body = renamed(clone.body)
+            elif isinstance(clone, ir.If):
+                clone.then, clone.otherwise = renamed(clone.then), renamed(clone.otherwise)
+        return copies
+
+    def tree(group: list[Pass], depth: int) -> ir.Block:
+        first = group[0]
+        kept = renamed(first.segment(depth))
+        if len(group) == 1:
+            return kept
+        decision = first.decisions[depth]
+        for other in group[1:]:
+            if len(other.decisions) <= depth or not _identify(other.segment(depth), kept, renaming):
+                runtime_error(
+                    f"the loop body is run again for each outcome of the pypto.cond at {decision.loc}, "
+                    "and did something else on the way there. It must not depend on Python side effects"
+                )
+        then, otherwise = ([each for each in group if each.decisions[depth].taken is side] for side in (True, False))
+        condition = decision.condition.substitute(renaming.scalars)
+        return [*kept, ir.If(condition, tree(then, depth + 1), tree(otherwise, depth + 1), loc=decision.loc)]
+
+    return tree(passes, 0)
+
+
+def _identify(repeated: ir.Block, kept: ir.Block, renaming: Substitution) -> bool:
+    """Maps what `repeated` defines onto `kept`, if they are the same operations."""
+    copies, originals = list(ir.walk(repeated)), list(ir.walk(kept))
+    if [(type(node), node.loc) for node in copies] != [(type(node), node.loc) for node in originals]:
+        return False
+    for copy, original in zip(copies, originals, strict=True):
+        if isinstance(copy, ir.Tile):
+            renaming.objects[copy] = original
+        elif isinstance(copy, ir.Set) and isinstance(original, ir.Set):
+            renaming.objects[copy.register] = original.register
+        elif (var := defined_variable(copy)) and (twin := defined_variable(original)):
+            renaming.scalars[var] = twin.expr
+        elif (buffer := buffer_written(copy)) and (same := buffer_written(original)):
+            renaming.objects[buffer] = same
+            same.addressed |= buffer.addressed
+    return True

@@ -1,0 +1,225 @@
+"""Run-time integers."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from pypto.error import type_error, value_error
+from pypto.ir import expr as ex
+from pypto.ir.expr import ZERO, Expr, Var
+from pypto.language import recorder
+from pypto.language.enums import SatStatus
+
+
+class Symbol(Var):
+    """A name that the program made up. It stands for the axis annotated with it, or else for 0."""
+
+
+_symbol = functools.cache(Symbol)
+
+
+def _divisor(b: Expr) -> Expr:
+    if b == ZERO:
+        raise ValueError("a SymbolicScalar is divided by zero")
+    return b
+
+
+def _binary(compute: Callable[[Expr, Expr], Expr]) -> Callable[[SymbolicScalar, SymInt], SymbolicScalar]:
+    def method(self: SymbolicScalar, other: SymInt) -> SymbolicScalar:
+        if not is_scalar(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        right = SymbolicScalar(other)
+        return SymbolicScalar.of(compute(self.expr, right.expr), self._concrete and right._concrete)
+
+    return method
+
+
+class SymbolicScalar:
+    """A signed 64-bit integer that may be known only at run time. `/`, `//` and `%` truncate toward zero."""
+
+    __array_ufunc__ = None  # so that NumPy's integers defer to the reflected operators
+
+    def __init__(self, name: str | SymInt = 0, value: int | None = None) -> None:
+        self._label = name if isinstance(name, str) else None
+        self.loop_ends: tuple[Expr, Expr] | None = None  # of a loop index: whether it is the first, and the last
+        self.last_use = 0
+        given = name if value is None else value
+        if isinstance(given, SymbolicScalar):
+            self._expr: Expr = given.expr
+            self._concrete: bool = given._concrete
+            self.loop_ends = given.loop_ends
+        elif isinstance(given, str):
+            self._expr, self._concrete = _symbol(given).expr, False
+        else:
+            self._expr, self._concrete = ex.as_expr(operator.index(given)), True
+
+    @classmethod
+    def of(cls, expr: Expr, concrete: bool = True) -> SymbolicScalar:
+        scalar = cls()
+        scalar._expr, scalar._concrete = expr, concrete and expr.is_const
+        return scalar
+
+    @property
+    def expr(self) -> Expr:
+        if recording := recorder.active():
+            self.last_use = next(recording.clock)
+        return self._expr
+
+    __add__ = __radd__ = _binary(operator.add)
+    __mul__ = __rmul__ = _binary(operator.mul)
+    __sub__ = _binary(operator.sub)
+    __rsub__ = _binary(lambda a, b: b - a)
+    __floordiv__ = __truediv__ = _binary(lambda a, b: a // _divisor(b))
+    __rfloordiv__ = __rtruediv__ = _binary(lambda a, b: b // _divisor(a))
+    __mod__ = _binary(lambda a, b: a % _divisor(b))
+    __rmod__ = _binary(lambda a, b: b % _divisor(a))
+    __eq__ = _binary(lambda a, b: ex.is_zero(a - b))  # type: ignore[assignment]
+    __ne__ = _binary(lambda a, b: ex.truth(a - b))  # type: ignore[assignment]
+    __lt__ = _binary(lambda a, b: 1 - ex.at_most(b, a))
+    __le__ = _binary(ex.at_most)
+    __gt__ = _binary(lambda a, b: 1 - ex.at_most(a, b))
+    __ge__ = _binary(lambda a, b: ex.at_most(b, a))
+    __and__ = __rand__ = _binary(lambda a, b: ex.minimum(ex.truth(a), ex.truth(b)))
+    __or__ = __ror__ = _binary(lambda a, b: ex.maximum(ex.truth(a), ex.truth(b)))
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> SymbolicScalar:
+        return 0 - self
+
+    def __pos__(self) -> SymbolicScalar:
+        return self
+
+    def __invert__(self) -> SymbolicScalar:
+        return self == 0  # type: ignore[return-value]
+
+    def min(self, other: SymInt) -> SymbolicScalar:
+        return min(self, other)
+
+    def max(self, other: SymInt) -> SymbolicScalar:
+        return max(self, other)
+
+    def __index__(self) -> int:
+        if not self._expr.is_const:
+            raise ValueError(f"`{self}` is known only at run time, and an int is needed here while compiling")
+        return self.expr.const
+
+    __int__ = __index__
+
+    def __bool__(self) -> bool:
+        if not self._expr.is_const:
+            raise ValueError(
+                f"`{self}` is known only at run time, so Python cannot test it. Branch on it with `if` in a jit "
+                "kernel whose source is available, or with `if pypto.cond(...)`; `while` and `assert` cannot use it"
+            )
+        return bool(self.expr.const)
+
+    def __repr__(self) -> str:
+        return self._label or repr(self._expr)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._expr.const, spec) if self._concrete and not self._label else str(self)
+
+    def is_concrete(self) -> bool:
+        return self._concrete
+
+    def concrete(self) -> int:
+        if not self._concrete:
+            raise RuntimeError(f"`{self}` is known only at run time")
+        return self._expr.const
+
+    def is_immediate(self) -> bool:
+        return self._concrete and not self._label
+
+    def is_symbol(self) -> bool:
+        return bool(self._label or self.loop_ends) or isinstance(self._expr.atom, Var)
+
+    def is_expression(self) -> bool:
+        return not (self.is_immediate() or self.is_symbol())
+
+    def simplify(self) -> SymbolicScalar:
+        return SymbolicScalar.of(self.expr)
+
+    def as_variable(self) -> None:
+        """A hint to Ascend's compiler."""
+
+    @staticmethod
+    def tenary(cond: SymInt, true_value: SymInt, false_value: SymInt) -> SymbolicScalar:
+        """`true_value` if `cond` is not 0, else `false_value`."""
+        return _combine(ex.select, cond, true_value, false_value)
+
+    @staticmethod
+    def check(conds: Iterable[SymInt]) -> SatStatus:
+        """Whether the conditions can all hold, where their ranges settle it."""
+        verdict = ex.minimum(1, *(ex.truth(SymbolicScalar(cond).expr) for cond in conds))
+        return SatStatus.UNKNOWN if not verdict.is_const else SatStatus.SAT if verdict.const else SatStatus.UNSAT
+
+
+SymInt: TypeAlias = int | SymbolicScalar
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, SymbolicScalar | numbers.Integral)
+
+
+def is_symbolic(value: object) -> bool:
+    return isinstance(value, SymbolicScalar) and not value.is_concrete()
+
+
+def _combine(compute: Callable[..., Expr], *values: Any) -> SymbolicScalar:
+    if not all(map(is_scalar, values)):
+        type_error(f"expected ints or SymbolicScalars, got {values}. For tensors use pypto.minimum or pypto.maximum")
+    scalars = [SymbolicScalar(value) for value in values]
+    return SymbolicScalar.of(compute(*(each.expr for each in scalars)), all(each.is_concrete() for each in scalars))
+
+
+def min(a: SymInt, b: SymInt) -> SymbolicScalar:
+    """The smaller of two scalars."""
+    return _combine(ex.minimum, a, b)
+
+
+def max(a: SymInt, b: SymInt) -> SymbolicScalar:
+    """The larger of two scalars."""
+    return _combine(ex.maximum, a, b)
+
+
+def ceildiv(a: SymInt, b: SymInt) -> SymInt:
+    """`(a + b - 1) // b`."""
+    return (a + b - 1) // b
+
+
+def from_expr(expr: Expr) -> SymInt:
+    return expr.const if expr.is_const else SymbolicScalar.of(expr)
+
+
+def to_expr(value: object, what: str = "a scalar") -> Expr:
+    """The user's int or SymbolicScalar, ready to stand in a node."""
+    if isinstance(value, numbers.Integral):
+        return ex.as_expr(builtins.int(value))
+    if not isinstance(value, SymbolicScalar):
+        type_error(f"{what} must be an int or a SymbolicScalar, not {type(value).__name__}")
+    expr, recording = value.expr, recorder.active()
+    if recording and expr.vars:
+        expr = expr.substitute({var: recording.symbols.get(var, ZERO) for var in expr.vars if isinstance(var, Symbol)})
+        recording.require_in_scope(expr)
+    return expr
+
+
+def to_exprs(values: object, what: str, rank: int | None = None) -> tuple[Expr, ...]:
+    if not isinstance(values, list | tuple):
+        type_error(f"{what} must be a list or tuple, not {type(values).__name__}")
+    if rank is not None and len(values) != rank:
+        value_error(f"{what} has {len(values)} entries, but the tensor has {rank} axes")
+    return tuple(to_expr(value, f"each entry of {what}") for value in values)
+
+
+def to_int(value: object, what: str) -> int:
+    """A number that must be known while compiling."""
+    expr = to_expr(value, what)
+    if not expr.is_const:
+        value_error(f"{what} must be known while compiling, but `{expr}` is known only at run time")
+    return expr.const

@@ -1,0 +1,182 @@
+"""Records the primitives. Operations check their arguments and then compose these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from pypto.error import value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BOOL, FP32, FP64, INT32, INT64, DataType
+from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
+from pypto.ir.nodes import Index, Shape, Tile
+from pypto.ir.opcodes import ARITHMETIC, OPCODES, Rounding
+from pypto.ir.verifier import ACCUMULATORS
+from pypto.language.recorder import emit
+
+
+def fill(value: float, dtype: DataType, shape: Shape, valid: Index | None = None) -> Tile:
+    """`value` converted to `dtype`: floats round to nearest, and integers truncate and wrap."""
+    valid = valid or as_exprs(shape)
+    if dtype not in ARITHMETIC:
+        wide = fill(value, FP32, shape, valid)
+        return cast(wide, dtype, Rounding.TRUNC if dtype is DataType.DT_INT4 else Rounding.EVEN)
+    if dtype.is_int and not math.isfinite(value):
+        value_error(f"{dtype.label} cannot hold {value}")
+    value = float(value) if dtype.is_float else bool(value) if dtype is BOOL else dtype.wrap(int(value))
+    return emit(ir.Fill(dtype, shape, valid, value))
+
+
+def position(value: Expr, shape: Shape, valid: Index | None = None) -> Tile:
+    """An expression over `ir.axes(shape)` and run-time scalars: INT32 where its range allows, else INT64."""
+    low, high = INT32.int_range
+    dtype = INT32 if low <= value.low and value.high <= high else INT64
+    return emit(ir.Position(dtype, shape, valid or as_exprs(shape), value))
+
+
+def remap(source: Tile, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
+    """`source[index]`, where `index` is over `ir.axes(shape)` and `ir.lookup(k)`. Lookups broadcast to `shape`."""
+    if (shape, valid, index) == (source.shape, source.valid, ir.axes(shape)):
+        return source
+    return emit(ir.Remap(source.dtype, shape, valid, source, index, conform(lookups, shape, valid)))
+
+
+def conform(tiles: Sequence[Tile], shape: Shape, valid: Index) -> tuple[Tile, ...]:
+    return tuple(expand(tile, shape, valid) for tile in tiles)
+
+
+def expand(tile: Tile, shape: Shape, valid: Index | None = None) -> Tile:
+    """`tile` broadcast to `shape`, with these valid extents, by default all. Padding that this exposes is zero."""
+    trailing = ir.axes(shape)[len(shape) - len(tile.shape) :]
+    index = tuple(at if extent > 1 else ZERO for at, extent in zip(trailing, tile.shape, strict=True))
+    return remap(tile, shape, valid or as_exprs(shape), index)
+
+
+def broadcast_extents(tiles: Sequence[Tile]) -> tuple[Shape, Index]:
+    """The common shape, and on each axis the valid extent of the first tile that is not stretched there."""
+    rank = max(len(tile.shape) for tile in tiles)
+    shape, valid = [], []
+    for axis in range(-rank, 0):
+        present = [tile for tile in tiles if len(tile.shape) >= -axis]
+        leader = max(present, key=lambda tile: tile.shape[axis])
+        if any(tile.shape[axis] not in (1, leader.shape[axis]) for tile in present):
+            shapes = " and ".join(str(list(tile.shape)) for tile in tiles)
+            value_error(f"the shapes {shapes} do not broadcast: on each axis the extents must be equal, or 1")
+        shape.append(leader.shape[axis])
+        valid.append(leader.valid[axis])
+    return tuple(shape), tuple(valid)
+
+
+def apply(opcode: str, *operands: Tile | float) -> Tile:
+    """An entry of `OPCODES`. Tiles broadcast, and a number takes the dtype of the last tile."""
+    given = [operand for operand in operands if isinstance(operand, Tile)]
+    shape, valid = broadcast_extents(given)
+    dtype = given[-1].dtype
+    aligned = tuple(expand(x, shape, valid) if isinstance(x, Tile) else fill(x, dtype, shape, valid) for x in operands)
+    return emit(ir.Elementwise(BOOL if OPCODES[opcode].gives_bool else dtype, shape, valid, opcode, aligned))
+
+
+def cast(tile: Tile, dtype: DataType, rounding: Rounding = Rounding.EVEN, saturate: bool = False) -> Tile:
+    return tile if dtype is tile.dtype else emit(ir.Cast(dtype, tile.shape, tile.valid, tile, rounding, saturate))
+
+
+def bitcast(tile: Tile, dtype: DataType) -> Tile:
+    return tile if dtype is tile.dtype else emit(ir.Bitcast(dtype, tile.shape, tile.valid, tile))
+
+
+def permute(tile: Tile, order: Sequence[int]) -> Tile:
+    """Axis `i` of the result is axis `order[i]` of `tile`."""
+    shape = tuple(tile.shape[axis] for axis in order)
+    index = tuple(ir.axes(shape)[list(order).index(axis)] for axis in range(len(order)))
+    return remap(tile, shape, tuple(tile.valid[axis] for axis in order), index)
+
+
+def transpose(tile: Tile, first: int, second: int) -> Tile:
+    order = list(range(len(tile.shape)))
+    order[first], order[second] = order[second], order[first]
+    return permute(tile, order)
+
+
+def along_last(tile: Tile, axis: int, compute: Callable[[Tile], Tile]) -> Tile:
+    """`compute`, which works on the last axis, applied to another."""
+    return transpose(compute(transpose(tile, axis, -1)), axis, -1)
+
+
+def insert_axis(tile: Tile, axis: int) -> Tile:
+    shape = (*tile.shape[:axis], 1, *tile.shape[axis:])
+    index = ir.axes(shape)
+    return remap(tile, shape, (*tile.valid[:axis], ONE, *tile.valid[axis:]), index[:axis] + index[axis + 1 :])
+
+
+def drop_axis(tile: Tile, axis: int) -> Tile:
+    """Removes an axis of extent 1, unless it is the only one."""
+    if len(tile.shape) == 1:
+        return tile
+    shape = tile.shape[:axis] + tile.shape[axis + 1 :]
+    index = ir.axes(shape)
+    return remap(tile, shape, tile.valid[:axis] + tile.valid[axis + 1 :], (*index[:axis], ZERO, *index[axis:]))
+
+
+def reshape(tile: Tile, shape: Shape, valid: Index | None = None) -> Tile:
+    """Keeps each element's declared place in row-major order."""
+    return remap(tile, shape, valid or as_exprs(shape), ir.reshaped(tile.shape, shape))
+
+
+def repack(tile: Tile, shape: Shape, valid: Index) -> Tile:
+    """Lays the valid elements, in row-major order, into the valid corner; a `reshape` if their counts differ."""
+    declared = ir.reshaped(tile.shape, shape)
+    if _is_prefix(tile.shape, tile.valid) and _is_prefix(shape, valid):
+        return remap(tile, shape, valid, declared)
+    counts_agree = ex.is_zero(ex.product(tile.valid) - ex.product(valid))
+    packed = ir.unflatten(ir.flatten(ir.axes(shape), valid), tile.valid)
+    return remap(tile, shape, valid, tuple(ex.select(counts_agree, a, b) for a, b in zip(packed, declared, strict=True)))
+
+
+def _is_prefix(shape: Shape, valid: Index) -> bool:
+    """Whether the valid elements are the first ones in row-major order."""
+    partial = [axis for axis, extent in enumerate(shape) if extent > 1 and valid[axis] != ex.as_expr(extent)]
+    return not partial or all(extent == 1 for extent in shape[: partial[-1]])
+
+
+def concat(pieces: Sequence[Tile], axis: int) -> Tile:
+    """Places the pieces at their declared extents. The result is wholly valid."""
+    shape = list(pieces[0].shape)
+    shape[axis] = sum(piece.shape[axis] for piece in pieces)
+    whole = tuple(expand(piece, piece.shape) for piece in pieces)
+    return emit(ir.Concat(pieces[0].dtype, tuple(shape), as_exprs(shape), whole, axis % len(shape)))
+
+
+def reduce(combiner: ir.Combiner, tile: Tile, axis: int) -> Tile:
+    """The reduced axis stays, with extent 1."""
+    axis %= len(tile.shape)
+    shape = (*tile.shape[:axis], 1, *tile.shape[axis + 1 :])
+    valid = (*tile.valid[:axis], ONE, *tile.valid[axis + 1 :])
+    return emit(ir.Reduce(tile.dtype, shape, valid, combiner, tile, axis))
+
+
+def scan(combiner: ir.Combiner, tile: Tile) -> Tile:
+    return emit(ir.Scan(tile.dtype, tile.shape, tile.valid, combiner, tile))
+
+
+def sort(tile: Tile, count: int, descending: bool) -> Tile:
+    """The positions of the first `count` elements of each row in stable order, or of as many as are valid."""
+    valid = (*tile.valid[:-1], ex.minimum(tile.valid[-1], count))
+    return emit(ir.Sort(INT32, (*tile.shape[:-1], count), valid, tile, descending))
+
+
+def matmul(a: Tile, b: Tile) -> Tile:
+    """`[..., M, K] @ [..., K, N]` over the smaller valid K, in FP32, FP64 or INT32. Batch axes broadcast."""
+    leaders = [a if a.shape[axis] >= b.shape[axis] else b for axis in range(len(a.shape) - 2)]
+    batch = tuple(leader.shape[axis] for axis, leader in enumerate(leaders))
+    valid = tuple(leader.valid[axis] for axis, leader in enumerate(leaders))
+    depth = ex.minimum(a.valid[-1], b.valid[-2])
+    a = expand(a, (*batch, *a.shape[-2:]), (*valid, a.valid[-2], depth))
+    b = expand(b, (*batch, *b.shape[-2:]), (*valid, depth, b.valid[-1]))
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    return emit(ir.Matmul(ACCUMULATORS[a.dtype], shape, (*valid, a.valid[-2], b.valid[-1]), a, b))
+
+
+def arithmetic_dtype(dtype: DataType) -> DataType:
+    """The dtype in which arithmetic on `dtype` is done."""
+    return FP32 if dtype.is_float and dtype is not FP64 else dtype
