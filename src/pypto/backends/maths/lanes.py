@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Self, TypeVar
 
 from pypto.ir.dtype import DataType
 
@@ -89,6 +89,43 @@ class Lanes(ABC):
     def ne(self, other: Self | float) -> Self:
         return self.apply("ne", other)
 
+    def abs(self) -> Self:
+        """As the built-in `abs`, through which type checkers lose `Self`."""
+        return self.basic("abs")
+
+    def copysign(self, sign: Self) -> Self:
+        return self.basic("copysign", sign)
+
+    def at_least(self, bound: float) -> Self:
+        """This, or `bound` if that is greater. NaN stays NaN."""
+        return self.constant(bound).basic("larger", self)
+
+    def at_most(self, bound: float) -> Self:
+        """This, or `bound` if that is less. NaN stays NaN."""
+        return self.constant(bound).basic("smaller", self)
+
+    def clamp(self, low: float, high: float) -> Self:
+        return self.at_least(low).at_most(high)
+
+    def replace(self, condition: Self, value: Self | float) -> Self:
+        """This, with `value` in the lanes where `condition` is true."""
+        return condition.where(self.lift(value), self)
+
+    def to(self, dtype: DataType) -> Self:
+        """`convert`, if the dtype differs."""
+        return self if dtype is self.dtype else self.convert(dtype)
+
+    def view(self, dtype: DataType) -> Self:
+        """`bitcast`, if the dtype differs."""
+        return self if dtype is self.dtype else self.bitcast(dtype)
+
+    def polynomial(self, *coefficients: float) -> Self:
+        """The polynomial in this with these coefficients, the constant term first."""
+        total = self.constant(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            total = total.fma(self, coefficient)
+        return total
+
     def __neg__(self) -> Self:
         return self.basic("neg")
 
@@ -148,3 +185,6 @@ class Lanes(ABC):
 
     def __rtruediv__(self, other: float) -> Self:
         return self.constant(other).basic("div", self)
+
+
+L = TypeVar("L", bound=Lanes)
