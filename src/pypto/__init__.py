@@ -1,1 +1,124 @@
-"""OpenPTO: an independent compiler for PyPTO tensor kernels."""
+"""OpenPTO: an independent compiler for PyPTO tensor kernels. This module gathers the public names."""
+
+from pypto import error, experimental, frontend, npu, runtime
+from pypto.compat import converter, operation, pypto_impl
+from pypto.frontend import jit
+from pypto.frontend.builder import Function, from_torch, function, get_current_function, get_last_function
+from pypto.ir.dtype import DataType
+from pypto.language.element import Element
+from pypto.language.enums import (
+    AtomicRMWMode,
+    AtomicType,
+    CachePolicy,
+    CastMode,
+    CompStage,
+    DequantScaleRoundingMode,
+    LogLevel,
+    OpType,
+    OutType,
+    PassConfigKey,
+    PrecisionType,
+    ReduceMode,
+    ReLuType,
+    RunMode,
+    SatStatus,
+    SaturationMode,
+    ScatterMode,
+    StatusType,
+    TileOpFormat,
+    TopKAlgo,
+    TransMode,
+)
+from pypto.language.log import (
+    check,
+    get_log_level,
+    internal_check,
+    log_debug,
+    log_error,
+    log_event,
+    log_fatal,
+    log_info,
+    log_warn,
+    raise_error,
+    set_log_level,
+)
+from pypto.language.loops import cond, is_loop_begin, is_loop_end, loop, loop_unroll
+from pypto.language.ops import *  # noqa: F403
+from pypto.language.options import (
+    ConvTile,
+    CubeTile,
+    PassConfigs,
+    get_codegen_options,
+    get_conv_tile_shapes,
+    get_cube_tile_shapes,
+    get_current_scope,
+    get_debug_options,
+    get_global_config,
+    get_host_options,
+    get_options_tree,
+    get_pass_config,
+    get_pass_configs,
+    get_pass_default_config,
+    get_pass_options,
+    get_vec_tile_shapes,
+    get_verify_options,
+    options,
+    reset_options,
+    set_codegen_options,
+    set_conv_tile_shapes,
+    set_cube_tile_shapes,
+    set_debug_options,
+    set_global_config,
+    set_host_options,
+    set_matrix_size,
+    set_options,
+    set_pass_config,
+    set_pass_default_config,
+    set_pass_options,
+    set_print_options,
+    set_semantic_label,
+    set_vec_tile_shapes,
+    set_verify_options,
+)
+from pypto.language.platform import platform
+from pypto.language.scalar import SymbolicScalar, SymInt, ceildiv, max, min
+from pypto.language.tensor import Tensor
+
+tensor, element, symbolic_scalar = Tensor, Element, SymbolicScalar
+
+STATIC, DYNAMIC, DYN = StatusType.STATIC, StatusType.DYNAMIC, StatusType.DYN
+ROUND_UP, ROUND_DOWN = DequantScaleRoundingMode.ROUND_UP, DequantScaleRoundingMode.ROUND_DOWN
+
+DT_INT4 = DataType.DT_INT4
+DT_INT8 = DataType.DT_INT8
+DT_INT16 = DataType.DT_INT16
+DT_INT32 = DataType.DT_INT32
+DT_INT64 = DataType.DT_INT64
+DT_FP8 = DataType.DT_FP8
+DT_FP16 = DataType.DT_FP16
+DT_FP32 = DataType.DT_FP32
+DT_BF16 = DataType.DT_BF16
+DT_HF4 = DataType.DT_HF4
+DT_HF8 = DataType.DT_HF8
+DT_UINT8 = DataType.DT_UINT8
+DT_UINT16 = DataType.DT_UINT16
+DT_UINT32 = DataType.DT_UINT32
+DT_UINT64 = DataType.DT_UINT64
+DT_BOOL = DataType.DT_BOOL
+DT_DOUBLE = DataType.DT_DOUBLE
+DT_FP8E4M3 = DataType.DT_FP8E4M3
+DT_FP8E5M2 = DataType.DT_FP8E5M2
+DT_FP8E8M0 = DataType.DT_FP8E8M0
+DT_FP4_E2M1X2 = DataType.DT_FP4_E2M1X2
+DT_FP4_E1M2X2 = DataType.DT_FP4_E1M2X2
+DT_FP4_E2M1 = DataType.DT_FP4_E2M1
+DT_FP4_E1M2 = DataType.DT_FP4_E1M2
+DT_BOTTOM = DataType.DT_BOTTOM
+
+
+def bytes_of(dtype: DataType) -> int:
+    """The size of one element; 1 for the 4-bit types too."""
+    return dtype.bytes
+
+
+npu.install()

@@ -29,6 +29,15 @@ class Branch:
         self.recorder.close(self.arms[-1])
         self._outcomes.append(variable.rewind(self.arms[-1]))
 
+    def dissolve(self) -> bool:
+        """Finishes without an `If`, if the arms only read scalars, which is safe whatever the condition."""
+        if not all(isinstance(node, ir.ReadScalar | ir.Get) for arm in self.arms for node in arm.nodes):
+            return False
+        for arm in self.arms:
+            self.recorder.region.nodes.extend(arm.nodes)
+            arm.joined = True
+        return True
+
     def finish(self) -> None:
         then, otherwise = self.arms
         variable.join(self._outcomes, self.recorder.region, str(then.loc))

@@ -147,8 +147,11 @@ def _record(
     path: list[bool] | None = []
     while path is not None:
         if len(passes) == replay.MAX_PATHS:
-            runtime_error(f"the conditions in this loop make more than {replay.MAX_PATHS} paths. Use pypto.frontend.jit")
+            runtime_error(
+                f"the conditions in this loop make more than {replay.MAX_PATHS} paths. Use pypto.frontend.jit"
+            )
         body = recorder.open("loop" if var else "once")
+        body.always_runs = trips.low > 0
         passes.append(replay.Pass(body, path))
         _passes[body] = weakref.ref(passes[-1])
         if var:
@@ -173,6 +176,8 @@ def _record(
     else:
         recorder.region.nodes.extend(replay.merge(passes))
         body.joined = not body.replayed
+    for watcher in watchers:
+        watcher.left(body)
 
 
 class RebindingGuard(LoopWatcher):
@@ -186,6 +191,9 @@ class RebindingGuard(LoopWatcher):
     def entered(self, body: Region) -> None:
         self._began = next(self._recorder.clock)
         self._before = {k: v for k, v in self._frame.f_locals.items() if isinstance(v, Tensor | SymbolicScalar)}
+
+    def left(self, body: Region) -> None:
+        self._before.clear()
 
     def leaving(self, body: Region) -> None:
         now = dict(self._frame.f_locals)

@@ -7,7 +7,8 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -58,6 +59,7 @@ class Region:
     nodes: ir.Block = field(default_factory=list)
     is_open: bool = True
     joined: bool = False
+    always_runs: bool = False
     replayed: bool = False  # one of several passes over a body, so that what it made exists on its path alone
     # The older variables that it changes, with their states on entry, and the types of those that it reads first.
     changed: dict[Any, Any] = field(default_factory=dict)
@@ -81,14 +83,16 @@ class LoopWatcher(Protocol):
 
     def entered(self, body: Region) -> None: ...
     def leaving(self, body: Region) -> None: ...
+    def left(self, body: Region) -> None: ...
 
 
 class Recorder:
-    def __init__(self, name: str, root: FrameType | None, is_jit: bool = False) -> None:
-        self.name, self.is_jit = name, is_jit
+    def __init__(self, name: str, root: FrameType | None) -> None:
+        self.name = name
         self.parameters: list[ir.Buffer] = []
         self.symbols: dict[Var, Expr] = {}
         self.watchers: list[LoopWatcher] = []
+        self.final_checks: list[Callable[[], None]] = []
         self.top = self.region = Region("kernel", None, NOWHERE)
         self.clock = itertools.count(1)
         self._root = root
@@ -125,11 +129,12 @@ class Recorder:
         return next((region for region in self.region.outward() if region in scopes), self.top)
 
     def require_in_scope(self, expr: Expr) -> None:
+        visible = {region.actual for region in self.region.outward()}
         for var in expr.vars:
             scope = self._scopes.get(var)
             if scope is None and self._root:
                 runtime_error(f"the scalar `{var.name}` belongs to another kernel")
-            if scope and not scope.actual.is_open:
+            if scope and scope.actual not in visible:
                 runtime_error(
                     f"the scalar `{var.name}` is used outside the loop or branch at {scope.loc} that computes it. "
                     "Only a plain variable of a jit kernel carries a scalar out of one"
@@ -164,7 +169,13 @@ class Recorder:
 
     def finish(self) -> ir.Program:
         self.require_innermost(self.top)
+        for check in self.final_checks:
+            check()
         return ir.Program(self.name, self.parameters, self.top.nodes)
+
+
+def warn(message: str, loc: Location) -> None:
+    warnings.warn_explicit(message, UserWarning, loc.file, loc.line)
 
 
 def left_early(loc: Location) -> NoReturn:

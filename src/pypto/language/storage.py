@@ -98,7 +98,9 @@ class Memory(Storage):
 
     def _live_ref(self) -> ir.Ref:
         if not self.lifetime.actual.is_open and self.lifetime is not self.recorder.top:
-            runtime_error(f"`{self.name}` has a run-time size, so it ends with the loop or branch at {self.lifetime.loc}")
+            runtime_error(
+                f"`{self.name}` has a run-time size, so it ends with the loop or branch at {self.lifetime.loc}"
+            )
         return self.ref
 
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
@@ -133,7 +135,9 @@ class Memory(Storage):
 
     def require_dtype(self, dtype: DataType) -> None:
         if dtype is not self.dtype:
-            type_error(f"`{self.name}` is {self.dtype.label} and the value is {dtype.label}. Convert it with pypto.cast")
+            type_error(
+                f"`{self.name}` is {self.dtype.label} and the value is {dtype.label}. Convert it with pypto.cast"
+            )
 
     def _refuse_shape(self, shape: Index) -> NoReturn:
         value_error(f"a value of shape {list(shape)} cannot be moved into `{self.name}`, of shape {list(self.shape)}")
@@ -213,7 +217,9 @@ class Choice(Storage):
 
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
         chosen = tiles.apply("ne", tiles.position(self._pick(ex.ONE, ex.ZERO), shape, valid), 0)
-        return tiles.apply("where", chosen, *(x.load(shape, valid, index, lookups) for x in (self.then, self.otherwise)))
+        return tiles.apply(
+            "where", chosen, *(x.load(shape, valid, index, lookups) for x in (self.then, self.otherwise))
+        )
 
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = "set", lookups: Sequence[Tile] = ()) -> None:
         self._in_each_arm("store", index, value, mode, lookups)

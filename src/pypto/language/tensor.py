@@ -67,6 +67,7 @@ class Tensor(TensorMethods):
         self.name, self.id = name, next(_ids)
         self.data_ptr, self.device, self.ori_shape = data_ptr, device, ori_shape
         self.last_use = 0
+        self.is_changed = False
         # After a run-time branch or loop a name may stand for any of several objects. It then gets an object of
         # its own, with the id of the real one in a register, and writes are passed on within the family.
         self.identity: ir.Register | None = None
@@ -100,6 +101,7 @@ class Tensor(TensorMethods):
         return cls.holding(variable, format)
 
     def become(self, storage: Storage) -> None:
+        """Makes this declaration a parameter."""
         self._storage = storage
 
     @property
@@ -209,6 +211,7 @@ class Tensor(TensorMethods):
         return recorder.current().get(self.identity) if self.identity else ex.as_expr(self.id)
 
     def _pass_on(self) -> None:
+        self.is_changed = True
         for other in sorted(self.family or (), key=lambda member: member.id):
             if other is not self and (self.identity or other.identity):
                 with only_if(recorder.current(), ex.is_zero(self.identity_now() - other.identity_now())):

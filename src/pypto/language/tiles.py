@@ -130,7 +130,9 @@ def repack(tile: Tile, shape: Shape, valid: Index) -> Tile:
         return remap(tile, shape, valid, declared)
     counts_agree = ex.is_zero(ex.product(tile.valid) - ex.product(valid))
     packed = ir.unflatten(ir.flatten(ir.axes(shape), valid), tile.valid)
-    return remap(tile, shape, valid, tuple(ex.select(counts_agree, a, b) for a, b in zip(packed, declared, strict=True)))
+    return remap(
+        tile, shape, valid, tuple(ex.select(counts_agree, a, b) for a, b in zip(packed, declared, strict=True))
+    )
 
 
 def _is_prefix(shape: Shape, valid: Index) -> bool:

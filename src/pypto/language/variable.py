@@ -6,6 +6,7 @@ a register for each valid extent) when a loop or branch comes between a write an
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from pypto.error import runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, as_exprs
+from pypto.ir.location import Location
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
-from pypto.language.recorder import Recorder, Region, emit
+from pypto.language.recorder import Recorder, Region, emit, warn
 from pypto.language.storage import Memory, Storage, read_scalar
 
 
@@ -44,12 +46,15 @@ class Variable(Storage):
         self.name, self.recorder, self.home = name, recorder, home
         self.state = State(declared, home, is_written=False)
         self._slots: dict[TileType, Slot] = {}
+        self._ever_written = False
         self._known: tuple[Tile, Region] | None = None
 
     @property
     def type(self) -> TileType:
         if self.state.conflict or self.state.type is None:
-            runtime_error(self.state.conflict or f"`{self.name}` has no shape or value yet: move a tensor into it first")
+            runtime_error(
+                self.state.conflict or f"`{self.name}` has no shape or value yet: move a tensor into it first"
+            )
         return self.state.type
 
     @property
@@ -65,6 +70,8 @@ class Variable(Storage):
 
     def read(self) -> Tile:
         self._note_read()
+        if not self.state.is_written:
+            self.recorder.final_checks.append(functools.partial(self._warn_if_unwritten, self.recorder.here()))
         return self.peek()
 
     def peek(self) -> Tile:
@@ -120,6 +127,10 @@ class Variable(Storage):
         reached = region.actual is self.recorder.region or region.actual.is_open
         return reached and all(each.kind != "loop" for each in between)
 
+    def _warn_if_unwritten(self, loc: Location) -> None:
+        if not self._ever_written:
+            warn(f"`{self.name}` is read, but nothing in the kernel writes it", loc)
+
     def _note_read(self) -> None:
         if self.state.assigned_in is not self.recorder.region:
             for region in self.recorder.region.outward(until=self.state.assigned_in):
@@ -134,7 +145,7 @@ class Variable(Storage):
         if self.home is not self.recorder.region:
             for region in self.recorder.region.outward(until=self.home):
                 region.changed.setdefault(self, self.state)
-        self.state = state
+        self.state, self._ever_written = state, True
 
     def _memory(self) -> Memory:
         self._note_read()

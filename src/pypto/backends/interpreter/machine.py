@@ -101,7 +101,9 @@ class Machine:
             case ir.Remap():
                 source, grid = self.tiles[node.source], self._grid(node, node.lookups)
                 index = [np.broadcast_to(evaluate(at, grid), extents) for at in node.index]
-                inside = np.logical_and.reduce([(at >= 0) & (at < n) for at, n in zip(index, source.shape, strict=True)])
+                inside = np.logical_and.reduce(
+                    [(at >= 0) & (at < n) for at, n in zip(index, source.shape, strict=True)]
+                )
                 result = np.zeros(extents, source.dtype)
                 result[inside] = source[tuple(at[inside] for at in index)]
                 return result
@@ -163,7 +165,9 @@ class Machine:
         return raw[: raw.size - raw.size % ref.dtype.bytes].view(numpy_dtype(ref.dtype))
 
     @staticmethod
-    def _address(ref: ir.Ref, index: ir.Index, grid: Any, extents: tuple[int, ...], writing: bool) -> tuple[Array, Array]:
+    def _address(
+        ref: ir.Ref, index: ir.Index, grid: Any, extents: tuple[int, ...], writing: bool
+    ) -> tuple[Array, Array]:
         """Which elements are in bounds, and the flat positions of those."""
         tests = (evaluate(bound, grid) >= 0 for bound in ref.bounds(index, writing))
         inside = np.broadcast_to(functools.reduce(np.logical_and, tests), extents)

@@ -87,7 +87,9 @@ def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode) -> Non
     if value.dtype is not target.dtype:
         type_error(f"the source is {value.dtype.label} and the destination {target.dtype.label}. Use pypto.cast")
     if len(value.shape) != len(target.storage.shape):
-        value_error(f"the source has shape {list(value.shape)} and the destination {target.shape}: the ranks must agree")
+        value_error(
+            f"the source has shape {list(value.shape)} and the destination {target.shape}: the ranks must agree"
+        )
     if mode != "set" and not (value.dtype.is_float or value.dtype.is_int):
         type_error(f"{value.dtype.label} cannot be added")
     target.store(shifted(value.shape, to_exprs(offsets, "offsets", len(value.shape))), value, mode)

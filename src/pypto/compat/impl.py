@@ -1,0 +1,35 @@
+"""`pypto.pypto_impl`: the few names of Ascend's native module that programs use."""
+
+from __future__ import annotations
+
+from pypto.frontend.builder import reset as Reset
+from pypto.language import tiles
+from pypto.language.element import Element
+from pypto.language.enums import ConvReLuType, LogBaseType
+from pypto.language.options import TileL0Info, TileL1Info
+from pypto.language.options import set_defaults as SetGlobalConfig
+from pypto.language.tensor import Tensor, widened
+from pypto.runtime.kernel import CompileClock
+
+__all__ = [
+    "ConvReLuType",
+    "Element",
+    "GetCompilerMonitorTotalElapsed",
+    "LogBaseType",
+    "Reset",
+    "ScalarDivS",
+    "SetGlobalConfig",
+    "TileL0Info",
+    "TileL1Info",
+]
+
+
+def ScalarDivS(tensor: Tensor, element: Element, reverse_operand: bool = False) -> Tensor:
+    """`tensor / element`, or `element / tensor` when reversed."""
+    operands = widened(tensor), element.value
+    return Tensor.of(tiles.apply("div", *(reversed(operands) if reverse_operand else operands)), tensor.dtype)
+
+
+def GetCompilerMonitorTotalElapsed() -> float:
+    """The seconds that this process has spent compiling."""
+    return CompileClock.seconds

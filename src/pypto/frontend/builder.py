@@ -1,0 +1,192 @@
+"""The builder: a `with` block that records a program, which is then run on wrapped torch tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import math
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from types import TracebackType
+
+import torch
+
+from pypto.error import FeError, InternalError, PyptoRtError, runtime_error, type_error, value_error
+from pypto.frontend.signature import ArgumentType, format_of, require_host_memory, require_plain
+from pypto.frontend.tracing import add_parameter
+from pypto.ir.dtype import FP32, DataType
+from pypto.ir.expr import Var
+from pypto.ir.nodes import Buffer, Program
+from pypto.ir.printer import print_program
+from pypto.language import options, recorder
+from pypto.language.enums import CompStage, StatusType, TileOpFormat
+from pypto.language.loops import loop
+from pypto.language.scalar import SymbolicScalar
+from pypto.language.tensor import Tensor
+from pypto.runtime import dtypes
+from pypto.runtime.kernel import Kernel
+
+
+class Function:
+    """A program of the builder, finished or still being recorded."""
+
+    def __init__(self, name: str, kernel: Kernel | None = None) -> None:
+        self.raw_name, self.kernel = name, kernel
+        self.compile_stage = CompStage.ALL_COMPLETE
+
+    def dump(self) -> str:
+        recording = recorder.current()
+        unfinished = Program(self.raw_name, recording.parameters, recording.top.nodes)
+        return print_program(self.kernel.program if self.kernel else unfinished)
+
+    dump_ssa = dump
+
+    def dump_file(self, path: str | PathLike[str]) -> None:
+        Path(path).write_text(self.dump(), encoding="utf-8")
+
+    def dump_json_file(self, path: str | PathLike[str]) -> None:
+        Path(path).write_text(json.dumps({"name": self.raw_name, "ir": self.dump().splitlines()}), encoding="utf-8")
+
+    def __iter__(self) -> Iterator[SymbolicScalar]:
+        return loop(1)
+
+
+class _Functions(threading.local):
+    current: Function | None = None
+    last: Function | None = None
+
+
+_functions = _Functions()
+
+
+def remember(finished: Function) -> None:
+    _functions.last = finished
+
+
+def get_last_function() -> Function | None:
+    return _functions.last
+
+
+def get_current_function() -> Function | None:
+    return _functions.current
+
+
+def reset() -> None:
+    """Discards a half-built program."""
+    recorder.activate(None)
+    _functions.current = None
+
+
+class function:
+    """`with function(name, *tensors):` records a program whose parameters are the tensors."""
+
+    def __init__(self, name: str, *tensors: object, **_: object) -> None:
+        self._function = Function(str(name))
+        self._tensors = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+
+    def __enter__(self) -> Function:
+        if recorder.active():
+            runtime_error(f"pypto.function({self._function.raw_name!r}) cannot be nested in another kernel")
+        self._recorder = recorder.Recorder(self._function.raw_name, sys._getframe(1))
+        declared = [(tensor, tensor.declared_shape or tensor.shape) for tensor in self._tensors]
+        for number, (tensor, shape) in enumerate(declared):
+            self._add_parameter(tensor, shape, tensor.name or f"parameter{number}")
+        self._scope = contextlib.ExitStack()
+        self._scope.enter_context(options.scope())
+        recorder.activate(self._recorder)
+        _functions.current = self._function
+        return self._function
+
+    def _add_parameter(self, tensor: Tensor, shape: Sequence[object], name: str) -> None:
+        if not shape or any(extent is ... or extent is StatusType.STATIC for extent in shape):
+            value_error(f"parameter `{name}` needs a shape of ints, with -1 for a dynamic axis")
+        sizes = tuple(extent if isinstance(extent, int) and extent >= 0 else None for extent in shape)
+        memory = add_parameter(self._recorder, name, ArgumentType(tensor.declared_dtype or FP32, tensor.format, sizes))
+        for extent, actual in zip(shape, memory.shape, strict=True):
+            if isinstance(extent, SymbolicScalar) and isinstance(extent.expr.atom, Var):
+                self._recorder.symbols.setdefault(extent.expr.atom, actual)
+        tensor.become(memory)
+
+    def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        stage = CompStage(options.lookup("host.compile_stage"))
+        self._scope.close()
+        reset()
+        _functions.last = None  # so that nothing runs an older program in place of one that failed
+        if error is None:
+            self._function.kernel, self._function.compile_stage = Kernel(self._recorder.finish()), stage
+            remember(self._function)
+        elif isinstance(error, Exception) and not isinstance(error, InternalError):
+            wrapped = recorder.located(error, traceback.walk_tb(trace))
+            if wrapped is not error:
+                raise wrapped from error
+
+
+class Wrapped(Tensor):
+    """A declaration that also holds a torch tensor's memory."""
+
+    source: torch.Tensor
+
+
+_numbers = itertools.count()
+
+
+def from_torch(
+    tensor: torch.Tensor,
+    name: str = "",
+    *,
+    dynamic_axis: Sequence[int] | None = None,
+    tensor_format: TileOpFormat | None = None,
+    dtype: DataType | None = None,
+) -> Tensor:
+    """Wraps a contiguous torch tensor without copying. `dtype` reinterprets its bytes."""
+    require_plain(tensor, "the argument of from_torch")
+    if not isinstance(dtype, DataType | None):
+        type_error(f"dtype must be a pypto DataType, not {dtype!r}")
+    dtype, name = dtype or dtypes.dtype_from(tensor.dtype), name or f"TENSOR_{next(_numbers)}"
+    shape: list[int | SymbolicScalar] = list(dtypes.extents_of(tensor, dtype))
+    for axis in dynamic_axis or ():
+        if not -len(shape) <= axis < len(shape):
+            raise FeError(IndexError(f"dynamic axis {axis} is not one of the tensor's {len(shape)} axes"))
+        shape[axis] = -1
+    wrapped = Wrapped(shape, dtype, name, tensor_format or format_of(tensor), tensor.data_ptr(), tensor.device)
+    wrapped.ori_shape, wrapped.source = list(tensor.shape), tensor
+    return wrapped
+
+
+def run_last_function(*tensors: Tensor) -> None:
+    """Runs the last program on `from_torch` results, matched by position, and updates them in place."""
+    last = _functions.last
+    if last is None or last.kernel is None:
+        raise PyptoRtError(RuntimeError("there is no program to run: record one with `with pypto.function(...)`"))
+    parameters = last.kernel.program.parameters
+    wrapped = [each for each in tensors if isinstance(each, Wrapped)]
+    if len(wrapped) != len(tensors):
+        raise PyptoRtError(TypeError("each argument must be a result of pypto.from_torch"))
+    if len(wrapped) != len(parameters):
+        raise PyptoRtError(TypeError(f"`{last.raw_name}` has {len(parameters)} parameters, and got {len(wrapped)}"))
+    sources = [require_plain(each.source, f"`{each.name}`") for each in wrapped]
+    for source in sources:
+        require_host_memory({source.device})
+    shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
+    addresses = [source.data_ptr() for source in sources]
+    executable = last.kernel.executable(last.kernel.pattern(addresses, [source.nbytes for source in sources]))
+    if last.compile_stage is CompStage.ALL_COMPLETE:
+        last.kernel.run(executable, addresses, shapes)
+
+
+def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:
+    """The shape in which `source` is read: the declared one, with its dynamic extents taken from `source`."""
+    given = dtypes.extents_of(source, parameter.dtype)
+    if parameter.is_static or len(given) == len(parameter.shape):
+        shape = [extent.const if extent.is_const else given[axis] for axis, extent in enumerate(parameter.shape)]
+        if math.prod(shape) * parameter.dtype.bits <= source.nbytes * 8:
+            return shape
+    declared = f"{parameter.dtype.label}{list(parameter.shape)}"
+    raise PyptoRtError(
+        ValueError(f"a {source.dtype} tensor of shape {list(given)} cannot hold `{parameter.name}`, {declared}")
+    )

@@ -1,0 +1,183 @@
+"""The `jit` decorator: one compiled variant for each kind of call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+import sys
+import threading
+import time
+import types
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar, overload
+
+from pypto.error import PyptoError, PyptoGeneralError, type_error, value_error
+from pypto.frontend import builder, launcher
+from pypto.frontend.guards import Binding, constant_key
+from pypto.frontend.signature import ArgumentType, Signature, require_host_memory
+from pypto.frontend.tracing import Trace, trace
+from pypto.ir.location import Location
+from pypto.language import options
+from pypto.language.enums import CompStage, RunMode
+from pypto.language.recorder import is_ours
+from pypto.language.scalar import SymbolicScalar
+from pypto.runtime.kernel import CompileClock, Kernel
+
+F = TypeVar("F", bound=Callable[..., Any])
+Options = Mapping[str, object] | None
+
+_kernels: weakref.WeakSet[JitKernel] = weakref.WeakSet()
+
+
+class Variant(NamedTuple):
+    trace: Trace
+    kernel: Kernel
+    launchers: dict[Hashable, launcher.Launcher]
+
+
+class JitKernel:
+    """A kernel. Call it with torch tensors, then its constants; it writes its results into the tensors."""
+
+    __name__: str
+
+    def __init__(self, function: types.FunctionType, groups: dict[str, Any]) -> None:
+        if not isinstance(function, types.FunctionType):
+            type_error(f"jit decorates a plain function, not {type(function).__name__}")
+        functools.update_wrapper(self, function)
+        caller = _users_frame()
+        self._function, self._groups = function, groups
+        self._signature = Signature(function, caller.f_locals if caller else {})
+        self._variants: dict[Hashable, list[Variant]] = {}
+        self._launch: launcher.Launcher = launcher.refuse
+        self._lock = threading.RLock()
+        self._run_mode()
+        # Read now, while the file is what was imported.
+        linecache.checkcache(function.__code__.co_filename)
+        linecache.getlines(function.__code__.co_filename, function.__globals__)
+        _kernels.add(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if not self._launch(args, kwargs):
+            self._check_and_launch(args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"<pypto kernel {self.__name__}>"
+
+    def forget(self) -> None:
+        """Drops the compiled variants."""
+        self._variants, self._launch = {}, launcher.refuse
+
+    def _run_mode(self) -> RunMode:
+        mode = (self._groups["runtime_options"] or {}).get("run_mode")
+        if mode not in (None, *RunMode):
+            value_error(f"run_mode must be RunMode.NPU or RunMode.SIM, not {mode!r}")
+        return RunMode(options.lookup("runtime.run_mode") if mode is None else mode)
+
+    def _check_and_launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tensors = args[: len(self._signature.tensors)]
+        try:
+            constants = self._signature.constants(args, kwargs)
+            checked = [each.check(tensor) for each, tensor in zip(self._signature.tensors, tensors, strict=True)]
+            require_host_memory({tensor.device for tensor in tensors})
+            if tensors and tensors[0].is_cpu and self._run_mode() is RunMode.NPU:
+                raise PyptoGeneralError(RuntimeError("in RunMode.NPU the tensors must be on `npu`, not on the CPU"))
+        except PyptoError as error:
+            if caller := _users_frame():
+                where = Location(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
+                error.args = (f"{error}\n{where.render()}",)
+            raise
+        kinds = tuple(kind for kind, _ in checked)
+        with self._lock:
+            variant = self._variant(kinds, constants, args[len(tensors) :], kwargs)
+            addresses = [tensor.data_ptr() for tensor in tensors]
+            pattern = variant.kernel.pattern(addresses, [tensor.nbytes for tensor in tensors])
+            executable = variant.kernel.executable(pattern)
+        stage = variant.trace.compile_stage
+        if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is not CompStage.ALL_COMPLETE:
+            return
+        variant.kernel.run(executable, addresses, [sizes for _, sizes in checked])
+        bindings = variant.trace.guards.bindings
+        if runtime_options := self._groups["runtime_options"]:
+            bindings = [*bindings, Binding(runtime_options, "run_mode")]
+        form = id(executable), len(args), *kwargs, *((type(x), x.dtype, x.device) for x in tensors)
+        form += tuple(id(binding.now()) for binding in bindings)
+        if form not in variant.launchers:
+            if len(variant.launchers) > 16:
+                variant.launchers.clear()
+            variant.launchers[form] = launcher.make_launcher(
+                variant.kernel, executable, pattern, kinds, (args, kwargs), bindings, constants
+            )
+        self._launch = variant.launchers[form]
+
+    def _variant(
+        self, kinds: tuple[ArgumentType, ...], constants: list[object], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Variant:
+        variants = self._variants.setdefault((kinds, constant_key(constants)), [])
+        for variant in variants:
+            if variant.trace.guards.hold():
+                return variant
+        began = time.perf_counter()
+        traced = trace(
+            self._function, list(zip(self._signature.tensors, kinds, strict=True)), args, kwargs, self._groups
+        )
+        variants.append(Variant(traced, Kernel(traced.program), {}))
+        CompileClock.seconds += time.perf_counter() - began
+        builder.remember(builder.Function(traced.program.name, variants[-1].kernel))
+        return variants[-1]
+
+
+def _users_frame() -> types.FrameType | None:
+    frame: types.FrameType | None = sys._getframe()
+    while frame and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def forget_all() -> None:
+    for kernel in list(_kernels):
+        kernel.forget()
+
+
+@overload
+def jit(func: Callable[..., Any], **options: Any) -> JitKernel: ...
+@overload
+def jit(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], JitKernel]: ...
+def jit(  # type: ignore[misc]
+    func: Any = None,
+    *,
+    host_options: Options = None,
+    codegen_options: Options = None,
+    pass_options: Options = None,
+    runtime_options: Options = None,
+    verify_options: Options = None,
+    debug_options: Options = None,
+    new_ir: bool = True,
+    create_new_logical_tensor: bool = False,
+) -> Any:
+    """Makes a function a kernel, compiled at its first call. `runtime_options` is read anew at each call.
+
+    `new_ir` and `create_new_logical_tensor` choose between Ascend's front ends, and change nothing here.
+    """
+    copied = {
+        "host_options": host_options,
+        "codegen_options": codegen_options,
+        "pass_options": pass_options,
+        "verify_options": verify_options,
+        "debug_options": debug_options,
+    }
+    groups = {name: dict(group or {}) for name, group in copied.items()} | {"runtime_options": runtime_options or None}
+    return functools.partial(JitKernel, groups=groups) if func is None else JitKernel(func, groups)
+
+
+def function(func: F | None = None, **_: object) -> Any:
+    """Marks a helper. Any function that a kernel calls is inlined, marked or not."""
+    if func is not None and not inspect.isfunction(func):
+        type_error(f"frontend.function decorates a plain function, not {type(func).__name__}")
+    return function if func is None else func
+
+
+def dynamic(name: str) -> SymbolicScalar:
+    """A name for a dynamic axis in an annotation. In the kernel it is the size of the first axis that has it."""
+    return SymbolicScalar(name)

@@ -1,0 +1,106 @@
+"""What a compiled variant assumed of its constants, and of the globals and closure variables that it read."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import numbers
+import types
+from collections.abc import Hashable
+from typing import Any
+
+from pypto.frontend.helpers import is_users
+
+MISSING: Any = object()
+
+
+def constant_key(value: object) -> Hashable:
+    """Equal for constants that compile alike. `1`, `1.0` and `True` do not, nor do `0.0` and `-0.0`."""
+    kind = type(value)
+    if kind in (int, str, bool, types.NoneType) or isinstance(value, enum.Enum):
+        return kind, value
+    if isinstance(value, list | tuple):
+        return kind, *map(constant_key, value)
+    if isinstance(value, dict):
+        return kind, *map(constant_key, value.items())
+    if (kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__) or isinstance(value, types.FunctionType):
+        return Identical(value)
+    if hasattr(value, "__dataclass_fields__"):
+        return kind, *(constant_key(getattr(value, name, None)) for name in value.__dataclass_fields__)
+    # The text of a large array leaves elements out.
+    return kind, constant_key(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+class Identical:
+    """Compares by identity, and keeps the object alive so that no other can take its address."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identical) and other._value is self._value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    return frozenset(own).union(*(_global_names(x) for x in code.co_consts if isinstance(x, types.CodeType)))
+
+
+class Binding:
+    """A global or a closure variable, with the value that the trace saw."""
+
+    def __init__(self, owner: dict[str, Any] | types.CellType, name: str) -> None:
+        self.owner, self.name = owner, name
+        self.value = self.now()
+
+    def now(self) -> object:
+        if isinstance(self.owner, dict):
+            return self.owner.get(self.name, MISSING)
+        try:
+            return self.owner.cell_contents
+        except ValueError:
+            return MISSING
+
+    def holds(self) -> bool:
+        value = self.now()
+        by_value = isinstance(value, numbers.Number | str | tuple)
+        return value is self.value or (by_value and constant_key(value) == constant_key(self.value))
+
+
+class Guards:
+    def __init__(self) -> None:
+        self._bindings: dict[tuple[int, str], Binding] = {}
+        self._watched: set[types.FunctionType] = set()
+
+    @property
+    def bindings(self) -> list[Binding]:
+        return list(self._bindings.values())
+
+    def watch(self, function: types.FunctionType) -> None:
+        if function in self._watched:
+            return
+        self._watched.add(function)
+        code = function.__code__
+        found = [Binding(function.__globals__, name) for name in _global_names(code) & function.__globals__.keys()]
+        found += map(Binding, function.__closure__ or (), code.co_freevars)
+        for binding in found:
+            self._bindings.setdefault((id(binding.owner), binding.name), binding)
+            if isinstance(binding.value, types.FunctionType) and is_users(binding.value):
+                self.watch(binding.value)
+
+    def settle(self) -> None:
+        """Drops modules, and what the trace itself rebound: a counter of its own is no input."""
+        self._watched.clear()
+        self._bindings = {
+            key: binding
+            for key, binding in self._bindings.items()
+            if binding.holds() and not isinstance(binding.value, types.ModuleType) and binding.value is not MISSING
+        }
+
+    def hold(self) -> bool:
+        return all(binding.holds() for binding in self._bindings.values())

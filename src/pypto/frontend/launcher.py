@@ -1,0 +1,118 @@
+"""A warm call. Each variant gets a few generated lines that check a call is one of its own, and launch it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pypto.backends.interface import Executable
+from pypto.frontend.guards import Binding, constant_key
+from pypto.frontend.signature import ArgumentType
+from pypto.ir.aliasing import AliasPattern
+from pypto.language import options
+from pypto.runtime.formats import is_nz
+from pypto.runtime.kernel import BACKEND_VARIABLE, Kernel
+
+# Takes the call's positional and keyword arguments. True if it ran the kernel.
+Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]
+
+
+def refuse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return False
+
+
+class _Source:
+    """Objects reach the generated lines through numbered names, never as text."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, object] = {}
+
+    def name(self, value: object) -> str:
+        name = f"k{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def require(self, *conditions: str) -> None:
+        if conditions:
+            self.lines.append(f"if not ({' and '.join(conditions)}): return False")
+
+
+def make_launcher(
+    kernel: Kernel,
+    executable: Executable,
+    pattern: AliasPattern,
+    kinds: Sequence[ArgumentType],
+    call: tuple[tuple[Any, ...], dict[str, Any]],
+    bindings: Sequence[Binding],
+    constants: Sequence[object],
+) -> Launcher:
+    """A launcher for calls like `call`. It leaves to the full checks every call that it is not sure of."""
+    args, kwargs = call
+    count, source = len(kinds), _Source()
+    tensors: Sequence[torch.Tensor] = args[:count]
+    if not count or any(each.group != each.origin for each in pattern) or any(kind.dtype.bits == 4 for kind in kinds):
+        return refuse
+    source.require(f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs")
+    source.lines.append("".join(f"t{number}, " for number in range(len(args))) + "= args")
+    _require_constants(source, args, kwargs, count, constants)
+    for binding in bindings:
+        owner, value = source.name(binding.owner), source.name(binding.now())
+        read = (
+            f"{owner}.get({source.name(binding.name)})" if isinstance(binding.owner, dict) else f"{owner}.cell_contents"
+        )
+        source.require(f"{read} is {value}")
+    _require_settings(source)
+    for number, (tensor, kind) in enumerate(zip(tensors, kinds, strict=True)):
+        _require_tensor(source, number, tensor, kind)
+    sizes = [f"t{n}.nbytes" if None in kind.shape else str(tensors[n].nbytes) for n, kind in enumerate(kinds)]
+    source.lines += [f"p{number} = t{number}.data_ptr(); n{number} = {size}" for number, size in enumerate(sizes)]
+    for b, sharing in enumerate(pattern):
+        if sharing.origin != b:
+            source.require(f"p{b} == p{sharing.origin}")
+        apart = [a for a in range(b) if pattern[a].group != sharing.group and (kernel.written[a] or kernel.written[b])]
+        source.require(*(f"(p{a} + n{a} <= p{b} or p{b} + n{b} <= p{a})" for a in apart))
+    arguments = [f"p{number}" for number in range(count)] + [f"s{n}[{axis}]" for n, axis in kernel.dynamic_axes]
+    source.lines.append(
+        f"if status := {source.name(executable)}({', '.join(arguments)}): {source.name(kernel.fail)}(status)"
+    )
+    exec("\n    ".join(["def launch(args, kwargs):", *source.lines, "return True"]), source.namespace)
+    return source.namespace["launch"]  # type: ignore[return-value]
+
+
+def _require_constants(
+    source: _Source, args: tuple[Any, ...], kwargs: dict[str, Any], count: int, constants: Sequence[object]
+) -> None:
+    key = source.name(constant_key)
+    given = {f"t{number}": args[number] for number in range(count, len(args))}
+    given |= {f"kwargs.get({source.name(name)}, {key})": value for name, value in kwargs.items()}
+    # A default is not in the call, but may be mutated all the same.
+    given |= {source.name(x): x for x in constants if not any(x is value for value in given.values())}
+    for read, value in given.items():
+        is_immutable = isinstance(value, int | float | str | None)
+        shortcut = f"{read} is {source.name(value)} or " if is_immutable else ""
+        source.require(f"({shortcut}{key}({read}) == {source.name(constant_key(value))})")
+
+
+def _require_settings(source: _Source) -> None:
+    source.require(f"{source.name(options.lookup)}('host.compile_stage') == {options.lookup('host.compile_stage')}")
+    backend = source.name(os.environ.get(BACKEND_VARIABLE))
+    source.require(f"{source.name(os.environ.get)}({BACKEND_VARIABLE!r}) == {backend}")
+
+
+def _require_tensor(source: _Source, number: int, tensor: torch.Tensor, kind: ArgumentType) -> None:
+    t = f"t{number}"
+    place = f"{t}.is_cpu" if tensor.is_cpu else f"{t}.device == {source.name(tensor.device)}"
+    source.require(f"type({t}) is {source.name(type(tensor))}", f"{t}.dtype is {source.name(tensor.dtype)}", place)
+    source.require(f"{t}.is_contiguous()")
+    if not tensor.is_cpu:
+        source.require(f"{source.name(is_nz)}({t}) is {is_nz(tensor)}")
+    if None in kind.shape:
+        source.lines.append(f"s{number} = {t}.shape")
+        fixed = (f"s{number}[{axis}] == {size}" for axis, size in enumerate(kind.shape) if size is not None)
+        source.require(f"len(s{number}) == {len(kind.shape)}", *fixed)
+    else:
+        source.require(f"{t}.shape == {source.name(tensor.shape)}")

@@ -1,0 +1,1 @@
+"""Compiles recorded programs for a backend, and launches them on torch's memory."""

@@ -1,0 +1,65 @@
+"""A recorded program, and its executables: one for each backend and each way in which its arguments overlap."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pypto.backends.interface import Backend, Executable
+from pypto.error import PyptoRtError
+from pypto.ir import aliasing
+from pypto.ir.nodes import Program
+from pypto.ir.traverse import written_in
+from pypto.ir.verifier import verify
+
+BACKEND_VARIABLE = "PYPTO_BACKEND"
+
+
+class CompileClock:
+    """The time that this process has spent compiling."""
+
+    seconds = 0.0
+
+
+def _load_backend(name: str) -> Backend:
+    # Imported on first use: LLVM is slow to load, and a program may never compile.
+    if name == "cpu":
+        from pypto.backends.cpu.compiler import compile_program
+
+        return compile_program
+    if name == "interpreter":
+        from pypto.backends.interpreter.machine import interpret
+
+        return interpret
+    raise PyptoRtError(ValueError(f"{BACKEND_VARIABLE} is {name!r}, and must be 'cpu' or 'interpreter'"))
+
+
+class Kernel:
+    def __init__(self, program: Program) -> None:
+        verify(program)
+        self.program = program
+        targets = written_in(program.body)
+        self.written = [buffer in targets for buffer in program.parameters]
+        self.dynamic_axes = [(number, axis) for number, axis, _ in program.dynamic_axes]
+        self._executables: dict[tuple[str, aliasing.AliasPattern], Executable] = {}
+
+    def executable(self, pattern: aliasing.AliasPattern, backend: str | None = None) -> Executable:
+        key = backend or os.environ.get(BACKEND_VARIABLE) or "cpu", pattern
+        if key not in self._executables:
+            began = time.perf_counter()
+            self._executables[key] = _load_backend(key[0])(self.program, pattern)
+            CompileClock.seconds += time.perf_counter() - began
+        return self._executables[key]
+
+    def pattern(self, addresses: Sequence[int], sizes: Sequence[int]) -> aliasing.AliasPattern:
+        return aliasing.classify(addresses, sizes, self.written)
+
+    def run(self, executable: Executable, addresses: Sequence[int], shapes: Sequence[Sequence[int]]) -> None:
+        if status := executable(*addresses, *(shapes[number][axis] for number, axis in self.dynamic_axes)):
+            self.fail(status)
+
+    def fail(self, status: int) -> NoReturn:
+        message = f"kernel `{self.program.name}` could not allocate {status:,} bytes for its local tensors"
+        raise PyptoRtError(MemoryError(message))
