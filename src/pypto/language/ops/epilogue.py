@@ -1,0 +1,97 @@
+"""What `extend_params` asks to be done to a product before it leaves the accumulator: bias, ReLU and scale."""
+
+from __future__ import annotations
+
+import numbers
+import struct
+from dataclasses import dataclass, fields
+
+from pypto.error import runtime_error, type_error, value_error
+from pypto.ir.dtype import FP32, INT8, INT32, INT64, UINT64, DataType
+from pypto.ir.nodes import Tile
+from pypto.language import tiles
+from pypto.language.enums import ConvReLuType, ReLuType, TransMode
+from pypto.language.tensor import Tensor, require_tensor, rounded
+
+TF32_MASK = -1 << 13  # keeps the sign, the exponent and 10 bits of mantissa
+
+_LEAST_SCALE = 1e-6  # anything smaller stands for "no scale"
+
+
+@dataclass
+class Epilogue:
+    """The entries of `extend_params`."""
+
+    bias_tensor: Tensor | None = None
+    relu_type: ReLuType | ConvReLuType = ReLuType.NO_RELU
+    scale: float = 0.0
+    scale_tensor: Tensor | None = None
+    trans_mode: TransMode = TransMode.CAST_NONE
+
+    @classmethod
+    def parse(cls, extend_params: object) -> Epilogue:
+        if not isinstance(extend_params, dict | None):
+            type_error(f"extend_params must be a dict, not {type(extend_params).__name__}")
+        given, keys = extend_params or {}, [field.name for field in fields(cls)]
+        if unknown := [key for key in given if key not in keys]:
+            type_error(f"extend_params has no key {unknown[0]!r}. The keys are {', '.join(keys)}")
+        return cls(**{key: value for key, value in given.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.relu_type, ReLuType | ConvReLuType):
+            type_error(f"relu_type must be a ReLuType, or a ConvReLuType for conv, not {self.relu_type!r}")
+        if not isinstance(self.trans_mode, TransMode):
+            type_error(f"trans_mode must be a TransMode, not {self.trans_mode!r}")
+        if not isinstance(self.scale, numbers.Real):
+            type_error(f"scale must be a float, not {type(self.scale).__name__}. Pass a tensor as scale_tensor")
+        for key in ("bias_tensor", "scale_tensor"):
+            if (tensor := getattr(self, key)) is not None and require_tensor(tensor, key).is_empty():
+                setattr(self, key, None)
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale_tensor is not None or abs(self.scale) >= _LEAST_SCALE
+
+    def finish(self, product: Tile, out_dtype: DataType) -> Tile:
+        """The result for an accumulator of shape `[..., M, N]`."""
+        if self.bias_tensor is not None:
+            bias = _by_column(self.bias_tensor, "bias_tensor", product, batched=len(product.shape) == 3)
+            product = add_bias(product, bias)
+        product = self.activate(product)
+        if self.is_scaled:
+            product = tiles.apply("mul", tiles.cast(product, FP32), self._factor(product))
+        return tiles.cast(product, out_dtype, saturate=out_dtype is INT8)
+
+    def activate(self, product: Tile) -> Tile:
+        return tiles.apply("max", product, 0) if self.relu_type in (ReLuType.RELU, ConvReLuType.RELU) else product
+
+    def _factor(self, product: Tile) -> Tile | float:
+        """The scale, cut to the precision that Ascend's hardware holds it in."""
+        if self.scale_tensor is None:
+            (bits,) = struct.unpack("i", struct.pack("f", self.scale))
+            return float(struct.unpack("f", struct.pack("i", bits & TF32_MASK))[0])
+        words = _by_column(self.scale_tensor, "scale_tensor", product, batched=True)
+        if words.dtype not in (INT64, UINT64):
+            value_error(f"scale_tensor must be UINT64 or INT64 holding the bits of FP32s, not {words.dtype.label}")
+        return tiles.bitcast(tiles.apply("and", tiles.cast(words, INT32), TF32_MASK), FP32)
+
+
+def add_bias(product: Tile, bias: Tile) -> Tile:
+    if not (bias.dtype.is_float if product.dtype.is_float else bias.dtype is INT32):
+        value_error(f"bias_tensor must be INT32 for INT8 operands and a float for the others, not {bias.dtype.label}")
+    return tiles.apply("add", product, tiles.cast(bias, product.dtype))
+
+
+def _by_column(tensor: Tensor, what: str, product: Tile, batched: bool) -> Tile:
+    """One value for each column of `product`, and where `batched` allows it, for each batch."""
+    tile, (*batch, _, columns) = rounded(tensor, what), product.shape
+    *own, last = tile.shape
+    rows = [*batch, 1] if batched else [1]
+    if (
+        last != columns
+        or len(own) not in (1, len(rows))
+        or any(a not in (1, b) for a, b in zip(own[::-1], rows[::-1], strict=False))
+    ):
+        choices = f"[1, {columns}]" + (f" or {[*rows, columns]}" if len(rows) > 1 else "")
+        runtime_error(f"{what} must have shape {choices}, got {list(tile.shape)}")
+    return tile

@@ -1,0 +1,161 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pypto.error import runtime_error, type_error, value_error
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BF16, E2M1, E4M3, E5M2, E8M0, FLOATS, FP32, HALVES, HF8, INT8, INT32, DataType
+from pypto.ir.nodes import Tile
+from pypto.language import tiles
+from pypto.language.enums import TransMode
+from pypto.language.ops.epilogue import TF32_MASK, Epilogue
+from pypto.language.tensor import Tensor, rounded
+
+MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
+
+_FP8 = frozenset({E4M3, E5M2})
+_MATMUL_DTYPES = FLOATS | _FP8 | {HF8, INT8}
+
+
+def matmul(
+    input: Tensor,
+    mat2: Tensor,
+    out_dtype: DataType,
+    *,
+    a_trans: bool = False,
+    b_trans: bool = False,
+    c_matrix_nz: bool = False,
+    extend_params: Mapping[str, Any] | None = None,
+) -> Tensor:
+    """`[..., M, K] @ [..., K, N]` over the valid K, summed in FP32 (INT32 for INT8) and rounded once.
+
+    The operands have one rank, from 2 to 4, and their batch axes broadcast. `extend_params` may hold a `bias_tensor`,
+    a `relu_type`, a `scale` or `scale_tensor`, which apply in that order, and a `trans_mode` that rounds FP32 to TF32.
+    """
+    _check_flags(a_trans=a_trans, b_trans=b_trans, c_matrix_nz=c_matrix_nz)
+    epilogue = _epilogue(extend_params, out_dtype, c_matrix_nz)
+    a, b = _oriented(rounded(input, "input"), rounded(mat2, "mat2"), a_trans, b_trans)
+    _check_dtypes(a.dtype, b.dtype, _MATMUL_DTYPES, out_dtype, epilogue)
+    product = tiles.matmul(*(_multiplicand(tile, epilogue.trans_mode) for tile in (a, b)))
+    return Tensor.of(epilogue.finish(product, out_dtype))
+
+
+def scaled_mm(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    out_dtype: DataType,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    *,
+    a_trans: bool = False,
+    b_trans: bool = False,
+    scale_a_trans: bool = False,
+    scale_b_trans: bool = False,
+    c_matrix_nz: bool = False,
+    extend_params: Mapping[str, Any] | None = None,
+) -> Tensor:
+    """`matmul` of FP8 or FP4_E2M1 operands in which every 32 elements along K share an FP8E8M0 scale.
+
+    With `G = ceil(K / 64)`, `scale_a` is `[M, G, 2]` and `scale_b` is `[G, N, 2]`, the same for all batches.
+    `scale_a_trans` and `scale_b_trans` swap their first two axes.
+    """
+    _check_flags(a_trans=a_trans, b_trans=b_trans, c_matrix_nz=c_matrix_nz)
+    _check_flags(scale_a_trans=scale_a_trans, scale_b_trans=scale_b_trans)
+    epilogue = _epilogue(extend_params, out_dtype, c_matrix_nz)
+    a, b = _oriented(rounded(mat_a, "mat_a"), rounded(mat_b, "mat_b"), a_trans, b_trans)
+    _check_dtypes(a.dtype, b.dtype, _FP8 | {E2M1}, out_dtype, epilogue)
+    a = _block_scaled(a, -1, scale_a, "scale_a", groups_first=scale_a_trans)
+    b = _block_scaled(b, -2, scale_b, "scale_b", groups_first=not scale_b_trans)
+    return Tensor.of(epilogue.finish(tiles.matmul(a, b), out_dtype))
+
+
+def transposed_batchmatmul(tensor_a: Tensor, tensor_b: Tensor, out_dtype: DataType) -> Tensor:
+    """`[M, B, K]` times `[B, K, N]` gives `[M, B, N]`: a batched product whose batch axis is in the middle."""
+    epilogue = _epilogue(None, out_dtype)
+    a, b = rounded(tensor_a, "tensor_a"), rounded(tensor_b, "tensor_b")
+    if len(a.shape) != 3 or len(b.shape) != 3 or a.shape[1:] != b.shape[:2]:
+        runtime_error(f"expected shapes [M, B, K] and [B, K, N], got {list(a.shape)} and {list(b.shape)}")
+    _check_dtypes(a.dtype, b.dtype, FLOATS, out_dtype, epilogue)
+    product = tiles.matmul(tiles.transpose(a, 0, 1), b)
+    return Tensor.of(tiles.transpose(epilogue.finish(product, out_dtype), 0, 1))
+
+
+def _check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            type_error(f"{name} must be True or False, not {flag!r}")
+
+
+def _epilogue(extend_params: object, out_dtype: object, c_matrix_nz: bool = False) -> Epilogue:
+    if not isinstance(out_dtype, DataType):
+        type_error(f"out_dtype must be a DataType such as pypto.DT_FP32, not {out_dtype!r}")
+    if c_matrix_nz:
+        value_error("a product is always in the ND format. Leave c_matrix_nz False")
+    return Epilogue.parse(extend_params)
+
+
+def _oriented(a: Tile, b: Tile, a_trans: bool, b_trans: bool) -> tuple[Tile, Tile]:
+    """The operands as `[..., M, K]` and `[..., K, N]`."""
+    shapes = f"{list(a.shape)} and {list(b.shape)}"
+    if len(a.shape) != len(b.shape) or not 2 <= len(a.shape) <= 4:
+        runtime_error(f"the operands must both have 2, 3 or 4 axes, got {shapes}. Use pypto.reshape or pypto.unsqueeze")
+    a = tiles.transpose(a, -2, -1) if a_trans else a
+    b = tiles.transpose(b, -2, -1) if b_trans else b
+    if a.shape[-1] != b.shape[-2]:
+        runtime_error(f"K differs between {shapes}, with {a_trans=} and {b_trans=}: {a.shape[-1]} and {b.shape[-2]}")
+    if any(x != y and 1 not in (x, y) for x, y in zip(a.shape[:-2], b.shape[:-2], strict=True)):
+        runtime_error(f"the batch axes of {shapes} do not broadcast: on each the extents must be equal, or 1")
+    return a, b
+
+
+def _check_dtypes(a: DataType, b: DataType, allowed: frozenset[DataType], out: DataType, epilogue: Epilogue) -> None:
+    if a is not b and {a, b} != _FP8:
+        value_error(f"the operands are {a.label} and {b.label}. Give them one dtype with pypto.cast")
+    if a not in allowed:
+        value_error(f"the operands must be {_listed(allowed)}, not {a.label}")
+    if epilogue.trans_mode is not TransMode.CAST_NONE and a is not FP32:
+        runtime_error(f"trans_mode rounds FP32 operands, but these are {a.label}. Leave it out")
+    plain, scaled = (frozenset({INT32}), HALVES | {INT8}) if a is INT8 else (FLOATS, frozenset({INT8}))
+    if out not in (scaled if epilogue.is_scaled else plain):
+        value_error(
+            f"{a.label} operands give {_listed(plain)}, or with a scale in extend_params {_listed(scaled)}; "
+            f"out_dtype is {out.label}, {'with' if epilogue.is_scaled else 'without'} a scale"
+        )
+
+
+def _listed(dtypes: frozenset[DataType]) -> str:
+    return " or ".join(sorted(dtype.label for dtype in dtypes))
+
+
+def _multiplicand(tile: Tile, mode: TransMode) -> Tile:
+    if tile.dtype in _FP8 | {HF8}:
+        return tiles.cast(tile, BF16)  # which holds all their values
+    return tile if mode is TransMode.CAST_NONE else _to_tf32(tile, ties_to_even=mode is TransMode.CAST_RINT)
+
+
+def _to_tf32(tile: Tile, ties_to_even: bool) -> Tile:
+    bits, step = tiles.bitcast(tile, INT32), -TF32_MASK
+    nudged = tiles.apply("add", bits, step // 2 - ties_to_even)
+    if ties_to_even:
+        nudged = tiles.apply("add", nudged, tiles.apply("min", tiles.apply("and", bits, step), 1))
+    # The carry could turn a NaN into a number.
+    is_nan = tiles.apply("ne", tile, tile)
+    return tiles.apply("where", is_nan, tile, tiles.bitcast(tiles.apply("and", nudged, TF32_MASK), FP32))
+
+
+def _block_scaled(operand: Tile, k_axis: int, scale: Tensor, what: str, groups_first: bool) -> Tile:
+    """The FP32 numbers that `operand` and its scales stand for."""
+    codes, axes = rounded(scale, what), ir.axes(operand.shape)
+    other_axis, order = -3 - k_axis, -1 if groups_first else 1
+    expected = (*(operand.shape[other_axis], -(-operand.shape[k_axis] // (2 * MX_GROUP)))[::order], 2)
+    if codes.shape != expected:
+        runtime_error(f"{what} must have shape {list(expected)}, got {list(codes.shape)}. Check {what}_trans")
+    if codes.dtype is not E8M0:
+        value_error(f"{what} must be FP8E8M0, not {codes.dtype.label}")
+    group = axes[k_axis] // MX_GROUP
+    index = (*(axes[other_axis], group // 2)[::order], group % 2)
+    factors = tiles.remap(tiles.cast(codes, FP32), operand.shape, operand.valid, index)
+    return tiles.apply("mul", tiles.cast(operand, FP32), factors)
