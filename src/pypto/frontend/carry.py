@@ -161,7 +161,7 @@ class TensorHolder:
     def __init__(self, recorder: Recorder, name: str, home: Region) -> None:
         self.variable = Variable(name, recorder, home)
         self._identity = ir.Register(f"{name}_identity", 0, ex.HIGHEST)
-        self._family: weakref.WeakSet[Tensor] = weakref.WeakSet()
+        self._family: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._format = None
 
     def put(self, snapshot: Snapshot) -> None:
@@ -169,7 +169,7 @@ class TensorHolder:
         self.variable.assign(snapshot.tile, snapshot.type.dtype)
         self.variable.recorder.emit(ir.Set(self._identity, snapshot.identity))
         self._format = snapshot.tensor.declared_format  # type: ignore[assignment]
-        for member in list(snapshot.tensor.family or [snapshot.tensor]):
+        for member in snapshot.tensor.relatives():
             self._adopt(member)
 
     def take(self) -> Tensor:
@@ -185,7 +185,7 @@ class TensorHolder:
 
     def _adopt(self, tensor: Tensor) -> None:
         tensor.family = self._family
-        self._family.add(tensor)
+        self._family[tensor.id] = tensor
 
 
 def resolve(merged: Any, recorder: Recorder) -> Any:
@@ -240,7 +240,7 @@ class Carried:
 
     def _refuse_rotation(self, top: Tensor, new: Snapshot) -> None:
         """The body was recorded before `top` was known to stand for this argument too."""
-        members = list(new.tensor.family or [new.tensor])
+        members = new.tensor.relatives()
         strangers = [x for x in members if x.family is not top.family and isinstance(x.storage, Memory)]
         if top.is_changed and strangers:
             runtime_error(

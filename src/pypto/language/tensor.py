@@ -71,7 +71,7 @@ class Tensor(TensorMethods):
         # After a run-time branch or loop a name may stand for any of several objects. It then gets an object of
         # its own, with the id of the real one in a register, and writes are passed on within the family.
         self.identity: ir.Register | None = None
-        self.family: weakref.WeakSet[Tensor] | None = None
+        self.family: weakref.WeakValueDictionary[int, Tensor] | None = None  # by id: a set would call `==`
         self.origin: tuple[Storage, Index] | None = None  # of a view: what it was taken from, and where
         self._policies: dict[CachePolicy, bool] = {}
         self._storage: Storage | None = None
@@ -210,9 +210,13 @@ class Tensor(TensorMethods):
     def identity_now(self) -> Expr:
         return recorder.current().get(self.identity) if self.identity else ex.as_expr(self.id)
 
+    def relatives(self) -> list[Tensor]:
+        """The members of its family, oldest first, or just itself."""
+        return sorted(self.family.values(), key=lambda member: member.id) if self.family else [self]
+
     def _pass_on(self) -> None:
         self.is_changed = True
-        for other in sorted(self.family or (), key=lambda member: member.id):
+        for other in self.relatives():
             if other is not self and (self.identity or other.identity):
                 with only_if(recorder.current(), ex.is_zero(self.identity_now() - other.identity_now())):
                     other.storage.assign(self.storage.read(), self.dtype)
