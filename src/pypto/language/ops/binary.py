@@ -1,0 +1,234 @@
+"""Elementwise arithmetic on two operands, which broadcast."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from pypto.error import type_error, value_error
+from pypto.ir.dtype import BOOL, FP32, FP64, DataType
+from pypto.ir.nodes import Tile
+from pypto.language import tiles
+from pypto.language.enums import PrecisionType
+from pypto.language.ops.operands import (
+    FLOAT,
+    INT,
+    NUMBER,
+    TRUTH,
+    Kind,
+    Operand,
+    constant,
+    exact,
+    number,
+    read,
+    require_member,
+    result,
+)
+from pypto.language.tensor import Tensor, require_tensor
+from pypto.language.tiles import apply
+
+HIGH_PRECISION = PrecisionType.HIGH_PRECISION
+
+_CHAINED = frozenset({"add", "sub", "mul", "fmod"})
+
+
+def _operand(value: Operand, dtype: DataType, chained: bool = False) -> Tile | float:
+    if isinstance(value, Tensor):
+        return read(value, NUMBER, chained)
+    scalar = number(value)
+    if dtype.is_float:
+        return scalar
+    if not isinstance(scalar, int):
+        type_error(f"the tensor is {dtype.label} and the scalar {scalar} is a float. Pass an int, or use pypto.cast")
+    return dtype.wrap(scalar)
+
+
+def _either(opcode: str, kind: Kind, a: Operand, b: Operand) -> Tensor:
+    """An opcode that takes a scalar on either side."""
+    dtype, chained = kind.shared_by(a, b), opcode in _CHAINED
+    return result(apply(opcode, _operand(a, dtype, chained), _operand(b, dtype, chained)), dtype, chained)
+
+
+def _binary(opcode: str, kind: Kind, a: Tensor, b: Operand) -> Tensor:
+    return _either(opcode, kind, require_tensor(a, "the first operand"), b)
+
+
+def _real(opcode: str, kind: Kind, a: Operand, b: Operand) -> Tensor:
+    """An opcode on floats, for which integers become FP32."""
+    dtype = kind.shared_by(a, b)
+    if dtype.is_float:
+        return _either(opcode, kind, a, b)
+    operands = _operand(a, dtype), _operand(b, dtype)
+    return Tensor.of(apply(opcode, *(tiles.cast(x, FP32) if isinstance(x, Tile) else x for x in operands)))
+
+
+def _tensors(a: object, b: object) -> tuple[Tensor, Tensor]:
+    return require_tensor(a, "the first operand"), require_tensor(b, "the second operand")
+
+
+def _truncated(value: Operand) -> Operand:
+    """For the integer operations that let a float scalar pass."""
+    if isinstance(value, Tensor) or not math.isfinite(scalar := number(value)):
+        return value
+    return int(scalar)
+
+
+def add(input_tensor: Tensor, other: Operand) -> Tensor:
+    """The sum."""
+    return _binary("add", NUMBER, input_tensor, other)
+
+
+def sub(input_tensor: Tensor, other: Operand) -> Tensor:
+    """The difference."""
+    return _binary("sub", NUMBER, input_tensor, other)
+
+
+def mul(input_tensor: Tensor, other: Operand) -> Tensor:
+    """The product."""
+    return _binary("mul", NUMBER, input_tensor, other)
+
+
+def div(input: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
+    """True division. Integers give FP32."""
+    require_member(precision_type, PrecisionType, "precision_type")
+    return quotient(require_tensor(input, "the dividend"), other)
+
+
+def quotient(dividend: Operand, divisor: Operand) -> Tensor:
+    """The `/` operator, which takes a scalar on either side."""
+    return _real("div", NUMBER, dividend, divisor)
+
+
+def floor_div(input: Tensor, other: Operand) -> Tensor:
+    """The quotient rounded down, in the operands' dtype."""
+    return _binary("floor_div", NUMBER, input, other)
+
+
+def ceil_div(self: Tensor, other: Operand) -> Tensor:
+    """The quotient of integers, rounded up."""
+    below, rest = (read(_binary(opcode, INT, self, other), INT) for opcode in ("floor_div", "remainder"))
+    return Tensor.of(apply("add", below, tiles.cast(apply("ne", rest, 0), below.dtype)))
+
+
+def remainder(input: Operand, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
+    """What `floor_div` leaves over. It has the divisor's sign."""
+    require_member(precision_type, PrecisionType, "precision_type")
+    return _either("remainder", NUMBER, input, other)
+
+
+def fmod(input: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
+    """What division toward zero leaves over. It has the dividend's sign."""
+    require_member(precision_type, PrecisionType, "precision_type")
+    if not isinstance(other, Tensor) and NUMBER.of(input).is_float and not math.isfinite(number(other)):
+        value_error(f"a scalar divisor of fmod must be finite, got {other}")
+    return _binary("fmod", NUMBER, input, other)
+
+
+def pow(base: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
+    """`base ** other`. The dtypes may differ: a float beats an integer, and two kinds of float give FP32."""
+    require_member(precision_type, PrecisionType, "precision_type")
+    exponent = other if isinstance(other, Tensor) else number(other)
+    dtype = _power_dtype(base, exponent)
+    wide = tiles.arithmetic_dtype(dtype)
+    x = tiles.cast(read(base, NUMBER), wide)
+    if isinstance(exponent, Tensor):
+        return result(apply("pow", x, tiles.cast(read(exponent, NUMBER), wide)), dtype)
+    return result(_constant_power(x, exponent), dtype)
+
+
+def _power_dtype(base: Tensor, exponent: Tensor | float) -> DataType:
+    dtype = NUMBER.of(base, "the base")
+    if not isinstance(exponent, Tensor):
+        return FP32 if dtype.is_int and isinstance(exponent, float) else dtype
+    floats = {dtype, NUMBER.of(exponent, "the exponent")} & FLOAT.dtypes
+    if len(floats) == 2:
+        return FP64 if FP64 in floats else FP32
+    return floats.pop() if floats else INT.shared_by(base, exponent)
+
+
+def _constant_power(x: Tile, exponent: float) -> Tile:
+    if exponent in (1, 2, 3):
+        return functools.reduce(functools.partial(apply, "mul"), [x] * int(exponent))
+    if x.dtype.is_float:
+        return apply("pow", x, exponent)
+    # The exponent need not fit the dtype, so it gives way to one that does and has the same powers.
+    if exponent >= 0:
+        period = 1 << x.dtype.bits - 2
+        return apply("pow", x, min(exponent, period + exponent % period))
+    return apply("pow", x, exponent % 2 - 2) if x.dtype.is_signed else tiles.cast(apply("eq", x, 1), x.dtype)
+
+
+def _extreme(opcode: str, a: Operand, b: Operand) -> Tensor:
+    dtype = NUMBER.shared_by(a, b)
+    x, y = (read(each, NUMBER) if isinstance(each, Tensor) else number(each) for each in (a, b))
+    like = next(each for each in (x, y) if isinstance(each, Tile))
+    return result(apply(opcode, *(z if isinstance(z, Tile) else constant(z, dtype, like) for z in (x, y))), dtype)
+
+
+def maximum(input: Operand, other: Operand) -> Tensor:
+    """The larger operand, or NaN if either is."""
+    return _extreme("max", input, other)
+
+
+def minimum(input: Operand, other: Operand) -> Tensor:
+    """The smaller operand, or NaN if either is."""
+    return _extreme("min", input, other)
+
+
+def hypot(self: Tensor, other: Tensor) -> Tensor:
+    """`sqrt(a * a + b * b)`, with no overflow on the way."""
+    return _either("hypot", FLOAT, *_tensors(self, other))
+
+
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    """The angle of the point `(x, y)`, between -pi and pi."""
+    return _either("atan2", FLOAT, *_tensors(y, x))
+
+
+def copysign(input: Tensor, other: Tensor) -> Tensor:
+    """The magnitude of `input` with the sign of `other`. Integers give FP32."""
+    return _real("copysign", NUMBER, *_tensors(input, other))
+
+
+def expand_exp_dif(input: Tensor, other: Tensor) -> Tensor:
+    """`exp(input - other)`."""
+    dtype = FLOAT.shared_by(*_tensors(input, other))
+    return result(apply("exp", apply("sub", read(input, FLOAT), read(other, FLOAT))), dtype)
+
+
+def gcd(input: Tensor, other: Operand) -> Tensor:
+    """The greatest common divisor; 0 for two zeros."""
+    dtype, other = INT.of(input), _truncated(other)
+    if isinstance(other, int) and dtype.wrap(other) != other:
+        value_error(f"{dtype.label} cannot hold {other}. Convert the tensor with pypto.cast")
+    return _binary("gcd", INT, input, other)
+
+
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    """Whether both operands are non-zero. Their dtypes may differ. BOOL."""
+    return Tensor.of(apply("and", *(tiles.cast(exact(each, TRUTH), BOOL) for each in (input, other))))
+
+
+def bitwise_and(self: Tensor, other: Operand) -> Tensor:
+    """The bits that are set in both integers."""
+    return _binary("and", INT, self, other)
+
+
+def bitwise_or(input1: Tensor, input2: Operand) -> Tensor:
+    """The bits that are set in either integer."""
+    return _binary("or", INT, input1, input2)
+
+
+def bitwise_xor(first: Tensor, second: Operand) -> Tensor:
+    """The bits that are set in just one of the integers."""
+    return _binary("xor", INT, first, second)
+
+
+def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
+    """`input << other`. A count that is negative, or not below the width, shifts every bit out."""
+    return _either("shl", INT, _truncated(input), _truncated(other))
+
+
+def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
+    """`input >> other`, keeping the sign. A count that is negative, or not below the width, shifts every bit out."""
+    return _either("shr", INT, _truncated(input), _truncated(other))

@@ -1,0 +1,48 @@
+"""Comparisons. They broadcast and give BOOL; a scalar is first converted to the tensor's dtype."""
+
+from __future__ import annotations
+
+from pypto.language import tiles
+from pypto.language.ops.operands import NUMBER, Operand, constant, exact, number
+from pypto.language.tensor import Tensor
+
+
+def _compare(opcode: str, input: Tensor, other: Operand) -> Tensor:
+    x, dtype = exact(input, NUMBER), NUMBER.shared_by(input, other)
+    y = exact(other, NUMBER) if isinstance(other, Tensor) else constant(number(other), dtype, x)
+    return Tensor.of(tiles.apply(opcode, x, y))
+
+
+def eq(input: Tensor, other: Operand) -> Tensor:
+    """`input == other`."""
+    return _compare("eq", input, other)
+
+
+def ne(input: Tensor, other: Operand) -> Tensor:
+    """`input != other`, the one comparison that NaN passes."""
+    return _compare("ne", input, other)
+
+
+def lt(input: Tensor, other: Operand) -> Tensor:
+    """`input < other`."""
+    return _compare("lt", input, other)
+
+
+def le(input: Tensor, other: Operand) -> Tensor:
+    """`input <= other`."""
+    return _compare("le", input, other)
+
+
+def gt(input: Tensor, other: Operand) -> Tensor:
+    """`input > other`."""
+    return _compare("gt", input, other)
+
+
+def ge(input: Tensor, other: Operand) -> Tensor:
+    """`input >= other`."""
+    return _compare("ge", input, other)
+
+
+def greater(input: Tensor, other: Operand) -> Tensor:
+    """Another name for `gt`."""
+    return gt(input, other)

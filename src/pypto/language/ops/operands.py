@@ -1,0 +1,140 @@
+"""What the vector operations share: checks of their arguments, and the rule for when 16-bit floats are rounded.
+
+16-bit arithmetic is done in FP32. All of it on BF16, and the *chained* operations on FP16 (add, sub, mul and fmod),
+hand the FP32 value on unrounded. Every other operation sees and gives values that its dtype can hold.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import numbers
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from pypto.error import type_error, value_error
+from pypto.ir import expr as ex
+from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, MINIFLOATS, DataType
+from pypto.ir.nodes import Tile
+from pypto.ir.opcodes import INTEGERS
+from pypto.language import tiles
+from pypto.language.element import Element
+from pypto.language.scalar import SymbolicScalar, to_int
+from pypto.language.tensor import Tensor, require_tensor, rounded, widened
+
+T = TypeVar("T")
+
+Scalar: TypeAlias = float | Element | SymbolicScalar
+Operand: TypeAlias = Tensor | Scalar
+
+
+class Kind(NamedTuple):
+    """The dtypes that an operation takes."""
+
+    description: str
+    dtypes: frozenset[DataType]
+
+    def check(self, dtype: object, what: str = "the operand") -> DataType:
+        if not isinstance(dtype, DataType):
+            type_error(f"{what} must be a pypto DataType, such as pypto.DT_FP32, not {dtype!r}")
+        if dtype not in self.dtypes:
+            type_error(f"{what} must be of {self.description}, not {dtype.label}. Convert with pypto.cast")
+        return dtype
+
+    def of(self, tensor: object, what: str = "the operand") -> DataType:
+        return self.check(require_tensor(tensor, what).dtype, what)
+
+    def shared_by(self, *operands: object) -> DataType:
+        """The one dtype of the tensors among `operands`."""
+        dtypes = list(dict.fromkeys(self.of(each) for each in operands if isinstance(each, Tensor)))
+        if not dtypes:
+            type_error("at least one operand must be a pypto.Tensor. For two scalars use pypto.min, max or Python")
+        if len(dtypes) > 1:
+            labels = " and ".join(dtype.label for dtype in dtypes)
+            type_error(f"the operands are {labels}, and nothing is promoted. Give them one dtype with pypto.cast")
+        return dtypes[0]
+
+
+FLOAT = Kind("a float type", FLOATS)
+INT = Kind("an integer type", INTEGERS)
+BITS = Kind("an integer type or BOOL", INTEGERS | {BOOL})
+NUMBER = Kind("a float or integer type", FLOATS | INTEGERS)
+TRUTH = Kind("a float or integer type or BOOL", NUMBER.dtypes | {BOOL})
+ANY = Kind("a type with a known format", TRUTH.dtypes | MINIFLOATS | {INT4})
+
+
+def exact(tensor: Tensor, kind: Kind) -> Tile:
+    """The value that a store would write, in a dtype that has arithmetic."""
+    dtype = kind.of(tensor)
+    return tiles.cast(rounded(tensor), tiles.arithmetic_dtype(dtype))
+
+
+def read(tensor: Tensor, kind: Kind, chained: bool = False) -> Tile:
+    """An operand of arithmetic."""
+    return widened(tensor) if kind.of(tensor) is BF16 or chained else exact(tensor, kind)
+
+
+def result(tile: Tile, dtype: DataType, chained: bool = False) -> Tensor:
+    """The outcome of arithmetic, as a tensor of `dtype`."""
+    return Tensor.of(tile if dtype is BF16 or chained else tiles.cast(tile, dtype), dtype)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real | np.bool_ | Element | SymbolicScalar)
+
+
+def number(value: object, what: str = "an operand that is not a tensor") -> float:
+    """A scalar that is known while compiling, as a Python int or float."""
+    if isinstance(value, Element):
+        return value.value
+    if isinstance(value, SymbolicScalar) and not value.expr.is_const:
+        type_error(f"`{value}` is known only at run time. Make a tensor of it with pypto.full")
+    if isinstance(value, numbers.Integral | np.bool_ | SymbolicScalar):
+        return int(value)
+    if not isinstance(value, numbers.Real):
+        type_error(f"{what} must be an int, a float or a pypto.Element, not {type(value).__name__}")
+    return float(value)
+
+
+def constant(value: float, dtype: DataType, like: Tile) -> Tile:
+    """`value` as `dtype` holds it, with the extents of `like`, in a dtype that has arithmetic."""
+    return tiles.cast(tiles.fill(value, dtype, like.shape, like.valid), tiles.arithmetic_dtype(dtype))
+
+
+def require_holdable_sign(value: float, dtype: DataType) -> None:
+    if value < 0 and dtype.is_int and not dtype.is_signed:
+        value_error(f"{dtype.label} is unsigned and cannot hold {value}")
+
+
+def require_member(value: object, choices: type[enum.Enum], what: str) -> None:
+    if not isinstance(value, choices):
+        type_error(f"{what} must be a pypto.{choices.__name__}, not {value!r}")
+
+
+def require_broadcasts_to(tile: Tile, target: Tile, what: str) -> None:
+    if tiles.broadcast_extents([target, tile])[0] != target.shape:
+        value_error(f"{what} has shape {list(tile.shape)}, which does not broadcast to {list(target.shape)}")
+
+
+def axis_of(dim: object, rank: int, what: str = "dim") -> int:
+    """An axis argument, counted from the front."""
+    axis = to_int(dim, what)
+    if not -rank <= axis < rank:
+        value_error(f"{what} must be between {-rank} and {rank - 1} for a tensor of {rank} axes, got {axis}")
+    return axis % rank
+
+
+def replaced(items: tuple[T, ...], axis: int, *new: T) -> tuple[T, ...]:
+    """`items` with `new` in the place of one entry."""
+    return (*items[:axis], *new, *items[axis:][1:])
+
+
+def masked(tile: Tile, bounds: Iterable[ex.Expr], otherwise: float) -> Tile:
+    """`tile` where no bound, an expression over its axes, is negative; `otherwise` elsewhere."""
+    doubtful = [bound for bound in bounds if not ex.proves_nonneg(bound)]
+    if not doubtful:
+        return tile
+    tests = (tiles.apply("ge", tiles.position(bound, tile.shape, tile.valid), 0) for bound in doubtful)
+    return tiles.apply("where", functools.reduce(functools.partial(tiles.apply, "and"), tests), tile, otherwise)

@@ -1,0 +1,179 @@
+"""Writes through index tensors, and the other updates in place.
+
+Some of these *store*: they touch only the addressed elements, of a target that may be huge or of dynamic shape.
+The others compute a new value, which those ending in an underscore then move into their operand.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+
+from pypto.error import type_error, value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BF16, FP16, FP32, FP64, INT32, INT64
+from pypto.ir.expr import Expr
+from pypto.ir.nodes import StoreMode, Tile
+from pypto.language import tiles
+from pypto.language.ops.gathering import LOOKUP, indices_of, require_within, spread
+from pypto.language.ops.operands import (
+    ANY,
+    FLOAT,
+    NUMBER,
+    Kind,
+    Operand,
+    Scalar,
+    axis_of,
+    constant,
+    exact,
+    masked,
+    number,
+    read,
+    replaced,
+    require_broadcasts_to,
+    result,
+)
+from pypto.language.scalar import to_int
+from pypto.language.tensor import Tensor, require_tensor, rounded
+
+_WIDE_INDEX = Kind("the type INT32 or INT64", frozenset({INT32, INT64}))
+_REDUCTIONS: dict[str | None, StoreMode] = {None: "set", "add": "add", "multiply": "mul"}
+_LARGEST = {FP16: 65504.0, BF16: 2.0**128 - 2.0**120, FP32: 2.0**128 - 2.0**104, FP64: sys.float_info.max}
+
+
+def _updated(tile: Tile, update: Callable[[Tensor], object]) -> Tile:
+    """What a copy of `tile` holds after `update` has stored to it."""
+    copy = Tensor.of(tile)
+    update(copy)
+    return copy.storage.load(tile.shape, tile.valid, ir.axes(tile.shape))
+
+
+def _source(input: Tensor, source: Tensor, kind: Kind, expected: Sequence[Expr | int], what: str) -> Tile:
+    """The values to write. Run-time extents in `expected` go unchecked: stores are clipped."""
+    tile, extents = rounded(source, what), ex.as_exprs(expected)
+    kind.shared_by(input, source)
+    if len(extents) != len(tile.shape) or any(
+        want.is_const and want.const != have for want, have in zip(extents, tile.shape, strict=True)
+    ):
+        value_error(f"{what} must have shape {list(extents)} to match the input and the index, not {list(tile.shape)}")
+    return tile
+
+
+def _narrowed(tile: Tile, axis: int, *limits: Expr) -> Tile:
+    """`tile`, valid on one axis only as far as its indices are."""
+    return tiles.expand(tile, tile.shape, replaced(tile.valid, axis, ex.minimum(tile.valid[axis], *limits)))
+
+
+def scatter(input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
+    """A copy of `input` with each element of `src` written where `gather` would read it.
+
+    With `reduce='add'` or `'multiply'`, elements are combined with what is there, in the row-major order of `index`.
+    """
+    if not isinstance(reduce, str | None) or reduce not in _REDUCTIONS:
+        value_error(f"reduce must be None, 'add' or 'multiply', got {reduce!r}")
+    _WIDE_INDEX.of(index, "the index")
+    x, places = exact(input, NUMBER) if reduce else rounded(input), rounded(index)
+    dtype, axis, axes = ANY.shared_by(input, src), axis_of(dim, len(x.shape)), ir.axes(places.shape)
+    require_within(places.shape, x.shape, "the input", axis)
+    if isinstance(src, Tensor):
+        source = rounded(src)
+        require_within(places.shape, source.shape, "src")
+        values = tiles.remap(source, places.shape, tuple(map(ex.minimum, places.valid, source.valid)), axes)
+    else:
+        values = tiles.fill(number(src, "src"), dtype, places.shape, places.valid)
+    values, target = tiles.cast(values, x.dtype), replaced(axes, axis, LOOKUP)
+    return Tensor.of(tiles.cast(_updated(x, lambda t: t.store(target, values, _REDUCTIONS[reduce], [places])), dtype))
+
+
+def scatter_(input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
+    """Moves the result of `scatter` into `input`, and returns `input`."""
+    updated = scatter(input, dim, index, src, reduce=reduce)
+    input.move(updated)
+    return input
+
+
+def _scaled(values: Tile, alpha: Scalar) -> Tile:
+    dtype, factor = values.dtype, number(alpha, "alpha")
+    low, high = dtype.int_range if dtype.is_int else (-_LARGEST[dtype], _LARGEST[dtype])
+    if not math.isfinite(factor) or not low <= factor <= high:
+        value_error(f"alpha must be within the range of {dtype.label}, got {factor}")
+    if factor == 1:
+        return values
+    wide = tiles.cast(values, tiles.arithmetic_dtype(dtype))
+    return tiles.cast(tiles.apply("mul", wide, constant(factor, dtype, wide)), dtype)
+
+
+def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
+    """Adds `alpha` times slice `i` of `source` along `dim` to slice `index[i]` of `input`. Stores, and returns it."""
+    shape, places = require_tensor(input, "the input").storage.shape, indices_of(index, rank=1)
+    axis = axis_of(dim, len(shape))
+    values = _source(input, source, NUMBER, replaced(shape, axis, ex.as_expr(places.shape[0])), "source")
+    values = _scaled(_narrowed(values, axis, *places.valid), alpha)
+    input.store(replaced(ir.axes(values.shape), axis, LOOKUP), values, "add", [spread(places, len(shape) - 1 - axis)])
+    return input
+
+
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
+    """The same as `index_add_`: it too changes `input`."""
+    return index_add_(input, dim, index, source, alpha=alpha)
+
+
+def index_add_ub(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
+    """`index_add_` on a copy of `input`."""
+    return Tensor.of(_updated(rounded(input), lambda copy: index_add_(copy, dim, index, source, alpha=alpha)))
+
+
+def index_add__ub(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
+    """Moves the result of `index_add_ub` into `input`, and returns `input`."""
+    updated = index_add_ub(input, dim, index, source, alpha=alpha)
+    input.move(updated)
+    return input
+
+
+def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> None:
+    """Stores `values[i]` at `input[indices[0][i], indices[1][i], ...]`, or adds it with `accumulate`."""
+    shape = require_tensor(input, "the input").storage.shape
+    if not isinstance(indices, list | tuple):
+        type_error(f"indices must be a tuple of tensors, not {type(indices).__name__}")
+    places = [indices_of(index, rank=1) for index in indices]
+    if not 1 <= len(places) <= len(shape) or len({each.shape for each in places}) > 1:
+        value_error(f"indices must be 1 to {len(shape)} tensors of one length, got {[each.shape for each in indices]}")
+    tile = _source(input, values, NUMBER if accumulate else ANY, (*places[0].shape, *shape[len(places) :]), "values")
+    tile = _narrowed(tile, 0, *(each.valid[0] for each in places))
+    target = (*(ir.lookup(position).expr for position in range(len(places))), *ir.axes(tile.shape)[1:])
+    input.store(target, tile, "add" if accumulate else "set", [spread(each, len(tile.shape) - 1) for each in places])
+
+
+def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """Stores rows in a paged cache, and returns the cache. `index[b, s]` holds flat row numbers; negative ones skip.
+
+    A cache `[rows, d]` takes `src[b * s, d]`, and a cache `[blocks, size, 1, d]` takes `src[b, s, 1, d]`. `dim` is -2.
+    """
+    shape = require_tensor(input, "the cache").storage.shape
+    if to_int(dim, "dim") != -2 or len(shape) not in (2, 4):
+        value_error(f"scatter_update needs dim=-2 and a cache of 2 or 4 axes, got dim={dim} and shape {input.shape}")
+    rows = indices_of(index, rank=2)
+    if len(shape) == 4:
+        values = _source(input, src, ANY, (*rows.shape, *shape[2:]), "src")
+        values = _narrowed(_narrowed(values, 0, rows.valid[0]), 1, rows.valid[1])
+        # Division truncates, so a negative row leaves the block or the offset negative, and is dropped.
+        target = (LOOKUP // shape[1], LOOKUP % shape[1], *ir.axes(values.shape)[2:])
+    else:
+        flat = _source(input, src, ANY, (math.prod(rows.shape), shape[1]), "src")
+        nested, token = (*rows.shape, flat.shape[1]), ir.flatten(ir.axes(rows.shape), rows.shape)
+        values = tiles.remap(flat, nested, (*rows.valid, flat.valid[1]), (token, ir.axes(nested)[2]))
+        rows = masked(rows if rows.dtype.is_signed else tiles.cast(rows, INT64), [flat.valid[0] - 1 - token], -1)
+        target = (LOOKUP, ir.axes(nested)[2])
+    input.store(target, values, "set", [spread(rows, len(values.shape) - 2)])
+    return input
+
+
+def axpy_(y: Tensor, x: Tensor, alpha: Scalar = 1.0) -> Tensor:
+    """Moves `y + alpha * x` into `y`, and returns `y`. `x` broadcasts to `y`, and may be FP16 beside an FP32 `y`."""
+    base, step = read(y, FLOAT), read(x, FLOAT)
+    dtype = FP32 if (y.dtype, x.dtype) == (FP32, FP16) else FLOAT.shared_by(y, x)
+    require_broadcasts_to(step, base, "x")
+    y.move(result(tiles.apply("add", base, tiles.apply("mul", step, number(alpha, "alpha"))), dtype))
+    return y
