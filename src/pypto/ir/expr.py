@@ -1,7 +1,8 @@
 """Signed 64-bit scalar expressions, kept as a constant plus a weighted sum of atoms.
 
 Equal sums are equal objects, so `(i + 1) * T - i * T` is the constant `T`. Every constructor simplifies with what
-is known of its operands' ranges, which is how bounds checks disappear from generated code.
+is known of its operands' ranges, which is how bounds checks disappear from generated code. Sums and products wrap,
+and no simplification assumes that they do not.
 """
 
 from __future__ import annotations
@@ -43,13 +44,14 @@ class Atom:
 
 
 class Var(Atom):
-    """A named run-time value, known to lie between `least` and `most` wherever it is in scope."""
+    """A named run-time value. Wherever it is in scope it lies between `least` and `most`, read without wrapping."""
 
     __slots__ = ("least", "most", "name")
 
     def __init__(self, name: str, least: Expr | int = LOWEST, most: Expr | int = HIGHEST, age: int | None = None):
         self.name, self.least, self.most = name, as_expr(least), as_expr(most)
-        self.low, self.high = self.least.low, max(self.most.high, self.least.low)
+        self.low = max(self.least.floor, LOWEST)
+        self.high = max(min(self.most.ceiling, HIGHEST), self.low)
         self.age = next(_ages) if age is None else age
         self.vars = frozenset({self})
 
@@ -57,9 +59,9 @@ class Var(Atom):
     def below(cls, name: str, extent: Expr, age: int | None = None) -> Var:
         """A position in `range(extent)`. That there is one shows that the extent's clamp at 0 is idle."""
         match extent.atom:
-            case Op(kind="max", args=(inner, other)) if other == ZERO:
+            case Op(kind="max", args=(inner, other)) if other == ZERO and inner.floor >= LOWEST:
                 extent = inner
-        return cls(name, 0, extent - 1, age)
+        return cls(name, 0, _unwrapped_sum(extent, 1, ONE, -1) if extent.floor >= LOWEST else HIGHEST - 1, age)
 
     def __repr__(self) -> str:
         return self.name
@@ -91,7 +93,9 @@ def _op(kind: Kind, args: tuple[Expr, ...], low: int, high: int) -> Expr:
 
 
 class Expr:
-    __slots__ = ("_hash", "const", "high", "low", "terms", "vars")
+    """Its value lies between `low` and `high`. Before wrapping, the sum lies between `floor` and `ceiling`."""
+
+    __slots__ = ("_hash", "ceiling", "const", "floor", "high", "low", "terms", "vars")
 
     def __init__(self, const: int, terms: tuple[tuple[Atom, int], ...] = ()) -> None:
         self.const, self.terms = const, terms
@@ -101,6 +105,7 @@ class Expr:
             low += weight * (atom.low if weight > 0 else atom.high)
             high += weight * (atom.high if weight > 0 else atom.low)
             self.vars = self.vars | atom.vars if self.vars else atom.vars
+        self.floor, self.ceiling = low, high
         self.low, self.high = _range(low, high)
         self._hash = hash((const, terms))
 
@@ -267,7 +272,7 @@ def _modulo(a: Expr, b: Expr) -> Expr:
         a = parts[1]
     if a.low >= 0 and a.high < b.low:
         return a
-    size = max(-b.low, b.high) - 1
+    size = max(-b.low, b.high, 1) - 1
     return _op("mod", (a, b), max(min(a.low, 0), -size), min(max(a.high, 0), size))
 
 
@@ -351,35 +356,53 @@ def build(kind: Kind, *args: Expr) -> Expr:
 
 
 def proves_at_most(a: Expr, b: Expr) -> bool:
+    """Whether `a <= b` for certain."""
     if a.high <= b.low or a == b:
         return True
-    # A wrapped sum does not keep its order against a neighbour.
-    unbounded = (LOWEST, HIGHEST) in ((a.low, a.high), (b.low, b.high))
-    return not (unbounded and (a.atom is None and b.atom is None)) and a.low <= b.high and proves_nonneg(b - a)
+    # Wrapping the other way would lower `a` or raise `b`, which does no harm.
+    keeps_order = a.floor >= LOWEST and b.ceiling <= HIGHEST
+    return keeps_order and a.low <= b.high and _never_negative(_unwrapped_sum(b, 1, a, -1))
+
+
+def proves_nonneg(value: Expr) -> bool:
+    """Whether `value >= 0` for certain."""
+    if value.low >= 0 or not _never_negative(value):
+        return value.low >= 0
+    return value.ceiling <= HIGHEST or _never_negative(_unwrapped_sum(ONE, HIGHEST, value, -1))
+
+
+def _unwrapped_sum(a: Expr, v: int, b: Expr, w: int) -> Expr:
+    """`a * v + b * w`, with weights of any size. It is for proofs only."""
+    weights = {atom: weight * v for atom, weight in a.terms}
+    for atom, weight in b.terms:
+        weights[atom] = weights.get(atom, 0) + weight * w
+    terms = sorted((term for term in weights.items() if term[1]), key=lambda term: term[0].age)
+    return Expr(a.const * v + b.const * w, tuple(terms))
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def proves_nonneg(value: Expr, depth: int = 6) -> bool:
-    """Whether `value >= 0` follows from the bounds of its atoms, which are eliminated youngest first."""
-    if value.low >= 0:
+def _never_negative(value: Expr, depth: int = 6) -> bool:
+    """Whether the sum, before wrapping, is at least 0 by the bounds of its atoms. The youngest is eliminated first."""
+    if value.floor >= 0:
         return True
-    if value.high < 0 or depth == 0:
+    if value.ceiling < 0 or depth == 0:
         return False
     atom, weight = value.terms[-1]
     rest = Expr(value.const, value.terms[:-1])
 
-    def holds_at(bound: Expr | int) -> bool:
-        return proves_nonneg(rest + bound * weight, depth - 1)
+    def holds_at(bound: Expr) -> bool:
+        return _never_negative(_unwrapped_sum(rest, 1, bound, weight), depth - 1)
+
+    def holds_at_wrapped(bound: Expr) -> bool:
+        return (bound.ceiling <= HIGHEST if weight > 0 else bound.floor >= LOWEST) and holds_at(bound)
 
     match atom:
         case Var():
-            bound = atom.least if weight > 0 else atom.most
-            return bound.const not in (LOWEST, HIGHEST) and holds_at(bound)
+            return holds_at(atom.least if weight > 0 else atom.most)
         case Op("min" | "max", args):
-            return (any if (atom.kind == "max") == (weight > 0) else all)(map(holds_at, args))
+            return (any if (atom.kind == "max") == (weight > 0) else all)(map(holds_at_wrapped, args))
         case Op("div", (dividend, divisor)) if divisor.is_const and divisor.const > 0 and dividend.low >= 0:
-            bound = dividend - (divisor - 1) if weight > 0 else dividend
-            # Scaled by the divisor; a whole number that exceeds -1 is not negative.
-            return proves_nonneg(rest * divisor + bound * weight + (divisor - 1), depth - 1)
-    end = atom.low if weight > 0 else atom.high
-    return end not in (LOWEST, HIGHEST) and holds_at(end)
+            scaled, slack = _unwrapped_sum(rest, divisor.const, dividend, weight), divisor.const - 1
+            # The quotient loses up to `slack`; and a whole number that exceeds -1 is not negative.
+            return _never_negative(_unwrapped_sum(scaled, 1, ONE, slack * (1 - max(weight, 0))), depth - 1)
+    return holds_at(Expr(atom.low if weight > 0 else atom.high))
