@@ -1,0 +1,120 @@
+"""Convolution, as a product of the weights with the input's patches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pypto.error import runtime_error, type_error, value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import DataType
+from pypto.ir.expr import Expr
+from pypto.ir.nodes import Shape, Tile
+from pypto.language import tiles
+from pypto.language.ops.epilogue import Epilogue, add_bias
+from pypto.language.scalar import SymInt, to_int
+from pypto.language.tensor import Tensor, rounded
+
+
+class _Sweep(NamedTuple):
+    """How the kernel moves along one spatial axis."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    def steps(self, extent: Expr) -> Expr:
+        room = extent + self.before + self.after - self.dilation * (self.taps - 1) - 1
+        return ex.maximum(room + self.stride, 0) // self.stride
+
+    def source(self, step: Expr, tap: Expr) -> Expr:
+        return step * self.stride + tap * self.dilation - self.before
+
+
+def conv(
+    input_conv: Tensor,
+    weight: Tensor,
+    out_dtype: DataType,
+    strides: list[SymInt],
+    paddings: list[SymInt],
+    dilations: list[SymInt],
+    *,
+    groups: int = 1,
+    transposed: bool = False,
+    output_paddings: list[SymInt] | None = None,
+    extend_params: Mapping[str, Any] | None = None,
+) -> Tensor:
+    """The cross-correlation of `[N, Cin, *spatial]` with `[Cout, Cin / groups, *kernel]`, over 1 to 3 spatial axes.
+
+    `paddings` has the zeros before and after each axis, outermost axis first. `extend_params` may hold a
+    `bias_tensor` of shape `[Cout]` and a `relu_type`.
+    """
+    image, filters = rounded(input_conv, "input_conv"), rounded(weight, "weight")
+    epilogue, groups = Epilogue.parse(extend_params), to_int(groups, "groups")
+    if not isinstance(transposed, bool):
+        type_error(f"transposed must be True or False, not {transposed!r}")
+    if transposed:
+        runtime_error("PyPTO has no transposed convolution. Leave transposed False")
+    _check_operands(image, filters, out_dtype, groups)
+    result = _correlate(image, filters, groups, _sweeps(filters.shape[2:], strides, paddings, dilations))
+    if epilogue.bias_tensor is not None:
+        bias = rounded(epilogue.bias_tensor, "bias_tensor")
+        if bias.shape != filters.shape[:1]:
+            runtime_error(f"bias_tensor must have shape [{filters.shape[0]}], got {list(bias.shape)}")
+        result = add_bias(result, tiles.remap(bias, result.shape, result.valid, ir.axes(result.shape)[1:2]))
+    return Tensor.of(tiles.cast(epilogue.activate(result), out_dtype))
+
+
+def _check_operands(image: Tile, filters: Tile, out_dtype: object, groups: int) -> None:
+    shapes = f"{list(image.shape)} and {list(filters.shape)}"
+    if not isinstance(out_dtype, DataType):
+        type_error(f"out_dtype must be a DataType such as pypto.DT_FP32, not {out_dtype!r}")
+    if not out_dtype.is_float or {image.dtype, filters.dtype} != {out_dtype}:
+        labels = f"{image.dtype.label}, {filters.dtype.label} and {out_dtype.label}"
+        value_error(f"the input, the weight and out_dtype must be one float dtype, got {labels}")
+    if len(image.shape) != len(filters.shape) or not 3 <= len(image.shape) <= 5:
+        runtime_error(f"the input and the weight must both have 3, 4 or 5 axes, got {shapes}")
+    if groups < 1 or image.shape[1] != filters.shape[1] * groups or filters.shape[0] % groups:
+        runtime_error(
+            f"expected [N, Cin, ...] and [Cout, Cin / groups, ...], with Cout a multiple of {groups=}, got {shapes}"
+        )
+
+
+def _sweeps(kernel: Shape, strides: object, paddings: object, dilations: object) -> list[_Sweep]:
+    rank = len(kernel)
+    steps, gaps = _numbers(strides, "strides", rank, least=1), _numbers(dilations, "dilations", rank, least=1)
+    margins = _numbers(paddings, "paddings", 2 * rank, least=0)
+    return list(map(_Sweep, kernel, steps, gaps, margins[::2], margins[1::2]))
+
+
+def _numbers(values: object, what: str, count: int, least: int) -> list[int]:
+    if not isinstance(values, list):
+        type_error(f"{what} must be a list, not {type(values).__name__}")
+    numbers = [to_int(value, f"each entry of {what}") for value in values]
+    if len(numbers) != count or min(numbers) < least:
+        value_error(f"{what} must have {count} entries, each at least {least}, got {numbers}")
+    return numbers
+
+
+def _correlate(image: Tile, filters: Tile, groups: int, sweeps: list[_Sweep]) -> Tile:
+    out = tuple(sweep.steps(ex.as_expr(extent)).const for sweep, extent in zip(sweeps, image.shape[2:], strict=True))
+    if 0 in out:
+        value_error(f"the kernel {list(filters.shape[2:])} does not fit in {list(image.shape[2:])}. Add padding")
+    valid = tuple(sweep.steps(extent) for sweep, extent in zip(sweeps, image.valid[2:], strict=True))
+    channels, per_group, depth = filters.shape[0], filters.shape[0] // groups, math.prod(filters.shape[1:])
+
+    # Row (channel, *tap), column (*step) of each group's patch matrix. What lies outside the image reads as zero.
+    shape = (image.shape[0], groups, depth, math.prod(out))
+    batch, group, row, column = ir.axes(shape)
+    channel, *taps = ir.unflatten(row, filters.shape[1:])
+    index = (batch, group * filters.shape[1] + channel, *map(_Sweep.source, sweeps, ir.unflatten(column, out), taps))
+    extents = ex.as_exprs((image.valid[0], groups, depth, valid[0] * math.prod(out[1:])))
+    patches = tiles.remap(image, shape, extents, index)
+
+    rows = ex.as_exprs((1, groups, ex.minimum(filters.valid[0], per_group), depth))
+    product = tiles.matmul(tiles.reshape(filters, (1, groups, per_group, depth), rows), patches)
+    return tiles.reshape(product, (image.shape[0], channels, *out), (image.valid[0], filters.valid[0], *valid))
