@@ -43,10 +43,20 @@ def _inherited_names(block: Sequence[ast.stmt]) -> set[str]:
     inherited: set[str] = set()
     assigned: set[str] = set()
     for statement in block:
-        inherited |= _reads(statement).keys() - assigned
+        inherited |= _inherited_by(statement) - assigned
         if isinstance(statement, ast.Assign):
             assigned |= assigned_names(statement.targets)
     return inherited
+
+
+def _inherited_by(statement: ast.stmt) -> set[str]:
+    """Looks into nested blocks: their temporaries are not merged where they end, so outer blocks must skip them too."""
+    if not isinstance(statement, ast.For | ast.If | ast.While | ast.With):
+        return set(_reads(statement))
+    body, orelse = statement.body, getattr(statement, "orelse", [])
+    header = _reads(statement) - sum(map(_reads, body + orelse), Counter[str]())
+    targets = assigned_names([statement.target]) if isinstance(statement, ast.For) else set()
+    return set(header) | (_inherited_names(body) - targets) | _inherited_names(orelse)
 
 
 def _shared_names(function: ast.AST) -> set[str]:
