@@ -139,6 +139,19 @@ def test_views_may_hang_over_the_edge(backend):
     assert_product(out, a, b)
 
 
+def test_nz_is_only_a_tag(backend):
+    @pypto.frontend.jit
+    def kernel(a: pypto.Tensor(), b: pypto.Tensor(format=pypto.TileOpFormat.TILEOP_NZ), out: pypto.Tensor()):
+        product = pypto.matmul(a, b, DT_FP32)
+        assert product.format is pypto.TileOpFormat.TILEOP_ND
+        out[:] = product
+
+    a, b, out = random((15, 20), float16), random((20, 40), float16, 1), torch.zeros(16, 48)
+    kernel(a, b, out)
+    assert_product(out[:15, :40], a, b)
+    assert not out[15:].any() and not out[:, 40:].any()
+
+
 def small_integers(shape, dtype, seed):
     """Their products are exact in every dtype, so that what follows can be compared bit for bit."""
     return (random(shape, int32, seed) % 9 - 4).to(dtype)

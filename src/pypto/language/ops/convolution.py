@@ -14,6 +14,7 @@ from pypto.ir.expr import Expr
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.epilogue import Epilogue, add_bias
+from pypto.language.ops.operands import ANY
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, rounded
 
@@ -69,10 +70,9 @@ def conv(
     return Tensor.of(tiles.cast(epilogue.activate(result), out_dtype))
 
 
-def _check_operands(image: Tile, filters: Tile, out_dtype: object, groups: int) -> None:
+def _check_operands(image: Tile, filters: Tile, out_dtype: DataType, groups: int) -> None:
     shapes = f"{list(image.shape)} and {list(filters.shape)}"
-    if not isinstance(out_dtype, DataType):
-        type_error(f"out_dtype must be a DataType such as pypto.DT_FP32, not {out_dtype!r}")
+    ANY.check(out_dtype, "out_dtype")
     if not out_dtype.is_float or {image.dtype, filters.dtype} != {out_dtype}:
         labels = f"{image.dtype.label}, {filters.dtype.label} and {out_dtype.label}"
         value_error(f"the input, the weight and out_dtype must be one float dtype, got {labels}")

@@ -11,6 +11,7 @@ from pypto.ir.dtype import FP32, INT8, INT32, INT64, UINT64, DataType
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import ConvReLuType, ReLuType, TransMode
+from pypto.language.ops.operands import require_member
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
 TF32_MASK = -1 << 13  # keeps the sign, the exponent and 10 bits of mantissa
@@ -40,8 +41,7 @@ class Epilogue:
     def __post_init__(self) -> None:
         if not isinstance(self.relu_type, ReLuType | ConvReLuType):
             type_error(f"relu_type must be a ReLuType, or a ConvReLuType for conv, not {self.relu_type!r}")
-        if not isinstance(self.trans_mode, TransMode):
-            type_error(f"trans_mode must be a TransMode, not {self.trans_mode!r}")
+        require_member(self.trans_mode, TransMode, "trans_mode")
         if not isinstance(self.scale, numbers.Real):
             type_error(f"scale must be a float, not {type(self.scale).__name__}. Pass a tensor as scale_tensor")
         for key in ("bias_tensor", "scale_tensor"):

@@ -12,6 +12,7 @@ from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import TransMode
 from pypto.language.ops.epilogue import TF32_MASK, Epilogue
+from pypto.language.ops.operands import ANY
 from pypto.language.tensor import Tensor, rounded
 
 MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
@@ -90,8 +91,7 @@ def _check_flags(**flags: object) -> None:
 
 
 def _epilogue(extend_params: object, out_dtype: object, c_matrix_nz: bool = False) -> Epilogue:
-    if not isinstance(out_dtype, DataType):
-        type_error(f"out_dtype must be a DataType such as pypto.DT_FP32, not {out_dtype!r}")
+    ANY.check(out_dtype, "out_dtype")
     if c_matrix_nz:
         value_error("a product is always in the ND format. Leave c_matrix_nz False")
     return Epilogue.parse(extend_params)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pypto.error import type_error, value_error
+from pypto.error import value_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import E2M1X2, E4M3, E8M0, FP32, FP64, INT8, INT16, INT32, UINT8, DataType
 from pypto.ir.expr import as_exprs
@@ -13,6 +13,7 @@ from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import DequantScaleRoundingMode
 from pypto.language.ops.matrix import MX_GROUP
+from pypto.language.ops.operands import replaced, require_member
 from pypto.language.scalar import to_int
 from pypto.language.tensor import Tensor, rounded
 
@@ -94,8 +95,7 @@ def quant_mx(
     axis = _row_or_column(axis, tile)
     if quant_dtype not in _MX_FORMATS:
         value_error(f"quant_dtype must be DT_FP8E4M3 or DT_FP4_E2M1X2, got {quant_dtype}")
-    if not isinstance(mode, DequantScaleRoundingMode):
-        type_error(f"mode must be pypto.ROUND_DOWN or pypto.ROUND_UP, not {mode!r}")
+    require_member(mode, DequantScaleRoundingMode, "mode")
     target = _MX_FORMATS[quant_dtype]
     codes = _scale_codes(_peak_bits(tile, axis), target.largest, mode)
 
@@ -103,7 +103,7 @@ def quant_mx(
     inverses = tiles.cast(_as_e8m0(tiles.apply("sub", _LARGEST_SCALE, codes)), FP32)
     axes = ir.axes(tile.shape)
     group = axes[axis] // MX_GROUP
-    index = (*axes[:axis], group // 2, *axes[axis + 1 :], group % 2)
+    index = (*replaced(axes, axis, group // 2), group % 2)
     scaled = tiles.apply("mul", tile, tiles.remap(inverses, tile.shape, tile.valid, index))
     scaled = tiles.apply("where", tiles.apply("ne", scaled, scaled), target.nan, scaled)
     return Tensor.of(tiles.cast(scaled, quant_dtype, saturate=True)), Tensor.of(_as_e8m0(codes))
@@ -112,8 +112,8 @@ def quant_mx(
 def _peak_bits(tile: Tile, axis: int) -> Tile:
     """The bits of each group's largest magnitude. As integers they keep the order of the floats, with NaN on top."""
     pair = 2 * MX_GROUP
-    shape = (*tile.shape[:axis], -(-tile.shape[axis] // pair), *tile.shape[axis + 1 :], 2, MX_GROUP)
-    valid = (*tile.valid[:axis], (tile.valid[axis] + pair - 1) // pair, *tile.valid[axis + 1 :], *as_exprs(shape[-2:]))
+    shape = (*replaced(tile.shape, axis, -(-tile.shape[axis] // pair)), 2, MX_GROUP)
+    valid = (*replaced(tile.valid, axis, (tile.valid[axis] + pair - 1) // pair), *as_exprs(shape[-2:]))
     *index, half, member = ir.axes(shape)
     index[axis] = index[axis] * pair + half * MX_GROUP + member
     grouped = tiles.remap(tile, shape, valid, tuple(index))
