@@ -83,6 +83,7 @@ from pypto.language.options import (
 from pypto.language.platform import platform
 from pypto.language.scalar import SymbolicScalar, SymInt, ceildiv, max, min
 from pypto.language.tensor import Tensor
+from pypto.runtime.products import matmul as _matmul
 
 tensor, element, symbolic_scalar = Tensor, Element, SymbolicScalar
 
@@ -121,4 +122,4 @@ def bytes_of(dtype: DataType) -> int:
     return dtype.bytes
 
 
-npu.install()
+npu.install(matmul=_matmul)

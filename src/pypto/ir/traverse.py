@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from pypto.ir.expr import Expr, Var
@@ -14,6 +14,7 @@ from pypto.ir.nodes import (
     Buffer,
     Copy,
     Get,
+    If,
     Load,
     Loop,
     Move,
@@ -101,3 +102,10 @@ class Substitution:
             shape = tuple(extent.substitute(self.scalars) for extent in value.shape)
             return Ref(self.objects.get(value.buffer, value.buffer), value.dtype, shape)
         return tuple(map(self._replace, value)) if type(value) is tuple else value
+
+
+def with_blocks(node: Node, change: Callable[[Block], Block]) -> Node:
+    """A loop or branch with `change` applied to its blocks; any other node as it is."""
+    if isinstance(node, Loop):
+        return replace(node, body=change(node.body))
+    return replace(node, then=change(node.then), otherwise=change(node.otherwise)) if isinstance(node, If) else node

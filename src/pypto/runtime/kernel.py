@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+from pypto.backends.cpu import pool as pool  # watches for forks from now on
 from pypto.backends.interface import Backend, Executable
 from pypto.error import PyptoRtError
 from pypto.ir import aliasing
@@ -34,6 +35,14 @@ def _load_backend(name: str) -> Backend:
 
         return interpret
     raise PyptoRtError(ValueError(f"{BACKEND_VARIABLE} is {name!r}, and must be 'cpu' or 'interpreter'"))
+
+
+def prepare_backend() -> None:
+    """Loads the compiler, so that the first compilation costs what any other does."""
+    if os.environ.get(BACKEND_VARIABLE, "cpu") == "cpu":
+        from pypto.backends.cpu.compiler import prepare
+
+        prepare()
 
 
 class Kernel:

@@ -1,0 +1,1 @@
+"""The CPU backend: explicit vector code through LLVM, on torch's threads."""

@@ -1,0 +1,78 @@
+"""The backend's entry: finds or generates a kernel's object code, and links it into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from pypto.backends import disk_cache
+from pypto.backends.cpu import kernels, machine_code, pool
+from pypto.backends.cpu.builder import Module
+from pypto.backends.cpu.library import catalogue
+from pypto.backends.cpu.target import Target, host
+from pypto.backends.interface import Executable
+from pypto.ir.aliasing import AliasPattern
+from pypto.ir.nodes import Program
+from pypto.ir.printer import print_program
+from pypto.passes.pipeline import schedule
+
+_lock = threading.RLock()
+
+
+def compile_program(program: Program, pattern: AliasPattern) -> Executable:
+    target = host()
+    with _lock:
+        linked = _linker(target).link(
+            f"{pattern}\n{print_program(program)}", lambda: kernels.generate(schedule(program, pattern), target)
+        )
+    arguments = [ctypes.c_void_p] * (len(program.parameters) + len(program.dynamic_axes))
+    function = ctypes.CFUNCTYPE(ctypes.c_int64, *arguments)(linked[kernels.ENTRY])  # a call releases the GIL
+    function.code = linked  # type: ignore[attr-defined]
+    return function
+
+
+def prepare() -> None:
+    """Does the work that every first compilation would begin with."""
+    with _lock:
+        for routine in ("arena.acquire", "threads.count"):
+            _linker(host()).address(routine)
+
+
+class Linker:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._jit = llvm.create_lljit_compiler(machine_code.machine_for(target), use_jit_link=True)
+        self._torch = pool.symbols()
+        self._units: dict[str, Any] = {}
+        self._numbers = itertools.count()
+
+    def address(self, routine: str) -> int:
+        unit = catalogue.unit_of(routine)
+        if unit not in self._units:
+            self._units[unit] = self.link(unit, lambda: catalogue.generate(unit, self._target))
+        address: int = self._units[unit][routine]
+        return address
+
+    def link(self, identity: str, generate: Callable[[], Module]) -> Any:
+        """An entry of the cache is a line of imports, a line of exports, and the object code."""
+        key = disk_cache.key_of(self._target.key, identity)
+        if (entry := disk_cache.load(key)) is None:
+            module = generate()
+            header = "".join(" ".join(sorted(names)) + "\n" for names in (module.imports, module.exports))
+            disk_cache.store(key, entry := header.encode() + machine_code.object_code(module))
+        imports, exports, code = entry.split(b"\n", 2)
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in (self._torch | {name: self.address(name) for name in imports.decode().split()}).items():
+            library.import_symbol(name, address)
+        for name in exports.decode().split():
+            library.export_symbol(name)
+        return library.link(self._jit, f"pypto{next(self._numbers)}")
+
+
+_linker = functools.cache(Linker)

@@ -1,0 +1,244 @@
+"""Evaluates terms: once for a row where they do not depend on the column, else for a vector of columns."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable
+
+from pypto.backends import maths
+from pypto.backends.cpu import partial
+from pypto.backends.cpu.frame import Frame, compute
+from pypto.backends.cpu.values import Pointer, Value, iota
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import FP32, HALVES, INT32, INT64, UINT8, DataType
+from pypto.ir.expr import Atom, Expr, Op, Var
+from pypto.ir.opcodes import Rounding
+from pypto.passes import terms
+from pypto.passes.terms import Access, Picked, Term
+
+LONG_SUM = 128  # steps of one accumulator; a longer sum is added in blocks
+
+
+def identity(combiner: ir.Combiner, dtype: DataType) -> float:
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.int_range
+    return {"add": 0, "mul": 1, "max": low, "min": high}[combiner]
+
+
+def combine(combiner: ir.Combiner, a: Value, b: Value) -> Value:
+    if a.dtype not in HALVES:
+        return maths.apply(combiner, a, b)
+    wide = maths.apply(combiner, *(maths.cast(x, FP32, Rounding.EVEN, False) for x in (a, b)))
+    return maths.cast(wide, a.dtype, Rounding.EVEN, False)
+
+
+def block_length(steps: int) -> int | None:
+    """How many steps of a long sum to add up before adding them to the total: about the square root."""
+    return 1 << (steps.bit_length() + 1) // 2 if steps > LONG_SUM else None
+
+
+def _both(a: Value | None, b: Value | None) -> Value | None:
+    return a & b if a and b else a or b
+
+
+class Row:
+    """Scalar evaluation. `Columns` overrides it for what varies along the row."""
+
+    lanes: int | None = None
+
+    def __init__(self, frame: Frame, row_buffers: Collection[ir.Buffer], unstored: Collection[ir.Buffer]) -> None:
+        self.frame, self.f = frame, frame.function
+        self.row_buffers, self.unstored = row_buffers, unstored
+        self.forwarded: dict[ir.Buffer, Value] = {}
+        self.strip: Pointer | None = None  # this row of a product or transpose
+
+    def value(self, term: Term) -> Value:
+        return self.f.once((self, term), lambda: self._evaluate(term))
+
+    def _evaluate(self, term: Term) -> Value:
+        match term:
+            case terms.Constant():
+                return self.f.constant(term.value, term.dtype, self.lanes)
+            case terms.Counted():
+                return self.number(term.value).convert(term.dtype)
+            case Access() if term.buffer in self.unstored:
+                return self._or_zero(self.forwarded[term.buffer], term.guards)
+            case Access():
+                return self.read(term)
+            case terms.Apply():
+                return maths.apply(term.opcode, *map(self.value, term.operands))
+            case terms.Convert():
+                return maths.cast(self.value(term.source), term.dtype, term.rounding, term.saturate)
+            case terms.Reinterpret():
+                return self.value(term.source).bitcast(term.dtype)
+            case terms.Guarded():
+                return self._or_zero(self.value(term.source), term.guards)
+            case terms.Fold():
+                return self._fold(term)
+        assert isinstance(term, terms.Block)
+        return self.block(term)
+
+    def _or_zero(self, value: Value, guards: Iterable[Expr]) -> Value:
+        holds = self.holds(guards)
+        return holds.where(value, value.constant(0)) if holds else value
+
+    def _fold(self, fold: terms.Fold) -> Value:
+        f, extent = self.f, self.frame.scalar(fold.extent)
+
+        def over(start: Value, stop: Value, step: int, element: Callable[[Value], Value]) -> Value:
+            total = f.cell(f.constant(identity(fold.combiner, fold.dtype), fold.dtype, self.lanes))
+            with f.loop(start, stop, step) as index:
+                total.set(combine(fold.combiner, total.get(), element(index)))
+            return total.get()
+
+        def source(index: Value) -> Value:
+            self.frame.values[fold.var] = index
+            return self.value(fold.source)
+
+        block = block_length(fold.extent.high) if fold.combiner == "add" else None
+        if block is None:
+            return over(f.int(0), extent, 1, source)
+        return over(f.int(0), extent, block, lambda start: over(start, (start + block).min(extent), 1, source))
+
+    def address(self, access: Access) -> Expr:
+        return access.index[-1] if access.buffer in self.row_buffers else access.address
+
+    def pointer(self, access: Access, address: Expr) -> Pointer:
+        return self.frame.pointer(access.buffer, address * access.dtype.bytes)
+
+    def number(self, expr: Expr) -> Value:
+        return self.frame.scalar(expr)
+
+    def holds(self, guards: Iterable[Expr]) -> Value | None:
+        return self.frame.all_hold(guards)
+
+    def block(self, term: terms.Block) -> Value:
+        assert self.strip is not None
+        return self.strip.load(term.dtype)
+
+    def _place(self, access: Access) -> Pointer:
+        address = self.address(access)
+        if access.buffer.is_packed:
+            return self.frame.pointer(access.buffer) + (self.number(address) >> 1)
+        return self.pointer(access, address)
+
+    def _nibble_shift(self, access: Access) -> Value:
+        return (self.number(self.address(access)).convert(UINT8) & 1) << 2
+
+    def read(self, access: Access) -> Value:
+        place, holds = self._place(access), self.holds(access.guards)
+        value = (place.only_if(holds, self.f.zeros()) if holds else place).load(access.dtype)
+        return self._unpacked(access, value)
+
+    def _unpacked(self, access: Access, value: Value) -> Value:
+        if not access.buffer.is_packed:
+            return value
+        return ((value.bitcast(UINT8) >> self._nibble_shift(access)) & 15).bitcast(access.dtype)
+
+    def write(self, access: Access, value: Value, combiner: ir.Combiner | None = None) -> None:
+        if access.buffer in self.unstored:
+            self.forwarded[access.buffer] = value
+        else:
+            self._write(access, combine(combiner, self.read(access), value) if combiner else value)
+
+    def _write(self, access: Access, value: Value) -> None:
+        place, holds = self._place(access), self.holds(access.guards)
+        place = place.only_if(holds, self.f.stack(8)) if holds else place
+        if access.buffer.is_packed:
+            shift, code = self._nibble_shift(access), value.bitcast(UINT8)
+            value = place.load(UINT8) & ~(code.constant(15) << shift) | code << shift
+        place.store(value)
+
+
+class Columns(Row):
+    """`lanes` columns from `first` on. Only those in `active` count; the guards in `assumed` hold for them all."""
+
+    lanes: int
+
+    def __init__(
+        self, row: Row, var: Var, first: Value, lanes: int, active: Value | None, assumed: Collection[Expr]
+    ) -> None:
+        super().__init__(row.frame, row.row_buffers, row.unstored)
+        self.row, self.var, self.first, self.lanes, self.active, self.assumed = row, var, first, lanes, active, assumed
+        self._varying = frozenset({var})
+
+    def _evaluate(self, term: Term) -> Value:
+        return super()._evaluate(term) if self.var in term.vars else self.row.value(term).splat(self.lanes)
+
+    def number(self, expr: Expr) -> Value:
+        """In 32 bits where the value is sure to fit."""
+        return self._number(expr, _width(expr))
+
+    def _number(self, expr: Expr, dtype: DataType) -> Value:
+        varying, uniform = expr.split(self._varying)
+        total = self.frame.scalar(uniform).convert(dtype).splat(self.lanes)
+        return sum((self._atom(atom).convert(dtype) * weight for atom, weight in varying.terms), total)
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Picked):
+            return self.value(atom.term)
+        if isinstance(atom, Op):
+            dtype = _width(atom.expr, *atom.args)
+            return self.f.once((self, atom), lambda: compute(atom, [self._number(arg, dtype) for arg in atom.args]))
+        dtype = _width(atom.expr + self.lanes)
+        return self.first.convert(dtype).splat(self.lanes) + iota(self.f, dtype, self.lanes)
+
+    def _split(self, guards: Iterable[Expr]) -> tuple[Value | None, Value | None]:
+        """Whether the guards hold that are the same for all lanes, and the lanes in which the others do."""
+        open_guards = [guard for guard in guards if guard not in self.assumed]
+        masks = [self._mask(guard) for guard in open_guards if self.var in guard.vars]
+        uniform = self.frame.all_hold(guard for guard in open_guards if self.var not in guard.vars)
+        return uniform, functools.reduce(Value.__and__, masks) if masks else None
+
+    def _mask(self, guard: Expr) -> Value:
+        slope = guard.slope(self.var)
+        if slope not in (1, -1):
+            return self.number(guard) >= 0
+        at_first = self.frame.scalar(guard.split(self._varying)[1]) + self.first * slope
+        near = at_first.max(-self.lanes).min(self.lanes).convert(INT32).splat(self.lanes)
+        steps = iota(self.f, INT32, self.lanes)
+        return steps >= -near if slope == 1 else steps <= near
+
+    def holds(self, guards: Iterable[Expr]) -> Value | None:
+        uniform, mask = self._split(guards)
+        return _both(uniform and uniform.splat(self.lanes), mask)
+
+    def block(self, term: terms.Block) -> Value:
+        assert self.row.strip is not None
+        return self.row.strip.at(self.first, term.dtype).load(term.dtype, self.lanes)  # a strip has room to spare
+
+    def _start(self, access: Access) -> tuple[Pointer, Expr]:
+        """The part of the address that all lanes share, and the rest, in elements."""
+        varying, uniform = self.address(access).split(self._varying)
+        return self.pointer(access, uniform), varying
+
+    def read(self, access: Access) -> Value:
+        dtype, (uniform, mask) = access.dtype, self._split(access.guards)
+        full_mask = _both(self.holds(access.guards), self.active)
+        if access.buffer.is_packed:
+            offsets = self.number(self.address(access)) >> 1
+            return self._unpacked(access, partial.gather(self.frame.pointer(access.buffer), offsets, dtype, full_mask))
+        base, varying = self._start(access)
+        if varying == self.var.expr:
+            start = base.at(self.first, dtype)
+            if full_mask and (mask or self.active):
+                return partial.load_masked(start, dtype, full_mask)
+            return (start.only_if(uniform, self.f.zeros()) if uniform else start).load(dtype, self.lanes)
+        if varying == self.var.expr * 2 and not full_mask and self.lanes > 1:
+            return partial.load_alternate(base.at(self.first * 2, dtype), dtype, self.lanes)
+        return partial.gather(base, self.number(varying), dtype, full_mask)
+
+    def _write(self, access: Access, value: Value) -> None:
+        mask = _both(self.holds(access.guards), self.active)
+        base, varying = self._start(access)
+        if varying != self.var.expr:
+            partial.scatter(base, self.number(varying), value, mask)
+        elif mask:
+            partial.store_masked(base.at(self.first, access.dtype), value, mask)
+        else:
+            base.at(self.first, access.dtype).store(value)
+
+
+def _width(*exprs: Expr) -> DataType:
+    low, high = INT32.int_range
+    return INT32 if all(low < expr.low and expr.high <= high for expr in exprs) else INT64

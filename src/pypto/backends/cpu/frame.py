@@ -1,0 +1,103 @@
+"""The scalars and buffers that a generated function can reach.
+
+What a function does not compute itself, it loads from a record that its caller fills. So a loop nest's code does not
+depend on where its operands are, and equal nests become one function.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from pypto.backends.cpu.builder import Cell, Function
+from pypto.backends.cpu.values import Pointer, Value
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import INT64, UINT64
+from pypto.ir.expr import ZERO, Atom, Expr, Op, Var
+
+
+class Place(NamedTuple):
+    buffer: ir.Buffer
+    offset: Expr  # in bytes
+
+
+def compute(op: Op, args: list[Value]) -> Value:
+    """An atom, from its arguments: scalars or vectors, of any one signed type."""
+    first = args[0]
+    match op.kind:
+        case "mul":
+            return first * args[1]
+        case "min" | "max":
+            return functools.reduce(Value.min if op.kind == "min" else Value.max, args)
+        case "nonneg" | "zero":
+            return (first >= 0 if op.kind == "nonneg" else first.eq(0)).convert(first.dtype)
+        case "select":
+            return first.ne(0).where(args[1], args[2])
+    name, divisor = "div" if op.kind == "div" else "fmod", args[1]
+    if op.args[1].is_const and op.args[0].low >= 0 and op.args[1].const > 0 and first.dtype is INT64:
+        return first.bitcast(UINT64).basic(name, divisor.bitcast(UINT64)).bitcast(INT64)
+    if op.args[1].is_const:
+        return first.basic(name, divisor)
+    traps = divisor.eq(0) | divisor.eq(-1)
+    result = first.basic(name, traps.where(divisor.constant(1), divisor))
+    return traps.where(first * divisor, result) if op.kind == "div" else result
+
+
+class Frame:
+    def __init__(self, function: Function, own: Iterable[Var], record: Pointer | None) -> None:
+        self.function, self.own, self._record = function, frozenset(own), record
+        self.values: dict[Var, Value] = {}
+        self.buffers: dict[ir.Buffer, Pointer] = {}
+        self.registers: dict[ir.Register, Cell] = {}
+        self.computed: Callable[[Var], Value] | None = None  # the value of a variable that is not in `values`
+        self.captures: dict[Expr | Place | ir.Register, str] = {}
+
+    def _capture(self, key: Expr | Place | ir.Register) -> str:
+        if key not in self.captures:
+            f, kind = self.function, "ptr" if isinstance(key, Place) else "i64"
+            address = f.in_prologue(f"getelementptr i64, {self._record}, i64 {len(self.captures)}")
+            self.captures[key] = f.in_prologue(f"load {kind}, ptr {address}")
+        return self.captures[key]
+
+    def argument(self, expr: Expr) -> Value:
+        """Takes `expr` from the caller even if it is a constant."""
+        return Value(self.function, self._capture(expr), INT64)
+
+    def initial(self, register: ir.Register) -> Value:
+        return Value(self.function, self._capture(register), INT64) if self._record else self.function.int(0)
+
+    def scalar(self, expr: Expr) -> Value:
+        local, outer = expr.split(self.own)
+        total = self.argument(outer) if outer.terms else self.function.constant(outer.const)
+        for number, (atom, weight) in enumerate(local.terms):
+            value = self._atom(atom) if weight == 1 else self._atom(atom) * weight
+            total = value if number == 0 and outer == ZERO else total + value
+        return total
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Op):
+            return self.function.once(atom, lambda: compute(atom, [self.scalar(arg) for arg in atom.args]))
+        assert isinstance(atom, Var)
+        return self.computed(atom) if self.computed and atom not in self.values else self.values[atom]
+
+    def all_hold(self, guards: Iterable[Expr]) -> Value | None:
+        """Whether no guard is negative: the sign of them all together."""
+        values = [self.scalar(guard) for guard in guards]
+        return functools.reduce(Value.__or__, values) >= 0 if values else None
+
+    def pointer(self, buffer: ir.Buffer, offset: Expr = ZERO) -> Pointer:
+        if buffer in self.buffers:
+            base = self.buffers[buffer]
+        else:
+            offset, outer = offset.split(self.own)
+            base = Pointer(self.function, self._capture(Place(buffer, outer)))
+        return base if offset == ZERO else base + self.scalar(offset)
+
+    def fill(self, record: Pointer, callee: Frame) -> None:
+        def current(key: Expr | Place | ir.Register) -> Value | Pointer:
+            if isinstance(key, ir.Register):
+                return self.registers[key].get()
+            return self.pointer(*key) if isinstance(key, Place) else self.scalar(key)
+
+        self.function.store_all(record, [current(key) for key in callee.captures])

@@ -1,0 +1,232 @@
+"""A group as a function of a range of rows and a range of columns.
+
+A sweep has two loops. The first takes whole vectors for as long as every linear guard holds, and tests nothing. The
+second, with masks, takes what is left: the tail, and any part that overhangs a buffer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pypto.backends.cpu.builder import Cell, Function, Module
+from pypto.backends.cpu.elements import Columns, Row, block_length, combine, identity
+from pypto.backends.cpu.frame import Frame
+from pypto.backends.cpu.library import sort
+from pypto.backends.cpu.memory import row_scratch
+from pypto.backends.cpu.values import Pointer, Value, iota
+from pypto.ir.dtype import FP64, INT32, INT64
+from pypto.ir.expr import Expr, Var
+from pypto.passes import terms
+from pypto.passes.schedule import Group, Stage, Sweep
+from pypto.passes.terms import Access, Picked
+
+# The record, the rows from and to, the columns from and to, scratch memory, and a strip with its stride in bytes.
+SIGNATURE = "piiiippi"
+
+
+class Outlined(NamedTuple):
+    symbol: str
+    frame: Frame
+
+
+def outline(module: Module, group: Group) -> Outlined:
+    f = Function(module, SIGNATURE)
+    record, first_row, end_row, first_column, end_column, scratch, strip, strip_stride = f.parameters
+    stages = list(group.stages)
+    exprs = (expr for stage in stages for term in (*stage.terms, stage.target) for expr in term.exprs)
+    picked = {var for expr in exprs for var in expr.vars if isinstance(var, Picked)}
+    frame = Frame(f, picked.union(*(stage.bound for stage in stages)), record)
+    offsets, spare, _ = row_scratch(group)
+    frame.buffers = {buffer: scratch + offset for buffer, offset in offsets.items()}
+    with _rows(frame, group, first_row, end_row) as number:
+        for sweep in group.sweeps:
+            row = Row(frame, group.row_buffers, group.unstored)
+            frame.computed = lambda var, row=row: row.value(var.term).convert(INT64)  # type: ignore[misc]
+            if block := group.block:
+                row.strip = (strip + (number - first_row) * strip_stride).at(-first_column, block.dtype)
+            span = (first_column, end_column) if group.columns_are_independent else None
+            SweepWriter(row, sweep, span).write(scratch + spare)
+    return Outlined(module.add(f), frame)
+
+
+@contextlib.contextmanager
+def _rows(frame: Frame, group: Group, first: Value, end: Value) -> Iterator[Value]:
+    """Counts through the rows like an odometer. Their extents are arguments, so that unroll factors share code."""
+    f, rest = frame.function, first
+    dials: list[tuple[Var, Cell, Value | None]] = []
+    for axis in reversed(group.rows[1:]):
+        extent = frame.argument(axis.extent).max(1)
+        dials.append((axis.var, f.cell(rest % extent), extent))
+        rest = rest / extent
+    dials += [(axis.var, f.cell(rest), None) for axis in group.rows[:1]]
+    with f.loop(first, end) as number:
+        frame.values |= {var: number if len(dials) == 1 else cell.get() for var, cell, _ in dials}
+        yield number
+        carry = f.int(1)
+        for var, cell, limit in dials if len(dials) > 1 else ():
+            position = frame.values[var] + carry
+            cell.set(position.eq(limit).choose(0, position) if limit else position)
+            carry = position.eq(limit or -1).convert(INT64)
+
+
+class SweepWriter:
+    def __init__(self, row: Row, stages: Sweep, span: tuple[Value, Value] | None) -> None:
+        self._row, self._stages, self._f, self._frame = row, stages, row.f, row.frame
+        self._column = column = stages[0].column
+        self._first, self._end = span or (self._f.int(0), self._frame.scalar(column.extent))
+        self._terms = [term for x in stages for term in terms.subterms(x.value, x.target, into_blocks=False)]
+        self._reductions = [stage for stage in stages if stage.kind == "reduce"]
+        self._accesses = [x for x in self._terms if isinstance(x, Access) and x.buffer not in row.unstored]
+
+    def write(self, spare: Pointer) -> None:
+        if self._stages[0].kind == "sort":
+            self._sort(self._stages[0], spare)
+        elif self._column.limit <= 1:
+            self._single()
+        elif self._is_sequential(self._stages[0]):
+            self._one_by_one(self._stages[0])
+        else:
+            self._vectors()
+
+    def _sort(self, stage: Stage, spare: Pointer) -> None:
+        keys, row = stage.value, self._row
+        assert isinstance(keys, Access)
+        start = row.pointer(keys, row.address(keys).split(frozenset({self._column.var}))[1])
+        positions = row.pointer(stage.target, row.address(stage.target))
+        routine = self._f.library(sort.name(keys.dtype))
+        self._f.call(routine, start, self._end, self._end.min(stage.count), positions, spare)
+
+    def _single(self) -> None:
+        self._frame.values[self._column.var] = self._f.int(0)
+        for stage in self._reductions if self._column.extent.low < 1 else ():
+            self._row.write(stage.target, self._identity(stage, None))
+        with self._f.when(self._first < self._end):
+            for stage in self._stages:
+                self._row.write(
+                    stage.target, self._row.value(stage.value), stage.combiner if stage.kind == "map" else None
+                )
+
+    def _is_sequential(self, stage: Stage) -> bool:
+        """Whether one column's write may have to see another's."""
+        may_collide = stage.kind == "map" and stage.combiner and not stage.target.address.slope(self._column.var)
+        return bool(stage.kind == "scan" or stage.target.buffer.is_packed or may_collide)
+
+    def _one_by_one(self, stage: Stage) -> None:
+        dtype = stage.value.dtype
+        wide = FP64 if dtype.is_float else dtype
+        total = (
+            self._f.cell(self._f.constant(identity(stage.combiner or "add", wide), wide))
+            if stage.kind == "scan"
+            else None
+        )
+        with self._f.loop(self._first, self._end) as self._frame.values[self._column.var]:
+            value = self._row.value(stage.value)
+            if total and stage.combiner:
+                total.set(combine(stage.combiner, total.get(), value.convert(wide)))
+                self._row.write(stage.target, total.get().convert(dtype))
+            else:
+                self._row.write(stage.target, value, stage.combiner)
+
+    def _vectors(self) -> None:
+        f, extent = self._f, self._column.extent
+        lanes = min(f.target.lanes, 1 << (extent.high - 1).bit_length())
+        step = lanes * self._unroll(lanes)
+        self._hoist()
+        guards = self._linear_guards()
+        safe = self._first + (self._safe_count(guards) & -step)
+        totals = [f.cell(self._identity(stage, step)) for stage in self._reductions]
+        if extent.high >= step:
+            self._whole_vectors(safe, step, guards, totals)
+        totals = [
+            f.cell(self._folded(stage, x.get(), lanes)) for stage, x in zip(self._reductions, totals, strict=True)
+        ]
+        if guards or not extent.is_const or extent.const % step:
+            with f.loop(safe, self._end, lanes) as first:
+                active = iota(f, INT32, lanes) < (self._end - first).min(lanes).convert(INT32).splat(lanes)
+                self._body(Columns(self._row, self._column.var, first, lanes, active, ()), totals)
+        for stage, total in zip(self._reductions, totals, strict=True):
+            self._row.write(stage.target, self._folded(stage, total.get(), None))
+
+    def _unroll(self, lanes: int) -> int:
+        """Light bodies take several vectors a step: that hides the latency of a sum, and the cost of the loop."""
+        var, extent = self._column.var, self._column.extent
+        if any(self._row.address(x).slope(var) not in (0, 1) for x in self._accesses):
+            return 1
+        cost = sum(term.cost for term in self._terms if var in term.vars)
+        is_chained = self._reductions or any(isinstance(term, terms.Fold) for term in self._terms)
+        unroll = 4 if cost <= 8 and is_chained else 2 if cost <= 16 else 1
+        while unroll > 1 and (extent.high < 4 * lanes * unroll and extent.high % (lanes * unroll)):
+            unroll //= 2
+        return unroll
+
+    def _is_uniform(self, variables: frozenset[Var]) -> bool:
+        folds = (term.var for term in self._terms if isinstance(term, terms.Fold))
+        return variables.isdisjoint({self._column.var, *folds})
+
+    def _hoist(self) -> None:
+        """Evaluates ahead of the loops what is the same for the whole row."""
+        targets = {stage.target for stage in self._stages}
+        column = frozenset({self._column.var})
+        for term in self._terms:
+            if self._is_uniform(term.vars) and term not in targets:
+                self._row.value(term)
+        for access in self._accesses:
+            start = self._row.address(access).split(column)[1]
+            if self._is_uniform(start.vars) and not access.buffer.is_packed:
+                self._row.pointer(access, start)
+
+    def _linear_guards(self) -> list[Expr]:
+        var, column = self._column.var, frozenset({self._column.var})
+        reduced = {stage.target for stage in self._reductions}
+        guarded = (
+            x for x in self._terms if isinstance(x, Access | terms.Guarded) and var in x.vars and x not in reduced
+        )
+        guards = {guard: None for term in guarded for guard in term.guards}
+        return [x for x in guards if x.slope(var) is not None and self._is_uniform(x.split(column)[1].vars)]
+
+    def _safe_count(self, guards: list[Expr]) -> Value:
+        """For how many columns from the first all of `guards` hold."""
+        count = self._end - self._first
+        for guard in guards:
+            slope = guard.slope(self._column.var) or 0
+            at_first = self._frame.scalar(guard.split(frozenset({self._column.var}))[1])
+            at_first = at_first + self._first * slope if slope else at_first
+            reach = (at_first / -slope).min(count - 1) + 1 if slope < 0 else count
+            count = (at_first >= 0).choose(reach, 0)
+        return count
+
+    def _whole_vectors(self, end: Value, step: int, guards: list[Expr], totals: list[Cell]) -> None:
+        f = self._f
+
+        def run(start: Value, stop: Value, accumulators: list[Cell]) -> None:
+            with f.loop(start, stop, step) as first:
+                self._body(Columns(self._row, self._column.var, first, step, None, guards), accumulators)
+
+        has_sum = any(stage.combiner == "add" and stage.value.dtype.is_float for stage in self._reductions)
+        if not has_sum or (block := block_length(self._column.limit // step)) is None:
+            run(self._first, end, totals)
+            return
+        with f.loop(self._first, end, block * step) as start:
+            parts = [f.cell(self._identity(stage, step)) for stage in self._reductions]
+            run(start, (start + block * step).min(end), parts)
+            for stage, total, part in zip(self._reductions, totals, parts, strict=True):
+                total.set(combine(stage.combiner or "add", total.get(), part.get()))
+
+    def _body(self, columns: Columns, totals: list[Cell]) -> None:
+        accumulators = dict(zip(self._reductions, totals, strict=True))
+        for stage in self._stages:
+            value = columns.value(stage.value)
+            if total := accumulators.get(stage):
+                updated = combine(stage.combiner or "add", total.get(), value)
+                total.set(columns.active.where(updated, total.get()) if columns.active else updated)
+            else:
+                columns.write(stage.target, value, stage.combiner)
+
+    def _identity(self, stage: Stage, lanes: int | None) -> Value:
+        return self._f.constant(identity(stage.combiner or "add", stage.value.dtype), stage.value.dtype, lanes)
+
+    @staticmethod
+    def _folded(stage: Stage, total: Value, lanes: int | None) -> Value:
+        return total.folded(lambda a, b: combine(stage.combiner or "add", a, b), lanes)

@@ -1,0 +1,53 @@
+"""Runs the scalar part of a nest ahead of it, to count its iterations and to see how far down they are independent."""
+
+from __future__ import annotations
+
+from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.frame import Frame
+from pypto.backends.cpu.groups import Outlined
+from pypto.backends.cpu.library import boxes
+from pypto.backends.cpu.statements import Statements, variables_of
+from pypto.backends.cpu.values import Pointer, Value
+from pypto.ir import nodes as ir
+from pypto.passes.schedule import Nest, Touch
+
+
+def outline_inspector(module: Module, nest: Nest) -> Outlined:
+    """`inspect(record, result)` stores how many levels are independent, and how many iterations the last has."""
+    f = Function(module, "pp")
+    frame = Frame(f, variables_of([nest.inspector]), f.parameters[0])
+    Inspector(frame, nest).write(f.parameters[1])
+    return Outlined(module.add(f), frame)
+
+
+class Inspector(Statements):
+    def __init__(self, frame: Frame, nest: Nest) -> None:
+        super().__init__(frame, [nest.inspector])
+        self._nest, self._levels = nest, [loop.var for loop in nest.loops]
+        self._counts = [self.f.cell(0) for _ in nest.loops]
+        self._rank = max((len(x.shape) for x in ir.walk([nest.inspector]) if isinstance(x, Touch)), default=0)
+        self._log = boxes.Log(self.f, len(self._levels), self._rank) if self._rank else None
+
+    def write(self, result: Pointer) -> None:
+        self.node(self._nest.inspector)
+        depth = self._log.independent_levels() if self._log else self.f.int(len(self._levels))
+        count = self.f.int(0)
+        for level, cell in enumerate(self._counts):
+            count = depth.eq(level + 1).where(cell.get(), count)
+        self.f.store_all(result, [depth, count])
+
+    def loop(self, loop: ir.Loop, trips: Value) -> None:
+        if loop.var in self._levels:
+            count = self._counts[self._levels.index(loop.var)]
+            count.set(count.get() + trips.max(0))
+        if loop.body:
+            super().loop(loop, trips)
+
+    def node(self, node: ir.Node) -> None:
+        if not isinstance(node, Touch):
+            super().node(node)
+            return
+        assert self._log is not None
+        shape, low, high = ([self.frame.scalar(x) for x in exprs] for exprs in (node.shape, node.low, node.high))
+        iteration = [self.frame.values[var] for var in self._levels]
+        self._log.add(node.memory, node.is_write, iteration, shape, low, high)

@@ -1,0 +1,209 @@
+"""A whole kernel as one native function, with a function of its own for each group and each parallel nest."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from pypto.backends.cpu import groups
+from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.frame import Frame
+from pypto.backends.cpu.groups import Outlined
+from pypto.backends.cpu.inspectors import outline_inspector
+from pypto.backends.cpu.library import matmul, threads, transpose
+from pypto.backends.cpu.memory import Layout
+from pypto.backends.cpu.statements import Statements, variables_of
+from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.values import Pointer, Value
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BOOL, INT64
+from pypto.ir.expr import ONE, ZERO, Expr, product
+from pypto.passes import terms
+from pypto.passes.schedule import Group, Nest, Schedule
+
+ENTRY = "kernel"
+ASSUMED_TRIPS = 1 << 16  # of a loop whose count is not known, when work is estimated
+
+
+def generate(schedule: Schedule, target: Target) -> Module:
+    """The entry point takes each argument's address, then each dynamic extent."""
+    program, layout, module = schedule.program, Layout(schedule), Module(target)
+    count, sizes = len(program.parameters), [var for _, _, var in program.dynamic_axes]
+    f = Function(module, "p" * count + "i" * len(sizes), returns="i64")
+    frame = Frame(f, variables_of(program.body) | set(sizes), None)
+    frame.buffers = dict(zip(program.parameters, f.parameters[:count], strict=True))
+    frame.values = dict(zip(sizes, f.parameters[count:], strict=True))
+    workers = f.call_int(f.library("threads.count")) if _work(program.body) >= 2 * threads.GRAIN else f.int(1)
+    size = workers * layout.worker_bytes + min(layout.shared.size, 1 << 62)
+    needs_arena = bool(layout.shared.size or layout.worker_bytes)
+    arena = f.call_pointer(f.library("arena.acquire"), size) if needs_arena else f.zeros()
+    with f.when(arena.as_int().eq(0)):
+        f.leave(size)
+    frame.buffers |= {buffer: arena + offset for buffer, offset in layout.shared.offsets.items()}
+    status = f.stack(8)
+    status.store(f.int(0))
+    Body(frame, program.body, schedule, layout, Means(arena + layout.shared.size, workers, status)).block(program.body)
+    if needs_arena:
+        f.call(f.library("arena.release"), arena)
+    f.leave(status.load(INT64))
+    module.add(f, ENTRY)
+    return module
+
+
+def _work(block: ir.Block) -> int:
+    """Roughly, the operations on single elements."""
+    total = 0
+    for node in block:
+        if isinstance(node, ir.Loop):
+            total += _work(node.body) * min(node.trips.high, ASSUMED_TRIPS)
+        else:
+            total += node.work if isinstance(node, Group) else max(map(_work, ir.blocks_of(node)), default=0)
+    return total
+
+
+class Means(NamedTuple):
+    """What a function has to work with: its worker's scratch, the threads that it may use, and where a failure goes."""
+
+    scratch: Pointer
+    threads: Value
+    status: Pointer
+
+
+class Body(Statements):
+    def __init__(self, frame: Frame, block: ir.Block, schedule: Schedule, layout: Layout, means: Means) -> None:
+        super().__init__(frame, block)
+        self._schedule, self._layout, self._means = schedule, layout, means
+        self._records: dict[int, Pointer] = {}
+
+    def _record(self, callee: Frame) -> Pointer:
+        """Calls do not overlap, so those with records of about one size share the memory."""
+        size = 64 << (len(callee.captures) // 8).bit_length()
+        if size not in self._records:
+            self._records[size] = self.f.stack(size)
+        self.frame.fill(self._records[size], callee)
+        return self._records[size]
+
+    def block(self, block: ir.Block) -> None:
+        for position, node in enumerate(block):
+            if isinstance(node, ir.Allocate):
+                self._allocate(node.buffer, block[position + 1 :])
+                return
+            self.node(node)
+
+    def _allocate(self, buffer: ir.Buffer, rest: ir.Block) -> None:
+        size = self.f.int(buffer.dtype.bytes)
+        for extent in map(self.frame.scalar, buffer.shape):  # saturating, so that no size wraps to a small one
+            size = (size > self.f.int(1 << 62) / extent.max(1)).choose(1 << 62, size * extent)
+        memory = self.frame.buffers[buffer] = self.f.call_pointer("calloc", size.max(1), 1)
+        with self.f.when(memory.as_int().eq(0)):
+            self._means.status.store(size.max(1))
+        with self.f.when(memory.as_int().ne(0)):
+            self.block(rest)
+            self.f.call("free", memory)
+
+    def node(self, node: ir.Node) -> None:
+        if isinstance(node, Group):
+            self._group(node)
+            self.f.split_block()
+        elif isinstance(node, ir.Copy):
+            target, source = (self._bytes(buffer) for buffer in (node.target, node.source))
+            places = self.frame.pointer(node.target), self.frame.pointer(node.source)
+            self.f.call("llvm.memmove.p0.p0.i64", *places, target.min(source), self.f.constant(0, BOOL))
+        elif isinstance(node, ir.Loop) and node in self._schedule.nests:
+            self._nest(self._schedule.nests[node])
+        else:
+            super().node(node)
+
+    def _bytes(self, buffer: ir.Buffer) -> Value:
+        count = product(buffer.shape)
+        return self.frame.scalar((count + 1) // 2 if buffer.is_packed else count * buffer.dtype.bytes)
+
+    def _group(self, group: Group) -> None:
+        f, frame, means = self.f, self.frame, self._means
+        symbol, callee = groups.outline(f.module, group)
+        call = f.symbol(symbol), self._record(callee)
+        scratch = means.scratch + self._layout.private.size
+        workers = scratch, self._layout.worker_bytes, means.threads
+        if block := group.block:
+            self._block(block, [*call, int(group.columns_are_independent), *workers])
+            return
+        rows = math.prod((frame.scalar(axis.extent) for axis in group.rows), start=f.int(1))
+        columns = frame.scalar(group.sweeps[0][0].column.extent)
+        if group.work >= 2 * threads.GRAIN and group.rows_are_independent:
+            costs = group.row_cost, int(group.columns_are_independent)
+            f.call(f.library("threads.spread"), *call, rows, columns, *costs, *workers)
+        else:
+            f.call(symbol, call[1], 0, rows, 0, columns, scratch, scratch, 0)
+
+    def _block(self, block: terms.Block, rest: list[Value | Pointer | int]) -> None:
+        extents = [self.frame.scalar(extent) for extent in (ONE, ONE, *block.extents)[-4:]]
+        if isinstance(block, terms.Product):
+            a, b = block.operands
+            by_columns = b.unit_axis == -2
+            operands = [*self._operand(a, -2), *self._operand(b, -1 if by_columns else -2)]
+            routine = self.f.library(matmul.choose(self.f.target, a.direct.access.dtype, by_columns, block))
+            self.f.call(routine, *operands, *extents, self.frame.scalar(block.depth), *rest)
+        else:
+            routine = self.f.library(transpose.name(block.dtype))
+            self.f.call(routine, *self._operand(block.operands[0], -1), *extents, *rest)
+
+    def _operand(self, operand: terms.Operand, long_axis: int) -> list[Value | Pointer]:
+        """Its address, its strides on two batch axes, and its stride that is not 1, all in bytes."""
+
+        def described(window: terms.Window) -> tuple[Pointer, list[Value]]:
+            size = window.access.dtype.bytes
+            strides: tuple[Expr, ...] = (*(ZERO, ZERO, *window.strides)[-4:-2], window.strides[long_axis])
+            start = self.frame.pointer(window.access.buffer, window.start * size)
+            return start, [self.frame.scalar(stride * size) for stride in strides]
+
+        start, strides = described(operand.direct)
+        if operand.padded is None:
+            return [start, *strides]
+        fits, (spare, spare_strides) = self.frame.scalar(operand.fits).ne(0), described(operand.padded)
+        return [start.only_if(fits, spare), *map(fits.where, strides, spare_strides)]
+
+    def _nest(self, nest: Nest) -> None:
+        """With iterations enough to go round, each worker takes whole ones. Else the threads go to the operations."""
+        f, means, inner = self.f, self._means, nest.loops[-1].body
+        plan = f.stack(16)
+        f.store_all(plan, [0, 0])
+        if _work([nest.loops[0]]) >= 2 * threads.GRAIN:
+            with f.when(means.threads > 1):
+                symbol, callee = outline_inspector(f.module, nest)
+                f.call(symbol, self._record(callee), plan)
+        can_spread = any(
+            (isinstance(node, Group) and node.work >= 8 * threads.GRAIN) or node in self._schedule.nests
+            for node in ir.walk(inner)
+        )
+        symbol, callee = self._outline_nest(nest)
+        work = min(_work(inner), 1 << 20)
+        workers = means.scratch, self._layout.worker_bytes, means.threads, means.status
+        f.call(
+            f.library("threads.share"), f.symbol(symbol), self._record(callee), plan, work, int(can_spread), *workers
+        )
+
+    def _outline_nest(self, nest: Nest) -> Outlined:
+        root = nest.loops[0]
+        f = Function(self.f.module, threads.NEST_SIGNATURE)
+        record, scratch, workers, status, *claims = f.parameters
+        frame = Frame(f, variables_of([root]), record)
+        offsets = self._layout.private.offsets
+        frame.buffers = {x: scratch + offsets[x] for x, owner in self._layout.owners.items() if owner is root}
+        body = NestBody(frame, [root], self._schedule, self._layout, Means(scratch, workers, status))
+        body.write(nest, threads.Tickets(f, *claims))
+        return Outlined(f.module.add(f), frame)
+
+
+class NestBody(Body):
+    """Every worker runs the outer levels, and at the level that is shared out, the iterations that it draws."""
+
+    def write(self, nest: Nest, tickets: threads.Tickets) -> None:
+        self._levels, self._tickets = nest.loops, tickets
+        self.loop(nest.loops[0], self.frame.scalar(nest.loops[0].trips))
+
+    def loop(self, loop: ir.Loop, trips: Value) -> None:
+        if loop not in self._levels:
+            super().loop(loop, trips)
+            return
+        with self._tickets.loop(self._levels.index(loop) + 1, trips) as self.frame.values[loop.var]:
+            self.block(loop.body)

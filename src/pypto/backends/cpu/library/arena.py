@@ -1,0 +1,44 @@
+"""A call's scratch memory. One block is kept between calls, so that a warm call meets no allocator and no page fault."""
+
+from __future__ import annotations
+
+from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.values import Pointer
+from pypto.ir.dtype import INT64
+
+PAGE = 4096
+MAX_KEPT = 1 << 28
+
+
+def define(module: Module) -> None:
+    """A block starts on a page. Just before it stand its size and the address that `malloc` gave."""
+    module.globals["@kept"] = "@kept = internal global i64 0"
+
+    f = Function(module, "i", returns="ptr")
+    (size,) = f.parameters
+    kept = f.symbol("@kept").atomic("xchg", 0)
+    with f.when(kept.ne(0)):
+        with f.when((Pointer.of(kept) + -8).load(INT64) >= size):
+            f.leave(Pointer.of(kept))
+        _free(Pointer.of(kept))
+    raw = f.call_pointer("malloc", size + PAGE + 16)
+    with f.when(raw.as_int().eq(0)):
+        f.leave(raw)
+    block = Pointer.of((raw.as_int() + (PAGE + 15)) & -PAGE)
+    f.store_all(block + -16, [raw, size])
+    f.leave(block)
+    module.add(f, "arena.acquire")
+
+    f = Function(module, "p")
+    (block,) = f.parameters
+    with f.when((block + -8).load(INT64) > MAX_KEPT):
+        _free(block)
+        f.leave()
+    displaced = f.symbol("@kept").atomic("xchg", block.as_int())
+    with f.when(displaced.ne(0)):
+        _free(Pointer.of(displaced))
+    module.add(f, "arena.release")
+
+
+def _free(block: Pointer) -> None:
+    block.function.call("free", (block + -16).load_pointer())

@@ -1,0 +1,31 @@
+"""From the name of a library routine to its code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pypto.backends.cpu.builder import Module
+from pypto.backends.cpu.library import arena, boxes, matmul, sort, threads, transpose
+from pypto.backends.cpu.target import Target
+
+# A family without parameters is one unit, which defines all its routines.
+_WHOLE: dict[str, Callable[[Module], None]] = {"arena": arena.define, "threads": threads.define, "boxes": boxes.define}
+_BY_NAME: dict[str, Callable[[Module, str], None]] = {
+    "matmul": matmul.define,
+    "sort": sort.define,
+    "transpose": transpose.define,
+}
+
+
+def unit_of(routine: str) -> str:
+    family = routine.partition(".")[0]
+    return family if family in _WHOLE else routine
+
+
+def generate(unit: str, target: Target) -> Module:
+    module = Module(target)
+    if unit in _WHOLE:
+        _WHOLE[unit](module)
+    else:
+        _BY_NAME[unit.partition(".")[0]](module, unit)
+    return module

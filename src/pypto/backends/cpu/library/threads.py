@@ -1,0 +1,127 @@
+"""Work on torch's thread pool. Workers are told apart by the slot that they are given, never by thread."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.values import Pointer, Value
+from pypto.ir.dtype import INT32, INT64
+
+GRAIN = 100_000  # operations on single elements that make another thread worth waking
+COLUMN_STEP = 64  # columns are divided at multiples of this, which every vector loop's step divides
+
+# The record, the worker's scratch, its threads and the status; then the shared level, the chunk and the counter.
+NEST_SIGNATURE = "ppipiip"
+
+
+def in_parallel(f: Function, workers: Value, shared: Sequence[Value | Pointer], work: Callable[..., None]) -> None:
+    """Emits `work(function, slot, *shared)` for each slot below `workers`."""
+    worker = Function(f.module, "iip")
+    first, end, record = worker.parameters
+    signature = "".join("p" if isinstance(value, Pointer) else "i" for value in shared)
+    with worker.loop(first, end) as slot:
+        work(worker, slot, *worker.load_all(record, signature))
+    symbol, record = f.module.add(worker), f.stack(8 * len(shared))
+    f.store_all(record, shared)
+    with f.when(workers > 1):
+        f.call("torch_parallel_for", 0, workers, 1, f.symbol(symbol), record, returns="i32")
+    with f.when(workers <= 1):
+        f.call(symbol, 0, 1, record)
+
+
+def counter(f: Function) -> Pointer:
+    place = f.stack(64)  # a cache line to itself
+    place.store(f.int(0))
+    return place
+
+
+def define(module: Module) -> None:
+    module.add(_count(module), "threads.count")
+    module.add(_spread(module), "threads.spread")
+    module.add(_share(module), "threads.share")
+
+
+def _count(module: Module) -> Function:
+    f = Function(module, "", returns="i64")
+    module.globals["@pool_is_lost"] = "@pool_is_lost = external global i64"
+    with f.when(f.symbol("@pool_is_lost").load(INT64).ne(0)):
+        f.leave(1)
+    count = f.stack(8)
+    f.call("torch_get_num_threads", count, returns="i32")
+    f.leave(count.load(INT32).convert(INT64).max(1))
+    return f
+
+
+def _spread(module: Module) -> Function:
+    """Divides a group evenly: by rows, or by columns where they are independent and the rows are too few."""
+    f = Function(module, "ppiiiipii")
+    group, record, rows, columns, row_cost, by_columns, scratch, stride, threads = f.parameters
+    workers = threads.min(rows * row_cost / GRAIN).max(1)
+    by_columns = (by_columns.ne(0) & (rows < workers * 8) & (rows % workers).ne(0)).convert(INT64)
+    workers = workers.min(by_columns.ne(0).where(columns.ceil_div(COLUMN_STEP), rows)).max(1)
+
+    def part(f: Function, slot: Value, *shared: Any) -> None:
+        group, record, rows, columns, by_columns, scratch, stride, workers = shared
+        split, steps = by_columns.ne(0), columns.ceil_div(COLUMN_STEP)
+        row_span = (split.choose(whole, rows * x / workers) for x, whole in ((slot, 0), (slot + 1, rows)))
+        column_span = (
+            split.choose((steps * x / workers * COLUMN_STEP).min(columns), whole)
+            for x, whole in ((slot, 0), (slot + 1, columns))
+        )
+        f.call(group, record, *row_span, *column_span, scratch + slot * stride, scratch, 0)
+
+    in_parallel(f, workers, [group, record, rows, columns, by_columns, scratch, stride, workers], part)
+    return f
+
+
+def _share(module: Module) -> Function:
+    """Runs a nest. `plan` holds the level down to which it is independent, and the iterations there."""
+    f = Function(module, "pppiipiip")
+    nest, record, plan, work, can_spread, scratch, stride, threads, status = f.parameters
+    level, count = f.load_all(plan, "ii")
+    workers = threads.min(count).min(count * work / GRAIN)
+    # Whole iterations keep the threads busy for this share of the time.
+    is_balanced = count * 5 >= count.ceil_div(threads) * threads * 4
+    with f.when((workers <= 1) | (can_spread.ne(0) & ~is_balanced)):
+        f.call(nest, record, scratch, threads, status, 0, 0, scratch)
+        f.leave()
+
+    def take_part(f: Function, slot: Value, *shared: Any) -> None:
+        nest, record, scratch, stride, status, *claims = shared
+        f.call(nest, record, scratch + slot * stride, 1, status, *claims)
+
+    chunk = (count / (workers * 16)).max(1)
+    in_parallel(f, workers, [nest, record, scratch, stride, status, level, chunk, counter(f)], take_part)
+    return f
+
+
+class Tickets:
+    """The iterations at one level of a nest are numbered in order. A worker draws a chunk of numbers at a time."""
+
+    def __init__(self, f: Function, level: Value, chunk: Value, counter: Pointer) -> None:
+        self._f, self._level, self._chunk, self._counter = f, level, chunk, counter
+        self._ticket, self._left, self._passed = f.cell(-1), f.cell(1), f.cell(0)
+        with f.when(level.ne(0)):
+            self._advance()
+
+    def _advance(self) -> None:
+        self._ticket.set(self._ticket.get() + 1)
+        self._left.set(self._left.get() - 1)
+        with self._f.when(self._left.get().eq(0)):
+            self._ticket.set(self._counter.atomic("add", self._chunk))
+            self._left.set(self._chunk)
+
+    @contextlib.contextmanager
+    def loop(self, level: int, trips: Value) -> Iterator[Value]:
+        f, is_shared = self._f, self._level.eq(level)
+        index = f.cell(is_shared.choose(self._ticket.get() - self._passed.get(), 0))
+        with f.repeat_while(lambda: index.get() < trips):
+            yield index.get()
+            index.set(index.get() + 1)
+            with f.when(is_shared):
+                self._advance()
+                index.set(self._ticket.get() - self._passed.get())
+        self._passed.set(self._passed.get() + is_shared.choose(trips.max(0), 0))

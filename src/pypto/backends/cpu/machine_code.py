@@ -1,0 +1,44 @@
+"""From LLVM IR to object code. The IR is written vectorised and hoisted, so it needs only a few passes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from pypto.backends.cpu.builder import Module
+from pypto.backends.cpu.target import Target
+
+
+@functools.cache
+def machine_for(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{name}" for name in sorted(target.features))
+    if not target.is_arm and not target.has_avx512:
+        features += ",-avx512f"  # the processor's name may imply what its system has turned off
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features, 2, "pic", "small")
+
+
+def optimised(module: Module) -> Any:
+    machine = machine_for(module.target)
+    parsed = llvm.parse_assembly(module.text())
+    parsed.triple, parsed.data_layout = module.target.triple, str(machine.target_data)
+    parsed.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_sccp_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    return parsed
+
+
+def object_code(module: Module) -> bytes:
+    code: bytes = machine_for(module.target).emit_object(optimised(module))
+    return code
+
+
+def assembly(module: Module) -> str:
+    text: str = machine_for(module.target).emit_assembly(optimised(module))
+    return text

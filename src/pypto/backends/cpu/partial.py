@@ -1,0 +1,76 @@
+"""Vector loads and stores that skip some lanes, or whose lanes are not side by side. A skipped lane reads as zero."""
+
+from __future__ import annotations
+
+from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.values import UNSIGNED_OF_SIZE, Pointer, Value
+from pypto.ir.dtype import BOOL, INT32, UINT8, DataType
+
+
+def _in_memory(dtype: DataType) -> DataType:
+    return UINT8 if dtype is BOOL else dtype
+
+
+def load_masked(source: Pointer, dtype: DataType, mask: Value) -> Value:
+    f, zeros = source.function, mask.constant(0, _in_memory(dtype))
+    if f.target.has_masked_access(dtype.bytes):
+        name = f"llvm.masked.load.{zeros.suffix}.p0"
+        return zeros.named(f.call(name, source, mask, zeros, returns=zeros.type)).bitcast(dtype)
+    staged = f.stack(dtype.bytes * (mask.lanes or 1))
+    staged.store(zeros)
+    f.call(_lane_copier(f.module, dtype.bytes), staged, source, mask.bits())
+    return staged.load(dtype, mask.lanes)
+
+
+def store_masked(target: Pointer, value: Value, mask: Value) -> None:
+    f, value = target.function, value.bitcast(_in_memory(value.dtype))
+    if f.target.has_masked_access(value.dtype.bytes):
+        f.call(f"llvm.masked.store.{value.suffix}.p0", value, target, mask)
+        return
+    staged = f.stack(value.dtype.bytes * (mask.lanes or 1))
+    staged.store(value)
+    f.call(_lane_copier(f.module, value.dtype.bytes), target, staged, mask.bits())
+
+
+def _lane_copier(module: Module, size: int) -> str:
+    """Where the processor has no masks, LLVM would branch on every lane at every use. This is one small loop."""
+    f = Function(module, "ppi")
+    target, source, bits = f.parameters
+    lane, dtype = f.cell(0), UNSIGNED_OF_SIZE[size]
+    with f.repeat_while(lambda: (bits >> lane.get()).ne(0)):
+        with f.when(((bits >> lane.get()) & 1).ne(0)):
+            target.at(lane.get(), dtype).store(source.at(lane.get(), dtype).load(dtype))
+        lane.set(lane.get() + 1)
+    return module.add(f)
+
+
+def load_alternate(source: Pointer, dtype: DataType, lanes: int) -> Value:
+    """Every other element. The second load starts one early, so as to end at the last element wanted."""
+    low, high = source.load(dtype, lanes), source.at(lanes - 1, dtype).load(dtype, lanes)
+    return low.shuffle([pick + (pick >= lanes) for pick in range(0, 2 * lanes, 2)], high)
+
+
+def _addresses(base: Pointer, offsets: Value, dtype: DataType, mask: Value | None, elsewhere: Pointer) -> str:
+    """Skipped lanes point somewhere harmless, which spares a branch for each."""
+    f, vector = base.function, f"<{offsets.lanes} x ptr>"
+    addresses = f.pure(f"getelementptr i{8 * dtype.bytes}, {base}, {offsets}")
+    if mask:
+        harmless = f.pure(f"getelementptr i8, {elsewhere}, {offsets.constant(0, INT32)}")
+        addresses = f.pure(f"select {mask}, {vector} {addresses}, {vector} {harmless}")
+    return f"{vector} {addresses}"
+
+
+def gather(base: Pointer, offsets: Value, dtype: DataType, mask: Value | None) -> Value:
+    f, zeros, every = base.function, offsets.constant(0, _in_memory(dtype)), offsets.constant(1, BOOL)
+    name = f"@llvm.masked.gather.{zeros.suffix}.v{offsets.lanes}p0"
+    f.module.globals[name] = f"declare {zeros.type} {name}(<{offsets.lanes} x ptr>, {every.type}, {zeros.type})"
+    addresses = _addresses(base, offsets, dtype, mask, f.zeros())
+    return zeros.named(f.emit(f"call {zeros.type} {name}({addresses}, {every}, {zeros})")).bitcast(dtype)
+
+
+def scatter(base: Pointer, offsets: Value, value: Value, mask: Value | None) -> None:
+    """Of lanes with one address, the last wins."""
+    f, value, every = base.function, value.bitcast(_in_memory(value.dtype)), offsets.constant(1, BOOL)
+    name = f"@llvm.masked.scatter.{value.suffix}.v{offsets.lanes}p0"
+    f.module.globals[name] = f"declare void {name}({value.type}, <{offsets.lanes} x ptr>, {every.type})"
+    f.do(f"call void {name}({value}, {_addresses(base, offsets, value.dtype, mask, f.stack(8))}, {every})")

@@ -1,0 +1,55 @@
+"""The control flow and scalar nodes of a schedule. Kernels, the bodies of parallel loops and inspectors share it."""
+
+from __future__ import annotations
+
+from pypto.backends.cpu.frame import Frame
+from pypto.backends.cpu.values import Value
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import INT64
+from pypto.ir.expr import Var
+from pypto.ir.traverse import defined_variable
+from pypto.passes.terms import unproved
+
+
+def variables_of(block: ir.Block) -> set[Var]:
+    return {var for node in ir.walk(block) if (var := defined_variable(node))}
+
+
+class Statements:
+    """Writes `block` into the function of `frame`. Its registers start as copies of the caller's."""
+
+    def __init__(self, frame: Frame, block: ir.Block) -> None:
+        self.frame, self.f = frame, frame.function
+        used = {node.register: None for node in ir.walk(block) if isinstance(node, ir.Get | ir.Set)}
+        frame.registers = {register: self.f.cell(frame.initial(register)) for register in used}
+
+    def block(self, block: ir.Block) -> None:
+        for node in block:
+            self.node(node)
+
+    def node(self, node: ir.Node) -> None:
+        frame = self.frame
+        match node:
+            case ir.ReadScalar(ref=ref, index=index):
+                place = frame.pointer(ref.buffer, ir.flatten(index, ref.shape) * ref.dtype.bytes)
+                holds = frame.all_hold(unproved(ref.bounds(index, writing=False)))
+                place = place.only_if(holds, self.f.zeros()) if holds else place
+                frame.values[node.var] = place.load(ref.dtype).convert(INT64)
+            case ir.Get():
+                frame.values[node.var] = frame.registers[node.register].get()
+            case ir.Set():
+                frame.registers[node.register].set(frame.scalar(node.value))
+            case ir.If():
+                taken = frame.scalar(node.condition).ne(0)
+                for condition, arm in ((taken, node.then), (~taken, node.otherwise)):
+                    if arm:
+                        with self.f.when(condition):
+                            self.block(arm)
+            case ir.Loop():
+                self.loop(node, frame.scalar(node.trips))
+            case _:
+                raise AssertionError(f"{type(node).__name__} has no place in a schedule")
+
+    def loop(self, loop: ir.Loop, trips: Value) -> None:
+        with self.f.loop(0, trips) as self.frame.values[loop.var]:
+            self.block(loop.body)

@@ -1,0 +1,1 @@
+"""From the recorded program to a schedule of fused loop nests, a pass a file."""

@@ -1,0 +1,46 @@
+"""Removes whatever cannot affect an argument."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable
+
+from pypto.ir import nodes as ir
+from pypto.ir.aliasing import Aliases
+from pypto.ir.traverse import buffer_read, buffer_written, defined_variable, operands, variables, with_blocks
+
+
+def remove_dead_code(program: ir.Program, _: Aliases) -> ir.Program:
+    def writes_argument(node: ir.Node) -> bool:
+        return (buffer := buffer_written(node)) is not None and buffer.is_parameter
+
+    return dataclasses.replace(program, body=slice_of(program.body, writes_argument))
+
+
+def slice_of(body: ir.Block, is_root: Callable[[ir.Node], bool]) -> ir.Block:
+    """The roots and all that they depend on. A read of a buffer or register depends on every write to it."""
+    sources: dict[object, list[ir.Node]] = defaultdict(list)
+    parents: dict[ir.Node, ir.Node] = {}
+    work: list[ir.Node] = []
+    for node in ir.walk(body):
+        if thing := node.register if isinstance(node, ir.Set) else defined_variable(node) or buffer_written(node):
+            sources[thing].append(node)
+        parents.update((child, node) for block in ir.blocks_of(node) for child in block)
+        if is_root(node):
+            work.append(node)
+    needed: set[ir.Node] = set()
+    while work:
+        if (node := work.pop()) in needed:
+            continue
+        needed.add(node)
+        work += operands(node)
+        if node in parents:
+            work.append(parents[node])
+        for thing in (*variables(node), node.register if isinstance(node, ir.Get) else buffer_read(node)):
+            work += sources.pop(thing, ())
+
+    def kept(block: ir.Block) -> ir.Block:
+        return [with_blocks(node, kept) for node in block if node in needed]
+
+    return kept(body)

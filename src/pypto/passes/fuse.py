@@ -1,0 +1,205 @@
+"""Fusion by rows: stages over the same rows become one loop nest, whose temporaries stay in registers or L1.
+
+Stages are taken in order. Each joins the group that it depends on if they meet only within a row, and within the
+group joins a sweep that it depends on if they meet only at an element.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pypto.ir import nodes as ir
+from pypto.ir.aliasing import Aliases
+from pypto.ir.expr import ONE
+from pypto.passes import terms
+from pypto.passes.overlap import same_element, same_row
+from pypto.passes.schedule import Group, Schedule, Stage
+from pypto.passes.terms import Access
+
+MAX_STAGES = 24  # compile time grows faster than the size of a function
+WHOLE_ROW_COLUMNS = 256  # a product or transpose this narrow can hand over whole rows...
+WHOLE_ROW_ROWS = 48  # ...and one with this many rows can spare splitting them between threads
+
+
+def fuse(schedule: Schedule, aliases: Aliases) -> None:
+    _fuse_block(schedule.program.body, aliases)
+    groups = [node for node in ir.walk(schedule.program.body) if isinstance(node, Group)]
+    users: dict[ir.Buffer, set[Group]] = defaultdict(set)
+    for group in groups:
+        for _, access, _ in group.accesses():
+            users[access.buffer].add(group)
+    for group in groups:
+        _contract(
+            group, {x.target.buffer for x in group.stages if len(users[x.target.buffer]) == 1} & schedule.temporaries
+        )
+        _widen(group)
+
+
+def _fuse_block(block: ir.Block, aliases: Aliases) -> None:
+    """Scalar nodes move ahead of the stages that they do not depend on, so as not to come between them."""
+    nodes, block[:] = list(block), []
+    run = Run(aliases)
+    for node in nodes:
+        if isinstance(node, Stage):
+            run.add(node)
+            continue
+        is_scalar = isinstance(node, ir.Get | ir.Set | ir.Allocate | ir.ReadScalar)
+        if not is_scalar or (isinstance(node, ir.ReadScalar) and run.writes(node.ref.buffer)):
+            block += run.groups()
+            run = Run(aliases)
+        block.append(node)
+        for inner in ir.blocks_of(node):
+            _fuse_block(inner, aliases)
+    block += run.groups()
+
+
+@dataclass(eq=False)
+class Draft:
+    group: Group
+    place: int
+    after: set[Draft] = field(default_factory=set)
+    size: int = 0
+
+
+class Use(NamedTuple):
+    draft: Draft
+    sweep: int
+    stage: Stage
+    access: Access
+
+
+class Run:
+    """The groups of a stretch of straight-line code."""
+
+    def __init__(self, aliases: Aliases) -> None:
+        self._aliases = aliases
+        self._drafts: list[Draft] = []
+        self._reads: dict[ir.Buffer, list[Use]] = defaultdict(list)
+        self._writes: dict[ir.Buffer, list[Use]] = defaultdict(list)
+
+    def writes(self, buffer: ir.Buffer) -> bool:
+        return bool(self._writes[self._aliases.group(buffer)])
+
+    def groups(self) -> list[Group]:
+        return [draft.group for draft in sorted(self._drafts, key=lambda draft: draft.place)]
+
+    def add(self, stage: Stage) -> None:
+        conflicts = list(self._conflicts(stage))
+        sources = {use.draft for use, _ in conflicts}
+        draft, number = self._join(stage, sources, conflicts) or self._begin(stage)
+        group, target = draft.group, stage.target
+        if number == len(group.sweeps):
+            group.sweeps.append([])
+        group.sweeps[number].append(stage)
+        draft.after |= sources - {draft}
+        draft.size += 1
+        group.rows_are_independent &= same_row(stage, target, stage, target, self._aliases)
+        group.columns_are_independent &= number == 0 and self._is_pointwise(stage)
+        for access in stage.reads:
+            self._reads[self._aliases.group(access.buffer)].append(Use(draft, number, stage, access))
+        self._note_write(Use(draft, number, stage, target))
+
+    def _note_write(self, write: Use) -> None:
+        """Whatever comes after this write comes after the uses in other groups that it waited for."""
+        memory = self._aliases.group(write.access.buffer)
+        self._reads[memory] = [use for use in self._reads[memory] if use.draft is write.draft]
+        self._writes[memory] = [*(use for use in self._writes[memory] if use.draft is write.draft), write]
+
+    def _is_pointwise(self, stage: Stage) -> bool:
+        distinct = same_element(stage, stage.target, stage, stage.target, self._aliases)
+        return stage.kind == "map" and distinct and not stage.target.buffer.is_packed
+
+    def _conflicts(self, stage: Stage) -> Iterator[tuple[Use, Access]]:
+        for access in (*stage.reads, stage.target):
+            memory = self._aliases.group(access.buffer)
+            earlier = self._writes[memory] + (self._reads[memory] if access is stage.target else [])
+            yield from ((use, access) for use in earlier)
+
+    def _begin(self, stage: Stage) -> tuple[Draft, int]:
+        self._drafts.append(Draft(Group(stage.rows, loc=stage.loc), len(self._drafts)))
+        return self._drafts[-1], 0
+
+    def _join(self, stage: Stage, sources: set[Draft], conflicts: list[tuple[Use, Access]]) -> tuple[Draft, int] | None:
+        if isinstance(stage.value, terms.Block):
+            return None
+        candidates = [draft for draft in sources if draft.group.rows == stage.rows]
+        if not candidates:  # a neighbour is likely to share an input, or a consumer
+            candidates = [x for x in self._drafts[-1:] if x.group.rows == stage.rows and not x.group.block]
+        draft = max(candidates, key=lambda draft: draft.place, default=None)
+        if draft is None or draft.size >= MAX_STAGES:
+            return None
+        number = self._sweep_for(stage, draft, [(use, access) for use, access in conflicts if use.draft is draft])
+        if number is None or not self._move_ahead(sources - {draft}, draft):
+            return None
+        return draft, number
+
+    def _sweep_for(self, stage: Stage, draft: Draft, conflicts: list[tuple[Use, Access]]) -> int | None:
+        group, earliest = draft.group, 0
+        for use, access in conflicts:
+            is_operand = isinstance(use.stage.value, terms.Block) and use.access is not use.stage.target
+            if is_operand or not same_row(use.stage, use.access, stage, access, self._aliases):
+                return None
+            is_ready = use.stage.kind == "map" or use.access is not use.stage.target
+            is_ready &= stage.kind == "map" or access is not stage.target
+            shares = is_ready and same_element(use.stage, use.access, stage, access, self._aliases)
+            earliest = max(earliest, use.sweep + (not shares))
+        fitting = (n for n in range(earliest, len(group.sweeps)) if self._can_share(stage, group.sweeps[n][0]))
+        number = next(fitting, len(group.sweeps))
+        if block := group.block:
+            whole_rows = block.shape[-1] <= WHOLE_ROW_COLUMNS and math.prod(block.shape[:-1]) >= WHOLE_ROW_ROWS
+            in_order = same_row(stage, stage.target, stage, stage.target, self._aliases)
+            if not in_order or not (whole_rows or (number == 0 and self._is_pointwise(stage))):
+                return None
+        return number
+
+    def _can_share(self, a: Stage, b: Stage) -> bool:
+        return a.column == b.column and all(x.kind == "reduce" or self._is_pointwise(x) for x in (a, b))
+
+    def _move_ahead(self, sources: set[Draft], draft: Draft) -> bool:
+        """Puts the later of `sources`, and what they wait for, ahead of `draft`, unless that includes `draft`."""
+        later: set[Draft] = set()
+        work = [source for source in sources if source.place > draft.place]
+        while work:
+            if (each := work.pop()) is draft:
+                return False
+            if each.place > draft.place and each not in later:
+                later.add(each)
+                work += each.after
+        if later:
+            tail = sorted((x for x in self._drafts if x.place >= draft.place), key=lambda x: (x not in later, x.place))
+            for place, each in enumerate(tail, len(self._drafts) - len(tail)):
+                each.place = place
+        return True
+
+
+def _contract(group: Group, own: set[ir.Buffer]) -> None:
+    """Shrinks the temporaries that only this group uses."""
+    for buffer in sorted(own, key=[stage.target.buffer for stage in group.stages].index):
+        writers = [(n, x) for n, sweep in enumerate(group.sweeps) for x in sweep if x.target.buffer is buffer]
+        readers = {n for n, sweep in enumerate(group.sweeps) for x in sweep for y in x.reads if y.buffer is buffer}
+        number, writer = writers[0]
+        if len(writers) == 1 and writer.kind == "map" and readers == {number}:
+            group.unstored.add(buffer)
+        elif group.rows and all(_is_one_row(stage) for _, stage in writers):
+            group.row_buffers.append(buffer)
+
+
+def _is_one_row(stage: Stage) -> bool:
+    """Whether the leading indices of the target are the rows, and its last is not."""
+    *leading, last = stage.target.index
+    return not last.vars - {stage.column.var} and all(
+        at.const == 0 and stage.column.var not in at.vars for at in leading
+    )
+
+
+def _widen(group: Group) -> None:
+    """Makes the last row axis the column when rows are single elements, so that there is something to vectorise."""
+    while group.rows and group.columns_are_independent and not group.block and group.sweeps[0][0].column.extent == ONE:
+        *rows, column = group.rows
+        group.rows = tuple(rows)
+        group.sweeps = [[dataclasses.replace(stage, rows=group.rows, column=column) for stage in group.stages]]

@@ -1,0 +1,84 @@
+"""Which locals and registers hold a value that will be read: what a loop carries, and what it may keep private."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from pypto.ir import nodes as ir
+from pypto.ir.aliasing import Aliases
+from pypto.ir.traverse import buffer_read, buffer_written, with_blocks
+
+Cell = ir.Buffer | ir.Register
+
+
+class Effect(NamedTuple):
+    reads: frozenset[Cell]  # before it overwrites them
+    overwrites: frozenset[Cell]  # wholly, on every path
+    writes: frozenset[Cell]
+
+
+def _cells(*things: Cell | None) -> frozenset[Cell]:
+    return frozenset(x for x in things if x and not (isinstance(x, ir.Buffer) and x.is_parameter))
+
+
+class Liveness:
+    """A backward walk. `dead` is the writes that nothing reads, and `private` what each iteration has to itself."""
+
+    def __init__(self, body: ir.Block) -> None:
+        self._effects: dict[ir.Node, Effect] = {}
+        self.dead: set[ir.Node] = set()
+        self.private: dict[ir.Loop, frozenset[Cell]] = {}
+        self.at_entry = self._walk(body, set())
+
+    def _effect(self, node: ir.Node) -> Effect:
+        if node in self._effects:
+            return self._effects[node]
+        if isinstance(node, ir.Loop):
+            effect = self._sequence(node.body)._replace(overwrites=frozenset())
+        elif isinstance(node, ir.If):
+            a, b = self._sequence(node.then), self._sequence(node.otherwise)
+            effect = Effect(a.reads | b.reads, a.overwrites & b.overwrites, a.writes | b.writes)
+        else:
+            reads = _cells(node.register if isinstance(node, ir.Get) else buffer_read(node))
+            writes = _cells(node.register if isinstance(node, ir.Set) else buffer_written(node))
+            effect = Effect(reads, writes if isinstance(node, ir.Set | ir.Move | ir.Allocate) else frozenset(), writes)
+        self._effects[node] = effect
+        return effect
+
+    def _sequence(self, block: ir.Block) -> Effect:
+        reads, overwrites, writes = set[Cell](), set[Cell](), set[Cell]()
+        for effect in map(self._effect, block):
+            reads |= effect.reads - overwrites
+            overwrites |= effect.overwrites
+            writes |= effect.writes
+        return Effect(frozenset(reads), frozenset(overwrites), frozenset(writes))
+
+    def _walk(self, block: ir.Block, live: set[Cell]) -> set[Cell]:
+        for node in reversed(block):
+            effect = self._effect(node)
+            if isinstance(node, ir.Loop):
+                self.private[node] = effect.writes - effect.reads - live
+                self._walk(node.body, live | effect.reads)
+            elif isinstance(node, ir.If):
+                self._walk(node.then, set(live))
+                self._walk(node.otherwise, set(live))
+            elif effect.writes and live.isdisjoint(effect.writes) and not isinstance(node, ir.Allocate):
+                self.dead.add(node)
+            live -= effect.overwrites
+            live |= effect.reads
+        return live
+
+
+def remove_dead_stores(program: ir.Program, _: Aliases) -> ir.Program:
+    """Also zeroes each local that may be read before anything is moved into it."""
+    liveness = Liveness(program.body)
+    start: ir.Block = []
+    for buffer in {x: None for node in ir.walk(program.body) if (x := buffer_read(node)) and x in liveness.at_entry}:
+        zeros = ir.Fill(buffer.dtype, tuple(extent.const for extent in buffer.shape), buffer.shape, 0)
+        start += [zeros, ir.Move(buffer, zeros)]
+
+    def kept(block: ir.Block) -> ir.Block:
+        return [with_blocks(node, kept) for node in block if node not in liveness.dead]
+
+    return dataclasses.replace(program, body=start + kept(program.body))

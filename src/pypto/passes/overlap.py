@@ -1,0 +1,42 @@
+"""When two accesses to the same memory are sure to meet only in the same row, or only at the same element."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+from pypto.ir.aliasing import Aliases
+from pypto.ir.expr import Var
+from pypto.passes.schedule import Axis, Stage
+from pypto.passes.terms import Access, Picked
+
+
+def layout(access: Access, aliases: Aliases) -> Hashable:
+    """Accesses of one layout touch the same element exactly when their indices are equal."""
+    return aliases.origin(access.buffer), access.dtype.bits, access.ref.shape[1:]
+
+
+def _separates(axis: Axis, a: Access, b: Access, bound: frozenset[Var]) -> bool:
+    """Whether both go by `axis` alone in one of their indices, so that different steps of it cannot meet."""
+    return axis.limit <= 1 or any(
+        x == y and x.slope(axis.var) and x.vars & bound == {axis.var} and not any(isinstance(v, Picked) for v in x.vars)
+        for x, y in zip(a.index, b.index, strict=True)
+    )
+
+
+def _meet_only_within(axes: Iterable[Axis], stages: Iterable[Stage], a: Access, b: Access, aliases: Aliases) -> bool:
+    bound = frozenset().union(*(stage.bound for stage in stages))
+    return layout(a, aliases) == layout(b, aliases) and all(_separates(axis, a, b, bound) for axis in axes)
+
+
+def same_row(first: Stage, a: Access, second: Stage, b: Access, aliases: Aliases) -> bool:
+    return first.rows == second.rows and _meet_only_within(first.rows, (first, second), a, b, aliases)
+
+
+def same_element(first: Stage, a: Access, second: Stage, b: Access, aliases: Aliases) -> bool:
+    same_domain = (first.rows, first.column) == (second.rows, second.column) and a.address == b.address
+    return same_domain and _meet_only_within((*first.rows, first.column), (first, second), a, b, aliases)
+
+
+def is_in_place(stage: Stage, read: Access, aliases: Aliases) -> bool:
+    """Whether each element that `read` sees is one that the stage has yet to write."""
+    return same_element(stage, stage.target, stage, read, aliases)

@@ -1,0 +1,148 @@
+"""A program as backends take it: its loops, branches and scalar nodes, with loop nests in place of tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr, Var
+from pypto.passes import terms
+from pypto.passes.terms import Access, Term
+
+
+class Axis(NamedTuple):
+    """`for var in range(extent)`. Axes of equal extent in the same place are one, which is what lets stages fuse."""
+
+    var: Var
+    extent: Expr
+
+    @property
+    def limit(self) -> int:
+        return self.extent.high
+
+
+@dataclass(eq=False)
+class Stage(ir.Node):
+    """For each row, and each column in it, `target = value`.
+
+    A `reduce` combines the row's values into one target, a `scan` stores their running combination, and a `sort`
+    writes the positions of the greatest `count` of them, in stable order, from the target on.
+    """
+
+    rows: tuple[Axis, ...]
+    column: Axis
+    target: Access
+    value: Term
+    kind: Literal["map", "reduce", "scan", "sort"] = "map"
+    combiner: ir.Combiner | None = None  # of a `map`: with what the target holds
+    count: int = 0
+
+    @cached_property
+    def terms(self) -> list[Term]:
+        """All that it evaluates."""
+        return [term for term in terms.subterms(self.value, self.target) if term is not self.target]
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return [term for term in self.terms if isinstance(term, Access)]
+
+    @cached_property
+    def ranges(self) -> dict[Var, Expr]:
+        """The variables that it runs over, with their extents."""
+        found = dict((*self.rows, self.column))
+        for term in self.terms:
+            if isinstance(term, terms.Fold):
+                found[term.var] = term.extent
+            elif isinstance(term, terms.Block):
+                for operand in term.operands:
+                    found |= operand.direct.ranges
+        return found
+
+    @cached_property
+    def bound(self) -> frozenset[Var]:
+        return frozenset(self.ranges)
+
+    @cached_property
+    def cost(self) -> int:
+        """Roughly, the vector instructions for each vector of columns."""
+        repeats = math.prod(term.extent.high for term in self.terms if isinstance(term, terms.Fold))
+        serial = {"map": 1, "reduce": 1, "scan": 32, "sort": 16 * min(self.count, 64)}[self.kind]
+        return (1 + sum(term.cost for term in terms.subterms(self.value, into_blocks=False))) * repeats * serial
+
+
+Sweep = list[Stage]  # stages that share one pass along a row
+
+
+@dataclass(eq=False)
+class Group(ir.Node):
+    """Stages over the same rows. All the sweeps of one row are done before the next row."""
+
+    rows: tuple[Axis, ...]
+    sweeps: list[Sweep] = field(default_factory=list)
+    # Temporaries that nothing else uses: those that outlive their sweep need one row, and the others no memory.
+    row_buffers: list[ir.Buffer] = field(default_factory=list)
+    unstored: set[ir.Buffer] = field(default_factory=set)
+    rows_are_independent: bool = True
+    columns_are_independent: bool = True
+
+    @property
+    def stages(self) -> Iterator[Stage]:
+        return (stage for sweep in self.sweeps for stage in sweep)
+
+    @property
+    def block(self) -> terms.Block | None:
+        """The product or transpose that drives the group, whose stages are then its epilogue."""
+        first = self.sweeps[0][0].value
+        return first if isinstance(first, terms.Block) else None
+
+    @property
+    def row_cost(self) -> int:
+        """Roughly, the operations on single elements that a whole row takes."""
+        return sum(stage.cost * max(stage.column.limit, 8) for stage in self.stages)
+
+    @property
+    def work(self) -> int:
+        block = self.block
+        product = math.prod(block.shape) * block.max_depth if isinstance(block, terms.Product) else 0
+        return product + self.row_cost * math.prod(axis.limit for axis in self.rows)
+
+    def accesses(self) -> Iterator[tuple[Stage, Access, bool]]:
+        """Each access to memory that outlives the group, and whether it writes."""
+        own = {*self.row_buffers, *self.unstored}
+        for stage in self.stages:
+            yield from ((stage, x, x is stage.target) for x in (*stage.reads, stage.target) if x.buffer not in own)
+
+
+@dataclass(eq=False)
+class Touch(ir.Node):
+    """In an inspector: the box, both ends included, that this iteration reads or writes."""
+
+    memory: int
+    is_write: bool
+    shape: ir.Index
+    low: ir.Index
+    high: ir.Index
+
+
+@dataclass(eq=False)
+class Nest:
+    """Loops, one inside the other, whose iterations may run in parallel as far down as they prove independent.
+
+    The inspector is the scalar part of the same loops. It has a `Touch` for each access that is in doubt.
+    """
+
+    loops: list[ir.Loop]
+    inspector: ir.Loop
+
+
+@dataclass(eq=False)
+class Schedule:
+    program: ir.Program
+    scopes: dict[ir.Buffer | ir.Register, ir.Loop]  # the loop in which each iteration has its own
+    temporaries: set[ir.Buffer]
+    nests: dict[ir.Loop, Nest] = field(default_factory=dict)
+    why_serial: dict[ir.Loop, str] = field(default_factory=dict)

@@ -1,0 +1,193 @@
+"""One forward walk that turns variables back into values, folds what that reveals, and computes nothing twice.
+
+Each pure node goes to the outermost loop in which it has a value, unless an equal one is there already. A branch is
+never left: its work is not done on speculation.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pypto.ir import nodes as ir
+from pypto.ir.aliasing import Aliases
+from pypto.ir.expr import ONE, ZERO, Var, as_exprs, proves_at_most
+from pypto.ir.traverse import Substitution, buffer_read, operands, variables, written_in
+from pypto.passes.registers import known_reads
+
+Pure = TypeVar("Pure", bound=ir.Tile | ir.ReadScalar)
+
+
+def simplify(program: ir.Program, aliases: Aliases) -> ir.Program:
+    simplifier = Simplifier(program, aliases)
+    return dataclasses.replace(program, body=simplifier.block(program.body, is_loop=False))
+
+
+@dataclass
+class Level:
+    """A block under construction."""
+
+    is_loop: bool
+    nodes: ir.Block = field(default_factory=list)
+    computed: dict[Hashable, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Version:
+    """The contents of some memory between two writes, and the tile that it is known to hold."""
+
+    number: int
+    depth: int
+    tile: ir.Tile | None = None
+
+
+class Simplifier:
+    def __init__(self, program: ir.Program, aliases: Aliases) -> None:
+        self._aliases, self._reads = aliases, known_reads(program.body)
+        self._renamed = Substitution()
+        self._levels: list[Level] = []
+        self._depths: dict[ir.Tile | Var, int] = {}
+        self._versions: dict[ir.Buffer, Version] = {}
+        self._numbers = itertools.count(1)
+
+    def block(self, block: ir.Block, is_loop: bool) -> ir.Block:
+        self._levels.append(Level(is_loop))
+        before = dict(self._versions)
+        if is_loop:
+            self._forget(block)
+        self._inline(block)
+        self._versions = before
+        return self._levels.pop().nodes
+
+    def _inline(self, block: ir.Block) -> None:
+        for node in block:
+            self._visit(node)
+
+    def _visit(self, original: ir.Node) -> None:
+        node, depth = self._renamed(original), len(self._levels) - 1
+        match node:
+            case ir.Tile():
+                assert isinstance(original, ir.Tile)
+                self._renamed.objects[original] = self._tile(node)
+            case ir.ReadScalar():
+                first = self._place(node)
+                self._renamed.scalars[node.var] = first.var.expr
+            case ir.Get() if node.var in self._reads:
+                self._renamed.scalars[node.var] = self._reads[node.var].substitute(self._renamed.scalars)
+            case ir.Loop():
+                self._loop(node)
+            case ir.If() if node.condition.is_const:
+                self._inline(node.then if node.condition.const else node.otherwise)
+            case ir.If():
+                node.then, node.otherwise = (self.block(arm, is_loop=False) for arm in (node.then, node.otherwise))
+                self._append(node)
+            case ir.Store() if _replaces_all(node):
+                self._append(ir.Move(node.ref.buffer, node.value, loc=node.loc))
+            case ir.Move() if self._version(node.buffer).tile is node.value:
+                pass
+            case _:
+                if isinstance(node, ir.Get):
+                    self._depths[node.var] = depth
+                self._append(self._with_sizes(node))
+
+    def _with_sizes(self, node: ir.Node) -> ir.Node:
+        """The extents of a local of run-time size are expressions too."""
+        if isinstance(node, ir.Allocate):
+            shape = tuple(extent.substitute(self._renamed.scalars) for extent in node.buffer.shape)
+            resized = self._renamed.objects[node.buffer] = dataclasses.replace(node.buffer, shape=shape)
+            node.buffer = resized
+        return node
+
+    def _loop(self, loop: ir.Loop) -> None:
+        if loop.trips == ONE:
+            self._renamed.scalars[loop.var] = ZERO
+            self._inline(loop.body)
+        elif loop.trips.high > 0:
+            var = Var.below(loop.var.name, loop.trips)
+            self._renamed.scalars[loop.var], self._depths[var] = var.expr, len(self._levels)
+            loop.var, loop.body = var, self.block(loop.body, is_loop=True)
+            self._append(loop)
+
+    def _append(self, node: ir.Node) -> None:
+        self._levels[-1].nodes.append(node)
+        self._forget([node])
+        if isinstance(node, ir.Move):
+            self._versions[node.buffer] = dataclasses.replace(self._versions[node.buffer], tile=node.value)
+
+    def _forget(self, writers: ir.Block) -> None:
+        for buffer in written_in(writers):
+            buffer = self._renamed.objects.get(buffer, buffer)
+            self._versions[self._aliases.group(buffer)] = Version(next(self._numbers), len(self._levels) - 1)
+
+    def _version(self, buffer: ir.Buffer) -> Version:
+        return self._versions.get(self._aliases.group(buffer), Version(0, 0))
+
+    def _tile(self, tile: ir.Tile) -> ir.Tile:
+        match tile:
+            case ir.Load() if (held := self._version(tile.ref.buffer).tile) and (whole := self._seen_as(held, tile)):
+                return self._tile(
+                    ir.Remap(tile.dtype, tile.shape, tile.valid, whole, tile.index, tile.lookups, loc=tile.loc)
+                )
+            case ir.Remap(source=source) if _is_identity(tile):
+                return source
+            case ir.Remap(source=ir.Fill(value=0) as zeros) if math.copysign(1, zeros.value) > 0:
+                return self._place(dataclasses.replace(zeros, shape=tile.shape, valid=tile.valid))
+            case ir.Remap(source=ir.Remap() as inner) if _only_narrows(tile, inner):
+                return self._tile(dataclasses.replace(inner, valid=tile.valid))
+        return self._place(tile)
+
+    def _seen_as(self, held: ir.Tile, load: ir.Load) -> ir.Tile | None:
+        """The tile in a buffer, in the shape through which `load` looks at it."""
+        shape = tuple(extent.const for extent in load.ref.shape if extent.is_const)
+        if (
+            load.dtype is not held.dtype
+            or len(shape) < len(load.ref.shape)
+            or math.prod(shape) != math.prod(held.shape)
+        ):
+            return None
+        if shape == held.shape:
+            return held
+        return self._tile(
+            ir.Remap(held.dtype, shape, as_exprs(shape), held, ir.reshaped(held.shape, shape), loc=load.loc)
+        )
+
+    def _place(self, node: Pure) -> Pure:
+        buffer = buffer_read(node)
+        version = self._version(buffer) if buffer else Version(0, 0)
+        needs = max([version.depth, *(self._depths.get(each, 0) for each in (*operands(node), *variables(node)))])
+        # `repr` tells 0.0 from -0.0, and lets NaN equal itself.
+        fields = (
+            repr(x) if isinstance(x, float) else x for name, x in vars(node).items() if name not in ("loc", "var")
+        )
+        key = (type(node), version.number, *fields)
+        for level in self._levels[needs:]:
+            if key in level.computed:
+                first: Pure = level.computed[key]
+                return first
+        depth = len(self._levels) - 1
+        while depth > needs and self._levels[depth].is_loop:
+            depth -= 1
+        self._levels[depth].nodes.append(node)
+        self._levels[depth].computed[key] = node
+        self._depths[node.var if isinstance(node, ir.ReadScalar) else node] = depth
+        return node
+
+
+def _is_identity(remap: ir.Remap) -> bool:
+    return (remap.shape, remap.valid, remap.index) == (remap.source.shape, remap.source.valid, ir.axes(remap.shape))
+
+
+def _only_narrows(outer: ir.Remap, inner: ir.Remap) -> bool:
+    if inner.lookups or (outer.shape, outer.index) != (inner.shape, ir.axes(inner.shape)):
+        return False
+    return all(map(proves_at_most, outer.valid, inner.valid))
+
+
+def _replaces_all(store: ir.Store) -> bool:
+    buffer, value = store.ref.buffer, store.value
+    whole = store.ref == buffer.ref and value.valid == buffer.shape == as_exprs(value.shape)
+    return whole and not buffer.is_parameter and store.mode == "set" and store.index == ir.axes(value.shape)

@@ -1,0 +1,313 @@
+"""One element of a tile as an expression over loop variables, with every index map composed down to memory.
+
+A *guard* is an expression that must not be negative. Only those that could not be proved are kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BOOL, INT32, INT64, DataType
+from pypto.ir.expr import Expr, Op, Var
+from pypto.ir.opcodes import OPCODES, Rounding
+
+Guards = tuple[Expr, ...]
+
+
+def unproved(guards: Iterable[Expr]) -> Guards:
+    return tuple({guard: None for guard in guards if not ex.proves_nonneg(guard)})
+
+
+def within(index: ir.Index, extents: ir.Index) -> list[Expr]:
+    return [*index, *(extent - 1 - at for at, extent in zip(index, extents, strict=True))]
+
+
+@dataclass(eq=False)
+class Term:
+    dtype: DataType
+
+    @property
+    def args(self) -> tuple[Term, ...]:
+        return ()
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def cost(self) -> int:
+        """Roughly, the vector instructions that this takes, without its arguments."""
+        return 1
+
+    @cached_property
+    def vars(self) -> frozenset[Var]:
+        return frozenset().union(*(part.vars for part in (*self.args, *self.exprs)))
+
+
+class Picked(Var):
+    """An index that is data. It depends on whatever its term does."""
+
+    __slots__ = ("term",)
+
+    def __init__(self, term: Term) -> None:
+        low, high = term.dtype.int_range
+        super().__init__("picked", *((low, high) if high <= ex.HIGHEST else ()))
+        self.term, self.vars = term, self.vars | term.vars
+
+
+@dataclass(eq=False)
+class Constant(Term):
+    value: float
+
+
+@dataclass(eq=False)
+class Counted(Term):
+    value: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
+@dataclass(eq=False)
+class Access(Term):
+    """`ref[index]`. Where a guard fails, a read gives zero and a write is skipped."""
+
+    ref: ir.Ref
+    index: ir.Index
+    guards: Guards
+
+    @property
+    def buffer(self) -> ir.Buffer:
+        return self.ref.buffer
+
+    @cached_property
+    def address(self) -> Expr:
+        """In elements. A reshape takes a flat position apart, and this puts it together again."""
+        flat = ir.flatten(self.index, self.ref.shape)
+        joined = _without_remainders(flat)
+        return (
+            joined if len(joined.terms) < len(flat.terms) or all(isinstance(x, Var) for x, _ in joined.terms) else flat
+        )
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.address, *self.guards)
+
+
+def _without_remainders(flat: Expr) -> Expr:
+    for atom, weight in flat.terms:
+        if isinstance(atom, Op) and atom.kind == "mod" and atom.args[1].is_const:
+            dividend, divisor = atom.args
+            flat += (dividend - dividend // divisor * divisor - atom.expr) * weight
+    return flat
+
+
+@dataclass(eq=False)
+class Apply(Term):
+    opcode: str
+    operands: tuple[Term, ...]
+
+    @property
+    def args(self) -> tuple[Term, ...]:
+        return self.operands
+
+    @property
+    def cost(self) -> int:
+        return OPCODES[self.opcode].cost
+
+
+@dataclass(eq=False)
+class Unary(Term):
+    source: Term
+
+    @property
+    def args(self) -> tuple[Term, ...]:
+        return (self.source,)
+
+
+@dataclass(eq=False)
+class Convert(Unary):
+    rounding: Rounding = Rounding.EVEN
+    saturate: bool = False
+
+    @property
+    def cost(self) -> int:
+        return 2 if self.dtype.bytes >= self.source.dtype.bytes else 8
+
+
+@dataclass(eq=False)
+class Reinterpret(Unary):
+    pass
+
+
+@dataclass(eq=False)
+class Guarded(Unary):
+    """The source, or zero where a guard fails."""
+
+    guards: Guards
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.guards
+
+
+@dataclass(eq=False)
+class Fold(Unary):
+    """The source, combined over `var in range(extent)`."""
+
+    combiner: ir.Combiner
+    var: Var
+    extent: Expr
+
+    @cached_property
+    def vars(self) -> frozenset[Var]:
+        return (self.source.vars - {self.var}) | self.extent.vars
+
+
+@dataclass(eq=False)
+class Window:
+    """A tile that can be read in place: `ref`'s element `start + sum(position * stride)`."""
+
+    access: Access
+    start: Expr
+    strides: ir.Index
+    ranges: dict[Var, Expr]  # the positions that `access` is written over, with their extents
+
+
+@dataclass(eq=False)
+class Operand:
+    """A window that a library routine reads. If it may overhang its buffer, `padded` is a copy made in that case."""
+
+    direct: Window
+    unit_axis: int
+    fits: Expr
+    padded: Window | None
+
+    @property
+    def accesses(self) -> tuple[Term, ...]:
+        return (self.direct.access, self.padded.access) if self.padded else (self.direct.access,)
+
+
+@dataclass(eq=False)
+class Block(Term):
+    """The element of a result that a library routine hands over a block at a time. It is only ever a whole stage."""
+
+    operands: tuple[Operand, ...]
+    shape: ir.Shape
+    extents: ir.Index
+    position: ir.Index
+
+    @property
+    def args(self) -> tuple[Term, ...]:
+        return tuple(access for operand in self.operands for access in operand.accesses)
+
+    @cached_property
+    def vars(self) -> frozenset[Var]:
+        return frozenset().union(*(at.vars for at in self.position))
+
+
+@dataclass(eq=False)
+class Product(Block):
+    """Of a matrix product. The first operand has unit stride along K, and the second along K or N."""
+
+    depth: Expr
+    max_depth: int
+
+
+@dataclass(eq=False)
+class Transposed(Block):
+    """Of its one operand, which has unit stride along the last axis but one."""
+
+
+def subterms(*roots: Term, into_blocks: bool = True) -> Iterator[Term]:
+    """Each term below the roots once, those that serve as indices too."""
+    seen: set[Term] = set()
+    work = list(reversed(roots))
+    while work:
+        if (term := work.pop()) not in seen:
+            seen.add(term)
+            yield term
+            if into_blocks or not isinstance(term, Block):
+                work += reversed(term.args)
+            picked = {var for expr in term.exprs for var in expr.vars if isinstance(var, Picked)}
+            work += (var.term for var in sorted(picked, key=lambda var: var.age))
+
+
+def stride_of(address: Expr, var: Var, bound: frozenset[Var]) -> Expr | None:
+    """How much `address` grows per step of `var`, if that is the same for all values of the `bound` variables."""
+    if (slope := address.slope(var)) is not None:
+        return ex.as_expr(slope)
+    if any(isinstance(other, Picked) and var in other.vars for other in address.vars):
+        return None
+    step = address.substitute({var: var.expr + 1}) - address
+    is_linear = all(isinstance(atom, Var) or var not in atom.vars or _is_scaled(atom, var) for atom, _ in address.terms)
+    return step if is_linear and not step.vars & bound else None
+
+
+def _is_scaled(atom: ex.Atom, var: Var) -> bool:
+    """Whether `atom` is a product with `var` among its factors."""
+    if not isinstance(atom, Op):
+        return atom is var
+    return atom.kind == "mul" and all(var not in x.vars or _is_scaled(x.terms[0][0], var) for x in atom.args)
+
+
+def extremes(value: Expr, ranges: dict[Var, Expr]) -> tuple[Expr, Expr] | None:
+    """The least and greatest of `value` as each variable runs from 0 to below its extent; None unless it is linear."""
+    bound = frozenset(ranges)
+    if any(isinstance(var, Picked) and var.vars & bound for var in value.vars):
+        return None
+    low = high = value.substitute(dict.fromkeys(bound, ex.ZERO))
+    for var in sorted(bound & value.vars, key=lambda var: var.age):
+        if (stride := stride_of(value, var, bound)) is None:
+            return None
+        reach = ranges[var] - 1
+        low, high = low + ex.minimum(stride, 0) * reach, high + ex.maximum(stride, 0) * reach
+    return low, high
+
+
+def guarded(term: Term, guards: Guards) -> Term:
+    if isinstance(term, Access) and guards:
+        return Access(term.dtype, term.ref, term.index, unproved(term.guards + guards))
+    return Guarded(term.dtype, term, guards) if guards else term
+
+
+def window(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> Window | None:
+    """`term` as strided memory, if it is that. An axis of extent 1 has whatever stride suits: 1."""
+    if not isinstance(term, Access) or term.buffer.is_packed or any(isinstance(var, Picked) for var in term.vars):
+        return None
+    strides = []
+    for var, size in zip(ranges, shape, strict=True):
+        stride = stride_of(term.address, var, frozenset(ranges)) if size > 1 else ex.ONE
+        if stride is None or stride.high < 0:
+            return None
+        strides.append(stride)
+    if not all(extremes(guard, ranges) for guard in term.guards):
+        return None
+    return Window(term, term.address.substitute(dict.fromkeys(ranges, ex.ZERO)), tuple(strides), ranges)
+
+
+def holds_throughout(guards: Guards, ranges: dict[Var, Expr]) -> Expr:
+    """1 if linear guards hold at every position. Both ends are tested, in case one wraps."""
+    return ex.minimum(1, *(ex.is_nonneg(end) for guard in guards for end in extremes(guard, ranges) or ()))
+
+
+def sort_key(value: Term, descending: bool) -> Term:
+    """A signed integer that is greatest for the value that comes first."""
+    dtype = INT64 if value.dtype.bytes == 8 else INT32
+    lowest, highest = (Constant(dtype, end) for end in dtype.int_range)
+    key: Term
+    if value.dtype.is_float:
+        # Adding zero turns -0.0 into 0.0. The bits of a negative number count the wrong way.
+        bits = Reinterpret(dtype, Apply(value.dtype, "add", (value, Constant(value.dtype, 0.0))))
+        flip = Apply(dtype, "and", (Apply(dtype, "shr", (bits, Constant(dtype, dtype.bits - 1))), highest))
+        key = Apply(dtype, "where", (Apply(BOOL, "ne", (value, value)), highest, Apply(dtype, "xor", (bits, flip))))
+    elif value.dtype.bytes < dtype.bytes:
+        key = Convert(dtype, value)
+    else:
+        key = value if value.dtype is dtype else Apply(dtype, "xor", (Reinterpret(dtype, value), lowest))
+    return key if descending else Apply(dtype, "not", (key,))
