@@ -4,6 +4,7 @@ from pypto import error, experimental, frontend, npu, runtime
 from pypto.compat import converter, operation, pypto_impl
 from pypto.frontend import jit
 from pypto.frontend.builder import Function, from_torch, function, get_current_function, get_last_function
+from pypto.frontend.verification import pass_verify_print, pass_verify_save, set_verify_golden_data, verify
 from pypto.ir.dtype import DataType
 from pypto.language.element import Element
 from pypto.language.enums import (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pypto.frontend import run_directory
 from pypto.frontend.builder import reset as Reset
 from pypto.language import tiles
 from pypto.language.element import Element
@@ -16,6 +17,7 @@ __all__ = [
     "Element",
     "GetCompilerMonitorTotalElapsed",
     "LogBaseType",
+    "LogTopFolder",
     "Reset",
     "ScalarDivS",
     "SetGlobalConfig",
@@ -28,6 +30,11 @@ def ScalarDivS(tensor: Tensor, element: Element, reverse_operand: bool = False) 
     """`tensor / element`, or `element / tensor` when reversed."""
     operands = widened(tensor), element.value
     return Tensor.of(tiles.apply("div", *(reversed(operands) if reverse_operand else operands)), tensor.dtype)
+
+
+def LogTopFolder() -> str:
+    """The run directory."""
+    return str(run_directory.path())
 
 
 def GetCompilerMonitorTotalElapsed() -> float:

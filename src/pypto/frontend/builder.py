@@ -17,6 +17,7 @@ from types import TracebackType
 import torch
 
 from pypto.error import FeError, InternalError, PyptoRtError, runtime_error, type_error, value_error
+from pypto.frontend import run_directory, verification
 from pypto.frontend.signature import ArgumentType, format_of, require_host_memory, require_plain
 from pypto.frontend.tracing import add_parameter
 from pypto.ir.dtype import FP32, DataType
@@ -24,7 +25,7 @@ from pypto.ir.expr import Var
 from pypto.ir.nodes import Buffer, Program
 from pypto.ir.printer import print_program
 from pypto.language import options, recorder
-from pypto.language.enums import CompStage, StatusType, TileOpFormat
+from pypto.language.enums import CompStage, RunMode, StatusType, TileOpFormat
 from pypto.language.loops import loop
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import Tensor
@@ -98,6 +99,7 @@ class function:
             self._add_parameter(tensor, shape, tensor.name or f"parameter{number}")
         self._scope = contextlib.ExitStack()
         self._scope.enter_context(options.scope())
+        self._scope.callback(verification.warn_if_enabled)
         recorder.activate(self._recorder)
         _functions.current = self._function
         return self._function
@@ -114,9 +116,9 @@ class function:
 
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
         stage = CompStage(options.lookup("host.compile_stage"))
-        self._scope.close()
         reset()
         _functions.last = None  # so that nothing runs an older program in place of one that failed
+        self._scope.close()
         if error is None:
             self._function.kernel, self._function.compile_stage = Kernel(self._recorder.finish()), stage
             remember(self._function)
@@ -176,7 +178,9 @@ def run_last_function(*tensors: Tensor) -> None:
     addresses = [source.data_ptr() for source in sources]
     executable = last.kernel.executable(last.kernel.pattern(addresses, [source.nbytes for source in sources]))
     if last.compile_stage is CompStage.ALL_COMPLETE:
-        last.kernel.run(executable, addresses, shapes)
+        is_simulated = options.is_set("runtime.run_mode") and options.lookup("runtime.run_mode") == RunMode.SIM
+        with run_directory.timeline_if(is_simulated, last.raw_name):
+            last.kernel.run(executable, addresses, shapes)
 
 
 def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:

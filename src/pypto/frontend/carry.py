@@ -1,158 +1,41 @@
-"""Gives a Python name one value where run-time paths meet: after a branch, and round and after a loop."""
+"""Gives a Python name one value where run-time paths meet: after a branch, and round and after a loop.
+
+Each path puts its value in a *holder*: a register for a scalar, a `TensorHolder` for a tensor. `resolve` reads
+the holders once the paths have met.
+"""
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from pypto.error import runtime_error
+from pypto.frontend.values import (
+    SCALAR,
+    UNBOUND,
+    Snapshot,
+    each_leaf,
+    freeze,
+    is_absent,
+    items,
+    layout,
+    leaves,
+    rebuild,
+)
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
+from pypto.language.enums import TileOpFormat
+from pypto.language.joins import changing_type, describe
 from pypto.language.recorder import Recorder, Region, warn
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic, to_expr
-from pypto.language.storage import Choice, Memory, Storage
+from pypto.language.storage import Choice, Memory
 from pypto.language.tensor import Tensor
-from pypto.language.variable import State, TileType, Variable, changing_type
+from pypto.language.variable import State, Variable
 
-UNBOUND: Any = object()
-
-
-@dataclass
-class Snapshot:
-    """A tensor as it was at the end of one path. One of run-time shape has no tile."""
-
-    tensor: Tensor
-    storage: Storage
-    identity: Expr
-    tile: ir.Tile | None = None
-    type: TileType | None = None
-
-
-def _is_sequence(value: object) -> bool:
-    return type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make"))
-
-
-def _rebuild(like: Any, items: list[Any]) -> Any:
-    return getattr(like, "_make", type(like))(items)
-
-
-def leaves(value: object) -> list[Any]:
-    return [leaf for item in value for leaf in leaves(item)] if _is_sequence(value) else [value]  # type: ignore[attr-defined]
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether a read could not tell which of the two it got. An in-place reshape counts as its source."""
-    if a is b:
-        return True
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return b.shares_memory_with(a)
-    if is_scalar(a) and is_scalar(b):
-        return SymbolicScalar(a).expr == SymbolicScalar(b).expr
-    if _is_sequence(a) and type(a) is type(b):
-        return len(a) == len(b) and all(map(same, a, b))
-    return type(a) is type(b) and isinstance(a, float | str) and a == b
-
-
-def freeze(value: Any) -> Any:
-    """`value` as it is now, with a `Snapshot` for each tensor in it."""
-    if _is_sequence(value):
-        return _rebuild(value, [freeze(item) for item in value])
-    if not isinstance(value, Tensor) or value.is_empty():
-        return value
-    used, storage = value.last_use, value.storage
-    value.last_use = used
-    snapshot = Snapshot(value, storage, value.identity_now())
-    if isinstance(storage, Variable):
-        snapshot.tile = None if storage.state.conflict else storage.peek()
-    elif all(extent.is_const for extent in storage.shape):
-        snapshot.tile = storage.read()
-    snapshot.type = snapshot.tile and TileType(storage.dtype, snapshot.tile.shape)
-    return snapshot
-
-
-def can_carry(start: Any, end: Any) -> bool:
-    """Whether a loop could hand `end` on in place of `start`."""
-    if is_scalar(start):
-        return is_scalar(end)
-    a, b = freeze(start), freeze(end)
-    return isinstance(a, Snapshot) and isinstance(b, Snapshot) and a.type is not None and a.type == b.type
-
-
-def thaw(value: Any) -> Any:
-    if _is_sequence(value):
-        return _rebuild(value, [thaw(item) for item in value])
-    return value.tensor if isinstance(value, Snapshot) else value
-
-
-class Meeting:
-    """The point after a loop or branch, where the paths that end in `ends` meet. One name's values meet at a time."""
-
-    def __init__(self, recorder: Recorder, name: str, ends: Sequence[Region], condition: Expr | None = None) -> None:
-        self.recorder, self.name, self.ends, self.condition = recorder, name, ends, condition
-        self.home = ends[-1].parent or recorder.top
-
-    def merge(self, values: Sequence[Any]) -> Any:
-        """Records each frozen value at the end of its path. What it gives is read with `resolve` after they meet."""
-        last = values[-1]
-        if _is_sequence(last) and all(type(x) is type(last) and len(x) == len(last) for x in values):
-            return _rebuild(last, [self.merge(items) for items in zip(*values, strict=True)])
-        tensors = [(end, x) for end, x in zip(self.ends, values, strict=True) if isinstance(x, Snapshot)]
-        scalars = [(end, x) for end, x in zip(self.ends, values, strict=True) if is_scalar(x)]
-        if tensors:
-            return self._merge_tensors(tensors)
-        if scalars:
-            return self._merge_scalars(scalars)
-        bound = [x for x in values if x is not UNBOUND and x is not None] or [x for x in values if x is not UNBOUND]
-        if len(bound) > 1 and all(isinstance(x, float) for x in bound) and not same(*bound):
-            message = f"`{self.name}` is a float, which cannot vary at run time: after this it is always {bound[-1]}"
-            warn(message, self.ends[-1].loc)
-        if bound and _is_sequence(bound[-1]):
-            return _rebuild(bound[-1], [self.merge(self._alone(x, values, bound[-1])) for x in bound[-1]])
-        return bound[-1] if bound else UNBOUND
-
-    @staticmethod
-    def _alone(item: Any, values: Sequence[Any], owner: Any) -> list[Any]:
-        return [item if value is owner else UNBOUND for value in values]
-
-    def _merge_scalars(self, arrivals: list[tuple[Region, Any]]) -> Any:
-        values = [value for _, value in arrivals]
-        exprs = [SymbolicScalar(value).expr for value in values]
-        if len(set(exprs)) == 1 and (len(values) > 1 or not is_symbolic(values[0])):
-            return values[-1]
-        if self.condition is not None and all(end.joined for end in self.ends):
-            return SymbolicScalar.of(ex.select(self.condition, exprs[0], exprs[-1]), concrete=False)
-        register = ir.Register(self.name, min(0, *(x.low for x in exprs)), max(0, *(x.high for x in exprs)))
-        for end, value in arrivals:
-            with self.recorder.inside(end):
-                self.recorder.emit(ir.Set(register, to_expr(value)))
-        return register
-
-    def _merge_tensors(self, arrivals: list[tuple[Region, Snapshot]]) -> Any:
-        first, last = arrivals[0][1], arrivals[-1][1]
-        if first.tensor is last.tensor or last.tensor.shares_memory_with(first.tensor):
-            return last.tensor
-        if first.tensor.shares_memory_with(last.tensor):
-            return first.tensor
-        a, b = first.storage, last.storage
-        in_memory = isinstance(a, Memory | Choice) and isinstance(b, Memory | Choice)
-        if self.condition is not None and in_memory and (a.dtype, len(a.shape)) == (b.dtype, len(b.shape)):
-            return Tensor.holding(Choice(self.name, self.recorder, self.condition, a, b), last.tensor.format)
-        if first.type != last.type and self.condition is None:
-            return last.tensor  # scratch, which the loop leaves with a new type
-        holder = TensorHolder(self.recorder, self.name, self.home)
-        if first.type is None or first.type != last.type:
-            holder.variable.state = holder.variable.state._replace(
-                conflict=f"`{self.name}` is {first.type or 'of run-time shape'} or {last.type or 'of run-time shape'}, "
-                f"depending on the path taken at {self.ends[-1].loc}. Give it one static shape and dtype on every path"
-            )
-            return Tensor.holding(holder.variable)
-        for end, snapshot in arrivals:
-            with self.recorder.inside(end):
-                holder.put(snapshot)
-        return holder
+_GENERATION = 1 << 40  # more than any tensor's id
 
 
 class TensorHolder:
@@ -160,90 +43,172 @@ class TensorHolder:
 
     def __init__(self, recorder: Recorder, name: str, home: Region) -> None:
         self.variable = Variable(name, recorder, home)
+        self.candidates: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._identity = ir.Register(f"{name}_identity", 0, ex.HIGHEST)
-        self._family: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._format = None
+        self._format: TileOpFormat | None = None
 
     def put(self, snapshot: Snapshot) -> None:
-        assert snapshot.tile is not None and snapshot.type is not None
-        self.variable.assign(snapshot.tile, snapshot.type.dtype)
+        self.variable.assign(snapshot.value(), snapshot.type.dtype if snapshot.type else snapshot.storage.dtype)
         self.variable.recorder.emit(ir.Set(self._identity, snapshot.identity))
-        self._format = snapshot.tensor.declared_format  # type: ignore[assignment]
-        for member in snapshot.tensor.relatives():
-            self._adopt(member)
+        self._format = snapshot.tensor.declared_format
+        self.candidates[snapshot.tensor.id] = snapshot.tensor
 
-    def take(self) -> Tensor:
+    def take(self, at_top: bool = False) -> Tensor:
         variable, recorder = self.variable, self.variable.recorder
-        variable.state = State(variable.state.type, recorder.region, True)
+        variable.state = State(variable.state.type, recorder.region, is_written=True)
         tensor = Tensor.of(variable.peek(), variable.dtype, self._format)
-        tensor.name = tensor.storage.name = variable.name
-        tensor.last_use = 0
-        tensor.identity = ir.Register(f"{variable.name}_identity", 0, ex.HIGHEST)
-        recorder.emit(ir.Set(tensor.identity, recorder.get(self._identity)))
-        self._adopt(tensor)
+        tensor.name = tensor.contents().name = variable.name
+        identity = recorder.get(self._identity)
+        if at_top:  # an object that the last iteration made is not the one that this iteration makes there
+            identity += ex.at_most(ex.as_expr(tensor.id), identity % _GENERATION) * _GENERATION
+        tensor.identity = recorder.emit(ir.Set(ir.Register(self._identity.name, 0, ex.HIGHEST), identity)).register
+        relate([tensor, *self.candidates.values()])
         return tensor
 
-    def _adopt(self, tensor: Tensor) -> None:
-        tensor.family = self._family
-        self._family[tensor.id] = tensor
+
+def relate(tensors: Sequence[Tensor]) -> None:
+    """Makes one family of the tensors and their relatives."""
+    family = weakref.WeakValueDictionary({each.id: each for tensor in tensors for each in tensor.relatives()})
+    for member in list(family.values()):
+        member.family = family
 
 
-def resolve(merged: Any, recorder: Recorder) -> Any:
-    """The Python value for what `Meeting.merge` or `Carried` left, read at the present point."""
-    if _is_sequence(merged):
-        return _rebuild(merged, [resolve(item, recorder) for item in merged])
-    if isinstance(merged, ir.Register):
-        return SymbolicScalar.of(recorder.get(merged), concrete=False)
-    return merged.take() if isinstance(merged, TensorHolder) else merged
+def resolve(holders: Any, recorder: Recorder, at_top: bool = False) -> Any:
+    """The Python value that the holders have at the present point."""
+
+    def read(leaf: object) -> object:
+        if isinstance(leaf, ir.Register):
+            return SymbolicScalar.of(recorder.get(leaf), concrete=False)
+        return leaf.take(at_top) if isinstance(leaf, TensorHolder) else leaf
+
+    return each_leaf(read, holders)
+
+
+class Meeting:
+    """The point where the two paths that end in `ends` meet, for one name. A loop's meeting has no `condition`."""
+
+    def __init__(self, recorder: Recorder, name: str, ends: Sequence[Region], condition: Expr | None = None) -> None:
+        self._recorder, self._name, self._ends, self._condition = recorder, name, ends, condition
+
+    def merge(self, values: Sequence[Any], winner: int = -1) -> Any:
+        """Holders for the frozen values. What cannot vary at run time is taken from path `winner`, if it has one."""
+        winner = winner if not is_absent(values[winner]) else ~winner
+        if kept := layout(values[winner]):
+            nothing = [UNBOUND] * len(items(values[winner]))
+            columns = zip(*(items(x) if layout(x) == kept else nothing for x in values), strict=True)
+            return rebuild(values[winner], [self.merge(column, winner) for column in columns])
+        arrivals = list(zip(self._ends, values, strict=True))
+        if tensors := [(end, value) for end, value in arrivals if isinstance(value, Snapshot)]:
+            return self._merge_tensors(tensors)
+        scalars = [(end, value) for end, value in arrivals if is_scalar(value)]
+        numbers = [value for value in values if is_scalar(value) or isinstance(value, float)]
+        if (
+            len(numbers) > len(scalars)
+            and len(numbers) == 2
+            and (any(map(is_symbolic, numbers)) or len({*numbers}) > 1)
+        ):
+            message = f"`{self._name}` is a float, which cannot vary at run time: after this it is {values[winner]}"
+            warn(message, self._ends[-1].loc)
+        elif len(scalars) == len(numbers) > 0:
+            return self._merge_scalars(scalars)
+        return None if values[winner] is UNBOUND and values[~winner] is None else values[winner]
+
+    def _merge_scalars(self, arrivals: list[tuple[Region, Any]]) -> Any:
+        values = [value for _, value in arrivals]
+        exprs = [SymbolicScalar(value).expr for value in values]
+        for (end, value), expr in zip(arrivals, exprs, strict=True):
+            with self._recorder.inside(end):
+                if not self._recorder.is_in_scope(expr):
+                    return value  # left over from an inner region, after which nothing reads the name
+        if len(set(exprs)) == 1 and (len(values) > 1 or not is_symbolic(values[0])):
+            return values[-1]
+        if self._condition is not None and all(end.joined for end in self._ends):
+            return SymbolicScalar.of(ex.select(self._condition, exprs[0], exprs[-1]), concrete=False)
+        register = ir.Register(self._name, min(0, *(x.low for x in exprs)), max(0, *(x.high for x in exprs)))
+        for end, value in arrivals:
+            with self._recorder.inside(end):
+                self._recorder.emit(ir.Set(register, to_expr(value)))
+        return register
+
+    def _merge_tensors(self, arrivals: list[tuple[Region, Snapshot]]) -> Any:
+        first, last = arrivals[0][1], arrivals[-1][1]
+        is_loop = self._condition is None
+        if first.tensor is last.tensor or (is_loop and (first.type != last.type or first.type is None)):
+            return last.tensor  # what a loop leaves with a new type is scratch, or a reshape of itself
+        if (is_loop or first.type != last.type) and last.tensor.shares_memory_with(first.tensor):
+            return last.tensor
+        if first.type != last.type and first.tensor.shares_memory_with(last.tensor):
+            return first.tensor
+        if self._condition is not None and _can_choose(first.storage, last.storage):
+            return Tensor.holding(
+                Choice.between(self._name, self._condition, first.storage, last.storage), last.tensor.format
+            )
+        holder = TensorHolder(self._recorder, self._name, self._ends[-1].parent or self._recorder.top)
+        if first.type is None or first.type != last.type:
+            conflict = (
+                f"`{self._name}` is {describe(first.type)} or {describe(last.type)}, depending on the path taken "
+                f"at {self._ends[-1].loc}. Give it one static shape and dtype on every path"
+            )
+            holder.variable.state = holder.variable.state._replace(is_written=True, conflict=conflict)
+            return Tensor.holding(holder.variable)
+        for end, snapshot in arrivals:
+            with self._recorder.inside(end):
+                holder.put(snapshot)
+        return holder
+
+
+def _can_choose(a: object, b: object) -> bool:
+    """Whether both are memory that outlives the branch, and alike enough to be picked from at each use."""
+    if not (isinstance(a, Memory | Choice) and isinstance(b, Memory | Choice)):
+        return False
+    if not all(each.is_live for each in (a, b) if isinstance(each, Memory)):
+        return False
+    return a.dtype is b.dtype and len(a.shape) == len(b.shape)
 
 
 class Carried:
-    """A name that one iteration rebinds and the next reads. `varying` says which of its leaves change."""
+    """A name that one iteration rebinds and the next reads. `varying` numbers the leaves that change."""
 
     def __init__(self, recorder: Recorder, name: str, body: Region, frozen: Any, varying: frozenset[int]) -> None:
         self._recorder, self._name, self._body = recorder, name, body
-        numbers = iter(range(len(leaves(frozen))))
-
-        def hold(value: Any) -> Any:
-            if _is_sequence(value):
-                return _rebuild(value, [hold(item) for item in value])
-            return self._hold(value) if next(numbers) in varying else thaw(value)
-
+        numbers = itertools.count()
         with recorder.inside(body.parent or recorder.top):
-            self.holders = hold(frozen)
-        self.at_top = resolve(self.holders, recorder)
+            self.holders = each_leaf(lambda leaf: self._hold(leaf, next(numbers) in varying), frozen)
+        self.at_top = resolve(self.holders, recorder, at_top=True)
+        self._began = next(recorder.clock)
+        tops = (top for top in leaves(self.at_top) if isinstance(top, Tensor) and top.identity)
+        self._known = {top.id: {each.id for each in top.relatives()} for top in tops}
 
-    def _hold(self, value: Any) -> Any:
-        if is_scalar(value):
-            register = ir.Register(self._name, ex.LOWEST, ex.HIGHEST)
-            self._recorder.emit(ir.Set(register, to_expr(value)))
-            return register
-        if not isinstance(value, Snapshot) or value.tile is None:
-            return thaw(value)
-        holder = TensorHolder(self._recorder, self._name, self._recorder.region)
-        holder.put(value)
-        return holder
+    def _hold(self, leaf: Any, varies: bool) -> Any:
+        if varies and is_scalar(leaf):
+            return self._recorder.emit(ir.Set(ir.Register(self._name, ex.LOWEST, ex.HIGHEST), to_expr(leaf))).register
+        if varies and isinstance(leaf, Snapshot) and leaf.type:
+            holder = TensorHolder(self._recorder, self._name, self._recorder.region)
+            holder.put(leaf)
+            return holder
+        return leaf.tensor if isinstance(leaf, Snapshot) else leaf
 
     def hand_on(self, value: Any) -> None:
         """Records, at the end of the body, what the next iteration gets."""
-        arrivals = zip(leaves(self.holders), leaves(self.at_top), leaves(freeze(value)), strict=True)
-        for holder, top, new in arrivals:
+        holders, news = leaves(self.holders), leaves(freeze(value))
+        if len(holders) != len(news):
+            runtime_error(changing_type(self._name, f"{len(holders)} values", len(news), self._body))
+        for holder, new in zip(holders, news, strict=True):
             if isinstance(holder, ir.Register) and is_scalar(new):
                 self._recorder.emit(ir.Set(holder, to_expr(new)))
             elif isinstance(holder, TensorHolder) and isinstance(new, Snapshot) and new.type == holder.variable.type:
-                self._refuse_rotation(top, new)
                 holder.put(new)
             elif isinstance(holder, ir.Register | TensorHolder):
-                before = holder.variable.type if isinstance(holder, TensorHolder) else "a scalar"
-                after = (new.type or "of run-time shape") if isinstance(new, Snapshot) else f"a {type(new).__name__}"
+                before = holder.variable.type if isinstance(holder, TensorHolder) else SCALAR
+                after = describe(new.type) if isinstance(new, Snapshot) else f"a {type(new).__name__}"
                 runtime_error(changing_type(self._name, before, after, self._body))
 
-    def _refuse_rotation(self, top: Tensor, new: Snapshot) -> None:
-        """The body was recorded before `top` was known to stand for this argument too."""
-        members = new.tensor.relatives()
-        strangers = [x for x in members if x.family is not top.family and isinstance(x.storage, Memory)]
-        if top.is_changed and strangers:
-            runtime_error(
-                f"`{self._name}` is written in the loop at {self._body.loc}, and is another argument in each iteration. "
-                "Choose between the arguments with an `if` instead"
-            )
+    def may_have_missed_writes(self, value: Any, born: int) -> bool:
+        """Whether `value` brings round an object older than id `born`, unknown at the top, and one was written."""
+        for top, new in zip(leaves(self.at_top), leaves(value), strict=False):
+            if top is not new and isinstance(top, Tensor) and isinstance(new, Tensor) and top.id in self._known:
+                strangers = [x for x in new.relatives() if x.id < born and x.id not in self._known[top.id]]
+                is_written = any(x.last_write > self._began for x in (*top.relatives(), *strangers))
+                if strangers and is_written:
+                    return True
+        return False

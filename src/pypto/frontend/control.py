@@ -2,124 +2,101 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from pypto.error import runtime_error
-from pypto.frontend import carry
-from pypto.frontend.carry import UNBOUND
-from pypto.ir.location import Location
+from pypto.frontend import carry, lessons
+from pypto.frontend.bodies import Body, Names
+from pypto.frontend.values import UNBOUND, Snapshot, freeze, leaves
 from pypto.language import recorder
 from pypto.language.branches import Branch
-from pypto.language.recorder import LoopWatcher, Region, left_early, warn
+from pypto.language.recorder import LoopWatcher, Recorder, Region, left_early
 from pypto.language.scalar import is_symbolic, to_expr
-from pypto.language.tensor import Tensor
 
-# For a loop and a name: which leaves of its value are read in one iteration after changing in the one before.
-Carries = dict[tuple[Location, str], frozenset[int]]
+Mention = Callable[[], object]  # a lambda that mentions the names that a statement may rebind
 
 
-class _Trace(threading.local):
-    def __init__(self) -> None:
-        self.carries: Carries = {}
-        self.loops: list[Iteration] = []
+class PlainIf(NamedTuple):
+    """An `if` statement whose test is known."""
 
-
-trace = _Trace()
-
-
-class Names:
-    """Some variables of the rewritten function, reached through the cells of a lambda that mentions them."""
-
-    def __init__(self, mention: Any) -> None:
-        self._cells = dict(zip(mention.__code__.co_freevars, mention.__closure__ or (), strict=True))
-
-    def values(self) -> dict[str, Any]:
-        return {name: self._value(cell) for name, cell in self._cells.items()}
-
-    @staticmethod
-    def _value(cell: Any) -> Any:
-        try:
-            return cell.cell_contents
-        except ValueError:
-            return UNBOUND
-
-    def bind(self, values: dict[str, Any]) -> None:
-        for name, value in values.items():
-            self._cells[name].cell_contents = value
-            if value is UNBOUND:
-                del self._cells[name].cell_contents
-
-
-class Conditional:
-    """An `if` statement. On a symbolic test both arms run, each from the same bindings."""
-
-    def __init__(self, test: object, mention: Any) -> None:
-        recording = recorder.active()
-        self._branch = Branch(recording, to_expr(test)) if recording and is_symbolic(test) else None
-        self._taken = self._branch is None and bool(test)
-        if self._branch:
-            self._names = Names(mention)
-            self._before = self._names.values()
-            self._ends: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    taken: bool
 
     def then(self) -> bool:
-        if self._branch:
-            self._branch.open_arm()
-        return self._taken or self._branch is not None
+        return self.taken
 
     def otherwise(self) -> bool:
-        if self._branch:
-            self._end_arm(self._branch)
-            self._names.bind(self._before)
-            self._branch.open_arm()
-        return not self._taken
-
-    def _end_arm(self, branch: Branch) -> None:
-        branch.recorder.require_innermost(branch.arms[-1])
-        values = self._names.values()
-        self._ends.append((values, {name: carry.freeze(value) for name, value in values.items()}))
-        branch.close_arm()
+        return not self.taken
 
     def end(self) -> None:
-        if not (branch := self._branch):
-            return
-        self._end_arm(branch)
-        (then, frozen_then), (otherwise, frozen_otherwise) = self._ends
-        dissolved = branch.dissolve()
-        for name in then:
-            if then[name] is not otherwise[name]:
-                _passed_through(name, [then[name], otherwise[name]])
-        merged = {
+        """Python's own bindings stand."""
+
+
+class SymbolicIf:
+    """An `if` statement on a run-time test. Both arms run, each from the same bindings."""
+
+    def __init__(self, recording: Recorder, test: object, mention: Mention) -> None:
+        self._branch, self._names = Branch(recording, to_expr(test)), Names(mention)
+        self._attempt = lessons.thread.attempt
+        self._before = self._names.values()
+        self._ends: list[dict[str, Any]] = []
+        self._frozen: list[dict[str, Any]] = []
+
+    def then(self) -> bool:
+        self._branch.open_arm()
+        self._attempt.arms.append(self._attempt.site(self._branch.arms[-1]))
+        return self._attempt.arms[-1] not in self._attempt.lessons.skipped
+
+    def otherwise(self) -> bool:
+        self._end_arm()
+        self._names.bind(self._before)
+        return self.then()
+
+    def _end_arm(self) -> None:
+        self._branch.recorder.require_innermost(self._branch.arms[-1])
+        self._ends.append(self._names.values())
+        self._frozen.append({name: freeze(value) for name, value in self._ends[-1].items()})
+        self._branch.close_arm()
+        self._attempt.arms.pop()
+
+    def end(self) -> None:
+        self._end_arm()
+        branch, (then, otherwise) = self._branch, self._ends
+        arrivals = {x: [frozen[x] for frozen in self._frozen] for x in then if then[x] is not otherwise[x]}
+        has_tensors = any(isinstance(leaf, Snapshot) for leaf in leaves(list(arrivals.values())))
+        dissolved = not has_tensors and branch.dissolve()
+        holders = {
             name: carry.Meeting(branch.recorder, name, branch.arms, branch.condition).merge(
-                [frozen_then[name], frozen_otherwise[name]]
+                values, winner=0 if otherwise[name] is self._before[name] else -1
             )
-            for name in then
-            if then[name] is not otherwise[name]
+            for name, values in arrivals.items()
         }
         if not dissolved:
             branch.finish()
-        self._names.bind({name: carry.resolve(value, branch.recorder) for name, value in merged.items()})
-        del self._before, self._ends  # old values that stay alive would be kept up to date for nothing
+        for name, held in holders.items():
+            value = carry.resolve(held, branch.recorder)
+            sources = [body for end in self._ends for body in self._attempt.sources(name, end[name])]
+            self._attempt.note_merge(name, value, sources)
+            self._names.bind({name: value})
+        # Old values that stayed alive would be kept up to date for nothing.
+        self._before, self._ends, self._frozen = {}, [], []
+
+
+def conditional(test: object, mention: Mention) -> PlainIf | SymbolicIf:
+    recording = recorder.active()
+    return SymbolicIf(recording, test, mention) if recording and is_symbolic(test) else PlainIf(bool(test))
 
 
 class Iteration(LoopWatcher):
-    """A `for` statement. If what it iterates over records a loop, this carries the names round and out of it.
+    """A `for` statement. Each run-time loop that its iterable opens gets a `Body`; a generator may open several."""
 
-    A name is taken not to be carried until a body has been seen to need that. The kernel is then traced again.
-    """
-
-    def __init__(self, iterable: Iterable[Any], mention: Any) -> None:
-        self._iterable, self._names = iterable, Names(mention)
+    def __init__(self, iterable: Iterable[Any], mention: Mention) -> None:
+        self._iterable, self._mention = iterable, mention
         self._recorder = recorder.current()
-        self._body: Region | None = None
-        self.at_top: dict[str, Any] = {}
-        self.inherited: set[str] = set()  # the names whose value at the top of the body was read
-        self.kept: set[str] = set()  # those that still have that value on some path
+        self._outside = self._recorder.region
+        self._bodies: dict[Region, Body] = {}
 
     def __iter__(self) -> Iterator[Any]:
-        iterator, outside = iter(self._iterable), self._recorder.region
+        iterator = iter(self._iterable)
         while True:
             self._recorder.watchers.append(self)
             try:
@@ -128,82 +105,30 @@ class Iteration(LoopWatcher):
                 self._recorder.watchers.pop()
             if item is UNBOUND:
                 return
-            region = self._recorder.region
-            self._body = region if region is not outside and region.kind != "arm" else None
             yield item
 
     def continuing(self) -> None:
-        if self._body:
-            left_early(self._body.loc)
+        if self._recorder.region is not self._outside:
+            left_early(self._recorder.region.loc)
 
     def entered(self, body: Region) -> None:
-        with self._recorder.inside(body.parent or body):
-            values = self._names.values()
-            self._before = {name: carry.freeze(value) for name, value in values.items()}
-        self._carried = {
-            name: carry.Carried(self._recorder, name, body, value, varying)
-            for name, value in self._before.items()
-            if (varying := trace.carries.get((body.loc, name)))
-        }
-        for name, each in self._carried.items():
-            _passed_through(name, [values[name]])
-            del self._before[name]
-            self._names.bind({name: each.at_top})
-        self.at_top, self.inherited, self.kept = self._names.values(), set(), set()
-        self._began = next(self._recorder.clock)
-        trace.loops.append(self)
+        self._bodies[body] = Body(self._recorder, Names(self._mention), body)
 
     def leaving(self, body: Region) -> None:
-        trace.loops.remove(self)
-        self._merged = {}
-        for name, value in self._names.values().items():
-            if name in self.inherited | self.kept and value is not UNBOUND:
-                self._note_changes(name, self.at_top[name], value, body)
-            if name in self._carried and value is not UNBOUND:
-                self._carried[name].hand_on(value)
-                self._merged[name] = self._carried[name].holders
-            elif value is not self.at_top[name] and value is not UNBOUND:
-                before = UNBOUND if body.always_runs else self._before[name]
-                _passed_through(name, [] if body.always_runs else [self.at_top[name]])
-                meeting = carry.Meeting(self._recorder, name, [body.parent or body, body])
-                self._merged[name] = meeting.merge([before, carry.freeze(value)])
-
-    def _note_changes(self, name: str, old: Any, new: Any, body: Region) -> None:
-        olds, news = carry.leaves(old), carry.leaves(new)
-        if len(olds) != len(news):
-            olds, news = [old], [new]
-        for number, (a, b) in enumerate(zip(olds, news, strict=True)):
-            was_read = name in self.inherited and not (isinstance(a, Tensor) and a.last_use < self._began)
-            if carry.same(a, b) or not (was_read or carry.can_carry(a, b)):
-                continue
-            if carry.can_carry(a, a):
-                trace.carries[body.loc, name] = trace.carries.get((body.loc, name), frozenset()) | {number}
-            elif isinstance(a, Tensor) or isinstance(b, Tensor) or is_symbolic(b):
-                runtime_error(
-                    f"`{name}` is read in the loop at {body.loc} and rebound for the next iteration, but it starts as "
-                    f"{a!r}. Only a scalar or a tensor of static shape can be carried: start from one of those"
-                )
-            elif isinstance(a, float):
-                warn(f"`{name}` is a float, which cannot vary at run time: every iteration reads {a}", body.loc)
+        self._bodies[body].end()
 
     def left(self, body: Region) -> None:
-        self._names.bind({name: carry.resolve(value, self._recorder) for name, value in self._merged.items()})
-        del self._before, self._carried, self._merged
-        self.at_top = {}
+        self._bodies.pop(body).leave()
 
 
 def read(name: str, value: Any) -> Any:
-    for loop in trace.loops:
-        if loop.at_top.get(name, UNBOUND) is value:
-            loop.inherited.add(name)
+    attempt = lessons.thread.attempt
+    for body in attempt.bodies:
+        if body.at_top.get(name, UNBOUND) is value:
+            body.note_read(name)
+    for body in attempt.merged_from(name, value):
+        body.need(name)
     return value
-
-
-def _passed_through(name: str, values: list[Any]) -> None:
-    """The values live on in a merged one, so the loops around must hand them on as if they had been read."""
-    for loop in trace.loops:
-        if any(loop.at_top.get(name, UNBOUND) is value is not UNBOUND for value in values):
-            loop.kept.add(name)
 
 
 def negate(value: Any) -> Any:
@@ -212,12 +137,12 @@ def negate(value: Any) -> Any:
 
 def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     result = None
-    conditional = Conditional(test, lambda: result)
-    if conditional.then():
+    statement = conditional(test, lambda: result)
+    if statement.then():
         result = then()
-    if conditional.otherwise():
+    if statement.otherwise():
         result = otherwise()
-    conditional.end()
+    statement.end()
     return result
 
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import linecache
+import os
 import sys
 import threading
 import time
 import types
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
 from pypto.error import PyptoError, PyptoGeneralError, type_error, value_error
-from pypto.frontend import builder, launcher
+from pypto.frontend import builder, launcher, run_directory
 from pypto.frontend.guards import Binding, constant_key
 from pypto.frontend.signature import ArgumentType, Signature, require_host_memory
 from pypto.frontend.tracing import Trace, trace
@@ -69,11 +70,18 @@ class JitKernel:
         """Drops the compiled variants."""
         self._variants, self._launch = {}, launcher.refuse
 
-    def _run_mode(self) -> RunMode:
+    def _chosen_mode(self) -> RunMode | None:
+        """The run mode, if the program set one."""
         mode = (self._groups["runtime_options"] or {}).get("run_mode")
         if mode not in (None, *RunMode):
             value_error(f"run_mode must be RunMode.NPU or RunMode.SIM, not {mode!r}")
-        return RunMode(options.lookup("runtime.run_mode") if mode is None else mode)
+        if mode is None:
+            return RunMode(options.lookup("runtime.run_mode")) if options.is_set("runtime.run_mode") else None
+        return RunMode.SIM if os.environ.get("CAMODEL_LOG_PATH") else RunMode(mode)
+
+    def _run_mode(self) -> RunMode:
+        mode = self._chosen_mode()
+        return RunMode(options.lookup("runtime.run_mode")) if mode is None else mode
 
     def _check_and_launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tensors = args[: len(self._signature.tensors)]
@@ -97,7 +105,8 @@ class JitKernel:
         stage = variant.trace.compile_stage
         if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is not CompStage.ALL_COMPLETE:
             return
-        variant.kernel.run(executable, addresses, [sizes for _, sizes in checked])
+        with run_directory.timeline_if(self._chosen_mode() is RunMode.SIM, self.__name__):
+            variant.kernel.run(executable, addresses, [sizes for _, sizes in checked])
         bindings = variant.trace.guards.bindings
         if runtime_options := self._groups["runtime_options"]:
             bindings = [*bindings, Binding(runtime_options, "run_mode")]
@@ -135,16 +144,27 @@ def _users_frame() -> types.FrameType | None:
     return frame
 
 
+class JitOptions(TypedDict, total=False):
+    host_options: Options
+    codegen_options: Options
+    pass_options: Options
+    runtime_options: Options
+    verify_options: Options
+    debug_options: Options
+    new_ir: bool
+    create_new_logical_tensor: bool
+
+
 def forget_all() -> None:
     for kernel in list(_kernels):
         kernel.forget()
 
 
 @overload
-def jit(func: Callable[..., Any], **options: Any) -> JitKernel: ...
+def jit(func: Callable[..., Any], **options: Unpack[JitOptions]) -> JitKernel: ...
 @overload
-def jit(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], JitKernel]: ...
-def jit(  # type: ignore[misc]
+def jit(func: None = None, **options: Unpack[JitOptions]) -> Callable[[Callable[..., Any]], JitKernel]: ...
+def jit(
     func: Any = None,
     *,
     host_options: Options = None,

@@ -11,8 +11,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from pypto.frontend.helpers import is_users
-
-MISSING: Any = object()
+from pypto.frontend.values import UNBOUND, content_of
 
 
 def constant_key(value: object) -> Hashable:
@@ -24,12 +23,13 @@ def constant_key(value: object) -> Hashable:
         return kind, *map(constant_key, value)
     if isinstance(value, dict):
         return kind, *map(constant_key, value.items())
-    if (kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__) or isinstance(value, types.FunctionType):
+    has_no_text = all(getattr(kind, name) is getattr(object, name) for name in ("__repr__", "__str__"))
+    if has_no_text or isinstance(value, types.FunctionType | type):
         return Identical(value)
     if hasattr(value, "__dataclass_fields__"):
         return kind, *(constant_key(getattr(value, name, None)) for name in value.__dataclass_fields__)
     # The text of a large array leaves elements out.
-    return kind, constant_key(value.tolist()) if hasattr(value, "tolist") else str(value)
+    return constant_key((str(kind), value.tolist() if hasattr(value, "tolist") else str(value)))
 
 
 class Identical:
@@ -59,12 +59,7 @@ class Binding:
         self.value = self.now()
 
     def now(self) -> object:
-        if isinstance(self.owner, dict):
-            return self.owner.get(self.name, MISSING)
-        try:
-            return self.owner.cell_contents
-        except ValueError:
-            return MISSING
+        return self.owner.get(self.name, UNBOUND) if isinstance(self.owner, dict) else content_of(self.owner)
 
     def holds(self) -> bool:
         value = self.now()
@@ -99,7 +94,7 @@ class Guards:
         self._bindings = {
             key: binding
             for key, binding in self._bindings.items()
-            if binding.holds() and not isinstance(binding.value, types.ModuleType) and binding.value is not MISSING
+            if binding.holds() and not isinstance(binding.value, types.ModuleType) and binding.value is not UNBOUND
         }
 
     def hold(self) -> bool:

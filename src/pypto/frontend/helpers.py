@@ -13,6 +13,7 @@ from typing import Any
 
 from pypto.frontend import control, source
 from pypto.frontend.rewrite import HOOKS, Rewriter
+from pypto.frontend.values import content_of
 from pypto.language import scalar
 
 _LIBRARIES = {"pypto", "torch", "numpy", "pytest", "_pytest"}
@@ -76,8 +77,8 @@ def _rewrite(function: types.FunctionType) -> types.FunctionType:
     if id(original) not in _rewritten:
         tree = source.find(original, function.__globals__)
         if tree:
-            Rewriter(tree).visit(tree)
-        _rewritten[id(original)] = tree and source.recompile(tree, original, (HOOKS,))
+            Rewriter().visit(tree)
+        _rewritten[id(original)] = source.recompile(tree, original, (HOOKS,)) if tree else None
         weakref.finalize(original, _rewritten.pop, id(original), None)
     code = _rewritten[id(original)]
     if code is None:
@@ -91,7 +92,7 @@ def _rewrap(wrapper: types.FunctionType) -> types.FunctionType:
     inner = getattr(wrapper, "__wrapped__", None)
     if not isinstance(inner, types.FunctionType) or (replacement := callee(inner)) is inner:
         return wrapper
-    cells = (types.CellType(replacement) if x.cell_contents is inner else x for x in wrapper.__closure__ or ())
+    cells = (types.CellType(replacement) if content_of(x) is inner else x for x in wrapper.__closure__ or ())
     return _with(wrapper, wrapper.__code__, tuple(cells))
 
 

@@ -8,59 +8,22 @@ the hook can read and rebind.
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-from pypto.frontend.source import Definition
+from pypto.frontend.syntax import Liveness, own_statements
 
 HOOKS = "_pypto_"
-_RESULT = "_pypto_result"
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_RESULT, _RETURNED = "_pypto_result", "_pypto_returned"
 
 
-def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """The nodes, and those below them that belong to the same function."""
-    for node in nodes:
-        yield node
-        if not isinstance(node, _SCOPES + _COMPREHENSIONS):
-            yield from own_nodes(ast.iter_child_nodes(node))
-
-
-def assigned_names(nodes: Iterable[ast.AST]) -> set[str]:
-    return {x.id for x in own_nodes(nodes) if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
-
-
-def _reads(node: ast.AST) -> Counter[str]:
-    names = [x for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)]
-    names += [x.target for x in ast.walk(node) if isinstance(x, ast.AugAssign) and isinstance(x.target, ast.Name)]
-    return Counter(name.id for name in names)
-
-
-def _inherited_names(block: Sequence[ast.stmt]) -> set[str]:
-    """The names that `block` may read before it has assigned them."""
-    inherited: set[str] = set()
-    assigned: set[str] = set()
-    for statement in block:
-        inherited |= _inherited_by(statement) - assigned
-        if isinstance(statement, ast.Assign):
-            assigned |= assigned_names(statement.targets)
-    return inherited
-
-
-def _inherited_by(statement: ast.stmt) -> set[str]:
-    """Looks into nested blocks: their temporaries are not merged where they end, so outer blocks must skip them too."""
-    if not isinstance(statement, ast.For | ast.If | ast.While | ast.With):
-        return set(_reads(statement))
-    body, orelse = statement.body, getattr(statement, "orelse", [])
-    header = _reads(statement) - sum(map(_reads, body + orelse), Counter[str]())
-    targets = assigned_names([statement.target]) if isinstance(statement, ast.For) else set()
-    return set(header) | (_inherited_names(body) - targets) | _inherited_names(orelse)
-
-
-def _shared_names(function: ast.AST) -> set[str]:
-    return {name for node in ast.walk(function) if isinstance(node, ast.Nonlocal) for name in node.names}
+def _shared_names(function: ast.FunctionDef) -> set[str]:
+    """The names that the function, or one inside it, declares `nonlocal`."""
+    statements = list(own_statements(function.body))
+    own = {name for node in statements if isinstance(node, ast.Nonlocal) for name in node.names}
+    return own.union(*(_shared_names(node) for node in statements if isinstance(node, ast.FunctionDef)))
 
 
 def _load(name: str) -> ast.expr:
@@ -93,47 +56,55 @@ def _ends_in_return(block: Sequence[ast.stmt]) -> bool:
     return isinstance(last, ast.Return)
 
 
+def _may_return(block: Sequence[ast.stmt]) -> bool:
+    return any(isinstance(node, ast.Return) for node in own_statements(block))
+
+
 def _single_exit(block: list[ast.stmt]) -> list[ast.stmt]:
-    """Turns each `return` that ends a path into an assignment, so that the arms of an `if` can both be recorded."""
+    """Turns each `return` outside loops into an assignment, so that the arms of an `if` can both be recorded."""
     for position, statement in enumerate(block):
-        rest = block[position + 1 :]
+        head, rest = block[:position], block[position + 1 :]
         if isinstance(statement, ast.Return):
-            result = _assign(_RESULT, statement.value or ast.Constant(None))
-            return [*block[:position], ast.copy_location(result, statement)]
-        if isinstance(statement, ast.If) and (
-            not rest or any(map(_ends_in_return, (statement.body, statement.orelse)))
-        ):
-            statement.body, statement.orelse = (
-                _single_exit(statement.body + rest),
-                _single_exit(statement.orelse + rest),
-            )
-            return block[: position + 1]
+            done = _assign(_RESULT, statement.value or ast.Constant(None)), _assign(_RETURNED, ast.Constant(True))
+            return [*head, *(ast.copy_location(each, statement) for each in done)]
+        if not isinstance(statement, ast.If | ast.With) or not _may_return([statement]):
+            continue
+        if isinstance(statement, ast.If):
+            if _ends_in_return(statement.body):
+                statement.orelse, rest = statement.orelse + rest, []
+            elif _ends_in_return(statement.orelse):
+                statement.body, rest = statement.body + rest, []
+            statement.orelse = _single_exit(statement.orelse)
+        statement.body = _single_exit(statement.body)
+        unless_returned = ast.If(ast.UnaryOp(ast.Not(), _load(_RETURNED)), _single_exit(rest), [])
+        tail = [ast.fix_missing_locations(ast.copy_location(unless_returned, statement))] if rest else []
+        return [*head, statement, *tail]
     return block
 
 
 class Rewriter(ast.NodeTransformer):
-    def __init__(self, root: Definition) -> None:
-        loops = [node for node in ast.walk(root) if isinstance(node, ast.For)]
-        self._watched = _shared_names(root).union(*(assigned_names(loop.body) for loop in loops))
+    def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._reads: Counter[str] = Counter()
+        self._liveness: Liveness
         self._shared: set[str] = set()
+        self._watched: set[str] = set()  # the names that some loop may rebind
         self._loop: str | None = None
 
-    def visit(self, node: ast.AST) -> ast.AST | list[ast.AST]:
-        result: ast.AST | list[ast.AST] = super().visit(node)
-        for new in result if isinstance(result, list) else [result]:
-            if new is not node:
-                ast.copy_location(new, node)
-                # A hook is blamed on the first line of its statement.
-                new.end_lineno, new.end_col_offset = node.lineno, node.col_offset  # type: ignore[attr-defined]
+    def visit(self, node: ast.AST) -> Any:
+        result = super().visit(node)
+        if result is not node and isinstance(node, ast.stmt | ast.expr):
+            for new in result if isinstance(result, list) else [result]:
+                if new is not node:
+                    # A hook is blamed on the first line of its statement.
+                    new.lineno = new.end_lineno = getattr(node, "lineno", 1)
+                    new.col_offset = new.end_col_offset = getattr(node, "col_offset", 0)
         return result
 
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return node
+
     def _cells(self, statement: ast.For | ast.If) -> ast.expr:
-        """The names that `statement` may rebind, less the temporaries that nothing else can see."""
-        inside, inherited = _reads(statement), _inherited_names(statement.body) | _inherited_names(statement.orelse)
-        names = {x for x in assigned_names([statement]) if x in inherited or self._reads[x] > inside[x]} | self._shared
-        return _lambda(ast.Tuple([_load(name) for name in sorted(names)], ast.Load()))
+        return _lambda(ast.Tuple([_load(name) for name in sorted(self._liveness.names(statement))], ast.Load()))
 
     def visit_ClassDef(self, node: ast.AST) -> ast.AST:
         return node
@@ -141,20 +112,24 @@ class Rewriter(ast.NodeTransformer):
     visit_AsyncFunctionDef = visit_ClassDef
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        if any(isinstance(each, ast.Return) for each in own_nodes(node.body[:-1])) or isinstance(node.body[-1], ast.If):
-            start, end = _assign(_RESULT, ast.Constant(None)), ast.Return(_load(_RESULT))
-            node.body = [ast.copy_location(start, node), *_single_exit(node.body), ast.copy_location(end, node)]
-        outer = self._reads, self._shared, self._loop
-        self._reads, self._shared, self._loop = _reads(node), self._shared | _shared_names(node), None
-        self.generic_visit(node)
-        self._reads, self._shared, self._loop = outer
-        return node
+        if _may_return([each for each in node.body if not isinstance(each, ast.Return)]):
+            start = _assign(_RESULT, ast.Constant(None)), _assign(_RETURNED, ast.Constant(False))
+            added = [
+                ast.fix_missing_locations(ast.copy_location(x, node)) for x in (*start, ast.Return(_load(_RESULT)))
+            ]
+            node.body = [*added[:-1], *_single_exit(node.body), added[-1]]
+        loops = [each for each in own_statements(node.body) if isinstance(each, ast.For)]
+        inner = copy.copy(self)
+        inner._shared, inner._loop = self._shared | _shared_names(node), None
+        inner._liveness = Liveness(node, inner._shared)
+        inner._watched = self._watched.union(inner._shared, *map(inner._liveness.names, loops))
+        return inner.generic_visit(node)
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         name, cells = f"_pypto_if{next(self._numbers)}", self._cells(node)
         self.generic_visit(node)
         return [
-            _assign(name, _call(HOOKS, "Conditional", node.test, cells)),
+            _assign(name, _call(HOOKS, "conditional", node.test, cells)),
             ast.If(_call(name, "then"), node.body, []),
             ast.If(_call(name, "otherwise"), node.orelse or [ast.Pass()], []),
             ast.Expr(_call(name, "end")),

@@ -99,10 +99,10 @@ class Signature:
         self.tensors: list[TensorParameter] = []
         for position, (name, parameter) in enumerate(self._signature.parameters.items()):
             annotation = self._evaluated(parameter.annotation, inspect.unwrap(function).__globals__, namespace)
-            if isinstance(annotation, Tensor) or annotation is Tensor:
+            if isinstance(annotation := Tensor() if annotation is Tensor else annotation, Tensor):
                 if position != len(self.tensors) or parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
                     type_error(f"tensor parameter `{name}` of `{self._name}` must be positional, before every constant")
-                self.tensors.append(TensorParameter.annotated(name, Tensor() if annotation is Tensor else annotation))
+                self.tensors.append(TensorParameter.annotated(name, annotation))
         self.has_constants = len(self._signature.parameters) > len(self.tensors)
 
     @staticmethod

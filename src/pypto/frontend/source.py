@@ -8,6 +8,7 @@ import copy
 import dis
 import functools
 import inspect
+import itertools
 import linecache
 from types import CodeType
 from typing import Any
@@ -17,7 +18,7 @@ from pypto.language.recorder import warn
 
 Definition = ast.FunctionDef | ast.Lambda
 
-_NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst}
+_TELLING = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst, *dis.hascompare, dis.opmap["BINARY_OP"]}
 
 
 @functools.lru_cache(maxsize=32)
@@ -29,7 +30,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
         return found
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in [node, *node.decorator_list])
+            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
             found.setdefault((node.name, first), []).append(node)
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append(node)
@@ -58,10 +59,9 @@ def _fingerprint(code: CodeType, ignored: set[int]) -> set[tuple[int, str]]:
         line = step.positions and step.positions.lineno
         if isinstance(step.argval, CodeType):
             marks |= _fingerprint(step.argval, ignored) if step.argval.co_flags & inspect.CO_OPTIMIZED else set()
-        elif line and line not in ignored and step.argval is not None:
-            if step.opcode in _NAMING or step.opname in ("BINARY_OP", "COMPARE_OP"):
-                parts = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-                marks |= {(line, repr(part)) for part in parts}
+        elif line and line not in ignored and step.argval is not None and step.opcode in _TELLING:
+            parts = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            marks |= {(line, repr(part)) for part in parts}
     return marks
 
 
@@ -74,7 +74,7 @@ def recompile(node: Definition, like: CodeType, extra: tuple[str, ...] = ()) -> 
         node.name, node.decorator_list = "_pypto_function", []  # so that recursion finds what it found before
     inner: ast.stmt = node if isinstance(node, ast.FunctionDef) else ast.Expr(node)
     path = like.co_qualname.split(".")
-    classes = [name for name, after in zip(path, path[1:], strict=False) if "<locals>" not in (name, after)]
+    classes = [name for name, after in itertools.pairwise(path) if "<locals>" not in (name, after)]
     outer = f"def outer({', '.join({*like.co_freevars, *extra} - {'__class__'})}):\n"
     if classes and classes[-1].isidentifier():  # private names are mangled with the name of their class
         outer += "" if classes[-1] in like.co_freevars else f" global {classes[-1]}\n"
@@ -83,7 +83,7 @@ def recompile(node: Definition, like: CodeType, extra: tuple[str, ...] = ()) -> 
     *_, holder = (each for each in ast.walk(module) if isinstance(each, ast.FunctionDef | ast.ClassDef))
     holder.body = [inner]
     flags = like.co_flags & __future__.annotations.compiler_flag
-    code = compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, dont_inherit=True)
+    code: CodeType = compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, dont_inherit=True)
     while code.co_name not in ("_pypto_function", "<lambda>"):
         code = [const for const in code.co_consts if isinstance(const, CodeType)][-1]
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)

@@ -7,14 +7,16 @@ import inspect
 import sys
 import traceback
 import types
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from pypto.error import InternalError, PyptoGeneralError
-from pypto.frontend import control, helpers, source
+from pypto.frontend import helpers, lessons, source, verification
 from pypto.frontend.guards import Guards
-from pypto.frontend.rewrite import assigned_names, own_nodes
+from pypto.frontend.lessons import Attempt, Lessons
 from pypto.frontend.signature import ArgumentType, TensorParameter
+from pypto.frontend.syntax import assigned_names, own_statements
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
@@ -23,6 +25,10 @@ from pypto.language import options, recorder
 from pypto.language.recorder import Recorder
 from pypto.language.storage import Memory
 from pypto.language.tensor import Tensor
+
+T = TypeVar("T")
+
+_NO_RETURN = "a kernel cannot return. Write `out[:] = result` instead"
 
 
 class Trace(NamedTuple):
@@ -46,45 +52,57 @@ def trace(
     parameters: Sequence[tuple[TensorParameter, ArgumentType]],
     args: Sequence[object],
     kwargs: Mapping[str, object],
-    groups: Mapping[str, object],
+    groups: Mapping[str, Any],
 ) -> Trace:
     body = inspect.unwrap(function)
     tree = source.find(body.__code__, body.__globals__)
-    statements = tree.body if isinstance(tree, ast.FunctionDef) else []
+    statements = list(own_statements(tree.body)) if isinstance(tree, ast.FunctionDef) else []
     _refuse_return(statements, body.__code__)
+
+    def record(recording: Recorder) -> int | None:
+        with options.scope(**groups):
+            ambient = options.lookup("host.compile_stage")
+            if helpers.callee(function)(*_symbolic_arguments(recording, parameters), *args, **kwargs) is not None:
+                raise PyptoGeneralError(SyntaxError(_NO_RETURN))
+            verification.warn_if_enabled()
+            stage: int = options.lookup("host.compile_stage")
+        return stage if stage != ambient or "compile_stage" in groups["host_options"] else None
+
     guards = Guards()
-    outer = recorder.active(), helpers.reached.callback, control.trace.carries, control.trace.loops
-    helpers.reached.callback, control.trace.carries = guards.watch, {}
+    outer = recorder.active(), helpers.reached.callback, lessons.thread.attempt
+    helpers.reached.callback = guards.watch
     try:
-        while True:  # until the trace finds no new name that a loop must carry
-            known, control.trace.loops = dict(control.trace.carries), []
-            recording = Recorder(function.__name__, sys._getframe())
-            recorder.activate(recording)
-            try:
-                with options.scope(**groups):
-                    ambient = options.lookup("host.compile_stage")
-                    helpers.callee(function)(*_symbolic_arguments(recording, parameters), *args, **kwargs)
-                    stage = options.lookup("host.compile_stage")
-                if known == control.trace.carries:
-                    program = recording.finish()
-                    break
-            except InternalError:
-                raise
-            except Exception as error:
-                if known == control.trace.carries:
-                    _raise_located(error)
+        program, stage = _until_settled(function.__name__, record)
     finally:
         recorder.activate(outer[0])
-        helpers.reached.callback, control.trace.carries, control.trace.loops = outer[1:]
+        helpers.reached.callback, lessons.thread.attempt = outer[1:]
     guards.settle()
     _warn_of_rebound_outputs(program, statements, body.__code__)
-    is_own = stage != ambient or "compile_stage" in (groups.get("host_options") or {})  # type: ignore[operator]
-    return Trace(program, guards, stage if is_own else None)
+    return Trace(program, guards, stage)
 
 
-def _raise_located(error: Exception) -> None:
-    wrapped = recorder.located(error, traceback.walk_tb(error.__traceback__))
-    raise wrapped from (wrapped.__cause__ if wrapped is error else error)
+def _until_settled(name: str, record: Callable[[Recorder], T]) -> tuple[ir.Program, T]:
+    """Traces again for as long as a trace learns something. Until then its errors may come of what it did not know."""
+    known, postponed = Lessons(), None
+    while True:
+        progress, recording = known.progress(), Recorder(name, sys._getframe())
+        recording.census = weakref.WeakValueDictionary() if known.aliasing else None
+        attempt = lessons.thread.attempt = Attempt(known)
+        recorder.activate(recording)
+        try:
+            result = record(recording)
+            if known.progress() == progress and not postponed:
+                return recording.finish(), result
+        except InternalError:
+            raise
+        except Exception as error:
+            postponed = postponed or error
+            if known.progress() == progress and attempt.skip_failed_arm(error):
+                continue
+        if postponed and known.progress() == progress:
+            wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
+            raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
+        known.skipped, known.wanted, postponed = set(), set(), None
 
 
 def _symbolic_arguments(
@@ -99,20 +117,20 @@ def _symbolic_arguments(
     return tensors
 
 
-def _refuse_return(statements: list[ast.stmt], code: types.CodeType) -> None:
-    for node in own_nodes(statements):
+def _refuse_return(statements: list[ast.AST], code: types.CodeType) -> None:
+    for node in statements:
         if isinstance(node, ast.Return):
             where = Location(code.co_filename, node.lineno, code.co_name).render()
-            error = PyptoGeneralError(SyntaxError(f"a kernel cannot return. Write `out[:] = result` instead\n{where}"))
+            error = PyptoGeneralError(SyntaxError(f"{_NO_RETURN}\n{where}"))
             error.node = node
             raise error
 
 
-def _warn_of_rebound_outputs(program: ir.Program, statements: list[ast.stmt], code: types.CodeType) -> None:
+def _warn_of_rebound_outputs(program: ir.Program, statements: list[ast.AST], code: types.CodeType) -> None:
     written = written_in(program.body) & set(program.parameters)
     used = written | read_in(program.body) if written else set()
     idle = {buffer.name for buffer in program.parameters if buffer not in used}
-    for node in own_nodes(statements):
+    for node in statements if idle else ():
         if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
             for name in sorted(idle & assigned_names([node])):
                 idle.remove(name)

@@ -186,7 +186,7 @@ class Expr:
 
         def of_atom(atom: Atom) -> Expr:
             if isinstance(atom, Var):
-                return values[atom] if atom in values else atom.expr
+                return values.get(atom) or atom.expr
             assert isinstance(atom, Op)
             if atom not in done:
                 touched = any(var in values for var in atom.vars)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, truth
-from pypto.language import options, variable
+from pypto.language import joins, options
 from pypto.language.recorder import Recorder, Region
 
 
@@ -17,7 +17,7 @@ class Branch:
     def __init__(self, recorder: Recorder, condition: Expr) -> None:
         self.recorder, self.condition = recorder, truth(condition)
         self.arms: list[Region] = []
-        self._outcomes: list[variable.Outcome] = []
+        self._outcomes: list[joins.Outcome] = []
         self._options = contextlib.ExitStack()
 
     def open_arm(self) -> None:
@@ -27,11 +27,12 @@ class Branch:
     def close_arm(self) -> None:
         self._options.close()
         self.recorder.close(self.arms[-1])
-        self._outcomes.append(variable.rewind(self.arms[-1]))
+        self._outcomes.append(joins.rewind(self.arms[-1]))
 
     def dissolve(self) -> bool:
         """Finishes without an `If`, if the arms only read scalars, which is safe whatever the condition."""
-        if not all(isinstance(node, ir.ReadScalar | ir.Get) for arm in self.arms for node in arm.nodes):
+        only_reads = all(isinstance(node, ir.ReadScalar | ir.Get) for arm in self.arms for node in arm.nodes)
+        if not only_reads or any(self._outcomes):
             return False
         for arm in self.arms:
             self.recorder.region.nodes.extend(arm.nodes)
@@ -40,7 +41,7 @@ class Branch:
 
     def finish(self) -> None:
         then, otherwise = self.arms
-        variable.join(self._outcomes, self.recorder.region, str(then.loc))
+        joins.join(self._outcomes, self.recorder.region, str(then.loc))
         self.recorder.emit(ir.If(self.condition, then.nodes, otherwise.nodes, loc=then.loc))
 
 

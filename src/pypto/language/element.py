@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import numbers
+import numpy as np
 
 from pypto.error import type_error
 from pypto.ir.dtype import BOOL, INT4, DataType
@@ -14,10 +14,10 @@ class Element:
     def __init__(self, dtype: DataType, value: float) -> None:
         if not isinstance(dtype, DataType):
             type_error(f"the dtype of an Element must be a DataType, not {type(dtype).__name__}")
-        if not isinstance(value, numbers.Real):
+        if not isinstance(value, int | float | np.integer | np.floating):
             type_error(f"the value of an Element must be an int or a float, not {type(value).__name__}")
-        self._dtype = dtype
-        self._value = int(value) if dtype.is_int or dtype in (BOOL, INT4) else float(value)
+        self._dtype: DataType = dtype
+        self._value: float = int(value) if dtype.is_int or dtype in (BOOL, INT4) else float(value)
 
     @property
     def dtype(self) -> DataType:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 from pypto.error import runtime_error, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Var
-from pypto.language import options, replay, variable
-from pypto.language.recorder import LoopWatcher, Recorder, Region, is_ours, require_kernel
+from pypto.language import joins, options, replay
+from pypto.language.rebinding import RebindingGuard
+from pypto.language.recorder import Region, require_kernel
 from pypto.language.scalar import SymbolicScalar, SymInt, is_symbolic, to_expr, to_int
-from pypto.language.tensor import Tensor
 
 _passes: weakref.WeakKeyDictionary[Region, weakref.ref[replay.Pass]] = weakref.WeakKeyDictionary()
 
@@ -142,18 +141,12 @@ def _record(
     recorder = require_kernel("pypto.loop")
     var = None if trips == ONE else Var.below(name, trips)
     watchers = [] if var is None else list(recorder.watchers) or [RebindingGuard(recorder, sys._getframe())]
-    passes: list[replay.Pass] = []
-    outcomes: list[variable.Outcome] = []
-    path: list[bool] | None = []
-    while path is not None:
-        if len(passes) == replay.MAX_PATHS:
-            runtime_error(
-                f"the conditions in this loop make more than {replay.MAX_PATHS} paths. Use pypto.frontend.jit"
-            )
+
+    def one_pass(path: list[bool]) -> Generator[SymbolicScalar, None, replay.Pass]:
         body = recorder.open("loop" if var else "once")
         body.always_runs = trips.low > 0
-        passes.append(replay.Pass(body, path))
-        _passes[body] = weakref.ref(passes[-1])
+        this = replay.Pass(body, path)
+        _passes[body] = weakref.ref(this)
         if var:
             recorder.declare(var)
         with options.scope():
@@ -165,12 +158,24 @@ def _record(
                 watcher.leaving(body)
         recorder.close(body)
         if var:
-            variable.close_loop(body)
-        if passes[-1].decisions:
-            body.replayed = True
-            outcomes.append(variable.rewind(body))
-        path = passes[-1].next_path()
-    variable.join(outcomes, recorder.region, str(body.loc))
+            joins.close_loop(body)
+        return this
+
+    # Earlier passes give variables their slots, which changes what later ones record. A second round finds them all.
+    for is_last_round in (False, True):
+        passes: list[replay.Pass] = []
+        outcomes: list[joins.Outcome] = []
+        path: list[bool] | None = []
+        while path is not None:
+            replay.require_few(passes)
+            passes.append((yield from one_pass(path)))
+            if passes[-1].decisions:
+                outcomes.append(joins.rewind(passes[-1].region))
+            path = passes[-1].next_path()
+        if replay.agree(passes, must=is_last_round):
+            break
+    body = passes[-1].region
+    joins.join(outcomes, recorder.region, str(body.loc))
     if var:
         recorder.emit(ir.Loop(var, trips, replay.merge(passes), label, parallel, loc=body.loc))
     else:
@@ -178,35 +183,3 @@ def _record(
         body.joined = not body.replayed
     for watcher in watchers:
         watcher.left(body)
-
-
-class RebindingGuard(LoopWatcher):
-    """Code that was not rewritten cannot carry a rebound name round a loop. This refuses code that tries to."""
-
-    def __init__(self, recorder: Recorder, frame: FrameType) -> None:
-        while frame.f_back and is_ours(frame.f_code.co_filename):
-            frame = frame.f_back
-        self._recorder, self._frame = recorder, frame
-
-    def entered(self, body: Region) -> None:
-        self._began = next(self._recorder.clock)
-        self._before = {k: v for k, v in self._frame.f_locals.items() if isinstance(v, Tensor | SymbolicScalar)}
-
-    def left(self, body: Region) -> None:
-        self._before.clear()
-
-    def leaving(self, body: Region) -> None:
-        now = dict(self._frame.f_locals)
-        for name, old in self._before.items():
-            new = now.get(name, old)
-            # If another name still holds the old value, the body may have read it through that.
-            if old.last_use < self._began or any(value is old for value in now.values()) or name not in now:
-                continue
-            if isinstance(old, Tensor) and isinstance(new, Tensor) and new.shares_memory_with(old):
-                continue
-            if isinstance(old, SymbolicScalar) and isinstance(new, SymbolicScalar) and old.expr == new.expr:
-                continue
-            runtime_error(
-                f"`{name}` is read and rebound in the loop at {body.loc}, and here the next iteration would not see "
-                f"that. Write `{name}[:] = ...` to update a tensor, or use a jit kernel whose source is available"
-            )

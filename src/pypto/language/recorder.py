@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any, Literal, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, NoReturn, Protocol, TypeVar
 
 import pypto.error
 from pypto.error import FeError, PyptoError, PyptoGeneralError, runtime_error
@@ -20,6 +21,10 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import defined_variable
+
+if TYPE_CHECKING:
+    from pypto.language.tensor import Tensor
+    from pypto.language.variable import State, TileType, Variable
 
 N = TypeVar("N", bound=ir.Node)
 
@@ -29,6 +34,7 @@ MAX_NESTING = 64
 _OURS = (f"{Path(pypto.error.__file__).parent}{os.sep}", contextlib.__file__)
 
 
+@functools.cache
 def is_ours(filename: str) -> bool:
     return filename.startswith(_OURS)
 
@@ -45,7 +51,8 @@ def locate(frames: Iterable[tuple[FrameType, int]]) -> Location:
 def located(error: Exception, frames: Iterable[tuple[FrameType, int]]) -> PyptoError:
     """`error` as the language's own class, with the user's lines that led to it."""
     wrapped = error if isinstance(error, PyptoError) else FeError(error)
-    wrapped.args = (f"{wrapped}\n{locate(frames).render()}",)
+    if (where := locate(frames)) is not NOWHERE:
+        wrapped.args = (f"{wrapped}\n{where.render()}",)
     return wrapped
 
 
@@ -62,8 +69,8 @@ class Region:
     always_runs: bool = False
     replayed: bool = False  # one of several passes over a body, so that what it made exists on its path alone
     # The older variables that it changes, with their states on entry, and the types of those that it reads first.
-    changed: dict[Any, Any] = field(default_factory=dict)
-    exposed: dict[Any, Any] = field(default_factory=dict)
+    changed: dict[Variable, State] = field(default_factory=dict)
+    exposed: dict[Variable, TileType | None] = field(default_factory=dict)
 
     @property
     def actual(self) -> Region:
@@ -93,6 +100,7 @@ class Recorder:
         self.symbols: dict[Var, Expr] = {}
         self.watchers: list[LoopWatcher] = []
         self.final_checks: list[Callable[[], None]] = []
+        self.census: MutableMapping[int, Tensor] | None = None  # the live tensors by id, if something asks for them
         self.top = self.region = Region("kernel", None, NOWHERE)
         self.clock = itertools.count(1)
         self._root = root
@@ -100,11 +108,13 @@ class Recorder:
         self._scopes: dict[Var, Region] = {}
 
     def here(self) -> Location:
-        frames, frame = [], sys._getframe(1)
-        while frame.f_back and frame is not self._root:
-            frames.append((frame, frame.f_lineno))
-            frame = frame.f_back
-        return locate([(frame, frame.f_lineno), *reversed(frames)]) if self._root else NOWHERE
+        frames = []
+        frame = self._root and sys._getframe(1)
+        while frame:
+            if not is_ours(frame.f_code.co_filename):
+                frames.append((frame, frame.f_lineno))
+            frame = None if frame is self._root else frame.f_back
+        return locate(reversed(frames))
 
     def emit(self, node: N) -> N:
         self._count += 1
@@ -128,16 +138,21 @@ class Recorder:
         scopes = {self._scopes.get(var, self.top).actual for expr in exprs for var in expr.vars}
         return next((region for region in self.region.outward() if region in scopes), self.top)
 
+    def _has_ended(self, var: Var) -> bool:
+        scope = self._scopes.get(var, self.top).actual
+        return not scope.is_open and scope not in self.region.outward()
+
+    def is_in_scope(self, expr: Expr) -> bool:
+        return not any(map(self._has_ended, expr.vars))
+
     def require_in_scope(self, expr: Expr) -> None:
-        visible = {region.actual for region in self.region.outward()}
         for var in expr.vars:
-            scope = self._scopes.get(var)
-            if scope is None and self._root:
+            if var not in self._scopes and self._root:
                 runtime_error(f"the scalar `{var.name}` belongs to another kernel")
-            if scope and scope.actual not in visible:
+            if self._has_ended(var):
                 runtime_error(
-                    f"the scalar `{var.name}` is used outside the loop or branch at {scope.loc} that computes it. "
-                    "Only a plain variable of a jit kernel carries a scalar out of one"
+                    f"the scalar `{var.name}` is used outside the loop or branch at {self._scopes[var].loc} that "
+                    "computes it. Only a plain variable of a jit kernel carries a scalar out of one"
                 )
 
     def get(self, register: ir.Register) -> Expr:
@@ -157,6 +172,18 @@ class Recorder:
         self.require_innermost(region)
         assert region.parent is not None
         region.is_open, self.region = False, region.parent
+
+    def either(self, condition: Expr, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+        """Records a branch whose arms change memory alone, and no variable."""
+        if condition.is_const:
+            (then if condition.const else otherwise)()
+            return
+        arms = []
+        for record in (then, otherwise):
+            arms.append(self.open("arm"))
+            record()
+            self.close(arms[-1])
+        self.emit(ir.If(condition, arms[0].nodes, arms[1].nodes))
 
     @contextlib.contextmanager
     def inside(self, region: Region) -> Iterator[None]:

@@ -33,6 +33,7 @@ class Pass:
             if condition in (earlier.condition, 1 - earlier.condition):
                 return earlier.taken == (condition == earlier.condition)
         taken = self.forced[len(self.decisions)] if len(self.decisions) < len(self.forced) else True
+        self.region.replayed = True
         self.decisions.append(Decision(condition, taken, len(self.region.nodes), loc))
         return taken
 
@@ -47,6 +48,29 @@ class Pass:
         """What was recorded between decision `depth` and the one before."""
         cuts = [0, *(decision.position for decision in self.decisions), len(self.region.nodes)]
         return self.region.nodes[cuts[depth] : cuts[depth + 1]]
+
+
+def require_few(passes: list[Pass]) -> None:
+    if len(passes) == MAX_PATHS:
+        runtime_error(f"the conditions in this loop make more than {MAX_PATHS} paths. Use pypto.frontend.jit")
+
+
+def agree(passes: list[Pass], must: bool) -> bool:
+    """Whether passes recorded the same operations for as long as they took the same turns."""
+    seen: dict[tuple[bool, ...], object] = {}
+    for each in passes if len(passes) > 1 else ():
+        for depth in range(len(each.decisions) + 1):
+            turns = tuple(decision.taken for decision in each.decisions[:depth])
+            stretch = [(type(node), node.loc) for node in ir.walk(each.segment(depth))], depth < len(each.decisions)
+            if seen.setdefault(turns, stretch) == stretch:
+                continue
+            if must:
+                runtime_error(
+                    f"the loop body is run again for each outcome of the pypto.cond at {passes[0].decisions[0].loc}, "
+                    "and did something else on the way there. It must not depend on Python side effects"
+                )
+            return False
+    return True
 
 
 def merge(passes: list[Pass]) -> ir.Block:
@@ -74,11 +98,7 @@ def merge(passes: list[Pass]) -> ir.Block:
             return kept
         decision = first.decisions[depth]
         for other in group[1:]:
-            if len(other.decisions) <= depth or not _identify(other.segment(depth), kept, renaming):
-                runtime_error(
-                    f"the loop body is run again for each outcome of the pypto.cond at {decision.loc}, "
-                    "and did something else on the way there. It must not depend on Python side effects"
-                )
+            _identify(other.segment(depth), kept, renaming)
         then, otherwise = ([each for each in group if each.decisions[depth].taken is side] for side in (True, False))
         condition = decision.condition.substitute(renaming.scalars)
         return [*kept, ir.If(condition, tree(then, depth + 1), tree(otherwise, depth + 1), loc=decision.loc)]
@@ -86,12 +106,9 @@ def merge(passes: list[Pass]) -> ir.Block:
     return tree(passes, 0)
 
 
-def _identify(repeated: ir.Block, kept: ir.Block, renaming: Substitution) -> bool:
-    """Maps what `repeated` defines onto `kept`, if they are the same operations."""
-    copies, originals = list(ir.walk(repeated)), list(ir.walk(kept))
-    if [(type(node), node.loc) for node in copies] != [(type(node), node.loc) for node in originals]:
-        return False
-    for copy, original in zip(copies, originals, strict=True):
+def _identify(repeated: ir.Block, kept: ir.Block, renaming: Substitution) -> None:
+    """Maps what `repeated` defines onto `kept`, which is the same operations."""
+    for copy, original in zip(ir.walk(repeated), ir.walk(kept), strict=True):
         if isinstance(copy, ir.Tile):
             renaming.objects[copy] = original
         elif isinstance(copy, ir.Set) and isinstance(original, ir.Set):
@@ -101,4 +118,3 @@ def _identify(repeated: ir.Block, kept: ir.Block, renaming: Substitution) -> boo
         elif (buffer := buffer_written(copy)) and (same := buffer_written(original)):
             renaming.objects[buffer] = same
             same.addressed |= buffer.addressed
-    return True

@@ -95,7 +95,7 @@ class SymbolicScalar:
         return self
 
     def __invert__(self) -> SymbolicScalar:
-        return self == 0  # type: ignore[return-value]
+        return self == 0
 
     def min(self, other: SymInt) -> SymbolicScalar:
         return min(self, other)

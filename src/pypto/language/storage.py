@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from pypto.error import runtime_error, type_error, value_error
 from pypto.ir import expr as ex
@@ -14,8 +14,10 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, Var, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
-from pypto.language import tiles
+from pypto.language import copying, tiles
 from pypto.language.recorder import Recorder, Region, emit, require_kernel
+
+Access = TypeVar("Access", ir.Load, ir.Store, ir.ReadScalar)
 
 
 def static_shape(shape: Index, name: str) -> Shape:
@@ -42,8 +44,16 @@ class Storage(ABC):
     @abstractmethod
     def shape(self) -> Index: ...
 
+    @property
+    def is_static(self) -> bool:
+        return all(extent.is_const for extent in self.shape)
+
     def valid(self) -> Index:
         return self.shape
+
+    def resolved(self) -> Storage:
+        """Where reads and stores go at this point of the kernel."""
+        return self
 
     def read(self) -> Tile:
         """The whole value. That of a 16-bit tensor may still be the unrounded FP32 result of arithmetic."""
@@ -65,17 +75,15 @@ class Storage(ABC):
 
     @abstractmethod
     def assign(self, value: Tile, dtype: DataType) -> None:
-        """`move`. `value` may be FP32 that stands for a 16-bit `dtype`."""
+        """Replaces the whole value. `value` may be FP32 that stands for a 16-bit `dtype`."""
+
+    def receive(self, source: Storage) -> None:
+        """`move`."""
+        self.assign(source.read(), source.dtype)
 
     @abstractmethod
     def alias(self, shape: Index, dtype: DataType) -> Storage:
         """The same bytes, seen otherwise."""
-
-
-def read_scalar(ref: ir.Ref, index: Index) -> Expr:
-    low, high = ref.dtype.int_range
-    var = Var(ref.buffer.name, low, high) if high <= ex.HIGHEST else Var(ref.buffer.name)
-    return emit(ir.ReadScalar(var, ref, index)).var.expr
 
 
 @dataclass(eq=False)
@@ -87,6 +95,13 @@ class Memory(Storage):
     ref: ir.Ref
     lifetime: Region
     is_alias: bool = False
+    is_stored_to: bool = False
+    accesses: list[tuple[ir.Load | ir.Store | ir.ReadScalar, Region]] | None = None  # if something wants a record
+
+    @classmethod
+    def allocate(cls, name: str, recorder: Recorder, dtype: DataType, shape: Index, home: Region) -> Memory:
+        with recorder.inside(home):
+            return cls(name, recorder, recorder.emit(ir.Allocate(ir.Buffer(name, dtype, shape))).buffer.ref, home)
 
     @property
     def dtype(self) -> DataType:
@@ -96,42 +111,70 @@ class Memory(Storage):
     def shape(self) -> Index:
         return self.ref.shape
 
+    @property
+    def is_live(self) -> bool:
+        return self.lifetime.actual.is_open
+
     def _live_ref(self) -> ir.Ref:
-        if not self.lifetime.actual.is_open and self.lifetime is not self.recorder.top:
+        if not self.is_live:
             runtime_error(
-                f"`{self.name}` has a run-time size, so it ends with the loop or branch at {self.lifetime.loc}"
+                f"`{self.name}` has a run-time size, so it ends with the loop or branch at {self.lifetime.loc}. "
+                "Declare it before that"
             )
         return self.ref
 
+    def _emit(self, node: Access) -> Access:
+        if self.accesses is not None:
+            self.accesses.append((node, self.recorder.region))
+        return emit(node)
+
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
-        return emit(ir.Load(self.dtype, shape, valid, self._live_ref(), index, tiles.conform(lookups, shape, valid)))
+        lookups = tiles.conform(lookups, shape, valid)
+        return self._emit(ir.Load(self.dtype, shape, valid, self._live_ref(), index, lookups))
 
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = "set", lookups: Sequence[Tile] = ()) -> None:
-        lookups = tiles.conform(lookups, value.shape, value.valid)
-        require_kernel("writing to a tensor").emit(ir.Store(self._live_ref(), index, value, mode, lookups))
+        require_kernel("writing to a tensor")
+        self._emit(ir.Store(self._live_ref(), index, value, mode, tiles.conform(lookups, value.shape, value.valid)))
+        self.is_stored_to = True
 
     def element(self, index: Index) -> Expr:
-        return read_scalar(self._live_ref(), index)
+        low, high = self.dtype.int_range
+        var = Var(self.name, low, high) if high <= ex.HIGHEST else Var(self.name)
+        return self._emit(ir.ReadScalar(var, self._live_ref(), index)).var.expr
 
     def assign(self, value: Tile, dtype: DataType) -> None:
+        """Stores from the origin, or in row-major order if the shapes differ and the sizes agree."""
         self.require_dtype(dtype)
-        size = ex.product(self.shape)
-        in_order = len(value.shape) != len(self.shape) or size == ex.as_expr(math.prod(value.shape))
-        if in_order and size.is_const and size.const != math.prod(value.shape):
-            self._refuse_shape(as_exprs(value.shape))
-        target = self.alias(as_exprs(value.shape), dtype) if in_order else self
-        target.store(ir.axes(value.shape), tiles.cast(value, dtype))
+        value, shape = tiles.cast(value, dtype), as_exprs(value.shape)
+        surplus = ex.product(self.shape) - math.prod(value.shape)
 
-    def copy_from(self, other: Memory) -> None:
-        """`move` of one whole buffer into another, which costs nothing where the launch finds them to be one."""
-        self.require_dtype(other.dtype)
-        sizes = [ex.product(each.shape) for each in (self, other)]
-        if len(self.shape) == len(other.shape) and all(size.is_const for size in sizes) and sizes[0] != sizes[1]:
-            self.assign(other.read(), other.dtype)
-        elif all(size.is_const for size in sizes) and sizes[0] != sizes[1]:
-            self._refuse_shape(other.shape)
+        def store_in(target: Memory) -> None:
+            target.store(ir.axes(value.shape), value)
+
+        if len(shape) != len(self.shape):
+            if surplus.is_const and surplus.const and value.is_full:
+                self._refuse_shape(shape)
+            store_in(self.alias(shape, dtype))
+        elif any(mine.is_const and mine != theirs for mine, theirs in zip(self.shape[1:], shape[1:], strict=True)):
+            self.recorder.either(surplus, lambda: store_in(self), lambda: store_in(self.alias(shape, dtype)))
         else:
-            require_kernel("writing to a tensor").emit(ir.Copy(self._live_ref().buffer, other._live_ref().buffer))
+            store_in(self)
+
+    def receive(self, source: Storage) -> None:
+        if not isinstance(source, Memory) or (source.is_static and not self._is_one_copy_from(source)):
+            super().receive(source)
+            return
+        self.require_dtype(source.dtype)
+        recorder, target, origin = require_kernel("writing to a tensor"), self._live_ref(), source._live_ref()
+        if source.is_stored_to:
+            # A cache that is handed on after each update, which only a bare `Copy` lets the passes drop.
+            copying.copy_whole(recorder, target, origin)
+        else:
+            copying.move(recorder, target, origin)
+
+    def _is_one_copy_from(self, source: Memory) -> bool:
+        sizes = {ex.product(self.shape), ex.product(source.shape)}
+        return len(sizes) == 1 or not self.is_static
 
     def require_dtype(self, dtype: DataType) -> None:
         if dtype is not self.dtype:
@@ -143,9 +186,9 @@ class Memory(Storage):
         value_error(f"a value of shape {list(shape)} cannot be moved into `{self.name}`, of shape {list(self.shape)}")
 
     def alias(self, shape: Index, dtype: DataType) -> Memory:
-        lifetime = self.lifetime if all(extent.is_const for extent in shape) else self.recorder.scope_of(shape)
-        lifetime = max(lifetime, self.lifetime, key=lambda region: sum(1 for _ in region.outward()))
-        return Memory(self.name, self.recorder, ir.Ref(self._live_ref().buffer, dtype, shape), lifetime, is_alias=True)
+        ref, scope = ir.Ref(self._live_ref().buffer, dtype, shape), self.recorder.scope_of(shape)
+        lifetime = scope if self.lifetime.actual in scope.outward() else self.lifetime
+        return Memory(self.name, self.recorder, ref, lifetime, is_alias=True)
 
 
 @dataclass(eq=False)
@@ -192,8 +235,14 @@ class Choice(Storage):
     name: str
     recorder: Recorder
     condition: Expr
+    record: ir.Register  # of the condition, for where that is out of scope
     then: Storage
     otherwise: Storage
+
+    @classmethod
+    def between(cls, name: str, condition: Expr, then: Storage, otherwise: Storage) -> Choice:
+        record = emit(ir.Set(ir.Register(f"{name}_choice", 0, 1), condition)).register
+        return cls(name, then.recorder, condition, record, then, otherwise)
 
     @property
     def dtype(self) -> DataType:
@@ -204,16 +253,13 @@ class Choice(Storage):
         return tuple(self._pick(a, b) for a, b in zip(self.then.shape, self.otherwise.shape, strict=True))
 
     def _pick(self, a: Expr, b: Expr) -> Expr:
-        self.recorder.require_in_scope(self.condition)
-        return ex.select(self.condition, a, b)
+        if a == b:
+            return a
+        is_visible = self.recorder.is_in_scope(self.condition)
+        return ex.select(self.condition if is_visible else self.recorder.get(self.record), a, b)
 
-    def _in_each_arm(self, method: str, *arguments: object) -> None:
-        arms = []
-        for memory in (self.then, self.otherwise):
-            arms.append(self.recorder.open("arm"))
-            getattr(memory, method)(*arguments)
-            self.recorder.close(arms[-1])
-        emit(ir.If(self._pick(ex.ONE, ex.ZERO), arms[0].nodes, arms[1].nodes))
+    def _in_each_arm(self, write: Callable[[Storage], None]) -> None:
+        self.recorder.either(self._pick(ex.ONE, ex.ZERO), lambda: write(self.then), lambda: write(self.otherwise))
 
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
         chosen = tiles.apply("ne", tiles.position(self._pick(ex.ONE, ex.ZERO), shape, valid), 0)
@@ -222,14 +268,14 @@ class Choice(Storage):
         )
 
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = "set", lookups: Sequence[Tile] = ()) -> None:
-        self._in_each_arm("store", index, value, mode, lookups)
+        self._in_each_arm(lambda memory: memory.store(index, value, mode, lookups))
 
     def element(self, index: Index) -> Expr:
         return self._pick(self.then.element(index), self.otherwise.element(index))
 
     def assign(self, value: Tile, dtype: DataType) -> None:
-        self._in_each_arm("assign", value, dtype)
+        self._in_each_arm(lambda memory: memory.assign(value, dtype))
 
     def alias(self, shape: Index, dtype: DataType) -> Storage:
         arms = (memory.alias(shape, dtype) for memory in (self.then, self.otherwise))
-        return Choice(self.name, self.recorder, self.condition, *arms)
+        return Choice(self.name, self.recorder, self.condition, self.record, *arms)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Sequence
 from types import EllipsisType
@@ -26,6 +27,12 @@ MAX_RANK = 16
 
 Extent = SymInt | StatusType | EllipsisType
 
+_FIELD_KINDS: dict[str, type | tuple[type, ...]] = {
+    "shape": (list, tuple),
+    "dtype": DataType,
+    "format": TileOpFormat,
+    "name": str,
+}
 _ids = itertools.count()
 
 
@@ -47,6 +54,11 @@ def _checked_shape(shape: object) -> list[Extent]:
     return [from_expr(SymbolicScalar(extent).expr) if is_scalar(extent) else extent for extent in shape]
 
 
+def _is_reshape(node: ir.Remap) -> bool:
+    same_size = math.prod(node.shape) == math.prod(node.source.shape)
+    return same_size and node.is_full and node.index == ir.reshaped(node.source.shape, node.shape)
+
+
 class Tensor(TensorMethods):
     """A tensor variable. In a signature it describes an argument; in a kernel it declares an unwritten local."""
 
@@ -66,8 +78,7 @@ class Tensor(TensorMethods):
         self.declared_dtype, self.declared_format = dtype, format
         self.name, self.id = name, next(_ids)
         self.data_ptr, self.device, self.ori_shape = data_ptr, device, ori_shape
-        self.last_use = 0
-        self.is_changed = False
+        self.last_use = self.last_write = 0  # by the recorder's clock
         # After a run-time branch or loop a name may stand for any of several objects. It then gets an object of
         # its own, with the id of the real one in a register, and writes are passed on within the family.
         self.identity: ir.Register | None = None
@@ -76,14 +87,15 @@ class Tensor(TensorMethods):
         self._policies: dict[CachePolicy, bool] = {}
         self._storage: Storage | None = None
         self._birth = (recording, recording.region) if (recording := recorder.active()) else None
+        if recording and recording.census is not None:
+            recording.census[self.id] = self
 
     def __class_getitem__(cls, items: object) -> Self:
         fields: dict[str, Any] = {}
-        kinds = {"shape": list | tuple, "dtype": DataType, "format": TileOpFormat, "name": str}
         for item in items if isinstance(items, tuple) and not all(map(is_scalar, items)) else (items,):
             if isinstance(item, dict):
-                fields |= {key: item[key] for key in kinds if key in item}
-            fields |= {key: item for key, kind in kinds.items() if isinstance(item, kind)}  # type: ignore[arg-type]
+                fields |= {key: item[key] for key in _FIELD_KINDS if key in item}
+            fields |= {key: item for key, kind in _FIELD_KINDS.items() if isinstance(item, kind)}
         return cls(**fields)
 
     @classmethod
@@ -106,34 +118,50 @@ class Tensor(TensorMethods):
 
     @property
     def storage(self) -> Storage:
-        recording = recorder.active()
-        if self._storage is None or (recording and self._storage.recorder is not recording):
-            self._storage = self._declare(recording or recorder.current())
-        if recording:
+        """The contents, for an operation that uses them."""
+        if recording := recorder.active():
             self.last_use = next(recording.clock)
+        return self.contents()
+
+    def contents(self) -> Storage:
+        """The same, without counting as a use."""
+        return self._own().resolved()
+
+    def _own(self) -> Storage:
+        self._storage = self._present() or self._declare(recorder.current())
         return self._storage
 
-    def _declare(self, recording: recorder.Recorder) -> Storage:
-        name, dtype = self.name or "local", self.declared_dtype or FP32
-        computed = self._storage is not None and not self.declared_shape
+    def _present(self) -> Storage | None:
+        """The storage, unless that is left over from another kernel."""
+        recording = recorder.active()
+        return None if recording and self._storage and self._storage.recorder is not recording else self._storage
+
+    def _declare(self, recording: recorder.Recorder, as_placeholder: bool = False) -> Storage:
+        name, dtype = str(self.name or "local"), self.declared_dtype or FP32
+        computed = self._storage is not None and not self.declared_shape and not as_placeholder
         if recorder.active() and (computed or self.data_ptr is not None):
             runtime_error(f"`{name}` holds data from outside this kernel. Pass it as a parameter")
         home = self._birth[1] if self._birth and self._birth[0] is recording else recording.top
+        if as_placeholder or not self.declared_shape:
+            return Variable(name, recording, home)
         with recording.inside(home):
             shape = to_exprs(self.declared_shape, "the shape of a local tensor")
             if any(extent.high < 0 for extent in shape):
                 value_error(f"the shape of `{name}` has -1, which only a parameter may have")
+            if math.prod(extent.const for extent in shape if extent.is_const) > ir.MAX_EXTENT:
+                value_error(f"`{name}`, of shape {list(shape)}, does not fit in memory")
             if all(extent.is_const and extent.const > 0 for extent in shape):
-                return Variable(name, recording, home, TileType(dtype, static_shape(shape, name)) if shape else None)
-            buffer = ir.Buffer(name, dtype, tuple(ex.maximum(extent, 0) for extent in shape))
-            return Memory(name, recording, recording.emit(ir.Allocate(buffer)).buffer.ref, home)
+                return Variable(name, recording, home, TileType(dtype, static_shape(shape, name)))
+            variable = Variable(name, recording, home)
+            variable.borrow(Memory.allocate(name, recording, dtype, tuple(ex.maximum(x, 0) for x in shape), home))
+            return variable
 
     @property
     def shape(self) -> list[Any]:
         """An int for each static axis and a SymbolicScalar for each dynamic one."""
-        if self._storage is None:
+        if (storage := self._present() or (None if self.declared_shape else self._storage)) is None:
             return [SymbolicScalar("?") if isinstance(x, int) and x == -1 else x for x in self.declared_shape]
-        return [] if self.is_empty() else [from_expr(extent) for extent in self._storage.shape]
+        return [] if self.is_empty() else [from_expr(extent) for extent in storage.shape]
 
     @property
     def valid_shape(self) -> list[SymbolicScalar]:
@@ -148,7 +176,8 @@ class Tensor(TensorMethods):
 
     @property
     def dtype(self) -> DataType:
-        return self._storage.dtype if self._storage and not self.is_empty() else self.declared_dtype or FP32
+        storage = self._present() or (None if self.declared_shape else self._storage)
+        return storage.dtype if storage and not self.is_empty() else self.declared_dtype or FP32
 
     @property
     def format(self) -> TileOpFormat:
@@ -157,7 +186,7 @@ class Tensor(TensorMethods):
     def is_empty(self) -> bool:
         """Whether this is a placeholder that nothing has been moved into."""
         if isinstance(self._storage, Variable):
-            return self._storage.state.type is None and not self._storage.state.conflict
+            return self._storage.is_placeholder
         return self._storage is None and not self.declared_shape
 
     def copy(self, name: str = "") -> Tensor:
@@ -170,14 +199,41 @@ class Tensor(TensorMethods):
     def get_cache_policy(self, policy: CachePolicy) -> bool:
         return self._policies.get(policy, False)
 
+    def static_type(self) -> TileType | None:
+        """None unless it has one static shape and dtype, and can be read here."""
+        storage = self.contents()
+        if isinstance(storage, Variable):
+            return None if storage.state.conflict else storage.state.type
+        if not storage.is_static or (isinstance(storage, Memory) and not storage.is_live):
+            return None
+        return TileType(storage.dtype, shape) if all(shape := static_shape(storage.shape, storage.name)) else None
+
+    def _memory(self) -> Memory | None:
+        storage = self._storage.borrowed if isinstance(self._storage, Variable) else self._storage
+        return storage if isinstance(storage, Memory) else None
+
+    def _lives_in(self, buffer: ir.Buffer) -> bool:
+        if memory := self._memory():
+            return memory.ref.buffer is buffer
+        return isinstance(self._storage, Variable) and self._storage.holds(buffer)
+
     def shares_memory_with(self, other: Tensor) -> bool:
         """Whether this is an in-place reshape of `other`, or of the same memory."""
-        mine, theirs = self._storage, other._storage
-        if not isinstance(mine, Memory):
+        memory = self._memory()
+        return memory is not None and other._lives_in(memory.ref.buffer)
+
+    def restates(self, other: Tensor) -> bool:
+        """Whether this is `other` reshaped or cast, so that doing the same to it again would change nothing."""
+        if self.shares_memory_with(other):
+            return True
+        tile = self._storage.latest if isinstance(self._storage, Variable) and not self.last_write else None
+        while isinstance(tile, ir.Cast) or (isinstance(tile, ir.Remap) and _is_reshape(tile)):
+            tile = tile.source
+        if not isinstance(tile, ir.Load) or tile.index != ir.axes(tile.shape) or not other._lives_in(tile.ref.buffer):
             return False
-        if isinstance(theirs, Variable):
-            return theirs.holds(mine.ref.buffer)
-        return isinstance(theirs, Memory) and theirs.ref.buffer is mine.ref.buffer
+        # Casts that come back to the same type may have rounded.
+        kind = other.static_type()
+        return kind is not None and kind.shape == tile.shape and kind != self.static_type()
 
     def move(self, other: Tensor) -> None:
         """Replaces the value. A local takes the shape and dtype of `other`; an argument's memory is written."""
@@ -185,27 +241,24 @@ class Tensor(TensorMethods):
             type_error(f"only a Tensor can be moved into a tensor, not {type(other).__name__}. Try pypto.full")
         if other is self:
             return
-        source, used = other.storage, self.last_use
+        source = other.storage
         if self.data_ptr is not None:
             recorder.require_kernel("writing to a tensor")
-        if self._storage is None and any(isinstance(extent, SymbolicScalar) for extent in self.declared_shape):
-            self.declared_shape = []  # nothing was stored in it, so it need never have that size
-        target = self.storage
-        if isinstance(target, Memory) and isinstance(source, Memory):
-            target.copy_from(source)
-        elif isinstance(target, Variable) and isinstance(source, Memory) and target.can_become(source):
-            self._storage = source
-        else:
-            target.assign(source.read(), source.dtype)
+        if not self._present() and not all(isinstance(x, int) and x > 0 for x in self.declared_shape or [0]):
+            # Nothing was stored in it, so it need never have the size that it was declared with.
+            self._storage = self._declare(recorder.current(), as_placeholder=True)
+        target, relatives = self._own(), self._possible_twins()
+        target.receive(source)
         if isinstance(target, Variable):
-            self.declared_format, self.origin, self.last_use = other.declared_format, other.origin, used
-        self._pass_on()
+            self.declared_format = other.declared_format
+            self.origin = other.origin if target.home.actual is target.recorder.region else None
+        self._pass_on(relatives)
 
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = "set", lookups: Sequence[Tile] = ()) -> None:
         """Writes `value` at `index`, which is over its axes and `ir.lookup(k)`. Stray elements are dropped."""
         self.storage.store(index, value, mode, lookups)
         self.origin = None
-        self._pass_on()
+        self._pass_on(self._possible_twins())
 
     def identity_now(self) -> Expr:
         return recorder.current().get(self.identity) if self.identity else ex.as_expr(self.id)
@@ -214,12 +267,19 @@ class Tensor(TensorMethods):
         """The members of its family, oldest first, or just itself."""
         return sorted(self.family.values(), key=lambda member: member.id) if self.family else [self]
 
-    def _pass_on(self) -> None:
-        self.is_changed = True
-        for other in self.relatives():
-            if other is not self and (self.identity or other.identity):
-                with only_if(recorder.current(), ex.is_zero(self.identity_now() - other.identity_now())):
-                    other.storage.assign(self.storage.read(), self.dtype)
+    def _possible_twins(self) -> list[Tensor]:
+        """The relatives that may turn out to be this very object."""
+        others = [x for x in self.relatives() if x is not self and (self.identity or x.identity)]
+        return [other for other in others if other.static_type() == self.static_type() is not None]
+
+    def _pass_on(self, twins: list[Tensor]) -> None:
+        recording = recorder.current()
+        self.last_write = next(recording.clock)
+        for twin in twins:
+            target, kind = twin.contents(), self.static_type()
+            if kind == twin.static_type() or (kind and isinstance(target, Variable)):
+                with only_if(recording, ex.is_zero(self.identity_now() - twin.identity_now())):
+                    target.assign(self.contents().read(), self.dtype)
 
     def __getitem__(self, key: object) -> Any:
         return ops.indexing.read(self, key)

@@ -2,10 +2,14 @@
 
 A variable is just its current tile for as long as straight-line code can see that. It gets a *slot* (a buffer, and
 a register for each valid extent) when a loop or branch comes between a write and a read, or when it is addressed.
+
+Moving an in-place reshape in copies nothing: the variable *borrows* that memory. If paths with other values turn
+out to meet this one, the copy is made after all.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +22,7 @@ from pypto.ir.location import Location
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
 from pypto.language.recorder import Recorder, Region, emit, warn
-from pypto.language.storage import Memory, Storage, read_scalar
+from pypto.language.storage import Memory, Storage, static_shape
 
 
 class TileType(NamedTuple):
@@ -30,7 +34,7 @@ class TileType(NamedTuple):
 
 
 class State(NamedTuple):
-    type: TileType | None
+    type: TileType | None  # None for a placeholder, and for a run-time shape
     assigned_in: Region  # the innermost region that is sure to have assigned it
     is_written: bool
     conflict: str = ""  # why it cannot be used
@@ -41,6 +45,12 @@ class Slot(NamedTuple):
     valid: tuple[ir.Register, ...]
 
 
+class Loan(NamedTuple):
+    memory: Memory
+    region: Region  # where it was moved in
+    is_sole: bool  # no path gives the variable another value
+
+
 class Variable(Storage):
     def __init__(self, name: str, recorder: Recorder, home: Region, declared: TileType | None = None) -> None:
         self.name, self.recorder, self.home = name, recorder, home
@@ -48,25 +58,54 @@ class Variable(Storage):
         self._slots: dict[TileType, Slot] = {}
         self._ever_written = False
         self._known: tuple[Tile, Region] | None = None
+        self._loan: Loan | None = None
 
     @property
     def type(self) -> TileType:
-        if self.state.conflict or self.state.type is None:
+        if self.state.conflict:
+            runtime_error(self.state.conflict)
+        if self.state.type is None:
             runtime_error(
-                self.state.conflict or f"`{self.name}` has no shape or value yet: move a tensor into it first"
+                f"`{self.name}` has a run-time shape, and other memory on each path that leads here. Use one on all"
+                if self.state.is_written
+                else f"`{self.name}` has no shape or value yet: move a tensor into it first"
             )
         return self.state.type
 
     @property
+    def is_placeholder(self) -> bool:
+        return self.state.type is None and not self.state.is_written
+
+    @property
+    def latest(self) -> Tile | None:
+        """The tile that was last assigned or read, unless stores may have changed it."""
+        is_addressed = any(slot.buffer.addressed for slot in self._slots.values())
+        return self._known[0] if self._known and not is_addressed else None
+
+    @property
+    def borrowed(self) -> Memory | None:
+        return self._loan.memory if self._loan and not self.state.conflict else None
+
+    @property
     def dtype(self) -> DataType:
-        return self.type.dtype
+        return self.borrowed.dtype if self.state.type is None and self.borrowed else self.type.dtype
 
     @property
     def shape(self) -> Index:
-        return as_exprs(self.type.shape)
+        return self.borrowed.shape if self.state.type is None and self.borrowed else as_exprs(self.type.shape)
 
     def valid(self) -> Index:
-        return self.read().valid
+        self._note_read()
+        if self._known and self._sees(self._known[1]):
+            return self._known[0].valid
+        return tuple(map(self.recorder.get, self._slot().valid))
+
+    def resolved(self) -> Storage:
+        if self._loan and self._is_certain(self._loan):
+            self._note_read()
+            return self._loan.memory
+        self._repay()
+        return self
 
     def read(self) -> Tile:
         self._note_read()
@@ -93,29 +132,99 @@ class Variable(Storage):
         self._change(self.state._replace(is_written=True))
 
     def element(self, index: Index) -> Expr:
-        return read_scalar(self._memory().ref, index)
+        return self._memory().element(index)
 
     def alias(self, shape: Index, dtype: DataType) -> Storage:
         self._change(self.state._replace(is_written=True))
         return self._memory().alias(shape, dtype)
 
     def assign(self, value: Tile, dtype: DataType) -> None:
+        self._end_loan()
         region, new = self.recorder.region, TileType(dtype, value.shape)
         if self._slots or region is not self.home.actual:
-            if self.state.type and not self.state.conflict:
-                self._slot()  # the value so far, for the paths that skip this assignment
-            self._known = None
+            self._keep_for_other_paths()
             self._write(self._slot(new), value)
         self._change(State(new, region, is_written=True))
         self._known = value, region
 
+    def receive(self, source: Storage) -> None:
+        loan = self._loan
+        if loan and isinstance(source, Memory) and source.ref == loan.memory.ref and loan.region.actual.is_open:
+            return
+        if loan and self._must_write_through(loan):
+            loan.memory.receive(source)
+        elif isinstance(source, Memory) and source.is_alias:
+            self.borrow(source)
+        elif isinstance(source, Memory) and not source.is_static:
+            copy = Memory.allocate(
+                self.name, self.recorder, source.dtype, source.shape, self.recorder.scope_of(source.shape)
+            )
+            copy.receive(source)
+            self.borrow(copy)
+        else:
+            super().receive(source)
+
+    def borrow(self, memory: Memory) -> None:
+        """Makes this another name for `memory`."""
+        region, previous = self.recorder.region, self._loan
+        again = previous is not None and previous.is_sole and previous.memory.ref == memory.ref
+        is_sole = again or not self.state.is_written or region is self.home.actual
+        kind = None
+        if memory.is_static and all(shape := static_shape(memory.shape, self.name)):
+            kind = TileType(memory.dtype, shape)
+        if again:
+            self._loan = None
+        self._end_loan()
+        if kind and self._slots:  # a read that is already recorded may come next, round a loop
+            self.assign(memory.read(), memory.dtype)
+        else:
+            if not is_sole:
+                self._keep_for_other_paths()
+            self._change(State(kind, region, is_written=True))
+        self._known, self._loan = None, Loan(dataclasses.replace(memory, accesses=[]), region, is_sole)
+
     def holds(self, buffer: ir.Buffer) -> bool:
         return any(slot.buffer is buffer for slot in self._slots.values())
 
-    def can_become(self, memory: Memory) -> bool:
-        """Whether moving `memory` in makes this another name for it: an in-place reshape, moved on every path."""
-        regions = self.recorder.region.outward(until=self.home)
-        return memory.is_alias and (not self.state.is_written or all(region.kind == "once" for region in regions))
+    def _is_certain(self, loan: Loan) -> bool:
+        """Whether every path to this point leaves the variable borrowing."""
+        if self.state.conflict or loan.region.actual.is_open:
+            return not self.state.conflict
+        # The rest of an open loop may yet assign something that comes round to here.
+        may_come_round = any(each.kind == "loop" and each.is_open for each in loan.region.outward(until=self.home))
+        return loan.is_sole and not (may_come_round and loan.memory.is_static)
+
+    def _must_write_through(self, loan: Loan) -> bool:
+        """Memory of run-time shape fits no slot, so it cannot be exchanged on only some paths."""
+        between = [each for each in self.recorder.region.outward(until=loan.region) if each.kind != "once"]
+        if loan.memory.is_static or not loan.region.actual.is_open or not between:
+            return False
+        return not loan.memory.is_alias or any(each.kind == "loop" and self in each.exposed for each in between)
+
+    def _end_loan(self) -> None:
+        if self._loan and self._loan.region.actual is self.recorder.region:
+            self._loan = None
+            self.state = self.state._replace(type=self.state.type if self._slots else None)
+        self._repay()
+
+    def _repay(self) -> None:
+        """Copies the borrowed memory after all, and turns to the copy the accesses that a later move can reach."""
+        loan, self._loan = self._loan, None
+        if loan is None or not loan.memory.is_static or not loan.memory.is_live:
+            return
+        with self.recorder.inside(loan.region):
+            value = loan.memory.read()
+            slot = self._slot(TileType(value.dtype, value.shape))
+            self._write(slot, value)
+        loops = {each for each in self.recorder.region.outward(until=loan.region) if each.kind == "loop"}
+        for node, region in loan.memory.accesses or ():
+            if loops.intersection(region.outward()):
+                node.ref, slot.buffer.addressed = slot.buffer.ref, True
+
+    def _keep_for_other_paths(self) -> None:
+        if self.state.type and not self.state.conflict:
+            self._slot()
+        self._known = None
 
     @property
     def _is_addressed(self) -> bool:
@@ -134,7 +243,7 @@ class Variable(Storage):
     def _note_read(self) -> None:
         if self.state.assigned_in is not self.recorder.region:
             for region in self.recorder.region.outward(until=self.state.assigned_in):
-                region.exposed.setdefault(self, self.type)
+                region.exposed.setdefault(self, self.state.type)
             if any(region.replayed for region in self.home.outward(until=self.recorder.region)):
                 runtime_error(
                     f"`{self.name}` was made in a loop that branches with pypto.cond, and is used after that loop. "
@@ -170,47 +279,3 @@ class Variable(Storage):
         emit(ir.Move(slot.buffer, tiles.cast(value, slot.buffer.dtype)))
         for register, extent in zip(slot.valid, value.valid, strict=True):
             emit(ir.Set(register, extent))
-
-
-Outcome = dict[Variable, State]
-
-
-def rewind(arm: Region) -> Outcome:
-    """Gives the variables back the types that they had before `arm`, and says what it left them with."""
-    outcome = {variable: variable.state for variable in arm.changed}
-    for variable, before in arm.changed.items():
-        # What was never written has no type worth restoring, and another iteration may have filled it.
-        variable.state = before if before.is_written else variable.state._replace(assigned_in=before.assigned_in)
-    return outcome
-
-
-def join(outcomes: Sequence[Outcome], region: Region, where: str) -> None:
-    """Merges the states left by alternative paths, all rewound, that meet in `region`."""
-    for variable in {variable: None for outcome in outcomes for variable in outcome}:
-        states = [outcome.get(variable, variable.state) for outcome in outcomes]
-        types = {state.type: None for state in states if state.is_written}
-        conflict = next((state.conflict for state in states if state.conflict), "")
-        if len(types) > 1:
-            conflict = (
-                f"`{variable.name}` is {' or '.join(map(str, types))}, depending on the branch taken at {where}. "
-                "Give it one shape and dtype on every path"
-            )
-        always = all(state.assigned_in is not variable.state.assigned_in for state in states)
-        variable.state = State(next(iter(types)), region if always else variable.state.assigned_in, True, conflict)
-
-
-def close_loop(body: Region) -> None:
-    """Checks that what the next iteration reads has the type that this one left."""
-    for variable, before in body.changed.items():
-        state, read_as = variable.state, body.exposed.get(variable)
-        if read_as and (state.conflict or read_as != state.type):
-            runtime_error(state.conflict or changing_type(variable.name, read_as, state.type, body))
-        if state.type == before.type:
-            variable.state = state._replace(assigned_in=before.assigned_in)
-
-
-def changing_type(name: str, before: object, after: object, body: Region) -> str:
-    return (
-        f"`{name}` is read as {before} in the loop at {body.loc}, but the body leaves it {after}. "
-        "What one iteration hands to the next must keep its shape and dtype"
-    )

@@ -54,7 +54,7 @@ class Machine:
         self.memory: dict[ir.Buffer, Array] = {}
         for buffer, address in zip(program.parameters, arguments[:count], strict=True):
             size = self._size(buffer)
-            self.memory[buffer] = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+            self.memory[buffer] = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
     def run(self, block: ir.Block) -> None:
         for node in block:
@@ -136,7 +136,7 @@ class Machine:
         if not descending:
             return np.argsort(rows, -1, kind="stable")
         # Reversed twice, so that equal elements keep their order.
-        return (rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], -1, kind="stable"))[..., ::-1]
+        return np.flip(rows.shape[-1] - 1 - np.argsort(np.flip(rows, -1), -1, kind="stable"), -1)
 
     def _scalar(self, expr: Expr) -> int:
         return int(evaluate(expr, self.scalars))

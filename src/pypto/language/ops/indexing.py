@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pypto.error import FeError, type_error, value_error
 from pypto.ir.dtype import BOOL
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.language import ops, tiles
-from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, to_expr
+from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
 
@@ -18,12 +18,13 @@ class Span(NamedTuple):
     is_scalar: bool
 
 
-def _is_whole(key: object) -> bool:
+def _is_whole(tensor: Tensor, key: object) -> bool:
     parts = key if isinstance(key, tuple) else (key,)
-    return all(isinstance(x, slice) and x.start is None and x.stop is None and x.step is None for x in parts)
+    bare = all(isinstance(x, slice) and x.start is None and x.stop is None and x.step is None for x in parts)
+    return bare and (len(parts) == 1 or tensor.is_empty() or len(parts) <= tensor.dim)
 
 
-def _spans(tensor: Tensor, key: object) -> list[Span]:
+def _spans(tensor: Tensor, key: object, writing: bool = False) -> list[Span]:
     shape = tensor.storage.shape
     parts = list(key) if isinstance(key, tuple) else [key]
     ellipses = [position for position, part in enumerate(parts) if part is ...]
@@ -32,6 +33,8 @@ def _spans(tensor: Tensor, key: object) -> list[Span]:
         raise FeError(IndexError(f"a tensor of {len(shape)} axes takes at most that many indices, and one `...`"))
     gap = ellipses[0] if ellipses else given
     parts[gap : gap + 1] = [slice(None)] * (len(shape) - given)
+    if writing:  # the value gives the extents
+        parts = [slice(part.start, None, part.step) if isinstance(part, slice) else part for part in parts]
     return [_span(part, extent) for part, extent in zip(parts, shape, strict=True)]
 
 
@@ -55,9 +58,9 @@ def _span(part: object, extent: Expr) -> Span:
 def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar:
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
         return ops.gather(tensor, key.start, key.stop)
-    spans = _spans(tensor, key)
-    if _is_whole(key):
+    if _is_whole(tensor, key):
         return tensor
+    spans = _spans(tensor, key)
     if all(span.is_scalar for span in spans):
         if not (tensor.dtype.is_int or tensor.dtype is BOOL):
             type_error(f"only integers can be read as scalars, not {tensor.dtype.label}. Slice it, as in `t[i:i + 1]`")
@@ -73,14 +76,14 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar:
     return box if len(kept) == len(spans) else ops.reshape(box, kept)
 
 
-def write(tensor: Tensor, key: object, value: Tensor | SymInt) -> None:
+def write(tensor: Tensor, key: object, value: Any) -> None:
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
-        ops.scatter_(tensor, key.start, key.stop, value)  # type: ignore[arg-type]
+        ops.scatter_(tensor, key.start, key.stop, value)
         return
-    if _is_whole(key) and (not isinstance(key, tuple) or tensor.is_empty() or len(key) <= tensor.dim):
-        tensor.move(value)  # type: ignore[arg-type]
+    if _is_whole(tensor, key):
+        tensor.move(value)
         return
-    spans = _spans(tensor, key)
+    spans = _spans(tensor, key, writing=True)
     corner = tuple(span.start for span in spans)
     if all(span.is_scalar for span in spans):
         if not tensor.dtype.is_int:

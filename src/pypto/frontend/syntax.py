@@ -1,0 +1,109 @@
+"""Facts about a function's syntax tree: which names its statements bind, and which of them matter afterwards."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
+
+
+def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes, and those below them that belong to the same function."""
+    pending = list(nodes)[::-1]
+    while pending:
+        yield (node := pending.pop())
+        if not isinstance(node, _SCOPES + _COMPREHENSIONS):
+            pending += list(ast.iter_child_nodes(node))[::-1]
+
+
+def own_statements(block: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """The same, without entering expressions."""
+    for node in block:
+        yield node
+        if not isinstance(node, _SCOPES):
+            for part in ("body", "orelse", "finalbody", "handlers", "cases"):
+                yield from own_statements(getattr(node, part, ()))
+
+
+def assigned_names(nodes: Iterable[ast.AST]) -> set[str]:
+    return {x.id for x in own_nodes(nodes) if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
+
+
+class Liveness:
+    """For each `if` and `for` of one function, the names that it may rebind and that something may then read."""
+
+    def __init__(self, function: ast.FunctionDef, shared: set[str]) -> None:
+        self._shared = shared
+        self._captured: set[str] = set()  # by inner functions, which may read them at any time
+        self._facts: dict[ast.AST, tuple[set[str], set[str]]] = {}
+        self._watched: dict[ast.stmt, set[str]] = {}
+        self._assigned: dict[ast.stmt, set[str]] = {}
+        self._at_jump: set[str] = set()  # live where a `break` or `continue` may lead
+        self._block(function.body, set())
+
+    def names(self, statement: ast.If | ast.For) -> set[str]:
+        assigned = self._assigned_in(statement)
+        return assigned & (self._watched.get(statement, assigned) | self._captured) | self._shared
+
+    def _assigned_in(self, statement: ast.stmt) -> set[str]:
+        if statement not in self._assigned:
+            if isinstance(statement, ast.If | ast.For):
+                head = statement.test if isinstance(statement, ast.If) else statement.target
+                inner = map(self._assigned_in, statement.body + statement.orelse)
+                self._assigned[statement] = self._facts_of(head)[1].union(*inner)
+            else:
+                self._assigned[statement] = self._facts_of(statement)[1]
+        return self._assigned[statement]
+
+    def _facts_of(self, node: ast.AST) -> tuple[set[str], set[str]]:
+        """The names that it reads or deletes, and those that it binds or deletes."""
+        if node not in self._facts:
+            used, bound = self._facts[node] = set(), set()
+            for part in own_nodes([node]):
+                if isinstance(part, ast.Name):
+                    for names, other in ((used, ast.Store), (bound, ast.Load)):
+                        if not isinstance(part.ctx, other):
+                            names.add(part.id)
+                elif isinstance(part, ast.AugAssign) and isinstance(part.target, ast.Name):
+                    used.add(part.target.id)
+                elif isinstance(part, _SCOPES + _COMPREHENSIONS):
+                    inner = {each.id for each in ast.walk(part) if isinstance(each, ast.Name)}
+                    is_deferred = any(isinstance(each, _SCOPES) for each in ast.walk(part))
+                    (self._captured if is_deferred else used).update(inner)
+        return self._facts[node]
+
+    def _block(self, block: Sequence[ast.stmt], live: set[str]) -> set[str]:
+        for statement in reversed(block):
+            live = self._statement(statement, live)
+        return live
+
+    def _statement(self, node: ast.stmt, after: set[str]) -> set[str]:
+        """The names that are live before `node`. Other compound statements count as reading all that they mention."""
+        match node:
+            case ast.If():
+                otherwise = self._block(node.orelse, after)
+                self._watched[node] = after | otherwise
+                return self._facts_of(node.test)[0] | self._block(node.body, after) | otherwise
+            case ast.For():
+                return self._loop(node, after)
+            case ast.With():
+                return self._block(node.body, after).union(*(self._facts_of(item)[0] for item in node.items))
+            case ast.Assign():
+                targets = [x for target in node.targets for x in getattr(target, "elts", [target])]
+                return after - {x.id for x in targets if isinstance(x, ast.Name)} | self._facts_of(node)[0]
+        may_jump = any(isinstance(each, ast.Break | ast.Continue) for each in own_statements([node]))
+        return after | self._facts_of(node)[0] | (self._at_jump if may_jump else set())
+
+    def _loop(self, node: ast.For, after: set[str]) -> set[str]:
+        outer, (used, target) = self._at_jump, self._facts_of(node.target)
+        top = after | self._block(node.orelse, after)
+        while True:
+            self._at_jump = top
+            reads = self._block(node.body, top) - target | used
+            if reads <= top:
+                break
+            top = top | reads
+        self._watched[node], self._at_jump = top, outer
+        return top | self._facts_of(node.iter)[0]

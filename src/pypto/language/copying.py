@@ -1,0 +1,59 @@
+"""`move` between two memories, either of which may be too large or too dynamic to be a tile."""
+
+from __future__ import annotations
+
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.expr import ONE, Expr, Var
+from pypto.language.recorder import Recorder
+
+_CHUNK = 4096
+
+
+def move(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
+    """Copies in row-major order if the ranks differ or the sizes agree, and else the box that both have."""
+    if len(target.shape) != len(source.shape) or target.shape[1:] == source.shape[1:]:
+        _copy_in_order(recorder, target, source)
+    else:
+        recorder.either(
+            ex.product(target.shape) - ex.product(source.shape),
+            lambda: _copy_box(recorder, target, source),
+            lambda: _copy_in_order(recorder, target, source),
+        )
+
+
+def copy_whole(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
+    """Copies the buffers behind the two, as far as both go."""
+    if target.buffer.is_packed == source.buffer.is_packed:
+        recorder.emit(ir.Copy(target.buffer, source.buffer))
+    else:
+        _copy_box(recorder, _flat(target), _flat(source))
+
+
+def _copy_in_order(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
+    # An in-place reshape may declare fewer elements than its buffer has.
+    declared = ex.minimum(ex.product(target.shape), ex.product(source.shape))
+    recorder.either(
+        ex.at_most(ex.minimum(target.capacity, source.capacity), declared),
+        lambda: copy_whole(recorder, target, source),
+        lambda: _copy_box(recorder, _flat(target), _flat(source)),
+    )
+
+
+def _flat(ref: ir.Ref) -> ir.Ref:
+    return ir.Ref(ref.buffer, ref.dtype, (ex.maximum(ex.product(ref.shape), 0),))
+
+
+def _copy_box(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
+    """One row at a time, in chunks."""
+    *rows, width = map(ex.minimum, target.shape, source.shape)
+    trips: list[Expr] = [*rows, (width + _CHUNK - 1) // _CHUNK]
+    counters = [Var.below("copied", count) for count in trips]
+    shape, start = (*(1 for _ in rows), _CHUNK), counters[-1].expr * _CHUNK
+    index = (*(counter.expr for counter in counters[:-1]), start + ir.axes(shape)[-1])
+    valid, loc = (*(ONE for _ in rows), ex.clamp(width - start, _CHUNK)), recorder.here()
+    chunk = ir.Load(source.dtype, shape, valid, source, index, loc=loc)
+    body: ir.Block = [chunk, ir.Store(target, index, chunk, loc=loc)]
+    for counter, count in zip(reversed(counters), reversed(trips), strict=True):
+        body = [ir.Loop(counter, count, body, loc=loc)]
+    recorder.emit(body[0])
