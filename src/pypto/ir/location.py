@@ -18,10 +18,14 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
     def render(self) -> str:
-        """The chain with its source text, outermost first, as in a traceback."""
-        source = linecache.getline(self.file, self.line).strip()
-        own = f'  File "{self.file}", line {self.line}, in {self.function}' + (f"\n    {source}" if source else "")
-        return f"{self.caller.render()}\n{own}" if self.caller else own
+        """The chain with its source text, outermost first, as in a traceback. A recursion shows each line once."""
+        entries: list[str] = []
+        at: Location | None = self
+        while at:
+            source = linecache.getline(at.file, at.line).strip()
+            entries.append(f'  File "{at.file}", line {at.line}, in {at.function}' + (source and f"\n    {source}"))
+            at = at.caller
+        return "\n".join(reversed(dict.fromkeys(entries)))
 
 
 NOWHERE = Location("<unknown>", 0, "<unknown>")

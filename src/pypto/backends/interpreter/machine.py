@@ -136,7 +136,7 @@ class Machine:
         if not descending:
             return np.argsort(rows, -1, kind="stable")
         # Reversed twice, so that equal elements keep their order.
-        return np.flip(rows.shape[-1] - 1 - np.argsort(np.flip(rows, -1), -1, kind="stable"), -1)
+        return np.asarray(rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], -1, kind="stable"))[..., ::-1]
 
     def _scalar(self, expr: Expr) -> int:
         return int(evaluate(expr, self.scalars))
