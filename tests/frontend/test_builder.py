@@ -115,7 +115,7 @@ def test_names_may_be_reused_restated_and_counted(backend):
     with pypto.function("names", x, out):
         count, tile = 0, x + 1.0
         for i in loop(2):
-            count += 1
+            count += 1  # noqa: SIM113
             x = pypto.reshape(x, [1, 4], inplace=True)
             tile = x * float(count)
             tile = tile + 1.0

@@ -138,13 +138,14 @@ def helper_returns_from_a_loop(n):
     def first():
         for i in pypto.loop(2):
             return i
+        return 0
 
     n[0] = first()
 
 
 @pytest.mark.parametrize("body", [returns, breaks, breaks_in_an_arm, continues, helper_returns_from_a_loop])
 def test_leaving_early_is_unsupported(body):
-    with pytest.raises(PyptoGeneralError, match="SyntaxError.*cannot") as caught:
+    with pytest.raises(PyptoGeneralError, match=r"SyntaxError.*cannot") as caught:
         kernel(body)(ints(1))
     assert __file__ in str(caught.value)
 

@@ -81,6 +81,19 @@ def test_rebinding_a_global_of_a_helper_recompiles(monkeypatch):
         same(run(k, ramp(1), blank(1)), [factor])
 
 
+def test_a_global_that_is_not_read_never_recompiles(monkeypatch):
+    traces = []
+
+    @kernel
+    def k(x):
+        traces.append(x.shape)
+
+    for value in (1, 2):
+        monkeypatch.setitem(globals(), "shape", value)
+        k(ramp(1))
+    assert traces == [[1]]
+
+
 def test_closure_values_are_those_of_each_factory_run_and_follow_rebinding():
     def make(shift):
         def change(new):

@@ -17,7 +17,7 @@ def log_loop(bounds, log):
     row = 0
     for i in pypto.loop(bounds[0], bounds[1], bounds[2], unroll_list=[4, 2], name="L", idx_name="i", misspelt=1):
         log[row, 0], log[row, 1], log[row, 2] = i, pypto.is_loop_begin(i), pypto.is_loop_end(i)
-        row += 1
+        row = row + 1
 
 
 @pytest.mark.parametrize("bounds", [(0, 3, 1), (2, 9, 3), (4, 5, 8), (3, 3, 1), (5, 1, 2), (5, -3, -3), (1, 4, -1)])
@@ -32,7 +32,7 @@ def log_chunks(bounds, log):
     for i, k in pypto.loop_unroll(bounds[0], bounds[1], bounds[2], unroll_list={2, 4}):
         assert type(k) is int
         log[row, 0], log[row, 1], log[row, 2], log[row, 3] = i, k, pypto.is_loop_begin(i), pypto.is_loop_end(i)
-        row += 1
+        row = row + 1
 
 
 @pytest.mark.parametrize(

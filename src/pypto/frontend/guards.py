@@ -13,6 +13,8 @@ from typing import Any
 from pypto.frontend.helpers import is_users
 from pypto.frontend.values import UNBOUND, content_of
 
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+
 
 def constant_key(value: object) -> Hashable:
     """Equal for constants that compile alike. `1`, `1.0` and `True` do not, nor do `0.0` and `-0.0`."""
@@ -47,8 +49,15 @@ class Identical:
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: types.CodeType) -> frozenset[str]:
-    own = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    return frozenset(own).union(*(_global_names(x) for x in code.co_consts if isinstance(x, types.CodeType)))
+    """Read from the raw instructions: `dis` takes longer over a long kernel than tracing it does."""
+    names, argument, raw = set(), 0, code.co_code
+    for opcode, byte in zip(raw[::2], raw[1::2], strict=True):
+        argument = argument << 8 | byte
+        if opcode == _LOAD_GLOBAL:
+            names.add(code.co_names[argument >> 1])
+        if opcode != dis.EXTENDED_ARG:
+            argument = 0
+    return frozenset(names).union(*(_global_names(x) for x in code.co_consts if isinstance(x, types.CodeType)))
 
 
 class Binding:

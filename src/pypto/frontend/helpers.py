@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import functools
 import sysconfig
@@ -9,18 +10,25 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from pypto.frontend import control, source
 from pypto.frontend.rewrite import HOOKS, Rewriter
+from pypto.frontend.syntax import Outline
 from pypto.frontend.values import content_of
 from pypto.language import scalar
 
 _LIBRARIES = {"pypto", "torch", "numpy", "pytest", "_pytest"}
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 
+
+class Rewritten(NamedTuple):
+    code: types.CodeType | None  # None if there is no source
+    outline: Outline
+
+
 # Keyed by identity, because equal code objects may come from different files.
-_rewritten: dict[int, types.CodeType | None] = {}
+_rewritten: dict[int, Rewritten] = {}
 
 
 class _Reached(threading.local):
@@ -68,19 +76,24 @@ def callee(target: Any) -> Any:
 _hooks = types.CellType(types.SimpleNamespace(**vars(control), callee=callee))
 
 
+def rewritten(function: types.FunctionType) -> Rewritten:
+    original = function.__code__
+    if id(original) not in _rewritten:
+        tree = source.find(original, function.__globals__)
+        outline = Outline.of(tree) if isinstance(tree, ast.FunctionDef) else Outline([], {})
+        code = source.recompile(Rewriter().visit(tree), original, (HOOKS,)) if tree else None
+        _rewritten[id(original)] = Rewritten(code, outline)
+        weakref.finalize(original, _rewritten.pop, id(original), None)
+    return _rewritten[id(original)]
+
+
 def _rewrite(function: types.FunctionType) -> types.FunctionType:
     original = function.__code__
     if HOOKS in original.co_freevars or "_pypto_function" in original.co_qualname:
         return function  # defined inside rewritten code
     if reached.callback:
         reached.callback(function)
-    if id(original) not in _rewritten:
-        tree = source.find(original, function.__globals__)
-        if tree:
-            Rewriter().visit(tree)
-        _rewritten[id(original)] = source.recompile(tree, original, (HOOKS,)) if tree else None
-        weakref.finalize(original, _rewritten.pop, id(original), None)
-    code = _rewritten[id(original)]
+    code = rewritten(function).code
     if code is None:
         return function
     cells = {**dict(zip(original.co_freevars, function.__closure__ or (), strict=True)), HOOKS: _hooks}

@@ -4,6 +4,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
 import copy
 import dis
 import functools
@@ -13,6 +14,7 @@ import linecache
 from types import CodeType
 from typing import Any
 
+from pypto.frontend.syntax import inner_statements
 from pypto.ir.location import Location
 from pypto.language.recorder import warn
 
@@ -21,35 +23,70 @@ Definition = ast.FunctionDef | ast.Lambda
 _TELLING = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst, *dis.hascompare, dis.opmap["BINARY_OP"]}
 
 
-@functools.lru_cache(maxsize=32)
-def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
-    found: dict[tuple[str, int], list[Definition]] = {}
-    try:
-        tree = ast.parse(text)
-    except SyntaxError:  # the file is being edited
+class _File:
+    """The text of a module as it is now, which may not be what was imported."""
+
+    def __init__(self, lines: tuple[str, ...]) -> None:
+        self._lines = lines
+        self._tree = ast.parse("".join(lines))
+
+    @functools.cached_property
+    def _functions(self) -> dict[tuple[str, int], ast.FunctionDef]:
+        found, pending = {}, list[ast.AST](self._tree.body)
+        while pending:
+            node = pending.pop()
+            pending += inner_statements(node)
+            if isinstance(node, ast.FunctionDef):
+                found[node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno] = node
         return found
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            found.setdefault((node.name, first), []).append(node)
-        elif isinstance(node, ast.Lambda):
-            found.setdefault(("<lambda>", node.lineno), []).append(node)
-    return found
+
+    @functools.cached_property
+    def _lambdas(self) -> list[ast.Lambda]:
+        return [node for node in ast.walk(self._tree) if isinstance(node, ast.Lambda)]
+
+    @functools.cached_property
+    def _codes(self) -> set[CodeType]:
+        codes = [compile("".join(self._lines), "<source>", "exec", dont_inherit=True)]
+        for code in codes:
+            codes += [const for const in code.co_consts if isinstance(const, CodeType)]
+        return set(codes)
+
+    def tree_of(self, code: CodeType) -> Definition | None:
+        if code.co_name == "<lambda>":
+            on_line = (node for node in self._lambdas if node.lineno == code.co_firstlineno)
+            return copy.deepcopy(next((node for node in on_line if _resembles(node, code)), None))
+        node = self._functions.get((code.co_name, code.co_firstlineno))
+        return self._fresh(node) if node and (code in self._codes or _resembles(node, code)) else None
+
+    def _fresh(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        """Parsing the lines again is many times quicker than a deep copy."""
+        head = ("if 1:" if node.col_offset else "") + "\n" * (node.lineno - 1)
+        text = head + "".join(self._lines[node.lineno - 1 : node.end_lineno])
+        return next(each for each in ast.walk(ast.parse(text)) if isinstance(each, ast.FunctionDef))
+
+
+_file = functools.lru_cache(maxsize=32)(_File)
 
 
 def find(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     """A private copy of the tree that `code` was compiled from, if its source is still to be had."""
-    text = "".join(linecache.getlines(code.co_filename, namespace))
-    for node in _definitions(text).get((code.co_name, code.co_firstlineno), []):
-        # pytest rewrites assertions, so their lines say nothing.
-        asserts = [each for each in ast.walk(node) if isinstance(each, ast.Assert)]
-        ignored = {line for each in asserts for line in range(each.lineno, (each.end_lineno or 0) + 1)}
-        if _fingerprint(recompile(node, code), ignored) == _fingerprint(code, ignored):
-            return copy.deepcopy(node)
-    if text and code.co_name != "<lambda>":
+    lines = tuple(linecache.getlines(code.co_filename, namespace))
+    if not lines or code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        return None
+    tree = None
+    with contextlib.suppress(SyntaxError):  # the file is being edited
+        tree = _file(lines).tree_of(code)
+    if tree is None and code.co_name != "<lambda>":
         message = f"the source of `{code.co_name}` changed after it was loaded, so it runs as plain Python"
         warn(message, Location(code.co_filename, code.co_firstlineno, code.co_name))
-    return None
+    return tree
+
+
+def _resembles(node: Definition, code: CodeType) -> bool:
+    """Whether `code` came from `node`, though a tool such as pytest may have rewritten its assertions."""
+    asserts = [each for each in ast.walk(node) if isinstance(each, ast.Assert)]
+    ignored = {line for each in asserts for line in range(each.lineno, (each.end_lineno or 0) + 1)}
+    return _fingerprint(recompile(node, code), ignored) == _fingerprint(code, ignored)
 
 
 def _fingerprint(code: CodeType, ignored: set[int]) -> set[tuple[int, str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
@@ -18,17 +19,36 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
             pending += list(ast.iter_child_nodes(node))[::-1]
 
 
+def inner_statements(node: ast.AST) -> list[ast.AST]:
+    return [each for part in ("body", "orelse", "finalbody", "handlers", "cases") for each in getattr(node, part, ())]
+
+
 def own_statements(block: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """The same, without entering expressions."""
+    """The statements, and those below them that belong to the same function."""
     for node in block:
         yield node
         if not isinstance(node, _SCOPES):
-            for part in ("body", "orelse", "finalbody", "handlers", "cases"):
-                yield from own_statements(getattr(node, part, ()))
+            yield from own_statements(inner_statements(node))
 
 
-def assigned_names(nodes: Iterable[ast.AST]) -> set[str]:
-    return {x.id for x in own_nodes(nodes) if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
+class Outline(NamedTuple):
+    """What a kernel's own statements are checked for."""
+
+    returns: list[ast.Return]
+    rebound: dict[str, int]  # the first line that assigns to each parameter's name
+
+    @classmethod
+    def of(cls, function: ast.FunctionDef) -> Outline:
+        parameters = {each.arg for each in function.args.posonlyargs + function.args.args}
+        outline = cls([], {})
+        for node in own_statements(function.body):
+            if isinstance(node, ast.Return):
+                outline.returns.append(node)
+            elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
+                for part in own_nodes(node.targets if isinstance(node, ast.Assign) else [node.target]):
+                    if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store) and part.id in parameters:
+                        outline.rebound.setdefault(part.id, node.lineno)
+        return outline
 
 
 class Liveness:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import sys
 import traceback
@@ -12,11 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pypto.error import InternalError, PyptoGeneralError
-from pypto.frontend import helpers, lessons, source, verification
+from pypto.frontend import helpers, lessons, verification
 from pypto.frontend.guards import Guards
 from pypto.frontend.lessons import Attempt, Lessons
 from pypto.frontend.signature import ArgumentType, TensorParameter
-from pypto.frontend.syntax import assigned_names, own_statements
+from pypto.frontend.syntax import Outline
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
@@ -55,9 +54,8 @@ def trace(
     groups: Mapping[str, Any],
 ) -> Trace:
     body = inspect.unwrap(function)
-    tree = source.find(body.__code__, body.__globals__)
-    statements = list(own_statements(tree.body)) if isinstance(tree, ast.FunctionDef) else []
-    _refuse_return(statements, body.__code__)
+    outline = helpers.rewritten(body).outline
+    _refuse_return(outline, body.__code__)
 
     def record(recording: Recorder) -> int | None:
         with options.scope(**groups):
@@ -77,7 +75,7 @@ def trace(
         recorder.activate(outer[0])
         helpers.reached.callback, lessons.thread.attempt = outer[1:]
     guards.settle()
-    _warn_of_rebound_outputs(program, statements, body.__code__)
+    _warn_of_rebound_outputs(program, outline, body.__code__)
     return Trace(program, guards, stage)
 
 
@@ -117,22 +115,20 @@ def _symbolic_arguments(
     return tensors
 
 
-def _refuse_return(statements: list[ast.AST], code: types.CodeType) -> None:
-    for node in statements:
-        if isinstance(node, ast.Return):
-            where = Location(code.co_filename, node.lineno, code.co_name).render()
-            error = PyptoGeneralError(SyntaxError(f"{_NO_RETURN}\n{where}"))
-            error.node = node
-            raise error
+def _refuse_return(outline: Outline, code: types.CodeType) -> None:
+    for node in outline.returns:
+        where = Location(code.co_filename, node.lineno, code.co_name).render()
+        error = PyptoGeneralError(SyntaxError(f"{_NO_RETURN}\n{where}"))
+        error.node = node
+        raise error
 
 
-def _warn_of_rebound_outputs(program: ir.Program, statements: list[ast.AST], code: types.CodeType) -> None:
+def _warn_of_rebound_outputs(program: ir.Program, outline: Outline, code: types.CodeType) -> None:
+    """A rebound parameter was probably meant as an output if it is not even read, or if the kernel writes nothing."""
+    if not (rebound := [buffer for buffer in program.parameters if buffer.name in outline.rebound]):
+        return
     written = written_in(program.body) & set(program.parameters)
     used = written | read_in(program.body) if written else set()
-    idle = {buffer.name for buffer in program.parameters if buffer not in used}
-    for node in statements if idle else ():
-        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
-            for name in sorted(idle & assigned_names([node])):
-                idle.remove(name)
-                message = f"`{name} = ...` only rebinds the name, so the argument is not written. Use `{name}[:] = ...`"
-                recorder.warn(message, Location(code.co_filename, node.lineno, code.co_name))
+    for name in (buffer.name for buffer in rebound if buffer not in used):
+        message = f"`{name} = ...` only rebinds the name, so the argument is not written. Use `{name}[:] = ...`"
+        recorder.warn(message, Location(code.co_filename, outline.rebound[name], code.co_name))

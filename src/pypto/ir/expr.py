@@ -216,8 +216,13 @@ def _show_op(op: Atom, name: Callable[[Var], str]) -> str:
 ZERO, ONE = Expr(0), Expr(1)
 
 
+@functools.lru_cache(maxsize=4096)
+def _constant(value: int) -> Expr:
+    return Expr(wrap(value))
+
+
 def as_expr(value: Expr | int) -> Expr:
-    return value if isinstance(value, Expr) else Expr(wrap(value))
+    return value if isinstance(value, Expr) else _constant(value)
 
 
 def as_exprs(values: Iterable[Expr | int]) -> tuple[Expr, ...]:
@@ -280,8 +285,11 @@ def _extreme(kind: Literal["min", "max"], values: tuple[Expr | int, ...]) -> Exp
     def beats(a: Expr, b: Expr) -> bool:
         return proves_at_most(a, b) if kind == "min" else proves_at_most(b, a)
 
+    exprs, pick = as_exprs(values), min if kind == "min" else max
+    if not any(value.terms for value in exprs):
+        return _constant(pick(value.const for value in exprs))
     kept: list[Expr] = []
-    for value in as_exprs(values):
+    for value in exprs:
         nested = value.atom
         for arg in nested.args if isinstance(nested, Op) and nested.kind == kind else (value,):
             if not any(beats(other, arg) for other in kept):
@@ -289,7 +297,6 @@ def _extreme(kind: Literal["min", "max"], values: tuple[Expr | int, ...]) -> Exp
     if len(kept) == 1:
         return kept[0]
     kept.sort(key=lambda arg: (arg.is_const, [(atom.age, weight) for atom, weight in arg.terms], arg.const))
-    pick = min if kind == "min" else max
     return _op(kind, tuple(kept), pick(arg.low for arg in kept), pick(arg.high for arg in kept))
 
 

@@ -37,6 +37,7 @@ def axis(number: int, extent: int) -> Var:
     return Placeholder(f"@{number}", 0, extent - 1, age=-1000 + number)
 
 
+@functools.lru_cache(maxsize=4096)
 def axes(shape: Shape) -> Index:
     """The position of an element in a tile of `shape`."""
     return tuple(axis(number, extent).expr if extent > 1 else ZERO for number, extent in enumerate(shape))
@@ -61,6 +62,7 @@ def unflatten(flat: Expr, shape: Sequence[Expr | int]) -> Index:
     return (steps[0], *(step % extent for step, extent in zip(steps[1:], shape[1:], strict=True)))
 
 
+@functools.lru_cache(maxsize=4096)
 def reshaped(old: Shape, new: Shape) -> Index:
     """Where each element of a tile of shape `new` lies in one of shape `old`."""
     return unflatten(flatten(axes(new), new), old)

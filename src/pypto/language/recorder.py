@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Literal, NoReturn, Protocol, TypeVar
 
 import pypto.error
@@ -105,6 +105,7 @@ class Recorder:
         self.clock = itertools.count(1)
         self._root = root
         self._count = 0
+        self._locations: dict[object, tuple[Location, list[CodeType]]] = {}  # the code is kept for its id's sake
         self._scopes: dict[Var, Region] = {}
 
     def here(self) -> Location:
@@ -112,9 +113,14 @@ class Recorder:
         frame = self._root and sys._getframe(1)
         while frame:
             if not is_ours(frame.f_code.co_filename):
-                frames.append((frame, frame.f_lineno))
+                frames.append(frame)
             frame = None if frame is self._root else frame.f_back
-        return locate(reversed(frames))
+        # Finding a frame's line scans its code from the start, which a long kernel would pay at every operation.
+        key = tuple((id(each.f_code), each.f_lasti) for each in frames)
+        if key not in self._locations:
+            location = locate((each, each.f_lineno) for each in reversed(frames))
+            self._locations[key] = location, [each.f_code for each in frames]
+        return self._locations[key][0]
 
     def emit(self, node: N) -> N:
         self._count += 1

@@ -232,9 +232,9 @@ class Variable(Storage):
 
     def _sees(self, region: Region) -> bool:
         """Whether what `region` recorded is the latest here: no back edge or join lies between."""
-        between = self.recorder.region.outward(until=region.actual)
-        reached = region.actual is self.recorder.region or region.actual.is_open
-        return reached and all(each.kind != "loop" for each in between)
+        if (region := region.actual) is self.recorder.region:
+            return True
+        return region.is_open and all(each.kind != "loop" for each in self.recorder.region.outward(until=region))
 
     def _warn_if_unwritten(self, loc: Location) -> None:
         if not self._ever_written:
