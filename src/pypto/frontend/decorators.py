@@ -11,9 +11,10 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
+from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError, type_error, value_error
 from pypto.frontend import builder, launcher, run_directory
 from pypto.frontend.guards import Binding, constant_key
@@ -22,7 +23,7 @@ from pypto.frontend.tracing import Trace, trace
 from pypto.ir.location import Location
 from pypto.language import options
 from pypto.language.enums import CompStage, RunMode
-from pypto.language.recorder import is_ours
+from pypto.language.recorder import is_ours, warn
 from pypto.language.scalar import SymbolicScalar
 from pypto.runtime.kernel import CompileClock, Kernel
 
@@ -66,6 +67,16 @@ class JitKernel:
     def __repr__(self) -> str:
         return f"<pypto kernel {self.__name__}>"
 
+    def check(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> list[checker.Finding]:
+        """The faults of this call, found by interpreting it on copies of the tensors.
+
+        With a `target`, "DAV_2201" or "DAV_3510", also what Ascend PyPTO would refuse to compile for that chip.
+        """
+        tensors, (kinds, shapes, _) = args[: len(self._signature.tensors)], self._arguments(args, kwargs)
+        with self._lock, checker.checking_limits(target) as refusals:
+            traced = self._trace(kinds, args[len(tensors) :], kwargs)
+        return traced.findings + checker.check_run(Kernel(traced.program), tensors, shapes) + refusals
+
     def forget(self) -> None:
         """Drops the compiled variants."""
         self._variants, self._launch = {}, launcher.refuse
@@ -83,7 +94,10 @@ class JitKernel:
         mode = self._chosen_mode()
         return RunMode(options.lookup("runtime.run_mode")) if mode is None else mode
 
-    def _check_and_launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[ArgumentType, ...], list[tuple[int, ...]], list[object]]:
+        """The types and the shapes of a call's tensors, and its constants."""
         tensors = args[: len(self._signature.tensors)]
         try:
             constants = self._signature.constants(args, kwargs)
@@ -96,7 +110,10 @@ class JitKernel:
                 where = Location(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
                 error.args = (f"{error}\n{where.render()}",)
             raise
-        kinds = tuple(kind for kind, _ in checked)
+        return tuple(kind for kind, _ in checked), [shape for _, shape in checked], constants
+
+    def _check_and_launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tensors, (kinds, shapes, constants) = args[: len(self._signature.tensors)], self._arguments(args, kwargs)
         with self._lock:
             variant = self._variant(kinds, constants, args[len(tensors) :], kwargs)
             addresses = [tensor.data_ptr() for tensor in tensors]
@@ -105,8 +122,12 @@ class JitKernel:
         stage = variant.trace.compile_stage
         if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is not CompStage.ALL_COMPLETE:
             return
+        if is_checked := checker.switch.is_on():
+            checker.switch.report(variant.trace.findings + checker.check_run(variant.kernel, tensors, shapes))
         with run_directory.timeline_if(self._chosen_mode() is RunMode.SIM, self.__name__):
-            variant.kernel.run(executable, addresses, [sizes for _, sizes in checked])
+            variant.kernel.run(executable, addresses, shapes)
+        if is_checked:
+            return  # with no launcher, so that the next call comes this way too
         bindings = variant.trace.guards.bindings
         if runtime_options := self._groups["runtime_options"]:
             bindings = [*bindings, Binding(runtime_options, "run_mode")]
@@ -128,13 +149,17 @@ class JitKernel:
             if variant.trace.guards.hold():
                 return variant
         began = time.perf_counter()
-        traced = trace(
-            self._function, list(zip(self._signature.tensors, kinds, strict=True)), args, kwargs, self._groups
-        )
+        with checker.switch.reporting_limits():
+            traced = self._trace(kinds, args, kwargs)
+        for finding in () if checker.switch.is_on() else traced.findings:
+            warn(f"{finding.message}. {finding.advice}", finding.location)
         variants.append(Variant(traced, Kernel(traced.program), {}))
         CompileClock.seconds += time.perf_counter() - began
         builder.remember(builder.Function(traced.program.name, variants[-1].kernel))
         return variants[-1]
+
+    def _trace(self, kinds: Sequence[ArgumentType], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        return trace(self._function, list(zip(self._signature.tensors, kinds, strict=True)), args, kwargs, self._groups)
 
 
 def _users_frame() -> types.FrameType | None:

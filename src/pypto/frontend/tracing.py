@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from pypto import checker
 from pypto.error import InternalError, PyptoGeneralError
 from pypto.frontend import helpers, lessons, verification
 from pypto.frontend.guards import Guards
@@ -19,7 +20,6 @@ from pypto.frontend.syntax import Outline
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
-from pypto.ir.traverse import read_in, written_in
 from pypto.language import options, recorder
 from pypto.language.recorder import Recorder
 from pypto.language.storage import Memory
@@ -34,6 +34,7 @@ class Trace(NamedTuple):
     program: ir.Program
     guards: Guards
     compile_stage: int | None  # if the kernel sets one of its own
+    findings: list[checker.Finding]
 
 
 def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
@@ -75,8 +76,7 @@ def trace(
         recorder.activate(outer[0])
         helpers.reached.callback, lessons.thread.attempt = outer[1:]
     guards.settle()
-    _warn_of_rebound_outputs(program, outline, body.__code__)
-    return Trace(program, guards, stage)
+    return Trace(program, guards, stage, _rebound_outputs(program, outline, body.__code__))
 
 
 def _until_settled(name: str, record: Callable[[Recorder], T]) -> tuple[ir.Program, T]:
@@ -123,12 +123,6 @@ def _refuse_return(outline: Outline, code: types.CodeType) -> None:
         raise error
 
 
-def _warn_of_rebound_outputs(program: ir.Program, outline: Outline, code: types.CodeType) -> None:
-    """A rebound parameter was probably meant as an output if it is not even read, or if the kernel writes nothing."""
-    if not (rebound := [buffer for buffer in program.parameters if buffer.name in outline.rebound]):
-        return
-    written = written_in(program.body) & set(program.parameters)
-    used = written | read_in(program.body) if written else set()
-    for name in (buffer.name for buffer in rebound if buffer not in used):
-        message = f"`{name} = ...` only rebinds the name, so the argument is not written. Use `{name}[:] = ...`"
-        recorder.warn(message, Location(code.co_filename, outline.rebound[name], code.co_name))
+def _rebound_outputs(program: ir.Program, outline: Outline, code: types.CodeType) -> list[checker.Finding]:
+    sites = {name: (name, Location(code.co_filename, line, code.co_name)) for name, line in outline.rebound.items()}
+    return checker.rebound_outputs(program, {x: sites[x.name] for x in program.parameters if x.name in sites})

@@ -179,6 +179,7 @@ class Remap(Tile):
     source: Tile
     index: Index
     lookups: tuple[Tile, ...] = ()
+    zero_outside: bool = False  # the operation relies on those zeros, so they are not exposed padding
 
 
 @dataclass(eq=False)
@@ -253,6 +254,9 @@ class Store(Node):
     value: Tile
     mode: StoreMode = "set"
     lookups: tuple[Tile, ...] = ()
+    # For the checker alone.
+    skips_negative: bool = False  # a negative lookup is the way to drop an element
+    promised_parallel: bool = False
 
 
 @dataclass(eq=False)
@@ -308,6 +312,7 @@ class Loop(Node):
     body: Block
     label: str = ""
     promised_parallel: bool = False
+    progression: Index = ()  # the start and the step of the index that the user sees, for reports
 
 
 @dataclass(eq=False)

@@ -177,7 +177,8 @@ def _record(
     body = passes[-1].region
     joins.join(outcomes, recorder.region, str(body.loc))
     if var:
-        recorder.emit(ir.Loop(var, trips, replay.merge(passes), label, parallel, loc=body.loc))
+        first, second = index_of(ZERO).expr, index_of(ONE).expr
+        recorder.emit(ir.Loop(var, trips, replay.merge(passes), label, parallel, (first, second - first), loc=body.loc))
     else:
         recorder.region.nodes.extend(replay.merge(passes))
         body.joined = not body.replayed

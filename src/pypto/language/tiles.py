@@ -13,7 +13,7 @@ from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.ir.opcodes import ARITHMETIC, OPCODES, Rounding
 from pypto.ir.verifier import ACCUMULATORS
-from pypto.language.recorder import emit
+from pypto.language.recorder import current, emit
 
 
 def fill(value: float, dtype: DataType, shape: Shape, valid: Index | None = None) -> Tile:
@@ -35,11 +35,13 @@ def position(value: Expr, shape: Shape, valid: Index | None = None) -> Tile:
     return emit(ir.Position(dtype, shape, valid or as_exprs(shape), value))
 
 
-def remap(source: Tile, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
+def remap(
+    source: Tile, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = (), zero_outside: bool = False
+) -> Tile:
     """`source[index]`, where `index` is over `ir.axes(shape)` and `ir.lookup(k)`. Lookups broadcast to `shape`."""
     if (shape, valid, index) == (source.shape, source.valid, ir.axes(shape)):
         return source
-    return emit(ir.Remap(source.dtype, shape, valid, source, index, conform(lookups, shape, valid)))
+    return emit(ir.Remap(source.dtype, shape, valid, source, index, conform(lookups, shape, valid), zero_outside))
 
 
 def conform(tiles: Sequence[Tile], shape: Shape, valid: Index) -> tuple[Tile, ...]:
@@ -177,6 +179,14 @@ def matmul(a: Tile, b: Tile) -> Tile:
     b = expand(b, (*batch, *b.shape[-2:]), (*valid, depth, b.valid[-1]))
     shape = (*batch, a.shape[-2], b.shape[-1])
     return emit(ir.Matmul(ACCUMULATORS[a.dtype], shape, (*valid, a.valid[-2], b.valid[-1]), a, b))
+
+
+def stores_made_by(write: Callable[[], object]) -> list[ir.Store]:
+    """Records a write, and gives its nodes, which may be several: a tensor can stand for either of two memories."""
+    block = current().region.nodes
+    start = len(block)
+    write()
+    return [node for node in ir.walk(block[start:]) if isinstance(node, ir.Store)]
 
 
 def arithmetic_dtype(dtype: DataType) -> DataType:

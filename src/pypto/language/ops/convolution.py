@@ -113,7 +113,7 @@ def _correlate(image: Tile, filters: Tile, groups: int, sweeps: list[_Sweep]) ->
     channel, *taps = ir.unflatten(row, filters.shape[1:])
     index = (batch, group * filters.shape[1] + channel, *map(_Sweep.source, sweeps, ir.unflatten(column, out), taps))
     extents = ex.as_exprs((image.valid[0], groups, depth, valid[0] * math.prod(out[1:])))
-    patches = tiles.remap(image, shape, extents, index)
+    patches = tiles.remap(image, shape, extents, index, zero_outside=True)
 
     rows = ex.as_exprs((1, groups, ex.minimum(filters.valid[0], per_group), depth))
     product = tiles.matmul(tiles.reshape(filters, (1, groups, per_group, depth), rows), patches)

@@ -69,9 +69,9 @@ def _framed(x: Tile, shape: Shape, valid: Index, corner: Sequence[int], mode: st
     if x.dtype.is_int and not isinstance(filler, int):
         value_error(f"the tensor is {x.dtype.label}, so value must be an int, got {filler}")
     index = tuple(at - start for at, start in zip(ir.axes(shape), corner, strict=True))
-    placed = tiles.remap(x, shape, valid, index)
+    placed = tiles.remap(x, shape, valid, index, zero_outside=True)
     if x.dtype in TRUTH.dtypes and filler == 0 and math.copysign(1, filler) > 0:
-        return Tensor.of(placed)  # a remap reads zero outside its source
+        return Tensor.of(placed)
     return Tensor.of(masked(placed, [*index, *(end - 1 - at for at, end in zip(index, x.valid, strict=True))], filler))
 
 

@@ -116,7 +116,7 @@ def _peak_bits(tile: Tile, axis: int) -> Tile:
     valid = (*replaced(tile.valid, axis, (tile.valid[axis] + pair - 1) // pair), *as_exprs(shape[-2:]))
     *index, half, member = ir.axes(shape)
     index[axis] = index[axis] * pair + half * MX_GROUP + member
-    grouped = tiles.remap(tile, shape, valid, tuple(index))
+    grouped = tiles.remap(tile, shape, valid, tuple(index), zero_outside=True)
     magnitudes = tiles.apply("and", tiles.bitcast(grouped, INT32), INT32.int_range[1])
     return tiles.drop_axis(tiles.reduce("max", magnitudes, -1), len(shape) - 1)
 

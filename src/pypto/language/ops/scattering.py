@@ -166,7 +166,9 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
         values = tiles.remap(flat, nested, (*rows.valid, flat.valid[1]), (token, ir.axes(nested)[2]))
         rows = masked(rows if rows.dtype.is_signed else tiles.cast(rows, INT64), [flat.valid[0] - 1 - token], -1)
         target = (LOOKUP, ir.axes(nested)[2])
-    input.store(target, values, "set", [spread(rows, len(values.shape) - 2)])
+    lookups = [spread(rows, len(values.shape) - 2)]
+    for store in tiles.stores_made_by(lambda: input.store(target, values, "set", lookups)):
+        store.skips_negative = True
     return input
 
 

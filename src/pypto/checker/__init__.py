@@ -1,0 +1,9 @@
+"""Finds the faults in a kernel that are silent on an NPU, and what Ascend would refuse to compile."""
+
+from pypto.checker import switch
+from pypto.checker.findings import Finding, Kind
+from pypto.checker.limits import checking_limits
+from pypto.checker.rebinding import ParameterNames, rebound_outputs
+from pypto.checker.running import check_run
+
+__all__ = ["Finding", "Kind", "ParameterNames", "check_run", "checking_limits", "rebound_outputs", "switch"]

@@ -1,0 +1,55 @@
+"""The suspicions of one run, and which of them proved to be faults.
+
+Reading padding or making an infinity is no fault until the value reaches an output. So each such event gets a *code*,
+and a *shadow* beside every tile and buffer holds the code of each element. Codes are ordered so that the maximum of
+several is the one to blame: an undefined value before a non-finite one, and then the earliest.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+
+from pypto.checker.findings import Finding, Iteration, Kind
+from pypto.ir.location import Location
+
+CLEAN = 0
+# These two stay in memory. Whatever reads them is blamed, and gets a code of its own.
+PADDING_MARK, UNWRITTEN_MARK = 1, 2
+UNDEFINED = 1 << 30  # the codes of NaNs and infinities are below this
+
+_ADVICE = {
+    Kind.PADDING: "Give the result a valid_shape, put the partial operand first, or fill the gap with pypto.fillpad",
+    Kind.UNWRITTEN: "Start from pypto.zeros or pypto.full, or view only the written part with a valid_shape",
+    Kind.OUT_OF_RANGE: "Check the offsets and loop bounds, and keep valid_shape to what is left of the source",
+    Kind.INDEX: "Negative indices do not wrap. Clamp them with pypto.clip, or drop the unused ones with a valid_shape",
+    Kind.OVERHANG: "Ascend does not clip stores. Check the offsets, and give the value a valid_shape that fits",
+    Kind.RACE: "Remove parallel=True, keep the regions apart, or accumulate with pypto.atomic_add",
+    Kind.NON_FINITE: "Keep the operands in range: subtract the maximum, add an epsilon, or compute in FP32",
+}
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.iterations: list[Iteration] = []  # where the run is now
+        self._suspects: list[Finding] = []
+        self._faults: dict[Hashable, tuple[int, Finding]] = {}
+
+    def suspect(self, kind: Kind, location: Location, message: str) -> int:
+        self._suspects.append(Finding(kind, location, message, _ADVICE[kind], tuple(self.iterations)))
+        return (UNDEFINED if kind is Kind.NON_FINITE else 2 * UNDEFINED) - len(self._suspects)
+
+    def convict(self, code: int, consequence: str = "") -> None:
+        number = -code % UNDEFINED - 1
+        finding = self._suspects[number]
+        if finding.identity not in self._faults or number < self._faults[finding.identity][0]:
+            message = f"{finding.message}, and that {consequence}" if consequence else finding.message
+            self._faults[finding.identity] = number, dataclasses.replace(finding, message=message)
+
+    def report(self, kind: Kind, location: Location, message: str) -> None:
+        """A fault wherever its value goes."""
+        self.convict(self.suspect(kind, location, message))
+
+    def findings(self) -> list[Finding]:
+        """In the order in which they arose."""
+        return [finding for _, finding in sorted(self._faults.values())]

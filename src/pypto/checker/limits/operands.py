@@ -1,0 +1,257 @@
+"""The dtypes, ranks, formats and other arguments that each operation takes on Ascend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Set
+from typing import TypeVar
+
+from pypto.checker.calls import Call, Operand
+from pypto.checker.limits.targets import BLOCK, Breach, Target, listed
+from pypto.ir import dtype as dt
+from pypto.ir.dtype import BF16, BOOL, FP16, FP32, HF8, INT4, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, DataType
+from pypto.language.element import Element
+from pypto.language.enums import TopKAlgo
+
+T = TypeVar("T")
+Dtypes = Set[DataType]
+
+MOVES = frozenset({"view", "assemble", "atomic_add", "reshape", "unsqueeze"})
+PRODUCTS = frozenset({"matmul", "scaled_mm", "transposed_batchmatmul"})
+COMPARISONS = "eq ne lt le gt ge greater"
+
+
+def by_name(table: Mapping[str, T]) -> dict[str, T]:
+    """Spreads out a table whose keys list several operations."""
+    return {name: entry for names, entry in table.items() for name in names.split()}
+
+
+_NONE: Dtypes = frozenset()
+_REAL = {FP32, FP16, BF16}
+_USUAL = _REAL | {INT16, INT32}
+_BYTES = {INT8, UINT8}
+_WORDS = _BYTES | {INT16, UINT16, INT32, UINT32}
+_NUMBERS = _REAL | dt.SIGNED | dt.UNSIGNED
+_FP8 = {dt.E4M3, dt.E5M2, dt.E8M0}
+
+# What every chip takes, and what the 950 adds. The others have no limit beyond their meaning.
+_DTYPES: dict[str, tuple[Dtypes, Dtypes]] = by_name(
+    {
+        "add sub amax amin where": (_USUAL, _BYTES),
+        "mul div remainder neg relu ceil floor trunc round expm1 copysign clip cumsum": (_USUAL, _NONE),
+        "maximum minimum": (_USUAL, _WORDS),
+        "abs": (_REAL, {INT8, INT16, INT32}),
+        "sign signbit index_add index_add_": (_USUAL | {INT8}, _NONE),
+        "triu tril": (_USUAL | {INT8}, {UINT16, UINT32}),
+        "pow exp2 scatter scatter_": (_USUAL | _BYTES, _NONE),
+        "floor_div": (_REAL | _BYTES | {INT32}, _NONE),
+        "ceil_div": ({INT32}, _NONE),
+        "gcd": (_BYTES | {INT16, INT32}, _NONE),
+        "fmod isnan argmax argmin hypot expand_exp_dif": (_REAL, _NONE),
+        "sin cos axpy_ argsort": ({FP32, FP16}, _NONE),
+        COMPARISONS: ({FP32, FP16}, {INT16}),
+        "logical_and": (_USUAL | _BYTES | {BOOL}, _NONE),
+        "logical_not full zeros ones expand_clone": (_REAL | _WORDS | {BOOL}, _NONE),
+        "bitwise_and bitwise_or bitwise_xor": (_WORDS, _NONE),
+        "bitwise_not": (_WORDS | {BOOL}, _NONE),
+        "bitwise_left_shift bitwise_right_shift": ({INT16, UINT16}, _WORDS),
+        "sum": (_USUAL - {FP16}, _NONE),
+        "prod": ({FP32, INT16, INT32}, _NONE),
+        "topk": ({FP32}, _REAL | _WORDS),
+        "pad fillpad interleave deinterleave": (_REAL | _WORDS, _NONE),
+        "transpose": (_REAL | _WORDS, _FP8 | {HF8}),
+        "permute": (_NUMBERS | {BOOL}, _FP8 | {HF8}),
+        "concat index_put_": (_NUMBERS, _NONE),
+        "one_hot": (dt.SIGNED, _NONE),
+        "gather gathermask": (_USUAL | {UINT16, UINT32}, _NONE),
+        "index_select": (_REAL | _WORDS, _FP8 | {BOOL}),
+        "index_add_ub index_add__ub": (_USUAL, _NONE),
+        "scatter_update": (_USUAL | _BYTES, _FP8 | {HF8}),
+    }
+)
+
+_CASTS: dict[DataType, tuple[Dtypes, Dtypes]] = {
+    FP32: ({FP16, BF16, INT16, INT32, INT64}, {dt.E4M3, dt.E5M2, HF8}),
+    FP16: ({FP32, INT16, INT32} | _BYTES, {HF8}),
+    BF16: ({FP32, INT32}, dt.FP4S | {FP16}),
+    INT64: ({FP32, INT32}, _NONE),
+    INT32: ({FP32, FP16, INT16, INT64}, {UINT8, UINT16}),
+    INT16: ({FP32, FP16}, {UINT8, INT32, UINT32}),
+    INT8: ({FP16}, {INT16, INT32}),
+    UINT8: ({FP16}, {UINT16}),
+    UINT32: (_NONE, {UINT8, UINT16, INT16}),
+    **dict.fromkeys([dt.E4M3, dt.E5M2, HF8], (_NONE, frozenset({FP32}))),
+    **dict.fromkeys(dt.FP4S, (_NONE, frozenset({BF16}))),
+}
+
+_RANKS = by_name(
+    {
+        "triu tril permute transpose conv index_add index_add_ index_add_ub index_add__ub": 5,
+        "one_hot": 3,
+        "fillpad": 2,
+    }
+)
+
+_ONLY_950 = {
+    *("scaled_mm", "quant_mx", "uniform", "normal"),
+    *("interleave", "deinterleave", "online_softmax", "online_softmax_update"),
+}
+
+
+def _has_element(call: Call) -> bool:
+    return any(isinstance(value, Element) for value in call.arguments.values())
+
+
+def _ranks_differ(call: Call) -> bool:
+    return len({len(each.shape) for each in call.inputs}) > 1
+
+
+def _swaps_unsupported_axes(call: Call) -> bool:
+    low, high = sorted(int(call[dim]) % call.rank for dim in ("dim0", "dim1"))
+    allowed = {4: {(0, 2), (1, 2), (1, 3), (2, 3)}, 5: {(3, 4)}}.get(call.rank)
+    return allowed is not None and low != high and (low, high) not in allowed
+
+
+def _bounds_differ(call: Call) -> bool:
+    return len({isinstance(bound, Operand) for bound in (call["min"], call["max"]) if bound is not None}) > 1
+
+
+def _bound_stretches_twice(call: Call) -> bool:
+    stretched = (zip(((1,) * call.rank + x.shape)[-call.rank :], call.first.shape, strict=True) for x in call.inputs)
+    return any(sum(have != want for have, want in axes) > 1 for axes in stretched)
+
+
+def _mixes_narrow_integers(call: Call) -> bool:
+    dtypes = {each.dtype for each in call.inputs}
+    return bool(dtypes & _REAL and dtypes - _REAL - {INT32})
+
+
+def _splits_nz_blocks(call: Call) -> bool:
+    *_, rows, columns = 0, *call.results[0].shape
+    return call.first.is_nz and (rows % 16 != 0 or columns * call.first.dtype.bits % (8 * BLOCK) != 0)
+
+
+def sorted_axis(call: Call) -> int:
+    return (-1 if call["dim"] is None else int(call["dim"])) % call.rank
+
+
+# The operations, the test that a call fails, what to say of it, and what to do instead.
+_RULES: list[tuple[str, Callable[[Call], object], str, str]] = [
+    (
+        "add sub mul div remainder pow floor_div ceil_div gcd bitwise_and bitwise_or bitwise_xor "
+        "bitwise_left_shift bitwise_right_shift",
+        _has_element,
+        "takes no pypto.Element",
+        "Pass a Python number",
+    ),
+    (
+        f"where pow hypot expand_exp_dif logical_and {COMPARISONS}",
+        _ranks_differ,
+        "needs operands of one rank",
+        "Add the missing axes with pypto.unsqueeze",
+    ),
+    (COMPARISONS, lambda c: isinstance(c["other"], int), "takes no Python int", "Pass a float or a pypto.Element"),
+    (
+        "maximum minimum",
+        lambda c: len(c.inputs) == 1 and c.first.dtype in _WORDS - _USUAL,
+        "takes no scalar beside this dtype",
+        "Make a tensor of it with pypto.full",
+    ),
+    (
+        "view",
+        _splits_nz_blocks,
+        f"cuts an NZ tensor only into blocks of 16 rows by {BLOCK} bytes",
+        "Round the shape up",
+    ),
+    ("clip", _bounds_differ, "needs two scalar bounds or two tensors", "Make a tensor with pypto.full"),
+    ("clip", _bound_stretches_twice, "broadcasts a bound along one axis only", "Use pypto.expand_clone first"),
+    ("pow", _mixes_narrow_integers, "mixes floats with no integer but INT32", "Convert with pypto.cast"),
+    ("argsort", lambda c: (c.rank, sorted_axis(c)) == (4, 0), "cannot sort axis 0 of 4", "Transpose first"),
+    ("topk", lambda c: sorted_axis(c) != c.rank - 1, "works on the last axis only", "Transpose first"),
+    (
+        "topk",
+        lambda c: c.first.dtype is not FP32 and c["algo"] is not TopKAlgo.RADIX_SELECT,
+        "merge-sorts only FP32",
+        "Convert with pypto.cast",
+    ),
+    ("pad", lambda c: any(map(int, c["padding"][::2])), "pads only the right and the bottom", "Use pypto.concat"),
+    (
+        "pad",
+        lambda c: len(c["padding"]) != min(2 * c.rank, 4),
+        "takes 2 widths for one axis, and 4 for more",
+        "Give just the widths of the last two axes",
+    ),
+    ("transpose", _swaps_unsupported_axes, "cannot swap these two axes at this rank", "Use pypto.permute"),
+    ("concat", lambda c: not 2 <= len(c.inputs) <= 128, "joins 2 to 128 pieces", "Use pypto.assemble"),
+    ("index_select", lambda c: len(c["index"].shape) > 2, "takes an index of 1 or 2 axes", "Reshape the index"),
+    (
+        "scatter scatter_",
+        lambda c: isinstance(c["src"], float) and not math.isfinite(c["src"]),
+        "takes only a finite scalar",
+        "Make a tensor of it with pypto.full",
+    ),
+    (
+        "index_put_",
+        lambda c: c["accumulate"] and c.first.dtype not in _USUAL | {INT8},
+        f"accumulates only {listed(_USUAL | {INT8})}",
+        "Convert with pypto.cast",
+    ),
+    (
+        "scatter_update",
+        lambda c: c["index"].dtype not in (INT16, INT32, INT64),
+        "takes an index of INT16, INT32 or INT64",
+        "Convert with pypto.cast",
+    ),
+    (
+        "quant_mx",
+        lambda c: c["quant_dtype"] in dt.FP4S and c.first.dtype not in dt.HALVES,
+        "makes FP4 only of FP16 or BF16",
+        "Convert with pypto.cast",
+    ),
+    (
+        "quant_mx",
+        lambda c: c.first.shape[int(c["axis"])] % 64,
+        "needs a multiple of 64 elements on its axis",
+        "Pad the input with pypto.pad",
+    ),
+]
+
+
+def breaches(call: Call, target: Target) -> Iterator[Breach]:
+    is_radix = call["algo"] is TopKAlgo.RADIX_SELECT
+    if not target.is_950 and (call.name in _ONLY_950 or is_radix):
+        yield Breach(f"{'has no RADIX_SELECT' if is_radix else 'does not exist'}", "It needs DAV_3510")
+        return
+    yield from _dtypes(call, target)
+    if any(math.prod(each.shape) >= 1 << 31 for each in call.tensors):
+        yield Breach("takes fewer than 2**31 elements in a tensor", "Split the tensor")
+    if call.name not in MOVES:
+        shaped = call.inputs if call.name == "one_hot" else call.tensors[: max(len(call.inputs), 1)]
+        if (rank := max(len(each.shape) for each in shaped)) > (most := _RANKS.get(call.name, 4)):
+            yield Breach(f"takes at most {most} axes, not {rank}", "Merge axes with pypto.reshape")
+        if call.name not in PRODUCTS | {"gather_in_l1"} and any(each.is_nz for each in call.inputs):
+            yield Breach("takes no operand in the NZ format", "Pass it in the ND format")
+    for names, is_broken, complaint, advice in _RULES:
+        if call.name in names.split() and is_broken(call):
+            yield Breach(complaint, advice)
+
+
+def _on(target: Target, entry: tuple[Dtypes, Dtypes]) -> Dtypes:
+    return entry[0] | entry[1] if target.is_950 else entry[0]
+
+
+def _dtypes(call: Call, target: Target) -> Iterator[Breach]:
+    present = {each.dtype for each in call.tensors}
+    dtype = (call.results[0] if call.name == "where" else call.first).dtype
+    if not target.is_950 and present & dt.MINIFLOATS:
+        yield Breach(f"takes no {listed(present & dt.MINIFLOATS)}", "The 8- and 4-bit floats need DAV_3510")
+    elif call.name == "cast":
+        choices = _on(target, _CASTS.get(dtype, (_NONE, _NONE)))
+        is_nibble_cast = present == {FP16, INT4} and not target.is_950
+        if call["dtype"] not in choices | {dtype} and not is_nibble_cast:
+            advice = f"Go through one of {listed(choices)}" if choices else "Select the values with pypto.where"
+            yield Breach(f"cannot turn {dtype.label} into {call['dtype'].label}", advice)
+    elif call.name in _DTYPES and dtype not in (choices := _on(target, _DTYPES[call.name])):
+        yield Breach(f"takes no {dtype.label}", f"Convert to one of {listed(choices)}")
+    elif dt.FP64 in present and call.name not in MOVES:
+        yield Breach(f"takes no {dt.FP64.label}", "Compute in FP32")

@@ -1,0 +1,42 @@
+"""Outputs that are rebound, as in `out = a + b`, where they should have been written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from types import FrameType
+
+from pypto.checker.findings import Finding, Kind
+from pypto.ir import nodes as ir
+from pypto.ir.location import Location
+from pypto.ir.traverse import read_in, written_in
+from pypto.language.tensor import Tensor
+
+
+def rebound_outputs(program: ir.Program, rebound: Mapping[ir.Buffer, tuple[str, Location]]) -> list[Finding]:
+    """A rebound parameter was probably meant as an output if it is not even read, or if the kernel writes nothing."""
+    if not rebound:
+        return []
+    written = written_in(program.body) & set(program.parameters)
+    used = written | read_in(program.body) if written else set()
+    message = "`{} = ...` only rebinds the name, so the argument is not written"
+    return [
+        Finding(Kind.REBOUND, location, message.format(name), f"Use `{name}[:] = ...`")
+        for buffer, (name, location) in rebound.items()
+        if buffer not in used
+    ]
+
+
+class ParameterNames:
+    """A builder block has no source to read, so its frame's names are compared before and after it."""
+
+    def __init__(self, frame: FrameType, parameters: Sequence[Tensor]) -> None:
+        self._frame, self._start = frame, Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+        names = {id(value): name for name, value in frame.f_locals.items()}
+        self._names = [(names.get(id(tensor), ""), tensor) for tensor in parameters]
+
+    def rebound_outputs(self, program: ir.Program) -> list[Finding]:
+        rebound, values = {}, self._frame.f_locals
+        for buffer, (name, old) in zip(program.parameters, self._names, strict=True):
+            if isinstance(new := values.get(name), Tensor) and new is not old:
+                rebound[buffer] = name, tile.loc if (tile := new.latest_tile()) else self._start
+        return rebound_outputs(program, rebound)

@@ -1,0 +1,44 @@
+"""`PYPTO_CHECK`, which checks an unmodified program. It is `1`, or a target whose limits are checked as well."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Hashable, Iterable, Iterator
+
+from pypto.checker.findings import Finding
+from pypto.checker.limits import checking_limits
+from pypto.checker.limits.targets import TARGETS
+from pypto.error import value_error
+
+VARIABLE = "PYPTO_CHECK"
+
+_reported: set[Hashable] = set()
+_lock = threading.Lock()
+
+
+def is_on() -> bool:
+    setting = os.environ.get(VARIABLE) or "0"
+    if setting not in ("0", "1", *TARGETS):
+        value_error(f"{VARIABLE} is {setting!r}, and must be 0, 1, {' or '.join(TARGETS)}")
+    return setting != "0"
+
+
+def report(findings: Iterable[Finding]) -> None:
+    """Prints those that this process has not printed yet. A warning could be filtered out, or stop the program."""
+    for finding in findings:
+        with _lock:
+            if finding.identity not in _reported:
+                _reported.add(finding.identity)
+                print(finding, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def reporting_limits() -> Iterator[None]:
+    """If the variable names a target, reports what that refuses of the kernel recorded inside the block."""
+    setting = os.environ.get(VARIABLE)
+    with checking_limits(setting if setting in TARGETS else None) as refusals:
+        yield
+    report(refusals)
