@@ -1,4 +1,4 @@
-"""Compiled code, kept between processes. It is disposable: a damaged entry is a miss, and so is any failure to write."""
+"""Compiled code, kept between processes. It is disposable: a damaged entry, or one never written, is a miss."""
 
 from __future__ import annotations
 

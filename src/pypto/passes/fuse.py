@@ -26,8 +26,8 @@ WHOLE_ROW_COLUMNS = 256  # a product or transpose this narrow can hand over whol
 WHOLE_ROW_ROWS = 48  # ...and one with this many rows can spare splitting them between threads
 
 
-def fuse(schedule: Schedule, aliases: Aliases) -> None:
-    _fuse_block(schedule.program.body, aliases)
+def fuse(schedule: Schedule) -> None:
+    _fuse_block(schedule.program.body, schedule.aliases)
     groups = [node for node in ir.walk(schedule.program.body) if isinstance(node, Group)]
     users: dict[ir.Buffer, set[Group]] = defaultdict(set)
     for group in groups:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.aliasing import Aliases
 from pypto.ir.expr import ZERO, Expr, Var
 from pypto.ir.traverse import defined_variable, with_blocks
 from pypto.passes import terms
@@ -61,12 +60,12 @@ class Dependent(Exception):
     """Why a loop must run in order."""
 
 
-def find_parallel_loops(schedule: Schedule, aliases: Aliases) -> None:
+def find_parallel_loops(schedule: Schedule) -> None:
     def visit(block: ir.Block) -> None:
         for node in block:
             if isinstance(node, ir.Loop):
                 try:
-                    nest = schedule.nests[node] = Analysis(schedule, aliases, node).nest()
+                    nest = schedule.nests[node] = Analysis(schedule, node).nest()
                     node = nest.loops[-1]
                 except Dependent as reason:
                     schedule.why_serial[node] = str(reason)
@@ -77,7 +76,8 @@ def find_parallel_loops(schedule: Schedule, aliases: Aliases) -> None:
 
 
 class Analysis:
-    def __init__(self, schedule: Schedule, aliases: Aliases, root: ir.Loop) -> None:
+    def __init__(self, schedule: Schedule, root: ir.Loop) -> None:
+        aliases = schedule.aliases
         self._scopes, self._aliases, self._root = schedule.scopes, aliases, root
         footprints = [each for node in ir.walk([root]) for each in _footprints(node)]
         self._written = {aliases.group(each.access.buffer) for each in footprints if each.is_write}
@@ -198,6 +198,6 @@ def _touches(memory: int, footprint: Footprint) -> ir.Block:
         steps = {}
     box = Footprint(footprint.node, access, footprint.is_write, ranges).box()
     block: ir.Block = [*reads, Touch(memory, footprint.is_write, _reach(access.ref), *box)]
-    for var, extent in steps.items():
-        block = [ir.Loop(var, extent, block)]
+    for step, extent in steps.items():
+        block = [ir.Loop(step, extent, block)]
     return block

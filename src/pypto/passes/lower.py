@@ -28,7 +28,7 @@ from pypto.passes.terms import Access, Operand, Term, Window, unproved, within
 def lower(program: ir.Program, aliases: Aliases) -> Schedule:
     lowering = Lowering(program, aliases)
     body = lowering.block(program.body)
-    return Schedule(dataclasses.replace(program, body=body), lowering.scopes, lowering.temporaries)
+    return Schedule(dataclasses.replace(program, body=body), aliases, lowering.scopes, lowering.temporaries)
 
 
 class Lifetimes:

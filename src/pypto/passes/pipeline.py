@@ -35,6 +35,6 @@ def schedule(program: Program, pattern: AliasPattern, after: Callable[[Pass, Pro
         if after:
             after(optimise, program)
     result = lower(program, aliases)
-    fuse(result, aliases)
-    find_parallel_loops(result, aliases)
+    fuse(result)
+    find_parallel_loops(result)
     return result

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from pypto.ir import nodes as ir
+from pypto.ir.aliasing import Aliases
 from pypto.ir.expr import Expr, Var
 from pypto.passes import terms
 from pypto.passes.terms import Access, Term
@@ -88,6 +89,7 @@ class Group(ir.Node):
     unstored: set[ir.Buffer] = field(default_factory=set)
     rows_are_independent: bool = True
     columns_are_independent: bool = True
+    at_start: tuple[Var, ...] = ()  # rows that were merged into the column, and stay at 0
 
     @property
     def stages(self) -> Iterator[Stage]:
@@ -142,6 +144,7 @@ class Nest:
 @dataclass(eq=False)
 class Schedule:
     program: ir.Program
+    aliases: Aliases
     scopes: dict[ir.Buffer | ir.Register, ir.Loop]  # the loop in which each iteration has its own
     temporaries: set[ir.Buffer]
     nests: dict[ir.Loop, Nest] = field(default_factory=dict)

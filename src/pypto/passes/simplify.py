@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -33,7 +32,7 @@ class Level:
 
     is_loop: bool
     nodes: ir.Block = field(default_factory=list)
-    computed: dict[Hashable, Any] = field(default_factory=dict)
+    computed: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -158,12 +157,13 @@ class Simplifier:
     def _place(self, node: Pure) -> Pure:
         buffer = buffer_read(node)
         version = self._version(buffer) if buffer else Version(0, 0)
-        needs = max([version.depth, *(self._depths.get(each, 0) for each in (*operands(node), *variables(node)))])
+        inputs: list[ir.Tile | Var] = [*operands(node), *variables(node)]
+        needs = max([version.depth, *(self._depths.get(each, 0) for each in inputs)])
         # `repr` tells 0.0 from -0.0, and lets NaN equal itself.
         fields = (
             repr(x) if isinstance(x, float) else x for name, x in vars(node).items() if name not in ("loc", "var")
         )
-        key = (type(node), version.number, *fields)
+        key: tuple[object, ...] = (type(node), version.number, *fields)
         for level in self._levels[needs:]:
             if key in level.computed:
                 first: Pure = level.computed[key]

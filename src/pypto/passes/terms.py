@@ -45,7 +45,7 @@ class Term:
 
     @cached_property
     def vars(self) -> frozenset[Var]:
-        return frozenset().union(*(part.vars for part in (*self.args, *self.exprs)))
+        return frozenset().union(*(arg.vars for arg in self.args), *(expr.vars for expr in self.exprs))
 
 
 class Picked(Var):

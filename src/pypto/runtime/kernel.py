@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pypto.backends.cpu import pool as pool  # watches for forks from now on
+from pypto.backends.cpu import process as process  # watches for forks from now on
 from pypto.backends.interface import Backend, Executable
 from pypto.error import PyptoRtError
 from pypto.ir import aliasing
@@ -70,5 +71,9 @@ class Kernel:
             self.fail(status)
 
     def fail(self, status: int) -> NoReturn:
+        if status < 0:
+            exception = ctypes.cast(-status, ctypes.py_object).value
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(exception))
+            raise exception
         message = f"kernel `{self.program.name}` could not allocate {status:,} bytes for its local tensors"
         raise PyptoRtError(MemoryError(message))

@@ -104,11 +104,11 @@ class Function:
     def constant(self, value: float, dtype: DataType = INT64, lanes: int | None = None) -> Value:
         return Value(self, literal(value, dtype, lanes), dtype, lanes)
 
-    def int(self, value: Value | int) -> Value:
+    def i64(self, value: Value | int) -> Value:
         return value if isinstance(value, Value) else self.constant(value)
 
     def cell(self, initial: Value | int) -> Cell:
-        return Cell(self, self.int(initial))
+        return Cell(self, self.i64(initial))
 
     def stack(self, size: int) -> Pointer:
         return Pointer(self, self.in_prologue(f"alloca [{size} x i8], align 64"))
@@ -123,7 +123,7 @@ class Function:
 
     def call(self, callee: str | Pointer, *arguments: Operand | int, returns: str = "void", pure: bool = False) -> str:
         """Calls a function of this module, a pointer, or a name that the linker will find."""
-        operands = [x if isinstance(x, Pointer) else self.int(x) for x in arguments]
+        operands = [x if isinstance(x, Pointer) else self.i64(x) for x in arguments]
         if isinstance(callee, str) and not callee.startswith("@"):
             callee = f'@"{callee}"'
             self.module.globals.setdefault(callee, f"declare {returns} {callee}({', '.join(x.type for x in operands)})")
@@ -146,14 +146,14 @@ class Function:
 
     def store_all(self, record: Pointer, values: Sequence[Operand | int]) -> None:
         for number, value in enumerate(values):
-            self.do(f"store {value if isinstance(value, Pointer) else self.int(value)}, {record + 8 * number}")
+            self.do(f"store {value if isinstance(value, Pointer) else self.i64(value)}, {record + 8 * number}")
 
     def load_all(self, record: Pointer, signature: str) -> list[Any]:
         places = (record + 8 * number for number in range(len(signature)))
         return [x.load_pointer() if kind == "p" else x.load(INT64) for x, kind in zip(places, signature, strict=True)]
 
     def leave(self, result: Operand | int | None = None) -> None:
-        self.do("ret void" if result is None else f"ret {result if isinstance(result, Pointer) else self.int(result)}")
+        self.do("ret void" if result is None else f"ret {result if isinstance(result, Pointer) else self.i64(result)}")
         self._start(self._label())
 
     def split_block(self) -> None:
@@ -191,9 +191,15 @@ class Function:
             yield
 
     @contextlib.contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+    def loop(
+        self,
+        start: Value | int,
+        stop: Value | int,
+        step: Value | int = 1,
+        only_while: Callable[[], Value] | None = None,
+    ) -> Iterator[Value]:
         counter = self.cell(start)
-        with self.repeat_while(lambda: counter.get() < stop):
+        with self.repeat_while(lambda: only_while() & (counter.get() < stop) if only_while else counter.get() < stop):
             index = counter.get()
             yield index
-            counter.set(index.named(self.emit(f"add nsw {index}, {self.int(step).name}")))
+            counter.set(index.named(self.emit(f"add nsw {index}, {self.i64(step).name}")))

@@ -12,7 +12,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from pypto.backends import disk_cache
-from pypto.backends.cpu import kernels, machine_code, pool
+from pypto.backends.cpu import kernels, machine_code, process
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.library import catalogue
 from pypto.backends.cpu.target import Target, host
@@ -40,7 +40,7 @@ def compile_program(program: Program, pattern: AliasPattern) -> Executable:
 def prepare() -> None:
     """Does the work that every first compilation would begin with."""
     with _lock:
-        for routine in ("arena.acquire", "threads.count"):
+        for routine in ("arena.acquire", "threads.count", "signals.poll"):
             _linker(host()).address(routine)
 
 
@@ -48,7 +48,7 @@ class Linker:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._jit = llvm.create_lljit_compiler(machine_code.machine_for(target), use_jit_link=True)
-        self._torch = pool.symbols()
+        self._symbols = process.symbols()
         self._units: dict[str, Any] = {}
         self._numbers = itertools.count()
 
@@ -68,7 +68,7 @@ class Linker:
             disk_cache.store(key, entry := header.encode() + machine_code.object_code(module))
         imports, exports, code = entry.split(b"\n", 2)
         library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name, address in (self._torch | {name: self.address(name) for name in imports.decode().split()}).items():
+        for name, address in (self._symbols | {name: self.address(name) for name in imports.decode().split()}).items():
             library.import_symbol(name, address)
         for name in exports.decode().split():
             library.export_symbol(name)

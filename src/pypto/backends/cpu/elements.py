@@ -97,8 +97,8 @@ class Row:
 
         block = block_length(fold.extent.high) if fold.combiner == "add" else None
         if block is None:
-            return over(f.int(0), extent, 1, source)
-        return over(f.int(0), extent, block, lambda start: over(start, (start + block).min(extent), 1, source))
+            return over(f.i64(0), extent, 1, source)
+        return over(f.i64(0), extent, block, lambda start: over(start, (start + block).min(extent), 1, source))
 
     def address(self, access: Access) -> Expr:
         return access.index[-1] if access.buffer in self.row_buffers else access.address
@@ -224,8 +224,8 @@ class Columns(Row):
             if full_mask and (mask or self.active):
                 return partial.load_masked(start, dtype, full_mask)
             return (start.only_if(uniform, self.f.zeros()) if uniform else start).load(dtype, self.lanes)
-        if varying == self.var.expr * 2 and not full_mask and self.lanes > 1:
-            return partial.load_alternate(base.at(self.first * 2, dtype), dtype, self.lanes)
+        if not full_mask and (pattern := _pattern(varying, self.var, self.lanes)):
+            return partial.load_pattern(base.at(self.number(varying).lane(0).convert(INT64), dtype), dtype, pattern)
         return partial.gather(base, self.number(varying), dtype, full_mask)
 
     def _write(self, access: Access, value: Value) -> None:
@@ -237,6 +237,19 @@ class Columns(Row):
             partial.store_masked(base.at(self.first, access.dtype), value, mask)
         else:
             base.at(self.first, access.dtype).store(value)
+
+
+def _pattern(offset: Expr, column: Var, lanes: int) -> list[int] | None:
+    """Each lane's distance from the first, if that is short and the same in every whole vector of a row."""
+    if offset.vars != {column}:
+        return None
+    vector = Var("vector", 0, max(column.high // lanes, 1)).expr * lanes
+    places = [offset.substitute({column: vector + lane}) for lane in range(lanes)]
+    distances = [place - places[0] for place in places]
+    if not all(each.is_const for each in distances):
+        return None
+    offsets = [each.const for each in distances]
+    return offsets if max(offsets) - min(offsets) < 4 * lanes else None
 
 
 def _width(*exprs: Expr) -> DataType:

@@ -65,7 +65,7 @@ class Frame:
         return Value(self.function, self._capture(expr), INT64)
 
     def initial(self, register: ir.Register) -> Value:
-        return Value(self.function, self._capture(register), INT64) if self._record else self.function.int(0)
+        return Value(self.function, self._capture(register), INT64) if self._record else self.function.i64(0)
 
     def scalar(self, expr: Expr) -> Value:
         local, outer = expr.split(self.own)

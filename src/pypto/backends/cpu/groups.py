@@ -7,6 +7,7 @@ second, with masks, takes what is left: the tail, and any part that overhangs a 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,21 +15,44 @@ from pypto.backends.cpu.builder import Cell, Function, Module
 from pypto.backends.cpu.elements import Columns, Row, block_length, combine, identity
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import sort
+from pypto.backends.cpu.library.lookahead import LINE
 from pypto.backends.cpu.memory import row_scratch
 from pypto.backends.cpu.values import Pointer, Value, iota
-from pypto.ir.dtype import FP64, INT32, INT64
+from pypto.ir.dtype import FP64, INT32, INT64, DataType
 from pypto.ir.expr import Expr, Var
 from pypto.passes import terms
-from pypto.passes.schedule import Group, Stage, Sweep
+from pypto.passes.schedule import Axis, Group, Stage, Sweep
 from pypto.passes.terms import Access, Picked
 
 # The record, the rows from and to, the columns from and to, scratch memory, and a strip with its stride in bytes.
 SIGNATURE = "piiiippi"
 
+MIN_FETCHED_COLUMNS = 64
+
 
 class Outlined(NamedTuple):
     symbol: str
     frame: Frame
+
+
+def flattened(group: Group) -> Group:
+    """Makes rows that follow one another in every operand one long row, which then stands at the first of them."""
+    while group.rows and group.columns_are_independent and not group.block:
+        (*rows, last), column = group.rows, group.sweeps[0][0].column
+        leaves = [x for stage in group.stages for x in (*stage.terms, stage.target) if x.exprs]
+        if not column.extent.is_const or not all(_runs_on(leaf, last.var, column) for leaf in leaves):
+            break
+        longer = Axis(column.var, last.extent * column.extent)
+        sweep = [dataclasses.replace(stage, rows=tuple(rows), column=longer) for stage in group.stages]
+        group = dataclasses.replace(group, rows=tuple(rows), sweeps=[sweep], at_start=(*group.at_start, last.var))
+    return group
+
+
+def _runs_on(term: terms.Term, row: Var, column: Axis) -> bool:
+    if term.vars.isdisjoint((row, column.var)):
+        return True
+    is_plain = isinstance(term, Access) and not term.guards and not any(isinstance(x, Picked) for x in term.vars)
+    return is_plain and (term.exprs[0].slope(row), term.exprs[0].slope(column.var)) == (column.extent.const, 1)
 
 
 def outline(module: Module, group: Group) -> Outlined:
@@ -37,18 +61,43 @@ def outline(module: Module, group: Group) -> Outlined:
     stages = list(group.stages)
     exprs = (expr for stage in stages for term in (*stage.terms, stage.target) for expr in term.exprs)
     picked = {var for expr in exprs for var in expr.vars if isinstance(var, Picked)}
-    frame = Frame(f, picked.union(*(stage.bound for stage in stages)), record)
+    frame = Frame(f, picked.union(group.at_start, *(stage.bound for stage in stages)), record)
+    frame.values = dict.fromkeys(group.at_start, f.i64(0))
     offsets, spare, _ = row_scratch(group)
     frame.buffers = {buffer: scratch + offset for buffer, offset in offsets.items()}
     with _rows(frame, group, first_row, end_row) as number:
+        fetching = max(group.sweeps, key=lambda sweep: sum(stage.cost * stage.column.limit for stage in sweep))
         for sweep in group.sweeps:
             row = Row(frame, group.row_buffers, group.unstored)
-            frame.computed = lambda var, row=row: row.value(var.term).convert(INT64)  # type: ignore[misc]
+            frame.computed = lambda var, row=row: row.value(var.term).convert(INT64)
             if block := group.block:
                 row.strip = (strip + (number - first_row) * strip_stride).at(-first_column, block.dtype)
             span = (first_column, end_column) if group.columns_are_independent else None
-            SweepWriter(row, sweep, span).write(scratch + spare)
+            ahead = _next_rows(frame, group, sweep, end_row - first_row) if sweep is fetching else []
+            SweepWriter(row, sweep, span, ahead).write(scratch + spare)
     return Outlined(module.add(f), frame)
+
+
+def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> list[tuple[Pointer, DataType]]:
+    """The rows of arguments to fetch during `sweep`: those of the next strip, or of the next row's sweeps.
+
+    The processor sees a single sweep's stream coming by itself, but not bursts with work between them.
+    """
+    column, found = sweep[0].column, {}
+    if not group.rows or column.limit < MIN_FETCHED_COLUMNS or not (group.block or len(group.sweeps) > 1):
+        return []
+    for stage in group.stages:
+        for access in terms.subterms(stage.value, stage.target, into_blocks=False):
+            if isinstance(access, Access) and access.buffer.is_parameter and stage.column == column:
+                along, start = access.address.split(frozenset({column.var}))
+                stride = start.slope(group.rows[-1].var)
+                if along == column.var.expr and stride and not start.vars & frame.own - dict(group.rows).keys():
+                    found[access.buffer, start] = access.dtype, stride
+    distance = strip_rows if group.block else frame.function.i64(1)
+    return [
+        (frame.pointer(buffer, start * dtype.bytes).at(distance * stride, dtype), dtype)
+        for (buffer, start), (dtype, stride) in found.items()
+    ]
 
 
 @contextlib.contextmanager
@@ -64,7 +113,7 @@ def _rows(frame: Frame, group: Group, first: Value, end: Value) -> Iterator[Valu
     with f.loop(first, end) as number:
         frame.values |= {var: number if len(dials) == 1 else cell.get() for var, cell, _ in dials}
         yield number
-        carry = f.int(1)
+        carry = f.i64(1)
         for var, cell, limit in dials if len(dials) > 1 else ():
             position = frame.values[var] + carry
             cell.set(position.eq(limit).choose(0, position) if limit else position)
@@ -72,10 +121,13 @@ def _rows(frame: Frame, group: Group, first: Value, end: Value) -> Iterator[Valu
 
 
 class SweepWriter:
-    def __init__(self, row: Row, stages: Sweep, span: tuple[Value, Value] | None) -> None:
+    def __init__(
+        self, row: Row, stages: Sweep, span: tuple[Value, Value] | None, ahead: list[tuple[Pointer, DataType]]
+    ) -> None:
+        self._ahead = ahead
         self._row, self._stages, self._f, self._frame = row, stages, row.f, row.frame
         self._column = column = stages[0].column
-        self._first, self._end = span or (self._f.int(0), self._frame.scalar(column.extent))
+        self._first, self._end = span or (self._f.i64(0), self._frame.scalar(column.extent))
         self._terms = [term for x in stages for term in terms.subterms(x.value, x.target, into_blocks=False)]
         self._reductions = [stage for stage in stages if stage.kind == "reduce"]
         self._accesses = [x for x in self._terms if isinstance(x, Access) and x.buffer not in row.unstored]
@@ -99,7 +151,7 @@ class SweepWriter:
         self._f.call(routine, start, self._end, self._end.min(stage.count), positions, spare)
 
     def _single(self) -> None:
-        self._frame.values[self._column.var] = self._f.int(0)
+        self._frame.values[self._column.var] = self._f.i64(0)
         for stage in self._reductions if self._column.extent.low < 1 else ():
             self._row.write(stage.target, self._identity(stage, None))
         with self._f.when(self._first < self._end):
@@ -202,6 +254,9 @@ class SweepWriter:
 
         def run(start: Value, stop: Value, accumulators: list[Cell]) -> None:
             with f.loop(start, stop, step) as first:
+                for row, dtype in self._ahead:
+                    for offset in range(0, step * dtype.bytes, LINE):
+                        (row.at(first, dtype) + offset).prefetch(level=2)
                 self._body(Columns(self._row, self._column.var, first, step, None, guards), accumulators)
 
         has_sum = any(stage.combiner == "add" and stage.value.dtype.is_float for stage in self._reductions)

@@ -30,8 +30,8 @@ class Inspector(Statements):
 
     def write(self, result: Pointer) -> None:
         self.node(self._nest.inspector)
-        depth = self._log.independent_levels() if self._log else self.f.int(len(self._levels))
-        count = self.f.int(0)
+        depth = self._log.independent_levels() if self._log else self.f.i64(len(self._levels))
+        count = self.f.i64(0)
         for level, cell in enumerate(self._counts):
             count = depth.eq(level + 1).where(cell.get(), count)
         self.f.store_all(result, [depth, count])

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from pypto.backends.cpu import groups
 from pypto.backends.cpu.builder import Function, Module
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.inspectors import outline_inspector
-from pypto.backends.cpu.library import matmul, threads, transpose
-from pypto.backends.cpu.memory import Layout
+from pypto.backends.cpu.library import matmul, signals, threads, transpose
+from pypto.backends.cpu.memory import Layout, plan
+from pypto.backends.cpu.packing import Pack
 from pypto.backends.cpu.statements import Statements, variables_of
 from pypto.backends.cpu.target import Target
 from pypto.backends.cpu.values import Pointer, Value
@@ -27,22 +30,22 @@ ASSUMED_TRIPS = 1 << 16  # of a loop whose count is not known, when work is esti
 
 def generate(schedule: Schedule, target: Target) -> Module:
     """The entry point takes each argument's address, then each dynamic extent."""
-    program, layout, module = schedule.program, Layout(schedule), Module(target)
+    program, layout, module = schedule.program, plan(schedule, target), Module(target)
     count, sizes = len(program.parameters), [var for _, _, var in program.dynamic_axes]
     f = Function(module, "p" * count + "i" * len(sizes), returns="i64")
     frame = Frame(f, variables_of(program.body) | set(sizes), None)
     frame.buffers = dict(zip(program.parameters, f.parameters[:count], strict=True))
     frame.values = dict(zip(sizes, f.parameters[count:], strict=True))
-    workers = f.call_int(f.library("threads.count")) if _work(program.body) >= 2 * threads.GRAIN else f.int(1)
-    size = workers * layout.worker_bytes + min(layout.shared.size, 1 << 62)
-    needs_arena = bool(layout.shared.size or layout.worker_bytes)
+    workers = f.call_int(f.library("threads.count")) if _work(program.body) >= 2 * threads.GRAIN else f.i64(1)
+    size = workers * layout.worker_bytes + min(layout.shared_bytes, 1 << 62)
+    needs_arena = bool(layout.shared_bytes or layout.worker_bytes)
     arena = f.call_pointer(f.library("arena.acquire"), size) if needs_arena else f.zeros()
     with f.when(arena.as_int().eq(0)):
         f.leave(size)
     frame.buffers |= {buffer: arena + offset for buffer, offset in layout.shared.offsets.items()}
-    status = f.stack(8)
-    status.store(f.int(0))
-    Body(frame, program.body, schedule, layout, Means(arena + layout.shared.size, workers, status)).block(program.body)
+    status = f.stack(signals.STATUS_BYTES)
+    f.store_all(status, [0, 0])
+    Body(frame, program.body, schedule, layout, Means(arena + layout.shared_bytes, workers, status)).block(program.body)
     if needs_arena:
         f.call(f.library("arena.release"), arena)
     f.leave(status.load(INT64))
@@ -74,6 +77,16 @@ class Body(Statements):
         super().__init__(frame, block)
         self._schedule, self._layout, self._means = schedule, layout, means
         self._records: dict[int, Pointer] = {}
+        self._watch = signals.Watch(means.status)
+
+    def loop(self, loop: ir.Loop, trips: Value) -> None:
+        with self._iterations(loop, trips, lambda: self._watch.may_go_on(_work(loop.body))) as self.frame.values[
+            loop.var
+        ]:
+            self.block(loop.body)
+
+    def _iterations(self, loop: ir.Loop, trips: Value, may_go_on: Callable[[], Value]) -> AbstractContextManager[Value]:
+        return self.f.loop(0, trips, only_while=may_go_on)
 
     def _record(self, callee: Frame) -> Pointer:
         """Calls do not overlap, so those with records of about one size share the memory."""
@@ -91,12 +104,12 @@ class Body(Statements):
             self.node(node)
 
     def _allocate(self, buffer: ir.Buffer, rest: ir.Block) -> None:
-        size = self.f.int(buffer.dtype.bytes)
+        size = self.f.i64(buffer.dtype.bytes)
         for extent in map(self.frame.scalar, buffer.shape):  # saturating, so that no size wraps to a small one
-            size = (size > self.f.int(1 << 62) / extent.max(1)).choose(1 << 62, size * extent)
+            size = (size > self.f.i64(1 << 62) / extent.max(1)).choose(1 << 62, size * extent)
         memory = self.frame.buffers[buffer] = self.f.call_pointer("calloc", size.max(1), 1)
         with self.f.when(memory.as_int().eq(0)):
-            self._means.status.store(size.max(1))
+            self._means.status.atomic("xchg", size.max(1))
         with self.f.when(memory.as_int().ne(0)):
             self.block(rest)
             self.f.call("free", memory)
@@ -105,6 +118,8 @@ class Body(Statements):
         if isinstance(node, Group):
             self._group(node)
             self.f.split_block()
+        elif isinstance(node, Pack):
+            self._pack(node)
         elif isinstance(node, ir.Copy):
             target, source = (self._bytes(buffer) for buffer in (node.target, node.source))
             places = self.frame.pointer(node.target), self.frame.pointer(node.source)
@@ -120,14 +135,15 @@ class Body(Statements):
 
     def _group(self, group: Group) -> None:
         f, frame, means = self.f, self.frame, self._means
+        pack, group = self._layout.packs.get(group), groups.flattened(group)
         symbol, callee = groups.outline(f.module, group)
         call = f.symbol(symbol), self._record(callee)
         scratch = means.scratch + self._layout.private.size
         workers = scratch, self._layout.worker_bytes, means.threads
         if block := group.block:
-            self._block(block, [*call, int(group.columns_are_independent), *workers])
+            f.call(*self._driver(block, pack), *call, int(group.columns_are_independent), *workers)
             return
-        rows = math.prod((frame.scalar(axis.extent) for axis in group.rows), start=f.int(1))
+        rows = math.prod((frame.scalar(axis.extent) for axis in group.rows), start=f.i64(1))
         columns = frame.scalar(group.sweeps[0][0].column.extent)
         if group.work >= 2 * threads.GRAIN and group.rows_are_independent:
             costs = group.row_cost, int(group.columns_are_independent)
@@ -135,24 +151,32 @@ class Body(Statements):
         else:
             f.call(symbol, call[1], 0, rows, 0, columns, scratch, scratch, 0)
 
-    def _block(self, block: terms.Block, rest: list[Value | Pointer | int]) -> None:
-        extents = [self.frame.scalar(extent) for extent in (ONE, ONE, *block.extents)[-4:]]
-        if isinstance(block, terms.Product):
-            a, b = block.operands
-            by_columns = b.unit_axis == -2
-            operands = [*self._operand(a, -2), *self._operand(b, -1 if by_columns else -2)]
-            routine = self.f.library(matmul.choose(self.f.target, a.direct.access.dtype, by_columns, block))
-            self.f.call(routine, *operands, *extents, self.frame.scalar(block.depth), *rest)
-        else:
-            routine = self.f.library(transpose.name(block.dtype))
-            self.f.call(routine, *self._operand(block.operands[0], -1), *extents, *rest)
+    def _driver(self, block: terms.Block, pack: Pack | None) -> list[Any]:
+        """The routine that computes `block`, and its first arguments."""
+        f, frame = self.f, self.frame
+        extents = [frame.scalar(extent) for extent in (ONE, ONE, *block.extents)[-4:]]
+        operands = [part for operand in block.operands for part in self._operand(operand)]
+        if not isinstance(block, terms.Product):
+            return [f.library(transpose.name(block.dtype)), *operands, *extents]
+        packed = f.symbol("null")
+        packed = frame.pointer(pack.buffer).only_if(frame.scalar(pack.pays).ne(0), packed) if pack else packed
+        routine = f.library(matmul.Variant.of(f.target, block).name)
+        return [routine, *operands, *extents, frame.scalar(block.depth), packed]
 
-    def _operand(self, operand: terms.Operand, long_axis: int) -> list[Value | Pointer]:
+    def _pack(self, pack: Pack) -> None:
+        f, frame, product = self.f, self.frame, pack.product
+        with f.when(frame.scalar(pack.pays).ne(0)):
+            start, *_, stride = self._operand(product.operands[1])
+            sizes = frame.scalar(product.depth), frame.scalar(product.extents[-1])
+            routine = f.library(matmul.Variant.of(f.target, product).packer)
+            f.call(routine, start, stride, *sizes, frame.pointer(pack.buffer), self._means.threads)
+
+    def _operand(self, operand: terms.Operand) -> list[Value | Pointer]:
         """Its address, its strides on two batch axes, and its stride that is not 1, all in bytes."""
 
         def described(window: terms.Window) -> tuple[Pointer, list[Value]]:
             size = window.access.dtype.bytes
-            strides: tuple[Expr, ...] = (*(ZERO, ZERO, *window.strides)[-4:-2], window.strides[long_axis])
+            strides: tuple[Expr, ...] = (*(ZERO, ZERO, *window.strides)[-4:-2], window.strides[-3 - operand.unit_axis])
             start = self.frame.pointer(window.access.buffer, window.start * size)
             return start, [self.frame.scalar(stride * size) for stride in strides]
 
@@ -165,12 +189,12 @@ class Body(Statements):
     def _nest(self, nest: Nest) -> None:
         """With iterations enough to go round, each worker takes whole ones. Else the threads go to the operations."""
         f, means, inner = self.f, self._means, nest.loops[-1].body
-        plan = f.stack(16)
-        f.store_all(plan, [0, 0])
+        verdict = f.stack(16)
+        f.store_all(verdict, [0, 0])
         if _work([nest.loops[0]]) >= 2 * threads.GRAIN:
             with f.when(means.threads > 1):
                 symbol, callee = outline_inspector(f.module, nest)
-                f.call(symbol, self._record(callee), plan)
+                f.call(symbol, self._record(callee), verdict)
         can_spread = any(
             (isinstance(node, Group) and node.work >= 8 * threads.GRAIN) or node in self._schedule.nests
             for node in ir.walk(inner)
@@ -179,7 +203,7 @@ class Body(Statements):
         work = min(_work(inner), 1 << 20)
         workers = means.scratch, self._layout.worker_bytes, means.threads, means.status
         f.call(
-            f.library("threads.share"), f.symbol(symbol), self._record(callee), plan, work, int(can_spread), *workers
+            f.library("threads.share"), f.symbol(symbol), self._record(callee), verdict, work, int(can_spread), *workers
         )
 
     def _outline_nest(self, nest: Nest) -> Outlined:
@@ -201,9 +225,7 @@ class NestBody(Body):
         self._levels, self._tickets = nest.loops, tickets
         self.loop(nest.loops[0], self.frame.scalar(nest.loops[0].trips))
 
-    def loop(self, loop: ir.Loop, trips: Value) -> None:
+    def _iterations(self, loop: ir.Loop, trips: Value, may_go_on: Callable[[], Value]) -> AbstractContextManager[Value]:
         if loop not in self._levels:
-            super().loop(loop, trips)
-            return
-        with self._tickets.loop(self._levels.index(loop) + 1, trips) as self.frame.values[loop.var]:
-            self.block(loop.body)
+            return super()._iterations(loop, trips, may_go_on)
+        return self._tickets.loop(self._levels.index(loop) + 1, trips, may_go_on)

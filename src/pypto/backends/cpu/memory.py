@@ -6,7 +6,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from pypto.backends.cpu.library import matmul, sort, transpose
+from pypto.backends.cpu.library import arena, sort, tasks, transpose
+from pypto.backends.cpu.packing import Pack, pack_invariant_operands
+from pypto.backends.cpu.target import Target
 from pypto.ir import nodes as ir
 from pypto.ir.traverse import buffer_read, buffer_written
 from pypto.passes import terms
@@ -15,8 +17,8 @@ from pypto.passes.schedule import Group, Schedule
 ALIGNMENT = 64
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def aligned(size: int, unit: int = ALIGNMENT) -> int:
+    return -(-size // unit) * unit
 
 
 def size_of(buffer: ir.Buffer) -> int:
@@ -34,7 +36,7 @@ def row_scratch(group: Group) -> tuple[dict[ir.Buffer, int], int, int]:
 
 
 def _group_bytes(group: Group) -> int:
-    driver = {terms.Product: matmul.SCRATCH_BYTES, terms.Transposed: transpose.SCRATCH_BYTES}
+    driver = {terms.Product: tasks.SCRATCH_BYTES, terms.Transposed: transpose.SCRATCH_BYTES}
     return (driver[type(group.block)] if group.block else 0) + row_scratch(group)[2]
 
 
@@ -58,8 +60,8 @@ class Arena:
 
 
 class Layout:
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, packs: dict[Group, Pack]) -> None:
+        self._schedule, self.packs = schedule, packs
         self._spans: dict[ir.Loop, list[int]] = {}
         self._uses: list[tuple[ir.Buffer, int, tuple[ir.Loop, ...]]] = []
         self._clock = 0
@@ -70,12 +72,14 @@ class Layout:
         self.shared.pack({buffer: life for buffer, life in lives.items() if self.owners[buffer] is None})
         self.private.pack({buffer: life for buffer, life in lives.items() if self.owners[buffer] is not None})
         groups = (node for node in ir.walk(schedule.program.body) if isinstance(node, Group))
-        self.worker_bytes = self.private.size + max(map(_group_bytes, groups), default=0)
+        # Whole pages, because a core that streams through a page prefetches lines that its neighbour is writing.
+        self.shared_bytes = aligned(self.shared.size, arena.PAGE)
+        self.worker_bytes = aligned(self.private.size + max(map(_group_bytes, groups), default=0), arena.PAGE)
 
     def _walk(self, block: ir.Block, loops: tuple[ir.Loop, ...]) -> None:
         for node in block:
             self._clock += 1
-            self._uses += [(buffer, self._clock, loops) for buffer in _buffers(node)]
+            self._uses += [(buffer, self._clock, loops) for buffer in self._buffers(node)]
             if isinstance(node, ir.Loop):
                 self._spans[node] = [self._clock]
                 self._walk(node.body, (*loops, node))
@@ -99,9 +103,15 @@ class Layout:
             self.owners[buffer] = next((x for x in reversed(loops[:depth]) if x in self._schedule.nests), None)
         return lives
 
+    def _buffers(self, node: ir.Node) -> Iterator[ir.Buffer]:
+        if isinstance(node, Group):
+            yield from (access.buffer for _, access, _ in node.accesses())
+            yield from (self.packs[node].buffer,) if node in self.packs else ()
+        elif isinstance(node, Pack):
+            yield from (node.buffer, node.product.operands[1].direct.access.buffer)
+        else:
+            yield from filter(None, (buffer_read(node), buffer_written(node)))
 
-def _buffers(node: ir.Node) -> Iterator[ir.Buffer]:
-    if isinstance(node, Group):
-        yield from (access.buffer for _, access, _ in node.accesses())
-    else:
-        yield from filter(None, (buffer_read(node), buffer_written(node)))
+
+def plan(schedule: Schedule, target: Target) -> Layout:
+    return Layout(schedule, pack_invariant_operands(schedule, target))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pypto.backends.cpu.builder import Function, Module
 from pypto.backends.cpu.values import UNSIGNED_OF_SIZE, Pointer, Value
 from pypto.ir.dtype import BOOL, INT32, UINT8, DataType
@@ -44,10 +46,12 @@ def _lane_copier(module: Module, size: int) -> str:
     return module.add(f)
 
 
-def load_alternate(source: Pointer, dtype: DataType, lanes: int) -> Value:
-    """Every other element. The second load starts one early, so as to end at the last element wanted."""
-    low, high = source.load(dtype, lanes), source.at(lanes - 1, dtype).load(dtype, lanes)
-    return low.shuffle([pick + (pick >= lanes) for pick in range(0, 2 * lanes, 2)], high)
+def load_pattern(source: Pointer, dtype: DataType, offsets: Sequence[int]) -> Value:
+    """Elements that lie close together. Two loads, one from each end, touch nothing beyond them."""
+    low, span = min(offsets), max(offsets) - min(offsets) + 1
+    half = 1 << max((span - 1).bit_length() - 1, 0)
+    first, second = (source.at(start, dtype).load(dtype, half) for start in (low, low + span - half))
+    return first.shuffle([x - low if x - low < half else x - low + 2 * half - span for x in offsets], second)
 
 
 def _addresses(base: Pointer, offsets: Value, dtype: DataType, mask: Value | None, elsewhere: Pointer) -> str:

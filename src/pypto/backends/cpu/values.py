@@ -186,7 +186,7 @@ class Value(Lanes):
         return (self + other - 1) / other
 
     def choose(self, then: Value | int, otherwise: Value | int) -> Value:
-        return self.where(self.function.int(then), self.function.int(otherwise))
+        return self.where(self.function.i64(then), self.function.i64(otherwise))
 
     def bits(self) -> Value:
         """A vector of BOOL as an int64, with a bit for each lane."""
@@ -259,7 +259,7 @@ class Pointer:
     def at(self, index: Value | int, dtype: DataType) -> Pointer:
         if isinstance(index, int) and index == 0:
             return self
-        text = f"getelementptr i{8 * dtype.bytes}, {self}, {self.function.int(index)}"
+        text = f"getelementptr i{8 * dtype.bytes}, {self}, {self.function.i64(index)}"
         return Pointer(self.function, self.function.pure(text))
 
     def only_if(self, condition: Value, otherwise: Pointer) -> Pointer:
@@ -284,7 +284,7 @@ class Pointer:
 
     def atomic(self, operation: str, value: Value | int) -> Value:
         """An int64 read-modify-write, which gives the old value."""
-        operand = self.function.int(value)
+        operand = self.function.i64(value)
         return operand.named(self.function.emit(f"atomicrmw {operation} {self}, {operand} acq_rel"))
 
     def prefetch(self, level: int = 1) -> None:

@@ -1,12 +1,13 @@
-"""A call's scratch memory. One block is kept between calls, so that a warm call meets no allocator and no page fault."""
+"""A call's scratch memory. One block is kept between calls, so a warm call meets no allocator and no page fault."""
 
 from __future__ import annotations
 
 from pypto.backends.cpu.builder import Function, Module
 from pypto.backends.cpu.values import Pointer
-from pypto.ir.dtype import INT64
+from pypto.ir.dtype import INT32, INT64
 
-PAGE = 4096
+PAGE, HUGE_PAGE = 1 << 12, 1 << 21
+_MADV_HUGEPAGE = 14
 MAX_KEPT = 1 << 28
 
 
@@ -21,10 +22,16 @@ def define(module: Module) -> None:
         with f.when((Pointer.of(kept) + -8).load(INT64) >= size):
             f.leave(Pointer.of(kept))
         _free(Pointer.of(kept))
-    raw = f.call_pointer("malloc", size + PAGE + 16)
+    page = (size >= HUGE_PAGE // 2).choose(HUGE_PAGE, PAGE)
+    size = (size + page - 1) & -page
+    raw = f.call_pointer("malloc", size + page + 16)
     with f.when(raw.as_int().eq(0)):
         f.leave(raw)
-    block = Pointer.of((raw.as_int() + (PAGE + 15)) & -PAGE)
+    block = Pointer.of((raw.as_int() + page + 15) & -page)
+    if "linux" in module.target.triple:
+        # On scattered small pages, a packed block collides with itself in the physically indexed L2.
+        with f.when(page.eq(HUGE_PAGE)):
+            f.call("madvise", block, size, f.constant(_MADV_HUGEPAGE, INT32), returns="i32")
     f.store_all(block + -16, [raw, size])
     f.leave(block)
     module.add(f, "arena.acquire")

@@ -34,7 +34,7 @@ class Log:
         with f.when(functools.reduce(Value.__and__, (a <= b for a, b in zip(low, high, strict=True)))):
             ends = [_flat(corner, shape) + (memory << 52) for corner in (low, high)]
             padding = [0] * (self._rank - len(shape))
-            entry = [*ends, int(is_write), *iteration, *low, *padding, *high, *padding]
+            entry: list[Value | int] = [*ends, int(is_write), *iteration, *low, *padding, *high, *padding]
             f.store_all(self._state + 24, entry)
             f.call(f.library("boxes.append"), self._state, 8 * len(entry))
 
@@ -93,7 +93,7 @@ def _levels(module: Module) -> Function:
             a, second = entry(first), f.cell(first + 1)
 
             def may_meet() -> Value:
-                starts = entry(second.get().min(count - 1)).load(INT64)
+                starts: Value = entry(second.get().min(count - 1)).load(INT64)
                 return (second.get() < count) & (starts <= _field(a, 1)) & (result.get() > 0)
 
             with f.repeat_while(may_meet):

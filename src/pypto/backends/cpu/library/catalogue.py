@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pypto.backends.cpu.builder import Module
-from pypto.backends.cpu.library import arena, boxes, matmul, sort, threads, transpose
+from pypto.backends.cpu.library import arena, boxes, matmul, signals, sort, threads, transpose
 from pypto.backends.cpu.target import Target
 
-# A family without parameters is one unit, which defines all its routines.
-_WHOLE: dict[str, Callable[[Module], None]] = {"arena": arena.define, "threads": threads.define, "boxes": boxes.define}
+# A family without parameters is one unit. In the others, the routines of a unit differ only after a colon.
+_WHOLE: dict[str, Callable[[Module], None]] = {
+    "arena": arena.define,
+    "threads": threads.define,
+    "boxes": boxes.define,
+    "signals": signals.define,
+}
 _BY_NAME: dict[str, Callable[[Module, str], None]] = {
     "matmul": matmul.define,
     "sort": sort.define,
@@ -19,7 +24,7 @@ _BY_NAME: dict[str, Callable[[Module, str], None]] = {
 
 def unit_of(routine: str) -> str:
     family = routine.partition(".")[0]
-    return family if family in _WHOLE else routine
+    return family if family in _WHOLE else routine.partition(":")[0]
 
 
 def generate(unit: str, target: Target) -> Module:

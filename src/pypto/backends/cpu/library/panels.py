@@ -9,11 +9,12 @@ from typing import NamedTuple
 from pypto.backends.cpu import partial
 from pypto.backends.cpu.builder import Cell, Function, Module
 from pypto.backends.cpu.library import transpose
+from pypto.backends.cpu.library.lookahead import LINE, Lookahead
 from pypto.backends.cpu.library.products import Scheme
 from pypto.backends.cpu.values import Pointer, Value, iota
 from pypto.ir.dtype import INT32
 
-LINE = 64
+UNROLL = 4
 
 
 class Part(NamedTuple):
@@ -54,8 +55,12 @@ class Panels:
         return self.columns * self.scheme.word.bytes + LINE
 
     @property
-    def b_bytes(self) -> int:
-        return self.steps * self.vectors * self.vector_bytes
+    def step_bytes(self) -> int:
+        return self.vectors * self.vector_bytes
+
+    def b_pitch(self, depth: Value) -> Value:
+        """The bytes in a panel of B, which is padded to whole squares."""
+        return depth.ceil_div(self.square_depth) * (self.square_depth // self.scheme.group * self.step_bytes)
 
     @property
     def square_depth(self) -> int:
@@ -131,20 +136,19 @@ class Panels:
                 (start + offset).prefetch()
 
     def pack_b(self, module: Module) -> str:
-        """`(*part, panels)`."""
-        f, scheme = Function(module, "piiiip"), self.scheme
-        b, panels = Part(*f.parameters[:5]), f.parameters[5]
-        step_bytes = self.vectors * self.vector_bytes
+        """`(*part, panels, the distance between them)`."""
+        f, scheme = Function(module, "piiiipi"), self.scheme
+        b, (panels, pitch) = Part(*f.parameters[:5]), f.parameters[5:]
         if self.by_columns:
             with f.loop(0, b.columns, scheme.lanes) as column, f.loop(0, b.depth, self.square_depth) as first:
-                out = (panels + column / self.width * self.b_bytes).at(column % self.width, scheme.word)
-                out = out + first / scheme.group * step_bytes
-                for step, words in enumerate(self.down(b, first, column, b.stride * scheme.lanes)):
-                    (out + step * step_bytes).store(words)
+                out = (panels + column / self.width * pitch).at(column % self.width, scheme.word)
+                out = out + first / scheme.group * self.step_bytes
+                for number, words in enumerate(self.down(b, first, column, b.stride * scheme.lanes)):
+                    (out + number * self.step_bytes).store(words)
         else:
             with f.loop(0, b.depth.ceil_div(scheme.group)) as step, f.loop(0, b.columns, self.width) as column:
                 self.prefetch_across(b, step, column, 8 // scheme.group)
-                out = panels + column / self.width * self.b_bytes + step * step_bytes
+                out = panels + column / self.width * pitch + step * self.step_bytes
                 for number, words in enumerate(self.across(b, step, column)):
                     (out + number * self.vector_bytes).store(words)
         return module.add(f)
@@ -168,25 +172,29 @@ class Panels:
             place.store(value)
 
     def multiply_packed(self, module: Module, rows: int) -> str:
-        """The micro-kernel: `(a, b, c, steps, is_first)`."""
-        f, scheme = Function(module, "pppii"), self.scheme
-        a, b, c, steps, is_first = f.parameters
+        """The micro-kernel: `(a, b, c, steps, is_first, lookahead for A, lookahead for B)`."""
+        f, scheme = Function(module, "pppiipp"), self.scheme
+        a, b, c, steps, is_first, *states = f.parameters
+        lookaheads = [Lookahead(state) for state in states]
 
         def run(tile: Tile) -> None:
             def take(step: Value, offset: int) -> None:
-                start = b + step * (self.vectors * self.vector_bytes)
-                places = (start + (offset * self.vectors + n) * self.vector_bytes for n in range(self.vectors))
-                tile.add(
-                    a.at(step, scheme.word).at(offset, scheme.word), [x.load(scheme.word, scheme.lanes) for x in places]
-                )
+                start = b + step * self.step_bytes
+                places = (start + (offset * self.step_bytes + n * self.vector_bytes) for n in range(self.vectors))
+                words = [place.load(scheme.word, scheme.lanes) for place in places]
+                tile.add(a.at(step, scheme.word).at(offset, scheme.word), words)
 
-            with f.loop(0, steps & -2, 2) as step:
+            with f.loop(0, steps & -UNROLL, UNROLL) as step:
+                for lookahead in lookaheads:
+                    lookahead.turn()
+                for offset in range(UNROLL):
+                    take(step, offset)
+            with f.loop(steps & -UNROLL, steps) as step:
                 take(step, 0)
-                take(step, 1)
-            with f.when((steps & 1).ne(0)):
-                take(steps - 1, 0)
 
         self.accumulating(c, rows, self.vectors, is_first.ne(0), a, run)
+        for lookahead in lookaheads:
+            lookahead.save()
         return module.add(f)
 
     def multiply_in_place(self, module: Module, rows: int) -> str:
@@ -217,7 +225,7 @@ class Panels:
             )
         if scheme.is_biased:
             with f.loop(0, b.columns, scheme.lanes) as column:
-                self.accumulating(c.at(column, scheme.word), rows, 1, f.int(0).ne(0), a, lambda _: None)
+                self.accumulating(c.at(column, scheme.word), rows, 1, f.i64(0).ne(0), a, lambda _: None)
         return module.add(f)
 
 

@@ -1,7 +1,7 @@
 """`sort(keys, n, k, positions, scratch)`: the positions of the `k` greatest of `n` signed keys, in stable order.
 
-A few are picked out one at a time, a vector pass for each. Otherwise the `k`-th key is found by bisection, and those
-that reach it are merge-sorted.
+A few are found by a sieve: the `k`-th greatest of some partial maxima lets little through, and what passes is ranked
+in registers. Otherwise the `k`-th key is found by bisection, and those that reach it are merge-sorted.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from pypto.backends.cpu.builder import Function, Module
 from pypto.backends.cpu.values import Pointer, Value, iota
 from pypto.ir.dtype import BOOL, INT32, INT64, DataType
 
-FEW = 32
+SIEVE = 32  # partial maxima, and the most keys that are ranked in registers
+FEW = 20  # of which about 30 pass
 SCRATCH_PER_ELEMENT = 24  # two arrays of keys and two of positions
 
 
@@ -29,87 +30,113 @@ def define(module: Module, routine: str) -> None:
     f = Function(module, "piipp")
     keys, count, wanted, positions, scratch = f.parameters
     row = Keys(f, keys, count, DataType[routine.split(".")[1]])
-    with f.when(wanted <= FEW):
-        _pick_few(row, wanted, positions)
-        f.leave()
-    _merge_sort(row, wanted, positions, scratch)
+    kept = Kept(f, scratch, row.dtype)
+    with f.when(wanted > 0):
+        is_few = (wanted <= FEW) | (count <= SIEVE)
+        threshold = f.cell(row.lowest)
+        with f.when(is_few):
+            threshold.set(_sieve(row, wanted))
+        with f.when(~is_few):
+            threshold.set(_bisect(row, wanted))
+        kept.gather(row, threshold.get())
+        with f.when(kept.count.get() <= SIEVE):
+            kept.rank(wanted, positions)
+        with f.when(kept.count.get() > SIEVE):
+            kept.merge_sort(wanted, positions)
     module.add(f, routine)
 
 
 class Keys:
+    """A row, read `SIEVE` keys at a time."""
+
     def __init__(self, f: Function, start: Pointer, count: Value, dtype: DataType) -> None:
         self.f, self.start, self.count, self.dtype = f, start, count, dtype
-        self.lanes = f.target.vector_bytes // dtype.bytes
-        self.lowest, self.highest = (f.constant(end, dtype) for end in dtype.int_range)
-        self.whole = count & -self.lanes
-        present = iota(f, INT32, self.lanes) < (count - self.whole).convert(INT32).splat(self.lanes)
-        tail = partial.load_masked(start.at(self.whole, dtype), dtype, present)
-        # The padding is lowest, and comes last: it loses to every real key.
-        self.tail = present.where(tail, self.lowest.splat(self.lanes))
+        self.lowest = f.constant(dtype.int_range[0], dtype)
 
-    def fold(self, start: list[Value], step: Callable[..., list[Value]]) -> list[Value]:
-        """`state = step(keys, their positions, *state)` along the row."""
-        cells = [self.f.cell(value.splat(self.lanes)) for value in start]
-        places = self.f.cell(iota(self.f, self.dtype, self.lanes))
-        with self.f.loop(0, self.whole, self.lanes) as first:
-            keys = self.start.at(first, self.dtype).load(self.dtype, self.lanes)
-            for cell, value in zip(cells, step(keys, places.get(), *(x.get() for x in cells)), strict=True):
-                cell.set(value)
-            places.set(places.get() + self.lanes)
-        return step(self.tail, places.get(), *(cell.get() for cell in cells))
-
-    def count_reaching(self, threshold: Value) -> Value:
-        bound = threshold.splat(self.lanes)
-        (counts,) = self.fold([threshold.constant(0)], lambda keys, _, n: [n + (keys >= bound).convert(self.dtype)])
-        return counts.folded(Value.__add__).convert(INT64)
+    def each(self, visit: Callable[[Value, Value], None]) -> None:
+        """`visit(keys, position of the first)` along the row. The last keys are padded with the lowest."""
+        f, whole = self.f, self.count & -SIEVE
+        with f.loop(0, whole, SIEVE) as first:
+            visit(self.start.at(first, self.dtype).load(self.dtype, SIEVE), first)
+        with f.when(whole < self.count):
+            present = iota(f, INT32, SIEVE) < (self.count - whole).convert(INT32).splat(SIEVE)
+            tail = partial.load_masked(self.start.at(whole, self.dtype), self.dtype, present)
+            visit(present.where(tail, self.lowest.splat(SIEVE)), whole)
 
 
-def _pick_few(row: Keys, wanted: Value, positions: Pointer) -> None:
-    """Each pass finds the best key among those that come after the one found last."""
+def _sieve(row: Keys, wanted: Value) -> Value:
     f = row.f
-    last_key, last_place = f.cell(row.highest), f.cell(row.highest.constant(-1))
-    with f.loop(0, wanted) as rank:
-        limit, after = last_key.get().splat(row.lanes), last_place.get().splat(row.lanes)
-
-        def better(keys: Value, places: Value, best: Value, best_places: Value) -> list[Value]:
-            is_left = (keys < limit) | (keys.eq(limit) & (places > after))
-            wins = is_left & ((keys > best) | best_places.eq(row.highest.splat(row.lanes)))
-            return [wins.where(keys, best), wins.where(places, best_places)]
-
-        best, places = row.fold([row.lowest, row.highest], better)
-        last_key.set(best.folded(Value.max))
-        ties = best.eq(last_key.get().splat(row.lanes))
-        last_place.set(ties.where(places, row.highest.splat(row.lanes)).folded(Value.min))
-        positions.at(rank, INT32).store(last_place.get().convert(INT32))
+    maxima, spilt = f.cell(row.lowest.splat(SIEVE)), f.stack(SIEVE * row.dtype.bytes)
+    row.each(lambda keys, _: maxima.set(maxima.get().max(keys)))
+    best, beaten = maxima.get(), f.cell(f.constant(0, row.dtype, SIEVE))
+    spilt.store(best)
+    with f.loop(0, SIEVE) as lane:
+        beaten.set(beaten.get() + (spilt.at(lane, row.dtype).load(row.dtype).splat(SIEVE) > best).convert(row.dtype))
+    is_among = beaten.get() < wanted.convert(row.dtype).splat(SIEVE)
+    return is_among.where(best, ~row.lowest.splat(SIEVE)).folded(Value.min)
 
 
-def _threshold(row: Keys, wanted: Value) -> Value:
+def _bisect(row: Keys, wanted: Value) -> Value:
     """A key that at least `wanted` reach: the greatest such, unless so many are wanted that it would save little."""
     f = row.f
     threshold = f.cell(row.lowest)
     with f.when(wanted * 2 <= row.count), f.loop(0, row.dtype.bits) as step:
         trial = threshold.get() + (row.lowest.constant(1) << (row.dtype.bits - 1 - step).convert(row.dtype))
-        threshold.set((row.count_reaching(trial) >= wanted).where(trial, threshold.get()))
+        counts = f.cell(f.constant(0, row.dtype, SIEVE))
+        row.each(lambda keys, _: counts.set(counts.get() + (keys >= trial.splat(SIEVE)).convert(row.dtype)))
+        threshold.set((counts.get().folded(Value.__add__).convert(INT64) >= wanted).where(trial, threshold.get()))
     return threshold.get()
 
 
-def _merge_sort(row: Keys, wanted: Value, positions: Pointer, scratch: Pointer) -> None:
-    f, dtype, size = row.f, row.dtype, row.dtype.bytes + 4
-    threshold, kept = _threshold(row, wanted), f.cell(0)
-    with f.loop(0, row.count) as place:
-        key, entry = row.start.at(place, dtype).load(dtype), scratch + kept.get() * size
-        entry.store(key)
-        (entry + dtype.bytes).store(place.convert(INT32))
-        kept.set(kept.get() + (key >= threshold).convert(INT64))
-    end = kept.get() * size
-    source, target, run = f.cell(0), f.cell(end), f.cell(size)
-    with f.repeat_while(lambda: run.get() < end):
-        _merge_runs(f, scratch + source.get(), scratch + target.get(), run.get(), end, dtype)
-        source.set(target.get())
-        target.set(end - target.get())
-        run.set(run.get() * 2)
-    with f.loop(0, wanted) as rank:
-        positions.at(rank, INT32).store((scratch + source.get() + rank * size + dtype.bytes).load(INT32))
+class Kept:
+    """The keys that reach a threshold, in their order, each followed by its position."""
+
+    def __init__(self, f: Function, entries: Pointer, dtype: DataType) -> None:
+        self._f, self._entries, self._dtype, self._size = f, entries, dtype, dtype.bytes + 4
+        self.count = f.cell(0)
+
+    def gather(self, row: Keys, threshold: Value) -> None:
+        f = self._f
+
+        def visit(keys: Value, first: Value) -> None:
+            present = (f.i64(1) << (row.count - first).min(SIEVE)) - 1
+            left = f.cell((keys >= threshold.splat(SIEVE)).bits() & present)
+            with f.repeat_while(lambda: left.get().ne(0)):
+                place = first + left.get().intrinsic("cttz.i64", f.constant(1, BOOL))
+                entry = self._entries + self.count.get() * self._size
+                entry.store(row.start.at(place, self._dtype).load(self._dtype))
+                (entry + self._dtype.bytes).store(place.convert(INT32))
+                self.count.set(self.count.get() + 1)
+                left.set(left.get() & (left.get() - 1))
+
+        row.each(visit)
+
+    def _position(self, entry: Pointer) -> Value:
+        return (entry + self._dtype.bytes).load(INT32)
+
+    def rank(self, wanted: Value, positions: Pointer) -> None:
+        """A key's rank is the number of those that are greater, or equal and earlier."""
+        f, dtype, count = self._f, self._dtype, self.count.get()
+        keys, lanes = f.cell(f.constant(dtype.int_range[0], dtype, SIEVE)), iota(f, dtype, SIEVE)
+        with f.loop(0, count) as number:
+            key = (self._entries + number * self._size).load(dtype).splat(SIEVE)
+            keys.set(lanes.eq(number.convert(dtype).splat(SIEVE)).where(key, keys.get()))
+        with f.loop(0, count) as number:
+            entry = self._entries + number * self._size
+            key, earlier = entry.load(dtype).splat(SIEVE), (f.i64(1) << number) - 1
+            rank = ((keys.get() > key).bits() | (keys.get().eq(key).bits() & earlier)).intrinsic("ctpop.i64")
+            positions.at(rank, INT32).only_if(rank < wanted, f.stack(4)).store(self._position(entry))
+
+    def merge_sort(self, wanted: Value, positions: Pointer) -> None:
+        f, end = self._f, self.count.get() * self._size
+        source, target, run = f.cell(0), f.cell(end), f.cell(self._size)
+        with f.repeat_while(lambda: run.get() < end):
+            _merge_runs(f, self._entries + source.get(), self._entries + target.get(), run.get(), end, self._dtype)
+            source.set(target.get())
+            target.set(end - target.get())
+            run.set(run.get() * 2)
+        with f.loop(0, wanted) as rank:
+            positions.at(rank, INT32).store(self._position(self._entries + source.get() + rank * self._size))
 
 
 def _merge_runs(f: Function, source: Pointer, target: Pointer, run: Value, end: Value, dtype: DataType) -> None:

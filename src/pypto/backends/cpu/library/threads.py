@@ -32,9 +32,9 @@ def in_parallel(f: Function, workers: Value, shared: Sequence[Value | Pointer], 
         f.call(symbol, 0, 1, record)
 
 
-def counter(f: Function) -> Pointer:
+def counter(f: Function, start: Value | int = 0) -> Pointer:
     place = f.stack(64)  # a cache line to itself
-    place.store(f.int(0))
+    place.store(f.i64(start))
     return place
 
 
@@ -115,10 +115,10 @@ class Tickets:
             self._left.set(self._chunk)
 
     @contextlib.contextmanager
-    def loop(self, level: int, trips: Value) -> Iterator[Value]:
+    def loop(self, level: int, trips: Value, only_while: Callable[[], Value]) -> Iterator[Value]:
         f, is_shared = self._f, self._level.eq(level)
         index = f.cell(is_shared.choose(self._ticket.get() - self._passed.get(), 0))
-        with f.repeat_while(lambda: index.get() < trips):
+        with f.repeat_while(lambda: only_while() & (index.get() < trips)):
             yield index.get()
             index.set(index.get() + 1)
             with f.when(is_shared):

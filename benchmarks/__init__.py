@@ -1,0 +1,1 @@
+"""Speed, as ratios to PyTorch in the same run. `make bench` runs it."""

@@ -1,0 +1,185 @@
+"""Checks each workload, times it beside its peers, and prints Markdown tables."""
+
+import argparse
+import functools
+import importlib
+import statistics
+import timeit
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import pypto
+from benchmarks import chart, first_call, limits, scaling, timing
+from benchmarks.first_call import as_tuple
+from benchmarks.styles import STYLES
+from benchmarks.workloads import WORKLOADS
+from pypto.backends.cpu.memory import plan
+from pypto.backends.cpu.target import host
+from pypto.ir.aliasing import disjoint
+from pypto.passes.pipeline import schedule
+
+EXAMPLES = ["paged_attention", "moe", "mla_prolog", "sparse_attention", "gated_delta_rule", "flash_attention_backward"]
+
+
+def table(title, header, rows):
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def ms(seconds):
+    return "" if seconds is None else f"{seconds * 1e3:.3g}"
+
+
+def check(name, outputs, expected, tolerance):
+    for ours, theirs in zip(outputs, expected, strict=True):
+        error = (ours.double() - theirs.double()).abs().max() / theirs.double().abs().max()
+        if not error <= (tolerance if theirs.is_floating_point() or tolerance > 1e-3 else 0):
+            raise SystemExit(f"{name}: wrong result, off by {error:.2g} of the largest value")
+
+
+def checked_call(workload, inputs):
+    expected = as_tuple(workload.reference(*inputs))
+    outputs = [torch.zeros(x.shape, dtype=x.dtype) for x in expected]
+    workload.kernel(*inputs, *outputs)
+    check(workload.name, outputs, expected, workload.tolerance)
+    return functools.partial(workload.kernel, *inputs, *outputs), outputs
+
+
+def on_one_thread(call, rounds):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    time = timing.race({"ours": call}, rounds)["ours"]
+    torch.set_num_threads(threads)
+    return time
+
+
+def speed(workload, options, ratios):
+    inputs = workload.inputs()
+    ours, outputs = checked_call(workload, inputs)
+    peers = {"eager": workload.reference, "rival": workload.rival}
+    if options.compile:
+        torch.compiler.reset()
+        peers["compile"] = torch.compile(workload.reference)
+    calls = {name: functools.partial(peer, *inputs) for name, peer in peers.items() if peer}
+    if workload.name == "matmul":
+        calls["rival"] = functools.partial(np.matmul, *(x.numpy() for x in inputs), out=outputs[0].clone().numpy())
+    times = timing.race({"ours": ours, **calls}, options.rounds, settle=0.15 * (workload.name == "matmul"))
+    ratios[workload.name] = min(times[name] for name in calls) / times["ours"]
+    floors = {
+        "memory": limits.streaming_seconds(limits.bytes_read(workload.name, inputs), sum(x.nbytes for x in outputs))
+    }
+    if operations := limits.operations(workload.name, inputs):
+        floors["arithmetic"] = operations / limits.peak_operations(inputs[0].dtype)
+    binding = max(floors, key=floors.get)
+    yield from (workload.name, *(ms(times.get(name)) for name in ("ours", "eager", "rival", "compile")))
+    yield f"**{ratios[workload.name]:.2f}**"
+    yield f"{floors[binding] / times['ours']:.0%} {binding}"
+    yield f"{on_one_thread(ours, options.rounds) / times['ours']:.2f}"
+
+
+def scratch_bytes(kernel, call):
+    kernel.forget()
+    call()
+    program = pypto.get_last_function().kernel.program
+    layout = plan(schedule(program, disjoint(len(program.parameters))), host())
+    return layout.shared_bytes + layout.worker_bytes * torch.get_num_threads()
+
+
+def costs(workload, options, firsts):
+    cold, warm, theirs = firsts[workload.name] = first_call.measure(workload.name, options.compile)
+    inputs = workload.inputs()
+    small, outputs = checked_call(workload, inputs)
+    more = [torch.cat([x] * scaling.TIMES) for x in outputs]
+    large = functools.partial(workload.kernel, *scaling.enlarged(workload.name, inputs), *more)
+    scratch = [scratch_bytes(workload.kernel, call) for call in (small, large)]
+    check(workload.name, more, [torch.cat([x] * scaling.TIMES) for x in outputs], workload.tolerance)
+    times = timing.race({"small": small, "large": large}, 3)
+    yield from (workload.name, f"{cold:.2f}", f"{warm:.3f}", f"{theirs:.1f}" if theirs else "")
+    yield from (f"{size / 1024:,.0f}" for size in scratch)
+    yield f"{times['large'] / times['small']:.1f}"
+
+
+def style(workload, options):
+    inputs = workload.inputs()
+    ours, _ = checked_call(workload, inputs)
+    times = timing.race({"ours": ours, "eager": functools.partial(workload.reference, *inputs)}, options.rounds)
+    return workload.name, ms(times["ours"]), ms(times["eager"]), f"**{times['eager'] / times['ours']:.2f}**"
+
+
+def launch_cost():
+    @pypto.frontend.jit
+    def add(
+        a: pypto.Tensor[[], pypto.DT_FP32], b: pypto.Tensor[[], pypto.DT_FP32], out: pypto.Tensor[[], pypto.DT_FP32]
+    ):
+        out[:] = a + b
+
+    a, b, out = (torch.randn(32, 32) for _ in range(3))
+    calls = [lambda: add(a, b, out), lambda: torch.add(a, b, out=out)]
+    calls[0]()
+    check("add", [out], [a + b], 0)
+    rounds = [[timeit.timeit(call, number=5000) / 5000 * 1e6 for call in calls] for _ in range(21)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print(f"\nA warm call on 32 x 32: {ours:.2f} us, {ours / theirs:.1f} times `torch.add(out=)` ({theirs:.2f} us).")
+
+
+def example(name, options):
+    module = importlib.import_module(f"examples.{name}")
+    inputs = module.make_inputs(small=False)
+    copies = [[x.clone() if isinstance(x, torch.Tensor) else x for x in inputs] for _ in range(2)]
+    results = []
+    first = timing.seconds(lambda: results.extend(module.run(*copies[0])))
+    check(name, results, module.reference(*copies[1]), module.TOLERANCE)
+    times = timing.race(
+        {"ours": lambda: module.run(*inputs), "eager": lambda: module.reference(*inputs)}, options.rounds
+    )
+    return name, ms(times["ours"]), ms(times["eager"]), f"**{times['eager'] / times['ours']:.2f}**", f"{first:.2f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help="workloads, styles and examples; by default all")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--no-compile", dest="compile", action="store_false", help="leave torch.compile out")
+    parser.add_argument("--speed-only", action="store_true", help="skip first calls, scratch and scaling")
+    parser.add_argument("--chart", type=Path, help="write the speed-ups to this SVG file")
+    options = parser.parse_args()
+    if unknown := set(options.names) - {*EXAMPLES, *(each.name for each in WORKLOADS + STYLES)}:
+        parser.error(f"unknown names: {', '.join(sorted(unknown))}")
+    chosen = [each for each in WORKLOADS if each.name in options.names or not options.names]
+    timing.keep_freed_memory()
+    torch.manual_seed(0)
+    setting = f"{host().cpu}, {host().vector_bytes * 8}-bit vectors, {torch.get_num_threads()} threads"
+    print(f"{setting}, torch {torch.__version__}")
+    ratios, firsts = {}, {}
+    if chosen:
+        header = [
+            "Workload",
+            "OpenPTO",
+            "Eager",
+            "Rival",
+            "torch.compile",
+            "Speed-up",
+            "Share of limit",
+            "Against 1 thread",
+        ]
+        table("Time per call, in ms", header, (speed(each, options, ratios) for each in chosen))
+        print(f"\nGeometric mean against the fastest peer: {statistics.geometric_mean(ratios.values()):.2f} times.")
+        launch_cost()
+    if chosen and options.chart:
+        options.chart.write_text(chart.draw(ratios, f"Speed against the fastest peer ({setting})"), encoding="utf-8")
+    if chosen and not options.speed_only:
+        header = ["Workload", "First call, s", "With a warm cache, s", "torch.compile's first call, s", "Scratch, KiB"]
+        header += ["Scratch at 10 times", "Time at 10 times, as a ratio"]
+        table("Compiling, memory and scaling", header, (costs(each, options, firsts) for each in chosen))
+    if styles := [each for each in STYLES if each.name in options.names or not options.names]:
+        table("Other styles", ["Kernel", "OpenPTO, ms", "Eager, ms", "Speed-up"], (style(x, options) for x in styles))
+    if examples := [name for name in EXAMPLES if name in options.names or not options.names]:
+        header = ["Example", "OpenPTO, ms", "Eager, ms", "Speed-up", "First call, s"]
+        table("Examples", header, (example(name, options) for name in examples))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""One worker's share of a matrix product.
+
+A task is a block of C. For each stretch of K it packs B into L2, then takes A a few rows at a time through L1 and
+across that block. Finished rows go straight to the group's epilogue.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pypto.backends.cpu.library import lookahead
+from pypto.backends.cpu.library.panels import Panels, Part
+from pypto.backends.cpu.values import Pointer, Value
+from pypto.passes.fuse import WHOLE_ROW_COLUMNS
+
+ROWS = 6  # of the micro-kernel
+STEPS = 256  # in a stretch of K: a packed block of B and the one being fetched share L2
+TASK_ROWS = 85 * ROWS
+
+_A_BYTES, _B_BYTES = 160 << 10, STEPS * WHOLE_ROW_COLUMNS * 8
+_C_BYTES = (TASK_ROWS + ROWS) * (WHOLE_ROW_COLUMNS * 8 + lookahead.LINE)
+SCRATCH_BYTES = _A_BYTES + _B_BYTES + _C_BYTES
+
+
+class Job(NamedTuple):
+    """Strides are in bytes. Of A's and B's own two axes, one has unit stride, and the other has `stride`."""
+
+    a: Pointer
+    a_outer: Value
+    a_inner: Value
+    a_stride: Value
+    b: Pointer
+    b_outer: Value
+    b_inner: Value
+    b_stride: Value
+    outer: Value
+    inner: Value
+    rows: Value
+    columns: Value
+    depth: Value
+    packed: Pointer  # all of B's panels, or null
+    epilogue: Pointer
+    record: Pointer
+    may_split_rows: Value  # whether the epilogue takes part of a row
+
+
+JOB_SIGNATURE = "piiipiiiiiiiipppi"
+
+
+class Matrix(NamedTuple):
+    """All of one B."""
+
+    start: Pointer
+    stride: Value
+    depth: Value
+    columns: Value
+
+
+def part_of(panels: Panels, b: Matrix, k: Value | int, depth: Value, left: Value, columns: Value) -> Part:
+    size = b.stride.constant(panels.scheme.source.bytes)
+    k_stride, n_stride = (size, b.stride) if panels.by_columns else (b.stride, size)
+    end = b.start.as_int() + (b.depth - 1) * k_stride + (b.columns - 1) * n_stride + size
+    return Part(b.start + k_stride * k + n_stride * left, b.stride, depth, columns, end)
+
+
+def piece(extent: Value, count: Value, step: int) -> Value:
+    """The length, a multiple of `step`, that cuts `extent` into `count` pieces or just fewer."""
+    return extent.max(1).ceil_div(count).ceil_div(step) * step
+
+
+class Turn(NamedTuple):
+    """One stretch of K of one task."""
+
+    a: Pointer
+    rows: Value
+    b: Part
+    packed: Pointer  # where its panels are, if all of B was packed ahead
+    first_row: Value  # counted through the batches
+    first_column: Value
+    is_first: Value
+    is_last: Value
+
+
+class Worker:
+    def __init__(self, job: Job, panels: Panels, few: int, scratch: Pointer, height: Value, width: Value) -> None:
+        self._job, self._panels, self._few, self._f = job, panels, few, scratch.function
+        self._a, self._b, self._c = scratch, scratch + _A_BYTES, scratch + (_A_BYTES + _B_BYTES)
+        self._spare = scratch + SCRATCH_BYTES
+        self._next_a, self._next_b = (self._f.stack(lookahead.STATE_BYTES) for _ in range(2))
+        self._height, self._width = height, width
+        self._down, self._across = job.rows.ceil_div(height), job.columns.ceil_div(width).max(1)
+        fewest = job.depth.ceil_div(panels.steps * panels.scheme.group).max(1)
+        self._stretch = piece(job.depth, fewest, panels.square_depth)
+        self._stretches = job.depth.ceil_div(self._stretch).max(1)
+
+    def run(self, slot: Value, counter: Pointer) -> None:
+        """A worker draws its next task as it begins the last stretch of this one, in time to fetch for it."""
+        f, stretches = self._f, self._stretches
+        end = self._job.outer * self._job.inner * self._down * self._across * stretches
+        number = f.cell(slot * stretches)
+        with f.repeat_while(lambda: number.get() < end):
+            turn = self._turn(number.get())
+            number.set(number.get() + 1)
+            with f.when(turn.is_last):
+                number.set(counter.atomic("add", 1) * stretches)
+            self._take(turn, self._turn(number.get()), number.get() < end)
+
+    def _turn(self, number: Value) -> Turn:
+        job, panels = self._job, self._panels
+        task, k = number / self._stretches, number % self._stretches * self._stretch
+        batch = task / (self._down * self._across)
+        top, left = task / self._across % self._down * self._height, task % self._across * self._width
+        a = job.a + batch / job.inner * job.a_outer + batch % job.inner * job.a_inner
+        b = job.b + batch / job.inner * job.b_outer + batch % job.inner * job.b_inner
+        depth, columns = (job.depth - k).min(self._stretch), (job.columns - left).min(self._width)
+        return Turn(
+            a=(a + top * job.a_stride).at(k, panels.scheme.source),
+            rows=(job.rows - top).min(self._height),
+            b=part_of(panels, Matrix(b, job.b_stride, job.depth, job.columns), k, depth, left, columns),
+            packed=job.packed + left / panels.width * panels.b_pitch(job.depth) + panels.b_pitch(k),
+            first_row=batch * job.rows + top,
+            first_column=left,
+            is_first=k.eq(0),
+            is_last=k + depth >= job.depth,
+        )
+
+    def _take(self, turn: Turn, following: Turn, has_following: Value) -> None:
+        f, job, panels, part = self._f, self._job, self._panels, turn.b
+        b = None if self._few else self._panels_of(turn, following, has_following)
+        with f.loop(0, turn.rows, ROWS) as row:
+            a, rows = turn.a + row * job.a_stride, (turn.rows - row).min(ROWS)
+            c, is_first = self._c + (self._stretches > 1).choose(row * panels.c_pitch, 0), turn.is_first.choose(1, 0)
+            f.call(panels.pack_a(f.module), a, job.a_stride, rows, part.depth, self._a)
+            if b is None:
+                f.call(panels.multiply_in_place(f.module, self._few), *part, self._a, c, is_first)
+            else:
+                is_inside = row + rows < turn.rows
+                next_a, count = (a + rows * job.a_stride).only_if(is_inside, following.a), is_inside | has_following
+                row_bytes = part.depth * panels.scheme.source.bytes
+                lookahead.aim(self._next_a, next_a, job.a_stride, count.choose(ROWS, 0), row_bytes)
+                self._multiply(part, *b, c, rows, is_first)
+            with f.when(turn.is_last):
+                top, left = turn.first_row + row, turn.first_column
+                block = top, top + rows, left, left + part.columns
+                f.call(job.epilogue, job.record, *block, self._spare, c, panels.c_pitch)
+
+    def _panels_of(self, turn: Turn, following: Turn, has_following: Value) -> tuple[Pointer, Value]:
+        """The turn's packed panels and the distance between them. Also aims at the next turn's share of B."""
+        f, panels, later = self._f, self._panels, following.b
+        is_packed = self._job.packed.as_int().ne(0)
+        pitch = panels.b_pitch(is_packed.where(self._job.depth, turn.b.depth))
+        with f.when(is_packed):
+            count = has_following.choose(later.columns.ceil_div(panels.width), 0)
+            lookahead.aim(self._next_b, following.packed, pitch, count, panels.b_pitch(later.depth))
+        with f.when(~is_packed):
+            f.call(panels.pack_b(f.module), *turn.b, self._b, pitch)
+            count, length = (later.columns, later.depth) if panels.by_columns else (later.depth, later.columns)
+            row_bytes = length * panels.scheme.source.bytes
+            lookahead.aim(self._next_b, later.start, later.stride, has_following.choose(count, 0), row_bytes)
+        return turn.packed.only_if(is_packed, self._b), pitch
+
+    def _multiply(self, part: Part, b: Pointer, pitch: Value, c: Pointer, rows: Value, is_first: Value) -> None:
+        f, panels = self._f, self._panels
+        kernel = f.symbol(panels.multiply_packed(f.module, ROWS))
+        for fewer in (4, 2):
+            kernel = f.symbol(panels.multiply_packed(f.module, fewer)).only_if(rows <= fewer, kernel)
+        steps = part.depth.ceil_div(panels.scheme.group)
+        with f.loop(0, part.columns, panels.width) as column:
+            tiles = self._a, b + column / panels.width * pitch, c.at(column, panels.scheme.word)
+            f.call(kernel, *tiles, steps, is_first, self._next_a, self._next_b)

@@ -1,0 +1,74 @@
+"""Packs the right operand of a product once, ahead of the loops through which it stays the same."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pypto.backends.cpu.library import matmul
+from pypto.backends.cpu.statements import variables_of
+from pypto.backends.cpu.target import Target
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import UINT8
+from pypto.ir.traverse import buffer_written
+from pypto.passes import terms
+from pypto.passes.schedule import Group, Schedule
+
+# Packing ahead writes a copy that is too large for L2. It pays when each iteration has few rows to spread its own
+# packing over, or when there are many iterations.
+FEW_ROWS, FEW_TRIPS, MANY_TRIPS = 64, 3, 16
+
+
+@dataclass(eq=False)
+class Pack(ir.Node):
+    product: terms.Product
+    buffer: ir.Buffer
+    pays: ex.Expr
+
+
+def pack_invariant_operands(schedule: Schedule, target: Target) -> dict[Group, Pack]:
+    """Puts each `Pack` into the schedule, and says which group uses it."""
+    packs: dict[Group, Pack] = {}
+    inner_levels = {loop for nest in schedule.nests.values() for loop in nest.loops[1:]}
+
+    def visit(block: ir.Block, loops: list[ir.Loop], may_move: int) -> None:
+        """`may_move` counts the loops around `block` that no branch stands within."""
+        for node in list(block):
+            if isinstance(node, ir.Loop):
+                homes[node] = block
+                visit(node.body, [*loops, node], may_move + 1)
+            elif isinstance(node, Group) and isinstance(node.block, terms.Product):
+                consider(node, node.block, loops, may_move)
+            for arm in ir.blocks_of(node) if isinstance(node, ir.If) else ():
+                visit(arm, loops, 0)
+
+    def consider(group: Group, product: terms.Product, loops: list[ir.Loop], may_move: int) -> None:
+        size = matmul.packed_bytes(target, product)
+        for depth in range(len(loops) - may_move, len(loops)) if size else ():
+            loop = loops[depth]
+            if loop not in inner_levels and _is_invariant(product, loop, schedule):
+                varying = variables_of([loop])
+                trips = ex.product(ex.clamp(x.trips, MANY_TRIPS) for x in loops[depth:] if not x.trips.vars & varying)
+                pays = ex.at_most(ex.as_expr(FEW_TRIPS if product.shape[-2] <= FEW_ROWS else MANY_TRIPS), trips)
+                if pays != ex.ZERO:
+                    packs[group] = pack = Pack(product, ir.Buffer("packed", UINT8, (ex.as_expr(size),)), pays)
+                    homes[loop].insert(homes[loop].index(loop), pack)
+                    if depth:
+                        schedule.scopes[pack.buffer] = loops[depth - 1]
+                return
+
+    homes: dict[ir.Loop, ir.Block] = {}
+    visit(schedule.program.body, [], 0)
+    return packs
+
+
+def _is_invariant(product: terms.Product, loop: ir.Loop, schedule: Schedule) -> bool:
+    operand, group = product.operands[1], schedule.aliases.group
+    written = set()
+    for node in ir.walk(loop.body):
+        targets = [stage.target.buffer for stage in node.stages] if isinstance(node, Group) else [buffer_written(node)]
+        written |= {group(buffer) for buffer in targets if buffer}
+    exprs = (operand.direct.start, *operand.direct.strides, product.extents[-1], product.depth)
+    varying = variables_of([loop])
+    is_fixed = not any(expr.vars & varying for expr in exprs) and group(operand.direct.access.buffer) not in written
+    return is_fixed and operand.padded is None

@@ -1,0 +1,95 @@
+"""Compares compiled code with the interpreter on random kernels: `python -m tests.fuzz.programs [count] [first]`.
+
+Arguments end against a page that cannot be touched, and every loop and operation that may use threads does.
+"""
+
+import ctypes
+import faulthandler
+import linecache
+import mmap
+import os
+import random
+import sys
+import tempfile
+import traceback
+import warnings
+
+import torch
+
+import pypto
+from pypto.backends.cpu.library import threads
+from tests.fuzz.generator import TABLE, Generator
+
+TORCH_DTYPES = {
+    "DT_FP32": torch.float32,
+    "DT_BF16": torch.bfloat16,
+    "DT_FP16": torch.float16,
+    "DT_INT32": torch.int32,
+    "DT_INT8": torch.int8,
+}
+_protect = ctypes.CDLL(None).mprotect
+
+
+def fenced(values, at_start):
+    """A copy of `values` that starts or ends where its mapping does."""
+    pages = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), dtype=torch.uint8)
+    for fence in (0, mmap.PAGESIZE + pages):
+        assert _protect(ctypes.c_void_p(memory.data_ptr() + fence), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = mmap.PAGESIZE + (0 if at_start else pages - values.nbytes)
+    return memory[start : start + values.nbytes].view(values.dtype).view(values.shape).copy_(values)
+
+
+def arguments(parameters, seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+
+    def filled(shape, dtype):
+        return fenced(torch.randint(-4, 5, shape, generator=generator).to(TORCH_DTYPES[dtype]), rng.random() < 0.3)
+
+    tensors = [filled(each.shape, each.dtype) for each in parameters]
+    sharing, (rows, columns) = rng.random(), parameters[0].shape
+    if sharing < 0.15:
+        tensors[1] = tensors[0]
+    elif sharing < 0.25:
+        both = filled((rows + 3, columns), parameters[0].dtype)
+        tensors[:2] = both[:rows], both[3:]
+    distinct = rng.random() < 0.6
+    table = rng.sample(range(TABLE), TABLE) if distinct else [rng.randint(-1, 6) for _ in range(TABLE)]
+    return [*tensors, fenced(torch.tensor(table, dtype=torch.int32), at_start=False)]
+
+
+def check(seed):
+    generator = Generator(random.Random(seed))
+    source, filename = generator.source(), f"<program {seed}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace = {name: getattr(pypto, name) for name in ("Tensor", "STATIC", "DYNAMIC", *TORCH_DTYPES)}
+    namespace["pypto"] = pypto
+    exec(compile(source, filename, "exec"), namespace)
+    kernel, results = pypto.frontend.jit(namespace["kernel"]), []
+    for backend in ("interpreter", "cpu"):
+        os.environ["PYPTO_BACKEND"] = backend
+        results.append(arguments(generator.parameters, seed))
+        kernel(*results[-1])
+    torch.testing.assert_close(results[1], results[0], rtol=0, atol=0, equal_nan=True)
+
+
+def main(count=5000, first=0):
+    faulthandler.enable()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(3)
+    threads.GRAIN = 1
+    failed = []
+    with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"]:  # this code must not reach a real cache
+        for seed in range(first, first + count):
+            print(seed, end="\r", flush=True)
+            try:
+                check(seed)
+            except Exception:
+                failed.append(seed)
+                print(f"program {seed}:\n{Generator(random.Random(seed)).source()}\n{traceback.format_exc(limit=-3)}")
+    print(f"{count - len(failed)} of {count} programs agree" + (f"; not {failed}" if failed else ""))
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
