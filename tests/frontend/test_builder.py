@@ -113,11 +113,11 @@ def test_declarations_serve_as_locals_and_in_later_programs(backend):
 def test_names_may_be_reused_restated_and_counted(backend):
     x, out = tensors([2, 2], [2, 4])
     with pypto.function("names", x, out):
-        count, tile = 0, x + 1.0
+        count, tile = 0, pypto.tensor([1, 4], FP32)
         for i in loop(2):
             count += 1  # noqa: SIM113
             x = pypto.reshape(x, [1, 4], inplace=True)
-            tile = x * float(count)
+            tile[:] = x * float(count)
             tile = tile + 1.0
             out[i:] = tile
     same(launch(ramp(4), blank(2, 4)), [[2, 3, 4, 5]] * 2)
@@ -216,9 +216,18 @@ def test_bad_launches():
     with pypto.function("idle", x):
         pass
     good = pypto.from_torch(ramp(4))
-    for arguments in [(), (good, good), (ramp(4),), (x,), (pypto.from_torch(ramp(3)),)]:
+    for arguments in [(), (good, good), (ramp(4),), (x,)]:
         with pytest.raises(PyptoRtError):
             pypto.runtime._device_run_once_data_from_host(*arguments)
+
+
+def test_an_argument_smaller_than_declared_is_never_overrun(backend):
+    (x,), memory = tensors([4]), ramp(4)
+    with pypto.function("short", x):
+        x[:] = x + pypto.sum(x, 0, True)
+    with pytest.warns(UserWarning, match="only 8 bytes"):
+        launch(memory[:2])
+    same(memory, [4, 5, 3, 4])
 
 
 def test_from_torch():

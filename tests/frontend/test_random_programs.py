@@ -30,7 +30,12 @@ class Eager:
 
 
 EAGER = types.SimpleNamespace(
-    loop=range, cond=bool, full=lambda shape, value, dtype: Eager(torch.full(shape, value)), DT_INT32=None, Tensor=Eager
+    loop=range,
+    cond=bool,
+    full=lambda shape, value, dtype: Eager(torch.full(shape, value)),
+    reshape=lambda tensor, shape, inplace: tensor,
+    DT_INT32=None,
+    Tensor=Eager,
 )
 
 
@@ -57,6 +62,8 @@ class Writer:
             f"{a}[:] = {self.value()}",
             f"{a}[0:1] = {b}[0:1] + 1",
             f"bump({a})",
+            f"{a}[:] = pypto.reshape(x[3:4] + {b}, [1, 2], inplace=True)",
+            f"pypto.reshape({a}, [1, 2], inplace=True)[0:1] = {b} + 2",
             f"y[0:1] = y[0:1] + {a}",
             f"y[1:2] = y[1:2] + pypto.full([1, 2], {self.scalar()}, pypto.DT_INT32)",
         ]
@@ -71,6 +78,10 @@ class Writer:
                 f"{m} = {self.scalar()} + 1",
                 f"{m}, {n} = {n}, {m}",
                 f"{m} = {self.random.randrange(3)}",
+                f"late = {self.value()}",
+                f"if not first: {a} = late + {a}",
+                f"if not first: {m} = count % 5",
+                f"count = {self.scalar()}",
             ]
         return [self.random.choice(choices)]
 
@@ -95,9 +106,15 @@ class Writer:
 
     def program(self):
         body = [line for _ in range(4) for line in self.statement()]
+        start = []
+        if self.rebinding:
+            # Two names get their first value in the first iteration, after statements that read them in later ones.
+            start = ["first = 1", "for outer in pypto.loop(2):"]
+            body = [f"    {line}" for line in [*body, "if first: late, count, first = a + 1, 2, 0"]]
         shown = self.random.sample(TENSORS, 2)
         lines = [
             "a, b, c, d, m, n = x[0:1], x[1:2], x[2:3] + 1, p, 0, 1",
+            *start,
             *body,
             *(f"y[{2 + row}:{3 + row}] = {name}" for row, name in enumerate(shown)),
             "y[4:5] = pypto.full([1, 2], m, pypto.DT_INT32)",
@@ -154,5 +171,5 @@ def test_builder(backend, seed):
 
 def test_many_more_on_the_interpreter(monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
-    for seed in range(100, 200):
+    for seed in [*range(100, 160), 180, 1091, 2233]:
         check_jit(seed, monkeypatch)

@@ -168,6 +168,33 @@ def test_an_int_that_every_path_agrees_on_stays_static(backend):
     same(run(k, ramp(2), ints(2), blank(4)), [1, 2, 1, 2])
 
 
+def test_constants_and_scratch_first_bound_inside_stay_as_they_are(backend):
+    @kernel
+    def k(x, n, out):
+        for i in pypto.loop(2):
+            for _ in pypto.loop(n[0]):
+                width = 2
+            if n[0] > 0:
+                t = pypto.view(x, [width], [i])
+            out[i] = t
+            t = pypto.cast(x, FP16)
+
+    same(run(k, ramp(3), ints(1), blank(2, 2)), [[1, 2], [2, 3]])
+
+
+@pytest.mark.parametrize("declare", [pypto.tensor, lambda: pypto.tensor([9])], ids=["placeholder", "other shape"])
+def test_a_declaration_may_be_filled_and_then_rebound(backend, declare):
+    @kernel
+    def k(x, out):
+        t = declare()
+        for i in pypto.loop(2):
+            t[:] = x[i : i + 1]
+            t = t * 10.0
+        out[:] = t
+
+    same(run(k, ramp(2), blank(1)), [20])
+
+
 def test_a_run_time_int_is_no_shape():
     @kernel
     def k(x, n):

@@ -229,6 +229,15 @@ def test_cache_updates_accumulate(backend, target):
     same(out.view(4, 3), expected)
 
 
+def test_a_whole_view_of_a_dynamic_cache_is_updated_without_a_copy(backend):
+    @kernel
+    def k(new, slots, cache: Rows):
+        cache[:] = pypto.scatter_update(pypto.view(cache, cache.shape, [0, 0]), -2, slots, new)
+
+    same(run(k, ramp(1, 2), ints([1]), blank(2, 2)), [[-1, -1], [1, 2]])
+    assert not last_nodes(ir.Allocate)
+
+
 def test_scatter_update_of_a_view_leaves_its_source(backend):
     @kernel
     def k(cache, slots, out):

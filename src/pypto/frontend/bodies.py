@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 from pypto.error import runtime_error
 from pypto.frontend import carry, lessons
 from pypto.frontend.values import (
-    SCALAR,
     UNBOUND,
     carried_as,
     content_of,
@@ -20,11 +20,14 @@ from pypto.frontend.values import (
     leaves,
     same,
 )
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr
 from pypto.language.joins import changing_type
 from pypto.language.recorder import Recorder, Region, warn
 from pypto.language.scalar import is_symbolic
 from pypto.language.storage import Memory
 from pypto.language.tensor import Tensor
+from pypto.language.variable import TileType
 
 
 class Names:
@@ -54,12 +57,29 @@ class Change:
 
 @dataclass(frozen=True)
 class Blank:
-    """A leaf of a seed: a value of the right type that the program has not defined."""
+    """In a seed, a run-time value that the program has not defined yet."""
 
-    kind: Any
+    kind: TileType | None  # None for a scalar
 
-    def make(self) -> object:
-        return 0 if self.kind is SCALAR else Tensor(self.kind.shape, self.kind.dtype) if self.kind else None
+
+def _kinds(value: Any) -> list[TileType | str | None]:
+    return [carried_as(leaf) for leaf in leaves(value)]
+
+
+def _seed_for(value: Any) -> Any:
+    """What a name that ends the body as `value` can start as. None if it holds nothing to carry, or names memory."""
+    tensors = [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+    if not any(_kinds(value)) or any(isinstance(x.contents(), Memory) or not x.static_type() for x in tensors):
+        return None
+    return each_leaf(
+        lambda x: Blank(x.static_type()) if isinstance(x, Tensor) else Blank(None) if is_symbolic(x) else x, value
+    )
+
+
+def _sprout(leaf: object) -> object:
+    if not isinstance(leaf, Blank):
+        return leaf
+    return Tensor(leaf.kind.shape, leaf.kind.dtype) if leaf.kind else 0
 
 
 class Body:
@@ -80,21 +100,33 @@ class Body:
         if self.site in self._attempt.lessons.aliasing and recorder.census:
             carry.relate(list(recorder.census.values()))
         self.at_top = names.values()
+        self._kinds = {name: _kinds(value) for name, value in self.at_top.items()}
         self._began, self._born = next(recorder.clock), Tensor().id
         self._attempt.bodies.append(self)
 
+    @functools.cached_property
+    def _generation(self) -> Expr:
+        count = self._recorder.get(self._attempt.iterations) + 1
+        self._recorder.emit(ir.Set(self._attempt.iterations, count))
+        return count
+
     def _begin(self, name: str, value: Any) -> None:
         known, key = self._attempt.lessons, (self.site, name)
-        start, varying = value, known.varying.get(key)
+        start = value
         with self._recorder.inside(self._region.parent or self._region):
-            if key in known.seeds:
-                start = each_leaf(Blank.make, known.seeds[key]) if is_absent(value) else value
-                varying = frozenset(range(len(leaves(start))))
+            if key in known.seeds and _kinds(seed := each_leaf(_sprout, known.seeds[key])) != _kinds(value):
+                start = seed
             self._before[name] = freeze(start)
-        if varying:
-            self._carried[name] = carry.Carried(self._recorder, name, self._region, self._before.pop(name), varying)
-            self._attempt.note_merge(name, self._carried[name].at_top, self._attempt.sources(name, value))
-            self._names.bind({name: self._carried[name].at_top})
+        top = start
+        if varying := known.varying.get(key):
+            frozen = self._before.pop(name)
+            self._carried[name] = carry.Carried(self._recorder, name, self._region, frozen, varying, self._generation)
+            top = self._carried[name].at_top
+        if start is not value:
+            self._attempt.seeded |= {leaf.id for leaf in leaves(top) if isinstance(leaf, Tensor)}
+        if top is not value:
+            self._attempt.note_merge(name, top, self._attempt.sources(name, value))
+            self._names.bind({name: top})
 
     def lacking(self, unbound: str | None) -> list[str]:
         """The names that had no value at the top, and were read."""
@@ -143,21 +175,27 @@ class Body:
             if name in self._read and any(isinstance(x, Tensor) or is_symbolic(x) for x in leaves(new)):
                 self._refuse(name, old)
             change.seed = _seed_for(new)
+            change.varying = {number for number, leaf in enumerate(leaves(change.seed)) if isinstance(leaf, Blank)}
             return change
-        pairs = zip(leaves(old), leaves(new), strict=False) if layout(old) == layout(new) else [(old, new)]
-        for number, (a, b) in enumerate(pairs):
+        if layout(old) != layout(new):
+            if name in self._read:
+                self._object_to(name, old, None if layout(old) else self._kinds[name][0], new)
+            return change
+        for number, (a, kind, b) in enumerate(zip(leaves(old), self._kinds[name], leaves(new), strict=False)):
             if same(a, b):
                 continue
-            if carried_as(a) and carried_as(a) == carried_as(b):
+            if kind and kind == carried_as(b):
                 change.varying.add(number)
-            elif name in self._read and not (isinstance(a, Tensor) and a.last_use < self._began):
-                self._object_to(name, a, b)
+            elif name in self._read:
+                self._object_to(name, a, kind, b)
         return change
 
-    def _object_to(self, name: str, old: Any, new: Any) -> None:
-        """The next iteration reads the leaf, and it cannot be carried."""
-        if carried_as(old) and carried_as(new):
-            runtime_error(changing_type(name, carried_as(old), carried_as(new), self._region))
+    def _object_to(self, name: str, old: Any, kind: object, new: Any) -> None:
+        """The next iteration reads the name, and this leaf of it cannot be carried."""
+        if isinstance(old, Tensor) and not old.is_inherited_by(self._region, self._began):
+            return
+        if kind and carried_as(new):
+            runtime_error(changing_type(name, kind, carried_as(new), self._region))
         if isinstance(old, Tensor) or isinstance(new, Tensor) or is_symbolic(new):
             self._refuse(name, old)
         if isinstance(old, float) or isinstance(new, float):
@@ -176,8 +214,7 @@ class Body:
         if carried := self._carried.get(name):
             if carried.may_have_missed_writes(value, self._born):
                 self._attempt.lessons.aliasing.add(self.site)
-            carried.hand_on(value)
-            holders = carried.holders
+            holders = carried.hand_on(value)
         else:
             meeting = carry.Meeting(self._recorder, name, [self._region.parent or self._region, self._region])
             holders = meeting.merge([UNBOUND if self._region.always_runs else self._before[name], freeze(value)])
@@ -191,14 +228,3 @@ class Body:
             self._names.bind({name: value})
         # Old values that stayed alive would be kept up to date for nothing.
         self.at_top, self._before, self._carried, self._holders = {}, {}, {}, {}
-
-
-def _seed_for(value: Any) -> Any:
-    """Blanks in place of what varies in `value`. None if nothing does: a constant, or a name for memory."""
-
-    def varies(leaf: object) -> bool:
-        return bool(carried_as(leaf)) and not (isinstance(leaf, Tensor) and isinstance(leaf.contents(), Memory))
-
-    if not any(map(varies, leaves(value))):
-        return None
-    return each_leaf(lambda leaf: Blank(carried_as(leaf)), value)

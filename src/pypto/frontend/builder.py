@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import json
 import math
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -16,6 +18,7 @@ from types import TracebackType
 
 import torch
 
+from pypto import checker
 from pypto.error import FeError, InternalError, PyptoRtError, runtime_error, type_error, value_error
 from pypto.frontend import run_directory, verification
 from pypto.frontend.signature import ArgumentType, format_of, require_host_memory, require_plain
@@ -39,6 +42,7 @@ class Function:
     def __init__(self, name: str, kernel: Kernel | None = None) -> None:
         self.raw_name, self.kernel = name, kernel
         self.compile_stage = CompStage.ALL_COMPLETE
+        self.findings: list[checker.Finding] = []  # made while recording, and reported if it is run
 
     def dump(self) -> str:
         recording = recorder.current()
@@ -97,7 +101,9 @@ class function:
         declared = [(tensor, tensor.declared_shape or tensor.shape) for tensor in self._tensors]
         for number, (tensor, shape) in enumerate(declared):
             self._add_parameter(tensor, shape, tensor.name or f"parameter{number}")
+        self._names = checker.ParameterNames(sys._getframe(1), self._tensors) if checker.switch.is_on() else None
         self._scope = contextlib.ExitStack()
+        self._scope.enter_context(checker.switch.reporting_limits())
         self._scope.enter_context(options.scope())
         self._scope.callback(verification.warn_if_enabled)
         recorder.activate(self._recorder)
@@ -121,6 +127,8 @@ class function:
         self._scope.close()
         if error is None:
             self._function.kernel, self._function.compile_stage = Kernel(self._recorder.finish()), stage
+            if self._names:
+                self._function.findings = self._names.rebound_outputs(self._function.kernel.program)
             remember(self._function)
         elif isinstance(error, Exception) and not isinstance(error, InternalError):
             wrapped = recorder.located(error, traceback.walk_tb(trace))
@@ -175,22 +183,41 @@ def run_last_function(*tensors: Tensor) -> None:
     for source in sources:
         require_host_memory({source.device})
     shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
-    addresses = [source.data_ptr() for source in sources]
-    executable = last.kernel.executable(last.kernel.pattern(addresses, [source.nbytes for source in sources]))
-    if last.compile_stage is CompStage.ALL_COMPLETE:
-        is_simulated = options.is_set("runtime.run_mode") and options.lookup("runtime.run_mode") == RunMode.SIM
-        with run_directory.timeline_if(is_simulated, last.raw_name):
-            last.kernel.run(executable, addresses, shapes)
+    memories = [_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)]
+    addresses = [memory.data_ptr() for memory in memories]
+    executable = last.kernel.executable(last.kernel.pattern(addresses, [memory.nbytes for memory in memories]))
+    if last.compile_stage is not CompStage.ALL_COMPLETE:
+        return
+    if checker.switch.is_on():
+        checker.switch.report(last.findings + checker.check_run(last.kernel, memories, shapes))
+    is_simulated = options.is_set("runtime.run_mode") and options.lookup("runtime.run_mode") == RunMode.SIM
+    with run_directory.timeline_if(is_simulated, last.raw_name):
+        last.kernel.run(executable, addresses, shapes)
+    for source, memory in zip(sources, memories, strict=True):
+        if memory is not source:
+            ctypes.memmove(source.data_ptr(), memory.data_ptr(), source.nbytes)
 
 
 def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:
     """The shape in which `source` is read: the declared one, with its dynamic extents taken from `source`."""
     given = dtypes.extents_of(source, parameter.dtype)
-    if parameter.is_static or len(given) == len(parameter.shape):
-        shape = [extent.const if extent.is_const else given[axis] for axis, extent in enumerate(parameter.shape)]
-        if math.prod(shape) * parameter.dtype.bits <= source.nbytes * 8:
-            return shape
-    declared = f"{parameter.dtype.label}{list(parameter.shape)}"
-    raise PyptoRtError(
-        ValueError(f"a {source.dtype} tensor of shape {list(given)} cannot hold `{parameter.name}`, {declared}")
+    if not all(extent.is_const for extent in parameter.shape[len(given) :]):
+        message = f"a tensor of shape {list(given)} lacks a dynamic axis of `{parameter.name}`, {list(parameter.shape)}"
+        raise PyptoRtError(ValueError(message))
+    return [extent.const if extent.is_const else given[axis] for axis, extent in enumerate(parameter.shape)]
+
+
+def _with_room(parameter: Buffer, shape: list[int], source: torch.Tensor) -> torch.Tensor:
+    """`source`, or a copy padded with zeros if it is smaller than declared. Ascend runs such programs unchecked."""
+    size = math.prod(shape) * parameter.dtype.bytes
+    size = (size + 1) // 2 if parameter.is_packed else size
+    if size <= source.nbytes:
+        return source
+    warnings.warn(
+        f"`{parameter.name}` is {parameter.dtype.label}{shape}, but its argument has only {source.nbytes} bytes. "
+        "The rest reads as zero, and is not written",
+        stacklevel=2,
     )
+    padded = torch.zeros(size, dtype=torch.uint8, device="cpu")
+    ctypes.memmove(padded.data_ptr(), source.data_ptr(), source.nbytes)
+    return padded

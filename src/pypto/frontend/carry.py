@@ -6,12 +6,14 @@ the holders once the paths have met.
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from pypto.error import runtime_error
+from pypto.frontend import lessons
 from pypto.frontend.values import (
     SCALAR,
     UNBOUND,
@@ -35,7 +37,7 @@ from pypto.language.storage import Choice, Memory
 from pypto.language.tensor import Tensor
 from pypto.language.variable import State, Variable
 
-_GENERATION = 1 << 40  # more than any tensor's id
+_GENERATION = 1 << 32  # more than any tensor's id
 
 
 class TensorHolder:
@@ -44,7 +46,7 @@ class TensorHolder:
     def __init__(self, recorder: Recorder, name: str, home: Region) -> None:
         self.variable = Variable(name, recorder, home)
         self.candidates: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._identity = ir.Register(f"{name}_identity", 0, ex.HIGHEST)
+        self._identity = ir.Register(f"{name}_identity", ex.LOWEST, ex.HIGHEST)
         self._format: TileOpFormat | None = None
 
     def put(self, snapshot: Snapshot) -> None:
@@ -53,15 +55,16 @@ class TensorHolder:
         self._format = snapshot.tensor.declared_format
         self.candidates[snapshot.tensor.id] = snapshot.tensor
 
-    def take(self, at_top: bool = False) -> Tensor:
+    def take(self, generation: Expr | None = None) -> Tensor:
         variable, recorder = self.variable, self.variable.recorder
         variable.state = State(variable.state.type, recorder.region, is_written=True)
         tensor = Tensor.of(variable.peek(), variable.dtype, self._format)
         tensor.name = tensor.contents().name = variable.name
         identity = recorder.get(self._identity)
-        if at_top:  # an object that the last iteration made is not the one that this iteration makes there
-            identity += ex.at_most(ex.as_expr(tensor.id), identity % _GENERATION) * _GENERATION
-        tensor.identity = recorder.emit(ir.Set(ir.Register(self._identity.name, 0, ex.HIGHEST), identity)).register
+        if generation:  # an object that the last iteration made is not the one that this iteration makes there
+            is_new = ex.at_most(ex.as_expr(tensor.id), identity) * ex.at_most(identity, ex.as_expr(_GENERATION))
+            identity += is_new * generation * _GENERATION
+        tensor.identity = recorder.emit(ir.Set(dataclasses.replace(self._identity), identity)).register
         relate([tensor, *self.candidates.values()])
         return tensor
 
@@ -73,13 +76,13 @@ def relate(tensors: Sequence[Tensor]) -> None:
         member.family = family
 
 
-def resolve(holders: Any, recorder: Recorder, at_top: bool = False) -> Any:
-    """The Python value that the holders have at the present point."""
+def resolve(holders: Any, recorder: Recorder, generation: Expr | None = None) -> Any:
+    """The Python value that the holders have here. At the top of a loop, `generation` numbers the iteration."""
 
     def read(leaf: object) -> object:
         if isinstance(leaf, ir.Register):
             return SymbolicScalar.of(recorder.get(leaf), concrete=False)
-        return leaf.take(at_top) if isinstance(leaf, TensorHolder) else leaf
+        return leaf.take(generation) if isinstance(leaf, TensorHolder) else leaf
 
     return each_leaf(read, holders)
 
@@ -137,9 +140,13 @@ class Meeting:
             return last.tensor  # what a loop leaves with a new type is scratch, or a reshape of itself
         if (is_loop or first.type != last.type) and last.tensor.shares_memory_with(first.tensor):
             return last.tensor
-        if first.type != last.type and first.tensor.shares_memory_with(last.tensor):
-            return first.tensor
-        if self._condition is not None and _can_choose(first.storage, last.storage):
+        if first.type != last.type:
+            seeded = lessons.thread.attempt.seeded
+            if first.tensor.shares_memory_with(last.tensor) or last.tensor.id in seeded:
+                return first.tensor
+            if first.tensor.id in seeded:
+                return last.tensor
+        if self._condition is not None and _can_choose(first, last):
             return Tensor.holding(
                 Choice.between(self._name, self._condition, first.storage, last.storage), last.tensor.format
             )
@@ -157,24 +164,27 @@ class Meeting:
         return holder
 
 
-def _can_choose(a: object, b: object) -> bool:
+def _can_choose(first: Snapshot, last: Snapshot) -> bool:
     """Whether both are memory that outlives the branch, and alike enough to be picked from at each use."""
-    if not (isinstance(a, Memory | Choice) and isinstance(b, Memory | Choice)):
-        return False
-    if not all(each.is_live for each in (a, b) if isinstance(each, Memory)):
-        return False
-    return a.dtype is b.dtype and len(a.shape) == len(b.shape)
+    for each in (first, last):
+        if not isinstance(each.storage, Memory | Choice) or (each.type and each.tensor.is_local):
+            return False
+        if isinstance(each.storage, Memory) and not each.storage.is_live:
+            return False
+    return first.storage.dtype is last.storage.dtype and len(first.storage.shape) == len(last.storage.shape)
 
 
 class Carried:
     """A name that one iteration rebinds and the next reads. `varying` numbers the leaves that change."""
 
-    def __init__(self, recorder: Recorder, name: str, body: Region, frozen: Any, varying: frozenset[int]) -> None:
+    def __init__(
+        self, recorder: Recorder, name: str, body: Region, frozen: Any, varying: frozenset[int], generation: Expr
+    ) -> None:
         self._recorder, self._name, self._body = recorder, name, body
         numbers = itertools.count()
         with recorder.inside(body.parent or recorder.top):
-            self.holders = each_leaf(lambda leaf: self._hold(leaf, next(numbers) in varying), frozen)
-        self.at_top = resolve(self.holders, recorder, at_top=True)
+            self._holders = each_leaf(lambda leaf: self._hold(leaf, next(numbers) in varying), frozen)
+        self.at_top = resolve(self._holders, recorder, generation)
         self._began = next(recorder.clock)
         tops = (top for top in leaves(self.at_top) if isinstance(top, Tensor) and top.identity)
         self._known = {top.id: {each.id for each in top.relatives()} for top in tops}
@@ -188,9 +198,9 @@ class Carried:
             return holder
         return leaf.tensor if isinstance(leaf, Snapshot) else leaf
 
-    def hand_on(self, value: Any) -> None:
-        """Records, at the end of the body, what the next iteration gets."""
-        holders, news = leaves(self.holders), leaves(freeze(value))
+    def hand_on(self, value: Any) -> Any:
+        """Records, at the end of the body, what the next iteration gets. Gives the holders of the final value."""
+        holders, news = leaves(self._holders), leaves(freeze(value))
         if len(holders) != len(news):
             runtime_error(changing_type(self._name, f"{len(holders)} values", len(news), self._body))
         for holder, new in zip(holders, news, strict=True):
@@ -202,13 +212,15 @@ class Carried:
                 before = holder.variable.type if isinstance(holder, TensorHolder) else SCALAR
                 after = describe(new.type) if isinstance(new, Snapshot) else f"a {type(new).__name__}"
                 runtime_error(changing_type(self._name, before, after, self._body))
+        held = (each if isinstance(each, ir.Register | TensorHolder) else None for each in holders)
+        return each_leaf(lambda leaf: next(held) or leaf, value)
 
     def may_have_missed_writes(self, value: Any, born: int) -> bool:
         """Whether `value` brings round an object older than id `born`, unknown at the top, and one was written."""
         for top, new in zip(leaves(self.at_top), leaves(value), strict=False):
             if top is not new and isinstance(top, Tensor) and isinstance(new, Tensor) and top.id in self._known:
                 strangers = [x for x in new.relatives() if x.id < born and x.id not in self._known[top.id]]
-                is_written = any(x.last_write > self._began for x in (*top.relatives(), *strangers))
+                is_written = any(x.last_write > self._began for x in (top, *strangers))
                 if strangers and is_written:
                     return True
         return False

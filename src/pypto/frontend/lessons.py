@@ -15,7 +15,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from pypto.frontend.values import UNBOUND
+from pypto.ir.expr import HIGHEST, LOWEST
 from pypto.ir.location import Location
+from pypto.ir.nodes import Register
 from pypto.language.recorder import Region
 from pypto.language.tensor import Tensor
 
@@ -29,7 +31,7 @@ Site = tuple[Location, int]
 @dataclass
 class Lessons:
     varying: dict[tuple[Site, str], frozenset[int]] = field(default_factory=dict)  # the leaves to carry
-    seeds: dict[tuple[Site, str], Any] = field(default_factory=dict)  # the types of a name that starts with no value
+    seeds: dict[tuple[Site, str], Any] = field(default_factory=dict)  # a start for a name that has no value
     aliasing: set[Site] = field(default_factory=set)  # loops whose names may come to stand for any older tensor
     # An arm may read a name that only a later statement binds. Leaving the arm out shows what that statement binds.
     skipped: set[Site] = field(default_factory=set)
@@ -46,6 +48,8 @@ class Attempt:
         self.lessons = lessons
         self.bodies: list[Body] = []  # the open ones
         self.arms: list[Site] = []  # likewise
+        self.seeded: set[int] = set()  # the ids of tensors that only stand in for a name with no value
+        self.iterations = Register("iterations", LOWEST, HIGHEST)  # of all loops that carry names, so far
         self._sites: Counter[Location] = Counter()
         self._merged: dict[tuple[str, int], tuple[object, list[Body]]] = {}
 

@@ -15,6 +15,8 @@ def rewind(arm: Region) -> Outcome:
     """Gives the variables back the types that they had before `arm`, and says what it left them with."""
     outcome = {variable: variable.state for variable in arm.changed}
     for variable, before in arm.changed.items():
+        if arm.replayed:
+            variable.settle_in(arm)
         # What was never written has no type worth restoring, and another iteration may have filled it.
         variable.state = before if before.is_written else variable.state._replace(assigned_in=before.assigned_in)
     return outcome

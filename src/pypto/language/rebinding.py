@@ -27,8 +27,9 @@ class RebindingGuard(LoopWatcher):
     def leaving(self, body: Region) -> None:
         now = dict(self._frame.f_locals)
         for name, old in self._before.items():
+            is_read = old.is_inherited_by(body, self._began) if isinstance(old, Tensor) else old.last_use > self._began
             # If another name still holds the old value, the body may have read it through that.
-            if old.last_use > self._began and name in now and not any(value is old for value in now.values()):
+            if is_read and name in now and not any(value is old for value in now.values()):
                 _check(name, old, now[name], body)
 
     def left(self, body: Region) -> None:

@@ -192,11 +192,14 @@ class Recorder:
         self.emit(ir.If(condition, arms[0].nodes, arms[1].nodes))
 
     @contextlib.contextmanager
-    def inside(self, region: Region) -> Iterator[None]:
-        """Records at the present end of another region: before a child of it that is still open."""
+    def inside(self, region: Region, loc: Location | None = None) -> Iterator[None]:
+        """Records at the present end of another region, before a child of it that is still open, and as from `loc`."""
         current, self.region = self.region, region.actual
+        earlier = len(self.region.nodes)
         try:
             yield
+            for node in self.region.nodes[earlier:]:
+                node.loc = loc or node.loc
         finally:
             self.region = current
 

@@ -80,16 +80,9 @@ def merge(passes: list[Pass]) -> ir.Block:
     renaming = Substitution()
 
     def renamed(block: ir.Block) -> ir.Block:
-        copies = []
-        for node in block:
-            copies.append(clone := renaming(node))
-            if isinstance(node, ir.Tile):
-                renaming.objects[node] = clone
-            elif isinstance(clone, ir.Loop):
-                clone.body = renamed(clone.body)
-            elif isinstance(clone, ir.If):
-                clone.then, clone.otherwise = renamed(clone.then), renamed(clone.otherwise)
-        return copies
+        for node in ir.walk(block):
+            vars(node).update(vars(renaming(node)))  # in place: variables keep hold of some nodes and blocks
+        return block
 
     def tree(group: list[Pass], depth: int) -> ir.Block:
         first = group[0]

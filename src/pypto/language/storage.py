@@ -188,7 +188,7 @@ class Memory(Storage):
     def alias(self, shape: Index, dtype: DataType) -> Memory:
         ref, scope = ir.Ref(self._live_ref().buffer, dtype, shape), self.recorder.scope_of(shape)
         lifetime = scope if self.lifetime.actual in scope.outward() else self.lifetime
-        return Memory(self.name, self.recorder, ref, lifetime, is_alias=True)
+        return Memory(self.name, self.recorder, ref, lifetime, is_alias=True, accesses=self.accesses)
 
 
 @dataclass(eq=False)

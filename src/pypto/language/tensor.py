@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import EllipsisType
 from typing import Any, NoReturn, Self
 
@@ -84,6 +84,7 @@ class Tensor(TensorMethods):
         self.identity: ir.Register | None = None
         self.family: weakref.WeakValueDictionary[int, Tensor] | None = None  # by id: a set would call `==`
         self.origin: tuple[Storage, Index] | None = None  # of a view: what it was taken from, and where
+        self.base: Tensor | None = None  # of an in-place reshape: what it was made from
         self._policies: dict[CachePolicy, bool] = {}
         self._storage: Storage | None = None
         self._birth = (recording, recording.region) if (recording := recorder.active()) else None
@@ -183,6 +184,11 @@ class Tensor(TensorMethods):
     def format(self) -> TileOpFormat:
         return self.declared_format or TileOpFormat.TILEOP_ND
 
+    @property
+    def is_local(self) -> bool:
+        """Whether a move replaces its value, where that of an argument or an in-place reshape writes memory."""
+        return isinstance(self._own(), Variable)
+
     def is_empty(self) -> bool:
         """Whether this is a placeholder that nothing has been moved into."""
         if isinstance(self._storage, Variable):
@@ -208,6 +214,10 @@ class Tensor(TensorMethods):
             return None
         return TileType(storage.dtype, shape) if all(shape := static_shape(storage.shape, storage.name)) else None
 
+    def is_inherited_by(self, body: recorder.Region, began: int) -> bool:
+        """Whether the loop body, opened at the time `began`, has used what this held before it."""
+        return self.last_use > began and (not isinstance(self._storage, Variable) or self._storage in body.exposed)
+
     def _memory(self) -> Memory | None:
         storage = self._storage.borrowed if isinstance(self._storage, Variable) else self._storage
         return storage if isinstance(storage, Memory) else None
@@ -222,11 +232,15 @@ class Tensor(TensorMethods):
         memory = self._memory()
         return memory is not None and other._lives_in(memory.ref.buffer)
 
+    def latest_tile(self) -> Tile | None:
+        """The tile that a local was last given, if that is known."""
+        return self._storage.latest if isinstance(self._storage, Variable) else None
+
     def restates(self, other: Tensor) -> bool:
         """Whether this is `other` reshaped or cast, so that doing the same to it again would change nothing."""
         if self.shares_memory_with(other):
             return True
-        tile = self._storage.latest if isinstance(self._storage, Variable) and not self.last_write else None
+        tile = None if self.last_write else self.latest_tile()
         while isinstance(tile, ir.Cast) or (isinstance(tile, ir.Remap) and _is_reshape(tile)):
             tile = tile.source
         if not isinstance(tile, ir.Load) or tile.index != ir.axes(tile.shape) or not other._lives_in(tile.ref.buffer):
@@ -247,18 +261,18 @@ class Tensor(TensorMethods):
         if not self._present() and not all(isinstance(x, int) and x > 0 for x in self.declared_shape or [0]):
             # Nothing was stored in it, so it need never have the size that it was declared with.
             self._storage = self._declare(recorder.current(), as_placeholder=True)
-        target, relatives = self._own(), self._possible_twins()
+        target, twins = self._own(), self._possible_twins()
         target.receive(source)
         if isinstance(target, Variable):
             self.declared_format = other.declared_format
             self.origin = other.origin if target.home.actual is target.recorder.region else None
-        self._pass_on(relatives)
+        self._pass_on(twins, Tensor._own)
 
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = "set", lookups: Sequence[Tile] = ()) -> None:
         """Writes `value` at `index`, which is over its axes and `ir.lookup(k)`. Stray elements are dropped."""
         self.storage.store(index, value, mode, lookups)
         self.origin = None
-        self._pass_on(self._possible_twins())
+        self._pass_on(self._possible_twins(), Tensor.contents)
 
     def identity_now(self) -> Expr:
         return recorder.current().get(self.identity) if self.identity else ex.as_expr(self.id)
@@ -272,14 +286,16 @@ class Tensor(TensorMethods):
         others = [x for x in self.relatives() if x is not self and (self.identity or x.identity)]
         return [other for other in others if other.static_type() == self.static_type() is not None]
 
-    def _pass_on(self, twins: list[Tensor]) -> None:
+    def _pass_on(self, twins: list[Tensor], storage_of: Callable[[Tensor], Storage]) -> None:
         recording = recorder.current()
         self.last_write = next(recording.clock)
         for twin in twins:
-            target, kind = twin.contents(), self.static_type()
+            target, kind, twin.last_write = storage_of(twin), self.static_type(), self.last_write
             if kind == twin.static_type() or (kind and isinstance(target, Variable)):
                 with only_if(recording, ex.is_zero(self.identity_now() - twin.identity_now())):
                     target.assign(self.contents().read(), self.dtype)
+        if self.base is not None:
+            self.base._pass_on(self.base._possible_twins(), Tensor.contents)
 
     def __getitem__(self, key: object) -> Any:
         return ops.indexing.read(self, key)

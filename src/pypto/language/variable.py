@@ -48,6 +48,7 @@ class Slot(NamedTuple):
 class Loan(NamedTuple):
     memory: Memory
     region: Region  # where it was moved in
+    loc: Location
     is_sole: bool  # no path gives the variable another value
 
 
@@ -181,7 +182,13 @@ class Variable(Storage):
             if not is_sole:
                 self._keep_for_other_paths()
             self._change(State(kind, region, is_written=True))
-        self._known, self._loan = None, Loan(dataclasses.replace(memory, accesses=[]), region, is_sole)
+        self._known = None
+        self._loan = Loan(dataclasses.replace(memory, accesses=[]), region, self.recorder.here(), is_sole)
+
+    def settle_in(self, region: Region) -> None:
+        """Makes now any copy that might later be wanted in `region`, which is about to be rearranged."""
+        if self._loan and self._loan.memory.is_static and region in self._loan.region.outward():
+            self._repay()
 
     def holds(self, buffer: ir.Buffer) -> bool:
         return any(slot.buffer is buffer for slot in self._slots.values())
@@ -212,14 +219,17 @@ class Variable(Storage):
         loan, self._loan = self._loan, None
         if loan is None or not loan.memory.is_static or not loan.memory.is_live:
             return
-        with self.recorder.inside(loan.region):
-            value = loan.memory.read()
-            slot = self._slot(TileType(value.dtype, value.shape))
-            self._write(slot, value)
+        slot = self._slot(TileType(loan.memory.dtype, static_shape(loan.memory.shape, self.name)))
         loops = {each for each in self.recorder.region.outward(until=loan.region) if each.kind == "loop"}
+        places = [loan.region]
         for node, region in loan.memory.accesses or ():
             if loops.intersection(region.outward()):
-                node.ref, slot.buffer.addressed = slot.buffer.ref, True
+                node.ref, slot.buffer.addressed = dataclasses.replace(node.ref, buffer=slot.buffer), True
+            elif isinstance(node, ir.Store):  # it may be in an unfinished statement, which comes after the first copy
+                places += (each for each in region.outward(until=loan.region) if each.parent and each.parent.is_open)
+        for region in dict.fromkeys(each.actual for each in places):
+            with self.recorder.inside(region, loan.loc):
+                self._write(slot, loan.memory.read())
 
     def _keep_for_other_paths(self) -> None:
         if self.state.type and not self.state.conflict:

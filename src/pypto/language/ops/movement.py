@@ -58,6 +58,9 @@ def view(
     if all(extent.is_const for extent in extents):
         static = static_extents(shape, "the shape of a view")
         result = Tensor.of(source.load(static, valid, shifted(static, starts)), format=input.declared_format)
+    elif isinstance(source, Memory) and extents == valid == source.shape and set(starts) == {ex.ZERO}:
+        result = Tensor()
+        result.move(reshape(input, input.shape, inplace=True))  # a whole cache, which is never copied
     else:
         result = Tensor.holding(Window(source.name, source.recorder, source, starts, extents, valid), input.format)
     base, corner = input.origin or (source, (ex.ZERO,) * rank)
@@ -82,7 +85,7 @@ def _reinterpret(input: Tensor, dtype: object) -> Tensor:
     return Tensor.of(bytes_as_new.load(shape, (*tile.valid[:-1], tile.valid[-1] * old // new), ir.axes(shape)))
 
 
-def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode) -> None:
+def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode, parallel: bool = False) -> None:
     target, value = require_tensor(dst, "the destination"), rounded(src, "the source")
     if value.dtype is not target.dtype:
         type_error(f"the source is {value.dtype.label} and the destination {target.dtype.label}. Use pypto.cast")
@@ -92,7 +95,9 @@ def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode) -> Non
         )
     if mode != "set" and not (value.dtype.is_float or value.dtype.is_int):
         type_error(f"{value.dtype.label} cannot be added")
-    target.store(shifted(value.shape, to_exprs(offsets, "offsets", len(value.shape))), value, mode)
+    index = shifted(value.shape, to_exprs(offsets, "offsets", len(value.shape)))
+    for store in tiles.stores_made_by(lambda: target.store(index, value, mode)):
+        store.promised_parallel = parallel
 
 
 def assemble(
@@ -103,13 +108,13 @@ def assemble(
 ) -> None:
     """Writes the valid part of `src` into `dst` at `offsets`, clipped to `dst`.
 
-    `assemble([(src, offsets), ...], dst)` writes several, in order.
+    `assemble([(src, offsets), ...], dst)` writes several, in order. `parallel` promises that they do not overlap.
     """
     if isinstance(src, list | tuple):
         for piece, corner in src:
-            _write(piece, corner, dst if offsets is None else offsets, "set")
+            _write(piece, corner, dst if offsets is None else offsets, "set", bool(parallel) or dst is True)
     else:
-        _write(require_tensor(src, "the source"), offsets, dst, "set")
+        _write(require_tensor(src, "the source"), offsets, dst, "set", bool(parallel))
 
 
 def atomic_add(src: Tensor, offsets: Sequence[SymInt], dst: Tensor) -> None:
@@ -131,7 +136,9 @@ def reshape(
         if not extents or any(extent.high < 0 for extent in extents):
             value_error(f"an in-place reshape needs every extent spelt out, got {list(extents)}")
         alias = source.alias(tuple(ex.maximum(extent, 0) for extent in extents), source.dtype)
-        return Tensor.holding(alias, input.declared_format)
+        result = Tensor.holding(alias, input.declared_format)
+        result.base = input
+        return result
     tile = rounded(input)
     sizes = [to_int(extent, "each extent of a reshape that is not in place") for extent in shape]
     count = math.prod(tile.shape)
@@ -140,8 +147,8 @@ def reshape(
     if math.prod(sizes) != count or min(sizes, default=0) < 1:
         value_error(f"the {count} elements of shape {list(tile.shape)} cannot be reshaped to {list(shape)}")
     new = static_extents(sizes, "the new shape")
-    result = tiles.repack(tile, new, valid_extents(valid_shape, new)) if valid_shape else tiles.reshape(tile, new)
-    return Tensor.of(result, format=input.declared_format)
+    tile = tiles.repack(tile, new, valid_extents(valid_shape, new)) if valid_shape else tiles.reshape(tile, new)
+    return Tensor.of(tile, format=input.declared_format)
 
 
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
