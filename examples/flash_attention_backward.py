@@ -57,7 +57,7 @@ def flash_attention_backward(
                     p = pypto.exp(pypto.matmul(q, k, DT_FP32, b_trans=True) * scale - normaliser)
                     ds = pypto.cast(p * (pypto.matmul(do, v, DT_FP32, b_trans=True) - baseline), DT_BF16)
 
-                    pypto.set_cube_tile_shapes([128, 512], [256, 512], [64, 64])
+                    pypto.set_cube_tile_shapes([128, 256], [256, 512], [64, 64])
                     dv = pypto.matmul(pypto.cast(p, DT_BF16), do, DT_FP32, a_trans=True)
                     pypto.atomic_add(dv, [j, h * dim], d_value)
                     pypto.atomic_add(pypto.matmul(ds, q, DT_FP32, a_trans=True) * scale, [j, h * dim], d_key)

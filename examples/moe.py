@@ -26,6 +26,7 @@ def expert_linear(x, x_scale, weights, scales, expert):
     experts, depth, width = weights.shape
     stacked = pypto.reshape(weights, [experts * depth, width], inplace=True)
     pypto.set_cube_tile_shapes([ROWS, ROWS], [256, 512], [256, 256])
+    pypto.set_vec_tile_shapes(8, 512)
     product = pypto.matmul(x, pypto.view(stacked, [depth, width], [expert * depth, 0]), DT_INT32)
     return pypto.cast(product, DT_FP32) * x_scale * scales[expert : expert + 1, :]
 

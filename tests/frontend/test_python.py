@@ -5,6 +5,7 @@ import functools
 import math
 
 import pytest
+import torch
 
 import pypto
 from tests.language.support import FP32, Rows, blank, ints, kernel, ramp, run, same
@@ -277,3 +278,15 @@ def test_source_that_changed_after_import_is_not_used(backend, tmp_path):
 
     with pytest.warns(UserWarning, match="changed after it was loaded"):
         same(run(k, ramp(1)), [2])
+
+
+def test_two_lambdas_on_one_line_are_told_apart(backend):
+    first, second = (lambda x: x - x * 2.0), (lambda x: x * 2.0 - x)
+
+    @pypto.frontend.jit
+    def kernel(x: pypto.Tensor, out: pypto.Tensor):
+        out[:] = pypto.concat([first(x), second(x)])
+
+    out = torch.zeros(2)
+    kernel(torch.ones(1), out)
+    assert out.tolist() == [-1, 1]

@@ -210,6 +210,19 @@ class Generator:
         self.emit(f"{local.name} = pypto.tensor([{rows}, {local.shape[1]}], {local.dtype})")
         self.memories += [local, local]
 
+    def mosaic(self):
+        """A local that is filled slab by slab."""
+        slab = self.view(self.rng.choice(self.memories), self.rng.choices(SIZES, k=2))
+        axis, count = self.rng.randint(0, 1), self.rng.randint(2, 3)
+        shape = tuple(size * (count if number == axis else 1) for number, size in enumerate(slab.shape))
+        local = Array(self.name("m"), shape, slab.dtype)
+        self.emit(f"{local.name} = pypto.full({list(shape)}, {self.rng.choice([0, 0, 1])}, {slab.dtype})")
+        self.memories.append(local)
+        for number in range(count):
+            corner = [number * size * (each == axis) for each, size in enumerate(slab.shape)]
+            self.emit(f"pypto.assemble({self.shaped(slab.shape, slab.dtype).name}, {corner}, {local.name})")
+        self.view(local, shape)
+
     def scalar(self):
         if self.scalars and self.rng.random() < 0.5:
             self.emit(f"{self.rng.choice(self.scalars)} += {self.rng.choice(['1', '2', self.offset(1)])}")
@@ -252,5 +265,7 @@ class Generator:
             self.block()
 
     def statement(self):
-        flat = [self.operation] * 7 + [self.store, self.update] * 2 + [self.memory, self.scalar, self.scatter]
+        flat = (
+            [self.operation] * 7 + [self.store, self.update] * 2 + [self.memory, self.scalar, self.scatter, self.mosaic]
+        )
         self.rng.choice(flat + ([self.loop] * 3 + [self.branch] if self.depth < 3 else []))()

@@ -89,16 +89,16 @@ def _resembles(node: Definition, code: CodeType) -> bool:
     return _fingerprint(recompile(node, code), ignored) == _fingerprint(code, ignored)
 
 
-def _fingerprint(code: CodeType, ignored: set[int]) -> set[tuple[int, str]]:
-    """The names, constants and operators on each line."""
+def _fingerprint(code: CodeType, ignored: set[int]) -> set[tuple[object, ...]]:
+    """The names, constants and operators, each with its line and column."""
     marks = set()
     for step in dis.get_instructions(code):
-        line = step.positions and step.positions.lineno
+        line, _, column, _ = step.positions or dis.Positions()
         if isinstance(step.argval, CodeType):
             marks |= _fingerprint(step.argval, ignored) if step.argval.co_flags & inspect.CO_OPTIMIZED else set()
         elif line and line not in ignored and step.argval is not None and step.opcode in _TELLING:
             parts = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-            marks |= {(line, repr(part)) for part in parts}
+            marks |= {(line, column, repr(part)) for part in parts}
     return marks
 
 

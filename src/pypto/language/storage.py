@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from pypto.language import copying, tiles
 from pypto.language.recorder import Recorder, Region, emit, require_kernel
 
 Access = TypeVar("Access", ir.Load, ir.Store, ir.ReadScalar)
+
+_RECENT_NODES = 64
 
 
 def static_shape(shape: Index, name: str) -> Shape:
@@ -138,6 +141,11 @@ class Memory(Storage):
         self.is_stored_to = True
 
     def element(self, index: Index) -> Expr:
+        # Reading an element again gives the same scalar, which is what makes `x[t[i] : t[i] + 4]` four long.
+        recent = itertools.islice(reversed(self.recorder.region.nodes), _RECENT_NODES)
+        for node in itertools.takewhile(lambda node: isinstance(node, Tile | ir.ReadScalar | ir.Get), recent):
+            if isinstance(node, ir.ReadScalar) and (node.ref, node.index) == (self.ref, index):
+                return node.var.expr
         low, high = self.dtype.int_range
         var = Var(self.name, low, high) if high <= ex.HIGHEST else Var(self.name)
         return self._emit(ir.ReadScalar(var, self._live_ref(), index)).var.expr

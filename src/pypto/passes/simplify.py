@@ -16,6 +16,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.aliasing import Aliases
 from pypto.ir.expr import ONE, ZERO, Var, as_exprs, proves_at_most
 from pypto.ir.traverse import Substitution, buffer_read, operands, variables, written_in
+from pypto.passes.mosaic import Mosaic
 from pypto.passes.registers import known_reads
 
 Pure = TypeVar("Pure", bound=ir.Tile | ir.ReadScalar)
@@ -42,6 +43,7 @@ class Version:
     number: int
     depth: int
     tile: ir.Tile | None = None
+    mosaic: Mosaic | None = None
 
 
 class Simplifier:
@@ -86,12 +88,27 @@ class Simplifier:
                 self._append(node)
             case ir.Store() if _replaces_all(node):
                 self._append(ir.Move(node.ref.buffer, node.value, loc=node.loc))
+            case ir.Store():
+                self._store(node)
             case ir.Move() if self._version(node.buffer).tile is node.value:
                 pass
             case _:
                 if isinstance(node, ir.Get):
                     self._depths[node.var] = depth
                 self._append(self._with_sizes(node))
+
+    def _store(self, store: ir.Store) -> None:
+        """The stores stay. If they turn out to fill the local, a `Move` follows them and makes them dead."""
+        buffer, before = store.ref.buffer, self._version(store.ref.buffer)
+        mosaic = (before.mosaic or Mosaic(on_zeros=_is_zeros(before.tile))).extended(store)
+        self._append(store)
+        if mosaic and mosaic.fills(buffer):
+            shape, loc = tuple(extent.const for extent in buffer.shape), store.loc
+            whole = (ir.Remap(x.dtype, x.shape, as_exprs(x.shape), x, ir.axes(x.shape), loc=loc) for x in mosaic.pieces)
+            joined = ir.Concat(buffer.dtype, shape, buffer.shape, tuple(map(self._tile, whole)), mosaic.axis, loc=loc)
+            self._append(ir.Move(buffer, self._tile(joined), loc=loc))
+        elif mosaic:
+            self._versions[buffer] = dataclasses.replace(self._versions[buffer], mosaic=mosaic)
 
     def _with_sizes(self, node: ir.Node) -> ir.Node:
         """The extents of a local of run-time size are expressions too."""
@@ -133,7 +150,7 @@ class Simplifier:
                 )
             case ir.Remap(source=source) if _is_identity(tile):
                 return source
-            case ir.Remap(source=ir.Fill(value=0) as zeros) if math.copysign(1, zeros.value) > 0:
+            case ir.Remap(source=zeros) if _is_zeros(zeros):
                 return self._place(dataclasses.replace(zeros, shape=tile.shape, valid=tile.valid))
             case ir.Remap(source=ir.Remap() as inner) if _only_narrows(tile, inner):
                 return self._tile(dataclasses.replace(inner, valid=tile.valid))
@@ -175,6 +192,10 @@ class Simplifier:
         self._levels[depth].computed[key] = node
         self._depths[node.var if isinstance(node, ir.ReadScalar) else node] = depth
         return node
+
+
+def _is_zeros(tile: ir.Tile | None) -> bool:
+    return isinstance(tile, ir.Fill) and tile.value == 0 and math.copysign(1, tile.value) > 0
 
 
 def _is_identity(remap: ir.Remap) -> bool:

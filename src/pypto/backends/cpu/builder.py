@@ -144,6 +144,11 @@ class Function:
         self.module.imports.add(name)
         return name
 
+    def library_address(self, name: str) -> Pointer:
+        symbol = f'@"{self.library(name)}"'
+        self.module.globals.setdefault(symbol, f"declare void {symbol}()")
+        return self.symbol(symbol)
+
     def store_all(self, record: Pointer, values: Sequence[Operand | int]) -> None:
         for number, value in enumerate(values):
             self.do(f"store {value if isinstance(value, Pointer) else self.i64(value)}, {record + 8 * number}")

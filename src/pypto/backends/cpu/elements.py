@@ -17,7 +17,7 @@ from pypto.ir.opcodes import Rounding
 from pypto.passes import terms
 from pypto.passes.terms import Access, Picked, Term
 
-LONG_SUM = 128  # steps of one accumulator; a longer sum is added in blocks
+SUM_BITS = 7  # an accumulator takes 128 steps; a longer sum is added in blocks
 
 
 def identity(combiner: ir.Combiner, dtype: DataType) -> float:
@@ -32,9 +32,10 @@ def combine(combiner: ir.Combiner, a: Value, b: Value) -> Value:
     return maths.cast(wide, a.dtype, Rounding.EVEN, False)
 
 
-def block_length(steps: int) -> int | None:
-    """How many steps of a long sum to add up before adding them to the total: about the square root."""
-    return 1 << (steps.bit_length() + 1) // 2 if steps > LONG_SUM else None
+def block_lengths(steps: int) -> list[int]:
+    """The steps in a block at each level of a sum, longest first, so that no accumulator takes many additions."""
+    levels = -(-max(steps - 1, 1).bit_length() // SUM_BITS)
+    return [1 << SUM_BITS * level for level in reversed(range(1, levels))]
 
 
 def _both(a: Value | None, b: Value | None) -> Value | None:
@@ -85,20 +86,16 @@ class Row:
     def _fold(self, fold: terms.Fold) -> Value:
         f, extent = self.f, self.frame.scalar(fold.extent)
 
-        def over(start: Value, stop: Value, step: int, element: Callable[[Value], Value]) -> Value:
+        def over(start: Value, stop: Value, blocks: list[int]) -> Value:
             total = f.cell(f.constant(identity(fold.combiner, fold.dtype), fold.dtype, self.lanes))
-            with f.loop(start, stop, step) as index:
-                total.set(combine(fold.combiner, total.get(), element(index)))
+            with f.loop(start, stop, blocks[0] if blocks else 1) as index:
+                self.frame.values[fold.var] = index
+                part = over(index, (index + blocks[0]).min(stop), blocks[1:]) if blocks else self.value(fold.source)
+                total.set(combine(fold.combiner, total.get(), part))
             return total.get()
 
-        def source(index: Value) -> Value:
-            self.frame.values[fold.var] = index
-            return self.value(fold.source)
-
-        block = block_length(fold.extent.high) if fold.combiner == "add" else None
-        if block is None:
-            return over(f.i64(0), extent, 1, source)
-        return over(f.i64(0), extent, block, lambda start: over(start, (start + block).min(extent), 1, source))
+        is_rounded = fold.combiner == "add" and fold.dtype.is_float
+        return over(f.i64(0), extent, block_lengths(fold.extent.high) if is_rounded else [])
 
     def address(self, access: Access) -> Expr:
         return access.index[-1] if access.buffer in self.row_buffers else access.address

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pypto.backends.cpu.builder import Cell, Function, Module
-from pypto.backends.cpu.elements import Columns, Row, block_length, combine, identity
+from pypto.backends.cpu.elements import Columns, Row, block_lengths, combine, identity
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import sort
 from pypto.backends.cpu.library.lookahead import LINE
@@ -28,6 +28,7 @@ from pypto.passes.terms import Access, Picked
 SIGNATURE = "piiiippi"
 
 MIN_FETCHED_COLUMNS = 64
+FETCHED_BYTES = 4096  # how far ahead
 
 
 class Outlined(NamedTuple):
@@ -79,25 +80,27 @@ def outline(module: Module, group: Group) -> Outlined:
 
 
 def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> list[tuple[Pointer, DataType]]:
-    """The rows of arguments to fetch during `sweep`: those of the next strip, or of the next row's sweeps.
+    """The rows of arguments to fetch during `sweep`: those of the next strip, or a little further down.
 
-    The processor sees a single sweep's stream coming by itself, but not bursts with work between them.
+    The processor sees an unbroken stream coming by itself, but not rows with gaps or other sweeps between them.
     """
     column, found = sweep[0].column, {}
-    if not group.rows or column.limit < MIN_FETCHED_COLUMNS or not (group.block or len(group.sweeps) > 1):
+    if not group.rows or column.limit < MIN_FETCHED_COLUMNS:
         return []
     for stage in group.stages:
         for access in terms.subterms(stage.value, stage.target, into_blocks=False):
             if isinstance(access, Access) and access.buffer.is_parameter and stage.column == column:
                 along, start = access.address.split(frozenset({column.var}))
                 stride = start.slope(group.rows[-1].var)
-                if along == column.var.expr and stride and not start.vars & frame.own - dict(group.rows).keys():
-                    found[access.buffer, start] = access.dtype, stride
-    distance = strip_rows if group.block else frame.function.i64(1)
-    return [
-        (frame.pointer(buffer, start * dtype.bytes).at(distance * stride, dtype), dtype)
-        for (buffer, start), (dtype, stride) in found.items()
-    ]
+                is_broken = group.block or len(group.sweeps) > 1 or stride != column.limit
+                goes_by_rows = not start.vars & frame.own - dict(group.rows).keys()
+                if stride and goes_by_rows and is_broken and along == column.var.expr:
+                    found[access.buffer, start, access.dtype] = stride
+    rows = []
+    for (buffer, start, dtype), stride in found.items():
+        distance = strip_rows if group.block else -(-FETCHED_BYTES // (column.limit * dtype.bytes))
+        rows.append((frame.pointer(buffer, start * dtype.bytes).at(distance * stride, dtype), dtype))
+    return rows
 
 
 @contextlib.contextmanager
@@ -252,22 +255,24 @@ class SweepWriter:
     def _whole_vectors(self, end: Value, step: int, guards: list[Expr], totals: list[Cell]) -> None:
         f = self._f
 
-        def run(start: Value, stop: Value, accumulators: list[Cell]) -> None:
-            with f.loop(start, stop, step) as first:
-                for row, dtype in self._ahead:
-                    for offset in range(0, step * dtype.bytes, LINE):
-                        (row.at(first, dtype) + offset).prefetch(level=2)
-                self._body(Columns(self._row, self._column.var, first, step, None, guards), accumulators)
+        def run(start: Value, stop: Value, accumulators: list[Cell], blocks: list[int]) -> None:
+            with f.loop(start, stop, step * (blocks[0] if blocks else 1)) as first:
+                if not blocks:
+                    self._fetch_ahead(first, step)
+                    self._body(Columns(self._row, self._column.var, first, step, None, guards), accumulators)
+                    return
+                parts = [f.cell(self._identity(stage, step)) for stage in self._reductions]
+                run(first, (first + blocks[0] * step).min(stop), parts, blocks[1:])
+                for stage, total, part in zip(self._reductions, accumulators, parts, strict=True):
+                    total.set(combine(stage.combiner or "add", total.get(), part.get()))
 
-        has_sum = any(stage.combiner == "add" and stage.value.dtype.is_float for stage in self._reductions)
-        if not has_sum or (block := block_length(self._column.limit // step)) is None:
-            run(self._first, end, totals)
-            return
-        with f.loop(self._first, end, block * step) as start:
-            parts = [f.cell(self._identity(stage, step)) for stage in self._reductions]
-            run(start, (start + block * step).min(end), parts)
-            for stage, total, part in zip(self._reductions, totals, parts, strict=True):
-                total.set(combine(stage.combiner or "add", total.get(), part.get()))
+        is_rounded = any(stage.combiner == "add" and stage.value.dtype.is_float for stage in self._reductions)
+        run(self._first, end, totals, block_lengths(self._column.limit // step) if is_rounded else [])
+
+    def _fetch_ahead(self, first: Value, step: int) -> None:
+        for row, dtype in self._ahead:
+            for offset in range(0, step * dtype.bytes, LINE):
+                (row.at(first, dtype) + offset).prefetch(level=2)
 
     def _body(self, columns: Columns, totals: list[Cell]) -> None:
         accumulators = dict(zip(self._reductions, totals, strict=True))

@@ -21,6 +21,7 @@ from pypto.passes import terms
 from pypto.passes.fuse import WHOLE_ROW_COLUMNS
 
 FEW_ROWS = 4
+LARGE_WEIGHTS = 1 << 18  # elements
 
 
 class Variant(NamedTuple):
@@ -30,11 +31,12 @@ class Variant(NamedTuple):
     few: int  # the rows of a product that reads B in place, or 0
 
     @classmethod
-    def of(cls, target: Target, product: terms.Product) -> Variant:
-        """The one for a product of this declared shape."""
+    def of(cls, target: Target, product: terms.Product, most_rows: int | None = None) -> Variant:
+        """The one for a product of this declared shape, or for when no more than `most_rows` of it are valid."""
         b = product.operands[1]
         dtype, by_columns = b.direct.access.dtype, b.unit_axis == -2
         rows, columns = (max(extent.high, 1) for extent in product.extents[-2:])
+        rows = most_rows or rows
         vectors = min(target.registers // 8, 1 << ((columns - 1) // scheme_for(target, dtype).lanes).bit_length())
         few = 0 if rows > FEW_ROWS else 1 << (rows - 1).bit_length()
         return cls(dtype, by_columns, 1 if few and by_columns else vectors, few)
@@ -51,6 +53,12 @@ class Variant(NamedTuple):
         # In place, B is read in long runs along whichever axis it lies.
         block = (4096, 256 if self.by_columns else 1024) if self.few else (STEPS, WHOLE_ROW_COLUMNS)
         return Panels(scheme_for(target, self.dtype), self.by_columns, self.vectors, *block)
+
+
+def may_have_few_rows(product: terms.Product) -> bool:
+    """Whether a tall tile may hold a few tokens, against weights large enough to be worth a second routine."""
+    rows = product.extents[-2]
+    return rows.low <= FEW_ROWS < rows.high and product.max_depth * product.shape[-1] >= LARGE_WEIGHTS
 
 
 def packed_bytes(target: Target, product: terms.Product) -> int:

@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import pypto
+from pypto import Tensor
+from pypto.backends import disk_cache
+from pypto.backends.cpu import machine_code
+
+PROGRAM = """
+import pypto, torch
+@pypto.frontend.jit
+def kernel(x: pypto.Tensor, out: pypto.Tensor):
+    out[:] = x @ x
+out = torch.zeros(8, 8)
+kernel(torch.ones(8, 8), out)
+assert out.eq(8).all()
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "cpu")
+    monkeypatch.setenv("PYPTO_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    scaled(0.0)  # the library is compiled by now
+    seen, compile_module = [], machine_code.object_code
+    monkeypatch.setattr(machine_code, "object_code", lambda module: seen.append(module) or compile_module(module))
+    return seen
+
+
+def scaled(factor):
+    @pypto.frontend.jit
+    def kernel(out: Tensor):
+        out[:] = out * factor
+
+    out = torch.ones(4)
+    kernel(out)
+    return out[0].item()
+
+
+def test_an_equal_program_is_found_and_a_different_one_is_not(folder, compilations):
+    assert [scaled(2.0), scaled(2.0), scaled(3.0)] == [2, 2, 3]
+    assert len(compilations) == 2
+
+
+def test_a_changed_compiler_finds_nothing(folder, compilations, monkeypatch):
+    scaled(2.0)
+    monkeypatch.setattr(disk_cache, "compiler_digest", lambda: "another")
+    assert (scaled(2.0), len(compilations)) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:-99] + bytes(98) + b"!"]
+)
+def test_a_damaged_entry_is_rebuilt(folder, compilations, damage):
+    scaled(2.0)
+    for entry in folder.iterdir():
+        entry.write_bytes(damage(entry.read_bytes()))
+    assert (scaled(2.0), scaled(2.0), len(compilations)) == (2, 2, 2)
+
+
+def test_an_entry_under_anothers_name_is_refused(folder):
+    disk_cache.store("a", b"code")
+    (folder / "a.pto").rename(folder / "b.pto")
+    assert disk_cache.load("b") is None
+
+
+def test_an_unwritable_folder_only_costs_time(folder, compilations, monkeypatch):
+    (folder.parent / "file").touch()
+    monkeypatch.setenv("PYPTO_CACHE_DIR", str(folder.parent / "file" / "cache"))
+    assert (scaled(2.0), scaled(2.0), len(compilations)) == (2, 2, 2)
+
+
+def test_the_oldest_entries_make_room_and_other_files_stay(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 16_000)
+    folder.mkdir()
+    (folder / "notes.txt").write_text("mine")
+    for number in range(60):
+        disk_cache.store(str(number), bytes(500))
+        os.utime(folder / f"{number}.pto", (number, number))
+        assert sum(entry.stat().st_size for entry in folder.glob("*.pto")) <= 16_000
+    assert (disk_cache.load("0"), disk_cache.load("59"), (folder / "notes.txt").exists()) == (None, bytes(500), True)
+
+
+def test_processes_share_a_folder(folder):
+    processes = [subprocess.Popen([sys.executable, "-c", PROGRAM]) for _ in range(3)]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert all(disk_cache.load(entry.stem) for entry in folder.iterdir())

@@ -1,0 +1,18 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pypto.backends.cpu.target import NAMED, host
+
+
+@pytest.mark.parametrize(("processor", "count", "first"), [("", 160, 0), ("avx2", 60, 1000), ("x86-64", 30, 2000)])
+def test_compiled_code_agrees_with_the_interpreter(processor, count, first):
+    if processor and not NAMED[processor].features <= host().features:
+        pytest.skip(f"this processor cannot run {processor} code")
+    command = [sys.executable, "-m", "tests.fuzz.programs", str(count), str(first)]
+    environment = os.environ | {"PYPTO_CPU": processor}
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert f"{count} of {count} programs agree" in result.stdout, result.stdout[-6000:] + result.stderr[-3000:]

@@ -1,0 +1,183 @@
+"""What the passes make of small kernels: one fact each."""
+
+import torch
+
+import pypto
+from pypto import DT_FP32, DYNAMIC, STATIC, Tensor
+from pypto.backends.cpu import memory
+from pypto.backends.cpu.target import host
+from pypto.ir import aliasing
+from pypto.ir import nodes as ir
+from pypto.ir.verifier import verify
+from pypto.passes.pipeline import schedule
+from pypto.passes.schedule import Group, Touch
+from pypto.passes.terms import Constant
+
+Rows = Tensor[[DYNAMIC, STATIC]]
+
+
+def scheduled(function, *tensors):
+    pypto.frontend.jit(function)(*tensors)
+    kernel = pypto.get_last_function().kernel
+    pattern = aliasing.classify([x.data_ptr() for x in tensors], [x.nbytes for x in tensors], kernel.written)
+    return schedule(kernel.program, pattern, after=lambda _, program: verify(program))
+
+
+def found(kind, result):
+    return [node for node in ir.walk(result.program.body) if isinstance(node, kind)]
+
+
+def scratch(result):
+    layout = memory.plan(result, host())
+    return layout.shared.size + layout.private.size
+
+
+def is_inspected(nest):
+    return any(isinstance(node, Touch) for node in ir.walk([nest.inspector]))
+
+
+def matrices(count, rows=256, columns=128):
+    return [torch.randn(rows, columns) for _ in range(count)]
+
+
+def test_softmax_is_one_group_with_no_whole_intermediate():
+    def kernel(x: Tensor, out: Tensor):
+        out[:] = pypto.softmax(x * 2.0, -1)
+
+    result = scheduled(kernel, *matrices(2))
+    assert [len(group.sweeps) for group in found(Group, result)] == [3]
+    assert scratch(result) == 0
+
+
+def test_a_product_takes_its_epilogue():
+    def kernel(a: Tensor, b: Tensor, out: Tensor):
+        out[:] = pypto.relu(a @ b) + 1.0
+
+    result = scheduled(kernel, *matrices(3, 512, 512))
+    assert len(found(Group, result)) == 1
+    assert scratch(result) == 0
+
+
+def test_a_product_that_overwrites_its_operand_does_not():
+    def kernel(a: Tensor, b: Tensor):
+        a[:] = a @ b
+
+    assert len(found(Group, scheduled(kernel, *matrices(2, 64, 64)))) == 2
+
+
+def test_an_accumulator_is_updated_in_place():
+    def kernel(a: Tensor, b: Tensor, out: Tensor):
+        total = pypto.zeros(64, 64)
+        for k in pypto.loop(0, 256, 64):
+            total[:] = total + a[:, k : k + 64] @ b[k : k + 64, :]
+        out[:] = total
+
+    result = scheduled(kernel, torch.randn(64, 256), torch.randn(256, 64), torch.empty(64, 64))
+    assert scratch(result) == 64 * 64 * 4
+    assert "write the same part" in next(iter(result.why_serial.values()))
+
+
+def test_a_view_is_copied_only_when_a_write_comes_before_its_use():
+    def free(x: Tensor, out: Tensor):
+        out[:] = x[0:128, :] * 2.0
+        x[0:, :] = pypto.zeros(128, 128)
+
+    def snapshot(x: Tensor, out: Tensor):
+        before = x[0:128, :]
+        x[64:, :] = pypto.zeros(128, 128)
+        x[128:, :] = before * 2.0
+
+    tensors = torch.randn(256, 128), torch.empty(128, 128)
+    assert (scratch(scheduled(free, *tensors)), scratch(scheduled(snapshot, *tensors))) == (0, 128 * 128 * 4)
+
+
+def test_invariant_work_leaves_the_loop():
+    def kernel(x: Rows, gamma: Tensor, out: Rows):
+        for i in pypto.loop(x.shape[0]):
+            out[i:, :] = x[i : i + 1, :] * pypto.exp(gamma)
+
+    x, out = matrices(2)
+    assert [type(node) for node in scheduled(kernel, x, torch.randn(1, 128), out).program.body] == [Group, ir.Loop]
+
+
+def test_an_invariant_weight_is_packed_once():
+    def kernel(x: Rows, weight: Tensor, out: Rows):
+        for i in pypto.loop(0, x.shape[0], 16):
+            out[i:, :] = pypto.softmax(x[i : i + 16, :] @ weight, 0)
+
+    x, out = matrices(2)
+    assert len(memory.plan(scheduled(kernel, x, torch.randn(128, 128), out), host()).packs) == 1
+
+
+def test_tiles_at_constant_steps_are_proved_independent_and_collapsed():
+    def kernel(x: Rows, out: Rows):
+        for i in pypto.loop(0, x.shape[0], 16):
+            for j in pypto.loop(0, 128, 32):
+                out[i:, j:] = x[i : i + 16, j : j + 32] + 1.0
+
+    (nest,) = scheduled(kernel, *matrices(2)).nests.values()
+    assert (len(nest.loops), is_inspected(nest)) == (2, False)
+
+
+def test_offsets_from_data_are_inspected():
+    def kernel(x: Rows, table: Tensor, out: Rows):
+        for i in pypto.loop(4):
+            out[table[i] :, :] = x[i : i + 16, :]
+
+    x, out = matrices(2)
+    (nest,) = scheduled(kernel, x, torch.arange(4).int(), out).nests.values()
+    assert is_inspected(nest)
+
+
+def test_a_loop_that_writes_its_own_table_stays_in_order():
+    def kernel(table: Tensor):
+        for i in pypto.loop(4):
+            table[table[i]] = i
+
+    (reason,) = scheduled(kernel, torch.arange(4).int()).why_serial.values()
+    assert "offsets come from `table`" in reason
+
+
+def test_scratch_that_is_overwritten_before_use_is_private():
+    def kernel(x: Rows, out: Rows):
+        tile = pypto.tensor([16, 128], DT_FP32)
+        for i in pypto.loop(0, x.shape[0], 16):
+            if i > 64:
+                tile[:] = x[i : i + 16, :]
+            else:
+                tile[:] = -x[i : i + 16, :]
+            out[i:, :] = tile
+
+    assert len(scheduled(kernel, *matrices(2)).nests) == 1
+
+
+def test_a_cache_update_copies_at_most_once():
+    def kernel(rows: Tensor, slots: Tensor, cache: Rows, out: Rows):
+        for i in pypto.loop(8):
+            out[:] = pypto.scatter_update(cache, -2, slots[i : i + 1, :], rows[i : i + 1, :])
+
+    rows, slots, cache = torch.randn(8, 128), torch.arange(8)[:, None], torch.zeros(256, 128)
+    assert not found(ir.Copy, scheduled(kernel, rows, slots, cache, cache))
+    apart = scheduled(kernel, rows, slots, cache, cache.clone())
+    assert len(found(ir.Copy, apart)) == 1
+    assert not any(isinstance(node, ir.Copy) for loop in found(ir.Loop, apart) for node in ir.walk(loop.body))
+
+
+def test_a_gather_through_a_full_size_view_copies_nothing():
+    def kernel(cache: Tensor, rows: Tensor, out: Tensor):
+        whole = pypto.view(pypto.reshape(cache, [4096, 128], inplace=True), [4096, 128], [0, 0])
+        for i in pypto.loop(0, 64, 8):
+            out[i:, :] = pypto.index_select(whole, 0, rows[i : i + 8])
+
+    assert scratch(scheduled(kernel, torch.randn(64, 64, 128), torch.arange(64), torch.empty(64, 128))) == 0
+
+
+def test_a_local_that_is_filled_by_slabs_is_not_zeroed_first():
+    def kernel(x: Rows, out: Tensor):
+        pages = pypto.tensor([64, 128], DT_FP32)
+        for page in range(4):
+            pages[page * 16 :, :] = x[page * 32 : page * 32 + 16, :]
+        out[:] = pypto.sum(pages, 0)
+
+    groups = found(Group, scheduled(kernel, torch.randn(256, 128), torch.empty(128)))
+    assert not any(isinstance(stage.value, Constant) for group in groups for stage in group.stages)
