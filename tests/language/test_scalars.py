@@ -105,3 +105,14 @@ def test_element():
         pypto.Element(FP32, torch.ones(1))
     with pytest.raises(AttributeError):
         pypto.Element(FP32, 2).value = 3
+
+
+def test_a_known_scalar_in_a_kernel_mixes_with_floats(backend):
+    @pypto.frontend.jit
+    def kernel(out: pypto.Tensor):
+        width = pypto.min(out.shape[0], 16)
+        out[:] = pypto.ones(4) * (1.0 / width) + width**-0.5 + width * 2.0
+
+    out = torch.zeros(4)
+    kernel(out)
+    assert out.eq(8.75).all()

@@ -29,8 +29,14 @@ def _divisor(b: Expr) -> Expr:
     return b
 
 
-def _binary(compute: Callable[[Expr, Expr], Expr]) -> Callable[[SymbolicScalar, SymInt], SymbolicScalar]:
+def _binary(
+    compute: Callable[[Expr, Expr], Expr], with_float: Callable[[int, float], Any] | None = None
+) -> Callable[[SymbolicScalar, SymInt], SymbolicScalar]:
+    """In a kernel, a known value meets a float as an int would, since Ascend PyPTO turns a named one into an int."""
+
     def method(self: SymbolicScalar, other: SymInt) -> SymbolicScalar:
+        if with_float and isinstance(other, float) and self._concrete and recorder.active():
+            return with_float(int(self), other)
         if not is_scalar(other):
             return NotImplemented  # type: ignore[no-any-return]
         right = SymbolicScalar(other)
@@ -70,12 +76,14 @@ class SymbolicScalar:
             self.last_use = next(recording.clock)
         return self._expr
 
-    __add__ = __radd__ = _binary(operator.add)
-    __mul__ = __rmul__ = _binary(operator.mul)
-    __sub__ = _binary(operator.sub)
-    __rsub__ = _binary(lambda a, b: b - a)
-    __floordiv__ = __truediv__ = _binary(lambda a, b: a // _divisor(b))
-    __rfloordiv__ = __rtruediv__ = _binary(lambda a, b: b // _divisor(a))
+    __add__ = __radd__ = _binary(operator.add, operator.add)
+    __mul__ = __rmul__ = _binary(operator.mul, operator.mul)
+    __sub__ = _binary(operator.sub, operator.sub)
+    __rsub__ = _binary(lambda a, b: b - a, lambda a, b: b - a)
+    __floordiv__ = _binary(lambda a, b: a // _divisor(b))
+    __rfloordiv__ = _binary(lambda a, b: b // _divisor(a))
+    __truediv__ = _binary(lambda a, b: a // _divisor(b), operator.truediv)
+    __rtruediv__ = _binary(lambda a, b: b // _divisor(a), lambda a, b: b / a)
     __mod__ = _binary(lambda a, b: a % _divisor(b))
     __rmod__ = _binary(lambda a, b: b % _divisor(a))
     __eq__ = _binary(lambda a, b: ex.is_zero(a - b))  # type: ignore[assignment]
@@ -87,6 +95,9 @@ class SymbolicScalar:
     __and__ = __rand__ = _binary(lambda a, b: ex.minimum(ex.truth(a), ex.truth(b)))
     __or__ = __ror__ = _binary(lambda a, b: ex.maximum(ex.truth(a), ex.truth(b)))
     __hash__ = object.__hash__
+
+    def __pow__(self, exponent: float) -> Any:
+        return int(self) ** exponent if self._concrete and recorder.active() else NotImplemented
 
     def __neg__(self) -> SymbolicScalar:
         return 0 - self
