@@ -12,7 +12,7 @@ from pypto.backends.cpu.library import transpose
 from pypto.backends.cpu.library.lookahead import LINE, Lookahead
 from pypto.backends.cpu.library.products import Scheme
 from pypto.backends.cpu.values import Pointer, Value, iota
-from pypto.ir.dtype import INT32
+from pypto.ir.dtype import INT16, INT32
 
 UNROLL = 4
 
@@ -187,8 +187,12 @@ class Panels:
             with f.loop(0, steps & -UNROLL, UNROLL) as step:
                 for lookahead in lookaheads:
                     lookahead.turn()
-                for offset in range(UNROLL):
-                    take(step, offset)
+                if scheme.element is INT16:  # unrolled, its integer sums would be reordered into spills
+                    with f.loop(step, step + UNROLL) as each:
+                        take(each, 0)
+                else:
+                    for offset in range(UNROLL):
+                        take(step, offset)
             with f.loop(steps & -UNROLL, steps) as step:
                 take(step, 0)
 
