@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint bench fuzz
+.PHONY: demo test test-gpu lint bench bench-gpu fuzz
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/softmax.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q
+
+test-gpu: $(INSTALLED)
+	$(BIN)/python -m pytest -q -rs -m gpu tests/gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -18,6 +21,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz.programs $(ARGS)

@@ -12,8 +12,9 @@ import torch
 
 import pypto
 from benchmarks import chart, first_call, limits, scaling, timing
-from benchmarks.first_call import as_tuple
+from benchmarks.checking import check, checked_call
 from benchmarks.styles import STYLES
+from benchmarks.tables import ms, table
 from benchmarks.workloads import WORKLOADS
 from pypto.backends.cpu.memory import plan
 from pypto.backends.cpu.target import host
@@ -21,31 +22,6 @@ from pypto.ir.aliasing import disjoint
 from pypto.passes.pipeline import schedule
 
 EXAMPLES = ["paged_attention", "moe", "mla_prolog", "sparse_attention", "gated_delta_rule", "flash_attention_backward"]
-
-
-def table(title, header, rows):
-    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}", flush=True)
-    for row in rows:
-        print(f"| {' | '.join(row)} |", flush=True)
-
-
-def ms(seconds):
-    return "" if seconds is None else f"{seconds * 1e3:.3g}"
-
-
-def check(name, outputs, expected, tolerance):
-    for ours, theirs in zip(outputs, expected, strict=True):
-        error = (ours.double() - theirs.double()).abs().max() / theirs.double().abs().max()
-        if not error <= (tolerance if theirs.is_floating_point() or tolerance > 1e-3 else 0):
-            raise SystemExit(f"{name}: wrong result, off by {error:.2g} of the largest value")
-
-
-def checked_call(workload, inputs):
-    expected = as_tuple(workload.reference(*inputs))
-    outputs = [torch.zeros(x.shape, dtype=x.dtype) for x in expected]
-    workload.kernel(*inputs, *outputs)
-    check(workload.name, outputs, expected, workload.tolerance)
-    return functools.partial(workload.kernel, *inputs, *outputs), outputs
 
 
 def on_one_thread(call, rounds):

@@ -60,7 +60,7 @@ def operations(name, inputs):
     if name in ("matmul", "linear_bf16", "decode_bf16", "linear_w8a8", "ffn"):
         return 2 * len(inputs[0]) * inputs[1].numel() * (3 if name == "ffn" else 1)
     per_pair = 4 * workloads.HEADS * workloads.DIM
-    if name == "flash_attention":
+    if name.startswith("flash_attention"):
         return per_pair * int(inputs[3].diff().square().sum())
     return per_pair * int(inputs[4].sum()) if name == "paged_decode" else 0
 

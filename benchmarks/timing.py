@@ -5,7 +5,10 @@ import platform
 import statistics
 import time
 
+import torch
+
 ROUND_SECONDS = 0.04
+QUEUED_CALLS = 5
 
 
 def keep_freed_memory():
@@ -23,16 +26,27 @@ def seconds(call):
     return time.perf_counter() - began
 
 
-def one_round(call, settle=0.0):
+def cuda_seconds(call):
+    """The time of one of several calls queued together, so that the GPU seldom waits for the next launch."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(QUEUED_CALLS):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / QUEUED_CALLS
+
+
+def one_round(call, settle=0.0, clock=seconds):
     """The median call of a short burst. `settle` lets another library's spinning threads go to sleep first."""
     time.sleep(settle)
     call()
-    times = [seconds(call)]
+    times = [clock(call)]
     while sum(times) < ROUND_SECONDS:
-        times.append(seconds(call))
+        times.append(clock(call))
     return statistics.median(times)
 
 
-def race(contenders, rounds, settle=0.0):
-    results = [{name: one_round(call, settle) for name, call in contenders.items()} for _ in range(rounds)]
+def race(contenders, rounds, settle=0.0, clock=seconds):
+    results = [{name: one_round(call, settle, clock) for name, call in contenders.items()} for _ in range(rounds)]
     return {name: statistics.median(each[name] for each in results) for name in contenders}
