@@ -1,0 +1,19 @@
+"""Raw copies between contiguous tensors, whatever their dtypes and devices."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+
+
+def copy_bytes(target: torch.Tensor, source: torch.Tensor, count: int) -> None:
+    if target.is_cuda or source.is_cuda:
+        bytes_of(target)[:count].copy_(bytes_of(source)[:count])
+    else:  # not through torch, whose `npu` device would defer the copy while a graph is captured
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), count)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    # `flatten` would keep the arbitrary stride of a single element, which `view` refuses.
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)

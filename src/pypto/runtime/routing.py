@@ -1,0 +1,63 @@
+"""Which backend runs a call: the tensors' device decides, and on the host `PYPTO_BACKEND` does."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from typing import NamedTuple
+
+import torch
+
+from pypto.backends.interface import Backend
+from pypto.error import PyptoRtError
+
+BACKEND_VARIABLE = "PYPTO_BACKEND"
+BACKENDS = ("cpu", "interpreter", "triton")
+HOST = torch.device("cpu")
+
+
+class Route(NamedTuple):
+    backend: str
+    memory: torch.device
+
+
+def memory_of(device: torch.device) -> torch.device:
+    """The device that `data_ptr()` is an address on."""
+    return HOST if device.type in ("cpu", "npu") else device
+
+
+def choose(device: torch.device = HOST) -> Route:
+    """Tensors are never moved to suit a backend: the copies would hide behind results that look right."""
+    asked, memory = os.environ.get(BACKEND_VARIABLE), memory_of(device)
+    if asked and asked not in BACKENDS:
+        names = ", ".join(map(repr, BACKENDS))
+        raise PyptoRtError(ValueError(f"{BACKEND_VARIABLE} is {asked!r}, and must be one of {names}"))
+    if memory == HOST:
+        return Route(asked or "cpu", memory)
+    if asked and asked != "triton":
+        message = f"{BACKEND_VARIABLE} is {asked!r}, which runs on host memory, and the tensors are on `{device}`"
+        raise PyptoRtError(RuntimeError(f"{message}. Unset it, or pass `.cpu()` tensors"))
+    return Route("triton", memory)
+
+
+def load(route: Route) -> Backend:
+    # Imported on first use: LLVM and Triton are slow to load, and a program may never compile.
+    if route.backend == "cpu":
+        from pypto.backends.cpu.compiler import compile_program
+
+        return compile_program
+    if route.backend == "interpreter":
+        from pypto.backends.interpreter.machine import interpret
+
+        return interpret
+    require_triton()
+    from pypto.backends.triton import compiler
+
+    return functools.partial(compiler.compile_program, device=route.memory)
+
+
+def require_triton() -> None:
+    if importlib.util.find_spec("triton") is None:
+        message = 'the GPU backend needs Triton, which is not installed. In OpenPTO\'s folder, run pip install ".[gpu]"'
+        raise PyptoRtError(ImportError(message))
