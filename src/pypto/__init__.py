@@ -85,6 +85,8 @@ from pypto.language.platform import platform
 from pypto.language.scalar import SymbolicScalar, SymInt, ceildiv, max, min
 from pypto.language.tensor import Tensor
 from pypto.runtime.products import matmul as _matmul
+from pypto.tools.printing import debug_print
+from pypto.tools.profiling import Profile as profile
 
 tensor, element, symbolic_scalar = Tensor, Element, SymbolicScalar
 

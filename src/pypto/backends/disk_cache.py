@@ -73,13 +73,22 @@ def _note_growth(place: Path, size: int) -> None:
         _trim(place, MAX_BYTES - _room[place])
 
 
-def _trim(place: Path, limit: int) -> None:
-    entries = []
+def entries(place: Path) -> list[tuple[os.stat_result, Path]]:
+    found = []
     for path in place.glob("*" + _SUFFIX):
         with contextlib.suppress(FileNotFoundError):  # another process is trimming too
-            entries.append((path.stat(), path))
+            found.append((path.stat(), path))
+    return found
+
+
+def clear() -> None:
+    """Leaves alone whatever else the folder holds."""
+    _trim(folder(), -1)
+
+
+def _trim(place: Path, limit: int) -> None:
     total = 0
-    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime, reverse=True):
+    for status, path in sorted(entries(place), key=lambda entry: entry[0].st_mtime, reverse=True):
         total += status.st_size
         if total > limit:
             path.unlink(missing_ok=True)

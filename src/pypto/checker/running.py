@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,9 +14,16 @@ from pypto.runtime.kernel import Kernel
 
 
 def check_run(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> list[Finding]:
-    """Runs on copies of whatever the kernel may write. Arguments that overlap have copies that overlap alike."""
     from pypto.checker.machine import ShadowMachine  # with the interpreter, which most programs never load
 
+    pattern = kernel.pattern([tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors])
+    with on_copies(kernel, tensors, shapes) as arguments:
+        return ShadowMachine(kernel.program, arguments, pattern).check()
+
+
+@contextlib.contextmanager
+def on_copies(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+    """A launch's arguments, with copies of whatever it may write. Those that overlap have copies that overlap alike."""
     addresses, sizes = [tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors]
     pattern, moved, copies = kernel.pattern(addresses, sizes), list(addresses), []
     for group in {sharing.group for sharing, is_written in zip(pattern, kernel.written, strict=True) if is_written}:
@@ -26,4 +34,4 @@ def check_run(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[
         for number in members:
             moved[number] += copy.ctypes.data - start
     extents = [shapes[number][axis] for number, axis in kernel.dynamic_axes]
-    return ShadowMachine(kernel.program, [*moved, *extents], pattern).check()
+    yield [*moved, *extents]

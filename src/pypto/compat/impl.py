@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pypto.frontend import run_directory
 from pypto.frontend.builder import reset as Reset
 from pypto.language import tiles
 from pypto.language.element import Element
@@ -11,6 +10,7 @@ from pypto.language.options import TileL0Info, TileL1Info
 from pypto.language.options import set_defaults as SetGlobalConfig
 from pypto.language.tensor import Tensor, widened
 from pypto.runtime.kernel import CompileClock
+from pypto.tools import run_directory
 
 __all__ = [
     "ConvReLuType",

@@ -20,7 +20,6 @@ import torch
 
 from pypto import checker
 from pypto.error import FeError, InternalError, PyptoRtError, runtime_error, type_error, value_error
-from pypto.frontend import run_directory, verification
 from pypto.frontend.signature import ArgumentType, format_of, require_host_memory, require_plain
 from pypto.frontend.tracing import add_parameter
 from pypto.ir.dtype import FP32, DataType
@@ -33,13 +32,14 @@ from pypto.language.loops import loop
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import Tensor
 from pypto.runtime import dtypes
-from pypto.runtime.kernel import Kernel
+from pypto.tools import requests
+from pypto.tools.observed import ObservedKernel
 
 
 class Function:
     """A program of the builder, finished or still being recorded."""
 
-    def __init__(self, name: str, kernel: Kernel | None = None) -> None:
+    def __init__(self, name: str, kernel: ObservedKernel | None = None) -> None:
         self.raw_name, self.kernel = name, kernel
         self.compile_stage = CompStage.ALL_COMPLETE
         self.findings: list[checker.Finding] = []  # made while recording, and reported if it is run
@@ -105,7 +105,6 @@ class function:
         self._scope = contextlib.ExitStack()
         self._scope.enter_context(checker.switch.reporting_limits())
         self._scope.enter_context(options.scope())
-        self._scope.callback(verification.warn_if_enabled)
         recorder.activate(self._recorder)
         _functions.current = self._function
         return self._function
@@ -121,15 +120,16 @@ class function:
         tensor.become(memory)
 
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        stage = CompStage(options.lookup("host.compile_stage"))
+        stage, asked = CompStage(options.lookup("host.compile_stage")), requests.in_force()
         reset()
         _functions.last = None  # so that nothing runs an older program in place of one that failed
         self._scope.close()
         if error is None:
-            self._function.kernel, self._function.compile_stage = Kernel(self._recorder.finish()), stage
+            self._function.kernel, self._function.compile_stage = ObservedKernel(self._recorder.finish(), asked), stage
             if self._names:
                 self._function.findings = self._names.rebound_outputs(self._function.kernel.program)
             remember(self._function)
+            _verify_on_registered_data(self._function.kernel)
         elif isinstance(error, Exception) and not isinstance(error, InternalError):
             wrapped = recorder.located(error, traceback.walk_tb(trace))
             if wrapped is not error:
@@ -185,17 +185,27 @@ def run_last_function(*tensors: Tensor) -> None:
     shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
     memories = [_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)]
     addresses = [memory.data_ptr() for memory in memories]
-    executable = last.kernel.executable(last.kernel.pattern(addresses, [memory.nbytes for memory in memories]))
+    pattern = last.kernel.pattern(addresses, [memory.nbytes for memory in memories])
+    is_simulated = options.is_set("runtime.run_mode") and options.lookup("runtime.run_mode") == RunMode.SIM
+    executable = last.kernel.executable_for(pattern, is_simulated)
+    last.kernel.verify_once(memories, shapes)
     if last.compile_stage is not CompStage.ALL_COMPLETE:
         return
     if checker.switch.is_on():
         checker.switch.report(last.findings + checker.check_run(last.kernel, memories, shapes))
-    is_simulated = options.is_set("runtime.run_mode") and options.lookup("runtime.run_mode") == RunMode.SIM
-    with run_directory.timeline_if(is_simulated, last.raw_name):
-        last.kernel.run(executable, addresses, shapes)
+    last.kernel.run(executable, addresses, shapes)
     for source, memory in zip(sources, memories, strict=True):
         if memory is not source:
             ctypes.memmove(source.data_ptr(), memory.data_ptr(), source.nbytes)
+
+
+def _verify_on_registered_data(kernel: ObservedKernel) -> None:
+    """Without data for every parameter, verification waits for the tensors of the first run."""
+    parameters, data = kernel.program.parameters, kernel.verification.data if kernel.verification else ()
+    sources = [each.contiguous() for each in data if each is not None]
+    if sources and len(sources) == len(data) == len(parameters):
+        shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
+        kernel.verify_once([_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)], shapes)
 
 
 def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:

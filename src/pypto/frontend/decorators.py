@@ -11,12 +11,12 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError, type_error, value_error
-from pypto.frontend import builder, launcher, run_directory
+from pypto.frontend import builder, launcher
 from pypto.frontend.guards import Binding, constant_key
 from pypto.frontend.signature import ArgumentType, Signature, require_host_memory
 from pypto.frontend.tracing import Trace, trace
@@ -26,6 +26,8 @@ from pypto.language.enums import CompStage, RunMode
 from pypto.language.recorder import is_ours, warn
 from pypto.language.scalar import SymbolicScalar
 from pypto.runtime.kernel import CompileClock, Kernel
+from pypto.tools import notice, profiling
+from pypto.tools.observed import ObservedKernel
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options = Mapping[str, object] | None
@@ -35,7 +37,7 @@ _kernels: weakref.WeakSet[JitKernel] = weakref.WeakSet()
 
 class Variant(NamedTuple):
     trace: Trace
-    kernel: Kernel
+    kernel: ObservedKernel
     launchers: dict[Hashable, launcher.Launcher]
 
 
@@ -76,6 +78,19 @@ class JitKernel:
         with self._lock, checker.checking_limits(target) as refusals:
             traced = self._trace(kinds, args[len(tensors) :], kwargs)
         return traced.findings + checker.check_run(Kernel(traced.program), tensors, shapes) + refusals
+
+    def explain(self, /, *args: Any, show: str | Collection[str] = (), **kwargs: Any) -> str:
+        """What the CPU backend makes of this call, by source line. The kernel is not run.
+
+        `show` appends listings: "ir" (as recorded and after each pass), "llvm" and "assembly".
+        """
+        from pypto.tools.explanation import explain  # with LLVM, which is slow to load
+
+        tensors, (kinds, shapes, constants) = args[: len(self._signature.tensors)], self._arguments(args, kwargs)
+        with self._lock:
+            kernel = self._variant(kinds, constants, args[len(tensors) :], kwargs).kernel
+        pattern = kernel.pattern([tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors])
+        return explain(kernel.program, pattern, [shapes[number][axis] for number, axis in kernel.dynamic_axes], show)
 
     def forget(self) -> None:
         """Drops the compiled variants."""
@@ -118,14 +133,14 @@ class JitKernel:
             variant = self._variant(kinds, constants, args[len(tensors) :], kwargs)
             addresses = [tensor.data_ptr() for tensor in tensors]
             pattern = variant.kernel.pattern(addresses, [tensor.nbytes for tensor in tensors])
-            executable = variant.kernel.executable(pattern)
+            executable = variant.kernel.executable_for(pattern, self._chosen_mode() is RunMode.SIM)
+            variant.kernel.verify_once(tensors, shapes)
         stage = variant.trace.compile_stage
         if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is not CompStage.ALL_COMPLETE:
             return
         if is_checked := checker.switch.is_on():
             checker.switch.report(variant.trace.findings + checker.check_run(variant.kernel, tensors, shapes))
-        with run_directory.timeline_if(self._chosen_mode() is RunMode.SIM, self.__name__):
-            variant.kernel.run(executable, addresses, shapes)
+        variant.kernel.run(executable, addresses, shapes)
         if is_checked:
             return  # with no launcher, so that the next call comes this way too
         bindings = variant.trace.guards.bindings
@@ -149,11 +164,12 @@ class JitKernel:
             if variant.trace.guards.hold():
                 return variant
         began = time.perf_counter()
-        with checker.switch.reporting_limits():
+        has_monitor = self._groups["host_options"].get("compile_monitor_enable", notice.is_enabled())
+        with checker.switch.reporting_limits(), notice.if_slow(f"tracing `{self.__name__}`", has_monitor):
             traced = self._trace(kinds, args, kwargs)
         for finding in () if checker.switch.is_on() else traced.findings:
             warn(f"{finding.message}. {finding.advice}", finding.location)
-        variants.append(Variant(traced, Kernel(traced.program), {}))
+        variants.append(Variant(traced, ObservedKernel(traced.program, traced.requests), {}))
         CompileClock.seconds += time.perf_counter() - began
         builder.remember(builder.Function(traced.program.name, variants[-1].kernel))
         return variants[-1]
@@ -183,6 +199,14 @@ class JitOptions(TypedDict, total=False):
 def forget_all() -> None:
     for kernel in list(_kernels):
         kernel.forget()
+
+
+def _drop_launchers() -> None:
+    for kernel in list(_kernels):
+        kernel._launch = launcher.refuse
+
+
+profiling.on_switch.append(_drop_launchers)
 
 
 @overload

@@ -98,6 +98,7 @@ def _require_constants(
 
 
 def _require_settings(source: _Source) -> None:
+    source.require(f"not {source.name(torch.autograd.profiler)}._is_profiler_enabled")
     source.require(f"{source.name(options.lookup)}('host.compile_stage') == {options.lookup('host.compile_stage')}")
     backend = source.name(os.environ.get(BACKEND_VARIABLE))
     source.require(f"{source.name(os.environ.get)}({BACKEND_VARIABLE!r}) == {backend}")

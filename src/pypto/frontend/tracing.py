@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pypto import checker
 from pypto.error import InternalError, PyptoGeneralError
-from pypto.frontend import helpers, lessons, verification
+from pypto.frontend import helpers, lessons
 from pypto.frontend.guards import Guards
 from pypto.frontend.lessons import Attempt, Lessons
 from pypto.frontend.signature import ArgumentType, TensorParameter
@@ -24,6 +24,7 @@ from pypto.language import options, recorder
 from pypto.language.recorder import Recorder
 from pypto.language.storage import Memory
 from pypto.language.tensor import Tensor
+from pypto.tools import requests
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ class Trace(NamedTuple):
     guards: Guards
     compile_stage: int | None  # if the kernel sets one of its own
     findings: list[checker.Finding]
+    requests: requests.Requests
 
 
 def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
@@ -58,25 +60,25 @@ def trace(
     outline = helpers.rewritten(body).outline
     _refuse_return(outline, body.__code__)
 
-    def record(recording: Recorder) -> int | None:
+    def record(recording: Recorder) -> tuple[int | None, requests.Requests]:
         with options.scope(**groups):
             ambient = options.lookup("host.compile_stage")
             if helpers.callee(function)(*_symbolic_arguments(recording, parameters), *args, **kwargs) is not None:
                 raise PyptoGeneralError(SyntaxError(_NO_RETURN))
-            verification.warn_if_enabled()
+            asked = requests.in_force()
             stage: int = options.lookup("host.compile_stage")
-        return stage if stage != ambient or "compile_stage" in groups["host_options"] else None
+        return stage if stage != ambient or "compile_stage" in groups["host_options"] else None, asked
 
     guards = Guards()
     outer = recorder.active(), helpers.reached.callback, lessons.thread.attempt
     helpers.reached.callback = guards.watch
     try:
-        program, stage = _until_settled(function.__name__, record)
+        program, (stage, asked) = _until_settled(function.__name__, record)
     finally:
         recorder.activate(outer[0])
         helpers.reached.callback, lessons.thread.attempt = outer[1:]
     guards.settle()
-    return Trace(program, guards, stage, _rebound_outputs(program, outline, body.__code__))
+    return Trace(program, guards, stage, _rebound_outputs(program, outline, body.__code__), asked)
 
 
 def _until_settled(name: str, record: Callable[[Recorder], T]) -> tuple[ir.Program, T]:

@@ -13,6 +13,7 @@ class Location(NamedTuple):
     line: int
     function: str
     caller: Location | None = None
+    label: str = ""  # the semantic label that was in force
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

@@ -24,6 +24,7 @@ Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
 Combiner = Literal["add", "mul", "max", "min"]
 StoreMode = Literal["set", "add", "mul"]
+Purpose = Literal["debug", "verify", "save"]
 
 MAX_EXTENT = 1 << 47  # no address space holds more
 
@@ -301,6 +302,16 @@ class Get(Node):
 class Set(Node):
     register: Register
     value: Expr
+
+
+@dataclass(eq=False)
+class Print(Node):
+    """Shows `text`, then the `valid` corner of `ref`. For any purpose but `debug`, only a verification obeys it."""
+
+    purpose: Purpose
+    text: tuple[str | Expr, ...]
+    ref: Ref | None = None
+    valid: Index = ()
 
 
 @dataclass(eq=False)

@@ -61,7 +61,7 @@ class Printer:
             case enum.Enum():
                 return str(value.value)
             case tuple():
-                return f"[{', '.join(map(self.show, value))}]"
+                return f"[{', '.join(repr(x) if isinstance(x, str) else self.show(x) for x in value)}]"
         return str(value)
 
     def block(self, block: Block, indent: str) -> Iterator[str]:
@@ -90,6 +90,6 @@ class Printer:
         arguments = (
             name if value is True else self.show(value)
             for name, value in fields.items()
-            if value is not False and value != ()
+            if value is not False and value is not None and value != ()
         )
         return f"{target}{type(node).__name__.lower()} {', '.join(arguments)}"

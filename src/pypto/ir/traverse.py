@@ -20,6 +20,7 @@ from pypto.ir.nodes import (
     Move,
     Node,
     Placeholder,
+    Print,
     ReadScalar,
     Ref,
     Register,
@@ -59,8 +60,8 @@ def defined_variable(node: Node) -> Var | None:
 
 
 def buffer_read(node: Node) -> Buffer | None:
-    if isinstance(node, Load | ReadScalar):
-        return node.ref.buffer
+    if isinstance(node, Load | ReadScalar | Print):
+        return node.ref.buffer if node.ref else None
     return node.source if isinstance(node, Copy) else None
 
 

@@ -21,6 +21,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import defined_variable
+from pypto.language.options.labels import current_label
 
 if TYPE_CHECKING:
     from pypto.language.tensor import Tensor
@@ -130,7 +131,7 @@ class Recorder:
                 "repeat long work with pypto.loop"
             )
         if node.loc is NOWHERE:
-            node.loc = self.here()
+            node.loc = self.here()._replace(label=label) if (label := current_label()) else self.here()
         if (var := defined_variable(node)) and not isinstance(node, ir.Loop):
             self.declare(var)
         self.region.nodes.append(node)

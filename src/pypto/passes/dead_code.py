@@ -1,4 +1,4 @@
-"""Removes whatever cannot affect an argument."""
+"""Removes whatever cannot affect an argument, or what is printed."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from pypto.ir.traverse import buffer_read, buffer_written, defined_variable, ope
 
 
 def remove_dead_code(program: ir.Program, _: Aliases) -> ir.Program:
-    def writes_argument(node: ir.Node) -> bool:
+    def is_observed(node: ir.Node) -> bool:
+        if isinstance(node, ir.Print):
+            return node.purpose == "debug"
         return (buffer := buffer_written(node)) is not None and buffer.is_parameter
 
-    return dataclasses.replace(program, body=slice_of(program.body, writes_argument))
+    return dataclasses.replace(program, body=slice_of(program.body, is_observed))
 
 
 def slice_of(body: ir.Block, is_root: Callable[[ir.Node], bool]) -> ir.Block:

@@ -108,6 +108,8 @@ class Analysis:
         for node in ir.walk(loop.body):
             if isinstance(node, ir.Set) and self._scopes.get(node.register) not in inside:
                 raise Dependent(f"it carries `{node.register.name}` from one iteration to the next")
+            if isinstance(node, ir.Print):
+                raise Dependent("it calls debug_print")
             if isinstance(node, ir.Copy):
                 raise Dependent(f"it copies all of `{node.source.name}`")
             for footprint in _footprints(node):

@@ -296,9 +296,11 @@ class Lowering:
                 index = self._index(tile.index, tile.shape, tile.lookups, at)
                 return terms.guarded(self._term(tile.source, index), unproved(within(index, tile.source.valid)))
             case ir.Elementwise():
-                return terms.Apply(tile.dtype, tile.opcode, tuple(self._term(x, at) for x in tile.operands))
+                arguments = tuple(self._term(x, at) for x in tile.operands)
+                return terms.Apply(tile.dtype, tile.opcode, arguments, loc=tile.loc)
             case ir.Cast():
-                return terms.Convert(tile.dtype, self._term(tile.source, at), tile.rounding, tile.saturate)
+                source = self._term(tile.source, at)
+                return terms.Convert(tile.dtype, source, tile.rounding, tile.saturate, loc=tile.loc)
             case ir.Bitcast():
                 return terms.Reinterpret(tile.dtype, self._term(tile.source, at))
         raise AssertionError(f"{type(tile).__name__} always has memory")

@@ -6,13 +6,14 @@ A *guard* is an expression that must not be negative. Only those that could not 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT32, INT64, DataType
 from pypto.ir.expr import Expr, Op, Var
+from pypto.ir.location import NOWHERE, Location
 from pypto.ir.opcodes import OPCODES, Rounding
 
 Guards = tuple[Expr, ...]
@@ -29,6 +30,7 @@ def within(index: ir.Index, extents: ir.Index) -> list[Expr]:
 @dataclass(eq=False)
 class Term:
     dtype: DataType
+    loc: Location = field(default=NOWHERE, kw_only=True)  # of the user's arithmetic, for reports
 
     @property
     def args(self) -> tuple[Term, ...]:

@@ -17,6 +17,7 @@ from pypto.ir.traverse import written_in
 from pypto.ir.verifier import verify
 
 BACKEND_VARIABLE = "PYPTO_BACKEND"
+BACKENDS = ("cpu", "interpreter")
 
 
 class CompileClock:

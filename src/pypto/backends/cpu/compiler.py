@@ -12,10 +12,11 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from pypto.backends import disk_cache
-from pypto.backends.cpu import kernels, machine_code, process
+from pypto.backends.cpu import kernels, machine_code, printing, process
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.library import catalogue
 from pypto.backends.cpu.target import Target, host
+from pypto.backends.cpu.timed import TimedKernel
 from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
@@ -31,7 +32,20 @@ def compile_program(program: Program, pattern: AliasPattern) -> Executable:
         linked = _linker(target).link(
             f"{pattern}\n{print_program(program)}", lambda: kernels.generate(schedule(program, pattern), target)
         )
-    arguments = [ctypes.c_void_p] * (len(program.parameters) + len(program.dynamic_axes))
+    return _entry(linked, len(program.parameters) + len(program.dynamic_axes))
+
+
+def compile_timed(program: Program, pattern: AliasPattern) -> tuple[Executable, TimedKernel]:
+    """The variant for profiles, which has code and a cache entry of its own."""
+    target = host()
+    with _lock:
+        timed = TimedKernel(schedule(program, pattern), target)
+        linked = _timed_linker(target).link(f"timed\n{pattern}\n{print_program(program)}", timed.generate)
+    return _entry(linked, len(program.parameters) + 1 + len(program.dynamic_axes)), timed
+
+
+def _entry(linked: Any, argument_count: int) -> Executable:
+    arguments = [ctypes.c_void_p] * argument_count
     function = ctypes.CFUNCTYPE(ctypes.c_int64, *arguments)(linked[kernels.ENTRY])  # a call releases the GIL
     function.code = linked  # type: ignore[attr-defined]
     return function
@@ -53,6 +67,8 @@ class Linker:
         self._numbers = itertools.count()
 
     def address(self, routine: str) -> int:
+        if routine in printing.ROUTINES:
+            return printing.ROUTINES[routine]
         unit = catalogue.unit_of(routine)
         if unit not in self._units:
             self._units[unit] = self.link(unit, lambda: catalogue.generate(unit, self._target))
@@ -75,4 +91,13 @@ class Linker:
         return library.link(self._jit, f"pypto{next(self._numbers)}")
 
 
-_linker = functools.cache(Linker)
+class TimedLinker(Linker):
+    """Links the same library routines anew, with a clock round each worker's part."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        ctypes.CFUNCTYPE(None)(self.address("timers.prepare"))()
+        self._symbols["torch_parallel_for"] = self.address("timers.parallel_for")
+
+
+_linker, _timed_linker = functools.cache(Linker), functools.cache(TimedLinker)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from pypto.backends.cpu import groups
+from pypto.backends.cpu import groups, printing
 from pypto.backends.cpu.builder import Function, Module
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
@@ -28,15 +28,15 @@ ENTRY = "kernel"
 ASSUMED_TRIPS = 1 << 16  # of a loop whose count is not known, when work is estimated
 
 
-def generate(schedule: Schedule, target: Target) -> Module:
+def generate(schedule: Schedule, target: Target, layout: Layout | None = None) -> Module:
     """The entry point takes each argument's address, then each dynamic extent."""
-    program, layout, module = schedule.program, plan(schedule, target), Module(target)
+    program, layout, module = schedule.program, layout or plan(schedule, target), Module(target)
     count, sizes = len(program.parameters), [var for _, _, var in program.dynamic_axes]
     f = Function(module, "p" * count + "i" * len(sizes), returns="i64")
     frame = Frame(f, variables_of(program.body) | set(sizes), None)
     frame.buffers = dict(zip(program.parameters, f.parameters[:count], strict=True))
     frame.values = dict(zip(sizes, f.parameters[count:], strict=True))
-    workers = f.call_int(f.library("threads.count")) if _work(program.body) >= 2 * threads.GRAIN else f.i64(1)
+    workers = f.call_int(f.library("threads.count")) if work_of(program.body) >= 2 * threads.GRAIN else f.i64(1)
     size = workers * layout.worker_bytes + min(layout.shared_bytes, 1 << 62)
     needs_arena = bool(layout.shared_bytes or layout.worker_bytes)
     arena = f.call_pointer(f.library("arena.acquire"), size) if needs_arena else f.zeros()
@@ -53,14 +53,14 @@ def generate(schedule: Schedule, target: Target) -> Module:
     return module
 
 
-def _work(block: ir.Block) -> int:
+def work_of(block: ir.Block) -> int:
     """Roughly, the operations on single elements."""
     total = 0
     for node in block:
         if isinstance(node, ir.Loop):
-            total += _work(node.body) * min(node.trips.high, ASSUMED_TRIPS)
+            total += work_of(node.body) * min(node.trips.high, ASSUMED_TRIPS)
         else:
-            total += node.work if isinstance(node, Group) else max(map(_work, ir.blocks_of(node)), default=0)
+            total += node.work if isinstance(node, Group) else max(map(work_of, ir.blocks_of(node)), default=0)
     return total
 
 
@@ -80,7 +80,7 @@ class Body(Statements):
         self._watch = signals.Watch(means.status)
 
     def loop(self, loop: ir.Loop, trips: Value) -> None:
-        with self._iterations(loop, trips, lambda: self._watch.may_go_on(_work(loop.body))) as self.frame.values[
+        with self._iterations(loop, trips, lambda: self._watch.may_go_on(work_of(loop.body))) as self.frame.values[
             loop.var
         ]:
             self.block(loop.body)
@@ -120,6 +120,8 @@ class Body(Statements):
             self.f.split_block()
         elif isinstance(node, Pack):
             self._pack(node)
+        elif isinstance(node, ir.Print):
+            printing.write(self.frame, node, self._means.status)
         elif isinstance(node, ir.Copy):
             target, source = (self._bytes(buffer) for buffer in (node.target, node.source))
             places = self.frame.pointer(node.target), self.frame.pointer(node.source)
@@ -191,7 +193,7 @@ class Body(Statements):
         f, means, inner = self.f, self._means, nest.loops[-1].body
         verdict = f.stack(16)
         f.store_all(verdict, [0, 0])
-        if _work([nest.loops[0]]) >= 2 * threads.GRAIN:
+        if work_of([nest.loops[0]]) >= 2 * threads.GRAIN:
             with f.when(means.threads > 1):
                 symbol, callee = outline_inspector(f.module, nest)
                 f.call(symbol, self._record(callee), verdict)
@@ -200,7 +202,7 @@ class Body(Statements):
             for node in ir.walk(inner)
         )
         symbol, callee = self._outline_nest(nest)
-        work = min(_work(inner), 1 << 20)
+        work = min(work_of(inner), 1 << 20)
         workers = means.scratch, self._layout.worker_bytes, means.threads, means.status
         f.call(
             f.library("threads.share"), f.symbol(symbol), self._record(callee), verdict, work, int(can_spread), *workers

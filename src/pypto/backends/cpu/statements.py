@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.values import Value
 from pypto.ir import nodes as ir
@@ -13,6 +15,13 @@ from pypto.passes.terms import unproved
 
 def variables_of(block: ir.Block) -> set[Var]:
     return {var for node in ir.walk(block) if (var := defined_variable(node))}
+
+
+class Inline(ir.Node, ABC):
+    """A statement that this backend adds to a schedule, and that writes its own code."""
+
+    @abstractmethod
+    def write(self, frame: Frame) -> None: ...
 
 
 class Statements:
@@ -47,6 +56,8 @@ class Statements:
                             self.block(arm)
             case ir.Loop():
                 self.loop(node, frame.scalar(node.trips))
+            case Inline():
+                node.write(frame)
             case _:
                 raise AssertionError(f"{type(node).__name__} has no place in a schedule")
 

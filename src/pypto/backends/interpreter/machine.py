@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pypto.backends import printing
 from pypto.backends.interface import Executable
 from pypto.backends.interpreter import elementwise
 from pypto.backends.interpreter.formats import cast, numpy_dtype
@@ -84,11 +85,24 @@ class Machine:
                 self.scalars[node.var] = self.registers[node.register]
             case ir.Set():
                 self.registers[node.register] = evaluate(node.value, self.scalars)
+            case ir.Print(purpose="debug"):
+                print(self.shown(node), end="")
             case ir.Loop():
                 for self.scalars[node.var] in range(self._scalar(node.trips)):
                     self.run(node.body)
             case ir.If():
                 self.run(node.then if self._scalar(node.condition) else node.otherwise)
+
+    def corner(self, ref: ir.Ref, valid: ir.Index) -> Array:
+        extents = self._extents(ref.shape), self._extents(valid)
+        return printing.corner(self._bytes(ref.buffer), ref.dtype, ref.buffer.is_packed, *extents)
+
+    def words(self, node: ir.Print) -> list[str]:
+        return [part if isinstance(part, str) else str(self._scalar(part)) for part in node.text]
+
+    def shown(self, node: ir.Print, **layout: Any) -> str:
+        array = printing.numbers(self.corner(node.ref, node.valid), node.ref.dtype) if node.ref else None
+        return printing.formatted(self.words(node), array, **layout)
 
     def _compute(self, node: ir.Tile, extents: tuple[int, ...]) -> Any:
         match node:

@@ -1,0 +1,109 @@
+"""A variant of a kernel with a clock round each piece of work. It takes a log after its last tensor."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from pypto.backends.cpu import kernels
+from pypto.backends.cpu.builder import Module
+from pypto.backends.cpu.frame import Frame
+from pypto.backends.cpu.library import timers
+from pypto.backends.cpu.memory import plan
+from pypto.backends.cpu.packing import Pack
+from pypto.backends.cpu.statements import Inline
+from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.values import Pointer
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import INT64
+from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.passes import terms
+from pypto.passes.schedule import Group, Schedule, Stage
+
+Work = Group | Pack | ir.Copy
+
+
+def _span(frame: Frame) -> Pointer:
+    """Spans do not nest, so they can share their memory."""
+    return frame.function.once("span", lambda: frame.function.stack(timers.SPAN_BYTES))
+
+
+@dataclass(eq=False)
+class Start(Inline):
+    log: ir.Buffer
+    site: int
+
+    def write(self, frame: Frame) -> None:
+        frame.function.call(frame.function.library("timers.start"), _span(frame), frame.pointer(self.log), self.site)
+
+
+@dataclass(eq=False)
+class Stop(Inline):
+    operations: Expr
+    traffic: Expr
+
+    def write(self, frame: Frame) -> None:
+        amounts = frame.scalar(self.operations), frame.scalar(self.traffic)
+        frame.function.call(frame.function.library("timers.stop"), _span(frame), *amounts)
+
+
+class TimedKernel:
+    def __init__(self, schedule: Schedule, target: Target) -> None:
+        self._schedule, self._target, self._layout = schedule, target, plan(schedule, target)
+        self.sites = [node for node in ir.walk(schedule.program.body) if isinstance(node, Work)]
+        self.users = {pack: group for group, pack in self._layout.packs.items()}
+
+    def generate(self) -> Module:
+        program, log = self._schedule.program, ir.Buffer("log", INT64, (ONE,), is_parameter=True)
+        numbers = {site: number for number, site in enumerate(self.sites)}
+
+        def timed(node: ir.Node) -> ir.Block:
+            return [Start(log, numbers[node]), node, Stop(*_amounts(node))] if isinstance(node, Work) else [node]
+
+        # In place, because the schedule knows its loops by identity.
+        for block in [program.body, *(inner for node in ir.walk(program.body) for inner in ir.blocks_of(node))]:
+            block[:] = [each for node in block for each in timed(node)]
+        self._schedule.program = dataclasses.replace(program, parameters=[*program.parameters, log])
+        return kernels.generate(self._schedule, self._target, self._layout)
+
+
+def _amounts(work: Work) -> tuple[Expr, Expr]:
+    """The arithmetic operations of one execution, and the bytes that it reads and writes."""
+    if isinstance(work, Group):
+        return sum(map(_operations, work.stages), ZERO), _traffic(work)
+    if isinstance(work, Pack):
+        product = work.product
+        element_bytes = product.operands[1].direct.access.dtype.bytes
+        return ZERO, work.pays * product.depth * product.extents[-1] * 2 * element_bytes
+    return ZERO, ex.minimum(*(ex.product(x.shape) * x.dtype.bits // 4 for x in (work.target, work.source)))
+
+
+def _elements(stage: Stage, term: terms.Term) -> Expr:
+    """How many values `term` takes. A broadcast does not multiply them."""
+    return ex.product(extent for var, extent in stage.ranges.items() if var in term.vars)
+
+
+def _operations(stage: Stage) -> Expr:
+    """An element of any function counts as one, and a multiply-add as two."""
+    total = _elements(stage, stage.value) if stage.combiner else ZERO
+    for term in stage.terms:
+        match term:
+            case terms.Apply():
+                total += _elements(stage, term)
+            case terms.Fold():
+                total += _elements(stage, term.source)
+            case terms.Product():
+                total += ex.product(term.extents) * term.depth * 2
+    return total
+
+
+def _traffic(group: Group) -> Expr:
+    """Each window of memory counts once for reading and once for writing, whichever cache it is in."""
+    spares = {x.padded.access for x in group.block.operands if x.padded} if group.block else set()
+    windows = {
+        (access.buffer, access.index, is_write): _elements(stage, access) * access.dtype.bytes
+        for stage, access, is_write in group.accesses()
+        if access not in spares
+    }
+    return sum(windows.values(), ZERO)

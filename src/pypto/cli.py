@@ -1,0 +1,133 @@
+"""The `pypto` command."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.metadata
+import os
+import platform
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import torch
+
+from pypto.backends import disk_cache
+from pypto.backends.cpu.target import host
+from pypto.checker import switch
+from pypto.error import PyptoError
+from pypto.runtime.kernel import BACKEND_VARIABLE, BACKENDS
+from pypto.tools import run_directory, units
+from pypto.tools.profiling import Profile
+
+_VECTOR_FEATURES = ("sse4", "avx", "fma", "f16c", "amx", "neon", "sve", "dotprod", "bf16", "i8mm")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        status: int = options.command(options)
+    except (PyptoError, OSError) as error:
+        print(f"pypto: {error}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="pypto", description="An independent compiler for PyPTO tensor kernels.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("info", help="show the processor, threads, backends and versions").set_defaults(command=_info)
+
+    run = commands.add_parser("run", help="run a Python program, unmodified")
+    run.add_argument("--check", action="store_true", help="check each launch for faults, and report them on stderr")
+    run.add_argument("--profile", action="store_true", help="print where kernels spent their time, and save timelines")
+    run.add_argument("--backend", choices=BACKENDS, help=f"what runs the kernels (default: ${BACKEND_VARIABLE} or cpu)")
+    run.add_argument("program", type=_existing, help="the Python file")
+    run.add_argument(
+        "arguments", nargs=argparse.REMAINDER, default=[], help="passed on to the program"
+    ).required = False
+    run.set_defaults(command=_run)
+
+    cache = commands.add_parser("cache", help="show the size of the cache of compiled code, or clear it")
+    cache.add_argument("action", nargs="?", choices=["size", "clear"], default="size")
+    cache.set_defaults(command=_cache)
+    return parser
+
+
+def _existing(name: str) -> str:
+    if not Path(name).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {name!r}")
+    return name
+
+
+def _info(_: argparse.Namespace) -> int:
+    target, chosen = host(), os.environ.get(BACKEND_VARIABLE) or "cpu"
+    facts = {
+        "openpto": importlib.metadata.version("openpto"),
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in ("torch", "numpy", "llvmlite")},
+        "llvm": ".".join(map(str, llvm.llvm_version_info)),
+        "processor": f"{target.cpu} ({target.triple}), {target.vector_bytes * 8}-bit vectors",
+        "features": " ".join(sorted(name for name in target.features if name.startswith(_VECTOR_FEATURES))) or "-",
+        "threads": f"{torch.get_num_threads()} (torch.set_num_threads or OMP_NUM_THREADS changes it)",
+        "backends": ", ".join(f"{name} (in use)" if name == chosen else name for name in BACKENDS),
+        "cache": _cache_summary(),
+    }
+    for name, fact in facts.items():
+        print(f"{name:<10} {fact}")
+    return 0
+
+
+def _cache_summary() -> str:
+    entries = disk_cache.entries(disk_cache.folder())
+    size = units.size(sum(status.st_size for status, _ in entries))
+    count = units.counted(len(entries), "entry", "entries")
+    return f"{disk_cache.folder()}: {count}, {size} of at most {units.size(disk_cache.MAX_BYTES)}"
+
+
+def _cache(options: argparse.Namespace) -> int:
+    if options.action == "clear":
+        disk_cache.clear()
+    print(_cache_summary())
+    return 0
+
+
+def _run(options: argparse.Namespace) -> int:
+    """The settings go through the environment, so that the program's child processes have them too."""
+    if options.check and not switch.is_on():
+        os.environ[switch.VARIABLE] = "1"
+    if options.backend:
+        os.environ[BACKEND_VARIABLE] = options.backend
+    program = os.path.abspath(options.program)
+    sys.argv, sys.path[0] = [program, *options.arguments], os.path.dirname(os.path.realpath(program))
+    with _profiling() if options.profile else contextlib.nullcontext():
+        try:
+            runpy.run_path(program, run_name="__main__")
+        except Exception as error:
+            frames = error.__traceback__
+            while frames and frames.tb_frame.f_code.co_filename != program:  # ours and runpy's would only distract
+                frames = frames.tb_next
+            traceback.print_exception(type(error), error, frames)
+            return 1
+    return 0
+
+
+@contextlib.contextmanager
+def _profiling() -> Iterator[None]:
+    """Reports however the program ends."""
+    profile = Profile()
+    try:
+        with profile:
+            yield
+    finally:
+        print(profile, file=sys.stderr)
+        if profile.launches:
+            trace, page = run_directory.path() / "profile.json", run_directory.path() / "profile.html"
+            run_directory.path().mkdir(parents=True, exist_ok=True)
+            profile.save_trace(trace)
+            profile.save_html(page)
+            print(f"\nswimlane      {page}\nChrome trace  {trace}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Ways to see inside a kernel: explanations, profiles, run-time printing, and the reports that options ask for."""

@@ -1,0 +1,173 @@
+"""What the CPU backend makes of a kernel, told by source line."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+
+from pypto.backends.cpu import kernels, machine_code, memory
+from pypto.backends.cpu.library import arena
+from pypto.backends.cpu.library.threads import GRAIN
+from pypto.backends.cpu.packing import Pack
+from pypto.backends.cpu.target import host
+from pypto.error import value_error
+from pypto.ir import nodes as ir
+from pypto.ir.aliasing import AliasPattern
+from pypto.ir.expr import Expr, as_expr, product
+from pypto.ir.location import NOWHERE, Location
+from pypto.ir.printer import print_program
+from pypto.passes import terms
+from pypto.passes.pipeline import schedule
+from pypto.passes.schedule import Group, Nest, Touch
+from pypto.tools import sources, units
+
+LISTINGS = ("ir", "llvm", "assembly")
+MAX_SOURCE_WIDTH = 72
+BUFFERS_LISTED = 5
+
+
+def explain(
+    program: ir.Program, pattern: AliasPattern, extents: Sequence[int], show: str | Collection[str] = ()
+) -> str:
+    """`extents` are the call's dynamic sizes. `show` names the listings to append."""
+    show = [show] if isinstance(show, str) else show
+    if unknown := [name for name in show if name not in LISTINGS]:
+        value_error(f"explain can show {', '.join(map(repr, LISTINGS))}, but not {unknown[0]!r}")
+    sections = ["\n".join(Explanation(program, pattern, extents).lines()) + "\n"]
+    if "ir" in show:
+        sections += [f"== IR {when} ==\n{text}" for when, text in stages_of(program, pattern)]
+    if "llvm" in show or "assembly" in show:
+        module = kernels.generate(schedule(program, pattern), host())
+        sections += [f"== LLVM IR ==\n{module.text()}"] if "llvm" in show else []
+        sections += [f"== Assembly ==\n{machine_code.assembly(module)}"] if "assembly" in show else []
+    return "\n".join(sections)
+
+
+def stages_of(program: ir.Program, pattern: AliasPattern) -> list[tuple[str, str]]:
+    """The IR as it was recorded, and after each pass."""
+    stages = [("as recorded", program)]
+    schedule(program, pattern, after=lambda done, result: stages.append((f"after {done.__name__}", result)))
+    return [(when, print_program(each, locations=True)) for when, each in stages]
+
+
+class Explanation:
+    def __init__(self, program: ir.Program, pattern: AliasPattern, extents: Sequence[int]) -> None:
+        self._schedule = schedule(program, pattern)
+        self._layout = memory.plan(self._schedule, host())
+        self._sizes = {var: as_expr(size) for (_, _, var), size in zip(program.dynamic_axes, extents, strict=True)}
+        self._inner_levels = {loop for nest in self._schedule.nests.values() for loop in nest.loops[1:]}
+
+    def lines(self) -> Iterator[str]:
+        program, aliases = self._schedule.program, self._schedule.aliases
+        parameters = (f"{x.name}: {x.dtype.label}{self._shape(x.shape)}" for x in program.parameters)
+        yield f"kernel {program.name}({', '.join(parameters)})"
+        for buffer in program.parameters:
+            if (other := aliases.group(buffer)) is not buffer:
+                yield f"`{buffer.name}` overlaps `{other.name}` in this call, which can limit fusion and threads"
+        yield ""
+        yield from self._block(program.body) if program.body else ["it writes no argument, so it does nothing"]
+        yield ""
+        yield from self._scratch()
+
+    def _extent(self, extent: Expr) -> str:
+        """Its value in this call, or else its bound."""
+        extent = extent.substitute(self._sizes)
+        return str(extent.const) if extent.is_const else f"<={extent.high}" if extent.high < 1 << 24 else "?"
+
+    def _shape(self, extents: Sequence[Expr]) -> str:
+        return f"[{', '.join(map(self._extent, extents))}]"
+
+    def _block(self, block: ir.Block) -> Iterator[str]:
+        """What an unrolled Python loop repeats is told once."""
+        for lines, repeats in itertools.groupby(filter(None, (list(self._node(node)) for node in block))):
+            count = len(list(repeats))
+            yield from (f"{lines[0]}  ({count} times)", *lines[1:]) if count > 1 else lines
+
+    def _node(self, node: ir.Node) -> Iterator[str]:
+        match node:
+            case Group():
+                yield self._group(node)
+                for loc, names in sources.operations(node).items():
+                    yield f"    {_quoted(loc)}  -> {', '.join(names)}"
+            case ir.Loop():
+                yield _quoted(node.loc)
+                yield from _indented([f"# {self._trips(node)}{self._verdict(node)}", *self._block(node.body)])
+            case ir.If():
+                then, otherwise = list(self._block(node.then)), list(self._block(node.otherwise))
+                if then or otherwise:
+                    yield f"{_quoted(node.loc)}  -> a run-time branch"
+                    yield from _indented(then)
+                    yield from ["otherwise:", *_indented(otherwise)] if otherwise else ()
+            case ir.Print(ref=None):  # the last of those that one call makes
+                yield f"{_quoted(node.loc)}  -> prints, and nothing is fused across it"
+            case Pack():
+                user = next(group for group, pack in self._layout.packs.items() if pack is node)
+                yield f"packs the right operand of the matmul at {sources.place(user.loc)}, if the loop is long enough"
+            case ir.Copy():
+                yield f"{_quoted(node.loc)}  -> copies all of `{node.source.name}` to `{node.target.name}`"
+            case ir.Allocate():
+                yield f"{_quoted(node.loc)}  -> allocates and zeroes `{node.buffer.name}` each time"
+
+    def _trips(self, loop: ir.Loop) -> str:
+        trips = loop.trips.substitute(self._sizes)
+        return f"{units.counted(trips.const, 'iteration')}, " if trips.is_const else ""
+
+    def _verdict(self, loop: ir.Loop) -> str:
+        if loop in self._inner_levels:
+            return "parallel together with the loop around it"
+        if nest := self._schedule.nests.get(loop):
+            return _how_parallel(nest)
+        return f"in order: {self._schedule.why_serial[loop]}"
+
+    def _group(self, group: Group) -> str:
+        block, column = group.block, max((stage.column for stage in group.stages), key=lambda axis: axis.limit)
+        if isinstance(block, terms.Product):
+            a, b = (*block.extents[:-1], block.depth), (block.depth, block.extents[-1])
+            what = f"matmul {self._shape(a)} @ {self._shape(b)}"
+        else:
+            extents = product(axis.extent for axis in group.rows), column.extent
+            what = f"transpose to {self._shape(block.extents)}" if block else f"loop nest over {self._shape(extents)}"
+        notes = [f"{len(group.sweeps)} passes along each row"] if len(group.sweeps) > 1 else []
+        if not group.rows_are_independent:
+            notes.append("on one thread because rows may write the same place")
+        return ", ".join([what, *notes])
+
+    def _scratch(self) -> Iterator[str]:
+        layout, threads = self._layout, torch.get_num_threads()
+        if not layout.shared_bytes and not layout.worker_bytes:
+            yield "scratch: none"
+            return
+        yield (
+            f"scratch: {units.size(layout.shared_bytes)} shared, and {units.size(layout.worker_bytes)} "
+            f"for each of up to {units.counted(threads, 'thread')}"
+        )
+        groups = (node for node in ir.walk(self._schedule.program.body) if isinstance(node, Group))
+        writers = {stage.target.buffer: stage.loc for group in groups for stage in group.stages}
+        for buffer in sorted(layout.owners, key=memory.size_of, reverse=True)[:BUFFERS_LISTED]:
+            whose = "per thread" if layout.owners[buffer] else "shared"
+            loc = writers.get(buffer, NOWHERE)
+            origin = "a packed matmul operand" if buffer not in writers else f"written at {sources.place(loc)}"
+            shape = f"{buffer.dtype.label}{self._shape(buffer.shape)}"
+            yield f"    {units.size(memory.size_of(buffer)):>10}  {whose:<10}  {shape}, {origin}"
+        if working := layout.worker_bytes - memory.aligned(layout.private.size, arena.PAGE):
+            yield f"    {units.size(working):>10}  per thread  rows in flight, and room for matmul, transpose and sort"
+
+
+def _how_parallel(nest: Nest) -> str:
+    if kernels.work_of([nest.loops[0]]) < 2 * GRAIN:
+        return "independent, but too little work to wake a second thread"
+    if any(isinstance(node, Touch) for node in ir.walk([nest.inspector])):
+        return "parallel if a check before the loop finds that no iteration writes what another touches"
+    return "parallel: no iteration writes what another touches"
+
+
+def _quoted(loc: Location) -> str:
+    text = sources.text(loc)
+    text = text if len(text) <= MAX_SOURCE_WIDTH else text[: MAX_SOURCE_WIDTH - 3] + "..."
+    return f"{sources.place(loc)}  {text}".rstrip()
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

@@ -1,0 +1,79 @@
+"""A user's kernel as the front ends hold it: one that the tools can watch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.autograd import profiler
+
+from pypto.backends.interface import Executable
+from pypto.ir.aliasing import AliasPattern
+from pypto.ir.nodes import Program
+from pypto.runtime.kernel import BACKEND_VARIABLE, CompileClock, Kernel
+from pypto.tools import notice, reports, requests, timing
+from pypto.tools.profiling import Profile
+from pypto.tools.timing import Launch, TimedExecutable
+
+REPORTED_EVENTS = 10_000  # programs ask for timelines in passing, so the files stay small
+
+Report = Callable[[Sequence[Launch]], None]
+
+
+class ObservedKernel(Kernel):
+    """Each report is written once. One that needs clocks keeps the timed code, so as to compile only once."""
+
+    def __init__(self, program: Program, asked: requests.Requests) -> None:
+        super().__init__(program)
+        data, goldens = requests.take_registered()
+        self.verification = asked.verification and asked.verification._replace(data=data, goldens=goldens)
+        self._gives_notice = asked.compile_notice
+        self._timelines: set[Report] = set()
+        self._timelines |= {reports.swimlane} if asked.timeline else set()
+        self._timelines |= {reports.device_trace} if asked.device_trace else set()
+        self._written: set[Report] = set()
+        self._compiled: dict[tuple[AliasPattern, str, bool], Executable] = {}
+        if asked.program_dump:
+            reports.program_dump(program)
+
+    def executable_for(self, pattern: AliasPattern, is_simulated: bool) -> Executable:
+        """`is_simulated` says that the program itself chose `RunMode.SIM`."""
+        if is_simulated:
+            self._timelines.add(reports.simulation)
+        key = pattern, os.environ.get(BACKEND_VARIABLE) or "cpu", bool(self._timelines or timing.listeners)
+        if key not in self._compiled:
+            with notice.if_slow(f"compiling `{self.program.name}`", self._gives_notice):
+                self._compiled[key] = self._compile(*key)
+        return self._compiled[key]
+
+    def _compile(self, pattern: AliasPattern, backend: str, is_timed: bool) -> Executable:
+        if not is_timed:
+            return self.executable(pattern, backend)
+        spent, began = CompileClock.seconds, time.perf_counter()
+        timed = TimedExecutable(self, pattern, backend)
+        CompileClock.seconds = spent + time.perf_counter() - began
+        return timed
+
+    def verify_once(self, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> None:
+        if request := self.verification:
+            from pypto.tools import goldens  # with the interpreter, which most programs never load
+
+            self.verification = None
+            goldens.verify(self, request, tensors, shapes)
+
+    def run(self, executable: Executable, addresses: Sequence[int], shapes: Sequence[Sequence[int]]) -> None:
+        due, profile = self._timelines - self._written, None
+        if due and isinstance(executable, TimedExecutable):
+            self._written |= due
+            profile = Profile(REPORTED_EVENTS)
+            executable = functools.partial(executable.launch, [profile])
+        is_named = profiler._is_profiler_enabled
+        with profiler.record_function(f"pypto::{self.program.name}") if is_named else contextlib.nullcontext():
+            super().run(executable, addresses, shapes)
+        if profile:
+            for write in due:
+                write(profile.launches)

@@ -1,0 +1,68 @@
+"""Records `Print` nodes: for `debug_print`, and for the calls that speak only during verification."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr, as_exprs, truth
+from pypto.language import recorder
+from pypto.language.element import Element
+from pypto.language.scalar import SymbolicScalar, SymInt, to_expr
+from pypto.language.storage import Memory
+from pypto.language.tensor import Tensor, rounded
+
+Part = str | Expr | Tensor
+
+
+def debug_print(*values: object, cond: SymInt = 1, sep: str = " ", end: str = "\n") -> None:
+    """Prints each time that the kernel gets here and `cond` is not 0. Loops around it run in order.
+
+    Of a tensor it prints the valid part. Scalars may be inside lists and tuples, as in `tile.valid_shape`.
+    """
+    recorder.require_kernel("pypto.debug_print")
+    record([*parts_of(values, str(sep)), str(end)], cond, "debug")
+
+
+def parts_of(values: Iterable[object], separator: str) -> Iterator[Part]:
+    for number, value in enumerate(values):
+        yield separator if number else ""
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, SymbolicScalar):
+            yield to_expr(value)
+        elif isinstance(value, list | tuple) and _has_run_time_values(value):
+            brackets = "[]" if isinstance(value, list) else "()"
+            yield from (brackets[0], *parts_of(value, ", "), brackets[1])
+        else:
+            yield str(value.value if isinstance(value, Element) else value)
+
+
+def _has_run_time_values(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_run_time_values, value))
+    return isinstance(value, Tensor | SymbolicScalar)
+
+
+def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
+    """A node for each tensor with the text before it, and one for the text after the last."""
+    recording, nodes = recorder.current(), []
+    text: list[str | Expr] = []
+    for part in parts:
+        if isinstance(part, Tensor):
+            nodes += _nodes_for(part, tuple(text), purpose)
+            text = []
+        elif part != "":
+            text.append(part)
+    nodes += [ir.Print(purpose, tuple(text))] if text else []
+    recording.either(truth(to_expr(cond, "`cond`")), lambda: list(map(recording.emit, nodes)), lambda: None)
+
+
+def _nodes_for(tensor: Tensor, text: tuple[str | Expr, ...], purpose: ir.Purpose) -> ir.Block:
+    """A `Print` looks at memory, so a tile is first given some."""
+    storage = tensor.storage
+    if isinstance(storage, Memory) and storage.is_live:
+        return [ir.Print(purpose, text, storage.ref, storage.shape)]
+    tile = rounded(tensor)
+    shown = ir.Buffer("printed", tile.dtype, as_exprs(tile.shape), addressed=False)
+    return [ir.Move(shown, tile), ir.Print(purpose, text, shown.ref, tile.valid)]

@@ -1,0 +1,70 @@
+"""From a group of a schedule back to the lines that the user wrote."""
+
+from __future__ import annotations
+
+import linecache
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pypto.ir.location import NOWHERE, Location
+from pypto.passes import terms
+from pypto.passes.schedule import Group, Stage
+
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+
+
+def place(loc: Location) -> str:
+    return "(no line)" if loc is NOWHERE else f"{Path(loc.file).name}:{loc.line}"
+
+
+def places(locs: Iterable[Location]) -> str:
+    """Such as `model.py:7-9,12`."""
+    runs: dict[str, list[list[int]]] = defaultdict(list)
+    for file, line in sorted({(Path(loc.file).name, loc.line) for loc in locs if loc is not NOWHERE}):
+        if runs[file] and runs[file][-1][1] == line - 1:
+            runs[file][-1][1] = line
+        else:
+            runs[file].append([line, line])
+    return " ".join(f"{file}:" + ",".join(f"{a}-{b}" if a < b else str(a) for a, b in runs[file]) for file in runs)
+
+
+def text(loc: Location) -> str:
+    return linecache.getline(loc.file, loc.line).strip()
+
+
+def operations(group: Group) -> dict[Location, list[str]]:
+    """What the group does for each line, in the order of the source."""
+    found: dict[Location, Counter[str]] = defaultdict(Counter)
+    for stage in group.stages:
+        for loc, name in _operations(stage):
+            found[loc][name] += 1
+    return {
+        loc: [name if count == 1 else f"{name} x{count}" for name, count in found[loc].items()]
+        for loc in sorted(found, key=_lines)
+    } or {group.loc: ["copy"]}
+
+
+def _lines(loc: Location) -> tuple[int, ...]:
+    return (*_lines(loc.caller), loc.line) if loc.caller else (loc.line,)
+
+
+def _operations(stage: Stage) -> Iterator[tuple[Location, str]]:
+    for term in reversed(stage.terms):
+        match term:
+            case terms.Apply() if term.loc is not NOWHERE:
+                yield term.loc, term.opcode
+            case terms.Convert() if term.loc is not NOWHERE:
+                yield term.loc, f"cast to {term.dtype.label}"
+            case terms.Fold():
+                yield stage.loc, _REDUCTIONS[term.combiner]
+            case terms.Block():
+                yield stage.loc, "matmul" if isinstance(term, terms.Product) else "transpose"
+    if stage.kind == "sort":
+        yield stage.loc, "sort"
+    elif stage.kind != "map" and stage.combiner:
+        yield stage.loc, ("cum" if stage.kind == "scan" else "") + _REDUCTIONS[stage.combiner]
+    elif stage.target.buffer.is_parameter:
+        yield stage.loc, f"write {stage.target.buffer.name}"
+    elif isinstance(stage.value, terms.Access | terms.Constant) and stage.loc is not NOWHERE:
+        yield stage.loc, "copy" if isinstance(stage.value, terms.Access) else "fill"

@@ -1,0 +1,111 @@
+"""An executable that can say where its time went."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pypto.backends.interface import Executable
+from pypto.ir.aliasing import AliasPattern
+from pypto.ir.location import Location
+from pypto.ir.nodes import Copy
+from pypto.passes.schedule import Group
+from pypto.runtime.kernel import Kernel
+from pypto.tools import sources
+
+Table = NDArray[np.int64]
+
+PACKING = "packing"  # of a matmul's operand, ahead of a loop
+
+
+class Site(NamedTuple):
+    """A piece of a kernel that is timed as one."""
+
+    label: str
+    lines: str
+    work: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.label} ({PACKING})" if self.label and self.work == PACKING else self.label or self.work
+
+    @classmethod
+    def of(cls, operations: dict[Location, list[str]]) -> Site:
+        labels = dict.fromkeys(loc.label for loc in operations if loc.label)
+        names = dict.fromkeys(name for names in operations.values() for name in names)
+        return cls(" + ".join(labels), sources.places(operations), ", ".join(names))
+
+
+class Launch(NamedTuple):
+    """Times are nanoseconds of the monotonic clock."""
+
+    timed: TimedExecutable
+    thread: int
+    start: int
+    end: int
+    totals: Table  # for each site: runs, nanoseconds, operations, bytes
+    events: Table  # for each bar: site, thread, start, end
+    dropped: int  # the bars that found no room
+
+
+class Listener(Protocol):
+    @property
+    def room(self) -> int: ...
+    def add(self, launch: Launch) -> None: ...
+
+
+listeners: list[Listener] = []  # the open profiles
+
+
+class TimedExecutable:
+    """Only the CPU backend has clocks inside a kernel. On another, a launch is timed as a whole."""
+
+    def __init__(self, kernel: Kernel, pattern: AliasPattern, backend: str) -> None:
+        self.name, self._count = kernel.program.name, len(kernel.program.parameters)
+        self.sites: list[Site] = []
+        self._takes_log = backend == "cpu"
+        self._function = self._compile(kernel, pattern) if self._takes_log else kernel.executable(pattern, backend)
+
+    def _compile(self, kernel: Kernel, pattern: AliasPattern) -> Executable:
+        from pypto.backends.cpu.compiler import compile_timed
+
+        function, timed = compile_timed(kernel.program, pattern)
+        for work in timed.sites:
+            if isinstance(work, Group):
+                self.sites.append(Site.of(sources.operations(work)))
+            elif isinstance(work, Copy):
+                self.sites.append(Site.of({work.loc: [f"copy {work.source.name}"]}))
+            else:
+                self.sites.append(Site.of({timed.users[work].loc: [PACKING]}))
+        return function
+
+    def __call__(self, *arguments: int) -> int:
+        return self.launch((), *arguments) if listeners else self._run(arguments, 0)
+
+    def launch(self, others: Sequence[Listener], *arguments: int) -> int:
+        """Runs, and tells the open profiles and `others`. The log's layout is that of the backend's `timers`."""
+        audience = [*listeners, *others]
+        events = np.empty((max((each.room for each in audience), default=0), 4), np.int64)
+        log = np.zeros(3 + 4 * len(self.sites), np.int64)
+        log[1:3] = len(events), events.ctypes.data
+        address, start = log.ctypes.data, _now()
+        status = self._run(arguments, address)
+        end, kept = _now(), events[: log[0]].copy()
+        launch = Launch(self, threading.get_ident(), start, end, log[3:].reshape(-1, 4), kept, int(log[0]) - len(kept))
+        for each in audience:
+            each.add(launch)
+        return status
+
+    def _run(self, arguments: Sequence[int], log: int) -> int:
+        if not self._takes_log:
+            return self._function(*arguments)
+        return self._function(*arguments[: self._count], log, *arguments[self._count :])
+
+
+def _now() -> int:
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)
