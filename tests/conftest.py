@@ -1,4 +1,13 @@
+import os
+import subprocess
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+
 import pytest
+
+import pypto.npu
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,3 +23,26 @@ def backend(request, monkeypatch):
     """Runs the test once on each backend."""
     monkeypatch.setenv("PYPTO_BACKEND", request.param)
     return request.param
+
+
+@pytest.fixture
+def npu() -> None:
+    if not pypto.npu.install():
+        pytest.skip("a GPU or a real torch_npu is in the way of the npu device")
+
+
+@pytest.fixture
+def run_python(tmp_path: Path) -> Callable[[str], str]:
+    """Run a program in a fresh interpreter, in an empty folder that is on its path, and return what it prints."""
+
+    def run(source: str) -> str:
+        script = tmp_path / "program.py"
+        script.write_text(textwrap.dedent(source))
+        env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run(
+            [sys.executable, str(script)], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

@@ -8,6 +8,7 @@ import torch
 
 from pypto.npu import devices
 from pypto.npu.devices import DeviceLike, current_device, device, device_count, set_device
+from pypto.npu.graphs import NPUGraph, graph, graph_pool_handle, is_current_stream_capturing
 from pypto.npu.memory import (
     empty_cache,
     max_memory_allocated,
@@ -21,6 +22,7 @@ from pypto.npu.streams import Event, Stream, current_stream, default_stream, set
 
 __all__ = [
     "Event",
+    "NPUGraph",
     "Stream",
     "config",
     "current_device",
@@ -33,8 +35,11 @@ __all__ = [
     "get_device_name",
     "get_rng_state",
     "get_soc_version",
+    "graph",
+    "graph_pool_handle",
     "initial_seed",
     "is_available",
+    "is_current_stream_capturing",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",

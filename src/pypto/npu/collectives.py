@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pypto.npu import host_call, internals
+from pypto.npu import capture, host_call, internals
 from pypto.npu.internals import Op
 
 # Not `send` and `recv`: waiting inside `isend` or `irecv` could deadlock.
@@ -20,6 +20,7 @@ _COLLECTIVES = (
 
 def _run_to_completion(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     """Wait, because the backend holds only aliases, and nothing later on the device would wait for it."""
+    capture.refuse("a collective")
     result = host_call.run(op, *args, **kwargs)
     internals.wait_for_collective(result[-1] if isinstance(result, tuple) else result)
     return result

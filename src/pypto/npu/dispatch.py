@@ -1,4 +1,4 @@
-"""The device's kernels: a few for memory and views, and `host_call.run` for everything else."""
+"""The device's kernels: a few for memory and views, and a call on the host for everything else."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pypto.npu import devices, host_call, internals, memory
+from pypto.npu import capture, devices, internals, memory
 from pypto.npu.internals import CPU
 
 aten = torch.ops.aten
@@ -40,16 +40,25 @@ def _allocate(factory: internals.Op, *args: Any, device: torch.device | None = N
 
 
 def _copy_(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if target.is_cpu:
+        capture.refuse("a copy to the host")
     if target is not source:
-        _on_host(target).copy_(_on_host(source))
+        capture.run_or_defer(_copy, target, source)
     return target
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    _on_host(target).copy_(_on_host(source))
 
 
 def _to_copy(t: torch.Tensor, *, device: torch.device | None = None, non_blocking: bool = False, **kwargs: Any) -> Any:
     # Dropping `non_blocking` keeps torch from asking for pinned memory, which the device cannot supply.
     device = device or t.device
     if device.type != "npu":
+        capture.refuse("a copy to the host")
         return aten._to_copy.default(_on_host(t), device=device, **kwargs)
+    if capture.thread.steps is not None:
+        return _copy_(_allocate(aten.empty_like.default, _on_host(t), device=device, **kwargs), t)
     return memory.adopt(aten._to_copy.default(_on_host(t), device=CPU, **kwargs), devices.index_of(device))
 
 
@@ -80,7 +89,7 @@ def _pin_memory(t: torch.Tensor, device: torch.device | None = None) -> torch.Te
 def register() -> None:
     kernels: dict[internals.Op, Callable[..., Any]] = {
         **{op: internals.cpu_kernel(op) for op in _METADATA_ONLY},
-        **{op: functools.partial(host_call.run, op) for op in _WHOLE_ON_HOST},
+        **{op: functools.partial(capture.run_operator, op) for op in _WHOLE_ON_HOST},
         aten.empty.memory_format: functools.partial(_allocate, aten.empty.memory_format),
         aten.empty_strided.default: functools.partial(_allocate, aten.empty_strided.default),
         # The CPU's kernel returns zeros that have no memory to hand over.
@@ -95,4 +104,4 @@ def register() -> None:
     for op, kernel in kernels.items():
         internals.register_kernel(op, "PrivateUse1", kernel)
     internals.register_kernel(aten._pin_memory.default, "CPU", _pin_memory)
-    internals.register_fallback("PrivateUse1", host_call.run)
+    internals.register_fallback("PrivateUse1", capture.run_operator)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,13 +23,15 @@ def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         if parameter.name in kwargs or parameter.name == "generator":
             host_kwargs[parameter.name] = call.lend(kwargs.get(parameter.name), parameter)
 
-    kernel = numerics.HOST_KERNELS.get(op, op)
-    if any(
-        p.is_tensor and isinstance(value, int | float | complex) for value, p in zip(args, parameters, strict=False)
-    ):
-        # Torch unwraps a number that it had passed as a tensor, and this overload may not take it back.
-        kernel = op.overloadpacket
-    return call.finish(kernel(*host_args, **host_kwargs))
+    kernel = overload_for(op, args)
+    return call.finish(numerics.HOST_KERNELS.get(kernel, kernel)(*host_args, **host_kwargs))
+
+
+def overload_for(op: Op, args: Sequence[Any]) -> Any:
+    """Torch unwraps a number that it had passed as a tensor, and `op` may not take it back. Its siblings do."""
+    given = zip(args, internals.parameters(op), strict=False)
+    has_number = any(p.is_tensor and isinstance(value, int | float | complex) for value, p in given)
+    return op.overloadpacket if has_number else op
 
 
 class _Call:

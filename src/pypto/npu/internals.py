@@ -77,6 +77,16 @@ def replace_generator_class(replacement: type) -> None:
     torch.jit._builtins._register_builtin(replacement, "aten::Generator")
 
 
+# Another name for a device
+
+# `Module.to` reads its arguments with `_parse_to`.
+TAKE_A_DEVICE_BY_POSITION = (torch.device, torch.Tensor.to, _C._nn._parse_to)
+
+
+def dispatch_key_of(device_type: str) -> str:
+    return str(_C._dispatch_key_for_device(device_type))
+
+
 # Two names for the same memory
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -155,6 +165,24 @@ def parameters(op: Op) -> tuple[Parameter, ...]:
         Parameter(a.name, str(a.type) == "Tensor", a.alias_info is not None and a.alias_info.is_write)
         for a in op._schema.arguments
     )
+
+
+def is_view(op: Op) -> bool:
+    """Whether `op` only gives memory another name or another shape."""
+    return op.is_view or torch.Tag.inplace_view in op.tags
+
+
+def is_in_place(op: Op) -> bool:
+    return op._schema.name.endswith("_") and parameters(op)[0].is_written and len(op._schema.returns) <= 1
+
+
+def has_result(op: Op) -> bool:
+    return bool(op._schema.returns)
+
+
+def depends_on_data(op: Op) -> bool:
+    """Whether `op` gives a Python value, or a tensor whose shape its inputs' values decide."""
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
 
 
 def cpu_kernel(op: Op) -> Callable[..., Any]:

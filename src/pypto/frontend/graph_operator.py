@@ -1,0 +1,134 @@
+"""A kernel call as one node of a torch graph: the operator `openpto::launch`, which declares what it writes.
+
+Importing this loads `torch._dynamo`, so it waits until torch first traces a kernel.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import threading
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from pypto.error import PyptoRtError
+from pypto.frontend import placeholders
+from pypto.frontend.guards import constant_key
+from pypto.runtime import launches
+
+
+class _Site(NamedTuple):
+    """The part of a call that a graph cannot hold. The graph has its number."""
+
+    kernel: Callable[..., None]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.kernel(*tensors, *self.args, **self.kwargs)
+
+
+_sites: list[_Site] = []
+_numbers: dict[Hashable, int] = {}
+_lock = threading.Lock()
+
+
+def _number_of(site: _Site) -> int:
+    with _lock:
+        number = _numbers.setdefault((site.kernel, constant_key((site.args, site.kwargs))), len(_sites))
+        if number == len(_sites):
+            _sites.append(site)
+    return number
+
+
+# The operator
+
+
+@torch.library.custom_op("openpto::launch", mutates_args=["outputs"])
+def _launch(site: int, inputs: list[torch.Tensor], outputs: list[torch.Tensor], is_output: list[bool]) -> None:
+    outer = launches.thread.hook
+
+    def run_if_declared(launch: launches.Launch) -> None:
+        # New sizes, or a rebound global, can select a variant that torch has not seen.
+        if any(written and not declared for written, declared in zip(launch.written, is_output, strict=True)):
+            message = f"{_sites[site].kernel} now writes an argument that it only read when torch traced it"
+            raise PyptoRtError(RuntimeError(f"{message}. Call torch.compiler.reset(), and compile with dynamic=False"))
+        (outer or launches.Launch.run)(launch)
+
+    sources = iter(inputs), iter(outputs)
+    launches.thread.hook = run_if_declared
+    try:
+        _sites[site].call([next(sources[each]) for each in is_output])
+    finally:
+        launches.thread.hook = outer
+
+
+def record(
+    kernel: Callable[..., None],
+    writes: Callable[[list[torch.Tensor], tuple[Any, ...], dict[str, Any]], list[bool]],
+    tensors: Sequence[torch.Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> None:
+    """Calls the operator in place of a kernel that was given placeholders. `writes` tells its outputs by example."""
+    site = _Site(kernel, *_thawed(_frozen((args, kwargs))))
+    with placeholders.tracing_suspended():
+        written = writes([placeholders.example_of(each) for each in tensors], site.args, site.kwargs)
+    # Torch may give the operator copies of its outputs. An input that shares their memory must share the copy's.
+    targets = {id(placeholders.base_of(each)) for each in itertools.compress(tensors, written)}
+    is_output = [id(placeholders.base_of(each)) in targets for each in tensors]
+    inputs = [tensor for tensor, is_target in zip(tensors, is_output, strict=True) if not is_target]
+    _launch(_number_of(site), inputs, list(itertools.compress(tensors, is_output)), is_output)
+
+
+# The way there from Dynamo, which reads bytecode and must be kept out of our compiler's
+
+
+def call_from_dynamo(kernel: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    count = sum(isinstance(each, torch.Tensor) for each in args)
+    _call_site(_remember(kernel, _frozen((args[count:], kwargs))), *args[:count])
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _remember(kernel: Callable[..., None], constants: Any) -> int:
+    return _number_of(_Site(kernel, *_thawed(constants)))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _call_site(site: int, *tensors: torch.Tensor) -> None:
+    _sites[site].call(tensors)
+
+
+def _frozen(value: Any) -> tuple[str, Any, Any]:
+    """A constant as nested tuples of plain values. Dynamo guards all that this reads, so a graph is for one value."""
+    if isinstance(value, enum.Enum | types.ModuleType | type):
+        return "atom", None, value
+    if isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
+        return "atom", None, guard_scalar(value)
+    if isinstance(value, list | tuple):
+        return "items", type(value), tuple(_frozen(each) for each in value)
+    if isinstance(value, dict):
+        return "items", dict, tuple(_frozen(each) for each in value.items())
+    if isinstance(value, torch.Tensor):
+        raise TypeError("a kernel takes its tensors first and by position, and a constant cannot hold one")
+    if hasattr(value, "__dict__") and not callable(value):
+        return "fields", type(value), _frozen(value.__dict__)
+    if hasattr(value, "__dataclass_fields__"):  # in slots
+        return "fields", type(value), _frozen({name: getattr(value, name) for name in value.__dataclass_fields__})
+    return "atom", None, value
+
+
+def _thawed(frozen: tuple[str, Any, Any]) -> Any:
+    form, kind, content = frozen
+    if form == "items":
+        return getattr(kind, "_make", kind)(map(_thawed, content))
+    if form == "fields":
+        value = kind.__new__(kind)
+        for name, field in _thawed(content).items():
+            object.__setattr__(value, name, field)
+        return value
+    return content

@@ -1,0 +1,122 @@
+"""Turns an operator call into a step that can run later: outputs are allocated now, and nothing is computed."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pypto.npu import devices, host_call, internals
+from pypto.npu.internals import Op
+
+Step = Callable[[], object]
+
+
+class _Thread(threading.local):
+    steps: list[Step] | None = None  # while capturing
+
+
+thread = _Thread()
+
+_META = torch.device("meta")
+
+
+def refuse(what: str) -> None:
+    """Raises if this thread is capturing."""
+    if thread.steps is not None:
+        raise _not_capturable(what)
+
+
+def _not_capturable(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} cannot be captured in an NPUGraph: tensors hold no results until `replay()`. "
+        "Move it out of the capture"
+    )
+
+
+def run_or_defer(step: Callable[..., object], *args: Any) -> None:
+    if thread.steps is None:
+        step(*args)
+    else:
+        thread.steps.append(functools.partial(step, *_map(_pinned, args)))
+
+
+def run_operator(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """`host_call.run`, or during a capture its promise."""
+    if thread.steps is None or internals.is_view(op):
+        return host_call.run(op, *args, **kwargs)
+    fresh: list[torch.Tensor | None] = []
+    if internals.is_in_place(op):
+        result = args[0] if internals.has_result(op) else None
+    else:
+        result, fresh = _allocate_results(op, args, kwargs)
+    thread.steps.append(functools.partial(_replay, op, _map(_pinned, args), _map(_pinned, kwargs), fresh))
+    return result
+
+
+def _replay(op: Op, args: Any, kwargs: Any, fresh: list[torch.Tensor | None]) -> None:
+    result = host_call.run(op, *args, **kwargs)
+    for target, value in zip(fresh, _leaves(result), strict=False):
+        if target is not None and value is not None:
+            internals.as_host(target).copy_(internals.as_host(value))
+
+
+def _allocate_results(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[torch.Tensor | None]]:
+    """What `op` will return, by its meta kernel; and for each leaf of that, the tensor to fill if it is a new one."""
+    originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # (meta, device), by the id of meta
+
+    def to_meta(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            meta = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
+            originals[id(meta)] = meta, value
+            return meta
+        return _META if isinstance(value, torch.device) else value
+
+    try:
+        outline = host_call.overload_for(op, args)(*_map(to_meta, args), **_map(to_meta, kwargs))
+    except (NotImplementedError, RuntimeError) as error:
+        if isinstance(error, NotImplementedError) or internals.depends_on_data(op):
+            raise _not_capturable(f"{op}, whose result needs the data to take shape,") from error
+        raise
+    for meta, t in originals.values():
+        if meta.shape != t.shape:  # an `out` argument
+            t.resize_(meta.shape)
+    index = devices.index_of(next((t.device for _, t in originals.values()), kwargs.get("device")))
+    fresh: list[torch.Tensor | None] = []
+
+    def to_device(meta: Any) -> Any:
+        if meta is None or id(meta) in originals:
+            fresh.append(None)
+            return None if meta is None else originals[id(meta)][1]
+        if not isinstance(meta, torch.Tensor):
+            raise _not_capturable(f"{op}, which gives a Python value,")
+        t = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device=torch.device("npu", index))
+        fresh.append(_pinned(t))
+        return t
+
+    return _map(to_device, outline), fresh
+
+
+def _pinned(value: Any) -> Any:
+    """A step keeps the memory and the layout that a tensor has now, whatever becomes of the tensor."""
+    return value.detach() if isinstance(value, torch.Tensor) else value
+
+
+def _map(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _map(function, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_map(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
