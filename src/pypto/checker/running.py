@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from pypto.checker.findings import Finding
+from pypto.runtime.copying import copy_bytes
 from pypto.runtime.kernel import Kernel
 
 
@@ -23,15 +23,15 @@ def check_run(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[
 
 @contextlib.contextmanager
 def on_copies(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-    """A launch's arguments, with copies of whatever it may write. Those that overlap have copies that overlap alike."""
+    """A launch's arguments, with host copies of what it may write or has on a GPU. The copies overlap as they do."""
     addresses, sizes = [tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors]
     pattern, moved, copies = kernel.pattern(addresses, sizes), list(addresses), []
-    for group in {sharing.group for sharing, is_written in zip(pattern, kernel.written, strict=True) if is_written}:
+    for group in {sharing.group for n, sharing in enumerate(pattern) if kernel.written[n] or tensors[n].is_cuda}:
         members = [number for number, sharing in enumerate(pattern) if sharing.group == group]
         start, end = min(addresses[n] for n in members), max(addresses[n] + sizes[n] for n in members)
         copies.append(copy := np.empty(end - start, np.uint8))
-        ctypes.memmove(copy.ctypes.data, start, copy.size)
         for number in members:
+            copy_bytes(torch.from_numpy(copy[addresses[number] - start :]), tensors[number], sizes[number])
             moved[number] += copy.ctypes.data - start
     extents = [shapes[number][axis] for number, axis in kernel.dynamic_axes]
     yield [*moved, *extents]

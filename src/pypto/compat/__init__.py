@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from pypto import frontend, runtime
 from pypto.compat import impl
 from pypto.frontend import builder
@@ -31,7 +33,13 @@ def op_wrapper(function: F) -> F:
 
 
 def _nothing_to_do() -> None:
-    """There is no device to set up or wait for: a launch has finished when it returns."""
+    """There is no device to set up."""
+
+
+def _synchronize() -> None:
+    """On the host, a launch has finished when it returns."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
 
 
 class JitCallableWrapper:
@@ -52,6 +60,6 @@ vars(frontend)["parser"] = _module("frontend.parser", entry=_entry, __path__=[])
 vars(runtime).update(
     _device_init=_nothing_to_do,
     _device_fini=_nothing_to_do,
-    _device_synchronize=_nothing_to_do,
+    _device_synchronize=_synchronize,
     _device_run_once_data_from_host=builder.run_last_function,
 )

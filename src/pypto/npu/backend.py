@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 import torch
 
@@ -20,12 +21,20 @@ def can_register() -> bool:
 
 
 def gpu_is_available() -> bool:
+    return _check_quietly(lambda: torch.cuda.is_available() or torch.accelerator.is_available())
+
+
+def cuda_is_available() -> bool:
+    return _check_quietly(torch.cuda.is_available)
+
+
+def _check_quietly(is_available: Callable[[], bool]) -> bool:
     # The default check starts the CUDA driver, after which forked children cannot use it.
     switch = "PYTORCH_NVML_BASED_CUDA_CHECK"
     unset = switch not in os.environ
     os.environ.setdefault(switch, "1")
     try:
-        return torch.cuda.is_available() or torch.accelerator.is_available()
+        return is_available()
     finally:
         if unset:
             del os.environ[switch]

@@ -6,6 +6,7 @@ import enum
 
 import torch
 
+from pypto.npu import redirect
 from pypto.runtime.formats import is_nz, tag_nz
 
 
@@ -15,7 +16,7 @@ class Format(enum.IntEnum):
 
 
 def get_npu_format(tensor: torch.Tensor) -> Format:
-    if tensor.device.type != "npu":
+    if tensor.device.type != redirect.device_type():
         raise RuntimeError(f"only npu tensors have a format, and this one is on {tensor.device}; call .npu() first")
     return Format.FRACTAL_NZ if is_nz(tensor) else Format.ND
 
