@@ -157,3 +157,27 @@ def test_integer_division_does_not_trap():
     out = torch.ones(5, dtype=torch.int64)
     kernel(torch.tensor([5, -(2**63), 7]), torch.tensor([0, -1, 2]), out)
     assert out.tolist() == [0, -(2**63), 4, 0, -(2**63)]
+
+
+def test_an_accumulating_store_down_a_column_keeps_the_work_fused_with_it():
+    @jit
+    def kernel(x: Tensor, total: Tensor[[STATIC, DYNAMIC]], doubled: Tensor):
+        pypto.atomic_add(x, [0, 0], total)
+        doubled[:] = x * 2.0
+
+    x, total, doubled = torch.randn(40, 1), torch.ones(40, 3), torch.zeros(40, 1)
+    kernel(x, total, doubled)
+    assert (torch.equal(total[:, :1], x + 1), torch.equal(doubled, x * 2)) == (True, True)
+
+
+def test_a_narrowing_store_of_one_last_lane_leaves_the_next_element():
+    @jit
+    def kernel(x: Tensor, sums: Tensor):
+        carried = x[0:, 0:]
+        for _ in pypto.loop(3):
+            carried = pypto.maximum(pypto.clip(carried, -9, 9), x)
+            sums[:] = carried - pypto.sum(pypto.clip(carried, -9, 9), -1, keepdim=True)
+
+    x, sums = torch.full((4, 17), -1.0, dtype=torch.bfloat16), torch.zeros(4, 17, dtype=torch.bfloat16)
+    kernel(x, sums)
+    assert sums.eq(16).all()

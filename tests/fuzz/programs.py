@@ -1,6 +1,7 @@
 """Compares compiled code with the interpreter on random kernels: `python -m tests.fuzz.programs [count] [first]`.
 
 Arguments end against a page that cannot be touched, and every loop and operation that may use threads does.
+`PYPTO_BACKEND=triton TRITON_INTERPRET=1` tests the GPU backend instead of the CPU's.
 """
 
 import ctypes
@@ -58,15 +59,28 @@ def arguments(parameters, seed):
     return [*tensors, fenced(torch.tensor(table, dtype=torch.int32), at_start=False)]
 
 
-def check(seed):
-    generator = Generator(random.Random(seed))
-    source, filename = generator.source(), f"<program {seed}>"
+def vary_launches(seed):
+    """Programs this small would each be one launch of one Triton program."""
+    from pypto.backends.triton import plan
+
+    plan.WIDE, plan.HEAVY = [(1, 1), (1, 1 << 40), (1, 1 << 40), (1 << 14, 1 << 18)][seed % 4]
+
+
+def kernel_of(generator, name):
+    source, filename = generator.source(), f"<program {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace = {name: getattr(pypto, name) for name in ("Tensor", "STATIC", "DYNAMIC", *TORCH_DTYPES)}
     namespace["pypto"] = pypto
     exec(compile(source, filename, "exec"), namespace)
-    kernel, results = pypto.frontend.jit(namespace["kernel"]), []
-    for backend in ("interpreter", "cpu"):
+    return pypto.frontend.jit(namespace["kernel"])
+
+
+def check(seed, compiler):
+    if compiler == "triton":
+        vary_launches(seed)
+    generator = Generator(random.Random(seed))
+    kernel, results = kernel_of(generator, seed), []
+    for backend in ("interpreter", compiler):
         os.environ["PYPTO_BACKEND"] = backend
         results.append(arguments(generator.parameters, seed))
         kernel(*results[-1])
@@ -78,12 +92,12 @@ def main(count=5000, first=0):
     warnings.simplefilter("ignore")
     torch.set_num_threads(3)
     threads.GRAIN = 1
-    failed = []
+    compiler, failed = os.environ.get("PYPTO_BACKEND") or "cpu", []
     with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"]:  # this code must not reach a real cache
         for seed in range(first, first + count):
             print(seed, end="\r", flush=True)
             try:
-                check(seed)
+                check(seed, compiler)
             except Exception:
                 failed.append(seed)
                 print(f"program {seed}:\n{Generator(random.Random(seed)).source()}\n{traceback.format_exc(limit=-3)}")

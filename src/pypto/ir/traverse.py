@@ -59,6 +59,10 @@ def defined_variable(node: Node) -> Var | None:
     return node.var if isinstance(node, ReadScalar | Get | Loop) else None
 
 
+def variables_of(block: Block) -> set[Var]:
+    return {var for node in walk(block) if (var := defined_variable(node))}
+
+
 def buffer_read(node: Node) -> Buffer | None:
     if isinstance(node, Load | ReadScalar | Print):
         return node.ref.buffer if node.ref else None

@@ -36,7 +36,7 @@ def _binary(
 
     def method(self: SymbolicScalar, other: SymInt) -> SymbolicScalar:
         if with_float and isinstance(other, float) and self._concrete and recorder.active():
-            return with_float(int(self), other)
+            return with_float(int(self), other)  # type: ignore[no-any-return]
         if not is_scalar(other):
             return NotImplemented  # type: ignore[no-any-return]
         right = SymbolicScalar(other)

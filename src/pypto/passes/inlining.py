@@ -20,10 +20,14 @@ _BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # a product reads it from mem
 def is_free(tile: ir.Tile) -> bool:
     """Whether doing it again costs no more than reading its result would."""
     if isinstance(tile, ir.Cast):
-        return tile.source.dtype in HALVES and tile.dtype is FP32
+        return (tile.source.dtype in HALVES and tile.dtype is FP32) or _is_constant(tile)
     if isinstance(tile, ir.Load | ir.Remap):
         return not tile.lookups
     return isinstance(tile, ir.Fill | ir.Position | ir.Bitcast)
+
+
+def _is_constant(tile: ir.Tile) -> bool:
+    return isinstance(tile, ir.Fill) or (isinstance(tile, ir.Cast) and _is_constant(tile.source))
 
 
 def _long_axes(tile: ir.Tile) -> list[Var]:

@@ -14,6 +14,8 @@ from pypto.ir.expr import Expr, Var
 from pypto.passes import terms
 from pypto.passes.terms import Access, Term
 
+ASSUMED_TRIPS = 1 << 16  # of a loop whose count is not known, when work is estimated
+
 
 class Axis(NamedTuple):
     """`for var in range(extent)`. Axes of equal extent in the same place are one, which is what lets stages fuse."""
@@ -68,6 +70,12 @@ class Stage(ir.Node):
         return frozenset(self.ranges)
 
     @cached_property
+    def columns_may_collide(self) -> bool:
+        """Whether two columns of a row may write the same element, as in a scatter."""
+        var = self.column.var
+        return self.kind == "map" and self.column.limit > 1 and not any(at.slope(var) for at in self.target.index)
+
+    @cached_property
     def cost(self) -> int:
         """Roughly, the vector instructions for each vector of columns."""
         repeats = math.prod(term.extent.high for term in self.terms if isinstance(term, terms.Fold))
@@ -117,6 +125,17 @@ class Group(ir.Node):
         own = {*self.row_buffers, *self.unstored}
         for stage in self.stages:
             yield from ((stage, x, x is stage.target) for x in (*stage.reads, stage.target) if x.buffer not in own)
+
+
+def work_of(block: ir.Block) -> int:
+    """Roughly, the operations on single elements."""
+    total = 0
+    for node in block:
+        if isinstance(node, ir.Loop):
+            total += work_of(node.body) * min(node.trips.high, ASSUMED_TRIPS)
+        else:
+            total += node.work if isinstance(node, Group) else max(map(work_of, ir.blocks_of(node)), default=0)
+    return total
 
 
 @dataclass(eq=False)

@@ -3,33 +3,21 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Collection, Iterable
 
 from pypto.backends import maths
 from pypto.backends.cpu import partial
-from pypto.backends.cpu.frame import Frame, compute
+from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.values import Pointer, Value, iota
+from pypto.backends.maths.combining import combine, identity
+from pypto.backends.maths.indices import compute
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import FP32, HALVES, INT32, INT64, UINT8, DataType
+from pypto.ir.dtype import INT32, INT64, UINT8, DataType
 from pypto.ir.expr import Atom, Expr, Op, Var
-from pypto.ir.opcodes import Rounding
 from pypto.passes import terms
 from pypto.passes.terms import Access, Picked, Term
 
 SUM_BITS = 7  # an accumulator takes 128 steps; a longer sum is added in blocks
-
-
-def identity(combiner: ir.Combiner, dtype: DataType) -> float:
-    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.int_range
-    return {"add": 0, "mul": 1, "max": low, "min": high}[combiner]
-
-
-def combine(combiner: ir.Combiner, a: Value, b: Value) -> Value:
-    if a.dtype not in HALVES:
-        return maths.apply(combiner, a, b)
-    wide = maths.apply(combiner, *(maths.cast(x, FP32, Rounding.EVEN, False) for x in (a, b)))
-    return maths.cast(wide, a.dtype, Rounding.EVEN, False)
 
 
 def block_lengths(steps: int) -> list[int]:

@@ -12,36 +12,15 @@ from typing import NamedTuple
 
 from pypto.backends.cpu.builder import Cell, Function
 from pypto.backends.cpu.values import Pointer, Value
+from pypto.backends.maths.indices import compute
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import INT64, UINT64
+from pypto.ir.dtype import INT64
 from pypto.ir.expr import ZERO, Atom, Expr, Op, Var
 
 
 class Place(NamedTuple):
     buffer: ir.Buffer
     offset: Expr  # in bytes
-
-
-def compute(op: Op, args: list[Value]) -> Value:
-    """An atom, from its arguments: scalars or vectors, of any one signed type."""
-    first = args[0]
-    match op.kind:
-        case "mul":
-            return first * args[1]
-        case "min" | "max":
-            return functools.reduce(Value.min if op.kind == "min" else Value.max, args)
-        case "nonneg" | "zero":
-            return (first >= 0 if op.kind == "nonneg" else first.eq(0)).convert(first.dtype)
-        case "select":
-            return first.ne(0).where(args[1], args[2])
-    name, divisor = "div" if op.kind == "div" else "fmod", args[1]
-    if op.args[1].is_const and op.args[0].low >= 0 and op.args[1].const > 0 and first.dtype is INT64:
-        return first.bitcast(UINT64).basic(name, divisor.bitcast(UINT64)).bitcast(INT64)
-    if op.args[1].is_const:
-        return first.basic(name, divisor)
-    traps = divisor.eq(0) | divisor.eq(-1)
-    result = first.basic(name, traps.where(divisor.constant(1), divisor))
-    return traps.where(first * divisor, result) if op.kind == "div" else result
 
 
 class Frame:

@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pypto.backends.cpu.builder import Cell, Function, Module
-from pypto.backends.cpu.elements import Columns, Row, block_lengths, combine, identity
+from pypto.backends.cpu.elements import Columns, Row, block_lengths
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import sort
 from pypto.backends.cpu.library.lookahead import LINE
 from pypto.backends.cpu.memory import row_scratch
 from pypto.backends.cpu.values import Pointer, Value, iota
+from pypto.backends.maths.combining import combine, identity
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
 from pypto.ir.expr import Expr, Var
 from pypto.passes import terms
@@ -165,8 +166,9 @@ class SweepWriter:
 
     def _is_sequential(self, stage: Stage) -> bool:
         """Whether one column's write may have to see another's."""
-        may_collide = stage.kind == "map" and stage.combiner and not stage.target.address.slope(self._column.var)
-        return bool(stage.kind == "scan" or stage.target.buffer.is_packed or may_collide)
+        return (
+            stage.kind == "scan" or stage.target.buffer.is_packed or bool(stage.combiner and stage.columns_may_collide)
+        )
 
     def _one_by_one(self, stage: Stage) -> None:
         dtype = stage.value.dtype

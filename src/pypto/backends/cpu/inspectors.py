@@ -6,9 +6,10 @@ from pypto.backends.cpu.builder import Function, Module
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.library import boxes
-from pypto.backends.cpu.statements import Statements, variables_of
+from pypto.backends.cpu.statements import Statements
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
+from pypto.ir.traverse import variables_of
 from pypto.passes.schedule import Nest, Touch
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,17 +16,17 @@ from pypto.backends.cpu.inspectors import outline_inspector
 from pypto.backends.cpu.library import matmul, signals, threads, transpose
 from pypto.backends.cpu.memory import Layout, plan
 from pypto.backends.cpu.packing import Pack
-from pypto.backends.cpu.statements import Statements, variables_of
+from pypto.backends.cpu.statements import Statements
 from pypto.backends.cpu.target import Target
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64
 from pypto.ir.expr import ONE, ZERO, Expr, product
+from pypto.ir.traverse import variables_of
 from pypto.passes import terms
-from pypto.passes.schedule import Group, Nest, Schedule
+from pypto.passes.schedule import Group, Nest, Schedule, work_of
 
 ENTRY = "kernel"
-ASSUMED_TRIPS = 1 << 16  # of a loop whose count is not known, when work is estimated
 
 
 def generate(schedule: Schedule, target: Target, layout: Layout | None = None) -> Module:
@@ -53,17 +54,6 @@ def generate(schedule: Schedule, target: Target, layout: Layout | None = None) -
     return module
 
 
-def work_of(block: ir.Block) -> int:
-    """Roughly, the operations on single elements."""
-    total = 0
-    for node in block:
-        if isinstance(node, ir.Loop):
-            total += work_of(node.body) * min(node.trips.high, ASSUMED_TRIPS)
-        else:
-            total += node.work if isinstance(node, Group) else max(map(work_of, ir.blocks_of(node)), default=0)
-    return total
-
-
 class Means(NamedTuple):
     """What a function has to work with: its worker's scratch, the threads that it may use, and where a failure goes."""
 
@@ -80,9 +70,8 @@ class Body(Statements):
         self._watch = signals.Watch(means.status)
 
     def loop(self, loop: ir.Loop, trips: Value) -> None:
-        with self._iterations(loop, trips, lambda: self._watch.may_go_on(work_of(loop.body))) as self.frame.values[
-            loop.var
-        ]:
+        may_go_on = functools.partial(self._watch.may_go_on, work_of(loop.body))
+        with self._iterations(loop, trips, may_go_on) as self.frame.values[loop.var]:
             self.block(loop.body)
 
     def _iterations(self, loop: ir.Loop, trips: Value, may_go_on: Callable[[], Value]) -> AbstractContextManager[Value]:
@@ -162,7 +151,10 @@ class Body(Statements):
             return [f.library(transpose.name(block.dtype)), *operands, *extents]
         packed = f.symbol("null")
         packed = frame.pointer(pack.buffer).only_if(frame.scalar(pack.pays).ne(0), packed) if pack else packed
-        routine = f.library(matmul.Variant.of(f.target, block).name)
+        routine = f.library_address(matmul.Variant.of(f.target, block).name)
+        if matmul.may_have_few_rows(block):
+            in_place = f.library_address(matmul.Variant.of(f.target, block, matmul.FEW_ROWS).name)
+            routine = in_place.only_if(extents[2] <= matmul.FEW_ROWS, routine)
         return [routine, *operands, *extents, frame.scalar(block.depth), packed]
 
     def _pack(self, pack: Pack) -> None:

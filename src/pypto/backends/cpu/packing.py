@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pypto.backends.cpu.library import matmul
-from pypto.backends.cpu.statements import variables_of
 from pypto.backends.cpu.target import Target
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import UINT8
-from pypto.ir.traverse import buffer_written
+from pypto.ir.traverse import buffer_written, variables_of
 from pypto.passes import terms
 from pypto.passes.schedule import Group, Schedule
 

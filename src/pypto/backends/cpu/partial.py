@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pypto.backends.cpu.builder import Function, Module
 from pypto.backends.cpu.values import UNSIGNED_OF_SIZE, Pointer, Value
-from pypto.ir.dtype import BOOL, INT32, UINT8, DataType
+from pypto.ir.dtype import BOOL, FP32, FP64, INT32, UINT8, DataType
 
 
 def _in_memory(dtype: DataType) -> DataType:
@@ -27,11 +27,20 @@ def load_masked(source: Pointer, dtype: DataType, mask: Value) -> Value:
 def store_masked(target: Pointer, value: Value, mask: Value) -> None:
     f, value = target.function, value.bitcast(_in_memory(value.dtype))
     if f.target.has_masked_access(value.dtype.bytes):
-        f.call(f"llvm.masked.store.{value.suffix}.p0", value, target, mask)
+        may_truncate = f.target.has_avx512 and value.dtype not in (FP32, FP64)
+        f.call(f"llvm.masked.store.{value.suffix}.p0", value, target, _opaque(mask) if may_truncate else mask)
         return
     staged = f.stack(value.dtype.bytes * (mask.lanes or 1))
     staged.store(value)
     f.call(_lane_copier(f.module, value.dtype.bytes), target, staged, mask.bits())
+
+
+def _opaque(mask: Value) -> Value:
+    """Hides that a mask may be constant. LLVM 22 turns a truncating store of one known lane into a scalar store of
+    the untruncated width, which overwrites the next element."""
+    f = mask.function
+    bits = f.pure(f'call i64 asm "", "=r,0"({mask.bits()}) nounwind memory(none)')
+    return mask.named(f.pure(f"bitcast i{mask.lanes} {f.pure(f'trunc i64 {bits} to i{mask.lanes}')} to {mask.type}"))
 
 
 def _lane_copier(module: Module, size: int) -> str:

@@ -8,13 +8,7 @@ from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.values import Value
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
-from pypto.ir.expr import Var
-from pypto.ir.traverse import defined_variable
 from pypto.passes.terms import unproved
-
-
-def variables_of(block: ir.Block) -> set[Var]:
-    return {var for node in ir.walk(block) if (var := defined_variable(node))}
 
 
 class Inline(ir.Node, ABC):

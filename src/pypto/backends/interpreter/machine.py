@@ -88,7 +88,8 @@ class Machine:
             case ir.Print(purpose="debug"):
                 print(self.shown(node), end="")
             case ir.Loop():
-                for self.scalars[node.var] in range(self._scalar(node.trips)):
+                for count in range(self._scalar(node.trips)):
+                    self.scalars[node.var] = np.int64(count)
                     self.run(node.body)
             case ir.If():
                 self.run(node.then if self._scalar(node.condition) else node.otherwise)

@@ -74,7 +74,7 @@ def _levels(module: Module) -> Function:
     """Two iterations that conflict leave independent only the levels above the first at which they differ."""
     f = Function(module, "pii", returns="i64")
     state, levels, rank = f.parameters
-    entries, count = f.load_all(state, "pi")
+    entries, count = state.load_pointer(), _field(state, 1)
     size = (levels + rank * 2 + _HEADER) * 8
     work = f.call_pointer("malloc", count.max(0) * (12 + sort.SCRATCH_PER_ELEMENT) + sort.scratch_bytes(0))
     result = f.cell(((count < 0) | work.as_int().eq(0)).choose(0, levels))
@@ -85,8 +85,7 @@ def _levels(module: Module) -> Function:
         f.call(f.library(sort.name(INT64)), work, count, count, order, order + count * 4)
 
         def entry(place: Value) -> Pointer:
-            sorted_entry: Pointer = entries + order.at(place, INT32).load(INT32).convert(INT64) * size
-            return sorted_entry
+            return entries + order.at(place, INT32).load(INT32).convert(INT64) * size
 
         budget = f.cell(count * COMPARISONS_PER_BOX)
         with f.loop(0, count) as first:

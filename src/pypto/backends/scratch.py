@@ -1,0 +1,89 @@
+"""Plans a schedule's scratch memory by liveness: buffers that never live together share bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from pypto.ir import nodes as ir
+from pypto.ir.traverse import buffer_read, buffer_written
+from pypto.passes.schedule import Group, Schedule
+
+ALIGNMENT = 64
+
+
+def aligned(size: int, unit: int = ALIGNMENT) -> int:
+    return -(-size // unit) * unit
+
+
+def size_of(buffer: ir.Buffer) -> int:
+    return aligned(math.prod(extent.const for extent in buffer.shape) * buffer.dtype.bytes)
+
+
+@dataclass
+class Arena:
+    offsets: dict[ir.Buffer, int] = field(default_factory=dict)
+    size: int = 0
+
+    def pack(self, lives: dict[ir.Buffer, tuple[int, int]]) -> None:
+        """First fit, in order of birth."""
+        live: list[tuple[int, int, int]] = []
+        for buffer, (birth, death) in sorted(lives.items(), key=lambda item: item[1][0]):
+            live = sorted(each for each in live if each[2] >= birth)
+            offset, size = 0, size_of(buffer)
+            for start, end, _ in live:
+                if start - offset >= size:
+                    break
+                offset = max(offset, end)
+            live.append((offset, offset + size, death))
+            self.offsets[buffer], self.size = offset, max(self.size, offset + size)
+
+
+class Scratch:
+    """Where each local of static size lies: in the part that all workers share, or in the part that each has."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._spans: dict[ir.Loop, list[int]] = {}
+        self._uses: list[tuple[ir.Buffer, int, tuple[ir.Loop, ...]]] = []
+        self._clock = 0
+        self._walk(schedule.program.body, ())
+        self.owners: dict[ir.Buffer, ir.Loop | None] = {}  # the outermost loop of the nest whose workers each have one
+        self.shared, self.private = Arena(), Arena()
+        lives = self._lives()
+        self.shared.pack({buffer: life for buffer, life in lives.items() if self.owners[buffer] is None})
+        self.private.pack({buffer: life for buffer, life in lives.items() if self.owners[buffer] is not None})
+
+    def _walk(self, block: ir.Block, loops: tuple[ir.Loop, ...]) -> None:
+        for node in block:
+            self._clock += 1
+            self._uses += [(buffer, self._clock, loops) for buffer in self._buffers(node)]
+            if isinstance(node, ir.Loop):
+                self._spans[node] = [self._clock]
+                self._walk(node.body, (*loops, node))
+                self._spans[node].append(self._clock)
+            else:
+                for inner in ir.blocks_of(node):
+                    self._walk(inner, loops)
+
+    def _lives(self) -> dict[ir.Buffer, tuple[int, int]]:
+        """A buffer that a loop uses, but does not own, lives through all of that loop."""
+        allocated = {x.buffer for x in ir.walk(self._schedule.program.body) if isinstance(x, ir.Allocate)}
+        lives: dict[ir.Buffer, tuple[int, int]] = {}
+        for buffer, time, loops in self._uses:
+            if buffer.is_parameter or buffer in allocated:
+                continue
+            scope = self._schedule.scopes.get(buffer)
+            depth = loops.index(scope) + 1 if scope else 0
+            birth, death = self._spans[loops[depth]] if depth < len(loops) else (time, time)
+            earlier = lives.get(buffer, (birth, death))
+            lives[buffer] = min(birth, earlier[0]), max(death, earlier[1])
+            self.owners[buffer] = next((x for x in reversed(loops[:depth]) if x in self._schedule.nests), None)
+        return lives
+
+    def _buffers(self, node: ir.Node) -> Iterator[ir.Buffer]:
+        if isinstance(node, Group):
+            yield from (access.buffer for _, access, _ in node.accesses())
+        else:
+            yield from filter(None, (buffer_read(node), buffer_written(node)))

@@ -1,0 +1,48 @@
+"""The GPU backend without a GPU: values from Triton's interpreter, and code from its compiler.
+
+Triton settles which of the two it is when it is imported, so each test runs in a process of its own.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.workloads import WORKLOADS
+
+pytest.importorskip("triton")
+
+INTERPRETED = {"PYPTO_BACKEND": "triton", "TRITON_INTERPRET": "1"}
+
+
+def python(*arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if name not in INTERPRETED} | variables
+    command, root = [sys.executable, *arguments], Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def test_random_programs_agree_with_the_interpreter():
+    assert "60 of 60 programs agree" in python("-m", "tests.fuzz.programs", "60", **INTERPRETED)
+
+
+def test_workloads_and_a_sample_of_the_operations():
+    files = [f"tests/ops/test_{name}.py" for name in ("unary", "reduction", "sorting", "scattering", "quantisation")]
+    files += ["tests/triton/interpreted.py", "tests/backends/test_faults.py"]
+    chosen = "triton and not long_sums and not overlaps and not dependence"  # too large for Triton's interpreter
+    report = python("-m", "pytest", "-q", "-x", "--backends=triton", "-k", chosen, *files, **INTERPRETED)
+    assert int(re.search(r"(\d+) passed", report)[1]) > 100
+
+
+def test_every_workload_compiles_for_sm_90_with_tensor_cores(tmp_path):
+    names = [each.name for each in WORKLOADS] + ["sine", "argsort", "cumsum", "column_sums", "transpose", "3", "4"]
+    output = python("-m", "tests.triton.ahead_of_time", *names, TRITON_CACHE_DIR=str(tmp_path))
+    found = {name: " ".join(instructions) for name, *instructions in map(str.split, output.splitlines())}
+    assert list(found) == names
+    assert re.search(r"wgmma\S*f32\.bf16\.bf16", found["linear_bf16"])
+    assert re.search(r"wgmma\S*s32\.s8\.s8", found["linear_w8a8"])
+    assert found["matmul"] == ""  # FP32 stays IEEE: no TF32
