@@ -1,6 +1,6 @@
-"""Lets `import torch_npu` find OpenPTO's stand-in, even before `pypto` is imported.
+"""Lets `import torch_npu` and `import torchair` find OpenPTO's stand-ins, even before `pypto` is imported.
 
-`openpto.pth` runs this in every interpreter at start-up, so it imports nothing until the stand-in is asked for.
+`openpto.pth` runs this in every interpreter at start-up, so it imports nothing until a stand-in is asked for.
 """
 
 import sys
@@ -10,14 +10,15 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
 
-NAME = "torch_npu"
+NAMES = ("torch_npu", "torchair")
 
 
 class StandInFinder:
-    """Both finder and loader. It answers only for `torch_npu`, and only when nobody else can."""
+    """Both finder and loader. It answers only for `NAMES`, and only when nobody else can."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
-        if name != NAME or _is_probe() or real_torch_npu_exists():
+        # The real `torch_npu` brings its own `torchair`.
+        if name not in NAMES or _is_probe() or real_torch_npu_exists() or _real_one_exists(name):
             return None
         from importlib.machinery import ModuleSpec
 
@@ -47,11 +48,15 @@ def _is_probe() -> bool:
 
 
 def real_torch_npu_exists() -> bool:
-    """Whether some other `torch_npu` is loaded, or known to another finder, even one later in line."""
-    if (loaded := sys.modules.get(NAME)) is not None:
+    return _real_one_exists("torch_npu")
+
+
+def _real_one_exists(name: str) -> bool:
+    """Whether some other module of that name is loaded, or known to another finder, even one later in line."""
+    if (loaded := sys.modules.get(name)) is not None:
         return getattr(loaded, "__loader__", None) is not _FINDER
     others = (finder for finder in sys.meta_path if finder is not _FINDER and hasattr(finder, "find_spec"))
-    return any(finder.find_spec(NAME, None) for finder in others)
+    return any(finder.find_spec(name, None) for finder in others)
 
 
 def install() -> None:

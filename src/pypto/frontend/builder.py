@@ -31,7 +31,7 @@ from pypto.language.enums import CompStage, RunMode, StatusType, TileOpFormat
 from pypto.language.loops import loop
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import Tensor
-from pypto.runtime import dtypes
+from pypto.runtime import dtypes, launches
 from pypto.tools import requests
 from pypto.tools.observed import ObservedKernel
 
@@ -191,12 +191,19 @@ def run_last_function(*tensors: Tensor) -> None:
     last.kernel.verify_once(memories, shapes)
     if last.compile_stage is not CompStage.ALL_COMPLETE:
         return
-    if checker.switch.is_on():
-        checker.switch.report(last.findings + checker.check_run(last.kernel, memories, shapes))
-    last.kernel.run(executable, addresses, shapes)
-    for source, memory in zip(sources, memories, strict=True):
-        if memory is not source:
+    kernel, findings = last.kernel, last.findings
+    padded = [(source, memory) for source, memory in zip(sources, memories, strict=True) if memory is not source]
+
+    def execute() -> None:
+        for source, memory in padded:  # a graph's replay finds new values there
+            ctypes.memmove(memory.data_ptr(), source.data_ptr(), source.nbytes)
+        if checker.switch.is_on():
+            checker.switch.report(findings + checker.check_run(kernel, memories, shapes))
+        kernel.run(executable, addresses, shapes)
+        for source, memory in padded:
             ctypes.memmove(source.data_ptr(), memory.data_ptr(), source.nbytes)
+
+    launches.submit(launches.Launch(sources, kernel.written, execute))
 
 
 def _verify_on_registered_data(kernel: ObservedKernel) -> None:

@@ -14,9 +14,12 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
 
+import torch
+from torch.compiler import is_dynamo_compiling
+
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError, type_error, value_error
-from pypto.frontend import builder, launcher
+from pypto.frontend import builder, launcher, placeholders
 from pypto.frontend.guards import Binding, constant_key
 from pypto.frontend.signature import ArgumentType, Signature, require_host_memory
 from pypto.frontend.tracing import Trace, trace
@@ -25,6 +28,7 @@ from pypto.language import options
 from pypto.language.enums import CompStage, RunMode
 from pypto.language.recorder import is_ours, warn
 from pypto.language.scalar import SymbolicScalar
+from pypto.runtime import launches
 from pypto.runtime.kernel import CompileClock, Kernel
 from pypto.tools import notice, profiling
 from pypto.tools.observed import ObservedKernel
@@ -63,7 +67,11 @@ class JitKernel:
         _kernels.add(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        if not self._launch(args, kwargs):
+        if is_dynamo_compiling():
+            from pypto.frontend.graph_operator import call_from_dynamo
+
+            call_from_dynamo(self, args, kwargs)
+        elif not self._launch(args, kwargs):
             self._check_and_launch(args, kwargs)
 
     def __repr__(self) -> str:
@@ -91,6 +99,13 @@ class JitKernel:
             kernel = self._variant(kinds, constants, args[len(tensors) :], kwargs).kernel
         pattern = kernel.pattern([tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors])
         return explain(kernel.program, pattern, [shapes[number][axis] for number, axis in kernel.dynamic_axes], show)
+
+    def _writes(self, examples: Sequence[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bool]:
+        """Which of its tensors a call like this one writes."""
+        constants = self._signature.constants((*examples, *args), kwargs)
+        kinds = tuple(each.check(tensor)[0] for each, tensor in zip(self._signature.tensors, examples, strict=True))
+        with self._lock:
+            return self._variant(kinds, constants, args, kwargs).kernel.written
 
     def forget(self) -> None:
         """Drops the compiled variants."""
@@ -128,6 +143,12 @@ class JitKernel:
         return tuple(kind for kind, _ in checked), [shape for _, shape in checked], constants
 
     def _check_and_launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if any(map(placeholders.is_placeholder, args)):
+            from pypto.frontend.graph_operator import record
+
+            count = len(self._signature.tensors)
+            record(self, self._writes, args[:count], args[count:], kwargs)
+            return
         tensors, (kinds, shapes, constants) = args[: len(self._signature.tensors)], self._arguments(args, kwargs)
         with self._lock:
             variant = self._variant(kinds, constants, args[len(tensors) :], kwargs)
@@ -138,9 +159,14 @@ class JitKernel:
         stage = variant.trace.compile_stage
         if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is not CompStage.ALL_COMPLETE:
             return
-        if is_checked := checker.switch.is_on():
-            checker.switch.report(variant.trace.findings + checker.check_run(variant.kernel, tensors, shapes))
-        variant.kernel.run(executable, addresses, shapes)
+        is_checked = checker.switch.is_on()
+
+        def execute() -> None:
+            if is_checked:
+                checker.switch.report(variant.trace.findings + checker.check_run(variant.kernel, tensors, shapes))
+            variant.kernel.run(executable, addresses, shapes)
+
+        launches.submit(launches.Launch(tensors, variant.kernel.written, execute))
         if is_checked:
             return  # with no launcher, so that the next call comes this way too
         bindings = variant.trace.guards.bindings
@@ -154,7 +180,7 @@ class JitKernel:
             variant.launchers[form] = launcher.make_launcher(
                 variant.kernel, executable, pattern, kinds, (args, kwargs), bindings, constants
             )
-        self._launch = variant.launchers[form]
+        self._launch = launcher.ahead_of(self._launch, variant.launchers[form])
 
     def _variant(
         self, kinds: tuple[ArgumentType, ...], constants: list[object], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from pypto.frontend.guards import Binding, constant_key
 from pypto.frontend.signature import ArgumentType
 from pypto.ir.aliasing import AliasPattern
 from pypto.language import options
+from pypto.runtime import launches
 from pypto.runtime.formats import is_nz
 from pypto.runtime.kernel import BACKEND_VARIABLE, Kernel
 
@@ -22,6 +24,22 @@ Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]
 
 def refuse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return False
+
+
+class _Recent(tuple[Launcher, ...]):
+    """The launchers of a kernel that serves several kinds of call in turn, such as the weights of a model."""
+
+    LIMIT = 8
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return any(launcher(args, kwargs) for launcher in self)
+
+
+def ahead_of(earlier: Launcher, latest: Launcher) -> Launcher:
+    """A launcher that tries `latest`, and then the last few before it."""
+    known = dict.fromkeys((latest, *(earlier if isinstance(earlier, _Recent) else [earlier])))
+    useful = [each for each in known if each is not refuse]
+    return _Recent(useful[: _Recent.LIMIT]) if len(useful) > 1 else next(iter(useful), refuse)
 
 
 class _Source:
@@ -75,12 +93,23 @@ def make_launcher(
             source.require(f"p{b} == p{sharing.origin}")
         apart = [a for a in range(b) if pattern[a].group != sharing.group and (kernel.written[a] or kernel.written[b])]
         source.require(*(f"(p{a} + n{a} <= p{b} or p{b} + n{b} <= p{a})" for a in apart))
+    submit = source.name(functools.partial(_submit, kernel, executable))
+    is_watched = f"{source.name(launches.thread)}.hook or {source.name(torch.autograd.profiler)}._is_profiler_enabled"
+    source.lines.append(f"if {is_watched}: return {submit}(args[:{count}])")
+    targets = "".join(f"t{number}, " for number in range(count) if kernel.written[number])
+    source.lines.append(f"{source.name(launches.mark_written)}(({targets}))")
     arguments = [f"p{number}" for number in range(count)] + [f"s{n}[{axis}]" for n, axis in kernel.dynamic_axes]
     source.lines.append(
         f"if status := {source.name(executable)}({', '.join(arguments)}): {source.name(kernel.fail)}(status)"
     )
     exec("\n    ".join(["def launch(args, kwargs):", *source.lines, "return True"]), source.namespace)
     return source.namespace["launch"]  # type: ignore[return-value]
+
+
+def _submit(kernel: Kernel, executable: Executable, tensors: Sequence[torch.Tensor]) -> bool:
+    execute = functools.partial(kernel.run, executable, [t.data_ptr() for t in tensors], [t.shape for t in tensors])
+    launches.submit(launches.Launch(tensors, kernel.written, execute))
+    return True
 
 
 def _require_constants(
@@ -98,7 +127,6 @@ def _require_constants(
 
 
 def _require_settings(source: _Source) -> None:
-    source.require(f"not {source.name(torch.autograd.profiler)}._is_profiler_enabled")
     source.require(f"{source.name(options.lookup)}('host.compile_stage') == {options.lookup('host.compile_stage')}")
     backend = source.name(os.environ.get(BACKEND_VARIABLE))
     source.require(f"{source.name(os.environ.get)}({BACKEND_VARIABLE!r}) == {backend}")

@@ -1,4 +1,4 @@
-"""What `import torch_npu` gives where the real package is absent."""
+"""What `import torch_npu` and `import torchair` give where the real packages are absent."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import warnings
 from types import ModuleType
 
 from pypto.npu import api, backend
-from pypto.npu.stand_in import formats, fused, hif8, profiler, quantization
+from pypto.npu.stand_in import attention, formats, fused, hif8, profiler, quantization, torchair
 
 _SUBMODULES = {"npu": api, "profiler": profiler}
 _FUNCTIONS = (
+    attention.npu_fusion_attention,
     formats.get_npu_format,
     formats.npu_format_cast,
     fused.npu_rms_norm,
@@ -24,9 +25,13 @@ _FUNCTIONS = (
 )
 
 
-def populate(torch_npu: ModuleType) -> None:
+def populate(module: ModuleType) -> None:
     """Fill in the empty module that the import system has made."""
     _require_device()
+    {"torch_npu": _populate_torch_npu, "torchair": torchair.populate}[module.__name__](module)
+
+
+def _populate_torch_npu(torch_npu: ModuleType) -> None:
     vars(torch_npu).update({function.__name__: function for function in _FUNCTIONS})
     vars(torch_npu).update(_SUBMODULES, Format=formats.Format, hifloat8=hif8.hifloat8, __doc__=__doc__)
     sys.modules.update({f"torch_npu.{name}": module for name, module in _SUBMODULES.items()})

@@ -1,0 +1,26 @@
+"""Small kernels for the tests of this folder."""
+
+import torch
+
+import pypto
+from pypto import DT_FP32, DT_INT32, DYNAMIC, STATIC, Tensor
+
+Rows = Tensor([DYNAMIC, STATIC], DT_FP32)
+
+
+@pypto.frontend.jit
+def scale(x: Rows, out: Rows, factor=2.0):
+    for row in pypto.loop(0, x.shape[0], 4):
+        out[row:, :] = x[row : row + 4] * factor
+
+
+@pypto.frontend.jit
+def add_to_first(x: Rows, count: Tensor([1], DT_INT32), total: Rows):
+    for row in pypto.loop(count[0]):
+        total[row:, :] = total[row : row + 1] + x[row : row + 1]
+
+
+def scaled(x, factor=2.0):
+    out = torch.empty_like(x)
+    scale(x, out, factor)
+    return out
