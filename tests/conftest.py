@@ -18,7 +18,16 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=["interpreter", "cpu"])
+def pytest_addoption(parser):
+    parser.addoption("--backends", default="interpreter,cpu", help="what the `backend` fixture runs through")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", metafunc.config.getoption("backends").split(","), indirect=True)
+
+
+@pytest.fixture
 def backend(request, monkeypatch):
     """Runs the test once on each backend."""
     monkeypatch.setenv("PYPTO_BACKEND", request.param)

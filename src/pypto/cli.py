@@ -20,7 +20,7 @@ from pypto.backends import disk_cache
 from pypto.backends.cpu.target import host
 from pypto.checker import switch
 from pypto.error import PyptoError
-from pypto.runtime.kernel import BACKEND_VARIABLE, BACKENDS
+from pypto.runtime.routing import BACKEND_VARIABLE, BACKENDS
 from pypto.tools import run_directory, units
 from pypto.tools.profiling import Profile
 

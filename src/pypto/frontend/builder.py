@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import itertools
 import json
 import math
@@ -20,7 +19,7 @@ import torch
 
 from pypto import checker
 from pypto.error import FeError, InternalError, PyptoRtError, runtime_error, type_error, value_error
-from pypto.frontend.signature import ArgumentType, format_of, require_host_memory, require_plain
+from pypto.frontend.signature import ArgumentType, common_device, format_of, require_plain
 from pypto.frontend.tracing import add_parameter
 from pypto.ir.dtype import FP32, DataType
 from pypto.ir.expr import Var
@@ -31,7 +30,8 @@ from pypto.language.enums import CompStage, RunMode, StatusType, TileOpFormat
 from pypto.language.loops import loop
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import Tensor
-from pypto.runtime import dtypes, launches
+from pypto.runtime import dtypes, launches, routing
+from pypto.runtime.copying import copy_bytes
 from pypto.tools import requests
 from pypto.tools.observed import ObservedKernel
 
@@ -180,14 +180,13 @@ def run_last_function(*tensors: Tensor) -> None:
     if len(wrapped) != len(parameters):
         raise PyptoRtError(TypeError(f"`{last.raw_name}` has {len(parameters)} parameters, and got {len(wrapped)}"))
     sources = [require_plain(each.source, f"`{each.name}`") for each in wrapped]
-    for source in sources:
-        require_host_memory({source.device})
+    device = common_device({routing.memory_of(source.device) for source in sources})
     shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
     memories = [_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)]
     addresses = [memory.data_ptr() for memory in memories]
     pattern = last.kernel.pattern(addresses, [memory.nbytes for memory in memories])
     is_simulated = options.is_set("runtime.run_mode") and options.lookup("runtime.run_mode") == RunMode.SIM
-    executable = last.kernel.executable_for(pattern, is_simulated)
+    executable = last.kernel.executable_for(pattern, device, is_simulated)
     last.kernel.verify_once(memories, shapes)
     if last.compile_stage is not CompStage.ALL_COMPLETE:
         return
@@ -196,12 +195,12 @@ def run_last_function(*tensors: Tensor) -> None:
 
     def execute() -> None:
         for source, memory in padded:  # a graph's replay finds new values there
-            ctypes.memmove(memory.data_ptr(), source.data_ptr(), source.nbytes)
+            copy_bytes(memory, source, source.nbytes)
         if checker.switch.is_on():
             checker.switch.report(findings + checker.check_run(kernel, memories, shapes))
         kernel.run(executable, addresses, shapes)
         for source, memory in padded:
-            ctypes.memmove(source.data_ptr(), memory.data_ptr(), source.nbytes)
+            copy_bytes(source, memory, source.nbytes)
 
     launches.submit(launches.Launch(sources, kernel.written, execute))
 
@@ -235,6 +234,6 @@ def _with_room(parameter: Buffer, shape: list[int], source: torch.Tensor) -> tor
         "The rest reads as zero, and is not written",
         stacklevel=2,
     )
-    padded = torch.zeros(size, dtype=torch.uint8, device="cpu")
-    ctypes.memmove(padded.data_ptr(), source.data_ptr(), source.nbytes)
+    padded = torch.zeros(size, dtype=torch.uint8, device=routing.memory_of(source.device))
+    copy_bytes(padded, source, source.nbytes)
     return padded

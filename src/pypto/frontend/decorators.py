@@ -21,15 +21,15 @@ from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError, type_error, value_error
 from pypto.frontend import builder, launcher, placeholders
 from pypto.frontend.guards import Binding, constant_key
-from pypto.frontend.signature import ArgumentType, Signature, require_host_memory
+from pypto.frontend.signature import ArgumentType, Signature, common_device
 from pypto.frontend.tracing import Trace, trace
 from pypto.ir.location import Location
 from pypto.language import options
 from pypto.language.enums import CompStage, RunMode
 from pypto.language.recorder import is_ours, warn
 from pypto.language.scalar import SymbolicScalar
-from pypto.runtime import launches
-from pypto.runtime.kernel import CompileClock, Kernel
+from pypto.runtime import launches, routing
+from pypto.runtime.kernel import CompileClock, Kernel, prepare_backend
 from pypto.tools import notice, profiling
 from pypto.tools.observed import ObservedKernel
 
@@ -65,6 +65,7 @@ class JitKernel:
         linecache.checkcache(function.__code__.co_filename)
         linecache.getlines(function.__code__.co_filename, function.__globals__)
         _kernels.add(self)
+        prepare_backend()
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         if is_dynamo_compiling():
@@ -88,9 +89,9 @@ class JitKernel:
         return traced.findings + checker.check_run(Kernel(traced.program), tensors, shapes) + refusals
 
     def explain(self, /, *args: Any, show: str | Collection[str] = (), **kwargs: Any) -> str:
-        """What the CPU backend makes of this call, by source line. The kernel is not run.
+        """What the CPU backend makes of this call, by source line; or the Triton backend's source. Nothing is run.
 
-        `show` appends listings: "ir" (as recorded and after each pass), "llvm" and "assembly".
+        `show` appends listings: "ir" (as recorded and after each pass), "llvm", "assembly" and "triton".
         """
         from pypto.tools.explanation import explain  # with LLVM, which is slow to load
 
@@ -98,7 +99,9 @@ class JitKernel:
         with self._lock:
             kernel = self._variant(kinds, constants, args[len(tensors) :], kwargs).kernel
         pattern = kernel.pattern([tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors])
-        return explain(kernel.program, pattern, [shapes[number][axis] for number, axis in kernel.dynamic_axes], show)
+        route = routing.choose(common_device({tensor.device for tensor in tensors}))
+        extents = [shapes[number][axis] for number, axis in kernel.dynamic_axes]
+        return explain(kernel.program, pattern, route.backend, extents, show)
 
     def _writes(self, examples: Sequence[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bool]:
         """Which of its tensors a call like this one writes."""
@@ -132,7 +135,7 @@ class JitKernel:
         try:
             constants = self._signature.constants(args, kwargs)
             checked = [each.check(tensor) for each, tensor in zip(self._signature.tensors, tensors, strict=True)]
-            require_host_memory({tensor.device for tensor in tensors})
+            common_device({tensor.device for tensor in tensors})
             if tensors and tensors[0].is_cpu and self._run_mode() is RunMode.NPU:
                 raise PyptoGeneralError(RuntimeError("in RunMode.NPU the tensors must be on `npu`, not on the CPU"))
         except PyptoError as error:
@@ -154,7 +157,8 @@ class JitKernel:
             variant = self._variant(kinds, constants, args[len(tensors) :], kwargs)
             addresses = [tensor.data_ptr() for tensor in tensors]
             pattern = variant.kernel.pattern(addresses, [tensor.nbytes for tensor in tensors])
-            executable = variant.kernel.executable_for(pattern, self._chosen_mode() is RunMode.SIM)
+            device = common_device({tensor.device for tensor in tensors})
+            executable = variant.kernel.executable_for(pattern, device, self._chosen_mode() is RunMode.SIM)
             variant.kernel.verify_once(tensors, shapes)
         stage = variant.trace.compile_stage
         if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is not CompStage.ALL_COMPLETE:

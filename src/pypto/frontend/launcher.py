@@ -16,7 +16,8 @@ from pypto.ir.aliasing import AliasPattern
 from pypto.language import options
 from pypto.runtime import launches
 from pypto.runtime.formats import is_nz
-from pypto.runtime.kernel import BACKEND_VARIABLE, Kernel
+from pypto.runtime.kernel import Kernel
+from pypto.runtime.routing import BACKEND_VARIABLE
 
 # Takes the call's positional and keyword arguments. True if it ran the kernel.
 Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]

@@ -17,6 +17,7 @@ from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import MAX_RANK, Tensor
 from pypto.runtime import dtypes
 from pypto.runtime.formats import is_nz
+from pypto.runtime.routing import HOST
 
 
 class ArgumentType(NamedTuple):
@@ -42,13 +43,15 @@ def format_of(tensor: torch.Tensor) -> TileOpFormat:
     return TileOpFormat.TILEOP_NZ if not tensor.is_cpu and is_nz(tensor) else TileOpFormat.TILEOP_ND
 
 
-def require_host_memory(devices: set[torch.device]) -> None:
+def common_device(devices: set[torch.device]) -> torch.device:
+    """The one device of a call's tensors."""
     if len(devices) > 1:
         names = ", ".join(sorted(map(str, devices)))
         raise PyptoGeneralError(RuntimeError(f"the tensors are on different devices ({names}). Move them to one"))
-    for device in devices:
-        if device.type not in ("cpu", "npu"):
-            raise PyptoGeneralError(RuntimeError(f"kernels run on `cpu` and `npu` tensors, not on `{device}`"))
+    device = next(iter(devices), HOST)
+    if device.type not in ("cpu", "npu", "cuda"):
+        raise PyptoGeneralError(RuntimeError(f"kernels run on `cpu`, `npu` and `cuda` tensors, not on `{device}`"))
+    return device
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from pypto.backends.cpu import process as process  # watches for forks from now on
-from pypto.backends.interface import Backend, Executable
+from pypto.backends.interface import Executable
 from pypto.error import PyptoRtError
 from pypto.ir import aliasing
 from pypto.ir.nodes import Program
 from pypto.ir.traverse import written_in
 from pypto.ir.verifier import verify
-
-BACKEND_VARIABLE = "PYPTO_BACKEND"
-BACKENDS = ("cpu", "interpreter")
+from pypto.runtime import routing
 
 
 class CompileClock:
@@ -26,22 +24,9 @@ class CompileClock:
     seconds = 0.0
 
 
-def _load_backend(name: str) -> Backend:
-    # Imported on first use: LLVM is slow to load, and a program may never compile.
-    if name == "cpu":
-        from pypto.backends.cpu.compiler import compile_program
-
-        return compile_program
-    if name == "interpreter":
-        from pypto.backends.interpreter.machine import interpret
-
-        return interpret
-    raise PyptoRtError(ValueError(f"{BACKEND_VARIABLE} is {name!r}, and must be 'cpu' or 'interpreter'"))
-
-
 def prepare_backend() -> None:
     """Loads the compiler, so that the first compilation costs what any other does."""
-    if os.environ.get(BACKEND_VARIABLE, "cpu") == "cpu":
+    if os.environ.get(routing.BACKEND_VARIABLE, "cpu") == "cpu":
         from pypto.backends.cpu.compiler import prepare
 
         prepare()
@@ -54,13 +39,13 @@ class Kernel:
         targets = written_in(program.body)
         self.written = [buffer in targets for buffer in program.parameters]
         self.dynamic_axes = [(number, axis) for number, axis, _ in program.dynamic_axes]
-        self._executables: dict[tuple[str, aliasing.AliasPattern], Executable] = {}
+        self._executables: dict[tuple[routing.Route, aliasing.AliasPattern], Executable] = {}
 
-    def executable(self, pattern: aliasing.AliasPattern, backend: str | None = None) -> Executable:
-        key = backend or os.environ.get(BACKEND_VARIABLE) or "cpu", pattern
+    def executable(self, pattern: aliasing.AliasPattern, route: routing.Route | None = None) -> Executable:
+        key = route or routing.choose(), pattern
         if key not in self._executables:
             began = time.perf_counter()
-            self._executables[key] = _load_backend(key[0])(self.program, pattern)
+            self._executables[key] = routing.load(key[0])(self.program, pattern)
             CompileClock.seconds += time.perf_counter() - began
         return self._executables[key]
 

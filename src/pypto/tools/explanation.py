@@ -12,6 +12,7 @@ from pypto.backends.cpu.library import arena
 from pypto.backends.cpu.library.threads import GRAIN
 from pypto.backends.cpu.packing import Pack
 from pypto.backends.cpu.target import host
+from pypto.backends.scratch import aligned, size_of
 from pypto.error import value_error
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
@@ -20,22 +21,29 @@ from pypto.ir.location import NOWHERE, Location
 from pypto.ir.printer import print_program
 from pypto.passes import terms
 from pypto.passes.pipeline import schedule
-from pypto.passes.schedule import Group, Nest, Touch
+from pypto.passes.schedule import Group, Nest, Touch, work_of
+from pypto.runtime import routing
 from pypto.tools import sources, units
 
-LISTINGS = ("ir", "llvm", "assembly")
+LISTINGS = ("ir", "llvm", "assembly", "triton")
 MAX_SOURCE_WIDTH = 72
 BUFFERS_LISTED = 5
 
 
 def explain(
-    program: ir.Program, pattern: AliasPattern, extents: Sequence[int], show: str | Collection[str] = ()
+    program: ir.Program, pattern: AliasPattern, backend: str, extents: Sequence[int], show: str | Collection[str] = ()
 ) -> str:
     """`extents` are the call's dynamic sizes. `show` names the listings to append."""
     show = [show] if isinstance(show, str) else show
     if unknown := [name for name in show if name not in LISTINGS]:
         value_error(f"explain can show {', '.join(map(repr, LISTINGS))}, but not {unknown[0]!r}")
-    sections = ["\n".join(Explanation(program, pattern, extents).lines()) + "\n"]
+    # The account by source line is of the CPU's threads and scratch.
+    sections = [] if backend == "triton" else ["\n".join(Explanation(program, pattern, extents).lines()) + "\n"]
+    if backend == "triton" or "triton" in show:
+        routing.require_triton()
+        from pypto.backends.triton.compiler import source_of
+
+        sections.append(f"== Triton ==\n{source_of(program, pattern)}")
     if "ir" in show:
         sections += [f"== IR {when} ==\n{text}" for when, text in stages_of(program, pattern)]
     if "llvm" in show or "assembly" in show:
@@ -145,18 +153,18 @@ class Explanation:
         )
         groups = (node for node in ir.walk(self._schedule.program.body) if isinstance(node, Group))
         writers = {stage.target.buffer: stage.loc for group in groups for stage in group.stages}
-        for buffer in sorted(layout.owners, key=memory.size_of, reverse=True)[:BUFFERS_LISTED]:
+        for buffer in sorted(layout.owners, key=size_of, reverse=True)[:BUFFERS_LISTED]:
             whose = "per thread" if layout.owners[buffer] else "shared"
             loc = writers.get(buffer, NOWHERE)
             origin = "a packed matmul operand" if buffer not in writers else f"written at {sources.place(loc)}"
             shape = f"{buffer.dtype.label}{self._shape(buffer.shape)}"
-            yield f"    {units.size(memory.size_of(buffer)):>10}  {whose:<10}  {shape}, {origin}"
-        if working := layout.worker_bytes - memory.aligned(layout.private.size, arena.PAGE):
+            yield f"    {units.size(size_of(buffer)):>10}  {whose:<10}  {shape}, {origin}"
+        if working := layout.worker_bytes - aligned(layout.private.size, arena.PAGE):
             yield f"    {units.size(working):>10}  per thread  rows in flight, and room for matmul, transpose and sort"
 
 
 def _how_parallel(nest: Nest) -> str:
-    if kernels.work_of([nest.loops[0]]) < 2 * GRAIN:
+    if work_of([nest.loops[0]]) < 2 * GRAIN:
         return "independent, but too little work to wake a second thread"
     if any(isinstance(node, Touch) for node in ir.walk([nest.inspector])):
         return "parallel if a check before the loop finds that no iteration writes what another touches"

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import time
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 from torch.autograd import profiler
 
 from pypto.backends.interface import Executable
+from pypto.error import PyptoRtError
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
-from pypto.runtime.kernel import BACKEND_VARIABLE, CompileClock, Kernel
+from pypto.runtime import routing
+from pypto.runtime.kernel import CompileClock, Kernel
 from pypto.tools import notice, reports, requests, timing
 from pypto.tools.profiling import Profile
 from pypto.tools.timing import Launch, TimedExecutable
@@ -36,25 +38,37 @@ class ObservedKernel(Kernel):
         self._timelines |= {reports.swimlane} if asked.timeline else set()
         self._timelines |= {reports.device_trace} if asked.device_trace else set()
         self._written: set[Report] = set()
-        self._compiled: dict[tuple[AliasPattern, str, bool], Executable] = {}
+        self._compiled: dict[tuple[AliasPattern, routing.Route, bool], Executable] = {}
         if asked.program_dump:
             reports.program_dump(program)
 
-    def executable_for(self, pattern: AliasPattern, is_simulated: bool) -> Executable:
+    def executable_for(self, pattern: AliasPattern, device: torch.device, is_simulated: bool) -> Executable:
         """`is_simulated` says that the program itself chose `RunMode.SIM`."""
         if is_simulated:
             self._timelines.add(reports.simulation)
-        key = pattern, os.environ.get(BACKEND_VARIABLE) or "cpu", bool(self._timelines or timing.listeners)
+        route = routing.choose(device)
+        key = pattern, route, self._is_timed(route)
         if key not in self._compiled:
             with notice.if_slow(f"compiling `{self.program.name}`", self._gives_notice):
                 self._compiled[key] = self._compile(*key)
         return self._compiled[key]
 
-    def _compile(self, pattern: AliasPattern, backend: str, is_timed: bool) -> Executable:
+    def _is_timed(self, route: routing.Route) -> bool:
+        """The clocks are the host's, and a GPU's work has only been queued when a launch returns."""
+        if route.memory == routing.HOST:
+            return bool(self._timelines or timing.listeners)
+        message = f"OpenPTO cannot time `{self.program.name}` on `{route.memory}`. Use torch.profiler"
+        if timing.listeners:
+            raise PyptoRtError(RuntimeError(f"{message} in place of pypto.profile"))
+        if self._timelines:
+            warnings.warn(f"{message}: the timeline that the options ask for is not written", stacklevel=1)
+        return False
+
+    def _compile(self, pattern: AliasPattern, route: routing.Route, is_timed: bool) -> Executable:
         if not is_timed:
-            return self.executable(pattern, backend)
+            return self.executable(pattern, route)
         spent, began = CompileClock.seconds, time.perf_counter()
-        timed = TimedExecutable(self, pattern, backend)
+        timed = TimedExecutable(self, pattern, route)
         CompileClock.seconds = spent + time.perf_counter() - began
         return timed
 

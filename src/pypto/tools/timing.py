@@ -16,6 +16,7 @@ from pypto.ir.location import Location
 from pypto.ir.nodes import Copy
 from pypto.passes.schedule import Group
 from pypto.runtime.kernel import Kernel
+from pypto.runtime.routing import Route
 from pypto.tools import sources
 
 Table = NDArray[np.int64]
@@ -65,11 +66,11 @@ listeners: list[Listener] = []  # the open profiles
 class TimedExecutable:
     """Only the CPU backend has clocks inside a kernel. On another, a launch is timed as a whole."""
 
-    def __init__(self, kernel: Kernel, pattern: AliasPattern, backend: str) -> None:
+    def __init__(self, kernel: Kernel, pattern: AliasPattern, route: Route) -> None:
         self.name, self._count = kernel.program.name, len(kernel.program.parameters)
         self.sites: list[Site] = []
-        self._takes_log = backend == "cpu"
-        self._function = self._compile(kernel, pattern) if self._takes_log else kernel.executable(pattern, backend)
+        self._takes_log = route.backend == "cpu"
+        self._function = self._compile(kernel, pattern) if self._takes_log else kernel.executable(pattern, route)
 
     def _compile(self, kernel: Kernel, pattern: AliasPattern) -> Executable:
         from pypto.backends.cpu.compiler import compile_timed

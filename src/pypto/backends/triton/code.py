@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from pypto.backends.maths.lanes import Lanes
-from pypto.backends.triton.device import SCALAR_COMPARISON
+from pypto.backends.triton.device import LOOP_BOUND, SCALAR_COMPARISON
 from pypto.ir.dtype import BOOL, FP16, FP32, FP64, INT32, INT64, UINT8, UINT32, UINT64, DataType
 
 T = TypeVar("T")
@@ -88,7 +88,11 @@ class Code:
 
     @contextlib.contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1, hint: str = "i") -> Iterator[Value]:
-        name, bounds = self.name(hint), (x.bare if isinstance(x, Value) else str(x) for x in (start, stop, step))
+        def bound(value: Value | int) -> str:
+            known = value if isinstance(value, int) else value.known
+            return LOOP_BOUND.format(value) if known is None else str(known)
+
+        name, bounds = self.name(hint), map(bound, (start, stop, step))
         with self.suite(f"for {name} in range({', '.join(bounds)})"):
             yield self.emit(f"tl.cast({name}, tl.int64)", INT64, False, hint)
 

@@ -22,6 +22,9 @@ BF16_OPERAND = (
 # It also takes a comparison of two scalars to have their dtype, until a selection relabels it.
 SCALAR_COMPARISON = "tl.where({}, True, False)" if INTERPRETED else "{}"
 
+# In Triton 3.6 it hands `range` an array, which NumPy 2.4 refuses.
+LOOP_BOUND = "{}.handle.data.item()" if INTERPRETED else "{}"
+
 # No multiply-add but those that we write, and no flushing of subnormals.
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 

@@ -6,10 +6,11 @@ import sys
 import warnings
 from types import ModuleType
 
-from pypto.npu import api, backend
+import torch
+
+from pypto.npu import backend, redirect
 from pypto.npu.stand_in import attention, formats, fused, hif8, profiler, quantization, torchair
 
-_SUBMODULES = {"npu": api, "profiler": profiler}
 _FUNCTIONS = (
     attention.npu_fusion_attention,
     formats.get_npu_format,
@@ -32,21 +33,22 @@ def populate(module: ModuleType) -> None:
 
 
 def _populate_torch_npu(torch_npu: ModuleType) -> None:
+    submodules = {"npu": vars(torch)["npu"], "profiler": profiler}
     vars(torch_npu).update({function.__name__: function for function in _FUNCTIONS})
-    vars(torch_npu).update(_SUBMODULES, Format=formats.Format, hifloat8=hif8.hifloat8, __doc__=__doc__)
-    sys.modules.update({f"torch_npu.{name}": module for name, module in _SUBMODULES.items()})
+    vars(torch_npu).update(submodules, Format=formats.Format, hifloat8=hif8.hifloat8, __doc__=__doc__)
+    sys.modules.update({f"torch_npu.{name}": module for name, module in submodules.items()})
 
 
 def _require_device() -> None:
     """Unlike `import pypto`, this import asks for the device by name, so it goes ahead even beside a GPU."""
-    if backend.is_registered():
+    if backend.is_registered() or redirect.is_active():
         return
     if not backend.can_register():
         raise ImportError("torch_npu needs torch's PrivateUse1 device, and another backend has it", name="torch_npu")
     if backend.gpu_is_available():
         warnings.warn(
             "importing torch_npu makes 'npu', which runs on the CPU, torch's accelerator; "
-            "backward passes on the GPU may fail in this process",
+            "backward passes on the GPU may fail in this process. PYPTO_NPU=cuda puts 'npu' on a CUDA device",
             RuntimeWarning,
             stacklevel=4,
         )

@@ -75,7 +75,7 @@ def _levels(module: Module) -> Function:
     f = Function(module, "pii", returns="i64")
     state, levels, rank = f.parameters
     entries, count = state.load_pointer(), _field(state, 1)
-    size = (levels + rank * 2 + _HEADER) * 8
+    size: Value = (levels + rank * 2 + _HEADER) * 8
     work = f.call_pointer("malloc", count.max(0) * (12 + sort.SCRATCH_PER_ELEMENT) + sort.scratch_bytes(0))
     result = f.cell(((count < 0) | work.as_int().eq(0)).choose(0, levels))
     with f.when(result.get() > 0):
