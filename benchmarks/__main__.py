@@ -24,12 +24,11 @@ from pypto.passes.pipeline import schedule
 EXAMPLES = ["paged_attention", "moe", "mla_prolog", "sparse_attention", "gated_delta_rule", "flash_attention_backward"]
 
 
-def on_one_thread(call, rounds):
+def on_one_thread(call):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    time = timing.race({"ours": call}, rounds)["ours"]
+    call()
     torch.set_num_threads(threads)
-    return time
 
 
 def speed(workload, options, ratios):
@@ -42,18 +41,16 @@ def speed(workload, options, ratios):
     calls = {name: functools.partial(peer, *inputs) for name, peer in peers.items() if peer}
     if workload.name == "matmul":
         calls["rival"] = functools.partial(np.matmul, *(x.numpy() for x in inputs), out=outputs[0].clone().numpy())
-    times = timing.race({"ours": ours, **calls}, options.rounds, settle=0.15 * (workload.name == "matmul"))
+    yardsticks = limits.yardsticks(workload.name, inputs, outputs)
+    others = {name: call for name, (call, _) in yardsticks.items()} | {"alone": functools.partial(on_one_thread, ours)}
+    times = timing.race({"ours": ours, **others, **calls}, options.rounds, settle=0.15 * (workload.name == "matmul"))
     ratios[workload.name] = min(times[name] for name in calls) / times["ours"]
-    floors = {
-        "memory": limits.streaming_seconds(limits.bytes_read(workload.name, inputs), sum(x.nbytes for x in outputs))
-    }
-    if operations := limits.operations(workload.name, inputs):
-        floors["arithmetic"] = operations / limits.peak_operations(inputs[0].dtype)
+    floors = {name: times[name] * factor for name, (_, factor) in yardsticks.items()}
     binding = max(floors, key=floors.get)
     yield from (workload.name, *(ms(times.get(name)) for name in ("ours", "eager", "rival", "compile")))
     yield f"**{ratios[workload.name]:.2f}**"
     yield f"{floors[binding] / times['ours']:.0%} {binding}"
-    yield f"{on_one_thread(ours, options.rounds) / times['ours']:.2f}"
+    yield f"{times['alone'] / times['ours']:.2f}"
 
 
 def scratch_bytes(kernel, call):
@@ -64,18 +61,20 @@ def scratch_bytes(kernel, call):
     return layout.shared_bytes + layout.worker_bytes * torch.get_num_threads()
 
 
-def costs(workload, options, firsts):
-    cold, warm, theirs = firsts[workload.name] = first_call.measure(workload.name, options.compile)
+def costs(workload, options):
+    cold, warm, theirs = first_call.measure(workload.name, options.compile)
     inputs = workload.inputs()
     small, outputs = checked_call(workload, inputs)
     more = [torch.cat([x] * scaling.TIMES) for x in outputs]
-    large = functools.partial(workload.kernel, *scaling.enlarged(workload.name, inputs), *more)
+    enlarged = scaling.enlarged(workload.name, inputs)
+    large = functools.partial(workload.kernel, *enlarged, *more)
     scratch = [scratch_bytes(workload.kernel, call) for call in (small, large)]
     check(workload.name, more, [torch.cat([x] * scaling.TIMES) for x in outputs], workload.tolerance)
-    times = timing.race({"small": small, "large": large}, 3)
+    copies = [limits.yardsticks(workload.name, *each)["memory"][0] for each in ((inputs, outputs), (enlarged, more))]
+    times = timing.race({"small": small, "large": large, "small copy": copies[0], "large copy": copies[1]}, 3)
     yield from (workload.name, f"{cold:.2f}", f"{warm:.3f}", f"{theirs:.1f}" if theirs else "")
     yield from (f"{size / 1024:,.0f}" for size in scratch)
-    yield f"{times['large'] / times['small']:.1f}"
+    yield from (f"{times['large' + kind] / times['small' + kind]:.1f}" for kind in ("", " copy"))
 
 
 def style(workload, options):
@@ -129,7 +128,7 @@ def main():
     torch.manual_seed(0)
     setting = f"{host().cpu}, {host().vector_bytes * 8}-bit vectors, {torch.get_num_threads()} threads"
     print(f"{setting}, torch {torch.__version__}")
-    ratios, firsts = {}, {}
+    ratios = {}
     if chosen:
         header = [
             "Workload",
@@ -148,8 +147,8 @@ def main():
         options.chart.write_text(chart.draw(ratios, f"Speed against the fastest peer ({setting})"), encoding="utf-8")
     if chosen and not options.speed_only:
         header = ["Workload", "First call, s", "With a warm cache, s", "torch.compile's first call, s", "Scratch, KiB"]
-        header += ["Scratch at 10 times", "Time at 10 times, as a ratio"]
-        table("Compiling, memory and scaling", header, (costs(each, options, firsts) for each in chosen))
+        header += ["Scratch at 10 times", "Time at 10 times, as a ratio", "The same for streaming"]
+        table("Compiling, memory and scaling", header, (costs(each, options) for each in chosen))
     if styles := [each for each in STYLES if each.name in options.names or not options.names]:
         table("Other styles", ["Kernel", "OpenPTO, ms", "Eager, ms", "Speed-up"], (style(x, options) for x in styles))
     if examples := [name for name in EXAMPLES if name in options.names or not options.names]:

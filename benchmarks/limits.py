@@ -1,14 +1,15 @@
 """What this machine can do at best, and the least that each workload must do."""
 
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
+import functools
 
 import torch
 
-from benchmarks import timing, workloads
+from benchmarks import workloads
 from pypto import DT_BF16, DT_FP32, DT_INT8
 from pypto.backends.cpu.builder import Function, Module
 from pypto.backends.cpu.compiler import Linker
+from pypto.backends.cpu.library import threads
 from pypto.backends.cpu.library.products import scheme_for
 from pypto.backends.cpu.target import host
 
@@ -16,14 +17,13 @@ _CHAINS, _STEPS = 12, 1_000_000
 _DTYPES = {torch.float32: DT_FP32, torch.bfloat16: DT_BF16, torch.int8: DT_INT8}
 
 
-def peak_operations(torch_dtype):
-    """Multiplies and adds a second, from registers, with the instruction that our matmul uses for the dtype."""
-    scheme = scheme_for(host(), _DTYPES[torch_dtype])
+@functools.cache
+def arithmetic(torch_dtype):
+    """A call that does nothing but our matmul's multiply-add for the dtype, on every thread, and how many it does."""
+    scheme, count = scheme_for(host(), _DTYPES[torch_dtype]), torch.get_num_threads()
 
-    def generate():
-        module = Module(host())
-        f = Function(module, "p")
-        (memory,) = f.parameters
+    def spin(f, slot, memory):
+        memory += slot * 4096
         totals = [f.cell((memory + 64 * n).load(scheme.total, scheme.lanes)) for n in range(_CHAINS)]
         b = memory.load(scheme.word, scheme.lanes)
         with f.loop(0, _STEPS):
@@ -31,28 +31,38 @@ def peak_operations(torch_dtype):
                 total.set(scheme.accumulate(total.get(), total.get().bitcast(scheme.word), b))
         for n, total in enumerate(totals):
             (memory + 64 * n).store(total.get())
-        module.add(f, "peak")
-        return module
 
-    linker = Linker(host())
-    code = linker.link(generate().text(), generate)
-    spin, count = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code["peak"]), torch.get_num_threads()
-    memory = torch.zeros(count, 1024)
-    with ThreadPoolExecutor(count) as pool:
-        best = min(timing.seconds(lambda: list(pool.map(spin, [x.data_ptr() for x in memory]))) for _ in range(30))
-    return count * _STEPS * _CHAINS * scheme.lanes * scheme.group * 2 / best
+    module = Module(host())
+    f = Function(module, "p")
+    threads.in_parallel(f, f.i64(count), f.parameters, spin)
+    module.add(f, "peak")
+    linker, memory = Linker(host()), torch.zeros(count, 1024)
+    code = linker.link(module.text(), lambda: module)
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code["peak"])
+    function.owners = linker, code
+    return lambda: function(memory.data_ptr()), count * _STEPS * _CHAINS * scheme.lanes * scheme.group * 2
 
 
-def streaming_seconds(read, written):
-    """The time to move this many bytes with torch's plainest loops, so in whichever cache they fit."""
+def streaming(read, written):
+    """The plainest torch loop over about as many bytes, so in whichever cache they fit, and how many it moves."""
     source, target = torch.ones(max(read, written) // 4), torch.ones(written // 4)
     if read > 4 * written:
-        return timing.race({"sum": source.sum}, 5)["sum"]
+        return source.sum, read
+    a, b = source[: len(target)], source[-len(target) :]
     if read > 1.5 * written:
-        a, b = source[: len(target)], source[-len(target) :]
-        return timing.race({"add": lambda: torch.add(a, b, out=target)}, 5)["add"] * (read + written) / (3 * written)
-    copy = timing.race({"neg": lambda: torch.neg(source[: len(target)], out=target)}, 5)["neg"]
-    return copy * (read + written) / (2 * written)
+        return functools.partial(torch.add, a, b, out=target), 3 * written
+    return functools.partial(torch.neg, a, out=target), 2 * written
+
+
+def yardsticks(name, inputs, outputs):
+    """For each limit, a call to time, and the factor from its time to the least that the workload can take."""
+    read, written = bytes_read(name, inputs), sum(each.nbytes for each in outputs)
+    call, moved = streaming(read, written)
+    found = {"memory": (call, (read + written) / moved)}
+    if needed := operations(name, inputs):
+        call, done = arithmetic(inputs[0].dtype)
+        found["arithmetic"] = call, needed / done
+    return found
 
 
 def operations(name, inputs):

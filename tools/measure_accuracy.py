@@ -44,7 +44,11 @@ def worst_error(name, stride):
     worst, out = 0.0, torch.empty(CHUNK)
     for start in range(0, 1 << 32, CHUNK * stride):
         x = (start + stride * np.arange(CHUNK)).astype(np.uint32).view(np.float32)
-        y = (random.standard_normal(CHUNK) * np.exp2(random.integers(-8, 8, CHUNK))).astype("f") if name in BINARY else x
+        y = (
+            (random.standard_normal(CHUNK) * np.exp2(random.integers(-8, 8, CHUNK))).astype("f")
+            if name in BINARY
+            else x
+        )
         kernel(torch.from_numpy(x), torch.from_numpy(y), out)
         with np.errstate(all="ignore"):
             exact = reference(name)(*(each.astype(np.float64) for each in ((x, y) if name in BINARY else (x,))))

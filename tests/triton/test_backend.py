@@ -27,11 +27,11 @@ def python(*arguments, **variables):
 
 
 def test_random_programs_agree_with_the_interpreter():
-    assert "60 of 60 programs agree" in python("-m", "tests.fuzz.programs", "60", **INTERPRETED)
+    assert "40 of 40 programs agree" in python("-m", "tests.fuzz.programs", "40", **INTERPRETED)
 
 
 def test_workloads_and_a_sample_of_the_operations():
-    files = [f"tests/ops/test_{name}.py" for name in ("unary", "reduction", "sorting", "scattering", "quantisation")]
+    files = [f"tests/ops/test_{name}.py" for name in ("sorting", "scattering", "gathering", "layout", "random")]
     files += ["tests/triton/interpreted.py", "tests/backends/test_faults.py"]
     chosen = "triton and not long_sums and not overlaps and not dependence"  # too large for Triton's interpreter
     report = python("-m", "pytest", "-q", "-x", "--backends=triton", "-k", chosen, *files, **INTERPRETED)

@@ -74,12 +74,13 @@ def _levels(module: Module) -> Function:
     """Two iterations that conflict leave independent only the levels above the first at which they differ."""
     f = Function(module, "pii", returns="i64")
     state, levels, rank = f.parameters
-    entries, count = state.load_pointer(), _field(state, 1)
+    entries: Pointer = state.load_pointer()
+    count = _field(state, 1)
     size: Value = (levels + rank * 2 + _HEADER) * 8
     work = f.call_pointer("malloc", count.max(0) * (12 + sort.SCRATCH_PER_ELEMENT) + sort.scratch_bytes(0))
     result = f.cell(((count < 0) | work.as_int().eq(0)).choose(0, levels))
     with f.when(result.get() > 0):
-        order = work + count * 8
+        order: Pointer = work + count * 8
         with f.loop(0, count) as number:
             work.at(number, INT64).store(~(entries + number * size).load(INT64))
         f.call(f.library(sort.name(INT64)), work, count, count, order, order + count * 4)

@@ -15,6 +15,7 @@ from pypto.backends.cpu.values import Pointer, Value, iota
 from pypto.ir.dtype import INT16, INT32
 
 UNROLL = 4
+FETCHED_BYTES = 512  # how far ahead along its rows B is fetched, when it is read in place
 
 
 class Part(NamedTuple):
@@ -203,14 +204,17 @@ class Panels:
 
     def multiply_in_place(self, module: Module, rows: int) -> str:
         """`(*part, a, c, is_first)`, for rows too few to repay packing B. It adds in the same order."""
-        f, scheme = Function(module, "piiiippi"), self.scheme
+        f, scheme, size = Function(module, "piiiippi"), self.scheme, self.scheme.source.bytes
         b, (a, c, is_first) = Part(*f.parameters[:5]), f.parameters[5:]
         if self.by_columns:
             with f.loop(0, b.columns, scheme.lanes) as column:
 
                 def run_down(tile: Tile) -> None:
                     with f.loop(0, b.depth, self.square_depth) as first:
-                        for step, words in enumerate(self.down(b, first, column, 8 * LINE)):
+                        # Near the end of these rows, what comes next is the start of the following ones.
+                        is_near_end = (b.depth - first) * size <= FETCHED_BYTES
+                        ahead = is_near_end.choose(b.stride * scheme.lanes - b.depth * size, 0) + FETCHED_BYTES
+                        for step, words in enumerate(self.down(b, first, column, ahead)):
                             tile.add(a.at(first, scheme.element).at(step, scheme.word), [words])
 
                 self.accumulating(c.at(column, scheme.word), rows, 1, is_first.ne(0), a, run_down)
