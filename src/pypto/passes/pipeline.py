@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from pypto.ir.aliasing import Aliases, AliasPattern
 from pypto.ir.nodes import Program
+from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.copies import defer_copies
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.fuse import fuse
@@ -24,6 +25,7 @@ OPTIMISATIONS: list[Pass] = [
     remove_dead_code,  # the variables whose every read was forwarded
     remove_dead_stores,
     remove_dead_code,
+    coarsen_loops,  # last, when a body holds nothing but the work of its own rows
 ]
 
 
