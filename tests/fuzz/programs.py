@@ -75,10 +75,11 @@ def kernel_of(generator, name):
     return pypto.frontend.jit(namespace["kernel"])
 
 
-def check(seed, compiler):
+def check(seed, compiler, choices=None):
+    """The seed fills the arguments, and writes the program too unless `choices` does."""
     if compiler == "triton":
         vary_launches(seed)
-    generator = Generator(random.Random(seed))
+    generator = Generator(choices or random.Random(seed))
     kernel, results = kernel_of(generator, seed), []
     for backend in ("interpreter", compiler):
         os.environ["PYPTO_BACKEND"] = backend

@@ -2,10 +2,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from hypothesis import HealthCheck, given, settings, strategies
 
 from pypto.backends.cpu.target import NAMED, host
+from tests.fuzz import programs
 
 
 @pytest.mark.parametrize(("processor", "count", "first"), [("", 160, 0), ("avx2", 60, 1000), ("x86-64", 30, 2000)])
@@ -16,3 +19,11 @@ def test_compiled_code_agrees_with_the_interpreter(processor, count, first):
     environment = os.environ | {"PYPTO_CPU": processor}
     result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert f"{count} of {count} programs agree" in result.stdout, result.stdout[-6000:] + result.stderr[-3000:]
+
+
+@settings(max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(choices=strategies.randoms(use_true_random=False), seed=strategies.integers(0, 99))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_programs_that_hypothesis_can_shrink(choices, seed):
+    with mock.patch.dict(os.environ):
+        programs.check(seed, "cpu", choices)
