@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +11,11 @@ import pytest
 import pypto.npu
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """The tests start from an empty compile cache, and leave the user's alone."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYPTO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
+def pytest_configure(config):
+    """The tests start from an empty compile cache and leave the user's alone, even as their modules are imported."""
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    os.environ["PYPTO_CACHE_DIR"] = folder.name
 
 
 def pytest_addoption(parser):
