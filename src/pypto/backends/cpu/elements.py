@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable
 
-from pypto.backends import maths
 from pypto.backends.cpu import partial
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.values import Pointer, Value, iota
+from pypto.backends.evaluation import Evaluator
 from pypto.backends.maths.combining import combine, identity
 from pypto.backends.maths.indices import compute
 from pypto.ir import nodes as ir
@@ -30,7 +30,7 @@ def _both(a: Value | None, b: Value | None) -> Value | None:
     return a & b if a and b else a or b
 
 
-class Row:
+class Row(Evaluator[Value]):
     """Scalar evaluation. `Columns` overrides it for what varies along the row."""
 
     lanes: int | None = None
@@ -48,28 +48,15 @@ class Row:
         match term:
             case terms.Constant():
                 return self.f.constant(term.value, term.dtype, self.lanes)
-            case terms.Counted():
-                return self.number(term.value).convert(term.dtype)
             case Access() if term.buffer in self.unstored:
                 return self._or_zero(self.forwarded[term.buffer], term.guards)
             case Access():
                 return self.read(term)
-            case terms.Apply():
-                return maths.apply(term.opcode, *map(self.value, term.operands))
-            case terms.Convert():
-                return maths.cast(self.value(term.source), term.dtype, term.rounding, term.saturate)
-            case terms.Reinterpret():
-                return self.value(term.source).bitcast(term.dtype)
-            case terms.Guarded():
-                return self._or_zero(self.value(term.source), term.guards)
             case terms.Fold():
                 return self._fold(term)
-        assert isinstance(term, terms.Block)
-        return self.block(term)
-
-    def _or_zero(self, value: Value, guards: Iterable[Expr]) -> Value:
-        holds = self.holds(guards)
-        return holds.where(value, value.constant(0)) if holds else value
+            case terms.Block():
+                return self.block(term)
+        return self._arithmetic(term)
 
     def _fold(self, fold: terms.Fold) -> Value:
         f, extent = self.f, self.frame.scalar(fold.extent)

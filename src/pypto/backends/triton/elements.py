@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 
-from pypto.backends import maths
+from pypto.backends.evaluation import Evaluator
 from pypto.backends.maths.combining import combine, identity
 from pypto.backends.maths.indices import compute
 from pypto.backends.triton.code import Code, Value, type_of
@@ -56,12 +56,12 @@ class Memory:
         self._code.do(f"tl.store({pointer}, {value}{f', mask={mask}' if mask else ''})")
 
 
-def all_of(masks: Iterable[Value]) -> Value | None:
-    found = list({mask.name: mask for mask in masks}.values())
+def all_of(masks: Iterable[Value | None]) -> Value | None:
+    found = list({mask.name: mask for mask in masks if mask}.values())
     return functools.reduce(Value.__and__, found) if found else None
 
 
-class Elements:
+class Elements(Evaluator[Value]):
     def __init__(self, code: Code, memory: Memory, values: dict[Var, Value]) -> None:
         self.code, self.memory, self.values = code, memory, values
         self.active: dict[Var, Value] = {}
@@ -86,8 +86,8 @@ class Elements:
         assert isinstance(atom, Var)
         return self.value(atom.term).convert(INT64) if isinstance(atom, Picked) else self.values[atom]
 
-    def holds(self, guards: Iterable[Expr]) -> list[Value]:
-        return [self.number(guard) >= 0 for guard in guards]
+    def holds(self, guards: Iterable[Expr]) -> Value | None:
+        return all_of(self.number(guard) >= 0 for guard in guards)
 
     def value(self, term: Term) -> Value:
         return self.code.once((self, term), lambda: self._evaluate(term))
@@ -96,25 +96,12 @@ class Elements:
         match term:
             case terms.Constant():
                 return self.code.constant(term.value, term.dtype)
-            case terms.Counted():
-                return self.number(term.value).convert(term.dtype)
             case Access():
                 held = self.held.get(term.buffer)
                 return self._or_zero(held, term.guards) if held else self.read(term)
-            case terms.Apply():
-                return maths.apply(term.opcode, *map(self.value, term.operands))
-            case terms.Convert():
-                return maths.cast(self.value(term.source), term.dtype, term.rounding, term.saturate)
-            case terms.Reinterpret():
-                return self.value(term.source).bitcast(term.dtype)
-            case terms.Guarded():
-                return self._or_zero(self.value(term.source), term.guards)
-        assert isinstance(term, terms.Fold)
-        return self._fold(term)
-
-    def _or_zero(self, value: Value, guards: Iterable[Expr]) -> Value:
-        holds = all_of(self.holds(guards))
-        return holds.where(value, value.constant(0)) if holds else value
+            case terms.Fold():
+                return self._fold(term)
+        return self._arithmetic(term)
 
     def _fold(self, fold: terms.Fold) -> Value:
         is_long = fold.combiner == "add" and fold.dtype.is_float and fold.extent.high > LONG_SUM
@@ -132,7 +119,7 @@ class Elements:
 
     def read(self, access: Access, masked_by: Iterable[Var] = ()) -> Value:
         used = frozenset(masked_by).union(access.vars, *(at.vars for at in access.index))
-        mask = all_of([*(mask for var, mask in self.active.items() if var in used), *self.holds(access.guards)])
+        mask = all_of([*(mask for var, mask in self.active.items() if var in used), self.holds(access.guards)])
         offset = self._offset(access)
         if not access.buffer.is_packed:
             return self.memory.load(access.buffer, offset, access.dtype, mask)
@@ -144,7 +131,7 @@ class Elements:
             self.held[access.buffer] = value
             return
         value = combine(combiner, self.read(access), value) if combiner else value
-        offset, mask = self._offset(access).filled(), all_of([*self.active.values(), *self.holds(access.guards)])
+        offset, mask = self._offset(access).filled(), all_of([*self.active.values(), self.holds(access.guards)])
         if access.buffer.is_packed:
             shift, code, offset = _nibble_shift(offset), value.bitcast(UINT8), offset >> 1
             value = self.memory.load(access.buffer, offset, UINT8, mask) & ~(code.constant(15) << shift) | code << shift
