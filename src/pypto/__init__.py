@@ -1,6 +1,6 @@
 """OpenPTO: an independent compiler for PyPTO tensor kernels. This module gathers the public names."""
 
-from pypto import error, experimental, frontend, npu, runtime
+from pypto import distributed, error, experimental, frontend, npu, runtime
 from pypto.compat import converter, operation, pypto_impl
 from pypto.frontend import jit
 from pypto.frontend.builder import Function, from_torch, function, get_current_function, get_last_function

@@ -9,6 +9,7 @@ from pypto.ir.dtype import INT32
 from pypto.language import tiles
 from pypto.language.ops.attention import gather_in_l1, gather_in_ub, online_softmax, online_softmax_update
 from pypto.language.ops.matrix import transposed_batchmatmul
+from pypto.language.ops.shmem import shmem_load, shmem_store
 from pypto.language.options import get_operation_options, set_operation_options
 from pypto.language.tensor import Tensor
 
@@ -20,6 +21,8 @@ __all__ = [
     "online_softmax",
     "online_softmax_update",
     "set_operation_options",
+    "shmem_load",
+    "shmem_store",
     "transposed_batchmatmul",
 ]
 

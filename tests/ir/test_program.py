@@ -15,7 +15,7 @@ from pypto.ir.verifier import verify
 
 def example():
     rows = Var("rows", 0, ir.MAX_EXTENT).expr
-    x = ir.Buffer("x", FP32, (rows,), is_parameter=True)
+    x = ir.Buffer("x", FP32, (rows,), is_external=True)
     i = Var.below("i", rows)
     index = (ir.axes((4,))[0] + i.expr,)
     tile = ir.Load(FP32, (4,), (minimum(rows - i.expr, 4),), x.ref, index, loc=Location("k.py", 3, "k"))

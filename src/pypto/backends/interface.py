@@ -8,7 +8,7 @@ from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
 
 # Takes each parameter's address, then each dynamic extent. Gives 0; or the bytes that it could not allocate; or
-# minus the address of an exception that a signal handler raised, whose reference the caller now owns.
+# minus the address of an exception that Python raised meanwhile, whose reference the caller now owns.
 Executable = Callable[..., int]
 
 Backend = Callable[[Program, AliasPattern], Executable]

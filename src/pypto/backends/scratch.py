@@ -72,7 +72,7 @@ class Scratch:
         allocated = {x.buffer for x in ir.walk(self._schedule.program.body) if isinstance(x, ir.Allocate)}
         lives: dict[ir.Buffer, tuple[int, int]] = {}
         for buffer, time, loops in self._uses:
-            if buffer.is_parameter or buffer in allocated:
+            if buffer.is_external or buffer in allocated:
                 continue
             scope = self._schedule.scopes.get(buffer)
             depth = loops.index(scope) + 1 if scope else 0

@@ -19,6 +19,7 @@ from pypto.checker.memory import Cells, ShadowMemory, width
 from pypto.checker.races import Races
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
+from pypto.ir.exchanges import Close, Exchange
 from pypto.ir.expr import Expr, Var
 from pypto.ir.traverse import operands, written_in
 
@@ -50,12 +51,14 @@ class ShadowMachine(Machine):
         written = written_in(self._program.body)
         for buffer in self._program.parameters:
             if buffer in written and not self._shadow.is_clean(buffer):
-                codes, shape = self._whole(buffer).read(), self._extents(buffer.shape)
-                for code, flat in zip(*np.unique(codes, return_index=True), strict=True):
-                    if code != CLEAN:
-                        position = [int(at) for at in np.unravel_index(flat, shape)]
-                        self._ledger.convict(int(code), f"reaches `{buffer.name}` at {position}")
+                self._convict_contents(buffer, f"reaches `{buffer.name}`")
         return self._ledger.findings()
+
+    def _convict_contents(self, buffer: ir.Buffer, consequence: str) -> None:
+        codes, shape = self._whole(buffer).read(), self._extents(buffer.shape)
+        for code, flat in zip(*np.unique(codes, return_index=True), strict=True):
+            if code != CLEAN:
+                self._ledger.convict(int(code), f"{consequence} at {[int(at) for at in np.unravel_index(flat, shape)]}")
 
     def step(self, node: ir.Node) -> None:
         match node:
@@ -86,6 +89,8 @@ class ShadowMachine(Machine):
                     loop.set(node.register, self._scalar(node.value) != self.registers[node.register])
                 super().step(node)
                 _note(self._register_codes, node.register, max(self._code([node.value]), self._control))
+            case Exchange():
+                self._checked_exchange(node)
             case ir.Loop():
                 with self._steered_by(node.trips):
                     self._loop(node)
@@ -127,6 +132,15 @@ class ShadowMachine(Machine):
                     parallel.indices.append(index)
                 self.run(node.body)
         self._ledger.iterations = outer
+
+    def _checked_exchange(self, node: Exchange) -> None:
+        """Shadows stay in this process, so what leaves it is judged as an output is."""
+        if code := max(self._code(node.scalars), self._control):
+            self._ledger.convict(code, "steers an exchange with other ranks")
+        super().step(node)
+        if isinstance(node, Close) and not self._shadow.is_clean(node.window):
+            self._convict_contents(node.window, "is put into symmetric memory")
+            self._shadow.area(node.window).codes = None
 
     # Tiles
 
@@ -238,7 +252,7 @@ class ShadowMachine(Machine):
             message = f"this {verb} to {_first(node.index, grid, is_stray)}, outside {self._describe(ref)}"
             self._ledger.report(kind, node.loc, message)
         empty = [extent for extent, size in zip(node.value.valid, value.shape, strict=True) if size == 0]
-        if ref.buffer.is_parameter and empty and all(self._code([extent]) for extent in empty):
+        if ref.buffer.is_external and empty and all(self._code([extent]) for extent in empty):
             self._ledger.convict(self._code(empty), f"decides how much of `{ref.buffer.name}` is written")
 
         places = flat // 2 if ref.buffer.is_packed else flat

@@ -52,7 +52,7 @@ class ParallelLoop:
         return f"index {self.indices[iteration - 1]} of the parallel loop at line {self._loop.loc.line}"
 
     def read(self, node: ir.Node, buffer: ir.Buffer, cells: Cells, codes: Array) -> Array:
-        if not buffer.is_parameter and buffer not in self._written:
+        if not buffer.is_external and buffer not in self._written:
             return codes
         history = self._history(cells.area)
         authors = cells.of(history.author)

@@ -17,7 +17,7 @@ def check_run(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[
     from pypto.checker.machine import ShadowMachine  # with the interpreter, which most programs never load
 
     pattern = kernel.pattern([tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors])
-    with on_copies(kernel, tensors, shapes) as arguments:
+    with on_copies(kernel, tensors, shapes) as arguments, kernel.among_peers(is_rehearsal=True):
         return ShadowMachine(kernel.program, arguments, pattern).check()
 
 

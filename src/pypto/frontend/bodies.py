@@ -26,6 +26,7 @@ from pypto.language.joins import changing_type
 from pypto.language.recorder import Recorder, Region, warn
 from pypto.language.scalar import is_symbolic
 from pypto.language.storage import Memory
+from pypto.language.symmetric import ShmemTensor
 from pypto.language.tensor import Tensor
 from pypto.language.variable import TileType
 
@@ -172,7 +173,7 @@ class Body:
     def _compare(self, name: str, old: Any, new: Any) -> Change:
         change = Change(self._attempt.sources(name, new))
         if is_absent(old):
-            if name in self._read and any(isinstance(x, Tensor) or is_symbolic(x) for x in leaves(new)):
+            if name in self._read and any(isinstance(x, Tensor | ShmemTensor) or is_symbolic(x) for x in leaves(new)):
                 self._refuse(name, old)
             change.seed = _seed_for(new)
             change.varying = {number for number, leaf in enumerate(leaves(change.seed)) if isinstance(leaf, Blank)}
@@ -196,7 +197,7 @@ class Body:
             return
         if kind and carried_as(new):
             runtime_error(changing_type(name, kind, carried_as(new), self._region))
-        if isinstance(old, Tensor) or isinstance(new, Tensor) or is_symbolic(new):
+        if any(isinstance(each, Tensor | ShmemTensor) for each in (old, new)) or is_symbolic(new):
             self._refuse(name, old)
         if isinstance(old, float) or isinstance(new, float):
             warn(f"`{name}` is a float, which cannot vary at run time: every iteration reads {old}", self._region.loc)

@@ -34,6 +34,7 @@ from pypto.language.joins import changing_type, describe
 from pypto.language.recorder import Recorder, Region, warn
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic, to_expr
 from pypto.language.storage import Choice, Memory
+from pypto.language.symmetric import ShmemTensor
 from pypto.language.tensor import Tensor
 from pypto.language.variable import State, Variable
 
@@ -103,6 +104,8 @@ class Meeting:
         arrivals = list(zip(self._ends, values, strict=True))
         if tensors := [(end, value) for end, value in arrivals if isinstance(value, Snapshot)]:
             return self._merge_tensors(tensors)
+        if all(isinstance(value, ShmemTensor) for value in values) and values[0] is not values[1]:
+            return values[winner].chosen_at(self._name, self._ends[-1].loc)
         scalars = [(end, value) for end, value in arrivals if is_scalar(value)]
         numbers = [value for value in values if is_scalar(value) or isinstance(value, float)]
         if (

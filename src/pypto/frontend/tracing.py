@@ -45,7 +45,7 @@ def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
         var = Var(f"{name}_dim{axis}", 0, ir.MAX_EXTENT)
         recording.declare(var)
         extents.append(var.expr if size is None else as_expr(size))
-    recording.parameters.append(ir.Buffer(name, kind.dtype, tuple(extents), is_parameter=True))
+    recording.parameters.append(ir.Buffer(name, kind.dtype, tuple(extents), is_external=True))
     return Memory(name, recording, recording.parameters[-1].ref, recording.top)
 
 

@@ -71,12 +71,12 @@ def reshaped(old: Shape, new: Shape) -> Index:
 
 @dataclass(eq=False)
 class Buffer:
-    """Row-major memory: an argument of the kernel, or a local."""
+    """Row-major memory: a local, or else an argument of the kernel or a window on a symmetric tensor."""
 
     name: str
     dtype: DataType
     shape: Index
-    is_parameter: bool = False
+    is_external: bool = False
     # Whether anything but `Move` writes it, or anything looks past the valid corner of what was moved in.
     addressed: bool = True
 
@@ -91,7 +91,7 @@ class Buffer:
     @property
     def is_packed(self) -> bool:
         """Arguments hold two 4-bit elements in a byte, low half first. Locals hold one."""
-        return self.is_parameter and self.dtype.bits == 4
+        return self.is_external and self.dtype.bits == 4
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from pypto.ir.dtype import DataType
+from pypto.ir.exchanges import Symmetric
 from pypto.ir.expr import Expr, Var
 from pypto.ir.nodes import Block, Buffer, If, Loop, Node, Placeholder, Program, Ref, Register, Tile
 from pypto.ir.traverse import defined_variable
@@ -53,6 +54,10 @@ class Printer:
             case Buffer():
                 declaration = "" if value in self._names else f": {value.dtype.label}{self.show(value.shape)}"
                 return self.name(value, f"&{identifier(value.name)}") + declaration
+            case Symmetric():
+                layout = value.dtype, value.shape, value.group, value.size, value.banks
+                declaration = "" if value in self._names else f": {self.show(layout)}"
+                return self.name(value, f"^{identifier(value.name)}") + declaration
             case Ref():
                 seen_as = "" if value == value.buffer.ref else f" as {value.dtype.label}{self.show(value.shape)}"
                 return self.show(value.buffer) + seen_as
@@ -88,7 +93,7 @@ class Printer:
             target = f"{self.show(node)}: {node.dtype.label}{self.show(node.shape)}{valid} = "
             del fields["dtype"], fields["shape"], fields["valid"]
         arguments = (
-            name if value is True else self.show(value)
+            name if value is True else repr(value) if name == "group" else self.show(value)
             for name, value in fields.items()
             if value is not False and value is not None and value != ()
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from pypto.ir.exchanges import Member, Symmetric, Transfer
 from pypto.ir.expr import Expr, Var
 from pypto.ir.nodes import (
     Allocate,
@@ -56,7 +57,7 @@ def variables(node: Node) -> set[Var]:
 
 
 def defined_variable(node: Node) -> Var | None:
-    return node.var if isinstance(node, ReadScalar | Get | Loop) else None
+    return node.var if isinstance(node, ReadScalar | Get | Loop | Member) else None
 
 
 def variables_of(block: Block) -> set[Var]:
@@ -74,6 +75,8 @@ def buffer_written(node: Node) -> Buffer | None:
         return node.ref.buffer
     if isinstance(node, Move | Allocate):
         return node.buffer
+    if isinstance(node, Transfer):  # so that no load of the window is done before it opens, or after it closes
+        return node.window
     return node.target if isinstance(node, Copy) else None
 
 
@@ -90,7 +93,7 @@ class Substitution:
     """Replacements for the things that nodes mention."""
 
     scalars: dict[Var, Expr] = field(default_factory=dict)
-    objects: dict[Tile | Buffer | Register, Any] = field(default_factory=dict)
+    objects: dict[Tile | Buffer | Register | Symmetric, Any] = field(default_factory=dict)
 
     def __call__(self, node: N) -> N:
         """A copy of `node` with the replacements made. It shares nested blocks and defined variables."""
@@ -101,7 +104,7 @@ class Substitution:
     def _replace(self, value: object) -> object:
         if isinstance(value, Expr):
             return value.substitute(self.scalars)
-        if isinstance(value, Tile | Buffer | Register):
+        if isinstance(value, Tile | Buffer | Register | Symmetric):
             return self.objects.get(value, value)
         if isinstance(value, Ref):
             shape = tuple(extent.substitute(self.scalars) for extent in value.shape)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pypto.error import InternalError
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BF16, BOOL, FP16, FP32, FP64, INT8, INT32
+from pypto.ir.exchanges import Create, OnTensor
 from pypto.ir.expr import ONE, as_exprs
 from pypto.ir.opcodes import INTEGERS, NUMBERS, OPCODES
 from pypto.ir.printer import Printer
@@ -24,12 +25,13 @@ def verify(program: ir.Program) -> None:
 def _verify_block(block: ir.Block, visible: set[object]) -> None:
     defined: list[object] = []
     for node in block:
-        in_scope = visible.issuperset(operands(node)) and visible.issuperset(variables(node))
+        used = [node.tensor] if isinstance(node, OnTensor) and not isinstance(node, Create) else []
+        in_scope = visible.issuperset([*operands(node), *variables(node), *used])
         for holds, rule in [(in_scope, "operands are in scope"), *_rules(node)]:
             if not holds:
                 text = type(node).__name__ if ir.blocks_of(node) else Printer().statement(node)
                 raise InternalError(f"invalid IR: `{text}` breaks the rule that {rule}\n{node.loc.render()}")
-        defined.append(defined_variable(node) or node)
+        defined.append(node.tensor if isinstance(node, Create) else defined_variable(node) or node)
         visible.add(defined[-1])
         for inner in ir.blocks_of(node):
             _verify_block(inner, visible)
@@ -68,7 +70,7 @@ def _rules(node: ir.Node) -> Rules:
             yield from _indexing(node.index, len(node.ref.shape), node.lookups, node.value)
         case ir.Move():
             same = node.buffer.dtype is node.value.dtype and node.buffer.shape == as_exprs(node.value.shape)
-            yield same and not node.buffer.is_parameter, "a move fills a local of the value's type"
+            yield same and not node.buffer.is_external, "a move fills a local of the value's type"
         case ir.Concat():
             yield all(piece.is_full and piece.dtype is node.dtype for piece in node.pieces), "pieces are whole"
             yield sum(piece.shape[node.axis] for piece in node.pieces) == node.shape[node.axis], "pieces fill the axis"

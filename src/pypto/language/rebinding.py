@@ -7,7 +7,10 @@ from types import FrameType
 from pypto.error import runtime_error
 from pypto.language.recorder import LoopWatcher, Recorder, Region, is_ours, warn
 from pypto.language.scalar import SymbolicScalar
+from pypto.language.symmetric import ShmemTensor
 from pypto.language.tensor import Tensor
+
+Watched = Tensor | SymbolicScalar | ShmemTensor
 
 
 class RebindingGuard(LoopWatcher):
@@ -18,26 +21,32 @@ class RebindingGuard(LoopWatcher):
             frame = frame.f_back
         self._recorder, self._frame = recorder, frame
         self._began = 0
-        self._before: dict[str, Tensor | SymbolicScalar] = {}
+        self._before: dict[str, Watched] = {}
 
     def entered(self, body: Region) -> None:
         self._began = next(self._recorder.clock)
-        self._before = {k: v for k, v in self._frame.f_locals.items() if isinstance(v, Tensor | SymbolicScalar)}
+        self._before = {k: v for k, v in self._frame.f_locals.items() if isinstance(v, Watched)}
 
     def leaving(self, body: Region) -> None:
         now = dict(self._frame.f_locals)
         for name, old in self._before.items():
-            is_read = old.is_inherited_by(body, self._began) if isinstance(old, Tensor) else old.last_use > self._began
             # If another name still holds the old value, the body may have read it through that.
-            if is_read and name in now and not any(value is old for value in now.values()):
+            if name in now and not any(value is old for value in now.values()) and self._is_read(old, body):
                 _check(name, old, now[name], body)
+
+    def _is_read(self, old: Watched, body: Region) -> bool:
+        if isinstance(old, ShmemTensor):
+            return old.is_used_in(body)
+        return old.is_inherited_by(body, self._began) if isinstance(old, Tensor) else old.last_use > self._began
 
     def left(self, body: Region) -> None:
         self._before.clear()
 
 
-def _check(name: str, old: Tensor | SymbolicScalar, new: object, body: Region) -> None:
+def _check(name: str, old: Watched, new: object, body: Region) -> None:
     message = f"`{name}` is read and rebound in the loop at {body.loc}, and here the next iteration does not see that"
+    if isinstance(old, ShmemTensor):
+        runtime_error(f"{message}. Use one symmetric tensor, and choose between offsets in it")
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         if new.restates(old):
             return

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn, Protocol, TypeVar
 
 import pypto.error
 from pypto.error import FeError, PyptoError, PyptoGeneralError, runtime_error
+from pypto.ir import exchanges
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
@@ -99,6 +100,8 @@ class Recorder:
         self.name = name
         self.parameters: list[ir.Buffer] = []
         self.symbols: dict[Var, Expr] = {}
+        self.symmetric: list[exchanges.Symmetric] = []
+        self.pes: dict[str, Var] = {}  # this process's, in each group
         self.watchers: list[LoopWatcher] = []
         self.final_checks: list[Callable[[], None]] = []
         self.census: MutableMapping[int, Tensor] | None = None  # the live tensors by id, if something asks for them
@@ -208,6 +211,7 @@ class Recorder:
         self.require_innermost(self.top)
         for check in self.final_checks:
             check()
+        exchanges.complete(self.top.nodes)
         return ir.Program(self.name, self.parameters, self.top.nodes)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pypto.error import runtime_error
 from pypto.ir import nodes as ir
+from pypto.ir.exchanges import Create
 from pypto.ir.expr import Expr
 from pypto.ir.location import Location
 from pypto.ir.traverse import Substitution, buffer_written, defined_variable
@@ -106,6 +107,8 @@ def _identify(repeated: ir.Block, kept: ir.Block, renaming: Substitution) -> Non
             renaming.objects[copy] = original
         elif isinstance(copy, ir.Set) and isinstance(original, ir.Set):
             renaming.objects[copy.register] = original.register
+        elif isinstance(copy, Create) and isinstance(original, Create):
+            renaming.objects[copy.tensor] = original.tensor
         elif (var := defined_variable(copy)) and (twin := defined_variable(original)):
             renaming.scalars[var] = twin.expr
         elif (buffer := buffer_written(copy)) and (same := buffer_written(original)):

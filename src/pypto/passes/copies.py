@@ -57,7 +57,7 @@ def _can_wait(block: ir.Block, copy: ir.Copy, aliases: Aliases) -> bool:
 
     others = (node for node in ir.walk(block) if not _same_copy(node, copy))
     touched = {aliases.group(x) for node in others for x in (buffer_read(node), buffer_written(node)) if x}
-    arguments = copy.target.is_parameter and copy.source.is_parameter
+    arguments = copy.target.is_external and copy.source.is_external
     return arguments and target is not source and target not in touched and not leaves_stale(block)
 
 

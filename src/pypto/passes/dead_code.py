@@ -1,4 +1,4 @@
-"""Removes whatever cannot affect an argument, or what is printed."""
+"""Removes whatever cannot affect an argument, another process, or what is printed."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import Aliases
+from pypto.ir.exchanges import Exchange
 from pypto.ir.traverse import buffer_read, buffer_written, defined_variable, operands, variables, with_blocks
 
 
@@ -15,7 +16,7 @@ def remove_dead_code(program: ir.Program, _: Aliases) -> ir.Program:
     def is_observed(node: ir.Node) -> bool:
         if isinstance(node, ir.Print):
             return node.purpose == "debug"
-        return (buffer := buffer_written(node)) is not None and buffer.is_parameter
+        return isinstance(node, Exchange) or ((buffer := buffer_written(node)) is not None and buffer.is_external)
 
     return dataclasses.replace(program, body=slice_of(program.body, is_observed))
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ZERO, Expr, Var
 from pypto.ir.traverse import defined_variable, with_blocks
 from pypto.passes import terms
@@ -110,6 +111,8 @@ class Analysis:
                 raise Dependent(f"it carries `{node.register.name}` from one iteration to the next")
             if isinstance(node, ir.Print):
                 raise Dependent("it calls debug_print")
+            if isinstance(node, Exchange):
+                raise Dependent("it communicates with other ranks")
             if isinstance(node, ir.Copy):
                 raise Dependent(f"it copies all of `{node.source.name}`")
             for footprint in _footprints(node):

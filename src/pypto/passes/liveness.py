@@ -19,7 +19,7 @@ class Effect(NamedTuple):
 
 
 def _cells(*things: Cell | None) -> frozenset[Cell]:
-    return frozenset(x for x in things if x and not (isinstance(x, ir.Buffer) and x.is_parameter))
+    return frozenset(x for x in things if x and not (isinstance(x, ir.Buffer) and x.is_external))
 
 
 class Liveness:

@@ -22,7 +22,7 @@ class Mosaic(NamedTuple):
     def extended(self, store: ir.Store) -> Mosaic | None:
         """With the value of `store` as the next slab, if it is that."""
         buffer, value = store.ref.buffer, store.value
-        is_plain = store.mode == "set" and store.ref == buffer.ref and not buffer.is_parameter and buffer.is_static
+        is_plain = store.mode == "set" and store.ref == buffer.ref and not buffer.is_external and buffer.is_static
         if not is_plain or len(value.shape) != len(buffer.shape) or not (self.on_zeros or value.is_full):
             return None
         partial = [axis for axis, extent in enumerate(as_exprs(value.shape)) if extent != buffer.shape[axis]]

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import Aliases
 from pypto.ir.expr import ONE, ZERO, Var, as_exprs, proves_at_most
-from pypto.ir.traverse import Substitution, buffer_read, operands, variables, written_in
+from pypto.ir.traverse import Substitution, buffer_read, defined_variable, operands, variables, written_in
 from pypto.passes.mosaic import Mosaic
 from pypto.passes.registers import known_reads
 
@@ -93,8 +93,8 @@ class Simplifier:
             case ir.Move() if self._version(node.buffer).tile is node.value:
                 pass
             case _:
-                if isinstance(node, ir.Get):
-                    self._depths[node.var] = depth
+                if var := defined_variable(node):
+                    self._depths[var] = depth
                 self._append(self._with_sizes(node))
 
     def _store(self, store: ir.Store) -> None:
@@ -211,4 +211,4 @@ def _only_narrows(outer: ir.Remap, inner: ir.Remap) -> bool:
 def _replaces_all(store: ir.Store) -> bool:
     buffer, value = store.ref.buffer, store.value
     whole = store.ref == buffer.ref and value.valid == buffer.shape == as_exprs(value.shape)
-    return whole and not buffer.is_parameter and store.mode == "set" and store.index == ir.axes(value.shape)
+    return whole and not buffer.is_external and store.mode == "set" and store.index == ir.axes(value.shape)

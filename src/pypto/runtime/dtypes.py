@@ -33,6 +33,10 @@ def dtype_from(torch_dtype: torch.dtype) -> DataType:
     return _FROM_TORCH.get(torch_dtype) or type_error(f"PyPTO has no dtype for {torch_dtype}")
 
 
+def to_torch(dtype: DataType) -> torch.dtype:
+    return next(theirs for theirs, ours in _FROM_TORCH.items() if ours is dtype)
+
+
 def can_hold(torch_dtype: torch.dtype, dtype: DataType) -> bool:
     """Formats that torch lacks travel as bytes."""
     if torch_dtype is torch.uint8 and (dtype is dt.HF8 or dtype.bits == 4):

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import os
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, NoReturn
 
 from pypto.backends.cpu import process as process  # watches for forks from now on
 from pypto.backends.interface import Executable
 from pypto.error import PyptoRtError
 from pypto.ir import aliasing
+from pypto.ir.exchanges import exchanges_in
 from pypto.ir.nodes import Program
 from pypto.ir.traverse import written_in
 from pypto.ir.verifier import verify
 from pypto.runtime import routing
+
+if TYPE_CHECKING:
+    from pypto.runtime.symmetric.calls import Agenda
 
 
 class CompileClock:
@@ -39,15 +46,35 @@ class Kernel:
         targets = written_in(program.body)
         self.written = [buffer in targets for buffer in program.parameters]
         self.dynamic_axes = [(number, axis) for number, axis, _ in program.dynamic_axes]
+        self.communicates = bool(exchanges_in(program.body))
         self._executables: dict[tuple[routing.Route, aliasing.AliasPattern], Executable] = {}
 
     def executable(self, pattern: aliasing.AliasPattern, route: routing.Route | None = None) -> Executable:
         key = route or routing.choose(), pattern
         if key not in self._executables:
             began = time.perf_counter()
-            self._executables[key] = routing.load(key[0])(self.program, pattern)
+            self._executables[key] = self.connected(routing.load(key[0])(self.program, pattern))
             CompileClock.seconds += time.perf_counter() - began
         return self._executables[key]
+
+    def among_peers(self, is_rehearsal: bool = False) -> AbstractContextManager[None]:
+        """Brackets one run of the program. A rehearsal, such as the checker's, meets only other ranks' rehearsals."""
+        return self._agenda.call(is_rehearsal) if self.communicates else contextlib.nullcontext()
+
+    @functools.cached_property
+    def _agenda(self) -> Agenda:
+        from pypto.runtime.symmetric.calls import Agenda  # with LLVM, which is slow to load
+
+        return Agenda(self.program)
+
+    def connected(self, executable: Executable) -> Executable:
+        """A backend's executable, with the means to reach other processes if it needs them."""
+
+        def run(*arguments: int) -> int:
+            with self.among_peers():
+                return self.fail(status) if (status := executable(*arguments)) else 0
+
+        return run if self.communicates else executable
 
     def pattern(self, addresses: Sequence[int], sizes: Sequence[int]) -> aliasing.AliasPattern:
         return aliasing.classify(addresses, sizes, self.written)

@@ -19,7 +19,7 @@ from pypto.runtime.kernel import Kernel
 def _kernel(dtype: DataType, a_shape: ir.Shape, b_shape: ir.Shape) -> Kernel:
     shape, total = (*a_shape[:-1], b_shape[-1]), ACCUMULATORS[dtype]
     types = {"a": (dtype, a_shape), "b": (dtype, b_shape), "c": (total, shape)}
-    a, b, c = (ir.Buffer(name, kind, as_exprs(size), is_parameter=True) for name, (kind, size) in types.items())
+    a, b, c = (ir.Buffer(name, kind, as_exprs(size), is_external=True) for name, (kind, size) in types.items())
     left, right = (ir.Load(dtype, size, x.shape, x.ref, ir.axes(size)) for x, size in ((a, a_shape), (b, b_shape)))
     product = ir.Matmul(total, shape, c.shape, left, right)
     return Kernel(ir.Program("matmul", [a, b, c], [left, right, product, ir.Store(c.ref, ir.axes(shape), product)]))

@@ -16,6 +16,7 @@ from pypto.backends.scratch import aligned, size_of
 from pypto.error import value_error
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
+from pypto.ir.exchanges import ClearCounters, Create, Exchange, Signal, Wait
 from pypto.ir.expr import Expr, as_expr, product
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.printer import print_program
@@ -113,6 +114,8 @@ class Explanation:
             case Pack():
                 user = next(group for group, pack in self._layout.packs.items() if pack is node)
                 yield f"packs the right operand of the matmul at {sources.place(user.loc)}, if the loop is long enough"
+            case Exchange() if action := _action(node):
+                yield f"{_quoted(node.loc)}  -> {action}"
             case ir.Copy():
                 yield f"{_quoted(node.loc)}  -> copies all of `{node.source.name}` to `{node.target.name}`"
             case ir.Allocate():
@@ -161,6 +164,18 @@ class Explanation:
             yield f"    {units.size(size_of(buffer)):>10}  {whose:<10}  {shape}, {origin}"
         if working := layout.worker_bytes - aligned(layout.private.size, arena.PAGE):
             yield f"    {units.size(working):>10}  per thread  rows in flight, and room for matmul, transpose and sort"
+
+
+def _action(node: Exchange) -> str | None:
+    """A transfer is told by its load or store."""
+    match node:
+        case Create():
+            return "zeroes a symmetric tensor, and waits until every PE has"
+        case Signal():
+            return "signals every PE" if node.pe is None else "signals"
+        case Wait():
+            return "waits"
+    return "zeroes the counters" if isinstance(node, ClearCounters) else None
 
 
 def _how_parallel(nest: Nest) -> str:

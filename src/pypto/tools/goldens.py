@@ -43,7 +43,8 @@ def verify(
     verdicts = []
     with on_copies(kernel, tensors, shapes) as arguments, np.errstate(all="ignore"):
         machine = Evaluation(program, arguments, Path(request.tensor_folder))
-        machine.run(program.body)
+        with kernel.among_peers(is_rehearsal=True):
+            machine.run(program.body)
         for number, parameter in enumerate(program.parameters):
             elements = machine.corner(parameter.ref, parameter.shape)
             golden = goldens[number] if goldens else None

@@ -64,7 +64,7 @@ def _operations(stage: Stage) -> Iterator[tuple[Location, str]]:
         yield stage.loc, "sort"
     elif stage.kind != "map" and stage.combiner:
         yield stage.loc, ("cum" if stage.kind == "scan" else "") + _REDUCTIONS[stage.combiner]
-    elif stage.target.buffer.is_parameter:
+    elif stage.target.buffer.is_external:
         yield stage.loc, f"write {stage.target.buffer.name}"
     elif isinstance(stage.value, terms.Access | terms.Constant) and stage.loc is not NOWHERE:
         yield stage.loc, "copy" if isinstance(stage.value, terms.Access) else "fill"

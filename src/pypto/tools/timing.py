@@ -83,7 +83,7 @@ class TimedExecutable:
                 self.sites.append(Site.of({work.loc: [f"copy {work.source.name}"]}))
             else:
                 self.sites.append(Site.of({timed.users[work].loc: [PACKING]}))
-        return function
+        return kernel.connected(function)
 
     def __call__(self, *arguments: int) -> int:
         return self.launch((), *arguments) if listeners else self._run(arguments, 0)

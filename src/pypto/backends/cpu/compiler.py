@@ -12,7 +12,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from pypto.backends import disk_cache
-from pypto.backends.cpu import kernels, machine_code, printing, process
+from pypto.backends.cpu import exchanges, kernels, machine_code, printing, process
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.library import catalogue
 from pypto.backends.cpu.target import Target, host
@@ -22,6 +22,8 @@ from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
 from pypto.ir.printer import print_program
 from pypto.passes.pipeline import schedule
+
+_IN_PYTHON = printing.FUNCTIONS | exchanges.FUNCTIONS
 
 _lock = threading.RLock()
 
@@ -51,6 +53,12 @@ def _entry(linked: Any, argument_count: int) -> Executable:
     return function
 
 
+def routine(name: str, argument_count: int) -> Callable[..., int]:
+    """A library routine of int64s, for Python to call."""
+    with _lock:
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * argument_count)(_linker(host()).address(name))
+
+
 def prepare() -> None:
     """Does the work that every first compilation would begin with."""
     with _lock:
@@ -67,8 +75,8 @@ class Linker:
         self._numbers = itertools.count()
 
     def address(self, routine: str) -> int:
-        if routine in printing.ROUTINES:
-            return printing.ROUTINES[routine]
+        if routine in _IN_PYTHON:
+            return id(_IN_PYTHON[routine])
         unit = catalogue.unit_of(routine)
         if unit not in self._units:
             self._units[unit] = self.link(unit, lambda: catalogue.generate(unit, self._target))

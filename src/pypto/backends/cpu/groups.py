@@ -90,7 +90,7 @@ def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> l
         return []
     for stage in group.stages:
         for access in terms.subterms(stage.value, stage.target, into_blocks=False):
-            if isinstance(access, Access) and access.buffer.is_parameter and stage.column == column:
+            if isinstance(access, Access) and access.buffer.is_external and stage.column == column:
                 along, start = access.address.split(frozenset({column.var}))
                 stride = start.slope(group.rows[-1].var)
                 is_broken = group.block or len(group.sweeps) > 1 or stride != column.limit

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pypto.backends.cpu import groups, printing
 from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.exchanges import ExchangeWriter
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.inspectors import outline_inspector
@@ -21,6 +22,7 @@ from pypto.backends.cpu.target import Target
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64
+from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ONE, ZERO, Expr, product
 from pypto.ir.traverse import variables_of
 from pypto.passes import terms
@@ -46,10 +48,10 @@ def generate(schedule: Schedule, target: Target, layout: Layout | None = None) -
     frame.buffers |= {buffer: arena + offset for buffer, offset in layout.shared.offsets.items()}
     status = f.stack(signals.STATUS_BYTES)
     f.store_all(status, [0, 0])
-    Body(frame, program.body, schedule, layout, Means(arena + layout.shared_bytes, workers, status)).block(program.body)
-    if needs_arena:
-        f.call(f.library("arena.release"), arena)
-    f.leave(status.load(INT64))
+    body = Body(frame, program.body, schedule, layout, Means(arena + layout.shared_bytes, workers, status))
+    body.held += [(f.library("arena.release"), arena)] if needs_arena else []
+    body.block(program.body)
+    body.leave()
     module.add(f, ENTRY)
     return module
 
@@ -68,6 +70,14 @@ class Body(Statements):
         self._schedule, self._layout, self._means = schedule, layout, means
         self._records: dict[int, Pointer] = {}
         self._watch = signals.Watch(means.status)
+        self._exchanges = ExchangeWriter(frame, means.status, self.leave)
+        self.held: list[tuple[str, Pointer]] = []  # memory, with the routine that gives it back
+
+    def leave(self) -> None:
+        """Returns from the kernel. Only its own function does, since whatever communicates runs in that."""
+        for release, memory in self.held:
+            self.f.call(release, memory)
+        self.f.leave(self._means.status.load(INT64))
 
     def loop(self, loop: ir.Loop, trips: Value) -> None:
         may_go_on = functools.partial(self._watch.may_go_on, work_of(loop.body))
@@ -100,8 +110,9 @@ class Body(Statements):
         with self.f.when(memory.as_int().eq(0)):
             self._means.status.atomic("xchg", size.max(1))
         with self.f.when(memory.as_int().ne(0)):
+            self.held.append(("free", memory))
             self.block(rest)
-            self.f.call("free", memory)
+            self.f.call(*self.held.pop())
 
     def node(self, node: ir.Node) -> None:
         if isinstance(node, Group):
@@ -111,6 +122,8 @@ class Body(Statements):
             self._pack(node)
         elif isinstance(node, ir.Print):
             printing.write(self.frame, node, self._means.status)
+        elif isinstance(node, Exchange):
+            self._exchanges.write(node)
         elif isinstance(node, ir.Copy):
             target, source = (self._bytes(buffer) for buffer in (node.target, node.source))
             places = self.frame.pointer(node.target), self.frame.pointer(node.source)

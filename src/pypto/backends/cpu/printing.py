@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,11 +17,9 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, product
 
-_INT64S = ctypes.POINTER(ctypes.c_int64)
-
 
 def write(frame: Frame, node: ir.Print, status: Pointer) -> None:
-    """The record holds the scalars of the text; then the array's address, size in bytes, shape and valid extents."""
+    """After the description come the scalars of the text; then the array's address, bytes, shape and valid extents."""
     f, ref = frame.function, node.ref
     values = [frame.scalar(part) for part in node.text if isinstance(part, Expr)]
     if ref:
@@ -28,10 +27,10 @@ def write(frame: Frame, node: ir.Print, status: Pointer) -> None:
         size = (count + 1) // 2 if ref.buffer.is_packed else count * ref.buffer.dtype.bytes
         values += [frame.pointer(ref.buffer).as_int(), *map(frame.scalar, (size, *ref.shape, *node.valid))]
     text = [part if isinstance(part, str) else None for part in node.text]
-    description = json.dumps([len(values), text, ref and [ref.dtype.name, ref.buffer.is_packed]])
-    record = f.stack(8 * max(len(values), 1))
-    f.store_all(record, values)
-    f.call(f.library("python.print"), _constant(f, description), record, status)
+    description = json.dumps([text, ref and [ref.dtype.name, ref.buffer.is_packed]])
+    record = f.stack(8 * (1 + len(values)))
+    f.store_all(record, [_constant(f, description), *values])
+    f.call_int(f.library("signals.call"), f.library_address("python.print"), record, 1 + len(values), status)
 
 
 def _constant(f: Function, text: str) -> Pointer:
@@ -41,9 +40,8 @@ def _constant(f: Function, text: str) -> Pointer:
     return f.symbol(name)
 
 
-def _text(description: bytes, record: ctypes._Pointer[ctypes.c_int64]) -> str:
-    count, parts, kind = json.loads(description)
-    values = iter(record[:count])
+def _text(description: bytes, values: Iterator[int]) -> str:
+    parts, kind = json.loads(description)
     text = [next(values) if part is None else part for part in parts]
     if not kind:
         return printing.formatted(text, None)
@@ -53,17 +51,10 @@ def _text(description: bytes, record: ctypes._Pointer[ctypes.c_int64]) -> str:
     return printing.formatted(text, printing.numbers(elements, dtype))
 
 
-def _print(
-    description: bytes, record: ctypes._Pointer[ctypes.c_int64], status: ctypes._Pointer[ctypes.c_int64]
-) -> None:
-    """An exception, such as Ctrl-C or a closed pipe, ends the kernel as one from a signal handler does."""
-    try:
-        if not status[0]:
-            print(_text(description, record), end="", file=sys.stdout)
-    except BaseException as error:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(error))
-        status[0] = -id(error)
+def _print(record: bytes) -> int:
+    description, *values = memoryview(record).cast("q")
+    print(_text(ctypes.string_at(description), iter(values)), end="", file=sys.stdout)
+    return 0
 
 
-_callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _INT64S, _INT64S)(_print)
-ROUTINES = {"python.print": ctypes.cast(_callback, ctypes.c_void_p).value or 0}
+FUNCTIONS = {"python.print": _print}

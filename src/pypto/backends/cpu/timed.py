@@ -55,7 +55,7 @@ class TimedKernel:
         self.users = {pack: group for group, pack in self._layout.packs.items()}
 
     def generate(self) -> Module:
-        program, log = self._schedule.program, ir.Buffer("log", INT64, (ONE,), is_parameter=True)
+        program, log = self._schedule.program, ir.Buffer("log", INT64, (ONE,), is_external=True)
         numbers = {site: number for number, site in enumerate(self.sites)}
 
         def timed(node: ir.Node) -> ir.Block:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pypto.backends import printing
+from pypto.backends import peers, printing
 from pypto.backends.interface import Executable
 from pypto.backends.interpreter import elementwise
 from pypto.backends.interpreter.formats import cast, numpy_dtype
@@ -19,6 +19,7 @@ from pypto.backends.interpreter.scalars import evaluate
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.dtype import FP32, FP64, HALVES, DataType
+from pypto.ir.exchanges import Exchange, Member, Open
 from pypto.ir.expr import Expr, Var, product
 from pypto.ir.opcodes import Rounding
 
@@ -54,8 +55,7 @@ class Machine:
         self.tiles: dict[ir.Tile, Array] = {}
         self.memory: dict[ir.Buffer, Array] = {}
         for buffer, address in zip(program.parameters, arguments[:count], strict=True):
-            size = self._size(buffer)
-            self.memory[buffer] = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
+            self._bind(buffer, address)
 
     def run(self, block: ir.Block) -> None:
         for node in block:
@@ -87,12 +87,25 @@ class Machine:
                 self.registers[node.register] = evaluate(node.value, self.scalars)
             case ir.Print(purpose="debug"):
                 print(self.shown(node), end="")
+            case Exchange():
+                self._exchange(node)
             case ir.Loop():
                 for count in range(self._scalar(node.trips)):
                     self.scalars[node.var] = np.int64(count)
                     self.run(node.body)
             case ir.If():
                 self.run(node.then if self._scalar(node.condition) else node.otherwise)
+
+    def _exchange(self, node: Exchange) -> None:
+        result = peers.thread.perform(node.site, self._extents(node.scalars))
+        if isinstance(node, Member):
+            self.scalars[node.var] = np.int64(result)
+        elif isinstance(node, Open):
+            self._bind(node.window, result)
+
+    def _bind(self, buffer: ir.Buffer, address: int) -> None:
+        size = self._size(buffer)
+        self.memory[buffer] = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
     def corner(self, ref: ir.Ref, valid: ir.Index) -> Array:
         extents = self._extents(ref.shape), self._extents(valid)

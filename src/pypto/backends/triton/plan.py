@@ -12,8 +12,10 @@ from dataclasses import dataclass
 
 from pypto.backends.triton.inspectors import Inspection
 from pypto.backends.triton.kernels import COPY_BLOCK, Kernel, KernelWriter, Layout, NestWriter
+from pypto.error import PyptoRtError
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.exchanges import exchanges_in
 from pypto.ir.printer import identifier
 from pypto.passes.schedule import Group, Nest, Schedule, work_of
 
@@ -32,6 +34,9 @@ class Plan:
     """`steps` has launches, and the loops, branches and allocations that the host carries out."""
 
     def __init__(self, schedule: Schedule) -> None:
+        if exchanges := exchanges_in(schedule.program.body):
+            message = f"pypto.distributed runs on CPUs, and not on the Triton backend\n{exchanges[0].loc.render()}"
+            raise PyptoRtError(NotImplementedError(message))
         _drop_padded_copies(schedule.program.body)
         self.layout, self._schedule = Layout(schedule), schedule
         self.kernels: list[Kernel] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pypto.backends.cpu.builder import Module
-from pypto.backends.cpu.library import arena, boxes, matmul, signals, sort, threads, timers, transpose
+from pypto.backends.cpu.library import arena, boxes, counters, matmul, signals, sort, threads, timers, transpose
 from pypto.backends.cpu.target import Target
 
 # A family without parameters is one unit. In the others, the routines of a unit differ only after a colon.
@@ -13,6 +13,7 @@ _WHOLE: dict[str, Callable[[Module], None]] = {
     "arena": arena.define,
     "threads": threads.define,
     "boxes": boxes.define,
+    "counters": counters.define,
     "signals": signals.define,
     "timers": timers.define,
 }

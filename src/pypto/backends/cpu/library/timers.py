@@ -34,7 +34,7 @@ def define(module: Module) -> None:
     (span + _LOG).store(log.as_int())
     with f.when(log.as_int().ne(0)):
         _make_current(span)
-        f.store_all(span + _SITE, [site, _now(f), 0])
+        f.store_all(span + _SITE, [site, now(f), 0])
     module.add(f, "timers.start")
 
     f = Function(module, "pii")
@@ -53,7 +53,7 @@ def define(module: Module) -> None:
 def _parallel_for(module: Module) -> Function:
     part = Function(module, "iip")
     first, end, span = part.parameters
-    began = _now(part)
+    began = now(part)
     part.call((span + _WORK).load_pointer(), first, end, (span + _RECORD).load_pointer())
     _log_since(span, began)
 
@@ -72,7 +72,8 @@ def _make_current(span: Pointer) -> None:
     f.call("pthread_setspecific", f.symbol("@key").load(INT64), span, returns="i32")
 
 
-def _now(f: Function) -> Value:
+def now(f: Function) -> Value:
+    """In nanoseconds."""
     moment = f.stack(16)
     f.call("clock_gettime", f.constant(time.CLOCK_MONOTONIC, INT32), moment, returns="i32")
     seconds, nanoseconds = f.load_all(moment, "ii")
@@ -87,7 +88,7 @@ def _total(span: Pointer, name: str) -> Pointer:
 
 def _log_since(span: Pointer, start: Value) -> None:
     f = span.function
-    end, log = _now(f), (span + _LOG).load_pointer()
+    end, log = now(f), (span + _LOG).load_pointer()
     _total(span, "nanoseconds").atomic("add", end - start)
     number, (capacity, events) = log.atomic("add", 1), f.load_all(log + 8, "ip")
     with f.when(number < capacity):

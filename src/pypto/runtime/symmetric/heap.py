@@ -1,0 +1,92 @@
+"""A PE's memory: a file with no name, which is why it is private to the user and ends with its last process."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+import sys
+import tempfile
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from pypto.backends.cpu import compiler
+from pypto.backends.cpu.library.counters import PATIENCE
+
+_change, _read = compiler.routine("counters.change", 3), compiler.routine("counters.read", 1)
+_wait = compiler.routine("counters.wait", 4)
+
+FAILED = 0  # the counter that the owner raises when it leaves a kernel unfinished
+
+
+class Whereabouts(NamedTuple):
+    process: int
+    descriptor: int
+    inode: int
+
+
+class Heap:
+    """One as this process sees it. Everything in it is named by its offset."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._mappings: list[mmap.mmap] = []  # addresses in an earlier one stay good
+        self._map()
+
+    @classmethod
+    def create(cls, size: int) -> Heap:
+        file = open(os.memfd_create("pypto"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()  # noqa: SIM115
+        os.fchmod(file.fileno(), 0o600)
+        fcntl.lockf(file, fcntl.LOCK_EX)  # until this process ends, however it does
+        file.truncate(size)
+        return cls(file)
+
+    @classmethod
+    def open(cls, where: Whereabouts) -> Heap:
+        path = f"/proc/{where.process}/fd/{where.descriptor}"
+        if os.stat(path).st_ino != where.inode:
+            raise FileNotFoundError(f"{path} is another file")
+        return cls(open(path, "r+b"))
+
+    @property
+    def whereabouts(self) -> Whereabouts:
+        return Whereabouts(os.getpid(), self._file.fileno(), os.fstat(self._file.fileno()).st_ino)
+
+    def _map(self) -> None:
+        self._mappings.append(mmap.mmap(self._file.fileno(), 0))
+        self.memory, self.bytes = self._mappings[-1], np.frombuffer(self._mappings[-1], np.uint8)
+        self.base: int = self.bytes.ctypes.data
+
+    def grow(self, end: int) -> None:
+        """By doubling, so that there are few mappings. Pages that nobody touches take no memory."""
+        if end > len(self.memory):
+            self._file.truncate(max(end, 2 * len(self.memory)))
+            self._map()
+
+    def follow(self, end: int) -> None:
+        """Sees as far as the owner has made it grow."""
+        if end > len(self.memory):
+            self._map()
+
+    def write(self, start: int, data: bytes) -> None:
+        self.memory[start : start + len(data)] = data
+
+    def change(self, counter: int, value: int, adds: bool = False) -> None:
+        _change(self.base + counter, value, adds)
+
+    def read(self, counter: int) -> int:
+        return _read(self.base + counter)
+
+    def wait(self, counter: int, expected: int, replacement: int, patience: int = PATIENCE) -> bool:
+        return bool(_wait(self.base + counter, expected, replacement, patience))
+
+    def trouble(self) -> str | None:
+        """Why the owner, another process, will do nothing more."""
+        if self.read(FAILED):
+            return "left a kernel with an error"
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return None
+        return "has exited"

@@ -1,0 +1,63 @@
+"""A group's first meeting, where each PE learns whose memory it can share."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch.distributed as dist
+
+from pypto.runtime.symmetric import settings
+from pypto.runtime.symmetric.heap import Heap, Whereabouts
+from pypto.runtime.symmetric.messages import Line, Tag
+from pypto.runtime.symmetric.remote import Remote
+
+Link = Heap | Remote
+
+
+def join(group: dist.ProcessGroup, own: Heap) -> list[Link]:
+    """The way to each PE. The group's store is not used, since the rank that keeps it may already have exited."""
+    me, size = group.rank(), group.size()
+    greetings = np.tile(np.array([_neighbourhood(), *own.whereabouts], "<i8"), (size, 1))
+    lines = {pe: Line(group, pe) for pe in range(size) if pe != me}
+    with ThreadPoolExecutor(1) as helper:  # a wait inside Gloo is deaf to Ctrl-C
+        try:
+            helper.submit(_greet, lines, greetings, me).result()
+        except BaseException:
+            for line in lines.values():
+                line.hang_up()
+            raise
+
+    def link(pe: int) -> Link:
+        neighbourhood, *where = greetings[pe].tolist()
+        if neighbourhood != greetings[me, 0]:
+            return Remote(lines[pe], own)
+        try:
+            return Heap.open(Whereabouts(*where))
+        except OSError as error:
+            advice = f"If it is still running, {settings.SHARING_VARIABLE}=0 sends everything through Gloo"
+            raise ConnectionError(f"cannot share the memory of rank {lines[pe].rank}: {error}. {advice}") from error
+
+    return [own if pe == me else link(pe) for pe in range(size)]
+
+
+def _greet(lines: dict[int, Line], greetings: np.ndarray, me: int) -> None:
+    messages = {
+        line: (line.receive(Tag.GREETING, greetings[pe]), line.send(Tag.GREETING, greetings[me]))
+        for pe, line in lines.items()
+    }
+    for line, pair in messages.items():
+        line.complete(*pair)
+
+
+def _neighbourhood() -> int:
+    """Equal for processes that can open each other's files: those of one boot, process namespace and user."""
+    if not settings.shares_memory():
+        return secrets.randbits(63)
+    namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "user")]
+    facts = Path("/proc/sys/kernel/random/boot_id").read_text(), namespaces, os.geteuid()
+    return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:8], signed=True)

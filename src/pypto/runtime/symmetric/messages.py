@@ -1,0 +1,64 @@
+"""Gloo's point-to-point messages, on the user's own process group, under tags that programs do not use."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import enum
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from pypto.runtime.symmetric import settings
+
+
+class Tag(enum.IntEnum):
+    GREETING = 1 << 30
+    ORDERS = enum.auto()
+    REPLY = enum.auto()
+    UNUSED = enum.auto()
+
+
+class Pending(NamedTuple):
+    work: dist.Work
+    memory: torch.Tensor  # Gloo does not keep it alive
+
+
+class Line:
+    """To one other PE. Messages of one tag arrive in order, and a send completes only once it has a receiver."""
+
+    def __init__(self, group: dist.ProcessGroup, pe: int) -> None:
+        self._group, self._pe = weakref.proxy(group), pe
+        self.rank = dist.get_global_rank(group, pe)
+
+    @contextlib.contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if "Timed out" in str(error):
+                raise settings.too_late(f"rank {self.rank} to answer") from error
+            raise ConnectionError(f"the connection to rank {self.rank} is lost: it has exited or failed") from error
+
+    def send(self, tag: Tag, array: NDArray[Any]) -> Pending:
+        with self._blaming():
+            return Pending(self._group.send([memory := torch.from_numpy(array)], self._pe, tag), memory)
+
+    def receive(self, tag: Tag, array: NDArray[Any]) -> Pending:
+        with self._blaming():
+            return Pending(self._group.recv([memory := torch.from_numpy(array)], self._pe, tag), memory)
+
+    def complete(self, *messages: Pending, seconds: float | None = None) -> None:
+        limit = datetime.timedelta(seconds=seconds or settings.timeout())
+        with self._blaming():
+            for message in messages:
+                message.work.wait(limit)
+
+    def hang_up(self) -> None:
+        """Ends what waits on it, at both ends. Gloo has no call for that, but closes a group when a wait times out."""
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            self.complete(self.receive(Tag.UNUSED, torch.zeros(1, device="cpu").numpy()), seconds=0.001)

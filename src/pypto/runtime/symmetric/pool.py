@@ -1,0 +1,45 @@
+"""Hands out the blocks of this PE's heap, and takes them back once no PE can touch them."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from typing import NamedTuple
+
+from pypto.backends.cpu.library import counters
+from pypto.runtime.symmetric.heap import Heap
+from pypto.runtime.symmetric.layout import FINISHED
+
+_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+class Block(NamedTuple):
+    size: int
+    start: int
+
+
+class Pool:
+    """A creation is a rendezvous, so a loop needs two blocks: while peers finish with one, the next is made ready."""
+
+    def __init__(self, heap: Heap, pes: int) -> None:
+        self._heap, self._end = heap, len(heap.memory)
+        self._flags = range(FINISHED, FINISHED + pes * counters.BYTES, counters.BYTES)
+        self._released: list[Block] = []
+
+    def take(self, size: int) -> Block:
+        """One whose first `size` bytes are zero."""
+        for block in sorted(self._released):
+            if size <= block.size and all(self._heap.read(block.start + flag) for flag in self._flags):
+                self._released.remove(block)
+                ctypes.memset(self._heap.base + block.start, 0, size)
+                return block
+        if size > _HOST_BYTES:
+            raise MemoryError(f"this needs {size:,} bytes, more than the host has")
+        block = Block(max(1 << (size - 1).bit_length(), mmap.PAGESIZE), self._end)
+        self._end += block.size
+        self._heap.grow(self._end)
+        return block
+
+    def release(self, block: Block) -> None:
+        self._released.append(block)
