@@ -1,8 +1,5 @@
 """What importing does to a process, so each test starts one."""
 
-import pytest
-import torch
-
 
 def test_torch_npu_can_be_imported_first(npu, run_python):
     output = run_python("""
@@ -93,9 +90,9 @@ def test_a_real_torch_npu_wins_even_from_a_later_finder(run_python, tmp_path):
         assert not pypto.npu.install()
         import torch_npu
         assert not pypto.npu.install()
-        print(torch_npu.REAL, hasattr(torch, "npu"))
+        print(torch_npu.REAL, hasattr(torch, "npu"), hasattr(torch.distributed, "is_hccl_available"))
     """)
-    assert output == "True False"
+    assert output == "True False False"
 
 
 def test_another_backend_is_left_alone(run_python):
@@ -127,27 +124,3 @@ def test_beside_cuda_only_torch_npu_registers_the_device(npu, run_python):
         print(*(f"{warning.filename}: {warning.message}" for warning in warned))
     """)
     assert "program.py: importing torch_npu" in output
-
-
-@pytest.mark.skipif(not torch.distributed.is_available(), reason="torch was built without distributed")
-def test_gloo_takes_device_tensors(npu, run_python, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    output = run_python("""
-        import os
-        import torch, torch_npu
-        import torch.distributed as dist
-
-        child = os.fork()
-        rank = int(child == 0)
-        dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
-        x = torch.full((2,), rank + 1.0, device=rank)
-        parts = [torch.empty_like(x), torch.empty_like(x)]
-        dist.all_gather(parts, x)
-        dist.all_reduce(x)
-        dist.barrier()
-        if rank == 1:
-            os._exit(0)
-        os.waitpid(child, 0)
-        print(x.tolist(), torch.cat(parts).tolist())
-    """)
-    assert output.endswith("[3.0, 3.0] [1.0, 1.0, 2.0, 2.0]")

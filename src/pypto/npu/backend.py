@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 import _openpto_finder
-from pypto.npu import api, autocast, collectives, dispatch, internals, memory, recurrent, rng
+from pypto.npu import api, autocast, collectives, dispatch, hccl, internals, memory, recurrent, rng
 
 
 def is_registered() -> bool:
@@ -46,5 +46,6 @@ def register() -> None:
     recurrent.register()
     autocast.register()
     collectives.register()
+    hccl.register(with_npu=True)
     memory.patch_storage()
     rng.patch_generator()

@@ -1,37 +1,138 @@
-"""Collectives on device tensors, through the process group's CPU backend."""
+"""Collectives, sends and receives on device tensors, by lending their memory to the process group's CPU backend."""
 
 from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from pypto.npu import capture, host_call, internals
+from pypto.npu import capture, distributed_internals, in_flight, internals
 from pypto.npu.internals import Op
 
-# Not `send` and `recv`: waiting inside `isend` or `irecv` could deadlock.
-_COLLECTIVES = (
-    *("allreduce_", "broadcast_", "reduce_", "gather_", "scatter_", "allgather_", "_allgather_base_"),
-    *("reduce_scatter_", "_reduce_scatter_base_", "alltoall_", "alltoall_base_"),
-)
+c10d = torch.ops.c10d
+
+_LENDER = "_pypto_lender"
 
 
-def _run_to_completion(op: Op, /, *args: Any, **kwargs: Any) -> Any:
-    """Wait, because the backend holds only aliases, and nothing later on the device would wait for it."""
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+
+
+def _map_tensors(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_map_tensors(convert, item) for item in value)
+    return convert(value) if isinstance(value, torch.Tensor) else value
+
+
+def _lend(t: torch.Tensor) -> torch.Tensor:
+    """A CPU alias that keeps `t`'s memory alive, because the backend may use it after the caller has dropped `t`."""
+    host = internals.as_host(t)
+    vars(host.untyped_storage())[_LENDER] = t.untyped_storage()
+    return host
+
+
+def _reclaim(t: torch.Tensor) -> torch.Tensor:
+    """Undo `_lend`. Any other tensor stays as it is."""
+    lender = vars(t.untyped_storage()).get(_LENDER) if t.layout == torch.strided else None
+    if lender is None:
+        return t
+    return torch.empty(0, dtype=t.dtype, device=lender.device).set_(lender, t.storage_offset(), t.shape, t.stride())
+
+
+@functools.cache
+def _reclaim_results_of_work() -> None:
+    """This adds a step to the futures of CPU collectives as well, so it waits for the first one on the device."""
+    distributed_internals.map_work_results(functools.partial(_map_tensors, _reclaim))
+
+
+def _call_on_host(op: Op, *args: Any) -> Any:
     capture.refuse("a collective")
-    result = host_call.run(op, *args, **kwargs)
-    internals.wait_for_collective(result[-1] if isinstance(result, tuple) else result)
+    if len(places := {str(t.device) for t in _tensors_in(args)}) > 1:
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {', '.join(sorted(places))}")
+    _reclaim_results_of_work()
+    result = op(*_map_tensors(_lend, args))
+    # An operator gives its work, perhaps after its outputs, which are its first argument.
+    return (args[0], result[1]) if isinstance(result, tuple) else result
+
+
+def _start(op: Op, *args: Any) -> Any:
+    result = _call_on_host(op, *args)
+    named = {parameter.name: value for parameter, value in zip(internals.parameters(op), args, strict=False)}
+    if named.get("async_op", True):  # otherwise the caller waits at once
+        in_flight.add(distributed_internals.work_of(result))
     return result
+
+
+def _finish(op: Op, *args: Any) -> Any:
+    result = _call_on_host(op, *args)
+    distributed_internals.work_of(result).wait()
+    return result
+
+
+def _start_in_place(op: Op, tensors: list[torch.Tensor], *args: Any) -> Any:
+    """Gloo ignores strides here, and would write over the gaps between the elements."""
+    for t in tensors:
+        if not t.permute(sorted(range(t.dim()), key=t.stride, reverse=True)).is_contiguous():
+            raise ValueError(f"{op} needs a tensor without gaps or overlaps. Call `contiguous()` first")
+    return _start(op, tensors, *args)
+
+
+def _contiguous(call: Callable[..., Any], op: Op, outputs: Any, inputs: Any, *args: Any) -> Any:
+    """For the operators in which Gloo takes both sides to be in row-major order, without checking."""
+    _require_contiguous(op, outputs)
+    return call(op, outputs, _map_tensors(torch.Tensor.contiguous, inputs), *args)
+
+
+def _flattened(call: Callable[..., Any], op: Op, output: torch.Tensor, source: torch.Tensor, *args: Any) -> Any:
+    """Gloo takes the ranks' parts only concatenated, and programs also stack them."""
+    _require_contiguous(op, output)
+    return output, call(op, output.view(-1), source.contiguous().view(-1), *args)[1]
+
+
+def _require_contiguous(op: Op, outputs: Any) -> None:
+    if not all(t.is_contiguous() for t in _tensors_in(outputs)):
+        raise ValueError(f"{op} needs a contiguous output")
+
+
+def _run_all_to_all(_: Op, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: Any, *args: Any) -> Any:
+    """Gloo takes parts of different sizes only in one tensor. Unpacking that means waiting for it."""
+    sizes_out, sizes_in = [t.numel() for t in outputs], [t.numel() for t in inputs]
+    received, sent = outputs[0].new_empty(sum(sizes_out)), torch.cat([t.reshape(-1) for t in inputs])
+    work = _finish(c10d.alltoall_base_.default, received, sent, group, sizes_out, sizes_in, *args)
+    for output, part in zip(outputs, received.split_with_sizes(sizes_out), strict=True):
+        output.copy_(part.view(output.shape))
+    return outputs, work
 
 
 def register() -> None:
     if not torch.distributed.is_available():
         return
+    kernels: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(("send", "recv_", "recv_any_source_"), _call_on_host),
+        **dict.fromkeys(("allgather_", "gather_", "barrier"), _start),
+        **dict.fromkeys(("allreduce_coalesced_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"), _start),
+        **dict.fromkeys(("allreduce_", "broadcast_", "reduce_"), _start_in_place),
+        "_allgather_base_": functools.partial(_flattened, _start),
+        **dict.fromkeys(("scatter_", "alltoall_base_"), functools.partial(_contiguous, _start)),
+        "alltoall_": _run_all_to_all,
+        # Gloo writes the output of these only in `wait`, and never reports them complete.
+        **dict.fromkeys(
+            ("reduce_scatter_", "reduce_scatter_tensor_coalesced_"), functools.partial(_contiguous, _finish)
+        ),
+        "_reduce_scatter_base_": functools.partial(_flattened, _finish),
+    }
     with warnings.catch_warnings():
         # Torch's own kernels, replaced here, look for a backend made for the device.
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name in _COLLECTIVES:
-            op = getattr(torch.ops.c10d, name).default
-            internals.register_kernel(op, "PrivateUse1", functools.partial(_run_to_completion, op))
+        for name, kernel in kernels.items():
+            op = getattr(c10d, name).default
+            internals.register_kernel(op, "PrivateUse1", functools.partial(kernel, op))
+    distributed_internals.serve_from_cpu_backend("npu")
+    distributed_internals.keep_parameter_usage_on_host()

@@ -1,4 +1,7 @@
-"""Every private or experimental interface of torch that the device rests on. A new torch breaks here first."""
+"""Every private or experimental interface of torch that the device rests on. A new torch breaks here first.
+
+Those of `torch.distributed` are in `distributed_internals`.
+"""
 
 from __future__ import annotations
 
@@ -198,7 +201,3 @@ def composite_kernel(op: Op) -> Callable[..., Any]:
 def autocast_suspended() -> AbstractContextManager[None]:
     guard: AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS)
     return guard
-
-
-def wait_for_collective(boxed_work: object) -> None:
-    _C._distributed_c10d.Work.unbox(boxed_work).wait()

@@ -1,4 +1,4 @@
-"""Streams and events. Work is finished by the time its call returns, so there is never anything to wait for."""
+"""Streams and events. Work is finished by the time its call returns, so only communication needs waiting for."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import torch
 
-from pypto.npu import devices
+from pypto.npu import devices, in_flight
 from pypto.npu.devices import DeviceLike
 
 _handles = itertools.count(1)
@@ -111,3 +111,4 @@ def stream(stream: Stream | None) -> Iterator[None]:
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for the work on all streams of `device`."""
     devices.index_of(device)
+    in_flight.wait_for_all()
