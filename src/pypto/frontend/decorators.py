@@ -103,12 +103,11 @@ class JitKernel:
         extents = [shapes[number][axis] for number, axis in kernel.dynamic_axes]
         return explain(kernel.program, pattern, route.backend, extents, show)
 
-    def _writes(self, examples: Sequence[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bool]:
-        """Which of its tensors a call like this one writes."""
+    def _variant_for(self, examples: Sequence[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
         constants = self._signature.constants((*examples, *args), kwargs)
         kinds = tuple(each.check(tensor)[0] for each, tensor in zip(self._signature.tensors, examples, strict=True))
         with self._lock:
-            return self._variant(kinds, constants, args, kwargs).kernel.written
+            return self._variant(kinds, constants, args, kwargs).kernel
 
     def forget(self) -> None:
         """Drops the compiled variants."""
@@ -150,7 +149,7 @@ class JitKernel:
             from pypto.frontend.graph_operator import record
 
             count = len(self._signature.tensors)
-            record(self, self._writes, args[:count], args[count:], kwargs)
+            record(self, self._variant_for, args[:count], args[count:], kwargs)
             return
         tensors, (kinds, shapes, constants) = args[: len(self._signature.tensors)], self._arguments(args, kwargs)
         with self._lock:

@@ -19,6 +19,7 @@ from pypto.error import PyptoRtError
 from pypto.frontend import placeholders
 from pypto.frontend.guards import constant_key
 from pypto.runtime import launches
+from pypto.runtime.kernel import Kernel
 
 
 class _Site(NamedTuple):
@@ -67,22 +68,45 @@ def _launch(site: int, inputs: list[torch.Tensor], outputs: list[torch.Tensor], 
         launches.thread.hook = outer
 
 
+# Torch drops an operator whose results are unused, and reorders those that share no tensor. Either would put ranks out
+# of step. An ordered operator may not write its arguments, so two of them bracket the launch, and hand it a baton.
+
+
+@torch.library.custom_op("openpto::take_turn", mutates_args=())
+def _take_turn() -> torch.Tensor:
+    return torch.empty(1, device="cpu")
+
+
+@torch.library.custom_op("openpto::end_turn", mutates_args=())
+def _end_turn(baton: torch.Tensor) -> None:
+    """Waits for whatever writes `baton`."""
+
+
+_take_turn.register_fake(lambda: torch.empty(1, device="cpu"))
+_end_turn.register_fake(lambda baton: None)
+for _operator in (_take_turn, _end_turn):
+    _operator.register_effect(placeholders.ORDERED)
+
+
 def record(
     kernel: Callable[..., None],
-    writes: Callable[[list[torch.Tensor], tuple[Any, ...], dict[str, Any]], list[bool]],
+    variant_for: Callable[[list[torch.Tensor], tuple[Any, ...], dict[str, Any]], Kernel],
     tensors: Sequence[torch.Tensor],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> None:
-    """Calls the operator in place of a kernel that was given placeholders. `writes` tells its outputs by example."""
+    """Calls the operator in place of a kernel that was given placeholders. Its variant is found by example."""
     site = _Site(kernel, *_thawed(_frozen((args, kwargs))))
     with placeholders.tracing_suspended():
-        written = writes([placeholders.example_of(each) for each in tensors], site.args, site.kwargs)
+        variant = variant_for([placeholders.example_of(each) for each in tensors], site.args, site.kwargs)
     # Torch may give the operator copies of its outputs. An input that shares their memory must share the copy's.
-    targets = {id(placeholders.base_of(each)) for each in itertools.compress(tensors, written)}
+    targets = {id(placeholders.base_of(each)) for each in itertools.compress(tensors, variant.written)}
     is_output = [id(placeholders.base_of(each)) in targets for each in tensors]
     inputs = [tensor for tensor, is_target in zip(tensors, is_output, strict=True) if not is_target]
-    _launch(_number_of(site), inputs, list(itertools.compress(tensors, is_output)), is_output)
+    batons = [_take_turn()] if variant.communicates else []
+    _launch(_number_of(site), inputs, [*itertools.compress(tensors, is_output), *batons], is_output)
+    for baton in batons:
+        _end_turn(baton)
 
 
 # The way there from Dynamo, which reads bytecode and must be kept out of our compiler's

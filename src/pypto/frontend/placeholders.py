@@ -6,9 +6,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
+
+ORDERED = EffectType.ORDERED  # of operators that a graph keeps, and keeps in order
 
 
 def is_placeholder(value: object) -> bool:

@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ class Heap:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
+        weakref.finalize(self, file.close)
         self._mappings: list[mmap.mmap] = []  # addresses in an earlier one stay good
         self._map()
 

@@ -23,7 +23,7 @@ from pypto.runtime.symmetric.heap import FAILED, Heap
 from pypto.runtime.symmetric.layout import Box
 from pypto.runtime.symmetric.messages import Line, Pending, Tag
 
-HEAD = 1024  # bytes. A receiver must know a message's size, so a batch is one of this size, and perhaps the rest
+HEAD = 1 << 14  # bytes. A receiver must know a message's size, so a batch is one of this size, and perhaps the rest
 MAX_BATCH = 1 << 22  # bytes
 MAX_IN_FLIGHT = 8  # batches
 
@@ -143,18 +143,22 @@ class Server:
         try:
             while self._finished < tensors and not self._error:
                 reply = self._apply(self._next_batch())
-                self._line.complete(self._line.send(Tag.REPLY, reply))
+                self._complete(self._line.send(Tag.REPLY, reply))
         except Exception as error:  # the kernel's thread reports it
             self._error = error
 
+    def _complete(self, message: Pending) -> None:
+        """Only the kernel's thread keeps time: it knows what is being waited for, and hangs up if that is late."""
+        self._line.complete(message, seconds=settings.FOREVER)
+
     def _next_batch(self) -> NDArray[np.uint8]:
         line, head = self._line, np.empty(HEAD, np.uint8)
-        line.complete(line.receive(Tag.ORDERS, head), seconds=settings.FOREVER)
+        self._complete(line.receive(Tag.ORDERS, head))
         if (size := int(head.view("<i8")[0])) <= HEAD:
             return head
         batch = np.empty(size, np.uint8)
         batch[:HEAD] = head
-        line.complete(line.receive(Tag.ORDERS, batch[HEAD:]))
+        self._complete(line.receive(Tag.ORDERS, batch[HEAD:]))
         return batch
 
     def _apply(self, batch: NDArray[np.uint8]) -> NDArray[np.uint8]:

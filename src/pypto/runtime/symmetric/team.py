@@ -142,8 +142,8 @@ class Team:
 
     def settle(self, before_telling: Sequence[int]) -> None:
         """Sees that earlier writes have landed. Those to the only PE that will be told are ahead of that anyway."""
-        others = [pe for pe in before_telling if pe != self.me]
-        unsettled = [remote for pe, remote in self.remotes.items() if not remote.is_settled and others != [pe]]
+        told = {*before_telling} - {self.me}
+        unsettled = [remote for pe, remote in self.remotes.items() if not remote.is_settled and told - {pe}]
         for remote in unsettled:
             remote.send()
         for remote in unsettled:
