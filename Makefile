@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-gpu lint bench bench-gpu fuzz
+.PHONY: demo test test-gpu lint bench bench-distributed bench-gpu fuzz
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/softmax.py
@@ -21,6 +21,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-distributed: $(INSTALLED)
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.distributed $(ARGS)
 
 bench-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -1,6 +1,6 @@
 """A PE that shares no memory with this one. A thread on each side applies the other's orders to its own heap.
 
-A round trip is slow, so orders wait in a batch until something depends on them. Each batch gets one reply.
+A round trip is slow, so orders wait in a batch until something depends on them. Only a read gets a reply.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from pypto.runtime.symmetric.heap import FAILED, Heap
 from pypto.runtime.symmetric.layout import Box
 from pypto.runtime.symmetric.messages import Line, Pending, Tag
 
-HEAD = 1 << 14  # bytes. A receiver must know a message's size, so a batch is one of this size, and perhaps the rest
+HEAD = 1024  # bytes. A receiver must know a message's size, so a batch is one of this size, and perhaps the rest
 MAX_BATCH = 1 << 22  # bytes
 MAX_IN_FLIGHT = 8  # batches
 
@@ -33,7 +33,7 @@ _ORDER = np.dtype(
     + [(name, "<i8", 4) for name in ("extents", "strides")]
 )
 _COUNTS = 16
-_NO_BOX = Box(UINT8, 0, (0,), (1,))
+_ANY_BYTE = Box(UINT8, 0, (1,), (1,))
 
 
 class Kind(enum.IntEnum):
@@ -53,7 +53,7 @@ class Remote:
         self._in_flight: deque[list[Pending]] = deque()
         self.is_settled = True  # whether the program's own writes are known to have landed
 
-    def post(self, kind: Kind, counter: int = 0, value: int = 0, box: Box = _NO_BOX, data: bytes = b"") -> None:
+    def post(self, kind: Kind, counter: int = 0, value: int = 0, box: Box = _ANY_BYTE, data: bytes = b"") -> None:
         extents, strides = (*box.extents, 1, 1, 1)[:4], (*box.strides, 0, 0, 0)[:4]
         self._orders.append((kind, counter, value, len(self._data), box.dtype.value, box.start, extents, strides))
         self._data += data.ljust(aligned(len(data), 8), b"\0")
@@ -68,26 +68,27 @@ class Remote:
         self.send()
 
     def read(self, box: Box) -> NDArray[Any]:
-        self.send()  # so that posting cannot send the order without room for its reply
         self.post(Kind.READ, box=box)
         self.send(reply := np.empty(box.size, np.uint8))
         self.settle()
         return box.packed().over(reply)
 
+    def ask_for_receipt(self) -> None:
+        self.post(Kind.READ, box=_ANY_BYTE)
+        self.send(np.empty(1, np.uint8))
+
     def send(self, reply: NDArray[np.uint8] | None = None) -> None:
-        if not self._orders:
-            return
         parts = np.array(self._orders, _ORDER).tobytes(), self._data
         counts = np.array([_COUNTS + sum(map(len, parts)), len(self._orders)], "<i8").tobytes()
         batch, line = np.frombuffer(bytearray().join((counts, *parts)).ljust(HEAD, b"\0"), np.uint8), self._line
         self._orders, self._data = [], bytearray()
-        messages = [line.receive(Tag.REPLY, np.empty(1, np.uint8) if reply is None else reply)]
+        messages = [] if reply is None else [line.receive(Tag.REPLY, reply)]
         messages += [line.send(Tag.ORDERS, part) for part in (batch[:HEAD], batch[HEAD:]) if part.size]
         self._in_flight.append(messages)
         self._complete(leaving=MAX_IN_FLIGHT)
 
     def settle(self) -> None:
-        self.send()
+        """Waits for the reply to the last batch, which shows that all before it have been applied."""
         self._complete(leaving=0)
         self.is_settled = True
 
@@ -98,6 +99,11 @@ class Remote:
 
     def expect_tensor(self) -> None:
         self._server.expect_tensor()
+
+    def take_leave(self) -> None:
+        """Sends the last `FINISH`, if there was a tensor. A process that exited before the receipt might lose it."""
+        if self._orders:
+            self.ask_for_receipt()
 
     def part(self) -> None:
         """Returns once the peer has finished with every tensor. It may then exit, and its last reply be lost."""
@@ -142,8 +148,7 @@ class Server:
     def _serve(self, tensors: int) -> None:
         try:
             while self._finished < tensors and not self._error:
-                reply = self._apply(self._next_batch())
-                self._complete(self._line.send(Tag.REPLY, reply))
+                self._apply(self._next_batch())
         except Exception as error:  # the kernel's thread reports it
             self._error = error
 
@@ -161,8 +166,8 @@ class Server:
         self._complete(line.receive(Tag.ORDERS, batch[HEAD:]))
         return batch
 
-    def _apply(self, batch: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        heap, reply = self._heap, np.zeros(1, np.uint8)
+    def _apply(self, batch: NDArray[np.uint8]) -> None:
+        heap = self._heap
         orders = np.frombuffer(batch, _ORDER, int(batch[:_COUNTS].view("<i8")[1]), _COUNTS)
         for kind, counter, value, data, dtype, start, extents, strides in orders.tolist():
             box = Box(DataType(dtype), start, extents.tolist(), strides.tolist())
@@ -172,11 +177,10 @@ class Server:
             elif kind == Kind.ADD:
                 self._add(counter, box, given.over(batch))
             elif kind == Kind.READ:
-                reply = box.over(heap.bytes).flatten().view(np.uint8)
+                self._complete(self._line.send(Tag.REPLY, box.over(heap.bytes).flatten().view(np.uint8)))
             else:
                 heap.change(counter, value, kind == Kind.INCREASE)
                 self._finished += kind == Kind.FINISH
-        return reply
 
     def _add(self, lock: int, box: Box, addend: NDArray[Any]) -> None:
         heap, dtype = self._heap, dtypes.to_torch(box.dtype)

@@ -70,7 +70,7 @@ class Team:
     def finish(self) -> None:
         """Shared memory outlasts a process that exits, but remote PEs must be served until they have finished."""
         for remote in self.remotes.values():
-            remote.send()
+            remote.take_leave()
         for remote in self.remotes.values():
             remote.part()
 
@@ -145,7 +145,7 @@ class Team:
         told = {*before_telling} - {self.me}
         unsettled = [remote for pe, remote in self.remotes.items() if not remote.is_settled and told - {pe}]
         for remote in unsettled:
-            remote.send()
+            remote.ask_for_receipt()
         for remote in unsettled:
             remote.settle()
 
