@@ -16,6 +16,7 @@ from benchmarks.styles import STYLES
 from benchmarks.workloads import WORKLOADS
 from pypto import DT_FP32, DYNAMIC, STATIC, Tensor
 from pypto.error import PyptoRtError
+from pypto.runtime.dtypes import to_torch
 
 jit = pypto.frontend.jit
 
@@ -61,13 +62,28 @@ def test_a_product_has_the_same_bits_whatever_the_rows_and_the_layout(dtype):
         out[:] = pypto.matmul(a, b, DT_FP32, b_trans=b_trans)
 
     a, b, results = torch.randn(30, 1111).to(dtype), torch.randn(1111, 75).to(dtype), []
-    for rows in (1, 3, 30):
+    for rows in (1, 3, 7, 30):
         for b_trans in (False, True):
             results.append(torch.empty(rows, 75))
             product(a[:rows], b.T.contiguous() if b_trans else b, results[-1], b_trans)
     assert all(torch.equal(result, results[-1][: len(result)]) for result in results)
     if dtype is not torch.float32:
         assert torch.equal((a.npu() @ b.npu()).cpu(), results[-1].to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8])
+def test_a_tall_tile_is_right_however_few_of_its_rows_are_valid(dtype):
+    total = {torch.float64: pypto.DT_DOUBLE, torch.bfloat16: DT_FP32, torch.int8: pypto.DT_INT32}[dtype]
+
+    @jit
+    def linear(x: Tensor[[DYNAMIC, STATIC]], weight: Tensor, out: Tensor[[DYNAMIC, STATIC]]):
+        out[0:, :] = pypto.matmul(x[0:16, :], weight, total, b_trans=True)
+
+    x, weight = (torch.randint(-9, 9, (rows, 16_500)).to(dtype) for rows in (9, 37))  # sums that are exact
+    for rows in (4, 5, 8, 9):
+        out = torch.empty(rows, 37, dtype=to_torch(total))
+        linear(x[:rows], weight, out)
+        assert torch.equal(out.double(), x[:rows].double() @ weight.double().T)
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads the resident size from /proc")

@@ -165,9 +165,9 @@ class Body(Statements):
         packed = f.symbol("null")
         packed = frame.pointer(pack.buffer).only_if(frame.scalar(pack.pays).ne(0), packed) if pack else packed
         routine = f.library_address(matmul.Variant.of(f.target, block).name)
-        if matmul.may_have_few_rows(block):
-            in_place = f.library_address(matmul.Variant.of(f.target, block, matmul.FEW_ROWS).name)
-            routine = in_place.only_if(extents[2] <= matmul.FEW_ROWS, routine)
+        for few in matmul.possible_few_rows(block):
+            in_place = f.library_address(matmul.Variant.of(f.target, block, few).name)
+            routine = in_place.only_if(extents[2] <= few, routine)
         return [routine, *operands, *extents, frame.scalar(block.depth), packed]
 
     def _pack(self, pack: Pack) -> None:

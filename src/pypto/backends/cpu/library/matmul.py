@@ -13,14 +13,24 @@ from pypto.backends.cpu.builder import Function, Module
 from pypto.backends.cpu.library import threads
 from pypto.backends.cpu.library.panels import Panels
 from pypto.backends.cpu.library.products import scheme_for
-from pypto.backends.cpu.library.tasks import JOB_SIGNATURE, ROWS, STEPS, TASK_ROWS, Job, Matrix, Worker, part_of, piece
+from pypto.backends.cpu.library.tasks import (
+    A_PANEL_BYTES,
+    JOB_SIGNATURE,
+    ROWS,
+    STEPS,
+    TASK_ROWS,
+    Job,
+    Matrix,
+    Worker,
+    part_of,
+    piece,
+)
 from pypto.backends.cpu.target import Target
 from pypto.backends.cpu.values import Value
 from pypto.ir.dtype import DataType
 from pypto.passes import terms
 from pypto.passes.fuse import WHOLE_ROW_COLUMNS
 
-FEW_ROWS = 4
 LARGE_WEIGHTS = 1 << 18  # elements
 
 
@@ -38,7 +48,7 @@ class Variant(NamedTuple):
         rows, columns = (max(extent.high, 1) for extent in product.extents[-2:])
         rows = most_rows or rows
         vectors = min(target.registers // 8, 1 << ((columns - 1) // scheme_for(target, dtype).lanes).bit_length())
-        few = 0 if rows > FEW_ROWS else 1 << (rows - 1).bit_length()
+        few = 0 if rows > max(_few_rows(product)) else 1 << (rows - 1).bit_length()
         return cls(dtype, by_columns, 1 if few and by_columns else vectors, few)
 
     @property
@@ -50,15 +60,23 @@ class Variant(NamedTuple):
         return f"{self.name}:pack"
 
     def panels(self, target: Target) -> Panels:
+        scheme = scheme_for(target, self.dtype)
+        if not self.few:
+            return Panels(scheme, self.by_columns, self.vectors, STEPS, WHOLE_ROW_COLUMNS)
         # In place, B is read in long runs along whichever axis it lies.
-        block = (4096, 256 if self.by_columns else 1024) if self.few else (STEPS, WHOLE_ROW_COLUMNS)
-        return Panels(scheme_for(target, self.dtype), self.by_columns, self.vectors, *block)
+        steps = min(4096, A_PANEL_BYTES // (self.few * scheme.word.bytes))
+        return Panels(scheme, self.by_columns, self.vectors, steps, 256 if self.by_columns else 1024)
 
 
-def may_have_few_rows(product: terms.Product) -> bool:
-    """Whether a tall tile may hold a few tokens, against weights large enough to be worth a second routine."""
-    rows = product.extents[-2]
-    return rows.low <= FEW_ROWS < rows.high and product.max_depth * product.shape[-1] >= LARGE_WEIGHTS
+def _few_rows(product: terms.Product) -> tuple[int, ...]:
+    """Up to how many rows B is read in place. That pays for longer where packing would have to transpose it."""
+    return (8, 4) if product.operands[1].unit_axis == -2 else (4,)
+
+
+def possible_few_rows(product: terms.Product) -> list[int]:
+    """The few tokens that a tall tile may hold, most first, against weights large enough to be worth more routines."""
+    rows, is_large = product.extents[-2], product.max_depth * product.shape[-1] >= LARGE_WEIGHTS
+    return [few for few in _few_rows(product) if is_large and rows.low <= few < rows.high]
 
 
 def packed_bytes(target: Target, product: terms.Product) -> int:

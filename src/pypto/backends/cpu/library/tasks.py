@@ -17,7 +17,9 @@ ROWS = 6  # of the micro-kernel
 STEPS = 256  # in a stretch of K: a packed block of B and the one being fetched share L2
 TASK_ROWS = 85 * ROWS
 
-_A_BYTES, _B_BYTES = 160 << 10, STEPS * WHOLE_ROW_COLUMNS * 8
+A_PANEL_BYTES = 128 << 10  # at most, without the gaps between its rows
+
+_A_BYTES, _B_BYTES = A_PANEL_BYTES + (32 << 10), STEPS * WHOLE_ROW_COLUMNS * 8
 _C_BYTES = (TASK_ROWS + ROWS) * (WHOLE_ROW_COLUMNS * 8 + lookahead.LINE)
 SCRATCH_BYTES = _A_BYTES + _B_BYTES + _C_BYTES
 
@@ -127,8 +129,8 @@ class Worker:
     def _take(self, turn: Turn, following: Turn, has_following: Value) -> None:
         f, job, panels, part = self._f, self._job, self._panels, turn.b
         b = None if self._few else self._panels_of(turn, following, has_following)
-        with f.loop(0, turn.rows, ROWS) as row:
-            a, rows = turn.a + row * job.a_stride, (turn.rows - row).min(ROWS)
+        with f.loop(0, turn.rows, self._few or ROWS) as row:
+            a, rows = turn.a + row * job.a_stride, (turn.rows - row).min(self._few or ROWS)
             c, is_first = self._c + (self._stretches > 1).choose(row * panels.c_pitch, 0), turn.is_first.choose(1, 0)
             f.call(panels.pack_a(f.module), a, job.a_stride, rows, part.depth, self._a)
             if b is None:
