@@ -1,7 +1,7 @@
 """The two candidate transports between hosts, on two ranks over TCP. Open MPI and mpi4py are not dependencies.
 
 torchrun --standalone --nproc-per-node 2 -m benchmarks.transports gloo
-mpirun -n 2 --mca btl tcp,self --mca osc pt2pt python -m benchmarks.transports mpi
+mpirun -n 2 --mca pml ob1 --mca btl tcp,self --mca osc pt2pt python -m benchmarks.transports mpi
 """
 
 import statistics
@@ -41,6 +41,9 @@ def gloo():
 
 
 def mpi():
+    import mpi4py
+
+    mpi4py.rc.thread_level = "funneled"  # Open MPI's windows over TCP refuse full threading
     from mpi4py import MPI
 
     window = MPI.Win.Allocate(max(SIZES.values()), comm=MPI.COMM_WORLD)
