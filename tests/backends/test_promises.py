@@ -133,6 +133,21 @@ def test_ctrl_c_stops_a_long_kernel(is_parallel):
     assert softmax_is_right(100)
 
 
+def test_ctrl_c_is_not_lost_when_the_kernel_next_prints(capsys):
+    @jit
+    def chatty(x: Tensor, steps: Tensor):
+        for _ in pypto.loop(steps[0]):
+            x[:] = pypto.sin(x)
+            pypto.debug_print("step")
+
+    x = torch.ones(2048, 2048)
+    chatty(x, torch.tensor([1]))
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        chatty(x, torch.tensor([5000]))
+    assert capsys.readouterr().out.count("step") < 5000
+
+
 def test_calls_from_several_threads():
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(softmax_is_right, range(1, 2000, 20)))

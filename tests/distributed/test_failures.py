@@ -1,10 +1,13 @@
 """Ranks that die, stall, fail or disagree. None may hang another, or leave it a wrong result."""
 
+import contextlib
 import os
 import re
+import select
 import signal
 import threading
 import time
+import types
 
 import pytest
 import torch
@@ -37,7 +40,7 @@ def all_reduce(x, times, out, group="", size=0, dtype=DT_FP32):
 
 def count_ranks(group, size, times=1, rows=2, dtype=DT_FP32):
     out = blank(rows, 4096)
-    all_reduce(torch.ones(rows, 4096), ints(times), out, group, size, dtype)
+    all_reduce(torch.ones_like(out), ints(times), out, group, size, dtype)
     (total,) = out.unique().tolist()
     return total
 
@@ -111,6 +114,7 @@ def stay_away(rank, size, group, has_met):
     if has_met:
         count_ranks(group, size)
     other = dist.new_group(backend="hccl")
+    torch.set_default_dtype(torch.bfloat16)  # as a model's code may
     os.environ["PYPTO_SHMEM_TIMEOUT"] = "0.5"
     message = error_of(count_ranks, group, size) if rank == 0 else None
     dist.barrier(other)
@@ -242,3 +246,25 @@ def test_a_second_thread_or_a_forked_child_cannot_disturb_the_order():
     (message, totals, exit_code), other = results(2, intrude)
     assert "another thread is running a kernel on this group" in message
     assert (totals, other, exit_code) == ([2], 2, 7)
+
+
+def return_before_a_peer_that_freezes(rank, size, group):
+    @kernel
+    def k(out):
+        shmem.shmem_barrier_all(shmem.create_shmem_signal(group, size))
+        pypto.debug_print("pause", cond=shmem.my_symbolic_pe(group))
+
+    def sleep_until_the_first_has_exited(_):
+        waited.append(bool(select.select([os.pidfd_open(pids[0])], [], [], 60)[0]))
+
+    pids, waited = [None] * size, []
+    dist.all_gather_object(pids, os.getpid())
+    with contextlib.redirect_stdout(types.SimpleNamespace(write=sleep_until_the_first_has_exited)):
+        k(blank(1))
+    os.environ["PYPTO_SHMEM_TIMEOUT"] = "1"
+    return waited[:1]
+
+
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="watches a process through a pidfd")
+def test_an_exit_waits_for_a_remote_peer_no_longer_than_the_timeout():
+    assert results(2, return_before_a_peer_that_freezes, transport="gloo") == [[], [True]]

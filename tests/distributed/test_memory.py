@@ -106,10 +106,9 @@ def destroy_the_group(rank, size, group):
     pass_round(group, size)
     held = len(heaps())
     dist.destroy_process_group()
+    for thread in {*threading.enumerate()} - {threading.current_thread()}:
+        thread.join(30)
     gc.collect()
-    for thread in threading.enumerate():
-        if thread.name.startswith("pypto"):
-            thread.join(30)
     return held, len(heaps()), threading.active_count()
 
 

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from distributed.ranks import DEADLINE
+
+from tests.distributed.ranks import DEADLINE
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "distributed"
 CABLE = "cable"  # the name of the veth pair's end in either namespace

@@ -275,7 +275,6 @@ def new(dtype=DT_FP32, shape=(4, 4), group="g", size=2):
         (lambda x: shmem.shmem_view(shmem.create_shmem_signal("g", 2), [1], [0]), "cannot be viewed"),
         (lambda x: shmem.shmem_signal(new(), 0, 1, [3, 4], [0, 0], target_pe=0), "must divide"),
         (lambda x: shmem.shmem_signal(new(), 0, 1, target_pe=-2), "target_pe is -2"),
-        (lambda x: shmem.shmem_signal(new(), 0, 2**31, target_pe=0), "INT32 counter cannot hold"),
         (lambda x: shmem.shmem_wait_until(new(), 0, 1, cmp=pypto.OpType.GE), "only compare with OpType.EQ"),
     ],
 )
@@ -324,10 +323,11 @@ def test_a_name_cannot_stand_for_a_tensor_that_varies_at_run_time(function, mess
         kernel(function)(ramp(2, 2), ints(1))
 
 
-def test_nor_can_it_in_the_builder():
+@pytest.mark.parametrize("function", [swapped_round_a_loop, handed_to_the_next_iteration])
+def test_nor_can_it_in_the_builder(function):
     x = pypto.tensor([2, 2], DT_FP32)
     with pytest.raises(FeError, match="next iteration does not see that"), pypto.function("main", x):
-        handed_to_the_next_iteration(x, None)
+        function(x, None)
 
 
 @pytest.mark.parametrize(
@@ -340,6 +340,8 @@ def test_nor_can_it_in_the_builder():
         (lambda t, x, n: shmem.shmem_signal(t, n, 1, target_pe=0), "src_pe is 9"),
         (lambda t, x, n: shmem.shmem_signal(t, 0, 1, [1, 4], [n, 0], target_pe=0), r"at \[9, 0\] is outside"),
         (lambda t, x, n: shmem.shmem_wait_until(t, 0, 0, [2, 2], [0, 8 - n]), r"at \[0, -1\] is outside"),
+        (lambda t, x, n: shmem.shmem_signal(t, 0, 2**31, target_pe=0), "INT32, and cannot hold 2147483648"),
+        (lambda t, x, n: shmem.shmem_wait_until(t, 0, n * 2**32), "INT32, and cannot hold"),
         (lambda t, x, n: shmem.shmem_wait_until(t, 0, n), "wait for ever for the counter .* to be 9. It is 0"),
     ],
 )
@@ -354,6 +356,20 @@ def test_a_mistake_that_only_the_data_shows(backend, alone, mistake, message):
         k(ramp(2, 2), ints(9), out)
     assert_blames(error, mistake)
     same(out, blank(2, 2))
+
+
+def test_a_pe_that_does_not_exist_is_no_fault_in_code_that_is_not_reached(backend, alone):
+    @kernel
+    def k(x, count, out):
+        t = new(group=alone, size=1, shape=[2, 2])
+        for first, pes in pypto.loop_unroll(count[0], unroll_list=[4]):
+            for step in range(pes):
+                shmem.shmem_put(x, [0, 0], t, first + step, put_op=ADD)
+        if count[0] > 1:
+            shmem.shmem_signal(t, 1, 1, target_pe=1)
+        out[:] = shmem.shmem_get(t, 0)
+
+    same(run(k, ramp(2, 2), ints(1), blank(2, 2)), ramp(2, 2))
 
 
 def test_a_transfer_of_no_rows_needs_no_pe(backend, alone):

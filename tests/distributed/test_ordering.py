@@ -1,9 +1,12 @@
 """What one rank may count on seeing of another's work. Each runs many rounds, since a race shows only in some."""
 
+import contextlib
 import time
+import types
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import pypto
 from pypto import DT_BF16, DT_FP16, DT_FP32, DT_INT32
@@ -153,3 +156,68 @@ def gather_in_a_subgroup(rank, size, _):
 
 def test_a_pe_is_an_index_in_its_group(transport):
     assert results(4, gather_in_a_subgroup, transport=transport) == [None, [1, 3], None, [1, 3]]
+
+
+def publish_in_another_group(rank, size, everyone):
+    """In a mixed job, the signal goes between ranks that share memory, and the data to one that does not."""
+    evens = new_group([0, 2])
+
+    @kernel
+    def k(out):
+        flag = rank != 1 and shmem.create_shmem_signal(evens, 2)
+        t, end = shmem.create_shmem_tensor(everyone, 3, DT_INT32, [1, 4]), shmem.create_shmem_signal(everyone, 3)
+        if rank == 0:
+            shmem.shmem_put(pypto.full([1, 4], 7, DT_INT32), [0, 0], t, 1)
+        if flag:
+            shmem.shmem_barrier_all(flag)
+            out[:] = shmem.shmem_get(t, 1) if rank == 2 else pypto.full([1, 4], 0, DT_INT32)
+            shmem.shmem_barrier_all(flag)
+        shmem.shmem_barrier_all(end)
+
+    return run(k, blank(1, 4, dtype=torch.int32))
+
+
+def test_a_barrier_publishes_what_was_put_in_any_group(transport):
+    same(results(3, publish_in_another_group, transport=transport)[2], [[7] * 4])
+
+
+def meet_in_pairs(rank, size, _):
+    """Rank 0 has one kernel for both its meetings, and the others must meet each other in between."""
+    first, between, last = new_group([0, 2]), new_group([1, 2]), new_group([0, 1])
+
+    @kernel
+    def k(out, groups=()):
+        for group in groups:
+            t, me = shmem.create_shmem_tensor(group, 2, DT_INT32, [1, 1]), shmem.my_symbolic_pe(group)
+            shmem.shmem_barrier_all(t, [shmem.shmem_put(out, [0, 0], t, me)])
+            out[:] = out + shmem.shmem_get(t, 1 - me)
+
+    out = torch.tensor([[10**rank]], dtype=torch.int32)
+    for groups in [[(first, last)], [(between,), (last,)], [(first,), (between,)]][rank]:
+        k(out, groups)
+    dist.destroy_process_group()  # while a peer may yet read from this rank
+    return out.item()
+
+
+def test_a_call_does_not_wait_for_its_peers_to_return(transport):
+    assert results(3, meet_in_pairs, transport=transport, env={"PYPTO_SHMEM_TIMEOUT": "30"}) == [212, 212, 111]
+
+
+def read_from_one_that_is_leaving(rank, size, group):
+    @kernel
+    def k(x, out):
+        t = shmem.create_shmem_tensor(group, size, DT_FP32, [2, 2])
+        shmem.shmem_barrier_all(t, [shmem.shmem_put(x, [0, 0], t, rank)])
+        if rank == 1:
+            pypto.debug_print("pause")
+            out[:] = shmem.shmem_get(t, 0)
+
+    with contextlib.redirect_stdout(types.SimpleNamespace(write=lambda _: time.sleep(0.5))):
+        out = run(k, ramp(2, 2) + rank, blank(2, 2))
+    dist.destroy_process_group()
+    return out
+
+
+def test_a_copy_outlasts_its_group_and_its_program(transport):
+    start = "spawn" if transport == "gloo" else "forkserver"  # whose processes exit in different ways
+    same(results(2, read_from_one_that_is_leaving, transport=transport, start=start)[1], ramp(2, 2))

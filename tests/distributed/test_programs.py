@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from distributed.ranks import DEADLINE, results
 
 import pypto.npu
+from tests.distributed.ranks import DEADLINE, results
+from tests.pages import blocks_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "distributed"
 NAMES = ["all_gather_matmul", "matmul_all_reduce", "chained_all_reduce", "moe_dispatch", "moe_combine"]
@@ -149,14 +150,25 @@ def test_ranks_spawned_as_ascend_tests_spawn_them(monkeypatch, shares_memory):
             worker.kill()
 
 
-def test_an_example_runs_under_torchrun(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+def under_torchrun(program):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node", "2", EXAMPLES / "all_gather_matmul.py"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+    command = [*torchrun, "--nproc-per-node", "2", program]
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
         try:
             printed, errors = launcher.communicate(timeout=DEADLINE)
         finally:
             launcher.terminate()  # which, unlike a kill, it passes on to its ranks
     assert launcher.returncode == 0, errors
-    assert sorted(printed.splitlines()) == [f"rank {rank} of 2 agrees with PyTorch" for rank in range(2)]
+    return sorted(printed.splitlines())
+
+
+def test_an_example_runs_under_torchrun():
+    printed = under_torchrun(EXAMPLES / "all_gather_matmul.py")
+    assert printed == [f"rank {rank} of 2 agrees with PyTorch" for rank in range(2)]
+
+
+def test_the_program_in_the_docs_runs_under_torchrun(tmp_path):
+    (block,) = blocks_of("distributed.md")
+    (tmp_path / "program.py").write_text(block + 'print(f"{rank}\\n", end="")', encoding="utf-8")
+    assert "assert " in block and under_torchrun(tmp_path / "program.py") == ["0", "1"]

@@ -138,6 +138,13 @@ def rebinds_a_tensor(x):
         total = total + x
 
 
+def swaps_two_tensors(x):
+    front, back = x + 0.0, x + 1.0
+    for _ in loop(2):
+        x[:] = front
+        front, back = back, front
+
+
 def rebinds_a_scalar(x):
     n = pypto.SymbolicScalar(0)
     for _ in loop(2):
@@ -192,6 +199,7 @@ def raises(x):
     ("body", "message"),
     [
         (rebinds_a_tensor, "`total` is read and rebound"),
+        (swaps_two_tensors, "`front` is read and rebound"),
         (rebinds_a_scalar, "`n` is read and rebound"),
         (bare_if, "pypto.cond"),
         (cond_outside_a_loop, "inside a pypto.loop"),

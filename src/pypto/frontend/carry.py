@@ -105,7 +105,7 @@ class Meeting:
         if tensors := [(end, value) for end, value in arrivals if isinstance(value, Snapshot)]:
             return self._merge_tensors(tensors)
         if all(isinstance(value, ShmemTensor) for value in values) and values[0] is not values[1]:
-            return values[winner].chosen_at(self._name, self._ends[-1].loc)
+            return values[winner].chosen_at(self._ends[-1].loc)
         scalars = [(end, value) for end, value in arrivals if is_scalar(value)]
         numbers = [value for value in values if is_scalar(value) or isinstance(value, float)]
         if (

@@ -85,7 +85,7 @@ class Close(Transfer):
 @dataclass(eq=False)
 class OnCounter(OnTensor):
     bank: Bank
-    counter: Expr  # its number in the bank, or -1 if the program named none
+    counter: Expr  # its number in the bank, or -1 if there is no such counter or it cannot hold `value`
     value: Expr
     label: Expr  # these two are how the program named it
     offsets: Index

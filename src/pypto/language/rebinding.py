@@ -30,8 +30,9 @@ class RebindingGuard(LoopWatcher):
     def leaving(self, body: Region) -> None:
         now = dict(self._frame.f_locals)
         for name, old in self._before.items():
-            # If another name still holds the old value, the body may have read it through that.
-            if name in now and not any(value is old for value in now.values()) and self._is_read(old, body):
+            # If another name held the old value all along, the body may have read it through that.
+            is_kept = any(now.get(other) is value is old for other, value in self._before.items())
+            if name in now and not is_kept and self._is_read(old, body):
                 _check(name, old, now[name], body)
 
     def _is_read(self, old: Watched, body: Region) -> bool:

@@ -60,9 +60,9 @@ class ShmemTensor:
     def __repr__(self) -> str:
         return f"ShmemTensor({self.whole.group!r}, {self.shape}, {self.whole.dtype})"
 
-    def chosen_at(self, name: str, place: Location) -> ShmemTensor:
-        """What `name` holds after run-time paths have met, of which one left this in it, and one something else."""
-        conflict = f"`{name}` is one symmetric tensor or another, depending on the path taken at {place}"
+    def chosen_at(self, place: Location) -> ShmemTensor:
+        """What a name holds after run-time paths have met, of which one left this in it, and one something else."""
+        conflict = f"this is one symmetric tensor or another, depending on the path taken at {place}"
         return dataclasses.replace(self, conflict=f"{conflict}. Use one tensor, and choose between offsets in it")
 
     def is_used_in(self, body: Region) -> bool:
@@ -79,12 +79,12 @@ class ShmemTensor:
         yield window.ref
         emit(exchanges.Close(self.whole, window, mode, pe, offsets, extents))
 
-    def counter(self, label: Expr, region: Shape, offsets: Index) -> Expr:
+    def counter(self, label: Expr, region: Shape, offsets: Index, value: Expr) -> Expr:
         """The number, among the counters for regions of this shape, of the one at the absolute `offsets`; or -1."""
         shape = self.whole.shape
         if any(extent % size for extent, size in zip(shape, region, strict=True)):
             value_error(f"the shape of a counter's region, {list(region)}, must divide the tensor's, {list(shape)}")
-        ranges = zip((label, *offsets), (self.whole.size, *shape), strict=True)
+        ranges = zip((value + 2**31, label, *offsets), (2**32, self.whole.size, *shape), strict=True)
         exists = ex.minimum(*(ex.is_nonneg(at) * ex.at_most(at, as_expr(extent - 1)) for at, extent in ranges))
         blocks = [extent // size for extent, size in zip(shape, region, strict=True)]
         block = ir.flatten([at // size for at, size in zip(offsets, region, strict=True)], blocks)

@@ -17,7 +17,7 @@ from pypto.language import tiles
 from pypto.language.enums import AtomicType, OpType
 from pypto.language.ops.movement import shifted, static_extents, valid_extents, view
 from pypto.language.ops.operands import require_member
-from pypto.language.recorder import emit, require_kernel
+from pypto.language.recorder import current, emit, require_kernel
 from pypto.language.scalar import SymbolicScalar, SymInt, to_expr, to_exprs, to_int
 from pypto.language.symmetric import ShmemTensor, own_pe, usable
 from pypto.language.tensor import Tensor, rounded
@@ -171,7 +171,7 @@ def shmem_signal(
     source = usable(src, "the source")
     require_member(sig_op, AtomicType, "sig_op")
     pe = None if to_expr(target_pe, "target_pe") == as_expr(-1) else _pe(target_pe, source, "target_pe")
-    counter = _counter(source, src_pe, shape, offsets, _int32(signal, "signal"))
+    counter = _counter(source, src_pe, shape, offsets, to_expr(signal, "signal"))
     emit(exchanges.Signal(source.whole, *counter, pe, adds=sig_op is AtomicType.ADD))
     return _token(pred)
 
@@ -191,7 +191,7 @@ def shmem_wait_until(
     source = usable(src, "the source")
     if cmp is not OpType.EQ:
         value_error(f"a wait can only compare with OpType.EQ, not {cmp!r}")
-    counter = _counter(source, src_pe, shape, offsets, _int32(cmp_value, "cmp_value"))
+    counter = _counter(source, src_pe, shape, offsets, to_expr(cmp_value, "cmp_value"))
     emit(exchanges.Wait(source.whole, *counter, clears=bool(clear_signal)))
     return _token(pred)
 
@@ -227,17 +227,11 @@ def _group(name: object) -> str:
 
 
 def _pe(value: object, tensor: ShmemTensor, what: str) -> Expr:
-    pe = to_expr(value, what)
-    if pe.high < 0 or pe.low >= tensor.whole.size:
+    """In a loop or branch a wrong one may never be reached, so it is left for the run to find."""
+    pe, is_reached = to_expr(value, what), all(x.kind in ("kernel", "once") for x in current().region.outward())
+    if is_reached and pe.is_const and not 0 <= pe.const < tensor.whole.size:
         value_error(f"{what} is {pe}, and the group's PEs are 0 to {tensor.whole.size - 1}")
     return pe
-
-
-def _int32(value: object, what: str) -> Expr:
-    number, (low, high) = to_expr(value, what), INT32.int_range
-    if number.high < low or number.low > high:
-        value_error(f"{what} is {number}, which an INT32 counter cannot hold")
-    return number
 
 
 def _region(source: ShmemTensor, shape: object, offsets: object) -> tuple[Shape, Index]:
@@ -261,7 +255,7 @@ def _counter(
 ) -> tuple[Shape, Expr, Expr, Expr, Index]:
     label, (region, starts) = _pe(src_pe, source, "src_pe"), _region(source, shape, offsets)
     corner = source.absolute(starts)
-    return region, source.counter(label, region, corner), value, label, corner
+    return region, source.counter(label, region, corner, value), value, label, corner
 
 
 def _require_tokens(pred: object) -> None:

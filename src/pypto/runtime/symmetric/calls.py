@@ -22,8 +22,10 @@ class Agenda:
     def __init__(self, program: Program) -> None:
         self.sites = ir.exchanges_in(program.body)
         self.lives = _lives(program.body)
-        creations = [node for node in self.sites if isinstance(node, ir.Create)]
-        self.openings = {node.tensor.group: node for node in reversed(creations)}  # the first in each group
+        self.openings: dict[str, ir.Create] = {}  # the first in each group, which takes the blame for the group
+        for node in self.sites:
+            if isinstance(node, ir.Create):
+                self.openings.setdefault(node.tensor.group, node)
 
     def call(self, is_rehearsal: bool) -> Call:
         return Call(self, is_rehearsal)
@@ -54,6 +56,7 @@ class Call:
         self._agenda, self._is_rehearsal = agenda, is_rehearsal
         self._teams: dict[str, Team] = {}
         self._held: dict[ir.Symmetric, Copies] = {}
+        self._signals_directly = True
         self._in_step: Team | None = None  # a group whose PEs all fail at the same point
 
     def __enter__(self) -> None:
@@ -107,7 +110,7 @@ class Call:
                 case ir.Close():
                     self._held[node.tensor].close(node, *scalars)
                 case ir.Signal():
-                    self._held[node.tensor].signal(node, *scalars)
+                    self._signal(node, scalars)
                 case ir.Wait():
                     self._held[node.tensor].wait(node, *scalars)
                 case ir.ClearCounters():
@@ -125,7 +128,19 @@ class Call:
         if disagreement := copies.disagreement():
             self._in_step = team
             raise ValueError(disagreement)
-        return copies.table()
+        # What this PE puts to another host, in whichever group, must land before it signals in any.
+        if team.remotes and self._signals_directly:
+            self._signals_directly = False
+            for each in self._held.values():
+                each.fill_table(signals_directly=False)
+        return copies.fill_table(self._signals_directly)
+
+    def _signal(self, node: ir.Signal, scalars: Sequence[int]) -> None:
+        copies = self._held[node.tensor]
+        for team in self._teams.values():
+            if team is not copies.team:
+                team.settle()
+        copies.signal(node, *scalars)
 
 
 def _located(error: Exception, team: Team | None, node: ir.Exchange) -> PyptoRtError:

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from pypto.backends.cpu.library import counters
 from pypto.ir import exchanges as ir
+from pypto.ir.dtype import INT32
 from pypto.runtime.symmetric.heap import Heap
 from pypto.runtime.symmetric.layout import DATA, FINISHED, LOCK, Box, Layout
-from pypto.runtime.symmetric.remote import Kind, Remote
+from pypto.runtime.symmetric.orders import Kind, Order
+from pypto.runtime.symmetric.remote import Remote
 from pypto.runtime.symmetric.team import Team
 
 
@@ -19,6 +21,7 @@ class Copies:
         team.connect()
         self.team, self._layout, self._block = team, layout, team.pool.take(layout.bytes)
         self._starts, self._layouts = team.meet(self._block.start, layout)
+        self._table = array.array("q")
 
     def disagreement(self) -> str | None:
         """Every PE finds one, or none does."""
@@ -28,18 +31,18 @@ class Copies:
                 return f"this creates {mine.terms}, and at the same point rank {rank} creates {theirs.terms}"
         return None if mine.size == len(ranks) else f"n_pes is {mine.size}, and the group has {len(ranks)} members"
 
-    def table(self) -> int:
-        """As `backends.peers` describes. Where a PE is remote, a signal must first see to the writes before it."""
+    def fill_table(self, signals_directly: bool) -> int:
+        """Gives the address, always the same, of the table that `backends.peers` describes."""
         team, layouts = self.team, self._layouts
         bases = [x.base + at if isinstance(x, Heap) else 0 for x, at in zip(team.links, self._starts, strict=True)]
         entries = [base and base + part for part in (DATA, LOCK) for base in (*bases, 0)]
         for bank, span in self._layout.spans.items():
-            if team.remotes or not all(bank in each.spans for each in layouts):
-                entries += [0] * len(bases)
-            else:
+            if signals_directly and all(bank in each.spans for each in layouts):
                 entries += [base + each.spans[bank].start for base, each in zip(bases, layouts, strict=True)]
+            else:
+                entries += [0] * len(bases)
             entries.append(bases[team.me] + span.start)
-        self._table = array.array("q", entries)
+        self._table[:] = array.array("q", entries)
         return self._table.buffer_info()[0]
 
     # Data
@@ -63,9 +66,9 @@ class Copies:
         box, team = self._box(bounds), self.team
         if remote := team.remotes.get(pe):
             if box.size and node.mode != "get":
-                data = box.over(team.stage(0)).tobytes()
+                data = box.over(team.stage(self._layout.data_bytes)).tobytes()
                 kind = Kind.ADD if node.mode == "add" else Kind.WRITE
-                remote.post(kind, self._starts[pe] + LOCK, box=self._at(pe, box), data=data)
+                remote.post(Order(kind, self._starts[pe] + LOCK, box=self._at(pe, box)), data)
                 remote.is_settled = False
         elif node.mode == "add" and 0 <= pe < len(team.links):
             team.links[pe].change(self._starts[pe] + LOCK, 0)
@@ -91,11 +94,12 @@ class Copies:
 
     def signal(self, node: ir.Signal, counter: int, value: int, label: int, *rest: int) -> None:
         team, (offsets, chosen) = self.team, (rest[: len(node.offsets)], rest[len(node.offsets) :])
-        self._require_counter(counter, label, offsets)
+        self._require_counter(counter, value, label, offsets)
         for pe in chosen:
             self._require_pe(pe, "target_pe")
         targets = chosen or range(len(team.links))
-        team.settle(before_telling=targets)
+        if told := {*targets} - {team.me}:  # if that is one PE, what went to it is ahead of the signal anyway
+            team.settle(sparing=min(told) if len(told) == 1 else None)
         for pe in targets:
             if node.bank in self._layouts[pe].spans:  # or else that PE's program never looks at it
                 team.links[pe].change(self._counter(pe, node.bank, counter), value, node.adds)
@@ -103,7 +107,7 @@ class Copies:
                     link.is_settled = False
 
     def wait(self, node: ir.Wait, counter: int, value: int, label: int, *offsets: int) -> None:
-        self._require_counter(counter, label, offsets)
+        self._require_counter(counter, value, label, offsets)
         team, place = self.team, self._counter(self.team.me, node.bank, counter)
         if node.bank == ir.BARRIER:
             arrival = f"rank {team.ranks[label]} to reach this barrier"
@@ -126,8 +130,10 @@ class Copies:
     def _counter(self, pe: int, bank: ir.Bank, number: int) -> int:
         return self._starts[pe] + self._layouts[pe].spans[bank].start + number * counters.BYTES
 
-    def _require_counter(self, counter: int, label: int, offsets: Sequence[int]) -> None:
+    def _require_counter(self, counter: int, value: int, label: int, offsets: Sequence[int]) -> None:
         if counter < 0:
+            if INT32.wrap(value) != value:
+                raise ValueError(f"a counter is INT32, and cannot hold {value}")
             self._require_pe(label, "src_pe")
             raise IndexError(
                 f"the region at {list(offsets)} is outside the tensor, of shape {list(self._layout.shape)}"
@@ -146,7 +152,7 @@ class Copies:
         """A remote PE hears of it with the next message."""
         for pe, link in enumerate(self.team.links):
             if isinstance(link, Remote):
-                link.post(Kind.FINISH, self._flag(pe, self.team.me), 1)
+                link.post(Order(Kind.FINISH, self._flag(pe, self.team.me), 1))
             else:
                 link.change(self._flag(pe, self.team.me), 1)
         self.team.pool.release(self._block)

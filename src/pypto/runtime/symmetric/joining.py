@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import secrets
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from pypto.runtime.symmetric import settings
 from pypto.runtime.symmetric.heap import Heap, Whereabouts
@@ -24,13 +26,7 @@ def join(group: dist.ProcessGroup, own: Heap) -> list[Link]:
     me, size = group.rank(), group.size()
     greetings = np.tile(np.array([_neighbourhood(), *own.whereabouts], "<i8"), (size, 1))
     lines = {pe: Line(group, pe) for pe in range(size) if pe != me}
-    with ThreadPoolExecutor(1) as helper:  # a wait inside Gloo is deaf to Ctrl-C
-        try:
-            helper.submit(_greet, lines, greetings, me).result()
-        except BaseException:
-            for line in lines.values():
-                line.hang_up()
-            raise
+    _greet(lines, greetings, me)
 
     def link(pe: int) -> Link:
         neighbourhood, *where = greetings[pe].tolist()
@@ -45,13 +41,27 @@ def join(group: dist.ProcessGroup, own: Heap) -> list[Link]:
     return [own if pe == me else link(pe) for pe in range(size)]
 
 
-def _greet(lines: dict[int, Line], greetings: np.ndarray, me: int) -> None:
-    messages = {
-        line: (line.receive(Tag.GREETING, greetings[pe]), line.send(Tag.GREETING, greetings[me]))
-        for pe, line in lines.items()
-    }
-    for line, pair in messages.items():
-        line.complete(*pair)
+def _greet(lines: dict[int, Line], greetings: NDArray[np.int64], me: int) -> None:
+    """On another thread, since a wait inside Gloo is deaf to Ctrl-C."""
+    outcome: Future[None] = Future()
+
+    def exchange() -> None:
+        try:
+            sent = {pe: line.send(Tag.GREETING, greetings[me]) for pe, line in lines.items()}
+            expected = {pe: line.receive(Tag.GREETING, greetings[pe]) for pe, line in lines.items()}
+            for pe, line in lines.items():
+                line.complete(expected[pe], sent[pe])
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=exchange).start()
+    try:
+        outcome.result()
+    except BaseException:
+        for line in lines.values():
+            line.hang_up()
+        raise
 
 
 def _neighbourhood() -> int:

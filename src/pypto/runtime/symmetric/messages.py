@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
@@ -32,8 +33,14 @@ class Line:
     """To one other PE. Messages of one tag arrive in order, and a send completes only once it has a receiver."""
 
     def __init__(self, group: dist.ProcessGroup, pe: int) -> None:
-        self._group, self._pe = weakref.proxy(group), pe
+        self._group, self._pe = weakref.ref(group), pe
         self.rank = dist.get_global_rank(group, pe)
+
+    def group(self) -> dist.ProcessGroup:
+        """It is held weakly, so that all that serves it goes when it is destroyed."""
+        if group := self._group():
+            return group
+        raise ConnectionError("the group has been destroyed")
 
     @contextlib.contextmanager
     def _blaming(self) -> Iterator[None]:
@@ -46,11 +53,11 @@ class Line:
 
     def send(self, tag: Tag, array: NDArray[Any]) -> Pending:
         with self._blaming():
-            return Pending(self._group.send([memory := torch.from_numpy(array)], self._pe, tag), memory)
+            return Pending(self.group().send([memory := torch.from_numpy(array)], self._pe, tag), memory)
 
     def receive(self, tag: Tag, array: NDArray[Any]) -> Pending:
         with self._blaming():
-            return Pending(self._group.recv([memory := torch.from_numpy(array)], self._pe, tag), memory)
+            return Pending(self.group().recv([memory := torch.from_numpy(array)], self._pe, tag), memory)
 
     def complete(self, *messages: Pending, seconds: float | None = None) -> None:
         limit = datetime.timedelta(seconds=seconds or settings.timeout())
@@ -61,4 +68,4 @@ class Line:
     def hang_up(self) -> None:
         """Ends what waits on it, at both ends. Gloo has no call for that, but closes a group when a wait times out."""
         with contextlib.suppress(TimeoutError, ConnectionError):
-            self.complete(self.receive(Tag.UNUSED, torch.zeros(1, device="cpu").numpy()), seconds=0.001)
+            self.complete(self.receive(Tag.UNUSED, np.zeros(1, np.uint8)), seconds=0.001)

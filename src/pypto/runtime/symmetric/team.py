@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch.distributed as dist
@@ -68,11 +69,12 @@ class Team:
         self._in_use.release()
 
     def finish(self) -> None:
-        """Shared memory outlasts a process that exits, but remote PEs must be served until they have finished."""
-        for remote in self.remotes.values():
-            remote.take_leave()
-        for remote in self.remotes.values():
-            remote.part()
+        """Sees that the last orders have landed, since exiting could lose them. A peer that has exited needs none."""
+        owed = [remote for remote in self.remotes.values() if remote.has_unsent_orders]
+        for step in (Remote.ask_for_receipt, Remote.settle):
+            for remote in owed:
+                with contextlib.suppress(ConnectionError):
+                    step(remote)
 
     def abandon(self) -> None:
         """Lets the other PEs know that they wait in vain."""
@@ -91,7 +93,7 @@ class Team:
         self._creations += 1
         letter, mailbox = _ENVELOPE.pack(start, len(layout.text)) + layout.text, self._mailbox(self.me)
         for remote in self.remotes.values():
-            remote.expect_tensor()
+            remote.server.expect_tensor()
         for pe, link in enumerate(self.links):
             if pe != self.me:
                 link.write(mailbox + _LETTER, letter)
@@ -140,10 +142,9 @@ class Team:
                 raise settings.too_late(awaited())
             time.sleep(min(waited / 16, LONGEST_NAP))
 
-    def settle(self, before_telling: Sequence[int]) -> None:
-        """Sees that earlier writes have landed. Those to the only PE that will be told are ahead of that anyway."""
-        told = {*before_telling} - {self.me}
-        unsettled = [remote for pe, remote in self.remotes.items() if not remote.is_settled and told - {pe}]
+    def settle(self, sparing: int | None = None) -> None:
+        """Sees that the program's puts and signals have landed, at every PE but one."""
+        unsettled = [remote for pe, remote in self.remotes.items() if not remote.is_settled and pe != sparing]
         for remote in unsettled:
             remote.ask_for_receipt()
         for remote in unsettled:
