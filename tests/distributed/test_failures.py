@@ -255,10 +255,11 @@ def return_before_a_peer_that_freezes(rank, size, group):
         pypto.debug_print("pause", cond=shmem.my_symbolic_pe(group))
 
     def sleep_until_the_first_has_exited(_):
-        waited.append(bool(select.select([os.pidfd_open(pids[0])], [], [], 60)[0]))
+        waited.append(bool(select.select([first], [], [], 60)[0]))
 
     pids, waited = [None] * size, []
     dist.all_gather_object(pids, os.getpid())
+    first = os.pidfd_open(pids[0])
     with contextlib.redirect_stdout(types.SimpleNamespace(write=sleep_until_the_first_has_exited)):
         k(blank(1))
     os.environ["PYPTO_SHMEM_TIMEOUT"] = "1"

@@ -1,13 +1,15 @@
 """Whose the shared memory is, how much there is, and how long it lasts."""
 
+import contextlib
 import gc
+import json
 import os
 import signal
 import stat
 import sys
-import tempfile
 import threading
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -25,9 +27,9 @@ MIB = 1 << 20
 pytestmark = [pytest.mark.usefixtures("npu"), pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
-def heaps():
-    """The status of each one that this process has open, by inode."""
-    links = [x for x in Path("/proc/self/fd").iterdir() if x.exists() and "memfd:pypto" in os.readlink(x)]
+def heaps(process="self"):
+    """The status of each one that the process has open, by inode."""
+    links = [x for x in Path("/proc", process, "fd").iterdir() if "memfd:pypto" in os.path.realpath(x)]
     return {link.stat().st_ino: link.stat() for link in links}
 
 
@@ -74,32 +76,36 @@ def test_it_is_the_users_alone_and_has_no_name():
     assert results(2, describe_heaps) == [[(0o600, os.getuid(), 0)] * 2] * 2
 
 
-def shared_kib():
-    return next(int(x.split()[1]) for x in Path("/proc/meminfo").read_text().splitlines() if x.startswith("Shmem:"))
+def holders_of(inodes):
+    """The processes that have one of these heaps open. With none, a file that has no name is gone."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # it has ended, or is another user's
+            found |= {process.name} if inodes & heaps(process.name).keys() else set()
+    return found
 
 
-def die_holding_much(rank, size, group, report):
+def die_in_a_kernel(rank, size, group, report):
     @kernel
     def k(out):
-        t = shmem.create_shmem_tensor(group, size, DT_FP32, [256, MIB // 4])
-        shmem.shmem_barrier_all(t, pred=[shmem.shmem_clear_data(t)])
-        pypto.debug_print("full")
+        shmem.shmem_barrier_all(shmem.create_shmem_tensor(group, size, DT_FP32, [256, 1024]))
+        pypto.debug_print("now")
 
     def die(_):
-        Path(report).write_text(str(shared_kib()))
+        if rank == 0:
+            report.write_text(json.dumps([list(heaps()), len(holders_of(heaps().keys()))]))
         dist.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
 
-    sys.stdout = type("Trap", (), {"write": staticmethod(die)})()  # which the kernel calls before it ends
-    k(blank(1))
+    with contextlib.redirect_stdout(types.SimpleNamespace(write=die)):
+        k(blank(1))
 
 
-def test_none_outlives_a_job_that_is_killed():
-    with tempfile.NamedTemporaryFile() as report:
-        ends = outcomes(2, die_holding_much, report.name)
-        during = int(Path(report.name).read_text())
-    assert -signal.SIGKILL in [each.exit_code for each in ends]
-    assert during - shared_kib() > 400 * 1024
+def test_none_outlives_a_job_that_is_killed(tmp_path):
+    ends = outcomes(2, die_in_a_kernel, tmp_path / "report")
+    inodes, holders = json.loads((tmp_path / "report").read_text())
+    assert -signal.SIGKILL in [each.exit_code for each in ends] and (len(inodes), holders) == (2, 2)
+    assert not holders_of(set(inodes))
 
 
 def destroy_the_group(rank, size, group):
