@@ -93,6 +93,11 @@ class Buffer:
         """Arguments hold two 4-bit elements in a byte, low half first. Locals hold one."""
         return self.is_external and self.dtype.bits == 4
 
+    @property
+    def bytes(self) -> Expr:
+        count = product(self.shape)
+        return (count + 1) // 2 if self.is_packed else count * self.dtype.bytes
+
 
 @dataclass(frozen=True)
 class Ref:

@@ -23,7 +23,7 @@ from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64
 from pypto.ir.exchanges import Exchange
-from pypto.ir.expr import ONE, ZERO, Expr, product
+from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.traverse import variables_of
 from pypto.passes import terms
 from pypto.passes.schedule import Group, Nest, Schedule, work_of
@@ -125,17 +125,13 @@ class Body(Statements):
         elif isinstance(node, Exchange):
             self._exchanges.write(node)
         elif isinstance(node, ir.Copy):
-            target, source = (self._bytes(buffer) for buffer in (node.target, node.source))
+            target, source = (self.frame.scalar(buffer.bytes) for buffer in (node.target, node.source))
             places = self.frame.pointer(node.target), self.frame.pointer(node.source)
             self.f.call("llvm.memmove.p0.p0.i64", *places, target.min(source), self.f.constant(0, BOOL))
         elif isinstance(node, ir.Loop) and node in self._schedule.nests:
             self._nest(self._schedule.nests[node])
         else:
             super().node(node)
-
-    def _bytes(self, buffer: ir.Buffer) -> Value:
-        count = product(buffer.shape)
-        return self.frame.scalar((count + 1) // 2 if buffer.is_packed else count * buffer.dtype.bytes)
 
     def _group(self, group: Group) -> None:
         f, frame, means = self.f, self.frame, self._means

@@ -15,7 +15,7 @@ from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.values import Pointer
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
-from pypto.ir.expr import Expr, product
+from pypto.ir.expr import Expr
 
 
 def write(frame: Frame, node: ir.Print, status: Pointer) -> None:
@@ -23,9 +23,7 @@ def write(frame: Frame, node: ir.Print, status: Pointer) -> None:
     f, ref = frame.function, node.ref
     values = [frame.scalar(part) for part in node.text if isinstance(part, Expr)]
     if ref:
-        count = product(ref.buffer.shape)
-        size = (count + 1) // 2 if ref.buffer.is_packed else count * ref.buffer.dtype.bytes
-        values += [frame.pointer(ref.buffer).as_int(), *map(frame.scalar, (size, *ref.shape, *node.valid))]
+        values += [frame.pointer(ref.buffer).as_int(), *map(frame.scalar, (ref.buffer.bytes, *ref.shape, *node.valid))]
     text = [part if isinstance(part, str) else None for part in node.text]
     description = json.dumps([text, ref and [ref.dtype.name, ref.buffer.is_packed]])
     record = f.stack(8 * (1 + len(values)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
@@ -30,6 +30,15 @@ def valid_extents(valid_shape: object, shape: Sequence[int | ex.Expr]) -> Index:
     return tuple(ex.clamp(extent, limit) for extent, limit in zip(given, shape, strict=True))
 
 
+def viewed_extents(
+    have: Callable[[], Index], shape: Sequence[int | ex.Expr], starts: Index, valid_shape: object
+) -> Index:
+    """The valid extents of a view: as given, or else as far as its source goes. Asking that counts as a read."""
+    if valid_shape is None or (isinstance(valid_shape, list | tuple) and not valid_shape):
+        return tuple(ex.clamp(end - at, size) for end, at, size in zip(have(), starts, shape, strict=True))
+    return valid_extents(valid_shape, shape)
+
+
 def shifted(shape: Shape, offsets: Index) -> Index:
     return tuple(at + offset for at, offset in zip(ir.axes(shape), offsets, strict=True))
 
@@ -51,10 +60,7 @@ def view(
         return _reinterpret(input, dtype or shape)
     rank = len(source.shape)
     extents, starts = to_exprs(shape, "the shape of a view", rank), to_exprs(offsets, "offsets", rank)
-    if valid_shape is None or (isinstance(valid_shape, list | tuple) and not valid_shape):
-        valid = tuple(ex.clamp(have - at, size) for have, at, size in zip(source.valid(), starts, extents, strict=True))
-    else:
-        valid = valid_extents(valid_shape, extents)
+    valid = viewed_extents(source.valid, extents, starts, valid_shape)
     if all(extent.is_const for extent in extents):
         static = static_extents(shape, "the shape of a view")
         result = Tensor.of(source.load(static, valid, shifted(static, starts)), format=input.declared_format)

@@ -15,7 +15,7 @@ from pypto.ir.expr import ZERO, Expr, as_expr
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
 from pypto.language.enums import AtomicType, OpType
-from pypto.language.ops.movement import shifted, static_extents, valid_extents, view
+from pypto.language.ops.movement import shifted, static_extents, view, viewed_extents
 from pypto.language.ops.operands import require_member
 from pypto.language.recorder import current, emit, require_kernel
 from pypto.language.scalar import SymbolicScalar, SymInt, to_expr, to_exprs, to_int
@@ -64,7 +64,7 @@ def shmem_view(src: ShmemTensor, shape: Sequence[int], offsets: Extents, *, vali
     if source.whole.dtype is None:
         type_error("what create_shmem_signal makes cannot be viewed")
     extents, starts = _region(source, shape or (), offsets or ())
-    valid, origin = _valid(source, extents, starts, valid_shape), source.absolute(starts)
+    valid, origin = viewed_extents(lambda: source.valid, extents, starts, valid_shape), source.absolute(starts)
     return dataclasses.replace(source, origin=origin, extents=extents, valid=valid, is_view=True)
 
 
@@ -119,38 +119,12 @@ def shmem_get(
     """A snapshot of `src_pe`'s copy: of the box of `shape` at `offsets` if both are given, else of all."""
     source = usable(src, "the source")
     dtype, pe, (extents, starts) = source.dtype, _pe(src_pe, source, "src_pe"), _region(source, shape, offsets)
-    _require_tokens(pred)
+    _token(pred)  # for its check
     if source.is_view and (shape is not None and offsets is not None):
         return view(shmem_get(source, src_pe), shape, offsets, valid_shape=valid_shape)
-    corner, valid = source.absolute(starts), _valid(source, extents, starts, valid_shape)
+    corner, valid = source.absolute(starts), viewed_extents(lambda: source.valid, extents, starts, valid_shape)
     with source.opened(pe, "get", corner, valid) as window:
         return Tensor.of(emit(ir.Load(dtype, extents, valid, window, shifted(extents, corner))))
-
-
-def shmem_store(
-    src: Tensor,
-    offsets: Sequence[SymInt],
-    dst: ShmemTensor,
-    dst_pe: SymInt,
-    *,
-    put_op: AtomicType = AtomicType.SET,
-    pred: Tokens = None,
-) -> Tensor:
-    """The same as `shmem_put`."""
-    return shmem_put(src, offsets, dst, dst_pe, put_op=put_op, pred=pred)
-
-
-def shmem_load(
-    src: ShmemTensor,
-    src_pe: SymInt,
-    shape: Sequence[int] | None = None,
-    offsets: Extents = None,
-    *,
-    pred: Tokens = None,
-    valid_shape: Extents = None,
-) -> Tensor:
-    """The same as `shmem_get`."""
-    return shmem_get(src, src_pe, shape, offsets, valid_shape=valid_shape, pred=pred)
 
 
 def shmem_signal(
@@ -244,12 +218,6 @@ def _region(source: ShmemTensor, shape: object, offsets: object) -> tuple[Shape,
     return static_extents(shape, "shape"), to_exprs(offsets, "offsets", rank)
 
 
-def _valid(source: ShmemTensor, extents: Shape, starts: Index, valid_shape: Extents) -> Index:
-    if valid_shape:
-        return valid_extents(valid_shape, extents)
-    return tuple(ex.clamp(have - at, size) for have, at, size in zip(source.valid, starts, extents, strict=True))
-
-
 def _counter(
     source: ShmemTensor, src_pe: object, shape: object, offsets: object, value: Expr
 ) -> tuple[Shape, Expr, Expr, Expr, Index]:
@@ -258,11 +226,12 @@ def _counter(
     return region, source.counter(label, region, corner, value), value, label, corner
 
 
-def _require_tokens(pred: object) -> None:
-    if pred is not None and not (isinstance(pred, list | tuple) and all(isinstance(x, Tensor) for x in pred)):
-        type_error(f"pred must be a list of tokens or other pypto.Tensors, got {pred!r}")
+def token(after: object, what: str) -> Tensor:
+    """Its value means nothing, and program order already puts it after the tensors."""
+    if not isinstance(after, list | tuple) or not all(isinstance(each, Tensor) for each in after):
+        type_error(f"{what} must be a list of pypto.Tensors, got {after!r}")
+    return Tensor.of(tiles.fill(0, INT32, (1, 1)))
 
 
 def _token(pred: object) -> Tensor:
-    _require_tokens(pred)
-    return Tensor.of(tiles.fill(0, INT32, (1, 1)))
+    return token(() if pred is None else pred, "pred")
