@@ -6,6 +6,7 @@ INSTALLED := .venv/.installed
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/softmax.py
+	$(BIN)/python examples/calling_styles.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q

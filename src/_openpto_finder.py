@@ -18,7 +18,7 @@ class StandInFinder:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         # The real `torch_npu` brings its own `torchair`.
-        if name not in NAMES or _is_probe() or real_torch_npu_exists() or _real_one_exists(name):
+        if name not in NAMES or is_probe() or real_torch_npu_exists() or _real_one_exists(name):
             return None
         from importlib.machinery import ModuleSpec
 
@@ -36,7 +36,7 @@ class StandInFinder:
 _FINDER = StandInFinder()
 
 
-def _is_probe() -> bool:
+def is_probe() -> bool:
     """Whether the search comes from `importlib.util.find_spec` rather than from an import.
 
     Libraries probe that way to choose a device. Seeing the stand-in, they would move CPU programs onto `npu`.

@@ -8,7 +8,15 @@ import torch
 import torch.nn.functional as F
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-NAMES = ["flash_attention_backward", "gated_delta_rule", "mla_prolog", "moe", "paged_attention", "sparse_attention"]
+NAMES = [
+    "calling_styles",
+    "flash_attention_backward",
+    "gated_delta_rule",
+    "mla_prolog",
+    "moe",
+    "paged_attention",
+    "sparse_attention",
+]
 
 
 def load(name):

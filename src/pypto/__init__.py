@@ -1,10 +1,12 @@
 """OpenPTO: an independent compiler for PyPTO tensor kernels. This module gathers the public names."""
 
-from pypto import distributed, error, experimental, frontend, npu, runtime
-from pypto.compat import converter, operation, pypto_impl
+import sys as _sys
+
+from pypto import compat, distributed, error, experimental, frontend, npu, runtime
 from pypto.frontend import jit
-from pypto.frontend.builder import Function, from_torch, function, get_current_function, get_last_function
+from pypto.frontend.builder import Function, function, get_current_function, get_last_function
 from pypto.frontend.verification import pass_verify_print, pass_verify_save, set_verify_golden_data, verify
+from pypto.frontend.wrapping import from_torch
 from pypto.ir.dtype import DataType
 from pypto.language.element import Element
 from pypto.language.enums import (
@@ -125,4 +127,5 @@ def bytes_of(dtype: DataType) -> int:
     return dtype.bytes
 
 
+compat.install(_sys.modules[__name__])
 npu.install(matmul=_matmul)

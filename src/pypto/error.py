@@ -1,4 +1,4 @@
-"""The exceptions of the language. None derives from a built-in class other than `Exception`."""
+"""The exceptions of the language. Only `SizeError` derives from a built-in class other than `Exception`."""
 
 from __future__ import annotations
 
@@ -60,6 +60,10 @@ class PyptoGeneralError(PyptoError):
 
 class FeError(PyptoGeneralError):
     """A mistake in a kernel or in its arguments."""
+
+
+class SizeError(FeError, ValueError):
+    """A named dynamic axis with no size, or with two. Programs catch this as a `ValueError`."""
 
 
 class PyptoRtError(PyptoGeneralError):

@@ -153,7 +153,7 @@ def test_bad_decorations():
     def constant_first(n, x: Tensor()): ...
 
     for decorate in [
-        lambda: pypto.jit(constant_first),
+        lambda: pypto.jit(constant_first)(1, ramp(1)),  # which a call with `from_torch` tensors allows
         lambda: pypto.jit(len),
         lambda: pypto.jit(scale, runtime_options={"run_mode": 7}),
     ]:

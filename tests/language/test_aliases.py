@@ -299,7 +299,6 @@ def test_a_result_assembled_into_its_own_source_follows_program_order(backend):
     [
         (lambda x, d: pypto.reshape(d, [-1]), "axis 0 of `d` is dynamic"),
         (lambda x, d: pypto.reshape(d, [-1], inplace=True), "every extent"),
-        (lambda x, d: pypto.reshape(x, [4], valid_shape=[4], inplace=True), "no valid_shape"),
         (lambda x, d: pypto.reshape(x, [d.shape[0], 2]), "known while compiling"),
         (lambda x, d: pypto.reshape(x, [-1, -1]), "cannot be reshaped"),
         (lambda x, d: pypto.reshape(x, [3]), "cannot be reshaped"),
@@ -309,7 +308,7 @@ def test_a_result_assembled_into_its_own_source_follows_program_order(backend):
         (lambda x, d: pypto.view(x[0:1, 0:1], dtype=pypto.DT_INT64), "no whole number"),
         (lambda x, d: pypto.assemble(pypto.cast(x, FP16), [0, 0], d), "Use pypto.cast"),
         (lambda x, d: pypto.assemble(x[0], [0], d), "ranks must agree"),
-        (lambda x, d: x.move(pypto.zeros([3])), "cannot be moved"),
+        (lambda x, d: x.reshape([2, 2], inplace=True).move(pypto.zeros([3])), "cannot be moved"),
         (lambda x, d: x.move(pypto.tensor()), "no shape or value yet"),
         (lambda x, d: pypto.tensor([1 << 40, 1 << 40]) + 1.0, "fit in memory"),
     ],

@@ -21,7 +21,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.exchanges import Close, Exchange
 from pypto.ir.expr import Expr, Var
-from pypto.ir.traverse import operands, written_in
+from pypto.ir.traverse import buffer_written, operands, written_in
 
 _MARKS = {
     PADDING_MARK: (Kind.PADDING, "this reads the padding of `{}`"),
@@ -45,14 +45,34 @@ class ShadowMachine(Machine):
         for group in {sharing.group for sharing in pattern}:
             self._shadow.place([span for span, sharing in zip(spans, pattern, strict=True) if sharing.group == group])
 
-    def check(self) -> list[Finding]:
+    def check(self, results: int) -> list[Finding]:
+        returned = self._program.parameters[::-1][:results]
+        for buffer in returned:
+            self._mark_unwritten(buffer)
         with np.errstate(all="ignore"):
             self.run(self._program.body)
         written = written_in(self._program.body)
+        for buffer in written.intersection(returned):
+            self._report_gaps(buffer)
         for buffer in self._program.parameters:
             if buffer in written and not self._shadow.is_clean(buffer):
                 self._convict_contents(buffer, f"reaches `{buffer.name}`")
         return self._ledger.findings()
+
+    def _mark_unwritten(self, buffer: ir.Buffer) -> None:
+        area = self._shadow.area(buffer)
+        area.codes = area.blank() + UNWRITTEN_MARK
+
+    def _report_gaps(self, result: ir.Buffer) -> None:
+        cells = self._whole(result)
+        codes = cells.read()
+        if (is_gap := codes == UNWRITTEN_MARK).any():
+            first = [int(at) for at in np.unravel_index(is_gap.argmax(), self._extents(result.shape))]
+            store = next(node for node in ir.walk(self._program.body) if buffer_written(node) is result)
+            self._ledger.report(
+                Kind.UNWRITTEN, store.loc, f"`{result.name}` is returned with nothing written at {first}"
+            )
+            cells.write(np.where(is_gap, CLEAN, codes))
 
     def _convict_contents(self, buffer: ir.Buffer, consequence: str) -> None:
         codes, shape = self._whole(buffer).read(), self._extents(buffer.shape)
@@ -72,8 +92,7 @@ class ShadowMachine(Machine):
             case ir.Allocate():
                 super().step(node)
                 self._shadow.place([(node.buffer, 0, self._size(node.buffer))])
-                area = self._shadow.area(node.buffer)
-                area.codes = area.blank() + UNWRITTEN_MARK
+                self._mark_unwritten(node.buffer)
             case ir.Copy():
                 super().step(node)
                 self._copy(node)

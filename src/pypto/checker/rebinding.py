@@ -26,6 +26,16 @@ def rebound_outputs(program: ir.Program, rebound: Mapping[ir.Buffer, tuple[str, 
     ]
 
 
+def unwritten_results(program: ir.Program, first: int, location: Location) -> list[Finding]:
+    """The parameters from `first` on are results, which hold nothing until they are written."""
+    written = written_in(program.body)
+    return [
+        Finding(Kind.UNWRITTEN, location, f"`{buffer.name}` is returned, but nothing writes it", "Give it a value")
+        for buffer in program.parameters[first:]
+        if buffer not in written
+    ]
+
+
 class ParameterNames:
     """A builder block has no source to read, so its frame's names are compared before and after it."""
 

@@ -13,12 +13,15 @@ from pypto.runtime.copying import copy_bytes
 from pypto.runtime.kernel import Kernel
 
 
-def check_run(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> list[Finding]:
+def check_run(
+    kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]], results: int = 0
+) -> list[Finding]:
+    """The last `results` tensors are those that the kernel returns, and start out unwritten."""
     from pypto.checker.machine import ShadowMachine  # with the interpreter, which most programs never load
 
     pattern = kernel.pattern([tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors])
     with on_copies(kernel, tensors, shapes) as arguments, kernel.among_peers(is_rehearsal=True):
-        return ShadowMachine(kernel.program, arguments, pattern).check()
+        return ShadowMachine(kernel.program, arguments, pattern).check(results)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import math
 import sys
@@ -18,15 +17,16 @@ from types import TracebackType
 import torch
 
 from pypto import checker
-from pypto.error import FeError, InternalError, PyptoRtError, runtime_error, type_error, value_error
-from pypto.frontend.signature import ArgumentType, common_device, format_of, require_plain
+from pypto.error import InternalError, PyptoRtError, runtime_error, value_error
+from pypto.frontend.signature import ArgumentType, common_device, require_plain
 from pypto.frontend.tracing import add_parameter
-from pypto.ir.dtype import FP32, DataType
+from pypto.frontend.wrapping import Wrapped
+from pypto.ir.dtype import FP32
 from pypto.ir.expr import Var
 from pypto.ir.nodes import Buffer, Program
 from pypto.ir.printer import print_program
 from pypto.language import options, recorder
-from pypto.language.enums import CompStage, RunMode, StatusType, TileOpFormat
+from pypto.language.enums import CompStage, RunMode, StatusType
 from pypto.language.loops import loop
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import Tensor
@@ -117,6 +117,7 @@ class function:
         for extent, actual in zip(shape, memory.shape, strict=True):
             if isinstance(extent, SymbolicScalar) and isinstance(extent.expr.atom, Var):
                 self._recorder.symbols.setdefault(extent.expr.atom, actual)
+        self._recorder.symbols |= {symbol: memory.shape[axis] for axis, symbol in tensor.axis_symbols.items()}
         tensor.become(memory)
 
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -134,38 +135,6 @@ class function:
             wrapped = recorder.located(error, traceback.walk_tb(trace))
             if wrapped is not error:
                 raise wrapped from error
-
-
-class Wrapped(Tensor):
-    """A declaration that also holds a torch tensor's memory."""
-
-    source: torch.Tensor
-
-
-_numbers = itertools.count()
-
-
-def from_torch(
-    tensor: torch.Tensor,
-    name: str = "",
-    *,
-    dynamic_axis: Sequence[int] | None = None,
-    tensor_format: TileOpFormat | None = None,
-    dtype: DataType | None = None,
-) -> Tensor:
-    """Wraps a contiguous torch tensor without copying. `dtype` reinterprets its bytes."""
-    require_plain(tensor, "the argument of from_torch")
-    if not isinstance(dtype, DataType | None):
-        type_error(f"dtype must be a pypto DataType, not {dtype!r}")
-    dtype, name = dtype or dtypes.dtype_from(tensor.dtype), name or f"TENSOR_{next(_numbers)}"
-    shape: list[int | SymbolicScalar] = list(dtypes.extents_of(tensor, dtype))
-    for axis in dynamic_axis or ():
-        if not -len(shape) <= axis < len(shape):
-            raise FeError(IndexError(f"dynamic axis {axis} is not one of the tensor's {len(shape)} axes"))
-        shape[axis] = -1
-    wrapped = Wrapped(shape, dtype, name, tensor_format or format_of(tensor), tensor.data_ptr(), tensor.device)
-    wrapped.ori_shape, wrapped.source = list(tensor.shape), tensor
-    return wrapped
 
 
 def run_last_function(*tensors: Tensor) -> None:

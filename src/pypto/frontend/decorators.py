@@ -1,37 +1,29 @@
-"""The `jit` decorator: one compiled variant for each kind of call."""
+"""The decorators: `jit`, which makes a function a kernel, and the mark of a helper."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import linecache
-import os
-import sys
-import threading
-import time
 import types
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 from pypto import checker
-from pypto.error import PyptoError, PyptoGeneralError, type_error, value_error
-from pypto.frontend import builder, launcher, placeholders
-from pypto.frontend.guards import Binding, constant_key
-from pypto.frontend.signature import ArgumentType, Signature, common_device
-from pypto.frontend.tracing import Trace, trace
+from pypto.error import PyptoError, type_error
+from pypto.frontend import launcher, placeholders
+from pypto.frontend.definitions import Definition, users_frame
+from pypto.frontend.signature import Arguments, Declarations, Signature
+from pypto.frontend.variants import Given, Groups, Variants, chosen_mode
+from pypto.frontend.wrapping import unwrapped
 from pypto.ir.location import Location
-from pypto.language import options
-from pypto.language.enums import CompStage, RunMode
-from pypto.language.recorder import is_ours, warn
 from pypto.language.scalar import SymbolicScalar
-from pypto.runtime import launches, routing
-from pypto.runtime.kernel import CompileClock, Kernel, prepare_backend
-from pypto.tools import notice, profiling
-from pypto.tools.observed import ObservedKernel
+from pypto.runtime.kernel import prepare_backend
+from pypto.tools import profiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 Options = Mapping[str, object] | None
@@ -39,179 +31,104 @@ Options = Mapping[str, object] | None
 _kernels: weakref.WeakSet[JitKernel] = weakref.WeakSet()
 
 
-class Variant(NamedTuple):
-    trace: Trace
-    kernel: ObservedKernel
-    launchers: dict[Hashable, launcher.Launcher]
-
-
 class JitKernel:
-    """A kernel. Call it with torch tensors, then its constants; it writes its results into the tensors."""
+    """A kernel. Call it with torch tensors and then its constants, or with `from_torch` results among them."""
 
     __name__: str
 
-    def __init__(self, function: types.FunctionType, groups: dict[str, Any]) -> None:
+    def __init__(self, function: types.FunctionType, groups: Groups) -> None:
         if not isinstance(function, types.FunctionType):
             type_error(f"jit decorates a plain function, not {type(function).__name__}")
         functools.update_wrapper(self, function)
-        caller = _users_frame()
-        self._function, self._groups = function, groups
-        self._signature = Signature(function, caller.f_locals if caller else {})
-        self._variants: dict[Hashable, list[Variant]] = {}
-        self._launch: launcher.Launcher = launcher.refuse
-        self._lock = threading.RLock()
-        self._run_mode()
+        self._function, self._groups, self._definition = function, groups, Definition(function)
+        self._variants: dict[Declarations, Variants] = {}
+        self._warm: launcher.Launcher = launcher.refuse  # for calls with torch tensors
+        chosen_mode(groups)
         # Read now, while the file is what was imported.
         linecache.checkcache(function.__code__.co_filename)
         linecache.getlines(function.__code__.co_filename, function.__globals__)
         _kernels.add(self)
         prepare_backend()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             from pypto.frontend.graph_operator import call_from_dynamo
 
-            call_from_dynamo(self, args, kwargs)
-        elif not self._launch(args, kwargs):
-            self._check_and_launch(args, kwargs)
+            return call_from_dynamo(self, *unwrapped(args), kwargs)
+        result = self._warm(args, kwargs, None)
+        return self.call_unwrapped(*unwrapped(args), kwargs) if result is NotImplemented else result
 
     def __repr__(self) -> str:
         return f"<pypto kernel {self.__name__}>"
+
+    def call_unwrapped(
+        self, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
+    ) -> Any:
+        """A call as `unwrapped` leaves it: its torch tensors first."""
+        variants = self._variants.get(declarations)
+        result = variants.warm(args, kwargs, given) if variants else NotImplemented
+        return self._check_and_launch(declarations, args, kwargs, given) if result is NotImplemented else result
 
     def check(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> list[checker.Finding]:
         """The faults of this call, found by interpreting it on copies of the tensors.
 
         With a `target`, "DAV_2201" or "DAV_3510", also what Ascend PyPTO would refuse to compile for that chip.
         """
-        tensors, (kinds, shapes, _) = args[: len(self._signature.tensors)], self._arguments(args, kwargs)
-        with self._lock, checker.checking_limits(target) as refusals:
-            traced = self._trace(kinds, args[len(tensors) :], kwargs)
-        return traced.findings + checker.check_run(Kernel(traced.program), tensors, shapes) + refusals
+        variants, arguments = self._checked(*unwrapped(args), kwargs)
+        return variants.check(arguments, target)
 
     def explain(self, /, *args: Any, show: str | Collection[str] = (), **kwargs: Any) -> str:
         """What the CPU backend makes of this call, by source line; or the Triton backend's source. Nothing is run.
 
         `show` appends listings: "ir" (as recorded and after each pass), "llvm", "assembly" and "triton".
         """
-        from pypto.tools.explanation import explain  # with LLVM, which is slow to load
-
-        tensors, (kinds, shapes, constants) = args[: len(self._signature.tensors)], self._arguments(args, kwargs)
-        with self._lock:
-            kernel = self._variant(kinds, constants, args[len(tensors) :], kwargs).kernel
-        pattern = kernel.pattern([tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors])
-        route = routing.choose(common_device({tensor.device for tensor in tensors}))
-        extents = [shapes[number][axis] for number, axis in kernel.dynamic_axes]
-        return explain(kernel.program, pattern, route.backend, extents, show)
-
-    def _variant_for(self, examples: Sequence[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kernel:
-        constants = self._signature.constants((*examples, *args), kwargs)
-        kinds = tuple(each.check(tensor)[0] for each, tensor in zip(self._signature.tensors, examples, strict=True))
-        with self._lock:
-            return self._variant(kinds, constants, args, kwargs).kernel
+        variants, arguments = self._checked(*unwrapped(args), kwargs)
+        return variants.explain(arguments, show)
 
     def forget(self) -> None:
         """Drops the compiled variants."""
-        self._variants, self._launch = {}, launcher.refuse
+        self._variants, self._warm = {}, launcher.refuse
 
-    def _chosen_mode(self) -> RunMode | None:
-        """The run mode, if the program set one."""
-        mode = (self._groups["runtime_options"] or {}).get("run_mode")
-        if mode not in (None, *RunMode):
-            value_error(f"run_mode must be RunMode.NPU or RunMode.SIM, not {mode!r}")
-        if mode is None:
-            return RunMode(options.lookup("runtime.run_mode")) if options.is_set("runtime.run_mode") else None
-        return RunMode.SIM if os.environ.get("CAMODEL_LOG_PATH") else RunMode(mode)
+    def _variants_for(self, declarations: Declarations) -> Variants:
+        if (variants := self._variants.get(declarations)) is None:
+            with _blaming_the_call():
+                signature = Signature(self._function, self._definition, declarations)
+            variants = self._variants.setdefault(declarations, Variants(self._function, signature, self._groups))
+        return variants
 
-    def _run_mode(self) -> RunMode:
-        mode = self._chosen_mode()
-        return RunMode(options.lookup("runtime.run_mode")) if mode is None else mode
+    def _checked(
+        self, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Variants, Arguments]:
+        variants = self._variants_for(declarations)
+        with _blaming_the_call():
+            arguments = variants.signature.bind(args, kwargs)
+            if arguments.tensors:
+                variants.device_of(arguments.tensors)
+        return variants, arguments
 
-    def _arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[ArgumentType, ...], list[tuple[int, ...]], list[object]]:
-        """The types and the shapes of a call's tensors, and its constants."""
-        tensors = args[: len(self._signature.tensors)]
-        try:
-            constants = self._signature.constants(args, kwargs)
-            checked = [each.check(tensor) for each, tensor in zip(self._signature.tensors, tensors, strict=True)]
-            common_device({tensor.device for tensor in tensors})
-            if tensors and tensors[0].is_cpu and self._run_mode() is RunMode.NPU:
-                raise PyptoGeneralError(RuntimeError("in RunMode.NPU the tensors must be on `npu`, not on the CPU"))
-        except PyptoError as error:
-            if caller := _users_frame():
-                where = Location(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
-                error.args = (f"{error}\n{where.render()}",)
-            raise
-        return tuple(kind for kind, _ in checked), [shape for _, shape in checked], constants
-
-    def _check_and_launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if any(map(placeholders.is_placeholder, args)):
+    def _check_and_launch(
+        self, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given
+    ) -> Any:
+        if placeholders.are_traced(args):
             from pypto.frontend.graph_operator import record
 
-            count = len(self._signature.tensors)
-            record(self, self._variant_for, args[:count], args[count:], kwargs)
-            return
-        tensors, (kinds, shapes, constants) = args[: len(self._signature.tensors)], self._arguments(args, kwargs)
-        with self._lock:
-            variant = self._variant(kinds, constants, args[len(tensors) :], kwargs)
-            addresses = [tensor.data_ptr() for tensor in tensors]
-            pattern = variant.kernel.pattern(addresses, [tensor.nbytes for tensor in tensors])
-            device = common_device({tensor.device for tensor in tensors})
-            executable = variant.kernel.executable_for(pattern, device, self._chosen_mode() is RunMode.SIM)
-            variant.kernel.verify_once(tensors, shapes)
-        stage = variant.trace.compile_stage
-        if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is not CompStage.ALL_COMPLETE:
-            return
-        is_checked = checker.switch.is_on()
-
-        def execute() -> None:
-            if is_checked:
-                checker.switch.report(variant.trace.findings + checker.check_run(variant.kernel, tensors, shapes))
-            variant.kernel.run(executable, addresses, shapes)
-
-        launches.submit(launches.Launch(tensors, variant.kernel.written, execute))
-        if is_checked:
-            return  # with no launcher, so that the next call comes this way too
-        bindings = variant.trace.guards.bindings
-        if runtime_options := self._groups["runtime_options"]:
-            bindings = [*bindings, Binding(runtime_options, "run_mode")]
-        form = id(executable), len(args), *kwargs, *((type(x), x.dtype, x.device) for x in tensors)
-        form += tuple(id(binding.now()) for binding in bindings)
-        if form not in variant.launchers:
-            if len(variant.launchers) > 16:
-                variant.launchers.clear()
-            variant.launchers[form] = launcher.make_launcher(
-                variant.kernel, executable, pattern, kinds, (args, kwargs), bindings, constants
-            )
-        self._launch = launcher.ahead_of(self._launch, variant.launchers[form])
-
-    def _variant(
-        self, kinds: tuple[ArgumentType, ...], constants: list[object], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Variant:
-        variants = self._variants.setdefault((kinds, constant_key(constants)), [])
-        for variant in variants:
-            if variant.trace.guards.hold():
-                return variant
-        began = time.perf_counter()
-        has_monitor = self._groups["host_options"].get("compile_monitor_enable", notice.is_enabled())
-        with checker.switch.reporting_limits(), notice.if_slow(f"tracing `{self.__name__}`", has_monitor):
-            traced = self._trace(kinds, args, kwargs)
-        for finding in () if checker.switch.is_on() else traced.findings:
-            warn(f"{finding.message}. {finding.advice}", finding.location)
-        variants.append(Variant(traced, ObservedKernel(traced.program, traced.requests), {}))
-        CompileClock.seconds += time.perf_counter() - began
-        builder.remember(builder.Function(traced.program.name, variants[-1].kernel))
-        return variants[-1]
-
-    def _trace(self, kinds: Sequence[ArgumentType], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-        return trace(self._function, list(zip(self._signature.tensors, kinds, strict=True)), args, kwargs, self._groups)
+            return record(self, declarations, self._variants_for(declarations), args, kwargs)
+        variants, arguments = self._checked(declarations, args, kwargs)
+        results = variants.launch(arguments, given)
+        if not declarations:
+            self._warm = variants.warm
+        return results
 
 
-def _users_frame() -> types.FrameType | None:
-    frame: types.FrameType | None = sys._getframe()
-    while frame and is_ours(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
+@contextlib.contextmanager
+def _blaming_the_call() -> Iterator[None]:
+    try:
+        yield
+    except PyptoError as error:
+        if caller := users_frame():
+            where = Location(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
+            error.args = (f"{error}\n{where.render()}",)
+        raise
 
 
 class JitOptions(TypedDict, total=False):
@@ -232,7 +149,9 @@ def forget_all() -> None:
 
 def _drop_launchers() -> None:
     for kernel in list(_kernels):
-        kernel._launch = launcher.refuse
+        kernel._warm = launcher.refuse
+        for variants in list(kernel._variants.values()):
+            variants.warm = launcher.refuse
 
 
 profiling.on_switch.append(_drop_launchers)
@@ -273,7 +192,10 @@ def function(func: F | None = None, **_: object) -> Any:
     """Marks a helper. Any function that a kernel calls is inlined, marked or not."""
     if func is not None and not inspect.isfunction(func):
         type_error(f"frontend.function decorates a plain function, not {type(func).__name__}")
-    return function if func is None else func
+    if func is None:
+        return function
+    Definition(func)
+    return func
 
 
 def dynamic(name: str) -> SymbolicScalar:

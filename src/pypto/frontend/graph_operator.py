@@ -9,8 +9,8 @@ import enum
 import itertools
 import threading
 import types
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -18,29 +18,40 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from pypto.error import PyptoRtError
 from pypto.frontend import placeholders
 from pypto.frontend.guards import constant_key
-from pypto.runtime import launches
-from pypto.runtime.kernel import Kernel
+from pypto.frontend.results import as_returned
+from pypto.frontend.signature import Declarations
+from pypto.frontend.variants import Given, Variant, Variants
+from pypto.runtime import dtypes, launches
+
+
+class _Kernel(Protocol):
+    def call_unwrapped(
+        self, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
+    ) -> Any: ...
 
 
 class _Site(NamedTuple):
     """The part of a call that a graph cannot hold. The graph has its number."""
 
-    kernel: Callable[..., None]
+    kernel: _Kernel
+    declarations: Declarations
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    arity: int | None = None  # of the tensor arguments, if the results come after them
 
-    def call(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.kernel(*tensors, *self.args, **self.kwargs)
+    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
+        given = None if self.arity is None else tensors[self.arity :]
+        return self.kernel.call_unwrapped(self.declarations, (*tensors[: self.arity], *self.args), self.kwargs, given)
 
 
 _sites: list[_Site] = []
-_numbers: dict[Hashable, int] = {}
+_numbers: dict[tuple[_Kernel, Hashable], int] = {}
 _lock = threading.Lock()
 
 
 def _number_of(site: _Site) -> int:
     with _lock:
-        number = _numbers.setdefault((site.kernel, constant_key((site.args, site.kwargs))), len(_sites))
+        number = _numbers.setdefault((site.kernel, constant_key(site[1:])), len(_sites))
         if number == len(_sites):
             _sites.append(site)
     return number
@@ -89,42 +100,56 @@ for _operator in (_take_turn, _end_turn):
 
 
 def record(
-    kernel: Callable[..., None],
-    variant_for: Callable[[list[torch.Tensor], tuple[Any, ...], dict[str, Any]], Kernel],
-    tensors: Sequence[torch.Tensor],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> None:
+    kernel: _Kernel, declarations: Declarations, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Calls the operator in place of a kernel that was given placeholders. Its variant is found by example."""
-    site = _Site(kernel, *_thawed(_frozen((args, kwargs))))
+    count = len(variants.signature.tensors)
+    constants, keywords = _thawed(_frozen((args[count:], kwargs)))
     with placeholders.tracing_suspended():
-        variant = variant_for([placeholders.example_of(each) for each in tensors], site.args, site.kwargs)
+        examples = (*map(placeholders.example_of, args[:count]), *constants)
+        variant = variants.select(variants.signature.bind(examples, keywords))
+    results = _results(variants, variant, args[:count])
+    site, tensors = _Site(kernel, declarations, constants, keywords, count), [*args[:count], *results]
     # Torch may give the operator copies of its outputs. An input that shares their memory must share the copy's.
-    targets = {id(placeholders.base_of(each)) for each in itertools.compress(tensors, variant.written)}
+    targets = {id(placeholders.base_of(each)) for each in itertools.compress(tensors, variant.kernel.written)}
     is_output = [id(placeholders.base_of(each)) in targets for each in tensors]
     inputs = [tensor for tensor, is_target in zip(tensors, is_output, strict=True) if not is_target]
-    batons = [_take_turn()] if variant.communicates else []
+    batons = [_take_turn()] if variant.kernel.communicates else []
     _launch(_number_of(site), inputs, [*itertools.compress(tensors, is_output), *batons], is_output)
     for baton in batons:
         _end_turn(baton)
+    return as_returned(results)
+
+
+def _results(variants: Variants, variant: Variant, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    types = variant.trace.results
+    if not types.count:
+        return []
+    shapes = [dtypes.extents_of(tensor, kind.dtype) for tensor, kind in zip(tensors, variant.types, strict=True)]
+    if types.are_inferred:  # from static sizes, which the graph must then be specialised to
+        for shape, kind in zip(shapes, variant.types, strict=True):
+            for size in (size for size, static in zip(shape, kind.shape, strict=True) if static is not None):
+                guard_scalar(size)
+    extents = (shapes[number][axis] for number, axis in variant.kernel.dynamic_axes)
+    return types.allocate(types.shapes(*extents), variants.device_of(tensors))
 
 
 # The way there from Dynamo, which reads bytecode and must be kept out of our compiler's
 
 
-def call_from_dynamo(kernel: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def call_from_dynamo(kernel: _Kernel, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     count = sum(isinstance(each, torch.Tensor) for each in args)
-    _call_site(_remember(kernel, _frozen((args[count:], kwargs))), *args[:count])
+    return _call_site(_remember(kernel, _frozen((declarations, args[count:], kwargs))), *args[:count])
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _remember(kernel: Callable[..., None], constants: Any) -> int:
+def _remember(kernel: _Kernel, constants: Any) -> int:
     return _number_of(_Site(kernel, *_thawed(constants)))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call_site(site: int, *tensors: torch.Tensor) -> None:
-    _sites[site].call(tensors)
+def _call_site(site: int, *tensors: torch.Tensor) -> Any:
+    return _sites[site].call(tensors)
 
 
 def _frozen(value: Any) -> tuple[str, Any, Any]:

@@ -7,11 +7,12 @@ import enum
 import functools
 import numbers
 import types
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from pypto.frontend.helpers import is_users
 from pypto.frontend.values import UNBOUND, content_of
+from pypto.language.scalar import SymbolicScalar, symbols_in
 
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 
@@ -25,6 +26,9 @@ def constant_key(value: object) -> Hashable:
         return kind, *map(constant_key, value)
     if isinstance(value, dict):
         return kind, *map(constant_key, value.items())
+    if isinstance(value, SymbolicScalar):
+        defaults: dict[object, str] = {symbol: f"{symbol.default or symbol.name}" for symbol in symbols_in(value.expr)}
+        return SymbolicScalar.__name__, value.is_concrete(), value.expr.show(lambda var: defaults.get(var, var.name))
     has_no_text = all(getattr(kind, name) is getattr(object, name) for name in ("__repr__", "__str__"))
     if has_no_text or isinstance(value, types.FunctionType | type):
         return Identical(value)
@@ -78,33 +82,36 @@ class Binding:
 
 class Guards:
     def __init__(self) -> None:
-        self._bindings: dict[tuple[int, str], Binding] = {}
-        self._watched: set[types.FunctionType] = set()
-
-    @property
-    def bindings(self) -> list[Binding]:
-        return list(self._bindings.values())
+        self._read: dict[types.FunctionType, dict[str, Binding]] = {}
+        self.bindings: list[Binding] = []
 
     def watch(self, function: types.FunctionType) -> None:
-        if function in self._watched:
+        if function in self._read:
             return
-        self._watched.add(function)
         code = function.__code__
         found = [Binding(function.__globals__, name) for name in _global_names(code) & function.__globals__.keys()]
         found += map(Binding, function.__closure__ or (), code.co_freevars)
+        self._read[function] = {binding.name: binding for binding in found}
         for binding in found:
-            self._bindings.setdefault((id(binding.owner), binding.name), binding)
             if isinstance(binding.value, types.FunctionType) and is_users(binding.value):
                 self.watch(binding.value)
 
+    def rescope(self, function: types.FunctionType, own: Collection[str], global_: Collection[str]) -> None:
+        """Corrects Python's view of which names the function reads from outside."""
+        read = {name: binding for name, binding in self._read[function].items() if name not in own}
+        self._read[function] = {name: Binding(function.__globals__, name) for name in global_} | read
+
     def settle(self) -> None:
         """Drops modules, and what the trace itself rebound: a counter of its own is no input."""
-        self._watched.clear()
-        self._bindings = {
-            key: binding
-            for key, binding in self._bindings.items()
+        first: dict[tuple[int, str], Binding] = {}
+        for binding in (each for read in self._read.values() for each in read.values()):
+            first.setdefault((id(binding.owner), binding.name), binding)
+        self._read.clear()
+        self.bindings = [
+            binding
+            for binding in first.values()
             if binding.holds() and not isinstance(binding.value, types.ModuleType) and binding.value is not UNBOUND
-        }
+        ]
 
     def hold(self) -> bool:
-        return all(binding.holds() for binding in self._bindings.values())
+        return all(binding.holds() for binding in self.bindings)

@@ -9,11 +9,12 @@ import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from pypto.frontend import control, source
-from pypto.frontend.rewrite import HOOKS, Rewriter
+from pypto.frontend.bodies import Names
+from pypto.frontend.rewrite import ENTRY, HOOKS, Rewriter, rewrite_decorated
 from pypto.frontend.syntax import Outline
 from pypto.frontend.values import content_of
 from pypto.language import scalar
@@ -27,12 +28,24 @@ class Rewritten(NamedTuple):
     outline: Outline
 
 
+class Entry(NamedTuple):
+    """How a decorated function begins, in one trace."""
+
+    first_values: Callable[[Collection[str]], dict[str, Any]]  # for names that it may read before it binds them
+    outputs: frozenset[str]  # the names that stand for its results
+    assign: Callable[[str, Any], Any]  # gives what such a name holds after it is bound to a value
+
+    def start(self, mention: control.Mention) -> None:
+        names = Names(mention)
+        names.bind(self.first_values(names.values()))
+
+
 # Keyed by identity, because equal code objects may come from different files.
-_rewritten: dict[int, Rewritten] = {}
+_rewritten: dict[tuple[int, frozenset[str] | None], Rewritten] = {}
 
 
 class _Reached(threading.local):
-    callback: Callable[[types.FunctionType], None] | None = None
+    callback: Callable[[types.FunctionType], Entry | None] | None = None
 
 
 reached = _Reached()
@@ -76,27 +89,32 @@ def callee(target: Any) -> Any:
 _hooks = types.CellType(types.SimpleNamespace(**vars(control), callee=callee))
 
 
-def rewritten(function: types.FunctionType) -> Rewritten:
+def rewritten(function: types.FunctionType, outputs: frozenset[str] | None = None) -> Rewritten:
+    """With `outputs`, even none, the code begins by calling its `Entry`."""
     original = function.__code__
-    if id(original) not in _rewritten:
-        tree = source.find(original, function.__globals__)
-        outline = Outline.of(tree) if isinstance(tree, ast.FunctionDef) else Outline([], {})
-        code = source.recompile(Rewriter().visit(tree), original, (HOOKS,)) if tree else None
-        _rewritten[id(original)] = Rewritten(code, outline)
-        weakref.finalize(original, _rewritten.pop, id(original), None)
-    return _rewritten[id(original)]
+    if (key := (id(original), outputs)) not in _rewritten:
+        tree, outline = source.find(original, function.__globals__), Outline([], [], {})
+        if isinstance(tree, ast.FunctionDef):
+            outline = Outline.of(tree)
+        if isinstance(tree, ast.FunctionDef) and outputs is not None:
+            tree = rewrite_decorated(tree, source.local_names(original), outputs)
+        elif tree:
+            tree = Rewriter().visit(tree)
+        _rewritten[key] = Rewritten(source.recompile(tree, original, (HOOKS, ENTRY)) if tree else None, outline)
+        weakref.finalize(original, _rewritten.pop, key, None)
+    return _rewritten[key]
 
 
 def _rewrite(function: types.FunctionType) -> types.FunctionType:
     original = function.__code__
     if HOOKS in original.co_freevars or "_pypto_function" in original.co_qualname:
         return function  # defined inside rewritten code
-    if reached.callback:
-        reached.callback(function)
-    code = rewritten(function).code
+    entry = reached.callback(function) if reached.callback else None
+    code = rewritten(function, entry.outputs if entry else None).code
     if code is None:
         return function
-    cells = {**dict(zip(original.co_freevars, function.__closure__ or (), strict=True)), HOOKS: _hooks}
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
+    cells |= {HOOKS: _hooks, ENTRY: types.CellType(entry)}
     return _with(function, code, tuple(cells[name] for name in code.co_freevars))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import torch
 
 from pypto.backends.interface import Executable
 from pypto.frontend.guards import Binding, constant_key
-from pypto.frontend.signature import ArgumentType
+from pypto.frontend.results import ResultTypes
+from pypto.frontend.signature import Arguments, ArgumentType
 from pypto.ir.aliasing import AliasPattern
 from pypto.language import options
 from pypto.runtime import launches
@@ -19,12 +21,13 @@ from pypto.runtime.formats import is_nz
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.routing import BACKEND_VARIABLE
 
-# Takes the call's positional and keyword arguments. True if it ran the kernel.
-Launcher = Callable[[tuple[Any, ...], dict[str, Any]], bool]
+# Takes the call's positional and keyword arguments, and its results if they are allocated already. Gives what the
+# call returns, or NotImplemented if it did not run the kernel.
+Launcher = Callable[[tuple[Any, ...], dict[str, Any], Sequence[torch.Tensor] | None], Any]
 
 
-def refuse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return False
+def refuse(*_: object) -> Any:
+    return NotImplemented
 
 
 class _Recent(tuple[Launcher, ...]):
@@ -32,8 +35,11 @@ class _Recent(tuple[Launcher, ...]):
 
     LIMIT = 8
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        return any(launcher(args, kwargs) for launcher in self)
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Sequence[torch.Tensor] | None) -> Any:
+        for launcher in self:
+            if (result := launcher(args, kwargs, given)) is not NotImplemented:
+                return result
+        return NotImplemented
 
 
 def ahead_of(earlier: Launcher, latest: Launcher) -> Launcher:
@@ -57,27 +63,25 @@ class _Source:
 
     def require(self, *conditions: str) -> None:
         if conditions:
-            self.lines.append(f"if not ({' and '.join(conditions)}): return False")
+            self.lines.append(f"if not ({' and '.join(conditions)}): return NotImplemented")
 
 
 def make_launcher(
     kernel: Kernel,
     executable: Executable,
     pattern: AliasPattern,
-    kinds: Sequence[ArgumentType],
-    call: tuple[tuple[Any, ...], dict[str, Any]],
+    call: Arguments,
+    results: ResultTypes,
     bindings: Sequence[Binding],
-    constants: Sequence[object],
 ) -> Launcher:
     """A launcher for calls like `call`. It leaves to the full checks every call that it is not sure of."""
-    args, kwargs = call
-    count, source = len(kinds), _Source()
-    tensors: Sequence[torch.Tensor] = args[:count]
+    tensors, kinds, args, kwargs = call.tensors, call.types, (*call.tensors, *call.args), call.kwargs
+    count, source = len(tensors), _Source()
     if not count or any(each.group != each.origin for each in pattern) or any(kind.dtype.bits == 4 for kind in kinds):
         return refuse
     source.require(f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs")
     source.lines.append("".join(f"t{number}, " for number in range(len(args))) + "= args")
-    _require_constants(source, args, kwargs, count, constants)
+    _require_constants(source, args, kwargs, count, call.constants)
     for binding in bindings:
         owner, value = source.name(binding.owner), source.name(binding.now())
         read = (
@@ -89,28 +93,48 @@ def make_launcher(
         _require_tensor(source, number, tensor, kind)
     sizes = [f"t{n}.nbytes" if None in kind.shape else str(tensors[n].nbytes) for n, kind in enumerate(kinds)]
     source.lines += [f"p{number} = t{number}.data_ptr(); n{number} = {size}" for number, size in enumerate(sizes)]
-    for b, sharing in enumerate(pattern):
+    for b, sharing in enumerate(pattern[:count]):
         if sharing.origin != b:
             source.require(f"p{b} == p{sharing.origin}")
         apart = [a for a in range(b) if pattern[a].group != sharing.group and (kernel.written[a] or kernel.written[b])]
         source.require(*(f"(p{a} + n{a} <= p{b} or p{b} + n{b} <= p{a})" for a in apart))
+    extents = [f"s{number}[{axis}]" for number, axis in kernel.dynamic_axes]
+    made = _provide_results(source, results, extents, tensors[0].device)
+    names = [f"t{number}" for number in range(count)] + made
+    returned = f"return {', '.join(made)}"
     submit = source.name(functools.partial(_submit, kernel, executable))
     is_watched = f"{source.name(launches.thread)}.hook or {source.name(torch.autograd.profiler)}._is_profiler_enabled"
-    source.lines.append(f"if {is_watched}: return {submit}(args[:{count}])")
-    targets = "".join(f"t{number}, " for number in range(count) if kernel.written[number])
-    source.lines.append(f"{source.name(launches.mark_written)}(({targets}))")
-    arguments = [f"p{number}" for number in range(count)] + [f"s{n}[{axis}]" for n, axis in kernel.dynamic_axes]
+    source.lines.append(f"if {is_watched}: {submit}({', '.join(names)}); {returned}")
+    if targets := "".join(f"t{number}, " for number in range(count) if kernel.written[number]):
+        source.lines.append(f"{source.name(launches.mark_written)}(({targets}))")
+    arguments = [f"p{number}" for number in range(count)] + [f"{name}.data_ptr()" for name in made] + extents
     source.lines.append(
         f"if status := {source.name(executable)}({', '.join(arguments)}): {source.name(kernel.fail)}(status)"
     )
-    exec("\n    ".join(["def launch(args, kwargs):", *source.lines, "return True"]), source.namespace)
+    exec("\n    ".join(["def launch(args, kwargs, given):", *source.lines, returned]), source.namespace)
     return source.namespace["launch"]  # type: ignore[return-value]
 
 
-def _submit(kernel: Kernel, executable: Executable, tensors: Sequence[torch.Tensor]) -> bool:
+def _submit(kernel: Kernel, executable: Executable, *tensors: torch.Tensor) -> None:
     execute = functools.partial(kernel.run, executable, [t.data_ptr() for t in tensors], [t.shape for t in tensors])
     launches.submit(launches.Launch(tensors, kernel.written, execute))
-    return True
+
+
+def _provide_results(source: _Source, results: ResultTypes, extents: Sequence[str], device: torch.device) -> list[str]:
+    """Gives the names that the results have in the generated lines."""
+    names = [f"r{number}" for number in range(results.count)]
+    if not names:
+        source.require("not given")
+        return names
+    for axes in results.named_axes.values():
+        source.require(*(f"s{a}[{i}] == s{b}[{j}]" for (a, i), (b, j) in itertools.pairwise(axes)))
+    source.lines.append(f"shapes = {source.name(results.shapes)}({', '.join(extents)})")
+    source.require(f"(given is None or {source.name(results.describe)}(given, shapes))")
+    source.lines.append(
+        f"{', '.join(names)}, = given or {source.name(results.allocate)}(shapes, {source.name(device)})"
+    )
+    source.require(f"type(r0) is {source.name(torch.Tensor)}")  # under one of torch's modes, it may have no memory
+    return names
 
 
 def _require_constants(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +17,12 @@ ORDERED = EffectType.ORDERED  # of operators that a graph keeps, and keeps in or
 
 def is_placeholder(value: object) -> bool:
     return isinstance(value, FakeTensor | FunctionalTensor)
+
+
+def are_traced(args: Sequence[object]) -> bool:
+    """Whether torch is tracing a call. One that has no tensors shows that only in the tensors that it would make."""
+    tensors = [each for each in args if isinstance(each, torch.Tensor)]
+    return any(map(is_placeholder, tensors or [torch.empty(0, device="cpu")]))
 
 
 def tracing_suspended() -> AbstractContextManager[object]:

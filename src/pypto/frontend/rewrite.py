@@ -10,12 +10,12 @@ from __future__ import annotations
 import ast
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from pypto.frontend.syntax import Liveness, own_statements
+from pypto.frontend.syntax import Liveness, bound_names, inner_statements, own_statements
 
-HOOKS = "_pypto_"
+HOOKS, ENTRY = "_pypto_", "_pypto_entry"
 _RESULT, _RETURNED = "_pypto_result", "_pypto_returned"
 
 
@@ -80,6 +80,40 @@ def _single_exit(block: list[ast.stmt]) -> list[ast.stmt]:
         tail = [ast.fix_missing_locations(ast.copy_location(unless_returned, statement))] if rest else []
         return [*head, statement, *tail]
     return block
+
+
+def rewrite_decorated(function: ast.FunctionDef, locals_: Collection[str], outputs: Collection[str]) -> ast.FunctionDef:
+    """Also lets `_pypto_entry` give names their first values, and see each value that `outputs` are bound to."""
+    function.body = _reporting(function.body, outputs)
+    unset = sorted({*outputs, *Liveness(function, set()).at_entry.intersection(locals_)})
+    rewritten: ast.FunctionDef = Rewriter().visit(function)
+    make_local = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in outputs]
+    start = ast.Expr(_call(ENTRY, "start", _lambda(ast.Tuple([_load(name) for name in unset], ast.Load()))))
+    rewritten.body[:0] = (ast.fix_missing_locations(ast.copy_location(x, function)) for x in (*make_local, start))
+    return rewritten
+
+
+def _reporting(block: list[ast.stmt], outputs: Collection[str]) -> list[ast.stmt]:
+    """`y = _pypto_entry.assign("y", y)` after each statement that binds `y`."""
+
+    def reports(binder: ast.stmt, targets: Sequence[ast.AST]) -> list[ast.stmt]:
+        names = (name for name in dict.fromkeys(bound_names(targets)) if name in outputs)
+        calls = (_assign(name, _call(ENTRY, "assign", ast.Constant(name), _load(name))) for name in names)
+        return [ast.fix_missing_locations(ast.copy_location(call, binder)) for call in calls]
+
+    def visit(node: Any) -> list[ast.stmt]:
+        if not inner_statements(node):
+            is_bare = isinstance(node, ast.AnnAssign) and node.value is None
+            return [node, *([] if is_bare else reports(node, [node]))]
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            for part in ("body", "orelse", "finalbody", "handlers", "cases"):
+                if hasattr(node, part):
+                    setattr(node, part, _reporting(getattr(node, part), outputs))
+            if isinstance(node, ast.For):
+                node.body[:0] = reports(node, [node.target])
+        return [node]
+
+    return [each for node in block for each in visit(node)]
 
 
 class Rewriter(ast.NodeTransformer):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from pypto.error import PyptoGeneralError, type_error, value_error
+from pypto.frontend.definitions import Definition
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Var
 from pypto.language.enums import StatusType, TileOpFormat
@@ -18,6 +19,8 @@ from pypto.language.tensor import MAX_RANK, Tensor
 from pypto.runtime import dtypes
 from pypto.runtime.formats import is_nz
 from pypto.runtime.routing import HOST
+
+_UNMIXED = "In one call, every tensor must be a torch.Tensor, or every one a result of pypto.from_torch"
 
 
 class ArgumentType(NamedTuple):
@@ -55,7 +58,7 @@ def common_device(devices: set[torch.device]) -> torch.device:
 
 
 @dataclass(frozen=True)
-class TensorParameter:
+class AnnotatedParameter:
     name: str
     dtype: DataType | None
     format: TileOpFormat | None
@@ -64,7 +67,7 @@ class TensorParameter:
     symbols: Mapping[int, Var]
 
     @classmethod
-    def annotated(cls, name: str, annotation: Tensor) -> TensorParameter:
+    def of(cls, name: str, annotation: Tensor) -> AnnotatedParameter:
         written = [extent for extent in annotation.declared_shape if extent is not ...]
         symbols = {
             axis: extent.expr.atom
@@ -96,39 +99,110 @@ class TensorParameter:
         return ArgumentType(dtype, self.format or actual, shape), sizes
 
 
+class Declaration(NamedTuple):
+    """What `from_torch` was told of a tensor. Without a format, it has the argument's."""
+
+    dtype: DataType
+    format: TileOpFormat | None
+    dynamic_axes: tuple[int, ...]
+
+
+Declarations = tuple[tuple[int, Declaration], ...]  # of a call's `from_torch` results, each with its position
+
+
+@dataclass(frozen=True)
+class DeclaredParameter:
+    """A tensor parameter that is one because its argument came from `from_torch`."""
+
+    name: str
+    declaration: Declaration
+    symbols: Mapping[int, Var] = field(default_factory=dict)
+
+    def check(self, argument: object) -> tuple[ArgumentType, tuple[int, ...]]:
+        tensor = require_plain(argument, f"the argument for `{self.name}`")
+        dtype, format, dynamic_axes = self.declaration
+        if dtype.bytes > tensor.element_size():
+            type_error(f"the {tensor.dtype} argument for `{self.name}` has too few bytes to be read as {dtype.name}")
+        sizes = dtypes.extents_of(tensor, dtype)
+        shape = tuple(None if axis in dynamic_axes else size for axis, size in enumerate(sizes))
+        return ArgumentType(dtype, format or format_of(tensor), shape), sizes
+
+
+Parameter = AnnotatedParameter | DeclaredParameter
+
+
+class Arguments(NamedTuple):
+    """A call that has passed the checks."""
+
+    tensors: Sequence[torch.Tensor]
+    types: tuple[ArgumentType, ...]
+    shapes: list[tuple[int, ...]]
+    args: tuple[Any, ...]  # the constants that were given by position
+    kwargs: dict[str, Any]
+    constants: list[object]  # all of them, defaults included
+
+    def as_static(self) -> Arguments:
+        pairs = zip(self.types, self.shapes, strict=True)
+        return self._replace(types=tuple(each._replace(shape=shape) for each, shape in pairs))
+
+
 class Signature:
-    def __init__(self, function: Callable[..., object], namespace: Mapping[str, Any]) -> None:
-        self._name, self._signature = function.__name__, inspect.signature(function)
-        self.tensors: list[TensorParameter] = []
+    """Which of a function's parameters are tensors: those that `declarations` name, or else the annotated ones.
+
+    Either way, it takes the arguments of a call with the tensors first.
+    """
+
+    def __init__(self, function: Callable[..., object], definition: Definition, declarations: Declarations) -> None:
+        self.name, self._signature = function.__name__, inspect.signature(function)
+        self.is_annotated = not declarations
+        self.tensors = self._declared(declarations) if declarations else self._annotated(definition)
+        self._positions = [position for position, _ in declarations] or range(len(self.tensors))
+
+    def _annotated(self, definition: Definition) -> list[Parameter]:
+        tensors: list[Parameter] = []
         for position, (name, parameter) in enumerate(self._signature.parameters.items()):
-            annotation = self._evaluated(parameter.annotation, inspect.unwrap(function).__globals__, namespace)
-            if isinstance(annotation := Tensor() if annotation is Tensor else annotation, Tensor):
-                if position != len(self.tensors) or parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
-                    type_error(f"tensor parameter `{name}` of `{self._name}` must be positional, before every constant")
-                self.tensors.append(TensorParameter.annotated(name, annotation))
-        self.has_constants = len(self._signature.parameters) > len(self.tensors)
+            if (annotation := definition.tensor(name)) is not None:
+                if position != len(tensors) or parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
+                    type_error(f"tensor parameter `{name}` of `{self.name}` must be positional, before every constant")
+                tensors.append(AnnotatedParameter.of(name, annotation))
+        return tensors
 
-    @staticmethod
-    def _evaluated(annotation: object, globals_: dict[str, Any], namespace: Mapping[str, Any]) -> object:
-        if not isinstance(annotation, str):
-            return annotation
-        try:
-            return eval(annotation, globals_, namespace)
-        except NameError as error:
-            # A constant's type may exist for type checkers only.
-            return type_error(f"in annotation `{annotation}`: {error}") if "tensor" in annotation.lower() else None
+    def _declared(self, declarations: Declarations) -> list[Parameter]:
+        names = [name for name, each in self._signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        return [DeclaredParameter(names[at] if at < len(names) else f"argument{at}", each) for at, each in declarations]
 
-    def constants(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
-        """The value of each constant parameter in a call, defaults included."""
-        if by_keyword := [each.name for each in self.tensors if each.name in kwargs]:
-            type_error(f"`{self._name}` takes its tensors by position, but got `{by_keyword[0]}` by keyword")
+    def in_order(self, tensors: Sequence[object], constants: Sequence[object]) -> list[object]:
+        """The positional arguments as the function takes them."""
+        ordered = list(constants)
+        for position, tensor in zip(self._positions, tensors, strict=False):
+            ordered.insert(position, tensor)
+        return ordered
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        tensors, others = args[: len(self.tensors)], args[len(self.tensors) :]
+        constants = self._constants(len(tensors), others, kwargs)
+        checked = [each.check(tensor) for each, tensor in zip(self.tensors, tensors, strict=True)]
+        types, shapes = tuple(each for each, _ in checked), [shape for _, shape in checked]
+        return Arguments(tensors, types, shapes, others, kwargs, constants)
+
+    def _constants(self, count: int, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+        names = {each.name for each in self.tensors}
+        if by_keyword := [name for name, value in kwargs.items() if name in names or _is_wrapped(value)]:
+            type_error(f"`{self.name}` takes its tensors by position, but got `{by_keyword[0]}` by keyword")
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self._signature.bind(*self.in_order([None] * count, args), **kwargs)
         except TypeError as error:
-            type_error(f"`{self._name}({', '.join(self._signature.parameters)})`: {error}")
+            type_error(f"`{self.name}({', '.join(self._signature.parameters)})`: {error}")
         bound.apply_defaults()
-        constants = list(bound.arguments.items())[len(self.tensors) :]
-        for name, value in constants:
+        constants = {name: value for name, value in bound.arguments.items() if name not in names}
+        for name, value in constants.items():
             if isinstance(value, torch.Tensor):
-                type_error(f"`{name}` of `{self._name}` is a constant, but got a tensor. Annotate it with pypto.Tensor")
-        return [value for _, value in constants]
+                remedy = "Annotate it with pypto.Tensor" if self.is_annotated else _UNMIXED
+                type_error(f"`{name}` of `{self.name}` is a constant, but got a tensor. {remedy}")
+            if isinstance(value, Tensor) and not value.is_empty() and not self.is_annotated:
+                type_error(f"`{name}` of `{self.name}` got a pypto.Tensor that has no data. {_UNMIXED}")
+        return list(constants.values())
+
+
+def _is_wrapped(value: object) -> bool:
+    return isinstance(value, Tensor) and value.data_ptr is not None

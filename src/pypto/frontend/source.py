@@ -82,6 +82,13 @@ def find(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     return tree
 
 
+def local_names(code: CodeType) -> set[str]:
+    """The variables of a function, other than its parameters."""
+    count = code.co_argcount + code.co_kwonlyargcount
+    count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    return {*code.co_varnames, *code.co_cellvars} - set(code.co_varnames[:count])
+
+
 def _resembles(node: Definition, code: CodeType) -> bool:
     """Whether `code` came from `node`, though a tool such as pytest may have rewritten its assertions."""
     asserts = [each for each in ast.walk(node) if isinstance(each, ast.Assert)]

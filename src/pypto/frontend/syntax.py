@@ -31,24 +31,40 @@ def own_statements(block: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield from own_statements(inner_statements(node))
 
 
+def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
+    return [part.id for part in own_nodes(nodes) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
+
+
 class Outline(NamedTuple):
     """What a kernel's own statements are checked for."""
 
-    returns: list[ast.Return]
+    early_returns: list[ast.Return]
+    returned: list[ast.expr]  # by the last statement
     rebound: dict[str, int]  # the first line that assigns to each parameter's name
 
     @classmethod
     def of(cls, function: ast.FunctionDef) -> Outline:
         parameters = {each.arg for each in function.args.posonlyargs + function.args.args}
-        outline = cls([], {})
+        outline, last = cls([], [], {}), function.body[-1]
         for node in own_statements(function.body):
-            if isinstance(node, ast.Return):
-                outline.returns.append(node)
+            if isinstance(node, ast.Return) and node is not last:
+                outline.early_returns.append(node)
             elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
-                for part in own_nodes(node.targets if isinstance(node, ast.Assign) else [node.target]):
-                    if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store) and part.id in parameters:
-                        outline.rebound.setdefault(part.id, node.lineno)
+                for name in bound_names(node.targets if isinstance(node, ast.Assign) else [node.target]):
+                    if name in parameters:
+                        outline.rebound.setdefault(name, node.lineno)
+        match last:
+            case ast.Return(value=ast.Tuple(elts=values) | ast.List(elts=values)):
+                outline.returned.extend(values)
+            case ast.Return(value=ast.expr() as value) if not (isinstance(value, ast.Constant) and value.value is None):
+                outline.returned.append(value)
         return outline
+
+    @property
+    def returned_names(self) -> list[str]:
+        """Empty unless all that it returns is plain names."""
+        names = [each.id for each in self.returned if isinstance(each, ast.Name)]
+        return names if len(names) == len(self.returned) else []
 
 
 class Liveness:
@@ -61,7 +77,7 @@ class Liveness:
         self._watched: dict[ast.stmt, set[str]] = {}
         self._assigned: dict[ast.stmt, set[str]] = {}
         self._at_jump: set[str] = set()  # live where a `break` or `continue` may lead
-        self._block(function.body, set())
+        self.at_entry = self._block(function.body, set())  # may be read before they are bound
 
     def names(self, statement: ast.If | ast.For) -> set[str]:
         assigned = self._assigned_in(statement)

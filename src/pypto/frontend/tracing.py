@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
+import ast
 import inspect
 import sys
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pypto import checker
-from pypto.error import InternalError, PyptoGeneralError
+from pypto.error import InternalError, PyptoError, PyptoGeneralError
 from pypto.frontend import helpers, lessons
+from pypto.frontend.definitions import Definition, definition_of, is_inheritable
 from pypto.frontend.guards import Guards
 from pypto.frontend.lessons import Attempt, Lessons
-from pypto.frontend.signature import ArgumentType, TensorParameter
-from pypto.frontend.syntax import Outline
+from pypto.frontend.results import Results, ResultTypes, is_complete
+from pypto.frontend.signature import Arguments, ArgumentType, Signature
+from pypto.frontend.values import UNBOUND, leaves
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
 from pypto.language import options, recorder
-from pypto.language.recorder import Recorder
+from pypto.language.recorder import Recorder, warn
 from pypto.language.storage import Memory
 from pypto.language.tensor import Tensor
 from pypto.tools import requests
 
 T = TypeVar("T")
 
-_NO_RETURN = "a kernel cannot return. Write `out[:] = result` instead"
+_UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
 
 
 class Trace(NamedTuple):
     program: ir.Program
+    results: ResultTypes
     guards: Guards
     compile_stage: int | None  # if the kernel sets one of its own
     findings: list[checker.Finding]
@@ -49,36 +53,148 @@ def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
     return Memory(name, recording, recording.parameters[-1].ref, recording.top)
 
 
-def trace(
-    function: types.FunctionType,
-    parameters: Sequence[tuple[TensorParameter, ArgumentType]],
-    args: Sequence[object],
-    kwargs: Mapping[str, object],
-    groups: Mapping[str, Any],
-) -> Trace:
-    body = inspect.unwrap(function)
-    outline = helpers.rewritten(body).outline
-    _refuse_return(outline, body.__code__)
+def trace(function: types.FunctionType, signature: Signature, arguments: Arguments, groups: Mapping[str, Any]) -> Trace:
+    tracer = _Tracer(function, signature, arguments, groups, inherits=True)
+    try:
+        return tracer.run()
+    except PyptoError as error:
+        if not tracer.has_inherited:
+            raise
+        # A name that is first bound inside a loop may just happen to be in use around the `def`.
+        try:
+            return _Tracer(function, signature, arguments, groups, inherits=False).run()
+        except PyptoError:
+            raise error from error.__cause__
 
-    def record(recording: Recorder) -> tuple[int | None, requests.Requests]:
-        with options.scope(**groups):
+
+class _Tracer:
+    def __init__(
+        self,
+        function: types.FunctionType,
+        signature: Signature,
+        arguments: Arguments,
+        groups: Mapping[str, Any],
+        inherits: bool,
+    ) -> None:
+        self._function, self._signature, self._arguments, self._groups = function, signature, arguments, groups
+        self._inherits, self.has_inherited = inherits, False
+        self._body: types.FunctionType = inspect.unwrap(function)
+        self._outline = helpers.rewritten(self._body, frozenset()).outline
+        self._guards = Guards()
+        self._results: Results
+        self._annotations: list[Tensor] = []
+
+    def run(self) -> Trace:
+        for node in self._outline.early_returns if self._signature.is_annotated else ():
+            raise self._misplaced_return(node, "a kernel cannot return before its last statement")
+        outer = recorder.active(), helpers.reached.callback, lessons.thread.attempt
+        helpers.reached.callback = self._entering
+        try:
+            program, (stage, asked) = _until_settled(self._function.__name__, self._record)
+        finally:
+            recorder.activate(outer[0])
+            helpers.reached.callback, lessons.thread.attempt = outer[1:]
+        self._guards.settle()
+        results = ResultTypes(program, self._signature.tensors, self._annotations)
+        return Trace(program, results, self._guards, stage, self._findings(program), asked)
+
+    def _record(self, recording: Recorder) -> tuple[int | None, requests.Requests]:
+        with options.scope(**self._groups):
             ambient = options.lookup("host.compile_stage")
-            if helpers.callee(function)(*_symbolic_arguments(recording, parameters), *args, **kwargs) is not None:
-                raise PyptoGeneralError(SyntaxError(_NO_RETURN))
+            args = self._signature.in_order(self._symbolic_tensors(recording), self._arguments.args)
+            self._annotations = self._return_annotation() if self._outline.returned else []
+            self._results = Results(recording, self._annotations, self._output_names())
+            self._finish(recording, helpers.callee(self._function)(*args, **self._arguments.kwargs))
             asked = requests.in_force()
             stage: int = options.lookup("host.compile_stage")
-        return stage if stage != ambient or "compile_stage" in groups["host_options"] else None, asked
+        return stage if stage != ambient or "compile_stage" in self._groups["host_options"] else None, asked
 
-    guards = Guards()
-    outer = recorder.active(), helpers.reached.callback, lessons.thread.attempt
-    helpers.reached.callback = guards.watch
-    try:
-        program, (stage, asked) = _until_settled(function.__name__, record)
-    finally:
-        recorder.activate(outer[0])
-        helpers.reached.callback, lessons.thread.attempt = outer[1:]
-    guards.settle()
-    return Trace(program, guards, stage, _rebound_outputs(program, outline, body.__code__), asked)
+    def _symbolic_tensors(self, recording: Recorder) -> list[Tensor]:
+        tensors = []
+        for parameter, kind in zip(self._signature.tensors, self._arguments.types, strict=True):
+            memory = add_parameter(recording, parameter.name, kind)
+            for axis, symbol in parameter.symbols.items():
+                recording.symbols.setdefault(symbol, memory.shape[axis])
+            tensors.append(Tensor.holding(memory, kind.format))
+        return tensors
+
+    def _return_annotation(self) -> list[Tensor]:
+        definition = definition_of(self._body)
+        return definition.results() if definition and self._signature.is_annotated else []
+
+    def _output_names(self) -> list[str | None]:
+        """For each result, the name that is its output: not a parameter's, nor one that an earlier result has."""
+        names, taken = self._outline.returned_names, inspect.signature(self._body).parameters
+        if len(names) != len(self._annotations):
+            return []
+        return [
+            name if is_complete(annotation) and name not in (*taken, *names[:number]) else None
+            for number, (name, annotation) in enumerate(zip(names, self._annotations, strict=True))
+        ]
+
+    def _finish(self, recording: Recorder, returned: object) -> None:
+        where = self._at(self._outline.returned[0].lineno if self._outline.returned else None)
+        if returned is None and not self._annotations:
+            return
+        if not self._signature.is_annotated:
+            values = (each for each in leaves(returned) if isinstance(each, Tensor))
+            if any(each.storage_buffer not in recording.parameters for each in values):
+                warn("a call with pypto.from_torch tensors returns nothing. Write the result into one of them", where)
+            return
+        if not self._annotations:  # with no source, only now is it known that the function returns something
+            self._annotations = self._return_annotation()
+            self._results = Results(recording, self._annotations, [])
+        if not self._annotations:
+            raise PyptoGeneralError(SyntaxError(f"{_UNANNOTATED}\n{where.render()}"))
+        try:
+            with recording.at(where):
+                self._results.finish(returned)
+        except PyptoError as error:
+            error.args = (f"{error}\n{where.render()}",)
+            raise
+
+    def _entering(self, function: types.FunctionType) -> helpers.Entry | None:
+        """Told of each of the user's functions as it is called."""
+        self._guards.watch(function)
+        if (definition := definition_of(function)) is None:
+            return None
+        outputs = self._results.named if function is self._body else _helpers_outputs(function, definition)
+        assign = self._results.assign if function is self._body else lambda name, value: value
+
+        def first_values(names: Collection[str]) -> dict[str, Any]:
+            from_module = {name for name in names if name not in outputs and name not in definition.shadowed}
+            around = {name: function.__globals__.get(name, UNBOUND) for name in from_module} | definition.shadowed
+            values = {k: v for k, v in around.items() if k in names and v is not UNBOUND and is_inheritable(v)}
+            values = {name: value for name, value in values.items() if self._inherits and name not in outputs}
+            self._guards.rescope(function, outputs, from_module & values.keys())
+            self.has_inherited |= bool(values)
+            return values | outputs
+
+        return helpers.Entry(first_values, frozenset(outputs), assign)
+
+    def _at(self, line: int | None) -> Location:
+        code = self._body.__code__
+        return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
+
+    def _misplaced_return(self, node: ast.Return, message: str) -> PyptoError:
+        error = PyptoGeneralError(SyntaxError(f"{message}\n{self._at(node.lineno).render()}"))
+        error.node = node
+        return error
+
+    def _findings(self, program: ir.Program) -> list[checker.Finding]:
+        count, rebound = len(self._signature.tensors), self._outline.rebound
+        sites = {x: (x.name, self._at(rebound[x.name])) for x in program.parameters[:count] if x.name in rebound}
+        where = self._at(self._outline.returned[0].lineno if self._outline.returned else None)
+        return checker.rebound_outputs(program, sites) + checker.unwritten_results(program, count, where)
+
+
+def _helpers_outputs(function: types.FunctionType, definition: Definition) -> dict[str, Tensor]:
+    """A local for each name that a marked helper returns, and only ever writes into."""
+    names = helpers.rewritten(function, frozenset()).outline.returned_names
+    bound = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+    annotations = definition.results() if set(names) - bound else []
+    pairs = zip(names, annotations, strict=False)
+    return {name: each.copy(name) if is_complete(each) else Tensor() for name, each in pairs if name not in bound}
 
 
 def _until_settled(name: str, record: Callable[[Recorder], T]) -> tuple[ir.Program, T]:
@@ -103,28 +219,3 @@ def _until_settled(name: str, record: Callable[[Recorder], T]) -> tuple[ir.Progr
             wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
             raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
         known.skipped, known.wanted, postponed = set(), set(), None
-
-
-def _symbolic_arguments(
-    recording: Recorder, parameters: Sequence[tuple[TensorParameter, ArgumentType]]
-) -> list[Tensor]:
-    tensors = []
-    for parameter, kind in parameters:
-        memory = add_parameter(recording, parameter.name, kind)
-        for axis, symbol in parameter.symbols.items():
-            recording.symbols.setdefault(symbol, memory.shape[axis])
-        tensors.append(Tensor.holding(memory, kind.format))
-    return tensors
-
-
-def _refuse_return(outline: Outline, code: types.CodeType) -> None:
-    for node in outline.returns:
-        where = Location(code.co_filename, node.lineno, code.co_name).render()
-        error = PyptoGeneralError(SyntaxError(f"{_NO_RETURN}\n{where}"))
-        error.node = node
-        raise error
-
-
-def _rebound_outputs(program: ir.Program, outline: Outline, code: types.CodeType) -> list[checker.Finding]:
-    sites = {name: (name, Location(code.co_filename, line, code.co_name)) for name, line in outline.rebound.items()}
-    return checker.rebound_outputs(program, {x: sites[x.name] for x in program.parameters if x.name in sites})

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pypto.error import PyptoRtError, VerifyError
-from pypto.frontend.builder import Wrapped
+from pypto.frontend.wrapping import Wrapped
 from pypto.ir.expr import Expr
 from pypto.language import options, recorder
 from pypto.language.scalar import SymInt, to_expr

@@ -340,7 +340,7 @@ class If(Node):
 
 @dataclass(eq=False)
 class Program:
-    """A kernel. Each dynamic extent of a parameter is a variable of its own, bound at the launch."""
+    """A kernel. Each dynamic extent of an argument is a variable, bound at the launch. Those of results follow."""
 
     name: str
     parameters: list[Buffer]
@@ -349,12 +349,12 @@ class Program:
     @property
     def dynamic_axes(self) -> list[tuple[int, int, Var]]:
         """`(parameter number, axis, variable)`, in the order in which a launch passes the sizes."""
-        return [
-            (number, position, extent.atom)
-            for number, buffer in enumerate(self.parameters)
-            for position, extent in enumerate(buffer.shape)
-            if isinstance(extent.atom, Var)
-        ]
+        first: dict[Var, tuple[int, int, Var]] = {}
+        for number, buffer in enumerate(self.parameters):
+            for position, extent in enumerate(buffer.shape):
+                if isinstance(extent.atom, Var):
+                    first.setdefault(extent.atom, (number, position, extent.atom))
+        return list(first.values())
 
 
 def blocks_of(node: Node) -> tuple[Block, ...]:

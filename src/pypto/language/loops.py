@@ -35,7 +35,7 @@ def loop(
     trips = _trips(start, stop, step)
 
     def index_of(count: Expr) -> SymbolicScalar:
-        return _index(start + count * step, ex.is_zero(count), ex.is_zero(trips - 1 - count))
+        return _index(idx_name, start + count * step, ex.is_zero(count), ex.is_zero(trips - 1 - count))
 
     return _record(trips, index_of, str(idx_name or "i"), str(name or ""), bool(parallel))
 
@@ -61,7 +61,7 @@ def loop_unroll(
 
             def index_of(count: Expr, done: Expr = total - left, factor: int = factor) -> SymbolicScalar:
                 steps = done + count * factor
-                return _index(start + steps * step, ex.is_zero(steps), ex.is_zero(total - factor - steps))
+                return _index(idx_name, start + steps * step, ex.is_zero(steps), ex.is_zero(total - factor - steps))
 
             trips, left = left // factor, left % factor
             if trips != ZERO or (total == ZERO and factor == 1):
@@ -124,8 +124,8 @@ def _trips(start: Expr, stop: Expr, step: Expr) -> Expr:
     return ex.maximum(ex.select(ex.is_nonneg(step), upward, downward), 0)
 
 
-def _index(value: Expr, is_first: Expr, is_last: Expr) -> SymbolicScalar:
-    index = SymbolicScalar.of(value, concrete=False)
+def _index(name: str, value: Expr, is_first: Expr, is_last: Expr) -> SymbolicScalar:
+    index = SymbolicScalar.of(value, concrete=False, name=str(name or "i"))
     index.loop_ends = is_first, is_last
     return index
 

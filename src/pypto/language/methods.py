@@ -38,7 +38,7 @@ class TensorMethods(TensorOperators):
     def reshape(
         self: Tensor, shape: Sequence[SymInt], *, valid_shape: Sequence[SymInt] | None = None, inplace: bool = False
     ) -> Tensor:
-        return ops.reshape(self, shape, valid_shape=None if inplace else valid_shape, inplace=inplace)
+        return ops.reshape(self, shape, valid_shape=valid_shape, inplace=inplace)
 
     def unsqueeze(self: Tensor, dim: int) -> Tensor:
         return ops.unsqueeze(self, dim)

@@ -22,6 +22,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import defined_variable
+from pypto.language.margins import Margins
 from pypto.language.options.labels import current_label
 
 if TYPE_CHECKING:
@@ -100,6 +101,7 @@ class Recorder:
         self.name = name
         self.parameters: list[ir.Buffer] = []
         self.symbols: dict[Var, Expr] = {}
+        self.margins = Margins()
         self.symmetric: list[exchanges.Symmetric] = []
         self.pes: dict[str, Var] = {}  # this process's, in each group
         self.watchers: list[LoopWatcher] = []
@@ -108,11 +110,23 @@ class Recorder:
         self.top = self.region = Region("kernel", None, NOWHERE)
         self.clock = itertools.count(1)
         self._root = root
+        self._blamed: Location | None = None
         self._count = 0
         self._locations: dict[object, tuple[Location, list[CodeType]]] = {}  # the code is kept for its id's sake
         self._scopes: dict[Var, Region] = {}
 
+    @contextlib.contextmanager
+    def at(self, loc: Location) -> Iterator[None]:
+        """Records on behalf of a line that is no longer running."""
+        self._blamed = loc
+        try:
+            yield
+        finally:
+            self._blamed = None
+
     def here(self) -> Location:
+        if self._blamed:
+            return self._blamed
         frames = []
         frame = self._root and sys._getframe(1)
         while frame:

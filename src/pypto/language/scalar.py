@@ -7,20 +7,37 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import ZERO, Expr, Var
+from pypto.ir.nodes import MAX_EXTENT
 from pypto.language import recorder
 from pypto.language.enums import SatStatus
 
+_MAX_SPELT = 200  # operations. A longer expression prints in its simplified form
+
 
 class Symbol(Var):
-    """A name that the program made up. It stands for the axis annotated with it, or else for 0."""
+    """A size with a name. In a kernel it stands for the axis that has that name, or else for `default`."""
+
+    __slots__ = ("default",)
+
+    def __init__(self, name: str, default: int = 0) -> None:
+        super().__init__(name, -MAX_EXTENT, MAX_EXTENT)
+        self.default = default
 
 
 _symbol = functools.cache(Symbol)
+
+
+class Spelling(NamedTuple):
+    """An expression as the program wrote it, which is how it prints."""
+
+    template: str
+    operands: tuple[SymbolicScalar, ...]
+    size: int
 
 
 def _divisor(b: Expr) -> Expr:
@@ -30,7 +47,7 @@ def _divisor(b: Expr) -> Expr:
 
 
 def _binary(
-    compute: Callable[[Expr, Expr], Expr], with_float: Callable[[int, float], Any] | None = None
+    template: str, compute: Callable[[Expr, Expr], Expr], with_float: Callable[[int, float], Any] | None = None
 ) -> Callable[[SymbolicScalar, SymInt], SymbolicScalar]:
     """In a kernel, a known value meets a float as an int would, since Ascend PyPTO turns a named one into an int."""
 
@@ -39,8 +56,7 @@ def _binary(
             return with_float(int(self), other)  # type: ignore[no-any-return]
         if not is_scalar(other):
             return NotImplemented  # type: ignore[no-any-return]
-        right = SymbolicScalar(other)
-        return SymbolicScalar.of(compute(self.expr, right.expr), self._concrete and right._concrete)
+        return _combine(template, compute, self, other)
 
     return method
 
@@ -54,19 +70,21 @@ class SymbolicScalar:
         self._label = name if isinstance(name, str) else None
         self.loop_ends: tuple[Expr, Expr] | None = None  # of a loop index: whether it is the first, and the last
         self.last_use = 0
+        self._spelling: Spelling | None = None
         given = name if value is None else value
         if isinstance(given, SymbolicScalar):
             self._expr: Expr = given.expr
             self._concrete: bool = given._concrete
-            self.loop_ends = given.loop_ends
+            self.loop_ends, self._spelling = given.loop_ends, given._spelling
         elif isinstance(given, str):
             self._expr, self._concrete = _symbol(given).expr, False
         else:
             self._expr, self._concrete = ex.as_expr(operator.index(given)), True
 
     @classmethod
-    def of(cls, expr: Expr, concrete: bool = True) -> SymbolicScalar:
+    def of(cls, expr: Expr, concrete: bool = True, name: str | None = None) -> SymbolicScalar:
         scalar = cls()
+        scalar._spelling = Spelling(name.replace("{", "{{").replace("}", "}}"), (), 0) if name else None
         scalar._expr, scalar._concrete = expr, concrete and expr.is_const
         return scalar
 
@@ -76,24 +94,26 @@ class SymbolicScalar:
             self.last_use = next(recording.clock)
         return self._expr
 
-    __add__ = __radd__ = _binary(operator.add, operator.add)
-    __mul__ = __rmul__ = _binary(operator.mul, operator.mul)
-    __sub__ = _binary(operator.sub, operator.sub)
-    __rsub__ = _binary(lambda a, b: b - a, lambda a, b: b - a)
-    __floordiv__ = _binary(lambda a, b: a // _divisor(b))
-    __rfloordiv__ = _binary(lambda a, b: b // _divisor(a))
-    __truediv__ = _binary(lambda a, b: a // _divisor(b), operator.truediv)
-    __rtruediv__ = _binary(lambda a, b: b // _divisor(a), lambda a, b: b / a)
-    __mod__ = _binary(lambda a, b: a % _divisor(b))
-    __rmod__ = _binary(lambda a, b: b % _divisor(a))
-    __eq__ = _binary(lambda a, b: ex.is_zero(a - b))  # type: ignore[assignment]
-    __ne__ = _binary(lambda a, b: ex.truth(a - b))  # type: ignore[assignment]
-    __lt__ = _binary(lambda a, b: 1 - ex.at_most(b, a))
-    __le__ = _binary(ex.at_most)
-    __gt__ = _binary(lambda a, b: 1 - ex.at_most(a, b))
-    __ge__ = _binary(lambda a, b: ex.at_most(b, a))
-    __and__ = __rand__ = _binary(lambda a, b: ex.minimum(ex.truth(a), ex.truth(b)))
-    __or__ = __ror__ = _binary(lambda a, b: ex.maximum(ex.truth(a), ex.truth(b)))
+    __add__ = _binary("({}+{})", operator.add, operator.add)
+    __radd__ = _binary("({1}+{0})", operator.add, operator.add)
+    __mul__ = _binary("({}*{})", operator.mul, operator.mul)
+    __rmul__ = _binary("({1}*{0})", operator.mul, operator.mul)
+    __sub__ = _binary("({}-{})", operator.sub, operator.sub)
+    __rsub__ = _binary("({1}-{0})", lambda a, b: b - a, lambda a, b: b - a)
+    __floordiv__ = _binary("({}/{})", lambda a, b: a // _divisor(b))
+    __rfloordiv__ = _binary("({1}/{0})", lambda a, b: b // _divisor(a))
+    __truediv__ = _binary("({}/{})", lambda a, b: a // _divisor(b), operator.truediv)
+    __rtruediv__ = _binary("({1}/{0})", lambda a, b: b // _divisor(a), lambda a, b: b / a)
+    __mod__ = _binary("({}%{})", lambda a, b: a % _divisor(b))
+    __rmod__ = _binary("({1}%{0})", lambda a, b: b % _divisor(a))
+    __eq__ = _binary("({}=={})", lambda a, b: ex.is_zero(a - b))  # type: ignore[assignment]
+    __ne__ = _binary("({}!={})", lambda a, b: ex.truth(a - b))  # type: ignore[assignment]
+    __lt__ = _binary("({}<{})", lambda a, b: 1 - ex.at_most(b, a))
+    __le__ = _binary("({}<={})", ex.at_most)
+    __gt__ = _binary("({}>{})", lambda a, b: 1 - ex.at_most(a, b))
+    __ge__ = _binary("({}>={})", lambda a, b: ex.at_most(b, a))
+    __and__ = __rand__ = _binary("({}&{})", lambda a, b: ex.minimum(ex.truth(a), ex.truth(b)))
+    __or__ = __ror__ = _binary("({}|{})", lambda a, b: ex.maximum(ex.truth(a), ex.truth(b)))
     __hash__ = object.__hash__
 
     def __pow__(self, exponent: float) -> Any:
@@ -130,6 +150,8 @@ class SymbolicScalar:
         return bool(self.expr.const)
 
     def __repr__(self) -> str:
+        if self._spelling and not (self._label or self._concrete):
+            return self._spelling.template.format(*map(repr, self._spelling.operands))
         return self._label or repr(self._expr)
 
     def __format__(self, spec: str) -> str:
@@ -161,7 +183,7 @@ class SymbolicScalar:
     @staticmethod
     def tenary(cond: SymInt, true_value: SymInt, false_value: SymInt) -> SymbolicScalar:
         """`true_value` if `cond` is not 0, else `false_value`."""
-        return _combine(ex.select, cond, true_value, false_value)
+        return _combine("select({},{},{})", ex.select, cond, true_value, false_value)
 
     @staticmethod
     def check(conds: Iterable[SymInt]) -> SatStatus:
@@ -181,26 +203,36 @@ def is_symbolic(value: object) -> bool:
     return isinstance(value, SymbolicScalar) and not value.is_concrete()
 
 
-def _combine(compute: Callable[..., Expr], *values: Any) -> SymbolicScalar:
+def _combine(template: str, compute: Callable[..., Expr], *values: Any) -> SymbolicScalar:
+    """The result is concrete if all the operands are, or if their symbols cancel."""
     if not all(map(is_scalar, values)):
         type_error(f"expected ints or SymbolicScalars, got {values}. For tensors use pypto.minimum or pypto.maximum")
-    scalars = [SymbolicScalar(value) for value in values]
-    return SymbolicScalar.of(compute(*(each.expr for each in scalars)), all(each.is_concrete() for each in scalars))
+    operands = tuple(value if isinstance(value, SymbolicScalar) else SymbolicScalar(value) for value in values)
+    exprs = [each.expr for each in operands]
+    may_cancel = not exprs[-1].vars.isdisjoint(exprs[-2].vars)
+    result = SymbolicScalar.of(compute(*exprs), may_cancel or all(each.is_concrete() for each in operands))
+    size = 1 + sum(each._spelling.size for each in operands if each._spelling)
+    result._spelling = Spelling(template, operands, size) if size <= _MAX_SPELT and not result._concrete else None
+    return result
 
 
 def min(a: SymInt, b: SymInt) -> SymbolicScalar:
     """The smaller of two scalars."""
-    return _combine(ex.minimum, a, b)
+    return _combine("min({},{})", ex.minimum, a, b)
 
 
 def max(a: SymInt, b: SymInt) -> SymbolicScalar:
     """The larger of two scalars."""
-    return _combine(ex.maximum, a, b)
+    return _combine("max({},{})", ex.maximum, a, b)
 
 
 def ceildiv(a: SymInt, b: SymInt) -> SymInt:
     """`(a + b - 1) // b`."""
     return (a + b - 1) // b
+
+
+def symbols_in(expr: Expr) -> list[Symbol]:
+    return [var for var in expr.vars if isinstance(var, Symbol)]
 
 
 def from_expr(expr: Expr) -> SymInt:
@@ -215,7 +247,7 @@ def to_expr(value: object, what: str = "a scalar") -> Expr:
         type_error(f"{what} must be an int or a SymbolicScalar, not {type(value).__name__}")
     expr, recording = value.expr, recorder.active()
     if recording and expr.vars:
-        expr = expr.substitute({var: recording.symbols.get(var, ZERO) for var in expr.vars if isinstance(var, Symbol)})
+        expr = expr.substitute({x: recording.symbols.get(x, ex.as_expr(x.default)) for x in symbols_in(expr)})
         recording.require_in_scope(expr)
     return expr
 

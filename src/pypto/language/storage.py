@@ -153,14 +153,15 @@ class Memory(Storage):
     def assign(self, value: Tile, dtype: DataType) -> None:
         """Stores from the origin, or in row-major order if the shapes differ and the sizes agree."""
         self.require_dtype(dtype)
-        value, shape = tiles.cast(value, dtype), as_exprs(value.shape)
+        value = self.recorder.margins.stored_in(self.shape, tiles.cast(value, dtype))
+        shape = as_exprs(value.shape)
         surplus = ex.product(self.shape) - math.prod(value.shape)
 
         def store_in(target: Memory) -> None:
             target.store(ir.axes(value.shape), value)
 
         if len(shape) != len(self.shape):
-            if surplus.is_const and surplus.const and value.is_full:
+            if self.is_alias and surplus.is_const and surplus.const and value.is_full:
                 self._refuse_shape(shape)
             store_in(self.alias(shape, dtype))
         elif any(mine.is_const and mine != theirs for mine, theirs in zip(self.shape[1:], shape[1:], strict=True)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
@@ -19,7 +20,8 @@ from pypto.language import ops, recorder, tiles
 from pypto.language.branches import only_if
 from pypto.language.enums import CachePolicy, StatusType, TileOpFormat
 from pypto.language.methods import TensorMethods
-from pypto.language.scalar import SymbolicScalar, SymInt, from_expr, is_scalar, to_exprs
+from pypto.language.resizing import Resized, move_into_parameter
+from pypto.language.scalar import Symbol, SymbolicScalar, SymInt, from_expr, is_scalar, to_exprs
 from pypto.language.storage import Memory, Storage, static_shape
 from pypto.language.variable import TileType, Variable
 
@@ -91,13 +93,13 @@ class Tensor(TensorMethods):
         if recording and recording.census is not None:
             recording.census[self.id] = self
 
-    def __class_getitem__(cls, items: object) -> Self:
+    def __class_getitem__(cls, items: object) -> TensorAnnotation:
         fields: dict[str, Any] = {}
         for item in items if isinstance(items, tuple) and not all(map(is_scalar, items)) else (items,):
             if isinstance(item, dict):
                 fields |= {key: item[key] for key in _FIELD_KINDS if key in item}
             fields |= {key: item for key, kind in _FIELD_KINDS.items() if isinstance(item, kind)}
-        return cls(**fields)
+        return TensorAnnotation(**fields)
 
     @classmethod
     def holding(cls, storage: Storage, format: TileOpFormat | None = None) -> Self:
@@ -135,7 +137,9 @@ class Tensor(TensorMethods):
     def _present(self) -> Storage | None:
         """The storage, unless that is left over from another kernel."""
         recording = recorder.active()
-        return None if recording and self._storage and self._storage.recorder is not recording else self._storage
+        if recording and self._storage and self._storage.recorder is not recording:
+            return None
+        return self._storage.in_force() if isinstance(self._storage, Resized) else self._storage
 
     def _declare(self, recording: recorder.Recorder, as_placeholder: bool = False) -> Storage:
         name, dtype = str(self.name or "local"), self.declared_dtype or FP32
@@ -157,11 +161,19 @@ class Tensor(TensorMethods):
             variable.borrow(Memory.allocate(name, recording, dtype, tuple(ex.maximum(x, 0) for x in shape), home))
             return variable
 
+    @functools.cached_property
+    def axis_symbols(self) -> dict[int, Symbol]:
+        """What stands for each axis that was declared as -1, until this becomes a parameter."""
+        sizes = self.ori_shape or [0] * len(self.declared_shape)
+        dynamic = (axis for axis, extent in enumerate(self.declared_shape) if isinstance(extent, int) and extent == -1)
+        return {axis: Symbol(f"{self.name or 'tensor'}_dim{axis}", sizes[axis]) for axis in dynamic}
+
     @property
     def shape(self) -> list[Any]:
         """An int for each static axis and a SymbolicScalar for each dynamic one."""
         if (storage := self._present() or (None if self.declared_shape else self._storage)) is None:
-            return [SymbolicScalar("?") if isinstance(x, int) and x == -1 else x for x in self.declared_shape]
+            symbols = {axis: SymbolicScalar.of(symbol.expr) for axis, symbol in self.axis_symbols.items()}
+            return [symbols.get(axis, extent) for axis, extent in enumerate(self.declared_shape)]
         return [] if self.is_empty() else [from_expr(extent) for extent in storage.shape]
 
     @property
@@ -195,6 +207,11 @@ class Tensor(TensorMethods):
             return self._storage.is_placeholder
         return self._storage is None and not self.declared_shape
 
+    @property
+    def is_declaration(self) -> bool:
+        """Whether it has only been declared, and nothing has used it."""
+        return self._storage is None
+
     def copy(self, name: str = "") -> Tensor:
         """A new, unwritten tensor of the same shape, dtype and format."""
         return Tensor(self.shape, self.dtype, name, self.format)
@@ -220,7 +237,16 @@ class Tensor(TensorMethods):
 
     def _memory(self) -> Memory | None:
         storage = self._storage.borrowed if isinstance(self._storage, Variable) else self._storage
+        storage = storage.memory if isinstance(storage, Resized) else storage
         return storage if isinstance(storage, Memory) else None
+
+    @property
+    def storage_buffer(self) -> ir.Buffer | None:
+        """The buffer that holds the value, if stores fill it."""
+        storage = self.contents()
+        if isinstance(storage, Variable):
+            return storage.addressed_buffer
+        return storage.ref.buffer if isinstance(storage, Memory) else None
 
     def _lives_in(self, buffer: ir.Buffer) -> bool:
         if memory := self._memory():
@@ -262,7 +288,10 @@ class Tensor(TensorMethods):
             # Nothing was stored in it, so it need never have the size that it was declared with.
             self._storage = self._declare(recorder.current(), as_placeholder=True)
         target, twins = self._own(), self._possible_twins()
-        target.receive(source)
+        if isinstance(target, Resized) or (isinstance(target, Memory) and not target.is_alias):
+            self._storage = move_into_parameter(target, source)
+        else:
+            target.receive(source)
         if isinstance(target, Variable):
             self.declared_format = other.declared_format
             self.origin = other.origin if target.home.actual is target.recorder.region else None
@@ -315,6 +344,13 @@ class Tensor(TensorMethods):
         return f"Tensor({self.shape}, {self.dtype}, {self.name!r})"
 
     __hash__ = object.__hash__
+
+
+class TensorAnnotation(Tensor):
+    """What `Tensor[shape, dtype]` gives."""
+
+    def to_tensor(self, name: str = "") -> Tensor:
+        return Tensor(self.declared_shape, self.declared_dtype, name or self.name, self.declared_format)
 
 
 def require_tensor(value: object, what: str) -> Tensor:

@@ -190,6 +190,10 @@ class Variable(Storage):
         if self._loan and self._loan.memory.is_static and region in self._loan.region.outward():
             self._repay()
 
+    @property
+    def addressed_buffer(self) -> ir.Buffer | None:
+        return self._slots[self.type].buffer if self._is_addressed else None
+
     def holds(self, buffer: ir.Buffer) -> bool:
         return any(slot.buffer is buffer for slot in self._slots.values())
 

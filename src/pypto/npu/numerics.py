@@ -17,6 +17,7 @@ BF16 or INT8. It returns `[*batch, M, N]` in the accumulator's dtype, FP32 or IN
 aten = torch.ops.aten
 
 _NARROW = (torch.float16, torch.bfloat16, torch.int8)
+_WRAPPING = (torch.int8, torch.uint8, torch.int16, torch.int32)
 _matmul: Matmul | None = None
 
 
@@ -84,6 +85,15 @@ def _uniform_(x: torch.Tensor, low: float = 0.0, high: float = 1.0, *, generator
     return x.copy_(torch.empty_like(x, dtype=torch.float32).uniform_(low, high, generator=generator))
 
 
+def _random_(x: torch.Tensor, low: int, high: int | None, *, generator: torch.Generator) -> torch.Tensor:
+    """What `randint` becomes. Values that an integer dtype cannot hold wrap, where the CPU refuses the range."""
+    if x.dtype in _WRAPPING and high is not None:
+        limits = torch.iinfo(x.dtype)
+        if low < limits.min or high - 1 > limits.max:
+            return x.copy_(torch.empty_like(x, dtype=torch.int64).random_(low, high, generator=generator))
+    return x.random_(low, high, generator=generator)
+
+
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The CPU's kernel takes no generator, and would draw from the CPU's."""
     if train is False:
@@ -99,5 +109,6 @@ HOST_KERNELS: dict[Op, Callable[..., Any]] = {
     aten.addmm.out: _addmm,
     aten.topk.values: _topk,
     aten.uniform_.default: _uniform_,
+    getattr(aten.random_, "from"): _random_,
     aten.native_dropout.default: _dropout,
 }

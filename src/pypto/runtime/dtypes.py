@@ -27,6 +27,7 @@ _FROM_TORCH = {
     torch.float8_e8m0fnu: dt.E8M0,
     torch.float4_e2m1fn_x2: dt.E2M1X2,
 }
+PAIRED = (dt.E2M1, dt.E1M2, dt.INT4)  # a kernel counts two elements where torch counts one
 
 
 def dtype_from(torch_dtype: torch.dtype) -> DataType:
@@ -34,11 +35,11 @@ def dtype_from(torch_dtype: torch.dtype) -> DataType:
 
 
 def to_torch(dtype: DataType) -> torch.dtype:
-    return next(theirs for theirs, ours in _FROM_TORCH.items() if ours is dtype)
+    """Formats that torch lacks travel as bytes."""
+    return next((theirs for theirs, ours in _FROM_TORCH.items() if ours is dtype), torch.uint8)
 
 
 def can_hold(torch_dtype: torch.dtype, dtype: DataType) -> bool:
-    """Formats that torch lacks travel as bytes."""
     if torch_dtype is torch.uint8 and (dtype is dt.HF8 or dtype.bits == 4):
         return True
     return _FROM_TORCH.get(torch_dtype) is dtype or (torch_dtype is torch.float4_e2m1fn_x2 and dtype is dt.E2M1)
@@ -47,4 +48,4 @@ def can_hold(torch_dtype: torch.dtype, dtype: DataType) -> bool:
 def extents_of(tensor: torch.Tensor, dtype: DataType) -> tuple[int, ...]:
     """The shape that a kernel sees: a scalar has one axis, and 4-bit elements are counted singly."""
     *leading, last = tensor.shape or (1,)
-    return (*leading, last * 2 if dtype in (dt.E2M1, dt.E1M2, dt.INT4) else last)
+    return (*leading, last * 2 if dtype in PAIRED else last)

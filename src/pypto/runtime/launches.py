@@ -13,6 +13,25 @@ import torch
 mark_written: Callable[[Iterable[torch.Tensor]], None] = torch._C._increment_version
 
 
+class Operands(NamedTuple):
+    """A tensor for each parameter of a program, and the shape in which the program sees it."""
+
+    tensors: Sequence[torch.Tensor]
+    shapes: Sequence[Sequence[int]]
+
+    @property
+    def addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in self.tensors]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [tensor.nbytes for tensor in self.tensors]
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device if self.tensors else torch.device("cpu")
+
+
 class Launch(NamedTuple):
     """A compiled kernel, bound to the memory of `tensors`. It can be run any number of times."""
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import numbers
 import struct
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from pypto.error import runtime_error, type_error, value_error
 from pypto.ir.dtype import FP32, INT8, INT32, INT64, UINT64, DataType
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import ConvReLuType, ReLuType, TransMode
+from pypto.language.ops.layout import pad
 from pypto.language.ops.operands import require_member
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
 TF32_MASK = -1 << 13  # keeps the sign, the exponent and 10 bits of mantissa
 
+_BY_COLUMN = ("bias_tensor", "scale_tensor")
 _LEAST_SCALE = 1e-6  # anything smaller stands for "no scale"
 
 
@@ -44,13 +47,25 @@ class Epilogue:
         require_member(self.trans_mode, TransMode, "trans_mode")
         if not isinstance(self.scale, numbers.Real):
             type_error(f"scale must be a float, not {type(self.scale).__name__}. Pass a tensor as scale_tensor")
-        for key in ("bias_tensor", "scale_tensor"):
+        for key in _BY_COLUMN:
             if (tensor := getattr(self, key)) is not None and require_tensor(tensor, key).is_empty():
                 setattr(self, key, None)
 
     @property
     def is_scaled(self) -> bool:
         return self.scale_tensor is not None or abs(self.scale) >= _LEAST_SCALE
+
+    def _by_columns(self) -> dict[str, Tensor]:
+        return {key: tensor for key in _BY_COLUMN if (tensor := getattr(self, key)) is not None}
+
+    @property
+    def widths(self) -> set[int]:
+        return {tensor.shape[-1] for tensor in self._by_columns().values()}
+
+    def widened(self, columns: int) -> Epilogue:
+        """With a bias and a scale of zero in the added columns."""
+        padded: dict[str, Any] = {key: pad(x, [0, columns - x.shape[-1]]) for key, x in self._by_columns().items()}
+        return replace(self, **padded)
 
     def finish(self, product: Tile, out_dtype: DataType) -> Tile:
         """The result for an accumulator of shape `[..., M, N]`."""

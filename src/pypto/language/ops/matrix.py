@@ -6,19 +6,36 @@ from collections.abc import Mapping
 from typing import Any
 
 from pypto.error import runtime_error, type_error, value_error
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import BF16, E2M1, E4M3, E5M2, E8M0, FLOATS, FP32, HALVES, HF8, INT8, INT32, DataType
+from pypto.ir.dtype import (
+    BF16,
+    E2M1,
+    E4M3,
+    E5M2,
+    E8M0,
+    FLOATS,
+    FP4S,
+    FP32,
+    HALVES,
+    HF8,
+    INT8,
+    INT32,
+    MINIFLOATS,
+    DataType,
+)
 from pypto.ir.nodes import Tile
-from pypto.language import tiles
-from pypto.language.enums import TransMode
+from pypto.language import options, recorder, tiles
+from pypto.language.enums import CompStage, TransMode
 from pypto.language.ops.epilogue import TF32_MASK, Epilogue
+from pypto.language.ops.movement import blocked_shape
 from pypto.language.ops.operands import ANY
 from pypto.language.tensor import Tensor, rounded
 
 MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
 
 _FP8 = frozenset({E4M3, E5M2})
-_MATMUL_DTYPES = FLOATS | _FP8 | {HF8, INT8}
+_MATMUL_DTYPES = FLOATS | _FP8 | FP4S | {HF8, INT8}
 
 
 def matmul(
@@ -38,10 +55,10 @@ def matmul(
     """
     _check_flags(a_trans=a_trans, b_trans=b_trans, c_matrix_nz=c_matrix_nz)
     epilogue = _epilogue(extend_params, out_dtype, c_matrix_nz)
-    a, b = _oriented(rounded(input, "input"), rounded(mat2, "mat2"), a_trans, b_trans)
+    a, b, blocked = _operands(input, mat2, a_trans, b_trans)
     _check_dtypes(a.dtype, b.dtype, _MATMUL_DTYPES, out_dtype, epilogue)
     product = tiles.matmul(*(_multiplicand(tile, epilogue.trans_mode) for tile in (a, b)))
-    return Tensor.of(epilogue.finish(product, out_dtype))
+    return _finished(product, blocked, epilogue, out_dtype)
 
 
 def scaled_mm(
@@ -66,11 +83,11 @@ def scaled_mm(
     _check_flags(a_trans=a_trans, b_trans=b_trans, c_matrix_nz=c_matrix_nz)
     _check_flags(scale_a_trans=scale_a_trans, scale_b_trans=scale_b_trans)
     epilogue = _epilogue(extend_params, out_dtype, c_matrix_nz)
-    a, b = _oriented(rounded(mat_a, "mat_a"), rounded(mat_b, "mat_b"), a_trans, b_trans)
+    a, b, blocked = _operands(mat_a, mat_b, a_trans, b_trans)
     _check_dtypes(a.dtype, b.dtype, _FP8 | {E2M1}, out_dtype, epilogue)
     a = _block_scaled(a, -1, scale_a, "scale_a", groups_first=scale_a_trans)
     b = _block_scaled(b, -2, scale_b, "scale_b", groups_first=not scale_b_trans)
-    return Tensor.of(epilogue.finish(tiles.matmul(a, b), out_dtype))
+    return _finished(tiles.matmul(a, b), blocked, epilogue, out_dtype)
 
 
 def transposed_batchmatmul(tensor_a: Tensor, tensor_b: Tensor, out_dtype: DataType) -> Tensor:
@@ -97,6 +114,41 @@ def _epilogue(extend_params: object, out_dtype: object, c_matrix_nz: bool = Fals
     return Epilogue.parse(extend_params)
 
 
+def _operands(left: Tensor, right: Tensor, a_trans: bool, b_trans: bool) -> tuple[Tile, Tile, ir.Shape]:
+    """The operands as `[..., M, K]` and `[..., K, N]`, and M and N with their NZ margins."""
+    a, b = rounded(left, "the first operand"), rounded(right, "the second operand")
+    if min(len(a.shape), len(b.shape)) < 2:
+        return *_oriented(a, b, a_trans, b_trans), ()
+    m, a_depth = (extent.const for extent in blocked_shape(left)[-2:][:: -1 if a_trans else 1])
+    b_depth, n = (extent.const for extent in blocked_shape(right)[-2:][:: -1 if b_trans else 1])
+    a_axis, b_axis = -2 if a_trans else -1, -1 if b_trans else -2
+    if a.shape[a_axis] != b.shape[b_axis] and a_depth == b_depth:  # a margin's zeros add nothing to the sum
+        depth = min(a.shape[a_axis], b.shape[b_axis])
+        a, b = (_with_extents(tile, {axis: depth}) for tile, axis in ((a, a_axis), (b, b_axis)))
+    return *_oriented(a, b, a_trans, b_trans), (m, n)
+
+
+def _with_extents(tile: Tile, extents: dict[int, int]) -> Tile:
+    """`tile`, cut or filled up with valid zeros on these axes."""
+    shape, valid = list(tile.shape), list(tile.valid)
+    for axis, extent in extents.items():
+        valid[axis] = ex.as_expr(extent) if extent > shape[axis] else ex.minimum(valid[axis], extent)
+        shape[axis] = extent
+    return tiles.remap(tile, tuple(shape), tuple(valid), ir.axes(tuple(shape)), zero_outside=True)
+
+
+def _finished(product: Tile, blocked: ir.Shape, epilogue: Epilogue, out_dtype: DataType) -> Tensor:
+    """A bias or a scale that counts the margin's columns makes them part of the result's shape."""
+    if blocked == product.shape[-2:]:
+        return Tensor.of(epilogue.finish(product, out_dtype))
+    wider = _with_extents(product, {-2: blocked[0], -1: blocked[1]})
+    if blocked[1] != product.shape[-1] and blocked[1] in epilogue.widths:
+        return Tensor.of(epilogue.finish(wider, out_dtype))
+    result = epilogue.finish(product, out_dtype)
+    recorder.current().margins[result] = epilogue.widened(blocked[1]).finish(wider, out_dtype)
+    return Tensor.of(result)
+
+
 def _oriented(a: Tile, b: Tile, a_trans: bool, b_trans: bool) -> tuple[Tile, Tile]:
     """The operands as `[..., M, K]` and `[..., K, N]`."""
     shapes = f"{list(a.shape)} and {list(b.shape)}"
@@ -119,6 +171,8 @@ def _check_dtypes(a: DataType, b: DataType, allowed: frozenset[DataType], out: D
     if epilogue.trans_mode is not TransMode.CAST_NONE and a is not FP32:
         runtime_error(f"trans_mode rounds FP32 operands, but these are {a.label}. Leave it out")
     plain, scaled = (frozenset({INT32}), HALVES | {INT8}) if a is INT8 else (FLOATS, frozenset({INT8}))
+    if a in FP4S and options.lookup("host.compile_stage") != CompStage.ALL_COMPLETE.value:
+        plain |= {INT32}  # Ascend compiles this, and what it would compute is unknown
     if out not in (scaled if epilogue.is_scaled else plain):
         value_error(
             f"{a.label} operands give {_listed(plain)}, or with a scale in extend_params {_listed(scaled)}; "
@@ -131,7 +185,7 @@ def _listed(dtypes: frozenset[DataType]) -> str:
 
 
 def _multiplicand(tile: Tile, mode: TransMode) -> Tile:
-    if tile.dtype in _FP8 | {HF8}:
+    if tile.dtype in MINIFLOATS:
         return tiles.cast(tile, BF16)  # which holds all their values
     return tile if mode is TransMode.CAST_NONE else _to_tf32(tile, ties_to_even=mode is TransMode.CAST_RINT)
 

@@ -11,6 +11,8 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.nodes import Index, Shape
 from pypto.language import tiles
+from pypto.language.enums import TileOpFormat
+from pypto.language.margins import in_whole_blocks
 from pypto.language.scalar import SymbolicScalar, SymInt, to_exprs, to_int
 from pypto.language.storage import Memory, Window
 from pypto.language.tensor import MAX_RANK, Tensor, require_tensor, rounded
@@ -39,6 +41,16 @@ def viewed_extents(
     return valid_extents(valid_shape, shape)
 
 
+def blocked_shape(tensor: Tensor) -> Index:
+    """The shape, with the margin on each axis along which this reaches the end of an NZ argument."""
+    storage = tensor.storage
+    base, corner = tensor.origin or (storage, (ex.ZERO,) * len(storage.shape))
+    if tensor.format is not TileOpFormat.TILEOP_NZ or not isinstance(base, Memory) or storage.valid() != storage.shape:
+        return storage.shape
+    ends = zip(corner, storage.shape, base.shape, in_whole_blocks(base.shape, base.dtype), strict=True)
+    return tuple(padded - at if at + extent == end else extent for at, extent, end, padded in ends)
+
+
 def shifted(shape: Shape, offsets: Index) -> Index:
     return tuple(at + offset for at, offset in zip(ir.axes(shape), offsets, strict=True))
 
@@ -63,7 +75,11 @@ def view(
     valid = viewed_extents(source.valid, extents, starts, valid_shape)
     if all(extent.is_const for extent in extents):
         static = static_extents(shape, "the shape of a view")
-        result = Tensor.of(source.load(static, valid, shifted(static, starts)), format=input.declared_format)
+        tile = source.load(static, valid, shifted(static, starts))
+        if not valid_shape and (blocks := blocked_shape(input)) != source.shape:
+            reach = viewed_extents(lambda: blocks, extents, starts, None)
+            tile = tiles.remap(tile, static, reach, ir.axes(static), zero_outside=True)
+        result = Tensor.of(tile, format=input.declared_format)
     elif isinstance(source, Memory) and extents == valid == source.shape and set(starts) == {ex.ZERO}:
         result = Tensor()
         result.move(reshape(input, input.shape, inplace=True))  # a whole cache, which is never copied
@@ -101,7 +117,9 @@ def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode, parall
         )
     if mode != "set" and not (value.dtype.is_float or value.dtype.is_int):
         type_error(f"{value.dtype.label} cannot be added")
-    index = shifted(value.shape, to_exprs(offsets, "offsets", len(value.shape)))
+    corner = to_exprs(offsets, "offsets", len(value.shape))
+    value = target.storage.recorder.margins.stored_in(target.storage.shape, value, corner)
+    index = shifted(value.shape, corner)
     for store in tiles.stores_made_by(lambda: target.store(index, value, mode)):
         store.promised_parallel = parallel
 
@@ -133,12 +151,10 @@ def reshape(
 ) -> Tensor:
     """The same elements in another shape, wholly valid unless `valid_shape` repacks the valid ones.
 
-    With `inplace`, another name for the same memory, and both shapes may be dynamic.
+    With `inplace`, another name for the same memory, which is wholly valid. Both shapes may then be dynamic.
     """
     source, extents = require_tensor(input, "the input of reshape").storage, to_exprs(shape, "the new shape")
     if inplace:
-        if valid_shape is not None:
-            value_error("an in-place reshape takes no valid_shape. Apply it with pypto.view afterwards")
         if not extents or any(extent.high < 0 for extent in extents):
             value_error(f"an in-place reshape needs every extent spelt out, got {list(extents)}")
         alias = source.alias(tuple(ex.maximum(extent, 0) for extent in extents), source.dtype)

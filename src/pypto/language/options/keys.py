@@ -15,6 +15,7 @@ from pypto.language.options.records import ConvTile, CubeTile, TileL0Info, TileL
 class Option(NamedTuple):
     default: Any
     check: Check
+    is_listed: bool = True  # by its group's getter
 
 
 _flag, _text = instance(bool), instance(str)
@@ -55,14 +56,14 @@ GROUPS: dict[str, dict[str, Option]] = {
         "auto_mix_partition": Option(0, integer(0, 1)),
         "sg_set_tunevf_mode": Option(0, integer(0, 2, ValueError)),
         "enable_slice": Option(False, instance(bool, ValueError)),
-        "pg_lower_bound": Option(512, integer(0)),
-        "pg_parallel_lower_bound": Option(20, integer(0)),
-        "pg_partition_algorithm": Option("Iso", one_of("Iso", "OspSarkar", "OspBsp")),
-        "mg_copyin_upper_bound": Option(100 << 20, integer(0)),
-        "mg_vec_parallel_lb": Option(48, integer(1, 48)),
-        "copyout_resolve_coalescing": Option(0, integer(0)),
-        "ooo_sort_mode_aic": Option("", _text),
-        "ooo_sort_mode_aiv": Option("", _text),
+        "pg_lower_bound": Option(512, integer(0), is_listed=False),
+        "pg_parallel_lower_bound": Option(20, integer(0), is_listed=False),
+        "pg_partition_algorithm": Option("Iso", one_of("Iso", "OspSarkar", "OspBsp"), is_listed=False),
+        "mg_copyin_upper_bound": Option(100 << 20, integer(0), is_listed=False),
+        "mg_vec_parallel_lb": Option(48, integer(1, 48), is_listed=False),
+        "copyout_resolve_coalescing": Option(0, integer(0), is_listed=False),
+        "ooo_sort_mode_aic": Option("", _text, is_listed=False),
+        "ooo_sort_mode_aiv": Option("", _text, is_listed=False),
     },
     "verify": {
         "enable_pass_verify": Option(False, _flag),

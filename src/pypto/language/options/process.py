@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 from pypto.error import FeError
 from pypto.language.options.checks import integer
 
-_config: dict[str, Any] = {"simulation.accuracy_level": 1, "codegen.parallel_compile": 128}
+_config: dict[str, Any] = {
+    "simulation.accuracy_level": 1,
+    "platform.enable_cost_model": False,
+    "codegen.parallel_compile": 128,
+}
 
 
 def set_global_config(key: str, value: object) -> None:

@@ -77,6 +77,15 @@ def set_options(
     store(flattened(locals()))
 
 
+class _Listing(dict[str, Any]):
+    """The listed keys of a group. The others can still be asked for by name."""
+
+    unlisted: dict[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.unlisted[name]
+
+
 class Snapshot:
     """The settings in force at one moment. Every getter returns a copy."""
 
@@ -95,7 +104,10 @@ class Snapshot:
     def get_options(self, group: str) -> dict[str, Any]:
         if group not in GROUPS:
             raise RuntimeError(f"unknown option group {group!r}; the groups are {', '.join(GROUPS)}")
-        return {name: self._get(f"{group}.{name}") for name in GROUPS[group]}
+        values = {key.partition(".")[2]: self._get(key) for key in OPTIONS if key.startswith(f"{group}.")}
+        listing = _Listing({name: value for name, value in values.items() if OPTIONS[f"{group}.{name}"].is_listed})
+        listing.unlisted = values
+        return listing
 
     get_codegen_options = functools.partialmethod(get_options, "codegen")
     get_debug_options = functools.partialmethod(get_options, "debug")

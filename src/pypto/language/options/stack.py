@@ -19,7 +19,7 @@ class _Scope:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-_defaults = {key: option.default for key, option in OPTIONS.items()}
+_defaults: dict[str, Any] = {}  # those that the program has changed
 _top_level = _Scope("top level")
 
 
@@ -64,9 +64,9 @@ def lookup(key: str) -> Any:
     for enclosing in reversed(_thread.stack):
         if key in enclosing.settings:
             return enclosing.settings[key]
-    if key == "runtime.run_mode" and _defaults[key] is None:
+    if key == "runtime.run_mode" and key not in _defaults:
         return int(RunMode.NPU if os.environ.get("ASCEND_HOME_PATH") else RunMode.SIM)
-    return _defaults[key]
+    return _defaults[key] if key in _defaults else OPTIONS[key].default
 
 
 def is_set(key: str) -> bool:

@@ -1,0 +1,73 @@
+"""Operations and forms of operations that earlier releases had, made of today's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from pypto.error import value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import FP32, INT32
+from pypto.language import ops, tiles
+from pypto.language.ops.gathering import LOOKUP, indices_of
+from pypto.language.ops.layout import alternated, strided
+from pypto.language.ops.operands import Operand, Scalar, number
+from pypto.language.scalar import SymInt, ceildiv, to_expr, to_int
+from pypto.language.tensor import Tensor, require_tensor, rounded
+
+
+def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., Tensor]:
+    """`a + b * alpha` or `a - b * alpha`, with the product rounded to the tensor's dtype."""
+
+    def scaled(input_tensor: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
+        if (factor := number(alpha, "alpha")) == 1:
+            return operation(input_tensor, other)
+        dtype = require_tensor(input_tensor, "the first operand").dtype
+        if not isinstance(other, Tensor):
+            return operation(input_tensor, ops.full([1], number(other) * factor, dtype))
+        factor = int(factor) if dtype.is_int and float(factor).is_integer() else factor
+        return operation(input_tensor, ops.clone(ops.mul(other, factor)))
+
+    return scaled
+
+
+def ceil(*args: Any, **kwargs: Any) -> Any:
+    return (ceildiv if len(args) + len(kwargs) == 2 else ops.ceil)(*args, **kwargs)
+
+
+def load(src: Tensor, offsets: Tensor) -> Tensor:
+    """The elements of `src`, counted in row-major order, at `offsets`."""
+    source, places = require_tensor(src, "src").storage, indices_of(offsets)
+    return Tensor.of(source.load(places.shape, places.valid, ir.unflatten(LOOKUP, source.shape), [places]))
+
+
+def _row(tensor: Tensor) -> ir.Tile:
+    if require_tensor(tensor, "the row").dtype is not FP32 or tensor.dim != 2:
+        value_error(f"expected FP32 rows, [1, n], got {tensor.dtype.label}{tensor.shape}")
+    return rounded(tensor)
+
+
+def topk_sort(x: Tensor, block: SymInt) -> tuple[Tensor, Tensor]:
+    """`value, index` pairs by descending value, where element `i` has index `block * n + i`; and a scratch row."""
+    row = _row(x)
+    first = to_expr(block, "block") * row.shape[1]
+    indices = tiles.cast(tiles.position(first + ir.axes(row.shape)[1], row.shape, row.valid), FP32)
+    packed = ops.mrgsort(Tensor.of(alternated(row, indices)), 1)
+    return packed, ops.zeros(packed.shape)
+
+
+def topk_merge(packed: Tensor, run: int) -> Tensor:
+    """Merges the sorted runs of `run` pairs into one descending row."""
+    _row(packed)
+    return ops.mrgsort(packed, run)
+
+
+def topk_extract(packed: Tensor, k: int, is_index: bool = False) -> Tensor:
+    """The first `k` values of a packed row, or their INT32 indices."""
+    half, count = strided(_row(packed), int(bool(is_index)), 2), to_int(k, "k")
+    if not 1 <= count <= half.shape[1]:
+        value_error(f"k must be between 1 and the {half.shape[1]} pairs of the row, got {count}")
+    shape = half.shape[0], count
+    first = tiles.remap(half, shape, (half.valid[0], ex.minimum(half.valid[1], count)), ir.axes(shape))
+    return Tensor.of(tiles.cast(first, INT32) if is_index else first)

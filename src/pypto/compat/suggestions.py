@@ -1,0 +1,52 @@
+"""The error for a name or a module that `pypto` lacks."""
+
+from __future__ import annotations
+
+import difflib
+import dis
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+import _openpto_finder
+
+
+def _lacking(path: str, known: Collection[str]) -> str:
+    """`known` has whole paths. One that ends alike counts for more than one that begins alike."""
+    by_name = {each.rpartition(".")[2]: each for each in sorted(known, key=len, reverse=True)}
+    parent, _, name = path.rpartition(".")
+    nearest = difflib.get_close_matches(name, by_name, n=1, cutoff=0.5)
+    if not nearest:
+        return f"OpenPTO has no `{path}`"
+    beside = f"{parent}.{nearest[0]}"
+    return f"OpenPTO has no `{path}`. The nearest is `{beside if beside in known else by_name[nearest[0]]}`"
+
+
+def explain_missing_names(module: ModuleType, served: Iterable[ModuleType], hidden: Mapping[str, object]) -> None:
+    """`hidden` has attributes that `from module import *` must not bring."""
+
+    def look_up(name: str) -> Any:
+        if name in hidden:
+            return hidden[name]
+        if name.startswith("__"):
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        known = {f"{x.__name__}.{each}" for x in served for each in vars(x) if not each.startswith("_")}
+        message = _lacking(f"{module.__name__}.{name}", known | {f"{module.__name__}.{each}" for each in hidden})
+        # `from module import name` would replace the text of an AttributeError with its own.
+        caller = sys._getframe(1)
+        is_import = caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]
+        raise ImportError(message, name=module.__name__) if is_import else AttributeError(message)
+
+    vars(module)["__getattr__"] = look_up
+
+
+class MissingModules:
+    """The last finder that Python asks."""
+
+    def __init__(self, served: Iterable[ModuleType]) -> None:
+        self._known = {module.__name__ for module in served}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.startswith("pypto.") and not _openpto_finder.is_probe():
+            raise ModuleNotFoundError(_lacking(name, self._known - {name.rpartition(".")[0]}), name=name)

@@ -1,0 +1,201 @@
+"""The tensors that a kernel returns. Each is one more parameter of its program, which every call allocates."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pypto.error import SizeError, type_error, value_error
+from pypto.frontend.signature import Arguments, Parameter
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import DataType
+from pypto.ir.expr import Expr, Var
+from pypto.ir.traverse import with_blocks
+from pypto.language import tiles
+from pypto.language.enums import TileOpFormat
+from pypto.language.recorder import Recorder
+from pypto.language.scalar import SymbolicScalar, is_scalar, symbols_in, to_expr
+from pypto.language.storage import Memory
+from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.runtime import dtypes
+from pypto.runtime.formats import tag_nz
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def is_complete(annotation: Tensor) -> bool:
+    """Whether it gives every size. If not, the result takes its type from the value that is returned."""
+    shape = annotation.declared_shape
+    return bool(shape) and all(isinstance(x, SymbolicScalar) or (isinstance(x, int) and x >= 0) for x in shape)
+
+
+class Results:
+    """The results of one trace. `names` has the name of each that is its output from the first line on."""
+
+    def __init__(self, recording: Recorder, annotations: Sequence[Tensor], names: Sequence[str | None]) -> None:
+        self._recording, self._annotations = recording, annotations
+        self._sizes = {var for buffer in recording.parameters for extent in buffer.shape for var in extent.vars}
+        self._buffers: dict[int, ir.Buffer] = {}
+        self.named = {name: self._output(n, name, *self._annotated(n)) for n, name in enumerate(names) if name}
+
+    def _annotated(self, number: int) -> tuple[DataType, ir.Index]:
+        annotation = self._annotations[number]
+        return annotation.dtype, tuple(self._extent(each) for each in annotation.declared_shape)
+
+    def _extent(self, annotated: Any) -> Expr:
+        for symbol in symbols_in(SymbolicScalar(annotated).expr):
+            if symbol not in self._recording.symbols:
+                message = f"a result's axis is annotated with `{symbol.name}`, and no argument's axis is"
+                raise SizeError(ValueError(message))
+        return ex.maximum(to_expr(annotated), 0)
+
+    def _output(self, number: int, name: str, dtype: DataType, shape: ir.Index) -> Tensor:
+        buffer = self._buffers[number] = ir.Buffer(name, dtype, shape, is_external=True)
+        memory = Memory(name, self._recording, buffer.ref, self._recording.top)
+        return Tensor.holding(memory, self._annotations[number].declared_format)
+
+    def assign(self, name: str, value: object) -> object:
+        """What `name` holds after `name = value`: the output, unless the value is one that it cannot take."""
+        output = self.named[name]
+        if not isinstance(value, Tensor) or value is output:
+            return value
+        if value.is_declaration and value.data_ptr is None:
+            return output if value.declared_dtype in (None, output.dtype) else value
+        if value.dtype is not output.dtype or value.shares_memory_with(output):
+            return value
+        output.move(value)
+        return output
+
+    def finish(self, returned: object) -> None:
+        """Stores each returned value that is not in its output already."""
+        values = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if len(values) != len(self._annotations):
+            type_error(f"the return annotation has {len(self._annotations)} tensors, and {len(values)} are returned")
+        outputs = {output.storage_buffer: output for output in self.named.values()}
+        locals_: dict[int, ir.Buffer] = {}
+        for number, value in enumerate(require_tensor(each, "each returned value") for each in values):
+            if number in self._buffers:
+                if not value.shares_memory_with(output := outputs[self._buffers[number]]):
+                    output.move(value)
+                continue
+            complete = is_complete(self._annotations[number])
+            dtype, shape = self._annotated(number) if complete else self._inferred(number, value)
+            buffer = value.storage_buffer
+            if buffer and buffer not in locals_.values() and self._can_be_output(buffer, value, dtype, shape):
+                locals_[number] = buffer
+            else:
+                output = self._output(number, f"result{number}", dtype, shape)
+                output.move(value if complete else _as_far_as(shape, value))
+        for number, buffer in locals_.items():
+            self._promote(buffer)
+            self._buffers[number] = buffer
+        self._recording.parameters += (self._buffers[number] for number in range(len(values)))
+
+    def _inferred(self, number: int, value: Tensor) -> tuple[DataType, ir.Index]:
+        """The value's type, cut to its valid shape on each axis where the arguments' sizes settle that."""
+        annotation, storage = self._annotations[number], value.storage
+        pairs = zip(storage.valid(), storage.shape, strict=True)
+        shape = tuple(valid if valid.vars <= self._sizes else extent for valid, extent in pairs)
+        if not all(extent.vars <= self._sizes for extent in shape):
+            value_error(f"a result's shape must follow from the arguments' shapes, and {value.shape} depends on data")
+        wanted = [x for x in annotation.declared_shape if x is not ...]
+        fixed = [(axis, self._extent(x)) for axis, x in enumerate(wanted) if is_scalar(x) and str(x) != "-1"]
+        if len(shape) < len(wanted) or any(shape[axis] != extent for axis, extent in fixed):
+            value_error(f"the shape {list(shape)} of the returned value does not match the shape {wanted} annotated")
+        return annotation.declared_dtype or storage.dtype, shape
+
+    def _can_be_output(self, buffer: ir.Buffer, value: Tensor, dtype: DataType, shape: ir.Index) -> bool:
+        """Whether a local that was filled piece by piece can be the output itself, which saves copying it."""
+        if buffer.is_external or dtype.bits == 4 or (buffer.dtype, buffer.shape) != (dtype, shape):
+            return False
+        moves = (x for x in ir.walk(self._recording.top.nodes) if isinstance(x, ir.Move) and x.buffer is buffer)
+        return (value.dtype, value.storage.shape) == (dtype, shape) and all(move.value.is_full for move in moves)
+
+    def _promote(self, buffer: ir.Buffer) -> None:
+        def stored(block: ir.Block) -> ir.Block:
+            nodes: ir.Block = []
+            for node in block:
+                if not isinstance(node, ir.Move | ir.Allocate) or node.buffer is not buffer:
+                    nodes.append(with_blocks(node, stored))
+                elif isinstance(node, ir.Move) and not (isinstance(node.value, ir.Fill) and node.value.undefined):
+                    nodes.append(ir.Store(buffer.ref, ir.axes(node.value.shape), node.value, loc=node.loc))
+            return nodes
+
+        buffer.is_external = True
+        self._recording.top.nodes = stored(self._recording.top.nodes)
+
+
+def _as_far_as(shape: ir.Index, value: Tensor) -> Tensor:
+    """`value`, valid in all of `shape`, so that no element of the result is left unwritten."""
+    if not value.storage.is_static:
+        return value
+    tile = rounded(value)
+    return Tensor.of(tiles.remap(tile, tile.shape, shape, ir.axes(tile.shape), zero_outside=True))
+
+
+# An extent is evaluated as the text that it prints as. These work on torch's symbolic sizes too.
+_FUNCTIONS: dict[str, Any] = {
+    "mul": operator.mul,
+    "div": ex.truncated_quotient,
+    "mod": lambda a, b: a - ex.truncated_quotient(a, b) * b if b else 0,
+    "min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
+    "max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
+    "nonneg": lambda a: 1 if a >= 0 else 0,
+    "zero": lambda a: 1 if a == 0 else 0,
+    "select": lambda condition, a, b: a if condition else b,
+}
+
+
+class ResultTypes:
+    """How a call allocates the results of a program."""
+
+    def __init__(self, program: ir.Program, parameters: Sequence[Parameter], annotations: Sequence[Tensor]) -> None:
+        buffers = program.parameters[len(parameters) :]
+        self.count = len(buffers)
+        self.are_inferred = not all(map(is_complete, annotations))
+        self.dtypes = [dtypes.to_torch(buffer.dtype) for buffer in buffers]
+        self._are_nz = [each.format is TileOpFormat.TILEOP_NZ for each in annotations]
+        names = {var: f"size{number}" for number, (_, _, var) in enumerate(program.dynamic_axes)}
+        shapes = "".join(
+            f"({''.join(f'{x.show(names.__getitem__)}, ' for x in _in_torch(each))}), " for each in buffers
+        )
+        # Takes the dynamic extents, as an executable does.
+        self.shapes: Callable[..., Shapes] = eval(f"lambda {', '.join(names.values())}: ({shapes})", dict(_FUNCTIONS))
+        # The axes that share a name must agree only if a result's size may be taken from one of them.
+        self.named_axes: dict[Var, list[tuple[int, int]]] = {}
+        for number, parameter in enumerate(parameters if not all(each.is_static for each in buffers) else ()):
+            for axis, symbol in parameter.symbols.items():
+                self.named_axes.setdefault(symbol, []).append((number, axis))
+
+    def require_one_size_a_name(self, arguments: Arguments) -> None:
+        for symbol, axes in self.named_axes.items():
+            if len(sizes := sorted({arguments.shapes[number][axis] for number, axis in axes})) > 1:
+                raise SizeError(ValueError(f"the axes named `{symbol.name}` must have one size, and have {sizes}"))
+
+    def allocate(self, shapes: Shapes, device: torch.device) -> list[torch.Tensor]:
+        tensors = [torch.empty(shape, dtype=x, device=device) for shape, x in zip(shapes, self.dtypes, strict=True)]
+        for tensor, is_nz in zip(tensors, self._are_nz, strict=True):
+            if is_nz and not tensor.is_cpu:
+                tag_nz(tensor)
+        return tensors
+
+    def describe(self, tensors: Sequence[torch.Tensor], shapes: Shapes) -> bool:
+        """Whether tensors that were allocated elsewhere can be the results."""
+        return [(x.shape, x.dtype, x.is_contiguous()) for x in tensors] == [
+            (shape, dtype, True) for shape, dtype in zip(shapes, self.dtypes, strict=True)
+        ]
+
+
+def _in_torch(buffer: ir.Buffer) -> ir.Index:
+    """The shape of the torch tensor that holds it, in which two 4-bit elements may count as one."""
+    *leading, last = buffer.shape
+    return *leading, (last + 1) // 2 if buffer.dtype in dtypes.PAIRED else last
+
+
+def as_returned(results: Sequence[torch.Tensor]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0] if results else None

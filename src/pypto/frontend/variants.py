@@ -1,0 +1,186 @@
+"""The compiled variants of a kernel, for one choice of which parameters are tensors, and the way of a call to one."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import types
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from pypto import checker
+from pypto.backends.interface import Executable
+from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
+from pypto.frontend import builder, launcher
+from pypto.frontend.guards import Binding, constant_key
+from pypto.frontend.results import as_returned
+from pypto.frontend.signature import Arguments, ArgumentType, Signature, common_device, require_plain
+from pypto.frontend.tracing import Trace, trace
+from pypto.ir.aliasing import AliasPattern
+from pypto.language import options
+from pypto.language.enums import CompStage, RunMode
+from pypto.language.recorder import warn
+from pypto.runtime import dtypes, launches, routing
+from pypto.runtime.kernel import CompileClock, Kernel
+from pypto.tools import notice
+from pypto.tools.observed import ObservedKernel
+
+T = TypeVar("T")
+Groups = Mapping[str, Any]  # the option dicts that `jit` was given
+Given = Sequence[torch.Tensor] | None  # results that a torch graph has allocated already
+
+
+def chosen_mode(groups: Groups) -> RunMode | None:
+    """The run mode, if the program set one."""
+    mode = (groups["runtime_options"] or {}).get("run_mode")
+    if mode not in (None, *RunMode):
+        value_error(f"run_mode must be RunMode.NPU or RunMode.SIM, not {mode!r}")
+    if mode is None:
+        return RunMode(options.lookup("runtime.run_mode")) if options.is_set("runtime.run_mode") else None
+    return RunMode.SIM if os.environ.get("CAMODEL_LOG_PATH") else RunMode(mode)
+
+
+class Variant(NamedTuple):
+    types: tuple[ArgumentType, ...]
+    trace: Trace
+    kernel: ObservedKernel
+    launchers: dict[Hashable, launcher.Launcher]
+
+
+class Variants:
+    """Calls come with their tensors first."""
+
+    def __init__(self, function: types.FunctionType, signature: Signature, groups: Groups) -> None:
+        self._function, self.signature, self._groups = function, signature, groups
+        self._variants: dict[Hashable, list[Variant]] = {}
+        self._needs_static: set[Hashable] = set()
+        self._lock = threading.RLock()
+        self.warm: launcher.Launcher = launcher.refuse
+
+    def __repr__(self) -> str:
+        return f"<pypto kernel {self.signature.name}>"
+
+    def device_of(self, tensors: Sequence[torch.Tensor]) -> torch.device:
+        """Where a call runs, and where its results go."""
+        mode = chosen_mode(self._groups)
+        wants_npu = (RunMode(options.lookup("runtime.run_mode")) if mode is None else mode) is RunMode.NPU
+        if not tensors:
+            return torch.empty(0, device="npu").device if wants_npu else routing.HOST
+        device = common_device({tensor.device for tensor in tensors})
+        if wants_npu and device == routing.HOST:
+            raise PyptoGeneralError(RuntimeError("in RunMode.NPU the tensors must be on `npu`, not on the CPU"))
+        return device
+
+    def select(self, arguments: Arguments) -> Variant:
+        """The variant for these arguments, traced now if there is none."""
+        with self._lock:
+            return self._dynamic_or_static(arguments, self._find_or_trace)
+
+    def _dynamic_or_static(self, arguments: Arguments, compile: Callable[[Arguments], T]) -> T:
+        """A kernel may compute on the whole of a tensor that `from_torch` called dynamic. Its sizes are then static."""
+        static, key = arguments.as_static(), (arguments.types, constant_key(arguments.constants))
+        if self.signature.is_annotated or static.types == arguments.types:
+            return compile(arguments)
+        if key not in self._needs_static:
+            try:
+                return compile(arguments)
+            except FeError:
+                pass  # if the cause is another, the next trace meets it too
+        compiled = compile(static)
+        self._needs_static.add(key)
+        return compiled
+
+    def _find_or_trace(self, arguments: Arguments) -> Variant:
+        variants = self._variants.setdefault((arguments.types, constant_key(arguments.constants)), [])
+        for variant in variants:
+            if variant.trace.guards.hold():
+                return variant
+        began = time.perf_counter()
+        has_monitor = self._groups["host_options"].get("compile_monitor_enable", notice.is_enabled())
+        with checker.switch.reporting_limits(), notice.if_slow(f"tracing `{self.signature.name}`", has_monitor):
+            traced = trace(self._function, self.signature, arguments, self._groups)
+        for finding in () if checker.switch.is_on() else traced.findings:
+            warn(f"{finding.message}. {finding.advice}", finding.location)
+        variants.append(Variant(arguments.types, traced, ObservedKernel(traced.program, traced.requests), {}))
+        CompileClock.seconds += time.perf_counter() - began
+        builder.remember(builder.Function(traced.program.name, variants[-1].kernel))
+        return variants[-1]
+
+    def _bound(self, traced: Trace, arguments: Arguments, given: Given = None) -> launches.Operands:
+        """The arguments, followed by the results."""
+        types, program, results = traced.results, traced.program, given or []
+        types.require_one_size_a_name(arguments)
+        shapes = types.shapes(*(arguments.shapes[number][axis] for number, axis, _ in program.dynamic_axes))
+        if given is None and types.count:
+            results = types.allocate(shapes, self.device_of(arguments.tensors))
+        elif not types.describe(results, shapes):
+            message = f"the results of {self} are no longer of the types that they had when torch traced it"
+            raise PyptoRtError(RuntimeError(f"{message}. Call torch.compiler.reset()"))
+        buffers = program.parameters[len(arguments.tensors) :]
+        extents = [
+            dtypes.extents_of(require_plain(x, "a result"), y.dtype) for x, y in zip(results, buffers, strict=True)
+        ]
+        return launches.Operands([*arguments.tensors, *results], [*arguments.shapes, *extents])
+
+    def launch(self, arguments: Arguments, given: Given) -> Any:
+        """Compiles what this call lacks, runs it, and makes sure that the next like it is warm."""
+        variant = self.select(arguments)
+        kernel, operands = variant.kernel, self._bound(variant.trace, arguments, given)
+        pattern = kernel.pattern(operands.addresses, operands.sizes)
+        with self._lock:
+            executable = kernel.executable_for(pattern, operands.device, chosen_mode(self._groups) is RunMode.SIM)
+            kernel.verify_once(operands.tensors, operands.shapes)
+        stage = variant.trace.compile_stage
+        if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is CompStage.ALL_COMPLETE:
+            is_checked, addresses, count = checker.switch.is_on(), operands.addresses, variant.trace.results.count
+
+            def execute() -> None:
+                if is_checked:
+                    checker.switch.report(variant.trace.findings + checker.check_run(kernel, *operands, count))
+                kernel.run(executable, addresses, operands.shapes)
+
+            launches.submit(launches.Launch(operands.tensors, kernel.written, execute))
+            if not is_checked:  # a checked call must come this way every time
+                self._keep_warm(variant, executable, pattern, arguments)
+        return as_returned(operands.tensors[len(arguments.tensors) :])
+
+    def _keep_warm(self, variant: Variant, executable: Executable, pattern: AliasPattern, arguments: Arguments) -> None:
+        bindings = variant.trace.guards.bindings
+        if runtime_options := self._groups["runtime_options"]:
+            bindings = [*bindings, Binding(runtime_options, "run_mode")]
+        form = id(executable), os.environ.get(routing.BACKEND_VARIABLE), len(arguments.args), *arguments.kwargs
+        form += (*((type(x), x.dtype, x.device) for x in arguments.tensors), *(id(x.now()) for x in bindings))
+        if form not in variant.launchers:
+            if len(variant.launchers) > 16:
+                variant.launchers.clear()
+            variant.launchers[form] = launcher.make_launcher(
+                variant.kernel,
+                executable,
+                pattern,
+                arguments._replace(types=variant.types),
+                variant.trace.results,
+                bindings,
+            )
+        self.warm = launcher.ahead_of(self.warm, variant.launchers[form])
+
+    def check(self, arguments: Arguments, target: str | None) -> list[checker.Finding]:
+        def traced_for_limits(arguments: Arguments) -> tuple[Trace, list[checker.Finding]]:
+            with checker.checking_limits(target) as refusals:
+                return trace(self._function, self.signature, arguments, self._groups), refusals
+
+        with self._lock:
+            traced, refusals = self._dynamic_or_static(arguments, traced_for_limits)
+        findings = checker.check_run(Kernel(traced.program), *self._bound(traced, arguments), traced.results.count)
+        return [*traced.findings, *findings, *refusals]
+
+    def explain(self, arguments: Arguments, show: str | Collection[str]) -> str:
+        from pypto.tools.explanation import explain  # with LLVM, which is slow to load
+
+        variant = self.select(arguments)
+        kernel, operands = variant.kernel, self._bound(variant.trace, arguments)
+        pattern = kernel.pattern(operands.addresses, operands.sizes)
+        extents = [operands.shapes[number][axis] for number, axis in kernel.dynamic_axes]
+        return explain(kernel.program, pattern, routing.choose(operands.device).backend, extents, show)
