@@ -16,10 +16,10 @@ from benchmarks.checking import check, checked_call
 from benchmarks.styles import STYLES
 from benchmarks.tables import ms, table
 from benchmarks.workloads import WORKLOADS
-from pypto.backends.cpu.memory import plan
+from pypto.backends.cpu.compiler import schedule_for
+from pypto.backends.cpu.memory import HostScratch
 from pypto.backends.cpu.target import host
 from pypto.ir.aliasing import disjoint
-from pypto.passes.pipeline import schedule
 
 EXAMPLES = ["paged_attention", "moe", "mla_prolog", "sparse_attention", "gated_delta_rule", "flash_attention_backward"]
 
@@ -57,7 +57,7 @@ def scratch_bytes(kernel, call):
     kernel.forget()
     call()
     program = pypto.get_last_function().kernel.program
-    layout = plan(schedule(program, disjoint(len(program.parameters))), host())
+    layout = HostScratch(schedule_for(host(), program, disjoint(len(program.parameters))))
     return layout.shared_bytes + layout.worker_bytes * torch.get_num_threads()
 
 

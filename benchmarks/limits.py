@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import workloads
 from pypto import DT_BF16, DT_FP32, DT_INT8
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.compiler import Linker
 from pypto.backends.cpu.library import threads
 from pypto.backends.cpu.library.products import scheme_for
@@ -33,8 +33,8 @@ def arithmetic(torch_dtype):
             (memory + 64 * n).store(total.get())
 
     module = Module(host())
-    f = Function(module, "p")
-    threads.in_parallel(f, f.i64(count), f.parameters, spin)
+    f = NativeFunction(module)
+    threads.in_parallel(f, f.i64(count), f.pointers(1), spin)
     module.add(f, "peak")
     linker, memory = Linker(host()), torch.zeros(count, 1024)
     code = linker.link(module.text(), lambda: module)

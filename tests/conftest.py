@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 
 import pypto.npu
+from pypto.passes import pipeline
+
+pipeline.VERIFY_EACH_PASS = True
 
 
 def pytest_configure(config):

@@ -10,11 +10,11 @@ import pypto
 from benchmarks.first_call import as_tuple
 from benchmarks.workloads import WORKLOADS
 from pypto.backends.cpu import kernels, machine_code
+from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.library import catalogue
 from pypto.backends.cpu.target import NAMED, host
 from pypto.error import PyptoRtError
 from pypto.ir.aliasing import disjoint
-from pypto.passes.pipeline import schedule
 
 INSTRUCTIONS = {
     "x86-64": [r"mulps.*xmm", "pmaddwd"],
@@ -44,7 +44,9 @@ def test_code_is_generated_with_the_targets_vectors(name, monkeypatch):
     for workload in WORKLOADS:
         run_afresh(workload)
         program = pypto.get_last_function().kernel.program
-        modules.append(kernels.generate(schedule(program, disjoint(len(program.parameters))), NAMED[name]))
+        modules.append(
+            kernels.generate(schedule_for(NAMED[name], program, disjoint(len(program.parameters))), NAMED[name])
+        )
     units = {catalogue.unit_of(routine) for module in modules for routine in module.imports}
     text = "".join(map(machine_code.assembly, modules + [catalogue.generate(unit, NAMED[name]) for unit in units]))
     assert all(re.search(pattern, text) for pattern in INSTRUCTIONS[name])

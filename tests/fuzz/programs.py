@@ -19,6 +19,7 @@ import torch
 
 import pypto
 from pypto.backends.cpu.library import threads
+from pypto.passes import pipeline
 from tests.fuzz.generator import TABLE, Generator
 
 TORCH_DTYPES = {
@@ -92,7 +93,7 @@ def main(count=5000, first=0):
     faulthandler.enable()
     warnings.simplefilter("ignore")
     torch.set_num_threads(3)
-    threads.GRAIN = 1
+    threads.GRAIN, pipeline.VERIFY_EACH_PASS = 1, True
     compiler, failed = os.environ.get("PYPTO_BACKEND") or "cpu", []
     with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"]:  # this code must not reach a real cache
         for seed in range(first, first + count):

@@ -5,11 +5,13 @@ import torch
 
 import pypto
 from pypto import DYNAMIC, STATIC, Tensor
+from pypto.backends.cpu.scheduling import target_for
+from pypto.backends.cpu.target import host
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
 from pypto.ir.verifier import verify
 from pypto.passes.coarsen import coarsen_loops
-from pypto.passes.pipeline import schedule
+from pypto.passes.pipeline import optimise
 
 BODIES = {
     "plain": (True, lambda tile, w, i: tile @ w),
@@ -33,15 +35,9 @@ def outcome(backend, monkeypatch, kernel, rows, is_in_place):
 
 
 def is_merged():
-    program, heights = pypto.get_last_function().kernel.program, []
-
-    def note(optimise, result):
-        verify(result)
-        if optimise is coarsen_loops:
-            heights.extend(node.shape[0] for node in ir.walk(result.body) if isinstance(node, ir.Matmul))
-
-    schedule(program, aliasing.disjoint(3), note)
-    return max(heights) > 32
+    program = optimise(pypto.get_last_function().kernel.program, aliasing.disjoint(3))
+    verify(merged := coarsen_loops(program, target_for(host())))
+    return max(node.shape[0] for node in ir.walk(merged.body) if isinstance(node, ir.Matmul)) > 32
 
 
 @pytest.mark.parametrize("name", BODIES)

@@ -5,12 +5,11 @@ import torch
 import pypto
 from pypto import DT_FP32, DYNAMIC, STATIC, Tensor
 from pypto.backends.cpu import memory
+from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.target import host
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
-from pypto.ir.verifier import verify
-from pypto.passes.pipeline import schedule
-from pypto.passes.schedule import Group, Touch
+from pypto.passes.schedule import Group, Pack, Touch
 from pypto.passes.terms import Constant
 
 Rows = Tensor[[DYNAMIC, STATIC]]
@@ -19,8 +18,8 @@ Rows = Tensor[[DYNAMIC, STATIC]]
 def scheduled(function, *tensors):
     pypto.frontend.jit(function)(*tensors)
     kernel = pypto.get_last_function().kernel
-    pattern = aliasing.classify([x.data_ptr() for x in tensors], [x.nbytes for x in tensors], kernel.written)
-    return schedule(kernel.program, pattern, after=lambda _, program: verify(program))
+    pattern = aliasing.classify([x.data_ptr() for x in tensors], [x.nbytes for x in tensors], kernel.signature.written)
+    return schedule_for(host(), kernel.program, pattern)
 
 
 def found(kind, result):
@@ -28,7 +27,7 @@ def found(kind, result):
 
 
 def scratch(result):
-    layout = memory.plan(result, host())
+    layout = memory.HostScratch(result)
     return layout.shared.size + layout.private.size
 
 
@@ -106,7 +105,7 @@ def test_an_invariant_weight_is_packed_once():
             out[i:, :] = pypto.softmax(x[i : i + 16, :] @ weight, 0)
 
     x, out = matrices(2)
-    assert len(memory.plan(scheduled(kernel, x, torch.randn(128, 128), out), host()).packs) == 1
+    assert len(found(Pack, scheduled(kernel, x, torch.randn(128, 128), out))) == 1
 
 
 def test_tiles_at_constant_steps_are_proved_independent_and_collapsed():

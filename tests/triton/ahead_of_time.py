@@ -18,10 +18,8 @@ from benchmarks.first_call import as_tuple
 from benchmarks.styles import STYLES
 from benchmarks.workloads import WORKLOADS
 from pypto.backends.triton import compiler, device
-from pypto.backends.triton.plan import Plan
 from pypto.ir.aliasing import disjoint
 from pypto.ir.nodes import Buffer
-from pypto.passes.pipeline import schedule
 from tests.fuzz import programs
 from tests.fuzz.generator import Generator
 
@@ -45,7 +43,7 @@ def program_of(name):
 
 
 def instructions(program):
-    plan = Plan(schedule(program, disjoint(len(program.parameters))))
+    plan = compiler.plan_for(program, disjoint(len(program.parameters)))
     functions, found = compiler.load(plan), set()
     for kernel in plan.kernels:
         function = functions[kernel.name]

@@ -34,8 +34,10 @@ def small_inputs(n):
 
 @pytest.mark.parametrize("workload", sizes.gpu_workloads(64), ids=lambda workload: workload.name)
 def test_a_workload_is_right_and_its_launches_do_not_grow(workload, backend, monkeypatch):
-    launches, launch = [], compiler.Call._launch
-    monkeypatch.setattr(compiler.Call, "_launch", lambda call, kernel: launches.append(kernel) or launch(call, kernel))
+    launches, launch = [], compiler.Invocation._launch
+    monkeypatch.setattr(
+        compiler.Invocation, "_launch", lambda call, kernel: launches.append(kernel) or launch(call, kernel)
+    )
     monkeypatch.setattr(plan, "WIDE", 1)  # a grid for everything, as at full size
     counts = []
     for n in (1, 2):

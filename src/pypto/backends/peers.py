@@ -19,9 +19,9 @@ def row_of(tensor: Symmetric, bank: Bank) -> int:
     return LOCK + 1 + tensor.banks.index(bank)
 
 
-class _Thread(threading.local):
+class _Calling(threading.local):
     # Takes an exchange's site and scalars. Gives a `Member`'s PE, a `Create`'s table, or an `Open`'s window.
     perform: Callable[[int, Sequence[int]], int]
 
 
-thread = _Thread()
+thread = _Calling()

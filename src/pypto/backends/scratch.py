@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pypto.ir import nodes as ir
-from pypto.ir.traverse import buffer_read, buffer_written
-from pypto.passes.schedule import Group, Schedule
+from pypto.passes.schedule import Schedule, buffers_of
 
 ALIGNMENT = 64
 
@@ -58,7 +56,7 @@ class Scratch:
     def _walk(self, block: ir.Block, loops: tuple[ir.Loop, ...]) -> None:
         for node in block:
             self._clock += 1
-            self._uses += [(buffer, self._clock, loops) for buffer in self._buffers(node)]
+            self._uses += [(buffer, self._clock, loops) for buffer in buffers_of(node)]
             if isinstance(node, ir.Loop):
                 self._spans[node] = [self._clock]
                 self._walk(node.body, (*loops, node))
@@ -81,9 +79,3 @@ class Scratch:
             lives[buffer] = min(birth, earlier[0]), max(death, earlier[1])
             self.owners[buffer] = next((x for x in reversed(loops[:depth]) if x in self._schedule.nests), None)
         return lives
-
-    def _buffers(self, node: ir.Node) -> Iterator[ir.Buffer]:
-        if isinstance(node, Group):
-            yield from (access.buffer for _, access, _ in node.accesses())
-        else:
-            yield from filter(None, (buffer_read(node), buffer_written(node)))

@@ -2,17 +2,6 @@
 
 from pypto.checker import switch
 from pypto.checker.findings import Finding, Kind
-from pypto.checker.limits import checking_limits
+from pypto.checker.limits import Limits
 from pypto.checker.rebinding import ParameterNames, rebound_outputs, unwritten_results
 from pypto.checker.running import check_run
-
-__all__ = [
-    "Finding",
-    "Kind",
-    "ParameterNames",
-    "check_run",
-    "checking_limits",
-    "rebound_outputs",
-    "switch",
-    "unwritten_results",
-]

@@ -1,30 +1,25 @@
-"""A record of the public operations that a kernel calls, which is what Ascend's limits are about.
-
-The IR no longer shows them. They are observed through Python's profiling hook, so a trace that nobody is checking
-pays nothing, and a new operation needs no line here.
-"""
+"""A record of the public operations that a kernel calls. Ascend's limits are about them, and the IR hides them."""
 
 from __future__ import annotations
 
 import contextlib
-import dis
-import functools
-import sys
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pypto.error import PyptoError
 from pypto.ir.dtype import DataType
 from pypto.ir.location import Location
-from pypto.language import ops, options, recorder
+from pypto.language import options
 from pypto.language.enums import TileOpFormat
-from pypto.language.ops import attention, matrix
+from pypto.language.recorder import Recorder
 from pypto.language.tensor import Tensor
 
+T = TypeVar("T")
 
-class Operand(NamedTuple):
+
+class TensorType(NamedTuple):
     """A tensor, as it was at the call."""
 
     dtype: DataType
@@ -33,29 +28,29 @@ class Operand(NamedTuple):
 
 
 @dataclass
-class Call:
+class OperationCall:
     name: str
     location: Location
-    arguments: dict[str, Any]  # in the order of the signature, with an `Operand` for each tensor
+    arguments: dict[str, Any]  # in the order of the signature, with an `TensorType` for each tensor
     vector_tile: list[int]
     cube_tile: options.CubeTile
     conv_tile: options.ConvTile
     matrix_size: list[int]
-    results: list[Operand] = field(default_factory=list)
+    results: list[TensorType] = field(default_factory=list)
 
     def __getitem__(self, parameter: str) -> Any:
         return self.arguments.get(parameter)
 
     @property
-    def inputs(self) -> list[Operand]:
+    def inputs(self) -> list[TensorType]:
         return list(_operands_in(self.arguments))
 
     @property
-    def tensors(self) -> list[Operand]:
+    def tensors(self) -> list[TensorType]:
         return self.inputs + self.results
 
     @property
-    def first(self) -> Operand:
+    def first(self) -> TensorType:
         return self.tensors[0]
 
     @property
@@ -66,63 +61,42 @@ class Call:
 def _frozen(value: object) -> object:
     if isinstance(value, Tensor):
         shape = tuple(max(extent, 0) if isinstance(extent, int) else 0 for extent in value.shape)
-        return Operand(value.dtype, shape, value.format is TileOpFormat.TILEOP_NZ) if shape else None
+        return TensorType(value.dtype, shape, value.format is TileOpFormat.TILEOP_NZ) if shape else None
     if isinstance(value, dict):
         return {key: _frozen(each) for key, each in value.items()}
     return [_frozen(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-def _operands_in(value: object) -> Iterator[Operand]:
-    if isinstance(value, Operand):
+def _operands_in(value: object) -> Iterator[TensorType]:
+    if isinstance(value, TensorType):
         yield value
     elif isinstance(value, list | dict):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _operands_in(each)
 
 
-@functools.cache
-def _operations() -> dict[CodeType, str]:
-    functions = [getattr(ops, name) for name in ops.__all__]
-    functions += [attention.gather_in_l1, attention.gather_in_ub, matrix.transposed_batchmatmul]
-    functions += [attention.online_softmax, attention.online_softmax_update]
-    return {function.__code__: function.__name__ for function in functions} | {ops.binary.quotient.__code__: "div"}
+class CallLog:
+    """The observer of one recorder."""
 
+    def __init__(self, recording: Recorder) -> None:
+        self.calls: list[OperationCall] = []
+        self._recorder, recording.observer = recording, self
 
-class _Observer:
-    def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self._recorder: recorder.Recorder | None = None
-        self._running: tuple[FrameType, Call] | None = None  # what this one calls in turn is our own business
-
-    def __call__(self, frame: FrameType, event: str, result: object) -> None:
-        if event == "call" and not self._running and frame.f_code in _operations():
-            with contextlib.suppress(PyptoError):  # the operation will refuse that tensor itself
-                self._begin(frame)
-        elif event == "return" and self._running and self._running[0] is frame:
-            call, self._running = self._running[1], None
-            if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):  # raising is a "return" too
-                call.results = list(_operands_in(_frozen(result)))
-                self.calls.append(call)
-
-    def _begin(self, frame: FrameType) -> None:
-        if (recording := recorder.active()) is None:
-            return
-        if recording is not self._recorder:  # the front end has started over
-            self._recorder = recording
-            self.calls.clear()
-        code = frame.f_code
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        arguments = {name: _frozen(frame.f_locals[name]) for name in names}
-        tiles = map(options.lookup, ("vec_tile_shapes", "cube_tile_shapes", "conv_tile_shapes", "matrix_size"))
-        self._running = frame, Call(_operations()[code], recording.here(), arguments, *tiles)
-
-
-@contextlib.contextmanager
-def observing() -> Iterator[list[Call]]:
-    """Collects the calls of the kernel that this thread records inside the block."""
-    observer, previous = _Observer(), sys.getprofile()
-    sys.setprofile(observer)
-    try:
-        yield observer.calls
-    finally:
-        sys.setprofile(previous if callable(previous) else None)  # a profiler written in C cannot be put back
+    def call(self, operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        call = None
+        with contextlib.suppress(PyptoError, TypeError):  # the operation will refuse such arguments itself
+            bound = inspect.signature(operation).bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = {name: _frozen(value) for name, value in bound.arguments.items()}
+            tiles = map(options.lookup, ("vec_tile_shapes", "cube_tile_shapes", "conv_tile_shapes", "matrix_size"))
+            name = "div" if operation.__name__ == "quotient" else operation.__name__
+            call = OperationCall(name, self._recorder.here(), arguments, *tiles)
+        self._recorder.observer = None  # the operations that this one is made of are no calls of the program's
+        try:
+            result = operation(*args, **kwargs)
+        finally:
+            self._recorder.observer = self
+        if call:
+            call.results = list(_operands_in(_frozen(result)))
+            self.calls.append(call)
+        return result

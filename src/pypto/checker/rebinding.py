@@ -48,5 +48,5 @@ class ParameterNames:
         rebound, values = {}, self._frame.f_locals
         for buffer, (name, old) in zip(program.parameters, self._names, strict=True):
             if isinstance(new := values.get(name), Tensor) and new is not old:
-                rebound[buffer] = name, tile.loc if (tile := new.latest_tile()) else self._start
+                rebound[buffer] = name, tile.loc if (tile := new.contents.latest_tile()) else self._start
         return rebound_outputs(program, rebound)

@@ -29,12 +29,13 @@ def on_copies(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[
     """A launch's arguments, with host copies of what it may write or has on a GPU. The copies overlap as they do."""
     addresses, sizes = [tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors]
     pattern, moved, copies = kernel.pattern(addresses, sizes), list(addresses), []
-    for group in {sharing.group for n, sharing in enumerate(pattern) if kernel.written[n] or tensors[n].is_cuda}:
+    for group in {
+        sharing.group for n, sharing in enumerate(pattern) if kernel.signature.written[n] or tensors[n].is_cuda
+    }:
         members = [number for number, sharing in enumerate(pattern) if sharing.group == group]
         start, end = min(addresses[n] for n in members), max(addresses[n] + sizes[n] for n in members)
         copies.append(copy := np.empty(end - start, np.uint8))
         for number in members:
             copy_bytes(torch.from_numpy(copy[addresses[number] - start :]), tensors[number], sizes[number])
             moved[number] += copy.ctypes.data - start
-    extents = [shapes[number][axis] for number, axis in kernel.dynamic_axes]
-    yield [*moved, *extents]
+    yield [*moved, *kernel.signature.extents(shapes)]

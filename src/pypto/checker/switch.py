@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 
 from pypto.checker.findings import Finding
-from pypto.checker.limits import checking_limits
 from pypto.checker.limits.targets import TARGETS
 from pypto.error import value_error
 
@@ -35,10 +33,5 @@ def report(findings: Iterable[Finding]) -> None:
                 print(finding, file=sys.stderr)
 
 
-@contextlib.contextmanager
-def reporting_limits() -> Iterator[None]:
-    """If the variable names a target, reports what that refuses of the kernel recorded inside the block."""
-    setting = os.environ.get(VARIABLE)
-    with checking_limits(setting if setting in TARGETS else None) as refusals:
-        yield
-    report(refusals)
+def target() -> str | None:
+    return setting if (setting := os.environ.get(VARIABLE)) in TARGETS else None

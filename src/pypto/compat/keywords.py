@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from pypto.compat import retired_operations, retired_options
-from pypto.language import ops
 from pypto.language.options.keys import checked, flattened
 from pypto.language.options.stack import store
 
-Function = Callable[..., Any]
+AnyFunction = Callable[..., Any]
 
 # Today's name for each old keyword, or None if it is ignored.
 _FIRST_OPERAND = {"input": "input_tensor"}
@@ -33,7 +32,7 @@ RENAMED: dict[str, dict[str, Any]] = {
 }
 
 
-def _with_split_k_last(function: Function, position: int) -> Function:
+def _with_split_k_last(function: AnyFunction, position: int) -> AnyFunction:
     """A hint once stood at `position`, and `enable_split_k` after it."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -43,7 +42,7 @@ def _with_split_k_last(function: Function, position: int) -> Function:
     return call
 
 
-def _with_unlisted_keys(setter: Function, group: str) -> Function:
+def _with_unlisted_keys(setter: AnyFunction, group: str) -> AnyFunction:
     def call(**kwargs: Any) -> None:
         unlisted = {f"{group}_options": retired_options.split(group, kwargs)}
         checked(flattened(unlisted))  # a refused call changes nothing
@@ -54,11 +53,11 @@ def _with_unlisted_keys(setter: Function, group: str) -> Function:
 
 
 # What each function is replaced with, given the function.
-EXTENDED: dict[str, Callable[[Function], Function]] = {
+EXTENDED: dict[str, Callable[[AnyFunction], AnyFunction]] = {
     "add": retired_operations.with_alpha,
     "sub": retired_operations.with_alpha,
-    "Tensor.add": lambda _: retired_operations.with_alpha(ops.add),
-    "Tensor.sub": lambda _: retired_operations.with_alpha(ops.sub),
+    "Tensor.add": retired_operations.with_alpha,
+    "Tensor.sub": retired_operations.with_alpha,
     "ceil": lambda _: retired_operations.ceil,
     "set_cube_tile_shapes": functools.partial(_with_split_k_last, position=3),
     "CubeTile.__init__": functools.partial(_with_split_k_last, position=4),
@@ -69,7 +68,7 @@ EXTENDED: dict[str, Callable[[Function], Function]] = {
 }
 
 
-def _accepting(function: Function, extended: Function, renamed: dict[str, str | None]) -> Function:
+def _accepting(function: AnyFunction, extended: AnyFunction, renamed: dict[str, str | None]) -> AnyFunction:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         for old in kwargs.keys() & renamed.keys():

@@ -18,7 +18,7 @@ import torch
 
 from pypto import checker
 from pypto.error import InternalError, PyptoRtError, runtime_error, value_error
-from pypto.frontend.signature import ArgumentType, common_device, require_plain
+from pypto.frontend.parameters import ArgumentType, common_device, require_plain
 from pypto.frontend.tracing import add_parameter
 from pypto.frontend.wrapping import Wrapped
 from pypto.ir.dtype import FP32
@@ -61,8 +61,11 @@ class Function:
         return loop(1)
 
 
+class _FunctionRecorder(recorder.Recorder):
+    function: Function
+
+
 class _Functions(threading.local):
-    current: Function | None = None
     last: Function | None = None
 
 
@@ -78,13 +81,12 @@ def get_last_function() -> Function | None:
 
 
 def get_current_function() -> Function | None:
-    return _functions.current
+    return recording.function if isinstance(recording := recorder.active(), _FunctionRecorder) else None
 
 
 def reset() -> None:
     """Discards a half-built program."""
     recorder.activate(None)
-    _functions.current = None
 
 
 class function:
@@ -97,34 +99,36 @@ class function:
     def __enter__(self) -> Function:
         if recorder.active():
             runtime_error(f"pypto.function({self._function.raw_name!r}) cannot be nested in another kernel")
-        self._recorder = recorder.Recorder(self._function.raw_name, sys._getframe(1))
-        declared = [(tensor, tensor.declared_shape or tensor.shape) for tensor in self._tensors]
+        self._recorder = _FunctionRecorder(self._function.raw_name, sys._getframe(1))
+        self._recorder.function = self._function
+        declared = [(tensor, tensor.declared.shape or tensor.shape) for tensor in self._tensors]
         for number, (tensor, shape) in enumerate(declared):
             self._add_parameter(tensor, shape, tensor.name or f"parameter{number}")
         self._names = checker.ParameterNames(sys._getframe(1), self._tensors) if checker.switch.is_on() else None
+        self._limits = checker.Limits(checker.switch.target())
+        self._limits.watch(self._recorder)
         self._scope = contextlib.ExitStack()
-        self._scope.enter_context(checker.switch.reporting_limits())
         self._scope.enter_context(options.scope())
         recorder.activate(self._recorder)
-        _functions.current = self._function
         return self._function
 
     def _add_parameter(self, tensor: Tensor, shape: Sequence[object], name: str) -> None:
         if not shape or any(extent is ... or extent is StatusType.STATIC for extent in shape):
             value_error(f"parameter `{name}` needs a shape of ints, with -1 for a dynamic axis")
         sizes = tuple(extent if isinstance(extent, int) and extent >= 0 else None for extent in shape)
-        memory = add_parameter(self._recorder, name, ArgumentType(tensor.declared_dtype or FP32, tensor.format, sizes))
+        memory = add_parameter(self._recorder, name, ArgumentType(tensor.declared.dtype or FP32, tensor.format, sizes))
         for extent, actual in zip(shape, memory.shape, strict=True):
             if isinstance(extent, SymbolicScalar) and isinstance(extent.expr.atom, Var):
                 self._recorder.symbols.setdefault(extent.expr.atom, actual)
-        self._recorder.symbols |= {symbol: memory.shape[axis] for axis, symbol in tensor.axis_symbols.items()}
-        tensor.become(memory)
+        self._recorder.symbols |= {symbol: memory.shape[axis] for axis, symbol in tensor.declared.axis_symbols.items()}
+        tensor.contents.storage = memory
 
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
         stage, asked = CompStage(options.lookup("host.compile_stage")), requests.in_force()
         reset()
         _functions.last = None  # so that nothing runs an older program in place of one that failed
         self._scope.close()
+        checker.switch.report(self._limits.refusals())
         if error is None:
             self._function.kernel, self._function.compile_stage = ObservedKernel(self._recorder.finish(), asked), stage
             if self._names:
@@ -171,7 +175,7 @@ def run_last_function(*tensors: Tensor) -> None:
         for source, memory in padded:
             copy_bytes(source, memory, source.nbytes)
 
-    launches.submit(launches.Launch(sources, kernel.written, execute))
+    launches.submit(launches.Launch(sources, kernel.signature.written, execute))
 
 
 def _verify_on_registered_data(kernel: ObservedKernel) -> None:

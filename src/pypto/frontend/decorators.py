@@ -17,7 +17,7 @@ from pypto import checker
 from pypto.error import PyptoError, type_error
 from pypto.frontend import launcher, placeholders
 from pypto.frontend.definitions import Definition, users_frame
-from pypto.frontend.signature import Arguments, Declarations, Signature
+from pypto.frontend.parameters import Arguments, Parameters, Wrappings
 from pypto.frontend.variants import Given, Groups, Variants, chosen_mode
 from pypto.frontend.wrapping import unwrapped
 from pypto.ir.location import Location
@@ -41,7 +41,7 @@ class JitKernel:
             type_error(f"jit decorates a plain function, not {type(function).__name__}")
         functools.update_wrapper(self, function)
         self._function, self._groups, self._definition = function, groups, Definition(function)
-        self._variants: dict[Declarations, Variants] = {}
+        self._variants: dict[Wrappings, Variants] = {}
         self._warm: launcher.Launcher = launcher.refuse  # for calls with torch tensors
         chosen_mode(groups)
         # Read now, while the file is what was imported.
@@ -62,12 +62,12 @@ class JitKernel:
         return f"<pypto kernel {self.__name__}>"
 
     def call_unwrapped(
-        self, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
+        self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
     ) -> Any:
         """A call as `unwrapped` leaves it: its torch tensors first."""
-        variants = self._variants.get(declarations)
+        variants = self._variants.get(wrappings)
         result = variants.warm(args, kwargs, given) if variants else NotImplemented
-        return self._check_and_launch(declarations, args, kwargs, given) if result is NotImplemented else result
+        return self._check_and_launch(wrappings, args, kwargs, given) if result is NotImplemented else result
 
     def check(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> list[checker.Finding]:
         """The faults of this call, found by interpreting it on copies of the tensors.
@@ -80,7 +80,7 @@ class JitKernel:
     def explain(self, /, *args: Any, show: str | Collection[str] = (), **kwargs: Any) -> str:
         """What the CPU backend makes of this call, by source line; or the Triton backend's source. Nothing is run.
 
-        `show` appends listings: "ir" (as recorded and after each pass), "llvm", "assembly" and "triton".
+        `show` appends listings: "ir" and "schedule" (after each pass), "llvm", "assembly" and "triton".
         """
         variants, arguments = self._checked(*unwrapped(args), kwargs)
         return variants.explain(arguments, show)
@@ -89,33 +89,33 @@ class JitKernel:
         """Drops the compiled variants."""
         self._variants, self._warm = {}, launcher.refuse
 
-    def _variants_for(self, declarations: Declarations) -> Variants:
-        if (variants := self._variants.get(declarations)) is None:
+    def _variants_for(self, wrappings: Wrappings) -> Variants:
+        if (variants := self._variants.get(wrappings)) is None:
             with _blaming_the_call():
-                signature = Signature(self._function, self._definition, declarations)
-            variants = self._variants.setdefault(declarations, Variants(self._function, signature, self._groups))
+                parameters = Parameters(self._function, self._definition, wrappings)
+            variants = self._variants.setdefault(wrappings, Variants(self._function, parameters, self._groups))
         return variants
 
     def _checked(
-        self, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Variants, Arguments]:
-        variants = self._variants_for(declarations)
+        variants = self._variants_for(wrappings)
         with _blaming_the_call():
-            arguments = variants.signature.bind(args, kwargs)
+            arguments = variants.parameters.bind(args, kwargs)
             if arguments.tensors:
                 variants.device_of(arguments.tensors)
         return variants, arguments
 
     def _check_and_launch(
-        self, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given
+        self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given
     ) -> Any:
         if placeholders.are_traced(args):
             from pypto.frontend.graph_operator import record
 
-            return record(self, declarations, self._variants_for(declarations), args, kwargs)
-        variants, arguments = self._checked(declarations, args, kwargs)
+            return record(self, wrappings, self._variants_for(wrappings), args, kwargs)
+        variants, arguments = self._checked(wrappings, args, kwargs)
         results = variants.launch(arguments, given)
-        if not declarations:
+        if not wrappings:
             self._warm = variants.warm
         return results
 

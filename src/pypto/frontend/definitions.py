@@ -50,7 +50,9 @@ class Definition:
         self.shadowed = {name: around[name] for name in own & around.keys() if is_inheritable(around[name])}
         self._annotations: dict[str, object] = {}
         namespace = around | (caller.f_locals if caller else {})
-        for name, annotation in function.__annotations__.items():
+        signature = inspect.signature(function)
+        written = {name: each.annotation for name, each in signature.parameters.items()}
+        for name, annotation in (written | {"return": signature.return_annotation}).items():
             try:
                 self._annotations[name] = _evaluated(annotation, body.__globals__, namespace)
             except FeError as error:  # only a call that goes by the annotations is refused

@@ -18,15 +18,15 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from pypto.error import PyptoRtError
 from pypto.frontend import placeholders
 from pypto.frontend.guards import constant_key
+from pypto.frontend.parameters import Wrappings
 from pypto.frontend.results import as_returned
-from pypto.frontend.signature import Declarations
 from pypto.frontend.variants import Given, Variant, Variants
 from pypto.runtime import dtypes, launches
 
 
 class _Kernel(Protocol):
     def call_unwrapped(
-        self, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
+        self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
     ) -> Any: ...
 
 
@@ -34,14 +34,14 @@ class _Site(NamedTuple):
     """The part of a call that a graph cannot hold. The graph has its number."""
 
     kernel: _Kernel
-    declarations: Declarations
+    wrappings: Wrappings
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     arity: int | None = None  # of the tensor arguments, if the results come after them
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
         given = None if self.arity is None else tensors[self.arity :]
-        return self.kernel.call_unwrapped(self.declarations, (*tensors[: self.arity], *self.args), self.kwargs, given)
+        return self.kernel.call_unwrapped(self.wrappings, (*tensors[: self.arity], *self.args), self.kwargs, given)
 
 
 _sites: list[_Site] = []
@@ -100,18 +100,18 @@ for _operator in (_take_turn, _end_turn):
 
 
 def record(
-    kernel: _Kernel, declarations: Declarations, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
+    kernel: _Kernel, wrappings: Wrappings, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Calls the operator in place of a kernel that was given placeholders. Its variant is found by example."""
-    count = len(variants.signature.tensors)
+    count = len(variants.parameters.tensors)
     constants, keywords = _thawed(_frozen((args[count:], kwargs)))
     with placeholders.tracing_suspended():
         examples = (*map(placeholders.example_of, args[:count]), *constants)
-        variant = variants.select(variants.signature.bind(examples, keywords))
+        variant = variants.select(variants.parameters.bind(examples, keywords))
     results = _results(variants, variant, args[:count])
-    site, tensors = _Site(kernel, declarations, constants, keywords, count), [*args[:count], *results]
+    site, tensors = _Site(kernel, wrappings, constants, keywords, count), [*args[:count], *results]
     # Torch may give the operator copies of its outputs. An input that shares their memory must share the copy's.
-    targets = {id(placeholders.base_of(each)) for each in itertools.compress(tensors, variant.kernel.written)}
+    targets = {id(placeholders.base_of(each)) for each in itertools.compress(tensors, variant.kernel.signature.written)}
     is_output = [id(placeholders.base_of(each)) in targets for each in tensors]
     inputs = [tensor for tensor, is_target in zip(tensors, is_output, strict=True) if not is_target]
     batons = [_take_turn()] if variant.kernel.communicates else []
@@ -130,16 +130,16 @@ def _results(variants: Variants, variant: Variant, tensors: Sequence[torch.Tenso
         for shape, kind in zip(shapes, variant.types, strict=True):
             for size in (size for size, static in zip(shape, kind.shape, strict=True) if static is not None):
                 guard_scalar(size)
-    extents = (shapes[number][axis] for number, axis in variant.kernel.dynamic_axes)
+    extents = variant.kernel.signature.extents(shapes)
     return types.allocate(types.shapes(*extents), variants.device_of(tensors))
 
 
 # The way there from Dynamo, which reads bytecode and must be kept out of our compiler's
 
 
-def call_from_dynamo(kernel: _Kernel, declarations: Declarations, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_from_dynamo(kernel: _Kernel, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     count = sum(isinstance(each, torch.Tensor) for each in args)
-    return _call_site(_remember(kernel, _frozen((declarations, args[count:], kwargs))), *args[:count])
+    return _call_site(_remember(kernel, _frozen((wrappings, args[count:], kwargs))), *args[:count])
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

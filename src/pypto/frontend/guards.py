@@ -11,8 +11,8 @@ from collections.abc import Collection, Hashable
 from typing import Any
 
 from pypto.frontend.helpers import is_users
-from pypto.frontend.values import UNBOUND, content_of
 from pypto.language.scalar import SymbolicScalar, symbols_in
+from pypto.language.state.places import UNBOUND, Name
 
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 
@@ -72,7 +72,7 @@ class Binding:
         self.value = self.now()
 
     def now(self) -> object:
-        return self.owner.get(self.name, UNBOUND) if isinstance(self.owner, dict) else content_of(self.owner)
+        return self.owner.get(self.name, UNBOUND) if isinstance(self.owner, dict) else Name(self.owner).get()
 
     def holds(self) -> bool:
         value = self.now()

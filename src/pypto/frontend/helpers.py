@@ -6,18 +6,17 @@ import ast
 import builtins
 import functools
 import sysconfig
-import threading
 import types
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from pypto.frontend import control, source
-from pypto.frontend.bodies import Names
+from pypto.frontend import source
 from pypto.frontend.rewrite import ENTRY, HOOKS, Rewriter, rewrite_decorated
 from pypto.frontend.syntax import Outline
-from pypto.frontend.values import content_of
 from pypto.language import scalar
+from pypto.language.state import statements, trace
+from pypto.language.state.places import Mention, Name, Places
 
 _LIBRARIES = {"pypto", "torch", "numpy", "pytest", "_pytest"}
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
@@ -35,20 +34,13 @@ class Entry(NamedTuple):
     outputs: frozenset[str]  # the names that stand for its results
     assign: Callable[[str, Any], Any]  # gives what such a name holds after it is bound to a value
 
-    def start(self, mention: control.Mention) -> None:
-        names = Names(mention)
-        names.bind(self.first_values(names.values()))
+    def start(self, mention: Mention) -> None:
+        names = Places.named_in(mention)
+        names.bind(self.first_values(names))
 
 
 # Keyed by identity, because equal code objects may come from different files.
 _rewritten: dict[tuple[int, frozenset[str] | None], Rewritten] = {}
-
-
-class _Reached(threading.local):
-    callback: Callable[[types.FunctionType], Entry | None] | None = None
-
-
-reached = _Reached()
 
 
 def is_users(function: types.FunctionType) -> bool:
@@ -86,7 +78,7 @@ def callee(target: Any) -> Any:
     )
 
 
-_hooks = types.CellType(types.SimpleNamespace(**vars(control), callee=callee))
+_hooks = types.CellType(types.SimpleNamespace(**vars(statements), callee=callee))
 
 
 def rewritten(function: types.FunctionType, outputs: frozenset[str] | None = None) -> Rewritten:
@@ -109,7 +101,7 @@ def _rewrite(function: types.FunctionType) -> types.FunctionType:
     original = function.__code__
     if HOOKS in original.co_freevars or "_pypto_function" in original.co_qualname:
         return function  # defined inside rewritten code
-    entry = reached.callback(function) if reached.callback else None
+    entry: Entry | None = tracing.tracer.entering(function) if (tracing := trace.active()) else None
     code = rewritten(function, entry.outputs if entry else None).code
     if code is None:
         return function
@@ -123,7 +115,7 @@ def _rewrap(wrapper: types.FunctionType) -> types.FunctionType:
     inner = getattr(wrapper, "__wrapped__", None)
     if not isinstance(inner, types.FunctionType) or (replacement := callee(inner)) is inner:
         return wrapper
-    cells = (types.CellType(replacement) if content_of(x) is inner else x for x in wrapper.__closure__ or ())
+    cells = (types.CellType(replacement) if Name(x).get() is inner else x for x in wrapper.__closure__ or ())
     return _with(wrapper, wrapper.__code__, tuple(cells))
 
 

@@ -12,8 +12,8 @@ import torch
 
 from pypto.backends.interface import Executable
 from pypto.frontend.guards import Binding, constant_key
+from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.results import ResultTypes
-from pypto.frontend.signature import Arguments, ArgumentType
 from pypto.ir.aliasing import AliasPattern
 from pypto.language import options
 from pypto.runtime import launches
@@ -96,16 +96,20 @@ def make_launcher(
     for b, sharing in enumerate(pattern[:count]):
         if sharing.origin != b:
             source.require(f"p{b} == p{sharing.origin}")
-        apart = [a for a in range(b) if pattern[a].group != sharing.group and (kernel.written[a] or kernel.written[b])]
+        apart = [
+            a
+            for a in range(b)
+            if pattern[a].group != sharing.group and (kernel.signature.written[a] or kernel.signature.written[b])
+        ]
         source.require(*(f"(p{a} + n{a} <= p{b} or p{b} + n{b} <= p{a})" for a in apart))
-    extents = [f"s{number}[{axis}]" for number, axis in kernel.dynamic_axes]
+    extents = [f"s{size.parameter}[{size.axis}]" for size in kernel.signature.sizes]
     made = _provide_results(source, results, extents, tensors[0].device)
     names = [f"t{number}" for number in range(count)] + made
     returned = f"return {', '.join(made)}"
     submit = source.name(functools.partial(_submit, kernel, executable))
     is_watched = f"{source.name(launches.thread)}.hook or {source.name(torch.autograd.profiler)}._is_profiler_enabled"
     source.lines.append(f"if {is_watched}: {submit}({', '.join(names)}); {returned}")
-    if targets := "".join(f"t{number}, " for number in range(count) if kernel.written[number]):
+    if targets := "".join(f"t{number}, " for number in range(count) if kernel.signature.written[number]):
         source.lines.append(f"{source.name(launches.mark_written)}(({targets}))")
     arguments = [f"p{number}" for number in range(count)] + [f"{name}.data_ptr()" for name in made] + extents
     source.lines.append(
@@ -117,7 +121,7 @@ def make_launcher(
 
 def _submit(kernel: Kernel, executable: Executable, *tensors: torch.Tensor) -> None:
     execute = functools.partial(kernel.run, executable, [t.data_ptr() for t in tensors], [t.shape for t in tensors])
-    launches.submit(launches.Launch(tensors, kernel.written, execute))
+    launches.submit(launches.Launch(tensors, kernel.signature.written, execute))
 
 
 def _provide_results(source: _Source, results: ResultTypes, extents: Sequence[str], device: torch.device) -> list[str]:

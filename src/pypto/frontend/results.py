@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from pypto.error import SizeError, type_error, value_error
-from pypto.frontend.signature import Arguments, Parameter
+from pypto.frontend.parameters import Arguments, Parameter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, Var
+from pypto.ir.signature import Signature
 from pypto.ir.traverse import with_blocks
 from pypto.language import tiles
 from pypto.language.enums import TileOpFormat
@@ -30,7 +31,7 @@ Shapes = tuple[tuple[int, ...], ...]
 
 def is_complete(annotation: Tensor) -> bool:
     """Whether it gives every size. If not, the result takes its type from the value that is returned."""
-    shape = annotation.declared_shape
+    shape = annotation.declared.shape
     return bool(shape) and all(isinstance(x, SymbolicScalar) or (isinstance(x, int) and x >= 0) for x in shape)
 
 
@@ -45,7 +46,7 @@ class Results:
 
     def _annotated(self, number: int) -> tuple[DataType, ir.Index]:
         annotation = self._annotations[number]
-        return annotation.dtype, tuple(self._extent(each) for each in annotation.declared_shape)
+        return annotation.dtype, tuple(self._extent(each) for each in annotation.declared.shape)
 
     def _extent(self, annotated: Any) -> Expr:
         for symbol in symbols_in(SymbolicScalar(annotated).expr):
@@ -57,16 +58,16 @@ class Results:
     def _output(self, number: int, name: str, dtype: DataType, shape: ir.Index) -> Tensor:
         buffer = self._buffers[number] = ir.Buffer(name, dtype, shape, is_external=True)
         memory = Memory(name, self._recording, buffer.ref, self._recording.top)
-        return Tensor.holding(memory, self._annotations[number].declared_format)
+        return Tensor.holding(memory, self._annotations[number].declared.format)
 
     def assign(self, name: str, value: object) -> object:
         """What `name` holds after `name = value`: the output, unless the value is one that it cannot take."""
         output = self.named[name]
         if not isinstance(value, Tensor) or value is output:
             return value
-        if value.is_declaration and value.data_ptr is None:
-            return output if value.declared_dtype in (None, output.dtype) else value
-        if value.dtype is not output.dtype or value.shares_memory_with(output):
+        if value.contents.storage is None and value.data_ptr is None:
+            return output if value.declared.dtype in (None, output.dtype) else value
+        if value.dtype is not output.dtype or value.contents.shares_memory_with(output.contents):
             return value
         output.move(value)
         return output
@@ -76,16 +77,17 @@ class Results:
         values = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(values) != len(self._annotations):
             type_error(f"the return annotation has {len(self._annotations)} tensors, and {len(values)} are returned")
-        outputs = {output.storage_buffer: output for output in self.named.values()}
+        outputs = {output.contents.buffer: output for output in self.named.values()}
         locals_: dict[int, ir.Buffer] = {}
         for number, value in enumerate(require_tensor(each, "each returned value") for each in values):
             if number in self._buffers:
-                if not value.shares_memory_with(output := outputs[self._buffers[number]]):
+                output = outputs[self._buffers[number]]
+                if not value.contents.shares_memory_with(output.contents):
                     output.move(value)
                 continue
             complete = is_complete(self._annotations[number])
             dtype, shape = self._annotated(number) if complete else self._inferred(number, value)
-            buffer = value.storage_buffer
+            buffer = value.contents.buffer
             if buffer and buffer not in locals_.values() and self._can_be_output(buffer, value, dtype, shape):
                 locals_[number] = buffer
             else:
@@ -103,11 +105,11 @@ class Results:
         shape = tuple(valid if valid.vars <= self._sizes else extent for valid, extent in pairs)
         if not all(extent.vars <= self._sizes for extent in shape):
             value_error(f"a result's shape must follow from the arguments' shapes, and {value.shape} depends on data")
-        wanted = [x for x in annotation.declared_shape if x is not ...]
+        wanted = [x for x in annotation.declared.shape if x is not ...]
         fixed = [(axis, self._extent(x)) for axis, x in enumerate(wanted) if is_scalar(x) and str(x) != "-1"]
         if len(shape) < len(wanted) or any(shape[axis] != extent for axis, extent in fixed):
             value_error(f"the shape {list(shape)} of the returned value does not match the shape {wanted} annotated")
-        return annotation.declared_dtype or storage.dtype, shape
+        return annotation.declared.dtype or storage.dtype, shape
 
     def _can_be_output(self, buffer: ir.Buffer, value: Tensor, dtype: DataType, shape: ir.Index) -> bool:
         """Whether a local that was filled piece by piece can be the output itself, which saves copying it."""
@@ -160,7 +162,7 @@ class ResultTypes:
         self.are_inferred = not all(map(is_complete, annotations))
         self.dtypes = [dtypes.to_torch(buffer.dtype) for buffer in buffers]
         self._are_nz = [each.format is TileOpFormat.TILEOP_NZ for each in annotations]
-        names = {var: f"size{number}" for number, (_, _, var) in enumerate(program.dynamic_axes)}
+        names = {var: f"size{number}" for number, var in enumerate(Signature(program).variables)}
         shapes = "".join(
             f"({''.join(f'{x.show(names.__getitem__)}, ' for x in _in_torch(each))}), " for each in buffers
         )

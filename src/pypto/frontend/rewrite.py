@@ -1,6 +1,6 @@
 """Rewrites a function so that its control flow asks, as it runs, whether a value is symbolic.
 
-Python still does the running. The hooks are those of `frontend.control`, reached through the free variable
+Python still does the running. The hooks are those of `state.statements`, reached through the free variable
 `_pypto_`. A statement hands its hook `lambda: (a, b)` for the names that it assigns: that makes them cells, which
 the hook can read and rebind.
 """
@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pypto.frontend.syntax import Liveness, bound_names, inner_statements, own_statements
+from pypto.frontend.syntax import LiveNames, bound_names, inner_statements, own_statements
 
 HOOKS, ENTRY = "_pypto_", "_pypto_entry"
 _RESULT, _RETURNED = "_pypto_result", "_pypto_returned"
@@ -85,7 +85,7 @@ def _single_exit(block: list[ast.stmt]) -> list[ast.stmt]:
 def rewrite_decorated(function: ast.FunctionDef, locals_: Collection[str], outputs: Collection[str]) -> ast.FunctionDef:
     """Also lets `_pypto_entry` give names their first values, and see each value that `outputs` are bound to."""
     function.body = _reporting(function.body, outputs)
-    unset = sorted({*outputs, *Liveness(function, set()).at_entry.intersection(locals_)})
+    unset = sorted({*outputs, *LiveNames(function, set()).at_entry.intersection(locals_)})
     rewritten: ast.FunctionDef = Rewriter().visit(function)
     make_local = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in outputs]
     start = ast.Expr(_call(ENTRY, "start", _lambda(ast.Tuple([_load(name) for name in unset], ast.Load()))))
@@ -119,7 +119,7 @@ def _reporting(block: list[ast.stmt], outputs: Collection[str]) -> list[ast.stmt
 class Rewriter(ast.NodeTransformer):
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._liveness: Liveness
+        self._liveness: LiveNames
         self._shared: set[str] = set()
         self._watched: set[str] = set()  # the names that some loop may rebind
         self._loop: str | None = None
@@ -155,7 +155,7 @@ class Rewriter(ast.NodeTransformer):
         loops = [each for each in own_statements(node.body) if isinstance(each, ast.For)]
         inner = copy.copy(self)
         inner._shared, inner._loop = self._shared | _shared_names(node), None
-        inner._liveness = Liveness(node, inner._shared)
+        inner._liveness = LiveNames(node, inner._shared)
         inner._watched = self._watched.union(inner._shared, *map(inner._liveness.names, loops))
         return inner.generic_visit(node)
 
@@ -174,7 +174,7 @@ class Rewriter(ast.NodeTransformer):
         outer, self._loop = self._loop, name
         self.generic_visit(node)
         self._loop = outer
-        start = _assign(name, _call(HOOKS, "Iteration", node.iter, cells))
+        start = _assign(name, _call(HOOKS, "ForStatement", node.iter, cells))
         return [start, ast.For(node.target, _load(name), node.body, node.orelse)]
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -188,7 +188,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         watched = isinstance(node.ctx, ast.Load) and node.id in self._watched
-        return _call(HOOKS, "read", ast.Constant(node.id), node) if watched else node
+        return _call(HOOKS, "read", _call(HOOKS, "loading", ast.Constant(node.id)), node) if watched else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         self.generic_visit(node)

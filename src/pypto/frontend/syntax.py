@@ -67,7 +67,7 @@ class Outline(NamedTuple):
         return names if len(names) == len(self.returned) else []
 
 
-class Liveness:
+class LiveNames:
     """For each `if` and `for` of one function, the names that it may rebind and that something may then read."""
 
     def __init__(self, function: ast.FunctionDef, shared: set[str]) -> None:

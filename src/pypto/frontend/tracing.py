@@ -4,37 +4,32 @@ from __future__ import annotations
 
 import ast
 import inspect
-import sys
-import traceback
 import types
-import weakref
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from pypto import checker
-from pypto.error import InternalError, PyptoError, PyptoGeneralError
-from pypto.frontend import helpers, lessons
+from pypto.error import PyptoError, PyptoGeneralError
+from pypto.frontend import helpers
 from pypto.frontend.definitions import Definition, definition_of, is_inheritable
 from pypto.frontend.guards import Guards
-from pypto.frontend.lessons import Attempt, Lessons
+from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
 from pypto.frontend.results import Results, ResultTypes, is_complete
-from pypto.frontend.signature import Arguments, ArgumentType, Signature
-from pypto.frontend.values import UNBOUND, leaves
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
-from pypto.language import options, recorder
+from pypto.language import options
 from pypto.language.recorder import Recorder, warn
+from pypto.language.state.places import UNBOUND, leaves
+from pypto.language.state.trace import to_fixed_point
 from pypto.language.storage import Memory
 from pypto.language.tensor import Tensor
 from pypto.tools import requests
 
-T = TypeVar("T")
-
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
 
 
-class Trace(NamedTuple):
+class Traced(NamedTuple):
     program: ir.Program
     results: ResultTypes
     guards: Guards
@@ -53,8 +48,14 @@ def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
     return Memory(name, recording, recording.parameters[-1].ref, recording.top)
 
 
-def trace(function: types.FunctionType, signature: Signature, arguments: Arguments, groups: Mapping[str, Any]) -> Trace:
-    tracer = _Tracer(function, signature, arguments, groups, inherits=True)
+def trace(
+    function: types.FunctionType,
+    parameters: Parameters,
+    arguments: Arguments,
+    groups: Mapping[str, Any],
+    limits: checker.Limits,
+) -> Traced:
+    tracer = _Tracer(function, parameters, arguments, groups, limits, inherits=True)
     try:
         return tracer.run()
     except PyptoError as error:
@@ -62,46 +63,44 @@ def trace(function: types.FunctionType, signature: Signature, arguments: Argumen
             raise
         # A name that is first bound inside a loop may just happen to be in use around the `def`.
         try:
-            return _Tracer(function, signature, arguments, groups, inherits=False).run()
+            return _Tracer(function, parameters, arguments, groups, limits, inherits=False).run()
         except PyptoError:
             raise error from error.__cause__
 
 
 class _Tracer:
+    tensor = staticmethod(Tensor.holding)
+
     def __init__(
         self,
         function: types.FunctionType,
-        signature: Signature,
+        parameters: Parameters,
         arguments: Arguments,
         groups: Mapping[str, Any],
+        limits: checker.Limits,
         inherits: bool,
     ) -> None:
-        self._function, self._signature, self._arguments, self._groups = function, signature, arguments, groups
-        self._inherits, self.has_inherited = inherits, False
+        self._function, self._parameters, self._arguments, self._groups = function, parameters, arguments, groups
+        self._limits, self._inherits, self.has_inherited = limits, inherits, False
         self._body: types.FunctionType = inspect.unwrap(function)
         self._outline = helpers.rewritten(self._body, frozenset()).outline
         self._guards = Guards()
         self._results: Results
         self._annotations: list[Tensor] = []
 
-    def run(self) -> Trace:
-        for node in self._outline.early_returns if self._signature.is_annotated else ():
+    def run(self) -> Traced:
+        for node in self._outline.early_returns if self._parameters.is_annotated else ():
             raise self._misplaced_return(node, "a kernel cannot return before its last statement")
-        outer = recorder.active(), helpers.reached.callback, lessons.thread.attempt
-        helpers.reached.callback = self._entering
-        try:
-            program, (stage, asked) = _until_settled(self._function.__name__, self._record)
-        finally:
-            recorder.activate(outer[0])
-            helpers.reached.callback, lessons.thread.attempt = outer[1:]
+        program, (stage, asked) = to_fixed_point(self._function.__name__, self, self._record)
         self._guards.settle()
-        results = ResultTypes(program, self._signature.tensors, self._annotations)
-        return Trace(program, results, self._guards, stage, self._findings(program), asked)
+        results = ResultTypes(program, self._parameters.tensors, self._annotations)
+        return Traced(program, results, self._guards, stage, self._findings(program), asked)
 
     def _record(self, recording: Recorder) -> tuple[int | None, requests.Requests]:
+        self._limits.watch(recording)
         with options.scope(**self._groups):
             ambient = options.lookup("host.compile_stage")
-            args = self._signature.in_order(self._symbolic_tensors(recording), self._arguments.args)
+            args = self._parameters.in_order(self._symbolic_tensors(recording), self._arguments.args)
             self._annotations = self._return_annotation() if self._outline.returned else []
             self._results = Results(recording, self._annotations, self._output_names())
             self._finish(recording, helpers.callee(self._function)(*args, **self._arguments.kwargs))
@@ -111,7 +110,7 @@ class _Tracer:
 
     def _symbolic_tensors(self, recording: Recorder) -> list[Tensor]:
         tensors = []
-        for parameter, kind in zip(self._signature.tensors, self._arguments.types, strict=True):
+        for parameter, kind in zip(self._parameters.tensors, self._arguments.types, strict=True):
             memory = add_parameter(recording, parameter.name, kind)
             for axis, symbol in parameter.symbols.items():
                 recording.symbols.setdefault(symbol, memory.shape[axis])
@@ -120,7 +119,7 @@ class _Tracer:
 
     def _return_annotation(self) -> list[Tensor]:
         definition = definition_of(self._body)
-        return definition.results() if definition and self._signature.is_annotated else []
+        return definition.results() if definition and self._parameters.is_annotated else []
 
     def _output_names(self) -> list[str | None]:
         """For each result, the name that is its output: not a parameter's, nor one that an earlier result has."""
@@ -136,9 +135,9 @@ class _Tracer:
         where = self._at(self._outline.returned[0].lineno if self._outline.returned else None)
         if returned is None and not self._annotations:
             return
-        if not self._signature.is_annotated:
+        if not self._parameters.is_annotated:
             values = (each for each in leaves(returned) if isinstance(each, Tensor))
-            if any(each.storage_buffer not in recording.parameters for each in values):
+            if any(each.contents.buffer not in recording.parameters for each in values):
                 warn("a call with pypto.from_torch tensors returns nothing. Write the result into one of them", where)
             return
         if not self._annotations:  # with no source, only now is it known that the function returns something
@@ -153,8 +152,7 @@ class _Tracer:
             error.args = (f"{error}\n{where.render()}",)
             raise
 
-    def _entering(self, function: types.FunctionType) -> helpers.Entry | None:
-        """Told of each of the user's functions as it is called."""
+    def entering(self, function: types.FunctionType) -> helpers.Entry | None:
         self._guards.watch(function)
         if (definition := definition_of(function)) is None:
             return None
@@ -182,7 +180,7 @@ class _Tracer:
         return error
 
     def _findings(self, program: ir.Program) -> list[checker.Finding]:
-        count, rebound = len(self._signature.tensors), self._outline.rebound
+        count, rebound = len(self._parameters.tensors), self._outline.rebound
         sites = {x: (x.name, self._at(rebound[x.name])) for x in program.parameters[:count] if x.name in rebound}
         where = self._at(self._outline.returned[0].lineno if self._outline.returned else None)
         return checker.rebound_outputs(program, sites) + checker.unwritten_results(program, count, where)
@@ -195,27 +193,3 @@ def _helpers_outputs(function: types.FunctionType, definition: Definition) -> di
     annotations = definition.results() if set(names) - bound else []
     pairs = zip(names, annotations, strict=False)
     return {name: each.copy(name) if is_complete(each) else Tensor() for name, each in pairs if name not in bound}
-
-
-def _until_settled(name: str, record: Callable[[Recorder], T]) -> tuple[ir.Program, T]:
-    """Traces again for as long as a trace learns something. Until then its errors may come of what it did not know."""
-    known, postponed = Lessons(), None
-    while True:
-        progress, recording = known.progress(), Recorder(name, sys._getframe())
-        recording.census = weakref.WeakValueDictionary() if known.aliasing else None
-        attempt = lessons.thread.attempt = Attempt(known)
-        recorder.activate(recording)
-        try:
-            result = record(recording)
-            if known.progress() == progress and not postponed:
-                return recording.finish(), result
-        except InternalError:
-            raise
-        except Exception as error:
-            postponed = postponed or error
-            if known.progress() == progress and attempt.skip_failed_arm(error):
-                continue
-        if postponed and known.progress() == progress:
-            wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
-            raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
-        known.skipped, known.wanted, postponed = set(), set(), None

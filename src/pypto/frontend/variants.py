@@ -16,10 +16,11 @@ from pypto.backends.interface import Executable
 from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
 from pypto.frontend import builder, launcher
 from pypto.frontend.guards import Binding, constant_key
+from pypto.frontend.parameters import Arguments, ArgumentType, Parameters, common_device, require_plain
 from pypto.frontend.results import as_returned
-from pypto.frontend.signature import Arguments, ArgumentType, Signature, common_device, require_plain
-from pypto.frontend.tracing import Trace, trace
+from pypto.frontend.tracing import Traced, trace
 from pypto.ir.aliasing import AliasPattern
+from pypto.ir.signature import Signature
 from pypto.language import options
 from pypto.language.enums import CompStage, RunMode
 from pypto.language.recorder import warn
@@ -45,7 +46,7 @@ def chosen_mode(groups: Groups) -> RunMode | None:
 
 class Variant(NamedTuple):
     types: tuple[ArgumentType, ...]
-    trace: Trace
+    trace: Traced
     kernel: ObservedKernel
     launchers: dict[Hashable, launcher.Launcher]
 
@@ -53,15 +54,15 @@ class Variant(NamedTuple):
 class Variants:
     """Calls come with their tensors first."""
 
-    def __init__(self, function: types.FunctionType, signature: Signature, groups: Groups) -> None:
-        self._function, self.signature, self._groups = function, signature, groups
+    def __init__(self, function: types.FunctionType, parameters: Parameters, groups: Groups) -> None:
+        self._function, self.parameters, self._groups = function, parameters, groups
         self._variants: dict[Hashable, list[Variant]] = {}
         self._needs_static: set[Hashable] = set()
         self._lock = threading.RLock()
         self.warm: launcher.Launcher = launcher.refuse
 
     def __repr__(self) -> str:
-        return f"<pypto kernel {self.signature.name}>"
+        return f"<pypto kernel {self.parameters.name}>"
 
     def device_of(self, tensors: Sequence[torch.Tensor]) -> torch.device:
         """Where a call runs, and where its results go."""
@@ -82,7 +83,7 @@ class Variants:
     def _dynamic_or_static(self, arguments: Arguments, compile: Callable[[Arguments], T]) -> T:
         """A kernel may compute on the whole of a tensor that `from_torch` called dynamic. Its sizes are then static."""
         static, key = arguments.as_static(), (arguments.types, constant_key(arguments.constants))
-        if self.signature.is_annotated or static.types == arguments.types:
+        if self.parameters.is_annotated or static.types == arguments.types:
             return compile(arguments)
         if key not in self._needs_static:
             try:
@@ -100,8 +101,10 @@ class Variants:
                 return variant
         began = time.perf_counter()
         has_monitor = self._groups["host_options"].get("compile_monitor_enable", notice.is_enabled())
-        with checker.switch.reporting_limits(), notice.if_slow(f"tracing `{self.signature.name}`", has_monitor):
-            traced = trace(self._function, self.signature, arguments, self._groups)
+        limits = checker.Limits(checker.switch.target())
+        with notice.if_slow(f"tracing `{self.parameters.name}`", has_monitor):
+            traced = trace(self._function, self.parameters, arguments, self._groups, limits)
+        checker.switch.report(limits.refusals())
         for finding in () if checker.switch.is_on() else traced.findings:
             warn(f"{finding.message}. {finding.advice}", finding.location)
         variants.append(Variant(arguments.types, traced, ObservedKernel(traced.program, traced.requests), {}))
@@ -109,11 +112,11 @@ class Variants:
         builder.remember(builder.Function(traced.program.name, variants[-1].kernel))
         return variants[-1]
 
-    def _bound(self, traced: Trace, arguments: Arguments, given: Given = None) -> launches.Operands:
+    def _bound(self, traced: Traced, arguments: Arguments, given: Given = None) -> launches.Operands:
         """The arguments, followed by the results."""
         types, program, results = traced.results, traced.program, given or []
         types.require_one_size_a_name(arguments)
-        shapes = types.shapes(*(arguments.shapes[number][axis] for number, axis, _ in program.dynamic_axes))
+        shapes = types.shapes(*Signature(program).extents(arguments.shapes))
         if given is None and types.count:
             results = types.allocate(shapes, self.device_of(arguments.tensors))
         elif not types.describe(results, shapes):
@@ -142,7 +145,7 @@ class Variants:
                     checker.switch.report(variant.trace.findings + checker.check_run(kernel, *operands, count))
                 kernel.run(executable, addresses, operands.shapes)
 
-            launches.submit(launches.Launch(operands.tensors, kernel.written, execute))
+            launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
             if not is_checked:  # a checked call must come this way every time
                 self._keep_warm(variant, executable, pattern, arguments)
         return as_returned(operands.tensors[len(arguments.tensors) :])
@@ -151,7 +154,12 @@ class Variants:
         bindings = variant.trace.guards.bindings
         if runtime_options := self._groups["runtime_options"]:
             bindings = [*bindings, Binding(runtime_options, "run_mode")]
-        form = id(executable), os.environ.get(routing.BACKEND_VARIABLE), len(arguments.args), *arguments.kwargs
+        form: tuple[Hashable, ...] = (
+            id(executable),
+            os.environ.get(routing.BACKEND_VARIABLE),
+            len(arguments.args),
+            *arguments.kwargs,
+        )
         form += (*((type(x), x.dtype, x.device) for x in arguments.tensors), *(id(x.now()) for x in bindings))
         if form not in variant.launchers:
             if len(variant.launchers) > 16:
@@ -167,14 +175,13 @@ class Variants:
         self.warm = launcher.ahead_of(self.warm, variant.launchers[form])
 
     def check(self, arguments: Arguments, target: str | None) -> list[checker.Finding]:
-        def traced_for_limits(arguments: Arguments) -> tuple[Trace, list[checker.Finding]]:
-            with checker.checking_limits(target) as refusals:
-                return trace(self._function, self.signature, arguments, self._groups), refusals
-
+        limits = checker.Limits(target)
         with self._lock:
-            traced, refusals = self._dynamic_or_static(arguments, traced_for_limits)
+            traced = self._dynamic_or_static(
+                arguments, lambda each: trace(self._function, self.parameters, each, self._groups, limits)
+            )
         findings = checker.check_run(Kernel(traced.program), *self._bound(traced, arguments), traced.results.count)
-        return [*traced.findings, *findings, *refusals]
+        return [*traced.findings, *findings, *limits.refusals()]
 
     def explain(self, arguments: Arguments, show: str | Collection[str]) -> str:
         from pypto.tools.explanation import explain  # with LLVM, which is slow to load
@@ -182,5 +189,5 @@ class Variants:
         variant = self.select(arguments)
         kernel, operands = variant.kernel, self._bound(variant.trace, arguments)
         pattern = kernel.pattern(operands.addresses, operands.sizes)
-        extents = [operands.shapes[number][axis] for number, axis in kernel.dynamic_axes]
+        extents = kernel.signature.extents(operands.shapes)
         return explain(kernel.program, pattern, routing.choose(operands.device).backend, extents, show)

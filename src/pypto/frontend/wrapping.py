@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pypto.error import FeError, type_error
 from pypto.frontend import placeholders
-from pypto.frontend.signature import Declaration, Declarations, format_of, require_plain
+from pypto.frontend.parameters import Wrapping, Wrappings, format_of, require_plain
 from pypto.ir.dtype import DataType
 from pypto.language.enums import TileOpFormat
 from pypto.language.tensor import Tensor
@@ -23,7 +23,7 @@ class Wrapped(Tensor):
     """A declaration that also holds a torch tensor's memory."""
 
     source: torch.Tensor
-    declaration: Declaration
+    wrapping: Wrapping
 
 
 @dataclass
@@ -31,11 +31,11 @@ class _WrappedInGraph:
     """What `from_torch` gives while torch traces, when there is no memory yet. It can be passed to a kernel."""
 
     source: torch.Tensor
-    declaration: Declaration
+    wrapping: Wrapping
 
     @property
     def dtype(self) -> DataType:
-        return self.declaration.dtype
+        return self.wrapping.dtype
 
     @property
     def shape(self) -> list[int]:
@@ -63,23 +63,23 @@ def from_torch(
     for axis in dynamic_axis or ():
         if not -len(shape) <= axis < len(shape):
             raise FeError(IndexError(f"dynamic axis {axis} is not one of the tensor's {len(shape)} axes"))
-    declaration = Declaration(dtype, tensor_format, tuple(axis % len(shape) for axis in dynamic_axis or ()))
+    wrapping = Wrapping(dtype, tensor_format, tuple(axis % len(shape) for axis in dynamic_axis or ()))
     if is_traced:
-        return _WrappedInGraph(tensor, declaration)
-    declared = [-1 if axis in declaration.dynamic_axes else extent for axis, extent in enumerate(shape)]
+        return _WrappedInGraph(tensor, wrapping)
+    declared = [-1 if axis in wrapping.dynamic_axes else extent for axis, extent in enumerate(shape)]
     name, tensor_format = name or f"TENSOR_{next(_numbers)}", tensor_format or format_of(tensor)
     wrapped = Wrapped(declared, dtype, name, tensor_format, tensor.data_ptr(), tensor.device, list(tensor.shape))
-    wrapped.source, wrapped.declaration = tensor, declaration
+    wrapped.source, wrapped.wrapping = tensor, wrapping
     return wrapped
 
 
-def unwrapped(args: tuple[Any, ...]) -> tuple[Declarations, tuple[Any, ...]]:
+def unwrapped(args: tuple[Any, ...]) -> tuple[Wrappings, tuple[Any, ...]]:
     """A call's `from_torch` results by position, and its arguments with their torch tensors first."""
-    declarations, tensors, constants = [], [], []
+    wrappings, tensors, constants = [], [], []
     for position, each in enumerate(args):
         if isinstance(each, (Wrapped, _WrappedInGraph)):
-            declarations.append((position, each.declaration))
+            wrappings.append((position, each.wrapping))
             tensors.append(each.source)
         else:
             constants.append(each)
-    return tuple(declarations), (*tensors, *constants)
+    return tuple(wrappings), (*tensors, *constants)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from pypto.ir.nodes import Buffer
+B = TypeVar("B")  # a buffer
 
 
 class Sharing(NamedTuple):
@@ -34,17 +34,17 @@ def classify(starts: Sequence[int], sizes: Sequence[int], written: Sequence[bool
     return tuple(Sharing(group, places.index((group, start))) for group, start in places)
 
 
-class Aliases:
+class Aliases(Generic[B]):
     """A pattern, applied to a program's buffers. A local shares memory with nothing."""
 
-    def __init__(self, parameters: Sequence[Buffer], pattern: AliasPattern) -> None:
+    def __init__(self, parameters: Sequence[B], pattern: AliasPattern) -> None:
         self._groups = {buffer: parameters[each.group] for buffer, each in zip(parameters, pattern, strict=True)}
         self._origins = {buffer: parameters[each.origin] for buffer, each in zip(parameters, pattern, strict=True)}
 
-    def group(self, buffer: Buffer) -> Buffer:
+    def group(self, buffer: B) -> B:
         """One buffer that stands for all that may overlap this one."""
         return self._groups.get(buffer, buffer)
 
-    def origin(self, buffer: Buffer) -> Buffer:
+    def origin(self, buffer: B) -> B:
         """One buffer that stands for all that start where this one does."""
         return self._origins.get(buffer, buffer)

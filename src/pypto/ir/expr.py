@@ -15,7 +15,7 @@ from typing import Literal
 
 LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
 
-Kind = Literal["mul", "div", "mod", "min", "max", "nonneg", "zero", "select"]
+OpKind = Literal["mul", "div", "mod", "min", "max", "nonneg", "zero", "select"]
 
 _ages = itertools.count()
 
@@ -57,7 +57,8 @@ class Var(Atom):
 
     @classmethod
     def below(cls, name: str, extent: Expr, age: int | None = None) -> Var:
-        """A position in `range(extent)`. That there is one shows that the extent's clamp at 0 is idle."""
+        """A variable from 0 to `extent - 1`, such as a loop's counter."""
+        # It has a value only if the extent is positive, so for `max(n, 0)` its bound can be the simpler `n - 1`.
         match extent.atom:
             case Op(kind="max", args=(inner, other)) if other == ZERO and inner.floor >= LOWEST:
                 extent = inner
@@ -72,17 +73,17 @@ class Op(Atom):
 
     __slots__ = ("args", "kind")
     __match_args__ = ("kind", "args")
-    kind: Kind
+    kind: OpKind
     args: tuple[Expr, ...]
 
     def __repr__(self) -> str:
         return _show_op(self, repr)
 
 
-_interned: weakref.WeakValueDictionary[tuple[Kind, tuple[Expr, ...]], Op] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[OpKind, tuple[Expr, ...]], Op] = weakref.WeakValueDictionary()
 
 
-def _op(kind: Kind, args: tuple[Expr, ...], low: int, high: int) -> Expr:
+def _op(kind: OpKind, args: tuple[Expr, ...], low: int, high: int) -> Expr:
     if low == high:
         return Expr(wrap(low))
     op = Op()
@@ -346,7 +347,7 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return _op("select", (condition, then, otherwise), min(then.low, otherwise.low), max(then.high, otherwise.high))
 
 
-_BUILDERS: dict[Kind, Callable[..., Expr]] = {
+_BUILDERS: dict[OpKind, Callable[..., Expr]] = {
     "mul": Expr.__mul__,
     "div": _divide,
     "mod": _modulo,
@@ -358,7 +359,7 @@ _BUILDERS: dict[Kind, Callable[..., Expr]] = {
 }
 
 
-def build(kind: Kind, *args: Expr) -> Expr:
+def build(kind: OpKind, *args: Expr) -> Expr:
     return _BUILDERS[kind](*args)
 
 

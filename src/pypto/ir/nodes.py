@@ -13,8 +13,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from pypto.ir import aliasing
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import ZERO, Expr, Var, as_exprs, product
 from pypto.ir.location import NOWHERE, Location
@@ -31,6 +32,10 @@ MAX_EXTENT = 1 << 47  # no address space holds more
 
 class Placeholder(Var):
     """An axis or a lookup: a variable that its node binds for each element."""
+
+
+class Lookup(Placeholder):
+    """An index that is data."""
 
 
 @functools.cache
@@ -50,7 +55,7 @@ def bind_axes(shape: Shape, position: Sequence[Expr]) -> dict[Var, Expr]:
 
 @functools.cache
 def lookup(number: int) -> Var:
-    return Placeholder(f"@lookup{number}", age=-2000 + number)
+    return Lookup(f"@lookup{number}", age=-2000 + number)
 
 
 def flatten(index: Sequence[Expr], shape: Sequence[Expr | int]) -> Expr:
@@ -133,6 +138,10 @@ class Register:
     name: str
     least: int
     most: int
+
+
+State = Buffer | Register
+Aliases = aliasing.Aliases[Buffer]
 
 
 @dataclass(eq=False)
@@ -329,6 +338,7 @@ class Loop(Node):
     label: str = ""
     promised_parallel: bool = False
     progression: Index = ()  # the start and the step of the index that the user sees, for reports
+    private: frozenset[State] = frozenset()  # what each iteration has to itself, once that has been worked out
 
 
 @dataclass(eq=False)
@@ -338,22 +348,33 @@ class If(Node):
     otherwise: Block
 
 
+class DynamicAxis(NamedTuple):
+    parameter: int
+    axis: int
+    var: Var
+
+
 @dataclass(eq=False)
 class Program:
-    """A kernel. Each dynamic extent of an argument is a variable, bound at the launch. Those of results follow."""
+    """A kernel. `pattern` says how its arguments overlap, once it is being compiled for a call."""
 
     name: str
     parameters: list[Buffer]
     body: Block
+    pattern: aliasing.AliasPattern = ()
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        return aliasing.Aliases(self.parameters, self.pattern)
 
     @property
-    def dynamic_axes(self) -> list[tuple[int, int, Var]]:
-        """`(parameter number, axis, variable)`, in the order in which a launch passes the sizes."""
-        first: dict[Var, tuple[int, int, Var]] = {}
+    def dynamic_axes(self) -> list[DynamicAxis]:
+        """The first axis that has each variable as its extent. The extents of results are expressions over these."""
+        first: dict[Var, DynamicAxis] = {}
         for number, buffer in enumerate(self.parameters):
             for position, extent in enumerate(buffer.shape):
                 if isinstance(extent.atom, Var):
-                    first.setdefault(extent.atom, (number, position, extent.atom))
+                    first.setdefault(extent.atom, DynamicAxis(number, position, extent.atom))
         return list(first.values())
 
 

@@ -17,39 +17,39 @@ NUMBERS = REALS | INTEGERS
 ARITHMETIC = NUMBERS | {BOOL}
 
 
-class Signature(NamedTuple):
+class Opcode(NamedTuple):
     arity: int
     dtypes: frozenset[DataType]  # of the operands, which all share one
     cost: int  # roughly, in vector instructions
     gives_bool: bool = False
 
 
-def _each(names: str, signature: Signature) -> dict[str, Signature]:
+def _each(names: str, signature: Opcode) -> dict[str, Opcode]:
     return dict.fromkeys(names.split(), signature)
 
 
-OPCODES: dict[str, Signature] = {
-    **_each("neg abs", Signature(1, NUMBERS, 1)),
-    **_each("floor ceil trunc rint", Signature(1, REALS, 1)),
-    **_each("sqrt", Signature(1, REALS, 6)),
-    **_each("exp exp2 expm1 sigmoid log log2 log10 log1p", Signature(1, REALS, 16)),
-    **_each("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc cbrt", Signature(1, REALS, 30)),
-    **_each("not", Signature(1, INTEGERS | {BOOL}, 1)),
-    **_each("add sub mul", Signature(2, NUMBERS, 1)),
+OPCODES: dict[str, Opcode] = {
+    **_each("neg abs", Opcode(1, NUMBERS, 1)),
+    **_each("floor ceil trunc rint", Opcode(1, REALS, 1)),
+    **_each("sqrt", Opcode(1, REALS, 6)),
+    **_each("exp exp2 expm1 sigmoid log log2 log10 log1p", Opcode(1, REALS, 16)),
+    **_each("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc cbrt", Opcode(1, REALS, 30)),
+    **_each("not", Opcode(1, INTEGERS | {BOOL}, 1)),
+    **_each("add sub mul", Opcode(2, NUMBERS, 1)),
     # NaN on either side gives NaN.
-    **_each("max min", Signature(2, NUMBERS, 2)),
+    **_each("max min", Opcode(2, NUMBERS, 2)),
     # Integer `div` truncates. `fmod` has the dividend's sign; `remainder`, like `floor_div`, follows Python.
-    **_each("div", Signature(2, NUMBERS, 5)),
-    **_each("fmod floor_div remainder pow", Signature(2, NUMBERS, 40)),
-    **_each("atan2 hypot", Signature(2, REALS, 30)),
-    **_each("copysign", Signature(2, REALS, 1)),
-    **_each("gcd", Signature(2, INTEGERS, 200)),
-    **_each("and or xor", Signature(2, INTEGERS | {BOOL}, 1)),
+    **_each("div", Opcode(2, NUMBERS, 5)),
+    **_each("fmod floor_div remainder pow", Opcode(2, NUMBERS, 40)),
+    **_each("atan2 hypot", Opcode(2, REALS, 30)),
+    **_each("copysign", Opcode(2, REALS, 1)),
+    **_each("gcd", Opcode(2, INTEGERS, 200)),
+    **_each("and or xor", Opcode(2, INTEGERS | {BOOL}, 1)),
     # A count that is negative or past the width shifts every bit out. `shr` is arithmetic on signed types.
-    **_each("shl shr", Signature(2, INTEGERS, 2)),
-    **_each("eq ne lt le gt ge", Signature(2, NUMBERS, 1, gives_bool=True)),
+    **_each("shl shr", Opcode(2, INTEGERS, 2)),
+    **_each("eq ne lt le gt ge", Opcode(2, NUMBERS, 1, gives_bool=True)),
     # The first operand is the BOOL condition; the other two share any dtype.
-    **_each("where", Signature(3, frozenset(DataType), 1)),
+    **_each("where", Opcode(3, frozenset(DataType), 1)),
 }
 
 

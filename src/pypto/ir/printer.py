@@ -15,9 +15,7 @@ from pypto.ir.traverse import defined_variable
 
 
 def print_program(program: Program, locations: bool = False) -> str:
-    printer = Printer(locations)
-    parameters = ", ".join(printer.show(buffer) for buffer in program.parameters)
-    return "\n".join([f"kernel {identifier(program.name)}({parameters}):", *printer.block(program.body, "  ")]) + "\n"
+    return Printer(locations).program(program)
 
 
 def identifier(text: str) -> str:
@@ -38,7 +36,7 @@ class Printer:
             self._names[thing] = f"%{count}" if hint == "%" else f"{hint}.{count}" if count else hint
         return self._names[thing]
 
-    def _variable(self, var: Var) -> str:
+    def variable(self, var: Var) -> str:
         return var.name if isinstance(var, Placeholder) else self.name(var, f"${identifier(var.name)}")
 
     def show(self, value: object) -> str:
@@ -46,9 +44,9 @@ class Printer:
             case Tile():
                 return self.name(value, "%")
             case Expr():
-                return value.show(self._variable)
+                return value.show(self.variable)
             case Var():
-                return self._variable(value)
+                return self.variable(value)
             case Register():
                 return self.name(value, f"!{identifier(value.name)}")
             case Buffer():
@@ -69,21 +67,27 @@ class Printer:
                 return f"[{', '.join(repr(x) if isinstance(x, str) else self.show(x) for x in value)}]"
         return str(value)
 
+    def program(self, program: Program) -> str:
+        header = f"kernel {identifier(program.name)}({', '.join(map(self.show, program.parameters))}):"
+        return "\n".join([header, *self.block(program.body, "  ")]) + "\n"
+
     def block(self, block: Block, indent: str) -> Iterator[str]:
-        for node in block:
-            source = f"  # {node.loc}" if self._locations else ""
-            match node:
-                case Loop():
-                    yield f"{indent}for {self.show(node.var)} in range({self.show(node.trips)}):{source}"
-                    yield from self.block(node.body, indent + "  ")
-                case If():
-                    yield f"{indent}if {self.show(node.condition)}:{source}"
-                    yield from self.block(node.then, indent + "  ")
-                    if node.otherwise:
-                        yield f"{indent}else:"
-                        yield from self.block(node.otherwise, indent + "  ")
-                case _:
-                    yield indent + self.statement(node) + source
+        return (line for node in block for line in self.node(node, indent))
+
+    def node(self, node: Node, indent: str) -> Iterator[str]:
+        source = f"  # {node.loc}" if self._locations else ""
+        match node:
+            case Loop():
+                yield f"{indent}for {self.show(node.var)} in range({self.show(node.trips)}):{source}"
+                yield from self.block(node.body, indent + "  ")
+            case If():
+                yield f"{indent}if {self.show(node.condition)}:{source}"
+                yield from self.block(node.then, indent + "  ")
+                if node.otherwise:
+                    yield f"{indent}else:"
+                    yield from self.block(node.otherwise, indent + "  ")
+            case _:
+                yield indent + self.statement(node) + source
 
     def statement(self, node: Node) -> str:
         fields = {name: value for name, value in vars(node).items() if name not in ("loc", "var")}

@@ -11,6 +11,7 @@ from pypto.ir.exchanges import Create, OnTensor
 from pypto.ir.expr import ONE, as_exprs
 from pypto.ir.opcodes import INTEGERS, NUMBERS, OPCODES
 from pypto.ir.printer import Printer
+from pypto.ir.signature import Signature
 from pypto.ir.traverse import defined_variable, operands, variables
 
 ACCUMULATORS = {FP16: FP32, BF16: FP32, FP32: FP32, FP64: FP64, INT8: INT32}
@@ -19,7 +20,7 @@ Rules = Iterator[tuple[bool, str]]
 
 
 def verify(program: ir.Program) -> None:
-    _verify_block(program.body, {var for _, _, var in program.dynamic_axes})
+    _verify_block(program.body, set(Signature(program).variables))
 
 
 def _verify_block(block: ir.Block, visible: set[object]) -> None:
@@ -75,15 +76,15 @@ def _rules(node: ir.Node) -> Rules:
             yield all(piece.is_full and piece.dtype is node.dtype for piece in node.pieces), "pieces are whole"
             yield sum(piece.shape[node.axis] for piece in node.pieces) == node.shape[node.axis], "pieces fill the axis"
         case ir.Elementwise():
-            signature, last = OPCODES[node.opcode], node.operands[-1]
+            opcode, last = OPCODES[node.opcode], node.operands[-1]
             data = node.operands[1:] if node.opcode == "where" else node.operands
-            yield len(node.operands) == signature.arity, "an opcode gets its number of operands"
+            yield len(node.operands) == opcode.arity, "an opcode gets its number of operands"
             yield all(_alike(operand, node) for operand in node.operands), "operands have the result's extents"
             yield (
-                last.dtype in signature.dtypes and all(x.dtype is last.dtype for x in data),
+                last.dtype in opcode.dtypes and all(x.dtype is last.dtype for x in data),
                 "the dtypes suit the opcode",
             )
-            yield node.dtype is (BOOL if signature.gives_bool else last.dtype), "the result has the opcode's dtype"
+            yield node.dtype is (BOOL if opcode.gives_bool else last.dtype), "the result has the opcode's dtype"
         case ir.Cast():
             yield _alike(node, node.source) and node.dtype is not node.source.dtype, "a cast changes the dtype alone"
         case ir.Bitcast():

@@ -10,12 +10,14 @@ from pypto.error import runtime_error, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Var
-from pypto.language import joins, options, replay
-from pypto.language.rebinding import RebindingGuard
-from pypto.language.recorder import Region, require_kernel
+from pypto.language import options, replay
+from pypto.language.recorder import require_kernel
+from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, SymInt, is_symbolic, to_expr, to_int
+from pypto.language.state import branches
+from pypto.language.state.unrewritten import RebindingGuard
 
-_passes: weakref.WeakKeyDictionary[Region, weakref.ref[replay.Pass]] = weakref.WeakKeyDictionary()
+_runs: weakref.WeakKeyDictionary[Region, weakref.ref[replay.Replay]] = weakref.WeakKeyDictionary()
 
 
 def loop(
@@ -82,13 +84,13 @@ def is_loop_end(scalar: SymInt) -> SymbolicScalar:
 
 
 class Condition(SymbolicScalar):
-    """What `cond` gives. Where `if` was not rewritten, its truth steers the present pass over the loop body."""
+    """What `cond` gives. Where `if` was not rewritten, its truth steers the present run of the loop body."""
 
     def __bool__(self) -> bool:
         recorder, condition = require_kernel("pypto.cond"), ex.truth(to_expr(self))
         if condition.is_const:
             return bool(condition.const)
-        current = _passes.get(recorder.region, lambda: None)()
+        current = _runs.get(recorder.region, lambda: None)()
         if current is None:
             runtime_error("pypto.cond must stand directly inside a pypto.loop here. Wrap it in `pypto.loop(1)`")
         return current.decide(condition, recorder.here())
@@ -142,45 +144,45 @@ def _record(
     var = None if trips == ONE else Var.below(name, trips)
     watchers = [] if var is None else list(recorder.watchers) or [RebindingGuard(recorder, sys._getframe())]
 
-    def one_pass(path: list[bool]) -> Generator[SymbolicScalar, None, replay.Pass]:
+    def one_run(path: list[bool]) -> Generator[SymbolicScalar, None, replay.Replay]:
         body = recorder.open("loop" if var else "once")
         body.always_runs = trips.low > 0
-        this = replay.Pass(body, path)
-        _passes[body] = weakref.ref(this)
+        this = replay.Replay(body, path)
+        _runs[body] = weakref.ref(this)
         if var:
             recorder.declare(var)
         with options.scope():
             for watcher in watchers:
-                watcher.entered(body)
+                watcher.at_header(body)
             yield index_of(var.expr if var else ZERO)
             recorder.require_innermost(body)
             for watcher in reversed(watchers):
-                watcher.leaving(body)
+                watcher.at_back_edge(body)
         recorder.close(body)
         if var:
-            joins.close_loop(body)
+            branches.check_back_edge(body)
         return this
 
-    # Earlier passes give variables their slots, which changes what later ones record. A second round finds them all.
+    # Earlier runs give variables their slots, which changes what later ones record. A second round finds them all.
     for is_last_round in (False, True):
-        passes: list[replay.Pass] = []
-        outcomes: list[joins.Outcome] = []
+        runs: list[replay.Replay] = []
+        outcomes: list[branches.Outcome] = []
         path: list[bool] | None = []
         while path is not None:
-            replay.require_few(passes)
-            passes.append((yield from one_pass(path)))
-            if passes[-1].decisions:
-                outcomes.append(joins.rewind(passes[-1].region))
-            path = passes[-1].next_path()
-        if replay.agree(passes, must=is_last_round):
+            replay.require_few(runs)
+            runs.append((yield from one_run(path)))
+            if runs[-1].decisions:
+                outcomes.append(branches.rewind(runs[-1].region))
+            path = runs[-1].next_path()
+        if replay.agree(runs, must=is_last_round):
             break
-    body = passes[-1].region
-    joins.join(outcomes, recorder.region, str(body.loc))
+    body = runs[-1].region
+    branches.merge_outcomes(outcomes, recorder.region, str(body.loc))
     if var:
         first, second = index_of(ZERO).expr, index_of(ONE).expr
-        recorder.emit(ir.Loop(var, trips, replay.merge(passes), label, parallel, (first, second - first), loc=body.loc))
+        recorder.emit(ir.Loop(var, trips, replay.merge(runs), label, parallel, (first, second - first), loc=body.loc))
     else:
-        recorder.region.nodes.extend(replay.merge(passes))
-        body.joined = not body.replayed
+        recorder.region.nodes.extend(replay.merge(runs))
+        body.is_inlined = not body.replayed
     for watcher in watchers:
-        watcher.left(body)
+        watcher.at_exit(body)

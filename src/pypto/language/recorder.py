@@ -9,11 +9,10 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Literal, NoReturn, Protocol, TypeVar
+from typing import Any, Literal, NoReturn, Protocol, TypeVar
 
 import pypto.error
 from pypto.error import FeError, PyptoError, PyptoGeneralError, runtime_error
@@ -24,12 +23,10 @@ from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import defined_variable
 from pypto.language.margins import Margins
 from pypto.language.options.labels import current_label
-
-if TYPE_CHECKING:
-    from pypto.language.tensor import Tensor
-    from pypto.language.variable import State, TileType, Variable
+from pypto.language.regions import Region
 
 N = TypeVar("N", bound=ir.Node)
+T = TypeVar("T")
 
 MAX_NODES = 400_000
 MAX_NESTING = 64
@@ -59,44 +56,22 @@ def located(error: Exception, frames: Iterable[tuple[FrameType, int]]) -> PyptoE
     return wrapped
 
 
-@dataclass(eq=False)
-class Region:
-    """A block under construction. `once` is the body of a loop of one iteration, which joins its parent."""
-
-    kind: Literal["kernel", "loop", "arm", "once"]
-    parent: Region | None
-    loc: Location
-    nodes: ir.Block = field(default_factory=list)
-    is_open: bool = True
-    joined: bool = False
-    always_runs: bool = False
-    replayed: bool = False  # one of several passes over a body, so that what it made exists on its path alone
-    # The older variables that it changes, with their states on entry, and the types of those that it reads first.
-    changed: dict[Variable, State] = field(default_factory=dict)
-    exposed: dict[Variable, TileType | None] = field(default_factory=dict)
-
-    @property
-    def actual(self) -> Region:
-        return self.parent.actual if self.joined and self.parent else self
-
-    def outward(self, until: Region | None = None) -> Iterator[Region]:
-        """This region and those around it, stopping before any that holds `until`."""
-        stops = set(until.outward()) if until else set()
-        region: Region | None = self
-        while region and region not in stops:
-            yield region
-            region = region.parent
-
-
 class LoopWatcher(Protocol):
     """The `for` statement that is driving a loop, told of each body as it is recorded."""
 
-    def entered(self, body: Region) -> None: ...
-    def leaving(self, body: Region) -> None: ...
-    def left(self, body: Region) -> None: ...
+    def at_header(self, body: Region) -> None: ...
+    def at_back_edge(self, body: Region) -> None: ...
+    def at_exit(self, body: Region) -> None: ...
+
+
+class Observer(Protocol):
+    def call(self, operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        """Makes each call of a public operation on the program's behalf."""
 
 
 class Recorder:
+    """`root` is the outermost frame that counts as part of the kernel."""
+
     def __init__(self, name: str, root: FrameType | None) -> None:
         self.name = name
         self.parameters: list[ir.Buffer] = []
@@ -105,10 +80,10 @@ class Recorder:
         self.symmetric: list[exchanges.Symmetric] = []
         self.pes: dict[str, Var] = {}  # this process's, in each group
         self.watchers: list[LoopWatcher] = []
+        self.observer: Observer | None = None
         self.final_checks: list[Callable[[], None]] = []
-        self.census: MutableMapping[int, Tensor] | None = None  # the live tensors by id, if something asks for them
         self.top = self.region = Region("kernel", None, NOWHERE)
-        self.clock = itertools.count(1)
+        self.clock = itertools.count(1)  # orders the uses and writes of tensors and scalars
         self._root = root
         self._blamed: Location | None = None
         self._count = 0
@@ -153,6 +128,9 @@ class Recorder:
             self.declare(var)
         self.region.nodes.append(node)
         return node
+
+    def note_tensor(self, identity: Any) -> None:
+        """Told of each new tensor."""
 
     def declare(self, var: Var) -> None:
         self._scopes[var] = self.region
@@ -242,11 +220,11 @@ def left_early(loc: Location) -> NoReturn:
     )
 
 
-class _Thread(threading.local):
+class _Recording(threading.local):
     recorder: Recorder | None = None
 
 
-_thread = _Thread()
+_thread = _Recording()
 
 
 def active() -> Recorder | None:

@@ -1,4 +1,4 @@
-"""`cond` without a source rewrite: Python takes one arm per pass, so the loop body is run once for each path."""
+"""`cond` without a source rewrite: Python takes one arm per run, so the loop body is run once for each path."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pypto.ir.exchanges import Create
 from pypto.ir.expr import Expr
 from pypto.ir.location import Location
 from pypto.ir.traverse import Substitution, buffer_written, defined_variable
-from pypto.language.recorder import Region
+from pypto.language.regions import Region
 
 MAX_PATHS = 1024
 
@@ -19,12 +19,12 @@ MAX_PATHS = 1024
 class Decision(NamedTuple):
     condition: Expr
     taken: bool
-    position: int  # how many nodes the pass had recorded
+    position: int  # how many nodes the run had recorded
     loc: Location
 
 
 @dataclass
-class Pass:
+class Replay:
     region: Region
     forced: list[bool]
     decisions: list[Decision] = field(default_factory=list)
@@ -51,15 +51,15 @@ class Pass:
         return self.region.nodes[cuts[depth] : cuts[depth + 1]]
 
 
-def require_few(passes: list[Pass]) -> None:
-    if len(passes) == MAX_PATHS:
+def require_few(runs: list[Replay]) -> None:
+    if len(runs) == MAX_PATHS:
         runtime_error(f"the conditions in this loop make more than {MAX_PATHS} paths. Use pypto.frontend.jit")
 
 
-def agree(passes: list[Pass], must: bool) -> bool:
-    """Whether passes recorded the same operations for as long as they took the same turns."""
+def agree(runs: list[Replay], must: bool) -> bool:
+    """Whether runs recorded the same operations for as long as they took the same turns."""
     seen: dict[tuple[bool, ...], object] = {}
-    for each in passes if len(passes) > 1 else ():
+    for each in runs if len(runs) > 1 else ():
         for depth in range(len(each.decisions) + 1):
             turns = tuple(decision.taken for decision in each.decisions[:depth])
             stretch = [(type(node), node.loc) for node in ir.walk(each.segment(depth))], depth < len(each.decisions)
@@ -67,17 +67,17 @@ def agree(passes: list[Pass], must: bool) -> bool:
                 continue
             if must:
                 runtime_error(
-                    f"the loop body is run again for each outcome of the pypto.cond at {passes[0].decisions[0].loc}, "
+                    f"the loop body is run again for each outcome of the pypto.cond at {runs[0].decisions[0].loc}, "
                     "and did something else on the way there. It must not depend on Python side effects"
                 )
             return False
     return True
 
 
-def merge(passes: list[Pass]) -> ir.Block:
-    """One tree of `If`s. A stretch that several passes share is kept from the first, and the others refer to it."""
-    if len(passes) == 1:
-        return passes[0].region.nodes
+def merge(runs: list[Replay]) -> ir.Block:
+    """One tree of `If`s. A stretch that several runs share is kept from the first, and the others refer to it."""
+    if len(runs) == 1:
+        return runs[0].region.nodes
     renaming = Substitution()
 
     def renamed(block: ir.Block) -> ir.Block:
@@ -85,7 +85,7 @@ def merge(passes: list[Pass]) -> ir.Block:
             vars(node).update(vars(renaming(node)))  # in place: variables keep hold of some nodes and blocks
         return block
 
-    def tree(group: list[Pass], depth: int) -> ir.Block:
+    def tree(group: list[Replay], depth: int) -> ir.Block:
         first = group[0]
         kept = renamed(first.segment(depth))
         if len(group) == 1:
@@ -97,7 +97,7 @@ def merge(passes: list[Pass]) -> ir.Block:
         condition = decision.condition.substitute(renaming.scalars)
         return [*kept, ir.If(condition, tree(then, depth + 1), tree(otherwise, depth + 1), loc=decision.loc)]
 
-    return tree(passes, 0)
+    return tree(runs, 0)
 
 
 def _identify(repeated: ir.Block, kept: ir.Block, renaming: Substitution) -> None:
@@ -109,8 +109,8 @@ def _identify(repeated: ir.Block, kept: ir.Block, renaming: Substitution) -> Non
             renaming.objects[copy.register] = original.register
         elif isinstance(copy, Create) and isinstance(original, Create):
             renaming.objects[copy.tensor] = original.tensor
-        elif (var := defined_variable(copy)) and (twin := defined_variable(original)):
-            renaming.scalars[var] = twin.expr
+        elif (var := defined_variable(copy)) and (first := defined_variable(original)):
+            renaming.scalars[var] = first.expr
         elif (buffer := buffer_written(copy)) and (same := buffer_written(original)):
             renaming.objects[buffer] = same
             same.addressed |= buffer.addressed

@@ -16,7 +16,8 @@ from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, Var, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import copying, tiles
-from pypto.language.recorder import Recorder, Region, emit, require_kernel
+from pypto.language.recorder import Recorder, emit, require_kernel
+from pypto.language.regions import Region, TileType
 
 Access = TypeVar("Access", ir.Load, ir.Store, ir.ReadScalar)
 
@@ -53,6 +54,11 @@ class Storage(ABC):
 
     def valid(self) -> Index:
         return self.shape
+
+    def tile_type(self) -> TileType | None:
+        """None unless it has one static shape and dtype, and can be read as a tile."""
+        is_tile = self.is_static and all(extent.const for extent in self.shape)
+        return TileType(self.dtype, static_shape(self.shape, self.name)) if is_tile else None
 
     def resolved(self) -> Storage:
         """Where reads and stores go at this point of the kernel."""
@@ -201,7 +207,7 @@ class Memory(Storage):
 
 
 @dataclass(eq=False)
-class Window(Storage):
+class DynamicView(Storage):
     """A view whose shape is known only at run time. It cannot be a tile, so it is read in place, by index."""
 
     name: str

@@ -18,7 +18,8 @@ from pypto.ir.exchanges import BARRIER, MAX_PES, Symmetric
 from pypto.ir.expr import ZERO, Expr, Var, as_expr, as_exprs
 from pypto.ir.location import Location
 from pypto.ir.nodes import Index, Shape
-from pypto.language.recorder import Recorder, Region, emit, require_kernel
+from pypto.language.recorder import Recorder, emit, require_kernel
+from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar
 
 

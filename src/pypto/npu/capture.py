@@ -15,11 +15,11 @@ from pypto.npu.internals import Op
 Step = Callable[[], object]
 
 
-class _Thread(threading.local):
+class _Capturing(threading.local):
     steps: list[Step] | None = None  # while capturing
 
 
-thread = _Thread()
+thread = _Capturing()
 
 _META = torch.device("meta")
 

@@ -11,31 +11,31 @@ import math
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.aliasing import Aliases
 from pypto.ir.expr import Expr, Op, Var
 from pypto.ir.traverse import Substitution, buffer_read, buffer_written, operands, with_blocks
-
-SHORT, TALL = 32, 128  # rows
-MAX_ELEMENTS = 1 << 20  # of a merged tile
+from pypto.passes.target import Target
 
 
-def coarsen_loops(program: ir.Program, aliases: Aliases) -> ir.Program:
+def coarsen_loops(program: ir.Program, target: Target) -> ir.Program:
     def visit(block: ir.Block) -> ir.Block:
         nodes = (with_blocks(node, visit) for node in block)
-        return [(_merged(node, aliases) if isinstance(node, ir.Loop) else None) or node for node in nodes]
+        return [
+            (_merged(node, program.aliases, target) if isinstance(node, ir.Loop) else None) or node for node in nodes
+        ]
 
     return dataclasses.replace(program, body=visit(program.body))
 
 
-def _merged(loop: ir.Loop, aliases: Aliases) -> ir.Loop | None:
+def _merged(loop: ir.Loop, aliases: ir.Aliases, target: Target) -> ir.Loop | None:
     tiles = [node for node in loop.body if isinstance(node, ir.Tile)]
     if not any(isinstance(tile, ir.Matmul) for tile in tiles):
         return None
     height, valid = tiles[0].shape[0], tiles[0].valid[0]
-    factor = min(TALL // height, loop.trips.high, MAX_ELEMENTS // max(math.prod(tile.shape) for tile in tiles))
+    largest = max(math.prod(tile.shape) for tile in tiles)
+    factor = min(target.merged_rows // height, loop.trips.high, target.merged_elements // largest)
     written = [aliases.group(buffer) for node in loop.body if (buffer := buffer_written(node))]
     read = {aliases.group(buffer) for node in loop.body if (buffer := buffer_read(node))}
-    if height > SHORT or factor < 2 or len(set(written)) < len(written) or not read.isdisjoint(written):
+    if height > target.short_rows or factor < 2 or len(set(written)) < len(written) or not read.isdisjoint(written):
         return None
     total = _total_rows(valid, height, loop)
     rows = Rows(loop, height, valid, set(tiles))

@@ -9,12 +9,13 @@ from __future__ import annotations
 import dataclasses
 
 from pypto.ir import nodes as ir
-from pypto.ir.aliasing import Aliases
 from pypto.ir.expr import ONE, ZERO, Var
 from pypto.ir.traverse import buffer_read, buffer_written, with_blocks
 
 
-def defer_copies(program: ir.Program, aliases: Aliases) -> ir.Program:
+def defer_copies(program: ir.Program) -> ir.Program:
+    aliases = program.aliases
+
     def without_idle(block: ir.Block) -> ir.Block:
         return [
             with_blocks(node, without_idle)
@@ -40,7 +41,7 @@ def _same_copy(node: ir.Node, copy: ir.Copy) -> bool:
     return isinstance(node, ir.Copy) and (node.target, node.source) == (copy.target, copy.source)
 
 
-def _can_wait(block: ir.Block, copy: ir.Copy, aliases: Aliases) -> bool:
+def _can_wait(block: ir.Block, copy: ir.Copy, aliases: ir.Aliases) -> bool:
     """Whether nothing else touches the target, and the copy follows each write to the source."""
     target, source = aliases.group(copy.target), aliases.group(copy.source)
 

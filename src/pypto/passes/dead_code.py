@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from pypto.ir import nodes as ir
-from pypto.ir.aliasing import Aliases
 from pypto.ir.exchanges import Exchange
 from pypto.ir.traverse import buffer_read, buffer_written, defined_variable, operands, variables, with_blocks
 
 
-def remove_dead_code(program: ir.Program, _: Aliases) -> ir.Program:
+def remove_dead_code(program: ir.Program) -> ir.Program:
     def is_observed(node: ir.Node) -> bool:
         if isinstance(node, ir.Print):
             return node.purpose == "debug"

@@ -14,20 +14,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pypto.ir import nodes as ir
-from pypto.ir.aliasing import Aliases
 from pypto.ir.expr import ONE
 from pypto.passes import terms
 from pypto.passes.overlap import same_element, same_row
 from pypto.passes.schedule import Group, Schedule, Stage
+from pypto.passes.target import Target
 from pypto.passes.terms import Access
 
-MAX_STAGES = 24  # compile time grows faster than the size of a function
-WHOLE_ROW_COLUMNS = 256  # a product or transpose this narrow can hand over whole rows...
-WHOLE_ROW_ROWS = 48  # ...and one with this many rows can spare splitting them between threads
 
-
-def fuse(schedule: Schedule) -> None:
-    _fuse_block(schedule.program.body, schedule.aliases)
+def fuse(schedule: Schedule, target: Target) -> None:
+    _fuse_block(schedule.program.body, schedule.aliases, target)
     groups = [node for node in ir.walk(schedule.program.body) if isinstance(node, Group)]
     users: dict[ir.Buffer, set[Group]] = defaultdict(set)
     for group in groups:
@@ -40,10 +36,10 @@ def fuse(schedule: Schedule) -> None:
         _widen(group)
 
 
-def _fuse_block(block: ir.Block, aliases: Aliases) -> None:
+def _fuse_block(block: ir.Block, aliases: ir.Aliases, target: Target) -> None:
     """Scalar nodes move ahead of the stages that they do not depend on, so as not to come between them."""
     nodes, block[:] = list(block), []
-    run = Run(aliases)
+    run = Run(aliases, target)
     for node in nodes:
         if isinstance(node, Stage):
             run.add(node)
@@ -51,10 +47,10 @@ def _fuse_block(block: ir.Block, aliases: Aliases) -> None:
         is_scalar = isinstance(node, ir.Get | ir.Set | ir.Allocate | ir.ReadScalar)
         if not is_scalar or (isinstance(node, ir.ReadScalar) and run.writes(node.ref.buffer)):
             block += run.groups()
-            run = Run(aliases)
+            run = Run(aliases, target)
         block.append(node)
         for inner in ir.blocks_of(node):
-            _fuse_block(inner, aliases)
+            _fuse_block(inner, aliases, target)
     block += run.groups()
 
 
@@ -76,8 +72,8 @@ class Use(NamedTuple):
 class Run:
     """The groups of a stretch of straight-line code."""
 
-    def __init__(self, aliases: Aliases) -> None:
-        self._aliases = aliases
+    def __init__(self, aliases: ir.Aliases, target: Target) -> None:
+        self._aliases, self._target = aliases, target
         self._drafts: list[Draft] = []
         self._reads: dict[ir.Buffer, list[Use]] = defaultdict(list)
         self._writes: dict[ir.Buffer, list[Use]] = defaultdict(list)
@@ -125,13 +121,13 @@ class Run:
         return self._drafts[-1], 0
 
     def _join(self, stage: Stage, sources: set[Draft], conflicts: list[tuple[Use, Access]]) -> tuple[Draft, int] | None:
-        if isinstance(stage.value, terms.Block):
+        if isinstance(stage.value, terms.RoutineResult):
             return None
         candidates = [draft for draft in sources if draft.group.rows == stage.rows]
         if not candidates:  # a neighbour is likely to share an input, or a consumer
             candidates = [x for x in self._drafts[-1:] if x.group.rows == stage.rows and not x.group.block]
         draft = max(candidates, key=lambda draft: draft.place, default=None)
-        if draft is None or draft.size >= MAX_STAGES:
+        if draft is None or draft.size >= self._target.group_stages:
             return None
         number = self._sweep_for(stage, draft, [(use, access) for use, access in conflicts if use.draft is draft])
         if number is None or not self._move_ahead(sources - {draft}, draft):
@@ -141,7 +137,7 @@ class Run:
     def _sweep_for(self, stage: Stage, draft: Draft, conflicts: list[tuple[Use, Access]]) -> int | None:
         group, earliest = draft.group, 0
         for use, access in conflicts:
-            is_operand = isinstance(use.stage.value, terms.Block) and use.access is not use.stage.target
+            is_operand = isinstance(use.stage.value, terms.RoutineResult) and use.access is not use.stage.target
             if is_operand or not same_row(use.stage, use.access, stage, access, self._aliases):
                 return None
             is_ready = use.stage.kind == "map" or use.access is not use.stage.target
@@ -151,7 +147,8 @@ class Run:
         fitting = (n for n in range(earliest, len(group.sweeps)) if self._can_share(stage, group.sweeps[n][0]))
         number = next(fitting, len(group.sweeps))
         if block := group.block:
-            whole_rows = block.shape[-1] <= WHOLE_ROW_COLUMNS and math.prod(block.shape[:-1]) >= WHOLE_ROW_ROWS
+            whole_rows = block.shape[-1] <= self._target.whole_row_columns
+            whole_rows &= math.prod(block.shape[:-1]) >= self._target.whole_row_rows
             in_order = same_row(stage, stage.target, stage, stage.target, self._aliases)
             if not in_order or not (whole_rows or (number == 0 and self._is_pointwise(stage))):
                 return None

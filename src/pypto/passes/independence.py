@@ -1,171 +1,133 @@
-"""Finds the loops whose iterations can run in parallel, whether or not the program says so.
+"""Proves that the iterations of a loop cannot affect one another, whether or not the program says so.
 
-Iterations are independent when none writes a box of memory that another touches. That is proved here where the
-boxes advance by a constant. Where offsets come from data, an inspector compares the boxes at run time.
+They cannot if none writes a box of memory that another touches. That is certain where the boxes advance by a
+constant. Where offsets come from data, the memory stays in doubt, and `nests.py` has it checked at run time.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Exchange
-from pypto.ir.expr import ZERO, Expr, Var
-from pypto.ir.traverse import defined_variable, with_blocks
+from pypto.ir.expr import ZERO, Expr, Var, as_exprs
+from pypto.ir.traverse import operands, variables_of
 from pypto.passes import terms
-from pypto.passes.dead_code import slice_of
 from pypto.passes.overlap import layout
-from pypto.passes.schedule import Group, Nest, Schedule, Stage, Touch
-from pypto.passes.terms import Access, Picked
+from pypto.passes.schedule import Independence
 
 
 class Footprint(NamedTuple):
-    node: ir.Node
-    access: Access
-    is_write: bool
+    """`ref[position]`, as each variable of `ranges` runs from 0 to below its extent."""
+
+    ref: ir.Ref
+    position: ir.Index
     ranges: dict[Var, Expr]
+    is_write: bool
+    lookups: tuple[ir.Tile, ...] = ()
 
     def box(self) -> tuple[ir.Index, ir.Index]:
-        """An index that cannot be followed covers its whole axis."""
-        ref, ends = self.access.ref, []
-        for at, extent in zip(self.access.index, _reach(ref), strict=True):
-            is_data = any(isinstance(var, Picked) for var in at.vars)
+        """Both ends are included. An index that cannot be followed covers its whole axis."""
+        ends = []
+        for at, extent in zip(self.position, reach(self.ref), strict=True):
+            is_data = any(isinstance(var, ir.Lookup | terms.Picked) for var in at.vars)
             ends.append((None if is_data else terms.extremes(at, self.ranges)) or (ZERO, extent - 1))
         return tuple(low for low, _ in ends), tuple(high for _, high in ends)
 
 
-def _reach(ref: ir.Ref) -> ir.Index:
+def reach(ref: ir.Ref) -> ir.Index:
     """The extents, with as many rows as can be read."""
     if ref.capacity == ex.product(ref.shape):
         return ref.shape
     return ref.capacity // ex.product(ref.shape[1:]) + 1, *ref.shape[1:]
 
 
-def _footprints(node: ir.Node) -> Iterator[Footprint]:
-    if isinstance(node, Group):
-        for stage, access, is_write in node.accesses():
-            yield Footprint(node, access, is_write, _ranges(stage, access))
-    elif isinstance(node, ir.ReadScalar):
-        yield Footprint(node, Access(node.ref.dtype, node.ref, node.index, ()), False, {})
+def prove_independence(program: ir.Program) -> dict[Var, Independence]:
+    users: dict[ir.Tile, list[ir.Node]] = defaultdict(list)
+    for node in ir.walk(program.body):
+        for operand in operands(node):
+            users[operand].append(node)
+    footprints = {node: _footprints(node, users) for node in ir.walk(program.body)}
+    loops = (node for node in footprints if isinstance(node, ir.Loop))
+    return {loop.var: _prove(loop, footprints, program.aliases) for loop in loops}
 
 
-def _ranges(stage: Stage, access: Access) -> dict[Var, Expr]:
-    return {var: extent for var, extent in stage.ranges.items() if any(var in at.vars for at in access.index)}
+def _footprints(node: ir.Node, users: dict[ir.Tile, list[ir.Node]]) -> list[Footprint]:
+    def over(tile: ir.Tile) -> dict[Var, Expr]:
+        return ir.bind_axes(tile.shape, tile.valid)
+
+    match node:
+        case ir.Store():
+            return [Footprint(node.ref, node.index, over(node.value), True, node.lookups)]
+        case ir.Move(value=ir.Tile(shape=shape)):
+            return [Footprint(node.buffer.ref, ir.axes(shape), ir.bind_axes(shape, as_exprs(shape)), True)]
+        case ir.ReadScalar():
+            return [Footprint(node.ref, node.index, {}, False)]
+        case ir.Load():
+            # A slice of a local is recorded as a load of all of it, of which only the slice counts.
+            views = [each for each in users[node] if isinstance(each, ir.Remap) and node not in each.lookups]
+            is_viewed = node.index == ir.axes(node.shape) and len(views) == len(users[node])
+            reads: list[ir.Load | ir.Remap] = [*views] if is_viewed else [node]
+            return [Footprint(node.ref, each.index, over(each), False, each.lookups) for each in reads]
+    return []
 
 
-class Dependent(Exception):
-    """Why a loop must run in order."""
+def _with_private(block: ir.Block, private: frozenset[ir.State]) -> Iterator[tuple[ir.Node, frozenset[ir.State]]]:
+    """Each node, with the state that no two iterations share where it stands."""
+    for node in block:
+        yield node, private
+        for inner in ir.blocks_of(node):
+            yield from _with_private(inner, private | node.private if isinstance(node, ir.Loop) else private)
 
 
-def find_parallel_loops(schedule: Schedule) -> None:
-    def visit(block: ir.Block) -> None:
-        for node in block:
-            if isinstance(node, ir.Loop):
-                try:
-                    nest = schedule.nests[node] = Analysis(schedule, node).nest()
-                    node = nest.loops[-1]
-                except Dependent as reason:
-                    schedule.why_serial[node] = str(reason)
-            for inner in ir.blocks_of(node):
-                visit(inner)
-
-    visit(schedule.program.body)
-
-
-class Analysis:
-    def __init__(self, schedule: Schedule, root: ir.Loop) -> None:
-        aliases = schedule.aliases
-        self._scopes, self._aliases, self._root = schedule.scopes, aliases, root
-        footprints = [each for node in ir.walk([root]) for each in _footprints(node)]
-        self._written = {aliases.group(each.access.buffer) for each in footprints if each.is_write}
-        self._written |= {node.buffer for node in ir.walk([root]) if isinstance(node, ir.Allocate)}
-
-    def _require_fixed_tables(self, nodes: Iterable[ir.Node]) -> None:
-        for node in nodes:
-            if isinstance(node, ir.ReadScalar) and self._aliases.group(node.ref.buffer) in self._written:
-                raise Dependent(f"its offsets come from `{node.ref.buffer.name}`, which it writes")
-
-    def nest(self) -> Nest:
-        loops, doubts = [self._root], self._doubts(self._root)
-        inspector = self._inspector(loops, doubts)
-        while inner := _only_loop(loops[-1].body):
-            try:
-                self._require_fixed_tables(loops[-1].body)  # every thread will run the outer levels for itself
-                deeper = doubts | self._doubts(inner)
-                inspector = self._inspector([*loops, inner], deeper)
-            except Dependent:
-                break
-            loops, doubts = [*loops, inner], deeper
-        return Nest(loops, inspector)
-
-    def _shared(self, loop: ir.Loop) -> dict[ir.Buffer, list[Footprint]]:
-        """The accesses to memory that the loop writes and that its iterations share."""
-        inside = set(ir.walk([loop]))
-        found: dict[ir.Buffer, list[Footprint]] = defaultdict(list)
-        for node in ir.walk(loop.body):
-            if isinstance(node, ir.Set) and self._scopes.get(node.register) not in inside:
-                raise Dependent(f"it carries `{node.register.name}` from one iteration to the next")
-            if isinstance(node, ir.Print):
-                raise Dependent("it calls debug_print")
-            if isinstance(node, Exchange):
-                raise Dependent("it communicates with other ranks")
-            if isinstance(node, ir.Copy):
-                raise Dependent(f"it copies all of `{node.source.name}`")
-            for footprint in _footprints(node):
-                if self._scopes.get(footprint.access.buffer) not in inside:
-                    found[self._aliases.group(footprint.access.buffer)].append(footprint)
-        return {memory: all_ for memory, all_ in found.items() if any(each.is_write for each in all_)}
-
-    def _doubts(self, loop: ir.Loop) -> set[ir.Buffer]:
-        """The memory on which independence cannot be settled until run time."""
-        varying = frozenset(var for node in ir.walk([loop]) if (var := defined_variable(node)))
-        doubts = set()
-        for memory, footprints in self._shared(loop).items():
-            if len({layout(each.access, self._aliases) for each in footprints}) > 1 or memory.is_packed:
-                raise Dependent(f"it reaches `{memory.name}` through layouts that cannot be compared")
-            moving = _moving_with(loop)
-            if any(x.is_write and not any(at.vars & moving for at in x.access.index) for x in footprints):
-                raise Dependent(f"its iterations write the same part of `{memory.name}`")
-            boxes = [each.box() for each in footprints]
-            axes = range(len(boxes[0][0]))
-            if not any(_advances([(low[n], high[n]) for low, high in boxes], loop.var, varying) for n in axes):
-                doubts.add(memory)
-        return doubts
-
-    def _inspector(self, loops: list[ir.Loop], doubts: set[ir.Buffer]) -> ir.Loop:
-        touches: dict[ir.Node, ir.Block] = defaultdict(list)
-        for number, (memory, footprints) in enumerate(self._shared(loops[0]).items()):
-            for footprint in footprints if memory in doubts else ():
-                touches[footprint.node] += _touches(number, footprint)
-
-        def scalar_part(block: ir.Block) -> ir.Block:
-            kept = [[] if isinstance(x, Group | ir.Allocate) else [with_blocks(x, scalar_part)] for x in block]
-            return [each for node, own in zip(block, kept, strict=True) for each in (*touches.get(node, ()), *own)]
-
-        def is_root(node: ir.Node) -> bool:
-            return isinstance(node, Touch) or (isinstance(node, ir.Loop) and node.var is loops[-1].var)
-
-        (inspector,) = slice_of(scalar_part([loops[0]]), is_root)
-        self._require_fixed_tables(ir.walk([inspector]))
-        assert isinstance(inspector, ir.Loop)
-        return inspector
+def _prove(loop: ir.Loop, footprints: dict[ir.Node, list[Footprint]], aliases: ir.Aliases) -> Independence:
+    by_memory: dict[ir.Buffer, list[Footprint]] = defaultdict(list)
+    for node, private in _with_private(loop.body, loop.private):
+        if reason := _forces_order(node, private):
+            return Independence(reason)
+        for each in (each for each in footprints[node] if each.ref.buffer not in private):
+            by_memory[aliases.group(each.ref.buffer)].append(each)
+    doubts, varying, moving = set(), frozenset(variables_of([loop])), _moving_with(loop)
+    for memory, accesses in by_memory.items():
+        if not (writes := [each for each in accesses if each.is_write]):
+            continue
+        if len({layout(each.ref, aliases) for each in accesses}) > 1 or memory.is_packed:
+            return Independence(f"it reaches `{memory.name}` through layouts that cannot be compared")
+        if any(moving.isdisjoint([*x.lookups, *_variables(x.position)]) for x in writes):
+            return Independence(f"its iterations write the same part of `{memory.name}`")
+        boxes = [each.box() for each in accesses]
+        axes = range(len(boxes[0][0]))
+        if not any(_advances([(low[n], high[n]) for low, high in boxes], loop.var, varying) for n in axes):
+            doubts.add(memory)
+    return Independence(doubts=frozenset(doubts))
 
 
-def _only_loop(body: ir.Block) -> ir.Loop | None:
-    work = [node for node in body if not isinstance(node, ir.ReadScalar | ir.Get | ir.Set)]
-    return work[0] if len(work) == 1 and isinstance(work[0], ir.Loop) else None
+def _forces_order(node: ir.Node, private: frozenset[ir.State]) -> str:
+    match node:
+        case ir.Set() if node.register not in private:
+            return f"it carries `{node.register.name}` from one iteration to the next"
+        case ir.Print():
+            return "it calls debug_print"
+        case ir.Copy():
+            return f"it copies all of `{node.source.name}`"
+    return "it communicates with other ranks" if isinstance(node, Exchange) else ""
 
 
-def _moving_with(loop: ir.Loop) -> set[Var]:
-    """The scalars that may differ between two iterations, other than by an inner loop's counting."""
-    moving = {loop.var}
+def _variables(index: ir.Index) -> list[Var]:
+    return [var for at in index for var in at.vars]
+
+
+def _moving_with(loop: ir.Loop) -> set[Var | ir.Tile]:
+    """The scalars and tiles that may differ between two iterations, other than by an inner loop's counting."""
+    moving: set[Var | ir.Tile] = {loop.var}
     for node in ir.walk(loop.body):
-        if isinstance(node, ir.Get) or (isinstance(node, ir.ReadScalar) and any(at.vars & moving for at in node.index)):
-            moving.add(node.var)
+        index = node.index if isinstance(node, ir.ReadScalar | ir.Load | ir.Remap) else ()
+        inputs = [*operands(node), *_variables((node.value,) if isinstance(node, ir.Position) else index)]
+        if isinstance(node, ir.Get) or (isinstance(node, ir.ReadScalar | ir.Tile) and not moving.isdisjoint(inputs)):
+            moving.add(node if isinstance(node, ir.Tile) else node.var)
     return moving
 
 
@@ -182,27 +144,3 @@ def _advances(spans: list[tuple[Expr, Expr]], var: Var, varying: frozenset[Var])
         lows.append(low_wobble.low + low_base.const)
         highs.append(high_wobble.high + (high_base - base).high)
     return len(shapes) == 1 and max(highs) - min(lows) < abs(shapes.pop()[0])
-
-
-def _touches(memory: int, footprint: Footprint) -> ir.Block:
-    """Rows that are scattered through a table of indices are followed one by one."""
-    access, ranges = footprint.access, footprint.ranges
-    picked = sorted({var for at in access.index for var in at.vars if isinstance(var, Picked)}, key=lambda var: var.age)
-    tables = [var.term for var in picked if isinstance(var.term, Access)]
-    steps = {var: extent for var, extent in ranges.items() if any(var in each.vars for each in picked)}
-    nested = any(isinstance(var, Picked) for table in tables for var in table.vars)
-    reads: ir.Block = []
-    if len(tables) == len(picked) and not nested and all(var.name != "column" for var in steps):
-        values: dict[Var, Expr] = {}
-        for var, table in zip(picked, tables, strict=True):
-            reads.append(read := ir.ReadScalar(Var("picked", var.low, var.high), table.ref, table.index))
-            values[var] = ex.select(ex.minimum(1, *map(ex.is_nonneg, table.guards)), read.var.expr, ZERO)
-        access = dataclasses.replace(access, index=tuple(at.substitute(values) for at in access.index))
-        ranges = {var: extent for var, extent in ranges.items() if var not in steps}
-    else:
-        steps = {}
-    box = Footprint(footprint.node, access, footprint.is_write, ranges).box()
-    block: ir.Block = [*reads, Touch(memory, footprint.is_write, _reach(access.ref), *box)]
-    for step, extent in steps.items():
-        block = [ir.Loop(step, extent, block)]
-    return block

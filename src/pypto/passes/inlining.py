@@ -9,9 +9,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES
 from pypto.ir.expr import Var
 from pypto.ir.traverse import operands
-
-MAX_DEPTH = 40  # of inlined operations, which bounds recursion and register pressure
-MIN_TRANSPOSE = 8
+from pypto.passes.target import Target
 
 _REPEATEDLY = ("once", "again")  # stands for any number of readers
 _BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # a product reads it from memory, which must be laid out so
@@ -45,9 +43,9 @@ def _is_contiguous(tile: ir.Tile) -> bool:
     return tile.valid[1:] == tile.ref.shape[1:] and tile.index[1:] == ir.axes(tile.shape)[1:]
 
 
-def is_transpose(tile: ir.Tile) -> bool:
+def is_transpose(tile: ir.Tile, target: Target) -> bool:
     """Whether the source's last axis becomes the last but one, in a permutation that is worth doing in blocks."""
-    if not isinstance(tile, ir.Remap) or not 2 <= len(tile.shape) <= 4 or min(tile.shape[-2:]) < MIN_TRANSPOSE:
+    if not isinstance(tile, ir.Remap) or not 2 <= len(tile.shape) <= 4 or min(tile.shape[-2:]) < target.min_transpose:
         return False
     axes = ir.axes(tile.shape)
     return set(tile.index) == set(axes) and tile.index[-1] == axes[-2]
@@ -60,7 +58,7 @@ def _with_loops(block: ir.Block, loop: ir.Loop | None = None) -> Iterator[tuple[
             yield from _with_loops(inner, node if isinstance(node, ir.Loop) else loop)
 
 
-def stored_tiles(body: ir.Block) -> set[ir.Tile]:
+def stored_tiles(body: ir.Block, target: Target) -> set[ir.Tile]:
     """Walks backward, giving each tile the set of loops over its elements that would evaluate it."""
     loops = dict(_with_loops(body))
     readers: dict[ir.Tile, set[Hashable]] = defaultdict(set)
@@ -75,8 +73,8 @@ def stored_tiles(body: ir.Block) -> set[ir.Tile]:
                 isinstance(node, ir.Concat | ir.Reduce | ir.Scan | ir.Sort | ir.Matmul)
                 or (len(theirs) > 1 and not is_free(node))
                 or (layouts and isinstance(node, ir.Cast))
-                or (is_transpose(node) and layouts != {_EITHER_WAY})
-                or depths[node] > MAX_DEPTH
+                or (is_transpose(node, target) and layouts != {_EITHER_WAY})
+                or depths[node] > target.inline_depth
             ):
                 stored.add(node)
             elif node not in stored:

@@ -6,19 +6,16 @@ import dataclasses
 from typing import NamedTuple
 
 from pypto.ir import nodes as ir
-from pypto.ir.aliasing import Aliases
-from pypto.ir.traverse import buffer_read, buffer_written, with_blocks
-
-Cell = ir.Buffer | ir.Register
+from pypto.ir.traverse import Substitution, buffer_read, buffer_written, with_blocks
 
 
 class Effect(NamedTuple):
-    reads: frozenset[Cell]  # before it overwrites them
-    overwrites: frozenset[Cell]  # wholly, on every path
-    writes: frozenset[Cell]
+    reads: frozenset[ir.State]  # before it overwrites them
+    overwrites: frozenset[ir.State]  # wholly, on every path
+    writes: frozenset[ir.State]
 
 
-def _cells(*things: Cell | None) -> frozenset[Cell]:
+def _local(*things: ir.State | None) -> frozenset[ir.State]:
     return frozenset(x for x in things if x and not (isinstance(x, ir.Buffer) and x.is_external))
 
 
@@ -28,7 +25,7 @@ class Liveness:
     def __init__(self, body: ir.Block) -> None:
         self._effects: dict[ir.Node, Effect] = {}
         self.dead: set[ir.Node] = set()
-        self.private: dict[ir.Loop, frozenset[Cell]] = {}
+        self.private: dict[ir.Loop, frozenset[ir.State]] = {}
         self.at_entry = self._walk(body, set())
 
     def _effect(self, node: ir.Node) -> Effect:
@@ -40,21 +37,21 @@ class Liveness:
             a, b = self._sequence(node.then), self._sequence(node.otherwise)
             effect = Effect(a.reads | b.reads, a.overwrites & b.overwrites, a.writes | b.writes)
         else:
-            reads = _cells(node.register if isinstance(node, ir.Get) else buffer_read(node))
-            writes = _cells(node.register if isinstance(node, ir.Set) else buffer_written(node))
+            reads = _local(node.register if isinstance(node, ir.Get) else buffer_read(node))
+            writes = _local(node.register if isinstance(node, ir.Set) else buffer_written(node))
             effect = Effect(reads, writes if isinstance(node, ir.Set | ir.Move | ir.Allocate) else frozenset(), writes)
         self._effects[node] = effect
         return effect
 
     def _sequence(self, block: ir.Block) -> Effect:
-        reads, overwrites, writes = set[Cell](), set[Cell](), set[Cell]()
+        reads, overwrites, writes = set[ir.State](), set[ir.State](), set[ir.State]()
         for effect in map(self._effect, block):
             reads |= effect.reads - overwrites
             overwrites |= effect.overwrites
             writes |= effect.writes
         return Effect(frozenset(reads), frozenset(overwrites), frozenset(writes))
 
-    def _walk(self, block: ir.Block, live: set[Cell]) -> set[Cell]:
+    def _walk(self, block: ir.Block, live: set[ir.State]) -> set[ir.State]:
         for node in reversed(block):
             effect = self._effect(node)
             if isinstance(node, ir.Loop):
@@ -70,7 +67,7 @@ class Liveness:
         return live
 
 
-def remove_dead_stores(program: ir.Program, _: Aliases) -> ir.Program:
+def remove_dead_stores(program: ir.Program) -> ir.Program:
     """Also zeroes each local that may be read before anything is moved into it."""
     liveness = Liveness(program.body)
     start: ir.Block = []
@@ -82,3 +79,23 @@ def remove_dead_stores(program: ir.Program, _: Aliases) -> ir.Program:
         return [with_blocks(node, kept) for node in block if node not in liveness.dead]
 
     return dataclasses.replace(program, body=start + kept(program.body))
+
+
+def privatise(program: ir.Program) -> ir.Program:
+    """Gives each loop its own copy of the locals and registers that no iteration hands to another."""
+    private, renamed = Liveness(program.body).private, Substitution()
+
+    def visit(original: ir.Node) -> ir.Node:
+        node = renamed(original)
+        if isinstance(original, ir.Tile):
+            renamed.objects[original] = node
+        if not (isinstance(original, ir.Loop) and isinstance(node, ir.Loop)):
+            return with_blocks(node, lambda block: list(map(visit, block)))
+        outer = {state: renamed.objects.get(state, state) for state in private[original]}
+        own = {state: dataclasses.replace(state) for state in outer}
+        renamed.objects.update(own.items())
+        node.body, node.private = list(map(visit, node.body)), frozenset(own.values())
+        renamed.objects.update(outer.items())
+        return node
+
+    return dataclasses.replace(program, body=list(map(visit, program.body))) if any(private.values()) else program

@@ -12,23 +12,22 @@ from typing import Any
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.aliasing import Aliases
 from pypto.ir.dtype import INT32, INT64, DataType
 from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs
 from pypto.ir.location import Location
-from pypto.ir.traverse import Substitution, operands, written_in
+from pypto.ir.traverse import operands, written_in
 from pypto.passes import terms
 from pypto.passes.inlining import is_transpose, stored_tiles
-from pypto.passes.liveness import Liveness
 from pypto.passes.overlap import is_in_place
-from pypto.passes.schedule import Axis, Schedule, Stage
-from pypto.passes.terms import Access, Operand, Term, Window, unproved, within
+from pypto.passes.schedule import Axis, Column, Independence, Schedule, Stage
+from pypto.passes.target import Target
+from pypto.passes.terms import Access, RoutineInput, StridedTile, Term, unproved, within
 
 
-def lower(program: ir.Program, aliases: Aliases) -> Schedule:
-    lowering = Lowering(program, aliases)
-    body = lowering.block(program.body)
-    return Schedule(dataclasses.replace(program, body=body), aliases, lowering.scopes, lowering.temporaries)
+def lower(program: ir.Program, independence: dict[Var, Independence], target: Target) -> Schedule:
+    lowering = Lowering(program, target)
+    lowered = dataclasses.replace(program, body=lowering.block(program.body))
+    return Schedule(lowered, independence, lowering.scopes, lowering.temporaries)
 
 
 class Lifetimes:
@@ -54,13 +53,11 @@ class Lifetimes:
 
 
 class Lowering:
-    def __init__(self, program: ir.Program, aliases: Aliases) -> None:
-        self._aliases = aliases
-        self._wants_memory = stored_tiles(program.body)
-        self._lifetimes, self._private = Lifetimes(program.body), Liveness(program.body).private
-        self.scopes: dict[ir.Buffer | ir.Register, ir.Loop] = {}
+    def __init__(self, program: ir.Program, target: Target) -> None:
+        self._aliases, self._target = program.aliases, target
+        self._wants_memory, self._lifetimes = stored_tiles(program.body, target), Lifetimes(program.body)
+        self.scopes: dict[ir.State, ir.Loop] = {}
         self.temporaries: set[ir.Buffer] = set()
-        self._renamed = Substitution()
         self._homes: dict[ir.Tile, ir.Buffer] = {}
         self._pending: dict[ir.Tile, frozenset[ir.Buffer]] = {}  # the memory that each late tile reads
         self._axes: dict[tuple[int, Expr], Axis] = {}
@@ -111,22 +108,19 @@ class Lowering:
             case ir.If():
                 self._out.append(ir.If(node.condition, self.block(node.then), self.block(node.otherwise), loc=node.loc))
             case _:
-                self._out.append(self._renamed(node))
+                self._out.append(node)
 
     def _lower_loop(self, loop: ir.Loop) -> ir.Loop:
-        """Gives the loop copies of its own of what its iterations do not share."""
-        result, outer = dataclasses.replace(loop), (self._loop, dict(self._renamed.objects))
-        for cell in self._private[loop]:
-            self._renamed.objects[cell] = own = dataclasses.replace(cell)
-            self.scopes[own] = result
+        result, outer = dataclasses.replace(loop), self._loop
+        self.scopes |= dict.fromkeys(loop.private, result)
         self._loop = result
-        result.body = self.block(loop.body)
-        self._loop, self._renamed.objects = outer
+        result.body, self._loop = self.block(loop.body), outer
         return result
 
     def _axis(self, place: int, extent: Expr) -> Axis:
         if (place, extent) not in self._axes:
-            self._axes[place, extent] = Axis(Var.below("column" if place < 0 else f"row{place}", extent), extent)
+            var = Column.below("column", extent) if place < 0 else Var.below(f"row{place}", extent)
+            self._axes[place, extent] = Axis(var, extent)
         return self._axes[place, extent]
 
     def _domain(self, extents: ir.Index, column: int = -1) -> tuple[tuple[Axis, ...], Axis, ir.Index]:
@@ -175,7 +169,7 @@ class Lowering:
                 self._stage(
                     tile.loc, buffer, tile.valid, lambda at: terms.Product(*sizes, at, a.valid[-1], a.shape[-1])
                 )
-            case _ if is_transpose(tile):
+            case _ if is_transpose(tile, self._target):
                 single = (self._operand(tile, (-2,)),)
                 self._stage(
                     tile.loc,
@@ -220,7 +214,7 @@ class Lowering:
         target, row = Access(INT32, buffer.ref, (*at[:-1], ZERO), ()), Access(keys.dtype, keys.ref, at, ())
         self._out.append(Stage(rows, column, target, row, "sort", count=tile.shape[-1], loc=tile.loc))
 
-    def _operand(self, tile: ir.Tile, unit_axes: tuple[int, ...]) -> Operand:
+    def _operand(self, tile: ir.Tile, unit_axes: tuple[int, ...]) -> RoutineInput:
         """`tile` in memory with unit stride on one of `unit_axes`: where it already is, if possible."""
         self._terms = {}
         ranges = {Var.below("at", extent): extent for extent in tile.valid}
@@ -230,14 +224,14 @@ class Lowering:
         unit = next((x for x in unit_axes if window and window.strides[x] == ONE), None)
         if window is None or unit is None:
             copy = self._copy(tile, tile.valid, unit_axes[0], ranges)
-            return Operand(copy, unit_axes[0], ONE, None)
+            return RoutineInput(copy, unit_axes[0], ONE, None)
         fits = terms.holds_throughout(window.access.guards, ranges)
-        if fits == ONE:
-            return Operand(window, unit, ONE, None)
+        if fits == ONE or self._target.masks_operands:
+            return RoutineInput(window, unit, ONE, None)
         needed = (ex.select(fits, ZERO, tile.valid[0]), *tile.valid[1:])
-        return Operand(window, unit, fits, self._copy(tile, needed, unit, ranges))
+        return RoutineInput(window, unit, fits, self._copy(tile, needed, unit, ranges))
 
-    def _copy(self, tile: ir.Tile, extents: ir.Index, unit_axis: int, ranges: dict[Var, Expr]) -> Window:
+    def _copy(self, tile: ir.Tile, extents: ir.Index, unit_axis: int, ranges: dict[Var, Expr]) -> StridedTile:
         def laid_out(values: tuple[Any, ...]) -> tuple[Any, ...]:
             return values if unit_axis == -1 else (*values[:-2], values[-1], values[-2])
 
@@ -245,7 +239,7 @@ class Lowering:
         self._stage(tile.loc, buffer, laid_out(extents), lambda at: self._term(tile, laid_out(at)))
         access = Access(tile.dtype, buffer.ref, laid_out(tuple(var.expr for var in ranges)), ())
         strides = as_exprs(access.address.slope(var) or 0 for var in ranges)
-        return Window(access, ZERO, strides, ranges)
+        return StridedTile(access, ZERO, strides, ranges)
 
     def _write(self, store: ir.Store) -> None:
         stage = self._writing_stage(store)
@@ -261,13 +255,10 @@ class Lowering:
 
     def _writing_stage(self, store: ir.Store) -> Stage:
         rows, column, at = self._domain(store.value.valid)
-        ref, index = self._ref(store.ref), self._index(store.index, store.value.shape, store.lookups, at)
+        ref, index = store.ref, self._index(store.index, store.value.shape, store.lookups, at)
         target = Access(ref.dtype, ref, index, unproved(ref.bounds(index, writing=True)))
         combiner = None if store.mode == "set" else store.mode
         return Stage(rows, column, target, self._term(store.value, at), "map", combiner, loc=store.loc)
-
-    def _ref(self, ref: ir.Ref) -> ir.Ref:
-        return ir.Ref(self._renamed.objects.get(ref.buffer, ref.buffer), ref.dtype, ref.shape)
 
     def _index(self, index: ir.Index, shape: ir.Shape, lookups: tuple[ir.Tile, ...], at: ir.Index) -> ir.Index:
         values = ir.bind_axes(shape, at)
@@ -290,7 +281,7 @@ class Lowering:
             case ir.Position():
                 return terms.Counted(tile.dtype, self._index((tile.value,), tile.shape, (), at)[0])
             case ir.Load():
-                ref, index = self._ref(tile.ref), self._index(tile.index, tile.shape, tile.lookups, at)
+                ref, index = tile.ref, self._index(tile.index, tile.shape, tile.lookups, at)
                 return Access(tile.dtype, ref, index, unproved(ref.bounds(index, writing=False)))
             case ir.Remap():
                 index = self._index(tile.index, tile.shape, tile.lookups, at)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from pypto.ir.aliasing import Aliases
+from pypto.ir import nodes as ir
 from pypto.ir.expr import Var
 from pypto.passes.schedule import Axis, Stage
 from pypto.passes.terms import Access, Picked
 
 
-def layout(access: Access, aliases: Aliases) -> Hashable:
+def layout(ref: ir.Ref, aliases: ir.Aliases) -> Hashable:
     """Accesses of one layout touch the same element exactly when their indices are equal."""
-    return aliases.origin(access.buffer), access.dtype.bits, access.ref.shape[1:]
+    return aliases.origin(ref.buffer), ref.dtype.bits, ref.shape[1:]
 
 
 def _separates(axis: Axis, a: Access, b: Access, bound: frozenset[Var]) -> bool:
@@ -23,20 +23,20 @@ def _separates(axis: Axis, a: Access, b: Access, bound: frozenset[Var]) -> bool:
     )
 
 
-def _meet_only_within(axes: Iterable[Axis], stages: Iterable[Stage], a: Access, b: Access, aliases: Aliases) -> bool:
+def _meet_only_within(axes: Iterable[Axis], stages: Iterable[Stage], a: Access, b: Access, aliases: ir.Aliases) -> bool:
     bound = frozenset().union(*(stage.bound for stage in stages))
-    return layout(a, aliases) == layout(b, aliases) and all(_separates(axis, a, b, bound) for axis in axes)
+    return layout(a.ref, aliases) == layout(b.ref, aliases) and all(_separates(axis, a, b, bound) for axis in axes)
 
 
-def same_row(first: Stage, a: Access, second: Stage, b: Access, aliases: Aliases) -> bool:
+def same_row(first: Stage, a: Access, second: Stage, b: Access, aliases: ir.Aliases) -> bool:
     return first.rows == second.rows and _meet_only_within(first.rows, (first, second), a, b, aliases)
 
 
-def same_element(first: Stage, a: Access, second: Stage, b: Access, aliases: Aliases) -> bool:
+def same_element(first: Stage, a: Access, second: Stage, b: Access, aliases: ir.Aliases) -> bool:
     same_domain = (first.rows, first.column) == (second.rows, second.column) and a.address == b.address
     return same_domain and _meet_only_within((*first.rows, first.column), (first, second), a, b, aliases)
 
 
-def is_in_place(stage: Stage, read: Access, aliases: Aliases) -> bool:
+def is_in_place(stage: Stage, read: Access, aliases: ir.Aliases) -> bool:
     """Whether each element that `read` sees is one that the stage has yet to write."""
     return same_element(stage, stage.target, stage, read, aliases)

@@ -9,12 +9,16 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from pypto.ir import nodes as ir
-from pypto.ir.aliasing import Aliases
 from pypto.ir.expr import Expr, Var
+from pypto.ir.traverse import buffer_read, buffer_written
 from pypto.passes import terms
 from pypto.passes.terms import Access, Term
 
 ASSUMED_TRIPS = 1 << 16  # of a loop whose count is not known, when work is estimated
+
+
+class Column(Var):
+    """A position along a row, where other variables of a stage count rows."""
 
 
 class Axis(NamedTuple):
@@ -60,7 +64,7 @@ class Stage(ir.Node):
         for term in self.terms:
             if isinstance(term, terms.Fold):
                 found[term.var] = term.extent
-            elif isinstance(term, terms.Block):
+            elif isinstance(term, terms.RoutineResult):
                 for operand in term.operands:
                     found |= operand.direct.ranges
         return found
@@ -87,6 +91,15 @@ Sweep = list[Stage]  # stages that share one pass along a row
 
 
 @dataclass(eq=False)
+class Pack(ir.Node):
+    """Lays out the right operand of `product` in `buffer`, ahead of loops that do not change it, if that `pays`."""
+
+    product: terms.Product
+    buffer: ir.Buffer
+    pays: Expr
+
+
+@dataclass(eq=False)
 class Group(ir.Node):
     """Stages over the same rows. All the sweeps of one row are done before the next row."""
 
@@ -98,16 +111,17 @@ class Group(ir.Node):
     rows_are_independent: bool = True
     columns_are_independent: bool = True
     at_start: tuple[Var, ...] = ()  # rows that were merged into the column, and stay at 0
+    pack: Pack | None = None  # of its product's right operand
 
     @property
     def stages(self) -> Iterator[Stage]:
         return (stage for sweep in self.sweeps for stage in sweep)
 
     @property
-    def block(self) -> terms.Block | None:
+    def block(self) -> terms.RoutineResult | None:
         """The product or transpose that drives the group, whose stages are then its epilogue."""
         first = self.sweeps[0][0].value
-        return first if isinstance(first, terms.Block) else None
+        return first if isinstance(first, terms.RoutineResult) else None
 
     @property
     def row_cost(self) -> int:
@@ -160,11 +174,33 @@ class Nest:
     inspector: ir.Loop
 
 
+class Independence(NamedTuple):
+    """What is known of a loop's iterations before they run."""
+
+    dependence: str = ""  # why they must run in order, if they must
+    doubts: frozenset[ir.Buffer] = frozenset()  # the memory on which they may meet, which only a run can tell
+
+
 @dataclass(eq=False)
 class Schedule:
     program: ir.Program
-    aliases: Aliases
-    scopes: dict[ir.Buffer | ir.Register, ir.Loop]  # the loop in which each iteration has its own
+    independence: dict[Var, Independence]  # by each loop's variable
+    scopes: dict[ir.State, ir.Loop]  # the loop in which each iteration has its own
     temporaries: set[ir.Buffer]
     nests: dict[ir.Loop, Nest] = field(default_factory=dict)
     why_serial: dict[ir.Loop, str] = field(default_factory=dict)
+
+    @property
+    def aliases(self) -> ir.Aliases:
+        return self.program.aliases
+
+
+def buffers_of(node: ir.Node) -> list[ir.Buffer]:
+    """The memory that a node of a schedule touches, other than a group's own rows."""
+    if isinstance(node, Group):
+        return [access.buffer for _, access, _ in node.accesses()] + ([node.pack.buffer] if node.pack else [])
+    if isinstance(node, Pack):
+        return [node.buffer, node.product.operands[1].direct.access.buffer]
+    if isinstance(node, Stage):
+        return [access.buffer for access in (*node.reads, node.target)]
+    return [buffer for buffer in (buffer_read(node), buffer_written(node)) if buffer]

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pypto.ir import nodes as ir
-from pypto.ir.aliasing import Aliases
 from pypto.ir.expr import ONE, ZERO, Var, as_exprs, proves_at_most
 from pypto.ir.traverse import Substitution, buffer_read, defined_variable, operands, variables, written_in
 from pypto.passes.mosaic import Mosaic
@@ -22,9 +21,8 @@ from pypto.passes.registers import known_reads
 Pure = TypeVar("Pure", bound=ir.Tile | ir.ReadScalar)
 
 
-def simplify(program: ir.Program, aliases: Aliases) -> ir.Program:
-    simplifier = Simplifier(program, aliases)
-    return dataclasses.replace(program, body=simplifier.block(program.body, is_loop=False))
+def simplify(program: ir.Program) -> ir.Program:
+    return dataclasses.replace(program, body=Simplifier(program).block(program.body, is_loop=False))
 
 
 @dataclass
@@ -47,8 +45,8 @@ class Version:
 
 
 class Simplifier:
-    def __init__(self, program: ir.Program, aliases: Aliases) -> None:
-        self._aliases, self._reads = aliases, known_reads(program.body)
+    def __init__(self, program: ir.Program) -> None:
+        self._aliases, self._reads = program.aliases, known_reads(program.body)
         self._renamed = Substitution()
         self._levels: list[Level] = []
         self._depths: dict[ir.Tile | Var, int] = {}

@@ -172,7 +172,7 @@ class Fold(Unary):
 
 
 @dataclass(eq=False)
-class Window:
+class StridedTile:
     """A tile that can be read in place: `ref`'s element `start + sum(position * stride)`."""
 
     access: Access
@@ -182,13 +182,13 @@ class Window:
 
 
 @dataclass(eq=False)
-class Operand:
+class RoutineInput:
     """A window that a library routine reads. If it may overhang its buffer, `padded` is a copy made in that case."""
 
-    direct: Window
+    direct: StridedTile
     unit_axis: int
     fits: Expr
-    padded: Window | None
+    padded: StridedTile | None
 
     @property
     def accesses(self) -> tuple[Term, ...]:
@@ -196,10 +196,10 @@ class Operand:
 
 
 @dataclass(eq=False)
-class Block(Term):
+class RoutineResult(Term):
     """The element of a result that a library routine hands over a block at a time. It is only ever a whole stage."""
 
-    operands: tuple[Operand, ...]
+    operands: tuple[RoutineInput, ...]
     shape: ir.Shape
     extents: ir.Index
     position: ir.Index
@@ -214,7 +214,7 @@ class Block(Term):
 
 
 @dataclass(eq=False)
-class Product(Block):
+class Product(RoutineResult):
     """Of a matrix product. The first operand has unit stride along K, and the second along K or N."""
 
     depth: Expr
@@ -222,7 +222,7 @@ class Product(Block):
 
 
 @dataclass(eq=False)
-class Transposed(Block):
+class Transposed(RoutineResult):
     """Of its one operand, which has unit stride along the last axis but one."""
 
 
@@ -234,7 +234,7 @@ def subterms(*roots: Term, into_blocks: bool = True) -> Iterator[Term]:
         if (term := work.pop()) not in seen:
             seen.add(term)
             yield term
-            if into_blocks or not isinstance(term, Block):
+            if into_blocks or not isinstance(term, RoutineResult):
                 work += reversed(term.args)
             picked = {var for expr in term.exprs for var in expr.vars if isinstance(var, Picked)}
             work += (var.term for var in sorted(picked, key=lambda var: var.age))
@@ -278,7 +278,7 @@ def guarded(term: Term, guards: Guards) -> Term:
     return Guarded(term.dtype, term, guards) if guards else term
 
 
-def window(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> Window | None:
+def window(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> StridedTile | None:
     """`term` as strided memory, if it is that. An axis of extent 1 has whatever stride suits: 1."""
     if not isinstance(term, Access) or term.buffer.is_packed or any(isinstance(var, Picked) for var in term.vars):
         return None
@@ -290,7 +290,7 @@ def window(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> Window | Non
         strides.append(stride)
     if not all(extremes(guard, ranges) for guard in term.guards):
         return None
-    return Window(term, term.address.substitute(dict.fromkeys(ranges, ex.ZERO)), tuple(strides), ranges)
+    return StridedTile(term, term.address.substitute(dict.fromkeys(ranges, ex.ZERO)), tuple(strides), ranges)
 
 
 def holds_throughout(guards: Guards, ranges: dict[Var, Expr]) -> Expr:

@@ -17,7 +17,7 @@ from pypto.error import PyptoRtError
 from pypto.ir import aliasing
 from pypto.ir.exchanges import exchanges_in
 from pypto.ir.nodes import Program
-from pypto.ir.traverse import written_in
+from pypto.ir.signature import Signature
 from pypto.ir.verifier import verify
 from pypto.runtime import routing
 
@@ -43,9 +43,7 @@ class Kernel:
     def __init__(self, program: Program) -> None:
         verify(program)
         self.program = program
-        targets = written_in(program.body)
-        self.written = [buffer in targets for buffer in program.parameters]
-        self.dynamic_axes = [(number, axis) for number, axis, _ in program.dynamic_axes]
+        self.signature = Signature(program)
         self.communicates = bool(exchanges_in(program.body))
         self._executables: dict[tuple[routing.Route, aliasing.AliasPattern], Executable] = {}
 
@@ -77,10 +75,10 @@ class Kernel:
         return run if self.communicates else executable
 
     def pattern(self, addresses: Sequence[int], sizes: Sequence[int]) -> aliasing.AliasPattern:
-        return aliasing.classify(addresses, sizes, self.written)
+        return aliasing.classify(addresses, sizes, self.signature.written)
 
     def run(self, executable: Executable, addresses: Sequence[int], shapes: Sequence[Sequence[int]]) -> None:
-        if status := executable(*addresses, *(shapes[number][axis] for number, axis in self.dynamic_axes)):
+        if status := executable(*addresses, *self.signature.extents(shapes)):
             self.fail(status)
 
     def fail(self, status: int) -> NoReturn:

@@ -47,11 +47,11 @@ class Launch(NamedTuple):
 Hook = Callable[[Launch], None]
 
 
-class _Thread(threading.local):
+class _Hooked(threading.local):
     hook: Hook | None = None
 
 
-thread = _Thread()
+thread = _Hooked()
 
 
 def submit(launch: Launch) -> None:

@@ -8,25 +8,29 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from pypto.backends.cpu import kernels, machine_code, memory
+from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.library import arena
 from pypto.backends.cpu.library.threads import GRAIN
-from pypto.backends.cpu.packing import Pack
+from pypto.backends.cpu.scheduling import target_for
 from pypto.backends.cpu.target import host
 from pypto.backends.scratch import aligned, size_of
+from pypto.backends.triton.scheduling import TARGET as GPU
 from pypto.error import value_error
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.exchanges import ClearCounters, Create, Exchange, Signal, Wait
-from pypto.ir.expr import Expr, as_expr, product
+from pypto.ir.expr import Expr, as_exprs, product
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.printer import print_program
+from pypto.ir.signature import Signature
 from pypto.passes import terms
-from pypto.passes.pipeline import schedule
-from pypto.passes.schedule import Group, Nest, Touch, work_of
+from pypto.passes.pipeline import optimise, schedule
+from pypto.passes.printer import print_schedule
+from pypto.passes.schedule import Group, Nest, Pack, Schedule, Touch, work_of
 from pypto.runtime import routing
 from pypto.tools import sources, units
 
-LISTINGS = ("ir", "llvm", "assembly", "triton")
+LISTINGS = ("ir", "llvm", "assembly", "triton", "schedule")
 MAX_SOURCE_WIDTH = 72
 BUFFERS_LISTED = 5
 
@@ -45,27 +49,33 @@ def explain(
         from pypto.backends.triton.compiler import source_of
 
         sections.append(f"== Triton ==\n{source_of(program, pattern)}")
-    if "ir" in show:
-        sections += [f"== IR {when} ==\n{text}" for when, text in stages_of(program, pattern)]
+    for listing in ("ir", "schedule"):
+        sections += _after_each_pass(program, pattern, backend, listing) if listing in show else ()
     if "llvm" in show or "assembly" in show:
-        module = kernels.generate(schedule(program, pattern), host())
+        module = kernels.generate(schedule_for(host(), program, pattern), host())
         sections += [f"== LLVM IR ==\n{module.text()}"] if "llvm" in show else []
         sections += [f"== Assembly ==\n{machine_code.assembly(module)}"] if "assembly" in show else []
     return "\n".join(sections)
 
 
-def stages_of(program: ir.Program, pattern: AliasPattern) -> list[tuple[str, str]]:
-    """The IR as it was recorded, and after each pass."""
-    stages = [("as recorded", program)]
-    schedule(program, pattern, after=lambda done, result: stages.append((f"after {done.__name__}", result)))
-    return [(when, print_program(each, locations=True)) for when, each in stages]
+def _after_each_pass(program: ir.Program, pattern: AliasPattern, backend: str, listing: str) -> list[str]:
+    sections = [f"== IR as recorded ==\n{print_program(program, locations=True)}"] if listing == "ir" else []
+
+    def note(name: str, result: ir.Program | Schedule) -> None:
+        if listing == "ir" and isinstance(result, ir.Program):
+            sections.append(f"== IR after {name} ==\n{print_program(result, locations=True)}")
+        elif listing == "schedule" and isinstance(result, Schedule):
+            sections.append(f"== Schedule after {name} ==\n{print_schedule(result)}")
+
+    schedule(optimise(program, pattern, note), GPU if backend == "triton" else target_for(host()), note)
+    return sections
 
 
 class Explanation:
     def __init__(self, program: ir.Program, pattern: AliasPattern, extents: Sequence[int]) -> None:
-        self._schedule = schedule(program, pattern)
-        self._layout = memory.plan(self._schedule, host())
-        self._sizes = {var: as_expr(size) for (_, _, var), size in zip(program.dynamic_axes, extents, strict=True)}
+        self._schedule = schedule_for(host(), program, pattern)
+        self._layout = memory.HostScratch(self._schedule)
+        self._sizes = dict(zip(Signature(program).variables, as_exprs(extents), strict=True))
         self._inner_levels = {loop for nest in self._schedule.nests.values() for loop in nest.loops[1:]}
 
     def lines(self) -> Iterator[str]:
@@ -112,8 +122,7 @@ class Explanation:
             case ir.Print(ref=None):  # the last of those that one call makes
                 yield f"{_quoted(node.loc)}  -> prints, and nothing is fused across it"
             case Pack():
-                user = next(group for group, pack in self._layout.packs.items() if pack is node)
-                yield f"packs the right operand of the matmul at {sources.place(user.loc)}, if the loop is long enough"
+                yield f"packs the right operand of the matmul at {sources.place(node.loc)}, if the loop is long enough"
             case Exchange() if action := _action(node):
                 yield f"{_quoted(node.loc)}  -> {action}"
             case ir.Copy():

@@ -19,11 +19,11 @@ from pypto.runtime import routing
 from pypto.runtime.kernel import CompileClock, Kernel
 from pypto.tools import notice, reports, requests, timing
 from pypto.tools.profiling import Profile
-from pypto.tools.timing import Launch, TimedExecutable
+from pypto.tools.timing import TimedExecutable, TimedLaunch
 
 REPORTED_EVENTS = 10_000  # programs ask for timelines in passing, so the files stay small
 
-Report = Callable[[Sequence[Launch]], None]
+Report = Callable[[Sequence[TimedLaunch]], None]
 
 
 class ObservedKernel(Kernel):

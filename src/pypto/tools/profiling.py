@@ -12,7 +12,7 @@ from typing import Self
 
 from pypto.error import runtime_error, value_error
 from pypto.tools import timeline, timing, units
-from pypto.tools.timing import Launch, Site, Table, TimedExecutable
+from pypto.tools.timing import Site, Table, TimedExecutable, TimedLaunch
 
 MAX_EVENTS = 100_000
 MAX_NAME_WIDTH = 44
@@ -66,7 +66,7 @@ class Profile:
         if not isinstance(max_events, int) or max_events < 0:
             value_error(f"max_events must be an int that is not negative, not {max_events!r}")
         self.room, self.dropped = max_events, 0
-        self.launches: list[Launch] = []
+        self.launches: list[TimedLaunch] = []
         self._sums: dict[TimedExecutable, _Sums] = {}
         self._lock = threading.Lock()
 
@@ -81,7 +81,7 @@ class Profile:
         timing.listeners.remove(self)
         _switch()
 
-    def add(self, launch: Launch) -> None:
+    def add(self, launch: TimedLaunch) -> None:
         with self._lock:
             sums = self._sums.setdefault(launch.timed, _Sums(launch.totals * 0))
             sums.totals += launch.totals

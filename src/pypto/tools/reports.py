@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from pypto.ir.nodes import Program
 from pypto.ir.printer import Printer, print_program
 from pypto.tools import run_directory, timeline
-from pypto.tools.timing import Launch
+from pypto.tools.timing import TimedLaunch
 
 
-def simulation(launches: Sequence[Launch]) -> None:
+def simulation(launches: Sequence[TimedLaunch]) -> None:
     _write_json("CostModelSimulationOutput/merged_swimlane.json", timeline.chrome_trace(launches))
 
 
-def device_trace(launches: Sequence[Launch]) -> None:
+def device_trace(launches: Sequence[TimedLaunch]) -> None:
     _write_json("machine_trace_perf_data_0.json", timeline.chrome_trace(launches))
 
 
-def swimlane(launches: Sequence[Launch]) -> None:
+def swimlane(launches: Sequence[TimedLaunch]) -> None:
     """The trace, the same bars by thread, and a list of them in the order in which they began."""
     _write_json("merged_swimlane.json", timeline.chrome_trace(launches))
     columns = "task", "thread", "name", "source", "start_us", "duration_us"

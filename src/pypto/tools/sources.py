@@ -58,7 +58,7 @@ def _operations(stage: Stage) -> Iterator[tuple[Location, str]]:
                 yield term.loc, f"cast to {term.dtype.label}"
             case terms.Fold():
                 yield stage.loc, _REDUCTIONS[term.combiner]
-            case terms.Block():
+            case terms.RoutineResult():
                 yield stage.loc, "matmul" if isinstance(term, terms.Product) else "transpose"
     if stage.kind == "sort":
         yield stage.loc, "sort"

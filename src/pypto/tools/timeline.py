@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
-from pypto.tools.timing import Launch, Site
+from pypto.tools.timing import Site, TimedLaunch
 
 
 class Bar(NamedTuple):
@@ -20,7 +20,7 @@ class Bar(NamedTuple):
     duration: float
 
 
-def bars_of(launches: Sequence[Launch], skip_idle: bool = False) -> list[Bar]:
+def bars_of(launches: Sequence[TimedLaunch], skip_idle: bool = False) -> list[Bar]:
     """Threads are numbered as they appear. `skip_idle` closes up the time in which no kernel runs."""
     lanes: dict[int, int] = {}
     bars: list[Bar] = []
@@ -36,7 +36,7 @@ def bars_of(launches: Sequence[Launch], skip_idle: bool = False) -> list[Bar]:
     return bars
 
 
-def chrome_trace(launches: Sequence[Launch]) -> dict[str, Any]:
+def chrome_trace(launches: Sequence[TimedLaunch]) -> dict[str, Any]:
     bars = bars_of(launches)
     events: list[dict[str, Any]] = [
         {"name": "thread_name", "ph": "M", "pid": 1, "tid": lane + 1, "args": {"name": f"thread {lane}"}}
@@ -49,7 +49,7 @@ def chrome_trace(launches: Sequence[Launch]) -> dict[str, Any]:
     return {"traceEvents": events, "displayTimeUnit": "ns"}
 
 
-def page(launches: Sequence[Launch], table: str) -> str:
+def page(launches: Sequence[TimedLaunch], table: str) -> str:
     kinds: dict[tuple[str, Site | None], int] = {}
     bars = [
         # Lane 0 of the page holds the launches.

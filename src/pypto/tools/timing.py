@@ -42,7 +42,7 @@ class Site(NamedTuple):
         return cls(" + ".join(labels), sources.places(operations), ", ".join(names))
 
 
-class Launch(NamedTuple):
+class TimedLaunch(NamedTuple):
     """Times are nanoseconds of the monotonic clock."""
 
     timed: TimedExecutable
@@ -57,7 +57,7 @@ class Launch(NamedTuple):
 class Listener(Protocol):
     @property
     def room(self) -> int: ...
-    def add(self, launch: Launch) -> None: ...
+    def add(self, launch: TimedLaunch) -> None: ...
 
 
 listeners: list[Listener] = []  # the open profiles
@@ -82,7 +82,7 @@ class TimedExecutable:
             elif isinstance(work, Copy):
                 self.sites.append(Site.of({work.loc: [f"copy {work.source.name}"]}))
             else:
-                self.sites.append(Site.of({timed.users[work].loc: [PACKING]}))
+                self.sites.append(Site.of({work.loc: [PACKING]}))
         return kernel.connected(function)
 
     def __call__(self, *arguments: int) -> int:
@@ -97,7 +97,9 @@ class TimedExecutable:
         address, start = log.ctypes.data, _now()
         status = self._run(arguments, address)
         end, kept = _now(), events[: log[0]].copy()
-        launch = Launch(self, threading.get_ident(), start, end, log[3:].reshape(-1, 4), kept, int(log[0]) - len(kept))
+        launch = TimedLaunch(
+            self, threading.get_ident(), start, end, log[3:].reshape(-1, 4), kept, int(log[0]) - len(kept)
+        )
         for each in audience:
             each.add(launch)
         return status

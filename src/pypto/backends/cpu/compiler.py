@@ -14,36 +14,45 @@ import llvmlite.binding as llvm
 from pypto.backends import disk_cache
 from pypto.backends.cpu import exchanges, kernels, machine_code, printing, process
 from pypto.backends.cpu.builder import Module
+from pypto.backends.cpu.host import PARALLEL_FOR, THREAD_COUNT
 from pypto.backends.cpu.library import catalogue
-from pypto.backends.cpu.target import Target, host
+from pypto.backends.cpu.scheduling import target_for
+from pypto.backends.cpu.target import Processor, host
 from pypto.backends.cpu.timed import TimedKernel
 from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern
+from pypto.ir.fingerprint import fingerprint
 from pypto.ir.nodes import Program
-from pypto.ir.printer import print_program
-from pypto.passes.pipeline import schedule
+from pypto.ir.signature import Signature
+from pypto.passes.pipeline import optimise, schedule
+from pypto.passes.schedule import Schedule
 
 _IN_PYTHON = printing.FUNCTIONS | exchanges.FUNCTIONS
 
 _lock = threading.RLock()
 
 
+def schedule_for(processor: Processor, program: Program, pattern: AliasPattern) -> Schedule:
+    return schedule(optimise(program, pattern), target_for(processor))
+
+
 def compile_program(program: Program, pattern: AliasPattern) -> Executable:
-    target = host()
+    processor = host()
     with _lock:
-        linked = _linker(target).link(
-            f"{pattern}\n{print_program(program)}", lambda: kernels.generate(schedule(program, pattern), target)
+        linked = _linker(processor).link(
+            f"{pattern}\n{fingerprint(program)}",
+            lambda: kernels.generate(schedule_for(processor, program, pattern), processor),
         )
-    return _entry(linked, len(program.parameters) + len(program.dynamic_axes))
+    return _entry(linked, len(Signature(program).slots))
 
 
 def compile_timed(program: Program, pattern: AliasPattern) -> tuple[Executable, TimedKernel]:
-    """The variant for profiles, which has code and a cache entry of its own."""
-    target = host()
+    """The variant for profiles, which has code and a cache entry of its own, and takes a log too."""
+    processor = host()
     with _lock:
-        timed = TimedKernel(schedule(program, pattern), target)
-        linked = _timed_linker(target).link(f"timed\n{pattern}\n{print_program(program)}", timed.generate)
-    return _entry(linked, len(program.parameters) + 1 + len(program.dynamic_axes)), timed
+        timed = TimedKernel(schedule_for(processor, program, pattern), processor)
+        linked = _timed_linker(processor).link(f"timed\n{pattern}\n{fingerprint(program)}", timed.generate)
+    return _entry(linked, len(Signature(program).slots) + 1), timed
 
 
 def _entry(linked: Any, argument_count: int) -> Executable:
@@ -62,30 +71,31 @@ def routine(name: str, argument_count: int) -> Callable[..., int]:
 def prepare() -> None:
     """Does the work that every first compilation would begin with."""
     with _lock:
-        for routine in ("arena.acquire", "threads.count", "signals.poll"):
+        for routine in (THREAD_COUNT, "threads.spread"):
             _linker(host()).address(routine)
 
 
 class Linker:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._jit = llvm.create_lljit_compiler(machine_code.machine_for(target), use_jit_link=True)
+    def __init__(self, processor: Processor) -> None:
+        self._processor = processor
+        self._jit = llvm.create_lljit_compiler(machine_code.machine_for(processor), use_jit_link=True)
         self._symbols = process.symbols()
+        self._given = {name: id(function) for name, function in _IN_PYTHON.items()}  # in place of library routines
         self._units: dict[str, Any] = {}
         self._numbers = itertools.count()
 
     def address(self, routine: str) -> int:
-        if routine in _IN_PYTHON:
-            return id(_IN_PYTHON[routine])
+        if routine in self._given:
+            return self._given[routine]
         unit = catalogue.unit_of(routine)
         if unit not in self._units:
-            self._units[unit] = self.link(unit, lambda: catalogue.generate(unit, self._target))
+            self._units[unit] = self.link(unit, lambda: catalogue.generate(unit, self._processor))
         address: int = self._units[unit][routine]
         return address
 
     def link(self, identity: str, generate: Callable[[], Module]) -> Any:
         """An entry of the cache is a line of imports, a line of exports, and the object code."""
-        key = disk_cache.key_of(self._target.key, identity)
+        key = disk_cache.key_of(self._processor.key, identity)
         if (entry := disk_cache.load(key)) is None:
             module = generate()
             header = "".join(" ".join(sorted(names)) + "\n" for names in (module.imports, module.exports))
@@ -102,10 +112,10 @@ class Linker:
 class TimedLinker(Linker):
     """Links the same library routines anew, with a clock round each worker's part."""
 
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+    def __init__(self, processor: Processor) -> None:
+        super().__init__(processor)
         ctypes.CFUNCTYPE(None)(self.address("timers.prepare"))()
-        self._symbols["torch_parallel_for"] = self.address("timers.parallel_for")
+        self._given[PARALLEL_FOR] = self.address("timers.parallel_for")
 
 
 _linker, _timed_linker = functools.cache(Linker), functools.cache(TimedLinker)

@@ -54,7 +54,7 @@ class Row(Evaluator[Value]):
                 return self.read(term)
             case terms.Fold():
                 return self._fold(term)
-            case terms.Block():
+            case terms.RoutineResult():
                 return self.block(term)
         return self._arithmetic(term)
 
@@ -84,7 +84,7 @@ class Row(Evaluator[Value]):
     def holds(self, guards: Iterable[Expr]) -> Value | None:
         return self.frame.all_hold(guards)
 
-    def block(self, term: terms.Block) -> Value:
+    def block(self, term: terms.RoutineResult) -> Value:
         assert self.strip is not None
         return self.strip.load(term.dtype)
 
@@ -175,7 +175,7 @@ class Columns(Row):
         uniform, mask = self._split(guards)
         return _both(uniform and uniform.splat(self.lanes), mask)
 
-    def block(self, term: terms.Block) -> Value:
+    def block(self, term: terms.RoutineResult) -> Value:
         assert self.row.strip is not None
         return self.row.strip.at(self.first, term.dtype).load(term.dtype, self.lanes)  # a strip has room to spare
 

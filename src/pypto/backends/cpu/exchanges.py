@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 
 from pypto.backends import peers
+from pypto.backends.cpu import host
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import counters
 from pypto.backends.cpu.values import Pointer, Value
@@ -45,9 +46,9 @@ class ExchangeWriter:
 
     def _ask(self, node: ir.Exchange) -> Value:
         f, count = self._f, 1 + len(node.scalars)
-        record, runtime = self._record(8 * count), f.library_address("python.exchange")
+        record = self._record(8 * count)
         f.store_all(record, [node.site, *map(self._frame.scalar, node.scalars)])
-        result = f.call_int(f.library("signals.call"), runtime, record, count, self._status)
+        result = host.call_back(f, "python.exchange", record, count, self._status)
         self._leave_if_failed()
         return result
 

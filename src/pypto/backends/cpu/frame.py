@@ -10,31 +10,31 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from pypto.backends.cpu.builder import Cell, Function
-from pypto.backends.cpu.values import Pointer, Value
+from pypto.backends.cpu.builder import NativeFunction
+from pypto.backends.cpu.values import Cell, Pointer, Value
 from pypto.backends.maths.indices import compute
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ZERO, Atom, Expr, Op, Var
 
 
-class Place(NamedTuple):
+class ScratchOffset(NamedTuple):
     buffer: ir.Buffer
     offset: Expr  # in bytes
 
 
 class Frame:
-    def __init__(self, function: Function, own: Iterable[Var], record: Pointer | None) -> None:
+    def __init__(self, function: NativeFunction, own: Iterable[Var], record: Pointer | None) -> None:
         self.function, self.own, self._record = function, frozenset(own), record
         self.values: dict[Var, Value] = {}
         self.buffers: dict[ir.Buffer, Pointer] = {}
         self.registers: dict[ir.Register, Cell] = {}
         self.computed: Callable[[Var], Value] | None = None  # the value of a variable that is not in `values`
-        self.captures: dict[Expr | Place | ir.Register, str] = {}
+        self.captures: dict[Expr | ScratchOffset | ir.Register, str] = {}
 
-    def _capture(self, key: Expr | Place | ir.Register) -> str:
+    def _capture(self, key: Expr | ScratchOffset | ir.Register) -> str:
         if key not in self.captures:
-            f, kind = self.function, "ptr" if isinstance(key, Place) else "i64"
+            f, kind = self.function, "ptr" if isinstance(key, ScratchOffset) else "i64"
             address = f.in_prologue(f"getelementptr i64, {self._record}, i64 {len(self.captures)}")
             self.captures[key] = f.in_prologue(f"load {kind}, ptr {address}")
         return self.captures[key]
@@ -70,13 +70,13 @@ class Frame:
             base = self.buffers[buffer]
         else:
             offset, outer = offset.split(self.own)
-            base = Pointer(self.function, self._capture(Place(buffer, outer)))
+            base = Pointer(self.function, self._capture(ScratchOffset(buffer, outer)))
         return base if offset == ZERO else base + self.scalar(offset)
 
     def fill(self, record: Pointer, callee: Frame) -> None:
-        def current(key: Expr | Place | ir.Register) -> Value | Pointer:
+        def current(key: Expr | ScratchOffset | ir.Register) -> Value | Pointer:
             if isinstance(key, ir.Register):
                 return self.registers[key].get()
-            return self.pointer(*key) if isinstance(key, Place) else self.scalar(key)
+            return self.pointer(*key) if isinstance(key, ScratchOffset) else self.scalar(key)
 
         self.function.store_all(record, [current(key) for key in callee.captures])

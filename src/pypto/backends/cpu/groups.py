@@ -11,22 +11,19 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pypto.backends.cpu.builder import Cell, Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.elements import Columns, Row, block_lengths
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import sort
 from pypto.backends.cpu.library.lookahead import LINE
 from pypto.backends.cpu.memory import row_scratch
-from pypto.backends.cpu.values import Pointer, Value, iota
+from pypto.backends.cpu.values import Cell, Pointer, Value, iota
 from pypto.backends.maths.combining import combine, identity
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
 from pypto.ir.expr import Expr, Var
 from pypto.passes import terms
 from pypto.passes.schedule import Axis, Group, Stage, Sweep
 from pypto.passes.terms import Access, Picked
-
-# The record, the rows from and to, the columns from and to, scratch memory, and a strip with its stride in bytes.
-SIGNATURE = "piiiippi"
 
 MIN_FETCHED_COLUMNS = 64
 FETCHED_BYTES = 4096  # how far ahead
@@ -58,8 +55,9 @@ def _runs_on(term: terms.Term, row: Var, column: Axis) -> bool:
 
 
 def outline(module: Module, group: Group) -> Outlined:
-    f = Function(module, SIGNATURE)
-    record, first_row, end_row, first_column, end_column, scratch, strip, strip_stride = f.parameters
+    f = NativeFunction(module)
+    record, (first_row, end_row, first_column, end_column) = f.pointer(), f.integers(4)
+    scratch, strip, strip_stride = f.pointer(), f.pointer(), f.integer()  # the strip is a product's or a transpose's
     stages = list(group.stages)
     exprs = (expr for stage in stages for term in (*stage.terms, stage.target) for expr in term.exprs)
     picked = {var for expr in exprs for var in expr.vars if isinstance(var, Picked)}
@@ -188,7 +186,7 @@ class SweepWriter:
 
     def _vectors(self) -> None:
         f, extent = self._f, self._column.extent
-        lanes = min(f.target.lanes, 1 << (extent.high - 1).bit_length())
+        lanes = min(f.processor.lanes, 1 << (extent.high - 1).bit_length())
         step = lanes * self._unroll(lanes)
         self._hoist()
         guards = self._linear_guards()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.library import boxes
@@ -15,9 +15,9 @@ from pypto.passes.schedule import Nest, Touch
 
 def outline_inspector(module: Module, nest: Nest) -> Outlined:
     """`inspect(record, result)` stores how many levels are independent, and how many iterations the last has."""
-    f = Function(module, "pp")
-    frame = Frame(f, variables_of([nest.inspector]), f.parameters[0])
-    Inspector(frame, nest).write(f.parameters[1])
+    f = NativeFunction(module)
+    frame = Frame(f, variables_of([nest.inspector]), f.pointer())
+    Inspector(frame, nest).write(f.pointer())
     return Outlined(module.add(f), frame)
 
 

@@ -8,48 +8,46 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from pypto.backends.cpu import groups, printing
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu import groups, host, printing
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.exchanges import ExchangeWriter
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.inspectors import outline_inspector
-from pypto.backends.cpu.library import matmul, signals, threads, transpose
-from pypto.backends.cpu.memory import Layout, plan
-from pypto.backends.cpu.packing import Pack
+from pypto.backends.cpu.library import matmul, threads, transpose
+from pypto.backends.cpu.memory import HostScratch
 from pypto.backends.cpu.statements import Statements
-from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64
 from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.signature import Signature
 from pypto.ir.traverse import variables_of
 from pypto.passes import terms
-from pypto.passes.schedule import Group, Nest, Schedule, work_of
+from pypto.passes.schedule import Group, Nest, Pack, Schedule, work_of
 
 ENTRY = "kernel"
 
 
-def generate(schedule: Schedule, target: Target, layout: Layout | None = None) -> Module:
-    """The entry point takes each argument's address, then each dynamic extent."""
-    program, layout, module = schedule.program, layout or plan(schedule, target), Module(target)
-    count, sizes = len(program.parameters), [var for _, _, var in program.dynamic_axes]
-    f = Function(module, "p" * count + "i" * len(sizes), returns="i64")
-    frame = Frame(f, variables_of(program.body) | set(sizes), None)
-    frame.buffers = dict(zip(program.parameters, f.parameters[:count], strict=True))
-    frame.values = dict(zip(sizes, f.parameters[count:], strict=True))
-    workers = f.call_int(f.library("threads.count")) if work_of(program.body) >= 2 * threads.GRAIN else f.i64(1)
+def generate(schedule: Schedule, processor: Processor) -> Module:
+    program, layout, module = schedule.program, HostScratch(schedule), Module(processor)
+    f, signature = NativeFunction(module, returns="i64"), Signature(program)
+    frame = Frame(f, variables_of(program.body).union(signature.variables), None)
+    frame.buffers = {buffer: f.pointer() for buffer in signature.pointers}
+    frame.values = {var: f.integer() for var in signature.variables}
+    workers = host.thread_count(f) if work_of(program.body) >= 2 * threads.GRAIN else f.i64(1)
     size = workers * layout.worker_bytes + min(layout.shared_bytes, 1 << 62)
     needs_arena = bool(layout.shared_bytes or layout.worker_bytes)
-    arena = f.call_pointer(f.library("arena.acquire"), size) if needs_arena else f.zeros()
+    arena = host.acquire(f, size) if needs_arena else f.zeros()
     with f.when(arena.as_int().eq(0)):
         f.leave(size)
     frame.buffers |= {buffer: arena + offset for buffer, offset in layout.shared.offsets.items()}
-    status = f.stack(signals.STATUS_BYTES)
+    status = f.stack(host.STATUS_BYTES)
     f.store_all(status, [0, 0])
     body = Body(frame, program.body, schedule, layout, Means(arena + layout.shared_bytes, workers, status))
-    body.held += [(f.library("arena.release"), arena)] if needs_arena else []
+    body.held += [(f.library(host.RELEASE), arena)] if needs_arena else []
     body.block(program.body)
     body.leave()
     module.add(f, ENTRY)
@@ -65,11 +63,11 @@ class Means(NamedTuple):
 
 
 class Body(Statements):
-    def __init__(self, frame: Frame, block: ir.Block, schedule: Schedule, layout: Layout, means: Means) -> None:
+    def __init__(self, frame: Frame, block: ir.Block, schedule: Schedule, layout: HostScratch, means: Means) -> None:
         super().__init__(frame, block)
         self._schedule, self._layout, self._means = schedule, layout, means
         self._records: dict[int, Pointer] = {}
-        self._watch = signals.Watch(means.status)
+        self._watch = host.Watch(frame.function, means.status)
         self._exchanges = ExchangeWriter(frame, means.status, self.leave)
         self.held: list[tuple[str, Pointer]] = []  # memory, with the routine that gives it back
 
@@ -135,13 +133,13 @@ class Body(Statements):
 
     def _group(self, group: Group) -> None:
         f, frame, means = self.f, self.frame, self._means
-        pack, group = self._layout.packs.get(group), groups.flattened(group)
+        group = groups.flattened(group)
         symbol, callee = groups.outline(f.module, group)
         call = f.symbol(symbol), self._record(callee)
         scratch = means.scratch + self._layout.private.size
         workers = scratch, self._layout.worker_bytes, means.threads
         if block := group.block:
-            f.call(*self._driver(block, pack), *call, int(group.columns_are_independent), *workers)
+            f.call(*self._driver(block, group.pack), *call, int(group.columns_are_independent), *workers)
             return
         rows = math.prod((frame.scalar(axis.extent) for axis in group.rows), start=f.i64(1))
         columns = frame.scalar(group.sweeps[0][0].column.extent)
@@ -151,7 +149,7 @@ class Body(Statements):
         else:
             f.call(symbol, call[1], 0, rows, 0, columns, scratch, scratch, 0)
 
-    def _driver(self, block: terms.Block, pack: Pack | None) -> list[Any]:
+    def _driver(self, block: terms.RoutineResult, pack: Pack | None) -> list[Any]:
         """The routine that computes `block`, and its first arguments."""
         f, frame = self.f, self.frame
         extents = [frame.scalar(extent) for extent in (ONE, ONE, *block.extents)[-4:]]
@@ -160,9 +158,9 @@ class Body(Statements):
             return [f.library(transpose.name(block.dtype)), *operands, *extents]
         packed = f.symbol("null")
         packed = frame.pointer(pack.buffer).only_if(frame.scalar(pack.pays).ne(0), packed) if pack else packed
-        routine = f.library_address(matmul.Variant.of(f.target, block).name)
+        routine = f.library_address(matmul.ProductForm.of(f.processor, block).name)
         for few in matmul.possible_few_rows(block):
-            in_place = f.library_address(matmul.Variant.of(f.target, block, few).name)
+            in_place = f.library_address(matmul.ProductForm.of(f.processor, block, few).name)
             routine = in_place.only_if(extents[2] <= few, routine)
         return [routine, *operands, *extents, frame.scalar(block.depth), packed]
 
@@ -171,13 +169,13 @@ class Body(Statements):
         with f.when(frame.scalar(pack.pays).ne(0)):
             start, *_, stride = self._operand(product.operands[1])
             sizes = frame.scalar(product.depth), frame.scalar(product.extents[-1])
-            routine = f.library(matmul.Variant.of(f.target, product).packer)
+            routine = f.library(matmul.ProductForm.of(f.processor, product).packer)
             f.call(routine, start, stride, *sizes, frame.pointer(pack.buffer), self._means.threads)
 
-    def _operand(self, operand: terms.Operand) -> list[Value | Pointer]:
+    def _operand(self, operand: terms.RoutineInput) -> list[Value | Pointer]:
         """Its address, its strides on two batch axes, and its stride that is not 1, all in bytes."""
 
-        def described(window: terms.Window) -> tuple[Pointer, list[Value]]:
+        def described(window: terms.StridedTile) -> tuple[Pointer, list[Value]]:
             size = window.access.dtype.bytes
             strides: tuple[Expr, ...] = (*(ZERO, ZERO, *window.strides)[-4:-2], window.strides[-3 - operand.unit_axis])
             start = self.frame.pointer(window.access.buffer, window.start * size)
@@ -211,13 +209,13 @@ class Body(Statements):
 
     def _outline_nest(self, nest: Nest) -> Outlined:
         root = nest.loops[0]
-        f = Function(self.f.module, threads.NEST_SIGNATURE)
-        record, scratch, workers, status, *claims = f.parameters
+        f = NativeFunction(self.f.module)
+        record, scratch, workers, status, level, chunk, counter = f.record(threads.NestArguments)
         frame = Frame(f, variables_of([root]), record)
         offsets = self._layout.private.offsets
         frame.buffers = {x: scratch + offsets[x] for x, owner in self._layout.owners.items() if owner is root}
         body = NestBody(frame, [root], self._schedule, self._layout, Means(scratch, workers, status))
-        body.write(nest, threads.Tickets(f, *claims))
+        body.write(nest, threads.Tickets(f, level, chunk, counter))
         return Outlined(f.module.add(f), frame)
 
 

@@ -8,23 +8,23 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from pypto.backends.cpu.builder import Module
-from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.target import Processor
 
 
 @functools.cache
-def machine_for(target: Target) -> Any:
+def machine_for(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{name}" for name in sorted(target.features))
-    if not target.is_arm and not target.has_avx512:
+    features = ",".join(f"+{name}" for name in sorted(processor.features))
+    if not processor.is_arm and not processor.has_avx512:
         features += ",-avx512f"  # the processor's name may imply what its system has turned off
-    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, features, 2, "pic", "small")
+    return llvm.Target.from_triple(processor.triple).create_target_machine(processor.cpu, features, 2, "pic", "small")
 
 
 def optimised(module: Module) -> Any:
-    machine = machine_for(module.target)
+    machine = machine_for(module.processor)
     parsed = llvm.parse_assembly(module.text())
-    parsed.triple, parsed.data_layout = module.target.triple, str(machine.target_data)
+    parsed.triple, parsed.data_layout = module.processor.triple, str(machine.target_data)
     parsed.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -35,10 +35,10 @@ def optimised(module: Module) -> Any:
 
 
 def object_code(module: Module) -> bytes:
-    code: bytes = machine_for(module.target).emit_object(optimised(module))
+    code: bytes = machine_for(module.processor).emit_object(optimised(module))
     return code
 
 
 def assembly(module: Module) -> str:
-    text: str = machine_for(module.target).emit_assembly(optimised(module))
+    text: str = machine_for(module.processor).emit_assembly(optimised(module))
     return text

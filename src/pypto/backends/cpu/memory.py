@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from pypto.backends.cpu.library import arena, sort, tasks, transpose
-from pypto.backends.cpu.packing import Pack, pack_invariant_operands
-from pypto.backends.cpu.target import Target
 from pypto.backends.scratch import Scratch, aligned
 from pypto.ir import nodes as ir
 from pypto.passes import terms
@@ -28,22 +24,10 @@ def _group_bytes(group: Group) -> int:
     return (driver[type(group.block)] if group.block else 0) + row_scratch(group)[2]
 
 
-class Layout(Scratch):
-    def __init__(self, schedule: Schedule, packs: dict[Group, Pack]) -> None:
-        self.packs = packs
+class HostScratch(Scratch):
+    def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule)
         groups = (node for node in ir.walk(schedule.program.body) if isinstance(node, Group))
         # Whole pages, because a core that streams through a page prefetches lines that its neighbour is writing.
         self.shared_bytes = aligned(self.shared.size, arena.PAGE)
         self.worker_bytes = aligned(self.private.size + max(map(_group_bytes, groups), default=0), arena.PAGE)
-
-    def _buffers(self, node: ir.Node) -> Iterator[ir.Buffer]:
-        yield from super()._buffers(node)
-        if isinstance(node, Group) and node in self.packs:
-            yield self.packs[node].buffer
-        elif isinstance(node, Pack):
-            yield from (node.buffer, node.product.operands[1].direct.access.buffer)
-
-
-def plan(schedule: Schedule, target: Target) -> Layout:
-    return Layout(schedule, pack_invariant_operands(schedule, target))

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from pypto.backends.cpu.library import matmul
-from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.target import Processor
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import UINT8
 from pypto.ir.traverse import buffer_written, variables_of
 from pypto.passes import terms
-from pypto.passes.schedule import Group, Schedule
+from pypto.passes.schedule import Group, Pack, Schedule
+from pypto.passes.target import Target
 
 # Packing ahead writes a copy that is too large for L2. It pays when each iteration has few rows to spread its own
 # packing over, or when there are many iterations.
 FEW_ROWS, FEW_TRIPS, MANY_TRIPS = 64, 3, 16
 
 
-@dataclass(eq=False)
-class Pack(ir.Node):
-    product: terms.Product
-    buffer: ir.Buffer
-    pays: ex.Expr
+def packing_for(processor: Processor) -> Callable[[Schedule, Target], None]:
+    def pack_operands(schedule: Schedule, _: Target) -> None:
+        _pack_invariant_operands(schedule, processor)
+
+    return pack_operands
 
 
-def pack_invariant_operands(schedule: Schedule, target: Target) -> dict[Group, Pack]:
-    """Puts each `Pack` into the schedule, and says which group uses it."""
-    packs: dict[Group, Pack] = {}
+def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
     inner_levels = {loop for nest in schedule.nests.values() for loop in nest.loops[1:]}
 
     def visit(block: ir.Block, loops: list[ir.Loop], may_move: int) -> None:
@@ -42,7 +41,7 @@ def pack_invariant_operands(schedule: Schedule, target: Target) -> dict[Group, P
                 visit(arm, loops, 0)
 
     def consider(group: Group, product: terms.Product, loops: list[ir.Loop], may_move: int) -> None:
-        size = matmul.packed_bytes(target, product)
+        size = matmul.packed_bytes(processor, product)
         for depth in range(len(loops) - may_move, len(loops)) if size else ():
             loop = loops[depth]
             if loop not in inner_levels and _is_invariant(product, loop, schedule):
@@ -50,7 +49,8 @@ def pack_invariant_operands(schedule: Schedule, target: Target) -> dict[Group, P
                 trips = ex.product(ex.clamp(x.trips, MANY_TRIPS) for x in loops[depth:] if not x.trips.vars & varying)
                 pays = ex.at_most(ex.as_expr(FEW_TRIPS if product.shape[-2] <= FEW_ROWS else MANY_TRIPS), trips)
                 if pays != ex.ZERO:
-                    packs[group] = pack = Pack(product, ir.Buffer("packed", UINT8, (ex.as_expr(size),)), pays)
+                    buffer = ir.Buffer("packed", UINT8, (ex.as_expr(size),))
+                    group.pack = pack = Pack(product, buffer, pays, loc=group.loc)
                     homes[loop].insert(homes[loop].index(loop), pack)
                     if depth:
                         schedule.scopes[pack.buffer] = loops[depth - 1]
@@ -58,7 +58,6 @@ def pack_invariant_operands(schedule: Schedule, target: Target) -> dict[Group, P
 
     homes: dict[ir.Loop, ir.Block] = {}
     visit(schedule.program.body, [], 0)
-    return packs
 
 
 def _is_invariant(product: terms.Product, loop: ir.Loop, schedule: Schedule) -> bool:

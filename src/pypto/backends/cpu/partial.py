@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.values import UNSIGNED_OF_SIZE, Pointer, Value
 from pypto.ir.dtype import BOOL, FP32, FP64, INT32, UINT8, DataType
 
@@ -14,8 +14,8 @@ def _in_memory(dtype: DataType) -> DataType:
 
 
 def load_masked(source: Pointer, dtype: DataType, mask: Value) -> Value:
-    f, zeros = source.function, mask.constant(0, _in_memory(dtype))
-    if f.target.has_masked_access(dtype.bytes):
+    f, zeros = NativeFunction.of(source), mask.constant(0, _in_memory(dtype))
+    if f.processor.has_masked_access(dtype.bytes):
         name = f"llvm.masked.load.{zeros.suffix}.p0"
         return zeros.named(f.call(name, source, mask, zeros, returns=zeros.type)).bitcast(dtype)
     staged = f.stack(dtype.bytes * (mask.lanes or 1))
@@ -25,9 +25,9 @@ def load_masked(source: Pointer, dtype: DataType, mask: Value) -> Value:
 
 
 def store_masked(target: Pointer, value: Value, mask: Value) -> None:
-    f, value = target.function, value.bitcast(_in_memory(value.dtype))
-    if f.target.has_masked_access(value.dtype.bytes):
-        may_truncate = f.target.has_avx512 and value.dtype not in (FP32, FP64)
+    f, value = NativeFunction.of(target), value.bitcast(_in_memory(value.dtype))
+    if f.processor.has_masked_access(value.dtype.bytes):
+        may_truncate = f.processor.has_avx512 and value.dtype not in (FP32, FP64)
         f.call(f"llvm.masked.store.{value.suffix}.p0", value, target, _opaque(mask) if may_truncate else mask)
         return
     staged = f.stack(value.dtype.bytes * (mask.lanes or 1))
@@ -45,8 +45,8 @@ def _opaque(mask: Value) -> Value:
 
 def _lane_copier(module: Module, size: int) -> str:
     """Where the processor has no masks, LLVM would branch on every lane at every use. This is one small loop."""
-    f = Function(module, "ppi")
-    target, source, bits = f.parameters
+    f = NativeFunction(module)
+    (target, source), bits = f.pointers(2), f.integer()
     lane, dtype = f.cell(0), UNSIGNED_OF_SIZE[size]
     with f.repeat_while(lambda: (bits >> lane.get()).ne(0)):
         with f.when(((bits >> lane.get()) & 1).ne(0)):
@@ -65,7 +65,7 @@ def load_pattern(source: Pointer, dtype: DataType, offsets: Sequence[int]) -> Va
 
 def _addresses(base: Pointer, offsets: Value, dtype: DataType, mask: Value | None, elsewhere: Pointer) -> str:
     """Skipped lanes point somewhere harmless, which spares a branch for each."""
-    f, vector = base.function, f"<{offsets.lanes} x ptr>"
+    f, vector = NativeFunction.of(base), f"<{offsets.lanes} x ptr>"
     addresses = f.pure(f"getelementptr i{8 * dtype.bytes}, {base}, {offsets}")
     if mask:
         harmless = f.pure(f"getelementptr i8, {elsewhere}, {offsets.constant(0, INT32)}")
@@ -74,7 +74,7 @@ def _addresses(base: Pointer, offsets: Value, dtype: DataType, mask: Value | Non
 
 
 def gather(base: Pointer, offsets: Value, dtype: DataType, mask: Value | None) -> Value:
-    f, zeros, every = base.function, offsets.constant(0, _in_memory(dtype)), offsets.constant(1, BOOL)
+    f, zeros, every = NativeFunction.of(base), offsets.constant(0, _in_memory(dtype)), offsets.constant(1, BOOL)
     name = f"@llvm.masked.gather.{zeros.suffix}.v{offsets.lanes}p0"
     f.module.globals[name] = f"declare {zeros.type} {name}(<{offsets.lanes} x ptr>, {every.type}, {zeros.type})"
     addresses = _addresses(base, offsets, dtype, mask, f.zeros())
@@ -83,7 +83,7 @@ def gather(base: Pointer, offsets: Value, dtype: DataType, mask: Value | None) -
 
 def scatter(base: Pointer, offsets: Value, value: Value, mask: Value | None) -> None:
     """Of lanes with one address, the last wins."""
-    f, value, every = base.function, value.bitcast(_in_memory(value.dtype)), offsets.constant(1, BOOL)
+    f, value, every = NativeFunction.of(base), value.bitcast(_in_memory(value.dtype)), offsets.constant(1, BOOL)
     name = f"@llvm.masked.scatter.{value.suffix}.v{offsets.lanes}p0"
     f.module.globals[name] = f"declare void {name}({value.type}, <{offsets.lanes} x ptr>, {every.type})"
     f.do(f"call void {name}({value}, {_addresses(base, offsets, value.dtype, mask, f.stack(8))}, {every})")

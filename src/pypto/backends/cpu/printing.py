@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from pypto.backends import printing
-from pypto.backends.cpu.builder import Function
+from pypto.backends.cpu import host
+from pypto.backends.cpu.builder import NativeFunction
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.values import Pointer
 from pypto.ir import nodes as ir
@@ -28,10 +29,10 @@ def write(frame: Frame, node: ir.Print, status: Pointer) -> None:
     description = json.dumps([text, ref and [ref.dtype.name, ref.buffer.is_packed]])
     record = f.stack(8 * (1 + len(values)))
     f.store_all(record, [_constant(f, description), *values])
-    f.call_int(f.library("signals.call"), f.library_address("python.print"), record, 1 + len(values), status)
+    host.call_back(f, "python.print", record, 1 + len(values), status)
 
 
-def _constant(f: Function, text: str) -> Pointer:
+def _constant(f: NativeFunction, text: str) -> Pointer:
     data, name = text.encode() + b"\0", f"@text{len(f.module.globals)}"
     escaped = "".join(f"\\{byte:02X}" for byte in data)
     f.module.globals[name] = f'{name} = internal constant [{len(data)} x i8] c"{escaped}"'

@@ -18,7 +18,7 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"}
 
 
 @dataclass(frozen=True)
-class Target:
+class Processor:
     triple: str
     cpu: str
     features: frozenset[str]
@@ -62,20 +62,20 @@ class Target:
 
 _X86 = "x86_64-unknown-linux-gnu"
 NAMED = {
-    "x86-64": Target(_X86, "x86-64", frozenset(_SSE2)),
-    "avx2": Target(_X86, "x86-64-v3", frozenset(_AVX2)),
-    "avx512": Target(_X86, "x86-64-v4", frozenset(_AVX512)),
-    "aarch64": Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})),
+    "x86-64": Processor(_X86, "x86-64", frozenset(_SSE2)),
+    "avx2": Processor(_X86, "x86-64-v3", frozenset(_AVX2)),
+    "avx512": Processor(_X86, "x86-64-v4", frozenset(_AVX512)),
+    "aarch64": Processor("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})),
 }
 
 
 @functools.cache
-def _native() -> Target:
+def _native() -> Processor:
     features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def host() -> Target:
+def host() -> Processor:
     """This processor, or the lesser one that the environment names."""
     native, name = _native(), os.environ.get(TARGET_VARIABLE)
     if not name:
@@ -83,4 +83,4 @@ def host() -> Target:
     usable = {key: x for key, x in NAMED.items() if x.is_arm == native.is_arm and x.features <= native.features}
     if name not in usable:
         raise PyptoRtError(ValueError(f"{TARGET_VARIABLE} is {name!r}, and this processor runs: {', '.join(usable)}"))
-    return Target(native.triple, usable[name].cpu, usable[name].features)
+    return Processor(native.triple, usable[name].cpu, usable[name].features)

@@ -9,17 +9,15 @@ from pypto.backends.cpu import kernels
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import timers
-from pypto.backends.cpu.memory import plan
-from pypto.backends.cpu.packing import Pack
 from pypto.backends.cpu.statements import Inline
-from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Pointer
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.passes import terms
-from pypto.passes.schedule import Group, Schedule, Stage
+from pypto.passes.schedule import Group, Pack, Schedule, Stage
 
 Work = Group | Pack | ir.Copy
 
@@ -49,10 +47,9 @@ class Stop(Inline):
 
 
 class TimedKernel:
-    def __init__(self, schedule: Schedule, target: Target) -> None:
-        self._schedule, self._target, self._layout = schedule, target, plan(schedule, target)
+    def __init__(self, schedule: Schedule, processor: Processor) -> None:
+        self._schedule, self._processor = schedule, processor
         self.sites = [node for node in ir.walk(schedule.program.body) if isinstance(node, Work)]
-        self.users = {pack: group for group, pack in self._layout.packs.items()}
 
     def generate(self) -> Module:
         program, log = self._schedule.program, ir.Buffer("log", INT64, (ONE,), is_external=True)
@@ -65,7 +62,7 @@ class TimedKernel:
         for block in [program.body, *(inner for node in ir.walk(program.body) for inner in ir.blocks_of(node))]:
             block[:] = [each for node in block for each in timed(node)]
         self._schedule.program = dataclasses.replace(program, parameters=[*program.parameters, log])
-        return kernels.generate(self._schedule, self._target, self._layout)
+        return kernels.generate(self._schedule, self._processor)
 
 
 def _amounts(work: Work) -> tuple[Expr, Expr]:

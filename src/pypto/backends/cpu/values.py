@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pypto.backends.cpu.emitter import Emitter
 from pypto.backends.maths.lanes import Lanes
 from pypto.ir.dtype import BOOL, FP16, FP32, FP64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, DataType
-
-if TYPE_CHECKING:
-    from pypto.backends.cpu.builder import Function
 
 _ELEMENTS = {FP32: "float", FP64: "double", BOOL: "i1"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}
@@ -32,19 +29,19 @@ def vector_of(element: str, lanes: int | None) -> str:
     return element if lanes is None else f"<{lanes} x {element}>"
 
 
-def literal(value: float, dtype: DataType, lanes: int | None) -> str:
+def constant(function: Emitter, value: float, dtype: DataType = INT64, lanes: int | None = None) -> Value:
     if dtype in (FP32, FP64):
         with np.errstate(over="ignore"):
             text = "0x" + struct.pack(">d", np.float32(value) if dtype is FP32 else value).hex()
     else:
         text = str(int(bool(value)) if dtype is BOOL else SIGNED_OF_SIZE[dtype.bytes].wrap(int(value)))
-    return text if lanes is None else f"splat ({element_type(dtype)} {text})"
+    return Value(function, text if lanes is None else f"splat ({element_type(dtype)} {text})", dtype, lanes)
 
 
 class Value(Lanes):
     """A scalar if `lanes` is None."""
 
-    def __init__(self, function: Function, name: str, dtype: DataType, lanes: int | None = None) -> None:
+    def __init__(self, function: Emitter, name: str, dtype: DataType, lanes: int | None = None) -> None:
         self.function, self.name, self.dtype, self.lanes = function, name, dtype, lanes
         self.type = vector_of(element_type(dtype), lanes)
 
@@ -68,14 +65,14 @@ class Value(Lanes):
 
     @property
     def converts_half(self) -> bool:
-        return self.function.target.converts_half
+        return self.function.processor.converts_half
 
     @property
     def has_scale(self) -> bool:
-        return self.function.target.has_avx512 and self.dtype is FP32
+        return self.function.processor.has_avx512 and self.dtype is FP32
 
     def constant(self, value: float, dtype: DataType | None = None) -> Value:
-        return self.function.constant(value, dtype or self.dtype, self.lanes)
+        return constant(self.function, value, dtype or self.dtype, self.lanes)
 
     def basic(self, name: str, *others: Value) -> Value:
         if name in ("larger", "smaller"):
@@ -97,7 +94,7 @@ class Value(Lanes):
     def _float(self, name: str, operands: str, others: Sequence[Value]) -> Value:
         if name in _COMPARISONS:
             return self._pure(f"fcmp {'une' if name == 'ne' else 'o' + name} {operands}", BOOL)
-        if name == "fma" and not self.function.target.has_fma:
+        if name == "fma" and not self.function.processor.has_fma:
             return self * others[0] + others[1]
         if name == "scale":
             return self._scale(others[0])
@@ -112,19 +109,21 @@ class Value(Lanes):
             return self.resized(4)._scale(power.resized(4)).resized(self.lanes)
         if self.lanes > 16:
             return join([x._scale(n) for x, n in zip(self.pieces(16), power.pieces(16), strict=True)])
-        constant = self.function.constant
-        tail = [constant(-1, INT16), constant(4, INT32)] if self.lanes == 16 else [constant(-1, INT8)]
+        f = self.function
+        tail = [constant(f, -1, INT16), constant(f, 4, INT32)] if self.lanes == 16 else [constant(f, -1, INT8)]
         return self.intrinsic(f"x86.avx512.mask.scalef.ps.{32 * self.lanes}", power, self, *tail)
 
     def library(self, name: str, *others: Value) -> Value:
         if self.lanes is None:
             return self.named(self.function.call(name, self, *others, returns="double", pure=True))
-        spilt = [self.function.stack(8 * self.lanes) for _ in (self, *others)]
+        spilt = [Pointer.on_stack(self.function, 8 * self.lanes) for _ in (self, *others)]
         for place, value in zip(spilt, (self, *others), strict=True):
             place.store(value)
-        with self.function.loop(0, 8 * self.lanes, 8) as offset:
-            first, *rest = ((place + offset).load(FP64) for place in spilt)
-            (spilt[0] + offset).store(first.library(name, *rest))
+        offset, end = Cell(constant(self.function, 0)), 8 * self.lanes
+        with self.function.repeat_while(lambda: offset.get() < end):
+            first, *rest = ((place + offset.get()).load(FP64) for place in spilt)
+            (spilt[0] + offset.get()).store(first.library(name, *rest))
+            offset.set(offset.get() + 8)
         return spilt[0].load(FP64, self.lanes)
 
     def where(self, then: Value, otherwise: Value) -> Value:
@@ -159,7 +158,7 @@ class Value(Lanes):
         return Value(self.function, name, dtype, lanes)
 
     def rarely(self, then: Callable[[], Value], otherwise: Value) -> Value:
-        result = self.function.cell(otherwise)
+        result = Cell(otherwise)
         with self.function.when(self.any()):
             result.set(self.where(then(), otherwise))
         return result.get()
@@ -167,7 +166,7 @@ class Value(Lanes):
     def repeat(
         self, state: Sequence[Value], unfinished: Callable[..., Value], step: Callable[..., Sequence[Value]]
     ) -> Sequence[Value]:
-        cells = [self.function.cell(value) for value in state]
+        cells = [Cell(value) for value in state]
         with self.function.repeat_while(lambda: unfinished(*(cell.get() for cell in cells)).any()):
             for cell, value in zip(cells, step(*(cell.get() for cell in cells)), strict=True):
                 cell.set(value)
@@ -186,7 +185,7 @@ class Value(Lanes):
         return (self + other - 1) / other
 
     def choose(self, then: Value | int, otherwise: Value | int) -> Value:
-        return self.where(self.function.i64(then), self.function.i64(otherwise))
+        return self.where(int64(self.function, then), int64(self.function, otherwise))
 
     def bits(self) -> Value:
         """A vector of BOOL as an int64, with a bit for each lane."""
@@ -231,6 +230,25 @@ class Value(Lanes):
         return self.lane(0) if self.lanes == 1 else combine(*self.pieces(self.lanes // 2)).folded(combine, lanes)
 
 
+def int64(function: Emitter, value: Value | int) -> Value:
+    return value if isinstance(value, Value) else constant(function, value)
+
+
+class Cell:
+    """A mutable local. LLVM turns it into a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._function, self._like = initial.function, initial
+        self._address = initial.function.in_prologue(f"alloca {initial.type}")
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._like.named(self._function.emit(f"load {self._like.type}, ptr {self._address}"))
+
+    def set(self, value: Value | int) -> None:
+        self._function.do(f"store {self._like.lift(value)}, ptr {self._address}")
+
+
 def join(pieces: Sequence[Value]) -> Value:
     if len(pieces) == 1:
         return pieces[0]
@@ -238,7 +256,7 @@ def join(pieces: Sequence[Value]) -> Value:
     return low.shuffle(range(2 * (low.lanes or 1)), high)
 
 
-def iota(function: Function, dtype: DataType, lanes: int) -> Value:
+def iota(function: Emitter, dtype: DataType, lanes: int) -> Value:
     return Value(function, f"<{', '.join(f'{element_type(dtype)} {n}' for n in range(lanes))}>", dtype, lanes)
 
 
@@ -247,7 +265,7 @@ class Pointer:
 
     type = "ptr"
 
-    def __init__(self, function: Function, name: str) -> None:
+    def __init__(self, function: Emitter, name: str) -> None:
         self.function, self.name = function, name
 
     def __str__(self) -> str:
@@ -259,7 +277,7 @@ class Pointer:
     def at(self, index: Value | int, dtype: DataType) -> Pointer:
         if isinstance(index, int) and index == 0:
             return self
-        text = f"getelementptr i{8 * dtype.bytes}, {self}, {self.function.i64(index)}"
+        text = f"getelementptr i{8 * dtype.bytes}, {self}, {int64(self.function, index)}"
         return Pointer(self.function, self.function.pure(text))
 
     def only_if(self, condition: Value, otherwise: Pointer) -> Pointer:
@@ -271,6 +289,10 @@ class Pointer:
     @classmethod
     def of(cls, address: Value) -> Pointer:
         return cls(address.function, address.function.pure(f"inttoptr {address} to ptr"))
+
+    @classmethod
+    def on_stack(cls, function: Emitter, size: int) -> Pointer:
+        return cls(function, function.in_prologue(f"alloca [{size} x i8], align 64"))
 
     def load_pointer(self) -> Pointer:
         return Pointer(self.function, self.function.emit(f"load ptr, {self}"))
@@ -284,9 +306,9 @@ class Pointer:
 
     def atomic(self, operation: str, value: Value | int) -> Value:
         """An int64 read-modify-write, which gives the old value."""
-        operand = self.function.i64(value)
+        operand = int64(self.function, value)
         return operand.named(self.function.emit(f"atomicrmw {operation} {self}, {operand} acq_rel"))
 
     def prefetch(self, level: int = 1) -> None:
-        arguments = (self.function.constant(number, INT32) for number in (0, 4 - level, 1))
+        arguments = (constant(self.function, number, INT32) for number in (0, 4 - level, 1))
         self.function.call("llvm.prefetch.p0", self, *arguments)

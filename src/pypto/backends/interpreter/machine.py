@@ -22,6 +22,7 @@ from pypto.ir.dtype import FP32, FP64, HALVES, DataType
 from pypto.ir.exchanges import Exchange, Member, Open
 from pypto.ir.expr import Expr, Var, product
 from pypto.ir.opcodes import Rounding
+from pypto.ir.signature import Signature
 
 Array = NDArray[Any]
 
@@ -48,14 +49,14 @@ def _identity(combiner: ir.Combiner, dtype: DataType) -> float:
 
 class Machine:
     def __init__(self, program: ir.Program, arguments: Sequence[int]) -> None:
-        count = len(program.parameters)
-        sizes = zip(program.dynamic_axes, arguments[count:], strict=True)
-        self.scalars: dict[Var, Any] = {var: np.int64(size) for (_, _, var), size in sizes}
+        signature = Signature(program)
+        given = dict(zip(signature.slots, arguments, strict=True))
+        self.scalars: dict[Var, Any] = {var: np.int64(given[var]) for var in signature.variables}
         self.registers: dict[ir.Register, Any] = defaultdict(np.int64)
         self.tiles: dict[ir.Tile, Array] = {}
         self.memory: dict[ir.Buffer, Array] = {}
-        for buffer, address in zip(program.parameters, arguments[:count], strict=True):
-            self._bind(buffer, address)
+        for buffer in signature.pointers:
+            self._bind(buffer, given[buffer])
 
     def run(self, block: ir.Block) -> None:
         for node in block:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pypto.ir.expr import Atom, Expr, Kind, Op, Var
+from pypto.ir.expr import Atom, Expr, Op, OpKind, Var
 
 
 def _divide(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b  # NumPy gives 0 for a zero divisor, as the IR does
 
 
-_FUNCTIONS: dict[Kind, Callable[..., Any]] = {
+_FUNCTIONS: dict[OpKind, Callable[..., Any]] = {
     "mul": np.multiply,
     "div": _divide,
     "mod": np.fmod,

@@ -43,11 +43,11 @@ class Code:
     def name(self, hint: str) -> str:
         return f"{hint}{next(self._numbers)}"
 
-    def emit(self, text: str, dtype: DataType, is_block: bool, hint: str = "v") -> Value:
+    def emit(self, text: str, dtype: DataType, is_block: bool, hint: str = "v") -> TlValue:
         self.do(f"{(name := self.name(hint))} = {text}")
-        return Value(self, name, dtype, is_block)
+        return TlValue(self, name, dtype, is_block)
 
-    def pure(self, text: str, dtype: DataType, is_block: bool) -> Value:
+    def pure(self, text: str, dtype: DataType, is_block: bool) -> TlValue:
         return self.once((text, dtype), lambda: self.emit(text, dtype, is_block))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -56,7 +56,7 @@ class Code:
         result: T = self._known[key]
         return result
 
-    def constant(self, value: float, dtype: DataType = INT64) -> Value:
+    def constant(self, value: float, dtype: DataType = INT64) -> TlValue:
         if dtype not in (FP32, FP64):
             low, high = (0, (1 << 8 * dtype.bytes) - 1) if not dtype.is_signed else dtype.int_range
             value = int(bool(value)) if dtype is BOOL else (int(value) - low) % (high - low + 1) + low
@@ -66,14 +66,14 @@ class Code:
             bits = int.from_bytes(struct.pack("<f" if dtype is FP32 else "<d", value), "little")
             return self.constant(bits, UINT32 if dtype is FP32 else UINT64).bitcast(dtype)
         value = float(value) if dtype in (FP32, FP64) else value
-        return Value(self, f"tl.full((), {value!r}, {type_of(dtype)})", dtype, False, value)
+        return TlValue(self, f"tl.full((), {value!r}, {type_of(dtype)})", dtype, False, value)
 
-    def lanes(self, axis: int, count: int) -> Value:
+    def lanes(self, axis: int, count: int) -> TlValue:
         """0 to `count`, along one axis of a block."""
         return self.pure(f"tl.arange(0, {count})[{('None, :' if axis else ':, None')}].to(tl.int64)", INT64, True)
 
-    def cell(self, initial: Value, hint: str = "state") -> Cell:
-        return Cell(initial, hint)
+    def cell(self, initial: TlValue, hint: str = "state") -> TlCell:
+        return TlCell(initial, hint)
 
     @contextlib.contextmanager
     def suite(self, header: str) -> Iterator[None]:
@@ -87,8 +87,10 @@ class Code:
             self._known.popitem()
 
     @contextlib.contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1, hint: str = "i") -> Iterator[Value]:
-        def bound(value: Value | int) -> str:
+    def loop(
+        self, start: TlValue | int, stop: TlValue | int, step: TlValue | int = 1, hint: str = "i"
+    ) -> Iterator[TlValue]:
+        def bound(value: TlValue | int) -> str:
             known = value if isinstance(value, int) else value.known
             return LOOP_BOUND.format(value) if known is None else str(known)
 
@@ -103,20 +105,20 @@ class Code:
         self.shape = outer
 
 
-class Cell:
+class TlCell:
     """A variable that a loop or branch assigns. It keeps the shape that it starts with."""
 
-    def __init__(self, initial: Value, hint: str) -> None:
+    def __init__(self, initial: TlValue, hint: str) -> None:
         self._code, self._like = initial.code, initial.code.emit(initial.name, initial.dtype, initial.is_block, hint)
 
-    def get(self) -> Value:
+    def get(self) -> TlValue:
         return self._code.emit(self._like.name, self._like.dtype, self._like.is_block)
 
-    def set(self, value: Value) -> None:
+    def set(self, value: TlValue) -> None:
         self._code.do(f"{self._like} = {value}")
 
 
-class Value(Lanes):
+class TlValue(Lanes):
     """A scalar, or a block of two axes, either of which may have extent 1."""
 
     converts_half = True
@@ -133,17 +135,17 @@ class Value(Lanes):
     def __str__(self) -> str:
         return self.name
 
-    def derive(self, text: str, *others: Value, dtype: DataType | None = None) -> Value:
+    def derive(self, text: str, *others: TlValue, dtype: DataType | None = None) -> TlValue:
         return self.code.pure(text, dtype or self.dtype, any(each.is_block for each in (self, *others)))
 
-    def constant(self, value: float, dtype: DataType | None = None) -> Value:
+    def constant(self, value: float, dtype: DataType | None = None) -> TlValue:
         return self.code.constant(value, dtype or self.dtype)
 
-    def filled(self) -> Value:
+    def filled(self) -> TlValue:
         """Broadcast to the whole block."""
         return self.code.pure(f"tl.broadcast_to({self}, {self.code.shape})", self.dtype, True)
 
-    def basic(self, name: str, *others: Value) -> Value:
+    def basic(self, name: str, *others: TlValue) -> TlValue:
         if name in ("larger", "smaller"):
             return self.basic("gt" if name == "larger" else "lt", *others).where(self, *others)
         if self.dtype is INT64 and others and (folded := self._folded(name, others[0])):
@@ -159,7 +161,7 @@ class Value(Lanes):
             return self.derive(f"{self} {'//' if name == 'div' else '%'} {others[0].bare}", *others)
         return self ^ -1 if name == "not" else 0 - self if name == "neg" else (self < 0).where(0 - self, self)
 
-    def _folded(self, name: str, other: Value) -> Value | None:
+    def _folded(self, name: str, other: TlValue) -> TlValue | None:
         """Index arithmetic is full of zeros and ones, which would only clutter the source."""
         a, b = self.known, other.known
         if a is not None and b is not None and name in _FOLDS and (name not in ("div", "fmod") or a >= 0 < b):
@@ -170,7 +172,7 @@ class Value(Lanes):
             return self
         return self.constant(0) if (name, b) in (("mul", 0), ("fmod", 1)) else None
 
-    def _float(self, name: str, *others: Value) -> Value:
+    def _float(self, name: str, *others: TlValue) -> TlValue:
         """Triton's own negation subtracts from zero, and its FP32 division and root are approximate."""
         bits, sign = self.bitcast(UINT32 if self.dtype is FP32 else UINT64), 1 << self.dtype.bits - 1
         match name:
@@ -190,38 +192,41 @@ class Value(Lanes):
         function = f"{name}_rn" if name in ("div", "sqrt") and self.dtype is FP32 else name
         return self.derive(f"tl.{function}({', '.join(map(str, (self, *others)))})", *others)
 
-    def library(self, name: str, *others: Value) -> Value:
+    def library(self, name: str, *others: TlValue) -> TlValue:
         return self.code.pure(f"libdevice.{name}({', '.join(str(x.filled()) for x in (self, *others))})", FP64, True)
 
-    def where(self, then: Value, otherwise: Value) -> Value:
+    def where(self, then: TlValue, otherwise: TlValue) -> TlValue:
         return then.derive(f"tl.where({self}, {then}, {otherwise})", self, otherwise)
 
-    def convert(self, dtype: DataType) -> Value:
+    def convert(self, dtype: DataType) -> TlValue:
         if self.dtype is FP16:
             return self.derive(f"{self}.to(tl.float16, bitcast=True).to(tl.float32)", dtype=dtype)
         if dtype is FP16:
             return self.derive(f"{self}.to(tl.float16).to(tl.uint16, bitcast=True)", dtype=dtype)
         return self if dtype is self.dtype else self.derive(f"{self}.to({type_of(dtype)})", dtype=dtype)
 
-    def bitcast(self, dtype: DataType) -> Value:
+    def bitcast(self, dtype: DataType) -> TlValue:
         if type_of(dtype) == type_of(self.dtype):
-            return Value(self.code, self.name, dtype, self.is_block)
+            return TlValue(self.code, self.name, dtype, self.is_block)
         if BOOL in (self.dtype, dtype):
             return self.convert(UINT8).bitcast(dtype) if self.dtype is BOOL else self.bitcast(UINT8).ne(0)
-        return Value(self.code, f"{self}.to({type_of(dtype)}, bitcast=True)", dtype, self.is_block)
+        return TlValue(self.code, f"{self}.to({type_of(dtype)}, bitcast=True)", dtype, self.is_block)
 
     def any(self) -> str:
         return f"tl.max({self.convert(INT32).filled()}) != 0"
 
-    def rarely(self, then: Callable[[], Value], otherwise: Value) -> Value:
+    def rarely(self, then: Callable[[], TlValue], otherwise: TlValue) -> TlValue:
         result = self.code.cell(otherwise.filled())
         with self.code.suite(f"if {self.any()}"):
             result.set(self.where(then(), otherwise).filled())
         return result.get()
 
     def repeat(
-        self, state: Sequence[Value], unfinished: Callable[..., Value], step: Callable[..., Sequence[Value]]
-    ) -> Sequence[Value]:
+        self,
+        state: Sequence[TlValue],
+        unfinished: Callable[..., TlValue],
+        step: Callable[..., Sequence[TlValue]],
+    ) -> Sequence[TlValue]:
         cells = [self.code.cell(value.filled()) for value in state]
         more = self.code.emit(unfinished(*state).any(), BOOL, False, "more")
         with self.code.suite(f"while {more}"):
@@ -231,8 +236,8 @@ class Value(Lanes):
             self.code.do(f"{more} = {unfinished(*following).any()}")
         return [cell.get() for cell in cells]
 
-    def __mod__(self, other: Value | int) -> Value:
+    def __mod__(self, other: TlValue | int) -> TlValue:
         return self.apply("fmod", other)
 
-    def ceil_div(self, other: int) -> Value:
+    def ceil_div(self, other: int) -> TlValue:
         return self if other == 1 else (self + (other - 1)) / other

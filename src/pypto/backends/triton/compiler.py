@@ -13,13 +13,15 @@ import torch
 from pypto.backends.interface import Executable
 from pypto.backends.interpreter.scalars import evaluate
 from pypto.backends.triton import device as support
-from pypto.backends.triton.kernels import Kernel
-from pypto.backends.triton.plan import Launch, Plan
+from pypto.backends.triton.kernels import TritonKernel
+from pypto.backends.triton.plan import GridLaunch, Plan
+from pypto.backends.triton.scheduling import TARGET
 from pypto.error import PyptoRtError
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.expr import Expr, Var
-from pypto.passes.pipeline import schedule
+from pypto.ir.signature import Signature
+from pypto.passes.pipeline import optimise, schedule
 
 HEADER = """import triton
 import triton.language as tl
@@ -42,8 +44,12 @@ def _source(plan: Plan) -> str:
     return "\n\n".join([HEADER, *(kernel.source for kernel in plan.kernels)])
 
 
+def plan_for(program: ir.Program, pattern: AliasPattern) -> Plan:
+    return Plan(schedule(optimise(program, pattern), TARGET))
+
+
 def source_of(program: ir.Program, pattern: AliasPattern) -> str:
-    return _source(Plan(schedule(program, pattern)))
+    return _source(plan_for(program, pattern))
 
 
 def load(plan: Plan) -> dict[str, Any]:
@@ -64,16 +70,16 @@ def compile_program(program: ir.Program, pattern: AliasPattern, device: torch.de
                 f"TRITON_INTERPRET=1, set before Triton is imported. These tensors are on `{device}`"
             )
         )
-    plan = Plan(schedule(program, pattern))
-    functions, layout, sizes = load(plan), plan.layout, [var for _, _, var in program.dynamic_axes]
+    plan = plan_for(program, pattern)
+    functions, layout, slots = load(plan), plan.layout, Signature(program).slots
     device = torch.device("cpu") if support.INTERPRETED else device
     workers = _workers(device, layout.worker_bytes) if any(x.uses_own_scratch for x in plan.kernels) else 1
 
     def run(*arguments: int) -> int:
-        values: dict[Any, int] = dict(zip([*program.parameters, *sizes], arguments, strict=True))
+        values: dict[Any, int] = dict(zip(slots, arguments, strict=True))
         with np.errstate(all="ignore") if support.INTERPRETED else torch.cuda.device(device):
             try:
-                Call(plan, functions, device, workers, values).run(plan.steps)
+                Invocation(plan, functions, device, workers, values).run(plan.steps)
             except NoRoom as failure:
                 return failure.size
         return 0
@@ -93,7 +99,7 @@ class NoRoom(Exception):
         self.size = size
 
 
-class Call:
+class Invocation:
     """Memory comes from torch's allocator, which keeps it for the stream until the launches have finished."""
 
     def __init__(
@@ -122,7 +128,7 @@ class Call:
     def run(self, steps: ir.Block) -> None:
         locals_ = []
         for step in steps:
-            if isinstance(step, Launch):
+            if isinstance(step, GridLaunch):
                 self._launch(step.kernel)
             elif isinstance(step, ir.If):
                 self.run(step.then if self._number(step.condition) else step.otherwise)
@@ -136,7 +142,7 @@ class Call:
                 locals_.append(self._allocate(size).zero_())
                 self._values[step.buffer] = locals_[-1].data_ptr()
 
-    def _launch(self, kernel: Kernel) -> None:
+    def _launch(self, kernel: TritonKernel) -> None:
         most = self._workers if kernel.uses_own_scratch else INTERPRETED_PROGRAMS if support.INTERPRETED else MAX_GRID
         arguments = (self._values[key] for key in kernel.parameters)
         grid = (min(kernel.most_programs, most),)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from pypto.backends.maths.combining import combine, identity
-from pypto.backends.triton.code import Cell, Value, type_of
+from pypto.backends.triton.code import TlCell, TlValue, type_of
 from pypto.backends.triton.device import BF16_OPERAND
 from pypto.backends.triton.elements import LONG_SUM, Elements
 from pypto.backends.triton.tiling import FEW_PICKS, Tiling, is_sequential
@@ -18,7 +18,7 @@ from pypto.passes.schedule import Stage, Sweep
 from pypto.passes.terms import Access
 
 
-def _digits(number: Value, extents: Sequence[Value]) -> list[Value]:
+def _digits(number: TlValue, extents: Sequence[TlValue]) -> list[TlValue]:
     """`number` in row-major order. There is no number to take apart where an extent is 0."""
     digits = []
     for extent in reversed(extents[1:]):
@@ -27,7 +27,7 @@ def _digits(number: Value, extents: Sequence[Value]) -> list[Value]:
     return [number, *reversed(digits)][: len(extents)]
 
 
-def along_rows(combiner: ir.Combiner, block: Value) -> Value:
+def along_rows(combiner: ir.Combiner, block: TlValue) -> TlValue:
     """Each row of a block, combined. Triton's own extremes pass over NaN."""
     call = {"add": "tl.sum({}, 1", "mul": "tl.reduce({}, 1, multiply"}.get(combiner, f"tl.{combiner}({{}}, 1")
     result = block.derive(f"{call.format(block)}, keep_dims=True).to({type_of(block.dtype)})")
@@ -40,7 +40,7 @@ class GroupWriter:
     def __init__(self, outer: Elements, tiling: Tiling) -> None:
         self._outer, self._tiling, self._group, self._code = outer, tiling, tiling.group, outer.code
 
-    def write(self, first: Value | int, step: Value | int) -> None:
+    def write(self, first: TlValue | int, step: TlValue | int) -> None:
         code, tiling, group, number = self._code, self._tiling, self._group, self._outer.number
         extents, one = [number(axis.extent) for axis in group.rows], code.constant(1)
         # Blocks of a product stay within a batch. Other rows run on through all the leading axes.
@@ -75,7 +75,7 @@ class GroupWriter:
         code, width, axis = self._code, self._code.shape[1], sweep[0].column
         extent = row.number(axis.extent)
 
-        def at(start: Value | None) -> Elements:
+        def at(start: TlValue | None) -> Elements:
             column = start + code.lanes(1, width) if start else code.lanes(1, width)
             return row.bound({axis.var: (column, column < extent)})
 
@@ -96,7 +96,7 @@ class GroupWriter:
         with self._columns(row, sweep) as elements:
             for stage in sweep:
                 term = stage.value
-                value = self._block(elements, term) if isinstance(term, terms.Block) else elements.value(term)
+                value = self._block(elements, term) if isinstance(term, terms.RoutineResult) else elements.value(term)
                 if stage in totals:
                     self._accumulate(elements, stage, value, totals[stage])
                 else:
@@ -107,13 +107,13 @@ class GroupWriter:
                 with self._code.shaped(self._tiling.rows, 1):
                     row.write(stage.target, result)
 
-    def _total(self, stage: Stage, sweep: Sweep) -> Cell:
+    def _total(self, stage: Stage, sweep: Sweep) -> TlCell:
         dtype, is_long = stage.value.dtype, stage.column.limit > LONG_SUM * self._tiling.columns_of(sweep)
         wide = FP64 if dtype.is_float and (stage.kind == "scan" or (is_long and stage.combiner == "add")) else dtype
         with self._code.shaped(self._tiling.rows, 1 if stage.kind == "scan" else self._code.shape[1]):
             return self._code.cell(self._code.constant(identity(stage.combiner or "add", wide), wide).filled(), "total")
 
-    def _accumulate(self, elements: Elements, stage: Stage, value: Value, total: Cell) -> None:
+    def _accumulate(self, elements: Elements, stage: Stage, value: TlValue, total: TlCell) -> None:
         combiner, before = stage.combiner or "add", total.get()
         neutral = before.constant(identity(combiner, before.dtype))
         value = elements.active[stage.column.var].where(value.convert(before.dtype), neutral).filled()
@@ -124,13 +124,13 @@ class GroupWriter:
         elements.write(stage.target, combine(combiner, before, running).convert(stage.value.dtype))
         total.set(combine(combiner, before, along_rows(combiner, value)))
 
-    def _read(self, operand: terms.Operand, *last: tuple[Value, Value | None]) -> Value:
-        """A block of an operand, read in place: masks do what the CPU needs a padded copy for."""
+    def _read(self, operand: terms.RoutineInput, *last: tuple[TlValue, TlValue | None]) -> TlValue:
+        """A block of an operand, read in place and masked where it overhangs."""
         positions = [*((digit, None) for digit in self._batch), *last]
         bindings = dict(zip(operand.direct.ranges, positions, strict=True))
         return self._outer.bound(bindings).read(operand.direct.access, masked_by=bindings)
 
-    def _block(self, elements: Elements, block: terms.Block) -> Value:
+    def _block(self, elements: Elements, block: terms.RoutineResult) -> TlValue:
         var = self._group.sweeps[0][0].column.var
         row, column = (self._row, self._has_row), (elements.values[var], elements.active[var])
         if not isinstance(block, terms.Product):
@@ -175,7 +175,7 @@ class GroupWriter:
             elements.bound({ir.lookup(0): (ranked, ranked < stage.count)}).write(place, column.convert(INT32))
 
 
-def _factor(block: Value) -> Value:
+def _factor(block: TlValue) -> TlValue:
     """An operand of `tl.dot`, whole and in its own float type."""
     text = {FP16: "{}.to(tl.float16, bitcast=True)", BF16: BF16_OPERAND}.get(block.dtype)
     return block.derive(text.format(block.filled())) if text else block.filled()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pypto.backends.triton.code import Value
+from pypto.backends.triton.code import TlValue
 from pypto.backends.triton.elements import all_of
-from pypto.backends.triton.kernels import Kernel, KernelWriter, Layout
+from pypto.backends.triton.kernels import DeviceScratch, KernelWriter, TritonKernel
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import as_expr
@@ -20,20 +20,20 @@ class Inspection:
     The nest's slots in the table hold the depth and the number of boxes.
     """
 
-    def __init__(self, layout: Layout, nest: Nest) -> None:
+    def __init__(self, layout: DeviceScratch, nest: Nest) -> None:
         self.layout, self.nest, self.levels = layout, nest, len(nest.loops)
         self.rank = max((len(x.shape) for x in ir.walk([nest.inspector]) if isinstance(x, Touch)), default=0)
         self.log = ir.Buffer("boxes", INT64, (as_expr((2 + self.levels + 2 * self.rank) * MAX_BOXES),))
 
-    def listing(self, name: str) -> Kernel:
+    def listing(self, name: str) -> TritonKernel:
         return _Lister(self.layout, name).write(self)
 
-    def comparing(self, name: str) -> Kernel:
+    def comparing(self, name: str) -> TritonKernel:
         writer = KernelWriter(self.layout, name)
         code = writer.code
         count = code.emit(f"tl.load({writer.slot(self.nest, 1)})", INT64, False, "count")
 
-        def boxes(start: Value, axis: int) -> tuple[Value, list[Value]]:
+        def boxes(start: TlValue, axis: int) -> tuple[TlValue, list[TlValue]]:
             numbers = start + code.lanes(axis, _SIDE)
             fields = range(2 + self.levels + 2 * self.rank)
             return numbers < count, [
@@ -55,7 +55,7 @@ class Inspection:
 
 
 class _Lister(KernelWriter):
-    def write(self, inspection: Inspection) -> Kernel:
+    def write(self, inspection: Inspection) -> TritonKernel:
         self._inspection, nest = inspection, inspection.nest
         self._count = self.code.cell(self.code.constant(0), "count")
         self.take_registers([nest.inspector])
@@ -65,7 +65,7 @@ class _Lister(KernelWriter):
             self.code.do(f"tl.store({self.slot(nest, number)}, {(count <= MAX_BOXES).where(value, count.constant(0))})")
         return self.finish(most_programs=1)
 
-    def node(self, node: ir.Node, first: Value | int = 0, step: Value | int = 1) -> None:
+    def node(self, node: ir.Node, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
         if not isinstance(node, Touch):
             super().node(node)
             return

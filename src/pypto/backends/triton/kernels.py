@@ -10,8 +10,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from pypto.backends.scratch import Scratch, aligned
-from pypto.backends.triton.code import Cell, Code, Value
-from pypto.backends.triton.elements import Elements, Memory
+from pypto.backends.triton.code import Code, TlCell, TlValue
+from pypto.backends.triton.elements import BufferAccess, Elements
 from pypto.backends.triton.groups import GroupWriter
 from pypto.backends.triton.tiling import Tiling
 from pypto.error import PyptoRtError
@@ -25,7 +25,7 @@ from pypto.passes.terms import Access, unproved
 COPY_BLOCK = 4096
 
 
-class Layout(Scratch):
+class DeviceScratch(Scratch):
     """The table of scalars, the shared locals, and then for each program its own locals and a group's rows."""
 
     def __init__(self, schedule: Schedule) -> None:
@@ -44,7 +44,7 @@ class Layout(Scratch):
 
 
 @dataclass
-class Kernel:
+class TritonKernel:
     """`parameters` says what each argument is: a buffer's address, a variable's value, or None for the scratch."""
 
     name: str
@@ -55,15 +55,15 @@ class Kernel:
     uses_own_scratch: bool
 
 
-class _Scalars(dict[Var, Value]):
+class _Scalars(dict[Var, TlValue]):
     """Fetches a variable of another launch's, or the host's, when it is first wanted."""
 
     writer: KernelWriter
 
-    def __missing__(self, var: Var) -> Value:
+    def __missing__(self, var: Var) -> TlValue:
         return self.writer.outer_scalar(var)
 
-    def __or__(self, more: dict[Var, Value]) -> _Scalars:  # type: ignore[override]
+    def __or__(self, more: dict[Var, TlValue]) -> _Scalars:  # type: ignore[override]
         joined = _Scalars({**self, **more})
         joined.writer = self.writer
         return joined
@@ -71,36 +71,38 @@ class _Scalars(dict[Var, Value]):
 
 @dataclass
 class KernelWriter:
-    layout: Layout
+    layout: DeviceScratch
     name: str
     parallel_owners: Collection[ir.Loop] = ()  # the nests whose locals each program has for itself
     code: Code = field(default_factory=Code)
 
     def __post_init__(self) -> None:
         self._prologue: list[str] = []
-        self._parameters: dict[ir.Buffer | Var | None, Value] = {}
-        self._outer: dict[object, Value] = {}
-        self._registers: dict[ir.Register, Cell] = {}
+        self._parameters: dict[ir.Buffer | Var | None, TlValue] = {}
+        self._outer: dict[object, TlValue] = {}
+        self._registers: dict[ir.Register, TlCell] = {}
         self._rows: dict[ir.Buffer, int] = {}
         self._warps, self._uses_own_scratch = 4, False
-        self.memory, values = Memory(self.code, self.layout.schedule.aliases, self._address), _Scalars()
+        self.memory, values = BufferAccess(self.code, self.layout.schedule.aliases, self._address), _Scalars()
         values.writer = self
         self.elements = Elements(self.code, self.memory, values)
         self.program = self._ahead("program", "program", "tl.program_id(0).to(tl.int64)")
         self.programs = self._ahead("programs", "programs", "tl.num_programs(0).to(tl.int64)")
 
-    def finish(self, most_programs: int) -> Kernel:
+    def finish(self, most_programs: int) -> TritonKernel:
         names = ", ".join(map(str, self._parameters.values()))
         source = "\n".join(["@triton.jit", f"def {self.name}({names}):", *self._prologue, *self.code.lines, ""])
-        return Kernel(self.name, source, list(self._parameters), self._warps, most_programs, self._uses_own_scratch)
+        return TritonKernel(
+            self.name, source, list(self._parameters), self._warps, most_programs, self._uses_own_scratch
+        )
 
-    def _ahead(self, key: object, name: str, text: str) -> Value:
+    def _ahead(self, key: object, name: str, text: str) -> TlValue:
         if key not in self._outer:
             self._prologue.append(f"    {name} = {text}")
-            self._outer[key] = Value(self.code, name, INT64, False)
+            self._outer[key] = TlValue(self.code, name, INT64, False)
         return self._outer[key]
 
-    def argument(self, key: ir.Buffer | Var | None) -> Value:
+    def argument(self, key: ir.Buffer | Var | None) -> TlValue:
         if key not in self._parameters:
             name = f"arg{len(self._parameters)}_{identifier(key.name)}" if key else "scratch"
             self._parameters[key] = self._ahead((key, "argument"), name, f"tl.cast({name}, tl.int64)")
@@ -109,12 +111,12 @@ class KernelWriter:
     def slot(self, key: object, number: int = 0) -> str:
         return f"{self.argument(None)}.to(tl.pointer_type(tl.int64)) + {self.layout.slots[key] + number}"
 
-    def outer_scalar(self, key: Var | ir.Register | Nest) -> Value:
+    def outer_scalar(self, key: Var | ir.Register | Nest) -> TlValue:
         if isinstance(key, Var) and key not in self.layout.slots:
             return self.argument(key)
         return self._ahead(key, f"slot{self.layout.slots[key]}", f"tl.load({self.slot(key)})")
 
-    def _address(self, buffer: ir.Buffer) -> Value:
+    def _address(self, buffer: ir.Buffer) -> TlValue:
         layout = self.layout
         if buffer not in layout.owners and buffer not in self._rows:
             return self.argument(buffer)
@@ -147,7 +149,7 @@ class KernelWriter:
         for node in block:
             self.node(node)
 
-    def node(self, node: ir.Node, first: Value | int = 0, step: Value | int = 1) -> None:
+    def node(self, node: ir.Node, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
         """A group or a copy is shared out by `first` and `step`."""
         elements, code = self.elements, self.code
         match node:
@@ -177,13 +179,13 @@ class KernelWriter:
                 message = f"{type(node).__name__.lower()} is not available on the Triton backend\n{node.loc.render()}"
                 raise PyptoRtError(NotImplementedError(message))
 
-    def loop(self, loop: ir.Loop, trips: Value, first: Value | int = 0, step: Value | int = 1) -> None:
+    def loop(self, loop: ir.Loop, trips: TlValue, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
         self.memory.barrier()
         with self.code.loop(first, trips, step, f"loop_{identifier(loop.var.name)}_") as self.elements.values[loop.var]:
             self.block(loop.body)
             self.memory.barrier()
 
-    def _group(self, group: Group, first: Value | int, step: Value | int) -> None:
+    def _group(self, group: Group, first: TlValue | int, step: TlValue | int) -> None:
         tiling = self.layout.tilings[group]
         for loc in dict.fromkeys(stage.loc for stage in group.stages):
             self.code.do(f"# line {loc.line}: {ascii(linecache.getline(loc.file, loc.line).strip())[1:-1]}")
@@ -191,7 +193,7 @@ class KernelWriter:
         self._warps = max(self._warps, 8 if tiling.rows * tiling.columns >= 4096 else 4)
         GroupWriter(self.elements, tiling).write(first, step)
 
-    def _copy(self, copy: ir.Copy, first: Value | int, step: Value | int) -> None:
+    def _copy(self, copy: ir.Copy, first: TlValue | int, step: TlValue | int) -> None:
         """Buffers that overlap are copied by one program, from the end at which no byte is lost."""
         sizes = [
             (product(x.shape) * x.dtype.bits + 7) // 8 if x.is_packed else product(x.shape) * x.dtype.bytes
@@ -209,13 +211,13 @@ class KernelWriter:
 class NestWriter(KernelWriter):
     """Every program runs the outer levels. At the level that is shared out, it takes every `programs`-th iteration."""
 
-    def write(self, nest: Nest, depth: Value) -> None:
+    def write(self, nest: Nest, depth: TlValue) -> None:
         self._levels, self._depth = nest.loops, depth
         self._passed = self.code.cell(self.code.constant(0), "passed")
         self.take_registers([nest.loops[0]])
         self.node(nest.loops[0])
 
-    def loop(self, loop: ir.Loop, trips: Value, first: Value | int = 0, step: Value | int = 1) -> None:
+    def loop(self, loop: ir.Loop, trips: TlValue, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
         if loop not in self._levels:
             super().loop(loop, trips)
             return

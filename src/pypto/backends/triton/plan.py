@@ -11,12 +11,13 @@ import math
 from dataclasses import dataclass
 
 from pypto.backends.triton.inspectors import Inspection
-from pypto.backends.triton.kernels import COPY_BLOCK, Kernel, KernelWriter, Layout, NestWriter
+from pypto.backends.triton.kernels import COPY_BLOCK, DeviceScratch, KernelWriter, NestWriter, TritonKernel
 from pypto.error import PyptoRtError
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.exchanges import exchanges_in
 from pypto.ir.printer import identifier
+from pypto.ir.signature import Signature
 from pypto.passes.schedule import Group, Nest, Schedule, work_of
 
 WIDE = 1 << 18  # operations on single elements that are worth a grid
@@ -26,8 +27,8 @@ MAX_NEST_PROGRAMS = 4096  # each of which runs the outer levels for itself
 
 
 @dataclass(eq=False)
-class Launch(ir.Node):
-    kernel: Kernel
+class GridLaunch(ir.Node):
+    kernel: TritonKernel
 
 
 class Plan:
@@ -37,17 +38,16 @@ class Plan:
         if exchanges := exchanges_in(schedule.program.body):
             message = f"pypto.distributed runs on CPUs, and not on the Triton backend\n{exchanges[0].loc.render()}"
             raise PyptoRtError(NotImplementedError(message))
-        _drop_padded_copies(schedule.program.body)
-        self.layout, self._schedule = Layout(schedule), schedule
-        self.kernels: list[Kernel] = []
+        self.layout, self._schedule = DeviceScratch(schedule), schedule
+        self.kernels: list[TritonKernel] = []
         self.steps = self._steps(schedule.program.body)
 
     def _name(self, kind: str) -> str:
         return f"{kind}{len(self.kernels)}_{identifier(self._schedule.program.name)}"
 
-    def _launch(self, kernel: Kernel) -> Launch:
+    def _launch(self, kernel: TritonKernel) -> GridLaunch:
         self.kernels.append(kernel)
-        return Launch(kernel)
+        return GridLaunch(kernel)
 
     def _steps(self, block: ir.Block) -> ir.Block:
         steps: ir.Block = []
@@ -68,7 +68,7 @@ class Plan:
         inside = (each for block in ir.blocks_of(node) for each in block)
         return isinstance(node, ir.Allocate) or any(self._needs_host(each, least) for each in inside)
 
-    def _narrow(self, block: ir.Block) -> Launch:
+    def _narrow(self, block: ir.Block) -> GridLaunch:
         writer = KernelWriter(self.layout, self._name("serial"))
         writer.take_registers(block)
         writer.block(block)
@@ -98,7 +98,7 @@ class Plan:
 
     def _is_few(self, nest: Nest) -> ex.Expr:
         """Whether the host, from the arguments' sizes alone, finds too few iterations of heavy work."""
-        sizes = {var for _, _, var in self._schedule.program.dynamic_axes}
+        sizes = set(Signature(self._schedule.program).variables)
         is_heavy = any(self._needs_host(node, HEAVY) for node in nest.loops[-1].body)
         if not is_heavy or not all(loop.trips.vars <= sizes for loop in nest.loops):
             return ex.ZERO
@@ -115,15 +115,3 @@ class Plan:
         writer.write(nest, writer.outer_scalar(nest) if inspection.rank else writer.code.constant(len(nest.loops)))
         iterations = min(math.prod(loop.trips.high for loop in nest.loops), MAX_NEST_PROGRAMS)
         return [*steps, self._launch(writer.finish(most_programs=iterations))]
-
-
-def _drop_padded_copies(body: ir.Block) -> None:
-    """Operands are read through masks here, so the copies made for one that overhangs are never read."""
-    groups = [node for node in ir.walk(body) if isinstance(node, Group)]
-    operands = [operand for group in groups if group.block for operand in group.block.operands]
-    unread = {operand.padded.access.buffer for operand in operands if operand.padded}
-    for group in groups:
-        sweeps = ([stage for stage in sweep if stage.target.buffer not in unread] for sweep in group.sweeps)
-        group.sweeps = [sweep for sweep in sweeps if sweep]
-    for block in [body, *(inner for node in ir.walk(body) for inner in ir.blocks_of(node))]:
-        block[:] = [node for node in block if not isinstance(node, Group) or node.sweeps]

@@ -40,7 +40,7 @@ class Tiling:
             self.rows = min(power_of_two(math.prod(x.limit for x in group.rows)), max(STREAMED_ELEMENTS // widest, 1))
             self.rows = 1 if self.is_ordered or (is_folded and widest >= elements) else self.rows
 
-    def _of_block(self, block: terms.Block) -> tuple[int, int]:
+    def _of_block(self, block: terms.RoutineResult) -> tuple[int, int]:
         dtype, side = block.operands[0].direct.access.dtype, 64
         if isinstance(block, terms.Product):
             side = 64 if dtype in (FP32, FP64) else 128

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator
-
-from pypto.checker.calls import Call, observing
+from pypto.checker.calls import CallLog, OperationCall
 from pypto.checker.findings import Finding, distinct
 from pypto.checker.limits import cube, operands, vector
-from pypto.checker.limits.targets import Target, target_named
+from pypto.checker.limits.targets import target_named
+from pypto.language.recorder import Recorder
 
 
-@contextlib.contextmanager
-def checking_limits(target: str | None) -> Iterator[list[Finding]]:
-    """Gives a list that, after the block, holds what `target` refuses of the kernel that was recorded in it."""
-    refusals: list[Finding] = []
-    if target is None:
-        yield refusals
-        return
-    chip = target_named(target)
-    with observing() as calls:
-        yield refusals
-    refusals += _refusals(calls, chip)
+class Limits:
+    """Those of the chip that `target` names, if any."""
 
+    def __init__(self, target: str | None) -> None:
+        self._chip = None if target is None else target_named(target)
+        self._calls: list[OperationCall] = []
 
-def _refusals(calls: Iterable[Call], target: Target) -> list[Finding]:
-    return distinct(
-        Finding(kind, call.location, f"on {target.name}, `{call.name}` {complaint}", advice)
-        for call in calls
-        if call.tensors
-        for family in (operands, cube if call.name in cube.OPERATIONS else vector)
-        for complaint, advice, kind in family.breaches(call, target)
-    )
+    def watch(self, recording: Recorder) -> None:
+        """In place of any earlier one, such as the last trace of the same kernel."""
+        if self._chip:
+            self._calls = CallLog(recording).calls
+
+    def refusals(self) -> list[Finding]:
+        return distinct(
+            Finding(kind, call.location, f"on {self._chip.name}, `{call.name}` {complaint}", advice)
+            for call in self._calls
+            if self._chip and call.tensors
+            for family in (operands, cube if call.name in cube.OPERATIONS else vector)
+            for complaint, advice, kind in family.breaches(call, self._chip)
+        )

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from pypto.checker.calls import Call, Operand
+from pypto.checker.calls import OperationCall, TensorType
 from pypto.checker.limits.operands import PRODUCTS
-from pypto.checker.limits.targets import BLOCK, Breach, Target, round_up
+from pypto.checker.limits.targets import BLOCK, Breach, Chip, round_up
 from pypto.ir.dtype import BF16, E5M2, FP32, HF8, INT8, INT32
 from pypto.language.ops.epilogue import Epilogue
 
@@ -20,7 +20,7 @@ _CONV_ADVICE = "Change pypto.set_conv_tile_shapes before this operation"
 Requirements = Iterator[tuple[object, str]]  # whether each holds, and what it is
 
 
-def breaches(call: Call, target: Target) -> Iterator[Breach]:
+def breaches(call: OperationCall, target: Chip) -> Iterator[Breach]:
     groups: list[tuple[Requirements, str]] = []
     if call.name == "conv":
         groups = [(_conv_arguments(call, target), "Change the arguments"), (_conv_tiles(call, target), _CONV_ADVICE)]
@@ -30,13 +30,13 @@ def breaches(call: Call, target: Target) -> Iterator[Breach]:
         yield from (Breach(f"needs {wanted}", advice) for holds, wanted in requirements if not holds)
 
 
-def _extra(call: Call, key: str) -> Any:
+def _extra(call: OperationCall, key: str) -> Any:
     """An entry of `extend_params`, or None if it is absent or has its default."""
     value = (call["extend_params"] or {}).get(key)
     return None if getattr(value, "name", "") == "NO_RELU" or value == getattr(Epilogue, key) else value
 
 
-def _arguments(call: Call, target: Target) -> Requirements:
+def _arguments(call: OperationCall, target: Chip) -> Requirements:
     factors, result = call.inputs[:2], call.results[0]
     is_scaled = _extra(call, "scale") or _extra(call, "scale_tensor")
     yield all(each.shape[-1] <= 65535 for each in factors), "operands whose last axis is at most 65535"
@@ -54,7 +54,7 @@ def _arguments(call: Call, target: Target) -> Requirements:
         yield is_plain, "no bias, scale or ReLU with enable_split_k"
 
 
-def _tiles(call: Call, target: Target) -> Requirements:
+def _tiles(call: OperationCall, target: Chip) -> Requirements:
     tile, (a, b) = call.cube_tile, call.inputs[:2]
     m, k, n = tile.m, tile.k, tile.n
     if not any(m + k + n):
@@ -78,7 +78,7 @@ def _tiles(call: Call, target: Target) -> Requirements:
         yield _fits(_padded(n[0], a) * 8, target.scale, "the scale buffer")
 
 
-def _padded(size: int, operand: Operand) -> int:
+def _padded(size: int, operand: TensorType) -> int:
     return round_up(size, 32 if operand.dtype.bytes == 1 else 16)
 
 
@@ -86,14 +86,14 @@ def _fits(needed: int, capacity: int, buffer: str) -> tuple[bool, str]:
     return needed <= capacity, f"{needed} bytes of {buffer} for its tiles, and there are {capacity}"
 
 
-def _l0_buffers(m: int, k: int, n: int, operand: Operand, target: Target) -> Requirements:
+def _l0_buffers(m: int, k: int, n: int, operand: TensorType, target: Chip) -> Requirements:
     m, k, n = (_padded(size, operand) for size in (m, k, n))
     yield _fits(m * k * operand.dtype.bits // 8, target.l0ab, "L0A")
     yield _fits(k * n * operand.dtype.bits // 8, target.l0ab, "L0B")
     yield _fits(m * n * 4, target.l0c, "L0C")
 
 
-def _conv_arguments(call: Call, target: Target) -> Requirements:
+def _conv_arguments(call: OperationCall, target: Chip) -> Requirements:
     image, kernel, paddings = call.first, call["weight"].shape[2:], [int(each) for each in call["paddings"]]
     yield max(map(int, call["strides"] + call["dilations"])) <= 63, "strides and dilations of at most 63"
     yield max(kernel) <= 255, "a kernel of at most 255 on each axis"
@@ -104,7 +104,7 @@ def _conv_arguments(call: Call, target: Target) -> Requirements:
         yield bias.dtype is wanted, f"its bias in {wanted.label} for a BF16 input"
 
 
-def _conv_tiles(call: Call, target: Target) -> Requirements:
+def _conv_tiles(call: OperationCall, target: Chip) -> Requirements:
     l1, l0, image, weight = call.conv_tile.l1, call.conv_tile.l0, call.first, call["weight"]
     if min(vars(l1).values()) < 1:
         yield False, "a conv tile shape with positive sizes"

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import TypeVar
 
-from pypto.checker.calls import Call, Operand
-from pypto.checker.limits.targets import BLOCK, Breach, Target, listed
+from pypto.checker.calls import OperationCall, TensorType
+from pypto.checker.limits.targets import BLOCK, Breach, Chip, listed
 from pypto.ir import dtype as dt
 from pypto.ir.dtype import BF16, BOOL, FP16, FP32, HF8, INT4, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, DataType
 from pypto.language.element import Element
@@ -98,45 +98,45 @@ _ONLY_950 = {
 }
 
 
-def _has_element(call: Call) -> bool:
+def _has_element(call: OperationCall) -> bool:
     return any(isinstance(value, Element) for value in call.arguments.values())
 
 
-def _ranks_differ(call: Call) -> bool:
+def _ranks_differ(call: OperationCall) -> bool:
     return len({len(each.shape) for each in call.inputs}) > 1
 
 
-def _swaps_unsupported_axes(call: Call) -> bool:
+def _swaps_unsupported_axes(call: OperationCall) -> bool:
     low, high = sorted(int(call[dim]) % call.rank for dim in ("dim0", "dim1"))
     allowed = {4: {(0, 2), (1, 2), (1, 3), (2, 3)}, 5: {(3, 4)}}.get(call.rank)
     return allowed is not None and low != high and (low, high) not in allowed
 
 
-def _bounds_differ(call: Call) -> bool:
-    return len({isinstance(bound, Operand) for bound in (call["min"], call["max"]) if bound is not None}) > 1
+def _bounds_differ(call: OperationCall) -> bool:
+    return len({isinstance(bound, TensorType) for bound in (call["min"], call["max"]) if bound is not None}) > 1
 
 
-def _bound_stretches_twice(call: Call) -> bool:
+def _bound_stretches_twice(call: OperationCall) -> bool:
     stretched = (zip(((1,) * call.rank + x.shape)[-call.rank :], call.first.shape, strict=True) for x in call.inputs)
     return any(sum(have != want for have, want in axes) > 1 for axes in stretched)
 
 
-def _mixes_narrow_integers(call: Call) -> bool:
+def _mixes_narrow_integers(call: OperationCall) -> bool:
     dtypes = {each.dtype for each in call.inputs}
     return bool(dtypes & _REAL and dtypes - _REAL - {INT32})
 
 
-def _splits_nz_blocks(call: Call) -> bool:
+def _splits_nz_blocks(call: OperationCall) -> bool:
     *_, rows, columns = 0, *call.results[0].shape
     return call.first.is_nz and (rows % 16 != 0 or columns * call.first.dtype.bits % (8 * BLOCK) != 0)
 
 
-def sorted_axis(call: Call) -> int:
+def sorted_axis(call: OperationCall) -> int:
     return (-1 if call["dim"] is None else int(call["dim"])) % call.rank
 
 
 # The operations, the test that a call fails, what to say of it, and what to do instead.
-_RULES: list[tuple[str, Callable[[Call], object], str, str]] = [
+_RULES: list[tuple[str, Callable[[OperationCall], object], str, str]] = [
     (
         "add sub mul div remainder pow floor_div ceil_div gcd bitwise_and bitwise_or bitwise_xor "
         "bitwise_left_shift bitwise_right_shift",
@@ -217,7 +217,7 @@ _RULES: list[tuple[str, Callable[[Call], object], str, str]] = [
 ]
 
 
-def breaches(call: Call, target: Target) -> Iterator[Breach]:
+def breaches(call: OperationCall, target: Chip) -> Iterator[Breach]:
     is_radix = call["algo"] is TopKAlgo.RADIX_SELECT
     if not target.is_950 and (call.name in _ONLY_950 or is_radix):
         yield Breach(f"{'has no RADIX_SELECT' if is_radix else 'does not exist'}", "It needs DAV_3510")
@@ -236,11 +236,11 @@ def breaches(call: Call, target: Target) -> Iterator[Breach]:
             yield Breach(complaint, advice)
 
 
-def _on(target: Target, entry: tuple[Dtypes, Dtypes]) -> Dtypes:
+def _on(target: Chip, entry: tuple[Dtypes, Dtypes]) -> Dtypes:
     return entry[0] | entry[1] if target.is_950 else entry[0]
 
 
-def _dtypes(call: Call, target: Target) -> Iterator[Breach]:
+def _dtypes(call: OperationCall, target: Chip) -> Iterator[Breach]:
     present = {each.dtype for each in call.tensors}
     dtype = (call.results[0] if call.name == "where" else call.first).dtype
     if not target.is_950 and present & dt.MINIFLOATS:

@@ -13,7 +13,7 @@ KB = 1024
 BLOCK = 32  # bytes; Ascend moves memory in these
 
 
-class Target(NamedTuple):
+class Chip(NamedTuple):
     """Buffer sizes are in bytes."""
 
     name: str
@@ -29,13 +29,13 @@ class Target(NamedTuple):
 TARGETS = {
     target.name: target
     for target in (
-        Target("DAV_2201", is_950=False, ub=192 * KB, l0c=128 * KB, bias=1 * KB, scale=2 * KB),
-        Target("DAV_3510", is_950=True, ub=248 * KB, l0c=256 * KB, bias=4 * KB, scale=4 * KB),
+        Chip("DAV_2201", is_950=False, ub=192 * KB, l0c=128 * KB, bias=1 * KB, scale=2 * KB),
+        Chip("DAV_3510", is_950=True, ub=248 * KB, l0c=256 * KB, bias=4 * KB, scale=4 * KB),
     )
 }
 
 
-def target_named(name: object) -> Target:
+def target_named(name: object) -> Chip:
     if not isinstance(name, str) or name not in TARGETS:
         value_error(f"the target must be {' or '.join(map(repr, TARGETS))}, not {name!r}")
     return TARGETS[name]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
-from pypto.checker.calls import Call, Operand
+from pypto.checker.calls import OperationCall, TensorType
 from pypto.checker.findings import Kind
 from pypto.checker.limits.operands import MOVES, sorted_axis
-from pypto.checker.limits.targets import BLOCK, KB, Breach, Target
+from pypto.checker.limits.targets import BLOCK, KB, Breach, Chip
 from pypto.ir.dtype import DataType
 from pypto.language.enums import TopKAlgo
 
@@ -17,24 +17,24 @@ _REDUCTIONS = {"sum", "prod", "amax", "amin", "argmax", "argmin"}
 _MOST_TASKS = 18_000
 
 
-def _covers(call: Call, axis: int) -> bool:
+def _covers(call: OperationCall, axis: int) -> bool:
     return call.vector_tile[axis % call.rank] >= call.first.shape[axis]
 
 
-def _last(call: Call) -> int:
+def _last(call: OperationCall) -> int:
     return call.vector_tile[call.rank - 1]
 
 
-def _is_radix(call: Call) -> bool:
+def _is_radix(call: OperationCall) -> bool:
     return call["algo"] is TopKAlgo.RADIX_SELECT
 
 
-def _stride(call: Call) -> int:
+def _stride(call: OperationCall) -> int:
     return call.first.shape[-1] // call.results[0].shape[-1]
 
 
 # The operations, the test that their tile passes, and that test in words.
-_RULES: list[tuple[str, Callable[[Call], object], str]] = [
+_RULES: list[tuple[str, Callable[[OperationCall], object], str]] = [
     ("isnan isfinite", lambda c: _last(c) % 32 == 0, "whose last size is a multiple of 32"),
     ("uniform normal", lambda c: _last(c) % 4 == 0, "whose last size is a multiple of 4"),
     ("argsort", lambda c: c.vector_tile[sorted_axis(c)] % 32 == 0, "that is a multiple of 32 on the sorted axis"),
@@ -51,7 +51,7 @@ _RULES: list[tuple[str, Callable[[Call], object], str]] = [
 ]
 
 
-def breaches(call: Call, target: Target) -> Iterator[Breach]:
+def breaches(call: OperationCall, target: Chip) -> Iterator[Breach]:
     tile = call.vector_tile
     if call.name in MOVES:
         is_dtype_view = call.name == "view" and any(isinstance(call[key], DataType) for key in ("dtype", "shape"))
@@ -76,14 +76,14 @@ def _alignment(size: int, dtype: DataType, kind: Kind) -> Iterator[Breach]:
         yield Breach(f"{verb} a last tile size that is a multiple of {BLOCK // dtype.bytes}, not {size}", _ADVICE, kind)
 
 
-def _sizes(call: Call, target: Target, rank: int) -> Iterator[Breach]:
+def _sizes(call: OperationCall, target: Chip, rank: int) -> Iterator[Breach]:
     tile = call.vector_tile[:rank]
 
-    def axes(operand: Operand) -> Iterator[tuple[int, int]]:
+    def axes(operand: TensorType) -> Iterator[tuple[int, int]]:
         """Each tile size beside the extent that it cuts."""
         return zip(reversed(tile), reversed(operand.shape), strict=False)
 
-    def footprint(operand: Operand) -> int:
+    def footprint(operand: TensorType) -> int:
         return math.prod(min(size, extent or size) for size, extent in axes(operand)) * operand.dtype.bytes
 
     is_reduction = call.name in _REDUCTIONS

@@ -11,10 +11,12 @@ from pypto.ir.dtype import BF16, FP32, FP64, INT64
 from pypto.ir.expr import ZERO
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
+from pypto.language.ops.operands import operation
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
 
+@operation
 def gather_in_ub(param: Tensor, indices: Tensor, block_table: Tensor, block_size: int, axis: int) -> Tensor:
     """The rows of a paged cache `[rows, D]` that hold the tokens `indices[0]`. `axis` must be -2.
 
@@ -26,6 +28,7 @@ def gather_in_ub(param: Tensor, indices: Tensor, block_table: Tensor, block_size
     return _gather_rows(param, indices, block_table, block_size, _width(param, "param"))
 
 
+@operation
 def gather_in_l1(
     src: Tensor, indices: Tensor, block_table: Tensor, block_size: int, size: int, is_b_matrix: bool, is_trans: bool
 ) -> Tensor:
@@ -46,7 +49,7 @@ def _gather_rows(cache: Tensor, indices: Tensor, block_table: Tensor, block_size
     rows = _physical_rows(indices, block_table, to_int(block_size, "block_size"))
     shape = (rows.shape[0], to_int(width, "the number of columns"))
     valid = (rows.valid[0], ex.minimum(cache.storage.valid()[1], shape[1]))
-    memory, (top, left) = cache.origin or (cache.storage, (ZERO, ZERO))
+    memory, (top, left) = cache.contents.origin or (cache.storage, (ZERO, ZERO))
     return Tensor.of(memory.load(shape, valid, (top + ir.lookup(0).expr, left + ir.axes(shape)[1]), [rows]))
 
 
@@ -63,6 +66,7 @@ def _physical_rows(indices: Tensor, block_table: Tensor, block_size: int) -> Til
     return tiles.apply("add", starts, tiles.apply("fmod", tiles.cast(tokens, INT64), block_size))
 
 
+@operation
 def online_softmax(scores: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """`(exp(z - m), m, s)` for `z = scores * scale`, where `m` is the maximum and `s` the sum of exponentials.
 
@@ -77,6 +81,7 @@ def online_softmax(scores: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor
     return Tensor.of(tiles.cast(weights, BF16)), Tensor.of(peak), Tensor.of(tiles.reduce("add", weights, 0))
 
 
+@operation
 def online_softmax_update(
     previous_max: Tensor,
     previous_sum: Tensor,

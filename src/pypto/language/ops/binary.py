@@ -15,11 +15,12 @@ from pypto.language.ops.operands import (
     INT,
     NUMBER,
     TRUTH,
-    Kind,
+    DtypeSet,
     Operand,
     constant,
     exact,
     number,
+    operation,
     read,
     require_member,
     result,
@@ -43,17 +44,17 @@ def _operand(value: Operand, dtype: DataType, chained: bool = False) -> Tile | f
     return dtype.wrap(scalar)
 
 
-def _either(opcode: str, kind: Kind, a: Operand, b: Operand) -> Tensor:
+def _either(opcode: str, kind: DtypeSet, a: Operand, b: Operand) -> Tensor:
     """An opcode that takes a scalar on either side."""
     dtype, chained = kind.shared_by(a, b), opcode in _CHAINED
     return result(apply(opcode, _operand(a, dtype, chained), _operand(b, dtype, chained)), dtype, chained)
 
 
-def _binary(opcode: str, kind: Kind, a: Tensor, b: Operand) -> Tensor:
+def _binary(opcode: str, kind: DtypeSet, a: Tensor, b: Operand) -> Tensor:
     return _either(opcode, kind, require_tensor(a, "the first operand"), b)
 
 
-def _real(opcode: str, kind: Kind, a: Operand, b: Operand) -> Tensor:
+def _real(opcode: str, kind: DtypeSet, a: Operand, b: Operand) -> Tensor:
     """An opcode on floats, for which integers become FP32."""
     dtype = kind.shared_by(a, b)
     if dtype.is_float:
@@ -73,49 +74,58 @@ def _truncated(value: Operand) -> Operand:
     return int(scalar)
 
 
+@operation
 def add(input_tensor: Tensor, other: Operand) -> Tensor:
     """The sum."""
     return _binary("add", NUMBER, input_tensor, other)
 
 
+@operation
 def sub(input_tensor: Tensor, other: Operand) -> Tensor:
     """The difference."""
     return _binary("sub", NUMBER, input_tensor, other)
 
 
+@operation
 def mul(input_tensor: Tensor, other: Operand) -> Tensor:
     """The product."""
     return _binary("mul", NUMBER, input_tensor, other)
 
 
+@operation
 def div(input: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
     """True division. Integers give FP32."""
     require_member(precision_type, PrecisionType, "precision_type")
     return quotient(require_tensor(input, "the dividend"), other)
 
 
+@operation
 def quotient(dividend: Operand, divisor: Operand) -> Tensor:
     """The `/` operator, which takes a scalar on either side."""
     return _real("div", NUMBER, dividend, divisor)
 
 
+@operation
 def floor_div(input: Tensor, other: Operand) -> Tensor:
     """The quotient rounded down, in the operands' dtype."""
     return _binary("floor_div", NUMBER, input, other)
 
 
+@operation
 def ceil_div(self: Tensor, other: Operand) -> Tensor:
     """The quotient of integers, rounded up."""
     below, rest = (read(_binary(opcode, INT, self, other), INT) for opcode in ("floor_div", "remainder"))
     return Tensor.of(apply("add", below, tiles.cast(apply("ne", rest, 0), below.dtype)))
 
 
+@operation
 def remainder(input: Operand, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
     """What `floor_div` leaves over. It has the divisor's sign."""
     require_member(precision_type, PrecisionType, "precision_type")
     return _either("remainder", NUMBER, input, other)
 
 
+@operation
 def fmod(input: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
     """What division toward zero leaves over. It has the dividend's sign."""
     require_member(precision_type, PrecisionType, "precision_type")
@@ -124,6 +134,7 @@ def fmod(input: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRE
     return _binary("fmod", NUMBER, input, other)
 
 
+@operation
 def pow(base: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
     """`base ** other`. The dtypes may differ: a float beats an integer, and two kinds of float give FP32."""
     require_member(precision_type, PrecisionType, "precision_type")
@@ -165,37 +176,44 @@ def _extreme(opcode: str, a: Operand, b: Operand) -> Tensor:
     return result(apply(opcode, *(z if isinstance(z, Tile) else constant(z, dtype, like) for z in (x, y))), dtype)
 
 
+@operation
 def maximum(input: Operand, other: Operand) -> Tensor:
     """The larger operand, or NaN if either is."""
     return _extreme("max", input, other)
 
 
+@operation
 def minimum(input: Operand, other: Operand) -> Tensor:
     """The smaller operand, or NaN if either is."""
     return _extreme("min", input, other)
 
 
+@operation
 def hypot(self: Tensor, other: Tensor) -> Tensor:
     """`sqrt(a * a + b * b)`, with no overflow on the way."""
     return _either("hypot", FLOAT, *_tensors(self, other))
 
 
+@operation
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     """The angle of the point `(x, y)`, between -pi and pi."""
     return _either("atan2", FLOAT, *_tensors(y, x))
 
 
+@operation
 def copysign(input: Tensor, other: Tensor) -> Tensor:
     """The magnitude of `input` with the sign of `other`. Integers give FP32."""
     return _real("copysign", NUMBER, *_tensors(input, other))
 
 
+@operation
 def expand_exp_dif(input: Tensor, other: Tensor) -> Tensor:
     """`exp(input - other)`."""
     dtype = FLOAT.shared_by(*_tensors(input, other))
     return result(apply("exp", apply("sub", read(input, FLOAT), read(other, FLOAT))), dtype)
 
 
+@operation
 def gcd(input: Tensor, other: Operand) -> Tensor:
     """The greatest common divisor; 0 for two zeros."""
     dtype, other = INT.of(input), _truncated(other)
@@ -204,31 +222,37 @@ def gcd(input: Tensor, other: Operand) -> Tensor:
     return _binary("gcd", INT, input, other)
 
 
+@operation
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
     """Whether both operands are non-zero. Their dtypes may differ. BOOL."""
     return Tensor.of(apply("and", *(tiles.cast(exact(each, TRUTH), BOOL) for each in (input, other))))
 
 
+@operation
 def bitwise_and(self: Tensor, other: Operand) -> Tensor:
     """The bits that are set in both integers."""
     return _binary("and", INT, self, other)
 
 
+@operation
 def bitwise_or(input1: Tensor, input2: Operand) -> Tensor:
     """The bits that are set in either integer."""
     return _binary("or", INT, input1, input2)
 
 
+@operation
 def bitwise_xor(first: Tensor, second: Operand) -> Tensor:
     """The bits that are set in just one of the integers."""
     return _binary("xor", INT, first, second)
 
 
+@operation
 def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
     """`input << other`. A count that is negative, or not below the width, shifts every bit out."""
     return _either("shl", INT, _truncated(input), _truncated(other))
 
 
+@operation
 def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
     """`input >> other`, keeping the sign. A count that is negative, or not below the width, shifts every bit out."""
     return _either("shr", INT, _truncated(input), _truncated(other))

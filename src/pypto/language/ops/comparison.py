@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pypto.language import tiles
-from pypto.language.ops.operands import NUMBER, Operand, constant, exact, number
+from pypto.language.ops.operands import NUMBER, Operand, constant, exact, number, operation
 from pypto.language.tensor import Tensor
 
 
@@ -13,36 +13,43 @@ def _compare(opcode: str, input: Tensor, other: Operand) -> Tensor:
     return Tensor.of(tiles.apply(opcode, x, y))
 
 
+@operation
 def eq(input: Tensor, other: Operand) -> Tensor:
     """`input == other`."""
     return _compare("eq", input, other)
 
 
+@operation
 def ne(input: Tensor, other: Operand) -> Tensor:
     """`input != other`, the one comparison that NaN passes."""
     return _compare("ne", input, other)
 
 
+@operation
 def lt(input: Tensor, other: Operand) -> Tensor:
     """`input < other`."""
     return _compare("lt", input, other)
 
 
+@operation
 def le(input: Tensor, other: Operand) -> Tensor:
     """`input <= other`."""
     return _compare("le", input, other)
 
 
+@operation
 def gt(input: Tensor, other: Operand) -> Tensor:
     """`input > other`."""
     return _compare("gt", input, other)
 
 
+@operation
 def ge(input: Tensor, other: Operand) -> Tensor:
     """`input >= other`."""
     return _compare("ge", input, other)
 
 
+@operation
 def greater(input: Tensor, other: Operand) -> Tensor:
     """Another name for `gt`."""
     return gt(input, other)

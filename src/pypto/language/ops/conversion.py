@@ -11,12 +11,12 @@ from pypto.ir.opcodes import Rounding
 from pypto.language import tiles
 from pypto.language.enums import CastMode, SaturationMode
 from pypto.language.ops.movement import view
-from pypto.language.ops.operands import ANY, NUMBER, Kind, require_member
+from pypto.language.ops.operands import ANY, NUMBER, DtypeSet, operation, require_member
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.tiles import apply
 
 _FRACTIONAL = FLOATS | MINIFLOATS
-_BYTES = Kind("the type UINT8", frozenset({UINT8}))
+_BYTES = DtypeSet("the type UINT8", frozenset({UINT8}))
 _ROUNDINGS = {
     CastMode.CAST_RINT: Rounding.EVEN,
     CastMode.CAST_ROUND: Rounding.AWAY,
@@ -26,6 +26,7 @@ _ROUNDINGS = {
 }
 
 
+@operation
 def cast(
     input: Tensor, dtype: DataType, mode: CastMode = CastMode.CAST_NONE, satmode: SaturationMode = SaturationMode.OFF
 ) -> Tensor:
@@ -60,6 +61,7 @@ def _to_whole(x: Tile, rounding: Rounding) -> Tile:
     return x if rounding is Rounding.EVEN else apply(rounding.value, x)
 
 
+@operation
 def pack(input: Tensor) -> Tensor:
     """The operand's bytes in memory order, as one axis of UINT8."""
     NUMBER.of(input)
@@ -67,6 +69,7 @@ def pack(input: Tensor) -> Tensor:
     return view(Tensor.of(tiles.reshape(x, (math.prod(x.shape),))), dtype=UINT8)
 
 
+@operation
 def unpack(input: Tensor, dtype: DataType) -> Tensor:
     """Reads one axis of UINT8 as elements of `dtype`, undoing `pack`."""
     _BYTES.of(input)

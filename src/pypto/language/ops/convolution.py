@@ -14,7 +14,7 @@ from pypto.ir.expr import Expr
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.epilogue import Epilogue, add_bias
-from pypto.language.ops.operands import ANY
+from pypto.language.ops.operands import ANY, operation
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, rounded
 
@@ -36,6 +36,7 @@ class _Sweep(NamedTuple):
         return step * self.stride + tap * self.dilation - self.before
 
 
+@operation
 def conv(
     input_conv: Tensor,
     weight: Tensor,

@@ -11,13 +11,14 @@ from pypto.ir.dtype import FP32, FP64, INT32, DataType
 from pypto.language import tiles
 from pypto.language.element import Element
 from pypto.language.ops.movement import static_extents, valid_extents
-from pypto.language.ops.operands import ANY, Scalar, number, require_holdable_sign
+from pypto.language.ops.operands import ANY, Scalar, number, operation, require_holdable_sign
 from pypto.language.scalar import SymInt, is_symbolic, to_expr
 from pypto.language.tensor import Tensor
 
 _LEAST_STEP = 1e-8
 
 
+@operation
 def full(
     size: Sequence[int], fill_value: Scalar, dtype: DataType, *, valid_shape: Sequence[SymInt] | None = None
 ) -> Tensor:
@@ -38,16 +39,19 @@ def _uniform(value: int, size: Sequence[int | Sequence[int]], dtype: DataType | 
     return full(static_extents(extents, "size"), value, FP32 if dtype is None else dtype)
 
 
+@operation
 def zeros(*size: int | Sequence[int], dtype: DataType | None = None) -> Tensor:
     """Zeros, FP32 by default. The extents come one by one, or as one list."""
     return _uniform(0, size, dtype)
 
 
+@operation
 def ones(*size: int | Sequence[int], dtype: DataType | None = None) -> Tensor:
     """Ones, FP32 by default. The extents come one by one, or as one list."""
     return _uniform(1, size, dtype)
 
 
+@operation
 def arange(*args: float) -> Tensor:
     """`arange(end)`, `arange(start, end)` or `arange(start, end, step)`: INT32 if all are ints, else FP32."""
     if not 1 <= len(args) <= 3:

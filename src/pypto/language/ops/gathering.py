@@ -10,7 +10,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, Expr
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
-from pypto.language.ops.operands import INT, axis_of, replaced
+from pypto.language.ops.operands import INT, axis_of, operation, replaced
 from pypto.language.storage import static_shape
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
@@ -41,6 +41,7 @@ def require_within(index: Shape, shape: Sequence[Expr | int], what: str, free_ax
         value_error(f"the index, of shape {list(index)}, must fit in {what}, of shape {list(limits)}{exception}")
 
 
+@operation
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For each element of `index`, the element of `input` at the same place, but at that position along `dim`."""
     source, places = require_tensor(input, "the input of gather").storage, indices_of(index)
@@ -49,6 +50,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return Tensor.of(source.load(places.shape, places.valid, replaced(ir.axes(places.shape), axis, LOOKUP), [places]))
 
 
+@operation
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices of `input` along `dim` that `index` names. The axes of `index` take the place of `dim`."""
     source, places = require_tensor(input, "the input of index_select").storage, indices_of(index)

@@ -89,7 +89,7 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
         if not tensor.dtype.is_int:
             type_error(f"only an integer tensor takes a scalar, and this is {tensor.dtype.label}")
         element = tiles.position(to_expr(value, "the value of one element"), (1,) * len(spans))
-        tensor.store(corner, tiles.cast(element, tensor.dtype))
+        tensor.contents.store(corner, tiles.cast(element, tensor.dtype))
         return
     source = require_tensor(value, "the value written to a slice")
     if any(span.is_scalar for span in spans):

@@ -11,7 +11,7 @@ from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.movement import static_extents, valid_extents
-from pypto.language.ops.operands import ANY, TRUTH, Scalar, axis_of, masked, number, replaced
+from pypto.language.ops.operands import ANY, TRUTH, Scalar, axis_of, masked, number, operation, replaced
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, rounded
 
@@ -24,12 +24,14 @@ def _require_sequence(value: object, what: str) -> None:
         type_error(f"{what} must be a list or tuple, not {type(value).__name__}")
 
 
+@operation
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two axes."""
     x = rounded(input)
     return Tensor.of(tiles.transpose(x, axis_of(dim0, len(x.shape), "dim0"), axis_of(dim1, len(x.shape), "dim1")))
 
 
+@operation
 def permute(input_tensor: Tensor, dims: Sequence[int]) -> Tensor:
     """Reorders the axes: axis `i` of the result is axis `dims[i]` of the operand."""
     x = rounded(input_tensor)
@@ -40,6 +42,7 @@ def permute(input_tensor: Tensor, dims: Sequence[int]) -> Tensor:
     return Tensor.of(tiles.permute(x, order))
 
 
+@operation
 def expand_clone(input: Tensor, shape: Sequence[int], *, valid_shape: Sequence[SymInt] | None = None) -> Tensor:
     """Repeats the axes of extent 1 to reach `shape`. The result is wholly valid unless `valid_shape` is given."""
     x, new = rounded(input), static_extents(shape, "shape")
@@ -48,6 +51,7 @@ def expand_clone(input: Tensor, shape: Sequence[int], *, valid_shape: Sequence[S
     return Tensor.of(tiles.expand(x, new, valid_extents(valid_shape, new) if valid_shape else None))
 
 
+@operation
 def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Joins tensors along an axis, each taking its static extent. The result is wholly valid."""
     _require_sequence(tensors, "tensors")
@@ -75,6 +79,7 @@ def _framed(x: Tile, shape: Shape, valid: Index, corner: Sequence[int], mode: st
     return Tensor.of(masked(placed, [*index, *(end - 1 - at for at, end in zip(index, x.valid, strict=True))], filler))
 
 
+@operation
 def pad(x: Tensor, padding: Sequence[int], mode: str = "constant", value: Scalar = 0) -> Tensor:
     """Adds a border of `value` around the valid part. `padding` is `(left, right, top, bottom, ...)`."""
     tile = rounded(x)
@@ -89,6 +94,7 @@ def pad(x: Tensor, padding: Sequence[int], mode: str = "constant", value: Scalar
     return _framed(tile, shape, valid, before, mode, value)
 
 
+@operation
 def fillpad(x: Tensor, mode: str = "constant", value: Scalar = 0) -> Tensor:
     """Sets everything outside the valid part to `value`. The result is wholly valid."""
     tile = rounded(x)
@@ -117,6 +123,7 @@ def alternated(even: Tile, odd: Tile) -> Tile:
     return tiles.apply("where", is_even, *(tiles.remap(x, shape, valid, (*rows, column // 2)) for x in (even, odd)))
 
 
+@operation
 def gathermask(self: Tensor, pattern_mode: int) -> Tensor:
     """Picks from the last axis. Modes 1 and 2 are `0::2` and `1::2`, 3 to 6 are `0::4` to `3::4`, and 7 is all."""
     pattern = _PATTERNS.get(to_int(pattern_mode, "pattern_mode"))
@@ -133,6 +140,7 @@ def _halves(input: Tensor, other: Tensor) -> tuple[Tile, Tile]:
     return a, b
 
 
+@operation
 def interleave(input: Tensor, other: Tensor) -> list[Tensor]:
     """Alternates the elements of two tensors along the last axis, and returns the two halves of that."""
     a, b = _halves(input, other)
@@ -140,6 +148,7 @@ def interleave(input: Tensor, other: Tensor) -> list[Tensor]:
     return [Tensor.of(columns(mixed, start, 1, width, a.valid[-1])) for start in (0, width)]
 
 
+@operation
 def deinterleave(input: Tensor, other: Tensor | None = None) -> list[Tensor]:
     """The even and the odd elements along the last axis of `input`, which `other` continues if it is given."""
     if other is None:

@@ -29,7 +29,7 @@ from pypto.language import options, recorder, tiles
 from pypto.language.enums import CompStage, TransMode
 from pypto.language.ops.epilogue import TF32_MASK, Epilogue
 from pypto.language.ops.movement import blocked_shape
-from pypto.language.ops.operands import ANY
+from pypto.language.ops.operands import ANY, operation
 from pypto.language.tensor import Tensor, rounded
 
 MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
@@ -38,6 +38,7 @@ _FP8 = frozenset({E4M3, E5M2})
 _MATMUL_DTYPES = FLOATS | _FP8 | FP4S | {HF8, INT8}
 
 
+@operation
 def matmul(
     input: Tensor,
     mat2: Tensor,
@@ -61,6 +62,7 @@ def matmul(
     return _finished(product, blocked, epilogue, out_dtype)
 
 
+@operation
 def scaled_mm(
     mat_a: Tensor,
     mat_b: Tensor,
@@ -90,6 +92,7 @@ def scaled_mm(
     return _finished(tiles.matmul(a, b), blocked, epilogue, out_dtype)
 
 
+@operation
 def transposed_batchmatmul(tensor_a: Tensor, tensor_b: Tensor, out_dtype: DataType) -> Tensor:
     """`[M, B, K]` times `[B, K, N]` gives `[M, B, N]`: a batched product whose batch axis is in the middle."""
     epilogue = _epilogue(None, out_dtype)

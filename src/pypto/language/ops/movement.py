@@ -11,11 +11,13 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.nodes import Index, Shape
 from pypto.language import tiles
+from pypto.language.declaration import MAX_RANK
 from pypto.language.enums import TileOpFormat
 from pypto.language.margins import in_whole_blocks
+from pypto.language.ops.operands import operation
 from pypto.language.scalar import SymbolicScalar, SymInt, to_exprs, to_int
-from pypto.language.storage import Memory, Window
-from pypto.language.tensor import MAX_RANK, Tensor, require_tensor, rounded
+from pypto.language.storage import DynamicView, Memory
+from pypto.language.tensor import Tensor, require_tensor, rounded
 
 
 def static_extents(shape: object, what: str) -> Shape:
@@ -44,7 +46,7 @@ def viewed_extents(
 def blocked_shape(tensor: Tensor) -> Index:
     """The shape, with the margin on each axis along which this reaches the end of an NZ argument."""
     storage = tensor.storage
-    base, corner = tensor.origin or (storage, (ex.ZERO,) * len(storage.shape))
+    base, corner = tensor.contents.origin or (storage, (ex.ZERO,) * len(storage.shape))
     if tensor.format is not TileOpFormat.TILEOP_NZ or not isinstance(base, Memory) or storage.valid() != storage.shape:
         return storage.shape
     ends = zip(corner, storage.shape, base.shape, in_whole_blocks(base.shape, base.dtype), strict=True)
@@ -55,6 +57,7 @@ def shifted(shape: Shape, offsets: Index) -> Index:
     return tuple(at + offset for at, offset in zip(ir.axes(shape), offsets, strict=True))
 
 
+@operation
 def view(
     input: Tensor,
     shape: Sequence[SymInt] | None = None,
@@ -79,15 +82,15 @@ def view(
         if not valid_shape and (blocks := blocked_shape(input)) != source.shape:
             reach = viewed_extents(lambda: blocks, extents, starts, None)
             tile = tiles.remap(tile, static, reach, ir.axes(static), zero_outside=True)
-        result = Tensor.of(tile, format=input.declared_format)
+        result = Tensor.of(tile, format=input.declared.format)
     elif isinstance(source, Memory) and extents == valid == source.shape and set(starts) == {ex.ZERO}:
         result = Tensor()
         result.move(reshape(input, input.shape, inplace=True))  # a whole cache, which is never copied
     else:
-        result = Tensor.holding(Window(source.name, source.recorder, source, starts, extents, valid), input.format)
-    base, corner = input.origin or (source, (ex.ZERO,) * rank)
+        result = Tensor.holding(DynamicView(source.name, source.recorder, source, starts, extents, valid), input.format)
+    base, corner = input.contents.origin or (source, (ex.ZERO,) * rank)
     if isinstance(base, Memory):
-        result.origin = base, tuple(a + b for a, b in zip(corner, starts, strict=True))
+        result.contents.origin = base, tuple(a + b for a, b in zip(corner, starts, strict=True))
     return result
 
 
@@ -120,10 +123,11 @@ def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode, parall
     corner = to_exprs(offsets, "offsets", len(value.shape))
     value = target.storage.recorder.margins.stored_in(target.storage.shape, value, corner)
     index = shifted(value.shape, corner)
-    for store in tiles.stores_made_by(lambda: target.store(index, value, mode)):
+    for store in tiles.stores_made_by(lambda: target.contents.store(index, value, mode)):
         store.promised_parallel = parallel
 
 
+@operation
 def assemble(
     src: Tensor | Sequence[tuple[Tensor, Sequence[SymInt]]],
     offsets: Sequence[SymInt] | Tensor | None = None,
@@ -141,11 +145,13 @@ def assemble(
         _write(require_tensor(src, "the source"), offsets, dst, "set", bool(parallel))
 
 
+@operation
 def atomic_add(src: Tensor, offsets: Sequence[SymInt], dst: Tensor) -> None:
     """Adds the valid part of `src` to what `dst` holds at `offsets`."""
     _write(src, offsets, dst, "add")
 
 
+@operation
 def reshape(
     input: Tensor, shape: Sequence[SymInt], *, valid_shape: Sequence[SymInt] | None = None, inplace: bool = False
 ) -> Tensor:
@@ -158,8 +164,8 @@ def reshape(
         if not extents or any(extent.high < 0 for extent in extents):
             value_error(f"an in-place reshape needs every extent spelt out, got {list(extents)}")
         alias = source.alias(tuple(ex.maximum(extent, 0) for extent in extents), source.dtype)
-        result = Tensor.holding(alias, input.declared_format)
-        result.base = input
+        result = Tensor.holding(alias, input.declared.format)
+        result.contents.base = input.contents
         return result
     tile = rounded(input)
     sizes = [to_int(extent, "each extent of a reshape that is not in place") for extent in shape]
@@ -170,18 +176,20 @@ def reshape(
         value_error(f"the {count} elements of shape {list(tile.shape)} cannot be reshaped to {list(shape)}")
     new = static_extents(sizes, "the new shape")
     tile = tiles.repack(tile, new, valid_extents(valid_shape, new)) if valid_shape else tiles.reshape(tile, new)
-    return Tensor.of(tile, format=input.declared_format)
+    return Tensor.of(tile, format=input.declared.format)
 
 
+@operation
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Inserts an axis of extent 1."""
     tile, axis = rounded(input), to_int(dim, "dim")
     rank = len(tile.shape)
     if not -rank - 1 <= axis <= rank:
         value_error(f"dim must be between {-rank - 1} and {rank}, got {axis}")
-    return Tensor.of(tiles.insert_axis(tile, axis % (rank + 1)), format=input.declared_format)
+    return Tensor.of(tiles.insert_axis(tile, axis % (rank + 1)), format=input.declared.format)
 
 
+@operation
 def clone(input: Tensor) -> Tensor:
     """An independent copy, with the same valid shape."""
-    return Tensor.of(rounded(input), format=input.declared_format)
+    return Tensor.of(rounded(input), format=input.declared.format)

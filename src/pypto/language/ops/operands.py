@@ -9,8 +9,8 @@ from __future__ import annotations
 import enum
 import functools
 import numbers
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -19,18 +19,30 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, MINIFLOATS, DataType
 from pypto.ir.nodes import Tile
 from pypto.ir.opcodes import INTEGERS
-from pypto.language import tiles
+from pypto.language import recorder, tiles
 from pypto.language.element import Element
 from pypto.language.scalar import SymbolicScalar, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded, widened
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 Scalar: TypeAlias = float | Element | SymbolicScalar
 Operand: TypeAlias = Tensor | Scalar
 
 
-class Kind(NamedTuple):
+def operation(function: F) -> F:
+    """Marks a public operation, whose calls the recorder's observer sees."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        observer = recording.observer if (recording := recorder.active()) else None
+        return observer.call(function, args, kwargs) if observer else function(*args, **kwargs)
+
+    return cast(F, call)
+
+
+class DtypeSet(NamedTuple):
     """The dtypes that an operation takes."""
 
     description: str
@@ -57,21 +69,21 @@ class Kind(NamedTuple):
         return dtypes[0]
 
 
-FLOAT = Kind("a float type", FLOATS)
-INT = Kind("an integer type", INTEGERS)
-BITS = Kind("an integer type or BOOL", INTEGERS | {BOOL})
-NUMBER = Kind("a float or integer type", FLOATS | INTEGERS)
-TRUTH = Kind("a float or integer type or BOOL", NUMBER.dtypes | {BOOL})
-ANY = Kind("a type with a known format", TRUTH.dtypes | MINIFLOATS | {INT4})
+FLOAT = DtypeSet("a float type", FLOATS)
+INT = DtypeSet("an integer type", INTEGERS)
+BITS = DtypeSet("an integer type or BOOL", INTEGERS | {BOOL})
+NUMBER = DtypeSet("a float or integer type", FLOATS | INTEGERS)
+TRUTH = DtypeSet("a float or integer type or BOOL", NUMBER.dtypes | {BOOL})
+ANY = DtypeSet("a type with a known format", TRUTH.dtypes | MINIFLOATS | {INT4})
 
 
-def exact(tensor: Tensor, kind: Kind) -> Tile:
+def exact(tensor: Tensor, kind: DtypeSet) -> Tile:
     """The value that a store would write, in a dtype that has arithmetic."""
     dtype = kind.of(tensor)
     return tiles.cast(rounded(tensor), tiles.arithmetic_dtype(dtype))
 
 
-def read(tensor: Tensor, kind: Kind, chained: bool = False) -> Tile:
+def read(tensor: Tensor, kind: DtypeSet, chained: bool = False) -> Tile:
     """An operand of arithmetic."""
     return widened(tensor) if kind.of(tensor) is BF16 or chained else exact(tensor, kind)
 

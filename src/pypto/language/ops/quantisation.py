@@ -13,11 +13,12 @@ from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import DequantScaleRoundingMode
 from pypto.language.ops.matrix import MX_GROUP
-from pypto.language.ops.operands import replaced, require_member
+from pypto.language.ops.operands import operation, replaced, require_member
 from pypto.language.scalar import to_int
 from pypto.language.tensor import Tensor, rounded
 
 
+@operation
 def quantize(input: Tensor, scale: Tensor, otype: DataType, axis: int, zero_points: Tensor | None = None) -> Tensor:
     """`input * scale` as INT8, or `input * scale + zero_points` as UINT8, rounded to nearest even and clamped.
 
@@ -33,6 +34,7 @@ def quantize(input: Tensor, scale: Tensor, otype: DataType, axis: int, zero_poin
     return Tensor.of(tiles.cast(tile, otype, saturate=True))
 
 
+@operation
 def dequantize(input: Tensor, scale: Tensor, otype: DataType, axis: int, zero_points: Tensor | None = None) -> Tensor:
     """`(input - zero_points) * scale` as FP32. `axis`, `scale` and `zero_points` are as for `quantize`."""
     tile = rounded(input, "input")
@@ -79,6 +81,7 @@ _INFINITY_BITS = 0xFF << _MANTISSA_BITS
 _LARGEST_SCALE, _NAN_SCALE = 254, 255
 
 
+@operation
 def quant_mx(
     input: Tensor,
     quant_dtype: DataType = E4M3,

@@ -13,6 +13,7 @@ from pypto.ir.dtype import BF16, FP16, FP32, FP64, INT32, UINT64, DataType
 from pypto.ir.expr import as_exprs
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
+from pypto.language.ops.operands import operation
 from pypto.language.scalar import SymInt, is_scalar, is_symbolic
 from pypto.language.tensor import Tensor
 
@@ -25,6 +26,7 @@ _RANDOM_BITS = {FP64: 23, FP32: 23, FP16: 10, BF16: 7}
 _LEAST_UNIFORM = 1e-7  # keeps the logarithm finite
 
 
+@operation
 def uniform(
     shape: Sequence[SymInt], key: Sequence[int], counter: Sequence[int], alg: Sequence[int], dtype: DataType
 ) -> Tensor:
@@ -36,6 +38,7 @@ def uniform(
     return _interleaved([_fraction(word, _RANDOM_BITS[dtype]) for word in words], extents, dtype)
 
 
+@operation
 def normal(
     shape: Sequence[SymInt], key: Sequence[int], counter: Sequence[int], alg: Sequence[int], dtype: DataType
 ) -> Tensor:

@@ -11,7 +11,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32, INT64
 from pypto.ir.nodes import Combiner, Tile
 from pypto.language import tiles
-from pypto.language.ops.operands import FLOAT, NUMBER, Kind, axis_of, exact, number, read, result
+from pypto.language.ops.operands import FLOAT, NUMBER, DtypeSet, axis_of, exact, number, operation, read, result
 from pypto.language.tensor import Tensor
 from pypto.language.tiles import apply
 
@@ -26,21 +26,25 @@ def _reduce(combiner: Combiner, input: Tensor, dim: int, keepdim: bool) -> Tenso
     return result(_without(tiles.reduce(combiner, x, axis), [axis], keepdim), input.dtype)
 
 
+@operation
 def sum(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     """The sum along one axis, in the operand's dtype: integers wrap, and 16-bit floats accumulate in FP32."""
     return _reduce("add", input, dim, keepdim)
 
 
+@operation
 def prod(self: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     """The product along one axis, in the operand's dtype."""
     return _reduce("mul", self, dim, keepdim)
 
 
+@operation
 def amax(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     """The largest element along one axis, or NaN if there is one."""
     return _reduce("max", input, dim, keepdim)
 
 
+@operation
 def amin(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
     """The smallest element along one axis, or NaN if there is one."""
     return _reduce("min", input, dim, keepdim)
@@ -56,11 +60,13 @@ def _locate(combiner: Combiner, input: Tensor, dim: int, keepdim: bool) -> Tenso
     return Tensor.of(tiles.cast(_without(tiles.reduce("min", places, axis), [axis], keepdim), INT32))
 
 
+@operation
 def argmax(input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     """The INT32 position of the first largest element along one axis, or of the first NaN."""
     return _locate("max", input, dim, keepdim)
 
 
+@operation
 def argmin(input: Tensor, dim: int = -1, keepdim: bool = False) -> Tensor:
     """The INT32 position of the first smallest element along one axis, or of the first NaN."""
     return _locate("min", input, dim, keepdim)
@@ -70,6 +76,7 @@ def _total(tile: Tile, axes: Sequence[int]) -> Tile:
     return functools.reduce(functools.partial(tiles.reduce, "add"), sorted(axes, reverse=True), tile)
 
 
+@operation
 def var(input: Tensor, dim: int | Sequence[int] | None = None, correction: float = 1, keepdim: bool = False) -> Tensor:
     """The variance over some axes, by default all. The count of elements is the static one, less `correction`."""
     x = read(input, FLOAT)
@@ -84,22 +91,25 @@ def var(input: Tensor, dim: int | Sequence[int] | None = None, correction: float
     return result(_without(variance, axes, keepdim), input.dtype)
 
 
-def _scan(combiner: Combiner, kind: Kind, input: Tensor, dim: int) -> Tensor:
+def _scan(combiner: Combiner, kind: DtypeSet, input: Tensor, dim: int) -> Tensor:
     dtype = INT64 if kind.of(input).is_int else input.dtype
     x = tiles.cast(read(input, kind), tiles.arithmetic_dtype(dtype))
     return result(tiles.along_last(x, axis_of(dim, len(x.shape)), functools.partial(tiles.scan, combiner)), dtype)
 
 
+@operation
 def cumsum(input: Tensor, dim: int) -> Tensor:
     """The running sum along one axis, each element included. Integers give INT64."""
     return _scan("add", NUMBER, input, dim)
 
 
+@operation
 def cumprod(input: Tensor, dim: int) -> Tensor:
     """The running product along one axis, each element included."""
     return _scan("mul", FLOAT, input, dim)
 
 
+@operation
 def softmax(input: Tensor, dim: int) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along one axis. The largest element is subtracted first, so nothing overflows."""
     x = read(input, FLOAT)
@@ -108,6 +118,7 @@ def softmax(input: Tensor, dim: int) -> Tensor:
     return result(apply("div", weights, tiles.reduce("add", weights, axis)), input.dtype)
 
 
+@operation
 def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-06) -> Tensor:
     """`x / sqrt(mean(x * x) + epsilon) * gamma` over the last axis. The mean divides by the static extent."""
     x = read(input, FLOAT)

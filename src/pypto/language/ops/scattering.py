@@ -22,7 +22,7 @@ from pypto.language.ops.operands import (
     ANY,
     FLOAT,
     NUMBER,
-    Kind,
+    DtypeSet,
     Operand,
     Scalar,
     axis_of,
@@ -30,6 +30,7 @@ from pypto.language.ops.operands import (
     exact,
     masked,
     number,
+    operation,
     read,
     replaced,
     require_broadcasts_to,
@@ -38,7 +39,7 @@ from pypto.language.ops.operands import (
 from pypto.language.scalar import to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
-_WIDE_INDEX = Kind("the type INT32 or INT64", frozenset({INT32, INT64}))
+_WIDE_INDEX = DtypeSet("the type INT32 or INT64", frozenset({INT32, INT64}))
 _REDUCTIONS: dict[str | None, StoreMode] = {None: "set", "add": "add", "multiply": "mul"}
 _LARGEST = {FP16: 65504.0, BF16: 2.0**128 - 2.0**120, FP32: 2.0**128 - 2.0**104, FP64: sys.float_info.max}
 
@@ -50,7 +51,7 @@ def _updated(tile: Tile, update: Callable[[Tensor], object]) -> Tile:
     return copy.storage.load(tile.shape, tile.valid, ir.axes(tile.shape))
 
 
-def _source(input: Tensor, source: Tensor, kind: Kind, expected: Sequence[Expr | int], what: str) -> Tile:
+def _source(input: Tensor, source: Tensor, kind: DtypeSet, expected: Sequence[Expr | int], what: str) -> Tile:
     """The values to write. Run-time extents in `expected` go unchecked: stores are clipped."""
     tile, extents = rounded(source, what), ex.as_exprs(expected)
     kind.shared_by(input, source)
@@ -66,6 +67,7 @@ def _narrowed(tile: Tile, axis: int, *limits: Expr) -> Tile:
     return tiles.expand(tile, tile.shape, replaced(tile.valid, axis, ex.minimum(tile.valid[axis], *limits)))
 
 
+@operation
 def scatter(input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
     """A copy of `input` with each element of `src` written where `gather` would read it.
 
@@ -84,9 +86,12 @@ def scatter(input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str
     else:
         values = tiles.fill(number(src, "src"), dtype, places.shape, places.valid)
     values, target = tiles.cast(values, x.dtype), replaced(axes, axis, LOOKUP)
-    return Tensor.of(tiles.cast(_updated(x, lambda t: t.store(target, values, _REDUCTIONS[reduce], [places])), dtype))
+    return Tensor.of(
+        tiles.cast(_updated(x, lambda t: t.contents.store(target, values, _REDUCTIONS[reduce], [places])), dtype)
+    )
 
 
+@operation
 def scatter_(input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
     """Moves the result of `scatter` into `input`, and returns `input`."""
     updated = scatter(input, dim, index, src, reduce=reduce)
@@ -105,26 +110,32 @@ def _scaled(values: Tile, alpha: Scalar) -> Tile:
     return tiles.cast(tiles.apply("mul", wide, constant(factor, dtype, wide)), dtype)
 
 
+@operation
 def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
     """Adds `alpha` times slice `i` of `source` along `dim` to slice `index[i]` of `input`. Stores, and returns it."""
     shape, places = require_tensor(input, "the input").storage.shape, indices_of(index, rank=1)
     axis = axis_of(dim, len(shape))
     values = _source(input, source, NUMBER, replaced(shape, axis, ex.as_expr(places.shape[0])), "source")
     values = _scaled(_narrowed(values, axis, *places.valid), alpha)
-    input.store(replaced(ir.axes(values.shape), axis, LOOKUP), values, "add", [spread(places, len(shape) - 1 - axis)])
+    input.contents.store(
+        replaced(ir.axes(values.shape), axis, LOOKUP), values, "add", [spread(places, len(shape) - 1 - axis)]
+    )
     return input
 
 
+@operation
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
     """The same as `index_add_`: it too changes `input`."""
     return index_add_(input, dim, index, source, alpha=alpha)
 
 
+@operation
 def index_add_ub(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
     """`index_add_` on a copy of `input`."""
     return Tensor.of(_updated(rounded(input), lambda copy: index_add_(copy, dim, index, source, alpha=alpha)))
 
 
+@operation
 def index_add__ub(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
     """Moves the result of `index_add_ub` into `input`, and returns `input`."""
     updated = index_add_ub(input, dim, index, source, alpha=alpha)
@@ -132,6 +143,7 @@ def index_add__ub(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alp
     return input
 
 
+@operation
 def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> None:
     """Stores `values[i]` at `input[indices[0][i], indices[1][i], ...]`, or adds it with `accumulate`."""
     shape = require_tensor(input, "the input").storage.shape
@@ -143,9 +155,12 @@ def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumul
     tile = _source(input, values, NUMBER if accumulate else ANY, (*places[0].shape, *shape[len(places) :]), "values")
     tile = _narrowed(tile, 0, *(each.valid[0] for each in places))
     target = (*(ir.lookup(position).expr for position in range(len(places))), *ir.axes(tile.shape)[1:])
-    input.store(target, tile, "add" if accumulate else "set", [spread(each, len(tile.shape) - 1) for each in places])
+    input.contents.store(
+        target, tile, "add" if accumulate else "set", [spread(each, len(tile.shape) - 1) for each in places]
+    )
 
 
+@operation
 def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Stores rows in a paged cache, and returns the cache. `index[b, s]` holds flat row numbers; negative ones skip.
 
@@ -167,11 +182,12 @@ def scatter_update(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tenso
         rows = masked(rows if rows.dtype.is_signed else tiles.cast(rows, INT64), [flat.valid[0] - 1 - token], -1)
         target = (LOOKUP, ir.axes(nested)[2])
     lookups = [spread(rows, len(values.shape) - 2)]
-    for store in tiles.stores_made_by(lambda: input.store(target, values, "set", lookups)):
+    for store in tiles.stores_made_by(lambda: input.contents.store(target, values, "set", lookups)):
         store.skips_negative = True
     return input
 
 
+@operation
 def axpy_(y: Tensor, x: Tensor, alpha: Scalar = 1.0) -> Tensor:
     """Moves `y + alpha * x` into `y`, and returns `y`. `x` broadcasts to `y`, and may be FP16 beside an FP32 `y`."""
     base, step = read(y, FLOAT), read(x, FLOAT)

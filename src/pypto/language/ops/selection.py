@@ -14,10 +14,11 @@ from pypto.language.ops.operands import (
     FLOAT,
     INT,
     NUMBER,
-    Kind,
+    DtypeSet,
     Operand,
     masked,
     number,
+    operation,
     read,
     require_broadcasts_to,
     require_holdable_sign,
@@ -27,9 +28,10 @@ from pypto.language.scalar import SymInt, to_expr, to_int
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.tiles import apply
 
-_CONDITION = Kind("the type BOOL", frozenset({BOOL}))
+_CONDITION = DtypeSet("the type BOOL", frozenset({BOOL}))
 
 
+@operation
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     """`input` where the BOOL `condition` holds, else `other`. A Python float counts as FP32, and so do two numbers."""
     _CONDITION.of(condition, "the condition")
@@ -54,6 +56,7 @@ def _choice_dtype(*choices: Operand) -> DataType:
     return dtype
 
 
+@operation
 def clip(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Raises elements to `min`, then lowers them to `max`. A tensor bound broadcasts to the shape of `input`."""
     NUMBER.of(input)
@@ -65,6 +68,7 @@ def clip(input: Tensor, min: Operand | None = None, max: Operand | None = None) 
     return input
 
 
+@operation
 def prelu(self: Tensor, weight: Tensor) -> Tensor:
     """Multiplies negative elements by the entry of `weight` for their channel, which is axis 1."""
     x, slopes = read(self, FLOAT), read(weight, FLOAT)
@@ -85,16 +89,19 @@ def _triangle(input: Tensor, diagonal: SymInt, side: int) -> Tensor:
     return Tensor.of(masked(x, [(column - row - offset) * side], 0))
 
 
+@operation
 def triu(input: Tensor, diagonal: SymInt = 0) -> Tensor:
     """Zeroes the elements of the last two axes where `column - row < diagonal`, which may be a run-time scalar."""
     return _triangle(input, diagonal, 1)
 
 
+@operation
 def tril(input: Tensor, diagonal: SymInt = 0) -> Tensor:
     """Zeroes the elements of the last two axes where `column - row > diagonal`, which may be a run-time scalar."""
     return _triangle(input, diagonal, -1)
 
 
+@operation
 def one_hot(input: Tensor, num_classes: int) -> Tensor:
     """A new last axis of INT64 that is 1 at each element's class. A class out of range gives only zeros."""
     x, count = read(input, INT), to_int(num_classes, "num_classes")

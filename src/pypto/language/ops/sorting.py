@@ -13,12 +13,12 @@ from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import TopKAlgo
 from pypto.language.ops.layout import alternated, strided
-from pypto.language.ops.operands import NUMBER, Kind, axis_of, exact, masked, replaced, require_member
+from pypto.language.ops.operands import NUMBER, DtypeSet, axis_of, exact, masked, operation, replaced, require_member
 from pypto.language.scalar import to_int
 from pypto.language.tensor import Tensor, rounded
 
 _RUN = 32
-_SINGLE = Kind("the type FP32", frozenset({FP32}))
+_SINGLE = DtypeSet("the type FP32", frozenset({FP32}))
 
 
 def _order(x: Tile, axis: int, count: int, descending: bool) -> Tile:
@@ -30,6 +30,7 @@ def _taken(x: Tile, axis: int, places: Tile) -> Tile:
     return tiles.remap(x, places.shape, places.valid, index, [places])
 
 
+@operation
 def topk(
     input: Tensor, k: int, dim: int | None = None, largest: bool = True, algo: TopKAlgo = TopKAlgo.MERGE_SORT
 ) -> list[Tensor]:
@@ -47,6 +48,7 @@ def topk(
     return [Tensor.of(tiles.expand(tile, tile.shape, valid)) for tile in (_taken(rounded(input), axis, places), places)]
 
 
+@operation
 def argsort(input: Tensor, dim: int | None = None, descending: bool = False) -> Tensor:
     """The INT32 positions that sort an axis, by default the last. Equal values keep their order in both directions."""
     x = exact(input, NUMBER)
@@ -54,6 +56,7 @@ def argsort(input: Tensor, dim: int | None = None, descending: bool = False) -> 
     return Tensor.of(tiles.expand(_order(x, axis, x.shape[axis], descending), x.shape, x.valid))
 
 
+@operation
 def sort32(input: Tensor, index: int | None = None) -> Tensor:
     """Sorts each run of 32 FP32 on the last axis downward, into `value, position` pairs. Positions start at `index`."""
     x, first = exact(input, _SINGLE), 0 if index is None else to_int(index, "index")
@@ -69,6 +72,7 @@ def sort32(input: Tensor, index: int | None = None) -> Tensor:
     return Tensor.of(alternated(_taken(x, -1, places), tiles.cast(tiles.apply("add", places, first), FP32)))
 
 
+@operation
 def mrgsort(input: Tensor, mergesize: int) -> Tensor:
     """Merges the sorted runs of `mergesize` pairs that `sort32` makes into one descending run for each row."""
     pairs = exact(input, _SINGLE)

@@ -10,7 +10,7 @@ from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT64, SIGNED, UINT64
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
-from pypto.language.ops.operands import BITS, FLOAT, NUMBER, TRUTH, Scalar, exact, number, read, result
+from pypto.language.ops.operands import BITS, FLOAT, NUMBER, TRUTH, Scalar, exact, number, operation, read, result
 from pypto.language.scalar import to_int
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.tiles import apply
@@ -18,16 +18,19 @@ from pypto.language.tiles import apply
 _SIGNED_OF_SIZE = {dtype.bytes: dtype for dtype in SIGNED}
 
 
+@operation
 def abs(a: Tensor) -> Tensor:
     """The magnitude."""
     return result(apply("abs", read(a, NUMBER)), a.dtype)
 
 
+@operation
 def neg(a: Tensor) -> Tensor:
     """The negation. Integers wrap."""
     return result(apply("neg", read(a, NUMBER)), a.dtype)
 
 
+@operation
 def sign(a: Tensor) -> Tensor:
     """-1, 0 or 1, in the operand's dtype. NaN gives 0."""
     x = exact(a, NUMBER)
@@ -35,6 +38,7 @@ def sign(a: Tensor) -> Tensor:
     return result(apply("sub", above, below), a.dtype)
 
 
+@operation
 def signbit(a: Tensor) -> Tensor:
     """Whether the sign bit is set, as it is in -0.0. BOOL."""
     dtype = NUMBER.of(a)
@@ -42,11 +46,13 @@ def signbit(a: Tensor) -> Tensor:
     return Tensor.of(apply("lt", bits, 0))
 
 
+@operation
 def relu(a: Tensor) -> Tensor:
     """The larger of each element and 0."""
     return result(apply("max", 0, read(a, NUMBER)), a.dtype)
 
 
+@operation
 def lrelu(other: Tensor, negative_slope: Scalar = 0.01) -> Tensor:
     """Leaky ReLU: negative elements are multiplied by `negative_slope`."""
     x, slope = read(other, FLOAT), number(negative_slope, "negative_slope")
@@ -60,21 +66,25 @@ def _to_whole(opcode: str, input: Tensor) -> Tensor:
     return result(apply(opcode, x) if x.dtype.is_float else x, input.dtype)
 
 
+@operation
 def ceil(input: Tensor) -> Tensor:
     """Rounds up to a whole number."""
     return _to_whole("ceil", input)
 
 
+@operation
 def floor(input: Tensor) -> Tensor:
     """Rounds down to a whole number."""
     return _to_whole("floor", input)
 
 
+@operation
 def trunc(input: Tensor) -> Tensor:
     """Rounds toward zero to a whole number."""
     return _to_whole("trunc", input)
 
 
+@operation
 def round(input: Tensor, decimals: int = 0) -> Tensor:
     """Rounds to `decimals` places, ties to even. A negative count rounds to tens, hundreds and so on."""
     places = to_int(decimals, "decimals")
@@ -98,23 +108,27 @@ def _nearest_multiple(x: Tile, step: int) -> Tile:
     return apply("mul", apply("add", below, tiles.cast(goes_up, x.dtype)), step)
 
 
+@operation
 def isnan(self: Tensor) -> Tensor:
     """Whether each element is NaN. BOOL."""
     x = exact(self, NUMBER)
     return Tensor.of(apply("ne", x, x))
 
 
+@operation
 def isfinite(self: Tensor) -> Tensor:
     """Whether each element is neither infinite nor NaN. BOOL."""
     x = exact(self, NUMBER)
     return Tensor.of(apply("eq", apply("sub", x, x), 0))
 
 
+@operation
 def logical_not(input: Tensor) -> Tensor:
     """Whether each element is zero. BOOL."""
     return Tensor.of(apply("not", tiles.cast(exact(input, TRUTH), BOOL)))
 
 
+@operation
 def bitwise_not(self: Tensor) -> Tensor:
     """Flips every bit of an integer, or the truth of a BOOL."""
     return Tensor.of(apply("not", exact(self, BITS)))

@@ -14,7 +14,7 @@ from pypto.language.options.stack import lookup, named_scope, store
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Group = Mapping[str, object] | None
+Settings = Mapping[str, object] | None
 
 
 class OptionScope:
@@ -43,13 +43,13 @@ class OptionScope:
 
 def options(
     name: str = "",
-    codegen_options: Group = None,
-    host_options: Group = None,
-    pass_options: Group = None,
-    runtime_options: Group = None,
-    verify_options: Group = None,
-    operation_options: Group = None,
-    debug_options: Group = None,
+    codegen_options: Settings = None,
+    host_options: Settings = None,
+    pass_options: Settings = None,
+    runtime_options: Settings = None,
+    verify_options: Settings = None,
+    operation_options: Settings = None,
+    debug_options: Settings = None,
     vec_tile_shapes: Sizes | None = None,
     cube_tile_shapes: CubeTile | Sequence[object] | None = None,
     conv_tile_shapes: ConvTile | Sequence[object] | None = None,
@@ -61,13 +61,13 @@ def options(
 
 
 def set_options(
-    codegen_options: Group = None,
-    host_options: Group = None,
-    pass_options: Group = None,
-    runtime_options: Group = None,
-    verify_options: Group = None,
-    operation_options: Group = None,
-    debug_options: Group = None,
+    codegen_options: Settings = None,
+    host_options: Settings = None,
+    pass_options: Settings = None,
+    runtime_options: Settings = None,
+    verify_options: Settings = None,
+    operation_options: Settings = None,
+    debug_options: Settings = None,
     vec_tile_shapes: Sizes | None = None,
     cube_tile_shapes: CubeTile | Sequence[object] | None = None,
     conv_tile_shapes: ConvTile | Sequence[object] | None = None,

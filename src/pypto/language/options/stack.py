@@ -23,7 +23,7 @@ _defaults: dict[str, Any] = {}  # those that the program has changed
 _top_level = _Scope("top level")
 
 
-class _Thread(threading.local):
+class _Scopes(threading.local):
     """Every thread builds on the main thread's top level, but only the main thread writes there."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class _Thread(threading.local):
         self.stack = [_top_level] if is_main else [_top_level, _Scope("thread")]
 
 
-_thread = _Thread()
+_thread = _Scopes()
 
 
 @contextmanager

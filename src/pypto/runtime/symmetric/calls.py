@@ -10,7 +10,7 @@ from pypto.error import PyptoRtError
 from pypto.ir import exchanges as ir
 from pypto.ir.nodes import Block, Loop, Program, blocks_of
 from pypto.runtime.symmetric.copies import Copies
-from pypto.runtime.symmetric.layout import Layout
+from pypto.runtime.symmetric.layout import CopyFormat
 from pypto.runtime.symmetric.team import Team, team_named
 
 _FAILURES = (OSError, LookupError, ValueError, RuntimeError, MemoryError)
@@ -27,8 +27,8 @@ class Agenda:
             if isinstance(node, ir.Create):
                 self.openings.setdefault(node.tensor.group, node)
 
-    def call(self, is_rehearsal: bool) -> Call:
-        return Call(self, is_rehearsal)
+    def call(self, is_rehearsal: bool) -> Exchanger:
+        return Exchanger(self, is_rehearsal)
 
 
 def _lives(block: Block) -> dict[ir.Symmetric, range]:
@@ -51,7 +51,7 @@ def _lives(block: Block) -> dict[ir.Symmetric, range]:
     return lives
 
 
-class Call:
+class Exchanger:
     def __init__(self, agenda: Agenda, is_rehearsal: bool) -> None:
         self._agenda, self._is_rehearsal = agenda, is_rehearsal
         self._teams: dict[str, Team] = {}
@@ -124,7 +124,7 @@ class Call:
         for dead in [tensor for tensor in self._held if node.site not in self._agenda.lives[tensor]]:
             self._held.pop(dead).release()
         team = self._teams[node.tensor.group]
-        copies = self._held[node.tensor] = Copies(team, Layout.of(node.tensor, self._is_rehearsal))
+        copies = self._held[node.tensor] = Copies(team, CopyFormat.of(node.tensor, self._is_rehearsal))
         if disagreement := copies.disagreement():
             self._in_step = team
             raise ValueError(disagreement)

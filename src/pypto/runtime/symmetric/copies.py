@@ -10,14 +10,14 @@ from pypto.backends.cpu.library import counters
 from pypto.ir import exchanges as ir
 from pypto.ir.dtype import INT32
 from pypto.runtime.symmetric.heap import Heap
-from pypto.runtime.symmetric.layout import DATA, FINISHED, LOCK, Box, Layout
-from pypto.runtime.symmetric.orders import Kind, Order
+from pypto.runtime.symmetric.layout import DATA, FINISHED, LOCK, Box, CopyFormat
+from pypto.runtime.symmetric.orders import Command, Order
 from pypto.runtime.symmetric.remote import Remote
 from pypto.runtime.symmetric.team import Team
 
 
 class Copies:
-    def __init__(self, team: Team, layout: Layout) -> None:
+    def __init__(self, team: Team, layout: CopyFormat) -> None:
         team.connect()
         self.team, self._layout, self._block = team, layout, team.pool.take(layout.bytes)
         self._starts, self._layouts = team.meet(self._block.start, layout)
@@ -67,7 +67,7 @@ class Copies:
         if remote := team.remotes.get(pe):
             if box.size and node.mode != "get":
                 data = box.over(team.stage(self._layout.data_bytes)).tobytes()
-                kind = Kind.ADD if node.mode == "add" else Kind.WRITE
+                kind = Command.ADD if node.mode == "add" else Command.WRITE
                 remote.post(Order(kind, self._starts[pe] + LOCK, box=self._at(pe, box)), data)
                 remote.is_settled = False
         elif node.mode == "add" and 0 <= pe < len(team.links):
@@ -152,7 +152,7 @@ class Copies:
         """A remote PE hears of it with the next message."""
         for pe, link in enumerate(self.team.links):
             if isinstance(link, Remote):
-                link.post(Order(Kind.FINISH, self._flag(pe, self.team.me), 1))
+                link.post(Order(Command.FINISH, self._flag(pe, self.team.me), 1))
             else:
                 link.change(self._flag(pe, self.team.me), 1)
         self.team.pool.release(self._block)

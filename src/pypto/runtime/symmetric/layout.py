@@ -51,7 +51,7 @@ def _strides(shape: Sequence[int], dtype: DataType) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class CopyFormat:
     """What a PE tells the others of its copy. They must agree on all but the banks, which follow from its own code."""
 
     size: int
@@ -61,7 +61,7 @@ class Layout:
     is_rehearsal: bool
 
     @staticmethod
-    def of(tensor: Symmetric, is_rehearsal: bool) -> Layout:
+    def of(tensor: Symmetric, is_rehearsal: bool) -> CopyFormat:
         return _interned(tensor.size, tensor.dtype, tensor.shape, tensor.banks, is_rehearsal)
 
     @functools.cached_property
@@ -74,10 +74,10 @@ class Layout:
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
-    def parse(text: bytes) -> Layout:
+    def parse(text: bytes) -> CopyFormat:
         size, dtype, shape, banks, is_rehearsal = json.loads(text)
         banks = tuple(bank if bank == BARRIER else tuple(bank) for bank in banks)
-        return Layout(size, dtype and DataType[dtype], tuple(shape), banks, is_rehearsal)
+        return CopyFormat(size, dtype and DataType[dtype], tuple(shape), banks, is_rehearsal)
 
     @functools.cached_property
     def terms(self) -> str:
@@ -111,4 +111,4 @@ class Layout:
         return Box(self.dtype, start, [max(end - at, 0) for at, end in zip(low, high, strict=True)], strides)
 
 
-_interned = functools.lru_cache(maxsize=1024)(Layout)
+_interned = functools.lru_cache(maxsize=1024)(CopyFormat)

@@ -22,7 +22,7 @@ _ROW = np.dtype(
 )
 
 
-class Kind(enum.IntEnum):
+class Command(enum.IntEnum):
     SET = enum.auto()  # a counter
     INCREASE = enum.auto()
     FINISH = enum.auto()  # raises a counter to say that one tensor is done with
@@ -32,7 +32,7 @@ class Kind(enum.IntEnum):
 
 
 class Order(NamedTuple):
-    kind: Kind
+    kind: Command
     counter: int = 0
     value: int = 0
     box: Box = Box(UINT8, 0, (1,), (1,))
@@ -65,4 +65,4 @@ def unpack(batch: NDArray[np.uint8]) -> Iterator[tuple[Order, Box]]:
     rows = np.frombuffer(batch, _ROW, int(batch[:_COUNTS].view("<i8")[1]), _COUNTS)
     for kind, counter, value, data, dtype, start, extents, strides in rows.tolist():
         box = Box(DataType(dtype), start, extents.tolist(), strides.tolist())
-        yield Order(Kind(kind), counter, value, box), box.packed(_COUNTS + rows.nbytes + data)
+        yield Order(Command(kind), counter, value, box), box.packed(_COUNTS + rows.nbytes + data)

@@ -14,7 +14,7 @@ from pypto.runtime.symmetric.layout import FINISHED
 _HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
-class Block(NamedTuple):
+class Allocation(NamedTuple):
     size: int
     start: int
 
@@ -25,9 +25,9 @@ class Pool:
     def __init__(self, heap: Heap, pes: int) -> None:
         self._heap, self._end = heap, len(heap.memory)
         self._flags = range(FINISHED, FINISHED + pes * counters.BYTES, counters.BYTES)
-        self._released: list[Block] = []
+        self._released: list[Allocation] = []
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> Allocation:
         """One whose first `size` bytes are zero."""
         for block in sorted(self._released):
             if size <= block.size and all(self._heap.read(block.start + flag) for flag in self._flags):
@@ -36,10 +36,10 @@ class Pool:
                 return block
         if size > _HOST_BYTES:
             raise MemoryError(f"this needs {size:,} bytes, more than the host has")
-        block = Block(max(1 << (size - 1).bit_length(), mmap.PAGESIZE), self._end)
+        block = Allocation(max(1 << (size - 1).bit_length(), mmap.PAGESIZE), self._end)
         self._end += block.size
         self._heap.grow(self._end)
         return block
 
-    def release(self, block: Block) -> None:
+    def release(self, block: Allocation) -> None:
         self._released.append(block)

@@ -12,7 +12,7 @@ from pypto.ir.dtype import UINT8
 from pypto.runtime.symmetric.heap import Heap
 from pypto.runtime.symmetric.layout import Box
 from pypto.runtime.symmetric.messages import Line, Pending, Tag
-from pypto.runtime.symmetric.orders import Batch, Kind, Order
+from pypto.runtime.symmetric.orders import Batch, Command, Order
 from pypto.runtime.symmetric.server import Server
 
 MAX_BATCH = 1 << 22  # bytes
@@ -32,14 +32,14 @@ class Remote:
             self._send()
 
     def write(self, start: int, data: bytes) -> None:
-        self.post(Order(Kind.WRITE, box=Box(UINT8, start, (len(data),), (1,))), data)
+        self.post(Order(Command.WRITE, box=Box(UINT8, start, (len(data),), (1,))), data)
 
     def change(self, counter: int, value: int, adds: bool = False) -> None:
-        self.post(Order(Kind.INCREASE if adds else Kind.SET, counter, value))
+        self.post(Order(Command.INCREASE if adds else Command.SET, counter, value))
         self._send()
 
     def read(self, box: Box) -> NDArray[Any]:
-        self.post(Order(Kind.READ, box=box))
+        self.post(Order(Command.READ, box=box))
         self._send(reply := np.empty(box.size, np.uint8))
         self.settle()
         return box.packed().over(reply)
@@ -49,7 +49,7 @@ class Remote:
         return bool(self._batch.rows)
 
     def ask_for_receipt(self) -> None:
-        self.post(Order(Kind.READ))
+        self.post(Order(Command.READ))
         self._send(np.empty(1, np.uint8))
 
     def settle(self) -> None:

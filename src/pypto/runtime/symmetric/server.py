@@ -16,7 +16,7 @@ from pypto.runtime.symmetric import orders, settings
 from pypto.runtime.symmetric.heap import FAILED, Heap
 from pypto.runtime.symmetric.layout import Box
 from pypto.runtime.symmetric.messages import Line, Pending, Tag
-from pypto.runtime.symmetric.orders import HEAD, Kind, Order
+from pypto.runtime.symmetric.orders import HEAD, Command, Order
 
 
 class Server:
@@ -55,7 +55,7 @@ class Server:
                 batch, finished = self._next_batch(), 0
                 for order, data in orders.unpack(batch):
                     self._apply(order, batch, data)
-                    finished += order.kind is Kind.FINISH
+                    finished += order.kind is Command.FINISH
                 with self._lock:
                     self._unfinished -= finished
                     if not self._unfinished:
@@ -82,14 +82,14 @@ class Server:
 
     def _apply(self, order: Order, batch: NDArray[np.uint8], data: Box) -> None:
         match order.kind:
-            case Kind.WRITE:
+            case Command.WRITE:
                 order.box.over(self._heap.bytes)[...] = data.over(batch)
-            case Kind.ADD:
+            case Command.ADD:
                 self._add(order, data.over(batch))
-            case Kind.READ:
+            case Command.READ:
                 self._complete(self._line.send(Tag.REPLY, order.box.over(self._heap.bytes).flatten().view(np.uint8)))
             case _:
-                self._heap.change(order.counter, order.value, order.kind is Kind.INCREASE)
+                self._heap.change(order.counter, order.value, order.kind is Command.INCREASE)
 
     def _add(self, order: Order, addend: NDArray[Any]) -> None:
         heap, dtype = self._heap, dtypes.to_torch(order.box.dtype)

@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 from pypto.runtime.symmetric import settings
 from pypto.runtime.symmetric.heap import FAILED, Heap
 from pypto.runtime.symmetric.joining import Link, join
-from pypto.runtime.symmetric.layout import MAX_TEXT, Layout
+from pypto.runtime.symmetric.layout import MAX_TEXT, CopyFormat
 from pypto.runtime.symmetric.pool import Pool
 from pypto.runtime.symmetric.remote import Remote
 
@@ -88,7 +88,7 @@ class Team:
             self.links = join(group, self.heap)
             self.remotes = {pe: link for pe, link in enumerate(self.links) if isinstance(link, Remote)}
 
-    def meet(self, start: int, layout: Layout) -> tuple[list[int], list[Layout]]:
+    def meet(self, start: int, layout: CopyFormat) -> tuple[list[int], list[CopyFormat]]:
         """Tells every PE where a new copy starts and how it is laid out, and learns the same of theirs."""
         self._creations += 1
         letter, mailbox = _ENVELOPE.pack(start, len(layout.text)) + layout.text, self._mailbox(self.me)
@@ -104,12 +104,12 @@ class Team:
     def _mailbox(self, sender: int) -> int:
         return _MAILBOX * (1 + 2 * sender + self._creations % 2)
 
-    def _letter_from(self, pe: int) -> tuple[int, Layout]:
+    def _letter_from(self, pe: int) -> tuple[int, CopyFormat]:
         mailbox, memory = self._mailbox(pe), self.heap.memory
         self.wait(self.heap, mailbox, 1, 0, lambda: [pe], lambda: f"rank {self.ranks[pe]} to create this tensor too")
         start, length = _ENVELOPE.unpack_from(memory, mailbox + _LETTER)
         text = mailbox + _LETTER + _ENVELOPE.size
-        layout = Layout.parse(memory[text : text + length])
+        layout = CopyFormat.parse(memory[text : text + length])
         if isinstance(link := self.links[pe], Heap):
             link.follow(start + layout.bytes)
         return start, layout

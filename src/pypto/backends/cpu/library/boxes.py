@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.library import sort
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir.dtype import BOOL, INT32, INT64
@@ -20,7 +20,7 @@ _HEADER = 3
 class Log:
     """The boxes seen so far, in memory that grows. If it cannot grow, the count is negative."""
 
-    def __init__(self, f: Function, levels: int, rank: int) -> None:
+    def __init__(self, f: NativeFunction, levels: int, rank: int) -> None:
         self._f, self._levels, self._rank = f, levels, rank
         self._state = f.stack(24 + 8 * (_HEADER + levels + 2 * rank))
         f.store_all(self._state, [0, 0, 0])
@@ -51,10 +51,10 @@ def define(module: Module) -> None:
     module.add(_levels(module), "boxes.levels")
 
 
-def _append(module: Module) -> Function:
-    f = Function(module, "pi")
-    state, size = f.parameters
-    entries, count, room = f.load_all(state, "pii")
+def _append(module: Module) -> NativeFunction:
+    f = NativeFunction(module)
+    state, size = f.pointer(), f.integer()
+    entries, count, room = f.load_all(state, Pointer, Value, Value)
     with f.when(count < 0):
         f.leave()
     with f.when(count.eq(room)):
@@ -63,17 +63,17 @@ def _append(module: Module) -> Function:
             moved = f.call_pointer("realloc", entries, larger * size)
             with f.when(moved.as_int().ne(0)):
                 f.store_all(state, [moved, count, larger])
-    entries, count, room = f.load_all(state, "pii")
+    entries, count, room = f.load_all(state, Pointer, Value, Value)
     with f.when(count < room):
         f.call("llvm.memcpy.p0.p0.i64", entries + count * size, state + 24, size, f.constant(0, BOOL))
     (state + 8).store((count < room).choose(count + 1, -1))
     return f
 
 
-def _levels(module: Module) -> Function:
+def _levels(module: Module) -> NativeFunction:
     """Two iterations that conflict leave independent only the levels above the first at which they differ."""
-    f = Function(module, "pii", returns="i64")
-    state, levels, rank = f.parameters
+    f = NativeFunction(module, returns="i64")
+    state, (levels, rank) = f.pointer(), f.integers(2)
     entries: Pointer = state.load_pointer()
     count = _field(state, 1)
     size: Value = (levels + rank * 2 + _HEADER) * 8
@@ -111,7 +111,7 @@ def _field(entry: Pointer, number: Value | int) -> Value:
     return entry.at(number, INT64).load(INT64)
 
 
-def _conflict_level(f: Function, a: Pointer, b: Pointer, levels: Value, rank: Value) -> Value:
+def _conflict_level(f: NativeFunction, a: Pointer, b: Pointer, levels: Value, rank: Value) -> Value:
     meets, level = f.cell((_field(a, 2) | _field(b, 2)).ne(0)), f.cell(levels)
     with f.loop(levels + _HEADER, levels + _HEADER + rank) as low:
         meets.set(meets.get() & (_field(a, low) <= _field(b, low + rank)) & (_field(b, low) <= _field(a, low + rank)))

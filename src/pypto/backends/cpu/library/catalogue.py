@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pypto.backends.cpu.builder import Module
-from pypto.backends.cpu.library import arena, boxes, counters, matmul, signals, sort, threads, timers, transpose
-from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.library import boxes, counters, matmul, sort, threads, timers, torch_host, transpose
+from pypto.backends.cpu.target import Processor
 
 # A family without parameters is one unit. In the others, the routines of a unit differ only after a colon.
 _WHOLE: dict[str, Callable[[Module], None]] = {
-    "arena": arena.define,
+    "host": torch_host.define,
     "threads": threads.define,
     "boxes": boxes.define,
     "counters": counters.define,
-    "signals": signals.define,
     "timers": timers.define,
 }
 _BY_NAME: dict[str, Callable[[Module, str], None]] = {
@@ -29,8 +28,8 @@ def unit_of(routine: str) -> str:
     return family if family in _WHOLE else routine.partition(":")[0]
 
 
-def generate(unit: str, target: Target) -> Module:
-    module = Module(target)
+def generate(unit: str, processor: Processor) -> Module:
+    module = Module(processor)
     if unit in _WHOLE:
         _WHOLE[unit](module)
     else:

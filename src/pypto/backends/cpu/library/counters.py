@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.library.timers import now
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir.dtype import BOOL, INT32, INT64
@@ -12,16 +12,16 @@ PATIENCE = 10_000_000  # nanoseconds for which a wait yields the processor, befo
 
 
 def define(module: Module) -> None:
-    f = Function(module, "pii", returns="i64")
-    counter, value, adds = f.parameters
+    f = NativeFunction(module, returns="i64")
+    counter, (value, adds) = f.pointer(), f.integers(2)
     for operation, applies in (("add", adds.ne(0)), ("xchg", adds.eq(0))):
         with f.when(applies):
             f.emit(f"atomicrmw {operation} {counter}, {value.convert(INT32)} seq_cst")
     f.leave(0)
     module.add(f, "counters.change")
 
-    f = Function(module, "p", returns="i64")
-    f.leave(_read(*f.parameters).convert(INT64))
+    f = NativeFunction(module, returns="i64")
+    f.leave(_read(f.pointer()).convert(INT64))
     module.add(f, "counters.read")
 
     module.add(_wait(module), "counters.wait")
@@ -31,10 +31,10 @@ def _read(counter: Pointer) -> Value:
     return Value(counter.function, counter.function.emit(f"load atomic i32, {counter} seq_cst, align 4"), INT32)
 
 
-def _wait(module: Module) -> Function:
+def _wait(module: Module) -> NativeFunction:
     """1 once the counter was `expected`, which in the same step became `replacement`; 0 after `patience`."""
-    f = Function(module, "piii", returns="i64")
-    counter, expected, replacement, patience = f.parameters
+    f = NativeFunction(module, returns="i64")
+    counter, (expected, replacement, patience) = f.pointer(), f.integers(3)
     old, new, deadline = expected.convert(INT32), replacement.convert(INT32), f.cell(0)
     with f.repeat_while(lambda: f.constant(1, BOOL)):
         with f.when(_read(counter).eq(old)):  # a plain read leaves the line in the other cores' caches

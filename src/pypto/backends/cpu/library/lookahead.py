@@ -5,6 +5,7 @@ Packing would otherwise wait for memory: rows that are pages apart defeat the pr
 
 from __future__ import annotations
 
+from pypto.backends.cpu.builder import NativeFunction
 from pypto.backends.cpu.values import Pointer, Value
 
 LINE = 64
@@ -14,15 +15,15 @@ STATE_BYTES = 64
 
 def aim(state: Pointer, start: Pointer, stride: Value, rows: Value, row_bytes: Value) -> None:
     first = start.as_int()
-    state.function.store_all(state, [first & -LINE, first + row_bytes, rows, stride, row_bytes])
+    NativeFunction.of(state).store_all(state, [first & -LINE, first + row_bytes, rows, stride, row_bytes])
 
 
 class Lookahead:
     """Resumes from where the last call stopped."""
 
     def __init__(self, state: Pointer) -> None:
-        self._state, self._f = state, state.function
-        self._cells = [self._f.cell(value) for value in self._f.load_all(state, "iii")]
+        self._state, self._f = state, NativeFunction.of(state)
+        self._cells = [self._f.cell(value) for value in self._f.load_all(state, Value, Value, Value)]
 
     def turn(self) -> None:
         f, (place, row_end, rows) = self._f, self._cells
@@ -31,7 +32,7 @@ class Lookahead:
                 (Pointer.of(place.get()) + line * LINE).prefetch(level=2)
             place.set(place.get() + LINES_PER_TURN * LINE)
             with f.when(place.get() >= row_end.get()):
-                stride, row_bytes = f.load_all(self._state + 24, "ii")
+                stride, row_bytes = f.load_all(self._state + 24, Value, Value)
                 row_end.set(row_end.get() + stride)
                 place.set((row_end.get() - row_bytes) & -LINE)
                 rows.set(rows.get() - 1)

@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.library import threads
 from pypto.backends.cpu.library.panels import Panels
 from pypto.backends.cpu.library.products import scheme_for
 from pypto.backends.cpu.library.tasks import (
     A_PANEL_BYTES,
-    JOB_SIGNATURE,
+    COLUMNS,
     ROWS,
     STEPS,
     TASK_ROWS,
@@ -25,29 +25,28 @@ from pypto.backends.cpu.library.tasks import (
     part_of,
     piece,
 )
-from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Value
 from pypto.ir.dtype import DataType
 from pypto.passes import terms
-from pypto.passes.fuse import WHOLE_ROW_COLUMNS
 
 LARGE_WEIGHTS = 1 << 18  # elements
 
 
-class Variant(NamedTuple):
+class ProductForm(NamedTuple):
     dtype: DataType
     by_columns: bool
     vectors: int
     few: int  # the rows of a product that reads B in place, or 0
 
     @classmethod
-    def of(cls, target: Target, product: terms.Product, most_rows: int | None = None) -> Variant:
+    def of(cls, processor: Processor, product: terms.Product, most_rows: int | None = None) -> ProductForm:
         """The one for a product of this declared shape, or for when no more than `most_rows` of it are valid."""
         b = product.operands[1]
         dtype, by_columns = b.direct.access.dtype, b.unit_axis == -2
         rows, columns = (max(extent.high, 1) for extent in product.extents[-2:])
         rows = most_rows or rows
-        vectors = min(target.registers // 8, 1 << ((columns - 1) // scheme_for(target, dtype).lanes).bit_length())
+        vectors = min(processor.registers // 8, 1 << ((columns - 1) // scheme_for(processor, dtype).lanes).bit_length())
         few = 0 if rows > max(_few_rows(product)) else 1 << (rows - 1).bit_length()
         return cls(dtype, by_columns, 1 if few and by_columns else vectors, few)
 
@@ -59,10 +58,10 @@ class Variant(NamedTuple):
     def packer(self) -> str:
         return f"{self.name}:pack"
 
-    def panels(self, target: Target) -> Panels:
-        scheme = scheme_for(target, self.dtype)
+    def panels(self, processor: Processor) -> Panels:
+        scheme = scheme_for(processor, self.dtype)
         if not self.few:
-            return Panels(scheme, self.by_columns, self.vectors, STEPS, WHOLE_ROW_COLUMNS)
+            return Panels(scheme, self.by_columns, self.vectors, STEPS, COLUMNS)
         # In place, B is read in long runs along whichever axis it lies.
         steps = min(4096, A_PANEL_BYTES // (self.few * scheme.word.bytes))
         return Panels(scheme, self.by_columns, self.vectors, steps, 256 if self.by_columns else 1024)
@@ -79,31 +78,31 @@ def possible_few_rows(product: terms.Product) -> list[int]:
     return [few for few in _few_rows(product) if is_large and rows.low <= few < rows.high]
 
 
-def packed_bytes(target: Target, product: terms.Product) -> int:
+def packed_bytes(processor: Processor, product: terms.Product) -> int:
     """The room for all of B's panels; 0 if this product would not use them."""
-    variant = Variant.of(target, product)
+    variant = ProductForm.of(processor, product)
     if variant.few or math.prod(product.shape[:-2]) > 1:
         return 0
-    panels = variant.panels(target)
+    panels = variant.panels(processor)
     depth = math.ceil(product.max_depth / panels.square_depth) * panels.square_depth
     return math.ceil(product.shape[-1] / panels.width) * depth // panels.scheme.group * panels.step_bytes
 
 
 def define(module: Module, routine: str) -> None:
     _, dtype, *numbers = routine.split(".")
-    variant = Variant(DataType[dtype], bool(int(numbers[0])), *map(int, numbers[1:]))
-    panels = variant.panels(module.target)
+    variant = ProductForm(DataType[dtype], bool(int(numbers[0])), *map(int, numbers[1:]))
+    panels = variant.panels(module.processor)
     module.add(_multiply(module, panels, variant.few), variant.name)
     if not variant.few:
         module.add(_pack_all(module, panels), variant.packer)
 
 
-def _pack_all(module: Module, panels: Panels) -> Function:
-    f = Function(module, "piiipi")
-    b, stride, depth, columns, packed, thread_count = f.parameters
+def _pack_all(module: Module, panels: Panels) -> NativeFunction:
+    f = NativeFunction(module)
+    b, (stride, depth, columns), packed, thread_count = f.pointer(), f.integers(3), f.pointer(), f.integer()
     workers = thread_count.min(depth * columns * 4 / threads.GRAIN).max(1)
 
-    def take_part(f: Function, slot: Value, *shared: Any) -> None:
+    def take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
         b, stride, depth, columns, packed, width = shared
         left, pitch = (slot * width).min(columns), panels.b_pitch(depth)
         part = part_of(panels, Matrix(b, stride, depth, columns), 0, depth, left, (columns - left).min(width))
@@ -115,9 +114,9 @@ def _pack_all(module: Module, panels: Panels) -> Function:
     return f
 
 
-def _multiply(module: Module, panels: Panels, few: int) -> Function:
-    f, scheme = Function(module, JOB_SIGNATURE + "pii"), panels.scheme
-    job, (scratch, worker_bytes, thread_count) = Job(*f.parameters[:-3]), f.parameters[-3:]
+def _multiply(module: Module, panels: Panels, few: int) -> NativeFunction:
+    f, scheme = NativeFunction(module), panels.scheme
+    job, scratch, (worker_bytes, thread_count) = f.record(Job), f.pointer(), f.integers(2)
     batches = job.outer * job.inner
     with f.when((batches * job.rows).eq(0)):
         f.leave()
@@ -125,7 +124,7 @@ def _multiply(module: Module, panels: Panels, few: int) -> Function:
     workers = thread_count.min(work / (2 * threads.GRAIN)).max(1)
     height, width = _task_shape(job, panels, workers)
 
-    def take_part(f: Function, slot: Value, *shared: Any) -> None:
+    def take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
         *fields, scratch, worker_bytes, height, width, counter = shared
         Worker(Job(*fields), panels, few, scratch + slot * worker_bytes, height, width).run(slot, counter)
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pypto.backends.cpu import partial
-from pypto.backends.cpu.builder import Cell, Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.library import transpose
 from pypto.backends.cpu.library.lookahead import LINE, Lookahead
 from pypto.backends.cpu.library.products import Scheme
-from pypto.backends.cpu.values import Pointer, Value, iota
+from pypto.backends.cpu.values import Cell, Pointer, Value, iota
 from pypto.ir.dtype import INT16, INT32
 
 UNROLL = 4
@@ -70,8 +70,8 @@ class Panels:
 
     def pack_a(self, module: Module) -> str:
         """`(source, stride, rows, depth, panel)`. Each row is padded with zeros to a whole square."""
-        f, scheme = Function(module, "piiip"), self.scheme
-        source, stride, rows, depth, panel = f.parameters
+        f, scheme = NativeFunction(module), self.scheme
+        source, (stride, rows, depth), panel = f.pointer(), f.integers(3), f.pointer()
         chunk = self.square_depth
         whole = depth & -chunk
         with f.loop(0, rows) as row:
@@ -98,7 +98,7 @@ class Panels:
     ) -> Iterator[Pointer]:
         """The rows of a block of `shape`. Columns past the last give results that nobody reads, so any memory of B's
         will do for them. Only what would leave B, or run past K, is copied and padded."""
-        f = start.function
+        f = NativeFunction.of(start)
         place, stride = f.cell(start.as_int()), f.cell(b.stride)
         with f.when(ragged | (start.as_int() + b.stride * (shape[0] - 1) + shape[1] > b.end)):
             place.set(transpose.staged(start, b.stride, rows, row_bytes, shape).as_int())
@@ -138,8 +138,8 @@ class Panels:
 
     def pack_b(self, module: Module) -> str:
         """`(*part, panels, the distance between them)`."""
-        f, scheme = Function(module, "piiiipi"), self.scheme
-        b, (panels, pitch) = Part(*f.parameters[:5]), f.parameters[5:]
+        f, scheme = NativeFunction(module), self.scheme
+        b, panels, pitch = f.record(Part), f.pointer(), f.integer()
         if self.by_columns:
             with f.loop(0, b.columns, scheme.lanes) as column, f.loop(0, b.depth, self.square_depth) as first:
                 out = (panels + column / self.width * pitch).at(column % self.width, scheme.word)
@@ -155,17 +155,23 @@ class Panels:
         return module.add(f)
 
     def accumulating(
-        self, c: Pointer, rows: int, vectors: int, is_first: Value, a: Pointer | None, run: Callable[[Tile], None]
+        self,
+        c: Pointer,
+        rows: int,
+        vectors: int,
+        is_first: Value,
+        a: Pointer | None,
+        run: Callable[[Accumulators], None],
     ) -> None:
         """Holds a tile of C in registers while `run` adds to it. With `a`, the bias of that panel is taken off."""
-        f, scheme = c.function, self.scheme
+        f, scheme = NativeFunction.of(c), self.scheme
         places = [[c + (row * self.c_pitch + n * self.vector_bytes) for n in range(vectors)] for row in range(rows)]
         totals = [[f.cell(f.constant(0, scheme.total, scheme.lanes)) for _ in row] for row in places]
         pairs = [(row, *pair) for row in range(rows) for pair in zip(places[row], totals[row], strict=True)]
         with f.when(~is_first):
             for _, place, total in pairs:
                 total.set(place.load(scheme.total, scheme.lanes))
-        run(Tile(self, totals))
+        run(Accumulators(self, totals))
         for row, place, total in pairs:
             value = total.get()
             if scheme.is_biased and a:
@@ -174,11 +180,11 @@ class Panels:
 
     def multiply_packed(self, module: Module, rows: int) -> str:
         """The micro-kernel: `(a, b, c, steps, is_first, lookahead for A, lookahead for B)`."""
-        f, scheme = Function(module, "pppiipp"), self.scheme
-        a, b, c, steps, is_first, *states = f.parameters
+        f, scheme = NativeFunction(module), self.scheme
+        (a, b, c), (steps, is_first), states = f.pointers(3), f.integers(2), f.pointers(2)
         lookaheads = [Lookahead(state) for state in states]
 
-        def run(tile: Tile) -> None:
+        def run(tile: Accumulators) -> None:
             def take(step: Value, offset: int) -> None:
                 start = b + step * self.step_bytes
                 places = (start + (offset * self.step_bytes + n * self.vector_bytes) for n in range(self.vectors))
@@ -204,12 +210,12 @@ class Panels:
 
     def multiply_in_place(self, module: Module, rows: int) -> str:
         """`(*part, a, c, is_first)`, for rows too few to repay packing B. It adds in the same order."""
-        f, scheme, size = Function(module, "piiiippi"), self.scheme, self.scheme.source.bytes
-        b, (a, c, is_first) = Part(*f.parameters[:5]), f.parameters[5:]
+        f, scheme, size = NativeFunction(module), self.scheme, self.scheme.source.bytes
+        b, (a, c), is_first = f.record(Part), f.pointers(2), f.integer()
         if self.by_columns:
             with f.loop(0, b.columns, scheme.lanes) as column:
 
-                def run_down(tile: Tile) -> None:
+                def run_down(tile: Accumulators) -> None:
                     with f.loop(0, b.depth, self.square_depth) as first:
                         # Near the end of these rows, what comes next is the start of the following ones.
                         is_near_end = (b.depth - first) * size <= FETCHED_BYTES
@@ -223,7 +229,7 @@ class Panels:
         steps, band = b.depth.ceil_div(scheme.group), 8 // scheme.group
         with f.loop(0, steps.max(1), band) as top, f.loop(0, b.columns, self.width) as column:
 
-            def run_across(tile: Tile) -> None:
+            def run_across(tile: Accumulators) -> None:
                 with f.loop(top, (top + band).min(steps)) as step:
                     self.prefetch_across(b, step, column, band)
                     tile.add(a.at(step, scheme.word), self.across(b, step, column))
@@ -237,7 +243,7 @@ class Panels:
         return module.add(f)
 
 
-class Tile(NamedTuple):
+class Accumulators(NamedTuple):
     panels: Panels
     totals: list[list[Cell]]
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pypto.backends import maths
-from pypto.backends.cpu.target import Target
+from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import UNSIGNED_OF_SIZE, Value, vector_of
 from pypto.ir.dtype import BF16, FP32, FP64, INT8, INT16, INT32, UINT8, DataType
 from pypto.ir.opcodes import Rounding
@@ -85,12 +85,14 @@ class Scheme:
         return a.fma(b, total) if self.total.is_float else a * b + total
 
 
-def scheme_for(target: Target, dtype: DataType) -> Scheme:
+def scheme_for(processor: Processor, dtype: DataType) -> Scheme:
     if dtype is FP64:
-        return Scheme(FP64, FP64, FP64, target.lanes // 2)
+        return Scheme(FP64, FP64, FP64, processor.lanes // 2)
     if dtype is INT8:
-        has_bytes = "avx512vnni" in target.features if target.has_avx512 else "avxvnni" in target.features
-        return Scheme(INT8, INT8 if has_bytes else INT32 if target.is_arm else INT16, INT32, target.lanes)
+        has_bytes = "avx512vnni" in processor.features if processor.has_avx512 else "avxvnni" in processor.features
+        return Scheme(INT8, INT8 if has_bytes else INT32 if processor.is_arm else INT16, INT32, processor.lanes)
     # Intel's processors have the BF16 instruction too, but run it no faster than two FMAs.
-    has_pairs = dtype is BF16 and target.has_avx512 and "avx512bf16" in target.features and "znver" in target.cpu
-    return Scheme(dtype, BF16 if has_pairs else FP32, FP32, target.lanes)
+    has_pairs = (
+        dtype is BF16 and processor.has_avx512 and "avx512bf16" in processor.features and "znver" in processor.cpu
+    )
+    return Scheme(dtype, BF16 if has_pairs else FP32, FP32, processor.lanes)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pypto.backends.cpu import partial
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.values import Pointer, Value, iota
 from pypto.ir.dtype import BOOL, INT32, INT64, DataType
 
@@ -27,8 +27,8 @@ def scratch_bytes(count: int) -> int:
 
 
 def define(module: Module, routine: str) -> None:
-    f = Function(module, "piipp")
-    keys, count, wanted, positions, scratch = f.parameters
+    f = NativeFunction(module)
+    keys, (count, wanted), (positions, scratch) = f.pointer(), f.integers(2), f.pointers(2)
     row = Keys(f, keys, count, DataType[routine.split(".")[1]])
     kept = Kept(f, scratch, row.dtype)
     with f.when(wanted > 0):
@@ -49,7 +49,7 @@ def define(module: Module, routine: str) -> None:
 class Keys:
     """A row, read `SIEVE` keys at a time."""
 
-    def __init__(self, f: Function, start: Pointer, count: Value, dtype: DataType) -> None:
+    def __init__(self, f: NativeFunction, start: Pointer, count: Value, dtype: DataType) -> None:
         self.f, self.start, self.count, self.dtype = f, start, count, dtype
         self.lowest = f.constant(dtype.int_range[0], dtype)
 
@@ -91,7 +91,7 @@ def _bisect(row: Keys, wanted: Value) -> Value:
 class Kept:
     """The keys that reach a threshold, in their order, each followed by its position."""
 
-    def __init__(self, f: Function, entries: Pointer, dtype: DataType) -> None:
+    def __init__(self, f: NativeFunction, entries: Pointer, dtype: DataType) -> None:
         self._f, self._entries, self._dtype, self._size = f, entries, dtype, dtype.bytes + 4
         self.count = f.cell(0)
 
@@ -139,7 +139,7 @@ class Kept:
             positions.at(rank, INT32).store(self._position(self._entries + source.get() + rank * self._size))
 
 
-def _merge_runs(f: Function, source: Pointer, target: Pointer, run: Value, end: Value, dtype: DataType) -> None:
+def _merge_runs(f: NativeFunction, source: Pointer, target: Pointer, run: Value, end: Value, dtype: DataType) -> None:
     """Offsets are in bytes. There is no branch on the keys, whose order cannot be predicted."""
     size = dtype.bytes + 4
     with f.loop(0, end, run * 2) as start:

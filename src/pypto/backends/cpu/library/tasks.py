@@ -8,19 +8,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from pypto.backends.cpu.builder import NativeFunction
 from pypto.backends.cpu.library import lookahead
 from pypto.backends.cpu.library.panels import Panels, Part
 from pypto.backends.cpu.values import Pointer, Value
-from pypto.passes.fuse import WHOLE_ROW_COLUMNS
 
 ROWS = 6  # of the micro-kernel
 STEPS = 256  # in a stretch of K: a packed block of B and the one being fetched share L2
-TASK_ROWS = 85 * ROWS
+TASK_ROWS, COLUMNS = 85 * ROWS, 256  # of a task, at most
 
 A_PANEL_BYTES = 128 << 10  # at most, without the gaps between its rows
 
-_A_BYTES, _B_BYTES = A_PANEL_BYTES + (32 << 10), STEPS * WHOLE_ROW_COLUMNS * 8
-_C_BYTES = (TASK_ROWS + ROWS) * (WHOLE_ROW_COLUMNS * 8 + lookahead.LINE)
+_A_BYTES, _B_BYTES = A_PANEL_BYTES + (32 << 10), STEPS * COLUMNS * 8
+_C_BYTES = (TASK_ROWS + ROWS) * (COLUMNS * 8 + lookahead.LINE)
 SCRATCH_BYTES = _A_BYTES + _B_BYTES + _C_BYTES
 
 
@@ -44,9 +44,6 @@ class Job(NamedTuple):
     epilogue: Pointer
     record: Pointer
     may_split_rows: Value  # whether the epilogue takes part of a row
-
-
-JOB_SIGNATURE = "piiipiiiiiiiipppi"
 
 
 class Matrix(NamedTuple):
@@ -85,7 +82,7 @@ class Turn(NamedTuple):
 
 class Worker:
     def __init__(self, job: Job, panels: Panels, few: int, scratch: Pointer, height: Value, width: Value) -> None:
-        self._job, self._panels, self._few, self._f = job, panels, few, scratch.function
+        self._job, self._panels, self._few, self._f = job, panels, few, NativeFunction.of(scratch)
         self._a, self._b, self._c = scratch, scratch + _A_BYTES, scratch + (_A_BYTES + _B_BYTES)
         self._spare = scratch + SCRATCH_BYTES
         self._next_a, self._next_b = (self._f.stack(lookahead.STATE_BYTES) for _ in range(2))

@@ -1,69 +1,69 @@
-"""Work on torch's thread pool. Workers are told apart by the slot that they are given, never by thread."""
+"""Work on the host's threads. Workers are told apart by the slot that they are given, never by thread."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu import host
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.values import Pointer, Value
-from pypto.ir.dtype import INT32, INT64
+from pypto.ir.dtype import INT64
 
 GRAIN = 100_000  # operations on single elements that make another thread worth waking
 COLUMN_STEP = 64  # columns are divided at multiples of this, which every vector loop's step divides
 
-# The record, the worker's scratch, its threads and the status; then the shared level, the chunk and the counter.
-NEST_SIGNATURE = "ppipiip"
+
+class NestArguments(NamedTuple):
+    """What the function of a parallel nest takes."""
+
+    record: Pointer
+    scratch: Pointer  # this worker's
+    threads: Value
+    status: Pointer
+    level: Value  # the one that is shared out, or 0
+    chunk: Value
+    counter: Pointer
 
 
-def in_parallel(f: Function, workers: Value, shared: Sequence[Value | Pointer], work: Callable[..., None]) -> None:
+def in_parallel(
+    f: NativeFunction, workers: Value, shared: Sequence[Value | Pointer], work: Callable[..., None]
+) -> None:
     """Emits `work(function, slot, *shared)` for each slot below `workers`."""
-    worker = Function(f.module, "iip")
-    first, end, record = worker.parameters
-    signature = "".join("p" if isinstance(value, Pointer) else "i" for value in shared)
+    worker = NativeFunction(f.module)
+    (first, end), record = worker.integers(2), worker.pointer()
     with worker.loop(first, end) as slot:
-        work(worker, slot, *worker.load_all(record, signature))
+        work(worker, slot, *worker.load_all(record, *map(type, shared)))
     symbol, record = f.module.add(worker), f.stack(8 * len(shared))
     f.store_all(record, shared)
     with f.when(workers > 1):
-        f.call("torch_parallel_for", 0, workers, 1, f.symbol(symbol), record, returns="i32")
+        host.parallel_for(f, workers, f.symbol(symbol), record)
     with f.when(workers <= 1):
         f.call(symbol, 0, 1, record)
 
 
-def counter(f: Function, start: Value | int = 0) -> Pointer:
+def counter(f: NativeFunction, start: Value | int = 0) -> Pointer:
     place = f.stack(64)  # a cache line to itself
     place.store(f.i64(start))
     return place
 
 
 def define(module: Module) -> None:
-    module.add(_count(module), "threads.count")
     module.add(_spread(module), "threads.spread")
     module.add(_share(module), "threads.share")
 
 
-def _count(module: Module) -> Function:
-    f = Function(module, "", returns="i64")
-    module.globals["@pool_is_lost"] = "@pool_is_lost = external global i64"
-    with f.when(f.symbol("@pool_is_lost").load(INT64).ne(0)):
-        f.leave(1)
-    count = f.stack(8)
-    f.call("torch_get_num_threads", count, returns="i32")
-    f.leave(count.load(INT32).convert(INT64).max(1))
-    return f
-
-
-def _spread(module: Module) -> Function:
+def _spread(module: Module) -> NativeFunction:
     """Divides a group evenly: by rows, or by columns where they are independent and the rows are too few."""
-    f = Function(module, "ppiiiipii")
-    group, record, rows, columns, row_cost, by_columns, scratch, stride, threads = f.parameters
+    f = NativeFunction(module)
+    (group, record), (rows, columns, row_cost, by_columns) = f.pointers(2), f.integers(4)
+    scratch, (stride, threads) = f.pointer(), f.integers(2)
     workers = threads.min(rows * row_cost / GRAIN).max(1)
     by_columns = (by_columns.ne(0) & (rows < workers * 8) & (rows % workers).ne(0)).convert(INT64)
     workers = workers.min(by_columns.ne(0).where(columns.ceil_div(COLUMN_STEP), rows)).max(1)
 
-    def part(f: Function, slot: Value, *shared: Any) -> None:
+    def part(f: NativeFunction, slot: Value, *shared: Any) -> None:
         group, record, rows, columns, by_columns, scratch, stride, workers = shared
         split, steps = by_columns.ne(0), columns.ceil_div(COLUMN_STEP)
         row_span = (split.choose(whole, rows * x / workers) for x, whole in ((slot, 0), (slot + 1, rows)))
@@ -77,11 +77,12 @@ def _spread(module: Module) -> Function:
     return f
 
 
-def _share(module: Module) -> Function:
+def _share(module: Module) -> NativeFunction:
     """Runs a nest. `plan` holds the level down to which it is independent, and the iterations there."""
-    f = Function(module, "pppiipiip")
-    nest, record, plan, work, can_spread, scratch, stride, threads, status = f.parameters
-    level, count = f.load_all(plan, "ii")
+    f = NativeFunction(module)
+    (nest, record, plan), (work, can_spread) = f.pointers(3), f.integers(2)
+    scratch, (stride, threads), status = f.pointer(), f.integers(2), f.pointer()
+    level, count = f.load_all(plan, Value, Value)
     workers = threads.min(count).min(count * work / GRAIN)
     # Whole iterations keep the threads busy for this share of the time.
     is_balanced = count * 5 >= count.ceil_div(threads) * threads * 4
@@ -89,7 +90,7 @@ def _share(module: Module) -> Function:
         f.call(nest, record, scratch, threads, status, 0, 0, scratch)
         f.leave()
 
-    def take_part(f: Function, slot: Value, *shared: Any) -> None:
+    def take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
         nest, record, scratch, stride, status, *claims = shared
         f.call(nest, record, scratch + slot * stride, 1, status, *claims)
 
@@ -101,7 +102,7 @@ def _share(module: Module) -> Function:
 class Tickets:
     """The iterations at one level of a nest are numbered in order. A worker draws a chunk of numbers at a time."""
 
-    def __init__(self, f: Function, level: Value, chunk: Value, counter: Pointer) -> None:
+    def __init__(self, f: NativeFunction, level: Value, chunk: Value, counter: Pointer) -> None:
         self._f, self._level, self._chunk, self._counter = f, level, chunk, counter
         self._ticket, self._left, self._passed = f.cell(-1), f.cell(1), f.cell(0)
         with f.when(level.ne(0)):

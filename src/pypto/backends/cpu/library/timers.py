@@ -1,14 +1,15 @@
 """Clocks for a profile. A *span* is one execution of one site, on the thread that reached it.
 
 A span that hands its work to the pool is logged as its workers' parts. Timed kernels are linked with
-`timers.parallel_for` in place of torch's routine, so the other library routines are timed without knowing it.
+`timers.parallel_for` in place of the host's, so the other library routines are timed without knowing it.
 """
 
 from __future__ import annotations
 
 import time
 
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu import host
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir.dtype import INT32, INT64
 
@@ -25,20 +26,20 @@ def define(module: Module) -> None:
     """With a null log, a span does nothing."""
     module.globals["@key"] = "@key = internal global i64 0"  # under which each thread keeps its open span
 
-    f = Function(module, "")
+    f = NativeFunction(module)
     f.call("pthread_key_create", f.symbol("@key"), f.symbol("null"), returns="i32")
     module.add(f, "timers.prepare")
 
-    f = Function(module, "ppi")
-    span, log, site = f.parameters
+    f = NativeFunction(module)
+    (span, log), site = f.pointers(2), f.integer()
     (span + _LOG).store(log.as_int())
     with f.when(log.as_int().ne(0)):
         _make_current(span)
         f.store_all(span + _SITE, [site, now(f), 0])
     module.add(f, "timers.start")
 
-    f = Function(module, "pii")
-    span, operations, traffic = f.parameters
+    f = NativeFunction(module)
+    span, (operations, traffic) = f.pointer(), f.integers(2)
     with f.when((span + _LOG).load(INT64).ne(0)):
         with f.when((span + _WAS_SPREAD).load(INT64).eq(0)):
             _log_since(span, (span + _START).load(INT64))
@@ -50,33 +51,34 @@ def define(module: Module) -> None:
     module.add(_parallel_for(module), "timers.parallel_for")
 
 
-def _parallel_for(module: Module) -> Function:
-    part = Function(module, "iip")
-    first, end, span = part.parameters
+def _parallel_for(module: Module) -> NativeFunction:
+    part = NativeFunction(module)
+    (first, end), span = part.integers(2), part.pointer()
     began = now(part)
     part.call((span + _WORK).load_pointer(), first, end, (span + _RECORD).load_pointer())
     _log_since(span, began)
 
-    f = Function(module, "iiipp", returns="i32")
-    *share, work, record = f.parameters
+    f = NativeFunction(module)
+    workers, work, record = f.integer(), f.pointer(), f.pointer()
     span = f.call_pointer("pthread_getspecific", f.symbol("@key").load(INT64))
     with f.when(span.as_int().eq(0)):  # a parallel loop, whose groups have spans of their own
-        f.leave(Value(f, f.call("torch_parallel_for", *share, work, record, returns="i32"), INT32))
+        host.parallel_for(f, workers, work, record)
+        f.leave()
     f.store_all(span + _WAS_SPREAD, [1, work, record])
-    f.leave(Value(f, f.call("torch_parallel_for", *share, f.symbol(module.add(part)), span, returns="i32"), INT32))
+    host.parallel_for(f, workers, f.symbol(module.add(part)), span)
     return f
 
 
 def _make_current(span: Pointer) -> None:
-    f = span.function
+    f = NativeFunction.of(span)
     f.call("pthread_setspecific", f.symbol("@key").load(INT64), span, returns="i32")
 
 
-def now(f: Function) -> Value:
+def now(f: NativeFunction) -> Value:
     """In nanoseconds."""
     moment = f.stack(16)
     f.call("clock_gettime", f.constant(time.CLOCK_MONOTONIC, INT32), moment, returns="i32")
-    seconds, nanoseconds = f.load_all(moment, "ii")
+    seconds, nanoseconds = f.load_all(moment, Value, Value)
     result: Value = seconds * 10**9 + nanoseconds
     return result
 
@@ -87,10 +89,10 @@ def _total(span: Pointer, name: str) -> Pointer:
 
 
 def _log_since(span: Pointer, start: Value) -> None:
-    f = span.function
+    f = NativeFunction.of(span)
     end, log = now(f), (span + _LOG).load_pointer()
     _total(span, "nanoseconds").atomic("add", end - start)
-    number, (capacity, events) = log.atomic("add", 1), f.load_all(log + 8, "ip")
+    number, (capacity, events) = log.atomic("add", 1), f.load_all(log + 8, Value, Pointer)
     with f.when(number < capacity):
-        event = [(span + _SITE).load(INT64), f.call_int("PyThread_get_thread_ident"), start, end]
+        event = [(span + _SITE).load(INT64), f.call_int(f.library(host.THREAD_ID)), start, end]
         f.store_all(events.at(number * len(EVENT), INT64), event)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.library import threads
 from pypto.backends.cpu.values import UNSIGNED_OF_SIZE, Pointer, Value
 from pypto.ir.dtype import BOOL, DataType
@@ -42,7 +42,7 @@ def _picks(size: int, lane: int, distance: int, half: int) -> list[int]:
 
 def staged(source: Pointer, stride: Value, rows: Value, row_bytes: Value, shape: tuple[int, int]) -> Pointer:
     """A copy of a ragged block, padded with zeros to `shape`: rows by bytes."""
-    f, never = source.function, source.function.constant(0, BOOL)
+    f, never = NativeFunction.of(source), NativeFunction.of(source).constant(0, BOOL)
     copy = f.stack(shape[0] * shape[1])
     f.call("llvm.memset.p0.i64", copy, f.constant(0, DataType.DT_INT8), shape[0] * shape[1], never)
     with f.loop(0, rows.min(shape[0])) as row:
@@ -52,13 +52,14 @@ def staged(source: Pointer, stride: Value, rows: Value, row_bytes: Value, shape:
 
 def define(module: Module, routine: str) -> None:
     """The source has unit stride along the result's rows, and `stride` along its columns."""
-    f = Function(module, "piiiiiiippipii")
-    *job, scratch, worker_bytes, thread_count = f.parameters
-    outer, inner, rows, columns = job[4:8]
+    f = NativeFunction(module)
+    start, strides, (outer, inner, rows, columns) = f.pointer(), f.integers(3), f.integers(4)
+    job: list[Pointer | Value] = [start, *strides, outer, inner, rows, columns, *f.pointers(2), f.integer()]
+    scratch, (worker_bytes, thread_count) = f.pointer(), f.integers(2)
     dtype = UNSIGNED_OF_SIZE[int(routine.split(".")[1])]
     workers = thread_count.min(outer * inner * rows * columns * 4 / threads.GRAIN).max(1)
 
-    def work(f: Function, slot: Value, *shared: Any) -> None:
+    def work(f: NativeFunction, slot: Value, *shared: Any) -> None:
         *job, scratch, worker_bytes, workers = shared
         _transpose(f, dtype, job, scratch + slot * worker_bytes, slot, workers)
 
@@ -66,9 +67,9 @@ def define(module: Module, routine: str) -> None:
     module.add(f, routine)
 
 
-def _transpose(f: Function, dtype: DataType, job: list[Any], strip: Pointer, slot: Value, workers: Value) -> None:
+def _transpose(f: NativeFunction, dtype: DataType, job: list[Any], strip: Pointer, slot: Value, workers: Value) -> None:
     start, outer_stride, inner_stride, stride, outer, inner, rows, columns, epilogue, record, _ = job
-    side, pitch = min(_ROWS, f.target.vector_bytes // dtype.bytes), COLUMNS * dtype.bytes + 64
+    side, pitch = min(_ROWS, f.processor.vector_bytes // dtype.bytes), COLUMNS * dtype.bytes + 64
     down, across = rows.ceil_div(side), columns.ceil_div(COLUMNS).max(1)
     total = outer * inner * across * down
     with f.loop(total * slot / workers, total * (slot + 1) / workers) as task:

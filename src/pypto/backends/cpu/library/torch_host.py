@@ -1,7 +1,6 @@
-"""Runs Python from inside a kernel: its signal handlers, so that Ctrl-C stops a long one, and functions of ours.
+"""The host interface inside Python: torch's thread pool, and the interpreter's signal handlers and exceptions.
 
-A call's *status* is two int64s. The first ends every loop once it is not 0: it is the bytes that could not be
-allocated, or minus the address of the exception that Python raised. The second is the time of the last look.
+A failed call's status is minus the address of the exception. The status's second int64 is the time of the last poll.
 """
 
 from __future__ import annotations
@@ -9,39 +8,42 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from pypto.backends.cpu.builder import Function, Module
+from pypto.backends.cpu import host
+from pypto.backends.cpu.builder import Module, NativeFunction
+from pypto.backends.cpu.library import arena
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir.dtype import INT32, INT64
 
-STATUS_BYTES = 16
-PATIENCE = 1 << 26  # operations on single elements between two looks at the clock
-
-
-class Watch:
-    """One function's share of the polling."""
-
-    def __init__(self, status: Pointer) -> None:
-        self._status, self._f = status, status.function
-        self._left = self._f.cell(PATIENCE)
-
-    def may_go_on(self, work: int) -> Value:
-        f = self._f
-        self._left.set(self._left.get() - min(work + 64, PATIENCE))
-        with f.when(self._left.get() <= 0):
-            f.call(f.library("signals.poll"), self._status)
-            self._left.set(PATIENCE)
-        return f.i64(0).named(f.emit(f"load atomic i64, {self._status} monotonic, align 8")).eq(0)
-
 
 def define(module: Module) -> None:
-    module.add(_poll(module), "signals.poll")
-    module.add(_call(module), "signals.call")
+    module.add(arena.acquire(module), host.ACQUIRE)
+    module.add(arena.release(module), host.RELEASE)
+    module.add(_thread_count(module), host.THREAD_COUNT)
+    module.add(_poll(module), host.POLL)
+    module.add(_call_back(module), host.CALL_BACK)
+    f = NativeFunction(module)
+    f.call("torch_parallel_for", 0, f.integer(), 1, *f.pointers(2), returns="i32")
+    module.add(f, host.PARALLEL_FOR)
+    f = NativeFunction(module, returns="i64")
+    f.leave(f.call_int("PyThread_get_thread_ident"))
+    module.add(f, host.THREAD_ID)
 
 
-def _poll(module: Module) -> Function:
+def _thread_count(module: Module) -> NativeFunction:
+    f = NativeFunction(module, returns="i64")
+    module.globals["@pool_is_lost"] = "@pool_is_lost = external global i64"
+    with f.when(f.symbol("@pool_is_lost").load(INT64).ne(0)):
+        f.leave(1)
+    count = f.stack(8)
+    f.call("torch_get_num_threads", count, returns="i32")
+    f.leave(count.load(INT32).convert(INT64).max(1))
+    return f
+
+
+def _poll(module: Module) -> NativeFunction:
     """Takes the GIL at most once a second, since getting it from a busy thread takes milliseconds."""
-    f = Function(module, "p")
-    (status,) = f.parameters
+    f = NativeFunction(module)
+    status = f.pointer()
     module.globals["@main_thread"] = "@main_thread = external global i64"
     with f.when(f.call_int("PyThread_get_thread_ident").ne(f.symbol("@main_thread").load(INT64))):
         f.leave()
@@ -52,17 +54,17 @@ def _poll(module: Module) -> Function:
         _holding_gil(f),
         f.when(Value(f, f.call("PyErr_CheckSignals", returns="i32"), INT32).ne(0)),
     ):
-        _take_exception(status)
+        _take_exception(f, status)
     return f
 
 
-def _call(module: Module) -> Function:
+def _call_back(module: Module) -> NativeFunction:
     """Gives a Python function the bytes of `count` int64s, and returns its int. After a failure it does nothing.
 
     A ctypes callback would lose the exception of a signal that is pending as it starts, ahead of any `try`.
     """
-    f = Function(module, "ppip", returns="i64")
-    function, record, count, status = f.parameters
+    f = NativeFunction(module, returns="i64")
+    (function, record), count, status = f.pointers(2), f.integer(), f.pointer()
     result = f.cell(0)
     with f.when(status.load(INT64).eq(0)), _holding_gil(f):
         argument = f.call_pointer("PyBytes_FromStringAndSize", record, count * 8)
@@ -73,20 +75,19 @@ def _call(module: Module) -> Function:
             for reference in (argument, answer):
                 f.call("Py_DecRef", reference)
         with f.when(f.call_pointer("PyErr_Occurred").as_int().ne(0)):
-            _take_exception(status)
+            _take_exception(f, status)
     f.leave(result.get())
     return f
 
 
 @contextlib.contextmanager
-def _holding_gil(f: Function) -> Iterator[None]:
+def _holding_gil(f: NativeFunction) -> Iterator[None]:
     state = Value(f, f.call("PyGILState_Ensure", returns="i32"), INT32)
     yield
     f.call("PyGILState_Release", state)
 
 
-def _take_exception(status: Pointer) -> None:
-    f = status.function
+def _take_exception(f: NativeFunction, status: Pointer) -> None:
     kind, exception, traceback = (f.stack(8) for _ in range(3))
     f.call("PyErr_Fetch", kind, exception, traceback)
     f.call("PyErr_NormalizeException", kind, exception, traceback)

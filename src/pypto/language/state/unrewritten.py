@@ -5,12 +5,13 @@ from __future__ import annotations
 from types import FrameType
 
 from pypto.error import runtime_error
-from pypto.language.recorder import LoopWatcher, Recorder, Region, is_ours, warn
+from pypto.language.recorder import LoopWatcher, Recorder, is_ours, warn
+from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar
+from pypto.language.state.contents import TensorObject
 from pypto.language.symmetric import ShmemTensor
-from pypto.language.tensor import Tensor
 
-Watched = Tensor | SymbolicScalar | ShmemTensor
+Watched = TensorObject | SymbolicScalar | ShmemTensor
 
 
 class RebindingGuard(LoopWatcher):
@@ -23,11 +24,11 @@ class RebindingGuard(LoopWatcher):
         self._began = 0
         self._before: dict[str, Watched] = {}
 
-    def entered(self, body: Region) -> None:
+    def at_header(self, body: Region) -> None:
         self._began = next(self._recorder.clock)
         self._before = {k: v for k, v in self._frame.f_locals.items() if isinstance(v, Watched)}
 
-    def leaving(self, body: Region) -> None:
+    def at_back_edge(self, body: Region) -> None:
         now = dict(self._frame.f_locals)
         for name, old in self._before.items():
             # If another name held the old value all along, the body may have read it through that.
@@ -38,9 +39,11 @@ class RebindingGuard(LoopWatcher):
     def _is_read(self, old: Watched, body: Region) -> bool:
         if isinstance(old, ShmemTensor):
             return old.is_used_in(body)
-        return old.is_inherited_by(body, self._began) if isinstance(old, Tensor) else old.last_use > self._began
+        if isinstance(old, TensorObject):
+            return old.contents.is_exposed_in(body, self._began)
+        return old.last_use > self._began
 
-    def left(self, body: Region) -> None:
+    def at_exit(self, body: Region) -> None:
         self._before.clear()
 
 
@@ -48,10 +51,10 @@ def _check(name: str, old: Watched, new: object, body: Region) -> None:
     message = f"`{name}` is read and rebound in the loop at {body.loc}, and here the next iteration does not see that"
     if isinstance(old, ShmemTensor):
         runtime_error(f"{message}. Use one symmetric tensor, and choose between offsets in it")
-    if isinstance(old, Tensor) and isinstance(new, Tensor):
-        if new.restates(old):
+    if isinstance(old, TensorObject) and isinstance(new, TensorObject):
+        if new.contents.is_conversion_of(old.contents):
             return
-        if old.static_type() != new.static_type():  # more likely a name used twice than an accumulator
+        if old.contents.tile_type() != new.contents.tile_type():  # more likely a name used twice than an accumulator
             warn(message, body.loc)
             return
     elif new is None or (isinstance(new, SymbolicScalar) and isinstance(old, SymbolicScalar) and old.expr == new.expr):

@@ -12,8 +12,8 @@ from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
 from pypto.language.recorder import warn
+from pypto.language.state.variable import Variable
 from pypto.language.storage import Memory, Storage
-from pypto.language.variable import Variable
 
 
 def move_into_parameter(target: Memory | Resized, source: Storage) -> Storage:
@@ -52,8 +52,7 @@ class Resized(Storage):
 
     def __init__(self, memory: Memory, tile: Tile) -> None:
         self.name, self.recorder, self.memory = memory.name, memory.recorder, memory
-        self.value = Variable(self.name, self.recorder, self.recorder.region)
-        self.value.assign(tile, tile.dtype)
+        self.value = Variable.of(tile, tile.dtype, self.name)
         self._loc, self._has_warned, self._has_ended = self.recorder.here(), False, False
 
     def in_force(self) -> Storage:

@@ -13,9 +13,10 @@ from pypto.error import PyptoGeneralError, type_error, value_error
 from pypto.frontend.definitions import Definition
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Var
+from pypto.language.declaration import MAX_RANK
 from pypto.language.enums import StatusType, TileOpFormat
 from pypto.language.scalar import SymbolicScalar
-from pypto.language.tensor import MAX_RANK, Tensor
+from pypto.language.tensor import Tensor
 from pypto.runtime import dtypes
 from pypto.runtime.formats import is_nz
 from pypto.runtime.routing import HOST
@@ -68,15 +69,15 @@ class AnnotatedParameter:
 
     @classmethod
     def of(cls, name: str, annotation: Tensor) -> AnnotatedParameter:
-        written = [extent for extent in annotation.declared_shape if extent is not ...]
+        written = [extent for extent in annotation.declared.shape if extent is not ...]
         symbols = {
             axis: extent.expr.atom
             for axis, extent in enumerate(written)
             if isinstance(extent, SymbolicScalar) and isinstance(extent.expr.atom, Var)
         }
         extents = tuple(StatusType.DYNAMIC if isinstance(x, SymbolicScalar) or x == -1 else x for x in written)
-        exact = bool(written) and not any(x is ... or isinstance(x, StatusType) for x in annotation.declared_shape)
-        return cls(name, annotation.declared_dtype, annotation.declared_format, extents, exact, symbols)
+        exact = bool(written) and not any(x is ... or isinstance(x, StatusType) for x in annotation.declared.shape)
+        return cls(name, annotation.declared.dtype, annotation.declared.format, extents, exact, symbols)
 
     def check(self, argument: object) -> tuple[ArgumentType, tuple[int, ...]]:
         """The argument's type and its extents, if it is what the annotation says."""
@@ -99,7 +100,7 @@ class AnnotatedParameter:
         return ArgumentType(dtype, self.format or actual, shape), sizes
 
 
-class Declaration(NamedTuple):
+class Wrapping(NamedTuple):
     """What `from_torch` was told of a tensor. Without a format, it has the argument's."""
 
     dtype: DataType
@@ -107,7 +108,7 @@ class Declaration(NamedTuple):
     dynamic_axes: tuple[int, ...]
 
 
-Declarations = tuple[tuple[int, Declaration], ...]  # of a call's `from_torch` results, each with its position
+Wrappings = tuple[tuple[int, Wrapping], ...]  # of a call's `from_torch` results, each with its position
 
 
 @dataclass(frozen=True)
@@ -115,12 +116,12 @@ class DeclaredParameter:
     """A tensor parameter that is one because its argument came from `from_torch`."""
 
     name: str
-    declaration: Declaration
+    wrapping: Wrapping
     symbols: Mapping[int, Var] = field(default_factory=dict)
 
     def check(self, argument: object) -> tuple[ArgumentType, tuple[int, ...]]:
         tensor = require_plain(argument, f"the argument for `{self.name}`")
-        dtype, format, dynamic_axes = self.declaration
+        dtype, format, dynamic_axes = self.wrapping
         if dtype.bytes > tensor.element_size():
             type_error(f"the {tensor.dtype} argument for `{self.name}` has too few bytes to be read as {dtype.name}")
         sizes = dtypes.extents_of(tensor, dtype)
@@ -146,17 +147,17 @@ class Arguments(NamedTuple):
         return self._replace(types=tuple(each._replace(shape=shape) for each, shape in pairs))
 
 
-class Signature:
-    """Which of a function's parameters are tensors: those that `declarations` name, or else the annotated ones.
+class Parameters:
+    """Which of a function's parameters are tensors: those that `wrappings` name, or else the annotated ones.
 
     Either way, it takes the arguments of a call with the tensors first.
     """
 
-    def __init__(self, function: Callable[..., object], definition: Definition, declarations: Declarations) -> None:
+    def __init__(self, function: Callable[..., object], definition: Definition, wrappings: Wrappings) -> None:
         self.name, self._signature = function.__name__, inspect.signature(function)
-        self.is_annotated = not declarations
-        self.tensors = self._declared(declarations) if declarations else self._annotated(definition)
-        self._positions = [position for position, _ in declarations] or range(len(self.tensors))
+        self.is_annotated = not wrappings
+        self.tensors = self._declared(wrappings) if wrappings else self._annotated(definition)
+        self._positions = [position for position, _ in wrappings] or range(len(self.tensors))
 
     def _annotated(self, definition: Definition) -> list[Parameter]:
         tensors: list[Parameter] = []
@@ -167,9 +168,9 @@ class Signature:
                 tensors.append(AnnotatedParameter.of(name, annotation))
         return tensors
 
-    def _declared(self, declarations: Declarations) -> list[Parameter]:
+    def _declared(self, wrappings: Wrappings) -> list[Parameter]:
         names = [name for name, each in self._signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        return [DeclaredParameter(names[at] if at < len(names) else f"argument{at}", each) for at, each in declarations]
+        return [DeclaredParameter(names[at] if at < len(names) else f"argument{at}", each) for at, each in wrappings]
 
     def in_order(self, tensors: Sequence[object], constants: Sequence[object]) -> list[object]:
         """The positional arguments as the function takes them."""

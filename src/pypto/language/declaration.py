@@ -1,0 +1,58 @@
+"""What a program says of a tensor in `Tensor(shape, dtype, ...)`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Any
+
+from pypto.error import type_error, value_error
+from pypto.ir.dtype import DataType
+from pypto.language.enums import StatusType, TileOpFormat
+from pypto.language.scalar import Symbol, SymbolicScalar, SymInt, from_expr, is_scalar
+
+MAX_RANK = 16
+
+Extent = SymInt | StatusType | EllipsisType
+
+
+@dataclass(eq=False)
+class Declaration:
+    shape: list[Extent]  # empty for a placeholder, and for the result of an operation
+    dtype: DataType | None
+    name: str
+    format: TileOpFormat | None
+    data_ptr: int | None = None  # of memory outside any kernel
+    ori_shape: Sequence[int] | None = None  # of that memory
+
+    @functools.cached_property
+    def axis_symbols(self) -> dict[int, Symbol]:
+        """What stands for each axis that was declared as -1, until the tensor becomes a parameter."""
+        sizes = self.ori_shape or [0] * len(self.shape)
+        dynamic = (axis for axis, extent in enumerate(self.shape) if isinstance(extent, int) and extent == -1)
+        return {axis: Symbol(f"{self.name or 'tensor'}_dim{axis}", sizes[axis]) for axis in dynamic}
+
+    @property
+    def symbolic_shape(self) -> list[Any]:
+        symbols = {axis: SymbolicScalar.of(symbol.expr) for axis, symbol in self.axis_symbols.items()}
+        return [symbols.get(axis, extent) for axis, extent in enumerate(self.shape)]
+
+
+def checked_shape(shape: object) -> list[Extent]:
+    if not isinstance(shape, list | tuple):
+        type_error(f"a shape must be a list or tuple, not {type(shape).__name__}")
+    if len(shape) > MAX_RANK:
+        value_error(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
+    for position, extent in enumerate(shape):
+        if extent is ... or isinstance(extent, StatusType):
+            if not isinstance(shape, list):
+                type_error("a shape with STATIC, DYNAMIC or `...` must be a list, not a tuple")
+            if extent is ... and position != len(shape) - 1:
+                value_error("`...` may only end a shape")
+        elif not is_scalar(extent):
+            type_error(f"an extent must be an int or a SymbolicScalar, not {type(extent).__name__}")
+        elif SymbolicScalar(extent).expr.high < -1:
+            value_error(f"an extent cannot be {extent}; -1 marks a dynamic axis")
+    return [from_expr(SymbolicScalar(extent).expr) if is_scalar(extent) else extent for extent in shape]

@@ -1,0 +1,154 @@
+"""The places of a `for` statement at the header, the back edge and the exit of one run-time loop."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn
+
+from pypto.error import runtime_error
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr
+from pypto.language.recorder import warn
+from pypto.language.regions import Region
+from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
+from pypto.language.state.branches import refuse_changing_type
+from pypto.language.state.contents import TensorObject
+from pypto.language.state.identity import Identity, numbers
+from pypto.language.state.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for
+from pypto.language.state.merge import Merge
+from pypto.language.state.phis import PhiType, phi_type, resolve, snapshot
+from pypto.language.state.places import UNBOUND, Places, is_absent, leaves, structure
+from pypto.language.state.trace import Change, Header, Trace
+from pypto.language.symmetric import ShmemTensor
+
+
+class LoopBody:
+    """Carries the places that earlier traces found, and tells its `Header` of each change that this one finds."""
+
+    def __init__(self, trace: Trace, places: Places, region: Region) -> None:
+        self._trace, self._places, self._region, self._site = trace, places, region, trace.site(region)
+        self._initial: dict[str, Any] = {}  # snapshots, which stand if the loop does not run
+        self._carried: dict[str, LoopCarried] = {}
+        self._exits: dict[str, tuple[Any, list[Header]]] = {}
+        for place, value in places.read().items():
+            self._enter(place, value)
+        if self._site in trace.facts.aliasing:
+            Identity.unite(list(trace.tensors.values()))
+        self._header = Header(trace.facts, self._site, places.read())
+        self._types = {place: _types(value) for place, value in self._header.values.items()}
+        self._began, self._first_number = next(trace.clock), next(numbers)
+        trace.headers.append(self._header)
+
+    @functools.cached_property
+    def _iteration(self) -> Expr:
+        count = self._trace.get(self._trace.iterations) + 1
+        self._trace.emit(ir.Set(self._trace.iterations, count))
+        return count
+
+    def _enter(self, place: str, value: Any) -> None:
+        trace, key, initial = self._trace, (self._site, place), value
+        with trace.inside(self._region.parent or self._region):
+            if key in trace.facts.stand_ins:
+                stand_in = instantiate(trace.facts.stand_ins[key], trace)
+                initial = value if _types(stand_in) == _types(value) else stand_in
+            self._initial[place] = snapshot(initial)
+        at_header = initial
+        if changing := trace.facts.carried.get(key):
+            carried = LoopCarried(trace, place, self._region, self._initial.pop(place), changing, self._iteration)
+            self._carried[place], at_header = carried, carried.at_header
+        if initial is not value:
+            trace.stand_ins.update(leaf.contents for leaf in leaves(at_header) if isinstance(leaf, TensorObject))
+        if at_header is not value:
+            trace.note_merge(place, at_header, trace.sources(place, value))
+            self._places.bind({place: at_header})
+
+    def back_edge(self) -> None:
+        at_header = self._header.values
+        rebound = {
+            place: x for place, x in self._places.read().items() if x is not UNBOUND and x is not at_header[place]
+        }
+        if self._region.replayed and (rebound or self._carried):
+            runtime_error(
+                f"the loop at {self._region.loc} rebinds `{next(iter(rebound | self._carried))}`, and calls a function "
+                "without source that branches with pypto.cond. Put that call in a `pypto.loop(1)` of its own"
+            )
+        for place, value in rebound.items():
+            self._header.note_change(place, self._change(place, at_header[place], value))
+        for place, value in at_header.items():
+            if place in rebound or place in self._carried:
+                self._prepare_exit(place, rebound.get(place, value))
+        self._trace.headers.remove(self._header)
+
+    def _change(self, place: str, old: Any, new: Any) -> Change:
+        change, is_read = Change(self._trace.sources(place, new)), place in self._header.read
+        if is_absent(old):
+            if is_read and any(isinstance(x, TensorObject | ShmemTensor) or is_symbolic(x) for x in leaves(new)):
+                self._refuse(place, old)
+            change.stand_in = stand_in_for(new)
+            change.leaves = {n for n, leaf in enumerate(leaves(change.stand_in)) if isinstance(leaf, Undefined)}
+        elif structure(old) != structure(new):
+            if is_read:
+                self._report_uncarried(place, old, None if structure(old) else self._types[place][0], new)
+        else:
+            for number, (a, kind, b) in enumerate(zip(leaves(old), self._types[place], leaves(new), strict=False)):
+                if _is_unchanged(a, b):
+                    continue
+                if kind and kind == phi_type(b):
+                    change.leaves.add(number)
+                elif is_read:
+                    self._report_uncarried(place, a, kind, b)
+        return change
+
+    def _report_uncarried(self, place: str, old: Any, kind: PhiType | None, new: Any) -> None:
+        """The next iteration reads the place, and no phi can hold both of these leaves."""
+        if isinstance(old, TensorObject) and not old.contents.is_exposed_in(self._region, self._began):
+            return
+        if kind and phi_type(new):
+            refuse_changing_type(place, kind, phi_type(new), self._region)
+        if any(isinstance(each, TensorObject | ShmemTensor) for each in (old, new)) or is_symbolic(new):
+            self._refuse(place, old)
+        if isinstance(old, float) or isinstance(new, float):
+            warn(f"`{place}` is a float, which cannot vary at run time: every iteration reads {old}", self._region.loc)
+
+    def _refuse(self, place: str, initial: object) -> NoReturn:
+        runtime_error(
+            f"`{place}` starts as {initial!r}, is read in the loop at {self._region.loc} and is rebound for the next "
+            "iteration. Only a scalar or a tensor of static shape can be carried: start from one, and keep its type"
+        )
+
+    def _prepare_exit(self, place: str, value: Any) -> None:
+        trace, region = self._trace, self._region
+        sources = trace.sources(place, value)
+        if not region.always_runs:
+            sources += [x for x in trace.sources(place, self._header.values[place]) if x is not self._header]
+        if carried := self._carried.get(place):
+            if carried.may_have_missed_writes(value, self._first_number):
+                trace.facts.aliasing.add(self._site)
+            merged = carried.back_edge(value)
+        else:
+            paths = [UNBOUND if region.always_runs else self._initial[place], snapshot(value)]
+            merged = Merge(trace, place, [region.parent or region, region]).of(paths)
+        self._exits[place] = merged, sources
+
+    def exit(self) -> None:
+        """Binds the places to what they hold after the loop."""
+        for place, (merged, sources) in self._exits.items():
+            value = resolve(merged)
+            self._trace.note_merge(place, value, sources)
+            self._places.bind({place: value})
+        self._header.values = {}  # the header lives on, and would keep old tensors in their alias sets
+
+
+def _types(value: Any) -> list[PhiType | None]:
+    return [phi_type(leaf) for leaf in leaves(value)]
+
+
+def _is_unchanged(old: Any, new: Any) -> bool:
+    """Whether a loop that starts from the leaf `old` and leaves `new` has nothing to carry."""
+    if old is new:
+        return True
+    if isinstance(old, TensorObject) and isinstance(new, TensorObject):
+        return new.contents.is_conversion_of(old.contents)
+    if is_scalar(old) and is_scalar(new):
+        return SymbolicScalar(old).expr == SymbolicScalar(new).expr
+    return isinstance(old, float) and isinstance(new, float) and old == new

@@ -1,0 +1,108 @@
+"""Gives a place one value where two run-time paths meet: after a branch, and after a loop that may not have run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pypto.ir import expr as ex
+from pypto.ir.expr import Expr
+from pypto.language.recorder import warn
+from pypto.language.regions import Region
+from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
+from pypto.language.state.branches import describe
+from pypto.language.state.phis import Phi, ScalarPhi, TensorPhi, TensorSnapshot
+from pypto.language.state.places import UNBOUND, is_absent, items, rebuild, structure
+from pypto.language.state.trace import Trace
+from pypto.language.state.variable import Variable
+from pypto.language.storage import Choice, Memory
+from pypto.language.symmetric import ShmemTensor
+
+
+class Merge:
+    """Of the two paths that finish in `ends`. After a loop there is no `condition`."""
+
+    def __init__(self, trace: Trace, place: str, ends: Sequence[Region], condition: Expr | None = None) -> None:
+        self._trace, self._place, self._ends, self._condition = trace, place, ends, condition
+        self._loc = ends[-1].loc
+
+    def of(self, values: Sequence[Any], preferred: int = -1) -> Any:
+        """Snapshots merged, with a phi for each leaf that needs one. What cannot vary comes from path `preferred`."""
+        preferred = ~preferred if is_absent(values[preferred]) else preferred
+        if kept := structure(values[preferred]):
+            nothing = [UNBOUND] * len(items(values[preferred]))
+            columns = zip(*(items(x) if structure(x) == kept else nothing for x in values), strict=True)
+            return rebuild(values[preferred], [self.of(column, preferred) for column in columns])
+        arrivals = list(zip(self._ends, values, strict=True))
+        if tensors := [(end, value) for end, value in arrivals if isinstance(value, TensorSnapshot)]:
+            return self._tensors(tensors)
+        if all(isinstance(value, ShmemTensor) for value in values) and values[0] is not values[1]:
+            return values[preferred].chosen_at(self._loc)
+        scalars = [(end, value) for end, value in arrivals if is_scalar(value)]
+        floats = sum(isinstance(value, float) for value in values)
+        if floats and floats + len(scalars) == 2 and (any(map(is_symbolic, values)) or len({*values}) > 1):
+            message = f"`{self._place}` is a float, which cannot vary at run time: after this it is {values[preferred]}"
+            warn(message, self._loc)
+        elif scalars and not floats:
+            return self._scalars(scalars)
+        return None if values[preferred] is UNBOUND and values[~preferred] is None else values[preferred]
+
+    def _scalars(self, arrivals: list[tuple[Region, Any]]) -> Any:
+        values = [value for _, value in arrivals]
+        exprs = [SymbolicScalar(value).expr for value in values]
+        for (end, value), expr in zip(arrivals, exprs, strict=True):
+            with self._trace.inside(end):
+                if not self._trace.is_in_scope(expr):
+                    return value  # left over from an inner region, after which nothing reads the place
+        if len(set(exprs)) == 1 and (len(values) > 1 or not is_symbolic(values[0])):
+            return values[-1]
+        if self._condition is not None and all(end.is_inlined for end in self._ends):
+            return SymbolicScalar.of(ex.select(self._condition, exprs[0], exprs[-1]), concrete=False)
+        low, high = min(0, *(x.low for x in exprs)), max(0, *(x.high for x in exprs))
+        return self._filled(ScalarPhi(self._trace, self._place, low, high), arrivals)
+
+    def _tensors(self, arrivals: list[tuple[Region, TensorSnapshot]]) -> Any:
+        first, last, trace = arrivals[0][1], arrivals[-1][1], self._trace
+        if kept := self._needing_no_phi(first, last):
+            return kept.tensor
+        if self._condition is not None and _can_choose(first, last):
+            choice = Choice.between(self._place, self._condition, first.storage, last.storage)
+            return trace.tracer.tensor(choice, last.tensor.contents.declared.format)
+        home = self._ends[-1].parent or trace.top
+        if first.type is not None and first.type == last.type:
+            return self._filled(TensorPhi(trace, self._place, home), arrivals)
+        conflict = (
+            f"`{self._place}` is {describe(first.type)} or {describe(last.type)}, depending on the path taken "
+            f"at {self._loc}. Give it one static shape and dtype on every path"
+        )
+        unusable = Variable(self._place, trace, home)  # an error only if something reads it
+        unusable.state = unusable.state._replace(is_written=True, conflict=conflict)
+        return trace.tracer.tensor(unusable)
+
+    def _needing_no_phi(self, first: TensorSnapshot, last: TensorSnapshot) -> TensorSnapshot | None:
+        a, b, is_loop = first.tensor.contents, last.tensor.contents, self._condition is None
+        if a is b or (is_loop and (first.type != last.type or first.type is None or b.shares_memory_with(a))):
+            return last  # what a loop leaves with a new type is scratch, or a reshape of itself
+        if first.type == last.type:
+            return None
+        if b.shares_memory_with(a):
+            return last
+        if a.shares_memory_with(b) or b in self._trace.stand_ins:
+            return first
+        return last if a in self._trace.stand_ins else None
+
+    def _filled(self, phi: Phi, arrivals: Sequence[tuple[Region, object]]) -> Phi:
+        for end, leaf in arrivals:
+            with self._trace.inside(end):
+                phi.put(leaf)
+        return phi
+
+
+def _can_choose(first: TensorSnapshot, last: TensorSnapshot) -> bool:
+    """Whether both are memory that outlives the branch, and alike enough to be picked from at each use."""
+    for each in (first, last):
+        if not isinstance(each.storage, Memory | Choice) or (each.type and each.tensor.contents.is_local):
+            return False
+        if isinstance(each.storage, Memory) and not each.storage.is_live:
+            return False
+    return first.storage.dtype is last.storage.dtype and len(first.storage.shape) == len(last.storage.shape)

@@ -1,0 +1,119 @@
+"""Phis: values that depend on the path taken. The IR has no such node, so each is memory that every path writes."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr
+from pypto.language.enums import TileOpFormat
+from pypto.language.regions import Region, TileType, VariableState
+from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr
+from pypto.language.state.contents import Contents, TensorObject
+from pypto.language.state.identity import Identity
+from pypto.language.state.places import map_leaves
+from pypto.language.state.trace import Trace
+from pypto.language.state.variable import Variable
+from pypto.language.storage import Storage
+
+PhiType = TileType | str
+SCALAR = "a scalar"
+
+_ITERATION = 1 << 32  # more than any tensor's number
+
+
+@dataclass
+class TensorSnapshot:
+    """A tensor as it was at the end of one path."""
+
+    tensor: TensorObject
+    storage: Storage
+    identity: Expr
+    type: TileType | None
+    tile: ir.Tile | None  # of a variable, whose state is about to be rewound
+
+
+def snapshot(value: Any) -> Any:
+    """`value` as it is now, with a `TensorSnapshot` for each tensor in it."""
+
+    def of(leaf: object) -> object:
+        if not isinstance(leaf, TensorObject) or leaf.contents.is_placeholder:
+            return leaf
+        storage, kind = leaf.contents.resolved(), leaf.contents.tile_type()
+        tile = storage.peek() if kind and isinstance(storage, Variable) else None
+        return TensorSnapshot(leaf, storage, leaf.contents.identity.at_run_time(), kind, tile)
+
+    return map_leaves(of, value)
+
+
+def phi_type(leaf: object) -> PhiType | None:
+    """None for a value that cannot vary at run time."""
+    if isinstance(leaf, TensorObject):
+        return leaf.contents.tile_type()
+    return leaf.type if isinstance(leaf, TensorSnapshot) else SCALAR if is_scalar(leaf) else None
+
+
+class Phi(ABC):
+    type: PhiType | None
+
+    @abstractmethod
+    def put(self, leaf: Any) -> None:
+        """Records the value on the present path."""
+
+    @abstractmethod
+    def get(self, iteration: Expr | None) -> Any:
+        """The merged value, as a Python object. At a loop's header, `iteration` differs each time that is reached."""
+
+
+class ScalarPhi(Phi):
+    type = SCALAR
+
+    def __init__(self, trace: Trace, place: str, low: int = ex.LOWEST, high: int = ex.HIGHEST) -> None:
+        self._trace, self._register = trace, ir.Register(place, low, high)
+
+    def put(self, leaf: object) -> None:
+        self._trace.emit(ir.Set(self._register, to_expr(leaf)))
+
+    def get(self, iteration: Expr | None) -> SymbolicScalar:
+        return SymbolicScalar.of(self._trace.get(self._register), concrete=False)
+
+
+class TensorPhi(Phi):
+    """A hidden variable, and a register for the identity of the tensor that was put into it."""
+
+    def __init__(self, trace: Trace, place: str, home: Region) -> None:
+        self._trace, self._variable = trace, Variable(place, trace, home)
+        self._identity = ir.Register(f"{place}_identity", ex.LOWEST, ex.HIGHEST)
+        self._candidates: weakref.WeakSet[Identity[Contents]] = weakref.WeakSet()
+        self._format: TileOpFormat | None = None
+
+    def put(self, leaf: TensorSnapshot) -> None:
+        assert leaf.type
+        self._variable.assign(leaf.tile or leaf.storage.read(), leaf.type.dtype)
+        self._trace.emit(ir.Set(self._identity, leaf.identity))
+        self.type, self._format = leaf.type, leaf.tensor.contents.declared.format
+        self._candidates.add(leaf.tensor.contents.identity)
+
+    def get(self, iteration: Expr | None) -> TensorObject:
+        variable, trace = self._variable, self._trace
+        variable.state = VariableState(variable.state.type, trace.region, is_written=True)
+        tensor = trace.tracer.tensor(Variable.of(variable.peek(), variable.dtype, variable.name), self._format)
+        identity, number = tensor.contents.identity, trace.get(self._identity)
+        if iteration:
+            # A line of the body gives its tensor the same number in every iteration, though Python would make a new
+            # object each time. So a number that the body made is marked with the iteration as it comes round.
+            is_from_body = ex.at_most(ex.as_expr(identity.number), number) * ex.at_most(number, ex.as_expr(_ITERATION))
+            number += is_from_body * iteration * _ITERATION
+        identity.register = trace.emit(ir.Set(dataclasses.replace(self._identity), number)).register
+        Identity.unite([identity, *self._candidates])
+        return tensor
+
+
+def resolve(value: Any, iteration: Expr | None = None) -> Any:
+    """`value`, with each phi in it read at this point."""
+    return map_leaves(lambda leaf: leaf.get(iteration) if isinstance(leaf, Phi) else leaf, value)

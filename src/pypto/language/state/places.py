@@ -1,0 +1,82 @@
+"""Places, where Python keeps a value that a statement may replace, and the containers that such values nest in."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+UNBOUND: Any = object()  # what a place holds when it has no value
+
+Mention = Callable[[], object]  # `lambda: (a, b)`, which makes cells of the names that a statement may rebind
+
+
+class Place(Protocol):
+    def get(self) -> Any: ...
+    def set(self, value: Any) -> None: ...
+
+
+class Name(NamedTuple):
+    cell: types.CellType
+
+    def get(self) -> Any:
+        try:
+            return self.cell.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def set(self, value: Any) -> None:
+        self.cell.cell_contents = value
+        if value is UNBOUND:
+            del self.cell.cell_contents
+
+
+class Places(dict[str, Place]):
+    """Each under the text that the program would write for it."""
+
+    @classmethod
+    def named_in(cls, mention: Mention) -> Places:
+        return cls(zip(mention.__code__.co_freevars, map(Name, mention.__closure__ or ()), strict=True))
+
+    def read(self) -> dict[str, Any]:
+        return {text: place.get() for text, place in self.items()}
+
+    def bind(self, values: Mapping[str, Any]) -> None:
+        for text, value in values.items():
+            self[text].set(value)
+
+
+def is_absent(value: object) -> bool:
+    return value is UNBOUND or value is None
+
+
+def structure(value: Any) -> tuple[object, ...] | None:
+    """Equal for containers whose items correspond. None for a leaf, which is anything else."""
+    kind = type(value)
+    if kind is dict:
+        return kind, *value
+    is_sequence = kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make"))
+    return (kind, len(value)) if is_sequence else None
+
+
+def items(container: Any) -> Sequence[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+def rebuild(like: Any, new: Sequence[Any]) -> Any:
+    if isinstance(like, dict):
+        return dict(zip(like, new, strict=True))
+    return getattr(like, "_make", type(like))(new)
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with every leaf changed, in order. A container in which nothing changed stays the same object."""
+    if not structure(value):
+        return change(value)
+    old = items(value)
+    new = [map_leaves(change, item) for item in old]
+    return value if all(a is b for a, b in zip(old, new, strict=True)) else rebuild(value, new)
+
+
+def leaves(value: Any) -> list[Any]:
+    return [leaf for item in items(value) for leaf in leaves(item)] if structure(value) else [value]

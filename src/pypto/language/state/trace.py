@@ -1,0 +1,179 @@
+"""One run of a jit kernel's Python, and the facts that it finds for the next.
+
+A loop's header is recorded before its body, which alone shows what the loop carries. So the first trace assumes that
+it carries nothing. Each trace adds the facts that it finds, and the kernel is traced until they reach a fixed point.
+"""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import FrameType, FunctionType
+from typing import Any, Protocol, TypeVar
+
+from pypto.error import InternalError
+from pypto.ir.expr import HIGHEST, LOWEST
+from pypto.ir.location import Location
+from pypto.ir.nodes import Program, Register
+from pypto.language import recorder
+from pypto.language.enums import TileOpFormat
+from pypto.language.regions import Region
+from pypto.language.state.contents import Contents, TensorObject
+from pypto.language.state.identity import Identity
+from pypto.language.state.places import UNBOUND, is_absent
+from pypto.language.storage import Storage
+
+T = TypeVar("T")
+
+# A loop body or an arm, alike in every trace: its source line, and how many came from that line before it.
+Site = tuple[Location, int]
+
+
+@dataclass
+class Facts:
+    carried: dict[tuple[Site, str], frozenset[int]] = field(default_factory=dict)  # which leaves of a place's value
+    stand_ins: dict[tuple[Site, str], Any] = field(default_factory=dict)  # for a carried place with no first value
+    aliasing: set[Site] = field(default_factory=set)  # loops whose places may come to hold any older tensor
+    # An arm may read a place that only a later statement of its loop binds, and so fail in the first trace. The next
+    # leaves the arm out, presumes that the place is read, and sees what that statement binds.
+    skipped_arms: set[Site] = field(default_factory=set)
+    presumed_live: set[tuple[Site, str]] = field(default_factory=set)
+
+    def count(self) -> tuple[int, ...]:
+        return sum(map(len, self.carried.values())), len(self.stand_ins), len(self.aliasing)
+
+
+@dataclass
+class Change:
+    """How a loop's body leaves a place otherwise than it found it."""
+
+    sources: list[Header]  # those whose value for the place may be the new one
+    leaves: set[int] = field(default_factory=set)
+    stand_in: Any = None
+
+
+class Header:
+    """The top of a loop's body. The loop carries each place that is live here and that the body changes."""
+
+    def __init__(self, facts: Facts, site: Site, values: dict[str, Any]) -> None:
+        self._facts, self.site, self.values = facts, site, values
+        self.read: set[str] = set()  # the places whose value here was itself read
+        self._live: set[str] = set()  # and those too whose value was read after a merge
+        self._changes: dict[str, Change] = {}
+
+    def note_change(self, place: str, change: Change) -> None:
+        self._changes[place] = change
+        if place in self._live or (self.site, place) in self._facts.presumed_live:
+            self._carry(place)
+
+    def note_live(self, place: str) -> None:
+        """That may come to light after the loop has ended."""
+        if place not in self._live:
+            self._live.add(place)
+            self._carry(place)
+
+    def _carry(self, place: str) -> None:
+        if not (change := self._changes.pop(place, None)):
+            return
+        key = self.site, place
+        if change.leaves:
+            self._facts.carried[key] = self._facts.carried.get(key, frozenset()) | change.leaves
+        if change.stand_in is not None:
+            self._facts.stand_ins.setdefault(key, change.stand_in)
+        for header in change.sources:
+            header.note_live(place)
+
+
+class Tracer(Protocol):
+    """The front end, as a trace sees it."""
+
+    def tensor(self, storage: Storage, format: TileOpFormat | None = None) -> TensorObject:
+        """Makes a `Tensor`."""
+
+    def entering(self, function: FunctionType) -> Any:
+        """Told of each of the user's functions as it is called."""
+
+
+class Trace(recorder.Recorder):
+    def __init__(self, name: str, root: FrameType, facts: Facts, tracer: Tracer) -> None:
+        super().__init__(name, root)
+        self.facts, self.tracer = facts, tracer
+        self.headers: list[Header] = []  # of the open loops
+        self.arms: list[Site] = []  # the open ones
+        self.loading: str | None = None  # the name that Python is about to load, until it has
+        self.stand_ins: weakref.WeakSet[Contents] = weakref.WeakSet()
+        self.tensors: weakref.WeakValueDictionary[int, Identity[Contents]] = weakref.WeakValueDictionary()
+        self.iterations = Register("iterations", LOWEST, HIGHEST)  # of all loops that carry places, so far
+        self._sites: Counter[Location] = Counter()
+        self._merged: dict[tuple[str, int], tuple[object, list[Header]]] = {}
+
+    def note_tensor(self, identity: Identity[Contents]) -> None:
+        if self.facts.aliasing:
+            self.tensors[identity.number] = identity
+
+    def site(self, region: Region) -> Site:
+        self._sites[region.loc] += 1
+        return region.loc, self._sites[region.loc]
+
+    def note_read(self, place: str, value: object) -> None:
+        for header in self.headers:
+            if header.values.get(place, UNBOUND) is value:
+                header.read.add(place)
+        for header in self.sources(place, value):
+            header.note_live(place)
+
+    def sources(self, place: str, value: object) -> list[Header]:
+        """The headers at which the place held `value`, or something that was merged into it."""
+        direct = [header for header in self.headers if place in header.values and header.values[place] is value]
+        return direct + self._merged_from(place, value)
+
+    def _merged_from(self, place: str, value: object) -> list[Header]:
+        kept, headers = self._merged.get((place, id(value)), (None, []))
+        return headers if (kept() if isinstance(kept, weakref.ref) else kept) is value else []
+
+    def note_merge(self, place: str, value: object, sources: Iterable[Header]) -> None:
+        if value is not UNBOUND and (headers := list(dict.fromkeys([*self._merged_from(place, value), *sources]))):
+            self._merged[place, id(value)] = weakref.ref(value) if isinstance(value, TensorObject) else value, headers
+
+    def skip_failed_arm(self) -> bool:
+        """Plans a trace without the open arm, if it failed after it read a place that a loop may yet bind."""
+        absent = ((header, x) for header in self.headers for x, value in header.values.items() if is_absent(value))
+        suspects = {(header.site, x) for header, x in absent if x == self.loading or x in header.read}
+        if not (suspects and self.arms) or self.arms[-1] in self.facts.skipped_arms:
+            return False
+        self.facts.presumed_live |= suspects
+        self.facts.skipped_arms.add(self.arms[-1])
+        return True
+
+
+def active() -> Trace | None:
+    """None outside a jit kernel, where a function that was defined in one may still be called."""
+    return recording if isinstance(recording := recorder.active(), Trace) else None
+
+
+def to_fixed_point(name: str, tracer: Tracer, record: Callable[[Trace], T]) -> tuple[Program, T]:
+    """An error waits for the fixed point, since it may come of a fact that was still missing."""
+    facts, postponed, outer = Facts(), None, recorder.active()
+    while True:
+        known, trace = facts.count(), Trace(name, sys._getframe(), facts, tracer)
+        recorder.activate(trace)
+        try:
+            result = record(trace)
+            if facts.count() == known and not postponed:
+                return trace.finish(), result
+        except InternalError:
+            raise
+        except Exception as error:
+            postponed = postponed or error
+            if facts.count() == known and trace.skip_failed_arm():
+                continue
+        finally:
+            recorder.activate(outer)
+        if postponed and facts.count() == known:
+            wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
+            raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
+        facts.skipped_arms, facts.presumed_live, postponed = set(), set(), None

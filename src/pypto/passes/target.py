@@ -1,0 +1,24 @@
+"""What a backend tells the scheduler: its own passes, and the sizes and choices that the shared ones go by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pypto.ir.nodes import Program
+from pypto.passes.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Target:
+    before_lowering: tuple[Callable[[Program, Target], Program], ...]
+    after_lowering: tuple[Callable[[Schedule, Target], None], ...]  # these change the schedule in place
+    short_rows: int  # a loop that multiplies no more rows than this at a time has its iterations merged...
+    merged_rows: int  # ...into tiles this tall...
+    merged_elements: int  # ...as long as they stay this small
+    inline_depth: int  # of the operations that are evaluated as one expression
+    min_transpose: int  # the least side of a transpose that is done in blocks
+    masks_operands: bool  # a product reads an operand that overhangs its buffer in place, and needs no padded copy
+    group_stages: int  # at most
+    whole_row_columns: int  # a product or transpose this narrow can hand whole rows to its epilogue...
+    whole_row_rows: int  # ...if it has at least this many

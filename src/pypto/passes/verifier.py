@@ -1,0 +1,78 @@
+"""Checks the rules of a schedule that backends rely on. A failure is the compiler's fault, never the user's."""
+
+from __future__ import annotations
+
+from pypto.error import InternalError
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Var
+from pypto.ir.signature import Signature
+from pypto.ir.traverse import defined_variable, variables
+from pypto.ir.verifier import Rules
+from pypto.passes import terms
+from pypto.passes.printer import print_schedule
+from pypto.passes.schedule import Group, Pack, Schedule, Stage, buffers_of
+
+
+def verify_schedule(schedule: Schedule) -> None:
+    owners: dict[ir.Buffer, Group] = {}
+    for group in (node for node in ir.walk(schedule.program.body) if isinstance(node, Group)):
+        owners |= dict.fromkeys([*group.row_buffers, *group.unstored], group)
+
+    def visit(block: ir.Block, visible: set[object]) -> None:
+        """`visible` has the scalars in scope, the loops around, and the packs and temporaries that have been made."""
+        for node in block:
+            for holds, rule in _rules(node, visible, schedule, owners):
+                if not holds:
+                    text = f"a {type(node).__name__} breaks the rule that {rule}\n{node.loc.render()}"
+                    raise InternalError(f"invalid schedule: {text}\n{print_schedule(schedule)}")
+            for inner in ir.blocks_of(node):
+                visit(inner, visible | {node, defined_variable(node)})
+            if not isinstance(node, ir.Loop):
+                visible.add(defined_variable(node) or node)
+            if nest := schedule.nests.get(node) if isinstance(node, ir.Loop) else None:
+                visit([nest.inspector], set(visible))
+
+    visit(schedule.program.body, set(Signature(schedule.program).variables))
+
+
+def _free(stage: Stage) -> set[Var]:
+    used = {var for term in (*stage.terms, stage.target) for expr in term.exprs for var in expr.vars}
+    used.update(*(extent.vars for extent in stage.ranges.values()))
+    return {var for var in used - stage.bound if not isinstance(var, terms.Picked)}
+
+
+def _rules(node: ir.Node, visible: set[object], schedule: Schedule, owners: dict[ir.Buffer, Group]) -> Rules:
+    yield not isinstance(node, ir.Tile | ir.Store | ir.Move), "tiles have been lowered"
+    yield visible >= variables(node), "scalars are in scope"
+    buffers = buffers_of(node)
+    scopes = {schedule.scopes[each] for each in buffers if each in schedule.scopes}
+    around = {each.var for each in visible if isinstance(each, ir.Loop)} if scopes else set()
+    yield all(loop.var in around for loop in scopes), "a loop's own buffer is used only inside it"
+    yield owners.keys().isdisjoint(buffers), "a group's own rows are used only by it"
+    for stage in node.stages if isinstance(node, Group) else [node] if isinstance(node, Stage) else ():
+        yield visible >= _free(stage), "a stage's scalars are in scope"
+        yield stage.kind == "sort" or stage.value.dtype is stage.target.dtype, "a stage keeps the dtype"
+        yield (
+            not any(isinstance(x, terms.RoutineResult) for x in stage.terms[1:]),
+            "a product or transpose is a whole stage",
+        )
+        yield schedule.temporaries.isdisjoint({x.buffer for x in stage.reads} - visible), "a temporary is written first"
+        visible.add(stage.target.buffer)
+    if isinstance(node, Group):
+        first, *others = node.stages
+        yield all(stage.rows == node.rows for stage in node.stages), "a group's stages have its rows"
+        yield all(x.column == sweep[0].column for sweep in node.sweeps for x in sweep), "a sweep has one column"
+        yield (
+            not any(isinstance(x.value, terms.RoutineResult) for x in others),
+            "a product or transpose heads its group",
+        )
+        yield len(node.sweeps) == 1 or not node.columns_are_independent, "only one sweep can be cut into columns"
+        yield not node.pack or (node.pack in visible and node.pack.product is first.value), "packing comes first"
+    elif isinstance(node, Pack):
+        yield visible >= node.product.operands[1].direct.start.vars, "a packed operand does not move with the loop"
+    elif isinstance(node, ir.Loop) and (nest := schedule.nests.get(node)):
+        levels = zip(nest.loops, nest.loops[1:], strict=False)
+        yield not any(schedule.independence[x.var].dependence for x in nest.loops), "a nest's levels are independent"
+        for outer, inner in levels:
+            work = [x for x in outer.body if not isinstance(x, ir.ReadScalar | ir.Get | ir.Set)]
+            yield work == [inner], "only scalars stand between a nest's levels"
