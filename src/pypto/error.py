@@ -82,6 +82,10 @@ class InternalError(Exception):
     """A fault in the compiler itself, or a failed `pypto.internal_check`."""
 
 
+class PyptoWarning(UserWarning):
+    """A program runs, and may not do what its text says. Every warning of ours has this category."""
+
+
 def type_error(message: str) -> NoReturn:
     raise FeError(TypeError(message))
 

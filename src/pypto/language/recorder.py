@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal, NoReturn, Protocol, TypeVar
 
 import pypto.error
-from pypto.error import FeError, PyptoError, PyptoGeneralError, runtime_error
+from pypto.error import FeError, PyptoError, PyptoGeneralError, PyptoWarning, runtime_error
 from pypto.ir import exchanges
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
@@ -208,7 +208,7 @@ class Recorder:
 
 
 def warn(message: str, loc: Location) -> None:
-    warnings.warn_explicit(message, UserWarning, loc.file, loc.line)
+    warnings.warn_explicit(message, PyptoWarning, loc.file, loc.line)
 
 
 def left_early(loc: Location) -> NoReturn:
