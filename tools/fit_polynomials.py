@@ -5,6 +5,8 @@ Run `python tools/fit_polynomials.py` after changing a fit, then the tests in `t
 
 from __future__ import annotations
 
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -149,9 +151,10 @@ def main() -> None:
     for fit in FITS:
         coefficients, error = solve(fit)
         bound = f"a relative {error:.1e}" if fit.name.startswith("WIDE") else f"{error:.2f} ulp"
-        numbers = [f"    {float(str(coefficient))}," for coefficient in coefficients]
-        lines += ["", f"# {fit.meaning}, to {bound}", f"{fit.name} = (", *numbers, ")"]
+        numbers = tuple(float(str(coefficient)) for coefficient in coefficients)
+        lines += ["", f"# {fit.meaning}, to {bound}", f"{fit.name} = {numbers}"]
     OUTPUT.write_text("\n".join(lines) + "\n")
+    subprocess.run([sys.executable, "-m", "ruff", "format", OUTPUT], check=True)
 
 
 if __name__ == "__main__":

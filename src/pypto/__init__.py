@@ -9,80 +9,11 @@ from pypto.frontend.verification import pass_verify_print, pass_verify_save, set
 from pypto.frontend.wrapping import from_torch
 from pypto.ir.dtype import DataType
 from pypto.language.element import Element
-from pypto.language.enums import (
-    AtomicRMWMode,
-    AtomicType,
-    CachePolicy,
-    CastMode,
-    CompStage,
-    DequantScaleRoundingMode,
-    LogLevel,
-    OpType,
-    OutType,
-    PassConfigKey,
-    PrecisionType,
-    ReduceMode,
-    ReLuType,
-    RunMode,
-    SatStatus,
-    SaturationMode,
-    ScatterMode,
-    StatusType,
-    TileOpFormat,
-    TopKAlgo,
-    TransMode,
-)
-from pypto.language.log import (
-    check,
-    get_log_level,
-    internal_check,
-    log_debug,
-    log_error,
-    log_event,
-    log_fatal,
-    log_info,
-    log_warn,
-    raise_error,
-    set_log_level,
-)
+from pypto.language.enums import *
+from pypto.language.log import *
 from pypto.language.loops import cond, is_loop_begin, is_loop_end, loop, loop_unroll
-from pypto.language.ops import *  # noqa: F403
-from pypto.language.options import (
-    ConvTile,
-    CubeTile,
-    PassConfigs,
-    get_codegen_options,
-    get_conv_tile_shapes,
-    get_cube_tile_shapes,
-    get_current_scope,
-    get_debug_options,
-    get_global_config,
-    get_host_options,
-    get_options_tree,
-    get_pass_config,
-    get_pass_configs,
-    get_pass_default_config,
-    get_pass_options,
-    get_vec_tile_shapes,
-    get_verify_options,
-    options,
-    reset_options,
-    set_codegen_options,
-    set_conv_tile_shapes,
-    set_cube_tile_shapes,
-    set_debug_options,
-    set_global_config,
-    set_host_options,
-    set_matrix_size,
-    set_options,
-    set_pass_config,
-    set_pass_default_config,
-    set_pass_options,
-    set_print_options,
-    set_semantic_label,
-    set_vec_tile_shapes,
-    set_verify_options,
-)
+from pypto.language.ops import *
+from pypto.language.options import *
 from pypto.language.platform import platform
 from pypto.language.scalar import SymbolicScalar, SymInt, ceildiv, max, min
 from pypto.language.tensor import Tensor
@@ -91,9 +22,6 @@ from pypto.tools.printing import debug_print
 from pypto.tools.profiling import Profile as profile
 
 tensor, element, symbolic_scalar = Tensor, Element, SymbolicScalar
-
-STATIC, DYNAMIC, DYN = StatusType.STATIC, StatusType.DYNAMIC, StatusType.DYN
-ROUND_UP, ROUND_DOWN = DequantScaleRoundingMode.ROUND_UP, DequantScaleRoundingMode.ROUND_DOWN
 
 DT_INT4 = DataType.DT_INT4
 DT_INT8 = DataType.DT_INT8

@@ -15,17 +15,4 @@ from pypto.language.ops.shmem import (
 )
 from pypto.language.symmetric import ShmemTensor
 
-__all__ = [
-    "ShmemTensor",
-    "create_shmem_signal",
-    "create_shmem_tensor",
-    "my_symbolic_pe",
-    "shmem_barrier_all",
-    "shmem_clear_data",
-    "shmem_clear_signal",
-    "shmem_get",
-    "shmem_put",
-    "shmem_signal",
-    "shmem_view",
-    "shmem_wait_until",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -12,19 +12,6 @@ from pypto.language.tensor import Tensor, widened
 from pypto.runtime.kernel import CompileClock
 from pypto.tools import run_directory
 
-__all__ = [
-    "ConvReLuType",
-    "Element",
-    "GetCompilerMonitorTotalElapsed",
-    "LogBaseType",
-    "LogTopFolder",
-    "Reset",
-    "ScalarDivS",
-    "SetGlobalConfig",
-    "TileL0Info",
-    "TileL1Info",
-]
-
 
 def ScalarDivS(tensor: Tensor, element: Element, reverse_operand: bool = False) -> Tensor:
     """`tensor / element`, or `element / tensor` when reversed."""

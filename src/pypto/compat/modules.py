@@ -66,7 +66,9 @@ MODULES = {
     "pass_config": """
         PassConfigKey PassConfigs get_pass_config get_pass_configs get_pass_default_config set_pass_config
         set_pass_default_config""",
-    "pypto_impl": "topk_extract topk_merge topk_sort " + " ".join(impl.__all__),
+    "pypto_impl": """
+        ConvReLuType Element GetCompilerMonitorTotalElapsed LogBaseType LogTopFolder Reset ScalarDivS SetGlobalConfig
+        TileL0Info TileL1Info topk_extract topk_merge topk_sort""",
     "runtime": """
         RunMode jit set_verify_golden_data verify
         _device_fini _device_init _device_run_once_data_from_host _device_synchronize""",

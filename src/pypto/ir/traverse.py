@@ -7,33 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Member, Symmetric, Transfer
 from pypto.ir.expr import Expr, Var
-from pypto.ir.nodes import (
-    Allocate,
-    Block,
-    Buffer,
-    Copy,
-    Get,
-    If,
-    Load,
-    Loop,
-    Move,
-    Node,
-    Placeholder,
-    Print,
-    ReadScalar,
-    Ref,
-    Register,
-    Store,
-    Tile,
-    walk,
-)
 
-N = TypeVar("N", bound=Node)
+N = TypeVar("N", bound=ir.Node)
 
 
-def _parts(node: Node) -> Iterator[object]:
+def _parts(node: ir.Node) -> Iterator[object]:
     for value in vars(node).values():
         if type(value) is tuple:
             yield from value
@@ -41,51 +22,51 @@ def _parts(node: Node) -> Iterator[object]:
             yield value
 
 
-def operands(node: Node) -> list[Tile]:
-    return [part for part in _parts(node) if isinstance(part, Tile)]
+def operands(node: ir.Node) -> list[ir.Tile]:
+    return [part for part in _parts(node) if isinstance(part, ir.Tile)]
 
 
-def variables(node: Node) -> set[Var]:
+def variables(node: ir.Node) -> set[Var]:
     """The run-time scalars that the node itself reads."""
     found: set[Var] = set()
     for part in _parts(node):
         if isinstance(part, Expr):
             found |= part.vars
-        elif isinstance(part, Ref | Buffer):
+        elif isinstance(part, ir.Ref | ir.Buffer):
             found.update(*(extent.vars for extent in part.shape))
-    return {var for var in found if not isinstance(var, Placeholder)}
+    return {var for var in found if not isinstance(var, ir.Placeholder)}
 
 
-def defined_variable(node: Node) -> Var | None:
-    return node.var if isinstance(node, ReadScalar | Get | Loop | Member) else None
+def defined_variable(node: ir.Node) -> Var | None:
+    return node.var if isinstance(node, ir.ReadScalar | ir.Get | ir.Loop | Member) else None
 
 
-def variables_of(block: Block) -> set[Var]:
-    return {var for node in walk(block) if (var := defined_variable(node))}
+def variables_of(block: ir.Block) -> set[Var]:
+    return {var for node in ir.walk(block) if (var := defined_variable(node))}
 
 
-def buffer_read(node: Node) -> Buffer | None:
-    if isinstance(node, Load | ReadScalar | Print):
+def buffer_read(node: ir.Node) -> ir.Buffer | None:
+    if isinstance(node, ir.Load | ir.ReadScalar | ir.Print):
         return node.ref.buffer if node.ref else None
-    return node.source if isinstance(node, Copy) else None
+    return node.source if isinstance(node, ir.Copy) else None
 
 
-def buffer_written(node: Node) -> Buffer | None:
-    if isinstance(node, Store):
+def buffer_written(node: ir.Node) -> ir.Buffer | None:
+    if isinstance(node, ir.Store):
         return node.ref.buffer
-    if isinstance(node, Move | Allocate):
+    if isinstance(node, ir.Move | ir.Allocate):
         return node.buffer
     if isinstance(node, Transfer):  # so that no load of the window is done before it opens, or after it closes
         return node.window
-    return node.target if isinstance(node, Copy) else None
+    return node.target if isinstance(node, ir.Copy) else None
 
 
-def written_in(block: Block) -> set[Buffer]:
-    return {buffer for node in walk(block) if (buffer := buffer_written(node))}
+def written_in(block: ir.Block) -> set[ir.Buffer]:
+    return {buffer for node in ir.walk(block) if (buffer := buffer_written(node))}
 
 
-def read_in(block: Block) -> set[Buffer]:
-    return {buffer for node in walk(block) if (buffer := buffer_read(node))}
+def read_in(block: ir.Block) -> set[ir.Buffer]:
+    return {buffer for node in ir.walk(block) if (buffer := buffer_read(node))}
 
 
 @dataclass
@@ -93,7 +74,7 @@ class Substitution:
     """Replacements for the things that nodes mention."""
 
     scalars: dict[Var, Expr] = field(default_factory=dict)
-    objects: dict[Tile | Buffer | Register | Symmetric, Any] = field(default_factory=dict)
+    objects: dict[ir.Tile | ir.Buffer | ir.Register | Symmetric, Any] = field(default_factory=dict)
 
     def __call__(self, node: N) -> N:
         """A copy of `node` with the replacements made. It shares nested blocks and defined variables."""
@@ -104,16 +85,16 @@ class Substitution:
     def _replace(self, value: object) -> object:
         if isinstance(value, Expr):
             return value.substitute(self.scalars)
-        if isinstance(value, Tile | Buffer | Register | Symmetric):
+        if isinstance(value, ir.Tile | ir.Buffer | ir.Register | Symmetric):
             return self.objects.get(value, value)
-        if isinstance(value, Ref):
+        if isinstance(value, ir.Ref):
             shape = tuple(extent.substitute(self.scalars) for extent in value.shape)
-            return Ref(self.objects.get(value.buffer, value.buffer), value.dtype, shape)
+            return ir.Ref(self.objects.get(value.buffer, value.buffer), value.dtype, shape)
         return tuple(map(self._replace, value)) if type(value) is tuple else value
 
 
-def with_blocks(node: Node, change: Callable[[Block], Block]) -> Node:
+def with_blocks(node: ir.Node, change: Callable[[ir.Block], ir.Block]) -> ir.Node:
     """A loop or branch with `change` applied to its blocks; any other node as it is."""
-    if isinstance(node, Loop):
+    if isinstance(node, ir.Loop):
         return replace(node, body=change(node.body))
-    return replace(node, then=change(node.then), otherwise=change(node.otherwise)) if isinstance(node, If) else node
+    return replace(node, then=change(node.then), otherwise=change(node.otherwise)) if isinstance(node, ir.If) else node

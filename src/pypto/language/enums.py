@@ -157,3 +157,10 @@ class LogLevel(NumberedEnum):
 
     def __lt__(self, other: LogLevel) -> bool:
         return self.value < other.value if isinstance(other, LogLevel) else NotImplemented
+
+
+STATIC, DYNAMIC, DYN = StatusType.STATIC, StatusType.DYNAMIC, StatusType.DYN
+ROUND_UP, ROUND_DOWN = DequantScaleRoundingMode.ROUND_UP, DequantScaleRoundingMode.ROUND_DOWN
+
+_ENUMS = {name for name, value in list(vars().items()) if isinstance(value, enum.EnumType | enum.Enum)}
+__all__ = sorted(_ENUMS - {"NumberedEnum", "ConvReLuType", "LogBaseType"})  # the last two are in `pypto.pypto_impl`

@@ -111,6 +111,9 @@ def raise_error(type_name: str, msg: str) -> NoReturn:
     raise ValueError(f"unknown error type {type_name!r} for the message: {msg}")
 
 
+_OURS = (name for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__)
+__all__ = [name for name in _OURS if not name.startswith("_")]
+
 logger.addFilter(_name_events)
 logger.addHandler(_Stderr())
 if logger.level == logging.NOTSET:  # the application may have chosen one before importing us

@@ -20,43 +20,6 @@ from pypto.npu.memory import (
 from pypto.npu.rng import get_rng_state, initial_seed, manual_seed, set_rng_state
 from pypto.npu.streams import Event, Stream, current_stream, default_stream, set_stream, stream, synchronize
 
-__all__ = [
-    "Event",
-    "NPUGraph",
-    "Stream",
-    "config",
-    "current_device",
-    "current_stream",
-    "default_stream",
-    "device",
-    "device_count",
-    "empty_cache",
-    "get_amp_supported_dtype",
-    "get_device_name",
-    "get_rng_state",
-    "get_soc_version",
-    "graph",
-    "graph_pool_handle",
-    "initial_seed",
-    "is_available",
-    "is_current_stream_capturing",
-    "is_initialized",
-    "manual_seed",
-    "manual_seed_all",
-    "max_memory_allocated",
-    "max_memory_reserved",
-    "memory_allocated",
-    "memory_reserved",
-    "reset_peak_memory_stats",
-    "set_device",
-    "set_device_limit",
-    "set_rng_state",
-    "set_stream",
-    "set_stream_limit",
-    "stream",
-    "synchronize",
-]
-
 
 @dataclass
 class _Config:
@@ -106,3 +69,7 @@ def set_device_limit(device: DeviceLike, cube_num: int = -1, vector_num: int = -
 def set_stream_limit(stream: Stream, cube_num: int = -1, vector_num: int = -1) -> None:
     """As `set_device_limit`, for one stream."""
     set_device_limit(stream.device, cube_num, vector_num)
+
+
+_OURS = (name for name, value in list(vars().items()) if getattr(value, "__module__", "").startswith("pypto.npu"))
+__all__ = [name for name in _OURS if not name.startswith("_")]

@@ -222,10 +222,7 @@ class TlValue(Lanes):
         return result.get()
 
     def repeat(
-        self,
-        state: Sequence[TlValue],
-        unfinished: Callable[..., TlValue],
-        step: Callable[..., Sequence[TlValue]],
+        self, state: Sequence[TlValue], unfinished: Callable[..., TlValue], step: Callable[..., Sequence[TlValue]]
     ) -> Sequence[TlValue]:
         cells = [self.code.cell(value.filled()) for value in state]
         more = self.code.emit(unfinished(*state).any(), BOOL, False, "more")

@@ -6,24 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from pypto.error import runtime_error, type_error, value_error
+from pypto.ir import dtype as dt
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import (
-    BF16,
-    E2M1,
-    E4M3,
-    E5M2,
-    E8M0,
-    FLOATS,
-    FP4S,
-    FP32,
-    HALVES,
-    HF8,
-    INT8,
-    INT32,
-    MINIFLOATS,
-    DataType,
-)
+from pypto.ir.dtype import FLOATS, FP32, INT8, INT32, DataType
 from pypto.ir.nodes import Tile
 from pypto.language import options, recorder, tiles
 from pypto.language.enums import CompStage, TransMode
@@ -34,8 +20,8 @@ from pypto.language.tensor import Tensor, rounded
 
 MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
 
-_FP8 = frozenset({E4M3, E5M2})
-_MATMUL_DTYPES = FLOATS | _FP8 | FP4S | {HF8, INT8}
+_FP8 = frozenset({dt.E4M3, dt.E5M2})
+_MATMUL_DTYPES = FLOATS | _FP8 | dt.FP4S | {dt.HF8, INT8}
 
 
 @operation
@@ -86,7 +72,7 @@ def scaled_mm(
     _check_flags(scale_a_trans=scale_a_trans, scale_b_trans=scale_b_trans)
     epilogue = _epilogue(extend_params, out_dtype, c_matrix_nz)
     a, b, blocked = _operands(mat_a, mat_b, a_trans, b_trans)
-    _check_dtypes(a.dtype, b.dtype, _FP8 | {E2M1}, out_dtype, epilogue)
+    _check_dtypes(a.dtype, b.dtype, _FP8 | {dt.E2M1}, out_dtype, epilogue)
     a = _block_scaled(a, -1, scale_a, "scale_a", groups_first=scale_a_trans)
     b = _block_scaled(b, -2, scale_b, "scale_b", groups_first=not scale_b_trans)
     return _finished(tiles.matmul(a, b), blocked, epilogue, out_dtype)
@@ -173,8 +159,8 @@ def _check_dtypes(a: DataType, b: DataType, allowed: frozenset[DataType], out: D
         value_error(f"the operands must be {_listed(allowed)}, not {a.label}")
     if epilogue.trans_mode is not TransMode.CAST_NONE and a is not FP32:
         runtime_error(f"trans_mode rounds FP32 operands, but these are {a.label}. Leave it out")
-    plain, scaled = (frozenset({INT32}), HALVES | {INT8}) if a is INT8 else (FLOATS, frozenset({INT8}))
-    if a in FP4S and options.lookup("host.compile_stage") != CompStage.ALL_COMPLETE.value:
+    plain, scaled = (frozenset({INT32}), dt.HALVES | {INT8}) if a is INT8 else (FLOATS, frozenset({INT8}))
+    if a in dt.FP4S and options.lookup("host.compile_stage") != CompStage.ALL_COMPLETE.value:
         plain |= {INT32}  # Ascend compiles this, and what it would compute is unknown
     if out not in (scaled if epilogue.is_scaled else plain):
         value_error(
@@ -188,8 +174,8 @@ def _listed(dtypes: frozenset[DataType]) -> str:
 
 
 def _multiplicand(tile: Tile, mode: TransMode) -> Tile:
-    if tile.dtype in MINIFLOATS:
-        return tiles.cast(tile, BF16)  # which holds all their values
+    if tile.dtype in dt.MINIFLOATS:
+        return tiles.cast(tile, dt.BF16)  # which holds all their values
     return tile if mode is TransMode.CAST_NONE else _to_tf32(tile, ties_to_even=mode is TransMode.CAST_RINT)
 
 
@@ -210,7 +196,7 @@ def _block_scaled(operand: Tile, k_axis: int, scale: Tensor, what: str, groups_f
     expected = (*(operand.shape[other_axis], -(-operand.shape[k_axis] // (2 * MX_GROUP)))[::order], 2)
     if codes.shape != expected:
         runtime_error(f"{what} must have shape {list(expected)}, got {list(codes.shape)}. Check {what}_trans")
-    if codes.dtype is not E8M0:
+    if codes.dtype is not dt.E8M0:
         value_error(f"{what} must be FP8E8M0, not {codes.dtype.label}")
     group = axes[k_axis] // MX_GROUP
     index = (*(axes[other_axis], group // 2)[::order], group % 2)

@@ -30,9 +30,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 Scalar: TypeAlias = float | Element | SymbolicScalar
 Operand: TypeAlias = Tensor | Scalar
 
+OPERATION_NAMES: set[str] = set()
+
 
 def operation(function: F) -> F:
     """Marks a public operation, whose calls the recorder's observer sees."""
+    OPERATION_NAMES.add(function.__name__)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -226,12 +226,16 @@ def _counter(
     return region, source.counter(label, region, corner, value), value, label, corner
 
 
-def token(after: object, what: str) -> Tensor:
-    """Its value means nothing, and program order already puts it after the tensors."""
+def nop(in_tensors: Sequence[Tensor]) -> Tensor:
+    """A token that comes after all of `in_tensors`, which program order already ensures. Its value means nothing."""
+    return _token_after(in_tensors, "in_tensors")
+
+
+def _token_after(after: object, what: str) -> Tensor:
     if not isinstance(after, list | tuple) or not all(isinstance(each, Tensor) for each in after):
         type_error(f"{what} must be a list of pypto.Tensors, got {after!r}")
     return Tensor.of(tiles.fill(0, INT32, (1, 1)))
 
 
 def _token(pred: object) -> Tensor:
-    return token(() if pred is None else pred, "pred")
+    return _token_after(() if pred is None else pred, "pred")

@@ -11,20 +11,6 @@ import torch
 from pypto.npu import backend, redirect
 from pypto.npu.stand_in import attention, formats, fused, hif8, profiler, quantization, torchair
 
-_FUNCTIONS = (
-    attention.npu_fusion_attention,
-    formats.get_npu_format,
-    formats.npu_format_cast,
-    fused.npu_rms_norm,
-    fused.npu_rotary_mul,
-    fused.npu_swiglu,
-    quantization.npu_dtype_cast,
-    quantization.npu_dynamic_quant,
-    quantization.npu_quant_matmul,
-    quantization.npu_quantize,
-    quantization.npu_trans_quant_param,
-)
-
 
 def populate(module: ModuleType) -> None:
     """Fill in the empty module that the import system has made."""
@@ -34,7 +20,8 @@ def populate(module: ModuleType) -> None:
 
 def _populate_torch_npu(torch_npu: ModuleType) -> None:
     submodules = {"npu": vars(torch)["npu"], "profiler": profiler}
-    vars(torch_npu).update({function.__name__: function for function in _FUNCTIONS})
+    for family in (attention, formats, fused, quantization):
+        vars(torch_npu).update({name: x for name, x in vars(family).items() if name.startswith(("npu_", "get_npu_"))})
     vars(torch_npu).update(submodules, Format=formats.Format, hifloat8=hif8.hifloat8, __doc__=__doc__)
     sys.modules.update({f"torch_npu.{name}": module for name, module in submodules.items()})
 

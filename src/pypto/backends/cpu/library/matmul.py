@@ -10,21 +10,10 @@ import math
 from typing import Any, NamedTuple
 
 from pypto.backends.cpu.builder import Module, NativeFunction
-from pypto.backends.cpu.library import threads
+from pypto.backends.cpu.library import tasks, threads
 from pypto.backends.cpu.library.panels import Panels
 from pypto.backends.cpu.library.products import scheme_for
-from pypto.backends.cpu.library.tasks import (
-    A_PANEL_BYTES,
-    COLUMNS,
-    ROWS,
-    STEPS,
-    TASK_ROWS,
-    Job,
-    Matrix,
-    Worker,
-    part_of,
-    piece,
-)
+from pypto.backends.cpu.library.tasks import Job, Matrix, Worker, part_of, piece
 from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Value
 from pypto.ir.dtype import DataType
@@ -61,9 +50,9 @@ class ProductForm(NamedTuple):
     def panels(self, processor: Processor) -> Panels:
         scheme = scheme_for(processor, self.dtype)
         if not self.few:
-            return Panels(scheme, self.by_columns, self.vectors, STEPS, COLUMNS)
+            return Panels(scheme, self.by_columns, self.vectors, tasks.STEPS, tasks.COLUMNS)
         # In place, B is read in long runs along whichever axis it lies.
-        steps = min(4096, A_PANEL_BYTES // (self.few * scheme.word.bytes))
+        steps = min(4096, tasks.A_PANEL_BYTES // (self.few * scheme.word.bytes))
         return Panels(scheme, self.by_columns, self.vectors, steps, 256 if self.by_columns else 1024)
 
 
@@ -141,9 +130,9 @@ def _task_shape(job: Job, panels: Panels, workers: Value) -> tuple[Value, Value]
         is_even = (count * others % workers).eq(0) | (count * others >= workers * 8)
         return is_even.where(count, count.ceil_div(workers) * workers)
 
-    batches, down = job.outer * job.inner, job.rows.ceil_div(TASK_ROWS)
+    batches, down = job.outer * job.inner, job.rows.ceil_div(tasks.TASK_ROWS)
     across = job.columns.ceil_div(panels.columns).max(1)
     is_wide = job.may_split_rows.ne(0) & ((job.columns >= job.rows) | (across > 1))
     across = is_wide.where(evened(across, batches * down), across)
     width = piece(job.columns, across, max(panels.width, threads.COLUMN_STEP))
-    return piece(job.rows, evened(down, batches * job.columns.ceil_div(width).max(1)), ROWS), width
+    return piece(job.rows, evened(down, batches * job.columns.ceil_div(width).max(1)), tasks.ROWS), width
