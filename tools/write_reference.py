@@ -30,8 +30,9 @@ def entry(name, function):
 def page():
     functions = {name: getattr(ops, name) for name in ops.__all__}
     for module in ("experimental", "distributed"):
-        names = getattr(pypto, module).__all__
-        functions |= {f"{module}.{name}": getattr(getattr(pypto, module), name) for name in names}
+        members = vars(getattr(pypto, module))
+        names = members.get("__all__") or (name for name in members if not name.startswith("_"))
+        functions |= {f"{module}.{name}": members[name] for name in names}
     families = defaultdict(list)
     for name, function in sorted(functions.items()):
         if function.__module__.startswith(ops.__name__):

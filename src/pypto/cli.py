@@ -65,14 +65,14 @@ def _existing(name: str) -> str:
 
 
 def _info(_: argparse.Namespace) -> int:
-    target, chosen = host(), os.environ.get(BACKEND_VARIABLE) or "cpu"
+    processor, chosen = host(), os.environ.get(BACKEND_VARIABLE) or "cpu"
     facts = {
         "openpto": importlib.metadata.version("openpto"),
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in ("torch", "numpy", "llvmlite")},
         "llvm": ".".join(map(str, llvm.llvm_version_info)),
-        "processor": f"{target.cpu} ({target.triple}), {target.vector_bytes * 8}-bit vectors",
-        "features": " ".join(sorted(name for name in target.features if name.startswith(_VECTOR_FEATURES))) or "-",
+        "processor": f"{processor.cpu} ({processor.triple}), {processor.vector_bytes * 8}-bit vectors",
+        "features": " ".join(sorted(name for name in processor.features if name.startswith(_VECTOR_FEATURES))) or "-",
         "threads": f"{torch.get_num_threads()} (torch.set_num_threads or OMP_NUM_THREADS changes it)",
         "backends": ", ".join(f"{name} (in use)" if name == chosen else name for name in BACKENDS),
         "cache": _cache_summary(),

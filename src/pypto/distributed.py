@@ -14,5 +14,3 @@ from pypto.language.ops.shmem import (
     shmem_wait_until,
 )
 from pypto.language.symmetric import ShmemTensor
-
-__all__ = [name for name in dir() if not name.startswith("_")]

@@ -50,6 +50,12 @@ def test_parameters():
     assert described == {"self": (True, False), "other": (True, False), "alpha": (False, False), "out": (True, True)}
 
 
+def test_trees_keep_their_containers_and_count_none_as_a_leaf():
+    tree = ([torch.ones(1), None], {"out": (torch.ones(1), 2)})
+    assert internals.map_tensors(torch.Tensor.tolist, tree) == ([[1], None], {"out": ([1], 2)})
+    assert internals.tree_leaves(internals.tree_map(type, tree)) == [torch.Tensor, type(None), torch.Tensor, int]
+
+
 def test_cpu_kernels_make_views_of_device_tensors():
     x = torch.zeros(6, device="npu")
     view = internals.cpu_kernel(aten.view.default)(x, [2, 3])

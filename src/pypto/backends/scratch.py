@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
 from pypto.ir import nodes as ir
@@ -16,7 +15,7 @@ def aligned(size: int, unit: int = ALIGNMENT) -> int:
 
 
 def size_of(buffer: ir.Buffer) -> int:
-    return aligned(math.prod(extent.const for extent in buffer.shape) * buffer.dtype.bytes)
+    return aligned(buffer.bytes.const)
 
 
 @dataclass

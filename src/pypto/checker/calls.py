@@ -31,7 +31,7 @@ class TensorType(NamedTuple):
 class OperationCall:
     name: str
     location: Location
-    arguments: dict[str, Any]  # in the order of the signature, with an `TensorType` for each tensor
+    arguments: dict[str, Any]  # in the order of the signature, with a `TensorType` for each tensor
     vector_tile: list[int]
     cube_tile: options.CubeTile
     conv_tile: options.ConvTile
@@ -43,7 +43,7 @@ class OperationCall:
 
     @property
     def inputs(self) -> list[TensorType]:
-        return list(_operands_in(self.arguments))
+        return list(_types_in(self.arguments))
 
     @property
     def tensors(self) -> list[TensorType]:
@@ -67,16 +67,16 @@ def _frozen(value: object) -> object:
     return [_frozen(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-def _operands_in(value: object) -> Iterator[TensorType]:
+def _types_in(value: object) -> Iterator[TensorType]:
     if isinstance(value, TensorType):
         yield value
     elif isinstance(value, list | dict):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _operands_in(each)
+            yield from _types_in(each)
 
 
 class CallLog:
-    """The observer of one recorder."""
+    """Makes itself the recorder's observer, which is then handed each call of an operation."""
 
     def __init__(self, recording: Recorder) -> None:
         self.calls: list[OperationCall] = []
@@ -97,6 +97,6 @@ class CallLog:
         finally:
             self._recorder.observer = self
         if call:
-            call.results = list(_operands_in(_frozen(result)))
+            call.results = list(_types_in(_frozen(result)))
             self.calls.append(call)
         return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import linecache
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,13 +53,13 @@ class Finding:
 
     @property
     def identity(self) -> Hashable:
-        """What makes two findings the same. The message of one found by running quotes that run's data."""
+        """What makes two findings the same. A message from a run quotes its data, so it is left out."""
         is_static = self.kind in (Kind.REBOUND, Kind.LIMIT, Kind.HINT)
         return self.kind, self.location, self.message if is_static else None
 
     def __str__(self) -> str:
         lines = [f"{self.location}: {'warning' if self.kind is Kind.HINT else 'error'}: {self.message} [{self.kind}]"]
-        if source := linecache.getline(self.file, self.line).strip():
+        if source := self.location.text:
             lines.append(f"{self.line:5} | {source}")
         caller = self.location.caller
         while caller:

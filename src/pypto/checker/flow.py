@@ -51,7 +51,7 @@ def _along(levels: Array, axis: int) -> Any:
 
 
 def _absorbing(node: ir.Elementwise) -> int | None:
-    """The operand that makes the other irrelevant. Floats have none: garbage may be NaN, which survives a zero."""
+    """The value that makes the other operand irrelevant. Floats have none: garbage may be NaN, and NaN * 0 is NaN."""
     if node.opcode in ("and", "mul") and not node.dtype.is_float:
         return 0
     return 1 if node.opcode == "or" and node.dtype is BOOL else None
@@ -77,7 +77,7 @@ def scalar_code(expr: Expr, values: Mapping[Var, Any], codes: Mapping[Var, int])
         if atom.kind == "select":
             condition, chosen, other = atom.args
             return max(of_sum(condition), of_sum(chosen if evaluate(condition, values) else other))
-        # This is how a false `i < n` guards `table[i] > 0`.
+        # A clean argument that decides the result hides the rest, as a false `i < n` does `table[i] > 0`.
         decisive = {"mul": 0, "min": atom.low, "max": atom.high}.get(atom.kind)
         if any(of_sum(arg) == CLEAN and evaluate(arg, values) == decisive for arg in atom.args):
             return CLEAN

@@ -14,7 +14,7 @@ from pypto.checker.findings import Finding, Iteration, Kind
 from pypto.ir.location import Location
 
 CLEAN = 0
-# These two stay in memory. Whatever reads them is blamed, and gets a code of its own.
+# Marks on memory that holds no value. A read of one is the suspect, and gets a code of its own.
 PADDING_MARK, UNWRITTEN_MARK = 1, 2
 UNDEFINED = 1 << 30  # the codes of NaNs and infinities are below this
 
@@ -47,7 +47,7 @@ class Ledger:
             self._faults[finding.identity] = number, dataclasses.replace(finding, message=message)
 
     def report(self, kind: Kind, location: Location, message: str) -> None:
-        """A fault wherever its value goes."""
+        """Records a fault at once, whether or not its value reaches an output."""
         self.convict(self.suspect(kind, location, message))
 
     def findings(self) -> list[Finding]:

@@ -35,7 +35,7 @@ class ShadowMachine(Machine):
         self._program = program
         self._ledger = Ledger()
         self._races = Races(self._ledger)
-        # What is clean is left out of these three.
+        # These three have entries only for what is not clean.
         self._tile_codes: dict[ir.Tile, Array] = {}
         self._scalar_codes: dict[Var, int] = {}
         self._register_codes: dict[ir.Register, int] = {}
@@ -133,7 +133,7 @@ class ShadowMachine(Machine):
 
     def _loop(self, node: ir.Loop) -> None:
         trips = self._scalar(node.trips)
-        # No store would run to carry the code to an output.
+        # If a suspect bound skips the loop, no store carries its code to an output, so it is reported here.
         if trips <= 0 and (code := self._code([node.trips])):
             for buffer in self._program.parameters:
                 if buffer in written_in(node.body):
@@ -153,7 +153,7 @@ class ShadowMachine(Machine):
         self._ledger.iterations = outer
 
     def _checked_exchange(self, node: Exchange) -> None:
-        """Shadows stay in this process, so what leaves it is judged as an output is."""
+        """Shadows cannot follow data to another rank, so whatever is sent is checked as if it were an output."""
         if code := max(self._code(node.scalars), self._control):
             self._ledger.convict(code, "steers an exchange with other ranks")
         super().step(node)
@@ -298,7 +298,7 @@ class ShadowMachine(Machine):
         cells.write(self._races.write(node, buffer, cells, before != self._elements(buffer.ref), codes.ravel()))
 
     def _copy(self, node: ir.Copy) -> None:
-        """It hands a cache on after each update, which is no race."""
+        """Not checked for races: every iteration that updates a cache copies all of it, harmlessly."""
         if self._control == CLEAN and self._shadow.is_clean(node.source) and self._shadow.is_clean(node.target):
             return
         size = min(self._size(node.target), self._size(node.source))

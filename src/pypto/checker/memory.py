@@ -20,7 +20,7 @@ class Area:
 
     size: int
     cell_bits: int
-    codes: Array | None = None  # for as long as every cell is clean
+    codes: Array | None = None  # None while every cell is clean
 
     def blank(self) -> Array:
         return np.zeros(self.size, np.int32)

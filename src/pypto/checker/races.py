@@ -1,4 +1,4 @@
-"""Holds a run to the promises of `parallel=True`.
+"""Checks that what a program marks `parallel=True` is free of races.
 
 A value that depends on the order of iterations is treated as undefined, so a scratch tensor that each iteration
 overwrites, and nothing reads afterwards, raises no alarm. Nor does a second write of the same bits.
@@ -26,7 +26,7 @@ class History:
     def __init__(self, area: Area) -> None:
         self.reader = area.blank()  # the first to read what the loop began with
         self.setter = area.blank()  # the last to replace the value
-        self.author = area.blank()  # the first that has a share in the value
+        self.author = area.blank()  # the first that set or added to the present value
         self.contested: Array | None = None  # codes, for cells whose final value depends on the order
 
 
@@ -56,7 +56,7 @@ class ParallelLoop:
             return codes
         history = self._history(cells.area)
         authors = cells.of(history.author)
-        if buffer.addressed:  # a plain variable is also read just to be handed on
+        if buffer.addressed:  # a plain variable may be read only to carry it on, which is no conflict
             is_first = (authors == 0) & (codes == CLEAN) & (cells.of(history.reader) == 0)
             history.reader[cells.numbers[is_first]] = len(self.indices)
         if not (rivals := self._earlier(authors)).any():

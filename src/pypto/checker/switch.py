@@ -8,7 +8,7 @@ import threading
 from collections.abc import Hashable, Iterable
 
 from pypto.checker.findings import Finding
-from pypto.checker.limits.targets import TARGETS
+from pypto.checker.limits.chips import CHIPS
 from pypto.error import value_error
 
 VARIABLE = "PYPTO_CHECK"
@@ -19,8 +19,8 @@ _lock = threading.Lock()
 
 def is_on() -> bool:
     setting = os.environ.get(VARIABLE) or "0"
-    if setting not in ("0", "1", *TARGETS):
-        value_error(f"{VARIABLE} is {setting!r}, and must be 0, 1, {' or '.join(TARGETS)}")
+    if setting not in ("0", "1", *CHIPS):
+        value_error(f"{VARIABLE} is {setting!r}, and must be 0, 1, {' or '.join(CHIPS)}")
     return setting != "0"
 
 
@@ -34,4 +34,4 @@ def report(findings: Iterable[Finding]) -> None:
 
 
 def target() -> str | None:
-    return setting if (setting := os.environ.get(VARIABLE)) in TARGETS else None
+    return setting if (setting := os.environ.get(VARIABLE)) in CHIPS else None

@@ -108,3 +108,6 @@ _BYTES = {
     **dict.fromkeys([INT32, UINT32, FP32], 4),
     **dict.fromkeys([INT64, UINT64, FP64], 8),
 }
+
+SIGNED_OF_SIZE = {dtype.bytes: dtype for dtype in SIGNED}
+UNSIGNED_OF_SIZE = {dtype.bytes: dtype for dtype in UNSIGNED}

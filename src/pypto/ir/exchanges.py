@@ -1,4 +1,4 @@
-"""The nodes through which the processes of a group meet. They run in program order, and none is ever removed.
+"""The nodes by which the processes of a group communicate. They run in program order, and none is ever removed.
 
 Each member, or *PE*, holds a copy of a symmetric tensor: its data, and its int32 counters. Data moves by ordinary
 loads and stores, on a *window*: a buffer that stands for one PE's copy from an `Open` to the next `Close`.
@@ -22,7 +22,7 @@ MAX_PES = 1024
 
 @dataclass(eq=False)
 class Symmetric:
-    """What one `Create` makes. One with no dtype has counters alone."""
+    """A symmetric tensor, as one `Create` makes it. With no dtype it has counters and no data."""
 
     name: str
     group: str
@@ -34,7 +34,7 @@ class Symmetric:
 
 @dataclass(eq=False)
 class Exchange(Node):
-    site: int = field(default=0, kw_only=True)  # its place among those of the program as recorded
+    site: int = field(default=0, kw_only=True)  # its number among the program's exchanges, as recorded
 
     @property
     def scalars(self) -> Index:
@@ -74,7 +74,7 @@ class Transfer(OnTensor):
 
 @dataclass(eq=False)
 class Open(Transfer):
-    """No two PEs have one copy open for adding at once."""
+    """In mode `add` it locks the copy, so that only one PE adds to it at a time."""
 
 
 @dataclass(eq=False)
@@ -87,7 +87,7 @@ class OnCounter(OnTensor):
     bank: Bank
     counter: Expr  # its number in the bank, or -1 if there is no such counter or it cannot hold `value`
     value: Expr
-    label: Expr  # these two are how the program named it
+    label: Expr  # this and `offsets` are the user's own terms for the counter, kept for error messages
     offsets: Index
 
 

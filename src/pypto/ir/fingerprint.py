@@ -1,4 +1,4 @@
-"""Text that differs for any two programs that may compile differently. It follows the fields, so none is left out."""
+"""The disk cache's key for a program. It is built from every dataclass field, so a new field cannot be forgotten."""
 
 from __future__ import annotations
 

@@ -18,13 +18,16 @@ class Location(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
 
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
     def render(self) -> str:
         """The chain with its source text, outermost first, as in a traceback. A recursion shows each line once."""
         entries: list[str] = []
         at: Location | None = self
         while at:
-            source = linecache.getline(at.file, at.line).strip()
-            entries.append(f'  File "{at.file}", line {at.line}, in {at.function}' + (source and f"\n    {source}"))
+            entries.append(f'  File "{at.file}", line {at.line}, in {at.function}' + (at.text and f"\n    {at.text}"))
             at = at.caller
         return "\n".join(reversed(dict.fromkeys(entries)))
 

@@ -35,7 +35,7 @@ class Placeholder(Var):
 
 
 class Lookup(Placeholder):
-    """An index that is data."""
+    """An index that is read from a tile, as in a gather or a scatter."""
 
 
 @functools.cache
@@ -82,7 +82,7 @@ class Buffer:
     dtype: DataType
     shape: Index
     is_external: bool = False
-    # Whether anything but `Move` writes it, or anything looks past the valid corner of what was moved in.
+    # False if only `Move` writes it and no read goes past the valid corner, so that its padding need not be zeroed.
     addressed: bool = True
 
     @functools.cached_property
@@ -125,7 +125,7 @@ class Ref:
         limits = [extent - 1 - at for extent, at in zip(self.shape, index, strict=True)]
         if (capacity := self.capacity) != product(self.shape):
             row = product(self.shape[1:])
-            # The first test keeps the second from wrapping.
+            # The row is tested too, because the flat position of a huge row could wrap round and pass.
             limits = [*limits[0 if writing else 1 :], capacity // row - index[0]]
             limits.append(capacity - 1 - flatten(index, self.shape))
         return [*index, *limits]
@@ -276,7 +276,7 @@ class Store(Node):
 
 @dataclass(eq=False)
 class Move(Node):
-    """Replaces all that a static local holds. One that nothing was moved into holds zeros."""
+    """Replaces the whole contents of a local of static shape. Before its first `Move`, a local holds zeros."""
 
     buffer: Buffer
     value: Tile
@@ -320,7 +320,7 @@ class Set(Node):
 
 @dataclass(eq=False)
 class Print(Node):
-    """Shows `text`, then the `valid` corner of `ref`. For any purpose but `debug`, only a verification obeys it."""
+    """Shows `text`, then the `valid` corner of `ref`. Only a verification run carries out those not for `debug`."""
 
     purpose: Purpose
     text: tuple[str | Expr, ...]
@@ -338,7 +338,7 @@ class Loop(Node):
     label: str = ""
     promised_parallel: bool = False
     progression: Index = ()  # the start and the step of the index that the user sees, for reports
-    private: frozenset[State] = frozenset()  # what each iteration has to itself, once that has been worked out
+    private: frozenset[State] = frozenset()  # the locals and registers that no iteration passes on; see `privatise`
 
 
 @dataclass(eq=False)

@@ -80,10 +80,7 @@ def _rules(node: ir.Node) -> Rules:
             data = node.operands[1:] if node.opcode == "where" else node.operands
             yield len(node.operands) == opcode.arity, "an opcode gets its number of operands"
             yield all(_alike(operand, node) for operand in node.operands), "operands have the result's extents"
-            yield (
-                last.dtype in opcode.dtypes and all(x.dtype is last.dtype for x in data),
-                "the dtypes suit the opcode",
-            )
+            yield last.dtype in opcode.dtypes and {x.dtype for x in data} == {last.dtype}, "the dtypes suit the opcode"
             yield node.dtype is (BOOL if opcode.gives_bool else last.dtype), "the result has the opcode's dtype"
         case ir.Cast():
             yield _alike(node, node.source) and node.dtype is not node.source.dtype, "a cast changes the dtype alone"
@@ -100,9 +97,7 @@ def _rules(node: ir.Node) -> Rules:
             yield node.source.dtype in NUMBERS, "a sort is of numbers"
         case ir.Matmul():
             a, b = node.a, node.b
-            yield (
-                a.dtype is b.dtype and ACCUMULATORS.get(a.dtype) is node.dtype,
-                "a product has its accumulator's dtype",
-            )
+            yield a.dtype is b.dtype, "the operands have one dtype"
+            yield ACCUMULATORS.get(a.dtype) is node.dtype, "a product has its accumulator's dtype"
             yield a.valid[-1] == b.valid[-2] and a.valid[:-2] == b.valid[:-2], "the operands agree on batch and K"
             yield node.valid == (*a.valid[:-1], b.valid[-1]), "a product is valid on M and N"

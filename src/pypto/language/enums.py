@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+from typing import TYPE_CHECKING
 
 from pypto.ir.dtype import NumberedEnum
 
@@ -162,5 +163,6 @@ class LogLevel(NumberedEnum):
 STATIC, DYNAMIC, DYN = StatusType.STATIC, StatusType.DYNAMIC, StatusType.DYN
 ROUND_UP, ROUND_DOWN = DequantScaleRoundingMode.ROUND_UP, DequantScaleRoundingMode.ROUND_DOWN
 
-_ENUMS = {name for name, value in list(vars().items()) if isinstance(value, enum.EnumType | enum.Enum)}
-__all__ = sorted(_ENUMS - {"NumberedEnum", "ConvReLuType", "LogBaseType"})  # the last two are in `pypto.pypto_impl`
+if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
+    _ENUMS = {name for name, value in list(vars().items()) if isinstance(value, enum.EnumType | enum.Enum)}
+    __all__ = sorted(_ENUMS - {"NumberedEnum", "ConvReLuType", "LogBaseType"})  # `pypto_impl` has the last two

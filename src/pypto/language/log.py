@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import warnings
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from pypto.error import InternalError
 from pypto.language.enums import LogLevel
@@ -33,10 +33,6 @@ class _Stderr(logging.Handler):
             print(f"[pypto {record.levelname}] {self.format(record)}", file=sys.stderr)
 
 
-def _level_of(severity: int) -> LogLevel:
-    return next((level for level, at in _SEVERITIES.items() if at >= severity), LogLevel.NONE)
-
-
 def _name_events(record: logging.LogRecord) -> bool:
     # A filter rather than `addLevelName`, which would rename the level for every library in the process.
     if record.levelno == _SEVERITIES[LogLevel.EVENT]:
@@ -59,7 +55,7 @@ def set_log_level(level: LogLevel | int) -> None:
 
 
 def get_log_level() -> LogLevel:
-    return _level_of(logger.getEffectiveLevel())
+    return next((level for level, at in _SEVERITIES.items() if at >= logger.getEffectiveLevel()), LogLevel.NONE)
 
 
 def _log(level: LogLevel, message: object) -> None:
@@ -111,8 +107,9 @@ def raise_error(type_name: str, msg: str) -> NoReturn:
     raise ValueError(f"unknown error type {type_name!r} for the message: {msg}")
 
 
-_OURS = (name for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__)
-__all__ = [name for name in _OURS if not name.startswith("_")]
+if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
+    _OURS = (name for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__)
+    __all__ = [name for name in _OURS if not name.startswith("_")]
 
 logger.addFilter(_name_events)
 logger.addHandler(_Stderr())

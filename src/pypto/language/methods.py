@@ -5,32 +5,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from types import MethodType
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from pypto.ir.dtype import DataType
 from pypto.language import ops
-from pypto.language.operators import TensorOperators
+from pypto.language.operators import Method, TensorOperators
 
 if TYPE_CHECKING:
     from pypto.language.ops.operands import Operand, Scalar
     from pypto.language.scalar import SymInt
     from pypto.language.tensor import Tensor
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-class _Method(Generic[P, T]):
-    """An operation as a method. It is looked up at each use, since the operations are loaded after `Tensor`."""
-
-    def __init__(self, operation: Callable[[], Callable[Concatenate[Tensor, P], T]]) -> None:
-        self._operation = operation
-
-    def __get__(self, tensor: object, _: object = None) -> Callable[P, T]:
-        function: Any = self._operation()
-        return function if tensor is None else MethodType(function, tensor)
 
 
 def _moved(tensor: Tensor, value: Tensor) -> Tensor:
@@ -39,68 +24,68 @@ def _moved(tensor: Tensor, value: Tensor) -> Tensor:
 
 
 class TensorMethods(TensorOperators):
-    reshape = _Method(lambda: ops.reshape)
-    unsqueeze = _Method(lambda: ops.unsqueeze)
-    clone = _Method(lambda: ops.clone)
-    sign = _Method(lambda: ops.sign)
-    signbit = _Method(lambda: ops.signbit)
-    relu = _Method(lambda: ops.relu)
-    lrelu = _Method(lambda: ops.lrelu)
-    ceil = _Method(lambda: ops.ceil)
-    floor = _Method(lambda: ops.floor)
-    trunc = _Method(lambda: ops.trunc)
-    round = _Method(lambda: ops.round)
-    logical_not = _Method(lambda: ops.logical_not)
-    reciprocal = _Method(lambda: ops.reciprocal)
-    sqrt = _Method(lambda: ops.sqrt)
-    rsqrt = _Method(lambda: ops.rsqrt)
-    exp = _Method(lambda: ops.exp)
-    exp2 = _Method(lambda: ops.exp2)
-    expm1 = _Method(lambda: ops.expm1)
-    sigmoid = _Method(lambda: ops.sigmoid)
-    log = _Method(lambda: ops.log)
-    log2 = _Method(lambda: ops.log2)
-    log10 = _Method(lambda: ops.log10)
-    log1p = _Method(lambda: ops.log1p)
-    sin = _Method(lambda: ops.sin)
-    cos = _Method(lambda: ops.cos)
-    sinh = _Method(lambda: ops.sinh)
-    cosh = _Method(lambda: ops.cosh)
-    tanh = _Method(lambda: ops.tanh)
-    asinh = _Method(lambda: ops.asinh)
-    acosh = _Method(lambda: ops.acosh)
-    erfc = _Method(lambda: ops.erfc)
-    mul = _Method(lambda: ops.mul)
-    div = _Method(lambda: ops.div)
-    remainder = _Method(lambda: ops.remainder)
-    fmod = _Method(lambda: ops.fmod)
-    maximum = _Method(lambda: ops.maximum)
-    hypot = _Method(lambda: ops.hypot)
-    gcd = _Method(lambda: ops.gcd)
-    greater = _Method(lambda: ops.greater)
-    prelu = _Method(lambda: ops.prelu)
-    triu = _Method(lambda: ops.triu)
-    tril = _Method(lambda: ops.tril)
-    sum = _Method(lambda: ops.sum)
-    amax = _Method(lambda: ops.amax)
-    amin = _Method(lambda: ops.amin)
-    cumsum = _Method(lambda: ops.cumsum)
-    cumprod = _Method(lambda: ops.cumprod)
-    softmax = _Method(lambda: ops.softmax)
-    sort32 = _Method(lambda: ops.sort32)
-    mrgsort = _Method(lambda: ops.mrgsort)
-    transpose = _Method(lambda: ops.transpose)
-    expand_clone = _Method(lambda: ops.expand_clone)
-    fillpad = _Method(lambda: ops.fillpad)
-    gathermask = _Method(lambda: ops.gathermask)
-    gather = _Method(lambda: ops.gather)
-    scatter = _Method(lambda: ops.scatter)
-    scatter_ = _Method(lambda: ops.scatter_)
-    index_add = _Method(lambda: ops.index_add)
-    index_add_ = _Method(lambda: ops.index_add_)
-    scatter_update = _Method(lambda: ops.scatter_update)
-    axpy_ = _Method(lambda: ops.axpy_)
-    quant_mx = _Method(lambda: ops.quant_mx)
+    reshape = Method(lambda: ops.reshape)
+    unsqueeze = Method(lambda: ops.unsqueeze)
+    clone = Method(lambda: ops.clone)
+    sign = Method(lambda: ops.sign)
+    signbit = Method(lambda: ops.signbit)
+    relu = Method(lambda: ops.relu)
+    lrelu = Method(lambda: ops.lrelu)
+    ceil = Method(lambda: ops.ceil)
+    floor = Method(lambda: ops.floor)
+    trunc = Method(lambda: ops.trunc)
+    round = Method(lambda: ops.round)
+    logical_not = Method(lambda: ops.logical_not)
+    reciprocal = Method(lambda: ops.reciprocal)
+    sqrt = Method(lambda: ops.sqrt)
+    rsqrt = Method(lambda: ops.rsqrt)
+    exp = Method(lambda: ops.exp)
+    exp2 = Method(lambda: ops.exp2)
+    expm1 = Method(lambda: ops.expm1)
+    sigmoid = Method(lambda: ops.sigmoid)
+    log = Method(lambda: ops.log)
+    log2 = Method(lambda: ops.log2)
+    log10 = Method(lambda: ops.log10)
+    log1p = Method(lambda: ops.log1p)
+    sin = Method(lambda: ops.sin)
+    cos = Method(lambda: ops.cos)
+    sinh = Method(lambda: ops.sinh)
+    cosh = Method(lambda: ops.cosh)
+    tanh = Method(lambda: ops.tanh)
+    asinh = Method(lambda: ops.asinh)
+    acosh = Method(lambda: ops.acosh)
+    erfc = Method(lambda: ops.erfc)
+    mul = Method(lambda: ops.mul)
+    div = Method(lambda: ops.div)
+    remainder = Method(lambda: ops.remainder)
+    fmod = Method(lambda: ops.fmod)
+    maximum = Method(lambda: ops.maximum)
+    hypot = Method(lambda: ops.hypot)
+    gcd = Method(lambda: ops.gcd)
+    greater = Method(lambda: ops.greater)
+    prelu = Method(lambda: ops.prelu)
+    triu = Method(lambda: ops.triu)
+    tril = Method(lambda: ops.tril)
+    sum = Method(lambda: ops.sum)
+    amax = Method(lambda: ops.amax)
+    amin = Method(lambda: ops.amin)
+    cumsum = Method(lambda: ops.cumsum)
+    cumprod = Method(lambda: ops.cumprod)
+    softmax = Method(lambda: ops.softmax)
+    sort32 = Method(lambda: ops.sort32)
+    mrgsort = Method(lambda: ops.mrgsort)
+    transpose = Method(lambda: ops.transpose)
+    expand_clone = Method(lambda: ops.expand_clone)
+    fillpad = Method(lambda: ops.fillpad)
+    gathermask = Method(lambda: ops.gathermask)
+    gather = Method(lambda: ops.gather)
+    scatter = Method(lambda: ops.scatter)
+    scatter_ = Method(lambda: ops.scatter_)
+    index_add = Method(lambda: ops.index_add)
+    index_add_ = Method(lambda: ops.index_add_)
+    scatter_update = Method(lambda: ops.scatter_update)
+    axpy_ = Method(lambda: ops.axpy_)
+    quant_mx = Method(lambda: ops.quant_mx)
 
     def view(
         self: Tensor, shape: Sequence[SymInt], offsets: Sequence[SymInt], *, valid_shape: Sequence[SymInt] | None = None

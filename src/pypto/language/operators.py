@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from pypto.error import type_error
 from pypto.ir.dtype import INT8, INT32
@@ -14,6 +16,20 @@ from pypto.language import ops
 if TYPE_CHECKING:
     from pypto.language.ops.operands import Operand, Scalar
     from pypto.language.tensor import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Method(Generic[P, T]):
+    """An operation as a method. It is looked up at each use, since the operations are loaded after `Tensor`."""
+
+    def __init__(self, operation: Callable[[], Callable[Concatenate[Tensor, P], T]]) -> None:
+        self._operation = operation
+
+    def __get__(self, tensor: object, _: object = None) -> Callable[P, T]:
+        function: Any = self._operation()
+        return function if tensor is None else MethodType(function, tensor)
 
 
 def _is_operand(value: object) -> bool:
@@ -25,26 +41,20 @@ class TensorOperators:
 
     __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
 
-    def __add__(self: Tensor, other: Operand) -> Tensor:
-        return ops.add(self, other)
-
-    def __radd__(self: Tensor, other: Scalar) -> Tensor:
-        return ops.add(self, other)
-
-    def __sub__(self: Tensor, other: Operand) -> Tensor:
-        return ops.sub(self, other)
+    __add__ = __radd__ = Method(lambda: ops.add)
+    __sub__ = Method(lambda: ops.sub)
+    __mul__ = __rmul__ = Method(lambda: ops.mul)
+    __truediv__ = Method(lambda: ops.div)
+    __mod__ = Method(lambda: ops.remainder)
+    __pow__ = Method(lambda: ops.pow)
+    __neg__ = Method(lambda: ops.neg)
+    __lt__ = Method(lambda: ops.lt)
+    __le__ = Method(lambda: ops.le)
+    __gt__ = Method(lambda: ops.gt)
+    __ge__ = Method(lambda: ops.ge)
 
     def __rsub__(self: Tensor, other: Scalar) -> Tensor:
         return ops.neg(ops.sub(self, other))
-
-    def __mul__(self: Tensor, other: Operand) -> Tensor:
-        return ops.mul(self, other)
-
-    def __rmul__(self: Tensor, other: Scalar) -> Tensor:
-        return ops.mul(self, other)
-
-    def __truediv__(self: Tensor, other: Operand) -> Tensor:
-        return ops.div(self, other)
 
     def __rtruediv__(self: Tensor, other: Scalar) -> Tensor:
         return ops.binary.quotient(other, self)
@@ -52,35 +62,14 @@ class TensorOperators:
     def __floordiv__(self: Tensor, other: Operand) -> Tensor:
         return ops.floor(ops.div(self, other))
 
-    def __mod__(self: Tensor, other: Operand) -> Tensor:
-        return ops.remainder(self, other)
-
-    def __pow__(self: Tensor, other: Operand) -> Tensor:
-        return ops.pow(self, other)
-
     def __matmul__(self: Tensor, other: Tensor) -> Tensor:
         dtype = ops.operands.ANY.of(other, "the right operand of @")
         if not dtype.is_float and dtype is not INT8:
             type_error(f"@ has no result dtype for {dtype.label}. Call pypto.matmul, which takes one")
         return ops.matmul(self, other, INT32 if dtype is INT8 else dtype)
 
-    def __neg__(self: Tensor) -> Tensor:
-        return ops.neg(self)
-
     def __pos__(self: Tensor) -> Tensor:
         return self
-
-    def __lt__(self: Tensor, other: Operand) -> Tensor:
-        return ops.lt(self, other)
-
-    def __le__(self: Tensor, other: Operand) -> Tensor:
-        return ops.le(self, other)
-
-    def __gt__(self: Tensor, other: Operand) -> Tensor:
-        return ops.gt(self, other)
-
-    def __ge__(self: Tensor, other: Operand) -> Tensor:
-        return ops.ge(self, other)
 
     # Anything at all may be tested for equality, as in `t == None`.
     def __eq__(self: Tensor, other: Any) -> Any:

@@ -7,8 +7,7 @@ _ARCHS = (_DEFAULT_ARCH, "DAV_3510", "DAV_1001")
 
 
 class Platform:
-    def __init__(self) -> None:
-        self._npuarch = _DEFAULT_ARCH
+    _npuarch = _DEFAULT_ARCH
 
     @property
     def npuarch(self) -> str:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from pypto.npu import devices, host_call, internals
-from pypto.npu.internals import Op
+from pypto.npu.internals import Op, map_tensors, tree_leaves, tree_map
 
 Step = Callable[[], object]
 
@@ -41,7 +41,7 @@ def run_or_defer(step: Callable[..., object], *args: Any) -> None:
     if thread.steps is None:
         step(*args)
     else:
-        thread.steps.append(functools.partial(step, *_map(_pinned, args)))
+        thread.steps.append(functools.partial(step, *_pinned(args)))
 
 
 def run_operator(op: Op, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,13 +53,13 @@ def run_operator(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         result = args[0] if internals.has_result(op) else None
     else:
         result, fresh = _allocate_results(op, args, kwargs)
-    thread.steps.append(functools.partial(_replay, op, _map(_pinned, args), _map(_pinned, kwargs), fresh))
+    thread.steps.append(functools.partial(_replay, op, _pinned(args), _pinned(kwargs), fresh))
     return result
 
 
 def _replay(op: Op, args: Any, kwargs: Any, fresh: list[torch.Tensor | None]) -> None:
     result = host_call.run(op, *args, **kwargs)
-    for target, value in zip(fresh, _leaves(result), strict=False):
+    for target, value in zip(fresh, tree_leaves(result), strict=False):
         if target is not None and value is not None:
             internals.as_host(target).copy_(internals.as_host(value))
 
@@ -76,7 +76,7 @@ def _allocate_results(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[torch.T
         return _META if isinstance(value, torch.device) else value
 
     try:
-        outline = host_call.overload_for(op, args)(*_map(to_meta, args), **_map(to_meta, kwargs))
+        outline = host_call.overload_for(op, args)(*tree_map(to_meta, args), **tree_map(to_meta, kwargs))
     except (NotImplementedError, RuntimeError) as error:
         if isinstance(error, NotImplementedError) or internals.depends_on_data(op):
             raise _not_capturable(f"{op}, whose result needs the data to take shape,") from error
@@ -97,26 +97,9 @@ def _allocate_results(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[torch.T
         fresh.append(_pinned(t))
         return t
 
-    return _map(to_device, outline), fresh
+    return tree_map(to_device, outline), fresh
 
 
 def _pinned(value: Any) -> Any:
     """A step keeps the memory and the layout that a tensor has now, whatever becomes of the tensor."""
-    return value.detach() if isinstance(value, torch.Tensor) else value
-
-
-def _map(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _map(function, item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_map(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return function(value)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
-        yield value
+    return map_tensors(torch.Tensor.detach, value)

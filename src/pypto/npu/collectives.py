@@ -4,31 +4,21 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from pypto.npu import capture, distributed_internals, in_flight, internals
-from pypto.npu.internals import Op
+from pypto.npu.internals import Op, map_tensors, tree_leaves
 
 c10d = torch.ops.c10d
 
 _LENDER = "_pypto_lender"
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item)
-
-
-def _map_tensors(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_map_tensors(convert, item) for item in value)
-    return convert(value) if isinstance(value, torch.Tensor) else value
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _lend(t: torch.Tensor) -> torch.Tensor:
@@ -49,7 +39,7 @@ def _reclaim(t: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def _reclaim_results_of_work() -> None:
     """This adds a step to the futures of CPU collectives as well, so it waits for the first one on the device."""
-    distributed_internals.map_work_results(functools.partial(_map_tensors, _reclaim))
+    distributed_internals.map_work_results(functools.partial(map_tensors, _reclaim))
 
 
 def _call_on_host(op: Op, *args: Any) -> Any:
@@ -57,7 +47,7 @@ def _call_on_host(op: Op, *args: Any) -> Any:
     if len(places := {str(t.device) for t in _tensors_in(args)}) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {', '.join(sorted(places))}")
     _reclaim_results_of_work()
-    result = op(*_map_tensors(_lend, args))
+    result = op(*map_tensors(_lend, args))
     # An operator gives its work, perhaps after its outputs, which are its first argument.
     return (args[0], result[1]) if isinstance(result, tuple) else result
 
@@ -87,7 +77,7 @@ def _start_in_place(op: Op, tensors: list[torch.Tensor], *args: Any) -> Any:
 def _contiguous(call: Callable[..., Any], op: Op, outputs: Any, inputs: Any, *args: Any) -> Any:
     """For the operators in which Gloo takes both sides to be in row-major order, without checking."""
     _require_contiguous(op, outputs)
-    return call(op, outputs, _map_tensors(torch.Tensor.contiguous, inputs), *args)
+    return call(op, outputs, map_tensors(torch.Tensor.contiguous, inputs), *args)
 
 
 def _flattened(call: Callable[..., Any], op: Op, output: torch.Tensor, source: torch.Tensor, *args: Any) -> Any:

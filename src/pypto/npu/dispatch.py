@@ -77,10 +77,6 @@ def _set_to_tensor(t: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return t.set_(source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
 
 
-def _set_to_nothing(t: torch.Tensor) -> torch.Tensor:
-    return _set_to_tensor(t, t.new_empty(0))
-
-
 def _pin_memory(t: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
     """Any host memory is as near to the device as any other."""
     return t.clone()
@@ -99,7 +95,7 @@ def register() -> None:
         aten._to_copy.default: _to_copy,
         aten.resize_.default: _resize_,
         aten.set_.source_Tensor: _set_to_tensor,
-        aten.set_.default: _set_to_nothing,
+        aten.set_.default: lambda t: _set_to_tensor(t, t.new_empty(0)),
     }
     for op, kernel in kernels.items():
         internals.register_kernel(op, "PrivateUse1", kernel)

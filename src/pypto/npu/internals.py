@@ -14,12 +14,17 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.utils import _pytree
 
 _C: Any = torch._C
 
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
 
 CPU = torch.device("cpu")
+
+# Operators take and give tensors inside lists, tuples and dicts.
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 
 
 # Registration

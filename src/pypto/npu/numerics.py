@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -37,14 +38,9 @@ def _store(value: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     return out.resize_(value.shape).copy_(value)
 
 
-def _mm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-    product = _narrow_product(a, b, 2, out)
-    return torch.mm(a, b, out=out) if product is None else _store(product, out)
-
-
-def _bmm(a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-    product = _narrow_product(a, b, 3, out)
-    return torch.bmm(a, b, out=out) if product is None else _store(product, out)
+def _product(rank: int, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    product = _narrow_product(a, b, rank, out)
+    return (torch.mm if rank == 2 else torch.bmm)(a, b, out=out) if product is None else _store(product, out)
 
 
 def _addmm(
@@ -104,8 +100,8 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
 
 # Torch turns `mm`, `topk` and the like into an allocation and a call of the overload that takes outputs.
 HOST_KERNELS: dict[Op, Callable[..., Any]] = {
-    aten.mm.out: _mm,
-    aten.bmm.out: _bmm,
+    aten.mm.out: functools.partial(_product, 2),
+    aten.bmm.out: functools.partial(_product, 3),
     aten.addmm.out: _addmm,
     aten.topk.values: _topk,
     aten.uniform_.default: _uniform_,

@@ -7,17 +7,15 @@ from torch import Tensor
 
 from pypto.npu import internals
 
+Bias = Tensor | None
 
-def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+
+def _biased(gates: Tensor, bias: Bias) -> Tensor:
     return gates if bias is None else gates + bias
 
 
 def _lstm_cell(
-    from_input: Tensor,
-    from_hidden: Tensor,
-    cell: Tensor,
-    input_bias: Tensor | None = None,
-    hidden_bias: Tensor | None = None,
+    from_input: Tensor, from_hidden: Tensor, cell: Tensor, input_bias: Bias = None, hidden_bias: Bias = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
     admit, keep, candidate, emit = gates.chunk(4, 1)
@@ -26,11 +24,7 @@ def _lstm_cell(
 
 
 def _gru_cell(
-    from_input: Tensor,
-    from_hidden: Tensor,
-    hidden: Tensor,
-    input_bias: Tensor | None = None,
-    hidden_bias: Tensor | None = None,
+    from_input: Tensor, from_hidden: Tensor, hidden: Tensor, input_bias: Bias = None, hidden_bias: Bias = None
 ) -> tuple[Tensor, Tensor]:
     reset_i, keep_i, candidate_i = _biased(from_input, input_bias).chunk(3, 1)
     reset_h, keep_h, candidate_h = _biased(from_hidden, hidden_bias).chunk(3, 1)

@@ -1,7 +1,7 @@
 """Merges the iterations of a loop that multiplies a few rows at a time by the same matrix.
 
-Tile sizes were chosen for another machine. Here each pass over the matrix should serve many rows. Where every node
-treats the rows of its tiles alike and apart, taller tiles give the same bits in fewer iterations.
+Programs choose small tiles to suit Ascend, but here reading the matrix pays only if it serves many rows. If every node
+treats each row of its tiles the same way and mixes no two rows, taller tiles give the same bits in fewer iterations.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def _merged(loop: ir.Loop, aliases: ir.Aliases, target: Target) -> ir.Loop | Non
 
 
 def _total_rows(valid: Expr, height: int, loop: ir.Loop) -> Expr | None:
-    """The rows of all iterations together, if each has `height` of them until they run out."""
+    """The rows of all iterations together; None unless every tile is full up to the one where the rows end."""
     covered = loop.trips * height
     if covered.high >= ir.MAX_EXTENT << 8:  # so that nothing below can wrap
         return None

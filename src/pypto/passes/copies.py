@@ -1,7 +1,7 @@
 """Makes `out[:] = scatter_update(cache, ...)` cost its scatter alone.
 
-The move of one whole buffer into another is nothing when the launch finds them to be one. Otherwise, if nobody looks
-at the target meanwhile, only the last of a series of such copies matters, and it can wait until the series ends.
+That assignment records a `Copy` of the whole cache. It is dropped if the call passes the same memory for both.
+Otherwise, if nothing else touches the target, a loop need not copy in each iteration: one copy after it is enough.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Fusion by rows: stages over the same rows become one loop nest, whose temporaries stay in registers or L1.
 
-Stages are taken in order. Each joins the group that it depends on if they meet only within a row, and within the
-group joins a sweep that it depends on if they meet only at an element.
+Stages are taken in order. Each joins the group that it depends on if each row needs only the same row of that
+group, and joins a sweep that it depends on if each element needs only the same element.
 """
 
 from __future__ import annotations
@@ -24,15 +24,13 @@ from pypto.passes.terms import Access
 
 def fuse(schedule: Schedule, target: Target) -> None:
     _fuse_block(schedule.program.body, schedule.aliases, target)
-    groups = [node for node in ir.walk(schedule.program.body) if isinstance(node, Group)]
     users: dict[ir.Buffer, set[Group]] = defaultdict(set)
-    for group in groups:
+    for group in schedule.groups:
         for _, access, _ in group.accesses():
             users[access.buffer].add(group)
-    for group in groups:
-        _contract(
-            group, {x.target.buffer for x in group.stages if len(users[x.target.buffer]) == 1} & schedule.temporaries
-        )
+    for group in schedule.groups:
+        written = dict.fromkeys(stage.target.buffer for stage in group.stages)
+        _contract(group, [x for x in written if x in schedule.temporaries and len(users[x]) == 1])
         _widen(group)
 
 
@@ -56,10 +54,10 @@ def _fuse_block(block: ir.Block, aliases: ir.Aliases, target: Target) -> None:
 
 @dataclass(eq=False)
 class Draft:
-    group: Group
-    place: int
-    after: set[Draft] = field(default_factory=set)
-    size: int = 0
+    group: Group  # still taking stages
+    place: int  # in the order in which the groups will run
+    after: set[Draft] = field(default_factory=set)  # those that must run before it
+    size: int = 0  # in stages
 
 
 class Use(NamedTuple):
@@ -101,7 +99,7 @@ class Run:
         self._note_write(Use(draft, number, stage, target))
 
     def _note_write(self, write: Use) -> None:
-        """Whatever comes after this write comes after the uses in other groups that it waited for."""
+        """Forgets other groups' uses of this memory: later stages wait for this write, which waits for those."""
         memory = self._aliases.group(write.access.buffer)
         self._reads[memory] = [use for use in self._reads[memory] if use.draft is write.draft]
         self._writes[memory] = [*(use for use in self._writes[memory] if use.draft is write.draft), write]
@@ -146,9 +144,9 @@ class Run:
             earliest = max(earliest, use.sweep + (not shares))
         fitting = (n for n in range(earliest, len(group.sweeps)) if self._can_share(stage, group.sweeps[n][0]))
         number = next(fitting, len(group.sweeps))
-        if block := group.block:
-            whole_rows = block.shape[-1] <= self._target.whole_row_columns
-            whole_rows &= math.prod(block.shape[:-1]) >= self._target.whole_row_rows
+        if head := group.block:
+            whole_rows = head.shape[-1] <= self._target.whole_row_columns
+            whole_rows &= math.prod(head.shape[:-1]) >= self._target.whole_row_rows
             in_order = same_row(stage, stage.target, stage, stage.target, self._aliases)
             if not in_order or not (whole_rows or (number == 0 and self._is_pointwise(stage))):
                 return None
@@ -174,9 +172,9 @@ class Run:
         return True
 
 
-def _contract(group: Group, own: set[ir.Buffer]) -> None:
+def _contract(group: Group, own: list[ir.Buffer]) -> None:
     """Shrinks the temporaries that only this group uses."""
-    for buffer in sorted(own, key=[stage.target.buffer for stage in group.stages].index):
+    for buffer in own:
         writers = [(n, x) for n, sweep in enumerate(group.sweeps) for x in sweep if x.target.buffer is buffer]
         readers = {n for n, sweep in enumerate(group.sweeps) for x in sweep for y in x.reads if y.buffer is buffer}
         number, writer = writers[0]

@@ -11,8 +11,8 @@ from pypto.ir.expr import Var
 from pypto.ir.traverse import operands
 from pypto.passes.target import Target
 
-_REPEATEDLY = ("once", "again")  # stands for any number of readers
-_BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # a product reads it from memory, which must be laid out so
+_REPEATEDLY = ("once", "again")  # two made-up readers, which mark a tile as read more than once
+_BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are products, by the layout that they accept
 
 
 def is_free(tile: ir.Tile) -> bool:
@@ -59,7 +59,7 @@ def _with_loops(block: ir.Block, loop: ir.Loop | None = None) -> Iterator[tuple[
 
 
 def stored_tiles(body: ir.Block, target: Target) -> set[ir.Tile]:
-    """Walks backward, giving each tile the set of loops over its elements that would evaluate it."""
+    """Walks backward, finding the stages that would compute each tile. A costly tile with several gets memory."""
     loops = dict(_with_loops(body))
     readers: dict[ir.Tile, set[Hashable]] = defaultdict(set)
     depths: dict[ir.Node, int] = defaultdict(int)

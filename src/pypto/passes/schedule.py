@@ -18,7 +18,7 @@ ASSUMED_TRIPS = 1 << 16  # of a loop whose count is not known, when work is esti
 
 
 class Column(Var):
-    """A position along a row, where other variables of a stage count rows."""
+    """The variable of a stage that runs along a row. Its class tells it from those that count rows."""
 
 
 class Axis(NamedTuple):
@@ -45,7 +45,7 @@ class Stage(ir.Node):
     target: Access
     value: Term
     kind: Literal["map", "reduce", "scan", "sort"] = "map"
-    combiner: ir.Combiner | None = None  # of a `map`: with what the target holds
+    combiner: ir.Combiner | None = None  # in a `map`, it combines the value with what the target holds
     count: int = 0
 
     @cached_property
@@ -84,7 +84,7 @@ class Stage(ir.Node):
         """Roughly, the vector instructions for each vector of columns."""
         repeats = math.prod(term.extent.high for term in self.terms if isinstance(term, terms.Fold))
         serial = {"map": 1, "reduce": 1, "scan": 32, "sort": 16 * min(self.count, 64)}[self.kind]
-        return (1 + sum(term.cost for term in terms.subterms(self.value, into_blocks=False))) * repeats * serial
+        return (1 + sum(term.cost for term in terms.subterms(self.value, into_routines=False))) * repeats * serial
 
 
 Sweep = list[Stage]  # stages that share one pass along a row
@@ -110,7 +110,7 @@ class Group(ir.Node):
     unstored: set[ir.Buffer] = field(default_factory=set)
     rows_are_independent: bool = True
     columns_are_independent: bool = True
-    at_start: tuple[Var, ...] = ()  # rows that were merged into the column, and stay at 0
+    at_start: tuple[Var, ...] = ()  # the variables of row axes that were merged into the column; they stay 0
     pack: Pack | None = None  # of its product's right operand
 
     @property
@@ -119,7 +119,7 @@ class Group(ir.Node):
 
     @property
     def block(self) -> terms.RoutineResult | None:
-        """The product or transpose that drives the group, whose stages are then its epilogue."""
+        """The product or transpose that heads the group, if any. The other stages are then its epilogue."""
         first = self.sweeps[0][0].value
         return first if isinstance(first, terms.RoutineResult) else None
 
@@ -130,8 +130,8 @@ class Group(ir.Node):
 
     @property
     def work(self) -> int:
-        block = self.block
-        product = math.prod(block.shape) * block.max_depth if isinstance(block, terms.Product) else 0
+        head = self.block
+        product = math.prod(head.shape) * head.max_depth if isinstance(head, terms.Product) else 0
         return product + self.row_cost * math.prod(axis.limit for axis in self.rows)
 
     def accesses(self) -> Iterator[tuple[Stage, Access, bool]]:
@@ -178,14 +178,14 @@ class Independence(NamedTuple):
     """What is known of a loop's iterations before they run."""
 
     dependence: str = ""  # why they must run in order, if they must
-    doubts: frozenset[ir.Buffer] = frozenset()  # the memory on which they may meet, which only a run can tell
+    doubts: frozenset[ir.Buffer] = frozenset()  # buffers where only a check at run time can rule out conflicts
 
 
 @dataclass(eq=False)
 class Schedule:
     program: ir.Program
     independence: dict[Var, Independence]  # by each loop's variable
-    scopes: dict[ir.State, ir.Loop]  # the loop in which each iteration has its own
+    scopes: dict[ir.State, ir.Loop]  # for a private local or register, the loop whose iterations each have one
     temporaries: set[ir.Buffer]
     nests: dict[ir.Loop, Nest] = field(default_factory=dict)
     why_serial: dict[ir.Loop, str] = field(default_factory=dict)
@@ -193,6 +193,10 @@ class Schedule:
     @property
     def aliases(self) -> ir.Aliases:
         return self.program.aliases
+
+    @property
+    def groups(self) -> list[Group]:
+        return [node for node in ir.walk(self.program.body) if isinstance(node, Group)]
 
 
 def buffers_of(node: ir.Node) -> list[ir.Buffer]:

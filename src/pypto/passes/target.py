@@ -16,9 +16,9 @@ class Target:
     short_rows: int  # a loop that multiplies no more rows than this at a time has its iterations merged...
     merged_rows: int  # ...into tiles this tall...
     merged_elements: int  # ...as long as they stay this small
-    inline_depth: int  # of the operations that are evaluated as one expression
+    inline_depth: int  # the longest chain of operations that is evaluated as one expression
     min_transpose: int  # the least side of a transpose that is done in blocks
     masks_operands: bool  # a product reads an operand that overhangs its buffer in place, and needs no padded copy
-    group_stages: int  # at most
+    group_stages: int  # the most stages in a group
     whole_row_columns: int  # a product or transpose this narrow can hand whole rows to its epilogue...
     whole_row_rows: int  # ...if it has at least this many

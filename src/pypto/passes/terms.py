@@ -51,7 +51,7 @@ class Term:
 
 
 class Picked(Var):
-    """An index that is data. It depends on whatever its term does."""
+    """An index that is the value of a term, as in a gather. Its `vars` include the term's."""
 
     __slots__ = ("term",)
 
@@ -183,7 +183,7 @@ class StridedTile:
 
 @dataclass(eq=False)
 class RoutineInput:
-    """A window that a library routine reads. If it may overhang its buffer, `padded` is a copy made in that case."""
+    """An operand of a library routine. Unless it `fits` in its buffer, a zero-padded copy is made and read instead."""
 
     direct: StridedTile
     unit_axis: int
@@ -197,7 +197,7 @@ class RoutineInput:
 
 @dataclass(eq=False)
 class RoutineResult(Term):
-    """The element of a result that a library routine hands over a block at a time. It is only ever a whole stage."""
+    """An element of what a library routine computes, a block at a time. It is always a stage's whole value."""
 
     operands: tuple[RoutineInput, ...]
     shape: ir.Shape
@@ -215,7 +215,7 @@ class RoutineResult(Term):
 
 @dataclass(eq=False)
 class Product(RoutineResult):
-    """Of a matrix product. The first operand has unit stride along K, and the second along K or N."""
+    """An element of a matrix product. The first operand has unit stride along K, and the second along K or N."""
 
     depth: Expr
     max_depth: int
@@ -223,10 +223,10 @@ class Product(RoutineResult):
 
 @dataclass(eq=False)
 class Transposed(RoutineResult):
-    """Of its one operand, which has unit stride along the last axis but one."""
+    """An element of a transpose. Its one operand has unit stride along the last axis but one."""
 
 
-def subterms(*roots: Term, into_blocks: bool = True) -> Iterator[Term]:
+def subterms(*roots: Term, into_routines: bool = True) -> Iterator[Term]:
     """Each term below the roots once, those that serve as indices too."""
     seen: set[Term] = set()
     work = list(reversed(roots))
@@ -234,7 +234,7 @@ def subterms(*roots: Term, into_blocks: bool = True) -> Iterator[Term]:
         if (term := work.pop()) not in seen:
             seen.add(term)
             yield term
-            if into_blocks or not isinstance(term, RoutineResult):
+            if into_routines or not isinstance(term, RoutineResult):
                 work += reversed(term.args)
             picked = {var for expr in term.exprs for var in expr.vars if isinstance(var, Picked)}
             work += (var.term for var in sorted(picked, key=lambda var: var.age))
@@ -279,7 +279,7 @@ def guarded(term: Term, guards: Guards) -> Term:
 
 
 def window(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> StridedTile | None:
-    """`term` as strided memory, if it is that. An axis of extent 1 has whatever stride suits: 1."""
+    """`term` as strided memory, if it is that. An axis of extent 1 could have any stride, and gets 1."""
     if not isinstance(term, Access) or term.buffer.is_packed or any(isinstance(var, Picked) for var in term.vars):
         return None
     strides = []

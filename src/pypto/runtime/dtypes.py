@@ -8,16 +8,8 @@ from pypto.error import type_error
 from pypto.ir import dtype as dt
 from pypto.ir.dtype import DataType
 
-_FROM_TORCH = {
-    torch.bool: dt.BOOL,
-    torch.int8: dt.INT8,
-    torch.int16: dt.INT16,
-    torch.int32: dt.INT32,
-    torch.int64: dt.INT64,
-    torch.uint8: dt.UINT8,
-    torch.uint16: dt.UINT16,
-    torch.uint32: dt.UINT32,
-    torch.uint64: dt.UINT64,
+_FROM_TORCH: dict[torch.dtype, DataType] = {
+    **{getattr(torch, dtype.label.lower()): dtype for dtype in dt.SIGNED | dt.UNSIGNED | {dt.BOOL}},
     torch.float16: dt.FP16,
     torch.bfloat16: dt.BF16,
     torch.float32: dt.FP32,

@@ -28,7 +28,7 @@ def memory_of(device: torch.device) -> torch.device:
 
 
 def choose(device: torch.device = HOST) -> Route:
-    """Tensors are never moved to suit a backend: the copies would hide behind results that look right."""
+    """Tensors are never moved to suit a backend: nobody would notice the slow copies."""
     asked, memory = os.environ.get(BACKEND_VARIABLE), memory_of(device)
     if asked and asked not in BACKENDS:
         names = ", ".join(map(repr, BACKENDS))

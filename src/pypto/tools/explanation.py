@@ -99,7 +99,7 @@ class Explanation:
         return f"[{', '.join(map(self._extent, extents))}]"
 
     def _block(self, block: ir.Block) -> Iterator[str]:
-        """What an unrolled Python loop repeats is told once."""
+        """Repeated nodes, as from an unrolled Python loop, are listed once with a count."""
         for lines, repeats in itertools.groupby(filter(None, (list(self._node(node)) for node in block))):
             count = len(list(repeats))
             yield from (f"{lines[0]}  ({count} times)", *lines[1:]) if count > 1 else lines
@@ -142,13 +142,13 @@ class Explanation:
         return f"in order: {self._schedule.why_serial[loop]}"
 
     def _group(self, group: Group) -> str:
-        block, column = group.block, max((stage.column for stage in group.stages), key=lambda axis: axis.limit)
-        if isinstance(block, terms.Product):
-            a, b = (*block.extents[:-1], block.depth), (block.depth, block.extents[-1])
+        head, column = group.block, max((stage.column for stage in group.stages), key=lambda axis: axis.limit)
+        if isinstance(head, terms.Product):
+            a, b = (*head.extents[:-1], head.depth), (head.depth, head.extents[-1])
             what = f"matmul {self._shape(a)} @ {self._shape(b)}"
         else:
             extents = product(axis.extent for axis in group.rows), column.extent
-            what = f"transpose to {self._shape(block.extents)}" if block else f"loop nest over {self._shape(extents)}"
+            what = f"transpose to {self._shape(head.extents)}" if head else f"loop nest over {self._shape(extents)}"
         notes = [f"{len(group.sweeps)} passes along each row"] if len(group.sweeps) > 1 else []
         if not group.rows_are_independent:
             notes.append("on one thread because rows may write the same place")
@@ -163,8 +163,7 @@ class Explanation:
             f"scratch: {units.size(layout.shared_bytes)} shared, and {units.size(layout.worker_bytes)} "
             f"for each of up to {units.counted(threads, 'thread')}"
         )
-        groups = (node for node in ir.walk(self._schedule.program.body) if isinstance(node, Group))
-        writers = {stage.target.buffer: stage.loc for group in groups for stage in group.stages}
+        writers = {stage.target.buffer: stage.loc for group in self._schedule.groups for stage in group.stages}
         for buffer in sorted(layout.owners, key=size_of, reverse=True)[:BUFFERS_LISTED]:
             whose = "per thread" if layout.owners[buffer] else "shared"
             loc = writers.get(buffer, NOWHERE)
@@ -176,7 +175,7 @@ class Explanation:
 
 
 def _action(node: Exchange) -> str | None:
-    """A transfer is told by its load or store."""
+    """None for a transfer, whose load or store is listed with its group."""
     match node:
         case Create():
             return "zeroes a symmetric tensor, and waits until every PE has"
@@ -196,9 +195,7 @@ def _how_parallel(nest: Nest) -> str:
 
 
 def _quoted(loc: Location) -> str:
-    text = sources.text(loc)
-    text = text if len(text) <= MAX_SOURCE_WIDTH else text[: MAX_SOURCE_WIDTH - 3] + "..."
-    return f"{sources.place(loc)}  {text}".rstrip()
+    return f"{sources.place(loc)}  {units.shortened(loc.text, MAX_SOURCE_WIDTH)}".rstrip()
 
 
 def _indented(lines: Sequence[str]) -> list[str]:

@@ -21,13 +21,13 @@ from pypto.tools import notice, reports, requests, timing
 from pypto.tools.profiling import Profile
 from pypto.tools.timing import TimedExecutable, TimedLaunch
 
-REPORTED_EVENTS = 10_000  # programs ask for timelines in passing, so the files stay small
+REPORTED_EVENTS = 10_000  # many programs turn timelines on and never read them, so the files are kept small
 
 Report = Callable[[Sequence[TimedLaunch]], None]
 
 
 class ObservedKernel(Kernel):
-    """Each report is written once. One that needs clocks keeps the timed code, so as to compile only once."""
+    """Each report is written once. If one needs timing, later launches keep the timed code and compile nothing."""
 
     def __init__(self, program: Program, asked: requests.Requests) -> None:
         super().__init__(program)

@@ -1,4 +1,4 @@
-"""Records `Print` nodes: for `debug_print`, and for the calls that speak only during verification."""
+"""Records `Print` nodes: for `debug_print`, and for the calls that print only during verification."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
 
 
 def _nodes_for(tensor: Tensor, text: tuple[str | Expr, ...], purpose: ir.Purpose) -> ir.Block:
-    """A `Print` looks at memory, so a tile is first given some."""
+    """A `Print` reads a buffer, so a tile is first moved into one."""
     storage = tensor.storage
     if isinstance(storage, Memory) and storage.is_live:
         return [ir.Print(purpose, text, storage.ref, storage.shape)]

@@ -145,13 +145,9 @@ def _describe(name: str, kernel: KernelMeasure, limit: int | None) -> Iterator[s
     rows = [["what", "where", "runs", "thread time", "share", "GFLOP/s", "GB/s"]]
     for site, measure in shown:
         times = units.duration(measure.nanoseconds), f"{measure.nanoseconds / busy:.0%}"
-        rows.append([_shortened(site.name), site.lines, f"{measure.runs:,}", *times, *measure.rates()])
+        what = units.shortened(" ".join(site.name.split()), MAX_NAME_WIDTH)
+        rows.append([what, site.lines, f"{measure.runs:,}", *times, *measure.rates()])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (cell.ljust(widths[n]) if n < 2 else cell.rjust(widths[n]) for n, cell in enumerate(row))
         yield "  " + "  ".join(cells)
-
-
-def _shortened(name: str) -> str:
-    name = " ".join(name.split())
-    return name if len(name) <= MAX_NAME_WIDTH else name[: MAX_NAME_WIDTH - 3] + "..."

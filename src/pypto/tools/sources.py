@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -27,10 +26,6 @@ def places(locs: Iterable[Location]) -> str:
         else:
             runs[file].append([line, line])
     return " ".join(f"{file}:" + ",".join(f"{a}-{b}" if a < b else str(a) for a, b in runs[file]) for file in runs)
-
-
-def text(loc: Location) -> str:
-    return linecache.getline(loc.file, loc.line).strip()
 
 
 def operations(group: Group) -> dict[Location, list[str]]:

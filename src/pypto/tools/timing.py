@@ -77,12 +77,8 @@ class TimedExecutable:
 
         function, timed = compile_timed(kernel.program, pattern)
         for work in timed.sites:
-            if isinstance(work, Group):
-                self.sites.append(Site.of(sources.operations(work)))
-            elif isinstance(work, Copy):
-                self.sites.append(Site.of({work.loc: [f"copy {work.source.name}"]}))
-            else:
-                self.sites.append(Site.of({work.loc: [PACKING]}))
+            name = f"copy {work.source.name}" if isinstance(work, Copy) else PACKING
+            self.sites.append(Site.of(sources.operations(work) if isinstance(work, Group) else {work.loc: [name]}))
         return kernel.connected(function)
 
     def __call__(self, *arguments: int) -> int:

@@ -1,4 +1,4 @@
-"""A function under construction, in terms of values: its parameters, locals, calls and loops."""
+"""Builds a native function from `Value`s and `Pointer`s: its parameters, locals, calls and loops."""
 
 from __future__ import annotations
 

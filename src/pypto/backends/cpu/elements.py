@@ -55,7 +55,7 @@ class Row(Evaluator[Value]):
             case terms.Fold():
                 return self._fold(term)
             case terms.RoutineResult():
-                return self.block(term)
+                return self.routine_result(term)
         return self._arithmetic(term)
 
     def _fold(self, fold: terms.Fold) -> Value:
@@ -84,7 +84,7 @@ class Row(Evaluator[Value]):
     def holds(self, guards: Iterable[Expr]) -> Value | None:
         return self.frame.all_hold(guards)
 
-    def block(self, term: terms.RoutineResult) -> Value:
+    def routine_result(self, term: terms.RoutineResult) -> Value:
         assert self.strip is not None
         return self.strip.load(term.dtype)
 
@@ -175,9 +175,9 @@ class Columns(Row):
         uniform, mask = self._split(guards)
         return _both(uniform and uniform.splat(self.lanes), mask)
 
-    def block(self, term: terms.RoutineResult) -> Value:
+    def routine_result(self, term: terms.RoutineResult) -> Value:
         assert self.row.strip is not None
-        return self.row.strip.at(self.first, term.dtype).load(term.dtype, self.lanes)  # a strip has room to spare
+        return self.row.strip.at(self.first, term.dtype).load(term.dtype, self.lanes)  # no mask: strips are padded
 
     def _start(self, access: Access) -> tuple[Pointer, Expr]:
         """The part of the address that all lanes share, and the rest, in elements."""

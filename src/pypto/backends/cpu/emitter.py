@@ -29,7 +29,7 @@ class Module:
         self._bodies: dict[str, str] = {}
 
     def add(self, function: Emitter, name: str | None = None) -> str:
-        """Only a named function is exported. Of the others, equal ones are one."""
+        """Gives the function's symbol. Only a named one is exported, and those with equal bodies share a symbol."""
         body = function.text()
         if body not in self._bodies:
             self._bodies[body] = symbol = f'@"{name or f"f{len(self._bodies)}"}"'
@@ -72,13 +72,10 @@ class Emitter:
         return name
 
     def pure(self, instruction: str) -> str:
-        if instruction not in self._known:
-            self._known[instruction] = self.emit(instruction)
-        name: str = self._known[instruction]
-        return name
+        return self.once(instruction, lambda: self.emit(instruction))
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave for `key` at a point that dominates this one, or else gives now."""
+        """Reuses what `make` gave for `key`, if that code dominates this point; else calls it now."""
         if key not in self._known:
             self._known[key] = make()
         result: T = self._known[key]
@@ -97,7 +94,7 @@ class Emitter:
         return self.pure(text) if pure else self.emit(text)
 
     def split_block(self) -> None:
-        """Instruction selection is quadratic in the length of a block."""
+        """Starts a new basic block, because LLVM's instruction selection is quadratic in the length of one."""
         label = self._label()
         self.do(f"br label %{label}")
         self._start(label)

@@ -1,4 +1,4 @@
-"""Exchanges in native code. What the table has addresses for is done in place, and the rest by the runtime."""
+"""Exchanges in native code: done directly where the table of `peers` has the address, else by calling the runtime."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class ExchangeWriter:
         return self._tables[tensor].at(row * (tensor.size + 1), INT64).at(column, INT64)
 
     def _address(self, tensor: ir.Symmetric, row: int, pe: Value) -> Value:
-        """0 for a PE that does not exist, too."""
+        """The table's address for `pe`: 0 if it has none, or if there is no such PE."""
         return self._entry(tensor, row, pe).only_if((pe >= 0) & (pe < tensor.size), self._f.zeros()).load(INT64)
 
     def _waited(self, counter: Pointer, expected: Value | int, replacement: Value | int) -> Value:
@@ -85,7 +85,7 @@ class ExchangeWriter:
             self._ask(node)
 
     def _signal(self, node: ir.Signal) -> None:
-        """A bank's row has an address for every PE, or for none."""
+        """Testing one address is enough: a bank's row has an address for every PE, or for none."""
         f, tensor, row = self._f, node.tensor, peers.row_of(node.tensor, node.bank)
         counter, value = self._frame.scalar(node.counter), self._frame.scalar(node.value)
         first = f.i64(0) if node.pe is None else self._frame.scalar(node.pe)

@@ -35,7 +35,7 @@ class Outlined(NamedTuple):
 
 
 def flattened(group: Group) -> Group:
-    """Makes rows that follow one another in every operand one long row, which then stands at the first of them."""
+    """Merges rows that are contiguous in every operand into one long row, so that vectors run on across their ends."""
     while group.rows and group.columns_are_independent and not group.block:
         (*rows, last), column = group.rows, group.sweeps[0][0].column
         leaves = [x for stage in group.stages for x in (*stage.terms, stage.target) if x.exprs]
@@ -70,8 +70,8 @@ def outline(module: Module, group: Group) -> Outlined:
         for sweep in group.sweeps:
             row = Row(frame, group.row_buffers, group.unstored)
             frame.computed = lambda var, row=row: row.value(var.term).convert(INT64)
-            if block := group.block:
-                row.strip = (strip + (number - first_row) * strip_stride).at(-first_column, block.dtype)
+            if head := group.block:
+                row.strip = (strip + (number - first_row) * strip_stride).at(-first_column, head.dtype)
             span = (first_column, end_column) if group.columns_are_independent else None
             ahead = _next_rows(frame, group, sweep, end_row - first_row) if sweep is fetching else []
             SweepWriter(row, sweep, span, ahead).write(scratch + spare)
@@ -81,13 +81,13 @@ def outline(module: Module, group: Group) -> Outlined:
 def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> list[tuple[Pointer, DataType]]:
     """The rows of arguments to fetch during `sweep`: those of the next strip, or a little further down.
 
-    The processor sees an unbroken stream coming by itself, but not rows with gaps or other sweeps between them.
+    The hardware prefetches a contiguous stream by itself, but not rows with gaps or other sweeps between them.
     """
     column, found = sweep[0].column, {}
     if not group.rows or column.limit < MIN_FETCHED_COLUMNS:
         return []
     for stage in group.stages:
-        for access in terms.subterms(stage.value, stage.target, into_blocks=False):
+        for access in terms.subterms(stage.value, stage.target, into_routines=False):
             if isinstance(access, Access) and access.buffer.is_external and stage.column == column:
                 along, start = access.address.split(frozenset({column.var}))
                 stride = start.slope(group.rows[-1].var)
@@ -130,7 +130,7 @@ class SweepWriter:
         self._row, self._stages, self._f, self._frame = row, stages, row.f, row.frame
         self._column = column = stages[0].column
         self._first, self._end = span or (self._f.i64(0), self._frame.scalar(column.extent))
-        self._terms = [term for x in stages for term in terms.subterms(x.value, x.target, into_blocks=False)]
+        self._terms = [term for x in stages for term in terms.subterms(x.value, x.target, into_routines=False)]
         self._reductions = [stage for stage in stages if stage.kind == "reduce"]
         self._accesses = [x for x in self._terms if isinstance(x, Access) and x.buffer not in row.unstored]
 
@@ -158,24 +158,19 @@ class SweepWriter:
             self._row.write(stage.target, self._identity(stage, None))
         with self._f.when(self._first < self._end):
             for stage in self._stages:
-                self._row.write(
-                    stage.target, self._row.value(stage.value), stage.combiner if stage.kind == "map" else None
-                )
+                combiner = stage.combiner if stage.kind == "map" else None  # a reduction of one element is that element
+                self._row.write(stage.target, self._row.value(stage.value), combiner)
 
     def _is_sequential(self, stage: Stage) -> bool:
         """Whether one column's write may have to see another's."""
-        return (
-            stage.kind == "scan" or stage.target.buffer.is_packed or bool(stage.combiner and stage.columns_may_collide)
-        )
+        accumulates_twice = bool(stage.combiner and stage.columns_may_collide)
+        return stage.kind == "scan" or stage.target.buffer.is_packed or accumulates_twice
 
     def _one_by_one(self, stage: Stage) -> None:
         dtype = stage.value.dtype
         wide = FP64 if dtype.is_float else dtype
-        total = (
-            self._f.cell(self._f.constant(identity(stage.combiner or "add", wide), wide))
-            if stage.kind == "scan"
-            else None
-        )
+        start = self._f.constant(identity(stage.combiner or "add", wide), wide)
+        total = self._f.cell(start) if stage.kind == "scan" else None
         with self._f.loop(self._first, self._end) as self._frame.values[self._column.var]:
             value = self._row.value(stage.value)
             if total and stage.combiner:
@@ -205,7 +200,7 @@ class SweepWriter:
             self._row.write(stage.target, self._folded(stage, total.get(), None))
 
     def _unroll(self, lanes: int) -> int:
-        """Light bodies take several vectors a step: that hides the latency of a sum, and the cost of the loop."""
+        """Cheap loop bodies take several vectors a step: that hides the latency of a sum, and the cost of the loop."""
         var, extent = self._column.var, self._column.extent
         if any(self._row.address(x).slope(var) not in (0, 1) for x in self._accesses):
             return 1

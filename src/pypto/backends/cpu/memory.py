@@ -27,7 +27,6 @@ def _group_bytes(group: Group) -> int:
 class HostScratch(Scratch):
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule)
-        groups = (node for node in ir.walk(schedule.program.body) if isinstance(node, Group))
         # Whole pages, because a core that streams through a page prefetches lines that its neighbour is writing.
         self.shared_bytes = aligned(self.shared.size, arena.PAGE)
-        self.worker_bytes = aligned(self.private.size + max(map(_group_bytes, groups), default=0), arena.PAGE)
+        self.worker_bytes = aligned(self.private.size + max(map(_group_bytes, schedule.groups), default=0), arena.PAGE)

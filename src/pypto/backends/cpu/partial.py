@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pypto.backends.cpu.builder import Module, NativeFunction
-from pypto.backends.cpu.values import UNSIGNED_OF_SIZE, Pointer, Value
-from pypto.ir.dtype import BOOL, FP32, FP64, INT32, UINT8, DataType
+from pypto.backends.cpu.values import Pointer, Value
+from pypto.ir.dtype import BOOL, FP32, FP64, INT32, UINT8, UNSIGNED_OF_SIZE, DataType
 
 
 def _in_memory(dtype: DataType) -> DataType:

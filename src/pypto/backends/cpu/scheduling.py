@@ -14,7 +14,7 @@ from pypto.passes.target import Target
 def target_for(processor: Processor) -> Target:
     return Target(
         before_lowering=(coarsen_loops,),
-        after_lowering=(fuse, form_nests, packing_for(processor)),  # packing last: nothing may come between levels
+        after_lowering=(fuse, form_nests, packing_for(processor)),  # packing last: a `Pack` would split a nest
         short_rows=32,
         merged_rows=128,
         merged_elements=1 << 20,

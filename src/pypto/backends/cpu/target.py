@@ -37,7 +37,7 @@ class Processor:
 
     @property
     def lanes(self) -> int:
-        """Of 32 bits."""
+        """The 32-bit elements in a vector."""
         return self.vector_bytes // 4
 
     @property

@@ -1,4 +1,4 @@
-"""A variant of a kernel with a clock round each piece of work. It takes a log after its last tensor."""
+"""A kernel compiled with a clock round each piece of work. It takes the log's address after its last tensor."""
 
 from __future__ import annotations
 
@@ -96,11 +96,11 @@ def _operations(stage: Stage) -> Expr:
 
 
 def _traffic(group: Group) -> Expr:
-    """Each window of memory counts once for reading and once for writing, whichever cache it is in."""
+    """Each stretch of memory counts once for reading and once for writing, whichever cache it is in."""
     spares = {x.padded.access for x in group.block.operands if x.padded} if group.block else set()
-    windows = {
+    amounts = {
         (access.buffer, access.index, is_write): _elements(stage, access) * access.dtype.bytes
         for stage, access, is_write in group.accesses()
         if access not in spares
     }
-    return sum(windows.values(), ZERO)
+    return sum(amounts.values(), ZERO)

@@ -9,16 +9,13 @@ import numpy as np
 
 from pypto.backends.cpu.emitter import Emitter
 from pypto.backends.maths.lanes import Lanes
-from pypto.ir.dtype import BOOL, FP16, FP32, FP64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, DataType
+from pypto.ir.dtype import BOOL, FP16, FP32, FP64, INT8, INT16, INT32, INT64, SIGNED_OF_SIZE, UINT8, DataType
 
 _ELEMENTS = {FP32: "float", FP64: "double", BOOL: "i1"}
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"}
 _FLOAT_INTRINSICS = {"abs": "fabs", **{x: x for x in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fma")}}
 _BY_SIGN = {"div": ("udiv", "sdiv"), "fmod": ("urem", "srem"), "shr": ("lshr", "ashr")}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-UNSIGNED_OF_SIZE = {1: UINT8, 2: UINT16, 4: UINT32, 8: UINT64}
-SIGNED_OF_SIZE = {1: INT8, 2: INT16, 4: INT32, 8: INT64}
 
 
 def element_type(dtype: DataType) -> str:
@@ -171,9 +168,6 @@ class Value(Lanes):
             for cell, value in zip(cells, step(*(cell.get() for cell in cells)), strict=True):
                 cell.set(value)
         return [cell.get() for cell in cells]
-
-    def __mod__(self, other: Value | int) -> Value:
-        return self.apply("fmod", other)
 
     def min(self, other: Value | int) -> Value:
         return self.apply("smaller", other)

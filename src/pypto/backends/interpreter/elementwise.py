@@ -55,21 +55,13 @@ _INTEGER: dict[str, _Function] = {
 
 # These are computed in the operands' own dtype.
 _EXACT: dict[str, _Function] = {
+    **{name: getattr(np, name) for name in ("abs", "floor", "ceil", "trunc", "rint", "copysign", "where")},
+    **{name: getattr(np, name) for name in ("sqrt", "add", "fmod", "remainder")},
     "neg": np.negative,
-    "abs": np.abs,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "trunc": np.trunc,
-    "rint": np.rint,
-    "sqrt": np.sqrt,
-    "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
-    "fmod": np.fmod,
     "floor_div": np.floor_divide,
-    "remainder": np.remainder,
-    "copysign": np.copysign,
     # Spelled out because the choice that `np.maximum` makes between 0 and -0 depends on the processor.
     "max": lambda a, b: np.where((a > b) | np.isnan(a), a, b),
     "min": lambda a, b: np.where((a < b) | np.isnan(a), a, b),
@@ -83,35 +75,15 @@ _EXACT: dict[str, _Function] = {
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
-    "where": np.where,
 }
 
 # These are computed in FP64 and then rounded.
 _TRANSCENDENTAL: dict[str, _Function] = {
-    "exp": np.exp,
-    "exp2": np.exp2,
-    "expm1": np.expm1,
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "hypot")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     "sigmoid": _sigmoid,
-    "log": np.log,
-    "log2": np.log2,
-    "log10": np.log10,
-    "log1p": np.log1p,
-    "sin": np.sin,
-    "cos": np.cos,
-    "tan": np.tan,
-    "asin": np.arcsin,
-    "acos": np.arccos,
-    "atan": np.arctan,
-    "atan2": np.arctan2,
-    "sinh": np.sinh,
-    "cosh": np.cosh,
-    "tanh": np.tanh,
-    "asinh": np.arcsinh,
-    "acosh": np.arccosh,
-    "atanh": np.arctanh,
     "erf": np.frompyfunc(math.erf, 1, 1),
     "erfc": np.frompyfunc(math.erfc, 1, 1),
-    "cbrt": np.cbrt,
-    "hypot": np.hypot,
     "pow": np.float_power,  # `np.power` takes a square root for 0.5, which differs at -0 and -inf.
 }

@@ -20,7 +20,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.dtype import FP32, FP64, HALVES, DataType
 from pypto.ir.exchanges import Exchange, Member, Open
-from pypto.ir.expr import Expr, Var, product
+from pypto.ir.expr import Expr, Var
 from pypto.ir.opcodes import Rounding
 from pypto.ir.signature import Signature
 
@@ -181,8 +181,7 @@ class Machine:
         return ChainMap(bound, self.scalars)
 
     def _size(self, buffer: ir.Buffer) -> int:
-        count = self._scalar(product(buffer.shape))
-        return (count + 1) // 2 if buffer.is_packed else count * buffer.dtype.bytes
+        return self._scalar(buffer.bytes)
 
     def _bytes(self, buffer: ir.Buffer) -> Array:
         if buffer not in self.memory:

@@ -7,6 +7,7 @@ stay in FP32 and count their instructions. The rest work in FP64 lanes, where th
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from pypto.backends.maths import arithmetic, exponential, integer, logarithmic, special, trigonometric
@@ -18,55 +19,30 @@ __all__ = ["Lanes", "apply", "cast"]
 
 _Definitions = dict[str, Callable[..., Any]]
 
+
+def _named(module: ModuleType, opcodes: str) -> _Definitions:
+    return {opcode: getattr(module, opcode) for opcode in opcodes.split()}
+
+
 _ANY: _Definitions = {"max": arithmetic.maximum, "min": arithmetic.minimum}
 
 _INTEGER: _Definitions = {
     **_ANY,
+    **_named(integer, "div fmod floor_div remainder gcd"),
     "abs": integer.absolute,
-    "div": integer.div,
-    "fmod": integer.fmod,
-    "floor_div": integer.floor_div,
-    "remainder": integer.remainder,
     "pow": integer.power,
-    "gcd": integer.gcd,
     "shl": integer.shift_left,
     "shr": integer.shift_right,
 }
 
-_REAL: _Definitions = {
-    **_ANY,
-    "fmod": arithmetic.fmod,
-    "floor_div": arithmetic.floor_div,
-    "remainder": arithmetic.remainder,
-    "sigmoid": exponential.sigmoid,
-}
+_REAL = _ANY | _named(arithmetic, "fmod floor_div remainder") | _named(exponential, "sigmoid")
 
 # FP32 only: in FP64 these are the C library's functions of the same names.
 _TRANSCENDENTAL: _Definitions = {
-    "exp": exponential.exp,
-    "exp2": exponential.exp2,
-    "expm1": exponential.expm1,
-    "sinh": exponential.sinh,
-    "cosh": exponential.cosh,
-    "tanh": exponential.tanh,
-    "log": logarithmic.log,
-    "log2": logarithmic.log2,
-    "log10": logarithmic.log10,
-    "log1p": logarithmic.log1p,
-    "asinh": logarithmic.asinh,
-    "acosh": logarithmic.acosh,
-    "atanh": logarithmic.atanh,
-    "sin": trigonometric.sin,
-    "cos": trigonometric.cos,
-    "tan": trigonometric.tan,
-    "asin": trigonometric.asin,
-    "acos": trigonometric.acos,
-    "atan": trigonometric.atan,
-    "atan2": trigonometric.atan2,
-    "hypot": trigonometric.hypot,
-    "erf": special.erf,
-    "erfc": special.erfc,
-    "cbrt": special.cbrt,
+    **_named(exponential, "exp exp2 expm1 sinh cosh tanh"),
+    **_named(logarithmic, "log log2 log10 log1p asinh acosh atanh"),
+    **_named(trigonometric, "sin cos tan asin acos atan atan2 hypot"),
+    **_named(special, "erf erfc cbrt"),
     "pow": special.power,
 }
 

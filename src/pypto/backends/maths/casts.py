@@ -56,7 +56,7 @@ def _clamp_integer(x: L, target: DataType) -> L:
 
 def _saturate_float(x: L, target: DataType, rounding: Rounding) -> L:
     low, high = target.int_range
-    # NaN becomes 0, which `larger` does unasked when 0 is the bound.
+    # NaN must become 0. If the lower bound is 0, `larger` already does that.
     x = x.replace(x.ne(x), 0).at_least(low) if low else x.apply("larger", 0)
     if target.bits > PRECISION[x.dtype]:  # The upper bound is no float.
         return _round_for_convert(x, rounding).to(target).replace(x >= float(high + 1), high)

@@ -43,16 +43,12 @@ LARGEST = {
 }
 
 
-def _storage(dtype: DataType) -> DataType:
-    return UINT16 if dtype.bytes == 2 else UINT8
-
-
 def decode(x: L) -> L:
     if x.dtype is E5M2 and x.converts_half:  # It is the upper half of FP16.
         x = (x.view(UINT8).to(UINT16) << 8).view(FP16)
     if x.dtype is FP16 and x.converts_half:
         return x.to(FP32)
-    code = x.view(_storage(x.dtype)).to(UINT32)
+    code = x.view(dt.UNSIGNED_OF_SIZE[x.dtype.bytes]).to(UINT32)
     if x.dtype is BF16:
         return (code << 16).view(FP32)
     if x.dtype is E8M0:
@@ -75,7 +71,7 @@ def encode(x: L, target: DataType, rounding: Rounding, saturate: bool) -> L:
         code = _encode_hf8(x)
     else:
         code = _encode_layout(x if saturate else _bound(x, target, rounding), target, rounding)
-    return code.to(_storage(target)).view(target)
+    return code.to(dt.UNSIGNED_OF_SIZE[target.bytes]).view(target)
 
 
 def _decode_layout(code: L, dtype: DataType) -> L:

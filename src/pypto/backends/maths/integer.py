@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from pypto.backends.maths.lanes import L
-from pypto.ir.dtype import FP32, FP64, INT32, UNSIGNED
-
-_UNSIGNED = {dtype.bits: dtype for dtype in UNSIGNED}
+from pypto.ir.dtype import FP32, FP64, INT32, UNSIGNED_OF_SIZE
 
 
 def _unsigned(x: L) -> L:
-    return x.view(_UNSIGNED[x.dtype.bits])
+    return x.view(UNSIGNED_OF_SIZE[x.dtype.bytes])
 
 
 def absolute(x: L) -> L:

@@ -8,6 +8,16 @@ from typing import Self, TypeVar
 
 from pypto.ir.dtype import DataType
 
+L = TypeVar("L", bound="Lanes")
+
+
+def _binary(name: str) -> Callable[[L, L | float], L]:
+    return lambda a, b: a.apply(name, b)
+
+
+def _reflected(name: str) -> Callable[[L, float], L]:
+    return lambda b, a: b.constant(a).basic(name, b)
+
 
 class Lanes(ABC):
     """A vector of values of one dtype in generated code. Python operators on it emit code.
@@ -83,14 +93,7 @@ class Lanes(ABC):
     def fma(self, factor: Self | float, addend: Self | float) -> Self:
         return self.apply("fma", factor, addend)
 
-    def eq(self, other: Self | float) -> Self:
-        return self.apply("eq", other)
-
-    def ne(self, other: Self | float) -> Self:
-        return self.apply("ne", other)
-
     def abs(self) -> Self:
-        """As the built-in `abs`, through which type checkers lose `Self`."""
         return self.basic("abs")
 
     def copysign(self, sign: Self) -> Self:
@@ -126,65 +129,31 @@ class Lanes(ABC):
             total = total.fma(self, coefficient)
         return total
 
+    def __or__(self, other: Self | float) -> Self:  # spelt out, or mypy takes `Lanes.__or__` for a union of types
+        return self.apply("or", other)
+
     def __neg__(self) -> Self:
         return self.basic("neg")
-
-    def __abs__(self) -> Self:
-        return self.basic("abs")
 
     def __invert__(self) -> Self:
         return self.basic("not")
 
-    def __add__(self, other: Self | float) -> Self:
-        return self.apply("add", other)
-
-    def __sub__(self, other: Self | float) -> Self:
-        return self.apply("sub", other)
-
-    def __mul__(self, other: Self | float) -> Self:
-        return self.apply("mul", other)
-
-    def __truediv__(self, other: Self | float) -> Self:
-        return self.apply("div", other)
-
-    def __and__(self, other: Self | float) -> Self:
-        return self.apply("and", other)
-
-    def __or__(self, other: Self | float) -> Self:
-        return self.apply("or", other)
-
-    def __xor__(self, other: Self | float) -> Self:
-        return self.apply("xor", other)
-
-    def __lshift__(self, other: Self | float) -> Self:
-        return self.apply("shl", other)
-
-    def __rshift__(self, other: Self | float) -> Self:
-        return self.apply("shr", other)
-
-    def __lt__(self, other: Self | float) -> Self:
-        return self.apply("lt", other)
-
-    def __le__(self, other: Self | float) -> Self:
-        return self.apply("le", other)
-
-    def __gt__(self, other: Self | float) -> Self:
-        return self.apply("gt", other)
-
-    def __ge__(self, other: Self | float) -> Self:
-        return self.apply("ge", other)
-
-    def __radd__(self, other: float) -> Self:
-        return self.constant(other).basic("add", self)
-
-    def __rsub__(self, other: float) -> Self:
-        return self.constant(other).basic("sub", self)
-
-    def __rmul__(self, other: float) -> Self:
-        return self.constant(other).basic("mul", self)
-
-    def __rtruediv__(self, other: float) -> Self:
-        return self.constant(other).basic("div", self)
-
-
-L = TypeVar("L", bound=Lanes)
+    __add__ = _binary("add")
+    __sub__ = _binary("sub")
+    __mul__ = _binary("mul")
+    __truediv__ = _binary("div")
+    __mod__ = _binary("fmod")
+    __and__ = _binary("and")
+    __xor__ = _binary("xor")
+    __lshift__ = _binary("shl")
+    __rshift__ = _binary("shr")
+    eq = _binary("eq")
+    ne = _binary("ne")
+    __lt__ = _binary("lt")
+    __le__ = _binary("le")
+    __gt__ = _binary("gt")
+    __ge__ = _binary("ge")
+    __radd__ = _reflected("add")
+    __rsub__ = _reflected("sub")
+    __rmul__ = _reflected("mul")
+    __rtruediv__ = _reflected("div")

@@ -5,11 +5,10 @@ from __future__ import annotations
 import struct
 
 from pypto.backends.maths.lanes import L
-from pypto.ir.dtype import FP32, FP64, UINT32, UINT64, DataType
+from pypto.ir.dtype import FP32, FP64, UNSIGNED_OF_SIZE, DataType
 from pypto.ir.opcodes import Rounding
 
 PRECISION = {FP32: 24, FP64: 53}
-_BITS = {FP32: UINT32, FP64: UINT64}
 _INSTRUCTIONS = {Rounding.EVEN: "rint", Rounding.FLOOR: "floor", Rounding.CEIL: "ceil", Rounding.TRUNC: "trunc"}
 
 
@@ -23,7 +22,7 @@ def nearest_whole(x: L, factor: float = 1, bias: int = 0) -> tuple[L, L]:
     # Floats this large are one apart, so the addition rounds, and leaves the result in the mantissa.
     shift = 1.5 * 2.0 ** (PRECISION[x.dtype] - 1) + bias
     shifted = x + shift if factor == 1 else x.fma(factor, shift)
-    return shifted - shift, shifted.view(_BITS[x.dtype])
+    return shifted - shift, shifted.view(UNSIGNED_OF_SIZE[x.dtype.bytes])
 
 
 def to_whole(x: L, rounding: Rounding) -> L:
@@ -53,7 +52,7 @@ def to_real(x: L, target: DataType, rounding: Rounding) -> L:
 
 def _redirect(nearest: L, error: L, rounding: Rounding) -> L:
     """Round `nearest + error` in another mode, given that to nearest even it is `nearest`. `error` is FP64."""
-    bits = nearest.view(_BITS[nearest.dtype])
+    bits = nearest.view(UNSIGNED_OF_SIZE[nearest.dtype.bytes])
     excess = error * nearest.constant(1).copysign(nearest).to(FP64)
     neighbour = (excess > 0).where(bits + 1, bits - 1).view(nearest.dtype)
     match rounding:

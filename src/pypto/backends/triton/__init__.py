@@ -1,1 +1,1 @@
-"""The GPU backend: Triton source, from the same schedule as the CPU's."""
+"""The GPU backend: schedules a program for a GPU, and writes it as Triton source."""

@@ -22,7 +22,7 @@ _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": 
 
 
 def type_of(dtype: DataType) -> str:
-    """A format without arithmetic is its bits."""
+    """A format without arithmetic is held as an unsigned integer of its size."""
     if dtype in (FP32, FP64, BOOL):
         return "tl.int1" if dtype is BOOL else f"tl.float{dtype.bits}"
     return f"tl.{'' if dtype.is_signed else 'u'}int{8 * dtype.bytes}"
@@ -129,7 +129,7 @@ class TlValue(Lanes):
 
     @property
     def bare(self) -> str:
-        """As the right operand of a tensor, where a Python number of these types keeps its value."""
+        """Its text as a right operand: a plain literal for the dtypes in which Triton keeps a literal's value."""
         return repr(self.known) if self.known is not None and self.dtype in (INT32, INT64, FP32) else self.name
 
     def __str__(self) -> str:
@@ -181,10 +181,10 @@ class TlValue(Lanes):
             case "copysign":
                 return (bits & sign - 1 | others[0].bitcast(bits.dtype) & sign).bitcast(self.dtype)
             case "trunc":
-                return abs(self).basic("floor").basic("copysign", self)
+                return self.abs().basic("floor").basic("copysign", self)
             case "rint":
                 whole = 2.0 ** (23 if self.dtype is FP32 else 52)
-                return (abs(self) < whole).where((abs(self) + whole - whole).basic("copysign", self), self)
+                return (self.abs() < whole).where((self.abs() + whole - whole).basic("copysign", self), self)
             case "fmod":
                 return self.convert(FP64).library("fmod", others[0].convert(FP64)).convert(self.dtype)
             case "div" if self.dtype is FP64:
@@ -232,9 +232,6 @@ class TlValue(Lanes):
                 cell.set(value.filled())
             self.code.do(f"{more} = {unfinished(*following).any()}")
         return [cell.get() for cell in cells]
-
-    def __mod__(self, other: TlValue | int) -> TlValue:
-        return self.apply("fmod", other)
 
     def ceil_div(self, other: int) -> TlValue:
         return self if other == 1 else (self + (other - 1)) / other

@@ -1,4 +1,4 @@
-"""What generated source imports. Under Triton's interpreter, what that lacks is made up for here."""
+"""What generated source imports, and the workarounds for running it under Triton's interpreter."""
 
 from __future__ import annotations
 

@@ -19,8 +19,8 @@ LONG_SUM = 128  # steps of an FP32 accumulator; a longer sum is kept in FP64
 
 
 class BufferAccess:
-    """One program's view of the buffers. Its threads share elements in ways that only Triton knows, so a barrier
-    stands between a store and any other access to the same memory."""
+    """One program's loads and stores. Triton chooses which thread handles which element, so a barrier must
+    separate a store from any other access to the same memory."""
 
     def __init__(self, code: Code, aliases: ir.Aliases, address_of: Callable[[ir.Buffer], TlValue]) -> None:
         self._code, self._aliases, self.address_of = code, aliases, address_of

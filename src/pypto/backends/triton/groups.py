@@ -19,7 +19,7 @@ from pypto.passes.terms import Access
 
 
 def _digits(number: TlValue, extents: Sequence[TlValue]) -> list[TlValue]:
-    """`number` in row-major order. There is no number to take apart where an extent is 0."""
+    """The index at row-major position `number`. No divisor is 0, as an empty range has no positions."""
     digits = []
     for extent in reversed(extents[1:]):
         digits.append(number % extent)
@@ -28,7 +28,7 @@ def _digits(number: TlValue, extents: Sequence[TlValue]) -> list[TlValue]:
 
 
 def along_rows(combiner: ir.Combiner, block: TlValue) -> TlValue:
-    """Each row of a block, combined. Triton's own extremes pass over NaN."""
+    """Each row of a block, combined. Triton's max and min ignore NaN, so that is put back."""
     call = {"add": "tl.sum({}, 1", "mul": "tl.reduce({}, 1, multiply"}.get(combiner, f"tl.{combiner}({{}}, 1")
     result = block.derive(f"{call.format(block)}, keep_dims=True).to({type_of(block.dtype)})")
     if combiner in ("add", "mul") or not block.dtype.is_float:
@@ -96,7 +96,7 @@ class GroupWriter:
         with self._columns(row, sweep) as elements:
             for stage in sweep:
                 term = stage.value
-                value = self._block(elements, term) if isinstance(term, terms.RoutineResult) else elements.value(term)
+                value = self._head(elements, term) if isinstance(term, terms.RoutineResult) else elements.value(term)
                 if stage in totals:
                     self._accumulate(elements, stage, value, totals[stage])
                 else:
@@ -130,29 +130,29 @@ class GroupWriter:
         bindings = dict(zip(operand.direct.ranges, positions, strict=True))
         return self._outer.bound(bindings).read(operand.direct.access, masked_by=bindings)
 
-    def _block(self, elements: Elements, block: terms.RoutineResult) -> TlValue:
+    def _head(self, elements: Elements, head: terms.RoutineResult) -> TlValue:
         var = self._group.sweeps[0][0].column.var
         row, column = (self._row, self._has_row), (elements.values[var], elements.active[var])
-        if not isinstance(block, terms.Product):
-            return self._read(block.operands[0], row, column)
-        code, size, depth = self._code, self._tiling.depth, elements.number(block.depth)
-        total = code.cell(code.constant(0, block.dtype).filled(), "product")
+        if not isinstance(head, terms.Product):
+            return self._read(head.operands[0], row, column)
+        code, size, depth = self._code, self._tiling.depth, elements.number(head.depth)
+        total = code.cell(code.constant(0, head.dtype).filled(), "product")
         with code.loop(0, depth, size, "k") as start:
             k_a, k_b = (start + code.lanes(axis, size) for axis in (1, 0))
             with code.shaped(self._tiling.rows, size):
-                a = _factor(self._read(block.operands[0], row, (k_a, k_a < depth)))
+                a = _factor(self._read(head.operands[0], row, (k_a, k_a < depth)))
             with code.shaped(size, self._tiling.columns):
-                b = _factor(self._read(block.operands[1], (k_b, k_b < depth), column))
-            if block.dtype is FP64:
+                b = _factor(self._read(head.operands[1], (k_b, k_b < depth), column))
+            if head.dtype is FP64:
                 total.set(a.fma(b, total.get()))
             else:
                 precision = ', input_precision="ieee"' if a.dtype is FP32 else ""
-                dot = f"tl.dot({a}, {b}, {total.get()}{precision}, out_dtype={type_of(block.dtype)})"
-                total.set(code.emit(dot, block.dtype, True))
+                dot = f"tl.dot({a}, {b}, {total.get()}{precision}, out_dtype={type_of(head.dtype)})"
+                total.set(code.emit(dot, head.dtype, True))
         return total.get()
 
     def _sort(self, row: Elements, sweep: Sweep) -> None:
-        """A few are picked out one by one. Otherwise each key counts those that come before it."""
+        """A small count is selected one maximum at a time. Otherwise a key's rank is how many keys precede it."""
         code, (stage,) = self._code, sweep
         extent, keys = row.number(stage.column.extent), stage.value
         assert isinstance(keys, Access)

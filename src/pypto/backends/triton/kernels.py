@@ -5,7 +5,6 @@ Scalars pass from launch to launch through a table on the device, so the host se
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -17,7 +16,7 @@ from pypto.backends.triton.tiling import Tiling
 from pypto.error import PyptoRtError
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64, UINT8
-from pypto.ir.expr import Var, product
+from pypto.ir.expr import Var
 from pypto.ir.printer import identifier
 from pypto.passes.schedule import Group, Nest, Schedule
 from pypto.passes.terms import Access, unproved
@@ -32,7 +31,7 @@ class DeviceScratch(Scratch):
         super().__init__(schedule)
         nodes = list(ir.walk(schedule.program.body))
         self.schedule = schedule
-        self.tilings = {node: Tiling(node) for node in nodes if isinstance(node, Group)}
+        self.tilings = {group: Tiling(group) for group in schedule.groups}
         scalars = [node.var for node in nodes if isinstance(node, ir.ReadScalar | ir.Get)]
         registers = [node.register for node in nodes if isinstance(node, ir.Get | ir.Set)]
         keys = dict.fromkeys([*scalars, *registers, *schedule.nests.values()])
@@ -56,7 +55,7 @@ class TritonKernel:
 
 
 class _Scalars(dict[Var, TlValue]):
-    """Fetches a variable of another launch's, or the host's, when it is first wanted."""
+    """Loads a variable that the host or an earlier launch computed, when it is first used."""
 
     writer: KernelWriter
 
@@ -124,10 +123,8 @@ class KernelWriter:
         if buffer in layout.shared.offsets:
             offset = layout.table_bytes + layout.shared.offsets[buffer]
         else:
-            own_offset = (
-                layout.private.size + self._rows[buffer] if buffer in self._rows else layout.private.offsets[buffer]
-            )
-            offset = layout.shared_bytes + own_offset
+            own = layout.private.size + self._rows[buffer] if buffer in self._rows else layout.private.offsets[buffer]
+            offset = layout.shared_bytes + own
             start += f" + program * {layout.worker_bytes}" * is_own
             self._uses_own_scratch |= is_own
         return self._ahead(buffer, f"local{len(self._outer)}_{identifier(buffer.name)}", f"{start} + {offset}")
@@ -166,10 +163,8 @@ class KernelWriter:
                 self._registers[node.register].set(elements.number(node.value))
             case ir.If():
                 self.memory.barrier()
-                for header, arm in (
-                    (f"if {elements.number(node.condition)} != 0", node.then),
-                    ("else", node.otherwise),
-                ):
+                test = f"if {elements.number(node.condition)} != 0"
+                for header, arm in (test, node.then), ("else", node.otherwise):
                     with code.suite(header):
                         self.block(arm)
                         self.memory.barrier()
@@ -188,18 +183,14 @@ class KernelWriter:
     def _group(self, group: Group, first: TlValue | int, step: TlValue | int) -> None:
         tiling = self.layout.tilings[group]
         for loc in dict.fromkeys(stage.loc for stage in group.stages):
-            self.code.do(f"# line {loc.line}: {ascii(linecache.getline(loc.file, loc.line).strip())[1:-1]}")
+            self.code.do(f"# line {loc.line}: {ascii(loc.text)[1:-1]}")
         self._rows |= tiling.row_offsets[0]
         self._warps = max(self._warps, 8 if tiling.rows * tiling.columns >= 4096 else 4)
         GroupWriter(self.elements, tiling).write(first, step)
 
     def _copy(self, copy: ir.Copy, first: TlValue | int, step: TlValue | int) -> None:
         """Buffers that overlap are copied by one program, from the end at which no byte is lost."""
-        sizes = [
-            (product(x.shape) * x.dtype.bits + 7) // 8 if x.is_packed else product(x.shape) * x.dtype.bytes
-            for x in (copy.target, copy.source)
-        ]
-        size = self.elements.number(sizes[0]).basic("smaller", self.elements.number(sizes[1]))
+        size = self.elements.number(copy.target.bytes).basic("smaller", self.elements.number(copy.source.bytes))
         count, is_backward = size.ceil_div(COPY_BLOCK), self._address(copy.target) > self._address(copy.source)
         self.memory.barrier()
         with self.code.loop(first, count, step, "block") as block:

@@ -27,12 +27,12 @@ def is_sequential(stage: Stage) -> bool:
 
 class Tiling:
     def __init__(self, group: Group) -> None:
-        self.group, block = group, group.block
+        self.group, head = group, group.block
         self.is_ordered = not group.rows_are_independent or any(x.target.buffer.is_packed for x in group.stages)
         widest = power_of_two(max(stage.column.limit for stage in group.stages))
         self.depth = 0
-        if block:
-            self.rows, self.columns = self._of_block(block)
+        if head:
+            self.rows, self.columns = self._sides_for(head)
         else:
             is_folded = any(isinstance(term, terms.Fold) for stage in group.stages for term in stage.terms)
             elements = 256 if is_folded else STREAMED_ELEMENTS if group.columns_are_independent else ELEMENTS
@@ -40,13 +40,13 @@ class Tiling:
             self.rows = min(power_of_two(math.prod(x.limit for x in group.rows)), max(STREAMED_ELEMENTS // widest, 1))
             self.rows = 1 if self.is_ordered or (is_folded and widest >= elements) else self.rows
 
-    def _of_block(self, block: terms.RoutineResult) -> tuple[int, int]:
-        dtype, side = block.operands[0].direct.access.dtype, 64
-        if isinstance(block, terms.Product):
+    def _sides_for(self, head: terms.RoutineResult) -> tuple[int, int]:
+        dtype, side = head.operands[0].direct.access.dtype, 64
+        if isinstance(head, terms.Product):
             side = 64 if dtype in (FP32, FP64) else 128
             most, least = {FP64: (1, 1), FP32: (16, 16), INT8: (128, 32)}.get(dtype, (64, 16))
-            self.depth = max(min(power_of_two(block.max_depth), most), least)
-        rows, columns = (max(power_of_two(extent.high), 16) for extent in block.extents[-2:])
+            self.depth = max(min(power_of_two(head.max_depth), most), least)
+        rows, columns = (max(power_of_two(extent.high), 16) for extent in head.extents[-2:])
         if self.group.columns_are_independent:
             return min(rows, side), min(columns, side)
         return min(rows, side, side * side // columns), columns
@@ -65,16 +65,16 @@ class Tiling:
 
     @property
     def most_blocks(self) -> int:
-        group, block = self.group, self.group.block
+        group, head = self.group, self.group.block
         if self.is_ordered:
             return 1
-        limits = [x.high for x in block.extents[:-1]] if block else [math.prod(x.limit for x in group.rows)]
+        limits = [x.high for x in head.extents[:-1]] if head else [math.prod(x.limit for x in group.rows)]
         across = math.ceil(group.sweeps[0][0].column.limit / self.columns) if group.columns_are_independent else 1
         return max(math.prod(limits[:-1]) * math.ceil(limits[-1] / self.rows) * across, 1)
 
     @cached_property
     def held(self) -> set[ir.Buffer]:
-        """The temporaries whose readers find them in the very lanes that computed them."""
+        """The temporaries that can stay in registers, because each lane reads only what it computed itself."""
         return self.group.unstored | set(filter(self._can_hold, self.group.row_buffers))
 
     def _can_hold(self, buffer: ir.Buffer) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pypto.checker.calls import CallLog, OperationCall
 from pypto.checker.findings import Finding, distinct
 from pypto.checker.limits import cube, operands, vector
-from pypto.checker.limits.targets import target_named
+from pypto.checker.limits.chips import chip_named
 from pypto.language.recorder import Recorder
 
 
@@ -13,7 +13,7 @@ class Limits:
     """Those of the chip that `target` names, if any."""
 
     def __init__(self, target: str | None) -> None:
-        self._chip = None if target is None else target_named(target)
+        self._chip = None if target is None else chip_named(target)
         self._calls: list[OperationCall] = []
 
     def watch(self, recording: Recorder) -> None:

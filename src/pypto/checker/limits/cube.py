@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from pypto.backends.scratch import aligned
 from pypto.checker.calls import OperationCall, TensorType
+from pypto.checker.limits.chips import BLOCK, Breach, Chip
 from pypto.checker.limits.operands import PRODUCTS
-from pypto.checker.limits.targets import BLOCK, Breach, Chip, round_up
 from pypto.ir.dtype import BF16, E5M2, FP32, HF8, INT8, INT32
 from pypto.language.ops.epilogue import Epilogue
 
@@ -20,12 +21,12 @@ _CONV_ADVICE = "Change pypto.set_conv_tile_shapes before this operation"
 Requirements = Iterator[tuple[object, str]]  # whether each holds, and what it is
 
 
-def breaches(call: OperationCall, target: Chip) -> Iterator[Breach]:
+def breaches(call: OperationCall, chip: Chip) -> Iterator[Breach]:
     groups: list[tuple[Requirements, str]] = []
     if call.name == "conv":
-        groups = [(_conv_arguments(call, target), "Change the arguments"), (_conv_tiles(call, target), _CONV_ADVICE)]
+        groups = [(_conv_arguments(call, chip), "Change the arguments"), (_conv_tiles(call, chip), _CONV_ADVICE)]
     elif call.name in PRODUCTS:
-        groups = [(_arguments(call, target), "Change the operands or options"), (_tiles(call, target), _CUBE_ADVICE)]
+        groups = [(_arguments(call, chip), "Change the operands or options"), (_tiles(call, chip), _CUBE_ADVICE)]
     for requirements, advice in groups:
         yield from (Breach(f"needs {wanted}", advice) for holds, wanted in requirements if not holds)
 
@@ -36,12 +37,12 @@ def _extra(call: OperationCall, key: str) -> Any:
     return None if getattr(value, "name", "") == "NO_RELU" or value == getattr(Epilogue, key) else value
 
 
-def _arguments(call: OperationCall, target: Chip) -> Requirements:
+def _arguments(call: OperationCall, chip: Chip) -> Requirements:
     factors, result = call.inputs[:2], call.results[0]
     is_scaled = _extra(call, "scale") or _extra(call, "scale_tensor")
     yield all(each.shape[-1] <= 65535 for each in factors), "operands whose last axis is at most 65535"
-    yield target.is_950 or not _extra(call, "trans_mode"), "DAV_3510 for trans_mode"
-    yield target.is_950 or getattr(_extra(call, "bias_tensor"), "dtype", None) is not BF16, "DAV_3510 for a BF16 bias"
+    yield chip.is_950 or not _extra(call, "trans_mode"), "DAV_3510 for trans_mode"
+    yield chip.is_950 or getattr(_extra(call, "bias_tensor"), "dtype", None) is not BF16, "DAV_3510 for a BF16 bias"
     yield (factors[0].dtype, result.dtype) != (INT8, BF16), "a result other than BF16 for INT8 operands"
     yield not any(each.is_nz for each in call.inputs[2:] if call.name == "matmul"), "its bias and scale in ND"
     for each in factors:
@@ -54,7 +55,7 @@ def _arguments(call: OperationCall, target: Chip) -> Requirements:
         yield is_plain, "no bias, scale or ReLU with enable_split_k"
 
 
-def _tiles(call: OperationCall, target: Chip) -> Requirements:
+def _tiles(call: OperationCall, chip: Chip) -> Requirements:
     tile, (a, b) = call.cube_tile, call.inputs[:2]
     m, k, n = tile.m, tile.k, tile.n
     if not any(m + k + n):
@@ -69,42 +70,42 @@ def _tiles(call: OperationCall, target: Chip) -> Requirements:
             yield all(size % step == 0 for size in sizes), f"{name} tiles in multiples of {step}, not {sizes}"
     yield not a.is_nz or m[0] % 16 == 0, f"m tiles in multiples of 16 for an NZ operand, not {m}"
     yield call.name != "scaled_mm" or k[0] % 64 == 0, f"k tiles in multiples of 64, not {k}"
-    yield from _l0_buffers(m[0], k[0], n[0], a, target)
+    yield from _l0_buffers(m[0], k[0], n[0], a, chip)
     rows, a_depth, b_depth, columns = (_padded(size, a) for size in (m[1], k[1], k[2], n[1]))
-    yield _fits((rows * a_depth * a.dtype.bits + b_depth * columns * b.dtype.bits) // 8, target.l1, "L1")
+    yield _fits((rows * a_depth * a.dtype.bits + b_depth * columns * b.dtype.bits) // 8, chip.l1, "L1")
     if _extra(call, "bias_tensor"):
-        yield _fits(_padded(n[0], a) * 4, target.bias, "the bias buffer")
+        yield _fits(_padded(n[0], a) * 4, chip.bias, "the bias buffer")
     if _extra(call, "scale_tensor"):
-        yield _fits(_padded(n[0], a) * 8, target.scale, "the scale buffer")
+        yield _fits(_padded(n[0], a) * 8, chip.scale, "the scale buffer")
 
 
 def _padded(size: int, operand: TensorType) -> int:
-    return round_up(size, 32 if operand.dtype.bytes == 1 else 16)
+    return aligned(size, 32 if operand.dtype.bytes == 1 else 16)
 
 
 def _fits(needed: int, capacity: int, buffer: str) -> tuple[bool, str]:
     return needed <= capacity, f"{needed} bytes of {buffer} for its tiles, and there are {capacity}"
 
 
-def _l0_buffers(m: int, k: int, n: int, operand: TensorType, target: Chip) -> Requirements:
+def _l0_buffers(m: int, k: int, n: int, operand: TensorType, chip: Chip) -> Requirements:
     m, k, n = (_padded(size, operand) for size in (m, k, n))
-    yield _fits(m * k * operand.dtype.bits // 8, target.l0ab, "L0A")
-    yield _fits(k * n * operand.dtype.bits // 8, target.l0ab, "L0B")
-    yield _fits(m * n * 4, target.l0c, "L0C")
+    yield _fits(m * k * operand.dtype.bits // 8, chip.l0ab, "L0A")
+    yield _fits(k * n * operand.dtype.bits // 8, chip.l0ab, "L0B")
+    yield _fits(m * n * 4, chip.l0c, "L0C")
 
 
-def _conv_arguments(call: OperationCall, target: Chip) -> Requirements:
+def _conv_arguments(call: OperationCall, chip: Chip) -> Requirements:
     image, kernel, paddings = call.first, call["weight"].shape[2:], [int(each) for each in call["paddings"]]
     yield max(map(int, call["strides"] + call["dilations"])) <= 63, "strides and dilations of at most 63"
     yield max(kernel) <= 255, "a kernel of at most 255 on each axis"
     yield all(padding < kernel[n // 2] for n, padding in enumerate(paddings)), "paddings smaller than the kernel"
     yield all(max(each.shape) <= 10**6 for each in call.tensors), "extents of at most a million"
     if image.dtype is BF16 and (bias := _extra(call, "bias_tensor")):
-        wanted = BF16 if target.is_950 else FP32
+        wanted = BF16 if chip.is_950 else FP32
         yield bias.dtype is wanted, f"its bias in {wanted.label} for a BF16 input"
 
 
-def _conv_tiles(call: OperationCall, target: Chip) -> Requirements:
+def _conv_tiles(call: OperationCall, chip: Chip) -> Requirements:
     l1, l0, image, weight = call.conv_tile.l1, call.conv_tile.l0, call.first, call["weight"]
     if min(vars(l1).values()) < 1:
         yield False, "a conv tile shape with positive sizes"
@@ -116,12 +117,12 @@ def _conv_tiles(call: OperationCall, target: Chip) -> Requirements:
     yield l1.tileWout % 16 == l1.tileN % 16 == 0, "tileWout and tileN in multiples of 16"
     yield l1.tileHout == 1 or width % 16 == 0, "tileHout to be 1, as the output's width is no multiple of 16"
     yield all(size % c0 == 0 for size in channels), f"tileCinFmap and tileCinWeight in multiples of {c0}"
-    is_within = l1.tileHout <= height and l1.tileWout <= round_up(width, 16)
-    is_within &= l1.tileN <= round_up(weight.shape[0], 16) and max(channels) <= round_up(image.shape[1], c0)
+    is_within = l1.tileHout <= height and l1.tileWout <= aligned(width, 16)
+    is_within &= l1.tileN <= aligned(weight.shape[0], 16) and max(channels) <= aligned(image.shape[1], c0)
     yield is_within, "L1 tiles no larger than the extents that they cut"
     elements = l1.tileHin * l1.tileWin * l1.tileCinFmap + taps * l1.tileCinWeight * l1.tileN
     bias = _extra(call, "bias_tensor")
-    yield _fits(elements * image.dtype.bytes + (l1.tileN * bias.dtype.bytes if bias else 0), target.l1, "L1")
+    yield _fits(elements * image.dtype.bytes + (l1.tileN * bias.dtype.bytes if bias else 0), chip.l1, "L1")
     if not call.conv_tile.set_l0_tile:
         return
     if min(vars(l0).values()) < 1:
@@ -132,4 +133,4 @@ def _conv_tiles(call: OperationCall, target: Chip) -> Requirements:
     yield l0.tileN <= l1.tileN, "an L0 tileN no larger than the L1 tileN"
     divides = l0.tileK % c0 == 0 and all(size * taps % l0.tileK == 0 for size in channels)
     yield divides, f"a tileK that is a multiple of {c0} and divides each tileCin times the kernel's area"
-    yield from _l0_buffers(l0.tileH * l0.tileW, l0.tileK, l0.tileN, image, target)
+    yield from _l0_buffers(l0.tileH * l0.tileW, l0.tileK, l0.tileN, image, chip)

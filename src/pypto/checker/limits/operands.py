@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from typing import TypeVar
 
 from pypto.checker.calls import OperationCall, TensorType
-from pypto.checker.limits.targets import BLOCK, Breach, Chip, listed
+from pypto.checker.limits.chips import BLOCK, Breach, Chip, listed
 from pypto.ir import dtype as dt
 from pypto.ir.dtype import BF16, BOOL, FP16, FP32, HF8, INT4, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, DataType
 from pypto.language.element import Element
@@ -85,25 +85,13 @@ _CASTS: dict[DataType, tuple[Dtypes, Dtypes]] = {
 }
 
 _RANKS = by_name(
-    {
-        "triu tril permute transpose conv index_add index_add_ index_add_ub index_add__ub": 5,
-        "one_hot": 3,
-        "fillpad": 2,
-    }
+    {"triu tril permute transpose conv index_add index_add_ index_add_ub index_add__ub": 5, "one_hot": 3, "fillpad": 2}
 )
 
 _ONLY_950 = {
     *("scaled_mm", "quant_mx", "uniform", "normal"),
     *("interleave", "deinterleave", "online_softmax", "online_softmax_update"),
 }
-
-
-def _has_element(call: OperationCall) -> bool:
-    return any(isinstance(value, Element) for value in call.arguments.values())
-
-
-def _ranks_differ(call: OperationCall) -> bool:
-    return len({len(each.shape) for each in call.inputs}) > 1
 
 
 def _swaps_unsupported_axes(call: OperationCall) -> bool:
@@ -140,13 +128,13 @@ _RULES: list[tuple[str, Callable[[OperationCall], object], str, str]] = [
     (
         "add sub mul div remainder pow floor_div ceil_div gcd bitwise_and bitwise_or bitwise_xor "
         "bitwise_left_shift bitwise_right_shift",
-        _has_element,
+        lambda c: any(isinstance(value, Element) for value in c.arguments.values()),
         "takes no pypto.Element",
         "Pass a Python number",
     ),
     (
         f"where pow hypot expand_exp_dif logical_and {COMPARISONS}",
-        _ranks_differ,
+        lambda c: len({len(each.shape) for each in c.inputs}) > 1,
         "needs operands of one rank",
         "Add the missing axes with pypto.unsqueeze",
     ),
@@ -217,12 +205,12 @@ _RULES: list[tuple[str, Callable[[OperationCall], object], str, str]] = [
 ]
 
 
-def breaches(call: OperationCall, target: Chip) -> Iterator[Breach]:
+def breaches(call: OperationCall, chip: Chip) -> Iterator[Breach]:
     is_radix = call["algo"] is TopKAlgo.RADIX_SELECT
-    if not target.is_950 and (call.name in _ONLY_950 or is_radix):
+    if not chip.is_950 and (call.name in _ONLY_950 or is_radix):
         yield Breach(f"{'has no RADIX_SELECT' if is_radix else 'does not exist'}", "It needs DAV_3510")
         return
-    yield from _dtypes(call, target)
+    yield from _dtypes(call, chip)
     if any(math.prod(each.shape) >= 1 << 31 for each in call.tensors):
         yield Breach("takes fewer than 2**31 elements in a tensor", "Split the tensor")
     if call.name not in MOVES:
@@ -236,22 +224,22 @@ def breaches(call: OperationCall, target: Chip) -> Iterator[Breach]:
             yield Breach(complaint, advice)
 
 
-def _on(target: Chip, entry: tuple[Dtypes, Dtypes]) -> Dtypes:
-    return entry[0] | entry[1] if target.is_950 else entry[0]
+def _on(chip: Chip, entry: tuple[Dtypes, Dtypes]) -> Dtypes:
+    return entry[0] | entry[1] if chip.is_950 else entry[0]
 
 
-def _dtypes(call: OperationCall, target: Chip) -> Iterator[Breach]:
+def _dtypes(call: OperationCall, chip: Chip) -> Iterator[Breach]:
     present = {each.dtype for each in call.tensors}
     dtype = (call.results[0] if call.name == "where" else call.first).dtype
-    if not target.is_950 and present & dt.MINIFLOATS:
+    if not chip.is_950 and present & dt.MINIFLOATS:
         yield Breach(f"takes no {listed(present & dt.MINIFLOATS)}", "The 8- and 4-bit floats need DAV_3510")
     elif call.name == "cast":
-        choices = _on(target, _CASTS.get(dtype, (_NONE, _NONE)))
-        is_nibble_cast = present == {FP16, INT4} and not target.is_950
+        choices = _on(chip, _CASTS.get(dtype, (_NONE, _NONE)))
+        is_nibble_cast = present == {FP16, INT4} and not chip.is_950
         if call["dtype"] not in choices | {dtype} and not is_nibble_cast:
             advice = f"Go through one of {listed(choices)}" if choices else "Select the values with pypto.where"
             yield Breach(f"cannot turn {dtype.label} into {call['dtype'].label}", advice)
-    elif call.name in _DTYPES and dtype not in (choices := _on(target, _DTYPES[call.name])):
+    elif call.name in _DTYPES and dtype not in (choices := _on(chip, _DTYPES[call.name])):
         yield Breach(f"takes no {dtype.label}", f"Convert to one of {listed(choices)}")
     elif dt.FP64 in present and call.name not in MOVES:
         yield Breach(f"takes no {dt.FP64.label}", "Compute in FP32")

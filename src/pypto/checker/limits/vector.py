@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from pypto.checker.calls import OperationCall, TensorType
 from pypto.checker.findings import Kind
+from pypto.checker.limits.chips import BLOCK, KB, Breach, Chip
 from pypto.checker.limits.operands import MOVES, sorted_axis
-from pypto.checker.limits.targets import BLOCK, KB, Breach, Chip
 from pypto.ir.dtype import DataType
 from pypto.language.enums import TopKAlgo
 
@@ -51,7 +51,7 @@ _RULES: list[tuple[str, Callable[[OperationCall], object], str]] = [
 ]
 
 
-def breaches(call: OperationCall, target: Chip) -> Iterator[Breach]:
+def breaches(call: OperationCall, chip: Chip) -> Iterator[Breach]:
     tile = call.vector_tile
     if call.name in MOVES:
         is_dtype_view = call.name == "view" and any(isinstance(call[key], DataType) for key in ("dtype", "shape"))
@@ -64,7 +64,7 @@ def breaches(call: OperationCall, target: Chip) -> Iterator[Breach]:
     elif not min(rank, 5) <= len(tile) <= 5 or min(tile) < 1:
         yield Breach(f"needs a tile of {min(rank, 5)} to 5 positive sizes, not {tile}", _ADVICE)
     elif rank <= len(tile):
-        yield from _sizes(call, target, rank)
+        yield from _sizes(call, chip, rank)
         for names, holds, wanted in _RULES:
             if call.name in names.split() and not holds(call):
                 yield Breach(f"needs a tile {wanted}, not {tile}", _ADVICE)
@@ -76,7 +76,7 @@ def _alignment(size: int, dtype: DataType, kind: Kind) -> Iterator[Breach]:
         yield Breach(f"{verb} a last tile size that is a multiple of {BLOCK // dtype.bytes}, not {size}", _ADVICE, kind)
 
 
-def _sizes(call: OperationCall, target: Chip, rank: int) -> Iterator[Breach]:
+def _sizes(call: OperationCall, chip: Chip, rank: int) -> Iterator[Breach]:
     tile = call.vector_tile[:rank]
 
     def axes(operand: TensorType) -> Iterator[tuple[int, int]]:
@@ -94,8 +94,8 @@ def _sizes(call: OperationCall, target: Chip, rank: int) -> Iterator[Breach]:
     # A lower bound, since Ascend's temporaries are not known. Pieces are joined one at a time, and stores are in place.
     is_streamed = call.name in ("concat", "index_add", "index_add_", "index_put_", "scatter_update")
     needed = max(map(footprint, call.tensors)) if is_streamed else sum(map(footprint, call.tensors))
-    if needed > target.ub:
-        yield Breach(f"needs {needed} bytes for tiles of {tile}, and the vector buffer has {target.ub}", _ADVICE)
+    if needed > chip.ub:
+        yield Breach(f"needs {needed} bytes for tiles of {tile}, and the vector buffer has {chip.ub}", _ADVICE)
     count = math.prod(-(-extent // size) for size, extent in axes((call.results or call.inputs)[-1]))
     if not is_streamed and count * (1 + len(call.inputs)) >= _MOST_TASKS:
         yield Breach(f"is cut into {count} tiles of {tile}, which compiles slowly", _ADVICE, Kind.HINT)

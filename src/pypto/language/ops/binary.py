@@ -44,21 +44,21 @@ def _operand(value: Operand, dtype: DataType, chained: bool = False) -> Tile | f
     return dtype.wrap(scalar)
 
 
-def _either(opcode: str, kind: DtypeSet, a: Operand, b: Operand) -> Tensor:
+def _either(opcode: str, allowed: DtypeSet, a: Operand, b: Operand) -> Tensor:
     """An opcode that takes a scalar on either side."""
-    dtype, chained = kind.shared_by(a, b), opcode in _CHAINED
+    dtype, chained = allowed.shared_by(a, b), opcode in _CHAINED
     return result(apply(opcode, _operand(a, dtype, chained), _operand(b, dtype, chained)), dtype, chained)
 
 
-def _binary(opcode: str, kind: DtypeSet, a: Tensor, b: Operand) -> Tensor:
-    return _either(opcode, kind, require_tensor(a, "the first operand"), b)
+def _binary(opcode: str, allowed: DtypeSet, a: Tensor, b: Operand) -> Tensor:
+    return _either(opcode, allowed, require_tensor(a, "the first operand"), b)
 
 
-def _real(opcode: str, kind: DtypeSet, a: Operand, b: Operand) -> Tensor:
+def _real(opcode: str, allowed: DtypeSet, a: Operand, b: Operand) -> Tensor:
     """An opcode on floats, for which integers become FP32."""
-    dtype = kind.shared_by(a, b)
+    dtype = allowed.shared_by(a, b)
     if dtype.is_float:
-        return _either(opcode, kind, a, b)
+        return _either(opcode, allowed, a, b)
     operands = _operand(a, dtype), _operand(b, dtype)
     return Tensor.of(apply(opcode, *(tiles.cast(x, FP32) if isinstance(x, Tile) else x for x in operands)))
 
@@ -68,7 +68,7 @@ def _tensors(a: object, b: object) -> tuple[Tensor, Tensor]:
 
 
 def _truncated(value: Operand) -> Operand:
-    """For the integer operations that let a float scalar pass."""
+    """Some integer operations accept a float scalar, and truncate it."""
     if isinstance(value, Tensor) or not math.isfinite(scalar := number(value)):
         return value
     return int(scalar)
@@ -162,7 +162,7 @@ def _constant_power(x: Tile, exponent: float) -> Tile:
         return functools.reduce(functools.partial(apply, "mul"), [x] * int(exponent))
     if x.dtype.is_float:
         return apply("pow", x, exponent)
-    # The exponent need not fit the dtype, so it gives way to one that does and has the same powers.
+    # The exponent need not fit the dtype, so it is replaced by one that does and gives the same powers.
     if exponent >= 0:
         period = 1 << x.dtype.bits - 2
         return apply("pow", x, min(exponent, period + exponent % period))

@@ -14,7 +14,7 @@ from pypto.ir.expr import Expr
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.epilogue import Epilogue, add_bias
-from pypto.language.ops.operands import ANY, operation
+from pypto.language.ops.operands import ANY, operation, require_flags
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, rounded
 
@@ -57,8 +57,7 @@ def conv(
     """
     image, filters = rounded(input_conv, "input_conv"), rounded(weight, "weight")
     epilogue, groups = Epilogue.parse(extend_params), to_int(groups, "groups")
-    if not isinstance(transposed, bool):
-        type_error(f"transposed must be True or False, not {transposed!r}")
+    require_flags(transposed=transposed)
     if transposed:
         runtime_error("PyPTO has no transposed convolution. Leave transposed False")
     _check_operands(image, filters, out_dtype, groups)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pypto.error import runtime_error, type_error, value_error
+from pypto.error import runtime_error, value_error
 from pypto.ir import dtype as dt
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -15,7 +15,7 @@ from pypto.language import options, recorder, tiles
 from pypto.language.enums import CompStage, TransMode
 from pypto.language.ops.epilogue import TF32_MASK, Epilogue
 from pypto.language.ops.movement import blocked_shape
-from pypto.language.ops.operands import ANY, operation
+from pypto.language.ops.operands import ANY, operation, require_flags
 from pypto.language.tensor import Tensor, rounded
 
 MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
@@ -40,7 +40,7 @@ def matmul(
     The operands have one rank, from 2 to 4, and their batch axes broadcast. `extend_params` may hold a `bias_tensor`,
     a `relu_type`, a `scale` or `scale_tensor`, which apply in that order, and a `trans_mode` that rounds FP32 to TF32.
     """
-    _check_flags(a_trans=a_trans, b_trans=b_trans, c_matrix_nz=c_matrix_nz)
+    require_flags(a_trans=a_trans, b_trans=b_trans, c_matrix_nz=c_matrix_nz)
     epilogue = _epilogue(extend_params, out_dtype, c_matrix_nz)
     a, b, blocked = _operands(input, mat2, a_trans, b_trans)
     _check_dtypes(a.dtype, b.dtype, _MATMUL_DTYPES, out_dtype, epilogue)
@@ -68,8 +68,8 @@ def scaled_mm(
     With `G = ceil(K / 64)`, `scale_a` is `[M, G, 2]` and `scale_b` is `[G, N, 2]`, the same for all batches.
     `scale_a_trans` and `scale_b_trans` swap their first two axes.
     """
-    _check_flags(a_trans=a_trans, b_trans=b_trans, c_matrix_nz=c_matrix_nz)
-    _check_flags(scale_a_trans=scale_a_trans, scale_b_trans=scale_b_trans)
+    require_flags(a_trans=a_trans, b_trans=b_trans, c_matrix_nz=c_matrix_nz)
+    require_flags(scale_a_trans=scale_a_trans, scale_b_trans=scale_b_trans)
     epilogue = _epilogue(extend_params, out_dtype, c_matrix_nz)
     a, b, blocked = _operands(mat_a, mat_b, a_trans, b_trans)
     _check_dtypes(a.dtype, b.dtype, _FP8 | {dt.E2M1}, out_dtype, epilogue)
@@ -88,12 +88,6 @@ def transposed_batchmatmul(tensor_a: Tensor, tensor_b: Tensor, out_dtype: DataTy
     _check_dtypes(a.dtype, b.dtype, FLOATS, out_dtype, epilogue)
     product = tiles.matmul(tiles.transpose(a, 0, 1), b)
     return Tensor.of(tiles.transpose(epilogue.finish(product, out_dtype), 0, 1))
-
-
-def _check_flags(**flags: object) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            type_error(f"{name} must be True or False, not {flag!r}")
 
 
 def _epilogue(extend_params: object, out_dtype: object, c_matrix_nz: bool = False) -> Epilogue:

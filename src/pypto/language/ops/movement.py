@@ -37,7 +37,7 @@ def valid_extents(valid_shape: object, shape: Sequence[int | ex.Expr]) -> Index:
 def viewed_extents(
     have: Callable[[], Index], shape: Sequence[int | ex.Expr], starts: Index, valid_shape: object
 ) -> Index:
-    """The valid extents of a view: as given, or else as far as its source goes. Asking that counts as a read."""
+    """A view's valid extents: as given, or else up to the source's. `have` is lazy because it records a read."""
     if valid_shape is None or (isinstance(valid_shape, list | tuple) and not valid_shape):
         return tuple(ex.clamp(end - at, size) for end, at, size in zip(have(), starts, shape, strict=True))
     return valid_extents(valid_shape, shape)

@@ -80,15 +80,15 @@ TRUTH = DtypeSet("a float or integer type or BOOL", NUMBER.dtypes | {BOOL})
 ANY = DtypeSet("a type with a known format", TRUTH.dtypes | MINIFLOATS | {INT4})
 
 
-def exact(tensor: Tensor, kind: DtypeSet) -> Tile:
+def exact(tensor: Tensor, allowed: DtypeSet) -> Tile:
     """The value that a store would write, in a dtype that has arithmetic."""
-    dtype = kind.of(tensor)
+    dtype = allowed.of(tensor)
     return tiles.cast(rounded(tensor), tiles.arithmetic_dtype(dtype))
 
 
-def read(tensor: Tensor, kind: DtypeSet, chained: bool = False) -> Tile:
+def read(tensor: Tensor, allowed: DtypeSet, chained: bool = False) -> Tile:
     """An operand of arithmetic."""
-    return widened(tensor) if kind.of(tensor) is BF16 or chained else exact(tensor, kind)
+    return widened(tensor) if allowed.of(tensor) is BF16 or chained else exact(tensor, allowed)
 
 
 def result(tile: Tile, dtype: DataType, chained: bool = False) -> Tensor:
@@ -126,6 +126,12 @@ def require_holdable_sign(value: float, dtype: DataType) -> None:
 def require_member(value: object, choices: type[enum.Enum], what: str) -> None:
     if not isinstance(value, choices):
         type_error(f"{what} must be a pypto.{choices.__name__}, not {value!r}")
+
+
+def require_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            type_error(f"{name} must be True or False, not {flag!r}")
 
 
 def require_broadcasts_to(tile: Tile, target: Tile, what: str) -> None:

@@ -102,7 +102,7 @@ def quant_mx(
     target = _MX_FORMATS[quant_dtype]
     codes = _scale_codes(_peak_bits(tile, axis), target.largest, mode)
 
-    # The code of 1 / scale. That of NaN wraps round to itself.
+    # 254 - code is the E8M0 code of 1 / scale. For NaN, 255, it wraps round to 255 again.
     inverses = tiles.cast(_as_e8m0(tiles.apply("sub", _LARGEST_SCALE, codes)), FP32)
     axes = ir.axes(tile.shape)
     group = axes[axis] // MX_GROUP

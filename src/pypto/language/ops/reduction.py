@@ -91,9 +91,9 @@ def var(input: Tensor, dim: int | Sequence[int] | None = None, correction: float
     return result(_without(variance, axes, keepdim), input.dtype)
 
 
-def _scan(combiner: Combiner, kind: DtypeSet, input: Tensor, dim: int) -> Tensor:
-    dtype = INT64 if kind.of(input).is_int else input.dtype
-    x = tiles.cast(read(input, kind), tiles.arithmetic_dtype(dtype))
+def _scan(combiner: Combiner, allowed: DtypeSet, input: Tensor, dim: int) -> Tensor:
+    dtype = INT64 if allowed.of(input).is_int else input.dtype
+    x = tiles.cast(read(input, allowed), tiles.arithmetic_dtype(dtype))
     return result(tiles.along_last(x, axis_of(dim, len(x.shape)), functools.partial(tiles.scan, combiner)), dtype)
 
 

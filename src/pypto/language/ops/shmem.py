@@ -1,4 +1,4 @@
-"""Operations on symmetric memory. Each PE does its own in program order, which is all that `pred` could ask for."""
+"""Operations on symmetric memory. Each PE runs them in program order, so `pred` is checked and otherwise ignored."""
 
 from __future__ import annotations
 
@@ -201,7 +201,7 @@ def _group(name: object) -> str:
 
 
 def _pe(value: object, tensor: ShmemTensor, what: str) -> Expr:
-    """In a loop or branch a wrong one may never be reached, so it is left for the run to find."""
+    """A constant PE out of range is refused now, except in a loop or branch, which may never run."""
     pe, is_reached = to_expr(value, what), all(x.kind in ("kernel", "once") for x in current().region.outward())
     if is_reached and pe.is_const and not 0 <= pe.const < tensor.whole.size:
         value_error(f"{what} is {pe}, and the group's PEs are 0 to {tensor.whole.size - 1}")

@@ -7,15 +7,13 @@ import math
 import sys
 
 from pypto.error import value_error
-from pypto.ir.dtype import BOOL, INT64, SIGNED, UINT64
+from pypto.ir.dtype import BOOL, INT64, SIGNED_OF_SIZE, UINT64
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.ops.operands import BITS, FLOAT, NUMBER, TRUTH, Scalar, exact, number, operation, read, result
 from pypto.language.scalar import to_int
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.tiles import apply
-
-_SIGNED_OF_SIZE = {dtype.bytes: dtype for dtype in SIGNED}
 
 
 @operation
@@ -42,7 +40,7 @@ def sign(a: Tensor) -> Tensor:
 def signbit(a: Tensor) -> Tensor:
     """Whether the sign bit is set, as it is in -0.0. BOOL."""
     dtype = NUMBER.of(a)
-    bits = tiles.bitcast(rounded(a), _SIGNED_OF_SIZE[dtype.bytes] if dtype.is_float else dtype)
+    bits = tiles.bitcast(rounded(a), SIGNED_OF_SIZE[dtype.bytes] if dtype.is_float else dtype)
     return Tensor.of(apply("lt", bits, 0))
 
 

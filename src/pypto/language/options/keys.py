@@ -77,9 +77,7 @@ GROUPS: dict[str, dict[str, Option]] = {
         "runtime_debug_mode": Option(0, integer(0, 4)),
         "dump_pass_graph": Option([], names),
     },
-    "operation": {
-        "combine_axis": Option(True, _flag),
-    },
+    "operation": {"combine_axis": Option(True, _flag)},
 }
 
 _TILES = {

@@ -10,18 +10,6 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerAction, schedule
 
-__all__ = [
-    "AiCMetrics",
-    "ExportType",
-    "ProfilerAction",
-    "ProfilerActivity",
-    "ProfilerLevel",
-    "_ExperimentalConfig",
-    "profile",
-    "schedule",
-    "tensorboard_trace_handler",
-]
-
 ProfilerActivity = enum.Enum("ProfilerActivity", "CPU NPU")
 ProfilerLevel = enum.Enum("ProfilerLevel", "Level_none Level0 Level1 Level2")
 ExportType = enum.Enum("ExportType", "Text Db")
@@ -51,3 +39,7 @@ def tensorboard_trace_handler(
     """Write each trace into `dir_name`. The last two arguments steer Ascend's report generator."""
     handler: Callable[[torch.profiler.profile], None] = torch.profiler.tensorboard_trace_handler(dir_name, worker_name)
     return handler
+
+
+_OURS = (name for name, value in list(vars().items()) if getattr(value, "__module__", "") == __name__)
+__all__ = ["ProfilerAction", "schedule", *_OURS]

@@ -22,7 +22,7 @@ class Agenda:
     def __init__(self, program: Program) -> None:
         self.sites = ir.exchanges_in(program.body)
         self.lives = _lives(program.body)
-        self.openings: dict[str, ir.Create] = {}  # the first in each group, which takes the blame for the group
+        self.openings: dict[str, ir.Create] = {}  # the first in each group; errors of the group cite its line
         for node in self.sites:
             if isinstance(node, ir.Create):
                 self.openings.setdefault(node.tensor.group, node)

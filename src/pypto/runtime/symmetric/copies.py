@@ -19,12 +19,12 @@ from pypto.runtime.symmetric.team import Team
 class Copies:
     def __init__(self, team: Team, layout: CopyFormat) -> None:
         team.connect()
-        self.team, self._layout, self._block = team, layout, team.pool.take(layout.bytes)
-        self._starts, self._layouts = team.meet(self._block.start, layout)
+        self.team, self._layout, self._allocation = team, layout, team.pool.take(layout.bytes)
+        self._starts, self._layouts = team.meet(self._allocation.start, layout)
         self._table = array.array("q")
 
     def disagreement(self) -> str | None:
-        """Every PE finds one, or none does."""
+        """How the PEs' creations differ, if they do. All compare the same formats, so all fail together."""
         ranks, mine = self.team.ranks, self._layout
         for rank, theirs in zip(ranks, self._layouts, strict=True):
             if theirs.terms != mine.terms:
@@ -98,7 +98,7 @@ class Copies:
         for pe in chosen:
             self._require_pe(pe, "target_pe")
         targets = chosen or range(len(team.links))
-        if told := {*targets} - {team.me}:  # if that is one PE, what went to it is ahead of the signal anyway
+        if told := {*targets} - {team.me}:  # a lone target gets its data before the signal anyway
             team.settle(sparing=min(told) if len(told) == 1 else None)
         for pe in targets:
             if node.bank in self._layouts[pe].spans:  # or else that PE's program never looks at it
@@ -125,7 +125,7 @@ class Copies:
     def clear_counters(self) -> None:
         for bank, span in self._layout.spans.items():
             if bank != ir.BARRIER:
-                ctypes.memset(self.team.heap.base + self._block.start + span.start, 0, len(span))
+                ctypes.memset(self.team.heap.base + self._allocation.start + span.start, 0, len(span))
 
     def _counter(self, pe: int, bank: ir.Bank, number: int) -> int:
         return self._starts[pe] + self._layouts[pe].spans[bank].start + number * counters.BYTES
@@ -149,10 +149,10 @@ class Copies:
         return [pe for pe in range(len(team.links)) if pe != team.me and not team.heap.read(self._flag(team.me, pe))]
 
     def release(self) -> None:
-        """A remote PE hears of it with the next message."""
+        """Tells each PE that this one is done with the tensor; a remote one, with the next batch of orders."""
         for pe, link in enumerate(self.team.links):
             if isinstance(link, Remote):
                 link.post(Order(Command.FINISH, self._flag(pe, self.team.me), 1))
             else:
                 link.change(self._flag(pe, self.team.me), 1)
-        self.team.pool.release(self._block)
+        self.team.pool.release(self._allocation)

@@ -1,4 +1,4 @@
-"""A PE's memory: a file with no name, which is why it is private to the user and ends with its last process."""
+"""A PE's memory. It is an unnamed file, so other users cannot open it, and it is freed with its last process."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ class Whereabouts(NamedTuple):
 
 
 class Heap:
-    """One as this process sees it. Everything in it is named by its offset."""
+    """This process's mapping of a heap, its own or a peer's. Places in it are given as offsets."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         weakref.finalize(self, file.close)
-        self._mappings: list[mmap.mmap] = []  # addresses in an earlier one stay good
+        self._mappings: list[mmap.mmap] = []  # old ones are kept, so addresses in them stay valid
         self._map()
 
     @classmethod
@@ -67,7 +67,7 @@ class Heap:
             self._map()
 
     def follow(self, end: int) -> None:
-        """Sees as far as the owner has made it grow."""
+        """Maps the file again if its owner has grown it past what is mapped here."""
         if end > len(self.memory):
             self._map()
 

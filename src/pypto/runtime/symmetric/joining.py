@@ -22,7 +22,7 @@ Link = Heap | Remote
 
 
 def join(group: dist.ProcessGroup, own: Heap) -> list[Link]:
-    """The way to each PE. The group's store is not used, since the rank that keeps it may already have exited."""
+    """A link to each PE. The group's store is not used, since the rank that keeps it may already have exited."""
     me, size = group.rank(), group.size()
     greetings = np.tile(np.array([_neighbourhood(), *own.whereabouts], "<i8"), (size, 1))
     lines = {pe: Line(group, pe) for pe in range(size) if pe != me}
@@ -42,7 +42,7 @@ def join(group: dist.ProcessGroup, own: Heap) -> list[Link]:
 
 
 def _greet(lines: dict[int, Line], greetings: NDArray[np.int64], me: int) -> None:
-    """On another thread, since a wait inside Gloo is deaf to Ctrl-C."""
+    """On another thread, since Ctrl-C cannot interrupt a wait inside Gloo."""
     outcome: Future[None] = Future()
 
     def exchange() -> None:

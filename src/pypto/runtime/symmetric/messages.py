@@ -30,14 +30,14 @@ class Pending(NamedTuple):
 
 
 class Line:
-    """To one other PE. Messages of one tag arrive in order, and a send completes only once it has a receiver."""
+    """A connection to one PE. Messages of one tag arrive in order, and a send waits for its receiver."""
 
     def __init__(self, group: dist.ProcessGroup, pe: int) -> None:
         self._group, self._pe = weakref.ref(group), pe
         self.rank = dist.get_global_rank(group, pe)
 
     def group(self) -> dist.ProcessGroup:
-        """It is held weakly, so that all that serves it goes when it is destroyed."""
+        """It is held weakly, so that destroying the group frees its `Team` too."""
         if group := self._group():
             return group
         raise ConnectionError("the group has been destroyed")

@@ -1,4 +1,4 @@
-"""Hands out the blocks of this PE's heap, and takes them back once no PE can touch them."""
+"""Hands out the parts of this PE's heap, and takes them back once no PE can touch them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Allocation(NamedTuple):
 
 
 class Pool:
-    """A creation is a rendezvous, so a loop needs two blocks: while peers finish with one, the next is made ready."""
+    """A loop that creates a tensor alternates between two allocations, since peers may still be using the last."""
 
     def __init__(self, heap: Heap, pes: int) -> None:
         self._heap, self._end = heap, len(heap.memory)
@@ -29,17 +29,17 @@ class Pool:
 
     def take(self, size: int) -> Allocation:
         """One whose first `size` bytes are zero."""
-        for block in sorted(self._released):
-            if size <= block.size and all(self._heap.read(block.start + flag) for flag in self._flags):
-                self._released.remove(block)
-                ctypes.memset(self._heap.base + block.start, 0, size)
-                return block
+        for allocation in sorted(self._released):
+            if size <= allocation.size and all(self._heap.read(allocation.start + flag) for flag in self._flags):
+                self._released.remove(allocation)
+                ctypes.memset(self._heap.base + allocation.start, 0, size)
+                return allocation
         if size > _HOST_BYTES:
             raise MemoryError(f"this needs {size:,} bytes, more than the host has")
-        block = Allocation(max(1 << (size - 1).bit_length(), mmap.PAGESIZE), self._end)
-        self._end += block.size
+        allocation = Allocation(max(1 << (size - 1).bit_length(), mmap.PAGESIZE), self._end)
+        self._end += allocation.size
         self._heap.grow(self._end)
-        return block
+        return allocation
 
-    def release(self, block: Allocation) -> None:
-        self._released.append(block)
+    def release(self, allocation: Allocation) -> None:
+        self._released.append(allocation)

@@ -67,7 +67,7 @@ class Server:
                 raise
 
     def _complete(self, message: Pending) -> None:
-        """Only the kernel's thread keeps time: it knows what is being waited for, and hangs up if that is late."""
+        """No timeout here: the kernel's thread knows what is being waited for, and hangs up if that is late."""
         self._line.complete(message, seconds=settings.FOREVER)
 
     def _next_batch(self) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""A process group as kernels use it: the ways to its PEs, the rendezvous of a creation, and waits that can fail."""
+"""A process group as kernels use it: the links to its PEs, the rendezvous of a creation, and waits that can fail."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Team:
         self._stage = np.empty(0, np.uint8)
 
     def enter(self) -> None:
-        """Creations pair up by their order, so whatever could disturb that is refused."""
+        """The PEs match their creations by order alone, so anything that could upset that order is refused."""
         if self._process != os.getpid():
             raise RuntimeError("a forked process cannot take its parent's place in a group")
         if self.heap.read(FAILED):
@@ -77,7 +77,7 @@ class Team:
                     step(remote)
 
     def abandon(self) -> None:
-        """Lets the other PEs know that they wait in vain."""
+        """Tells the other PEs that this one has failed, so that their waits end."""
         self.heap.change(FAILED, 1)
         for remote in self.remotes.values():
             remote.hang_up()
@@ -128,7 +128,7 @@ class Team:
             return
         began, limit = time.monotonic(), settings.timeout()
         while True:
-            # In this order, since what a PE did before it ended must be seen.
+            # Failures are read before the counter, so that a PE that signals and then exits is not blamed.
             troubles = {pe: why for pe, link in enumerate(self.links) if pe != self.me and (why := link.trouble())}
             hopes = senders()
             if heap.wait(counter, expected, replacement, patience=0):

@@ -1,1 +1,1 @@
-"""Routines that are generated like kernels, but compiled once and shared. A name says which to generate."""
+"""Routines that are generated like kernels, but compiled once and shared. A routine's name encodes its parameters."""

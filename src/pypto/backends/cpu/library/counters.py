@@ -1,4 +1,4 @@
-"""Int32 counters in memory that processes share. A change releases, and a wait acquires."""
+"""Int32 counters in memory that processes share. A change has release ordering, and a wait acquire ordering."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def _read(counter: Pointer) -> Value:
 
 
 def _wait(module: Module) -> NativeFunction:
-    """1 once the counter was `expected`, which in the same step became `replacement`; 0 after `patience`."""
+    """Gives 1 once it has atomically swapped `expected` for `replacement`, or 0 after `patience` nanoseconds."""
     f = NativeFunction(module, returns="i64")
     counter, (expected, replacement, patience) = f.pointer(), f.integers(3)
     old, new, deadline = expected.convert(INT32), replacement.convert(INT32), f.cell(0)

@@ -30,7 +30,7 @@ class ProductForm(NamedTuple):
 
     @classmethod
     def of(cls, processor: Processor, product: terms.Product, most_rows: int | None = None) -> ProductForm:
-        """The one for a product of this declared shape, or for when no more than `most_rows` of it are valid."""
+        """The form for this product's declared shape or, given `most_rows`, for runs with no more valid rows."""
         b = product.operands[1]
         dtype, by_columns = b.direct.access.dtype, b.unit_axis == -2
         rows, columns = (max(extent.high, 1) for extent in product.extents[-2:])
@@ -62,28 +62,28 @@ def _few_rows(product: terms.Product) -> tuple[int, ...]:
 
 
 def possible_few_rows(product: terms.Product) -> list[int]:
-    """The few tokens that a tall tile may hold, most first, against weights large enough to be worth more routines."""
+    """Row counts, largest first, that get an in-place routine too: a tall tile may have few valid rows at run time."""
     rows, is_large = product.extents[-2], product.max_depth * product.shape[-1] >= LARGE_WEIGHTS
     return [few for few in _few_rows(product) if is_large and rows.low <= few < rows.high]
 
 
 def packed_bytes(processor: Processor, product: terms.Product) -> int:
     """The room for all of B's panels; 0 if this product would not use them."""
-    variant = ProductForm.of(processor, product)
-    if variant.few or math.prod(product.shape[:-2]) > 1:
+    form = ProductForm.of(processor, product)
+    if form.few or math.prod(product.shape[:-2]) > 1:
         return 0
-    panels = variant.panels(processor)
+    panels = form.panels(processor)
     depth = math.ceil(product.max_depth / panels.square_depth) * panels.square_depth
     return math.ceil(product.shape[-1] / panels.width) * depth // panels.scheme.group * panels.step_bytes
 
 
 def define(module: Module, routine: str) -> None:
     _, dtype, *numbers = routine.split(".")
-    variant = ProductForm(DataType[dtype], bool(int(numbers[0])), *map(int, numbers[1:]))
-    panels = variant.panels(module.processor)
-    module.add(_multiply(module, panels, variant.few), variant.name)
-    if not variant.few:
-        module.add(_pack_all(module, panels), variant.packer)
+    form = ProductForm(DataType[dtype], bool(int(numbers[0])), *map(int, numbers[1:]))
+    panels = form.panels(module.processor)
+    module.add(_multiply(module, panels, form.few), form.name)
+    if not form.few:
+        module.add(_pack_all(module, panels), form.packer)
 
 
 def _pack_all(module: Module, panels: Panels) -> NativeFunction:
@@ -124,7 +124,7 @@ def _multiply(module: Module, panels: Panels, few: int) -> NativeFunction:
 
 
 def _task_shape(job: Job, panels: Panels, workers: Value) -> tuple[Value, Value]:
-    """Tasks as large as the caches allow, in a number that the workers divide. Columns are split for choice."""
+    """Tasks as large as the caches allow, in a number that the workers divide. Splitting columns is preferred."""
 
     def evened(count: Value, others: Value) -> Value:
         is_even = (count * others % workers).eq(0) | (count * others >= workers * 8)

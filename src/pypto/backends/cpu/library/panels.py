@@ -19,7 +19,7 @@ FETCHED_BYTES = 512  # how far ahead along its rows B is fetched, when it is rea
 
 
 class Part(NamedTuple):
-    """Some of B: where it starts, its long stride, its extents, and the end of all the memory that may be read."""
+    """A block of B: its start, its stride that is not 1, its extents, and the end of the readable memory."""
 
     start: Pointer
     stride: Value
@@ -48,7 +48,7 @@ class Panels:
 
     @property
     def a_pitch(self) -> int:
-        """A row's correction for the bias follows it. The extra line also keeps the rows out of one cache set."""
+        """Each row has an extra cache line, which holds its INT8 bias correction and spreads rows over cache sets."""
         return self.steps * self.scheme.word.bytes + LINE
 
     @property

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from pypto.backends import maths
 from pypto.backends.cpu.target import Processor
-from pypto.backends.cpu.values import UNSIGNED_OF_SIZE, Value, vector_of
-from pypto.ir.dtype import BF16, FP32, FP64, INT8, INT16, INT32, UINT8, DataType
+from pypto.backends.cpu.values import Value, vector_of
+from pypto.ir.dtype import BF16, FP32, FP64, INT8, INT16, INT32, UINT8, UNSIGNED_OF_SIZE, DataType
 from pypto.ir.opcodes import Rounding
 
 
@@ -33,7 +33,7 @@ class Scheme:
 
     @property
     def is_biased(self) -> bool:
-        """The byte instruction takes B unsigned. So B is raised by 128, and 128 times A's row sum is taken off."""
+        """VNNI takes B unsigned. So 128 is added to B, and 128 times A's row sum is subtracted from the result."""
         return self.element is INT8
 
     def widen(self, elements: Value) -> Value:

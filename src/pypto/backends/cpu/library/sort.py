@@ -14,7 +14,7 @@ from pypto.backends.cpu.values import Pointer, Value, iota
 from pypto.ir.dtype import BOOL, INT32, INT64, DataType
 
 SIEVE = 32  # partial maxima, and the most keys that are ranked in registers
-FEW = 20  # of which about 30 pass
+FEW = 20  # the largest k for the sieve, which then lets about 30 keys through
 SCRATCH_PER_ELEMENT = 24  # two arrays of keys and two of positions
 
 
@@ -77,7 +77,7 @@ def _sieve(row: Keys, wanted: Value) -> Value:
 
 
 def _bisect(row: Keys, wanted: Value) -> Value:
-    """A key that at least `wanted` reach: the greatest such, unless so many are wanted that it would save little."""
+    """The `wanted`-th greatest key. If over half the row is wanted, filtering saves little, so it gives the lowest."""
     f = row.f
     threshold = f.cell(row.lowest)
     with f.when(wanted * 2 <= row.count), f.loop(0, row.dtype.bits) as step:

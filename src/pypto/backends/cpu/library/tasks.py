@@ -93,7 +93,7 @@ class Worker:
         self._stretches = job.depth.ceil_div(self._stretch).max(1)
 
     def run(self, slot: Value, counter: Pointer) -> None:
-        """A worker draws its next task as it begins the last stretch of this one, in time to fetch for it."""
+        """A worker claims its next task before the last stretch of this one, so that it can prefetch the operands."""
         f, stretches = self._f, self._stretches
         end = self._job.outer * self._job.inner * self._down * self._across * stretches
         number = f.cell(slot * stretches)
@@ -144,7 +144,7 @@ class Worker:
                 f.call(job.epilogue, job.record, *block, self._spare, c, panels.c_pitch)
 
     def _panels_of(self, turn: Turn, following: Turn, has_following: Value) -> tuple[Pointer, Value]:
-        """The turn's packed panels and the distance between them. Also aims at the next turn's share of B."""
+        """The turn's packed panels and the distance between them. Also starts prefetching the next turn's B."""
         f, panels, later = self._f, self._panels, following.b
         is_packed = self._job.packed.as_int().ne(0)
         pitch = panels.b_pitch(is_packed.where(self._job.depth, turn.b.depth))

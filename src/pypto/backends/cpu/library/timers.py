@@ -24,7 +24,7 @@ _LOG, _SITE, _START, _WAS_SPREAD, _WORK, _RECORD = range(0, SPAN_BYTES, 8)
 
 def define(module: Module) -> None:
     """With a null log, a span does nothing."""
-    module.globals["@key"] = "@key = internal global i64 0"  # under which each thread keeps its open span
+    module.globals["@key"] = "@key = internal global i64 0"  # pthread key of a thread's open span
 
     f = NativeFunction(module)
     f.call("pthread_key_create", f.symbol("@key"), f.symbol("null"), returns="i32")

@@ -7,8 +7,8 @@ from typing import Any
 
 from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.library import threads
-from pypto.backends.cpu.values import UNSIGNED_OF_SIZE, Pointer, Value
-from pypto.ir.dtype import BOOL, DataType
+from pypto.backends.cpu.values import Pointer, Value
+from pypto.ir.dtype import BOOL, UNSIGNED_OF_SIZE, DataType
 
 COLUMNS = 256
 _ROWS = 16

@@ -26,19 +26,19 @@ class Chip(NamedTuple):
     l1: int = 512 * KB
 
 
-TARGETS = {
-    target.name: target
-    for target in (
+CHIPS = {
+    chip.name: chip
+    for chip in (
         Chip("DAV_2201", is_950=False, ub=192 * KB, l0c=128 * KB, bias=1 * KB, scale=2 * KB),
         Chip("DAV_3510", is_950=True, ub=248 * KB, l0c=256 * KB, bias=4 * KB, scale=4 * KB),
     )
 }
 
 
-def target_named(name: object) -> Chip:
-    if not isinstance(name, str) or name not in TARGETS:
-        value_error(f"the target must be {' or '.join(map(repr, TARGETS))}, not {name!r}")
-    return TARGETS[name]
+def chip_named(name: object) -> Chip:
+    if not isinstance(name, str) or name not in CHIPS:
+        value_error(f"the target must be {' or '.join(map(repr, CHIPS))}, not {name!r}")
+    return CHIPS[name]
 
 
 class Breach(NamedTuple):
@@ -49,7 +49,3 @@ class Breach(NamedTuple):
 
 def listed(dtypes: Iterable[DataType]) -> str:
     return ", ".join(sorted(dtype.label for dtype in dtypes))
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
