@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from pypto.ir import nodes as ir
@@ -15,7 +16,7 @@ def aligned(size: int, unit: int = ALIGNMENT) -> int:
 
 
 def size_of(buffer: ir.Buffer) -> int:
-    return aligned(buffer.bytes.const)
+    return aligned(math.prod(extent.const for extent in buffer.shape) * buffer.dtype.bytes)
 
 
 @dataclass

@@ -94,7 +94,7 @@ class Emitter:
         return self.pure(text) if pure else self.emit(text)
 
     def split_block(self) -> None:
-        """Starts a new basic block, because LLVM's instruction selection is quadratic in the length of one."""
+        """Instruction selection is quadratic in the length of a block."""
         label = self._label()
         self.do(f"br label %{label}")
         self._start(label)

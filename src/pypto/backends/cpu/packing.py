@@ -28,7 +28,6 @@ def packing_for(processor: Processor) -> Callable[[Schedule, Target], None]:
 
 def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
     inner_levels = {loop for nest in schedule.nests.values() for loop in nest.loops[1:]}
-    homes: dict[ir.Loop, ir.Block] = {}  # the block that each loop stands in
 
     def visit(block: ir.Block, loops: list[ir.Loop], may_move: int) -> None:
         """`may_move` counts the innermost `loops` that packing can be hoisted out of without crossing a branch."""
@@ -57,6 +56,7 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
                         schedule.scopes[pack.buffer] = loops[depth - 1]
                 return
 
+    homes: dict[ir.Loop, ir.Block] = {}
     visit(schedule.program.body, [], 0)
 
 

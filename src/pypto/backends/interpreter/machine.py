@@ -130,9 +130,8 @@ class Machine:
             case ir.Remap():
                 source, grid = self.tiles[node.source], self._grid(node, node.lookups)
                 index = [np.broadcast_to(evaluate(at, grid), extents) for at in node.index]
-                inside = np.logical_and.reduce(
-                    [(at >= 0) & (at < n) for at, n in zip(index, source.shape, strict=True)]
-                )
+                tests = [(at >= 0) & (at < n) for at, n in zip(index, source.shape, strict=True)]
+                inside = np.logical_and.reduce(tests)
                 result = np.zeros(extents, source.dtype)
                 result[inside] = source[tuple(at[inside] for at in index)]
                 return result

@@ -81,7 +81,7 @@ def compile_program(program: ir.Program, pattern: AliasPattern, device: torch.de
             try:
                 Invocation(plan, functions, device, workers, values).run(plan.steps)
             except NoRoom as failure:
-                return failure.size
+                return int(failure.args[0])
         return 0
 
     return run
@@ -95,8 +95,7 @@ def _workers(device: torch.device, worker_bytes: int) -> int:
 
 
 class NoRoom(Exception):
-    def __init__(self, size: int) -> None:
-        self.size = size
+    """Its argument is the bytes that could not be allocated."""
 
 
 class Invocation:

@@ -5,6 +5,7 @@ Scalars pass from launch to launch through a table on the device, so the host se
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -55,7 +56,7 @@ class TritonKernel:
 
 
 class _Scalars(dict[Var, TlValue]):
-    """Loads a variable that the host or an earlier launch computed, when it is first used."""
+    """Fetches a variable of another launch's, or the host's, when it is first wanted."""
 
     writer: KernelWriter
 
@@ -183,7 +184,7 @@ class KernelWriter:
     def _group(self, group: Group, first: TlValue | int, step: TlValue | int) -> None:
         tiling = self.layout.tilings[group]
         for loc in dict.fromkeys(stage.loc for stage in group.stages):
-            self.code.do(f"# line {loc.line}: {ascii(loc.text)[1:-1]}")
+            self.code.do(f"# line {loc.line}: {ascii(linecache.getline(loc.file, loc.line).strip())[1:-1]}")
         self._rows |= tiling.row_offsets[0]
         self._warps = max(self._warps, 8 if tiling.rows * tiling.columns >= 4096 else 4)
         GroupWriter(self.elements, tiling).write(first, step)
