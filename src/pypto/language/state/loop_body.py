@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NoReturn
 
 from pypto.error import runtime_error
@@ -30,6 +29,7 @@ class LoopBody:
         self._initial: dict[str, Any] = {}  # snapshots, which stand if the loop does not run
         self._carried: dict[str, LoopCarried] = {}
         self._exits: dict[str, tuple[Any, list[Header]]] = {}
+        self._iteration: Expr | None = None
         for place, value in places.read().items():
             self._enter(place, value)
         if self._site in trace.facts.aliasing:
@@ -39,11 +39,11 @@ class LoopBody:
         self._began, self._first_number = next(trace.clock), next(numbers)
         trace.headers.append(self._header)
 
-    @functools.cached_property
-    def _iteration(self) -> Expr:
-        count = self._trace.get(self._trace.iterations) + 1
-        self._trace.emit(ir.Set(self._trace.iterations, count))
-        return count
+    def _count_iteration(self) -> Expr:
+        if self._iteration is None:
+            self._iteration = self._trace.get(self._trace.iterations) + 1
+            self._trace.emit(ir.Set(self._trace.iterations, self._iteration))
+        return self._iteration
 
     def _enter(self, place: str, value: Any) -> None:
         trace, key, initial = self._trace, (self._site, place), value
@@ -54,7 +54,9 @@ class LoopBody:
             self._initial[place] = snapshot(initial)
         at_header = initial
         if changing := trace.facts.carried.get(key):
-            carried = LoopCarried(trace, place, self._region, self._initial.pop(place), changing, self._iteration)
+            carried = LoopCarried(
+                trace, place, self._region, self._initial.pop(place), changing, self._count_iteration()
+            )
             self._carried[place], at_header = carried, carried.at_header
         if initial is not value:
             trace.stand_ins.update(leaf.contents for leaf in leaves(at_header) if isinstance(leaf, TensorObject))
