@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from pypto.backends.interface import Executable
-from pypto.frontend.guards import Binding, constant_key
+from pypto.frontend.guards import Guards, constant_key
 from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.results import ResultTypes
 from pypto.ir.aliasing import AliasPattern
@@ -72,7 +72,7 @@ def make_launcher(
     pattern: AliasPattern,
     call: Arguments,
     results: ResultTypes,
-    bindings: Sequence[Binding],
+    guards: Sequence[Guards],
 ) -> Launcher:
     """A launcher for calls like `call`. It leaves to the full checks every call that it is not sure of."""
     tensors, kinds, args, kwargs = call.tensors, call.types, (*call.tensors, *call.args), call.kwargs
@@ -82,12 +82,7 @@ def make_launcher(
     source.require(f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs")
     source.lines.append("".join(f"t{number}, " for number in range(len(args))) + "= args")
     _require_constants(source, args, kwargs, count, call.constants)
-    for binding in bindings:
-        owner, value = source.name(binding.owner), source.name(binding.now())
-        read = (
-            f"{owner}.get({source.name(binding.name)})" if isinstance(binding.owner, dict) else f"{owner}.cell_contents"
-        )
-        source.require(f"{read} is {value}")
+    source.require(*(f"{source.name(each.hold)}()" for each in guards))
     _require_settings(source)
     for number, (tensor, kind) in enumerate(zip(tensors, kinds, strict=True)):
         _require_tensor(source, number, tensor, kind)

@@ -121,8 +121,9 @@ class Rewriter(ast.NodeTransformer):
         self._numbers = itertools.count()
         self._liveness: LiveNames
         self._shared: set[str] = set()
-        self._watched: set[str] = set()  # the names that some loop may rebind
+        self._watched: set[str] = set()  # the names that some loop or branch may rebind
         self._loop: str | None = None
+        self._mentioned: list[set[tuple[bool, str]]] = [set()]  # by each open statement: names, and strings
 
     def visit(self, node: ast.AST) -> Any:
         result = super().visit(node)
@@ -135,10 +136,19 @@ class Rewriter(ast.NodeTransformer):
         return result
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        if isinstance(node.value, str) and node.value.isidentifier():  # it may name an attribute
+            self._mentioned[-1].add((False, node.value))
         return node
 
-    def _cells(self, statement: ast.For | ast.If) -> ast.expr:
-        return _lambda(ast.Tuple([_load(name) for name in sorted(self._liveness.names(statement))], ast.Load()))
+    def _rewrite_inside(self, statement: ast.For | ast.If) -> tuple[ast.expr, ast.expr]:
+        """Gives two mentions: of the names that it may rebind, and of all its names and strings."""
+        rebinds = [_load(name) for name in sorted(self._liveness.names(statement))]
+        self._mentioned.append(mentioned := set[tuple[bool, str]]())
+        self.generic_visit(statement)
+        self._mentioned.pop()
+        self._mentioned[-1] |= mentioned
+        uses = [_load(text) if is_name else ast.Constant(text) for is_name, text in sorted(mentioned)]
+        return _lambda(ast.Tuple(rebinds, ast.Load())), _lambda(ast.Tuple(uses, ast.Load()))
 
     def visit_ClassDef(self, node: ast.AST) -> ast.AST:
         return node
@@ -152,29 +162,28 @@ class Rewriter(ast.NodeTransformer):
                 ast.fix_missing_locations(ast.copy_location(x, node)) for x in (*start, ast.Return(_load(_RESULT)))
             ]
             node.body = [*added[:-1], *_single_exit(node.body), added[-1]]
-        loops = [each for each in own_statements(node.body) if isinstance(each, ast.For)]
+        statements = [each for each in own_statements(node.body) if isinstance(each, ast.For | ast.If)]
         inner = copy.copy(self)
         inner._shared, inner._loop = self._shared | _shared_names(node), None
         inner._liveness = LiveNames(node, inner._shared)
-        inner._watched = self._watched.union(inner._shared, *map(inner._liveness.names, loops))
+        inner._watched = self._watched.union(inner._shared, *map(inner._liveness.names, statements))
         return inner.generic_visit(node)
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
-        name, cells = f"_pypto_if{next(self._numbers)}", self._cells(node)
-        self.generic_visit(node)
+        name, mentions = f"_pypto_if{next(self._numbers)}", self._rewrite_inside(node)
         return [
-            _assign(name, _call(HOOKS, "conditional", node.test, cells)),
+            _assign(name, _call(HOOKS, "conditional", node.test, *mentions)),
             ast.If(_call(name, "then"), node.body, []),
             ast.If(_call(name, "otherwise"), node.orelse or [ast.Pass()], []),
             ast.Expr(_call(name, "end")),
         ]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
-        name, cells = f"_pypto_for{next(self._numbers)}", self._cells(node)
+        name = f"_pypto_for{next(self._numbers)}"
         outer, self._loop = self._loop, name
-        self.generic_visit(node)
+        mentions = self._rewrite_inside(node)
         self._loop = outer
-        start = _assign(name, _call(HOOKS, "ForStatement", node.iter, cells))
+        start = _assign(name, _call(HOOKS, "ForStatement", node.iter, *mentions))
         return [start, ast.For(node.target, _load(name), node.body, node.orelse)]
 
     def visit_While(self, node: ast.While) -> ast.AST:
@@ -187,6 +196,8 @@ class Rewriter(ast.NodeTransformer):
         return [ast.Expr(_call(self._loop, "continuing")), node] if self._loop else [node]
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
+        if not node.id.startswith(HOOKS) and node.id != "super":
+            self._mentioned[-1].add((True, node.id))
         watched = isinstance(node.ctx, ast.Load) and node.id in self._watched
         return _call(HOOKS, "read", _call(HOOKS, "loading", ast.Constant(node.id)), node) if watched else node
 
@@ -203,11 +214,6 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         for case, pattern in zip(node.cases, patterns, strict=True):
             case.pattern = pattern
-        return node
-
-    def visit_Call(self, node: ast.Call) -> ast.expr:
-        self.generic_visit(node)
-        node.func = ast.copy_location(_call(HOOKS, "callee", node.func), node.func)
         return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:

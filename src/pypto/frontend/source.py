@@ -16,7 +16,7 @@ from typing import Any
 
 from pypto.frontend.syntax import inner_statements
 from pypto.ir.location import Location
-from pypto.language.recorder import warn
+from pypto.language.recorder import warn_now
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -70,16 +70,20 @@ _file = functools.lru_cache(maxsize=32)(_File)
 
 def find(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     """A private copy of the tree that `code` was compiled from, if its source is still to be had."""
-    lines = tuple(linecache.getlines(code.co_filename, namespace))
-    if not lines or code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         return None
-    tree = None
-    with contextlib.suppress(SyntaxError):  # the file is being edited
-        tree = _file(lines).tree_of(code)
-    if tree is None and code.co_name != "<lambda>":
+    for is_stale in (False, True):
+        if is_stale:  # the module may have been reloaded since its lines were read
+            linecache.checkcache(code.co_filename)
+        if not (lines := tuple(linecache.getlines(code.co_filename, namespace))) and not is_stale:
+            return None
+        with contextlib.suppress(SyntaxError):  # the file is being edited
+            if tree := _file(lines).tree_of(code):
+                return tree
+    if code.co_name != "<lambda>":
         message = f"the source of `{code.co_name}` changed after it was loaded, so it runs as plain Python"
-        warn(message, Location(code.co_filename, code.co_firstlineno, code.co_name))
-    return tree
+        warn_now(message, Location(code.co_filename, code.co_firstlineno, code.co_name))
+    return None
 
 
 def local_names(code: CodeType) -> set[str]:

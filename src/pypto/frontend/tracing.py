@@ -5,21 +5,23 @@ from __future__ import annotations
 import ast
 import inspect
 import types
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError
-from pypto.frontend import helpers
+from pypto.frontend import accesses, helpers
 from pypto.frontend.definitions import Definition, definition_of, is_inheritable
-from pypto.frontend.guards import Guards
+from pypto.frontend.guards import Guards, constant_key, identical_parts
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
+from pypto.frontend.reads import Reads
 from pypto.frontend.results import Results, ResultTypes, is_complete
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
 from pypto.language import options
-from pypto.language.recorder import Recorder, warn
+from pypto.language.recorder import Recorder, warn, warn_now
 from pypto.language.state.places import UNBOUND, leaves
 from pypto.language.state.trace import to_fixed_point
 from pypto.language.storage import Memory
@@ -27,6 +29,8 @@ from pypto.language.tensor import Tensor
 from pypto.tools import requests
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
+
+_warned: weakref.WeakKeyDictionary[types.FunctionType, set[tuple[str, Location]]] = weakref.WeakKeyDictionary()
 
 
 class Traced(NamedTuple):
@@ -84,17 +88,25 @@ class _Tracer:
         self._limits, self._inherits, self.has_inherited = limits, inherits, False
         self._body: types.FunctionType = inspect.unwrap(function)
         self._outline = helpers.rewritten(self._body, frozenset()).outline
-        self._guards = Guards()
+        self.reads = Reads()
         self._results: Results
         self._annotations: list[Tensor] = []
 
     def run(self) -> Traced:
         for node in self._outline.early_returns if self._parameters.is_annotated else ():
             raise self._misplaced_return(node, "a kernel cannot return before its last statement")
-        program, (stage, asked) = to_fixed_point(self._function.__name__, self, self._record)
-        self._guards.settle()
+        constants = self._arguments.constants
+        for each in identical_parts(constant_key(constants)):
+            self.reads.track(each)
+        roots = {"kernel": self._function, "constants": constants}
+        final, (stage, asked) = to_fixed_point(self._function.__name__, self, self._record, roots)
+        program, guards, given = final.program, self.reads.settle(), _warned.setdefault(self._function, set())
+        for warning in [*final.warnings, *checker.exposed_padding(program)]:
+            if warning not in given:
+                warn_now(*warning)
+                given.add(warning)
         results = ResultTypes(program, self._parameters.tensors, self._annotations)
-        return Traced(program, results, self._guards, stage, self._findings(program), asked)
+        return Traced(program, results, guards, stage, self._findings(program), asked)
 
     def _record(self, recording: Recorder) -> tuple[int | None, requests.Requests]:
         self._limits.watch(recording)
@@ -103,7 +115,7 @@ class _Tracer:
             args = self._parameters.in_order(self._symbolic_tensors(recording), self._arguments.args)
             self._annotations = self._return_annotation() if self._outline.returned else []
             self._results = Results(recording, self._annotations, self._output_names())
-            self._finish(recording, helpers.callee(self._function)(*args, **self._arguments.kwargs))
+            self._finish(recording, accesses.call(self._function, *args, **self._arguments.kwargs)())
             asked = requests.in_force()
             stage: int = options.lookup("host.compile_stage")
         return stage if stage != ambient or "compile_stage" in self._groups["host_options"] else None, asked
@@ -153,8 +165,8 @@ class _Tracer:
             raise
 
     def entering(self, function: types.FunctionType) -> helpers.Entry | None:
-        self._guards.watch(function)
-        if (definition := definition_of(function)) is None:
+        if (definition := definition_of(function)) is None or helpers.rewritten(function, frozenset()).code is None:
+            self.reads.watch(function)
             return None
         outputs = self._results.named if function is self._body else _helpers_outputs(function, definition)
         assign = self._results.assign if function is self._body else lambda name, value: value
@@ -164,7 +176,9 @@ class _Tracer:
             around = {name: function.__globals__.get(name, UNBOUND) for name in from_module} | definition.shadowed
             values = {k: v for k, v in around.items() if k in names and v is not UNBOUND and is_inheritable(v)}
             values = {name: value for name, value in values.items() if self._inherits and name not in outputs}
-            self._guards.rescope(function, outputs, from_module & values.keys())
+            self.reads.watch(function, outputs, from_module & values.keys())
+            for value in values.values():
+                self.reads.track(value)
             self.has_inherited |= bool(values)
             return values | outputs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
@@ -15,7 +16,7 @@ from pypto import checker
 from pypto.backends.interface import Executable
 from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
 from pypto.frontend import builder, launcher
-from pypto.frontend.guards import Binding, constant_key
+from pypto.frontend.guards import Guard, Guards, constant_key
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters, common_device, require_plain
 from pypto.frontend.results import as_returned
 from pypto.frontend.tracing import Traced, trace
@@ -151,16 +152,17 @@ class Variants:
         return as_returned(operands.tensors[len(arguments.tensors) :])
 
     def _keep_warm(self, variant: Variant, executable: Executable, pattern: AliasPattern, arguments: Arguments) -> None:
-        bindings = variant.trace.guards.bindings
+        guards, mode = [variant.trace.guards], None
         if runtime_options := self._groups["runtime_options"]:
-            bindings = [*bindings, Binding(runtime_options, "run_mode")]
+            mode = runtime_options.get("run_mode")
+            guards.append(Guards([Guard(functools.partial(runtime_options.get, "run_mode"), mode)]))
         form: tuple[Hashable, ...] = (
             id(executable),
             os.environ.get(routing.BACKEND_VARIABLE),
             len(arguments.args),
             *arguments.kwargs,
         )
-        form += (*((type(x), x.dtype, x.device) for x in arguments.tensors), *(id(x.now()) for x in bindings))
+        form += (*((type(x), x.dtype, x.device) for x in arguments.tensors), mode)
         if form not in variant.launchers:
             if len(variant.launchers) > 16:
                 variant.launchers.clear()
@@ -170,7 +172,7 @@ class Variants:
                 pattern,
                 arguments._replace(types=variant.types),
                 variant.trace.results,
-                bindings,
+                guards,
             )
         self.warm = launcher.ahead_of(self.warm, variant.launchers[form])
 

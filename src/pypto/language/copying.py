@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, Expr, Var
-from pypto.language.recorder import Recorder
+from pypto.language.recorder import Recorder, warn
 
 _CHUNK = 4096
 
@@ -20,6 +23,30 @@ def move(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
             lambda: _copy_box(recorder, target, source),
             lambda: _copy_in_order(recorder, target, source),
         )
+
+
+def warn_if_reordered(name: str, target: ir.Index, source: ir.Index, recorder: Recorder) -> None:
+    """A value of the target's size is stored in row-major order, which may hide a forgotten transpose."""
+    sizes = sorted(map(ex.product, (target, source)), key=lambda size: size.is_const)
+    if sizes[0].is_const and sizes[0] != sizes[1]:
+        return
+    if sizes[1].is_const and any(sizes[1].const % max(_cuts(each), default=1) for each in (target, source)):
+        return  # whatever the dynamic extents are, the sizes differ
+    ours, theirs = ({cut for cut in _cuts(each) if ex.as_expr(cut) not in sizes} for each in (target, source))
+    # Between two cuts that both have, either axes are merged or one is split. Not both.
+    owners = [(cut in ours) - (cut in theirs) for cut in sorted(ours | theirs)]
+    if any(a * b < 0 for a, b in itertools.pairwise(owners)):
+        warn(
+            f"a value of shape {list(source)} is moved into `{name}`, of shape {list(target)}. If their sizes agree, "
+            "the elements are laid out anew in row-major order. Transpose the value, or say so with pypto.reshape",
+            recorder.here(),
+        )
+
+
+def _cuts(shape: ir.Index) -> set[int]:
+    """The sizes of a row, a matrix and so on, as far as they are static."""
+    static = itertools.takewhile(lambda extent: extent.is_const, reversed(shape))
+    return set(itertools.accumulate((extent.const for extent in static), operator.mul)) - {0, 1}
 
 
 def copy_whole(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:

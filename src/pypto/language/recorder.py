@@ -80,6 +80,7 @@ class Recorder:
         self.symmetric: list[exchanges.Symmetric] = []
         self.pes: dict[str, Var] = {}  # this process's, in each group
         self.watchers: list[LoopWatcher] = []
+        self.warnings: dict[tuple[str, Location], None] = {}  # held back until the program is known to be final
         self.observer: Observer | None = None
         self.final_checks: list[Callable[[], None]] = []
         self.top = self.region = Region("kernel", None, NOWHERE)
@@ -143,6 +144,9 @@ class Recorder:
     def _has_ended(self, var: Var) -> bool:
         scope = self._scopes.get(var, self.top).actual
         return not scope.is_open and scope not in self.region.outward()
+
+    def has_declared(self, expr: Expr) -> bool:
+        return all(var in self._scopes or var in self.symbols for var in expr.vars)
 
     def is_in_scope(self, expr: Expr) -> bool:
         return not any(map(self._has_ended, expr.vars))
@@ -208,6 +212,13 @@ class Recorder:
 
 
 def warn(message: str, loc: Location) -> None:
+    if recording := active():
+        recording.warnings[message, loc] = None
+    else:
+        warn_now(message, loc)
+
+
+def warn_now(message: str, loc: Location) -> None:
     warnings.warn_explicit(message, PyptoWarning, loc.file, loc.line)
 
 

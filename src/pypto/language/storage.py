@@ -161,6 +161,7 @@ class Memory(Storage):
         self.require_dtype(dtype)
         value = self.recorder.margins.stored_in(self.shape, tiles.cast(value, dtype))
         shape = as_exprs(value.shape)
+        copying.warn_if_reordered(self.name, self.shape, shape, self.recorder)
         surplus = ex.product(self.shape) - math.prod(value.shape)
 
         def store_in(target: Memory) -> None:
@@ -181,6 +182,7 @@ class Memory(Storage):
             return
         self.require_dtype(source.dtype)
         recorder, target, origin = require_kernel("writing to a tensor"), self._live_ref(), source._live_ref()
+        copying.warn_if_reordered(self.name, self.shape, source.shape, recorder)
         if source.is_stored_to:
             # A cache that is handed on after each update, which only a bare `Copy` lets the passes drop.
             copying.copy_whole(recorder, target, origin)

@@ -73,6 +73,13 @@ class Tensor(TensorMethods, TensorObject):
         """A new tensor. With a 16-bit `dtype`, `tile` may be FP32, which is rounded when something needs that."""
         return cls.holding(Variable.of(tile, dtype or tile.dtype), format)
 
+    @classmethod
+    def view_of(cls, tile: Tile, format: TileOpFormat | None = None) -> Self:
+        """`of`, for what would share its source's memory in PyTorch."""
+        tensor = cls.of(tile, format=format)
+        tensor.contents.is_view = True
+        return tensor
+
     @property
     def storage(self) -> Storage:
         """For an operation that uses it."""

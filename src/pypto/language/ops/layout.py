@@ -28,7 +28,7 @@ def _require_sequence(value: object, what: str) -> None:
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two axes."""
     x = rounded(input)
-    return Tensor.of(tiles.transpose(x, axis_of(dim0, len(x.shape), "dim0"), axis_of(dim1, len(x.shape), "dim1")))
+    return Tensor.view_of(tiles.transpose(x, axis_of(dim0, len(x.shape), "dim0"), axis_of(dim1, len(x.shape), "dim1")))
 
 
 @operation
@@ -39,7 +39,7 @@ def permute(input_tensor: Tensor, dims: Sequence[int]) -> Tensor:
     order = [axis_of(dim, len(x.shape), "each entry of dims") for dim in dims]
     if sorted(order) != list(range(len(x.shape))):
         value_error(f"dims must name each of the {len(x.shape)} axes once, got {list(dims)}")
-    return Tensor.of(tiles.permute(x, order))
+    return Tensor.view_of(tiles.permute(x, order))
 
 
 @operation

@@ -82,7 +82,7 @@ def view(
         if not valid_shape and (blocks := blocked_shape(input)) != source.shape:
             reach = viewed_extents(lambda: blocks, extents, starts, None)
             tile = tiles.remap(tile, static, reach, ir.axes(static), zero_outside=True)
-        result = Tensor.of(tile, format=input.declared.format)
+        result = Tensor.view_of(tile, input.declared.format)
     elif isinstance(source, Memory) and extents == valid == source.shape and set(starts) == {ex.ZERO}:
         result = Tensor()
         result.move(reshape(input, input.shape, inplace=True))  # a whole cache, which is never copied
@@ -102,12 +102,12 @@ def _reinterpret(input: Tensor, dtype: object) -> Tensor:
     if 4 in (tile.dtype.bits, dtype.bits) and tile.dtype.bits != dtype.bits:
         value_error(f"{tile.dtype.label} cannot be viewed as {dtype.label}: annotate the argument with the 4-bit type")
     if old == new:
-        return Tensor.of(tiles.bitcast(tile, dtype))
+        return Tensor.view_of(tiles.bitcast(tile, dtype))
     if tile.shape[-1] * old % new:
         value_error(f"a row of {tile.shape[-1]} {tile.dtype.label} is no whole number of {dtype.label}")
     shape = (*tile.shape[:-1], tile.shape[-1] * old // new)
     bytes_as_new = Tensor.of(tile).storage.alias(ex.as_exprs(shape), dtype)
-    return Tensor.of(bytes_as_new.load(shape, (*tile.valid[:-1], tile.valid[-1] * old // new), ir.axes(shape)))
+    return Tensor.view_of(bytes_as_new.load(shape, (*tile.valid[:-1], tile.valid[-1] * old // new), ir.axes(shape)))
 
 
 def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode, parallel: bool = False) -> None:
@@ -176,7 +176,7 @@ def reshape(
         value_error(f"the {count} elements of shape {list(tile.shape)} cannot be reshaped to {list(shape)}")
     new = static_extents(sizes, "the new shape")
     tile = tiles.repack(tile, new, valid_extents(valid_shape, new)) if valid_shape else tiles.reshape(tile, new)
-    return Tensor.of(tile, format=input.declared.format)
+    return Tensor.view_of(tile, input.declared.format)
 
 
 @operation
@@ -186,7 +186,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     rank = len(tile.shape)
     if not -rank - 1 <= axis <= rank:
         value_error(f"dim must be between {-rank - 1} and {rank}, got {axis}")
-    return Tensor.of(tiles.insert_axis(tile, axis % (rank + 1)), format=input.declared.format)
+    return Tensor.view_of(tiles.insert_axis(tile, axis % (rank + 1)), input.declared.format)
 
 
 @operation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,7 @@ from pypto.error import runtime_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32
+from pypto.ir.location import Location
 from pypto.ir.nodes import Index, Tile
 from pypto.language import recorder
 from pypto.language.declaration import Declaration
@@ -29,6 +31,7 @@ class Contents:
         self.storage: Storage | None = None
         self.origin: tuple[Storage, Index] | None = None  # of a view: what it was taken from, and where
         self.base: Contents | None = None  # of an in-place reshape: what it was made from
+        self.is_view = False  # a snapshot that a PyTorch user may take for another name for its source
         self._last_use = 0  # by the recorder's clock
         self._birth = (recording, recording.region) if (recording := recorder.active()) else None
         if recording:
@@ -106,6 +109,9 @@ class Contents:
         """Gives the new value to each alias that, at run time, is this very tensor."""
         recording = recorder.current()
         self.identity.last_write = now = next(recording.clock)
+        if self.is_view and isinstance(self.storage, Variable) and not self.storage.referent:
+            check = functools.partial(_warn_if_unread, self.storage, now, recording.region, recording.here())
+            recording.final_checks.append(check)
         for alias in aliases:
             target, kind, alias.identity.last_write = storage_of(alias), self.tile_type(), now
             if kind == alias.tile_type() or (kind and isinstance(target, Variable)):
@@ -179,6 +185,15 @@ class TensorObject:
     """All that this package knows of `Tensor`, which is built on it."""
 
     contents: Contents
+
+
+def _warn_if_unread(view: Variable, time: int, region: Region, loc: Location) -> None:
+    if not view.is_read_after(time, region):
+        recorder.warn(
+            "this writes into a view, and nothing reads it afterwards. A view, slice, reshape or transpose is a copy, "
+            "so its source does not change. Write into the source itself, as in `out[i, :] = ...`",
+            loc,
+        )
 
 
 def _is_reshape(node: ir.Remap) -> bool:

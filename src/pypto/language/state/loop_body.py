@@ -14,9 +14,10 @@ from pypto.language.state.branches import refuse_changing_type
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.identity import Identity, numbers
 from pypto.language.state.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for
-from pypto.language.state.merge import Merge
+from pypto.language.state.merge import Merge, are_equal
+from pypto.language.state.objects import Objects, happens_once
 from pypto.language.state.phis import PhiType, phi_type, resolve, snapshot
-from pypto.language.state.places import UNBOUND, Places, is_absent, leaves, structure
+from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, leaves, structure
 from pypto.language.state.trace import Change, Header, Trace
 from pypto.language.symmetric import ShmemTensor
 
@@ -24,20 +25,25 @@ from pypto.language.symmetric import ShmemTensor
 class LoopBody:
     """Carries the places that earlier traces found, and tells its `Header` of each change that this one finds."""
 
-    def __init__(self, trace: Trace, places: Places, region: Region) -> None:
-        self._trace, self._places, self._region, self._site = trace, places, region, trace.site(region)
+    def __init__(self, trace: Trace, names: Places, uses: Mention, region: Region) -> None:
+        self._trace, self._region, self._site = trace, region, trace.site(region.loc)
+        self._objects = Objects(trace, self._site, uses, names)
+        self._places = places = Places(names | self._objects.places)
         self._initial: dict[str, Any] = {}  # snapshots, which stand if the loop does not run
         self._carried: dict[str, LoopCarried] = {}
-        self._exits: dict[str, tuple[Any, list[Header]]] = {}
+        self._exits: dict[str, tuple[Any, list[Header], str]] = {}
         self._iteration: Expr | None = None
         for place, value in places.read().items():
             self._enter(place, value)
         if self._site in trace.facts.aliasing:
             Identity.unite(list(trace.tensors.values()))
-        self._header = Header(trace.facts, self._site, places.read())
+        self._header = Header(trace.facts, self._site, places.read(), self._objects.addresses)
         self._types = {place: _types(value) for place, value in self._header.values.items()}
         self._began, self._first_number = next(trace.clock), next(numbers)
         trace.headers.append(self._header)
+        if self._carried:  # which may have made new lists
+            self._objects.look()
+        trace.heaps.append(self._objects.heap)
 
     def _count_iteration(self) -> Expr:
         if self._iteration is None:
@@ -65,6 +71,8 @@ class LoopBody:
             self._places.bind({place: at_header})
 
     def back_edge(self) -> None:
+        self._objects.check(self._region)
+        self._trace.heaps.remove(self._objects.heap)
         at_header = self._header.values
         rebound = {
             place: x for place, x in self._places.read().items() if x is not UNBOUND and x is not at_header[place]
@@ -111,6 +119,8 @@ class LoopBody:
             self._refuse(place, old)
         if isinstance(old, float) or isinstance(new, float):
             warn(f"`{place}` is a float, which cannot vary at run time: every iteration reads {old}", self._region.loc)
+        elif not are_equal(old, new):
+            warn(happens_once(f"`{place}` is rebound", self._region), self._region.loc)
 
     def _refuse(self, place: str, initial: object) -> NoReturn:
         runtime_error(
@@ -120,7 +130,7 @@ class LoopBody:
 
     def _prepare_exit(self, place: str, value: Any) -> None:
         trace, region = self._trace, self._region
-        sources = trace.sources(place, value)
+        sources, doubt = trace.sources(place, value), ""
         if not region.always_runs:
             sources += [x for x in trace.sources(place, self._header.values[place]) if x is not self._header]
         if carried := self._carried.get(place):
@@ -129,14 +139,17 @@ class LoopBody:
             merged = carried.back_edge(value)
         else:
             paths = [UNBOUND if region.always_runs else self._initial[place], snapshot(value)]
-            merged = Merge(trace, place, [region.parent or region, region]).of(paths)
-        self._exits[place] = merged, sources
+            merged = (merge := Merge(trace, place, [region.parent or region, region])).of(paths)
+            doubt = merge.doubt
+        self._exits[place] = merged, sources, doubt
 
     def exit(self) -> None:
         """Binds the places to what they hold after the loop."""
-        for place, (merged, sources) in self._exits.items():
+        for place, (merged, sources, doubt) in self._exits.items():
             value = resolve(merged)
             self._trace.note_merge(place, value, sources)
+            if doubt:
+                self._trace.note_doubt(place, value, doubt)
             self._places.bind({place: value})
         self._header.values = {}  # the header lives on, and would keep old tensors in their alias sets
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import numbers
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +14,10 @@ from pypto.language.recorder import warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.state.branches import describe
+from pypto.language.state.contents import TensorObject
 from pypto.language.state.phis import Phi, ScalarPhi, TensorPhi, TensorSnapshot
-from pypto.language.state.places import UNBOUND, is_absent, items, rebuild, structure
+from pypto.language.state.places import UNBOUND, attributes_of, is_absent, items, rebuild, structure
+from pypto.language.state.reach import is_plain
 from pypto.language.state.trace import Trace
 from pypto.language.state.variable import Variable
 from pypto.language.storage import Choice, Memory
@@ -25,10 +30,16 @@ class Merge:
     def __init__(self, trace: Trace, place: str, ends: Sequence[Region], condition: Expr | None = None) -> None:
         self._trace, self._place, self._ends, self._condition = trace, place, ends, condition
         self._loc = ends[-1].loc
+        self.doubt = ""  # a warning, if the paths differ in something that cannot vary at run time
 
     def of(self, values: Sequence[Any], preferred: int = -1) -> Any:
         """Snapshots merged, with a phi for each leaf that needs one. What cannot vary comes from path `preferred`."""
         preferred = ~preferred if is_absent(values[preferred]) else preferred
+        if not any(map(is_absent, values)) and not _are_alike(*values):
+            self.doubt = (
+                f"`{self._place}` depends on the path taken at {self._loc}, but only a tensor or an integer can vary "
+                "at run time, so it always has one path's value. Do what depends on it inside that statement"
+            )
         if kept := structure(values[preferred]):
             nothing = [UNBOUND] * len(items(values[preferred]))
             columns = zip(*(items(x) if structure(x) == kept else nothing for x in values), strict=True)
@@ -96,6 +107,25 @@ class Merge:
             with self._trace.inside(end):
                 phi.put(leaf)
         return phi
+
+
+def are_equal(a: object, b: object) -> bool:
+    """Of Python values that no phi can hold. A `lambda` or a `def` makes a new function each time that it runs."""
+    if isinstance(a, types.FunctionType) and isinstance(b, types.FunctionType):
+        return a.__code__ is b.__code__
+    if structure(a) and structure(a) == structure(b):
+        return all(map(are_equal, items(a), items(b)))
+    if dataclasses.is_dataclass(a) and type(a) is type(b):
+        return are_equal(dict(attributes_of(a)), dict(attributes_of(b)))
+    return a is b or (is_plain(a) and is_plain(b) and a == b)
+
+
+def _are_alike(a: object, b: object) -> bool:
+    """Whether a merge either keeps both, or reports them in its own words."""
+    if structure(a) or structure(b):
+        return structure(a) == structure(b)
+    kinds = [TensorSnapshot | TensorObject, SymbolicScalar | numbers.Real, ShmemTensor]
+    return any(isinstance(a, kind) and isinstance(b, kind) for kind in kinds) or are_equal(a, b)
 
 
 def _can_choose(first: TensorSnapshot, last: TensorSnapshot) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -29,6 +30,51 @@ class Name(NamedTuple):
         self.cell.cell_contents = value
         if value is UNBOUND:
             del self.cell.cell_contents
+
+
+class Item(NamedTuple):
+    container: Any  # a list or a dictionary
+    key: Any
+
+    def get(self) -> Any:
+        if isinstance(self.container, dict):
+            return dict.get(self.container, self.key, UNBOUND)
+        return self.container[self.key] if self.key < len(self.container) else UNBOUND
+
+    def set(self, value: Any) -> None:
+        if value is not UNBOUND:
+            self.container[self.key] = value
+        elif self.get() is not UNBOUND:
+            del self.container[self.key]
+
+
+class Attribute(NamedTuple):
+    """One that `owner` holds itself. Its class's `__setattr__` is not involved."""
+
+    owner: object
+    name: str
+
+    def get(self) -> Any:
+        return attributes_of(self.owner).get(self.name, UNBOUND)
+
+    def set(self, value: Any) -> None:
+        base: Any = type if isinstance(self.owner, type) else object
+        if value is not UNBOUND:
+            base.__setattr__(self.owner, self.name, value)
+        elif self.get() is not UNBOUND:
+            base.__delattr__(self.owner, self.name)
+
+
+def attributes_of(owner: object) -> Mapping[str, Any]:
+    """Those that it holds itself, in its `__dict__` or its slots. No code of the user's runs."""
+    kind = type(owner)
+    held: Mapping[str, Any] = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else {}
+    slots = [x for each in kind.__mro__ if vars(each).get("__slots__") for x in vars(each).items()]
+    for name, slot in slots:
+        if isinstance(slot, types.MemberDescriptorType):
+            with contextlib.suppress(AttributeError):
+                held = {**held, name: slot.__get__(owner)}
+    return vars(owner) if isinstance(owner, type) else held
 
 
 class Places(dict[str, Place]):

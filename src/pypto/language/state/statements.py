@@ -11,6 +11,7 @@ from pypto.language.scalar import is_symbolic, to_expr
 from pypto.language.state.branches import Branch
 from pypto.language.state.loop_body import LoopBody
 from pypto.language.state.merge import Merge
+from pypto.language.state.objects import Objects
 from pypto.language.state.phis import TensorSnapshot, resolve, snapshot
 from pypto.language.state.places import UNBOUND, Mention, Places, leaves
 from pypto.language.state.trace import Trace, active
@@ -34,15 +35,18 @@ class PlainIf(NamedTuple):
 class SymbolicIf:
     """An `if` statement on a run-time test. Both arms run, each from the same bindings."""
 
-    def __init__(self, trace: Trace, test: object, places: Places) -> None:
-        self._trace, self._branch, self._places = trace, Branch(trace, to_expr(test)), places
-        self._before = places.read()
+    def __init__(self, trace: Trace, test: object, names: Places, uses: Mention) -> None:
+        self._trace, self._branch = trace, Branch(trace, to_expr(test))
+        self._objects = Objects(trace, trace.site(trace.here()), uses, names)
+        self._places = Places(names | self._objects.places)
+        self._before = self._places.read()
         self._ends: list[dict[str, Any]] = []
         self._snapshots: list[dict[str, Any]] = []
+        trace.heaps.append(self._objects.heap)
 
     def then(self) -> bool:
         self._branch.open_arm()
-        self._trace.arms.append(self._trace.site(self._branch.arms[-1]))
+        self._trace.arms.append(self._trace.site(self._branch.arms[-1].loc))
         return self._trace.arms[-1] not in self._trace.facts.skipped_arms
 
     def otherwise(self) -> bool:
@@ -52,6 +56,7 @@ class SymbolicIf:
 
     def _end_arm(self) -> None:
         self._trace.require_innermost(self._branch.arms[-1])
+        self._objects.check(self._branch.arms[-1])
         self._ends.append(self._places.read())
         self._snapshots.append({place: snapshot(value) for place, value in self._ends[-1].items()})
         self._branch.close_arm()
@@ -63,31 +68,33 @@ class SymbolicIf:
         arrivals = {x: [each[x] for each in self._snapshots] for x in then if then[x] is not otherwise[x]}
         has_tensors = any(isinstance(leaf, TensorSnapshot) for leaf in leaves(list(arrivals.values())))
         needs_node = has_tensors or not branch.speculate()
-        merged = {}
-        for place, values in arrivals.items():
-            rebinding_arm = 0 if otherwise[place] is self._before[place] else -1
-            merged[place] = Merge(trace, place, branch.arms, branch.condition).of(values, rebinding_arm)
+        merges = {place: Merge(trace, place, branch.arms, branch.condition) for place in arrivals}
+        merged = {x: merges[x].of(each, 0 if otherwise[x] is self._before[x] else -1) for x, each in arrivals.items()}
         if needs_node:
             branch.finish()
         for place, phis in merged.items():
             value = resolve(phis)
             trace.note_merge(place, value, [x for end in self._ends for x in trace.sources(place, end[place])])
+            if merges[place].doubt:
+                trace.note_doubt(place, value, merges[place].doubt)
+            self._objects.note_copy(place, value, [end[place] for end in self._ends], branch.arms[0])
             self._places.bind({place: value})
+        trace.heaps.remove(self._objects.heap)
         # The function holds this object to its end, which would keep old tensors in their alias sets.
-        self._before, self._ends, self._snapshots = {}, [], []
+        del self._before, self._ends, self._snapshots, self._objects
 
 
-def conditional(test: object, mention: Mention) -> PlainIf | SymbolicIf:
+def conditional(test: object, rebinds: Mention, uses: Mention) -> PlainIf | SymbolicIf:
     if is_symbolic(test) and (trace := active()):
-        return SymbolicIf(trace, test, Places.named_in(mention))
+        return SymbolicIf(trace, test, Places.named_in(rebinds), uses)
     return PlainIf(bool(test))
 
 
 class ForStatement(LoopWatcher):
     """Each run-time loop that its iterable opens gets a `LoopBody`. A generator may open several."""
 
-    def __init__(self, iterable: Iterable[Any], mention: Mention) -> None:
-        self._iterable, self._mention, self._trace = iterable, mention, active()
+    def __init__(self, iterable: Iterable[Any], rebinds: Mention, uses: Mention) -> None:
+        self._iterable, self._rebinds, self._uses, self._trace = iterable, rebinds, uses, active()
         self._outside = self._trace and self._trace.region
         self._bodies: dict[Region, LoopBody] = {}
 
@@ -109,7 +116,7 @@ class ForStatement(LoopWatcher):
 
     def at_header(self, body: Region) -> None:
         assert self._trace
-        self._bodies[body] = LoopBody(self._trace, Places.named_in(self._mention), body)
+        self._bodies[body] = LoopBody(self._trace, Places.named_in(self._rebinds), self._uses, body)
 
     def at_back_edge(self, body: Region) -> None:
         self._bodies[body].back_edge()
@@ -138,13 +145,13 @@ def negate(value: Any) -> Any:
 
 def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     result = None
-    statement = conditional(test, lambda: result)
+    statement = conditional(test, lambda: result, lambda: (then, otherwise))
     if statement.then():
         result = then()
     if statement.otherwise():
         result = otherwise()
     statement.end()
-    return result
+    return read("result", result)
 
 
 def both(first: Any, second: Callable[[], Any]) -> Any:

@@ -10,12 +10,12 @@ import sys
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 from typing import Any, Protocol, TypeVar
 
-from pypto.error import InternalError
+from pypto.error import InternalError, PyptoError
 from pypto.ir.expr import HIGHEST, LOWEST
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program, Register
@@ -23,6 +23,7 @@ from pypto.language import recorder
 from pypto.language.enums import TileOpFormat
 from pypto.language.regions import Region
 from pypto.language.state.contents import Contents, TensorObject
+from pypto.language.state.heap import Address, Heap, Route
 from pypto.language.state.identity import Identity
 from pypto.language.state.places import UNBOUND, is_absent
 from pypto.language.storage import Storage
@@ -42,9 +43,11 @@ class Facts:
     # leaves the arm out, presumes that the place is read, and sees what that statement binds.
     skipped_arms: set[Site] = field(default_factory=set)
     presumed_live: set[tuple[Site, str]] = field(default_factory=set)
+    objects: dict[Site, dict[str, Route]] = field(default_factory=dict)  # the items and attributes that are places
+    carries_objects: bool = True
 
     def count(self) -> tuple[int, ...]:
-        return sum(map(len, self.carried.values())), len(self.stand_ins), len(self.aliasing)
+        return sum(map(len, [*self.carried.values(), *self.objects.values()])), len(self.stand_ins), len(self.aliasing)
 
 
 @dataclass
@@ -59,11 +62,15 @@ class Change:
 class Header:
     """The top of a loop's body. The loop carries each place that is live here and that the body changes."""
 
-    def __init__(self, facts: Facts, site: Site, values: dict[str, Any]) -> None:
-        self._facts, self.site, self.values = facts, site, values
+    def __init__(self, facts: Facts, site: Site, values: dict[str, Any], addresses: dict[Address, str]) -> None:
+        self._facts, self.site, self.values, self.addresses = facts, site, values, addresses
         self.read: set[str] = set()  # the places whose value here was itself read
         self._live: set[str] = set()  # and those too whose value was read after a merge
         self._changes: dict[str, Change] = {}
+        for place in addresses.values():  # an object can be read in ways that we do not see
+            self._live.add(place)
+            if not is_absent(values[place]):
+                self.read.add(place)
 
     def note_change(self, place: str, change: Change) -> None:
         self._changes[place] = change
@@ -91,6 +98,8 @@ class Header:
 class Tracer(Protocol):
     """The front end, as a trace sees it."""
 
+    reads: Any
+
     def tensor(self, storage: Storage, format: TileOpFormat | None = None) -> TensorObject:
         """Makes a `Tensor`."""
 
@@ -99,6 +108,8 @@ class Tracer(Protocol):
 
 
 class Trace(recorder.Recorder):
+    program: Program  # once it is final
+
     def __init__(self, name: str, root: FrameType, facts: Facts, tracer: Tracer) -> None:
         super().__init__(name, root)
         self.facts, self.tracer = facts, tracer
@@ -108,16 +119,26 @@ class Trace(recorder.Recorder):
         self.stand_ins: weakref.WeakSet[Contents] = weakref.WeakSet()
         self.tensors: weakref.WeakValueDictionary[int, Identity[Contents]] = weakref.WeakValueDictionary()
         self.iterations = Register("iterations", LOWEST, HIGHEST)  # of all loops that carry places, so far
+        self.heaps: list[Heap] = []  # of the open statements
+        self.assigned: dict[Address, Location] = {}  # the last line that changed each object, inside those
+        self.reported: dict[Address, object] = {}  # the changes that have had their warning, and their objects
+        self.object_places: set[Address] = set()
+        self.doubts: dict[tuple[str, int], tuple[object, str]] = {}  # warnings for when a name's value is read
+        self._arm_missing_an_item: Site | None = None
         self._sites: Counter[Location] = Counter()
         self._merged: dict[tuple[str, int], tuple[object, list[Header]]] = {}
+
+    @property
+    def innermost_statement(self) -> Region:
+        return next(region for region in self.region.outward() if region.kind != "once")
 
     def note_tensor(self, identity: Identity[Contents]) -> None:
         if self.facts.aliasing:
             self.tensors[identity.number] = identity
 
-    def site(self, region: Region) -> Site:
-        self._sites[region.loc] += 1
-        return region.loc, self._sites[region.loc]
+    def site(self, loc: Location) -> Site:
+        self._sites[loc] += 1
+        return loc, self._sites[loc]
 
     def note_read(self, place: str, value: object) -> None:
         for header in self.headers:
@@ -125,6 +146,23 @@ class Trace(recorder.Recorder):
                 header.read.add(place)
         for header in self.sources(place, value):
             header.note_live(place)
+        if doubt := self.doubts.get((place, id(value))):
+            recorder.warn(doubt[1], self.here())
+            del self.doubts[place, id(value)]
+
+    def note_doubt(self, place: str, value: object, message: str) -> None:
+        """`value` stands for several that could not be merged. For a name, that matters only if it is read."""
+        if place.isidentifier():
+            self.doubts[place, id(value)] = value, message
+        else:
+            recorder.warn(message, self.here())
+
+    def note_absent(self, owner: object, key: object) -> None:
+        """An item or attribute was read, and is None or missing."""
+        self._arm_missing_an_item = self.arms[-1] if self.arms and self.headers else None
+        for header in self.headers:
+            if (place := header.addresses.get((id(owner), key))) and is_absent(header.values[place]):
+                header.read.add(place)
 
     def sources(self, place: str, value: object) -> list[Header]:
         """The headers at which the place held `value`, or something that was merged into it."""
@@ -143,7 +181,9 @@ class Trace(recorder.Recorder):
         """Plans a trace without the open arm, if it failed after it read a place that a loop may yet bind."""
         absent = ((header, x) for header in self.headers for x, value in header.values.items() if is_absent(value))
         suspects = {(header.site, x) for header, x in absent if x == self.loading or x in header.read}
-        if not (suspects and self.arms) or self.arms[-1] in self.facts.skipped_arms:
+        if not self.arms or self.arms[-1] in self.facts.skipped_arms:
+            return False
+        if not suspects and self.arms[-1] != self._arm_missing_an_item:
             return False
         self.facts.presumed_live |= suspects
         self.facts.skipped_arms.add(self.arms[-1])
@@ -155,21 +195,50 @@ def active() -> Trace | None:
     return recording if isinstance(recording := recorder.active(), Trace) else None
 
 
-def to_fixed_point(name: str, tracer: Tracer, record: Callable[[Trace], T]) -> tuple[Program, T]:
+def to_fixed_point(
+    name: str, tracer: Tracer, record: Callable[[Trace], T], roots: Mapping[str, object]
+) -> tuple[Trace, T]:
+    """`record` runs the kernel, which can reach what `roots` can. Those objects are put back before each retrace."""
+    heap, facts = Heap(roots), Facts()
+    try:
+        trace, result = _iterate(name, tracer, record, facts, heap)
+    except PyptoError as error:
+        if not facts.objects:
+            raise
+        # An item that cannot be carried, or whose integer is needed while compiling, draws only a warning.
+        _undo(heap)
+        try:
+            trace, result = _iterate(name, tracer, record, Facts(carries_objects=False), heap)
+        except PyptoError:
+            raise error from error.__cause__
+    for mutation in list(heap.mutations(trace.object_places)):
+        if mutation.address in trace.object_places and not is_absent(mutation.old):
+            heap.undo(mutation)  # a run-time value means nothing outside its kernel
+    return trace, result
+
+
+def _undo(heap: Heap) -> None:
+    for mutation in list(heap.mutations()):
+        heap.undo(mutation)
+
+
+def _iterate(name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Facts, heap: Heap) -> tuple[Trace, T]:
     """An error waits for the fixed point, since it may come of a fact that was still missing."""
-    facts, postponed, outer = Facts(), None, recorder.active()
+    postponed, outer = None, recorder.active()
     while True:
         known, trace = facts.count(), Trace(name, sys._getframe(), facts, tracer)
         recorder.activate(trace)
         try:
             result = record(trace)
             if facts.count() == known and not postponed:
-                return trace.finish(), result
+                trace.program = trace.finish()
+                return trace, result
         except InternalError:
             raise
         except Exception as error:
             postponed = postponed or error
             if facts.count() == known and trace.skip_failed_arm():
+                _undo(heap)
                 continue
         finally:
             recorder.activate(outer)
@@ -177,3 +246,4 @@ def to_fixed_point(name: str, tracer: Tracer, record: Callable[[Trace], T]) -> t
             wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
             raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
         facts.skipped_arms, facts.presumed_live, postponed = set(), set(), None
+        _undo(heap)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from types import FrameType
+from types import CellType, FrameType
 
 from pypto.error import runtime_error
 from pypto.language.recorder import LoopWatcher, Recorder, is_ours, warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.state.contents import TensorObject
+from pypto.language.state.heap import Heap
+from pypto.language.state.reach import names_in
 from pypto.language.symmetric import ShmemTensor
 
 Watched = TensorObject | SymbolicScalar | ShmemTensor
@@ -26,6 +28,9 @@ class RebindingGuard(LoopWatcher):
 
     def at_header(self, body: Region) -> None:
         self._began = next(self._recorder.clock)
+        code, visible = self._frame.f_code, self._frame.f_globals | self._frame.f_locals
+        names = names_in(code).attributes.union(code.co_varnames, code.co_cellvars, code.co_freevars)
+        self._heap = Heap({name: visible[name] for name in sorted(names & visible.keys())}, names)
         self._before = {k: v for k, v in self._frame.f_locals.items() if isinstance(v, Watched)}
 
     def at_back_edge(self, body: Region) -> None:
@@ -35,6 +40,10 @@ class RebindingGuard(LoopWatcher):
             is_kept = any(now.get(other) is value is old for other, value in self._before.items())
             if name in now and not is_kept and self._is_read(old, body):
                 _check(name, old, now[name], body)
+        for mutation in self._heap.mutations():
+            if not isinstance(mutation.owner, CellType) and mutation.owner is not self._frame.f_globals:
+                message = f"`{mutation.text}` is changed in this run-time loop, but that happens while compiling, and "
+                warn(message + "not in each iteration. Write into a tensor, as in `t[:] = ...`", body.loc)
 
     def _is_read(self, old: Watched, body: Region) -> bool:
         if isinstance(old, ShmemTensor):
@@ -44,7 +53,7 @@ class RebindingGuard(LoopWatcher):
         return old.last_use > self._began
 
     def at_exit(self, body: Region) -> None:
-        self._before.clear()
+        del self._before, self._heap
 
 
 def _check(name: str, old: Watched, new: object, body: Region) -> None:

@@ -31,9 +31,10 @@ class Variable(Storage):
         self.name, self.recorder, self.home = name, recorder, home
         self.state = VariableState(declared, home, is_written=False)
         self._slots: dict[TileType, Slot] = {}
-        self._ever_written = False
+        self._ever_written = self._is_aliased = False
         self._known: tuple[Tile, Region] | None = None  # its value, and where that was last assigned or read
         self._reference: Reference | None = None
+        self._last_read: tuple[int, Region] | None = None  # by the recorder's clock
 
     @classmethod
     def of(cls, tile: Tile, dtype: DataType, name: str = "tile") -> Variable:
@@ -96,7 +97,8 @@ class Variable(Storage):
         return self.peek()
 
     def peek(self) -> Tile:
-        """The value, without counting as a read: a merge takes it whether or not anything will use it."""
+        """The value, even if it is unwritten: a merge takes it whether or not anything will use it."""
+        self._note_value_used()
         if self._known and self._is_current(self._known[1]) and not self._is_addressed:
             return self._known[0]
         slot, (dtype, shape) = self._slot(), self.type
@@ -106,6 +108,7 @@ class Variable(Storage):
 
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
         if self._is_addressed:
+            self._note_value_used()
             return self._memory().load(shape, valid, index, lookups)
         return tiles.remap(tiles.cast(self.read(), self.dtype), shape, valid, index, lookups)
 
@@ -114,10 +117,12 @@ class Variable(Storage):
         self._change(self.state._replace(is_written=True))
 
     def element(self, index: Index) -> Expr:
+        self._note_value_used()
         return self._memory().element(index)
 
     def alias(self, shape: Index, dtype: DataType) -> Storage:
         self._change(self.state._replace(is_written=True))
+        self._is_aliased = True
         return self._memory().alias(shape, dtype)
 
     def tile_type(self) -> TileType | None:
@@ -226,6 +231,16 @@ class Variable(Storage):
     def _warn_if_unwritten(self, loc: Location) -> None:
         if not self._ever_written:
             warn(f"`{self.name}` is read, but nothing in the kernel writes it", loc)
+
+    def _note_value_used(self) -> None:
+        self._last_read = next(self.recorder.clock), self.recorder.region
+
+    def is_read_after(self, time: int, region: Region) -> bool:
+        """Whether anything may see a write that `region` made at `time`, if only in the next iteration."""
+        if self._last_read is None:
+            return self._is_aliased
+        loops = {each for each in region.outward(until=self.home) if each.kind == "loop"}
+        return self._is_aliased or self._last_read[0] > time or not loops.isdisjoint(self._last_read[1].outward())
 
     def _note_read(self) -> None:
         if self.state.assigned_in is not self.recorder.region:

@@ -1,0 +1,244 @@
+"""Records what a trace reads from Python objects that are older than it, as guards.
+
+An object is *tracked* once a guard has led to it, from a global, a closure variable or a constant. So are all modules
+and classes. What the trace makes for itself is not. Rewritten code reports each attribute and item that it reads.
+An object that is *used* in any other way, or that code we cannot rewrite may reach, is guarded more broadly.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import logging
+import math
+import operator
+import os
+import pickle
+import types
+from collections.abc import Callable, Collection, Hashable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from pypto.frontend.guards import Guard, Guards, constant_key, is_same
+from pypto.language.state.places import UNBOUND, Name, attributes_of
+from pypto.language.state.reach import PRIVATE, Reach, class_member, is_atom, is_plain, is_users, members_of, names_in
+
+ARRAYS = (torch.Tensor, np.ndarray)
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_ROUTINES = (types.FunctionType, types.MethodType, partial)
+_SHORT = 64  # items of a new container that are searched for tracked objects; elements of an array inside another
+
+
+def is_rewritten(function: types.FunctionType) -> bool:
+    code = function.__code__
+    return PRIVATE in code.co_qualname or any(name.startswith(PRIVATE) for name in code.co_freevars)
+
+
+class Reads:
+    def __init__(self) -> None:
+        self._guards: dict[Hashable, tuple[Guard, object]] = {}  # each with the object that it reads
+        self._tracked: dict[int, object] = {}
+        self._used: set[int] = set()
+        self._watched: set[types.FunctionType] = set()
+        self._surveyed: set[object] = set()
+
+    def track(self, value: object) -> None:
+        if not is_atom(type(value)) and value is not UNBOUND:
+            self._tracked[id(value)] = value
+
+    def track_bound(self, routine: types.MethodType | partial[Any]) -> None:
+        """What an older method or partial function is bound to is older too."""
+        if self.is_tracked(routine) and isinstance(routine, partial):
+            for part in (routine.func, *routine.args, *routine.keywords.values()):
+                self.track(part)
+        elif self.is_tracked(routine) and isinstance(routine, types.MethodType):
+            self.track(routine.__self__)
+
+    def is_tracked(self, value: object) -> bool:
+        return id(value) in self._tracked or (isinstance(value, type | types.ModuleType) and is_users(value))
+
+    def note(self, owner: object, how: Hashable, read: Callable[[], object], value: object) -> None:
+        """The first value counts: any other is the trace's own doing."""
+        self._guards.setdefault((id(owner), how), (Guard(read, value), owner))
+        self.track(value)
+
+    def ignore(self, owner: object, how: Hashable) -> None:
+        """The trace sets this before it reads it."""
+        self._guards.setdefault((id(owner), how), (Guard(bool, False), owner))
+
+    def _take(self, owner: object, how: Hashable, read: Callable[[], object]) -> object:
+        value = read()
+        self.note(owner, how, read, value)
+        return value
+
+    def watch(self, function: types.FunctionType, own: Collection[str] = (), also: Collection[str] = ()) -> None:
+        """Its code, and the variables that it names. Python takes `own` for globals, and `also` for locals."""
+        if function in self._watched:
+            return
+        self._watched.add(function)
+        code, module = function.__code__, function.__globals__
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            if value := getattr(function, name):
+                self.note(function, name, partial(getattr, function, name), value)
+                for default in value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ():
+                    self.track(default)
+        for name in sorted((names_in(code).globals.difference(own).union(also)) & module.keys()):
+            self._bind(module, name, partial(dict.get, module, name, UNBOUND))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name not in own and Name(cell).get() is not UNBOUND:
+                self._bind(cell, name="", read=partial(getattr, cell, "cell_contents"))
+
+    def _bind(self, owner: object, name: str, read: Callable[[], object]) -> None:
+        if not (isinstance(value := read(), types.ModuleType) and not is_users(value)):
+            self.note(owner, name, read, value)
+
+    def attribute(self, owner: object, name: str, value: object) -> None:
+        read, kind = partial(getattr, owner, name, UNBOUND), type(owner)
+        if isinstance(owner, types.ModuleType | type) and not is_users(owner):
+            # A library's functions and constants stay as they are, but its `os.environ` and its settings do not.
+            if not callable(value) and not isinstance(value, types.ModuleType) and _may_have_settings(owner):
+                self.note(owner, name, read, value)
+        elif isinstance(value, types.BuiltinMethodType | types.MethodWrapperType) and value.__self__ is owner:
+            return
+        elif self.is_tracked(owner) and not (isinstance(value, types.MethodType) and value.__self__ is owner):
+            self.note(owner, name, read, value)
+        elif name not in attributes_of(owner) or isinstance(owner, type):
+            self.member(owner if isinstance(owner, type) else kind, name)
+            if self.is_tracked(owner) and type(held := attributes_of(owner)) is dict and is_users(kind):
+                self.note(owner, name, partial(held.get, name), None)
+        elif self.is_tracked(owner):
+            self.note(owner, name, read, value)
+
+    def member(self, kind: type, name: str) -> None:
+        if is_users(kind):
+            self._take(kind, name, partial(getattr, kind, name, UNBOUND))
+
+    def item(self, owner: Any, key: object, value: object) -> None:
+        if not is_plain(key):
+            self.use(owner)
+        elif not isinstance(owner, tuple):
+            is_dict = class_member(type(owner), "__getitem__") is dict.__getitem__ and key in owner
+            self.note(owner, (key,), partial(dict.get if is_dict else _item, owner, key, UNBOUND), value)
+        self.track(value)
+
+    def use(self, value: Any, is_part: bool = False) -> None:
+        """Something that we do not follow looks at the value, or at a container that it `is_part` of."""
+        if is_atom(kind := type(value)) or id(value) in self._used:
+            return
+        if issubclass(kind, _ROUTINES):
+            self.survey([] if is_part else [value])
+        elif id(value) not in self._tracked:
+            is_short = kind in _CONTAINERS and len(value) <= _SHORT
+            for part in _parts(value) if is_short and not is_part else ():
+                self.use(part, is_part=True)
+        elif issubclass(kind, _CONTAINERS):
+            self._used.add(id(value))
+            if not isinstance(value, tuple | frozenset):
+                self.note(value, "[:]", partial(_has_parts, value, _parts(value)), True)
+            for part in _parts(value):
+                self.track(part)
+                self.use(part, is_part=True)
+        elif issubclass(kind, ARRAYS):
+            if not is_part or math.prod(value.shape) <= _SHORT // 4:
+                self._used.add(id(value))
+                self._take(value, "[:]", partial(_elements, value))
+        elif not issubclass(kind, type | types.ModuleType | logging.Logger) and (not is_part or _is_record(value)):
+            self._used.add(id(value))
+            self._use_attributes(value)
+
+    def _use_attributes(self, owner: object) -> None:
+        classes = [vars(each) for each in type(owner).__mro__ if is_users(each)]
+        inherited = (x for each in classes for x, value in each.items() if not hasattr(type(value), "__get__"))
+        for name in dict.fromkeys([*attributes_of(owner), *(x for x in inherited if not x.startswith("_"))]):
+            self.use(self._take(owner, name, partial(getattr, owner, name, UNBOUND)), is_part=True)
+        if classes:
+            self.survey([owner])
+
+    def survey(self, roots: Iterable[object], names: frozenset[str] = frozenset()) -> None:
+        """Guards all that may be read by the code among `roots`, which runs as it stands."""
+        roots = [x for x in roots if not is_atom(type(x)) and not (type(x) is types.FunctionType and is_rewritten(x))]
+        key = tuple(id(x) if self.is_tracked(x) else type(x) for x in roots)
+        if not roots or key in self._surveyed:
+            return
+        if all(self.is_tracked(x) for x in roots):
+            self._surveyed.add(key)
+        reach = Reach({str(number): root for number, root in enumerate(roots)}, names)
+        for found in reach.objects.values():
+            if isinstance(found, types.FunctionType):
+                if not is_rewritten(found):
+                    self.watch(found)
+            elif isinstance(found, types.MethodType | partial):
+                self.track_bound(found)
+            elif isinstance(found, ARRAYS) and self.is_tracked(found):
+                self._take(found, "shape", partial(getattr, found, "shape"))
+                self.use(found, is_part=isinstance(found, torch.Tensor) and not reach.names & {"item", "tolist"})
+            elif self.is_tracked(found):
+                self.use(found if isinstance(found, _CONTAINERS) else None)
+                for name in sorted(reach.names.intersection(members_of(found))):
+                    self._take(found, name, partial(getattr, found, name, UNBOUND))
+                if held := attributes_of(found):  # a new attribute may hide one of its class
+                    missing = frozenset(reach.names.difference(held))
+                    self._take(found, missing, partial(held.keys().isdisjoint, missing))
+        for name in sorted(reach.names) if reach.names & {"environ", "getenv"} else ():
+            self._take(os.environ, ("get", name), partial(os.environ.get, name))
+
+    def settle(self) -> Guards:
+        """Leaves out what the trace itself changed: a counter of its own is no input."""
+        settled: dict[Hashable, Guard | None] = {}
+        while len(settled) < len(self._guards):  # settling one may add others
+            for key in list(self._guards)[len(settled) :]:
+                settled[key] = None
+                with contextlib.suppress(Exception):  # the trace has deleted it
+                    settled[key] = self._settled(*self._guards[key])
+        return Guards(guard for guard in settled.values() if guard and guard.read is not bool)
+
+    def _settled(self, guard: Guard, owner: object) -> Guard | None:
+        if (now := guard.read()) is guard.value:
+            return guard
+        if now is guard.read():
+            return guard._replace(value=now) if is_same(now, guard.value) else None
+        # Each read makes a new object.
+        if _summary(now) == (summary := _summary(guard.value)):
+            return Guard(lambda: _summary(guard.read()) == summary, True)
+        self.use(owner)
+        return None
+
+
+def _may_have_settings(library: types.ModuleType | type) -> bool:
+    return isinstance(library, types.ModuleType) and library.__name__.split(".")[0] not in ("pypto", "math", "numpy")
+
+
+def _item(owner: Any, key: object, default: object) -> object:
+    try:
+        return default if isinstance(owner, collections.defaultdict) and key not in owner else owner[key]
+    except LookupError:
+        return default
+
+
+def _parts(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _has_parts(container: Any, parts: list[Any]) -> bool:
+    now = _parts(container)
+    return len(now) == len(parts) and (all(map(operator.is_, now, parts)) or all(map(is_same, now, parts)))
+
+
+def _elements(array: Any) -> bytes:
+    return pickle.dumps(array.tolist())  # which tells NaNs, zeros and types apart exactly
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
+
+
+def _summary(value: object) -> object:
+    if isinstance(value, types.MethodType | torch.Size | str | bytes):
+        return value
+    if isinstance(value, ARRAYS):  # a view, which has its own guard if its elements were used
+        return value.shape, value.dtype, value.data_ptr() if isinstance(value, torch.Tensor) else value.ctypes.data
+    return constant_key(value)

@@ -1,0 +1,103 @@
+"""Rewrites a function so that it reports what it does with Python objects, to the hooks of `accesses.py`."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from pypto.frontend.rewrite import HOOKS
+
+# The fields whose value Python looks into. Anywhere else a value is only handed on, to a use that has its own hook.
+_USES: dict[type[ast.AST], tuple[str, ...]] = {
+    ast.BinOp: ("left", "right"),
+    ast.UnaryOp: ("operand",),
+    ast.For: ("iter",),
+    ast.comprehension: ("iter",),
+    ast.YieldFrom: ("value",),
+    ast.FormattedValue: ("value",),
+    ast.Slice: ("lower", "upper", "step"),
+    ast.withitem: ("context_expr",),
+    ast.Match: ("subject",),
+}
+_MAY_BE_OLDER = (ast.Name, ast.Call, ast.Subscript, ast.IfExp, ast.BoolOp, ast.NamedExpr, ast.List, ast.Tuple)
+
+
+def _hook(name: str, first: ast.expr, *rest: ast.expr) -> ast.Call:
+    hooks = ast.copy_location(ast.Name(HOOKS, ast.Load()), first)
+    function = ast.copy_location(ast.Attribute(hooks, name, ast.Load()), first)
+    return ast.copy_location(ast.Call(function, [first, *rest], []), first)
+
+
+def _used(value: Any, hook: str = "used") -> Any:
+    return _hook(hook, value) if isinstance(value, _MAY_BE_OLDER) else value
+
+
+def _name_of(node: ast.Attribute) -> ast.expr:
+    if not node.attr.startswith("__") or node.attr.endswith("__"):
+        return ast.Constant(node.attr)
+    parameters = ast.arguments([], [ast.arg("o")], None, [], [], None, [])
+    return ast.Lambda(parameters, ast.Attribute(ast.Name("o", ast.Load()), node.attr, ast.Load()))
+
+
+class AccessRewriter(ast.NodeTransformer):
+    def generic_visit(self, node: ast.AST) -> Any:
+        super().generic_visit(node)
+        is_test = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+        for field in _USES.get(type(node), ()):
+            setattr(node, field, _used(getattr(node, field), "tested" if is_test else "used"))
+        match node:
+            case ast.If() | ast.IfExp() | ast.While() | ast.Assert():
+                node.test = _used(node.test, "tested")
+            case ast.BoolOp():
+                node.values[:-1] = [_used(value, "tested") for value in node.values[:-1]]
+            case ast.comprehension():
+                node.ifs = [_used(test, "tested") for test in node.ifs]
+            case ast.Starred(ctx=ast.Load()) | ast.keyword(arg=None):
+                node.value = _used(node.value)
+            case ast.Assign() if any(isinstance(target, ast.Tuple | ast.List) for target in node.targets):
+                node.value = node.value if isinstance(node.value, ast.Tuple | ast.List) else _used(node.value)
+            case ast.Dict():
+                node.values = [x if key else _used(x) for key, x in zip(node.keys, node.values, strict=True)]
+            case ast.Compare(ops=[ast.In() | ast.NotIn()]):
+                node.comparators = [_hook("subscripted", node.comparators[0])]
+            case ast.Compare() if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
+                node.left, node.comparators = _used(node.left), [_used(each) for each in node.comparators]
+        return node
+
+    def visit_Constant(self, node: ast.AST) -> ast.AST:
+        return node
+
+    # A pattern's names must stay names, and an annotation is never evaluated.
+    visit_MatchValue = visit_MatchClass = visit_MatchMapping = visit_arg = visit_Constant
+
+    def visit_Attribute(self, node: ast.Attribute, is_read_first: bool = False) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            return ast.copy_location(_hook("attribute", node.value, _name_of(node)), node)
+        node.value = _hook("assigning", node.value, _name_of(node), ast.Constant(is_read_first))
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        target = node.target
+        node.target = self.visit_Attribute(target, True) if isinstance(target, ast.Attribute) else self.visit(target)  # type: ignore[assignment]
+        node.value = _used(self.visit(node.value))
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        node.value = _hook("subscripted", node.value)
+        if not any(isinstance(each, ast.Slice) for each in getattr(node.slice, "elts", ())):
+            node.slice = _used(node.slice)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        prepared = _hook("call", node.func, *node.args)
+        prepared.keywords = node.keywords
+        return ast.copy_location(ast.Call(ast.copy_location(prepared, node), [], []), node)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        module = ast.copy_location(ast.Constant("." * node.level + (node.module or "")), node)
+        package = ast.Name("__package__", ast.Load()) if node.level else ast.Constant(None)
+        report = _hook("imported", module, package, *(ast.Constant(alias.name) for alias in node.names))
+        return [node, ast.copy_location(ast.Expr(report), node)]

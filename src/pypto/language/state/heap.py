@@ -1,0 +1,137 @@
+"""A shallow copy of each object that some code can reach, which later shows what the code has changed."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+import types
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pypto.language.state.places import UNBOUND, Attribute, Item, Name, Place, attributes_of
+from pypto.language.state.reach import CELL, Reach, class_member, is_atom, is_plain
+
+_SMALL = 4096  # elements of an array that is worth copying
+
+Address = tuple[int, object]  # the id of an object, and one of its keys or attributes
+
+
+class Route(NamedTuple):
+    """How a later trace finds the place again, in objects of its own."""
+
+    path: str
+    key: Any
+    is_attribute: bool
+
+
+class Mutation(NamedTuple):
+    text: str
+    owner: object
+    route: Route | None  # None unless one place was given another value
+    old: Any = None
+    new: Any = None
+
+    @property
+    def address(self) -> Address:
+        return id(self.owner), self.route and self.route.key
+
+
+class Heap:
+    def __init__(self, roots: Mapping[str, object], names: frozenset[str] = frozenset()) -> None:
+        reach = Reach(roots, names)
+        self.objects, self._names = reach.objects, reach.names
+        modules = {id(x.__globals__): x.__globals__ for x in self.objects.values() if isinstance(x, types.FunctionType)}
+        self._globals = {f"global{number or ''} ": each for number, each in enumerate(modules.values())}
+        self._items = {path: copy for path, x in self.objects.items() if (copy := _items_of(x)) is not None}
+        self._attributes = {path: self._named(x) for path, x in self.objects.items() if _has_attributes(x)}
+        self._attributes |= {path: self._named_in(each) for path, each in self._globals.items()}
+
+    def _named(self, owner: object) -> dict[str, Any]:
+        held = attributes_of(owner)
+        return self._named_in(held) if isinstance(owner, types.ModuleType | type) else dict(held)
+
+    def _named_in(self, namespace: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: namespace[name] for name in sorted(self._names.intersection(namespace))}
+
+    def place(self, route: Route) -> tuple[Place, Address] | None:
+        if route.path in self._globals:
+            return Item(owner := self._globals[route.path], route.key), (id(owner), route.key)
+        if (found := self.objects.get(route.path)) is None:
+            return None
+        kind = Attribute if route.is_attribute else Item
+        return Name(found) if isinstance(found, types.CellType) else kind(found, route.key), (id(found), route.key)
+
+    def mutations(self, assigned: Collection[Address] = ()) -> Iterator[Mutation]:
+        """Another thread may be changing the attributes that the code never names, unless they are in `assigned`."""
+        for path, old in self._items.items():
+            yield from _changed_items(path, self.objects[path], old)
+        for path, old in self._attributes.items():
+            is_global = path in self._globals
+            owner = self._globals[path] if is_global else self.objects[path]
+            new = self._named_in(owner) if is_global else self._named(owner)
+            for name, before, after in _differences(old, new):
+                is_cache = isinstance(class_member(type(owner), name), functools.cached_property)
+                if (name in self._names or (id(owner), name) in assigned) and not is_cache:
+                    text = f"{path}{name}" if is_global else f"{path.removesuffix('.__class__')}.{name}"
+                    yield Mutation(text, owner, Route(path, name, True), before, after)
+
+    def undo(self, mutation: Mutation) -> None:
+        if mutation.route and (found := self.place(mutation.route)):
+            found[0].set(mutation.old)
+        elif isinstance(owner := mutation.owner, list | collections.deque):
+            # What was only appended to may be another thread's log, unless it now holds what a trace made.
+            old, new = mutation.old, mutation.new
+            is_log = _are_same(old, new[: len(old)]) and not any(map(_is_traced, new[len(old) :]))
+            if not is_log:
+                owner.clear()
+                owner.extend(old)
+
+
+def _is_traced(value: Any) -> bool:
+    return any(map(_is_traced, value)) if type(value) in (list, tuple) else is_atom(type(value)) and not is_plain(value)
+
+
+def _has_attributes(value: object) -> bool:
+    return type(value) not in (list, tuple, dict, types.CellType, types.FunctionType, types.MethodType)
+
+
+def _items_of(value: Any) -> Any:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict(dict.items(value))
+    if issubclass(kind, list | set | collections.deque):
+        return list(value)
+    if kind is bytearray or (kind is np.ndarray and value.size <= _SMALL):
+        return bytes(value.tobytes() if kind is np.ndarray else value)
+    return [Name(value).get()] if kind is types.CellType else None
+
+
+def _are_same(old: Collection[object], new: Collection[object]) -> bool:
+    return len(old) == len(new) and all(map(operator.is_, old, new))
+
+
+def _differences(old: dict[Any, Any], new: dict[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:
+    if not (_are_same(old, new) and _are_same(old.values(), new.values())):
+        pairs = ((key, old.get(key, UNBOUND), new.get(key, UNBOUND)) for key in old | new)
+        yield from (each for each in pairs if each[1] is not each[2])
+
+
+def _changed_items(path: str, owner: object, old: Any) -> Iterator[Mutation]:
+    new = _items_of(owner)
+    if isinstance(owner, types.CellType):
+        if old[0] is not new[0]:
+            yield Mutation(path.removeprefix(CELL), owner, Route(path, None, False), old[0], new[0])
+    elif isinstance(old, dict):
+        for key, before, after in _differences(old, new):
+            route = Route(path, key, False) if is_plain(key) else None
+            yield Mutation(f"{path}[{key!r}]" if route else path, owner, route, before, after)
+    elif isinstance(owner, list) and len(old) == len(new):
+        for key, before, after in (
+            () if _are_same(old, new) else _differences(dict(enumerate(old)), dict(enumerate(new)))
+        ):
+            yield Mutation(f"{path}[{key}]", owner, Route(path, key, False), before, after)
+    elif old != new if isinstance(old, bytes) else not _are_same(old, new):
+        yield Mutation(path, owner, None, old, new)

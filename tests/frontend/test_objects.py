@@ -1,0 +1,288 @@
+"""Items and attributes are carried as names are, and any other change under run-time control warns."""
+
+import dataclasses
+import heapq
+import itertools
+import types
+
+import pytest
+import torch
+
+import pypto
+from pypto.error import PyptoWarning
+from tests.frontend.warned import warned_at_marks
+
+pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
+
+Values = pypto.Tensor([pypto.DYNAMIC], pypto.DT_INT32)
+COUNT = 0
+
+
+def run(body, values):
+    @pypto.jit
+    def kernel(x: Values, out: pypto.Tensor):
+        result = body(x)
+        out[:] = result if isinstance(result, pypto.Tensor) else pypto.full([1], result, pypto.DT_INT32)
+
+    results = []
+    for each in values:
+        out = torch.zeros(1, dtype=torch.int32)
+        kernel(torch.tensor(each, dtype=torch.int32), out)
+        results.append(out.item())
+    return results
+
+
+def zero():
+    return pypto.full([1], 0, pypto.DT_INT32)
+
+
+@dataclasses.dataclass(slots=True)
+class Total:
+    value: object = 0
+
+    def add(self, term):
+        self.value = self.value + term
+
+
+def in_a_list(x):
+    sums = [zero(), 0]
+    for i in pypto.loop(x.shape[0]):
+        sums[0] += x[i : i + 1]
+        sums[-1] = sums[1] + x[i]
+    return sums[0] + pypto.full([1], sums[1], pypto.DT_INT32) - sums[0]
+
+
+def deep_in_a_dictionary(x):
+    state = {"layers": [{("k", 0): zero()}]}
+    for i in pypto.loop(x.shape[0]):
+        inner = state["layers"][0]
+        inner["k", 0] = inner["k", 0] + x[i : i + 1]
+    return state["layers"][0]["k", 0]
+
+
+def through_a_method(x):
+    total = Total()
+    for i in pypto.loop(x.shape[0]):
+        for j in pypto.loop(2):
+            if j == 1:
+                total.add(x[i])
+    return total.value
+
+
+def through_update_and_setattr(x):
+    table, box = {"n": 0}, types.SimpleNamespace(n0=0)
+    for i in pypto.loop(x.shape[0]):
+        table.update(n=table["n"] + 2 * x[i])
+        setattr(box, f"n{0}", getattr(box, f"n{0}") + x[i])
+    return table["n"] - box.n0
+
+
+def through_two_names(x):
+    first = second = [0]
+    for i in pypto.loop(x.shape[0]):
+        first[0] = second[0] + x[i]
+    return second[0]
+
+
+def set_by_the_first_iteration(x):
+    state = types.SimpleNamespace(total=None)
+    for i in pypto.loop(x.shape[0]):
+        if i > 0:
+            state.total = state.total + x[i : i + 1]
+        else:
+            state.total = x[0:1]
+    return state.total
+
+
+def in_each_arm(x):
+    signs = {"up": 0, "down": 0}
+    for i in pypto.loop(x.shape[0]):
+        if x[i] > 0:
+            signs["up"] += x[i]
+        else:
+            signs["down"] -= x[i]
+    return signs["up"] - signs["down"]
+
+
+def make_adder():
+    total = 0
+
+    def add(term=0):
+        nonlocal total
+        total += term
+        return total
+
+    return add
+
+
+def in_a_closure(x):
+    add = make_adder()
+    for i in pypto.loop(x.shape[0]):
+        add(x[i])
+    return add()
+
+
+def in_a_global(x):
+    global COUNT
+    for i in pypto.loop(x.shape[0]):
+        COUNT += x[i]
+    return COUNT
+
+
+def in_a_class(x):
+    class Shared:
+        total = 0
+
+    for i in pypto.loop(x.shape[0]):
+        Shared.total += x[i]
+    return Shared.total
+
+
+def beside_scratch(x):
+    state = types.SimpleNamespace(pair=(0, 0))
+    for i in pypto.loop(x.shape[0]):
+        offsets = [0, 0]
+        offsets[0] = i
+        offsets.append(1.5)
+        state.latest = x[offsets[0]]
+        state.pair = (state.pair[0] + state.latest, i)
+    return state.pair[0]
+
+
+SUMS = [in_a_list, deep_in_a_dictionary, through_a_method, through_update_and_setattr, through_two_names]
+SUMS += [set_by_the_first_iteration, in_each_arm, in_a_closure, in_a_global, in_a_class, beside_scratch]
+
+
+@pytest.mark.parametrize("body", SUMS)
+def test_a_sum(backend, body):
+    values = [[3, -1, 5], [4], *([] if body is set_by_the_first_iteration else [[]])]
+    assert run(body, values) == [sum(each) for each in values]
+    assert COUNT == 0
+
+
+def test_an_object_from_outside_starts_each_call_as_it_is_and_is_left_so():
+    state = types.SimpleNamespace(total=10, scratch=None)
+
+    @pypto.jit
+    def kernel(x: Values, out: pypto.Tensor):
+        for i in pypto.loop(x.shape[0]):
+            state.scratch = x[i : i + 1] + 0
+            state.total += state.scratch[0]
+        out[0] = state.total
+
+    out = torch.zeros(1, dtype=torch.int32)
+    for state.total in (10, 20):
+        before = state.total
+        kernel(torch.tensor([1, 2], dtype=torch.int32), out)
+        assert (out.item(), state.total) == (before + 3, before)
+
+
+def test_a_retrace_does_not_repeat_a_side_effect():
+    pending, calls = [1, 2, 3], {"n": 0}
+
+    def body(x):
+        total = pending.pop()
+        calls["n"] += 1
+        for i in pypto.loop(x.shape[0]):
+            total = total + x[i]
+        return total
+
+    assert (run(body, [[10]]), pending, calls) == ([13], [1, 2], {"n": 1})
+
+
+def appends(x):
+    parts = []
+    for i in pypto.loop(x.shape[0]):
+        parts.append(x[i : i + 1])  # <-
+    return len(parts)
+
+
+def scales_a_float(x):
+    state = types.SimpleNamespace(scale=1.0)
+    if x[0] > 0:
+        state.scale = 0.5  # <-
+    return int(state.scale * 2)
+
+
+def deletes(x):
+    table = {"a": 1, "b": 2}
+    if x[0] > 0:
+        del table["a"]  # <-
+    return len(table)
+
+
+def adds_to_a_set(x):
+    members = set()
+    for _ in pypto.loop(x.shape[0]):
+        members.add(1)  # <-
+    return len(members)
+
+
+def pushes(x):
+    queue = []
+    for _ in pypto.loop(x.shape[0]):  # <-
+        heapq.heappush(queue, 1)
+    return len(queue)
+
+
+def advances(x):
+    numbers, last = itertools.count(1), 0
+    for _ in pypto.loop(x.shape[0]):
+        last = next(numbers)  # <-
+    return last
+
+
+def indexes_with_it(x):
+    state, table = [0], [1, 2]
+    for _ in pypto.loop(x.shape[0]):
+        state[0] += table[state[0]]  # <-
+    return state[0]
+
+
+def initialises_lazily(x):
+    state = types.SimpleNamespace(first=None)
+    for i in pypto.loop(x.shape[0]):
+        if state.first is None:
+            state.first = x[i : i + 1] - 6  # <-
+    return state.first
+
+
+def picks_a_function(x):
+    choice = len if x[0] > 0 else sum  # <-
+    return choice([1])
+
+
+def picks_a_word(x):
+    word = "ab"
+    if x[0] > 0:
+        word = "a"
+    return len(word)  # <-
+
+
+def writes_through_a_choice(x):
+    first, second = [0], [0]
+    chosen = first
+    if x[0] > 0:  # <-
+        chosen = second
+    chosen[0] = 1
+    return chosen[0] + second[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(appends, scales_a_float, deletes, adds_to_a_set, pushes, advances, indexes_with_it, initialises_lazily),
+        *(picks_a_function, picks_a_word, writes_through_a_choice),
+    ],
+)
+def test_any_other_change_warns_once_at_its_line_and_runs_as_it_did(body):
+    with warned_at_marks(body):
+        assert run(body, [[7], [7, 7]]) == [1, 1]
+
+
+def test_code_without_source_warns():
+    x = pypto.tensor([4], pypto.DT_FP32)
+    with pytest.warns(PyptoWarning, match=r"`sums\[0\]` is changed"), pypto.function("sums", x):
+        sums = [pypto.zeros(1)]
+        for i in pypto.loop(4):
+            sums[0] = sums[0] + x[i : i + 1]

@@ -1,0 +1,195 @@
+"""Writes that go nowhere, and padding that is made valid. A line that must draw a warning ends in an arrow."""
+
+import warnings
+
+import pytest
+import torch
+
+import pypto
+from pypto import DT_FP32, DYNAMIC
+from pypto.error import PyptoWarning
+from tests.frontend.warned import warned_at_marks
+
+
+@pytest.fixture(autouse=True)
+def interpreted(monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+
+
+def lost_writes(x, out):
+    out[0][:] = x[0]  # <-
+    out[1][0:2] = x[0, 0:2]  # <-
+    out[0:2].fill_(1.0)  # <-
+    pypto.assemble(x[0:1], [0, 0], pypto.view(out, [2, 4], [0, 0]))  # <-
+    out.reshape([16])[0:4] = x[0]  # <-
+    out.transpose(0, 1)[0:1] = x[0:1]  # <-
+    row = out[3]
+    for i in pypto.loop(4):
+        row[i:] = x[0, i : i + 1]  # <-
+        fresh = out[i]
+        fresh[:] = fresh + 1.0  # <-
+
+
+def kept_writes(x, out):
+    state = x[0]
+    state[:] = state + 1.0
+    out[0] = state
+    previous = x[1]
+    for i in pypto.loop(3):
+        out[i + 1] = previous
+        previous[:] = x[i]
+    out[0:2] += x[0:2]
+    pypto.reshape(out, [16], inplace=True)[0:4] = x[0]
+    flat = pypto.reshape(whole := x[2:4], [8], inplace=True)
+    whole[0:1] = x[0:1]
+    out[0] = flat[0:4]
+
+
+@pytest.mark.parametrize("body", [lost_writes, kept_writes])
+def test_a_write_into_a_view(body):
+    @pypto.jit
+    def kernel(x: pypto.Tensor, out: pypto.Tensor):
+        body(x, out)
+
+    with warned_at_marks(body, "nothing reads it"):
+        for dtype in (torch.float32, torch.float16):  # once for the kernel, and not for each variant
+            kernel(torch.ones(4, 4, dtype=dtype), torch.zeros(4, 4, dtype=dtype))
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("source", "target", "warns"),
+    [
+        *(((2, 3), (3, 2), True), ((4, 8), (8, 4), True), ((2, 3, 4), (2, 4, 3), True), ((2, 3, 4), (4, 6), True)),
+        *(((2, 3), (6,), False), ((6,), (3, 2), False), ((2, 3, 4), (6, 2, 2), False), ((1, 5), (5, 1), False)),
+    ],
+)
+def test_a_whole_write_of_another_shape(source, target, warns, is_dynamic, is_computed):
+    @pypto.jit
+    def kernel(x: pypto.Tensor, out: pypto.Tensor([DYNAMIC if is_dynamic else pypto.STATIC, ...])):
+        out[:] = x + 0.0 if is_computed else x
+
+    x, out = torch.rand(source), torch.zeros(target)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kernel(x, out)
+    assert [(each.category, "row-major" in str(each.message)) for each in caught] == [(PyptoWarning, True)] * warns
+    assert torch.equal(out.flatten(), x.flatten())
+
+
+def tiles(x):
+    for i in pypto.loop(0, x.shape[0], 8):
+        yield i, x[i : i + 8]
+
+
+def into_a_softmax(x, other, bias, out):
+    for i, tile in tiles(x):
+        scores = bias + tile  # <-
+        out[i:] = pypto.softmax(scores, -1)
+
+
+def through_where(x, other, bias, out):
+    out[0:] = pypto.amax(pypto.where(bias > 0.0, x[0:8], -9.0), 0)  # <-
+
+
+def into_a_running_maximum(x, other, bias, out):
+    best = bias
+    for _, tile in tiles(x):
+        best = pypto.maximum(best, tile)  # <-
+    out[0:] = pypto.amax(best, 0)
+
+
+def into_a_product(x, other, bias, out):
+    for i, tile in tiles(x):
+        row = pypto.unsqueeze(bias - tile, 0)  # <-
+        out[i:] = pypto.matmul(row, pypto.ones(8, 8), DT_FP32)[0]
+
+
+def through_a_reshape(x, other, bias, out):
+    for i, tile in tiles(x):
+        column = pypto.reshape(tile, [8, 1])  # <-
+        out[i:] = pypto.amin(column, 0)
+
+
+def through_a_local(x, other, bias, out):
+    local = pypto.zeros(16)
+    local[8:] = bias * 2.0 + x[0:8]  # <-
+    out[0:] = pypto.sum(local, 0)
+
+
+def into_a_static_output(x, other, bias, out):
+    bias[:] = bias + x[0:8]  # <-
+
+
+def clipped_by_the_store(x, other, bias, out):
+    for i, tile in tiles(x):
+        out[i:] = pypto.exp(bias + tile)
+
+
+def with_the_partial_operand_first(x, other, bias, out):
+    for i, tile in tiles(x):
+        out[i:] = pypto.softmax(tile + bias + other[i : i + 8], -1)
+
+
+def cropped_again(x, other, bias, out):
+    for i, tile in tiles(x):
+        out[i:] = pypto.softmax(pypto.view(bias + tile, [8], [0], valid_shape=tile.valid_shape), -1)
+
+
+def filled_on_purpose(x, other, bias, out):
+    for i, tile in tiles(x):
+        out[i:] = pypto.softmax(bias + pypto.fillpad(tile, value=float("-inf")), -1)
+
+
+def masked_by_position(x, other, bias, out):
+    for i, tile in tiles(x):
+        keep = pypto.arange(8) < pypto.full([8], x.shape[0] - i, pypto.DT_INT32)
+        out[i:] = pypto.softmax(pypto.where(keep, bias + tile, float("-inf")), -1)
+
+
+def adding_nothing_to_a_sum(x, other, bias, out):
+    total, dot = pypto.zeros(8), pypto.zeros(1)
+    for _, tile in tiles(x):
+        total = total + tile
+        dot = dot + pypto.sum(bias * tile, 0)
+    out[0:] = pypto.amax(total, 0) + dot
+
+
+def in_whole_tiles_only(x, other, bias, out):
+    for i in pypto.loop(x.shape[0] // 8):
+        out[i * 8 :] = pypto.softmax(bias + x[i * 8 : i * 8 + 8], -1)
+    for i, tile in tiles(x):
+        if i + 8 <= x.shape[0]:
+            out[i:] = pypto.softmax(bias + tile, -1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(into_a_softmax, through_where, into_a_running_maximum, into_a_product, through_a_reshape, through_a_local),
+        *(into_a_static_output, clipped_by_the_store, with_the_partial_operand_first, cropped_again),
+        *(filled_on_purpose, masked_by_position, adding_nothing_to_a_sum, in_whole_tiles_only),
+    ],
+)
+def test_padding_that_is_made_valid(body):
+    row = pypto.Tensor([DYNAMIC], DT_FP32)
+
+    @pypto.jit
+    def kernel(x: row, other: row, bias: pypto.Tensor, out: row):
+        body(x, other, bias, out)
+
+    with warned_at_marks(body, "padding"):
+        kernel(torch.ones(5), torch.ones(5), torch.ones(8), torch.zeros(5))
+
+
+def test_padding_of_a_static_tensor_and_of_a_length_from_data():
+    def body(x: pypto.Tensor, length: pypto.Tensor, out: pypto.Tensor):
+        out[0:] = pypto.amax(pypto.ones(8) * x[0:8], 0)
+        out[1:] = pypto.amax(pypto.ones(8) * x[8:16], 0)  # <-
+        out[2:] = pypto.amax(pypto.ones(8) * pypto.view(x, [8], [0], valid_shape=[length[0]]), 0)  # <-
+
+    out = torch.zeros(3)
+    with warned_at_marks(body, "padding"):
+        pypto.jit(body)(-torch.ones(12), torch.tensor([2]), out)
+    assert out.tolist() == [-1, 0, 0]
