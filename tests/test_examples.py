@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 NAMES = [
     "calling_styles",

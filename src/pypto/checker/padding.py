@@ -99,10 +99,8 @@ class _Witness:
             (marked.add if source in marked else marked.discard)(target)
 
     def _tile(self, node: ir.Tile) -> None:
-        varies = isinstance(node, ir.Position) and bool(variables(node) & node.value.vars)
-        if varies or (
-            isinstance(node, ir.Elementwise | ir.Cast | ir.Remap) and self._masks.intersection(operands(node))
-        ):
+        sources = operands(node) if isinstance(node, ir.Elementwise | ir.Cast | ir.Remap) else []
+        if self._masks.intersection(sources) or (isinstance(node, ir.Position) and variables(node) & node.value.vars):
             self._masks.add(node)
         if self._is_total(node):
             self._totals.add(node)
