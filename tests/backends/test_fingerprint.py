@@ -23,7 +23,7 @@ def kernel(x: Rows, table: Tensor, out: Rows):
         tile = x[i : i + 4, :]
         if table[i // 4] > 0:
             half = pypto.cast(tile, DT_FP16)
-            total[:] = total + pypto.matmul(half, half, DT_FP32, b_trans=True)
+            total = total + pypto.matmul(half, half, DT_FP32, b_trans=True)
             count = count + 1
         out[i:, :] = pypto.cumsum(total, -1) - pypto.amax(tile, -1, keepdim=True)
     out[count:, :] = pypto.concat(pypto.topk(total, 2)[:1] * 2, -1)

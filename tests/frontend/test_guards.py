@@ -19,6 +19,7 @@ import torch
 
 import pypto
 from pypto.frontend import variants
+from pypto.frontend.reads import Reads
 
 pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
 
@@ -310,3 +311,19 @@ def test_guards_keep_nothing_that_the_trace_made():
     kernel(torch.ones(2))
     gc.collect()
     assert made[0]() is None
+
+
+@pytest.mark.parametrize(
+    ("broken", "expression"),
+    [
+        *(("watch", "obj.own"), ("attribute", "module.own"), ("member", "Own().shared"), ("item", "table['a']")),
+        *(("use", "sum(items)"), ("_use_attributes", "int(obj)"), ("survey", "layer()"), ("note", "variable.get()")),
+    ],
+)
+def test_each_kind_of_guard_is_needed(broken, expression, monkeypatch):
+    monkeypatch.setattr(Reads, broken, lambda *args, **kwargs: None)
+    names = world()
+    call = define(f"out[0] = {expression}", names, monkeypatch)
+    assert call() == 1
+    exec(READS[expression], names)
+    assert call() == 1

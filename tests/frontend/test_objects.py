@@ -259,6 +259,20 @@ def picks_a_word(x):
     return len(word)  # <-
 
 
+def asks_whether_it_was_set(x):
+    found = None
+    if x[0] > 0:
+        found = x[0:1]
+    return int(found is not None)  # <-
+
+
+def asks_whether_the_loop_ran(x):
+    state = types.SimpleNamespace(last=None)
+    for i in pypto.loop(x.shape[0]):
+        state.last = x[i : i + 1]
+    return int(state.last is not None)  # <-
+
+
 def writes_through_a_choice(x):
     first, second = [0], [0]
     chosen = first
@@ -272,7 +286,7 @@ def writes_through_a_choice(x):
     "body",
     [
         *(appends, scales_a_float, deletes, adds_to_a_set, pushes, advances, indexes_with_it, initialises_lazily),
-        *(picks_a_function, picks_a_word, writes_through_a_choice),
+        *(picks_a_function, picks_a_word, asks_whether_it_was_set, asks_whether_the_loop_ran, writes_through_a_choice),
     ],
 )
 def test_any_other_change_warns_once_at_its_line_and_runs_as_it_did(body):

@@ -16,7 +16,7 @@ from pypto.backends.interpreter.scalars import evaluate
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import Location
-from pypto.ir.traverse import defined_variable, operands, variables, written_in
+from pypto.ir.traverse import defined_variable, operands, variables
 
 ODD = 100_003  # a prime, so no tile divides it
 SAMPLES = [(ODD, 3), (ODD, ODD), (3, 0)]  # every dynamic size, and every integer that is read from a tensor
@@ -85,7 +85,7 @@ class _Witness:
                 case ir.If():
                     self.run(node.then if any(self._at([node.condition])) else node.otherwise)
                 case ir.Loop() if (trips := self._at([node.trips])[0]) > 0:
-                    self._values[node.var], outer, self._carried = trips - 1, self._carried, written_in(node.body)
+                    self._values[node.var], outer, self._carried = trips - 1, self._carried, _moved_into(node.body)
                     self.run(node.body)
                     self._carried = outer
                 case _ if var := defined_variable(node):
@@ -111,8 +111,7 @@ class _Witness:
 
     def _is_total(self, node: ir.Tile) -> bool:
         if isinstance(node, ir.Load):
-            is_carried = node.ref.buffer in self._carried and not node.ref.buffer.is_external
-            return is_carried or node.ref.buffer in self._totals
+            return node.ref.buffer in self._carried or node.ref.buffer in self._totals
         if isinstance(node, ir.Elementwise) and node.opcode in ("add", "sub", "mul"):
             return any(each in self._totals or (node.opcode != "mul" and _is_zeros(each)) for each in node.operands)
         return isinstance(node, ir.Cast | ir.Remap) and node.source in self._totals
@@ -226,6 +225,10 @@ def _union(parts: list[Exposed]) -> Exposed | None:
     clean = tuple(map(min, zip(*(each.clean for each in parts), strict=True)))
     worst = min(parts, key=lambda each: np.prod(each.clean, dtype=float))
     return Exposed(clean, worst.cause, all(each.is_zero for each in parts))
+
+
+def _moved_into(block: ir.Block) -> set[ir.Buffer]:
+    return {node.buffer for node in ir.walk(block) if isinstance(node, ir.Move)}
 
 
 def _plain(tile: ir.Tile) -> ir.Tile:

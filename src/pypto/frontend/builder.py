@@ -17,7 +17,7 @@ from types import TracebackType
 import torch
 
 from pypto import checker
-from pypto.error import InternalError, PyptoRtError, runtime_error, value_error
+from pypto.error import InternalError, PyptoRtError, PyptoWarning, runtime_error, value_error
 from pypto.frontend.parameters import ArgumentType, common_device, require_plain
 from pypto.frontend.tracing import add_parameter
 from pypto.frontend.wrapping import Wrapped
@@ -207,6 +207,7 @@ def _with_room(parameter: Buffer, shape: list[int], source: torch.Tensor) -> tor
     warnings.warn(
         f"`{parameter.name}` is {parameter.dtype.label}{shape}, but its argument has only {source.nbytes} bytes. "
         "The rest reads as zero, and is not written",
+        PyptoWarning,
         stacklevel=2,
     )
     padded = torch.zeros(size, dtype=torch.uint8, device=routing.memory_of(source.device))

@@ -9,7 +9,7 @@ import sys
 import warnings
 from typing import TYPE_CHECKING, NoReturn
 
-from pypto.error import InternalError
+from pypto.error import InternalError, PyptoWarning
 from pypto.language.enums import LogLevel
 
 _SEVERITIES = {
@@ -45,7 +45,11 @@ def _initial_level() -> LogLevel:
     if text in ("0", "1", "2", "3"):
         return LogLevel(int(text))
     if text:
-        warnings.warn(f"ignoring ASCEND_GLOBAL_LOG_LEVEL={text}: expected 0 (debug) to 3 (error)", stacklevel=2)
+        warnings.warn(
+            f"ignoring ASCEND_GLOBAL_LOG_LEVEL={text}: expected 0 (debug) to 3 (error)",
+            PyptoWarning,
+            stacklevel=2,
+        )
     return LogLevel.WARN
 
 

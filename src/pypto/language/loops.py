@@ -163,7 +163,8 @@ def _record(
             branches.check_back_edge(body)
         return this
 
-    # Earlier runs give variables their slots, which changes what later ones record. A second round finds them all.
+    # The body runs once, unless code that was not rewritten branches in it: then it is replayed for each path. Such
+    # a run may give a variable its slot, and so record otherwise than the one before. Then all are replayed again.
     for is_last_round in (False, True):
         runs: list[replay.Replay] = []
         outcomes: list[branches.Outcome] = []

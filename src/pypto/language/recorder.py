@@ -31,6 +31,8 @@ T = TypeVar("T")
 MAX_NODES = 400_000
 MAX_NESTING = 64
 
+tensor_numbers = itertools.count()  # so an older tensor has a lower one
+
 _OURS = (f"{Path(pypto.error.__file__).parent}{os.sep}", contextlib.__file__)
 
 
@@ -85,6 +87,7 @@ class Recorder:
         self.final_checks: list[Callable[[], None]] = []
         self.top = self.region = Region("kernel", None, NOWHERE)
         self.clock = itertools.count(1)  # orders the uses and writes of tensors and scalars
+        self.first_tensor = next(tensor_numbers)
         self._root = root
         self._blamed: Location | None = None
         self._count = 0

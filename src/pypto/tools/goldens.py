@@ -17,6 +17,7 @@ from pypto.backends import printing
 from pypto.backends.interpreter.formats import Array
 from pypto.backends.interpreter.machine import Machine
 from pypto.checker.running import on_copies
+from pypto.error import PyptoWarning
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.language import options
@@ -38,7 +39,7 @@ def verify(
     program, goldens = kernel.program, request.goldens
     if goldens and len(goldens) != len(program.parameters):
         message = f"`{program.name}` has {len(program.parameters)} tensor parameters but got {len(goldens)} goldens"
-        warnings.warn(f"{message}, so none is compared. Pass None for each one to skip", stacklevel=1)
+        warnings.warn(f"{message}, so none is compared. Pass None for each one to skip", PyptoWarning, stacklevel=1)
         goldens = []
     verdicts = []
     with on_copies(kernel, tensors, shapes) as arguments, np.errstate(all="ignore"):
@@ -112,4 +113,8 @@ def _report(kernel: str, printed: str, verdicts: list[Verdict]) -> None:
     run_directory.write(brief, run_directory.as_csv([*heading, *((kernel, *each) for each in verdicts)]), append=True)
     for each in verdicts:
         if each.result == "FAILED":
-            warnings.warn(f"verification of `{kernel}` FAILED for `{each.tensor}`: {each.detail}", stacklevel=1)
+            warnings.warn(
+                f"verification of `{kernel}` FAILED for `{each.tensor}`: {each.detail}",
+                PyptoWarning,
+                stacklevel=1,
+            )

@@ -12,7 +12,7 @@ import torch
 from torch.autograd import profiler
 
 from pypto.backends.interface import Executable
-from pypto.error import PyptoRtError
+from pypto.error import PyptoRtError, PyptoWarning
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
 from pypto.runtime import routing
@@ -61,7 +61,9 @@ class ObservedKernel(Kernel):
         if timing.listeners:
             raise PyptoRtError(RuntimeError(f"{message} in place of pypto.profile"))
         if self._timelines:
-            warnings.warn(f"{message}: the timeline that the options ask for is not written", stacklevel=1)
+            warnings.warn(
+                f"{message}: the timeline that the options ask for is not written", PyptoWarning, stacklevel=1
+            )
         return False
 
     def _compile(self, pattern: AliasPattern, route: routing.Route, is_timed: bool) -> Executable:

@@ -1,5 +1,7 @@
 """The operations, a family a file. A function of these families that is marked `@operation` is `pypto.<name>`."""
 
+from typing import TYPE_CHECKING
+
 from pypto.language.ops import binary, indexing, operands
 from pypto.language.ops.binary import *
 from pypto.language.ops.comparison import *
@@ -21,4 +23,5 @@ from pypto.language.ops.unary import *
 
 _REACHED_OTHERWISE = {"quotient", "transposed_batchmatmul"}  # as the `/` operator, and through `pypto.experimental`
 
-__all__ = sorted(operands.OPERATION_NAMES.intersection(dir()) - _REACHED_OTHERWISE)
+if not TYPE_CHECKING:  # a type checker cannot read a computed list, and takes every name without one
+    __all__ = sorted(operands.OPERATION_NAMES.intersection(dir()) - _REACHED_OTHERWISE)

@@ -11,11 +11,12 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FLOATS, FP32, INT8, INT32, DataType
 from pypto.ir.nodes import Tile
-from pypto.language import options, recorder, tiles
+from pypto.language import recorder, tiles
 from pypto.language.enums import CompStage, TransMode
 from pypto.language.ops.epilogue import TF32_MASK, Epilogue
 from pypto.language.ops.movement import blocked_shape
 from pypto.language.ops.operands import ANY, operation, require_flags
+from pypto.language.options.stack import lookup
 from pypto.language.tensor import Tensor, rounded
 
 MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
@@ -154,7 +155,7 @@ def _check_dtypes(a: DataType, b: DataType, allowed: frozenset[DataType], out: D
     if epilogue.trans_mode is not TransMode.CAST_NONE and a is not FP32:
         runtime_error(f"trans_mode rounds FP32 operands, but these are {a.label}. Leave it out")
     plain, scaled = (frozenset({INT32}), dt.HALVES | {INT8}) if a is INT8 else (FLOATS, frozenset({INT8}))
-    if a in dt.FP4S and options.lookup("host.compile_stage") != CompStage.ALL_COMPLETE.value:
+    if a in dt.FP4S and lookup("host.compile_stage") != CompStage.ALL_COMPLETE.value:
         plain |= {INT32}  # Ascend compiles this, and what it would compute is unknown
     if out not in (scaled if epilogue.is_scaled else plain):
         value_error(

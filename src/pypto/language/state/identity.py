@@ -7,7 +7,6 @@ number turns out to be the same.
 
 from __future__ import annotations
 
-import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Generic, TypeVar
@@ -18,20 +17,20 @@ from pypto.language import recorder
 
 Owner = TypeVar("Owner")
 
-numbers = itertools.count()  # so an older tensor has a lower one
-
 
 class Identity(Generic[Owner]):
     """Tensors are held weakly throughout: one that Python has dropped need not be kept up to date."""
 
     def __init__(self, owner: Owner) -> None:
-        self.number, self.owner = next(numbers), weakref.ref(owner)
+        self.number, self.owner = next(recorder.tensor_numbers), weakref.ref(owner)
         self.register: Register | None = None  # of a tensor that a merge made
         self.last_write = 0  # by the recorder's clock
         self._alias_set: weakref.WeakValueDictionary[int, Identity[Owner]] | None = None
 
     def at_run_time(self) -> Expr:
-        return recorder.current().get(self.register) if self.register else as_expr(self.number)
+        """Counted from the start of the trace, so that a kernel always gives the same program."""
+        recording = recorder.current()
+        return recording.get(self.register) if self.register else as_expr(self.number - recording.first_tensor)
 
     def alias_set(self) -> list[Identity[Owner]]:
         """Itself among them, oldest first."""

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 from pypto.error import runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
-from pypto.language.recorder import warn
+from pypto.language.recorder import tensor_numbers, warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.state.branches import refuse_changing_type
 from pypto.language.state.contents import TensorObject
-from pypto.language.state.identity import Identity, numbers
+from pypto.language.state.identity import Identity
 from pypto.language.state.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for
 from pypto.language.state.merge import Merge, are_equal
 from pypto.language.state.objects import Objects, happens_once
@@ -32,6 +32,7 @@ class LoopBody:
         self._initial: dict[str, Any] = {}  # snapshots, which stand if the loop does not run
         self._carried: dict[str, LoopCarried] = {}
         self._exits: dict[str, tuple[Any, list[Header], str]] = {}
+        self._none_if_skipped: set[str] = set()
         self._iteration: Expr | None = None
         for place, value in places.read().items():
             self._enter(place, value)
@@ -39,7 +40,7 @@ class LoopBody:
             Identity.unite(list(trace.tensors.values()))
         self._header = Header(trace.facts, self._site, places.read(), self._objects.addresses)
         self._types = {place: _types(value) for place, value in self._header.values.items()}
-        self._began, self._first_number = next(trace.clock), next(numbers)
+        self._began, self._first_number = next(trace.clock), next(tensor_numbers)
         trace.headers.append(self._header)
         if self._carried:  # which may have made new lists
             self._objects.look()
@@ -53,6 +54,8 @@ class LoopBody:
 
     def _enter(self, place: str, value: Any) -> None:
         trace, key, initial = self._trace, (self._site, place), value
+        if value is None and not self._region.always_runs:
+            self._none_if_skipped.add(place)
         with trace.inside(self._region.parent or self._region):
             if key in trace.facts.stand_ins:
                 stand_in = instantiate(trace.facts.stand_ins[key], trace)
@@ -148,6 +151,8 @@ class LoopBody:
         for place, (merged, sources, doubt) in self._exits.items():
             value = resolve(merged)
             self._trace.note_merge(place, value, sources)
+            if place in self._none_if_skipped:
+                self._trace.note_may_be_none(place, value, self._region.loc)
             if doubt:
                 self._trace.note_doubt(place, value, doubt)
             self._places.bind({place: value})

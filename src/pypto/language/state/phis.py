@@ -107,7 +107,7 @@ class TensorPhi(Phi):
         if iteration:
             # A line of the body gives its tensor the same number in every iteration, though Python would make a new
             # object each time. So a number that the body made is marked with the iteration as it comes round.
-            is_from_body = ex.at_most(ex.as_expr(identity.number), number) * ex.at_most(number, ex.as_expr(_ITERATION))
+            is_from_body = ex.at_most(identity.at_run_time(), number) * ex.at_most(number, ex.as_expr(_ITERATION))
             number += is_from_body * iteration * _ITERATION
         identity.register = trace.emit(ir.Set(dataclasses.replace(self._identity), number)).register
         Identity.unite([identity, *self._candidates])

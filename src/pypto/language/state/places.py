@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 UNBOUND: Any = object()  # what a place holds when it has no value
 
-Mention = Callable[[], object]  # `lambda: (a, b)`, which makes cells of the names that a statement may rebind
+Mention = Callable[[], object]  # `lambda: (a, b)`. It is never called: its closure gives us the cells of `a` and `b`
 
 
 class Place(Protocol):

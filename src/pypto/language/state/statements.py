@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pypto.language.recorder import LoopWatcher, left_early
+from pypto.language.recorder import LoopWatcher, left_early, warn
 from pypto.language.regions import Region
 from pypto.language.scalar import is_symbolic, to_expr
 from pypto.language.state.branches import Branch
@@ -75,6 +75,8 @@ class SymbolicIf:
         for place, phis in merged.items():
             value = resolve(phis)
             trace.note_merge(place, value, [x for end in self._ends for x in trace.sources(place, end[place])])
+            if any(end[place] is None for end in self._ends):
+                trace.note_may_be_none(place, value, branch.arms[0].loc)
             if merges[place].doubt:
                 trace.note_doubt(place, value, merges[place].doubt)
             self._objects.note_copy(place, value, [end[place] for end in self._ends], branch.arms[0])
@@ -136,6 +138,14 @@ def read(name: str, value: Any) -> Any:
     if trace := active():
         trace.loading = None
         trace.note_read(name, value)
+    return value
+
+
+def compared_with_none(value: Any, name: str) -> Any:
+    """The left side of `is None`. `name` is empty if that is an item or an attribute."""
+    if (trace := active()) and (found := trace.may_be_none.get((name, id(value)))):
+        message = f"this is None or not, depending on the path taken at {found[1]}, but `is None` is decided while "
+        warn(message + "compiling, and is always false here. Keep an integer flag, and test that", trace.here())
     return value
 
 

@@ -52,7 +52,7 @@ class Facts:
 
 @dataclass
 class Change:
-    """How a loop's body leaves a place otherwise than it found it."""
+    """How a loop's body changed a place."""
 
     sources: list[Header]  # those whose value for the place may be the new one
     leaves: set[int] = field(default_factory=set)
@@ -78,7 +78,7 @@ class Header:
             self._carry(place)
 
     def note_live(self, place: str) -> None:
-        """That may come to light after the loop has ended."""
+        """A read after the loop can also make the place live."""
         if place not in self._live:
             self._live.add(place)
             self._carry(place)
@@ -124,6 +124,7 @@ class Trace(recorder.Recorder):
         self.reported: dict[Address, object] = {}  # the changes that have had their warning, and their objects
         self.object_places: set[Address] = set()
         self.doubts: dict[tuple[str, int], tuple[object, str]] = {}  # warnings for when a name's value is read
+        self.may_be_none: dict[tuple[str, int], tuple[object, Location]] = {}  # merged with None, and where
         self._arm_missing_an_item: Site | None = None
         self._sites: Counter[Location] = Counter()
         self._merged: dict[tuple[str, int], tuple[object, list[Header]]] = {}
@@ -156,6 +157,10 @@ class Trace(recorder.Recorder):
             self.doubts[place, id(value)] = value, message
         else:
             recorder.warn(message, self.here())
+
+    def note_may_be_none(self, place: str, value: object, loc: Location) -> None:
+        if not is_absent(value):
+            self.may_be_none[place if place.isidentifier() else "", id(value)] = value, loc
 
     def note_absent(self, owner: object, key: object) -> None:
         """An item or attribute was read, and is None or missing."""
