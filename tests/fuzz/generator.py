@@ -15,6 +15,8 @@ class Array(NamedTuple):
 
 
 class Generator:
+    COLUMNS = ("STATIC", "STATIC", "DYNAMIC")
+
     def __init__(self, rng):
         self.rng, self.lines, self.depth, self.count = rng, [], 0, 0
         shape, dtype = (rng.choice([8, 33, 64, 130]), rng.choice([4, 16, 40, 64, 300])), rng.choice(DTYPES)
@@ -25,11 +27,14 @@ class Generator:
         self.dynamic = {each.name: rng.choice(["STATIC", "DYNAMIC"]) for each in self.parameters}
         self.memories, self.tiles, self.indices, self.scalars = list(self.parameters), [], [], []
 
-    def source(self):
+    def body(self):
         for _ in range(self.rng.randint(2, 6)):
             self.statement()
         self.store_some()
-        columns = self.rng.choice(["STATIC", "STATIC", "DYNAMIC"])
+
+    def source(self):
+        self.body()
+        columns = self.rng.choice(self.COLUMNS)
         signature = ", ".join(
             f"{x.name}: Tensor[[{self.dynamic[x.name]}, {columns}], {x.dtype}]" for x in self.parameters
         )

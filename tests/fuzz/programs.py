@@ -1,6 +1,7 @@
 """Compares compiled code with the interpreter on random kernels: `python -m tests.fuzz.programs [count] [first]`.
 
-Arguments end against a page that cannot be touched, and every loop and operation that may use threads does.
+Arguments end against a page that cannot be touched, and every loop and operation that may use threads does. Each
+program then runs again with all such work in reversed and in shuffled order.
 `PYPTO_BACKEND=triton TRITON_INTERPRET=1` tests the GPU backend instead of the CPU's.
 """
 
@@ -18,9 +19,10 @@ import warnings
 import torch
 
 import pypto
-from pypto.backends.cpu.library import threads
 from pypto.passes import pipeline
+from tests.fuzz import orders
 from tests.fuzz.generator import TABLE, Generator
+from tests.fuzz.near_misses import NearMisses
 
 TORCH_DTYPES = {
     "DT_FP32": torch.float32,
@@ -76,34 +78,52 @@ def kernel_of(generator, name):
     return pypto.frontend.jit(namespace["kernel"])
 
 
-def check(seed, compiler, choices=None):
+def generator_for(seed, choices=None):
+    return (NearMisses if seed % 2 else Generator)(choices or random.Random(seed))
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+def compare(kernel, fresh_arguments, compiler, dealer=None, ways=(*orders.ORDERS, None)):
+    os.environ["PYPTO_BACKEND"] = "interpreter"
+    kernel(*(expected := fresh_arguments()))
+    os.environ["PYPTO_BACKEND"] = compiler
+    for order in ways if dealer and compiler == "cpu" else [None]:
+        if dealer:
+            dealer.choose(order)
+        kernel(*(results := fresh_arguments()))
+        try:
+            torch.testing.assert_close(results, expected, rtol=0, atol=0, equal_nan=True)
+        except AssertionError as error:
+            raise Mismatch(f"in {order} order: {error}" if order else error) from None
+
+
+def check(seed, compiler, choices=None, dealer=None):
     """The seed fills the arguments, and writes the program too unless `choices` does."""
     if compiler == "triton":
         vary_launches(seed)
-    generator = Generator(choices or random.Random(seed))
-    kernel, results = kernel_of(generator, seed), []
-    for backend in ("interpreter", compiler):
-        os.environ["PYPTO_BACKEND"] = backend
-        results.append(arguments(generator.parameters, seed))
-        kernel(*results[-1])
-    torch.testing.assert_close(results[1], results[0], rtol=0, atol=0, equal_nan=True)
+    generator = generator_for(seed, choices)
+    compare(kernel_of(generator, seed), lambda: arguments(generator.parameters, seed), compiler, dealer)
 
 
 def main(count=5000, first=0):
     faulthandler.enable()
     warnings.simplefilter("ignore")
     torch.set_num_threads(3)
-    threads.GRAIN, pipeline.VERIFY_EACH_PASS = 1, True
+    pipeline.VERIFY_EACH_PASS = True
     compiler, failed = os.environ.get("PYPTO_BACKEND") or "cpu", []
-    with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"]:  # this code must not reach a real cache
+    with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"], orders.dealing() as dealer:
         for seed in range(first, first + count):
             print(seed, end="\r", flush=True)
             try:
-                check(seed, compiler)
+                check(seed, compiler, dealer=dealer)
             except Exception:
                 failed.append(seed)
-                print(f"program {seed}:\n{Generator(random.Random(seed)).source()}\n{traceback.format_exc(limit=-3)}")
+                print(f"program {seed}:\n{generator_for(seed).source()}\n{traceback.format_exc(limit=-3)}")
     print(f"{count - len(failed)} of {count} programs agree" + (f"; not {failed}" if failed else ""))
+    print(f"{dealer.reordered_loops // len(orders.ORDERS)} runs of parallel loops were reordered")
     return bool(failed)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import heapq
 import math
 from dataclasses import dataclass, field
 
@@ -26,16 +28,26 @@ class Arena:
 
     def pack(self, lives: dict[ir.Buffer, tuple[int, int]]) -> None:
         """First fit, in order of birth."""
-        live: list[tuple[int, int, int]] = []
+        live: list[tuple[int, int, int]] = []  # a heap by death, with where each starts and ends
+        gaps = [(0, math.inf)]
         for buffer, (birth, death) in sorted(lives.items(), key=lambda item: item[1][0]):
-            live = sorted(each for each in live if each[2] >= birth)
-            offset, size = 0, size_of(buffer)
-            for start, end, _ in live:
-                if start - offset >= size:
-                    break
-                offset = max(offset, end)
-            live.append((offset, offset + size, death))
+            while live and live[0][0] < birth:
+                _release(gaps, *heapq.heappop(live)[1:])
+            size = size_of(buffer)
+            place, (offset, end) = next((n, gap) for n, gap in enumerate(gaps) if gap[1] - gap[0] >= size)
+            gaps[place : place + 1] = [(offset + size, end)] if offset + size < end else []
+            heapq.heappush(live, (death, offset, offset + size))
             self.offsets[buffer], self.size = offset, max(self.size, offset + size)
+
+
+def _release(gaps: list[tuple[int, float]], start: int, end: float) -> None:
+    """Adds a gap, joined to those that it touches."""
+    first = last = bisect.bisect(gaps, (start, end))
+    if first and gaps[first - 1][1] == start:
+        first, start = first - 1, gaps[first - 1][0]
+    if gaps[last][0] == end:
+        last, end = last + 1, gaps[last][1]
+    gaps[first:last] = [(start, end)]
 
 
 class Scratch:

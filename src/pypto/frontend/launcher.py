@@ -25,6 +25,8 @@ from pypto.runtime.routing import BACKEND_VARIABLE
 # call returns, or NotImplemented if it did not run the kernel.
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], Sequence[torch.Tensor] | None], Any]
 
+_MAX_PAIRS = 4096  # of arguments that a launcher tests for overlap one by one. Past that it sorts them
+
 
 def refuse(*_: object) -> Any:
     return NotImplemented
@@ -88,7 +90,10 @@ def make_launcher(
         _require_tensor(source, number, tensor, kind)
     sizes = [f"t{n}.nbytes" if None in kind.shape else str(tensors[n].nbytes) for n, kind in enumerate(kinds)]
     source.lines += [f"p{number} = t{number}.data_ptr(); n{number} = {size}" for number, size in enumerate(sizes)]
-    for b, sharing in enumerate(pattern[:count]):
+    if is_long := count * sum(kernel.signature.written) > _MAX_PAIRS:
+        starts, lengths = (", ".join(f"{prefix}{number}" for number in range(count)) for prefix in "pn")
+        source.require(f"{source.name(kernel.pattern)}([{starts}], [{lengths}]) == {source.name(pattern[:count])}")
+    for b, sharing in enumerate(() if is_long else pattern[:count]):
         if sharing.origin != b:
             source.require(f"p{b} == p{sharing.origin}")
         apart = [

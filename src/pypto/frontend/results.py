@@ -53,7 +53,7 @@ class Results:
             if symbol not in self._recording.symbols:
                 message = f"a result's axis is annotated with `{symbol.name}`, and no argument's axis is"
                 raise SizeError(ValueError(message))
-        return ex.maximum(to_expr(annotated), 0)
+        return ex.maximum(self._recording.intermediates.written_out(to_expr(annotated)), 0)
 
     def _output(self, number: int, name: str, dtype: DataType, shape: ir.Index) -> Tensor:
         buffer = self._buffers[number] = ir.Buffer(name, dtype, shape, is_external=True)
@@ -101,7 +101,8 @@ class Results:
     def _inferred(self, number: int, value: Tensor) -> tuple[DataType, ir.Index]:
         """The value's type, cut to its valid shape on each axis where the arguments' sizes settle that."""
         annotation, storage = self._annotations[number], value.storage
-        pairs = zip(storage.valid(), storage.shape, strict=True)
+        written_out = self._recording.intermediates.written_out
+        pairs = zip(map(written_out, storage.valid()), map(written_out, storage.shape), strict=True)
         shape = tuple(valid if valid.vars <= self._sizes else extent for valid, extent in pairs)
         if not all(extent.vars <= self._sizes for extent in shape):
             value_error(f"a result's shape must follow from the arguments' shapes, and {value.shape} depends on data")

@@ -186,11 +186,16 @@ class Rewriter(ast.NodeTransformer):
         start = _assign(name, _call(HOOKS, "ForStatement", node.iter, *mentions))
         return [start, ast.For(node.target, _load(name), node.body, node.orelse)]
 
-    def visit_While(self, node: ast.While) -> ast.AST:
-        outer, self._loop = self._loop, None
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        exits = (ast.Break, ast.Return, ast.Raise, ast.Yield, ast.YieldFrom)
+        is_endless = isinstance(node.test, ast.Constant) and not any(isinstance(x, exits) for x in ast.walk(node))
+        outer, self._loop, name = self._loop, None, f"_pypto_while{next(self._numbers)}"
         self.generic_visit(node)
         self._loop = outer
-        return node
+        if not is_endless:
+            return [node]
+        node.body.insert(0, ast.copy_location(ast.Expr(_call(name, "begin_iteration")), node.test))
+        return [_assign(name, _call(HOOKS, "Forecast")), node]
 
     def visit_Continue(self, node: ast.Continue) -> list[ast.stmt]:
         return [ast.Expr(_call(self._loop, "continuing")), node] if self._loop else [node]

@@ -24,14 +24,23 @@ def disjoint(count: int) -> AliasPattern:
 
 def classify(starts: Sequence[int], sizes: Sequence[int], written: Sequence[bool]) -> AliasPattern:
     """The pattern of arguments with these addresses and sizes in bytes. Two that are only read never conflict."""
-    groups = list(range(len(starts)))
-    for b, start in enumerate(starts):
-        for a in range(b):
-            if (written[a] or written[b]) and starts[a] < start + sizes[b] and start < starts[a] + sizes[a]:
-                keep, drop = sorted((groups[a], groups[b]))
-                groups = [keep if group == drop else group for group in groups]
-    places = list(zip(groups, starts, strict=True))
-    return tuple(Sharing(group, places.index((group, start))) for group, start in places)
+    leaders = list(range(len(starts)))
+
+    def group(number: int) -> int:
+        while leaders[number] != number:
+            leaders[number] = number = leaders[leaders[number]]
+        return number
+
+    reaching: list[int] = []  # those that start no later than the one in hand, and end after it starts
+    for b in sorted(range(len(starts)), key=starts.__getitem__):
+        reaching = [a for a in reaching if starts[b] < starts[a] + sizes[a]]
+        for a in reaching:
+            if (written[a] or written[b]) and starts[a] < starts[b] + sizes[b]:
+                keep, drop = sorted((group(a), group(b)))
+                leaders[drop] = keep
+        reaching.append(b)
+    origins: dict[tuple[int, int], int] = {}
+    return tuple(Sharing(group(n), origins.setdefault((group(n), start), n)) for n, start in enumerate(starts))
 
 
 class Aliases(Generic[B]):

@@ -3,6 +3,8 @@
 Equal sums are equal objects, so `(i + 1) * T - i * T` is the constant `T`. Every constructor simplifies with what
 is known of its operands' ranges, which is how bounds checks disappear from generated code. Sums and products wrap,
 and no simplification assumes that they do not.
+
+An expression is walked as a tree, so whatever builds one on another without end keeps it within `MAX_SIZE`.
 """
 
 from __future__ import annotations
@@ -11,9 +13,13 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal
+from typing import Literal, cast
 
 LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
+
+MAX_SIZE = 64  # of an expression that others are built on. A larger one is computed once, and held in a variable
+_MAX_PRODUCTS = 1024  # that two sums are multiplied out into
+_MAX_CANDIDATES = 8  # of a `min` or `max` that is merged into another, where all are compared in pairs
 
 OpKind = Literal["mul", "div", "mod", "min", "max", "nonneg", "zero", "select"]
 
@@ -32,8 +38,9 @@ def _range(low: int, high: int) -> tuple[int, int]:
 class Atom:
     """A term that is no sum. It is younger than every atom that it mentions."""
 
-    __slots__ = ("__weakref__", "age", "high", "low", "vars")
+    __slots__ = ("__weakref__", "age", "high", "low", "size", "vars")
     age: int
+    size: int
     low: int
     high: int
     vars: frozenset[Var]
@@ -53,7 +60,7 @@ class Var(Atom):
         self.low = max(self.least.floor, LOWEST)
         self.high = max(min(self.most.ceiling, HIGHEST), self.low)
         self.age = next(_ages) if age is None else age
-        self.vars = frozenset({self})
+        self.vars, self.size = frozenset({self}), 1
 
     @classmethod
     def below(cls, name: str, extent: Expr, age: int | None = None) -> Var:
@@ -77,7 +84,10 @@ class Op(Atom):
     args: tuple[Expr, ...]
 
     def __repr__(self) -> str:
-        return _show_op(self, repr)
+        return self.show(repr)
+
+    def show(self, argument: Callable[[Expr], str]) -> str:
+        return f"{self.kind}({', '.join(map(argument, self.args))})"
 
 
 _interned: weakref.WeakValueDictionary[tuple[OpKind, tuple[Expr, ...]], Op] = weakref.WeakValueDictionary()
@@ -89,23 +99,29 @@ def _op(kind: OpKind, args: tuple[Expr, ...], low: int, high: int) -> Expr:
     op = Op()
     op.kind, op.args, op.age = kind, args, next(_ages)
     op.low, op.high = _range(low, high)
-    op.vars = frozenset().union(*(arg.vars for arg in args))
+    op.vars, op.size = frozenset().union(*(arg.vars for arg in args)), sum(arg.size for arg in args)
     return _interned.setdefault((kind, args), op).expr
 
 
 class Expr:
-    """Its value lies between `low` and `high`. Before wrapping, the sum lies between `floor` and `ceiling`."""
+    """Its value lies between `low` and `high`. Before wrapping, the sum lies between `floor` and `ceiling`.
 
-    __slots__ = ("_hash", "ceiling", "const", "floor", "high", "low", "terms", "vars")
+    `size` counts its sums and variables, as often as they would be written out.
+    """
+
+    __slots__ = ("_hash", "ceiling", "const", "floor", "high", "low", "size", "terms", "vars")
 
     def __init__(self, const: int, terms: tuple[tuple[Atom, int], ...] = ()) -> None:
         self.const, self.terms = const, terms
         low = high = const
-        self.vars: frozenset[Var] = frozenset()
+        self.size = 1
         for atom, weight in terms:
             low += weight * (atom.low if weight > 0 else atom.high)
             high += weight * (atom.high if weight > 0 else atom.low)
-            self.vars = self.vars | atom.vars if self.vars else atom.vars
+            self.size += atom.size
+        self.vars: frozenset[Var] = (
+            terms[0][0].vars if len(terms) == 1 else frozenset().union(*[atom.vars for atom, _ in terms])
+        )
         self.floor, self.ceiling = low, high
         self.low, self.high = _range(low, high)
         self._hash = hash((const, terms))
@@ -133,11 +149,7 @@ class Expr:
             return Expr(wrap(self.const + other), self.terms) if other else self
         if not (self.terms and other.terms):
             return Expr(wrap(self.const + other.const), self.terms or other.terms)
-        weights = dict(self.terms)
-        for atom, weight in other.terms:
-            weights[atom] = wrap(weights.get(atom, 0) + weight)
-        terms = sorted((term for term in weights.items() if term[1]), key=lambda term: term[0].age)
-        return Expr(wrap(self.const + other.const), tuple(terms))
+        return _total(self, [(other, 1)])
 
     def __mul__(self, other: Expr | int) -> Expr:
         if isinstance(other, int):
@@ -147,9 +159,11 @@ class Expr:
             return Expr(wrap(self.const * other), tuple(term for term in scaled if term[1]))
         if other.is_const or self.is_const:
             return self * other.const if other.is_const else other * self.const
+        if len(self.terms) * len(other.terms) > _MAX_PRODUCTS:
+            return _op("mul", (self, other), LOWEST, HIGHEST)
         # Multiplied out, so that `(i + 1) * n - i * n` cancels.
-        products = (_product(a, b) * (v * w) for a, v in self.terms for b, w in other.terms)
-        return sum(products, self * other.const + (other - other.const) * self.const)
+        products = ((_product(a, b), v * w) for a, v in self.terms for b, w in other.terms)
+        return _total(self * other.const + (other - other.const) * self.const, products)
 
     def __neg__(self) -> Expr:
         return self * -1
@@ -195,23 +209,33 @@ class Expr:
             return done[atom]
 
         def of_sum(expr: Expr) -> Expr:
-            return sum((of_atom(atom) * weight for atom, weight in expr.terms), Expr(expr.const))
+            return _total(as_expr(expr.const), [(of_atom(atom), weight) for atom, weight in expr.terms])
 
         return of_sum(self)
 
-    def show(self, name: Callable[[Var], str]) -> str:
+    def show(self, name: Callable[[Var], str], operation: Callable[[Op], str] | None = None) -> str:
         parts = []
         for atom, weight in self.terms:
-            text = name(atom) if isinstance(atom, Var) else _show_op(atom, name)
+            text = name(atom) if isinstance(atom, Var) else (operation or _spelling(name))(cast(Op, atom))
             parts.append(text if weight == 1 else f"-{text}" if weight == -1 else f"{weight}*{text}")
         if self.const or not parts:
             parts.append(str(self.const))
         return " + ".join(parts).replace("+ -", "- ")
 
 
-def _show_op(op: Atom, name: Callable[[Var], str]) -> str:
-    assert isinstance(op, Op)
-    return f"{op.kind}({', '.join(arg.show(name) for arg in op.args)})"
+def _total(start: Expr, parts: Iterable[tuple[Expr, int]]) -> Expr:
+    """`start`, plus each part times its weight."""
+    const, weights = start.const, dict(start.terms)
+    for part, scale in parts:
+        const += part.const * scale
+        for atom, weight in part.terms:
+            weights[atom] = wrap(weights.get(atom, 0) + weight * scale)
+    terms = sorted((term for term in weights.items() if term[1]), key=lambda term: term[0].age)
+    return Expr(wrap(const), tuple(terms))
+
+
+def _spelling(name: Callable[[Var], str]) -> Callable[[Op], str]:
+    return lambda op: op.show(lambda arg: arg.show(name))
 
 
 ZERO, ONE = Expr(0), Expr(1)
@@ -291,8 +315,8 @@ def _extreme(kind: Literal["min", "max"], values: tuple[Expr | int, ...]) -> Exp
         return _constant(pick(value.const for value in exprs))
     kept: list[Expr] = []
     for value in exprs:
-        nested = value.atom
-        for arg in nested.args if isinstance(nested, Op) and nested.kind == kind else (value,):
+        nested = op.args if isinstance(op := value.atom, Op) and op.kind == kind else ()
+        for arg in nested if 0 < len(nested) < _MAX_CANDIDATES else (value,):
             if not any(beats(other, arg) for other in kept):
                 kept = [other for other in kept if not beats(arg, other)] + [arg]
     if len(kept) == 1:

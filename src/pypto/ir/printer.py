@@ -5,13 +5,15 @@ from __future__ import annotations
 import enum
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pypto.ir.dtype import DataType
 from pypto.ir.exchanges import Symmetric
-from pypto.ir.expr import Expr, Var
+from pypto.ir.expr import Expr, Op, Var
 from pypto.ir.nodes import Block, Buffer, If, Loop, Node, Placeholder, Program, Ref, Register, Tile
 from pypto.ir.traverse import defined_variable
+
+MAX_REPEATED = 200  # characters. A longer part of a statement is named where it first stands, and then goes by that
 
 
 def print_program(program: Program, locations: bool = False) -> str:
@@ -28,6 +30,7 @@ class Printer:
         self._locations = locations
         self._names: dict[object, str] = {}
         self._uses: Counter[str] = Counter()
+        self._parts: dict[object, str] = {}  # of the present statement
 
     def name(self, thing: object, hint: str) -> str:
         if thing not in self._names:
@@ -39,12 +42,23 @@ class Printer:
     def variable(self, var: Var) -> str:
         return var.name if isinstance(var, Placeholder) else self.name(var, f"${identifier(var.name)}")
 
+    def shared(self, part: object, spell: Callable[[], str]) -> str:
+        """Parts are shared, so writing each out wherever it is used could take exponential room."""
+        if part in self._parts:
+            return self._parts[part]
+        if len(text := spell()) <= MAX_REPEATED:
+            return text
+        self._parts[part] = f"#{len(self._parts)}"
+        return f"({self._parts[part]} := {text})"
+
     def show(self, value: object) -> str:
         match value:
             case Tile():
                 return self.name(value, "%")
             case Expr():
-                return value.show(self.variable)
+                return value.show(self.variable, self.show)
+            case Op():
+                return self.shared(value, lambda: value.show(self.show))
             case Var():
                 return self.variable(value)
             case Register():
@@ -75,7 +89,7 @@ class Printer:
         return (line for node in block for line in self.node(node, indent))
 
     def node(self, node: Node, indent: str) -> Iterator[str]:
-        source = f"  # {node.loc}" if self._locations else ""
+        source, self._parts = f"  # {node.loc}" if self._locations else "", {}
         match node:
             case Loop():
                 yield f"{indent}for {self.show(node.var)} in range({self.show(node.trips)}):{source}"

@@ -151,6 +151,7 @@ def _record(
         _runs[body] = weakref.ref(this)
         if var:
             recorder.declare(var)
+            recorder.counters.add(var)
         with options.scope():
             for watcher in watchers:
                 watcher.at_header(body)

@@ -18,9 +18,10 @@ import pypto.error
 from pypto.error import FeError, PyptoError, PyptoGeneralError, PyptoWarning, runtime_error
 from pypto.ir import exchanges
 from pypto.ir import nodes as ir
-from pypto.ir.expr import Expr, Var
+from pypto.ir.expr import MAX_SIZE, Expr, Var
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import defined_variable
+from pypto.language.intermediates import Intermediates
 from pypto.language.margins import Margins
 from pypto.language.options.labels import current_label
 from pypto.language.regions import Region
@@ -79,6 +80,8 @@ class Recorder:
         self.parameters: list[ir.Buffer] = []
         self.symbols: dict[Var, Expr] = {}
         self.margins = Margins()
+        self.intermediates = Intermediates()
+        self.counters: set[Var] = set()  # of the loops
         self.symmetric: list[exchanges.Symmetric] = []
         self.pes: dict[str, Var] = {}  # this process's, in each group
         self.watchers: list[LoopWatcher] = []
@@ -88,9 +91,10 @@ class Recorder:
         self.top = self.region = Region("kernel", None, NOWHERE)
         self.clock = itertools.count(1)  # orders the uses and writes of tensors and scalars
         self.first_tensor = next(tensor_numbers)
+        self.size = 0  # in nodes
+        self.python_tests = 0  # of `if` and its like, that were settled while recording
         self._root = root
         self._blamed: Location | None = None
-        self._count = 0
         self._locations: dict[object, tuple[Location, list[CodeType]]] = {}  # the code is kept for its id's sake
         self._scopes: dict[Var, Region] = {}
 
@@ -119,13 +123,17 @@ class Recorder:
             self._locations[key] = location, [each.f_code for each in frames]
         return self._locations[key][0]
 
-    def emit(self, node: N) -> N:
-        self._count += 1
-        if self._count > MAX_NODES:
+    def require_room(self, nodes: float) -> None:
+        if self.size + nodes > MAX_NODES:
+            tense = "has" if self.size >= MAX_NODES else "would have"
             runtime_error(
-                f"the kernel has grown past {MAX_NODES} operations. Python's `for` and `while` are unrolled: "
+                f"the kernel {tense} grown past {MAX_NODES} operations. Python's `for` and `while` are unrolled: "
                 "repeat long work with pypto.loop"
             )
+
+    def emit(self, node: N) -> N:
+        self.require_room(1)
+        self.size += 1
         if node.loc is NOWHERE:
             node.loc = self.here()._replace(label=label) if (label := current_label()) else self.here()
         if (var := defined_variable(node)) and not isinstance(node, ir.Loop):
@@ -166,6 +174,25 @@ class Recorder:
 
     def get(self, register: ir.Register) -> Expr:
         return self.emit(ir.Get(Var(register.name, register.least, register.most), register)).var.expr
+
+    def bounded(self, expr: Expr) -> Expr:
+        """`expr`, or if it has grown too large to build on, the same value by way of a register.
+
+        Its constant and its multiples of loop counters stay in sight, for slices and for proofs of independence.
+        """
+        if expr.size <= MAX_SIZE:
+            return expr
+        expr = expr.substitute(self.symbols)
+        large = Expr(0, tuple(term for term in expr.terms if term[0] not in self.counters))
+        if large.size <= MAX_SIZE or not large.vars <= self._scopes.keys() or not self.is_in_scope(large):
+            return expr  # a scalar that has no value here is refused where it is used
+        var = self.intermediates.variable_for(large)
+        if var is None or self._has_ended(var):
+            with self.inside(self.scope_of([large])):
+                register = self.emit(ir.Set(ir.Register("scalar", large.low, large.high), large)).register
+                var = self.emit(ir.Get(Var(register.name, large.low, large.high), register)).var
+            self.intermediates.add(var, large)
+        return expr - large + var.expr
 
     def open(self, kind: Literal["loop", "arm", "once"]) -> Region:
         if sum(1 for _ in self.region.outward()) > MAX_NESTING:

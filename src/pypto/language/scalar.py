@@ -210,7 +210,11 @@ def _combine(template: str, compute: Callable[..., Expr], *values: Any) -> Symbo
     operands = tuple(value if isinstance(value, SymbolicScalar) else SymbolicScalar(value) for value in values)
     exprs = [each.expr for each in operands]
     may_cancel = not exprs[-1].vars.isdisjoint(exprs[-2].vars)
-    result = SymbolicScalar.of(compute(*exprs), may_cancel or all(each.is_concrete() for each in operands))
+    value = compute(*exprs)
+    if recording := recorder.active():
+        may_cancel |= (cancelled := recording.intermediates.cancelled(value)) is not value
+        value = recording.bounded(cancelled)
+    result = SymbolicScalar.of(value, may_cancel or all(each.is_concrete() for each in operands))
     size = 1 + sum(each._spelling.size for each in operands if each._spelling)
     result._spelling = Spelling(template, operands, size) if size <= _MAX_SPELT and not result._concrete else None
     return result

@@ -21,6 +21,7 @@ from pypto.language.regions import Region, TileType
 
 Access = TypeVar("Access", ir.Load, ir.Store, ir.ReadScalar)
 
+_WRITING_NO_MEMORY = Tile, ir.ReadScalar, ir.Get, ir.Set
 _RECENT_NODES = 64
 
 
@@ -149,7 +150,7 @@ class Memory(Storage):
     def element(self, index: Index) -> Expr:
         # Reading an element again gives the same scalar, which is what makes `x[t[i] : t[i] + 4]` four long.
         recent = itertools.islice(reversed(self.recorder.region.nodes), _RECENT_NODES)
-        for node in itertools.takewhile(lambda node: isinstance(node, Tile | ir.ReadScalar | ir.Get), recent):
+        for node in itertools.takewhile(lambda node: isinstance(node, _WRITING_NO_MEMORY), recent):
             if isinstance(node, ir.ReadScalar) and (node.ref, node.index) == (self.ref, index):
                 return node.var.expr
         low, high = self.dtype.int_range

@@ -104,7 +104,7 @@ class Rows:
         taller, body = Substitution(), ir.Block()
         for original in self.loop.body:
             by_row = [] if isinstance(original, ir.Remap | ir.Matmul) else operands(original)
-            repeated = Substitution(objects=dict(taller.objects))
+            repeated = Substitution(objects={x: taller.objects.get(x, x) for x in operands(original)})
             for tile in (each for each in by_row if each not in self.tiles):  # the same in every iteration
                 shape, index = (tall, *tile.shape[1:]), (row % self.height, *ir.axes(tile.shape)[1:])
                 body.append(ir.Remap(tile.dtype, shape, (valid, *tile.valid[1:]), tile, index, loc=original.loc))

@@ -21,6 +21,8 @@ from pypto.passes.schedule import Group, Schedule, Stage
 from pypto.passes.target import Target
 from pypto.passes.terms import Access
 
+MAX_OVERTAKEN = 64  # groups that are reordered to let one stage join another, which keeps fusion linear
+
 
 def fuse(schedule: Schedule, target: Target) -> None:
     _fuse_block(schedule.program.body, schedule.aliases, target)
@@ -72,7 +74,8 @@ class Run:
 
     def __init__(self, aliases: ir.Aliases, target: Target) -> None:
         self._aliases, self._target = aliases, target
-        self._drafts: list[Draft] = []
+        self._drafts: list[Draft] = []  # by place
+        self._newest: list[Draft] = []  # at most one
         self._reads: dict[ir.Buffer, list[Use]] = defaultdict(list)
         self._writes: dict[ir.Buffer, list[Use]] = defaultdict(list)
 
@@ -80,7 +83,7 @@ class Run:
         return bool(self._writes[self._aliases.group(buffer)])
 
     def groups(self) -> list[Group]:
-        return [draft.group for draft in sorted(self._drafts, key=lambda draft: draft.place)]
+        return [draft.group for draft in self._drafts]
 
     def add(self, stage: Stage) -> None:
         conflicts = list(self._conflicts(stage))
@@ -116,6 +119,7 @@ class Run:
 
     def _begin(self, stage: Stage) -> tuple[Draft, int]:
         self._drafts.append(Draft(Group(stage.rows, loc=stage.loc), len(self._drafts)))
+        self._newest = self._drafts[-1:]
         return self._drafts[-1], 0
 
     def _join(self, stage: Stage, sources: set[Draft], conflicts: list[tuple[Use, Access]]) -> tuple[Draft, int] | None:
@@ -123,7 +127,7 @@ class Run:
             return None
         candidates = [draft for draft in sources if draft.group.rows == stage.rows]
         if not candidates:  # a neighbour is likely to share an input, or a consumer
-            candidates = [x for x in self._drafts[-1:] if x.group.rows == stage.rows and not x.group.block]
+            candidates = [x for x in self._newest if x.group.rows == stage.rows and not x.group.block]
         draft = max(candidates, key=lambda draft: draft.place, default=None)
         if draft is None or draft.size >= self._target.group_stages:
             return None
@@ -159,16 +163,18 @@ class Run:
         """Puts the later of `sources`, and what they wait for, ahead of `draft`, unless that includes `draft`."""
         later: set[Draft] = set()
         work = [source for source in sources if source.place > draft.place]
+        span = slice(draft.place, max(each.place for each in (draft, *work)) + 1)
+        if span.stop - span.start > MAX_OVERTAKEN:
+            return False
         while work:
             if (each := work.pop()) is draft:
                 return False
             if each.place > draft.place and each not in later:
                 later.add(each)
                 work += each.after
-        if later:
-            tail = sorted((x for x in self._drafts if x.place >= draft.place), key=lambda x: (x not in later, x.place))
-            for place, each in enumerate(tail, len(self._drafts) - len(tail)):
-                each.place = place
+        self._drafts[span] = sorted(self._drafts[span], key=lambda each: each not in later)
+        for place, each in enumerate(self._drafts[span], span.start):
+            each.place = place
         return True
 
 

@@ -52,14 +52,15 @@ class Liveness:
         return Effect(frozenset(reads), frozenset(overwrites), frozenset(writes))
 
     def _walk(self, block: ir.Block, live: set[ir.State]) -> set[ir.State]:
+        """Of what is `live` after the block, only what it writes need be given."""
         for node in reversed(block):
             effect = self._effect(node)
             if isinstance(node, ir.Loop):
                 self.private[node] = effect.writes - effect.reads - live
-                self._walk(node.body, live | effect.reads)
+                self._walk(node.body, set(effect.writes - self.private[node]))
             elif isinstance(node, ir.If):
-                self._walk(node.then, set(live))
-                self._walk(node.otherwise, set(live))
+                self._walk(node.then, live & effect.writes)
+                self._walk(node.otherwise, live & effect.writes)
             elif effect.writes and live.isdisjoint(effect.writes) and not isinstance(node, ir.Allocate):
                 self.dead.add(node)
             live -= effect.overwrites

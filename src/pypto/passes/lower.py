@@ -7,6 +7,7 @@ sound until something writes what it reads: the tiles still needed by then are s
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -59,22 +60,24 @@ class Lowering:
         self.scopes: dict[ir.State, ir.Loop] = {}
         self.temporaries: set[ir.Buffer] = set()
         self._homes: dict[ir.Tile, ir.Buffer] = {}
-        self._pending: dict[ir.Tile, frozenset[ir.Buffer]] = {}  # the memory that each late tile reads
+        self._reads: dict[ir.Tile, frozenset[ir.Buffer]] = {}  # the memory that each late tile reads
+        self._pending: dict[ir.Buffer, set[ir.Tile]] = defaultdict(set)  # those that a write may have to store
         self._axes: dict[tuple[int, Expr], Axis] = {}
         self._terms: dict[tuple[ir.Tile, ir.Index], Term] = {}
         self._loop: ir.Loop | None = None
         self._out: ir.Block = []
 
     def block(self, block: ir.Block) -> ir.Block:
-        outer = self._out, self._homes, self._pending
-        self._out, self._homes, self._pending = [], dict(self._homes), dict(self._pending)
+        outer, self._out, stored = self._out, [], len(self._homes)
         for node in block:
             if isinstance(node, ir.Tile):
                 self._define(node)
             else:
                 self._protect(node)
                 self._statement(node)
-        result, (self._out, self._homes, self._pending) = self._out, outer
+        while len(self._homes) > stored:  # on a path round this block, they are still late
+            self._await(self._homes.popitem()[0])
+        result, self._out = self._out, outer
         return result
 
     def _define(self, tile: ir.Tile) -> None:
@@ -82,18 +85,21 @@ class Lowering:
             self._store(tile)
             return
         own = {self._aliases.group(tile.ref.buffer)} if isinstance(tile, ir.Load) else set()
-        if reads := frozenset(own).union(*(self._pending.get(operand, ()) for operand in operands(tile))):
-            self._pending[tile] = reads
+        self._reads[tile] = frozenset(own).union(*(self._reads[x] for x in operands(tile) if x not in self._homes))
+        self._await(tile)
+
+    def _await(self, tile: ir.Tile) -> None:
+        for memory in self._reads.get(tile, ()):
+            self._pending[memory].add(tile)
 
     def _protect(self, writer: ir.Node) -> None:
-        if written := {self._aliases.group(buffer) for buffer in written_in([writer])}:
-            now = self._lifetimes.start[writer]
-            self._pending = {
-                x: reads for x, reads in self._pending.items() if self._lifetimes.last_use.get(x, 0) >= now
-            }
-            for tile, reads in list(self._pending.items()):
-                if reads & written and self._lifetimes.outlives(tile, writer):
-                    self._store(tile)
+        lifetimes, written = self._lifetimes, map(self._aliases.group, written_in([writer]))
+        readers = {tile for memory in written for tile in self._pending.pop(memory, ()) if tile not in self._homes}
+        for tile in sorted(readers, key=lifetimes.start.__getitem__):
+            if lifetimes.outlives(tile, writer):
+                self._store(tile)
+            elif lifetimes.last_use.get(tile, 0) > lifetimes.start[writer]:
+                self._await(tile)
 
     def _statement(self, node: ir.Node) -> None:
         match node:
@@ -180,7 +186,6 @@ class Lowering:
             case _:
                 self._stage(tile.loc, buffer, tile.valid, lambda at: self._term(tile, at))
         self._homes[tile] = buffer
-        self._pending.pop(tile, None)
 
     def _concat(self, tile: ir.Concat, buffer: ir.Buffer) -> None:
         offset = 0

@@ -14,10 +14,7 @@ class Mosaic(NamedTuple):
     on_zeros: bool  # so that a slab's padding is zero in the local too
     axis: int = 0
     pieces: tuple[ir.Tile, ...] = ()
-
-    @property
-    def length(self) -> int:
-        return sum(piece.shape[self.axis] for piece in self.pieces)
+    length: int = 0
 
     def extended(self, store: ir.Store) -> Mosaic | None:
         """With the value of `store` as the next slab, if it is that."""
@@ -29,7 +26,8 @@ class Mosaic(NamedTuple):
         if len(partial) != 1 or (self.pieces and partial != [self.axis]):
             return None
         index = tuple(at + self.length * (axis in partial) for axis, at in enumerate(ir.axes(value.shape)))
-        return Mosaic(self.on_zeros, partial[0], (*self.pieces, value)) if store.index == index else None
+        length = self.length + value.shape[partial[0]]
+        return Mosaic(self.on_zeros, partial[0], (*self.pieces, value), length) if store.index == index else None
 
     def fills(self, buffer: ir.Buffer) -> bool:
         return self.length == buffer.shape[self.axis].const

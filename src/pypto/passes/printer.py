@@ -28,6 +28,12 @@ class SchedulePrinter(Printer):
         match value:
             case Axis():
                 return f"{self.show(value.var)} < {self.show(value.extent)}"
+            case terms.Term():
+                return self.shared(value, lambda: self._term(value))
+        return super().show(value)
+
+    def _term(self, value: terms.Term) -> str:
+        match value:
             case terms.Access():
                 guards = f" if {self.show(value.guards)} >= 0" if value.guards else ""
                 return f"{self.show(value.ref)}{self.show(value.index)}{guards}"
@@ -35,12 +41,11 @@ class SchedulePrinter(Printer):
                 return f"{type(value).__name__.lower()}{self.show(tuple(x.direct.access for x in value.operands))}"
             case terms.Apply():
                 return f"{value.opcode}({', '.join(map(self.show, value.operands))})"
-            case terms.Term():
-                parts = (getattr(value, each.name) for each in dataclasses.fields(value) if each.name != "loc")
-                return f"{type(value).__name__.lower()}({', '.join(map(self.show, parts))})"
-        return super().show(value)
+        parts = (getattr(value, each.name) for each in dataclasses.fields(value) if each.name != "loc")
+        return f"{type(value).__name__.lower()}({', '.join(map(self.show, parts))})"
 
     def node(self, node: ir.Node, indent: str) -> Iterator[str]:
+        self._parts = {}
         if isinstance(node, Group):
             yield f"{indent}group over {self.show(node.rows)}:"
             for kind, buffers in (("one row of", node.row_buffers), ("no memory for", node.unstored)):

@@ -2,40 +2,45 @@
 
 from __future__ import annotations
 
-from pypto.ir import nodes as ir
-from pypto.ir.expr import Expr, Var
+from collections import ChainMap, defaultdict
 
-Contents = dict[ir.Register, Expr]
+from pypto.ir import nodes as ir
+from pypto.ir.expr import MAX_SIZE, Expr, Var
+
+Contents = ChainMap[ir.Register, Expr | None]  # with a map for what each open block has changed. None is unknown
 
 
 def known_reads(body: ir.Block) -> dict[Var, Expr]:
     """The value of each such `Get`. A loop is taken to preserve a register until its body is seen not to."""
     known: dict[Var, Expr] = {}
-    varying: set[tuple[ir.Loop, ir.Register]] = set()
+    varying: dict[ir.Loop, set[ir.Register]] = defaultdict(set)
 
     def run(block: ir.Block, held: Contents) -> Contents:
         for node in block:
             if isinstance(node, ir.Set):
-                held[node.register] = node.value.substitute(known)
+                small = node.value.substitute(known)
+                held[node.register] = small if small.size <= MAX_SIZE else None
             elif isinstance(node, ir.Get):
-                if (value := held.setdefault(node.register, node.var.expr)).atom is not node.var:
+                if (value := held.get(node.register)) is None:
+                    held[node.register] = node.var.expr
+                else:
                     known[node.var] = value
             elif isinstance(node, ir.If):
                 condition = node.condition.substitute(known)
                 if condition.is_const:
-                    held = run(node.then if condition.const else node.otherwise, held)
+                    run(node.then if condition.const else node.otherwise, held)
                 else:
-                    then, otherwise = run(node.then, dict(held)), run(node.otherwise, held)
-                    held = {register: value for register, value in then.items() if otherwise.get(register) == value}
+                    a, b = run(node.then, held.new_child()), run(node.otherwise, held.new_child())
+                    held.update({x: a.get(x) if a.get(x) == b.get(x) else None for x in (*a.maps[0], *b.maps[0])})
             elif isinstance(node, ir.Loop):
-                held = {register: value for register, value in held.items() if (node, register) not in varying}
-                after = run(node.body, dict(held))
-                varying.update((node, register) for register, value in held.items() if after.get(register) != value)
+                held.update(dict.fromkeys(varying[node]))
+                changes = run(node.body, held.new_child()).maps[0]
+                varying[node].update(x for x, value in changes.items() if held.get(x) not in (None, value))
         return held
 
     while True:
-        assumed = len(varying)
+        assumed = sum(map(len, varying.values()))
         known.clear()
-        run(body, {})
-        if len(varying) == assumed:
+        run(body, ChainMap())
+        if sum(map(len, varying.values())) == assumed:
             return known

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections import ChainMap
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -50,16 +51,16 @@ class Simplifier:
         self._renamed = Substitution()
         self._levels: list[Level] = []
         self._depths: dict[ir.Tile | Var, int] = {}
-        self._versions: dict[ir.Buffer, Version] = {}
+        self._versions: ChainMap[ir.Buffer, Version] = ChainMap()
         self._numbers = itertools.count(1)
 
     def block(self, block: ir.Block, is_loop: bool) -> ir.Block:
         self._levels.append(Level(is_loop))
-        before = dict(self._versions)
+        self._versions = self._versions.new_child()
         if is_loop:
             self._forget(block)
         self._inline(block)
-        self._versions = before
+        self._versions = self._versions.parents
         return self._levels.pop().nodes
 
     def _inline(self, block: ir.Block) -> None:
@@ -73,8 +74,8 @@ class Simplifier:
                 assert isinstance(original, ir.Tile)
                 self._renamed.objects[original] = self._tile(node)
             case ir.ReadScalar():
-                first = self._place(node)
-                self._renamed.scalars[node.var] = first.var.expr
+                if (first := self._place(node)) is not node:
+                    self._renamed.scalars[node.var] = first.var.expr
             case ir.Get() if node.var in self._reads:
                 self._renamed.scalars[node.var] = self._reads[node.var].substitute(self._renamed.scalars)
             case ir.Loop():

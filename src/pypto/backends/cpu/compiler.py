@@ -7,13 +7,14 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import llvmlite.binding as llvm
 
 from pypto.backends import disk_cache
 from pypto.backends.cpu import exchanges, kernels, machine_code, printing, process
 from pypto.backends.cpu.builder import Module
+from pypto.backends.cpu.frame import MAX_PARAMETERS
 from pypto.backends.cpu.host import PARALLEL_FOR, THREAD_COUNT
 from pypto.backends.cpu.library import catalogue
 from pypto.backends.cpu.scheduling import target_for
@@ -56,6 +57,9 @@ def compile_timed(program: Program, pattern: AliasPattern) -> tuple[Executable, 
 
 
 def _entry(linked: Any, argument_count: int) -> Executable:
+    if argument_count > MAX_PARAMETERS:
+        entry, array = _entry(linked, 1), ctypes.c_int64 * argument_count
+        return lambda *arguments: entry(cast(int, array(*arguments)))
     arguments = [ctypes.c_void_p] * argument_count
     function = ctypes.CFUNCTYPE(ctypes.c_int64, *arguments)(linked[kernels.ENTRY])  # a call releases the GIL
     function.code = linked  # type: ignore[attr-defined]

@@ -12,6 +12,8 @@ from pypto.ir.expr import wrap
 
 T = TypeVar("T")
 
+LONG_BLOCK = 200  # instructions
+
 
 class Typed(Protocol):
     """An instruction's operand. It prints as its type and its name."""
@@ -50,6 +52,7 @@ class Emitter:
         self.parameters: list[Typed] = []
         self._prologue: list[str] = []
         self._lines: list[str] = []
+        self._block_start = 0
         self._numbers = itertools.count()
         self._known: dict[Hashable, Any] = {}
 
@@ -94,16 +97,21 @@ class Emitter:
         return self.pure(text) if pure else self.emit(text)
 
     def split_block(self) -> None:
-        """Instruction selection is quadratic in the length of a block."""
-        label = self._label()
-        self.do(f"br label %{label}")
-        self._start(label)
+        """Instruction selection is quadratic in the length of a block, so this ends one that has grown long.
+
+        LLVM would join blocks again across a plain branch. It cannot across an empty `asm goto`.
+        """
+        if len(self._lines) - self._block_start > LONG_BLOCK:
+            label = self._label()
+            self.do(f'callbr void asm sideeffect "", ""() to label %{label} []')
+            self._start(label)
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"
 
     def _start(self, label: str) -> None:
         self.do(f"{label}:")
+        self._block_start = len(self._lines)
 
     @contextlib.contextmanager
     def _region(self, condition: Typed, then: str | None = None) -> Iterator[None]:

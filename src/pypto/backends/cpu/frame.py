@@ -16,6 +16,9 @@ from pypto.backends.maths.indices import compute
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ZERO, Atom, Expr, Op, Var
+from pypto.ir.signature import Signature
+
+MAX_PARAMETERS = 256  # of a kernel's function. With more it takes an array of them, since ctypes has a limit
 
 
 class ScratchOffset(NamedTuple):
@@ -31,6 +34,17 @@ class Frame:
         self.registers: dict[ir.Register, Cell] = {}
         self.computed: Callable[[Var], Value] | None = None  # the value of a variable that is not in `values`
         self.captures: dict[Expr | ScratchOffset | ir.Register, str] = {}
+
+    def receive(self, signature: Signature) -> None:
+        """Gives the function the parameters of a kernel."""
+        f, count = self.function, len(signature.pointers)
+        if len(signature.slots) <= MAX_PARAMETERS:
+            self.buffers = {buffer: f.pointer() for buffer in signature.pointers}
+            self.values = {var: f.integer() for var in signature.variables}
+        else:
+            array = f.pointer()
+            self.buffers = {x: (array + 8 * n).load_pointer() for n, x in enumerate(signature.pointers)}
+            self.values = {x: (array + 8 * n).load(INT64) for n, x in enumerate(signature.variables, count)}
 
     def _capture(self, key: Expr | ScratchOffset | ir.Register) -> str:
         if key not in self.captures:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from pypto.backends.cpu import groups, host, printing
@@ -35,8 +35,7 @@ def generate(schedule: Schedule, processor: Processor) -> Module:
     program, layout, module = schedule.program, HostScratch(schedule), Module(processor)
     f, signature = NativeFunction(module, returns="i64"), Signature(program)
     frame = Frame(f, variables_of(program.body).union(signature.variables), None)
-    frame.buffers = {buffer: f.pointer() for buffer in signature.pointers}
-    frame.values = {var: f.integer() for var in signature.variables}
+    frame.receive(signature)
     workers = host.thread_count(f) if work_of(program.body) >= 2 * threads.GRAIN else f.i64(1)
     size = workers * layout.worker_bytes + min(layout.shared_bytes, 1 << 62)
     needs_arena = bool(layout.shared_bytes or layout.worker_bytes)
@@ -94,13 +93,16 @@ class Body(Statements):
         return self._records[size]
 
     def block(self, block: ir.Block) -> None:
-        for position, node in enumerate(block):
-            if isinstance(node, ir.Allocate):
-                self._allocate(node.buffer, block[position + 1 :])
-                return
-            self.node(node)
+        with ExitStack() as to_the_end:
+            for node in block:
+                if isinstance(node, ir.Allocate):
+                    to_the_end.enter_context(self._allocated(node.buffer))
+                else:
+                    self.node(node)
+                self.f.split_block()
 
-    def _allocate(self, buffer: ir.Buffer, rest: ir.Block) -> None:
+    @contextmanager
+    def _allocated(self, buffer: ir.Buffer) -> Iterator[None]:
         size = self.f.i64(buffer.dtype.bytes)
         for extent in map(self.frame.scalar, buffer.shape):  # saturating, so that no size wraps to a small one
             size = (size > self.f.i64(1 << 62) / extent.max(1)).choose(1 << 62, size * extent)
@@ -109,13 +111,12 @@ class Body(Statements):
             self._means.status.atomic("xchg", size.max(1))
         with self.f.when(memory.as_int().ne(0)):
             self.held.append(("free", memory))
-            self.block(rest)
+            yield
             self.f.call(*self.held.pop())
 
     def node(self, node: ir.Node) -> None:
         if isinstance(node, Group):
             self._group(node)
-            self.f.split_block()
         elif isinstance(node, Pack):
             self._pack(node)
         elif isinstance(node, ir.Print):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from pypto.backends.cpu.library import matmul
@@ -44,8 +45,8 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
         size = matmul.packed_bytes(processor, product)
         for depth in range(len(loops) - may_move, len(loops)) if size else ():
             loop = loops[depth]
-            if loop not in inner_levels and _is_invariant(product, loop, schedule):
-                varying = variables_of([loop])
+            varying, written = changed_by(loop)
+            if loop not in inner_levels and _is_invariant(product, varying, written, schedule.aliases):
                 trips = ex.product(ex.clamp(x.trips, MANY_TRIPS) for x in loops[depth:] if not x.trips.vars & varying)
                 pays = ex.at_most(ex.as_expr(FEW_TRIPS if product.shape[-2] <= FEW_ROWS else MANY_TRIPS), trips)
                 if pays != ex.ZERO:
@@ -56,17 +57,21 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
                         schedule.scopes[pack.buffer] = loops[depth - 1]
                 return
 
+    changed_by = functools.cache(lambda loop: (variables_of([loop]), _written_by(loop, schedule.aliases)))
     homes: dict[ir.Loop, ir.Block] = {}
     visit(schedule.program.body, [], 0)
 
 
-def _is_invariant(product: terms.Product, loop: ir.Loop, schedule: Schedule) -> bool:
-    operand, group = product.operands[1], schedule.aliases.group
+def _written_by(loop: ir.Loop, aliases: ir.Aliases) -> set[ir.Buffer]:
     written = set()
     for node in ir.walk(loop.body):
         targets = [stage.target.buffer for stage in node.stages] if isinstance(node, Group) else [buffer_written(node)]
-        written |= {group(buffer) for buffer in targets if buffer}
+        written |= {aliases.group(buffer) for buffer in targets if buffer}
+    return written
+
+
+def _is_invariant(product: terms.Product, varying: set[ex.Var], written: set[ir.Buffer], aliases: ir.Aliases) -> bool:
+    operand, group = product.operands[1], aliases.group
     exprs = (operand.direct.start, *operand.direct.strides, product.extents[-1], product.depth)
-    varying = variables_of([loop])
     is_fixed = not any(expr.vars & varying for expr in exprs) and group(operand.direct.access.buffer) not in written
     return is_fixed and operand.padded is None

@@ -29,6 +29,7 @@ class Statements:
     def block(self, block: ir.Block) -> None:
         for node in block:
             self.node(node)
+            self.f.split_block()
 
     def node(self, node: ir.Node) -> None:
         frame = self.frame

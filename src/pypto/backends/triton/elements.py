@@ -47,7 +47,7 @@ class BufferAccess:
         return self._code.emit(text, UINT8 if dtype is BOOL else dtype, pointer.is_block).bitcast(dtype)
 
     def store(self, buffer: ir.Buffer, offset: TlValue, value: TlValue, mask: TlValue | None) -> None:
-        if (group := self._aliases.group(buffer)) in self._stored | self._loaded:
+        if (group := self._aliases.group(buffer)) in self._stored or group in self._loaded:
             self.barrier()
         self._stored.add(group)
         pointer = self._pointer(self.address_of(buffer), offset, value.dtype, mask)

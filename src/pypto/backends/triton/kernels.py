@@ -6,7 +6,7 @@ Scalars pass from launch to launch through a table on the device, so the host se
 from __future__ import annotations
 
 import linecache
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from pypto.backends.scratch import Scratch, aligned
@@ -56,16 +56,16 @@ class TritonKernel:
 
 
 class _Scalars(dict[Var, TlValue]):
-    """Fetches a variable of another launch's, or the host's, when it is first wanted."""
+    """Asks `outer` for a variable that it lacks: in the end, one of another launch's or the host's."""
 
-    writer: KernelWriter
+    outer: Callable[[Var], TlValue]
 
     def __missing__(self, var: Var) -> TlValue:
-        return self.writer.outer_scalar(var)
+        return self.outer(var)
 
     def __or__(self, more: dict[Var, TlValue]) -> _Scalars:  # type: ignore[override]
-        joined = _Scalars({**self, **more})
-        joined.writer = self.writer
+        joined = _Scalars(more)
+        joined.outer = self.__getitem__
         return joined
 
 
@@ -84,7 +84,7 @@ class KernelWriter:
         self._rows: dict[ir.Buffer, int] = {}
         self._warps, self._uses_own_scratch = 4, False
         self.memory, values = BufferAccess(self.code, self.layout.schedule.aliases, self._address), _Scalars()
-        values.writer = self
+        values.outer = self.outer_scalar
         self.elements = Elements(self.code, self.memory, values)
         self.program = self._ahead("program", "program", "tl.program_id(0).to(tl.int64)")
         self.programs = self._ahead("programs", "programs", "tl.num_programs(0).to(tl.int64)")

@@ -39,6 +39,7 @@ class Plan:
             message = f"pypto.distributed runs on CPUs, and not on the Triton backend\n{exchanges[0].loc.render()}"
             raise PyptoRtError(NotImplementedError(message))
         self.layout, self._schedule = DeviceScratch(schedule), schedule
+        self._sizes = set(Signature(schedule.program).variables)
         self.kernels: list[TritonKernel] = []
         self.steps = self._steps(schedule.program.body)
 
@@ -98,9 +99,8 @@ class Plan:
 
     def _is_few(self, nest: Nest) -> ex.Expr:
         """Whether the host, from the arguments' sizes alone, finds too few iterations of heavy work."""
-        sizes = set(Signature(self._schedule.program).variables)
         is_heavy = any(self._needs_host(node, HEAVY) for node in nest.loops[-1].body)
-        if not is_heavy or not all(loop.trips.vars <= sizes for loop in nest.loops):
+        if not is_heavy or not all(loop.trips.vars <= self._sizes for loop in nest.loops):
             return ex.ZERO
         count = ex.product(ex.minimum(loop.trips, FEW_ITERATIONS + 1) for loop in nest.loops)
         return ex.at_most(count, ex.as_expr(FEW_ITERATIONS))

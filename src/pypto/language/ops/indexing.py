@@ -8,6 +8,7 @@ from pypto.error import FeError, type_error, value_error
 from pypto.ir.dtype import BOOL
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.language import ops, tiles
+from pypto.language.recorder import current
 from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
@@ -49,7 +50,7 @@ def _span(part: object, extent: Expr) -> Span:
         if part.step is not None and to_expr(part.step, "a step") != ONE:
             value_error(f"a slice must have step 1, not {part.step}")
         start = bound(part.start, ZERO)
-        return Span(start, bound(part.stop, extent) - start, False)
+        return Span(start, current().intermediates.cancelled(bound(part.stop, extent) - start), False)
     if isinstance(part, bool) or not is_scalar(part):
         type_error(f"an index is an int, a SymbolicScalar, a slice or `...`, not {type(part).__name__}")
     return Span(bound(part, ZERO), ONE, True)

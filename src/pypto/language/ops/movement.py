@@ -15,6 +15,7 @@ from pypto.language.declaration import MAX_RANK
 from pypto.language.enums import TileOpFormat
 from pypto.language.margins import in_whole_blocks
 from pypto.language.ops.operands import operation
+from pypto.language.recorder import current
 from pypto.language.scalar import SymbolicScalar, SymInt, to_exprs, to_int
 from pypto.language.storage import DynamicView, Memory
 from pypto.language.tensor import Tensor, require_tensor, rounded
@@ -78,7 +79,7 @@ def view(
     valid = viewed_extents(source.valid, extents, starts, valid_shape)
     if all(extent.is_const for extent in extents):
         static = static_extents(shape, "the shape of a view")
-        tile = source.load(static, valid, shifted(static, starts))
+        tile = source.load(static, tuple(map(current().bounded, valid)), shifted(static, starts))
         if not valid_shape and (blocks := blocked_shape(input)) != source.shape:
             reach = viewed_extents(lambda: blocks, extents, starts, None)
             tile = tiles.remap(tile, static, reach, ir.axes(static), zero_outside=True)
@@ -90,7 +91,7 @@ def view(
         result = Tensor.holding(DynamicView(source.name, source.recorder, source, starts, extents, valid), input.format)
     base, corner = input.contents.origin or (source, (ex.ZERO,) * rank)
     if isinstance(base, Memory):
-        result.contents.origin = base, tuple(a + b for a, b in zip(corner, starts, strict=True))
+        result.contents.origin = base, tuple(current().bounded(a + b) for a, b in zip(corner, starts, strict=True))
     return result
 
 

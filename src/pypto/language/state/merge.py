@@ -68,7 +68,8 @@ class Merge:
         if len(set(exprs)) == 1 and (len(values) > 1 or not is_symbolic(values[0])):
             return values[-1]
         if self._condition is not None and all(end.is_inlined for end in self._ends):
-            return SymbolicScalar.of(ex.select(self._condition, exprs[0], exprs[-1]), concrete=False)
+            chosen = self._trace.bounded(ex.select(self._condition, exprs[0], exprs[-1]))
+            return SymbolicScalar.of(chosen, concrete=False)
         low, high = min(0, *(x.low for x in exprs)), max(0, *(x.high for x in exprs))
         return self._filled(ScalarPhi(self._trace, self._place, low, high), arrivals)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from pypto.language.recorder import LoopWatcher, left_early, warn
 from pypto.language.regions import Region
 from pypto.language.scalar import is_symbolic, to_expr
 from pypto.language.state.branches import Branch
+from pypto.language.state.forecast import Forecast
 from pypto.language.state.loop_body import LoopBody
 from pypto.language.state.merge import Merge
 from pypto.language.state.objects import Objects
@@ -87,8 +89,10 @@ class SymbolicIf:
 
 
 def conditional(test: object, rebinds: Mention, uses: Mention) -> PlainIf | SymbolicIf:
-    if is_symbolic(test) and (trace := active()):
-        return SymbolicIf(trace, test, Places.named_in(rebinds), uses)
+    if trace := active():
+        if is_symbolic(test):
+            return SymbolicIf(trace, test, Places.named_in(rebinds), uses)
+        trace.python_tests += 1
     return PlainIf(bool(test))
 
 
@@ -102,6 +106,7 @@ class ForStatement(LoopWatcher):
 
     def __iter__(self) -> Iterator[Any]:
         iterator, watchers = iter(self._iterable), self._trace.watchers if self._trace else []
+        forecast = Forecast(len(self._iterable[: sys.maxsize])) if isinstance(self._iterable, range) else None
         while True:
             watchers.append(self)
             try:
@@ -110,6 +115,8 @@ class ForStatement(LoopWatcher):
                 watchers.pop()
             if item is UNBOUND:
                 return
+            if forecast:
+                forecast.begin_iteration()
             yield item
 
     def continuing(self) -> None:

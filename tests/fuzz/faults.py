@@ -1,0 +1,124 @@
+"""Mistakes that could be made in the passes: a piece of a file's text, and what takes its place.
+
+Each file is given with the motifs of `near_misses.py` that exercise it.
+"""
+
+SCHEDULES = "tests/passes/test_schedules.py::"
+
+FAULTS = {
+    ("passes/coarsen.py", "merging"): [
+        (" or not read.isdisjoint(written)", ""),
+        (" or len(set(written)) < len(written)", ""),
+        ("return node.axis != 0", "return True"),
+        ("node.index[0] == self._row and ", ""),
+        (" and node.b not in self.tiles", ""),
+        ("ex.minimum(limit, covered) if is_clamp", "covered if is_clamp"),
+        ("(row % self.height, ", "(row, "),
+    ],
+    ("passes/copies.py", "copies"): [
+        ("aliases.origin(node.target) is aliases.origin(node.source)", "node.target.dtype is node.source.dtype"),
+        (" and target not in touched", ""),
+        (" and not leaves_stale(block)", ""),
+        ("[ir.Set(is_due, ZERO), ", "[ir.Set(is_due, ONE), "),
+    ],
+    ("passes/dead_code.py", "counting hazards"): [
+        ("work += sources.pop(thing, ())", "work += sources.pop(thing, ())[-1:]"),
+        ("work.append(parents[node])", "needed.add(parents[node])"),
+        ("(*variables(node), node.register", "(node.register"),
+    ],
+    ("passes/fuse.py", "hazards"): [
+        ("isinstance(node, ir.ReadScalar) and run.writes(node.ref.buffer)", "False"),
+        ("(self._reads[memory] if access is stage.target else [])", "[]"),
+        (
+            "if is_operand or not same_row",
+            "if not same_row",
+            SCHEDULES + "test_a_product_that_overwrites_its_operand_does_not",
+        ),
+        (" or not same_row(use.stage, use.access, stage, access, self._aliases)", ""),
+        ("use.sweep + (not shares)", "use.sweep"),
+        ("draft.after |= sources - {draft}", "pass"),
+        ("&= same_row(stage, target, stage, target, self._aliases)", "&= True"),
+        ("&= number == 0 and self._is_pointwise(stage)", "&= number == 0"),
+        (" and readers == {number}", ""),
+    ],
+    ("passes/independence.py", "sweep"): [
+        ("max(highs) - min(lows) < abs", "max(highs) - min(lows) <= abs"),
+        ("len(shapes) == 1 and ", ""),
+        ("highs.append(high_wobble.high + ", "highs.append("),
+        ("boxes = [each.box() for each in accesses]", "boxes = [each.box() for each in writes]"),
+        ("len({layout(each.ref, aliases) for each in accesses}) > 1 or ", ""),
+        ("by_memory[aliases.group(each.ref.buffer)]", "by_memory[each.ref.buffer]"),
+        ("if node.register not in private:", "if False:"),
+        ("doubts.add(memory)", "pass"),
+    ],
+    ("passes/inlining.py", "hazards"): [
+        ("ir.Concat | ir.Reduce | ir.Scan | ir.Sort | ir.Matmul", "ir.Concat | ir.Reduce | ir.Sort | ir.Matmul"),
+    ],
+    ("passes/liveness.py", "counting"): [
+        ("._replace(overwrites=frozenset())", ""),
+        ("a.overwrites & b.overwrites", "a.overwrites | b.overwrites"),
+        ("ir.Set | ir.Move | ir.Allocate", "ir.Set | ir.Move | ir.Allocate | ir.Store"),
+        ("effect.writes - effect.reads - live", "effect.writes - effect.reads"),
+        ("effect.writes - effect.reads - live", "effect.writes - live"),
+    ],
+    ("passes/lower.py", "hazards counting packing"): [
+        ("self.start[writer] if isinstance(writer, ir.Loop) else self.end[writer]", "self.end[writer]"),
+        ("self._await(self._homes.popitem()[0])", "self._homes.popitem()"),
+        ("elif lifetimes.last_use.get(tile, 0) > lifetimes.start[writer]:", "elif False:"),
+        ("own = {self._aliases.group(tile.ref.buffer)}", "own = {tile.ref.buffer}"),
+        ("not is_in_place(stage, x, self._aliases)", "False"),
+        ("if buffer.addressed and not value.is_full:", "if False:"),
+        ("unproved(within(index, tile.source.valid))", "unproved(within(index, as_exprs(tile.source.shape)))"),
+        ("if fits == ONE or self._target.masks_operands:", "if True:"),
+    ],
+    ("passes/mosaic.py", "slabs"): [
+        ('store.mode == "set" and ', ""),
+        (" or not (self.on_zeros or value.is_full)", ""),
+        ("if store.index == index else None", "if index else None"),
+    ],
+    ("passes/nests.py", "sweep"): [
+        ("if table := self._written_table(ir.walk([nest.inspector])):", "if table := None:"),
+        (" and not self._schedule.independence[inner.var].dependence", ""),
+        (".doubts for loop in loops)", ".doubts for loop in loops[-1:])"),
+        ("access.index, used, is_write)", "access.index, {}, is_write)"),
+        ("if memory in doubts and ", "if memory in doubts and each.is_write and "),
+    ],
+    ("passes/overlap.py", "hazards sweep"): [
+        ("return aliases.origin(ref.buffer), ", "return aliases.group(ref.buffer), "),
+        (", ref.dtype.bits, ref.shape[1:]", ", ref.dtype.bits"),
+        ("x == y and x.slope", "x.slope"),
+    ],
+    ("passes/registers.py", "counting"): [
+        ("a.get(x) if a.get(x) == b.get(x) else None", "a.get(x)"),
+        ("(*a.maps[0], *b.maps[0])", "a.maps[0]"),
+        ("held.update(dict.fromkeys(varying[node]))", "pass"),
+        (
+            "if small.size <= MAX_SIZE else None",
+            "if small.size <= MAX_SIZE else held.get(node.register, node.value * 0)",
+        ),
+    ],
+    ("passes/simplify.py", "hazards"): [
+        ("self._forget(block)", "pass"),
+        ("(type(node), version.number, *fields)", "(type(node), *fields)"),
+        ("max([version.depth, *", "max([0, *"),
+        ("all(map(proves_at_most, outer.valid, inner.valid))", "True"),
+        (' and store.mode == "set"', ""),
+        (" and store.index == ir.axes(value.shape)", ""),
+    ],
+    ("passes/terms.py", "hazards packing"): [
+        ("extent - 1 - at for at", "extent - at for at"),
+        ("unproved(term.guards + guards)", "unproved(guards)"),
+        ("low + ex.minimum(stride, 0) * reach", "low"),
+    ],
+    ("backends/scratch.py", "hazards counting"): [
+        ("self._spans[loops[depth]] if depth < len(loops) else (time, time)", "(time, time)"),
+        ("live[0][0] < birth", "live[0][0] <= birth"),
+    ],
+    ("backends/cpu/packing.py", "packing"): [
+        (" and group(operand.direct.access.buffer) not in written", ""),
+        ("exprs = (operand.direct.start, ", "exprs = ("),
+        (", product.extents[-1], product.depth)", ", product.depth)"),
+        (" and operand.padded is None", ""),
+        ("loop not in inner_levels and ", ""),
+    ],
+}

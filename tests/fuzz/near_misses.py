@@ -1,0 +1,214 @@
+"""Small kernels that a pass may optimise, or very nearly may. A wholly random program is seldom either."""
+
+import functools
+
+from tests.fuzz.generator import Array, Generator
+
+ROWS, SIDE = 64, 8
+FP32 = "DT_FP32"
+# Each motif, and a little more than the number of ways in which it can miss.
+MISSES = {"sweep": 34, "merging": 16, "packing": 9, "hazards": 1, "slabs": 16, "copies": 6, "counting": 1}
+
+
+class NearMisses(Generator):
+    COLUMNS = ("STATIC",)
+
+    def __init__(self, rng):
+        super().__init__(rng)
+        self.columns = rng.choice([16, 16, 16, 80])
+        self.parameters = [Array(name, (ROWS, self.columns), FP32) for name in "abcd"]
+        self.memories = self.parameters[:2]
+        self.motif = rng.choice([*MISSES, "sweep", "sweep", "hazards", "hazards", "hazards", "counting"])
+        # One miss would hide another, so a kernel has few.
+        self.misses = {rng.randrange(MISSES[self.motif]) for _ in range(rng.choice([1, 1, 1, 2]))}
+
+    def body(self):
+        getattr(self, self.motif)()
+
+    def usually(self, usual, *misses):
+        chosen = [misses[number] for number in sorted(self.misses) if 0 <= number < len(misses)]
+        self.misses = {number - len(misses) for number in self.misses}
+        return chosen[0] if chosen else usual
+
+    def open(self, header):
+        self.emit(header)
+        self.depth += 1
+
+    def repeat(self, trips):
+        self.open(f"for {(index := self.name('i'))} in pypto.loop({trips}):")
+        return index
+
+    def maybe_repeat_or_branch(self, odds):
+        """Gives the depth to come back to."""
+        depth, entry = self.depth, f"table[{self.rng.randrange(12)}]"
+        if self.rng.random() < odds:
+            self.rng.choice([lambda: self.repeat(f"{entry} % 3"), lambda: self.open(f"if {entry} % 2:")])()
+        return depth
+
+    def sweep(self):
+        """A loop whose iterations each have their own tile."""
+        rng, step, width = self.rng, self.rng.choice([1, 2, 4]), self.columns
+        self.emit(f"carried, at = d[0:{step}, :], 0")
+        self.emit(f"spare = pypto.full([{step}, {width}], 1, {FP32})")
+        i = self.repeat(rng.choice(["4", "5", "table[1] % 3 + 3"]))
+        tile, column = rng.choice([i, i, f"(5 - {i})", f"table[{i}]"]), "0"
+        if rng.random() < 0.2:
+            self.emit(f"first = table[{i}]")
+            tile = "first"
+        if rng.random() < 0.4:
+            j, width = self.repeat(2), width // 2
+            column = self.usually(f"{j} * {width}", f"{j} * {width - 1}", "0")
+            tile = self.usually(tile, f"({tile} + {j})", f"({tile} * 2 + {j})")
+        usual = f"{tile} * {step}"
+
+        def row():
+            shifts = [f"{usual} + {x}" for x in (1, -1, step, "table[0] % 3", f"table[{i}] % 2", f"{i} % 2")]
+            return self.usually(usual, *shifts, f"{tile} * {step + 1}", f"{tile} // 2 * {step}", "2")
+
+        shape = [self.usually(step, step + 1), width]
+        source = self.usually(rng.choice("abbc"), "wide", "wide")
+        if source == "wide":
+            self.emit(f"wide = pypto.reshape(a, [{ROWS // 2}, {self.columns * 2}], inplace=True)")
+        self.emit(f"t = pypto.view({source}, {shape}, [{row()}, {column}]) + 1.0")
+        extras = [
+            ["carried[:] = carried + 1.0", f"t = t + pypto.view(carried, {shape}, [0, 0])"],
+            ["pypto.assemble(t, [0, 0], spare)", f"t = pypto.view(spare, {shape}, [0, 1]) + t"],
+            [f"if table[{i}] % 2:", f"    spare[:] = c[{i} : {i} + {step}, :]", f"d[{usual} :, :] = spare"],
+            [f"at = at + table[{i}] % 2 + {step}", "pypto.assemble(t, [at, 0], d)"],
+            [f"table[{i} + {rng.randint(0, 1)}] = (table[{i}] + {rng.randint(1, 2)}) % 12"],
+            [f"pypto.assemble(t * 2.0, [{usual} + {rng.choice([0, 1, step])}, {column}], a)"],
+            [f"t = t + pypto.sum(pypto.index_select(a[0:{ROWS}, 0:{width}], 0, table[{i} : {i} + 2]), 0, True)"],
+            [f"pypto.scatter_update(d, -2, pypto.view(rows, [1, 2], [0, {i} * {rng.randint(1, 2)}]), c[{i}:{i} + 2])"],
+            ["d[:] = a"],
+        ]
+        chosen = self.usually([], *extras)
+        if any("rows" in line for line in chosen):
+            self.emit("rows = pypto.reshape(table, [1, 12], inplace=True)")
+        for line in chosen:
+            self.emit(line)
+        self.emit(f"pypto.assemble(t, [{row()}, {column}], a)")
+
+    def merging(self):
+        """A few rows at a time by one matrix, in iterations that may be merged."""
+        height = self.rng.choice([1, 2, 16])
+        i = self.repeat(self.rng.choice(["3", "table[1] % 3 + 2"]))
+        row = f"{i} * {height}"
+        valid = self.usually(height, f"pypto.min({height * 2 + 1} - {row}, {height})", f"{height} - {i}")
+        self.emit(f"t = pypto.view(a, [{height}, 16], [{self.usually(row, i)}, 0], valid_shape=[{valid}, 16])")
+        weights = f"pypto.view(c, [16, 16], [{self.usually(0, row, row)}, 0], valid_shape=[16, 16])"
+        self.emit(f"p = pypto.matmul(t, {weights}, {FP32})")
+        below = "pypto.view(p, p.shape, [1, 0], valid_shape=p.valid_shape)"
+        apart = self.rng.choice(["p", "p - pypto.amax(p, 1, True)", f"p + c[0:{height}, 0:16]"])
+        epilogue = self.usually(apart, *["p - pypto.amax(p, 0, True)"] * 2, below)
+        self.emit(f"p = pypto.clip({epilogue}, -99, 99)")
+        target = self.usually("d", "a", "b", "c")
+        self.emit(f"pypto.assemble(p, [{row} + {self.rng.choice([0, 1, 3])}, 0], {target})")
+        if self.usually(False, True):
+            self.emit(f"pypto.assemble(p + 1.0, [{row} + 4, 0], {target})")
+
+    def packing(self):
+        """Rows from a table by one matrix, which may be packed ahead of the loop."""
+        width, outer = self.columns, self.repeat(2) if self.rng.random() < 0.3 else "0"
+        i = self.repeat(self.rng.choice(["4", "table[1] % 4 + 1"]))
+        corner = self.usually(f"{outer}, 0", f"{i}, 0", "table[0] + 50, 0", "-1, 0")
+        valid = self.usually(f"16, {width}", f"16 - {i}, {width}", f"16, {width} - {i}")
+        weights = f"pypto.view(c, [16, {width}], [{corner}], valid_shape=[{valid}])"
+        self.emit(f"p = pypto.matmul(pypto.view(a, [12, 16], [table[{i}] * 4, 0]), {weights}, {FP32})")
+        self.emit(f"pypto.assemble(pypto.clip(p, -99, 99), [{i} * 12, 0], {self.usually('d', 'b', 'c')})")
+
+    def hazards(self):
+        """Square tiles that are read, kept and written back, all in one corner of two tensors."""
+        if self.rng.random() < 0.5:
+            self.emit(f"local = pypto.full([{SIDE}, {SIDE}], 2, {FP32})")
+            self.memories.append(Array("local", (SIDE, SIDE), FP32))
+        for _ in range(self.rng.randint(4, 9)):
+            self.statement()
+        for number, tile in enumerate([*self.rng.sample(self.tiles, min(len(self.tiles), 2)), self.tile()]):
+            self.emit(f"pypto.assemble({tile.name}, [{number * 2 * SIDE}, 0], d)")
+
+    def offset(self, size):
+        return self.rng.choice(["0"] * 4 + ["1", "table[2] % 2", *self.indices, *self.scalars])
+
+    def view(self, source, shape=None):
+        return super().view(source, shape or [SIDE, SIDE])
+
+    def store(self, tile=None):
+        self.rng.choice([functools.partial(super().store, tile)] * 6 + [self.scatter])()
+
+    def scatter(self):
+        """Many rows, or many columns, go to the same place."""
+        self.emit(f"whole = pypto.reshape({self.rng.choice('ab')}, [{ROWS}, {self.columns}], inplace=True)")
+        values = f"c[0:4, 0:{self.columns}]"
+        places = f"pypto.cast(pypto.abs({values}), DT_INT32)"
+        by_rows = f"index_put_(whole, (pypto.reshape(({places})[0:1, 0:4], [4]),), {values})"
+        self.emit(f"pypto.{self.rng.choice([by_rows, f'scatter_(whole, 1, {places}, {values} + d[0:4, :])'])}")
+
+    def scalar(self):
+        name, entry = self.name("s"), f"table[{self.rng.randint(2, 3)}]"
+        self.emit(f"{entry} = ({entry} + 1) % 3")
+        self.emit(f"{name} = table[2] % 3")
+        self.scalars.append(name)
+
+    def operation(self):
+        x = self.tile()
+        if x.shape != (SIDE, SIDE):
+            return self.view(x)
+        texts = [f"{x.name} + 1.0", f"pypto.cumsum(pypto.clip({x.name}, -9, 9), -1)", f"{x.name} * -0.0"]
+        others = [self.binary, self.binary, self.reduce, self.transpose, self.view, self.squared]
+        return self.rng.choice([*others, *[lambda x: self.define(self.rng.choice(texts), x.shape, FP32)] * 2])(x)
+
+    def squared(self, x):
+        a, b = self.small(x), self.small(self.shaped(x.shape, FP32))
+        return self.define(f"pypto.matmul({a.name}, {b.name}, {FP32})", x.shape, FP32)
+
+    def statement(self):
+        reads = [lambda: self.view(self.rng.choice(self.memories))] * 3
+        flat = [*reads, *[self.operation, self.store] * 4, self.update, self.scalar]
+        self.rng.choice(flat + ([self.loop, self.branch] if self.depth < 1 else []))()
+
+    def slabs(self):
+        """A local that is filled slab by slab."""
+        size = [4 * 3, self.columns]
+        first = self.rng.choice([f"full({size}, 0, {FP32})", f"full({size}, 1, {FP32})", f"tensor({size}, {FP32})"])
+        self.emit(f"local = pypto.{first}")
+        for number in range(3):
+            valid = self.usually(4, 3, "table[3] % 5")
+            slab = f"pypto.view(a, [4, {self.columns}], [{number * 5}, 0], valid_shape=[{valid}, {self.columns}])"
+            depth, store = self.maybe_repeat_or_branch(0.1), self.usually("assemble", "atomic_add")
+            self.emit(f"pypto.{store}({slab}, [{number * 4 + self.usually(0, 1, -4)}, 0], local)")
+            self.depth = depth
+        self.emit("d[0:, :] = local")
+
+    def copies(self):
+        """A cache that is handed on whole after each update."""
+        i = self.repeat(self.rng.choice(["3", "table[1] % 3"]))
+        lines = [f"a[{i} :, :] = c[{i} : {i} + 1, :] + 1.0", f"{self.usually('d', 'b')}[:] = a"]
+        misses = [f"c[9 + {i} :, :] = d[{i} : {i} + 1, :]", f"a[20 + {i} :, :] = c[0:1, :]", "d[30:, :] = c[0:1, :]"]
+        for line in lines + self.usually([], *([each] for each in misses)):
+            depth = self.maybe_repeat_or_branch(0.2)
+            self.emit(line)
+            self.depth = depth
+
+    def counting(self):
+        """Scalars that loops and branches change or preserve, and some that grow too large to stay expressions."""
+        self.emit("u, v, t = table[0], 1, c[0:2, :]")
+        self.emit(f"local = pypto.full([2, {self.columns}], 1, {FP32})")
+        steps = ["u = u + v", "v = table[u % 12]", "u, v = v, u", "v = 1", "table[v % 12] = u % 12", "u = u * 1"]
+        steps += ["t = t + 1.0", "t = c[u % 9 : u % 9 + 2, :]", "local[:] = t", "local[1:, :] = t", "t = local * 2.0"]
+        steps += [f"local[:] = pypto.view(t, [2, {self.columns}], [0, 0], valid_shape=[1, 5])", "u = table[v % 12]"]
+        steps += ["for k in range(30): u = pypto.max((u * 3 + table[k % 12]) % 50, v - k)"]
+        for number in range(self.rng.randint(3, 6)):
+            depth = self.maybe_repeat_or_branch(0.6)
+            for step in self.rng.choices(steps, k=self.rng.randint(1, 2)):
+                self.emit(step)
+            if self.lines[-2].lstrip().startswith("if") and self.rng.random() < 0.5:
+                self.depth -= 1
+                self.open("else:")
+                self.emit(self.rng.choice(steps))
+            if self.rng.random() < 0.5:
+                self.emit(
+                    f"d[u % 8 + {number * 8} :, :] = {self.rng.choice(['t', 'local', 'a[v % 9 : v % 9 + 1, :]'])}"
+                )
+            self.depth = depth if self.depth > 1 or self.rng.random() < 0.7 else self.depth
+        self.depth = 0
+        self.emit("d[58:, :], d[60:, :], table[10], table[11] = t, local, u, v")
