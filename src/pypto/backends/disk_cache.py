@@ -57,9 +57,14 @@ def store(key: str, payload: bytes) -> None:
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         # Under the suffix too, so that one which a crash leaves behind is trimmed in time.
-        with tempfile.NamedTemporaryFile(dir=folder(), suffix=_SUFFIX, delete=False) as file:
-            file.write(_seal(key, payload) + payload)
-        os.replace(file.name, folder() / (key + _SUFFIX))
+        descriptor, draft = tempfile.mkstemp(dir=folder(), suffix=_SUFFIX)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_seal(key, payload) + payload)
+            os.replace(draft, folder() / (key + _SUFFIX))
+        except BaseException:
+            Path(draft).unlink(missing_ok=True)
+            raise
         _note_growth(folder(), len(payload) + _DIGEST_BYTES)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from pypto import forks
 from pypto.checker.findings import Finding
 from pypto.runtime.copying import copy_bytes
 from pypto.runtime.kernel import Kernel
@@ -17,7 +18,8 @@ def check_run(
     kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]], results: int = 0
 ) -> list[Finding]:
     """The last `results` tensors are those that the kernel returns, and start out unwritten."""
-    from pypto.checker.machine import ShadowMachine  # with the interpreter, which most programs never load
+    with forks.importing:
+        from pypto.checker.machine import ShadowMachine  # with the interpreter, which most programs never load
 
     pattern = kernel.pattern([tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors])
     with on_copies(kernel, tensors, shapes) as arguments, kernel.among_peers(is_rehearsal=True):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Hashable, Iterable
 
+from pypto import forks
 from pypto.checker.findings import Finding
 from pypto.checker.limits.chips import CHIPS
 from pypto.error import value_error
@@ -14,7 +14,7 @@ from pypto.error import value_error
 VARIABLE = "PYPTO_CHECK"
 
 _reported: set[Hashable] = set()
-_lock = threading.Lock()
+_lock = forks.Lock()
 
 
 def is_on() -> bool:

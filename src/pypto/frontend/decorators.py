@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pypto import checker
 from pypto.error import PyptoError, type_error
-from pypto.frontend import launcher, placeholders
+from pypto.frontend import launcher, placeholders, variant_cache
 from pypto.frontend.definitions import Definition, users_frame
 from pypto.frontend.parameters import Arguments, Parameters, Wrappings
 from pypto.frontend.variants import Given, Groups, Variants, chosen_mode
@@ -155,6 +155,7 @@ def _drop_launchers() -> None:
 
 
 profiling.on_switch.append(_drop_launchers)
+variant_cache.on_sweep.append(_drop_launchers)
 
 
 @overload

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import enum
 import itertools
-import threading
 import types
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,12 +14,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from pypto import forks
 from pypto.error import PyptoRtError
 from pypto.frontend import placeholders
 from pypto.frontend.guards import constant_key
 from pypto.frontend.parameters import Wrappings
 from pypto.frontend.results import as_returned
-from pypto.frontend.variants import Given, Variant, Variants
+from pypto.frontend.variant_cache import Variant
+from pypto.frontend.variants import Given, Variants
 from pypto.runtime import dtypes, launches
 
 
@@ -46,7 +47,7 @@ class _Site(NamedTuple):
 
 _sites: list[_Site] = []
 _numbers: dict[tuple[_Kernel, Hashable], int] = {}
-_lock = threading.Lock()
+_lock = forks.Lock()
 
 
 def _number_of(site: _Site) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -46,8 +46,20 @@ class _Recent(tuple[Launcher, ...]):
 
 def ahead_of(earlier: Launcher, latest: Launcher) -> Launcher:
     """A launcher that tries `latest`, and then the last few before it."""
-    known = dict.fromkeys((latest, *(earlier if isinstance(earlier, _Recent) else [earlier])))
-    useful = [each for each in known if each is not refuse]
+    return _in_turn((latest, *_parts(earlier)))
+
+
+def narrowed(launcher: Launcher, kept: Collection[Launcher]) -> Launcher:
+    """A launcher that tries only what `launcher` does and is among `kept`."""
+    return _in_turn(each for each in _parts(launcher) if each in kept)
+
+
+def _parts(launcher: Launcher) -> Sequence[Launcher]:
+    return launcher if isinstance(launcher, _Recent) else [launcher]
+
+
+def _in_turn(launchers: Iterable[Launcher]) -> Launcher:
+    useful = [each for each in dict.fromkeys(launchers) if each is not refuse]
     return _Recent(useful[: _Recent.LIMIT]) if len(useful) > 1 else next(iter(useful), refuse)
 
 
@@ -116,7 +128,7 @@ def make_launcher(
         f"if status := {source.name(executable)}({', '.join(arguments)}): {source.name(kernel.fail)}(status)"
     )
     exec("\n    ".join(["def launch(args, kwargs, given):", *source.lines, returned]), source.namespace)
-    return source.namespace["launch"]  # type: ignore[return-value]
+    return source.namespace.pop("launch")  # type: ignore[return-value]
 
 
 def _submit(kernel: Kernel, executable: Executable, *tensors: torch.Tensor) -> None:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 import time
 import types
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
-from pypto import checker
+from pypto import checker, forks
 from pypto.backends.interface import Executable
 from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
 from pypto.frontend import builder, launcher
 from pypto.frontend.guards import Guard, Guards, constant_key
-from pypto.frontend.parameters import Arguments, ArgumentType, Parameters, common_device, require_plain
+from pypto.frontend.parameters import Arguments, Parameters, common_device, require_plain
 from pypto.frontend.results import as_returned
 from pypto.frontend.tracing import Traced, trace
+from pypto.frontend.variant_cache import MAX_PER_KERNEL, Variant, VariantCache
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.signature import Signature
 from pypto.language import options
@@ -28,7 +28,6 @@ from pypto.language.recorder import warn
 from pypto.runtime import dtypes, launches, routing
 from pypto.runtime.kernel import CompileClock, Kernel
 from pypto.tools import notice
-from pypto.tools.observed import ObservedKernel
 
 T = TypeVar("T")
 Groups = Mapping[str, Any]  # the option dicts that `jit` was given
@@ -45,21 +44,14 @@ def chosen_mode(groups: Groups) -> RunMode | None:
     return RunMode.SIM if os.environ.get("CAMODEL_LOG_PATH") else RunMode(mode)
 
 
-class Variant(NamedTuple):
-    types: tuple[ArgumentType, ...]
-    trace: Traced
-    kernel: ObservedKernel
-    launchers: dict[Hashable, launcher.Launcher]
-
-
 class Variants:
     """Calls come with their tensors first."""
 
     def __init__(self, function: types.FunctionType, parameters: Parameters, groups: Groups) -> None:
         self._function, self.parameters, self._groups = function, parameters, groups
-        self._variants: dict[Hashable, list[Variant]] = {}
+        self._cache = VariantCache()
         self._needs_static: set[Hashable] = set()
-        self._lock = threading.RLock()
+        self._tracing = forks.Lock()
         self.warm: launcher.Launcher = launcher.refuse
 
     def __repr__(self) -> str:
@@ -78,8 +70,7 @@ class Variants:
 
     def select(self, arguments: Arguments) -> Variant:
         """The variant for these arguments, traced now if there is none."""
-        with self._lock:
-            return self._dynamic_or_static(arguments, self._find_or_trace)
+        return self._dynamic_or_static(arguments, self._find_or_trace)
 
     def _dynamic_or_static(self, arguments: Arguments, compile: Callable[[Arguments], T]) -> T:
         """A kernel may compute on the whole of a tensor that `from_torch` called dynamic. Its sizes are then static."""
@@ -92,14 +83,22 @@ class Variants:
             except FeError:
                 pass  # if the cause is another, the next trace meets it too
         compiled = compile(static)
+        if key not in self._needs_static and len(self._needs_static) >= MAX_PER_KERNEL:
+            self._needs_static.clear()
         self._needs_static.add(key)
         return compiled
 
     def _find_or_trace(self, arguments: Arguments) -> Variant:
-        variants = self._variants.setdefault((arguments.types, constant_key(arguments.constants)), [])
-        for variant in variants:
-            if variant.trace.guards.hold():
-                return variant
+        key = arguments.types, constant_key(arguments.constants)
+        if variant := self._cache.find(key):
+            return variant
+        with self._tracing:
+            if not (variant := self._cache.find(key)):
+                self._cache.add(key, variant := self._trace(arguments))
+                self.warm = launcher.narrowed(self.warm, self._cache.launchers())
+        return variant
+
+    def _trace(self, arguments: Arguments) -> Variant:
         began = time.perf_counter()
         has_monitor = self._groups["host_options"].get("compile_monitor_enable", notice.is_enabled())
         limits = checker.Limits(checker.switch.target())
@@ -108,10 +107,10 @@ class Variants:
         checker.switch.report(limits.refusals())
         for finding in () if checker.switch.is_on() else traced.findings:
             warn(f"{finding.message}. {finding.advice}", finding.location)
-        variants.append(Variant(arguments.types, traced, ObservedKernel(traced.program, traced.requests), {}))
+        variant = Variant(arguments.types, traced)
         CompileClock.seconds += time.perf_counter() - began
-        builder.remember(builder.Function(traced.program.name, variants[-1].kernel))
-        return variants[-1]
+        builder.remember(builder.Function(traced.program.name, variant.kernel))
+        return variant
 
     def _bound(self, traced: Traced, arguments: Arguments, given: Given = None) -> launches.Operands:
         """The arguments, followed by the results."""
@@ -134,9 +133,8 @@ class Variants:
         variant = self.select(arguments)
         kernel, operands = variant.kernel, self._bound(variant.trace, arguments, given)
         pattern = kernel.pattern(operands.addresses, operands.sizes)
-        with self._lock:
-            executable = kernel.executable_for(pattern, operands.device, chosen_mode(self._groups) is RunMode.SIM)
-            kernel.verify_once(operands.tensors, operands.shapes)
+        executable = kernel.executable_for(pattern, operands.device, chosen_mode(self._groups) is RunMode.SIM)
+        kernel.verify_once(operands.tensors, operands.shapes)
         stage = variant.trace.compile_stage
         if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is CompStage.ALL_COMPLETE:
             is_checked, addresses, count = checker.switch.is_on(), operands.addresses, variant.trace.results.count
@@ -158,15 +156,16 @@ class Variants:
             guards.append(Guards([Guard(functools.partial(runtime_options.get, "run_mode"), mode)]))
         form: tuple[Hashable, ...] = (
             id(executable),
+            pattern,
             os.environ.get(routing.BACKEND_VARIABLE),
             len(arguments.args),
             *arguments.kwargs,
         )
         form += (*((type(x), x.dtype, x.device) for x in arguments.tensors), mode)
-        if form not in variant.launchers:
+        if not (latest := variant.launchers.get(form)):
             if len(variant.launchers) > 16:
                 variant.launchers.clear()
-            variant.launchers[form] = launcher.make_launcher(
+            latest = variant.launchers[form] = launcher.make_launcher(
                 variant.kernel,
                 executable,
                 pattern,
@@ -174,11 +173,11 @@ class Variants:
                 variant.trace.results,
                 guards,
             )
-        self.warm = launcher.ahead_of(self.warm, variant.launchers[form])
+        self.warm = launcher.ahead_of(self.warm, latest)
 
     def check(self, arguments: Arguments, target: str | None) -> list[checker.Finding]:
         limits = checker.Limits(target)
-        with self._lock:
+        with self._tracing:
             traced = self._dynamic_or_static(
                 arguments, lambda each: trace(self._function, self.parameters, each, self._groups, limits)
             )
@@ -186,7 +185,8 @@ class Variants:
         return [*traced.findings, *findings, *limits.refusals()]
 
     def explain(self, arguments: Arguments, show: str | Collection[str]) -> str:
-        from pypto.tools.explanation import explain  # with LLVM, which is slow to load
+        with forks.importing:
+            from pypto.tools.explanation import explain  # with LLVM, which is slow to load
 
         variant = self.select(arguments)
         kernel, operands = variant.kernel, self._bound(variant.trace, arguments)

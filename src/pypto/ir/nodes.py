@@ -11,6 +11,7 @@ position, of the node's `k`-th lookup tile. That makes the same node a gather or
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -38,9 +39,13 @@ class Lookup(Placeholder):
     """An index that is read from a tile, as in a gather or a scatter."""
 
 
-@functools.cache
+_axes: weakref.WeakValueDictionary[tuple[int, int], Var] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=4096)
 def axis(number: int, extent: int) -> Var:
-    return Placeholder(f"@{number}", 0, extent - 1, age=-1000 + number)
+    """The same variable for as long as anything mentions it."""
+    return _axes.setdefault((number, extent), Placeholder(f"@{number}", 0, extent - 1, age=-1000 + number))
 
 
 @functools.lru_cache(maxsize=4096)

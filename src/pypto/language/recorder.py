@@ -37,7 +37,7 @@ tensor_numbers = itertools.count()  # so an older tensor has a lower one
 _OURS = (f"{Path(pypto.error.__file__).parent}{os.sep}", contextlib.__file__)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def is_ours(filename: str) -> bool:
     return filename.startswith(_OURS)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import numbers
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,7 +29,7 @@ class Symbol(Var):
         self.default = default
 
 
-_symbol = functools.cache(Symbol)
+_symbols: weakref.WeakValueDictionary[str, Symbol] = weakref.WeakValueDictionary()
 
 
 class Spelling(NamedTuple):
@@ -77,7 +77,7 @@ class SymbolicScalar:
             self._concrete: bool = given._concrete
             self.loop_ends, self._spelling = given.loop_ends, given._spelling
         elif isinstance(given, str):
-            self._expr, self._concrete = _symbol(given).expr, False
+            self._expr, self._concrete = _symbols.setdefault(given, Symbol(given)).expr, False
         else:
             self._expr, self._concrete = ex.as_expr(operator.index(given)), True
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
-_lock = threading.Lock()
+from pypto import forks
+
+_lock = forks.Lock()
 _works: list[Any] = []
 
 

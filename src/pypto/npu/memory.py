@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from pypto import forks
 from pypto.npu import devices, internals
 from pypto.npu.devices import DeviceLike
 from pypto.npu.internals import CPU
@@ -26,7 +26,7 @@ class _Lease:
     """Counts an allocation for as long as the storage that holds this lives."""
 
     # Re-entrant, because the garbage collector may end one lease in the middle of starting another.
-    _lock = threading.RLock()
+    _lock = forks.Lock()
 
     def __init__(self, usage: _Usage, size: int) -> None:
         self._usage, self._size = usage, size

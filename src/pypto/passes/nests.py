@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Var
-from pypto.ir.traverse import with_blocks
+from pypto.ir.traverse import variables_of, with_blocks
 from pypto.passes.dead_code import slice_of
 from pypto.passes.independence import Footprint, reach
 from pypto.passes.schedule import Column, Group, Nest, Schedule, Touch
@@ -76,6 +76,10 @@ class Collapsing:
                 memory = self._memory(each.ref.buffer)
                 if memory in doubts and self._schedule.scopes.get(each.ref.buffer) not in self._footprints:
                     touches[node] += _touches(numbers.setdefault(memory, len(numbers)), each)
+        listed = [x for block in touches.values() for x in ir.walk(block) if isinstance(x, Touch)]
+        moving = frozenset(variables_of([self._root, *(x for block in touches.values() for x in block)]))
+        for number in numbers.values():
+            _order_axes([touch for touch in listed if touch.memory == number], moving)
 
         def scalar_part(block: ir.Block) -> ir.Block:
             kept = [[] if isinstance(x, Group | ir.Allocate) else [with_blocks(x, scalar_part)] for x in block]
@@ -87,6 +91,22 @@ class Collapsing:
         (inspector,) = slice_of(scalar_part([self._root]), is_root)
         assert isinstance(inspector, ir.Loop)
         return Nest(loops, inspector)
+
+
+def _order_axes(touches: list[Touch], moving: frozenset[Var]) -> None:
+    """Boxes are sorted by their first axes and then swept, which is quick only if those tell them apart.
+
+    So the axes along which they move come first, and of those the narrowest.
+    """
+
+    def rank(axis: int) -> tuple[bool, int]:
+        stays = all(moving.isdisjoint(touch.low[axis].vars) for touch in touches)
+        return stays, max((touch.high[axis] - touch.low[axis]).high for touch in touches)
+
+    if len({touch.shape for touch in touches}) == 1:  # else only the first axis may lead, whose extent has no say
+        order = sorted(range(len(touches[0].shape)), key=rank)
+        for x in touches:
+            x.shape, x.low, x.high = (tuple(index[axis] for axis in order) for index in (x.shape, x.low, x.high))
 
 
 def _only_loop(body: ir.Block) -> ir.Loop | None:

@@ -7,10 +7,11 @@ import ctypes
 import functools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NoReturn
 
+from pypto import forks
 from pypto.backends.cpu import process as process  # watches for forks from now on
 from pypto.backends.interface import Executable
 from pypto.error import PyptoRtError
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from pypto.runtime.symmetric.calls import Agenda
 
 
+MAX_EXECUTABLES = 16  # of one program
+
+
 class CompileClock:
     """The time that this process has spent compiling."""
 
@@ -34,7 +38,8 @@ class CompileClock:
 def prepare_backend() -> None:
     """Loads the compiler, so that the first compilation costs what any other does."""
     if os.environ.get(routing.BACKEND_VARIABLE, "cpu") == "cpu":
-        from pypto.backends.cpu.compiler import prepare
+        with forks.importing:
+            from pypto.backends.cpu.compiler import prepare
 
         prepare()
 
@@ -45,15 +50,25 @@ class Kernel:
         self.program = program
         self.signature = Signature(program)
         self.communicates = bool(exchanges_in(program.body))
-        self._executables: dict[tuple[routing.Route, aliasing.AliasPattern], Executable] = {}
+        self._executables: dict[Hashable, Executable] = {}
+        self._compiling = forks.Lock()
 
     def executable(self, pattern: aliasing.AliasPattern, route: routing.Route | None = None) -> Executable:
-        key = route or routing.choose(), pattern
-        if key not in self._executables:
-            began = time.perf_counter()
-            self._executables[key] = self.connected(routing.load(key[0])(self.program, pattern))
-            CompileClock.seconds += time.perf_counter() - began
-        return self._executables[key]
+        chosen = route or routing.choose()
+        return self._kept((chosen, pattern), lambda: self.connected(routing.load(chosen)(self.program, pattern)))
+
+    def _kept(self, key: Hashable, compile: Callable[[], Executable]) -> Executable:
+        """The executable under `key`. One that is there already is given without waiting for any compile."""
+        if executable := self._executables.get(key):
+            return executable
+        with self._compiling:
+            if not (executable := self._executables.get(key)):
+                spent, began = CompileClock.seconds, time.perf_counter()
+                executable = self._executables[key] = compile()
+                CompileClock.seconds = max(CompileClock.seconds, spent + time.perf_counter() - began)  # these nest
+                while len(self._executables) > MAX_EXECUTABLES:
+                    del self._executables[next(iter(self._executables))]
+        return executable
 
     def among_peers(self, is_rehearsal: bool = False) -> AbstractContextManager[None]:
         """Brackets one run of the program. A rehearsal, such as the checker's, meets only other ranks' rehearsals."""
@@ -61,7 +76,8 @@ class Kernel:
 
     @functools.cached_property
     def _agenda(self) -> Agenda:
-        from pypto.runtime.symmetric.calls import Agenda  # with LLVM, which is slow to load
+        with forks.importing:
+            from pypto.runtime.symmetric.calls import Agenda  # with LLVM, which is slow to load
 
         return Agenda(self.program)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from pypto import forks
 from pypto.backends.interface import Backend
 from pypto.error import PyptoRtError
 
@@ -43,16 +44,17 @@ def choose(device: torch.device = HOST) -> Route:
 
 def load(route: Route) -> Backend:
     # Imported on first use: LLVM and Triton are slow to load, and a program may never compile.
-    if route.backend == "cpu":
-        from pypto.backends.cpu.compiler import compile_program
+    with forks.importing:
+        if route.backend == "cpu":
+            from pypto.backends.cpu.compiler import compile_program
 
-        return compile_program
-    if route.backend == "interpreter":
-        from pypto.backends.interpreter.machine import interpret
+            return compile_program
+        if route.backend == "interpreter":
+            from pypto.backends.interpreter.machine import interpret
 
-        return interpret
-    require_triton()
-    from pypto.backends.triton import compiler
+            return interpret
+        require_triton()
+        from pypto.backends.triton import compiler
 
     return functools.partial(compiler.compile_program, device=route.memory)
 

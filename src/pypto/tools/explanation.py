@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
+from pypto import forks
 from pypto.backends.cpu import kernels, machine_code, memory
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.library import arena
@@ -46,7 +47,8 @@ def explain(
     sections = [] if backend == "triton" else ["\n".join(Explanation(program, pattern, extents).lines()) + "\n"]
     if backend == "triton" or "triton" in show:
         routing.require_triton()
-        from pypto.backends.triton.compiler import source_of
+        with forks.importing:
+            from pypto.backends.triton.compiler import source_of
 
         sections.append(f"== Triton ==\n{source_of(program, pattern)}")
     for listing in ("ir", "schedule"):

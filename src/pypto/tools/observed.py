@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 from torch.autograd import profiler
 
+from pypto import forks
 from pypto.backends.interface import Executable
 from pypto.error import PyptoRtError, PyptoWarning
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
 from pypto.runtime import routing
-from pypto.runtime.kernel import CompileClock, Kernel
+from pypto.runtime.kernel import Kernel
 from pypto.tools import notice, reports, requests, timing
 from pypto.tools.profiling import Profile
 from pypto.tools.timing import TimedExecutable, TimedLaunch
@@ -38,7 +38,6 @@ class ObservedKernel(Kernel):
         self._timelines |= {reports.swimlane} if asked.timeline else set()
         self._timelines |= {reports.device_trace} if asked.device_trace else set()
         self._written: set[Report] = set()
-        self._compiled: dict[tuple[AliasPattern, routing.Route, bool], Executable] = {}
         if asked.program_dump:
             reports.program_dump(program)
 
@@ -47,11 +46,13 @@ class ObservedKernel(Kernel):
         if is_simulated:
             self._timelines.add(reports.simulation)
         route = routing.choose(device)
-        key = pattern, route, self._is_timed(route)
-        if key not in self._compiled:
+        is_timed = self._is_timed(route)
+
+        def compile() -> Executable:
             with notice.if_slow(f"compiling `{self.program.name}`", self._gives_notice):
-                self._compiled[key] = self._compile(*key)
-        return self._compiled[key]
+                return TimedExecutable(self, pattern, route) if is_timed else self.executable(pattern, route)
+
+        return self._kept((route, pattern, "timed") if is_timed else (route, pattern), compile)
 
     def _is_timed(self, route: routing.Route) -> bool:
         """The clocks are the host's, and a GPU's work has only been queued when a launch returns."""
@@ -66,19 +67,12 @@ class ObservedKernel(Kernel):
             )
         return False
 
-    def _compile(self, pattern: AliasPattern, route: routing.Route, is_timed: bool) -> Executable:
-        if not is_timed:
-            return self.executable(pattern, route)
-        spent, began = CompileClock.seconds, time.perf_counter()
-        timed = TimedExecutable(self, pattern, route)
-        CompileClock.seconds = spent + time.perf_counter() - began
-        return timed
-
     def verify_once(self, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> None:
-        if request := self.verification:
-            from pypto.tools import goldens  # with the interpreter, which most programs never load
+        request, self.verification = self.verification, None
+        if request:
+            with forks.importing:
+                from pypto.tools import goldens  # with the interpreter, which most programs never load
 
-            self.verification = None
             goldens.verify(self, request, tensors, shapes)
 
     def run(self, executable: Executable, addresses: Sequence[int], shapes: Sequence[Sequence[int]]) -> None:

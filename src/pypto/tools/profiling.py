@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Self
 
+from pypto import forks
 from pypto.error import runtime_error, value_error
 from pypto.tools import timeline, timing, units
 from pypto.tools.timing import Site, Table, TimedExecutable, TimedLaunch
@@ -68,7 +68,7 @@ class Profile:
         self.room, self.dropped = max_events, 0
         self.launches: list[TimedLaunch] = []
         self._sums: dict[TimedExecutable, _Sums] = {}
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
 
     def __enter__(self) -> Self:
         if self in timing.listeners:

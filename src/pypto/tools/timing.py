@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from pypto import forks
 from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.location import Location
@@ -73,7 +74,8 @@ class TimedExecutable:
         self._function = self._compile(kernel, pattern) if self._takes_log else kernel.executable(pattern, route)
 
     def _compile(self, kernel: Kernel, pattern: AliasPattern) -> Executable:
-        from pypto.backends.cpu.compiler import compile_timed
+        with forks.importing:
+            from pypto.backends.cpu.compiler import compile_timed
 
         function, timed = compile_timed(kernel.program, pattern)
         for work in timed.sites:

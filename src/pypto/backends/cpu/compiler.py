@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
 import llvmlite.binding as llvm
 
+from pypto import forks
 from pypto.backends import disk_cache
 from pypto.backends.cpu import exchanges, kernels, machine_code, printing, process
 from pypto.backends.cpu.builder import Module
@@ -30,7 +31,10 @@ from pypto.passes.schedule import Schedule
 
 _IN_PYTHON = printing.FUNCTIONS | exchanges.FUNCTIONS
 
-_lock = threading.RLock()
+LINKS_PER_JIT = 16  # LLVM keeps about 9 KiB of each library that it has unloaded, until the whole JIT goes
+
+_lock = forks.Lock()
+_unused: list[Any] = []  # linked code that nothing can call any more
 
 
 def schedule_for(processor: Processor, program: Program, pattern: AliasPattern) -> Schedule:
@@ -62,7 +66,8 @@ def _entry(linked: Any, argument_count: int) -> Executable:
         return lambda *arguments: entry(cast(int, array(*arguments)))
     arguments = [ctypes.c_void_p] * argument_count
     function = ctypes.CFUNCTYPE(ctypes.c_int64, *arguments)(linked[kernels.ENTRY])  # a call releases the GIL
-    function.code = linked  # type: ignore[attr-defined]
+    # Unloading is left to the next link. The thread that drops the function would wait for any other that is in LLVM.
+    weakref.finalize(function, _unused.append, linked).atexit = False
     return function
 
 
@@ -74,15 +79,20 @@ def routine(name: str, argument_count: int) -> Callable[..., int]:
 
 def prepare() -> None:
     """Does the work that every first compilation would begin with."""
+    _prepare(host())
+
+
+@functools.cache
+def _prepare(processor: Processor) -> None:
     with _lock:
         for routine in (THREAD_COUNT, "threads.spread"):
-            _linker(host()).address(routine)
+            _linker(processor).address(routine)
 
 
 class Linker:
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
-        self._jit = llvm.create_lljit_compiler(machine_code.machine_for(processor), use_jit_link=True)
+        self._jit: Any = None
         self._symbols = process.symbols()
         self._given = {name: id(function) for name, function in _IN_PYTHON.items()}  # in place of library routines
         self._units: dict[str, Any] = {}
@@ -110,7 +120,11 @@ class Linker:
             library.import_symbol(name, address)
         for name in exports.decode().split():
             library.export_symbol(name)
-        return library.link(self._jit, f"pypto{next(self._numbers)}")
+        while _unused:
+            _unused.pop().close()
+        if (number := next(self._numbers)) % LINKS_PER_JIT == 0 or self._jit is None:  # libraries keep their own alive
+            self._jit = llvm.create_lljit_compiler(machine_code.machine_for(self._processor), use_jit_link=True)
+        return library.link(self._jit, f"pypto{number}")
 
 
 class TimedLinker(Linker):

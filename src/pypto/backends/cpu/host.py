@@ -13,6 +13,7 @@ from pypto.backends.cpu.values import Pointer, Value
 
 THREAD_COUNT, THREAD_ID, PARALLEL_FOR = "host.thread_count", "host.thread_id", "host.parallel_for"
 ACQUIRE, RELEASE, POLL, CALL_BACK = "host.acquire", "host.release", "host.poll", "host.call_back"
+OUTWAIT = "host.outwait"
 
 STATUS_BYTES = 16
 PATIENCE = 1 << 26  # operations on single elements between two polls
@@ -25,6 +26,11 @@ def thread_count(f: NativeFunction) -> Value:
 def parallel_for(f: NativeFunction, workers: Value, work: Pointer, record: Pointer) -> None:
     """Calls `work(first, end, record)` on ranges that together cover `range(workers)`, and waits for them."""
     f.call(f.library(PARALLEL_FOR), workers, work, record)
+
+
+def outwait(f: NativeFunction, busy: Pointer, status: Pointer) -> None:
+    """For a worker that has finished. If it is the thread that polls, it goes on polling until `busy` is 0."""
+    f.call(f.library(OUTWAIT), busy, status)
 
 
 def acquire(f: NativeFunction, size: Value) -> Pointer:
@@ -49,4 +55,9 @@ class Watch:
         with f.when(self._left.get() <= 0):
             f.call(f.library(POLL), self._status)
             self._left.set(PATIENCE)
-        return f.i64(0).named(f.emit(f"load atomic i64, {self._status} monotonic, align 8")).eq(0)
+        return shared_word(f, self._status).eq(0)
+
+
+def shared_word(f: NativeFunction, place: Pointer) -> Value:
+    """Reads an int64 that other threads change."""
+    return f.i64(0).named(f.emit(f"load atomic i64, {place} monotonic, align 8"))

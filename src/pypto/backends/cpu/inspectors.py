@@ -1,8 +1,10 @@
-"""Runs the scalar part of a nest ahead of it, to count its iterations and to see how far down they are independent."""
+"""Runs the scalar part of a nest ahead of it: to estimate its work, and to see how far down it is independent."""
 
 from __future__ import annotations
 
+from pypto.backends.cpu import host
 from pypto.backends.cpu.builder import Module, NativeFunction
+from pypto.backends.cpu.estimates import PLENTY, Tally
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.library import boxes
@@ -13,21 +15,54 @@ from pypto.ir.traverse import variables_of
 from pypto.passes.schedule import Nest, Touch
 
 
+def outline_estimator(module: Module, steps: ir.Block) -> Outlined:
+    """`estimate(record, status)` gives the sum of the tallies."""
+    f = NativeFunction(module, returns="i64")
+    frame = Frame(f, variables_of(steps), f.pointer())
+    estimator = Estimator(frame, steps, f.pointer())
+    estimator.block(steps)
+    f.leave(estimator.total.get())
+    return Outlined(module.add(f), frame)
+
+
+class Estimator(Statements):
+    def __init__(self, frame: Frame, steps: ir.Block, status: Pointer) -> None:
+        super().__init__(frame, steps)
+        self._watch, self.total = host.Watch(self.f, status), self.f.cell(0)
+
+    def loop(self, loop: ir.Loop, trips: Value) -> None:
+        with self.f.loop(0, trips, only_while=self._may_go_on) as self.frame.values[loop.var]:
+            self.block(loop.body)
+
+    def _may_go_on(self) -> Value:
+        return self._watch.may_go_on(0) & (self.total.get() < PLENTY)
+
+    def node(self, node: ir.Node) -> None:
+        if isinstance(node, Tally):
+            self.total.set(self.total.get() + self.frame.scalar(node.work))
+        else:
+            super().node(node)
+
+
 def outline_inspector(module: Module, nest: Nest) -> Outlined:
-    """`inspect(record, result)` stores how many levels are independent, and how many iterations the last has."""
+    """`inspect(record, status, work, result)` stores how many levels are independent, and the iterations of the last.
+
+    If it is interrupted, they mean nothing, and the status keeps the nest from starting.
+    """
     f = NativeFunction(module)
     frame = Frame(f, variables_of([nest.inspector]), f.pointer())
-    Inspector(frame, nest).write(f.pointer())
+    Inspector(frame, nest, f.pointer(), f.integer()).write(f.pointer())
     return Outlined(module.add(f), frame)
 
 
 class Inspector(Statements):
-    def __init__(self, frame: Frame, nest: Nest) -> None:
+    def __init__(self, frame: Frame, nest: Nest, status: Pointer, work: Value) -> None:
         super().__init__(frame, [nest.inspector])
+        self._watch = host.Watch(self.f, status)
         self._nest, self._levels = nest, [loop.var for loop in nest.loops]
         self._counts = [self.f.cell(0) for _ in nest.loops]
         self._rank = max((len(x.shape) for x in ir.walk([nest.inspector]) if isinstance(x, Touch)), default=0)
-        self._log = boxes.Log(self.f, len(self._levels), self._rank) if self._rank else None
+        self._log = boxes.Log(self.f, len(self._levels), self._rank, work) if self._rank else None
 
     def write(self, result: Pointer) -> None:
         self.node(self._nest.inspector)
@@ -42,7 +77,12 @@ class Inspector(Statements):
             count = self._counts[self._levels.index(loop.var)]
             count.set(count.get() + trips.max(0))
         if loop.body:
-            super().loop(loop, trips)
+            with self.f.loop(0, trips, only_while=self._may_go_on) as self.frame.values[loop.var]:
+                self.block(loop.body)
+
+    def _may_go_on(self) -> Value:
+        is_wanted = self._watch.may_go_on(0)
+        return is_wanted & self._log.affords_step() if self._log else is_wanted
 
     def node(self, node: ir.Node) -> None:
         if not isinstance(node, Touch):

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from pypto.backends.cpu import groups, host, printing
+from pypto.backends.cpu import estimates, groups, host, printing
 from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.exchanges import ExchangeWriter
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
-from pypto.backends.cpu.inspectors import outline_inspector
+from pypto.backends.cpu.inspectors import outline_estimator, outline_inspector
 from pypto.backends.cpu.library import matmul, threads, transpose
 from pypto.backends.cpu.memory import HostScratch
 from pypto.backends.cpu.statements import Statements
@@ -145,7 +145,7 @@ class Body(Statements):
         rows = math.prod((frame.scalar(axis.extent) for axis in group.rows), start=f.i64(1))
         columns = frame.scalar(group.sweeps[0][0].column.extent)
         if group.work >= 2 * threads.GRAIN and group.rows_are_independent:
-            costs = group.row_cost, int(group.columns_are_independent)
+            costs = frame.scalar(estimates.row_cost(group)), int(group.columns_are_independent)
             f.call(f.library("threads.spread"), *call, rows, columns, *costs, *workers)
         else:
             f.call(symbol, call[1], 0, rows, 0, columns, scratch, scratch, 0)
@@ -191,22 +191,30 @@ class Body(Statements):
     def _nest(self, nest: Nest) -> None:
         """With iterations enough to go round, each worker takes whole ones. Else the threads go to the operations."""
         f, means, inner = self.f, self._means, nest.loops[-1].body
-        verdict = f.stack(16)
+        verdict, work = f.stack(16), f.cell(0)
         f.store_all(verdict, [0, 0])
         if work_of([nest.loops[0]]) >= 2 * threads.GRAIN:
             with f.when(means.threads > 1):
+                work.set(self._estimate(nest.loops[0]))
+            with f.when(work.get() >= 2 * threads.GRAIN):
                 symbol, callee = outline_inspector(f.module, nest)
-                f.call(symbol, self._record(callee), verdict)
+                f.call(symbol, self._record(callee), means.status, work.get(), verdict)
         can_spread = any(
             (isinstance(node, Group) and node.work >= 8 * threads.GRAIN) or node in self._schedule.nests
             for node in ir.walk(inner)
         )
         symbol, callee = self._outline_nest(nest)
-        work = min(work_of(inner), 1 << 20)
+        plan = verdict, work.get(), int(can_spread)
         workers = means.scratch, self._layout.worker_bytes, means.threads, means.status
-        f.call(
-            f.library("threads.share"), f.symbol(symbol), self._record(callee), verdict, work, int(can_spread), *workers
-        )
+        f.call(f.library("threads.share"), f.symbol(symbol), self._record(callee), *plan, *workers)
+
+    def _estimate(self, loop: ir.Loop) -> Value:
+        estimate = estimates.Estimate(self._schedule, loop)
+        work = self.frame.scalar(estimate.closed)
+        if estimate.steps:
+            symbol, callee = outline_estimator(self.f.module, estimate.steps)
+            work += self.f.call_int(symbol, self._record(callee), self._means.status)
+        return work
 
     def _outline_nest(self, nest: Nest) -> Outlined:
         root = nest.loops[0]

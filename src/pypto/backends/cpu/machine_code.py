@@ -7,8 +7,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from pypto import forks
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.target import Processor
+
+forks.wait_for(llvm.ffi.lib._lock)  # which llvmlite holds for the length of each call into LLVM
 
 
 @functools.cache
@@ -23,7 +26,7 @@ def machine_for(processor: Processor) -> Any:
 
 def optimised(module: Module) -> Any:
     machine = machine_for(module.processor)
-    parsed = llvm.parse_assembly(module.text())
+    parsed = llvm.parse_assembly(module.text(), llvm.create_context())  # a context keeps every constant it has seen
     parsed.triple, parsed.data_layout = module.processor.triple, str(machine.target_data)
     parsed.verify()
     passes = llvm.create_new_module_pass_manager()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 import linecache
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,10 @@ PROGRAMS_PER_PROCESSOR = 4  # of those that have scratch of their own...
 MAX_OWN_SCRATCH = 1 << 30  # ...as far as this many bytes go
 INTERPRETED_PROGRAMS = 3
 
+_numbers = itertools.count()
+# Triton unloads a function that is dropped, and a CUDA graph that may yet replay it holds no reference.
+_captured: dict[int, dict[str, Any]] = {}
+
 
 def _source(plan: Plan) -> str:
     return "\n\n".join([HEADER, *(kernel.source for kernel in plan.kernels)])
@@ -53,9 +58,9 @@ def source_of(program: ir.Program, pattern: AliasPattern) -> str:
 
 
 def load(plan: Plan) -> dict[str, Any]:
-    """Triton reads a function's source back, so the text is given a name that `inspect` can find."""
-    source = _source(plan)
-    name = f"<pypto {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    """Triton reads a function's source back, so the text is given a name that `inspect` can find while `plan` lives."""
+    source, name = _source(plan), f"<pypto {next(_numbers)}>"
+    weakref.finalize(plan, linecache.cache.pop, name, None)
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     namespace: dict[str, Any] = {"__name__": "pypto_generated"}
     exec(compile(source, name, "exec"), namespace)
@@ -78,6 +83,8 @@ def compile_program(program: ir.Program, pattern: AliasPattern, device: torch.de
     def run(*arguments: int) -> int:
         values: dict[Any, int] = dict(zip(slots, arguments, strict=True))
         with np.errstate(all="ignore") if support.INTERPRETED else torch.cuda.device(device):
+            if not support.INTERPRETED and torch.cuda.is_current_stream_capturing():
+                _captured[id(functions)] = functions
             try:
                 Invocation(plan, functions, device, workers, values).run(plan.steps)
             except NoRoom as failure:

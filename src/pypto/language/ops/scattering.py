@@ -1,14 +1,14 @@
 """Writes through index tensors, and the other updates in place.
 
-Some of these *store*: they touch only the addressed elements, of a target that may be huge or of dynamic shape.
-The others compute a new value, which those ending in an underscore then move into their operand.
+An update in place *stores*: it touches only the addressed elements, of a target that may be huge or of dynamic shape.
 """
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
@@ -27,7 +27,6 @@ from pypto.language.ops.operands import (
     Scalar,
     axis_of,
     constant,
-    exact,
     masked,
     number,
     operation,
@@ -44,11 +43,62 @@ _REDUCTIONS: dict[str | None, StoreMode] = {None: "set", "add": "add", "multiply
 _LARGEST = {FP16: 65504.0, BF16: 2.0**128 - 2.0**120, FP32: 2.0**128 - 2.0**104, FP64: sys.float_info.max}
 
 
-def _updated(tile: Tile, update: Callable[[Tensor], object]) -> Tile:
-    """What a copy of `tile` holds after `update` has stored to it."""
-    copy = Tensor.of(tile)
-    update(copy)
-    return copy.storage.load(tile.shape, tile.valid, ir.axes(tile.shape))
+class Scatter(NamedTuple):
+    """Each of `values` goes where it stands itself, but along `axis` to its place. `places` broadcasts to `values`."""
+
+    axis: int
+    places: Tile
+    values: Tile
+    mode: StoreMode
+
+    @property
+    def destination(self) -> ir.Index:
+        return replaced(ir.axes(self.values.shape), self.axis, LOOKUP)
+
+    def store_in(self, target: Tensor) -> None:
+        target.contents.store(self.destination, self.values, self.mode, [self.places])
+
+    def applied_to(self, tile: Tile) -> Tile:
+        """A copy of `tile`, updated in the dtype of `values`."""
+        copy = Tensor.of(tiles.cast(tile, self.values.dtype))
+        self.store_in(copy)
+        return tiles.cast(copy.storage.load(tile.shape, tile.valid, ir.axes(tile.shape)), tile.dtype)
+
+    def update(self, target: Tensor) -> Tensor:
+        """The same as moving `applied_to` into `target`, at the cost of the elements that are written."""
+        storage, count = target.storage, self.values.shape[self.axis]
+        is_wider = self.values.dtype is not storage.dtype
+        is_dearer = is_wider and storage.is_static and count * count > storage.shape[self.axis].const
+        if is_dearer or not target.contents.is_stored_where_moved:
+            target.move(Tensor.of(self.applied_to(rounded(target))))
+        else:
+            (self._combined_with(target) if is_wider else self)._sparing_padding(target).store_in(target)
+        return target
+
+    def _combined_with(self, target: Tensor) -> Scatter:
+        """The final values, rounded once. Those for one place meet at the first position that names it."""
+        axis, values = self.axis, self.values
+        places = tiles.expand(self.places, values.shape, values.valid)
+        same = tiles.apply("eq", tiles.insert_axis(places, axis + 1), tiles.insert_axis(places, axis))
+        others = tiles.position(ir.axes(same.shape)[axis + 1], same.shape, same.valid)
+        first = tiles.reduce("min", tiles.apply("where", same, others, values.shape[axis] - 1), axis + 1)
+        first = tiles.drop_axis(first, axis + 1)
+        old = target.storage.load(values.shape, values.valid, self.destination, [places])
+        totals = self._replace(places=first).applied_to(old)
+        return self._replace(
+            values=tiles.remap(totals, values.shape, values.valid, self.destination, [first]), mode="set"
+        )
+
+    def _sparing_padding(self, target: Tensor) -> Scatter:
+        """Zeros in the place of the values that fall outside the valid part of `target`."""
+        values, valid = self.values, target.storage.valid()
+        if valid == target.storage.shape:
+            return self
+        places = tiles.cast(tiles.expand(self.places, values.shape, values.valid), INT64)
+        end = tiles.cast(tiles.position(valid[self.axis], values.shape, values.valid), INT64)
+        bounds = replaced(tuple(x - 1 - at for x, at in zip(valid, ir.axes(values.shape), strict=True)), self.axis)
+        is_inside = masked(tiles.apply("lt", places, end), bounds, 0)
+        return self._replace(values=tiles.apply("where", is_inside, values, 0))
 
 
 def _source(input: Tensor, source: Tensor, kind: DtypeSet, expected: Sequence[Expr | int], what: str) -> Tile:
@@ -67,36 +117,38 @@ def _narrowed(tile: Tile, axis: int, *limits: Expr) -> Tile:
     return tiles.expand(tile, tile.shape, replaced(tile.valid, axis, ex.minimum(tile.valid[axis], *limits)))
 
 
+def _scatter(input: Tensor, dim: int, index: Tensor, src: Operand, reduce: str | None) -> Scatter:
+    if not isinstance(reduce, str | None) or reduce not in _REDUCTIONS:
+        value_error(f"reduce must be None, 'add' or 'multiply', got {reduce!r}")
+    _WIDE_INDEX.of(index, "the index")
+    shape, places = require_tensor(input, "the operand").storage.shape, rounded(index)
+    dtype, axis = (NUMBER if reduce else ANY).shared_by(input, src), axis_of(dim, len(shape))
+    require_within(places.shape, shape, "the input", axis)
+    if isinstance(src, Tensor):
+        source = rounded(src)
+        require_within(places.shape, source.shape, "src")
+        valid = tuple(map(ex.minimum, places.valid, source.valid))
+        values = tiles.remap(source, places.shape, valid, ir.axes(places.shape))
+    else:
+        values = tiles.fill(number(src, "src"), dtype, places.shape, places.valid)
+    return Scatter(
+        axis, places, tiles.cast(values, tiles.arithmetic_dtype(dtype) if reduce else dtype), _REDUCTIONS[reduce]
+    )
+
+
 @operation
 def scatter(input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
     """A copy of `input` with each element of `src` written where `gather` would read it.
 
     With `reduce='add'` or `'multiply'`, elements are combined with what is there, in the row-major order of `index`.
     """
-    if not isinstance(reduce, str | None) or reduce not in _REDUCTIONS:
-        value_error(f"reduce must be None, 'add' or 'multiply', got {reduce!r}")
-    _WIDE_INDEX.of(index, "the index")
-    x, places = exact(input, NUMBER) if reduce else rounded(input), rounded(index)
-    dtype, axis, axes = ANY.shared_by(input, src), axis_of(dim, len(x.shape)), ir.axes(places.shape)
-    require_within(places.shape, x.shape, "the input", axis)
-    if isinstance(src, Tensor):
-        source = rounded(src)
-        require_within(places.shape, source.shape, "src")
-        values = tiles.remap(source, places.shape, tuple(map(ex.minimum, places.valid, source.valid)), axes)
-    else:
-        values = tiles.fill(number(src, "src"), dtype, places.shape, places.valid)
-    values, target = tiles.cast(values, x.dtype), replaced(axes, axis, LOOKUP)
-    return Tensor.of(
-        tiles.cast(_updated(x, lambda t: t.contents.store(target, values, _REDUCTIONS[reduce], [places])), dtype)
-    )
+    return Tensor.of(_scatter(input, dim, index, src, reduce).applied_to(rounded(input)))
 
 
 @operation
 def scatter_(input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
-    """Moves the result of `scatter` into `input`, and returns `input`."""
-    updated = scatter(input, dim, index, src, reduce=reduce)
-    input.move(updated)
-    return input
+    """`scatter` in place. Stores, and returns `input`."""
+    return _scatter(input, dim, index, src, reduce).update(input)
 
 
 def _scaled(values: Tile, alpha: Scalar) -> Tile:
@@ -110,16 +162,18 @@ def _scaled(values: Tile, alpha: Scalar) -> Tile:
     return tiles.cast(tiles.apply("mul", wide, constant(factor, dtype, wide)), dtype)
 
 
-@operation
-def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
-    """Adds `alpha` times slice `i` of `source` along `dim` to slice `index[i]` of `input`. Stores, and returns it."""
+def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Scalar) -> Scatter:
     shape, places = require_tensor(input, "the input").storage.shape, indices_of(index, rank=1)
     axis = axis_of(dim, len(shape))
     values = _source(input, source, NUMBER, replaced(shape, axis, ex.as_expr(places.shape[0])), "source")
     values = _scaled(_narrowed(values, axis, *places.valid), alpha)
-    input.contents.store(
-        replaced(ir.axes(values.shape), axis, LOOKUP), values, "add", [spread(places, len(shape) - 1 - axis)]
-    )
+    return Scatter(axis, spread(places, len(shape) - 1 - axis), values, "add")
+
+
+@operation
+def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
+    """Adds `alpha` times slice `i` of `source` along `dim` to slice `index[i]` of `input`. Stores, and returns it."""
+    _index_add(input, dim, index, source, alpha).store_in(input)
     return input
 
 
@@ -132,15 +186,13 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
 @operation
 def index_add_ub(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
     """`index_add_` on a copy of `input`."""
-    return Tensor.of(_updated(rounded(input), lambda copy: index_add_(copy, dim, index, source, alpha=alpha)))
+    return Tensor.of(_index_add(input, dim, index, source, alpha).applied_to(rounded(input)))
 
 
 @operation
 def index_add__ub(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
-    """Moves the result of `index_add_ub` into `input`, and returns `input`."""
-    updated = index_add_ub(input, dim, index, source, alpha=alpha)
-    input.move(updated)
-    return input
+    """`index_add_ub` in place. Stores, and returns `input`."""
+    return _index_add(input, dim, index, source, alpha).update(input)
 
 
 @operation

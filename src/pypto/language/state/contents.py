@@ -132,6 +132,14 @@ class Contents:
         """Whether a move replaces its value, where that of an argument or an in-place reshape writes memory."""
         return isinstance(self._own(), Variable)
 
+    @property
+    def is_stored_where_moved(self) -> bool:
+        """Whether storing every element would be the same as a move. Not so while a local stands for an alias."""
+        own = self._own()
+        if isinstance(own, Variable):
+            return own.referent is None or not own.referent.is_static
+        return isinstance(own, Memory)
+
     def tile_type(self) -> TileType | None:
         storage = self.resolved()
         return None if isinstance(storage, Memory) and not storage.is_live else storage.tile_type()

@@ -6,24 +6,40 @@ import functools
 from collections.abc import Sequence
 
 from pypto.backends.cpu.builder import Module, NativeFunction
-from pypto.backends.cpu.library import sort
+from pypto.backends.cpu.library import sort, threads
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir.dtype import BOOL, INT32, INT64
 
 MAX_BOXES = 1 << 21
-COMPARISONS_PER_BOX = 1024  # past this on average, the loop runs in order rather than wait for the answer
+MAX_ALLOWANCE = 1 << 32  # a fraction of a second, since the comparison cannot be interrupted
+
+# As many of these take as long as one `GRAIN` of work.
+BOXES_PER_GRAIN, COMPARISONS_PER_GRAIN, STEPS_PER_GRAIN = 96, 1024, 8192
 
 # An entry is int64s: where the box starts and ends in memory, whether it is written, the iteration, its two corners.
 _HEADER = 3
 
 
 class Log:
-    """The boxes seen so far, in memory that grows. If it cannot grow, the count is negative."""
+    """The boxes seen so far, in memory that grows. If it cannot grow, the count is negative.
 
-    def __init__(self, f: NativeFunction, levels: int, rank: int) -> None:
+    Listing and comparing them may cost a quarter of the nest's `work`, half of what a second thread would save.
+    Past that the nest runs in order.
+    """
+
+    def __init__(self, f: NativeFunction, levels: int, rank: int, work: Value) -> None:
         self._f, self._levels, self._rank = f, levels, rank
+        self._allowance = f.cell((work / 4).min(MAX_ALLOWANCE))
         self._state = f.stack(24 + 8 * (_HEADER + levels + 2 * rank))
         f.store_all(self._state, [0, 0, 0])
+
+    def _spend(self, per_grain: int) -> None:
+        self._allowance.set(self._allowance.get() - threads.GRAIN // per_grain)
+
+    def affords_step(self) -> Value:
+        """For each iteration of the loops that list the boxes."""
+        self._spend(STEPS_PER_GRAIN)
+        return self._allowance.get() >= 0
 
     def add(self, memory: int, is_write: bool, iteration: Sequence[Value], *box: Sequence[Value]) -> None:
         f, (shape, low, high) = self._f, box
@@ -37,9 +53,12 @@ class Log:
             entry: list[Value | int] = [*ends, int(is_write), *iteration, *low, *padding, *high, *padding]
             f.store_all(self._state + 24, entry)
             f.call(f.library("boxes.append"), self._state, 8 * len(entry))
+            self._spend(BOXES_PER_GRAIN)
 
     def independent_levels(self) -> Value:
-        return self._f.call_int(self._f.library("boxes.levels"), self._state, self._levels, self._rank)
+        return self._f.call_int(
+            self._f.library("boxes.levels"), self._state, self._levels, self._rank, self._allowance.get()
+        )
 
 
 def _flat(corner: Sequence[Value], shape: Sequence[Value]) -> Value:
@@ -73,9 +92,9 @@ def _append(module: Module) -> NativeFunction:
 def _levels(module: Module) -> NativeFunction:
     """Two iterations that conflict leave independent only the levels above the first at which they differ."""
     f = NativeFunction(module, returns="i64")
-    state, (levels, rank) = f.pointer(), f.integers(2)
+    state, (levels, rank, allowance) = f.pointer(), f.integers(3)
     entries: Pointer = state.load_pointer()
-    count = _field(state, 1)
+    count = (allowance < 0).choose(-1, _field(state, 1))
     size: Value = (levels + rank * 2 + _HEADER) * 8
     work = f.call_pointer("malloc", count.max(0) * (12 + sort.SCRATCH_PER_ELEMENT) + sort.scratch_bytes(0))
     result = f.cell(((count < 0) | work.as_int().eq(0)).choose(0, levels))
@@ -88,8 +107,8 @@ def _levels(module: Module) -> NativeFunction:
         def entry(place: Value) -> Pointer:
             return entries + order.at(place, INT32).load(INT32).convert(INT64) * size
 
-        budget = f.cell(count * COMPARISONS_PER_BOX)
-        with f.loop(0, count) as first:
+        budget = f.cell(allowance)
+        with f.loop(0, count, only_while=lambda: result.get() > 0) as first:
             a, second = entry(first), f.cell(first + 1)
 
             def may_meet() -> Value:
@@ -98,7 +117,7 @@ def _levels(module: Module) -> NativeFunction:
 
             with f.repeat_while(may_meet):
                 level = _conflict_level(f, a, entry(second.get()), levels, rank)
-                budget.set(budget.get() - 1)
+                budget.set(budget.get() - threads.GRAIN // COMPARISONS_PER_GRAIN)
                 result.set((budget.get() < 0).choose(0, result.get().min(level)))
                 second.set(second.get() + 1)
     f.call("free", work)

@@ -78,12 +78,15 @@ def _spread(module: Module) -> NativeFunction:
 
 
 def _share(module: Module) -> NativeFunction:
-    """Runs a nest. `plan` holds the level down to which it is independent, and the iterations there."""
+    """Runs a nest. `plan` holds the level down to which it is independent, and the iterations there.
+
+    `work` is that of the whole nest.
+    """
     f = NativeFunction(module)
     (nest, record, plan), (work, can_spread) = f.pointers(3), f.integers(2)
     scratch, (stride, threads), status = f.pointer(), f.integers(2), f.pointer()
     level, count = f.load_all(plan, Value, Value)
-    workers = threads.min(count).min(count * work / GRAIN)
+    workers = threads.min(count).min(work / GRAIN)
     # Whole iterations keep the threads busy for this share of the time.
     is_balanced = count * 5 >= count.ceil_div(threads) * threads * 4
     with f.when((workers <= 1) | (can_spread.ne(0) & ~is_balanced)):
@@ -91,11 +94,15 @@ def _share(module: Module) -> NativeFunction:
         f.leave()
 
     def take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
-        nest, record, scratch, stride, status, *claims = shared
+        nest, record, scratch, stride, status, busy, *claims = shared
+        # Only workers that have begun are waited for: the pool may run the slots one after another.
+        busy.atomic("add", 1)
         f.call(nest, record, scratch + slot * stride, 1, status, *claims)
+        with f.when(busy.atomic("add", -1) > 1):
+            host.outwait(f, busy, status)
 
     chunk = (count / (workers * 16)).max(1)
-    in_parallel(f, workers, [nest, record, scratch, stride, status, level, chunk, counter(f)], take_part)
+    in_parallel(f, workers, [nest, record, scratch, stride, status, counter(f), level, chunk, counter(f)], take_part)
     return f
 
 

@@ -10,16 +10,20 @@ from collections.abc import Iterator
 
 from pypto.backends.cpu import host
 from pypto.backends.cpu.builder import Module, NativeFunction
-from pypto.backends.cpu.library import arena
+from pypto.backends.cpu.library import arena, timers
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir.dtype import INT32, INT64
+
+# In nanoseconds. A short wait must end at once, and a longer one must leave the core to a worker that has none.
+_SPIN_UNTIL, _YIELD_UNTIL = 50_000, 10_000_000
+_NAP_MICROSECONDS = 200
 
 
 def define(module: Module) -> None:
     module.add(arena.acquire(module), host.ACQUIRE)
     module.add(arena.release(module), host.RELEASE)
     module.add(_thread_count(module), host.THREAD_COUNT)
-    module.add(_poll(module), host.POLL)
+    module.add(_outwait(module, module.add(_poll(module), host.POLL)), host.OUTWAIT)
     module.add(_call_back(module), host.CALL_BACK)
     f = NativeFunction(module)
     f.call("torch_parallel_for", 0, f.integer(), 1, *f.pointers(2), returns="i32")
@@ -44,9 +48,7 @@ def _poll(module: Module) -> NativeFunction:
     """Takes the GIL at most once a second, since getting it from a busy thread takes milliseconds."""
     f = NativeFunction(module)
     status = f.pointer()
-    module.globals["@main_thread"] = "@main_thread = external global i64"
-    with f.when(f.call_int("PyThread_get_thread_ident").ne(f.symbol("@main_thread").load(INT64))):
-        f.leave()
+    _leave_unless_main(f)
     now, before = f.call_int("time", f.symbol("null")), (status + 8).load(INT64)
     (status + 8).store(now)
     with (
@@ -55,6 +57,29 @@ def _poll(module: Module) -> NativeFunction:
         f.when(Value(f, f.call("PyErr_CheckSignals", returns="i32"), INT32).ne(0)),
     ):
         _take_exception(f, status)
+    return f
+
+
+def _leave_unless_main(f: NativeFunction) -> None:
+    """Only the main thread runs signal handlers."""
+    f.module.globals["@main_thread"] = "@main_thread = external global i64"
+    with f.when(f.call_int("PyThread_get_thread_ident").ne(f.symbol("@main_thread").load(INT64))):
+        f.leave()
+
+
+def _outwait(module: Module, poll: str) -> NativeFunction:
+    """At the pool's own barrier, the main thread would be deaf to signals."""
+    f = NativeFunction(module)
+    busy, status = f.pointers(2)
+    _leave_unless_main(f)
+    began = timers.now(f)
+    with f.repeat_while(lambda: host.shared_word(f, busy).ne(0)):
+        waited = timers.now(f) - began
+        with f.when((waited >= _SPIN_UNTIL) & (waited < _YIELD_UNTIL)):
+            f.call("sched_yield", returns="i32")
+        with f.when(waited >= _YIELD_UNTIL):
+            f.call(poll, status)
+            f.call("usleep", f.constant(_NAP_MICROSECONDS, INT32), returns="i32")
     return f
 
 

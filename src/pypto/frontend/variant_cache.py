@@ -1,0 +1,115 @@
+"""Which variants a kernel keeps. Finding one takes no lock, so a call never waits for another thread's compile."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import numbers
+import weakref
+from collections.abc import Callable, Hashable
+
+from pypto import forks
+from pypto.frontend.launcher import Launcher
+from pypto.frontend.parameters import ArgumentType
+from pypto.frontend.tracing import Traced
+from pypto.tools.observed import ObservedKernel
+
+MAX_PER_KERNEL = 256
+MAX_PER_PROCESS = 2048  # each takes a few of the 65,530 memory mappings that Linux allows
+MAX_STALE = 8  # of a kernel, for objects of which a weak reference cannot tell whether they come back
+
+# A warm call leaves no trace. So now and then these send every kernel's next call the long way, which does.
+on_sweep: list[Callable[[], None]] = []
+
+_uses, _additions = itertools.count(), itertools.count(1)
+_caches: weakref.WeakSet[VariantCache] = weakref.WeakSet()  # those that hold a variant
+_lock = forks.Lock()
+
+
+class Variant:
+    def __init__(self, types: tuple[ArgumentType, ...], trace: Traced) -> None:
+        self.types, self.trace, self.kernel = types, trace, ObservedKernel(trace.program, trace.requests)
+        self.launchers: dict[Hashable, Launcher] = {}
+        self.last_use = next(_uses)
+        self._objects = [(each, value) for each in trace.guards.bindings if not _is_plain(value := each.now())]
+
+    def objects(self) -> list[object]:
+        """The program's objects that its guards keep alive."""
+        return [value for _, value in self._objects]
+
+    def replaced_objects(self) -> list[object]:
+        """Those that the program has put others in the place of, so that the variant no longer applies."""
+        replaced = [value for binding, value in self._objects if binding.now() is not value]
+        return replaced if replaced and not self.trace.guards.hold() else []
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, numbers.Number | str | None)
+
+
+class VariantCache:
+    """The least recently used go first. Machine code goes once no running call or captured graph holds it either."""
+
+    def __init__(self) -> None:
+        self._keys: dict[Variant, Hashable] = {}
+        self._by_key: dict[Hashable, tuple[Variant, ...]] = {}
+        # By id: the objects whose variants were dropped as stale, and those of them that the program then went back to.
+        self._released: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._recurring: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def find(self, key: Hashable) -> Variant | None:
+        for variant in self._by_key.get(key, ()):
+            if variant.trace.guards.hold():
+                variant.last_use = next(_uses)
+                return variant
+        return None
+
+    def launchers(self) -> set[Launcher]:
+        return {launcher for variant in self._keys.copy() for launcher in variant.launchers.copy().values()}
+
+    def add(self, key: Hashable, variant: Variant) -> None:
+        self._recurring.update({id(each): each for each in variant.objects() if id(each) in self._released})
+        stale = self._stale()  # outside the lock, because a guard may run the program's code
+        with _lock:
+            _caches.add(self)
+            self._keys[variant], self._by_key[key] = key, (variant, *self._by_key.get(key, ()))
+            for each in stale:
+                self._drop(each)
+            if len(self) > MAX_PER_KERNEL:
+                self._drop(self._oldest())
+            if sum(map(len, _caches)) > MAX_PER_PROCESS:
+                owner = min(_caches, key=lambda cache: cache._oldest().last_use)
+                owner._drop(owner._oldest())
+        if next(_additions) % (MAX_PER_PROCESS // 4) == 0:
+            for drop_launchers in on_sweep:
+                drop_launchers()
+
+    def _stale(self) -> list[Variant]:
+        """The variants that only keep old globals alive. A program that takes turns between some pays once for each."""
+        certain, doubtful = [], []
+        for variant in sorted(self._keys.copy(), key=lambda variant: variant.last_use):
+            replaced = [each for each in variant.replaced_objects() if id(each) not in self._recurring]
+            for each in replaced:
+                with contextlib.suppress(TypeError):  # a list or a dictionary
+                    self._released[id(each)] = each
+            if any(id(each) in self._released for each in replaced):
+                certain.append(variant)
+            elif replaced:
+                doubtful.append(variant)
+        return certain + doubtful[:-MAX_STALE]
+
+    def _oldest(self) -> Variant:
+        return min(self._keys, key=lambda variant: variant.last_use)
+
+    def _drop(self, variant: Variant) -> None:
+        if (key := self._keys.pop(variant, None)) is None:
+            return
+        if others := tuple(each for each in self._by_key[key] if each is not variant):
+            self._by_key[key] = others
+        else:
+            del self._by_key[key]
+        if not self._keys:
+            _caches.discard(self)
