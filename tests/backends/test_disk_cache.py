@@ -1,4 +1,5 @@
 import os
+import resource
 import subprocess
 import sys
 
@@ -77,6 +78,18 @@ def test_an_unwritable_folder_only_costs_time(folder, compilations, monkeypatch)
     (folder.parent / "file").touch()
     monkeypatch.setenv("PYPTO_CACHE_DIR", str(folder.parent / "file" / "cache"))
     assert (scaled(2.0), scaled(2.0), len(compilations)) == (2, 2, 2)
+
+
+def test_a_write_that_fails_leaves_no_file(folder):
+    (folder / "taken.pto" / "folder").mkdir(parents=True)
+    disk_cache.store("taken", b"code")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        disk_cache.store("large", bytes(1000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [entry.name for entry in folder.iterdir()] == ["taken.pto"]
 
 
 def test_the_oldest_entries_make_room_and_other_files_stay(folder, monkeypatch):

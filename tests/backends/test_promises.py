@@ -133,6 +133,21 @@ def test_ctrl_c_stops_a_long_kernel(is_parallel):
     assert softmax_is_right(100)
 
 
+def test_ctrl_c_reaches_a_long_iteration_on_a_pool_thread():
+    @jit
+    def lopsided(x: Tensor, trips: Tensor):
+        for row in pypto.loop(2):
+            for _ in pypto.loop(trips[row]):
+                x[row:, :] = pypto.tanh(x[row : row + 1, :])
+
+    torch.set_num_threads(2)
+    x = torch.ones(2, 64)
+    lopsided(x, torch.tensor([1, 1]))
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        lopsided(x, torch.tensor([1 << 20, 1 << 50]))  # this thread is first to draw, and is kept until the other has
+
+
 def test_ctrl_c_is_not_lost_when_the_kernel_next_prints(capsys):
     @jit
     def chatty(x: Tensor, steps: Tensor):

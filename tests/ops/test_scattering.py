@@ -1,3 +1,4 @@
+import functools
 import itertools
 import operator
 
@@ -73,6 +74,27 @@ def test_index_add(shape, dtype, index_dtype):
         }
         inputs = sample(shape, dtype), indices((9,), shape[dim], index_dtype), sample(extents, dtype, 1)
         check(cases, *inputs, corners=[[shape, (4,), extents], [shape, (0,), extents]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_update_in_place_gives_the_bits_of_the_copy_and_spares_the_padding(dtype):
+    def in_place(x, i, src, how):
+        total = pypto.clone(x)
+        pypto.scatter_(total, 0, i, src, reduce=how)
+        return pypto.view(total, total.shape, [0, 0], valid_shape=total.shape)
+
+    def reference(x, i, src, how):
+        padded = torch.zeros(40, 5, dtype=dtype)
+        padded[: len(x), : x.shape[1]] = x
+        result = torch.zeros_like(padded)
+        result[: len(x), : x.shape[1]] = scattered(padded, 0, i, src, how)[: len(x), : x.shape[1]]
+        return result
+
+    cases = {
+        f"{how}": (functools.partial(in_place, how=how), functools.partial(reference, how=how)) for how in COMBINERS
+    }
+    inputs = noise((40, 5), dtype), indices((6, 4), 4), noise((6, 4), dtype, 1)
+    check(cases, *inputs, corners=[[(2, 3), (6, 4), (6, 4)], [(40, 5), (3, 2), (6, 4)]])
 
 
 UPDATES = {

@@ -1,5 +1,6 @@
 """What the passes make of small kernels: one fact each."""
 
+import pytest
 import torch
 
 import pypto
@@ -9,7 +10,7 @@ from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.target import host
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
-from pypto.passes.schedule import Group, Pack, Touch
+from pypto.passes.schedule import Group, Pack, Touch, work_of
 from pypto.passes.terms import Constant
 
 Rows = Tensor[[DYNAMIC, STATIC]]
@@ -148,6 +149,32 @@ def test_scratch_that_is_overwritten_before_use_is_private():
             out[i:, :] = tile
 
     assert len(scheduled(kernel, *matrices(2)).nests) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_update_in_place_costs_what_it_writes(dtype):
+    def kernel(x: Tensor, growing: Rows, index: Tensor, rows: Tensor):
+        local = x + x
+        for _ in pypto.loop(8):
+            for target in (x, growing, local):
+                pypto.scatter_(target, 0, index, rows)
+                pypto.scatter_(target, 0, index, rows, reduce="add")
+                pypto.index_add__ub(target, 0, index[0:2, 0], rows)
+        x[:] = x + local
+
+    x, rows = torch.zeros(50_000, 8, dtype=dtype), torch.ones(2, 8, dtype=dtype)
+    (loop,) = found(ir.Loop, scheduled(kernel, x, x.clone(), torch.ones(2, 8, dtype=torch.int32), rows))
+    assert work_of(loop.body) < len(x)
+
+
+def test_boxes_are_sorted_along_the_axis_that_tells_them_apart():
+    def kernel(new: Tensor, slots: Tensor, cache: Tensor):
+        for t in pypto.loop(8):
+            cache[0:, slots[t] :, 0:] = new[:, t : t + 1, :]
+
+    (nest,) = scheduled(kernel, torch.ones(2, 8, 4), torch.arange(8), torch.zeros(2, 99, 4)).nests.values()
+    (touch,) = (node for node in ir.walk([nest.inspector]) if isinstance(node, Touch))
+    assert touch.shape[0].const == 99
 
 
 def test_a_cache_update_copies_at_most_once():

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pypto.language.scalar import SymbolicScalar, symbols_in
-from pypto.language.state.places import attributes_of
+from pypto.language.state.places import UNBOUND, attributes_of
 from pypto.language.state.reach import is_atom, is_plain, is_users
 
 _BY_IDENTITY = (types.FunctionType, types.ModuleType, type, torch.nn.Module)
@@ -82,8 +82,15 @@ class Guards:
         guards = list(guards)
         self._reads, self._values = [each.read for each in guards], [each.value for each in guards]
 
-    def __len__(self) -> int:
-        return len(self._reads)
+    def objects(self) -> list[object]:
+        """The program's objects that these keep alive."""
+        return [value for value in self._values if not is_plain(value) and value is not UNBOUND]
+
+    def replaced_objects(self) -> list[object]:
+        """Those that the program has put others in the place of."""
+        kept = {id(each) for each in self.objects()}
+        guards = (Guard(*each) for each in zip(self._reads, self._values, strict=True) if id(each[1]) in kept)
+        return [guard.value for guard in guards if not Guards([guard]).hold()]
 
     def hold(self) -> bool:
         """Every call asks, so the usual answer runs no Python."""

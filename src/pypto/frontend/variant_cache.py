@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import numbers
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -31,20 +30,6 @@ class Variant:
         self.types, self.trace, self.kernel = types, trace, ObservedKernel(trace.program, trace.requests)
         self.launchers: dict[Hashable, Launcher] = {}
         self.last_use = next(_uses)
-        self._objects = [(each, value) for each in trace.guards.bindings if not _is_plain(value := each.now())]
-
-    def objects(self) -> list[object]:
-        """The program's objects that its guards keep alive."""
-        return [value for _, value in self._objects]
-
-    def replaced_objects(self) -> list[object]:
-        """Those that the program has put others in the place of, so that the variant no longer applies."""
-        replaced = [value for binding, value in self._objects if binding.now() is not value]
-        return replaced if replaced and not self.trace.guards.hold() else []
-
-
-def _is_plain(value: object) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, numbers.Number | str | None)
 
 
 class VariantCache:
@@ -71,7 +56,9 @@ class VariantCache:
         return {launcher for variant in self._keys.copy() for launcher in variant.launchers.copy().values()}
 
     def add(self, key: Hashable, variant: Variant) -> None:
-        self._recurring.update({id(each): each for each in variant.objects() if id(each) in self._released})
+        self._recurring.update(
+            {id(each): each for each in variant.trace.guards.objects() if id(each) in self._released}
+        )
         stale = self._stale()  # outside the lock, because a guard may run the program's code
         with _lock:
             _caches.add(self)
@@ -91,7 +78,7 @@ class VariantCache:
         """The variants that only keep old globals alive. A program that takes turns between some pays once for each."""
         certain, doubtful = [], []
         for variant in sorted(self._keys.copy(), key=lambda variant: variant.last_use):
-            replaced = [each for each in variant.replaced_objects() if id(each) not in self._recurring]
+            replaced = [each for each in variant.trace.guards.replaced_objects() if id(each) not in self._recurring]
             for each in replaced:
                 with contextlib.suppress(TypeError):  # a list or a dictionary
                     self._released[id(each)] = each

@@ -233,6 +233,10 @@ class Recorder:
         finally:
             self.region = current
 
+    def release_frames(self) -> None:
+        """The root holds every frame around it, and with them the call's tensors, until a full garbage collection."""
+        self._root = None
+
     def finish(self) -> ir.Program:
         self.require_innermost(self.top)
         for check in self.final_checks:

@@ -24,16 +24,23 @@ def machine_for(processor: Processor) -> Any:
     return llvm.Target.from_triple(processor.triple).create_target_machine(processor.cpu, features, 2, "pic", "small")
 
 
+@functools.cache
+def _passes() -> Any:
+    """One for all modules, because llvmlite never frees a pass manager."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_sccp_pass()
+    passes.add_loop_rotate_pass()
+    return passes
+
+
 def optimised(module: Module) -> Any:
     machine = machine_for(module.processor)
     parsed = llvm.parse_assembly(module.text(), llvm.create_context())  # a context keeps every constant it has seen
     parsed.triple, parsed.data_layout = module.processor.triple, str(machine.target_data)
     parsed.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_sccp_pass()
-    passes.add_loop_rotate_pass()
-    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    # A builder serves one run: it would keep callbacks into that run's state.
+    _passes().run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
     return parsed
 
 

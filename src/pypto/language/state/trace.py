@@ -247,6 +247,7 @@ def _iterate(name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Fac
                 continue
         finally:
             recorder.activate(outer)
+            trace.release_frames()
         if postponed and facts.count() == known:
             wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
             raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
