@@ -159,6 +159,7 @@ def test_an_update_in_place_costs_what_it_writes(dtype):
             for target in (x, growing, local):
                 pypto.scatter_(target, 0, index, rows)
                 pypto.scatter_(target, 0, index, rows, reduce="add")
+                pypto.scatter_(target, 1, index, rows, reduce="multiply")
                 pypto.index_add__ub(target, 0, index[0:2, 0], rows)
         x[:] = x + local
 

@@ -14,6 +14,7 @@ from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Pointer
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.aliasing import Sharing
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.passes import terms
@@ -61,7 +62,8 @@ class TimedKernel:
         # In place, because the schedule knows its loops by identity.
         for block in [program.body, *(inner for node in ir.walk(program.body) for inner in ir.blocks_of(node))]:
             block[:] = [each for node in block for each in timed(node)]
-        self._schedule.program = dataclasses.replace(program, parameters=[*program.parameters, log])
+        pattern = (*program.pattern, Sharing(len(program.pattern), len(program.pattern)))
+        self._schedule.program = dataclasses.replace(program, parameters=[*program.parameters, log], pattern=pattern)
         return kernels.generate(self._schedule, self._processor)
 
 

@@ -66,9 +66,9 @@ class Scatter(NamedTuple):
 
     def update(self, target: Tensor) -> Tensor:
         """The same as moving `applied_to` into `target`, at the cost of the elements that are written."""
-        storage, count = target.storage, self.values.shape[self.axis]
+        storage, comparisons = target.storage, math.prod(self.values.shape) * self.values.shape[self.axis]
         is_wider = self.values.dtype is not storage.dtype
-        is_dearer = is_wider and storage.is_static and count * count > storage.shape[self.axis].const
+        is_dearer = is_wider and storage.is_static and comparisons > ex.product(storage.shape).const
         if is_dearer or not target.contents.is_stored_where_moved:
             target.move(Tensor.of(self.applied_to(rounded(target))))
         else:
