@@ -1,4 +1,4 @@
-"""The exceptions of the language. Only `SizeError` derives from a built-in class other than `Exception`."""
+"""The exceptions of the language. Those that programs catch as a built-in class say so."""
 
 from __future__ import annotations
 
@@ -68,6 +68,10 @@ class SizeError(FeError, ValueError):
 
 class PyptoRtError(PyptoGeneralError):
     """A mistake in running a compiled program."""
+
+
+class GradientError(PyptoRtError, RuntimeError):
+    """A backward pass has reached a tensor that a kernel overwrote. Like autograd's own errors, a `RuntimeError`."""
 
 
 class PassError(PyptoGeneralError):

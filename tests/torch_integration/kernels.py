@@ -24,3 +24,26 @@ def scaled(x, factor=2.0):
     out = torch.empty_like(x)
     scale(x, out, factor)
     return out
+
+
+@pypto.frontend.jit
+def triple(x: Tensor, out: Tensor):
+    out[:] = x * 3.0
+
+
+def tripled(x):
+    triple(x, out := torch.empty_like(x))
+    return out
+
+
+@pypto.frontend.jit
+def added(x: Tensor, y: Tensor) -> Tensor:
+    return x + y
+
+
+@pypto.frontend.jit
+def mirror(source: Tensor, target: Tensor):
+    """Its result tells whether the two shared memory."""
+    last = source.shape[0] - 1
+    for i in pypto.loop(last + 1):
+        target[i:] = source[last - i : last - i + 1]

@@ -17,8 +17,11 @@ from types import TracebackType
 import torch
 
 from pypto import checker
+from pypto.backends import subnormals
 from pypto.error import InternalError, PyptoRtError, PyptoWarning, runtime_error, value_error
-from pypto.frontend.parameters import ArgumentType, common_device, require_plain
+from pypto.frontend import gradients, tracers
+from pypto.frontend.parameters import ArgumentType, common_device
+from pypto.frontend.torch_tensors import computed, require_plain, with_lazy_computed
 from pypto.frontend.tracing import add_parameter
 from pypto.frontend.wrapping import Wrapped
 from pypto.ir.dtype import FP32
@@ -99,6 +102,7 @@ class function:
     def __enter__(self) -> Function:
         if recorder.active():
             runtime_error(f"pypto.function({self._function.raw_name!r}) cannot be nested in another kernel")
+        _require_no_tracer(self._function)
         self._recorder = _FunctionRecorder(self._function.raw_name, sys._getframe(1))
         self._recorder.function = self._function
         declared = [(tensor, tensor.declared.shape or tensor.shape) for tensor in self._tensors]
@@ -109,6 +113,7 @@ class function:
         self._limits.watch(self._recorder)
         self._scope = contextlib.ExitStack()
         self._scope.enter_context(options.scope())
+        self._scope.enter_context(subnormals.kept())
         recorder.activate(self._recorder)
         return self._function
 
@@ -143,11 +148,18 @@ class function:
                 raise wrapped from error
 
 
+def _require_no_tracer(built: Function) -> None:
+    if tracers.graph_is_recorded() or tracers.is_transformed():
+        runtime_error(f"torch cannot trace or transform `{built.raw_name}`. Write it with pypto.frontend.jit")
+
+
+@subnormals.kept()
 def run_last_function(*tensors: Tensor) -> None:
     """Runs the last program on `from_torch` results, matched by position, and updates them in place."""
     last = _functions.last
     if last is None or last.kernel is None:
         raise PyptoRtError(RuntimeError("there is no program to run: record one with `with pypto.function(...)`"))
+    _require_no_tracer(last)
     parameters = last.kernel.program.parameters
     wrapped = [each for each in tensors if isinstance(each, Wrapped)]
     if len(wrapped) != len(tensors):
@@ -155,6 +167,7 @@ def run_last_function(*tensors: Tensor) -> None:
     if len(wrapped) != len(parameters):
         raise PyptoRtError(TypeError(f"`{last.raw_name}` has {len(parameters)} parameters, and got {len(wrapped)}"))
     sources = [require_plain(each.source, f"`{each.name}`") for each in wrapped]
+    sources = with_lazy_computed(sources, last.kernel.signature)
     device = common_device({routing.memory_of(source.device) for source in sources})
     shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
     memories = [_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)]
@@ -177,13 +190,14 @@ def run_last_function(*tensors: Tensor) -> None:
         for source, memory in padded:
             copy_bytes(source, memory, source.nbytes)
 
-    launches.submit(launches.Launch(sources, kernel.signature.written, execute))
+    with gradients.accounted(last, kernel, sources):
+        launches.submit(launches.Launch(sources, kernel.signature.written, execute))
 
 
 def _verify_on_registered_data(kernel: ObservedKernel) -> None:
     """Without data for every parameter, verification waits for the tensors of the first run."""
     parameters, data = kernel.program.parameters, kernel.verification.data if kernel.verification else ()
-    sources = [each.contiguous() for each in data if each is not None]
+    sources = [computed(each).contiguous() for each in data if each is not None]
     if sources and len(sources) == len(data) == len(parameters):
         shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
         kernel.verify_once([_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)], shapes)

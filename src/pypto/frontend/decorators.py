@@ -6,6 +6,8 @@ import contextlib
 import functools
 import inspect
 import linecache
+import operator
+import sys
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,13 +16,15 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from torch.compiler import is_dynamo_compiling
 
 from pypto import checker
+from pypto.backends import subnormals
 from pypto.error import PyptoError, type_error
-from pypto.frontend import launcher, placeholders, variant_cache
-from pypto.frontend.definitions import Definition, users_frame
+from pypto.frontend import gradients, launcher, recording, tracers, variant_cache
+from pypto.frontend.definitions import Definition, users_line
 from pypto.frontend.parameters import Arguments, Parameters, Wrappings
+from pypto.frontend.torch_tensors import computed, is_lazy, with_lazy_computed
 from pypto.frontend.variants import Given, Groups, Variants, chosen_mode
 from pypto.frontend.wrapping import unwrapped
-from pypto.ir.location import Location
+from pypto.ir.location import NOWHERE
 from pypto.language.scalar import SymbolicScalar
 from pypto.runtime.kernel import prepare_backend
 from pypto.tools import profiling
@@ -52,7 +56,7 @@ class JitKernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            from pypto.frontend.graph_operator import call_from_dynamo
+            from pypto.frontend.dynamo import call_from_dynamo
 
             return call_from_dynamo(self, *unwrapped(args), kwargs)
         result = self._warm(args, kwargs, None)
@@ -60,6 +64,20 @@ class JitKernel:
 
     def __repr__(self) -> str:
         return f"<pypto kernel {self.__name__}>"
+
+    def __copy__(self) -> JitKernel:
+        return self
+
+    def __deepcopy__(self, _: object) -> JitKernel:
+        return self
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """By name, as a function is. If the name is not the kernel's, as after `fast = jit(slow)`, by its function."""
+        name = self._function.__qualname__
+        with contextlib.suppress(AttributeError):
+            if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
+                return name
+        return JitKernel, (self._function, self._groups)
 
     def call_unwrapped(
         self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
@@ -69,14 +87,16 @@ class JitKernel:
         result = variants.warm(args, kwargs, given) if variants else NotImplemented
         return self._check_and_launch(wrappings, args, kwargs, given) if result is NotImplemented else result
 
+    @subnormals.kept()
     def check(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> list[checker.Finding]:
         """The faults of this call, found by interpreting it on copies of the tensors.
 
         With a `target`, "DAV_2201" or "DAV_3510", also what Ascend PyPTO would refuse to compile for that chip.
         """
         variants, arguments = self._checked(*unwrapped(args), kwargs)
-        return variants.check(arguments, target)
+        return variants.check(arguments._replace(tensors=[*map(computed, arguments.tensors)]), target)
 
+    @subnormals.kept()
     def explain(self, /, *args: Any, show: str | Collection[str] = (), **kwargs: Any) -> str:
         """What the CPU backend makes of this call, by source line; or the Triton backend's source. Nothing is run.
 
@@ -106,15 +126,21 @@ class JitKernel:
                 variants.device_of(arguments.tensors)
         return variants, arguments
 
+    @subnormals.kept()
     def _check_and_launch(
         self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given
     ) -> Any:
-        if placeholders.are_traced(args):
-            from pypto.frontend.graph_operator import record
-
-            return record(self, wrappings, self._variants_for(wrappings), args, kwargs)
+        if tracers.are_watching(args):
+            return recording.record(self, wrappings, self._variants_for(wrappings), args, kwargs)
         variants, arguments = self._checked(wrappings, args, kwargs)
-        results = variants.launch(arguments, given)
+        if any(map(is_lazy, arguments.tensors)) or gradients.are_tracked(arguments.tensors):
+            kernel = variants.select(arguments).kernel
+            with _blaming_the_call():
+                tensors = with_lazy_computed(arguments.tensors, kernel.signature)
+            with gradients.accounted(self, kernel, arguments.tensors):
+                results = variants.launch(arguments._replace(tensors=tensors), given)
+        else:
+            results = variants.launch(arguments, given)
         if not wrappings:
             self._warm = variants.warm
         return results
@@ -125,8 +151,7 @@ def _blaming_the_call() -> Iterator[None]:
     try:
         yield
     except PyptoError as error:
-        if caller := users_frame():
-            where = Location(caller.f_code.co_filename, caller.f_lineno, caller.f_code.co_name)
+        if (where := users_line()) is not NOWHERE:
             error.args = (f"{error}\n{where.render()}",)
         raise
 

@@ -14,6 +14,7 @@ import torch
 
 from pypto.error import FeError, type_error
 from pypto.frontend.source import local_names
+from pypto.ir.location import NOWHERE, Location
 from pypto.language.recorder import is_ours
 from pypto.language.tensor import Tensor
 
@@ -23,6 +24,19 @@ def users_frame() -> types.FrameType | None:
     while frame and is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def users_line() -> Location:
+    """The line that made the current call, which may have come through torch and the code that torch generates."""
+    frame = users_frame()
+    while frame and (is_ours(frame.f_code.co_filename) or _is_torchs(frame)):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else NOWHERE
+
+
+def _is_torchs(frame: types.FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package == "torch" or frame.f_code.co_filename.startswith("<eval_with_key>")
 
 
 def _enclosing_frames(code: types.CodeType) -> Iterator[types.FrameType]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import math
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from pypto.backends.interface import Executable
+from pypto.frontend import gradients, tracers
 from pypto.frontend.guards import Guards, constant_key
 from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.results import ResultTypes
@@ -79,6 +82,13 @@ class _Source:
         if conditions:
             self.lines.append(f"if not ({' and '.join(conditions)}): return NotImplemented")
 
+    @contextlib.contextmanager
+    def refusing_on(self, error: type[Exception]) -> Iterator[None]:
+        start = len(self.lines)
+        yield
+        body = (f"    {line}" for line in self.lines[start:])
+        self.lines[start:] = ["try:", *body, f"except {self.name(error)}: return NotImplemented"]
+
 
 def make_launcher(
     kernel: Kernel,
@@ -98,10 +108,12 @@ def make_launcher(
     _require_constants(source, args, kwargs, count, call.constants)
     source.require(*(f"{source.name(each.hold)}()" for each in guards))
     _require_settings(source)
-    for number, (tensor, kind) in enumerate(zip(tensors, kinds, strict=True)):
-        _require_tensor(source, number, tensor, kind)
-    sizes = [f"t{n}.nbytes" if None in kind.shape else str(tensors[n].nbytes) for n, kind in enumerate(kinds)]
-    source.lines += [f"p{number} = t{number}.data_ptr(); n{number} = {size}" for number, size in enumerate(sizes)]
+    _require_no_tracer(source)
+    with source.refusing_on(RuntimeError):  # which sparse, nested and opaque tensors raise, at no cost to the others
+        for number, (tensor, kind) in enumerate(zip(tensors, kinds, strict=True)):
+            _require_tensor(source, number, tensor, kind)
+            _require_memory(source, number, tensor, kind)
+    _require_no_gradient(source, kernel, count)
     if is_long := count * sum(kernel.signature.written) > _MAX_PAIRS:
         starts, lengths = (", ".join(f"{prefix}{number}" for number in range(count)) for prefix in "pn")
         source.require(f"{source.name(kernel.pattern)}([{starts}], [{lengths}]) == {source.name(pattern[:count])}")
@@ -169,15 +181,34 @@ def _require_constants(
 
 def _require_settings(source: _Source) -> None:
     source.require(f"{source.name(options.lookup)}('host.compile_stage') == {options.lookup('host.compile_stage')}")
-    backend = source.name(os.environ.get(BACKEND_VARIABLE))
-    source.require(f"{source.name(os.environ.get)}({BACKEND_VARIABLE!r}) == {backend}")
+    # `os.environ.get` raises and catches an error for an absent name, which is a seventh of a warm call.
+    get, key = vars(os.environ)["_data"].get, os.environ.encodekey(BACKEND_VARIABLE)
+    source.require(f"{source.name(get)}({source.name(key)}) == {source.name(get(key))}")
+
+
+def _require_no_tracer(source: _Source) -> None:
+    source.require(*(f"not {source.name(is_on)}()" for is_on in tracers.SIGNS))
+    source.require(f"not ({source.name(tracers.has_function_mode)}() and {source.name(tracers.is_pre_dispatch)}())")
+
+
+def _require_no_gradient(source: _Source, kernel: Kernel, count: int) -> None:
+    """Refuses the calls in which `gradients.accounted` has something to do."""
+
+    def any_requires_grad(flags: Sequence[bool]) -> str:
+        return " or ".join(f"t{number}.requires_grad" for number in range(count) if flags[number]) or "False"
+
+    written, read = any_requires_grad(kernel.signature.written), any_requires_grad(kernel.signature.read)
+    is_news = f"{source.name(kernel)} not in {source.name(gradients.warned)}"
+    is_tracked = f"{source.name(torch.is_grad_enabled)}() and ({written} or (({read}) and {is_news}))"
+    source.require(f"(not ({is_tracked}) or {source.name(tracers.is_below_autograd)}())")
+    source.require(f"{source.name(tracers.forward_ad)}._current_level < 0")
 
 
 def _require_tensor(source: _Source, number: int, tensor: torch.Tensor, kind: ArgumentType) -> None:
     t = f"t{number}"
     place = f"{t}.is_cpu" if tensor.is_cpu else f"{t}.device == {source.name(tensor.device)}"
     source.require(f"type({t}) is {source.name(type(tensor))}", f"{t}.dtype is {source.name(tensor.dtype)}", place)
-    source.require(f"{t}.is_contiguous()")
+    source.require(f"{t}.is_contiguous()", f"not {t}.is_neg()", *[f"not {t}.is_conj()"] * tensor.is_complex())
     if not tensor.is_cpu:
         source.require(f"{source.name(is_nz)}({t}) is {is_nz(tensor)}")
     if None in kind.shape:
@@ -186,3 +217,12 @@ def _require_tensor(source: _Source, number: int, tensor: torch.Tensor, kind: Ar
         source.require(f"len(s{number}) == {len(kind.shape)}", *fixed)
     else:
         source.require(f"{t}.shape == {source.name(tensor.shape)}")
+
+
+def _require_memory(source: _Source, number: int, tensor: torch.Tensor, kind: ArgumentType) -> None:
+    """Names its address `p` and its size `n`. Its storage must hold both: it can be freed or shrunk under a tensor."""
+    t, p, n = f"t{number}", f"p{number}", f"n{number}"
+    fixed = tensor.element_size() * math.prod(size for size in kind.shape if size is not None)
+    size = "".join(f"s{number}[{axis}] * " for axis, size in enumerate(kind.shape) if size is None) + str(fixed)
+    source.lines.append(f"{p} = {t}.data_ptr(); {n} = {size}; storage = {t}.untyped_storage()")
+    source.require(f"((start := storage.data_ptr()) and {p} + {n} <= start + storage.nbytes() or not {n})")

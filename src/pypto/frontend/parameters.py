@@ -11,9 +11,9 @@ import torch
 
 from pypto.error import PyptoGeneralError, type_error, value_error
 from pypto.frontend.definitions import Definition
+from pypto.frontend.torch_tensors import require_plain
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Var
-from pypto.language.declaration import MAX_RANK
 from pypto.language.enums import StatusType, TileOpFormat
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import Tensor
@@ -30,17 +30,6 @@ class ArgumentType(NamedTuple):
     dtype: DataType
     format: TileOpFormat
     shape: tuple[int | None, ...]
-
-
-def require_plain(tensor: object, what: str) -> torch.Tensor:
-    """A tensor whose elements lie in row-major order at `data_ptr()`."""
-    if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        type_error(f"{what} must be a torch.Tensor with memory of its own, not {type(tensor).__name__}")
-    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.is_contiguous() or tensor.is_neg():
-        value_error(f"{what} is not contiguous. Pass `.contiguous()` of an input; an output needs contiguous memory")
-    if tensor.dim() > MAX_RANK:
-        value_error(f"{what} has {tensor.dim()} axes, and the limit is {MAX_RANK}")
-    return tensor
 
 
 def format_of(tensor: torch.Tensor) -> TileOpFormat:

@@ -165,7 +165,7 @@ class ResultTypes:
         self._are_nz = [each.format is TileOpFormat.TILEOP_NZ for each in annotations]
         names = {var: f"size{number}" for number, var in enumerate(Signature(program).variables)}
         shapes = "".join(
-            f"({''.join(f'{x.show(names.__getitem__)}, ' for x in _in_torch(each))}), " for each in buffers
+            f"({''.join(f'{x.show(names.__getitem__)}, ' for x in torch_shape(each))}), " for each in buffers
         )
         # Takes the dynamic extents, as an executable does.
         self.shapes: Callable[..., Shapes] = eval(f"lambda {', '.join(names.values())}: ({shapes})", dict(_FUNCTIONS))
@@ -194,7 +194,7 @@ class ResultTypes:
         ]
 
 
-def _in_torch(buffer: ir.Buffer) -> ir.Index:
+def torch_shape(buffer: ir.Buffer) -> ir.Index:
     """The shape of the torch tensor that holds it, in which two 4-bit elements may count as one."""
     *leading, last = buffer.shape
     return *leading, (last + 1) // 2 if buffer.dtype in dtypes.PAIRED else last

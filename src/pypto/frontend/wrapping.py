@@ -11,8 +11,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pypto.error import FeError, type_error
-from pypto.frontend import placeholders
-from pypto.frontend.parameters import Wrapping, Wrappings, format_of, require_plain
+from pypto.frontend import tracers
+from pypto.frontend.parameters import Wrapping, Wrappings, format_of
+from pypto.frontend.torch_tensors import require_plain
 from pypto.ir.dtype import DataType
 from pypto.language.enums import TileOpFormat
 from pypto.language.tensor import Tensor
@@ -28,7 +29,7 @@ class Wrapped(Tensor):
 
 @dataclass
 class _WrappedInGraph:
-    """What `from_torch` gives while torch traces, when there is no memory yet. It can be passed to a kernel."""
+    """What `from_torch` gives while torch traces, when there may be no memory yet. It can be passed to a kernel."""
 
     source: torch.Tensor
     wrapping: Wrapping
@@ -53,7 +54,7 @@ def from_torch(
     dtype: DataType | None = None,
 ) -> Any:
     """Wraps a contiguous torch tensor without copying. `dtype` reinterprets its bytes."""
-    is_traced = is_dynamo_compiling() or placeholders.is_placeholder(tensor)
+    is_traced = is_dynamo_compiling() or tracers.is_placeholder(tensor) or tracers.is_jit_tracing()
     if not is_traced:
         require_plain(tensor, "the argument of from_torch")
     if dtype is not None and not isinstance(dtype, DataType):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pypto.ir.expr import Var
 from pypto.ir.nodes import Buffer, Program
-from pypto.ir.traverse import written_in
+from pypto.ir.traverse import read_in, written_in
 
 
 class Signature:
@@ -22,6 +22,11 @@ class Signature:
     def written(self) -> list[bool]:
         targets = written_in(self._body)
         return [buffer in targets for buffer in self.pointers]
+
+    @functools.cached_property
+    def read(self) -> list[bool]:
+        sources = read_in(self._body)
+        return [buffer in sources for buffer in self.pointers]
 
     def extents(self, shapes: Sequence[Sequence[int]]) -> list[int]:
         """The value of each size, for tensors of these shapes."""

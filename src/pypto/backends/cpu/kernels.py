@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pypto.backends.cpu import estimates, groups, host, printing
 from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.exchanges import ExchangeWriter
+from pypto.backends.cpu.float_mode import keeping_subnormals
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.inspectors import outline_estimator, outline_inspector
@@ -49,7 +50,7 @@ def generate(schedule: Schedule, processor: Processor) -> Module:
     body.held += [(f.library(host.RELEASE), arena)] if needs_arena else []
     body.block(program.body)
     body.leave()
-    module.add(f, ENTRY)
+    module.add(keeping_subnormals(f), ENTRY)
     return module
 
 

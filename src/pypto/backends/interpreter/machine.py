@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pypto.backends import peers, printing
+from pypto.backends import peers, printing, subnormals
 from pypto.backends.interface import Executable
 from pypto.backends.interpreter import elementwise
 from pypto.backends.interpreter.formats import cast, numpy_dtype
@@ -31,7 +31,7 @@ _COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.
 
 def interpret(program: ir.Program, _: AliasPattern) -> Executable:
     def run(*arguments: int) -> int:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), subnormals.kept():
             Machine(program, arguments).run(program.body)
         return 0
 

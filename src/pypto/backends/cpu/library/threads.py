@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pypto.backends.cpu import host
 from pypto.backends.cpu.builder import Module, NativeFunction
+from pypto.backends.cpu.float_mode import keeping_subnormals
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir.dtype import INT64
 
@@ -35,7 +36,7 @@ def in_parallel(
     (first, end), record = worker.integers(2), worker.pointer()
     with worker.loop(first, end) as slot:
         work(worker, slot, *worker.load_all(record, *map(type, shared)))
-    symbol, record = f.module.add(worker), f.stack(8 * len(shared))
+    symbol, record = f.module.add(keeping_subnormals(worker)), f.stack(8 * len(shared))
     f.store_all(record, shared)
     with f.when(workers > 1):
         host.parallel_for(f, workers, f.symbol(symbol), record)

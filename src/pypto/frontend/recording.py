@@ -1,0 +1,118 @@
+"""A kernel call that torch is tracing or transforming, made as a call of our operators."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pypto.frontend import operators, sites, tracers
+from pypto.frontend.definitions import users_line
+from pypto.frontend.parameters import Wrappings
+from pypto.frontend.results import as_returned
+from pypto.frontend.variant_cache import Variant
+from pypto.frontend.variants import Variants
+from pypto.language.recorder import warn
+from pypto.runtime import dtypes
+
+
+def record(
+    kernel: sites.UsersKernel, wrappings: Wrappings, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The variant is found by example, since the tensors may have no memory."""
+    count, is_recorded = len(variants.parameters.tensors), tracers.graph_is_recorded()
+    arguments, constants = args[:count], args[count:]
+    if (
+        is_recorded or tracers.tensors_are_fake()
+    ):  # a graph is for one value of each constant, which may now be a symbol
+        constants, kwargs = thawed(frozen((constants, kwargs)))
+    with tracers.suspended():
+        variant = variants.select(variants.parameters.bind((*map(tracers.example_of, arguments), *constants), kwargs))
+    if is_recorded and torch.compiler.is_exporting():
+        _warn_of_fixed_sizes(variant, arguments)
+    site = sites.Site(kernel, wrappings, constants, kwargs, variant)
+    with sites.named(site, [each.dtype for each in arguments]) as (number, saved):
+        if tracers.is_jit_tracing():
+            return as_returned(torch.ops.openpto.call(number, arguments, saved))
+        results = _results(variants, variant, arguments)
+        is_output = [*variant.kernel.signature.written[:count], *(True for _ in results)]
+        batons = [torch.ops.openpto.take_turn()] if is_recorded and variant.kernel.communicates else []
+        operators.launch(number, saved, [*arguments, *results, *batons], is_output)
+    for baton in batons:
+        torch.ops.openpto.end_turn(baton)
+    return as_returned(results)
+
+
+def _warn_of_fixed_sizes(variant: Variant, tensors: Sequence[torch.Tensor]) -> None:
+    program = variant.kernel.program
+    for parameter, kind, tensor in zip(program.parameters, variant.types, tensors, strict=False):
+        for axis, (static, size) in enumerate(zip(kind.shape, tensor.shape, strict=False)):
+            if static is not None and tracers.may_vary(size):
+                warn(
+                    f"axis {axis} of `{parameter.name}` varies in the exported program, and is static in "
+                    f"`{program.name}`, so another process can run it only at size {static}. Annotate it DYNAMIC",
+                    users_line(),
+                )
+                return
+
+
+def _results(variants: Variants, variant: Variant, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    types = variant.trace.results
+    if not types.count:
+        return []
+    shapes = [dtypes.extents_of(tensor, kind.dtype) for tensor, kind in zip(tensors, variant.types, strict=True)]
+    if types.are_inferred:  # from static sizes, which the graph must then be specialised to
+        for shape, kind in zip(shapes, variant.types, strict=True):
+            for size in (size for size, static in zip(shape, kind.shape, strict=True) if static is not None):
+                _specialised(size)
+    sizes, device = types.shapes(*variant.kernel.signature.extents(shapes)), variants.device_of(tensors)
+    if not (tensors and tracers.is_transformed()):
+        return types.allocate(sizes, device)
+    # A result is mapped by every `vmap` that maps any argument.
+    mapped = functools.reduce(operator.add, (tensor.new_zeros((), dtype=torch.uint8) for tensor in tensors))
+    return [mapped.new_empty(size, dtype=dtype) for size, dtype in zip(sizes, types.dtypes, strict=True)]
+
+
+def _specialised(number: Any) -> Any:
+    """Its value, which the graph is then only good for."""
+    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) or torch.compiler.is_dynamo_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # with sympy, which is slow to load
+
+        return guard_scalar(number)
+    return number
+
+
+def frozen(value: Any) -> tuple[str, Any, Any]:
+    """A constant as nested tuples of plain values. Dynamo guards all that this reads, so a graph is for one value."""
+    if isinstance(value, enum.Enum | types.ModuleType | type):
+        return "atom", None, value
+    if isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
+        return "atom", None, _specialised(value)
+    if isinstance(value, list | tuple):
+        return "items", type(value), tuple(frozen(each) for each in value)
+    if isinstance(value, dict):
+        return "items", dict, tuple(frozen(each) for each in value.items())
+    if isinstance(value, torch.Tensor):
+        raise TypeError("a kernel takes its tensors first and by position, and a constant cannot hold one")
+    if hasattr(value, "__dict__") and not callable(value):
+        return "fields", type(value), frozen(value.__dict__)
+    if hasattr(value, "__dataclass_fields__"):  # in slots
+        return "fields", type(value), frozen({name: getattr(value, name) for name in value.__dataclass_fields__})
+    return "atom", None, value
+
+
+def thawed(constant: tuple[str, Any, Any]) -> Any:
+    form, kind, content = constant
+    if form == "items":
+        return getattr(kind, "_make", kind)(map(thawed, content))
+    if form == "fields":
+        value = kind.__new__(kind)
+        for name, field in thawed(content).items():
+            object.__setattr__(value, name, field)
+        return value
+    return content

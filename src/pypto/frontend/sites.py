@@ -1,0 +1,101 @@
+"""How a node of a torch graph names its kernel: by a number in this process, and by saved text in any other."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import uuid
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from pypto.error import PyptoRtError
+from pypto.frontend import saved, tracers
+from pypto.frontend.guards import constant_key
+from pypto.frontend.parameters import Wrappings
+from pypto.frontend.variant_cache import Variant
+from pypto.frontend.variants import Given
+from pypto.runtime.kernel import Kernel
+
+
+class UsersKernel(Hashable, Protocol):
+    def call_unwrapped(
+        self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
+    ) -> Any: ...
+
+
+class Site(NamedTuple):
+    """The part of a call that a graph cannot hold, and the variant that the call selected when it was traced."""
+
+    owner: UsersKernel
+    wrappings: Wrappings
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    variant: Variant
+
+    def __repr__(self) -> str:
+        return repr(self.owner)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.variant.kernel
+
+    @property
+    def arity(self) -> int:
+        return len(self.variant.types)
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Takes the arguments, and then the results if the graph has allocated them."""
+        args, given = (*tensors[: self.arity], *self.args), tensors[self.arity :] or None
+        return self.owner.call_unwrapped(self.wrappings, args, self.kwargs, given)
+
+
+_sites: dict[int, Site] = {}
+_names: dict[Hashable, tuple[int, str]] = {}
+_passing = itertools.count(-1, -1)
+
+
+@contextlib.contextmanager
+def named(site: Site, argument_dtypes: Sequence[torch.dtype]) -> Iterator[tuple[int, str]]:
+    """The site's number and its saved text. They last only for the block unless a graph is being recorded."""
+    if tracers.graph_is_recorded():
+        yield _lasting_name(site, argument_dtypes)
+        return
+    _sites[number := next(_passing)] = site
+    try:
+        yield number, ""
+    finally:
+        del _sites[number]
+
+
+def _lasting_name(site: Site, argument_dtypes: Sequence[torch.dtype]) -> tuple[int, str]:
+    """No number can mean another kernel in another process, nor meet the small ones of earlier releases.
+
+    A graph of `torch.compile` gets the same number in each run of a program, so that Inductor's cache serves it.
+    """
+    is_private = tracers.graph_is_private()
+    key = site.owner, site.kernel, constant_key((site.wrappings, site.args, site.kwargs)), *argument_dtypes, is_private
+    while key not in _names:
+        text = saved.text_of(site.kernel.program, argument_dtypes)
+        digest = hashlib.sha256(f"{len(_sites) if is_private else uuid.uuid4()} {text}".encode()).digest()
+        number = 1 << 52 | int.from_bytes(digest[:6], "big")
+        if _sites.setdefault(number, site) is site:
+            _names[key] = number, "" if is_private else text
+    return _names[key]
+
+
+def find(number: int, text: str) -> Site | saved.SavedKernel:
+    """The user's kernel can serve other static sizes too. It stands in for the text while it has the same meaning."""
+    site = _sites.get(number)
+    if site and (not text or site.variant.trace.guards.hold()):
+        return site
+    if not text:
+        raise PyptoRtError(
+            RuntimeError(
+                "this graph names its kernel by a number that held only in the process that traced it. An earlier "
+                "release of OpenPTO saved it, or torch.compile made it. Export the model again from its source"
+            )
+        )
+    return saved.load(text)

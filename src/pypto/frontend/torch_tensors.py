@@ -1,0 +1,70 @@
+"""Whether a torch tensor's values are the bytes at its address, which are all that a kernel sees."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from pypto.error import type_error, value_error
+from pypto.frontend import tracers
+from pypto.ir.signature import Signature
+from pypto.language.declaration import MAX_RANK
+
+LAZY_AND_WRITTEN = "is a lazily negated, conjugated or zero tensor, and the kernel writes its memory. Pass its clone"
+
+
+def require_plain(tensor: object, what: str) -> torch.Tensor:
+    """A tensor whose elements lie in row-major order at `data_ptr()`, or a lazy one. `launcher` repeats the checks."""
+    if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        type_error(f"{what} must be a torch.Tensor with memory of its own, not {type(tensor).__name__}")
+    if tensor.is_nested:
+        value_error(f"{what} is a nested tensor, which is not contiguous. Pass its parts, or pad it")
+    if tensor.layout is not torch.strided:
+        value_error(f"{what} has the layout {tensor.layout}, which is not contiguous. Pass `.to_dense()`")
+    if tensor.is_quantized:
+        type_error(f"{what} is a quantised tensor. Pass `.dequantize()`, or `.int_repr()` and the scale")
+    if tensor.is_meta:
+        value_error(f"{what} has no memory: kernels run on `cpu`, `npu` and `cuda` tensors, not on `meta`")
+    if not tensor.is_contiguous():
+        value_error(f"{what} is not contiguous. Pass `.contiguous()` of an input; an output needs contiguous memory")
+    if tensor.dim() > MAX_RANK:
+        value_error(f"{what} has {tensor.dim()} axes, and the limit is {MAX_RANK}")
+    if not tracers.is_zero_tensor(tensor):
+        _require_storage(tensor, what)
+    return tensor
+
+
+def _require_storage(tensor: torch.Tensor, what: str) -> None:
+    try:
+        storage = tensor.untyped_storage()
+        held = storage.nbytes() if storage.data_ptr() else 0
+    except RuntimeError as error:
+        value_error(f"{what} has no memory of its own: {error}")
+    needed = int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
+    if tensor.nbytes and needed > held:
+        value_error(f"{what} needs {needed:,} bytes of its storage, which has {held:,}. It was freed or shrunk")
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether torch has yet to negate it, conjugate it or fill it with zeros."""
+    return tensor.is_neg() or tensor.is_conj() or tracers.is_zero_tensor(tensor)
+
+
+def computed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if is_lazy(tensor) else tensor
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Of two contiguous tensors."""
+    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+
+
+def with_lazy_computed(tensors: Sequence[torch.Tensor], signature: Signature) -> list[torch.Tensor]:
+    """A call's tensors, with a copy for each lazy one. A copy would neither pass on a write nor see one."""
+    targets = list(itertools.compress(tensors, signature.written))
+    for tensor, parameter in zip(tensors, signature.pointers, strict=False):
+        if is_lazy(tensor) and any(overlap(tensor, target) for target in targets):
+            value_error(f"the argument for `{parameter.name}` {LAZY_AND_WRITTEN}")
+    return [computed(tensor) for tensor in tensors]

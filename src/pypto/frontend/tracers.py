@@ -1,0 +1,181 @@
+"""What torch's tracers and transforms are doing on this thread. All that we use of their private side is here."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch._functorch import pyfunctorch
+from torch._guards import CompileContext
+from torch._library.effects import EffectType
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad as forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+_C: Any = torch._C
+
+# Who is watching
+
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
+# `make_fx` and every other dispatch mode, `torch.jit.trace`, and `torch.func`. A warm call asks these itself.
+SIGNS: tuple[Callable[[], object], ...] = (_C._len_torch_dispatch_stack, is_jit_tracing, is_transformed)
+# Tracing before dispatch is slow to ask about, but always comes with a torch function mode.
+has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+
+
+def is_pre_dispatch() -> bool:
+    key = _C.DispatchKey.PreDispatch
+    return _C._dispatch_tls_is_dispatch_key_included(key) and not _C._dispatch_tls_is_dispatch_key_excluded(key)
+
+
+def are_watching(args: Sequence[object]) -> bool:
+    """Whether a call must go through torch's dispatcher, for torch to see it."""
+    return any(is_on() for is_on in SIGNS) or is_pre_dispatch() or any(map(is_placeholder, args))
+
+
+def graph_is_recorded() -> bool:
+    proxy = _C._TorchDispatchModeKey.PROXY
+    mode = _C._get_dispatch_mode(proxy) or torch._ops._get_dispatch_mode_pre_dispatch(proxy)  # type: ignore[no-untyped-call]
+    return bool(mode or is_jit_tracing())
+
+
+def tensors_are_fake() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def graph_is_private() -> bool:
+    """Whether the graph is one that `torch.compile` keeps to itself. The user may save any other."""
+    return CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Inside, torch operators are real again, and join no graph."""
+    with contextlib.ExitStack() as stack:
+        if state := _C._get_tracing_state():
+            _C._set_tracing_state(None)
+            stack.callback(_C._set_tracing_state, state)
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
+        yield
+
+
+# Tensors without memory
+
+
+def is_placeholder(value: object) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return False
+    is_wrapper = is_transformed() and _C._functorch.is_functorch_wrapped_tensor(value)
+    return is_wrapper or isinstance(value, FakeTensor | FunctionalTensor)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Autograd's stand-in for zeros."""
+    return tensor._is_zerotensor()
+
+
+def example_of(tensor: Any) -> Any:
+    """An unwritten CPU tensor with the sizes that `tensor` has in the call being traced. No size is specialised."""
+    if not isinstance(tensor, torch.Tensor) or tensor.is_nested or tensor.layout is not torch.strided:
+        return tensor  # for the kernel to refuse
+    return torch.empty([_size_now(size) for size in tensor.shape], dtype=tensor.dtype, device="cpu")
+
+
+def _size_now(size: int | torch.SymInt) -> int:
+    if isinstance(size, int):
+        return size
+    hint: int | None = size.node.hint
+    return 1 if hint is None else hint  # a size that comes from data has none, and suits only a dynamic axis
+
+
+def may_vary(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.maybe_as_int() is None
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that `tensor` is a view of, or itself."""
+    is_inferring = isinstance(tensor, FunctionalTensor) and torch.is_inference_mode_enabled()
+    base: torch.Tensor | None = getattr(tensor, "_inference_mode_base" if is_inferring else "_base")
+    return tensor if base is None else base
+
+
+share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+# An operator's rules
+
+below_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBelowAutograd
+
+
+def is_below_autograd() -> bool:
+    """As in the implementation of an operator, whose own rule for autograd has had its say."""
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality))
+
+
+def _without(key: object) -> AbstractContextManager[None]:
+    guard: AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(key))
+    return guard
+
+
+def tracking_views() -> AbstractContextManager[None]:
+    """Inside, a view learns its base, as it does not in a dispatch mode's rule."""
+    guard: AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
+    return guard
+
+
+def keep_in_order(library: Any, name: str) -> None:
+    """Has graphs keep the operator, and keep it in order with others like it."""
+    library._register_effectful_op(f"{library.ns}::{name}", EffectType.ORDERED)
+
+
+def replace_when_compiled(library: Any, name: str, rule: Callable[..., None]) -> None:
+    """Has `torch.compile` and `run_decompositions` call `rule` for the operator, as they rid a graph of writes."""
+
+    def replace(mode: FunctionalTensorMode, _: object, __: object, args: Any, kwargs: Any) -> None:
+        with mode:
+            rule(*args, **kwargs)
+
+    torch.library.register_torch_dispatch(f"{library.ns}::{name}", FunctionalTensorMode, replace, lib=library)
+
+
+@contextlib.contextmanager
+def below_vmap(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[torch.Tensor, int | None]]]:
+    """Gives what the innermost `vmap` has wrapped in each tensor, and the axis that it maps, if any."""
+    level = pyfunctorch.retrieve_current_functorch_interpreter().level()
+    unwrapped = [_C._functorch._unwrap_batched(tensor, level) for tensor in tensors]
+    with _without(_C.DispatchKey.FuncTorchBatched):
+        yield unwrapped
+
+
+def below_functionalize() -> AbstractContextManager[None]:
+    return _without(_C.DispatchKey.Functionalize)
+
+
+is_functional: Callable[[torch.Tensor], bool] = torch._is_functional_tensor
+# Whether what `functionalize` holds for a view is a view, which knows its offset, and no copy.
+views_are_kept: Callable[[], bool] = _C._functionalization_reapply_views_tls
+
+
+def value_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What `functionalize` now holds for a tensor."""
+    if not is_functional(tensor):
+        return tensor
+    torch._functionalize_sync(tensor)
+    return torch._from_functional_tensor(tensor)
+
+
+def set_value(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Tells `functionalize` of a write."""
+    torch._functionalize_replace(tensor, value)
+    torch._functionalize_commit_update(tensor)
+    torch._functionalize_sync(tensor)

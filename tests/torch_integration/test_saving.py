@@ -1,0 +1,196 @@
+"""Kernels in what users save: exported programs, TorchScript files, and pickles."""
+
+import copy
+import dataclasses
+import hashlib
+import io
+import json
+import math
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import pypto
+from pypto import DT_FP32, Tensor
+from pypto.error import FeError, PyptoRtError
+from pypto.frontend import saved, sites
+from pypto.ir import nodes as ir
+from pypto.ir import serialisation
+from pypto.ir.expr import ONE
+from tests.torch_integration.kernels import add_to_first, added, mirror, scaled, triple, tripled
+
+FILES = Path(__file__).parent / "saved"
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def exported(function, x, **options):
+    return torch.export.export(Model(function), (x,), **options)
+
+
+def text_in(program):
+    (text,) = (node.args[-1] for node in program.graph.nodes if node.target is torch.ops.openpto.launch.default)
+    return text
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """Gives an exported program as another process finds it."""
+
+    def reloaded(program):
+        torch.export.save(program, file := io.BytesIO())
+        monkeypatch.setattr(sites, "_sites", {})
+        monkeypatch.setattr(sites, "_names", {})
+        return torch.export.load(io.BytesIO(file.getvalue())).module()
+
+    return reloaded
+
+
+def test_a_process_that_has_only_imported_pypto_runs_what_was_saved(run_python, tmp_path):
+    def model(x):
+        return added(scaled(x, 5.0), x)
+
+    torch.export.save(exported(model, torch.ones(2, 2)), tmp_path / "model.pt2")
+    with pytest.warns(DeprecationWarning):
+        torch.jit.trace(model, torch.ones(2, 2)).save(str(tmp_path / "model.pt"))
+    output = run_python("""
+        import torch, pypto
+
+        x = torch.arange(4.0).view(2, 2)
+        print(torch.jit.load("model.pt")(x).tolist(), torch.export.load("model.pt2").module()(x).tolist())
+    """)
+    assert output == "[[0.0, 6.0], [12.0, 18.0]] [[0.0, 6.0], [12.0, 18.0]]"
+
+
+def test_a_program_saved_in_version_1_still_runs(backend):
+    """The file holds `tests/torch_integration/saved/model.py`, and is never made again."""
+    model = torch.export.load(FILES / "version_1.pt2").module()
+    x = torch.linspace(-2, 3, 28).view(7, 4)
+    weights = torch.softmax(x, -1)
+    torch.testing.assert_close(
+        model(x, torch.tensor([3], dtype=torch.int32)), (weights, (weights[:3] @ x[:4]).sum(0, True))
+    )
+
+
+def test_a_program_that_names_its_kernel_by_a_number_is_refused():
+    exported(tripled, torch.ones(2))
+    with pytest.raises(PyptoRtError, match=r"earlier release.*Export the model again"):
+        torch.export.load(FILES / "numbered.pt2").module()(torch.ones(5, 4), torch.ones(1, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("form", ["plain", "strict", "decomposed"])
+def test_a_saved_kernel_serves_any_size_of_a_dynamic_axis(elsewhere, form):
+    def model(x):
+        add_to_first(scaled(x), torch.tensor([2], dtype=torch.int32), x)
+        return x + 1
+
+    rows = [{0: torch.export.Dim("rows")}]
+    program = exported(model, torch.ones(5, 2), dynamic_shapes=rows, strict=form == "strict")
+    loaded = elsewhere(program.run_decompositions() if form == "decomposed" else program)
+    assert loaded(torch.ones(3, 2)).tolist() == [[4, 4], [4, 4], [2, 2]]
+
+
+def test_a_saved_kernel_refuses_other_static_sizes_and_dtypes(elsewhere):
+    with pytest.warns(pypto.error.PyptoWarning, match="axis 0 of `x`.*DYNAMIC"):
+        program = exported(tripled, torch.ones(5), dynamic_shapes=[{0: torch.export.Dim("size")}])
+    assert program.module()(torch.ones(2)).tolist() == [3, 3]  # this process can still compile it
+    loaded = elsewhere(program)
+    with pytest.raises(FeError, match=r"saved for `x` of torch.float32 \[5\], and got the shape \[2\]"):
+        loaded(torch.ones(2))
+    with pytest.raises(FeError, match=r"and got torch\.int32"):
+        loaded(torch.ones(5, dtype=torch.int32))
+
+
+def test_an_exported_program_keeps_the_constants_that_it_was_given():
+    factor = 2.0
+
+    @pypto.jit
+    def times(x: Tensor) -> Tensor:
+        return x * factor
+
+    first = exported(times, torch.ones(1))
+    factor = 3.0
+    second = exported(times, torch.ones(1))
+    assert [each.module()(torch.ones(1)).item() for each in (first, second)] == [2, 3]
+
+
+def test_a_loaded_program_can_be_compiled_and_mapped(elsewhere, fresh_compiler):
+    def model(x):
+        mirror(y := x + 1, y)
+        return y
+
+    loaded, x = elsewhere(exported(model, torch.ones(4))), torch.arange(4.0)
+    assert torch.compile(loaded, fullgraph=True, backend="aot_eager")(x).tolist() == [4, 3, 3, 4]
+    assert torch.vmap(loaded)(x[None]).tolist() == [[4, 3, 3, 4]]
+
+
+def with_checksum(body):
+    return f"openpto 1 {hashlib.sha256(body.encode()).hexdigest()} {body}"
+
+
+DAMAGE = {
+    "later": (lambda text: text.replace("openpto 1", "openpto 2"), "format version 2, and this release reads 1"),
+    "foreign": (lambda text: "kernel", "does not begin with a format version"),
+    "cut short": (lambda text: text[:-10], "checksum"),
+    "changed": (lambda text: text.replace('"mul"', '"add"'), "checksum"),
+    "no JSON": (lambda text: with_checksum("{"), "no program that this release can read"),
+    "unknown node": (lambda text: with_checksum(text.split(" ", 3)[3].replace("Fill", "Flood")), "Flood"),
+    "invalid": (lambda text: with_checksum(text.split(" ", 3)[3].replace('"mul"', '"exp"')), "invalid IR"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_text_that_cannot_be_trusted_is_refused(kind):
+    damage, cause = DAMAGE[kind]
+    text = damage(text_in(exported(tripled, torch.ones(2))))
+    with pytest.raises(PyptoRtError, match=cause):
+        torch.ops.openpto.launch(0, [torch.ones(2)], [torch.ones(2)], [False, True], text)
+
+
+def test_the_fields_of_the_format_are_those_of_its_version():
+    """A new field with a default that keeps the old meaning is added to the file. Anything else needs a version."""
+    fields = {name: [x.name for x in dataclasses.fields(each)] for name, each in serialisation.CLASSES.items()}
+    assert fields == json.loads((FILES / f"fields_{saved.VERSION}.json").read_text())
+
+
+@pytest.mark.parametrize("value", [-0.0, math.inf, -math.nan, 5e-324, 2**64 - 1, True])
+def test_a_number_keeps_its_bits(value):
+    program = ir.Program("fill", [], [ir.Fill(DT_FP32, (1,), (ONE,), value)])
+    (fill,) = serialisation.decode(json.loads(json.dumps(serialisation.encode(program), allow_nan=False))).body
+    assert pickle.dumps(fill.value) == pickle.dumps(value)
+
+
+def plain(x: Tensor, out: Tensor):
+    out[:] = x * 3.0
+
+
+under_another_name = pypto.jit(plain)
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda kernel: pickle.loads(pickle.dumps(kernel))])
+def test_a_kernel_is_copied_as_a_function_is(clone):
+    tripled(torch.ones(2))
+    assert clone(triple) is triple
+    clone(under_another_name)(torch.ones(2), out := torch.ones(2))
+    assert out.tolist() == [3, 3]
+
+
+def test_a_module_that_holds_a_kernel_is_saved_and_copied():
+    @pypto.jit
+    def local(x: Tensor) -> Tensor:
+        return -x
+
+    assert copy.deepcopy(Model(local)).function is local
+    with pytest.raises((AttributeError, pickle.PicklingError), match="local"):
+        pickle.dumps(local)
+    torch.save(Model(triple), file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=False).function is triple
