@@ -35,8 +35,8 @@ def users_line() -> Location:
 
 
 def _is_torchs(frame: types.FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package == "torch" or frame.f_code.co_filename.startswith("<eval_with_key>")
+    """What torch generates has no module."""
+    return str(frame.f_globals.get("__name__", "torch")).partition(".")[0] == "torch"
 
 
 def _enclosing_frames(code: types.CodeType) -> Iterator[types.FrameType]:

@@ -115,7 +115,8 @@ def make_launcher(
             _require_memory(source, number, tensor, kind)
     _require_no_gradient(source, kernel, count)
     if is_long := count * sum(kernel.signature.written) > _MAX_PAIRS:
-        starts, lengths = (", ".join(f"{prefix}{number}" for number in range(count)) for prefix in "pn")
+        starts = ", ".join(f"p{number}" for number in range(count))
+        lengths = ", ".join(f"e{number} - p{number}" for number in range(count))
         source.require(f"{source.name(kernel.pattern)}([{starts}], [{lengths}]) == {source.name(pattern[:count])}")
     for b, sharing in enumerate(() if is_long else pattern[:count]):
         if sharing.origin != b:
@@ -125,7 +126,7 @@ def make_launcher(
             for a in range(b)
             if pattern[a].group != sharing.group and (kernel.signature.written[a] or kernel.signature.written[b])
         ]
-        source.require(*(f"(p{a} + n{a} <= p{b} or p{b} + n{b} <= p{a})" for a in apart))
+        source.require(*(f"(e{a} <= p{b} or e{b} <= p{a})" for a in apart))
     extents = [f"s{size.parameter}[{size.axis}]" for size in kernel.signature.sizes]
     made = _provide_results(source, results, extents, tensors[0].device)
     names = [f"t{number}" for number in range(count)] + made
@@ -181,7 +182,7 @@ def _require_constants(
 
 def _require_settings(source: _Source) -> None:
     source.require(f"{source.name(options.lookup)}('host.compile_stage') == {options.lookup('host.compile_stage')}")
-    # `os.environ.get` raises and catches an error for an absent name, which is a seventh of a warm call.
+    # `os.environ.get` raises and catches an error for an absent name, which would be a tenth of a warm call.
     get, key = vars(os.environ)["_data"].get, os.environ.encodekey(BACKEND_VARIABLE)
     source.require(f"{source.name(get)}({source.name(key)}) == {source.name(get(key))}")
 
@@ -220,9 +221,9 @@ def _require_tensor(source: _Source, number: int, tensor: torch.Tensor, kind: Ar
 
 
 def _require_memory(source: _Source, number: int, tensor: torch.Tensor, kind: ArgumentType) -> None:
-    """Names its address `p` and its size `n`. Its storage must hold both: it can be freed or shrunk under a tensor."""
-    t, p, n = f"t{number}", f"p{number}", f"n{number}"
+    """Names its address `p` and its end `e`. Its storage must reach that far: it can be freed or shrunk under it."""
+    t, p, e = f"t{number}", f"p{number}", f"e{number}"
     fixed = tensor.element_size() * math.prod(size for size in kind.shape if size is not None)
     size = "".join(f"s{number}[{axis}] * " for axis, size in enumerate(kind.shape) if size is None) + str(fixed)
-    source.lines.append(f"{p} = {t}.data_ptr(); {n} = {size}; storage = {t}.untyped_storage()")
-    source.require(f"((start := storage.data_ptr()) and {p} + {n} <= start + storage.nbytes() or not {n})")
+    source.lines.append(f"{p} = {t}.data_ptr(); {e} = {p} + {size}; storage = {t}.untyped_storage()")
+    source.require(f"((start := storage.data_ptr()) and {e} <= start + storage.nbytes() or {e} == {p})")

@@ -90,8 +90,6 @@ for _name, _implementation in {"launch": _run, "launch_by_value": _run_by_value}
     _library.impl(_name, _implementation, "CompositeExplicitAutograd")
     _library.impl(_name, lambda *_: None, "Meta")
     _library.impl(_name, _rule_of(transforms.vmap, getattr(_ops, _name).default), "FuncTorchBatched")
-    for _key in ("Negative", "Conjugate", "ZeroTensor"):  # a call deals with lazy tensors itself
-        _library.impl(_name, torch.library.fallthrough_kernel, _key)
 _library.impl("launch", _rule_for_autograd, "Autograd")
 _library.impl("launch_by_value", torch.library.fallthrough_kernel, "Autograd")
 _library.impl("launch", _rule_of(transforms.functionalize, _ops.launch.default), "Functionalize")
@@ -103,6 +101,9 @@ tracers.replace_when_compiled(_library, "launch", _rule_of(transforms.by_value, 
 _library.define("computed(Tensor tensor) -> Tensor")
 _library.impl("computed", torch.clone, "CompositeExplicitAutograd")
 _library.impl("computed", torch.empty_like, "Meta")
+for _name in ("launch", "launch_by_value", "computed"):
+    for _key in ("Negative", "Conjugate", "ZeroTensor"):  # where torch would put in a `clone` of its own
+        _library.impl(_name, torch.library.fallthrough_kernel, _key)
 
 
 # `call` is for `torch.jit.trace`, which would fix the sizes of results that the graph allocated. TorchScript is told

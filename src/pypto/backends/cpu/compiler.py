@@ -17,7 +17,7 @@ from pypto.backends.cpu import exchanges, kernels, machine_code, printing, proce
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.frame import MAX_PARAMETERS
 from pypto.backends.cpu.host import PARALLEL_FOR, THREAD_COUNT
-from pypto.backends.cpu.library import catalogue
+from pypto.backends.cpu.library import builtin, catalogue
 from pypto.backends.cpu.scheduling import target_for
 from pypto.backends.cpu.target import Processor, host
 from pypto.backends.cpu.timed import TimedKernel
@@ -48,7 +48,9 @@ def compile_program(program: Program, pattern: AliasPattern) -> Executable:
             f"{pattern}\n{fingerprint(program)}",
             lambda: kernels.generate(schedule_for(processor, program, pattern), processor),
         )
-    return _entry(linked, len(Signature(program).slots))
+        call = _linker(processor).address(builtin.CALL)
+    entry = _entry(linked, count := len(Signature(program).slots))
+    return builtin.from_ctypes(entry, call) if count <= builtin.MAX_ARGUMENTS else entry
 
 
 def compile_timed(program: Program, pattern: AliasPattern) -> tuple[Executable, TimedKernel]:
@@ -85,7 +87,7 @@ def prepare() -> None:
 @functools.cache
 def _prepare(processor: Processor) -> None:
     with _lock:
-        for routine in (THREAD_COUNT, "threads.spread"):
+        for routine in (THREAD_COUNT, "threads.spread", builtin.CALL):
             _linker(processor).address(routine)
 
 

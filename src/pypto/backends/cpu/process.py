@@ -12,7 +12,8 @@ import torch
 _OF_TORCH = "torch_parallel_for torch_get_num_threads"
 _OF_PYTHON = """PyThread_get_thread_ident PyGILState_Ensure PyGILState_Release
     PyErr_CheckSignals PyErr_Occurred PyErr_Fetch PyErr_NormalizeException PyException_SetTraceback
-    PyBytes_FromStringAndSize PyObject_CallOneArg PyLong_AsLongLong Py_DecRef"""
+    PyBytes_FromStringAndSize PyObject_CallOneArg PyLong_AsLongLong Py_DecRef
+    PyEval_SaveThread PyEval_RestoreThread PyLong_AsVoidPtr PyLong_FromLongLong PyTuple_GetItem"""
 
 _variables = {"pool_is_lost": ctypes.c_int64(0), "main_thread": ctypes.c_int64(threading.main_thread().ident or 0)}
 
