@@ -61,7 +61,7 @@ FAULTS = {
         ("effect.writes - effect.reads - live", "effect.writes - effect.reads"),
         ("effect.writes - effect.reads - live", "effect.writes - live"),
     ],
-    ("passes/lower.py", "hazards counting packing"): [
+    ("passes/lower.py", "snapshot hazards counting packing"): [
         ("self.start[writer] if isinstance(writer, ir.Loop) else self.end[writer]", "self.end[writer]"),
         ("self._await(self._homes.popitem()[0])", "self._homes.popitem()"),
         ("elif lifetimes.last_use.get(tile, 0) > lifetimes.start[writer]:", "elif False:"),
@@ -92,12 +92,9 @@ FAULTS = {
         ("a.get(x) if a.get(x) == b.get(x) else None", "a.get(x)"),
         ("(*a.maps[0], *b.maps[0])", "a.maps[0]"),
         ("held.update(dict.fromkeys(varying[node]))", "pass"),
-        (
-            "if small.size <= MAX_SIZE else None",
-            "if small.size <= MAX_SIZE else held.get(node.register, node.value * 0)",
-        ),
+        ("= None if given.is_large", "= given * 0 if given.is_large"),
     ],
-    ("passes/simplify.py", "hazards"): [
+    ("passes/simplify.py", "snapshot hazards"): [
         ("self._forget(block)", "pass"),
         ("(type(node), version.number, *fields)", "(type(node), *fields)"),
         ("max([version.depth, *", "max([0, *"),

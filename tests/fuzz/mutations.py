@@ -10,6 +10,7 @@ import gc
 import io
 import itertools
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -144,12 +145,20 @@ def first_to_catch(fault, trials, dealer):
     return last + (signal.Signals(-status).name if status < 0 else "") if status else None
 
 
+@functools.cache
+def _require_agreement(seed, dealer):
+    """A program that fails without the fault has caught nothing."""
+    programs.check(seed, "cpu", dealer=dealer)
+
+
 def survivors(faults, motifs, count, trial, dealer):
     seeds = (seed for seed in itertools.count(1, 2) if programs.generator_for(seed).motif in motifs)
     for first in range(0, count, BATCH):
         trials = [trial(seed) for seed in itertools.islice(seeds, min(BATCH, count - first) if faults else 0)]
         for fault in list(faults):
             if verdict := first_to_catch(fault, trials, dealer):
+                if not fault.test:
+                    _require_agreement(int(re.findall(r"\d+", verdict)[0]), dealer)
                 print(f"caught by {verdict}: {fault}", flush=True)
                 faults.remove(fault)
     print(*(f"SURVIVED {fault}\n" for fault in faults), sep="", end="", flush=True)

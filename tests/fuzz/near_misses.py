@@ -7,7 +7,8 @@ from tests.fuzz.generator import Array, Generator
 ROWS, SIDE = 64, 8
 FP32 = "DT_FP32"
 # Each motif, and a little more than the number of ways in which it can miss.
-MISSES = {"sweep": 34, "merging": 16, "packing": 9, "hazards": 1, "slabs": 16, "copies": 6, "counting": 1}
+MISSES = {"sweep": 34, "merging": 16, "packing": 9, "slabs": 16, "copies": 6}
+MISSES |= dict.fromkeys(["hazards", "snapshot", "counting"], 1)  # these are random throughout
 
 
 class NearMisses(Generator):
@@ -166,6 +167,25 @@ class NearMisses(Generator):
         flat = [*reads, *[self.operation, self.store] * 4, self.update, self.scalar]
         self.rng.choice(flat + ([self.loop, self.branch] if self.depth < 1 else []))()
 
+    def snapshot(self):
+        """A tile that needs no memory until its source is written, which may be on some paths only."""
+        valid = self.rng.choice([SIDE, 5])
+        self.emit(f"t = pypto.view(a, [{SIDE}, {SIDE}], [0, 0], valid_shape=[{valid}, {SIDE}])")
+        narrowed = f"pypto.view(t + 1.0, t.shape, [1, 0], valid_shape=[3, {SIDE}])"
+        self.emit(f"t, local = {self.rng.choice(['t', 't + 1.0', narrowed])}, pypto.full(t.shape, 2, {FP32})")
+        whole = f"pypto.view(t, t.shape, [0, 0], valid_shape=[{SIDE}, {SIDE}])"
+        for number in range(self.rng.randint(1, 3)):
+            depth = self.maybe_repeat_or_branch(0.7)
+            lines = [f"a[0:, :] = c[{number} : {number + 2}, :]", f"d[{number * SIDE} :, :] = {whole}"]
+            for line in self.rng.sample(lines, self.rng.randint(1, 2)):
+                self.emit(line)
+            self.depth = depth
+        if self.rng.random() < 0.3:
+            self.emit(
+                f"pypto.{self.rng.choice(['assemble', 'atomic_add'])}({whole}, [{self.rng.randint(0, 1)}, 0], local)"
+            )
+            self.emit("d[40:, :] = local")
+
     def slabs(self):
         """A local that is filled slab by slab."""
         size = [4 * 3, self.columns]
@@ -211,4 +231,5 @@ class NearMisses(Generator):
                 )
             self.depth = depth if self.depth > 1 or self.rng.random() < 0.7 else self.depth
         self.depth = 0
-        self.emit("d[58:, :], d[60:, :], table[10], table[11] = t, local, u, v")
+        self.emit("d[58:, :], table[10], table[11] = t, u, v")
+        self.emit("d[60:, :] = pypto.view(local, local.shape, [0, 0], valid_shape=local.shape)")

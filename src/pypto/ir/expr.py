@@ -4,7 +4,7 @@ Equal sums are equal objects, so `(i + 1) * T - i * T` is the constant `T`. Ever
 is known of its operands' ranges, which is how bounds checks disappear from generated code. Sums and products wrap,
 and no simplification assumes that they do not.
 
-An expression is walked as a tree, so whatever builds one on another without end keeps it within `MAX_SIZE`.
+An expression is walked as a tree, so whatever builds one on another without end stops at one that `is_large`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Literal, cast
 
 LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
 
-MAX_SIZE = 64  # of an expression that others are built on. A larger one is computed once, and held in a variable
+MAX_SIZE, MAX_TERMS = 64, 12
 _MAX_PRODUCTS = 1024  # that two sums are multiplied out into
 _MAX_CANDIDATES = 8  # of a `min` or `max` that is merged into another, where all are compared in pairs
 
@@ -138,6 +138,11 @@ class Expr:
     @property
     def is_const(self) -> bool:
         return not self.terms
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it should be computed once and held in a variable, rather than be part of others."""
+        return self.size > MAX_SIZE or len(self.terms) > MAX_TERMS
 
     @property
     def atom(self) -> Atom | None:

@@ -20,10 +20,12 @@ class Intermediates:
         return self._variables.get(value)
 
     def cancelled(self, expr: Expr) -> Expr:
-        """The constant that a sum comes to, such as the length of a slice; or else `expr`.
+        """The constant that a difference comes to, such as the length of a slice; or else `expr`.
 
         No older term can hide the youngest, so that one settles the matter unless it is an intermediate.
         """
+        if len({weight > 0 for _, weight in expr.terms}) < 2:
+            return expr
         rest = expr
         while rest.terms:
             youngest, weight = rest.terms[-1]

@@ -18,7 +18,7 @@ import pypto.error
 from pypto.error import FeError, PyptoError, PyptoGeneralError, PyptoWarning, runtime_error
 from pypto.ir import exchanges
 from pypto.ir import nodes as ir
-from pypto.ir.expr import MAX_SIZE, Expr, Var
+from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import defined_variable
 from pypto.language.intermediates import Intermediates
@@ -180,11 +180,11 @@ class Recorder:
 
         Its constant and its multiples of loop counters stay in sight, for slices and for proofs of independence.
         """
-        if expr.size <= MAX_SIZE:
+        if not expr.is_large:
             return expr
         expr = expr.substitute(self.symbols)
         large = Expr(0, tuple(term for term in expr.terms if term[0] not in self.counters))
-        if large.size <= MAX_SIZE or not large.vars <= self._scopes.keys() or not self.is_in_scope(large):
+        if not (large.is_large and large.vars <= self._scopes.keys() and self.is_in_scope(large)):
             return expr  # a scalar that has no value here is refused where it is used
         var = self.intermediates.variable_for(large)
         if var is None or self._has_ended(var):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap, defaultdict
 
 from pypto.ir import nodes as ir
-from pypto.ir.expr import MAX_SIZE, Expr, Var
+from pypto.ir.expr import Expr, Var
 
 Contents = ChainMap[ir.Register, Expr | None]  # with a map for what each open block has changed. None is unknown
 
@@ -18,8 +18,8 @@ def known_reads(body: ir.Block) -> dict[Var, Expr]:
     def run(block: ir.Block, held: Contents) -> Contents:
         for node in block:
             if isinstance(node, ir.Set):
-                small = node.value.substitute(known)
-                held[node.register] = small if small.size <= MAX_SIZE else None
+                given = node.value.substitute(known)
+                held[node.register] = None if given.is_large else given
             elif isinstance(node, ir.Get):
                 if (value := held.get(node.register)) is None:
                     held[node.register] = node.var.expr
