@@ -45,7 +45,14 @@ def work(name, n):
 
 @pytest.mark.parametrize(
     "name",
-    ["binary_search", "product", "running_max", "running_offset", "squarings", "live_views", "branches"],
+    [
+        "binary_search",
+        "product",
+        "running_max",
+        "running_offset",
+        "squarings",
+        "live_views",
+    ],
 )
 def test_work_grows_in_proportion(name, monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")

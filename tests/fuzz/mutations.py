@@ -151,10 +151,15 @@ def _require_agreement(seed, dealer):
     programs.check(seed, "cpu", dealer=dealer)
 
 
+def seeds_with(motif):
+    return (seed for seed in itertools.count(1, 2) if programs.generator_for(seed).motif == motif)
+
+
 def survivors(faults, motifs, count, trial, dealer):
-    seeds = (seed for seed in itertools.count(1, 2) if programs.generator_for(seed).motif in motifs)
+    seeds = itertools.cycle([seeds_with(motif) for motif in motifs])
     for first in range(0, count, BATCH):
-        trials = [trial(seed) for seed in itertools.islice(seeds, min(BATCH, count - first) if faults else 0)]
+        of_one_motif = next(seeds)
+        trials = [trial(next(of_one_motif)) for _ in range(min(BATCH, count - first) if faults else 0)]
         for fault in list(faults):
             if verdict := first_to_catch(fault, trials, dealer):
                 if not fault.test:
