@@ -2,10 +2,13 @@
 
 import collections
 import contextvars
+import copy
 import dataclasses
+import enum
 import functools
 import gc
 import importlib
+import itertools
 import linecache
 import operator
 import os
@@ -108,11 +111,24 @@ class Copying:
 def world():
     module = types.ModuleType("tuning")
     module.own, module.unrelated = 1, 0
-    cached = Settings()
+    cached, obj, made = Settings(), Settings(), None
+
+    def lazily():
+        nonlocal made
+        made = made or Settings()
+        return made
+
+    def scale_pypto():
+        return obj.own
+
     return {
+        "lazily": lazily,
+        "scale_pypto": scale_pypto,
+        "Mode": enum.Enum("Mode", {"FAST": Settings()}),
+        "meta": torch.empty(3, device="meta"),
         "module": module,
         "Own": type("Own", (Settings,), {"shared": 1}),
-        "obj": Settings(),
+        "obj": obj,
         "child": Child(),
         "slotted": Slotted(),
         "forwarding": Forwarding({"own": 1}),
@@ -130,7 +146,7 @@ def world():
         "variable": contextvars.ContextVar("variable", default=1),
         "get_cached": functools.cache(lambda: cached),
         "Copying": Copying,
-        **{each.__name__: each for each in (pypto, os, operator, dataclasses, functools, sys, torch)},
+        **{each.__name__: each for each in (pypto, os, operator, dataclasses, functools, itertools, copy, sys, torch)},
     }
 
 
@@ -173,6 +189,15 @@ READS = {
     "max(items)": "items[1] = 2",
     "[*items][0]": "items[0] = 2",
     "(items + [])[0]": "items[0] = 2",
+    "len(table) - 2": "table['b'] = 0",
+    "sum(map(operator.attrgetter('own'), pair[:1]))": "pair[0].own = 2",
+    "sum(itertools.chain.from_iterable(each for each in [sizes]))": "sizes[0] = 2",
+    "layers.get_submodule('0').own": "layers[0].own = 2",
+    "copy.deepcopy(record).inner.own": "record.inner.own = 2",
+    "Mode.FAST.value.own": "Mode.FAST.value.own = 2",
+    "lazily().own": "lazily().own = 2",
+    "scale_pypto()": "obj.own = 2",
+    "1 + sum(each.numel() for each in [meta]) - 3": "meta = torch.empty(4, device='meta')",
     "len(sizes)": "sizes.append(0)",
     "1 if sizes else 2": "sizes.clear()",
     "1 if sizes == [1] else 2": "sizes[0] = 3",
@@ -197,7 +222,16 @@ READS = {
     "int(os.environ.get('OPENPTO_TILE', 1))": "os.environ['OPENPTO_TILE'] = '2'",
     "int(os.getenv('OPENPTO_TILE', '1'))": "os.environ['OPENPTO_TILE'] = '2'",
 }
-NEEDS_SOURCE = ("getattr(obj, 'o' +", "vars(", "obj.__dict__", "dataclasses.", "variable.")
+NEEDS_SOURCE = (
+    "getattr(obj, 'o' +",
+    "vars(",
+    "obj.__dict__",
+    "dataclasses.",
+    "variable.",
+    "layers.get_sub",
+    "copy.",
+    "Mode.",
+)
 
 
 def define(body, names, monkeypatch, has_source=True):
@@ -228,6 +262,7 @@ def test_a_change_is_seen_and_nothing_else_recompiles(expression, has_source, mo
     [
         "module.own + obj.derived + obj.method() + slotted.own + layer.own + layer() + items[0] + table['a']",
         "(lambda o, t: o.own + t.get('a') + ('a' in t))(obj, table) + (1 if obj else 0) + len(tensor) + tensor.dim()",
+        "Copying(slotted).value + layer.table.t().shape[0]",
         "sum(each.own for each in layers) + layer.table.shape[0] + isinstance(obj, Own)",
     ],
 )
@@ -321,7 +356,7 @@ def test_guards_keep_nothing_that_the_trace_made():
     ],
 )
 def test_each_kind_of_guard_is_needed(broken, expression, monkeypatch):
-    monkeypatch.setattr(Reads, broken, lambda *args, **kwargs: None)
+    monkeypatch.setattr(Reads, broken, lambda *args, **kwargs: ())
     names = world()
     call = define(f"out[0] = {expression}", names, monkeypatch)
     assert call() == 1

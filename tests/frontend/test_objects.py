@@ -1,5 +1,6 @@
 """Items and attributes are carried as names are, and any other change under run-time control warns."""
 
+import collections
 import dataclasses
 import heapq
 import itertools
@@ -10,6 +11,7 @@ import torch
 
 import pypto
 from pypto.error import PyptoWarning
+from pypto.language.state.objects import Objects
 from tests.frontend.warned import warned_at_marks
 
 pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
@@ -149,8 +151,55 @@ def beside_scratch(x):
     return state.pair[0]
 
 
+def from_a_default(x):
+    class Defaults:
+        steps = 10
+
+    state, counts = Defaults(), collections.Counter()
+    for i in pypto.loop(x.shape[0]):
+        state.steps = state.steps + 1
+        counts["all"] += x[i] + 1
+    return counts["all"] - (state.steps - 10)
+
+
+def in_a_torch_module(x):
+    class Adder(torch.nn.Module):
+        total = 0
+
+        def forward(self, term):
+            self.total += term
+
+    adder = Adder()
+    for i in pypto.loop(x.shape[0]):
+        adder(x[i])
+    return adder.total
+
+
+def in_the_generator_of_the_loop(x):
+    state = types.SimpleNamespace(total=0)
+
+    def steps():
+        for i in pypto.loop(x.shape[0]):
+            state.total += x[i]
+            yield
+
+    for _ in steps():
+        pass
+    return state.total
+
+
+LARGE = {number: {"total": 0} for number in range(500)}
+
+
+def in_a_large_table(x):
+    for i in pypto.loop(x.shape[0]):
+        LARGE[7]["total"] += x[i]
+    return LARGE[7]["total"]
+
+
 SUMS = [in_a_list, deep_in_a_dictionary, through_a_method, through_update_and_setattr, through_two_names]
 SUMS += [set_by_the_first_iteration, in_each_arm, in_a_closure, in_a_global, in_a_class, beside_scratch]
+SUMS += [from_a_default, in_a_torch_module, in_the_generator_of_the_loop, in_a_large_table]
 
 
 @pytest.mark.parametrize("body", SUMS)
@@ -175,6 +224,13 @@ def test_an_object_from_outside_starts_each_call_as_it_is_and_is_left_so():
         before = state.total
         kernel(torch.tensor([1, 2], dtype=torch.int32), out)
         assert (out.item(), state.total) == (before + 3, before)
+
+
+def test_a_statement_does_not_copy_the_untouched_parts_of_a_large_table(monkeypatch):
+    sizes, look = [], Objects.look
+    monkeypatch.setattr(Objects, "look", lambda self: (look(self), sizes.append(len(self.heap.objects))))
+    assert run(in_a_large_table, [[1, 2]]) == [3]
+    assert 0 < max(sizes) < 20
 
 
 def test_a_retrace_does_not_repeat_a_side_effect():
@@ -273,6 +329,20 @@ def asks_whether_the_loop_ran(x):
     return int(state.last is not None)  # <-
 
 
+def asks_for_a_key(x):
+    table = {}
+    if x[0] > 0:
+        table["key"] = 1
+    return table.get("key", 0)  # <-
+
+
+def counts_iterations(x):
+    count = 0
+    for number, _ in enumerate(pypto.loop(x.shape[0])):  # <-
+        count = number
+    return count + 1
+
+
 def writes_through_a_choice(x):
     first, second = [0], [0]
     chosen = first
@@ -286,6 +356,7 @@ def writes_through_a_choice(x):
     "body",
     [
         *(appends, scales_a_float, deletes, adds_to_a_set, pushes, advances, indexes_with_it, initialises_lazily),
+        *(asks_for_a_key, counts_iterations),
         *(picks_a_function, picks_a_word, asks_whether_it_was_set, asks_whether_the_loop_ran, writes_through_a_choice),
     ],
 )

@@ -23,9 +23,13 @@ def lost_writes(x, out):
     pypto.assemble(x[0:1], [0, 0], pypto.view(out, [2, 4], [0, 0]))  # <-
     out.reshape([16])[0:4] = x[0]  # <-
     out.transpose(0, 1)[0:1] = x[0:1]  # <-
-    row = out[3]
+    pypto.reshape(out[0:2], [8], inplace=True)[0:4] = x[0]  # <-
+    first = out[0]
+    first += x[0]  # <-
+    row, total = out[3], out[2]
     for i in pypto.loop(4):
         row[i:] = x[0, i : i + 1]  # <-
+        total[:] = total + x[i]  # <-
         fresh = out[i]
         fresh[:] = fresh + 1.0  # <-
 
@@ -34,6 +38,13 @@ def kept_writes(x, out):
     state = x[0]
     state[:] = state + 1.0
     out[0] = state
+    for step in range(2):
+        out[step] = state
+        state[:] = state + 1.0
+    carried = x[2]
+    for i in pypto.loop(3):
+        carried += x[i]
+    out[0] = carried
     previous = x[1]
     for i in pypto.loop(3):
         out[i + 1] = previous
@@ -122,6 +133,32 @@ def into_a_static_output(x, other, bias, out):
     bias[:] = bias + x[0:8]  # <-
 
 
+def past_a_mask_that_misses_it(x, other, bias, out):
+    for i, tile in tiles(x):
+        keep = pypto.arange(8) >= pypto.full([8], x.shape[0] - i - 2, pypto.DT_INT32)
+        scores = pypto.where(keep, tile, float("-inf"))  # <-
+        out[i:] = pypto.softmax(scores, -1)
+
+
+def into_a_choice_of_the_largest(x, other, bias, out):
+    if pypto.cast(other[0:1], pypto.DT_INT32)[0] == 1:
+        out[0:] = pypto.topk(bias + x[0:8], 2)[0]  # <-
+
+
+def in_every_term_of_a_sum(x, other, bias, out):
+    for i, tile in tiles(x):
+        scores = pypto.zeros(8)
+        for _ in pypto.loop(2):
+            scores = scores + tile  # <-
+        out[i:] = pypto.softmax(scores, -1)
+
+
+def between_offsets_from_data(x, other, bias, out):
+    starts = pypto.cast(other[0:2], pypto.DT_INT32)
+    part = pypto.view(x, [8], [starts[0]], valid_shape=[starts[1] - starts[0]])
+    out[0:] = pypto.amax(bias + part, 0)  # <-
+
+
 def clipped_by_the_store(x, other, bias, out):
     for i, tile in tiles(x):
         out[i:] = pypto.exp(bias + tile)
@@ -168,6 +205,7 @@ def in_whole_tiles_only(x, other, bias, out):
     "body",
     [
         *(into_a_softmax, through_where, into_a_running_maximum, into_a_product, through_a_reshape, through_a_local),
+        *(past_a_mask_that_misses_it, into_a_choice_of_the_largest, in_every_term_of_a_sum, between_offsets_from_data),
         *(into_a_static_output, clipped_by_the_store, with_the_partial_operand_first, cropped_again),
         *(filled_on_purpose, masked_by_position, adding_nothing_to_a_sum, in_whole_tiles_only),
     ],

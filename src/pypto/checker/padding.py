@@ -12,14 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pypto.backends.interpreter.machine import Array
 from pypto.backends.interpreter.scalars import evaluate
+from pypto.checker.masks import Masks
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import Location
-from pypto.ir.traverse import defined_variable, operands, variables
+from pypto.ir.traverse import operands
 
 ODD = 100_003  # a prime, so no tile divides it
-SAMPLES = [(ODD, 3), (ODD, ODD), (3, 0)]  # every dynamic size, and every integer that is read from a tensor
+# Every dynamic size; and an integer that is read from a tensor, as that at index 0 and the step to the next.
+SAMPLES = [(ODD, 3, 0), (ODD, ODD, 0), (ODD, 0, 3), (3, 0, 0)]
+_VANISHES = 1e4  # so much lower than the others, a score is nothing to a softmax
 _KEEPS_ZERO = {"neg", "abs", "sqrt", "tanh", "sin"}
 
 
@@ -29,6 +33,7 @@ class Exposed(NamedTuple):
     clean: ir.Shape
     cause: Location
     is_zero: bool  # they still are, as padding is here, so they add nothing to a sum
+    depth: int  # in loops, beyond which they are the same elements in every iteration
 
 
 def exposed_padding(program: ir.Program) -> list[tuple[str, Location]]:
@@ -37,8 +42,8 @@ def exposed_padding(program: ir.Program) -> list[tuple[str, Location]]:
         return []
     reached: dict[Location, str] = {}
     with np.errstate(all="ignore"):
-        for size, datum in SAMPLES:
-            _Witness(program, size, datum, reached).run(program.body)
+        for size, *data in SAMPLES:
+            _Witness(program, size, data, reached).run(program.body)
     return [
         (
             f"this makes the padding of a partial tile valid, and it can reach `{name}`. An operation takes the valid "
@@ -51,15 +56,21 @@ def exposed_padding(program: ir.Program) -> list[tuple[str, Location]]:
 
 
 class _Witness:
-    def __init__(self, program: ir.Program, size: int, datum: int, reached: dict[Location, str]) -> None:
+    def __init__(self, program: ir.Program, size: int, data: list[int], reached: dict[Location, str]) -> None:
         self._sizes = frozenset(axis.var for axis in program.dynamic_axes)
-        self._values: dict[Var, object] = dict.fromkeys(self._sizes, size)
-        self._is_small, self._datum, self._reached = size < ODD, datum, reached
+        self._values: dict[Var, int] = dict.fromkeys(self._sizes, size)
+        self._is_small, (self._datum, self._step), self._reached = size < ODD, data, reached
+        tiles = (node for node in ir.walk(program.body) if isinstance(node, ir.Tile))
+        self._in_extents = self._sizes.union(*(extent.vars for tile in tiles for extent in tile.valid))
+        self._counters: list[Var] = []  # of the open loops
         self._registers: dict[ir.Register, int] = {}
         self._exposed: dict[ir.Tile | ir.Buffer, Exposed] = {}
-        self._totals: set[ir.Tile | ir.Buffer] = set()  # running sums, in which a partial term is no fault
-        self._masks: set[ir.Tile | ir.Buffer] = set()  # made from positions and run-time scalars
+        # Running sums, in which a partial term is no fault if others are whole. Each with the depth where it began.
+        self._totals: dict[ir.Tile | ir.Buffer, int] = {}
+        self._depths: dict[ir.Buffer, int] = {}
+        self._masks = Masks(self._values)
         self._carried: set[ir.Buffer] = set()
+        self._origins: dict[Var | ir.Register, frozenset[Var]] = {}  # the sizes, counters and data behind each
         self._known: dict[Expr, int] = {}
 
     def _at(self, exprs: Iterable[Expr]) -> ir.Shape:
@@ -69,59 +80,76 @@ class _Witness:
                 self._known[expr] = int(evaluate(expr, {var: self._values.get(var, 0) for var in expr.vars}))
         return tuple(self._known[expr] for expr in exprs)
 
+    def _origins_of(self, exprs: Iterable[Expr]) -> frozenset[Var]:
+        return frozenset[Var]().union(*(self._origins.get(var, {var}) for expr in exprs for var in expr.vars))
+
     def run(self, block: ir.Block) -> None:
         for node in block:
+            if isinstance(node, ir.Tile | ir.Move | ir.Store):
+                self._masks.add(node)
             match node:
                 case ir.Tile():
                     self._tile(node)
                 case ir.Store():
                     self._store(node)
                 case ir.Move():
-                    self._inherit(node.buffer, node.value)
+                    self._move(node.buffer, node.value)
                 case ir.Set():
                     (self._registers[node.register],) = self._at([node.value])
+                    self._origins[node.register] = self._origins_of([node.value])
                 case ir.Get():
                     self._values[node.var] = self._registers.get(node.register, 0)
+                    self._origins[node.var] = self._origins.get(node.register, frozenset())
+                case ir.If() if self._in_extents.isdisjoint(node.condition.vars):  # so it guards no padding
+                    self.run(node.then + node.otherwise)
                 case ir.If():
                     self.run(node.then if any(self._at([node.condition])) else node.otherwise)
                 case ir.Loop() if (trips := self._at([node.trips])[0]) > 0:
                     self._values[node.var], outer, self._carried = trips - 1, self._carried, _moved_into(node.body)
+                    self._counters.append(node.var)
                     self.run(node.body)
+                    self._counters.pop()
                     self._carried = outer
-                case _ if var := defined_variable(node):
-                    self._values[var] = min(self._datum, var.high)
+                case ir.ReadScalar():
+                    self._origins[node.var] = self._origins_of(node.index) - self._sizes | {node.var}
+                    self._values[node.var] = min(self._datum + self._step * sum(self._at(node.index)), node.var.high)
 
-    def _inherit(self, target: ir.Tile | ir.Buffer, source: ir.Tile | ir.Buffer) -> None:
-        self._exposed.pop(target, None)
-        if source in self._exposed:
-            self._exposed[target] = self._exposed[source]
-        for marked in (self._totals, self._masks):
-            (marked.add if source in marked else marked.discard)(target)
+    def _move(self, buffer: ir.Buffer, value: ir.Tile) -> None:
+        self._depths.setdefault(buffer, len(self._counters))
+        self._exposed.pop(buffer, None)
+        self._totals.pop(buffer, None)
+        if value in self._exposed:
+            self._exposed[buffer] = self._exposed[value]
+        if value in self._totals:
+            self._totals[buffer] = self._totals[value]
 
     def _tile(self, node: ir.Tile) -> None:
-        sources = operands(node) if isinstance(node, ir.Elementwise | ir.Cast | ir.Remap) else []
-        if self._masks.intersection(sources) or (isinstance(node, ir.Position) and variables(node) & node.value.vars):
-            self._masks.add(node)
-        if self._is_total(node):
-            self._totals.add(node)
+        if depths := self._total_since(node):
+            self._totals[node] = min(depths)
         if found := self._exposed_in(node):
             valid = self._at(node.valid)
             if all(valid) and any(clean < extent for clean, extent in zip(found.clean, valid, strict=True)):
                 self._exposed[node] = found
 
-    def _is_total(self, node: ir.Tile) -> bool:
+    def _total_since(self, node: ir.Tile) -> list[int]:
         if isinstance(node, ir.Load):
-            return node.ref.buffer in self._carried or node.ref.buffer in self._totals
-        if isinstance(node, ir.Elementwise) and node.opcode in ("add", "sub", "mul"):
-            return any(each in self._totals or (node.opcode != "mul" and _is_zeros(each)) for each in node.operands)
-        return isinstance(node, ir.Cast | ir.Remap) and node.source in self._totals
+            if (buffer := node.ref.buffer) in self._carried:
+                return [self._depths.get(buffer, 0)]
+            return [self._totals[buffer]] if buffer in self._totals else []
+        opcode = node.opcode if isinstance(node, ir.Elementwise) else None
+        if opcode in ("add", "sub") and any(map(_is_zeros, operands(node))):
+            return [-1]  # unrolled
+        is_linear = opcode in ("add", "sub", "mul") or isinstance(node, ir.Cast | ir.Remap)
+        return [self._totals[each] for each in operands(node) if is_linear and each in self._totals]
 
     def _exposed_in(self, node: ir.Tile) -> Exposed | None:
         given = [self._exposed[each] for each in operands(node) if each in self._exposed]
         match node:
             case ir.Load(ref=ref) if ref.buffer in self._exposed and ref == ref.buffer.ref and not node.lookups:
                 return self._moved(self._exposed[ref.buffer], node, self._at(ref.shape))
-            case ir.Remap(lookups=(), source=source):
+            case ir.Remap(lookups=(_, *_)) | ir.Load():
+                return next((x._replace(clean=(0,) * len(node.shape)) for x in given if not all(x.clean)), None)
+            case ir.Remap(source=source):
                 moved = [self._moved(each, node, source.shape) for each in given]
                 return _union([*moved, *self._made_valid(node)])
             case _ if not given:
@@ -147,16 +175,18 @@ class _Witness:
         return None
 
     def _made_valid(self, node: ir.Remap) -> list[Exposed]:
-        source, ours = node.source, frozenset[Var]().union(*(extent.vars for extent in node.valid)) & self._sizes
-        if node.zero_outside or source.is_full:
+        if node.zero_outside or (source := node.source).is_full:
             return []
-        clean = list(source.shape)
+        clean, ours = list(source.shape), self._origins_of(node.valid) & self._sizes
         for axis, (extent, now) in enumerate(zip(source.valid, self._at(source.valid), strict=True)):
-            # The samples say nothing of two arguments' sizes against each other, nor of offsets into a small one.
-            is_fair = not ours or extent.vars & self._sizes <= ours
-            if now > 0 and is_fair and (not self._is_small or extent.vars <= self._sizes):
+            # The samples say nothing of two arguments' sizes against each other, nor of data against a small size.
+            origins = self._origins_of([extent])
+            is_fair = not ours or origins & self._sizes <= ours
+            if now > 0 and is_fair and (not self._is_small or origins <= self._sizes.union(self._counters)):
                 clean[axis] = now
-        return [self._moved(Exposed(tuple(clean), node.loc, is_zero=True), node, source.shape)]
+        moving = self._origins_of(source.valid)
+        depth = max((number for number, counter in enumerate(self._counters, 1) if counter in moving), default=0)
+        return [self._moved(Exposed(tuple(clean), node.loc, True, depth), node, source.shape)]
 
     def _moved(self, exposed: Exposed, node: ir.Load | ir.Remap, shape: ir.Shape) -> Exposed:
         """Where the elements go, on each axis of `node` that walks through them in order."""
@@ -174,11 +204,15 @@ class _Witness:
 
     def _combined(self, node: ir.Elementwise, given: list[Exposed]) -> Exposed | None:
         others = [each for each in node.operands if each not in self._exposed]
-        if node.opcode in ("where", "add", "mul") and not self._masks.isdisjoint(others):
-            return None  # the program masks by position, presumably what it must
         are_zero = all(each.is_zero for each in given)
-        if node.opcode in ("add", "sub") and are_zero and not self._totals.isdisjoint(others):
-            return None
+        if (
+            node.opcode in ("add", "sub")
+            and are_zero
+            and (totals := [self._totals[x] for x in others if x in self._totals])
+        ):
+            return given[0] if given[0].depth <= min(totals) else None
+        if (dropped := self._dropped_by(node, others)) is not None:
+            given = [_without(each, dropped) for each in given]
         if node.opcode == "mul" or (node.opcode == "div" and node.operands[1] in others):
             is_zero = any(each.is_zero for each in given)
         elif node.opcode == "where":
@@ -187,11 +221,23 @@ class _Witness:
             is_zero = are_zero and node.opcode in ("add", "sub", *_KEEPS_ZERO) and all(map(_is_zeros, others))
         return (found := _union(given)) and found._replace(is_zero=is_zero)
 
+    def _dropped_by(self, node: ir.Elementwise, others: list[ir.Tile]) -> Array | None:
+        """The elements that a mask, made from positions, takes out."""
+        if node.opcode not in ("where", "add", "sub", "mul") or not others or _is_zeros(others[0]):
+            return None
+        if (mask := self._masks.value_of(others[0])) is None or mask.shape != self._at(node.valid):
+            return None
+        if node.opcode != "where":
+            return np.asarray(mask == 0 if node.opcode == "mul" else abs(mask) >= _VANISHES)
+        if others[0] is not node.operands[0] or len(others) == 1:
+            return None
+        return np.asarray(mask == (node.operands[1] in others))
+
     def _along(self, node: ir.Tile, source: ir.Tile, axis: int, is_idle: bool) -> Exposed:
         """Of an operation that takes in a whole axis. If it `is_idle`, the padding there makes no difference."""
         exposed = self._exposed[source]
         if exposed.clean[axis] < self._at(source.valid)[axis] and not is_idle:
-            return Exposed((0,) * len(node.shape), exposed.cause, is_zero=False)
+            return exposed._replace(clean=(0,) * len(node.shape), is_zero=False)
         return exposed._replace(clean=(*exposed.clean[:axis], node.shape[axis], *exposed.clean[axis + 1 :]))
 
     def _product(self, node: ir.Matmul) -> Exposed | None:
@@ -201,7 +247,7 @@ class _Witness:
         return _union([self._along(node, each, axis, is_idle) for each, axis in sides])
 
     def _store(self, node: ir.Store) -> None:
-        if (exposed := self._exposed.get(node.value)) is None or (exposed.is_zero and all(exposed.clean)):
+        if (exposed := self._exposed.get(node.value)) is None or (exposed.is_zero and node.value in self._totals):
             return
         buffer, valid = node.ref.buffer, self._at(node.value.valid)
         if not all(exposed.clean):
@@ -219,12 +265,22 @@ class _Witness:
             self._exposed[buffer] = exposed._replace(clean=tuple(clean or [0] * len(buffer.shape)))
 
 
+def _without(exposed: Exposed, dropped: Array) -> Exposed:
+    """An axis is clean again if all is dropped that lies beyond the clean corner on that axis alone."""
+    corner = [slice(end) for end in exposed.clean]
+    beyond = (
+        dropped[(*corner[:axis], slice(end, None), *corner[axis + 1 :])] for axis, end in enumerate(exposed.clean)
+    )
+    ends = zip(exposed.clean, beyond, strict=True)
+    return exposed._replace(clean=tuple(ir.MAX_EXTENT if part.size and part.all() else end for end, part in ends))
+
+
 def _union(parts: list[Exposed]) -> Exposed | None:
     if not parts:
         return None
     clean = tuple(map(min, zip(*(each.clean for each in parts), strict=True)))
     worst = min(parts, key=lambda each: np.prod(each.clean, dtype=float))
-    return Exposed(clean, worst.cause, all(each.is_zero for each in parts))
+    return Exposed(clean, worst.cause, all(each.is_zero for each in parts), max(each.depth for each in parts))
 
 
 def _moved_into(block: ir.Block) -> set[ir.Buffer]:

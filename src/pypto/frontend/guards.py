@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import enum
+import math
 import operator
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -17,6 +18,7 @@ from pypto.language.state.reach import is_atom, is_plain, is_users
 
 _BY_IDENTITY = (types.FunctionType, types.ModuleType, type, torch.nn.Module)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)
+_MAX_ELEMENTS = 64
 _MAX_DEPTH = 16  # of the objects inside a constant. Those below go by identity, which also ends a cycle
 
 
@@ -37,6 +39,8 @@ def constant_key(value: object, depth: int = 0) -> Hashable:
         return Identical(value)
     if isinstance(value, types.MethodType):
         return Identical(value.__func__), Identical(value.__self__)
+    if depth and math.prod(getattr(value, "shape", ()) if hasattr(value, "tolist") else ()) > _MAX_ELEMENTS:
+        return Identical(value)  # a weight, which has a guard if it is read
     if hasattr(value, "tolist"):  # the text of a large array leaves elements out
         return constant_key((str(kind), value.tolist()))
     if not is_atom(kind) and (attributes := attributes_of(value)) and is_users(kind) | isinstance(value, _RECORDS):

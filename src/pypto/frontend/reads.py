@@ -10,13 +10,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import enum
 import logging
 import math
 import operator
 import os
 import pickle
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -24,25 +25,27 @@ import numpy as np
 import torch
 
 from pypto.frontend.guards import Guard, Guards, constant_key, is_same
-from pypto.language.state.places import UNBOUND, Name, attributes_of
-from pypto.language.state.reach import PRIVATE, Reach, class_member, is_atom, is_plain, is_users, members_of, names_in
+from pypto.frontend.rewrite import HOOKS
+from pypto.language.state.places import UNBOUND, Name, attributes_of, class_member, is_absent
+from pypto.language.state.reach import Reach, is_atom, is_plain, is_users, members_of, names_in
 
 ARRAYS = (torch.Tensor, np.ndarray)
-_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, types.MappingProxyType)
 _ROUTINES = (types.FunctionType, types.MethodType, partial)
-_SHORT = 64  # items of a new container that are searched for tracked objects; elements of an array inside another
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_FEW = 16  # elements of an array that is guarded for being in a container
 
 
 def is_rewritten(function: types.FunctionType) -> bool:
     code = function.__code__
-    return PRIVATE in code.co_qualname or any(name.startswith(PRIVATE) for name in code.co_freevars)
+    return HOOKS in code.co_freevars or "_pypto_function" in code.co_qualname.split(".")
 
 
 class Reads:
     def __init__(self) -> None:
         self._guards: dict[Hashable, tuple[Guard, object]] = {}  # each with the object that it reads
         self._tracked: dict[int, object] = {}
-        self._used: set[int] = set()
+        self._used: set[tuple[int, bool]] = set()
         self._watched: set[types.FunctionType] = set()
         self._surveyed: set[object] = set()
 
@@ -50,16 +53,17 @@ class Reads:
         if not is_atom(type(value)) and value is not UNBOUND:
             self._tracked[id(value)] = value
 
-    def track_bound(self, routine: types.MethodType | partial[Any]) -> None:
+    def track_bound(self, routine: object) -> None:
         """What an older method or partial function is bound to is older too."""
         if self.is_tracked(routine) and isinstance(routine, partial):
             for part in (routine.func, *routine.args, *routine.keywords.values()):
                 self.track(part)
-        elif self.is_tracked(routine) and isinstance(routine, types.MethodType):
+        elif self.is_tracked(routine) and isinstance(routine, types.MethodType | types.BuiltinMethodType):
             self.track(routine.__self__)
 
     def is_tracked(self, value: object) -> bool:
-        return id(value) in self._tracked or (isinstance(value, type | types.ModuleType) and is_users(value))
+        kind = type(value) if isinstance(value, enum.Enum) else value
+        return id(value) in self._tracked or (isinstance(kind, type | types.ModuleType) and is_users(kind))
 
     def note(self, owner: object, how: Hashable, read: Callable[[], object], value: object) -> None:
         """The first value counts: any other is the trace's own doing."""
@@ -81,6 +85,8 @@ class Reads:
             return
         self._watched.add(function)
         code, module = function.__code__, function.__globals__
+        if "globals" in names_in(code).globals:
+            self.track(module)
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if value := getattr(function, name):
                 self.note(function, name, partial(getattr, function, name), value)
@@ -118,45 +124,76 @@ class Reads:
             self._take(kind, name, partial(getattr, kind, name, UNBOUND))
 
     def item(self, owner: Any, key: object, value: object) -> None:
-        if not is_plain(key):
+        parts = [(x.start, x.stop, x.step) if type(x) is slice else x for x in (key if type(key) is tuple else [key])]
+        if not is_plain(tuple(parts)) or (isinstance(owner, list | tuple) and not is_plain(key)):
             self.use(owner)
         elif not isinstance(owner, tuple):
             is_dict = class_member(type(owner), "__getitem__") is dict.__getitem__ and key in owner
-            self.note(owner, (key,), partial(dict.get if is_dict else _item, owner, key, UNBOUND), value)
+            self.note(
+                owner,
+                (key if is_plain(key) else repr(key),),
+                partial(dict.get if is_dict else _item, owner, key, UNBOUND),
+                value,
+            )
         self.track(value)
 
-    def use(self, value: Any, is_part: bool = False) -> None:
-        """Something that we do not follow looks at the value, or at a container that it `is_part` of."""
-        if is_atom(kind := type(value)) or id(value) in self._used:
-            return
-        if issubclass(kind, _ROUTINES):
-            self.survey([] if is_part else [value])
-        elif id(value) not in self._tracked:
-            is_short = kind in _CONTAINERS and len(value) <= _SHORT
-            for part in _parts(value) if is_short and not is_part else ():
-                self.use(part, is_part=True)
-        elif issubclass(kind, _CONTAINERS):
-            self._used.add(id(value))
-            if not isinstance(value, tuple | frozenset):
-                self.note(value, "[:]", partial(_has_parts, value, _parts(value)), True)
-            for part in _parts(value):
-                self.track(part)
-                self.use(part, is_part=True)
-        elif issubclass(kind, ARRAYS):
-            if not is_part or math.prod(value.shape) <= _SHORT // 4:
-                self._used.add(id(value))
-                self._take(value, "[:]", partial(_elements, value))
-        elif not issubclass(kind, type | types.ModuleType | logging.Logger) and (not is_part or _is_record(value)):
-            self._used.add(id(value))
-            self._use_attributes(value)
+    def use(self, value: Any, is_part: bool = False, deeply: bool = False) -> None:
+        """Something that we do not follow looks at the value, or at a container that it `is_part` of.
 
-    def _use_attributes(self, owner: object) -> None:
+        Most that is done with a container looks no further than its items, and leaves objects among them alone.
+        """
+        pending, seen = [(value, is_part)], set[int]()
+        while pending:
+            value, is_part = pending.pop()
+            if not is_atom(type(value)) and id(value) not in seen and (id(value), deeply) not in self._used:
+                seen.add(id(value))
+                pending += ((part, True) for part in self._use_one(value, deeply or not is_part, deeply))
+
+    def _use_one(self, value: Any, is_whole: bool, deeply: bool) -> Iterable[object]:
+        """Gives its parts."""
+        kind, parts = type(value), list[Any]()
+        if issubclass(kind, _ROUTINES):
+            self.survey([value] if is_whole else [])
+            return ()
+        if kind is types.BuiltinMethodType:
+            self.track_bound(value)
+            return [value.__self__]
+        if id(value) not in self._tracked:
+            parts = _parts(value) if kind in _CONTAINERS else []
+            return () if all(map(is_atom, set(map(type, parts)))) else parts
+        if issubclass(kind, _CONTAINERS):
+            parts = self._use_container(value)
+        elif issubclass(kind, ARRAYS) and (is_whole or math.prod(value.shape) <= _FEW):
+            with contextlib.suppress(RuntimeError, NotImplementedError):  # a meta or sparse tensor
+                self._take(value, "[:]", partial(_elements, value))
+        elif issubclass(kind, torch.nn.Module) and is_whole:
+            # torch's methods walk a module's parts, and hand them to code that reports its own reads.
+            for table in filter(None, (vars(each)[name] for each in value.modules() for name in _MODULE_TABLES)):
+                self._use_container(table)
+            self._use_container(vars(value)["_modules"])
+        elif not issubclass(kind, type | types.ModuleType | logging.Logger) and (is_whole or _is_record(value)):
+            parts = self._use_attributes(value)
+        else:
+            return ()
+        self._used.add((id(value), deeply))
+        return parts
+
+    def _use_container(self, container: Any) -> list[Any]:
+        parts = _parts(container)
+        if not isinstance(container, tuple | frozenset):
+            self.note(container, "[:]", partial(_has_parts, container, parts), True)
+        for part in parts:
+            self.track(part)
+        return parts
+
+    def _use_attributes(self, owner: object) -> list[Any]:
         classes = [vars(each) for each in type(owner).__mro__ if is_users(each)]
         inherited = (x for each in classes for x, value in each.items() if not hasattr(type(value), "__get__"))
-        for name in dict.fromkeys([*attributes_of(owner), *(x for x in inherited if not x.startswith("_"))]):
-            self.use(self._take(owner, name, partial(getattr, owner, name, UNBOUND)), is_part=True)
+        names = dict.fromkeys([*attributes_of(owner), *(x for x in inherited if not x.startswith("_"))])
+        values = [self._take(owner, name, partial(getattr, owner, name, UNBOUND)) for name in names]
         if classes:
             self.survey([owner])
+        return values
 
     def survey(self, roots: Iterable[object], names: frozenset[str] = frozenset()) -> None:
         """Guards all that may be read by the code among `roots`, which runs as it stands."""
@@ -200,7 +237,11 @@ class Reads:
         if (now := guard.read()) is guard.value:
             return guard
         if now is guard.read():
-            return guard._replace(value=now) if is_same(now, guard.value) else None
+            is_initialised = is_absent(guard.value) and not (is_atom(type(now)) and not is_plain(now))
+            if is_initialised:  # lazily, by this trace, which has then read it
+                self.track(now)
+                self.use(now)
+            return guard._replace(value=now) if is_initialised or is_same(now, guard.value) else None
         # Each read makes a new object.
         if _summary(now) == (summary := _summary(guard.value)):
             return Guard(lambda: _summary(guard.read()) == summary, True)
@@ -220,7 +261,7 @@ def _item(owner: Any, key: object, default: object) -> object:
 
 
 def _parts(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    return [*container, *container.values()] if isinstance(container, Mapping) else list(container)
 
 
 def _has_parts(container: Any, parts: list[Any]) -> bool:
@@ -229,6 +270,8 @@ def _has_parts(container: Any, parts: list[Any]) -> bool:
 
 
 def _elements(array: Any) -> bytes:
+    if isinstance(array, np.ndarray):
+        return pickle.dumps((array.shape, array.dtype, array.tobytes()))
     return pickle.dumps(array.tolist())  # which tells NaNs, zeros and types apart exactly
 
 

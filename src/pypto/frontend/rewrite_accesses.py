@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from typing import Any
 
 from pypto.frontend.rewrite import HOOKS
@@ -14,6 +15,8 @@ _USES: dict[type[ast.AST], tuple[str, ...]] = {
     ast.For: ("iter",),
     ast.comprehension: ("iter",),
     ast.YieldFrom: ("value",),
+    ast.Yield: ("value",),  # to a consumer that may be Python's own
+    ast.GeneratorExp: ("elt",),
     ast.FormattedValue: ("value",),
     ast.Slice: ("lower", "upper", "step"),
     ast.withitem: ("context_expr",),
@@ -32,6 +35,13 @@ def _used(value: Any, hook: str = "used") -> Any:
     return _hook(hook, value) if isinstance(value, _MAY_BE_OLDER) else value
 
 
+def _looks_into(target: ast.expr, value: ast.expr) -> bool:
+    """Whether assigning takes the value apart."""
+    if isinstance(target, ast.Tuple | ast.List):
+        return not isinstance(value, ast.Tuple | ast.List) or not all(isinstance(x, ast.Name) for x in target.elts)
+    return isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Slice)
+
+
 def _name_of(node: ast.Attribute) -> ast.expr:
     if not node.attr.startswith("__") or node.attr.endswith("__"):
         return ast.Constant(node.attr)
@@ -43,8 +53,9 @@ class AccessRewriter(ast.NodeTransformer):
     def generic_visit(self, node: ast.AST) -> Any:
         super().generic_visit(node)
         is_test = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+        hook = "tested" if is_test else "yielded" if isinstance(node, ast.Yield | ast.GeneratorExp) else "used"
         for field in _USES.get(type(node), ()):
-            setattr(node, field, _used(getattr(node, field), "tested" if is_test else "used"))
+            setattr(node, field, _used(getattr(node, field), hook))
         match node:
             case ast.If() | ast.IfExp() | ast.While() | ast.Assert():
                 node.test = _used(node.test, "tested")
@@ -54,8 +65,8 @@ class AccessRewriter(ast.NodeTransformer):
                 node.ifs = [_used(test, "tested") for test in node.ifs]
             case ast.Starred(ctx=ast.Load()) | ast.keyword(arg=None):
                 node.value = _used(node.value)
-            case ast.Assign() if any(isinstance(target, ast.Tuple | ast.List) for target in node.targets):
-                node.value = node.value if isinstance(node.value, ast.Tuple | ast.List) else _used(node.value)
+            case ast.Assign() if any(_looks_into(target, node.value) for target in node.targets):
+                node.value = _used(node.value)
             case ast.Dict():
                 node.values = [x if key else _used(x) for key, x in zip(node.keys, node.values, strict=True)]
             case ast.Compare(ops=[ast.In() | ast.NotIn()]):
@@ -97,6 +108,12 @@ class AccessRewriter(ast.NodeTransformer):
         prepared = _hook("call", node.func, *node.args)
         prepared.keywords = node.keywords
         return ast.copy_location(ast.Call(ast.copy_location(prepared, node), [], []), node)
+
+    def visit_Match(self, node: ast.Match) -> list[ast.AST]:
+        """The dotted names in its patterns are read ahead of it too, where they can be reported."""
+        values = [x.value for case in node.cases for x in ast.walk(case.pattern) if isinstance(x, ast.MatchValue)]
+        reads = [self.visit(copy.deepcopy(value)) for value in values if isinstance(value, ast.Attribute)]
+        return [*(ast.copy_location(ast.Expr(read), node) for read in reads), self.generic_visit(node)]
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
         module = ast.copy_location(ast.Constant("." * node.level + (node.module or "")), node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import types
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 
@@ -102,6 +103,11 @@ def cond(scalar: SymInt, file: str | None = None, lineno: int | None = None) -> 
         value_error("pypto.cond takes `file` and `lineno` together, or neither")
     to_expr(scalar, "a condition")
     return Condition(scalar) if is_symbolic(scalar) else scalar
+
+
+def is_loop(value: object) -> bool:
+    """Whether `loop` gave it."""
+    return isinstance(value, types.GeneratorType) and value.gi_code is _record.__code__
 
 
 def _bounds(bounds: tuple[SymInt, ...]) -> tuple[Expr, Expr, Expr]:

@@ -20,11 +20,12 @@ from pypto.ir import exchanges
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
-from pypto.ir.traverse import defined_variable
+from pypto.ir.traverse import buffer_read, defined_variable
 from pypto.language.intermediates import Intermediates
 from pypto.language.margins import Margins
 from pypto.language.options.labels import current_label
 from pypto.language.regions import Region
+from pypto.passes.dead_code import is_observed, slice_of
 
 N = TypeVar("N", bound=ir.Node)
 T = TypeVar("T")
@@ -236,6 +237,12 @@ class Recorder:
     def release_frames(self) -> None:
         """The root holds every frame around it, and with them the call's tensors, until a full garbage collection."""
         self._root = None
+
+    @functools.cached_property
+    def live(self) -> set[object]:
+        """For the final checks: the nodes that can affect a result, and the buffers that they read."""
+        nodes = list(ir.walk(slice_of(self.top.nodes, lambda node: is_observed(node) or isinstance(node, ir.Print))))
+        return {*nodes, *map(buffer_read, nodes)}
 
     def finish(self) -> ir.Program:
         self.require_innermost(self.top)

@@ -12,12 +12,13 @@ from pypto.ir.traverse import buffer_read, buffer_written, defined_variable, ope
 
 
 def remove_dead_code(program: ir.Program) -> ir.Program:
-    def is_observed(node: ir.Node) -> bool:
-        if isinstance(node, ir.Print):
-            return node.purpose == "debug"
-        return isinstance(node, Exchange) or ((buffer := buffer_written(node)) is not None and buffer.is_external)
-
     return dataclasses.replace(program, body=slice_of(program.body, is_observed))
+
+
+def is_observed(node: ir.Node) -> bool:
+    if isinstance(node, ir.Print):
+        return node.purpose == "debug"
+    return isinstance(node, Exchange) or ((buffer := buffer_written(node)) is not None and buffer.is_external)
 
 
 def slice_of(body: ir.Block, is_root: Callable[[ir.Node], bool]) -> ir.Block:

@@ -38,7 +38,7 @@ def interpret(program: ir.Program, _: AliasPattern) -> Executable:
     return run
 
 
-def _as_numbers(values: Array, dtype: DataType) -> Array:
+def as_numbers(values: Array, dtype: DataType) -> Array:
     return cast(values, dtype, FP32, Rounding.EVEN, False) if dtype in HALVES else values
 
 
@@ -155,7 +155,7 @@ class Machine:
                 return self._sort(self.tiles[node.source], node.descending)[..., : extents[-1]]
             case ir.Matmul():
                 # FP64 holds every sum of INT8 products exactly.
-                a, b = (_as_numbers(self.tiles[x], x.dtype).astype(np.float64) for x in (node.a, node.b))
+                a, b = (as_numbers(self.tiles[x], x.dtype).astype(np.float64) for x in (node.a, node.b))
                 return a @ b if node.dtype in (FP32, FP64) else (a @ b).astype(np.int64)
         raise NotImplementedError(type(node).__name__)
 
@@ -223,6 +223,6 @@ class Machine:
         else:
             while flat.size:  # each round takes the first update of every element, and rounds it
                 places, first = np.unique(flat, return_index=True)
-                combined = _COMBINERS[node.mode](_as_numbers(memory[places], dtype), _as_numbers(values[first], dtype))
+                combined = _COMBINERS[node.mode](as_numbers(memory[places], dtype), as_numbers(values[first], dtype))
                 memory[places] = cast(combined, FP32, dtype, Rounding.EVEN, False)
                 flat, values = np.delete(flat, first), np.delete(values, first)

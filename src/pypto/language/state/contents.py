@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -10,7 +9,6 @@ from pypto.error import runtime_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32
-from pypto.ir.location import Location
 from pypto.ir.nodes import Index, Tile
 from pypto.language import recorder
 from pypto.language.declaration import Declaration
@@ -20,6 +18,7 @@ from pypto.language.state.branches import only_if
 from pypto.language.state.identity import Identity
 from pypto.language.state.resizing import Resized, move_into_parameter
 from pypto.language.state.variable import Variable
+from pypto.language.state.view_writes import ViewWrites
 from pypto.language.storage import Memory, Storage, static_shape
 
 
@@ -32,6 +31,7 @@ class Contents:
         self.origin: tuple[Storage, Index] | None = None  # of a view: what it was taken from, and where
         self.base: Contents | None = None  # of an in-place reshape: what it was made from
         self.is_view = False  # a snapshot that a PyTorch user may take for another name for its source
+        self._view_writes: ViewWrites | None = None
         self._last_use = 0  # by the recorder's clock
         self._birth = (recording, recording.region) if (recording := recorder.active()) else None
         if recording:
@@ -102,6 +102,11 @@ class Contents:
         self.origin = None
         self._repeat_write(self._aliases(), Contents.resolved)
 
+    def note_write_into_view(self) -> None:
+        if isinstance(self.storage, Variable) and not self.storage.referent:
+            self._view_writes = self._view_writes or ViewWrites(self.storage)
+            self._view_writes.add()
+
     def _aliases(self) -> list[Contents]:
         return [other for other in self.identity.may_be() if other.tile_type() == self.tile_type() is not None]
 
@@ -109,9 +114,8 @@ class Contents:
         """Gives the new value to each alias that, at run time, is this very tensor."""
         recording = recorder.current()
         self.identity.last_write = now = next(recording.clock)
-        if self.is_view and isinstance(self.storage, Variable) and not self.storage.referent:
-            check = functools.partial(_warn_if_unread, self.storage, now, recording.region, recording.here())
-            recording.final_checks.append(check)
+        if self.is_view:
+            self.note_write_into_view()
         for alias in aliases:
             target, kind, alias.identity.last_write = storage_of(alias), self.tile_type(), now
             if kind == alias.tile_type() or (kind and isinstance(target, Variable)):
@@ -168,7 +172,7 @@ class Contents:
     def _lives_in(self, buffer: ir.Buffer) -> bool:
         if memory := self._memory():
             return memory.ref.buffer is buffer
-        return isinstance(self.storage, Variable) and self.storage.holds(buffer)
+        return isinstance(self.storage, Variable) and buffer in self.storage.buffers
 
     def shares_memory_with(self, other: Contents) -> bool:
         """Whether this is an in-place reshape of `other`, or of the same memory."""
@@ -193,15 +197,6 @@ class TensorObject:
     """All that this package knows of `Tensor`, which is built on it."""
 
     contents: Contents
-
-
-def _warn_if_unread(view: Variable, time: int, region: Region, loc: Location) -> None:
-    if not view.is_read_after(time, region):
-        recorder.warn(
-            "this writes into a view, and nothing reads it afterwards. A view, slice, reshape or transpose is a copy, "
-            "so its source does not change. Write into the source itself, as in `out[i, :] = ...`",
-            loc,
-        )
 
 
 def _is_reshape(node: ir.Remap) -> bool:

@@ -6,13 +6,13 @@ import collections
 import functools
 import operator
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pypto.language.state.places import UNBOUND, Attribute, Item, Name, Place, attributes_of
-from pypto.language.state.reach import CELL, Reach, class_member, is_atom, is_plain
+from pypto.language.state.places import UNBOUND, Attribute, Item, Name, Place, attributes_of, class_member
+from pypto.language.state.reach import CELL, Reach, is_atom, is_plain
 
 _SMALL = 4096  # elements of an array that is worth copying
 
@@ -40,21 +40,35 @@ class Mutation(NamedTuple):
 
 
 class Heap:
-    def __init__(self, roots: Mapping[str, object], names: frozenset[str] = frozenset()) -> None:
-        reach = Reach(roots, names)
-        self.objects, self._names = reach.objects, reach.names
+    def __init__(
+        self, roots: Mapping[str, object], names: frozenset[str] = frozenset(), skipped: Set[int] = frozenset()
+    ) -> None:
+        self._reach = Reach(roots, names | {"forward"}, skipped)  # calling a torch module does not name that
+        self.objects, self.names = self._reach.objects, self._reach.names
         modules = {id(x.__globals__): x.__globals__ for x in self.objects.values() if isinstance(x, types.FunctionType)}
         self._globals = {f"global{number or ''} ": each for number, each in enumerate(modules.values())}
         self._items = {path: copy for path, x in self.objects.items() if (copy := _items_of(x)) is not None}
         self._attributes = {path: self._named(x) for path, x in self.objects.items() if _has_attributes(x)}
         self._attributes |= {path: self._named_in(each) for path, each in self._globals.items()}
 
+    @property
+    def size(self) -> int:
+        """Roughly the work of making it, in objects."""
+        return len(self.objects) + sum(map(len, self._items.values())) // 100
+
+    def untouched(self) -> set[int]:
+        """The ids of the objects from which nothing that has changed can be reached."""
+        changed = {id(mutation.owner) for mutation in self.mutations()}
+        functions = (x for x in self.objects.values() if isinstance(x, types.FunctionType))
+        changed.update([id(function) for function in functions if id(function.__globals__) in changed])
+        return set(map(id, self.objects.values())) - self._reach.leading_to(changed)
+
     def _named(self, owner: object) -> dict[str, Any]:
         held = attributes_of(owner)
         return self._named_in(held) if isinstance(owner, types.ModuleType | type) else dict(held)
 
     def _named_in(self, namespace: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: namespace[name] for name in sorted(self._names.intersection(namespace))}
+        return {name: namespace[name] for name in sorted(self.names.intersection(namespace))}
 
     def place(self, route: Route) -> tuple[Place, Address] | None:
         if route.path in self._globals:
@@ -74,7 +88,7 @@ class Heap:
             new = self._named_in(owner) if is_global else self._named(owner)
             for name, before, after in _differences(old, new):
                 is_cache = isinstance(class_member(type(owner), name), functools.cached_property)
-                if (name in self._names or (id(owner), name) in assigned) and not is_cache:
+                if (name in self.names or (id(owner), name) in assigned) and not is_cache:
                     text = f"{path}{name}" if is_global else f"{path.removesuffix('.__class__')}.{name}"
                     yield Mutation(text, owner, Route(path, name, True), before, after)
 
@@ -95,7 +109,7 @@ def _is_traced(value: Any) -> bool:
 
 
 def _has_attributes(value: object) -> bool:
-    return type(value) not in (list, tuple, dict, types.CellType, types.FunctionType, types.MethodType)
+    return type(value) not in (list, tuple, dict, types.CellType, types.MethodType)
 
 
 def _items_of(value: Any) -> Any:

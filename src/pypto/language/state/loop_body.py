@@ -27,12 +27,12 @@ class LoopBody:
 
     def __init__(self, trace: Trace, names: Places, uses: Mention, region: Region) -> None:
         self._trace, self._region, self._site = trace, region, trace.site(region.loc)
-        self._objects = Objects(trace, self._site, uses, names)
+        self._objects = Objects(trace, self._site, uses, names, region)
         self._places = places = Places(names | self._objects.places)
         self._initial: dict[str, Any] = {}  # snapshots, which stand if the loop does not run
         self._carried: dict[str, LoopCarried] = {}
         self._exits: dict[str, tuple[Any, list[Header], str]] = {}
-        self._none_if_skipped: set[str] = set()
+        self._absent_if_skipped: dict[str, object] = {}
         self._iteration: Expr | None = None
         for place, value in places.read().items():
             self._enter(place, value)
@@ -54,8 +54,8 @@ class LoopBody:
 
     def _enter(self, place: str, value: Any) -> None:
         trace, key, initial = self._trace, (self._site, place), value
-        if value is None and not self._region.always_runs:
-            self._none_if_skipped.add(place)
+        if is_absent(value) and not self._region.always_runs:
+            self._absent_if_skipped[place] = value
         with trace.inside(self._region.parent or self._region):
             if key in trace.facts.stand_ins:
                 stand_in = instantiate(trace.facts.stand_ins[key], trace)
@@ -95,7 +95,8 @@ class LoopBody:
     def _change(self, place: str, old: Any, new: Any) -> Change:
         change, is_read = Change(self._trace.sources(place, new)), place in self._header.read
         if is_absent(old):
-            if is_read and any(isinstance(x, TensorObject | ShmemTensor) or is_symbolic(x) for x in leaves(new)):
+            varies = any(isinstance(x, TensorObject | ShmemTensor) or is_symbolic(x) for x in leaves(new))
+            if is_read and (varies or place in self._objects.places):
                 self._refuse(place, old)
             change.stand_in = stand_in_for(new)
             change.leaves = {n for n, leaf in enumerate(leaves(change.stand_in)) if isinstance(leaf, Undefined)}
@@ -151,8 +152,8 @@ class LoopBody:
         for place, (merged, sources, doubt) in self._exits.items():
             value = resolve(merged)
             self._trace.note_merge(place, value, sources)
-            if place in self._none_if_skipped:
-                self._trace.note_may_be_none(place, value, self._region.loc)
+            if place in self._absent_if_skipped:
+                self._trace.note_may_be_absent(place, value, self._absent_if_skipped[place], self._region.loc)
             if doubt:
                 self._trace.note_doubt(place, value, doubt)
             self._places.bind({place: value})

@@ -14,7 +14,7 @@ from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.heap import Address, Heap, Mutation
-from pypto.language.state.places import UNBOUND, Mention, Name, Places, is_absent, leaves
+from pypto.language.state.places import UNBOUND, Mention, Name, Place, Places, is_absent, leaves
 from pypto.language.state.reach import is_plain
 from pypto.language.state.trace import Site, Trace
 
@@ -31,28 +31,37 @@ def happens_once(what: str, region: Region) -> str:
 class Objects:
     """`uses` mentions all that the statement does, and `names` are the places that it has already."""
 
-    def __init__(self, trace: Trace, site: Site, uses: Mention, names: Places) -> None:
+    def __init__(self, trace: Trace, site: Site, uses: Mention, names: Places, body: Region | None) -> None:
         self._trace, self._site, self._uses = trace, site, uses
         # The function's own names are places already, unless nothing reads them afterwards.
         own = [*Places.named_in(uses).values(), *names.values()]
         self._own_cells = {id(place.cell) for place in own if isinstance(place, Name)}
-        self._taken = list(names)
+        self._taken, self._own_addresses = list(names), set[Address]()
         self.places, self.addresses = Places(), dict[Address, str]()
         self.look()
         self._known = routes = dict(trace.facts.objects.get(site, {}))
         for text in sorted(routes, key=len):
             if not self._is_inside_a_place(text) and (found := self.heap.place(routes[text])):
-                self.places[text], self.addresses[found[1]] = found[0], text
-                self._taken.append(text)
-                trace.object_places.add(found[1])
-                if any(map(self._is_left_over, leaves(found[0].get()))):
-                    found[0].set(None)
+                self._add(text, *found, body)
+
+    def _add(self, text: str, place: Place, address: Address, body: Region | None) -> None:
+        self._taken.append(text)
+        self._own_addresses.add(address)
+        if body and (body, address) in self._trace.claimed:  # a generator's loop is its caller's loop too
+            return
+        self._trace.claimed.update([(body, address)] if body else [])
+        self.places[text], self.addresses[address] = place, text
+        if any(map(self._is_left_over, leaves(place.get()))):
+            place.set(None)
+        if not is_absent(place.get()):
+            self._trace.object_places.add(address)
 
     def look(self) -> None:
         """Changes count from here on."""
         # An object is best known by a name that the statement leaves alone.
         roots = sorted(Places.named_in(self._uses).read().items(), key=lambda root: root[0] in self._taken)
-        self.heap = Heap({name: value for name, value in roots if value is not UNBOUND} | {"": self._uses})
+        bound, facts = {name: value for name, value in roots if value is not UNBOUND}, self._trace.facts
+        self.heap = Heap(bound | {"": self._uses}, facts.names, facts.untouched)
 
     def _is_left_over(self, leaf: object) -> bool:
         """Whether another kernel made it."""
@@ -68,7 +77,7 @@ class Objects:
         """At the end of a body or an arm."""
         trace = self._trace
         for mutation in self.heap.mutations(trace.assigned):
-            if mutation.address in self.addresses or id(mutation.owner) in self._own_cells or _is_idle(mutation):
+            if mutation.address in self._own_addresses or id(mutation.owner) in self._own_cells or _is_idle(mutation):
                 continue
             if trace.facts.carries_objects and mutation.route and self._can_be_place(mutation):
                 trace.facts.objects.setdefault(self._site, {})[mutation.text] = mutation.route

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import types
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-UNBOUND: Any = object()  # what a place holds when it has no value
+
+class _Unbound:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+UNBOUND: Any = _Unbound()  # what a place holds when it has no value
 
 Mention = Callable[[], object]  # `lambda: (a, b)`. It is never called: its closure gives us the cells of `a` and `b`
 
@@ -38,31 +45,38 @@ class Item(NamedTuple):
 
     def get(self) -> Any:
         if isinstance(self.container, dict):
-            return dict.get(self.container, self.key, UNBOUND)
+            table = self.container
+            counts = isinstance(table, Counter) or (isinstance(table, defaultdict) and table.default_factory is int)
+            return dict.get(table, self.key, 0 if counts else UNBOUND)
         return self.container[self.key] if self.key < len(self.container) else UNBOUND
 
     def set(self, value: Any) -> None:
         if value is not UNBOUND:
             self.container[self.key] = value
-        elif self.get() is not UNBOUND:
+        elif self.key in self.container:
             del self.container[self.key]
 
 
 class Attribute(NamedTuple):
-    """One that `owner` holds itself. Its class's `__setattr__` is not involved."""
+    """Its class may give it a first value. No `__getattr__` or `__setattr__` is involved."""
 
     owner: object
     name: str
 
     def get(self) -> Any:
-        return attributes_of(self.owner).get(self.name, UNBOUND)
+        default = class_member(type(self.owner), self.name)
+        return attributes_of(self.owner).get(self.name, UNBOUND if hasattr(type(default), "__get__") else default)
 
     def set(self, value: Any) -> None:
         base: Any = type if isinstance(self.owner, type) else object
         if value is not UNBOUND:
             base.__setattr__(self.owner, self.name, value)
-        elif self.get() is not UNBOUND:
+        elif self.name in attributes_of(self.owner):
             base.__delattr__(self.owner, self.name)
+
+
+def class_member(kind: type, name: str) -> Any:
+    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), UNBOUND)
 
 
 def attributes_of(owner: object) -> Mapping[str, Any]:

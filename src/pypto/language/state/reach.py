@@ -11,20 +11,21 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from pypto.language.state.places import UNBOUND, Name, attributes_of
+from pypto.language.state.places import Name, attributes_of, class_member
 
-PRIVATE = "_pypto"  # begins each name that the rewrite adds
+PRIVATE = "_pypto_"  # begins each name that the rewrite adds
 CELL = "nonlocal "  # begins the path of a closure's cell
 
 _LIBRARIES = {"pypto", "torch", "numpy", "pytest", "_pytest"}
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
-_ATOMS = (int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType, enum.Enum)
+_ATOMS = (int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_UNASKED = ("__eq__", "__hash__", "__repr__")  # seldom called, and in a dataclass they name every field
 _WRAPPERS = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -60,13 +61,17 @@ def _is_users_class(kind: type) -> bool:
 
 # Whether a class's instances have no Python state to guard or to carry: they are immutable, or our own.
 is_atom: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(
-    lambda kind: issubclass(kind, _ATOMS) or str(kind.__module__).startswith("pypto.")
+    lambda kind: (
+        (issubclass(kind, _ATOMS) and not issubclass(kind, enum.Enum)) or str(kind.__module__).startswith("pypto.")
+    )
 )
 
 
 def is_plain(value: object) -> bool:
     """Whether it is immutable throughout, so that an equal value is as good."""
-    return all(map(is_plain, value)) if isinstance(value, tuple | frozenset) else isinstance(value, _ATOMS)
+    return (
+        all(map(is_plain, value)) if isinstance(value, tuple | frozenset) else isinstance(value, (*_ATOMS, enum.Enum))
+    )
 
 
 class CodeNames(NamedTuple):
@@ -95,10 +100,6 @@ def names_in(code: types.CodeType) -> CodeNames:
     return _code_names[code]
 
 
-def class_member(kind: type, name: str) -> Any:
-    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), UNBOUND)
-
-
 def members_of(owner: object) -> Mapping[str, Any]:
     """`attributes_of`, and those that a torch module keeps in dictionaries of its own."""
     held = attributes_of(owner)
@@ -110,34 +111,49 @@ def members_of(owner: object) -> Mapping[str, Any]:
 class Reach:
     """Each object has a path, such as `state.sums[0]`, which is the same whenever the program is traced."""
 
-    def __init__(self, roots: Mapping[str, object], names: frozenset[str] = frozenset()) -> None:
-        self.names = {"_modules", *names}  # which `ModuleList` reads without naming it
+    def __init__(
+        self, roots: Mapping[str, object], names: frozenset[str] = frozenset(), skipped: Set[int] = frozenset()
+    ) -> None:
+        self.names = {"_modules", "data", "maps", *names}  # where a ModuleList, UserDict or ChainMap has its items
         self.objects: dict[str, Any] = {}  # each after the one that it was reached from
         self._seen: set[int] = set()
+        self._skipped, self._parents = skipped, collections.defaultdict[int, list[int]](list)
         self._namespaces: list[tuple[str, object]] = []
         self._pending = collections.deque(roots.items())
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.popleft())
             for path, owner in self._namespaces:  # again and again, since each function brings more names
-                self._pending += self._unseen(self._members(path, owner))
+                self._pending += self._unseen(owner, self._members(path, owner))
 
-    def _unseen(self, children: Iterator[tuple[str, object]]) -> list[tuple[str, object]]:
-        return [(path, x) for path, x in children if not is_atom(type(x)) and id(x) not in self._seen]
+    def leading_to(self, ids: Iterable[int]) -> set[int]:
+        """Those objects, and all from which one of them can be reached."""
+        found, pending = set[int](), list(ids)
+        while pending:
+            if (each := pending.pop()) not in found:
+                found.add(each)
+                pending += self._parents.get(each, ())
+        return found
+
+    def _unseen(self, parent: object, children: Iterable[tuple[str, object]]) -> list[tuple[str, object]]:
+        objects = [(path, x) for path, x in children if not is_atom(type(x))]
+        for _, child in objects:
+            self._parents[id(child)].append(id(parent))
+        return [(path, x) for path, x in objects if id(x) not in self._seen]
 
     def _visit(self, path: str, value: Any) -> None:
         kind = type(value)
-        if is_atom(kind) or id(value) in self._seen:
+        if is_atom(kind) or id(value) in self._seen or id(value) in self._skipped:
             return
         self._seen.add(id(value))
         if issubclass(kind, types.FunctionType | types.ModuleType | type) and not is_users(value):
             if kind is types.FunctionType and "__wrapped__" in vars(value):
-                self._pending.append((path, value.__wrapped__))
+                self._pending += self._unseen(value, [(path, value.__wrapped__)])
             return
         while path in self.objects:  # two functions may have one name
             path += "'"
         self.objects[path] = value
-        self._pending += self._unseen(self._children(path, value))
+        self._pending += self._unseen(value, self._children(path, value))
         if kind not in (list, tuple, dict, types.CellType, types.FunctionType, *_WRAPPERS):
             self._namespaces.append((path, value))
 
@@ -148,6 +164,8 @@ class Reach:
             yield from ((f"{path}[{key!r}]" if is_plain(key) else f"{path}[#{n}]", x) for n, (key, x) in entries)
         elif issubclass(kind, list | tuple | collections.deque) and not all(map(is_atom, set(map(type, value)))):
             yield from ((f"{path}[{number}]", item) for number, item in enumerate(value))
+        elif issubclass(kind, set | frozenset):
+            yield from ((f"{path}{{}}", member) for member in value)
         elif kind is types.FunctionType:
             self.names |= (names := names_in(value.__code__)).attributes
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
@@ -171,5 +189,5 @@ class Reach:
         names = self.names.intersection(held) | {"__wrapped__"}.intersection(held)
         if isinstance(owner, type):  # Python calls the special methods without their being named
             names |= {x for x, value in held.items() if x.startswith("__") and isinstance(value, types.FunctionType)}
-            names = names.difference(_CONSTRUCTORS).union(self.names.intersection(held))
+            names = names.difference(_CONSTRUCTORS, _UNASKED).union(self.names.intersection(held))
         return ((f"{path}.{name}", held[name]) for name in sorted(names))

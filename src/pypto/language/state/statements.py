@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pypto.language.recorder import LoopWatcher, left_early, warn
+from pypto.language.recorder import LoopWatcher, left_early
 from pypto.language.regions import Region
 from pypto.language.scalar import is_symbolic, to_expr
 from pypto.language.state.branches import Branch
@@ -15,7 +15,7 @@ from pypto.language.state.loop_body import LoopBody
 from pypto.language.state.merge import Merge
 from pypto.language.state.objects import Objects
 from pypto.language.state.phis import TensorSnapshot, resolve, snapshot
-from pypto.language.state.places import UNBOUND, Mention, Places, leaves
+from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, leaves
 from pypto.language.state.trace import Trace, active
 
 
@@ -39,7 +39,7 @@ class SymbolicIf:
 
     def __init__(self, trace: Trace, test: object, names: Places, uses: Mention) -> None:
         self._trace, self._branch = trace, Branch(trace, to_expr(test))
-        self._objects = Objects(trace, trace.site(trace.here()), uses, names)
+        self._objects = Objects(trace, trace.site(trace.here()), uses, names, None)
         self._places = Places(names | self._objects.places)
         self._before = self._places.read()
         self._ends: list[dict[str, Any]] = []
@@ -77,8 +77,8 @@ class SymbolicIf:
         for place, phis in merged.items():
             value = resolve(phis)
             trace.note_merge(place, value, [x for end in self._ends for x in trace.sources(place, end[place])])
-            if any(end[place] is None for end in self._ends):
-                trace.note_may_be_none(place, value, branch.arms[0].loc)
+            for absence in (end[place] for end in self._ends if is_absent(end[place])):
+                trace.note_may_be_absent(place, value, absence, branch.arms[0].loc)
             if merges[place].doubt:
                 trace.note_doubt(place, value, merges[place].doubt)
             self._objects.note_copy(place, value, [end[place] for end in self._ends], branch.arms[0])
@@ -150,9 +150,8 @@ def read(name: str, value: Any) -> Any:
 
 def compared_with_none(value: Any, name: str) -> Any:
     """The left side of `is None`. `name` is empty if that is an item or an attribute."""
-    if (trace := active()) and (found := trace.may_be_none.get((name, id(value)))):
-        message = f"this is None or not, depending on the path taken at {found[1]}, but `is None` is decided while "
-        warn(message + "compiling, and is always false here. Keep an integer flag, and test that", trace.here())
+    if trace := active():
+        trace.note_absence_test(name, value, None)
     return value
 
 

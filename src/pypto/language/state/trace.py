@@ -30,6 +30,8 @@ from pypto.language.storage import Storage
 
 T = TypeVar("T")
 
+_LARGE_HEAP = 200  # objects
+
 # A loop body or an arm, alike in every trace: its source line, and how many came from that line before it.
 Site = tuple[Location, int]
 
@@ -45,9 +47,17 @@ class Facts:
     presumed_live: set[tuple[Site, str]] = field(default_factory=set)
     objects: dict[Site, dict[str, Route]] = field(default_factory=dict)  # the items and attributes that are places
     carries_objects: bool = True
+    # Each statement copies what it can reach. Of a large model or table, that is only the parts that a trace changed.
+    untouched: set[int] = field(default_factory=set)
+    names: frozenset[str] = frozenset()  # of the attributes that the code in those parts mentions
 
     def count(self) -> tuple[int, ...]:
-        return sum(map(len, [*self.carried.values(), *self.objects.values()])), len(self.stand_ins), len(self.aliasing)
+        return (
+            sum(map(len, [*self.carried.values(), *self.objects.values()])),
+            len(self.stand_ins),
+            len(self.aliasing),
+            len(self.untouched),
+        )
 
 
 @dataclass
@@ -122,9 +132,10 @@ class Trace(recorder.Recorder):
         self.heaps: list[Heap] = []  # of the open statements
         self.assigned: dict[Address, Location] = {}  # the last line that changed each object, inside those
         self.reported: dict[Address, object] = {}  # the changes that have had their warning, and their objects
-        self.object_places: set[Address] = set()
+        self.object_places: set[Address] = set()  # those that had a value before
+        self.claimed: set[tuple[Region, Address]] = set()  # by one of the statements that share a loop
         self.doubts: dict[tuple[str, int], tuple[object, str]] = {}  # warnings for when a name's value is read
-        self.may_be_none: dict[tuple[str, int], tuple[object, Location]] = {}  # merged with None, and where
+        self._may_be_absent: dict[tuple[str, int, int], tuple[object, Location]] = {}
         self._arm_missing_an_item: Site | None = None
         self._sites: Counter[Location] = Counter()
         self._merged: dict[tuple[str, int], tuple[object, list[Header]]] = {}
@@ -158,9 +169,19 @@ class Trace(recorder.Recorder):
         else:
             recorder.warn(message, self.here())
 
-    def note_may_be_none(self, place: str, value: object, loc: Location) -> None:
+    def note_may_be_absent(self, place: str, value: object, absence: object, loc: Location) -> None:
+        """On some path the place holds `absence`, which is None or UNBOUND, and yet it now has `value` on all."""
         if not is_absent(value):
-            self.may_be_none[place if place.isidentifier() else "", id(value)] = value, loc
+            self._may_be_absent[place if place.isidentifier() else "", id(value), id(absence)] = value, loc
+
+    def note_absence_test(self, name: str, value: object, absence: object) -> None:
+        if found := self._may_be_absent.get((name, id(value), id(absence))):
+            recorder.warn(
+                f"this is {'None' if absence is None else 'missing'} or not, depending on the path taken at "
+                f"{found[1]}, but that is decided while compiling, and it never is. Give it a first value, or "
+                "keep an integer flag",
+                self.here(),
+            )
 
     def note_absent(self, owner: object, key: object) -> None:
         """An item or attribute was read, and is None or missing."""
@@ -204,7 +225,8 @@ def to_fixed_point(
     name: str, tracer: Tracer, record: Callable[[Trace], T], roots: Mapping[str, object]
 ) -> tuple[Trace, T]:
     """`record` runs the kernel, which can reach what `roots` can. Those objects are put back before each retrace."""
-    heap, facts = Heap(roots), Facts()
+    heap = Heap(roots)
+    facts = Facts(untouched=heap.untouched(), names=frozenset(heap.names)) if heap.size > _LARGE_HEAP else Facts()
     try:
         trace, result = _iterate(name, tracer, record, facts, heap)
     except PyptoError as error:
@@ -213,11 +235,13 @@ def to_fixed_point(
         # An item that cannot be carried, or whose integer is needed while compiling, draws only a warning.
         _undo(heap)
         try:
-            trace, result = _iterate(name, tracer, record, Facts(carries_objects=False), heap)
+            trace, result = _iterate(
+                name, tracer, record, Facts(carries_objects=False, untouched=facts.untouched, names=facts.names), heap
+            )
         except PyptoError:
             raise error from error.__cause__
     for mutation in list(heap.mutations(trace.object_places)):
-        if mutation.address in trace.object_places and not is_absent(mutation.old):
+        if mutation.address in trace.object_places:
             heap.undo(mutation)  # a run-time value means nothing outside its kernel
     return trace, result
 
@@ -234,7 +258,10 @@ def _iterate(name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Fac
         known, trace = facts.count(), Trace(name, sys._getframe(), facts, tracer)
         recorder.activate(trace)
         try:
-            result = record(trace)
+            try:
+                result = record(trace)
+            finally:
+                facts.untouched &= heap.untouched() if facts.untouched else set()
             if facts.count() == known and not postponed:
                 trace.program = trace.finish()
                 return trace, result

@@ -181,8 +181,9 @@ class Variable(Storage):
     def addressed_buffer(self) -> ir.Buffer | None:
         return self._slots[self.type].buffer if self._is_addressed else None
 
-    def holds(self, buffer: ir.Buffer) -> bool:
-        return any(slot.buffer is buffer for slot in self._slots.values())
+    @property
+    def buffers(self) -> list[ir.Buffer]:
+        return [slot.buffer for slot in self._slots.values()]
 
     def _reaches_here(self, reference: Reference) -> bool:
         """Whether the variable holds `reference` on every path to this point."""

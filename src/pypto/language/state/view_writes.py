@@ -1,0 +1,31 @@
+"""Warns of writes into a view that nothing reads. In PyTorch they would have changed the view's source."""
+
+from __future__ import annotations
+
+from pypto.ir import nodes as ir
+from pypto.language.recorder import warn
+from pypto.language.state.variable import Variable
+
+
+class ViewWrites:
+    """Those of one view. If any of them is read, the program knows that the view is a copy."""
+
+    def __init__(self, view: Variable) -> None:
+        self._view, self._time = view, next(view.recorder.clock)
+        self._region, self._loc = view.recorder.region, view.recorder.here()
+        self._values: list[ir.Tile] = []
+        view.recorder.final_checks.append(self._check)
+
+    def add(self) -> None:
+        self._values += [self._view.latest] if self._view.latest else []
+
+    def _check(self) -> None:
+        # Its only reader may be the next write, as in `row[:] = row + x`.
+        live = self._view.recorder.live
+        is_live = not live.isdisjoint([*self._values, *self._view.buffers])
+        if not (is_live and self._view.is_read_after(self._time, self._region)):
+            warn(
+                "this writes into a view, and nothing reads it afterwards. A view, slice, reshape or transpose is a "
+                "copy, so its source does not change. Write into the source itself, as in `out[i, :] = ...`",
+                self._loc,
+            )
