@@ -5,11 +5,13 @@ import inspect
 import pytest
 import torch
 import torch.distributed as dist
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import pypto
 from pypto import DT_BF16, DT_FP16, DT_FP32, DT_INT8, DT_INT32, AtomicType
 from pypto import distributed as shmem
 from pypto.error import FeError, PyptoRtError
+from pypto.frontend import sites
 from pypto.runtime.dtypes import dtype_from
 from tests.language.support import blank, ints, kernel, launch, ramp, run, same
 
@@ -226,6 +228,20 @@ def test_torch_compile_keeps_kernels_that_communicate_and_their_order(alone, cap
 
     last, first = torch.compile(model, backend=compiler, fullgraph=True)(torch.zeros(2))
     assert (last.tolist(), first.tolist(), capsys.readouterr().out.split()) == ([1, 1], [3, 3], ["1", "2", "3"])
+
+
+def test_a_saved_kernel_communicates(alone, monkeypatch):
+    @kernel
+    def k(x, out):
+        t = shmem.create_shmem_tensor(alone, 1, DT_FP32, [1, 2])
+        shmem.shmem_put(x, [0, 0], t, 0)
+        shmem.shmem_barrier_all(shmem.create_shmem_signal(alone, 1))
+        out[:] = shmem.shmem_get(t, 0)
+
+    graph = make_fx(lambda x, out: k(x, out))(blank(1, 2), blank(1, 2))
+    monkeypatch.setattr(sites, "_sites", {})
+    graph(ramp(1, 2), out := blank(1, 2))
+    same(out, [[1, 2]])
 
 
 def test_a_new_group_of_the_same_name_is_a_new_group():

@@ -7,6 +7,7 @@ import io
 import json
 import math
 import pickle
+import random
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from pypto.frontend import saved, sites
 from pypto.ir import nodes as ir
 from pypto.ir import serialisation
 from pypto.ir.expr import ONE
+from tests.fuzz import programs
+from tests.fuzz.generator import Generator
 from tests.torch_integration.kernels import add_to_first, added, mirror, scaled, triple, tripled
 
 FILES = Path(__file__).parent / "saved"
@@ -100,8 +103,16 @@ def test_a_saved_kernel_serves_any_size_of_a_dynamic_axis(elsewhere, form):
 
 
 def test_a_saved_kernel_refuses_other_static_sizes_and_dtypes(elsewhere):
-    with pytest.warns(pypto.error.PyptoWarning, match="axis 0 of `x`.*DYNAMIC"):
-        program = exported(tripled, torch.ones(5), dynamic_shapes=[{0: torch.export.Dim("size")}])
+    kernel = pypto.jit(plain)
+
+    def model(x):
+        for _ in range(2):
+            kernel(x, out := torch.empty_like(x))
+        return out
+
+    with pytest.warns(pypto.error.PyptoWarning, match="axis 0 of `x`.*DYNAMIC") as told:
+        program = exported(model, torch.ones(5), dynamic_shapes=[{0: torch.export.Dim("size")}])
+    assert [each.filename for each in told if each.category is pypto.error.PyptoWarning] == [__file__]
     assert program.module()(torch.ones(2)).tolist() == [3, 3]  # this process can still compile it
     loaded = elsewhere(program)
     with pytest.raises(FeError, match=r"saved for `x` of torch.float32 \[5\], and got the shape \[2\]"):
@@ -131,6 +142,17 @@ def test_a_loaded_program_can_be_compiled_and_mapped(elsewhere, fresh_compiler):
     loaded, x = elsewhere(exported(model, torch.ones(4))), torch.arange(4.0)
     assert torch.compile(loaded, fullgraph=True, backend="aot_eager")(x).tolist() == [4, 3, 3, 4]
     assert torch.vmap(loaded)(x[None]).tolist() == [[4, 3, 3, 4]]
+
+
+@pytest.mark.filterwarnings("ignore::pypto.error.PyptoWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_kernel_means_the_same_when_loaded(monkeypatch, seed):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+    generator = Generator(random.Random(seed))
+    expected, actual = (programs.arguments(generator.parameters, seed) for _ in range(2))
+    programs.kernel_of(generator, seed)(*expected)
+    saved.load(saved.text_of(pypto.get_last_function().kernel.program, [x.dtype for x in actual])).call(actual)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def with_checksum(body):

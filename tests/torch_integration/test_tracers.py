@@ -12,7 +12,7 @@ import pypto
 from pypto import Tensor
 from pypto.error import FeError
 from pypto.frontend import sites
-from tests.torch_integration.kernels import added, mirror, triple, tripled
+from tests.torch_integration.kernels import added, mirror, scaled, triple, tripled
 from tests.torch_integration.test_compile import INDUCTOR
 from tests.torch_integration.test_tensors import by_builder, unannotated
 
@@ -148,6 +148,15 @@ def test_a_graph_honours_an_overlap_that_tracing_did_not_see(tracer):
     examples = example(), example()
     traced = torch.jit.trace(model, examples) if tracer == "jit.trace" else make_fx(model)(*examples)
     assert outcome(lambda x: traced(x, x)) == outcome(lambda x: model(x, x))
+
+
+def test_a_traced_size_can_be_a_constant():
+    def model(x):
+        return scaled(x.view(2, 2), x.shape[0])
+
+    with pytest.warns(torch.jit.TracerWarning):
+        assert outcome(TRACERS["jit.trace"](model)) == outcome(model)
+    assert outcome(TRACERS["make_fx, symbolic"](model)) == outcome(model)
 
 
 @pytest.mark.parametrize("model", [tripled, returning])

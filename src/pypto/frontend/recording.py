@@ -6,6 +6,7 @@ import enum
 import functools
 import operator
 import types
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from pypto.frontend.variants import Variants
 from pypto.language.recorder import warn
 from pypto.runtime import dtypes
 
+_warned_of_sizes: weakref.WeakSet[sites.UsersKernel] = weakref.WeakSet()
+
 
 def record(
     kernel: sites.UsersKernel, wrappings: Wrappings, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -27,28 +30,27 @@ def record(
     """The variant is found by example, since the tensors may have no memory."""
     count, is_recorded = len(variants.parameters.tensors), tracers.graph_is_recorded()
     arguments, constants = args[:count], args[count:]
-    if (
-        is_recorded or tracers.tensors_are_fake()
-    ):  # a graph is for one value of each constant, which may now be a symbol
+    is_for_graph = is_recorded or tracers.tensors_are_fake()  # torch rehearses a graph before it records it
+    if is_for_graph:  # a graph is for one value of each constant, which may now be a symbol
         constants, kwargs = thawed(frozen((constants, kwargs)))
     with tracers.suspended():
         variant = variants.select(variants.parameters.bind((*map(tracers.example_of, arguments), *constants), kwargs))
-    if is_recorded and torch.compiler.is_exporting():
-        _warn_of_fixed_sizes(variant, arguments)
-    site = sites.Site(kernel, wrappings, constants, kwargs, variant)
+    if is_recorded and torch.compiler.is_exporting() and kernel not in _warned_of_sizes:
+        _warn_of_fixed_sizes(kernel, variant, arguments)
+    site = sites.CallSite(kernel, wrappings, constants, kwargs, variant)
     with sites.named(site, [each.dtype for each in arguments]) as (number, saved):
         if tracers.is_jit_tracing():
             return as_returned(torch.ops.openpto.call(number, arguments, saved))
         results = _results(variants, variant, arguments)
         is_output = [*variant.kernel.signature.written[:count], *(True for _ in results)]
-        batons = [torch.ops.openpto.take_turn()] if is_recorded and variant.kernel.communicates else []
+        batons = [torch.ops.openpto.take_turn()] if is_for_graph and variant.kernel.communicates else []
         operators.launch(number, saved, [*arguments, *results, *batons], is_output)
     for baton in batons:
         torch.ops.openpto.end_turn(baton)
     return as_returned(results)
 
 
-def _warn_of_fixed_sizes(variant: Variant, tensors: Sequence[torch.Tensor]) -> None:
+def _warn_of_fixed_sizes(kernel: sites.UsersKernel, variant: Variant, tensors: Sequence[torch.Tensor]) -> None:
     program = variant.kernel.program
     for parameter, kind, tensor in zip(program.parameters, variant.types, tensors, strict=False):
         for axis, (static, size) in enumerate(zip(kind.shape, tensor.shape, strict=False)):
@@ -58,6 +60,7 @@ def _warn_of_fixed_sizes(variant: Variant, tensors: Sequence[torch.Tensor]) -> N
                     f"`{program.name}`, so another process can run it only at size {static}. Annotate it DYNAMIC",
                     users_line(),
                 )
+                _warned_of_sizes.add(kernel)
                 return
 
 
@@ -98,6 +101,8 @@ def frozen(value: Any) -> tuple[str, Any, Any]:
     if isinstance(value, dict):
         return "items", dict, tuple(frozen(each) for each in value.items())
     if isinstance(value, torch.Tensor):
+        if tracers.is_jit_tracing() and not value.dim():  # a size, which torch warns that the graph is now fixed to
+            return "atom", None, value.item()
         raise TypeError("a kernel takes its tensors first and by position, and a constant cannot hold one")
     if hasattr(value, "__dict__") and not callable(value):
         return "fields", type(value), frozen(value.__dict__)

@@ -26,7 +26,7 @@ class UsersKernel(Hashable, Protocol):
     ) -> Any: ...
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """The part of a call that a graph cannot hold, and the variant that the call selected when it was traced."""
 
     owner: UsersKernel
@@ -52,13 +52,13 @@ class Site(NamedTuple):
         return self.owner.call_unwrapped(self.wrappings, args, self.kwargs, given)
 
 
-_sites: dict[int, Site] = {}
+_sites: dict[int, CallSite] = {}
 _names: dict[Hashable, tuple[int, str]] = {}
 _passing = itertools.count(-1, -1)
 
 
 @contextlib.contextmanager
-def named(site: Site, argument_dtypes: Sequence[torch.dtype]) -> Iterator[tuple[int, str]]:
+def named(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> Iterator[tuple[int, str]]:
     """The site's number and its saved text. They last only for the block unless a graph is being recorded."""
     if tracers.graph_is_recorded():
         yield _lasting_name(site, argument_dtypes)
@@ -70,7 +70,7 @@ def named(site: Site, argument_dtypes: Sequence[torch.dtype]) -> Iterator[tuple[
         del _sites[number]
 
 
-def _lasting_name(site: Site, argument_dtypes: Sequence[torch.dtype]) -> tuple[int, str]:
+def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tuple[int, str]:
     """No number can mean another kernel in another process, nor meet the small ones of earlier releases.
 
     A graph of `torch.compile` gets the same number in each run of a program, so that Inductor's cache serves it.
@@ -86,7 +86,7 @@ def _lasting_name(site: Site, argument_dtypes: Sequence[torch.dtype]) -> tuple[i
     return _names[key]
 
 
-def find(number: int, text: str) -> Site | saved.SavedKernel:
+def find(number: int, text: str) -> CallSite | saved.SavedKernel:
     """The user's kernel can serve other static sizes too. It stands in for the text while it has the same meaning."""
     site = _sites.get(number)
     if site and (not text or site.variant.trace.guards.hold()):
