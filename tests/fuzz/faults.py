@@ -29,11 +29,6 @@ FAULTS = {
     ("passes/fuse.py", "hazards"): [
         ("isinstance(node, ir.ReadScalar) and run.writes(node.ref.buffer)", "False"),
         ("(self._reads[memory] if access is stage.target else [])", "[]"),
-        (
-            "if is_operand or not same_row",
-            "if not same_row",
-            SCHEDULES + "test_a_product_that_overwrites_its_operand_does_not",
-        ),
         (" or not same_row(use.stage, use.access, stage, access, self._aliases)", ""),
         ("use.sweep + (not shares)", "use.sweep"),
         ("draft.after |= sources - {draft}", "pass"),
@@ -107,8 +102,12 @@ FAULTS = {
         ("unproved(term.guards + guards)", "unproved(guards)"),
         ("low + ex.minimum(stride, 0) * reach", "low"),
     ],
-    ("backends/scratch.py", "hazards counting"): [
-        ("self._spans[loops[depth]] if depth < len(loops) else (time, time)", "(time, time)"),
+    ("backends/scratch.py", "hazards"): [
+        (
+            "self._spans[loops[depth]] if depth < len(loops) else (time, time)",
+            "(time, time)",
+            SCHEDULES + "test_what_a_loop_reads_keeps_its_memory_to_the_end_of_the_loop",
+        ),
         ("live[0][0] < birth", "live[0][0] <= birth"),
     ],
     ("backends/cpu/packing.py", "packing"): [

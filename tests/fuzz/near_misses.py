@@ -174,13 +174,15 @@ class NearMisses(Generator):
         narrowed = f"pypto.view(t + 1.0, t.shape, [1, 0], valid_shape=[3, {SIDE}])"
         self.emit(f"t, local = {self.rng.choice(['t', 't + 1.0', narrowed])}, pypto.full(t.shape, 2, {FP32})")
         whole = f"pypto.view(t, t.shape, [0, 0], valid_shape=[{SIDE}, {SIDE}])"
-        for number in range(self.rng.randint(1, 3)):
-            depth = self.maybe_repeat_or_branch(0.7)
-            lines = [f"a[0:, :] = c[{number} : {number + 2}, :]", f"d[{number * SIDE} :, :] = {whole}"]
-            for line in self.rng.sample(lines, self.rng.randint(1, 2)):
-                self.emit(line)
-            self.depth = depth
-        if self.rng.random() < 0.3:
+        for number in range(self.rng.randint(1, 2)):
+            test = f"if table[{number}] > 2:"
+            write, use = f"a[0:, :] = c[{number} : {number + 2}, :]", f"d[{number * SIDE} :, :] = {whole}"
+            for header in self.rng.choice([[test], *[[test, "else:"]] * 2, ["for _ in pypto.loop(2):"], ["if True:"]]):
+                self.open(header)
+                for line in self.rng.choice([[write, use], [write, use], [use, write]]):
+                    self.emit(line)
+                self.depth -= 1
+        if self.rng.random() < 0.4:
             self.emit(
                 f"pypto.{self.rng.choice(['assemble', 'atomic_add'])}({whole}, [{self.rng.randint(0, 1)}, 0], local)"
             )

@@ -65,6 +65,17 @@ def test_a_product_that_overwrites_its_operand_does_not():
     assert len(found(Group, scheduled(kernel, *matrices(2, 64, 64)))) == 2
 
 
+def test_what_a_loop_reads_keeps_its_memory_to_the_end_of_the_loop():
+    def kernel(x: Tensor, out: Tensor):
+        invariant = pypto.sum(x, 0, keepdim=True)
+        for _ in pypto.loop(3):
+            out[0:, :] = out[0:2, :] + invariant
+            out[1:, :] = pypto.concat([out[2:3, :], out[0:1, :]], 0)
+
+    layout = memory.HostScratch(scheduled(kernel, *matrices(2, 4, 16)))
+    assert len(set(layout.shared.offsets.values())) == 2
+
+
 def test_an_accumulator_is_updated_in_place():
     def kernel(a: Tensor, b: Tensor, out: Tensor):
         total = pypto.zeros(64, 64)
