@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/calling_styles.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -q -rs -m gpu tests/gpu

@@ -30,6 +30,8 @@ def lost_writes(x, out):
     for i in pypto.loop(4):
         row[i:] = x[0, i : i + 1]  # <-
         total[:] = total + x[i]  # <-
+        either = out[0] if i == 1 else out[1]
+        either[:] = x[0]  # <-
         fresh = out[i]
         fresh[:] = fresh + 1.0  # <-
 

@@ -221,3 +221,17 @@ def test_calls_that_join_no_graph_leave_nothing_behind():
 def test_the_builder_is_refused(tracer):
     with pytest.raises(FeError, match=r"Write it with pypto\.frontend\.jit"):
         TRACERS[tracer](lambda x: by_builder(x, x) or x)(example())
+
+
+@pytest.mark.parametrize("compiler", [INDUCTOR])
+def test_a_compiled_call_warns_of_an_overlap_that_comes_later(fresh_compiler, compiler):
+    @pypto.jit
+    def shift(source: Tensor, target: Tensor):
+        for i in pypto.loop(3):
+            target[i:] = source[i : i + 1]
+
+    compiled, memory = torch.compile(lambda a, b: shift(a, b), fullgraph=True, backend=compiler), torch.arange(4.0)
+    compiled(torch.ones(3), torch.ones(3))
+    with pytest.warns(pypto.error.PyptoWarning, match="partly overlaps"):
+        compiled(memory[:3], memory[1:])
+    assert memory.tolist() == [0, 0, 1, 2]

@@ -91,18 +91,21 @@ class TensorPhi(Phi):
         self._identity = ir.Register(f"{place}_identity", ex.LOWEST, ex.HIGHEST)
         self._candidates: weakref.WeakSet[Identity[Contents]] = weakref.WeakSet()
         self._format: TileOpFormat | None = None
+        self._is_view = True  # on every path
 
     def put(self, leaf: TensorSnapshot) -> None:
         assert leaf.type
         self._variable.assign(leaf.tile or leaf.storage.read(), leaf.type.dtype)
         self._trace.emit(ir.Set(self._identity, leaf.identity))
         self.type, self._format = leaf.type, leaf.tensor.contents.declared.format
+        self._is_view &= leaf.tensor.contents.is_view
         self._candidates.add(leaf.tensor.contents.identity)
 
     def get(self, iteration: Expr | None) -> TensorObject:
         variable, trace = self._variable, self._trace
         variable.state = VariableState(variable.state.type, trace.region, is_written=True)
         tensor = trace.tracer.tensor(Variable.of(variable.peek(), variable.dtype, variable.name), self._format)
+        tensor.contents.is_view = self._is_view
         identity, number = tensor.contents.identity, trace.get(self._identity)
         if iteration:
             # A line of the body gives its tensor the same number in every iteration, though Python would make a new
