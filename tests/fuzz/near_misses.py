@@ -115,7 +115,7 @@ class NearMisses(Generator):
         valid = self.usually(f"16, {width}", f"16 - {i}, {width}", f"16, {width} - {i}")
         weights = f"pypto.view(c, [16, {width}], [{corner}], valid_shape=[{valid}])"
         self.emit(f"p = pypto.matmul(pypto.view(a, [12, 16], [table[{i}] * 4, 0]), {weights}, {FP32})")
-        self.emit(f"pypto.assemble(pypto.clip(p, -99, 99), [{i} * 12, 0], {self.usually('d', 'b', 'c')})")
+        self.emit(f"pypto.assemble(pypto.clip(p, -99, 99), [{i} * 12, {outer} * 8], {self.usually('d', 'b', 'c')})")
 
     def hazards(self):
         """Square tiles that are read, kept and written back, all in one corner of two tensors."""
@@ -175,7 +175,7 @@ class NearMisses(Generator):
         self.emit(f"t, local = {self.rng.choice(['t', 't + 1.0', narrowed])}, pypto.full(t.shape, 2, {FP32})")
         whole = f"pypto.view(t, t.shape, [0, 0], valid_shape=[{SIDE}, {SIDE}])"
         for number in range(self.rng.randint(1, 2)):
-            test = f"if table[{number}] > 2:"
+            test = f"if table[{number}] > 5:"
             write, use = f"a[0:, :] = c[{number} : {number + 2}, :]", f"d[{number * SIDE} :, :] = {whole}"
             for header in self.rng.choice([[test], *[[test, "else:"]] * 2, ["for _ in pypto.loop(2):"], ["if True:"]]):
                 self.open(header)
