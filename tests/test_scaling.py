@@ -23,7 +23,7 @@ from pypto.language import recorder
 from pypto.language.state import forecast
 from pypto.passes import pipeline
 from pypto.passes.printer import print_schedule
-from pypto.passes.schedule import Touch
+from pypto.passes.schedule import Group, Touch
 
 Table, Matrix = Tensor[[DYNAMIC], DT_INT64], Tensor[[DYNAMIC, 16], DT_FP32]
 
@@ -106,6 +106,16 @@ def test_the_valid_extents_of_views_of_views_stay_small(monkeypatch):
     assert torch.equal(y[:4], x[:4])
     nodes = ir.walk(pypto.get_last_function().kernel.program.body)
     assert max(node.valid[0].size for node in nodes if isinstance(node, ir.Tile)) <= MAX_SIZE
+
+
+def test_a_wide_sum_is_cut_into_stages(monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "cpu")
+    kernel, arguments = kernel_of("tree_of_sums", 64)
+    _, _, x, y = tensors = arguments()
+    kernel(*tensors)
+    assert torch.equal(y[0], x[:64].sum(0))
+    groups = (node for node in last_schedule().program.body if isinstance(node, Group))
+    assert max(len(stage.reads) for group in groups for stage in group.stages) < 50
 
 
 def test_llvm_is_given_no_long_block(monkeypatch):

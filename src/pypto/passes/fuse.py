@@ -94,7 +94,7 @@ class Run:
             group.sweeps.append([])
         group.sweeps[number].append(stage)
         draft.after |= sources - {draft}
-        draft.size += 1
+        draft.size += max(1, len(stage.reads) // 2 - 3)  # a stage that reads much counts as several
         group.rows_are_independent &= same_row(stage, target, stage, target, self._aliases)
         group.columns_are_independent &= number == 0 and self._is_pointwise(stage)
         for access in stage.reads:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES
@@ -13,6 +13,7 @@ from pypto.passes.target import Target
 
 _REPEATEDLY = ("once", "again")  # two made-up readers, which mark a tile as read more than once
 _BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are products, by the layout that they accept
+_MAX_INPUTS = 24  # tiles in memory that one expression reads
 
 
 def is_free(tile: ir.Tile) -> bool:
@@ -91,7 +92,18 @@ def stored_tiles(body: ir.Block, target: Target) -> set[ir.Tile]:
             if loops[operand] is not loops[node]:
                 readers[operand].update(_REPEATEDLY)
             depths[operand] = max(depths[operand], 1 if node in stored else depths[node] + 1)
+    _store_wide(loops, stored)
     return stored
+
+
+def _store_wide(nodes: Iterable[ir.Node], stored: set[ir.Tile]) -> None:
+    """A shallow expression may still be wide, and compile time grows faster than the size of one."""
+    inputs: dict[ir.Tile, set[ir.Tile]] = {}
+    for tile in (node for node in nodes if isinstance(node, ir.Tile)):
+        found = set[ir.Tile]().union(*(inputs[operand] for operand in operands(tile)))
+        if len(found) > _MAX_INPUTS:
+            stored.add(tile)
+        inputs[tile] = {tile} if tile in stored or isinstance(tile, ir.Load) else found
 
 
 def _through(remap: ir.Remap, readers: set[Hashable]) -> set[Hashable]:
