@@ -5,6 +5,7 @@ import functools
 import importlib
 import statistics
 import timeit
+import types
 from pathlib import Path
 
 import numpy as np
@@ -91,13 +92,23 @@ def launch_cost():
     ):
         out[:] = a + b
 
+    settings = types.SimpleNamespace(**dict.fromkeys("abcde", 0.0), table=dict.fromkeys(range(5), 0.0))
+
+    @pypto.frontend.jit
+    def configured(a: pypto.Tensor, b: pypto.Tensor, out: pypto.Tensor):
+        shift = settings.a + settings.b + settings.c + settings.d + settings.e
+        out[:] = a + b + (shift + sum(settings.table[key] for key in range(5)))
+
     a, b, out = (torch.randn(32, 32) for _ in range(3))
-    calls = [lambda: add(a, b, out), lambda: torch.add(a, b, out=out)]
-    calls[0]()
-    check("add", [out], [a + b], 0)
+    calls = [lambda: add(a, b, out), lambda: configured(a, b, out), lambda: torch.add(a, b, out=out)]
+    for call in calls[:2]:
+        out.zero_()
+        call()
+        check("add", [out], [a + b], 0)
     rounds = [[timeit.timeit(call, number=5000) / 5000 * 1e6 for call in calls] for _ in range(21)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    ours, guarded, theirs = map(statistics.median, zip(*rounds, strict=True))
     print(f"\nA warm call on 32 x 32: {ours:.2f} us, {ours / theirs:.1f} times `torch.add(out=)` ({theirs:.2f} us).")
+    print(f"With ten guarded reads: {guarded:.2f} us, {guarded / theirs:.1f} times.")
 
 
 def example(name, options):

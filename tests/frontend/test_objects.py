@@ -228,7 +228,7 @@ def test_an_object_from_outside_starts_each_call_as_it_is_and_is_left_so():
 
 def test_a_statement_does_not_copy_the_untouched_parts_of_a_large_table(monkeypatch):
     sizes, look = [], Objects.look
-    monkeypatch.setattr(Objects, "look", lambda self: (look(self), sizes.append(len(self.heap.objects))))
+    monkeypatch.setattr(Objects, "look", lambda self: (look(self), sizes.append(len(self.checkpoint.objects))))
     assert run(in_a_large_table, [[1, 2]]) == [3]
     assert 0 < max(sizes) < 20
 

@@ -54,10 +54,10 @@ class Stall:
     """Stops one thread, once, in a function of the test's choice."""
 
     def __init__(self):
-        self._thread, self._has_arrived, self._may_leave = None, threading.Event(), threading.Event()
+        self._has_arrived, self._may_leave = threading.Event(), threading.Event()
 
     def __call__(self, *_):
-        if threading.current_thread() is self._thread and not self._has_arrived.is_set():
+        if threading.current_thread().name == "stalled" and not self._has_arrived.is_set():
             self._has_arrived.set()
             self._may_leave.wait(2 * PATIENCE)
 
@@ -66,14 +66,14 @@ class Stall:
 
     @contextlib.contextmanager
     def holding(self, function, *arguments):
-        self._thread = threading.Thread(target=function, args=arguments)
-        self._thread.start()
+        thread = threading.Thread(target=function, args=arguments, name="stalled")
+        thread.start()
         try:
             assert self._has_arrived.wait(PATIENCE)
             yield
         finally:
             self._may_leave.set()
-            self._thread.join()
+            thread.join()
 
 
 def succeeds_in_child(check):

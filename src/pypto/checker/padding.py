@@ -247,8 +247,10 @@ class _Witness:
         return _union([self._along(node, each, axis, is_idle) for each, axis in sides])
 
     def _store(self, node: ir.Store) -> None:
-        if (exposed := self._exposed.get(node.value)) is None or (exposed.is_zero and node.value in self._totals):
+        if (exposed := self._exposed.get(node.value)) is None:
             return
+        if exposed.is_zero and (self._is_small or node.value in self._totals):
+            return  # filled with zeros on purpose, or only where a dynamic axis is shorter than one tile
         buffer, valid = node.ref.buffer, self._at(node.value.valid)
         if not all(exposed.clean):
             is_stored = True

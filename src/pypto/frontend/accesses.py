@@ -150,7 +150,7 @@ def assigning(owner: object, name: Any, is_read_first: bool) -> object:
 
 
 def _note_change(trace: Trace, owner: object, key: object) -> None:
-    if trace.heaps:
+    if trace.checkpoints:
         trace.assigned[id(owner), key] = trace.assigned[id(owner), None] = trace.here()
 
 
@@ -240,7 +240,7 @@ def _reports(function: object) -> bool:
 def _warn_of_iterators(trace: Trace, target: Any, arguments: Sequence[Any]) -> None:
     """Their state is out of sight, so the calls that change it must tell."""
     advances = target is next or (type(target) is types.BuiltinMethodType and target.__name__ == "send")
-    if advances and any(x is arguments[0] for heap in trace.heaps for x in heap.objects.values()):
+    if advances and any(x is arguments[0] for checkpoint in trace.checkpoints for x in checkpoint.objects.values()):
         warn(happens_once("an iterator is advanced", trace.innermost_statement), trace.here())
     if (target is enumerate or (target is zip and len(arguments) > 1)) and any(map(is_loop, arguments)):
         message = f"the body of a pypto.loop is recorded once, so `{target.__name__}` gives it only its first item"

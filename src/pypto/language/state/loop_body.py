@@ -44,7 +44,7 @@ class LoopBody:
         trace.headers.append(self._header)
         if self._carried:  # which may have made new lists
             self._objects.look()
-        trace.heaps.append(self._objects.heap)
+        trace.checkpoints.append(self._objects.checkpoint)
 
     def _count_iteration(self) -> Expr:
         if self._iteration is None:
@@ -75,7 +75,7 @@ class LoopBody:
 
     def back_edge(self) -> None:
         self._objects.check(self._region)
-        self._trace.heaps.remove(self._objects.heap)
+        self._trace.checkpoints.remove(self._objects.checkpoint)
         at_header = self._header.values
         rebound = {
             place: x for place, x in self._places.read().items() if x is not UNBOUND and x is not at_header[place]

@@ -12,8 +12,8 @@ from typing import Any
 from pypto.language.recorder import warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar
+from pypto.language.state.checkpoints import Address, Checkpoint, Mutation
 from pypto.language.state.contents import TensorObject
-from pypto.language.state.heap import Address, Heap, Mutation
 from pypto.language.state.places import UNBOUND, Mention, Name, Place, Places, is_absent, leaves
 from pypto.language.state.reach import is_plain
 from pypto.language.state.trace import Site, Trace
@@ -41,7 +41,7 @@ class Objects:
         self.look()
         self._known = routes = dict(trace.facts.objects.get(site, {}))
         for text in sorted(routes, key=len):
-            if not self._is_inside_a_place(text) and (found := self.heap.place(routes[text])):
+            if not self._is_inside_a_place(text) and (found := self.checkpoint.place(routes[text])):
                 self._add(text, *found, body)
 
     def _add(self, text: str, place: Place, address: Address, body: Region | None) -> None:
@@ -61,7 +61,7 @@ class Objects:
         # An object is best known by a name that the statement leaves alone.
         roots = sorted(Places.named_in(self._uses).read().items(), key=lambda root: root[0] in self._taken)
         bound, facts = {name: value for name, value in roots if value is not UNBOUND}, self._trace.facts
-        self.heap = Heap(bound | {"": self._uses}, facts.names, facts.untouched)
+        self.checkpoint = Checkpoint(bound | {"": self._uses}, facts.names, facts.untouched)
 
     def _is_left_over(self, leaf: object) -> bool:
         """Whether another kernel made it."""
@@ -76,7 +76,7 @@ class Objects:
     def check(self, region: Region) -> None:
         """At the end of a body or an arm."""
         trace = self._trace
-        for mutation in self.heap.mutations(trace.assigned):
+        for mutation in self.checkpoint.mutations(trace.assigned):
             if mutation.address in self._own_addresses or id(mutation.owner) in self._own_cells or _is_idle(mutation):
                 continue
             if trace.facts.carries_objects and mutation.route and self._can_be_place(mutation):
@@ -90,16 +90,19 @@ class Objects:
         """A merge makes a new list or dictionary, which stays apart from the older ones that it stands for."""
         lists = [x for x in sources if isinstance(x, list | dict) and x is not merged]
         older = [
-            x for x in lists for path, y in self.heap.objects.items() if x is y and not self._is_inside_a_place(path)
+            x
+            for x in lists
+            for path, y in self.checkpoint.objects.items()
+            if x is y and not self._is_inside_a_place(path)
         ]
         if not older:
             return
-        heap = Heap({str(number): each for number, each in enumerate([merged, *older])})
+        checkpoint = Checkpoint({str(number): each for number, each in enumerate([merged, *older])})
         message = (
             f"`{place}` is one of several lists or dictionaries, depending on the branch at {region.loc}. It is a "
             "copy, and one of them is changed later, which the others do not show. Make that change inside the branch"
         )
-        self._trace.final_checks.append(lambda: warn(message, region.loc) if any(heap.mutations()) else None)
+        self._trace.final_checks.append(lambda: warn(message, region.loc) if any(checkpoint.mutations()) else None)
 
     def _can_be_place(self, mutation: Mutation) -> bool:
         can_vary = _can_vary(leaves(mutation.new)) and (is_absent(mutation.old) or _can_vary(leaves(mutation.old)))

@@ -44,7 +44,7 @@ class SymbolicIf:
         self._before = self._places.read()
         self._ends: list[dict[str, Any]] = []
         self._snapshots: list[dict[str, Any]] = []
-        trace.heaps.append(self._objects.heap)
+        trace.checkpoints.append(self._objects.checkpoint)
 
     def then(self) -> bool:
         self._branch.open_arm()
@@ -83,7 +83,7 @@ class SymbolicIf:
                 trace.note_doubt(place, value, merges[place].doubt)
             self._objects.note_copy(place, value, [end[place] for end in self._ends], branch.arms[0])
             self._places.bind({place: value})
-        trace.heaps.remove(self._objects.heap)
+        trace.checkpoints.remove(self._objects.checkpoint)
         # The function holds this object to its end, which would keep old tensors in their alias sets.
         del self._before, self._ends, self._snapshots, self._objects
 

@@ -22,15 +22,15 @@ from pypto.ir.nodes import Program, Register
 from pypto.language import recorder
 from pypto.language.enums import TileOpFormat
 from pypto.language.regions import Region
+from pypto.language.state.checkpoints import Address, Checkpoint, PlacePath
 from pypto.language.state.contents import Contents, TensorObject
-from pypto.language.state.heap import Address, Heap, Route
 from pypto.language.state.identity import Identity
 from pypto.language.state.places import UNBOUND, is_absent
 from pypto.language.storage import Storage
 
 T = TypeVar("T")
 
-_LARGE_HEAP = 200  # objects
+_LARGE_CHECKPOINT = 200  # objects
 
 # A loop body or an arm, alike in every trace: its source line, and how many came from that line before it.
 Site = tuple[Location, int]
@@ -45,7 +45,7 @@ class Facts:
     # leaves the arm out, presumes that the place is read, and sees what that statement binds.
     skipped_arms: set[Site] = field(default_factory=set)
     presumed_live: set[tuple[Site, str]] = field(default_factory=set)
-    objects: dict[Site, dict[str, Route]] = field(default_factory=dict)  # the items and attributes that are places
+    objects: dict[Site, dict[str, PlacePath]] = field(default_factory=dict)  # the items and attributes that are places
     carries_objects: bool = True
     # Each statement copies what it can reach. Of a large model or table, that is only the parts that a trace changed.
     untouched: set[int] = field(default_factory=set)
@@ -129,7 +129,7 @@ class Trace(recorder.Recorder):
         self.stand_ins: weakref.WeakSet[Contents] = weakref.WeakSet()
         self.tensors: weakref.WeakValueDictionary[int, Identity[Contents]] = weakref.WeakValueDictionary()
         self.iterations = Register("iterations", LOWEST, HIGHEST)  # of all loops that carry places, so far
-        self.heaps: list[Heap] = []  # of the open statements
+        self.checkpoints: list[Checkpoint] = []  # of the open statements
         self.assigned: dict[Address, Location] = {}  # the last line that changed each object, inside those
         self.reported: dict[Address, object] = {}  # the changes that have had their warning, and their objects
         self.object_places: set[Address] = set()  # those that had a value before
@@ -225,33 +225,43 @@ def to_fixed_point(
     name: str, tracer: Tracer, record: Callable[[Trace], T], roots: Mapping[str, object]
 ) -> tuple[Trace, T]:
     """`record` runs the kernel, which can reach what `roots` can. Those objects are put back before each retrace."""
-    heap = Heap(roots)
-    facts = Facts(untouched=heap.untouched(), names=frozenset(heap.names)) if heap.size > _LARGE_HEAP else Facts()
+    checkpoint = Checkpoint(roots)
+    facts = (
+        Facts(untouched=checkpoint.untouched(), names=frozenset(checkpoint.names))
+        if checkpoint.size > _LARGE_CHECKPOINT
+        else Facts()
+    )
     try:
-        trace, result = _iterate(name, tracer, record, facts, heap)
+        trace, result = _iterate(name, tracer, record, facts, checkpoint)
     except PyptoError as error:
         if not facts.objects:
             raise
         # An item that cannot be carried, or whose integer is needed while compiling, draws only a warning.
-        _undo(heap)
+        _undo(checkpoint)
         try:
             trace, result = _iterate(
-                name, tracer, record, Facts(carries_objects=False, untouched=facts.untouched, names=facts.names), heap
+                name,
+                tracer,
+                record,
+                Facts(carries_objects=False, untouched=facts.untouched, names=facts.names),
+                checkpoint,
             )
         except PyptoError:
             raise error from error.__cause__
-    for mutation in list(heap.mutations(trace.object_places)):
+    for mutation in list(checkpoint.mutations(trace.object_places)):
         if mutation.address in trace.object_places:
-            heap.undo(mutation)  # a run-time value means nothing outside its kernel
+            checkpoint.undo(mutation)  # a run-time value means nothing outside its kernel
     return trace, result
 
 
-def _undo(heap: Heap) -> None:
-    for mutation in list(heap.mutations()):
-        heap.undo(mutation)
+def _undo(checkpoint: Checkpoint) -> None:
+    for mutation in list(checkpoint.mutations()):
+        checkpoint.undo(mutation)
 
 
-def _iterate(name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Facts, heap: Heap) -> tuple[Trace, T]:
+def _iterate(
+    name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Facts, checkpoint: Checkpoint
+) -> tuple[Trace, T]:
     """An error waits for the fixed point, since it may come of a fact that was still missing."""
     postponed, outer = None, recorder.active()
     while True:
@@ -261,7 +271,7 @@ def _iterate(name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Fac
             try:
                 result = record(trace)
             finally:
-                facts.untouched &= heap.untouched() if facts.untouched else set()
+                facts.untouched &= checkpoint.untouched() if facts.untouched else set()
             if facts.count() == known and not postponed:
                 trace.program = trace.finish()
                 return trace, result
@@ -270,7 +280,7 @@ def _iterate(name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Fac
         except Exception as error:
             postponed = postponed or error
             if facts.count() == known and trace.skip_failed_arm():
-                _undo(heap)
+                _undo(checkpoint)
                 continue
         finally:
             recorder.activate(outer)
@@ -279,4 +289,4 @@ def _iterate(name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Fac
             wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
             raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
         facts.skipped_arms, facts.presumed_live, postponed = set(), set(), None
-        _undo(heap)
+        _undo(checkpoint)

@@ -8,8 +8,8 @@ from pypto.error import runtime_error
 from pypto.language.recorder import LoopWatcher, Recorder, is_ours, warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar
+from pypto.language.state.checkpoints import Checkpoint
 from pypto.language.state.contents import TensorObject
-from pypto.language.state.heap import Heap
 from pypto.language.state.reach import names_in
 from pypto.language.symmetric import ShmemTensor
 
@@ -30,7 +30,7 @@ class RebindingGuard(LoopWatcher):
         self._began = next(self._recorder.clock)
         code, visible = self._frame.f_code, self._frame.f_globals | self._frame.f_locals
         names = names_in(code).attributes.union(code.co_varnames, code.co_cellvars, code.co_freevars)
-        self._heap = Heap({name: visible[name] for name in sorted(names & visible.keys())}, names)
+        self._checkpoint = Checkpoint({name: visible[name] for name in sorted(names & visible.keys())}, names)
         self._before = {k: v for k, v in self._frame.f_locals.items() if isinstance(v, Watched)}
 
     def at_back_edge(self, body: Region) -> None:
@@ -40,7 +40,7 @@ class RebindingGuard(LoopWatcher):
             is_kept = any(now.get(other) is value is old for other, value in self._before.items())
             if name in now and not is_kept and self._is_read(old, body):
                 _check(name, old, now[name], body)
-        for mutation in self._heap.mutations():
+        for mutation in self._checkpoint.mutations():
             if not isinstance(mutation.owner, CellType) and mutation.owner is not self._frame.f_globals:
                 message = f"`{mutation.text}` is changed in this run-time loop, but that happens while compiling, and "
                 warn(message + "not in each iteration. Write into a tensor, as in `t[:] = ...`", body.loc)
@@ -53,7 +53,7 @@ class RebindingGuard(LoopWatcher):
         return old.last_use > self._began
 
     def at_exit(self, body: Region) -> None:
-        del self._before, self._heap
+        del self._before, self._checkpoint
 
 
 def _check(name: str, old: Watched, new: object, body: Region) -> None:

@@ -19,7 +19,7 @@ _SMALL = 4096  # elements of an array that is worth copying
 Address = tuple[int, object]  # the id of an object, and one of its keys or attributes
 
 
-class Route(NamedTuple):
+class PlacePath(NamedTuple):
     """How a later trace finds the place again, in objects of its own."""
 
     path: str
@@ -30,7 +30,7 @@ class Route(NamedTuple):
 class Mutation(NamedTuple):
     text: str
     owner: object
-    route: Route | None  # None unless one place was given another value
+    route: PlacePath | None  # None unless one place was given another value
     old: Any = None
     new: Any = None
 
@@ -39,7 +39,7 @@ class Mutation(NamedTuple):
         return id(self.owner), self.route and self.route.key
 
 
-class Heap:
+class Checkpoint:
     def __init__(
         self, roots: Mapping[str, object], names: frozenset[str] = frozenset(), skipped: Set[int] = frozenset()
     ) -> None:
@@ -70,7 +70,7 @@ class Heap:
     def _named_in(self, namespace: Mapping[str, Any]) -> dict[str, Any]:
         return {name: namespace[name] for name in sorted(self.names.intersection(namespace))}
 
-    def place(self, route: Route) -> tuple[Place, Address] | None:
+    def place(self, route: PlacePath) -> tuple[Place, Address] | None:
         if route.path in self._globals:
             return Item(owner := self._globals[route.path], route.key), (id(owner), route.key)
         if (found := self.objects.get(route.path)) is None:
@@ -90,7 +90,7 @@ class Heap:
                 is_cache = isinstance(class_member(type(owner), name), functools.cached_property)
                 if (name in self.names or (id(owner), name) in assigned) and not is_cache:
                     text = f"{path}{name}" if is_global else f"{path.removesuffix('.__class__')}.{name}"
-                    yield Mutation(text, owner, Route(path, name, True), before, after)
+                    yield Mutation(text, owner, PlacePath(path, name, True), before, after)
 
     def undo(self, mutation: Mutation) -> None:
         if mutation.route and (found := self.place(mutation.route)):
@@ -137,15 +137,15 @@ def _changed_items(path: str, owner: object, old: Any) -> Iterator[Mutation]:
     new = _items_of(owner)
     if isinstance(owner, types.CellType):
         if old[0] is not new[0]:
-            yield Mutation(path.removeprefix(CELL), owner, Route(path, None, False), old[0], new[0])
+            yield Mutation(path.removeprefix(CELL), owner, PlacePath(path, None, False), old[0], new[0])
     elif isinstance(old, dict):
         for key, before, after in _differences(old, new):
-            route = Route(path, key, False) if is_plain(key) else None
+            route = PlacePath(path, key, False) if is_plain(key) else None
             yield Mutation(f"{path}[{key!r}]" if route else path, owner, route, before, after)
     elif isinstance(owner, list) and len(old) == len(new):
         for key, before, after in (
             () if _are_same(old, new) else _differences(dict(enumerate(old)), dict(enumerate(new)))
         ):
-            yield Mutation(f"{path}[{key}]", owner, Route(path, key, False), before, after)
+            yield Mutation(f"{path}[{key}]", owner, PlacePath(path, key, False), before, after)
     elif old != new if isinstance(old, bytes) else not _are_same(old, new):
         yield Mutation(path, owner, None, old, new)
