@@ -86,6 +86,9 @@ class Guards:
         guards = list(guards)
         self._reads, self._values = [each.read for each in guards], [each.value for each in guards]
 
+    def __iter__(self) -> Iterator[Guard]:
+        return map(Guard, self._reads, self._values)
+
     def objects(self) -> list[object]:
         """The program's objects that these keep alive."""
         return [value for value in self._values if not is_plain(value) and value is not UNBOUND]
@@ -93,11 +96,10 @@ class Guards:
     def replaced_objects(self) -> list[object]:
         """Those that the program has put others in the place of."""
         kept = {id(each) for each in self.objects()}
-        guards = (Guard(*each) for each in zip(self._reads, self._values, strict=True) if id(each[1]) in kept)
-        return [guard.value for guard in guards if not Guards([guard]).hold()]
+        return [guard.value for guard in self if id(guard.value) in kept and not Guards([guard]).hold()]
 
     def hold(self) -> bool:
-        """Every call asks, so the usual answer runs no Python."""
+        """The usual answer runs no Python."""
         try:
             if all(map(operator.is_, map(operator.call, self._reads), self._values)):
                 return True

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import keyword
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +21,8 @@ from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.results import ResultTypes
 from pypto.ir.aliasing import AliasPattern
 from pypto.language import options
+from pypto.language.options import stack
+from pypto.language.state.places import UNBOUND
 from pypto.runtime import launches
 from pypto.runtime.formats import is_nz
 from pypto.runtime.kernel import Kernel
@@ -28,6 +32,7 @@ from pypto.runtime.routing import BACKEND_VARIABLE
 # call returns, or NotImplemented if it did not run the kernel.
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], Sequence[torch.Tensor] | None], Any]
 
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z_0-9]*")
 _MAX_PAIRS = 4096  # of arguments that a launcher tests for overlap one by one. Past that it sorts them
 
 
@@ -67,7 +72,7 @@ def _in_turn(launchers: Iterable[Launcher]) -> Launcher:
 
 
 class _Source:
-    """Objects reach the generated lines through numbered names, never as text."""
+    """Objects reach the generated lines through numbered names. Of the user's text, only plain identifiers do."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -106,7 +111,8 @@ def make_launcher(
     source.require(f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs")
     source.lines.append("".join(f"t{number}, " for number in range(len(args))) + "= args")
     _require_constants(source, args, kwargs, count, call.constants)
-    source.require(*(f"{source.name(each.hold)}()" for each in guards))
+    for each in guards:
+        _require_guards(source, each)
     _require_settings(source)
     _require_no_tracer(source)
     with source.refusing_on(RuntimeError):  # which sparse, nested and opaque tensors raise, at no cost to the others
@@ -180,8 +186,26 @@ def _require_constants(
         source.require(f"({shortcut}{key}({read}) == {source.name(constant_key(value))})")
 
 
+def _require_guards(source: _Source, guards: Guards) -> None:
+    """Written out, they cost far less. If one fails, `hold` may yet find an equal number."""
+    tests = [f"{_spelt(source, *guard)} is {source.name(guard.value)}" for guard in guards]
+    source.lines += [f"try: holds = {' and '.join(tests) or True}", "except Exception: holds = False"]
+    source.require(f"(holds or {source.name(guards.hold)}())")
+
+
+def _spelt(source: _Source, read: Callable[[], object], value: object) -> str:
+    if isinstance(read, functools.partial) and value is not UNBOUND:
+        if read.func is getattr and _IDENTIFIER.fullmatch(name := read.args[1]) and not keyword.iskeyword(name):
+            return f"{source.name(read.args[0])}.{name}"
+        if read.func is dict.get and type(read.args[0]) is dict:
+            return f"{source.name(read.args[0])}[{source.name(read.args[1])}]"
+    return f"{source.name(read)}()"
+
+
 def _require_settings(source: _Source) -> None:
-    source.require(f"{source.name(options.lookup)}('host.compile_stage') == {options.lookup('host.compile_stage')}")
+    stage = "host.compile_stage"
+    is_same = f"{source.name(options.lookup)}({stage!r}) == {options.lookup(stage)}"
+    source.require(f"({stage!r} not in {source.name(stack.ever_set)} or {is_same})")
     # `os.environ.get` raises and catches an error for an absent name, which would be a tenth of a warm call.
     get, key = vars(os.environ)["_data"].get, os.environ.encodekey(BACKEND_VARIABLE)
     source.require(f"{source.name(get)}({source.name(key)}) == {source.name(get(key))}")

@@ -21,6 +21,7 @@ class _Scope:
 
 _defaults: dict[str, Any] = {}  # those that the program has changed
 _top_level = _Scope("top level")
+ever_set: set[str] = set()  # on any thread. A warm call need not look any other key up
 
 
 class _Scopes(threading.local):
@@ -34,9 +35,14 @@ class _Scopes(threading.local):
 _thread = _Scopes()
 
 
+def _accepted(settings: Mapping[str, object]) -> dict[str, Any]:
+    ever_set.update(accepted := checked(settings))
+    return accepted
+
+
 @contextmanager
 def named_scope(name: str, groups: Mapping[str, object]) -> Iterator[None]:
-    opened = _Scope(name, checked(flattened(groups)))
+    opened = _Scope(name, _accepted(flattened(groups)))
     stack = _thread.stack  # held, because the garbage collector may leave the scope from another thread
     stack.append(opened)
     try:
@@ -54,7 +60,7 @@ def scope(**groups: object) -> AbstractContextManager[None]:
 
 def store(settings: Mapping[str, object]) -> None:
     """Writes all of `settings` to the innermost scope, or none if one is invalid."""
-    _thread.stack[-1].settings.update(checked(settings))
+    _thread.stack[-1].settings.update(_accepted(settings))
 
 
 def lookup(key: str) -> Any:
@@ -83,7 +89,7 @@ def reset_options() -> None:
 
 def set_defaults(settings: Mapping[str, object]) -> None:
     """Changes defaults, by dotted key, for the whole process. `reset_options` does not undo it."""
-    _defaults.update(checked(settings))
+    _defaults.update(_accepted(settings))
 
 
 def get_options_tree() -> str:
