@@ -127,7 +127,7 @@ class Run:
             return None
         candidates = [draft for draft in sources if draft.group.rows == stage.rows]
         if not candidates:  # a neighbour is likely to share an input, or a consumer
-            candidates = [x for x in self._newest if x.group.rows == stage.rows and not x.group.block]
+            candidates = [x for x in self._newest if x.group.rows == stage.rows and not x.group.head]
         draft = max(candidates, key=lambda draft: draft.place, default=None)
         if draft is None or draft.size >= self._target.group_stages:
             return None
@@ -148,7 +148,7 @@ class Run:
             earliest = max(earliest, use.sweep + (not shares))
         fitting = (n for n in range(earliest, len(group.sweeps)) if self._can_share(stage, group.sweeps[n][0]))
         number = next(fitting, len(group.sweeps))
-        if head := group.block:
+        if head := group.head:
             whole_rows = head.shape[-1] <= self._target.whole_row_columns
             whole_rows &= math.prod(head.shape[:-1]) >= self._target.whole_row_rows
             in_order = same_row(stage, stage.target, stage, stage.target, self._aliases)
@@ -200,7 +200,7 @@ def _is_one_row(stage: Stage) -> bool:
 
 def _widen(group: Group) -> None:
     """Makes the last row axis the column when rows are single elements, so that there is something to vectorise."""
-    while group.rows and group.columns_are_independent and not group.block and group.sweeps[0][0].column.extent == ONE:
+    while group.rows and group.columns_are_independent and not group.head and group.sweeps[0][0].column.extent == ONE:
         *rows, column = group.rows
         group.rows = tuple(rows)
         group.sweeps = [[dataclasses.replace(stage, rows=group.rows, column=column) for stage in group.stages]]

@@ -118,7 +118,7 @@ class Group(ir.Node):
         return (stage for sweep in self.sweeps for stage in sweep)
 
     @property
-    def block(self) -> terms.RoutineResult | None:
+    def head(self) -> terms.RoutineResult | None:
         """The product or transpose that heads the group, if any. The other stages are then its epilogue."""
         first = self.sweeps[0][0].value
         return first if isinstance(first, terms.RoutineResult) else None
@@ -130,7 +130,7 @@ class Group(ir.Node):
 
     @property
     def work(self) -> int:
-        head = self.block
+        head = self.head
         product = math.prod(head.shape) * head.max_depth if isinstance(head, terms.Product) else 0
         return product + self.row_cost * math.prod(axis.limit for axis in self.rows)
 

@@ -144,7 +144,7 @@ class Explanation:
         return f"in order: {self._schedule.why_serial[loop]}"
 
     def _group(self, group: Group) -> str:
-        head, column = group.block, max((stage.column for stage in group.stages), key=lambda axis: axis.limit)
+        head, column = group.head, max((stage.column for stage in group.stages), key=lambda axis: axis.limit)
         if isinstance(head, terms.Product):
             a, b = (*head.extents[:-1], head.depth), (head.depth, head.extents[-1])
             what = f"matmul {self._shape(a)} @ {self._shape(b)}"

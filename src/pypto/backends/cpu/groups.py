@@ -36,7 +36,7 @@ class Outlined(NamedTuple):
 
 def flattened(group: Group) -> Group:
     """Merges rows that are contiguous in every operand into one long row, so that vectors run on across their ends."""
-    while group.rows and group.columns_are_independent and not group.block:
+    while group.rows and group.columns_are_independent and not group.head:
         (*rows, last), column = group.rows, group.sweeps[0][0].column
         leaves = [x for stage in group.stages for x in (*stage.terms, stage.target) if x.exprs]
         if not column.extent.is_const or not all(_runs_on(leaf, last.var, column) for leaf in leaves):
@@ -70,7 +70,7 @@ def outline(module: Module, group: Group) -> Outlined:
         for sweep in group.sweeps:
             row = Row(frame, group.row_buffers, group.unstored)
             frame.computed = lambda var, row=row: row.value(var.term).convert(INT64)
-            if head := group.block:
+            if head := group.head:
                 row.strip = (strip + (number - first_row) * strip_stride).at(-first_column, head.dtype)
             span = (first_column, end_column) if group.columns_are_independent else None
             ahead = _next_rows(frame, group, sweep, end_row - first_row) if sweep is fetching else []
@@ -91,13 +91,13 @@ def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> l
             if isinstance(access, Access) and access.buffer.is_external and stage.column == column:
                 along, start = access.address.split(frozenset({column.var}))
                 stride = start.slope(group.rows[-1].var)
-                is_broken = group.block or len(group.sweeps) > 1 or stride != column.limit
+                is_broken = group.head or len(group.sweeps) > 1 or stride != column.limit
                 goes_by_rows = not start.vars & frame.own - dict(group.rows).keys()
                 if stride and goes_by_rows and is_broken and along == column.var.expr:
                     found[access.buffer, start, access.dtype] = stride
     rows = []
     for (buffer, start, dtype), stride in found.items():
-        distance = strip_rows if group.block else -(-FETCHED_BYTES // (column.limit * dtype.bytes))
+        distance = strip_rows if group.head else -(-FETCHED_BYTES // (column.limit * dtype.bytes))
         rows.append((frame.pointer(buffer, start * dtype.bytes).at(distance * stride, dtype), dtype))
     return rows
 

@@ -140,7 +140,7 @@ class Body(Statements):
         call = f.symbol(symbol), self._record(callee)
         scratch = means.scratch + self._layout.private.size
         workers = scratch, self._layout.worker_bytes, means.threads
-        if block := group.block:
+        if block := group.head:
             f.call(*self._driver(block, group.pack), *call, int(group.columns_are_independent), *workers)
             return
         rows = math.prod((frame.scalar(axis.extent) for axis in group.rows), start=f.i64(1))

@@ -36,8 +36,8 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
             if isinstance(node, ir.Loop):
                 homes[node] = block
                 visit(node.body, [*loops, node], may_move + 1)
-            elif isinstance(node, Group) and isinstance(node.block, terms.Product):
-                consider(node, node.block, loops, may_move)
+            elif isinstance(node, Group) and isinstance(node.head, terms.Product):
+                consider(node, node.head, loops, may_move)
             for arm in ir.blocks_of(node) if isinstance(node, ir.If) else ():
                 visit(arm, loops, 0)
 

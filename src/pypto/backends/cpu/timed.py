@@ -99,7 +99,7 @@ def _operations(stage: Stage) -> Expr:
 
 def _traffic(group: Group) -> Expr:
     """Each stretch of memory counts once for reading and once for writing, whichever cache it is in."""
-    spares = {x.padded.access for x in group.block.operands if x.padded} if group.block else set()
+    spares = {x.padded.access for x in group.head.operands if x.padded} if group.head else set()
     amounts = {
         (access.buffer, access.index, is_write): _elements(stage, access) * access.dtype.bytes
         for stage, access, is_write in group.accesses()

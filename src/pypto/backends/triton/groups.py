@@ -44,7 +44,7 @@ class GroupWriter:
         code, tiling, group, number = self._code, self._tiling, self._group, self._outer.number
         extents, one = [number(axis.extent) for axis in group.rows], code.constant(1)
         # Blocks of a product stay within a batch. Other rows run on through all the leading axes.
-        *batches, rows = map(number, group.block.extents[:-1]) if group.block else [math.prod(extents, start=one)]
+        *batches, rows = map(number, group.head.extents[:-1]) if group.head else [math.prod(extents, start=one)]
         columns = number(group.sweeps[0][0].column.extent)
         counts = [*batches, rows.ceil_div(tiling.rows)]
         counts.append(columns.ceil_div(tiling.columns) if group.columns_are_independent else one)

@@ -27,7 +27,7 @@ def is_sequential(stage: Stage) -> bool:
 
 class Tiling:
     def __init__(self, group: Group) -> None:
-        self.group, head = group, group.block
+        self.group, head = group, group.head
         self.is_ordered = not group.rows_are_independent or any(x.target.buffer.is_packed for x in group.stages)
         widest = power_of_two(max(stage.column.limit for stage in group.stages))
         self.depth = 0
@@ -52,11 +52,11 @@ class Tiling:
         return min(rows, side, side * side // columns), columns
 
     def columns_of(self, sweep: Sweep) -> int:
-        if self.group.block and sweep is self.group.sweeps[0]:
+        if self.group.head and sweep is self.group.sweeps[0]:
             return self.columns
         if is_sequential(sweep[0]):
             return 1
-        most = self.columns if self.group.block or self.group.columns_are_independent else ELEMENTS // self.rows
+        most = self.columns if self.group.head or self.group.columns_are_independent else ELEMENTS // self.rows
         return min(power_of_two(sweep[0].column.limit), most)
 
     def is_whole(self, sweep: Sweep) -> bool:
@@ -65,7 +65,7 @@ class Tiling:
 
     @property
     def most_blocks(self) -> int:
-        group, head = self.group, self.group.block
+        group, head = self.group, self.group.head
         if self.is_ordered:
             return 1
         limits = [x.high for x in head.extents[:-1]] if head else [math.prod(x.limit for x in group.rows)]
