@@ -87,6 +87,7 @@ class Recorder:
         self.pes: dict[str, Var] = {}  # this process's, in each group
         self.watchers: list[LoopWatcher] = []
         self.warnings: dict[tuple[str, Location], None] = {}  # held back until the program is known to be final
+        self.extensions: dict[tuple[str, str, Location], None] = {}  # see `note_extension`
         self.observer: Observer | None = None
         self.final_checks: list[Callable[[], None]] = []
         self.top = self.region = Region("kernel", None, NOWHERE)
@@ -261,6 +262,12 @@ def warn(message: str, loc: Location) -> None:
 
 def warn_now(message: str, loc: Location) -> None:
     warnings.warn_explicit(message, PyptoWarning, loc.file, loc.line)
+
+
+def note_extension(what: str, remedy: str) -> None:
+    """The kernel uses something that Ascend PyPTO refuses. A check with a target reports it."""
+    if (recording := active()) and recording.observer:
+        recording.extensions[what, remedy, recording.here()] = None
 
 
 def left_early(loc: Location) -> NoReturn:

@@ -1,11 +1,14 @@
-"""What Ascend PyPTO refuses because of its hardware, though it runs here."""
+"""What Ascend PyPTO refuses because of its hardware or its language, though it runs here."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from pypto.checker.calls import CallLog, OperationCall
-from pypto.checker.findings import Finding, distinct
+from pypto.checker.findings import Finding, Kind, distinct
 from pypto.checker.limits import cube, operands, vector
 from pypto.checker.limits.chips import chip_named
+from pypto.ir.location import Location
 from pypto.language.recorder import Recorder
 
 
@@ -15,17 +18,23 @@ class Limits:
     def __init__(self, target: str | None) -> None:
         self._chip = None if target is None else chip_named(target)
         self._calls: list[OperationCall] = []
+        self._extensions: Iterable[tuple[str, str, Location]] = ()
 
     def watch(self, recording: Recorder) -> None:
         """In place of any earlier one, such as the last trace of the same kernel."""
         if self._chip:
-            self._calls = CallLog(recording).calls
+            self._calls, self._extensions = CallLog(recording).calls, recording.extensions
 
     def refusals(self) -> list[Finding]:
-        return distinct(
+        extensions = (
+            Finding(Kind.LIMIT, location, f"Ascend PyPTO refuses {what}", remedy)
+            for what, remedy, location in self._extensions
+        )
+        breaches = (
             Finding(kind, call.location, f"on {self._chip.name}, `{call.name}` {complaint}", advice)
             for call in self._calls
             if self._chip and call.tensors
             for family in (operands, cube if call.name in cube.OPERATIONS else vector)
             for complaint, advice, kind in family.breaches(call, self._chip)
         )
+        return distinct([*extensions, *breaches])
