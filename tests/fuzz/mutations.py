@@ -97,7 +97,7 @@ class Trial:
         os.environ["PYPTO_BACKEND"] = "interpreter"
         self._kernel(*tensors)
         recorded = pypto.get_last_function().kernel
-        self._input = recorded.program, recorded.pattern([x.data_ptr() for x in tensors], [x.nbytes for x in tensors])
+        self._input = recorded.program, recorded.pattern(tensors)
         self._optimised = pipeline.optimise(*self._input)
         self._right = self._decisions(self._optimised)
 

@@ -235,6 +235,9 @@ class ShadowMachine(Machine):
 
     def _whole(self, buffer: ir.Buffer, size: int | None = None) -> Cells:
         """The elements in the first `size` bytes, by default all."""
+        if buffer.strides:
+            shape, strides = self._extents(buffer.shape), self._extents(buffer.strides)
+            return self._cells(buffer.ref, np.dot(strides, np.indices(shape).reshape(len(shape), -1)))
         return self._cells(
             buffer.ref, np.arange(8 * (self._size(buffer) if size is None else size) // width(buffer.ref))
         )

@@ -12,25 +12,24 @@ from pypto import forks
 from pypto.checker.findings import Finding
 from pypto.runtime.copying import copy_bytes
 from pypto.runtime.kernel import Kernel
+from pypto.runtime.launches import Operands, span_of
 
 
-def check_run(
-    kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]], results: int = 0
-) -> list[Finding]:
+def check_run(kernel: Kernel, operands: Operands, results: int = 0) -> list[Finding]:
     """The last `results` tensors are those that the kernel returns, and start out unwritten."""
     with forks.importing:
         from pypto.checker.machine import ShadowMachine  # with the interpreter, which most programs never load
 
-    pattern = kernel.pattern([tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors])
-    with on_copies(kernel, tensors, shapes) as arguments, kernel.among_peers(is_rehearsal=True):
-        return ShadowMachine(kernel.program, arguments, pattern).check(results)
+    pattern = kernel.pattern(operands.tensors)
+    with on_copies(kernel, operands) as arguments, kernel.among_peers(is_rehearsal=True):
+        return ShadowMachine(kernel.program_for(pattern), arguments, pattern).check(results)
 
 
 @contextlib.contextmanager
-def on_copies(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+def on_copies(kernel: Kernel, operands: Operands) -> Iterator[list[int]]:
     """A launch's arguments, with host copies of what it may write or has on a GPU. The copies overlap as they do."""
-    addresses, sizes = [tensor.data_ptr() for tensor in tensors], [tensor.nbytes for tensor in tensors]
-    pattern, moved, copies = kernel.pattern(addresses, sizes), list(addresses), []
+    tensors, addresses, copies = operands.tensors, kernel.arguments(operands), []
+    pattern, sizes, moved = kernel.pattern(tensors), [*map(span_of, tensors)], list(addresses)
     for group in {
         sharing.group for n, sharing in enumerate(pattern) if kernel.signature.written[n] or tensors[n].is_cuda
     }:
@@ -40,4 +39,4 @@ def on_copies(kernel: Kernel, tensors: Sequence[torch.Tensor], shapes: Sequence[
         for number in members:
             copy_bytes(torch.from_numpy(copy[addresses[number] - start :]), tensors[number], sizes[number])
             moved[number] += copy.ctypes.data - start
-    yield [*moved, *kernel.signature.extents(shapes)]
+    yield moved

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from pypto.frontend import helpers
+from pypto.frontend import helpers, traced_numbers
 from pypto.frontend.reads import ARRAYS, Reads, is_rewritten
 from pypto.language import scalar
 from pypto.language.loops import is_loop
@@ -69,11 +69,14 @@ def attribute(owner: Any, name: Any) -> Any:
         reads.survey([owner], frozenset([name]))  # it may stand for an older object
     if isinstance(member, functools.cached_property) or isinstance(owner, super):
         reads.survey([member if isinstance(member, functools.cached_property) else owner.__self__], frozenset([name]))
-    value = UNBOUND
+    value, proxy = UNBOUND, None
     try:
-        return (value := getattr(owner, name))
+        value = getattr(owner, name)
+        proxy = reads.at_run_time(owner, name, functools.partial(getattr, owner, name), value)
+        return value if proxy is None else proxy
     finally:
-        reads.attribute(owner, name, value)
+        if proxy is None:
+            reads.attribute(owner, name, value)
         if is_absent(value):
             trace.note_absent(owner, name)
 
@@ -84,13 +87,18 @@ class _Subscripted:
         self._reads: Reads = trace.tracer.reads
 
     def __getitem__(self, key: Any) -> Any:
-        value = UNBOUND
+        value, proxy = UNBOUND, None
         if isinstance(self._owner, dict) and is_plain(key) and key not in self._owner:
             self._trace.note_absent(self._owner, key)  # though it may have a default
         try:
-            return (value := self._owner[key])
+            value = self._owner[key]
+            if type(self._owner) in (dict, list) and is_plain(key):
+                proxy = self._reads.at_run_time(
+                    self._owner, (key,), functools.partial(self._owner.__getitem__, key), value
+                )
+            return value if proxy is None else proxy
         finally:
-            if self._reads.is_tracked(self._owner):
+            if proxy is None and self._reads.is_tracked(self._owner):
                 self._reads.item(self._owner, key, value)
             if is_absent(value) and is_plain(key):
                 self._trace.note_absent(self._owner, _from_front(self._owner, key))
@@ -190,6 +198,8 @@ def _callee(target: Any, arguments: Sequence[Any]) -> Any:
     trace = active()
     assert trace
     reads: Reads = trace.tracer.reads
+    if on_numbers := traced_numbers.replacement(target, arguments):
+        return on_numbers
     if id(target) in _REPLACED or id(target) in _BLIND:
         return _REPLACED.get(id(target), target)
     reads.track_bound(target)
@@ -217,6 +227,8 @@ def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
     reads: Reads = trace.tracer.reads
     inner = vars(target).get("__wrapped__", target) if type(target).__dictoffset__ else target
     if isinstance(target, torch.nn.Module) or (isinstance(inner, types.FunctionType | type) and is_users(inner)):
+        for argument in arguments:  # `type` would tell a proxy from a number there
+            traced_numbers.look_at(argument)
         overloads = getattr(target, "registry", {}).values() if isinstance(target, types.FunctionType) else ()
         reads.survey([target, *overloads, *arguments], frozenset([] if isinstance(target, type) else ["forward"]))
         return target if isinstance(target, type) else functools.partial(_tracking_result, reads, target)

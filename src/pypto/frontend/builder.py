@@ -171,11 +171,11 @@ def run_last_function(*tensors: Tensor) -> None:
     device = common_device({routing.memory_of(source.device) for source in sources})
     shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
     memories = [_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)]
-    addresses = [memory.data_ptr() for memory in memories]
-    pattern = last.kernel.pattern(addresses, [memory.nbytes for memory in memories])
+    operands, pattern = launches.Operands(memories, shapes), last.kernel.pattern(memories)
+    arguments = last.kernel.arguments(operands)
     is_simulated = options.is_set("runtime.run_mode") and options.lookup("runtime.run_mode") == RunMode.SIM
     executable = last.kernel.executable_for(pattern, device, is_simulated)
-    last.kernel.verify_once(memories, shapes)
+    last.kernel.verify_once(operands)
     if last.compile_stage is not CompStage.ALL_COMPLETE:
         return
     kernel, findings = last.kernel, last.findings
@@ -185,8 +185,8 @@ def run_last_function(*tensors: Tensor) -> None:
         for source, memory in padded:  # a graph's replay finds new values there
             copy_bytes(memory, source, source.nbytes)
         if checker.switch.is_on():
-            checker.switch.report(findings + checker.check_run(kernel, memories, shapes))
-        kernel.run(executable, addresses, shapes)
+            checker.switch.report(findings + checker.check_run(kernel, operands))
+        kernel.run(executable, arguments)
         for source, memory in padded:
             copy_bytes(source, memory, source.nbytes)
 
@@ -200,7 +200,8 @@ def _verify_on_registered_data(kernel: ObservedKernel) -> None:
     sources = [computed(each).contiguous() for each in data if each is not None]
     if sources and len(sources) == len(data) == len(parameters):
         shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
-        kernel.verify_once([_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)], shapes)
+        memories = [_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)]
+        kernel.verify_once(launches.Operands(memories, shapes))
 
 
 def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:
@@ -214,6 +215,9 @@ def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:
 
 def _with_room(parameter: Buffer, shape: list[int], source: torch.Tensor) -> torch.Tensor:
     """`source`, or a copy padded with zeros if it is smaller than declared. Ascend runs such programs unchecked."""
+    if not source.is_contiguous() and tuple(shape) != dtypes.extents_of(source, parameter.dtype):
+        message = f"the argument for `{parameter.name}` is not contiguous, so it must have the declared shape {shape}"
+        raise PyptoRtError(ValueError(message))
     size = math.prod(shape) * parameter.dtype.bytes
     size = (size + 1) // 2 if parameter.is_packed else size
     if size <= source.nbytes:

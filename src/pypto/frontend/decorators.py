@@ -19,11 +19,11 @@ from pypto import checker
 from pypto.backends import subnormals
 from pypto.error import PyptoError, type_error
 from pypto.frontend import gradients, launcher, recording, tracers, variant_cache
+from pypto.frontend.call_forms import CallForm, is_wrapped, tensors_first
 from pypto.frontend.definitions import Definition, users_line
-from pypto.frontend.parameters import Arguments, Parameters, Wrappings
+from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
 from pypto.frontend.torch_tensors import computed, is_lazy, with_lazy_computed
 from pypto.frontend.variants import Given, Groups, Variants, chosen_mode
-from pypto.frontend.wrapping import unwrapped
 from pypto.ir.location import NOWHERE
 from pypto.language.scalar import SymbolicScalar
 from pypto.runtime.kernel import prepare_backend
@@ -36,7 +36,7 @@ _kernels: weakref.WeakSet[JitKernel] = weakref.WeakSet()
 
 
 class JitKernel:
-    """A kernel. Call it with torch tensors and then its constants, or with `from_torch` results among them."""
+    """A kernel. Call it with torch tensors, or with `from_torch` results, and with constants."""
 
     __name__: str
 
@@ -45,8 +45,10 @@ class JitKernel:
             type_error(f"jit decorates a plain function, not {type(function).__name__}")
         functools.update_wrapper(self, function)
         self._function, self._groups, self._definition = function, groups, Definition(function)
-        self._variants: dict[Wrappings, Variants] = {}
-        self._warm: launcher.Launcher = launcher.refuse  # for calls with torch tensors
+        self._names = tuple(inspect.signature(function).parameters)
+        # A kernel that merely stands in a class, with a tensor first, is called without the object.
+        self._is_method = any(name in RECEIVERS for name in self._names[:1])
+        self.forget()
         chosen_mode(groups)
         # Read now, while the file is what was imported.
         linecache.checkcache(function.__code__.co_filename)
@@ -58,9 +60,34 @@ class JitKernel:
         if is_dynamo_compiling():
             from pypto.frontend.dynamo import call_from_dynamo
 
-            return call_from_dynamo(self, *unwrapped(args), kwargs)
+            return call_from_dynamo(self, *tensors_first(args, kwargs, self._names))
         result = self._warm(args, kwargs, None)
-        return self.call_unwrapped(*unwrapped(args), kwargs) if result is NotImplemented else result
+        return self._call_slowly(args, kwargs) if result is NotImplemented else result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return BoundKernel(self, instance) if instance is not None and self._is_method else self
+
+    def call_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As a method. Each object has its own launchers, so that a model's many layers do not crowd each other out."""
+        if is_dynamo_compiling():
+            return self(*args, **kwargs)
+        result = self._warm_methods.get(id(args[0]), launcher.refuse)(args, kwargs, None)
+        return self._call_slowly(args, kwargs, id(args[0])) if result is NotImplemented else result
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: int | None = None) -> Any:
+        form, args, kwargs = tensors_first(args, kwargs, self._names)
+        if is_wrapped(form):
+            return self.call_unwrapped(form, args, kwargs)
+        variants = self._variants_for(form)
+        evictions, result = variants.evictions, self._check_and_launch(form, args, kwargs, None)
+        if variants.evictions != evictions:
+            self._drop_own_launchers()  # which would keep those variants alive
+        latest = variants.latest_as_given
+        if receiver is None:
+            self._warm = launcher.ahead_of(self._warm, latest)
+        else:
+            self._warm_methods[receiver] = launcher.ahead_of(self._warm_methods.get(receiver, launcher.refuse), latest)
+        return result
 
     def __repr__(self) -> str:
         return f"<pypto kernel {self.__name__}>"
@@ -79,13 +106,11 @@ class JitKernel:
                 return name
         return JitKernel, (self._function, self._groups)
 
-    def call_unwrapped(
-        self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
-    ) -> Any:
-        """A call as `unwrapped` leaves it: its torch tensors first."""
-        variants = self._variants.get(wrappings)
+    def call_unwrapped(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None) -> Any:
+        """A call as `tensors_first` leaves it."""
+        variants = self._variants.get(form)
         result = variants.warm(args, kwargs, given) if variants else NotImplemented
-        return self._check_and_launch(wrappings, args, kwargs, given) if result is NotImplemented else result
+        return self._check_and_launch(form, args, kwargs, given) if result is NotImplemented else result
 
     @subnormals.kept()
     def check(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> list[checker.Finding]:
@@ -93,7 +118,7 @@ class JitKernel:
 
         With a `target`, "DAV_2201" or "DAV_3510", also what Ascend PyPTO would refuse to compile for that chip.
         """
-        variants, arguments = self._checked(*unwrapped(args), kwargs)
+        variants, arguments = self._checked(*tensors_first(args, kwargs, self._names))
         return variants.check(arguments._replace(tensors=[*map(computed, arguments.tensors)]), target)
 
     @subnormals.kept()
@@ -102,24 +127,27 @@ class JitKernel:
 
         `show` appends listings: "ir" and "schedule" (after each pass), "llvm", "assembly" and "triton".
         """
-        variants, arguments = self._checked(*unwrapped(args), kwargs)
+        variants, arguments = self._checked(*tensors_first(args, kwargs, self._names))
         return variants.explain(arguments, show)
 
     def forget(self) -> None:
         """Drops the compiled variants."""
-        self._variants, self._warm = {}, launcher.refuse
+        self._variants: dict[CallForm, Variants] = {}
+        self._drop_own_launchers()
 
-    def _variants_for(self, wrappings: Wrappings) -> Variants:
-        if (variants := self._variants.get(wrappings)) is None:
+    def _drop_own_launchers(self) -> None:
+        self._warm: launcher.Launcher = launcher.refuse  # for calls as they are given
+        self._warm_methods: dict[int, launcher.Launcher] = {}  # by the id of `self`, which each launcher tests
+
+    def _variants_for(self, form: CallForm) -> Variants:
+        if (variants := self._variants.get(form)) is None:
             with _blaming_the_call():
-                parameters = Parameters(self._function, self._definition, wrappings)
-            variants = self._variants.setdefault(wrappings, Variants(self._function, parameters, self._groups))
+                parameters = Parameters(self._function, self._definition, form)
+            variants = self._variants.setdefault(form, Variants(self._function, parameters, self._groups))
         return variants
 
-    def _checked(
-        self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Variants, Arguments]:
-        variants = self._variants_for(wrappings)
+    def _checked(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variants, Arguments]:
+        variants = self._variants_for(form)
         with _blaming_the_call():
             arguments = variants.parameters.bind(args, kwargs)
             if arguments.tensors:
@@ -127,12 +155,10 @@ class JitKernel:
         return variants, arguments
 
     @subnormals.kept()
-    def _check_and_launch(
-        self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given
-    ) -> Any:
+    def _check_and_launch(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> Any:
         if tracers.are_watching(args):
-            return recording.record(self, wrappings, self._variants_for(wrappings), args, kwargs)
-        variants, arguments = self._checked(wrappings, args, kwargs)
+            return recording.record(self, form, self._variants_for(form), args, kwargs)
+        variants, arguments = self._checked(form, args, kwargs)
         if any(map(is_lazy, arguments.tensors)) or gradients.are_tracked(arguments.tensors):
             kernel = variants.select(arguments).kernel
             with _blaming_the_call():
@@ -141,9 +167,24 @@ class JitKernel:
                 results = variants.launch(arguments._replace(tensors=tensors), given)
         else:
             results = variants.launch(arguments, given)
-        if not wrappings:
-            self._warm = variants.warm
         return results
+
+
+class BoundKernel:
+    """A kernel that is a method, with its object, which is its first constant."""
+
+    def __init__(self, kernel: JitKernel, instance: object) -> None:
+        self.kernel, self.instance = kernel, instance
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.kernel.call_on((self.instance, *args), kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self.kernel, name)
+        return functools.partial(member, self.instance) if name in ("check", "explain") else member
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return BoundKernel, (self.kernel, self.instance)
 
 
 @contextlib.contextmanager
@@ -174,9 +215,9 @@ def forget_all() -> None:
 
 def _drop_launchers() -> None:
     for kernel in list(_kernels):
-        kernel._warm = launcher.refuse
+        kernel._drop_own_launchers()
         for variants in list(kernel._variants.values()):
-            variants.warm = launcher.refuse
+            variants.drop_launchers()
 
 
 profiling.on_switch.append(_drop_launchers)

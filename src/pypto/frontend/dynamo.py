@@ -13,22 +13,25 @@ import torch
 
 from pypto.error import PyptoRtError
 from pypto.frontend.guards import constant_key
-from pypto.frontend.parameters import Wrappings
+from pypto.frontend.call_forms import CallForm, Position, constants_by_position, with_constants
 from pypto.frontend.recording import frozen, thawed
 from pypto.frontend.sites import UsersKernel
 
-_calls: dict[str, tuple[UsersKernel, tuple[Wrappings, tuple[Any, ...], dict[str, Any]]]] = {}
+_calls: dict[str, tuple[UsersKernel, tuple[CallForm, tuple[Any, ...], dict[str, Any], tuple[Position, ...]]]] = {}
 _names: dict[tuple[UsersKernel, Hashable], str] = {}
 
 
-def call_from_dynamo(kernel: UsersKernel, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    count = sum(isinstance(each, torch.Tensor) for each in args)
-    return _call(_remember(kernel, frozen((wrappings, args[count:], kwargs))), *args[:count])
+def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Numbers go into the graph beside the tensors, so that Dynamo can make symbols of those that change."""
+    tensors, constants = args[: len(form)], args[len(form) :]
+    numbers = {at: x for at, x in constants_by_position(constants, kwargs).items() if type(x) in (int, float)}
+    others = with_constants(constants, kwargs, {at: None for at in numbers})
+    return _call(_remember(kernel, frozen((form, *others, tuple(numbers)))), *tensors, *numbers.values())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _remember(kernel: UsersKernel, constants: Any) -> str:
-    """A name for all of a call but its tensors, which no other process has."""
+    """A name for all of a call but its tensors and numbers, which no other process has."""
     call = thawed(constants)
     name = _names.setdefault((kernel, constant_key(call)), uuid.uuid4().hex)
     _calls.setdefault(name, (kernel, call))
@@ -36,8 +39,9 @@ def _remember(kernel: UsersKernel, constants: Any) -> str:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _call(name: str, *tensors: torch.Tensor) -> Any:
+def _call(name: str, *values: Any) -> Any:
     if name not in _calls:
         raise PyptoRtError(RuntimeError("Dynamo traced this kernel in another process. Save models with torch.export"))
-    kernel, (wrappings, args, kwargs) = _calls[name]
-    return kernel.call_unwrapped(wrappings, (*tensors, *args), kwargs)
+    kernel, (form, args, kwargs, positions) = _calls[name]
+    args, kwargs = with_constants(args, kwargs, dict(zip(positions, values[len(form) :], strict=True)))
+    return kernel.call_unwrapped(form, (*values[: len(form)], *args), kwargs)

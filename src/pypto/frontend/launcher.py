@@ -16,14 +16,20 @@ import torch
 
 from pypto.backends.interface import Executable
 from pypto.frontend import gradients, tracers
-from pypto.frontend.guards import Guards, constant_key
+from pypto.frontend.call_forms import CallForm, Position, as_given, has_tensors_first
+from pypto.frontend.generated import Source
+from pypto.frontend.traced_numbers import NO_NUMBERS
+from pypto.frontend.tracing import Traced
+from pypto.ir import views
+from pypto.ir.views import KnownStrides
+from pypto.frontend.guards import Guards, Identical, constant_key
 from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.results import ResultTypes
 from pypto.ir.aliasing import AliasPattern
 from pypto.language import options
 from pypto.language.options import stack
 from pypto.language.state.places import UNBOUND
-from pypto.runtime import launches
+from pypto.runtime import dtypes, launches
 from pypto.runtime.formats import is_nz
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.routing import BACKEND_VARIABLE
@@ -71,91 +77,105 @@ def _in_turn(launchers: Iterable[Launcher]) -> Launcher:
     return _Recent(useful[: _Recent.LIMIT]) if len(useful) > 1 else next(iter(useful), refuse)
 
 
-class _Source:
-    """Objects reach the generated lines through numbered names. Of the user's text, only plain identifiers do."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self.namespace: dict[str, object] = {}
-
-    def name(self, value: object) -> str:
-        name = f"k{len(self.namespace)}"
-        self.namespace[name] = value
-        return name
-
-    def require(self, *conditions: str) -> None:
-        if conditions:
-            self.lines.append(f"if not ({' and '.join(conditions)}): return NotImplemented")
-
-    @contextlib.contextmanager
-    def refusing_on(self, error: type[Exception]) -> Iterator[None]:
-        start = len(self.lines)
-        yield
-        body = (f"    {line}" for line in self.lines[start:])
-        self.lines[start:] = ["try:", *body, f"except {self.name(error)}: return NotImplemented"]
-
-
-def make_launcher(
+def make_launchers(
     kernel: Kernel,
     executable: Executable,
     pattern: AliasPattern,
     call: Arguments,
-    results: ResultTypes,
+    form: CallForm,
+    traced: Traced,
     guards: Sequence[Guards],
-) -> Launcher:
-    """A launcher for calls like `call`. It leaves to the full checks every call that it is not sure of."""
-    tensors, kinds, args, kwargs = call.tensors, call.types, (*call.tensors, *call.args), call.kwargs
-    count, source = len(tensors), _Source()
-    if not count or any(each.group != each.origin for each in pattern) or any(kind.dtype.bits == 4 for kind in kinds):
-        return refuse
-    source.require(f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs")
-    source.lines.append("".join(f"t{number}, " for number in range(len(args))) + "= args")
-    _require_constants(source, args, kwargs, count, call.constants)
+) -> tuple[Launcher, Launcher]:
+    """Launchers for calls like `call`: with their tensors first, and as given. They leave doubtful calls alone."""
+    tensors, kinds, signature = call.tensors, call.types, kernel.signature
+    count, source = len(tensors), Source()
+    if not count or any(
+        signature.regrouped.get(x, 1) > 1 for x, y in zip(signature.pointers, pattern, strict=True) if y.strides
+    ):
+        return refuse, refuse
+    names = [f"t{number}" for number in range(count)]
+    constants = {position: f"c{number}" for number, position in enumerate(call.given)}
+    _require_constants(source, call, constants, traced.numbers.positions)
     for each in guards:
         _require_guards(source, each)
     _require_settings(source)
     _require_no_tracer(source)
     with source.refusing_on(RuntimeError):  # which sparse, nested and opaque tensors raise, at no cost to the others
         for number, (tensor, kind) in enumerate(zip(tensors, kinds, strict=True)):
-            _require_tensor(source, number, tensor, kind)
-            _require_memory(source, number, tensor, kind)
+            shape = _torch_shape(tensor, kind)
+            _require_tensor(source, number, tensor, shape)
+            _require_strides(source, number, tensor, shape, pattern[number].strides, signature.written[number])
+            _require_memory(source, number)
     _require_no_gradient(source, kernel, count)
-    if is_long := count * sum(kernel.signature.written) > _MAX_PAIRS:
-        starts = ", ".join(f"p{number}" for number in range(count))
-        lengths = ", ".join(f"e{number} - p{number}" for number in range(count))
-        source.require(f"{source.name(kernel.pattern)}([{starts}], [{lengths}]) == {source.name(pattern[:count])}")
-    for b, sharing in enumerate(() if is_long else pattern[:count]):
-        if sharing.origin != b:
-            source.require(f"p{b} == p{sharing.origin}")
-        apart = [
-            a
-            for a in range(b)
-            if pattern[a].group != sharing.group and (kernel.signature.written[a] or kernel.signature.written[b])
-        ]
-        source.require(*(f"(e{a} <= p{b} or e{b} <= p{a})" for a in apart))
-    extents = [f"s{size.parameter}[{size.axis}]" for size in kernel.signature.sizes]
-    made = _provide_results(source, results, extents, tensors[0].device)
-    names = [f"t{number}" for number in range(count)] + made
+    _require_overlaps(source, kernel, pattern[:count], tensors)
+    extents = [f"s{x.parameter}[{x.axis}]{' * 2' * _is_paired(kinds[x.parameter], x.axis)}" for x in signature.sizes]
+    scalars = list(extents)
+    if traced.numbers is not NO_NUMBERS:
+        numbers = ", ".join(constants[position] for position in traced.numbers.positions)
+        source.require(f"(numbers := {source.name(traced.numbers.evaluate)}({numbers})) is not None")
+        scalars.append("*numbers")
+    scalars += [f"*z{number}" for number in range(count) if pattern[number].strides]
+    made = _provide_results(source, traced.results, extents, tensors[0].device)
     returned = f"return {', '.join(made)}"
+    arguments = ", ".join([*(f"p{number}" for number in range(count)), *(f"{x}.data_ptr()" for x in made), *scalars])
     submit = source.name(functools.partial(_submit, kernel, executable))
     is_watched = f"{source.name(launches.thread)}.hook or {source.name(torch.autograd.profiler)}._is_profiler_enabled"
-    source.lines.append(f"if {is_watched}: {submit}({', '.join(names)}); {returned}")
-    if targets := "".join(f"t{number}, " for number in range(count) if kernel.signature.written[number]):
+    source.lines.append(f"if {is_watched}: {submit}([{', '.join(names + made)}], [{arguments}]); {returned}")
+    if targets := "".join(f"t{number}, " for number in range(count) if signature.written[number]):
         source.lines.append(f"{source.name(launches.mark_written)}(({targets}))")
-    arguments = [f"p{number}" for number in range(count)] + [f"{name}.data_ptr()" for name in made] + extents
-    source.lines.append(
-        f"if status := {source.name(executable)}({', '.join(arguments)}): {source.name(kernel.fail)}(status)"
-    )
-    exec("\n    ".join(["def launch(args, kwargs, given):", *source.lines, returned]), source.namespace)
-    return source.namespace.pop("launch")  # type: ignore[return-value]
+    source.lines += [
+        f"if status := {source.name(executable)}({arguments}): {source.name(kernel.fail)}(status)",
+        returned,
+    ]
+    args, kwargs = call.replacing(constants)
+    first = _taking(source, [*names, *args], kwargs)
+    return first, first if has_tensors_first(form) else _taking(source, *as_given(form, names, args, kwargs))
 
 
-def _submit(kernel: Kernel, executable: Executable, *tensors: torch.Tensor) -> None:
-    execute = functools.partial(kernel.run, executable, [t.data_ptr() for t in tensors], [t.shape for t in tensors])
+def _taking(body: Source, args: Sequence[str], kwargs: dict[str, str]) -> Launcher:
+    """A launcher that binds these names to the arguments, and goes on with `body`."""
+    source = Source()
+    source.namespace = dict(body.namespace)
+    source.require(f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}" if kwargs else "not kwargs")
+    source.lines += ["".join(f"{name}, " for name in args) + "= args"] if args else []
+    with source.refusing_on(KeyError) if kwargs else contextlib.nullcontext():
+        source.lines += [f"{name} = kwargs[{source.name(key)}]" for key, name in kwargs.items()]
+    source.lines += body.lines
+    return source.function(["args", "kwargs", "given"])
+
+
+def _submit(kernel: Kernel, executable: Executable, tensors: Sequence[torch.Tensor], arguments: Sequence[int]) -> None:
+    execute = functools.partial(kernel.run, executable, arguments)
     launches.submit(launches.Launch(tensors, kernel.signature.written, execute))
 
 
-def _provide_results(source: _Source, results: ResultTypes, extents: Sequence[str], device: torch.device) -> list[str]:
+def _require_overlaps(source: Source, kernel: Kernel, pattern: AliasPattern, tensors: Sequence[torch.Tensor]) -> None:
+    """Arguments that the executable holds to be one, or to be apart, must be so. It assumes nothing of the others."""
+    written, count = kernel.signature.written, len(pattern)
+    if count * sum(written) > _MAX_PAIRS:
+        names = ", ".join(f"t{number}" for number in range(count))
+        source.require(f"{source.name(kernel.pattern)}([{names}]) == {source.name(pattern)}")
+        return
+
+    def view(number: int) -> str:
+        return f"(s{number}, z{number}, {tensors[number].element_size()})"
+
+    for b, (group, origin, strides) in enumerate(pattern):
+        if origin != b:
+            source.require(f"p{b} == p{origin}", *[f"{view(b)} == {view(origin)}"] * bool(strides))
+        for a in (a for a in range(b) if pattern[a].group != group and (written[a] or written[b])):
+            tests = [f"e{a} <= p{b}", f"e{b} <= p{a}"]
+            if strides and pattern[a].strides:
+                tests.append(f"{source.name(_interleave)}(p{b} - p{a}, {view(a)}, {view(b)})")
+            source.require(f"({' or '.join(tests)})")
+
+
+@functools.lru_cache(maxsize=1024)
+def _interleave(distance: int, a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    return views.interleave(distance, views.View(*a), views.View(*b))
+
+
+def _provide_results(source: Source, results: ResultTypes, extents: Sequence[str], device: torch.device) -> list[str]:
     """Gives the names that the results have in the generated lines."""
     names = [f"r{number}" for number in range(results.count)]
     if not names:
@@ -173,27 +193,27 @@ def _provide_results(source: _Source, results: ResultTypes, extents: Sequence[st
 
 
 def _require_constants(
-    source: _Source, args: tuple[Any, ...], kwargs: dict[str, Any], count: int, constants: Sequence[object]
+    source: Source, call: Arguments, names: dict[Position, str], at_run_time: Collection[Position]
 ) -> None:
-    key = source.name(constant_key)
-    given = {f"t{number}": args[number] for number in range(count, len(args))}
-    given |= {f"kwargs.get({source.name(name)}, {key})": value for name, value in kwargs.items()}
+    key, given = source.name(constant_key), call.given
+    tested = {names[position]: value for position, value in given.items() if position not in at_run_time}
     # A default is not in the call, but may be mutated all the same.
-    given |= {source.name(x): x for x in constants if not any(x is value for value in given.values())}
-    for read, value in given.items():
-        is_immutable = isinstance(value, int | float | str | None)
-        shortcut = f"{read} is {source.name(value)} or " if is_immutable else ""
+    defaults = (x for x in call.constants.values() if not any(x is value for value in given.values()))
+    tested |= {source.name(x): x for x in defaults if not isinstance(x, int | float | str | None)}
+    for read, value in tested.items():
+        is_fixed = isinstance(value, int | float | str | None) or isinstance(constant_key(value), Identical)
+        shortcut = f"{read} is {source.name(value)} or " if is_fixed else ""
         source.require(f"({shortcut}{key}({read}) == {source.name(constant_key(value))})")
 
 
-def _require_guards(source: _Source, guards: Guards) -> None:
+def _require_guards(source: Source, guards: Guards) -> None:
     """Written out, they cost far less. If one fails, `hold` may yet find an equal number."""
     tests = [f"{_spelt(source, *guard)} is {source.name(guard.value)}" for guard in guards]
     source.lines += [f"try: holds = {' and '.join(tests) or True}", "except Exception: holds = False"]
     source.require(f"(holds or {source.name(guards.hold)}())")
 
 
-def _spelt(source: _Source, read: Callable[[], object], value: object) -> str:
+def _spelt(source: Source, read: Callable[[], object], value: object) -> str:
     if isinstance(read, functools.partial) and value is not UNBOUND:
         if read.func is getattr and _IDENTIFIER.fullmatch(name := read.args[1]) and not keyword.iskeyword(name):
             return f"{source.name(read.args[0])}.{name}"
@@ -202,7 +222,7 @@ def _spelt(source: _Source, read: Callable[[], object], value: object) -> str:
     return f"{source.name(read)}()"
 
 
-def _require_settings(source: _Source) -> None:
+def _require_settings(source: Source) -> None:
     stage = "host.compile_stage"
     is_same = f"{source.name(options.lookup)}({stage!r}) == {options.lookup(stage)}"
     source.require(f"({stage!r} not in {source.name(stack.ever_set)} or {is_same})")
@@ -211,12 +231,12 @@ def _require_settings(source: _Source) -> None:
     source.require(f"{source.name(get)}({source.name(key)}) == {source.name(get(key))}")
 
 
-def _require_no_tracer(source: _Source) -> None:
+def _require_no_tracer(source: Source) -> None:
     source.require(*(f"not {source.name(is_on)}()" for is_on in tracers.SIGNS))
     source.require(f"not ({source.name(tracers.has_function_mode)}() and {source.name(tracers.is_pre_dispatch)}())")
 
 
-def _require_no_gradient(source: _Source, kernel: Kernel, count: int) -> None:
+def _require_no_gradient(source: Source, kernel: Kernel, count: int) -> None:
     """Refuses the calls in which `gradients.accounted` has something to do."""
 
     def any_requires_grad(flags: Sequence[bool]) -> str:
@@ -229,25 +249,56 @@ def _require_no_gradient(source: _Source, kernel: Kernel, count: int) -> None:
     source.require(f"{source.name(tracers.forward_ad)}._current_level < 0")
 
 
-def _require_tensor(source: _Source, number: int, tensor: torch.Tensor, kind: ArgumentType) -> None:
-    t = f"t{number}"
+def _is_paired(kind: ArgumentType, axis: int) -> bool:
+    return kind.dtype in dtypes.PAIRED and axis == len(kind.shape) - 1
+
+
+def _torch_shape(tensor: torch.Tensor, kind: ArgumentType) -> list[int | None]:
+    """None for a dynamic axis."""
+    return [size if static is not None else None for size, static in zip(tensor.shape or (1,), kind.shape, strict=True)]
+
+
+def _require_tensor(source: Source, number: int, tensor: torch.Tensor, shape: Sequence[int | None]) -> None:
+    """Names its shape `s`."""
+    t, s = f"t{number}", f"s{number}"
     place = f"{t}.is_cpu" if tensor.is_cpu else f"{t}.device == {source.name(tensor.device)}"
     source.require(f"type({t}) is {source.name(type(tensor))}", f"{t}.dtype is {source.name(tensor.dtype)}", place)
-    source.require(f"{t}.is_contiguous()", f"not {t}.is_neg()", *[f"not {t}.is_conj()"] * tensor.is_complex())
+    source.require(f"not {t}.is_neg()", *[f"not {t}.is_conj()"] * tensor.is_complex())
     if not tensor.is_cpu:
         source.require(f"{source.name(is_nz)}({t}) is {is_nz(tensor)}")
-    if None in kind.shape:
-        source.lines.append(f"s{number} = {t}.shape")
-        fixed = (f"s{number}[{axis}] == {size}" for axis, size in enumerate(kind.shape) if size is not None)
-        source.require(f"len(s{number}) == {len(kind.shape)}", *fixed)
+    if None in shape:
+        fixed = (f"{s}[{axis}] == {size}" for axis, size in enumerate(shape) if size is not None)
+        source.require(f"len({s} := {t}.shape) == {len(shape)}", *fixed)
     else:
-        source.require(f"{t}.shape == {source.name(tensor.shape)}")
+        source.require(f"({s} := {t}.shape) == {source.name(tensor.shape)}")
 
 
-def _require_memory(source: _Source, number: int, tensor: torch.Tensor, kind: ArgumentType) -> None:
-    """Names its address `p` and its end `e`. Its storage must reach that far: it can be freed or shrunk under it."""
-    t, p, e = f"t{number}", f"p{number}", f"e{number}"
-    fixed = tensor.element_size() * math.prod(size for size in kind.shape if size is not None)
-    size = "".join(f"s{number}[{axis}] * " for axis, size in enumerate(kind.shape) if size is None) + str(fixed)
-    source.lines.append(f"{p} = {t}.data_ptr(); {e} = {p} + {size}; storage = {t}.untyped_storage()")
+def _require_strides(
+    source: Source,
+    number: int,
+    tensor: torch.Tensor,
+    shape: Sequence[int | None],
+    known: KnownStrides,
+    is_written: bool,
+) -> None:
+    """Names its address `p`, its end `e`, and its strides `z` unless it is contiguous."""
+    t, s, z, size = f"t{number}", f"s{number}", f"z{number}", tensor.element_size()
+    dynamic = [f"{s}[{axis}]" for axis, extent in enumerate(shape) if extent is None]
+    if known:
+        source.require(f"not {t}.is_contiguous()")
+        source.lines.append(f"{z} = {t}.stride()")
+        source.require(*(f"({z}[{n}] == {x} or {s}[{n}] == 1)" for n, x in enumerate(known) if x is not None))
+        source.require(*[f"not {source.name(views.overlaps_itself)}({s}, {z})"] * is_written)
+        reaches = (f"{f'({s}[{n}] - 1)' if x is None else x - 1} * {z}[{n}]" for n, x in enumerate(shape))
+        span = f"(1 + {' + '.join(reaches)}) * {size}"
+    else:
+        source.require(f"{t}.is_contiguous()")
+        span = " * ".join([*dynamic, str(size * math.prod(extent for extent in shape if extent is not None))])
+    source.lines.append(f"p{number} = {t}.data_ptr(); e{number} = p{number} + {span}")
+
+
+def _require_memory(source: Source, number: int) -> None:
+    """Its storage must reach to its end: it can be freed or shrunk under it."""
+    p, e = f"p{number}", f"e{number}"
+    source.lines.append(f"storage = t{number}.untyped_storage()")
     source.require(f"((start := storage.data_ptr()) and {e} <= start + storage.nbytes() or {e} == {p})")

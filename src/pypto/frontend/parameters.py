@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from pypto.error import PyptoGeneralError, type_error, value_error
+from pypto.frontend.call_forms import (
+    CallForm,
+    HasSource,
+    Position,
+    Wrapping,
+    as_given,
+    constants_by_position,
+    is_wrapped,
+    with_constants,
+)
 from pypto.frontend.definitions import Definition
 from pypto.frontend.torch_tensors import require_plain
 from pypto.ir.dtype import DataType
@@ -20,6 +30,8 @@ from pypto.language.tensor import Tensor
 from pypto.runtime import dtypes
 from pypto.runtime.formats import is_nz
 from pypto.runtime.routing import HOST
+
+RECEIVERS = ("self", "cls")  # the names of a first parameter that make a kernel a method
 
 _UNMIXED = "In one call, every tensor must be a torch.Tensor, or every one a result of pypto.from_torch"
 
@@ -55,9 +67,10 @@ class AnnotatedParameter:
     extents: tuple[int | StatusType, ...]
     exact_rank: bool
     symbols: Mapping[int, Var]
+    dtype_is_lost: bool  # the annotation names one, by a variable that no longer exists
 
     @classmethod
-    def of(cls, name: str, annotation: Tensor) -> AnnotatedParameter:
+    def of(cls, name: str, annotation: Tensor, dtype_is_lost: bool) -> AnnotatedParameter:
         written = [extent for extent in annotation.declared.shape if extent is not ...]
         symbols = {
             axis: extent.expr.atom
@@ -66,11 +79,13 @@ class AnnotatedParameter:
         }
         extents = tuple(StatusType.DYNAMIC if isinstance(x, SymbolicScalar) or x == -1 else x for x in written)
         exact = bool(written) and not any(x is ... or isinstance(x, StatusType) for x in annotation.declared.shape)
-        return cls(name, annotation.declared.dtype, annotation.declared.format, extents, exact, symbols)
+        return cls(name, annotation.declared.dtype, annotation.declared.format, extents, exact, symbols, dtype_is_lost)
 
     def check(self, argument: object) -> tuple[ArgumentType, tuple[int, ...]]:
         """The argument's type and its extents, if it is what the annotation says."""
         tensor = require_plain(argument, f"the argument for `{self.name}`")
+        if self.dtype_is_lost and tensor.dtype is torch.uint8:  # which may hold several of ours
+            type_error(f"the dtype in the annotation of `{self.name}` is out of reach. Apply jit where the `def` is")
         dtype = self.dtype or dtypes.dtype_from(tensor.dtype)
         if not dtypes.can_hold(tensor.dtype, dtype):
             type_error(
@@ -87,17 +102,6 @@ class AnnotatedParameter:
         dynamic = {axis for axis, extent in enumerate(self.extents) if extent in (StatusType.DYNAMIC, StatusType.DYN)}
         shape = tuple(None if axis in dynamic else size for axis, size in enumerate(sizes))
         return ArgumentType(dtype, self.format or actual, shape), sizes
-
-
-class Wrapping(NamedTuple):
-    """What `from_torch` was told of a tensor. Without a format, it has the argument's."""
-
-    dtype: DataType
-    format: TileOpFormat | None
-    dynamic_axes: tuple[int, ...]
-
-
-Wrappings = tuple[tuple[int, Wrapping], ...]  # of a call's `from_torch` results, each with its position
 
 
 @dataclass(frozen=True)
@@ -129,70 +133,106 @@ class Arguments(NamedTuple):
     shapes: list[tuple[int, ...]]
     args: tuple[Any, ...]  # the constants that were given by position
     kwargs: dict[str, Any]
-    constants: list[object]  # all of them, defaults included
+    constants: dict[str, object]  # all of them by name, defaults included
 
     def as_static(self) -> Arguments:
         pairs = zip(self.types, self.shapes, strict=True)
         return self._replace(types=tuple(each._replace(shape=shape) for each, shape in pairs))
 
+    @property
+    def given(self) -> dict[Position, Any]:
+        return constants_by_position(self.args, self.kwargs)
+
+    def replacing(self, values: Mapping[Position, object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return with_constants(self.args, self.kwargs, values)
+
 
 class Parameters:
-    """Which of a function's parameters are tensors: those that `wrappings` name, or else the annotated ones.
+    """A function's parameters, for calls of one form. Those that get a tensor need an annotation or `from_torch`."""
 
-    Either way, it takes the arguments of a call with the tensors first.
-    """
+    def __init__(self, function: Callable[..., object], definition: Definition, form: CallForm) -> None:
+        self.name, self._signature, self.form = function.__name__, inspect.signature(function), form
+        self.is_annotated = not is_wrapped(form)
+        parameters = self._signature.parameters
+        self._positional = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._annotated = self._annotated_parameters(definition) if self.is_annotated else {}
+        self._bound(
+            self._signature.bind_partial, [None] * max((x + 1 for x, _ in form if isinstance(x, int)), default=0)
+        )
+        self.tensors = [self._tensor(self._name_at(position), wrapping) for position, wrapping in form]
 
-    def __init__(self, function: Callable[..., object], definition: Definition, wrappings: Wrappings) -> None:
-        self.name, self._signature = function.__name__, inspect.signature(function)
-        self.is_annotated = not wrappings
-        self.tensors = self._declared(wrappings) if wrappings else self._annotated(definition)
-        self._positions = [position for position, _ in wrappings] or range(len(self.tensors))
+    def _annotated_parameters(self, definition: Definition) -> dict[str, AnnotatedParameter]:
+        found, follows_constant = {}, False
+        for number, (name, parameter) in enumerate(self._signature.parameters.items()):
+            is_required = name in self._positional and parameter.default is parameter.empty
+            if (annotation := definition.tensor(name)) is None:
+                follows_constant |= is_required and (number > 0 or name not in RECEIVERS)
+                continue
+            if (follows_constant and is_required) or parameter.kind in (
+                parameter.VAR_POSITIONAL,
+                parameter.VAR_KEYWORD,
+            ):
+                type_error(f"tensor parameter `{name}` of `{self.name}` must be positional, before every constant")
+            found[name] = AnnotatedParameter.of(name, annotation, name in definition.lost_dtypes)
+        return found
 
-    def _annotated(self, definition: Definition) -> list[Parameter]:
-        tensors: list[Parameter] = []
-        for position, (name, parameter) in enumerate(self._signature.parameters.items()):
-            if (annotation := definition.tensor(name)) is not None:
-                if position != len(tensors) or parameter.kind > parameter.POSITIONAL_OR_KEYWORD:
-                    type_error(f"tensor parameter `{name}` of `{self.name}` must be positional, before every constant")
-                tensors.append(AnnotatedParameter.of(name, annotation))
-        return tensors
+    def _name_at(self, position: Position) -> str:
+        if isinstance(position, str):
+            return position
+        return self._positional[position] if position < len(self._positional) else f"argument{position}"
 
-    def _declared(self, wrappings: Wrappings) -> list[Parameter]:
-        names = [name for name, each in self._signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        return [DeclaredParameter(names[at] if at < len(names) else f"argument{at}", each) for at, each in wrappings]
+    def name_of_constant(self, position: Position) -> str:
+        if isinstance(position, str):
+            return position
+        taken = {at for at, _ in self.form}
+        return self._name_at([at for at in range(position + len(taken) + 1) if at not in taken][position])
 
-    def in_order(self, tensors: Sequence[object], constants: Sequence[object]) -> list[object]:
-        """The positional arguments as the function takes them."""
-        ordered = list(constants)
-        for position, tensor in zip(self._positions, tensors, strict=False):
-            ordered.insert(position, tensor)
-        return ordered
+    def _tensor(self, name: str, wrapping: Wrapping | None) -> Parameter:
+        if wrapping:
+            return DeclaredParameter(name, wrapping)
+        return self._annotated.get(name) or self._refuse_tensor(name)
+
+    def _refuse_tensor(self, name: str) -> NoReturn:
+        remedy = "Annotate it with pypto.Tensor" if self.is_annotated else _UNMIXED
+        type_error(f"`{name}` of `{self.name}` is a constant, but got a tensor. {remedy}")
+
+    def _bound(self, bind: Callable[..., inspect.BoundArguments], args: Sequence[object], /, **kwargs: object) -> Any:
+        try:
+            return bind(*args, **kwargs)
+        except TypeError as error:
+            type_error(f"`{self.name}({', '.join(self._signature.parameters)})`: {error}")
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Takes the arguments with the tensors first."""
         tensors, others = args[: len(self.tensors)], args[len(self.tensors) :]
-        constants = self._constants(len(tensors), others, kwargs)
+        constants = self.constants(others, kwargs)
         checked = [each.check(tensor) for each, tensor in zip(self.tensors, tensors, strict=True)]
         types, shapes = tuple(each for each, _ in checked), [shape for _, shape in checked]
         return Arguments(tensors, types, shapes, others, kwargs, constants)
 
-    def _constants(self, count: int, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    def constants(self, args: Sequence[object], kwargs: dict[str, Any]) -> dict[str, object]:
         names = {each.name for each in self.tensors}
-        if by_keyword := [name for name, value in kwargs.items() if name in names or _is_wrapped(value)]:
-            type_error(f"`{self.name}` takes its tensors by position, but got `{by_keyword[0]}` by keyword")
-        try:
-            bound = self._signature.bind(*self.in_order([None] * count, args), **kwargs)
-        except TypeError as error:
-            type_error(f"`{self.name}({', '.join(self._signature.parameters)})`: {error}")
+        args, kwargs = as_given(self.form, [None] * len(self.form), args, kwargs)
+        bound = self._bound(self._signature.bind, args, **kwargs)
         bound.apply_defaults()
         constants = {name: value for name, value in bound.arguments.items() if name not in names}
-        for name, value in constants.items():
-            if isinstance(value, torch.Tensor):
-                remedy = "Annotate it with pypto.Tensor" if self.is_annotated else _UNMIXED
-                type_error(f"`{name}` of `{self.name}` is a constant, but got a tensor. {remedy}")
+        for name, value in (kwargs | constants).items():
+            if isinstance(value, torch.Tensor | HasSource):
+                self._refuse_tensor(name)
+            if name in self._annotated and value is not None:
+                require_plain(value, f"the argument for `{name}`")
             if isinstance(value, Tensor) and not value.is_empty() and not self.is_annotated:
                 type_error(f"`{name}` of `{self.name}` got a pypto.Tensor that has no data. {_UNMIXED}")
-        return list(constants.values())
+        return constants
 
-
-def _is_wrapped(value: object) -> bool:
-    return isinstance(value, Tensor) and value.data_ptr is not None
+    def extensions(self, arguments: Arguments) -> Iterator[tuple[str, str]]:
+        """What Ascend PyPTO would refuse of this call, each with the remedy."""
+        for each, (position, _), tensor in zip(self.tensors, self.form, arguments.tensors, strict=True):
+            if isinstance(position, str):
+                yield f"the tensor `{each.name}` by keyword", "Pass it by position"
+            if not tensor.is_contiguous():
+                yield f"an argument for `{each.name}` that is not contiguous", "Pass `.contiguous()`"
+        for name in self._annotated.keys() & arguments.constants.keys():
+            yield f"None for the tensor `{name}`", "Pass an unused tensor, and a flag"
+        if list(self._annotated) != self._positional[: len(self._annotated)]:
+            yield "tensor parameters after a constant or `self`", "Make the kernel a function that takes them first"

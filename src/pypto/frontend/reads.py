@@ -26,6 +26,7 @@ import torch
 
 from pypto.frontend.guards import Guard, Guards, constant_key, is_same
 from pypto.frontend.rewrite import HOOKS
+from pypto.frontend.traced_numbers import Numbers, is_number
 from pypto.language.state.places import UNBOUND, Name, attributes_of, class_member, is_absent
 from pypto.language.state.reach import Reach, is_atom, is_plain, is_users, members_of, names_in
 
@@ -48,6 +49,7 @@ class Reads:
         self._used: set[tuple[int, bool]] = set()
         self._watched: set[types.FunctionType] = set()
         self._surveyed: set[object] = set()
+        self.numbers: Numbers | None = None
 
     def track(self, value: object) -> None:
         if not is_atom(type(value)) and value is not UNBOUND:
@@ -118,6 +120,12 @@ class Reads:
                 self.note(owner, name, partial(held.get, name), None)
         elif self.is_tracked(owner):
             self.note(owner, name, read, value)
+
+    def at_run_time(self, owner: object, how: Hashable, read: Callable[[], object], value: Any) -> Any:
+        """A proxy for a number that has been seen to change, and needs no guard. None for anything else."""
+        key, numbers = (id(owner), how), self.numbers
+        is_free = numbers and key in numbers.origins and key not in self._guards and self.is_tracked(owner)
+        return numbers.read(key, read, value) if numbers and is_free and is_number(value) else None
 
     def member(self, kind: type, name: str) -> None:
         if is_users(kind):

@@ -14,7 +14,7 @@ import torch
 
 from pypto.frontend import operators, sites, tracers
 from pypto.frontend.definitions import users_line
-from pypto.frontend.parameters import Wrappings
+from pypto.frontend.call_forms import CallForm, constants_by_position, with_constants
 from pypto.frontend.results import as_returned
 from pypto.frontend.variant_cache import Variant
 from pypto.frontend.variants import Variants
@@ -25,29 +25,47 @@ _warned_of_sizes: weakref.WeakSet[sites.UsersKernel] = weakref.WeakSet()
 
 
 def record(
-    kernel: sites.UsersKernel, wrappings: Wrappings, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
+    kernel: sites.UsersKernel, form: CallForm, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """The variant is found by example, since the tensors may have no memory."""
     count, is_recorded = len(variants.parameters.tensors), tracers.graph_is_recorded()
     arguments, constants = args[:count], args[count:]
     is_for_graph = is_recorded or tracers.tensors_are_fake()  # torch rehearses a graph before it records it
-    if is_for_graph:  # a graph is for one value of each constant, which may now be a symbol
+    given = constants_by_position(constants, kwargs)
+    symbols = {at: x for at, x in given.items() if isinstance(x, torch.SymInt | torch.SymFloat) and _may_stay(x)}
+    constants, kwargs = with_constants(constants, kwargs, {at: x.node.hint for at, x in symbols.items()})
+    if is_for_graph:  # a graph is for one value of each other constant, which may now be a symbol
         constants, kwargs = thawed(frozen((constants, kwargs)))
     with tracers.suspended():
-        variant = variants.select(variants.parameters.bind((*map(tracers.example_of, arguments), *constants), kwargs))
+        example = variants.parameters.bind((*map(tracers.example_of, arguments), *constants), kwargs)
+        variant = variants.select(example, symbols if is_for_graph else None)
+    for position in symbols.keys() - variant.trace.at_run_time:
+        _specialised(symbols.pop(position))
     if is_recorded and torch.compiler.is_exporting() and kernel not in _warned_of_sizes:
         _warn_of_fixed_sizes(kernel, variant, arguments)
-    site = sites.CallSite(kernel, wrappings, constants, kwargs, variant)
+    site = sites.CallSite(kernel, form, constants, kwargs, variant, tuple(symbols))
     with sites.named(site, [each.dtype for each in arguments]) as (number, saved):
         if tracers.is_jit_tracing():
             return as_returned(torch.ops.openpto.call(number, arguments, saved))
         results = _results(variants, variant, arguments)
-        is_output = [*variant.kernel.signature.written[:count], *(True for _ in results)]
+        is_output = [*variant.kernel.signature.written[:count], *(True for _ in results), *(False for _ in symbols)]
+        numbers = [_in_tensor(each) for each in symbols.values()]
         batons = [torch.ops.openpto.take_turn()] if is_for_graph and variant.kernel.communicates else []
-        operators.launch(number, saved, [*arguments, *results, *batons], is_output)
+        operators.launch(number, saved, [*arguments, *results, *numbers, *batons], is_output)
     for baton in batons:
         torch.ops.openpto.end_turn(baton)
     return as_returned(results)
+
+
+def _may_stay(symbol: torch.SymInt | torch.SymFloat) -> bool:
+    """A graph that is saved holds a program, which has no Python to compute its scalars."""
+    return symbol.node.hint is not None and not torch.compiler.is_exporting() and tracers.graph_is_private()
+
+
+def _in_tensor(symbol: Any) -> torch.Tensor:
+    """Torch's compilers specialise on a float unless it is an operand of tensor arithmetic."""
+    dtype = torch.int64 if isinstance(symbol, torch.SymInt) else torch.float64
+    return torch.ones((), dtype=dtype, device="cpu") * symbol  # type: ignore[no-any-return]
 
 
 def _warn_of_fixed_sizes(kernel: sites.UsersKernel, variant: Variant, tensors: Sequence[torch.Tensor]) -> None:
@@ -103,7 +121,7 @@ def frozen(value: Any) -> tuple[str, Any, Any]:
     if isinstance(value, torch.Tensor):
         if tracers.is_jit_tracing() and not value.dim():  # a size, which torch warns that the graph is now fixed to
             return "atom", None, value.item()
-        raise TypeError("a kernel takes its tensors first and by position, and a constant cannot hold one")
+        raise TypeError("a constant of a kernel cannot hold a tensor. Pass the tensor itself")
     if hasattr(value, "__dict__") and not callable(value):
         return "fields", type(value), frozen(value.__dict__)
     if hasattr(value, "__dataclass_fields__"):  # in slots
@@ -112,10 +130,10 @@ def frozen(value: Any) -> tuple[str, Any, Any]:
 
 
 def thawed(constant: tuple[str, Any, Any]) -> Any:
-    form, kind, content = constant
-    if form == "items":
+    how, kind, content = constant
+    if how == "items":
         return getattr(kind, "_make", kind)(map(thawed, content))
-    if form == "fields":
+    if how == "fields":
         value = kind.__new__(kind)
         for name, field in thawed(content).items():
             object.__setattr__(value, name, field)

@@ -163,7 +163,7 @@ class ResultTypes:
         self.are_inferred = not all(map(is_complete, annotations))
         self.dtypes = [dtypes.to_torch(buffer.dtype) for buffer in buffers]
         self._are_nz = [each.format is TileOpFormat.TILEOP_NZ for each in annotations]
-        names = {var: f"size{number}" for number, var in enumerate(Signature(program).variables)}
+        names = {var: f"size{number}" for number, var in enumerate(Signature(program).size_variables)}
         shapes = "".join(
             f"({''.join(f'{x.show(names.__getitem__)}, ' for x in torch_shape(each))}), " for each in buffers
         )

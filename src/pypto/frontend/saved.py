@@ -85,7 +85,7 @@ class SavedKernel:
             value_error(f"{self} takes {self.arity} tensors, and got {len(tensors)}")
         shapes = [self._extents(number, tensor) for number, tensor in enumerate(tensors)]
         device, kernel = common_device({tensor.device for tensor in tensors}), self.kernel
-        sizes = dict(zip(kernel.signature.variables, as_exprs(kernel.signature.extents(shapes)), strict=True))
+        sizes = dict(zip(kernel.signature.size_variables, as_exprs(kernel.signature.extents(shapes)), strict=True))
 
         def evaluated(shape: Sequence[Expr]) -> tuple[int, ...]:
             return tuple(extent.substitute(sizes).const for extent in shape)
@@ -99,8 +99,8 @@ class SavedKernel:
             for each in self._parameters[len(tensors) :]
         ]
         operands = launches.Operands([*with_lazy_computed(tensors, kernel.signature), *results], wanted)
-        executable = kernel.executable_for(kernel.pattern(operands.addresses, operands.sizes), device, False)
-        execute = functools.partial(kernel.run, executable, operands.addresses, wanted)
+        executable = kernel.executable_for(kernel.pattern(operands.tensors), device, False)
+        execute = functools.partial(kernel.run, executable, kernel.arguments(operands))
         with gradients.accounted(self, kernel, tensors):
             launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
         return as_returned(operands.tensors[self.arity :])

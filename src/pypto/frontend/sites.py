@@ -14,7 +14,7 @@ import torch
 from pypto.error import PyptoRtError
 from pypto.frontend import saved, tracers
 from pypto.frontend.guards import constant_key
-from pypto.frontend.parameters import Wrappings
+from pypto.frontend.call_forms import CallForm, Position, with_constants
 from pypto.frontend.variant_cache import Variant
 from pypto.frontend.variants import Given
 from pypto.runtime.kernel import Kernel
@@ -22,7 +22,7 @@ from pypto.runtime.kernel import Kernel
 
 class UsersKernel(Hashable, Protocol):
     def call_unwrapped(
-        self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
+        self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
     ) -> Any: ...
 
 
@@ -30,10 +30,11 @@ class CallSite(NamedTuple):
     """The part of a call that a graph cannot hold, and the variant that the call selected when it was traced."""
 
     owner: UsersKernel
-    wrappings: Wrappings
+    form: CallForm
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     variant: Variant
+    numbers: tuple[Position, ...]  # the constants that the graph passes, each in a tensor
 
     def __repr__(self) -> str:
         return repr(self.owner)
@@ -47,9 +48,12 @@ class CallSite(NamedTuple):
         return len(self.variant.types)
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Takes the arguments, and then the results if the graph has allocated them."""
-        args, given = (*tensors[: self.arity], *self.args), tensors[self.arity :] or None
-        return self.owner.call_unwrapped(self.wrappings, args, self.kwargs, given)
+        """Takes the arguments, then the results if the graph has allocated them, then the numbers."""
+        end = len(tensors) - len(self.numbers)
+        values = {position: tensor.item() for position, tensor in zip(self.numbers, tensors[end:], strict=True)}
+        args, kwargs = with_constants(self.args, self.kwargs, values) if values else (self.args, self.kwargs)
+        given = tensors[self.arity : end] or None
+        return self.owner.call_unwrapped(self.form, (*tensors[: self.arity], *args), kwargs, given)
 
 
 _sites: dict[int, CallSite] = {}
@@ -76,7 +80,13 @@ def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tup
     A graph of `torch.compile` gets the same number in each run of a program, so that Inductor's cache serves it.
     """
     is_private = tracers.graph_is_private()
-    key = site.owner, site.kernel, constant_key((site.wrappings, site.args, site.kwargs)), *argument_dtypes, is_private
+    key = (
+        site.owner,
+        site.kernel,
+        constant_key((site.form, site.args, site.kwargs, site.numbers)),
+        *argument_dtypes,
+        is_private,
+    )
     while key not in _names:
         text = saved.text_of(site.kernel.program, argument_dtypes)
         digest = hashlib.sha256(f"{len(_sites) if is_private else uuid.uuid4()} {text}".encode()).digest()

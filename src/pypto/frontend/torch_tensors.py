@@ -10,24 +10,26 @@ import torch
 from pypto.error import type_error, value_error
 from pypto.frontend import tracers
 from pypto.ir.signature import Signature
+from pypto.ir.views import interleave
 from pypto.language.declaration import MAX_RANK
+from pypto.runtime.launches import span_of, view_of
 
 LAZY_AND_WRITTEN = "is a lazily negated, conjugated or zero tensor, and the kernel writes its memory. Pass its clone"
 
 
 def require_plain(tensor: object, what: str) -> torch.Tensor:
-    """A tensor whose elements lie in row-major order at `data_ptr()`, or a lazy one. `launcher` repeats the checks."""
+    """A tensor whose elements lie at `data_ptr()`, a stride apart on each axis, or a lazy one. `launcher` repeats the checks."""
     if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         type_error(f"{what} must be a torch.Tensor with memory of its own, not {type(tensor).__name__}")
     if tensor.is_nested:
-        value_error(f"{what} is a nested tensor, which is not contiguous. Pass its parts, or pad it")
+        value_error(f"{what} is a nested tensor, which has no strides. Pass its parts, or pad it")
     if tensor.layout is not torch.strided:
-        value_error(f"{what} has the layout {tensor.layout}, which is not contiguous. Pass `.to_dense()`")
+        value_error(f"{what} has the layout {tensor.layout}, which has no strides. Pass `.to_dense()`")
     if tensor.is_quantized:
         type_error(f"{what} is a quantised tensor. Pass `.dequantize()`, or `.int_repr()` and the scale")
     if tensor.is_meta:
         value_error(f"{what} has no memory: kernels run on `cpu`, `npu` and `cuda` tensors, not on `meta`")
-    if not tensor.is_contiguous():
+    if not tensor.is_contiguous() and tensor.device.type == "npu":  # so that what runs there runs on Ascend too
         value_error(f"{what} is not contiguous. Pass `.contiguous()` of an input; an output needs contiguous memory")
     if tensor.dim() > MAX_RANK:
         value_error(f"{what} has {tensor.dim()} axes, and the limit is {MAX_RANK}")
@@ -42,7 +44,7 @@ def _require_storage(tensor: torch.Tensor, what: str) -> None:
         held = storage.nbytes() if storage.data_ptr() else 0
     except RuntimeError as error:
         value_error(f"{what} has no memory of its own: {error}")
-    needed = int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
+    needed = int(tensor.storage_offset()) * tensor.element_size() + span_of(tensor)
     if tensor.nbytes and needed > held:
         value_error(f"{what} needs {needed:,} bytes of its storage, which has {held:,}. It was freed or shrunk")
 
@@ -57,8 +59,9 @@ def computed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Of two contiguous tensors."""
-    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+    """Whether they may share a byte."""
+    first, second, distance = view_of(a), view_of(b), b.data_ptr() - a.data_ptr()
+    return -span_of(b) < distance < span_of(a) and not (first and second and interleave(distance, first, second))
 
 
 def with_lazy_computed(tensors: Sequence[torch.Tensor], signature: Signature) -> list[torch.Tensor]:

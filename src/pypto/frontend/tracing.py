@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import inspect
 import types
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError
 from pypto.frontend import accesses, helpers
+from pypto.frontend.call_forms import as_given
+from pypto.frontend.traced_numbers import Formula, Numbers, Origin
+from pypto.ir.fingerprint import fingerprint
 from pypto.frontend.definitions import Definition, definition_of, is_inheritable
 from pypto.frontend.guards import Guards, constant_key, identical_parts
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
@@ -21,7 +25,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
 from pypto.language import options
-from pypto.language.recorder import Recorder, warn, warn_now
+from pypto.language.recorder import Recorder, note_extension, warn, warn_now
 from pypto.language.state.places import UNBOUND, leaves
 from pypto.language.state.trace import to_fixed_point
 from pypto.language.storage import Memory
@@ -40,6 +44,8 @@ class Traced(NamedTuple):
     compile_stage: int | None  # if the kernel sets one of its own
     findings: list[checker.Finding]
     requests: requests.Requests
+    numbers: Formula
+    at_run_time: frozenset[Origin]  # the numbers that it is good for any value of
 
 
 def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
@@ -58,64 +64,109 @@ def trace(
     arguments: Arguments,
     groups: Mapping[str, Any],
     limits: checker.Limits,
+    changing: Sequence[Origin] = (),
 ) -> Traced:
-    tracer = _Tracer(function, parameters, arguments, groups, limits, inherits=True)
-    try:
-        return tracer.run()
-    except PyptoError as error:
-        if not tracer.has_inherited:
-            raise
-        # A name that is first bound inside a loop may just happen to be in use around the `def`.
+    """As many of the `changing` numbers as can be are left to run time."""
+
+    def attempt(origins: frozenset[Origin], bounds: Mapping[int, int]) -> _Tracer:
+        request = _Request(function, parameters, arguments, groups, limits, origins, bounds)
+        tracer = _Tracer(request, inherits=True)
         try:
-            return _Tracer(function, parameters, arguments, groups, limits, inherits=False).run()
+            return tracer.run()
+        except PyptoError as error:
+            if not tracer.has_inherited:
+                raise
+            # A name that is first bound inside a loop may just happen to be in use around the `def`.
+            try:
+                return _Tracer(request, inherits=False).run()
+            except PyptoError:
+                raise error from error.__cause__
+
+    # A constant is the yardstick: whatever it raises stands, and a run-time number may draw no further warning.
+    best = constant = attempt(frozenset(), {})
+
+    def with_proxies(origins: frozenset[Origin]) -> _Tracer | None:
+        try:
+            tracer = attempt(origins, {})
+            if looked_at := tracer.numbers.looked_at:
+                return with_proxies(origins - looked_at) if origins - looked_at else constant
+            if bounds := tracer.numbers.limits(tracer.traced.program):
+                tracer = attempt(origins, bounds)
         except PyptoError:
-            raise error from error.__cause__
+            return None
+        is_alike = len(tracer.warnings) <= len(constant.warnings) and not tracer.numbers.looked_at
+        return tracer if is_alike and not tracer.numbers.decide_sizes(tracer.traced.program) else None
+
+    if changing and (together := with_proxies(frozenset(changing))):
+        best = together
+    elif len(changing) > 1:
+        for origin in changing:
+            best = max(
+                best, with_proxies(best.numbers.origins | {origin}) or best, key=lambda x: len(x.numbers.origins)
+            )
+    given = _warned.setdefault(function, set())
+    for warning in constant.warnings:
+        if warning not in given:
+            warn_now(*warning)
+            given.add(warning)
+    return best.traced
+
+
+class _Request(NamedTuple):
+    function: types.FunctionType
+    parameters: Parameters
+    arguments: Arguments
+    groups: Mapping[str, Any]
+    limits: checker.Limits
+    origins: frozenset[Origin]
+    bounds: Mapping[int, int]
 
 
 class _Tracer:
     tensor = staticmethod(Tensor.holding)
 
-    def __init__(
-        self,
-        function: types.FunctionType,
-        parameters: Parameters,
-        arguments: Arguments,
-        groups: Mapping[str, Any],
-        limits: checker.Limits,
-        inherits: bool,
-    ) -> None:
-        self._function, self._parameters, self._arguments, self._groups = function, parameters, arguments, groups
-        self._limits, self._inherits, self.has_inherited = limits, inherits, False
-        self._body: types.FunctionType = inspect.unwrap(function)
+    def __init__(self, request: _Request, inherits: bool) -> None:
+        self._function, self._parameters, self._arguments, self._groups, self._limits, self._origins, self._bounds = (
+            request
+        )
+        self._inherits, self.has_inherited = inherits, False
+        self._body: types.FunctionType = inspect.unwrap(self._function)
         self._outline = helpers.rewritten(self._body, frozenset()).outline
         self.reads = Reads()
         self._results: Results
         self._annotations: list[Tensor] = []
 
-    def run(self) -> Traced:
+    def run(self) -> _Tracer:
         for node in self._outline.early_returns if self._parameters.is_annotated else ():
             raise self._misplaced_return(node, "a kernel cannot return before its last statement")
-        constants = self._arguments.constants
+        constants = list(self._arguments.constants.values())
         for each in identical_parts(constant_key(constants)):
             self.reads.track(each)
         roots = {"kernel": self._function, "constants": constants}
         final, (stage, asked) = to_fixed_point(self._function.__name__, self, self._record, roots)
-        program, guards, given = final.program, self.reads.settle(), _warned.setdefault(self._function, set())
-        for warning in [*final.warnings, *checker.exposed_padding(program)]:
-            if warning not in given:
-                warn_now(*warning)
-                given.add(warning)
-        results = ResultTypes(program, self._parameters.tensors, self._annotations)
-        return Traced(program, results, guards, stage, self._findings(program), asked)
+        program, guards = dataclasses.replace(final.program, scalars=tuple(self.numbers.scalars)), self.reads.settle()
+        self.warnings = [*final.warnings, *checker.exposed_padding(program)]
+        if self._origins:
+            fingerprint(program)  # which looks at any proxy that has found its way into a node
+        results, formula = ResultTypes(program, self._parameters.tensors, self._annotations), self.numbers.formula()
+        self.traced = Traced(program, results, guards, stage, self._findings(program), asked, formula, self._origins)
+        return self
 
     def _record(self, recording: Recorder) -> tuple[int | None, requests.Requests]:
         self._limits.watch(recording)
         with options.scope(**self._groups):
             ambient = options.lookup("host.compile_stage")
-            args = self._parameters.in_order(self._symbolic_tensors(recording), self._arguments.args)
+            for extension in self._parameters.extensions(self._arguments):
+                with recording.at(self._at(None)):
+                    note_extension(*extension)
+            self.numbers = self.reads.numbers = recording.numbers = Numbers(self._origins, self._bounds)
+            given = self._arguments.given
+            proxies = {at: self.numbers.argument(at, value) for at, value in given.items() if at in self._origins}
+            tensors = self._symbolic_tensors(recording)
+            args, kwargs = as_given(self._parameters.form, tensors, *self._arguments.replacing(proxies))
             self._annotations = self._return_annotation() if self._outline.returned else []
             self._results = Results(recording, self._annotations, self._output_names())
-            self._finish(recording, accesses.call(self._function, *args, **self._arguments.kwargs)())
+            self._finish(recording, accesses.call(self._function, *args, **kwargs)())
             asked = requests.in_force()
             stage: int = options.lookup("host.compile_stage")
         return stage if stage != ambient or "compile_stage" in self._groups["host_options"] else None, asked

@@ -30,7 +30,7 @@ def _refuse(kernel: Kernel, number: int, fault: str) -> NoReturn:
 
 
 def vmap(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
-    """A launch for each sample. Samples that are not contiguous are copied."""
+    """A launch for each sample."""
     with tracers.below_vmap(tensors) as unwrapped:
         batches = {number: x.movedim(axis, 0) for number, (x, axis) in enumerate(unwrapped) if axis is not None}
         if not batches:
@@ -41,19 +41,8 @@ def vmap(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) 
             if number not in batches or (size > 1 and batches[number].stride(0) == 0 and batches[number].numel()):
                 remedy = "Make it from a mapped tensor, as `x.new_empty(shape)` does"
                 _refuse(kernel, number, f"is written under vmap, and is one tensor for all samples. {remedy}")
-        copies = {n: batch.contiguous() for n, batch in batches.items() if size and not batch[0].is_contiguous()}
-        for number in copies:
-            for other in batches:
-                if other != number and (is_output[number] or is_output[other]):
-                    if tensors[other] is tensors[number]:
-                        copies[other] = copies[number]
-                    elif tracers.share_storage(tensors[number], tensors[other]):
-                        _refuse(kernel, number, "shares memory with another, so its samples must be contiguous")
-        mapped = batches | copies
         for sample in range(size):
-            launch([mapped[n][sample] if n in mapped else x for n, x in enumerate(tensors)], is_output)
-        for number in copies.keys() & outputs:
-            batches[number].copy_(copies[number])
+            launch([batches[n][sample] if n in batches else x for n, x in enumerate(tensors)], is_output)
     return None
 
 
@@ -65,7 +54,7 @@ def functionalize(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: La
         for group in _sharing_with_outputs(tensors, is_replaced):
             if all(tensors[number] is tensors[group[0]] for number in group):
                 copies = [values[group[0]].clone()] * len(group)
-            elif tracers.views_are_kept() and all(_is_like(values[number], values[group[0]]) for number in group):
+            elif tracers.views_are_kept() and len({values[number].dtype for number in group}) == 1:
                 copies = _copied_together([values[number] for number in group])
             else:
                 _refuse(kernel, group[0], "shares memory with another in a way that functionalize loses. Pass a clone")
@@ -76,19 +65,21 @@ def functionalize(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: La
         tracers.set_value(tensor, value)
 
 
-def _is_like(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.dtype is other.dtype
+def _end(view: torch.Tensor) -> int:
+    """One past its last element in its storage."""
+    reach = sum((extent - 1) * stride for extent, stride in zip(view.shape, view.stride(), strict=True))
+    return view.storage_offset() + (reach + 1 if view.numel() else 0)  # type: ignore[return-value]
 
 
 def _copied_together(views: Tensors) -> list[torch.Tensor]:
-    """Copies of contiguous views of one storage, which overlap as those do."""
-    spans = [(view.storage_offset(), view.storage_offset() + view.numel()) for view in views]
-    first = min(start for start, _ in spans)
-    memory = views[0].new_empty(max(end for _, end in spans) - first)
-    return [
-        memory[start - first : end - first].view(view.shape).copy_(view)
-        for view, (start, end) in zip(views, spans, strict=True)
-    ]
+    """Copies of views of one storage, which overlap as those do."""
+    first = min(view.storage_offset() for view in views)
+    memory = views[0].new_empty(max(map(_end, views)) - first)
+    copies = [memory.as_strided(view.shape, view.stride(), view.storage_offset() - first) for view in views]
+    for copy, view in zip(copies, views, strict=True):
+        once = tuple(slice(None if stride else 1) for stride in view.stride())  # an expanded axis cannot be written
+        copy[once] = view[once]
+    return copies
 
 
 def by_value(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
@@ -116,9 +107,11 @@ def _as_view_of(base: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor | None
     if tracers.base_of(tensor) is base:
         return tensor
     start = tensor.storage_offset() - base.storage_offset()
-    if not (_is_like(base, tensor) and tensor.is_contiguous() and 0 <= start <= base.numel() - tensor.numel()):
+    if not (base.is_contiguous() and base.dtype is tensor.dtype and start >= 0 and _end(tensor) <= _end(base)):
         return None
     with tracers.tracking_views():
+        if not tensor.is_contiguous():
+            return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return base.view(-1)[start : start + tensor.numel()].view(tensor.shape)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 
 from pypto import forks
 from pypto.frontend.launcher import Launcher
-from pypto.frontend.parameters import ArgumentType
+from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.tracing import Traced
 from pypto.tools.observed import ObservedKernel
 
@@ -28,7 +28,7 @@ _lock = forks.Lock()
 class Variant:
     def __init__(self, types: tuple[ArgumentType, ...], trace: Traced) -> None:
         self.types, self.trace, self.kernel = types, trace, ObservedKernel(trace.program, trace.requests)
-        self.launchers: dict[Hashable, Launcher] = {}
+        self.launchers: dict[Hashable, tuple[Launcher, Launcher]] = {}  # for calls with their tensors first; as given
         self.last_use = next(_uses)
 
 
@@ -37,6 +37,7 @@ class VariantCache:
 
     def __init__(self) -> None:
         self._keys: dict[Variant, Hashable] = {}
+        self.evictions = 0
         self._by_key: dict[Hashable, tuple[Variant, ...]] = {}
         # By id: the objects whose variants were dropped as stale, and those of them that the program then went back to.
         self._released: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -45,15 +46,15 @@ class VariantCache:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def find(self, key: Hashable) -> Variant | None:
+    def find(self, key: Hashable, arguments: Arguments) -> Variant | None:
         for variant in self._by_key.get(key, ()):
-            if variant.trace.guards.hold():
+            if variant.trace.guards.hold() and variant.trace.numbers.values(arguments) is not None:
                 variant.last_use = next(_uses)
                 return variant
         return None
 
     def launchers(self) -> set[Launcher]:
-        return {launcher for variant in self._keys.copy() for launcher in variant.launchers.copy().values()}
+        return {launcher for variant in self._keys.copy() for launcher, _ in variant.launchers.copy().values()}
 
     def add(self, key: Hashable, variant: Variant) -> None:
         self._recurring.update(
@@ -94,6 +95,7 @@ class VariantCache:
     def _drop(self, variant: Variant) -> None:
         if (key := self._keys.pop(variant, None)) is None:
             return
+        self.evictions += 1
         if others := tuple(each for each in self._by_key[key] if each is not variant):
             self._by_key[key] = others
         else:

@@ -15,6 +15,9 @@ from pypto import checker, forks
 from pypto.backends.interface import Executable
 from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
 from pypto.frontend import builder, launcher
+from pypto.frontend.call_forms import Position
+from pypto.frontend.changes import Changes
+from pypto.frontend.traced_numbers import Origin, is_number
 from pypto.frontend.guards import Guard, Guards, constant_key
 from pypto.frontend.parameters import Arguments, Parameters, common_device
 from pypto.frontend.results import as_returned
@@ -33,6 +36,9 @@ from pypto.tools import notice
 T = TypeVar("T")
 Groups = Mapping[str, Any]  # the option dicts that `jit` was given
 Given = Sequence[torch.Tensor] | None  # results that a torch graph has allocated already
+
+_AT_RUN_TIME = object()  # in a key, in the place of a number
+_MAX_CHOICES = 8
 
 
 def chosen_mode(groups: Groups) -> RunMode | None:
@@ -53,7 +59,17 @@ class Variants:
         self._cache = VariantCache()
         self._needs_static: set[Hashable] = set()
         self._tracing = forks.Lock()
+        self._changes = Changes(parameters)
+        self._choices: list[frozenset[Origin]] = []
+        self.drop_launchers()
+
+    def drop_launchers(self) -> None:
         self.warm: launcher.Launcher = launcher.refuse
+        self.latest_as_given: launcher.Launcher = launcher.refuse
+
+    @property
+    def evictions(self) -> int:
+        return self._cache.evictions
 
     def __repr__(self) -> str:
         return f"<pypto kernel {self.parameters.name}>"
@@ -69,9 +85,12 @@ class Variants:
             raise PyptoGeneralError(RuntimeError("in RunMode.NPU the tensors must be on `npu`, not on the CPU"))
         return device
 
-    def select(self, arguments: Arguments) -> Variant:
-        """The variant for these arguments, traced now if there is none."""
-        return self._dynamic_or_static(arguments, self._find_or_trace)
+    def select(self, arguments: Arguments, changing: Collection[Position] | None = None) -> Variant:
+        """The variant for these arguments, traced now if there is none.
+
+        `changing` has the numbers to leave to run time where possible. By default it is those seen to change.
+        """
+        return self._dynamic_or_static(arguments, functools.partial(self._find_or_trace, changing=changing))
 
     def _dynamic_or_static(self, arguments: Arguments, compile: Callable[[Arguments], T]) -> T:
         """A kernel may compute on the whole of a tensor that `from_torch` called dynamic. Its sizes are then static."""
@@ -89,28 +108,50 @@ class Variants:
         self._needs_static.add(key)
         return compiled
 
-    def _find_or_trace(self, arguments: Arguments) -> Variant:
-        key = arguments.types, constant_key(arguments.constants)
-        if variant := self._cache.find(key):
+    def _key(self, arguments: Arguments, at_run_time: Collection[Origin]) -> Hashable:
+        blanks = {at: [_AT_RUN_TIME, at] for at in arguments.given if at in at_run_time}
+        constants = self.parameters.constants(*arguments.replacing(blanks)) if blanks else arguments.constants
+        return arguments.types, constant_key(list(constants.values())), len(at_run_time) > len(blanks)
+
+    def _find(self, arguments: Arguments, choices: Sequence[frozenset[Origin]]) -> Variant | None:
+        return next(filter(None, (self._cache.find(self._key(arguments, each), arguments) for each in choices)), None)
+
+    def _find_or_trace(self, arguments: Arguments, changing: Collection[Position] | None) -> Variant:
+        def choices() -> list[frozenset[Origin]]:
+            """The sets of run-time numbers of the variants that may serve."""
+            return [*(each for each in self._choices if changing is None or each <= set(changing)), frozenset()]
+
+        if variant := self._find(arguments, choices()):
             return variant
         with self._tracing:
-            if not (variant := self._cache.find(key)):
-                self._cache.add(key, variant := self._trace(arguments))
-                self.warm = launcher.narrowed(self.warm, self._cache.launchers())
+            if variant := self._find(arguments, choices()):
+                return variant
+            numbers = [at for at, value in arguments.given.items() if is_number(value)]
+            family = self._key(arguments, numbers), tuple(arguments.given[at] < 0 for at in numbers)
+            candidates = self._changes.candidates(arguments, family) if changing is None else list(changing)
+            variant = self._trace(arguments, candidates)
+            at_run_time = variant.trace.at_run_time
+            self._changes.note_looked_at(family, frozenset(candidates) - at_run_time)
+            self._changes.note_trace(arguments, variant.trace.guards, at_run_time)
+            if at_run_time:
+                self._choices = list(dict.fromkeys([at_run_time, *self._choices]))[:_MAX_CHOICES]
+            self._cache.add(self._key(arguments, at_run_time), variant)
+            self.warm = launcher.narrowed(self.warm, self._cache.launchers())
         return variant
 
-    def _trace(self, arguments: Arguments) -> Variant:
+    def _trace(self, arguments: Arguments, changing: Sequence[Origin]) -> Variant:
         began = time.perf_counter()
         has_monitor = self._groups["host_options"].get("compile_monitor_enable", notice.is_enabled())
         limits = checker.Limits(checker.switch.target())
         with notice.if_slow(f"tracing `{self.parameters.name}`", has_monitor):
-            traced = trace(self._function, self.parameters, arguments, self._groups, limits)
+            traced = trace(self._function, self.parameters, arguments, self._groups, limits, changing)
         checker.switch.report(limits.refusals())
         for finding in () if checker.switch.is_on() else traced.findings:
             warn(f"{finding.message}. {finding.advice}", finding.location)
         variant = Variant(arguments.types, traced)
         CompileClock.seconds += time.perf_counter() - began
-        builder.remember(builder.Function(traced.program.name, variant.kernel))
+        if not traced.program.scalars:  # which a builder's call could not pass
+            builder.remember(builder.Function(traced.program.name, variant.kernel))
         return variant
 
     def _bound(self, traced: Traced, arguments: Arguments, given: Given = None) -> launches.Operands:
@@ -127,23 +168,25 @@ class Variants:
         extents = [
             dtypes.extents_of(require_plain(x, "a result"), y.dtype) for x, y in zip(results, buffers, strict=True)
         ]
-        return launches.Operands([*arguments.tensors, *results], [*arguments.shapes, *extents])
+        if (numbers := traced.numbers.values(arguments)) is None:
+            raise PyptoRtError(RuntimeError(f"a number that {self} reads was changed during the call"))
+        return launches.Operands([*arguments.tensors, *results], [*arguments.shapes, *extents], numbers)
 
     def launch(self, arguments: Arguments, given: Given) -> Any:
         """Compiles what this call lacks, runs it, and makes sure that the next like it is warm."""
         variant = self.select(arguments)
         kernel, operands = variant.kernel, self._bound(variant.trace, arguments, given)
-        pattern = kernel.pattern(operands.addresses, operands.sizes)
+        pattern = kernel.pattern(operands.tensors)
         executable = kernel.executable_for(pattern, operands.device, chosen_mode(self._groups) is RunMode.SIM)
-        kernel.verify_once(operands.tensors, operands.shapes)
+        kernel.verify_once(operands)
         stage = variant.trace.compile_stage
         if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is CompStage.ALL_COMPLETE:
-            is_checked, addresses, count = checker.switch.is_on(), operands.addresses, variant.trace.results.count
+            is_checked, values, count = checker.switch.is_on(), kernel.arguments(operands), variant.trace.results.count
 
             def execute() -> None:
                 if is_checked:
-                    checker.switch.report(variant.trace.findings + checker.check_run(kernel, *operands, count))
-                kernel.run(executable, addresses, operands.shapes)
+                    checker.switch.report(variant.trace.findings + checker.check_run(kernel, operands, count))
+                kernel.run(executable, values)
 
             launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
             if not is_checked:  # a checked call must come this way every time
@@ -155,26 +198,22 @@ class Variants:
         if runtime_options := self._groups["runtime_options"]:
             mode = runtime_options.get("run_mode")
             guards.append(Guards([Guard(functools.partial(runtime_options.get, "run_mode"), mode)]))
-        form: tuple[Hashable, ...] = (
+        kind: tuple[Hashable, ...] = (
             id(executable),
             pattern,
             os.environ.get(routing.BACKEND_VARIABLE),
             len(arguments.args),
             *arguments.kwargs,
         )
-        form += (*((type(x), x.dtype, x.device) for x in arguments.tensors), mode)
-        if not (latest := variant.launchers.get(form)):
+        kind += (*((type(x), x.dtype, x.device) for x in arguments.tensors), mode)
+        if not (latest := variant.launchers.get(kind)):
             if len(variant.launchers) > 16:
                 variant.launchers.clear()
-            latest = variant.launchers[form] = launcher.make_launcher(
-                variant.kernel,
-                executable,
-                pattern,
-                arguments._replace(types=variant.types),
-                variant.trace.results,
-                guards,
+            call = arguments._replace(types=variant.types)
+            latest = variant.launchers[kind] = launcher.make_launchers(
+                variant.kernel, executable, pattern, call, self.parameters.form, variant.trace, guards
             )
-        self.warm = launcher.ahead_of(self.warm, latest)
+        self.warm, self.latest_as_given = launcher.ahead_of(self.warm, latest[0]), latest[1]
 
     def check(self, arguments: Arguments, target: str | None) -> list[checker.Finding]:
         limits = checker.Limits(target)
@@ -182,7 +221,7 @@ class Variants:
             traced = self._dynamic_or_static(
                 arguments, lambda each: trace(self._function, self.parameters, each, self._groups, limits)
             )
-        findings = checker.check_run(Kernel(traced.program), *self._bound(traced, arguments), traced.results.count)
+        findings = checker.check_run(Kernel(traced.program), self._bound(traced, arguments), traced.results.count)
         return [*traced.findings, *findings, *limits.refusals()]
 
     def explain(self, arguments: Arguments, show: str | Collection[str]) -> str:
@@ -191,6 +230,6 @@ class Variants:
 
         variant = self.select(arguments)
         kernel, operands = variant.kernel, self._bound(variant.trace, arguments)
-        pattern = kernel.pattern(operands.addresses, operands.sizes)
+        pattern = kernel.pattern(operands.tensors)
         extents = kernel.signature.extents(operands.shapes)
-        return explain(kernel.program, pattern, routing.choose(operands.device).backend, extents, show)
+        return explain(kernel.program_for(pattern), pattern, routing.choose(operands.device).backend, extents, show)

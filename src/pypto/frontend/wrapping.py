@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from pypto.error import FeError, type_error
 from pypto.frontend import tracers
-from pypto.frontend.parameters import Wrapping, Wrappings, format_of
+from pypto.frontend.call_forms import HasSource, Wrapping
+from pypto.frontend.parameters import format_of
 from pypto.frontend.torch_tensors import require_plain
 from pypto.ir.dtype import DataType
 from pypto.language.enums import TileOpFormat
@@ -20,15 +21,12 @@ from pypto.language.tensor import Tensor
 from pypto.runtime import dtypes
 
 
-class Wrapped(Tensor):
+class Wrapped(Tensor, HasSource):
     """A declaration that also holds a torch tensor's memory."""
-
-    source: torch.Tensor
-    wrapping: Wrapping
 
 
 @dataclass
-class _WrappedInGraph:
+class _WrappedInGraph(HasSource):
     """What `from_torch` gives while torch traces, when there may be no memory yet. It can be passed to a kernel."""
 
     source: torch.Tensor
@@ -53,7 +51,7 @@ def from_torch(
     tensor_format: TileOpFormat | None = None,
     dtype: DataType | None = None,
 ) -> Any:
-    """Wraps a contiguous torch tensor without copying. `dtype` reinterprets its bytes."""
+    """Wraps a torch tensor without copying. `dtype` reinterprets its bytes."""
     is_traced = is_dynamo_compiling() or tracers.is_placeholder(tensor) or tracers.is_jit_tracing()
     if not is_traced:
         require_plain(tensor, "the argument of from_torch")
@@ -72,15 +70,3 @@ def from_torch(
     wrapped = Wrapped(declared, dtype, name, tensor_format, tensor.data_ptr(), tensor.device, list(tensor.shape))
     wrapped.source, wrapped.wrapping = tensor, wrapping
     return wrapped
-
-
-def unwrapped(args: tuple[Any, ...]) -> tuple[Wrappings, tuple[Any, ...]]:
-    """A call's `from_torch` results by position, and its arguments with their torch tensors first."""
-    wrappings, tensors, constants = [], [], []
-    for position, each in enumerate(args):
-        if isinstance(each, (Wrapped, _WrappedInGraph)):
-            wrappings.append((position, each.wrapping))
-            tensors.append(each.source)
-        else:
-            constants.append(each)
-    return tuple(wrappings), (*tensors, *constants)

@@ -1,9 +1,11 @@
-"""Which of a launch's arguments share memory."""
+"""How a launch's arguments lie in memory: which of them share it, and which have strides."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
+
+from pypto.ir.views import KnownStrides, View, interleave
 
 B = TypeVar("B")  # a buffer
 
@@ -12,7 +14,8 @@ class Sharing(NamedTuple):
     """How one argument lies against the others, each named by its number."""
 
     group: int  # the first argument that it is joined to by overlaps, where those matter
-    origin: int  # the first argument of that group that starts at the same address
+    origin: int  # the first argument of that group that starts at the same address, and has the same strides
+    strides: KnownStrides = ()
 
 
 AliasPattern = tuple[Sharing, ...]
@@ -22,9 +25,19 @@ def disjoint(count: int) -> AliasPattern:
     return tuple(Sharing(number, number) for number in range(count))
 
 
-def classify(starts: Sequence[int], sizes: Sequence[int], written: Sequence[bool]) -> AliasPattern:
-    """The pattern of arguments with these addresses and sizes in bytes. Two that are only read never conflict."""
-    leaders = list(range(len(starts)))
+def classify(
+    starts: Sequence[int], sizes: Sequence[int], written: Sequence[bool], views: Sequence[View | None] = ()
+) -> AliasPattern:
+    """The overlaps of arguments with these addresses and spans in bytes. Two that are only read never conflict.
+
+    `views` has None for each one that is contiguous.
+    """
+    leaders, views = list(range(len(starts))), views or [None] * len(starts)
+
+    def meet(a: int, b: int) -> bool:
+        first, second = views[a], views[b]
+        is_interleaved = first and second and interleave(starts[b] - starts[a], first, second)
+        return starts[a] < starts[b] + sizes[b] and not is_interleaved
 
     def group(number: int) -> int:
         while leaders[number] != number:
@@ -35,12 +48,12 @@ def classify(starts: Sequence[int], sizes: Sequence[int], written: Sequence[bool
     for b in sorted(range(len(starts)), key=starts.__getitem__):
         reaching = [a for a in reaching if starts[b] < starts[a] + sizes[a]]
         for a in reaching:
-            if (written[a] or written[b]) and starts[a] < starts[b] + sizes[b]:
+            if (written[a] or written[b]) and meet(a, b):
                 keep, drop = sorted((group(a), group(b)))
                 leaders[drop] = keep
         reaching.append(b)
-    origins: dict[tuple[int, int], int] = {}
-    return tuple(Sharing(group(n), origins.setdefault((group(n), start), n)) for n, start in enumerate(starts))
+    origins: dict[tuple[int, int, View | None], int] = {}
+    return tuple(Sharing(group(n), origins.setdefault((group(n), at, views[n]), n)) for n, at in enumerate(starts))
 
 
 class Aliases(Generic[B]):
@@ -55,5 +68,5 @@ class Aliases(Generic[B]):
         return self._groups.get(buffer, buffer)
 
     def origin(self, buffer: B) -> B:
-        """One buffer that stands for all that start where this one does."""
+        """One buffer that stands for all that start where this one does, with its strides."""
         return self._origins.get(buffer, buffer)

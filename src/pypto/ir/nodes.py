@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 
 from pypto.ir import aliasing
 from pypto.ir.dtype import DataType
-from pypto.ir.expr import ZERO, Expr, Var, as_exprs, product
+from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs, product
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.opcodes import Rounding
 
@@ -68,6 +68,10 @@ def flatten(index: Sequence[Expr], shape: Sequence[Expr | int]) -> Expr:
     return functools.reduce(lambda flat, step: flat * step[1] + step[0], zip(index, shape, strict=True), ZERO)
 
 
+def _dot(index: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
+    return sum((at * stride for at, stride in zip(index, strides, strict=True)), ZERO)
+
+
 def unflatten(flat: Expr, shape: Sequence[Expr | int]) -> Index:
     steps = [flat // product(shape[number + 1 :]) for number in range(len(shape))]
     return (steps[0], *(step % extent for step, extent in zip(steps[1:], shape[1:], strict=True)))
@@ -81,7 +85,7 @@ def reshaped(old: Shape, new: Shape) -> Index:
 
 @dataclass(eq=False)
 class Buffer:
-    """Row-major memory: a local, or else an argument of the kernel or a window on a symmetric tensor."""
+    """An array in memory: a local, or else an argument of the kernel or a window on a symmetric tensor."""
 
     name: str
     dtype: DataType
@@ -89,6 +93,7 @@ class Buffer:
     is_external: bool = False
     # False if only `Move` writes it and no read goes past the valid corner, so that its padding need not be zeroed.
     addressed: bool = True
+    strides: Index = ()  # in elements. Row-major memory has none
 
     @functools.cached_property
     def ref(self) -> Ref:
@@ -105,13 +110,14 @@ class Buffer:
 
     @property
     def bytes(self) -> Expr:
-        count = product(self.shape)
+        """From its first to its last."""
+        count = 1 + _dot([extent - 1 for extent in self.shape], self.strides) if self.strides else product(self.shape)
         return (count + 1) // 2 if self.is_packed else count * self.dtype.bytes
 
 
 @dataclass(frozen=True)
 class Ref:
-    """A buffer's bytes, seen as an array that may have another shape or dtype."""
+    """A buffer's elements in row-major order, seen as an array that may have another shape or dtype."""
 
     buffer: Buffer
     dtype: DataType
@@ -121,6 +127,39 @@ class Ref:
     def capacity(self) -> Expr:
         """How many of its elements the buffer has room for."""
         return product(self.buffer.shape) * self.buffer.dtype.bytes // self.dtype.bytes
+
+    def offset(self, index: Index) -> Expr:
+        """How many elements lie between the start of the buffer and `index`, which is in bounds."""
+        buffer = self.buffer
+        if not buffer.strides:
+            return flatten(index, self.shape)
+        if (self.shape, self.dtype.bytes) == (buffer.shape, buffer.dtype.bytes):
+            return _dot(index, buffer.strides)
+        (_, outermost), *inner = self._runs()
+        total, shape = ZERO, self.shape
+        for extent, stride in reversed(inner):
+            # Axes that fill the run keep their indices linear. Only a merged axis has to be taken apart.
+            if cut := next((cut for cut in range(len(shape) - 1, 0, -1) if product(shape[cut:]) == extent), None):
+                total += flatten(index[cut:], shape[cut:]) * stride
+                index, shape = index[:cut], shape[:cut]
+            else:
+                flat = flatten(index, shape)
+                total, index, shape = total + flat % extent * stride, (flat // extent,), shape[:1]
+        return total + flatten(index, shape) * outermost
+
+    def _runs(self) -> list[tuple[Expr, Expr]]:
+        """The buffer's extents and strides in elements of this dtype, with the axes that follow on joined."""
+        buffer = self.buffer
+        extents, strides = list(buffer.shape), list(buffer.strides)
+        if (theirs := buffer.dtype.bytes) != (ours := self.dtype.bytes):  # its last axis is then dense
+            extents[-1], strides[:-1] = extents[-1] * theirs // ours, [x * theirs // ours for x in strides[:-1]]
+        runs: list[tuple[Expr, Expr]] = []
+        for extent, stride in zip(extents, strides, strict=True):
+            if runs and (runs[-1][0] == ONE or runs[-1][1] == extent * stride):
+                runs[-1] = runs[-1][0] * extent, stride
+            elif extent != ONE or not runs:
+                runs.append((extent, stride))
+        return runs
 
     def bounds(self, index: Index, writing: bool) -> list[Expr]:
         """Expressions that are all non-negative when `index` may be touched.
@@ -367,6 +406,7 @@ class Program:
     parameters: list[Buffer]
     body: Block
     pattern: aliasing.AliasPattern = ()
+    scalars: tuple[Var, ...] = ()  # the integers that a launch passes, other than dynamic extents
 
     @functools.cached_property
     def aliases(self) -> Aliases:

@@ -7,10 +7,9 @@ import operator
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ONE, Expr, Var
+from pypto.ir.expr import ONE
 from pypto.language.recorder import Recorder, warn
-
-_CHUNK = 4096
+from pypto.passes.copies import copy_box, flat
 
 
 def move(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
@@ -20,7 +19,7 @@ def move(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
     else:
         recorder.either(
             ex.product(target.shape) - ex.product(source.shape),
-            lambda: _copy_box(recorder, target, source),
+            lambda: recorder.emit(copy_box(target, source, recorder.here())),
             lambda: _copy_in_order(recorder, target, source),
         )
 
@@ -54,7 +53,7 @@ def copy_whole(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
     if target.buffer.is_packed == source.buffer.is_packed:
         recorder.emit(ir.Copy(target.buffer, source.buffer))
     else:
-        _copy_box(recorder, _flat(target), _flat(source))
+        recorder.emit(copy_box(flat(target), flat(source), recorder.here()))
 
 
 def _copy_in_order(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
@@ -63,24 +62,5 @@ def _copy_in_order(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
     recorder.either(
         ex.at_most(ex.minimum(target.capacity, source.capacity), declared),
         lambda: copy_whole(recorder, target, source),
-        lambda: _copy_box(recorder, _flat(target), _flat(source)),
+        lambda: recorder.emit(copy_box(flat(target), flat(source), recorder.here())),
     )
-
-
-def _flat(ref: ir.Ref) -> ir.Ref:
-    return ir.Ref(ref.buffer, ref.dtype, (ex.maximum(ex.product(ref.shape), 0),))
-
-
-def _copy_box(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
-    """One row at a time, in chunks."""
-    *rows, width = map(ex.minimum, target.shape, source.shape)
-    trips: list[Expr] = [*rows, (width + _CHUNK - 1) // _CHUNK]
-    counters = [Var.below("copied", count) for count in trips]
-    shape, start = (*(1 for _ in rows), _CHUNK), counters[-1].expr * _CHUNK
-    index = (*(counter.expr for counter in counters[:-1]), start + ir.axes(shape)[-1])
-    valid, loc = (*(ONE for _ in rows), ex.clamp(width - start, _CHUNK)), recorder.here()
-    chunk = ir.Load(source.dtype, shape, valid, source, index, loc=loc)
-    body: ir.Block = [chunk, ir.Store(target, index, chunk, loc=loc)]
-    for counter, count in zip(reversed(counters), reversed(trips), strict=True):
-        body = [ir.Loop(counter, count, body, loc=loc)]
-    recorder.emit(body[0])

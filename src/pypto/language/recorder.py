@@ -80,6 +80,7 @@ class Recorder:
         self.name = name
         self.parameters: list[ir.Buffer] = []
         self.symbols: dict[Var, Expr] = {}
+        self.numbers: object = None  # the front end's record of the Python numbers that are passed at run time
         self.margins = Margins()
         self.intermediates = Intermediates()
         self.counters: set[Var] = set()  # of the loops

@@ -245,8 +245,8 @@ def from_expr(expr: Expr) -> SymInt:
 
 def to_expr(value: object, what: str = "a scalar") -> Expr:
     """The user's int or SymbolicScalar, ready to stand in a node."""
-    if isinstance(value, numbers.Integral):
-        return ex.as_expr(builtins.int(value))
+    if isinstance(value, numbers.Integral):  # a traced argument of a kernel passes for one
+        return value.as_offset() if hasattr(value, "as_offset") else ex.as_expr(builtins.int(value))
     if not isinstance(value, SymbolicScalar):
         type_error(f"{what} must be an int or a SymbolicScalar, not {type(value).__name__}")
     expr, recording = value.expr, recorder.active()

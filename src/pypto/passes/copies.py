@@ -1,4 +1,4 @@
-"""Makes `out[:] = scatter_update(cache, ...)` cost its scatter alone.
+"""Copies of whole buffers. `defer_copies` makes `out[:] = scatter_update(cache, ...)` cost its scatter alone.
 
 That assignment records a `Copy` of the whole cache. It is dropped if the call passes the same memory for both.
 Otherwise, if nothing else touches the target, a loop need not copy in each iteration: one copy after it is enough.
@@ -8,9 +8,13 @@ from __future__ import annotations
 
 import dataclasses
 
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ONE, ZERO, Var
+from pypto.ir.expr import ONE, ZERO, Expr, Var
+from pypto.ir.location import Location
 from pypto.ir.traverse import buffer_read, buffer_written, with_blocks
+
+_CHUNK = 4096
 
 
 def defer_copies(program: ir.Program) -> ir.Program:
@@ -69,3 +73,22 @@ def _after_all(block: ir.Block, copy: ir.Copy) -> ir.Block:
         return [ir.Set(is_due, ONE, loc=x.loc) if _same_copy(x, copy) else with_blocks(x, marked) for x in nodes]
 
     return [ir.Set(is_due, ZERO), *marked(block), ir.Get(due, is_due), ir.If(due.expr, [copy], [], loc=copy.loc)]
+
+
+def flat(ref: ir.Ref) -> ir.Ref:
+    return ir.Ref(ref.buffer, ref.dtype, (ex.maximum(ex.product(ref.shape), 0),))
+
+
+def copy_box(target: ir.Ref, source: ir.Ref, loc: Location) -> ir.Node:
+    """Loops that copy the box that both have, one row at a time, in chunks."""
+    *rows, width = map(ex.minimum, target.shape, source.shape)
+    trips: list[Expr] = [*rows, (width + _CHUNK - 1) // _CHUNK]
+    counters = [Var.below("copied", count) for count in trips]
+    shape, start = (*(1 for _ in rows), _CHUNK), counters[-1].expr * _CHUNK
+    index = (*(counter.expr for counter in counters[:-1]), start + ir.axes(shape)[-1])
+    valid = (*(ONE for _ in rows), ex.clamp(width - start, _CHUNK))
+    chunk = ir.Load(source.dtype, shape, valid, source, index, loc=loc)
+    body: ir.Block = [chunk, ir.Store(target, index, chunk, loc=loc)]
+    for counter, count in zip(reversed(counters), reversed(trips), strict=True):
+        body = [ir.Loop(counter, count, body, loc=loc)]
+    return body[0]

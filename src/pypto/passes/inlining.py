@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES
-from pypto.ir.expr import Var
+from pypto.ir.expr import ONE, Var
 from pypto.ir.traverse import operands
 from pypto.passes.target import Target
 
@@ -41,15 +41,20 @@ def _merges_columns(remap: ir.Remap) -> bool:
 def _is_contiguous(tile: ir.Tile) -> bool:
     if not isinstance(tile, ir.Load) or tile.lookups or len(tile.shape) != len(tile.ref.shape):
         return False
+    if tile.ref.buffer.strides:
+        return False
     return tile.valid[1:] == tile.ref.shape[1:] and tile.index[1:] == ir.axes(tile.shape)[1:]
 
 
 def is_transpose(tile: ir.Tile, target: Target) -> bool:
     """Whether the source's last axis becomes the last but one, in a permutation that is worth doing in blocks."""
-    if not isinstance(tile, ir.Remap) or not 2 <= len(tile.shape) <= 4 or min(tile.shape[-2:]) < target.min_transpose:
+    if not 2 <= len(tile.shape) <= 4 or min(tile.shape[-2:]) < target.min_transpose:
         return False
     axes = ir.axes(tile.shape)
-    return set(tile.index) == set(axes) and tile.index[-1] == axes[-2]
+    if isinstance(tile, ir.Load) and tile.ref.buffer.strides[-2:-1] == (ONE,) and tile.ref == tile.ref.buffer.ref:
+        corner = [at - axis for at, axis in zip(tile.index[::-1], axes[::-1], strict=False)]
+        return not any(isinstance(var, ir.Placeholder) for at in corner for var in at.vars)
+    return isinstance(tile, ir.Remap) and set(tile.index) == set(axes) and tile.index[-1] == axes[-2]
 
 
 def _with_loops(block: ir.Block, loop: ir.Loop | None = None) -> Iterator[tuple[ir.Node, ir.Loop | None]]:

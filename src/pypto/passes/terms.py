@@ -90,7 +90,7 @@ class Access(Term):
     @cached_property
     def address(self) -> Expr:
         """In elements. A reshape takes a flat position apart, and this puts it together again."""
-        flat = ir.flatten(self.index, self.ref.shape)
+        flat = self.ref.offset(self.index)
         joined = _without_remainders(flat)
         return (
             joined if len(joined.terms) < len(flat.terms) or all(isinstance(x, Var) for x, _ in joined.terms) else flat

@@ -1,10 +1,12 @@
-"""Raw copies between contiguous tensors, whatever their dtypes and devices."""
+"""Raw copies between tensors, whatever their dtypes and devices."""
 
 from __future__ import annotations
 
 import ctypes
 
 import torch
+
+from pypto.runtime.launches import span_of
 
 
 def copy_bytes(target: torch.Tensor, source: torch.Tensor, count: int) -> None:
@@ -15,5 +17,6 @@ def copy_bytes(target: torch.Tensor, source: torch.Tensor, count: int) -> None:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """From its first to its last, with any gaps."""
     # `flatten` would keep the arbitrary stride of a single element, which `view` refuses.
-    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    return tensor.detach().as_strided([span_of(tensor) // tensor.element_size()], [1]).view(torch.uint8)

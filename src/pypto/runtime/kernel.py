@@ -1,4 +1,4 @@
-"""A recorded program, and its executables: one for each backend and each way in which its arguments overlap."""
+"""A recorded program, and its executables: one for each backend and each way in which its arguments lie in memory."""
 
 from __future__ import annotations
 
@@ -11,16 +11,21 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NoReturn
 
+import torch
+
 from pypto import forks
 from pypto.backends.cpu import process as process  # watches for forks from now on
 from pypto.backends.interface import Executable
-from pypto.error import PyptoRtError
+from pypto.error import PyptoRtError, value_error
 from pypto.ir import aliasing
 from pypto.ir.exchanges import exchanges_in
 from pypto.ir.nodes import Program
 from pypto.ir.signature import Signature
 from pypto.ir.verifier import verify
+from pypto.ir.views import KnownStrides, View, overlaps_itself
+from pypto.passes.strides import with_strides
 from pypto.runtime import routing
+from pypto.runtime.launches import Operands, view_of
 
 if TYPE_CHECKING:
     from pypto.runtime.symmetric.calls import Agenda
@@ -55,7 +60,9 @@ class Kernel:
 
     def executable(self, pattern: aliasing.AliasPattern, route: routing.Route | None = None) -> Executable:
         chosen = route or routing.choose()
-        return self._kept((chosen, pattern), lambda: self.connected(routing.load(chosen)(self.program, pattern)))
+        return self._kept(
+            (chosen, pattern), lambda: self.connected(routing.load(chosen)(self.program_for(pattern), pattern))
+        )
 
     def _kept(self, key: Hashable, compile: Callable[[], Executable]) -> Executable:
         """The executable under `key`. One that is there already is given without waiting for any compile."""
@@ -90,11 +97,41 @@ class Kernel:
 
         return run if self.communicates else executable
 
-    def pattern(self, addresses: Sequence[int], sizes: Sequence[int]) -> aliasing.AliasPattern:
-        return aliasing.classify(addresses, sizes, self.signature.written)
+    def pattern(self, tensors: Sequence[torch.Tensor]) -> aliasing.AliasPattern:
+        views, starts = [view_of(tensor) for tensor in tensors], [tensor.data_ptr() for tensor in tensors]
+        spans = [view.span if view else tensor.nbytes for view, tensor in zip(views, tensors, strict=True)]
+        overlaps = aliasing.classify(starts, spans, self.signature.written, views)
+        return tuple(
+            each._replace(strides=self._known_strides(number, view)) if view else each
+            for number, (each, view) in enumerate(zip(overlaps, views, strict=True))
+        )
 
-    def run(self, executable: Executable, addresses: Sequence[int], shapes: Sequence[Sequence[int]]) -> None:
-        if status := executable(*addresses, *self.signature.extents(shapes)):
+    def _known_strides(self, number: int, view: View) -> KnownStrides:
+        buffer = self.program.parameters[number]
+        known, what = view.known_strides([x.is_const for x in buffer.shape]), f"the argument for `{buffer.name}`"
+        if self.signature.written[number] and overlaps_itself(view.shape, view.strides):
+            value_error(f"{what} is written, and some of its elements share memory, as after `expand`. Pass its clone")
+        if view.element_bytes != buffer.dtype.bytes:
+            value_error(f"{what} is read as {buffer.dtype.label}, of another size, and is not contiguous")
+        if size := self.signature.regrouped.get(buffer):
+            row_bytes = view.shape[-1] * view.element_bytes
+            if known[-1] != 1 or row_bytes % size or any(step % size for step, _ in view.steps()[view.shape[-1] > 1 :]):
+                value_error(
+                    f"{what} is read as elements of another size, so its rows must be dense and hold whole ones"
+                )
+        return known
+
+    def program_for(self, pattern: aliasing.AliasPattern) -> Program:
+        return with_strides(self.program, pattern)
+
+    def arguments(self, operands: Operands) -> list[int]:
+        """What an executable takes."""
+        tensors = operands.tensors
+        strides = (stride for tensor in tensors if not tensor.is_contiguous() for stride in tensor.stride())
+        return [*(x.data_ptr() for x in tensors), *self.signature.extents(operands.shapes), *operands.numbers, *strides]
+
+    def run(self, executable: Executable, arguments: Sequence[int]) -> None:
+        if status := executable(*arguments):
             self.fail(status)
 
     def fail(self, status: int) -> NoReturn:

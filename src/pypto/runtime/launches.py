@@ -9,23 +9,27 @@ from typing import NamedTuple
 
 import torch
 
+from pypto.ir.views import View
+
 # What `torch.autograd.graph.increment_version` calls. A warm call cannot spare the time of that wrapper.
 mark_written: Callable[[Iterable[torch.Tensor]], None] = torch._C._increment_version
 
 
+def view_of(tensor: torch.Tensor) -> View | None:
+    return None if tensor.is_contiguous() else View(tuple(tensor.shape), tensor.stride(), tensor.element_size())
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """The bytes from its first to its last."""
+    return view.span if (view := view_of(tensor)) else tensor.nbytes
+
+
 class Operands(NamedTuple):
-    """A tensor for each parameter of a program, and the shape in which the program sees it."""
+    """A tensor for each parameter of a program, the shape in which the program sees it, and its run-time numbers."""
 
     tensors: Sequence[torch.Tensor]
     shapes: Sequence[Sequence[int]]
-
-    @property
-    def addresses(self) -> list[int]:
-        return [tensor.data_ptr() for tensor in self.tensors]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [tensor.nbytes for tensor in self.tensors]
+    numbers: Sequence[int] = ()
 
     @property
     def device(self) -> torch.device:

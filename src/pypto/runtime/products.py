@@ -30,5 +30,5 @@ def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     dtype = dtype_from(a.dtype)
     c = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=torch.int32 if dtype is INT8 else torch.float32)
     kernel = _kernel(dtype, tuple(a.shape), tuple(b.shape))
-    kernel.run(kernel.executable(aliasing.disjoint(3)), [x.data_ptr() for x in (a, b, c)], ())
+    kernel.run(kernel.executable(aliasing.disjoint(3)), [x.data_ptr() for x in (a, b, c)])
     return c

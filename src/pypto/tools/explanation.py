@@ -77,7 +77,7 @@ class Explanation:
     def __init__(self, program: ir.Program, pattern: AliasPattern, extents: Sequence[int]) -> None:
         self._schedule = schedule_for(host(), program, pattern)
         self._layout = memory.HostScratch(self._schedule)
-        self._sizes = dict(zip(Signature(program).variables, as_exprs(extents), strict=True))
+        self._sizes = dict(zip(Signature(program).size_variables, as_exprs(extents), strict=True))
         self._inner_levels = {loop for nest in self._schedule.nests.values() for loop in nest.loops[1:]}
 
     def lines(self) -> Iterator[str]:

@@ -23,6 +23,7 @@ from pypto.ir.dtype import DataType
 from pypto.language import options
 from pypto.runtime import dtypes
 from pypto.runtime.kernel import Kernel
+from pypto.runtime.launches import Operands
 from pypto.tools import run_directory
 from pypto.tools.requests import Verification
 
@@ -33,16 +34,14 @@ class Verdict(NamedTuple):
     detail: str
 
 
-def verify(
-    kernel: Kernel, request: Verification, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]
-) -> None:
-    program, goldens = kernel.program, request.goldens
+def verify(kernel: Kernel, request: Verification, operands: Operands) -> None:
+    program, goldens = kernel.program_for(kernel.pattern(operands.tensors)), request.goldens
     if goldens and len(goldens) != len(program.parameters):
         message = f"`{program.name}` has {len(program.parameters)} tensor parameters but got {len(goldens)} goldens"
         warnings.warn(f"{message}, so none is compared. Pass None for each one to skip", PyptoWarning, stacklevel=1)
         goldens = []
     verdicts = []
-    with on_copies(kernel, tensors, shapes) as arguments, np.errstate(all="ignore"):
+    with on_copies(kernel, operands) as arguments, np.errstate(all="ignore"):
         machine = Evaluation(program, arguments, Path(request.tensor_folder))
         with kernel.among_peers(is_rehearsal=True):
             machine.run(program.body)

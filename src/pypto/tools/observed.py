@@ -17,6 +17,7 @@ from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
 from pypto.runtime import routing
 from pypto.runtime.kernel import Kernel
+from pypto.runtime.launches import Operands
 from pypto.tools import notice, reports, requests, timing
 from pypto.tools.profiling import Profile
 from pypto.tools.timing import TimedExecutable, TimedLaunch
@@ -67,15 +68,15 @@ class ObservedKernel(Kernel):
             )
         return False
 
-    def verify_once(self, tensors: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]]) -> None:
+    def verify_once(self, operands: Operands) -> None:
         request, self.verification = self.verification, None
         if request:
             with forks.importing:
                 from pypto.tools import goldens  # with the interpreter, which most programs never load
 
-            goldens.verify(self, request, tensors, shapes)
+            goldens.verify(self, request, operands)
 
-    def run(self, executable: Executable, addresses: Sequence[int], shapes: Sequence[Sequence[int]]) -> None:
+    def run(self, executable: Executable, arguments: Sequence[int]) -> None:
         due, profile = self._timelines - self._written, None
         if due and isinstance(executable, TimedExecutable):
             self._written |= due
@@ -83,7 +84,7 @@ class ObservedKernel(Kernel):
             executable = functools.partial(executable.launch, [profile])
         is_named = profiler._is_profiler_enabled
         with profiler.record_function(f"pypto::{self.program.name}") if is_named else contextlib.nullcontext():
-            super().run(executable, addresses, shapes)
+            super().run(executable, arguments)
         if profile:
             for write in due:
                 write(profile.launches)

@@ -77,7 +77,7 @@ class TimedExecutable:
         with forks.importing:
             from pypto.backends.cpu.compiler import compile_timed
 
-        function, timed = compile_timed(kernel.program, pattern)
+        function, timed = compile_timed(kernel.program_for(pattern), pattern)
         for work in timed.sites:
             name = f"copy {work.source.name}" if isinstance(work, Copy) else PACKING
             self.sites.append(Site.of(sources.operations(work) if isinstance(work, Group) else {work.loc: [name]}))

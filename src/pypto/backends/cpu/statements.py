@@ -35,7 +35,7 @@ class Statements:
         frame = self.frame
         match node:
             case ir.ReadScalar(ref=ref, index=index):
-                place = frame.pointer(ref.buffer, ir.flatten(index, ref.shape) * ref.dtype.bytes)
+                place = frame.pointer(ref.buffer, ref.offset(index) * ref.dtype.bytes)
                 holds = frame.all_hold(unproved(ref.bounds(index, writing=False)))
                 place = place.only_if(holds, self.f.zeros()) if holds else place
                 frame.values[node.var] = place.load(ref.dtype).convert(INT64)

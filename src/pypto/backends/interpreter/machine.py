@@ -109,6 +109,10 @@ class Machine:
         self.memory[buffer] = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
     def corner(self, ref: ir.Ref, valid: ir.Index) -> Array:
+        if ref.buffer.strides:
+            shape = self._extents(valid)
+            places = {ir.axis(n, shape[n]): at for n, at in enumerate(np.indices(shape, np.int64, sparse=True))}
+            return self._load(ref, ir.axes(shape), ChainMap(places, self.scalars), shape)
         extents = self._extents(ref.shape), self._extents(valid)
         return printing.corner(self._bytes(ref.buffer), ref.dtype, ref.buffer.is_packed, *extents)
 
@@ -198,7 +202,7 @@ class Machine:
         """Which elements are in bounds, and the flat positions of those."""
         tests = (evaluate(bound, grid) >= 0 for bound in ref.bounds(index, writing))
         inside = np.broadcast_to(functools.reduce(np.logical_and, tests), extents)
-        return inside, np.broadcast_to(evaluate(ir.flatten(index, ref.shape), grid), extents)[inside]
+        return inside, np.broadcast_to(evaluate(ref.offset(index), grid), extents)[inside]
 
     def _load(self, ref: ir.Ref, index: ir.Index, grid: Any, extents: tuple[int, ...]) -> Array:
         inside, flat = self._address(ref, index, grid, extents, writing=False)

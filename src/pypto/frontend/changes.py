@@ -1,0 +1,93 @@
+"""What differs between one trace of a kernel and the next: the numbers that may become run-time, and the blame."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterator
+
+from pypto.frontend.definitions import users_line
+from pypto.frontend.guards import Guard, Guards, constant_key
+from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
+from pypto.frontend.traced_numbers import Origin, is_number
+from pypto.language.recorder import warn
+
+MANY_COMPILES = 10
+_MAX_REMEMBERED = 256
+
+_NUMBER = (
+    "A number becomes a run-time argument only if it is an argument, an attribute or an item, and Python never looks "
+    "at it, as a branch, a shape or a `range` does. Use it as an operand, or pass it in a tensor"
+)
+
+
+def origin_of(guard: Guard) -> Origin | None:
+    """The key under which `Reads` knows a guard on an attribute or an item."""
+    if not isinstance(read := guard.read, functools.partial) or len(read.args) < 2:
+        return None
+    return id(read.args[0]), read.args[1] if read.func is getattr else (read.args[1],)
+
+
+class Changes:
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self._last: tuple[Arguments, dict[str, Hashable]] | None = None
+        self._numbers_read: list[Guard] = []
+        self._changing: dict[Origin, None] = {}
+        self._compiles: Counter[tuple[str, str]] | None = Counter()
+        self._looked_at: dict[Hashable, frozenset[Origin]] = {}
+
+    def candidates(self, arguments: Arguments, key: Hashable) -> list[Origin]:
+        """The numbers that have been seen to change, and that no trace under `key` has looked at."""
+        earlier = self._last[0].given if self._last else {}
+        for position, value in arguments.given.items():
+            if (
+                is_number(value)
+                and is_number(old := earlier.get(position))
+                and constant_key(old) != constant_key(value)
+            ):
+                self._changing[position] = None
+        self._changing |= {origin: None for guard in self._failing() if (origin := origin_of(guard))}
+        usable = (x for x in self._changing if isinstance(x, tuple) or is_number(arguments.given.get(x)))  # type: ignore[arg-type]
+        return [origin for origin in usable if origin not in self._looked_at.get(key, ())]
+
+    def note_looked_at(self, key: Hashable, origins: frozenset[Origin]) -> None:
+        if len(self._looked_at) >= _MAX_REMEMBERED:
+            self._looked_at.clear()
+        self._looked_at[key] = self._looked_at.get(key, frozenset()) | origins
+
+    def _failing(self) -> list[Guard]:
+        return [guard for guard in self._numbers_read if not Guards([guard]).hold()]
+
+    def note_trace(self, arguments: Arguments, guards: Guards, at_run_time: frozenset[Origin]) -> None:
+        """Warns, once, of what has caused many."""
+        free = {self._parameters.name_of_constant(x) for x in at_run_time if isinstance(x, int | str)}
+        keys = {name: constant_key(value) for name, value in arguments.constants.items() if name not in RECEIVERS}
+        if self._compiles is not None and self._last:
+            self._compiles.update(self._causes(arguments, {k: v for k, v in keys.items() if k not in free}))
+            for (cause, remedy), count in self._compiles.most_common(1):
+                if count >= MANY_COMPILES:
+                    self._compiles = None
+                    warn(f"`{self._parameters.name}` keeps compiling, because {cause} changes. {remedy}", users_line())
+        numbers = {position: value if is_number(value) else None for position, value in arguments.given.items()}
+        args, kwargs = arguments.replacing(numbers)  # which keeps none of the program's objects alive
+        self._last = Arguments((), arguments.types, [], args, kwargs, {}), {k: hash(v) for k, v in keys.items()}
+        self._numbers_read = [guard for guard in guards if is_number(guard.value)]
+        if len(self._changing) > _MAX_REMEMBERED:
+            self._changing.clear()
+
+    def _causes(self, arguments: Arguments, keys: dict[str, Hashable]) -> Iterator[tuple[str, str]]:
+        assert self._last
+        earlier, hashes = self._last
+        for name in (name for name, key in keys.items() if hash(key) != hashes.get(name)):
+            remedy = _NUMBER if is_number(arguments.constants[name]) else "Pass what changes in it as plain numbers"
+            yield f"the argument `{name}`", remedy
+        for parameter, old, new in zip(self._parameters.tensors, earlier.types, arguments.types, strict=True):
+            if old.shape != new.shape and len(old.shape) == len(new.shape):
+                yield f"the shape of `{parameter.name}`", "Make the axes that vary pypto.DYNAMIC, and loop over them"
+        for guard in self._failing():
+            name = guard.read.args[1] if origin_of(guard) and isinstance(guard.read, functools.partial) else ""
+            yield (
+                f"`{name}`, which it reads," if name not in ("", "cell_contents") else "a number that it reads",
+                _NUMBER,
+            )

@@ -1,0 +1,35 @@
+"""Python functions that are written out for the speed of a warm call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+
+class Source:
+    """Objects reach the generated lines through numbered names. Of the user's text, only plain identifiers do."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, object] = {}
+
+    def name(self, value: object) -> str:
+        name = f"k{len(self.namespace)}"
+        self.namespace[name] = value
+        return name
+
+    def require(self, *conditions: str) -> None:
+        if conditions:
+            self.lines.append(f"if not ({' and '.join(conditions)}): return NotImplemented")
+
+    @contextlib.contextmanager
+    def refusing_on(self, error: type[Exception]) -> Iterator[None]:
+        start = len(self.lines)
+        yield
+        body = (f"    {line}" for line in self.lines[start:])
+        self.lines[start:] = ["try:", *body, f"except {self.name(error)}: return NotImplemented"]
+
+    def function(self, parameters: Iterable[str]) -> Callable[..., Any]:
+        exec("\n    ".join([f"def generated({', '.join(parameters)}):", *self.lines]), self.namespace)
+        return self.namespace.pop("generated")  # type: ignore[return-value]
