@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from pypto.error import PyptoRtError
-from pypto.frontend.guards import constant_key
 from pypto.frontend.call_forms import CallForm, Position, constants_by_position, with_constants
+from pypto.frontend.guards import constant_key
 from pypto.frontend.recording import frozen, thawed
 from pypto.frontend.sites import UsersKernel
 
@@ -25,7 +25,7 @@ def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...],
     """Numbers go into the graph beside the tensors, so that Dynamo can make symbols of those that change."""
     tensors, constants = args[: len(form)], args[len(form) :]
     numbers = {at: x for at, x in constants_by_position(constants, kwargs).items() if type(x) in (int, float)}
-    others = with_constants(constants, kwargs, {at: None for at in numbers})
+    others = with_constants(constants, kwargs, dict.fromkeys(numbers))
     return _call(_remember(kernel, frozen((form, *others, tuple(numbers)))), *tensors, *numbers.values())
 
 

@@ -9,7 +9,7 @@ import keyword
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,14 +18,14 @@ from pypto.backends.interface import Executable
 from pypto.frontend import gradients, tracers
 from pypto.frontend.call_forms import CallForm, Position, as_given, has_tensors_first
 from pypto.frontend.generated import Source
-from pypto.frontend.traced_numbers import NO_NUMBERS
-from pypto.frontend.tracing import Traced
-from pypto.ir import views
-from pypto.ir.views import KnownStrides
 from pypto.frontend.guards import Guards, Identical, constant_key
 from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.results import ResultTypes
+from pypto.frontend.traced_numbers import NO_NUMBERS
+from pypto.frontend.tracing import Traced
+from pypto.ir import views
 from pypto.ir.aliasing import AliasPattern
+from pypto.ir.views import KnownStrides
 from pypto.language import options
 from pypto.language.options import stack
 from pypto.language.state.places import UNBOUND

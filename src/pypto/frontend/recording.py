@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from pypto.frontend import operators, sites, tracers
-from pypto.frontend.definitions import users_line
 from pypto.frontend.call_forms import CallForm, constants_by_position, with_constants
+from pypto.frontend.definitions import users_line
 from pypto.frontend.results import as_returned
 from pypto.frontend.variant_cache import Variant
 from pypto.frontend.variants import Variants

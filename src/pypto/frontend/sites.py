@@ -13,8 +13,8 @@ import torch
 
 from pypto.error import PyptoRtError
 from pypto.frontend import saved, tracers
-from pypto.frontend.guards import constant_key
 from pypto.frontend.call_forms import CallForm, Position, with_constants
+from pypto.frontend.guards import constant_key
 from pypto.frontend.variant_cache import Variant
 from pypto.frontend.variants import Given
 from pypto.runtime.kernel import Kernel

@@ -154,7 +154,7 @@ class Numbers:
 
 
 def _is_small(expr: Expr) -> bool:
-    return -_SMALL << 8 <= expr.floor and expr.ceiling <= _SMALL << 8
+    return expr.floor >= -_SMALL << 8 and expr.ceiling <= _SMALL << 8
 
 
 def _offsets(program: ir.Program) -> Iterator[tuple[Expr, int]]:
@@ -247,12 +247,12 @@ def _looking(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(look_at(self), *args)
 
 
-for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]:
     setattr(TracedNumber, f"__{_name}__", _arithmetic(getattr(operator, f"__{_name}__"), is_reflected=False))
     setattr(TracedNumber, f"__r{_name}__", _arithmetic(getattr(operator, f"__{_name}__"), is_reflected=True))
-for _name in "neg pos abs invert".split():
+for _name in ["neg", "pos", "abs", "invert"]:
     setattr(TracedNumber, f"__{_name}__", _arithmetic(getattr(operator, _name), is_reflected=False))
-for _name in "eq ne lt le gt ge".split():
+for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     setattr(TracedNumber, f"__{_name}__", _comparison(getattr(operator, _name)))
 _LOOKS = (bool, int, float, complex, hash, repr, str, format, round, divmod, operator.index, math.trunc, math.floor)
 for _function in (*_LOOKS, math.ceil):

@@ -14,15 +14,15 @@ from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError
 from pypto.frontend import accesses, helpers
 from pypto.frontend.call_forms import as_given
-from pypto.frontend.traced_numbers import Formula, Numbers, Origin
-from pypto.ir.fingerprint import fingerprint
 from pypto.frontend.definitions import Definition, definition_of, is_inheritable
 from pypto.frontend.guards import Guards, constant_key, identical_parts
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
 from pypto.frontend.reads import Reads
 from pypto.frontend.results import Results, ResultTypes, is_complete
+from pypto.frontend.traced_numbers import Formula, Numbers, Origin
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
+from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.language import options
 from pypto.language.recorder import Recorder, note_extension, warn, warn_now

@@ -17,11 +17,11 @@ from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
 from pypto.frontend import builder, launcher
 from pypto.frontend.call_forms import Position
 from pypto.frontend.changes import Changes
-from pypto.frontend.traced_numbers import Origin, is_number
 from pypto.frontend.guards import Guard, Guards, constant_key
 from pypto.frontend.parameters import Arguments, Parameters, common_device
 from pypto.frontend.results import as_returned
 from pypto.frontend.torch_tensors import require_plain
+from pypto.frontend.traced_numbers import Origin, is_number
 from pypto.frontend.tracing import Traced, trace
 from pypto.frontend.variant_cache import MAX_PER_KERNEL, Variant, VariantCache
 from pypto.ir.aliasing import AliasPattern

@@ -7,7 +7,6 @@ import operator
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ONE
 from pypto.language.recorder import Recorder, warn
 from pypto.passes.copies import copy_box, flat
 
