@@ -74,7 +74,7 @@ def test_annotations_are_checked_on_every_call():
     for wrong, message in [
         (ramp(1, 2).int(), "does not match the dtype"),
         (ramp(1, 3), "does not match the shape"),
-        (ramp(2, 2).T, "not contiguous"),
+        (ramp(1, 2).expand(2, 2), "share memory"),
     ]:
         with pytest.raises(FeError, match=message):
             k(wrong)

@@ -44,6 +44,17 @@ def fenced(values, at_start):
     return memory[start : start + values.nbytes].view(values.dtype).view(values.shape).copy_(values)
 
 
+def strided(values, rng):
+    """The same values, with gaps between them or with their axes in another order."""
+    order = rng.sample(range(values.dim()), values.dim()) if rng.random() < 0.4 else range(values.dim())
+    strides, size = [0] * values.dim(), rng.choice([1, 1, 1, 2])
+    for axis in reversed(order):
+        strides[axis], size = size, size * values.shape[axis] + rng.choice([0, 0, 3])
+    span = 1 + sum((extent - 1) * stride for extent, stride in zip(values.shape, strides, strict=True))
+    memory = fenced(torch.full([span], 77, dtype=values.dtype), rng.random() < 0.3)
+    return memory.as_strided(values.shape, strides).copy_(values)
+
+
 def arguments(parameters, seed):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
 
@@ -57,6 +68,13 @@ def arguments(parameters, seed):
     elif sharing < 0.25:
         both = filled((rows + 3, columns), parameters[0].dtype)
         tensors[:2] = both[:rows], both[3:]
+    elif seed % 5 == 4 and sharing < 0.45:
+        both = filled((rows, 2 * columns), parameters[0].dtype)
+        start = rng.choice([columns, columns, 1])
+        halves = both[:, :columns], both.narrow(1, start, columns)
+        tensors[:2] = (both[:, ::2], both[:, 1::2]) if sharing < 0.3 else halves
+    elif seed % 5 == 4:
+        tensors = [strided(each, rng) if rng.random() < 0.7 and each.numel() else each for each in tensors]
     distinct = rng.random() < 0.6
     table = rng.sample(range(TABLE), TABLE) if distinct else [rng.randint(-1, 6) for _ in range(TABLE)]
     return [*tensors, fenced(torch.tensor(table, dtype=torch.int32), at_start=False)]
@@ -88,7 +106,10 @@ class Mismatch(AssertionError):
 
 def compare(kernel, fresh_arguments, compiler, dealer=None, ways=(*orders.ORDERS, None)):
     os.environ["PYPTO_BACKEND"] = "interpreter"
-    kernel(*(expected := fresh_arguments()))
+    expected = fresh_arguments()
+    if len({each.untyped_storage().data_ptr() for each in expected}) == len(expected):
+        expected = [each.contiguous() for each in expected]  # so that the oracle owes nothing to strides
+    kernel(*expected)
     os.environ["PYPTO_BACKEND"] = compiler
     for order in ways if dealer and compiler == "cpu" else [None]:
         if dealer:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
 
-# Takes each parameter's address, then each dynamic extent, then the program's scalars. Gives 0; or the bytes that it could not allocate; or
+# Takes what the program's `Signature` lists. Gives 0; or the bytes that it could not allocate; or
 # minus the address of an exception that Python raised meanwhile, whose reference the caller now owns.
 Executable = Callable[..., int]
 

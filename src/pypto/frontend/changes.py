@@ -48,7 +48,7 @@ class Changes:
             ):
                 self._changing[position] = None
         self._changing |= {origin: None for guard in self._failing() if (origin := origin_of(guard))}
-        usable = (x for x in self._changing if isinstance(x, tuple) or is_number(arguments.given.get(x)))  # type: ignore[arg-type]
+        usable = (x for x in self._changing if not isinstance(x, int | str) or is_number(arguments.given.get(x)))
         return [origin for origin in usable if origin not in self._looked_at.get(key, ())]
 
     def note_looked_at(self, key: Hashable, origins: frozenset[Origin]) -> None:

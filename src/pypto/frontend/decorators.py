@@ -47,8 +47,10 @@ class JitKernel:
         self._function, self._groups, self._definition = function, groups, Definition(function)
         self._names = tuple(inspect.signature(function).parameters)
         # A kernel that merely stands in a class, with a tensor first, is called without the object.
-        self._is_method = any(name in RECEIVERS for name in self._names[:1])
-        self.forget()
+        self.is_method = any(name in RECEIVERS for name in self._names[:1])
+        self._variants: dict[CallForm, Variants] = {}
+        self._warm: launcher.Launcher = launcher.refuse  # for calls as they are given
+        self._warm_methods: dict[int, launcher.Launcher] = {}  # by the id of `self`, which each launcher tests
         chosen_mode(groups)
         # Read now, while the file is what was imported.
         linecache.checkcache(function.__code__.co_filename)
@@ -65,7 +67,7 @@ class JitKernel:
         return self._call_slowly(args, kwargs) if result is NotImplemented else result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return BoundKernel(self, instance) if instance is not None and self._is_method else self
+        return BoundKernel(self, instance) if instance is not None and self.is_method else self
 
     def call_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As a method. Each object has its own launchers, so that a model's many layers do not crowd each other out."""
@@ -132,12 +134,11 @@ class JitKernel:
 
     def forget(self) -> None:
         """Drops the compiled variants."""
-        self._variants: dict[CallForm, Variants] = {}
+        self._variants = {}
         self._drop_own_launchers()
 
     def _drop_own_launchers(self) -> None:
-        self._warm: launcher.Launcher = launcher.refuse  # for calls as they are given
-        self._warm_methods: dict[int, launcher.Launcher] = {}  # by the id of `self`, which each launcher tests
+        self._warm, self._warm_methods = launcher.refuse, {}
 
     def _variants_for(self, form: CallForm) -> Variants:
         if (variants := self._variants.get(form)) is None:

@@ -25,15 +25,18 @@ def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...],
     """Numbers go into the graph beside the tensors, so that Dynamo can make symbols of those that change."""
     tensors, constants = args[: len(form)], args[len(form) :]
     numbers = {at: x for at, x in constants_by_position(constants, kwargs).items() if type(x) in (int, float)}
-    others = with_constants(constants, kwargs, dict.fromkeys(numbers))
-    return _call(_remember(kernel, frozen((form, *others, tuple(numbers)))), *tensors, *numbers.values())
+    receivers = constants[:1] if kernel.is_method else ()
+    others = with_constants(constants, kwargs, dict.fromkeys([*numbers, *range(len(receivers))]))
+    name = _remember(kernel, frozen((form, *others, tuple(numbers))), *receivers)
+    return _call(name, *tensors, *numbers.values())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _remember(kernel: UsersKernel, constants: Any) -> str:
-    """A name for all of a call but its tensors and numbers, which no other process has."""
-    call = thawed(constants)
-    name = _names.setdefault((kernel, constant_key(call)), uuid.uuid4().hex)
+def _remember(kernel: UsersKernel, constants: Any, *receivers: object) -> str:
+    """A name for all of a call but its tensors and numbers, which no other process has. `self` stays itself."""
+    form, args, kwargs, positions = thawed(constants)
+    call = form, (*receivers, *args[len(receivers) :]), kwargs, positions
+    name = _names.setdefault((kernel, (constant_key(call), *map(id, receivers))), uuid.uuid4().hex)
     _calls.setdefault(name, (kernel, call))
     return name
 

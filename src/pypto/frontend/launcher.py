@@ -89,9 +89,7 @@ def make_launchers(
     """Launchers for calls like `call`: with their tensors first, and as given. They leave doubtful calls alone."""
     tensors, kinds, signature = call.tensors, call.types, kernel.signature
     count, source = len(tensors), Source()
-    if not count or any(
-        signature.regrouped.get(x, 1) > 1 for x, y in zip(signature.pointers, pattern, strict=True) if y.strides
-    ):
+    if not count:
         return refuse, refuse
     names = [f"t{number}" for number in range(count)]
     constants = {position: f"c{number}" for number, position in enumerate(call.given)}

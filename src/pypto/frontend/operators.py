@@ -49,7 +49,7 @@ def _run(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], sa
 
     def run_if_declared(launch: launches.Launch) -> None:
         # New sizes, or a rebound global, can select a variant that torch has not seen.
-        if any(written and not declared for written, declared in zip(launch.written, is_output, strict=True)):
+        if any(written and not declared for written, declared in zip(launch.written, is_output, strict=False)):
             message = f"{callee} now writes an argument that it only read when torch traced it"
             raise PyptoRtError(RuntimeError(f"{message}. Call torch.compiler.reset(), and compile with dynamic=False"))
         (outer or launches.Launch.run)(launch)

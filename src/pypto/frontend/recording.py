@@ -35,7 +35,9 @@ def record(
     symbols = {at: x for at, x in given.items() if isinstance(x, torch.SymInt | torch.SymFloat) and _may_stay(x)}
     constants, kwargs = with_constants(constants, kwargs, {at: x.node.hint for at, x in symbols.items()})
     if is_for_graph:  # a graph is for one value of each other constant, which may now be a symbol
-        constants, kwargs = thawed(frozen((constants, kwargs)))
+        receivers = constants[:1] if kernel.is_method else ()
+        others, kwargs = thawed(frozen((constants[len(receivers) :], kwargs)))
+        constants = (*receivers, *others)
     with tracers.suspended():
         example = variants.parameters.bind((*map(tracers.example_of, arguments), *constants), kwargs)
         variant = variants.select(example, symbols if is_for_graph else None)

@@ -21,6 +21,8 @@ from pypto.runtime.kernel import Kernel
 
 
 class UsersKernel(Hashable, Protocol):
+    is_method: bool
+
     def call_unwrapped(
         self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
     ) -> Any: ...

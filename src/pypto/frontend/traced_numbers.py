@@ -20,7 +20,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.language import recorder
-from pypto.language.real import SymbolicFloat
+from pypto.language.floats import SymbolicFloat
 from pypto.language.scalar import SymbolicScalar
 
 MAX_SCALARS = 64  # that one launch passes
@@ -193,7 +193,8 @@ class TracedNumber:
     __slots__ = ("_expr", "_linear", "_name", "_numbers", "_origins", "_value")
 
     def __init__(self, numbers: Numbers, name: str, value: float, origins: frozenset[Origin]) -> None:
-        self._numbers, self._name, self._value, self._origins = numbers, name, value, origins
+        self._numbers: Numbers = numbers
+        self._name, self._value, self._origins = name, value, origins
         self._linear: tuple[Callable[..., Any], Sequence[Any]] | None = None
         self._expr: Expr | None = None
 
@@ -237,7 +238,7 @@ def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_other(function: Callable[..., Any], number: TracedNumber, other: Any, is_reflected: bool) -> Any:
     """The language's own values take the proxy. A list that is repeated, or a NumPy scalar, needs its value."""
-    if type(other) is not TracedNumber and type(other).__module__.startswith("pypto."):
+    if type(other) is not TracedNumber and type(other).__module__.startswith("pypto.language"):
         return NotImplemented
     operands = look_at(number), look_at(other)
     return function(*operands[:: -1 if is_reflected else 1])

@@ -93,7 +93,7 @@ class Buffer:
     is_external: bool = False
     # False if only `Move` writes it and no read goes past the valid corner, so that its padding need not be zeroed.
     addressed: bool = True
-    strides: Index = ()  # in elements. Row-major memory has none
+    strides: Index = ()  # in elements. Row-major memory has none, and only that is seen as another dtype
 
     @functools.cached_property
     def ref(self) -> Ref:
@@ -133,7 +133,7 @@ class Ref:
         buffer = self.buffer
         if not buffer.strides:
             return flatten(index, self.shape)
-        if (self.shape, self.dtype.bytes) == (buffer.shape, buffer.dtype.bytes):
+        if self.shape == buffer.shape:
             return _dot(index, buffer.strides)
         (_, outermost), *inner = self._runs()
         total, shape = ZERO, self.shape
@@ -148,13 +148,9 @@ class Ref:
         return total + flatten(index, shape) * outermost
 
     def _runs(self) -> list[tuple[Expr, Expr]]:
-        """The buffer's extents and strides in elements of this dtype, with the axes that follow on joined."""
-        buffer = self.buffer
-        extents, strides = list(buffer.shape), list(buffer.strides)
-        if (theirs := buffer.dtype.bytes) != (ours := self.dtype.bytes):  # its last axis is then dense
-            extents[-1], strides[:-1] = extents[-1] * theirs // ours, [x * theirs // ours for x in strides[:-1]]
+        """The buffer's extents and strides, with the axes that follow on from each other joined."""
         runs: list[tuple[Expr, Expr]] = []
-        for extent, stride in zip(extents, strides, strict=True):
+        for extent, stride in zip(self.buffer.shape, self.buffer.strides, strict=True):
             if runs and (runs[-1][0] == ONE or runs[-1][1] == extent * stride):
                 runs[-1] = runs[-1][0] * extent, stride
             elif extent != ONE or not runs:

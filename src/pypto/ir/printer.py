@@ -64,7 +64,8 @@ class Printer:
             case Register():
                 return self.name(value, f"!{identifier(value.name)}")
             case Buffer():
-                declaration = "" if value in self._names else f": {value.dtype.label}{self.show(value.shape)}"
+                strides = f" by {self.show(value.strides)}" if value.strides else ""
+                declaration = "" if value in self._names else f": {value.dtype.label}{self.show(value.shape)}{strides}"
                 return self.name(value, f"&{identifier(value.name)}") + declaration
             case Symmetric():
                 layout = value.dtype, value.shape, value.group, value.size, value.banks

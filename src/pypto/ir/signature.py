@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from pypto.ir.expr import Var
-from pypto.ir.nodes import Buffer, Program, Ref, walk
+from pypto.ir.nodes import Buffer, Program
 from pypto.ir.traverse import read_in, written_in
 
 
@@ -28,15 +28,6 @@ class Signature:
     def read(self) -> list[bool]:
         sources = read_in(self._body)
         return [buffer in sources for buffer in self.pointers]
-
-    @functools.cached_property
-    def regrouped(self) -> dict[Buffer, int]:
-        """The parameters that are seen as elements of another size than torch's, each with the largest, in bytes."""
-        sizes = {buffer: 1 for buffer in self.pointers if buffer.is_packed}
-        for node in walk(self._body):
-            if isinstance(ref := getattr(node, "ref", None), Ref) and ref.dtype.bytes != ref.buffer.dtype.bytes:
-                sizes[ref.buffer] = max(sizes.get(ref.buffer, 1), ref.dtype.bytes)
-        return sizes
 
     def extents(self, shapes: Sequence[Sequence[int]]) -> list[int]:
         """The value of each size, for tensors of these shapes."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# For each axis, the stride that an executable is compiled for, or None if it takes any. Empty for a contiguous argument.
+# For each axis, the stride that code is compiled for, or None if it takes any. Empty for a contiguous argument.
 KnownStrides = tuple[int | None, ...]
 
 SHORT_ROW = 64  # elements. Vectors must run on from one such row to the next, so it pays to know that they can

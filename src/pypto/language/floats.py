@@ -18,7 +18,7 @@ _ONE_ELEMENT = (1,)
 
 def _binary(opcode: str, reflected: bool = False) -> Callable[[SymbolicFloat, Any], Any]:
     def method(self: SymbolicFloat, other: object) -> Any:
-        if not is_real(other):
+        if not is_real(other := other.as_operand() if hasattr(other, "as_operand") else other):
             return NotImplemented
         return compute(opcode, other, self) if reflected else compute(opcode, self, other)
 

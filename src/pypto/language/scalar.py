@@ -60,6 +60,11 @@ def _binary(
     """In a kernel, it meets a float as an int would."""
 
     def method(self: SymbolicScalar, other: SymInt) -> SymbolicScalar:
+        may_be_divisor = template in ("({}/{})", "({}%{})") and isinstance(other, int)  # of which 0 is refused
+        if hasattr(other, "as_operand") and not (self._concrete or may_be_divisor):
+            other = other.as_operand()
+            if with_float and isinstance(other, floats.SymbolicFloat):
+                return with_float(self._beside_floats(), other)
         if with_float and isinstance(other, float | np.floating) and recorder.active():
             return with_float(self._beside_floats(), other)  # type: ignore[no-any-return]
         if not is_scalar(other):
@@ -254,6 +259,8 @@ def _combine(template: str, compute: Callable[..., Expr], *values: Any) -> Symbo
     """The result is concrete if all the operands are, or if their symbols cancel."""
     if not all(map(is_scalar, values)):
         type_error(f"expected ints or SymbolicScalars, got {values}. For tensors use pypto.minimum or pypto.maximum")
+    if any(map(is_symbolic, values)):
+        values = tuple(value.as_operand() if hasattr(value, "as_operand") else value for value in values)
     operands = tuple(value if isinstance(value, SymbolicScalar) else SymbolicScalar(value) for value in values)
     exprs = [each.expr for each in operands]
     may_cancel = not exprs[-1].vars.isdisjoint(exprs[-2].vars)

@@ -9,7 +9,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.expr import Var
 from pypto.ir.traverse import Substitution, with_blocks
-from pypto.passes.copies import copy_box, defer_copies, flat
+from pypto.passes.copies import copy_box, defer_copies
 
 
 def with_strides(program: ir.Program, pattern: AliasPattern) -> ir.Program:
@@ -46,12 +46,13 @@ def _by_elements(node: ir.Node) -> ir.Block:
     """What to do in place of a node that takes a strided buffer for one run of bytes."""
     match node:
         case ir.Copy(target=target, source=source) if target.strides or source.strides:
-            whole = ir.Ref(source, target.dtype, source.shape)
-            in_order = copy_box(flat(target.ref), ir.Ref(source, target.dtype, (whole.capacity,)), node.loc)
+            dtype = (target if target.strides else source).dtype
+            ends = (ir.Ref(each, dtype, (ir.Ref(each, dtype, ()).capacity,)) for each in (target, source))
+            in_order = copy_box(next(ends), next(ends), node.loc)
             if (len(target.shape), target.dtype) != (len(source.shape), source.dtype):
                 return [in_order]
             differs = ex.maximum(0, *(ex.truth(a - b) for a, b in zip(target.shape[1:], source.shape[1:], strict=True)))
-            return [ir.If(differs, [in_order], [copy_box(target.ref, whole, node.loc)], loc=node.loc)]
+            return [ir.If(differs, [in_order], [copy_box(target.ref, source.ref, node.loc)], loc=node.loc)]
         case ir.Print(ref=ir.Ref() as ref) if ref.buffer.strides:
             local = ir.Buffer(ref.buffer.name, ref.dtype, tuple(ex.maximum(extent, 0) for extent in ref.shape))
             made = [] if local.is_static else [ir.Allocate(local, loc=node.loc)]

@@ -113,12 +113,8 @@ class Kernel:
             value_error(f"{what} is written, and some of its elements share memory, as after `expand`. Pass its clone")
         if view.element_bytes != buffer.dtype.bytes:
             value_error(f"{what} is read as {buffer.dtype.label}, of another size, and is not contiguous")
-        if size := self.signature.regrouped.get(buffer):
-            row_bytes = view.shape[-1] * view.element_bytes
-            if known[-1] != 1 or row_bytes % size or any(step % size for step, _ in view.steps()[view.shape[-1] > 1 :]):
-                value_error(
-                    f"{what} is read as elements of another size, so its rows must be dense and hold whole ones"
-                )
+        if buffer.is_packed and known[-1] != 1:
+            value_error(f"{what} has two elements in each byte, so its rows must be dense. Pass `.contiguous()`")
         return known
 
     def program_for(self, pattern: aliasing.AliasPattern) -> Program:
