@@ -244,7 +244,7 @@ def test_from_torch():
     assert (wrapped.name, wrapped.data_ptr, wrapped.device) == ("named", data.data_ptr(), data.device)
     assert (wrapped.ori_shape, wrapped.shape[1], wrapped.shape[0].is_concrete()) == ([2, 3], 6, False)
     assert pypto.from_torch(data).name.startswith("TENSOR_")
-    for bad in ([1], data.T, data.cfloat()):
+    for bad in ([1], data.to_sparse(), data.cfloat()):
         with pytest.raises(FeError):
             pypto.from_torch(bad)
 

@@ -78,7 +78,7 @@ class Plain:
         self.shift, self.table = 1.0, torch.ones(3)
 
     @pypto.jit
-    def __call__(self, x: Tensor, out: Tensor):
+    def apply(self, x: Tensor, out: Tensor):
         out[:] = x + self.shift
 
 
@@ -103,7 +103,7 @@ def test_methods_under_torch_compile():
 
     @torch.compile(fullgraph=True, backend="aot_eager")
     def model(x, layer):
-        plain(layer(x), out := torch.empty_like(x))
+        plain.apply(layer(x), out := torch.empty_like(x))
         return out
 
     for layer in layers * 2:

@@ -136,7 +136,6 @@ def test_constants_are_positional_keyword_or_defaulted():
         (lambda k, t: k(t, t), "missing"),
         (lambda k, t: k(t, t, 1.0, 2.0, 3.0), "too many"),
         (lambda k, t: k(t, t, 1.0, other=1), "unexpected keyword"),
-        (lambda k, t: k(t, out=t, factor=1.0), "by keyword"),
         (lambda k, t: k(t, t, t), "is a constant"),
         (lambda k, t: k(t, pypto.from_torch(t), 1.0), "must be a torch.Tensor"),
         (lambda k, t: k(t, None, 1.0), "must be a torch.Tensor"),

@@ -314,6 +314,7 @@ def test_a_helper_that_is_reloaded_or_patched(tmp_path, monkeypatch):
     assert call() == -2
 
 
+@pytest.mark.filterwarnings("ignore:`kernel` keeps compiling")
 def test_the_state_of_a_constant_argument(traces):
     class Described(Settings):
         def __repr__(self):

@@ -41,7 +41,7 @@ def test_annotations_mean_nothing():
     d = blank(1, 2)
     assert k(d.shape, *map(from_torch, (ramp(2), ramp(2), ramp(2), d))) is None
     same(d, [[3, 6]])
-    with pytest.raises(FeError, match="before every constant"):
+    with pytest.raises(FeError, match="in annotation"):
         k(ramp(2), ramp(2), ramp(2), ramp(2), d)
 
 
@@ -107,7 +107,6 @@ def test_computing_on_a_whole_dynamic_tensor_makes_its_sizes_static(backend):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda t: scale(t, 1.0, y=t), "`y` by keyword"),
         (lambda t: scale(t, 1.0), "missing"),
         (lambda t: scale(t, 1.0, t.source), "every one a result of pypto.from_torch"),
         (lambda t: scale(t, 1.0, pypto.tensor([2])), "has no data"),

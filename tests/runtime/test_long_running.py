@@ -39,7 +39,7 @@ def adder(on_trace=lambda amount: None):
     @jit
     def add(x: Tensor, amount):
         on_trace(amount)
-        x[:] = x + amount
+        x[:] = x + amount if amount else x  # Python looks at it, so each is a variant
 
     return add
 
@@ -137,6 +137,7 @@ def test_dropping_code_does_not_wait_for_llvm():
         llvm.ffi.unregister_lock_callback(stall, bool)
 
 
+@pytest.mark.filterwarnings("ignore:`add` keeps compiling")
 def test_the_least_recently_used_variant_makes_room(monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
     monkeypatch.setattr(variant_cache, "MAX_PER_KERNEL", 12)

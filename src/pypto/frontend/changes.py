@@ -43,7 +43,7 @@ class Changes:
         for position, value in arguments.given.items():
             if (
                 is_number(value)
-                and is_number(old := earlier.get(position))
+                and type(old := earlier.get(position)) is type(value)
                 and constant_key(old) != constant_key(value)
             ):
                 self._changing[position] = None

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from pypto import checker
@@ -77,6 +78,9 @@ class JitKernel:
         return self._call_slowly(args, kwargs, id(args[0])) if result is NotImplemented else result
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: int | None = None) -> Any:
+        if tracers.is_jit_tracing():
+            args = tuple(map(self._as_constant, (*self._names, *[""] * len(args))[: len(args)], args))
+            kwargs = {name: self._as_constant(name, value) for name, value in kwargs.items()}
         form, args, kwargs = tensors_first(args, kwargs, self._names)
         if is_wrapped(form):
             return self.call_unwrapped(form, args, kwargs)
@@ -90,6 +94,11 @@ class JitKernel:
         else:
             self._warm_methods[receiver] = launcher.ahead_of(self._warm_methods.get(receiver, launcher.refuse), latest)
         return result
+
+    def _as_constant(self, name: str, value: Any) -> Any:
+        """`torch.jit.trace` makes a tensor of a size, and warns that the graph is fixed to it once it is read."""
+        is_size = isinstance(value, torch.Tensor) and not value.dim() and self._definition.tensor(name) is None
+        return value.item() if is_size else value
 
     def __repr__(self) -> str:
         return f"<pypto kernel {self.__name__}>"

@@ -225,6 +225,10 @@ class Parameters:
                 type_error(f"`{name}` of `{self.name}` got a pypto.Tensor that has no data. {_UNMIXED}")
         return constants
 
+    def absent(self, arguments: Arguments) -> list[str]:
+        """The tensor parameters that got None."""
+        return [name for name in self._annotated if name in arguments.constants]
+
     def extensions(self, arguments: Arguments) -> Iterator[tuple[str, str]]:
         """What Ascend PyPTO would refuse of this call, each with the remedy."""
         for each, (position, _), tensor in zip(self.tensors, self.form, arguments.tensors, strict=True):
@@ -232,7 +236,7 @@ class Parameters:
                 yield f"the tensor `{each.name}` by keyword", "Pass it by position"
             if not tensor.is_contiguous():
                 yield f"an argument for `{each.name}` that is not contiguous", "Pass `.contiguous()`"
-        for name in self._annotated.keys() & arguments.constants.keys():
+        for name in self.absent(arguments):
             yield f"None for the tensor `{name}`", "Pass an unused tensor, and a flag"
         if list(self._annotated) != self._positional[: len(self._annotated)]:
             yield "tensor parameters after a constant or `self`", "Make the kernel a function that takes them first"

@@ -217,7 +217,8 @@ class TracedNumber:
             return None
         if type(self._value) is int:
             self._numbers.keep_sign(self)
-        return self._numbers.expr_of(self)
+        expr: Expr | None = self._numbers.expr_of(self)
+        return expr
 
     def __getattr__(self, name: str) -> Any:
         return getattr(look_at(self) if hasattr(self._value, name) else self._value, name)

@@ -26,6 +26,7 @@ from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.language import options
 from pypto.language.recorder import Recorder, note_extension, warn, warn_now
+from pypto.language.state.checkpoints import Checkpoint
 from pypto.language.state.places import UNBOUND, leaves
 from pypto.language.state.trace import to_fixed_point
 from pypto.language.storage import Memory
@@ -83,17 +84,27 @@ def trace(
                 raise error from error.__cause__
 
     # A constant is the yardstick: whatever it raises stands, and a run-time number may draw no further warning.
-    best = constant = attempt(frozenset(), {})
+    try:
+        best = constant = attempt(frozenset(), {})
+    except PyptoError as error:
+        for name in parameters.absent(arguments) if "NoneType" in str(error) else ():
+            error.args = (f"{error}\nThe argument for `{name}` is None. It must be a torch.Tensor wherever it is used",)
+        raise
 
     def with_proxies(origins: frozenset[Origin]) -> _Tracer | None:
+        """It leaves no mark on the program's objects."""
+        checkpoint = Checkpoint(_roots(function, arguments))
         try:
             tracer = attempt(origins, {})
+            checkpoint.restore()
             if looked_at := tracer.numbers.looked_at:
                 return with_proxies(origins - looked_at) if origins - looked_at else constant
             if bounds := tracer.numbers.limits(tracer.traced.program):
                 tracer = attempt(origins, bounds)
         except PyptoError:
             return None
+        finally:
+            checkpoint.restore()
         is_alike = len(tracer.warnings) <= len(constant.warnings) and not tracer.numbers.looked_at
         return tracer if is_alike and not tracer.numbers.decide_sizes(tracer.traced.program) else None
 
@@ -110,6 +121,10 @@ def trace(
             warn_now(*warning)
             given.add(warning)
     return best.traced
+
+
+def _roots(function: types.FunctionType, arguments: Arguments) -> dict[str, object]:
+    return {"kernel": function, "constants": list(arguments.constants.values())}
 
 
 class _Request(NamedTuple):
@@ -139,10 +154,9 @@ class _Tracer:
     def run(self) -> _Tracer:
         for node in self._outline.early_returns if self._parameters.is_annotated else ():
             raise self._misplaced_return(node, "a kernel cannot return before its last statement")
-        constants = list(self._arguments.constants.values())
-        for each in identical_parts(constant_key(constants)):
+        for each in identical_parts(constant_key(self._arguments.constants)):
             self.reads.track(each)
-        roots = {"kernel": self._function, "constants": constants}
+        roots = _roots(self._function, self._arguments)
         final, (stage, asked) = to_fixed_point(self._function.__name__, self, self._record, roots)
         program, guards = dataclasses.replace(final.program, scalars=tuple(self.numbers.scalars)), self.reads.settle()
         self.warnings = [*final.warnings, *checker.exposed_padding(program)]

@@ -56,6 +56,10 @@ class Checkpoint:
         """Roughly the work of making it, in objects."""
         return len(self.objects) + sum(map(len, self._items.values())) // 100
 
+    def restore(self) -> None:
+        for mutation in list(self.mutations()):
+            self.undo(mutation)
+
     def untouched(self) -> set[int]:
         """The ids of the objects from which nothing that has changed can be reached."""
         changed = {id(mutation.owner) for mutation in self.mutations()}

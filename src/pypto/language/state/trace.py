@@ -237,7 +237,7 @@ def to_fixed_point(
         if not facts.objects:
             raise
         # An item that cannot be carried, or whose integer is needed while compiling, draws only a warning.
-        _undo(checkpoint)
+        checkpoint.restore()
         try:
             trace, result = _iterate(
                 name,
@@ -252,11 +252,6 @@ def to_fixed_point(
         if mutation.address in trace.object_places:
             checkpoint.undo(mutation)  # a run-time value means nothing outside its kernel
     return trace, result
-
-
-def _undo(checkpoint: Checkpoint) -> None:
-    for mutation in list(checkpoint.mutations()):
-        checkpoint.undo(mutation)
 
 
 def _iterate(
@@ -280,7 +275,7 @@ def _iterate(
         except Exception as error:
             postponed = postponed or error
             if facts.count() == known and trace.skip_failed_arm():
-                _undo(checkpoint)
+                checkpoint.restore()
                 continue
         finally:
             recorder.activate(outer)
@@ -289,4 +284,4 @@ def _iterate(
             wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
             raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
         facts.skipped_arms, facts.presumed_live, postponed = set(), set(), None
-        _undo(checkpoint)
+        checkpoint.restore()
