@@ -40,11 +40,11 @@ FAULTS = {
         ("max(highs) - min(lows) < abs", "max(highs) - min(lows) <= abs"),
         ("len(shapes) == 1 and ", ""),
         ("highs.append(high_wobble.high + ", "highs.append("),
-        ("boxes = [each.box() for each in accesses]", "boxes = [each.box() for each in writes]"),
+        ("not _stay_apart(accesses, ", "not _stay_apart(writes, "),
         ("len({layout(each.ref, aliases) for each in accesses}) > 1 or ", ""),
         ("by_memory[aliases.group(each.ref.buffer)]", "by_memory[each.ref.buffer]"),
         ("if node.register not in private:", "if False:"),
-        ("doubts.add(memory)", "pass"),
+        ("doubts[memory] = _suspect(accesses, loop, varying)", "pass"),
     ],
     ("passes/inlining.py", "hazards"): [
         ("ir.Concat | ir.Reduce | ir.Scan | ir.Sort | ir.Matmul", "ir.Concat | ir.Reduce | ir.Sort | ir.Matmul"),

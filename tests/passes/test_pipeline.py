@@ -18,7 +18,9 @@ from pypto.ir.aliasing import disjoint
 from pypto.ir.dtype import INT32
 from pypto.ir.expr import ONE, Var
 from pypto.ir.fingerprint import fingerprint
+from pypto.ir.location import NOWHERE
 from pypto.passes import terms
+from pypto.passes.causes import Hazard, Ordering
 from pypto.passes.pipeline import optimise, schedule
 from pypto.passes.printer import print_schedule
 from pypto.passes.schedule import Group, Independence, Pack
@@ -182,7 +184,7 @@ def pack_too_late(result):
 
 
 def make_a_level_dependent(result):
-    result.independence[found(ir.Loop, result)[1].var] = Independence("it carries a sum")
+    result.independence[found(ir.Loop, result)[1].var] = Independence((Hazard(Ordering.PRINT, None, NOWHERE),))
 
 
 def put_work_between_levels(result):

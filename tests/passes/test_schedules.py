@@ -10,6 +10,7 @@ from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.target import host
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
+from pypto.passes.causes import Ordering
 from pypto.passes.schedule import Group, Pack, Touch, work_of
 from pypto.passes.terms import Constant
 
@@ -85,7 +86,7 @@ def test_an_accumulator_is_updated_in_place():
 
     result = scheduled(kernel, torch.randn(64, 256), torch.randn(256, 64), torch.empty(64, 64))
     assert scratch(result) == 64 * 64 * 4
-    assert "write the same part" in next(iter(result.why_serial.values()))
+    assert [hazard.cause for hazard in next(iter(result.why_serial.values()))] == [Ordering.SAME_PART]
 
 
 def test_a_view_is_copied_only_when_a_write_comes_before_its_use():
@@ -145,8 +146,8 @@ def test_a_loop_that_writes_its_own_table_stays_in_order():
         for i in pypto.loop(4):
             table[table[i]] = i
 
-    (reason,) = scheduled(kernel, torch.arange(4).int()).why_serial.values()
-    assert "offsets come from `table`" in reason
+    ((hazard,),) = scheduled(kernel, torch.arange(4).int()).why_serial.values()
+    assert (hazard.cause, hazard.state.name) == (Ordering.WRITTEN_TABLE, "table")
 
 
 def test_scratch_that_is_overwritten_before_use_is_private():

@@ -126,3 +126,50 @@ def test_kernels_appear_in_the_torch_profiler():
         for _ in range(3):
             double(x, out)
     assert {event.key: event.count for event in p.key_averages()}["pypto::double"] == 3
+
+
+def squashed(tile):
+    return pypto.tanh(tile)
+
+
+@pypto.jit
+def recurrent(x: Rows, index: Tensor(), out: Rows, last: Tensor()):
+    state = pypto.zeros(64, 256)
+    for row in pypto.loop(0, x.shape[0], 64):
+        picked = pypto.gather(pypto.view(x, [64, 256], [row, 0]), 1, index)
+        state = state + picked
+        out[row:, :] = squashed(state)
+    last[:] = state
+
+
+@pytest.fixture
+def recurrence():
+    with pypto.profile() as p:
+        for rows in (256, 2048):
+            recurrent(torch.ones(rows, 256), torch.zeros(64, 256).int(), torch.empty(rows, 256), torch.empty(64, 256))
+    return p
+
+
+def test_the_lines_of_a_kernel_and_its_helpers_add_up(recurrence):
+    kernel = recurrence.kernels["recurrent"]
+    lines = {line.text.split(" = ")[0]: measure for line, measure in kernel.lines.items()}
+    assert [line.line for line in kernel.lines] == sorted(line.line for line in kernel.lines) and len(kernel.lines) == 7
+    assert sum(x.nanoseconds for x in kernel.lines.values()) == sum(x.nanoseconds for x in kernel.sites.values())
+    helper, caller, alone = lines["return pypto.tanh(tile)"], lines["out[row:, :]"], lines["last[:]"]
+    assert caller.with_helpers == caller.nanoseconds + helper.nanoseconds
+    # They are one group, so this compares estimates, and not times.
+    assert helper.is_estimate and helper.nanoseconds > 3 * lines["state"].nanoseconds > 0
+    (site,) = (measure for site, measure in kernel.sites.items() if site.work == "write last")
+    assert (alone.nanoseconds, alone.is_estimate) == (site.nanoseconds, False)
+    assert re.search(r"py:\d+ +~[\d.]+ .s +\d+% +return pypto.tanh", str(recurrence))
+    assert "~ is an estimate" in str(recurrence) and re.search(r"\n  5 more ", recurrence.table(2))
+
+
+def test_a_slow_row_has_its_reasons_and_another_has_none(recurrence):
+    sites = recurrence.kernels["recurrent"].sites
+    (fused,), (last,) = ([x for site, x in sites.items() if work in site.work] for work in ("tanh", "write last"))
+    lines = {reason.kind: reason.line.text for reason in fused.reasons}
+    assert lines.keys() == {"memory", "lanes", "in order"} and not last.reasons
+    assert lines["lanes"].startswith("picked =") and lines["in order"].startswith("for row")
+    text = str(recurrence)
+    assert all(re.search(rf"\[\d\] {re.escape(str(reason))}\n", text) for reason in fused.reasons)

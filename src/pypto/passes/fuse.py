@@ -16,6 +16,7 @@ from typing import NamedTuple
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE
 from pypto.passes import terms
+from pypto.passes.causes import Obstacle
 from pypto.passes.overlap import same_element, same_row
 from pypto.passes.schedule import Group, Schedule, Stage
 from pypto.passes.target import Target
@@ -88,8 +89,11 @@ class Run:
     def add(self, stage: Stage) -> None:
         conflicts = list(self._conflicts(stage))
         sources = {use.draft for use, _ in conflicts}
-        draft, number = self._join(stage, sources, conflicts) or self._begin(stage)
+        obstacles = {x: Obstacle.LATER if x.group.rows == stage.rows else Obstacle.OTHER_SHAPE for x in sources}
+        draft, number = self._join(stage, obstacles, conflicts) or self._begin(stage)
         group, target = draft.group, stage.target
+        for use, access in (each for each in conflicts if each[0].draft is not draft):
+            group.obstacles.setdefault(access.buffer, obstacles[use.draft])
         if number == len(group.sweeps):
             group.sweeps.append([])
         group.sweeps[number].append(stage)
@@ -122,26 +126,33 @@ class Run:
         self._newest = self._drafts[-1:]
         return self._drafts[-1], 0
 
-    def _join(self, stage: Stage, sources: set[Draft], conflicts: list[tuple[Use, Access]]) -> tuple[Draft, int] | None:
+    def _join(
+        self, stage: Stage, sources: dict[Draft, Obstacle], conflicts: list[tuple[Use, Access]]
+    ) -> tuple[Draft, int] | None:
+        """Corrects what `sources` says is in the way of joining each."""
         if isinstance(stage.value, terms.RoutineResult):
+            sources |= dict.fromkeys(sources, Obstacle.ROUTINE)
             return None
         candidates = [draft for draft in sources if draft.group.rows == stage.rows]
         if not candidates:  # a neighbour is likely to share an input, or a consumer
             candidates = [x for x in self._newest if x.group.rows == stage.rows and not x.group.head]
         draft = max(candidates, key=lambda draft: draft.place, default=None)
-        if draft is None or draft.size >= self._target.group_stages:
+        if draft is None:
             return None
         number = self._sweep_for(stage, draft, [(use, access) for use, access in conflicts if use.draft is draft])
-        if number is None or not self._move_ahead(sources - {draft}, draft):
+        if isinstance(number, Obstacle):
+            sources[draft] = number
             return None
-        return draft, number
+        return (draft, number) if self._move_ahead(sources.keys() - {draft}, draft) else None
 
-    def _sweep_for(self, stage: Stage, draft: Draft, conflicts: list[tuple[Use, Access]]) -> int | None:
+    def _sweep_for(self, stage: Stage, draft: Draft, conflicts: list[tuple[Use, Access]]) -> int | Obstacle:
+        if draft.size >= self._target.group_stages:
+            return Obstacle.FULL
         group, earliest = draft.group, 0
         for use, access in conflicts:
             is_operand = isinstance(use.stage.value, terms.RoutineResult) and use.access is not use.stage.target
             if is_operand or not same_row(use.stage, use.access, stage, access, self._aliases):
-                return None
+                return Obstacle.OTHER_ROW
             is_ready = use.stage.kind == "map" or use.access is not use.stage.target
             is_ready &= stage.kind == "map" or access is not stage.target
             shares = is_ready and same_element(use.stage, use.access, stage, access, self._aliases)
@@ -153,7 +164,7 @@ class Run:
             whole_rows &= math.prod(head.shape[:-1]) >= self._target.whole_row_rows
             in_order = same_row(stage, stage.target, stage, stage.target, self._aliases)
             if not in_order or not (whole_rows or (number == 0 and self._is_pointwise(stage))):
-                return None
+                return Obstacle.EPILOGUE
         return number
 
     def _can_share(self, a: Stage, b: Stage) -> bool:

@@ -6,6 +6,7 @@ constant. Where offsets come from data, the memory stays in doubt, and `nests.py
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,8 +15,10 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ZERO, Expr, Var, as_exprs
+from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import operands, variables_of
 from pypto.passes import terms
+from pypto.passes.causes import Hazard, Ordering
 from pypto.passes.overlap import layout
 from pypto.passes.schedule import Independence
 
@@ -28,6 +31,7 @@ class Footprint(NamedTuple):
     ranges: dict[Var, Expr]
     is_write: bool
     lookups: tuple[ir.Tile, ...] = ()
+    loc: Location = NOWHERE
 
     def box(self) -> tuple[ir.Index, ir.Index]:
         """Both ends are included. An index that cannot be followed covers its whole axis."""
@@ -50,28 +54,34 @@ def prove_independence(program: ir.Program) -> dict[Var, Independence]:
     for node in ir.walk(program.body):
         for operand in operands(node):
             users[operand].append(node)
-    footprints = {node: _footprints(node, users) for node in ir.walk(program.body)}
+    headers = {node.loc for node in ir.walk(program.body) if ir.blocks_of(node)}
+    footprints = {node: _footprints(node, users, headers) for node in ir.walk(program.body)}
     loops = (node for node in footprints if isinstance(node, ir.Loop))
     return {loop.var: _prove(loop, footprints, program.aliases) for loop in loops}
 
 
-def _footprints(node: ir.Node, users: dict[ir.Tile, list[ir.Node]]) -> list[Footprint]:
+def _footprints(node: ir.Node, users: dict[ir.Tile, list[ir.Node]], headers: set[Location]) -> list[Footprint]:
     def over(tile: ir.Tile) -> dict[Var, Expr]:
         return ir.bind_axes(tile.shape, tile.valid)
 
     match node:
         case ir.Store():
-            return [Footprint(node.ref, node.index, over(node.value), True, node.lookups)]
+            return [Footprint(node.ref, node.index, over(node.value), True, node.lookups, node.loc)]
         case ir.Move(value=ir.Tile(shape=shape)):
-            return [Footprint(node.buffer.ref, ir.axes(shape), ir.bind_axes(shape, as_exprs(shape)), True)]
+            # A variable is moved and loaded where its loop ends and begins. Its user knows the lines that compute.
+            whole, loc = ir.bind_axes(shape, as_exprs(shape)), node.value.loc if node.loc in headers else node.loc
+            return [Footprint(node.buffer.ref, ir.axes(shape), whole, True, loc=loc)]
         case ir.ReadScalar():
-            return [Footprint(node.ref, node.index, {}, False)]
+            return [Footprint(node.ref, node.index, {}, False, loc=node.loc)]
         case ir.Load():
             # A slice of a local is recorded as a load of all of it, of which only the slice counts.
             views = [each for each in users[node] if isinstance(each, ir.Remap) and node not in each.lookups]
             is_viewed = node.index == ir.axes(node.shape) and len(views) == len(users[node])
             reads: list[ir.Load | ir.Remap] = [*views] if is_viewed else [node]
-            return [Footprint(node.ref, each.index, over(each), False, each.lookups) for each in reads]
+            locs = (users[x][0].loc if x.loc in headers and users[x] else x.loc for x in reads)
+            return [
+                Footprint(node.ref, x.index, over(x), False, x.lookups, loc) for x, loc in zip(reads, locs, strict=True)
+            ]
     return []
 
 
@@ -85,35 +95,62 @@ def _with_private(block: ir.Block, private: frozenset[ir.State]) -> Iterator[tup
 
 def _prove(loop: ir.Loop, footprints: dict[ir.Node, list[Footprint]], aliases: ir.Aliases) -> Independence:
     by_memory: dict[ir.Buffer, list[Footprint]] = defaultdict(list)
+    hazards = []
     for node, private in _with_private(loop.body, loop.private):
-        if reason := _forces_order(node, private):
-            return Independence(reason)
+        hazards += _forces_order(node, private)
         for each in (each for each in footprints[node] if each.ref.buffer not in private):
             by_memory[aliases.group(each.ref.buffer)].append(each)
-    doubts, varying, moving = set(), frozenset(variables_of([loop])), _moving_with(loop)
+    doubts, varying, moving = {}, frozenset(variables_of([loop])), _moving_with(loop)
     for memory, accesses in by_memory.items():
         if not (writes := [each for each in accesses if each.is_write]):
             continue
         if len({layout(each.ref, aliases) for each in accesses}) > 1 or memory.is_packed:
-            return Independence(f"it reaches `{memory.name}` through layouts that cannot be compared")
-        if any(moving.isdisjoint([*x.lookups, *_variables(x.position)]) for x in writes):
-            return Independence(f"its iterations write the same part of `{memory.name}`")
-        boxes = [each.box() for each in accesses]
-        axes = range(len(boxes[0][0]))
-        if not any(_advances([(low[n], high[n]) for low, high in boxes], loop.var, varying) for n in axes):
-            doubts.add(memory)
-    return Independence(doubts=frozenset(doubts))
+            other = next((x for x in accesses if layout(x.ref, aliases) != layout(writes[0].ref, aliases)), None)
+            hazards.append(_hazard(Ordering.LAYOUTS if other else Ordering.PACKED, writes[0], other))
+        elif fixed := [x for x in writes if moving.isdisjoint([*x.lookups, *_variables(x.position)])]:
+            hazards.append(_hazard(Ordering.SAME_PART, fixed[0], next((x for x in accesses if not x.is_write), None)))
+        elif not hazards and not _stay_apart(accesses, loop.var, varying):
+            doubts[memory] = _suspect(accesses, loop, varying)
+    return Independence(tuple(hazards)) if hazards else Independence((), frozenset(doubts), tuple(doubts.values()))
 
 
-def _forces_order(node: ir.Node, private: frozenset[ir.State]) -> str:
+def _stay_apart(accesses: list[Footprint], var: Var, varying: frozenset[Var]) -> bool:
+    boxes = [each.box() for each in accesses]
+    return any(_advances([(low[n], high[n]) for low, high in boxes], var, varying) for n in range(len(boxes[0][0])))
+
+
+def _hazard(cause: Ordering, write: Footprint, other: Footprint | None) -> Hazard:
+    if other is None or other is write:
+        return Hazard(cause, write.ref.buffer, write.loc)
+    return Hazard(cause, write.ref.buffer, write.loc, other.loc, other.is_write, other.ref.buffer)
+
+
+def _suspect(accesses: list[Footprint], loop: ir.Loop, varying: frozenset[Var]) -> Hazard:
+    """The first access that spoils the proof, with a write that it cannot be told apart from."""
+
+    def fails(some: list[Footprint]) -> bool:
+        return not _stay_apart(some, loop.var, varying)
+
+    accesses = sorted(accesses, key=lambda each: not each.is_write)
+    count = bisect.bisect_left(range(len(accesses)), True, key=lambda last: fails(accesses[: last + 1]))
+    other = accesses[count]
+    write = next((x for x in [other, *accesses[:count]] if x.is_write and fails([x, other])), accesses[0])
+    read = {node.var for node in ir.walk(loop.body) if isinstance(node, ir.ReadScalar)}
+    if write.lookups or other.lookups or not read.isdisjoint(_variables((*write.position, *other.position))):
+        return _hazard(Ordering.FROM_DATA, write, other)
+    in_step = any(a.slope(loop.var) and (a - b).is_const for a, b in zip(write.box()[0], other.box()[0], strict=True))
+    return _hazard(Ordering.WIDER_THAN_STEP if in_step else Ordering.UNEVEN, write, other)
+
+
+def _forces_order(node: ir.Node, private: frozenset[ir.State]) -> list[Hazard]:
     match node:
         case ir.Set() if node.register not in private:
-            return f"it carries `{node.register.name}` from one iteration to the next"
+            return [Hazard(Ordering.CARRIED, node.register, node.loc)]
         case ir.Print():
-            return "it calls debug_print"
+            return [Hazard(Ordering.PRINT, None, node.loc)]
         case ir.Copy():
-            return f"it copies all of `{node.source.name}`"
-    return "it communicates with other ranks" if isinstance(node, Exchange) else ""
+            return [Hazard(Ordering.COPY, node.source, node.loc)]
+    return [Hazard(Ordering.EXCHANGE, None, node.loc)] if isinstance(node, Exchange) else []
 
 
 def _variables(index: ir.Index) -> list[Var]:

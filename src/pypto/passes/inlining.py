@@ -9,6 +9,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES
 from pypto.ir.expr import Var
 from pypto.ir.traverse import operands
+from pypto.passes.causes import Need
 from pypto.passes.target import Target
 
 _REPEATEDLY = ("once", "again")  # two made-up readers, which mark a tile as read more than once
@@ -38,6 +39,12 @@ def _merges_columns(remap: ir.Remap) -> bool:
     return not remap.lookups and any(at.slope(last) is None for last in _long_axes(remap)[-1:] for at in remap.index)
 
 
+def spreads_columns(remap: ir.Remap) -> bool:
+    """Whether neighbours in a row may lie apart in the source."""
+    steps = [[at.slope(last) for at in remap.index] for last in _long_axes(remap)[-1:]]
+    return bool(remap.lookups) or any(set(step[:-1]) - {0} or step[-1] not in (0, 1) for step in steps)
+
+
 def _is_contiguous(tile: ir.Tile) -> bool:
     if not isinstance(tile, ir.Load) or tile.lookups or len(tile.shape) != len(tile.ref.shape):
         return False
@@ -59,32 +66,32 @@ def _with_loops(block: ir.Block, loop: ir.Loop | None = None) -> Iterator[tuple[
             yield from _with_loops(inner, node if isinstance(node, ir.Loop) else loop)
 
 
-def stored_tiles(body: ir.Block, target: Target) -> set[ir.Tile]:
+def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
     """Walks backward, finding the stages that would compute each tile. A costly tile with several gets memory."""
     loops = dict(_with_loops(body))
     readers: dict[ir.Tile, set[Hashable]] = defaultdict(set)
     depths: dict[ir.Node, int] = defaultdict(int)
-    stored: set[ir.Tile] = set()
+    stored: dict[ir.Tile, Need] = {}
     for node in reversed(loops):
         mine: set[Hashable] = {node}
         if isinstance(node, ir.Tile):
             theirs = readers.pop(node, set())
             layouts = theirs & {_BY_ROWS, _EITHER_WAY}
-            if (
-                isinstance(node, ir.Concat | ir.Reduce | ir.Scan | ir.Sort | ir.Matmul)
-                or (len(theirs) > 1 and not is_free(node))
-                or (layouts and isinstance(node, ir.Cast))
-                or (is_transpose(node, target) and layouts != {_EITHER_WAY})
-                or depths[node] > target.inline_depth
+            if isinstance(node, ir.Concat | ir.Reduce | ir.Scan | ir.Sort | ir.Matmul) or (
+                is_transpose(node, target) and layouts != {_EITHER_WAY}
             ):
-                stored.add(node)
+                stored[node] = Need.WHOLE
+            elif (len(theirs) > 1 and not is_free(node)) or (layouts and isinstance(node, ir.Cast)):
+                stored[node] = Need.OPERAND if layouts else Need.SHARED
+            elif depths[node] > target.inline_depth:
+                stored[node] = Need.LARGE
             elif node not in stored:
                 mine = theirs
         for position, operand in enumerate(operands(node)):
             if isinstance(node, ir.Remap) and position == 0:
                 readers[operand] |= _through(node, mine)
                 if _merges_columns(node) and not _is_contiguous(operand):
-                    stored.add(operand)
+                    stored[operand] = Need.RESHAPED
             elif isinstance(node, ir.Matmul):
                 readers[operand] |= {*_REPEATEDLY, _EITHER_WAY if position else _BY_ROWS}
             else:
@@ -96,13 +103,13 @@ def stored_tiles(body: ir.Block, target: Target) -> set[ir.Tile]:
     return stored
 
 
-def _store_wide(nodes: Iterable[ir.Node], stored: set[ir.Tile]) -> None:
+def _store_wide(nodes: Iterable[ir.Node], stored: dict[ir.Tile, Need]) -> None:
     """A shallow expression may still be wide, and compile time grows faster than the size of one."""
     inputs: dict[ir.Tile, set[ir.Tile]] = {}
     for tile in (node for node in nodes if isinstance(node, ir.Tile)):
         found = set[ir.Tile]().union(*(inputs[operand] for operand in operands(tile)))
         if len(found) > _MAX_INPUTS:
-            stored.add(tile)
+            stored.setdefault(tile, Need.LARGE)
         inputs[tile] = {tile} if tile in stored or isinstance(tile, ir.Load) else found
 
 

@@ -15,10 +15,11 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32, INT64, DataType
 from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs
-from pypto.ir.location import Location
+from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import operands, written_in
 from pypto.passes import terms
-from pypto.passes.inlining import is_transpose, stored_tiles
+from pypto.passes.causes import Intermediate, Need
+from pypto.passes.inlining import is_transpose, spreads_columns, stored_tiles
 from pypto.passes.overlap import is_in_place
 from pypto.passes.schedule import Axis, Column, Independence, Schedule, Stage
 from pypto.passes.target import Target
@@ -58,13 +59,14 @@ class Lowering:
         self._aliases, self._target = program.aliases, target
         self._wants_memory, self._lifetimes = stored_tiles(program.body, target), Lifetimes(program.body)
         self.scopes: dict[ir.State, ir.Loop] = {}
-        self.temporaries: set[ir.Buffer] = set()
+        self.temporaries: dict[ir.Buffer, Intermediate] = {}
         self._homes: dict[ir.Tile, ir.Buffer] = {}
         self._reads: dict[ir.Tile, frozenset[ir.Buffer]] = {}  # the memory that each late tile reads
         self._pending: dict[ir.Buffer, set[ir.Tile]] = defaultdict(set)  # those that a write may have to store
         self._axes: dict[tuple[int, Expr], Axis] = {}
         self._terms: dict[tuple[ir.Tile, ir.Index], Term] = {}
         self._loop: ir.Loop | None = None
+        self._view: Location | None = None  # the gather or the like through which terms are being made
         self._out: ir.Block = []
 
     def block(self, block: ir.Block) -> ir.Block:
@@ -82,7 +84,7 @@ class Lowering:
 
     def _define(self, tile: ir.Tile) -> None:
         if tile in self._wants_memory:
-            self._store(tile)
+            self._store(tile, self._wants_memory[tile])
             return
         own = {self._aliases.group(tile.ref.buffer)} if isinstance(tile, ir.Load) else set()
         self._reads[tile] = frozenset(own).union(*(self._reads[x] for x in operands(tile) if x not in self._homes))
@@ -97,7 +99,7 @@ class Lowering:
         readers = {tile for memory in written for tile in self._pending.pop(memory, ()) if tile not in self._homes}
         for tile in sorted(readers, key=lifetimes.start.__getitem__):
             if lifetimes.outlives(tile, writer):
-                self._store(tile)
+                self._store(tile, Need.OVERWRITTEN, writer.loc)
             elif lifetimes.last_use.get(tile, 0) > lifetimes.start[writer]:
                 self._await(tile)
 
@@ -142,9 +144,9 @@ class Lowering:
                 rows.append(axis)
         return tuple(rows), self._axis(-1, extents[column]), tuple(position)
 
-    def _temporary(self, dtype: DataType, shape: ir.Shape) -> ir.Buffer:
+    def _temporary(self, dtype: DataType, shape: ir.Shape, holds: Intermediate) -> ir.Buffer:
         buffer = ir.Buffer("tile", dtype, as_exprs(shape))
-        self.temporaries.add(buffer)
+        self.temporaries[buffer] = holds
         if self._loop:
             self.scopes[buffer] = self._loop
         return buffer
@@ -156,8 +158,8 @@ class Lowering:
         rows, column, at = self._domain(extents)
         self._out.append(Stage(rows, column, Access(buffer.dtype, buffer.ref, at, ()), value(at), loc=loc, **kind))
 
-    def _store(self, tile: ir.Tile) -> None:
-        buffer = self._temporary(tile.dtype, tile.shape)
+    def _store(self, tile: ir.Tile, need: Need, cause: Location = NOWHERE) -> None:
+        buffer = self._temporary(tile.dtype, tile.shape, Intermediate(tile, need, cause))
         match tile:
             case ir.Concat():
                 self._concat(tile, buffer)
@@ -213,7 +215,9 @@ class Lowering:
 
     def _sort(self, tile: ir.Sort, buffer: ir.Buffer) -> None:
         source = tile.source
-        keys = self._temporary(INT64 if source.dtype.bytes == 8 else INT32, source.shape)
+        keys = self._temporary(
+            INT64 if source.dtype.bytes == 8 else INT32, source.shape, Intermediate(tile, Need.SORT_KEYS)
+        )
         self._stage(tile.loc, keys, source.valid, lambda at: terms.sort_key(self._term(source, at), tile.descending))
         rows, column, at = self._domain(source.valid)
         target, row = Access(INT32, buffer.ref, (*at[:-1], ZERO), ()), Access(keys.dtype, keys.ref, at, ())
@@ -228,19 +232,21 @@ class Lowering:
         window = terms.window(term, ranges, tile.shape)
         unit = next((x for x in unit_axes if window and window.strides[x] == ONE), None)
         if window is None or unit is None:
-            copy = self._copy(tile, tile.valid, unit_axes[0], ranges)
+            copy = self._copy(tile, tile.valid, unit_axes[0], ranges, Need.LAYOUT)
             return RoutineInput(copy, unit_axes[0], ONE, None)
         fits = terms.holds_throughout(window.access.guards, ranges)
         if fits == ONE or self._target.masks_operands:
             return RoutineInput(window, unit, ONE, None)
         needed = (ex.select(fits, ZERO, tile.valid[0]), *tile.valid[1:])
-        return RoutineInput(window, unit, fits, self._copy(tile, needed, unit, ranges))
+        return RoutineInput(window, unit, fits, self._copy(tile, needed, unit, ranges, Need.PADDED))
 
-    def _copy(self, tile: ir.Tile, extents: ir.Index, unit_axis: int, ranges: dict[Var, Expr]) -> StridedTile:
+    def _copy(
+        self, tile: ir.Tile, extents: ir.Index, unit_axis: int, ranges: dict[Var, Expr], need: Need
+    ) -> StridedTile:
         def laid_out(values: tuple[Any, ...]) -> tuple[Any, ...]:
             return values if unit_axis == -1 else (*values[:-2], values[-1], values[-2])
 
-        buffer = self._temporary(tile.dtype, laid_out(tile.shape))
+        buffer = self._temporary(tile.dtype, laid_out(tile.shape), Intermediate(tile, need))
         self._stage(tile.loc, buffer, laid_out(extents), lambda at: self._term(tile, laid_out(at)))
         access = Access(tile.dtype, buffer.ref, laid_out(tuple(var.expr for var in ranges)), ())
         strides = as_exprs(access.address.slope(var) or 0 for var in ranges)
@@ -254,7 +260,7 @@ class Lowering:
         ):
             for tile in (store.value, *store.lookups):
                 if tile not in self._homes:
-                    self._store(tile)
+                    self._store(tile, Need.OVERLAPPING, store.loc)
             stage = self._writing_stage(store)
         self._out.append(stage)
 
@@ -279,7 +285,7 @@ class Lowering:
 
     def _element(self, tile: ir.Tile, at: ir.Index) -> Term:
         if home := self._homes.get(tile):
-            return Access(tile.dtype, home.ref, at, unproved(within(at, tile.valid)))
+            return Access(tile.dtype, home.ref, at, unproved(within(at, tile.valid)), loc=self._view or NOWHERE)
         match tile:
             case ir.Fill():
                 return terms.Constant(tile.dtype, tile.value)
@@ -287,10 +293,14 @@ class Lowering:
                 return terms.Counted(tile.dtype, self._index((tile.value,), tile.shape, (), at)[0])
             case ir.Load():
                 ref, index = tile.ref, self._index(tile.index, tile.shape, tile.lookups, at)
-                return Access(tile.dtype, ref, index, unproved(ref.bounds(index, writing=False)))
+                # One load of a whole tensor serves every line that names it.
+                loc = self._view or (NOWHERE if tile.index == ir.axes(tile.shape) else tile.loc)
+                return Access(tile.dtype, ref, index, unproved(ref.bounds(index, writing=False)), loc=loc)
             case ir.Remap():
                 index = self._index(tile.index, tile.shape, tile.lookups, at)
-                return terms.guarded(self._term(tile.source, index), unproved(within(index, tile.source.valid)))
+                outer, self._view = self._view, tile.loc if spreads_columns(tile) else self._view
+                source, self._view = self._term(tile.source, index), outer
+                return terms.guarded(source, unproved(within(index, tile.source.valid)))
             case ir.Elementwise():
                 arguments = tuple(self._term(x, at) for x in tile.operands)
                 return terms.Apply(tile.dtype, tile.opcode, arguments, loc=tile.loc)

@@ -11,7 +11,9 @@ from collections.abc import Iterable, Iterator
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Var
+from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import variables_of, with_blocks
+from pypto.passes.causes import Hazard, Ordering
 from pypto.passes.dead_code import slice_of
 from pypto.passes.independence import Footprint, reach
 from pypto.passes.schedule import Column, Group, Nest, Schedule, Touch
@@ -24,7 +26,7 @@ def form_nests(schedule: Schedule, _: Target) -> None:
         for node in block:
             if isinstance(node, ir.Loop):
                 nest = schedule.independence[node.var].dependence or Collapsing(schedule, node).nest()
-                if isinstance(nest, str):
+                if isinstance(nest, tuple):
                     schedule.why_serial[node] = nest
                 else:
                     schedule.nests[node], node = nest, nest.loops[-1]
@@ -50,11 +52,12 @@ class Collapsing:
         self._written = {self._memory(x.ref.buffer) for all_ in self._footprints.values() for x in all_ if x.is_write}
         self._written |= {node.buffer for node in self._footprints if isinstance(node, ir.Allocate)}
 
-    def nest(self) -> Nest | str:
+    def nest(self) -> Nest | tuple[Hazard]:
         """As many levels as are independent, or why the first is not."""
         nest = self._inspected([self._root])
         if table := self._written_table(ir.walk([nest.inspector])):
-            return f"its offsets come from `{table.name}`, which it writes"
+            read = None if table.loc is NOWHERE else table.loc
+            return (Hazard(Ordering.WRITTEN_TABLE, table.ref.buffer, self._writer(table.ref.buffer), read),)
         while (inner := _only_loop(nest.loops[-1].body)) and not self._schedule.independence[inner.var].dependence:
             deeper = self._inspected([*nest.loops, inner])
             # Every thread runs the outer levels for itself, so their tables must not change either.
@@ -63,9 +66,13 @@ class Collapsing:
             nest = deeper
         return nest
 
-    def _written_table(self, nodes: Iterable[ir.Node]) -> ir.Buffer | None:
-        tables = (node.ref.buffer for node in nodes if isinstance(node, ir.ReadScalar))
-        return next((table for table in tables if self._memory(table) in self._written), None)
+    def _written_table(self, nodes: Iterable[ir.Node]) -> ir.ReadScalar | None:
+        reads = (node for node in nodes if isinstance(node, ir.ReadScalar))
+        return next((read for read in reads if self._memory(read.ref.buffer) in self._written), None)
+
+    def _writer(self, buffer: ir.Buffer) -> Location:
+        stages = (stage for node in self._footprints if isinstance(node, Group) for stage in node.stages)
+        return next((x.loc for x in stages if self._memory(x.target.buffer) is self._memory(buffer)), self._root.loc)
 
     def _inspected(self, loops: list[ir.Loop]) -> Nest:
         doubts = frozenset().union(*(self._schedule.independence[loop.var].doubts for loop in loops))
@@ -116,7 +123,7 @@ def _only_loop(body: ir.Block) -> ir.Loop | None:
 
 def _touches(memory: int, footprint: Footprint) -> ir.Block:
     """Whole rows that are scattered through a table of indices are followed one by one."""
-    ref, index, ranges, is_write, _ = footprint
+    ref, index, ranges, is_write, *_ = footprint
     picked = sorted({var for at in index for var in at.vars if isinstance(var, Picked)}, key=lambda var: var.age)
     tables = [var.term for var in picked if isinstance(var.term, Access)]
     steps = {var: extent for var, extent in ranges.items() if any(var in each.vars for each in picked)}

@@ -12,6 +12,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.traverse import buffer_read, buffer_written
 from pypto.passes import terms
+from pypto.passes.causes import Hazard, Intermediate, Obstacle
 from pypto.passes.terms import Access, Term
 
 ASSUMED_TRIPS = 1 << 16  # of a loop whose count is not known, when work is estimated
@@ -112,6 +113,7 @@ class Group(ir.Node):
     columns_are_independent: bool = True
     at_start: tuple[Var, ...] = ()  # the variables of row axes that were merged into the column; they stay 0
     pack: Pack | None = None  # of its product's right operand
+    obstacles: dict[ir.Buffer, Obstacle] = field(default_factory=dict)  # to joining the groups that wrote what it reads
 
     @property
     def stages(self) -> Iterator[Stage]:
@@ -177,8 +179,9 @@ class Nest:
 class Independence(NamedTuple):
     """What is known of a loop's iterations before they run."""
 
-    dependence: str = ""  # why they must run in order, if they must
+    dependence: tuple[Hazard, ...] = ()  # why they must run in order, if they must
     doubts: frozenset[ir.Buffer] = frozenset()  # buffers where only a check at run time can rule out conflicts
+    suspects: tuple[Hazard, ...] = ()  # for each of those, the accesses that could not be told apart
 
 
 @dataclass(eq=False)
@@ -186,9 +189,9 @@ class Schedule:
     program: ir.Program
     independence: dict[Var, Independence]  # by each loop's variable
     scopes: dict[ir.State, ir.Loop]  # for a private local or register, the loop whose iterations each have one
-    temporaries: set[ir.Buffer]
+    temporaries: dict[ir.Buffer, Intermediate]
     nests: dict[ir.Loop, Nest] = field(default_factory=dict)
-    why_serial: dict[ir.Loop, str] = field(default_factory=dict)
+    why_serial: dict[ir.Loop, tuple[Hazard, ...]] = field(default_factory=dict)
 
     @property
     def aliases(self) -> ir.Aliases:

@@ -30,7 +30,7 @@ def within(index: ir.Index, extents: ir.Index) -> list[Expr]:
 @dataclass(eq=False)
 class Term:
     dtype: DataType
-    loc: Location = field(default=NOWHERE, kw_only=True)  # of the user's arithmetic, for reports
+    loc: Location = field(default=NOWHERE, kw_only=True)  # of the user's arithmetic or view, for reports
 
     @property
     def args(self) -> tuple[Term, ...]:
@@ -274,7 +274,7 @@ def extremes(value: Expr, ranges: dict[Var, Expr]) -> tuple[Expr, Expr] | None:
 
 def guarded(term: Term, guards: Guards) -> Term:
     if isinstance(term, Access) and guards:
-        return Access(term.dtype, term.ref, term.index, unproved(term.guards + guards))
+        return Access(term.dtype, term.ref, term.index, unproved(term.guards + guards), loc=term.loc)
     return Guarded(term.dtype, term, guards) if guards else term
 
 

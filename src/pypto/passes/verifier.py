@@ -57,7 +57,8 @@ def _rules(node: ir.Node, visible: set[object], schedule: Schedule, in_groups: s
         yield visible >= _free(stage), "a stage's scalars are in scope"
         yield stage.kind == "sort" or stage.value.dtype is stage.target.dtype, "a stage keeps the dtype"
         yield not _has_routine(stage.terms[1:]), "a product or transpose is a whole stage"
-        yield schedule.temporaries.isdisjoint({x.buffer for x in stage.reads} - visible), "a temporary is written first"
+        unwritten = {x.buffer for x in stage.reads} - visible
+        yield not any(x in schedule.temporaries for x in unwritten), "a temporary is written first"
         visible.add(stage.target.buffer)
     if isinstance(node, Group):
         first, *others = node.stages

@@ -11,7 +11,6 @@ from pypto import forks
 from pypto.backends.cpu import kernels, machine_code, memory
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.library import arena
-from pypto.backends.cpu.library.threads import GRAIN
 from pypto.backends.cpu.scheduling import target_for
 from pypto.backends.cpu.target import host
 from pypto.backends.scratch import aligned, size_of
@@ -27,9 +26,10 @@ from pypto.ir.signature import Signature
 from pypto.passes import terms
 from pypto.passes.pipeline import optimise, schedule
 from pypto.passes.printer import print_schedule
-from pypto.passes.schedule import Group, Nest, Pack, Schedule, Touch, work_of
+from pypto.passes.schedule import Group, Nest, Pack, Schedule
 from pypto.runtime import routing
 from pypto.tools import sources, units
+from pypto.tools.reasons import Reason, Reasons, is_inspected, is_slight, remedy_for
 
 LISTINGS = ("ir", "llvm", "assembly", "triton", "schedule")
 MAX_SOURCE_WIDTH = 72
@@ -77,6 +77,7 @@ class Explanation:
     def __init__(self, program: ir.Program, pattern: AliasPattern, extents: Sequence[int]) -> None:
         self._schedule = schedule_for(host(), program, pattern)
         self._layout = memory.HostScratch(self._schedule)
+        self._reasons = Reasons(self._schedule, host())
         self._sizes = dict(zip(Signature(program).variables, as_exprs(extents), strict=True))
         self._inner_levels = {loop for nest in self._schedule.nests.values() for loop in nest.loops[1:]}
 
@@ -112,9 +113,10 @@ class Explanation:
                 yield self._group(node)
                 for loc, names in sources.operations(node).items():
                     yield f"    {_quoted(loc)}  -> {', '.join(names)}"
+                yield from (f"    * {reason.text}" for reason in self._reasons.of_group(node))
             case ir.Loop():
                 yield _quoted(node.loc)
-                yield from _indented([f"# {self._trips(node)}{self._verdict(node)}", *self._block(node.body)])
+                yield from _indented([*self._loop(node), *self._block(node.body)])
             case ir.If():
                 then, otherwise = list(self._block(node.then)), list(self._block(node.otherwise))
                 if then or otherwise:
@@ -136,12 +138,19 @@ class Explanation:
         trips = loop.trips.substitute(self._sizes)
         return f"{units.counted(trips.const, 'iteration')}, " if trips.is_const else ""
 
-    def _verdict(self, loop: ir.Loop) -> str:
+    def _loop(self, loop: ir.Loop) -> Iterator[str]:
+        reasons = self._reasons.of_loop(loop)
+        yield f"# {self._trips(loop)}{self._verdict(loop, reasons)}"
+        in_verdict = 1 if loop in self._schedule.why_serial else 0
+        yield from (f"* {reason.text}" for reason in reasons[in_verdict:])
+        if remedy := remedy_for(reasons):
+            yield f"* remedy: {remedy}"
+
+    def _verdict(self, loop: ir.Loop, reasons: list[Reason]) -> str:
         if loop in self._inner_levels:
             return "parallel together with the loop around it"
-        if nest := self._schedule.nests.get(loop):
-            return _how_parallel(nest)
-        return f"in order: {self._schedule.why_serial[loop]}"
+        nest = self._schedule.nests.get(loop)
+        return _how_parallel(nest) if nest else f"in order: {reasons[0].text}"
 
     def _group(self, group: Group) -> str:
         head, column = group.head, max((stage.column for stage in group.stages), key=lambda axis: axis.limit)
@@ -189,9 +198,9 @@ def _action(node: Exchange) -> str | None:
 
 
 def _how_parallel(nest: Nest) -> str:
-    if work_of([nest.loops[0]]) < 2 * GRAIN:
+    if is_slight(nest):
         return "independent, but too little work to wake a second thread"
-    if any(isinstance(node, Touch) for node in ir.walk([nest.inspector])):
+    if is_inspected(nest):
         return "parallel if a check before the loop finds that no iteration writes what another touches"
     return "parallel: no iteration writes what another touches"
 

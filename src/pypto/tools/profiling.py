@@ -7,16 +7,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pypto import forks
 from pypto.error import runtime_error, value_error
-from pypto.tools import timeline, timing, units
+from pypto.tools import lines, timeline, timing, units
+from pypto.tools.lines import LineMeasure, SourceLine
 from pypto.tools.timing import Site, Table, TimedExecutable, TimedLaunch
+
+if TYPE_CHECKING:
+    from pypto.tools.reasons import Reason
 
 MAX_EVENTS = 100_000
 MAX_NAME_WIDTH = 44
 ROWS_SHOWN = 20
+SLOW_SHARE = 0.05  # of a kernel's thread time, from which a row is given its reasons
 
 # Called when a profile opens or closes, by whatever remembers an executable and must now ask for it again.
 on_switch: list[Callable[[], None]] = []
@@ -43,10 +48,16 @@ class Measure:
 
 
 @dataclass
-class KernelMeasure(Measure):
-    """The kernel's own time is that of the wall clock. That of a site is summed over the threads."""
+class SiteMeasure(Measure):
+    reasons: list[Reason] = field(default_factory=list)
 
-    sites: dict[Site, Measure] = field(default_factory=dict)
+
+@dataclass
+class KernelMeasure(Measure):
+    """The kernel's own time is that of the wall clock. That of a site or a line is summed over the threads."""
+
+    sites: dict[Site, SiteMeasure] = field(default_factory=dict)
+    lines: dict[SourceLine, LineMeasure] = field(default_factory=dict)  # in the order of the source
 
 
 @dataclass
@@ -101,13 +112,20 @@ class Profile:
             for timed, sums in self._sums.items():
                 kernel = found.setdefault(timed.name, KernelMeasure())
                 kernel.add(sums.launches, sums.nanoseconds, *sums.totals[:, 2:].sum(0).tolist())
-                for site, totals in zip(timed.sites, sums.totals.tolist(), strict=True):
+                lines.include(kernel.lines, timed.locations)
+                for site, (costs, reasons), totals in zip(
+                    timed.sites, timed.attributions, sums.totals.tolist(), strict=True
+                ):
                     if any(totals[2:]):  # else it had nothing to do in these launches
-                        kernel.sites.setdefault(site, Measure()).add(*totals)
+                        measure = kernel.sites.setdefault(site, SiteMeasure())
+                        measure.add(*totals)
+                        measure.reasons += [reason for reason in reasons if reason not in measure.reasons]
+                        lines.apportion(kernel.lines, totals[1], costs)
+                kernel.lines = dict(sorted(kernel.lines.items()))
         return dict(sorted(found.items(), key=lambda item: -item[1].nanoseconds))
 
     def table(self, rows: int | None = ROWS_SHOWN) -> str:
-        """For each kernel its `rows` slowest sites, or all for None."""
+        """For each kernel its `rows` slowest sites and lines, or all for None."""
         parts = ["\n".join(_describe(name, kernel, rows)) for name, kernel in self.kernels.items()]
         if self.dropped:
             parts.append(f"The timeline lacks the last {self.dropped:,} bars: raise max_events. The totals have them.")
@@ -138,16 +156,19 @@ def _describe(name: str, kernel: KernelMeasure, limit: int | None) -> Iterator[s
     arithmetic, traffic = kernel.rates()
     yield f"{heading}, {arithmetic} GFLOP/s, {traffic} GB/s, {busy / kernel.nanoseconds:.1f} threads busy"
     ranked = sorted(kernel.sites.items(), key=lambda item: -item[1].nanoseconds)
-    shown, rest = ranked[:limit], Measure()
+    shown, rest = ranked[:limit], SiteMeasure()
     for _, measure in ranked[len(shown) :]:
         rest.add(measure.runs, measure.nanoseconds, measure.operations, measure.bytes)
     shown += [(Site("", "", f"{len(ranked) - len(shown)} more"), rest)] if rest.runs else []
-    rows = [["what", "where", "runs", "thread time", "share", "GFLOP/s", "GB/s"]]
+    rows = [["what", "where", "runs", "thread time", "share", "GFLOP/s", "GB/s", "why"]]
+    notes: dict[Reason, int] = {}
     for site, measure in shown:
         times = units.duration(measure.nanoseconds), f"{measure.nanoseconds / busy:.0%}"
         what = units.shortened(" ".join(site.name.split()), MAX_NAME_WIDTH)
-        rows.append([what, site.lines, f"{measure.runs:,}", *times, *measure.rates()])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (cell.ljust(widths[n]) if n < 2 else cell.rjust(widths[n]) for n, cell in enumerate(row))
-        yield "  " + "  ".join(cells)
+        reasons = measure.reasons if measure.nanoseconds >= SLOW_SHARE * busy else []
+        why = " ".join(f"[{number}]" for number in sorted(notes.setdefault(x, len(notes) + 1) for x in reasons))
+        rows.append([what, site.lines, f"{measure.runs:,}", *times, *measure.rates(), why])
+    yield from units.columns(rows if notes else [row[:-1] for row in rows], to_the_left=(0, 1, 7))
+    yield from (f"  [{number}] {reason}" for reason, number in notes.items())
+    yield ""
+    yield from lines.table(kernel.lines, limit)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from pypto.ir import nodes as ir
 from pypto.ir.location import NOWHERE, Location
 from pypto.passes import terms
 from pypto.passes.schedule import Group, Stage
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_UNNAMED = ("tile", "local")
+_ASSIGNED = re.compile(r"([\w.]+)(\[[^=]*\] *[-+*/]?=(?!=)|\.(move|assemble)\()")
 
 
 def place(loc: Location) -> str:
@@ -38,6 +42,31 @@ def operations(group: Group) -> dict[Location, list[str]]:
         loc: [name if count == 1 else f"{name} x{count}" for name, count in found[loc].items()]
         for loc in sorted(found, key=_lines)
     } or {group.loc: ["copy"]}
+
+
+def operation(tile: ir.Tile) -> str:
+    """What made `tile`, as a noun."""
+    match tile:
+        case ir.Elementwise():
+            return tile.opcode
+        case ir.Reduce() | ir.Scan():
+            return ("cum" if isinstance(tile, ir.Scan) else "") + _REDUCTIONS[tile.combiner]
+        case ir.Load():
+            return f"{'gather from' if tile.lookups else 'view of'} {tensor(tile.ref.buffer)}"
+        case ir.Remap() if not tile.lookups:
+            axes = ir.axes(tile.shape)
+            return "transpose" if tile.index != axes and set(tile.index) == set(axes) else "view"
+        case ir.Remap():
+            return "gather"
+    return "indices" if isinstance(tile, ir.Position) else type(tile).__name__.lower()
+
+
+def tensor(state: ir.State, write: Location = NOWHERE) -> str:
+    """Its name. A local that was given none goes by what the line of a `write` to it assigns to."""
+    if state.name not in _UNNAMED or (isinstance(state, ir.Buffer) and state.is_external):
+        return f"`{state.name}`"
+    assigned = _ASSIGNED.match(write.text)
+    return f"`{assigned[1]}`" if assigned else "a local tensor"
 
 
 def _lines(loc: Location) -> tuple[int, ...]:

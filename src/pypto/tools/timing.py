@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +14,16 @@ from numpy.typing import NDArray
 from pypto import forks
 from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern
-from pypto.ir.location import Location
-from pypto.ir.nodes import Copy
+from pypto.ir.location import NOWHERE, Location
+from pypto.ir.nodes import Copy, walk
 from pypto.passes.schedule import Group
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.routing import Route
 from pypto.tools import sources
+
+if TYPE_CHECKING:
+    from pypto.backends.cpu.timed import TimedKernel
+    from pypto.tools.reasons import Reason
 
 Table = NDArray[np.int64]
 
@@ -41,6 +46,13 @@ class Site(NamedTuple):
         labels = dict.fromkeys(loc.label for loc in operations if loc.label)
         names = dict.fromkeys(name for names in operations.values() for name in names)
         return cls(" + ".join(labels), sources.places(operations), ", ".join(names))
+
+
+class Attribution(NamedTuple):
+    """What is known of a site before it runs."""
+
+    costs: dict[Location, float]  # estimated, and of use only as proportions
+    reasons: list[Reason]
 
 
 class TimedLaunch(NamedTuple):
@@ -70,6 +82,8 @@ class TimedExecutable:
     def __init__(self, kernel: Kernel, pattern: AliasPattern, route: Route) -> None:
         self.name, self._count = kernel.program.name, len(kernel.program.parameters)
         self.sites: list[Site] = []
+        self._program = kernel.program
+        self._timed: TimedKernel | None = None
         self._takes_log = route.backend == "cpu"
         self._function = self._compile(kernel, pattern) if self._takes_log else kernel.executable(pattern, route)
 
@@ -77,11 +91,31 @@ class TimedExecutable:
         with forks.importing:
             from pypto.backends.cpu.compiler import compile_timed
 
-        function, timed = compile_timed(kernel.program, pattern)
-        for work in timed.sites:
+        function, self._timed = compile_timed(kernel.program, pattern)
+        for work in self._timed.sites:
             name = f"copy {work.source.name}" if isinstance(work, Copy) else PACKING
             self.sites.append(Site.of(sources.operations(work) if isinstance(work, Group) else {work.loc: [name]}))
         return kernel.connected(function)
+
+    @functools.cached_property
+    def locations(self) -> set[Location]:
+        """All that recorded something, even if it has come to cost nothing."""
+        return {node.loc for node in walk(self._program.body)} - {NOWHERE} if self._timed else set()
+
+    @functools.cached_property
+    def attributions(self) -> list[Attribution]:
+        """One for each site. They are found on demand, because a timeline has no use for them."""
+        if not (timed := self._timed):
+            return []
+        with forks.importing:
+            from pypto.backends.cpu.costs import costs_by_line
+            from pypto.tools.reasons import Reasons
+
+        reasons = Reasons(timed.schedule, timed.processor)
+        return [
+            Attribution(costs_by_line(x, timed.processor) if isinstance(x, Group) else {x.loc: 1}, reasons.around(x))
+            for x in timed.sites
+        ]
 
     def __call__(self, *arguments: int) -> int:
         return self.launch((), *arguments) if listeners else self._run(arguments, 0)

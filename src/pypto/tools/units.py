@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator, Sequence
+
 
 def size(count: float) -> str:
     for unit in ("bytes", "KiB", "MiB"):
@@ -22,3 +24,11 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def columns(rows: Sequence[Sequence[str]], to_the_left: Collection[int]) -> Iterator[str]:
+    """An indented table. Columns are aligned to the right unless their number is given."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (cell.ljust(widths[n]) if n in to_the_left else cell.rjust(widths[n]) for n, cell in enumerate(row))
+        yield "  " + "  ".join(cells).rstrip()

@@ -196,7 +196,7 @@ class Columns(Row):
             if full_mask and (mask or self.active):
                 return partial.load_masked(start, dtype, full_mask)
             return (start.only_if(uniform, self.f.zeros()) if uniform else start).load(dtype, self.lanes)
-        if not full_mask and (pattern := _pattern(varying, self.var, self.lanes)):
+        if not full_mask and (pattern := lane_pattern(varying, self.var, self.lanes)):
             return partial.load_pattern(base.at(self.number(varying).lane(0).convert(INT64), dtype), dtype, pattern)
         return partial.gather(base, self.number(varying), dtype, full_mask)
 
@@ -211,7 +211,7 @@ class Columns(Row):
             base.at(self.first, access.dtype).store(value)
 
 
-def _pattern(offset: Expr, column: Var, lanes: int) -> list[int] | None:
+def lane_pattern(offset: Expr, column: Var, lanes: int) -> list[int] | None:
     """Each lane's distance from the first, if that is short and the same in every whole vector of a row."""
     if offset.vars != {column}:
         return None

@@ -17,6 +17,7 @@ from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import sort
 from pypto.backends.cpu.library.lookahead import LINE
 from pypto.backends.cpu.memory import row_scratch
+from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Cell, Pointer, Value, iota
 from pypto.backends.maths.combining import combine, identity
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
@@ -122,6 +123,16 @@ def _rows(frame: Frame, group: Group, first: Value, end: Value) -> Iterator[Valu
             carry = position.eq(limit or -1).convert(INT64)
 
 
+def is_sequential(stage: Stage) -> bool:
+    """Whether one column's write may have to see another's."""
+    accumulates_twice = bool(stage.combiner and stage.columns_may_collide)
+    return stage.kind == "scan" or stage.target.buffer.is_packed or accumulates_twice
+
+
+def lanes_for(processor: Processor, column: Axis) -> int:
+    return min(processor.lanes, 1 << (column.limit - 1).bit_length())
+
+
 class SweepWriter:
     def __init__(
         self, row: Row, stages: Sweep, span: tuple[Value, Value] | None, ahead: list[tuple[Pointer, DataType]]
@@ -139,7 +150,7 @@ class SweepWriter:
             self._sort(self._stages[0], spare)
         elif self._column.limit <= 1:
             self._single()
-        elif self._is_sequential(self._stages[0]):
+        elif is_sequential(self._stages[0]):
             self._one_by_one(self._stages[0])
         else:
             self._vectors()
@@ -161,11 +172,6 @@ class SweepWriter:
                 combiner = stage.combiner if stage.kind == "map" else None  # a reduction of one element is that element
                 self._row.write(stage.target, self._row.value(stage.value), combiner)
 
-    def _is_sequential(self, stage: Stage) -> bool:
-        """Whether one column's write may have to see another's."""
-        accumulates_twice = bool(stage.combiner and stage.columns_may_collide)
-        return stage.kind == "scan" or stage.target.buffer.is_packed or accumulates_twice
-
     def _one_by_one(self, stage: Stage) -> None:
         dtype = stage.value.dtype
         wide = FP64 if dtype.is_float else dtype
@@ -181,7 +187,7 @@ class SweepWriter:
 
     def _vectors(self) -> None:
         f, extent = self._f, self._column.extent
-        lanes = min(f.processor.lanes, 1 << (extent.high - 1).bit_length())
+        lanes = lanes_for(f.processor, self._column)
         step = lanes * self._unroll(lanes)
         self._hoist()
         guards = self._linear_guards()

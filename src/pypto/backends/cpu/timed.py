@@ -49,11 +49,11 @@ class Stop(Inline):
 
 class TimedKernel:
     def __init__(self, schedule: Schedule, processor: Processor) -> None:
-        self._schedule, self._processor = schedule, processor
+        self.schedule, self.processor = schedule, processor
         self.sites = [node for node in ir.walk(schedule.program.body) if isinstance(node, Work)]
 
     def generate(self) -> Module:
-        program, log = self._schedule.program, ir.Buffer("log", INT64, (ONE,), is_external=True)
+        program, log = self.schedule.program, ir.Buffer("log", INT64, (ONE,), is_external=True)
         numbers = {site: number for number, site in enumerate(self.sites)}
 
         def timed(node: ir.Node) -> ir.Block:
@@ -63,8 +63,8 @@ class TimedKernel:
         for block in [program.body, *(inner for node in ir.walk(program.body) for inner in ir.blocks_of(node))]:
             block[:] = [each for node in block for each in timed(node)]
         pattern = (*program.pattern, Sharing(len(program.pattern), len(program.pattern)))
-        self._schedule.program = dataclasses.replace(program, parameters=[*program.parameters, log], pattern=pattern)
-        return kernels.generate(self._schedule, self._processor)
+        self.schedule.program = dataclasses.replace(program, parameters=[*program.parameters, log], pattern=pattern)
+        return kernels.generate(self.schedule, self.processor)
 
 
 def _amounts(work: Work) -> tuple[Expr, Expr]:
