@@ -171,7 +171,7 @@ def past_a_loop(a, b, out):
 def overwritten(a, b, out):
     e = pypto.exp(a)  # value
     a[0:, :] = b[0:8]  # use
-    out[:] = e
+    out[:] = e + a
 
 
 def shifted(a, b, out):

@@ -30,7 +30,7 @@ _ORDERINGS = {
     ),
     Ordering.SAME_PART: (
         "its iterations write the same part of {name}: {accesses}",
-        "give each iteration its own part of {name}",
+        "give each iteration its own part to write",
     ),
     Ordering.LAYOUTS: (
         "it reaches {name} through layouts that cannot be compared: {accesses}",

@@ -40,11 +40,12 @@ def goes_by_lanes(group: Group, stage: Stage, access: Access, processor: Process
     address = access.index[-1] if access.buffer in group.row_buffers else access.address
     along = address.split(frozenset({var}))[0]
     if access.buffer.is_packed or var not in along.vars:
-        return var in along.vars or (is_write and stage.kind == "map")
+        return var in access.vars or (is_write and stage.kind == "map")
     if along == var.expr:
         return False
     lanes = lanes_for(processor, stage.column)
-    is_masked = stage.column.limit < lanes or any(guard.slope(var) is None for guard in access.guards)
+    folded = {term.var for term in stage.terms if isinstance(term, terms.Fold)}
+    is_masked = stage.column.limit < lanes or any(x.slope(var) is None or x.vars & folded for x in access.guards)
     return is_write or is_masked or is_sequential(stage) or not lane_pattern(along, var, lanes)
 
 
