@@ -2,8 +2,11 @@ import pytest
 import torch
 
 import pypto
-from pypto.error import FeError
-from tests.language.support import FP32, INT32, Rows, blank, ints, kernel, ramp, run, same
+from pypto.error import FeError, PyptoWarning
+from pypto.ir import nodes as ir
+from pypto.language.recorder import current
+from tests.fuzz import indices
+from tests.language.support import FP32, INT32, Grid, Rows, blank, ints, kernel, ramp, run, same
 
 
 def test_bare_colons_read_the_object_and_write_by_move(backend):
@@ -130,25 +133,159 @@ def test_offsets_at_the_ends_of_int64_touch_nothing(backend):
     same(memory, blank(12))
 
 
+@pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
+def test_random_keys_agree_with_torch(backend):
+    for seed in range({"interpreter": 60, "cpu": 8}.get(backend, 6)):
+        indices.check(seed)
+
+
+def test_tiles_of_ids_look_up_and_update_a_dynamic_table(backend):
+    @kernel
+    def k(table: Rows, ids: Rows, weights: Rows, out: Rows):
+        for i in pypto.loop(0, len(ids), 4):
+            out[i:, ::2] = table[ids[i : i + 4]] * weights[i : i + 4, None]
+        for i in pypto.loop(0, len(ids), 4):
+            table[ids[i : i + 4]] += 0.5
+
+    table, ids, weights, out = ramp(9, 3), torch.tensor([8, -2, 3, 1, 5, -5]), ramp(6), blank(6, 6)
+    expected, updated = out.clone(), table.clone()
+    expected[:, ::2] = table[ids] * weights[:, None]
+    updated[ids] += 0.5
+    same(run(k, table, ids, weights, out), expected)
+    same(table, updated)
+
+
+def test_a_lookup_and_a_write_touch_only_their_rows():
+    table, ids = pypto.tensor([-1, 8], FP32), pypto.tensor([2], INT32)
+    with pypto.function("rows", table, ids):
+        table[ids] *= 2.0
+        table[3] = 0.0
+        recorded = list(ir.walk(current().top.nodes))
+    assert not any(isinstance(node, ir.Loop | ir.Copy | ir.Allocate | ir.Move) for node in recorded)
+    assert [node.value.shape for node in recorded if isinstance(node, ir.Store)] == [(2, 8), (8,)]
+
+
+def test_values_are_broadcast_along_run_time_lengths(backend):
+    def fill(row, count, grid, rows, local):
+        grid[:] = 1
+        grid[1:, 3::2] = row[0:1]
+        grid[-count:, 0] = 7.0
+        rows[:] = row
+        rows[count] = count
+        local[count:] = -2.0
+        local[:, : count - 1] = 4.0
+
+    @kernel
+    def k(row, count, grid: Grid, rows: Rows, out):
+        local = out * 1.0
+        fill(row, count[0], grid, rows, local)
+        out[:] = local
+
+    actual, expected = ([blank(3, 9001), blank(1500, 3), blank(4, 2)] for _ in range(2))
+    k(ramp(3) + 1, ints(2), *actual)
+    fill(ramp(3) + 1, 2, *expected)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.bool])
+def test_numbers_take_the_dtype_of_the_tensor(backend, dtype):
+    def fill(x, mask):
+        x[0, 1] = 2.75
+        x[1] = False
+        x[mask] = 3
+        x[[True, False, True], -1] = 0
+
+    x, mask = ramp(3, 4, dtype=dtype), ramp(3, 4) % 5 == 0
+    expected = x.clone()
+    fill(expected, mask)
+    kernel(fill)(x, mask)
+    same(x, expected)
+
+
+def test_a_narrow_index_wraps_beyond_its_own_range(backend):
+    @kernel
+    def k(x, at, out):
+        out[:] = x[at]
+
+    same(run(k, ramp(300), torch.tensor([-1, -128, 127], dtype=torch.int8), blank(3)), [300, 173, 128])
+
+
+def test_a_tensor_has_a_length_and_rows(backend):
+    @kernel
+    def k(x, sizes, out):
+        first, *_, last = x
+        a, b = sizes
+        out[0], out[1], out[len(x) - 1] = sum(x), first - last, a * b
+
+    x = ramp(3, 2)
+    same(run(k, x, ints(3, 5), blank(3, 2)), [[9, 12], [-4, -4], [15, 15]])
+
+
+def test_a_list_beside_a_slice_is_guarded():
+    columns = [0, 1]
+
+    @kernel
+    def k(x, out):
+        out[:] = x[:, columns]
+
+    same(run(k, ramp(1, 3), blank(1, 2)), [[1, 2]])
+    columns[0] = 2
+    same(run(k, ramp(1, 3), blank(1, 2)), [[3, 2]])
+
+
+def test_a_plain_write_that_torch_would_broadcast_warns():
+    @kernel
+    def k(row, out):
+        out[1:3] = row
+
+    with pytest.warns(PyptoWarning, match="is not broadcast"):
+        same(run(k, ramp(1, 2), blank(3, 2)), [[-1, -1], [1, 2], [-1, -1]])
+
+
+def test_checks_report_a_stray_index_and_what_ascend_refuses():
+    @kernel
+    def k(x, at, out):
+        out[::2] = x[at, None][:, 0]
+        out[1] = 0.0
+
+    assert not k.check(ramp(3), ints(-3, 2), blank(4))
+    assert [each.kind.name for each in k.check(ramp(3), ints(-4, 2), blank(4))] == ["INDEX"]
+    report = str(k.check(ramp(3), ints(0, 2), blank(4), target="DAV_3510"))
+    for what in ("a slice with a step", "None as an index", "a tensor as an index", "a number written"):
+        assert what in report
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (lambda x, d: x[::2], "step 1"),
+        (lambda x, d: x[::-1], "must be positive"),
+        (lambda x, d: x[:: d.shape[0]], "step of a slice must be known"),
         (lambda x, d: x[..., ...], "one `...`"),
         (lambda x, d: x[0, 0, 0], "at most"),
         (lambda x, d: x[:, :, :], "at most"),
-        (lambda x, d: x[None], "not NoneType"),
-        (lambda x, d: x[[0, 1]], "not list"),
+        (lambda x, d: x[1:1], "selects nothing"),
+        (lambda x, d: x[[]], "selects nothing"),
+        (lambda x, d: x[[0, 2]], "2 is out of range"),
+        (lambda x, d: x[[[0], [1]]], "Write a tuple"),
+        (lambda x, d: x[[True]], "one for each"),
+        (lambda x, d: x[[0, 1], [0, 1, 0]], "do not broadcast"),
         (lambda x, d: x[True], "not bool"),
-        (lambda x, d: x[x], "not Tensor"),
+        (lambda x, d: x[x], "must hold integers"),
+        (lambda x, d: x[pypto.cast(x, pypto.DT_UINT8)], "for a mask"),
+        (lambda x, d: x[x > 0], "pypto.where"),
         (lambda x, d: x[0, 0], "only integers"),
         (lambda x, d: x[d.shape[0] :], "run-time length"),
         (lambda x, d: d[:, 0:1], "run-time length"),
-        (lambda x, d: x.__setitem__(slice(0, 1), 1.0), "must be a pypto.Tensor"),
-        (lambda x, d: x.__setitem__(0, x), "one axis for each slice"),
-        (lambda x, d: x.__setitem__((0, 0), 1), "only an integer tensor"),
-        (lambda x, d: x.__setitem__(slice(None), 0.0), "only a Tensor"),
-        (lambda x, d: list(x), "cannot be iterated"),
+        (lambda x, d: d[:, [0]], "run-time length"),
+        (lambda x, d: x.__setitem__(slice(0, 1), [1.0]), "must be a pypto.Tensor"),
+        (lambda x, d: x.__setitem__(0, x), "does not broadcast"),
+        (lambda x, d: x.__setitem__([0, 1, 0], x), "does not broadcast"),
+        (lambda x, d: x.__setitem__([0, 1], pypto.cast(x, INT32)), "Use pypto.cast"),
+        (lambda x, d: x.__setitem__(x > 0, x[0]), "depends on data"),
+        (lambda x, d: x.__setitem__(x[0:1] > 0, 1.0), "the mask has shape"),
+        (lambda x, d: x.__setitem__((x[0] > 0, [0]), 1.0), "only tensor in its key"),
+        (lambda x, d: x.move(0.0), "only a Tensor"),
+        (lambda x, d: list(d), "cannot be iterated"),
         (lambda x, d: d + 1.0, "axis 0 of `d` is dynamic"),
     ],
 )

@@ -33,6 +33,7 @@ def test_random_programs_agree_with_the_interpreter():
 def test_workloads_and_a_sample_of_the_operations():
     files = [f"tests/ops/test_{name}.py" for name in ("sorting", "scattering", "gathering", "layout", "reduction")]
     files += ["tests/triton/interpreted.py", "tests/backends/test_faults.py"]
+    files += ["tests/language/test_indexing.py::test_random_keys_agree_with_torch"]
     chosen = "not (long_rows or long_sums or overlaps or dependence)"  # those are too large for Triton's interpreter
     report = python("-m", "pytest", "-q", "-x", "--backends=triton", "-k", chosen, *files, **INTERPRETED)
     assert int(re.search(r"(\d+) passed", report)[1]) > 100

@@ -20,12 +20,14 @@ from pypto.frontend import helpers
 from pypto.frontend.reads import ARRAYS, Reads, is_rewritten
 from pypto.language import scalar
 from pypto.language.loops import is_loop
+from pypto.language.ops import indexing
 from pypto.language.recorder import warn
 from pypto.language.state import statements
 from pypto.language.state.objects import happens_once
 from pypto.language.state.places import UNBOUND, class_member, is_absent
 from pypto.language.state.reach import is_atom, is_plain, is_users
 from pypto.language.state.trace import Trace, active
+from pypto.language.tensor import Tensor
 
 _PYPTO = sys.modules["pypto"]
 # These read no state of their arguments, or of the object that they are methods of.
@@ -192,6 +194,8 @@ def _callee(target: Any, arguments: Sequence[Any]) -> Any:
     reads: Reads = trace.tracer.reads
     if id(target) in _REPLACED or id(target) in _BLIND:
         return _REPLACED.get(id(target), target)
+    if target is len and all(isinstance(each, Tensor) for each in arguments):
+        return indexing.length  # Python's own can give only an int
     reads.track_bound(target)
     if _is_getter(target, arguments, reads):
         return functools.partial(_get, trace, target)

@@ -99,7 +99,9 @@ class AccessRewriter(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
         node.value = _hook("subscripted", node.value)
-        if not any(isinstance(each, ast.Slice) for each in getattr(node.slice, "elts", ())):
+        if isinstance(node.slice, ast.Tuple) and any(isinstance(each, ast.Slice) for each in node.slice.elts):
+            node.slice.elts = [_used(each) for each in node.slice.elts]
+        else:
             node.slice = _used(node.slice)
         return node
 

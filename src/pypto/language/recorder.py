@@ -224,6 +224,15 @@ class Recorder:
         self.emit(ir.If(condition, arms[0].nodes, arms[1].nodes))
 
     @contextlib.contextmanager
+    def repeat(self, trips: Expr) -> Iterator[Expr]:
+        """Records a loop whose body changes memory alone, and no variable. Gives its counter."""
+        body, counter = self.open("loop"), Var.below("chunk", trips)
+        self.declare(counter)
+        yield counter.expr
+        self.close(body)
+        self.emit(ir.Loop(counter, trips, body.nodes))
+
+    @contextlib.contextmanager
     def inside(self, region: Region, loc: Location | None = None) -> Iterator[None]:
         """Records at the present end of another region, before a child of it that is still open, and as from `loc`."""
         current, self.region = self.region, region.actual

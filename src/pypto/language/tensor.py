@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 from pypto.error import type_error
@@ -140,11 +141,14 @@ class Tensor(TensorMethods, TensorObject):
     def __getitem__(self, key: object) -> Any:
         return ops.indexing.read(self, key)
 
-    def __setitem__(self, key: object, value: Tensor | SymInt) -> None:
+    def __setitem__(self, key: object, value: Tensor | SymInt | float) -> None:
         ops.indexing.write(self, key, value)
 
-    def __iter__(self) -> NoReturn:
-        type_error("a Tensor cannot be iterated over. Index it inside a pypto.loop")
+    def __len__(self) -> int:
+        return operator.index(ops.indexing.length(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return ops.indexing.rows(self)
 
     def __bool__(self) -> NoReturn:
         type_error("a Tensor is not a condition. Select elements with pypto.where, or read one, as in `t[0] > 0`")

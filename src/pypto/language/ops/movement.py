@@ -111,10 +111,14 @@ def _reinterpret(input: Tensor, dtype: object) -> Tensor:
     return Tensor.view_of(bytes_as_new.load(shape, (*tile.valid[:-1], tile.valid[-1] * old // new), ir.axes(shape)))
 
 
+def require_storable(value: ir.Tile, dtype: DataType) -> None:
+    if value.dtype is not dtype:
+        type_error(f"the source is {value.dtype.label} and the destination {dtype.label}. Use pypto.cast")
+
+
 def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode, parallel: bool = False) -> None:
     target, value = require_tensor(dst, "the destination"), rounded(src, "the source")
-    if value.dtype is not target.dtype:
-        type_error(f"the source is {value.dtype.label} and the destination {target.dtype.label}. Use pypto.cast")
+    require_storable(value, target.dtype)
     if len(value.shape) != len(target.storage.shape):
         value_error(
             f"the source has shape {list(value.shape)} and the destination {target.shape}: the ranks must agree"

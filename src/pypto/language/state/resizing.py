@@ -66,7 +66,7 @@ class Resized(Storage):
             warn(
                 f"a value of shape {list(self.shape)} is moved into `{self.name}`, of shape {list(self.memory.shape)}. "
                 f"Only what fits is written, and `{self.name}` then reads as that value. Write a slice, as in "
-                f"`{self.name}[0:] = ...`, or keep the value under another name",
+                f"`{self.name}[0:] = ...`, broadcast with pypto.expand_clone, or keep the value under another name",
                 self._loc,
             )
 

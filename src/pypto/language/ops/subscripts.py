@@ -1,0 +1,227 @@
+"""Which elements the key of `t[key]` selects, by PyTorch's rules."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from pypto.error import FeError, type_error, value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BOOL, INT64, UINT8
+from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.nodes import Index, Tile
+from pypto.language import tiles
+from pypto.language.ops.gathering import spread
+from pypto.language.recorder import current, note_extension
+from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr, to_int
+from pypto.language.tensor import Tensor, require_tensor, rounded
+
+# An int or a SymbolicScalar, a slice, None, or a tile of positions or of truth values.
+Part: TypeAlias = Any
+
+_LISTS = list, tuple, range, np.ndarray
+_BY_POSITIONS = "Use pypto.index_select or pypto.gather to read, and pypto.index_put_ to write"
+
+
+def index_error(message: str) -> NoReturn:
+    raise FeError(IndexError(message))
+
+
+def is_mask(part: Part) -> bool:
+    return isinstance(part, Tile) and part.dtype is BOOL
+
+
+def _axes_taken(part: Part) -> int:
+    return 0 if part is None or part is ... else len(part.shape) if is_mask(part) else 1
+
+
+def parts_of(key: object, shape: Index) -> list[Part]:
+    """The key, checked, with `...` and missing axes written out as `:`."""
+    if isinstance(key, list) and any(isinstance(x, list | tuple | Tensor | slice | None) for x in key):
+        type_error("PyTorch reads this list as one index for each axis. Write a tuple, as in `t[rows, columns]`")
+    parts = [_checked(part) for part in (key if isinstance(key, tuple) else (key,))]
+    ellipses = [position for position, part in enumerate(parts) if part is ...]
+    missing = len(shape) - sum(map(_axes_taken, parts))
+    if len(ellipses) > 1 or missing < 0:
+        index_error(f"a tensor of {len(shape)} axes takes at most that many indices, and one `...`")
+    gap = ellipses[0] if ellipses else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * missing
+    axes = itertools.accumulate(map(_axes_taken, parts), initial=0)
+    return [_listed(x, shape[axis]) if isinstance(x, _LISTS) else x for x, axis in zip(parts, axes, strict=False)]
+
+
+def _checked(part: object) -> Part:
+    if part is None:
+        note_extension("None as an index", "Use pypto.unsqueeze")
+    elif isinstance(part, slice):
+        if step_of(part) > 1:
+            note_extension("a slice with a step", "Use pypto.index_select or pypto.gathermask")
+    elif isinstance(part, _LISTS):
+        note_extension("a list as an index", _BY_POSITIONS)
+    elif part is not ... and (isinstance(part, bool | float | str) or not is_scalar(part)):
+        return _index_tile(part)
+    return part
+
+
+def _index_tile(index: object) -> Tile:
+    if not hasattr(index, "shape"):
+        type_error(f"an index is an integer, a slice, None, `...`, a list or a tensor, not {type(index).__name__}")
+    dtype = require_tensor(index, "an index").dtype
+    if dtype is UINT8:
+        type_error("PyTorch takes a UINT8 index for a mask. For positions, use `pypto.cast(index, pypto.DT_INT32)`")
+    if not dtype.is_int and dtype is not BOOL:
+        type_error(f"an index must hold integers, not {dtype.label}. Use `pypto.cast(index, pypto.DT_INT32)`")
+    note_extension("a tensor as an index", "Use pypto.where" if dtype is BOOL else _BY_POSITIONS)
+    return rounded(require_tensor(index, "an index"))
+
+
+def _listed(entries: Sequence[Any], extent: Expr) -> Tile:
+    """Positions that Python holds. A list of truth values is known while compiling, so it gives positions too."""
+    table = np.array(entries, dtype=object)
+    if table.size and all(isinstance(entry, bool | np.bool_) for entry in table.flat):
+        if table.ndim > 1 or ex.as_expr(len(table)) != extent:
+            index_error(f"a list of truth values needs one for each of the {extent} positions of its axis")
+        table = np.flatnonzero(table)
+    if not table.size:
+        value_error("the list selects nothing, and a tensor cannot be empty")
+    places = [to_expr(entry, "each entry of a list that is an index") for entry in table.flat]
+    for at in places:
+        if at.is_const and not -extent.high <= at.const < extent.high:
+            index_error(f"the index {at} is out of range for an axis of size {extent}")
+    runs = [tiles.cast(run, INT64) for run in _progressions(places)]
+    return tiles.reshape(runs[0] if len(runs) == 1 else tiles.concat(runs, 0), table.shape or (1,))
+
+
+def _progressions(places: Sequence[Expr]) -> Iterator[Tile]:
+    """The IR has no table of constants, so evenly spaced entries make one tile."""
+    first = 0
+    while first < len(places):
+        end = min(first + 2, len(places))
+        step = places[end - 1] - places[first]
+        while end < len(places) and places[end] - places[end - 1] == step:
+            end += 1
+        shape = (end - first,)
+        yield tiles.position(places[first] + step * ir.axes(shape)[0], shape)
+        first = end
+
+
+def step_of(part: slice) -> int:
+    step = 1 if part.step is None else to_int(part.step, "the step of a slice")
+    if step < 1:
+        value_error(f"the step of a slice must be positive, as in PyTorch, not {step}. Reverse with `t.flip(dim)`")
+    return step
+
+
+def from_front(index: object, extent: Expr) -> Expr:
+    """A negative Python int counts from the end. A SymbolicScalar never does."""
+    at = to_expr(index, "an index")
+    return at + extent if at.high < 0 and not isinstance(index, SymbolicScalar) else at
+
+
+def slice_bound(bound: object, default: Expr, extent: Expr, is_clamped: bool) -> Expr:
+    """If `is_clamped`, a bound that counts from the end stops at the front."""
+    if bound is None:
+        return default
+    at = from_front(bound, extent)
+    return ex.maximum(at, 0) if is_clamped and not isinstance(bound, SymbolicScalar) else at
+
+
+def _wrapped(at: Expr, extent: Expr) -> Expr:
+    return ex.select(ex.is_nonneg(at), at, at + extent)
+
+
+class Walk(NamedTuple):
+    """One axis of a selection. Only the first `count` of its `length` positions exist."""
+
+    length: Expr
+    count: Expr
+    axis: int | None = None  # of the tensor, unless this is a new axis or one of the index tensors'
+    step: int = 1
+    is_open: bool = False  # a slice that says only where it starts, as in `t[i:]`
+
+
+def _sliced(part: slice, axis: int, extent: Expr, valid: Expr) -> tuple[Expr, Walk]:
+    """Where a slice starts, and its walk. Like a plain slice, it may overhang, unless it has a step and fits."""
+    step, cancelled = step_of(part), current().intermediates.cancelled
+
+    def bounds(is_clamped: bool) -> tuple[Expr, Expr]:
+        return slice_bound(part.start, ZERO, extent, is_clamped), slice_bound(part.stop, extent, extent, is_clamped)
+
+    def steps(distance: Expr) -> Expr:
+        return (ex.maximum(cancelled(distance), 0) + (step - 1)) // step
+
+    (start, stop), (first, last) = bounds(True), bounds(extent.is_const)
+    length = steps(last - first)
+    if not length.is_const:  # never a tile in PyPTO, so run-time bounds too can have Python's meaning
+        start, stop = (ex.maximum(_wrapped(at, extent), 0) for at in (start, stop))
+    inside = steps(ex.minimum(stop, extent) - start)
+    if not length.is_const or (step > 1 and inside.is_const):
+        length = inside
+    count = current().bounded(ex.minimum(steps(ex.minimum(stop, valid) - start), length))
+    return start, Walk(length, count, axis, step, part.start is not None and part.stop is None and step == 1)
+
+
+class Selection:
+    """The elements that `parts` pick from a tensor of `shape`, which has data as far as `valid`."""
+
+    def __init__(self, parts: Sequence[Part], shape: Index, valid: Index) -> None:
+        self._corner: list[Expr] = []
+        self.walks: list[Walk] = []
+        self.lookups: list[Tile] = []  # these and the mask broadcast to the selection
+        self.mask: Tile | None = None
+        self.mask_axes = slice(0)
+        among: list[int] = []  # for each index tensor, how many walks precede it
+        for part in parts:
+            axis = len(self._corner)
+            if part is None:
+                self.walks.append(Walk(ONE, ONE))
+            elif isinstance(part, slice):
+                start, walk = _sliced(part, axis, shape[axis], valid[axis])
+                self._corner.append(start)
+                self.walks.append(walk)
+            elif is_mask(part):
+                self._add_mask(part, shape)
+            elif isinstance(part, Tile):
+                self._corner.append(_wrapped(ir.lookup(len(self.lookups)).expr, shape[axis]))
+                self.lookups.append(part)
+                among.append(len(self.walks))
+            else:
+                self._corner.append(from_front(part, shape[axis]))
+        if self.mask:
+            if sum(isinstance(part, Tile) for part in parts) > 1:
+                type_error("a mask must be the only tensor in its key. Make one mask of them, or use pypto.where")
+            self.mask = spread(self.mask, len(self.walks) - self.mask_axes.stop)
+        if self.lookups:
+            self._place_lookups(among[0] if among[0] == among[-1] else 0)
+        self.walks = self.walks or [Walk(ONE, ONE)]  # a tensor has at least one axis
+
+    def _add_mask(self, mask: Tile, shape: Index) -> None:
+        axes = range(len(self._corner), len(self._corner) + len(mask.shape))
+        covered = [shape[axis] for axis in axes]
+        if any(extent.is_const and extent.const != size for extent, size in zip(covered, mask.shape, strict=True)):
+            index_error(f"the mask has shape {list(mask.shape)}, and the axes that it indexes have {covered}")
+        self.mask, self.mask_axes = mask, slice(len(self.walks), len(self.walks) + len(axes))
+        self.walks += map(Walk, ex.as_exprs(mask.shape), map(ex.minimum, mask.valid, covered), axes)
+        self._corner += [ZERO] * len(axes)
+
+    def _place_lookups(self, position: int) -> None:
+        """Index tensors broadcast together. Their axes stand where they did if adjacent, and otherwise first."""
+        shape, _ = tiles.broadcast_extents(self.lookups)
+        trailing = len(self.walks) - position
+        for axis in range(-len(shape), 0):
+            full = [x for x in self.lookups if len(x.shape) >= -axis and x.shape[axis] == shape[axis]]
+            walk = Walk(ex.as_expr(shape[axis]), ex.minimum(*(each.valid[axis] for each in full)))
+            self.walks.insert(len(self.walks) - trailing, walk)
+        self.lookups = [spread(each, trailing) for each in self.lookups]
+
+    def index(self, position: Index) -> Index:
+        """Where in the tensor the element at `position` of the selection lies."""
+        index = list(self._corner)
+        for walk, at in zip(self.walks, position, strict=True):
+            if walk.axis is not None:
+                index[walk.axis] += at * walk.step
+        return tuple(index)
