@@ -10,12 +10,30 @@ from types import ModuleType
 from typing import Any
 
 import _openpto_finder
+from pypto.ir.dtype import TWINS
+from pypto.language.tensor import Tensor
+
+# torch's names for what has another name here.
+_FROM_TORCH = {
+    "cat": "concat",
+    "clamp": "clip",
+    "empty": "tensor",
+    "rand": "uniform",
+    "randn": "normal",
+    **dict.fromkeys(["mm", "bmm"], "matmul"),
+    **{f"{name}_like": name for name in ("zeros", "ones", "full")},
+    **{str(theirs).removeprefix("torch."): dtype.name for dtype, theirs in TWINS.items()},
+}
 
 
 def _lacking(path: str, known: Collection[str]) -> str:
     """`known` has whole paths. One that ends alike counts for more than one that begins alike."""
     by_name = {each.rpartition(".")[2]: each for each in sorted(known, key=len, reverse=True)}
     parent, _, name = path.rpartition(".")
+    if parent == "pypto" and name in _FROM_TORCH:
+        return f"OpenPTO has no `{path}`. The nearest is `pypto.{_FROM_TORCH[name]}`"
+    if parent == "pypto" and hasattr(Tensor, name):
+        return f"OpenPTO has no `{path}`. A tensor has it, as `t.{name}`"
     nearest = difflib.get_close_matches(name, by_name, n=1, cutoff=0.5)
     if not nearest:
         return f"OpenPTO has no `{path}`"

@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 
-from pypto.frontend import helpers
+from pypto.frontend import advice, helpers
 from pypto.frontend.reads import ARRAYS, Reads, is_rewritten
+from pypto.ir.dtype import TWINS
 from pypto.language import scalar
 from pypto.language.loops import is_loop
 from pypto.language.ops import indexing
@@ -55,7 +56,11 @@ def attribute(owner: Any, name: Any) -> Any:
     """`owner.name`. A private name comes as `lambda o: o.__name`, which Python has mangled."""
     name = name if isinstance(name, str) else name.__code__.co_names[0]
     if owner is _PYPTO or is_atom(type(owner)) or not (trace := active()):
-        return getattr(owner, name)
+        try:
+            return getattr(owner, name)
+        except AttributeError as error:
+            advice.advise_on_attribute(error, owner, name)
+            raise
     reads: Reads = trace.tracer.reads
     member = class_member(type(owner), name)
     is_property = type(member) is property and isinstance(member.fget, types.FunctionType) and is_users(member.fget)
@@ -86,6 +91,7 @@ class _Subscripted:
         self._reads: Reads = trace.tracer.reads
 
     def __getitem__(self, key: Any) -> Any:
+        advice.require_concrete(self._owner, key)
         value = UNBOUND
         if isinstance(self._owner, dict) and is_plain(key) and key not in self._owner:
             self._trace.note_absent(self._owner, key)  # though it may have a default
@@ -108,6 +114,7 @@ class _Subscripted:
         return is_there
 
     def __setitem__(self, key: Any, value: object) -> None:
+        advice.require_concrete(self._owner, key, value)
         self._note_change(key)
         self._owner[key] = value
 
@@ -214,7 +221,7 @@ def _callee(target: Any, arguments: Sequence[Any]) -> Any:
     elif isinstance(method := class_member(type(target), "__call__"), types.FunctionType) and is_users(method):
         reads.member(type(target), "__call__")
         return types.MethodType(_callee(method, [target, *arguments]), target)
-    return _opaque(trace, target, arguments)
+    return advice.advised(target, arguments, _opaque(trace, target, arguments))
 
 
 def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
@@ -303,9 +310,15 @@ def _extreme(builtin: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -
     return extreme
 
 
+def _with_torch_dtype(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*(TWINS.get(x, x) for x in args), **kwargs)
+
+
 _REPLACED: dict[int, Callable[..., Any]] = {
     id(builtins.min): _extreme(builtins.min, scalar.min),
     id(builtins.max): _extreme(builtins.max, scalar.max),
+    id(torch.finfo): _with_torch_dtype(torch.finfo),
+    id(torch.iinfo): _with_torch_dtype(torch.iinfo),
     id(getattr): _getattr,
     id(hasattr): lambda owner, name: _getattr(owner, name, UNBOUND) is not UNBOUND,
     id(setattr): lambda owner, name, value: setattr(assigning(owner, name, False), name, value),

@@ -57,6 +57,7 @@ def from_torch(
     is_traced = is_dynamo_compiling() or tracers.is_placeholder(tensor) or tracers.is_jit_tracing()
     if not is_traced:
         require_plain(tensor, "the argument of from_torch")
+    dtype = dtypes.dtype_from(dtype) if isinstance(dtype, torch.dtype) else dtype
     if dtype is not None and not isinstance(dtype, DataType):
         type_error(f"dtype must be a pypto DataType, not {dtype!r}")
     dtype = dtype or dtypes.dtype_from(tensor.dtype)

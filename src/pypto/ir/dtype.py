@@ -18,6 +18,9 @@ class NumberedEnum(enum.Enum):
     __hash__ = object.__hash__
 
 
+TWINS: dict[DataType, object] = {}  # torch's dtypes, which `runtime/dtypes.py` enters
+
+
 class DataType(NumberedEnum):
     DT_INT4 = 0
     DT_INT8 = 1
@@ -44,6 +47,12 @@ class DataType(NumberedEnum):
     DT_FP4_E2M1 = 22
     DT_FP4_E1M2 = 23
     DT_BOTTOM = 24
+
+    def __eq__(self, other: object) -> bool:
+        """So that `x.dtype == torch.float32` is not false in silence."""
+        return self is other or TWINS.get(self, self) is other or NotImplemented
+
+    __hash__ = object.__hash__
 
     @property
     def label(self) -> str:

@@ -6,14 +6,21 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from pypto.error import type_error, value_error
 from pypto.ir.dtype import DataType
 from pypto.language.enums import StatusType, TileOpFormat
+from pypto.language.recorder import note_extension
 from pypto.language.scalar import Symbol, SymbolicScalar, SymInt, from_expr, is_scalar
+from pypto.runtime.dtypes import dtype_from
+
+T = TypeVar("T")
 
 MAX_RANK = 16
+_NOT_DATA = "pypto.tensor takes a shape. For values, use pypto.full or pypto.arange, or pass a tensor to the kernel"
 
 Extent = SymInt | StatusType | EllipsisType
 
@@ -40,9 +47,17 @@ class Declaration:
         return [symbols.get(axis, extent) for axis, extent in enumerate(self.shape)]
 
 
+def as_ours(value: T) -> T | DataType:
+    """`value`, unless it is one of torch's dtypes."""
+    if not isinstance(value, torch.dtype):
+        return value
+    note_extension("torch's dtypes", f"Write pypto.{dtype_from(value).name}")
+    return dtype_from(value)
+
+
 def checked_shape(shape: object) -> list[Extent]:
     if not isinstance(shape, list | tuple):
-        type_error(f"a shape must be a list or tuple, not {type(shape).__name__}")
+        type_error(f"a shape must be a list or tuple, not {type(shape).__name__}. {_NOT_DATA}")
     if len(shape) > MAX_RANK:
         value_error(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
     for position, extent in enumerate(shape):
@@ -52,7 +67,7 @@ def checked_shape(shape: object) -> list[Extent]:
             if extent is ... and position != len(shape) - 1:
                 value_error("`...` may only end a shape")
         elif not is_scalar(extent):
-            type_error(f"an extent must be an int or a SymbolicScalar, not {type(extent).__name__}")
+            type_error(f"an extent must be an int or a SymbolicScalar, not {type(extent).__name__}. {_NOT_DATA}")
         elif SymbolicScalar(extent).expr.high < -1:
             value_error(f"an extent cannot be {extent}; -1 marks a dynamic axis")
     return [from_expr(SymbolicScalar(extent).expr) if is_scalar(extent) else extent for extent in shape]

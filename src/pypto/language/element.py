@@ -6,13 +6,14 @@ import numpy as np
 
 from pypto.error import type_error
 from pypto.ir.dtype import BOOL, INT4, DataType
+from pypto.language.declaration import as_ours
 
 
 class Element:
     """A scalar operand with a dtype of its own."""
 
     def __init__(self, dtype: DataType, value: float) -> None:
-        if not isinstance(dtype, DataType):
+        if not isinstance(dtype := as_ours(dtype), DataType):
             type_error(f"the dtype of an Element must be a DataType, not {type(dtype).__name__}")
         if not isinstance(value, int | float | np.integer | np.floating):
             type_error(f"the value of an Element must be an int or a float, not {type(value).__name__}")

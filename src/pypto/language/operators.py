@@ -39,6 +39,7 @@ def _is_operand(value: object) -> bool:
 def _updated(old: Tensor, new: Tensor) -> Tensor:
     if old.contents.is_view:
         new.contents.note_write_into_view()
+    old.contents.note_update_into(new.contents)
     return new
 
 

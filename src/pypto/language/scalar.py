@@ -13,7 +13,7 @@ from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import ZERO, Expr, Var
 from pypto.ir.nodes import MAX_EXTENT
-from pypto.language import recorder
+from pypto.language import misfits, recorder
 from pypto.language.enums import SatStatus
 
 _MAX_SPELT = 200  # operations. A longer expression prints in its simplified form
@@ -136,7 +136,8 @@ class SymbolicScalar:
 
     def __index__(self) -> int:
         if not self._expr.is_const:
-            raise ValueError(f"`{self}` is known only at run time, and an int is needed here while compiling")
+            cause = f"`{self}` is known only at run time, and an int is needed here while compiling"
+            raise ValueError(f"{cause}. {misfits.SCALAR_REMEDY}")
         return self.expr.const
 
     __int__ = __index__
@@ -248,7 +249,7 @@ def to_expr(value: object, what: str = "a scalar") -> Expr:
     if isinstance(value, numbers.Integral):
         return ex.as_expr(builtins.int(value))
     if not isinstance(value, SymbolicScalar):
-        type_error(f"{what} must be an int or a SymbolicScalar, not {type(value).__name__}")
+        misfits.refuse(value, what, "an int or a SymbolicScalar")
     expr, recording = value.expr, recorder.active()
     if recording and expr.vars:
         expr = expr.substitute({x: recording.symbols.get(x, ex.as_expr(x.default)) for x in symbols_in(expr)})
@@ -268,5 +269,8 @@ def to_int(value: object, what: str) -> int:
     """A number that must be known while compiling."""
     expr = to_expr(value, what)
     if not expr.is_const:
-        value_error(f"{what} must be known while compiling, but `{expr}` is known only at run time")
+        value_error(
+            f"{what} must be known while compiling, but `{expr}` is known only at run time. Work on tiles of a fixed "
+            "size in a pypto.loop, or annotate the axis STATIC"
+        )
     return expr.const

@@ -30,7 +30,9 @@ def static_shape(shape: Index, name: str) -> Shape:
         if not extent.is_const:
             value_error(
                 f"axis {axis} of `{name}` is dynamic, and computing needs a static shape. "
-                "Take tiles of it with pypto.view or a slice, inside a pypto.loop"
+                f"Take tiles of it with pypto.view or a slice, inside a pypto.loop: `for i in pypto.loop(0, "
+                f"{name}.shape[{axis}], 64)` takes `i : i + 64` on that axis, and may overhang. Or annotate the axis "
+                "STATIC, which compiles the kernel for each size"
             )
     return tuple(extent.const for extent in shape)
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Self
 from pypto.error import type_error
 from pypto.ir.dtype import FP32, DataType
 from pypto.ir.nodes import Tile
-from pypto.language import ops, recorder, tiles
-from pypto.language.declaration import Declaration, Extent, checked_shape
+from pypto.language import misfits, ops, recorder, tiles
+from pypto.language.declaration import Declaration, Extent, as_ours, checked_shape
 from pypto.language.enums import CachePolicy, TileOpFormat
 from pypto.language.methods import TensorMethods
 from pypto.language.scalar import SymbolicScalar, SymInt, from_expr, is_scalar
@@ -47,6 +47,7 @@ class Tensor(TensorMethods, TensorObject):
         device: object = None,
         ori_shape: Sequence[int] | None = None,
     ) -> None:
+        dtype = as_ours(dtype)
         if not isinstance(dtype, DataType | None) or not isinstance(format, TileOpFormat | None):
             type_error(f"expected a pypto DataType and TileOpFormat, got {dtype!r} and {format!r}")
         extents = [] if shape is None else checked_shape(shape)
@@ -57,7 +58,7 @@ class Tensor(TensorMethods, TensorObject):
 
     def __class_getitem__(cls, items: object) -> TensorAnnotation:
         fields: dict[str, Any] = {}
-        for item in items if isinstance(items, tuple) and not all(map(is_scalar, items)) else (items,):
+        for item in map(as_ours, items if isinstance(items, tuple) and not all(map(is_scalar, items)) else (items,)):
             if isinstance(item, dict):
                 fields |= {key: item[key] for key in _FIELD_KINDS if key in item}
             fields |= {key: item for key, kind in _FIELD_KINDS.items() if isinstance(item, kind)}
@@ -151,7 +152,17 @@ class Tensor(TensorMethods, TensorObject):
         return ops.indexing.rows(self)
 
     def __bool__(self) -> NoReturn:
-        type_error("a Tensor is not a condition. Select elements with pypto.where, or read one, as in `t[0] > 0`")
+        type_error(
+            "a Tensor is not a condition. Select elements with pypto.where, or read one, as in `t[0] > 0`. For `and`, "
+            "`or`, `not`, `max` and `min`, use pypto.logical_and, logical_or, logical_not, maximum and minimum"
+        )
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        # NumPy would otherwise read it row by row, like a list.
+        type_error("NumPy cannot hold a kernel's tensor. Use the operations of pypto")
+
+    def __format__(self, spec: str) -> str:
+        return type_error(f"a Tensor has no format `{spec}`. {misfits.ELEMENTS_REMEDY}") if spec else str(self)
 
     def __repr__(self) -> str:
         if isinstance(storage := self.contents.storage, Variable) and storage.state.conflict:
@@ -170,7 +181,7 @@ class TensorAnnotation(Tensor):
 
 def require_tensor(value: object, what: str) -> Tensor:
     if not isinstance(value, Tensor):
-        type_error(f"{what} must be a pypto.Tensor, not {type(value).__name__}")
+        misfits.refuse(value, what, "a pypto.Tensor")
     return value
 
 

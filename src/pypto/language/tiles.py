@@ -64,7 +64,10 @@ def broadcast_extents(tiles: Sequence[Tile]) -> tuple[Shape, Index]:
         leader = max(present, key=lambda tile: tile.shape[axis])
         if any(tile.shape[axis] not in (1, leader.shape[axis]) for tile in present):
             shapes = " and ".join(str(list(tile.shape)) for tile in tiles)
-            value_error(f"the shapes {shapes} do not broadcast: on each axis the extents must be equal, or 1")
+            value_error(
+                f"the shapes {shapes} do not broadcast: on each axis the extents must be equal, or 1. They line up "
+                "from the last axis, so reduce with `keepdim=True`, or add an axis, as in `t[:, None]`"
+            )
         shape.append(leader.shape[axis])
         valid.append(leader.valid[axis])
     return tuple(shape), tuple(valid)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 from pypto.error import FeError, type_error, value_error
 from pypto.ir import expr as ex
@@ -36,6 +36,11 @@ def _is_whole(tensor: Tensor, key: object) -> bool:
     return bare and (len(parts) == 1 or tensor.is_empty() or len(parts) <= tensor.dim)
 
 
+def _is_along_axis(key: object) -> TypeGuard[slice]:
+    """Whether it is PyPTO's `t[dim:index]`."""
+    return isinstance(key, slice) and is_scalar(key.start) and isinstance(key.stop, Tensor)
+
+
 def _is_box(parts: Sequence[Part]) -> bool:
     """Whether the key is one of PyPTO's own."""
     return all(is_scalar(part) or (isinstance(part, slice) and step_of(part) == 1) for part in parts)
@@ -60,7 +65,7 @@ def _require_tile_length(tensor: Tensor, axis: int | None, length: Expr) -> None
 
 
 def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar:
-    if isinstance(key, slice) and isinstance(key.stop, Tensor):
+    if _is_along_axis(key):
         return ops.gather(tensor, key.start, key.stop)
     if _is_whole(tensor, key):
         return tensor
@@ -113,7 +118,7 @@ def rows(tensor: Tensor) -> Iterator[Any]:
 
 
 def write(tensor: Tensor, key: object, value: Any) -> None:
-    if isinstance(key, slice) and isinstance(key.stop, Tensor):
+    if _is_along_axis(key):
         ops.scatter_(tensor, key.start, key.stop, value)
         return
     is_tensor = isinstance(value, Tensor)
@@ -132,7 +137,7 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
             note_extension("a value without one axis for each slice", "Use pypto.reshape and pypto.expand_clone")
         _write_selection(tensor, Selection(parts, shape, shape), rounded(value))
     elif hasattr(value, "__len__") or value is None:
-        require_tensor(value, "a value that is written, unless it is a number,")
+        require_tensor(value, "a written value that is no number")
     else:
         note_extension("a number written to a tensor's elements", "Write a tensor from pypto.full")
         if _is_whole(tensor, key) and tensor.storage.tile_type():

@@ -141,7 +141,10 @@ def _oriented(a: Tile, b: Tile, a_trans: bool, b_trans: bool) -> tuple[Tile, Til
     a = tiles.transpose(a, -2, -1) if a_trans else a
     b = tiles.transpose(b, -2, -1) if b_trans else b
     if a.shape[-1] != b.shape[-2]:
-        runtime_error(f"K differs between {shapes}, with {a_trans=} and {b_trans=}: {a.shape[-1]} and {b.shape[-2]}")
+        runtime_error(
+            f"K differs between {shapes}, with {a_trans=} and {b_trans=}: {a.shape[-1]} and {b.shape[-2]}. "
+            "For `[M, K]` and `[N, K]`, use pypto.transpose on the second, or pypto.matmul with `b_trans=True`"
+        )
     if any(x != y and 1 not in (x, y) for x, y in zip(a.shape[:-2], b.shape[:-2], strict=True)):
         runtime_error(f"the batch axes of {shapes} do not broadcast: on each the extents must be equal, or 1")
     return a, b

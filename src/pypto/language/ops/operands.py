@@ -19,7 +19,8 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, MINIFLOATS, DataType
 from pypto.ir.nodes import Tile
 from pypto.ir.opcodes import INTEGERS
-from pypto.language import recorder, tiles
+from pypto.language import misfits, recorder, tiles
+from pypto.language.declaration import as_ours
 from pypto.language.element import Element
 from pypto.language.scalar import SymbolicScalar, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded, widened
@@ -40,7 +41,12 @@ def operation(function: F) -> F:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         observer = recording.observer if (recording := recorder.active()) else None
-        return observer.call(function, args, kwargs) if observer else function(*args, **kwargs)
+        args, kwargs = tuple(map(as_ours, args)), {name: as_ours(value) for name, value in kwargs.items()}
+        try:
+            return observer.call(function, args, kwargs) if observer else function(*args, **kwargs)
+        except TypeError as error:
+            misfits.add_signature(error, function, args, kwargs)
+            raise
 
     return cast(F, call)
 
@@ -109,7 +115,7 @@ def number(value: object, what: str = "an operand that is not a tensor") -> floa
     if isinstance(value, numbers.Integral | np.bool_ | SymbolicScalar):
         return int(value)
     if not isinstance(value, numbers.Real):
-        type_error(f"{what} must be an int, a float or a pypto.Element, not {type(value).__name__}")
+        misfits.refuse(value, what, "an int, a float or a pypto.Element")
     return float(value)
 
 

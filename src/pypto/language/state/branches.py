@@ -105,5 +105,6 @@ def describe(kind: TileType | None) -> str:
 def refuse_changing_type(name: str, before: object, after: object, body: Region) -> NoReturn:
     runtime_error(
         f"`{name}` is read as {before} in the loop at {body.loc}, but the body leaves it {after}. "
-        "What one iteration hands to the next must keep its shape and dtype"
+        "What one iteration hands to the next must keep its shape and dtype. Start it from pypto.zeros of the "
+        "final type, and to collect tiles, write them into a tensor"
     )

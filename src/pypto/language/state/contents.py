@@ -18,7 +18,7 @@ from pypto.language.state.branches import only_if
 from pypto.language.state.identity import Identity
 from pypto.language.state.resizing import Resized, move_into_parameter
 from pypto.language.state.variable import Variable
-from pypto.language.state.view_writes import ViewWrites
+from pypto.language.state.view_writes import ViewWrites, warn_if_update_is_lost
 from pypto.language.storage import Memory, Storage, static_shape
 
 
@@ -106,6 +106,11 @@ class Contents:
         if isinstance(self.storage, Variable) and not self.storage.referent:
             self._view_writes = self._view_writes or ViewWrites(self.storage)
             self._view_writes.add()
+
+    def note_update_into(self, result: Contents) -> None:
+        """`result` is what `+=` or its like gave for this tensor."""
+        if isinstance(self.storage, Memory) and self.storage.ref.buffer.is_external and (tile := result.latest_tile()):
+            warn_if_update_is_lost(self.storage, tile)
 
     def _aliases(self) -> list[Contents]:
         return [other for other in self.identity.may_be() if other.tile_type() == self.tile_type() is not None]

@@ -129,7 +129,8 @@ class LoopBody:
     def _refuse(self, place: str, initial: object) -> NoReturn:
         runtime_error(
             f"`{place}` starts as {initial!r}, is read in the loop at {self._region.loc} and is rebound for the next "
-            "iteration. Only a scalar or a tensor of static shape can be carried: start from one, and keep its type"
+            "iteration. Only a scalar or a tensor of static shape can be carried: start from one, such as "
+            "pypto.zeros, and keep its type"
         )
 
     def _prepare_exit(self, place: str, value: Any) -> None:

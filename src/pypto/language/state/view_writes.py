@@ -1,10 +1,12 @@
-"""Warns of writes into a view that nothing reads. In PyTorch they would have changed the view's source."""
+"""Warns of updates that nothing reads. In PyTorch they would have changed a view's source, or an argument."""
 
 from __future__ import annotations
 
 from pypto.ir import nodes as ir
+from pypto.ir.traverse import written_in
 from pypto.language.recorder import warn
 from pypto.language.state.variable import Variable
+from pypto.language.storage import Memory
 
 
 class ViewWrites:
@@ -29,3 +31,18 @@ class ViewWrites:
                 "copy, so its source does not change. Write into the source itself, as in `out[i, :] = ...`",
                 self._loc,
             )
+
+
+def warn_if_update_is_lost(parameter: Memory, updated: ir.Tile) -> None:
+    """For `w -= step`. A kernel that writes no argument at all is told so by `checker/rebinding.py`."""
+    recorder, name, loc = parameter.recorder, parameter.name, parameter.recorder.here()
+
+    def check() -> None:
+        if updated not in recorder.live and not written_in(recorder.top.nodes).isdisjoint(recorder.parameters):
+            warn(
+                f"an operator such as `-=` only rebinds the name, so `{name}` is not written, and nothing reads the "
+                f"result. Use `{name}[:] -= ...`",
+                loc,
+            )
+
+    recorder.final_checks.append(check)
