@@ -111,7 +111,7 @@ TYPE_ERRORS = [
     ("PrecisionType", lambda: pypto.log(f32(), 2)),
     ("CastMode", lambda: pypto.cast(f32(), DT_FP16, 1)),
     ("SaturationMode", lambda: pypto.cast(f32(), DT_FP16, satmode=True)),
-    ("pypto DataType", lambda: pypto.cast(f32(), torch.float16)),
+    ("pypto DataType", lambda: pypto.cast(f32(), "float16")),
     ("known format", lambda: pypto.cast(f32(), pypto.DT_HF4)),
     ("the type BOOL", lambda: pypto.where(u8(), f32(), f32())),
     ("FP32 and FP16", lambda: pypto.where(truth(), f32(), Element(DT_FP16, 1))),

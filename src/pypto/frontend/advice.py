@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from pypto.ir.dtype import DataType
-from pypto.language import ops
 from pypto.language.misfits import ARRAY_REMEDY, ELEMENTS_REMEDY, SCALAR_REMEDY
+from pypto.language.ops.operands import OPERATION_NAMES
 from pypto.language.scalar import is_symbolic
 from pypto.language.tensor import Tensor
 
@@ -43,7 +43,7 @@ def _remedy(target: Any, library: str, given: Sequence[Any]) -> str | None:
             return "Pass the module's weights to the kernel as tensors, and compute with those"
         if target is float or name in ("tensor", "as_tensor"):
             return ELEMENTS_REMEDY
-        ours = f"pypto.{name}" if name in ops.__all__ else "the operations of pypto"
+        ours = f"pypto.{name}" if name in OPERATION_NAMES else "the operations of pypto"
         return f"`{name}` of {library} cannot compute on a kernel's tensor. Use {ours}"
     if library == "torch" and any(is_symbolic(each) or isinstance(each, DataType) for each in given):
         return "torch makes no tensor for a kernel. Use pypto.zeros, full or arange, and tiles for a run-time size"

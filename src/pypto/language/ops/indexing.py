@@ -94,7 +94,7 @@ def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
     for walk in selection.walks:
         _require_tile_length(tensor, walk.axis, walk.length)
     shape = static_extents([walk.length.const for walk in selection.walks], "the shape of the selection")
-    valid = tuple(walk.count for walk in selection.walks)
+    valid = tuple(walk.inside for walk in selection.walks)
     tile = tensor.storage.load(shape, valid, selection.index(ir.axes(shape)), selection.lookups)
     return Tensor.of(tile) if selection.lookups else Tensor.view_of(tile)
 
@@ -194,17 +194,17 @@ def _write_selection(tensor: Tensor, selection: Selection, value: Tile) -> None:
     require_storable(value, storage.dtype)
     value = _aligned(value, selection)
     walks = [_fitted(walk, value, axis, selection) for axis, walk in enumerate(selection.walks)]
-    if any(walk.count.high < 1 for walk in walks):
+    if any(walk.inside.high < 1 for walk in walks):
         return
     with contextlib.ExitStack() as loops:
         shape, valid, corner = [], [], []
         for walk, chunk in zip(walks, _chunks(walks, storage.shape), strict=True):
-            is_looped = walk.count.high > chunk
+            is_looped = walk.inside.high > chunk
             start = (
-                loops.enter_context(current().repeat((walk.count + chunk - 1) // chunk)) * chunk if is_looped else ZERO
+                loops.enter_context(current().repeat((walk.inside + chunk - 1) // chunk)) * chunk if is_looped else ZERO
             )
             shape.append(chunk)
-            valid.append(ex.clamp(walk.count - start, chunk))
+            valid.append(ex.clamp(walk.inside - start, chunk))
             corner.append(start)
         value = tiles.expand(value, tuple(shape), tuple(valid))
         index = selection.index(shifted(value.shape, tuple(corner)))
@@ -237,10 +237,10 @@ def _fitted(walk: Walk, value: Tile, axis: int, selection: Selection) -> Walk:
     extent = ex.as_expr(value.shape[axis])
     if extent == ONE and walk.length != ONE:
         return walk
-    may_end_there = walk.axis is not None and walk.count.low <= extent.const <= walk.count.high
+    may_end_there = walk.axis is not None and walk.inside.low <= extent.const <= walk.inside.high
     if walk.length.is_const and walk.length != extent and not (walk.is_open or may_end_there):
         _refuse_value(value, selection)
-    return walk._replace(length=extent, count=ex.minimum(walk.count, value.valid[axis]))
+    return walk._replace(length=extent, inside=ex.minimum(walk.inside, value.valid[axis]))
 
 
 def _chunks(walks: Sequence[Walk], shape: ir.Index) -> list[int]:

@@ -79,7 +79,7 @@ def _index_tile(index: object) -> Tile:
     return rounded(require_tensor(index, "an index"))
 
 
-def _listed(entries: Sequence[Any], extent: Expr) -> Tile:
+def _listed(entries: object, extent: Expr) -> Tile:
     """Positions that Python holds. A list of truth values is known while compiling, so it gives positions too."""
     table = np.array(entries, dtype=object)
     if table.size and all(isinstance(entry, bool | np.bool_) for entry in table.flat):
@@ -135,10 +135,10 @@ def _wrapped(at: Expr, extent: Expr) -> Expr:
 
 
 class Walk(NamedTuple):
-    """One axis of a selection. Only the first `count` of its `length` positions exist."""
+    """One axis of a selection. Only the first `inside` of its `length` positions exist."""
 
     length: Expr
-    count: Expr
+    inside: Expr
     axis: int | None = None  # of the tensor, unless this is a new axis or one of the index tensors'
     step: int = 1
     is_open: bool = False  # a slice that says only where it starts, as in `t[i:]`
@@ -158,11 +158,11 @@ def _sliced(part: slice, axis: int, extent: Expr, valid: Expr) -> tuple[Expr, Wa
     length = steps(last - first)
     if not length.is_const:  # never a tile in PyPTO, so run-time bounds too can have Python's meaning
         start, stop = (ex.maximum(_wrapped(at, extent), 0) for at in (start, stop))
-    inside = steps(ex.minimum(stop, extent) - start)
-    if not length.is_const or (step > 1 and inside.is_const):
-        length = inside
-    count = current().bounded(ex.minimum(steps(ex.minimum(stop, valid) - start), length))
-    return start, Walk(length, count, axis, step, part.start is not None and part.stop is None and step == 1)
+    clamped = steps(ex.minimum(stop, extent) - start)
+    if not length.is_const or (step > 1 and clamped.is_const):
+        length = clamped
+    inside = current().bounded(ex.minimum(steps(ex.minimum(stop, valid) - start), length))
+    return start, Walk(length, inside, axis, step, part.start is not None and part.stop is None and step == 1)
 
 
 class Selection:
