@@ -10,6 +10,7 @@ from pypto.frontend.wrapping import from_torch
 from pypto.ir.dtype import DataType
 from pypto.language.element import Element
 from pypto.language.enums import *
+from pypto.language.floats import SymbolicFloat
 from pypto.language.log import *
 from pypto.language.loops import cond, is_loop_begin, is_loop_end, loop, loop_unroll
 from pypto.language.ops import *

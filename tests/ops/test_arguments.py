@@ -88,7 +88,7 @@ TYPE_ERRORS = [
     ("must be a pypto.Tensor", lambda: pypto.hypot(f32(), 1.0)),
     ("at least one operand", lambda: pypto.maximum(1, 2)),
     ("an int, a float or a pypto.Element", lambda: f32() + "1"),
-    ("known only at run time", lambda: f32() + i32(4)[0]),
+    ("known while compiling", lambda: pypto.arange(i32(4)[0])),
     ("nothing is promoted", lambda: f32() + f16()),
     ("nothing is promoted", lambda: f32() < i32()),
     ("nothing is promoted", lambda: pypto.pow(i32(), i8())),

@@ -6,6 +6,7 @@ from pypto.frontend.builder import reset as Reset
 from pypto.language import tiles
 from pypto.language.element import Element
 from pypto.language.enums import ConvReLuType, LogBaseType
+from pypto.language.ops.operands import scalar_operand
 from pypto.language.options import TileL0Info, TileL1Info
 from pypto.language.options import set_defaults as SetGlobalConfig
 from pypto.language.tensor import Tensor, widened
@@ -15,7 +16,7 @@ from pypto.tools import run_directory
 
 def ScalarDivS(tensor: Tensor, element: Element, reverse_operand: bool = False) -> Tensor:
     """`tensor / element`, or `element / tensor` when reversed."""
-    operands = widened(tensor), element.value
+    operands = widened(tensor), scalar_operand(element)
     return Tensor.of(tiles.apply("div", *(reversed(operands) if reverse_operand else operands)), tensor.dtype)
 
 

@@ -8,26 +8,35 @@ from typing import Any
 from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import FP32, INT32
+from pypto.ir.dtype import FP32, FP64, HALVES, INT32
 from pypto.language import ops, tiles
 from pypto.language.ops.gathering import LOOKUP, indices_of
 from pypto.language.ops.layout import alternated, strided
-from pypto.language.ops.operands import Operand, Scalar, number
+from pypto.language.ops.operands import Operand, Scalar, inspected_operand, scalar_operand
 from pypto.language.scalar import SymInt, ceildiv, to_expr, to_int
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor import Tensor, require_tensor, rounded, widened
 
 
 def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., Tensor]:
     """`a + b * alpha` or `a - b * alpha`, with the product rounded to the tensor's dtype."""
 
     def scaled(input_tensor: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
-        if (factor := number(alpha, "alpha")) == 1:
-            return operation(input_tensor, other)
         dtype = require_tensor(input_tensor, "the first operand").dtype
-        if not isinstance(other, Tensor):
-            return operation(input_tensor, ops.full([1], number(other) * factor, dtype))
-        factor = int(factor) if dtype.is_int and float(factor).is_integer() else factor
-        return operation(input_tensor, ops.clone(ops.mul(other, factor)))
+        factor: Any = scalar_operand(alpha, "alpha") if dtype.is_float else inspected_operand(alpha, "alpha")
+        is_known = not isinstance(factor, tiles.RunTimeNumber)
+        if is_known and factor == 1:
+            return operation(input_tensor, other)
+        if isinstance(other, Tensor):
+            factor = int(factor) if is_known and dtype.is_int and float(factor).is_integer() else factor
+            product = ops.clone(ops.mul(other, factor))
+        else:
+            product = ops.full([1], factor * scalar_operand(other), dtype)
+        if not is_known and dtype in HALVES:  # a factor of 1 rounds nothing
+            plain = widened(other) if isinstance(other, Tensor) else scalar_operand(other)
+            is_one = tiles.apply("eq", tiles.fill(factor, FP64, (1,)), 1)
+            is_one = tiles.expand(is_one, (wide := widened(product)).shape, wide.valid)
+            product = Tensor.of(tiles.apply("where", is_one, plain, wide), dtype)
+        return operation(input_tensor, product)
 
     return scaled
 

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import numbers
 import operator
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import ZERO, Expr, Var
-from pypto.ir.nodes import MAX_EXTENT
-from pypto.language import recorder
+from pypto.ir.nodes import MAX_EXTENT, Tile
+from pypto.language import floats, recorder, tiles
 from pypto.language.enums import SatStatus
 
 _MAX_SPELT = 200  # operations. A longer expression prints in its simplified form
+
+CANNOT_TEST = (
+    "so Python cannot test it. Branch on it with `if` in a jit kernel whose source is available, or with "
+    "`if pypto.cond(...)`; `while` and `assert` cannot use it"
+)
 
 
 class Symbol(Var):
@@ -47,21 +55,27 @@ def _divisor(b: Expr) -> Expr:
 
 
 def _binary(
-    template: str, compute: Callable[[Expr, Expr], Expr], with_float: Callable[[int, float], Any] | None = None
+    template: str, compute: Callable[[Expr, Expr], Expr], with_float: Callable[[Any, Any], Any] | None = None
 ) -> Callable[[SymbolicScalar, SymInt], SymbolicScalar]:
-    """In a kernel, a known value meets a float as an int would, since Ascend PyPTO turns a named one into an int."""
+    """In a kernel, it meets a float as an int would."""
 
     def method(self: SymbolicScalar, other: SymInt) -> SymbolicScalar:
-        if with_float and isinstance(other, float) and self._concrete and recorder.active():
-            return with_float(int(self), other)  # type: ignore[no-any-return]
+        if with_float and isinstance(other, float | np.floating) and recorder.active():
+            return with_float(self._beside_floats(), other)  # type: ignore[no-any-return]
         if not is_scalar(other):
             return NotImplemented  # type: ignore[no-any-return]
-        return _combine(template, compute, self, other)
+        result = _combine(template, compute, self, other)
+        result.is_truncated |= with_float is operator.truediv or with_float is _rtruediv
+        return result
 
     return method
 
 
-class SymbolicScalar:
+def _rtruediv(a: Any, b: Any) -> Any:
+    return b / a
+
+
+class SymbolicScalar(tiles.RunTimeNumber):
     """A signed 64-bit integer that may be known only at run time. `/`, `//` and `%` truncate toward zero."""
 
     __array_ufunc__ = None  # so that NumPy's integers defer to the reflected operators
@@ -70,6 +84,7 @@ class SymbolicScalar:
         self._label = name if isinstance(name, str) else None
         self.loop_ends: tuple[Expr, Expr] | None = None  # of a loop index: whether it is the first, and the last
         self.last_use = 0
+        self.is_truncated = False  # it comes of a `/`, which Python would have made a float
         self._spelling: Spelling | None = None
         given = name if value is None else value
         if isinstance(given, SymbolicScalar):
@@ -100,24 +115,59 @@ class SymbolicScalar:
     __rmul__ = _binary("({1}*{0})", operator.mul, operator.mul)
     __sub__ = _binary("({}-{})", operator.sub, operator.sub)
     __rsub__ = _binary("({1}-{0})", lambda a, b: b - a, lambda a, b: b - a)
-    __floordiv__ = _binary("({}/{})", lambda a, b: a // _divisor(b))
-    __rfloordiv__ = _binary("({1}/{0})", lambda a, b: b // _divisor(a))
+    __floordiv__ = _binary("({}/{})", lambda a, b: a // _divisor(b), operator.floordiv)
+    __rfloordiv__ = _binary("({1}/{0})", lambda a, b: b // _divisor(a), lambda a, b: b // a)
     __truediv__ = _binary("({}/{})", lambda a, b: a // _divisor(b), operator.truediv)
-    __rtruediv__ = _binary("({1}/{0})", lambda a, b: b // _divisor(a), lambda a, b: b / a)
-    __mod__ = _binary("({}%{})", lambda a, b: a % _divisor(b))
-    __rmod__ = _binary("({1}%{0})", lambda a, b: b % _divisor(a))
-    __eq__ = _binary("({}=={})", lambda a, b: ex.is_zero(a - b))  # type: ignore[assignment]
-    __ne__ = _binary("({}!={})", lambda a, b: ex.truth(a - b))  # type: ignore[assignment]
-    __lt__ = _binary("({}<{})", lambda a, b: 1 - ex.at_most(b, a))
-    __le__ = _binary("({}<={})", ex.at_most)
-    __gt__ = _binary("({}>{})", lambda a, b: 1 - ex.at_most(a, b))
-    __ge__ = _binary("({}>={})", lambda a, b: ex.at_most(b, a))
+    __rtruediv__ = _binary("({1}/{0})", lambda a, b: b // _divisor(a), _rtruediv)
+    __mod__ = _binary("({}%{})", lambda a, b: a % _divisor(b), operator.mod)
+    __rmod__ = _binary("({1}%{0})", lambda a, b: b % _divisor(a), lambda a, b: b % a)
+    __eq__ = _binary("({}=={})", lambda a, b: ex.is_zero(a - b), operator.eq)  # type: ignore[assignment]
+    __ne__ = _binary("({}!={})", lambda a, b: ex.truth(a - b), operator.ne)  # type: ignore[assignment]
+    __lt__ = _binary("({}<{})", lambda a, b: 1 - ex.at_most(b, a), operator.lt)
+    __le__ = _binary("({}<={})", ex.at_most, operator.le)
+    __gt__ = _binary("({}>{})", lambda a, b: 1 - ex.at_most(a, b), operator.gt)
+    __ge__ = _binary("({}>={})", lambda a, b: ex.at_most(b, a), operator.ge)
     __and__ = __rand__ = _binary("({}&{})", lambda a, b: ex.minimum(ex.truth(a), ex.truth(b)))
     __or__ = __ror__ = _binary("({}|{})", lambda a, b: ex.maximum(ex.truth(a), ex.truth(b)))
     __hash__ = object.__hash__
 
-    def __pow__(self, exponent: float) -> Any:
-        return int(self) ** exponent if self._concrete and recorder.active() else NotImplemented
+    def tile(self) -> Tile:
+        return tiles.position(to_expr(self), (1,))
+
+    def _beside_floats(self) -> int | floats.SymbolicFloat:
+        if self._concrete:  # Ascend PyPTO turns a named one into an int
+            return int(self)
+        recorder.note_extension("a SymbolicScalar in arithmetic with a float", "Make a tensor of it with pypto.full")
+        return floats.SymbolicFloat.of(self)
+
+    def warn_if_truncated(self) -> None:
+        if self.is_truncated and not self._concrete:
+            message = (
+                f"`{self}` is an integer, because `/` between a SymbolicScalar and an int truncates. Make one side a "
+                "float, as in `1.0 / n`, or write `//` if that is what you mean"
+            )
+            recorder.warn(message, recorder.current().here())
+
+    def __pow__(self, exponent: Any) -> Any:
+        if not recorder.active():
+            return NotImplemented
+        if self._concrete:
+            return int(self) ** exponent
+        if isinstance(exponent, int) and exponent >= 0:
+            recorder.note_extension("`**` on a SymbolicScalar", "Multiply it by itself")
+            return functools.reduce(operator.mul, [self] * exponent, SymbolicScalar(1))
+        return self._beside_floats() ** exponent if isinstance(exponent, int | float | np.floating) else NotImplemented
+
+    def __rpow__(self, base: Any) -> Any:
+        is_float = isinstance(base, float | np.floating)
+        return base ** self._beside_floats() if is_float and recorder.active() else NotImplemented
+
+    def __abs__(self) -> SymbolicScalar:
+        recorder.note_extension("`abs` of a SymbolicScalar", "Write `pypto.max(n, -n)`")
+        return max(self, -self)
+
+    def item(self) -> SymbolicScalar:
+        return self
 
     def __neg__(self) -> SymbolicScalar:
         return 0 - self
@@ -143,10 +193,7 @@ class SymbolicScalar:
 
     def __bool__(self) -> bool:
         if not self._expr.is_const:
-            raise ValueError(
-                f"`{self}` is known only at run time, so Python cannot test it. Branch on it with `if` in a jit "
-                "kernel whose source is available, or with `if pypto.cond(...)`; `while` and `assert` cannot use it"
-            )
+            raise ValueError(f"`{self}` is known only at run time, {CANNOT_TEST}")
         return bool(self.expr.const)
 
     def __repr__(self) -> str:
@@ -215,6 +262,7 @@ def _combine(template: str, compute: Callable[..., Expr], *values: Any) -> Symbo
         may_cancel |= (cancelled := recording.intermediates.cancelled(value)) is not value
         value = recording.bounded(cancelled)
     result = SymbolicScalar.of(value, may_cancel or all(each.is_concrete() for each in operands))
+    result.is_truncated = any(each.is_truncated for each in operands)
     size = 1 + sum(each._spelling.size for each in operands if each._spelling)
     result._spelling = Spelling(template, operands, size) if size <= _MAX_SPELT and not result._concrete else None
     return result

@@ -143,6 +143,10 @@ class Tensor(TensorMethods, TensorObject):
     def __setitem__(self, key: object, value: Tensor | SymInt) -> None:
         ops.indexing.write(self, key, value)
 
+    def item(self) -> Any:
+        """The only element, as a run-time scalar."""
+        return ops.elements.only_element(self)
+
     def __iter__(self) -> NoReturn:
         type_error("a Tensor cannot be iterated over. Index it inside a pypto.loop")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from pypto.error import value_error
 from pypto.ir import expr as ex
@@ -11,21 +12,52 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FP32, FP64, INT32, INT64, DataType
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
-from pypto.ir.opcodes import ARITHMETIC, OPCODES, Rounding
+from pypto.ir.opcodes import ARITHMETIC, INTEGERS, OPCODES, Rounding
 from pypto.ir.verifier import ACCUMULATORS
 from pypto.language.recorder import current, emit
 
+WHOLE_NUMBERS = INTEGERS | {BOOL}
 
-def fill(value: float, dtype: DataType, shape: Shape, valid: Index | None = None) -> Tile:
+
+class RunTimeNumber:
+    """An int or a float that may stand wherever a number is an operand."""
+
+    def tile(self) -> Tile:
+        """Its value, as one element."""
+        raise NotImplementedError
+
+
+Number: TypeAlias = float | RunTimeNumber
+
+
+def fill(value: Number, dtype: DataType, shape: Shape, valid: Index | None = None) -> Tile:
     """`value` converted to `dtype`: floats round to nearest, and integers truncate and wrap."""
     valid = valid or as_exprs(shape)
+    if isinstance(value, RunTimeNumber):
+        return expand(_converted(value.tile(), dtype), shape, valid)
     if dtype not in ARITHMETIC:
-        wide = fill(value, FP32, shape, valid)
-        return cast(wide, dtype, Rounding.TRUNC if dtype is DataType.DT_INT4 else Rounding.EVEN)
+        return _narrowed(fill(value, FP32, shape, valid), dtype)
     if dtype.is_int and not math.isfinite(value):
         value_error(f"{dtype.label} cannot hold {value}")
     value = float(value) if dtype.is_float else bool(value) if dtype is BOOL else dtype.wrap(int(value))
     return emit(ir.Fill(dtype, shape, valid, value))
+
+
+def _narrowed(wide: Tile, dtype: DataType) -> Tile:
+    return cast(wide, dtype, Rounding.TRUNC if dtype is DataType.DT_INT4 else Rounding.EVEN)
+
+
+def _converted(number: Tile, dtype: DataType) -> Tile:
+    """Takes the steps that `fill` takes with a constant, so that the bits are the same."""
+    if dtype not in ARITHMETIC:
+        return _narrowed(_converted(number, FP32), dtype)
+    if dtype.is_float and number.dtype is INT64:
+        number = cast(number, FP64)
+    elif dtype.is_int and number.dtype.is_float:
+        # The hardware does not wrap, so whole turns are taken off first. Each step is exact.
+        rest = apply("sub", number, apply("mul", apply("rint", apply("mul", number, 2.0**-64)), 2.0**64))
+        number = cast(apply("where", apply("lt", rest, 2.0**63), rest, -(2.0**63)), INT64, Rounding.TRUNC)
+    return cast(number, dtype)
 
 
 def position(value: Expr, shape: Shape, valid: Index | None = None) -> Tile:
@@ -70,7 +102,7 @@ def broadcast_extents(tiles: Sequence[Tile]) -> tuple[Shape, Index]:
     return tuple(shape), tuple(valid)
 
 
-def apply(opcode: str, *operands: Tile | float) -> Tile:
+def apply(opcode: str, *operands: Tile | Number) -> Tile:
     """An entry of `OPCODES`. Tiles broadcast, and a number takes the dtype of the last tile."""
     given = [operand for operand in operands if isinstance(operand, Tile)]
     shape, valid = broadcast_extents(given)

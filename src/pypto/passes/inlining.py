@@ -8,16 +8,20 @@ from collections.abc import Hashable, Iterable, Iterator
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES
 from pypto.ir.expr import Var
+from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import operands
 from pypto.passes.target import Target
 
 _REPEATEDLY = ("once", "again")  # two made-up readers, which mark a tile as read more than once
 _BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are products, by the layout that they accept
 _MAX_INPUTS = 24  # tiles in memory that one expression reads
+_CHEAP_SCALAR = 14  # instructions, which each row may repeat: a division and a square root, say
 
 
 def is_free(tile: ir.Tile) -> bool:
     """Whether doing it again costs no more than reading its result would."""
+    if tile.shape == (1,) and _left_after(tile, _CHEAP_SCALAR) >= 0:
+        return True
     if isinstance(tile, ir.Cast):
         return (tile.source.dtype in HALVES and tile.dtype is FP32) or _is_constant(tile)
     if isinstance(tile, ir.Load | ir.Remap):
@@ -27,6 +31,18 @@ def is_free(tile: ir.Tile) -> bool:
 
 def _is_constant(tile: ir.Tile) -> bool:
     return isinstance(tile, ir.Fill) or (isinstance(tile, ir.Cast) and _is_constant(tile.source))
+
+
+def _left_after(tile: ir.Tile, budget: int) -> int:
+    """What is left of `budget` once `tile` is computed from scalars. Negative if it is spent, or `tile` needs more."""
+    if isinstance(tile, ir.Fill | ir.Position):
+        return budget
+    if not isinstance(tile, ir.Elementwise | ir.Cast | ir.Bitcast):
+        return -1
+    budget -= OPCODES[tile.opcode].cost if isinstance(tile, ir.Elementwise) else 1
+    for operand in operands(tile):
+        budget = _left_after(operand, budget) if budget >= 0 else budget
+    return budget
 
 
 def _long_axes(tile: ir.Tile) -> list[Var]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
-
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -11,7 +9,7 @@ from pypto.ir.dtype import BF16, FP32, FP64, INT64
 from pypto.ir.expr import ZERO
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
-from pypto.language.ops.operands import operation
+from pypto.language.ops.operands import Scalar, is_number, operation, scalar_operand
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
@@ -67,15 +65,15 @@ def _physical_rows(indices: Tensor, block_table: Tensor, block_size: int) -> Til
 
 
 @operation
-def online_softmax(scores: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def online_softmax(scores: Tensor, scale: Scalar) -> tuple[Tensor, Tensor, Tensor]:
     """`(exp(z - m), m, s)` for `z = scores * scale`, where `m` is the maximum and `s` the sum of exponentials.
 
     Keys are rows and queries are columns, so `m` and `s` are `[1, Q]`. The exponentials are BF16, not normalised.
     """
-    if not isinstance(scale, numbers.Real):
+    if not is_number(scale):
         type_error(f"scale must be a float, not {type(scale).__name__}")
     (tile,) = _matrices(scores=scores)
-    scaled = tiles.apply("mul", tile, scale)
+    scaled = tiles.apply("mul", tile, scalar_operand(scale))
     peak = tiles.reduce("max", scaled, 0)
     weights = _exp_below(scaled, peak)
     return Tensor.of(tiles.cast(weights, BF16)), Tensor.of(peak), Tensor.of(tiles.reduce("add", weights, 0))

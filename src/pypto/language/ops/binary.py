@@ -6,10 +6,11 @@ import functools
 import math
 
 from pypto.error import type_error, value_error
-from pypto.ir.dtype import BOOL, FP32, FP64, DataType
+from pypto.ir.dtype import BOOL, FP32, FP64, INT64, DataType
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import PrecisionType
+from pypto.language.floats import SymbolicFloat
 from pypto.language.ops.operands import (
     FLOAT,
     INT,
@@ -19,29 +20,31 @@ from pypto.language.ops.operands import (
     Operand,
     constant,
     exact,
-    number,
+    inspected_operand,
+    is_float,
     operation,
     read,
     require_member,
     result,
+    scalar_operand,
 )
 from pypto.language.tensor import Tensor, require_tensor
-from pypto.language.tiles import apply
+from pypto.language.tiles import Number, RunTimeNumber, apply
 
 HIGH_PRECISION = PrecisionType.HIGH_PRECISION
 
 _CHAINED = frozenset({"add", "sub", "mul", "fmod"})
 
 
-def _operand(value: Operand, dtype: DataType, chained: bool = False) -> Tile | float:
+def _operand(value: Operand, dtype: DataType, chained: bool = False) -> Tile | Number:
     if isinstance(value, Tensor):
         return read(value, NUMBER, chained)
-    scalar = number(value)
+    scalar = scalar_operand(value)
     if dtype.is_float:
         return scalar
-    if not isinstance(scalar, int):
+    if is_float(scalar):
         type_error(f"the tensor is {dtype.label} and the scalar {scalar} is a float. Pass an int, or use pypto.cast")
-    return dtype.wrap(scalar)
+    return dtype.wrap(scalar) if isinstance(scalar, int) else scalar
 
 
 def _either(opcode: str, allowed: DtypeSet, a: Operand, b: Operand) -> Tensor:
@@ -59,8 +62,13 @@ def _real(opcode: str, allowed: DtypeSet, a: Operand, b: Operand) -> Tensor:
     dtype = allowed.shared_by(a, b)
     if dtype.is_float:
         return _either(opcode, allowed, a, b)
-    operands = _operand(a, dtype), _operand(b, dtype)
-    return Tensor.of(apply(opcode, *(tiles.cast(x, FP32) if isinstance(x, Tile) else x for x in operands)))
+
+    def real(x: Tile | Number) -> Tile | Number:
+        if isinstance(x, RunTimeNumber):
+            return SymbolicFloat(tiles.fill(x, dtype, (1,)))  # it wraps first, as a constant has
+        return tiles.cast(x, FP32) if isinstance(x, Tile) else x
+
+    return Tensor.of(apply(opcode, real(_operand(a, dtype)), real(_operand(b, dtype))))
 
 
 def _tensors(a: object, b: object) -> tuple[Tensor, Tensor]:
@@ -69,9 +77,11 @@ def _tensors(a: object, b: object) -> tuple[Tensor, Tensor]:
 
 def _truncated(value: Operand) -> Operand:
     """Some integer operations accept a float scalar, and truncate it."""
-    if isinstance(value, Tensor) or not math.isfinite(scalar := number(value)):
+    if isinstance(value, Tensor):
         return value
-    return int(scalar)
+    if isinstance(scalar := scalar_operand(value), SymbolicFloat):
+        return math.trunc(scalar)
+    return int(scalar) if isinstance(scalar, int | float) and math.isfinite(scalar) else value
 
 
 @operation
@@ -129,7 +139,8 @@ def remainder(input: Operand, other: Operand, precision_type: PrecisionType = HI
 def fmod(input: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
     """What division toward zero leaves over. It has the dividend's sign."""
     require_member(precision_type, PrecisionType, "precision_type")
-    if not isinstance(other, Tensor) and NUMBER.of(input).is_float and not math.isfinite(number(other)):
+    divisor = other if isinstance(other, Tensor) else scalar_operand(other)
+    if isinstance(divisor, float) and NUMBER.of(input).is_float and not math.isfinite(divisor):
         value_error(f"a scalar divisor of fmod must be finite, got {other}")
     return _binary("fmod", NUMBER, input, other)
 
@@ -138,19 +149,21 @@ def fmod(input: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRE
 def pow(base: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
     """`base ** other`. The dtypes may differ: a float beats an integer, and two kinds of float give FP32."""
     require_member(precision_type, PrecisionType, "precision_type")
-    exponent = other if isinstance(other, Tensor) else number(other)
+    exponent = other if isinstance(other, Tensor) else inspected_operand(other)
     dtype = _power_dtype(base, exponent)
     wide = tiles.arithmetic_dtype(dtype)
     x = tiles.cast(read(base, NUMBER), wide)
     if isinstance(exponent, Tensor):
         return result(apply("pow", x, tiles.cast(read(exponent, NUMBER), wide)), dtype)
+    if isinstance(exponent, RunTimeNumber):
+        return result(_run_time_power(x, exponent), dtype)
     return result(_constant_power(x, exponent), dtype)
 
 
-def _power_dtype(base: Tensor, exponent: Tensor | float) -> DataType:
+def _power_dtype(base: Tensor, exponent: Tensor | Number) -> DataType:
     dtype = NUMBER.of(base, "the base")
     if not isinstance(exponent, Tensor):
-        return FP32 if dtype.is_int and isinstance(exponent, float) else dtype
+        return FP32 if dtype.is_int and is_float(exponent) else dtype
     floats = {dtype, NUMBER.of(exponent, "the exponent")} & FLOAT.dtypes
     if len(floats) == 2:
         return FP64 if FP64 in floats else FP32
@@ -169,9 +182,21 @@ def _constant_power(x: Tile, exponent: float) -> Tile:
     return apply("pow", x, exponent % 2 - 2) if x.dtype.is_signed else tiles.cast(apply("eq", x, 1), x.dtype)
 
 
+def _run_time_power(x: Tile, exponent: RunTimeNumber) -> Tile:
+    """What `_constant_power` gives, whatever the exponent turns out to be."""
+    given = tiles.fill(exponent, FP64 if x.dtype.is_float else INT64, x.shape, x.valid)
+    if x.dtype.is_int:
+        power = tiles.cast(apply("pow", tiles.cast(x, INT64), given), x.dtype)
+        return power if x.dtype.is_signed else apply("where", apply("lt", given, 0), _constant_power(x, -1), power)
+    power = apply("pow", x, exponent)
+    for small in (1, 2, 3):
+        power = apply("where", apply("eq", given, small), _constant_power(x, small), power)
+    return power
+
+
 def _extreme(opcode: str, a: Operand, b: Operand) -> Tensor:
     dtype = NUMBER.shared_by(a, b)
-    x, y = (read(each, NUMBER) if isinstance(each, Tensor) else number(each) for each in (a, b))
+    x, y = (read(each, NUMBER) if isinstance(each, Tensor) else scalar_operand(each) for each in (a, b))
     like = next(each for each in (x, y) if isinstance(each, Tile))
     return result(apply(opcode, *(z if isinstance(z, Tile) else constant(z, dtype, like) for z in (x, y))), dtype)
 

@@ -8,11 +8,21 @@ from collections.abc import Sequence
 from pypto.error import type_error, value_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, FP64, INT32, DataType
+from pypto.ir.expr import ONE
 from pypto.language import tiles
 from pypto.language.element import Element
 from pypto.language.ops.movement import static_extents, valid_extents
-from pypto.language.ops.operands import ANY, Scalar, number, operation, require_holdable_sign
-from pypto.language.scalar import SymInt, is_symbolic, to_expr
+from pypto.language.ops.operands import (
+    ANY,
+    Scalar,
+    is_run_time,
+    number,
+    operation,
+    require_holdable_sign,
+    scalar_operand,
+)
+from pypto.language.recorder import current
+from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, to_expr
 from pypto.language.tensor import Tensor
 
 _LEAST_STEP = 1e-8
@@ -25,11 +35,11 @@ def full(
     """`fill_value` everywhere. It may be a run-time scalar."""
     shape, dtype = static_extents(size, "size"), ANY.check(dtype, "the result")
     valid = valid_extents(valid_shape, shape) if valid_shape else None
-    if is_symbolic(fill_value):
-        return Tensor.of(tiles.cast(tiles.position(to_expr(fill_value), shape, valid), dtype))
+    if isinstance(fill_value, SymbolicScalar) and not fill_value.is_concrete():  # Ascend takes this too
+        return Tensor.of(tiles.fill(fill_value, dtype, shape, valid))
     if isinstance(fill_value, Element) and fill_value.dtype is not dtype:
         type_error(f"fill_value is an Element of {fill_value.dtype.label}, but dtype is {dtype.label}")
-    value = number(fill_value, "fill_value")
+    value = scalar_operand(fill_value, "fill_value")
     require_holdable_sign(value, dtype)
     return Tensor.of(tiles.fill(value, dtype, shape, valid))
 
@@ -51,11 +61,40 @@ def ones(*size: int | Sequence[int], dtype: DataType | None = None) -> Tensor:
     return _uniform(1, size, dtype)
 
 
+def _run_time_range(args: Sequence[Scalar]) -> ir.Tile | None:
+    """None unless some are run-time integers, and `end - start` is a fixed multiple of the step or a constant."""
+    given = [scalar_operand(each, "an argument of arange") for each in args]
+    if len(given) == 1 or not all(map(is_scalar, given)) or all(isinstance(each, int) for each in given):
+        return None
+    start, end, step = (*map(to_expr, given), ONE)[:3]
+    span = current().intermediates.cancelled(end - start)
+    if step.is_const:
+        count = -(-span.const // step.const) if span.is_const and step.const else 0
+    else:
+        atom, weight = step.terms[0]
+        count = dict(span.terms).get(atom, 0) // weight
+        count = count if step * count == span else 0
+    if count < 1:
+        return None
+    shape = static_extents([count], "the result's shape")
+    return tiles.cast(tiles.position(ir.axes(shape)[0] * step + start, shape), INT32)
+
+
 @operation
-def arange(*args: float) -> Tensor:
-    """`arange(end)`, `arange(start, end)` or `arange(start, end, step)`: INT32 if all are ints, else FP32."""
+def arange(*args: Scalar) -> Tensor:
+    """`arange(end)`, `arange(start, end)` or `arange(start, end, step)`: INT32 if all are ints, else FP32.
+
+    They may be run-time integers if the count is known while compiling, as in `arange(i, i + 64)`.
+    """
     if not 1 <= len(args) <= 3:
         value_error(f"arange takes (end), (start, end) or (start, end, step), not {len(args)} arguments")
+    if counted := _run_time_range(args):
+        return Tensor.of(counted)
+    if any(map(is_run_time, args)):
+        type_error(
+            "the length of an arange must be known while compiling. Compute with one of fixed length, as in "
+            "`start + step * pypto.arange(64)`"
+        )
     given = [number(each, "an argument of arange") for each in args]
     start, end, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
     for each in given:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import struct
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -13,8 +12,9 @@ from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import ConvReLuType, ReLuType, TransMode
 from pypto.language.ops.layout import pad
-from pypto.language.ops.operands import require_member
+from pypto.language.ops.operands import is_number, require_member, scalar_operand
 from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.tiles import Number, RunTimeNumber
 
 TF32_MASK = -1 << 13  # keeps the sign, the exponent and 10 bits of mantissa
 
@@ -28,7 +28,7 @@ class Epilogue:
 
     bias_tensor: Tensor | None = None
     relu_type: ReLuType | ConvReLuType = ReLuType.NO_RELU
-    scale: float = 0.0
+    scale: Number = 0.0
     scale_tensor: Tensor | None = None
     trans_mode: TransMode = TransMode.CAST_NONE
 
@@ -45,15 +45,16 @@ class Epilogue:
         if not isinstance(self.relu_type, ReLuType | ConvReLuType):
             type_error(f"relu_type must be a ReLuType, or a ConvReLuType for conv, not {self.relu_type!r}")
         require_member(self.trans_mode, TransMode, "trans_mode")
-        if not isinstance(self.scale, numbers.Real):
+        if not is_number(self.scale):
             type_error(f"scale must be a float, not {type(self.scale).__name__}. Pass a tensor as scale_tensor")
+        self.scale = scalar_operand(self.scale)
         for key in _BY_COLUMN:
             if (tensor := getattr(self, key)) is not None and require_tensor(tensor, key).is_empty():
                 setattr(self, key, None)
 
     @property
     def is_scaled(self) -> bool:
-        return self.scale_tensor is not None or abs(self.scale) >= _LEAST_SCALE
+        return self.scale_tensor is not None or isinstance(self.scale, RunTimeNumber) or abs(self.scale) >= _LEAST_SCALE
 
     def _by_columns(self) -> dict[str, Tensor]:
         return {key: tensor for key in _BY_COLUMN if (tensor := getattr(self, key)) is not None}
@@ -82,6 +83,9 @@ class Epilogue:
 
     def _factor(self, product: Tile) -> Tile | float:
         """The scale, cut to the precision that Ascend's hardware holds it in."""
+        if self.scale_tensor is None and isinstance(self.scale, RunTimeNumber):
+            word = tiles.bitcast(tiles.fill(self.scale, FP32, (1,)), INT32)
+            return tiles.bitcast(tiles.apply("and", word, TF32_MASK), FP32)
         if self.scale_tensor is None:
             (bits,) = struct.unpack("i", struct.pack("f", self.scale))
             return float(struct.unpack("f", struct.pack("i", bits & TF32_MASK))[0])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from pypto.error import FeError, type_error, value_error
-from pypto.ir.dtype import BOOL
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
-from pypto.language import ops, tiles
+from pypto.language import floats, ops, tiles
+from pypto.language.ops.elements import element, set_element
 from pypto.language.recorder import current
 from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr
 from pypto.language.tensor import Tensor, require_tensor, rounded
@@ -56,16 +56,14 @@ def _span(part: object, extent: Expr) -> Span:
     return Span(bound(part, ZERO), ONE, True)
 
 
-def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar:
+def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.SymbolicFloat:
     if isinstance(key, slice) and isinstance(key.stop, Tensor):
         return ops.gather(tensor, key.start, key.stop)
     if _is_whole(tensor, key):
         return tensor
     spans = _spans(tensor, key)
     if all(span.is_scalar for span in spans):
-        if not (tensor.dtype.is_int or tensor.dtype is BOOL):
-            type_error(f"only integers can be read as scalars, not {tensor.dtype.label}. Slice it, as in `t[i:i + 1]`")
-        return SymbolicScalar.of(tensor.storage.element(tuple(span.start for span in spans)), concrete=False)
+        return element(tensor, tuple(span.start for span in spans))
     for axis, span in enumerate(spans):
         if not span.length.is_const:
             value_error(
@@ -87,10 +85,7 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
     spans = _spans(tensor, key, writing=True)
     corner = tuple(span.start for span in spans)
     if all(span.is_scalar for span in spans):
-        if not tensor.dtype.is_int:
-            type_error(f"only an integer tensor takes a scalar, and this is {tensor.dtype.label}")
-        element = tiles.position(to_expr(value, "the value of one element"), (1,) * len(spans))
-        tensor.contents.store(corner, tiles.cast(element, tensor.dtype))
+        set_element(tensor, corner, value)
         return
     source = require_tensor(value, "the value written to a slice")
     if any(span.is_scalar for span in spans):

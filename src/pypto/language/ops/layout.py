@@ -11,7 +11,17 @@ from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.movement import static_extents, valid_extents
-from pypto.language.ops.operands import ANY, TRUTH, Scalar, axis_of, masked, number, operation, replaced
+from pypto.language.ops.operands import (
+    ANY,
+    TRUTH,
+    Scalar,
+    axis_of,
+    is_float,
+    masked,
+    operation,
+    replaced,
+    scalar_operand,
+)
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, rounded
 
@@ -69,12 +79,13 @@ def _framed(x: Tile, shape: Shape, valid: Index, corner: Sequence[int], mode: st
     """The valid part of `x` placed at `corner`, with `value` all around."""
     if mode != "constant":
         value_error(f"the only mode of padding is 'constant', got {mode!r}")
-    filler = number(value, "value")
-    if x.dtype.is_int and not isinstance(filler, int):
+    filler = scalar_operand(value, "value")
+    if x.dtype.is_int and is_float(filler):
         value_error(f"the tensor is {x.dtype.label}, so value must be an int, got {filler}")
     index = tuple(at - start for at, start in zip(ir.axes(shape), corner, strict=True))
     placed = tiles.remap(x, shape, valid, index, zero_outside=True)
-    if x.dtype in TRUTH.dtypes and filler == 0 and math.copysign(1, filler) > 0:
+    is_zero = isinstance(filler, int | float) and filler == 0 and math.copysign(1, filler) > 0
+    if x.dtype in TRUTH.dtypes and is_zero:
         return Tensor.of(placed)
     return Tensor.of(masked(placed, [*index, *(end - 1 - at for at, end in zip(index, x.valid, strict=True))], filler))
 

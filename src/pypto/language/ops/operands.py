@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
@@ -21,13 +22,15 @@ from pypto.ir.nodes import Tile
 from pypto.ir.opcodes import INTEGERS
 from pypto.language import recorder, tiles
 from pypto.language.element import Element
+from pypto.language.floats import SymbolicFloat
 from pypto.language.scalar import SymbolicScalar, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded, widened
+from pypto.language.tiles import Number, RunTimeNumber
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-Scalar: TypeAlias = float | Element | SymbolicScalar
+Scalar: TypeAlias = float | Element | SymbolicScalar | SymbolicFloat
 Operand: TypeAlias = Tensor | Scalar
 
 OPERATION_NAMES: set[str] = set()
@@ -97,15 +100,58 @@ def result(tile: Tile, dtype: DataType, chained: bool = False) -> Tensor:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real | np.bool_ | Element | SymbolicScalar)
+    return isinstance(value, numbers.Real | np.bool_ | Element | RunTimeNumber) or _is_proxy(value)
 
 
-def number(value: object, what: str = "an operand that is not a tensor") -> float:
+def _is_proxy(value: object) -> bool:
+    """A proxy stands for a number. `as_operand()` may give a run-time one; `int()` and `float()` give a constant."""
+    return hasattr(value, "as_operand")
+
+
+def is_float(value: Number) -> bool:
+    return isinstance(value, float | SymbolicFloat)
+
+
+def is_run_time(value: object) -> bool:
+    """Whether it is a scalar that `number` cannot give."""
+    given = value.given if isinstance(value, Element) else value
+    return isinstance(given, SymbolicFloat) or (isinstance(given, SymbolicScalar) and not given.expr.is_const)
+
+
+def scalar_operand(value: Any, what: str = "an operand that is not a tensor") -> Number:
+    """A scalar that is only computed with: a Python int or float, or one that is known only at run time.
+
+    `tiles.apply` and `tiles.fill` take either, and give the same bits.
+    """
+    if isinstance(value, Element):
+        given = scalar_operand(value.given, what)
+        if not isinstance(given, RunTimeNumber):
+            return int(given) if value.is_whole else float(given)
+        if not value.is_whole:
+            return SymbolicFloat.of(given)
+        return math.trunc(given) if isinstance(given, SymbolicFloat) else given
+    if _is_proxy(value):
+        value = value.as_operand()
+    elif is_run_time(value):
+        recorder.note_extension("a run-time scalar as an operand", "Make a tensor of it with pypto.full")
+        if isinstance(value, SymbolicScalar):
+            value.warn_if_truncated()
+    return cast(Number, value) if is_run_time(value) else number(value, what)
+
+
+def inspected_operand(value: object, what: str = "an operand that is not a tensor") -> Number:
+    """`scalar_operand`, for an operation that does better with a constant. A proxy becomes one."""
+    return scalar_operand(value, what) if is_run_time(value) else number(value, what)
+
+
+def number(value: Any, what: str = "an operand that is not a tensor") -> float:
     """A scalar that is known while compiling, as a Python int or float."""
     if isinstance(value, Element):
-        return value.value
-    if isinstance(value, SymbolicScalar) and not value.expr.is_const:
-        type_error(f"`{value}` is known only at run time. Make a tensor of it with pypto.full")
+        return (int if value.is_whole else float)(number(value.given, what))
+    if _is_proxy(value):
+        return float(value) if is_float(value.as_operand()) else int(value)
+    if is_run_time(value):
+        type_error(f"`{value}` is known only at run time, and this operation needs the number while compiling")
     if isinstance(value, numbers.Integral | np.bool_ | SymbolicScalar):
         return int(value)
     if not isinstance(value, numbers.Real):
@@ -113,13 +159,13 @@ def number(value: object, what: str = "an operand that is not a tensor") -> floa
     return float(value)
 
 
-def constant(value: float, dtype: DataType, like: Tile) -> Tile:
+def constant(value: Number, dtype: DataType, like: Tile) -> Tile:
     """`value` as `dtype` holds it, with the extents of `like`, in a dtype that has arithmetic."""
     return tiles.cast(tiles.fill(value, dtype, like.shape, like.valid), tiles.arithmetic_dtype(dtype))
 
 
-def require_holdable_sign(value: float, dtype: DataType) -> None:
-    if value < 0 and dtype.is_int and not dtype.is_signed:
+def require_holdable_sign(value: Number, dtype: DataType) -> None:
+    if not isinstance(value, RunTimeNumber) and value < 0 and dtype.is_int and not dtype.is_signed:
         value_error(f"{dtype.label} is unsigned and cannot hold {value}")
 
 
@@ -152,7 +198,7 @@ def replaced(items: tuple[T, ...], axis: int, *new: T) -> tuple[T, ...]:
     return (*items[:axis], *new, *items[axis:][1:])
 
 
-def masked(tile: Tile, bounds: Iterable[ex.Expr], otherwise: float) -> Tile:
+def masked(tile: Tile, bounds: Iterable[ex.Expr], otherwise: Number) -> Tile:
     """`tile` where no bound, an expression over its axes, is negative; `otherwise` elsewhere."""
     doubtful = [bound for bound in bounds if not ex.proves_nonneg(bound)]
     if not doubtful:

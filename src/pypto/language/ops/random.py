@@ -13,8 +13,8 @@ from pypto.ir.dtype import BF16, FP16, FP32, FP64, INT32, UINT64, DataType
 from pypto.ir.expr import as_exprs
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
-from pypto.language.ops.operands import operation
-from pypto.language.scalar import SymInt, is_scalar, is_symbolic
+from pypto.language.ops.operands import is_number, operation, scalar_operand
+from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, is_symbolic
 from pypto.language.tensor import Tensor
 
 _ROUNDS = 10
@@ -61,7 +61,7 @@ def _generate(shape: object, key: object, counter: object, alg: object, dtype: o
         value_error(f"alg must be [1] or [3], got {alg}")
     if not isinstance(dtype, DataType) or not dtype.is_float:
         value_error(f"dtype must be DT_FP32, DT_FP16, DT_BF16 or DT_DOUBLE, got {dtype}")
-    (seed,), (_, stream) = _integers(key, "key", [1]), _integers(counter, "counter", [2])
+    (seed,), (_, stream) = _words(key, "key", 1), _words(counter, "counter", 2)
     return extents, _philox(-(-math.prod(extents) // 4), seed, stream)
 
 
@@ -73,13 +73,30 @@ def _integers(values: Any, what: str, lengths: Sequence[int]) -> list[int]:
     return list(map(operator.index, values))
 
 
-def _philox(blocks: int, key: int, stream: int) -> list[Tile]:
+def _words(values: Any, what: str, length: int) -> list[Any]:
+    """Like `_integers`, but they may be run-time ones."""
+    if not isinstance(values, list | tuple):
+        return _integers(values, what, [length])
+    given = [scalar_operand(x) if is_number(x) else x for x in values]
+    known = _integers([0 if isinstance(x, SymbolicScalar) else x for x in given], what, [length])
+    return [x if isinstance(x, SymbolicScalar) else word for x, word in zip(given, known, strict=True)]
+
+
+def _round_keys(key: SymInt, turn: int) -> list[Tile | int]:
+    steps = [turn * step for step in _KEY_STEPS]
+    if isinstance(key, int):
+        return [(half + step) & _WORD for half, step in zip((key, key >> 32), steps, strict=True)]
+    halves = _halves(tiles.fill(key, UINT64, (1,)))
+    return [tiles.apply("and", tiles.apply("add", x, step), _WORD) for x, step in zip(halves, steps, strict=True)]
+
+
+def _philox(blocks: int, key: SymInt, stream: SymInt) -> list[Tile]:
     """The four words of each block, as `[1, blocks]` tiles that are wide enough for their products."""
     shape = (1, blocks)
     c0, c1 = _halves(tiles.cast(tiles.position(ir.axes(shape)[1], shape), UINT64))
     c2, c3 = _halves(tiles.fill(stream, UINT64, shape))
     for turn in range(_ROUNDS):
-        k0, k1 = ((half + turn * step) & _WORD for half, step in zip((key, key >> 32), _KEY_STEPS, strict=True))
+        k0, k1 = _round_keys(key, turn)
         p_low, p_high = _halves(tiles.apply("mul", c0, _MULTIPLIERS[0]))
         q_low, q_high = _halves(tiles.apply("mul", c2, _MULTIPLIERS[1]))
         c0, c1, c2, c3 = _xor(q_high, c1, k0), q_low, _xor(p_high, c3, k1), p_low
@@ -90,8 +107,8 @@ def _halves(tile: Tile) -> tuple[Tile, Tile]:
     return tiles.apply("and", tile, _WORD), tiles.apply("shr", tile, 32)
 
 
-def _xor(a: Tile, b: Tile, constant: int) -> Tile:
-    return tiles.apply("xor", tiles.apply("xor", a, b), constant)
+def _xor(a: Tile, b: Tile, key: Tile | int) -> Tile:
+    return tiles.apply("xor", tiles.apply("xor", a, b), key)
 
 
 def _fraction(word: Tile, bits: int) -> Tile:

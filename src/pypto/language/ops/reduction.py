@@ -5,15 +5,27 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from pypto.error import value_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32, INT64
 from pypto.ir.nodes import Combiner, Tile
-from pypto.language import tiles
-from pypto.language.ops.operands import FLOAT, NUMBER, DtypeSet, axis_of, exact, number, operation, read, result
+from pypto.language import floats, tiles
+from pypto.language.ops.operands import (
+    FLOAT,
+    NUMBER,
+    DtypeSet,
+    Scalar,
+    axis_of,
+    exact,
+    operation,
+    read,
+    result,
+    scalar_operand,
+)
 from pypto.language.tensor import Tensor
-from pypto.language.tiles import apply
+from pypto.language.tiles import RunTimeNumber, apply
 
 
 def _without(tile: Tile, axes: Sequence[int], keepdim: bool) -> Tile:
@@ -77,7 +89,7 @@ def _total(tile: Tile, axes: Sequence[int]) -> Tile:
 
 
 @operation
-def var(input: Tensor, dim: int | Sequence[int] | None = None, correction: float = 1, keepdim: bool = False) -> Tensor:
+def var(input: Tensor, dim: int | Sequence[int] | None = None, correction: Scalar = 1, keepdim: bool = False) -> Tensor:
     """The variance over some axes, by default all. The count of elements is the static one, less `correction`."""
     x = read(input, FLOAT)
     dims = dim if isinstance(dim, list | tuple) else () if dim is None else (dim,)
@@ -87,7 +99,9 @@ def var(input: Tensor, dim: int | Sequence[int] | None = None, correction: float
     count = math.prod(x.shape[axis] for axis in axes)
     deviation = apply("sub", x, apply("div", _total(x, axes), count))
     squares = _total(apply("mul", deviation, deviation), axes)
-    variance = apply("div", squares, max(0, count - number(correction, "correction")))
+    less: Any = scalar_operand(correction, "correction")
+    freedom = floats.extreme("gt", 0, count - less) if isinstance(less, RunTimeNumber) else max(0, count - less)
+    variance = apply("div", squares, freedom)
     return result(_without(variance, axes, keepdim), input.dtype)
 
 
@@ -119,11 +133,11 @@ def softmax(input: Tensor, dim: int) -> Tensor:
 
 
 @operation
-def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-06) -> Tensor:
+def rms_norm(input: Tensor, gamma: Tensor | None = None, epsilon: Scalar = 1e-06) -> Tensor:
     """`x / sqrt(mean(x * x) + epsilon) * gamma` over the last axis. The mean divides by the static extent."""
     x = read(input, FLOAT)
     mean_square = apply("div", tiles.reduce("add", apply("mul", x, x), -1), x.shape[-1])
-    normal = apply("div", x, apply("sqrt", apply("add", mean_square, number(epsilon, "epsilon"))))
+    normal = apply("div", x, apply("sqrt", apply("add", mean_square, scalar_operand(epsilon, "epsilon"))))
     if gamma is not None:
         scale = tiles.cast(read(gamma, FLOAT), x.dtype)
         if not math.prod(scale.shape) == scale.shape[-1] == x.shape[-1] or len(scale.shape) > len(x.shape):

@@ -28,12 +28,12 @@ from pypto.language.ops.operands import (
     axis_of,
     constant,
     masked,
-    number,
     operation,
     read,
     replaced,
     require_broadcasts_to,
     result,
+    scalar_operand,
 )
 from pypto.language.scalar import to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded
@@ -130,7 +130,7 @@ def _scatter(input: Tensor, dim: int, index: Tensor, src: Operand, reduce: str |
         valid = tuple(map(ex.minimum, places.valid, source.valid))
         values = tiles.remap(source, places.shape, valid, ir.axes(places.shape))
     else:
-        values = tiles.fill(number(src, "src"), dtype, places.shape, places.valid)
+        values = tiles.fill(scalar_operand(src, "src"), dtype, places.shape, places.valid)
     return Scatter(
         axis, places, tiles.cast(values, tiles.arithmetic_dtype(dtype) if reduce else dtype), _REDUCTIONS[reduce]
     )
@@ -152,11 +152,11 @@ def scatter_(input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: st
 
 
 def _scaled(values: Tile, alpha: Scalar) -> Tile:
-    dtype, factor = values.dtype, number(alpha, "alpha")
+    dtype, factor = values.dtype, scalar_operand(alpha, "alpha")
     low, high = dtype.int_range if dtype.is_int else (-_LARGEST[dtype], _LARGEST[dtype])
-    if not math.isfinite(factor) or not low <= factor <= high:
+    if isinstance(factor, int | float) and not (math.isfinite(factor) and low <= factor <= high):
         value_error(f"alpha must be within the range of {dtype.label}, got {factor}")
-    if factor == 1:
+    if isinstance(factor, int | float) and factor == 1:
         return values
     wide = tiles.cast(values, tiles.arithmetic_dtype(dtype))
     return tiles.cast(tiles.apply("mul", wide, constant(factor, dtype, wide)), dtype)
@@ -245,5 +245,5 @@ def axpy_(y: Tensor, x: Tensor, alpha: Scalar = 1.0) -> Tensor:
     base, step = read(y, FLOAT), read(x, FLOAT)
     dtype = FP32 if (y.dtype, x.dtype) == (FP32, FP16) else FLOAT.shared_by(y, x)
     require_broadcasts_to(step, base, "x")
-    y.move(result(tiles.apply("add", base, tiles.apply("mul", step, number(alpha, "alpha"))), dtype))
+    y.move(result(tiles.apply("add", base, tiles.apply("mul", step, scalar_operand(alpha, "alpha"))), dtype))
     return y

@@ -16,13 +16,14 @@ from pypto.language.ops.operands import (
     NUMBER,
     DtypeSet,
     Operand,
+    is_float,
     masked,
-    number,
     operation,
     read,
     require_broadcasts_to,
     require_holdable_sign,
     result,
+    scalar_operand,
 )
 from pypto.language.scalar import SymInt, to_expr, to_int
 from pypto.language.tensor import Tensor, rounded
@@ -36,7 +37,7 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     """`input` where the BOOL `condition` holds, else `other`. A Python float counts as FP32, and so do two numbers."""
     _CONDITION.of(condition, "the condition")
     dtype = _choice_dtype(input, other)
-    given = [rounded(each) if isinstance(each, Tensor) else number(each) for each in (condition, input, other)]
+    given = [rounded(each) if isinstance(each, Tensor) else scalar_operand(each) for each in (condition, input, other)]
     shape, valid = tiles.broadcast_extents([each for each in given if isinstance(each, ir.Tile)])
     for each in given:
         if not isinstance(each, ir.Tile):
@@ -51,7 +52,7 @@ def _choice_dtype(*choices: Operand) -> DataType:
     if typed[-1] is not dtype:
         type_error(f"the choices are {dtype.label} and {typed[-1].label}. Give them one dtype with pypto.cast")
     for each in choices:
-        if not isinstance(each, Tensor | Element) and isinstance(number(each), float) and dtype not in (FP32, FP64):
+        if not isinstance(each, Tensor | Element) and is_float(scalar_operand(each)) and dtype not in (FP32, FP64):
             type_error(f"the float {each} is FP32, unlike the other choice. Use pypto.Element({dtype.name}, {each})")
     return dtype
 

@@ -10,7 +10,18 @@ from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT64, SIGNED_OF_SIZE, UINT64
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
-from pypto.language.ops.operands import BITS, FLOAT, NUMBER, TRUTH, Scalar, exact, number, operation, read, result
+from pypto.language.ops.operands import (
+    BITS,
+    FLOAT,
+    NUMBER,
+    TRUTH,
+    Scalar,
+    exact,
+    operation,
+    read,
+    result,
+    scalar_operand,
+)
 from pypto.language.scalar import to_int
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.tiles import apply
@@ -53,8 +64,8 @@ def relu(a: Tensor) -> Tensor:
 @operation
 def lrelu(other: Tensor, negative_slope: Scalar = 0.01) -> Tensor:
     """Leaky ReLU: negative elements are multiplied by `negative_slope`."""
-    x, slope = read(other, FLOAT), number(negative_slope, "negative_slope")
-    if not 0 <= slope < math.inf:
+    x, slope = read(other, FLOAT), scalar_operand(negative_slope, "negative_slope")
+    if isinstance(slope, int | float) and not 0 <= slope < math.inf:
         value_error(f"negative_slope must be finite and not negative, got {slope}")
     return result(apply("where", apply("gt", x, 0), x, apply("mul", x, slope)), other.dtype)
 

@@ -1,0 +1,162 @@
+"""Run-time floats. Each is a tile of one FP64 element, so the IR and the backends know nothing of them."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from pypto.error import runtime_error, type_error
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import FP64, INT64
+from pypto.ir.expr import ONE, ZERO, Expr, Var
+from pypto.ir.nodes import Tile
+from pypto.language import recorder, scalar, tiles
+
+_ONE_ELEMENT = (1,)
+
+
+def _binary(opcode: str, reflected: bool = False) -> Callable[[SymbolicFloat, Any], Any]:
+    def method(self: SymbolicFloat, other: object) -> Any:
+        if not is_real(other):
+            return NotImplemented
+        return compute(opcode, other, self) if reflected else compute(opcode, self, other)
+
+    return method
+
+
+class SymbolicFloat(tiles.RunTimeNumber):
+    """A Python float that is known only at run time. Where Python would raise, it gives an infinity or NaN."""
+
+    __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
+
+    def __init__(self, tile: Tile) -> None:
+        self._tile, self._recorder = tiles.cast(tile, FP64), recorder.current()
+        self._region = self._recorder.region
+        self.last_use = 0
+
+    @classmethod
+    def from_bits(cls, bits: Expr) -> SymbolicFloat:
+        """The float with these 64 bits. It may be used wherever `bits` may."""
+        recording = recorder.current()
+        with recording.inside(recording.scope_of([bits])):
+            return cls(tiles.bitcast(recording.emit(ir.Position(INT64, _ONE_ELEMENT, (ONE,), bits)), FP64))
+
+    @classmethod
+    def of(cls, value: Any) -> SymbolicFloat:
+        """`float(value)`."""
+        if isinstance(value, scalar.SymbolicScalar):
+            value.warn_if_truncated()
+        return value if isinstance(value, SymbolicFloat) else cls(tiles.fill(value, FP64, _ONE_ELEMENT))
+
+    @property
+    def is_left_over(self) -> bool:
+        """Whether another trace made it."""
+        return self._recorder is not recorder.active()
+
+    @property
+    def is_in_scope(self) -> bool:
+        home = self._region.actual
+        return not self.is_left_over and (home.is_open or home in self._recorder.region.outward())
+
+    def tile(self) -> Tile:
+        if self.is_left_over:
+            runtime_error("this run-time float belongs to another kernel")
+        if not self.is_in_scope:
+            runtime_error(
+                f"a run-time float is used outside the loop or branch at {self._region.loc} that computes it. "
+                "Only a plain variable of a jit kernel carries a scalar out of one"
+            )
+        self.last_use = next(self._recorder.clock)
+        return self._tile
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __floordiv__, __rfloordiv__ = _binary("floor_div"), _binary("floor_div", reflected=True)
+    __mod__, __rmod__ = _binary("remainder"), _binary("remainder", reflected=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
+    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> SymbolicFloat:
+        return SymbolicFloat(tiles.apply("neg", self.tile()))
+
+    def __pos__(self) -> SymbolicFloat:
+        return self
+
+    def __abs__(self) -> SymbolicFloat:
+        return SymbolicFloat(tiles.apply("abs", self.tile()))
+
+    def __trunc__(self) -> scalar.SymbolicScalar:
+        return self._whole("trunc")
+
+    def __floor__(self) -> scalar.SymbolicScalar:
+        return self._whole("floor")
+
+    def __ceil__(self) -> scalar.SymbolicScalar:
+        return self._whole("ceil")
+
+    def __round__(self, digits: int | None = None) -> scalar.SymbolicScalar:
+        if digits is not None:
+            type_error("a run-time float rounds only to a whole number. For two digits, write `round(x * 100) / 100.0`")
+        return self._whole("rint")
+
+    def _whole(self, opcode: str) -> scalar.SymbolicScalar:
+        return _integer_in(tiles.cast(tiles.apply(opcode, self.tile()), INT64, saturate=True))
+
+    def item(self) -> SymbolicFloat:
+        return self
+
+    def __float__(self) -> NoReturn:
+        raise ValueError(
+            "this float is known only at run time, and a number is needed here while compiling. Python's operators "
+            "and the common functions of `math` take it. For any other, make a tensor of it with pypto.full"
+        )
+
+    __int__ = __float__
+
+    def __index__(self) -> NoReturn:
+        raise TypeError("a run-time float is no integer. Convert it with `int(...)`")
+
+    def __bool__(self) -> NoReturn:
+        raise ValueError(f"this float is known only at run time, {scalar.CANNOT_TEST}")
+
+    def __repr__(self) -> str:
+        return "<run-time float>"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+
+def is_real(value: object) -> bool:
+    """Whether it is an int or a float, known or not. One that stands in for a number answers for itself."""
+    return isinstance(value, numbers.Real | tiles.RunTimeNumber) and not hasattr(value, "as_operand")
+
+
+def is_float(value: object) -> bool:
+    return is_real(value) and not scalar.is_scalar(value)
+
+
+def compute(opcode: str, *values: Any) -> Any:
+    """An entry of `OPCODES` on the values as floats. A comparison gives a run-time 0 or 1."""
+    return scalar_in(tiles.apply(opcode, *(SymbolicFloat.of(value).tile() for value in values)))
+
+
+def extreme(comparison: str, first: Any, second: Any) -> SymbolicFloat:
+    """As Python's `min` and `max`, which keep `first` unless `second` beats it."""
+    a, b = SymbolicFloat.of(first).tile(), SymbolicFloat.of(second).tile()
+    return SymbolicFloat(tiles.apply("where", tiles.apply(comparison, b, a), b, a))
+
+
+def scalar_in(tile: Tile) -> SymbolicFloat | scalar.SymbolicScalar:
+    """The value of a tile of one element."""
+    return _integer_in(tile) if tile.dtype in tiles.WHOLE_NUMBERS else SymbolicFloat(tile)
+
+
+def _integer_in(tile: Tile) -> scalar.SymbolicScalar:
+    local = recorder.emit(ir.Move(ir.Buffer("scalar", tile.dtype, (ONE,)), tile)).buffer
+    read = recorder.emit(ir.ReadScalar(Var(local.name, *tile.dtype.int_range), local.ref, (ZERO,)))
+    return scalar.SymbolicScalar.of(read.var.expr, concrete=False)

@@ -1,0 +1,54 @@
+"""Single elements of tensors, as run-time scalars."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pypto.error import type_error, value_error
+from pypto.ir.dtype import INT4, INT8
+from pypto.ir.expr import ONE, ZERO, as_exprs, product
+from pypto.ir.nodes import Index
+from pypto.language import floats, tiles
+from pypto.language.ops.operands import ANY, is_float, is_number, scalar_operand
+from pypto.language.recorder import note_extension
+from pypto.language.scalar import SymbolicScalar
+from pypto.language.storage import static_shape
+from pypto.language.tensor import Tensor, rounded
+
+
+def element(tensor: Tensor, index: Index) -> SymbolicScalar | floats.SymbolicFloat:
+    """Zero outside the valid part."""
+    if ANY.of(tensor, "a tensor whose element is read") in tiles.WHOLE_NUMBERS:
+        return SymbolicScalar.of(tensor.storage.element(index), concrete=False)
+    note_extension(f"an element of {tensor.dtype.label} read as a scalar", "Slice it, as in `t[i:i + 1]`")
+    tile = tensor.storage.load((1,), (ONE,), index)
+    return floats.scalar_in(tiles.cast(tile, INT8) if tile.dtype is INT4 else tile)
+
+
+def only_element(tensor: Tensor) -> SymbolicScalar | floats.SymbolicFloat:
+    shape = tensor.storage.shape
+    if shape != (ONE,) * len(shape):
+        value_error(f"only a tensor of one element is a scalar, and this has shape {tensor.shape}. Index or reduce it")
+    note_extension("a tensor as a scalar", "Read an element of an integer tensor, as in `t[0]`")
+    return element(tensor, (ZERO,) * len(shape))
+
+
+def set_element(tensor: Tensor, index: Index, value: Any) -> None:
+    """`value` is a scalar, or a tensor of one element."""
+    dtype, shape = ANY.of(tensor, "a tensor whose element is set"), (1,) * len(index)
+    if isinstance(value, Tensor) and math.prod(static_shape(value.storage.shape, value.name)) == 1:
+        note_extension("a tensor stored to one element", "Store to a slice, as in `t[i:i + 1] = ...`")
+        ANY.shared_by(tensor, value)
+        tile = rounded(value)
+        tensor.contents.store(index, tiles.reshape(tile, shape, (*as_exprs(shape[1:]), product(tile.valid))))
+        return
+    if not is_number(value):
+        type_error(f"the value of one element must be a scalar or a tensor of one element, not {value!r}")
+    is_native = dtype.is_int and isinstance(value, SymbolicScalar)
+    given = value if is_native else scalar_operand(value)
+    if dtype.is_int and is_float(given):
+        type_error(f"the tensor is {dtype.label} and the scalar is a float. Convert it with `int(...)`")
+    if not dtype.is_int:
+        note_extension(f"a scalar stored to an element of {dtype.label}", "Store a pypto.full to a slice")
+    tensor.contents.store(index, tiles.fill(given, dtype, shape))
