@@ -190,7 +190,7 @@ def test_values_are_broadcast_along_run_time_lengths(backend):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.bool])
 def test_numbers_take_the_dtype_of_the_tensor(backend, dtype):
     def fill(x, mask):
-        x[0, 1] = 2.75
+        x[0, 1:] = 2.75
         x[1] = False
         x[mask] = 3
         x[[True, False, True], -1] = 0
@@ -246,7 +246,7 @@ def test_checks_report_a_stray_index_and_what_ascend_refuses():
     @kernel
     def k(x, at, out):
         out[::2] = x[at, None][:, 0]
-        out[1] = 0.0
+        out[1:2] = 0.0
 
     assert not k.check(ramp(3), ints(-3, 2), blank(4))
     assert [each.kind.name for each in k.check(ramp(3), ints(-4, 2), blank(4))] == ["INDEX"]
@@ -273,7 +273,6 @@ def test_checks_report_a_stray_index_and_what_ascend_refuses():
         (lambda x, d: x[x], "must hold integers"),
         (lambda x, d: x[pypto.cast(x, pypto.DT_UINT8)], "for a mask"),
         (lambda x, d: x[x > 0], "pypto.where"),
-        (lambda x, d: x[0, 0], "only integers"),
         (lambda x, d: x[d.shape[0] :], "run-time length"),
         (lambda x, d: d[:, 0:1], "run-time length"),
         (lambda x, d: d[:, [0]], "run-time length"),

@@ -18,7 +18,7 @@ from pypto.language.tensor import Tensor
 _NO_AUTOGRAD = "A kernel records no gradients. Compute them as tensors, or pass them in as parameters"
 _NO_DEVICE = "A kernel's tensors are all where it runs, so leave the device out"
 _MISSING = {
-    **dict.fromkeys(["item", "tolist", "numpy"], ELEMENTS_REMEDY),
+    **dict.fromkeys(["tolist", "numpy"], ELEMENTS_REMEDY),
     **dict.fromkeys(["grad", "backward", "requires_grad", "requires_grad_"], _NO_AUTOGRAD),
     **dict.fromkeys(["cpu", "cuda", "npu"], _NO_DEVICE),
 }

@@ -145,6 +145,10 @@ class Tensor(TensorMethods, TensorObject):
     def __setitem__(self, key: object, value: Tensor | SymInt | float) -> None:
         ops.indexing.write(self, key, value)
 
+    def item(self) -> Any:
+        """The only element, as a run-time scalar."""
+        return ops.elements.only_element(self)
+
     def __len__(self) -> int:
         return operator.index(ops.indexing.length(self))
 

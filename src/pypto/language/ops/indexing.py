@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, NoReturn, TypeGuard
 from pypto.error import FeError, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import BOOL
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.ir.nodes import Tile
-from pypto.language import ops, tiles
+from pypto.language import floats, ops, tiles
+from pypto.language.ops.elements import element, set_element
 from pypto.language.ops.movement import require_storable, shifted, static_extents
 from pypto.language.ops.subscripts import Part, Selection, Walk, from_front, parts_of, slice_bound, step_of
 from pypto.language.recorder import current, note_extension, warn
-from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr
+from pypto.language.scalar import SymbolicScalar, is_scalar
 from pypto.language.storage import static_shape
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
@@ -64,7 +64,7 @@ def _require_tile_length(tensor: Tensor, axis: int | None, length: Expr) -> None
         )
 
 
-def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar:
+def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.SymbolicFloat:
     if _is_along_axis(key):
         return ops.gather(tensor, key.start, key.stop)
     if _is_whole(tensor, key):
@@ -75,9 +75,7 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar:
         return _read_selection(tensor, Selection(parts, shape, tensor.storage.valid()))
     spans = list(map(_span, parts, shape))
     if all(span.is_scalar for span in spans):
-        if not (tensor.dtype.is_int or tensor.dtype is BOOL):
-            type_error(f"only integers can be read as scalars, not {tensor.dtype.label}. Slice it, as in `t[i:i + 1]`")
-        return SymbolicScalar.of(tensor.storage.element(tuple(span.start for span in spans)), concrete=False)
+        return element(tensor, tuple(span.start for span in spans))
     for axis, span in enumerate(spans):
         _require_tile_length(tensor, axis, span.length)
     box = ops.view(tensor, [span.length.const for span in spans], [SymbolicScalar.of(span.start) for span in spans])
@@ -127,9 +125,8 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
         return
     shape = tensor.storage.shape
     parts = parts_of(key, shape)
-    if all(map(is_scalar, parts)) and is_scalar(value) and tensor.dtype.is_int:
-        element = tiles.position(to_expr(value, "the value of one element"), (1,) * len(parts))
-        tensor.contents.store(tuple(map(from_front, parts, shape)), tiles.cast(element, tensor.dtype))
+    if all(map(is_scalar, parts)):
+        set_element(tensor, tuple(map(from_front, parts, shape)), value)
     elif is_tensor and _is_box(parts) and value.dim == sum(isinstance(part, slice) for part in parts):
         _write_box(tensor, parts, value)
     elif is_tensor:
@@ -199,10 +196,9 @@ def _write_selection(tensor: Tensor, selection: Selection, value: Tile) -> None:
     with contextlib.ExitStack() as loops:
         shape, valid, corner = [], [], []
         for walk, chunk in zip(walks, _chunks(walks, storage.shape), strict=True):
-            is_looped = walk.inside.high > chunk
-            start = (
-                loops.enter_context(current().repeat((walk.inside + chunk - 1) // chunk)) * chunk if is_looped else ZERO
-            )
+            start = ZERO
+            if walk.inside.high > chunk:
+                start = loops.enter_context(current().repeat((walk.inside + chunk - 1) // chunk)) * chunk
             shape.append(chunk)
             valid.append(ex.clamp(walk.inside - start, chunk))
             corner.append(start)
