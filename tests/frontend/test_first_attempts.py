@@ -361,7 +361,19 @@ class TestListByALoopIndex(Refused):
 # Sampling
 
 
-class TestItem(Refused):
+class TestRangeOfATensor(Refused):
+    words, reference = "pypto.loop(t[0])", lambda ids, gain: gain * ids.max()
+
+    def attempt(ids, gain, out):
+        for _ in range(pypto.amax(ids, 0)):  # here
+            out[:] += gain
+
+    def remedied(ids, gain, out):
+        for _ in pypto.loop(pypto.amax(ids, 0)[0]):
+            out[:] += gain
+
+
+class TestList(Refused):
     words, reference = "Keep computing with the tensor", lambda gain: gain / gain.max()
 
     def attempt(gain, out):
@@ -371,7 +383,7 @@ class TestItem(Refused):
         out[:] = gain / pypto.amax(gain, 0)
 
 
-class TestFloat(TestItem):
+class TestFloat(TestList):
     def attempt(gain, out):
         out[:] = gain / float(pypto.amax(gain, 0))
 
@@ -518,6 +530,10 @@ def mask_with_the_least_value(x):
     x[x < 0] = torch.finfo(x.dtype).min
 
 
+def item(gain, out):
+    out[:] = gain / pypto.amax(gain, 0).item()
+
+
 def embedding(w: Rows, ids, gain, out):
     out[:] = w[ids] * gain[None, :]
 
@@ -537,6 +553,7 @@ def cross_entropy_gradient(ids, x):
         (torchs_dtypes, lambda half: half.float() * 2),
         (dtype_tests, lambda half: -half),
         (mask_with_the_least_value, lambda x: x.masked_fill(x < 0, torch.finfo().min)),
+        (item, lambda gain: gain / gain.max()),
         (embedding, lambda w, ids, gain: w[ids] * gain),
         (rotary, lambda x: torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(1)),
         (cross_entropy_gradient, lambda x, ids: x.softmax(-1) - torch.eye(6)[ids]),

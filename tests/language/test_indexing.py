@@ -202,6 +202,31 @@ def test_numbers_take_the_dtype_of_the_tensor(backend, dtype):
     same(x, expected)
 
 
+@pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
+def test_keys_on_partial_tiles_and_carried_locals(backend):
+    def step(x, i, counts, out):
+        tile = x[i : i + 4] * 2.0
+        tile[tile > 20.0] = -1.0
+        tile[:, 0] = 0.5
+        out[i : i + 4] = tile
+        out[i : i + 4 : 2, 1:] = x[i : i + 4 : 2, ::2]
+        counts[[0, -1]] += tile[::3].sum(0)[1:]
+
+    @kernel
+    def k(x: Rows, out: Rows, totals):
+        counts = pypto.zeros(3)
+        for i in pypto.loop(0, len(x), 4):
+            step(x, i, counts, out)
+        totals[:] = counts
+
+    x, actual, expected = ramp(7, 3), [blank(7, 3), blank(3)], [blank(7, 3), torch.zeros(3)]
+    assert not k.check(x, *actual)
+    k(x, *actual)
+    for i in (0, 4):
+        step(x, i, expected[1], expected[0])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 def test_a_narrow_index_wraps_beyond_its_own_range(backend):
     @kernel
     def k(x, at, out):

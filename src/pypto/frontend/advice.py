@@ -22,13 +22,14 @@ _MISSING = {
     **dict.fromkeys(["grad", "backward", "requires_grad", "requires_grad_"], _NO_AUTOGRAD),
     **dict.fromkeys(["cpu", "cuda", "npu"], _NO_DEVICE),
 }
+_TO_NUMBERS = {id(each) for each in (int, float, range)}
 _LIBRARIES = {"math", "numpy", "torch"}
 
 
 def advised(target: Any, arguments: Sequence[Any], callee: Any) -> Any:
     """`callee`, which stands for `target`. If it fails over a symbolic argument, the error has a remedy."""
     library = str(getattr(target, "__module__", None) or type(target).__module__).partition(".")[0]
-    remedy = (library in _LIBRARIES or target is float) and _remedy(target, library, _flat(arguments))
+    remedy = (library in _LIBRARIES or id(target) in _TO_NUMBERS) and _remedy(target, library, _flat(arguments))
     return functools.partial(_call, callee, remedy) if remedy else callee
 
 
@@ -41,13 +42,15 @@ def _remedy(target: Any, library: str, given: Sequence[Any]) -> str | None:
     if any(isinstance(each, Tensor) for each in given):
         if isinstance(target, torch.nn.Module):
             return "Pass the module's weights to the kernel as tensors, and compute with those"
-        if target is float or name in ("tensor", "as_tensor"):
+        if target is range:
+            return "Read its element and loop at run time, as in `pypto.loop(t[0])`"
+        if id(target) in _TO_NUMBERS or name in ("tensor", "as_tensor"):
             return ELEMENTS_REMEDY
         ours = f"pypto.{name}" if name in OPERATION_NAMES else "the operations of pypto"
         return f"`{name}` of {library} cannot compute on a kernel's tensor. Use {ours}"
     if library == "torch" and any(is_symbolic(each) or isinstance(each, DataType) for each in given):
         return "torch makes no tensor for a kernel. Use pypto.zeros, full or arange, and tiles for a run-time size"
-    if any(map(is_symbolic, given)):
+    if library in _LIBRARIES and any(map(is_symbolic, given)):
         return (
             f"`{name}` runs while compiling. Make a tensor of the scalar, as in `pypto.full([1], n, pypto.DT_FP32)`, "
             "and use the operations of pypto"
