@@ -8,6 +8,7 @@ import numpy as np
 
 from pypto.error import type_error
 from pypto.ir.dtype import BOOL, INT4, DataType
+from pypto.language.declaration import as_ours
 from pypto.language.tiles import RunTimeNumber
 
 
@@ -15,7 +16,7 @@ class Element:
     """A scalar operand with a dtype of its own. `given` is its value before it is made an int or a float."""
 
     def __init__(self, dtype: DataType, value: float | RunTimeNumber) -> None:
-        if not isinstance(dtype, DataType):
+        if not isinstance(dtype := as_ours(dtype), DataType):
             type_error(f"the dtype of an Element must be a DataType, not {type(dtype).__name__}")
         if not isinstance(value, int | float | np.integer | np.floating | RunTimeNumber) and not hasattr(
             value, "as_operand"
