@@ -144,7 +144,7 @@ def test_the_least_recently_used_variant_makes_room(monkeypatch):
     traces = []
     kernel, amounts = adder(traces.append), [each for other in range(1, 30) for each in (0, other)] + [29, 20, 1]
     assert [added(kernel, each) for each in amounts] == amounts
-    assert traces == [*range(30), 1]
+    assert traces == [0, 1, *range(1, 30), 1]  # the first change is traced with a proxy too
 
 
 def test_kernels_share_one_limit_and_a_warm_one_keeps_its_place(monkeypatch):
