@@ -34,6 +34,9 @@ class Evaluator(ABC, Generic[L]):
                 return maths.cast(self.value(term.source), term.dtype, term.rounding, term.saturate)
             case terms.Reinterpret():
                 return self.value(term.source).bitcast(term.dtype)
+            case terms.Either():
+                holds = self.holds([term.guard])
+                return holds.where(self.value(term.first), self.value(term.second)) if holds else self.value(term.first)
         assert isinstance(term, terms.Guarded)
         return self._or_zero(self.value(term.source), term.guards)
 

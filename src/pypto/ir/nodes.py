@@ -403,6 +403,7 @@ class Program:
     body: Block
     pattern: aliasing.AliasPattern = ()
     scalars: tuple[Var, ...] = ()  # the integers that a launch passes, other than dynamic extents
+    in_order: bool = False  # its 16-bit products must add in the order of K, to agree with the `npu` device's
 
     @functools.cached_property
     def aliases(self) -> Aliases:

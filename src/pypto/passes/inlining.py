@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES
@@ -15,6 +17,8 @@ from pypto.passes.target import Target
 
 _REPEATEDLY = ("once", "again")  # two made-up readers, which mark a tile as read more than once
 _BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are products, by the layout that they accept
+_WHOLE = (ir.Reduce, ir.Scan, ir.Sort, ir.Matmul)
+_LARGE = 1 << 18  # elements
 _MAX_INPUTS = 24  # tiles in memory that one expression reads
 _CHEAP_SCALAR = 14  # instructions, which each row may repeat: a division and a square root, say
 
@@ -80,6 +84,42 @@ def is_transpose(tile: ir.Tile, target: Target) -> bool:
     return isinstance(tile, ir.Remap) and set(tile.index) == set(axes) and tile.index[-1] == axes[-2]
 
 
+class _InPlace(NamedTuple):
+    """A reader that is a product which computes its right operand an element at a time."""
+
+    product: ir.Matmul
+
+
+def computes_operand(product: ir.Matmul, target: Target) -> bool:
+    return math.prod(product.b.shape[-2:]) >= target.computed_operand
+
+
+def _is_unpacked(tile: ir.Tile) -> bool:
+    """Whether it is large, and made from less memory than it would take, so that each iteration may make it again."""
+    seen, work, size = {tile}, [tile], 0
+    while work and len(seen) < _MAX_INPUTS * 4:
+        if isinstance(each := work.pop(), _WHOLE) or isinstance(each, ir.Load):
+            size += math.prod(each.shape) * each.dtype.bits
+        else:
+            work += (fresh := [x for x in operands(each) if x not in seen])
+            seen.update(fresh)
+    return not work and math.prod(tile.shape) >= _LARGE and size < math.prod(tile.shape) * tile.dtype.bits
+
+
+def _has_few_pieces(concat: ir.Concat) -> bool:
+    """Where its pieces cannot be told apart while compiling, each element evaluates them all."""
+    is_short = concat.axis == len(concat.shape) - 1 and concat.shape[-1] <= 128
+    return len(concat.pieces) <= (8 if is_short else 2)
+
+
+def _stays_in_place(tile: ir.Tile, readers: set[Hashable]) -> bool:
+    if not readers or not all(isinstance(each, _InPlace) for each in readers) or isinstance(tile, _WHOLE):
+        return False
+    if isinstance(tile, ir.Concat) and not _has_few_pieces(tile):
+        return False
+    return len(readers) == 1 or is_free(tile) or (isinstance(tile, ir.Cast) and isinstance(tile.source, ir.Load))
+
+
 def _with_loops(block: ir.Block, loop: ir.Loop | None = None) -> Iterator[tuple[ir.Node, ir.Loop | None]]:
     for node in block:
         yield node, loop
@@ -95,12 +135,17 @@ def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
     stored: dict[ir.Tile, Need] = {}
     for node in reversed(loops):
         mine: set[Hashable] = {node}
+        is_in_place = False
         if isinstance(node, ir.Tile):
             theirs = readers.pop(node, set())
             layouts = theirs & {_BY_ROWS, _EITHER_WAY}
-            if isinstance(node, ir.Concat | ir.Reduce | ir.Scan | ir.Sort | ir.Matmul) or (
-                is_transpose(node, target) and layouts != {_EITHER_WAY}
+            if (
+                is_in_place := _stays_in_place(node, theirs)
+                and node not in stored
+                and depths[node] <= target.inline_depth
             ):
+                mine = theirs
+            elif isinstance(node, (ir.Concat, *_WHOLE)) or (is_transpose(node, target) and layouts != {_EITHER_WAY}):
                 stored[node] = Need.WHOLE
             elif (len(theirs) > 1 and not is_free(node)) or (layouts and isinstance(node, ir.Cast)):
                 stored[node] = Need.OPERAND if layouts else Need.SHARED
@@ -109,7 +154,12 @@ def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
             elif node not in stored:
                 mine = theirs
         for position, operand in enumerate(operands(node)):
-            if isinstance(node, ir.Remap) and position == 0:
+            if is_in_place:
+                is_broadcast = isinstance(node, ir.Remap) and position == 0 and not _is_cheap_to_repeat(node)
+                readers[operand] |= set(_REPEATEDLY) if is_broadcast else mine
+            elif isinstance(node, ir.Matmul) and position and computes_operand(node, target):
+                readers[operand].add(_InPlace(node))
+            elif isinstance(node, ir.Remap) and position == 0:
                 readers[operand] |= _through(node, mine)
                 if _merges_columns(node) and not _is_contiguous(operand):
                     stored[operand] = Need.RESHAPED
@@ -117,11 +167,18 @@ def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
                 readers[operand] |= {*_REPEATEDLY, _EITHER_WAY if position else _BY_ROWS}
             else:
                 readers[operand] |= {(node, position)} if isinstance(node, ir.Concat) else mine
-            if loops[operand] is not loops[node]:
+            products = (x.product for x in readers[operand] if isinstance(x, _InPlace))
+            if loops[operand] is not loops[node] and not any(_is_unpacked(each.b) for each in products):
                 readers[operand].update(_REPEATEDLY)
             depths[operand] = max(depths[operand], 1 if node in stored else depths[node] + 1)
     _store_wide(loops, stored)
     return stored
+
+
+def _is_cheap_to_repeat(remap: ir.Remap) -> bool:
+    """Whether it reads each element of its source once, or its source is packed words that a cast has widened."""
+    is_widened = isinstance(remap.source, ir.Cast) and remap.dtype.is_int and isinstance(remap.source.source, ir.Load)
+    return is_widened or (not remap.lookups and math.prod(remap.shape) <= math.prod(remap.source.shape))
 
 
 def _store_wide(nodes: Iterable[ir.Node], stored: dict[ir.Tile, Need]) -> None:

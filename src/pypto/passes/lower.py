@@ -19,11 +19,11 @@ from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import operands, written_in
 from pypto.passes import terms
 from pypto.passes.causes import Intermediate, Need
-from pypto.passes.inlining import is_transpose, spreads_columns, stored_tiles
+from pypto.passes.inlining import computes_operand, is_transpose, spreads_columns, stored_tiles
 from pypto.passes.overlap import is_in_place
 from pypto.passes.schedule import Axis, Column, Independence, Schedule, Stage
 from pypto.passes.target import Target
-from pypto.passes.terms import Access, RoutineInput, StridedTile, Term, unproved, within
+from pypto.passes.terms import Access, ComputedInput, RoutineInput, StridedTile, Term, unproved, within
 
 
 def lower(program: ir.Program, independence: dict[Var, Independence], target: Target) -> Schedule:
@@ -172,7 +172,7 @@ class Lowering:
             case ir.Sort():
                 self._sort(tile, buffer)
             case ir.Matmul(a=a, b=b):
-                pair = self._operand(a, (-1,)), self._operand(b, (-1, -2))
+                pair = self._operand(a, (-1,)), self._operand(b, (-1, -2), computes_operand(tile, self._target))
                 sizes = tile.dtype, pair, tile.shape, tile.valid
                 self._stage(
                     tile.loc, buffer, tile.valid, lambda at: terms.Product(*sizes, at, a.valid[-1], a.shape[-1])
@@ -223,14 +223,19 @@ class Lowering:
         target, row = Access(INT32, buffer.ref, (*at[:-1], ZERO), ()), Access(keys.dtype, keys.ref, at, ())
         self._out.append(Stage(rows, column, target, row, "sort", count=tile.shape[-1], loc=tile.loc))
 
-    def _operand(self, tile: ir.Tile, unit_axes: tuple[int, ...]) -> RoutineInput:
+    def _operand(
+        self, tile: ir.Tile, unit_axes: tuple[int, ...], may_compute: bool = False
+    ) -> RoutineInput | ComputedInput:
         """`tile` in memory with unit stride on one of `unit_axes`: where it already is, if possible."""
         self._terms = {}
         ranges = {Var.below("at", extent): extent for extent in tile.valid}
         at = tuple(var.expr if size > 1 else ZERO for var, size in zip(ranges, tile.shape, strict=True))
         term = self._term(tile, at)
-        window = terms.window(term, ranges, tile.shape)
+        window = terms.strided_tile(term, ranges, tile.shape)
         unit = next((x for x in unit_axes if window and window.strides[x] == ONE), None)
+        if may_compute and unit is None:
+            *_, k, n = ranges
+            return ComputedInput(term, ranges, -2 if terms.spread(term, k) < terms.spread(term, n) else -1)
         if window is None or unit is None:
             copy = self._copy(tile, tile.valid, unit_axes[0], ranges, Need.LAYOUT)
             return RoutineInput(copy, unit_axes[0], ONE, None)
@@ -283,6 +288,16 @@ class Lowering:
             self._terms[tile, at] = self._element(tile, at)
         return self._terms[tile, at]
 
+    def _piece(self, tile: ir.Concat, at: ir.Index, number: int) -> Term:
+        """The element at `at`, which counts from the start of the piece with this number."""
+        piece = tile.pieces[number]
+        if number == len(tile.pieces) - 1:
+            return self._term(piece, at)
+        rest = tuple(x - piece.shape[axis] if axis == tile.axis else x for axis, x in enumerate(at))
+        return terms.chosen(
+            -1 - rest[tile.axis], lambda: self._term(piece, at), lambda: self._piece(tile, rest, number + 1)
+        )
+
     def _element(self, tile: ir.Tile, at: ir.Index) -> Term:
         if home := self._homes.get(tile):
             return Access(tile.dtype, home.ref, at, unproved(within(at, tile.valid)), loc=self._view or NOWHERE)
@@ -307,6 +322,8 @@ class Lowering:
             case ir.Cast():
                 source = self._term(tile.source, at)
                 return terms.Convert(tile.dtype, source, tile.rounding, tile.saturate, loc=tile.loc)
+            case ir.Concat():
+                return self._piece(tile, at, 0)
             case ir.Bitcast():
                 return terms.Reinterpret(tile.dtype, self._term(tile.source, at))
         raise AssertionError(f"{type(tile).__name__} always has memory")

@@ -38,7 +38,7 @@ class SchedulePrinter(Printer):
                 guards = f" if {self.show(value.guards)} >= 0" if value.guards else ""
                 return f"{self.show(value.ref)}{self.show(value.index)}{guards}"
             case terms.RoutineResult():
-                return f"{type(value).__name__.lower()}{self.show(tuple(x.direct.access for x in value.operands))}"
+                return f"{type(value).__name__.lower()}{self.show(tuple(x.term for x in value.operands))}"
             case terms.Apply():
                 return f"{value.opcode}({', '.join(map(self.show, value.operands))})"
         parts = (getattr(value, each.name) for each in dataclasses.fields(value) if each.name != "loc")
@@ -57,7 +57,7 @@ class SchedulePrinter(Printer):
         elif isinstance(node, Stage):
             yield f"{indent}stage over {self.show((*node.rows, node.column))}: {self._assignment(node)}"
         elif isinstance(node, Pack):
-            operand = node.product.operands[1].direct.access
+            operand = node.source.direct.access
             yield f"{indent}{self.show(node.buffer)} = pack {self.show(operand.ref)}, if {self.show(node.pays)}"
         else:
             if isinstance(node, ir.Loop) and (nest := self._schedule.nests.get(node)):

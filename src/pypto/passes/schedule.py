@@ -67,7 +67,7 @@ class Stage(ir.Node):
                 found[term.var] = term.extent
             elif isinstance(term, terms.RoutineResult):
                 for operand in term.operands:
-                    found |= operand.direct.ranges
+                    found |= operand.ranges
         return found
 
     @cached_property
@@ -98,6 +98,12 @@ class Pack(ir.Node):
     product: terms.Product
     buffer: ir.Buffer
     pays: Expr
+
+    @property
+    def source(self) -> terms.RoutineInput:
+        operand = self.product.operands[1]
+        assert isinstance(operand, terms.RoutineInput)
+        return operand
 
 
 @dataclass(eq=False)
@@ -207,7 +213,7 @@ def buffers_of(node: ir.Node) -> list[ir.Buffer]:
     if isinstance(node, Group):
         return [access.buffer for _, access, _ in node.accesses()] + ([node.pack.buffer] if node.pack else [])
     if isinstance(node, Pack):
-        return [node.buffer, node.product.operands[1].direct.access.buffer]
+        return [node.buffer, node.source.direct.access.buffer]
     if isinstance(node, Stage):
         return [access.buffer for access in (*node.reads, node.target)]
     return [buffer for buffer in (buffer_read(node), buffer_written(node)) if buffer]

@@ -19,6 +19,7 @@ class Target:
     inline_depth: int  # the longest chain of operations that is evaluated as one expression
     min_transpose: int  # the least side of a transpose that is done in blocks
     masks_operands: bool  # a product reads an operand that overhangs its buffer in place, and needs no padded copy
+    computed_operand: float  # the elements from which a product's right operand is computed in place, and never stored
     group_stages: int  # the most stages in a group
     whole_row_columns: int  # a product or transpose this narrow can hand whole rows to its epilogue...
     whole_row_rows: int  # ...if it has at least this many

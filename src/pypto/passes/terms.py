@@ -5,7 +5,7 @@ A *guard* is an expression that must not be negative. Only those that could not 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -159,6 +159,23 @@ class Guarded(Unary):
 
 
 @dataclass(eq=False)
+class Either(Term):
+    """`first` where the guard holds, and else `second`: an element of a concatenation."""
+
+    guard: Expr
+    first: Term
+    second: Term
+
+    @property
+    def args(self) -> tuple[Term, ...]:
+        return self.first, self.second
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.guard,)
+
+
+@dataclass(eq=False)
 class Fold(Unary):
     """The source, combined over `var in range(extent)`."""
 
@@ -191,22 +208,43 @@ class RoutineInput:
     padded: StridedTile | None
 
     @property
-    def accesses(self) -> tuple[Term, ...]:
+    def term(self) -> Term:
+        return self.direct.access
+
+    @property
+    def ranges(self) -> dict[Var, Expr]:
+        return self.direct.ranges
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
         return (self.direct.access, self.padded.access) if self.padded else (self.direct.access,)
+
+
+@dataclass(eq=False)
+class ComputedInput:
+    """A product's right operand that is never stored. Its memory is nearest to dense along `unit_axis`."""
+
+    term: Term
+    ranges: dict[Var, Expr]  # its positions, with their extents
+    unit_axis: int
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
+        return (self.term,)
 
 
 @dataclass(eq=False)
 class RoutineResult(Term):
     """An element of what a library routine computes, a block at a time. It is always a stage's whole value."""
 
-    operands: tuple[RoutineInput, ...]
+    operands: tuple[RoutineInput | ComputedInput, ...]
     shape: ir.Shape
     extents: ir.Index
     position: ir.Index
 
     @property
     def args(self) -> tuple[Term, ...]:
-        return tuple(access for operand in self.operands for access in operand.accesses)
+        return tuple(part for operand in self.operands for part in operand.parts)
 
     @cached_property
     def vars(self) -> frozenset[Var]:
@@ -278,7 +316,7 @@ def guarded(term: Term, guards: Guards) -> Term:
     return Guarded(term.dtype, term, guards) if guards else term
 
 
-def window(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> StridedTile | None:
+def strided_tile(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> StridedTile | None:
     """`term` as strided memory, if it is that. An axis of extent 1 could have any stride, and gets 1."""
     if not isinstance(term, Access) or term.buffer.is_packed or any(isinstance(var, Picked) for var in term.vars):
         return None
@@ -291,6 +329,25 @@ def window(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> StridedTile 
     if not all(extremes(guard, ranges) for guard in term.guards):
         return None
     return StridedTile(term, term.address.substitute(dict.fromkeys(ranges, ex.ZERO)), tuple(strides), ranges)
+
+
+def chosen(guard: Expr, first: Callable[[], Term], second: Callable[[], Term]) -> Term:
+    if ex.proves_nonneg(guard) or ex.proves_nonneg(-1 - guard):
+        return first() if ex.proves_nonneg(guard) else second()
+    term = first()
+    return Either(term.dtype, guard, term, second())
+
+
+def spread(term: Term, var: Var) -> int:
+    """Roughly, the bytes of memory that `term` passes over as `var` takes its first steps."""
+    steps, total = min(var.high, 32), 0
+    for access in (each for each in subterms(term) if isinstance(each, Access) and var in each.vars):
+        others = {
+            x: ex.as_expr(256 if x.high >= ir.MAX_EXTENT else max(x.low, 0)) for x in access.vars
+        }  # as for a size
+        first, last = (access.address.substitute(others | {var: ex.as_expr(at)}) for at in (0, steps))
+        total += min(abs((last - first).const) * access.dtype.bytes * 32 // max(steps, 1), 1 << 11)
+    return total if steps else ex.HIGHEST
 
 
 def holds_throughout(guards: Guards, ranges: dict[Var, Expr]) -> Expr:

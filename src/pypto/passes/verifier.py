@@ -68,7 +68,7 @@ def _rules(node: ir.Node, visible: set[object], schedule: Schedule, in_groups: s
         yield len(node.sweeps) == 1 or not node.columns_are_independent, "only one sweep can be cut into columns"
         yield not node.pack or (node.pack in visible and node.pack.product is first.value), "packing comes first"
     elif isinstance(node, Pack):
-        yield visible >= node.product.operands[1].direct.start.vars, "a packed operand does not move with the loop"
+        yield visible >= node.source.direct.start.vars, "a packed operand does not move with the loop"
     elif isinstance(node, ir.Loop) and (nest := schedule.nests.get(node)):
         yield not any(schedule.independence[x.var].dependence for x in nest.loops), "a nest's levels are independent"
         for outer, inner in itertools.pairwise(nest.loops):

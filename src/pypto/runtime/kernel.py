@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import os
 import time
@@ -61,7 +62,7 @@ class Kernel:
     def executable(self, pattern: aliasing.AliasPattern, route: routing.Route | None = None) -> Executable:
         chosen = route or routing.choose()
         return self._kept(
-            (chosen, pattern), lambda: self.connected(routing.load(chosen)(self.program_for(pattern), pattern))
+            (chosen, pattern), lambda: self.connected(routing.load(chosen)(self.program_for(pattern, chosen), pattern))
         )
 
     def _kept(self, key: Hashable, compile: Callable[[], Executable]) -> Executable:
@@ -117,8 +118,9 @@ class Kernel:
             value_error(f"{what} has two elements in each byte, so its rows must be dense. Pass `.contiguous()`")
         return known
 
-    def program_for(self, pattern: aliasing.AliasPattern) -> Program:
-        return with_strides(self.program, pattern)
+    def program_for(self, pattern: aliasing.AliasPattern, route: routing.Route | None = None) -> Program:
+        program = with_strides(self.program, pattern)
+        return dataclasses.replace(program, in_order=True) if route and route.is_npu else program
 
     def arguments(self, operands: Operands) -> list[int]:
         """What an executable takes."""

@@ -21,6 +21,7 @@ HOST = torch.device("cpu")
 class Route(NamedTuple):
     backend: str
     memory: torch.device
+    is_npu: bool = False
 
 
 def memory_of(device: torch.device) -> torch.device:
@@ -35,7 +36,7 @@ def choose(device: torch.device = HOST) -> Route:
         names = ", ".join(map(repr, BACKENDS))
         raise PyptoRtError(ValueError(f"{BACKEND_VARIABLE} is {asked!r}, and must be one of {names}"))
     if memory == HOST:
-        return Route(asked or "cpu", memory)
+        return Route(asked or "cpu", memory, device.type == "npu")
     if asked and asked != "triton":
         message = f"{BACKEND_VARIABLE} is {asked!r}, which runs on host memory, and the tensors are on `{device}`"
         raise PyptoRtError(RuntimeError(f"{message}. Unset it, or pass `.cpu()` tensors"))

@@ -85,13 +85,13 @@ class TimedExecutable:
         self._program = kernel.program
         self._timed: TimedKernel | None = None
         self._takes_log = route.backend == "cpu"
-        self._function = self._compile(kernel, pattern) if self._takes_log else kernel.executable(pattern, route)
+        self._function = self._compile(kernel, pattern, route) if self._takes_log else kernel.executable(pattern, route)
 
-    def _compile(self, kernel: Kernel, pattern: AliasPattern) -> Executable:
+    def _compile(self, kernel: Kernel, pattern: AliasPattern, route: Route) -> Executable:
         with forks.importing:
             from pypto.backends.cpu.compiler import compile_timed
 
-        function, self._timed = compile_timed(kernel.program_for(pattern), pattern)
+        function, self._timed = compile_timed(kernel.program_for(pattern, route), pattern)
         for work in self._timed.sites:
             name = f"copy {work.source.name}" if isinstance(work, Copy) else PACKING
             self.sites.append(Site.of(sources.operations(work) if isinstance(work, Group) else {work.loc: [name]}))

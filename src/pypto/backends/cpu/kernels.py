@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pypto.backends.cpu import estimates, groups, host, printing
 from pypto.backends.cpu.builder import Module, NativeFunction
@@ -15,18 +15,17 @@ from pypto.backends.cpu.float_mode import keeping_subnormals
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.inspectors import outline_estimator, outline_inspector
-from pypto.backends.cpu.library import matmul, threads, transpose
+from pypto.backends.cpu.library import threads
 from pypto.backends.cpu.memory import HostScratch
+from pypto.backends.cpu.routines import RoutineCalls, pack_ahead
 from pypto.backends.cpu.statements import Statements
 from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64
 from pypto.ir.exchanges import Exchange
-from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.signature import Signature
 from pypto.ir.traverse import variables_of
-from pypto.passes import terms
 from pypto.passes.schedule import Group, Nest, Pack, Schedule, work_of
 
 ENTRY = "kernel"
@@ -66,7 +65,7 @@ class Body(Statements):
     def __init__(self, frame: Frame, block: ir.Block, schedule: Schedule, layout: HostScratch, means: Means) -> None:
         super().__init__(frame, block)
         self._schedule, self._layout, self._means = schedule, layout, means
-        self._records: dict[int, Pointer] = {}
+        self._records: dict[tuple[int, bool], Pointer] = {}
         self._watch = host.Watch(frame.function, means.status)
         self._exchanges = ExchangeWriter(frame, means.status, self.leave)
         self.held: list[tuple[str, Pointer]] = []  # memory, with the routine that gives it back
@@ -85,13 +84,13 @@ class Body(Statements):
     def _iterations(self, loop: ir.Loop, trips: Value, may_go_on: Callable[[], Value]) -> AbstractContextManager[Value]:
         return self.f.loop(0, trips, only_while=may_go_on)
 
-    def _record(self, callee: Frame) -> Pointer:
-        """Calls do not overlap, so those with records of about one size share the memory."""
+    def _record(self, callee: Frame, is_second: bool = False) -> Pointer:
+        """Calls do not overlap, so those with records of about one size share the memory. A product may need two."""
         size = 64 << (len(callee.captures) // 8).bit_length()
-        if size not in self._records:
-            self._records[size] = self.f.stack(size)
-        self.frame.fill(self._records[size], callee)
-        return self._records[size]
+        if (key := (size, is_second)) not in self._records:
+            self._records[key] = self.f.stack(size)
+        self.frame.fill(self._records[key], callee)
+        return self._records[key]
 
     def block(self, block: ir.Block) -> None:
         with ExitStack() as to_the_end:
@@ -119,7 +118,7 @@ class Body(Statements):
         if isinstance(node, Group):
             self._group(node)
         elif isinstance(node, Pack):
-            self._pack(node)
+            pack_ahead(self.frame, node, self._means.threads)
         elif isinstance(node, ir.Print):
             printing.write(self.frame, node, self._means.status)
         elif isinstance(node, Exchange):
@@ -140,8 +139,11 @@ class Body(Statements):
         call = f.symbol(symbol), self._record(callee)
         scratch = means.scratch + self._layout.private.size
         workers = scratch, self._layout.worker_bytes, means.threads
-        if block := group.head:
-            f.call(*self._driver(block, group.pack), *call, int(group.columns_are_independent), *workers)
+        if head := group.head:
+            calls = RoutineCalls(frame, functools.partial(self._record, is_second=True))
+            calls.run(
+                head, group.pack, self._schedule.program.in_order, (*call, int(group.columns_are_independent), *workers)
+            )
             return
         rows = math.prod((frame.scalar(axis.extent) for axis in group.rows), start=f.i64(1))
         columns = frame.scalar(group.sweeps[0][0].column.extent)
@@ -150,44 +152,6 @@ class Body(Statements):
             f.call(f.library("threads.spread"), *call, rows, columns, *costs, *workers)
         else:
             f.call(symbol, call[1], 0, rows, 0, columns, scratch, scratch, 0)
-
-    def _driver(self, block: terms.RoutineResult, pack: Pack | None) -> list[Any]:
-        """The routine that computes `block`, and its first arguments."""
-        f, frame = self.f, self.frame
-        extents = [frame.scalar(extent) for extent in (ONE, ONE, *block.extents)[-4:]]
-        operands = [part for operand in block.operands for part in self._operand(operand)]
-        if not isinstance(block, terms.Product):
-            return [f.library(transpose.name(block.dtype)), *operands, *extents]
-        packed = f.symbol("null")
-        packed = frame.pointer(pack.buffer).only_if(frame.scalar(pack.pays).ne(0), packed) if pack else packed
-        routine = f.library_address(matmul.ProductForm.of(f.processor, block).name)
-        for few in matmul.possible_few_rows(block):
-            in_place = f.library_address(matmul.ProductForm.of(f.processor, block, few).name)
-            routine = in_place.only_if(extents[2] <= few, routine)
-        return [routine, *operands, *extents, frame.scalar(block.depth), packed]
-
-    def _pack(self, pack: Pack) -> None:
-        f, frame, product = self.f, self.frame, pack.product
-        with f.when(frame.scalar(pack.pays).ne(0)):
-            start, *_, stride = self._operand(product.operands[1])
-            sizes = frame.scalar(product.depth), frame.scalar(product.extents[-1])
-            routine = f.library(matmul.ProductForm.of(f.processor, product).packer)
-            f.call(routine, start, stride, *sizes, frame.pointer(pack.buffer), self._means.threads)
-
-    def _operand(self, operand: terms.RoutineInput) -> list[Value | Pointer]:
-        """Its address, its strides on two batch axes, and its stride that is not 1, all in bytes."""
-
-        def described(window: terms.StridedTile) -> tuple[Pointer, list[Value]]:
-            size = window.access.dtype.bytes
-            strides: tuple[Expr, ...] = (*(ZERO, ZERO, *window.strides)[-4:-2], window.strides[-3 - operand.unit_axis])
-            start = self.frame.pointer(window.access.buffer, window.start * size)
-            return start, [self.frame.scalar(stride * size) for stride in strides]
-
-        start, strides = described(operand.direct)
-        if operand.padded is None:
-            return [start, *strides]
-        fits, (spare, spare_strides) = self.frame.scalar(operand.fits).ne(0), described(operand.padded)
-        return [start.only_if(fits, spare), *map(fits.where, strides, spare_strides)]
 
     def _nest(self, nest: Nest) -> None:
         """With iterations enough to go round, each worker takes whole ones. Else the threads go to the operations."""

@@ -72,6 +72,8 @@ def _written_by(loop: ir.Loop, aliases: ir.Aliases) -> set[ir.Buffer]:
 
 def _is_invariant(product: terms.Product, varying: set[ex.Var], written: set[ir.Buffer], aliases: ir.Aliases) -> bool:
     operand, group = product.operands[1], aliases.group
+    if not isinstance(operand, terms.RoutineInput):
+        return False
     exprs = (operand.direct.start, *operand.direct.strides, product.extents[-1], product.depth)
     is_fixed = not any(expr.vars & varying for expr in exprs) and group(operand.direct.access.buffer) not in written
     return is_fixed and operand.padded is None

@@ -21,6 +21,7 @@ def target_for(processor: Processor) -> Target:
         inline_depth=40,  # bounds recursion and register pressure
         min_transpose=8,
         masks_operands=False,
+        computed_operand=1 << 14,
         group_stages=24,  # compile time grows faster than the size of a function
         whole_row_columns=tasks.COLUMNS,
         whole_row_rows=48,  # enough to share out among threads without splitting rows

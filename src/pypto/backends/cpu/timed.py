@@ -73,7 +73,7 @@ def _amounts(work: Work) -> tuple[Expr, Expr]:
         return sum(map(_operations, work.stages), ZERO), _traffic(work)
     if isinstance(work, Pack):
         product = work.product
-        element_bytes = product.operands[1].direct.access.dtype.bytes
+        element_bytes = work.source.term.dtype.bytes
         return ZERO, work.pays * product.depth * product.extents[-1] * 2 * element_bytes
     return ZERO, ex.minimum(*(ex.product(x.shape) * x.dtype.bits // 4 for x in (work.target, work.source)))
 
@@ -99,7 +99,8 @@ def _operations(stage: Stage) -> Expr:
 
 def _traffic(group: Group) -> Expr:
     """Each stretch of memory counts once for reading and once for writing, whichever cache it is in."""
-    spares = {x.padded.access for x in group.head.operands if x.padded} if group.head else set()
+    operands = group.head.operands if group.head else ()
+    spares = {x.padded.access for x in operands if isinstance(x, terms.RoutineInput) and x.padded}
     amounts = {
         (access.buffer, access.index, is_write): _elements(stage, access) * access.dtype.bytes
         for stage, access, is_write in group.accesses()

@@ -124,10 +124,13 @@ class GroupWriter:
         elements.write(stage.target, combine(combiner, before, running).convert(stage.value.dtype))
         total.set(combine(combiner, before, along_rows(combiner, value)))
 
-    def _read(self, operand: terms.RoutineInput, *last: tuple[TlValue, TlValue | None]) -> TlValue:
+    def _read(
+        self, operand: terms.RoutineInput | terms.ComputedInput, *last: tuple[TlValue, TlValue | None]
+    ) -> TlValue:
         """A block of an operand, read in place and masked where it overhangs."""
         positions = [*((digit, None) for digit in self._batch), *last]
-        bindings = dict(zip(operand.direct.ranges, positions, strict=True))
+        assert isinstance(operand, terms.RoutineInput)
+        bindings = dict(zip(operand.ranges, positions, strict=True))
         return self._outer.bound(bindings).read(operand.direct.access, masked_by=bindings)
 
     def _head(self, elements: Elements, head: terms.RoutineResult) -> TlValue:

@@ -1,5 +1,7 @@
 """The passes and sizes with which a program is scheduled for a GPU. No size has been tuned on one."""
 
+import math
+
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.fuse import fuse
 from pypto.passes.nests import form_nests
@@ -14,6 +16,7 @@ TARGET = Target(
     inline_depth=40,
     min_transpose=8,
     masks_operands=True,
+    computed_operand=math.inf,
     group_stages=24,
     whole_row_columns=256,  # with 16 rows, the 4,096 elements that a program keeps in registers
     whole_row_rows=48,

@@ -41,7 +41,7 @@ class Tiling:
             self.rows = 1 if self.is_ordered or (is_folded and widest >= elements) else self.rows
 
     def _sides_for(self, head: terms.RoutineResult) -> tuple[int, int]:
-        dtype, side = head.operands[0].direct.access.dtype, 64
+        dtype, side = head.operands[0].term.dtype, 64
         if isinstance(head, terms.Product):
             side = 64 if dtype in (FP32, FP64) else 128
             most, least = {FP64: (1, 1), FP32: (16, 16), INT8: (128, 32)}.get(dtype, (64, 16))

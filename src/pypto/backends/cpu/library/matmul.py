@@ -1,7 +1,7 @@
 """Matrix products: which routine suits one, and how it is cut into tasks for the threads.
 
-Each element adds its products in the order of K on every path, so its bits depend on neither the shapes, the layout
-nor the threads.
+Each element adds its products in the order of K on every path here, so its bits depend on neither the shapes, the
+layout nor the threads.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.library import tasks, threads
+from pypto.backends.cpu.library.columns import LARGE_WEIGHTS
 from pypto.backends.cpu.library.panels import Panels
 from pypto.backends.cpu.library.products import scheme_for
 from pypto.backends.cpu.library.tasks import Job, Matrix, Worker, part_of, piece
@@ -19,29 +20,28 @@ from pypto.backends.cpu.values import Value
 from pypto.ir.dtype import DataType
 from pypto.passes import terms
 
-LARGE_WEIGHTS = 1 << 18  # elements
-
 
 class ProductForm(NamedTuple):
     dtype: DataType
     by_columns: bool
     vectors: int
     few: int  # the rows of a product that reads B in place, or 0
+    is_supplied: bool  # B is computed by a function of the kernel's
 
     @classmethod
     def of(cls, processor: Processor, product: terms.Product, most_rows: int | None = None) -> ProductForm:
         """The form for this product's declared shape or, given `most_rows`, for runs with no more valid rows."""
         b = product.operands[1]
-        dtype, by_columns = b.direct.access.dtype, b.unit_axis == -2
+        dtype, by_columns = b.term.dtype, b.unit_axis == -2
         rows, columns = (max(extent.high, 1) for extent in product.extents[-2:])
         rows = most_rows or rows
         vectors = min(processor.registers // 8, 1 << ((columns - 1) // scheme_for(processor, dtype).lanes).bit_length())
-        few = 0 if rows > max(_few_rows(product)) else 1 << (rows - 1).bit_length()
-        return cls(dtype, by_columns, 1 if few and by_columns else vectors, few)
+        few = 0 if rows > max(_few_rows(product), default=0) else 1 << (rows - 1).bit_length()
+        return cls(dtype, by_columns, 1 if few and by_columns else vectors, few, isinstance(b, terms.ComputedInput))
 
     @property
     def name(self) -> str:
-        return f"matmul.{self.dtype.name}.{int(self.by_columns)}.{self.vectors}.{self.few}"
+        return f"matmul.{self.dtype.name}.{int(self.by_columns)}.{self.vectors}.{self.few}.{int(self.is_supplied)}"
 
     @property
     def packer(self) -> str:
@@ -58,6 +58,8 @@ class ProductForm(NamedTuple):
 
 def _few_rows(product: terms.Product) -> tuple[int, ...]:
     """Up to how many rows B is read in place. That pays for longer where packing would have to transpose it."""
+    if isinstance(product.operands[1], terms.ComputedInput):
+        return ()
     return (8, 4) if product.operands[1].unit_axis == -2 else (4,)
 
 
@@ -70,7 +72,7 @@ def possible_few_rows(product: terms.Product) -> list[int]:
 def packed_bytes(processor: Processor, product: terms.Product) -> int:
     """The room for all of B's panels; 0 if this product would not use them."""
     form = ProductForm.of(processor, product)
-    if form.few or math.prod(product.shape[:-2]) > 1:
+    if form.few or form.is_supplied or math.prod(product.shape[:-2]) > 1:
         return 0
     panels = form.panels(processor)
     depth = math.ceil(product.max_depth / panels.square_depth) * panels.square_depth
@@ -79,10 +81,10 @@ def packed_bytes(processor: Processor, product: terms.Product) -> int:
 
 def define(module: Module, routine: str) -> None:
     _, dtype, *numbers = routine.split(".")
-    form = ProductForm(DataType[dtype], bool(int(numbers[0])), *map(int, numbers[1:]))
+    form = ProductForm(DataType[dtype], bool(int(numbers[0])), int(numbers[1]), int(numbers[2]), numbers[3] == "1")
     panels = form.panels(module.processor)
-    module.add(_multiply(module, panels, form.few), form.name)
-    if not form.few:
+    module.add(_multiply(module, panels, form), form.name)
+    if not (form.few or form.is_supplied):
         module.add(_pack_all(module, panels), form.packer)
 
 
@@ -103,7 +105,7 @@ def _pack_all(module: Module, panels: Panels) -> NativeFunction:
     return f
 
 
-def _multiply(module: Module, panels: Panels, few: int) -> NativeFunction:
+def _multiply(module: Module, panels: Panels, form: ProductForm) -> NativeFunction:
     f, scheme = NativeFunction(module), panels.scheme
     job, scratch, (worker_bytes, thread_count) = f.record(Job), f.pointer(), f.integers(2)
     batches = job.outer * job.inner
@@ -115,7 +117,9 @@ def _multiply(module: Module, panels: Panels, few: int) -> NativeFunction:
 
     def take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
         *fields, scratch, worker_bytes, height, width, counter = shared
-        Worker(Job(*fields), panels, few, scratch + slot * worker_bytes, height, width).run(slot, counter)
+        Worker(Job(*fields), panels, form.few, form.is_supplied, scratch + slot * worker_bytes, height, width).run(
+            slot, counter
+        )
 
     threads.in_parallel(
         f, workers, [*job, scratch, worker_bytes, height, width, threads.counter(f, workers)], take_part

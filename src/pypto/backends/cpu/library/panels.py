@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pypto.backends.cpu import partial
@@ -37,6 +37,12 @@ class Panels:
     vectors: int
     steps: int
     columns: int  # of a block of B, and of C
+
+    @property
+    def supplied(self) -> Panels:
+        """For a B that the kernel's code computes. That widens it too, unless a word holds several elements."""
+        scheme = self.scheme
+        return replace(self, scheme=replace(scheme, source=scheme.element)) if scheme.group == 1 else self
 
     @property
     def width(self) -> int:

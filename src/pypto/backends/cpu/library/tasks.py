@@ -6,6 +6,7 @@ across that block. Finished rows go straight to the group's epilogue.
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from pypto.backends.cpu.builder import NativeFunction
@@ -17,6 +18,7 @@ ROWS = 6  # of the micro-kernel
 STEPS = 256  # in a stretch of K: a packed block of B and the one being fetched share L2
 TASK_ROWS, COLUMNS = 85 * ROWS, 256  # of a task, at most
 
+SUPPLIED_STEP = 128  # a computed B is cut along K at its multiples, so that its periods stay whole
 A_PANEL_BYTES = 128 << 10  # at most, without the gaps between its rows
 
 _A_BYTES, _B_BYTES = A_PANEL_BYTES + (32 << 10), STEPS * COLUMNS * 8
@@ -41,6 +43,7 @@ class Job(NamedTuple):
     columns: Value
     depth: Value
     packed: Pointer  # all of B's panels, or null
+    supply: Pointer  # the function that computes B, in the routines for that. `b` is then its record
     epilogue: Pointer
     record: Pointer
     may_split_rows: Value  # whether the epilogue takes part of a row
@@ -78,10 +81,15 @@ class Turn(NamedTuple):
     first_column: Value
     is_first: Value
     is_last: Value
+    batch: Value
+    k: Value
 
 
 class Worker:
-    def __init__(self, job: Job, panels: Panels, few: int, scratch: Pointer, height: Value, width: Value) -> None:
+    def __init__(
+        self, job: Job, panels: Panels, few: int, is_supplied: bool, scratch: Pointer, height: Value, width: Value
+    ) -> None:
+        self._is_supplied = is_supplied
         self._job, self._panels, self._few, self._f = job, panels, few, NativeFunction.of(scratch)
         self._a, self._b, self._c = scratch, scratch + _A_BYTES, scratch + (_A_BYTES + _B_BYTES)
         self._spare = scratch + SCRATCH_BYTES
@@ -89,7 +97,7 @@ class Worker:
         self._height, self._width = height, width
         self._down, self._across = job.rows.ceil_div(height), job.columns.ceil_div(width).max(1)
         fewest = job.depth.ceil_div(panels.steps * panels.scheme.group).max(1)
-        self._stretch = piece(job.depth, fewest, panels.square_depth)
+        self._stretch = piece(job.depth, fewest, SUPPLIED_STEP if is_supplied else panels.square_depth)
         self._stretches = job.depth.ceil_div(self._stretch).max(1)
 
     def run(self, slot: Value, counter: Pointer) -> None:
@@ -121,11 +129,19 @@ class Worker:
             first_column=left,
             is_first=k.eq(0),
             is_last=k + depth >= job.depth,
+            batch=batch,
+            k=k,
         )
 
     def _take(self, turn: Turn, following: Turn, has_following: Value) -> None:
         f, job, panels, part = self._f, self._job, self._panels, turn.b
-        b = None if self._few else self._panels_of(turn, following, has_following)
+        b = (
+            None
+            if self._few
+            else self._supplied(turn)
+            if self._is_supplied
+            else self._panels_of(turn, following, has_following)
+        )
         with f.loop(0, turn.rows, self._few or ROWS) as row:
             a, rows = turn.a + row * job.a_stride, (turn.rows - row).min(self._few or ROWS)
             c, is_first = self._c + (self._stretches > 1).choose(row * panels.c_pitch, 0), turn.is_first.choose(1, 0)
@@ -142,6 +158,24 @@ class Worker:
                 top, left = turn.first_row + row, turn.first_column
                 block = top, top + rows, left, left + part.columns
                 f.call(job.epilogue, job.record, *block, self._spare, c, panels.c_pitch)
+
+    def _supplied(self, turn: Turn) -> tuple[Pointer, Value]:
+        """Has a few columns of B at a time computed, straight into their panel if that has the layout."""
+        f, job, panels = self._f, self._job, self._panels.supplied
+        scheme, pitch, depth = panels.scheme, self._panels.b_pitch(turn.b.depth), turn.b.depth
+        step, ks = scheme.lanes if panels.by_columns else panels.width, (turn.k, turn.k + depth)
+        supply = functools.partial(f.call, job.supply, job.b, turn.batch / job.inner, turn.batch % job.inner)
+        with f.loop(0, turn.b.columns, step) as column:
+            left, count = turn.first_column + column, (turn.b.columns - column).min(step)
+            panel = (self._b + column / panels.width * pitch).at(column % panels.width, scheme.word)
+            if not panels.by_columns and scheme.group == 1:
+                supply(*ks, left, left + count, panel, panels.step_bytes)
+            else:  # by way of the room for A, which is free until its first rows are packed
+                stride = (STEPS * scheme.group if panels.by_columns else step) * scheme.source.bytes + lookahead.LINE
+                supply(*(left, left + count, *ks) if panels.by_columns else (*ks, left, left + count), self._a, stride)
+                block = Part(self._a, f.i64(stride), depth, count, self._a.as_int() + _A_BYTES)
+                f.call(panels.pack_b(f.module), *block, panel, pitch)
+        return self._b, pitch
 
     def _panels_of(self, turn: Turn, following: Turn, has_following: Value) -> tuple[Pointer, Value]:
         """The turn's packed panels and the distance between them. Also starts prefetching the next turn's B."""
