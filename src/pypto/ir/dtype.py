@@ -107,6 +107,7 @@ E2M1X2, E1M2X2 = DataType.DT_FP4_E2M1X2, DataType.DT_FP4_E1M2X2
 SIGNED = frozenset({INT8, INT16, INT32, INT64})
 UNSIGNED = frozenset({UINT8, UINT16, UINT32, UINT64})
 HALVES = frozenset({FP16, BF16})
+SMALL_INTEGERS = frozenset({BOOL, INT4, INT8, UINT8})  # which either half holds exactly
 FLOATS = HALVES | {FP32, FP64}
 FP4S = frozenset({E2M1, E1M2, E2M1X2, E1M2X2})
 NIBBLES = FP4S | {INT4}

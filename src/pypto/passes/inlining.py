@@ -138,12 +138,11 @@ def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
         is_in_place = False
         if isinstance(node, ir.Tile):
             theirs = readers.pop(node, set())
+            is_in_place = _stays_in_place(node, theirs) and node not in stored and depths[node] <= target.inline_depth
+            if not is_in_place and (products := {each for each in theirs if isinstance(each, _InPlace)}):
+                theirs = theirs - products | {*_REPEATEDLY, _EITHER_WAY}
             layouts = theirs & {_BY_ROWS, _EITHER_WAY}
-            if (
-                is_in_place := _stays_in_place(node, theirs)
-                and node not in stored
-                and depths[node] <= target.inline_depth
-            ):
+            if is_in_place:
                 mine = theirs
             elif isinstance(node, (ir.Concat, *_WHOLE)) or (is_transpose(node, target) and layouts != {_EITHER_WAY}):
                 stored[node] = Need.WHOLE
@@ -167,8 +166,8 @@ def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
                 readers[operand] |= {*_REPEATEDLY, _EITHER_WAY if position else _BY_ROWS}
             else:
                 readers[operand] |= {(node, position)} if isinstance(node, ir.Concat) else mine
-            products = (x.product for x in readers[operand] if isinstance(x, _InPlace))
-            if loops[operand] is not loops[node] and not any(_is_unpacked(each.b) for each in products):
+            rights = (x.product.b for x in readers[operand] if isinstance(x, _InPlace))
+            if loops[operand] is not loops[node] and not any(map(_is_unpacked, rights)):
                 readers[operand].update(_REPEATEDLY)
             depths[operand] = max(depths[operand], 1 if node in stored else depths[node] + 1)
     _store_wide(loops, stored)

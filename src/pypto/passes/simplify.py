@@ -14,15 +14,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import BOOL, FP32, HALVES, INT4, INT8, UINT8
+from pypto.ir.dtype import FP32, HALVES, SMALL_INTEGERS
 from pypto.ir.expr import ONE, ZERO, Var, as_exprs, proves_at_most
 from pypto.ir.traverse import Substitution, buffer_read, defined_variable, operands, variables, written_in
 from pypto.passes.mosaic import Mosaic
 from pypto.passes.registers import known_reads
 
 Pure = TypeVar("Pure", bound=ir.Tile | ir.ReadScalar)
-
-_SMALL_INTEGERS = (BOOL, INT4, INT8, UINT8)
 
 
 def simplify(program: ir.Program) -> ir.Program:
@@ -150,7 +148,7 @@ class Simplifier:
                 return self._tile(
                     ir.Remap(tile.dtype, tile.shape, tile.valid, whole, tile.index, tile.lookups, loc=tile.loc)
                 )
-            case ir.Cast(source=ir.Cast() as inner) if inner.dtype in HALVES and inner.source.dtype in _SMALL_INTEGERS:
+            case ir.Cast(source=ir.Cast() as inner) if inner.dtype in HALVES and inner.source.dtype in SMALL_INTEGERS:
                 if tile.dtype is FP32:  # the first cast was exact
                     return self._place(dataclasses.replace(tile, source=inner.source))
             case ir.Remap(source=source) if _is_identity(tile):

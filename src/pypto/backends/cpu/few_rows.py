@@ -6,6 +6,8 @@ N, each lane is a column, and sums in the order of K.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,8 +18,8 @@ from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.library import columns
 from pypto.backends.cpu.library.lookahead import LINE
-from pypto.backends.cpu.operands import OperandFunction, in_order
-from pypto.backends.cpu.values import Cell, Pointer, Value, iota
+from pypto.backends.cpu.operands import OperandFunction, in_order, rounded_factors
+from pypto.backends.cpu.values import Cell, Pointer, Value, iota, join
 from pypto.ir.dtype import FP32, INT32
 from pypto.ir.opcodes import Rounding
 from pypto.passes import terms
@@ -84,25 +86,24 @@ class _Multiplier:
     def _add(self, total: Cell, a: Value, b: Value) -> None:
         total.set(a.fma(b, total.get()) if self._dtype.is_float else a * b + total.get())
 
-    def _widen(self, period: Period) -> str:
-        """`(source, stride, rows, depth, a)` lays out A as the vectors of whole periods, and then the rest in order."""
-        f, source_dtype, lanes = NativeFunction(self._module), self._product.operands[0].term.dtype, self._lanes
+    def _widen(self, spacing: int) -> str:
+        """`(source, stride, rows, depth, a)` lays out A as vectors whose lanes lie `spacing` apart along K."""
+        f, dtype, lanes = NativeFunction(self._module), self._product.operands[0].term.dtype, self._lanes
         source, (stride, rows, depth), a = f.pointer(), f.integers(3), f.pointer()
-        whole, span = depth & -period.length, period.spacing * lanes
+        span, picks = spacing * lanes, [lane * spacing + part for part in range(spacing) for lane in range(lanes)]
         with f.loop(0, rows.ceil_div(self._height) * self._height) as row:
             start, out = source + row.min(rows - 1) * stride, a + row * self._a_pitch
 
             def put(elements: Value, at: Value) -> None:
-                is_same = source_dtype is self._dtype
-                wide = elements if is_same else maths.cast(elements, self._dtype, Rounding.EVEN, False)
-                out.at(at, self._dtype).store(wide)
+                wide = elements if dtype is self._dtype else maths.cast(elements, self._dtype, Rounding.EVEN, False)
+                out.at(at, self._dtype).store(wide.shuffle(picks))
 
-            with f.loop(0, whole, span) as at:
-                picks = [lane * period.spacing + part for part in range(period.spacing) for lane in range(lanes)]
-                put(start.at(at, source_dtype).load(source_dtype, span).shuffle(picks), at)
-            with f.loop(whole, depth, lanes) as at:
-                present = iota(f, INT32, lanes) < (depth - at).convert(INT32).splat(lanes)
-                put(partial.load_masked(start.at(at, source_dtype), source_dtype, present), at)
+            with f.loop(0, depth & -span, span) as at:
+                put(start.at(at, dtype).load(dtype, span), at)
+            with f.loop(depth & -span, depth, span) as at:
+                counts = ((depth - at - first).convert(INT32).splat(lanes) for first in range(0, span, lanes))
+                masks = enumerate(iota(f, INT32, lanes) < count for count in counts)
+                put(join([partial.load_masked(start.at(at + n * lanes, dtype), dtype, x) for n, x in masks]), at)
         return self._module.add(f)
 
 
@@ -111,30 +112,47 @@ class _AlongK(_Multiplier):
         f, b, period = self.f, self._b, self._period()
         count = min(4, (self._registers * 3 // 4 - 2 * (self._registers < 32)) // self._height)
         step = b.variable("step", (b.k.high + 1) // period.length - 1)
-        places = [b.variable("column", b.n.high) for _ in range(count)]
-        whole = [b.period_terms(b.k, step.expr * period.length, period, {b.n: n.expr}) for n in places]
+        # Columns at constant distances share their address registers. The last few then overlap those before.
+        are_enough = self._product.extents[-1].low >= count
+        starts = [b.variable("column", b.n.high - (count - 1) * are_enough) for _ in range(1 if are_enough else count)]
+        places = [starts[0].expr + number if are_enough else starts[number].expr for number in range(count)]
+        whole = [b.period_terms(b.k, step.expr * period.length, period, {b.n: n}) for n in places]
+        b.may_overflow = f.processor.has_fma and any(map(rounded_factors, terms.subterms(*whole[0])))
         ahead = count * math.ceil(_FETCHED_BYTES / (count * self._product.max_depth))
         with f.loop(self._left, self._right, count) as first, f.loop(0, self._rows, self._height) as top:
-            b.frame.values |= {n: (first + number).min(self._right - 1) for number, n in enumerate(places)}
+            first = first.min((self._right - count).max(0)) if are_enough else first
+            b.frame.values |= {n: (first + number).min(self._right - 1) for number, n in enumerate(starts)}
             a, totals = self._a + top * self._a_pitch, self._totals(count)
-            b.hoist([term for column in whole for term in column], {step})
+            b.hoist(itertools.chain(*whole), {step})
             if b.k.high + 1 >= period.length:
                 with f.loop(0, self._depth / period.length) as b.frame.values[step]:
-                    for n, column in zip(places, whole, strict=True):
-                        b.prefetch(column, {n: n.expr + ahead}, level=2)
+                    b.prefetch([*itertools.chain(*whole)], {n: n.expr + ahead for n in starts}, level=2)
                     start = a.at(b.frame.values[step] * period.length, self._dtype)
                     for number, vector in enumerate(zip(*whole, strict=True)):
                         self._multiply(start.at(number * self._lanes, self._dtype), b.vectors(vector), totals)
-            if not self._product.depth.is_const or self._product.depth.const % period.length:
-                rests = [b.specialised({b.n: n.expr}) for n in places]
-                with f.loop(self._depth & -period.length, self._depth, self._lanes) as k:
-                    vectors = [b.partial_vector(rest, b.k, k, self._depth) for rest in rests]
-                    self._multiply(a.at(k, self._dtype), vectors, totals)
+            if b.may_overflow or not self._product.depth.is_const or self._product.depth.const % period.length:
+                self._finish(a, period, places, totals)
             c = (self._c + top * columns.C_PITCH).at(first - self._left, self._dtype)
             for number, column_totals in enumerate(totals):
                 for row, total in enumerate(column_totals):
                     (c + row * columns.C_PITCH).at(number, self._dtype).store(total.get().folded(Value.__add__))
-        return FewRows(self._widen(period), Outlined(self._module.add(f), b.frame), unit=32, width=192)
+        return FewRows(self._widen(period.spacing), Outlined(self._module.add(f), b.frame), unit=32, width=192)
+
+    def _finish(self, a: Pointer, period: Period, places: list[Expr], totals: list[list[Cell]]) -> None:
+        """Adds what follows the last whole period. Sums that may have overflowed on the way are done again."""
+        f, b, spacing, start = self.f, self._b, period.spacing, self.f.cell(self._depth & -period.length)
+        if b.may_overflow:
+            every = functools.reduce(Value.__add__, (column[0].get() for column in totals))  # a weight spoils each row
+            with f.when((every - every).ne(0).any()):
+                start.set(0)
+                for total in itertools.chain(*totals):
+                    total.set(0)
+        k = b.variable("k", b.k.high)
+        rests = [b.specialised({b.n: n, b.k: k.expr + b.lane.expr * spacing}) for n in places]
+        with f.loop(start.get(), self._depth, spacing * self._lanes) as first, f.loop(0, spacing) as part:
+            b.frame.values[k], count = first + part, (self._depth - first - part).ceil_div(spacing)
+            vectors = [b.partial_vector(rest, b.lane, f.i64(0), count) for rest in rests]
+            self._multiply(a.at(first + part * self._lanes, self._dtype), vectors, totals)
 
     def _period(self) -> Period:
         """Long enough to share a prefetch among a line's bytes, where that leaves no remainder."""
@@ -181,11 +199,8 @@ class _AlongN(_Multiplier):
                     self._add_band(first, len(whole), vectors)
             if not (extent := self._product.extents[-1]).is_const or extent.const % period.length:
                 with f.loop(end, self._right, lanes) as first:
-                    self._add_band(first, 1, lambda: [b.partial_vector(rest, b.n, first, self._right)])
-        plain = Period(lanes, 1, lanes)
-        return FewRows(
-            self._widen(plain), Outlined(self._module.add(f), b.frame), max(period.length, 64), columns.WIDTH
-        )
+                    self._add_band(first, 1, lambda: [b.partial_vector(rest, b.n, first, self._right - first)])
+        return FewRows(self._widen(1), Outlined(self._module.add(f), b.frame), max(period.length, 64), columns.WIDTH)
 
     def _add_band(self, first: Value, count: int, vectors: Callable[[], list[Value]]) -> None:
         f, dtype, start = self.f, self._dtype, self._b.frame.values[self._group] * self._band

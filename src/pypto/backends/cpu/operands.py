@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
+from pypto.backends import maths
 from pypto.backends.cpu import partial
 from pypto.backends.cpu.builder import NativeFunction
 from pypto.backends.cpu.elements import Columns, Row
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library.lookahead import LINE
 from pypto.backends.cpu.values import Pointer, Value, iota, join
-from pypto.ir.dtype import BF16, FP32, INT4, INT32, INT64, UINT8, UINT32, DataType
+from pypto.ir.dtype import BF16, FP32, HALVES, INT4, INT8, INT32, INT64, SMALL_INTEGERS, UINT8, UINT32, DataType
 from pypto.ir.expr import ZERO, Expr, Var
 from pypto.ir.opcodes import Rounding
 from pypto.passes import terms
@@ -27,7 +29,7 @@ class OperandFunction:
     def __init__(
         self, f: NativeFunction, operand: terms.RoutineInput | terms.ComputedInput, dtype: DataType, lanes: int
     ) -> None:
-        self.f, self.lanes = f, lanes
+        self.f, self.lanes, self.may_overflow = f, lanes, False
         self.term = operand.term if operand.term.dtype is dtype else Convert(dtype, operand.term)
         *batch, self.k, self.n = operand.ranges
         self.lane = Var("lane", 0, lanes - 1)
@@ -62,19 +64,20 @@ class OperandFunction:
 
     def vectors(self, roots: Sequence[Term]) -> list[Value]:
         lanes = self.f.once(
-            (self, "lanes"), lambda: OperandLanes(self.row, self.lane, self.f.i64(0), self.lanes, None, ())
+            (self, "lanes"),
+            lambda: OperandLanes(self.row, self.lane, self.f.i64(0), self.lanes, None, self.may_overflow),
         )
         return [lanes.value(term) for term in roots]
 
-    def partial_vector(self, term: Term, var: Var, first: Value, end: Value) -> Value:
-        """The term from `first` on, wherever that lies in a period. Lanes from `end` on read nothing, and are zero."""
-        active = self._below(end - first)
-        value = OperandLanes(self.row, var, first, self.lanes, active, ()).value(term)
+    def partial_vector(self, term: Term, var: Var, first: Value, count: Value) -> Value:
+        """The term from `first` on, wherever that lies in a period. Lanes past `count` read nothing, and are zero."""
+        active = self._below(count)
+        value = OperandLanes(self.row, var, first, self.lanes, active, False).value(term)
         return active.where(value, value.constant(0))
 
     def put_partial(self, place: Pointer, term: Term, var: Var, first: Value, end: Value) -> None:
         active = self._below(end - first)
-        partial.store_masked(place, OperandLanes(self.row, var, first, self.lanes, active, ()).value(term), active)
+        partial.store_masked(place, OperandLanes(self.row, var, first, self.lanes, active, False).value(term), active)
 
     def _below(self, count: Value) -> Value:
         return iota(self.f, INT32, self.lanes) < count.min(self.lanes).convert(INT32).splat(self.lanes)
@@ -106,21 +109,36 @@ def in_order(vectors: Sequence[Value], period: Period) -> list[Value]:
 class OperandLanes(Columns):
     """Knows shorter ways to the same bits for the chains that unpack weights."""
 
+    def __init__(self, row: Row, var: Var, first: Value, lanes: int, active: Value | None, may_overflow: bool) -> None:
+        """If it `may_overflow`, a huge weight may come out as an infinity or a NaN."""
+        super().__init__(row, var, first, lanes, active, ())
+        self.may_overflow = may_overflow
+
     def _evaluate(self, term: Term) -> Value:
         if self.var not in term.vars:
             return super()._evaluate(term)
         if term.dtype is FP32 and self.lanes == _CODES and (code := self._only_code(term)):
-            table = _Table(self.row, self.var, self.first, self.lanes, None, (), code).value(term)
+            table = _Table(self, code).value(term)
             return table.intrinsic("x86.avx512.permvar.sf.512", self._index(code))
         return self._arithmetic_on_lanes(term)
 
     def _arithmetic_on_lanes(self, term: Term) -> Value:
         match term:
-            case Convert(source=Convert(source=wide, rounding=Rounding.EVEN, saturate=False) as narrow):
-                if (term.dtype, narrow.dtype, wide.dtype) == (FP32, BF16, FP32) and _has_short_nans(wide):
-                    bits = self.value(wide).bitcast(UINT32)
-                    return (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).bitcast(FP32)
+            case Convert(source=Convert(source=small) as half) if (
+                half.dtype in HALVES and small.dtype in SMALL_INTEGERS
+            ):
+                return maths.cast(self.value(small), term.dtype, Rounding.EVEN, False)
+            case Convert() if self.may_overflow and (factors := rounded_factors(term)):
+                return self._rounded_product(*map(self.value, factors))
+            case Convert() if (wide := _rounded_to_bf16(term)) and _has_short_nans(wide):
+                bits = self.value(wide).bitcast(UINT32)
+                return (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).bitcast(FP32)
         return super()._evaluate(term)
+
+    def _rounded_product(self, whole: Value, scale: Value) -> Value:
+        """Adding 2^16 times a float to itself rounds off just its lower half. A product past 2^111 is not finite."""
+        product, shift = whole * scale, whole.constant(1 << 16)
+        return product.fma(-shift, product.fma(shift, product))
 
     def _only_code(self, term: Term) -> Term | None:
         """The nibble through which alone the term differs from lane to lane, if a table of it would pay."""
@@ -173,10 +191,8 @@ class OperandLanes(Columns):
 class _Table(OperandLanes):
     """Evaluates a term with each of the sixteen codes in a lane. Equal instructions are emitted once."""
 
-    def __init__(
-        self, row: Row, var: Var, first: Value, lanes: int, active: None, assumed: tuple[()], code: Term
-    ) -> None:
-        super().__init__(row, var, first, lanes, active, assumed)
+    def __init__(self, outer: OperandLanes, code: Term) -> None:
+        super().__init__(outer.row, outer.var, outer.first, outer.lanes, None, outer.may_overflow)
         self._code = code
 
     def _evaluate(self, term: Term) -> Value:
@@ -185,6 +201,10 @@ class _Table(OperandLanes):
         if isinstance(term, Access) and self.var in term.vars:
             return self.read(term)
         return self._arithmetic_on_lanes(term) if self.var in term.vars else self.row.value(term).splat(self.lanes)
+
+    def _rounded_product(self, whole: Value, scale: Value) -> Value:
+        """The multiples of the codes are constants, and exact."""
+        return (whole * -65536.0).fma(scale, whole * 65537.0 * scale)
 
     def read(self, access: Access) -> Value:
         """A book that the code indexes directly is one plain vector."""
@@ -216,6 +236,38 @@ def _only_index(term: Term, lane: Var) -> Term | None:
         return None
     atoms = {atom for expr in term.exprs for atom, _ in expr.terms if lane in atom.vars}
     return atom.term if len(atoms) == 1 and isinstance(atom := atoms.pop(), Picked) else None
+
+
+def _rounded_to_bf16(term: Term) -> Term | None:
+    """The FP32 term that this one rounds to BF16, and widens again."""
+    match term:
+        case Convert(source=Convert(source=wide, rounding=Rounding.EVEN, saturate=False) as narrow):
+            return wide if (term.dtype, narrow.dtype, wide.dtype) == (FP32, BF16, FP32) else None
+    return None
+
+
+def rounded_factors(term: Term) -> tuple[Term, Term] | None:
+    """A small whole number and a BF16 one, if the term is their product rounded to BF16."""
+    match _rounded_to_bf16(term):
+        case Apply(opcode="mul", operands=factors):
+            for whole, scale in (factors, factors[::-1]):
+                if _magnitude(whole) < 256 and isinstance(scale, Convert) and scale.source.dtype is BF16:
+                    return whole, scale
+    return None
+
+
+def _magnitude(term: Term) -> float:
+    """A bound on a term that is sure to be a whole number, and infinity for any other."""
+    match term:
+        case Constant() if term.dtype is FP32 or term.dtype.is_int:
+            return abs(term.value) if float(term.value).is_integer() else math.inf
+        case _ if _is_code(term):
+            return _CODES - 1
+        case Convert() if term.dtype in (FP32, *HALVES) and term.rounding is Rounding.EVEN:
+            return bound if (bound := _magnitude(term.source)) <= 256 else math.inf
+        case Apply(opcode="add" | "sub") if term.dtype is FP32 or term.dtype.is_signed:
+            return sum(map(_magnitude, term.operands))
+    return {INT8: 128, UINT8: 255}.get(term.dtype, math.inf)
 
 
 def _has_short_nans(term: Term) -> bool:

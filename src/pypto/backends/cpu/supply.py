@@ -64,7 +64,7 @@ class _Supplier:
                     for number, vector in enumerate(in_order(b.vectors(whole), period)):
                         out.at(first + number * b.lanes, self._dtype).store(vector)
             with f.loop(end, self._right, b.lanes) as first:
-                out.at(first, self._dtype).store(b.partial_vector(rest, along, first, self._right))
+                out.at(first, self._dtype).store(b.partial_vector(rest, along, first, self._right - first))
 
     def _by_segments(self, length: int) -> None:
         """For the windows of a convolution: a row of the image at a time, and for each tap all of its channels.

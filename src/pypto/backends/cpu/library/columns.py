@@ -14,7 +14,7 @@ MAX_ROWS, WIDTH = 16, 2048
 LARGE_WEIGHTS = 1 << 18  # elements, from which a tall tile gets code for the runs in which it has few valid rows
 
 C_PITCH = (WIDTH + 16) * 8 + LINE
-_C_BYTES = (MAX_ROWS + 8) * C_PITCH
+_C_BYTES = (MAX_ROWS + 8) * C_PITCH + LINE
 A_BYTES = tasks.SCRATCH_BYTES - _C_BYTES
 
 
@@ -57,8 +57,8 @@ def define(module: Module) -> None:
 def _take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
     """Each worker streams through one stretch of B."""
     *fields, scratch, worker_bytes, workers = shared
-    job, c = FewRowsJob(*fields), scratch + slot * worker_bytes
-    across, a = job.columns.ceil_div(job.unit).max(1), c + _C_BYTES
+    job, a = FewRowsJob(*fields), scratch + slot * worker_bytes
+    across, c = job.columns.ceil_div(job.unit).max(1), a + (A_BYTES + LINE)  # a few columns before `left` are written
     first, end = (job.outer * job.inner * across * each / workers for each in (slot, slot + 1))
     with f.loop(first / across, end.ceil_div(across)) as batch:
         outer, inner = batch / job.inner, batch % job.inner
@@ -67,4 +67,4 @@ def _take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
         with f.loop(start, stop.max(1), job.width) as left:
             right, top = (left + job.width).min(stop), batch * job.rows
             f.call(job.multiply, job.operand, outer, inner, job.rows, left, right, job.depth, a, c)
-            f.call(job.epilogue, job.record, top, top + job.rows, left, right, c + tasks.SCRATCH_BYTES, c, C_PITCH)
+            f.call(job.epilogue, job.record, top, top + job.rows, left, right, a + tasks.SCRATCH_BYTES, c, C_PITCH)
