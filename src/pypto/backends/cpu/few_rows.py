@@ -21,6 +21,7 @@ from pypto.backends.cpu.library.lookahead import LINE
 from pypto.backends.cpu.operands import OperandFunction, in_order, rounded_factors
 from pypto.backends.cpu.values import Cell, Pointer, Value, iota, join
 from pypto.ir.dtype import FP32, INT32
+from pypto.ir.expr import Expr
 from pypto.ir.opcodes import Rounding
 from pypto.passes import terms
 from pypto.passes.periods import MAX_PERIOD, Period, divisors, period_of

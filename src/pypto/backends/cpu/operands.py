@@ -70,17 +70,15 @@ class OperandFunction:
         return [lanes.value(term) for term in roots]
 
     def partial_vector(self, term: Term, var: Var, first: Value, count: Value) -> Value:
-        """The term from `first` on, wherever that lies in a period. Lanes past `count` read nothing, and are zero."""
-        active = self._below(count)
-        value = OperandLanes(self.row, var, first, self.lanes, active, False).value(term)
-        return active.where(value, value.constant(0))
+        """Zero in the lanes past `count`."""
+        lanes = self.partial_lanes(var, first, count)
+        assert lanes.active
+        return lanes.active.where(value := lanes.value(term), value.constant(0))
 
-    def put_partial(self, place: Pointer, term: Term, var: Var, first: Value, end: Value) -> None:
-        active = self._below(end - first)
-        partial.store_masked(place, OperandLanes(self.row, var, first, self.lanes, active, False).value(term), active)
-
-    def _below(self, count: Value) -> Value:
-        return iota(self.f, INT32, self.lanes) < count.min(self.lanes).convert(INT32).splat(self.lanes)
+    def partial_lanes(self, var: Var, first: Value, count: Value) -> OperandLanes:
+        """Evaluates `var` from `first` on, wherever that lies in a period. Lanes past `count` read nothing."""
+        active = iota(self.f, INT32, self.lanes) < count.min(self.lanes).convert(INT32).splat(self.lanes)
+        return OperandLanes(self.row, var, first, self.lanes, active, False)
 
     def prefetch(self, roots: Sequence[Term], shift: dict[Var, Expr], level: int) -> None:
         """Each line that the terms' vectors would read, were the variables shifted so."""

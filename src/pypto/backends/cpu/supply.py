@@ -6,6 +6,7 @@ the axis on which the operand's memory lies. A row has room for whole vectors.
 
 from __future__ import annotations
 
+from pypto.backends.cpu import partial
 from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.library import tasks
@@ -85,6 +86,11 @@ class _Supplier:
             with f.loop((self._left - start).max(0), end, lanes) as first, f.loop(0, taps) as b.frame.values[tap]:
                 column = start + first - self._left
                 rows = ((each - b.frame.values[tap]).ceil_div(taps) for each in (self._top, self._bottom))
+                vector = b.partial_lanes(within, first, end - first)
+                assert vector.active
+                for guards in (x.guards for x in terms.subterms(term) if isinstance(x, terms.Access | terms.Guarded)):
+                    vector.holds([each for each in guards if channel not in each.vars])  # here, and not in the loop
                 with f.loop(next(rows), next(rows)) as b.frame.values[channel]:
                     row = b.frame.values[channel] * taps + b.frame.values[tap] - self._top
-                    b.put_partial((self._block + row * self._pitch).at(column, self._dtype), term, within, first, end)
+                    place = (self._block + row * self._pitch).at(column, self._dtype)
+                    partial.store_masked(place, vector.value(term), vector.active)
