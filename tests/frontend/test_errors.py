@@ -1,3 +1,4 @@
+import math
 import pickle
 
 import pytest
@@ -59,9 +60,8 @@ def unknown_name(n):
     print(nowhere)  # noqa: F821
 
 
-def symbolic_while(n):
-    while n[0] > 0:
-        pass
+def symbolic_float(n):
+    math.lgamma(n[0] * 0.5)
 
 
 def symbolic_assert(n):
@@ -77,7 +77,7 @@ def symbolic_list_index(n):
 
 
 def tensor_as_condition(n):
-    if n:
+    if pypto.concat([n, n]):
         pass
 
 
@@ -96,7 +96,7 @@ def deep_nesting(n):
         (raises, "ErrCode: F00006, KeyError: 'mine'"),
         (asserts, "AssertionError: mine"),
         (unknown_name, "F00004, NameError: name 'nowhere'"),
-        (symbolic_while, "known only at run time"),
+        (symbolic_float, "known only at run time"),
         (symbolic_assert, "known only at run time"),
         (symbolic_range, "an int is needed"),
         (symbolic_list_index, "an int is needed"),
@@ -117,33 +117,15 @@ def returns(n):
         return
 
 
-def breaks(n):
+def breaks_from_a_finally(n):
     for _ in pypto.loop(2):
-        break
+        try:
+            n[0] = 0
+        finally:
+            break  # noqa: B012
 
 
-def breaks_in_an_arm(n):
-    for _ in range(2):
-        if n[0]:
-            break
-
-
-def continues(n):
-    for i in pypto.loop(2):
-        if i > 0:
-            continue
-
-
-def helper_returns_from_a_loop(n):
-    def first():
-        for i in pypto.loop(2):
-            return i
-        return 0
-
-    n[0] = first()
-
-
-@pytest.mark.parametrize("body", [returns, breaks, breaks_in_an_arm, continues, helper_returns_from_a_loop])
+@pytest.mark.parametrize("body", [returns, breaks_from_a_finally])
 def test_leaving_early_is_unsupported(body):
     with pytest.raises(PyptoGeneralError, match=r"SyntaxError.*cannot") as caught:
         kernel(body)(ints(1))

@@ -257,7 +257,7 @@ def scales_a_float(x):
     state = types.SimpleNamespace(scale=1.0)
     if x[0] > 0:
         state.scale = 0.5  # <-
-    return int(state.scale * 2)
+    return [0, 1, 2][int(state.scale * 2)]
 
 
 def deletes(x):

@@ -220,12 +220,12 @@ def test_other_objects_change_while_compiling(backend):
     same(run(k, ints(5), ints(0)), [61])
 
 
-def test_a_float_that_would_have_to_vary_warns(backend):
+def test_a_float_that_would_have_to_vary_and_is_needed_while_compiling_warns(backend):
     @kernel
     def k(x):
         scale = 1.0
         for _ in pypto.loop(2):
-            x[:] = x * scale
+            x[:] = x * [1, 2][int(scale)]
             scale *= 2
 
     with pytest.warns(UserWarning, match="`scale` is a float"):

@@ -102,6 +102,15 @@ class Generator:
         valid = f", valid_shape={self.valid(shape)}" if self.rng.random() < 0.3 else ""
         return self.define(f"pypto.reshape({tile.name}, {list(shape)}{valid})", shape, tile.dtype)
 
+    def element(self, tile):
+        return f"pypto.clip({tile.name}, -9, 9)[{', '.join(self.offset(1) for _ in tile.shape)}]"
+
+    def operand(self, tile):
+        """A small run-time scalar that suits the tile's dtype."""
+        whole = f"(({self.offset(1)}) % 5)"
+        halves = [] if "INT" in tile.dtype else [f"({whole} * 1.5 // 1)"]
+        return self.rng.choice([whole, "(a.shape[0] % 7)", self.element(tile), *halves])
+
     def binary(self, x):
         other = self.shaped([1 if self.rng.random() < 0.25 else size for size in x.shape], x.dtype)
         a, b = self.rng.sample([self.small(x).name, self.small(other).name], 2)
@@ -111,6 +120,7 @@ class Generator:
             f"{a} * {b}",
             f"pypto.maximum({a}, {b})",
             f"pypto.where({a} > {b}, {b}, {a})",
+            f"{a} {self.rng.choice('+*')} {self.operand(other)}",
         ]
         return self.define(self.rng.choice(forms), x.shape, x.dtype)
 
@@ -258,12 +268,26 @@ class Generator:
         self.emit(f"for {index} in pypto.loop(pypto.min({trips}, 6)):")
         self.block(index)
 
-    def branch(self):
+    def repeat(self):
+        count = self.name("w")
+        self.emit(f"{count} = 0")
+        self.emit(f"while {count} < pypto.min(table[{self.offset(1)}], 3):")
+        self.emit(f"    {count} += 1")
+        self.block()
+
+    def jump(self):
+        self.emit(f"if {self.condition()}: {self.rng.choice(['break', 'break', 'continue', 'continue', 'return'])}")
+
+    def condition(self):
         tests = [
             f"table[{self.offset(1)}] > 2",
+            *(f"{self.element(tile)} > 0.5" for tile in self.tiles[-1:]),
             *(f"pypto.is_loop_{end}({x})" for x in self.indices for end in ("begin", "end")),
         ]
-        self.emit(f"if {self.rng.choice(tests)}:")
+        return self.rng.choice(tests)
+
+    def branch(self):
+        self.emit(f"if {self.condition()}:")
         self.block()
         if self.rng.random() < 0.6:
             self.emit("else:")
@@ -273,4 +297,6 @@ class Generator:
         flat = (
             [self.operation] * 7 + [self.store, self.update] * 2 + [self.memory, self.scalar, self.scatter, self.mosaic]
         )
-        self.rng.choice(flat + ([self.loop] * 3 + [self.branch] if self.depth < 3 else []))()
+        flat += [self.jump] * 2 if self.indices else []
+        nested = [self.loop] * 3 + [self.branch] + [self.repeat] * (self.rng.random() < 0.4)
+        self.rng.choice(flat + (nested if self.depth < 3 else []))()

@@ -175,6 +175,15 @@ def sum_rows(container, x, count):
     for row in pypto.loop(count):
         container[0] = container[0] + x[row:row + 1]
 
+def search(tile, count, wanted):
+    for row in pypto.loop(count):
+        for column in pypto.loop(2):
+            if (row + column) % 3 == wanted % 4:
+                return tile + row, column
+        if row > 1:
+            break
+    return tile + 1, 2
+
 def setting():
     return LIMITS.get("extra", 0) + module.step
 
@@ -235,9 +244,56 @@ class ObjectWriter(Writer):
         return [self.random.choice(choices)]
 
 
+class JumpWriter(ObjectWriter):
+    """Kernels that leave their loops early, and compute with run-time floats and scalar operands."""
+
+    prologue = (*ObjectWriter.prologue, "f, g, box.f = 0.5, 1, 2.5")
+    floats = ("f", "g", "box.f")
+
+    def real(self):
+        a, b = self.random.choices(self.floats, k=2)
+        forms = [f"({a} * 1.5 + {b}) % 7", f"{self.scalar()} * 0.25", f"max({a}, {b} / 2.0)", f"abs({a} - {b})"]
+        return self.random.choice([*forms, "0.75", "3", f"({a} if {super().condition()} else 0.5)"])
+
+    def condition(self):
+        roll, plain = self.random.random(), super().condition()
+        if roll < 0.25:
+            return f"{self.real()} {self.random.choice(['<', '>=', '!='])} {self.random.choice(self.floats)}"
+        return f"({plain} {self.random.choice(['and', 'or'])} not {self.real()} > 1)" if roll < 0.35 else plain
+
+    def last_scalar(self):
+        return f"{super().last_scalar()} + int((f + 2 * g + 3 * box.f) * 64.0)"
+
+    def simple(self):
+        roll, (a, b) = self.random.random(), self.random.sample(self.tensors, 2)
+        if roll < 0.25:
+            jump = self.random.choice(["break", "continue"] * 4 + ["return"])
+            return [jump] if self.depth and roll < 0.05 else [f"if {self.condition()}: {jump}"]
+        if roll > 0.55:
+            return super().simple()
+        choices = [
+            *[f"{self.random.choice(self.floats)} = {self.real()}"] * 3,
+            f"{a} = {b} + {self.scalar()}",
+            f"m = int(1.0 * {self.real()})",
+            f"{a}, m = search({b}, {self.random.choice(['3', 't[0, 0]'])}, {self.scalar()})",
+        ]
+        return [self.random.choice(choices)]
+
+    def statement(self):
+        roll, name = self.random.random() if self.depth < 2 else 1, f"w{self.depth}"
+        if roll < 0.08:
+            lines = [f"{name} = 0", f"while {name} < {self.scalar()} % 3:", f"    {name} += 1", *self.block()]
+        elif roll < 0.16:
+            lines = [f"for {name} in range(2):", *self.block()]
+        else:
+            lines = super().statement()
+        is_loop = roll < 0.16 or lines[0].startswith("for")
+        return [*lines, "else:", *self.block()] if is_loop and self.random.random() < 0.3 else lines
+
+
 def outcome(seed):
     """ "agreed", or "warned" if the kernel said that it might not. Anything else raises."""
-    writer, filename = ObjectWriter(seed), f"<kernel {seed}>"
+    writer, filename = (JumpWriter if seed % 2 else ObjectWriter)(seed), f"<kernel {seed}>"
     text = PRELUDE + writer.program()
     linecache.cache[filename] = len(text), None, text.splitlines(True), filename
     model, real = {"pypto": EAGER}, {"pypto": pypto}

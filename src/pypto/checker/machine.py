@@ -134,10 +134,8 @@ class ShadowMachine(Machine):
     def _loop(self, node: ir.Loop) -> None:
         trips = self._scalar(node.trips)
         # If a suspect bound skips the loop, no store carries its code to an output, so it is reported here.
-        if trips <= 0 and (code := self._code([node.trips])):
-            for buffer in self._program.parameters:
-                if buffer in written_in(node.body):
-                    self._ledger.convict(code, f"bounds a loop that writes `{buffer.name}`")
+        if trips <= 0:
+            self._convict_bound(node, self._code([node.trips]))
         if not node.progression:  # not the user's loop
             super().step(node)
             return
@@ -150,7 +148,17 @@ class ShadowMachine(Machine):
                 if parallel:
                     parallel.indices.append(index)
                 self.run(node.body)
+                if node.until:
+                    self._control = max(self._control, code := self._register_codes.get(node.until, CLEAN))
+                    if self.registers[node.until]:
+                        self._convict_bound(node, code)
+                        break
         self._ledger.iterations = outer
+
+    def _convict_bound(self, loop: ir.Loop, code: int) -> None:
+        for buffer in self._program.parameters if code else ():
+            if buffer in written_in(loop.body):
+                self._ledger.convict(code, f"bounds a loop that writes `{buffer.name}`")
 
     def _checked_exchange(self, node: Exchange) -> None:
         """Shadows cannot follow data to another rank, so whatever is sent is checked as if it were an output."""

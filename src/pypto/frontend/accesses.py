@@ -18,14 +18,15 @@ import torch
 
 from pypto.frontend import helpers
 from pypto.frontend.reads import ARRAYS, Reads, is_rewritten
-from pypto.language import scalar
-from pypto.language.loops import is_loop
+from pypto.language import floats, scalar
+from pypto.language.loops import is_loop, repetitions
 from pypto.language.recorder import warn
 from pypto.language.state import statements
 from pypto.language.state.objects import happens_once
 from pypto.language.state.places import UNBOUND, class_member, is_absent
 from pypto.language.state.reach import is_atom, is_plain, is_users
 from pypto.language.state.trace import Trace, active
+from pypto.language.twins import twin_of
 
 _PYPTO = sys.modules["pypto"]
 # These read no state of their arguments, or of the object that they are methods of.
@@ -192,6 +193,8 @@ def _callee(target: Any, arguments: Sequence[Any]) -> Any:
     reads: Reads = trace.tracer.reads
     if id(target) in _REPLACED or id(target) in _BLIND:
         return _REPLACED.get(id(target), target)
+    if twin := twin_of(target, arguments):
+        return twin
     reads.track_bound(target)
     if _is_getter(target, arguments, reads):
         return functools.partial(_get, trace, target)
@@ -292,7 +295,7 @@ def _getattr(owner: object, name: str, *default: object) -> Any:
 def _extreme(builtin: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def extreme(*args: Any, **kwargs: Any) -> Any:
         values = list(used(args[0])) if len(args) == 1 else used(args)
-        if not kwargs and any(isinstance(value, scalar.SymbolicScalar) for value in values):
+        if not kwargs and any(isinstance(value, scalar.SymbolicScalar | floats.SymbolicFloat) for value in values):
             return functools.reduce(symbolic, values)
         return builtin(values, **{name: used(value) for name, value in kwargs.items()})
 
@@ -308,4 +311,4 @@ _REPLACED: dict[int, Callable[..., Any]] = {
 }
 
 _OWN = {each.__name__: each for each in (attribute, subscripted, assigning, used, yielded, tested, imported, call)}
-HOOKS = types.CellType(types.SimpleNamespace(**vars(statements) | _OWN))
+HOOKS = types.CellType(types.SimpleNamespace(**vars(statements) | _OWN, repetitions=repetitions))

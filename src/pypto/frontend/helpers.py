@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from pypto.frontend import source
 from pypto.frontend.reads import is_rewritten
-from pypto.frontend.rewrite import ENTRY, HOOKS, Rewriter, rewrite_decorated
+from pypto.frontend.rewrite import ENTRY, Rewriter, rewrite_decorated
 from pypto.frontend.rewrite_accesses import AccessRewriter
-from pypto.frontend.syntax import Outline
+from pypto.frontend.syntax import HOOKS, Outline
 from pypto.language.state.places import Mention, Name, Places
 from pypto.language.state.reach import is_users
 
@@ -42,7 +42,7 @@ def rewritten(function: types.FunctionType, outputs: frozenset[str] | None = Non
     """With `outputs`, even none, the code begins by calling its `Entry`."""
     original = function.__code__
     if (key := (id(original), outputs)) not in _rewritten:
-        tree, outline = source.find(original, function.__globals__), Outline([], [], {})
+        tree, outline = source.find(original, function.__globals__), Outline([], [], [], {})
         if isinstance(tree, ast.FunctionDef):
             outline = Outline.of(tree)
         tree = tree and AccessRewriter().visit(tree)

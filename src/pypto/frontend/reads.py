@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from pypto.frontend.guards import Guard, Guards, constant_key, is_same
-from pypto.frontend.rewrite import HOOKS
+from pypto.frontend.syntax import HOOKS
 from pypto.language.state.places import UNBOUND, Name, attributes_of, class_member, is_absent
 from pypto.language.state.reach import Reach, is_atom, is_plain, is_users, members_of, names_in
 

@@ -13,10 +13,10 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pypto.frontend.syntax import LiveNames, bound_names, inner_statements, own_statements
+from pypto.frontend.jumps import LoopJump, StoppingLoop, is_endless, remove_jumps
+from pypto.frontend.syntax import HOOKS, LiveNames, assign, bound_names, call, inner_statements, load, own_statements
 
-HOOKS, ENTRY = "_pypto_", "_pypto_entry"
-_RESULT, _RETURNED = "_pypto_result", "_pypto_returned"
+ENTRY = "_pypto_entry"
 
 
 def _shared_names(function: ast.FunctionDef) -> set[str]:
@@ -24,18 +24,6 @@ def _shared_names(function: ast.FunctionDef) -> set[str]:
     statements = list(own_statements(function.body))
     own = {name for node in statements if isinstance(node, ast.Nonlocal) for name in node.names}
     return own.union(*(_shared_names(node) for node in statements if isinstance(node, ast.FunctionDef)))
-
-
-def _load(name: str) -> ast.expr:
-    return ast.Name(name, ast.Load())
-
-
-def _call(owner: str, method: str, *args: ast.expr) -> ast.expr:
-    return ast.Call(ast.Attribute(_load(owner), method, ast.Load()), list(args), [])
-
-
-def _assign(name: str, value: ast.expr) -> ast.stmt:
-    return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
 def _lambda(body: ast.expr, *parameters: str) -> ast.expr:
@@ -49,46 +37,13 @@ def _can_defer(*nodes: ast.expr) -> bool:
     return not any(isinstance(x, bound_to_frame) or (isinstance(x, ast.Name) and x.id == "super") for x in parts)
 
 
-def _ends_in_return(block: Sequence[ast.stmt]) -> bool:
-    last = block[-1] if block else None
-    if isinstance(last, ast.If):
-        return _ends_in_return(last.body) and _ends_in_return(last.orelse)
-    return isinstance(last, ast.Return)
-
-
-def _may_return(block: Sequence[ast.stmt]) -> bool:
-    return any(isinstance(node, ast.Return) for node in own_statements(block))
-
-
-def _single_exit(block: list[ast.stmt]) -> list[ast.stmt]:
-    """Turns each `return` outside loops into an assignment, so that the arms of an `if` can both be recorded."""
-    for position, statement in enumerate(block):
-        head, rest = block[:position], block[position + 1 :]
-        if isinstance(statement, ast.Return):
-            done = _assign(_RESULT, statement.value or ast.Constant(None)), _assign(_RETURNED, ast.Constant(True))
-            return [*head, *(ast.copy_location(each, statement) for each in done)]
-        if not isinstance(statement, ast.If | ast.With) or not _may_return([statement]):
-            continue
-        if isinstance(statement, ast.If):
-            if _ends_in_return(statement.body):
-                statement.orelse, rest = statement.orelse + rest, []
-            elif _ends_in_return(statement.orelse):
-                statement.body, rest = statement.body + rest, []
-            statement.orelse = _single_exit(statement.orelse)
-        statement.body = _single_exit(statement.body)
-        unless_returned = ast.If(ast.UnaryOp(ast.Not(), _load(_RETURNED)), _single_exit(rest), [])
-        tail = [ast.fix_missing_locations(ast.copy_location(unless_returned, statement))] if rest else []
-        return [*head, statement, *tail]
-    return block
-
-
 def rewrite_decorated(function: ast.FunctionDef, locals_: Collection[str], outputs: Collection[str]) -> ast.FunctionDef:
     """Also lets `_pypto_entry` give names their first values, and see each value that `outputs` are bound to."""
     function.body = _reporting(function.body, outputs)
     unset = sorted({*outputs, *LiveNames(function, set()).at_entry.intersection(locals_)})
     rewritten: ast.FunctionDef = Rewriter().visit(function)
     make_local = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in outputs]
-    start = ast.Expr(_call(ENTRY, "start", _lambda(ast.Tuple([_load(name) for name in unset], ast.Load()))))
+    start = ast.Expr(call(ENTRY, "start", _lambda(ast.Tuple([load(name) for name in unset], ast.Load()))))
     rewritten.body[:0] = (ast.fix_missing_locations(ast.copy_location(x, function)) for x in (*make_local, start))
     return rewritten
 
@@ -98,8 +53,8 @@ def _reporting(block: list[ast.stmt], outputs: Collection[str]) -> list[ast.stmt
 
     def reports(binder: ast.stmt, targets: Sequence[ast.AST]) -> list[ast.stmt]:
         names = (name for name in dict.fromkeys(bound_names(targets)) if name in outputs)
-        calls = (_assign(name, _call(ENTRY, "assign", ast.Constant(name), _load(name))) for name in names)
-        return [ast.fix_missing_locations(ast.copy_location(call, binder)) for call in calls]
+        calls = (assign(name, call(ENTRY, "assign", ast.Constant(name), load(name))) for name in names)
+        return [ast.fix_missing_locations(ast.copy_location(each, binder)) for each in calls]
 
     def visit(node: Any) -> list[ast.stmt]:
         if not inner_statements(node):
@@ -122,7 +77,7 @@ class Rewriter(ast.NodeTransformer):
         self._liveness: LiveNames
         self._shared: set[str] = set()
         self._watched: set[str] = set()  # the names that some loop or branch may rebind
-        self._loop: str | None = None
+        self._loop = ""  # the name of the innermost `ForStatement`
         self._mentioned: list[set[tuple[bool, str]]] = [set()]  # by each open statement: names, and strings
 
     def visit(self, node: ast.AST) -> Any:
@@ -142,12 +97,12 @@ class Rewriter(ast.NodeTransformer):
 
     def _rewrite_inside(self, statement: ast.For | ast.If) -> tuple[ast.expr, ast.expr]:
         """Gives two mentions: of the names that it may rebind, and of all its names and strings."""
-        rebinds = [_load(name) for name in sorted(self._liveness.names(statement))]
+        rebinds = [load(name) for name in sorted(self._liveness.names(statement))]
         self._mentioned.append(mentioned := set[tuple[bool, str]]())
         self.generic_visit(statement)
         self._mentioned.pop()
         self._mentioned[-1] |= mentioned
-        uses = [_load(text) if is_name else ast.Constant(text) for is_name, text in sorted(mentioned)]
+        uses = [load(text) if is_name else ast.Constant(text) for is_name, text in sorted(mentioned)]
         return _lambda(ast.Tuple(rebinds, ast.Load())), _lambda(ast.Tuple(uses, ast.Load()))
 
     def visit_ClassDef(self, node: ast.AST) -> ast.AST:
@@ -156,15 +111,10 @@ class Rewriter(ast.NodeTransformer):
     visit_AsyncFunctionDef = visit_ClassDef
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        if _may_return([each for each in node.body if not isinstance(each, ast.Return)]):
-            start = _assign(_RESULT, ast.Constant(None)), _assign(_RETURNED, ast.Constant(False))
-            added = [
-                ast.fix_missing_locations(ast.copy_location(x, node)) for x in (*start, ast.Return(_load(_RESULT)))
-            ]
-            node.body = [*added[:-1], *_single_exit(node.body), added[-1]]
+        remove_jumps(node, self._numbers)
         statements = [each for each in own_statements(node.body) if isinstance(each, ast.For | ast.If)]
         inner = copy.copy(self)
-        inner._shared, inner._loop = self._shared | _shared_names(node), None
+        inner._shared = self._shared | _shared_names(node)
         inner._liveness = LiveNames(node, inner._shared)
         inner._watched = self._watched.union(inner._shared, *map(inner._liveness.names, statements))
         return inner.generic_visit(node)
@@ -172,39 +122,41 @@ class Rewriter(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         name, mentions = f"_pypto_if{next(self._numbers)}", self._rewrite_inside(node)
         return [
-            _assign(name, _call(HOOKS, "conditional", node.test, *mentions)),
-            ast.If(_call(name, "then"), node.body, []),
-            ast.If(_call(name, "otherwise"), node.orelse or [ast.Pass()], []),
-            ast.Expr(_call(name, "end")),
+            assign(name, call(HOOKS, "conditional", node.test, *mentions)),
+            ast.If(call(name, "then"), node.body, []),
+            ast.If(call(name, "otherwise"), node.orelse or [ast.Pass()], []),
+            ast.Expr(call(name, "end")),
         ]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
         name = f"_pypto_for{next(self._numbers)}"
         outer, self._loop = self._loop, name
-        mentions = self._rewrite_inside(node)
+        mentions = list(self._rewrite_inside(node))
         self._loop = outer
-        start = _assign(name, _call(HOOKS, "ForStatement", node.iter, *mentions))
-        return [start, ast.For(node.target, _load(name), node.body, node.orelse)]
+        if isinstance(node, StoppingLoop):
+            mentions.append(_lambda(load(node.stop)))
+            node.iter = call(HOOKS, "repetitions", _lambda(load(node.stop))) if node.is_while else node.iter
+        start = assign(name, call(HOOKS, "ForStatement", node.iter, *mentions))
+        return [start, ast.For(node.target, load(name), node.body, node.orelse)]
+
+    visit_StoppingLoop = visit_For
+
+    def visit_LoopJump(self, _: LoopJump) -> ast.stmt:
+        return ast.Expr(call(self._loop, "jumping"))
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
-        exits = (ast.Break, ast.Return, ast.Raise, ast.Yield, ast.YieldFrom)
-        is_endless = isinstance(node.test, ast.Constant) and not any(isinstance(x, exits) for x in ast.walk(node))
-        outer, self._loop, name = self._loop, None, f"_pypto_while{next(self._numbers)}"
+        name, never_ends = f"_pypto_while{next(self._numbers)}", is_endless(node)
         self.generic_visit(node)
-        self._loop = outer
-        if not is_endless:
+        if not never_ends:
             return [node]
-        node.body.insert(0, ast.copy_location(ast.Expr(_call(name, "begin_iteration")), node.test))
-        return [_assign(name, _call(HOOKS, "Forecast")), node]
-
-    def visit_Continue(self, node: ast.Continue) -> list[ast.stmt]:
-        return [ast.Expr(_call(self._loop, "continuing")), node] if self._loop else [node]
+        node.body.insert(0, ast.copy_location(ast.Expr(call(name, "begin_iteration")), node.test))
+        return [assign(name, call(HOOKS, "Forecast")), node]
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if not node.id.startswith(HOOKS) and node.id != "super":
             self._mentioned[-1].add((True, node.id))
         watched = isinstance(node.ctx, ast.Load) and node.id in self._watched
-        return _call(HOOKS, "read", _call(HOOKS, "loading", ast.Constant(node.id)), node) if watched else node
+        return call(HOOKS, "read", call(HOOKS, "loading", ast.Constant(node.id)), node) if watched else node
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         self.generic_visit(node)
@@ -223,19 +175,19 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
-        return _call(HOOKS, "negate", node.operand) if isinstance(node.op, ast.Not) else node
+        return call(HOOKS, "negate", node.operand) if isinstance(node.op, ast.Not) else node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         can_defer = _can_defer(node.body, node.orelse)
         self.generic_visit(node)
-        return _call(HOOKS, "choose", node.test, _lambda(node.body), _lambda(node.orelse)) if can_defer else node
+        return call(HOOKS, "choose", node.test, _lambda(node.body), _lambda(node.orelse)) if can_defer else node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         can_defer = _can_defer(*node.values[1:])
         self.generic_visit(node)
         *leading, result = node.values
         for value in reversed(leading):
-            result = _call(HOOKS, "both" if isinstance(node.op, ast.And) else "either", value, _lambda(result))
+            result = call(HOOKS, "both" if isinstance(node.op, ast.And) else "either", value, _lambda(result))
         return result if can_defer else node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
@@ -248,6 +200,6 @@ class Rewriter(ast.NodeTransformer):
         if len(operators) == 1:
             return ast.Compare(left, operators, others)
         a, b = (f"_pypto_operand{next(self._numbers)}" for _ in range(2))
-        rest = _lambda(self._chain(_load(b), operators[1:], others[1:]))
-        body = _call(HOOKS, "both", ast.Compare(_load(a), operators[:1], [_load(b)]), rest)
+        rest = _lambda(self._chain(load(b), operators[1:], others[1:]))
+        body = call(HOOKS, "both", ast.Compare(load(a), operators[:1], [load(b)]), rest)
         return ast.Call(_lambda(body, a, b), [left, others[0]], [])

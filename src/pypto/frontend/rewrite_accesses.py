@@ -6,7 +6,7 @@ import ast
 import copy
 from typing import Any
 
-from pypto.frontend.rewrite import HOOKS
+from pypto.frontend.syntax import HOOKS
 
 # The fields whose value Python looks into. Anywhere else a value is only handed on, to a use that has its own hook.
 _USES: dict[type[ast.AST], tuple[str, ...]] = {

@@ -1,4 +1,4 @@
-"""Facts about a function's syntax tree: which names its statements bind, and which of them matter afterwards."""
+"""A function's syntax tree: which names its statements bind, which of them matter afterwards, and new nodes for it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,22 @@ import ast
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+HOOKS = "_pypto_"  # the free variable that holds them, and the start of every name that a rewrite adds
+
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
+
+
+def load(name: str) -> ast.expr:
+    return ast.Name(name, ast.Load())
+
+
+def call(owner: str, method: str, *args: ast.expr) -> ast.expr:
+    return ast.Call(ast.Attribute(load(owner), method, ast.Load()), list(args), [])
+
+
+def assign(name: str, value: ast.expr) -> ast.stmt:
+    return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -38,17 +52,20 @@ def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
 class Outline(NamedTuple):
     """What a kernel's own statements are checked for."""
 
-    early_returns: list[ast.Return]
+    early_returns: list[ast.Return]  # outside loops
+    loop_returns: list[ast.Return]
     returned: list[ast.expr]  # by the last statement
     rebound: dict[str, int]  # the first line that assigns to each parameter's name
 
     @classmethod
     def of(cls, function: ast.FunctionDef) -> Outline:
         parameters = {each.arg for each in function.args.posonlyargs + function.args.args}
-        outline, last = cls([], [], {}), function.body[-1]
+        outline, last = cls([], [], [], {}), function.body[-1]
+        loops = [each for each in own_statements(function.body) if isinstance(each, ast.For | ast.While)]
+        in_loops = set(own_statements(loops))
         for node in own_statements(function.body):
             if isinstance(node, ast.Return) and node is not last:
-                outline.early_returns.append(node)
+                (outline.loop_returns if node in in_loops else outline.early_returns).append(node)
             elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
                 for name in bound_names(node.targets if isinstance(node, ast.Assign) else [node.target]):
                     if name in parameters:

@@ -21,7 +21,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
 from pypto.language import options
-from pypto.language.recorder import Recorder, warn, warn_now
+from pypto.language.recorder import Recorder, note_extension, warn, warn_now
 from pypto.language.state.places import UNBOUND, leaves
 from pypto.language.state.trace import to_fixed_point
 from pypto.language.storage import Memory
@@ -94,7 +94,9 @@ class _Tracer:
 
     def run(self) -> Traced:
         for node in self._outline.early_returns if self._parameters.is_annotated else ():
-            raise self._misplaced_return(node, "a kernel cannot return before its last statement")
+            raise self._misplaced_return(node, "a kernel cannot return before its last statement, except from a loop")
+        for node in self._outline.loop_returns if self._parameters.is_annotated and self._outline.returned else ():
+            raise self._misplaced_return(node, "a kernel gives its results in its last statement. Use `break` here")
         constants = self._arguments.constants
         for each in identical_parts(constant_key(constants)):
             self.reads.track(each)
@@ -115,6 +117,9 @@ class _Tracer:
             args = self._parameters.in_order(self._symbolic_tensors(recording), self._arguments.args)
             self._annotations = self._return_annotation() if self._outline.returned else []
             self._results = Results(recording, self._annotations, self._output_names())
+            for node in self._outline.loop_returns:
+                with recording.at(self._at(node.lineno)):
+                    note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
             self._finish(recording, accesses.call(self._function, *args, **self._arguments.kwargs)())
             asked = requests.in_force()
             stage: int = options.lookup("host.compile_stage")

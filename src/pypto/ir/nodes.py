@@ -29,6 +29,7 @@ StoreMode = Literal["set", "add", "mul"]
 Purpose = Literal["debug", "verify", "save"]
 
 MAX_EXTENT = 1 << 47  # no address space holds more
+ENDLESS = 1 << 62  # the trips of a loop that only its `until` ends
 
 
 class Placeholder(Var):
@@ -335,7 +336,7 @@ class Print(Node):
 
 @dataclass(eq=False)
 class Loop(Node):
-    """`for var in range(trips)`."""
+    """`for var in range(trips)`. With `until`, which each iteration sets, it stops after one that sets it to 1."""
 
     var: Var
     trips: Expr
@@ -344,6 +345,7 @@ class Loop(Node):
     promised_parallel: bool = False
     progression: Index = ()  # the start and the step of the index that the user sees, for reports
     private: frozenset[State] = frozenset()  # the locals and registers that no iteration passes on; see `privatise`
+    until: Register | None = None
 
 
 @dataclass(eq=False)

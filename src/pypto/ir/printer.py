@@ -92,7 +92,8 @@ class Printer:
         source, self._parts = f"  # {node.loc}" if self._locations else "", {}
         match node:
             case Loop():
-                yield f"{indent}for {self.show(node.var)} in range({self.show(node.trips)}):{source}"
+                until = f" until {self.show(node.until)}" if node.until else ""
+                yield f"{indent}for {self.show(node.var)} in range({self.show(node.trips)}){until}:{source}"
                 yield from self.block(node.body, indent + "  ")
             case If():
                 yield f"{indent}if {self.show(node.condition)}:{source}"

@@ -72,6 +72,8 @@ def _rules(node: ir.Node) -> Rules:
         case ir.Move():
             same = node.buffer.dtype is node.value.dtype and node.buffer.shape == as_exprs(node.value.shape)
             yield same and not node.buffer.is_external, "a move fills a local of the value's type"
+        case ir.Loop(until=ir.Register()):
+            yield any(isinstance(x, ir.Set) and x.register is node.until for x in node.body), "the body sets `until`"
         case ir.Concat():
             yield all(piece.is_full and piece.dtype is node.dtype for piece in node.pieces), "pieces are whole"
             yield sum(piece.shape[node.axis] for piece in node.pieces) == node.shape[node.axis], "pieces fill the axis"

@@ -140,6 +140,11 @@ def is_float(value: object) -> bool:
     return is_real(value) and not scalar.is_scalar(value)
 
 
+def is_run_time(value: object) -> bool:
+    """Whether it is an int or a float whose value is not known while compiling."""
+    return isinstance(value, SymbolicFloat) or (isinstance(value, scalar.SymbolicScalar) and not value.expr.is_const)
+
+
 def compute(opcode: str, *values: Any) -> Any:
     """An entry of `OPCODES` on the values as floats. A comparison gives a run-time 0 or 1."""
     return scalar_in(tiles.apply(opcode, *(SymbolicFloat.of(value).tile() for value in values)))

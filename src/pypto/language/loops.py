@@ -12,10 +12,12 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.language import options, replay
-from pypto.language.recorder import require_kernel
+from pypto.language.recorder import note_extension, require_kernel
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, SymInt, is_symbolic, to_expr, to_int
 from pypto.language.state import branches
+from pypto.language.state.places import Mention, Places
+from pypto.language.state.statements import as_condition
 from pypto.language.state.unrewritten import RebindingGuard
 
 _runs: weakref.WeakKeyDictionary[Region, weakref.ref[replay.Replay]] = weakref.WeakKeyDictionary()
@@ -74,6 +76,15 @@ def loop_unroll(
     return chunks()
 
 
+def repetitions(stop: Mention) -> Iterator[object]:
+    """The iterations of a `while`. They are unrolled until its test is known only at run time."""
+    (flag,) = Places.named_in(stop).values()
+    while not is_symbolic(flag.get()):
+        yield None
+    note_extension("a `while` that ends on a run-time value", "Use a pypto.loop, with the work under an `if`")
+    yield from loop(ir.ENDLESS)
+
+
 def is_loop_begin(scalar: SymInt) -> SymbolicScalar:
     """Whether the loop that gave this index is in its first iteration."""
     return SymbolicScalar.of(_ends(scalar)[0], concrete=False)
@@ -101,7 +112,7 @@ def cond(scalar: SymInt, file: str | None = None, lineno: int | None = None) -> 
     """Marks the condition of a run-time branch: `if pypto.cond(i == 0):`. A jit kernel needs no such mark."""
     if (file is None) != (lineno is None):
         value_error("pypto.cond takes `file` and `lineno` together, or neither")
-    to_expr(scalar, "a condition")
+    to_expr(scalar := as_condition(scalar), "a condition")
     return Condition(scalar) if is_symbolic(scalar) else scalar
 
 
@@ -149,6 +160,7 @@ def _record(
     recorder = require_kernel("pypto.loop")
     var = None if trips == ONE else Var.below(name, trips)
     watchers = [] if var is None else list(recorder.watchers) or [RebindingGuard(recorder, sys._getframe())]
+    until = ir.Register("stops", 0, 1)
 
     def one_run(path: list[bool]) -> Generator[SymbolicScalar, None, replay.Replay]:
         body = recorder.open("loop" if var else "once")
@@ -165,6 +177,8 @@ def _record(
             recorder.require_innermost(body)
             for watcher in reversed(watchers):
                 watcher.at_back_edge(body)
+            if body.stops != ZERO:
+                recorder.emit(ir.Set(until, body.stops))
         recorder.close(body)
         if var:
             branches.check_back_edge(body)
@@ -188,7 +202,9 @@ def _record(
     branches.merge_outcomes(outcomes, recorder.region, str(body.loc))
     if var:
         first, second = index_of(ZERO).expr, index_of(ONE).expr
-        recorder.emit(ir.Loop(var, trips, replay.merge(runs), label, parallel, (first, second - first), loc=body.loc))
+        node = ir.Loop(var, trips, replay.merge(runs), label, parallel, (first, second - first), loc=body.loc)
+        node.until = until if body.stops != ZERO else None
+        recorder.emit(node)
     else:
         recorder.region.nodes.extend(replay.merge(runs))
         body.is_inlined = not body.replayed

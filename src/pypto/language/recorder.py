@@ -93,6 +93,7 @@ class Recorder:
         self.top = self.region = Region("kernel", None, NOWHERE)
         self.clock = itertools.count(1)  # orders the uses and writes of tensors and scalars
         self.first_tensor = next(tensor_numbers)
+        self.last_write = 0  # to any tensor, by that clock
         self.size = 0  # in nodes
         self.python_tests = 0  # of `if` and its like, that were settled while recording
         self._root = root
@@ -273,8 +274,9 @@ def note_extension(what: str, remedy: str) -> None:
 def left_early(loc: Location) -> NoReturn:
     raise PyptoGeneralError(
         SyntaxError(
-            f"`break`, `continue` or `return` cannot leave the run-time loop or branch at {loc}. "
-            f"Put the remaining work under an `if` instead\n{loc.render()}"
+            f"`break`, `continue` or `return` cannot leave the run-time loop or branch at {loc} from here. They can "
+            "in a jit kernel that has its source, outside a `finally`. Put the remaining work under an `if` instead"
+            f"\n{loc.render()}"
         )
     )
 

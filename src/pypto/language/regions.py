@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
+from pypto.ir.expr import ZERO, Expr
 from pypto.ir.location import Location
 
 
@@ -46,6 +47,7 @@ class Region:
     is_open: bool = True
     is_inlined: bool = False  # it needed no loop or branch, so its nodes went to its parent
     always_runs: bool = False
+    stops: Expr = ZERO  # of a loop's body: 1 if this iteration is the last, whatever the trips
     replayed: bool = False  # one of several runs of a body, so that what it made exists on its path alone
     changed: dict[Stateful, VariableState] = field(default_factory=dict)  # older variables, with their states on entry
     exposed: dict[Stateful, TileType | None] = field(default_factory=dict)  # those it reads before it assigns them

@@ -22,8 +22,8 @@ from pypto.language.enums import SatStatus
 _MAX_SPELT = 200  # operations. A longer expression prints in its simplified form
 
 CANNOT_TEST = (
-    "so Python cannot test it. Branch on it with `if` in a jit kernel whose source is available, or with "
-    "`if pypto.cond(...)`; `while` and `assert` cannot use it"
+    "so Python cannot test it. Branch on it with `if` or `while` in a jit kernel whose source is available, or with "
+    "`if pypto.cond(...)`; `assert` cannot use it"
 )
 
 
@@ -268,14 +268,20 @@ def _combine(template: str, compute: Callable[..., Expr], *values: Any) -> Symbo
     return result
 
 
+def _extreme(template: str, compute: Callable[..., Expr], comparison: str, a: Any, b: Any) -> Any:
+    if recorder.active() and floats.is_real(a) and floats.is_real(b) and (floats.is_float(a) or floats.is_float(b)):
+        return floats.extreme(comparison, *(x._beside_floats() if isinstance(x, SymbolicScalar) else x for x in (a, b)))
+    return _combine(template, compute, a, b)
+
+
 def min(a: SymInt, b: SymInt) -> SymbolicScalar:
-    """The smaller of two scalars."""
-    return _combine("min({},{})", ex.minimum, a, b)
+    """The smaller of two scalars. In a kernel either may be a float, and then so is the result."""
+    return _extreme("min({},{})", ex.minimum, "lt", a, b)  # type: ignore[no-any-return]
 
 
 def max(a: SymInt, b: SymInt) -> SymbolicScalar:
-    """The larger of two scalars."""
-    return _combine("max({},{})", ex.maximum, a, b)
+    """The larger of two scalars. In a kernel either may be a float, and then so is the result."""
+    return _extreme("max({},{})", ex.maximum, "gt", a, b)  # type: ignore[no-any-return]
 
 
 def ceildiv(a: SymInt, b: SymInt) -> SymInt:

@@ -28,7 +28,7 @@ def coarsen_loops(program: ir.Program, target: Target) -> ir.Program:
 
 def _merged(loop: ir.Loop, aliases: ir.Aliases, target: Target) -> ir.Loop | None:
     tiles = [node for node in loop.body if isinstance(node, ir.Tile)]
-    if not any(isinstance(tile, ir.Matmul) for tile in tiles):
+    if loop.until or not any(isinstance(tile, ir.Matmul) for tile in tiles):
         return None
     height, valid = tiles[0].shape[0], tiles[0].valid[0]
     largest = max(math.prod(tile.shape) for tile in tiles)

@@ -38,6 +38,8 @@ def slice_of(body: ir.Block, is_root: Callable[[ir.Node], bool]) -> ir.Block:
             continue
         needed.add(node)
         work += operands(node)
+        if isinstance(node, ir.Loop):
+            work += sources.pop(node.until, ())
         if node in parents:
             work.append(parents[node])
         for thing in (*variables(node), node.register if isinstance(node, ir.Get) else buffer_read(node)):

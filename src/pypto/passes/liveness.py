@@ -32,7 +32,8 @@ class Liveness:
         if node in self._effects:
             return self._effects[node]
         if isinstance(node, ir.Loop):
-            effect = self._sequence(node.body)._replace(overwrites=frozenset())
+            effect = self._sequence(node.body)
+            effect = effect if node.trips.low > 0 else effect._replace(overwrites=frozenset())
         elif isinstance(node, ir.If):
             a, b = self._sequence(node.then), self._sequence(node.otherwise)
             effect = Effect(a.reads | b.reads, a.overwrites & b.overwrites, a.writes | b.writes)
@@ -57,7 +58,7 @@ class Liveness:
             effect = self._effect(node)
             if isinstance(node, ir.Loop):
                 self.private[node] = effect.writes - effect.reads - live
-                self._walk(node.body, set(effect.writes - self.private[node]))
+                self._walk(node.body, set(effect.writes - self.private[node] | _local(node.until)))
             elif isinstance(node, ir.If):
                 self._walk(node.then, live & effect.writes)
                 self._walk(node.otherwise, live & effect.writes)
@@ -96,6 +97,7 @@ def privatise(program: ir.Program) -> ir.Program:
         own = {state: dataclasses.replace(state) for state in outer}
         renamed.objects.update(own.items())
         node.body, node.private = list(map(visit, node.body)), frozenset(own.values())
+        node.until = original.until and renamed.objects.get(original.until, original.until)
         renamed.objects.update(outer.items())
         return node
 

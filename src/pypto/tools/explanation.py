@@ -134,7 +134,8 @@ class Explanation:
 
     def _trips(self, loop: ir.Loop) -> str:
         trips = loop.trips.substitute(self._sizes)
-        return f"{units.counted(trips.const, 'iteration')}, " if trips.is_const else ""
+        count = f"{'at most ' * bool(loop.until)}{units.counted(trips.const, 'iteration')}, "
+        return count if trips.is_const and trips.const != ir.ENDLESS else ""
 
     def _verdict(self, loop: ir.Loop) -> str:
         if loop in self._inner_levels:

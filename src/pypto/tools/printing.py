@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from pypto.ir import nodes as ir
+from pypto.ir.dtype import FP64
 from pypto.ir.expr import Expr, as_exprs, truth
 from pypto.language import recorder
 from pypto.language.element import Element
+from pypto.language.floats import SymbolicFloat, is_run_time
 from pypto.language.scalar import SymbolicScalar, SymInt, to_expr
 from pypto.language.storage import Memory
 from pypto.language.tensor import Tensor, rounded
 
-Part = str | Expr | Tensor
+Part = str | Expr | Tensor | SymbolicFloat
 
 
 def debug_print(*values: object, cond: SymInt = 1, sep: str = " ", end: str = "\n") -> None:
@@ -27,7 +29,8 @@ def debug_print(*values: object, cond: SymInt = 1, sep: str = " ", end: str = "\
 def parts_of(values: Iterable[object], separator: str) -> Iterator[Part]:
     for number, value in enumerate(values):
         yield separator if number else ""
-        if isinstance(value, Tensor):
+        value = value.given if isinstance(value, Element) and is_run_time(value.given) else value
+        if isinstance(value, Tensor | SymbolicFloat):
             yield value
         elif isinstance(value, SymbolicScalar):
             yield to_expr(value)
@@ -41,7 +44,7 @@ def parts_of(values: Iterable[object], separator: str) -> Iterator[Part]:
 def _has_run_time_values(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_has_run_time_values, value))
-    return isinstance(value, Tensor | SymbolicScalar)
+    return isinstance(value, Tensor | SymbolicScalar | SymbolicFloat)
 
 
 def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
@@ -49,7 +52,7 @@ def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
     recording, nodes = recorder.current(), []
     text: list[str | Expr] = []
     for part in parts:
-        if isinstance(part, Tensor):
+        if isinstance(part, Tensor | SymbolicFloat):
             nodes += _nodes_for(part, tuple(text), purpose)
             text = []
         elif part != "":
@@ -58,8 +61,11 @@ def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
     recording.either(truth(to_expr(cond, "`cond`")), lambda: list(map(recording.emit, nodes)), lambda: None)
 
 
-def _nodes_for(tensor: Tensor, text: tuple[str | Expr, ...], purpose: ir.Purpose) -> ir.Block:
+def _nodes_for(tensor: Tensor | SymbolicFloat, text: tuple[str | Expr, ...], purpose: ir.Purpose) -> ir.Block:
     """A `Print` reads a buffer, so a tile is first moved into one."""
+    if isinstance(tensor, SymbolicFloat):  # an array of no axes prints as a bare number
+        shown = ir.Buffer("printed", FP64, as_exprs([1]), addressed=False)
+        return [ir.Move(shown, tensor.tile()), ir.Print(purpose, text, ir.Ref(shown, FP64, ()), ())]
     storage = tensor.storage
     if isinstance(storage, Memory) and storage.is_live:
         return [ir.Print(purpose, text, storage.ref, storage.shape)]

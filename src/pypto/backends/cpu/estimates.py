@@ -62,7 +62,7 @@ class Estimate:
                     steps.append(node)
                 else:
                     self._unknown.add(node.var)
-            elif isinstance(node, ir.Loop) and is_known:
+            elif isinstance(node, ir.Loop) and is_known and not node.until:
                 total += self._loop(node, steps)
             elif isinstance(node, ir.If) and is_known:
                 total += self._branch(node, steps)

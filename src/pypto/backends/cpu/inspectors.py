@@ -77,7 +77,7 @@ class Inspector(Statements):
             count = self._counts[self._levels.index(loop.var)]
             count.set(count.get() + trips.max(0))
         if loop.body:
-            with self.f.loop(0, trips, only_while=self._may_go_on) as self.frame.values[loop.var]:
+            with self.counting(loop, trips, self._may_go_on) as self.frame.values[loop.var]:
                 self.block(loop.body)
 
     def _may_go_on(self) -> Value:

@@ -83,7 +83,7 @@ class Body(Statements):
             self.block(loop.body)
 
     def _iterations(self, loop: ir.Loop, trips: Value, may_go_on: Callable[[], Value]) -> AbstractContextManager[Value]:
-        return self.f.loop(0, trips, only_while=may_go_on)
+        return self.counting(loop, trips, may_go_on)
 
     def _record(self, callee: Frame) -> Pointer:
         """Calls do not overlap, so those with records of about one size share the memory."""

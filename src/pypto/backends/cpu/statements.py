@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.values import Value
@@ -18,7 +20,7 @@ class Inline(ir.Node, ABC):
     def write(self, frame: Frame) -> None: ...
 
 
-class Statements:
+class Statements(ABC):
     """Writes `block` into the function of `frame`. Its registers start as copies of the caller's."""
 
     def __init__(self, frame: Frame, block: ir.Block) -> None:
@@ -56,6 +58,13 @@ class Statements:
             case _:
                 raise AssertionError(f"{type(node).__name__} has no place in a schedule")
 
-    def loop(self, loop: ir.Loop, trips: Value) -> None:
-        with self.f.loop(0, trips) as self.frame.values[loop.var]:
-            self.block(loop.body)
+    @abstractmethod
+    def loop(self, loop: ir.Loop, trips: Value) -> None: ...
+
+    def counting(self, loop: ir.Loop, trips: Value, may_go_on: Callable[[], Value]) -> AbstractContextManager[Value]:
+        """The iterations, in order."""
+        if loop.until is None:
+            return self.f.loop(0, trips, only_while=may_go_on)
+        until = self.frame.registers[loop.until]
+        until.set(self.f.i64(0))
+        return self.f.loop(0, trips, only_while=lambda: may_go_on() & until.get().eq(0))

@@ -94,6 +94,8 @@ class Machine:
                 for count in range(self._scalar(node.trips)):
                     self.scalars[node.var] = np.int64(count)
                     self.run(node.body)
+                    if node.until and self.registers[node.until]:
+                        break
             case ir.If():
                 self.run(node.then if self._scalar(node.condition) else node.otherwise)
 

@@ -99,6 +99,15 @@ class Code:
             yield self.emit(f"tl.cast({name}, tl.int64)", INT64, False, hint)
 
     @contextlib.contextmanager
+    def loop_until(self, stop: TlValue, until: TlCell, hint: str) -> Iterator[TlValue]:
+        """Triton has no `break`."""
+        counter, more = self.cell(self.constant(0), hint), self.emit((stop > 0).name, BOOL, False, "more")
+        with self.suite(f"while {more}"):
+            yield (index := counter.get())
+            counter.set(index + 1)
+            self.do(f"{more} = {(index + 1 < stop) & until.get().eq(0)}")
+
+    @contextlib.contextmanager
     def shaped(self, rows: int, columns: int) -> Iterator[None]:
         outer, self.shape = self.shape, (rows, columns)
         yield

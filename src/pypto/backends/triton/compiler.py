@@ -142,6 +142,8 @@ class Invocation:
                 for count in range(self._number(step.trips)):
                     self._values[step.var] = count
                     self.run(step.body)
+                    if step.until and self._table[self._layout.slots[step.until]]:
+                        break
             else:
                 assert isinstance(step, ir.Allocate)
                 size = math.prod(map(self._number, step.buffer.shape)) * step.buffer.dtype.bytes

@@ -177,7 +177,12 @@ class KernelWriter:
 
     def loop(self, loop: ir.Loop, trips: TlValue, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
         self.memory.barrier()
-        with self.code.loop(first, trips, step, f"loop_{identifier(loop.var.name)}_") as self.elements.values[loop.var]:
+        hint = f"loop_{identifier(loop.var.name)}_"
+        if loop.until:
+            counting = self.code.loop_until(trips, self._registers[loop.until], hint)
+        else:
+            counting = self.code.loop(first, trips, step, hint)
+        with counting as self.elements.values[loop.var]:
             self.block(loop.body)
             self.memory.barrier()
 

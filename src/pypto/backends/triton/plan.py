@@ -95,7 +95,7 @@ class Plan:
         return [ir.If(is_few, [self._on_host(node)], self._parallel(nest))]
 
     def _on_host(self, loop: ir.Loop) -> ir.Loop:
-        return ir.Loop(loop.var, loop.trips, self._steps(loop.body))
+        return ir.Loop(loop.var, loop.trips, self._steps(loop.body), until=loop.until)
 
     def _is_few(self, nest: Nest) -> ex.Expr:
         """Whether the host, from the arguments' sizes alone, finds too few iterations of heavy work."""

@@ -20,7 +20,7 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, MINIFLOATS, DataType
 from pypto.ir.nodes import Tile
 from pypto.ir.opcodes import INTEGERS
-from pypto.language import recorder, tiles
+from pypto.language import floats, recorder, tiles
 from pypto.language.element import Element
 from pypto.language.floats import SymbolicFloat
 from pypto.language.scalar import SymbolicScalar, to_int
@@ -114,8 +114,7 @@ def is_float(value: Number) -> bool:
 
 def is_run_time(value: object) -> bool:
     """Whether it is a scalar that `number` cannot give."""
-    given = value.given if isinstance(value, Element) else value
-    return isinstance(given, SymbolicFloat) or (isinstance(given, SymbolicScalar) and not given.expr.is_const)
+    return floats.is_run_time(value.given if isinstance(value, Element) else value)
 
 
 def scalar_operand(value: Any, what: str = "an operand that is not a tensor") -> Number:

@@ -113,7 +113,7 @@ class Contents:
     def _repeat_write(self, aliases: list[Contents], storage_of: Callable[[Contents], Storage]) -> None:
         """Gives the new value to each alias that, at run time, is this very tensor."""
         recording = recorder.current()
-        self.identity.last_write = now = next(recording.clock)
+        self.identity.last_write = recording.last_write = now = next(recording.clock)
         if self.is_view:
             self.note_write_into_view()
         for alias in aliases:

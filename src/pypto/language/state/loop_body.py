@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from pypto.error import runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
+from pypto.language.floats import SymbolicFloat
 from pypto.language.recorder import tensor_numbers, warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
@@ -14,18 +16,22 @@ from pypto.language.state.branches import refuse_changing_type
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.identity import Identity
 from pypto.language.state.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for
-from pypto.language.state.merge import Merge, are_equal
+from pypto.language.state.merge import Merge, are_equal, needed_while_compiling
 from pypto.language.state.objects import Objects, happens_once
-from pypto.language.state.phis import PhiType, phi_type, resolve, snapshot
+from pypto.language.state.phis import FLOAT, SCALAR, PhiType, phi_type, resolve, snapshot
 from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, leaves, structure
 from pypto.language.state.trace import Change, Header, Trace
 from pypto.language.symmetric import ShmemTensor
 
 
 class LoopBody:
-    """Carries the places that earlier traces found, and tells its `Header` of each change that this one finds."""
+    """Carries the places that earlier traces found, and tells its `Header` of each change that this one finds.
 
-    def __init__(self, trace: Trace, names: Places, uses: Mention, region: Region) -> None:
+    A flag that `stops` the loop is never carried: no iteration follows one that changes it.
+    """
+
+    def __init__(self, trace: Trace, names: Places, uses: Mention, region: Region, stops: Collection[str]) -> None:
+        self._stops = stops
         self._trace, self._region, self._site = trace, region, trace.site(region.loc)
         self._objects = Objects(trace, self._site, uses, names, region)
         self._places = places = Places(names | self._objects.places)
@@ -63,9 +69,8 @@ class LoopBody:
             self._initial[place] = snapshot(initial)
         at_header = initial
         if changing := trace.facts.carried.get(key):
-            carried = LoopCarried(
-                trace, place, self._region, self._initial.pop(place), changing, self._count_iteration()
-            )
+            floats, first = trace.facts.floats.get(key, frozenset()), self._initial.pop(place)
+            carried = LoopCarried(trace, place, self._region, first, changing, floats, self._count_iteration())
             self._carried[place], at_header = carried, carried.at_header
         if initial is not value:
             trace.stand_ins.update(leaf.contents for leaf in leaves(at_header) if isinstance(leaf, TensorObject))
@@ -86,7 +91,10 @@ class LoopBody:
                 "without source that branches with pypto.cond. Put that call in a `pypto.loop(1)` of its own"
             )
         for place, value in rebound.items():
-            self._header.note_change(place, self._change(place, at_header[place], value))
+            if place not in self._stops:
+                self._header.note_change(place, change := self._change(place, at_header[place], value))
+                if change.floats and place in self._carried:  # as an integer, perhaps, which is about to be refused
+                    self._header.note_live(place)
         for place, value in at_header.items():
             if place in rebound or place in self._carried:
                 self._prepare_exit(place, rebound.get(place, value))
@@ -95,7 +103,9 @@ class LoopBody:
     def _change(self, place: str, old: Any, new: Any) -> Change:
         change, is_read = Change(self._trace.sources(place, new)), place in self._header.read
         if is_absent(old):
-            varies = any(isinstance(x, TensorObject | ShmemTensor) or is_symbolic(x) for x in leaves(new))
+            varies = any(
+                isinstance(x, TensorObject | ShmemTensor | SymbolicFloat) or is_symbolic(x) for x in leaves(new)
+            )
             if is_read and (varies or place in self._objects.places):
                 self._refuse(place, old)
             change.stand_in = stand_in_for(new)
@@ -107,7 +117,13 @@ class LoopBody:
             for number, (a, kind, b) in enumerate(zip(leaves(old), self._types[place], leaves(new), strict=False)):
                 if _is_unchanged(a, b):
                     continue
-                if kind and kind == phi_type(b):
+                if FLOAT in (kinds := {kind, phi_type(b)}) and kinds <= {FLOAT, SCALAR}:
+                    if self._trace.facts.may_carry_float(a, b):
+                        change.leaves.add(number)
+                        change.floats.add(number)
+                    elif is_read:
+                        warn(f"{needed_while_compiling(place)}: every iteration reads {a}", self._region.loc)
+                elif kind and kind == phi_type(b):
                     change.leaves.add(number)
                 elif is_read:
                     self._report_uncarried(place, a, kind, b)
@@ -119,11 +135,9 @@ class LoopBody:
             return
         if kind and phi_type(new):
             refuse_changing_type(place, kind, phi_type(new), self._region)
-        if any(isinstance(each, TensorObject | ShmemTensor) for each in (old, new)) or is_symbolic(new):
+        if any(isinstance(each, TensorObject | ShmemTensor | SymbolicFloat) for each in (old, new)) or is_symbolic(new):
             self._refuse(place, old)
-        if isinstance(old, float) or isinstance(new, float):
-            warn(f"`{place}` is a float, which cannot vary at run time: every iteration reads {old}", self._region.loc)
-        elif not are_equal(old, new):
+        if not are_equal(old, new):
             warn(happens_once(f"`{place}` is rebound", self._region), self._region.loc)
 
     def _refuse(self, place: str, initial: object) -> NoReturn:

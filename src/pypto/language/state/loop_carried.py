@@ -7,11 +7,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from pypto.ir.expr import Expr
+from pypto.language.floats import SymbolicFloat
 from pypto.language.regions import Region, TileType
 from pypto.language.scalar import is_scalar, is_symbolic
 from pypto.language.state.branches import describe, refuse_changing_type
 from pypto.language.state.contents import TensorObject
-from pypto.language.state.phis import Phi, ScalarPhi, TensorPhi, TensorSnapshot, phi_type, resolve, snapshot
+from pypto.language.state.phis import (
+    FLOAT,
+    SCALAR,
+    FloatPhi,
+    Phi,
+    PhiType,
+    ScalarPhi,
+    TensorPhi,
+    TensorSnapshot,
+    phi_type,
+    resolve,
+    snapshot,
+)
 from pypto.language.state.places import leaves, map_leaves
 from pypto.language.state.trace import Trace
 from pypto.language.state.variable import Variable
@@ -19,25 +32,40 @@ from pypto.language.storage import Memory
 
 
 class LoopCarried:
-    """Has a phi for each leaf of `initial` that `changing` numbers: written ahead of the loop, and at its back edge."""
+    """Has a phi for each leaf of `initial` that `changing` numbers: written ahead of the loop, and at its back edge.
+
+    Those that `floats` numbers hold floats, even if they start as integers.
+    """
 
     def __init__(
-        self, trace: Trace, place: str, body: Region, initial: Any, changing: frozenset[int], iteration: Expr
+        self,
+        trace: Trace,
+        place: str,
+        body: Region,
+        initial: Any,
+        changing: frozenset[int],
+        floats: frozenset[int],
+        iteration: Expr,
     ) -> None:
         self._trace, self._place, self._body = trace, place, body
         numbers = itertools.count()
         with trace.inside(body.parent or trace.top):
-            self._phis = map_leaves(lambda leaf: self._enter(leaf, next(numbers) in changing), initial)
+            self._phis = map_leaves(
+                lambda leaf: self._enter(leaf, (n := next(numbers)) in changing, n in floats), initial
+            )
         self.at_header = resolve(self._phis, iteration)
         self._began = next(trace.clock)
         merged = (x.contents.identity for x in leaves(self.at_header) if isinstance(x, TensorObject))
         self._aliases = {x.number: {each.number for each in x.alias_set()} for x in merged if x.register}
 
-    def _enter(self, leaf: Any, changes: bool) -> Any:
+    def _enter(self, leaf: Any, changes: bool, is_float: bool) -> Any:
         if not (changes and phi_type(leaf)) or isinstance(leaf, TensorObject):
             return leaf.tensor if isinstance(leaf, TensorSnapshot) else leaf
         trace = self._trace
-        phi = ScalarPhi(trace, self._place) if is_scalar(leaf) else TensorPhi(trace, self._place, trace.region)
+        if isinstance(leaf, TensorSnapshot):
+            phi: Phi = TensorPhi(trace, self._place, trace.region)
+        else:
+            phi = (ScalarPhi if is_scalar(leaf) and not is_float else FloatPhi)(trace, self._place)
         phi.put(leaf)
         return phi
 
@@ -47,7 +75,7 @@ class LoopCarried:
         if len(phis) != len(news):
             refuse_changing_type(self._place, f"{len(phis)} values", len(news), self._body)
         for phi, new in zip(phis, news, strict=True):
-            if phi and phi_type(new) != phi.type:
+            if phi and phi_type(new) != phi.type and (phi.type, phi_type(new)) != (FLOAT, SCALAR):
                 after = describe(new.type) if isinstance(new, TensorSnapshot) else f"a {type(new).__name__}"
                 refuse_changing_type(self._place, phi.type, after, self._body)
             if phi:
@@ -72,20 +100,20 @@ class LoopCarried:
 class Undefined:
     """A leaf of a stand-in: the first value of a carried place that the program leaves unbound, or None."""
 
-    type: TileType | None  # None for a scalar
+    type: PhiType | None
 
 
 def stand_in_for(value: Any) -> Any:
     """For a place that ends the body as `value`. None if that has nothing to carry, or names memory."""
     tensors = [leaf.contents for leaf in leaves(value) if isinstance(leaf, TensorObject)]
     is_tile = (not isinstance(x.resolved(), Memory) and x.tile_type() for x in tensors)
-    if not any(map(phi_type, leaves(value))) or not all(is_tile):
+    if not any(phi_type(leaf) and not isinstance(leaf, float) for leaf in leaves(value)) or not all(is_tile):
         return None
 
     def undefined(leaf: object) -> object:
-        if isinstance(leaf, TensorObject):
-            return Undefined(leaf.contents.tile_type())
-        return Undefined(None) if is_symbolic(leaf) else leaf
+        return (
+            Undefined(phi_type(leaf)) if isinstance(leaf, TensorObject | SymbolicFloat) or is_symbolic(leaf) else leaf
+        )
 
     return map_leaves(undefined, value)
 
@@ -94,6 +122,8 @@ def instantiate(stand_in: Any, trace: Trace) -> Any:
     def value(leaf: object) -> object:
         if not isinstance(leaf, Undefined):
             return leaf
-        return trace.tracer.tensor(Variable("local", trace, trace.region, leaf.type)) if leaf.type else 0
+        if isinstance(leaf.type, TileType):
+            return trace.tracer.tensor(Variable("local", trace, trace.region, leaf.type))
+        return 0.0 if leaf.type == FLOAT else 0
 
     return map_leaves(value, stand_in)

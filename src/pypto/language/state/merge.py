@@ -10,12 +10,14 @@ from typing import Any
 
 from pypto.ir import expr as ex
 from pypto.ir.expr import Expr
-from pypto.language.recorder import warn
+from pypto.language import floats, tiles
+from pypto.language.floats import SymbolicFloat
+from pypto.language.recorder import note_extension, warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.state.branches import describe
 from pypto.language.state.contents import TensorObject
-from pypto.language.state.phis import Phi, ScalarPhi, TensorPhi, TensorSnapshot
+from pypto.language.state.phis import FloatPhi, Phi, ScalarPhi, TensorPhi, TensorSnapshot
 from pypto.language.state.places import UNBOUND, attributes_of, is_absent, items, rebuild, structure
 from pypto.language.state.reach import is_plain
 from pypto.language.state.trace import Trace
@@ -37,7 +39,7 @@ class Merge:
         preferred = ~preferred if is_absent(values[preferred]) else preferred
         if not any(map(is_absent, values)) and not _are_alike(*values):
             self.doubt = (
-                f"`{self._place}` depends on the path taken at {self._loc}, but only a tensor or an integer can vary "
+                f"`{self._place}` depends on the path taken at {self._loc}, but only a tensor or a number can vary "
                 "at run time, so it always has one path's value. Do what depends on it inside that statement"
             )
         if kept := structure(values[preferred]):
@@ -49,13 +51,13 @@ class Merge:
             return self._tensors(tensors)
         if all(isinstance(value, ShmemTensor) for value in values) and values[0] is not values[1]:
             return values[preferred].chosen_at(self._loc)
-        scalars = [(end, value) for end, value in arrivals if is_scalar(value)]
-        floats = sum(isinstance(value, float) for value in values)
-        if floats and floats + len(scalars) == 2 and (any(map(is_symbolic, values)) or len({*values}) > 1):
-            message = f"`{self._place}` is a float, which cannot vary at run time: after this it is {values[preferred]}"
-            warn(message, self._loc)
-        elif scalars and not floats:
-            return self._scalars(scalars)
+        reals = [(end, value) for end, value in arrivals if floats.is_real(value)]
+        if reals and all(is_scalar(value) for _, value in reals):
+            return self._scalars(reals)
+        if _vary([value for _, value in reals]):
+            if self._trace.facts.may_carry_float(*values):
+                return self._floats(reals)
+            warn(f"{needed_while_compiling(self._place)}: after this it is {values[preferred]}", self._loc)
         return None if values[preferred] is UNBOUND and values[~preferred] is None else values[preferred]
 
     def _scalars(self, arrivals: list[tuple[Region, Any]]) -> Any:
@@ -72,6 +74,18 @@ class Merge:
             return SymbolicScalar.of(chosen, concrete=False)
         low, high = min(0, *(x.low for x in exprs)), max(0, *(x.high for x in exprs))
         return self._filled(ScalarPhi(self._trace, self._place, low, high), arrivals)
+
+    def _floats(self, arrivals: list[tuple[Region, Any]]) -> Any:
+        trace, values = self._trace, [value for _, value in arrivals]
+        for end, value in arrivals:
+            with trace.inside(end):
+                if not _is_in_scope(value, trace):
+                    return value
+        if self._condition is None or not all(end.is_inlined for end in self._ends):
+            return self._filled(FloatPhi(trace, self._place), arrivals)
+        note_extension("a float that depends on the path taken", "Keep it in a tensor")
+        is_taken = tiles.apply("ne", tiles.position(self._condition, (1,)), 0)
+        return SymbolicFloat(tiles.apply("where", is_taken, *(SymbolicFloat.of(values[n]).tile() for n in (0, -1))))
 
     def _tensors(self, arrivals: list[tuple[Region, TensorSnapshot]]) -> Any:
         first, last, trace = arrivals[0][1], arrivals[-1][1], self._trace
@@ -110,6 +124,24 @@ class Merge:
         return phi
 
 
+def needed_while_compiling(place: str) -> str:
+    return f"`{place}` is a float that would have to vary at run time, but the kernel needs its value while compiling"
+
+
+def _is_in_scope(number: Any, trace: Trace) -> bool:
+    if isinstance(number, SymbolicFloat):
+        return number.is_in_scope
+    return not isinstance(number, SymbolicScalar) or trace.is_in_scope(number.expr)
+
+
+def _vary(reals: Sequence[Any]) -> bool:
+    """Whether the numbers that arrive by one path or by two need a phi."""
+    if len(reals) == 2 and reals[0] is reals[1]:
+        return False
+    is_unknown = any(isinstance(each, SymbolicFloat) or is_symbolic(each) for each in reals)
+    return is_unknown or len({repr(float(each)) for each in reals}) > 1
+
+
 def are_equal(a: object, b: object) -> bool:
     """Of Python values that no phi can hold. A `lambda` or a `def` makes a new function each time that it runs."""
     if isinstance(a, types.FunctionType) and isinstance(b, types.FunctionType):
@@ -125,7 +157,7 @@ def _are_alike(a: object, b: object) -> bool:
     """Whether a merge either keeps both, or reports them in its own words."""
     if structure(a) or structure(b):
         return structure(a) == structure(b)
-    kinds = [TensorSnapshot | TensorObject, SymbolicScalar | numbers.Real, ShmemTensor]
+    kinds = [TensorSnapshot | TensorObject, SymbolicScalar | SymbolicFloat | numbers.Real, ShmemTensor]
     return any(isinstance(a, kind) and isinstance(b, kind) for kind in kinds) or are_equal(a, b)
 
 

@@ -1,6 +1,6 @@
 """The items and attributes that a run-time statement changes, in objects that are older than it.
 
-One that holds tensors or integers becomes a place of the statement in the next trace, and is then carried as a name
+One that holds tensors or numbers becomes a place of the statement in the next trace, and is then carried as a name
 is. Any other change has happened once, while compiling, whatever path the kernel takes. That draws a warning.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from pypto.language.floats import SymbolicFloat, is_real
 from pypto.language.recorder import warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar
@@ -23,7 +24,7 @@ def happens_once(what: str, region: Region) -> str:
     statement = "branch" if region.kind == "arm" else "loop"
     return (
         f"{what} in the run-time {statement} at {region.loc}, but that happens just once, while compiling, whichever "
-        "way the kernel goes. Only a tensor or an integer can vary at run time: keep it in a name, or in an item or "
+        "way the kernel goes. Only a tensor or a number can vary at run time: keep it in a name, or in an item or "
         "attribute that it is assigned to. To collect tiles, write them into a tensor"
     )
 
@@ -67,6 +68,8 @@ class Objects:
         """Whether another kernel made it."""
         if isinstance(leaf, TensorObject):
             return leaf.contents.storage is not None and leaf.contents.present() is None
+        if isinstance(leaf, SymbolicFloat):
+            return leaf.is_left_over
         return isinstance(leaf, SymbolicScalar) and not self._trace.has_declared(leaf.expr)
 
     def _is_inside_a_place(self, text: str) -> bool:
@@ -106,6 +109,8 @@ class Objects:
 
     def _can_be_place(self, mutation: Mutation) -> bool:
         can_vary = _can_vary(leaves(mutation.new)) and (is_absent(mutation.old) or _can_vary(leaves(mutation.old)))
+        if can_vary and not any(isinstance(x, TensorObject) or is_scalar(x) for x in leaves(mutation.new)):
+            can_vary = self._trace.facts.may_carry_float(*leaves(mutation.new))
         return can_vary and mutation.text not in self._known and not self._is_inside_a_place(mutation.text)
 
 
@@ -115,4 +120,4 @@ def _is_idle(mutation: Mutation) -> bool:
 
 
 def _can_vary(values: Iterable[Any]) -> bool:
-    return any(isinstance(value, TensorObject) or is_scalar(value) for value in values)
+    return any(isinstance(value, TensorObject) or is_real(value) for value in values)

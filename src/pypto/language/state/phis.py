@@ -10,8 +10,11 @@ from typing import Any
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import Expr
+from pypto.ir.dtype import FP64
+from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.language.enums import TileOpFormat
+from pypto.language.floats import SymbolicFloat, is_float
+from pypto.language.recorder import note_extension
 from pypto.language.regions import Region, TileType, VariableState
 from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr
 from pypto.language.state.contents import Contents, TensorObject
@@ -22,7 +25,7 @@ from pypto.language.state.variable import Variable
 from pypto.language.storage import Storage
 
 PhiType = TileType | str
-SCALAR = "a scalar"
+SCALAR, FLOAT = "a scalar", "a float"
 
 _ITERATION = 1 << 32  # more than any tensor's number
 
@@ -55,7 +58,9 @@ def phi_type(leaf: object) -> PhiType | None:
     """None for a value that cannot vary at run time."""
     if isinstance(leaf, TensorObject):
         return leaf.contents.tile_type()
-    return leaf.type if isinstance(leaf, TensorSnapshot) else SCALAR if is_scalar(leaf) else None
+    if isinstance(leaf, TensorSnapshot):
+        return leaf.type
+    return SCALAR if is_scalar(leaf) else FLOAT if is_float(leaf) else None
 
 
 class Phi(ABC):
@@ -81,6 +86,22 @@ class ScalarPhi(Phi):
 
     def get(self, iteration: Expr | None) -> SymbolicScalar:
         return SymbolicScalar.of(self._trace.get(self._register), concrete=False)
+
+
+class FloatPhi(Phi):
+    """A local of one element. It takes integers too."""
+
+    type = FLOAT
+
+    def __init__(self, trace: Trace, place: str) -> None:
+        self._trace, self._buffer = trace, ir.Buffer(place, FP64, (ONE,), addressed=False)
+
+    def put(self, leaf: object) -> None:
+        self._trace.emit(ir.Move(self._buffer, SymbolicFloat.of(leaf).tile()))
+
+    def get(self, iteration: Expr | None) -> SymbolicFloat:
+        note_extension("a float that depends on the path taken", "Keep it in a tensor")
+        return SymbolicFloat(self._trace.emit(ir.Load(FP64, (1,), (ONE,), self._buffer.ref, (ZERO,))))
 
 
 class TensorPhi(Phi):

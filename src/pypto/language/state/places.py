@@ -16,6 +16,8 @@ class _Unbound:
 
 UNBOUND: Any = _Unbound()  # what a place holds when it has no value
 
+RESULT = "_pypto_result"  # the name in which a rewritten function keeps what it will return
+
 Mention = Callable[[], object]  # `lambda: (a, b)`. It is never called: its closure gives us the cells of `a` and `b`
 
 

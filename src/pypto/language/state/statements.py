@@ -6,10 +6,15 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pypto.language.recorder import LoopWatcher, left_early
+from pypto.error import runtime_error
+from pypto.ir import expr as ex
+from pypto.ir.dtype import BOOL
+from pypto.language.floats import SymbolicFloat, is_run_time
+from pypto.language.recorder import LoopWatcher, note_extension, warn
 from pypto.language.regions import Region
 from pypto.language.scalar import is_symbolic, to_expr
 from pypto.language.state.branches import Branch
+from pypto.language.state.contents import TensorObject
 from pypto.language.state.forecast import Forecast
 from pypto.language.state.loop_body import LoopBody
 from pypto.language.state.merge import Merge
@@ -17,6 +22,8 @@ from pypto.language.state.objects import Objects
 from pypto.language.state.phis import TensorSnapshot, resolve, snapshot
 from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, leaves
 from pypto.language.state.trace import Trace, active
+
+_CANNOT_LEAVE = "a run-time `break` or `return` cannot leave a loop over a generator that"
 
 
 class PlainIf(NamedTuple):
@@ -88,46 +95,90 @@ class SymbolicIf:
         del self._before, self._ends, self._snapshots, self._objects
 
 
+def as_condition(test: Any) -> Any:
+    """A run-time float, or a tensor of one element, as a run-time 0 or 1. Anything else as it is."""
+    if _is_one_element(test):
+        return test.item() != 0
+    return test != 0 if isinstance(test, SymbolicFloat) else test
+
+
+def _is_one_element(value: Any) -> bool:
+    kind = value.contents.tile_type() if isinstance(value, TensorObject) and active() else None
+    return kind is not None and set(kind.shape) == {1} and not value.contents.is_placeholder
+
+
 def conditional(test: object, rebinds: Mention, uses: Mention) -> PlainIf | SymbolicIf:
     if trace := active():
-        if is_symbolic(test):
+        if is_symbolic(test := as_condition(test)):
             return SymbolicIf(trace, test, Places.named_in(rebinds), uses)
         trace.python_tests += 1
     return PlainIf(bool(test))
 
 
 class ForStatement(LoopWatcher):
-    """Each run-time loop that its iterable opens gets a `LoopBody`. A generator may open several."""
+    """Each run-time loop that its iterable opens gets a `LoopBody`. A generator may open several.
 
-    def __init__(self, iterable: Iterable[Any], rebinds: Mention, uses: Mention) -> None:
+    `stop` mentions the flag that a `break` sets. The body tests it too, so an iteration after that does nothing.
+    """
+
+    def __init__(self, iterable: Iterable[Any], rebinds: Mention, uses: Mention, stop: Mention = lambda: ()) -> None:
         self._iterable, self._rebinds, self._uses, self._trace = iterable, rebinds, uses, active()
         self._outside = self._trace and self._trace.region
         self._bodies: dict[Region, LoopBody] = {}
+        self._stop = Places.named_in(stop)
+
+    @property
+    def _stopped(self) -> Any:
+        return next(iter(self._stop.read().values()), False)
 
     def __iter__(self) -> Iterator[Any]:
         iterator, watchers = iter(self._iterable), self._trace.watchers if self._trace else []
         forecast = Forecast(len(self._iterable[: sys.maxsize])) if isinstance(self._iterable, range) else None
-        while True:
+        while self._stopped is not True or self._opened():  # a loop that is open must be resumed to be closed
+            may_have_stopped, written = self._stopped is not False, self._trace and self._trace.last_write
             watchers.append(self)
             try:
                 item = next(iterator, UNBOUND)
             finally:
                 watchers.pop()
+            if may_have_stopped and self._trace and self._trace.last_write != written:
+                runtime_error(f"{_CANNOT_LEAVE} writes a tensor after its `yield`. Move that write into the loop")
             if item is UNBOUND:
                 return
             if forecast:
                 forecast.begin_iteration()
+            arm = next((region for region in self._opened() if region.kind == "arm"), None)
+            before = Places.named_in(self._rebinds).read() if arm else {}
             yield item
+            if arm:
+                self._report_rebinding(before, arm)
 
-    def continuing(self) -> None:
+    def _opened(self) -> list[Region]:
+        """The regions that the iterable is in the middle of."""
+        return list(self._trace.region.outward(until=self._outside)) if self._trace else []
+
+    def _report_rebinding(self, before: dict[str, Any], arm: Region) -> None:
+        """The body ran inside a branch of a generator, which knows nothing of this function's names."""
+        remedy = "Yield every item, and test it in the loop"
+        for place, value in Places.named_in(self._rebinds).read().items():
+            if value is not before[place] and place in self._stop:
+                runtime_error(f"{_CANNOT_LEAVE} yields under the run-time branch at {arm.loc}. {remedy}")
+            if value is not before[place]:
+                warn(f"a loop over this `yield` rebinds `{place}` even if it is not reached. {remedy}", arm.loc)
+
+    def jumping(self) -> None:
+        """At a `break`, `continue` or `return`."""
         if self._trace and self._trace.region is not self._outside:
-            left_early(self._trace.region.loc)
+            remedy = "Put the remaining work under an `if`"
+            note_extension("`break`, `continue` or `return` out of a run-time loop or branch", remedy)
 
     def at_header(self, body: Region) -> None:
         assert self._trace
-        self._bodies[body] = LoopBody(self._trace, Places.named_in(self._rebinds), self._uses, body)
+        self._bodies[body] = LoopBody(self._trace, Places.named_in(self._rebinds), self._uses, body, self._stop)
 
     def at_back_edge(self, body: Region) -> None:
+        if self._stopped is not False:
+            body.stops = ex.maximum(body.stops, ex.truth(to_expr(self._stopped)))
         self._bodies[body].back_edge()
 
     def at_exit(self, body: Region) -> None:
@@ -156,7 +207,13 @@ def compared_with_none(value: Any, name: str) -> Any:
 
 
 def negate(value: Any) -> Any:
-    return ~value if is_symbolic(value) else not value
+    return ~value if is_symbolic(value := as_condition(value)) else not value
+
+
+def fails(test: Any) -> Any:
+    """The test of a `while`, negated, and a bool wherever it can be known."""
+    failed = negate(test)
+    return bool(failed) if is_symbolic(failed) and failed.expr.is_const else failed
 
 
 def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -171,8 +228,20 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
 
 
 def both(first: Any, second: Callable[[], Any]) -> Any:
+    first, second = _as_scalars(first, second)
     return choose(first, second, lambda: 0 if is_symbolic(first) else first)
 
 
 def either(first: Any, second: Callable[[], Any]) -> Any:
+    first, second = _as_scalars(first, second)
     return choose(first, lambda: first, second)
+
+
+def _as_scalars(first: Any, second: Callable[[], Any]) -> tuple[Any, Callable[[], Any]]:
+    """So that a comparison of tensors of one element can be merged with one of scalars."""
+
+    def scalar(value: Any) -> Any:
+        return value.item() if _is_one_element(value) and value.dtype is BOOL else value
+
+    first = scalar(first)
+    return first, (lambda: scalar(second())) if is_run_time(first) else second

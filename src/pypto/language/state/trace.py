@@ -21,11 +21,12 @@ from pypto.ir.location import Location
 from pypto.ir.nodes import Program, Register
 from pypto.language import recorder
 from pypto.language.enums import TileOpFormat
+from pypto.language.floats import SymbolicFloat
 from pypto.language.regions import Region
 from pypto.language.state.checkpoints import Address, Checkpoint, PlacePath
 from pypto.language.state.contents import Contents, TensorObject
 from pypto.language.state.identity import Identity
-from pypto.language.state.places import UNBOUND, is_absent
+from pypto.language.state.places import RESULT, UNBOUND, is_absent
 from pypto.language.storage import Storage
 
 T = TypeVar("T")
@@ -47,17 +48,34 @@ class Facts:
     presumed_live: set[tuple[Site, str]] = field(default_factory=set)
     objects: dict[Site, dict[str, PlacePath]] = field(default_factory=dict)  # the items and attributes that are places
     carries_objects: bool = True
+    floats: dict[tuple[Site, str], frozenset[int]] = field(default_factory=dict)  # the carried leaves that are floats
+    carries_floats: bool = True  # that Python knew on each path
+    has_carried_floats: bool = False
     # Each statement copies what it can reach. Of a large model or table, that is only the parts that a trace changed.
     untouched: set[int] = field(default_factory=set)
     names: frozenset[str] = frozenset()  # of the attributes that the code in those parts mentions
 
     def count(self) -> tuple[int, ...]:
         return (
-            sum(map(len, [*self.carried.values(), *self.objects.values()])),
+            sum(map(len, [*self.carried.values(), *self.floats.values(), *self.objects.values()])),
             len(self.stand_ins),
             len(self.aliasing),
             len(self.untouched),
         )
+
+    def may_carry_float(self, *values: object) -> bool:
+        """Whether a place that takes these values may become a run-time float."""
+        if any(isinstance(value, SymbolicFloat) for value in values):
+            return True
+        self.has_carried_floats |= self.carries_floats
+        return self.carries_floats
+
+    def more_modest(self) -> Facts | None:
+        """For a kernel that failed. If it needs a carried value while compiling, carrying less leaves a warning."""
+        if not (self.has_carried_floats or self.objects):
+            return None
+        keeps_objects = self.has_carried_floats and self.carries_objects
+        return Facts(carries_objects=keeps_objects, carries_floats=False, untouched=self.untouched, names=self.names)
 
 
 @dataclass
@@ -66,6 +84,7 @@ class Change:
 
     sources: list[Header]  # those whose value for the place may be the new one
     leaves: set[int] = field(default_factory=set)
+    floats: set[int] = field(default_factory=set)
     stand_in: Any = None
 
 
@@ -99,6 +118,8 @@ class Header:
         key = self.site, place
         if change.leaves:
             self._facts.carried[key] = self._facts.carried.get(key, frozenset()) | change.leaves
+        if change.floats:
+            self._facts.floats[key] = self._facts.floats.get(key, frozenset()) | change.floats
         if change.stand_in is not None:
             self._facts.stand_ins.setdefault(key, change.stand_in)
         for header in change.sources:
@@ -175,7 +196,8 @@ class Trace(recorder.Recorder):
             self._may_be_absent[place if place.isidentifier() else "", id(value), id(absence)] = value, loc
 
     def note_absence_test(self, name: str, value: object, absence: object) -> None:
-        if found := self._may_be_absent.get((name, id(value), id(absence))):
+        keys = ((place, id(value), id(absence)) for place in (name, RESULT))  # a result may be given any name
+        if found := next(filter(None, map(self._may_be_absent.get, keys)), None):
             recorder.warn(
                 f"this is {'None' if absence is None else 'missing'} or not, depending on the path taken at "
                 f"{found[1]}, but that is decided while compiling, and it never is. Give it a first value, or "
@@ -231,27 +253,26 @@ def to_fixed_point(
         if checkpoint.size > _LARGE_CHECKPOINT
         else Facts()
     )
-    try:
-        trace, result = _iterate(name, tracer, record, facts, checkpoint)
-    except PyptoError as error:
-        if not facts.objects:
-            raise
-        # An item that cannot be carried, or whose integer is needed while compiling, draws only a warning.
-        _undo(checkpoint)
-        try:
-            trace, result = _iterate(
-                name,
-                tracer,
-                record,
-                Facts(carries_objects=False, untouched=facts.untouched, names=facts.names),
-                checkpoint,
-            )
-        except PyptoError:
-            raise error from error.__cause__
+    trace, result = _with_fallback(name, tracer, record, facts, checkpoint)
     for mutation in list(checkpoint.mutations(trace.object_places)):
         if mutation.address in trace.object_places:
             checkpoint.undo(mutation)  # a run-time value means nothing outside its kernel
     return trace, result
+
+
+def _with_fallback(
+    name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Facts, checkpoint: Checkpoint
+) -> tuple[Trace, T]:
+    try:
+        return _iterate(name, tracer, record, facts, checkpoint)
+    except PyptoError as error:
+        if (fewer := facts.more_modest()) is None:
+            raise
+        _undo(checkpoint)
+        try:
+            return _with_fallback(name, tracer, record, fewer, checkpoint)
+        except PyptoError:
+            raise error from error.__cause__
 
 
 def _undo(checkpoint: Checkpoint) -> None:

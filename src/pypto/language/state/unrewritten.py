@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import CellType, FrameType
 
 from pypto.error import runtime_error
+from pypto.language.floats import SymbolicFloat
 from pypto.language.recorder import LoopWatcher, Recorder, is_ours, warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar
@@ -13,7 +14,7 @@ from pypto.language.state.contents import TensorObject
 from pypto.language.state.reach import names_in
 from pypto.language.symmetric import ShmemTensor
 
-Watched = TensorObject | SymbolicScalar | ShmemTensor
+Watched = TensorObject | SymbolicScalar | SymbolicFloat | ShmemTensor
 
 
 class RebindingGuard(LoopWatcher):
