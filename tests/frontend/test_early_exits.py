@@ -170,11 +170,15 @@ def shrinks(x: Rows, steps: Rows):
         x[row, :], steps[row] = tile, count
 
 
-def test_a_loop_really_stops_and_the_one_around_it_stays_parallel(backend):
+def test_a_loop_really_stops(backend):
     x = torch.tensor([[3.0, 12.0], [0.5, 0.25]])
-    same(run(shrinks, x, steps := ints(0, 0)), [4, 1])
+    same(run(shrinks, x, ints(0, 0)), [4, 1])
     same(x, [[0.1875, 0.75], [0.25, 0.125]])
-    outer, inner = (line for line in str(shrinks.explain(x, steps)).splitlines() if "iterations" in line)
+
+
+def test_the_loop_around_one_that_stops_stays_parallel():
+    lines = str(shrinks.explain(ramp(2, 2), ints(0, 0))).splitlines()
+    outer, inner = (line for line in lines if "iterations" in line)
     assert "parallel" in outer and "at most" in inner and "in order" in inner
 
 

@@ -280,7 +280,9 @@ class JumpWriter(ObjectWriter):
         return [self.random.choice(choices)]
 
     def statement(self):
-        roll, name = self.random.random() if self.depth < 2 else 1, f"w{self.depth}"
+        roll, name = self.random.random(), f"w{self.depth}"
+        if self.depth >= 2:
+            return self.simple()
         if roll < 0.08:
             lines = [f"{name} = 0", f"while {name} < {self.scalar()} % 3:", f"    {name} += 1", *self.block()]
         elif roll < 0.16:
@@ -288,7 +290,7 @@ class JumpWriter(ObjectWriter):
         else:
             lines = super().statement()
         is_loop = roll < 0.16 or lines[0].startswith("for")
-        return [*lines, "else:", *self.block()] if is_loop and self.random.random() < 0.3 else lines
+        return [*lines, "else:", f"    {self.simple()[0]}"] if is_loop and self.random.random() < 0.3 else lines
 
 
 def outcome(seed):

@@ -65,7 +65,7 @@ class LoopBody:
         with trace.inside(self._region.parent or self._region):
             if key in trace.facts.stand_ins:
                 stand_in = instantiate(trace.facts.stand_ins[key], trace)
-                initial = value if _types(stand_in) == _types(value) else stand_in
+                initial = value if _can_share_phis(stand_in, value) else stand_in
             self._initial[place] = snapshot(initial)
         at_header = initial
         if changing := trace.facts.carried.get(key):
@@ -176,6 +176,11 @@ class LoopBody:
 
 def _types(value: Any) -> list[PhiType | None]:
     return [phi_type(leaf) for leaf in leaves(value)]
+
+
+def _can_share_phis(a: Any, b: Any) -> bool:
+    first, second = ([FLOAT if kind == SCALAR else kind for kind in _types(value)] for value in (a, b))
+    return first == second
 
 
 def _is_unchanged(old: Any, new: Any) -> bool:
