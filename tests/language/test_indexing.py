@@ -298,6 +298,7 @@ def test_checks_report_a_stray_index_and_what_ascend_refuses():
         (lambda x, d: x[x], "must hold integers"),
         (lambda x, d: x[pypto.cast(x, pypto.DT_UINT8)], "for a mask"),
         (lambda x, d: x[x > 0], "pypto.where"),
+        (lambda x, d: x.item(), "only a tensor of one element"),
         (lambda x, d: x[d.shape[0] :], "run-time length"),
         (lambda x, d: d[:, 0:1], "run-time length"),
         (lambda x, d: d[:, [0]], "run-time length"),

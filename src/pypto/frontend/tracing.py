@@ -153,7 +153,9 @@ class _Tracer:
 
     def run(self) -> _Tracer:
         for node in self._outline.early_returns if self._parameters.is_annotated else ():
-            raise self._misplaced_return(node, "a kernel cannot return before its last statement")
+            raise self._misplaced_return(node, "a kernel cannot return before its last statement, except from a loop")
+        for node in self._outline.loop_returns if self._parameters.is_annotated and self._outline.returned else ():
+            raise self._misplaced_return(node, "a kernel gives its results in its last statement. Use `break` here")
         for each in identical_parts(constant_key(self._arguments.constants)):
             self.reads.track(each)
         roots = _roots(self._function, self._arguments)
@@ -180,6 +182,9 @@ class _Tracer:
             args, kwargs = as_given(self._parameters.form, tensors, *self._arguments.replacing(proxies))
             self._annotations = self._return_annotation() if self._outline.returned else []
             self._results = Results(recording, self._annotations, self._output_names())
+            for node in self._outline.loop_returns:
+                with recording.at(self._at(node.lineno)):
+                    note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
             self._finish(recording, accesses.call(self._function, *args, **kwargs)())
             asked = requests.in_force()
             stage: int = options.lookup("host.compile_stage")
