@@ -11,6 +11,7 @@ from typing import Any
 from pypto.compat import impl, internals, retired_operations, retired_options, suggestions
 from pypto.ir.dtype import DataType
 from pypto.language.tensor import TensorAnnotation
+from pypto.language.torch_spellings.functions import public_functions
 from pypto.runtime.dtypes import dtype_from
 
 # A parent comes before its children.
@@ -102,7 +103,7 @@ def _module(path: str) -> ModuleType:
 
 
 def install(package: ModuleType) -> None:
-    names, hidden = _names(package), dict[str, object]()
+    names, hidden = _names(package), dict[str, object](public_functions())
     vars(package).update({name: names[name] for name in AT_TOP_LEVEL.split()})
     modules = {path: _module(f"pypto.{path}") for path in MODULES}
     for path, module in modules.items():

@@ -5,11 +5,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pypto.ir.dtype import DataType
-from pypto.language import ops
+from pypto.language import ops, recorder
 from pypto.language.operators import Method, TensorOperators
 
 if TYPE_CHECKING:
@@ -21,6 +21,22 @@ if TYPE_CHECKING:
 def _moved(tensor: Tensor, value: Tensor) -> Tensor:
     tensor.move(value)
     return tensor
+
+
+class TopK(list["Tensor"]):
+    """The list that PyPTO gives, with the names that PyTorch has for its items."""
+
+    __slots__ = ()
+
+    @classmethod
+    def _make(cls, items: Iterable[Tensor]) -> TopK:
+        return cls(items)
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in ("values", "indices"):
+            raise AttributeError(f"the result of topk has `values` and `indices`, but no {name!r}")
+        recorder.note_extension(f"`.{name}` of the result of topk", "Unpack the list, or index it")
+        return self[name == "indices"]
 
 
 class TensorMethods(TensorOperators):
@@ -125,7 +141,7 @@ class TensorMethods(TensorOperators):
         return ops.var(self, dim, correction, keepdim)
 
     def topk(self: Tensor, k: int, dim: int | None = None, largest: bool = True) -> list[Tensor]:
-        return ops.topk(self, k, dim, largest)
+        return TopK(ops.topk(self, k, dim, largest))
 
     def permute(self: Tensor, perm: Sequence[int]) -> Tensor:
         return ops.permute(self, perm)

@@ -36,14 +36,8 @@ def _is_operand(value: object) -> bool:
     return isinstance(value, TensorOperators) or ops.operands.is_number(value)
 
 
-def _updated(old: Tensor, new: Tensor) -> Tensor:
-    if old.contents.is_view:
-        new.contents.note_write_into_view()
-    return new
-
-
 class TensorOperators:
-    """None changes a tensor: `t += u` binds the name to a new one."""
+    """PyPTO's own. `torch_spellings` adds the rest, with `+=` and its like."""
 
     __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
 
@@ -58,18 +52,6 @@ class TensorOperators:
     __le__ = Method(lambda: ops.le)
     __gt__ = Method(lambda: ops.gt)
     __ge__ = Method(lambda: ops.ge)
-
-    def __iadd__(self: Tensor, other: Operand) -> Tensor:
-        return _updated(self, self + other)
-
-    def __isub__(self: Tensor, other: Operand) -> Tensor:
-        return _updated(self, self - other)
-
-    def __imul__(self: Tensor, other: Operand) -> Tensor:
-        return _updated(self, self * other)
-
-    def __itruediv__(self: Tensor, other: Operand) -> Tensor:
-        return _updated(self, self / other)
 
     def __rsub__(self: Tensor, other: Scalar) -> Tensor:
         return ops.neg(ops.sub(self, other))

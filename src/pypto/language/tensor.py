@@ -29,6 +29,14 @@ def _declared(field: str) -> Any:
     return property(lambda self: getattr(self.declared, field), lambda self, new: setattr(self.declared, field, new))
 
 
+class Rank(int):
+    """`t.dim` is a property in PyPTO, and a method in PyTorch."""
+
+    def __call__(self) -> int:
+        recorder.note_extension("a call of `Tensor.dim`", "Leave out the parentheses")
+        return int(self)
+
+
 class Tensor(TensorMethods, TensorObject):
     """A tensor variable. In a signature it describes an argument; in a kernel it declares an unwritten local."""
 
@@ -105,7 +113,7 @@ class Tensor(TensorMethods, TensorObject):
 
     @property
     def dim(self) -> int:
-        return len(self.shape)
+        return Rank(len(self.shape))
 
     @property
     def dtype(self) -> DataType:

@@ -119,6 +119,10 @@ def _splits_nz_blocks(call: OperationCall) -> bool:
     return call.first.is_nz and (rows % 16 != 0 or columns * call.first.dtype.bits % (8 * BLOCK) != 0)
 
 
+def _choices(call: OperationCall) -> Dtypes:
+    return {each.dtype for each in (call["input"], call["other"]) if isinstance(each, TensorType | Element)}
+
+
 def sorted_axis(call: OperationCall) -> int:
     return (-1 if call["dim"] is None else int(call["dim"])) % call.rank
 
@@ -137,6 +141,12 @@ _RULES: list[tuple[str, Callable[[OperationCall], object], str, str]] = [
         lambda c: len({len(each.shape) for each in c.inputs}) > 1,
         "needs operands of one rank",
         "Add the missing axes with pypto.unsqueeze",
+    ),
+    (
+        "where",
+        lambda c: isinstance(c["input"], float) != isinstance(c["other"], float) and _choices(c) - {FP32},
+        "counts a Python float as FP32, unlike the other choice",
+        "Pass a pypto.Element of that dtype",
     ),
     (COMPARISONS, lambda c: isinstance(c["other"], int), "takes no Python int", "Pass a float or a pypto.Element"),
     (

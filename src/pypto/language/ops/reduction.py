@@ -9,12 +9,13 @@ from typing import Any
 
 from pypto.error import value_error
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import INT32, INT64
+from pypto.ir.dtype import BOOL, INT32, INT64
 from pypto.ir.nodes import Combiner, Tile
 from pypto.language import floats, tiles
 from pypto.language.ops.operands import (
     FLOAT,
     NUMBER,
+    TRUTH,
     DtypeSet,
     Scalar,
     axis_of,
@@ -38,10 +39,17 @@ def _reduce(combiner: Combiner, input: Tensor, dim: int, keepdim: bool) -> Tenso
     return result(_without(tiles.reduce(combiner, x, axis), [axis], keepdim), input.dtype)
 
 
+def _countable(input: Tensor) -> Tensor:
+    return Tensor.of(tiles.cast(exact(input, TRUTH), INT64)) if TRUTH.of(input) is BOOL else input
+
+
 @operation
 def sum(input: Tensor, dim: int, keepdim: bool = False) -> Tensor:
-    """The sum along one axis, in the operand's dtype: integers wrap, and 16-bit floats accumulate in FP32."""
-    return _reduce("add", input, dim, keepdim)
+    """The sum along one axis, in the operand's dtype: integers wrap, and 16-bit floats accumulate in FP32.
+
+    BOOL is counted in INT64.
+    """
+    return _reduce("add", _countable(input), dim, keepdim)
 
 
 @operation
@@ -113,8 +121,8 @@ def _scan(combiner: Combiner, allowed: DtypeSet, input: Tensor, dim: int) -> Ten
 
 @operation
 def cumsum(input: Tensor, dim: int) -> Tensor:
-    """The running sum along one axis, each element included. Integers give INT64."""
-    return _scan("add", NUMBER, input, dim)
+    """The running sum along one axis, each element included. Integers and BOOL give INT64."""
+    return _scan("add", NUMBER, _countable(input), dim)
 
 
 @operation

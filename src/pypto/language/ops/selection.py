@@ -5,12 +5,13 @@ from __future__ import annotations
 from pypto.error import runtime_error, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import BOOL, FP32, FP64, INT64, DataType
+from pypto.ir.dtype import BOOL, FP32, INT64, DataType
 from pypto.language import tiles
 from pypto.language.element import Element
 from pypto.language.ops.binary import maximum, minimum
 from pypto.language.ops.movement import static_extents
 from pypto.language.ops.operands import (
+    BITS,
     FLOAT,
     INT,
     NUMBER,
@@ -34,16 +35,20 @@ _CONDITION = DtypeSet("the type BOOL", frozenset({BOOL}))
 
 @operation
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
-    """`input` where the BOOL `condition` holds, else `other`. A Python float counts as FP32, and so do two numbers."""
+    """`input` where the BOOL `condition` holds, else `other`. A number takes the dtype of the other choice.
+
+    Two numbers give FP32, and so does a float beside integers or BOOL.
+    """
     _CONDITION.of(condition, "the condition")
     dtype = _choice_dtype(input, other)
-    given = [rounded(each) if isinstance(each, Tensor) else scalar_operand(each) for each in (condition, input, other)]
-    shape, valid = tiles.broadcast_extents([each for each in given if isinstance(each, ir.Tile)])
+    mask = rounded(condition)
+    given = [rounded(each) if isinstance(each, Tensor) else scalar_operand(each) for each in (input, other)]
+    shape, valid = tiles.broadcast_extents([mask, *(each for each in given if isinstance(each, ir.Tile))])
     for each in given:
         if not isinstance(each, ir.Tile):
             require_holdable_sign(each, dtype)
-    operands = (each if isinstance(each, ir.Tile) else tiles.fill(each, dtype, shape, valid) for each in given)
-    return Tensor.of(apply("where", *(tiles.expand(each, shape, valid) for each in operands)))
+    choices = (tiles.cast(x, dtype) if isinstance(x, ir.Tile) else tiles.fill(x, dtype, shape, valid) for x in given)
+    return Tensor.of(apply("where", *(tiles.expand(each, shape, valid) for each in (mask, *choices))))
 
 
 def _choice_dtype(*choices: Operand) -> DataType:
@@ -51,10 +56,8 @@ def _choice_dtype(*choices: Operand) -> DataType:
     dtype = typed[0]
     if typed[-1] is not dtype:
         type_error(f"the choices are {dtype.label} and {typed[-1].label}. Give them one dtype with pypto.cast")
-    for each in choices:
-        if not isinstance(each, Tensor | Element) and is_float(scalar_operand(each)) and dtype not in (FP32, FP64):
-            type_error(f"the float {each} is FP32, unlike the other choice. Use pypto.Element({dtype.name}, {each})")
-    return dtype
+    has_float = any(is_float(scalar_operand(each)) for each in choices if not isinstance(each, Tensor | Element))
+    return FP32 if has_float and dtype in BITS.dtypes else dtype
 
 
 @operation

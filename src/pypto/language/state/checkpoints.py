@@ -105,7 +105,9 @@ class Checkpoint:
 
 
 def _is_traced(value: Any) -> bool:
-    return any(map(_is_traced, value)) if type(value) in (list, tuple) else is_atom(type(value)) and not is_plain(value)
+    if isinstance(value, list) or type(value) is tuple:
+        return any(map(_is_traced, value))
+    return is_atom(type(value)) and not is_plain(value)
 
 
 def _has_attributes(value: object) -> bool:

@@ -115,7 +115,7 @@ def structure(value: Any) -> tuple[object, ...] | None:
     kind = type(value)
     if kind is dict:
         return kind, *value
-    is_sequence = kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make"))
+    is_sequence = kind in (list, tuple) or (isinstance(value, list | tuple) and hasattr(kind, "_make"))
     return (kind, len(value)) if is_sequence else None
 
 

@@ -62,7 +62,8 @@ def _is_users_class(kind: type) -> bool:
 # Whether a class's instances have no Python state to guard or to carry: they are immutable, or our own.
 is_atom: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(
     lambda kind: (
-        (issubclass(kind, _ATOMS) and not issubclass(kind, enum.Enum)) or str(kind.__module__).startswith("pypto.")
+        (issubclass(kind, _ATOMS) and not issubclass(kind, enum.Enum))
+        or (str(kind.__module__).startswith("pypto.") and not issubclass(kind, list))
     )
 )
 

@@ -1,0 +1,166 @@
+"""Elementwise functions of several operands, which are promoted to one dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from pypto.error import type_error, value_error
+from pypto.ir.dtype import BOOL
+from pypto.language import ops, tiles
+from pypto.language.ops.operands import BITS, Operand, Scalar
+from pypto.language.tensor import Tensor, rounded
+from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, floating, result_type, working
+from pypto.language.torch_spellings.table import spell_each, spelling
+
+Binary = Callable[[Tensor, Tensor], Tensor]
+
+
+def _promoting(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+    return lambda input, other: elementwise(compute, input, other)
+
+
+def _on_floats(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+    return lambda input, other: elementwise(compute, input, other, dtype=floating(result_type(input, other)))
+
+
+def _on_bits(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+    return lambda input, other: elementwise(compute, input, other, dtype=BITS.check(result_type(input, other)))
+
+
+def _on_truth(compute: Binary) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda input, other: elementwise(compute, input, other, dtype=BOOL)
+
+
+def _comparing(compare: Binary) -> Callable[[Operand, Operand], Tensor]:
+    def call(input: Operand, other: Operand) -> Tensor:
+        dtype = result_type(input, other)
+        return compare(*aligned(*(converted(converted(each, dtype), working(dtype)) for each in (input, other))))
+
+    return call
+
+
+def _is_one(factor: Scalar) -> bool:
+    return isinstance(factor, int | float) and factor == 1
+
+
+@spelling("add")
+def add(input: Operand, other: Operand, *, alpha: Scalar = 1) -> Tensor:
+    if _is_one(alpha):
+        return elementwise(ops.add, input, other)
+    return elementwise(lambda a, b: a + b * alpha, input, other)
+
+
+@spelling("sub subtract")
+def sub(input: Operand, other: Operand, *, alpha: Scalar = 1) -> Tensor:
+    if result_type(input, other) is BOOL:
+        type_error("one BOOL cannot be subtracted from another. Use `a ^ b` or `a & ~b`")
+    return elementwise(ops.sub if _is_one(alpha) else lambda a, b: a - b * alpha, input, other)
+
+
+def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
+    return ops.trunc(a / b) if a.dtype.is_float else Tensor.of(tiles.apply("div", rounded(a), rounded(b)))
+
+
+_DIVISIONS = {None: _on_floats(ops.div), "floor": _promoting(ops.floor_div), "trunc": _promoting(_truncated_quotient)}
+
+
+@spelling("div divide true_divide")
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode not in _DIVISIONS:
+        value_error(f"rounding_mode must be None, 'floor' or 'trunc', got {rounding_mode!r}")
+    return _DIVISIONS[rounding_mode](input, other)
+
+
+@spelling("pow")
+def power(input: Operand, exponent: Operand) -> Tensor:
+    if isinstance(exponent, Tensor):
+        return elementwise(ops.pow, input, exponent)
+    return elementwise(lambda x: ops.pow(x, exponent), input, dtype=result_type(input, exponent))
+
+
+def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    gap = ops.where(a == b, 0, -ops.abs(a - b))  # equal infinities have no difference
+    return ops.maximum(a, b) + ops.log1p(ops.exp(gap))
+
+
+def x_log_y(x: Tensor, y: Tensor) -> Tensor:
+    return ops.where(ops.logical_and(x == 0, y == y), 0, x * ops.log(y))
+
+
+def _skipping_nan(choose: Binary) -> Binary:
+    return lambda a, b: ops.where(ops.isnan(a), b, ops.where(ops.isnan(b), a, choose(a, b)))
+
+
+def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """From the nearer end, so that both ends are exact."""
+    return ops.where(ops.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+
+
+@spelling("lerp")
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    return elementwise(_lerp, input, end, weight, dtype=floating(result_type(input, end)))
+
+
+@spelling("addcmul")
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Scalar = 1) -> Tensor:
+    return elementwise(lambda x, a, b: x + a * value * b, input, tensor1, tensor2)
+
+
+@spelling("addcdiv")
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Scalar = 1) -> Tensor:
+    dtype = floating(result_type(input, tensor1, tensor2))
+    return elementwise(lambda x, a, b: x + a * value / b, input, tensor1, tensor2, dtype=dtype)
+
+
+@spelling("isclose")
+def isclose(input: Tensor, other: Tensor, rtol: Scalar = 1e-5, atol: Scalar = 1e-8, equal_nan: bool = False) -> Tensor:
+    a, b = aligned(*(converted(each, working(floating(result_type(input, other)))) for each in (input, other)))
+    error = ops.abs(a - b)
+    is_near = ops.logical_and(error < math.inf, error <= ops.abs(b * rtol) + atol)
+    is_close = ops.where(a == b, True, is_near)
+    return ops.where(ops.logical_and(a != a, b != b), True, is_close) if equal_nan else is_close
+
+
+_PROMOTING: dict[str, Callable[..., Tensor]] = {
+    "mul multiply": ops.mul,
+    "floor_divide": ops.floor_div,
+    "remainder": ops.remainder,
+    "fmod": ops.fmod,
+    "maximum": ops.maximum,
+    "minimum": ops.minimum,
+    "fmax": _skipping_nan(ops.maximum),
+    "fmin": _skipping_nan(ops.minimum),
+    "gcd": ops.gcd,
+    "lcm": lambda a, b: ops.abs(ops.floor_div(a, ops.gcd(a, b)) * b),
+    "heaviside": lambda x, at_zero: ops.where(x == 0, at_zero, converted(x > 0, x.dtype)),
+}
+_ON_FLOATS: dict[str, Callable[..., Tensor]] = {
+    "atan2 arctan2": ops.atan2,
+    "hypot": ops.hypot,
+    "copysign": ops.copysign,
+    "logaddexp": log_add_exp,
+    "xlogy": x_log_y,
+    "ldexp": lambda x, exponent: x * ops.exp2(exponent),
+}
+_ON_BITS: dict[str, Callable[..., Tensor]] = {
+    "bitwise_and": ops.bitwise_and,
+    "bitwise_or": ops.bitwise_or,
+    "bitwise_xor": ops.bitwise_xor,
+    "bitwise_left_shift": ops.bitwise_left_shift,
+    "bitwise_right_shift": ops.bitwise_right_shift,
+}
+_COMPARISONS: dict[str, Callable[..., Tensor]] = {
+    "eq": ops.eq,
+    "ne not_equal": ops.ne,
+    "lt less": ops.lt,
+    "le less_equal": ops.le,
+    "gt greater": ops.gt,
+    "ge greater_equal": ops.ge,
+}
+
+spell_each(_PROMOTING, _promoting)
+spell_each(_ON_FLOATS, _on_floats)
+spell_each(_ON_BITS, _on_bits)
+spell_each(_COMPARISONS, _comparing)
+spell_each({"logical_and": ops.bitwise_and, "logical_or": ops.bitwise_or, "logical_xor": ops.bitwise_xor}, _on_truth)

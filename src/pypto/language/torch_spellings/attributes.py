@@ -1,0 +1,120 @@
+"""Gives `Tensor` torch's operators, methods and properties.
+
+One that PyPTO has too keeps PyPTO's meaning, and takes torch's only for the arguments that PyPTO refuses.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any, NoReturn
+
+import torch
+
+from pypto.language.methods import TensorMethods
+from pypto.language.tensor import Tensor
+from pypto.language.torch_spellings.calling import AnyFunction, fitted, spelt, unless_refused, written
+from pypto.language.torch_spellings.functions import torch_function
+from pypto.language.torch_spellings.refusals import remedy_for
+from pypto.language.torch_spellings.selection import where
+from pypto.language.torch_spellings.table import SPELLINGS
+
+# Each operator's symbol and spelling. These have reflected and augmented forms too.
+_ARITHMETIC = {
+    "add": ("+", "add"),
+    "sub": ("-", "sub"),
+    "mul": ("*", "mul"),
+    "truediv": ("/", "div"),
+    "floordiv": ("//", "floor_divide"),
+    "mod": ("%", "remainder"),
+    "pow": ("**", "pow"),
+    "matmul": ("@", "matmul"),
+    "and": ("&", "bitwise_and"),
+    "or": ("|", "bitwise_or"),
+    "xor": ("^", "bitwise_xor"),
+    "lshift": ("<<", "bitwise_left_shift"),
+    "rshift": (">>", "bitwise_right_shift"),
+}
+_OTHER_OPERATORS = {
+    "eq": ("==", "eq"),
+    "ne": ("!=", "ne"),
+    "lt": ("<", "lt"),
+    "le": ("<=", "le"),
+    "gt": (">", "gt"),
+    "ge": (">=", "ge"),
+    "invert": ("~", "bitwise_not"),
+    "abs": ("abs()", "abs"),
+}
+_PROPERTIES = {"T", "mT", "ndim", "itemsize"}
+_NOT_IN_PLACE = {"squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims"}  # an argument keeps its shape
+
+
+def _pyptos(attribute: str) -> AnyFunction | None:
+    if not any(attribute in vars(each) for each in TensorMethods.__mro__ if each is not object):
+        return None
+    call = functools.wraps(getattr(TensorMethods, attribute))
+    return call(lambda *args, **kwargs: getattr(TensorMethods, attribute)(*args, **kwargs))
+
+
+def _member(attribute: str, name: str, what: str, function: AnyFunction) -> AnyFunction:
+    if own := _pyptos(attribute):
+        return unless_refused(own, spelt(name, f"{what} on these operands", function))
+    return spelt(name, what, function)
+
+
+def _reflected(function: AnyFunction) -> AnyFunction:
+    return lambda self, other: function(other, self)
+
+
+def _augmented(operator: str, name: str, what: str) -> AnyFunction:
+    """`t += u` changes no tensor, and binds the name to a new one."""
+    compute = spelt(name, what, lambda self, other: fitted(SPELLINGS[name](self, other), self))
+    if own := _pyptos(f"__{operator}__"):
+        compute = unless_refused(own, compute)
+
+    def call(self: Tensor, other: object) -> Tensor:
+        result: Tensor = compute(self, other)
+        if self.contents.is_view:
+            result.contents.note_write_into_view()
+        return result
+
+    return call
+
+
+def _operators() -> dict[str, AnyFunction]:
+    members = {}
+    for operator, (symbol, name) in (_ARITHMETIC | _OTHER_OPERATORS).items():
+        members[f"__{operator}__"] = _member(f"__{operator}__", name, f"`{symbol}`", SPELLINGS[name])
+    for operator, (symbol, name) in _ARITHMETIC.items():
+        members[f"__r{operator}__"] = _member(f"__r{operator}__", name, f"`{symbol}`", _reflected(SPELLINGS[name]))
+        members[f"__i{operator}__"] = _augmented(operator, name, f"`{symbol}=` on these operands")
+    return members
+
+
+def _in_place(function: AnyFunction) -> AnyFunction:
+    return functools.wraps(function)(lambda self, *args, **kwargs: written(function(self, *args, **kwargs), self))
+
+
+def _is_method(function: AnyFunction) -> bool:
+    return next(iter(inspect.signature(function).parameters)) == "input"
+
+
+def _methods() -> dict[str, Any]:
+    functions = {name: each for name, each in SPELLINGS.items() if _is_method(each)}
+    functions["where"] = lambda input, condition, other: where(condition, input, other)
+    in_place = {name for name in functions.keys() - _NOT_IN_PLACE if hasattr(torch.Tensor, f"{name}_")}
+    functions = {f"{name}_": _in_place(functions[name]) for name in in_place} | functions
+    members = {name: _member(name, name, f"`Tensor.{name}`", each) for name, each in functions.items()}
+    return members | {name: property(members[name]) for name in _PROPERTIES}
+
+
+def _missing(tensor: Tensor, name: str) -> NoReturn:
+    is_torchs = not name.startswith("_") and hasattr(torch.Tensor, name)
+    remedy = f". {remedy_for(name)}" if is_torchs else ""
+    raise AttributeError(f"a pypto.Tensor has no attribute {name!r}{remedy}", name=name, obj=tensor)
+
+
+def install() -> None:
+    protocols = {"__getattr__": _missing, "__torch_function__": classmethod(torch_function)}
+    for attribute, member in (_operators() | _methods() | protocols).items():
+        setattr(Tensor, attribute, member)

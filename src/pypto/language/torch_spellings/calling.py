@@ -1,0 +1,103 @@
+"""Calling a spelling: torch's common keywords, results written in place, and the report of a check for Ascend."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from pypto.error import FeError, type_error, value_error
+from pypto.language import ops, recorder
+from pypto.language.tensor import Tensor
+from pypto.language.torch_spellings.promotion import category, converted
+from pypto.language.torch_spellings.shapes import listed
+
+AnyFunction = Callable[..., Any]
+
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
+_PLACEMENT_KEYWORDS = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
+_TYPE_ERROR = FeError(TypeError()).err_code
+
+_signature = functools.cache(inspect.signature)
+
+
+@contextlib.contextmanager
+def _as_extension(what: str, name: str) -> Iterator[None]:
+    """A check for Ascend reports the spelling, and not the operations that it is made of."""
+    own = f"pypto.{name}" if name in ops.__all__ else "PyPTO's own operations"
+    recorder.note_extension(what, f"Write it with {own}, on operands of one dtype")
+    recording = recorder.current()
+    observer, recording.observer = recording.observer, None
+    try:
+        yield
+    finally:
+        recording.observer = observer
+
+
+def fitted(result: Tensor, target: Tensor) -> Tensor:
+    """The result of an operation in place, in the dtype of its target."""
+    if category(result.dtype) > category(target.dtype):
+        type_error(
+            f"the result is {result.dtype.label}, which {target.dtype.label} cannot take in place. Bind it to a name"
+        )
+    if result.shape != target.shape:
+        value_error(
+            f"the result has shape {result.shape}, which {target.shape} cannot take in place. Bind it to a name"
+        )
+    return converted(result, target.dtype)
+
+
+def written(result: Tensor, target: Tensor) -> Tensor:
+    target.move(fitted(result, target))
+    return target
+
+
+def refuse_torch_tensors(values: Sequence[object]) -> None:
+    if any(isinstance(each, torch.Tensor) for value in values for each in listed(value)):
+        type_error(
+            "a torch.Tensor is no value of the kernel. Pass it as an argument, make it with pypto.arange, pypto.full "
+            "or `x.new_zeros`, or use a Python number"
+        )
+
+
+def spelt(name: str, what: str, function: AnyFunction) -> AnyFunction:
+    """`function`, with the keywords that torch takes everywhere."""
+
+    def call(*args: Any, out: Tensor | None = None, inplace: bool = False, **given: Any) -> Any:
+        refuse_torch_tensors([*args, *given.values(), out])
+        kwargs = {_NUMPY_KEYWORDS.get(key, key): each for key, each in given.items() if key not in _PLACEMENT_KEYWORDS}
+        try:
+            _signature(function).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{what} does not take these arguments in a kernel: {error}") from None
+        with _as_extension(what, name):
+            result, target = function(*args, **kwargs), args[0] if inplace else out
+            if isinstance(target, list | tuple):
+                return result._make(map(written, result, target))
+            return result if target is None else written(result, target)
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+def unless_refused(own: AnyFunction, otherwise: AnyFunction) -> AnyFunction:
+    """An operation checks its arguments before it writes, so a refusal leaves only dead nodes behind."""
+
+    @functools.wraps(own)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return own(*args, **kwargs)
+        except (FeError, TypeError) as error:
+            refusal = error
+        try:
+            return otherwise(*args, **kwargs)
+        except (FeError, TypeError) as error:
+            # The message to give is that of the form which came nearer to understanding the arguments.
+            is_understood = isinstance(refusal, FeError) and refusal.err_code != _TYPE_ERROR
+            raise (refusal if is_understood or isinstance(error, TypeError) else error) from None
+
+    return call

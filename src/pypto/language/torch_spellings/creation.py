@@ -1,0 +1,79 @@
+"""A tensor like another: converted, copied, or filled with a number."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pypto.ir import dtype as dt
+from pypto.language import ops
+from pypto.language.ops.operands import Scalar
+from pypto.language.tensor import Tensor
+from pypto.language.torch_spellings.promotion import AnyDtype, aligned, category, converted
+from pypto.language.torch_spellings.shapes import expand, listed
+from pypto.language.torch_spellings.table import spell_each, spelling
+
+_CONVERSIONS = {
+    "float": dt.FP32,
+    "double": dt.FP64,
+    "half": dt.FP16,
+    "bfloat16": dt.BF16,
+    "long": dt.INT64,
+    "int": dt.INT32,
+    "short": dt.INT16,
+    "char": dt.INT8,
+    "byte": dt.UINT8,
+    "bool": dt.BOOL,
+}
+
+
+@spelling("to")
+def to(input: Tensor, *targets: Any, dtype: AnyDtype | None = None, copy: bool = False) -> Tensor:
+    """All of a kernel's tensors are on one device, so a device among `targets` changes nothing."""
+    for target in targets:
+        if isinstance(target, str):
+            torch.device(target.replace("npu", "cpu"))  # which refuses a dtype's name
+        elif not isinstance(target, torch.device | int | None):
+            dtype = target.dtype if isinstance(target, Tensor) else target
+    return ops.clone(converted(input, dtype)) if copy else converted(input, dtype)
+
+
+@spelling("full_like")
+def full_like(input: Tensor, fill_value: Scalar, *, dtype: AnyDtype | None = None) -> Tensor:
+    return aligned(converted(fill_value, dtype or input.dtype), input)[0]
+
+
+@spelling("new_full")
+def new_full(input: Tensor, size: Sequence[int], fill_value: Scalar, *, dtype: AnyDtype | None = None) -> Tensor:
+    return ops.clone(expand(converted(fill_value, dtype or input.dtype), list(size) or [1]))
+
+
+def _like(value: int) -> Callable[..., Tensor]:
+    return lambda input, *, dtype=None: full_like(input, value, dtype=dtype)
+
+
+def _new(value: int) -> Callable[..., Tensor]:
+    return lambda input, *extents, size=(), dtype=None: new_full(input, listed(*extents or size), value, dtype=dtype)
+
+
+def _converting(dtype: dt.DataType) -> Callable[[Tensor], Tensor]:
+    return lambda input: converted(input, dtype)
+
+
+spell_each({name: _converting(dtype) for name, dtype in _CONVERSIONS.items()})
+spell_each(
+    {
+        "type": lambda input, dtype: converted(input, dtype),
+        "type_as": lambda input, other: converted(input, other.dtype),
+        "clone": ops.clone,
+        "contiguous detach": lambda input: input,
+        "is_floating_point": lambda input: category(input.dtype) == category(dt.FP32),
+        "element_size itemsize": lambda input: input.dtype.bytes,
+        "zeros_like empty_like": _like(0),
+        "ones_like": _like(1),
+        "new_zeros new_empty": _new(0),
+        "new_ones": _new(1),
+    }
+)

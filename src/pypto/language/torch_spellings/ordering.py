@@ -1,0 +1,148 @@
+"""Extremes, ranks and sorting. Positions are INT64, and among equal values the first comes first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pypto.error import value_error
+from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
+from pypto.language import ops
+from pypto.language.ops.operands import axis_of
+from pypto.language.scalar import SymInt
+from pypto.language.tensor import Tensor
+from pypto.language.torch_spellings.arithmetic import elementwise
+from pypto.language.torch_spellings.pieces import extent_of, narrow
+from pypto.language.torch_spellings.promotion import aligned, converted, result_type, working
+from pypto.language.torch_spellings.reductions import Reduction, amax, amin, reduced, running, total
+from pypto.language.torch_spellings.selection import where
+from pypto.language.torch_spellings.shapes import flatten, reshape, squeeze, with_rank
+from pypto.language.torch_spellings.table import spell_each, spelling
+
+
+class Ranked(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+class Extremes(NamedTuple):
+    min: Tensor
+    max: Tensor
+
+
+def _ordered(input: Tensor) -> Tensor:
+    return converted(input, UINT8) if input.dtype is BOOL else input
+
+
+def _locating(locate: Reduction) -> Callable[..., Tensor]:
+    def call(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        if dim is None:
+            return with_rank(call(flatten(input), 0), input.dim if keepdim else 1)
+        return converted(locate(_ordered(input), dim, keepdim), INT64)
+
+    return call
+
+
+def _extreme(
+    pairwise: Callable[[Tensor, Tensor], Tensor], reduce: Reduction, locate: Reduction
+) -> Callable[..., Tensor | Ranked]:
+    def call(
+        input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None
+    ) -> Tensor | Ranked:
+        if isinstance(dim, Tensor):
+            return elementwise(pairwise, input, dim)
+        if other is not None:
+            return elementwise(pairwise, input, other)
+        values = reduced(reduce, input, dim, keepdim)
+        return values if dim is None else Ranked(values, _locating(locate)(input, dim, keepdim))
+
+    return call
+
+
+@spelling("sort")
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Ranked:
+    places = ops.argsort(_ordered(input), dim, descending)
+    return Ranked(ops.gather(input, dim, places), converted(places, INT64))
+
+
+@spelling("argsort")
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
+    return sort(input, dim, descending).indices
+
+
+@spelling("topk")
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Ranked:
+    values, places = ops.topk(input, k, dim, largest)
+    return Ranked(values, converted(places, INT64))
+
+
+def _at_rank(input: Tensor, rank: SymInt, dim: int) -> Ranked:
+    return Ranked(*(narrow(each, dim, rank, 1) for each in sort(input, dim)))
+
+
+def _kept(ranked: Ranked, dim: int, keepdim: bool) -> Ranked:
+    return ranked if keepdim else Ranked(*(squeeze(each, dim) for each in ranked))
+
+
+@spelling("kthvalue")
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Ranked:
+    if isinstance(k, int) and k < 1:
+        value_error(f"k counts from 1, got {k}")
+    return _kept(_at_rank(input, k - 1, dim), dim, keepdim)
+
+
+@spelling("median")
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Ranked:
+    if dim is None:
+        return _median(flatten(input), 0).values
+    return _kept(_median(input, dim), dim, keepdim)
+
+
+def _median(input: Tensor, dim: int) -> Ranked:
+    """The lower of the middle two, or the first NaN."""
+    middle = _at_rank(input, (input.valid_shape[axis_of(dim, input.dim)] - 1).max(0) // 2, dim)
+    largest = amax(input, dim, keepdim=True)
+    has_nan, first = largest != largest, ops.argmax(input, dim, keepdim=True)
+    return Ranked(where(has_nan, largest, middle.values), where(has_nan, first, middle.indices))
+
+
+def _running_extreme(choose: Callable[[Tensor, Tensor], Tensor], side: int) -> Callable[..., Ranked]:
+    def call(input: Tensor, dim: int) -> Ranked:
+        x = converted(input, working(input.dtype))
+        values = running(choose, x, dim, side * -math.inf if x.dtype.is_float else x.dtype.int_range[side < 0])
+        places = reshape(ops.arange(extent_of(x, dim)), -1, *[1] * (x.dim - 1 - axis_of(dim, x.dim)))
+        records = where(ops.where(x != x, True, x == values), places, 0)  # torch gives the last of equal values
+        return Ranked(converted(values, input.dtype), converted(running(ops.maximum, records, dim, 0), INT64))
+
+    return call
+
+
+@spelling("searchsorted")
+def searchsorted(
+    sorted_sequence: Tensor, input: Tensor, *, out_int32: bool = False, right: bool = False, side: str | None = None
+) -> Tensor:
+    """Counts the entries that come before each value, which on vectors is as quick as a search of a short row."""
+    dtype = result_type(sorted_sequence, input)
+    values, entries = ops.unsqueeze(converted(input, dtype), -1), ops.unsqueeze(converted(sorted_sequence, dtype), -2)
+    values, entries = aligned(values, entries)
+    is_after = entries > values if right or side == "right" else entries >= values
+    return total(ops.logical_not(is_after), -1, dtype=INT32 if out_int32 else INT64)
+
+
+spell_each({"argmax": ops.argmax, "argmin": ops.argmin}, _locating)
+spell_each(
+    {
+        "max": _extreme(ops.maximum, ops.amax, ops.argmax),
+        "min": _extreme(ops.minimum, ops.amin, ops.argmin),
+        "aminmax": lambda input, *, dim=None, keepdim=False: Extremes(
+            amin(input, dim, keepdim), amax(input, dim, keepdim)
+        ),
+        "cummax": _running_extreme(ops.maximum, 1),
+        "cummin": _running_extreme(ops.minimum, -1),
+        "msort": lambda input: sort(input, 0).values,
+        "bucketize": lambda input, boundaries, *, out_int32=False, right=False: searchsorted(
+            boundaries, input, out_int32=out_int32, right=right
+        ),
+    }
+)

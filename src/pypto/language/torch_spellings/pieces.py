@@ -1,0 +1,128 @@
+"""Cutting a tensor along an axis, and joining the pieces. Cuts go by the static extent, as slices do."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from pypto.error import type_error, value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.language import ops, tiles
+from pypto.language.ops.operands import axis_of, replaced
+from pypto.language.scalar import SymInt, ceildiv, is_symbolic, to_int
+from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.torch_spellings.promotion import converted, result_type
+from pypto.language.torch_spellings.shapes import squeeze, with_rank
+from pypto.language.torch_spellings.table import spell_each, spelling
+
+
+def extent_of(input: Tensor, dim: int) -> int:
+    return to_int(input.shape[axis_of(dim, input.dim)], f"the extent of axis {dim}")
+
+
+@spelling("narrow")
+def narrow(input: Tensor, dim: int, start: SymInt, length: int) -> Tensor:
+    axis = axis_of(dim, input.dim)
+    extent, length = input.shape[axis], to_int(length, "length")
+    first = start + extent if not is_symbolic(start) and start < 0 else start
+    if length < 1 or not (is_symbolic(first) or is_symbolic(extent) or 0 <= first <= extent - length):
+        value_error(f"axis {axis} of {input.shape} has no {length} elements from {start}, and a tensor cannot be empty")
+    origin: tuple[SymInt, ...] = (0,) * input.dim
+    return ops.view(input, replaced(tuple(input.shape), axis, length), replaced(origin, axis, first))
+
+
+@spelling("select")
+def select(input: Tensor, dim: int, index: SymInt) -> Tensor:
+    return squeeze(narrow(input, dim, index, 1), dim)
+
+
+@spelling("split split_with_sizes")
+def split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    extent = extent_of(input, dim)
+    if isinstance(split_size, Sequence):
+        sizes = list(split_size)
+    else:
+        size = to_int(split_size, "split_size")
+        sizes = [min(size, extent - start) for start in range(0, extent, max(size, 1))]
+    if sum(sizes) != extent:
+        value_error(f"pieces of {split_size} do not add up to the extent of axis {dim}, which is {extent}")
+    starts = itertools.accumulate(sizes, initial=0)
+    return tuple(narrow(input, dim, start, size) for start, size in zip(starts, sizes, strict=False))
+
+
+def _count(pieces: object) -> int:
+    if (count := to_int(pieces, "the number of pieces")) < 1:
+        value_error(f"the number of pieces must be positive, got {count}")
+    return count
+
+
+@spelling("chunk")
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    return split(input, int(ceildiv(extent_of(input, dim), _count(chunks))), dim)
+
+
+@spelling("tensor_split")
+def tensor_split(input: Tensor, indices_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    extent = extent_of(input, dim)
+    if isinstance(indices_or_sections, Sequence):
+        bounds = itertools.pairwise([0, *indices_or_sections, extent])
+        return split(input, [len(range(extent)[start:stop]) for start, stop in bounds], dim)
+    size, longer = divmod(extent, count := _count(indices_or_sections))
+    return split(input, [size + (number < longer) for number in range(count)], dim)
+
+
+def halves(input: Tensor, dim: int) -> tuple[Tensor, ...]:
+    return split(input, [extent_of(input, dim) // 2] * 2, dim)
+
+
+@spelling("unbind")
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(select(input, dim, index) for index in range(extent_of(input, dim)))
+
+
+def _pieces(tensors: object) -> list[Tensor]:
+    if not isinstance(tensors, list | tuple) or not tensors:
+        type_error(f"tensors must be a list or tuple of at least one tensor, not {tensors!r}")
+    return [require_tensor(each, "each piece") for each in tensors]
+
+
+@spelling("cat concat concatenate")
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    dtype = result_type(*_pieces(tensors))
+    pieces = [rounded(converted(each, dtype)) for each in tensors]
+    filled = (tiles.remap(x, x.shape, ex.as_exprs(x.shape), ir.axes(x.shape), zero_outside=True) for x in pieces)
+    whole = rounded(ops.concat([Tensor.of(each) for each in filled], dim))
+    axis = axis_of(dim, len(whole.shape))
+    at = place = ir.axes(whole.shape)[axis]
+    end = ex.ZERO
+    for piece in pieces[:-1]:  # the next piece follows this one's last valid element
+        end += piece.valid[axis]
+        place += ex.at_most(end, at) * (piece.shape[axis] - piece.valid[axis])
+    common = tuple(ex.minimum(*extents) for extents in zip(*(piece.valid for piece in pieces), strict=True))
+    valid = replaced(common, axis, end + pieces[-1].valid[axis])
+    return Tensor.of(tiles.remap(whole, whole.shape, valid, replaced(ir.axes(whole.shape), axis, place)))
+
+
+@spelling("stack")
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return cat([ops.unsqueeze(each, dim) for each in _pieces(tensors)], dim)
+
+
+@spelling("diff")
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    x = cat([each for each in (prepend, input, append) if each is not None], dim)
+    for _ in range(n):
+        later, earlier = (narrow(x, dim, start, extent_of(x, dim) - 1) for start in (1, 0))
+        x = later - earlier if x.dtype.is_float or x.dtype.is_int else later != earlier
+    return x
+
+
+spell_each(
+    {
+        "hstack": lambda tensors: cat(tensors, min(1, _pieces(tensors)[0].dim - 1)),
+        "vstack row_stack": lambda tensors: cat([with_rank(each, 2) for each in _pieces(tensors)]),
+    }
+)

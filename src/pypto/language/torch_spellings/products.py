@@ -1,0 +1,185 @@
+"""Products of vectors and matrices, of any rank. Each is one `matmul`, summed in FP32 and rounded once."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pypto.error import type_error, value_error
+from pypto.ir.dtype import INT8, INT32, DataType
+from pypto.language import ops
+from pypto.language.ops.operands import Scalar
+from pypto.language.tensor import Tensor, require_tensor
+from pypto.language.torch_spellings.arithmetic import add
+from pypto.language.torch_spellings.promotion import converted, elementwise, working
+from pypto.language.torch_spellings.rearranging import diagonal, roll
+from pypto.language.torch_spellings.reductions import total
+from pypto.language.torch_spellings.shapes import (
+    flatten,
+    listed,
+    reshape,
+    squeeze,
+    transposed_matrix,
+    with_rank,
+)
+from pypto.language.torch_spellings.table import spell_each, spelling
+
+_MOST_AXES = 4  # that `ops.matmul` takes
+
+
+def _unflattened(x: Tensor, like: Sequence[tuple[Tensor, int]]) -> Tensor:
+    """With the extents and valid extents of these axes of other tensors."""
+    shape, valid = [each.shape[axis] for each, axis in like], [each.valid_shape[axis] for each, axis in like]
+    return ops.reshape(x, shape or [1], valid_shape=valid)
+
+
+def accumulated(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, not yet rounded."""
+    if not require_tensor(b, "the second operand").dtype.is_float and b.dtype is not INT8:
+        type_error(f"a matrix product has no result dtype for {b.dtype.label}. Convert the operands with `.float()`")
+    if b.dim == 1:
+        return squeeze(accumulated(a, ops.unsqueeze(b, -1)), -1)
+    if a.dim == 1:
+        return squeeze(accumulated(ops.unsqueeze(a, 0), b), -2)
+    if a.dim > b.dim == 2:  # one tall product is quicker than a batch of short ones
+        rows = accumulated(flatten(a, 0, -2), b)
+        return _unflattened(rows, [*((a, axis) for axis in range(a.dim - 1)), (b, -1)])
+    a, b = with_rank(a, b.dim), with_rank(b, a.dim)
+    if a.dim > _MOST_AXES:
+        leaders = [(max(a, b, key=lambda x: x.shape[axis]), axis) for axis in range(a.dim - 2)]
+        batch = [x.shape[axis] for x, axis in leaders]
+        products = accumulated(*(flatten(_spread(x, batch, leaders), 0, -3) for x in (a, b)))
+        return _unflattened(products, [*leaders, (a, -2), (b, -1)])
+    return ops.matmul(a, b, INT32 if b.dtype is INT8 else working(b.dtype))
+
+
+def _spread(x: Tensor, batch: Sequence[int], leaders: Sequence[tuple[Tensor, int]]) -> Tensor:
+    valid = [*(each.valid_shape[axis] for each, axis in leaders), *x.valid_shape[len(batch) :]]
+    return ops.expand_clone(x, [*batch, *x.shape[len(batch) :]], valid_shape=valid)
+
+
+@spelling("matmul")
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    return converted(accumulated(input, other), input.dtype)
+
+
+@spelling("mm bmm")
+def mm(input: Tensor, mat2: Tensor, out_dtype: DataType | None = None) -> Tensor:
+    return converted(accumulated(input, mat2), out_dtype or input.dtype)
+
+
+@spelling("linear")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = accumulated(input, ops.transpose(weight, 0, -1))
+    return converted(product if bias is None else add(product, bias), input.dtype)
+
+
+@spelling("addmm baddbmm addmv")
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    product = accumulated(mat1, mat2) * alpha
+    is_ignored = isinstance(beta, int | float) and beta == 0  # with any NaN in it
+    return converted(product if is_ignored else add(product, input, alpha=beta), input.dtype)
+
+
+@spelling("dot vdot")
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    if input.dim != 1 or input.shape != tensor.shape:
+        value_error(f"dot takes two vectors of one length, got {input.shape} and {tensor.shape}")
+    return elementwise(lambda a, b: ops.sum(a * b, 0), input, tensor)
+
+
+@spelling("cross")
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    axis = input.shape.index(3) if dim is None and 3 in input.shape else dim or 0
+    if input.shape[axis] != 3:
+        value_error(f"a cross product needs an axis of 3, but the shape is {input.shape}")
+    return elementwise(lambda a, b: roll(a * roll(b, -1, axis) - roll(a, -1, axis) * b, -1, axis), input, other)
+
+
+class Factor(NamedTuple):
+    """An operand of `einsum`, and a letter for each of its axes. With none, it has one element."""
+
+    tensor: Tensor
+    letters: str
+
+    def axis(self, letter: str) -> tuple[Tensor, int]:
+        return self.tensor, self.letters.index(letter)
+
+    def extent(self, letter: str) -> int:
+        return int(self.tensor.shape[self.letters.index(letter)])
+
+    def arranged(self, letters: str) -> Tensor:
+        return ops.permute(self.tensor, [self.letters.index(each) for each in letters] or [0])
+
+    def keeping(self, wanted: str) -> Factor:
+        """Takes the diagonal of a letter that comes twice, and sums over those that are not wanted."""
+        for letter in self.letters:
+            first, last = self.letters.index(letter), self.letters.rindex(letter)
+            if first != last:
+                rest = "".join(each for axis, each in enumerate(self.letters) if axis not in (first, last))
+                return Factor(diagonal(self.tensor, 0, first, last), rest + letter).keeping(wanted)
+        summed = [axis for axis, letter in enumerate(self.letters) if letter not in wanted]
+        kept = "".join(letter for letter in self.letters if letter in wanted)
+        return Factor(total(self.tensor, summed), kept) if summed else self
+
+    def grouped(self, leaders: dict[str, Factor], *groups: str) -> Tensor:
+        """With one axis for each group of letters, broadcast to the leaders' extents."""
+        letters = "".join(groups)
+        x = self.arranged(letters)
+        x = _spread(x, [leaders[each].extent(each) for each in letters], [leaders[each].axis(each) for each in letters])
+        return reshape(x, [math.prod(leaders[each].extent(each) for each in group) for group in groups])
+
+
+def _contracted(a: Factor, b: Factor, wanted: str) -> Factor:
+    a, b = a.keeping(wanted + b.letters), b.keeping(wanted + a.letters)
+    shared = [letter for letter in a.letters if letter in b.letters]
+    if any(a.extent(each) != b.extent(each) and 1 not in (a.extent(each), b.extent(each)) for each in shared):
+        value_error(f"the shapes {a.tensor.shape} and {b.tensor.shape} do not fit '{a.letters}' and '{b.letters}'")
+    leaders = dict.fromkeys(b.letters, b) | dict.fromkeys(a.letters, a)
+    leaders |= {letter: b for letter in shared if a.extent(letter) == 1}
+    batch, depth = ("".join(each for each in shared if (each in wanted) is is_kept) for is_kept in (True, False))
+    rows, columns = ("".join(each for each in x.letters if each not in shared) for x in (a, b))
+    left, right = a.grouped(leaders, batch, rows, depth), b.grouped(leaders, batch, depth, columns)
+    if depth and left.dtype.is_float:
+        product = matmul(left, right)
+    else:
+        product = elementwise(lambda x, y: ops.sum(x * y, 2), ops.unsqueeze(left, -1), ops.unsqueeze(right, 1))
+    letters = batch + rows + columns
+    return Factor(_unflattened(product, [leaders[each].axis(each) for each in letters]), letters)
+
+
+@spelling("einsum")
+def einsum(equation: str, *operands: Any) -> Tensor:
+    """Contracts from left to right."""
+    tensors = [require_tensor(each, "an operand of einsum") for each in listed(*operands)]
+    terms, arrow, output = equation.replace(" ", "").partition("->")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    factors = [
+        Factor(x, term.replace("...", spare[: max(x.dim - len(term) + 3, 0)][::-1]))
+        for x, term in zip(tensors, terms.split(","), strict=False)
+    ]
+    counts = Counter("".join(each.letters for each in factors))
+    if not arrow:
+        output = "..." + "".join(sorted(letter for letter in counts if counts[letter] == 1 and letter not in spare))
+    output = output.replace("...", "".join(letter for letter in spare[::-1] if letter in counts))
+    fits = all(x.dim == len(letters) or (x.shape, letters) == ([1], "") for x, letters in factors)
+    if not fits or len(tensors) != terms.count(",") + 1 or not Counter(output) <= Counter(counts.keys()):
+        value_error(f"'{equation}' does not fit operands of shapes {[each.shape for each in tensors]}")
+    result, *rest = factors
+    while rest:
+        factor, *rest = rest
+        result = _contracted(result, factor, output + "".join(each.letters for each in rest))
+    return result.keeping(output).arranged(output)
+
+
+spell_each(
+    {
+        "linalg_cross": lambda a, b, *, dim=-1: cross(a, b, dim),
+        "mv": lambda input, vec: matmul(input, vec),
+        "outer ger": lambda input, vec2: elementwise(ops.mul, ops.unsqueeze(input, -1), vec2),
+        "inner": lambda input, other: matmul(input, other if other.dim == 1 else transposed_matrix(other)),
+    }
+)

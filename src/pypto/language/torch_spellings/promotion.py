@@ -1,0 +1,108 @@
+"""Torch's rules for the dtype of a result, and how operands are brought to one dtype and one shape."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeAlias
+
+import numpy as np
+import torch
+
+from pypto.error import type_error
+from pypto.ir import expr as ex
+from pypto.ir.dtype import BOOL, FP32, INT64, UINT8, DataType
+from pypto.language import ops, tiles
+from pypto.language.ops.operands import TRUTH, Operand, Scalar, is_float, scalar_operand
+from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.runtime import dtypes
+
+P = ParamSpec("P")
+
+AnyDtype: TypeAlias = DataType | torch.dtype
+
+_PYTHON_TYPES: dict[object, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+def dtype_named(dtype: object) -> DataType:
+    if isinstance(dtype, DataType):
+        return dtype
+    if not isinstance(theirs := _PYTHON_TYPES.get(dtype, dtype), torch.dtype):
+        type_error(f"expected a dtype, such as torch.float32 or pypto.DT_FP32, not {dtype!r}")
+    return dtypes.dtype_from(theirs)
+
+
+def category(dtype: DataType) -> int:
+    """BOOL, then the integers, then the floats."""
+    return 0 if dtype is BOOL else 1 if dtype.is_int else 2
+
+
+def _default_dtype(value: Scalar) -> DataType:
+    if isinstance(value, bool | np.bool_):
+        return BOOL
+    return FP32 if is_float(scalar_operand(value)) else INT64
+
+
+def _promoted(a: DataType, b: DataType) -> DataType:
+    if a is b:
+        return a
+    try:
+        return dtypes.dtype_from(torch.promote_types(*(dtypes.to_torch(TRUTH.check(each)) for each in (a, b))))
+    except RuntimeError:
+        type_error(f"torch does not promote {a.label} with {b.label}. Give them one dtype with pypto.cast")
+
+
+def result_type(*operands: Operand) -> DataType:
+    """A number counts only if it is of a higher category than the tensors."""
+    typed = [each.dtype for each in operands if isinstance(each, Tensor)]
+    untyped = [_default_dtype(each) for each in operands if not isinstance(each, Tensor)]
+    return max([functools.reduce(_promoted, typed), *untyped] if typed else untyped, key=category)
+
+
+def floating(dtype: DataType) -> DataType:
+    return dtype if TRUTH.check(dtype).is_float else FP32
+
+
+def working(dtype: DataType) -> DataType:
+    """The dtype in which arithmetic on `dtype` is done. BOOL has none of its own."""
+    return UINT8 if dtype is BOOL else tiles.arithmetic_dtype(dtype)
+
+
+def converted(value: Operand, dtype: AnyDtype | None) -> Tensor:
+    """A number becomes a tensor of one element. With no `dtype`, a tensor stays as it is."""
+    if dtype is None:
+        return require_tensor(value, "the input")
+    dtype = dtype_named(dtype)
+    if isinstance(value, Tensor):
+        return value if value.dtype is dtype else ops.cast(value, dtype)
+    value = scalar_operand(value)
+    return ops.full([1], dtype.wrap(value) if dtype.is_int and isinstance(value, int) else value, dtype)
+
+
+def aligned(*operands: Tensor) -> list[Tensor]:
+    """Broadcast to one shape, and valid only where all are: a whole mask must not make a partial tile whole."""
+    given = [rounded(each) for each in operands]
+    shape, _ = tiles.broadcast_extents(given)
+    valid = tuple(
+        ex.minimum(*(x.valid[axis] for x in given if len(x.shape) >= -axis and x.shape[axis] == shape[axis]))
+        for axis in range(-len(shape), 0)
+    )
+    return [Tensor.of(tiles.expand(tile, shape, valid)) for tile in given]
+
+
+def elementwise(compute: Callable[..., Tensor], *operands: Operand, dtype: DataType | None = None) -> Tensor:
+    """`compute` on the promoted operands, rounded once. As in torch, a number is not rounded to 16 bits first."""
+    dtype = dtype or result_type(*operands)
+    promoted = (converted(each, dtype) if isinstance(each, Tensor) else each for each in operands)
+    return converted(compute(*aligned(*(converted(each, working(dtype)) for each in promoted))), dtype)
+
+
+def real(compute: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """`compute` gets its input as FP32 or FP64, and its result is rounded once. Integers and BOOL give FP32."""
+
+    @functools.wraps(compute)
+    def call(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        dtype = floating(require_tensor(input, "the input").dtype)
+        return converted(compute(converted(input, working(dtype)), *args, **kwargs), dtype)
+
+    return call

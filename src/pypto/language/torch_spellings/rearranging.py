@@ -1,0 +1,163 @@
+"""Flips, rolls, repeats, borders, windows and diagonals: each is one map of positions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pypto.error import type_error, value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr
+from pypto.language import ops, tiles
+from pypto.language.ops.movement import static_extents
+from pypto.language.ops.operands import Scalar, axis_of, masked, replaced
+from pypto.language.scalar import SymInt, to_expr, to_int
+from pypto.language.tensor import Tensor, rounded
+from pypto.language.torch_spellings.pieces import extent_of, narrow
+from pypto.language.torch_spellings.promotion import aligned
+from pypto.language.torch_spellings.shapes import Dims, axes_of, flatten, listed, movedim, reshape, view_as, with_rank
+from pypto.language.torch_spellings.table import spell_each, spelling
+
+
+def along(input: Tensor, dim: int, source: Callable[[Expr, Expr], Expr], times: int = 1, extra: int = 0) -> Tensor:
+    """Position `at` takes `source(at, n)`, where `n` is the valid extent, on an axis of `n * times + extra`."""
+    x, axis = rounded(input), axis_of(dim, input.dim)
+    shape = static_extents(replaced(x.shape, axis, x.shape[axis] * times + extra), "the result's shape")
+    index = replaced(ir.axes(shape), axis, source(ir.axes(shape)[axis], ex.maximum(x.valid[axis], 1)))
+    return Tensor.of(tiles.remap(x, shape, replaced(x.valid, axis, x.valid[axis] * times + extra), index))
+
+
+@spelling("flip")
+def flip(input: Tensor, *axes: Any, dims: Sequence[int] = ()) -> Tensor:
+    named = listed(*axes or listed(dims))
+    for axis in named and axes_of(input, named):
+        input = along(input, axis, lambda at, n: n - 1 - at)
+    return input if named else ops.clone(input)
+
+
+def _rolled(input: Tensor, shift: Expr, dim: int) -> Tensor:
+    return along(input, dim, lambda at, n: (at + n - shift % n) % n)  # `%` truncates, so `n` keeps the sum positive
+
+
+@spelling("roll")
+def roll(input: Tensor, shifts: SymInt | Sequence[SymInt], dims: Dims = None) -> Tensor:
+    if dims is None or not listed(dims):
+        return view_as(roll(flatten(input), shifts, 0), input)
+    if len(listed(shifts)) != len(listed(dims)):
+        value_error(f"there must be one shift for each of dims, got {shifts} and {dims}")
+    for shift, dim in zip(listed(shifts), listed(dims), strict=True):
+        input = _rolled(input, to_expr(shift, "a shift"), dim)
+    return input
+
+
+@spelling("tile")
+def tile(input: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
+    repeats = [to_int(each, "each count") for each in listed(*counts or dims)]
+    result = ops.clone(with_rank(input, len(repeats)))
+    for axis, times in enumerate(repeats, -len(repeats)):
+        result = result if times == 1 else along(result, axis, lambda at, n: at % n, times)
+    return result
+
+
+@spelling("repeat")
+def repeat(input: Tensor, *counts: Any, repeats: Sequence[int] = ()) -> Tensor:
+    if len(given := listed(*counts or repeats)) < input.dim:
+        value_error(f"repeat needs a count for each of the {input.dim} axes, got {given}")
+    return tile(input, given)
+
+
+@spelling("repeat_interleave")
+def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None, *, output_size: object = None) -> Tensor:
+    if isinstance(repeats, Tensor):
+        type_error("repeats must be an int, since the data cannot decide a shape. Use index_select")
+    times = to_int(repeats, "repeats")
+    return along(flatten(input) if dim is None else input, dim or 0, lambda at, _: at // times, times)
+
+
+_BORDERS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "replicate": lambda at, n: ex.clamp(at, n - 1),
+    "reflect": lambda at, n: ex.minimum(ex.maximum(at, -at), n * 2 - 2 - at),
+    "circular": lambda at, n: (at + n) % n,
+}
+
+
+def _bordered(input: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    if mode != "replicate" and max(before, after) > input.shape[axis] - (mode == "reflect"):
+        value_error(f"a {mode} border of {max(before, after)} is too wide for an axis of {input.shape[axis]}")
+    return along(input, axis, lambda at, n: _BORDERS[mode](at - before, n), extra=before + after)
+
+
+@spelling("pad")
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar | None = None) -> Tensor:
+    if len(pad) % 2 or len(pad) > 2 * input.dim or (mode != "constant" and mode not in _BORDERS):
+        value_error(
+            f"expected at most {input.dim} pairs, and 'constant' or one of {list(_BORDERS)}: got {pad}, {mode!r}"
+        )
+    widths = [max(width, 0) for width in pad]
+    if mode == "constant":
+        value = int(value) if isinstance(value, float) and input.dtype.is_int else value
+        input = ops.pad(input, widths, value=0 if value is None else value)
+    for pair, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
+        if mode != "constant":
+            input = _bordered(input, -pair, max(before, 0), max(after, 0), mode)
+        if min(before, after) < 0:
+            input = _cropped(input, input.dim - pair, -min(before, 0), -min(after, 0))
+    return input
+
+
+def _cropped(input: Tensor, axis: int, before: int, after: int) -> Tensor:
+    x = rounded(narrow(input, axis, before, extent_of(input, axis) - before - after))
+    valid = ex.maximum(rounded(input).valid[axis] - before - after, 0)
+    return Tensor.of(tiles.expand(x, x.shape, replaced(x.valid, axis, valid)))
+
+
+@spelling("unfold")
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    x, axis = rounded(input), axis_of(dimension, input.dim)
+    if not (1 <= size <= x.shape[axis] and step > 0):
+        value_error(f"windows of {size} at steps of {step} do not fit an axis of {x.shape[axis]}")
+    shape = (*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
+    valid = (*replaced(x.valid, axis, ex.maximum(x.valid[axis] - size + step, 0) // step), ex.as_expr(size))
+    *at, within = ir.axes(shape)
+    return Tensor.view_of(tiles.remap(x, shape, valid, replaced(tuple(at), axis, at[axis] * step + within)))
+
+
+@spelling("diagonal")
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    x, row, column = rounded(movedim(input, (dim1, dim2), (-2, -1))), max(-offset, 0), max(offset, 0)
+    shape = static_extents([*x.shape[:-2], min(x.shape[-2] - row, x.shape[-1] - column)], "the diagonal's shape")
+    valid = (*x.valid[:-2], ex.maximum(ex.minimum(x.valid[-2] - row, x.valid[-1] - column), 0))
+    *rest, at = ir.axes(shape)
+    return Tensor.view_of(tiles.remap(x, shape, valid, (*rest, at + row, at + column)))
+
+
+@spelling("diag_embed")
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    x = rounded(input)
+    shape, valid = (*x.shape[:-1], *[x.shape[-1] + abs(offset)] * 2), (*x.valid[:-1], *[x.valid[-1] + abs(offset)] * 2)
+    *rest, row, column = ir.axes(shape)
+    spread = tiles.remap(x, shape, valid, (*rest, column - max(offset, 0)), zero_outside=True)
+    result = Tensor.of(masked(spread, [column - row - offset, row + offset - column], 0))
+    return movedim(result, (-2, -1), (dim1, dim2))
+
+
+@spelling("diag")
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    if input.dim > 2:
+        value_error(f"diag takes 1 or 2 axes, but the shape is {input.shape}. Use diagonal")
+    return _DIAGONALS[input.dim](input, diagonal)
+
+
+_DIAGONALS = {1: diag_embed, 2: diagonal}
+
+
+@spelling("meshgrid")
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    rows = listed(*tensors)
+    places = [1, 0, *range(2, len(rows))] if indexing == "xy" and len(rows) > 1 else range(len(rows))
+    shapes = ([-1 if axis == place else 1 for axis in range(len(rows))] for place in places)
+    return tuple(aligned(*map(reshape, rows, shapes)))
+
+
+spell_each({"fliplr": lambda input: flip(input, 1), "flipud": lambda input: flip(input, 0)})

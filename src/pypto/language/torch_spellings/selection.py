@@ -1,0 +1,54 @@
+"""Choosing between values, by a mask, by bounds or by position."""
+
+from __future__ import annotations
+
+from pypto.error import value_error
+from pypto.language import ops
+from pypto.language.ops.operands import Operand, require_broadcasts_to
+from pypto.language.tensor import Tensor, rounded
+from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, result_type
+from pypto.language.torch_spellings.table import spell_each, spelling
+
+
+@spelling("where")
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
+    dtype = result_type(input, other)
+    return ops.where(*aligned(condition, converted(input, dtype), converted(other, dtype)))
+
+
+@spelling("masked_fill")
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return where(mask, converted(value, input.dtype), input)
+
+
+@spelling("clamp clip")
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    limits = [(limit, bound) for limit, bound in ((ops.maximum, min), (ops.minimum, max)) if bound is not None]
+    if not limits:
+        value_error("at least one of min and max must be given")
+    dtype = result_type(input, *(bound for _, bound in limits))
+    for limit, bound in limits:
+        input = elementwise(limit, input, bound, dtype=dtype)
+    return input
+
+
+@spelling("copy_")
+def copy_into(input: Tensor, src: Operand) -> Tensor:
+    if not (isinstance(src, Tensor) and src.dtype is input.dtype and src.storage.shape == input.storage.shape):
+        src = converted(src, input.dtype)
+        require_broadcasts_to(rounded(src), rounded(input), "the value")
+        src, _ = aligned(src, input)
+    input.move(src)
+    return input
+
+
+spell_each(
+    {
+        "clamp_min": lambda input, min: clamp(input, min=min),
+        "clamp_max": lambda input, max: clamp(input, max=max),
+        "tril": ops.tril,
+        "triu": ops.triu,
+        "fill_": lambda input, value: copy_into(input, value),
+        "zero_": lambda input: copy_into(input, 0),
+    }
+)

@@ -1,0 +1,165 @@
+"""Reshaping and reordering axes. Unlike `pypto.reshape`, these keep a partial tile partial."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from pypto.error import value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import DataType
+from pypto.ir.nodes import Shape, Tile
+from pypto.language import ops, recorder, tiles
+from pypto.language.ops.operands import axis_of
+from pypto.language.scalar import SymInt, to_int
+from pypto.language.tensor import Tensor, rounded
+from pypto.language.torch_spellings.promotion import aligned, dtype_named
+from pypto.language.torch_spellings.table import spell_each, spelling
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def listed(*given: Any) -> list[Any]:
+    """Numbers that came one by one, or as one sequence."""
+    return list(given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given)
+
+
+def axes_of(input: Tensor, dim: Dims) -> list[int]:
+    """All of them if `dim` names none."""
+    axes = [axis_of(each, input.dim) for each in (dim is not None and listed(dim)) or range(input.dim)]
+    if len(set(axes)) != len(axes):
+        value_error(f"dim must name each axis at most once, got {dim}")
+    return axes
+
+
+def _runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of old axes and of new ones that hold the same elements. Axes of extent 1 are in none."""
+    olds, news = (iter([axis for axis, extent in enumerate(shape) if extent > 1]) for shape in (old, new))
+    for first in olds:
+        left, right = [first], [next(news)]
+        while surplus := math.prod(old[axis] for axis in left) - math.prod(new[axis] for axis in right):
+            (right if surplus > 0 else left).append(next(news if surplus > 0 else olds))
+        yield left, right
+
+
+def _reshaped_corner(x: Tile, shape: Shape) -> Tile:
+    """In each run the valid elements are packed, and the first axis is as long as they need."""
+    index, valid, at = [ex.ZERO] * len(x.shape), list(ex.as_exprs(shape)), ir.axes(shape)
+    for old, new in _runs(x.shape, shape):
+        count, row = ex.product([x.valid[axis] for axis in old]), math.prod(shape[axis] for axis in new[1:])
+        if count % row != ex.ZERO:
+            recorder.warn(
+                f"the valid elements of this partial tile may not fill whole rows of {row}, and zeros then fill up "
+                "the last. Say which are valid with `reshape(shape, valid_shape=...)` or `view_as`",
+                recorder.current().here(),
+            )
+        valid[new[0]] = count // row if count % row == ex.ZERO else (count + (row - 1)) // row
+        flat = ir.flatten([at[axis] for axis in new], [shape[axis] for axis in new])
+        for axis, place in zip(old, ir.unflatten(flat, [ex.maximum(x.valid[axis], 1) for axis in old]), strict=True):
+            index[axis] = place
+    if 1 in shape:
+        valid[shape.index(1)] = ex.minimum(1, *(have for have, n in zip(x.valid, x.shape, strict=True) if n == 1))
+    return tiles.remap(x, shape, tuple(valid), tuple(index))
+
+
+@spelling("reshape")
+def reshape(input: Tensor, *extents: Any, shape: Sequence[SymInt] = ()) -> Tensor:
+    whole = ops.reshape(input, listed(*extents or shape) or [1])
+    x = rounded(input)
+    return whole if x.is_full else Tensor.view_of(_reshaped_corner(x, tuple(whole.shape)))
+
+
+@spelling("view")
+def view(input: Tensor, *extents: Any, size: Sequence[SymInt] = (), dtype: object = None) -> Tensor:
+    if len(extents) == 1 and isinstance(extents[0], DataType | torch.dtype):
+        (dtype,) = extents
+    return ops.view(input, dtype=dtype_named(dtype)) if dtype else reshape(input, *extents or size)
+
+
+@spelling("view_as reshape_as")
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    return ops.reshape(input, other.shape, valid_shape=other.valid_shape)
+
+
+@spelling("flatten ravel")
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    first, last = axis_of(start_dim, input.dim, "start_dim"), axis_of(end_dim, input.dim, "end_dim")
+    if first > last:
+        value_error(f"start_dim must not come after end_dim, got {start_dim} and {end_dim}")
+    return input if first == last else reshape(input, *input.shape[:first], -1, *input.shape[last + 1 :])
+
+
+@spelling("unflatten")
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    axis = axis_of(dim, input.dim)
+    return reshape(input, *input.shape[:axis], *sizes, *input.shape[axis + 1 :])
+
+
+@spelling("squeeze")
+def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
+    x = rounded(input)
+    for axis in sorted(axes_of(input, listed(*dims) or dim), reverse=True):
+        x = tiles.drop_axis(x, axis) if x.shape[axis] == 1 else x
+    return Tensor.view_of(x)
+
+
+def with_rank(input: Tensor, rank: int) -> Tensor:
+    """With as many leading axes of extent 1 as it lacks."""
+    return input if input.dim >= rank else with_rank(ops.unsqueeze(input, 0), rank)
+
+
+@spelling("expand broadcast_to")
+def expand(input: Tensor, *extents: Any, size: Sequence[SymInt] = ()) -> Tensor:
+    wanted = [to_int(each, "each extent") for each in listed(*extents or size)]
+    x = rounded(with_rank(input, len(wanted)))
+    shape = tuple(have if want == -1 else want for have, want in zip(x.shape, wanted, strict=False))
+    if len(wanted) < input.dim or any(a != b and not a == 1 < b for a, b in zip(x.shape, shape, strict=True)):
+        value_error(f"{input.shape} cannot expand to {wanted}: only extents of 1 grow")
+    valid = tuple(v if a == b else ex.as_expr(b) for v, a, b in zip(x.valid, x.shape, shape, strict=True))
+    return Tensor.view_of(tiles.expand(x, shape, valid))
+
+
+@spelling("permute")
+def permute(input: Tensor, *order: Any, dims: Sequence[int] = ()) -> Tensor:
+    return ops.permute(input, listed(*order or dims))
+
+
+@spelling("movedim moveaxis")
+def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
+    moved, places = axes_of(input, source), axes_of(input, destination)
+    if len(moved) != len(places):
+        value_error(f"source and destination must name as many axes, got {source} and {destination}")
+    order = [axis for axis in range(input.dim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return ops.permute(input, order)
+
+
+@spelling("T")
+def reversed_axes(input: Tensor) -> Tensor:
+    return ops.permute(input, list(reversed(range(input.dim))))
+
+
+@spelling("t")
+def transposed_matrix(input: Tensor) -> Tensor:
+    if input.dim > 2:
+        value_error(f"t() takes at most 2 axes, but the shape is {input.shape}. Use mT or transpose")
+    return reversed_axes(input)
+
+
+spell_each(
+    {
+        "transpose swapaxes swapdims": ops.transpose,
+        "mT": lambda input: ops.transpose(input, -2, -1),
+        "unsqueeze": ops.unsqueeze,
+        "expand_as": lambda input, other: aligned(expand(input, other.shape), other)[0],
+        "broadcast_tensors": lambda *tensors: tuple(aligned(*tensors)),
+        "size": lambda input, dim=None: tuple(input.shape) if dim is None else input.shape[axis_of(dim, input.dim)],
+        "numel nelement": lambda input: math.prod(input.shape),
+        "ndim ndimension": lambda input: len(input.shape),
+    }
+)

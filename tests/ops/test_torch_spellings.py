@@ -1,0 +1,125 @@
+"""Each text means in a kernel what it means in torch: the same shape, dtype and values, on partial tiles too.
+
+`x` and `y` have the dtype under test. `n` is INT32, `i` is INT64 and indexes any axis, and `m` is BOOL.
+"""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import pypto
+from pypto.error import FeError, PyptoWarning
+from pypto.language.torch_spellings.table import SPELLINGS
+from tests.fuzz import spellings
+from tests.fuzz.spellings import disagreements, table
+from tests.ops.checking import indices, noise, run, sample
+
+SHAPE, CORNER, FEWER_ROWS = (4, 4, 6), (3, 3, 4), (3, 4, 6)
+
+ANY_DTYPE = table("""
+    x * n; n + x; x * m; m * 2.0; 0.5 * x; x / m; x == n; x.ne(y); x.lt(0.3); x.le(y); x.gt(n); x.ge(1); m + m
+    x.greater_equal(y); x.less(y); x.less_equal(y); x.not_equal(y); torch.greater(x, y); torch.eq(x, 1)
+    x.logical_and(y); x.logical_or(n); x.logical_xor(m); torch.logical_not(x); x.minimum(y); torch.maximum(x, n)
+    x.max(y); torch.min(x, other=y); x.fmax(y); x.fmin(y); x.multiply(y); x.true_divide(y); x.divide(4); x.square()
+    torch.where(m, x, y); torch.where(m, x, -inf); torch.where(m, 1, x); torch.where(m, 1, 0); x.where(m, other=n)
+    x.masked_fill(m, 1); x.masked_fill(m.any(0), 0); x.masked_fill_(m, 2.5); x.clamp(0.5); x.clip(n, y); x.sgn()
+    x.isnan(); x.isinf(); x.isfinite(); x.isposinf(); x.isneginf(); x.nan_to_num(); torch.signbit(x); x.isclose(y)
+    torch.exp(x); torch.sigmoid(x); torch.sqrt(x); x.erf(); x.atan2(y); x.copysign(y); torch.reciprocal(x)
+    x.float(); x.double(); x.half(); x.bfloat16(); x.long(); x.int(); x.short(); x.char(); x.bool(); m.byte()
+    x.to(torch.float16); x.to(n); x.to("cpu", torch.int64); x.to(dtype=float, device="cpu"); x.type_as(m)
+    x.type(torch.float32); x.contiguous(); x.detach(); torch.clone(x); x.to(x.dtype, copy=True); x.to(x.device)
+    torch.zeros_like(x); torch.ones_like(x, dtype=torch.int8); torch.full_like(x, 1); x.new_zeros(2, 3)
+    x.new_ones((2,), dtype=torch.int64); x.new_full((2, 1), 1); x.zero_(); x.copy_(n); x.copy_(y.amax((0, 1)))
+    x.sum(); x.sum((0, -1)); x.sum(axis=1, keepdims=True); torch.sum(x, -1); x.sum(1, dtype=torch.float32); m.sum(-1)
+    x.any(); x.any(1); x.all(-1, keepdim=True); x.all((0, 1)); x.count_nonzero(); x.count_nonzero(1); x.nansum(1)
+    x.amax(); x.amin((0, 2), True); x.max(); x.min(); x.max(1); x.min(dim=-1, keepdim=True); x.aminmax(dim=1)
+    torch.cumsum(x, 0); m.cumsum(-1); x.cumsum(1, dtype=torch.float64); x.cummax(-1); x.cummin(0); x.mean(dtype=float)
+    x.sort(stable=True); x.sort(dim=0, descending=True, stable=True); x.argsort(dim=1, stable=True); x.msort()
+    x.mT; x.select(0, 1).T; x.select(2, 0).t(); x.permute(2, 0, 1); torch.permute(x, (1, 0, 2))
+    x.movedim(0, -1); x.moveaxis((0, 1), (2, 0)); x.swapaxes(0, 2); x.swapdims(0, 1); torch.transpose(x, 0, 1)
+    x.flatten(); x.flatten(1); x.flatten(0, 1); x.ravel(); x.view(-1); x.reshape(-1, 1); x.flatten().view_as(y)
+    torch.unsqueeze(x, 1).squeeze(1); x.unsqueeze(0).unsqueeze(2).squeeze(); x.mT.reshape_as(x.mT); x.squeeze(0)
+    x.unsqueeze(1).expand(-1, 2, -1, -1); x.expand(2, -1, -1, -1); x.amax((1,), True).expand_as(y)
+    torch.broadcast_tensors(x.amax((0,)), y); x.repeat(2, 1, 3); x.repeat(2, 1, 1, 1); x.tile((2,))
+    x.repeat_interleave(2, 1); x.repeat_interleave(3); x.narrow(1, 1, 2); x.unbind(1)[2]; x.diff(); x.diff(2, 0)
+    x.flip(-1); x.flip(0, 1); torch.flip(x, dims=[2]); x.fliplr(); x.flipud(); x.roll(1, -1); x.roll((-7, 2), (0, 2))
+    x.roll(5); torch.cat([x, y]); torch.cat((x, n, y), -1); torch.concat([x], 1); torch.concatenate([x, y], axis=1)
+    torch.stack([x, y]); torch.stack((x, y), dim=-1); torch.hstack([x, y]); torch.vstack([x, y]); torch.tril(x, 1)
+    torch.triu(x); x.diagonal(); x.diagonal(1, -1, 1); x.diag_embed(-1); x.select(0, 0).diag(1); x.unfold(2, 2, 2)
+    F.pad(x, (1, 2)); F.pad(x, (-1, 1, 2, -1), value=1); torch.gather(x, 1, i); x.take_along_dim(i, -1); x.take(i)
+    x.take_along_dim(i.amax(1, True) - 1, 1); x.index_select(1, i.amax((0, 1))); F.embedding(i, x.select(0, 0))
+    torch.scatter(x, 1, i.amax(1, True), y); x.scatter(0, i, value=1); x.index_fill(2, i.amax((0, 1)) - 1, 1)
+""")
+NUMBERS = table("""
+    abs(x); x.abs(); x.neg(); x.negative(); x.positive(); x.absolute(); torch.sign(x); torch.ceil(x); torch.floor(x)
+    torch.round(x); x.fix(); 7 % (abs(x) + 1); 7 // (abs(x) + 1); 2 ** abs(x); 1.5**x; x.pow(2); x.pow(0.5); x - n
+    1.5 - x; x.subtract(y, alpha=2); torch.add(x, m, alpha=3); x.floor_divide(-2); x.div(-2, rounding_mode="floor")
+    x.div(2, rounding_mode="trunc"); torch.remainder(x, -2.5); torch.fmod(x, 2); x.addcmul(y, x, value=2)
+    x.clamp(-1, 2); x.clamp(max=y); x.clamp_min(0); x.clamp_max(1); x.heaviside(y); F.relu(x); F.relu6(x)
+    F.hardtanh(x); F.threshold(x, 1, 5); x.add_(y); x.mul_(2).sub_(m.int()); x.neg_(); x.clamp_(0); x.abs_()
+    F.relu(x, inplace=True); torch.mul(x, y, out=x); x.relu_(); x.prod(-1)
+    x.argmax(); x.argmin(keepdim=True); torch.argmax(x, 1); torch.topk(x, 2, 1).values; x.topk(2).values
+    x.kthvalue(2, 1).values; x.median(); x.median(-1).values; torch.cumprod(x, 1); x.select(0, 0).trace()
+    x.scatter_add(1, i, y); x.scatter_reduce(2, i, y, "sum", include_self=False); torch.isin(x, y.amax((0, 1)))
+    torch.index_add(x, 2, i.amax((0, 1)), y); x.index_copy(2, x.amax((0, 1)).argsort(stable=True), y)
+    x.amax((0, 1)).outer(y.amax((0, 2)))
+    torch.searchsorted(x.sort().values, y); torch.bucketize(x, y.amax((0, 1)).sort().values, right=True)
+    torch.meshgrid(x.amax((0, 1)), y.amax((0, 2)), indexing="xy"); x.amax((0, 1)).dot(y.amin((0, 1)))
+    torch.einsum("abc,abd->acd", x, y); torch.einsum("iij->j", x); torch.einsum("...i,...j", x, y)
+    F.pad(x, (2, 1), "reflect"); F.pad(x, (3, 1), "replicate"); F.pad(x, (1, 2), "circular"); F.one_hot(i, 3)
+""")
+FLOATS = table("""
+    x.acos(); x.arcsin(); x.atan(); x.tan(); x.atanh(); x.arccosh(); torch.asinh(x); torch.tanh(x); torch.cos(x)
+    torch.log(x); torch.log1p(x); torch.rsqrt(x); torch.special.expit(x); torch.special.ndtr(x); x.sinc(); x.frac()
+    x.deg2rad(); x.rad2deg(); x.logit(); x.logit(0.25); x.logaddexp(y); x.xlogy(y); torch.hypot(x, y); x.ldexp(n)
+    x.lerp(y, 0.25); x.lerp(y, x); x.addcdiv(y, x, value=-0.5); x.exp_(); x.lerp_(y, 0.75); x.div_(n); x.sqrt_()
+    torch.round(x, decimals=1); (x / y).nan_to_num(1, neginf=-2); (x / y).isclose(x / y, equal_nan=True)
+    F.silu(x); F.gelu(x); F.gelu(x, approximate="tanh"); F.softplus(x); F.softplus(x, 2, 3); F.mish(x); F.elu(x, 2)
+    F.selu(x); F.celu(x, 2); F.leaky_relu(x, 0.2); F.logsigmoid(x); F.softsign(x); F.hardsigmoid(x); F.hardswish(x)
+    F.hardshrink(x); F.softshrink(x); F.tanhshrink(x); F.dropout(x, training=False); torch.nn.GELU()(x)
+    x.mean(); x.mean(-1, keepdim=True); x.mean((0, 1)); torch.var(x, 1); x.var(-1, unbiased=False); x.std()
+    x.std((1, 2), correction=0, keepdim=True); torch.var_mean(x, -1); torch.std_mean(x); x.sqrt().nanmean(-1)
+    x.norm(); x.norm(1, -1); x.norm(p=3, dim=(0, 1), keepdim=True); x.norm(inf, 1); x.norm(0); torch.norm(x, dim=1)
+    torch.linalg.norm(x, dim=-1); torch.linalg.vector_norm(x, -inf); x.dist(y); x.logsumexp(-1); x.logcumsumexp(1)
+    x.masked_fill(m, -inf).logsumexp((0,), True); x.log_softmax(1); F.softmax(x, dim=-1); F.softmin(x, 0)
+    x.softmax(0, dtype=torch.float64); F.log_softmax(x, -1); F.normalize(x, dim=-1); F.cosine_similarity(x, y)
+    x.sqrt().median(0).values; x.sqrt().cummax(-1); x.sqrt().max(-1); x.sqrt().fmax(y)
+    x @ y.select(0, 0).T; y.select(0, 0) @ x.mT; x @ y.amax((0, 1)); x.amax((0, 2)) @ y; x.matmul(y.mT); x.bmm(y.mT)
+    x.select(0, 0).mm(y.select(0, 1).T); x.select(0, 0).mv(y.amax((0, 1))); x.inner(y.select(0, 0))
+    x.expand(2, 1, -1, -1, -1) @ y.mT; F.linear(x, y.select(0, 0), y.amax((0, 2))); (x @ x.mT).baddbmm(x, y.mT, beta=2)
+    torch.einsum("abc,dbc->da", x, y); torch.einsum("abc,abd,ebd->ce", x, y, x / 4); torch.einsum("abc,abc", x, y)
+    F.scaled_dot_product_attention(x, y, x); F.scaled_dot_product_attention(x, y, x, is_causal=True, scale=0.25)
+    F.scaled_dot_product_attention(x, y, x, attn_mask=m.all(-1, True) | (x @ y.mT > 3))
+    F.mse_loss(x, y); F.l1_loss(x, y, reduction="sum"); F.smooth_l1_loss(x, y); F.huber_loss(x, y, delta=2.0)
+    F.binary_cross_entropy_with_logits(x, m.type_as(x), pos_weight=y.abs()); F.kl_div(x, y.abs(), reduction="batchmean")
+    F.cross_entropy(x, i.amax(1)); F.cross_entropy(x, y.softmax(1), reduction="none", label_smoothing=0.25)
+    F.cross_entropy(x, i.amin(1), y.amax((0, 2)), ignore_index=1, label_smoothing=0.5); F.nll_loss(x, i.amax(1))
+""")
+INTEGERS = table("""
+    ~x; x & y; x | 5; 6 ^ x; 3 & x; 1 | x; x ^ n; x << 2; x >> 1; 1 << i; 99 >> i; x << i; x & m; ~m; m & (x > 0)
+    m | True; m ^ m.flip(0); x.bitwise_and(y); x.bitwise_not_(); x.bitwise_left_shift(1); x * 0.5; x / 2.0; x % 2.5
+    x // 2.0; torch.gcd(x, y); x.lcm(y); x.mean(dtype=torch.float32); x.exp(); x.rsqrt(); x.cumprod(0)
+""")
+# These name extents, so only the first axis is partial.
+WHOLE_ROWS = table("""
+    x.view(-1, 6); x.view(-1, 4, 2, 3); x.reshape(-1, 24); x.view(size=(-1, 12)); torch.reshape(x, (-1, 2, 3))
+    x.unflatten(-1, (2, -1)); x.flatten(0, 1).view(-1, 4, 6); x.view(torch.int32); x.chunk(4, -1); x.chunk(2, dim=1)
+    x.split(4, 2); torch.split(x, [1, 3], 1); x.split_with_sizes([5, 1], -1); x.tensor_split(4, 2); x.unbind(-1)
+    x.tensor_split([1, -2], 2); x.narrow(2, -2, 2); x.select(1, -1); F.glu(x); x.broadcast_to((2, -1, 4, 6))
+    F.rms_norm(x, (6,)); F.rms_norm(x, [6], y.amax((0, 1)), 0.5); F.layer_norm(x, (4, 6), y.amax((0,)), x.amin((0,)))
+    F.group_norm(x, 2, y.amax((0, 2)), x.amin((0, 2))); torch.linalg.cross(*(t.narrow(2, 0, 3) for t in (x, y)))
+    x.index_put((i.amax(0), i.amin(0)), y.amax((0, 1)), accumulate=True); x * x.size(1) / x.size()[2] + x.ndim * x.dim()
+    F.scaled_dot_product_attention(*(t.unflatten(2, (-1, 1)).repeat(1, k, 1, 2) for t, k in ((x, 2), (y, 1), (x, 1))), enable_gqa=True)
+""")
+
+
+def operands(dtype):
+    tensors = {"x": sample(SHAPE, dtype), "y": sample(SHAPE, dtype, 1), "n": sample(SHAPE, torch.int32, 2)}
+    return tensors | {"i": indices(SHAPE, 3, torch.int64), "m": sample(SHAPE, torch.bool, 3)}
+
+
+def check(texts, dtype, corner=CORNER):
+    faults = disagreements(texts, operands(dtype), corner)
+    assert not faults, "\n".join(faults)
