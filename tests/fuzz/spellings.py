@@ -12,9 +12,8 @@ import warnings
 
 import torch
 
-from tests.ops.checking import bits, blank, box, framed, kernel_of, poison, sample
-
 import pypto
+from tests.ops.checking import bits, blank, box, framed, kernel_of, poison, sample
 
 NAMES = {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "nan": math.nan}
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

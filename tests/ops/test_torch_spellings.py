@@ -1,9 +1,11 @@
 """Each text means in a kernel what it means in torch: the same shape, dtype and values, on partial tiles too.
 
 `x` and `y` have the dtype under test. `n` is INT32, `i` is INT64 and indexes any axis, and `m` is BOOL.
+Each text is interpreted with one dtype. With `EVERY_SPELLING=1` it runs with all, on the backend of `PYPTO_BACKEND`.
 """
 
 import math
+import os
 
 import pytest
 import torch
@@ -11,9 +13,9 @@ from torch.nn import functional
 
 import pypto
 from pypto.error import FeError, PyptoWarning
-from pypto.language.torch_spellings.table import SPELLINGS
 from tests.fuzz import spellings
 from tests.fuzz.spellings import disagreements, table
+from tests.ops import checking
 from tests.ops.checking import indices, noise, run, sample
 
 SHAPE, CORNER, FEWER_ROWS = (4, 4, 6), (3, 3, 4), (3, 4, 6)
@@ -85,6 +87,12 @@ FLOATS = table("""
     torch.linalg.norm(x, dim=-1); torch.linalg.vector_norm(x, -inf); x.dist(y); x.logsumexp(-1); x.logcumsumexp(1)
     x.masked_fill(m, -inf).logsumexp((0,), True); x.log_softmax(1); F.softmax(x, dim=-1); F.softmin(x, 0)
     x.softmax(0, dtype=torch.float64); F.log_softmax(x, -1); F.normalize(x, dim=-1); F.cosine_similarity(x, y)
+    x.logaddexp2(y); x.float_power(2); torch.rsub(x, 1, alpha=2); F.prelu(x, y.amax((0, 2))); x.rot90(3, (2, 0))
+    torch.column_stack([x.amax((0, 1)), y.amax((0, 1))]); torch.tensordot(x, y, ([0, 2], [0, 2]))
+    x.select(0, 0).addr(y.amax((0, 2)), y.amin((0, 1)), alpha=2); F.binary_cross_entropy(x.sigmoid(), m.type_as(x))
+    F.batch_norm(x, y.amax((0, 2)), y.abs().amax((0, 2)), x.amin((0, 2))); F.max_pool1d(x, 2); F.max_pool2d(x, 3, 1, 1)
+    F.avg_pool1d(x, 2, 1); F.avg_pool2d(x, (2, 3), padding=1, count_include_pad=False)
+    x.float().quantile(0.3, -1); x.double().sqrt().quantile(0.5, 0, True); x.float().quantile(1)
     x.sqrt().median(0).values; x.sqrt().cummax(-1); x.sqrt().max(-1); x.sqrt().fmax(y)
     x @ y.select(0, 0).T; y.select(0, 0) @ x.mT; x @ y.amax((0, 1)); x.amax((0, 2)) @ y; x.matmul(y.mT); x.bmm(y.mT)
     x.select(0, 0).mm(y.select(0, 1).T); x.select(0, 0).mv(y.amax((0, 1))); x.inner(y.select(0, 0))
@@ -107,12 +115,18 @@ WHOLE_ROWS = table("""
     x.view(-1, 6); x.view(-1, 4, 2, 3); x.reshape(-1, 24); x.view(size=(-1, 12)); torch.reshape(x, (-1, 2, 3))
     x.unflatten(-1, (2, -1)); x.flatten(0, 1).view(-1, 4, 6); x.view(torch.int32); x.chunk(4, -1); x.chunk(2, dim=1)
     x.split(4, 2); torch.split(x, [1, 3], 1); x.split_with_sizes([5, 1], -1); x.tensor_split(4, 2); x.unbind(-1)
+    x.hsplit(2); x.mT.movedim(0, -1).vsplit(3); F.conv1d(x, x.new_ones(4, 1, 3), y.amax((0, 2)), padding=2, groups=4)
+    F.conv2d(x.unsqueeze(1), y.amax((0,)).view(4, 1, 2, 3), padding="same")
+    F.conv1d(x.amax((0,)), y.amin((0,)).view(2, 4, 3), None, 2)
     x.tensor_split([1, -2], 2); x.narrow(2, -2, 2); x.select(1, -1); F.glu(x); x.broadcast_to((2, -1, 4, 6))
     F.rms_norm(x, (6,)); F.rms_norm(x, [6], y.amax((0, 1)), 0.5); F.layer_norm(x, (4, 6), y.amax((0,)), x.amin((0,)))
     F.group_norm(x, 2, y.amax((0, 2)), x.amin((0, 2))); torch.linalg.cross(*(t.narrow(2, 0, 3) for t in (x, y)))
     x.index_put((i.amax(0), i.amin(0)), y.amax((0, 1)), accumulate=True); x * x.size(1) / x.size()[2] + x.ndim * x.dim()
-    F.scaled_dot_product_attention(*(t.unflatten(2, (-1, 1)).repeat(1, k, 1, 2) for t, k in ((x, 2), (y, 1), (x, 1))), enable_gqa=True)
+    F.scaled_dot_product_attention(x.view(-1, 4, 2, 3), y.view(-1, 2, 4, 3), x.view(-1, 2, 4, 3), enable_gqa=True)
 """)
+
+
+pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
 
 
 def operands(dtype):
@@ -123,3 +137,188 @@ def operands(dtype):
 def check(texts, dtype, corner=CORNER):
     faults = disagreements(texts, operands(dtype), corner)
     assert not faults, "\n".join(faults)
+
+
+TABLES = {
+    "any dtype": (ANY_DTYPE, [torch.float32, torch.bfloat16, torch.int8, torch.bool], CORNER),
+    "numbers": (NUMBERS, [torch.float32, torch.float16, torch.int32], CORNER),
+    "floats": (FLOATS, [torch.float32, torch.float64, torch.bfloat16, torch.float16], CORNER),
+    "integers": (INTEGERS, [torch.int32, torch.uint8, torch.int64], CORNER),
+    "whole rows": (WHOLE_ROWS, [torch.float32], FEWER_ROWS),
+}
+IS_EXHAUSTIVE = "EVERY_SPELLING" in os.environ
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    if not IS_EXHAUSTIVE:
+        monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+
+
+@pytest.mark.parametrize(
+    ("name", "turn"), [(name, turn) for name, (_, dtypes, _) in TABLES.items() for turn in range(len(dtypes))]
+)
+def test_spellings_agree_with_torch(interpreted, name, turn):
+    texts, dtypes, corner = TABLES[name]
+    chosen = texts if IS_EXHAUSTIVE else texts[turn :: len(dtypes)]
+    for start in range(0, len(chosen), 16):
+        check(chosen[start : start + 16], dtypes[turn], corner)
+
+
+def test_a_compiled_sample(backend):
+    texts = """
+        torch.cat([x, n], 1).flip(1); x.roll(2, -1).flatten(); x.std(-1); x.cummax(1); torch.cumprod(n, 1); n >> 1 & 3
+        x @ y.select(0, 0).T; x.masked_fill(~m, -inf).logsumexp(-1)
+    """
+    check(table(texts), torch.float32)
+
+
+def test_random_compositions(interpreted):
+    assert [fault for seed in range(5) for fault in spellings.check(seed)] == []
+
+
+def test_what_pypto_defines_keeps_its_meaning(interpreted):
+    def body(n, out):
+        assert (n.sum(0).dtype, n.argmax(0).dtype, (n // 2).dtype) == (pypto.DT_INT32, pypto.DT_INT32, pypto.DT_FP32)
+        assert torch.sum(n, 0).dtype is torch.argmax(n, 0).dtype is pypto.DT_INT64
+        assert isinstance(n.topk(1), list) and n.topk(1).indices.dtype is pypto.DT_INT32
+        assert n.dim == n.dim() == n.ndim == 1 and n.size() == (3,) and n.numel() == n.size(-1) == 3
+        out[:] = pypto.stack([n >= 0.5, n.ge(0.5)]).int()
+
+    run(body, torch.tensor([-1, 0, 1]).int(), out := torch.empty(2, 3).int())
+    assert out.tolist() == [[0, 1, 1], [0, 0, 1]]
+
+
+def test_functions_of_pypto_take_truths_and_any_number(interpreted):
+    x, n = noise((3, 5), torch.bfloat16), sample((3, 5), torch.int32)
+    cases = {
+        "where": (lambda x, n: pypto.where(n > 0, x, -math.inf), lambda x, n: x.where(n > 0, -math.inf)),
+        "a float beside integers": (lambda x, n: pypto.where(n > 0, 0.5, n), lambda x, n: torch.where(n > 0, 0.5, n)),
+        "sum": (lambda x, n: pypto.sum(n > 0, -1), lambda x, n: (n > 0).sum(-1)),
+        "cumsum": (lambda x, n: pypto.cumsum(n > 0, 0), lambda x, n: (n > 0).cumsum(0)),
+        "a method of F": (lambda x, n: x.silu(), lambda x, n: functional.silu(x), 1),
+        "a new name": (lambda x, n: pypto.softplus(x), lambda x, n: functional.softplus(x), 1),
+    }
+    checking.check(cases, x, n)
+
+
+def test_a_star_import_brings_none_of_the_new_names():
+    namespace = {}
+    exec("from pypto import *", namespace)
+    assert namespace.keys().isdisjoint({"any", "all", "stack", "mean"})
+
+
+def test_run_time_scalars_are_operands(interpreted):
+    def compute(x, k, s):
+        return (
+            x.roll(k, 0).lerp(x, s).clamp(max=s).add(x.narrow(0, k, 1), alpha=2).masked_fill(x.gt(k), s) + x.int() * s
+        )
+
+    def body(x, count, scale, out):
+        out[:] = compute(x, count[0], scale[0])
+
+    x, out = sample((9,)), torch.empty(9)
+    run(body, x, torch.tensor([2]), torch.tensor([0.75]), out)
+    torch.testing.assert_close(out, compute(x, 2, 0.75))
+
+
+def test_updates_are_carried_round_a_loop(interpreted):
+    def body(x, total, best, ranks):
+        largest, top, bits = x[0:1].max(-1), x[0:1].topk(2), x.new_zeros(1, dtype=torch.int32)
+        for i in pypto.loop(3):
+            row = x[i : i + 1]
+            total.mul_(0.5).add_(row.masked_fill(row.lt(0), torch.finfo(x.dtype).eps))
+            best[i:] = largest.values + bits
+            ranks[i:, :] = top.indices
+            largest, top = row.max(-1), row.topk(2)
+            bits |= 1
+            bits <<= 1
+
+    x, total, best, ranks = noise((3, 5)), torch.zeros(1, 5), torch.empty(3), torch.empty(3, 2).int()
+    run(body, x, total, best, ranks)
+    torch.testing.assert_close(total[0], torch.tensor([0.25, 0.5, 1]) @ x.clamp(0))
+    torch.testing.assert_close(best, x[[0, 0, 1]].amax(-1) + torch.tensor([0, 2, 6]))
+    assert torch.equal(ranks, x[[0, 0, 1]].topk(2).indices.int())
+
+
+def test_a_result_is_shared_only_where_torch_shares_it(interpreted):
+    def body(x, out):
+        assert x.float() is x.contiguous() is x
+        x.logcumsumexp(0).zero_()
+        out[:] = (x.unsqueeze(0) @ x.T).add_(1).flatten()
+
+    x, out = torch.tensor([[1.0, 2.0]]), torch.empty(1)
+    run(body, x, out)
+    assert (x.tolist(), out.item()) == ([[1, 2]], 6)
+
+
+def test_an_update_of_a_view_warns_once(interpreted):
+    def body(x, out):
+        out[:] = x.T.mul_(2).add_(1)
+
+    with pytest.warns(PyptoWarning, match="`Tensor.mul_` writes into a view") as caught:
+        run(body, torch.ones(2, 2), torch.empty(2, 2))
+    assert [each.lineno for each in caught] == [body.__code__.co_firstlineno + 1]
+
+
+def test_a_partial_axis_that_may_not_split_evenly_warns(interpreted):
+    def body(x, length, out):
+        out[:] = pypto.view(x, [2, 4], [0, 0], valid_shape=[2, length[0]]).flatten().view(-1, 4)
+
+    with pytest.warns(PyptoWarning, match="makes the padding of a partial tile valid"):
+        run(body, torch.ones(2, 4), torch.tensor([2]), out := torch.zeros(2, 4))
+    assert out.tolist() == [[1] * 4, [0] * 4]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "text"),
+    [
+        (lambda x: torch.nonzero(x), "`nonzero` does not work in a kernel. The data would decide"),
+        (lambda x: torch.erfinv(x), "`erfinv` does not work .* The nearest is `pypto.erf`"),
+        (lambda x: torch.rand_like(x), "pypto.uniform"),
+        (lambda x: x.tolist(), "pypto.debug_print"),
+        (lambda x: x + torch.arange(4), "a torch.Tensor is no value of the kernel"),
+        (lambda x: torch.ones(4) * x, "a torch.Tensor is no value of the kernel"),
+        (lambda x: x.mean(0, True, None), "`Tensor.mean` does not take these arguments"),
+        (lambda x: x.int().mean(), "must be of a float type"),
+        (lambda x: x.int().add_(0.5), "INT32 cannot take in place"),
+        (lambda x: x.sum(0).mul_(x), "cannot take in place"),
+        (lambda x: x & 1, "integer type or BOOL"),
+        (lambda x: x.view(3, -1), "cannot be reshaped"),
+        (lambda x: x.view([2, 2], [0]), "offsets has 1 entries"),
+        (lambda x: x.expand(3, 4), "only extents of 1 grow"),
+        (lambda x: x.split([1, 2]), "do not add up"),
+        (lambda x: x.narrow(1, 3, 2), "no 2 elements from 3"),
+        (lambda x: torch.einsum("ij,jk", x, x), "do not fit"),
+        (lambda x: functional.dropout(x), "training=False"),
+        (lambda x: functional.mse_loss(x, x, size_average=False), "size_average"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_names_the_line_and_the_cause(mistake, text):
+    with pytest.raises(FeError, match=f"(?s){text}.*line {mistake.__code__.co_firstlineno},"):
+        run(mistake, torch.zeros(2, 4))
+
+
+def test_outside_a_kernel_torch_refuses_a_wrapped_tensor():
+    x = torch.ones(2)
+    with pytest.raises(TypeError):
+        torch.exp(pypto.from_torch(x))
+    assert pypto.from_torch(x) not in [x]
+
+
+def test_a_check_for_ascend_reports_each_spelling_once():
+    def kernel(x: pypto.Tensor):
+        pypto.set_vec_tile_shapes(8, 32)
+        y = x.sum(-1, keepdim=True) + x
+        y = y - y.mean(-1, keepdim=True)
+        y = torch.exp(y) + y.sum()
+        pypto.where(y > 0.0, pypto.cast(y, pypto.DT_FP16), 0.5)
+
+    findings = pypto.jit(kernel).check(torch.ones(8, 32), target="DAV_2201")
+    assert [each.message for each in findings] == [
+        "Ascend PyPTO refuses `Tensor.mean`",
+        "Ascend PyPTO refuses torch's `exp`",
+        "Ascend PyPTO refuses `Tensor.sum` on these operands",
+        "on DAV_2201, `where` counts a Python float as FP32, unlike the other choice",
+    ]

@@ -26,6 +26,7 @@ from pypto.language.state.objects import happens_once
 from pypto.language.state.places import UNBOUND, class_member, is_absent
 from pypto.language.state.reach import is_atom, is_plain, is_users
 from pypto.language.state.trace import Trace, active
+from pypto.language.torch_spellings.functions import taking_our_dtypes
 
 _PYPTO = sys.modules["pypto"]
 # These read no state of their arguments, or of the object that they are methods of.
@@ -302,6 +303,7 @@ def _extreme(builtin: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -
 _REPLACED: dict[int, Callable[..., Any]] = {
     id(builtins.min): _extreme(builtins.min, scalar.min),
     id(builtins.max): _extreme(builtins.max, scalar.max),
+    **{id(limits): taking_our_dtypes(limits) for limits in (torch.finfo, torch.iinfo)},
     id(getattr): _getattr,
     id(hasattr): lambda owner, name: _getattr(owner, name, UNBOUND) is not UNBOUND,
     id(setattr): lambda owner, name, value: setattr(assigning(owner, name, False), name, value),

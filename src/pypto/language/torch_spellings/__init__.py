@@ -19,6 +19,7 @@ from pypto.language.torch_spellings import (
     selection,
     shapes,
     unary,
+    windows,
 )
 
 attributes.install()

@@ -12,6 +12,7 @@ from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.pieces import halves
 from pypto.language.torch_spellings.promotion import converted, real
 from pypto.language.torch_spellings.selection import clamp, masked_fill
+from pypto.language.torch_spellings.shapes import reshape
 from pypto.language.torch_spellings.table import spell_each, spelling
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -58,6 +59,7 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "hardshrink": lambda input, lambd=0.5: ops.where(ops.abs(input) <= lambd, 0, input),
     "softshrink": lambda input, lambd=0.5: input - ops.clip(input, -lambd, lambd),
     "tanhshrink": lambda input: input - ops.tanh(input),
+    "prelu": lambda input, weight: ops.where(input > 0, input, input * reshape(weight, -1, *[1] * (input.dim - 2))),
     "glu": _glu,
 }
 spell_each(_ON_FLOATS, real)

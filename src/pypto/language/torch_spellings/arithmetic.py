@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from pypto.error import type_error, value_error
-from pypto.ir.dtype import BOOL
+from pypto.ir.dtype import BOOL, FP64
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import BITS, Operand, Scalar
 from pypto.language.tensor import Tensor, rounded
@@ -58,6 +58,11 @@ def sub(input: Operand, other: Operand, *, alpha: Scalar = 1) -> Tensor:
     return elementwise(ops.sub if _is_one(alpha) else lambda a, b: a - b * alpha, input, other)
 
 
+@spelling("rsub")
+def rsub(input: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
+    return sub(other, input, alpha=alpha)
+
+
 def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
     return ops.trunc(a / b) if a.dtype.is_float else Tensor.of(tiles.apply("div", rounded(a), rounded(b)))
 
@@ -77,6 +82,11 @@ def power(input: Operand, exponent: Operand) -> Tensor:
     if isinstance(exponent, Tensor):
         return elementwise(ops.pow, input, exponent)
     return elementwise(lambda x: ops.pow(x, exponent), input, dtype=result_type(input, exponent))
+
+
+@spelling("float_power")
+def float_power(input: Operand, exponent: Operand) -> Tensor:
+    return elementwise(ops.pow, input, exponent, dtype=FP64)
 
 
 def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
@@ -140,6 +150,7 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "hypot": ops.hypot,
     "copysign": ops.copysign,
     "logaddexp": log_add_exp,
+    "logaddexp2": lambda a, b: log_add_exp(a * math.log(2), b * math.log(2)) / math.log(2),
     "xlogy": x_log_y,
     "ldexp": lambda x, exponent: x * ops.exp2(exponent),
 }

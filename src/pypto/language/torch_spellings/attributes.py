@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from pypto.language.methods import TensorMethods
+from pypto.language.ops.operands import is_number
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.calling import AnyFunction, fitted, spelt, unless_refused, written
 from pypto.language.torch_spellings.functions import torch_function
@@ -50,16 +50,30 @@ _NOT_IN_PLACE = {"squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims
 
 
 def _pyptos(attribute: str) -> AnyFunction | None:
-    if not any(attribute in vars(each) for each in TensorMethods.__mro__ if each is not object):
+    own = next((vars(each)[attribute] for each in Tensor.__mro__[:-1] if attribute in vars(each)), None)
+    if own is None:
         return None
-    call = functools.wraps(getattr(TensorMethods, attribute))
-    return call(lambda *args, **kwargs: getattr(TensorMethods, attribute)(*args, **kwargs))
+    return functools.wraps(own.__get__(None, Tensor))(
+        lambda *args, **kwargs: own.__get__(None, Tensor)(*args, **kwargs)
+    )
 
 
 def _member(attribute: str, name: str, what: str, function: AnyFunction) -> AnyFunction:
     if own := _pyptos(attribute):
         return unless_refused(own, spelt(name, f"{what} on these operands", function))
     return spelt(name, what, function)
+
+
+def _operator(attribute: str, name: str, symbol: str, function: AnyFunction) -> AnyFunction:
+    """One that PyPTO lacks leaves an operand of an unknown class to try its own."""
+    member = _member(attribute, name, f"`{symbol}`", function)
+    if _pyptos(attribute):
+        return member
+    return lambda *operands: member(*operands) if all(map(_is_operand, operands)) else NotImplemented
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, Tensor | torch.Tensor) or is_number(value)
 
 
 def _reflected(function: AnyFunction) -> AnyFunction:
@@ -84,9 +98,9 @@ def _augmented(operator: str, name: str, what: str) -> AnyFunction:
 def _operators() -> dict[str, AnyFunction]:
     members = {}
     for operator, (symbol, name) in (_ARITHMETIC | _OTHER_OPERATORS).items():
-        members[f"__{operator}__"] = _member(f"__{operator}__", name, f"`{symbol}`", SPELLINGS[name])
+        members[f"__{operator}__"] = _operator(f"__{operator}__", name, symbol, SPELLINGS[name])
     for operator, (symbol, name) in _ARITHMETIC.items():
-        members[f"__r{operator}__"] = _member(f"__r{operator}__", name, f"`{symbol}`", _reflected(SPELLINGS[name]))
+        members[f"__r{operator}__"] = _operator(f"__r{operator}__", name, symbol, _reflected(SPELLINGS[name]))
         members[f"__i{operator}__"] = _augmented(operator, name, f"`{symbol}=` on these operands")
     return members
 

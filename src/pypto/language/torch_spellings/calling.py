@@ -12,9 +12,10 @@ import torch
 
 from pypto.error import FeError, type_error, value_error
 from pypto.language import ops, recorder
-from pypto.language.tensor import Tensor
+from pypto.language.tensor import Tensor, require_tensor
 from pypto.language.torch_spellings.promotion import category, converted
 from pypto.language.torch_spellings.shapes import listed
+from pypto.language.torch_spellings.table import SHARING
 
 AnyFunction = Callable[..., Any]
 
@@ -52,8 +53,26 @@ def fitted(result: Tensor, target: Tensor) -> Tensor:
 
 
 def written(result: Tensor, target: Tensor) -> Tensor:
-    target.move(fitted(result, target))
+    require_tensor(target, "out").move(fitted(result, target))
     return target
+
+
+def _warn_if_view(target: object, what: str) -> None:
+    if isinstance(target, Tensor) and target.contents.is_view:
+        recorder.warn(
+            f"{what} writes into a view, which is a copy here, so its source does not change. Assign to the source, "
+            "as in `out[i, :] = ...`, or work on a `clone()`",
+            recorder.current().here(),
+        )
+        target.contents.is_view = False  # so that this is its only warning
+
+
+def _unshared(result: Any, operands: Sequence[object]) -> Any:
+    """A new tensor, though a view or an operand itself had the right value."""
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)(_unshared(each, operands) for each in result)
+    is_shared = isinstance(result, Tensor) and (result.contents.is_view or any(result is each for each in operands))
+    return ops.clone(result) if is_shared else result
 
 
 def refuse_torch_tensors(values: Sequence[object]) -> None:
@@ -75,10 +94,14 @@ def spelt(name: str, what: str, function: AnyFunction) -> AnyFunction:
         except TypeError as error:
             raise TypeError(f"{what} does not take these arguments in a kernel: {error}") from None
         with _as_extension(what, name):
-            result, target = function(*args, **kwargs), args[0] if inplace else out
+            target = args[0] if inplace else out
+            _warn_if_view(args[0] if name.endswith("_") else target, what)
+            result = function(*args, **kwargs)
             if isinstance(target, list | tuple):
                 return result._make(map(written, result, target))
-            return result if target is None else written(result, target)
+            if target is not None:
+                return written(result, target)
+            return result if name in SHARING or name.endswith("_") else _unshared(result, args)
 
     call.__name__ = call.__qualname__ = name
     return call
@@ -91,13 +114,12 @@ def unless_refused(own: AnyFunction, otherwise: AnyFunction) -> AnyFunction:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return own(*args, **kwargs)
-        except (FeError, TypeError) as error:
-            refusal = error
-        try:
-            return otherwise(*args, **kwargs)
-        except (FeError, TypeError) as error:
-            # The message to give is that of the form which came nearer to understanding the arguments.
-            is_understood = isinstance(refusal, FeError) and refusal.err_code != _TYPE_ERROR
-            raise (refusal if is_understood or isinstance(error, TypeError) else error) from None
+        except (FeError, TypeError) as refusal:
+            try:
+                return otherwise(*args, **kwargs)
+            except (FeError, TypeError) as error:
+                # The message to give is that of the form which came nearer to understanding the arguments.
+                is_understood = isinstance(refusal, FeError) and refusal.err_code != _TYPE_ERROR
+                raise (refusal if is_understood or isinstance(error, TypeError) else error) from None
 
     return call

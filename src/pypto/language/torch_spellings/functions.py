@@ -10,10 +10,12 @@ import torch
 from torch.nn import functional
 
 from pypto.error import runtime_error
+from pypto.ir.dtype import DataType
 from pypto.language import recorder
 from pypto.language.torch_spellings.calling import AnyFunction, refuse_torch_tensors, spelt
 from pypto.language.torch_spellings.refusals import remedy_for
 from pypto.language.torch_spellings.table import SPELLINGS
+from pypto.runtime.dtypes import dtype_from, to_torch
 
 
 @functools.cache
@@ -21,7 +23,7 @@ def _names() -> dict[AnyFunction, str]:
     """By identity, since a user's own operator may have any name."""
     found = ((vars(space).get(name), name) for space in (torch, functional, torch.special) for name in SPELLINGS)
     names = {function: name for function, name in found if callable(function)}
-    del names[torch.embedding]  # which takes the operands of `F.embedding` in the other order
+    del names[torch.embedding], names[torch.batch_norm], names[torch.kl_div]  # whose parameters are not those in `F`
     linalg = {"vector_norm": "vector_norm", "norm": "linalg_norm", "matmul": "matmul", "cross": "linalg_cross"}
     return names | {getattr(torch.linalg, theirs): ours for theirs, ours in linalg.items()}
 
@@ -42,3 +44,12 @@ def torch_function(
 def public_functions() -> dict[str, AnyFunction]:
     names = {name for name in _names().values() if not name.endswith("_") and not name.startswith("linalg_")}
     return {name: spelt(name, f"`pypto.{name}`", SPELLINGS[name]) for name in names}
+
+
+def taking_our_dtypes(function: AnyFunction) -> AnyFunction:
+    """For `torch.finfo(x.dtype)`, which has no tensor to dispatch on."""
+
+    def theirs(value: object) -> object:
+        return to_torch(value) if isinstance(value, DataType) and dtype_from(to_torch(value)) is value else value
+
+    return lambda *args, **kwargs: function(*map(theirs, args), **kwargs)

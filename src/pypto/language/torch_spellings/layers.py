@@ -74,6 +74,24 @@ def group_norm(
     return movedim(_affine(movedim(normal, 1, -1), weight, bias), -1, 1)
 
 
+@spelling("batch_norm")
+@real
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: Scalar = 1e-5,
+) -> Tensor:
+    if training:
+        value_error("batch_norm works with training=False. For a batch's own statistics use `x.mean` and `x.var`")
+    normal = (movedim(input, 1, -1) - running_mean) * ops.rsqrt(converted(running_var, input.dtype) + eps)
+    return movedim(_affine(normal, weight, bias), -1, 1)
+
+
 @spelling("normalize")
 @real
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: Scalar = 1e-12) -> Tensor:
@@ -149,6 +167,15 @@ def smooth_l1_loss(input: Tensor, target: Tensor, reduction: str = "mean", beta:
 @_loss("huber_loss")
 def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     return smooth_l1_loss(input, target, reduction=reduction, beta=delta) * delta
+
+
+@_loss("binary_cross_entropy")
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean"
+) -> Tensor:
+    x, y = aligned(input, converted(target, input.dtype))
+    for_zero, for_one = (ops.maximum(each, -100) for each in (ops.log1p(-x), ops.log(x)))  # torch's bound
+    return _summary(_affine((y - 1) * for_zero - y * for_one, weight), reduction)
 
 
 @_loss("binary_cross_entropy_with_logits")

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
 from pypto.language import ops
-from pypto.language.ops.operands import axis_of
+from pypto.language.ops.operands import Scalar, axis_of
 from pypto.language.scalar import SymInt
 from pypto.language.tensor import Tensor
-from pypto.language.torch_spellings.arithmetic import elementwise
+from pypto.language.torch_spellings.arithmetic import elementwise, lerp
 from pypto.language.torch_spellings.pieces import extent_of, narrow
-from pypto.language.torch_spellings.promotion import aligned, converted, result_type, working
+from pypto.language.torch_spellings.promotion import aligned, converted, real, result_type, working
 from pypto.language.torch_spellings.reductions import Reduction, amax, amin, reduced, running, total
 from pypto.language.torch_spellings.selection import where
 from pypto.language.torch_spellings.shapes import flatten, reshape, squeeze, with_rank
@@ -105,6 +105,21 @@ def _median(input: Tensor, dim: int) -> Ranked:
     largest = amax(input, dim, keepdim=True)
     has_nan, first = largest != largest, ops.argmax(input, dim, keepdim=True)
     return Ranked(where(has_nan, largest, middle.values), where(has_nan, first, middle.indices))
+
+
+@spelling("quantile")
+@real
+def quantile(input: Tensor, q: Scalar, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """Interpolated linearly."""
+    if dim is None:
+        return with_rank(quantile(flatten(input), q, 0), input.dim if keepdim else 1)
+    if isinstance(q, Tensor) or (isinstance(q, int | float) and not 0 <= q <= 1):
+        value_error(f"q must be one number between 0 and 1, got {q}")
+    largest, values = amax(input, dim, keepdim=True), sort(input, dim).values
+    rank, _ = aligned(converted(input.valid_shape[axis_of(dim, input.dim)] - 1, input.dtype) * q, largest)
+    below, above = (ops.gather(values, dim, converted(whole(rank), INT32)) for whole in (ops.floor, ops.ceil))
+    result = where(largest != largest, largest, lerp(below, above, rank - ops.floor(rank)))
+    return result if keepdim else squeeze(result, dim)
 
 
 def _running_extreme(choose: Callable[[Tensor, Tensor], Tensor], side: int) -> Callable[..., Ranked]:

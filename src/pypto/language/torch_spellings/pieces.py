@@ -122,6 +122,9 @@ def diff(
 
 spell_each(
     {
+        "hsplit": lambda input, sections: tensor_split(input, sections, min(1, input.dim - 1)),
+        "vsplit": lambda input, sections: tensor_split(input, sections),
+        "column_stack": lambda tensors: cat([x if x.dim > 1 else ops.unsqueeze(x, 1) for x in _pieces(tensors)], 1),
         "hstack": lambda tensors: cat(tensors, min(1, _pieces(tensors)[0].dim - 1)),
         "vstack row_stack": lambda tensors: cat([with_rank(each, 2) for each in _pieces(tensors)]),
     }

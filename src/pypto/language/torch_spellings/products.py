@@ -175,10 +175,21 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     return result.keeping(output).arranged(output)
 
 
+@spelling("tensordot")
+def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
+    left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    first, second = string.ascii_lowercase[: a.dim], list(string.ascii_uppercase[: b.dim])
+    for mine, theirs in zip(left, right, strict=True):
+        second[theirs] = first[mine]
+    kept = [letter for letter in (*first, *second) if (letter in first) != (letter in second)]
+    return einsum(f"{first},{''.join(second)}->{''.join(kept)}", a, b)
+
+
 spell_each(
     {
         "linalg_cross": lambda a, b, *, dim=-1: cross(a, b, dim),
         "mv": lambda input, vec: matmul(input, vec),
+        "addr": lambda input, vec1, vec2, **scales: addmm(input, reshape(vec1, -1, 1), reshape(vec2, 1, -1), **scales),
         "outer ger": lambda input, vec2: elementwise(ops.mul, ops.unsqueeze(input, -1), vec2),
         "inner": lambda input, other: matmul(input, other if other.dim == 1 else transposed_matrix(other)),
     }

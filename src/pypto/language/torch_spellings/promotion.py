@@ -11,7 +11,7 @@ import torch
 
 from pypto.error import type_error
 from pypto.ir import expr as ex
-from pypto.ir.dtype import BOOL, FP32, INT64, UINT8, DataType
+from pypto.ir.dtype import BOOL, FP32, INT4, INT64, UINT8, DataType
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import TRUTH, Operand, Scalar, is_float, scalar_operand
 from pypto.language.tensor import Tensor, require_tensor, rounded
@@ -34,7 +34,7 @@ def dtype_named(dtype: object) -> DataType:
 
 def category(dtype: DataType) -> int:
     """BOOL, then the integers, then the floats."""
-    return 0 if dtype is BOOL else 1 if dtype.is_int else 2
+    return 0 if dtype is BOOL else 1 if dtype.is_int or dtype is INT4 else 2
 
 
 def _default_dtype(value: Scalar) -> DataType:

@@ -51,6 +51,13 @@ def roll(input: Tensor, shifts: SymInt | Sequence[SymInt], dims: Dims = None) ->
     return input
 
 
+@spelling("rot90")
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    for _ in range(k % 4):
+        input = ops.transpose(flip(input, dims[1]), *dims)
+    return input
+
+
 @spelling("tile")
 def tile(input: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
     repeats = [to_int(each, "each count") for each in listed(*counts or dims)]

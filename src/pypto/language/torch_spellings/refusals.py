@@ -17,7 +17,6 @@ _REMEDIES = {
         "A kernel has no random state. Draw with pypto.uniform, or pass in the noise"
     ),
     "randn_like normal normal_": "A kernel has no random state. Draw with pypto.normal, or pass in the noise",
-    "conv1d conv2d conv3d": "Use pypto.conv",
     "stride is_contiguous as_strided storage_offset": "A kernel sees no strides. Use slices, permute or unfold",
     "squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_": "Bind the name anew, as in `x = x.squeeze()`",
 }
@@ -27,6 +26,6 @@ def remedy_for(name: str) -> str:
     for names, remedy in _REMEDIES.items():
         if name in names.split():
             return remedy
-    nearest = difflib.get_close_matches(name, [*ops.__all__, *SPELLINGS], n=1, cutoff=0.7)
+    nearest = difflib.get_close_matches(name, [*ops.__all__, *SPELLINGS], n=1, cutoff=0.6)
     hint = "".join(f" The nearest is `{'pypto' if x in ops.__all__ else 'x'}.{x}`." for x in nearest)
     return f"Compute it outside the kernel, and pass the result as an argument.{hint}".removesuffix(".")

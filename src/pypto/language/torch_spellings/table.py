@@ -9,6 +9,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 SPELLINGS: dict[str, Callable[..., Any]] = {}
 
+# In torch the results of these may be their input, or a view of it. All others are new tensors.
+_VIEWS = """
+    view view_as reshape reshape_as flatten ravel unflatten squeeze unsqueeze expand expand_as broadcast_to permute t T
+    broadcast_tensors meshgrid movedim moveaxis transpose swapaxes swapdims mT narrow select split split_with_sizes
+    chunk tensor_split hsplit vsplit unbind unfold diagonal contiguous detach positive dropout to type type_as float
+    double half bfloat16 long int short char byte bool
+"""
+SHARING = frozenset(_VIEWS.split())
+
 
 def spelling(names: str) -> Callable[[F], F]:
     """Enters a function under each of `names`. If its first parameter is `input`, it is a method too."""

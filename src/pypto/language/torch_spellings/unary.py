@@ -32,7 +32,7 @@ def round_to(input: Tensor, *, decimals: int = 0) -> Tensor:
 @real
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     x = input if eps is None else ops.clip(input, eps, 1 - eps)
-    return ops.log(x / (1 - x))
+    return ops.log(x / (-x + 1))  # `1 - x` is -0.0 at 1
 
 
 @spelling("nan_to_num")

@@ -1,0 +1,90 @@
+"""Convolution and pooling. As in torch, the batch axis may be missing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from pypto.error import value_error
+from pypto.language import ops
+from pypto.language.tensor import Tensor
+from pypto.language.torch_spellings.creation import full_like
+from pypto.language.torch_spellings.promotion import real
+from pypto.language.torch_spellings.rearranging import pad, unfold
+from pypto.language.torch_spellings.reductions import amax, mean, total
+from pypto.language.torch_spellings.shapes import listed, squeeze
+from pypto.language.torch_spellings.table import spell_each, spelling
+
+Sizes: TypeAlias = int | Sequence[int]
+
+
+def _for_each_axis(sizes: Sizes, count: int) -> list[int]:
+    return listed(sizes) * count if len(listed(sizes)) == 1 else listed(sizes)
+
+
+@spelling("conv1d conv2d conv3d")
+def conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    if input.dim < weight.dim:
+        return squeeze(conv(ops.unsqueeze(input, 0), weight, bias, stride, padding, dilation, groups), 0)
+    count = weight.dim - 2
+    strides, dilations = _for_each_axis(stride, count), _for_each_axis(dilation, count)
+    if padding == "same":
+        totals = [step * (size - 1) for step, size in zip(dilations, weight.shape[2:], strict=True)]
+    elif isinstance(padding, str):
+        totals = [0] * count if padding == "valid" else value_error(f"padding is 'same' or 'valid', not {padding!r}")
+    else:
+        totals = [2 * width for width in _for_each_axis(padding, count)]
+    widths = [width for both in totals for width in (both // 2, both - both // 2)]
+    extras = None if bias is None else {"bias_tensor": bias}
+    return ops.conv(
+        input, weight, input.dtype, [*strides], [*widths], [*dilations], groups=groups, extend_params=extras
+    )
+
+
+def _windows(input: Tensor, count: int, size: Sizes, stride: Sizes | None, padding: Sizes, filler: float) -> Tensor:
+    """With `count` more axes, for the elements of each window."""
+    widths = [width for each in reversed(_for_each_axis(padding, count)) for width in (each, each)]
+    windows = pad(input, widths, value=filler)
+    for extent, step in zip(_for_each_axis(size, count), _for_each_axis(stride or size, count), strict=True):
+        windows = unfold(windows, -count, extent, step)
+    return windows
+
+
+def _max_pool(count: int) -> Callable[..., Tensor]:
+    def call(
+        input: Tensor, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, **rest: Sizes
+    ) -> Tensor:
+        if set(listed(rest.pop("dilation", 1))) != {1} or any(rest.values()):
+            value_error("max pooling takes no dilation, ceil_mode or return_indices. Use `unfold` and `max`")
+        return amax(_windows(input, count, kernel_size, stride, padding, -math.inf), list(range(-count, 0)))
+
+    return real(call)
+
+
+def _average_pool(count: int) -> Callable[..., Tensor]:
+    def call(
+        input: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        *,
+        count_include_pad: bool = True,
+    ) -> Tensor:
+        axes = list(range(-count, 0))
+        values, ones = (_windows(x, count, kernel_size, stride, padding, 0) for x in (input, full_like(input, 1)))
+        return mean(values, axes) if count_include_pad else total(values, axes) / total(ones, axes)
+
+    return real(call)
+
+
+spell_each({f"max_pool{count}d": _max_pool(count) for count in (1, 2, 3)})
+spell_each({f"avg_pool{count}d": _average_pool(count) for count in (1, 2, 3)})
