@@ -89,8 +89,8 @@ TYPE_ERRORS = [
     ("at least one operand", lambda: pypto.maximum(1, 2)),
     ("an int, a float or a pypto.Element", lambda: f32() + "1"),
     ("known while compiling", lambda: pypto.arange(i32(4)[0])),
-    ("nothing is promoted", lambda: f32() + f16()),
-    ("nothing is promoted", lambda: f32() < i32()),
+    ("nothing is promoted", lambda: pypto.add(f32(), f16())),
+    ("nothing is promoted", lambda: pypto.lt(f32(), i32())),
     ("nothing is promoted", lambda: pypto.pow(i32(), i8())),
     ("nothing is promoted", lambda: pypto.concat([f32(), f16()])),
     ("nothing is promoted", lambda: pypto.scatter(f32(), 0, i32(), f16())),
@@ -100,7 +100,7 @@ TYPE_ERRORS = [
     ("a float type, not INT32", lambda: pypto.cumprod(i32(), 0)),
     ("an integer type, not FP32", lambda: pypto.bitwise_and(f32(), 1)),
     ("an integer type, not FP32", lambda: pypto.gather(f32(), 0, f32())),
-    ("integer type, not BOOL", lambda: truth() + truth()),
+    ("integer type, not BOOL", lambda: pypto.add(truth(), truth())),
     ("integer type, not FP8E4M3", lambda: pypto.abs(pypto.cast(f32(), DT_FP8E4M3))),
     *(
         ("is a float", lambda name=name: getattr(pypto, name)(i32(), 2.0))
@@ -115,7 +115,6 @@ TYPE_ERRORS = [
     ("known format", lambda: pypto.cast(f32(), pypto.DT_HF4)),
     ("the type BOOL", lambda: pypto.where(u8(), f32(), f32())),
     ("FP32 and FP16", lambda: pypto.where(truth(), f32(), Element(DT_FP16, 1))),
-    (r"Element\(DT_FP16", lambda: pypto.where(truth(), f16(), 1.0)),
     ("Element of BF16", lambda: pypto.full([4], Element(DT_BF16, 1), DT_FP32)),
     ("list or tuple", lambda: pypto.full(4, 1, DT_FP32)),
     ("list or tuple", lambda: pypto.concat(f32())),

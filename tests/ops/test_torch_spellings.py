@@ -265,7 +265,7 @@ def test_a_partial_axis_that_may_not_split_evenly_warns(interpreted):
     def body(x, length, out):
         out[:] = pypto.view(x, [2, 4], [0, 0], valid_shape=[2, length[0]]).flatten().view(-1, 4)
 
-    with pytest.warns(PyptoWarning, match="makes the padding of a partial tile valid"):
+    with pytest.warns(PyptoWarning, match="whole rows of 4"):
         run(body, torch.ones(2, 4), torch.tensor([2]), out := torch.zeros(2, 4))
     assert out.tolist() == [[1] * 4, [0] * 4]
 

@@ -34,6 +34,7 @@ def test_workloads_and_a_sample_of_the_operations():
     files = [f"tests/ops/test_{name}.py" for name in ("sorting", "scattering", "gathering", "layout", "reduction")]
     files += ["tests/triton/interpreted.py", "tests/backends/test_faults.py"]
     chosen = "not (long_rows or long_sums or overlaps or dependence)"  # those are too large for Triton's interpreter
+    files += ["tests/ops/test_torch_spellings.py::test_a_compiled_sample"]
     report = python("-m", "pytest", "-q", "-x", "--backends=triton", "-k", chosen, *files, **INTERPRETED)
     assert int(re.search(r"(\d+) passed", report)[1]) > 100
 

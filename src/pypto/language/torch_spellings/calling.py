@@ -29,7 +29,7 @@ _signature = functools.cache(inspect.signature)
 @contextlib.contextmanager
 def _as_extension(what: str, name: str) -> Iterator[None]:
     """A check for Ascend reports the spelling, and not the operations that it is made of."""
-    own = f"pypto.{name}" if name in ops.__all__ else "PyPTO's own operations"
+    own = f"pypto.{name}" if name in vars(ops)["__all__"] else "PyPTO's own operations"
     recorder.note_extension(what, f"Write it with {own}, on operands of one dtype")
     recording = recorder.current()
     observer, recording.observer = recording.observer, None

@@ -12,9 +12,9 @@ from pypto.language import ops
 from pypto.language.ops.operands import Scalar, axis_of
 from pypto.language.scalar import SymInt
 from pypto.language.tensor import Tensor
-from pypto.language.torch_spellings.arithmetic import elementwise, lerp
+from pypto.language.torch_spellings.arithmetic import lerp
 from pypto.language.torch_spellings.pieces import extent_of, narrow
-from pypto.language.torch_spellings.promotion import aligned, converted, real, result_type, working
+from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, real, result_type, working
 from pypto.language.torch_spellings.reductions import Reduction, amax, amin, reduced, running, total
 from pypto.language.torch_spellings.selection import where
 from pypto.language.torch_spellings.shapes import flatten, reshape, squeeze, with_rank

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,8 +16,6 @@ from pypto.language import ops, tiles
 from pypto.language.ops.operands import TRUTH, Operand, Scalar, is_float, scalar_operand
 from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.runtime import dtypes
-
-P = ParamSpec("P")
 
 AnyDtype: TypeAlias = DataType | torch.dtype
 
@@ -75,8 +73,8 @@ def converted(value: Operand, dtype: AnyDtype | None) -> Tensor:
     dtype = dtype_named(dtype)
     if isinstance(value, Tensor):
         return value if value.dtype is dtype else ops.cast(value, dtype)
-    value = scalar_operand(value)
-    return ops.full([1], dtype.wrap(value) if dtype.is_int and isinstance(value, int) else value, dtype)
+    given: Any = scalar_operand(value)
+    return ops.full([1], dtype.wrap(given) if dtype.is_int and isinstance(given, int) else given, dtype)
 
 
 def aligned(*operands: Tensor) -> list[Tensor]:
@@ -97,7 +95,7 @@ def elementwise(compute: Callable[..., Tensor], *operands: Operand, dtype: DataT
     return converted(compute(*aligned(*(converted(each, working(dtype)) for each in promoted))), dtype)
 
 
-def real(compute: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+def real(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`compute` gets its input as FP32 or FP64, and its result is rounded once. Integers and BOOL give FP32."""
 
     @functools.wraps(compute)

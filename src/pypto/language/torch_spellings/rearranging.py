@@ -14,7 +14,7 @@ from pypto.language.ops.movement import static_extents
 from pypto.language.ops.operands import Scalar, axis_of, masked, replaced
 from pypto.language.scalar import SymInt, to_expr, to_int
 from pypto.language.tensor import Tensor, rounded
-from pypto.language.torch_spellings.pieces import extent_of, narrow
+from pypto.language.torch_spellings.pieces import cat, extent_of, narrow, split
 from pypto.language.torch_spellings.promotion import aligned
 from pypto.language.torch_spellings.shapes import Dims, axes_of, flatten, listed, movedim, reshape, view_as, with_rank
 from pypto.language.torch_spellings.table import spell_each, spelling
@@ -37,6 +37,9 @@ def flip(input: Tensor, *axes: Any, dims: Sequence[int] = ()) -> Tensor:
 
 
 def _rolled(input: Tensor, shift: Expr, dim: int) -> Tensor:
+    extent = rounded(input).valid[axis_of(dim, input.dim)]
+    if shift.is_const and extent == ex.as_expr(size := extent_of(input, dim)) and (moved := shift.const % size):
+        return cat(split(input, [size - moved, moved], dim)[::-1], dim)  # which loads whole vectors
     return along(input, dim, lambda at, n: (at + n - shift % n) % n)  # `%` truncates, so `n` keeps the sum positive
 
 

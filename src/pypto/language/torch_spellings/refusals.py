@@ -26,6 +26,7 @@ def remedy_for(name: str) -> str:
     for names, remedy in _REMEDIES.items():
         if name in names.split():
             return remedy
-    nearest = difflib.get_close_matches(name, [*ops.__all__, *SPELLINGS], n=1, cutoff=0.6)
-    hint = "".join(f" The nearest is `{'pypto' if x in ops.__all__ else 'x'}.{x}`." for x in nearest)
+    public = vars(ops)["__all__"]
+    nearest = difflib.get_close_matches(name, [*public, *SPELLINGS], n=1, cutoff=0.6)
+    hint = "".join(f" The nearest is `{'pypto' if x in public else 'x'}.{x}`." for x in nearest)
     return f"Compute it outside the kernel, and pass the result as an argument.{hint}".removesuffix(".")

@@ -13,7 +13,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.nodes import Shape, Tile
-from pypto.language import ops, tiles
+from pypto.language import ops, recorder, tiles
 from pypto.language.ops.operands import axis_of
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, rounded
@@ -49,15 +49,23 @@ def _runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
 def _reshaped_corner(x: Tile, shape: Shape) -> Tile:
     """In each run the valid elements are packed, and the first axis is as long as they need."""
     index, valid, at = [ex.ZERO] * len(x.shape), list(ex.as_exprs(shape)), ir.axes(shape)
+    is_ragged = False
     for old, new in _runs(x.shape, shape):
         count, row = ex.product([x.valid[axis] for axis in old]), math.prod(shape[axis] for axis in new[1:])
-        valid[new[0]] = count // row if count % row == ex.ZERO else (count + (row - 1)) // row
+        if count % row != ex.ZERO:
+            count, is_ragged = count + (row - 1), True
+            recorder.warn(
+                f"the valid elements of this partial tile may not fill whole rows of {row}, and zeros then fill up "
+                "the last. Say which are valid with `reshape(shape, valid_shape=...)` or `view_as`",
+                recorder.current().here(),
+            )
+        valid[new[0]] = count // row
         flat = ir.flatten([at[axis] for axis in new], [shape[axis] for axis in new])
         for axis, place in zip(old, ir.unflatten(flat, [ex.maximum(x.valid[axis], 1) for axis in old]), strict=True):
             index[axis] = place
     if 1 in shape:
         valid[shape.index(1)] = ex.minimum(1, *(have for have, n in zip(x.valid, x.shape, strict=True) if n == 1))
-    return tiles.remap(x, shape, tuple(valid), tuple(index))
+    return tiles.remap(x, shape, tuple(valid), tuple(index), zero_outside=is_ragged)
 
 
 @spelling("reshape")
