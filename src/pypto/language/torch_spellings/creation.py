@@ -11,6 +11,7 @@ from pypto.ir import dtype as dt
 from pypto.language import ops
 from pypto.language.ops.operands import Scalar
 from pypto.language.tensor import Tensor
+from pypto.language.torch_spellings.pieces import cat, stack
 from pypto.language.torch_spellings.promotion import AnyDtype, aligned, category, converted
 from pypto.language.torch_spellings.shapes import expand, listed
 from pypto.language.torch_spellings.table import spell_each, spelling
@@ -48,6 +49,14 @@ def full_like(input: Tensor, fill_value: Scalar, *, dtype: AnyDtype | None = Non
 @spelling("new_full")
 def new_full(input: Tensor, size: Sequence[int], fill_value: Scalar, *, dtype: AnyDtype | None = None) -> Tensor:
     return ops.clone(expand(converted(fill_value, dtype or input.dtype), list(size) or [1]))
+
+
+@spelling("new_tensor")
+def new_tensor(input: Tensor, data: Any, *, dtype: AnyDtype | None = None) -> Tensor:
+    if not isinstance(data, list | tuple):
+        return converted(data, dtype or input.dtype)
+    join = stack if data and isinstance(data[0], list | tuple) else cat
+    return join([new_tensor(input, each, dtype=dtype) for each in data])
 
 
 def _like(value: int) -> Callable[..., Tensor]:

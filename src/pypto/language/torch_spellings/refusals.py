@@ -11,7 +11,9 @@ _REMEDIES = {
     "nonzero argwhere masked_select masked_scatter masked_scatter_ unique unique_consecutive bincount": (
         "The data would decide its shape. Keep the shape, and mask with pypto.where or count with pypto.one_hot"
     ),
-    "tolist numpy cpu cuda npu data": "It has values only at run time. Store it in an output, or use pypto.debug_print",
+    "tolist numpy cpu cuda npu": "It has values only at run time. Store it in an output, or use pypto.debug_print",
+    "data": "Leave it out: a kernel has no autograd",
+    "fill_diagonal_": "Use masked_fill with `torch.diag_embed(x.new_ones(n)).bool()`",
     "backward grad requires_grad requires_grad_": "Write the gradient as a kernel, in a torch.autograd.Function",
     "rand_like randint_like uniform_ random_ bernoulli bernoulli_ exponential_ multinomial gumbel_softmax": (
         "A kernel has no random state. Draw with pypto.uniform, or pass in the noise"
