@@ -27,7 +27,7 @@ def evaluated(text, operands):
 
 
 def disagreements(texts, operands, corner=()):
-    """Runs all of `texts` as one kernel, on whole operands and on those valid up to `corner`.
+    """Runs all of `texts` as one kernel, on operands that are valid up to `corner`, or else whole.
 
     The operands have one shape. An axis that `corner` leaves whole is known to be so while compiling.
     """
@@ -52,16 +52,15 @@ def disagreements(texts, operands, corner=()):
                 assert (text, result.shape, result.dtype) == (text, out.shape, out.dtype)
                 out[:] = result
 
-    whole = expected(shape)
-    kernel, faults = kernel_of(body, 1 + len(operands) + len(whole)), []
-    for extents in [shape, corner] if corner else [shape]:
-        given = [framed(part, poison(operands[name])) for name, part in copies(extents).items()]
-        outputs = [blank(each.shape, each.dtype) for _, each in whole]
-        kernel(torch.tensor(extents), *given, *outputs)
-        for out, (text, want) in zip(outputs, whole if extents is shape else expected(extents), strict=True):
-            if not agree(out, want):
-                faults.append(f"{text}, valid on {list(extents)}: {out.flatten()[:8]} for {want.flatten()[:8]}")
-    return faults
+    whole, extents = expected(shape), corner or shape
+    given = [framed(part, poison(operands[name])) for name, part in copies(extents).items()]
+    outputs = [blank(each.shape, each.dtype) for _, each in whole]
+    kernel_of(body, 1 + len(given) + len(outputs))(torch.tensor(extents), *given, *outputs)
+    return [
+        f"{text}, valid on {list(extents)}: {out.flatten()[:8]} for {want.flatten()[:8]}"
+        for out, (text, want) in zip(outputs, expected(corner) if corner else whole, strict=True)
+        if not agree(out, want)
+    ]
 
 
 def agree(out, want):

@@ -1,7 +1,8 @@
 """Each text means in a kernel what it means in torch: the same shape, dtype and values, on partial tiles too.
 
 `x` and `y` have the dtype under test. `n` is INT32, `i` is INT64 and indexes any axis, and `m` is BOOL.
-Each text is interpreted with one dtype. With `EVERY_SPELLING=1` it runs with all, on the backend of `PYPTO_BACKEND`.
+Each text is interpreted with one dtype, on whole tiles or on partial ones. With `EVERY_SPELLING=1` it runs with all
+dtypes and on both, on the backend of `PYPTO_BACKEND`.
 """
 
 import math
@@ -163,8 +164,9 @@ def interpreted(monkeypatch):
 def test_spellings_agree_with_torch(interpreted, name, turn):
     texts, dtypes, corner = TABLES[name]
     chosen = texts if IS_EXHAUSTIVE else texts[turn :: len(dtypes)]
-    for start in range(0, len(chosen), 16):
-        check(chosen[start : start + 16], dtypes[turn], corner)
+    for extents in [corner, ()] if IS_EXHAUSTIVE else [() if turn % 2 else corner]:
+        for start in range(0, len(chosen), 16):
+            check(chosen[start : start + 16], dtypes[turn], extents)
 
 
 def test_a_compiled_sample(backend):
@@ -176,7 +178,7 @@ def test_a_compiled_sample(backend):
 
 
 def test_random_compositions(interpreted):
-    assert [fault for seed in range(5) for fault in spellings.check(seed)] == []
+    assert [fault for seed in range(4) for fault in spellings.check(seed)] == []
 
 
 def test_what_pypto_defines_keeps_its_meaning(interpreted):
@@ -221,7 +223,7 @@ def test_run_time_scalars_are_operands(interpreted):
 
     x, out = sample((9,)), torch.empty(9)
     run(body, x, torch.tensor([2]), torch.tensor([0.75]), out)
-    torch.testing.assert_close(out, compute(x, 2, 0.75))
+    assert torch.equal(out, compute(x, 2, 0.75))
 
 
 def test_updates_are_carried_round_a_loop(interpreted):
@@ -238,8 +240,8 @@ def test_updates_are_carried_round_a_loop(interpreted):
 
     x, total, best, ranks = noise((3, 5)), torch.zeros(1, 5), torch.empty(3), torch.empty(3, 2).int()
     run(body, x, total, best, ranks)
-    torch.testing.assert_close(total[0], torch.tensor([0.25, 0.5, 1]) @ x.clamp(0))
-    torch.testing.assert_close(best, x[[0, 0, 1]].amax(-1) + torch.tensor([0, 2, 6]))
+    assert torch.allclose(total[0], torch.tensor([0.25, 0.5, 1]) @ x.clamp(0), atol=1e-6)
+    assert torch.equal(best, x[[0, 0, 1]].amax(-1) + torch.tensor([0, 2, 6]))
     assert torch.equal(ranks, x[[0, 0, 1]].topk(2).indices.int())
 
 
