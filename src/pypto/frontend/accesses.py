@@ -18,7 +18,6 @@ import torch
 
 from pypto.frontend import advice, helpers, traced_numbers
 from pypto.frontend.reads import ARRAYS, Reads, is_rewritten
-from pypto.ir.dtype import TWINS
 from pypto.language import floats, scalar
 from pypto.language.loops import is_loop, repetitions
 from pypto.language.ops import indexing
@@ -28,6 +27,7 @@ from pypto.language.state.objects import happens_once
 from pypto.language.state.places import UNBOUND, class_member, is_absent
 from pypto.language.state.reach import is_atom, is_plain, is_users
 from pypto.language.state.trace import Trace, active
+from pypto.language.torch_spellings.functions import taking_our_dtypes
 from pypto.language.tensor import Tensor
 from pypto.language.twins import twin_of
 
@@ -325,15 +325,10 @@ def _extreme(builtin: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -
     return extreme
 
 
-def _with_torch_dtype(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*(TWINS.get(x, x) for x in args), **kwargs)
-
-
 _REPLACED: dict[int, Callable[..., Any]] = {
     id(builtins.min): _extreme(builtins.min, scalar.min),
     id(builtins.max): _extreme(builtins.max, scalar.max),
-    id(torch.finfo): _with_torch_dtype(torch.finfo),
-    id(torch.iinfo): _with_torch_dtype(torch.iinfo),
+    **{id(limits): taking_our_dtypes(limits) for limits in (torch.finfo, torch.iinfo)},
     id(getattr): _getattr,
     id(hasattr): lambda owner, name: _getattr(owner, name, UNBOUND) is not UNBOUND,
     id(setattr): lambda owner, name, value: setattr(assigning(owner, name, False), name, value),
