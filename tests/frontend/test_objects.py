@@ -336,6 +336,38 @@ def asks_for_a_key(x):
     return table.get("key", 0)  # <-
 
 
+def counts_in_a_torch_tensor(x):
+    count = torch.zeros((), dtype=torch.int32)
+    for _ in pypto.loop(x.shape[0]):  # <-
+        count += 1
+    return int(count)
+
+
+def counts_in_inference_mode(x):
+    with torch.inference_mode():
+        counts = torch.zeros(2)
+        if x[0] > 0:
+            counts[1] += 1  # <-
+    return int(counts[1])
+
+
+def acts_on_the_first_iteration(x):
+    seen, total = {}, 0
+    for _ in pypto.loop(x.shape[0]):
+        if "first" not in seen:
+            seen["first"] = "yes"  # <-
+            total = 1
+    return total
+
+
+def asks_whether_a_memo_was_filled(x):
+    memo = {}
+    for _ in pypto.loop(x.shape[0]):
+        if "scale" not in memo:
+            memo["scale"] = 0.5
+    return int("scale" in memo)  # <-
+
+
 def counts_iterations(x):
     count = 0
     for number, _ in enumerate(pypto.loop(x.shape[0])):  # <-
@@ -356,13 +388,49 @@ def writes_through_a_choice(x):
     "body",
     [
         *(appends, scales_a_float, deletes, adds_to_a_set, pushes, advances, indexes_with_it, initialises_lazily),
-        *(asks_for_a_key, counts_iterations),
+        *(asks_for_a_key, counts_iterations, counts_in_a_torch_tensor, counts_in_inference_mode),
+        *(acts_on_the_first_iteration, asks_whether_a_memo_was_filled),
         *(picks_a_function, picks_a_word, asks_whether_it_was_set, asks_whether_the_loop_ran, writes_through_a_choice),
     ],
 )
 def test_any_other_change_warns_once_at_its_line_and_runs_as_it_did(body):
     with warned_at_marks(body):
         assert run(body, [[7], [7, 7]]) == [1, 1]
+
+
+def test_a_memo_may_be_filled_in_a_loop():
+    memo, state = {}, types.SimpleNamespace(half=None)
+
+    def factor(n):
+        if n not in memo:
+            memo[n] = n * n
+        if state.half is None:
+            state.half = 0.5
+        return int(memo[n] * state.half)
+
+    def body(x):
+        total = 0
+        for _ in pypto.loop(2):
+            for i in pypto.loop(x.shape[0]):
+                total = total + x[i] * factor(2)
+        return total
+
+    with warned_at_marks(body):
+        assert run(body, [[1, 2], [], [5]]) == [12, 0, 20]
+
+
+@pytest.mark.parametrize("first", [0, 5])
+@pytest.mark.parametrize("term", [lambda x, i: x[i], lambda x, i: x[i : i + 1]], ids=["scalar", "tensor"])
+def test_a_missing_item_starts_from_the_default_that_is_read_for_it(first, term):
+    def body(x):
+        sums = {}
+        for _ in pypto.loop(2):
+            for i in pypto.loop(2):
+                sums["all"] = sums.get("all", first) + term(x, i)
+        return sums["all"]
+
+    with warned_at_marks(body):
+        assert run(body, [[1, 2], [3, 4]]) == [first + 6, first + 14]
 
 
 def test_code_without_source_warns():

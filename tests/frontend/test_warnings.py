@@ -1,12 +1,17 @@
 """Writes that go nowhere, and padding that is made valid. A line that must draw a warning ends in an arrow."""
 
+import datetime
+import random
+import time
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
 import pypto
 from pypto import DT_FP32, DYNAMIC
+from pypto.checker import sizes
 from pypto.error import PyptoWarning
 from tests.frontend.warned import warned_at_marks
 
@@ -233,3 +238,143 @@ def test_padding_of_a_static_tensor_and_of_a_length_from_data():
     with warned_at_marks(body, "padding"):
         pypto.jit(body)(-torch.ones(12), torch.tensor([2]), out)
     assert out.tolist() == [-1, 0, 0]
+
+
+def with_a_longer_table(x, table, out):
+    for i, tile in tiles(x):
+        out[i:] = pypto.softmax(table[i : i + 8] + tile, -1)  # <-
+
+
+def in_a_loop_over_the_table(x, table, out):
+    for i, bias in tiles(table):
+        out[i:] = pypto.softmax(bias + x[i : i + 8], -1)  # <-
+
+
+def over_live_rows(x, cache, out):
+    for i, tile in tiles(x):
+        cache[i:] = pypto.ones(8) * tile  # <-
+
+
+def with_a_longer_table_second(x, table, out):
+    for i, tile in tiles(x):
+        out[i:] = pypto.softmax(tile + table[i : i + 8], -1)
+
+
+def with_a_longer_table_and_clipped(x, table, out):
+    for i, tile in tiles(x):
+        out[i:] = table[i : i + 8] + tile
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(with_a_longer_table, in_a_loop_over_the_table, over_live_rows),
+        *(with_a_longer_table_second, with_a_longer_table_and_clipped),
+    ],
+)
+def test_padding_that_shows_only_when_dynamic_axes_differ(body):
+    row = pypto.Tensor([DYNAMIC], DT_FP32)
+
+    @pypto.jit
+    def kernel(x: row, table: row, out: row):
+        body(x, table, out)
+
+    def call(length, longer):
+        kernel(torch.ones(length), torch.ones(longer), torch.zeros(length))
+
+    with warnings.catch_warnings(action="error"):
+        call(13, 13)
+        call(16, 40)
+    with warned_at_marks(body, "padding"):  # in a warm call
+        call(13, 40)
+        call(5, 40)
+
+
+def test_a_growing_length_is_not_examined_at_every_call(monkeypatch):
+    row, examined, follow = pypto.Tensor([DYNAMIC], DT_FP32), [], sizes.padding_between
+    monkeypatch.setattr(sizes, "padding_between", lambda *args: examined.append(args) or follow(*args))
+
+    @pypto.jit
+    def kernel(x: row, table: row, out: row):
+        with_a_longer_table_and_clipped(x, table, out)
+
+    for length in range(1, 40):
+        kernel(torch.ones(length), torch.ones(40), torch.zeros(length))
+    assert len(examined) == 3
+
+
+def copied(x, out):
+    out[:] = x  # <-
+
+
+def computed(x, out):
+    out[:] = x[0:2, 0:3] + 1.0  # <-
+
+
+def copied_if_it_fits(x, out):
+    if x.shape[0] == out.shape[0]:
+        out[:] = x
+
+
+@pytest.mark.parametrize("body", [copied, computed, copied_if_it_fits])
+def test_a_whole_write_between_dynamic_shapes(body):
+    matrix = pypto.Tensor([DYNAMIC, DYNAMIC], DT_FP32)
+
+    @pypto.jit
+    def kernel(x: matrix, out: matrix):
+        body(x, out)
+
+    with warnings.catch_warnings(action="error"):
+        for shape in [(2, 3), (6, 1), (4, 4)]:
+            kernel(torch.ones(2, 3), torch.zeros(shape))
+    with warned_at_marks(body, "[2, 3] is moved into `out`, of shape [3, 2]"):
+        kernel(torch.ones(2, 3), torch.zeros(3, 2))
+        kernel(torch.ones(2, 4), torch.zeros(4, 2))
+
+
+@pytest.mark.parametrize(("length", "annotation"), [(8, pypto.Tensor), (24, pypto.Tensor([DYNAMIC, DYNAMIC]))])
+@pytest.mark.parametrize("is_additive", [False, True])
+@pytest.mark.parametrize("diagonal", [0, 99])
+def test_a_causal_mask_that_is_an_argument_drops_the_padding(length, annotation, is_additive, diagonal):
+    matrix = pypto.Tensor([DYNAMIC, DYNAMIC], DT_FP32)
+
+    @pypto.jit
+    def kernel(x: matrix, mask: annotation, out: matrix):
+        for i in pypto.loop(0, x.shape[0], 8):
+            scores, part = x[i : i + 8, i : i + 8], mask if length == 8 else mask[i : i + 8, i : i + 8]
+            out[i:, i:] = pypto.softmax(part + scores if is_additive else pypto.where(part, scores, -1e30), -1)
+
+    keep, out = torch.ones(length, length).tril(diagonal).bool(), torch.zeros(13, 13)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        kernel(torch.zeros(13, 13), torch.where(keep, 0.0, float("-inf")) if is_additive else keep, out)
+    assert len(caught) == bool(diagonal) and (out[12, 12].item() == pytest.approx(0.2)) != bool(diagonal)
+
+
+PYTHONS, NUMPYS = random.Random(0), np.random.default_rng(0)
+
+
+def frozen_values():
+    yield time.time()  # <-
+    yield datetime.datetime.now().second  # <-
+    yield random.random()  # <-
+    yield random.randint(0, 5)  # <-
+    yield PYTHONS.uniform(0, 1)  # <-
+    yield np.random.rand()  # <-
+    yield NUMPYS.normal()  # <-
+    yield np.random.default_rng().normal()  # <-
+    yield torch.rand(1).item()  # <-
+    yield torch.empty(1).normal_().item()  # <-
+    yield random.Random(1).random() + np.random.default_rng(1).normal()
+    yield torch.rand(1, generator=torch.Generator().manual_seed(1)).item()
+    random.seed(1), np.random.seed(1), torch.manual_seed(1)
+    yield random.random() + np.random.rand() + torch.randn(1).item()
+
+
+def test_clocks_and_random_numbers_are_frozen():
+    @pypto.jit
+    def kernel(out: pypto.Tensor):
+        out[:] = out + float(sum(frozen_values()))
+
+    with warned_at_marks(frozen_values, "once, while compiling"):
+        kernel(torch.zeros(1))
+        kernel(torch.zeros(2))

@@ -224,7 +224,8 @@ def test_the_builder_is_refused(tracer):
 
 
 @pytest.mark.parametrize("compiler", [INDUCTOR])
-def test_a_compiled_call_warns_of_an_overlap_that_comes_later(fresh_compiler, compiler):
+@pytest.mark.parametrize(("start", "expected"), [(1, [0, 0, 1, 2]), (0, [0, 1, 2, 3])])
+def test_a_compiled_call_warns_of_an_overlap_that_comes_later(fresh_compiler, compiler, start, expected):
     @pypto.jit
     def shift(source: Tensor, target: Tensor):
         for i in pypto.loop(3):
@@ -233,5 +234,5 @@ def test_a_compiled_call_warns_of_an_overlap_that_comes_later(fresh_compiler, co
     compiled, memory = torch.compile(lambda a, b: shift(a, b), fullgraph=True, backend=compiler), torch.arange(4.0)
     compiled(torch.ones(3), torch.ones(3))
     with pytest.warns(pypto.error.PyptoWarning, match="partly overlaps"):
-        compiled(memory[:3], memory[1:])
-    assert memory.tolist() == [0, 0, 1, 2]
+        compiled(memory[:3], memory[start : start + 3])
+    assert memory.tolist() == expected

@@ -6,3 +6,4 @@ from pypto.checker.limits import Limits
 from pypto.checker.padding import exposed_padding
 from pypto.checker.rebinding import ParameterNames, rebound_outputs, unwritten_results
 from pypto.checker.running import check_run
+from pypto.checker.sizes import SizeWatch

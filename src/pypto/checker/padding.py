@@ -2,19 +2,21 @@
 
 Whether a tile is partial depends on run-time sizes, and two arguments' sizes are rarely provably equal. So this
 proves nothing, and looks for a witness instead. It follows the program's extents, but no elements, for a few sample
-sizes, in the last iteration of each loop, where the partial tiles are.
+sizes, in the last iteration of each loop, where the partial tiles are. The samples give all dynamic axes one
+length. They also show which axes would have to differ for there to be more, and a call in which those do is followed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from pypto.backends.interpreter.machine import Array
 from pypto.backends.interpreter.scalars import evaluate
-from pypto.checker.masks import Masks
+from pypto.checker.masks import Masks, Triangles
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import Location
@@ -34,16 +36,49 @@ class Exposed(NamedTuple):
     cause: Location
     is_zero: bool  # they still are, as padding is here, so they add nothing to a sum
     depth: int  # in loops, beyond which they are the same elements in every iteration
+    ends: frozenset[tuple[Var, int]]  # the dynamic sizes at which the data ends, each with the extent of its tiles
 
 
-def exposed_padding(program: ir.Program) -> list[tuple[str, Location]]:
-    """A warning for each line that is to blame."""
+class Shorter(NamedTuple):
+    """Padding may reach a result if one dynamic axis, which is taken in tiles of some extent, is the shorter."""
+
+    short: Var
+    long: Var
+    tile: int
+
+
+Warnings = list[tuple[str, Location]]
+
+
+def exposed_padding(program: ir.Program, tensors: Sequence[torch.Tensor]) -> tuple[Warnings, list[Shorter]]:
+    """A warning for each line that is to blame, and the sizes that may bring more. `tensors` are a call's."""
     if all(node.is_full for node in ir.walk(program.body) if isinstance(node, ir.Tile)):
-        return []
-    reached: dict[Location, str] = {}
+        return [], []
+    reached, suspects, triangles = dict[Location, str](), dict[Shorter, None](), Triangles(program, tensors)
     with np.errstate(all="ignore"):
         for size, *data in SAMPLES:
-            _Witness(program, size, data, reached).run(program.body)
+            witness = _Witness(program, {axis.var: size for axis in program.dynamic_axes}, data, triangles, reached)
+            witness.run(program.body)
+            suspects |= witness.suspects
+    return _warnings(reached), list(suspects)
+
+
+def padding_between(
+    program: ir.Program, found: Sequence[Shorter], sizes: Mapping[Var, int], tensors: Sequence[torch.Tensor]
+) -> Warnings:
+    """For a call in which `found` hold."""
+    reached, triangles = dict[Location, str](), Triangles(program, tensors)
+    # A loop over the longer axis meets the partial tile before its end, unless that axis is cut off there.
+    cut = dict(sizes)
+    for short, long, tile in found:
+        cut[long] = min(cut[long], sizes[short] + -sizes[short] % tile)
+    with np.errstate(all="ignore"):
+        for each in (sizes, cut):
+            _Witness(program, each, [0, 0], triangles, reached, frozenset(x.short for x in found)).run(program.body)
+    return _warnings(reached)
+
+
+def _warnings(reached: dict[Location, str]) -> Warnings:
     return [
         (
             f"this makes the padding of a partial tile valid, and it can reach `{name}`. An operation takes the valid "
@@ -56,10 +91,21 @@ def exposed_padding(program: ir.Program) -> list[tuple[str, Location]]:
 
 
 class _Witness:
-    def __init__(self, program: ir.Program, size: int, data: list[int], reached: dict[Location, str]) -> None:
-        self._sizes = frozenset(axis.var for axis in program.dynamic_axes)
-        self._values: dict[Var, int] = dict.fromkeys(self._sizes, size)
-        self._is_small, (self._datum, self._step), self._reached = size < ODD, data, reached
+    """The sizes are a sample, or else those of a call, in which the padding past the `short` ones is followed."""
+
+    def __init__(
+        self,
+        program: ir.Program,
+        sizes: Mapping[Var, int],
+        data: list[int],
+        triangles: Triangles,
+        reached: dict[Location, str],
+        short: frozenset[Var] = frozenset(),
+    ) -> None:
+        self._sizes, self._values, self._short = frozenset(sizes), dict(sizes), short
+        self._is_small = not short and max(sizes.values(), default=ODD) < ODD
+        (self._datum, self._step), self._reached = data, reached
+        self.suspects: dict[Shorter, None] = {}
         tiles = (node for node in ir.walk(program.body) if isinstance(node, ir.Tile))
         self._in_extents = self._sizes.union(*(extent.vars for tile in tiles for extent in tile.valid))
         self._counters: list[Var] = []  # of the open loops
@@ -68,7 +114,7 @@ class _Witness:
         # Running sums, in which a partial term is no fault if others are whole. Each with the depth where it began.
         self._totals: dict[ir.Tile | ir.Buffer, int] = {}
         self._depths: dict[ir.Buffer, int] = {}
-        self._masks = Masks(self._values)
+        self._masks = Masks(self._values, triangles)
         self._carried: set[ir.Buffer] = set()
         self._origins: dict[Var | ir.Register, frozenset[Var]] = {}  # the sizes, counters and data behind each
         self._known: dict[Expr, int] = {}
@@ -177,16 +223,30 @@ class _Witness:
     def _made_valid(self, node: ir.Remap) -> list[Exposed]:
         if node.zero_outside or (source := node.source).is_full:
             return []
-        clean, ours = list(source.shape), self._origins_of(node.valid) & self._sizes
+        clean, ours, ends = list(source.shape), self._origins_of(node.valid) & self._sizes, set[tuple[Var, int]]()
         for axis, (extent, now) in enumerate(zip(source.valid, self._at(source.valid), strict=True)):
             # The samples say nothing of two arguments' sizes against each other, nor of data against a small size.
             origins = self._origins_of([extent])
-            is_fair = not ours or origins & self._sizes <= ours
-            if now > 0 and is_fair and (not self._is_small or origins <= self._sizes.union(self._counters)):
+            theirs, has_no_data = origins & self._sizes, origins <= self._sizes.union(self._counters)
+            if self._short:
+                counts = has_no_data and not self._short.isdisjoint(theirs)
+            else:
+                counts = (not ours or theirs <= ours) and (has_no_data or not self._is_small)
+            if now > 0 and counts:
                 clean[axis] = now
+            if has_no_data and source.shape[axis] > 1:
+                ends |= (own := {(size, source.shape[axis]) for size in theirs})
+                pairs = zip(node.valid, ir.axes(node.shape), strict=True)
+                self._suspect(own, [valid for valid, position in pairs if position.vars & node.index[axis].vars])
         moving = self._origins_of(source.valid)
         depth = max((number for number, counter in enumerate(self._counters, 1) if counter in moving), default=0)
-        return [self._moved(Exposed(tuple(clean), node.loc, True, depth), node, source.shape)]
+        return [self._moved(Exposed(tuple(clean), node.loc, True, depth, frozenset(ends)), node, source.shape)]
+
+    def _suspect(self, ends: Iterable[tuple[Var, int]], extents: Iterable[Expr]) -> None:
+        """Data that stops at one of `ends` meets axes of these extents."""
+        others = self._origins_of(extents) & self._sizes
+        found = (Shorter(short, long, tile) for short, tile in ends for long in others if long is not short)
+        self.suspects |= dict.fromkeys(sorted(found, key=lambda each: (each.short.age, each.long.age, each.tile)))
 
     def _moved(self, exposed: Exposed, node: ir.Load | ir.Remap, shape: ir.Shape) -> Exposed:
         """Where the elements go, on each axis of `node` that walks through them in order."""
@@ -256,9 +316,11 @@ class _Witness:
             is_stored = True
         elif node.lookups or len(node.index) != len(valid):
             is_stored = False
-        else:  # a dynamic axis is taken to end where the data does
+        else:  # in a sample, a dynamic axis is taken to end where the data does
             places = zip(exposed.clean, valid, self._at(node.index), node.ref.shape, strict=True)
-            is_stored = any(x < end and size.is_const and at + x < size.const for x, end, at, size in places)
+            beyond = [(at + x, size) for x, end, at, size in places if x < end]
+            is_stored = any((size.is_const or self._short) and at < self._at([size])[0] for at, size in beyond)
+            self._suspect(exposed.ends, [size for _, size in beyond])
         if is_stored and buffer.is_external:
             self._reached.setdefault(exposed.cause, buffer.name)
         elif is_stored and node.ref == buffer.ref:
@@ -282,7 +344,8 @@ def _union(parts: list[Exposed]) -> Exposed | None:
         return None
     clean = tuple(map(min, zip(*(each.clean for each in parts), strict=True)))
     worst = min(parts, key=lambda each: np.prod(each.clean, dtype=float))
-    return Exposed(clean, worst.cause, all(each.is_zero for each in parts), max(each.depth for each in parts))
+    depth, ends = max(each.depth for each in parts), worst.ends.union(*(each.ends for each in parts))
+    return Exposed(clean, worst.cause, all(each.is_zero for each in parts), depth, ends)
 
 
 def _moved_into(block: ir.Block) -> set[ir.Buffer]:

@@ -119,10 +119,10 @@ class _Subscripted:
             self._reads.ignore(self._owner, (key,))
 
 
-def _note_lookup(trace: Trace, table: dict[Any, Any], key: object) -> None:
+def _note_lookup(trace: Trace, table: dict[Any, Any], key: object, default: object = None) -> None:
     """One that does not mind if the key is missing."""
     if is_absent(value := dict.get(table, key)):
-        trace.note_absent(table, key)
+        trace.note_absent(table, key, default if key not in table and isinstance(default, int | float) else None)
     trace.note_absence_test("", value, UNBOUND)
 
 
@@ -193,6 +193,7 @@ def _callee(target: Any, arguments: Sequence[Any]) -> Any:
     if id(target) in _REPLACED or id(target) in _BLIND:
         return _REPLACED.get(id(target), target)
     reads.track_bound(target)
+    reads.volatile.note(target, arguments)
     if _is_getter(target, arguments, reads):
         return functools.partial(_get, trace, target)
     if isinstance(target, types.MethodType):
@@ -273,7 +274,7 @@ def _get(trace: Trace, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
         how = getter.__name__, *(x if is_plain(x) else id(x) for x in (*args, *kwargs.items()))
         reads.note(owner, how, functools.partial(getter, *args, **kwargs), value)
     if isinstance(owner, dict) and getter is not len:
-        _note_lookup(trace, owner, args[0])
+        _note_lookup(trace, owner, *args)
     return value
 
 

@@ -136,7 +136,8 @@ class function:
         checker.switch.report(self._limits.refusals())
         if error is None:
             self._function.kernel, self._function.compile_stage = ObservedKernel(self._recorder.finish(), asked), stage
-            for warning in [*self._recorder.warnings, *checker.exposed_padding(self._function.kernel.program)]:
+            padding, _ = checker.exposed_padding(self._function.kernel.program, ())
+            for warning in [*self._recorder.warnings, *padding]:
                 recorder.warn_now(*warning)
             if self._names:
                 self._function.findings = self._names.rebound_outputs(self._function.kernel.program)

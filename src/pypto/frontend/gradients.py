@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from pypto.error import GradientError, runtime_error
-from pypto.frontend import tracers
+from pypto.frontend import tracers, warned
 from pypto.frontend.definitions import users_line
-from pypto.language.recorder import warn
 from pypto.runtime.kernel import Kernel
 
 _REMEDY = "call it inside a torch.autograd.Function that gives the derivative"
-
-warned: weakref.WeakSet[object] = weakref.WeakSet()  # users' kernels, and those of their variants that have met it
+LOST = "lost gradient"  # the topic of the warning
 
 
 def is_tracked(tensor: torch.Tensor) -> bool:
@@ -43,10 +40,10 @@ def accounted(owner: object, kernel: Kernel, tensors: Sequence[torch.Tensor]) ->
                 f"or {_REMEDY}\n{users_line().render()}"
             )
     if sources := [parameter for parameter, x in itertools.compress(named, signature.read) if is_tracked(x)]:
-        if owner not in warned:
-            message = f"`{name}` reads `{sources[0]}`, which requires a gradient, and none will flow through a kernel"
-            warn(f"{message}. Pass `.detach()` or use torch.no_grad() if none is wanted, or {_REMEDY}", users_line())
-        warned.update((owner, kernel))
+        message = f"`{name}` reads `{sources[0]}`, which requires a gradient, and none will flow through a kernel"
+        message += f". Pass `.detach()` or use torch.no_grad() if none is wanted, or {_REMEDY}"
+        warned.by(owner).once(message, users_line(), LOST)
+        warned.by(kernel).add(LOST)  # where the launcher looks
     yield
     for parameter, tensor in targets:
         if not (base := tracers.base_of(tensor)).is_leaf:

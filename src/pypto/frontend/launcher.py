@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from pypto.backends.interface import Executable
-from pypto.frontend import gradients, tracers
+from pypto.checker import SizeWatch
+from pypto.frontend import gradients, tracers, warned
 from pypto.frontend.guards import Guards, constant_key
 from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.results import ResultTypes
@@ -102,6 +103,7 @@ def make_launcher(
     call: Arguments,
     results: ResultTypes,
     guards: Sequence[Guards],
+    watch: SizeWatch,
 ) -> Launcher:
     """A launcher for calls like `call`. It leaves to the full checks every call that it is not sure of."""
     tensors, kinds, args, kwargs = call.tensors, call.types, (*call.tensors, *call.args), call.kwargs
@@ -137,6 +139,8 @@ def make_launcher(
     made = _provide_results(source, results, extents, tensors[0].device)
     names = [f"t{number}" for number in range(count)] + made
     returned = f"return {', '.join(made)}"
+    if is_suspect := watch.condition(extents):
+        source.lines.append(f"if {is_suspect}: {source.name(watch.examine)}([{', '.join(extents)}], args[:{count}])")
     submit = source.name(functools.partial(_submit, kernel, executable))
     is_watched = f"{source.name(launches.thread)}.hook or {source.name(torch.autograd.profiler)}._is_profiler_enabled"
     source.lines.append(f"if {is_watched}: {submit}({', '.join(names)}); {returned}")
@@ -223,7 +227,7 @@ def _require_no_gradient(source: _Source, kernel: Kernel, count: int) -> None:
         return " or ".join(f"t{number}.requires_grad" for number in range(count) if flags[number]) or "False"
 
     written, read = any_requires_grad(kernel.signature.written), any_requires_grad(kernel.signature.read)
-    is_news = f"{source.name(kernel)} not in {source.name(gradients.warned)}"
+    is_news = f"{gradients.LOST!r} not in {source.name(warned.by(kernel))}"
     is_tracked = f"{source.name(torch.is_grad_enabled)}() and ({written} or (({read}) and {is_news}))"
     source.require(f"(not ({is_tracked}) or {source.name(tracers.is_below_autograd)}())")
     source.require(f"{source.name(tracers.forward_ad)}._current_level < 0")

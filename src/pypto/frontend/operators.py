@@ -7,24 +7,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from pypto.error import PyptoRtError
-from pypto.frontend import gradients, sites, tracers, transforms
+from pypto.frontend import gradients, sites, tracers, transforms, warned
 from pypto.frontend.definitions import users_line
 from pypto.frontend.torch_tensors import overlap
-from pypto.language.recorder import warn
 from pypto.runtime import launches
 
 Tensors = Sequence[torch.Tensor]
 
 _library: Any = torch.library.Library("openpto", "FRAGMENT")  # type: ignore[no-untyped-call]
 _ops = torch.ops.openpto
-_warned: weakref.WeakSet[object] = weakref.WeakSet()
 
 # `is_output` tells how the two lists interleave. Outputs beyond it are batons, which the kernel never sees.
 _LAUNCH = '(int site, Tensor[] inputs, Tensor(a!)[] outputs, bool[] is_output, str saved="") -> ()'
@@ -87,19 +84,18 @@ def _rule_of(transform: transforms.Transform, operator: Any) -> Any:
 def _run_by_value(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], saved: str = "") -> None:
     apart = [x.clone() if any(overlap(x, each) for each in outputs) else x for x in inputs]
     copied = (x for x, copy in zip(inputs, apart, strict=True) if x is not copy)
-    if any(overlap(x, each) and x.data_ptr() != each.data_ptr() for x in copied for each in outputs):
+    if any(overlap(x, each) and x is not each for x in copied for each in outputs):
         _warn_of_overlap(sites.find(site, saved).owner)
     _run(site, apart, outputs, is_output, saved)
 
 
 def _warn_of_overlap(owner: object) -> None:
     """Torch may have dropped a clone, or the caller may have passed views that overlap only now. We cannot tell."""
-    if owner not in _warned:
-        _warned.add(owner)
-        message = (
-            f"an input of {owner} partly overlaps an output, unlike when torch compiled the call, so it is read as"
-        )
-        warn(f"{message} a clone would be. If it should see the writes, call torch.compiler.reset()", users_line())
+    message = (
+        f"an input of {owner} wholly or partly overlaps an output, unlike when torch compiled the call, so it is read "
+        "as a clone would be. If it should see the writes, call torch.compiler.reset()"
+    )
+    warned.by(owner).once(message, users_line(), "overlap")
 
 
 for _name, _implementation in {"launch": _run, "launch_by_value": _run_by_value}.items():

@@ -26,6 +26,7 @@ import torch
 
 from pypto.frontend.guards import Guard, Guards, constant_key, is_same
 from pypto.frontend.rewrite import HOOKS
+from pypto.frontend.volatile import VolatileCalls
 from pypto.language.state.places import UNBOUND, Name, attributes_of, class_member, is_absent
 from pypto.language.state.reach import Reach, is_atom, is_plain, is_users, members_of, names_in
 
@@ -48,6 +49,7 @@ class Reads:
         self._used: set[tuple[int, bool]] = set()
         self._watched: set[types.FunctionType] = set()
         self._surveyed: set[object] = set()
+        self.volatile = VolatileCalls(self.is_tracked)
 
     def track(self, value: object) -> None:
         if not is_atom(type(value)) and value is not UNBOUND:

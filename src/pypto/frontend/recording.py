@@ -6,22 +6,18 @@ import enum
 import functools
 import operator
 import types
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from pypto.frontend import operators, sites, tracers
+from pypto.frontend import operators, sites, tracers, warned
 from pypto.frontend.definitions import users_line
 from pypto.frontend.parameters import Wrappings
 from pypto.frontend.results import as_returned
 from pypto.frontend.variant_cache import Variant
 from pypto.frontend.variants import Variants
-from pypto.language.recorder import warn
 from pypto.runtime import dtypes
-
-_warned_of_sizes: weakref.WeakSet[sites.UsersKernel] = weakref.WeakSet()
 
 
 def record(
@@ -35,7 +31,7 @@ def record(
         constants, kwargs = thawed(frozen((constants, kwargs)))
     with tracers.suspended():
         variant = variants.select(variants.parameters.bind((*map(tracers.example_of, arguments), *constants), kwargs))
-    if is_recorded and torch.compiler.is_exporting() and kernel not in _warned_of_sizes:
+    if is_recorded and torch.compiler.is_exporting():
         _warn_of_fixed_sizes(kernel, variant, arguments)
     site = sites.CallSite(kernel, wrappings, constants, kwargs, variant)
     with sites.named(site, [each.dtype for each in arguments]) as (number, saved):
@@ -55,13 +51,12 @@ def _warn_of_fixed_sizes(kernel: sites.UsersKernel, variant: Variant, tensors: S
     for parameter, kind, tensor in zip(program.parameters, variant.types, tensors, strict=False):
         for axis, (static, size) in enumerate(zip(kind.shape, tensor.shape, strict=False)):
             if static is not None and tracers.may_vary(size):
-                warn(
+                warned.by(kernel).once(
                     f"axis {axis} of `{parameter.name}` varies in the exported program, and is static in "
                     f"`{program.name}`, so another process can run it only at size {static}. Annotate it DYNAMIC",
                     users_line(),
+                    "fixed size",
                 )
-                _warned_of_sizes.add(kernel)
-                return
 
 
 def _results(variants: Variants, variant: Variant, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

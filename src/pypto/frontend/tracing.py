@@ -5,13 +5,12 @@ from __future__ import annotations
 import ast
 import inspect
 import types
-import weakref
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError
-from pypto.frontend import accesses, helpers
+from pypto.frontend import accesses, helpers, warned
 from pypto.frontend.definitions import Definition, definition_of, is_inheritable
 from pypto.frontend.guards import Guards, constant_key, identical_parts
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
@@ -21,7 +20,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
 from pypto.language import options
-from pypto.language.recorder import Recorder, warn, warn_now
+from pypto.language.recorder import Recorder, warn
 from pypto.language.state.places import UNBOUND, leaves
 from pypto.language.state.trace import to_fixed_point
 from pypto.language.storage import Memory
@@ -29,8 +28,6 @@ from pypto.language.tensor import Tensor
 from pypto.tools import requests
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
-
-_warned: weakref.WeakKeyDictionary[types.FunctionType, set[tuple[str, Location]]] = weakref.WeakKeyDictionary()
 
 
 class Traced(NamedTuple):
@@ -40,6 +37,7 @@ class Traced(NamedTuple):
     compile_stage: int | None  # if the kernel sets one of its own
     findings: list[checker.Finding]
     requests: requests.Requests
+    size_watch: checker.SizeWatch
 
 
 def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
@@ -100,13 +98,13 @@ class _Tracer:
             self.reads.track(each)
         roots = {"kernel": self._function, "constants": constants}
         final, (stage, asked) = to_fixed_point(self._function.__name__, self, self._record, roots)
-        program, guards, given = final.program, self.reads.settle(), _warned.setdefault(self._function, set())
-        for warning in [*final.warnings, *checker.exposed_padding(program)]:
-            if warning not in given:
-                warn_now(*warning)
-                given.add(warning)
+        program, guards, given = final.program, self.reads.settle(), warned.by(self._function)
+        padding, suspects = checker.exposed_padding(program, self._arguments.tensors)
+        for warning in [*final.warnings, *padding]:
+            given.once(*warning)
+        watch = checker.SizeWatch(program, suspects, list(final.whole_writes), {loc for _, loc in padding}, given.once)
         results = ResultTypes(program, self._parameters.tensors, self._annotations)
-        return Traced(program, results, guards, stage, self._findings(program), asked)
+        return Traced(program, results, guards, stage, self._findings(program), asked, watch)
 
     def _record(self, recording: Recorder) -> tuple[int | None, requests.Requests]:
         self._limits.watch(recording)

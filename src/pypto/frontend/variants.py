@@ -135,6 +135,7 @@ class Variants:
         kernel, operands = variant.kernel, self._bound(variant.trace, arguments, given)
         pattern = kernel.pattern(operands.addresses, operands.sizes)
         executable = kernel.executable_for(pattern, operands.device, chosen_mode(self._groups) is RunMode.SIM)
+        variant.trace.size_watch.examine(kernel.signature.extents(operands.shapes), operands.tensors)
         kernel.verify_once(operands.tensors, operands.shapes)
         stage = variant.trace.compile_stage
         if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is CompStage.ALL_COMPLETE:
@@ -173,6 +174,7 @@ class Variants:
                 arguments._replace(types=variant.types),
                 variant.trace.results,
                 guards,
+                variant.trace.size_watch,
             )
         self.warm = launcher.ahead_of(self.warm, latest)
 

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, Literal, NoReturn, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 
 import pypto.error
 from pypto.error import FeError, PyptoError, PyptoGeneralError, PyptoWarning, runtime_error
@@ -73,6 +73,16 @@ class Observer(Protocol):
         """Makes each call of a public operation on the program's behalf."""
 
 
+class WholeWrite(NamedTuple):
+    """A value of shape `source` is moved into `name`, of shape `target`."""
+
+    name: str
+    target: ir.Index
+    source: ir.Index
+    is_clipped: bool  # where the shapes differ, and not laid out anew
+    loc: Location
+
+
 class Recorder:
     """`root` is the outermost frame that counts as part of the kernel."""
 
@@ -88,6 +98,7 @@ class Recorder:
         self.watchers: list[LoopWatcher] = []
         self.warnings: dict[tuple[str, Location], None] = {}  # held back until the program is known to be final
         self.extensions: dict[tuple[str, str, Location], None] = {}  # see `note_extension`
+        self.whole_writes: dict[WholeWrite, None] = {}  # those that only a call's sizes can show to be suspect
         self.observer: Observer | None = None
         self.final_checks: list[Callable[[], None]] = []
         self.top = self.region = Region("kernel", None, NOWHERE)

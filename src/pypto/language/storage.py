@@ -162,7 +162,9 @@ class Memory(Storage):
         self.require_dtype(dtype)
         value = self.recorder.margins.stored_in(self.shape, tiles.cast(value, dtype))
         shape = as_exprs(value.shape)
-        copying.warn_if_reordered(self.name, self.shape, shape, self.recorder)
+        differs = any(mine.is_const and mine != theirs for mine, theirs in zip(self.shape[1:], shape[1:], strict=False))
+        is_clipped = len(shape) == len(self.shape) and not differs
+        copying.warn_if_reordered(self.name, self.shape, shape, self.recorder, is_clipped)
         surplus = ex.product(self.shape) - math.prod(value.shape)
 
         def store_in(target: Memory) -> None:
@@ -172,7 +174,7 @@ class Memory(Storage):
             if self.is_alias and surplus.is_const and surplus.const and value.is_full:
                 self._refuse_shape(shape)
             store_in(self.alias(shape, dtype))
-        elif any(mine.is_const and mine != theirs for mine, theirs in zip(self.shape[1:], shape[1:], strict=True)):
+        elif differs:
             self.recorder.either(surplus, lambda: store_in(self), lambda: store_in(self.alias(shape, dtype)))
         else:
             store_in(self)
@@ -183,7 +185,7 @@ class Memory(Storage):
             return
         self.require_dtype(source.dtype)
         recorder, target, origin = require_kernel("writing to a tensor"), self._live_ref(), source._live_ref()
-        copying.warn_if_reordered(self.name, self.shape, source.shape, recorder)
+        copying.warn_if_reordered(self.name, self.shape, source.shape, recorder, is_clipped=False)
         if source.is_stored_to:
             # A cache that is handed on after each update, which only a bare `Copy` lets the passes drop.
             copying.copy_whole(recorder, target, origin)

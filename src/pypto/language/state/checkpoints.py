@@ -10,11 +10,13 @@ from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from pypto.language.state.places import UNBOUND, Attribute, Item, Name, Place, attributes_of, class_member
 from pypto.language.state.reach import CELL, Reach, is_atom, is_plain
 
 _SMALL = 4096  # elements of an array that is worth copying
+_FEW = 64  # of a tensor, which is slower to read
 
 Address = tuple[int, object]  # the id of an object, and one of its keys or attributes
 
@@ -120,7 +122,17 @@ def _items_of(value: Any) -> Any:
         return list(value)
     if kind is bytearray or (kind is np.ndarray and value.size <= _SMALL):
         return bytes(value.tobytes() if kind is np.ndarray else value)
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        return _stamp(value)
     return [Name(value).get()] if kind is types.CellType else None
+
+
+def _stamp(tensor: torch.Tensor) -> bytes:
+    """Changes when the tensor is written. Torch counts the writes, except those to a tensor of inference mode."""
+    if not tensor.is_inference():
+        return b"%d" % tensor._version
+    is_readable = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+    return repr(tensor.tolist()).encode() if is_readable and tensor.numel() <= _FEW else b""
 
 
 def _are_same(old: Collection[object], new: Collection[object]) -> bool:

@@ -13,7 +13,7 @@ from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.state.branches import refuse_changing_type
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.identity import Identity
-from pypto.language.state.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for
+from pypto.language.state.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for, stand_in_with
 from pypto.language.state.merge import Merge, are_equal
 from pypto.language.state.objects import Objects, happens_once
 from pypto.language.state.phis import PhiType, phi_type, resolve, snapshot
@@ -98,7 +98,10 @@ class LoopBody:
             varies = any(isinstance(x, TensorObject | ShmemTensor) or is_symbolic(x) for x in leaves(new))
             if is_read and (varies or place in self._objects.places):
                 self._refuse(place, old)
-            change.stand_in = stand_in_for(new)
+            if (default := self._header.defaults.get(place)) is None:
+                change.stand_in = stand_in_for(new)
+            else:
+                change.stand_in = stand_in_with(default, new) or self._refuse(place, old)
             change.leaves = {n for n, leaf in enumerate(leaves(change.stand_in)) if isinstance(leaf, Undefined)}
         elif structure(old) != structure(new):
             if is_read:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pypto.ir.expr import Expr
+from pypto.language import tiles
 from pypto.language.regions import Region, TileType
 from pypto.language.scalar import is_scalar, is_symbolic
 from pypto.language.state.branches import describe, refuse_changing_type
@@ -73,6 +74,7 @@ class Undefined:
     """A leaf of a stand-in: the first value of a carried place that the program leaves unbound, or None."""
 
     type: TileType | None  # None for a scalar
+    default: Any = None  # the number that the program reads while the place is missing
 
 
 def stand_in_for(value: Any) -> Any:
@@ -90,10 +92,25 @@ def stand_in_for(value: Any) -> Any:
     return map_leaves(undefined, value)
 
 
+def stand_in_with(default: Any, value: Any) -> Undefined | None:
+    """For an item that reads as the number `default` until it is given `value`, if one type holds both."""
+    if is_scalar(value):
+        return Undefined(None, default) if is_scalar(default) else None
+    found = stand_in_for(value)
+    if isinstance(found, Undefined) and found.type and (found.type.dtype.is_float or is_scalar(default)):
+        return Undefined(found.type, default)
+    return None
+
+
 def instantiate(stand_in: Any, trace: Trace) -> Any:
     def value(leaf: object) -> object:
         if not isinstance(leaf, Undefined):
             return leaf
-        return trace.tracer.tensor(Variable("local", trace, trace.region, leaf.type)) if leaf.type else 0
+        if not leaf.type:
+            return leaf.default or 0
+        if leaf.default is None:
+            return trace.tracer.tensor(Variable("local", trace, trace.region, leaf.type))
+        dtype, shape = leaf.type.dtype, leaf.type.shape
+        return trace.tracer.tensor(Variable.of(tiles.fill(leaf.default, dtype, shape), dtype, "local"))
 
     return map_leaves(value, stand_in)

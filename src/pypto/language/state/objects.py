@@ -12,7 +12,7 @@ from typing import Any
 from pypto.language.recorder import warn
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar
-from pypto.language.state.checkpoints import Address, Checkpoint, Mutation
+from pypto.language.state.checkpoints import Address, Checkpoint, Mutation, PlacePath
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.places import UNBOUND, Mention, Name, Place, Places, is_absent, leaves
 from pypto.language.state.reach import is_plain
@@ -39,10 +39,18 @@ class Objects:
         self._taken, self._own_addresses = list(names), set[Address]()
         self.places, self.addresses = Places(), dict[Address, str]()
         self.look()
+        if memos := trace.facts.memos.get(site):
+            self._fill(memos)
         self._known = routes = dict(trace.facts.objects.get(site, {}))
         for text in sorted(routes, key=len):
             if not self._is_inside_a_place(text) and (found := self.checkpoint.place(routes[text])):
                 self._add(text, *found, body)
+
+    def _fill(self, memos: dict[PlacePath, Any]) -> None:
+        for route, value in memos.items():
+            if found := self.checkpoint.place(route):
+                found[0].set(value)
+        self.look()
 
     def _add(self, text: str, place: Place, address: Address, body: Region | None) -> None:
         self._taken.append(text)
@@ -76,9 +84,13 @@ class Objects:
     def check(self, region: Region) -> None:
         """At the end of a body or an arm."""
         trace = self._trace
+        for value in () if region.always_runs else trace.facts.memos.get(self._site, {}).values():
+            for absence in (None, UNBOUND):  # as it is after a loop of no iterations
+                trace.note_may_be_absent("", value, absence, region.loc)
         for mutation in self.checkpoint.mutations(trace.assigned):
             if mutation.address in self._own_addresses or id(mutation.owner) in self._own_cells or _is_idle(mutation):
                 continue
+            self._note_memo(mutation, region)
             if trace.facts.carries_objects and mutation.route and self._can_be_place(mutation):
                 trace.facts.objects.setdefault(self._site, {})[mutation.text] = mutation.route
             elif mutation.address not in trace.reported:
@@ -103,6 +115,13 @@ class Objects:
             "copy, and one of them is changed later, which the others do not show. Make that change inside the branch"
         )
         self._trace.final_checks.append(lambda: warn(message, region.loc) if any(checkpoint.mutations()) else None)
+
+    def _note_memo(self, mutation: Mutation, region: Region) -> None:
+        trace = self._trace
+        if region.kind == "arm" or any(isinstance(x, TensorObject | SymbolicScalar) for x in leaves(mutation.new)):
+            trace.missed.discard(mutation.address)
+        elif mutation.route and is_absent(mutation.old) and mutation.address in trace.missed:
+            trace.memos.setdefault(self._site, {})[mutation.route] = mutation.new
 
     def _can_be_place(self, mutation: Mutation) -> bool:
         can_vary = _can_vary(leaves(mutation.new)) and (is_absent(mutation.old) or _can_vary(leaves(mutation.old)))

@@ -6,17 +6,19 @@ it carries nothing. Each trace adds the facts that it finds, and the kernel is t
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType, FunctionType
 from typing import Any, Protocol, TypeVar
 
 from pypto.error import InternalError, PyptoError
 from pypto.ir.expr import HIGHEST, LOWEST
+from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program, Register
 from pypto.language import recorder
@@ -47,6 +49,7 @@ class Facts:
     presumed_live: set[tuple[Site, str]] = field(default_factory=set)
     objects: dict[Site, dict[str, PlacePath]] = field(default_factory=dict)  # the items and attributes that are places
     carries_objects: bool = True
+    memos: dict[Site, dict[PlacePath, Any]] = field(default_factory=dict)  # filled ahead of their loops, on trial
     # Each statement copies what it can reach. Of a large model or table, that is only the parts that a trace changed.
     untouched: set[int] = field(default_factory=set)
     names: frozenset[str] = frozenset()  # of the attributes that the code in those parts mentions
@@ -75,6 +78,7 @@ class Header:
     def __init__(self, facts: Facts, site: Site, values: dict[str, Any], addresses: dict[Address, str]) -> None:
         self._facts, self.site, self.values, self.addresses = facts, site, values, addresses
         self.read: set[str] = set()  # the places whose value here was itself read
+        self.defaults: dict[str, Any] = {}  # the number that `get` gave for a missing item, which is its first value
         self._live: set[str] = set()  # and those too whose value was read after a merge
         self._changes: dict[str, Change] = {}
         for place in addresses.values():  # an object can be read in ways that we do not see
@@ -133,6 +137,8 @@ class Trace(recorder.Recorder):
         self.assigned: dict[Address, Location] = {}  # the last line that changed each object, inside those
         self.reported: dict[Address, object] = {}  # the changes that have had their warning, and their objects
         self.object_places: set[Address] = set()  # those that had a value before
+        self.missed: set[Address] = set()  # the items and attributes that were looked for in a loop, in vain
+        self.memos: dict[Site, dict[PlacePath, Any]] = {}  # those of them that the loop then gave a Python value
         self.claimed: set[tuple[Region, Address]] = set()  # by one of the statements that share a loop
         self.doubts: dict[tuple[str, int], tuple[object, str]] = {}  # warnings for when a name's value is read
         self._may_be_absent: dict[tuple[str, int, int], tuple[object, Location]] = {}
@@ -183,11 +189,13 @@ class Trace(recorder.Recorder):
                 self.here(),
             )
 
-    def note_absent(self, owner: object, key: object) -> None:
-        """An item or attribute was read, and is None or missing."""
+    def note_absent(self, owner: object, key: object, default: float | None = None) -> None:
+        """An item or attribute was read, and is None or missing. The program may have taken a `default` for it."""
+        self.missed.update([(id(owner), key)] if self.headers else [])
         self._arm_missing_an_item = self.arms[-1] if self.arms and self.headers else None
         for header in self.headers:
-            if (place := header.addresses.get((id(owner), key))) and is_absent(header.values[place]):
+            is_missing = (place := header.addresses.get((id(owner), key), "")) and is_absent(header.values[place])
+            if is_missing and (default is None or header.defaults.setdefault(place, default) != default):
                 header.read.add(place)
 
     def sources(self, place: str, value: object) -> list[Header]:
@@ -248,10 +256,25 @@ def to_fixed_point(
             )
         except PyptoError:
             raise error from error.__cause__
+    if trace.memos and trace.reported:
+        trace, result = _with_memos_filled(name, tracer, record, trace, checkpoint)
     for mutation in list(checkpoint.mutations(trace.object_places)):
         if mutation.address in trace.object_places:
             checkpoint.undo(mutation)  # a run-time value means nothing outside its kernel
     return trace, result
+
+
+def _with_memos_filled(
+    name: str, tracer: Tracer, record: Callable[[Trace], T], first: Trace, checkpoint: Checkpoint
+) -> tuple[Trace, T]:
+    """A first iteration fills a memo, and the others find it filled. If both record one program, nothing is lost."""
+    _undo(checkpoint)
+    with contextlib.suppress(PyptoError):
+        trace, result = _iterate(name, tracer, record, replace(first.facts, memos=first.memos), checkpoint)
+        if fingerprint(trace.program) == fingerprint(first.program):
+            return trace, result
+    _undo(checkpoint)
+    return _iterate(name, tracer, record, first.facts, checkpoint)
 
 
 def _undo(checkpoint: Checkpoint) -> None:
