@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from pypto.frontend import source
-from pypto.frontend.reads import is_rewritten
 from pypto.frontend.rewrite import ENTRY, HOOKS, Rewriter, rewrite_decorated
 from pypto.frontend.rewrite_accesses import AccessRewriter
 from pypto.frontend.syntax import Outline
@@ -69,7 +68,7 @@ def rewritten_form(
         return _with(function, code, tuple(cells[name] for name in code.co_freevars))
     # A library's decorator, such as `pypto.options`, goes around the rewritten form of what it wraps.
     inner = getattr(function, "__wrapped__", None)
-    if not isinstance(inner, types.FunctionType) or is_rewritten(inner):
+    if not isinstance(inner, types.FunctionType) or source.is_rewritten(inner):
         return function
     closure = function.__closure__ or ()
     if not any(Name(x).get() is inner for x in closure) or (new := rewritten_form(inner, entering, hooks)) is inner:

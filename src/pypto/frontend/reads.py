@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from pypto.frontend.guards import Guard, Guards, constant_key, is_same
-from pypto.frontend.rewrite import HOOKS
+from pypto.frontend.source import is_rewritten
 from pypto.frontend.volatile import VolatileCalls
 from pypto.language.state.places import UNBOUND, Name, attributes_of, class_member, is_absent
 from pypto.language.state.reach import Reach, is_atom, is_plain, is_users, members_of, names_in
@@ -35,11 +35,6 @@ _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, types.Mappi
 _ROUTINES = (types.FunctionType, types.MethodType, partial)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _FEW = 16  # elements of an array that is guarded for being in a container
-
-
-def is_rewritten(function: types.FunctionType) -> bool:
-    code = function.__code__
-    return HOOKS in code.co_freevars or "_pypto_function" in code.co_qualname.split(".")
 
 
 class Reads:

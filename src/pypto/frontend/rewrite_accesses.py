@@ -1,4 +1,4 @@
-"""Rewrites a function so that it reports what it does with Python objects, to the hooks of `accesses.py`."""
+"""Rewrites a function so that it reports what it does with Python objects, to `accesses.py` and `calls.py`."""
 
 from __future__ import annotations
 

@@ -11,7 +11,8 @@ import functools
 import inspect
 import itertools
 import linecache
-from types import CodeType
+import weakref
+from types import CodeType, FunctionType
 from typing import Any
 
 from pypto.frontend.syntax import inner_statements
@@ -134,4 +135,21 @@ def recompile(node: Definition, like: CodeType, extra: tuple[str, ...] = ()) -> 
     code: CodeType = compile(ast.fix_missing_locations(module), like.co_filename, "exec", flags, dont_inherit=True)
     while code.co_name not in ("_pypto_function", "<lambda>"):
         code = [const for const in code.co_consts if isinstance(const, CodeType)][-1]
-    return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
+    return _registered(code.replace(co_name=like.co_name, co_qualname=like.co_qualname))
+
+
+# By identity, because equal code may come straight from a file.
+_recompiled: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+
+
+def _registered(code: CodeType) -> CodeType:
+    _recompiled[id(code)] = code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            _registered(inner)
+    return code
+
+
+def is_rewritten(function: FunctionType) -> bool:
+    """Whether `recompile` made it, or the function that it was defined in."""
+    return id(function.__code__) in _recompiled

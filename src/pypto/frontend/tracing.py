@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError
-from pypto.frontend import accesses, helpers, warned
+from pypto.frontend import calls, helpers, warned
 from pypto.frontend.definitions import Definition, definition_of, is_inheritable
 from pypto.frontend.guards import Guards, constant_key, identical_parts
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
@@ -71,7 +71,7 @@ def trace(
 
 
 class _Tracer:
-    tensor = staticmethod(Tensor.holding)
+    tensor, callee = staticmethod(Tensor.holding), staticmethod(calls.callee)
 
     def __init__(
         self,
@@ -113,7 +113,7 @@ class _Tracer:
             args = self._parameters.in_order(self._symbolic_tensors(recording), self._arguments.args)
             self._annotations = self._return_annotation() if self._outline.returned else []
             self._results = Results(recording, self._annotations, self._output_names())
-            self._finish(recording, accesses.call(self._function, *args, **self._arguments.kwargs)())
+            self._finish(recording, calls.call(self._function, *args, **self._arguments.kwargs)())
             asked = requests.in_force()
             stage: int = options.lookup("host.compile_stage")
         return stage if stage != ambient or "compile_stage" in self._groups["host_options"] else None, asked

@@ -13,7 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 from pypto.error import InternalError, PyptoError
@@ -112,13 +112,8 @@ class Header:
 class Tracer(Protocol):
     """The front end, as a trace sees it."""
 
-    reads: Any
-
     def tensor(self, storage: Storage, format: TileOpFormat | None = None) -> TensorObject:
         """Makes a `Tensor`."""
-
-    def entering(self, function: FunctionType) -> Any:
-        """Told of each of the user's functions as it is called."""
 
 
 class Trace(recorder.Recorder):
