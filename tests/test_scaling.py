@@ -118,9 +118,10 @@ def test_a_wide_sum_is_cut_into_stages(monkeypatch):
     assert max(len(stage.reads) for group in groups for stage in group.stages) < 50
 
 
-def test_llvm_is_given_no_long_block(monkeypatch):
+@pytest.mark.parametrize(("name", "n"), [("hash", 150), ("stores_in_a_loop", 60)])
+def test_llvm_is_given_no_long_block(name, n, monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
-    kernel, arguments = kernel_of("hash", 150)
+    kernel, arguments = kernel_of(name, n)
     kernel(*arguments())
     assert max(block.count("\n") for block in kernels.generate(last_schedule(), host()).text().split(":\n")) < (
         2 * emitter.LONG_BLOCK
@@ -252,7 +253,42 @@ def slows_down(x, count):
             x = count(x + 1.0)
 
 
-@pytest.mark.parametrize(("body", "fits"), [(too_long, 0), (endless, 0), (stops_in_time, 300), (slows_down, 820)])
+def slows_down_late(x, count):
+    for j in range(1000):
+        for _ in range(min(5, 100 - j)):
+            x = count(x + 1.0)
+
+
+def waits_less_and_less(x, count):
+    left = 300
+    for _ in range(10_000):
+        while left > 0:
+            x, left = count(x + 1.0), left - 1
+            break
+
+
+def runs_out_of_items(x, count):
+    weights = [1.0] * 300
+    try:
+        for j in range(10**9):
+            x = count(x + weights[j])
+    except IndexError:
+        pass
+
+
+def runs_out_of_work(x, count):
+    steps = [lambda: count(x + 1.0)] * 300 + [lambda: None] * 10_000
+    for j in range(len(steps)):
+        steps[j]()
+
+
+@pytest.mark.parametrize(
+    ("body", "fits"),
+    [
+        *((too_long, 0), (endless, 0), (stops_in_time, 300), (slows_down, 820), (slows_down_late, 490)),
+        *((waits_less_and_less, 300), (runs_out_of_items, 300), (runs_out_of_work, 300)),
+    ],
+)
 def test_a_loop_is_refused_early_if_it_is_bound_to_pass_the_limit(body, fits, monkeypatch):
     monkeypatch.setattr(recorder, "MAX_NODES", 5000)
     monkeypatch.setattr(forecast, "_EVIDENCE", 200)

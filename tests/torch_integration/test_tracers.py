@@ -1,6 +1,8 @@
 """A model gives under torch's tracers and transforms what it gives eagerly, which also makes its kernels warm."""
 
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -215,6 +217,38 @@ def test_calls_that_join_no_graph_leave_nothing_behind():
         with FlopCounterMode(display=False):
             assert times(torch.ones(1), settings).item() == 5
     assert (len(traces), len(sites._sites)) == (1, known)
+
+
+def scaling(factor):
+    @pypto.jit
+    def times(x: Tensor) -> Tensor:
+        return x * factor
+
+    return times
+
+
+def test_the_oldest_graphs_let_go_of_their_kernels_and_still_run(monkeypatch):
+    monkeypatch.setattr(sites, "MAX_NAMES", 2)
+    monkeypatch.setattr(sites, "_names", {})
+    kernels = [scaling(float(factor)) for factor in range(4)]
+    graphs = [make_fx(lambda x: kernel(x))(torch.ones(1)) for kernel in kernels]  # noqa: B023
+    kernels = [weakref.ref(kernel) for kernel in kernels]
+    gc.collect()
+    assert [kernel() is not None for kernel in kernels] == [False, False, True, True]
+    assert [graph(torch.ones(1)).item() for graph in graphs] == [0, 1, 2, 3]
+
+
+def test_torch_compile_keeps_no_kernel_alive(fresh_compiler):
+    compiled = torch.compile(lambda kernel, x: kernel(x), fullgraph=True, backend="aot_eager")
+    for factor in (2.0, 3.0):
+        kernel = scaling(factor)
+        for _ in range(2):
+            assert compiled(kernel, torch.ones(1)).item() == factor
+            gc.collect()
+        kernel = weakref.ref(kernel)
+    torch.compiler.reset()
+    gc.collect()
+    assert kernel() is None
 
 
 @pytest.mark.parametrize("tracer", ["jit.trace", "make_fx", "functionalize", "vmap"])

@@ -12,6 +12,7 @@ from typing import Any, Protocol, cast
 
 from pypto.frontend import helpers
 from pypto.frontend.reads import Reads
+from pypto.language.loops import is_loop
 from pypto.language.state.places import UNBOUND, class_member, is_absent
 from pypto.language.state.reach import is_atom, is_plain, is_users
 from pypto.language.state.trace import Trace, active
@@ -74,7 +75,8 @@ class _Subscripted:
         if isinstance(self._owner, dict) and is_plain(key) and key not in self._owner:
             self._trace.note_absent(self._owner, key)  # though it may have a default
         try:
-            return (value := self._owner[key])
+            value = self._owner[key]
+            return value if is_atom(type(value)) else decided(value)  # a function or a list: a choice of work
         finally:
             if self._reads.is_tracked(self._owner):
                 self._reads.item(self._owner, key, value)
@@ -145,6 +147,19 @@ def used(value: Any) -> Any:
     if not is_atom(type(value)) and (trace := active()):
         tracer_of(trace).reads.use(value)
     return value
+
+
+def decided(value: Any) -> Any:
+    """What Python goes by, other than in an `if`, when it chooses how much to run. See `Forecast`."""
+    if (trace := active()) and not is_loop(value):
+        trace.python_tests += 1
+    return value
+
+
+def catching() -> None:
+    """Ahead of a statement that may swallow an exception."""
+    if trace := active():
+        trace.may_catch = True
 
 
 def yielded(value: Any) -> Any:

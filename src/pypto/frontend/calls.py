@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import contextvars
 import functools
 import os
@@ -17,6 +18,8 @@ from pypto.frontend import helpers
 from pypto.frontend.accesses import (
     assigning,
     attribute,
+    catching,
+    decided,
     imported,
     looked_up,
     note_change,
@@ -74,6 +77,8 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
     if id(target) in _REPLACED or id(target) in _BLIND:
         return _REPLACED.get(id(target), target)
     reads.track_bound(target)
+    if target is contextlib.suppress:
+        catching()
     reads.volatile.note(target, arguments)
     if _is_getter(target, arguments, reads):
         return functools.partial(_get, trace, target)
@@ -177,5 +182,6 @@ _REPLACED: dict[int, Callable[..., Any]] = {
     id(setattr): lambda owner, name, value: setattr(assigning(owner, name, False), name, value),
 }
 
-_OWN = {each.__name__: each for each in (attribute, subscripted, assigning, used, yielded, tested, imported, call)}
+_HOOKS = attribute, subscripted, assigning, used, yielded, tested, decided, catching, imported, call
+_OWN = {each.__name__: each for each in _HOOKS}
 HOOKS = types.CellType(types.SimpleNamespace(**vars(statements) | _OWN))

@@ -10,7 +10,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from torch.compiler import is_dynamo_compiling
@@ -47,6 +47,7 @@ class JitKernel:
         self._function, self._groups, self._definition = function, groups, Definition(function)
         self._variants: dict[Wrappings, Variants] = {}
         self._warm: launcher.Launcher = launcher.refuse  # for calls with torch tensors
+        self.in_graphs: dict[Hashable, Any] = {}
         chosen_mode(groups)
         # Read now, while the file is what was imported.
         linecache.checkcache(function.__code__.co_filename)

@@ -6,7 +6,8 @@ Importing this loads `torch._dynamo`, so it waits until Dynamo first meets a ker
 from __future__ import annotations
 
 import uuid
-from collections.abc import Hashable
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,8 +18,19 @@ from pypto.frontend.parameters import Wrappings
 from pypto.frontend.recording import frozen, thawed
 from pypto.frontend.sites import UsersKernel
 
-_calls: dict[str, tuple[UsersKernel, tuple[Wrappings, tuple[Any, ...], dict[str, Any]]]] = {}
-_names: dict[tuple[UsersKernel, Hashable], str] = {}
+
+@dataclass
+class _Call:
+    """All of a call but its tensors. It lives as long as its kernel."""
+
+    name: str
+    kernel: UsersKernel
+    wrappings: Wrappings
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+_calls: weakref.WeakValueDictionary[str, _Call] = weakref.WeakValueDictionary()
 
 
 def call_from_dynamo(kernel: UsersKernel, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -29,15 +41,14 @@ def call_from_dynamo(kernel: UsersKernel, wrappings: Wrappings, args: tuple[Any,
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _remember(kernel: UsersKernel, constants: Any) -> str:
     """A name for all of a call but its tensors, which no other process has."""
-    call = thawed(constants)
-    name = _names.setdefault((kernel, constant_key(call)), uuid.uuid4().hex)
-    _calls.setdefault(name, (kernel, call))
-    return name
+    parts = thawed(constants)
+    call: _Call = kernel.in_graphs.setdefault((_Call, constant_key(parts)), _Call(uuid.uuid4().hex, kernel, *parts))
+    _calls[call.name] = call
+    return call.name
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(name: str, *tensors: torch.Tensor) -> Any:
-    if name not in _calls:
+    if not (call := _calls.get(name)):
         raise PyptoRtError(RuntimeError("Dynamo traced this kernel in another process. Save models with torch.export"))
-    kernel, (wrappings, args, kwargs) = _calls[name]
-    return kernel.call_unwrapped(wrappings, (*tensors, *args), kwargs)
+    return call.kernel.call_unwrapped(call.wrappings, (*tensors, *call.args), call.kwargs)

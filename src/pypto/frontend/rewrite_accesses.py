@@ -42,6 +42,26 @@ def _looks_into(target: ast.expr, value: ast.expr) -> bool:
     return isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Slice)
 
 
+def _choices(node: ast.AST) -> list[str]:
+    """The field by which the node may run more on one occasion than on another."""
+    match node:
+        case ast.For() | ast.comprehension():
+            is_fixed = _has_fixed_length(node.iter) and not getattr(node, "ifs", ())
+            return [] if is_fixed else ["iter"]
+        case ast.While():
+            return [] if isinstance(node.test, ast.Constant) else ["test"]
+    return ["subject"] if isinstance(node, ast.Match) else []
+
+
+def _has_fixed_length(iterable: ast.expr) -> bool:
+    match iterable:
+        case ast.Call(func=ast.Name(id="range"), args=bounds):
+            return not any(isinstance(part, ast.Name) for bound in bounds for part in ast.walk(bound))
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            return not any(isinstance(item, ast.Starred) for item in items)
+    return False
+
+
 def _name_of(node: ast.Attribute) -> ast.expr:
     if not node.attr.startswith("__") or node.attr.endswith("__"):
         return ast.Constant(node.attr)
@@ -51,6 +71,7 @@ def _name_of(node: ast.Attribute) -> ast.expr:
 
 class AccessRewriter(ast.NodeTransformer):
     def generic_visit(self, node: ast.AST) -> Any:
+        choices = _choices(node)
         super().generic_visit(node)
         is_test = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
         hook = "tested" if is_test else "yielded" if isinstance(node, ast.Yield | ast.GeneratorExp) else "used"
@@ -75,6 +96,15 @@ class AccessRewriter(ast.NodeTransformer):
                 node.left = _hook("compared_with_none", node.left, ast.Constant(getattr(node.left, "id", "")))
             case ast.Compare() if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
                 node.left, node.comparators = _used(node.left), [_used(each) for each in node.comparators]
+        for field in choices:
+            setattr(node, field, _hook("decided", getattr(node, field)))
+        return node
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        self.generic_visit(node)
+        if node.handlers:
+            call = ast.Call(ast.Attribute(ast.Name(HOOKS, ast.Load()), "catching", ast.Load()), [], [])
+            node.body.insert(0, ast.fix_missing_locations(ast.copy_location(ast.Expr(call), node)))
         return node
 
     def visit_Constant(self, node: ast.AST) -> ast.AST:

@@ -6,7 +6,9 @@ import contextlib
 import hashlib
 import itertools
 import uuid
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -19,14 +21,20 @@ from pypto.frontend.variant_cache import Variant
 from pypto.frontend.variants import Given
 from pypto.runtime.kernel import Kernel
 
+MAX_NAMES = 2048  # of sites in graphs that carry their programs, and can do without the user's kernel
+
 
 class UsersKernel(Hashable, Protocol):
+    # What graphs of `torch.compile` refer to. Dynamo guards those on the kernel, so this need not outlive it.
+    in_graphs: dict[Hashable, Any]
+
     def call_unwrapped(
         self, wrappings: Wrappings, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
     ) -> Any: ...
 
 
-class CallSite(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CallSite:
     """The part of a call that a graph cannot hold, and the variant that the call selected when it was traced."""
 
     owner: UsersKernel
@@ -52,9 +60,15 @@ class CallSite(NamedTuple):
         return self.owner.call_unwrapped(self.wrappings, args, self.kwargs, given)
 
 
-_sites: dict[int, CallSite] = {}
-_names: dict[Hashable, tuple[int, str]] = {}
-_passing = itertools.count(-1, -1)
+class _Name(NamedTuple):
+    number: int
+    text: str
+    site: CallSite  # which it keeps alive
+
+
+_sites: weakref.WeakValueDictionary[int, CallSite] = weakref.WeakValueDictionary()
+_names: dict[Hashable, _Name] = {}  # the oldest comes first
+_passing, _private = itertools.count(-1, -1), itertools.count()
 
 
 @contextlib.contextmanager
@@ -77,13 +91,17 @@ def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tup
     """
     is_private = tracers.graph_is_private()
     key = site.owner, site.kernel, constant_key((site.wrappings, site.args, site.kwargs)), *argument_dtypes, is_private
-    while key not in _names:
+    names = site.owner.in_graphs if is_private else _names
+    name: _Name | None = names.get(key)
+    while not name:
         text = saved.text_of(site.kernel.program, argument_dtypes)
-        digest = hashlib.sha256(f"{len(_sites) if is_private else uuid.uuid4()} {text}".encode()).digest()
+        digest = hashlib.sha256(f"{next(_private) if is_private else uuid.uuid4()} {text}".encode()).digest()
         number = 1 << 52 | int.from_bytes(digest[:6], "big")
         if _sites.setdefault(number, site) is site:
-            _names[key] = number, "" if is_private else text
-    return _names[key]
+            name = names.setdefault(key, _Name(number, "" if is_private else text, site))
+    if len(_names) > MAX_NAMES:
+        _names.pop(next(iter(_names)), None)
+    return name.number, name.text
 
 
 def find(number: int, text: str) -> CallSite | saved.SavedKernel:

@@ -106,6 +106,7 @@ class Recorder:
         self.first_tensor = next(tensor_numbers)
         self.size = 0  # in nodes
         self.python_tests = 0  # of `if` and its like, that were settled while recording
+        self.may_catch = False  # the kernel's Python has come to a handler, so an exception may end a loop
         self._root = root
         self._blamed: Location | None = None
         self._locations: dict[object, tuple[Location, list[CodeType]]] = {}  # the code is kept for its id's sake

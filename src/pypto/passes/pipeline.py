@@ -10,6 +10,7 @@ from pypto.ir.nodes import Program
 from pypto.ir.verifier import verify
 from pypto.passes.copies import defer_copies
 from pypto.passes.dead_code import remove_dead_code
+from pypto.passes.in_place import update_in_place
 from pypto.passes.independence import prove_independence
 from pypto.passes.liveness import privatise, remove_dead_stores
 from pypto.passes.lower import lower
@@ -28,6 +29,7 @@ OPTIMISATIONS: list[Callable[[Program], Program]] = [
     simplify,
     remove_dead_code,  # the variables whose every read was forwarded
     remove_dead_stores,
+    update_in_place,
     remove_dead_code,
     privatise,  # last, when no dead store makes a variable look carried
 ]

@@ -13,6 +13,7 @@ from pypto.ir.expr import wrap
 T = TypeVar("T")
 
 LONG_BLOCK = 200  # instructions
+_SPLIT = 'callbr void asm sideeffect "", ""() to label %{} []'
 
 
 class Typed(Protocol):
@@ -50,6 +51,7 @@ class Emitter:
     def __init__(self, module: Module, returns: str = "void") -> None:
         self.module, self.processor, self.returns = module, module.processor, returns
         self.parameters: list[Typed] = []
+        self._allocations: list[str] = []  # LLVM gives a fixed place only to those in the first block
         self._prologue: list[str] = []
         self._lines: list[str] = []
         self._block_start = 0
@@ -58,7 +60,7 @@ class Emitter:
 
     def text(self) -> str:
         end = ["ret void"] if self.returns == "void" else ["unreachable"]
-        lines = "\n  ".join([*self._prologue, *self._lines, *end])
+        lines = "\n  ".join([*self._allocations, *self._prologue, *self._lines, *end])
         return f"({', '.join(map(str, self.parameters))}) #0 {{\n  {lines}\n}}"
 
     def do(self, instruction: str) -> None:
@@ -71,6 +73,11 @@ class Emitter:
 
     def in_prologue(self, instruction: str) -> str:
         name = f"%v{next(self._numbers)}"
+        if instruction.startswith("alloca"):
+            self._allocations.append(f"{name} = {instruction}")
+            return name
+        if len(self._prologue) % LONG_BLOCK == LONG_BLOCK - 1:
+            self._prologue.append(f"{_SPLIT.format(label := self._label())}\n  {label}:")
         self._prologue.append(f"{name} = {instruction}")
         return name
 
@@ -102,8 +109,7 @@ class Emitter:
         LLVM would join blocks again across a plain branch. It cannot across an empty `asm goto`.
         """
         if len(self._lines) - self._block_start > LONG_BLOCK:
-            label = self._label()
-            self.do(f'callbr void asm sideeffect "", ""() to label %{label} []')
+            self.do(_SPLIT.format(label := self._label()))
             self._start(label)
 
     def _label(self) -> str:

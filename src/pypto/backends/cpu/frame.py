@@ -19,6 +19,7 @@ from pypto.ir.expr import ZERO, Atom, Expr, Op, Var
 from pypto.ir.signature import Signature
 
 MAX_PARAMETERS = 256  # of a kernel's function. With more it takes an array of them, since ctypes has a limit
+_STORED_AT_ONCE = 64  # fields of a record, in one block
 
 
 class ScratchOffset(NamedTuple):
@@ -93,4 +94,9 @@ class Frame:
                 return self.registers[key].get()
             return self.pointer(*key) if isinstance(key, ScratchOffset) else self.scalar(key)
 
-        self.function.store_all(record, [current(key) for key in callee.captures])
+        keys = list(callee.captures)
+        for start in range(0, len(keys), _STORED_AT_ONCE):
+            if start:
+                self.function.split_block()
+            place = record + 8 * start if start else record
+            self.function.store_all(place, [current(key) for key in keys[start : start + _STORED_AT_ONCE]])

@@ -12,7 +12,7 @@ _JITTER = 4  # nodes, such as those of a scalar that is put in a register now an
 
 
 class Forecast:
-    """For a loop of `trips` iterations. It speaks only while they record alike, and Python tests nothing in them."""
+    """For a loop of `trips` iterations. It speaks only while they record alike, and Python decides nothing in them."""
 
     def __init__(self, trips: float = math.inf) -> None:
         self._recorder = recording = recorder.current()
@@ -27,6 +27,6 @@ class Forecast:
             self._least, self._most = min(self._least, grown), max(self._most, grown)
         if self._begun > _FEW_ITERATIONS and self._latest - self._first > _EVIDENCE:
             is_steady = self._least > 0 and self._most <= self._least + _JITTER
-            if is_steady and recording.python_tests == self._tests:
+            if is_steady and recording.python_tests == self._tests and not recording.may_catch:
                 recording.require_room((self._trips - self._begun) * self._least)
         self._begun += 1
