@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import signal
 import subprocess
@@ -9,19 +11,31 @@ from pathlib import Path
 
 import pytest
 
-import pypto.npu
-from pypto.passes import pipeline
+# Read as torch loads. An idle thread that spins takes a core from the other worker, or from another rank.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Nearly all that imports and the compiler allocate stays alive, so frequent collections find nothing.
+gc.set_threshold(50_000, 10, 10)
+
+import pypto.npu  # noqa: E402
+from pypto.passes import pipeline  # noqa: E402
 
 pipeline.VERIFY_EACH_PASS = True
 
 
 def pytest_configure(config):
     """The tests start from an empty compile cache and leave the user's alone, even as their modules are imported."""
-    folder = tempfile.TemporaryDirectory()
-    config.add_cleanup(folder.cleanup)
-    os.environ["PYPTO_CACHE_DIR"] = folder.name
+    if not hasattr(config, "workerinput"):  # the workers of xdist inherit it, and share what they compile
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["PYPTO_CACHE_DIR"] = folder.name
+        compileall.compile_dir(Path(pypto.__file__).parent, quiet=2)  # for subprocesses that may write no bytecode
     # A shell's `&` starts a program with Ctrl-C ignored, and the tests that send one would then never end.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # so that a test's `gc.collect()` need not walk all of torch
+    session.config.add_cleanup(gc.unfreeze)
 
 
 def pytest_addoption(parser):

@@ -15,7 +15,7 @@ PROGRAM = """
 import pypto, torch
 @pypto.frontend.jit
 def kernel(x: pypto.Tensor, out: pypto.Tensor):
-    out[:] = x @ x
+    out[:] = x * 8.0
 out = torch.zeros(8, 8)
 kernel(torch.ones(8, 8), out)
 assert out.eq(8).all()
@@ -104,6 +104,6 @@ def test_the_oldest_entries_make_room_and_other_files_stay(folder, monkeypatch):
 
 
 def test_processes_share_a_folder(folder):
-    processes = [subprocess.Popen([sys.executable, "-c", PROGRAM]) for _ in range(3)]
-    assert [process.wait() for process in processes] == [0, 0, 0]
+    processes = [subprocess.Popen([sys.executable, "-c", PROGRAM]) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0]
     assert all(disk_cache.load(entry.stem) for entry in folder.iterdir())

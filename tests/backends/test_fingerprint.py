@@ -108,5 +108,6 @@ def test_source_lines_do_not_count():
 
 def test_it_is_the_same_for_another_trace_and_in_another_process(run_python, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "1234")
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
     theirs = run_python(f"import runpy; print(runpy.run_path({__file__!r})['digest']())")
     assert digest() == digest() == theirs

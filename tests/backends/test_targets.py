@@ -37,13 +37,18 @@ def run_afresh(workload):
     return zip(outputs, expected, strict=True)
 
 
+@functools.cache
+def program_of(workload):
+    run_afresh(workload)
+    return pypto.get_last_function().kernel.program
+
+
+@pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
 @pytest.mark.parametrize("name", NAMED)
 def test_code_is_generated_with_the_targets_vectors(name, monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "cpu")
     modules = []
-    for workload in WORKLOADS:
-        run_afresh(workload)
-        program = pypto.get_last_function().kernel.program
+    for program in map(program_of, WORKLOADS):
         modules.append(
             kernels.generate(schedule_for(NAMED[name], program, disjoint(len(program.parameters))), NAMED[name])
         )

@@ -16,7 +16,7 @@ DEADLINE = 240  # seconds
 TRANSPORTS = ["shared", "gloo", "mixed"]
 
 # Importing torch takes seconds, and forking a process that has done so takes none.
-multiprocessing.get_context("forkserver").set_forkserver_preload(["torch_npu", "pypto.backends.cpu.compiler"])
+multiprocessing.get_context("forkserver").set_forkserver_preload(["torch_npu", "pypto.backends.cpu.compiler", "pytest"])
 
 
 @dataclass

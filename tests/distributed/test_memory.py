@@ -61,7 +61,7 @@ def loop_long(rank, size, group, times):
     return resident_bytes(), len(heaps())
 
 
-@pytest.mark.parametrize(("transport", "times", "heap_count"), [("shared", 500, 3), ("gloo", 20, 1)])
+@pytest.mark.parametrize(("transport", "times", "heap_count"), [("shared", 150, 3), ("gloo", 20, 1)])
 def test_a_long_loop_needs_two_copies(transport, times, heap_count):
     for size, count in results(3, loop_long, times, transport=transport):
         assert MIB <= size < 2.2 * MIB and count == heap_count

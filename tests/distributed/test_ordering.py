@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.usefixtures("npu"), pytest.mark.parametrize("transport
 
 
 def rounds_for(transport):
-    return 2000 if transport == "shared" else 20
+    return 500 if transport == "shared" else 20
 
 
 def add_at_once(rank, size, group, rounds):

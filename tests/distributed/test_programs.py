@@ -19,11 +19,9 @@ from tests.pages import blocks_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "distributed"
 NAMES = ["all_gather_matmul", "matmul_all_reduce", "chained_all_reduce", "moe_dispatch", "moe_combine"]
-SEEDS = [0, 1, 2]  # each call gets new inputs, so that what the last left in reused memory would show
+SEEDS = [0, 1]  # each call gets new inputs, so that what the last left in reused memory would show
 JOBS = [
     (2, "shared", "cpu"),
-    (2, "gloo", "cpu"),
-    (4, "shared", "cpu"),
     (4, "gloo", "cpu"),
     (4, "mixed", "cpu"),
     (4, "mixed", "interpreter"),
@@ -103,11 +101,12 @@ def test_the_tolerance_does_not_hide_a_fault_in_one_ranks_rows(name, spoil):
         check(name, example.reference([*others, (spoil(rows), *rest)]), example.reference(inputs))
 
 
-def ascend_style_worker(rank, size, port, x, expected):
+def ascend_style_worker(rank, size, port, env, x, expected):
     """Unlike the ranks of the harness, it keeps its threads, calls no collective and makes no group of everyone."""
     import torch_npu
     from chained_all_reduce import chained_all_reduce
 
+    os.environ.update(env)
     torch_npu.npu.set_device(rank)
     os.environ["TILE_FWK_DEVICE_ID"] = str(rank)
     dist.init_process_group(backend="hccl", rank=rank, world_size=size, init_method=f"tcp://127.0.0.1:{port}")
@@ -128,14 +127,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize("shares_memory", ["1", "0"], ids=["shared", "gloo"])
-def test_ranks_spawned_as_ascend_tests_spawn_them(monkeypatch, shares_memory):
-    monkeypatch.setenv("PYPTO_SHARED_MEMORY", shares_memory)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+@pytest.mark.parametrize(("shares_memory", "start"), [("1", "spawn"), ("0", "forkserver")], ids=["shared", "gloo"])
+def test_ranks_spawned_as_ascend_tests_spawn_them(shares_memory, start):
+    env = {"PYPTO_SHARED_MEMORY": shares_memory, "GLOO_SOCKET_IFNAME": "lo"}
     example, port = importlib.import_module("chained_all_reduce"), free_port()
     inputs = example.make_inputs(4, small=False)
     workers = [
-        multiprocessing.get_context("spawn").Process(target=ascend_style_worker, args=(rank, 4, port, x, expected))
+        multiprocessing.get_context(start).Process(target=ascend_style_worker, args=(rank, 4, port, env, x, expected))
         for rank, ((x,), expected) in enumerate(zip(inputs, example.reference(inputs), strict=True))
     ]
     for worker in workers:

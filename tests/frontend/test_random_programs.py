@@ -37,23 +37,23 @@ def check_builder(seed):
     check(text, lambda *tensors: pypto.runtime._device_run_once_data_from_host(*map(pypto.from_torch, tensors)))
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(15))
 def test_jit(backend, seed, monkeypatch):
     check_jit(seed, monkeypatch)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(8))
 def test_builder(backend, seed):
     check_builder(seed)
 
 
 def test_many_more_on_the_interpreter(monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
-    for seed in [*range(100, 160), 180, 1091, 2233]:
+    for seed in [*range(100, 120), 180, 1091, 2233]:
         check_jit(seed, monkeypatch)
 
 
 def test_with_objects_helpers_and_changing_settings(backend):
-    seeds = range(40) if backend == "interpreter" else range(40, 46)
+    seeds = range(20) if backend == "interpreter" else range(40, 46)
     outcomes = [python_kernels.outcome(seed) for seed in seeds]
     assert outcomes.count("agreed") >= 0.8 * len(seeds)

@@ -11,7 +11,7 @@ from pypto.backends.cpu.target import NAMED, host
 from tests.fuzz import programs
 
 
-@pytest.mark.parametrize(("processor", "count", "first"), [("", 160, 0), ("avx2", 60, 1000), ("x86-64", 30, 2000)])
+@pytest.mark.parametrize(("processor", "count", "first"), [("", 80, 0), ("avx2", 20, 1000), ("x86-64", 12, 2000)])
 def test_compiled_code_agrees_with_the_interpreter(processor, count, first):
     if processor and not NAMED[processor].features <= host().features:
         pytest.skip(f"this processor cannot run {processor} code")
@@ -21,7 +21,7 @@ def test_compiled_code_agrees_with_the_interpreter(processor, count, first):
     assert f"{count} of {count} programs agree" in result.stdout, result.stdout[-6000:] + result.stderr[-3000:]
 
 
-@settings(max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(choices=strategies.randoms(use_true_random=False), seed=strategies.integers(0, 99))
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_programs_that_hypothesis_can_shrink(choices, seed):

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from benchmarks import gpu_workloads as sizes
+from benchmarks import workloads
 from benchmarks.checking import check, checked_call
 from benchmarks.first_call import as_tuple
 from benchmarks.workloads import BF16, linear_inputs, randn
 from pypto.backends.triton import compiler, plan
+
+pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
 
 
 def small_inputs(n):
@@ -39,6 +42,9 @@ def test_a_workload_is_right_and_its_launches_do_not_grow(workload, backend, mon
         compiler.Invocation, "_launch", lambda call, kernel: launches.append(kernel) or launch(call, kernel)
     )
     monkeypatch.setattr(plan, "WIDE", 1)  # a grid for everything, as at full size
+    if workload.name.startswith("flash_attention"):  # the interpreter takes a second over each head
+        for module in (workloads, sizes):
+            monkeypatch.setattr(module, "HEADS", 2)
     counts = []
     for n in (1, 2):
         checked_call(workload, small_inputs(n)[workload.name]())

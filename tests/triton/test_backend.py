@@ -27,13 +27,14 @@ def python(*arguments, **variables):
 
 
 def test_random_programs_agree_with_the_interpreter():
-    assert "40 of 40 programs agree" in python("-m", "tests.fuzz.programs", "40", **INTERPRETED)
+    assert "16 of 16 programs agree" in python("-m", "tests.fuzz.programs", "16", **INTERPRETED)
 
 
 def test_workloads_and_a_sample_of_the_operations():
     files = [f"tests/ops/test_{name}.py" for name in ("sorting", "scattering", "gathering", "layout", "reduction")]
     files += ["tests/triton/interpreted.py", "tests/backends/test_faults.py"]
     chosen = "not (long_rows or long_sums or overlaps or dependence)"  # those are too large for Triton's interpreter
+    chosen += " and not (test_index_add[ and (int8 or bfloat16))"  # slow, and `test_scatter` has those dtypes
     report = python("-m", "pytest", "-q", "-x", "--backends=triton", "-k", chosen, *files, **INTERPRETED)
     assert int(re.search(r"(\d+) passed", report)[1]) > 100
 

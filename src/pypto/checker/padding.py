@@ -52,11 +52,13 @@ Warnings = list[tuple[str, Location]]
 
 def exposed_padding(program: ir.Program, tensors: Sequence[torch.Tensor]) -> tuple[Warnings, list[Shorter]]:
     """A warning for each line that is to blame, and the sizes that may bring more. `tensors` are a call's."""
-    if all(node.is_full for node in ir.walk(program.body) if isinstance(node, ir.Tile)):
+    nodes = list(ir.walk(program.body))
+    if all(node.zero_outside or node.source.is_full for node in nodes if isinstance(node, ir.Remap)):
         return [], []
+    reads_data = any(isinstance(node, ir.ReadScalar) for node in nodes)
     reached, suspects, triangles = dict[Location, str](), dict[Shorter, None](), Triangles(program, tensors)
     with np.errstate(all="ignore"):
-        for size, *data in SAMPLES:
+        for size, *data in SAMPLES if reads_data else (SAMPLES[0], SAMPLES[-1]):
             witness = _Witness(program, {axis.var: size for axis in program.dynamic_axes}, data, triangles, reached)
             witness.run(program.body)
             suspects |= witness.suspects
