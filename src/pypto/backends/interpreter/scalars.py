@@ -29,15 +29,20 @@ _FUNCTIONS: dict[OpKind, Callable[..., Any]] = {
 
 def evaluate(expr: Expr, values: Mapping[Var, Any]) -> Any:
     """An int64, or an array of them if any variable's value is one."""
+    return _of_sum(expr, values, {})
 
-    @functools.cache
-    def of_atom(atom: Atom) -> Any:
-        if isinstance(atom, Op):
-            return _FUNCTIONS[atom.kind](*map(of_sum, atom.args))
+
+def _of_sum(expr: Expr, values: Mapping[Var, Any], done: dict[Op, Any]) -> Any:
+    total = np.int64(expr.const)
+    for atom, weight in expr.terms:
+        total = total + np.int64(weight) * _of_atom(atom, values, done)
+    return total
+
+
+def _of_atom(atom: Atom, values: Mapping[Var, Any], done: dict[Op, Any]) -> Any:
+    if not isinstance(atom, Op):
         assert isinstance(atom, Var)
         return values[atom]
-
-    def of_sum(expr: Expr) -> Any:
-        return sum((np.int64(weight) * of_atom(atom) for atom, weight in expr.terms), np.int64(expr.const))
-
-    return of_sum(expr) if expr.terms else np.int64(expr.const)
+    if atom not in done:
+        done[atom] = _FUNCTIONS[atom.kind](*(_of_sum(arg, values, done) for arg in atom.args))
+    return done[atom]
