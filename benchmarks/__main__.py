@@ -19,7 +19,7 @@ from benchmarks.tables import ms, table
 from benchmarks.workloads import WORKLOADS
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.memory import HostScratch
-from pypto.backends.cpu.target import host
+from pypto.backends.cpu.processor import host
 from pypto.ir.aliasing import disjoint
 
 EXAMPLES = ["paged_attention", "moe", "mla_prolog", "sparse_attention", "gated_delta_rule", "flash_attention_backward"]

@@ -13,7 +13,7 @@ from benchmarks.compile_time import PRIME, kernel_of
 from pypto import DT_FP32, DT_INT64, DYNAMIC, Tensor
 from pypto.backends.cpu import emitter, kernels
 from pypto.backends.cpu.compiler import schedule_for
-from pypto.backends.cpu.target import host
+from pypto.backends.cpu.processor import host
 from pypto.backends.scratch import Arena, size_of
 from pypto.error import FeError
 from pypto.ir import aliasing

@@ -17,7 +17,7 @@ import llvmlite.binding as llvm
 import torch
 
 from pypto.backends import disk_cache
-from pypto.backends.cpu.target import host
+from pypto.backends.cpu.processor import host
 from pypto.checker import switch
 from pypto.error import PyptoError
 from pypto.runtime.routing import BACKEND_VARIABLE, BACKENDS

@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKLOADS
 from pypto.backends.cpu import kernels, machine_code
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.library import catalogue
-from pypto.backends.cpu.target import NAMED, host
+from pypto.backends.cpu.processor import NAMED, host
 from pypto.error import PyptoRtError
 from pypto.ir.aliasing import disjoint
 

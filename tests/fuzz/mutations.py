@@ -25,8 +25,8 @@ import torch
 
 import pypto
 from pypto.backends.cpu import compiler, memory
+from pypto.backends.cpu.processor import host
 from pypto.backends.cpu.scheduling import target_for
-from pypto.backends.cpu.target import host
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.nodes import walk
 from pypto.passes import pipeline

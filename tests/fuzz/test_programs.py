@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies
 
-from pypto.backends.cpu.target import NAMED, host
+from pypto.backends.cpu.processor import NAMED, host
 from tests.fuzz import programs
 
 

@@ -5,8 +5,8 @@ import torch
 
 import pypto
 from pypto import DYNAMIC, STATIC, Tensor
+from pypto.backends.cpu.processor import host
 from pypto.backends.cpu.scheduling import target_for
-from pypto.backends.cpu.target import host
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
 from pypto.ir.verifier import verify

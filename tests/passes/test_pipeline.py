@@ -9,8 +9,8 @@ import torch
 
 import pypto
 from pypto import DYNAMIC, STATIC, Tensor
+from pypto.backends.cpu.processor import NAMED
 from pypto.backends.cpu.scheduling import target_for
-from pypto.backends.cpu.target import NAMED
 from pypto.backends.triton.scheduling import TARGET as GPU
 from pypto.error import InternalError
 from pypto.ir import nodes as ir

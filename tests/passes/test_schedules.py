@@ -7,7 +7,7 @@ import pypto
 from pypto import DT_FP32, DYNAMIC, STATIC, Tensor
 from pypto.backends.cpu import memory
 from pypto.backends.cpu.compiler import schedule_for
-from pypto.backends.cpu.target import host
+from pypto.backends.cpu.processor import host
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
 from pypto.passes.schedule import Group, Pack, Touch, work_of

@@ -12,8 +12,8 @@ from pypto.backends.cpu import kernels, machine_code, memory
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.library import arena
 from pypto.backends.cpu.library.threads import GRAIN
+from pypto.backends.cpu.processor import host
 from pypto.backends.cpu.scheduling import target_for
-from pypto.backends.cpu.target import host
 from pypto.backends.scratch import aligned, size_of
 from pypto.backends.triton.scheduling import TARGET as GPU
 from pypto.error import value_error

@@ -18,8 +18,8 @@ from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.frame import MAX_PARAMETERS
 from pypto.backends.cpu.host import PARALLEL_FOR, THREAD_COUNT
 from pypto.backends.cpu.library import builtin, catalogue
+from pypto.backends.cpu.processor import Processor, host
 from pypto.backends.cpu.scheduling import target_for
-from pypto.backends.cpu.target import Processor, host
 from pypto.backends.cpu.timed import TimedKernel
 from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol, TypeVar
 
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 from pypto.ir.expr import wrap
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.inspectors import outline_estimator, outline_inspector
 from pypto.backends.cpu.library import matmul, threads, transpose
 from pypto.backends.cpu.memory import HostScratch
+from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.statements import Statements
-from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64

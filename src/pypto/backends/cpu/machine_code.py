@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 from pypto import forks
 from pypto.backends.cpu.builder import Module
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 
 forks.wait_for(llvm.ffi.lib._lock)  # which llvmlite holds for the length of each call into LLVM
 

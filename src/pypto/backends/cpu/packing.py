@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from pypto.backends.cpu.library import matmul
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import UINT8

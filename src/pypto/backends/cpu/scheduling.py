@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pypto.backends.cpu.library import tasks
 from pypto.backends.cpu.packing import packing_for
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.fuse import fuse
 from pypto.passes.nests import form_nests

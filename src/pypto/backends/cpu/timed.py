@@ -9,8 +9,8 @@ from pypto.backends.cpu import kernels
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import timers
+from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.statements import Inline
-from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Pointer
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.library import boxes, builtin, counters, matmul, sort, threads, timers, torch_host, transpose
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 
 # A family without parameters is one unit. In the others, the routines of a unit differ only after a colon.
 _WHOLE: dict[str, Callable[[Module], None]] = {

@@ -14,7 +14,7 @@ from pypto.backends.cpu.library import tasks, threads
 from pypto.backends.cpu.library.panels import Panels
 from pypto.backends.cpu.library.products import scheme_for
 from pypto.backends.cpu.library.tasks import Job, Matrix, Worker, part_of, piece
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.values import Value
 from pypto.ir.dtype import DataType
 from pypto.passes import terms

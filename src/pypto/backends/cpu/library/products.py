@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pypto.backends import maths
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.values import Value, vector_of
 from pypto.ir.dtype import BF16, FP32, FP64, INT8, INT16, INT32, UINT8, UNSIGNED_OF_SIZE, DataType
 from pypto.ir.opcodes import Rounding
