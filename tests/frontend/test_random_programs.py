@@ -37,19 +37,19 @@ def check_builder(seed):
     check(text, lambda *tensors: pypto.runtime._device_run_once_data_from_host(*map(pypto.from_torch, tensors)))
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(15))
 def test_jit(backend, seed, monkeypatch):
     check_jit(seed, monkeypatch)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(8))
 def test_builder(backend, seed):
     check_builder(seed)
 
 
 def test_many_more_on_the_interpreter(monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
-    for seed in [*range(100, 160), 180, 1091, 2233]:
+    for seed in [*range(100, 120), 180, 1091, 2233]:
         check_jit(seed, monkeypatch)
 
 

@@ -1,6 +1,8 @@
 """A model gives under torch's tracers and transforms what it gives eagerly, which also makes its kernels warm."""
 
+import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -217,6 +219,38 @@ def test_calls_that_join_no_graph_leave_nothing_behind():
     assert (len(traces), len(sites._sites)) == (1, known)
 
 
+def scaling(factor):
+    @pypto.jit
+    def times(x: Tensor) -> Tensor:
+        return x * factor
+
+    return times
+
+
+def test_the_oldest_graphs_let_go_of_their_kernels_and_still_run(monkeypatch):
+    monkeypatch.setattr(sites, "MAX_NAMES", 2)
+    monkeypatch.setattr(sites, "_names", {})
+    kernels = [scaling(float(factor)) for factor in range(4)]
+    graphs = [make_fx(lambda x: kernel(x))(torch.ones(1)) for kernel in kernels]  # noqa: B023
+    kernels = [weakref.ref(kernel) for kernel in kernels]
+    gc.collect()
+    assert [kernel() is not None for kernel in kernels] == [False, False, True, True]
+    assert [graph(torch.ones(1)).item() for graph in graphs] == [0, 1, 2, 3]
+
+
+def test_torch_compile_keeps_no_kernel_alive(fresh_compiler):
+    compiled = torch.compile(lambda kernel, x: kernel(x), fullgraph=True, backend="aot_eager")
+    for factor in (2.0, 3.0):
+        kernel = scaling(factor)
+        for _ in range(2):
+            assert compiled(kernel, torch.ones(1)).item() == factor
+            gc.collect()
+        kernel = weakref.ref(kernel)
+    torch.compiler.reset()
+    gc.collect()
+    assert kernel() is None
+
+
 @pytest.mark.parametrize("tracer", ["jit.trace", "make_fx", "functionalize", "vmap"])
 def test_the_builder_is_refused(tracer):
     with pytest.raises(FeError, match=r"Write it with pypto\.frontend\.jit"):
@@ -224,7 +258,8 @@ def test_the_builder_is_refused(tracer):
 
 
 @pytest.mark.parametrize("compiler", [INDUCTOR])
-def test_a_compiled_call_warns_of_an_overlap_that_comes_later(fresh_compiler, compiler):
+@pytest.mark.parametrize(("start", "expected"), [(1, [0, 0, 1, 2]), (0, [0, 1, 2, 3])])
+def test_a_compiled_call_warns_of_an_overlap_that_comes_later(fresh_compiler, compiler, start, expected):
     @pypto.jit
     def shift(source: Tensor, target: Tensor):
         for i in pypto.loop(3):
@@ -233,5 +268,5 @@ def test_a_compiled_call_warns_of_an_overlap_that_comes_later(fresh_compiler, co
     compiled, memory = torch.compile(lambda a, b: shift(a, b), fullgraph=True, backend=compiler), torch.arange(4.0)
     compiled(torch.ones(3), torch.ones(3))
     with pytest.warns(pypto.error.PyptoWarning, match="partly overlaps"):
-        compiled(memory[:3], memory[1:])
-    assert memory.tolist() == [0, 0, 1, 2]
+        compiled(memory[:3], memory[start : start + 3])
+    assert memory.tolist() == expected

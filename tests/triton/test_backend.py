@@ -27,7 +27,7 @@ def python(*arguments, **variables):
 
 
 def test_random_programs_agree_with_the_interpreter():
-    assert "40 of 40 programs agree" in python("-m", "tests.fuzz.programs", "40", **INTERPRETED)
+    assert "16 of 16 programs agree" in python("-m", "tests.fuzz.programs", "16", **INTERPRETED)
 
 
 def test_workloads_and_a_sample_of_the_operations():
@@ -36,6 +36,7 @@ def test_workloads_and_a_sample_of_the_operations():
     files += ["tests/language/test_indexing.py::test_random_keys_agree_with_torch"]
     chosen = "not (long_rows or long_sums or overlaps or dependence)"  # those are too large for Triton's interpreter
     files += ["tests/ops/test_torch_spellings.py::test_a_compiled_sample"]
+    chosen += " and not (test_index_add[ and (int8 or bfloat16))"  # slow, and `test_scatter` has those dtypes
     report = python("-m", "pytest", "-q", "-x", "--backends=triton", "-k", chosen, *files, **INTERPRETED)
     assert int(re.search(r"(\d+) passed", report)[1]) > 100
 

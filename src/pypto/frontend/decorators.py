@@ -10,7 +10,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
@@ -52,6 +52,7 @@ class JitKernel:
         self._variants: dict[CallForm, Variants] = {}
         self._warm: launcher.Launcher = launcher.refuse  # for calls as they are given
         self._warm_methods: dict[int, launcher.Launcher] = {}  # by the id of `self`, which each launcher tests
+        self.in_graphs: dict[Hashable, Any] = {}
         chosen_mode(groups)
         # Read now, while the file is what was imported.
         linecache.checkcache(function.__code__.co_filename)

@@ -6,7 +6,8 @@ Importing this loads `torch._dynamo`, so it waits until Dynamo first meets a ker
 from __future__ import annotations
 
 import uuid
-from collections.abc import Hashable
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,8 +18,20 @@ from pypto.frontend.guards import constant_key
 from pypto.frontend.recording import frozen, thawed
 from pypto.frontend.sites import UsersKernel
 
-_calls: dict[str, tuple[UsersKernel, tuple[CallForm, tuple[Any, ...], dict[str, Any], tuple[Position, ...]]]] = {}
-_names: dict[tuple[UsersKernel, Hashable], str] = {}
+
+@dataclass
+class _Call:
+    """All of a call but its tensors and numbers. It lives as long as its kernel."""
+
+    name: str
+    kernel: UsersKernel
+    form: CallForm
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    positions: tuple[Position, ...]  # of the numbers
+
+
+_calls: weakref.WeakValueDictionary[str, _Call] = weakref.WeakValueDictionary()
 
 
 def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -35,16 +48,17 @@ def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...],
 def _remember(kernel: UsersKernel, constants: Any, *receivers: object) -> str:
     """A name for all of a call but its tensors and numbers, which no other process has. `self` stays itself."""
     form, args, kwargs, positions = thawed(constants)
-    call = form, (*receivers, *args[len(receivers) :]), kwargs, positions
-    name = _names.setdefault((kernel, (constant_key(call), *map(id, receivers))), uuid.uuid4().hex)
-    _calls.setdefault(name, (kernel, call))
-    return name
+    parts = form, (*receivers, *args[len(receivers) :]), kwargs, positions
+    key = _Call, constant_key(parts), *map(id, receivers)
+    call: _Call = kernel.in_graphs.setdefault(key, _Call(uuid.uuid4().hex, kernel, *parts))
+    _calls[call.name] = call
+    return call.name
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(name: str, *values: Any) -> Any:
-    if name not in _calls:
+    if not (call := _calls.get(name)):
         raise PyptoRtError(RuntimeError("Dynamo traced this kernel in another process. Save models with torch.export"))
-    kernel, (form, args, kwargs, positions) = _calls[name]
-    args, kwargs = with_constants(args, kwargs, dict(zip(positions, values[len(form) :], strict=True)))
-    return kernel.call_unwrapped(form, (*values[: len(form)], *args), kwargs)
+    count = len(call.form)
+    args, kwargs = with_constants(call.args, call.kwargs, dict(zip(call.positions, values[count:], strict=True)))
+    return call.kernel.call_unwrapped(call.form, (*values[:count], *args), kwargs)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from pypto.backends.interface import Executable
-from pypto.frontend import gradients, tracers
+from pypto.frontend import gradients, tracers, warned
 from pypto.frontend.call_forms import CallForm, Position, as_given, has_tensors_first
 from pypto.frontend.generated import Source
 from pypto.frontend.guards import Guards, Identical, constant_key
@@ -116,6 +116,9 @@ def make_launchers(
     made = _provide_results(source, traced.results, extents, tensors[0].device)
     returned = f"return {', '.join(made)}"
     arguments = ", ".join([*(f"p{number}" for number in range(count)), *(f"{x}.data_ptr()" for x in made), *scalars])
+    if is_suspect := traced.size_watch.condition(extents):
+        examine = source.name(traced.size_watch.examine)
+        source.lines.append(f"if {is_suspect}: {examine}([{', '.join(extents)}], [{', '.join(names)}])")
     submit = source.name(functools.partial(_submit, kernel, executable))
     is_watched = f"{source.name(launches.thread)}.hook or {source.name(torch.autograd.profiler)}._is_profiler_enabled"
     source.lines.append(f"if {is_watched}: {submit}([{', '.join(names + made)}], [{arguments}]); {returned}")
@@ -241,7 +244,7 @@ def _require_no_gradient(source: Source, kernel: Kernel, count: int) -> None:
         return " or ".join(f"t{number}.requires_grad" for number in range(count) if flags[number]) or "False"
 
     written, read = any_requires_grad(kernel.signature.written), any_requires_grad(kernel.signature.read)
-    is_news = f"{source.name(kernel)} not in {source.name(gradients.warned)}"
+    is_news = f"{gradients.LOST!r} not in {source.name(warned.by(kernel))}"
     is_tracked = f"{source.name(torch.is_grad_enabled)}() and ({written} or (({read}) and {is_news}))"
     source.require(f"(not ({is_tracked}) or {source.name(tracers.is_below_autograd)}())")
     source.require(f"{source.name(tracers.forward_ad)}._current_level < 0")

@@ -25,8 +25,9 @@ import numpy as np
 import torch
 
 from pypto.frontend.guards import Guard, Guards, constant_key, is_same
-from pypto.frontend.syntax import HOOKS
+from pypto.frontend.source import is_rewritten
 from pypto.frontend.traced_numbers import Numbers, is_number
+from pypto.frontend.volatile import VolatileCalls
 from pypto.language.state.places import UNBOUND, Name, attributes_of, class_member, is_absent
 from pypto.language.state.reach import Reach, is_atom, is_plain, is_users, members_of, names_in
 
@@ -37,11 +38,6 @@ _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _FEW = 16  # elements of an array that is guarded for being in a container
 
 
-def is_rewritten(function: types.FunctionType) -> bool:
-    code = function.__code__
-    return HOOKS in code.co_freevars or "_pypto_function" in code.co_qualname.split(".")
-
-
 class Reads:
     def __init__(self) -> None:
         self._guards: dict[Hashable, tuple[Guard, object]] = {}  # each with the object that it reads
@@ -50,6 +46,7 @@ class Reads:
         self._watched: set[types.FunctionType] = set()
         self._surveyed: set[object] = set()
         self.numbers: Numbers | None = None
+        self.volatile = VolatileCalls(self.is_tracked)
 
     def track(self, value: object) -> None:
         if not is_atom(type(value)) and value is not UNBOUND:

@@ -6,13 +6,12 @@ import ast
 import dataclasses
 import inspect
 import types
-import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError
-from pypto.frontend import accesses, helpers
+from pypto.frontend import calls, helpers, warned
 from pypto.frontend.call_forms import as_given
 from pypto.frontend.definitions import Definition, definition_of, is_inheritable
 from pypto.frontend.guards import Guards, constant_key, identical_parts
@@ -25,7 +24,7 @@ from pypto.ir.expr import Var, as_expr
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.language import options
-from pypto.language.recorder import Recorder, note_extension, warn, warn_now
+from pypto.language.recorder import Recorder, note_extension, warn
 from pypto.language.state.checkpoints import Checkpoint
 from pypto.language.state.places import UNBOUND, leaves
 from pypto.language.state.trace import to_fixed_point
@@ -34,8 +33,6 @@ from pypto.language.tensor import Tensor
 from pypto.tools import requests
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
-
-_warned: weakref.WeakKeyDictionary[types.FunctionType, set[tuple[str, Location]]] = weakref.WeakKeyDictionary()
 
 
 class Traced(NamedTuple):
@@ -47,6 +44,7 @@ class Traced(NamedTuple):
     requests: requests.Requests
     numbers: Formula
     at_run_time: frozenset[Origin]  # the numbers that it is good for any value of
+    size_watch: checker.SizeWatch
 
 
 def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
@@ -115,11 +113,8 @@ def trace(
             best = max(
                 best, with_proxies(best.numbers.origins | {origin}) or best, key=lambda x: len(x.numbers.origins)
             )
-    given = _warned.setdefault(function, set())
     for warning in constant.warnings:
-        if warning not in given:
-            warn_now(*warning)
-            given.add(warning)
+        warned.by(function).once(*warning)
     return best.traced
 
 
@@ -138,7 +133,7 @@ class _Request(NamedTuple):
 
 
 class _Tracer:
-    tensor = staticmethod(Tensor.holding)
+    tensor, callee = staticmethod(Tensor.holding), staticmethod(calls.callee)
 
     def __init__(self, request: _Request, inherits: bool) -> None:
         self._function, self._parameters, self._arguments, self._groups, self._limits, self._origins, self._bounds = (
@@ -161,11 +156,14 @@ class _Tracer:
         roots = _roots(self._function, self._arguments)
         final, (stage, asked) = to_fixed_point(self._function.__name__, self, self._record, roots)
         program, guards = dataclasses.replace(final.program, scalars=tuple(self.numbers.scalars)), self.reads.settle()
-        self.warnings = [*final.warnings, *checker.exposed_padding(program)]
+        padding, suspects = checker.exposed_padding(program, self._arguments.tensors)
+        self.warnings, blamed = [*final.warnings, *padding], {loc for _, loc in padding}
+        watch = checker.SizeWatch(program, suspects, list(final.whole_writes), blamed, warned.by(self._function).once)
         if self._origins:
             fingerprint(program)  # which looks at any proxy that has found its way into a node
         results, formula = ResultTypes(program, self._parameters.tensors, self._annotations), self.numbers.formula()
-        self.traced = Traced(program, results, guards, stage, self._findings(program), asked, formula, self._origins)
+        findings = self._findings(program)
+        self.traced = Traced(program, results, guards, stage, findings, asked, formula, self._origins, watch)
         return self
 
     def _record(self, recording: Recorder) -> tuple[int | None, requests.Requests]:
@@ -185,7 +183,7 @@ class _Tracer:
             for node in self._outline.loop_returns:
                 with recording.at(self._at(node.lineno)):
                     note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
-            self._finish(recording, accesses.call(self._function, *args, **kwargs)())
+            self._finish(recording, calls.call(self._function, *args, **kwargs)())
             asked = requests.in_force()
             stage: int = options.lookup("host.compile_stage")
         return stage if stage != ambient or "compile_stage" in self._groups["host_options"] else None, asked

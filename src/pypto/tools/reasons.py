@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from pypto.backends.cpu.costs import goes_by_lanes, located_terms
 from pypto.backends.cpu.groups import flattened, is_sequential
 from pypto.backends.cpu.library.threads import GRAIN
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 from pypto.ir import nodes as ir
 from pypto.ir.expr import product
 from pypto.ir.location import NOWHERE, Location

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from pypto.backends.cpu.elements import lane_pattern
 from pypto.backends.cpu.groups import is_sequential, lanes_for
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 from pypto.ir.location import NOWHERE, Location
 from pypto.passes import terms
 from pypto.passes.schedule import Group, Stage

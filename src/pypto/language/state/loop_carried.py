@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pypto.ir.expr import Expr
+from pypto.language import tiles
 from pypto.language.floats import SymbolicFloat
 from pypto.language.regions import Region, TileType
 from pypto.language.scalar import is_scalar, is_symbolic
@@ -101,6 +102,7 @@ class Undefined:
     """A leaf of a stand-in: the first value of a carried place that the program leaves unbound, or None."""
 
     type: PhiType | None
+    default: Any = None  # the number that the program reads while the place is missing
 
 
 def stand_in_for(value: Any) -> Any:
@@ -118,12 +120,26 @@ def stand_in_for(value: Any) -> Any:
     return map_leaves(undefined, value)
 
 
+def stand_in_with(default: Any, value: Any) -> Undefined | None:
+    """For an item that reads as the number `default` until it is given `value`, if one type holds both."""
+    if is_scalar(value):
+        return Undefined(None, default) if is_scalar(default) else None
+    found = stand_in_for(value)
+    kind = found.type if isinstance(found, Undefined) else None
+    if kind == FLOAT or (isinstance(kind, TileType) and (kind.dtype.is_float or is_scalar(default))):
+        return Undefined(kind, default)
+    return None
+
+
 def instantiate(stand_in: Any, trace: Trace) -> Any:
     def value(leaf: object) -> object:
         if not isinstance(leaf, Undefined):
             return leaf
-        if isinstance(leaf.type, TileType):
+        if not isinstance(leaf.type, TileType):
+            return float(leaf.default or 0) if leaf.type == FLOAT else leaf.default or 0
+        if leaf.default is None:
             return trace.tracer.tensor(Variable("local", trace, trace.region, leaf.type))
-        return 0.0 if leaf.type == FLOAT else 0
+        dtype, shape = leaf.type.dtype, leaf.type.shape
+        return trace.tracer.tensor(Variable.of(tiles.fill(leaf.default, dtype, shape), dtype, "local"))
 
     return map_leaves(value, stand_in)

@@ -6,17 +6,19 @@ it carries nothing. Each trace adds the facts that it finds, and the kernel is t
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from types import FrameType, FunctionType
+from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any, Protocol, TypeVar
 
 from pypto.error import InternalError, PyptoError
 from pypto.ir.expr import HIGHEST, LOWEST
+from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program, Register
 from pypto.language import recorder
@@ -51,6 +53,7 @@ class Facts:
     floats: dict[tuple[Site, str], frozenset[int]] = field(default_factory=dict)  # the carried leaves that are floats
     carries_floats: bool = True  # that Python knew on each path
     has_carried_floats: bool = False
+    memos: dict[Site, dict[PlacePath, Any]] = field(default_factory=dict)  # filled ahead of their loops, on trial
     # Each statement copies what it can reach. Of a large model or table, that is only the parts that a trace changed.
     untouched: set[int] = field(default_factory=set)
     names: frozenset[str] = frozenset()  # of the attributes that the code in those parts mentions
@@ -94,6 +97,7 @@ class Header:
     def __init__(self, facts: Facts, site: Site, values: dict[str, Any], addresses: dict[Address, str]) -> None:
         self._facts, self.site, self.values, self.addresses = facts, site, values, addresses
         self.read: set[str] = set()  # the places whose value here was itself read
+        self.defaults: dict[str, Any] = {}  # the number that `get` gave for a missing item, which is its first value
         self._live: set[str] = set()  # and those too whose value was read after a merge
         self._changes: dict[str, Change] = {}
         for place in addresses.values():  # an object can be read in ways that we do not see
@@ -129,13 +133,8 @@ class Header:
 class Tracer(Protocol):
     """The front end, as a trace sees it."""
 
-    reads: Any
-
     def tensor(self, storage: Storage, format: TileOpFormat | None = None) -> TensorObject:
         """Makes a `Tensor`."""
-
-    def entering(self, function: FunctionType) -> Any:
-        """Told of each of the user's functions as it is called."""
 
 
 class Trace(recorder.Recorder):
@@ -154,6 +153,8 @@ class Trace(recorder.Recorder):
         self.assigned: dict[Address, Location] = {}  # the last line that changed each object, inside those
         self.reported: dict[Address, object] = {}  # the changes that have had their warning, and their objects
         self.object_places: set[Address] = set()  # those that had a value before
+        self.missed: set[Address] = set()  # the items and attributes that were looked for in a loop, in vain
+        self.memos: dict[Site, dict[PlacePath, Any]] = {}  # those of them that the loop then gave a Python value
         self.claimed: set[tuple[Region, Address]] = set()  # by one of the statements that share a loop
         self.doubts: dict[tuple[str, int], tuple[object, str]] = {}  # warnings for when a name's value is read
         self._may_be_absent: dict[tuple[str, int, int], tuple[object, Location]] = {}
@@ -205,11 +206,13 @@ class Trace(recorder.Recorder):
                 self.here(),
             )
 
-    def note_absent(self, owner: object, key: object) -> None:
-        """An item or attribute was read, and is None or missing."""
+    def note_absent(self, owner: object, key: object, default: float | None = None) -> None:
+        """An item or attribute was read, and is None or missing. The program may have taken a `default` for it."""
+        self.missed.update([(id(owner), key)] if self.headers else [])
         self._arm_missing_an_item = self.arms[-1] if self.arms and self.headers else None
         for header in self.headers:
-            if (place := header.addresses.get((id(owner), key))) and is_absent(header.values[place]):
+            is_missing = (place := header.addresses.get((id(owner), key), "")) and is_absent(header.values[place])
+            if is_missing and (default is None or header.defaults.setdefault(place, default) != default):
                 header.read.add(place)
 
     def sources(self, place: str, value: object) -> list[Header]:
@@ -254,6 +257,8 @@ def to_fixed_point(
         else Facts()
     )
     trace, result = _with_fallback(name, tracer, record, facts, checkpoint)
+    if trace.memos and trace.reported:
+        trace, result = _with_memos_filled(name, tracer, record, trace, checkpoint)
     for mutation in list(checkpoint.mutations(trace.object_places)):
         if mutation.address in trace.object_places:
             checkpoint.undo(mutation)  # a run-time value means nothing outside its kernel
@@ -273,6 +278,19 @@ def _with_fallback(
             return _with_fallback(name, tracer, record, fewer, checkpoint)
         except PyptoError:
             raise error from error.__cause__
+
+
+def _with_memos_filled(
+    name: str, tracer: Tracer, record: Callable[[Trace], T], first: Trace, checkpoint: Checkpoint
+) -> tuple[Trace, T]:
+    """A first iteration fills a memo, and the others find it filled. If both record one program, nothing is lost."""
+    checkpoint.restore()
+    with contextlib.suppress(PyptoError):
+        trace, result = _iterate(name, tracer, record, replace(first.facts, memos=first.memos), checkpoint)
+        if fingerprint(trace.program) == fingerprint(first.program):
+            return trace, result
+    checkpoint.restore()
+    return _iterate(name, tracer, record, first.facts, checkpoint)
 
 
 def _iterate(

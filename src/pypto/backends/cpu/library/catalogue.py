@@ -17,7 +17,7 @@ from pypto.backends.cpu.library import (
     torch_host,
     transpose,
 )
-from pypto.backends.cpu.target import Processor
+from pypto.backends.cpu.processor import Processor
 
 # A family without parameters is one unit. In the others, the routines of a unit differ only after a colon.
 _WHOLE: dict[str, Callable[[Module], None]] = {
