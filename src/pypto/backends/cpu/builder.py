@@ -14,7 +14,7 @@ from pypto.ir.dtype import INT64, DataType
 
 R = TypeVar("R", bound=tuple[Pointer | Value, ...])
 
-ZERO_PAGE_BYTES = 1024
+ZERO_PAGE_BYTES = 2048
 
 
 class NativeFunction(Emitter):

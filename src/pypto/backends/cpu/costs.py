@@ -46,7 +46,8 @@ def goes_by_lanes(group: Group, stage: Stage, access: Access, processor: Process
     lanes = lanes_for(processor, stage.column)
     folded = {term.var for term in stage.terms if isinstance(term, terms.Fold)}
     is_masked = stage.column.limit < lanes or any(x.slope(var) is None or x.vars & folded for x in access.guards)
-    return is_write or is_masked or is_sequential(stage) or not lane_pattern(along, var, lanes)
+    lacks_masks = is_masked and not processor.has_masked_access(access.dtype.bytes)
+    return is_write or lacks_masks or is_sequential(stage) or not lane_pattern(along, var, lanes)
 
 
 def costs_by_line(group: Group, processor: Processor) -> dict[Location, float]:

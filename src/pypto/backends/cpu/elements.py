@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from pypto.backends.cpu import partial
 from pypto.backends.cpu.frame import Frame
-from pypto.backends.cpu.values import Pointer, Value, iota
+from pypto.backends.cpu.values import Pointer, Value, integers, iota
 from pypto.backends.evaluation import Evaluator
 from pypto.backends.maths.combining import combine, identity
 from pypto.backends.maths.indices import compute
@@ -17,6 +17,7 @@ from pypto.ir.expr import Atom, Expr, Op, Var
 from pypto.passes import terms
 from pypto.passes.terms import Access, Picked, Term
 
+MAX_SLOPE = 1 << 16  # of a guard whose lanes are told apart in 32 bits
 SUM_BITS = 7  # an accumulator takes 128 steps; a longer sum is added in blocks
 
 
@@ -164,12 +165,11 @@ class Columns(Row):
 
     def _mask(self, guard: Expr) -> Value:
         slope = guard.slope(self.var)
-        if slope not in (1, -1):
+        if slope is None or abs(slope) > MAX_SLOPE:
             return self.number(guard) >= 0
-        at_first = self.frame.scalar(guard.split(self._varying)[1]) + self.first * slope
-        near = at_first.max(-self.lanes).min(self.lanes).convert(INT32).splat(self.lanes)
-        steps = iota(self.f, INT32, self.lanes)
-        return steps >= -near if slope == 1 else steps <= near
+        at_first, reach = self.frame.scalar(guard.split(self._varying)[1]) + self.first * slope, self.lanes * abs(slope)
+        near = at_first.max(-reach).min(reach).convert(INT32).splat(self.lanes)
+        return near >= integers(self.f, INT32, [-slope * lane for lane in range(self.lanes)])
 
     def holds(self, guards: Iterable[Expr]) -> Value | None:
         uniform, mask = self._split(guards)
@@ -191,14 +191,20 @@ class Columns(Row):
             offsets = self.number(self.address(access)) >> 1
             return self._unpacked(access, partial.gather(self.frame.pointer(access.buffer), offsets, dtype, full_mask))
         base, varying = self._start(access)
+        mask = _both(mask, self.active)
         if varying == self.var.expr:
-            start = base.at(self.first, dtype)
-            if full_mask and (mask or self.active):
-                return partial.load_masked(start, dtype, full_mask)
-            return (start.only_if(uniform, self.f.zeros()) if uniform else start).load(dtype, self.lanes)
-        if not full_mask and (pattern := lane_pattern(varying, self.var, self.lanes)):
-            return partial.load_pattern(base.at(self.number(varying).lane(0).convert(INT64), dtype), dtype, pattern)
+            start = self._or_zeros(base.at(self.first, dtype), uniform)
+            return partial.load_masked(start, dtype, mask) if mask else start.load(dtype, self.lanes)
+        may_load = not mask or self.f.processor.has_masked_access(dtype.bytes)
+        if may_load and (pattern := lane_pattern(varying, self.var, self.lanes)):
+            slope, low = varying.slope(self.var), min(pattern)
+            offset = self.first * slope if slope else self.number(varying).lane(0).convert(INT64)
+            start = self._or_zeros(base.at(offset + low, dtype), uniform)
+            return partial.load_pattern(start, dtype, [each - low for each in pattern], mask)
         return partial.gather(base, self.number(varying), dtype, full_mask)
+
+    def _or_zeros(self, start: Pointer, holds: Value | None) -> Pointer:
+        return start.only_if(holds, self.f.zeros()) if holds else start
 
     def _write(self, access: Access, value: Value) -> None:
         mask = _both(self.holds(access.guards), self.active)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pypto.backends.cpu.builder import Module, NativeFunction
-from pypto.backends.cpu.values import Pointer, Value
-from pypto.ir.dtype import BOOL, FP32, FP64, INT32, UINT8, UNSIGNED_OF_SIZE, DataType
+from pypto.backends.cpu.values import Pointer, Value, integers
+from pypto.ir.dtype import BOOL, FP32, FP64, INT32, INT64, UINT8, UNSIGNED_OF_SIZE, DataType
 
 
 def _in_memory(dtype: DataType) -> DataType:
@@ -55,12 +55,26 @@ def _lane_copier(module: Module, size: int) -> str:
     return module.add(f)
 
 
-def load_pattern(source: Pointer, dtype: DataType, offsets: Sequence[int]) -> Value:
+def load_pattern(source: Pointer, dtype: DataType, offsets: Sequence[int], mask: Value | None = None) -> Value:
     """Elements that lie close together. Two loads, one from each end, touch nothing beyond them."""
     low, span = min(offsets), max(offsets) - min(offsets) + 1
     half = 1 << max((span - 1).bit_length() - 1, 0)
-    first, second = (source.at(start, dtype).load(dtype, half) for start in (low, low + span - half))
-    return first.shuffle([x - low if x - low < half else x - low + 2 * half - span for x in offsets], second)
+
+    def load(start: int) -> Value:
+        if mask is None:
+            return source.at(start, dtype).load(dtype, half)
+        return load_masked(source.at(start, dtype), dtype, _wanted(mask, offsets, range(start, start + half)))
+
+    first, second = load(low), load(low + span - half)
+    value = first.shuffle([x - low if x - low < half else x - low + 2 * half - span for x in offsets], second)
+    return mask.where(value, value.constant(0)) if mask and len(set(offsets)) < len(offsets) else value
+
+
+def _wanted(mask: Value, offsets: Sequence[int], elements: range) -> Value:
+    """Which of `elements` lie at the offset of a lane in `mask`."""
+    dtype = INT32 if len(offsets) <= 32 else INT64
+    readers = [sum(1 << lane for lane, offset in enumerate(offsets) if offset == each) for each in elements]
+    return (mask.bits().convert(dtype).splat(len(elements)) & integers(mask.function, dtype, readers)).ne(0)
 
 
 def _addresses(base: Pointer, offsets: Value, dtype: DataType, mask: Value | None, elsewhere: Pointer) -> str:

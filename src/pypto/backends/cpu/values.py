@@ -251,7 +251,11 @@ def join(pieces: Sequence[Value]) -> Value:
 
 
 def iota(function: Emitter, dtype: DataType, lanes: int) -> Value:
-    return Value(function, f"<{', '.join(f'{element_type(dtype)} {n}' for n in range(lanes))}>", dtype, lanes)
+    return integers(function, dtype, range(lanes))
+
+
+def integers(function: Emitter, dtype: DataType, values: Sequence[int]) -> Value:
+    return Value(function, f"<{', '.join(str(constant(function, x, dtype)) for x in values)}>", dtype, len(values))
 
 
 class Pointer:
