@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ops.checking import blank, difference, kernel_of, sample
+from ops.checking import blank, difference, kernel_of, noise, sample
 
 import pypto
 from pypto.runtime.dtypes import to_torch
@@ -43,3 +43,45 @@ def test_strided_reads_touch_nothing_beyond_the_ends(agree, dtype):
         return [x[:, ::2], x[:, 1::3], x[:, :9:2], early[:, ::2], late[:, ::3]]
 
     agree(compute, sample((3, 75), dtype))
+
+
+def test_padding_on_the_left_is_done_with_the_tail(agree):
+    def compute(x):
+        near, far, beyond = (pypto.view(x, [3, 200], [-1, start], valid_shape=[3, 200]) for start in (-1, -37, -300))
+        return [near + far, near - beyond, pypto.sum(near, 1), pypto.cumsum(far, 1), pypto.amax(far[:, ::2], 1)]
+
+    agree(compute, sample((3, 170)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int8], ids=str)
+def test_scans_of_any_length(agree, dtype):
+    agree(lambda x: [pypto.cumsum(x[:, :length], 1) for length in (2, 5, 16, 150)], sample((3, 150), dtype))
+
+
+def test_running_products(agree):
+    agree(lambda x: [pypto.cumprod(x, 1), pypto.cumprod(x, 0)], 2.0 ** sample((9, 45)).round() * sample((45,)).sign())
+
+
+def test_a_running_sum_keeps_fp64_and_never_falls():
+    x, out = noise((4, 3000)).relu() * 2.0 ** sample((4, 3000)).mul(8), torch.empty(4, 3000)
+    kernel_of(lambda x, out: out.move(pypto.cumsum(x, 1)), 2)(x, out)
+    assert not difference(out, x.double().cumsum(1).float(), ulps=1)
+    assert (out.diff() >= 0).all()
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1031, 130), 0), ((1, 67, 1990), 1), ((44_001, 3), 0)], ids=str)
+def test_tall_reductions(agree, shape, axis):
+    def compute(x):
+        centred = x - pypto.amax(x - 9.0, axis, True)
+        return [pypto.sum(x, axis), pypto.sum(x * x, axis), pypto.amin(centred, axis), centred, pypto.argmax(x, axis)]
+
+    agree(compute, sample(shape))
+
+
+def test_stores_of_concats_and_reshapes(agree):
+    def compute(x, weight):
+        rotated = pypto.concat([x[:, 24:] * -1.0, x[:, :24]], 1)
+        heads = pypto.reshape(x @ weight, [5, 3, 16])
+        return [x + rotated * weight[0:1], pypto.relu(heads + weight[:3, :16]), pypto.concat([x, weight], 0)]
+
+    agree(compute, sample((5, 48)), sample((48, 48), seed=1))

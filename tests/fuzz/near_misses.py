@@ -8,6 +8,7 @@ ROWS, SIDE = 64, 8
 FP32 = "DT_FP32"
 # Each motif, and a little more than the number of ways in which it can miss.
 MISSES = {"sweep": 34, "merging": 16, "packing": 9, "slabs": 16, "copies": 6}
+MISSES |= {"joined": 7, "reshaped": 8, "tall": 5}
 MISSES |= dict.fromkeys(["hazards", "snapshot", "counting"], 1)  # these are random throughout
 
 
@@ -235,3 +236,46 @@ class NearMisses(Generator):
         self.depth = 0
         self.emit("d[58:, :], table[10], table[11] = t, u, v")
         self.emit("d[60:, :] = pypto.view(local, local.shape, [0, 0], valid_shape=local.shape)")
+
+    def joined(self):
+        """A concat that is stored piece by piece, through some arithmetic."""
+        rng, i = self.rng, self.repeat(2) if self.rng.random() < 0.5 else "0"
+        axis, valid = rng.randint(0, 1), rng.choice([4, 4, f"table[{i}] % 5"])
+        for name, corner in ("p", f"{i} * 8, 16"), ("q", f"{i} * 8, 0"):
+            self.emit(f"{name} = pypto.view(a, [4, 16], [{corner}], valid_shape=[{valid}, 16])")
+        self.emit(f"t = pypto.concat([p * -1.0, {self.usually('q', 'p', 'pypto.concat([q[:2], p[2:]], 0)')}], {axis})")
+        other = self.usually("pypto.view(c, t.shape, [0, 0])", "t", f"pypto.concat([q, p], {axis})", "t[0:1, :]")
+        self.emit(f"u = {rng.choice(['t', f't * {other} + 1.0', f'{other} - t'])}")
+        if rng.random() < 0.4:
+            self.emit("u = pypto.view(u, u.shape, [0, 0], valid_shape=[table[2] % 5, table[3] * 3])")
+        row, store = rng.choice([f"{i} * 8", f"{i} * 8 + 1", "62", "-1"]), rng.choice(["assemble", "atomic_add"])
+        self.emit(f"pypto.{store}(u, [{row}, {rng.choice([0, 0, 3])}], {rng.choice('abdd')})")
+        if self.usually(False, True):
+            self.emit("d[40:, 0:] = t")
+
+    def reshaped(self):
+        """Arithmetic on a reshape, which may be done in the shape of its source."""
+        rng, width, i = self.rng, self.columns, self.repeat(2) if self.rng.random() < 0.5 else "0"
+        valid = self.usually(4, 3, "table[2] % 5")
+        self.emit(f"p = pypto.view(a, [4, {2 * width}], [{i} * 8, 0], valid_shape=[{valid}, {2 * width}]) + 1.0")
+        valid = self.usually(f"8, {width}", f"7, {width}", f"8, {width - 1}")
+        self.emit(f"t = pypto.reshape(p, [8, {width}], valid_shape=[{valid}])")
+        self.emit(f"u = t * {rng.choice(['2.0', 'c[0:1, :]', 'c[0:8, 0:1]', 'd[0:8, :]', 'pypto.sum(t, 1, True)'])}")
+        if rng.random() < 0.5:  # the leading axis keeps its place
+            self.emit(f"heads = pypto.reshape({rng.choice('abdd')}, [{ROWS // 2}, 2, {width}], inplace=True)")
+            self.emit(f"u = pypto.reshape(p, [4, 2, {width}], valid_shape=[table[3] % 5, 2, {width}]) * c[0:2, :]")
+            self.emit(f"pypto.assemble(u, [{i} * 4 + {rng.choice([0, 1, 30])}, {self.usually(0, 1)}, 0], heads)")
+        else:
+            self.emit(f"local = pypto.full([{self.usually(8, 9)}, {width}], 2, {FP32})")
+            self.emit("pypto.atomic_add(u, [0, 0], local)")
+            self.emit(f"d[{i} * 9 :, :] = local")
+
+    def tall(self):
+        """Reductions down the columns of a tile that is declared tall enough to be split."""
+        rng, valid = self.rng, self.rng.choice([64, 70, "table[2] * 7", "table[2] * 7"])
+        self.emit(f"t = pypto.view(a, [70, 2048], [{self.usually(0, -3, 5)}, 0], valid_shape=[{valid}, 2048]) - 1.0")
+        for number in range(rng.randint(1, 3)):
+            source = rng.choice(["t", "t * t", "t - r" if number else "t"])
+            self.emit(f"r = pypto.clip(pypto.{rng.choice(['sum', 'amax', 'amin'])}({source}, 0, True), -999, 999)")
+            self.emit(f"{self.usually('d', 'a', 'b')}[{number} :, 0:] = r")
+        self.emit("d[8:, 0:] = t - r")

@@ -220,3 +220,38 @@ def test_a_local_that_is_filled_by_slabs_is_not_zeroed_first():
 
     groups = found(Group, scheduled(kernel, torch.randn(256, 128), torch.empty(128)))
     assert not any(isinstance(stage.value, Constant) for group in groups for stage in group.stages)
+
+
+def test_column_statistics_read_their_input_once_and_in_order():
+    def kernel(x: Tensor, out: Tensor):
+        mean = pypto.sum(x, 0, keepdim=True) / 512
+        out[:] = (x - mean) * pypto.rsqrt(pypto.sum(x * x, 0, keepdim=True) / 512 - mean * mean)
+
+    groups = found(Group, scheduled(kernel, *matrices(2, 512, 256)))
+    readers = [group for group in groups if any(x.buffer.name == "x" for _, x, _ in group.accesses())]
+    assert [[axis.limit for axis in group.rows] for group in readers] == [[32], [512]]
+
+
+def test_a_softmax_down_tall_columns_stores_no_whole_intermediate():
+    def kernel(x: Tensor, out: Tensor):
+        out[:] = pypto.softmax(x, 0)
+
+    x, out = matrices(2, 512, 256)
+    assert scratch(scheduled(kernel, x, out)) < x.nbytes // 8
+
+
+def test_a_concat_is_stored_piece_by_piece():
+    def kernel(x: Tensor, out: Tensor):
+        out[:] = pypto.cast(pypto.concat([x[:, 64:] * -1.0, x[:, :64]], -1), pypto.DT_BF16)
+
+    (group,) = found(Group, scheduled(kernel, torch.randn(256, 128), torch.empty(256, 128).bfloat16()))
+    assert [stage.target.buffer.name for stage in group.stages] == ["out", "out"]
+
+
+def test_a_product_takes_its_epilogue_across_a_reshape():
+    def kernel(a: Tensor, b: Tensor, out: Tensor):
+        out[:] = pypto.relu(pypto.reshape(a @ b, [128, 4, 32]) + b[:4, :32])
+
+    result = scheduled(kernel, *matrices(2, 128, 128), torch.empty(128, 4, 32))
+    assert [bool(group.head) for group in found(Group, result)].count(True) == 1
+    assert scratch(result) < 128 * 128

@@ -244,7 +244,9 @@ def by_lanes(x: Tensor(), index: Tensor(), out: Tensor(), case):
         pypto.scatter_(out, 1, index, x)  # access
         picked = x[0:1]
     elif case == "scan":
-        picked = pypto.cumsum(x, 1)  # access
+        picked = pypto.cumsum(x, 1)
+    elif case == "FP64 scan":
+        picked = pypto.cast(pypto.cumsum(pypto.cast(x, pypto.DT_DOUBLE), 1), pypto.DT_FP32)  # access
     out[0:, 0:] = pypto.exp(picked)
 
 
@@ -254,8 +256,8 @@ def by_lanes(x: Tensor(), index: Tensor(), out: Tensor(), case):
         ("gather", "<access> gathers from `x` lane by lane: each element's index comes from data"),
         ("narrow transpose", "<access> gathers from `x` lane by lane: neighbours in a row lie 256 elements apart"),
         ("scatter", "<access> scatters to `out` lane by lane: each element's index comes from data"),
-        ("scan", "<access> takes one element at a time: each needs the one before"),
-        *((case, None) for case in ("rows", "transpose", "pairs", "broadcast")),
+        ("FP64 scan", "<access> takes one element at a time: each needs the one before"),
+        *((case, None) for case in ("rows", "transpose", "pairs", "broadcast", "scan")),
     ],
 )
 def test_lanes_are_reported_exactly_where_the_code_has_them(case, reason):

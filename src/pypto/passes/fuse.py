@@ -133,7 +133,7 @@ class Run:
         if isinstance(stage.value, terms.RoutineResult):
             sources |= dict.fromkeys(sources, Obstacle.ROUTINE)
             return None
-        candidates = [draft for draft in sources if draft.group.rows == stage.rows]
+        candidates = [draft for draft in sources if draft.group.rows == stage.rows] or self._folding_alike(stage)
         if not candidates:  # a neighbour is likely to share an input, or a consumer
             candidates = [x for x in self._newest if x.group.rows == stage.rows and not x.group.head]
         draft = max(candidates, key=lambda draft: draft.place, default=None)
@@ -144,6 +144,14 @@ class Run:
             sources[draft] = number
             return None
         return (draft, number) if self._move_ahead(sources.keys() - {draft}, draft) else None
+
+    def _folding_alike(self, stage: Stage) -> list[Draft]:
+        """The groups that fold the same memory over the same rows. Joining one saves reading it again."""
+        if not isinstance(stage.value, terms.Fold):
+            return []
+        folded = {self._aliases.group(x.buffer) for x in stage.reads if stage.value.var in x.vars}
+        uses = (use for memory in folded for use in self._reads[memory][-MAX_OVERTAKEN:])
+        return [x.draft for x in uses if isinstance(x.stage.value, terms.Fold) and x.stage.rows == stage.rows]
 
     def _sweep_for(self, stage: Stage, draft: Draft, conflicts: list[tuple[Use, Access]]) -> int | Obstacle:
         if draft.size >= self._target.group_stages:

@@ -84,7 +84,7 @@ class Stage(ir.Node):
     def cost(self) -> int:
         """Roughly, the vector instructions for each vector of columns."""
         repeats = math.prod(term.extent.high for term in self.terms if isinstance(term, terms.Fold))
-        serial = {"map": 1, "reduce": 1, "scan": 32, "sort": 16 * min(self.count, 64)}[self.kind]
+        serial = {"map": 1, "reduce": 1, "scan": 12, "sort": 16 * min(self.count, 64)}[self.kind]
         return (1 + sum(term.cost for term in terms.subterms(self.value, into_routines=False))) * repeats * serial
 
 

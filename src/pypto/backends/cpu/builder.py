@@ -14,7 +14,7 @@ from pypto.ir.dtype import INT64, DataType
 
 R = TypeVar("R", bound=tuple[Pointer | Value, ...])
 
-ZERO_PAGE_BYTES = 2048
+ZERO_PAGE_BYTES = 4096
 
 
 class NativeFunction(Emitter):

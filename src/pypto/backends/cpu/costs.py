@@ -16,8 +16,8 @@ from pypto.passes.schedule import Group, Stage
 from pypto.passes.terms import Access, Picked, Term
 
 # In the unit of `Term.cost`, a vector instruction. An argument is taken to lie further from the core than scratch.
-ARGUMENT_COST, SCRATCH_COST, TRANSPOSE_COST = 8, 2, 8
-LANE_COST, SCAN_COST, SORT_COST = 2, 8, 8  # for each element; a sort's is for each doubling of those that it keeps
+ARGUMENT_COST, SCRATCH_COST, TRANSPOSE_COST, SCAN_COST = 8, 2, 8, 24
+LANE_COST, SORT_COST = 2, 8  # for each element; a sort's is for each doubling of those that it keeps
 
 
 def located_terms(stage: Stage) -> dict[Term, Location]:
@@ -83,4 +83,4 @@ def _costs(group: Group, stage: Stage, processor: Processor) -> Iterator[tuple[L
     if stage.kind == "sort":
         yield stage.loc, SORT_COST * columns * stage.count.bit_length()
     elif stage.combiner:
-        yield stage.loc, steps * (SCAN_COST if stage.kind == "scan" else 1)
+        yield stage.loc, steps * (SCAN_COST if stage.kind == "scan" and not is_sequential(stage) else 1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
 from pypto.backends.cpu import partial
+from pypto.backends.cpu.builder import ZERO_PAGE_BYTES
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.values import Pointer, Value, integers, iota
 from pypto.backends.evaluation import Evaluator
@@ -18,6 +19,7 @@ from pypto.passes import terms
 from pypto.passes.terms import Access, Picked, Term
 
 MAX_SLOPE = 1 << 16  # of a guard whose lanes are told apart in 32 bits
+NEARBY = 16  # elements: so far from the middle of the zeros, the widest load still lies within them
 SUM_BITS = 7  # an accumulator takes 128 steps; a longer sum is added in blocks
 
 
@@ -41,6 +43,7 @@ class Row(Evaluator[Value]):
         self.row_buffers, self.unstored = row_buffers, unstored
         self.forwarded: dict[ir.Buffer, Value] = {}
         self.strip: Pointer | None = None  # this row of a product or transpose
+        self.anchors: dict[Hashable, int] = {}  # the first constant that each address was seen with
 
     def value(self, term: Term) -> Value:
         return self.f.once((self, term), lambda: self._evaluate(term))
@@ -77,7 +80,10 @@ class Row(Evaluator[Value]):
         return access.index[-1] if access.buffer in self.row_buffers else access.address
 
     def pointer(self, access: Access, address: Expr) -> Pointer:
-        return self.frame.pointer(access.buffer, address * access.dtype.bytes)
+        """Addresses that differ by a constant, as the taps of a stencil do, share a register."""
+        offset = address * access.dtype.bytes
+        distance = offset.const - self.anchors.setdefault((access.buffer, offset.terms), offset.const)
+        return self.frame.pointer(access.buffer, offset - distance) + distance
 
     def number(self, expr: Expr) -> Value:
         return self.frame.scalar(expr)
@@ -133,7 +139,7 @@ class Columns(Row):
     ) -> None:
         super().__init__(row.frame, row.row_buffers, row.unstored)
         self.row, self.var, self.first, self.lanes, self.active, self.assumed = row, var, first, lanes, active, assumed
-        self._varying = frozenset({var})
+        self.anchors, self._varying = row.anchors, frozenset({var})
 
     def _evaluate(self, term: Term) -> Value:
         return super()._evaluate(term) if self.var in term.vars else self.row.value(term).splat(self.lanes)
@@ -185,26 +191,32 @@ class Columns(Row):
         return self.pointer(access, uniform), varying
 
     def read(self, access: Access) -> Value:
-        dtype, (uniform, mask) = access.dtype, self._split(access.guards)
-        full_mask = _both(self.holds(access.guards), self.active)
+        dtype, address = access.dtype, self.address(access)
         if access.buffer.is_packed:
-            offsets = self.number(self.address(access)) >> 1
-            return self._unpacked(access, partial.gather(self.frame.pointer(access.buffer), offsets, dtype, full_mask))
-        base, varying = self._start(access)
+            offsets, mask = self.number(address) >> 1, _both(self.holds(access.guards), self.active)
+            return self._unpacked(access, partial.gather(self.frame.pointer(access.buffer), offsets, dtype, mask))
+        (uniform, mask), varying = self._split(access.guards), address.split(self._varying)[0]
         mask = _both(mask, self.active)
         if varying == self.var.expr:
-            start = self._or_zeros(base.at(self.first, dtype), uniform)
+            start = self._first_lane(access, uniform)
             return partial.load_masked(start, dtype, mask) if mask else start.load(dtype, self.lanes)
         may_load = not mask or self.f.processor.has_masked_access(dtype.bytes)
         if may_load and (pattern := lane_pattern(varying, self.var, self.lanes)):
-            slope, low = varying.slope(self.var), min(pattern)
-            offset = self.first * slope if slope else self.number(varying).lane(0).convert(INT64)
-            start = self._or_zeros(base.at(offset + low, dtype), uniform)
-            return partial.load_pattern(start, dtype, [each - low for each in pattern], mask)
-        return partial.gather(base, self.number(varying), dtype, full_mask)
+            return partial.load_pattern(self._first_lane(access, uniform), dtype, pattern, mask)
+        mask = _both(self.holds(access.guards), self.active)
+        return partial.gather(self._start(access)[0], self.number(varying), dtype, mask)
 
-    def _or_zeros(self, start: Pointer, holds: Value | None) -> Pointer:
-        return start.only_if(holds, self.f.zeros()) if holds else start
+    def _first_lane(self, access: Access, holds: Value | None) -> Pointer:
+        """Where the first lane's element is; or zeros, unless `holds`. Close neighbours share that choice."""
+        varying, uniform = self.address(access).split(self._varying)
+        slope, dtype = varying.slope(self.var), access.dtype
+        offset = self.first * slope if slope else self.number(varying).lane(0).convert(INT64)
+        if not holds:
+            return self.pointer(access, uniform).at(offset, dtype)
+        distance = uniform.const - self.anchors.setdefault((access.buffer, uniform.terms, holds.name), uniform.const)
+        distance = distance if abs(distance) <= NEARBY else 0
+        start = self.pointer(access, uniform - distance).at(offset, dtype)
+        return start.only_if(holds, self.f.zeros() + ZERO_PAGE_BYTES // 2).at(distance, dtype)
 
     def _write(self, access: Access, value: Value) -> None:
         mask = _both(self.holds(access.guards), self.active)

@@ -1,13 +1,14 @@
 """A group as a function of a range of rows and a range of columns.
 
 A sweep has two loops. The first takes whole vectors for as long as every linear guard holds, and tests nothing. The
-second, with masks, takes what is left: the tail, and any part that overhangs a buffer.
+second, with masks, takes what is left: the tail, and any part that overhangs a buffer at either end.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,11 +18,12 @@ from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import sort
 from pypto.backends.cpu.library.lookahead import LINE
 from pypto.backends.cpu.memory import row_scratch
+from pypto.backends.cpu.scans import RunningTotal
 from pypto.backends.cpu.target import Processor
 from pypto.backends.cpu.values import Cell, Pointer, Value, iota
 from pypto.backends.maths.combining import combine, identity
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
-from pypto.ir.expr import Expr, Var
+from pypto.ir.expr import HIGHEST, LOWEST, Expr, Var
 from pypto.passes import terms
 from pypto.passes.schedule import Axis, Group, Stage, Sweep
 from pypto.passes.terms import Access, Picked
@@ -124,13 +126,19 @@ def _rows(frame: Frame, group: Group, first: Value, end: Value) -> Iterator[Valu
 
 
 def is_sequential(stage: Stage) -> bool:
-    """Whether one column's write may have to see another's."""
+    """Whether one column's write may have to see another's. A scan of FP64 has no wider total to reorder in."""
     accumulates_twice = bool(stage.combiner and stage.columns_may_collide)
-    return stage.kind == "scan" or stage.target.buffer.is_packed or accumulates_twice
+    return (stage.kind == "scan" and stage.value.dtype is FP64) or stage.target.buffer.is_packed or accumulates_twice
 
 
 def lanes_for(processor: Processor, column: Axis) -> int:
     return min(processor.lanes, 1 << (column.limit - 1).bit_length())
+
+
+def _tightest(guards: list[Expr]) -> list[Expr]:
+    """Leaves out each guard that exceeds another by a constant, unless it may wrap."""
+    least = {x.terms: x for x in sorted(guards, key=lambda x: -x.const)}
+    return [x for x in guards if x is least[x.terms] or x.ceiling > HIGHEST or least[x.terms].floor < LOWEST]
 
 
 class SweepWriter:
@@ -143,6 +151,7 @@ class SweepWriter:
         self._first, self._end = span or (self._f.i64(0), self._frame.scalar(column.extent))
         self._terms = [term for x in stages for term in terms.subterms(x.value, x.target, into_routines=False)]
         self._reductions = [stage for stage in stages if stage.kind == "reduce"]
+        self._scans: dict[Stage, RunningTotal] = {}
         self._accesses = [x for x in self._terms if isinstance(x, Access) and x.buffer not in row.unstored]
 
     def write(self, spare: Pointer) -> None:
@@ -173,33 +182,30 @@ class SweepWriter:
                 self._row.write(stage.target, self._row.value(stage.value), combiner)
 
     def _one_by_one(self, stage: Stage) -> None:
-        dtype = stage.value.dtype
-        wide = FP64 if dtype.is_float else dtype
-        start = self._f.constant(identity(stage.combiner or "add", wide), wide)
-        total = self._f.cell(start) if stage.kind == "scan" else None
+        total = RunningTotal(self._f, stage, None) if stage.kind == "scan" else None
         with self._f.loop(self._first, self._end) as self._frame.values[self._column.var]:
             value = self._row.value(stage.value)
-            if total and stage.combiner:
-                total.set(combine(stage.combiner, total.get(), value.convert(wide)))
-                self._row.write(stage.target, total.get().convert(dtype))
-            else:
-                self._row.write(stage.target, value, stage.combiner)
+            self._row.write(stage.target, total.after(value) if total else value, None if total else stage.combiner)
 
     def _vectors(self) -> None:
         f, extent = self._f, self._column.extent
         lanes = lanes_for(f.processor, self._column)
         step = lanes * self._unroll(lanes)
         self._hoist()
+        self._scans = {stage: RunningTotal(f, stage, lanes) for stage in self._stages if stage.kind == "scan"}
         guards = self._linear_guards()
-        safe = self._first + (self._safe_count(guards) & -step)
+        margin = self._margin(guards, lanes)
+        start = (self._first + margin).min(self._end) if margin else self._first
+        safe = self._safe_count(guards, start) & -step
         totals = [f.cell(self._identity(stage, step)) for stage in self._reductions]
         if extent.high >= step:
-            self._whole_vectors(safe, step, guards, totals)
+            self._whole_vectors(start, start + safe, step, guards, totals)
         totals = [
             f.cell(self._folded(stage, x.get(), lanes)) for stage, x in zip(self._reductions, totals, strict=True)
         ]
         if guards or not extent.is_const or extent.const % step:
-            with f.loop(safe, self._end, lanes) as first:
+            with f.loop(self._first, self._end - safe, lanes) as position:
+                first = position + ((position < start).choose(0, safe) if margin else safe)
                 active = iota(f, INT32, lanes) < (self._end - first).min(lanes).convert(INT32).splat(lanes)
                 self._body(Columns(self._row, self._column.var, first, lanes, active, ()), totals)
         for stage, total in zip(self._reductions, totals, strict=True):
@@ -222,11 +228,13 @@ class SweepWriter:
         return variables.isdisjoint({self._column.var, *folds})
 
     def _hoist(self) -> None:
-        """Evaluates ahead of the loops what is the same for the whole row."""
-        targets = {stage.target for stage in self._stages}
+        """Evaluates ahead of the loops what is the same for the whole row, but not more loads than registers hold."""
+        left = {stage.target for stage in self._stages}
         column = frozenset({self._column.var})
+        loads = [x for x in self._accesses if self._is_uniform(x.vars) and not x.guards]
+        left.update(loads if len(loads) > self._f.processor.registers // 4 else ())
         for term in self._terms:
-            if self._is_uniform(term.vars) and term not in targets:
+            if self._is_uniform(term.vars) and term not in left:
                 self._row.value(term)
         for access in self._accesses:
             start = self._row.address(access).split(column)[1]
@@ -242,18 +250,28 @@ class SweepWriter:
         guards = {guard: None for term in guarded for guard in term.guards}
         return [x for x in guards if x.slope(var) is not None and self._is_uniform(x.split(column)[1].vars)]
 
-    def _safe_count(self, guards: list[Expr]) -> Value:
-        """For how many columns from the first all of `guards` hold."""
-        count = self._end - self._first
-        for guard in guards:
-            slope = guard.slope(self._column.var) or 0
-            at_first = self._frame.scalar(guard.split(frozenset({self._column.var}))[1])
-            at_first = at_first + self._first * slope if slope else at_first
-            reach = (at_first / -slope).min(count - 1) + 1 if slope < 0 else count
-            count = (at_first >= 0).choose(reach, 0)
+    def _guard_at(self, guard: Expr, column: Value) -> Value:
+        slope, rest = guard.slope(self._column.var), self._frame.scalar(guard.split(frozenset({self._column.var}))[1])
+        return rest + column * slope if slope else rest
+
+    def _margin(self, guards: list[Expr], lanes: int) -> Value | None:
+        """The columns, in whole vectors, that padding on the left takes. They are done last, with the tail."""
+        padded = [x for x in _tightest(guards) if x.const < 0 < (x.slope(self._column.var) or 0)]
+        if not padded or any(stage.kind == "scan" or stage.columns_may_collide for stage in self._stages):
+            return None
+        shortfall = -functools.reduce(Value.min, (self._guard_at(guard, self._first) for guard in padded))
+        return (shortfall.max(0).min(self._column.limit) + (lanes - 1)) & -lanes
+
+    def _safe_count(self, guards: list[Expr], start: Value) -> Value:
+        """For how many columns from `start` all of `guards` hold."""
+        count = self._end - start
+        for guard in _tightest(guards):
+            slope, at_start = guard.slope(self._column.var) or 0, self._guard_at(guard, start)
+            reach = (at_start / -slope).min(count - 1) + 1 if slope < 0 else count
+            count = (at_start >= 0).choose(reach, 0)
         return count
 
-    def _whole_vectors(self, end: Value, step: int, guards: list[Expr], totals: list[Cell]) -> None:
+    def _whole_vectors(self, begin: Value, end: Value, step: int, guards: list[Expr], totals: list[Cell]) -> None:
         f = self._f
 
         def run(start: Value, stop: Value, accumulators: list[Cell], blocks: list[int]) -> None:
@@ -268,7 +286,7 @@ class SweepWriter:
                     total.set(combine(stage.combiner or "add", total.get(), part.get()))
 
         is_rounded = any(stage.combiner == "add" and stage.value.dtype.is_float for stage in self._reductions)
-        run(self._first, end, totals, block_lengths(self._column.limit // step) if is_rounded else [])
+        run(begin, end, totals, block_lengths(self._column.limit // step) if is_rounded else [])
 
     def _fetch_ahead(self, first: Value, step: int) -> None:
         for row, dtype in self._ahead:
@@ -282,6 +300,8 @@ class SweepWriter:
             if total := accumulators.get(stage):
                 updated = combine(stage.combiner or "add", total.get(), value)
                 total.set(columns.active.where(updated, total.get()) if columns.active else updated)
+            elif running := self._scans.get(stage):
+                columns.write(stage.target, running.after(value))
             else:
                 columns.write(stage.target, value, stage.combiner)
 

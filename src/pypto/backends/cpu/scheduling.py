@@ -8,12 +8,14 @@ from pypto.backends.cpu.target import Processor
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.fuse import fuse
 from pypto.passes.nests import form_nests
+from pypto.passes.reductions import split_reductions
+from pypto.passes.stores import align_stores
 from pypto.passes.target import Target
 
 
 def target_for(processor: Processor) -> Target:
     return Target(
-        before_lowering=(coarsen_loops,),
+        before_lowering=(coarsen_loops, align_stores, split_reductions),
         after_lowering=(fuse, form_nests, packing_for(processor)),  # packing last: a `Pack` would split a nest
         short_rows=32,
         merged_rows=128,

@@ -1,7 +1,8 @@
-"""Convolution, as a product of the weights with the input's patches."""
+"""Convolution, as a product of the weights with the input's patches, or as a sum over taps."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from pypto.language.ops.epilogue import Epilogue, add_bias
 from pypto.language.ops.operands import ANY, operation, require_flags
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, rounded
+
+_FEW_CHANNELS, _MAX_TAPS = 4, 64  # of a group's outputs, and of one output's weights, in a sum over taps
 
 
 class _Sweep(NamedTuple):
@@ -61,7 +64,9 @@ def conv(
     if transposed:
         runtime_error("PyPTO has no transposed convolution. Leave transposed False")
     _check_operands(image, filters, out_dtype, groups)
-    result = _correlate(image, filters, groups, _sweeps(filters.shape[2:], strides, paddings, dilations))
+    is_shallow = filters.shape[0] <= _FEW_CHANNELS * groups and math.prod(filters.shape[1:]) <= _MAX_TAPS
+    correlate = _sum_taps if is_shallow else _correlate
+    result = correlate(image, filters, groups, _sweeps(filters.shape[2:], strides, paddings, dilations))
     if epilogue.bias_tensor is not None:
         bias = rounded(epilogue.bias_tensor, "bias_tensor")
         if bias.shape != filters.shape[:1]:
@@ -100,11 +105,38 @@ def _numbers(values: object, what: str, count: int, least: int) -> list[int]:
     return numbers
 
 
-def _correlate(image: Tile, filters: Tile, groups: int, sweeps: list[_Sweep]) -> Tile:
+def _output_extents(image: Tile, filters: Tile, sweeps: list[_Sweep]) -> tuple[Shape, ir.Index]:
+    """The result's spatial shape, and how much of it is valid."""
     out = tuple(sweep.steps(ex.as_expr(extent)).const for sweep, extent in zip(sweeps, image.shape[2:], strict=True))
     if 0 in out:
         value_error(f"the kernel {list(filters.shape[2:])} does not fit in {list(image.shape[2:])}. Add padding")
-    valid = tuple(sweep.steps(extent) for sweep, extent in zip(sweeps, image.valid[2:], strict=True))
+    return out, tuple(sweep.steps(extent) for sweep, extent in zip(sweeps, image.valid[2:], strict=True))
+
+
+def _sum_taps(image: Tile, filters: Tile, groups: int, sweeps: list[_Sweep]) -> Tile:
+    """The image shifted by each tap, times its weight. Too few channels share a patch for a product to pay."""
+    out, out_valid = _output_extents(image, filters, sweeps)
+    shape, valid = (image.shape[0], filters.shape[0], *out), (image.valid[0], filters.valid[0], *out_valid)
+    batch, channel, *steps = ir.axes(shape)
+    first_input, dtype = channel // (filters.shape[0] // groups) * filters.shape[1], tiles.arithmetic_dtype(image.dtype)
+
+    def weighted(place: Shape) -> Tile:
+        offset, *taps = ex.as_exprs(place)
+        index = (batch, first_input + offset, *map(_Sweep.source, sweeps, steps, taps))
+        shifted = tiles.remap(image, shape, valid, index, zero_outside=True)
+        weight = tiles.remap(filters, shape, valid, (channel, offset, *taps))
+        return tiles.apply("mul", tiles.cast(shifted, dtype), tiles.cast(weight, dtype))
+
+    return _in_pairs([weighted(place) for place in itertools.product(*map(range, filters.shape[1:]))])
+
+
+def _in_pairs(terms: list[Tile]) -> Tile:
+    half = len(terms) // 2
+    return tiles.apply("add", _in_pairs(terms[:half]), _in_pairs(terms[half:])) if half else terms[0]
+
+
+def _correlate(image: Tile, filters: Tile, groups: int, sweeps: list[_Sweep]) -> Tile:
+    out, valid = _output_extents(image, filters, sweeps)
     channels, per_group, depth = filters.shape[0], filters.shape[0] // groups, math.prod(filters.shape[1:])
 
     # Row (channel, *tap), column (*step) of each group's patch matrix. What lies outside the image reads as zero.

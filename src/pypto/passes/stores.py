@@ -1,0 +1,189 @@
+"""Gives a store the shape of what it is computed from, so that nothing in between needs memory.
+
+A store of a concat becomes a store of each piece. A store of a reshape becomes one in the shape of the source, through
+a reshaped `Ref`, and so can join the group that computes the source. The arithmetic in between, the *epilogue*, is
+done in the new shape too.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections import Counter
+
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.expr import ZERO, as_exprs, proves_at_most
+from pypto.ir.traverse import Substitution, buffer_read, buffer_written, operands, with_blocks
+from pypto.passes.dead_code import remove_dead_code
+from pypto.passes.rewriting import Pointwise
+from pypto.passes.target import Target
+
+MAX_COPIED = 64  # nodes of an epilogue, over all its copies
+MIN_PIECE_COLUMNS = 16  # narrower pieces would leave the vectors of an epilogue part empty
+
+
+def align_stores(program: ir.Program, _: Target) -> ir.Program:
+    nodes, memory = list(ir.walk(program.body)), program.aliases.group
+    uses = Counter(operand for node in nodes for operand in operands(node))
+    accesses = Counter(memory(x) for node in nodes for x in (buffer_read(node), buffer_written(node)) if x)
+    reads = _read_late(nodes, program.aliases)  # a store over these would need a copy of them, in any other shape
+    outermost, changed = set(program.body), False
+
+    def aligned(block: ir.Block) -> ir.Block:
+        nonlocal changed
+        result: ir.Block = []
+        local = set(block)
+        for node in block:
+            replacement = None
+            if isinstance(node, ir.Store) and _is_box(node) and memory(node.ref.buffer) not in reads[node.value]:
+                epilogue = Epilogue(node, uses, local)
+                # Iterations that see one memory in two shapes cannot be proved independent.
+                may_reshape = node in outermost or accesses[memory(node.ref.buffer)] == 1
+                replacement = _by_pieces(epilogue) or (_before_reshape(epilogue) if may_reshape else None)
+                changed |= bool(replacement)
+            result += replacement or [with_blocks(node, aligned)]
+        return result
+
+    body = aligned(program.body)
+    return remove_dead_code(dataclasses.replace(program, body=body)) if changed else program
+
+
+def _read_late(nodes: list[ir.Node], aliases: ir.Aliases) -> dict[ir.Tile, frozenset[ir.Buffer]]:
+    """The memory that each tile is computed from, short of the products and reductions that hold their results."""
+    reads: dict[ir.Tile, frozenset[ir.Buffer]] = {}
+    for tile in (node for node in nodes if isinstance(node, ir.Tile)):
+        own = frozenset([aliases.group(tile.ref.buffer)] if isinstance(tile, ir.Load) else [])
+        reads[tile] = (
+            own if isinstance(tile, ir.Matmul | ir.Reduce) else own.union(*map(reads.__getitem__, operands(tile)))
+        )
+    return reads
+
+
+def _is_box(store: ir.Store) -> bool:
+    """Whether it writes the value as it is, at some corner."""
+    axes = ir.axes(store.value.shape)
+    steps = (ZERO,) * (len(store.index) - len(axes)) + axes
+    if store.lookups or len(steps) != len(store.index):
+        return False
+    corner = (at - step for at, step in zip(store.index, steps, strict=True))
+    return not any(isinstance(var, ir.Placeholder) for at in corner for var in at.vars)
+
+
+def _only_narrows(tile: ir.Tile) -> bool:
+    if not isinstance(tile, ir.Remap) or (tile.shape, tile.index) != (tile.source.shape, ir.axes(tile.shape)):
+        return False
+    return all(map(proves_at_most, tile.valid, tile.source.valid))
+
+
+class Epilogue:
+    """The pointwise tiles that serve one store alone. Its `inputs` are the other tiles that only they read."""
+
+    def __init__(self, store: ir.Store, uses: Counter[ir.Tile], local: set[ir.Node]) -> None:
+        self.store = store
+        self.tiles: list[ir.Tile] = []  # each ahead of its operands
+        self.inputs: list[ir.Tile] = []
+        self._seen: Counter[ir.Tile] = Counter()
+        work = [store.value]
+        while work:
+            self._seen[tile := work.pop()] += 1
+            if self._seen[tile] < uses[tile] or tile not in local:
+                continue
+            if (isinstance(tile, Pointwise) or _only_narrows(tile)) and len(self.tiles) < MAX_COPIED:
+                self.tiles.append(tile)
+                work += operands(tile)
+            else:
+                self.inputs.append(tile)
+
+    def reads(self, kind: type[ir.Tile]) -> bool:
+        return any(isinstance(tile, kind) for tile in self._seen)
+
+    def at(self, shape: ir.Shape, valid: ir.Index, index: ir.Index, known: dict[ir.Tile, ir.Tile]) -> list[ir.Tile]:
+        """Ends in `value[index]`, for an `index` that is valid. `known` has that already for some inputs."""
+        made: list[ir.Tile] = []
+        inner, moved = set(self.tiles), {}
+
+        def view(tile: ir.Tile, at: ir.Index) -> ir.Tile:
+            if isinstance(tile, ir.Fill):
+                return dataclasses.replace(tile, shape=shape, valid=valid)
+            if isinstance(tile, ir.Remap) and not tile.lookups:
+                composed = tuple(x.substitute(ir.bind_axes(tile.shape, at)) for x in tile.index)
+                return dataclasses.replace(tile, shape=shape, valid=valid, index=composed)
+            return ir.Remap(tile.dtype, shape, valid, tile, at, loc=tile.loc)
+
+        for tile in (x for x in self._seen if x not in inner):
+            moved[tile] = view(known[tile], ir.axes(shape)) if tile in known else view(tile, index)
+            made.append(moved[tile])
+        for tile in reversed(self.tiles):
+            if isinstance(tile, ir.Remap):
+                moved[tile] = moved[tile.source]
+            else:
+                moved[tile] = dataclasses.replace(Substitution(objects=moved)(tile), shape=shape, valid=valid)
+                made.append(moved[tile])
+        return made
+
+
+def _by_pieces(epilogue: Epilogue) -> ir.Block | None:
+    store, concats = epilogue.store, [x for x in epilogue.inputs if isinstance(x, ir.Concat)]
+    if not concats or epilogue.reads(ir.Matmul):  # a product takes its epilogue only whole
+        return None
+    axis, shapes = concats[0].axis, [piece.shape for piece in concats[0].pieces]
+    is_narrow = axis == len(shapes[0]) - 1 and min(shape[axis] for shape in shapes) < MIN_PIECE_COLUMNS
+    if len(shapes) * len(epilogue.tiles) > MAX_COPIED or (is_narrow and epilogue.reads(ir.Elementwise)):
+        return None
+    alike = [x for x in concats if x.axis == axis and [piece.shape for piece in x.pieces] == shapes]
+    nodes: ir.Block = []
+    starts = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
+    for number, (shape, start) in enumerate(zip(shapes, starts, strict=False)):
+        index = tuple(at + start if n == axis else at for n, at in enumerate(ir.axes(shape)))
+        valid = list(_in_bounds(store, concats[0].pieces[number]))
+        valid[axis] = ex.clamp(valid[axis] - start, shape[axis])
+        tiles = epilogue.at(shape, tuple(valid), index, {x: x.pieces[number] for x in alike})
+        places = tuple(at.substitute(ir.bind_axes(store.value.shape, index)) for at in store.index)
+        nodes += [*tiles, dataclasses.replace(store, index=places, value=tiles[-1])]
+    return nodes
+
+
+def _in_bounds(store: ir.Store, piece: ir.Tile) -> ir.Index:
+    """The store's valid extents. A concat makes padding valid, so there they are cut to the room in the target."""
+    value, rank = store.value, len(store.value.shape)
+    padded = piece.source.valid if isinstance(piece, ir.Remap) and piece.source.shape == piece.shape else piece.valid
+    rooms = (
+        extent - (at - step)
+        for extent, at, step in zip(store.ref.shape[-rank:], store.index[-rank:], ir.axes(value.shape), strict=True)
+    )
+    return tuple(
+        ex.clamp(room, valid) if valid.is_const and not own.is_const else valid
+        for room, valid, own in zip(rooms, value.valid, padded, strict=True)
+    )
+
+
+def _before_reshape(epilogue: Epilogue) -> ir.Block | None:
+    store, value = epilogue.store, epilogue.store.value
+    reshape = next((x for x in epilogue.inputs if isinstance(x, ir.Remap) and _is_computed_reshape(x)), None)
+    if reshape is None or store.ref.buffer.strides or store.ref.buffer.is_packed:
+        return None
+    source = reshape.source
+    kept = next(n for n, pair in enumerate(itertools.zip_longest(source.shape, value.shape)) if pair[0] != pair[1])
+    count = len(value.shape) - kept  # of the axes that change, which must be stored whole
+    if not count or kept == len(source.shape):
+        return None
+    whole = as_exprs(value.shape[kept:])
+    is_whole = (
+        store.ref.shape[-count:] == value.valid[kept:] == whole and store.index[-count:] == ir.axes(value.shape)[kept:]
+    )
+    if not is_whole or store.ref.capacity != ex.product(store.ref.shape):
+        return None
+    valid, index = (*value.valid[:kept], *as_exprs(source.shape[kept:])), ir.reshaped(value.shape, source.shape)
+    tiles = epilogue.at(source.shape, valid, index, {reshape: source})
+    ref = dataclasses.replace(store.ref, shape=(*store.ref.shape[:-count], *valid[kept:]))
+    places = (*store.index[:-count], *ir.axes(source.shape)[kept:])
+    return [*tiles, dataclasses.replace(store, ref=ref, index=places, value=tiles[-1])]
+
+
+def _is_computed_reshape(remap: ir.Remap) -> bool:
+    source = remap.source
+    if isinstance(source, ir.Load | ir.Remap | ir.Fill) or source.shape == remap.shape:
+        return False
+    return math.prod(source.shape) == math.prod(remap.shape) and remap.index == ir.reshaped(source.shape, remap.shape)
