@@ -16,8 +16,8 @@ from pypto.passes.schedule import Group, Stage
 from pypto.passes.terms import Access, Picked, Term
 
 # In the unit of `Term.cost`, a vector instruction. An argument is taken to lie further from the core than scratch.
-ARGUMENT_COST, SCRATCH_COST, TRANSPOSE_COST = 8, 2, 8
-LANE_COST, SCAN_COST, SORT_COST = 2, 8, 8  # for each element; a sort's is for each doubling of those that it keeps
+ARGUMENT_COST, SCRATCH_COST, TRANSPOSE_COST, SCAN_COST = 8, 2, 8, 24
+LANE_COST, SORT_COST = 2, 8  # for each element; a sort's is for each doubling of those that it keeps
 
 
 def located_terms(stage: Stage) -> dict[Term, Location]:
@@ -46,7 +46,8 @@ def goes_by_lanes(group: Group, stage: Stage, access: Access, processor: Process
     lanes = lanes_for(processor, stage.column)
     folded = {term.var for term in stage.terms if isinstance(term, terms.Fold)}
     is_masked = stage.column.limit < lanes or any(x.slope(var) is None or x.vars & folded for x in access.guards)
-    return is_write or is_masked or is_sequential(stage) or not lane_pattern(along, var, lanes)
+    lacks_masks = is_masked and not processor.has_masked_access(access.dtype.bytes)
+    return is_write or lacks_masks or is_sequential(stage) or not lane_pattern(along, var, lanes)
 
 
 def costs_by_line(group: Group, processor: Processor) -> dict[Location, float]:
@@ -82,4 +83,4 @@ def _costs(group: Group, stage: Stage, processor: Processor) -> Iterator[tuple[L
     if stage.kind == "sort":
         yield stage.loc, SORT_COST * columns * stage.count.bit_length()
     elif stage.combiner:
-        yield stage.loc, steps * (SCAN_COST if stage.kind == "scan" else 1)
+        yield stage.loc, steps * (SCAN_COST if stage.kind == "scan" and not is_sequential(stage) else 1)
