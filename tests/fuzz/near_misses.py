@@ -7,7 +7,7 @@ from tests.fuzz.generator import Array, Generator
 ROWS, SIDE = 64, 8
 FP32 = "DT_FP32"
 # Each motif, and a little more than the number of ways in which it can miss.
-MISSES = {"sweep": 34, "merging": 16, "packing": 9, "slabs": 16, "copies": 6}
+MISSES = {"sweep": 34, "merging": 16, "packing": 9, "slabs": 16, "copies": 6, "tiling": 30, "chain": 22}
 MISSES |= dict.fromkeys(["hazards", "snapshot", "counting"], 1)  # these are random throughout
 
 
@@ -106,6 +106,83 @@ class NearMisses(Generator):
         self.emit(f"pypto.assemble(p, [{row} + {self.rng.choice([0, 1, 3])}, 0], {target})")
         if self.usually(False, True):
             self.emit(f"pypto.assemble(p + 1.0, [{row} + 4, 0], {target})")
+
+    def tiling(self):
+        """A product in tiles, with a running total, whose loops over rows and over columns may be merged."""
+        rng, side, depth = self.rng, self.rng.choice([1, 4, 4, 6]), 8
+        self.emit(f"total, count = pypto.full([{side}, {side}], 1, {FP32}), 0")
+        rows, columns = rng.choice([3 * side, 3 * side - 1, "table[1] % 9 + 3"]), rng.choice([2 * side + 1, 2 * side])
+        i, j = self.repeat(rng.choice(["3", f"({rows} + {side - 1}) // {side}"])), self.repeat(rng.choice([2, 3]))
+        corner, shape = f"[{i} * {side}, {j} * {side}]", [side, side]
+        start = rng.choice(
+            [f"pypto.full({shape}, 0, {FP32})"] * 3 + [f"pypto.view(b, {shape}, {corner})", "c[:{0}, :{0}]"]
+        )
+        self.emit(f"total = {self.usually(start.format(side), 'total', f'pypto.full({shape}, -0.0, {FP32})')}")
+        k = self.repeat(self.usually(rng.choice(["2", "table[2] % 3"]), f"{i} + 1", f"{j} + 1"))
+        valid = self.usually(f"pypto.min({rows} - {i} * {side}, {side})", max(side - 1, 1), f"{side} - {i}")
+        row, column = self.usually(f"{i} * {side}", i, f"{i} * {side} + {j}"), f"{j} * {side}"
+        self.emit(f"x = pypto.view(a, [{side}, {depth}], [{row}, {k} * {depth}], valid_shape=[{valid}, {depth}])")
+        valid = f"pypto.min({columns} - {column}, {side})"
+        self.emit(f"y = pypto.view(c, [{side}, {depth}], [{column}, {k} * {depth}], valid_shape=[{valid}, {depth}])")
+        self.emit(f"p = pypto.matmul(x, {self.usually('y', 'x')}, {FP32}, b_trans=True)")
+        adding, first = ["total = total + p"], f"if pypto.is_loop_begin({self.usually(k, i)}):"
+        begun = [first, "    total[:] = p", "else:", "    total[:] = total + p"]
+        misses = [
+            ["total = total + p", f"count = count + {k}", "table[11] = count"],
+            ["total = total + p", f"pypto.assemble(p, [{i} * {side} + {k}, {j} * {side}], b)"],
+            ["total = pypto.transpose(total, 0, 1) + p"],
+            ["old = total + 0.0", "total[:] = total * 2.0", "total[:] = old + p"],
+            [f"total = pypto.view(total, {shape}, [1, 0], valid_shape={shape}) + p"],
+        ]
+        in_memory = [f"pypto.assemble(pypto.view(b, {shape}, {corner}) + p, {corner}, b)"]
+        for line in self.usually(rng.choice([adding, adding, begun, in_memory]), *misses):
+            self.emit(line)
+        self.depth -= 1
+        apart = ["total", f"total + c[0:1, {column} : {column} + {side}]", "total - pypto.amax(total, 1, True)"]
+        mixed = [
+            "pypto.cumsum(total, -1)",
+            "total - pypto.amax(total, 0, True)",
+            f"total + pypto.full({shape}, {j}, {FP32})",
+        ]
+        result = self.usually(rng.choice(apart), *mixed, "pypto.clip(1.0 / total, -0.001, 0.001)")
+        place = self.usually(corner, f"[{i} * {side} + {j}, 0]", f"[{i}, {j} * {side}]")
+        self.emit(f"pypto.assemble({result}, {place}, {self.usually('d', 'a', 'c')})")
+
+    def chain(self):
+        """A product, a sweep along its rows and another product, which may be done in blocks of rows."""
+        rng, rows = self.rng, self.rng.choice([4, 13, 24])
+        head = self.repeat(2) if rng.random() < 0.3 else "0"
+        batch = rng.choice([[], [2], [1, 2]])
+        valid = [*batch, rng.choice([rows, rows, "table[1] + 2"]), 4]
+        for name, source, height in [("q", "a", rows), ("k", "c", 8), ("v", "b", 8)]:
+            whole = f"{source}[{head} : {head} + {height * (2 if batch else 1)}, 0:4]"
+            self.emit(f"{name} = pypto.reshape({whole}, {[*batch, height, 4]})")
+        self.emit(f"q = pypto.view(q, q.shape, {[0] * len(valid)}, valid_shape=[{', '.join(map(str, valid))}])")
+        self.emit(f"s = pypto.matmul(q, k, {FP32}, b_trans=True)")
+        ones = [1] * len(batch)
+        mask = f"pypto.reshape(c[0:{rows}, 8:16], {[*ones, rows, 8]})"
+        causal = f"pypto.ge(pypto.reshape(pypto.arange({rows}), {[*ones, rows, 1]}), pypto.reshape(pypto.arange(8), {[*ones, 1, 8]}))"
+        apart = [f"s + {mask} * 2.0", f"pypto.where({causal}, s, -3.0)", "s - pypto.amax(s, -1, True)"]
+        apart += ["pypto.cumsum(s, -1)", "pypto.topk(s, 8, -1)[0]", f"s + pypto.matmul(q, v, {FP32}, b_trans=True)"]
+        below = f"pypto.view(s, s.shape, {[0] * len(batch) + [1, 0]}, valid_shape=s.valid_shape)"
+        mixed = [
+            "s - pypto.amax(s, -2, True)",
+            "s - pypto.amax(s, 0, True)",
+            below,
+            "pypto.concat([s, s], -1)[..., 4:12]",
+        ]
+        mixed.append(f"pypto.matmul(pypto.matmul(s, s, {FP32}, b_trans=True), pypto.sign(s), {FP32})")
+        self.emit(f"s = pypto.clip({self.usually(rng.choice(apart), *mixed)}, -9, 9)")
+        self.emit(self.usually("pass", "a[0:, :] = c[0:9, :]", "top = pypto.amax(s, -1, True)"))
+        self.emit(f"p = pypto.matmul(s, v, {FP32})")
+        if any("top =" in line for line in self.lines):
+            self.emit(f"d[60:, :] = pypto.reshape(pypto.amax(top, -2, True), [1, {2 if batch else 1}])")
+        target = self.usually("d", "a", "b", "c")
+        self.emit(
+            f"whole = pypto.reshape({target}, {[*batch, ROWS // (2 if batch else 1), self.columns]}, inplace=True)"
+        )
+        result = rng.choice(["p", "p", "p - pypto.amax(p, -2, True)", "pypto.transpose(p, -2, -1)"])
+        self.emit(f"pypto.assemble({result}, [{'0, ' * len(batch)}{rng.choice([0, 3])}, {head} * 4], whole)")
 
     def packing(self):
         """Rows from a table by one matrix, which may be packed ahead of the loop."""

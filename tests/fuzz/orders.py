@@ -12,7 +12,7 @@ import itertools
 import random
 from unittest import mock
 
-from pypto.backends.cpu import compiler, host
+from pypto.backends.cpu import compiler, host, scheduling
 from pypto.backends.cpu.library import threads
 
 ORDERS = ("reversed", "shuffled")
@@ -89,7 +89,7 @@ class Dealer:
 
 @contextlib.contextmanager
 def dealing():
-    """Kernels that are compiled inside this use threads wherever they may, and obey the `Dealer` that it gives."""
+    """Kernels that are compiled inside this use threads and blocks wherever they may, and obey the `Dealer` given."""
     dealer = Dealer()
     stand_in = functools.cache(dealer.stand_in)
 
@@ -104,5 +104,6 @@ def dealing():
     with (
         mock.patch.object(compiler, "_linker", functools.cache(DealingLinker)),
         mock.patch.multiple(threads, GRAIN=1, Tickets=SingleTickets),
+        mock.patch.multiple(scheduling, BLOCK_BYTES=32, BLOCK_ROWS=2),
     ):
         yield dealer

@@ -19,7 +19,7 @@ BODIES = {
     "by rows": (True, lambda tile, w, i: (tile - pypto.amax(tile, -1, keepdim=True)) @ w),
     "scanned": (True, lambda tile, w, i: pypto.cumsum(tile @ w, -1)),
     "down columns": (False, lambda tile, w, i: tile @ w + pypto.sum(tile, 0, keepdim=True)),
-    "by position": (False, lambda tile, w, i: tile @ w + pypto.full(tile.shape, i, tile.dtype)),
+    "by position": (False, lambda tile, w, i: tile @ w + pypto.full(tile.shape, i % 3, tile.dtype)),
     "moving weights": (False, lambda tile, w, i: tile @ pypto.view(w, w.shape, [0, i % 3], valid_shape=w.shape)),
 }
 

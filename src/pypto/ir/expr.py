@@ -291,6 +291,15 @@ def _divide(a: Expr, b: Expr) -> Expr:
     quotient = ZERO
     if b.const > 0 and (parts := _multiples(a, b.const)):
         quotient, a = parts
+    # What a reshape leaves: `(64 * head + column) // 256` is `head // 4`.
+    for _, weight in a.terms if b.const > 0 and a.low >= 0 else ():
+        if (
+            1 < weight < b.const
+            and b.const % weight == 0
+            and (parts := _multiples(a, weight))
+            and parts[1].high < weight
+        ):
+            return quotient + parts[0] // (b.const // weight)
     match a.atom:
         case Op("div", (inner, first)) if first.is_const and first.const > 0 and 0 < first.const * b.const <= HIGHEST:
             return quotient + inner // (first * b)

@@ -1,18 +1,20 @@
-"""Merges the iterations of a loop that multiplies a few rows at a time by the same matrix.
+"""Merges the iterations of a loop that multiplies a few rows, or a few columns, at a time by the same matrix.
 
-Programs choose small tiles to suit Ascend, but here reading the matrix pays only if it serves many rows. If every node
-treats each row of its tiles the same way and mixes no two rows, taller tiles give the same bits in fewer iterations.
+Programs choose small tiles to suit Ascend, but here reading the matrix pays only if it serves many rows. Say that each
+tile which differs between iterations has an axis that *runs on* from one to the next, and that no node mixes two
+places on that axis. Then longer tiles give the same bits in fewer iterations.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
+from collections import defaultdict
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import Expr, Op, Var
-from pypto.ir.traverse import Substitution, buffer_read, buffer_written, operands, with_blocks
+from pypto.ir.expr import ZERO, Expr, Op, Var, as_exprs
+from pypto.ir.traverse import Substitution, buffer_read, buffer_written, operands, variables, variables_of, with_blocks
 from pypto.passes.target import Target
 
 
@@ -26,95 +28,265 @@ def coarsen_loops(program: ir.Program, target: Target) -> ir.Program:
     return dataclasses.replace(program, body=visit(program.body))
 
 
+class UnmergeableError(Exception):
+    pass
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise UnmergeableError
+
+
 def _merged(loop: ir.Loop, aliases: ir.Aliases, target: Target) -> ir.Loop | None:
-    tiles = [node for node in loop.body if isinstance(node, ir.Tile)]
-    if not any(isinstance(tile, ir.Matmul) for tile in tiles):
+    if not any(isinstance(node, ir.Matmul) for node in ir.walk(loop.body)):
         return None
-    height, valid = tiles[0].shape[0], tiles[0].valid[0]
-    largest = max(math.prod(tile.shape) for tile in tiles)
-    factor = min(target.merged_rows // height, loop.trips.high, target.merged_elements // largest)
-    written = [aliases.group(buffer) for node in loop.body if (buffer := buffer_written(node))]
-    read = {aliases.group(buffer) for node in loop.body if (buffer := buffer_read(node))}
-    if height > target.short_rows or factor < 2 or len(set(written)) < len(written) or not read.isdisjoint(written):
+    try:
+        running = Running(loop)
+        factor = _factor(running, target)
+        _require(factor > 1 and running.stay_apart(aliases))
+        return Stretching(running, factor).loop()
+    except UnmergeableError:
         return None
-    total = _total_rows(valid, height, loop)
-    rows = Rows(loop, height, valid, set(tiles))
-    return rows.merged(factor, total) if total is not None and all(map(rows.are_apart_in, loop.body)) else None
 
 
-def _total_rows(valid: Expr, height: int, loop: ir.Loop) -> Expr | None:
-    """The rows of all iterations together; None unless every tile is full up to the one where the rows end."""
-    covered = loop.trips * height
-    if covered.high >= ir.MAX_EXTENT << 8:  # so that nothing below can wrap
-        return None
-    if valid == ex.as_expr(height):
-        return covered
-    left = valid
-    for kind in ("max", "min"):
-        left = left.atom.args[0] if isinstance(left.atom, Op) and left.atom.kind == kind else left
-    limit = left + loop.var.expr * height
-    is_clamp = loop.var not in limit.vars and valid == ex.clamp(left, height) and left.low > ex.LOWEST
-    return ex.minimum(limit, covered) if is_clamp else None
+def _factor(running: Running, target: Target) -> int:
+    tiles = {tile: axis for tile, axis in running.axes.items() if isinstance(tile, ir.Tile)}
+    sides = {axis - len(tile.shape) for tile, axis in tiles.items() if isinstance(tile, ir.Matmul)}
+    if not sides or running.step > target.short_side:
+        return 1
+    wanted = math.ceil(target.merged_rows / running.step) if -2 in sides else target.merged_columns // running.step
+    most = max(min(wanted, target.merged_elements // max(math.prod(tile.shape) for tile in tiles)), 1)
+    trips = running.loop.trips.high
+    return math.ceil(trips / math.ceil(trips / most)) if trips < most * most else most  # so that the last is not short
 
 
-@dataclasses.dataclass
-class Rows:
-    """The first axis of a loop body's tiles."""
+def _tile_of(node: ir.Node) -> ir.Tile | None:
+    return node if isinstance(node, ir.Tile) else node.value if isinstance(node, ir.Store | ir.Move) else None
 
-    loop: ir.Loop
-    height: int
-    valid: Expr
-    tiles: set[ir.Tile]
 
-    @property
-    def _row(self) -> Expr:
-        return ir.axes((self.height,))[0]
+def _index_of(node: ir.Node) -> ir.Index:
+    if isinstance(node, ir.Move):
+        return ir.axes(node.value.shape)
+    if isinstance(node, ir.Position):
+        return (node.value,)
+    return node.index if isinstance(node, ir.Load | ir.Store | ir.Remap) else ()
 
-    def _is_fixed(self, *exprs: Expr) -> bool:
-        return all(expr.vars.isdisjoint((self.loop.var, ir.axis(0, self.height))) for expr in exprs)
 
-    def _base(self, index: ir.Index) -> Expr:
-        return index[0] - self._row - self.loop.var.expr * self.height
+def _indexed_by(node: ir.Node) -> ir.Tile | ir.Buffer | None:
+    return node.source if isinstance(node, ir.Remap) else buffer_read(node) or buffer_written(node)
 
-    def are_apart_in(self, node: ir.Node) -> bool:
-        tile = node.value if isinstance(node, ir.Store) else node
-        if not isinstance(tile, ir.Tile) or len(tile.shape) < 2:
-            return False
-        if isinstance(node, ir.Load | ir.Store | ir.Remap) and node.lookups:
-            return False
-        if (tile.shape[0], tile.valid[0]) != (self.height, self.valid) or not self._is_fixed(*tile.valid[1:]):
-            return False
+
+def _operand_axes(node: ir.Node, axis: int) -> list[int | None]:
+    """The axis of each operand that goes with the node's. A remap's source is left to its index."""
+    if isinstance(node, ir.Matmul):
+        _require(axis >= len(node.shape) - 2)
+        return [None, axis] if axis == len(node.shape) - 1 else [axis, None]
+    if isinstance(node, ir.Reduce | ir.Concat):
+        _require(axis != node.axis)
+    elif isinstance(node, ir.Scan | ir.Sort):
+        _require(axis != len(node.shape) - 1)
+    return [None if isinstance(node, ir.Remap) and not place else axis for place, _ in enumerate(operands(node))]
+
+
+class Running:
+    """Finds the axis that runs on, in each node and local that has one. The rest is the same in every iteration."""
+
+    def __init__(self, loop: ir.Loop) -> None:
+        self.loop, self.step, self.nodes = loop, 0, list(ir.walk(loop.body))
+        self.axes: dict[ir.Node | ir.Buffer, int] = {}
+        self.registers: set[ir.Register] = set()  # those that hold a valid extent on that axis
+        self.moving = {loop.var}  # and what is read from those registers
+        self.private = loop.private.union(*(node.private for node in self.nodes if isinstance(node, ir.Loop)))
+        found = -1
+        while found < (found := len(self.axes) + len(self.registers) + len(self.moving)):
+            for node in self.nodes:
+                self._visit(node)
+
+    def _visit(self, node: ir.Node) -> None:
+        if tile := _tile_of(node):
+            for axis in self._found_in(node, tile):
+                self._note(node, axis, tile.shape[axis])
+            if node in self.axes and (local := buffer_written(node)) in self.private:
+                place = _place(_index_of(node), ir.axes(tile.shape)[self.axes[node]], self.axes[node])
+                _require(local.is_static)
+                self._note(local, place, local.shape[place].const)
+        elif isinstance(node, ir.Set) and not self.moving.isdisjoint(node.value.vars):
+            self.registers.add(node.register)
+        elif isinstance(node, ir.Get) and node.register in self.registers:
+            self.moving.add(node.var)
+
+    def _note(self, thing: ir.Node | ir.Buffer, axis: int, size: int) -> None:
+        self.step = self.step or size
+        _require(self.axes.setdefault(thing, axis) == axis and size == self.step)
+
+    def _found_in(self, node: ir.Node, tile: ir.Tile) -> set[int]:
+        index, indexed, own = _index_of(node), _indexed_by(node), ir.axes(tile.shape)
+        found = {axis for axis, extent in enumerate(tile.valid) if not self.moving.isdisjoint(extent.vars)}
+        found |= {self.axes[x] for x in operands(node)[isinstance(node, ir.Remap) :] if x in self.axes}
+        if indexed and indexed in self.axes:
+            found.add(_place(own, index[self.axes[indexed]], self.axes[indexed]))
+        placeholders = frozenset(ir.bind_axes(tile.shape, own))
+        for place, at in enumerate(index):
+            if self.loop.var in at.vars:
+                found.add(_place(own, at.split(placeholders)[0], place))
+        return found
+
+    def base(self, at: Expr, node: ir.Node) -> Expr:
+        """`at` without the position on the axis that runs on, through all iterations."""
+        tile = _tile_of(node)
+        assert tile
+        return at - ir.axes(tile.shape)[self.axes[node]] - self.loop.var.expr * self.step
+
+    def stay_apart(self, aliases: ir.Aliases) -> bool:
+        """Whether each iteration has a slab of its own, in all the shared memory that is written."""
+        accesses: dict[ir.Buffer, list[ir.Node]] = defaultdict(list)
+        for node in self.nodes:
+            if (buffer := buffer_read(node) or buffer_written(node)) and buffer not in self.private:
+                accesses[aliases.group(buffer)].append(node)
+        outer = {var for node in self.nodes for var in variables(node)} - variables_of([self.loop])
+
+        def slabs(node: ir.Node) -> set[object]:
+            if not isinstance(node, ir.Load | ir.Store) or node not in self.axes:
+                return set()
+            bases = [self.base(at, node) for at in node.index]
+            return {(node.ref, place, base) for place, base in enumerate(bases) if base.vars <= outer}
+
+        return all(set.intersection(*map(slabs, each)) for each in accesses.values() if any(map(buffer_written, each)))
+
+
+def _place(index: ir.Index, wanted: Expr, likely: int) -> int:
+    """Where `wanted` stands. Axes of extent 1 all look alike, and any of them will do."""
+    _require(wanted in index)
+    return likely if index[likely : likely + 1] == (wanted,) else index.index(wanted)
+
+
+class Stretching:
+    """Builds the merged loop, or finds a node that depends on the iteration in some other way."""
+
+    def __init__(self, running: Running, factor: int) -> None:
+        self._running, self._old, self._step, self._size = running, running.loop, running.step, running.step * factor
+        _require((self._old.trips * self._step).high < ir.MAX_EXTENT << 8)  # so that nothing below can wrap
+        self._trips = (self._old.trips + (factor - 1)) // factor
+        self._var = Var.below(self._old.var.name, self._trips)
+        self._start = self._var.expr * self._size
+        self._renamed = Substitution()
+        for register in running.registers:
+            self._renamed.objects[register] = ir.Register(register.name, 0, self._size)
+        for local, axis in running.axes.items():
+            if isinstance(local, ir.Buffer):
+                # What lies past the last iteration is never read, so it needs no zeros.
+                writes = (node for node in running.nodes if buffer_written(node) is local)
+                addressed = local.addressed and not all(isinstance(x, ir.Move) and x.value.is_full for x in writes)
+                shape = as_exprs(self._size if n == axis else extent for n, extent in enumerate(local.shape))
+                self._renamed.objects[local] = dataclasses.replace(local, shape=shape, addressed=addressed)
+
+    def loop(self) -> ir.Loop:
+        private, body = self._private(self._old), self._block(self._old.body)
+        return dataclasses.replace(self._old, var=self._var, trips=self._trips, body=body, private=private)
+
+    def _private(self, loop: ir.Loop) -> frozenset[ir.State]:
+        return frozenset(self._renamed.objects.get(state, state) for state in loop.private)
+
+    def _block(self, block: ir.Block) -> ir.Block:
+        result = ir.Block()
+        for original in block:
+            node = self._stretched(original, result) if original in self._running.axes else self._other(original)
+            if isinstance(original, ir.Tile):
+                self._renamed.objects[original] = node
+            result.append(node)
+        return result
+
+    def _other(self, node: ir.Node) -> ir.Node:
+        running = self._running
+        _require(isinstance(node, ir.Tile | ir.Store | ir.Move | ir.ReadScalar | ir.Get | ir.Set | ir.Loop | ir.If))
+        _require(not isinstance(node, ir.Set) or node.register in running.private)
+        if isinstance(node, ir.Set) and node.register in running.registers:
+            return ir.Set(self._renamed.objects[node.register], self._valid(node.value), loc=node.loc)
+        if isinstance(node, ir.Get) and node.register in running.registers:
+            self._renamed.scalars[node.var] = (var := Var(node.var.name, 0, self._size)).expr
+            return ir.Get(var, self._renamed.objects[node.register], loc=node.loc)
+        _require(running.moving.isdisjoint(variables(node)) and buffer_read(node) not in running.axes)
+        copy = with_blocks(self._renamed(node), self._block)
+        return dataclasses.replace(copy, private=self._private(copy)) if isinstance(copy, ir.Loop) else copy
+
+    def _valid(self, extent: Expr) -> Expr:
+        covered = self._old.trips * self._step - self._start
+        return ex.clamp(ex.minimum(self._limit(extent), covered), self._size)
+
+    def _limit(self, extent: Expr) -> Expr:
+        """Each tile must be full up to the one where the valid part ends, and empty after it."""
+        if extent.is_const and not 0 < extent.const < self._step:
+            return ex.as_expr(self._size if extent.const > 0 else 0)
+        match extent.atom:
+            case Op("min" | "max" as kind, args):
+                return ex.build(kind, *map(self._limit, args))
+            case Var() as var if var in self._renamed.scalars:
+                return self._renamed.scalars[var]
+        end = extent + self._old.var.expr * self._step
+        _require(self._running.moving.isdisjoint(end.vars) and extent.low > ex.LOWEST)
+        return end - self._start
+
+    def _extents(self, tile: ir.Tile, axis: int) -> tuple[ir.Shape, ir.Index]:
+        shape = (*tile.shape[:axis], self._size, *tile.shape[axis + 1 :])
+        return shape, (*tile.valid[:axis], self._valid(tile.valid[axis]), *tile.valid[axis + 1 :])
+
+    def _repeated(self, tile: ir.Tile, axis: int, out: ir.Block) -> ir.Tile:
+        """For each of the merged iterations, a tile that is the same in all."""
+        shape, valid = self._extents(tile, axis)
+        is_broadcast = isinstance(tile, ir.Remap) and not tile.lookups
+        is_even = isinstance(tile, ir.Fill) or (
+            is_broadcast and all(ir.axis(axis, self._step) not in at.vars for at in _index_of(tile))
+        )
+        index = tuple(at if n != axis else ZERO if is_even else at % self._step for n, at in enumerate(ir.axes(shape)))
+        source = self._renamed.objects.get(tile, tile)
+        out.append(repeated := ir.Remap(tile.dtype, shape, valid, source, index, loc=tile.loc))
+        return repeated
+
+    def _stretched(self, original: ir.Node, out: ir.Block) -> ir.Node:
+        running, tile, axis = self._running, _tile_of(original), self._running.axes[original]
+        assert tile
+        (shape, valid), parts = self._extents(tile, axis), []
+        for operand, wanted in zip(operands(original), _operand_axes(original, axis), strict=True):
+            has = running.axes.get(operand)
+            _require(has in (wanted, None) or (isinstance(original, ir.Remap) and wanted is None))
+            is_ready = wanted is None or has is not None
+            parts.append(
+                self._renamed.objects.get(operand, operand) if is_ready else self._repeated(operand, axis, out)
+            )
+        node = Substitution(objects=self._renamed.objects | dict(zip(operands(original), parts, strict=True)))(original)
+        if isinstance(node, ir.Tile):
+            node.shape, node.valid = shape, valid
+        index = self._index(original, ir.axes(shape)[axis])
         match node:
-            case ir.Load() | ir.Store():
-                return self._is_fixed(self._base(node.index), *node.index[1:], *node.ref.shape)
-            case ir.Remap() if node.source in self.tiles:
-                return node.index[0] == self._row and self._is_fixed(*node.index[1:])
+            case ir.Position():
+                (node.value,) = index
             case ir.Remap():
-                return self._is_fixed(*node.index)
-            case ir.Reduce() | ir.Concat():
-                return node.axis != 0
-            case ir.Matmul():
-                return len(node.shape) == 2 and node.a in self.tiles and node.b not in self.tiles
-        return isinstance(node, ir.Fill | ir.Elementwise | ir.Cast | ir.Bitcast | ir.Scan | ir.Sort)
+                node.index = index
+                node.source = self._renamed.objects.get(source := operands(original)[0], source)
+            case ir.Load() | ir.Store():
+                node.index = index
+                _require(running.moving.isdisjoint(var for extent in node.ref.shape for var in extent.vars))
+                if (buffer := _indexed_by(original)) in running.axes:
+                    _require(isinstance(buffer, ir.Buffer) and node.ref.shape == buffer.shape)
+                    node.ref = dataclasses.replace(node.ref, shape=node.ref.buffer.shape)
+            case ir.Concat():
+                whole = (ir.Remap(x.dtype, x.shape, as_exprs(x.shape), x, ir.axes(x.shape), loc=x.loc) for x in parts)
+                node.pieces = tuple(whole)
+                out += node.pieces
+        return node
 
-    def merged(self, factor: int, total: Expr) -> ir.Loop:
-        tall, trips = self.height * factor, (self.loop.trips + (factor - 1)) // factor
-        var = Var.below(self.loop.var.name, trips)
-        row, valid = ir.axis(0, tall).expr, ex.clamp(total - var.expr * tall, tall)
-        taller, body = Substitution(), ir.Block()
-        for original in self.loop.body:
-            by_row = [] if isinstance(original, ir.Remap | ir.Matmul) else operands(original)
-            repeated = Substitution(objects={x: taller.objects.get(x, x) for x in operands(original)})
-            for tile in (each for each in by_row if each not in self.tiles):  # the same in every iteration
-                shape, index = (tall, *tile.shape[1:]), (row % self.height, *ir.axes(tile.shape)[1:])
-                body.append(ir.Remap(tile.dtype, shape, (valid, *tile.valid[1:]), tile, index, loc=original.loc))
-                repeated.objects[tile] = body[-1]
-            body.append(node := repeated(original))
-            if isinstance(node, ir.Load | ir.Store):
-                node.index = (self._base(node.index) + var.expr * tall + row, *node.index[1:])
-            elif isinstance(original, ir.Remap) and isinstance(node, ir.Remap) and original.source in self.tiles:
-                node.index = (row, *node.index[1:])
-            if isinstance(original, ir.Tile) and isinstance(node, ir.Tile):
-                node.shape, node.valid = (tall, *node.shape[1:]), (valid, *node.valid[1:])
-                taller.objects[original] = node
-        return dataclasses.replace(self.loop, var=var, trips=trips, body=body)
+    def _index(self, node: ir.Node, position: Expr) -> ir.Index:
+        running, indexed = self._running, _indexed_by(node)
+        varying = {*running.moving, ir.axis(running.axes[node], self._step)}
+
+        def stretched(place: int, at: Expr) -> Expr:
+            if indexed and running.axes.get(indexed) == place:
+                return position
+            if varying.isdisjoint(at.vars):
+                return at
+            if running.moving.isdisjoint(at.vars):
+                return at.substitute({ir.axis(running.axes[node], self._step): position % self._step})
+            _require(varying.isdisjoint((base := running.base(at, node)).vars))
+            return base + self._start + position
+
+        return tuple(stretched(place, at) for place, at in enumerate(_index_of(node)))

@@ -5,19 +5,28 @@ from __future__ import annotations
 from pypto.backends.cpu.library import tasks
 from pypto.backends.cpu.packing import packing_for
 from pypto.backends.cpu.target import Processor
+from pypto.passes.accumulation import accumulate_in_place
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.fuse import fuse
 from pypto.passes.nests import form_nests
+from pypto.passes.split_rows import split_rows
 from pypto.passes.target import Target
+
+BLOCK_BYTES, BLOCK_ROWS = 256 << 10, 48  # two such tiles share L2 with the right operands
 
 
 def target_for(processor: Processor) -> Target:
     return Target(
-        before_lowering=(coarsen_loops,),
+        before_lowering=(coarsen_loops, accumulate_in_place, split_rows),
         after_lowering=(fuse, form_nests, packing_for(processor)),  # packing last: a `Pack` would split a nest
-        short_rows=32,
-        merged_rows=128,
+        short_side=128,
+        merged_rows=32 * tasks.ROWS,
+        merged_columns=tasks.COLUMNS,
         merged_elements=1 << 20,
+        block_bytes=BLOCK_BYTES,
+        block_rows=BLOCK_ROWS,
+        row_multiple=tasks.ROWS,
+        block_depth=512,
         inline_depth=40,  # bounds recursion and register pressure
         min_transpose=8,
         masks_operands=False,

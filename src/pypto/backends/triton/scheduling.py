@@ -8,9 +8,14 @@ from pypto.passes.target import Target
 TARGET = Target(
     before_lowering=(coarsen_loops,),
     after_lowering=(fuse, form_nests),
-    short_rows=32,
+    short_side=32,
     merged_rows=128,  # the tallest block of a product
+    merged_columns=128,
     merged_elements=1 << 20,
+    block_bytes=64 << 10,
+    block_rows=16,
+    row_multiple=16,
+    block_depth=512,
     inline_depth=40,
     min_transpose=8,
     masks_operands=True,

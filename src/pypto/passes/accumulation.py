@@ -1,0 +1,58 @@
+"""Makes `total = total + product` an adding store where the product is valid on less than the total.
+
+The store has the product's own extents, so it can be its epilogue. What it leaves out is adding zero, which changes
+only -0.0, and a sum is that only if both its terms are.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.traverse import buffer_written, operands, with_blocks, written_in
+from pypto.passes.dead_code import remove_dead_code
+from pypto.passes.target import Target
+
+
+def accumulate_in_place(program: ir.Program, _: Target) -> ir.Program:
+    nodes = list(ir.walk(program.body))
+    uses = Counter(operand for node in nodes for operand in operands(node))
+    stores = {
+        node: store
+        for block in (block for node in nodes for block in ir.blocks_of(node))
+        for node in block
+        if isinstance(node, ir.Move) and uses[node.value] == 1 and (store := _adding_store(node, block))
+    }
+    may_be_negative_zero = {buffer_written(node) for node in nodes if node not in stores and not _is_safe_start(node)}
+    changes: dict[ir.Node, ir.Node] = {x: store for x, store in stores.items() if x.buffer not in may_be_negative_zero}
+
+    def visit(block: ir.Block) -> ir.Block:
+        return [changes.get(node) or with_blocks(node, visit) for node in block]
+
+    return remove_dead_code(dataclasses.replace(program, body=visit(program.body))) if changes else program
+
+
+def _is_safe_start(node: ir.Node) -> bool:
+    value = node.value if isinstance(node, ir.Move) else None
+    while isinstance(value, ir.Remap):
+        value = value.source
+    return isinstance(value, ir.Fill) and math.copysign(1, value.value) > 0
+
+
+def _adding_store(move: ir.Move, block: ir.Block) -> ir.Store | None:
+    total, buffer, whole = move.value, move.buffer, ir.axes(move.value.shape)
+    if not isinstance(total, ir.Elementwise) or total.opcode != "add" or (buffer.addressed and not total.is_full):
+        return None
+    for old, padded in (total.operands, total.operands[::-1]):
+        match old, padded:
+            case ir.Load(ref=buffer.ref, index=index), ir.Remap(source=ir.Matmul() as product, index=position):
+                is_corner = product.shape == total.shape and product.valid == (
+                    *map(ex.minimum, product.valid, total.valid),
+                )
+                is_current = old in block and buffer not in written_in(block[block.index(old) : block.index(move)])
+                if index == position == whole and is_corner and is_current:
+                    return ir.Store(buffer.ref, whole, product, "add", loc=total.loc)
+    return None
