@@ -161,7 +161,8 @@ class NearMisses(Generator):
         self.emit(f"s = pypto.matmul(q, k, {FP32}, b_trans=True)")
         ones = [1] * len(batch)
         mask = f"pypto.reshape(c[0:{rows}, 8:16], {[*ones, rows, 8]})"
-        causal = f"pypto.ge(pypto.reshape(pypto.arange({rows}), {[*ones, rows, 1]}), pypto.reshape(pypto.arange(8), {[*ones, 1, 8]}))"
+        down = f"pypto.reshape(pypto.arange({rows}), {[*ones, rows, 1]})"
+        causal = f"pypto.ge({down}, pypto.reshape(pypto.arange(8), {[*ones, 1, 8]}))"
         apart = [f"s + {mask} * 2.0", f"pypto.where({causal}, s, -3.0)", "s - pypto.amax(s, -1, True)"]
         apart += ["pypto.cumsum(s, -1)", "pypto.topk(s, 8, -1)[0]", f"s + pypto.matmul(q, v, {FP32}, b_trans=True)"]
         below = f"pypto.view(s, s.shape, {[0] * len(batch) + [1, 0]}, valid_shape=s.valid_shape)"

@@ -98,6 +98,8 @@ class Pack(ir.Node):
     product: terms.Product
     buffer: ir.Buffer
     pays: Expr
+    # Or it stands inside a nest, and each worker packs for itself, in the first iteration that it draws of this level.
+    once_in: ir.Loop | None = None
 
     @property
     def source(self) -> terms.RoutineInput:

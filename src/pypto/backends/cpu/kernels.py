@@ -198,7 +198,22 @@ class NestBody(Body):
 
     def write(self, nest: Nest, tickets: threads.Tickets) -> None:
         self._levels, self._tickets = nest.loops, tickets
+        self._is_packed = {x: self.f.cell(0) for x in nest.loops[-1].body if isinstance(x, Pack) and x.once_in}
         self.loop(nest.loops[0], self.frame.scalar(nest.loops[0].trips))
+
+    def loop(self, loop: ir.Loop, trips: Value) -> None:
+        for pack, is_packed in self._is_packed.items():
+            if pack.once_in is loop:
+                is_packed.set(0)
+        super().loop(loop, trips)
+
+    def node(self, node: ir.Node) -> None:
+        if isinstance(node, Pack) and node.once_in:
+            with self.f.when(self._is_packed[node].get().eq(0)):
+                super().node(node)
+                self._is_packed[node].set(1)
+        else:
+            super().node(node)
 
     def _iterations(self, loop: ir.Loop, trips: Value, may_go_on: Callable[[], Value]) -> AbstractContextManager[Value]:
         if loop not in self._levels:

@@ -15,9 +15,9 @@ from pypto.passes import terms
 from pypto.passes.schedule import Group, Pack, Schedule
 from pypto.passes.target import Target
 
-# Packing ahead writes a copy that is too large for L2. It pays when each iteration has few rows to spread its own
-# packing over, or when there are many iterations.
-FEW_ROWS, FEW_TRIPS, MANY_TRIPS = 64, 3, 16
+# Packing ahead pays if the copy stays in L2, if each iteration has few rows to spread its own packing over, or if there
+# are many iterations.
+SMALL_BYTES, FEW_ROWS, FEW_TRIPS, MANY_TRIPS = 512 << 10, 64, 3, 16
 
 
 def packing_for(processor: Processor) -> Callable[[Schedule, Target], None]:
@@ -28,7 +28,7 @@ def packing_for(processor: Processor) -> Callable[[Schedule, Target], None]:
 
 
 def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
-    inner_levels = {loop for nest in schedule.nests.values() for loop in nest.loops[1:]}
+    nest_of = {loop: nest for nest in schedule.nests.values() for loop in nest.loops[1:]}
 
     def visit(block: ir.Block, loops: list[ir.Loop], may_move: int) -> None:
         """`may_move` counts the innermost `loops` that packing can be hoisted out of without crossing a branch."""
@@ -46,13 +46,18 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
         for depth in range(len(loops) - may_move, len(loops)) if size else ():
             loop = loops[depth]
             varying, written = changed_by(loop)
-            if loop not in inner_levels and _is_invariant(product, varying, written, schedule.aliases):
+            if _is_invariant(product, varying, written, schedule.aliases):
                 trips = ex.product(ex.clamp(x.trips, MANY_TRIPS) for x in loops[depth:] if not x.trips.vars & varying)
-                pays = ex.at_most(ex.as_expr(FEW_TRIPS if product.shape[-2] <= FEW_ROWS else MANY_TRIPS), trips)
+                is_cheap = size <= SMALL_BYTES or product.shape[-2] <= FEW_ROWS
+                pays = ex.at_most(ex.as_expr(FEW_TRIPS if is_cheap else MANY_TRIPS), trips)
                 if pays != ex.ZERO:
                     buffer = ir.Buffer("packed", UINT8, (ex.as_expr(size),))
                     group.pack = pack = Pack(product, buffer, pays, loc=group.loc)
-                    homes[loop].insert(homes[loop].index(loop), pack)
+                    if nest := nest_of.get(loop):
+                        pack.once_in = loop
+                        nest.loops[-1].body.insert(0, pack)
+                    else:
+                        homes[loop].insert(homes[loop].index(loop), pack)
                     if depth:
                         schedule.scopes[pack.buffer] = loops[depth - 1]
                 return
