@@ -18,8 +18,8 @@ from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.library import sort
 from pypto.backends.cpu.library.lookahead import LINE
 from pypto.backends.cpu.memory import row_scratch
-from pypto.backends.cpu.scans import RunningTotal
 from pypto.backends.cpu.processor import Processor
+from pypto.backends.cpu.scans import RunningTotal
 from pypto.backends.cpu.values import Cell, Pointer, Value, iota
 from pypto.backends.maths.combining import combine, identity
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
