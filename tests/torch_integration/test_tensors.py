@@ -9,6 +9,7 @@ import torch
 import pypto
 from pypto import Tensor
 from pypto.error import FeError
+from pypto.runtime import tensor_readers
 from tests.torch_integration.kernels import scale, triple
 
 
@@ -32,8 +33,19 @@ STYLES = {
 }
 
 
+@pytest.fixture(scope="module", params=["native checks", "portable checks"])
+def checks(request):
+    """A torch that fails the probe has its warm calls checked in Python."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "portable checks":
+            patch.setattr(tensor_readers, "probe", lambda: None)
+        for kernel in (triple, scale, unannotated):
+            kernel.forget()
+        yield
+
+
 @pytest.fixture(params=STYLES)
-def call(request):
+def call(request, checks):
     """Multiplies by 3, and is warm for 2 x 4."""
     STYLES[request.param](torch.ones(2, 4), torch.ones(2, 4))
     return STYLES[request.param]
@@ -102,7 +114,7 @@ def test_storage_that_is_given_back_serves_again():
     assert out.unique().item() == 6
 
 
-def test_an_empty_tensor_needs_no_storage(monkeypatch):
+def test_an_empty_tensor_needs_no_storage(checks, monkeypatch):
     scale(torch.ones(0, 4), torch.ones(0, 4))
     monkeypatch.setattr(scale, "_check_and_launch", None)
     assert scale(torch.ones(0, 4), torch.ones(0, 4)) is None

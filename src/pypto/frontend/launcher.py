@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import keyword
-import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from pypto.backends.interface import Executable
-from pypto.frontend import gradients, tracers
+from pypto.frontend import gradients, tensor_checks, tracers
 from pypto.frontend.call_forms import CallForm, Position, as_given, has_tensors_first
 from pypto.frontend.generated import Source
 from pypto.frontend.guards import Guards, Identical, constant_key
@@ -23,14 +22,11 @@ from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.results import ResultTypes
 from pypto.frontend.traced_numbers import NO_NUMBERS
 from pypto.frontend.tracing import Traced
-from pypto.ir import views
 from pypto.ir.aliasing import AliasPattern
-from pypto.ir.views import KnownStrides
 from pypto.language import options
 from pypto.language.options import stack
 from pypto.language.state.places import UNBOUND
 from pypto.runtime import dtypes, launches
-from pypto.runtime.formats import is_nz
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.routing import BACKEND_VARIABLE
 
@@ -39,23 +35,11 @@ from pypto.runtime.routing import BACKEND_VARIABLE
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], Sequence[torch.Tensor] | None], Any]
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z_0-9]*")
-_MAX_PAIRS = 4096  # of arguments that a launcher tests for overlap one by one. Past that it sorts them
+_MAX_RECENT = 8  # launchers that a call tries
 
 
 def refuse(*_: object) -> Any:
     return NotImplemented
-
-
-class _Recent(tuple[Launcher, ...]):
-    """The launchers of a kernel that serves several kinds of call in turn, such as the weights of a model."""
-
-    LIMIT = 8
-
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Sequence[torch.Tensor] | None) -> Any:
-        for launcher in self:
-            if (result := launcher(args, kwargs, given)) is not NotImplemented:
-                return result
-        return NotImplemented
 
 
 def ahead_of(earlier: Launcher, latest: Launcher) -> Launcher:
@@ -69,12 +53,21 @@ def narrowed(launcher: Launcher, kept: Collection[Launcher]) -> Launcher:
 
 
 def _parts(launcher: Launcher) -> Sequence[Launcher]:
-    return launcher if isinstance(launcher, _Recent) else [launcher]
+    return getattr(launcher, "parts", [launcher])
 
 
 def _in_turn(launchers: Iterable[Launcher]) -> Launcher:
-    useful = [each for each in dict.fromkeys(launchers) if each is not refuse]
-    return _Recent(useful[: _Recent.LIMIT]) if len(useful) > 1 else next(iter(useful), refuse)
+    """For a kernel that serves several kinds of call, such as the weights of a model."""
+    parts = [each for each in dict.fromkeys(launchers) if each is not refuse][:_MAX_RECENT]
+
+    def in_turn(args: tuple[Any, ...], kwargs: dict[str, Any], given: Sequence[torch.Tensor] | None) -> Any:
+        for launcher in parts:
+            if (result := launcher(args, kwargs, given)) is not NotImplemented:
+                return result
+        return NotImplemented
+
+    vars(in_turn)["parts"] = parts  # an object with `__call__` would cost as much again as a launcher that refuses
+    return in_turn if len(parts) > 1 else next(iter(parts), refuse)
 
 
 def make_launchers(
@@ -93,19 +86,16 @@ def make_launchers(
         return refuse, refuse
     names = [f"t{number}" for number in range(count)]
     constants = {position: f"c{number}" for number, position in enumerate(call.given)}
+    # The tensors come first where they can, since they are what most often tells one variant's call from another's.
+    unread = tensor_checks.require_natively(source, tensor_checks.samples(call, pattern, signature))
     _require_constants(source, call, constants, traced.numbers.positions)
     for each in guards:
         _require_guards(source, each)
     _require_settings(source)
     _require_no_tracer(source)
-    with source.refusing_on(RuntimeError):  # which sparse, nested and opaque tensors raise, at no cost to the others
-        for number, (tensor, kind) in enumerate(zip(tensors, kinds, strict=True)):
-            shape = _torch_shape(tensor, kind)
-            _require_tensor(source, number, tensor, shape)
-            _require_strides(source, number, tensor, shape, pattern[number].strides, signature.written[number])
-            _require_memory(source, number)
+    tensor_checks.require_in_python(source, unread)
     _require_no_gradient(source, kernel, count)
-    _require_overlaps(source, kernel, pattern[:count], tensors)
+    tensor_checks.require_overlaps(source, kernel, pattern[:count], tensors)
     extents = [f"s{x.parameter}[{x.axis}]{' * 2' * _is_paired(kinds[x.parameter], x.axis)}" for x in signature.sizes]
     scalars = list(extents)
     if traced.numbers is not NO_NUMBERS:
@@ -145,32 +135,6 @@ def _taking(body: Source, args: Sequence[str], kwargs: dict[str, str]) -> Launch
 def _submit(kernel: Kernel, executable: Executable, tensors: Sequence[torch.Tensor], arguments: Sequence[int]) -> None:
     execute = functools.partial(kernel.run, executable, arguments)
     launches.submit(launches.Launch(tensors, kernel.signature.written, execute))
-
-
-def _require_overlaps(source: Source, kernel: Kernel, pattern: AliasPattern, tensors: Sequence[torch.Tensor]) -> None:
-    """Arguments that the executable holds to be one, or to be apart, must be so. It assumes nothing of the others."""
-    written, count = kernel.signature.written, len(pattern)
-    if count * sum(written) > _MAX_PAIRS:
-        names = ", ".join(f"t{number}" for number in range(count))
-        source.require(f"{source.name(kernel.pattern)}([{names}]) == {source.name(pattern)}")
-        return
-
-    def view(number: int) -> str:
-        return f"(s{number}, z{number}, {tensors[number].element_size()})"
-
-    for b, (group, origin, strides) in enumerate(pattern):
-        if origin != b:
-            source.require(f"p{b} == p{origin}", *[f"{view(b)} == {view(origin)}"] * bool(strides))
-        for a in (a for a in range(b) if pattern[a].group != group and (written[a] or written[b])):
-            tests = [f"e{a} <= p{b}", f"e{b} <= p{a}"]
-            if strides and pattern[a].strides:
-                tests.append(f"{source.name(_interleave)}(p{b} - p{a}, {view(a)}, {view(b)})")
-            source.require(f"({' or '.join(tests)})")
-
-
-@functools.lru_cache(maxsize=1024)
-def _interleave(distance: int, a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
-    return views.interleave(distance, views.View(*a), views.View(*b))
 
 
 def _provide_results(source: Source, results: ResultTypes, extents: Sequence[str], device: torch.device) -> list[str]:
@@ -249,54 +213,3 @@ def _require_no_gradient(source: Source, kernel: Kernel, count: int) -> None:
 
 def _is_paired(kind: ArgumentType, axis: int) -> bool:
     return kind.dtype in dtypes.PAIRED and axis == len(kind.shape) - 1
-
-
-def _torch_shape(tensor: torch.Tensor, kind: ArgumentType) -> list[int | None]:
-    """None for a dynamic axis."""
-    return [size if static is not None else None for size, static in zip(tensor.shape or (1,), kind.shape, strict=True)]
-
-
-def _require_tensor(source: Source, number: int, tensor: torch.Tensor, shape: Sequence[int | None]) -> None:
-    """Names its shape `s`."""
-    t, s = f"t{number}", f"s{number}"
-    place = f"{t}.is_cpu" if tensor.is_cpu else f"{t}.device == {source.name(tensor.device)}"
-    source.require(f"type({t}) is {source.name(type(tensor))}", f"{t}.dtype is {source.name(tensor.dtype)}", place)
-    source.require(f"not {t}.is_neg()", *[f"not {t}.is_conj()"] * tensor.is_complex())
-    if not tensor.is_cpu:
-        source.require(f"{source.name(is_nz)}({t}) is {is_nz(tensor)}")
-    if None in shape:
-        fixed = (f"{s}[{axis}] == {size}" for axis, size in enumerate(shape) if size is not None)
-        source.require(f"len({s} := {t}.shape) == {len(shape)}", *fixed)
-    else:
-        source.require(f"({s} := {t}.shape) == {source.name(tensor.shape)}")
-
-
-def _require_strides(
-    source: Source,
-    number: int,
-    tensor: torch.Tensor,
-    shape: Sequence[int | None],
-    known: KnownStrides,
-    is_written: bool,
-) -> None:
-    """Names its address `p`, its end `e`, and its strides `z` unless it is contiguous."""
-    t, s, z, size = f"t{number}", f"s{number}", f"z{number}", tensor.element_size()
-    dynamic = [f"{s}[{axis}]" for axis, extent in enumerate(shape) if extent is None]
-    if known:
-        source.require(f"not {t}.is_contiguous()")
-        source.lines.append(f"{z} = {t}.stride()")
-        source.require(*(f"({z}[{n}] == {x} or {s}[{n}] == 1)" for n, x in enumerate(known) if x is not None))
-        source.require(*[f"not {source.name(views.overlaps_itself)}({s}, {z})"] * is_written)
-        reaches = (f"{f'({s}[{n}] - 1)' if x is None else x - 1} * {z}[{n}]" for n, x in enumerate(shape))
-        span = f"(1 + {' + '.join(reaches)}) * {size}"
-    else:
-        source.require(f"{t}.is_contiguous()")
-        span = " * ".join([*dynamic, str(size * math.prod(extent for extent in shape if extent is not None))])
-    source.lines.append(f"p{number} = {t}.data_ptr(); e{number} = p{number} + {span}")
-
-
-def _require_memory(source: Source, number: int) -> None:
-    """Its storage must reach to its end: it can be freed or shrunk under it."""
-    p, e = f"p{number}", f"e{number}"
-    source.lines.append(f"storage = t{number}.untyped_storage()")
-    source.require(f"((start := storage.data_ptr()) and {e} <= start + storage.nbytes() or {e} == {p})")

@@ -18,7 +18,7 @@ LAZY_AND_WRITTEN = "is a lazily negated, conjugated or zero tensor, and the kern
 
 
 def require_plain(tensor: object, what: str) -> torch.Tensor:
-    """A tensor whose elements lie at `data_ptr()` by its strides, or a lazy one. `launcher` repeats the checks."""
+    """A tensor whose elements lie at `data_ptr()` by its strides, or a lazy one. `tensor_checks` repeats this."""
     if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         type_error(f"{what} must be a torch.Tensor with memory of its own, not {type(tensor).__name__}")
     if tensor.is_nested:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import os
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -42,7 +41,7 @@ class CompileClock:
 
 def prepare_backend() -> None:
     """Loads the compiler, so that the first compilation costs what any other does."""
-    if os.environ.get(routing.BACKEND_VARIABLE, "cpu") == "cpu":
+    if routing.compiles_for_host():
         with forks.importing:
             from pypto.backends.cpu.compiler import prepare
 

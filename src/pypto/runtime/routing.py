@@ -28,6 +28,10 @@ def memory_of(device: torch.device) -> torch.device:
     return HOST if device.type in ("cpu", "npu") else device
 
 
+def compiles_for_host() -> bool:
+    return (os.environ.get(BACKEND_VARIABLE) or "cpu") == "cpu"
+
+
 def choose(device: torch.device = HOST) -> Route:
     """Tensors are never moved to suit a backend: nobody would notice the slow copies."""
     asked, memory = os.environ.get(BACKEND_VARIABLE), memory_of(device)

@@ -17,7 +17,7 @@ from pypto.backends.cpu import exchanges, kernels, machine_code, printing, proce
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.frame import MAX_PARAMETERS
 from pypto.backends.cpu.host import PARALLEL_FOR, THREAD_COUNT
-from pypto.backends.cpu.library import builtin, catalogue
+from pypto.backends.cpu.library import builtin, catalogue, tensors
 from pypto.backends.cpu.scheduling import target_for
 from pypto.backends.cpu.target import Processor, host
 from pypto.backends.cpu.timed import TimedKernel
@@ -79,6 +79,17 @@ def routine(name: str, argument_count: int) -> Callable[..., int]:
         return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * argument_count)(_linker(host()).address(name))
 
 
+def tensor_reader(expected: bytes) -> Callable[[object], tuple[Any, ...]]:
+    return builtin.bound(_reader_address(host()), builtin.ONE_ARGUMENT, expected)
+
+
+@functools.cache
+def _reader_address(processor: Processor) -> int:
+    """Kept, so that making a launcher does not wait for another thread's compile."""
+    with _lock:
+        return _linker(processor).address(tensors.READ)
+
+
 def prepare() -> None:
     """Does the work that every first compilation would begin with."""
     _prepare(host())
@@ -89,6 +100,7 @@ def _prepare(processor: Processor) -> None:
     with _lock:
         for routine in (THREAD_COUNT, "threads.spread", builtin.CALL):
             _linker(processor).address(routine)
+    _reader_address(processor)
 
 
 class Linker:

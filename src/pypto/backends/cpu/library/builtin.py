@@ -14,7 +14,7 @@ from pypto.ir.dtype import INT64
 CALL = "builtin.call"
 MAX_ARGUMENTS = 32
 
-_METH_FASTCALL = 0x80
+ONE_ARGUMENT, _ANY_ARGUMENTS = 0x08, 0x80  # METH_O and METH_FASTCALL
 
 
 def define(module: Module) -> None:
@@ -23,13 +23,13 @@ def define(module: Module) -> None:
     It always passes as many as it can hold. On x86-64 and AArch64, a function never sees those that it does not take.
     """
     f = NativeFunction(module, returns="ptr")
-    (bound, objects), count = f.pointers(2), f.integer()
+    (target, objects), count = f.pointers(2), f.integer()
     words = f.stack(8 * MAX_ARGUMENTS)
     with f.loop(0, count.min(MAX_ARGUMENTS)) as number:
         words.at(number, INT64).store(f.call_int("PyLong_AsLongLong", objects.at(number, INT64).load_pointer()))
     with f.when(f.call_pointer("PyErr_Occurred").as_int().ne(0)):
         f.leave(f.symbol("null"))
-    entry = f.call_pointer("PyLong_AsVoidPtr", f.call_pointer("PyTuple_GetItem", bound, 0))
+    entry = f.call_pointer("PyLong_AsVoidPtr", f.call_pointer("PyTuple_GetItem", target, 0))
     thread = f.call_pointer("PyEval_SaveThread")
     status = f.call(entry, *(words.at(f.i64(n), INT64).load(INT64) for n in range(MAX_ARGUMENTS)), returns="i64")
     f.call("PyEval_RestoreThread", thread)
@@ -41,20 +41,25 @@ class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("call", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-_new_function: Callable[..., Executable] = ctypes.PYFUNCTYPE(
+_new_function: Callable[..., Callable[..., Any]] = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.POINTER(_MethodDefinition), ctypes.py_object, ctypes.c_void_p
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 @functools.cache
-def _definition(call: int) -> _MethodDefinition:
+def _definition(call: int, convention: int) -> _MethodDefinition:
     """Python points at it without owning it."""
-    definition = _MethodDefinition(b"kernel", call, _METH_FASTCALL, None)
+    definition = _MethodDefinition(b"kernel", call, convention, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions may outlive this module as Python exits
     return definition
+
+
+def bound(call: int, convention: int, first: object) -> Callable[..., Any]:
+    """The native function at `call`, with `first` for its first argument."""
+    return _new_function(_definition(call, convention), first, None)
 
 
 def from_ctypes(function: Any, call: int) -> Executable:
     """It keeps `function` alive, and so the code. `call` is the address of `CALL`."""
     address = ctypes.c_void_p.from_address(ctypes.addressof(function)).value
-    return _new_function(_definition(call), (address, function), None)
+    return bound(call, _ANY_ARGUMENTS, (address, function))

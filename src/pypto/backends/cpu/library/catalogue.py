@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pypto.backends.cpu.builder import Module
-from pypto.backends.cpu.library import boxes, builtin, counters, matmul, sort, threads, timers, torch_host, transpose
+from pypto.backends.cpu.library import (
+    boxes,
+    builtin,
+    counters,
+    matmul,
+    sort,
+    tensors,
+    threads,
+    timers,
+    torch_host,
+    transpose,
+)
 from pypto.backends.cpu.target import Processor
 
 # A family without parameters is one unit. In the others, the routines of a unit differ only after a colon.
@@ -14,6 +25,7 @@ _WHOLE: dict[str, Callable[[Module], None]] = {
     "threads": threads.define,
     "boxes": boxes.define,
     "builtin": builtin.define,
+    "tensors": tensors.define,
     "counters": counters.define,
     "timers": timers.define,
 }

@@ -1,0 +1,101 @@
+"""Native readers of torch tensors, for warm calls.
+
+They use torch's stable C interface, and two private facts: where a Python tensor holds its C++ one, and where that
+holds its dispatch keys. Both are found by searching tensors whose answers Python gives, and each reader is tried on a
+tensor first. Where any of that fails there is no reader, and calls are checked in Python, which is only slower.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pypto import forks
+from pypto.backends.cpu import process
+from pypto.ir.views import KnownStrides
+from pypto.runtime import routing
+from pypto.runtime.launches import span_of
+
+Reader = Callable[[object], tuple[Any, ...]]
+
+_WORD = 8
+_IMPL_BYTES = 256  # more than any `TensorImpl` so far. The search stops at the keys, which are its last field
+
+
+class Layout(NamedTuple):
+    handle_offset: int
+    keys_offset: int
+    keys_mask: int  # leaves out those that a tensor of inference mode lacks, which are nothing to a kernel
+
+
+def reader(sample: torch.Tensor, shape: Sequence[int | None], strides: KnownStrides) -> Reader | None:
+    """A function that gives () unless a tensor is like `sample`, with these sizes and strides where they are not None.
+
+    It then gives the address and the end; the shape too if some of it is free; and the shape and strides of a view.
+    """
+    is_plain = type(sample) in (torch.Tensor, torch.nn.Parameter)  # another class may give its own answers
+    is_here = routing.compiles_for_host() and routing.memory_of(sample.device) == routing.HOST
+    if not (is_plain and is_here and len(shape) == sample.dim() and (layout := probe())):
+        return None
+    with forks.importing:
+        from pypto.backends.cpu.compiler import tensor_reader
+        from pypto.backends.cpu.library.tensors import Expected
+
+    gives_shape = bool(strides) or None in shape
+    expected = Expected(
+        python_type=id(type(sample)),
+        **layout._asdict(),
+        keys=_keys(sample) & layout.keys_mask,
+        dtype=_dtype_code(id(sample) + layout.handle_offset),
+        device_index=-1 if sample.device.index is None else sample.device.index,
+        element_bytes=sample.element_size(),
+        is_strided=bool(strides),
+        gives_shape=gives_shape,
+        rank=len(shape),
+    )
+    read = tensor_reader(expected.packed(shape, strides or [None] * len(shape)))
+    answers = sample.data_ptr(), sample.data_ptr() + span_of(sample), sample.shape, sample.stride()
+    return read if read(sample) == answers[: 2 + gives_shape + bool(strides)] else None
+
+
+@functools.cache
+def probe() -> Layout | None:
+    """None if this torch keeps its tensors in some other way."""
+    try:
+        plain, inferred = torch.inference_mode(False)(_example)(), torch.inference_mode()(_example)()
+        examples = plain, inferred, negated = plain, inferred, plain._neg_view()
+        offsets, mask = {_offsets_in(each) for each in examples}, ~(_keys(plain) ^ _keys(inferred))
+    except (AttributeError, LookupError):
+        return None
+    shows_laziness = (_keys(plain) ^ _keys(negated)) & mask
+    return Layout(*offsets.pop(), mask) if len(offsets) == 1 and shows_laziness else None
+
+
+def _offsets_in(tensor: torch.Tensor) -> tuple[int, int]:
+    impl = tensor._cdata
+    return _find(impl, id(tensor), torch._C.TensorBase.__basicsize__), _find(_keys(tensor), impl, _IMPL_BYTES)
+
+
+def _find(word: int, start: int, size: int) -> int:
+    for offset in range(0, size, _WORD):
+        if ctypes.c_int64.from_address(start + offset).value == word:
+            return offset
+    raise LookupError(word)
+
+
+def _keys(tensor: torch.Tensor) -> int:
+    return ctypes.c_int64(torch._C._dispatch_keys(tensor).raw_repr()).value
+
+
+def _example() -> torch.Tensor:
+    return torch.empty(1, device="cpu")
+
+
+def _dtype_code(handle: int) -> int:
+    get = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)(process.symbols()["aoti_torch_get_dtype"])
+    get(handle, ctypes.byref(code := ctypes.c_int32(-1)))
+    return code.value
