@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import os
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -43,7 +42,7 @@ class CompileClock:
 
 def prepare_backend() -> None:
     """Loads the compiler, so that the first compilation costs what any other does."""
-    if os.environ.get(routing.BACKEND_VARIABLE, "cpu") == "cpu":
+    if routing.compiles_for_host():
         with forks.importing:
             from pypto.backends.cpu.compiler import prepare
 

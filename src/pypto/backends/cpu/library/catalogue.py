@@ -12,6 +12,7 @@ from pypto.backends.cpu.library import (
     counters,
     matmul,
     sort,
+    tensors,
     threads,
     timers,
     torch_host,
@@ -26,6 +27,7 @@ _WHOLE: dict[str, Callable[[Module], None]] = {
     "boxes": boxes.define,
     "columns": columns.define,
     "builtin": builtin.define,
+    "tensors": tensors.define,
     "counters": counters.define,
     "timers": timers.define,
 }
