@@ -1,23 +1,27 @@
-"""The layers of a Llama decoder, in FP32.
+"""A Llama decoder. Its arithmetic is FP32, whatever the format of the weights.
 
 The number of tokens and the length of the cache are dynamic. `tile` is how many tokens meet a weight at once: the
-kernels that take it compile twice, for prompts and for single tokens. Weights are `[outputs, inputs]`, as in torch.
+kernels that take it compile twice, for prompts and for single tokens. A weight is the codes and the scales of a
+`formats.Weight`. Those of all layers are stacked, so that one launch runs them all.
 """
 
 import pypto
 from pypto import DT_FP32, DT_INT64, DYNAMIC, STATIC, Tensor
 
-QUERIES, KEYS = 64, 256  # a tile of attention scores
+from .formats import dequantise
+
+QUERIES, KEYS = 96, 256  # a tile of attention scores
 
 Rows = Tensor([DYNAMIC, STATIC], DT_FP32)
-Weight = Tensor([...], DT_FP32)
+Cache = Tensor([STATIC, STATIC, DYNAMIC, STATIC])  # layers, heads, tokens, dim
+
+
+def select(index, codes, scales):
+    return codes[index], None if scales is None else scales[index]
 
 
 def linear(x, weight):
-    if x.shape[0] > 1:
-        return pypto.matmul(x, weight, DT_FP32, b_trans=True)
-    # One token only streams the weights, and a fused multiply and sum reads them fastest.
-    return pypto.reshape(pypto.sum(weight * x, -1), [1, weight.shape[0]])
+    return pypto.matmul(x, dequantise(*weight)[:, : x.shape[1]], DT_FP32, b_trans=True)  # a group may be padded
 
 
 def rms_norm(x, gain, epsilon):
@@ -25,80 +29,108 @@ def rms_norm(x, gain, epsilon):
     return x * pypto.rsqrt(mean_square + epsilon) * gain
 
 
-def rotate_into(out, row, x, cos, sin):
-    """Stores at `row` the rotary embedding of each head in `[tokens, heads * dim]`, by angles `[tokens, dim / 2]`."""
-    half = cos.shape[-1]
-    split = [x.shape[1] // (2 * half), 2 * half]
-    heads = pypto.reshape(x, [x.shape[0], *split], valid_shape=[x.valid_shape[0], *split])
-    low, high = heads[:, :, :half], heads[:, :, half:]
-    cos, sin = pypto.unsqueeze(cos, 1), pypto.unsqueeze(sin, 1)
-    out = pypto.reshape(out, [out.shape[0], *split], inplace=True)
-    # Two stores, because `concat` would make every row of the tile valid, and compute it.
-    pypto.assemble(low * cos - high * sin, [row, 0, 0], out)
-    pypto.assemble(high * cos + low * sin, [row, 0, half], out)
+def rotate(heads, cos, sin):
+    low, high = heads[:, : cos.shape[0]], heads[:, cos.shape[0] :]
+    return pypto.concat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-@pypto.frontend.jit
-def embed(tokens: Tensor([DYNAMIC], DT_INT64), table: Weight, x: Rows):
-    for t in pypto.loop(tokens.shape[0]):
-        x[t:, :] = pypto.view(table, [1, table.shape[1]], [tokens[t], 0])
+def project(x, gain, w_qkv, cos, sin, keys, values, layer, epsilon, tile):
+    """Puts the new tokens' keys and values in the last rows of the cache, and gives their queries.
+
+    The heads that share a head of the cache have their queries in consecutive rows, so that one product serves them.
+    """
+    tokens, (_, shared, length, dim) = x.shape[0], keys.shape
+    width = w_qkv[0].shape[0]
+    group = width // (shared * dim) - 2
+    qkv, queries = pypto.tensor([tokens, width], DT_FP32), pypto.tensor([1, shared, tokens * group, dim], DT_FP32)
+    for t in pypto.loop(0, tokens, tile):
+        qkv[t:, :] = linear(rms_norm(x[t : t + tile], gain, epsilon), w_qkv)
+    for t in pypto.loop(tokens):
+        heads, position = pypto.reshape(qkv[t], [-1, dim]), length - tokens + t
+        rotated = rotate(heads[:-shared], cos[position], sin[position])
+        queries[0, :, t * group :, :] = pypto.reshape(rotated[:-shared], [shared, group, dim]) * dim**-0.5
+        keys[layer, :, position] = pypto.cast(rotated[-shared:], keys.dtype)
+        values[layer, :, position] = pypto.cast(heads[-shared:], values.dtype)
+    return queries, group
 
 
-@pypto.frontend.jit
-def project(
-    x: Rows, gain: Weight, w_qkv: Weight, cos: Rows, sin: Rows, queries: Rows, keys: Rows, values: Rows, epsilon, tile
-):
-    """Makes the queries of the new tokens, and puts their keys and values in the last rows of the cache."""
-    q_end, past = queries.shape[1], keys.shape[0] - x.shape[0]
-    k_end = q_end + keys.shape[1]
-    for t in pypto.loop(0, x.shape[0], tile):
-        qkv = linear(rms_norm(x[t : t + tile], gain, epsilon), w_qkv)
-        angles = cos[t : t + tile], sin[t : t + tile]
-        rotate_into(queries, t, qkv[:, :q_end], *angles)
-        rotate_into(keys, past + t, qkv[:, q_end:k_end], *angles)
-        values[past + t :, :] = qkv[:, k_end:]
-
-
-@pypto.frontend.jit
-def attend(queries: Rows, keys: Rows, values: Rows, out: Rows, dim):
-    """Causal grouped-query attention with a running softmax. The queries are those of the cache's last rows."""
-    heads, past = queries.shape[1] // dim, keys.shape[0] - queries.shape[0]
-    group = queries.shape[1] // keys.shape[1]
-    for h in pypto.loop(heads):
-        for t in pypto.loop(0, queries.shape[0], QUERIES):
-            q = pypto.view(queries, [QUERIES, dim], [t, h * dim]) * dim**-0.5
-            rows, visible = q.valid_shape[0], (past + t + QUERIES).min(keys.shape[0])
-            peak = pypto.full([QUERIES, 1], float("-inf"), DT_FP32, valid_shape=[rows, 1])
-            total = pypto.full([QUERIES, 1], 0.0, DT_FP32, valid_shape=[rows, 1])
-            weighted = pypto.full([QUERIES, dim], 0.0, DT_FP32, valid_shape=[rows, dim])
+def attend(queries, group, keys, values, layer):
+    """Causal attention with a running softmax. The queries are those of the cache's last rows."""
+    rows, (_, shared, length, dim) = queries.shape[2], keys.shape
+    past, results = length - rows // group, pypto.tensor(queries.shape, DT_FP32)
+    for h in pypto.loop(shared):
+        for r in pypto.loop(0, rows, QUERIES):
+            q = pypto.view(queries, [1, 1, QUERIES, dim], [0, h, r, 0])
+            column = [1, 1, QUERIES, 1]
+            live_column, visible = [*q.valid_shape[:3], 1], (past + (r + QUERIES - 1) // group + 1).min(length)
+            peak = pypto.full(column, float("-inf"), DT_FP32, valid_shape=live_column)
+            total = pypto.full(column, 0.0, DT_FP32, valid_shape=live_column)
+            weighted = pypto.full(q.shape, 0.0, DT_FP32, valid_shape=q.valid_shape)
             for s in pypto.loop(0, visible, KEYS):
-                corner, live = [s, h // group * dim], [(visible - s).min(KEYS), dim]
-                k = pypto.view(keys, [KEYS, dim], corner, valid_shape=live)
-                v = pypto.view(values, [KEYS, dim], corner, valid_shape=live)
-                scores = pypto.matmul(q, k, DT_FP32, b_trans=True)
-                scores += pypto.triu(pypto.full([QUERIES, KEYS], float("-inf"), DT_FP32), past + t - s + 1)
+                corner, live = [layer, h, s, 0], [1, 1, (visible - s).min(KEYS), dim]
+                k = pypto.cast(pypto.view(keys, [1, 1, KEYS, dim], corner, valid_shape=live), DT_FP32)
+                v = pypto.cast(pypto.view(values, [1, 1, KEYS, dim], corner, valid_shape=live), DT_FP32)
+                first_row = (pypto.arange(KEYS) + (s - past)) * group  # that may see each key
+                future = first_row > pypto.reshape(pypto.arange(QUERIES) + r, column)
+                scores = pypto.matmul(q, k, DT_FP32, b_trans=True) + pypto.where(future, float("-inf"), 0.0)
                 new_peak = pypto.maximum(peak, pypto.amax(scores, -1, keepdim=True))
                 weights, decay = pypto.exp(scores - new_peak), pypto.exp(peak - new_peak)
                 peak = new_peak
                 total = total * decay + pypto.sum(weights, -1, keepdim=True)
                 weighted = weighted * decay + pypto.matmul(weights, v, DT_FP32)
-            out[t:, h * dim :] = weighted / total
+            pypto.assemble(weighted / total, [0, h, r, 0], results)
+    attended = pypto.tensor([rows // group, shared * group * dim], DT_FP32)
+    for t in pypto.loop(rows // group):
+        attended[t] = pypto.reshape(results[0, :, t * group : (t + 1) * group], [-1])
+    return attended
 
 
-@pypto.frontend.jit
-def feed_forward(
-    attended: Rows, w_out: Weight, gain: Weight, w_gate_up: Weight, w_down: Weight, x: Rows, epsilon, tile
-):
+def feed_forward(x, attended, w_out, gain, w_gate_up, w_down, epsilon, tile):
     """Adds to `x` the projection of its attention, and then the SwiGLU network of the sum."""
-    inner = w_down.shape[1]
     for t in pypto.loop(0, x.shape[0], tile):
         hidden = x[t : t + tile] + linear(attended[t : t + tile], w_out)
         both = linear(rms_norm(hidden, gain, epsilon), w_gate_up)
+        inner = both.shape[1] // 2
         gate, up = both[:, :inner], both[:, inner:]
         x[t:, :] = hidden + linear(gate * pypto.sigmoid(gate) * up, w_down)
 
 
 @pypto.frontend.jit
-def predict(x: Rows, gain: Weight, w_head: Weight, logits: Rows, epsilon, tile):
+def embed(tokens: Tensor([DYNAMIC], DT_INT64), table: Tensor, x: Rows):
+    for t in pypto.loop(tokens.shape[0]):
+        x[t] = pypto.cast(table[tokens[t]], DT_FP32)
+
+
+@pypto.frontend.jit
+def transform(
+    x: Rows,
+    cos: Rows,
+    sin: Rows,
+    keys: Cache,
+    values: Cache,
+    attention_gain: Tensor,
+    mlp_gain: Tensor,
+    qkv: Tensor,
+    qkv_scales: Tensor,
+    out: Tensor,
+    out_scales: Tensor,
+    gate_up: Tensor,
+    gate_up_scales: Tensor,
+    down: Tensor,
+    down_scales: Tensor,
+    epsilon,
+    tile,
+):
+    """Takes `x` through every layer, in place."""
+    for layer in pypto.loop(keys.shape[0]):
+        w_qkv, w_out = select(layer, qkv, qkv_scales), select(layer, out, out_scales)
+        w_gate_up, w_down = select(layer, gate_up, gate_up_scales), select(layer, down, down_scales)
+        queries, group = project(x, attention_gain[layer], w_qkv, cos, sin, keys, values, layer, epsilon, tile)
+        attended = attend(queries, group, keys, values, layer)
+        feed_forward(x, attended, w_out, mlp_gain[layer], w_gate_up, w_down, epsilon, tile)
+
+
+@pypto.frontend.jit
+def predict(x: Rows, gain: Tensor, head: Tensor, head_scales: Tensor, logits: Rows, epsilon, tile):
     for t in pypto.loop(0, x.shape[0], tile):
-        logits[t:, :] = linear(rms_norm(x[t : t + tile], gain, epsilon), w_head)
+        logits[t:, :] = linear(rms_norm(x[t : t + tile], gain, epsilon), (head, head_scales))

@@ -1,46 +1,18 @@
 """The weights and the KV cache of one sequence, and the order in which the kernels run."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
 from . import kernels
+from .formats import FORMATS, Weight
+from .importance import input_importance
 
 PROMPT_TILE = 512
 
 
-class Layer(NamedTuple):
-    attention_gain: torch.Tensor
-    w_qkv: torch.Tensor
-    w_out: torch.Tensor
-    mlp_gain: torch.Tensor
-    w_gate_up: torch.Tensor
-    w_down: torch.Tensor
-
-    @classmethod
-    def of(cls, layer) -> "Layer":
-        attention, mlp = layer.self_attn, layer.mlp
-        return cls(
-            _gain(layer.input_layernorm),
-            _weight(attention.q_proj, attention.k_proj, attention.v_proj),
-            _weight(attention.o_proj),
-            _gain(layer.post_attention_layernorm),
-            _weight(mlp.gate_proj, mlp.up_proj),
-            _weight(mlp.down_proj),
-        )
-
-
 def _gain(norm) -> torch.Tensor:
     return norm.weight.detach().float()[None]
-
-
-def _weight(*linears) -> torch.Tensor:
-    """Layers that read the same input, as one."""
-    if any(linear.bias is not None for linear in linears):
-        raise ValueError("the kernels add no biases, and this model has them")
-    weights = [linear.weight.detach().float() for linear in linears]
-    return torch.cat(weights) if len(weights) > 1 else weights[0]
 
 
 def _tile(tokens: int) -> int:
@@ -48,21 +20,41 @@ def _tile(tokens: int) -> int:
 
 
 class Llama:
-    """Takes its weights from a `transformers.LlamaForCausalLM`, and never runs it."""
+    """Takes its weights from a `transformers.LlamaForCausalLM`, and stores them in one of `FORMATS`."""
 
-    def __init__(self, source, capacity: int):
+    def __init__(self, source, capacity: int, weights: str = "fp32"):
         config, body = source.config, source.model
         if config.model_type != "llama" or config.hidden_act != "silu":
             raise ValueError(f"the kernels are for llama with silu, not {config.model_type} with {config.hidden_act}")
         if body.rotary_emb.rope_type not in ("default", "linear", "llama3"):
             raise ValueError(f"{body.rotary_emb.rope_type} rotary embeddings are not supported")
-        self.layers = [Layer.of(layer) for layer in body.layers]
-        self.table = body.embed_tokens.weight.detach().float()
-        self.gain, self.w_head = _gain(body.norm), _weight(source.lm_head)
-        self.epsilon, self.heads, self.dim = config.rms_norm_eps, config.num_attention_heads, config.head_dim
+        if config.attention_bias or config.mlp_bias:
+            raise ValueError("the kernels add no biases, and this model has them")
+        if weights not in FORMATS:
+            raise ValueError(f"weights must be one of {', '.join(FORMATS)}, not {weights!r}")
+        dtype = FORMATS[weights]
+        importance = input_importance(source) if weights == "int4" else {}
+
+        def fused(*linears) -> Weight:
+            """Layers that read the same input, as one."""
+            matrix = torch.cat([linear.weight.detach().float() for linear in linears])
+            return Weight.encode(matrix, dtype, importance.get(linears[0], torch.ones(matrix.shape[1])))
+
+        attentions, mlps = [layer.self_attn for layer in body.layers], [layer.mlp for layer in body.layers]
+        self.layers = (
+            torch.stack([_gain(layer.input_layernorm) for layer in body.layers]),
+            torch.stack([_gain(layer.post_attention_layernorm) for layer in body.layers]),
+            *Weight.stack(fused(each.q_proj, each.k_proj, each.v_proj) for each in attentions),
+            *Weight.stack(fused(each.o_proj) for each in attentions),
+            *Weight.stack(fused(each.gate_proj, each.up_proj) for each in mlps),
+            *Weight.stack(fused(each.down_proj) for each in mlps),
+        )
+        self.gain, self.head, self.epsilon = _gain(body.norm), fused(source.lm_head), config.rms_norm_eps
+        # A token reads one row of the table, so fewer bits would gain no speed.
+        self.table = body.embed_tokens.weight.detach().to(torch.float32 if weights == "fp32" else torch.bfloat16)
         angles = torch.outer(torch.arange(capacity), body.rotary_emb.inv_freq.float())
         self.cos, self.sin = angles.cos(), angles.sin()
-        self.cache = torch.empty(len(self.layers), 2, capacity, config.num_key_value_heads * self.dim)
+        self.cache = torch.empty(2, len(body.layers), config.num_key_value_heads, capacity, config.head_dim)
         self.length = 0  # the tokens in the cache. Lowering it forgets the later ones
 
     def feed(self, tokens: Sequence[int], keep: int = 1) -> torch.Tensor:
@@ -72,18 +64,11 @@ class Llama:
             raise ValueError(f"expected at least {max(keep, 1)} tokens, each from 0 to {len(self.table) - 1}")
         if end > len(self.cos):
             raise ValueError(f"{end} tokens do not fit in a cache of {len(self.cos)}")
-        x = torch.empty(len(tokens), self.table.shape[1])
-        queries, attended = torch.empty(2, len(tokens), self.heads * self.dim)
-        cos, sin = self.cos[start:end], self.sin[start:end]
-        constants = self.epsilon, _tile(len(tokens))
-        logits = torch.empty(keep, self.w_head.shape[0])
-
+        x, logits = torch.empty(len(tokens), self.table.shape[1]), torch.empty(keep, len(self.table))
+        keys, values = self.cache[:, :, :, :end]
         kernels.embed(torch.tensor(tokens), self.table, x)
-        for layer, (keys, values) in zip(self.layers, self.cache[:, :, :end], strict=True):
-            kernels.project(x, layer.attention_gain, layer.w_qkv, cos, sin, queries, keys, values, *constants)
-            kernels.attend(queries, keys, values, attended, self.dim)
-            kernels.feed_forward(attended, layer.w_out, layer.mlp_gain, layer.w_gate_up, layer.w_down, x, *constants)
-        kernels.predict(x[-keep:], self.gain, self.w_head, logits, self.epsilon, _tile(keep))
+        kernels.transform(x, self.cos, self.sin, keys, values, *self.layers, self.epsilon, _tile(len(tokens)))
+        kernels.predict(x[-keep:], self.gain, *self.head, logits, self.epsilon, _tile(keep))
         self.length = end
         return logits
 
