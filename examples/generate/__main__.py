@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 from . import DEFAULT_MODEL
+from .formats import FORMATS
 from .model import Llama
 
 
@@ -33,6 +34,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m examples.generate", description=__doc__)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Llama model on the Hugging Face hub, or its folder")
+    parser.add_argument("--weights", choices=FORMATS, default="fp32", help="how the weights are stored")
     parser.add_argument("--tokens", type=int, default=100, help="the most to generate")
     parser.add_argument("--check", action="store_true", help="compare the logits and the text with transformers'")
     options = parser.parse_args()
@@ -42,14 +44,15 @@ def main() -> int:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     source = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     prompt, ends = encode(tokenizer, options.prompt), source.generation_config.eos_token_id
-    model = Llama(source, capacity=len(prompt) + options.tokens)
+    model = Llama(source, capacity=len(prompt) + options.tokens, weights=options.weights)
 
     answer, printer = [], TextStreamer(tokenizer, skip_special_tokens=True)
     for token in model.generate(prompt, options.tokens, stop=ends if isinstance(ends, list) else [ends]):
         answer.append(token)
         printer.put(torch.tensor([token]))
     printer.end()
-    return int(options.check and not compare(model, source, prompt, answer))
+    differs = options.check and not compare(model, source, prompt, answer)
+    return int(differs and options.weights == "fp32")  # rounded weights may well choose other words
 
 
 if __name__ == "__main__":

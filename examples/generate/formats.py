@@ -26,7 +26,9 @@ class Weight(NamedTuple):
         """`importance` says what an error costs in each column of `matrix`."""
         if dtype.is_floating_point:
             return cls(matrix.to(dtype))
-        groups, importance = (F.pad(x, [0, -x.shape[-1] % GROUP]).unflatten(-1, [-1, GROUP]) for x in (matrix, importance))
+        groups, importance = (
+            F.pad(x, [0, -x.shape[-1] % GROUP]).unflatten(-1, [-1, GROUP]) for x in (matrix, importance)
+        )
         codes = torch.empty(*groups.shape[:2], GROUP if dtype == torch.int8 else GROUP // 2, dtype=dtype)
         scales = torch.empty(*groups.shape[:2], 1, dtype=torch.float16)
         quantise(groups, importance, codes, scales)
