@@ -1,6 +1,6 @@
 """llama.cpp as a peer for text generation. It needs `pip install -e ".[llama-cpp]"` and a C++ compiler.
 
-The first use builds it for this processor, which takes minutes: ready-made builds may leave out the vector instructions.
+The first use builds it for this processor, which takes minutes: ready-made builds may lack the vector instructions.
 """
 
 import json
@@ -58,7 +58,7 @@ def _program(name: str) -> Path:
 
 
 def export(source, path: Path) -> None:
-    """Writes the model in FP32. With no tokenizer, and its heads in `transformers`' order, it serves only for timing."""
+    """Writes the model in FP32. With no tokenizer, and its heads in `transformers`' order, it is only for timing."""
     config, file = source.config, gguf.GGUFWriter(path, "llama")
     file.add_tokenizer_model("none")
     file.add_vocab_size(config.vocab_size)

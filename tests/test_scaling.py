@@ -212,7 +212,7 @@ def test_overlaps_are_those_of_every_pair():
                 for member in (joined := groups[a] | groups[b]):
                     groups[member] = joined
         expected = [(min(x), min(m for m in x if starts[m] == starts[n])) for n, x in enumerate(groups)]
-        assert list(aliasing.classify(starts, sizes, written)) == expected
+        assert [(x.group, x.origin) for x in aliasing.classify(starts, sizes, written)] == expected
 
 
 def test_each_buffer_takes_the_first_room_that_is_free_for_its_life():

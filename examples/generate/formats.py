@@ -16,7 +16,7 @@ Groups = Tensor([DYNAMIC, STATIC, STATIC])  # outputs, groups, and what a group 
 
 
 class Weight(NamedTuple):
-    """Floats are `[outputs, inputs]`, as in torch, with no scales. Byte `i` of a 4-bit group has codes `i` and `i + 16`."""
+    """Floats are `[outputs, inputs]`, with no scales. Byte `i` of a 4-bit group has codes `i` and `i + 16`."""
 
     codes: torch.Tensor
     scales: torch.Tensor | None = None

@@ -59,7 +59,7 @@ class Llama:
 
     def feed(self, tokens: Sequence[int], keep: int = 1) -> torch.Tensor:
         """Appends `tokens` to the sequence, and gives the logits that follow each of the last `keep`."""
-        start, end = self.length, self.length + len(tokens)
+        end = self.length + len(tokens)
         if not 0 < keep <= len(tokens) or not all(0 <= token < len(self.table) for token in tokens):
             raise ValueError(f"expected at least {max(keep, 1)} tokens, each from 0 to {len(self.table) - 1}")
         if end > len(self.cos):

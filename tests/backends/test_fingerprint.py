@@ -50,6 +50,8 @@ def records_in(value, found):
 
 def another(value):
     match value:
+        case None:
+            return ir.Register("until", 0, 1)
         case bool():
             return not value
         case int() | float() | Expr():

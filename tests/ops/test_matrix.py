@@ -309,7 +309,7 @@ def block_product(dtype=float8_e4m3fn, scale_a=(4, 2, 2), scale_dtype=pypto.DT_F
         (lambda: product(a_trans=1), TYPE_ERROR, "a_trans"),
         (lambda: product(extend_params=[]), TYPE_ERROR, "must be a dict"),
         (lambda: product(extend_params={"bias": 1}), TYPE_ERROR, "no key 'bias'"),
-        (lambda: product(out=float32), TYPE_ERROR, "out_dtype"),
+        (lambda: product(out="float32"), TYPE_ERROR, "out_dtype"),
         (lambda: block_product(scale_a=(4, 3, 2)), RUNTIME_ERROR, r"\[4, 2, 2\]"),
         (lambda: block_product(scale_dtype=float32), VALUE_ERROR, "FP8E8M0"),
         (lambda: block_product(pypto.DT_FP4_E1M2), VALUE_ERROR, "not FP4_E1M2"),

@@ -50,11 +50,11 @@ def recorded(**options):
 )
 def test_the_device_decides_and_then_the_variable(device, asked, chosen, monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", asked)
-    assert routing.choose(device) == (chosen, device)
+    assert routing.choose(device) == routing.Route(chosen, device)
 
 
 def test_npu_is_host_memory(npu):
-    assert routing.choose(torch.device("npu:3")) == ("cpu", HOST)
+    assert routing.choose(torch.device("npu:3")) == routing.Route("cpu", HOST, is_npu=True)
 
 
 @pytest.mark.parametrize("asked", ["cpu", "interpreter"])
@@ -89,7 +89,7 @@ def test_each_device_is_compiled_for_once(loaded):
     kernel = recorded()
     for device in [GPU, HOST, OTHER_GPU] * 2:
         kernel.executable_for(disjoint(2), device, False)
-    assert loaded == [("triton", GPU), ("cpu", HOST), ("triton", OTHER_GPU)]
+    assert [route[:2] for route in loaded] == [("triton", GPU), ("cpu", HOST), ("triton", OTHER_GPU)]
 
 
 def test_the_profiler_refuses_a_gpu(loaded):
@@ -100,7 +100,7 @@ def test_the_profiler_refuses_a_gpu(loaded):
 def test_a_timeline_asked_for_in_passing_does_not_stop_a_gpu(loaded):
     with pytest.warns(UserWarning, match="timeline that the options ask for is not written"):
         recorded(debug_options={"runtime_debug_mode": 1}).executable_for(disjoint(2), GPU, False)
-    assert loaded == [("triton", GPU)]
+    assert [route[:2] for route in loaded] == [("triton", GPU)]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ def test_four_bits_spare_the_important_inputs_and_keep_zeros():
     matrix[0], importance[5] = 0, 1000
     errors = decoded(*Weight.encode(matrix, torch.uint8, importance))[:, :48] - matrix
     assert errors[0].eq(0).all()
-    assert errors[:, 5].norm() < errors[:, 6].norm() / 4
+    even = decoded(*Weight.encode(matrix, torch.uint8, torch.ones(48)))[:, :48] - matrix
+    assert errors[:, 5].norm() < even[:, 5].norm() / 2
 
 
 def test_an_unknown_format_is_refused():

@@ -30,7 +30,7 @@ class SizeWatch:
         warn: Callable[[str, Location, str | None], None],
     ) -> None:
         self._program, self._suspects, self._blamed, self._warn = program, suspects, blamed, warn
-        self._variables = Signature(program).variables
+        self._variables = Signature(program).size_variables
         known = frozenset(self._variables)
         self._writes = [x for x in writes if all(extent.vars <= known for extent in (*x.target, *x.source))]
         self._examined: set[Hashable] = set()

@@ -20,7 +20,7 @@ from pypto.frontend.sites import UsersKernel
 
 
 @dataclass
-class _Call:
+class _GraphCall:
     """All of a call but its tensors and numbers. It lives as long as its kernel."""
 
     name: str
@@ -31,7 +31,7 @@ class _Call:
     positions: tuple[Position, ...]  # of the numbers
 
 
-_calls: weakref.WeakValueDictionary[str, _Call] = weakref.WeakValueDictionary()
+_calls: weakref.WeakValueDictionary[str, _GraphCall] = weakref.WeakValueDictionary()
 
 
 def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -49,8 +49,8 @@ def _remember(kernel: UsersKernel, constants: Any, *receivers: object) -> str:
     """A name for all of a call but its tensors and numbers, which no other process has. `self` stays itself."""
     form, args, kwargs, positions = thawed(constants)
     parts = form, (*receivers, *args[len(receivers) :]), kwargs, positions
-    key = _Call, constant_key(parts), *map(id, receivers)
-    call: _Call = kernel.in_graphs.setdefault(key, _Call(uuid.uuid4().hex, kernel, *parts))
+    key = _GraphCall, constant_key(parts), *map(id, receivers)
+    call: _GraphCall = kernel.in_graphs.setdefault(key, _GraphCall(uuid.uuid4().hex, kernel, *parts))
     _calls[call.name] = call
     return call.name
 

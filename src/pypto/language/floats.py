@@ -77,7 +77,7 @@ class SymbolicFloat(tiles.RunTimeNumber):
     __floordiv__, __rfloordiv__ = _binary("floor_div"), _binary("floor_div", reflected=True)
     __mod__, __rmod__ = _binary("remainder"), _binary("remainder", reflected=True)
     __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
-    __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _binary("eq"), _binary("ne")
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __hash__ = object.__hash__
 

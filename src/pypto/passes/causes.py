@@ -13,6 +13,7 @@ class Ordering(Enum):
     """Why the iterations of a loop run in order, or may have to."""
 
     CARRIED = auto()
+    STOPS = auto()
     SAME_PART = auto()
     LAYOUTS = auto()
     PACKED = auto()

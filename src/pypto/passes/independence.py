@@ -95,7 +95,7 @@ def _with_private(block: ir.Block, private: frozenset[ir.State]) -> Iterator[tup
 
 def _prove(loop: ir.Loop, footprints: dict[ir.Node, list[Footprint]], aliases: ir.Aliases) -> Independence:
     if loop.until:
-        return Independence("each iteration decides whether there is another")
+        return Independence((Hazard(Ordering.STOPS, None, loop.loc),))
     by_memory: dict[ir.Buffer, list[Footprint]] = defaultdict(list)
     hazards = []
     for node, private in _with_private(loop.body, loop.private):

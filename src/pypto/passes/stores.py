@@ -38,7 +38,7 @@ def align_stores(program: ir.Program, _: Target) -> ir.Program:
         for node in block:
             replacement = None
             if isinstance(node, ir.Store) and _is_box(node) and memory(node.ref.buffer) not in reads[node.value]:
-                epilogue = Epilogue(node, uses, local)
+                epilogue = PointwiseTail(node, uses, local)
                 # Iterations that see one memory in two shapes cannot be proved independent.
                 may_reshape = node in outermost or accesses[memory(node.ref.buffer)] == 1
                 replacement = _by_pieces(epilogue) or (_before_reshape(epilogue) if may_reshape else None)
@@ -77,7 +77,7 @@ def _only_narrows(tile: ir.Tile) -> bool:
     return all(map(proves_at_most, tile.valid, tile.source.valid))
 
 
-class Epilogue:
+class PointwiseTail:
     """The pointwise tiles that serve one store alone. Its `inputs` are the other tiles that only they read."""
 
     def __init__(self, store: ir.Store, uses: Counter[ir.Tile], local: set[ir.Node]) -> None:
@@ -102,7 +102,8 @@ class Epilogue:
     def at(self, shape: ir.Shape, valid: ir.Index, index: ir.Index, known: dict[ir.Tile, ir.Tile]) -> list[ir.Tile]:
         """Ends in `value[index]`, for an `index` that is valid. `known` has that already for some inputs."""
         made: list[ir.Tile] = []
-        inner, moved = set(self.tiles), {}
+        inner, renamed = set(self.tiles), Substitution()
+        moved = renamed.objects
 
         def view(tile: ir.Tile, at: ir.Index) -> ir.Tile:
             if isinstance(tile, ir.Fill):
@@ -119,12 +120,12 @@ class Epilogue:
             if isinstance(tile, ir.Remap):
                 moved[tile] = moved[tile.source]
             else:
-                moved[tile] = dataclasses.replace(Substitution(objects=moved)(tile), shape=shape, valid=valid)
+                moved[tile] = dataclasses.replace(renamed(tile), shape=shape, valid=valid)
                 made.append(moved[tile])
         return made
 
 
-def _by_pieces(epilogue: Epilogue) -> ir.Block | None:
+def _by_pieces(epilogue: PointwiseTail) -> ir.Block | None:
     store, concats = epilogue.store, [x for x in epilogue.inputs if isinstance(x, ir.Concat)]
     if not concats or epilogue.reads(ir.Matmul):  # a product takes its epilogue only whole
         return None
@@ -159,7 +160,7 @@ def _in_bounds(store: ir.Store, piece: ir.Tile) -> ir.Index:
     )
 
 
-def _before_reshape(epilogue: Epilogue) -> ir.Block | None:
+def _before_reshape(epilogue: PointwiseTail) -> ir.Block | None:
     store, value = epilogue.store, epilogue.store.value
     reshape = next((x for x in epilogue.inputs if isinstance(x, ir.Remap) and _is_computed_reshape(x)), None)
     if reshape is None or store.ref.buffer.strides or store.ref.buffer.is_packed:

@@ -28,6 +28,7 @@ _ORDERINGS = {
         "it carries {name} from one iteration to the next",
         "compute it from the loop's index, or read it from a table made beforehand",
     ),
+    Ordering.STOPS: ("each iteration decides whether there is another", ""),
     Ordering.SAME_PART: (
         "its iterations write the same part of {name}: {accesses}",
         "give each iteration its own part to write",

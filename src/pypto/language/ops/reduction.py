@@ -108,7 +108,8 @@ def var(input: Tensor, dim: int | Sequence[int] | None = None, correction: Scala
     deviation = apply("sub", x, apply("div", _total(x, axes), count))
     squares = _total(apply("mul", deviation, deviation), axes)
     less: Any = scalar_operand(correction, "correction")
-    freedom = floats.extreme("gt", 0, count - less) if isinstance(less, RunTimeNumber) else max(0, count - less)
+    left = count - less
+    freedom = floats.extreme("gt", 0, left) if isinstance(left, RunTimeNumber) else max(0, left)
     variance = apply("div", squares, freedom)
     return result(_without(variance, axes, keepdim), input.dtype)
 

@@ -123,7 +123,7 @@ class ForStatement(LoopWatcher):
 
     def __init__(self, iterable: Iterable[Any], rebinds: Mention, uses: Mention, stop: Mention = lambda: ()) -> None:
         self._iterable, self._rebinds, self._uses, self._trace = iterable, rebinds, uses, active()
-        self._outside = self._trace and self._trace.region
+        self._outside = self._trace.region if self._trace else None
         self._bodies: dict[Region, LoopBody] = {}
         self._stop = Places.named_in(stop)
 

@@ -77,10 +77,7 @@ def _unshared(result: Any, operands: Sequence[object]) -> Any:
 
 def refuse_torch_tensors(values: Sequence[object]) -> None:
     if any(isinstance(each, torch.Tensor) for value in values for each in listed(value)):
-        type_error(
-            "a torch.Tensor is no value of the kernel. Pass it as an argument, make it with pypto.arange, pypto.full "
-            "or `x.new_zeros`, or use a Python number"
-        )
+        type_error(f"a torch.Tensor is no value of the kernel. {ARRAY_REMEDY}")
 
 
 def spelt(name: str, what: str, function: AnyFunction) -> AnyFunction:
