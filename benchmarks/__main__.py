@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib
+import itertools
 import statistics
 import timeit
 import types
@@ -14,8 +15,10 @@ import torch
 import pypto
 from benchmarks import chart, first_call, limits, scaling, timing
 from benchmarks.checking import check, checked_call
+from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.styles import STYLES
 from benchmarks.tables import ms, table
+from benchmarks.varied_workloads import VARIED_WORKLOADS
 from benchmarks.workloads import WORKLOADS
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.memory import HostScratch
@@ -32,14 +35,18 @@ def on_one_thread(call):
     torch.set_num_threads(threads)
 
 
+def peer_calls(workload, inputs, with_compile):
+    peers = {"eager": workload.reference, "rival": workload.rival}
+    if with_compile:
+        torch.compiler.reset()
+        peers["compile"] = torch.compile(workload.reference)
+    return {name: functools.partial(peer, *inputs) for name, peer in peers.items() if peer}
+
+
 def speed(workload, options, ratios):
     inputs = workload.inputs()
     ours, outputs = checked_call(workload, inputs)
-    peers = {"eager": workload.reference, "rival": workload.rival}
-    if options.compile:
-        torch.compiler.reset()
-        peers["compile"] = torch.compile(workload.reference)
-    calls = {name: functools.partial(peer, *inputs) for name, peer in peers.items() if peer}
+    calls = peer_calls(workload, inputs, options.compile)
     if workload.name == "matmul":
         calls["rival"] = functools.partial(np.matmul, *(x.numpy() for x in inputs), out=outputs[0].clone().numpy())
     yardsticks = limits.yardsticks(workload.name, inputs, outputs)
@@ -78,11 +85,21 @@ def costs(workload, options):
     yield from (f"{times['large' + kind] / times['small' + kind]:.1f}" for kind in ("", " copy"))
 
 
-def style(workload, options):
-    inputs = workload.inputs()
-    ours, _ = checked_call(workload, inputs)
-    times = timing.race({"ours": ours, "eager": functools.partial(workload.reference, *inputs)}, options.rounds)
-    return workload.name, ms(times["ours"]), ms(times["eager"]), f"**{times['eager'] / times['ours']:.2f}**"
+def against_peers(title, workloads, options, with_compile):
+    ratios, names = [], ["ours", "eager", "rival", "compile"][: 3 + with_compile]
+
+    def row(workload):
+        inputs = workload.inputs()
+        ours, _ = checked_call(workload, inputs)
+        peers = peer_calls(workload, inputs, with_compile)
+        times = timing.race({"ours": ours, **peers}, options.rounds)
+        ratios.append(min(times[name] for name in peers) / times["ours"])
+        return workload.name, *(ms(times.get(name)) for name in names), f"**{ratios[-1]:.2f}**"
+
+    if chosen := [each for each in workloads if each.name in options.names or not options.names]:
+        header = ["Workload", "OpenPTO", "Eager", "Rival", "torch.compile"][: 1 + len(names)]
+        table(f"{title}, in ms", [*header, "Speed-up"], map(row, chosen))
+        print(f"\nGeometric mean against the fastest peer: {statistics.geometric_mean(ratios):.2f} times.")
 
 
 def launch_cost():
@@ -99,16 +116,32 @@ def launch_cost():
         shift = settings.a + settings.b + settings.c + settings.d + settings.e
         out[:] = a + b + (shift + sum(settings.table[key] for key in range(5)))
 
-    a, b, out = (torch.randn(32, 32) for _ in range(3))
-    calls = [lambda: add(a, b, out), lambda: configured(a, b, out), lambda: torch.add(a, b, out=out)]
-    for call in calls[:2]:
+    @pypto.frontend.jit
+    def scaled(a: pypto.Tensor, b: pypto.Tensor, out: pypto.Tensor, factor):
+        out[:] = a + b * factor
+
+    @pypto.frontend.jit
+    def unpack(a: pypto.Tensor, codes: pypto.Tensor([pypto.STATIC] * 2, pypto.DT_INT4), out: pypto.Tensor):
+        out[0:1, :] = a[0:1] + pypto.cast(codes, pypto.DT_FP32)
+
+    (a, b, out), codes = (torch.randn(32, 32) for _ in range(3)), torch.zeros(1, 16, dtype=torch.uint8)
+    factors = itertools.count(1.0)
+    calls = {
+        "A warm call on 32 x 32": lambda: add(a, b, out),
+        "With ten guarded reads": lambda: configured(a, b, out),
+        "With a number that changes": lambda: scaled(a, b, out, next(factors)),
+        "With a 4-bit argument": lambda: unpack(a, codes, out),
+    }
+    for call, expected in zip(calls.values(), [a + b] * 3 + [a[:1]], strict=True):
         out.zero_()
         call()
-        check("add", [out], [a + b], 0)
+        check("add", [out[: len(expected)]], [expected], 0)
+    titles, calls = list(calls), [*calls.values(), lambda: torch.add(a, b, out=out)]
     rounds = [[timeit.timeit(call, number=5000) / 5000 * 1e6 for call in calls] for _ in range(21)]
-    ours, guarded, theirs = map(statistics.median, zip(*rounds, strict=True))
-    print(f"\nA warm call on 32 x 32: {ours:.2f} us, {ours / theirs:.1f} times `torch.add(out=)` ({theirs:.2f} us).")
-    print(f"With ten guarded reads: {guarded:.2f} us, {guarded / theirs:.1f} times.")
+    *ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print(f"\n`torch.add(out=)`: {theirs:.2f} us.")
+    for title, each in zip(titles, ours, strict=True):
+        print(f"{title}: {each:.2f} us, {each / theirs:.1f} times.")
 
 
 def example(name, options):
@@ -132,7 +165,8 @@ def main():
     parser.add_argument("--speed-only", action="store_true", help="skip first calls, scratch and scaling")
     parser.add_argument("--chart", type=Path, help="write the speed-ups to this SVG file")
     options = parser.parse_args()
-    if unknown := set(options.names) - {*EXAMPLES, *(each.name for each in WORKLOADS + STYLES)}:
+    known = [each.name for each in WORKLOADS + HARD_WORKLOADS + VARIED_WORKLOADS + STYLES]
+    if unknown := set(options.names) - {*EXAMPLES, *known}:
         parser.error(f"unknown names: {', '.join(sorted(unknown))}")
     chosen = [each for each in WORKLOADS if each.name in options.names or not options.names]
     timing.keep_freed_memory()
@@ -160,8 +194,9 @@ def main():
         header = ["Workload", "First call, s", "With a warm cache, s", "torch.compile's first call, s", "Scratch, KiB"]
         header += ["Scratch at 10 times", "Time at 10 times, as a ratio", "The same for streaming"]
         table("Compiling, memory and scaling", header, (costs(each, options) for each in chosen))
-    if styles := [each for each in STYLES if each.name in options.names or not options.names]:
-        table("Other styles", ["Kernel", "OpenPTO, ms", "Eager, ms", "Speed-up"], (style(x, options) for x in styles))
+    against_peers("Against hand-tuned routines", HARD_WORKLOADS, options, options.compile)
+    against_peers("The same work in other forms", VARIED_WORKLOADS, options, options.compile)
+    against_peers("Other styles", STYLES, options, with_compile=False)
     if examples := [name for name in EXAMPLES if name in options.names or not options.names]:
         header = ["Example", "OpenPTO, ms", "Eager, ms", "Speed-up", "First call, s"]
         table("Examples", header, (example(name, options) for name in examples))

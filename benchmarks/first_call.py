@@ -8,7 +8,7 @@ import tempfile
 import torch
 
 from benchmarks import timing
-from benchmarks.workloads import WORKLOADS
+from pypto.runtime.kernel import prepare_backend
 
 
 def as_tuple(result):
@@ -28,11 +28,15 @@ def measure(name, with_compile):
 
 
 if __name__ == "__main__":
-    (workload,) = (each for each in WORKLOADS if each.name == sys.argv[1])
+    loading = timing.seconds(prepare_backend)  # which the first decorator would do
+    from benchmarks.hard_workloads import HARD_WORKLOADS
+    from benchmarks.workloads import WORKLOADS
+
+    (workload,) = (each for each in WORKLOADS + HARD_WORKLOADS if each.name == sys.argv[1])
     inputs = workload.inputs()
     outputs = [torch.zeros(x.shape, dtype=x.dtype) for x in as_tuple(workload.reference(*inputs))]
     if sys.argv[2] == "ours":
-        print(timing.seconds(lambda: workload.kernel(*inputs, *outputs)))
+        print(loading + timing.seconds(lambda: workload.kernel(*inputs, *outputs)))
     else:
         compiled = torch.compile(workload.reference)
         print(timing.seconds(lambda: compiled(*inputs)))

@@ -144,3 +144,13 @@ def test_annotations_from_a_factory_that_has_returned():
     assert torch.equal(out, x[:, :2] * 2)
     with pytest.raises(FeError, match="out of reach"):
         kernel(x.to(torch.uint8), out)
+
+
+def test_a_declared_tensor_or_none():
+    @pypto.jit
+    def shifted(x: Tensor, bias: Tensor([4], pypto.DT_FP32) | None):
+        x[:] = x + (1.0 if bias is None else bias)
+
+    shifted(x := torch.zeros(4), None)
+    shifted(x, torch.arange(4.0))
+    assert x.tolist() == [1, 2, 3, 4]

@@ -74,16 +74,6 @@ class Refused:
 # A quantised layer
 
 
-class TestIntegerWeightsTimesScales(Refused):
-    words, reference = "pypto.cast", lambda x, codes, gain: x @ (codes * gain)
-
-    def attempt(x, codes, gain, out):
-        out[:] = x @ (codes * gain)
-
-    def remedied(x, codes, gain, out):
-        out[:] = x @ (pypto.cast(codes, FP32) * gain)
-
-
 class TestProductOfTwoDtypes(Refused):
     words, reference = "pypto.cast", lambda half, w: half.float() @ w
 
@@ -246,26 +236,6 @@ class TestNumpyArrayOfATensor(TestMathOnATensor):
         out[:] = np.exp(np.asarray(x))
 
 
-class TestRootOfADynamicSize(Refused):
-    words, reference = "pypto.full([1], n, pypto.DT_FP32)", lambda x: x[0] / math.sqrt(len(x))
-
-    def attempt(x: Rows, out):
-        out[:] = x[0] / math.sqrt(x.shape[0])
-
-    def remedied(x: Rows, out):
-        out[:] = x[0] / pypto.sqrt(pypto.full([1], x.shape[0], pypto.DT_FP32))
-
-
-class TestCat(Refused):
-    words, reference = "pypto.concat", lambda x, w: torch.cat([w, x])
-
-    def attempt(x, w, out):
-        out[:] = pypto.cat([w, x])
-
-    def remedied(x, w, out):
-        out[:] = pypto.concat([w, x])
-
-
 # A scan
 
 
@@ -381,11 +351,6 @@ class TestList(Refused):
 
     def remedied(gain, out):
         out[:] = gain / pypto.amax(gain, 0)
-
-
-class TestFloat(TestList):
-    def attempt(gain, out):
-        out[:] = gain / float(pypto.amax(gain, 0))
 
 
 class TestTensorAsACondition(Refused):
@@ -547,9 +512,29 @@ def cross_entropy_gradient(ids, x):
     x[pypto.arange(len(ids)), ids] -= 1
 
 
+def integer_weights(x, codes, gain, out):
+    out[:] = x @ (codes * gain)
+
+
+def root_of_a_dynamic_size(x: Rows, out):
+    out[:] = x[0] / math.sqrt(x.shape[0])
+
+
+def cat(x, w, out):
+    out[:] = pypto.cat([w, x])
+
+
+def as_float(gain, out):
+    out[:] = gain / float(pypto.amax(gain, 0))
+
+
 @pytest.mark.parametrize(
     ("attempt", "reference"),
     [
+        (integer_weights, lambda x, codes, gain: x @ (codes * gain)),
+        (root_of_a_dynamic_size, lambda x: x[0] / math.sqrt(len(x))),
+        (cat, lambda x, w: torch.cat([w, x])),
+        (as_float, lambda gain: gain / gain.max()),
         (torchs_dtypes, lambda half: half.float() * 2),
         (dtype_tests, lambda half: -half),
         (mask_with_the_least_value, lambda x: x.masked_fill(x < 0, torch.finfo().min)),

@@ -14,6 +14,7 @@ import operator
 import os
 import sys
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -314,8 +315,9 @@ def test_a_helper_that_is_reloaded_or_patched(tmp_path, monkeypatch):
     assert call() == -2
 
 
-@pytest.mark.filterwarnings("ignore:`kernel` keeps compiling")
 def test_the_state_of_a_constant_argument(traces):
+    warnings.filterwarnings("ignore", "`kernel` keeps compiling")
+
     class Described(Settings):
         def __repr__(self):
             return "settings"

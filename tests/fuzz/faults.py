@@ -6,14 +6,24 @@ Each file is given with the motifs of `near_misses.py` that exercise it.
 SCHEDULES = "tests/passes/test_schedules.py::"
 
 FAULTS = {
-    ("passes/coarsen.py", "merging"): [
-        (" or not read.isdisjoint(written)", ""),
-        (" or len(set(written)) < len(written)", ""),
-        ("return node.axis != 0", "return True"),
-        ("node.index[0] == self._row and ", ""),
-        (" and node.b not in self.tiles", ""),
-        ("ex.minimum(limit, covered) if is_clamp", "covered if is_clamp"),
-        ("(row % self.height, ", "(row, "),
+    ("passes/accumulation.py", "tiling"): [
+        (" if x.buffer not in may_be_negative_zero", ""),
+        (" and is_current:", ":"),
+    ],
+    ("passes/coarsen.py", "merging tiling"): [
+        (" and running.stay_apart(aliases)", ""),
+        ("_require(axis != node.axis)", "pass"),
+        ("_require(axis != len(node.shape) - 1)", "pass"),
+        ("ex.minimum(self._limit(extent), covered)", "covered"),
+        ("else at % self._step for", "else at for"),
+    ],
+    ("passes/periods.py", "weights"): [
+        ("if divisor > 0 and dividend.low >= 0 and rest.low >= 0 and rest.high < unit:", "if True:"),
+        ('unproved(fields["guards"])', "()"),
+    ],
+    ("passes/split_rows.py", "chain"): [
+        ("case ir.Reduce() if tile.axis < len(cuts) - 1:", "case ir.Reduce() if False:"),
+        ("ex.clamp(extent - self._start(cut), size)", "ex.clamp(extent, size)"),
     ],
     ("passes/copies.py", "copies"): [
         ("aliases.origin(node.target) is aliases.origin(node.source)", "node.target.dtype is node.source.dtype"),
@@ -47,7 +57,7 @@ FAULTS = {
         ("doubts[memory] = _suspect(accesses, loop, varying)", "pass"),
     ],
     ("passes/inlining.py", "hazards"): [
-        ("ir.Concat | ir.Reduce | ir.Scan | ir.Sort | ir.Matmul", "ir.Concat | ir.Reduce | ir.Sort | ir.Matmul"),
+        ("isinstance(node, (ir.Concat, *_WHOLE))", "isinstance(node, (ir.Concat, *_WHOLE[2:]))"),
     ],
     ("passes/liveness.py", "counting"): [
         ("._replace(overwrites=frozenset())", ""),
@@ -115,6 +125,5 @@ FAULTS = {
         ("exprs = (operand.direct.start, ", "exprs = ("),
         (", product.extents[-1], product.depth)", ", product.depth)"),
         (" and operand.padded is None", ""),
-        ("loop not in inner_levels and ", ""),
     ],
 }

@@ -113,14 +113,14 @@ class Generator:
 
     def binary(self, x):
         other = self.shaped([1 if self.rng.random() < 0.25 else size for size in x.shape], x.dtype)
-        a, b = self.rng.sample([self.small(x).name, self.small(other).name], 2)
+        a, b = self.rng.sample([whole := self.small(x).name, self.small(other).name], 2)
         forms = [
             f"{a} + {b}",
             f"{a} - {b}",
             f"{a} * {b}",
             f"pypto.maximum({a}, {b})",
             f"pypto.where({a} > {b}, {b}, {a})",
-            f"{a} {self.rng.choice('+*')} {self.operand(other)}",
+            f"{whole} {self.rng.choice('+*')} {self.operand(other)}",
         ]
         return self.define(self.rng.choice(forms), x.shape, x.dtype)
 

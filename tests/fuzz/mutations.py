@@ -59,6 +59,7 @@ class Fault(NamedTuple):
         """Each function or method that it changes, with its new code."""
         path = SOURCES / self.file
         right, wrong = (_codes(compile(source, path, "exec")) for source in self.sources())
+        gc.unfreeze()  # or it would not list them
         own = (x for x in gc.get_objects() if type(x) is types.FunctionType and x.__code__.co_filename == str(path))
         keys = {function: _key(function.__code__) for function in own if "<" not in function.__qualname__}
         return {function: wrong[key] for function, key in keys.items() if right[key] != wrong[key]}

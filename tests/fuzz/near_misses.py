@@ -8,7 +8,7 @@ ROWS, SIDE = 64, 8
 FP32 = "DT_FP32"
 # Each motif, and a little more than the number of ways in which it can miss.
 MISSES = {"sweep": 34, "merging": 16, "packing": 9, "slabs": 16, "copies": 6}
-MISSES |= {"joined": 7, "reshaped": 8, "tall": 5, "tiling": 30, "chain": 22}
+MISSES |= {"joined": 7, "reshaped": 8, "tall": 5, "tiling": 30, "chain": 22, "weights": 9}
 MISSES |= dict.fromkeys(["hazards", "snapshot", "counting"], 1)  # these are random throughout
 
 
@@ -21,6 +21,8 @@ class NearMisses(Generator):
         self.parameters = [Array(name, (ROWS, self.columns), FP32) for name in "abcd"]
         self.memories = self.parameters[:2]
         self.motif = rng.choice([*MISSES, "sweep", "sweep", "hazards", "hazards", "hazards", "counting"])
+        if self.motif == "weights":
+            self.parameters[2] = Array("c", (ROWS, self.columns), "DT_INT8")
         # One miss would hide another, so a kernel has few.
         self.misses = {rng.randrange(MISSES[self.motif]) for _ in range(rng.choice([1, 1, 1, 2]))}
 
@@ -185,6 +187,28 @@ class NearMisses(Generator):
         )
         result = rng.choice(["p", "p", "p - pypto.amax(p, -2, True)", "pypto.transpose(p, -2, -1)"])
         self.emit(f"pypto.assemble({result}, [{'0, ' * len(batch)}{rng.choice([0, 3])}, {head} * 4], whole)")
+
+    def weights(self):
+        """A product whose right operand is unpacked and scaled, and may never be stored."""
+        rng, dtype = self.rng, self.rng.choice([FP32, FP32, "DT_BF16", "DT_FP16"])
+        outputs, groups, half = rng.choice([3, 16, 21]), rng.choice([1, 2, 3]), rng.choice([4, 16, 16])
+        i, rows = self.repeat(2) if rng.random() < 0.3 else "0", rng.choice([1, 1, 3, 8, 20])
+        depth, corner = 2 * groups * half, self.usually(i, 50, -1)
+        self.emit(f"p = pypto.view(c, [{outputs * groups}, {half}], [{corner}, 0])")
+        self.emit(f"p = pypto.reshape(p, [{outputs}, {groups}, {half}])")
+        nibbles = ["p & 15, (p >> 4) & 15"] * 2 + ["p, p"]
+        self.emit(f"codes = pypto.cast(pypto.concat([{rng.choice(nibbles)}], -1), {dtype}) - {rng.choice([0, 8])}.0")
+        scale = rng.choice([[outputs, groups, 1], [outputs, 1, 1], [1, 1, 2 * half]])
+        self.emit(f"scale = pypto.reshape(pypto.view(b, [{scale[0]}, {scale[1] * scale[2]}], [0, 0]), {scale})")
+        self.emit(f"w = pypto.reshape(codes * pypto.cast(scale, {dtype}), [{outputs}, {depth}])")
+        if across := rng.random() < 0.3:
+            outputs, depth = depth, outputs
+        valid = self.usually(depth, depth - 1, f"table[2] * 9 % {depth}")
+        live = rng.choice([rows, rows, f"table[1] % {rows + 1}"])
+        self.emit(f"x = pypto.cast(pypto.view(a, [{rows}, {depth}], [{i}, 0], valid_shape=[{live}, {valid}]), {dtype})")
+        self.emit(self.usually("pass", "b[0:, :] = a[9:12, :]", "c[0:, :] = c[7:9, :]"))
+        self.emit(f"y = pypto.matmul(x, w, {FP32}, b_trans={not across})")
+        self.emit(f"pypto.assemble(pypto.clip(y, -4, 4) if {i != '0'} else y, [{i} * 20, 0], {self.usually('d', 'b')})")
 
     def packing(self):
         """Rows from a table by one matrix, which may be packed ahead of the loop."""

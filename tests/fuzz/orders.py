@@ -104,6 +104,6 @@ def dealing():
     with (
         mock.patch.object(compiler, "_linker", functools.cache(DealingLinker)),
         mock.patch.multiple(threads, GRAIN=1, Tickets=SingleTickets),
-        mock.patch.multiple(scheduling, BLOCK_BYTES=32, BLOCK_ROWS=2),
+        mock.patch.multiple(scheduling, BLOCK_BYTES=32, BLOCK_ROWS=2, COMPUTED_OPERAND=200),
     ):
         yield dealer

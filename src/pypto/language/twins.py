@@ -48,6 +48,8 @@ def twin_of(function: object, arguments: Sequence[object]) -> Callable[..., Any]
         return None
     if (function is int or function is bool) and isinstance(arguments[0], SymbolicScalar):
         return None  # in PyPTO these ask for the value while compiling
+    if any(isinstance(each, Tensor) and any(size != 1 for size in each.shape) for each in arguments):
+        return None  # Python's error then gets the remedy for tensors
     note_extension(f"`{getattr(function, '__name__', '')}` of a run-time value", "Compute it with tensors")
     return lambda *given: twin(*(each.item() if isinstance(each, Tensor) else each for each in given))
 

@@ -15,6 +15,7 @@ from pypto.passes.stores import align_stores
 from pypto.passes.target import Target
 
 BLOCK_BYTES, BLOCK_ROWS = 256 << 10, 48  # two such tiles share L2 with the right operands
+COMPUTED_OPERAND = 1 << 14
 
 
 def target_for(processor: Processor) -> Target:
@@ -32,7 +33,7 @@ def target_for(processor: Processor) -> Target:
         inline_depth=40,  # bounds recursion and register pressure
         min_transpose=8,
         masks_operands=False,
-        computed_operand=1 << 14,
+        computed_operand=COMPUTED_OPERAND,
         group_stages=24,  # compile time grows faster than the size of a function
         whole_row_columns=tasks.COLUMNS,
         whole_row_rows=48,  # enough to share out among threads without splitting rows

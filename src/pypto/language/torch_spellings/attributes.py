@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from pypto.language import recorder
 from pypto.language.ops.operands import is_number
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.calling import AnyFunction, fitted, spelt, unless_refused, written
@@ -103,6 +104,9 @@ def _operators() -> dict[str, AnyFunction]:
     for operator, (symbol, name) in _ARITHMETIC.items():
         members[f"__r{operator}__"] = _operator(f"__r{operator}__", name, symbol, _reflected(SPELLINGS[name]))
         members[f"__i{operator}__"] = _augmented(operator, name, f"`{symbol}=` on these operands")
+    either = members["__or__"]
+    # An annotation may say `Tensor(...) | None`. Every tensor parameter takes None anyway.
+    members["__or__"] = lambda self, other: self if other is None and not recorder.active() else either(self, other)
     return members
 
 

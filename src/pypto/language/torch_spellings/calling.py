@@ -12,6 +12,7 @@ import torch
 
 from pypto.error import FeError, type_error, value_error
 from pypto.language import ops, recorder
+from pypto.language.misfits import ARRAY_REMEDY
 from pypto.language.tensor import Tensor, require_tensor
 from pypto.language.torch_spellings.promotion import category, converted
 from pypto.language.torch_spellings.shapes import listed
