@@ -42,7 +42,7 @@ class Weight(NamedTuple):
 
 def dequantise(codes, scales):
     if scales is None:
-        return pypto.cast(codes, DT_FP32)
+        return codes
     if codes.dtype == DT_UINT8:
         nibbles = pypto.concat([pypto.bitwise_and(codes, 15), pypto.bitwise_right_shift(codes, 4)], -1)
         levels = pypto.cast(nibbles, DT_FP32) - 8

@@ -1,4 +1,4 @@
-"""A Llama decoder. Its arithmetic is FP32, whatever the format of the weights.
+"""A Llama decoder. With weights narrower than FP32, a prompt meets them in BF16. All other arithmetic is FP32.
 
 The number of tokens and the length of the cache are dynamic. `tile` is how many tokens meet a weight at once: the
 kernels that take it compile twice, for prompts and for single tokens. A weight is the codes and the scales of a
@@ -6,7 +6,7 @@ kernels that take it compile twice, for prompts and for single tokens. A weight 
 """
 
 import pypto
-from pypto import DT_FP32, DT_INT64, DYNAMIC, STATIC, Tensor
+from pypto import DT_BF16, DT_FP32, DT_INT64, DYNAMIC, STATIC, Tensor
 
 from .formats import dequantise
 
@@ -21,7 +21,10 @@ def select(index, codes, scales):
 
 
 def linear(x, weight):
-    return pypto.matmul(x, dequantise(*weight)[:, : x.shape[1]], DT_FP32, b_trans=True)  # a group may be padded
+    """Many tokens make this a matter of arithmetic, which BF16 halves on some processors."""
+    dtype = DT_BF16 if x.shape[0] > 1 and weight[0].dtype != DT_FP32 else DT_FP32
+    matrix = pypto.cast(dequantise(*weight), dtype)[:, : x.shape[1]]  # a group may be padded
+    return pypto.matmul(pypto.cast(x, dtype), matrix, DT_FP32, b_trans=True)
 
 
 def rms_norm(x, gain, epsilon):

@@ -54,7 +54,8 @@ class Llama:
         self.table = body.embed_tokens.weight.detach().to(torch.float32 if weights == "fp32" else torch.bfloat16)
         angles = torch.outer(torch.arange(capacity), body.rotary_emb.inv_freq.float())
         self.cos, self.sin = angles.cos(), angles.sin()
-        self.cache = torch.empty(2, len(body.layers), config.num_key_value_heads, capacity, config.head_dim)
+        shape = 2, len(body.layers), config.num_key_value_heads, capacity, config.head_dim
+        self.cache = torch.empty(shape, dtype=torch.float32 if weights == "fp32" else torch.float16)
         self.length = 0  # the tokens in the cache. Lowering it forgets the later ones
 
     def feed(self, tokens: Sequence[int], keep: int = 1) -> torch.Tensor:

@@ -46,6 +46,9 @@ def test_a_format_computes_exactly_with_the_weights_that_it_stores(weights):
     logits = torch.cat([model.feed(piece.tolist(), keep=len(piece)) for piece in tokens.split([34, 1, 5])])
     assert (logits - exact).norm() < ((plain - exact).norm() if weights == "int4" else 0.04 * exact.norm())
 
+    model.length, model.cache = 0, model.cache.float()  # single tokens then round nothing to 16 bits
+    logits = torch.cat([model.feed([token]) for token in tokens.tolist()])
+
     def load(matrix, *linears):
         for linear, part in zip(linears, matrix.split([each.out_features for each in linears]), strict=True):
             linear.weight.copy_(part[:, : linear.in_features])

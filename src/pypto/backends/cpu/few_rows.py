@@ -18,9 +18,10 @@ from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.groups import Outlined
 from pypto.backends.cpu.library import columns
 from pypto.backends.cpu.library.lookahead import LINE
-from pypto.backends.cpu.operands import OperandFunction, in_order, rounded_factors
+from pypto.backends.cpu.library.products import paired, scheme_for
+from pypto.backends.cpu.operands import OperandFunction, in_order, rounded_factors, rounded_to_bf16
 from pypto.backends.cpu.values import Cell, Pointer, Value, iota, join
-from pypto.ir.dtype import FP32, INT32
+from pypto.ir.dtype import BF16, FP32, INT32, DataType
 from pypto.ir.expr import Expr
 from pypto.ir.opcodes import Rounding
 from pypto.passes import terms
@@ -87,7 +88,7 @@ class _Multiplier:
     def _add(self, total: Cell, a: Value, b: Value) -> None:
         total.set(a.fma(b, total.get()) if self._dtype.is_float else a * b + total.get())
 
-    def _widen(self, spacing: int) -> str:
+    def _widen(self, spacing: int, element: DataType) -> str:
         """`(source, stride, rows, depth, a)` lays out A as vectors whose lanes lie `spacing` apart along K."""
         f, dtype, lanes = NativeFunction(self._module), self._product.operands[0].term.dtype, self._lanes
         source, (stride, rows, depth), a = f.pointer(), f.integers(3), f.pointer()
@@ -96,8 +97,8 @@ class _Multiplier:
             start, out = source + row.min(rows - 1) * stride, a + row * self._a_pitch
 
             def put(elements: Value, at: Value) -> None:
-                wide = elements if dtype is self._dtype else maths.cast(elements, self._dtype, Rounding.EVEN, False)
-                out.at(at, self._dtype).store(wide.shuffle(picks))
+                wide = elements if dtype is element else maths.cast(elements, element, Rounding.EVEN, False)
+                out.at(at, element).store(wide.shuffle(picks))
 
             with f.loop(0, depth & -span, span) as at:
                 put(start.at(at, dtype).load(dtype, span), at)
@@ -110,7 +111,9 @@ class _Multiplier:
 
 class _AlongK(_Multiplier):
     def outline(self) -> FewRows:
-        f, b, period = self.f, self._b, self._period()
+        self._scheme = scheme_for(self.f.processor, self._product.operands[1].term.dtype)
+        self._element = BF16 if self._scheme.element is BF16 else self._dtype
+        f, b, period, in_pairs = self.f, self._b, self._period(), self._element is BF16
         count = min(4, (self._registers * 3 // 4 - 2 * (self._registers < 32)) // self._height)
         step = b.variable("step", (b.k.high + 1) // period.length - 1)
         # Columns at constant distances share their address registers. The last few then overlap those before.
@@ -118,6 +121,8 @@ class _AlongK(_Multiplier):
         starts = [b.variable("column", b.n.high - (count - 1) * are_enough) for _ in range(1 if are_enough else count)]
         places = [starts[0].expr + number if are_enough else starts[number].expr for number in range(count)]
         whole = [b.period_terms(b.k, step.expr * period.length, period, {b.n: n}) for n in places]
+        if in_pairs:  # pairing them rounds them
+            whole = [[rounded_to_bf16(term) or term for term in column] for column in whole]
         b.may_overflow = f.processor.has_fma and any(map(rounded_factors, terms.subterms(*whole[0])))
         ahead = count * math.ceil(_FETCHED_BYTES / (count * self._product.max_depth))
         with f.loop(self._left, self._right, count) as first, f.loop(0, self._rows, self._height) as top:
@@ -126,18 +131,27 @@ class _AlongK(_Multiplier):
             a, totals = self._a + top * self._a_pitch, self._totals(count)
             b.hoist(itertools.chain(*whole), {step})
             if b.k.high + 1 >= period.length:
+                scalars = b.tabulate(itertools.chain(*whole), step, self._depth / period.length)
                 with f.loop(0, self._depth / period.length) as b.frame.values[step]:
+                    b.look_up(scalars, b.frame.values[step])
                     b.prefetch([*itertools.chain(*whole)], {n: n.expr + ahead for n in starts}, level=2)
-                    start = a.at(b.frame.values[step] * period.length, self._dtype)
-                    for number, vector in enumerate(zip(*whole, strict=True)):
-                        self._multiply(start.at(number * self._lanes, self._dtype), b.vectors(vector), totals)
+                    start = a.at(b.frame.values[step] * period.length, self._element)
+                    for number in range(0, len(whole[0]), 1 + in_pairs):
+                        place = start.at(number * self._lanes, self._element)
+                        if in_pairs:
+                            pairs = [paired(*b.vectors(column[number : number + 2])) for column in whole]
+                            self._multiply_pairs(place, pairs, totals)
+                        else:
+                            self._multiply(place, b.vectors([column[number] for column in whole]), totals)
             if b.may_overflow or not self._product.depth.is_const or self._product.depth.const % period.length:
                 self._finish(a, period, places, totals)
             c = (self._c + top * columns.C_PITCH).at(first - self._left, self._dtype)
             for number, column_totals in enumerate(totals):
                 for row, total in enumerate(column_totals):
                     (c + row * columns.C_PITCH).at(number, self._dtype).store(total.get().folded(Value.__add__))
-        return FewRows(self._widen(period.spacing), Outlined(self._module.add(f), b.frame), unit=32, width=192)
+        return FewRows(
+            self._widen(period.spacing, self._element), Outlined(self._module.add(f), b.frame), unit=32, width=192
+        )
 
     def _finish(self, a: Pointer, period: Period, places: list[Expr], totals: list[list[Cell]]) -> None:
         """Adds what follows the last whole period. Sums that may have overflowed on the way are done again."""
@@ -153,20 +167,29 @@ class _AlongK(_Multiplier):
         with f.loop(start.get(), self._depth, spacing * self._lanes) as first, f.loop(0, spacing) as part:
             b.frame.values[k], count = first + part, (self._depth - first - part).ceil_div(spacing)
             vectors = [b.partial_vector(rest, b.lane, f.i64(0), count) for rest in rests]
-            self._multiply(a.at(first + part * self._lanes, self._dtype), vectors, totals)
+            self._multiply(a.at(first + part * self._lanes, self._element), vectors, totals)
 
     def _period(self) -> Period:
         """Long enough to share a prefetch among a line's bytes, where that leaves no remainder."""
         period, depth = period_of(self._b.term, self._b.k, self._lanes), self._product.max_depth
+        if self._element is BF16:
+            period = period._replace(length=max(period.length, 2 * self._lanes))
         while period.length < 4 * self._lanes // (1 + (self._height > 4)) and depth % (2 * period.length) == 0:
             period = period._replace(length=2 * period.length)
         return period
 
     def _multiply(self, a: Pointer, vectors: list[Value], totals: list[list[Cell]]) -> None:
         for row in range(self._height):
-            values = (a + row * self._a_pitch).load(self._dtype, self._lanes)
+            values = (a + row * self._a_pitch).load(self._element, self._lanes)
+            values = maths.cast(values, FP32, Rounding.EVEN, False) if self._element is BF16 else values
             for vector, column in zip(vectors, totals, strict=True):
                 self._add(column[row], values, vector)
+
+    def _multiply_pairs(self, a: Pointer, pairs: list[Value], totals: list[list[Cell]]) -> None:
+        for row in range(self._height):
+            words = (a + row * self._a_pitch).load(self._scheme.word, self._lanes)
+            for vector, column in zip(pairs, totals, strict=True):
+                column[row].set(self._scheme.accumulate(column[row].get(), words, vector))
 
 
 class _AlongN(_Multiplier):
@@ -201,7 +224,9 @@ class _AlongN(_Multiplier):
             if not (extent := self._product.extents[-1]).is_const or extent.const % period.length:
                 with f.loop(end, self._right, lanes) as first:
                     self._add_band(first, 1, lambda: [b.partial_vector(rest, b.n, first, self._right - first)])
-        return FewRows(self._widen(1), Outlined(self._module.add(f), b.frame), max(period.length, 64), columns.WIDTH)
+        return FewRows(
+            self._widen(1, self._dtype), Outlined(self._module.add(f), b.frame), max(period.length, 64), columns.WIDTH
+        )
 
     def _add_band(self, first: Value, count: int, vectors: Callable[[], list[Value]]) -> None:
         f, dtype, start = self.f, self._dtype, self._b.frame.values[self._group] * self._band

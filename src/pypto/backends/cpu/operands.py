@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -20,6 +21,7 @@ from pypto.passes.periods import Period, Specialiser
 from pypto.passes.terms import Access, Apply, Constant, Convert, Picked, Term
 
 _CODES = 16  # values of a nibble
+_MAX_TABULATED = 1024  # steps, for which scalars go on the stack
 _WORTH_A_TABLE = 3  # operations on a code
 
 
@@ -62,6 +64,24 @@ class OperandFunction:
             if term.vars.isdisjoint({*varying, self.lane}):
                 self.row.value(term)
 
+    def tabulate(self, roots: Iterable[Term], step: Var, count: Value) -> dict[Term, Pointer]:
+        """Computes now, by vectors, the scalars that change with `step`, such as scales. Each gets an array."""
+        users = (term for term in terms.subterms(*roots) if self.lane in term.vars)
+        scalars = dict.fromkeys(x for term in users for x in term.args if step in x.vars and self.lane not in x.vars)
+        computed = [x for x in scalars if x.dtype is FP32 and not isinstance(x, Access)]
+        if not 4 <= step.high < _MAX_TABULATED or len(computed) > 16:
+            return {}
+        arrays = {term: self.f.stack((step.high + self.lanes) * FP32.bytes) for term in computed}
+        with self.f.loop(0, count, self.lanes) as first:
+            lanes = self.partial_lanes(step, first, count - first)
+            for term, array in arrays.items():
+                array.at(first, FP32).store(lanes.value(term))
+        return arrays
+
+    def look_up(self, arrays: dict[Term, Pointer], step: Value) -> None:
+        for term, array in arrays.items():
+            self.f.once((self.row, term), functools.partial(array.at(step, FP32).load, FP32))
+
     def vectors(self, roots: Sequence[Term]) -> list[Value]:
         lanes = self.f.once(
             (self, "lanes"),
@@ -80,13 +100,14 @@ class OperandFunction:
         active = iota(self.f, INT32, self.lanes) < count.min(self.lanes).convert(INT32).splat(self.lanes)
         return OperandLanes(self.row, var, first, self.lanes, active, False)
 
-    def prefetch(self, roots: Sequence[Term], shift: dict[Var, Expr], level: int) -> None:
+    def prefetch(self, roots: Sequence[Term], shift: dict[Var, Expr], level: int, along: Var | None = None) -> None:
         """Each line that the terms' vectors would read, were the variables shifted so."""
+        lane = along or self.lane
         lines: dict[tuple[object, Expr, int], Pointer] = {}
         for access in terms.subterms(*roots):
-            is_streamed = isinstance(access, Access) and self.lane in access.vars and not access.vars.isdisjoint(shift)
+            is_streamed = isinstance(access, Access) and lane in access.vars and not access.vars.isdisjoint(shift)
             if is_streamed and isinstance(access, Access) and not any(isinstance(x, Picked) for x in access.vars):
-                start = access.address.substitute({self.lane: ZERO, **shift})
+                start = access.address.substitute({lane: ZERO, **shift})
                 start = start // 2 if access.buffer.is_packed else start * access.dtype.bytes
                 if (key := (access.buffer, start - start.const, start.const // LINE)) not in lines:
                     lines[key] = self.frame.pointer(access.buffer, start)
@@ -117,6 +138,8 @@ class OperandLanes(Columns):
             return super()._evaluate(term)
         if term.dtype is FP32 and self.lanes == _CODES and (code := self._only_code(term)):
             table = _Table(self, code).value(term)
+            # Without the fence, LLVM would permute both factors of the table, and multiply afterwards.
+            table = table.intrinsic(f"arithmetic.fence.{table.suffix}")
             return table.intrinsic("x86.avx512.permvar.sf.512", self._index(code))
         return self._arithmetic_on_lanes(term)
 
@@ -128,7 +151,7 @@ class OperandLanes(Columns):
                 return maths.cast(self.value(small), term.dtype, Rounding.EVEN, False)
             case Convert() if self.may_overflow and (factors := rounded_factors(term)):
                 return self._rounded_product(*map(self.value, factors))
-            case Convert() if (wide := _rounded_to_bf16(term)) and _has_short_nans(wide):
+            case Convert() if (wide := rounded_to_bf16(term)) and _has_short_nans(wide):
                 bits = self.value(wide).bitcast(UINT32)
                 return (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).bitcast(FP32)
         return super()._evaluate(term)
@@ -236,7 +259,7 @@ def _only_index(term: Term, lane: Var) -> Term | None:
     return atom.term if len(atoms) == 1 and isinstance(atom := atoms.pop(), Picked) else None
 
 
-def _rounded_to_bf16(term: Term) -> Term | None:
+def rounded_to_bf16(term: Term) -> Term | None:
     """The FP32 term that this one rounds to BF16, and widens again."""
     match term:
         case Convert(source=Convert(source=wide, rounding=Rounding.EVEN, saturate=False) as narrow):
@@ -246,7 +269,7 @@ def _rounded_to_bf16(term: Term) -> Term | None:
 
 def rounded_factors(term: Term) -> tuple[Term, Term] | None:
     """A small whole number and a BF16 one, if the term is their product rounded to BF16."""
-    match _rounded_to_bf16(term):
+    match rounded_to_bf16(term):
         case Apply(opcode="mul", operands=factors):
             for whole, scale in (factors, factors[::-1]):
                 if _magnitude(whole) < 256 and isinstance(scale, Convert) and scale.source.dtype is BF16:

@@ -76,7 +76,7 @@ class _Supplier:
         taps = max([1, *(each for each in divisors(b.term, self._down) if each <= tasks.STEPS // 4)])
         segment, within = b.variable("segment", self._along.high // length), b.variable("within", length - 1)
         channel, tap = b.variable("channel", self._down.high // taps), b.variable("tap", taps - 1)
-        b.specialise = Specialiser(within)
+        b.specialise, fetched = Specialiser(within), b.variable("fetched", length - 1)
         term = b.specialised(
             {self._along: segment.expr * length + within.expr, self._down: channel.expr * taps + tap.expr}
         )
@@ -94,3 +94,5 @@ class _Supplier:
                     row = b.frame.values[channel] * taps + b.frame.values[tap] - self._top
                     place = (self._block + row * self._pitch).at(column, self._dtype)
                     partial.store_masked(place, vector.value(term), vector.active)
+                    b.frame.values[fetched] = first
+                    b.prefetch([term], {within: fetched.expr + 2 * self._panels.width}, level=2, along=within)

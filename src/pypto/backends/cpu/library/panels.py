@@ -184,7 +184,7 @@ class Panels:
                 value = value - (a + ((row + 1) * self.a_pitch - LINE)).load(INT32).splat(scheme.lanes)
             place.store(value)
 
-    def multiply_packed(self, module: Module, rows: int) -> str:
+    def multiply_packed(self, module: Module, rows: int, vectors: int) -> str:
         """The micro-kernel: `(a, b, c, steps, is_first, lookahead for A, lookahead for B)`."""
         f, scheme = NativeFunction(module), self.scheme
         (a, b, c), (steps, is_first), states = f.pointers(3), f.integers(2), f.pointers(2)
@@ -193,7 +193,7 @@ class Panels:
         def run(tile: Accumulators) -> None:
             def take(step: Value, offset: int) -> None:
                 start = b + step * self.step_bytes
-                places = (start + (offset * self.step_bytes + n * self.vector_bytes) for n in range(self.vectors))
+                places = (start + (offset * self.step_bytes + n * self.vector_bytes) for n in range(vectors))
                 words = [place.load(scheme.word, scheme.lanes) for place in places]
                 tile.add(a.at(step, scheme.word).at(offset, scheme.word), words)
 
@@ -209,7 +209,7 @@ class Panels:
             with f.loop(steps & -UNROLL, steps) as step:
                 take(step, 0)
 
-        self.accumulating(c, rows, self.vectors, is_first.ne(0), a, run)
+        self.accumulating(c, rows, vectors, is_first.ne(0), a, run)
         for lookahead in lookaheads:
             lookahead.save()
         return module.add(f)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pypto.backends import maths
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.values import Value, vector_of
-from pypto.ir.dtype import BF16, FP32, FP64, INT8, INT16, INT32, UINT8, UNSIGNED_OF_SIZE, DataType
+from pypto.ir.dtype import BF16, FP32, FP64, INT8, INT16, INT32, UINT8, UINT32, UNSIGNED_OF_SIZE, DataType
 from pypto.ir.opcodes import Rounding
 
 
@@ -83,6 +83,14 @@ class Scheme:
             )
         a, b = a.bitcast(self.total), b.bitcast(self.total)
         return a.fma(b, total) if self.total.is_float else a * b + total
+
+
+def paired(low: Value, high: Value) -> Value:
+    """Two vectors of FP32, rounded to BF16, as one of words. For the processors that multiply those."""
+    f, lanes = low.function, low.lanes or 1
+    pairs, name = vector_of("bfloat", 2 * lanes), f"llvm.x86.avx512bf16.cvtne2ps2bf16.{32 * lanes}"
+    rounded = f.call(name, high, low, returns=pairs, pure=True)
+    return low.named(f.pure(f"bitcast {pairs} {rounded} to {vector_of('i32', lanes)}"), UINT32)
 
 
 def scheme_for(processor: Processor, dtype: DataType) -> Scheme:

@@ -194,10 +194,18 @@ class Worker:
 
     def _multiply(self, part: Part, b: Pointer, pitch: Value, c: Pointer, rows: Value, is_first: Value) -> None:
         f, panels = self._f, self._panels
-        kernel = f.symbol(panels.multiply_packed(f.module, ROWS))
+        kernel = f.symbol(panels.multiply_packed(f.module, ROWS, panels.vectors))
         for fewer in (4, 2):
-            kernel = f.symbol(panels.multiply_packed(f.module, fewer)).only_if(rows <= fewer, kernel)
+            kernel = f.symbol(panels.multiply_packed(f.module, fewer, panels.vectors)).only_if(rows <= fewer, kernel)
         steps = part.depth.ceil_div(panels.scheme.group)
-        with f.loop(0, part.columns, panels.width) as column:
-            tiles = self._a, b + column / panels.width * pitch, c.at(column, panels.scheme.word)
-            f.call(kernel, *tiles, steps, is_first, self._next_a, self._next_b)
+
+        def run(kernel: Pointer, first: Value | int, end: Value, width: int) -> None:
+            with f.loop(first, end, width) as column:
+                panel = (b + column / panels.width * pitch).at(column % panels.width, panels.scheme.word)
+                tiles = self._a, panel, c.at(column, panels.scheme.word)
+                f.call(kernel, *tiles, steps, is_first, self._next_a, self._next_b)
+
+        # A last panel that is at least half empty goes a vector at a time.
+        wide = (part.columns + (panels.width // 2 - 1)) & -panels.width
+        run(kernel, 0, wide, panels.width)
+        run(f.symbol(panels.multiply_packed(f.module, ROWS, 1)), wide, part.columns, panels.scheme.lanes)
