@@ -167,3 +167,21 @@ def test_an_exported_graph_holds_the_constant():
     (node,) = (x for x in torch.export.export(Model(), (X,)).graph.nodes if "openpto" in str(x.target))
     torch.ops.openpto.launch(0, [X], [out := torch.empty_like(X)], [False, True], node.args[-1])
     assert torch.equal(out, Model()(X))
+
+
+@pytest.mark.parametrize("numbers", [(1, 3, 4, -2), (1.5, 3.0, 0.0, -2.5)])
+def test_one_that_meets_another_value_where_paths_join(numbers):
+    @pypto.jit
+    def kernel(flags: pypto.Tensor, out: pypto.Tensor, number):
+        chosen, last, halved, pair = 0, 7, number, [1, 2]
+        if flags[0]:
+            chosen, pair[1] = number * 2, number
+        for _ in pypto.loop(flags[1]):
+            last, halved = number, halved * 2
+        for place, value in enumerate([chosen, last, halved, pair[1]]):
+            out[place : place + 1] = pypto.full([1], value, pypto.DT_FP32)
+
+    for number in numbers:
+        for flags, expected in ([0, 0], [0, 7, number, 2]), ([1, 2], [2 * number, number, 4 * number, number]):
+            kernel(torch.tensor(flags), out := torch.zeros(4), number)
+            assert out.tolist() == expected

@@ -37,6 +37,8 @@ class Merge:
     def of(self, values: Sequence[Any], preferred: int = -1) -> Any:
         """Snapshots merged, with a phi for each leaf that needs one. What cannot vary comes from path `preferred`."""
         preferred = ~preferred if is_absent(values[preferred]) else preferred
+        if values[0] is not values[1] and not any(map(is_absent, values)):
+            values = [x.real if hasattr(x, "as_operand") else x for x in values]  # a changing number stays a constant
         if not any(map(is_absent, values)) and not _are_alike(*values):
             self.doubt = (
                 f"`{self._place}` depends on the path taken at {self._loc}, but only a tensor or a number can vary "
