@@ -2,9 +2,10 @@
 
 Arguments end against a page that cannot be touched, and every loop and operation that may use threads does. Each
 program then runs again with all such work in reversed and in shuffled order.
-`PYPTO_BACKEND=triton TRITON_INTERPRET=1` tests the GPU backend instead of the CPU's.
+`PYPTO_BACKEND=triton TRITON_INTERPRET=1` tests the GPU backend instead, with each grid's programs shuffled.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import linecache
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from unittest import mock
 
 import torch
 
@@ -81,10 +83,29 @@ def arguments(parameters, seed):
 
 
 def vary_launches(seed):
-    """Programs this small would each be one launch of one Triton program."""
-    from pypto.backends.triton import plan
+    """Programs this small would each be one launch of one Triton program, with all its tiles whole in registers."""
+    from pypto.backends.triton import plan, residency, runs, sweeps
 
-    plan.WIDE, plan.HEAVY = [(1, 1), (1, 1 << 40), (1, 1 << 40), (1 << 14, 1 << 18)][seed % 4]
+    plan.WIDE, plan.HEAVY = [(1, 1), (1, 1 << 40), (1, 1 << 40), (1 << 14, 1 << 18)][seed // 2 % 4]
+    residency.ELEMENTS, sweeps.CHUNK = [(32, 4), (2048, 2048), (256, 16)][seed % 3]
+    residency.WIDEST, residency.WIDEST_BESIDE_PRODUCTS, residency.STREAMED_LANES = [(64, 64, 64), (8192, 256, 1024)][
+        seed % 7 > 1
+    ]
+    runs.MAX_STAGES = 200 if seed % 11 else 0
+
+
+def shuffled_grids():
+    """Triton's interpreter runs the programs of a grid one by one, so their order shows a race."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    rng, order, set_position = random.Random(0), [], builder.set_grid_idx
+
+    def shuffled(x, y, z):
+        if x == 0:
+            order[:] = rng.sample(range(builder.grid_dim[0]), builder.grid_dim[0])
+        set_position(order[x], y, z)
+
+    return mock.patch.object(builder, "set_grid_idx", shuffled)
 
 
 def kernel_of(generator, name):
@@ -135,7 +156,8 @@ def main(count=5000, first=0):
     torch.set_num_threads(3)
     pipeline.VERIFY_EACH_PASS = True
     compiler, failed = os.environ.get("PYPTO_BACKEND") or "cpu", []
-    with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"], orders.dealing() as dealer:
+    grids = shuffled_grids() if compiler == "triton" else contextlib.nullcontext()
+    with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"], orders.dealing() as dealer, grids:
         for seed in range(first, first + count):
             print(seed, end="\r", flush=True)
             try:

@@ -75,12 +75,16 @@ def test_the_checker_reads_host_copies():
     assert not out.any()
 
 
+def test_the_profile_times_each_launch():
+    with pypto.profile() as profile:
+        double(*pair(1 << 20))
+    assert [(site.runs, site.nanoseconds > 0) for site in profile.kernels["double"].sites.values()] == [(1, True)]
+
+
 def test_nothing_falls_back_to_the_host(monkeypatch):
     x, out = pair()
     with pytest.raises(PyptoGeneralError, match="different devices"):
         double(x.cpu(), out)
-    with pytest.raises(PyptoRtError, match=r"torch\.profiler"), pypto.profile():
-        double(x, out)
     monkeypatch.setenv("PYPTO_BACKEND", "cpu")
     with pytest.raises(PyptoRtError, match="runs on host memory"):
         double(x, out)

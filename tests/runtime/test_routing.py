@@ -92,17 +92,6 @@ def test_each_device_is_compiled_for_once(loaded):
     assert [route[:2] for route in loaded] == [("triton", GPU), ("cpu", HOST), ("triton", OTHER_GPU)]
 
 
-def test_the_profiler_refuses_a_gpu(loaded):
-    with pytest.raises(PyptoRtError, match=r"cannot time `double` on `cuda:0`\. Use torch\.profiler"), pypto.profile():
-        recorded().executable_for(disjoint(2), GPU, False)
-
-
-def test_a_timeline_asked_for_in_passing_does_not_stop_a_gpu(loaded):
-    with pytest.warns(UserWarning, match="timeline that the options ask for is not written"):
-        recorded(debug_options={"runtime_debug_mode": 1}).executable_for(disjoint(2), GPU, False)
-    assert [route[:2] for route in loaded] == [("triton", GPU)]
-
-
 @pytest.mark.parametrize(
     "tensor", [torch.tensor(1.5), torch.arange(9).short()[4::7], torch.ones(2, 3, dtype=torch.bool), torch.ones(0, 2)]
 )

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.workloads import WORKLOADS
-
 pytest.importorskip("triton")
 
 INTERPRETED = {"PYPTO_BACKEND": "triton", "TRITON_INTERPRET": "1"}
@@ -41,11 +39,6 @@ def test_workloads_and_a_sample_of_the_operations():
     assert int(re.search(r"(\d+) passed", report)[1]) > 100
 
 
-def test_every_workload_compiles_for_sm_90_with_tensor_cores(tmp_path):
-    names = [each.name for each in WORKLOADS] + ["sine", "argsort", "cumsum", "column_sums", "transpose", "3", "4"]
-    output = python("-m", "tests.triton.ahead_of_time", *names, TRITON_CACHE_DIR=str(tmp_path))
-    found = {name: " ".join(instructions) for name, *instructions in map(str.split, output.splitlines())}
-    assert list(found) == names
-    assert re.search(r"wgmma\S*f32\.bf16\.bf16", found["linear_bf16"])
-    assert re.search(r"wgmma\S*s32\.s8\.s8", found["linear_w8a8"])
-    assert found["matmul"] == ""  # FP32 stays IEEE: no TF32
+def test_compiled_code(tmp_path):
+    report = python("-m", "pytest", "-q", "tests/triton/compiled.py", TRITON_CACHE_DIR=str(tmp_path))
+    assert int(re.search(r"(\d+) passed", report)[1]) > 10

@@ -98,3 +98,18 @@ def with_blocks(node: ir.Node, change: Callable[[ir.Block], ir.Block]) -> ir.Nod
     if isinstance(node, ir.Loop):
         return replace(node, body=change(node.body))
     return replace(node, then=change(node.then), otherwise=change(node.otherwise)) if isinstance(node, ir.If) else node
+
+
+def cloned(block: ir.Block, renamed: Substitution) -> ir.Block:
+    """A copy that defines tiles and variables of its own, and adds them to `renamed`."""
+    result: ir.Block = []
+    for original in block:
+        node = renamed(original)
+        if var := defined_variable(original):
+            least, most = (bound.substitute(renamed.scalars) for bound in (var.least, var.most))
+            vars(node)["var"] = fresh = Var(var.name, least, most)
+            renamed.scalars[var] = fresh.expr
+        if isinstance(original, ir.Tile):
+            renamed.objects[original] = node
+        result.append(with_blocks(node, lambda inner: cloned(inner, renamed)))
+    return result

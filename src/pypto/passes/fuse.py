@@ -133,6 +133,8 @@ class Run:
         if isinstance(stage.value, terms.RoutineResult):
             sources |= dict.fromkeys(sources, Obstacle.ROUTINE)
             return None
+        if self._target.isolates_scatters and stage.is_scatter:
+            return None
         candidates = [draft for draft in sources if draft.group.rows == stage.rows] or self._folding_alike(stage)
         if not candidates:  # a neighbour is likely to share an input, or a consumer
             candidates = [x for x in self._newest if x.group.rows == stage.rows and not x.group.head]
@@ -154,7 +156,8 @@ class Run:
         return [x.draft for x in uses if isinstance(x.stage.value, terms.Fold) and x.stage.rows == stage.rows]
 
     def _sweep_for(self, stage: Stage, draft: Draft, conflicts: list[tuple[Use, Access]]) -> int | Obstacle:
-        if draft.size >= self._target.group_stages:
+        is_isolated = self._target.isolates_scatters and draft.group.sweeps[0][0].is_scatter
+        if is_isolated or draft.size >= self._target.group_stages:
             return Obstacle.FULL
         group, earliest = draft.group, 0
         for use, access in conflicts:

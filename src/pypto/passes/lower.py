@@ -233,7 +233,7 @@ class Lowering:
         term = self._term(tile, at)
         window = terms.strided_tile(term, ranges, tile.shape)
         unit = next((x for x in unit_axes if window and window.strides[x] == ONE), None)
-        if may_compute and unit is None:
+        if (may_compute or self._target.masks_operands) and unit is None:
             *_, k, n = ranges
             return ComputedInput(term, ranges, -2 if terms.spread(term, k) < terms.spread(term, n) else -1)
         if window is None or unit is None:

@@ -48,6 +48,11 @@ class Stage(ir.Node):
     kind: Literal["map", "reduce", "scan", "sort"] = "map"
     combiner: ir.Combiner | None = None  # in a `map`, it combines the value with what the target holds
     count: int = 0
+    is_permutation: bool = False  # its indices come from data, and no two are equal
+
+    @property
+    def is_scatter(self) -> bool:
+        return any(isinstance(var, terms.Picked) for at in self.target.index for var in at.vars)
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -151,6 +156,14 @@ class Group(ir.Node):
             yield from ((stage, x, x is stage.target) for x in (*stage.reads, stage.target) if x.buffer not in own)
 
 
+@dataclass(eq=False)
+class Opaque(ir.Node):
+    """A run of nodes that a backend has taken over. `buffers` are those that still need memory."""
+
+    work: int
+    buffers: list[ir.Buffer]
+
+
 def work_of(block: ir.Block) -> int:
     """Roughly, the operations on single elements."""
     total = 0
@@ -158,7 +171,8 @@ def work_of(block: ir.Block) -> int:
         if isinstance(node, ir.Loop):
             total += work_of(node.body) * min(node.trips.high, ASSUMED_TRIPS)
         else:
-            total += node.work if isinstance(node, Group) else max(map(work_of, ir.blocks_of(node)), default=0)
+            inner = map(work_of, ir.blocks_of(node))
+            total += node.work if isinstance(node, Group | Opaque) else max(inner, default=0)
     return total
 
 
@@ -214,6 +228,8 @@ def buffers_of(node: ir.Node) -> list[ir.Buffer]:
     """The memory that a node of a schedule touches, other than a group's own rows."""
     if isinstance(node, Group):
         return [access.buffer for _, access, _ in node.accesses()] + ([node.pack.buffer] if node.pack else [])
+    if isinstance(node, Opaque):
+        return node.buffers
     if isinstance(node, Pack):
         return [node.buffer, node.source.direct.access.buffer]
     if isinstance(node, Stage):

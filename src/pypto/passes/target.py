@@ -23,7 +23,8 @@ class Target:
     block_depth: int  # ...if its right operands have no more elements than this for each of that product's columns
     inline_depth: int  # the longest chain of operations that is evaluated as one expression
     min_transpose: int  # the least side of a transpose that is done in blocks
-    masks_operands: bool  # a product reads an operand that overhangs its buffer in place, and needs no padded copy
+    masks_operands: bool  # a product reads operands of any layout in place, even where they overhang their buffers
+    isolates_scatters: bool  # each is a group by itself
     computed_operand: float  # the elements from which a product's right operand is computed in place, and never stored
     group_stages: int  # the most stages in a group
     whole_row_columns: int  # a product or transpose this narrow can hand whole rows to its epilogue...

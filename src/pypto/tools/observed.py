@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,7 +11,6 @@ from torch.autograd import profiler
 
 from pypto import forks
 from pypto.backends.interface import Executable
-from pypto.error import PyptoRtError, PyptoWarning
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
 from pypto.runtime import routing
@@ -47,26 +45,13 @@ class ObservedKernel(Kernel):
         if is_simulated:
             self._timelines.add(reports.simulation)
         route = routing.choose(device)
-        is_timed = self._is_timed(route)
+        is_timed = bool(self._timelines or timing.listeners)
 
         def compile() -> Executable:
             with notice.if_slow(f"compiling `{self.program.name}`", self._gives_notice):
                 return TimedExecutable(self, pattern, route) if is_timed else self.executable(pattern, route)
 
         return self._kept((route, pattern, "timed") if is_timed else (route, pattern), compile)
-
-    def _is_timed(self, route: routing.Route) -> bool:
-        """The clocks are the host's, and a GPU's work has only been queued when a launch returns."""
-        if route.memory == routing.HOST:
-            return bool(self._timelines or timing.listeners)
-        message = f"OpenPTO cannot time `{self.program.name}` on `{route.memory}`. Use torch.profiler"
-        if timing.listeners:
-            raise PyptoRtError(RuntimeError(f"{message} in place of pypto.profile"))
-        if self._timelines:
-            warnings.warn(
-                f"{message}: the timeline that the options ask for is not written", PyptoWarning, stacklevel=1
-            )
-        return False
 
     def verify_once(self, operands: Operands) -> None:
         request, self.verification = self.verification, None

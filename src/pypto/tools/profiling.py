@@ -116,7 +116,7 @@ class Profile:
                 for site, (costs, reasons), totals in zip(
                     timed.sites, timed.attributions, sums.totals.tolist(), strict=True
                 ):
-                    if any(totals[2:]):  # else it had nothing to do in these launches
+                    if any(totals[2:] if timed.counts_work else totals):  # else it had nothing to do in these launches
                         measure = kernel.sites.setdefault(site, SiteMeasure())
                         measure.add(*totals)
                         measure.reasons += [reason for reason in reasons if reason not in measure.reasons]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from pypto import forks
 from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.location import NOWHERE, Location
-from pypto.ir.nodes import Copy, walk
+from pypto.ir.nodes import Copy, Node, walk
 from pypto.passes.schedule import Group
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.routing import Route
@@ -23,6 +24,7 @@ from pypto.tools import sources
 
 if TYPE_CHECKING:
     from pypto.backends.cpu.timed import TimedKernel
+    from pypto.backends.triton.compiler import TritonExecutable
     from pypto.tools.reasons import Reason
 
 Table = NDArray[np.int64]
@@ -77,7 +79,7 @@ listeners: list[Listener] = []  # the open profiles
 
 
 class TimedExecutable:
-    """Only the CPU backend has clocks inside a kernel. On another, a launch is timed as a whole."""
+    """The CPU backend has clocks inside a kernel, and Triton's round each grid launch. The interpreter has neither."""
 
     def __init__(self, kernel: Kernel, pattern: AliasPattern, route: Route) -> None:
         self.name, self._count = kernel.program.name, len(kernel.program.parameters)
@@ -86,27 +88,31 @@ class TimedExecutable:
         self._timed: TimedKernel | None = None
         self._takes_log = route.backend == "cpu"
         self._function = self._compile(kernel, pattern, route) if self._takes_log else kernel.executable(pattern, route)
+        self._grids = cast("TritonExecutable", self._function) if route.backend == "triton" else None
+        self.counts_work = not self._grids
+        for grid in self._grids.plan.kernels if self._grids else ():
+            self.sites.append(
+                Site.of({x: y for work in grid.work for x, y in _operations(work).items()} or {NOWHERE: [grid.name]})
+            )
 
     def _compile(self, kernel: Kernel, pattern: AliasPattern, route: Route) -> Executable:
         with forks.importing:
             from pypto.backends.cpu.compiler import compile_timed
 
         function, self._timed = compile_timed(kernel.program_for(pattern, route), pattern)
-        for work in self._timed.sites:
-            name = f"copy {work.source.name}" if isinstance(work, Copy) else PACKING
-            self.sites.append(Site.of(sources.operations(work) if isinstance(work, Group) else {work.loc: [name]}))
+        self.sites += [Site.of(_operations(work)) for work in self._timed.sites]
         return kernel.connected(function)
 
     @functools.cached_property
     def locations(self) -> set[Location]:
         """All that recorded something, even if it has come to cost nothing."""
-        return {node.loc for node in walk(self._program.body)} - {NOWHERE} if self._timed else set()
+        return {node.loc for node in walk(self._program.body)} - {NOWHERE} if self.sites else set()
 
     @functools.cached_property
     def attributions(self) -> list[Attribution]:
         """One for each site. They are found on demand, because a timeline has no use for them."""
         if not (timed := self._timed):
-            return []
+            return [Attribution(_costs(grid.work), []) for grid in self._grids.plan.kernels] if self._grids else []
         with forks.importing:
             from pypto.backends.cpu.costs import costs_by_line
             from pypto.tools.reasons import Reasons
@@ -127,7 +133,7 @@ class TimedExecutable:
         log = np.zeros(3 + 4 * len(self.sites), np.int64)
         log[1:3] = len(events), events.ctypes.data
         address, start = log.ctypes.data, _now()
-        status = self._run(arguments, address)
+        status = self._run_grids(self._grids, arguments, log) if self._grids else self._run(arguments, address)
         end, kept = _now(), events[: log[0]].copy()
         launch = TimedLaunch(
             self, threading.get_ident(), start, end, log[3:].reshape(-1, 4), kept, int(log[0]) - len(kept)
@@ -136,10 +142,33 @@ class TimedExecutable:
             each.add(launch)
         return status
 
+    def _run_grids(self, grids: TritonExecutable, arguments: Sequence[int], log: Table) -> int:
+        """Waits for the device."""
+        clocks: list[tuple[Any, Callable[[], int]]] = []
+        status, totals = grids(*arguments, clocks=clocks), log[3:].reshape(-1, 4)
+        for grid, clock in clocks:
+            totals[grids.plan.kernels.index(grid), :2] += 1, clock()
+        return status
+
     def _run(self, arguments: Sequence[int], log: int) -> int:
         if not self._takes_log:
             return self._function(*arguments)
         return self._function(*arguments[: self._count], log, *arguments[self._count :])
+
+
+def _operations(work: Node) -> dict[Location, list[str]]:
+    if isinstance(work, Group):
+        return sources.operations(work)
+    return {work.loc: [f"copy {work.source.name}" if isinstance(work, Copy) else PACKING]}
+
+
+def _costs(work: Sequence[Group | Copy]) -> dict[Location, float]:
+    """A group's work goes to its lines in equal parts."""
+    costs: dict[Location, float] = defaultdict(float)
+    for each in work:
+        for loc in (lines := _operations(each)):
+            costs[loc] += (max(each.work, 1) if isinstance(each, Group) else 1) / len(lines)
+    return costs
 
 
 def _now() -> int:

@@ -33,6 +33,7 @@ def target_for(processor: Processor) -> Target:
         inline_depth=40,  # bounds recursion and register pressure
         min_transpose=8,
         masks_operands=False,
+        isolates_scatters=False,
         computed_operand=COMPUTED_OPERAND,
         group_stages=24,  # compile time grows faster than the size of a function
         whole_row_columns=tasks.COLUMNS,

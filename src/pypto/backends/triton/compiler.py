@@ -5,17 +5,21 @@ from __future__ import annotations
 import itertools
 import linecache
 import math
+import sys
+import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from pypto.backends.interface import Executable
+from pypto.backends import printing
 from pypto.backends.interpreter.scalars import evaluate
 from pypto.backends.triton import device as support
 from pypto.backends.triton.kernels import TritonKernel
-from pypto.backends.triton.plan import GridLaunch, Plan
+from pypto.backends.triton.memory import Allocation
+from pypto.backends.triton.plan import GridLaunch, HostPrint, Plan
 from pypto.backends.triton.scheduling import TARGET
 from pypto.error import PyptoRtError
 from pypto.ir import nodes as ir
@@ -27,12 +31,7 @@ from pypto.passes.pipeline import optimise, schedule
 HEADER = """import triton
 import triton.language as tl
 
-from pypto.backends.triton.device import libdevice
-
-
-@triton.jit
-def multiply(a, b):
-    return a * b
+from pypto.backends.triton.device import libdevice, sort
 """
 
 MAX_GRID = 1 << 20
@@ -45,12 +44,15 @@ _numbers = itertools.count()
 _captured: dict[int, dict[str, Any]] = {}
 
 
+Clock = Callable[[], int]  # gives the nanoseconds that a launch took, once the device has finished it
+
+
 def _source(plan: Plan) -> str:
-    return "\n\n".join([HEADER, *(kernel.source for kernel in plan.kernels)])
+    return "\n\n".join([HEADER, *plan.helpers.values(), *(kernel.source for kernel in plan.kernels)])
 
 
-def plan_for(program: ir.Program, pattern: AliasPattern) -> Plan:
-    return Plan(schedule(optimise(program, pattern), TARGET))
+def plan_for(program: ir.Program, pattern: AliasPattern, gpu: support.Gpu = support.DEFAULT_GPU) -> Plan:
+    return Plan(schedule(optimise(program, pattern), TARGET), gpu)
 
 
 def source_of(program: ir.Program, pattern: AliasPattern) -> str:
@@ -63,11 +65,11 @@ def load(plan: Plan) -> dict[str, Any]:
     weakref.finalize(plan, linecache.cache.pop, name, None)
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     namespace: dict[str, Any] = {"__name__": "pypto_generated"}
-    exec(compile(source, name, "exec"), namespace)
+    exec(compile(source, name, "exec", dont_inherit=True), namespace)
     return namespace
 
 
-def compile_program(program: ir.Program, pattern: AliasPattern, device: torch.device) -> Executable:
+def compile_program(program: ir.Program, pattern: AliasPattern, device: torch.device) -> TritonExecutable:
     if (device.type != "cuda") != support.INTERPRETED:
         raise PyptoRtError(
             RuntimeError(
@@ -75,30 +77,32 @@ def compile_program(program: ir.Program, pattern: AliasPattern, device: torch.de
                 f"TRITON_INTERPRET=1, set before Triton is imported. These tensors are on `{device}`"
             )
         )
-    plan = plan_for(program, pattern)
-    functions, layout, slots = load(plan), plan.layout, Signature(program).slots
-    device = torch.device("cpu") if support.INTERPRETED else device
-    workers = _workers(device, layout.worker_bytes) if any(x.uses_own_scratch for x in plan.kernels) else 1
+    return TritonExecutable(program, pattern, torch.device("cpu") if support.INTERPRETED else device)
 
-    def run(*arguments: int) -> int:
-        values: dict[Any, int] = dict(zip(slots, arguments, strict=True))
-        with np.errstate(all="ignore") if support.INTERPRETED else torch.cuda.device(device):
-            if not support.INTERPRETED and torch.cuda.is_current_stream_capturing():
-                _captured[id(functions)] = functions
+
+class TritonExecutable:
+    def __init__(self, program: ir.Program, pattern: AliasPattern, device: torch.device) -> None:
+        self.device, self._slots = device, Signature(program).slots
+        with self._on_device():
+            self.plan = plan_for(program, pattern, support.current_gpu())
+        self.functions = load(self.plan)
+        processors = 1 if support.INTERPRETED else torch.cuda.get_device_properties(device).multi_processor_count
+        most = MAX_OWN_SCRATCH // max(self.plan.layout.worker_bytes, 1)
+        self.most_with_scratch = max(min(processors * PROGRAMS_PER_PROCESSOR, most), 1)
+
+    def _on_device(self) -> Any:
+        return np.errstate(all="ignore") if support.INTERPRETED else torch.cuda.device(self.device)
+
+    def __call__(self, *arguments: int, clocks: list[tuple[TritonKernel, Clock]] | None = None) -> int:
+        """With `clocks`, each launch adds one."""
+        with self._on_device():
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+                _captured[id(self.functions)] = self.functions
             try:
-                Invocation(plan, functions, device, workers, values).run(plan.steps)
+                Invocation(self, dict(zip(self._slots, arguments, strict=True)), clocks).run(self.plan.steps)
             except NoRoom as failure:
                 return int(failure.args[0])
         return 0
-
-    return run
-
-
-def _workers(device: torch.device, worker_bytes: int) -> int:
-    if support.INTERPRETED:
-        return INTERPRETED_PROGRAMS
-    wanted = torch.cuda.get_device_properties(device).multi_processor_count * PROGRAMS_PER_PROCESSOR
-    return max(min(wanted, MAX_OWN_SCRATCH // max(worker_bytes, 1)), 1)
 
 
 class NoRoom(Exception):
@@ -109,49 +113,96 @@ class Invocation:
     """Memory comes from torch's allocator, which keeps it for the stream until the launches have finished."""
 
     def __init__(
-        self, plan: Plan, functions: dict[str, Any], device: torch.device, workers: int, values: dict[Any, int]
+        self, executable: TritonExecutable, values: dict[Any, int], clocks: list[tuple[TritonKernel, Clock]] | None
     ) -> None:
-        self._layout, self._functions, self._device, self._workers = plan.layout, functions, device, workers
-        self._values = values
-        self._scratch = self._allocate(plan.layout.shared_bytes + workers * plan.layout.worker_bytes)
-        self._table = self._scratch[: plan.layout.table_bytes].view(torch.int64)
-        if plan.layout.has_registers:
-            self._table.zero_()
-        values[None] = self._scratch.data_ptr()
+        self._executable, self._layout, self._values, self._clocks = executable, executable.plan.layout, values, clocks
+        self._memories: dict[Allocation | ir.Buffer, torch.Tensor] = {}
 
-    def _allocate(self, size: int) -> torch.Tensor:
+    def _allocate(self, key: Allocation | ir.Buffer, size: int) -> torch.Tensor:
         try:
-            return torch.empty(min(size, 1 << 62), dtype=torch.uint8, device=self._device)
+            memory = torch.empty(min(size, 1 << 62), dtype=torch.uint8, device=self._executable.device)
         except RuntimeError as error:
             raise NoRoom(size) from error
+        self._memories[key], self._values[key] = memory, memory.data_ptr()
+        return memory
+
+    def _provide(self, allocation: Allocation, programs: int = 1) -> torch.Tensor:
+        size = self._layout.size(allocation, programs)
+        if allocation not in self._memories or len(self._memories[allocation]) < size:
+            memory = self._allocate(allocation, size)
+            if allocation is Allocation.SHARED and self._layout.has_registers:
+                memory[: self._layout.table_bytes].zero_()
+        return self._memories[allocation]
+
+    def _fetch(self, key: Var | ir.Register) -> int:
+        """A scalar that a launch computed, which waits for the device."""
+        table = self._provide(Allocation.SHARED)[: self._layout.table_bytes].view(torch.int64)
+        return int(table[self._layout.slots[key]])
 
     def _number(self, expr: Expr) -> int:
-        """A scalar that a launch computed is fetched, which waits for the device."""
-        slots = self._layout.slots
-        known: dict[Var, int] = {x: int(self._table[slots[x]]) if x in slots else self._values[x] for x in expr.vars}
+        known = {var: self._fetch(var) if var in self._layout.slots else self._values[var] for var in expr.vars}
         return int(evaluate(expr, known))
 
     def run(self, steps: ir.Block) -> None:
-        locals_ = []
         for step in steps:
             if isinstance(step, GridLaunch):
                 self._launch(step.kernel)
+            elif isinstance(step, HostPrint):
+                self._print(step)
             elif isinstance(step, ir.If):
                 self.run(step.then if self._number(step.condition) else step.otherwise)
             elif isinstance(step, ir.Loop):
                 for count in range(self._number(step.trips)):
                     self._values[step.var] = count
                     self.run(step.body)
-                    if step.until and self._table[self._layout.slots[step.until]]:
+                    if step.until and self._fetch(step.until):
                         break
             else:
                 assert isinstance(step, ir.Allocate)
                 size = math.prod(map(self._number, step.buffer.shape)) * step.buffer.dtype.bytes
-                locals_.append(self._allocate(size).zero_())
-                self._values[step.buffer] = locals_[-1].data_ptr()
+                self._allocate(step.buffer, size).zero_()
+        for step in (step for step in steps if isinstance(step, ir.Allocate)):
+            del self._memories[step.buffer]
+
+    def _print(self, step: HostPrint) -> None:
+        node, elements = step.node, None
+        if node.ref and step.copy:
+            memory, ref = self._memories[step.copy].cpu().numpy(), node.ref
+            shape, valid = ([self._number(extent) for extent in each] for each in (ref.shape, node.valid))
+            elements = printing.numbers(
+                printing.corner(memory, ref.dtype, ref.buffer.is_packed, shape, valid), ref.dtype
+            )
+        text = (part if isinstance(part, str) else self._number(part) for part in node.text)
+        print(printing.formatted(text, elements), end="", file=sys.stdout)
 
     def _launch(self, kernel: TritonKernel) -> None:
-        most = self._workers if kernel.uses_own_scratch else INTERPRETED_PROGRAMS if support.INTERPRETED else MAX_GRID
-        arguments = (self._values[key] for key in kernel.parameters)
-        grid = (min(kernel.most_programs, most),)
-        self._functions[kernel.name][grid](*arguments, num_warps=kernel.warps, **support.OPTIONS)
+        most = self._executable.most_with_scratch if Allocation.OWN in kernel.parameters else MAX_GRID
+        programs = max(min(self._number(kernel.programs), INTERPRETED_PROGRAMS if support.INTERPRETED else most), 1)
+        for allocation in (key for key in kernel.parameters if isinstance(key, Allocation)):
+            self._provide(allocation, programs)
+        arguments, launch = [self._values[key] for key in kernel.parameters], self._executable.functions[kernel.name]
+
+        def start() -> None:
+            launch[programs,](*arguments, num_warps=kernel.warps, num_stages=kernel.stages, **support.OPTIONS)
+
+        if self._clocks is None:
+            start()
+        else:
+            self._clocks.append((kernel, _timed(start)))
+
+
+def _timed(start: Callable[[], None]) -> Clock:
+    if support.INTERPRETED:
+        began = time.perf_counter_ns()
+        start()
+        return (time.perf_counter_ns() - began).__int__
+    before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    before.record()
+    start()
+    after.record()
+
+    def clock() -> int:
+        after.synchronize()
+        return int(before.elapsed_time(after) * 1e6)
+
+    return clock

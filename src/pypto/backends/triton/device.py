@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import triton
@@ -11,13 +11,21 @@ from triton.language.extra import libdevice as _libdevice
 from triton.runtime.interpreter import TensorHandle
 
 from pypto.backends.interpreter import elementwise
+from pypto.error import PyptoRtError
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# The interpreter multiplies BF16 as if it were integers, so there the bits are widened first.
-BF16_OPERAND = (
-    "({}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)" if INTERPRETED else "{}.to(tl.bfloat16, bitcast=True)"
+# The interpreter multiplies BF16 as if it were integers, and rounds to it wrongly. There the bits do the work.
+FROM_BF16 = (
+    "({}.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
+    if INTERPRETED
+    else "{}.to(tl.float32)"
 )
+BF16_OPERAND = FROM_BF16 if INTERPRETED else "{}"
+
+# It ignores the types that parameters are annotated with.
+AS_INTEGER = "tl.cast({}, tl.int64)"
+AS_POINTER = "tl.cast({}, tl.int64).to(tl.pointer_type({}))"
 
 # It also takes a comparison of two scalars to have their dtype, until a selection relabels it.
 SCALAR_COMPARISON = "tl.where({}, True, False)" if INTERPRETED else "{}"
@@ -39,3 +47,36 @@ class _HostMaths:
 
 
 libdevice = _HostMaths() if INTERPRETED else _libdevice
+
+
+def _host_sort(block: Any, descending: bool) -> Any:
+    values = np.sort(block.handle.data, -1)[:, :: -1 if descending else 1].copy()
+    return tl.tensor(TensorHandle(values, block.handle.dtype), block.type)
+
+
+sort = _host_sort if INTERPRETED else tl.sort  # the interpreter would run its network an element at a time
+
+OLDEST = 80  # Triton supports no older one, and its compiler crashes on an INT8 product for sm_75
+_LARGE_SHARED_MEMORY = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10}
+
+
+class Gpu(NamedTuple):
+    capability: int
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that one program may use."""
+        return _LARGE_SHARED_MEMORY.get(self.capability, 99 << 10)
+
+
+DEFAULT_GPU = Gpu(90)  # for the interpreter, and for showing source
+
+
+def current_gpu() -> Gpu:
+    if INTERPRETED:
+        return DEFAULT_GPU
+    gpu = Gpu(int(triton.runtime.driver.active.get_current_target().arch))
+    if gpu.capability < OLDEST:
+        message = f"this GPU is sm_{gpu.capability}, and kernels need sm_{OLDEST} (Ampere) or newer"
+        raise PyptoRtError(RuntimeError(f"{message}. Pass `.cpu()` tensors to run on the CPU"))
+    return gpu

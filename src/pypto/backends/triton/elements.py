@@ -2,91 +2,145 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Self
 
 from pypto.backends.evaluation import Evaluator
 from pypto.backends.maths.combining import combine, identity
 from pypto.backends.maths.indices import compute
-from pypto.backends.triton.code import Code, TlValue, type_of
+from pypto.backends.triton import functions
+from pypto.backends.triton.accesses import BufferAccess
+from pypto.backends.triton.code import BlockShape, Code, TlValue
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import BOOL, FP64, INT64, UINT8, DataType
+from pypto.ir.dtype import FP64, INT32, INT64, UINT8, DataType
 from pypto.ir.expr import Atom, Expr, Op, Var
 from pypto.passes import terms
 from pypto.passes.terms import Access, Picked, Term
 
 LONG_SUM = 128  # steps of an FP32 accumulator; a longer sum is kept in FP64
+_NARROW = 1 << 30  # an index below this is 32-bit, with room for the spare lanes of its last block
 
 
-class BufferAccess:
-    """One program's loads and stores. Triton chooses which thread handles which element, so a barrier must
-    separate a store from any other access to the same memory."""
+class Binding(NamedTuple):
+    """A variable's value in each lane, and the lanes in which that is within its extent, unless all are."""
 
-    def __init__(self, code: Code, aliases: ir.Aliases, address_of: Callable[[ir.Buffer], TlValue]) -> None:
-        self._code, self._aliases, self.address_of = code, aliases, address_of
-        self._loaded: set[ir.Buffer] = set()
-        self._stored: set[ir.Buffer] = set()
+    value: TlValue
+    active: TlValue | None = None
+    whole_axis: int | None = None  # if the lanes are exactly those of the blocks that are held in registers
 
-    def barrier(self) -> None:
-        if self._loaded or self._stored:
-            self._code.do("tl.debug_barrier()")
-            self._loaded, self._stored = set(), set()
-
-    def _pointer(self, base: TlValue, offset: TlValue, dtype: DataType, mask: TlValue | None) -> TlValue:
-        kind = type_of(UINT8 if dtype is BOOL else dtype)
-        if mask and mask.is_block:
-            offset = offset.derive(f"tl.broadcast({offset}, {mask})[0]", mask)
-        return base.derive(f"{base.derive(f'{base}.to(tl.pointer_type({kind}))')} + {offset}", offset)
-
-    def load(self, buffer: ir.Buffer, offset: TlValue, dtype: DataType, mask: TlValue | None) -> TlValue:
-        if (group := self._aliases.group(buffer)) in self._stored:
-            self.barrier()
-        self._loaded.add(group)
-        pointer = self._pointer(self.address_of(buffer), offset, dtype, mask)
-        text = f"tl.load({pointer}{f', mask={mask}, other=0' if mask else ''})"
-        return self._code.emit(text, UINT8 if dtype is BOOL else dtype, pointer.is_block).bitcast(dtype)
-
-    def store(self, buffer: ir.Buffer, offset: TlValue, value: TlValue, mask: TlValue | None) -> None:
-        if (group := self._aliases.group(buffer)) in self._stored or group in self._loaded:
-            self.barrier()
-        self._stored.add(group)
-        pointer = self._pointer(self.address_of(buffer), offset, value.dtype, mask)
-        value = value.bitcast(UINT8) if value.dtype is BOOL else value
-        self._code.do(f"tl.store({pointer}, {value}{f', mask={mask}' if mask else ''})")
+    def transposed(self) -> Binding:
+        axis = None if self.whole_axis is None else 1 - self.whole_axis
+        return Binding(self.value.transposed(), self.active and self.active.transposed(), axis)
 
 
 def all_of(masks: Iterable[TlValue | None]) -> TlValue | None:
-    found = list({mask.name: mask for mask in masks if mask}.values())
+    found = sorted({mask.name: mask for mask in masks if mask}.values(), key=lambda mask: mask.shape or (0, 0))
     return functools.reduce(TlValue.__and__, found) if found else None
+
+
+def masked(mask: TlValue | None, value: TlValue, otherwise: float) -> TlValue:
+    return mask.where(value, value.constant(otherwise)) if mask else value
+
+
+def width_for(*exprs: Expr) -> DataType:
+    return INT32 if all(expr.low > -_NARROW and expr.high < _NARROW for expr in exprs) else INT64
 
 
 class Elements(Evaluator[TlValue]):
     def __init__(self, code: Code, memory: BufferAccess, values: dict[Var, TlValue]) -> None:
         self.code, self.memory, self.values = code, memory, values
-        self.active: dict[Var, TlValue] = {}
-        self.held: dict[ir.Buffer, TlValue | None] = {}  # temporaries that stay in registers
+        self.bindings: dict[Var, Binding] = {}
+        self.held: dict[ir.Buffer, TlValue | None] = {}  # a group's temporaries that stay in registers
         self.row_starts: dict[ir.Buffer, TlValue] = {}  # of those that have a few rows of scratch
 
-    def bound(self, bindings: dict[Var, tuple[TlValue, TlValue | None]]) -> Elements:
-        """With more variables, each given its value and the lanes in which that is within its extent."""
-        inner = Elements(self.code, self.memory, self.values | {var: value for var, (value, _) in bindings.items()})
-        inner.active = self.active | {var: mask for var, (_, mask) in bindings.items() if mask}
-        inner.held, inner.row_starts = self.held, self.row_starts
+    def bound(self, bindings: Mapping[Var, Binding]) -> Self:
+        inner = copy.copy(self)
+        inner.bindings = {**self.bindings, **bindings}
         return inner
 
+    def lanes(self, axis: int, count: int, extent: Expr, start: TlValue | None = None) -> Binding:
+        """`count` positions along an axis of the block, from `start`, which is a multiple of that."""
+        dtype = width_for(extent) if start else INT32
+        value = self.code.lanes(axis, count).to(dtype)
+        value = start.to(dtype) + value if start else value
+        is_exact = extent.is_const and extent.const > 0 and extent.const % count == 0
+        return Binding(value, None if is_exact else self.below(value, extent))
+
+    def below(self, value: TlValue, extent: Expr) -> TlValue:
+        dtype = INT64 if INT64 in (value.dtype, width_for(extent)) else INT32
+        return value.to(dtype) < self.number(extent).to(dtype)
+
     def number(self, expr: Expr) -> TlValue:
-        parts = [self._atom(atom) if weight == 1 else self._atom(atom) * weight for atom, weight in expr.terms]
-        parts += [self.code.constant(expr.const)] if expr.const or not parts else []
-        return functools.reduce(TlValue.__add__, sorted(parts, key=lambda part: part.is_block))
+        """A scalar is 64-bit, and a block is 32-bit where the range of `expr` allows."""
+        varying, _ = self._split(expr)
+        return self._number(expr, width_for(expr) if varying.terms else INT64)
+
+    def _split(self, expr: Expr) -> tuple[Expr, Expr]:
+        """The terms that are blocks, and the rest."""
+        blocks = tuple(term for term in expr.terms if self._atom(term[0]).shape)
+        return Expr(0, blocks), Expr(expr.const, tuple(term for term in expr.terms if term not in blocks))
+
+    def _number(self, expr: Expr, dtype: DataType) -> TlValue:
+        varying, uniform = self._split(expr)
+        scalar = self._sum(uniform, INT64).to(dtype)
+        return self._sum(varying, dtype) + scalar if varying.terms else scalar
+
+    def _sum(self, expr: Expr, dtype: DataType) -> TlValue:
+        total = self.code.constant(max(expr.const, 0), dtype)
+        for atom, weight in sorted(expr.terms, key=lambda term: term[1] < 0):
+            part = self._atom(atom).to(dtype) * abs(weight)
+            total = total + part if weight > 0 else total - part
+        return total - -expr.const if expr.const < 0 else total
 
     def _atom(self, atom: Atom) -> TlValue:
         if isinstance(atom, Op):
-            return self.code.once((self, atom), lambda: compute(atom, [self.number(arg) for arg in atom.args]))
+            return self.code.once((self, atom), lambda: self._operation(atom))
         assert isinstance(atom, Var)
-        return self.value(atom.term).convert(INT64) if isinstance(atom, Picked) else self.values[atom]
+        if isinstance(atom, Picked):
+            return self.value(atom.term).convert(width_for(atom.expr))
+        return self.bindings[atom].value if atom in self.bindings else self.values[atom]
+
+    def _operation(self, op: Op) -> TlValue:
+        is_block = any(self._split(arg)[0].terms for arg in op.args)
+        args = [self._number(arg, width_for(op.expr, *op.args) if is_block else INT64) for arg in op.args]
+        if op.kind in ("div", "mod") and op.args[1].is_const:
+            return args[0].basic("div" if op.kind == "div" else "fmod", args[1])
+        return compute(op, args)
+
+    def is_true(self, condition: Expr) -> TlValue:
+        match condition.atom, (1 - condition).atom:
+            case Op("nonneg", (value,)), _:
+                return self.number(value) >= 0
+            case Op("zero", (value,)), _:
+                return self.number(value).eq(0)
+            case _, Op("zero", (value,)):
+                return self.number(value).ne(0)
+        return self.number(condition).ne(0)
 
     def holds(self, guards: Iterable[Expr]) -> TlValue | None:
-        return all_of(self.number(guard) >= 0 for guard in guards)
+        """The bounds on one block are settled among scalars, so that its lanes need two narrow comparisons at most.
+
+        Written as bounds, they also let Triton see that neighbours share their mask.
+        """
+        masks, bounds = [], defaultdict[tuple[Expr, bool], list[Expr]](list)
+        for guard in guards:
+            varying, uniform = self._split(guard)
+            is_upper = varying.high <= 0
+            if not varying.terms or max(-varying.low, varying.high) > ir.MAX_EXTENT:
+                masks.append(self.number(guard) >= 0)
+            else:
+                bounds[-varying if is_upper else varying, is_upper].append(uniform)
+        for (block, is_upper), uniforms in bounds.items():
+            least, end = ex.minimum(*uniforms), block.high + 1
+            bound = ex.minimum(least + 1, end) if is_upper else -ex.maximum(least, -end)
+            value = self.number(block)
+            limit = self.number(ex.maximum(bound, block.low)).to(value.dtype)
+            masks.append(value < limit if is_upper else value >= limit)
+        return all_of(masks)
 
     def value(self, term: Term) -> TlValue:
         return self.code.once((self, term), lambda: self._evaluate(term))
@@ -100,6 +154,10 @@ class Elements(Evaluator[TlValue]):
                 return self._or_zero(held, term.guards) if held else self.read(term)
             case terms.Fold():
                 return self._fold(term)
+            case terms.Apply():
+                return functions.apply(term.opcode, *map(self.value, term.operands))
+            case terms.Convert():
+                return functions.cast(self.value(term.source), term.dtype, term.rounding, term.saturate)
         return self._arithmetic(term)
 
     def _fold(self, fold: terms.Fold) -> TlValue:
@@ -108,33 +166,51 @@ class Elements(Evaluator[TlValue]):
         total = self.code.cell(self.code.constant(identity(fold.combiner, wide), wide).filled(), "total")
         self.memory.barrier()
         with self.code.loop(0, self.number(fold.extent), hint="step") as step:
-            element = self.bound({fold.var: (step, None)}).value(fold.source)
+            element = self.bound({fold.var: Binding(step)}).value(fold.source)
             total.set(combine(fold.combiner, total.get(), element.convert(wide)))
         return total.get().convert(fold.dtype)
 
-    def _offset(self, access: Access) -> TlValue:
-        start = self.row_starts.get(access.buffer)
-        return start + self.number(access.index[-1]) if start else self.number(access.address)
+    def is_in_memory(self, term: Term) -> bool:
+        return isinstance(term, Access) and term.buffer not in self.held
+
+    def offsets(self, access: Access) -> list[TlValue]:
+        """The scalar part first, and then a part for each shape, so that little is computed on whole blocks."""
+        if start := self.row_starts.get(access.buffer):
+            return [start, self.number(access.index[-1])]
+        varying, uniform = self._split(access.address)
+        by_shape: dict[BlockShape, list[tuple[Atom, int]]] = defaultdict(list)
+        for atom, weight in varying.terms:
+            by_shape[self._atom(atom).shape].append((atom, weight))
+        return [self.number(part) for part in (uniform, *(Expr(0, tuple(each)) for each in by_shape.values()))]
+
+    def active(self, variables: Iterable[Var]) -> TlValue | None:
+        used = frozenset(variables)
+        return all_of(binding.active for var, binding in self.bindings.items() if var in used)
 
     def read(self, access: Access, masked_by: Iterable[Var] = ()) -> TlValue:
         used = frozenset(masked_by).union(access.vars, *(at.vars for at in access.index))
-        mask = all_of([*(mask for var, mask in self.active.items() if var in used), self.holds(access.guards)])
-        offset = self._offset(access)
+        mask = all_of([self.active(used), self.holds(access.guards)])
         if not access.buffer.is_packed:
-            return self.memory.load(access.buffer, offset, access.dtype, mask)
-        byte = self.memory.load(access.buffer, offset >> 1, UINT8, mask)
+            return self.memory.load(access.buffer, self.offsets(access), access.dtype, mask)
+        offset = self.number(access.address)
+        byte = self.memory.load(access.buffer, [offset >> 1], UINT8, mask)
         return (byte >> _nibble_shift(offset) & 15).bitcast(access.dtype)
+
+    def write_mask(self, access: Access) -> TlValue | None:
+        return all_of([self.active(self.bindings), self.holds(access.guards)])
 
     def write(self, access: Access, value: TlValue, combiner: ir.Combiner | None = None) -> None:
         if access.buffer in self.held:
             self.held[access.buffer] = value
             return
-        value = combine(combiner, self.read(access), value) if combiner else value
-        offset, mask = self._offset(access).filled(), all_of([*self.active.values(), self.holds(access.guards)])
-        if access.buffer.is_packed:
-            shift, code, offset = _nibble_shift(offset), value.bitcast(UINT8), offset >> 1
-            value = self.memory.load(access.buffer, offset, UINT8, mask) & ~(code.constant(15) << shift) | code << shift
-        self.memory.store(access.buffer, offset, value, mask)
+        value, mask = combine(combiner, self.read(access), value) if combiner else value, self.write_mask(access)
+        if not access.buffer.is_packed:
+            self.memory.store(access.buffer, self.offsets(access), value, mask)
+            return
+        offset = self.number(access.address).filled()
+        shift, code = _nibble_shift(offset), value.bitcast(UINT8)
+        others = self.memory.load(access.buffer, [offset >> 1], UINT8, mask) & ~(code.constant(15) << shift)
+        self.memory.store(access.buffer, [offset >> 1], others | code << shift, mask)
 
 
 def _nibble_shift(offset: TlValue) -> TlValue:

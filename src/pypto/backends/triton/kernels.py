@@ -1,4 +1,4 @@
-"""The source of one launch: a stretch of nodes for a single program, a group for a grid, or a parallel nest.
+"""The source of one launch: a stretch of nodes for a single program, a group or a run for a grid, or a parallel nest.
 
 Scalars pass from launch to launch through a table on the device, so the host seldom has to wait for one.
 """
@@ -6,139 +6,163 @@ Scalars pass from launch to launch through a table on the device, so the host se
 from __future__ import annotations
 
 import linecache
+import textwrap
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from pypto.backends.scratch import Scratch, aligned
-from pypto.backends.triton.code import Code, TlCell, TlValue
-from pypto.backends.triton.elements import BufferAccess, Elements
+from pypto.backends.triton.accesses import BufferAccess, stored_as
+from pypto.backends.triton.blocks import digits
+from pypto.backends.triton.code import Code, TlCell, TlValue, type_of
+from pypto.backends.triton.device import AS_INTEGER, AS_POINTER, INTERPRETED, Gpu
+from pypto.backends.triton.elements import Elements
+from pypto.backends.triton.functions import function_source
 from pypto.backends.triton.groups import GroupWriter
-from pypto.backends.triton.tiling import Tiling
-from pypto.error import PyptoRtError
+from pypto.backends.triton.memory import Allocation, DeviceScratch
+from pypto.backends.triton.resident import ResidentWriter
+from pypto.backends.triton.runs import ResidentRun
+from pypto.backends.triton.tidying import WIDTH
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import INT64, UINT8
-from pypto.ir.expr import Var
-from pypto.ir.printer import identifier
+from pypto.ir.dtype import INT64, UINT8, DataType
+from pypto.ir.expr import Expr, Var
+from pypto.ir.traverse import variables_of
 from pypto.passes.schedule import Group, Nest, Schedule
 from pypto.passes.terms import Access, unproved
 
 COPY_BLOCK = 4096
 
-
-class DeviceScratch(Scratch):
-    """The table of scalars, the shared locals, and then for each program its own locals and a group's rows."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        super().__init__(schedule)
-        nodes = list(ir.walk(schedule.program.body))
-        self.schedule = schedule
-        self.tilings = {group: Tiling(group) for group in schedule.groups}
-        scalars = [node.var for node in nodes if isinstance(node, ir.ReadScalar | ir.Get)]
-        registers = [node.register for node in nodes if isinstance(node, ir.Get | ir.Set)]
-        keys = dict.fromkeys([*scalars, *registers, *schedule.nests.values()])
-        self.slots: dict[object, int] = {key: 2 * number for number, key in enumerate(keys)}
-        self.has_registers = bool(registers)
-        self.table_bytes = aligned(16 * len(keys))
-        self.shared_bytes = self.table_bytes + self.shared.size
-        self.worker_bytes = self.private.size + max((x.row_offsets[1] for x in self.tilings.values()), default=0)
+Parameter = ir.Buffer | Var | Allocation
 
 
-@dataclass
+@dataclass(eq=False)
 class TritonKernel:
-    """`parameters` says what each argument is: a buffer's address, a variable's value, or None for the scratch."""
+    """`programs` is how many could be busy. The host can evaluate it."""
 
     name: str
     source: str
-    parameters: list[ir.Buffer | Var | None]
+    parameters: list[Parameter]
     warps: int
-    most_programs: int
-    uses_own_scratch: bool
+    stages: int
+    programs: Expr
+    work: list[Group | ir.Copy]
+
+
+@dataclass
+class Setting:
+    """What all the launches of a program share. There is no `layout` while runs are rehearsed."""
+
+    schedule: Schedule
+    gpu: Gpu
+    written: Collection[ir.Buffer]
+    helpers: dict[str, str]
+    layout: DeviceScratch | None = None
 
 
 class _Scalars(dict[Var, TlValue]):
-    """Asks `outer` for a variable that it lacks: in the end, one of another launch's or the host's."""
+    """Asks `outer` for a variable that it lacks: one of another launch's, or of the host's."""
 
     outer: Callable[[Var], TlValue]
 
     def __missing__(self, var: Var) -> TlValue:
         return self.outer(var)
 
-    def __or__(self, more: dict[Var, TlValue]) -> _Scalars:  # type: ignore[override]
-        joined = _Scalars(more)
-        joined.outer = self.__getitem__
-        return joined
 
-
-@dataclass
 class KernelWriter:
-    layout: DeviceScratch
-    name: str
-    parallel_owners: Collection[ir.Loop] = ()  # the nests whose locals each program has for itself
-    code: Code = field(default_factory=Code)
-
-    def __post_init__(self) -> None:
-        self._prologue: list[str] = []
-        self._parameters: dict[ir.Buffer | Var | None, TlValue] = {}
+    def __init__(self, setting: Setting, name: str, parallel_owners: Collection[ir.Loop] = ()) -> None:
+        """Each program has for itself the locals of the nests in `parallel_owners`."""
+        self._setting, self._name, self._parallel_owners = setting, name, parallel_owners
+        self.code, self._prologue = Code(setting.helpers), Code(setting.helpers)
+        self._parameters: dict[Parameter, TlValue] = {}
         self._outer: dict[object, TlValue] = {}
         self._registers: dict[ir.Register, TlCell] = {}
         self._rows: dict[ir.Buffer, int] = {}
-        self._warps, self._uses_own_scratch = 4, False
-        self.memory, values = BufferAccess(self.code, self.layout.schedule.aliases, self._address), _Scalars()
+        self._resident: ResidentWriter | None = None
+        self._work: list[Group | ir.Copy] = []
+        self._warps, self._line = 4, 0
+        self.memory, values = (
+            BufferAccess(self.code, setting.schedule.aliases, setting.written, self._address),
+            _Scalars(),
+        )
         values.outer = self.outer_scalar
         self.elements = Elements(self.code, self.memory, values)
         self.program = self._ahead("program", "program", "tl.program_id(0).to(tl.int64)")
         self.programs = self._ahead("programs", "programs", "tl.num_programs(0).to(tl.int64)")
 
-    def finish(self, most_programs: int) -> TritonKernel:
-        names = ", ".join(map(str, self._parameters.values()))
-        source = "\n".join(["@triton.jit", f"def {self.name}({names}):", *self._prologue, *self.code.lines, ""])
-        return TritonKernel(
-            self.name, source, list(self._parameters), self._warps, most_programs, self._uses_own_scratch
-        )
+    @property
+    def layout(self) -> DeviceScratch:
+        assert self._setting.layout
+        return self._setting.layout
 
-    def _ahead(self, key: object, name: str, text: str) -> TlValue:
+    def finish(self, programs: Expr) -> TritonKernel:
+        """Triton compiles again for each alignment of a pointer or a stride, and must not for sizes."""
+        strides = {
+            var for buffer in self._setting.schedule.program.parameters for x in buffer.strides for var in x.vars
+        }
+        sizes = [x.name for key, x in self._parameters.items() if isinstance(key, Var) and key not in strides]
+        names = (f'{x}: "{"" if isinstance(key, Var) else "*"}{_short_name(x)}"' for key, x in self._parameters.items())
+        self.code.lines[:0] = self._prologue.lines
+        parameters = ", ".join(names)
+        if len(self._name + parameters) + len("def ():") > WIDTH:  # a line breaks only after a comma
+            lines = textwrap.wrap(parameters.replace(": ", ":\0"), WIDTH - 4)
+            parameters = "".join(f"\n    {line}" for line in lines).replace("\0", " ") + "\n"
+        source = function_source(self._name, parameters, self.code, f"(do_not_specialize={sizes})" if sizes else "")
+        stages = self.code.stages or 1
+        return TritonKernel(self._name, source, list(self._parameters), self._warps, stages, programs, self._work)
+
+    def _ahead(self, key: object, hint: str, text: str, dtype: DataType = INT64) -> TlValue:
         if key not in self._outer:
-            self._prologue.append(f"    {name} = {text}")
-            self._outer[key] = TlValue(self.code, name, INT64, False)
+            self._prologue.do(text, name := self.code.name(hint), is_pure=True)
+            self._outer[key] = TlValue(self.code, name, dtype, None)
         return self._outer[key]
 
-    def argument(self, key: ir.Buffer | Var | None) -> TlValue:
+    def argument(self, key: Parameter) -> TlValue:
+        """An address has the dtype of what it points to."""
         if key not in self._parameters:
-            name = f"arg{len(self._parameters)}_{identifier(key.name)}" if key else "scratch"
-            self._parameters[key] = self._ahead((key, "argument"), name, f"tl.cast({name}, tl.int64)")
+            dtype = stored_as(key.dtype) if isinstance(key, ir.Buffer) else INT64 if isinstance(key, Var) else UINT8
+            name = self.code.name(key.value if isinstance(key, Allocation) else key.name)
+            self._parameters[key] = TlValue(self.code, name, dtype, None)
+            if INTERPRETED:
+                self._prologue.do(
+                    (AS_INTEGER if isinstance(key, Var) else AS_POINTER).format(name, type_of(dtype)), name
+                )
         return self._parameters[key]
 
     def slot(self, key: object, number: int = 0) -> str:
-        return f"{self.argument(None)}.to(tl.pointer_type(tl.int64)) + {self.layout.slots[key] + number}"
+        table = f"{self.argument(Allocation.SHARED)}.to(tl.pointer_type(tl.int64))"
+        return f"{self._ahead('table', 'table', table)} + {self.layout.slots[key] + number}"
 
     def outer_scalar(self, key: Var | ir.Register | Nest) -> TlValue:
-        if isinstance(key, Var) and key not in self.layout.slots:
+        if isinstance(key, Var) and not (self._setting.layout and key in self.layout.slots):
             return self.argument(key)
-        return self._ahead(key, f"slot{self.layout.slots[key]}", f"tl.load({self.slot(key)})")
+        return self._ahead(key, "depth" if isinstance(key, Nest) else key.name, f"tl.load({self.slot(key)})")
 
     def _address(self, buffer: ir.Buffer) -> TlValue:
-        layout = self.layout
-        if buffer not in layout.owners and buffer not in self._rows:
+        layout = self._setting.layout
+        if not layout or (buffer not in layout.owners and buffer not in self._rows):
             return self.argument(buffer)
-        start, is_own = self.argument(None).name, buffer in self._rows or layout.owners[buffer] in self.parallel_owners
         if buffer in layout.shared.offsets:
-            offset = layout.table_bytes + layout.shared.offsets[buffer]
-        else:
+            start = f"{self.argument(Allocation.SHARED)} + {layout.table_bytes + layout.shared.offsets[buffer]}"
+        elif buffer in self._rows or layout.owners[buffer] in self._parallel_owners:
             own = layout.private.size + self._rows[buffer] if buffer in self._rows else layout.private.offsets[buffer]
-            offset = layout.shared_bytes + own
-            start += f" + program * {layout.worker_bytes}" * is_own
-            self._uses_own_scratch |= is_own
-        return self._ahead(buffer, f"local{len(self._outer)}_{identifier(buffer.name)}", f"{start} + {offset}")
+            start = f"{self.argument(Allocation.OWN)} + {self.program} * {layout.worker_bytes} + {own}"
+        else:
+            start = f"{self.argument(Allocation.HOSTED)} + {layout.private.offsets[buffer]}"
+        dtype = stored_as(buffer.dtype)
+        return self._ahead(buffer, buffer.name, f"({start}).to(tl.pointer_type({type_of(dtype)}))", dtype)
 
-    def take_registers(self, block: ir.Block) -> None:
-        for node in ir.walk(block):
-            if isinstance(node, ir.Get | ir.Set) and node.register not in self._registers:
-                self._registers[node.register] = self.code.cell(self.outer_scalar(node.register), "register")
+    def take_registers(self, block: ir.Block, are_own: bool = False) -> None:
+        """Those that belong to the block, or to a loop in it, need not come from the table."""
+        inner, scopes = variables_of(block), self._setting.schedule.scopes
+        for register in dict.fromkeys(x.register for x in ir.walk(block) if isinstance(x, ir.Get | ir.Set)):
+            is_own = are_own or (register in scopes and scopes[register].var in inner)
+            initial = self.code.constant(0) if is_own else self.outer_scalar(register)
+            self._registers[register] = self.code.cell(initial, register.name)
 
     def publish(self, block: ir.Block) -> None:
         """Leaves in the table what later launches may want."""
         scalars = [(x.var, self.elements.values[x.var]) for x in block if isinstance(x, ir.ReadScalar | ir.Get)]
-        if saved := [*scalars, *((register, cell.get()) for register, cell in self._registers.items())]:
+        registers = ((key, cell.get()) for key, cell in self._registers.items())
+        if saved := [*scalars, *registers]:
             self.code.do("tl.debug_barrier()")
         for key, value in saved:
             self.code.do(f"tl.store({self.slot(key)}, {value})")
@@ -148,11 +172,17 @@ class KernelWriter:
             self.node(node)
 
     def node(self, node: ir.Node, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
-        """A group or a copy is shared out by `first` and `step`."""
+        """A group, a run or a copy is shared out by `first` and `step`."""
         elements, code = self.elements, self.code
         match node:
             case Group():
                 self._group(node, first, step)
+            case ResidentRun() if node.residency.blocks == 1:
+                self.run(node, code.constant(0))
+            case ResidentRun():
+                self.memory.barrier()
+                with code.loop(first, node.residency.blocks, step, "block") as block:
+                    self.run(node, block)
             case ir.Copy():
                 self._copy(node, first, step)
             case ir.ReadScalar(ref=ref, index=index):
@@ -164,63 +194,133 @@ class KernelWriter:
                 self._registers[node.register].set(elements.number(node.value))
             case ir.If():
                 self.memory.barrier()
-                test = f"if {elements.number(node.condition)} != 0"
-                for header, arm in (test, node.then), ("else", node.otherwise):
+                test = f"if {elements.is_true(node.condition)}"
+                for header, arm in [(test, node.then), ("else", node.otherwise)][: 1 + bool(node.otherwise)]:
                     with code.suite(header):
                         self.block(arm)
                         self.memory.barrier()
-            case ir.Loop():
-                self.loop(node, elements.number(node.trips))
             case _:
-                message = f"{type(node).__name__.lower()} is not available on the Triton backend\n{node.loc.render()}"
-                raise PyptoRtError(NotImplementedError(message))
+                assert isinstance(node, ir.Loop)
+                self.loop(node, elements.number(node.trips))
 
     def loop(self, loop: ir.Loop, trips: TlValue, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
         self.memory.barrier()
-        hint = f"loop_{identifier(loop.var.name)}_"
         if loop.until:
-            counting = self.code.loop_until(trips, self._registers[loop.until], hint)
+            counting = self.code.loop_until(trips, self._registers[loop.until], loop.var.name)
         else:
-            counting = self.code.loop(first, trips, step, hint)
+            counting = self.code.loop(first, trips, step, loop.var.name)
         with counting as self.elements.values[loop.var]:
             self.block(loop.body)
             self.memory.barrier()
 
+    def run(self, run: ResidentRun, block: TlValue) -> None:
+        setting, outer = self._setting, dict(self._registers)
+        self.take_registers(run.residency.nodes, are_own=True)
+        self._resident = ResidentWriter(self.elements, run.residency, setting.schedule, setting.gpu, block)
+        self.block(run.residency.nodes)
+        self._warps, self._resident, self._registers = max(self._warps, self._resident.warps), None, outer
+
+    def _quote(self, node: ir.Node) -> None:
+        if node.loc.line != self._line and (text := linecache.getline(node.loc.file, node.loc.line).strip()):
+            self.code.do(f"# line {node.loc.line}: {ascii(text)[1:-1]}")
+            self._line = node.loc.line
+
     def _group(self, group: Group, first: TlValue | int, step: TlValue | int) -> None:
+        self._work.append(group)
+        if self._resident:
+            self._quote(group)
+            for stage in group.stages:
+                self._resident.stage(stage)
+            return
+        for stage in group.stages:
+            self._quote(stage)
         tiling = self.layout.tilings[group]
-        for loc in dict.fromkeys(stage.loc for stage in group.stages):
-            self.code.do(f"# line {loc.line}: {ascii(linecache.getline(loc.file, loc.line).strip())[1:-1]}")
         self._rows |= tiling.row_offsets[0]
-        self._warps = max(self._warps, 8 if tiling.rows * tiling.columns >= 4096 else 4)
+        self._warps = max(self._warps, tiling.warps)
         GroupWriter(self.elements, tiling).write(first, step)
 
     def _copy(self, copy: ir.Copy, first: TlValue | int, step: TlValue | int) -> None:
         """Buffers that overlap are copied by one program, from the end at which no byte is lost."""
-        size = self.elements.number(copy.target.bytes).basic("smaller", self.elements.number(copy.source.bytes))
-        count, is_backward = size.ceil_div(COPY_BLOCK), self._address(copy.target) > self._address(copy.source)
+        self._work.append(copy)
+        size = self.elements.number(ex.minimum(copy.target.bytes, copy.source.bytes))
+        target, source = (
+            x.derive(f"{x}.to(tl.int64)", dtype=INT64) for x in map(self._address, (copy.target, copy.source))
+        )
+        count = size.ceil_div(COPY_BLOCK)
         self.memory.barrier()
-        with self.code.loop(first, count, step, "block") as block:
-            offset = is_backward.where(count - 1 - block, block) * COPY_BLOCK + self.code.lanes(1, COPY_BLOCK)
-            data = self.memory.load(copy.source, offset, UINT8, offset < size)
-            self.memory.store(copy.target, offset, data, offset < size)
+        with self.code.loop(first, count, step, "block") as block, self.code.shaped(1, COPY_BLOCK):
+            start = (target > source).where(count - 1 - block, block) * COPY_BLOCK
+            offset = start + self.code.lanes(1, COPY_BLOCK).convert(INT64)
+            data = self.memory.load(copy.source, [offset], UINT8, offset < size)
+            self.memory.store(copy.target, [offset], data, offset < size)
+
+
+def _short_name(value: TlValue) -> str:
+    """Of its type, as a signature spells it. Triton takes an int for a pointer, and notes its alignment."""
+    name = type_of(value.dtype).removeprefix("tl.")
+    return name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
+
+
+def blocks_of_iteration(nest: Nest) -> int:
+    """A resident run that is the whole body has its blocks shared out with the iterations."""
+    body = nest.loops[-1].body
+    return body[0].residency.blocks if len(body) == 1 and isinstance(body[0], ResidentRun) else 1
 
 
 class NestWriter(KernelWriter):
-    """Every program runs the outer levels. At the level that is shared out, it takes every `programs`-th iteration."""
-
-    def write(self, nest: Nest, depth: TlValue) -> None:
-        self._levels, self._depth = nest.loops, depth
-        self._passed = self.code.cell(self.code.constant(0), "passed")
+    def write(self, nest: Nest, depth: TlValue | None) -> None:
+        """`depth` is the level down to which the nest is independent, unless it is known to be the last."""
+        self._levels, self._depth, self._blocks = nest.loops, depth, blocks_of_iteration(nest)
         self.take_registers([nest.loops[0]])
-        self.node(nest.loops[0])
+        inner = variables_of([nest.loops[0]])
+        if depth is None and all(inner.isdisjoint(loop.trips.vars) for loop in nest.loops):
+            self._rectangular()
+        else:
+            self._passed = self.code.cell(self.code.constant(0), "passed")
+            self.node(nest.loops[0])
+
+    def _rectangular(self) -> None:
+        counts = [*(loop.trips for loop in self._levels), ex.as_expr(self._blocks)]
+        with self.code.loop(self.program, self.elements.number(ex.product(counts)), self.programs, "task") as task:
+            *indices, block = digits(task, [self.elements.number(count) for count in counts])
+            self.elements.values.update(zip((loop.var for loop in self._levels), indices, strict=True))
+            for loop in self._levels[:-1]:
+                self.block([node for node in loop.body if not isinstance(node, ir.Loop)])
+            self._iteration(block)
+            if self._rows or Allocation.OWN in self._parameters:  # the next iteration uses the same scratch
+                self.memory.barrier()
+
+    def _iteration(self, block: TlValue) -> None:
+        match self._levels[-1].body:
+            case [ResidentRun() as run]:
+                self.run(run, block)
+            case body:
+                self.block(body)
 
     def loop(self, loop: ir.Loop, trips: TlValue, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
-        if loop not in self._levels:
+        """Every program runs the outer levels. At the one that is shared out, it takes every `programs`-th turn."""
+        code, depth, level = self.code, self._depth, self._levels.index(loop) + 1 if loop in self._levels else 0
+        is_last, zero = loop is self._levels[-1], code.constant(0)
+        if not level or (depth is None and not is_last):
             super().loop(loop, trips)
             return
-        zero, is_shared = trips.constant(0), self._depth.eq(self._levels.index(loop) + 1)
-        if loop is self._levels[0]:  # if nothing is independent, the first program runs it all
-            trips = (self._depth.eq(0) & self.program.ne(0)).where(zero, trips)
-        turn = (self.program + self.programs - self._passed.get() % self.programs) % self.programs
-        super().loop(loop, trips, is_shared.where(turn, zero), is_shared.where(self.programs, trips.constant(1)))
-        self._passed.set(self._passed.get() + is_shared.where(trips, zero))
+        trips = trips * self._blocks if is_last else trips
+        if depth and level == 1:  # if nothing is independent, the first program runs it all
+            trips = (depth.eq(0) & self.program.ne(0)).where(zero, trips)
+        first, step, passed = (
+            (self.program + self.programs - self._passed.get() % self.programs) % self.programs,
+            self.programs,
+            trips,
+        )
+        if depth:
+            first, step, passed = (
+                depth.eq(level).where(x, code.constant(y)) for x, y in ((first, 0), (step, 1), (trips, 0))
+            )
+        self._passed.set(self._passed.get() + passed)
+        if not is_last:
+            super().loop(loop, trips, first, step)
+            return
+        with code.loop(first, trips, step, "task") as task:
+            self.elements.values[loop.var], block = digits(task, [trips, code.constant(self._blocks)])
+            self._iteration(block)
+            self.memory.barrier()

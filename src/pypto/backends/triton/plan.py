@@ -7,23 +7,35 @@ program. The host runs a loop or a branch only where what is inside needs a grid
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import dataclass
 
+from pypto.backends.triton.device import Gpu
 from pypto.backends.triton.inspectors import Inspection
-from pypto.backends.triton.kernels import COPY_BLOCK, DeviceScratch, KernelWriter, NestWriter, TritonKernel
+from pypto.backends.triton.kernels import (
+    COPY_BLOCK,
+    KernelWriter,
+    NestWriter,
+    Setting,
+    TritonKernel,
+    blocks_of_iteration,
+)
+from pypto.backends.triton.memory import DeviceScratch
+from pypto.backends.triton.runs import ResidentRun, Runs
 from pypto.error import PyptoRtError
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.dtype import UINT8
 from pypto.ir.exchanges import exchanges_in
 from pypto.ir.printer import identifier
 from pypto.ir.signature import Signature
+from pypto.ir.traverse import written_in
 from pypto.passes.schedule import Group, Nest, Schedule, work_of
 
 WIDE = 1 << 18  # operations on single elements that are worth a grid
 HEAVY = 1 << 26  # those that are worth a launch in every iteration of a loop
 FEW_ITERATIONS = 8  # cannot fill a GPU, so the grid goes to their operations instead
-MAX_NEST_PROGRAMS = 4096  # each of which runs the outer levels for itself
+FULL_GRID = 64  # blocks, from which one heavy operation is better off with the GPU to itself
+MAX_NEST_PROGRAMS = 1024  # where their number depends on data, since each runs the outer levels for itself
 
 
 @dataclass(eq=False)
@@ -31,14 +43,25 @@ class GridLaunch(ir.Node):
     kernel: TritonKernel
 
 
+@dataclass(eq=False)
+class HostPrint(ir.Node):
+    node: ir.Print
+    copy: ir.Buffer | None  # of the memory that it shows
+
+
 class Plan:
     """`steps` has launches, and the loops, branches and allocations that the host carries out."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
         if exchanges := exchanges_in(schedule.program.body):
             message = f"pypto.distributed runs on CPUs, and not on the Triton backend\n{exchanges[0].loc.render()}"
             raise PyptoRtError(NotImplementedError(message))
-        self.layout, self._schedule = DeviceScratch(schedule), schedule
+        targets = {stage.target.buffer for group in schedule.groups for stage in group.stages}
+        written = set(map(schedule.aliases.group, targets | written_in(schedule.program.body)))
+        rehearsal, self._schedule = Setting(schedule, gpu, written, {}), schedule
+        Runs(schedule, lambda run: KernelWriter(rehearsal, "").node(run)).replace(schedule.program.body)
+        self.layout, self.helpers = DeviceScratch(schedule, gpu), dict[str, str]()
+        self._setting = Setting(schedule, gpu, written, self.helpers, self.layout)
         self._sizes = set(Signature(schedule.program).variables)
         self.kernels: list[TritonKernel] = []
         self.steps = self._steps(schedule.program.body)
@@ -57,31 +80,46 @@ class Plan:
             steps += [step for node in nodes for step in self._wide(node)] if is_wide else [self._narrow(nodes)]
         return steps
 
+    def _blocks(self, node: Group | ResidentRun | ir.Copy) -> ex.Expr:
+        if isinstance(node, ir.Copy):
+            return self._bound(node.target.bytes // COPY_BLOCK + 1)
+        return (
+            self._bound(self.layout.tilings[node].blocks) if isinstance(node, Group) else ex.ONE * node.residency.blocks
+        )
+
+    def _bound(self, count: ex.Expr) -> ex.Expr:
+        """The count itself, if the host knows it without asking the device."""
+        return count if count.vars <= self._sizes else ex.as_expr(count.high)
+
     def _needs_host(self, node: ir.Node, least: int | None = None) -> bool:
         least = least or WIDE
-        if isinstance(node, Group):
-            return node.work >= least and self.layout.tilings[node].most_blocks > 1
+        if isinstance(node, Group | ResidentRun):
+            return node.work >= least and self._blocks(node).high > 1
         if isinstance(node, ir.Copy):
             return self._schedule.aliases.group(node.target) is not self._schedule.aliases.group(node.source)
         if node in self._schedule.nests and work_of([node]) >= least:
             return True
         least = HEAVY if isinstance(node, ir.Loop) else least
         inside = (each for block in ir.blocks_of(node) for each in block)
-        return isinstance(node, ir.Allocate) or any(self._needs_host(each, least) for each in inside)
+        return isinstance(node, ir.Allocate | ir.Print) or any(self._needs_host(each, least) for each in inside)
 
     def _narrow(self, block: ir.Block) -> GridLaunch:
-        writer = KernelWriter(self.layout, self._name("serial"))
+        writer = KernelWriter(self._setting, self._name("serial"))
         writer.take_registers(block)
         writer.block(block)
         writer.publish(block)
-        return self._launch(writer.finish(most_programs=1))
+        return self._launch(writer.finish(ex.ONE))
 
     def _wide(self, node: ir.Node) -> ir.Block:
-        if isinstance(node, Group | ir.Copy):
-            writer = KernelWriter(self.layout, self._name("grid"))
+        if isinstance(node, Group | ResidentRun | ir.Copy):
+            writer = KernelWriter(self._setting, self._name("grid"))
             writer.node(node, writer.program, writer.programs)
-            blocks = self.layout.tilings[node].most_blocks if isinstance(node, Group) else COPY_BLOCK
-            return [self._launch(writer.finish(most_programs=blocks))]
+            return [self._launch(writer.finish(self._blocks(node)))]
+        if isinstance(node, ir.Print) and node.ref:  # the host can fetch only what it has allocated
+            copy = ir.Buffer("printed", UINT8, (node.ref.buffer.bytes,))
+            return [ir.Allocate(copy), *self._wide(ir.Copy(copy, node.ref.buffer, loc=node.loc)), HostPrint(node, copy)]
+        if isinstance(node, ir.Print):
+            return [HostPrint(node, None)]
         if isinstance(node, ir.If):
             return [ir.If(node.condition, self._steps(node.then), self._steps(node.otherwise))]
         if not isinstance(node, ir.Loop):
@@ -99,19 +137,23 @@ class Plan:
 
     def _is_few(self, nest: Nest) -> ex.Expr:
         """Whether the host, from the arguments' sizes alone, finds too few iterations of heavy work."""
-        is_heavy = any(self._needs_host(node, HEAVY) for node in nest.loops[-1].body)
+        body = nest.loops[-1].body
+        is_heavy = any(self._needs_host(node, HEAVY) for node in body) and blocks_of_iteration(nest) == 1
         if not is_heavy or not all(loop.trips.vars <= self._sizes for loop in nest.loops):
             return ex.ZERO
+        if any(isinstance(x, Group) and x.work >= HEAVY and self._blocks(x).high >= FULL_GRID for x in body):
+            return ex.ONE
         count = ex.product(ex.minimum(loop.trips, FEW_ITERATIONS + 1) for loop in nest.loops)
         return ex.at_most(count, ex.as_expr(FEW_ITERATIONS))
 
     def _parallel(self, nest: Nest) -> ir.Block:
-        inspection, steps = Inspection(self.layout, nest), ir.Block()
+        inspection, steps = Inspection(self._setting, nest, self._sizes), ir.Block()
         if inspection.rank:
             steps = [ir.Allocate(inspection.log), self._launch(inspection.listing(self._name("list_boxes")))]
             steps.append(self._launch(inspection.comparing(self._name("compare_boxes"))))
         owners = {node for node in ir.walk([nest.loops[0]]) if isinstance(node, ir.Loop)}
-        writer = NestWriter(self.layout, self._name("parallel"), owners)
-        writer.write(nest, writer.outer_scalar(nest) if inspection.rank else writer.code.constant(len(nest.loops)))
-        iterations = min(math.prod(loop.trips.high for loop in nest.loops), MAX_NEST_PROGRAMS)
-        return [*steps, self._launch(writer.finish(most_programs=iterations))]
+        writer = NestWriter(self._setting, self._name("parallel"), owners)
+        writer.write(nest, writer.outer_scalar(nest) if inspection.rank else None)
+        tasks = ex.product(ex.minimum(loop.trips, 1 << 20) for loop in nest.loops) * blocks_of_iteration(nest)
+        programs = tasks if tasks.vars <= self._sizes else ex.as_expr(min(tasks.high, MAX_NEST_PROGRAMS))
+        return [*steps, self._launch(writer.finish(programs))]

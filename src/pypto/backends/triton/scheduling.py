@@ -1,17 +1,19 @@
 """The passes and sizes with which a program is scheduled for a GPU. No size has been tuned on one."""
 
-import math
-
+from pypto.backends.triton.sweeps import forward_scans, split_sorts
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.fuse import fuse
 from pypto.passes.nests import form_nests
+from pypto.passes.peeling import peel_loops
+from pypto.passes.reductions import split_reductions
+from pypto.passes.stores import align_stores
 from pypto.passes.target import Target
 
 TARGET = Target(
-    before_lowering=(coarsen_loops,),
-    after_lowering=(fuse, form_nests),
-    short_side=32,
-    merged_rows=128,  # the tallest block of a product
+    before_lowering=(coarsen_loops, peel_loops, align_stores, split_reductions),
+    after_lowering=(split_sorts, fuse, forward_scans, form_nests),
+    short_side=128,
+    merged_rows=512,  # enough for a product to fill a grid by itself
     merged_columns=128,
     merged_elements=1 << 20,
     block_bytes=64 << 10,
@@ -21,7 +23,8 @@ TARGET = Target(
     inline_depth=40,
     min_transpose=8,
     masks_operands=True,
-    computed_operand=math.inf,
+    isolates_scatters=True,
+    computed_operand=1,
     group_stages=24,
     whole_row_columns=256,  # with 16 rows, the 4,096 elements that a program keeps in registers
     whole_row_rows=48,

@@ -6,57 +6,82 @@ import math
 from functools import cached_property
 
 from pypto.backends.scratch import aligned
+from pypto.backends.triton.device import Gpu
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import FP32, FP64, INT8
+from pypto.ir.dtype import FP32, FP64, INT8, DataType
+from pypto.ir.expr import Expr
 from pypto.passes import terms
 from pypto.passes.schedule import Group, Stage, Sweep
 
 ELEMENTS = 4096  # in a block, so that its values stay in registers
+FEW_BLOCKS = 64  # leave much of a GPU idle
 STREAMED_ELEMENTS = 1024  # where nothing is gained by holding more, and more blocks fill the GPU better
-FEW_PICKS = 32
 
 
 def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def least_depth(dtype: DataType) -> int:
+    """Of `tl.dot`."""
+    return 32 if dtype is INT8 else 16
+
+
 def is_sequential(stage: Stage) -> bool:
-    """Whether two columns of a row may write one element, or one byte."""
-    return stage.columns_may_collide or stage.target.buffer.is_packed
+    """Whether two columns of a row may write one element, or one byte, and nothing settles which wins."""
+    return (stage.columns_may_collide and not stage.is_scatter) or stage.target.buffer.is_packed
 
 
 class Tiling:
-    def __init__(self, group: Group) -> None:
-        self.group, head = group, group.head
-        self.is_ordered = not group.rows_are_independent or any(x.target.buffer.is_packed for x in group.stages)
+    def __init__(self, group: Group, gpu: Gpu) -> None:
+        self.group, self._gpu, head = group, gpu, group.head
+        is_packed = any(x.target.buffer.is_packed for x in group.stages)
+        self.scatters = group.sweeps[0][0].is_scatter and not is_packed
+        self.is_ordered = is_packed or not (group.rows_are_independent or self.scatters)
+        self.splits_columns = group.columns_are_independent or self.scatters
         widest = power_of_two(max(stage.column.limit for stage in group.stages))
-        self.depth = 0
+        self.depth, self.stages = 0, 1
         if head:
             self.rows, self.columns = self._sides_for(head)
         else:
             is_folded = any(isinstance(term, terms.Fold) for stage in group.stages for term in stage.terms)
-            elements = 256 if is_folded else STREAMED_ELEMENTS if group.columns_are_independent else ELEMENTS
+            elements = 256 if is_folded else STREAMED_ELEMENTS if self.splits_columns else ELEMENTS
             self.columns = min(widest, elements)
             self.rows = min(power_of_two(math.prod(x.limit for x in group.rows)), max(STREAMED_ELEMENTS // widest, 1))
             self.rows = 1 if self.is_ordered or (is_folded and widest >= elements) else self.rows
 
+    @property
+    def warps(self) -> int:
+        return 8 if self.rows * self.columns >= (8192 if self.group.head else 4096) else 4
+
     def _sides_for(self, head: terms.RoutineResult) -> tuple[int, int]:
-        dtype, side = head.operands[0].term.dtype, 64
-        if isinstance(head, terms.Product):
-            side = 64 if dtype in (FP32, FP64) else 128
-            most, least = {FP64: (1, 1), FP32: (16, 16), INT8: (128, 32)}.get(dtype, (64, 16))
-            self.depth = max(min(power_of_two(head.max_depth), most), least)
+        dtype, is_product = head.operands[0].term.dtype, isinstance(head, terms.Product)
+        side = 128 if is_product and dtype.bytes < 4 else 64
         rows, columns = (max(power_of_two(extent.high), 16) for extent in head.extents[-2:])
-        if self.group.columns_are_independent:
-            return min(rows, side), min(columns, side)
-        return min(rows, side, side * side // columns), columns
+        if not self.group.columns_are_independent:
+            rows = max(min(rows, side, side * side // columns), 16)
+        else:
+            # With few rows, narrow blocks give the programs that it takes to saturate memory.
+            is_computed = not isinstance(head.operands[-1].term, terms.Access)
+            rows, columns = min(rows, side), min(columns, 32 if rows <= 32 else 64 if is_computed else side)
+            blocks = math.prod(extent.high for extent in head.extents) // (rows * columns)
+            if blocks < FEW_BLOCKS:
+                rows, columns = min(rows, 64), min(columns, 64)
+        if isinstance(head, terms.Product):
+            most = (
+                1 if dtype is FP64 else 16 if dtype is FP32 else (256 if rows + columns <= 64 else 128) // dtype.bytes
+            )
+            self.depth = min(max(power_of_two(head.max_depth), least_depth(dtype)), most)
+            self.stages = min(self._gpu.shared_bytes // ((rows + columns) * self.depth * dtype.bytes), 4)
+        return rows, columns
 
     def columns_of(self, sweep: Sweep) -> int:
         if self.group.head and sweep is self.group.sweeps[0]:
             return self.columns
         if is_sequential(sweep[0]):
             return 1
-        most = self.columns if self.group.head or self.group.columns_are_independent else ELEMENTS // self.rows
+        most = self.columns if self.group.head or self.splits_columns else ELEMENTS // self.rows
         return min(power_of_two(sweep[0].column.limit), most)
 
     def is_whole(self, sweep: Sweep) -> bool:
@@ -64,13 +89,22 @@ class Tiling:
         return self.columns_of(sweep) >= sweep[0].column.limit
 
     @property
-    def most_blocks(self) -> int:
-        group, head = self.group, self.group.head
-        if self.is_ordered:
-            return 1
-        limits = [x.high for x in head.extents[:-1]] if head else [math.prod(x.limit for x in group.rows)]
-        across = math.ceil(group.sweeps[0][0].column.limit / self.columns) if group.columns_are_independent else 1
-        return max(math.prod(limits[:-1]) * math.ceil(limits[-1] / self.rows) * across, 1)
+    def row_extents(self) -> ir.Index:
+        """Blocks of a product stay within a batch. Other rows run on through all the leading axes."""
+        group = self.group
+        return group.head.extents[:-1] if group.head else (ex.product(axis.extent for axis in group.rows),)
+
+    @property
+    def counts(self) -> list[Expr]:
+        """Of blocks along each batch axis, down the rows and across the columns."""
+        (*batches, rows), columns = self.row_extents, self.group.sweeps[0][0].column.extent
+        across = (columns + (self.columns - 1)) // self.columns if self.splits_columns else ex.ONE
+        return [*batches, (rows + (self.rows - 1)) // self.rows, across]
+
+    @property
+    def blocks(self) -> Expr:
+        """That can run side by side."""
+        return ex.ONE if self.is_ordered else ex.product(self.counts)
 
     @cached_property
     def held(self) -> set[ir.Buffer]:

@@ -1,0 +1,79 @@
+"""One program's loads and stores, and the barriers between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from pypto.backends.triton.code import Code, TlValue, joint_shape, type_of
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BOOL, UINT8, DataType
+
+Offsets = Sequence[TlValue]  # their sum counts elements. Each is added to the pointer in its own width
+
+
+def stored_as(dtype: DataType) -> DataType:
+    return UINT8 if dtype is BOOL else dtype
+
+
+class BufferAccess:
+    """Triton chooses which thread has which element, so a barrier must part a store from other accesses to its memory.
+
+    `written` has one buffer for each memory that any launch writes.
+    """
+
+    def __init__(
+        self,
+        code: Code,
+        aliases: ir.Aliases,
+        written: Collection[ir.Buffer],
+        address_of: Callable[[ir.Buffer], TlValue],
+    ) -> None:
+        self._code, self._aliases, self._written, self.address_of = code, aliases, written, address_of
+        self._loaded: set[ir.Buffer] = set()
+        self._stored: set[ir.Buffer] = set()
+
+    def barrier(self) -> None:
+        if self._loaded or self._stored:
+            self._code.do("tl.debug_barrier()")
+            self.forget()
+
+    def forget(self) -> None:
+        """For when nothing that follows can touch what came before."""
+        self._loaded, self._stored = set(), set()
+
+    def pointer(self, buffer: ir.Buffer, offsets: Offsets, dtype: DataType, *alike: TlValue | None) -> TlValue:
+        """An address has the dtype of what it points to."""
+        place, dtype = self.address_of(buffer), stored_as(dtype)
+        if type_of(place.dtype) != type_of(dtype):
+            place = place.derive(f"{place}.to(tl.pointer_type({type_of(dtype)}))", dtype=dtype)
+        for offset in (each for each in offsets if each.known != 0):
+            place = place.derive(f"{place} + {offset.bare}", offset)
+        return place.broadcast(joint_shape(place, *alike))
+
+    def load(self, buffer: ir.Buffer, offsets: Offsets, dtype: DataType, mask: TlValue | None) -> TlValue:
+        if (group := self._aliases.group(buffer)) in self._stored:
+            self.barrier()
+        pointer = self.pointer(buffer, offsets, dtype, mask)
+        text = f"tl.load({pointer}{f', mask={mask}, other={0.0 if dtype.is_float else 0}' if mask else ''})"
+
+        def emit() -> TlValue:
+            return self._code.emit(text, stored_as(dtype), pointer.shape, buffer.name, group not in self._written)
+
+        if group not in self._written:
+            return self._code.once(text, emit).bitcast(dtype)
+        self._loaded.add(group)
+        return emit().bitcast(dtype)
+
+    def store(
+        self, buffer: ir.Buffer, offsets: Offsets, value: TlValue, mask: TlValue | None, adds: bool = False
+    ) -> None:
+        """Every lane of the block writes, or `adds` atomically."""
+        if (group := self._aliases.group(buffer)) in self._stored or group in self._loaded:
+            self.barrier()
+        self._stored.add(group)
+        pointer, value = self.pointer(buffer, offsets, value.dtype).filled(), value.bitcast(stored_as(value.dtype))
+        if adds:
+            masking = f", mask={mask.filled()}" if mask else ""
+            self._code.do(f'tl.atomic_add({pointer}, {value.filled()}{masking}, sem="relaxed")')
+        else:
+            self._code.do(f"tl.store({pointer}, {value}{f', mask={mask}' if mask else ''})")

@@ -1,0 +1,39 @@
+"""Where a kernel's locals lie on the device, and the scalars that pass from one launch to another."""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from pypto.backends.scratch import Scratch, aligned
+from pypto.backends.triton.device import Gpu
+from pypto.backends.triton.tiling import Tiling
+from pypto.ir import nodes as ir
+from pypto.passes.schedule import Schedule
+
+
+class Allocation(Enum):
+    """Each is made when a launch first needs it."""
+
+    SHARED = "scratch"  # the table of scalars, and then the locals that all programs share
+    HOSTED = "locals"  # the locals of a nest's iteration, where the host runs that nest
+    OWN = "own"  # for each program of a launch, the locals of its iteration and a group's rows
+
+
+class DeviceScratch(Scratch):
+    def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
+        super().__init__(schedule)
+        nodes = list(ir.walk([*schedule.program.body, *(nest.inspector for nest in schedule.nests.values())]))
+        self.schedule, self.gpu = schedule, gpu
+        self.tilings = {group: Tiling(group, gpu) for group in schedule.groups}
+        scalars = [node.var for node in nodes if isinstance(node, ir.ReadScalar | ir.Get)]
+        registers = [node.register for node in nodes if isinstance(node, ir.Get | ir.Set)]
+        keys = dict.fromkeys([*scalars, *registers, *schedule.nests.values()])
+        self.slots: dict[object, int] = {key: 2 * number for number, key in enumerate(keys)}
+        self.has_registers = any(register not in schedule.scopes for register in registers)
+        self.table_bytes = aligned(16 * len(keys))
+        self.worker_bytes = self.private.size + max((x.row_offsets[1] for x in self.tilings.values()), default=0)
+
+    def size(self, allocation: Allocation, programs: int) -> int:
+        if allocation is Allocation.OWN:
+            return programs * self.worker_bytes
+        return self.private.size if allocation is Allocation.HOSTED else self.table_bytes + self.shared.size

@@ -1,0 +1,79 @@
+"""Tests that `test_backend.py` runs in a process where Triton compiles, for a GPU that is not there."""
+
+import re
+
+import pytest
+import torch
+
+import pypto
+from benchmarks import gpu_stats
+from benchmarks.gpu_workloads import gpu_workloads
+from benchmarks.hard_workloads import HARD_WORKLOADS
+from benchmarks.styles import STYLES
+from benchmarks.workloads import WORKLOADS
+from pypto.error import PyptoRtError
+
+BY_NAME = {each.name: each for each in gpu_workloads(512) + WORKLOADS + HARD_WORKLOADS + STYLES}
+COLUMNS = (*gpu_stats.TITLES, "seconds", "widest load", "async copies")
+
+
+@pytest.fixture(autouse=True)
+def hopper():
+    gpu_stats.pretend_gpu(90)
+
+
+def statistics(name, arch=90):
+    gpu_stats.pretend_gpu(arch)
+    return dict(zip(COLUMNS, gpu_stats.statistics(BY_NAME[name], arch), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "cores", "arch"),
+    [
+        ("add_rms_norm", "no", 90),
+        ("moe_gate", "no", 90),
+        ("argsort", "no", 90),
+        ("matmul", "no", 90),  # FP32 stays IEEE
+        ("linear_bf16", "wgmma", 90),
+        ("linear_w8a8", "mma", 89),
+        ("linear_w4_8", "mma", 90),
+        ("paged_decode", "mma", 89),
+        ("flash_attention_bf16", "wgmma", 90),
+    ],
+)
+def test_wide_loads_no_spills_and_little_scratch(name, cores, arch):
+    found = statistics(name, arch)
+    assert (found["tensor cores"], found["widest load"], found["spill B"]) == (cores, 16, 0)
+    assert int(found["scratch B"].replace(",", "")) < 1 << 20
+    assert found["shared B"] <= (227 if arch == 90 else 99) << 10
+    assert cores == "no" or found["async copies"] == "yes"
+
+
+def test_an_old_gpu_is_refused():
+    with pytest.raises(PyptoRtError, match="this GPU is sm_75, and kernels need sm_80"):
+        statistics("linear_w8a8", 75)
+
+
+def test_sizes_compile_nothing_and_alignment_does():
+    @pypto.jit
+    def double(x: pypto.Tensor([pypto.DYNAMIC, 64]), out: pypto.Tensor([pypto.DYNAMIC, 64])):
+        for row in pypto.loop(0, x.shape[0], 64):
+            out[row:] = x[row : row + 64] * 2
+
+    def binary(rows, offset=0):
+        x = torch.zeros(rows * 64 + offset)[offset:].view(rows, 64)
+        ((_, _, compiled),), _ = gpu_stats.dry_run(double, [x, x.clone()])
+        return compiled
+
+    assert len({binary(rows).asm["ttir"].count("tt.divisibility") for rows in (1, 16, 17)}) == 1
+    assert [gpu_stats.widest_load(binary(16, offset).asm["ptx"]) for offset in (0, 1)] == [16, 4]
+
+
+@pytest.mark.parametrize("length", [2**31 - 8, 3 * 10**9])
+def test_a_long_row_has_a_loop_with_a_wide_counter(length):
+    @pypto.jit
+    def total(x: pypto.Tensor, out: pypto.Tensor):
+        out[:] = pypto.sum(pypto.view(x, [1, length], [0, 0], valid_shape=[1, length]), -1, keepdim=True)
+
+    (*_, (_, _, compiled)), _ = gpu_stats.dry_run(total, [torch.zeros(1, 8), torch.zeros(1, 1)])
+    assert re.search(rf"scf\.for .* to %c{length}_i64", compiled.asm["ttir"])
