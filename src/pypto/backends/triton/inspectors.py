@@ -13,7 +13,7 @@ from pypto.passes.schedule import Nest, Touch
 
 MAX_BOXES = 1 << 16  # a nest with more than its log holds runs in order
 _FEW_BOXES, _ELEMENTS_PER_BOX = 4096, 256
-_SIDE = 64
+_SIDE = 32
 
 
 class Inspection:

@@ -26,7 +26,7 @@ def operand_block(
 def multiply(
     outer: Elements, product: terms.Product, position: Sequence[Binding], stretch: int, is_held: bool = False
 ) -> TlValue:
-    """The block at `position`. If K `is_held`, one stretch is all of it, and has the lanes of the blocks in registers."""
+    """The block at `position`. If K `is_held`, one stretch is all of it, in the lanes of the held blocks."""
     code, (rows, columns) = outer.code, outer.code.shape
     *batch, row, column = position
 

@@ -24,6 +24,7 @@ from pypto.passes.terms import Access, Picked
 
 WIDEST, WIDEST_BESIDE_PRODUCTS, STREAMED_LANES = 8192, 256, 1024
 ELEMENTS, MAX_ELEMENTS = 2048, 1 << 14  # of a block: enough to keep its threads busy, and all that their registers hold
+COALESCED = 32  # lanes at least, where it is the columns that are cut
 
 
 class NotResidentError(Exception):
@@ -176,13 +177,13 @@ class Residency:
         widest = max([1, *(each.lanes for each in dimensions if each.role in (Role.WHOLE, Role.STREAMED))])
         # Without tensor cores, a product holds pieces of both its operands in registers too.
         on_tensor_cores = all(product.operands[0].term.dtype.bytes < 4 for product in self.products)
-        wanted = min((MAX_ELEMENTS if on_tensor_cores else MAX_ELEMENTS // 2) // widest, 64)
+        wanted = min(MAX_ELEMENTS // (widest if on_tensor_cores else 2 * widest), 64)
         for rows in (cut for cut in self.cuts if cut.role is Role.ROWS):
-            most = wanted if self.products else ELEMENTS // widest
+            most = wanted if self.products else max(ELEMENTS // widest, 1 if self._writers[0].rows else COALESCED)
             rows.lanes = max(min(power_of_two(rows.size), most), rows.least_lanes)
 
     def axes_of(self, dimensions: Iterable[Dimension]) -> dict[int, int]:
-        """For each of a stage's or a local's that has lanes, by its number, the axis of the block that it lies along."""
+        """Of the dimensions of a stage or a local, those with lanes, by number, each with its axis of the block."""
         listed = list(dimensions)
         found = [number for number, each in enumerate(listed) if each.has_lanes]
         require(len(found) <= 2 and math.prod(listed[number].lanes for number in found) <= MAX_ELEMENTS)
