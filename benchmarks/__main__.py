@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import pypto
-from benchmarks import chart, first_call, limits, scaling, timing
+from benchmarks import chart, first_call, limits, scaling, timing, training
 from benchmarks.checking import check, checked_call
 from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.styles import STYLES
@@ -197,6 +197,8 @@ def main():
     against_peers("Against hand-tuned routines", HARD_WORKLOADS, options, options.compile)
     against_peers("The same work in other forms", VARIED_WORKLOADS, options, options.compile)
     against_peers("Other styles", STYLES, options, with_compile=False)
+    if trained := [each for each in chosen if each.name in training.TRAINED]:
+        training.report(trained, options)
     if examples := [name for name in EXAMPLES if name in options.names or not options.names]:
         header = ["Example", "OpenPTO, ms", "Eager, ms", "Speed-up", "First call, s"]
         table("Examples", header, (example(name, options) for name in examples))

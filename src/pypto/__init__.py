@@ -5,6 +5,7 @@ import sys as _sys
 from pypto import compat, distributed, error, experimental, frontend, npu, runtime
 from pypto.frontend import jit
 from pypto.frontend.builder import Function, function, get_current_function, get_last_function
+from pypto.frontend.differentiable import differentiable
 from pypto.frontend.verification import pass_verify_print, pass_verify_save, set_verify_golden_data, verify
 from pypto.frontend.wrapping import from_torch
 from pypto.ir.dtype import DataType

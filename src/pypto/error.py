@@ -71,7 +71,7 @@ class PyptoRtError(PyptoGeneralError):
 
 
 class GradientError(PyptoRtError, RuntimeError):
-    """A backward pass has reached a tensor that a kernel overwrote. Like autograd's own errors, a `RuntimeError`."""
+    """A gradient cannot be given. Like autograd's own errors, a `RuntimeError`."""
 
 
 class PassError(PyptoGeneralError):

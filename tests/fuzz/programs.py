@@ -108,11 +108,11 @@ def shuffled_grids():
     return mock.patch.object(builder, "set_grid_idx", shuffled)
 
 
-def kernel_of(generator, name):
+def kernel_of(generator, name, redefined=()):
     source, filename = generator.source(), f"<program {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace = {name: getattr(pypto, name) for name in ("Tensor", "STATIC", "DYNAMIC", *TORCH_DTYPES)}
-    namespace["pypto"] = pypto
+    namespace.update(redefined, pypto=pypto)
     exec(compile(source, filename, "exec"), namespace)
     return pypto.frontend.jit(namespace["kernel"])
 

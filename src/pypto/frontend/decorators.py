@@ -31,6 +31,7 @@ from pypto.runtime.kernel import prepare_backend
 from pypto.tools import profiling
 
 F = TypeVar("F", bound=Callable[..., Any])
+K = TypeVar("K", bound="JitKernel")
 Options = Mapping[str, object] | None
 
 _kernels: weakref.WeakSet[JitKernel] = weakref.WeakSet()
@@ -41,11 +42,11 @@ class JitKernel:
 
     __name__: str
 
-    def __init__(self, function: types.FunctionType, groups: Groups) -> None:
+    def __init__(self, function: types.FunctionType, groups: Groups, definition: Definition | None = None) -> None:
         if not isinstance(function, types.FunctionType):
             type_error(f"jit decorates a plain function, not {type(function).__name__}")
         functools.update_wrapper(self, function)
-        self._function, self._groups, self._definition = function, groups, Definition(function)
+        self._function, self._groups, self._definition = function, groups, definition or Definition(function)
         self._names = tuple(inspect.signature(function).parameters)
         # A kernel that merely stands in a class, with a tensor first, is called without the object.
         self.is_method = any(name in RECEIVERS for name in self._names[:1])
@@ -104,6 +105,10 @@ class JitKernel:
     def __repr__(self) -> str:
         return f"<pypto kernel {self.__name__}>"
 
+    def copied_as(self, kind: type[K]) -> K:
+        """It shares no variant."""
+        return kind(self._function, self._groups, self._definition)
+
     def __copy__(self) -> JitKernel:
         return self
 
@@ -116,7 +121,7 @@ class JitKernel:
         with contextlib.suppress(AttributeError):
             if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
                 return name
-        return JitKernel, (self._function, self._groups)
+        return type(self), (self._function, self._groups)
 
     def call_unwrapped(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None) -> Any:
         """A call as `tensors_first` leaves it."""

@@ -1,11 +1,11 @@
-"""What a launch owes autograd. A kernel has no derivative, so no gradient may pass it, or be lost at it, in silence."""
+"""What a launch owes autograd. A plain kernel has no derivative, so no gradient may be lost at it in silence."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,7 +14,7 @@ from pypto.frontend import tracers, warned
 from pypto.frontend.definitions import users_line
 from pypto.runtime.kernel import Kernel
 
-_REMEDY = "call it inside a torch.autograd.Function that gives the derivative"
+_REMEDY = "derive its gradient with pypto.differentiable"
 LOST = "lost gradient"  # the topic of the warning
 
 
@@ -64,6 +64,28 @@ class _Overwritten(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return torch.ops.openpto.refuse_gradient(gradient, ctx.message), None
+
+
+def dead_end(tensor: torch.Tensor, message: str, *sources: torch.Tensor) -> torch.Tensor:
+    """`tensor`, which depends on `sources` in a way that raises if it is differentiated."""
+    result: torch.Tensor = _DeadEnd.apply(tensor, message, *sources)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _DeadEnd(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: torch.Tensor, message: str, *sources: torch.Tensor) -> torch.Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ctx.message = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> NoReturn:
+        raise GradientError(RuntimeError(ctx.message))
 
 
 def _refuse_gradient(_: torch.Tensor, message: str) -> torch.Tensor:

@@ -21,19 +21,22 @@ from pypto.runtime import dtypes
 
 
 def record(
-    kernel: sites.UsersKernel, form: CallForm, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
+    kernel: sites.UsersKernel,
+    form: CallForm,
+    variants: Variants,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    is_fixed: bool = False,
 ) -> Any:
-    """The variant is found by example, since the tensors may have no memory."""
+    """The variant is found by example, since the tensors may have no memory. If it `is_fixed`, no other may serve."""
     count, is_recorded = len(variants.parameters.tensors), tracers.graph_is_recorded()
     arguments, constants = args[:count], args[count:]
     is_for_graph = is_recorded or tracers.tensors_are_fake()  # torch rehearses a graph before it records it
     given = constants_by_position(constants, kwargs)
     symbols = {at: x for at, x in given.items() if isinstance(x, torch.SymInt | torch.SymFloat) and _may_stay(x)}
     constants, kwargs = with_constants(constants, kwargs, {at: x.node.hint for at, x in symbols.items()})
-    if is_for_graph:  # a graph is for one value of each other constant, which may now be a symbol
-        receivers = constants[:1] if kernel.is_method else ()
-        others, kwargs = thawed(frozen((constants[len(receivers) :], kwargs)))
-        constants = (*receivers, *others)
+    if is_for_graph:
+        constants, kwargs = _by_value(kernel, constants, kwargs)
     with tracers.suspended():
         example = variants.parameters.bind((*map(tracers.example_of, arguments), *constants), kwargs)
         variant = variants.select(example, symbols if is_for_graph else None)
@@ -41,7 +44,7 @@ def record(
         _specialised(symbols.pop(position))
     if is_recorded and torch.compiler.is_exporting():
         _warn_of_fixed_sizes(kernel, variant, arguments)
-    site = sites.CallSite(kernel, form, constants, kwargs, variant, tuple(symbols))
+    site = sites.CallSite(kernel, form, constants, kwargs, variant, tuple(symbols), is_fixed)
     with sites.named(site, [each.dtype for each in arguments]) as (number, saved):
         if tracers.is_jit_tracing():
             return as_returned(torch.ops.openpto.call(number, arguments, saved))
@@ -53,6 +56,35 @@ def record(
     for baton in batons:
         torch.ops.openpto.end_turn(baton)
     return as_returned(results)
+
+
+def _by_value(
+    kernel: sites.UsersKernel, constants: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A graph is for one value of each constant, which may now be a symbol."""
+    receivers = constants[:1] if kernel.is_method else ()
+    others, kwargs = thawed(frozen((constants[len(receivers) :], kwargs)))
+    return (*receivers, *others), kwargs
+
+
+def fixed_variant(
+    kernel: sites.UsersKernel, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Variant, tuple[Any, ...], dict[str, Any]]:
+    """The one that the graph is from now on specialised to, and the constants. Its derivative holds for no other."""
+    count = len(variants.parameters.tensors)
+    constants, kwargs = _by_value(kernel, args[count:], kwargs)
+    with tracers.suspended():
+        example = variants.parameters.bind((*map(tracers.example_of, args[:count]), *constants), kwargs)
+        variant = variants.select(example, ())
+    _specialise_static_sizes(variant, args[:count])
+    return variant, constants, kwargs
+
+
+def _specialise_static_sizes(variant: Variant, tensors: Sequence[torch.Tensor]) -> None:
+    for tensor, kind in zip(tensors, variant.types, strict=True):
+        for size, static in zip(dtypes.extents_of(tensor, kind.dtype), kind.shape, strict=True):
+            if static is not None:
+                _specialised(size)
 
 
 def _may_stay(symbol: torch.SymInt | torch.SymFloat) -> bool:
@@ -85,9 +117,7 @@ def _results(variants: Variants, variant: Variant, tensors: Sequence[torch.Tenso
         return []
     shapes = [dtypes.extents_of(tensor, kind.dtype) for tensor, kind in zip(tensors, variant.types, strict=True)]
     if types.are_inferred:  # from static sizes, which the graph must then be specialised to
-        for shape, kind in zip(shapes, variant.types, strict=True):
-            for size in (size for size, static in zip(shape, kind.shape, strict=True) if static is not None):
-                _specialised(size)
+        _specialise_static_sizes(variant, tensors)
     sizes, device = types.shapes(*variant.kernel.signature.extents(shapes)), variants.device_of(tensors)
     if not (tensors and tracers.is_transformed()):
         return types.allocate(sizes, device)

@@ -25,11 +25,9 @@ from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Program
 from pypto.runtime import dtypes, launches
 from pypto.tools.observed import ObservedKernel
-from pypto.tools.requests import Requests
+from pypto.tools.requests import NO_REQUESTS
 
 VERSION = 1
-
-_NO_REQUESTS = Requests(None, timeline=False, device_trace=False, program_dump=False, compile_notice=False)
 
 
 def text_of(program: Program, argument_dtypes: Sequence[torch.dtype]) -> str:
@@ -67,7 +65,7 @@ class SavedKernel:
     """Its constants, dtypes and static sizes are those that it was saved with."""
 
     def __init__(self, program: Program, argument_dtypes: Sequence[str]) -> None:
-        self.kernel, self.arity = ObservedKernel(program, _NO_REQUESTS), len(argument_dtypes)
+        self.kernel, self.arity = ObservedKernel(program, NO_REQUESTS), len(argument_dtypes)
         self._parameters = program.parameters
         self._dtypes = [*argument_dtypes, *(str(dtypes.to_torch(x.dtype)) for x in program.parameters[self.arity :])]
 

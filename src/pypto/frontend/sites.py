@@ -44,6 +44,7 @@ class CallSite:
     kwargs: dict[str, Any]
     variant: Variant
     numbers: tuple[Position, ...]  # the constants that the graph passes, each in a tensor
+    is_fixed: bool = False  # the graph holds the derivative of this variant
 
     def __repr__(self) -> str:
         return repr(self.owner)
@@ -58,6 +59,9 @@ class CallSite:
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Takes the arguments, then the results if the graph has allocated them, then the numbers."""
+        if self.is_fixed and not self.variant.trace.guards.hold():
+            message = f"something that {self} reads has changed since torch traced its gradient"
+            raise PyptoRtError(RuntimeError(f"{message}. Pass it as an argument, or call torch.compiler.reset()"))
         end = len(tensors) - len(self.numbers)
         values = {position: tensor.item() for position, tensor in zip(self.numbers, tensors[end:], strict=True)}
         args, kwargs = with_constants(self.args, self.kwargs, values) if values else (self.args, self.kwargs)
@@ -95,7 +99,7 @@ def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tup
     A graph of `torch.compile` gets the same number in each run of a program, so that Inductor's cache serves it.
     """
     is_private = tracers.graph_is_private()
-    constants = constant_key((site.form, site.args, site.kwargs, site.numbers))
+    constants = constant_key((site.form, site.args, site.kwargs, site.numbers, site.is_fixed))
     key = site.owner, site.kernel, constants, *argument_dtypes, is_private
     names = site.owner.in_graphs if is_private else _names
     name: _Name | None = names.get(key)

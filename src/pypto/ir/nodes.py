@@ -26,6 +26,7 @@ Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
 Combiner = Literal["add", "mul", "max", "min"]
 StoreMode = Literal["set", "add", "mul"]
+Ties = Literal["shared", "first", "second"]  # which of equal operands of a `max` or `min` gets the gradient
 Purpose = Literal["debug", "verify", "save"]
 
 MAX_EXTENT = 1 << 47  # no address space holds more
@@ -252,6 +253,7 @@ class Elementwise(Tile):
 
     opcode: str
     operands: tuple[Tile, ...]
+    ties: Ties = "shared"
 
 
 @dataclass(eq=False)
@@ -275,6 +277,7 @@ class Reduce(Tile):
     combiner: Combiner
     source: Tile
     axis: int
+    ties: Ties = "shared"
 
 
 @dataclass(eq=False)

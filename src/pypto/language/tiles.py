@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from pypto.error import value_error
@@ -222,6 +223,17 @@ def stores_made_by(write: Callable[[], object]) -> list[ir.Store]:
     start = len(block)
     write()
     return [node for node in ir.walk(block[start:]) if isinstance(node, ir.Store)]
+
+
+@contextlib.contextmanager
+def ties_to(winner: ir.Ties) -> Iterator[None]:
+    """For the `max` and `min` recorded inside: PyTorch's functions differ in who gets the gradient at a tie."""
+    block = current().region.nodes
+    start = len(block)
+    yield
+    for node in (node for node in block[start:] if isinstance(node, ir.Elementwise | ir.Reduce)):
+        if (node.combiner if isinstance(node, ir.Reduce) else node.opcode) in ("max", "min"):
+            node.ties = winner
 
 
 def arithmetic_dtype(dtype: DataType) -> DataType:

@@ -18,7 +18,7 @@ from pypto.passes.simplify import simplify
 from pypto.passes.target import Target
 
 
-def peel_loops(program: ir.Program, _: Target) -> ir.Program:
+def peel_loops(program: ir.Program, _: Target | None = None) -> ir.Program:
     if not any(map(_is_irregular, ir.walk(program.body))):
         return program
 

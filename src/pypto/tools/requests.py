@@ -30,6 +30,9 @@ class Requests(NamedTuple):
     compile_notice: bool
 
 
+NO_REQUESTS = Requests(None, timeline=False, device_trace=False, program_dump=False, compile_notice=False)
+
+
 def is_verifying() -> bool:
     return bool(options.lookup("verify.enable_pass_verify"))
 

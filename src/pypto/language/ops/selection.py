@@ -68,7 +68,8 @@ def clip(input: Tensor, min: Operand | None = None, max: Operand | None = None) 
         if isinstance(bound, Tensor):
             require_broadcasts_to(bound.storage.read(), input.storage.read(), name)
         if bound is not None:
-            input = limit(input, bound)
+            with tiles.ties_to("first"):
+                input = limit(input, bound)
     return input
 
 
@@ -80,7 +81,7 @@ def prelu(self: Tensor, weight: Tensor) -> Tensor:
     if slopes.shape != (channels,):
         value_error(f"weight must have shape [{channels}] for an input of shape {self.shape}, got {weight.shape}")
     slopes = tiles.remap(slopes, x.shape, x.valid, ir.axes(x.shape)[1:2] or (ex.ZERO,))
-    return result(apply("where", apply("ge", x, 0), x, apply("mul", x, slopes)), FLOAT.shared_by(self, weight))
+    return result(apply("where", apply("gt", x, 0), x, apply("mul", x, slopes)), FLOAT.shared_by(self, weight))
 
 
 def _triangle(input: Tensor, diagonal: SymInt, side: int) -> Tensor:

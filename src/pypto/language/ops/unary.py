@@ -58,7 +58,9 @@ def signbit(a: Tensor) -> Tensor:
 @operation
 def relu(a: Tensor) -> Tensor:
     """The larger of each element and 0."""
-    return result(apply("max", 0, read(a, NUMBER)), a.dtype)
+    x = read(a, NUMBER)
+    with tiles.ties_to("first"):
+        return result(apply("max", 0, x), a.dtype)
 
 
 @operation

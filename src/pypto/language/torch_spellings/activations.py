@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from pypto.error import value_error
-from pypto.language import ops
+from pypto.language import ops, tiles
 from pypto.language.ops.operands import Scalar
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.pieces import halves
@@ -43,6 +43,12 @@ def log_sigmoid(input: Tensor) -> Tensor:
     return ops.minimum(input, 0) - ops.log1p(ops.exp(-ops.abs(input)))
 
 
+def _within(input: Tensor, low: Scalar, high: Scalar) -> Tensor:
+    """Unlike `clamp`, it passes no gradient at the bounds."""
+    with tiles.ties_to("second"):
+        return clamp(input, low, high)
+
+
 _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "gelu": _gelu,
     "silu": lambda input: input * ops.sigmoid(input),
@@ -54,8 +60,8 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "selu": lambda input: _elu(input, _SELU_ALPHA) * _SELU_SCALE,
     "celu": lambda input, alpha=1.0: ops.where(input > 0, input, ops.expm1(input / alpha) * alpha),
     "leaky_relu": lambda input, negative_slope=0.01: ops.where(input > 0, input, input * negative_slope),
-    "hardsigmoid": lambda input: ops.clip(input + 3, 0, 6) / 6,
-    "hardswish": lambda input: input * ops.clip(input + 3, 0, 6) / 6,
+    "hardsigmoid": lambda input: _within(input + 3, 0, 6) / 6,
+    "hardswish": lambda input: input * _within(input + 3, 0, 6) / 6,
     "hardshrink": lambda input, lambd=0.5: ops.where(ops.abs(input) <= lambd, 0, input),
     "softshrink": lambda input, lambd=0.5: input - ops.clip(input, -lambd, lambd),
     "tanhshrink": lambda input: input - ops.tanh(input),
@@ -66,8 +72,8 @@ spell_each(_ON_FLOATS, real)
 spell_each(
     {
         "relu": lambda input: ops.relu(input),
-        "relu6": lambda input: clamp(input, 0, 6),
-        "hardtanh": lambda input, min_val=-1, max_val=1: converted(clamp(input, min_val, max_val), input.dtype),
+        "relu6": lambda input: _within(input, 0, 6),
+        "hardtanh": lambda input, min_val=-1, max_val=1: converted(_within(input, min_val, max_val), input.dtype),
         "threshold": lambda input, threshold, value: masked_fill(input, input <= threshold, value),
     }
 )

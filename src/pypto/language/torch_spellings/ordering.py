@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
-from pypto.language import ops
+from pypto.language import ops, tiles
 from pypto.language.ops.operands import Scalar, axis_of
 from pypto.language.scalar import SymInt
 from pypto.language.tensor import Tensor
@@ -54,7 +54,8 @@ def _extreme(
             return elementwise(pairwise, input, dim)
         if other is not None:
             return elementwise(pairwise, input, other)
-        values = reduced(reduce, input, dim, keepdim)
+        with tiles.ties_to("shared" if dim is None else "first"):
+            values = reduced(reduce, input, dim, keepdim)
         return values if dim is None else Ranked(values, _locating(locate)(input, dim, keepdim))
 
     return call

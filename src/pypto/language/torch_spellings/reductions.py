@@ -94,6 +94,11 @@ def var(
     return total(deviation * deviation, dim, keepdim) / ops.maximum(_count(input, dim, input.dtype) - lost, 0)
 
 
+def _root(square: Tensor) -> Tensor:
+    """With torch's gradient at zero, which is zero."""
+    return ops.where(square == 0, 0.0, ops.sqrt(square))
+
+
 @spelling("std")
 @real
 def std(
@@ -104,7 +109,7 @@ def std(
     *,
     correction: Scalar | None = None,
 ) -> Tensor:
-    return ops.sqrt(var(input, dim, unbiased, keepdim, correction=correction))
+    return _root(var(input, dim, unbiased, keepdim, correction=correction))
 
 
 def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -117,7 +122,7 @@ def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Ten
 @real
 def _norm(input: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
     if order == 2:
-        return ops.sqrt(total(input * input, dim, keepdim))
+        return _root(total(input * input, dim, keepdim))
     if order == 0:
         return total(input != 0, dim, keepdim)
     if math.isinf(order):

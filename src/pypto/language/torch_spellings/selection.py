@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pypto.error import value_error
-from pypto.language import ops
+from pypto.language import ops, tiles
 from pypto.language.ops.operands import Operand, require_broadcasts_to
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, result_type
@@ -28,7 +28,8 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
         value_error("at least one of min and max must be given")
     dtype = result_type(input, *(bound for _, bound in limits))
     for limit, bound in limits:
-        input = elementwise(limit, input, bound, dtype=dtype)
+        with tiles.ties_to("first"):
+            input = elementwise(limit, input, bound, dtype=dtype)
     return input
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from pypto.error import value_error
-from pypto.language import ops
+from pypto.language import ops, tiles
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.promotion import real
@@ -65,7 +65,8 @@ def _max_pool(count: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         if set(listed(rest.pop("dilation", 1))) != {1} or any(rest.values()):
             value_error("max pooling takes no dilation, ceil_mode or return_indices. Use `unfold` and `max`")
-        return amax(_windows(input, count, kernel_size, stride, padding, -math.inf), list(range(-count, 0)))
+        with tiles.ties_to("first"):
+            return amax(_windows(input, count, kernel_size, stride, padding, -math.inf), list(range(-count, 0)))
 
     return real(call)
 

@@ -1,0 +1,5 @@
+"""Reverse-mode differentiation, from IR to IR. `docs/gradients.md` explains it."""
+
+from pypto.gradients.reverse import Derivative, differentiate
+
+__all__ = ["Derivative", "differentiate"]

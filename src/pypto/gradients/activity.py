@@ -1,0 +1,46 @@
+"""Which tiles and buffers depend on the inputs whose gradients are wanted."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from pypto.gradients.rules import STEPS
+from pypto.gradients.writing import REAL_FORMATS
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BOOL
+from pypto.ir.traverse import buffer_written, operands
+
+Carrier = ir.Tile | ir.Buffer
+
+
+def active(body: ir.Block, wanted: Iterable[ir.Buffer]) -> set[Carrier]:
+    """The bits of an active float count too, so that a float which is made from them can be refused."""
+    followers: dict[Carrier, list[Carrier]] = defaultdict(list)
+    for node in ir.walk(body):
+        if follower := node if isinstance(node, ir.Tile) else buffer_written(node):
+            for source in _sources(node):
+                followers[source].append(follower)
+    found, work = set[Carrier](), list[Carrier](wanted)
+    while work:
+        if (each := work.pop()) not in found:
+            found.add(each)
+            work += followers[each]
+    return found
+
+
+def _sources(node: ir.Node) -> list[Carrier]:
+    match node:
+        case ir.Load():
+            return [node.ref.buffer]
+        case ir.Remap():
+            return [node.source]
+        case ir.Store():
+            return [node.value]
+        case ir.Cast() if (node.dtype in REAL_FORMATS) != (node.source.dtype in REAL_FORMATS):
+            return []
+        case ir.Elementwise() if node.dtype is BOOL or node.opcode in STEPS:
+            return []
+        case ir.Sort():
+            return []
+    return [*operands(node)]

@@ -1,0 +1,64 @@
+"""The transposes of index maps: what a view, a broadcast or a gather does to a gradient."""
+
+from __future__ import annotations
+
+import math
+
+from pypto.gradients.writing import TileValue
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.expr import ZERO, Expr
+from pypto.passes import terms
+
+MAX_GROWTH = 4  # of a gradient that is padded with zeros to its source's shape. A smaller slice is added in place
+
+
+def _placeholders(tile: ir.Tile) -> frozenset[ex.Var]:
+    return frozenset(ir.bind_axes(tile.shape, tile.valid))
+
+
+def without_broadcasts(g: TileValue, index: ir.Index, lookups: tuple[ir.Tile, ...]) -> TileValue:
+    """Summed along the axes that `index` ignores."""
+    used = frozenset().union(*(at.vars for at in index))
+    for axis, size in reversed(list(enumerate(g.shape))) if not lookups else ():
+        g = g.reduce("add", axis) if size > 1 and ir.axis(axis, size) not in used else g
+    return g
+
+
+def inverted(g: TileValue, remap: ir.Remap) -> TileValue | None:
+    """The gradient of the source as one view of `g`, if no element of the source is read twice."""
+    source, index = remap.source, remap.index
+    if remap.lookups or math.prod(source.shape) > MAX_GROWTH * math.prod(g.shape):
+        return None
+    if math.prod(source.shape) == math.prod(g.shape) and index == ir.reshaped(source.shape, g.shape):
+        return g.remap(source, ir.reshaped(g.shape, source.shape))
+    own, back = ir.axes(g.shape), dict[Expr, Expr]()
+    for at, position, size in zip(index, ir.axes(source.shape), source.shape, strict=True):
+        moving, offset = at.split(_placeholders(g.tile))
+        sign = 1 if moving in own else -1
+        if moving == ZERO and (size, offset) == (1, ZERO):
+            continue
+        if moving == ZERO or moving * sign not in own or moving * sign in back:
+            return None
+        back[moving * sign] = (position - offset) * sign
+    return g.remap(source, tuple(back.get(axis, ZERO) for axis in own))
+
+
+def is_injective(store: ir.Store) -> bool:
+    """Whether each element has a place of its own."""
+    own, shape = _placeholders(store.value), store.value.shape
+    parts = [at.split(own)[0] for at in store.index if not any(isinstance(var, ir.Lookup) for var in at.vars)]
+    alone = {x.terms[0][0].expr for x in parts if len(x.terms) == 1 and isinstance(x.terms[0][0], ex.Var)}
+    return alone >= set(ir.axes(shape)) - {ZERO}
+
+
+def where_within(g: TileValue, index: ir.Index, extents: ir.Index, lookups: tuple[ir.Tile, ...]) -> TileValue:
+    """Zero where `index` lies outside `extents`."""
+    for guard in terms.unproved(terms.within(index, extents)):
+        if any(isinstance(var, ir.Lookup) for var in guard.vars):
+            one = g.writer.tile(ir.Fill(g.dtype, (1,), (ex.ONE,), 1.0))
+            inside = ir.Remap(g.dtype, g.shape, g.valid, one.tile, (ex.minimum(guard, 0),), lookups, zero_outside=True)
+            g = g.only_if(g.writer.tile(inside).ne(0))
+        else:
+            g = g.only_if(g.position(guard) >= 0)
+    return g

@@ -1,0 +1,253 @@
+"""Derives the backward program: each block is replayed, and then its nodes are taken from last to first.
+
+A tile's gradient is a tile. A buffer's is another buffer, its *adjoint*: a load adds into that, and a store takes its
+share out. A tile that a nested block uses gets an adjoint too.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+from pypto.gradients import indexing, rules, sums
+from pypto.gradients.activity import Carrier, active
+from pypto.gradients.preparation import prepared
+from pypto.gradients.replay import Replay
+from pypto.gradients.writing import REAL_FORMATS, ProgramWriter, TileValue, refusal, wide
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import INT64
+from pypto.ir.expr import Var, as_exprs
+from pypto.ir.traverse import buffer_read, buffer_written, operands, read_in, written_in
+from pypto.passes.dead_code import remove_dead_code
+from pypto.passes.independence import prove_independence, reach
+
+
+class Gradient(NamedTuple):
+    """A parameter of the backward program."""
+
+    number: int  # of the forward program's parameter that it belongs to
+    is_given: bool  # it starts as the gradient of what the kernel left there. Otherwise it starts as zeros...
+    is_overwritten: bool  # ...unless this makes them needless
+    is_changed: bool  # it is wide, and ends as the gradient of what the kernel found there
+
+
+class Derivative(NamedTuple):
+    """The program takes the forward one's parameters as they were before the call, and then `gradients`."""
+
+    program: ir.Program
+    gradients: list[Gradient]
+    needs: frozenset[int]  # the forward parameters that it reads
+
+
+def differentiate(program: ir.Program, wanted: Collection[int], origins: tuple[int, ...]) -> Derivative:
+    """`origins` has, for each parameter, the number of the first that gets the same tensor."""
+    outputs = {origins[n] for n, x in enumerate(program.parameters) if x in written_in(program.body)}
+    return Reversal(prepared(program, origins), wanted, outputs).derivative()
+
+
+class Reversal:
+    def __init__(self, program: ir.Program, wanted: Collection[int], outputs: Collection[int]) -> None:
+        self._program, self._writer, parameters = program, ProgramWriter(), program.parameters
+        self._active = active(program.body, (parameters[number] for number in wanted))
+        self._replay, self._independence = Replay(program, self._writer), prove_independence(program)
+        self._renamed, self._written = self._replay.renamed, written_in(program.body)
+        self._given = {parameters[n] for n in outputs if parameters[n].dtype in REAL_FORMATS}
+        self._kept = {x for n, x in enumerate(parameters) if x in self._given and n not in wanted and self._is_kept(x)}
+        self._numbers = [n for n, x in enumerate(parameters) if x in self._active and (n in wanted or x in self._given)]
+        self._adjoints: dict[Carrier, ir.Buffer] = {
+            x: ir.Buffer(f"grad_{x.name}", x.dtype if x in self._kept else wide(x.dtype), x.shape, is_external=True)
+            for x in (parameters[number] for number in self._numbers)
+        }
+        self._preludes: list[ir.Block] = []  # of the open blocks: where their adjoints are made
+        self._depths: dict[ir.Tile, int] = {}
+        self._shares: dict[ir.Tile, list[TileValue]] = defaultdict(list)
+
+    def _is_kept(self, output: ir.Buffer) -> bool:
+        """Whether the given gradient need only be read, since the kernel writes each element once and reads none."""
+        stores = [x for x in ir.walk(self._program.body) if output in (buffer_read(x), buffer_written(x))]
+        if len(stores) != 1 or not isinstance(stores[0], ir.Store):
+            return False
+        around = (x for x in ir.walk(self._program.body) if isinstance(x, ir.Loop) and stores[0] in ir.walk(x.body))
+        return not any(
+            self._independence[x.var].dependence or output in self._independence[x.var].doubts for x in around
+        )
+
+    def derivative(self) -> Derivative:
+        forward, adjoints = self._program, [self._adjoints[self._program.parameters[n]] for n in self._numbers]
+        self._replay.copy_arguments()
+        self._block(forward.body)
+        parameters = [*forward.parameters, *adjoints]
+        program = ir.Program(f"{forward.name}_backward", parameters, self._writer.block, scalars=forward.scalars)
+        program = remove_dead_code(program)
+        gradients = []
+        for number, adjoint in zip(self._numbers, adjoints, strict=True):
+            buffer = forward.parameters[number]
+            is_given = buffer in self._given
+            gradients.append(
+                Gradient(number, is_given, not is_given and _overwrite(program, adjoint), buffer not in self._kept)
+            )
+        read = read_in(program.body)
+        return Derivative(program, gradients, frozenset(n for n, x in enumerate(forward.parameters) if x in read))
+
+    def _block(self, block: ir.Block) -> None:
+        """The adjoints are made between the replay, which settles their shapes, and the reversal."""
+        writer, depth = self._writer, len(self._preludes)
+        self._replay.run(block, depth)
+        self._depths |= {node: depth for node in block if isinstance(node, ir.Tile)}
+        self._preludes.append([])
+        with writer.inside([]) as reversal:
+            for node in reversed(block):
+                writer.loc = node.loc
+                self._node(node)
+        writer.block += self._preludes.pop() + reversal
+
+    def _node(self, node: ir.Node) -> None:
+        if isinstance(node, ir.Tile):
+            if node in self._adjoints:
+                tile = self._now(node)
+                self._shares[node].append(self._writer.load(self._adjoints[node].ref, ir.axes(tile.shape), tile))
+            if shares := self._shares.pop(node, None):
+                self._pass_on(node, functools.reduce(TileValue.__add__, shares))
+        elif isinstance(node, ir.Store) and node.ref.buffer in self._active and node.ref.buffer.dtype in REAL_FORMATS:
+            self._store(node)
+        elif isinstance(node, ir.Store) and node.value in self._active and node.value.dtype in REAL_FORMATS:
+            raise refusal("a float that is stored as another dtype's bits", node.loc)
+        elif isinstance(node, ir.Move) and node.buffer in self._active and node.buffer.dtype in REAL_FORMATS:
+            adjoint = self._adjoint(node.buffer)
+            self._add(node.value, self._writer.load(adjoint.ref, ir.axes(node.value.shape), self._now(node.value)))
+            self._writer.create(adjoint)
+        elif isinstance(node, ir.Loop) and self._has_work(node):
+            self._loop(node)
+        elif isinstance(node, ir.If) and self._has_work(node):
+            condition = node.condition.substitute(self._renamed.scalars)
+            self._writer.emit(ir.If(condition, self._nested(node.then), self._nested(node.otherwise), loc=node.loc))
+
+    def _has_work(self, node: ir.Node) -> bool:
+        return not self._active.isdisjoint(written_in([node]))
+
+    def _nested(self, block: ir.Block) -> ir.Block:
+        with self._writer.inside([]) as nodes:
+            self._block(block)
+        return nodes
+
+    def _loop(self, loop: ir.Loop) -> None:
+        """Iterations that are independent need not be reversed."""
+        trips, (dependence, doubts, _) = self._replay.counts[loop], self._independence[loop.var]
+        var = Var.below(loop.var.name, trips)
+        self._renamed.scalars[loop.var] = trips - 1 - var.expr if dependence or doubts else var.expr
+        backward = ir.Loop(var, trips, self._nested(loop.body), loop.label, loc=loop.loc)
+        self._writer.loc = loop.loc
+        if dependence or len(self._preludes) > 1:
+            self._writer.emit(backward)
+        else:
+            sums.emit_in_chunks(self._writer, backward)
+
+    def _now(self, tile: ir.Tile) -> ir.Tile:
+        """Its latest replay."""
+        replayed: ir.Tile = self._renamed.objects[tile]
+        return replayed
+
+    def _adjoint(self, carrier: Carrier) -> ir.Buffer:
+        if carrier not in self._adjoints:
+            now, depth = self._renamed.objects.get(carrier, carrier), self._depth_of(carrier)
+            name = f"grad_{carrier.name}" if isinstance(carrier, ir.Buffer) else "grad"
+            self._adjoints[carrier] = self._local(ir.Buffer(name, wide(carrier.dtype), as_exprs(now.shape)), depth)
+        return self._adjoints[carrier]
+
+    def _depth_of(self, carrier: Carrier) -> int:
+        return self._depths[carrier] if isinstance(carrier, ir.Tile) else self._replay.depths[carrier]
+
+    def _local(self, buffer: ir.Buffer, depth: int) -> ir.Buffer:
+        with self._writer.inside(self._preludes[depth]):
+            return self._writer.create(buffer)
+
+    def _ref(self, node: ir.Load | ir.Store) -> ir.Ref:
+        """The adjoint, in the shape through which the node looks at its buffer."""
+        if node.ref.dtype is not node.ref.buffer.dtype:
+            raise refusal("memory that is seen as another dtype", node.loc)
+        adjoint = self._adjoint(node.ref.buffer)
+        return ir.Ref(adjoint, adjoint.dtype, self._renamed(node).ref.shape)
+
+    def _store(self, original: ir.Store) -> None:
+        writer, store, ref = self._writer, self._renamed(original), self._ref(original)
+        if original.value in self._active:
+            g = writer.load(ref, store.index, store.value, store.lookups).to(wide(ref.dtype))
+            if reach(ref) != ref.shape:  # rows past those declared can be read, and were not written
+                g = indexing.where_within(g, store.index[:1], ref.shape[:1], store.lookups)
+            if store.mode == "set" and not indexing.is_injective(store):
+                g = g.only_if(self._is_last(g, store, ref, self._replay.depths[original.ref.buffer]))
+        if store.mode == "set" and original.ref.buffer not in self._kept:
+            zeros = writer.emit(ir.Fill(ref.dtype, store.value.shape, store.value.valid, 0.0))
+            writer.emit(ir.Store(ref, store.index, zeros, "set", store.lookups))
+        if original.value in self._active:
+            self._add(original.value, g)
+
+    def _is_last(self, g: TileValue, store: ir.Store, ref: ir.Ref, depth: int) -> TileValue:
+        """Of the elements that go to one place, only the last stays. Storing their numbers shows which that is."""
+        numbers = g.position(ir.flatten(ir.axes(g.shape), g.shape))
+        places = ir.Ref(self._local(ir.Buffer("last", INT64, ref.buffer.shape), depth), INT64, ref.shape)
+        self._writer.emit(ir.Store(places, store.index, numbers.tile, "set", store.lookups))
+        return self._writer.load(places, store.index, g.tile, store.lookups).eq(numbers)
+
+    def _pass_on(self, tile: ir.Tile, g: TileValue) -> None:
+        """From a tile to what it is made of."""
+        now = self._now(tile)
+        if isinstance(tile, ir.Load):
+            self._add_at(tile, ir.axes(tile.shape), (), g, is_own=True)
+        elif isinstance(tile, ir.Remap) and isinstance(now, ir.Remap):
+            g = indexing.without_broadcasts(g, now.index, now.lookups)
+            if self._is_here(tile.source) and (whole := indexing.inverted(g, now)):
+                self._add(tile.source, whole)
+            else:
+                self._add_at(tile.source, now.index, now.lookups, g)
+        else:
+            for number, operand in enumerate(operands(tile)):
+                if operand in self._active and (share := rules.operand_gradient(now, number, g)):
+                    self._add(operand, share)
+
+    def _is_here(self, tile: ir.Tile) -> bool:
+        return self._depths[tile] == len(self._preludes) - 1
+
+    def _add(self, tile: ir.Tile, g: TileValue) -> None:
+        if tile not in self._active:
+            return
+        is_broadcast = isinstance(tile, ir.Remap) and math.prod(tile.source.shape) < math.prod(tile.shape)
+        if self._is_here(tile):
+            self._shares[tile].append(g)
+        elif is_broadcast:  # which is cheaper to sum at once than to keep
+            self._pass_on(tile, g)
+        else:
+            self._add_at(tile, ir.axes(tile.shape), (), g, is_own=False)
+
+    def _add_at(
+        self, tile: ir.Tile, index: ir.Index, lookups: tuple[ir.Tile, ...], g: TileValue, is_own: bool = False
+    ) -> None:
+        """Adds `g` to the gradient of `tile[index]`. An input's goes straight to its adjoint, as a load's own does."""
+        while isinstance(tile, ir.Cast) and wide(tile.source.dtype) is g.dtype:
+            tile = tile.source
+        if not (isinstance(tile, ir.Load) and (is_own or not (tile.ref.buffer in self._written or tile.lookups))):
+            self._writer.emit(ir.Store(self._adjoint(tile).ref, index, g.tile, "add", lookups))
+            return
+        load, ref = self._renamed(tile), self._ref(tile)
+        if index != ir.axes(load.shape) or g.valid != load.valid:
+            is_bounded_alike = load.valid == load.ref.shape == reach(load.ref) and load.index == ir.axes(load.shape)
+            g = g if is_bounded_alike else indexing.where_within(g, index, load.valid, lookups)
+        index, lookups = (
+            tuple(at.substitute(ir.bind_axes(load.shape, index)) for at in load.index),
+            lookups or load.lookups,
+        )
+        g = indexing.without_broadcasts(g, index, lookups)
+        self._writer.emit(ir.Store(ir.Ref(ref.buffer, ref.dtype, reach(ref)), index, g.tile, "add", lookups))
+
+
+def _overwrite(program: ir.Program, adjoint: ir.Buffer) -> bool:
+    """If one store adds to all of it, and nothing else touches it, that store may as well set it."""
+    match [node for node in ir.walk(program.body) if adjoint in (buffer_read(node), buffer_written(node))]:
+        case [ir.Store(value=value, lookups=()) as store] if store in program.body and store.ref == adjoint.ref:
+            if (value.valid, store.index) == (adjoint.shape, ir.axes(value.shape)):
+                store.mode = "set"
+                return True
+    return False

@@ -1,0 +1,69 @@
+"""Compares derived gradients with finite differences: `python -m tests.fuzz.gradients [count] [first]`.
+
+The programs are those of `programs`, with FP64 for every float format, on real numbers.
+"""
+
+import os
+import random
+import sys
+import tempfile
+import traceback
+import warnings
+
+import torch
+
+import pypto
+from pypto.passes import pipeline
+from tests.fuzz import programs
+
+FLOATS = ("DT_FP32", "DT_BF16", "DT_FP16")
+STEP = 1e-6
+
+
+def check(seed):
+    """Whether there was a slope to compare. There is none at a kink, or where no float reaches an output."""
+    generator, rng = programs.generator_for(seed), random.Random(seed)
+    kernel = pypto.differentiable(programs.kernel_of(generator, seed, dict.fromkeys(FLOATS, pypto.DT_DOUBLE)))
+    torch.manual_seed(seed)
+    start = [x.contiguous() for x in programs.arguments(generator.parameters, seed)]
+    start = [torch.randn(x.shape, dtype=torch.float64) * 3 if x.is_floating_point() else x for x in start]
+    weights = [torch.randn(x.shape, dtype=torch.float64) * x.is_floating_point() for x in start]
+    is_passed_twice = rng.random() < 0.15
+    moves = {n: torch.randn_like(x) for n, x in enumerate(start) if x.is_floating_point() and rng.random() < 0.8}
+
+    def loss(distance):
+        tensors = [x + distance * moves[n] if n in moves else x.clone() for n, x in enumerate(start)]
+        tensors[1] = tensors[0] if is_passed_twice else tensors[1]
+        kernel(*tensors)
+        return torch.cat([(x * weight).flatten() for x, weight in zip(tensors, weights, strict=True)])
+
+    here = loss(distance := torch.zeros((), dtype=torch.float64, requires_grad=True))
+    if not here.requires_grad or not here.isfinite().all():
+        return False
+    (slope,) = torch.autograd.grad(here.sum(), distance)
+    right, left = ((loss(step) - here.detach()) / step for step in (STEP, -STEP))
+    scale = right.abs().sum() + 1
+    if (right - left).abs().sum() > 1e-4 * scale:
+        return False
+    assert abs(slope - (right + left).sum() / 2) < 1e-7 * scale, f"{slope} is not {right.sum()}"
+    return True
+
+
+def main(count=1000, first=0):
+    warnings.simplefilter("ignore")
+    pipeline.VERIFY_EACH_PASS = True
+    failed, compared = [], 0
+    with tempfile.TemporaryDirectory() as os.environ["PYPTO_CACHE_DIR"]:
+        for seed in range(first, first + count):
+            print(seed, end="\r", flush=True)
+            try:
+                compared += check(seed)
+            except Exception:
+                failed.append(seed)
+                print(f"program {seed}:\n{programs.generator_for(seed).source()}\n{traceback.format_exc(limit=-3)}")
+    print(f"{compared} of {count} programs agree, and {count - compared - len(failed)} have no slope; not {failed}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,93 @@
+"""Loops, branches and stores, against finite differences."""
+
+import pytest
+import torch
+
+import pypto
+from pypto import DT_DOUBLE, DYNAMIC, STATIC
+from tests.fuzz import gradients
+
+Rows = pypto.Tensor([DYNAMIC, STATIC], DT_DOUBLE)
+
+
+def recurrence(x: Rows, w: Rows, at: pypto.Tensor, out: Rows):
+    state = pypto.zeros(1, 4, dtype=DT_DOUBLE)
+    for t in pypto.loop(x.shape[0]):
+        state[:] = (state * w[t : t + 1] + x[t : t + 1]).tanh()
+        out[t : t + 1] = state
+
+
+def nested(x: Rows, w: Rows, at: pypto.Tensor, out: Rows):
+    state = x[0:1] * 1
+    for i in pypto.loop(x.shape[0]):
+        for j in pypto.loop(at[i]):
+            state = (state * w[j : j + 1]).sin() + x[i : i + 1]
+        out[i : i + 1] = out[i : i + 1] * state
+
+
+def branches(x: Rows, w: Rows, at: pypto.Tensor, out: Rows):
+    for i in pypto.loop(x.shape[0]):
+        row = x[i : i + 1]
+        if row[0, 0] > 0.5:
+            row = row * w[0:1]
+        elif at[i] == 0:
+            continue
+        out[at[i] : at[i] + 1] = row.exp()
+
+
+def early_exits(x: Rows, w: Rows, at: pypto.Tensor, out: Rows):
+    guess = x[0:1] + 1
+    for i in pypto.loop(50):
+        better = (guess + (w[0:1] + 1) / guess) * 0.5
+        if (better - guess).abs().amax(-1)[0] < 1e-2:
+            break
+        guess = better
+        out[i : i + 1] = guess * x[1:2]
+        if at[i] == 1:
+            return
+    out[0:1] = guess
+
+
+def partial_tiles(x: Rows, w: Rows, at: pypto.Tensor, out: Rows):
+    for i in pypto.loop(0, x.shape[0], 4):
+        tile = pypto.view(x, [4, 4], [i, 0], valid_shape=[(x.shape[0] - 1 - i).min(4), 3])
+        pypto.assemble(tile.softmax(0) * w[0:1], [i, 0], out)
+
+
+def accumulates(x: Rows, w: Rows, at: pypto.Tensor, out: Rows):
+    for i in pypto.loop(x.shape[0]):
+        pypto.atomic_add(x[i : i + 1] * w[i : i + 1], [at[i], 0], out)
+
+
+def overwrites_its_input(x: Rows, w: Rows, at: pypto.Tensor, out: Rows):
+    for i in pypto.loop(1, x.shape[0]):
+        x[i : i + 1] = x[i : i + 1] * x[i - 1 : i] + w[i : i + 1]
+    out[0:2] = x[3:5].square()
+
+
+def whole(x: pypto.Tensor, w: pypto.Tensor, at: pypto.Tensor, out: pypto.Tensor):
+    out[:] = (x * w).softmax(0) * x.mean(-1, keepdim=True)
+
+
+KERNELS = [recurrence, nested, branches, early_exits, partial_tiles, accumulates, overwrites_its_input, whole]
+
+
+@pytest.mark.parametrize("is_passed_twice", [False, True])
+@pytest.mark.parametrize("function", KERNELS)
+def test_against_finite_differences(backend, function, is_passed_twice):
+    kernel, at = pypto.differentiable(pypto.jit(function)), torch.tensor([2, 0, 3, 3, 0, 1, 2], dtype=torch.int32)
+
+    def call(x, w, out):
+        x, out = x.clone(), out.clone()
+        kernel(x, x if is_passed_twice else w, at, out)
+        return x, out
+
+    torch.manual_seed(0)
+    for rows in (7, 5):
+        inputs = [torch.rand(rows, 4, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+        assert torch.autograd.gradcheck(call, inputs, fast_mode=True, atol=1e-7, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_random_programs():
+    assert sum(gradients.check(seed) for seed in range(24)) > 12
