@@ -32,7 +32,7 @@ def leaves():
 
 
 def assert_same_gradients(ours, theirs):
-    inputs = leaves()
+    ours(*(inputs := leaves()))  # so that the call is a warm one
     found, expected = (torch.autograd.grad(each(*inputs).square().sum(), inputs) for each in (ours, theirs))
     torch.testing.assert_close(found, expected)
 

@@ -39,6 +39,12 @@ def test_workloads_and_a_sample_of_the_operations():
     assert int(re.search(r"(\d+) passed", report)[1]) > 100
 
 
+def test_gradients():
+    chosen = "test_against_finite_differences and True or repeated_indices or masked or views_as_inputs"
+    report = python("-m", "pytest", "-q", "-x", "--backends=triton", "-k", chosen, "tests/gradients", **INTERPRETED)
+    assert int(re.search(r"(\d+) passed", report)[1]) > 10
+
+
 def test_compiled_code(tmp_path):
     report = python("-m", "pytest", "-q", "tests/triton/compiled.py", TRITON_CACHE_DIR=str(tmp_path))
     assert int(re.search(r"(\d+) passed", report)[1]) > 10

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from pypto.frontend.definitions import users_line
 from pypto.frontend.results import as_returned
 from pypto.frontend.torch_tensors import computed
 from pypto.gradients import Derivative, differentiate
+from pypto.ir.aliasing import AliasPattern, disjoint
 from pypto.runtime import dtypes, launches
 from pypto.runtime.kernel import Kernel
 from pypto.tools.observed import ObservedKernel
@@ -25,9 +27,24 @@ from pypto.tools.requests import NO_REQUESTS
 Tensors = Sequence[torch.Tensor]
 
 
-class Backward(NamedTuple):
-    derivative: Derivative
-    kernel: ObservedKernel
+class Backward:
+    """A derived kernel. It takes the forward one's parameters, of which it reads `needs`, and then the gradients."""
+
+    def __init__(self, derivative: Derivative, arity: int) -> None:
+        self.gradients, self.kernel = derivative.gradients, ObservedKernel(derivative.program, NO_REQUESTS)
+        parameters = derivative.program.parameters
+        self.needs = sorted(number for number in derivative.needs if number < arity)
+        self.dtypes = [dtypes.to_torch(x.dtype) for x in parameters[len(parameters) - len(self.gradients) :]]
+        self._dense = disjoint(len(parameters))
+
+    def launch(self, tensors: Tensors, shapes: Sequence[Sequence[int]], numbers: Sequence[int]) -> None:
+        """What it writes is new, and so overlaps nothing."""
+        kernel, operands = self.kernel, launches.Operands([*map(computed, tensors)], shapes, numbers)
+        is_dense = all(map(torch.Tensor.is_contiguous, operands.tensors))
+        pattern = self._dense if is_dense else kernel.pattern(operands.tensors)
+        executable = kernel.executable_for(pattern, operands.device, False)
+        execute = functools.partial(kernel.run, executable, kernel.arguments(operands))
+        launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
 
 
 _derived: weakref.WeakKeyDictionary[Kernel, dict[tuple[Any, ...], Backward]] = weakref.WeakKeyDictionary()
@@ -36,20 +53,21 @@ _deriving = forks.Lock()
 
 def backward_of(kernel: Kernel, tensors: Tensors, origins: tuple[int, ...]) -> Backward:
     """For the gradients that `tensors` require."""
-    wanted = frozenset(origins[number] for number, tensor in enumerate(tensors) if tensor.requires_grad)
-    known = _derived.setdefault(kernel, {})
-    if (key := (wanted, origins)) not in known:
+    known, flags = _derived.setdefault(kernel, {}), [tensor.requires_grad for tensor in tensors]
+    if (key := (*flags, origins)) not in known:
         with _deriving:
-            derivative = differentiate(kernel.program, wanted, origins)
-            known[key] = Backward(derivative, ObservedKernel(derivative.program, NO_REQUESTS))
+            wanted = frozenset(itertools.compress(origins, flags))
+            whole = (*origins, *range(len(origins), len(kernel.program.parameters)))  # with the results
+            known[key] = Backward(differentiate(kernel.program, wanted, whole), len(tensors))
     return known[key]
 
 
-def origins_of(kernel: Kernel, tensors: Tensors, is_traced: bool) -> tuple[int, ...]:
-    """For each parameter, the first that gets the same tensor, where that is written. No other overlap is followed."""
+def origins_of(kernel: Kernel, tensors: Tensors, pattern: AliasPattern | None) -> tuple[int, ...]:
+    """For each argument, the first that is the same tensor, where that is written. No other overlap is followed."""
+    origins, groups = list(range(len(tensors))), pattern and [sharing.group for sharing in pattern]
+    if groups and len(set(groups)) == len(groups):
+        return tuple(origins)
     parameters, written = kernel.program.parameters, kernel.signature.written
-    origins = list(range(len(parameters)))
-    groups = None if is_traced else [sharing.group for sharing in kernel.pattern(tensors)]
     for b, second in enumerate(tensors):
         for a, first in enumerate(tensors[:b]):
             is_written = any(written[n] for n, x in enumerate(tensors) if x is first or x is second)
@@ -60,6 +78,10 @@ def origins_of(kernel: Kernel, tensors: Tensors, is_traced: bool) -> tuple[int, 
                 names = f"`{parameters[a].name}` and `{parameters[b].name}` of `{kernel.program.name}`"
                 _refuse(f"the arguments for {names} overlap, and one is written. Pass one tensor for both, or a clone")
     return tuple(origins)
+
+
+def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
+    return (results,) if isinstance(results, torch.Tensor) else tuple(results or ())
 
 
 def _refuse(message: str) -> None:
@@ -74,112 +96,111 @@ class TrackedCall:
     tensors: Tensors
     launch: Callable[[Tensors], Any]
     numbers: Sequence[int]
-    is_traced: bool
+    pattern: AliasPattern | None  # None while a graph is traced
 
     def run(self) -> Any:
-        kernel, tensors = self.kernel, self.tensors
-        origins = origins_of(kernel, tensors, self.is_traced)
-        outputs = sorted({origins[number] for number in range(len(tensors)) if kernel.signature.written[number]})
-        for number in outputs:
-            if (base := tracers.base_of(tensors[number])).is_leaf and base.requires_grad:
-                name = f"`{kernel.program.parameters[number].name}` of `{kernel.program.name}`"
+        tensors, is_traced = self.tensors, self.pattern is None
+        self.origins = origins_of(self.kernel, tensors, self.pattern)
+        self.outputs = sorted(set(itertools.compress(self.origins, self.kernel.signature.written)))
+        self.backward, inputs = backward_of(self.kernel, tensors, self.origins), list(tensors)
+        is_transformed, self.in_place = tracers.is_transformed(), list[int]()
+        for number in self.outputs:
+            output, base = tensors[number], tracers.base_of(tensors[number])
+            if base.requires_grad and base.is_leaf:
+                name = f"`{self.kernel.program.parameters[number].name}` of `{self.kernel.program.name}`"
                 _refuse(f"{name} is written, and is a leaf that requires a gradient. Pass its clone")
-        backward = backward_of(kernel, tensors, origins)
-        node = GraphNode(
-            backward, self.numbers, self.is_traced, outputs, functools.partial(self._forward, origins, outputs)
-        )
-        inputs = (
-            x.clone()
-            if n in backward.derivative.needs and any(tracers.share_storage(x, tensors[m]) for m in outputs)
-            else x
-            for n, x in enumerate(tensors)
-        )
-        made = _Kernel.apply(node, *inputs)  # type: ignore[no-untyped-call]
-        for number, value in zip(outputs, made, strict=False):
-            if self.is_traced:
+            for needed in self.backward.needs:
+                if inputs[needed] is tensors[needed] and tracers.share_storage(tensors[needed], output):
+                    inputs[needed] = tensors[needed].clone()
+            if inputs[number] is base and not (is_traced or is_transformed):
+                self.in_place.append(number)
+        made = (_TransformedKernel if is_transformed else _Kernel).apply(self, *inputs)  # type: ignore[no-untyped-call]
+        for number, value in zip(self.outputs, made, strict=False):
+            if is_traced:
                 tensors[number].copy_(value)
-            elif value.requires_grad:
+            elif value.requires_grad and number not in self.in_place:
                 _Join.apply(tensors[number], value)  # type: ignore[no-untyped-call]
-        return as_returned(made[len(outputs) :])
+        return as_returned(made[len(self.outputs) :])
 
-    def _forward(self, origins: tuple[int, ...], outputs: list[int], inputs: Tensors) -> list[torch.Tensor]:
-        """A graph gets the outputs' new values. Otherwise they are written in place, and stand-ins get the history."""
-        tensors = list(inputs if self.is_traced else self.tensors)
-        for number in outputs if self.is_traced else ():
-            tensors[number] = tensors[number].clone()
-        results = self.launch([tensors[origin] for origin in origins[: len(tensors)]])
-        new = [tensors[n] if self.is_traced else tensors[n].new_empty(()).expand(tensors[n].shape) for n in outputs]
-        return [*new, *([results] if isinstance(results, torch.Tensor) else results or ())]
+    def forward(self, inputs: Tensors) -> tuple[torch.Tensor, ...]:
+        """A graph gets the outputs' new values. An output that autograd cannot follow in place gets a stand-in."""
+        if self.pattern is None:
+            tensors = [x.clone() if number in self.outputs else x for number, x in enumerate(inputs)]
+            results = self.launch([tensors[origin] for origin in self.origins])
+            return *(tensors[number] for number in self.outputs), *as_tuple(results)
+        results, new = self.launch(self.tensors), [self.tensors[number] for number in self.outputs]
+        pairs = zip(self.outputs, new, strict=True)
+        return *[x if n in self.in_place else x.new_empty(()).expand(x.shape) for n, x in pairs], *as_tuple(results)
 
-
-@dataclass
-class GraphNode:
-    """What autograd keeps of a call. `forward` is dropped once it has run, since it holds the tensors."""
-
-    backward: Backward
-    numbers: Sequence[int]
-    is_traced: bool
-    outputs: list[int]
-    forward: Callable[[Tensors], list[torch.Tensor]] | None
-
-    def launch(self, tensors: Tensors) -> None:
-        kernel = self.backward.kernel
-        if self.is_traced:
-            text = saved.text_of(kernel.program, [tensor.dtype for tensor in tensors])
-            operators.launch(0, text, tensors, kernel.signature.written)
-            return
-        shapes = [
-            dtypes.extents_of(x, buffer.dtype) for x, buffer in zip(tensors, kernel.program.parameters, strict=True)
-        ]
-        operands = launches.Operands([*map(computed, tensors)], shapes, self.numbers)
-        executable = kernel.executable_for(kernel.pattern(operands.tensors), operands.device, False)
-        execute = functools.partial(kernel.run, executable, kernel.arguments(operands))
-        launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
+    def remember(self, ctx: Any, arguments: Tensors, made: Tensors) -> None:
+        """The context must not keep this call, which holds the tensors."""
+        ctx.derived, ctx.numbers, ctx.is_traced = self.backward, self.numbers, self.pattern is None
+        tensors, parameters = [*arguments, *made[len(self.outputs) :]], self.kernel.program.parameters
+        ctx.shapes, ctx.dtypes = [x.shape for x in tensors], [x.dtype for x in tensors]
+        ctx.extents = [dtypes.extents_of(x, buffer.dtype) for x, buffer in zip(tensors, parameters, strict=True)]
+        ctx.sources = [*self.outputs, *range(len(arguments), len(tensors))]  # of the given gradients
+        ctx.save_for_backward(*[arguments[number] for number in self.backward.needs])
+        ctx.mark_dirty(*[arguments[number] for number in self.in_place])
+        ctx.mark_non_differentiable(*[x for x in made if not x.is_floating_point()])
 
 
 class _Kernel(torch.autograd.Function):
     """From the arguments as they were, to the outputs and then the results."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(node: GraphNode, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        assert node.forward
-        made, node.forward = tuple(node.forward(inputs)), None
+    def forward(ctx: Any, call: TrackedCall, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        call.remember(ctx, inputs, made := call.forward(inputs))
         return made
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        ctx.node, *arguments = inputs
-        tensors = [*arguments, *output[len(ctx.node.outputs) :]]
-        ctx.arity, ctx.types = len(arguments), [(x.shape, x.dtype, x.device) for x in tensors]
-        ctx.needs = sorted(number for number in ctx.node.backward.derivative.needs if number < len(arguments))
-        ctx.save_for_backward(*(arguments[number] for number in ctx.needs))
-        ctx.mark_non_differentiable(*(x for x in output if not x.is_floating_point()))
+    def backward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved_tensors = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return None, *_gradients(ctx, saved_tensors, given)
+        with torch.no_grad():  # it is on under `create_graph`
+            results = _gradients(ctx, saved_tensors, given)
+        name = ctx.derived.kernel.program.name
+        message = f"`{name}` cannot be differentiated again. Write its operations in PyTorch"
+        return None, *(x if x is None else gradients.dead_end(x, message, *saved_tensors, *given) for x in results)
+
+
+def _gradients(ctx: Any, saved_tensors: Tensors, given: Tensors) -> list[torch.Tensor | None]:
+    backward, like, incoming = ctx.derived, given[0], dict(zip(ctx.sources, given, strict=True))
+    found: dict[int, torch.Tensor] = {}
+    for (number, is_given, is_overwritten, is_changed), dtype in zip(backward.gradients, backward.dtypes, strict=True):
+        if not is_given:
+            found[number] = (like.new_empty if is_overwritten else like.new_zeros)(ctx.shapes[number], dtype=dtype)
+        elif is_changed:
+            found[number] = like.new_empty(ctx.shapes[number], dtype=dtype).copy_(incoming[number])
+        else:
+            found[number] = incoming[number]
+    kept, kernel = dict(zip(backward.needs, saved_tensors, strict=True)), backward.kernel
+    if ctx.is_traced:  # a graph's operator takes the sizes from its tensors
+        types = enumerate(zip(ctx.shapes, ctx.dtypes, strict=True))
+        tensors = [kept[n] if n in kept else like.new_empty(shape, dtype=dtype) for n, (shape, dtype) in types]
+        tensors += found.values()
+        text = saved.text_of(kernel.program, [x.dtype for x in tensors])
+        operators.launch(0, text, tensors, kernel.signature.written)
+    else:
+        unread = like.new_empty(0)
+        tensors = [kept.get(number, unread) for number in range(len(ctx.shapes))]
+        backward.launch([*tensors, *found.values()], [*ctx.extents, *[ctx.shapes[n] for n in found]], ctx.numbers)
+    wanted = enumerate(ctx.needs_input_grad[1:])  # autograd rounds each to its tensor's dtype
+    return [found.get(number) if is_wanted else None for number, is_wanted in wanted]
+
+
+class _TransformedKernel(_Kernel):
+    """The form that `torch.func` needs. Each call of it inspects a signature, which is slow."""
+
+    generate_vmap_rule = True
 
     @staticmethod
-    def backward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        node, kept = ctx.node, dict(zip(ctx.needs, ctx.saved_tensors, strict=True))
-        derivative, like = node.backward.derivative, given[0]
-        incoming = dict(zip([*node.outputs, *range(ctx.arity, len(ctx.types))], given, strict=True))
-        with torch.no_grad():
-            tensors = [kept[n] if n in kept else like.new_empty(x[0], dtype=x[1]) for n, x in enumerate(ctx.types)]
-            found: dict[int, torch.Tensor] = {}
-            for each, buffer in zip(derivative.gradients, derivative.program.parameters[len(tensors) :], strict=True):
-                dtype, shape = dtypes.to_torch(buffer.dtype), ctx.types[each.number][0]
-                if not each.is_given:
-                    found[each.number] = (like.new_empty if each.is_overwritten else like.new_zeros)(shape, dtype=dtype)
-                elif each.is_changed:
-                    found[each.number] = like.new_empty(shape, dtype=dtype).copy_(incoming[each.number])
-                else:
-                    found[each.number] = incoming[each.number]
-            node.launch([*tensors, *found.values()])
-            wanted = [n in found and ctx.needs_input_grad[1 + n] for n in range(ctx.arity)]
-            results = [found[n].to(ctx.types[n][1]) if wanted[n] else None for n in range(ctx.arity)]
-        if torch.is_grad_enabled():  # as under `create_graph`
-            message = f"`{derivative.program.name}` cannot be differentiated again. Write its operations in PyTorch"
-            results = [x if x is None else gradients.dead_end(x, message, *kept.values(), *given) for x in results]
-        return None, *results
+    def forward(call: TrackedCall, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:  # type: ignore[override]
+        return call.forward(inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        inputs[0].remember(ctx, inputs[1:], output)
 
 
 class _Join(torch.autograd.Function):

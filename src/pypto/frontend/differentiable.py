@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from pypto import forks
 from pypto.backends import subnormals
 from pypto.error import type_error
-from pypto.frontend import autograd, gradients, recording, tracers
+from pypto.frontend import autograd, gradients, launcher, recording, tracers
 from pypto.frontend.call_forms import CallForm, tensors_first
 from pypto.frontend.decorators import JitKernel
 from pypto.frontend.variants import Given
 from pypto.ir.aliasing import disjoint
-from pypto.runtime import routing
+from pypto.runtime import launches, routing
 
 
 class DifferentiableKernel(JitKernel):
     """A call that no gradient concerns is a plain kernel's."""
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: int | None = None) -> Any:
+        """A warm launcher finds the variant, which is most of the cost of a small call."""
+        warm = self._warm if receiver is None else self._warm_methods.get(receiver, launcher.refuse)
+        if not (torch.is_grad_enabled() and (found := launcher.deferred(warm, args, kwargs))):
+            return super()._call_slowly(args, kwargs, receiver)
+        (launch, results), execution = found, cast(launcher.Execution, found[0].execute)
+        kernel, returned = execution.kernel, autograd.as_tuple(results)
+        first = len(launch.tensors) + len(kernel.signature.sizes)
+        numbers = execution.arguments[first : first + len(kernel.program.scalars)]
+
+        def run(_: Sequence[torch.Tensor]) -> Any:
+            launches.submit(launch)
+            return results
+
+        tensors = launch.tensors[: len(launch.tensors) - len(returned)]
+        return autograd.TrackedCall(kernel, tensors, run, numbers, execution.pattern).run()
 
     @subnormals.kept()
     def _check_and_launch(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> Any:
@@ -40,7 +57,8 @@ class DifferentiableKernel(JitKernel):
                 return recording.record(self, form, variants, (*tensors, *constants), kwargs, is_fixed=True)
             return self.call_unwrapped(form, (*tensors, *constants), kwargs)
 
-        return autograd.TrackedCall(variant.kernel, tensors, launch, numbers, is_traced).run()
+        pattern = None if is_traced else variant.kernel.pattern(tensors)
+        return autograd.TrackedCall(variant.kernel, tensors, launch, numbers, pattern).run()
 
     def explain(self, /, *args: Any, show: str | Collection[str] = (), **kwargs: Any) -> str:
         """The backward program follows, if any argument requires a gradient."""
@@ -52,7 +70,8 @@ class DifferentiableKernel(JitKernel):
         if not any(tensor.requires_grad for tensor in arguments.tensors):
             return forward
         kernel, tensors = variants.select(arguments).kernel, arguments.tensors
-        program = autograd.backward_of(kernel, tensors, autograd.origins_of(kernel, tensors, False)).kernel.program
+        origins = autograd.origins_of(kernel, tensors, kernel.pattern(tensors))
+        program = autograd.backward_of(kernel, tensors, origins).kernel.program
         backend, extents = routing.choose(tensors[0].device).backend, kernel.signature.extents(arguments.shapes)
         return f"{forward}\n{explain(program, disjoint(len(program.parameters)), backend, extents, show)}"
 

@@ -9,6 +9,7 @@ import keyword
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -109,7 +110,7 @@ def make_launchers(
     if is_suspect := traced.size_watch.condition(extents):
         examine = source.name(traced.size_watch.examine)
         source.lines.append(f"if {is_suspect}: {examine}([{', '.join(extents)}], [{', '.join(names)}])")
-    submit = source.name(functools.partial(_submit, kernel, executable))
+    submit = source.name(functools.partial(_submit, kernel, executable, pattern))
     is_watched = f"{source.name(launches.thread)}.hook or {source.name(torch.autograd.profiler)}._is_profiler_enabled"
     source.lines.append(f"if {is_watched}: {submit}([{', '.join(names + made)}], [{arguments}]); {returned}")
     if targets := "".join(f"t{number}, " for number in range(count) if signature.written[number]):
@@ -135,9 +136,33 @@ def _taking(body: Source, args: Sequence[str], kwargs: dict[str, str]) -> Launch
     return source.function(["args", "kwargs", "given"])
 
 
-def _submit(kernel: Kernel, executable: Executable, tensors: Sequence[torch.Tensor], arguments: Sequence[int]) -> None:
-    execute = functools.partial(kernel.run, executable, arguments)
-    launches.submit(launches.Launch(tensors, kernel.signature.written, execute))
+@dataclass
+class Execution:
+    kernel: Kernel
+    executable: Executable
+    pattern: AliasPattern
+    arguments: Sequence[int]
+
+    def __call__(self) -> None:
+        self.kernel.run(self.executable, self.arguments)
+
+
+def _submit(
+    kernel: Kernel, executable: Executable, pattern: AliasPattern, tensors: Sequence[torch.Tensor], values: list[int]
+) -> None:
+    launches.submit(launches.Launch(tensors, kernel.signature.written, Execution(kernel, executable, pattern, values)))
+
+
+def deferred(launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[launches.Launch, Any] | None:
+    """What a warm call would launch if no gradient were wanted, and what it would return. Nothing is run."""
+    held, thread = list[launches.Launch](), launches.thread
+    outer, thread.hook = thread.hook, held.append
+    try:
+        with torch.set_grad_enabled(False):
+            result = launcher(args, kwargs, None)
+    finally:
+        thread.hook = outer
+    return (held[0], result) if held else None
 
 
 def _provide_results(source: Source, results: ResultTypes, extents: Sequence[str], device: torch.device) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from pypto.gradients.row_blocks import in_row_blocks
 from pypto.gradients.writing import ProgramWriter, refusal
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -25,7 +26,7 @@ def prepared(program: ir.Program, origins: tuple[int, ...]) -> ir.Program:
     parameters = program.parameters
     merged = Substitution(objects={own: parameters[origin] for own, origin in zip(parameters, origins, strict=True)})
     program = dataclasses.replace(program, body=_expanded(cloned(program.body, merged)))
-    return _with_narrow_loads(peel_loops(optimise(program, disjoint(len(parameters)))))
+    return in_row_blocks(_with_narrow_loads(peel_loops(optimise(program, disjoint(len(parameters))))))
 
 
 def _expanded(block: ir.Block) -> ir.Block:

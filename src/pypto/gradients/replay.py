@@ -82,7 +82,10 @@ class Replay:
             self.renamed.objects[buffer] = local
 
     def run(self, block: ir.Block, depth: int) -> None:
-        """`block` lies at `depth`."""
+        """`block` lies at `depth`. It gets new copies of its own state, so that earlier replays of it are dead."""
+        for state in _written_by(ir.If(ONE, block, [])):
+            if self.depths[state] == depth > 0:
+                self.renamed.objects[state] = dataclasses.replace(state)
         for node in block:
             self._writer.loc = node.loc
             if reads := self._reads_in.get(node):

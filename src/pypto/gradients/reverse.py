@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from pypto.gradients import indexing, rules, sums
+from pypto.gradients import indexing, rules, sums, zeroing
 from pypto.gradients.activity import Carrier, active
 from pypto.gradients.preparation import prepared
 from pypto.gradients.replay import Replay
@@ -62,6 +62,7 @@ class Reversal:
             for x in (parameters[number] for number in self._numbers)
         }
         self._preludes: list[ir.Block] = []  # of the open blocks: where their adjoints are made
+        self._unordered: set[Var] = set()  # of the loops that are not known to need their order
         self._depths: dict[ir.Tile, int] = {}
         self._shares: dict[ir.Tile, list[TileValue]] = defaultdict(list)
 
@@ -84,11 +85,17 @@ class Reversal:
         program = remove_dead_code(program)
         gradients = []
         for number, adjoint in zip(self._numbers, adjoints, strict=True):
-            buffer = forward.parameters[number]
-            is_given = buffer in self._given
-            gradients.append(
-                Gradient(number, is_given, not is_given and _overwrite(program, adjoint), buffer not in self._kept)
-            )
+            is_given = (buffer := forward.parameters[number]) in self._given
+            is_overwritten = not is_given and zeroing.overwrite(program.body, adjoint)
+            gradients.append(Gradient(number, is_given, is_overwritten, buffer not in self._kept))
+        with self._writer.inside([]) as body:
+            for node in program.body:
+                self._writer.loc = node.loc
+                if isinstance(node, ir.Loop) and node.var in self._unordered:
+                    sums.emit_in_chunks(self._writer, node)
+                else:
+                    body.append(node)
+        program.body = body
         read = read_in(program.body)
         return Derivative(program, gradients, frozenset(n for n, x in enumerate(forward.parameters) if x in read))
 
@@ -138,12 +145,9 @@ class Reversal:
         trips, (dependence, doubts, _) = self._replay.counts[loop], self._independence[loop.var]
         var = Var.below(loop.var.name, trips)
         self._renamed.scalars[loop.var] = trips - 1 - var.expr if dependence or doubts else var.expr
-        backward = ir.Loop(var, trips, self._nested(loop.body), loop.label, loc=loop.loc)
-        self._writer.loc = loop.loc
-        if dependence or len(self._preludes) > 1:
-            self._writer.emit(backward)
-        else:
-            sums.emit_in_chunks(self._writer, backward)
+        self._writer.emit(ir.Loop(var, trips, self._nested(loop.body), loop.label, loc=loop.loc))
+        if not dependence:
+            self._unordered.add(var)
 
     def _now(self, tile: ir.Tile) -> ir.Tile:
         """Its latest replay."""
@@ -241,13 +245,3 @@ class Reversal:
         )
         g = indexing.without_broadcasts(g, index, lookups)
         self._writer.emit(ir.Store(ir.Ref(ref.buffer, ref.dtype, reach(ref)), index, g.tile, "add", lookups))
-
-
-def _overwrite(program: ir.Program, adjoint: ir.Buffer) -> bool:
-    """If one store adds to all of it, and nothing else touches it, that store may as well set it."""
-    match [node for node in ir.walk(program.body) if adjoint in (buffer_read(node), buffer_written(node))]:
-        case [ir.Store(value=value, lookups=()) as store] if store in program.body and store.ref == adjoint.ref:
-            if (value.valid, store.index) == (adjoint.shape, ir.axes(value.shape)):
-                store.mode = "set"
-                return True
-    return False

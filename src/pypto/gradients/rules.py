@@ -5,12 +5,14 @@ Where a gradient is zero it stays zero, whatever the derivative is. So no NaN co
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 
 from pypto.gradients.writing import TileValue, refusal, wide
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BF16
+from pypto.ir.expr import ONE, ZERO
 
 Partial = Callable[..., TileValue]  # of the gradient, the result and the operands
 
@@ -97,10 +99,23 @@ def _elementwise(node: ir.Elementwise, number: int, g: TileValue) -> TileValue |
         return g.unless(own < other if opcode == "max" else own > other).unless(own.eq(other), at_tie)
     if not (partial := _PARTIALS[opcode][number]):
         return None
-    found = partial(g, g.writer.of(node), *operands)
+    if opcode == "div" and isinstance(divisor := node.operands[1], ir.Remap) and _is_broadcast(divisor):
+        # One division for each row in place of several for each element.
+        inverse = g.writer.tile(dataclasses.replace(divisor, source=(1 / g.writer.of(divisor.source)).tile))
+        found = g * inverse if number == 0 else -(g * inverse) * (operands[0] * inverse)
+    else:
+        found = partial(g, g.writer.of(node), *operands)
     factor = node.operands[1 - number] if opcode == "mul" else node.operands[-1] if opcode == "div" else None
     is_finite = isinstance(factor, ir.Fill) and math.isfinite(factor.value) and factor.value != 0
     return found if is_finite else found.unless(g.eq(0))
+
+
+def _is_broadcast(remap: ir.Remap) -> bool:
+    """And it reads nothing outside its source, where there would be a zero to divide by."""
+    source, own = remap.source, zip(remap.valid, ir.axes(remap.shape), strict=True)
+    pairs = zip(source.valid, remap.index, strict=True)
+    is_inside = all(each in ((ONE, ZERO), other) for each, other in zip(pairs, own, strict=False))
+    return is_inside and len(source.shape) == len(remap.shape) and source.shape != remap.shape
 
 
 def _reduce(node: ir.Reduce, g: TileValue) -> TileValue:

@@ -11,7 +11,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, Var, as_exprs
 from pypto.ir.traverse import Substitution, buffer_read, buffer_written, cloned, variables_of
 
-CHUNKS = 16  # fixed, so that the bits do not depend on the threads
+FEWEST_CHUNKS, MOST_CHUNKS = 16, 128  # the sums' size decides, so that the bits do not depend on the threads
 MAX_ELEMENTS = 1 << 16  # of one sum. A larger one keeps the threads busy inside each iteration
 
 
@@ -21,8 +21,8 @@ def emit_in_chunks(writer: ProgramWriter, loop: ir.Loop) -> None:
     if not sums or not all(x.is_static and math.prod(_shape(x)) <= MAX_ELEMENTS for x in sums):
         writer.emit(loop)
         return
-    length = (loop.trips + (CHUNKS - 1)) // CHUNKS
-    count = min(CHUNKS, loop.trips.high)
+    chunks = min(max(MAX_ELEMENTS // sum(math.prod(_shape(x)) for x in sums), FEWEST_CHUNKS), MOST_CHUNKS)
+    length, count = (loop.trips + (chunks - 1)) // chunks, min(chunks, loop.trips.high)
     chunk = Var.below("chunk", ONE * count)
     trips = ex.clamp(loop.trips - chunk.expr * length, length)
     var, copies = Var.below(loop.var.name, trips), {x: ir.Buffer(x.name, x.dtype, x.shape) for x in sums}

@@ -1,0 +1,65 @@
+"""Turns a kernel that treats each row of large tensors by itself into a loop over blocks of rows.
+
+Its backward pass sums down the columns as well as along the rows. Block by block, both find their data in cache.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.expr import ONE, Var
+from pypto.ir.traverse import Substitution, operands, read_in, written_in
+
+BLOCK = 1 << 13  # elements
+
+
+def in_row_blocks(program: ir.Program) -> ir.Program:
+    tiles = [node for node in program.body if isinstance(node, ir.Tile)]
+    largest = max(tiles, key=lambda tile: math.prod(tile.shape), default=None)
+    if not largest or len(largest.shape) < 2 or not read_in(program.body).isdisjoint(written_in(program.body)):
+        return program
+    rows, height = largest.shape[0], max(BLOCK // math.prod(largest.shape[1:]), 1)
+    cut = {tile for tile in tiles if tile.shape[0] == rows}
+    if rows < 16 * height or not all(_is_by_rows(node, cut) for node in program.body):
+        return program
+    if not any(isinstance(tile, ir.Remap) and math.prod(tile.source.shape) < math.prod(tile.shape) for tile in tiles):
+        return program  # with no broadcast there is nothing to sum
+    var = Var.below("block", trips := ONE * math.ceil(rows / height))
+    start, renamed, body = var.expr * height, Substitution(), ir.Block()
+    for original in program.body:
+        body.append(node := renamed(original))
+        if isinstance(original, ir.Tile):
+            renamed.objects[original] = node
+        if (whole := original.value if isinstance(original, ir.Store) else original) not in cut:
+            continue
+        assert isinstance(whole, ir.Tile)
+        shape = (height, *whole.shape[1:])
+        moved = ir.bind_axes(whole.shape, [ir.axes(shape)[0] + start, *ir.axes(shape)[1:]])
+        if isinstance(node, ir.Load | ir.Remap | ir.Store):
+            node.index = tuple(at.substitute(moved) for at in node.index)
+        if isinstance(original, ir.Remap) and original.source in cut and isinstance(node, ir.Remap):
+            node.index = (node.index[0] - start, *node.index[1:])
+        if isinstance(node, ir.Position):
+            node.value = node.value.substitute(moved)
+        if isinstance(node, ir.Tile):
+            node.shape, node.valid = shape, (ex.clamp(node.valid[0] - start, height), *node.valid[1:])
+    return dataclasses.replace(program, body=[ir.Loop(var, trips, body, loc=largest.loc)])
+
+
+def _is_by_rows(node: ir.Node, cut: set[ir.Tile]) -> bool:
+    """A tile that is not cut is computed again for each block, so it must be small."""
+    if isinstance(node, ir.Store):
+        is_whole = (node.index, node.ref) == (ir.axes(node.value.shape), node.ref.buffer.ref)
+        return is_whole and node.value in cut
+    if not isinstance(node, ir.Tile) or isinstance(node, ir.Matmul):
+        return False
+    if node not in cut:
+        return cut.isdisjoint(operands(node)) and math.prod(node.shape) <= BLOCK
+    if isinstance(node, ir.Remap):
+        return node.source not in cut or node.index[0] == ir.axes(node.shape)[0]
+    if isinstance(node, ir.Scan | ir.Sort):
+        return len(node.shape) > 1
+    return not (isinstance(node, ir.Reduce | ir.Concat) and node.axis == 0)

@@ -1,0 +1,46 @@
+"""Spares the caller a pass over memory to zero a gradient, where the backward program can start it by itself."""
+
+from __future__ import annotations
+
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.expr import as_exprs
+from pypto.ir.traverse import buffer_read, buffer_written
+
+
+def overwrite(body: ir.Block, adjoint: ir.Buffer) -> bool:
+    """Rewrites `body` so that it owes nothing to what `adjoint` holds at first, and says whether it could."""
+    accesses = _accesses(body, adjoint)
+    adds = [x for x in accesses if isinstance(x, ir.Store) and x.ref == adjoint.ref and not x.lookups]
+    if len(adds) < len(accesses):
+        return False
+    match [node for node in body if _accesses([node], adjoint)]:
+        case [ir.Store(value=value) as store] if (value.valid, store.index) == (adjoint.shape, ir.axes(value.shape)):
+            store.mode = "set"
+            return True
+        case [ir.Loop(until=None) as loop] if all(extent.is_const for extent in adjoint.shape[1:]):
+            return _by_bands(loop, adds, adjoint)
+    return False
+
+
+def _accesses(body: ir.Block, buffer: ir.Buffer) -> list[ir.Node]:
+    return [node for node in ir.walk(body) if buffer in (buffer_read(node), buffer_written(node))]
+
+
+def _by_bands(loop: ir.Loop, adds: list[ir.Store], adjoint: ir.Buffer) -> bool:
+    """Where each iteration adds to its own rows, it zeroes those first."""
+    first, rows = adds[0], adjoint.shape[0]
+    height = first.value.shape[0]
+    shape = (height, *(extent.const for extent in adjoint.shape[1:]))
+    index = (loop.var.expr * height + ir.axes(shape)[0], *ir.axes(shape)[1:])
+    bands = (rows + (height - 1)) // height
+    if loop.trips not in (bands, ex.maximum(bands, 0)) or any(add.index[0] != index[0] for add in adds):
+        return False
+    heights = (*as_exprs([height]), ex.clamp(rows - loop.var.expr * height, height))
+    full = [(each, *adjoint.shape[1:]) for each in heights]
+    if first in loop.body and first.index == index and first.value.valid in full:
+        first.mode = "set"
+    else:
+        zeros = ir.Fill(adjoint.dtype, shape, as_exprs(shape), 0.0, loc=loop.loc)
+        loop.body[:0] = [zeros, ir.Store(adjoint.ref, index, zeros, loc=loop.loc)]
+    return True
