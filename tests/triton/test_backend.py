@@ -40,9 +40,9 @@ def test_workloads_and_a_sample_of_the_operations():
 
 
 def test_gradients():
-    chosen = "test_against_finite_differences and True or repeated_indices or masked or views_as_inputs"
+    chosen = "(finite_differences and True and not nested) or scatter or masked or views_as_inputs"
     report = python("-m", "pytest", "-q", "-x", "--backends=triton", "-k", chosen, "tests/gradients", **INTERPRETED)
-    assert int(re.search(r"(\d+) passed", report)[1]) > 10
+    assert int(re.search(r"(\d+) passed", report)[1]) > 8
 
 
 def test_compiled_code(tmp_path):

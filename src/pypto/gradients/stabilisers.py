@@ -34,7 +34,7 @@ def is_stabiliser(tile: ir.Node, body: ir.Block) -> bool:
 def _change(tile: ir.Tile, incoming: list[Change], axis: int) -> Change | None:
     """None if it is of neither kind, or might differ along `axis`."""
     match tile, *incoming:
-        case (ir.Remap() as remap), _ if _is_broadcast(remap, axis):
+        case ((ir.Remap() as remap), _) if _is_broadcast(remap, axis):
             return incoming[0]
         case ir.Cast(), _ if tile.dtype.is_float:
             return incoming[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -82,14 +83,17 @@ class Substitution:
         vars(clone).update({name: self._replace(value) for name, value in vars(node).items()})
         return clone
 
+    def ref(self, ref: ir.Ref) -> ir.Ref:
+        shape = tuple(extent.substitute(self.scalars) for extent in ref.shape)
+        return ir.Ref(self.objects.get(ref.buffer, ref.buffer), ref.dtype, shape)
+
     def _replace(self, value: object) -> object:
         if isinstance(value, Expr):
             return value.substitute(self.scalars)
         if isinstance(value, ir.Tile | ir.Buffer | ir.Register | Symmetric):
             return self.objects.get(value, value)
         if isinstance(value, ir.Ref):
-            shape = tuple(extent.substitute(self.scalars) for extent in value.shape)
-            return ir.Ref(self.objects.get(value.buffer, value.buffer), value.dtype, shape)
+            return self.ref(value)
         return tuple(map(self._replace, value)) if type(value) is tuple else value
 
 
@@ -104,6 +108,8 @@ def cloned(block: ir.Block, renamed: Substitution) -> ir.Block:
     """A copy that defines tiles and variables of its own, and adds them to `renamed`."""
     result: ir.Block = []
     for original in block:
+        if isinstance(original, ir.Allocate) and (ref := renamed.ref(original.buffer.ref)).shape != ref.buffer.shape:
+            renamed.objects[original.buffer] = dataclasses.replace(original.buffer, shape=ref.shape)
         node = renamed(original)
         if var := defined_variable(original):
             least, most = (bound.substitute(renamed.scalars) for bound in (var.least, var.most))

@@ -1,0 +1,1 @@
+"""Fine-tuning a Llama model through differentiable kernels."""
