@@ -2,7 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-gpu lint bench bench-distributed bench-gpu fuzz
+OLDEST := .venv-oldest
+TORCH_FACING := tests/torch_integration tests/npu tests/releases tests/runtime/test_tensor_readers.py \
+	tests/gradients/test_joining.py tests/export/test_export.py \
+	tests/triton/test_backend.py::test_random_programs_agree_with_the_interpreter \
+	tests/triton/test_backend.py::test_compiled_code
+
+.PHONY: demo test test-oldest test-gpu lint bench bench-distributed bench-gpu fuzz
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/softmax.py
@@ -10,6 +16,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest -q -n 2 --dist worksteal $(TORCH_FACING)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -q -rs -m gpu tests/gpu
@@ -35,4 +44,9 @@ fuzz: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --no-compile --constraint constraints-oldest.txt --editable ".[dev]"
 	touch $@

@@ -18,6 +18,7 @@ gc.set_threshold(50_000, 10, 10)
 
 import pypto.npu  # noqa: E402
 from pypto.passes import pipeline  # noqa: E402
+from tests.export import emulation  # noqa: E402
 
 pipeline.VERIFY_EACH_PASS = True
 
@@ -50,7 +51,10 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def backend(request, monkeypatch):
     """Runs the test once on each backend."""
-    monkeypatch.setenv("PYPTO_BACKEND", request.param)
+    if request.param.startswith("aarch64"):
+        emulation.divert(monkeypatch, request.param)
+    else:
+        monkeypatch.setenv("PYPTO_BACKEND", request.param)
     return request.param
 
 

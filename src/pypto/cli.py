@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
 import importlib.metadata
 import os
 import platform
+import re
 import runpy
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 import torch
 
 from pypto.backends import disk_cache
-from pypto.backends.cpu.processor import host
+from pypto.backends.cpu.processor import NAMED, host
 from pypto.checker import switch
-from pypto.error import PyptoError
+from pypto.error import PyptoError, value_error
+from pypto.frontend.decorators import JitKernel
 from pypto.runtime.routing import BACKEND_VARIABLE, BACKENDS
 from pypto.tools import run_directory, units
 from pypto.tools.profiling import Profile
@@ -51,6 +55,16 @@ def _parser() -> argparse.ArgumentParser:
         "arguments", nargs=argparse.REMAINDER, default=[], help="passed on to the program"
     ).required = False
     run.set_defaults(command=_run)
+
+    export = commands.add_parser("export", help="write a kernel as a C header and an object file")
+    export.add_argument("-o", "--output", default="build", metavar="FOLDER", help="where they go (default: build)")
+    export.add_argument("--cpu", choices=NAMED, help="the least processor that will run it (default: this one)")
+    export.add_argument("--symbol", help="another name for the function and the files")
+    export.add_argument("program", type=_existing, help="the Python file, which is imported")
+    export.add_argument("kernel", help="the kernel's name in it")
+    kinds = "a tensor such as 'float32[8,64]', @1 for the first one again, or a Python literal; or NAME= and that"
+    export.add_argument("arguments", nargs="*", help=f"those of a call: each is {kinds}")
+    export.set_defaults(command=_export)
 
     cache = commands.add_parser("cache", help="show the size of the cache of compiled code, or clear it")
     cache.add_argument("action", nargs="?", choices=["size", "clear"], default="size")
@@ -94,6 +108,35 @@ def _cache(options: argparse.Namespace) -> int:
         disk_cache.clear()
     print(_cache_summary())
     return 0
+
+
+def _export(options: argparse.Namespace) -> int:
+    sys.argv, sys.path[0] = [options.program], os.path.dirname(os.path.realpath(options.program))
+    defined = runpy.run_path(os.path.abspath(options.program), run_name=Path(options.program).stem)
+    kernels = {name: value for name, value in defined.items() if isinstance(value, JitKernel)}
+    if options.kernel not in kernels:
+        value_error(f"{options.program} has no kernel `{options.kernel}`. It has: {', '.join(kernels) or 'none'}")
+    given: list[tuple[str | None, Any]] = []
+    for text in options.arguments:
+        name, equals, rest = text.partition("=")
+        is_named = bool(equals) and name.isidentifier()
+        given.append((name if is_named else None, _argument(rest if is_named else text, [x for _, x in given])))
+    args, kwargs = [x for name, x in given if not name], {name: x for name, x in given if name}
+    exported = kernels[options.kernel].export(options.output, *args, cpu=options.cpu, symbol=options.symbol, **kwargs)
+    print(f"{exported.header} and {exported.object_file} have the function {exported.symbol}")
+    return 0
+
+
+def _argument(text: str, earlier: Sequence[object]) -> object:
+    tensor = re.fullmatch(r"(\w+)\[([\d, ]*)\]", text)
+    if tensor and isinstance(dtype := getattr(torch, tensor[1], None), torch.dtype):
+        return torch.empty([int(size) for size in re.findall(r"\d+", tensor[2])], dtype=dtype)
+    if again := {f"@{number}": [value] for number, value in enumerate(earlier, 1)}.get(text):
+        return again[0]
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        value_error(f"{text!r} is not a tensor such as float32[8,64], an earlier argument such as @1, or a literal")
 
 
 def _run(options: argparse.Namespace) -> int:

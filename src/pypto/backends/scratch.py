@@ -33,7 +33,7 @@ class Arena:
         for buffer, (birth, death) in sorted(lives.items(), key=lambda item: item[1][0]):
             while live and live[0][0] < birth:
                 _release(gaps, *heapq.heappop(live)[1:])
-            size = size_of(buffer)
+            size = max(size_of(buffer), ALIGNMENT)  # an empty one would leave a gap of no size
             place, (offset, end) = next((n, gap) for n, gap in enumerate(gaps) if gap[1] - gap[0] >= size)
             gaps[place : place + 1] = [(offset + size, end)] if offset + size < end else []
             heapq.heappush(live, (death, offset, offset + size))

@@ -11,12 +11,13 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from os import PathLike
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from pypto import checker
+from pypto import checker, forks
 from pypto.backends import subnormals
 from pypto.error import PyptoError, type_error
 from pypto.frontend import gradients, launcher, recording, tracers, variant_cache
@@ -30,9 +31,13 @@ from pypto.language.scalar import SymbolicScalar
 from pypto.runtime.kernel import prepare_backend
 from pypto.tools import profiling
 
+if TYPE_CHECKING:
+    from pypto.tools.exporting import Exported
+
 F = TypeVar("F", bound=Callable[..., Any])
 K = TypeVar("K", bound="JitKernel")
 Options = Mapping[str, object] | None
+Folder = str | PathLike[str]
 
 _kernels: weakref.WeakSet[JitKernel] = weakref.WeakSet()
 
@@ -147,6 +152,21 @@ class JitKernel:
         variants, arguments = self._checked(*tensors_first(args, kwargs, self._names))
         return variants.explain(arguments, show)
 
+    @subnormals.kept()
+    def export(
+        self, folder: Folder, /, *args: Any, cpu: str | None = None, symbol: str | None = None, **kwargs: Any
+    ) -> Exported:
+        """Writes `<name>.h` and `<name>.o` into `folder`, for calls like this one from C. Nothing is run.
+
+        `cpu` is a name as in PYPTO_CPU, by default this processor. `symbol` is another name for the function and files.
+        """
+        with forks.importing:
+            from pypto.tools.exporting import export  # with LLVM, which is slow to load
+
+        variants, arguments = self._checked(*tensors_first(args, kwargs, self._names))
+        with _blaming_the_call():
+            return export(variants.c_interface(arguments), folder, cpu, symbol)
+
     def forget(self) -> None:
         """Drops the compiled variants."""
         self._variants = {}
@@ -197,6 +217,8 @@ class BoundKernel:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self.kernel, name)
+        if name == "export":
+            return lambda folder, /, *args, **kwargs: member(folder, self.instance, *args, **kwargs)
         return functools.partial(member, self.instance) if name in ("check", "explain") else member
 
     def __reduce__(self) -> tuple[object, ...]:

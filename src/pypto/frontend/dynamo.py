@@ -5,6 +5,7 @@ Importing this loads `torch._dynamo`, so it waits until Dynamo first meets a ker
 
 from __future__ import annotations
 
+import ctypes
 import uuid
 import weakref
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from pypto.frontend.call_forms import CallForm, Position, constants_by_position,
 from pypto.frontend.guards import constant_key
 from pypto.frontend.recording import frozen, thawed
 from pypto.frontend.sites import UsersKernel
+
+# An older Dynamo hands a constant function no object. It does give an object's id, guards it, and keeps it alive.
+_PASSES_OBJECTS = torch.__version__ >= "2.13"
 
 
 @dataclass
@@ -40,13 +44,15 @@ def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...],
     numbers = {at: x for at, x in constants_by_position(constants, kwargs).items() if type(x) in (int, float)}
     receivers = constants[:1] if kernel.is_method else ()
     others = with_constants(constants, kwargs, dict.fromkeys([*numbers, *range(len(receivers))]))
-    name = _remember(kernel, frozen((form, *others, tuple(numbers))), *receivers)
+    objects = [each if _PASSES_OBJECTS else id(each) for each in (kernel, *receivers)]
+    name = _remember(frozen((form, *others, tuple(numbers))), *objects)
     return _call(name, *tensors, *numbers.values())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _remember(kernel: UsersKernel, constants: Any, *receivers: object) -> str:
+def _remember(constants: Any, *objects: Any) -> str:
     """A name for all of a call but its tensors and numbers, which no other process has. `self` stays itself."""
+    kernel, *receivers = (x if _PASSES_OBJECTS else ctypes.cast(x, ctypes.py_object).value for x in objects)
     form, args, kwargs, positions = thawed(constants)
     parts = form, (*receivers, *args[len(receivers) :]), kwargs, positions
     key = _GraphCall, constant_key(parts), *map(id, receivers)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from pypto import checker, forks
+from pypto.backends.cpu.standalone.interface import CInterface
 from pypto.backends.interface import Executable
 from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
 from pypto.frontend import builder, launcher
@@ -234,3 +235,10 @@ class Variants:
         pattern = kernel.pattern(operands.tensors)
         extents = kernel.signature.extents(operands.shapes)
         return explain(kernel.program_for(pattern), pattern, routing.choose(operands.device).backend, extents, show)
+
+    def c_interface(self, arguments: Arguments) -> CInterface:
+        """With every number a constant."""
+        variant = self.select(arguments, changing=())
+        pattern = variant.kernel.pattern(self._bound(variant.trace, arguments).tensors)
+        equal_axes = list(variant.trace.results.named_axes.values())
+        return CInterface(variant.kernel.program, pattern, len(arguments.tensors), equal_axes, arguments.constants)

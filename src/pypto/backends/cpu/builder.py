@@ -65,6 +65,13 @@ class NativeFunction(Emitter):
         self.module.globals["@zeros"] = f"@zeros = internal constant [{ZERO_PAGE_BYTES} x i8] zeroinitializer, align 64"
         return self.symbol("@zeros")
 
+    def text_constant(self, text: str) -> Pointer:
+        """As C has it: UTF-8, and then a zero."""
+        data, name = text.encode() + b"\0", f"@text{len(self.module.globals)}"
+        escaped = "".join(f"\\{byte:02X}" for byte in data)
+        self.module.globals[name] = f'{name} = internal constant [{len(data)} x i8] c"{escaped}"'
+        return self.symbol(name)
+
     def call_int(self, callee: str, *arguments: Value | Pointer | int) -> Value:
         return Value(self, self.call(callee, *arguments, returns="i64"), INT64)
 
@@ -90,7 +97,7 @@ class NativeFunction(Emitter):
         return [x.load_pointer() if kind is Pointer else x.load(INT64) for x, kind in zip(places, types, strict=True)]
 
     def leave(self, result: Value | Pointer | int | None = None) -> None:
-        self.do("ret void" if result is None else f"ret {result if isinstance(result, Pointer) else self.i64(result)}")
+        self.do("ret void" if result is None else f"ret {self.i64(result) if isinstance(result, int) else result}")
         self._start(self._label())
 
     @contextlib.contextmanager

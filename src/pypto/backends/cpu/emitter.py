@@ -44,6 +44,7 @@ class Module:
     def text(self) -> str:
         width = self.processor.vector_bytes * 8
         attributes = f'noinline nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
+        attributes += f' "target-cpu"="{self.processor.cpu}" "target-features"="{self.processor.feature_string}"'
         return "\n".join([*self.globals.values(), f"attributes #0 = {{ {attributes} }}\n"])
 
 

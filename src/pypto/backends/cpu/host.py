@@ -1,6 +1,7 @@
 """All that generated code asks of the process that runs it: threads, scratch, errors and interrupts.
 
-Kernels and library routines call only these. `library/torch_host.py` implements them inside Python and torch.
+Kernels and library routines call only these. `library/torch_host.py` implements them inside Python and torch, and
+`standalone/pool.py` for exported code.
 
 A call's *status* is two int64s. The first ends every loop once it is not 0: it is the bytes that could not be
 allocated, or a negative number that stands for the host's own error. The second is for the host to use.

@@ -18,10 +18,8 @@ forks.wait_for(llvm.ffi.lib._lock)  # which llvmlite holds for the length of eac
 def machine_for(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{name}" for name in sorted(processor.features))
-    if not processor.is_arm and not processor.has_avx512:
-        features += ",-avx512f"  # the processor's name may imply what its system has turned off
-    return llvm.Target.from_triple(processor.triple).create_target_machine(processor.cpu, features, 2, "pic", "small")
+    target = llvm.Target.from_triple(processor.triple)
+    return target.create_target_machine(processor.cpu, processor.feature_string, 2, "pic", "small")
 
 
 @functools.cache
@@ -34,9 +32,9 @@ def _passes() -> Any:
     return passes
 
 
-def optimised(module: Module) -> Any:
+def optimised(module: Module, context: Any = None) -> Any:
     machine = machine_for(module.processor)
-    parsed = llvm.parse_assembly(module.text(), llvm.create_context())  # a context keeps every constant it has seen
+    parsed = llvm.parse_assembly(module.text(), context or llvm.create_context())  # a context keeps all its constants
     parsed.triple, parsed.data_layout = module.processor.triple, str(machine.target_data)
     parsed.verify()
     # A builder serves one run: it would keep callbacks into that run's state.

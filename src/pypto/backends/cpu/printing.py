@@ -11,7 +11,6 @@ import numpy as np
 
 from pypto.backends import printing
 from pypto.backends.cpu import host
-from pypto.backends.cpu.builder import NativeFunction
 from pypto.backends.cpu.frame import Frame
 from pypto.backends.cpu.values import Pointer
 from pypto.ir import nodes as ir
@@ -28,15 +27,8 @@ def write(frame: Frame, node: ir.Print, status: Pointer) -> None:
     text = [part if isinstance(part, str) else None for part in node.text]
     description = json.dumps([text, ref and [ref.dtype.name, ref.buffer.is_packed]])
     record = f.stack(8 * (1 + len(values)))
-    f.store_all(record, [_constant(f, description), *values])
+    f.store_all(record, [f.text_constant(description), *values])
     host.call_back(f, "python.print", record, 1 + len(values), status)
-
-
-def _constant(f: NativeFunction, text: str) -> Pointer:
-    data, name = text.encode() + b"\0", f"@text{len(f.module.globals)}"
-    escaped = "".join(f"\\{byte:02X}" for byte in data)
-    f.module.globals[name] = f'{name} = internal constant [{len(data)} x i8] c"{escaped}"'
-    return f.symbol(name)
 
 
 def _text(description: bytes, values: Iterator[int]) -> str:

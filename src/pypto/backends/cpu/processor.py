@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
@@ -14,6 +16,7 @@ TARGET_VARIABLE = "PYPTO_CPU"
 
 _SSE2 = {"sse", "sse2"}
 _AVX2 = _SSE2 | {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
+_AVX2 |= {"lzcnt", "movbe"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"}
 
 
@@ -22,6 +25,7 @@ class Processor:
     triple: str
     cpu: str
     features: frozenset[str]
+    absent: frozenset[str] = frozenset()  # which `cpu` may imply, although a system or virtual machine turned them off
 
     @property
     def is_arm(self) -> bool:
@@ -56,23 +60,45 @@ class Processor:
         return self.has_avx512 or ("avx2" in self.features and element_bytes >= 4)
 
     @property
+    def feature_string(self) -> str:
+        """For LLVM, where a later entry wins."""
+        return ",".join([*(f"-{x}" for x in sorted(self.absent)), *(f"+{x}" for x in sorted(self.features))])
+
+    @property
     def key(self) -> str:
-        return f"{self.triple} {self.cpu} {','.join(sorted(self.features))}"
+        return f"{self.triple} {self.cpu} {self.feature_string}"
 
 
-_X86 = "x86_64-unknown-linux-gnu"
+# Where Linux tells of each: the key for `getauxval`, and the bit. LLVM's own detection leaves most of them out.
+_HWCAP, _HWCAP2 = 16, 26
+ARM_FEATURES = {"lse": (_HWCAP, 8), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}
+_SCALABLE = frozenset({"sve", "sve2", "sme"})  # our vectors have a fixed length
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 NAMED = {
     "x86-64": Processor(_X86, "x86-64", frozenset(_SSE2)),
     "avx2": Processor(_X86, "x86-64-v3", frozenset(_AVX2)),
     "avx512": Processor(_X86, "x86-64-v4", frozenset(_AVX512)),
-    "aarch64": Processor("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"})),
+    "aarch64": Processor(_ARM, "generic", frozenset({"neon"})),
+    "aarch64-dotprod": Processor(_ARM, "generic", frozenset({"neon", "dotprod"})),
+    "aarch64-i8mm": Processor(_ARM, "generic", frozenset({"neon", "dotprod", "i8mm", "bf16"})),
 }
+
+
+def described(triple: str, cpu: str, features: Mapping[str, bool]) -> Processor:
+    """`features` tells of each whether it is present."""
+    present = frozenset(name for name, is_present in features.items() if is_present) - _SCALABLE
+    processor = Processor(triple, cpu, present, frozenset(features) - present)
+    return replace(processor, absent=processor.absent | _SCALABLE) if processor.is_arm else processor
 
 
 @functools.cache
 def _native() -> Processor:
-    features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple, features = llvm.get_process_triple(), dict(llvm.get_host_cpu_features())
+    if triple.startswith("aarch64") and "linux" in triple:
+        read = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        features |= {name: bool(read(key) >> bit & 1) for name, (key, bit) in ARM_FEATURES.items()}
+    return described(triple, llvm.get_host_cpu_name(), features)
 
 
 def host() -> Processor:

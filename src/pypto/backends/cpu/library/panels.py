@@ -11,8 +11,8 @@ from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.library import transpose
 from pypto.backends.cpu.library.lookahead import LINE, Lookahead
 from pypto.backends.cpu.library.products import Scheme
-from pypto.backends.cpu.values import Cell, Pointer, Value, iota
-from pypto.ir.dtype import INT16, INT32
+from pypto.backends.cpu.values import Cell, Pointer, Value, iota, join
+from pypto.ir.dtype import INT8, INT16, INT32
 
 UNROLL = 4
 FETCHED_BYTES = 512  # how far ahead along its rows B is fetched, when it is read in place
@@ -197,15 +197,23 @@ class Panels:
                 words = [place.load(scheme.word, scheme.lanes) for place in places]
                 tile.add(a.at(step, scheme.word).at(offset, scheme.word), words)
 
+            in_squares = scheme.element is INT8 and "i8mm" in f.processor.features and rows % 2 == 0
+            if in_squares:
+                tile.swap_squares()
             with f.loop(0, steps & -UNROLL, UNROLL) as step:
                 for lookahead in lookaheads:
                     lookahead.turn()
-                if scheme.element is INT16:  # unrolled, its integer sums would be reordered into spills
+                if in_squares:
+                    for offset in range(0, UNROLL, 2):
+                        tile.add_squares(a.at(step + offset, scheme.word), b + (step + offset) * self.step_bytes)
+                elif scheme.element is INT16:  # unrolled, its integer sums would be reordered into spills
                     with f.loop(step, step + UNROLL) as each:
                         take(each, 0)
                 else:
                     for offset in range(UNROLL):
                         take(step, offset)
+            if in_squares:
+                tile.swap_squares()
             with f.loop(steps & -UNROLL, steps) as step:
                 take(step, 0)
 
@@ -259,3 +267,22 @@ class Accumulators(NamedTuple):
             word = (a + number * self.panels.a_pitch).load(scheme.total).splat(scheme.lanes).bitcast(scheme.word)
             for total, words in zip(row, b, strict=True):
                 total.set(scheme.accumulate(total.get(), word, words))
+
+    def swap_squares(self) -> None:
+        """From rows of four columns to the squares of two by two that Arm's `smmla` adds to, or back."""
+        for upper, lower in zip(self.totals[::2], self.totals[1::2], strict=True):
+            for first, second in zip(upper, lower, strict=True):
+                x, y = first.get(), second.get()
+                first.set(x.shuffle([0, 1, 4, 5], y))
+                second.set(x.shuffle([2, 3, 6, 7], y))
+
+    def add_squares(self, a: Pointer, b: Pointer) -> None:
+        """Two steps at once, from packed panels."""
+        panels, word = self.panels, self.panels.scheme.word
+        rows = [(a + number * panels.a_pitch).load(word, 2) for number in range(len(self.totals))]
+        for vector in range(len(self.totals[0])):
+            now, then = ((b + (vector * panels.vector_bytes + at)).load(word, 4) for at in (0, panels.step_bytes))
+            columns = now.shuffle([0, 4, 1, 5], then), now.shuffle([2, 6, 3, 7], then)
+            for number, row in enumerate(self.totals):
+                operands = join(rows[number & -2 :][:2]).bitcast(INT8), columns[number % 2].bitcast(INT8)
+                row[vector].set(row[vector].get().intrinsic("aarch64.neon.smmla.v4i32.v16i8", *operands))

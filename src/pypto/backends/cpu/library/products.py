@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from pypto.backends import maths
 from pypto.backends.cpu.processor import Processor
-from pypto.backends.cpu.values import Value, vector_of
+from pypto.backends.cpu.values import Value, join, vector_of
 from pypto.ir.dtype import BF16, FP32, FP64, INT8, INT16, INT32, UINT8, UINT32, UNSIGNED_OF_SIZE, DataType
 from pypto.ir.opcodes import Rounding
 
@@ -21,6 +21,7 @@ class Scheme:
     element: DataType  # what the source is widened to
     total: DataType
     lanes: int
+    is_arm: bool = False
 
     @property
     def word(self) -> DataType:
@@ -34,7 +35,7 @@ class Scheme:
     @property
     def is_biased(self) -> bool:
         """VNNI takes B unsigned. So 128 is added to B, and 128 times A's row sum is subtracted from the result."""
-        return self.element is INT8
+        return self.element is INT8 and not self.is_arm
 
     def widen(self, elements: Value) -> Value:
         if self.element is self.source:
@@ -70,10 +71,12 @@ class Scheme:
         f, bits = total.function, 32 * self.lanes
         if self.element is BF16:
             pairs = vector_of("bfloat", 2 * self.lanes)
-            name = f"@llvm.x86.avx512bf16.dpbf16ps.{bits}"
+            name = "@llvm.aarch64.neon.bfdot.v4f32.v8bf16" if self.is_arm else f"@llvm.x86.avx512bf16.dpbf16ps.{bits}"
             f.module.globals[name] = f"declare {total.type} {name}({total.type}, {pairs}, {pairs})"
             operands = ", ".join(f"{pairs} {f.pure(f'bitcast {x} to {pairs}')}" for x in (b, a))
             return total.named(f.pure(f"call {total.type} {name}({total}, {operands})"))
+        if self.element is INT8 and self.is_arm:
+            return total.intrinsic("aarch64.neon.sdot.v4i32.v16i8", b.bitcast(INT8), a.bitcast(INT8))
         if self.element is INT8:
             return total.intrinsic(f"x86.avx512.vpdpbusd.{bits}", b.bitcast(UINT8), a.bitcast(INT8))
         if self.element is INT16:
@@ -89,16 +92,23 @@ def paired(low: Value, high: Value) -> Value:
     """Two vectors of FP32, rounded to BF16, as one of words. For the processors that multiply those."""
     f, lanes = low.function, low.lanes or 1
     pairs, name = vector_of("bfloat", 2 * lanes), f"llvm.x86.avx512bf16.cvtne2ps2bf16.{32 * lanes}"
-    rounded = f.call(name, high, low, returns=pairs, pure=True)
+    if f.processor.is_arm:
+        rounded = f.pure(f"fptrunc {join([low, high])} to {pairs}")
+    else:
+        rounded = f.call(name, high, low, returns=pairs, pure=True)
     return low.named(f.pure(f"bitcast {pairs} {rounded} to {vector_of('i32', lanes)}"), UINT32)
 
 
 def scheme_for(processor: Processor, dtype: DataType) -> Scheme:
     if dtype is FP64:
         return Scheme(FP64, FP64, FP64, processor.lanes // 2)
+    if processor.is_arm and dtype is INT8:
+        return Scheme(INT8, INT8 if "dotprod" in processor.features else INT32, INT32, processor.lanes, is_arm=True)
+    if processor.is_arm and dtype is BF16 and "bf16" in processor.features:
+        return Scheme(BF16, BF16, FP32, processor.lanes, is_arm=True)
     if dtype is INT8:
         has_bytes = "avx512vnni" in processor.features if processor.has_avx512 else "avxvnni" in processor.features
-        return Scheme(INT8, INT8 if has_bytes else INT32 if processor.is_arm else INT16, INT32, processor.lanes)
+        return Scheme(INT8, INT8 if has_bytes else INT16, INT32, processor.lanes)
     # Intel's processors have the BF16 instruction too, but run it no faster than two FMAs.
     has_pairs = (
         dtype is BF16 and processor.has_avx512 and "avx512bf16" in processor.features and "znver" in processor.cpu

@@ -1,0 +1,54 @@
+"""`kernel.export`: writes a header and an object file."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from pypto.backends.cpu.processor import NAMED, Processor, host
+from pypto.backends.cpu.standalone import features, names
+from pypto.backends.cpu.standalone.header import header
+from pypto.backends.cpu.standalone.interface import CInterface
+from pypto.backends.cpu.standalone.linking import object_file
+from pypto.error import value_error
+from pypto.ir import nodes as ir
+from pypto.ir.exchanges import Exchange
+
+
+class Exported(NamedTuple):
+    header: Path
+    object_file: Path
+    symbol: str  # the C function
+
+
+def export(interface: CInterface, folder: str | os.PathLike[str], cpu: str | None, symbol: str | None) -> Exported:
+    program, processor = interface.program, features.checkable(_processor(cpu))
+    for buffer, sharing in zip(program.parameters, interface.pattern, strict=True):
+        if sharing.strides:
+            value_error(f"an exported kernel takes dense tensors, and `{buffer.name}` has strides. Pass .contiguous()")
+    for node in ir.walk(program.body):
+        if isinstance(node, Exchange) or (isinstance(node, ir.Print) and node.purpose == "debug"):
+            what = "communication" if isinstance(node, Exchange) else "debug_print"
+            value_error(f"{what} needs Python, so this kernel cannot be exported\n{node.loc.render()}")
+    if symbol is not None and not names.can_name_a_function(symbol):
+        value_error(f"symbol must be a name that C, C++ and their library leave free, and {symbol!r} is not")
+    stem = symbol or re.sub(r"\W", "", program.name)
+    symbol = symbol or names.function_name(program.name)
+    text, code = header(interface, processor, symbol), object_file(interface, processor, symbol)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    exported = Exported(Path(folder, f"{stem}.h"), Path(folder, f"{stem}.o"), symbol)
+    exported.header.write_text(text, encoding="ascii")
+    exported.object_file.write_bytes(code)
+    return exported
+
+
+def _processor(cpu: str | None) -> Processor:
+    if cpu is not None and cpu not in NAMED:
+        value_error(f"cpu must be None or one of {', '.join(NAMED)}, not {cpu!r}")
+    here = host()
+    processor = here if cpu is None else NAMED[cpu]
+    if "linux" not in here.triple or (here.is_arm and not processor.is_arm):
+        value_error("kernels are exported on Linux, and for x86-64 only on x86-64")
+    return processor
