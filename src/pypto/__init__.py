@@ -1,8 +1,9 @@
 """OpenPTO: an independent compiler for PyPTO tensor kernels. This module gathers the public names."""
 
 import sys as _sys
+import warnings as _warnings
 
-from pypto import compat, distributed, error, experimental, frontend, npu, runtime
+from pypto import compat, distributed, error, experimental, frontend, runtime
 from pypto.frontend import jit
 from pypto.frontend.builder import Function, function, get_current_function, get_last_function
 from pypto.frontend.differentiable import differentiable
@@ -58,4 +59,13 @@ def bytes_of(dtype: DataType) -> int:
 
 
 compat.install(_sys.modules[__name__])
-npu.install(matmul=_matmul)
+try:
+    from pypto import npu
+
+    npu.install(matmul=_matmul)
+except Exception as _cause:  # the device rests on private parts of torch, which a new release may change
+    _warnings.warn(
+        f"the `npu` device does not work with this torch ({_cause!r}). Kernels on other devices are not affected",
+        error.PyptoWarning,
+        stacklevel=2,
+    )

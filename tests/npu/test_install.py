@@ -1,5 +1,7 @@
 """What importing does to a process, so each test starts one."""
 
+import pytest
+
 
 def test_torch_npu_can_be_imported_first(npu, run_python):
     output = run_python("""
@@ -124,3 +126,31 @@ def test_beside_cuda_only_torch_npu_registers_the_device(npu, run_python):
         print(*(f"{warning.filename}: {warning.message}" for warning in warned))
     """)
     assert "program.py: importing torch_npu" in output
+
+
+@pytest.mark.parametrize(
+    "removed",
+    [
+        "torch._C._get_privateuse1_backend_name",
+        "torch.utils.backend_registration._setup_privateuseone_for_python_backend",
+        "torch.distributed.Backend.register_backend",
+    ],
+)
+def test_a_torch_that_breaks_the_device_leaves_the_cpu_working(run_python, removed):
+    program = f"""
+        import warnings, torch
+        del {removed}
+        with warnings.catch_warnings(record=True) as told:
+            import pypto
+
+        @pypto.differentiable
+        @pypto.jit
+        def double(x: pypto.Tensor, out: pypto.Tensor):
+            out[:] = x * 2
+
+        x, out = torch.ones(2, requires_grad=True), torch.empty(2)
+        double(x, out)
+        out.sum().backward()
+        print(out.tolist(), x.grad.tolist(), [str(each.message)[:30] for each in told])
+    """
+    assert run_python(program) == "[2.0, 2.0] [2.0, 2.0] ['the `npu` device does not work']"

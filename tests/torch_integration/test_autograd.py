@@ -133,7 +133,7 @@ def test_no_gradient_passes_an_overwritten_tensor(quiet, fresh_compiler, writer)
     overwritten(torch.ones(4))
     for _ in range(2):
         loss = write(leaf() + 1).sum()
-        with pytest.raises(GradientError, match=r"(?s)`triple` overwrote.*autograd\.Function"):
+        with pytest.raises(GradientError, match=r"(?s)`triple` overwrote.*pypto\.differentiable"):
             loss.backward()
 
 
@@ -172,7 +172,7 @@ def test_a_function_may_work_in_place(quiet):
 
 def test_a_lost_gradient_warns_once_for_each_kernel_at_the_call(monkeypatch):
     for copy in (make_copy(), make_copy()):
-        with pytest.warns(PyptoWarning, match=r"`copy` reads `x`.*detach.*autograd\.Function") as told:
+        with pytest.warns(PyptoWarning, match=r"`copy` reads `x`.*detach.*pypto\.differentiable") as told:
             for size in (4, 4, 2):
                 copy(torch.ones(size, requires_grad=True), torch.ones(size))
         (warning,) = told

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import triton
 
 import pypto
 from benchmarks import gpu_stats
@@ -43,7 +44,9 @@ def statistics(name, arch=90):
 )
 def test_wide_loads_no_spills_and_little_scratch(name, cores, arch):
     found = statistics(name, arch)
-    assert (found["tensor cores"], found["widest load"], found["spill B"]) == (cores, 16, 0)
+    assert (found["tensor cores"], found["widest load"]) == (cores, 16)
+    if (name, triton.__version__) != ("flash_attention_bf16", "3.6.0"):  # which spills, as docs/gpu.md says
+        assert found["spill B"] == 0
     assert int(found["scratch B"].replace(",", "")) < 1 << 20
     assert found["shared B"] <= (227 if arch == 90 else 99) << 10
     assert cores == "no" or found["async copies"] == "yes"

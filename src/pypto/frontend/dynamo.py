@@ -5,7 +5,6 @@ Importing this loads `torch._dynamo`, so it waits until Dynamo first meets a ker
 
 from __future__ import annotations
 
-import ctypes
 import uuid
 import weakref
 from dataclasses import dataclass
@@ -14,13 +13,11 @@ from typing import Any
 import torch
 
 from pypto.error import PyptoRtError
+from pypto.frontend import old_dynamo
 from pypto.frontend.call_forms import CallForm, Position, constants_by_position, with_constants
 from pypto.frontend.guards import constant_key
 from pypto.frontend.recording import frozen, thawed
 from pypto.frontend.sites import UsersKernel
-
-# An older Dynamo hands a constant function no object. It does give an object's id, guards it, and keeps it alive.
-_PASSES_OBJECTS = torch.__version__ >= "2.13"
 
 
 @dataclass
@@ -44,15 +41,16 @@ def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...],
     numbers = {at: x for at, x in constants_by_position(constants, kwargs).items() if type(x) in (int, float)}
     receivers = constants[:1] if kernel.is_method else ()
     others = with_constants(constants, kwargs, dict.fromkeys([*numbers, *range(len(receivers))]))
-    objects = [each if _PASSES_OBJECTS else id(each) for each in (kernel, *receivers)]
-    name = _remember(frozen((form, *others, tuple(numbers))), *objects)
+    objects = [id(each) if old_dynamo.IS_IN_USE else each for each in (kernel, *receivers)]
+    attributes = old_dynamo.attributes if old_dynamo.IS_IN_USE else vars
+    name = _remember(frozen((form, *others, tuple(numbers)), attributes), *objects)
     return _call(name, *tensors, *numbers.values())
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _remember(constants: Any, *objects: Any) -> str:
     """A name for all of a call but its tensors and numbers, which no other process has. `self` stays itself."""
-    kernel, *receivers = (x if _PASSES_OBJECTS else ctypes.cast(x, ctypes.py_object).value for x in objects)
+    kernel, *receivers = map(old_dynamo.object_at, objects) if old_dynamo.IS_IN_USE else objects
     form, args, kwargs, positions = thawed(constants)
     parts = form, (*receivers, *args[len(receivers) :]), kwargs, positions
     key = _GraphCall, constant_key(parts), *map(id, receivers)

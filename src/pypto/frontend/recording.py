@@ -6,7 +6,7 @@ import enum
 import functools
 import operator
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -135,24 +135,25 @@ def _specialised(number: Any) -> Any:
     return number
 
 
-def frozen(value: Any) -> tuple[str, Any, Any]:
+def frozen(value: Any, attributes: Callable[[Any], Any] = vars) -> tuple[str, Any, Any]:
     """A constant as nested tuples of plain values. Dynamo guards all that this reads, so a graph is for one value."""
     if isinstance(value, enum.Enum | types.ModuleType | type):
         return "atom", None, value
     if isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
         return "atom", None, _specialised(value)
     if isinstance(value, list | tuple):
-        return "items", type(value), tuple(frozen(each) for each in value)
+        return "items", type(value), tuple(frozen(each, attributes) for each in value)
     if isinstance(value, dict):
-        return "items", dict, tuple(frozen(each) for each in value.items())
+        return "items", dict, tuple(frozen(each, attributes) for each in value.items())
     if isinstance(value, torch.Tensor):
         if tracers.is_jit_tracing() and not value.dim():  # a size, which torch warns that the graph is now fixed to
             return "atom", None, value.item()
         raise TypeError("a constant of a kernel cannot hold a tensor. Pass the tensor itself")
     if hasattr(value, "__dict__") and not callable(value):
-        return "fields", type(value), frozen(value.__dict__)
+        return "fields", type(value), frozen(attributes(value), attributes)
     if hasattr(value, "__dataclass_fields__"):  # in slots
-        return "fields", type(value), frozen({name: getattr(value, name) for name in value.__dataclass_fields__})
+        fields = {name: getattr(value, name) for name in value.__dataclass_fields__}
+        return "fields", type(value), frozen(fields, attributes)
     return "atom", None, value
 
 

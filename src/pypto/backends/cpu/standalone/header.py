@@ -79,7 +79,8 @@ def header(interface: CInterface, processor: Processor, symbol: str) -> str:
     numbers = {name: x for name, x in interface.constants.items() if type(x) in (bool, int, float)}
     rules += map("{} is fixed at {}.".format, names.parameter_names(numbers), numbers.values())
     rules.append(f"For {processor.triple}{''.join(f', {name}' for name in features.needed(processor))}.")
-    lines = ["The tensors are dense and row-major.", "", *rows, "", *(x for rule in rules for x in textwrap.wrap(rule, 110))]
+    lines = ["The tensors are dense and row-major.", "", *rows, ""]
+    lines += (line for rule in rules for line in textwrap.wrap(rule, 110))
     return _TEMPLATE.format(
         symbol=symbol,
         codes="\n".join(f"#define PYPTO_{x.name} {x.value} /* {_MEANINGS[x]} */" for x in Status),
