@@ -7,6 +7,7 @@ import torch
 
 import pypto
 from pypto import DT_BF16, DT_DOUBLE, DT_FP32, Tensor
+from pypto.gradients import row_blocks
 
 ROWS = torch.tensor([2, 0, 2, 1])
 COLUMNS = torch.tensor([[0, 0, 3], [2, 1, 2], [1, 3, 3]])
@@ -198,3 +199,32 @@ def test_narrow_gradients_are_summed_in_fp32(backend, dtype):
 
 def test_casts_pass_a_gradient_through(backend):
     compare(lambda x: pypto.cast(x, DT_BF16).float() * 2, lambda x: x * 2, torch.randn(3, 4), atol=0, rtol=0)
+
+
+BY_ROWS = {
+    "norm": lambda x, w: (x - x.mean(-1, keepdim=True)) / x.std(-1, keepdim=True) * w,
+    "positions": lambda x, w: (x * w).tril(-60).cumsum(1) + x.flip(1) * x[:, :1],
+    "top": lambda x, w: (x * w).topk(3, -1)[0].softmax(-1),
+    "not by rows": lambda x, w: (x * w).flip(0) + (x * w).softmax(0),
+}
+
+
+@pytest.mark.parametrize("name", BY_ROWS)
+@pytest.mark.parametrize("block", [8, 32])
+def test_in_blocks_of_rows(backend, name, block, monkeypatch):
+    monkeypatch.setattr(row_blocks, "BLOCK", block)
+    compare(BY_ROWS[name], BY_ROWS[name], positive(67, 8).detach(), positive(8).detach())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x - x.amax(1, keepdim=True)).exp(),
+        lambda x: (e := (x - x.amax(1, keepdim=True)).exp()) / e.sum(0, keepdim=True),
+        lambda x: (e := (x - x.amax(1, keepdim=True)).exp()) / (e.sum(1, keepdim=True) + 1),
+        lambda x: (e := (x - x.amax(1, keepdim=True)).exp()) / e.square().sum(1, keepdim=True),
+        lambda x: (e := (x - x.amax(1, keepdim=True).T).exp()) / e.sum(1, keepdim=True),
+    ],
+)
+def test_a_maximum_that_does_not_cancel_keeps_its_gradient(function):
+    gradcheck(function, positive(4, 4))
