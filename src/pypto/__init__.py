@@ -63,6 +63,8 @@ try:
     from pypto import npu
 
     npu.install(matmul=_matmul)
+except error.PyptoError:
+    raise
 except Exception as _cause:  # the device rests on private parts of torch, which a new release may change
     _warnings.warn(
         f"the `npu` device does not work with this torch ({_cause!r}). Kernels on other devices are not affected",

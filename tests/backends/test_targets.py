@@ -21,6 +21,8 @@ INSTRUCTIONS = {
     "avx2": [r"vfmadd\d+ps.*ymm", "vpmaddwd"],
     "avx512": [r"vfmadd\d+ps.*zmm", r"vscalefps"],
     "aarch64": [r"fmla\s+v\d+\.4s", r"mla\s+v\d+\.4s"],
+    "aarch64-dotprod": ["sdot"],
+    "aarch64-i8mm": ["smmla", "bfdot"],
 }
 
 

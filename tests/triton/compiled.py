@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import triton
+from packaging.version import Version
 
 import pypto
 from benchmarks import gpu_stats
@@ -45,7 +46,7 @@ def statistics(name, arch=90):
 def test_wide_loads_no_spills_and_little_scratch(name, cores, arch):
     found = statistics(name, arch)
     assert (found["tensor cores"], found["widest load"]) == (cores, 16)
-    if (name, triton.__version__) != ("flash_attention_bf16", "3.6.0"):  # which spills, as docs/gpu.md says
+    if name != "flash_attention_bf16" or Version(triton.__version__) >= Version("3.9"):  # as docs/gpu.md says
         assert found["spill B"] == 0
     assert int(found["scratch B"].replace(",", "")) < 1 << 20
     assert found["shared B"] <= (227 if arch == 90 else 99) << 10

@@ -28,7 +28,7 @@ _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.
 # The generators behind the modules' own functions.
 _PYTHONS: object = getattr(random.random, "__self__")  # noqa: B009
 _NUMPYS: object = getattr(np.random.rand, "__self__")  # noqa: B009
-_SEEDING = {id(torch.manual_seed): torch.default_generator, id(np.random.seed): _NUMPYS}
+_SEEDING = {id(torch.random.manual_seed): torch.default_generator, id(np.random.seed): _NUMPYS}
 
 
 class VolatileCalls:
@@ -41,6 +41,7 @@ class VolatileCalls:
         if not inspect.isroutine(target) and not isinstance(target, type):
             return  # an object whose attributes may be the program's code
         owner, name = getattr(target, "__self__", None), getattr(target, "__name__", "")
+        target = inspect.unwrap(target) if target is torch.manual_seed else target  # importing Dynamo wraps it
         is_given = any(each is not None for each in arguments)
         if id(target) in _SEEDING or (isinstance(owner, _GENERATORS) and name in ("seed", "manual_seed")):
             self._seeded.update([id(_SEEDING.get(id(target), owner))] if is_given else [])

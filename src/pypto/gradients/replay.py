@@ -39,7 +39,7 @@ class TapedRead(NamedTuple):
     loops: list[ir.Loop]  # between that block and the read
 
 
-class Replay:
+class Replayer:
     """`renamed` has the latest copy of each tile, variable and buffer. Depths count the loops and branches around."""
 
     def __init__(self, program: ir.Program, writer: ProgramWriter) -> None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from pypto.gradients import indexing, rules, sums, zeroing
 from pypto.gradients.activity import Carrier, active
 from pypto.gradients.preparation import prepared
-from pypto.gradients.replay import Replay
+from pypto.gradients.replay import Replayer
 from pypto.gradients.writing import REAL_FORMATS, ProgramWriter, TileValue, refusal, wide
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
@@ -52,7 +52,7 @@ class Reversal:
     def __init__(self, program: ir.Program, wanted: Collection[int], outputs: Collection[int]) -> None:
         self._program, self._writer, parameters = program, ProgramWriter(), program.parameters
         self._active = active(program.body, (parameters[number] for number in wanted))
-        self._replay, self._independence = Replay(program, self._writer), prove_independence(program)
+        self._replay, self._independence = Replayer(program, self._writer), prove_independence(program)
         self._renamed, self._written = self._replay.renamed, written_in(program.body)
         self._given = {parameters[n] for n in outputs if parameters[n].dtype in REAL_FORMATS}
         self._kept = {x for n, x in enumerate(parameters) if x in self._given and n not in wanted and self._is_kept(x)}

@@ -112,6 +112,8 @@ class Printer:
             valid = "" if node.is_full else f" valid {self.show(node.valid)}"
             target = f"{self.show(node)}: {node.dtype.label}{self.show(node.shape)}{valid} = "
             del fields["dtype"], fields["shape"], fields["valid"]
+        if fields.get("ties") == "shared":  # the usual
+            del fields["ties"]
         arguments = (
             name if value is True else repr(value) if name == "group" else self.show(value)
             for name, value in fields.items()

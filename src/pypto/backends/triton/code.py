@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from pypto.backends.maths.lanes import Lanes
 from pypto.backends.triton.device import INTERPRETED, LOOP_BOUND, SCALAR_COMPARISON
-from pypto.backends.triton.tidying import Line
+from pypto.backends.triton.tidying import CodeLine
 from pypto.ir.dtype import BF16, BOOL, FP16, FP32, FP64, INT32, INT64, UINT8, UINT16, UINT32, UINT64, DataType
 from pypto.ir.printer import identifier
 
@@ -42,7 +42,7 @@ class Code:
     """The body of one function. `shape` is that of the block being worked on: rows by columns."""
 
     def __init__(self, helpers: dict[str, str]) -> None:
-        self.lines: list[Line] = []
+        self.lines: list[CodeLine] = []
         self.helpers = helpers  # the source of the functions that it calls, by name
         self.shape, self.uses_shape = (1, 1), False
         self.stages: int | None = None  # in which Triton is to pipeline its loops
@@ -50,7 +50,7 @@ class Code:
         self._known: dict[Hashable, Any] = {}
 
     def do(self, statement: str, assigns: str | None = None, is_pure: bool = False) -> None:
-        self.lines.append(Line(self._depth, assigns, statement, is_pure))
+        self.lines.append(CodeLine(self._depth, assigns, statement, is_pure))
 
     def name(self, hint: str) -> str:
         """No two end in the same number."""

@@ -18,7 +18,7 @@ from pypto.backends import printing
 from pypto.backends.interpreter.scalars import evaluate
 from pypto.backends.triton import device as support
 from pypto.backends.triton.kernels import TritonKernel
-from pypto.backends.triton.memory import Allocation
+from pypto.backends.triton.memory import DeviceAllocation
 from pypto.backends.triton.plan import GridLaunch, HostPrint, Plan
 from pypto.backends.triton.scheduling import TARGET
 from pypto.error import PyptoRtError
@@ -116,9 +116,9 @@ class Invocation:
         self, executable: TritonExecutable, values: dict[Any, int], clocks: list[tuple[TritonKernel, Clock]] | None
     ) -> None:
         self._executable, self._layout, self._values, self._clocks = executable, executable.plan.layout, values, clocks
-        self._memories: dict[Allocation | ir.Buffer, torch.Tensor] = {}
+        self._memories: dict[DeviceAllocation | ir.Buffer, torch.Tensor] = {}
 
-    def _allocate(self, key: Allocation | ir.Buffer, size: int) -> torch.Tensor:
+    def _allocate(self, key: DeviceAllocation | ir.Buffer, size: int) -> torch.Tensor:
         try:
             memory = torch.empty(min(size, 1 << 62), dtype=torch.uint8, device=self._executable.device)
         except RuntimeError as error:
@@ -126,17 +126,17 @@ class Invocation:
         self._memories[key], self._values[key] = memory, memory.data_ptr()
         return memory
 
-    def _provide(self, allocation: Allocation, programs: int = 1) -> torch.Tensor:
+    def _provide(self, allocation: DeviceAllocation, programs: int = 1) -> torch.Tensor:
         size = self._layout.size(allocation, programs)
         if allocation not in self._memories or len(self._memories[allocation]) < size:
             memory = self._allocate(allocation, size)
-            if allocation is Allocation.SHARED and self._layout.has_registers:
+            if allocation is DeviceAllocation.SHARED and self._layout.has_registers:
                 memory[: self._layout.table_bytes].zero_()
         return self._memories[allocation]
 
     def _fetch(self, key: Var | ir.Register) -> int:
         """A scalar that a launch computed, which waits for the device."""
-        table = self._provide(Allocation.SHARED)[: self._layout.table_bytes].view(torch.int64)
+        table = self._provide(DeviceAllocation.SHARED)[: self._layout.table_bytes].view(torch.int64)
         return int(table[self._layout.slots[key]])
 
     def _number(self, expr: Expr) -> int:
@@ -176,9 +176,9 @@ class Invocation:
         print(printing.formatted(text, elements), end="", file=sys.stdout)
 
     def _launch(self, kernel: TritonKernel) -> None:
-        most = self._executable.most_with_scratch if Allocation.OWN in kernel.parameters else MAX_GRID
+        most = self._executable.most_with_scratch if DeviceAllocation.OWN in kernel.parameters else MAX_GRID
         programs = max(min(self._number(kernel.programs), INTERPRETED_PROGRAMS if support.INTERPRETED else most), 1)
-        for allocation in (key for key in kernel.parameters if isinstance(key, Allocation)):
+        for allocation in (key for key in kernel.parameters if isinstance(key, DeviceAllocation)):
             self._provide(allocation, programs)
         arguments, launch = [self._values[key] for key in kernel.parameters], self._executable.functions[kernel.name]
 

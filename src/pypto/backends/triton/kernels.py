@@ -17,7 +17,7 @@ from pypto.backends.triton.device import AS_INTEGER, AS_POINTER, INTERPRETED, Gp
 from pypto.backends.triton.elements import Elements
 from pypto.backends.triton.functions import function_source
 from pypto.backends.triton.groups import GroupWriter
-from pypto.backends.triton.memory import Allocation, DeviceScratch
+from pypto.backends.triton.memory import DeviceAllocation, DeviceScratch
 from pypto.backends.triton.resident import ResidentWriter
 from pypto.backends.triton.runs import ResidentRun
 from pypto.backends.triton.tidying import WIDTH
@@ -31,7 +31,7 @@ from pypto.passes.terms import Access, unproved
 
 COPY_BLOCK = 4096
 
-Parameter = ir.Buffer | Var | Allocation
+Parameter = ir.Buffer | Var | DeviceAllocation
 
 
 @dataclass(eq=False)
@@ -119,7 +119,7 @@ class KernelWriter:
         """An address has the dtype of what it points to."""
         if key not in self._parameters:
             dtype = stored_as(key.dtype) if isinstance(key, ir.Buffer) else INT64 if isinstance(key, Var) else UINT8
-            name = self.code.name(key.value if isinstance(key, Allocation) else key.name)
+            name = self.code.name(key.value if isinstance(key, DeviceAllocation) else key.name)
             self._parameters[key] = TlValue(self.code, name, dtype, None)
             if INTERPRETED:
                 self._prologue.do(
@@ -128,7 +128,7 @@ class KernelWriter:
         return self._parameters[key]
 
     def slot(self, key: object, number: int = 0) -> str:
-        table = f"{self.argument(Allocation.SHARED)}.to(tl.pointer_type(tl.int64))"
+        table = f"{self.argument(DeviceAllocation.SHARED)}.to(tl.pointer_type(tl.int64))"
         return f"{self._ahead('table', 'table', table)} + {self.layout.slots[key] + number}"
 
     def outer_scalar(self, key: Var | ir.Register | Nest) -> TlValue:
@@ -141,12 +141,12 @@ class KernelWriter:
         if not layout or (buffer not in layout.owners and buffer not in self._rows):
             return self.argument(buffer)
         if buffer in layout.shared.offsets:
-            start = f"{self.argument(Allocation.SHARED)} + {layout.table_bytes + layout.shared.offsets[buffer]}"
+            start = f"{self.argument(DeviceAllocation.SHARED)} + {layout.table_bytes + layout.shared.offsets[buffer]}"
         elif buffer in self._rows or layout.owners[buffer] in self._parallel_owners:
             own = layout.private.size + self._rows[buffer] if buffer in self._rows else layout.private.offsets[buffer]
-            start = f"{self.argument(Allocation.OWN)} + {self.program} * {layout.worker_bytes} + {own}"
+            start = f"{self.argument(DeviceAllocation.OWN)} + {self.program} * {layout.worker_bytes} + {own}"
         else:
-            start = f"{self.argument(Allocation.HOSTED)} + {layout.private.offsets[buffer]}"
+            start = f"{self.argument(DeviceAllocation.HOSTED)} + {layout.private.offsets[buffer]}"
         dtype = stored_as(buffer.dtype)
         return self._ahead(buffer, buffer.name, f"({start}).to(tl.pointer_type({type_of(dtype)}))", dtype)
 
@@ -287,7 +287,7 @@ class NestWriter(KernelWriter):
             for loop in self._levels[:-1]:
                 self.block([node for node in loop.body if not isinstance(node, ir.Loop)])
             self._iteration(block)
-            if self._rows or Allocation.OWN in self._parameters:  # the next iteration uses the same scratch
+            if self._rows or DeviceAllocation.OWN in self._parameters:  # the next iteration uses the same scratch
                 self.memory.barrier()
 
     def _iteration(self, block: TlValue) -> None:

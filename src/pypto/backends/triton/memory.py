@@ -11,7 +11,7 @@ from pypto.ir import nodes as ir
 from pypto.passes.schedule import Schedule
 
 
-class Allocation(Enum):
+class DeviceAllocation(Enum):
     """Each is made when a launch first needs it."""
 
     SHARED = "scratch"  # the table of scalars, and then the locals that all programs share
@@ -33,7 +33,7 @@ class DeviceScratch(Scratch):
         self.table_bytes = aligned(16 * len(keys))
         self.worker_bytes = self.private.size + max((x.row_offsets[1] for x in self.tilings.values()), default=0)
 
-    def size(self, allocation: Allocation, programs: int) -> int:
-        if allocation is Allocation.OWN:
+    def size(self, allocation: DeviceAllocation, programs: int) -> int:
+        if allocation is DeviceAllocation.OWN:
             return programs * self.worker_bytes
-        return self.private.size if allocation is Allocation.HOSTED else self.table_bytes + self.shared.size
+        return self.private.size if allocation is DeviceAllocation.HOSTED else self.table_bytes + self.shared.size

@@ -14,7 +14,7 @@ _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _BRACKETS = re.compile(r"\([^()]*\)|\[[^\[\]]*\]")
 
 
-class Line(NamedTuple):
+class CodeLine(NamedTuple):
     depth: int
     assigns: str | None
     text: str
@@ -28,25 +28,25 @@ class Line(NamedTuple):
         return "    " * self.depth + (f"{self.assigns} = {self.text}" if self.assigns else self.text)
 
 
-def tidied(lines: Sequence[Line]) -> list[str]:
+def tidied(lines: Sequence[CodeLine]) -> list[str]:
     return list(map(str, _without_dead(_inlined(_without_dead(lines)))))
 
 
-def _without_dead(lines: Sequence[Line]) -> list[Line]:
-    used, kept = set[str | None](), list[Line]()
+def _without_dead(lines: Sequence[CodeLine]) -> list[CodeLine]:
+    used, kept = set[str | None](), list[CodeLine]()
     depth = 0  # of the next statement that is kept
     for line in reversed(lines):
         if line.is_pure and line.assigns not in used:
             continue
         if line.text.endswith(":") and not line.text.startswith("#") and depth <= line.depth:
-            kept.append(Line(line.depth + 1, None, "pass"))
+            kept.append(CodeLine(line.depth + 1, None, "pass"))
         depth = depth if line.text.startswith("#") else line.depth
         used.update(line.reads)
         kept.append(line)
     return kept[::-1]
 
 
-def _inlined(lines: list[Line]) -> list[Line]:
+def _inlined(lines: list[CodeLine]) -> list[CodeLine]:
     uses = Counter(name for line in lines for name in line.reads)
     assignments: dict[str | None, list[int]] = defaultdict(list)
     for number, line in enumerate(lines):

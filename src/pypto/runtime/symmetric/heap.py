@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import mmap
 import os
-import sys
 import tempfile
 import weakref
 from typing import BinaryIO, NamedTuple
@@ -38,7 +37,8 @@ class Heap:
 
     @classmethod
     def create(cls, size: int) -> Heap:
-        file = open(os.memfd_create("pypto"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()  # noqa: SIM115
+        has_memfd = hasattr(os, "memfd_create")  # not on macOS, nor in a Python that was built for an old Linux
+        file = open(os.memfd_create("pypto"), "r+b") if has_memfd else tempfile.TemporaryFile()  # noqa: SIM115
         os.fchmod(file.fileno(), 0o600)
         fcntl.lockf(file, fcntl.LOCK_EX)  # until this process ends, however it does
         file.truncate(size)

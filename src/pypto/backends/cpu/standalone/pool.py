@@ -12,13 +12,15 @@ from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir.dtype import INT32, INT64
 
 SET_THREADS = "pypto_set_num_threads"
-STATE = "pypto_pool_1"  # a change to `Pool` or to how it is used needs another number, since releases may be linked
+STATE = (
+    "pypto_pool_1"  # a change to `ThreadPool` or to how it is used needs another number, since releases may be linked
+)
 MAX_THREADS = 1024
 
 _SPINS, _YIELDS = 2_000, 4_000  # of a waiting thread: about 50 us, and then a few milliseconds, before it sleeps
 
 
-class Pool:
+class ThreadPool:
     """The fields, each on a cache line of its own."""
 
     BYTES = 8 * 64
@@ -41,7 +43,7 @@ def define(module: Module) -> None:
         module.add(f, name)
     f = NativeFunction(module)
     f.parameters.append(wanted := Value(f, "%wanted", INT32))
-    Pool(f).wanted.atomic("xchg", wanted.convert(INT64).min(MAX_THREADS))
+    ThreadPool(f).wanted.atomic("xchg", wanted.convert(INT64).min(MAX_THREADS))
     module.add(f, SET_THREADS)
 
 
@@ -52,7 +54,7 @@ def _c(f: NativeFunction, name: str, *arguments: Value | Pointer | int) -> Value
 def _thread_count(module: Module) -> NativeFunction:
     """As the program was told; else OMP_NUM_THREADS; else the cores that the process may use."""
     f = NativeFunction(module, returns="i64")
-    pool, null = Pool(f), f.symbol("null")
+    pool, null = ThreadPool(f), f.symbol("null")
     with f.when((wanted := host.shared_word(f, pool.wanted)) > 0):
         f.leave(wanted)
     count, text = f.cell(0), f.call_pointer("getenv", f.text_constant("OMP_NUM_THREADS"))
@@ -71,7 +73,7 @@ def _thread_count(module: Module) -> NativeFunction:
 
 def _parallel_for(module: Module) -> NativeFunction:
     f = NativeFunction(module)
-    slots, (work, record), pool = f.integer(), f.pointers(2), Pool(f)
+    slots, (work, record), pool = f.integer(), f.pointers(2), ThreadPool(f)
     with f.when(pool.is_taken.atomic("xchg", 1).ne(0)):
         f.call(work, 0, slots, record)
         f.leave()
@@ -93,7 +95,7 @@ def _parallel_for(module: Module) -> NativeFunction:
     return f
 
 
-def _start_threads(f: NativeFunction, pool: Pool, count: Value) -> None:
+def _start_threads(f: NativeFunction, pool: ThreadPool, count: Value) -> None:
     """A forked child has none of its parent's. If one cannot be started, the others do its share."""
     null = f.symbol("null")
     with f.when((process := _c(f, "getpid")).ne(pool.process.load(INT64))):
@@ -110,7 +112,7 @@ def _start_threads(f: NativeFunction, pool: Pool, count: Value) -> None:
 def _serve(module: Module) -> NativeFunction:
     f = NativeFunction(module, returns="ptr")
     f.pointer()
-    pool, turns = Pool(f), f.cell(0)
+    pool, turns = ThreadPool(f), f.cell(0)
     with f.repeat_while(lambda: f.i64(1).ne(0)):
         turns.set(0)
         with f.repeat_while(lambda: (host.shared_word(f, pool.unclaimed) <= 0) & (turns.get() < _SPINS + _YIELDS)):
@@ -126,7 +128,7 @@ def _serve(module: Module) -> NativeFunction:
     return f
 
 
-def _help(f: NativeFunction, pool: Pool) -> None:
+def _help(f: NativeFunction, pool: ThreadPool) -> None:
     """Runs slots while there are any. The job is read after a claim, since it cannot end before that slot has."""
     slot = f.cell(0)
 
