@@ -46,7 +46,8 @@ def test_programs_that_never_mention_npu_are_unaffected(npu, run_python):
             torch.manual_seed(0)
             with warnings.catch_warnings(record=True) as warned:
                 warnings.simplefilter("always")
-                loader = DataLoader(range(4), 2, shuffle=True, pin_memory=True, num_workers=1, multiprocessing_context="fork")
+                workers = {"num_workers": 1, "multiprocessing_context": "fork"}
+                loader = DataLoader(range(4), 2, shuffle=True, pin_memory=True, **workers)
                 batches = [batch.tolist() for batch in loader]
                 with torch.random.fork_rng():
                     draw = torch.rand(2).tolist()

@@ -13,7 +13,7 @@ from pypto.ir.expr import ZERO
 from pypto.ir.traverse import operands
 
 
-class Change(NamedTuple):
+class Effect(NamedTuple):
     shift: int = 0
     scale: int = 0
 
@@ -21,35 +21,35 @@ class Change(NamedTuple):
 def is_stabiliser(tile: ir.Node, body: ir.Block) -> bool:
     if not isinstance(tile, ir.Reduce) or tile.combiner != "max":
         return False
-    changes: dict[ir.Tile, Change] = {tile: Change(shift=1)}
+    effects: dict[ir.Tile, Effect] = {tile: Effect(shift=1)}
     for node in ir.walk(body):
-        if any(any(changes.get(each, ())) for each in operands(node)):
-            incoming = [changes.get(each, Change()) for each in operands(node)]
-            if not isinstance(node, ir.Tile) or (change := _change(node, incoming, tile.axis)) is None:
+        if any(any(effects.get(each, ())) for each in operands(node)):
+            incoming = [effects.get(each, Effect()) for each in operands(node)]
+            if not isinstance(node, ir.Tile) or (effect := _effect(node, incoming, tile.axis)) is None:
                 return False
-            changes[node] = change
+            effects[node] = effect
     return True
 
 
-def _change(tile: ir.Tile, incoming: list[Change], axis: int) -> Change | None:
+def _effect(tile: ir.Tile, incoming: list[Effect], axis: int) -> Effect | None:
     """None if it is of neither kind, or might differ along `axis`."""
     match tile, *incoming:
         case ((ir.Remap() as remap), _) if _is_broadcast(remap, axis):
             return incoming[0]
         case ir.Cast(), _ if tile.dtype.is_float:
             return incoming[0]
-        case ((ir.Reduce(combiner="add") as total), Change(0, scale)) if total.axis == axis:
-            return Change(scale=scale)
-        case ir.Matmul(), Change(0, scale), Change(0, 0) if axis == len(tile.shape) - 1:
-            return Change(scale=scale)
-        case ir.Elementwise(opcode="add" | "sub" as opcode), Change(a, 0), Change(b, 0):
-            return Change(shift=a + b if opcode == "add" else a - b)
-        case ir.Elementwise(opcode="mul" | "div" as opcode), Change(0, a), Change(0, b):
-            return Change(scale=a + b if opcode == "mul" else a - b)
-        case ir.Elementwise(opcode="exp"), Change(shift, 0):
-            return Change(scale=shift)
-        case ir.Elementwise(opcode="log"), Change(0, scale):
-            return Change(shift=scale)
+        case ((ir.Reduce(combiner="add") as total), Effect(0, scale)) if total.axis == axis:
+            return Effect(scale=scale)
+        case ir.Matmul(), Effect(0, scale), Effect(0, 0) if axis == len(tile.shape) - 1:
+            return Effect(scale=scale)
+        case ir.Elementwise(opcode="add" | "sub" as opcode), Effect(a, 0), Effect(b, 0):
+            return Effect(shift=a + b if opcode == "add" else a - b)
+        case ir.Elementwise(opcode="mul" | "div" as opcode), Effect(0, a), Effect(0, b):
+            return Effect(scale=a + b if opcode == "mul" else a - b)
+        case ir.Elementwise(opcode="exp"), Effect(shift, 0):
+            return Effect(scale=shift)
+        case ir.Elementwise(opcode="log"), Effect(0, scale):
+            return Effect(shift=scale)
     return None
 
 

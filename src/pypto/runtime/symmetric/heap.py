@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from typing import BinaryIO, NamedTuple
@@ -18,6 +20,8 @@ _change, _read = compiler.routine("counters.change", 3), compiler.routine("count
 _wait = compiler.routine("counters.wait", 4)
 
 FAILED = 0  # the counter that the owner raises when it leaves a kernel unfinished
+
+_CLOSE_ON_EXEC = 1
 
 
 class Whereabouts(NamedTuple):
@@ -37,8 +41,7 @@ class Heap:
 
     @classmethod
     def create(cls, size: int) -> Heap:
-        has_memfd = hasattr(os, "memfd_create")  # not on macOS, nor in a Python that was built for an old Linux
-        file = open(os.memfd_create("pypto"), "r+b") if has_memfd else tempfile.TemporaryFile()  # noqa: SIM115
+        file = open(_memory_file(), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()  # noqa: SIM115
         os.fchmod(file.fileno(), 0o600)
         fcntl.lockf(file, fcntl.LOCK_EX)  # until this process ends, however it does
         file.truncate(size)
@@ -92,3 +95,11 @@ class Heap:
         except (BlockingIOError, PermissionError):
             return None
         return "has exited"
+
+
+def _memory_file() -> int:
+    """From the C library, since a Python that was built for an old Linux, as conda's is, lacks `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"pypto", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -12,9 +12,7 @@ from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir.dtype import INT32, INT64
 
 SET_THREADS = "pypto_set_num_threads"
-STATE = (
-    "pypto_pool_1"  # a change to `ThreadPool` or to how it is used needs another number, since releases may be linked
-)
+STATE = "pypto_pool_1"  # releases may be linked together, so a change to the fields or their use needs a new number
 MAX_THREADS = 1024
 
 _SPINS, _YIELDS = 2_000, 4_000  # of a waiting thread: about 50 us, and then a few milliseconds, before it sleeps
