@@ -13,7 +13,7 @@ from pypto.ir.expr import ZERO
 from pypto.ir.traverse import operands
 
 
-class Effect(NamedTuple):
+class Perturbation(NamedTuple):
     shift: int = 0
     scale: int = 0
 
@@ -21,35 +21,35 @@ class Effect(NamedTuple):
 def is_stabiliser(tile: ir.Node, body: ir.Block) -> bool:
     if not isinstance(tile, ir.Reduce) or tile.combiner != "max":
         return False
-    effects: dict[ir.Tile, Effect] = {tile: Effect(shift=1)}
+    moved: dict[ir.Tile, Perturbation] = {tile: Perturbation(shift=1)}
     for node in ir.walk(body):
-        if any(any(effects.get(each, ())) for each in operands(node)):
-            incoming = [effects.get(each, Effect()) for each in operands(node)]
-            if not isinstance(node, ir.Tile) or (effect := _effect(node, incoming, tile.axis)) is None:
+        if any(any(moved.get(each, ())) for each in operands(node)):
+            incoming = [moved.get(each, Perturbation()) for each in operands(node)]
+            if not isinstance(node, ir.Tile) or (found := _perturbation(node, incoming, tile.axis)) is None:
                 return False
-            effects[node] = effect
+            moved[node] = found
     return True
 
 
-def _effect(tile: ir.Tile, incoming: list[Effect], axis: int) -> Effect | None:
+def _perturbation(tile: ir.Tile, incoming: list[Perturbation], axis: int) -> Perturbation | None:
     """None if it is of neither kind, or might differ along `axis`."""
     match tile, *incoming:
         case ((ir.Remap() as remap), _) if _is_broadcast(remap, axis):
             return incoming[0]
         case ir.Cast(), _ if tile.dtype.is_float:
             return incoming[0]
-        case ((ir.Reduce(combiner="add") as total), Effect(0, scale)) if total.axis == axis:
-            return Effect(scale=scale)
-        case ir.Matmul(), Effect(0, scale), Effect(0, 0) if axis == len(tile.shape) - 1:
-            return Effect(scale=scale)
-        case ir.Elementwise(opcode="add" | "sub" as opcode), Effect(a, 0), Effect(b, 0):
-            return Effect(shift=a + b if opcode == "add" else a - b)
-        case ir.Elementwise(opcode="mul" | "div" as opcode), Effect(0, a), Effect(0, b):
-            return Effect(scale=a + b if opcode == "mul" else a - b)
-        case ir.Elementwise(opcode="exp"), Effect(shift, 0):
-            return Effect(scale=shift)
-        case ir.Elementwise(opcode="log"), Effect(0, scale):
-            return Effect(shift=scale)
+        case ((ir.Reduce(combiner="add") as total), Perturbation(0, scale)) if total.axis == axis:
+            return Perturbation(scale=scale)
+        case ir.Matmul(), Perturbation(0, scale), Perturbation(0, 0) if axis == len(tile.shape) - 1:
+            return Perturbation(scale=scale)
+        case ir.Elementwise(opcode="add" | "sub" as opcode), Perturbation(a, 0), Perturbation(b, 0):
+            return Perturbation(shift=a + b if opcode == "add" else a - b)
+        case ir.Elementwise(opcode="mul" | "div" as opcode), Perturbation(0, a), Perturbation(0, b):
+            return Perturbation(scale=a + b if opcode == "mul" else a - b)
+        case ir.Elementwise(opcode="exp"), Perturbation(shift, 0):
+            return Perturbation(scale=shift)
+        case ir.Elementwise(opcode="log"), Perturbation(0, scale):
+            return Perturbation(shift=scale)
     return None
 
 
