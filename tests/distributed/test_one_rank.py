@@ -431,3 +431,19 @@ def test_the_gpu_backend_refuses(alone):
 def test_a_store_and_a_load_take_what_a_put_and_a_get_do():
     pairs = (shmem.shmem_put, pypto.experimental.shmem_store), (shmem.shmem_get, pypto.experimental.shmem_load)
     assert all(dict(inspect.signature(a).parameters) == dict(inspect.signature(b).parameters) for a, b in pairs)
+
+
+def test_communication_has_no_derivative_and_is_not_exported(alone, tmp_path):
+    @pypto.differentiable
+    @pypto.jit
+    def echo(x: pypto.Tensor, out: pypto.Tensor):
+        t = shmem.create_shmem_tensor(alone, 1, DT_FP32, [2, 2])
+        shmem.shmem_put(x, [0, 0], t, 0)
+        out[:] = shmem.shmem_get(t, 0)
+
+    x, out = torch.ones(2, 2, requires_grad=True), torch.zeros(2, 2)
+    with pytest.raises(PyptoRtError, match=r"(?s)communication has no derivative.*create_shmem_tensor"):
+        echo(x, out)
+    with pytest.raises(FeError, match=r"(?s)communication needs Python.*create_shmem_tensor"):
+        echo.export(tmp_path, x, out)
+    assert not out.any()
