@@ -14,6 +14,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 
+import torch
+
 import pypto.error
 from pypto.error import FeError, PyptoError, PyptoGeneralError, PyptoWarning, runtime_error
 from pypto.ir import exchanges
@@ -36,6 +38,7 @@ MAX_NESTING = 64
 tensor_numbers = itertools.count()  # so an older tensor has a lower one
 
 _OURS = (f"{Path(pypto.error.__file__).parent}{os.sep}", contextlib.__file__)
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"  # a call of `F.silu` comes to us through it
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,7 +50,7 @@ def locate(frames: Iterable[tuple[FrameType, int]]) -> Location:
     """The user's part of a stack, given outermost first."""
     chain: Location | None = None
     for frame, line in frames:
-        if not is_ours(frame.f_code.co_filename):
+        if not frame.f_code.co_filename.startswith((*_OURS, _TORCH)):
             chain = Location(frame.f_code.co_filename, line, frame.f_code.co_name, chain)
     return chain or NOWHERE
 

@@ -94,7 +94,7 @@ def computes_operand(product: ir.Matmul, target: Target) -> bool:
     return math.prod(product.b.shape[-2:]) >= target.computed_operand
 
 
-def _is_unpacked(tile: ir.Tile) -> bool:
+def is_unpacked(tile: ir.Tile) -> bool:
     """Whether it is large, and made from less memory than it would take, so that each iteration may make it again."""
     seen, work, size = {tile}, [tile], 0
     while work and len(seen) < _MAX_INPUTS * 4:
@@ -167,7 +167,7 @@ def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
             else:
                 readers[operand] |= {(node, position)} if isinstance(node, ir.Concat) else mine
             rights = (x.product.b for x in readers[operand] if isinstance(x, _InPlace))
-            if loops[operand] is not loops[node] and not any(map(_is_unpacked, rights)):
+            if loops[operand] is not loops[node] and not any(map(is_unpacked, rights)):
                 readers[operand].update(_REPEATEDLY)
             depths[operand] = max(depths[operand], 1 if node in stored else depths[node] + 1)
     _store_wide(loops, stored)

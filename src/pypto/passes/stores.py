@@ -14,13 +14,12 @@ from collections import Counter
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ZERO, as_exprs, proves_at_most
-from pypto.ir.traverse import Substitution, buffer_read, buffer_written, operands, with_blocks
+from pypto.ir.expr import ZERO, as_exprs
+from pypto.ir.traverse import buffer_read, buffer_written, operands, with_blocks
 from pypto.passes.dead_code import remove_dead_code
-from pypto.passes.rewriting import Pointwise
+from pypto.passes.tails import MAX_COPIED, PointwiseTail
 from pypto.passes.target import Target
 
-MAX_COPIED = 64  # nodes of an epilogue, over all its copies
 MIN_PIECE_COLUMNS = 16  # narrower pieces would leave the vectors of an epilogue part empty
 
 
@@ -38,10 +37,10 @@ def align_stores(program: ir.Program, _: Target) -> ir.Program:
         for node in block:
             replacement = None
             if isinstance(node, ir.Store) and _is_box(node) and memory(node.ref.buffer) not in reads[node.value]:
-                epilogue = PointwiseTail(node, uses, local)
+                epilogue = PointwiseTail(node.value, uses, local)
                 # Iterations that see one memory in two shapes cannot be proved independent.
                 may_reshape = node in outermost or accesses[memory(node.ref.buffer)] == 1
-                replacement = _by_pieces(epilogue) or (_before_reshape(epilogue) if may_reshape else None)
+                replacement = _by_pieces(node, epilogue) or (_before_reshape(node, epilogue) if may_reshape else None)
                 changed |= bool(replacement)
             result += replacement or [with_blocks(node, aligned)]
         return result
@@ -71,62 +70,8 @@ def _is_box(store: ir.Store) -> bool:
     return not any(isinstance(var, ir.Placeholder) for at in corner for var in at.vars)
 
 
-def _only_narrows(tile: ir.Tile) -> bool:
-    if not isinstance(tile, ir.Remap) or (tile.shape, tile.index) != (tile.source.shape, ir.axes(tile.shape)):
-        return False
-    return all(map(proves_at_most, tile.valid, tile.source.valid))
-
-
-class PointwiseTail:
-    """The pointwise tiles that serve one store alone. Its `inputs` are the other tiles that only they read."""
-
-    def __init__(self, store: ir.Store, uses: Counter[ir.Tile], local: set[ir.Node]) -> None:
-        self.store = store
-        self.tiles: list[ir.Tile] = []  # each ahead of its operands
-        self.inputs: list[ir.Tile] = []
-        self._seen: Counter[ir.Tile] = Counter()
-        work = [store.value]
-        while work:
-            self._seen[tile := work.pop()] += 1
-            if self._seen[tile] < uses[tile] or tile not in local:
-                continue
-            if (isinstance(tile, Pointwise) or _only_narrows(tile)) and len(self.tiles) < MAX_COPIED:
-                self.tiles.append(tile)
-                work += operands(tile)
-            else:
-                self.inputs.append(tile)
-
-    def reads(self, kind: type[ir.Tile]) -> bool:
-        return any(isinstance(tile, kind) for tile in self._seen)
-
-    def at(self, shape: ir.Shape, valid: ir.Index, index: ir.Index, known: dict[ir.Tile, ir.Tile]) -> list[ir.Tile]:
-        """Ends in `value[index]`, for an `index` that is valid. `known` has that already for some inputs."""
-        made: list[ir.Tile] = []
-        inner, renamed = set(self.tiles), Substitution()
-        moved = renamed.objects
-
-        def view(tile: ir.Tile, at: ir.Index) -> ir.Tile:
-            if isinstance(tile, ir.Fill):
-                return dataclasses.replace(tile, shape=shape, valid=valid)
-            if isinstance(tile, ir.Remap) and not tile.lookups:
-                composed = tuple(x.substitute(ir.bind_axes(tile.shape, at)) for x in tile.index)
-                return dataclasses.replace(tile, shape=shape, valid=valid, index=composed)
-            return ir.Remap(tile.dtype, shape, valid, tile, at, loc=tile.loc)
-
-        for tile in (x for x in self._seen if x not in inner):
-            moved[tile] = view(known[tile], ir.axes(shape)) if tile in known else view(tile, index)
-            made.append(moved[tile])
-        for tile in reversed(self.tiles):
-            if isinstance(tile, ir.Remap):
-                moved[tile] = moved[tile.source]
-            else:
-                moved[tile] = dataclasses.replace(renamed(tile), shape=shape, valid=valid)
-                made.append(moved[tile])
-        return made
-
-
-def _by_pieces(epilogue: PointwiseTail) -> ir.Block | None:
-    store, concats = epilogue.store, [x for x in epilogue.inputs if isinstance(x, ir.Concat)]
+def _by_pieces(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None:
+    concats = [x for x in epilogue.inputs if isinstance(x, ir.Concat)]
     if not concats or epilogue.reads(ir.Matmul):  # a product takes its epilogue only whole
         return None
     axis, shapes = concats[0].axis, [piece.shape for piece in concats[0].pieces]
@@ -160,8 +105,8 @@ def _in_bounds(store: ir.Store, piece: ir.Tile) -> ir.Index:
     )
 
 
-def _before_reshape(epilogue: PointwiseTail) -> ir.Block | None:
-    store, value = epilogue.store, epilogue.store.value
+def _before_reshape(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None:
+    value = store.value
     reshape = next((x for x in epilogue.inputs if isinstance(x, ir.Remap) and _is_computed_reshape(x)), None)
     if reshape is None or store.ref.buffer.strides or store.ref.buffer.is_packed:
         return None

@@ -7,9 +7,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pypto.backends.cpu.elements import lane_pattern
+from pypto.backends.cpu.elements import lane_pattern, store_pattern
 from pypto.backends.cpu.groups import is_sequential, lanes_for
 from pypto.backends.cpu.processor import Processor
+from pypto.backends.cpu.short_rows import lengthened
 from pypto.ir.location import NOWHERE, Location
 from pypto.passes import terms
 from pypto.passes.schedule import Group, Stage
@@ -47,13 +48,14 @@ def goes_by_lanes(group: Group, stage: Stage, access: Access, processor: Process
     folded = {term.var for term in stage.terms if isinstance(term, terms.Fold)}
     is_masked = stage.column.limit < lanes or any(x.slope(var) is None or x.vars & folded for x in access.guards)
     lacks_masks = is_masked and not processor.has_masked_access(access.dtype.bytes)
-    return is_write or lacks_masks or is_sequential(stage) or not lane_pattern(along, var, lanes)
+    pattern = store_pattern(along, var, lanes, access.dtype, processor) if is_write else lane_pattern(along, var, lanes)
+    return lacks_masks or is_sequential(stage) or not pattern
 
 
 def costs_by_line(group: Group, processor: Processor) -> dict[Location, float]:
     """Roughly, the vector instructions that each line adds to a row, were the tiles wholly valid."""
     costs: dict[Location, float] = defaultdict(float)
-    for stage in group.stages:
+    for stage in (group := lengthened(group)).stages:
         for loc, cost in _costs(group, stage, processor):
             if cost:
                 costs[loc] += cost

@@ -8,6 +8,7 @@ from collections.abc import Collection, Hashable, Iterable
 from pypto.backends.cpu import partial
 from pypto.backends.cpu.builder import ZERO_PAGE_BYTES
 from pypto.backends.cpu.frame import Frame
+from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.values import Pointer, Value, integers, iota
 from pypto.backends.evaluation import Evaluator
 from pypto.backends.maths.combining import combine, identity
@@ -41,7 +42,7 @@ class Row(Evaluator[Value]):
     def __init__(self, frame: Frame, row_buffers: Collection[ir.Buffer], unstored: Collection[ir.Buffer]) -> None:
         self.frame, self.f = frame, frame.function
         self.row_buffers, self.unstored = row_buffers, unstored
-        self.forwarded: dict[ir.Buffer, Value] = {}
+        self.forwarded: dict[tuple[ir.Buffer, Expr], Value] = {}  # by address
         self.strip: Pointer | None = None  # this row of a product or transpose
         self.anchors: dict[Hashable, int] = {}  # the first constant that each address was seen with
 
@@ -53,7 +54,7 @@ class Row(Evaluator[Value]):
             case terms.Constant():
                 return self.f.constant(term.value, term.dtype, self.lanes)
             case Access() if term.buffer in self.unstored:
-                return self._or_zero(self.forwarded[term.buffer], term.guards)
+                return self._or_zero(self.forwarded[term.buffer, term.address], term.guards)
             case Access():
                 return self.read(term)
             case terms.Fold():
@@ -116,7 +117,7 @@ class Row(Evaluator[Value]):
 
     def write(self, access: Access, value: Value, combiner: ir.Combiner | None = None) -> None:
         if access.buffer in self.unstored:
-            self.forwarded[access.buffer] = value
+            self.forwarded[access.buffer, access.address] = value
         else:
             self._write(access, combine(combiner, self.read(access), value) if combiner else value)
 
@@ -221,12 +222,13 @@ class Columns(Row):
     def _write(self, access: Access, value: Value) -> None:
         mask = _both(self.holds(access.guards), self.active)
         base, varying = self._start(access)
-        if varying != self.var.expr:
-            partial.scatter(base, self.number(varying), value, mask)
-        elif mask:
-            partial.store_masked(base.at(self.first, access.dtype), value, mask)
+        if varying == self.var.expr:
+            start = base.at(self.first, access.dtype)
+            partial.store_masked(start, value, mask) if mask else start.store(value)
+        elif pattern := store_pattern(varying, self.var, self.lanes, access.dtype, self.f.processor):
+            partial.store_pattern(self._first_lane(access, None), value, pattern, mask)
         else:
-            base.at(self.first, access.dtype).store(value)
+            partial.scatter(base, self.number(varying), value, mask)
 
 
 def lane_pattern(offset: Expr, column: Var, lanes: int) -> list[int] | None:
@@ -240,6 +242,12 @@ def lane_pattern(offset: Expr, column: Var, lanes: int) -> list[int] | None:
         return None
     offsets = [each.const for each in distances]
     return offsets if max(offsets) - min(offsets) < 4 * lanes else None
+
+
+def store_pattern(offset: Expr, column: Var, lanes: int, dtype: DataType, processor: Processor) -> list[int] | None:
+    """The lane pattern, if a few masked stores can write it."""
+    pattern = lane_pattern(offset, column, lanes) if processor.has_masked_access(dtype.bytes) else None
+    return pattern if pattern and len(set(pattern)) == lanes else None
 
 
 def _width(*exprs: Expr) -> DataType:

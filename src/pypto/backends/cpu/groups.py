@@ -7,7 +7,6 @@ second, with masks, takes what is left: the tail, and any part that overhangs a 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -35,26 +34,6 @@ FETCHED_BYTES = 4096  # how far ahead
 class Outlined(NamedTuple):
     symbol: str
     frame: Frame
-
-
-def flattened(group: Group) -> Group:
-    """Merges rows that are contiguous in every operand into one long row, so that vectors run on across their ends."""
-    while group.rows and group.columns_are_independent and not group.head:
-        (*rows, last), column = group.rows, group.sweeps[0][0].column
-        leaves = [x for stage in group.stages for x in (*stage.terms, stage.target) if x.exprs]
-        if not column.extent.is_const or not all(_runs_on(leaf, last.var, column) for leaf in leaves):
-            break
-        longer = Axis(column.var, last.extent * column.extent)
-        sweep = [dataclasses.replace(stage, rows=tuple(rows), column=longer) for stage in group.stages]
-        group = dataclasses.replace(group, rows=tuple(rows), sweeps=[sweep], at_start=(*group.at_start, last.var))
-    return group
-
-
-def _runs_on(term: terms.Term, row: Var, column: Axis) -> bool:
-    if term.vars.isdisjoint((row, column.var)):
-        return True
-    is_plain = isinstance(term, Access) and not term.guards and not any(isinstance(x, Picked) for x in term.vars)
-    return is_plain and (term.exprs[0].slope(row), term.exprs[0].slope(column.var)) == (column.extent.const, 1)
 
 
 def outline(module: Module, group: Group) -> Outlined:

@@ -70,6 +70,17 @@ def load_pattern(source: Pointer, dtype: DataType, offsets: Sequence[int], mask:
     return mask.where(value, value.constant(0)) if mask and len(set(offsets)) < len(offsets) else value
 
 
+def store_pattern(target: Pointer, value: Value, offsets: Sequence[int], mask: Value | None) -> None:
+    """To distinct elements that lie close together. Those between them are not touched."""
+    lanes = {offset: lane for lane, offset in enumerate(offsets)}
+    for start in range(min(offsets), max(offsets) + 1, len(offsets)):
+        elements = range(start, start + len(offsets))
+        picks = [lanes.get(each, 0) for each in elements]
+        wanted = integers(value.function, INT32, [int(each in lanes) for each in elements]).ne(0)
+        wanted = wanted & mask.shuffle(picks) if mask else wanted
+        store_masked(target.at(start, value.dtype), value.shuffle(picks), wanted)
+
+
 def _wanted(mask: Value, offsets: Sequence[int], elements: range) -> Value:
     """Which of `elements` lie at the offset of a lane in `mask`."""
     dtype = INT32 if len(offsets) <= 32 else INT64

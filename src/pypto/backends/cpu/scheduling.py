@@ -9,10 +9,12 @@ from pypto.passes.accumulation import accumulate_in_place
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.fuse import fuse
 from pypto.passes.nests import form_nests
+from pypto.passes.orientation import turn_products
 from pypto.passes.reductions import split_reductions
 from pypto.passes.split_rows import split_rows
 from pypto.passes.stores import align_stores
 from pypto.passes.target import Target
+from pypto.passes.views import hoist_views
 
 BLOCK_BYTES, BLOCK_ROWS = 256 << 10, 48  # two such tiles share L2 with the right operands
 COMPUTED_OPERAND = 1 << 14
@@ -20,12 +22,21 @@ COMPUTED_OPERAND = 1 << 14
 
 def target_for(processor: Processor) -> Target:
     return Target(
-        before_lowering=(coarsen_loops, accumulate_in_place, split_rows, align_stores, split_reductions),
+        before_lowering=(
+            coarsen_loops,
+            accumulate_in_place,
+            split_rows,
+            turn_products,
+            hoist_views,
+            align_stores,
+            split_reductions,
+        ),
         after_lowering=(fuse, form_nests, packing_for(processor)),  # packing last: a `Pack` would split a nest
         short_side=128,
         merged_rows=32 * tasks.ROWS,
         merged_columns=tasks.COLUMNS,
         merged_elements=1 << 20,
+        few_columns=8,
         block_bytes=BLOCK_BYTES,
         block_rows=BLOCK_ROWS,
         row_multiple=tasks.ROWS,

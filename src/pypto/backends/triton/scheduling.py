@@ -4,18 +4,21 @@ from pypto.backends.triton.sweeps import forward_scans, split_sorts
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.fuse import fuse
 from pypto.passes.nests import form_nests
+from pypto.passes.orientation import turn_products
 from pypto.passes.peeling import peel_loops
 from pypto.passes.reductions import split_reductions
 from pypto.passes.stores import align_stores
 from pypto.passes.target import Target
+from pypto.passes.views import hoist_views
 
 TARGET = Target(
-    before_lowering=(coarsen_loops, peel_loops, align_stores, split_reductions),
+    before_lowering=(coarsen_loops, peel_loops, turn_products, hoist_views, align_stores, split_reductions),
     after_lowering=(split_sorts, fuse, forward_scans, form_nests),
     short_side=128,
     merged_rows=512,  # enough for a product to fill a grid by itself
     merged_columns=128,
     merged_elements=1 << 20,
+    few_columns=0,
     block_bytes=64 << 10,
     block_rows=16,
     row_multiple=16,

@@ -69,7 +69,7 @@ def layer_norm(
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: Scalar = 1e-5
 ) -> Tensor:
-    groups = reshape(input, input.shape[0], num_groups, -1, *input.shape[2:])
+    groups = reshape(input, input.shape[0], num_groups, -1)
     normal = reshape(layer_norm(groups, groups.shape[2:], eps=eps), input.shape)
     return movedim(_affine(movedim(normal, 1, -1), weight, bias), -1, 1)
 

@@ -1,0 +1,44 @@
+"""Computes `a @ b` as the transpose of `b.T @ a.T` where `a` is the weights, since products stream their right operand.
+
+A matrix by a few vectors then fills its lanes, and quantised weights on the left are never stored either.
+"""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from pypto.ir import nodes as ir
+from pypto.passes.inlining import is_free, is_unpacked
+from pypto.passes.rewriting import rewritten
+from pypto.passes.target import Target
+
+T = TypeVar("T")
+
+MIN_ROWS, MIN_DEPTH = 256, 32  # of `a`. With less, the transposes would cost more than they save
+MAX_COLUMNS = 256  # beside a product with more, storing `a` costs little
+
+
+def turn_products(program: ir.Program, target: Target) -> ir.Program:
+    def is_lopsided(node: ir.Node) -> bool:
+        if not isinstance(node, ir.Matmul) or node.shape[-2] < MIN_ROWS or node.a.shape[-1] < MIN_DEPTH:
+            return False
+        is_computed = not is_free(node.a) and is_unpacked(node.a)
+        return node.shape[-1] <= (min(MAX_COLUMNS, node.shape[-2] // 4) if is_computed else target.few_columns)
+
+    def turned(node: ir.Node, _: set[ir.Node]) -> ir.Block:
+        if not isinstance(node, ir.Matmul) or not is_lopsided(node):
+            return [node]
+        a, b = _transposed(node.b), _transposed(node.a)
+        product = ir.Matmul(node.dtype, _swapped(node.shape), _swapped(node.valid), a, b, loc=node.loc)
+        return [a, b, product, _transposed(product)]
+
+    return rewritten(program, turned) if any(map(is_lopsided, ir.walk(program.body))) else program
+
+
+def _swapped(values: tuple[T, ...]) -> tuple[T, ...]:
+    return (*values[:-2], values[-1], values[-2])
+
+
+def _transposed(tile: ir.Tile) -> ir.Tile:
+    shape = _swapped(tile.shape)
+    return ir.Remap(tile.dtype, shape, _swapped(tile.valid), tile, _swapped(ir.axes(shape)), loc=tile.loc)

@@ -1,0 +1,66 @@
+"""The pointwise arithmetic in front of a store or a view, which can be done in any shape."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+from pypto.ir import nodes as ir
+from pypto.ir.expr import proves_at_most
+from pypto.ir.traverse import Substitution, operands
+from pypto.passes.rewriting import Pointwise
+
+MAX_COPIED = 64  # nodes of a tail, over all its copies
+
+
+def _only_narrows(tile: ir.Tile) -> bool:
+    if not isinstance(tile, ir.Remap) or (tile.shape, tile.index) != (tile.source.shape, ir.axes(tile.shape)):
+        return False
+    return all(map(proves_at_most, tile.valid, tile.source.valid))
+
+
+class PointwiseTail:
+    """The pointwise tiles that end in `value`, and serve one reader alone."""
+
+    def __init__(self, value: ir.Tile, uses: Counter[ir.Tile], local: set[ir.Node]) -> None:
+        self.tiles: list[ir.Tile] = []  # each ahead of its operands
+        self.inputs: list[ir.Tile] = []  # the other tiles that only they read
+        self._seen: Counter[ir.Tile] = Counter()
+        work = [value]
+        while work:
+            self._seen[tile := work.pop()] += 1
+            if self._seen[tile] < uses[tile] or tile not in local:
+                continue
+            if (isinstance(tile, Pointwise) or _only_narrows(tile)) and len(self.tiles) < MAX_COPIED:
+                self.tiles.append(tile)
+                work += operands(tile)
+            else:
+                self.inputs.append(tile)
+
+    def reads(self, kind: type[ir.Tile]) -> bool:
+        return any(isinstance(tile, kind) for tile in self._seen)
+
+    def at(self, shape: ir.Shape, valid: ir.Index, index: ir.Index, known: dict[ir.Tile, ir.Tile]) -> list[ir.Tile]:
+        """Ends in `value[index]`, for an `index` that is valid. `known` has that already for some inputs."""
+        made: list[ir.Tile] = []
+        inner, renamed = set(self.tiles), Substitution()
+        moved = renamed.objects
+
+        def view(tile: ir.Tile, at: ir.Index) -> ir.Tile:
+            if isinstance(tile, ir.Fill):
+                return dataclasses.replace(tile, shape=shape, valid=valid)
+            if isinstance(tile, ir.Remap) and not tile.lookups:
+                composed = tuple(x.substitute(ir.bind_axes(tile.shape, at)) for x in tile.index)
+                return dataclasses.replace(tile, shape=shape, valid=valid, index=composed)
+            return ir.Remap(tile.dtype, shape, valid, tile, at, loc=tile.loc)
+
+        for tile in (x for x in self._seen if x not in inner):
+            moved[tile] = view(known[tile], ir.axes(shape)) if tile in known else view(tile, index)
+            made.append(moved[tile])
+        for tile in reversed(self.tiles):
+            if isinstance(tile, ir.Remap):
+                moved[tile] = moved[tile.source]
+            else:
+                moved[tile] = dataclasses.replace(renamed(tile), shape=shape, valid=valid)
+                made.append(moved[tile])
+        return made
