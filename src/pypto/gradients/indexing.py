@@ -25,10 +25,24 @@ def without_broadcasts(g: TileValue, index: ir.Index, lookups: tuple[ir.Tile, ..
     return g
 
 
-def inverted(g: TileValue, remap: ir.Remap) -> TileValue | None:
+def without_divisions(g: TileValue, index: ir.Index) -> tuple[TileValue, ir.Index]:
+    """With each axis split where `index` divides it, as a repeat or a convolution's windows do."""
+    own = ir.axes(g.shape)
+    atoms = (atom for at in index for atom, _ in at.terms if isinstance(atom, ex.Op) and atom.kind in ("div", "mod"))
+    for dividend, divisor in (atom.args for atom in atoms if atom.args[0] in own and atom.args[1].is_const):
+        size, width = g.shape[axis := own.index(dividend)], divisor.const
+        if 1 < width < size and size % width == 0 and g.valid[axis] == ex.as_expr(size):
+            shape = (*g.shape[:axis], size // width, width, *g.shape[axis + 1 :])
+            valid, at = (*g.valid[:axis], *ex.as_exprs(shape[axis : axis + 2]), *g.valid[axis + 1 :]), ir.axes(shape)
+            joined = (*at[:axis], at[axis] * width + at[axis + 1], *at[axis + 2 :])
+            index = tuple(each.substitute(ir.bind_axes(g.shape, joined)) for each in index)
+            return without_divisions(g.remap_to(shape, valid, joined), index)
+    return g, index
+
+
+def inverted(g: TileValue, source: ir.Tile, index: ir.Index) -> TileValue | None:
     """The gradient of the source as one view of `g`, if no element of the source is read twice."""
-    source, index = remap.source, remap.index
-    if remap.lookups or math.prod(source.shape) > MAX_GROWTH * math.prod(g.shape):
+    if math.prod(source.shape) > MAX_GROWTH * math.prod(g.shape):
         return None
     if math.prod(source.shape) == math.prod(g.shape) and index == ir.reshaped(source.shape, g.shape):
         return g.remap(source, ir.reshaped(g.shape, source.shape))

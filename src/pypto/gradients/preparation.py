@@ -14,11 +14,17 @@ from pypto.ir.dtype import FP32
 from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ONE, Var
 from pypto.ir.traverse import Substitution, cloned, with_blocks, written_in
+from pypto.passes.coarsen import merge_iterations
 from pypto.passes.copies import copy_box
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.peeling import peel_loops
 from pypto.passes.pipeline import optimise
 from pypto.passes.rewriting import rewritten
+from pypto.passes.target import Merging
+from pypto.passes.views import hoist_views
+
+# A weight's gradient sums over the rows of a tile. Once that is written, no later pass can make the tile taller.
+MERGING = Merging(short_side=128, rows=256, columns=256, elements=1 << 20)
 
 
 def prepared(program: ir.Program, origins: tuple[int, ...]) -> ir.Program:
@@ -26,7 +32,8 @@ def prepared(program: ir.Program, origins: tuple[int, ...]) -> ir.Program:
     parameters = program.parameters
     merged = Substitution(objects={own: parameters[origin] for own, origin in zip(parameters, origins, strict=True)})
     program = dataclasses.replace(program, body=_expanded(cloned(program.body, merged)))
-    return in_row_blocks(_with_narrow_loads(peel_loops(optimise(program, disjoint(len(parameters))))))
+    program = hoist_views(merge_iterations(optimise(program, disjoint(len(parameters))), MERGING))
+    return in_row_blocks(_with_narrow_loads(peel_loops(program)))
 
 
 def _expanded(block: ir.Block) -> ir.Block:

@@ -202,15 +202,24 @@ class Reversal:
         if isinstance(tile, ir.Load):
             self._add_at(tile, ir.axes(tile.shape), (), g, is_own=True)
         elif isinstance(tile, ir.Remap) and isinstance(now, ir.Remap):
-            g = indexing.without_broadcasts(g, now.index, now.lookups)
-            if self._is_here(tile.source) and (whole := indexing.inverted(g, now)):
-                self._add(tile.source, whole)
-            else:
-                self._add_at(tile.source, now.index, now.lookups, g)
+            self._through_view(tile.source, now, g)
         else:
             for number, operand in enumerate(operands(tile)):
                 if operand in self._active and (share := rules.operand_gradient(now, number, g)):
                     self._add(operand, share)
+
+    def _through_view(self, source: ir.Tile, view: ir.Remap, g: TileValue) -> None:
+        index, may_invert = view.index, self._is_here(source) and not view.lookups
+        g = indexing.without_broadcasts(g, index, view.lookups)
+        whole = indexing.inverted(g, view.source, index) if may_invert else None
+        if not whole and not view.lookups:
+            g, index = indexing.without_divisions(g, index)
+            g = indexing.without_broadcasts(g, index, ())
+            whole = indexing.inverted(g, view.source, index) if may_invert else None
+        if whole:
+            self._add(source, whole)
+        else:
+            self._add_at(source, index, view.lookups, g)
 
     def _is_here(self, tile: ir.Tile) -> bool:
         return self._depths[tile] == len(self._preludes) - 1

@@ -15,14 +15,18 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Op, Var, as_exprs
 from pypto.ir.traverse import Substitution, buffer_read, buffer_written, operands, variables, variables_of, with_blocks
-from pypto.passes.target import Target
+from pypto.passes.target import Merging, Target
 
 
 def coarsen_loops(program: ir.Program, target: Target) -> ir.Program:
+    return merge_iterations(program, target.merging)
+
+
+def merge_iterations(program: ir.Program, merging: Merging) -> ir.Program:
     def visit(block: ir.Block) -> ir.Block:
         nodes = (with_blocks(node, visit) for node in block)
         return [
-            (_merged(node, program.aliases, target) if isinstance(node, ir.Loop) else None) or node for node in nodes
+            (_merged(node, program.aliases, merging) if isinstance(node, ir.Loop) else None) or node for node in nodes
         ]
 
     return dataclasses.replace(program, body=visit(program.body))
@@ -37,27 +41,27 @@ def _require(condition: object) -> None:
         raise UnmergeableError
 
 
-def _merged(loop: ir.Loop, aliases: ir.Aliases, target: Target) -> ir.Loop | None:
+def _merged(loop: ir.Loop, aliases: ir.Aliases, merging: Merging) -> ir.Loop | None:
     if not any(isinstance(node, ir.Matmul) for node in ir.walk(loop.body)):
         return None
     if any(isinstance(node, ir.Loop) and node.until for node in ir.walk([loop])):
         return None
     try:
         running = Running(loop)
-        factor = _factor(running, target)
+        factor = _factor(running, merging)
         _require(factor > 1 and running.stay_apart(aliases))
         return Stretching(running, factor).loop()
     except UnmergeableError:
         return None
 
 
-def _factor(running: Running, target: Target) -> int:
+def _factor(running: Running, merging: Merging) -> int:
     tiles = {tile: axis for tile, axis in running.axes.items() if isinstance(tile, ir.Tile)}
     sides = {axis - len(tile.shape) for tile, axis in tiles.items() if isinstance(tile, ir.Matmul)}
-    if not sides or running.step > target.short_side:
+    if not sides or running.step > merging.short_side:
         return 1
-    wanted = math.ceil(target.merged_rows / running.step) if -2 in sides else target.merged_columns // running.step
-    most = max(min(wanted, target.merged_elements // max(math.prod(tile.shape) for tile in tiles)), 1)
+    wanted = math.ceil(merging.rows / running.step) if -2 in sides else merging.columns // running.step
+    most = max(min(wanted, merging.elements // max(math.prod(tile.shape) for tile in tiles)), 1)
     trips = running.loop.trips.high
     return math.ceil(trips / math.ceil(trips / most)) if trips < most * most else most  # so that the last is not short
 

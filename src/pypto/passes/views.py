@@ -21,7 +21,7 @@ from pypto.passes.target import Target
 MIN_COLUMNS = 16  # of a group. Narrower ones would leave the vectors part empty
 
 
-def hoist_views(program: ir.Program, _: Target) -> ir.Program:
+def hoist_views(program: ir.Program, _: Target | None = None) -> ir.Program:
     uses = Counter(operand for node in ir.walk(program.body) for operand in operands(node))
     renamed, changed = Substitution(), False
 
@@ -31,12 +31,12 @@ def hoist_views(program: ir.Program, _: Target) -> ir.Program:
         local: set[ir.Node] = set()
         for original in block:
             nodes: ir.Block = [node := with_blocks(renamed(original), rebuilt)]
-            if isinstance(original, ir.Remap) and isinstance(node, ir.Remap):
-                if hoisted := _hoisted(node, uses[original], uses, local):
-                    uses.update(operand for each in hoisted for operand in operands(each))
-                    nodes, changed = hoisted, True
+            readers = uses[original] if isinstance(original, ir.Tile) else 0
+            if isinstance(node, ir.Remap) and (hoisted := _hoisted(node, readers, uses, local)):
+                uses.update(operand for each in hoisted for operand in operands(each))
+                nodes, changed = hoisted, True
             if isinstance(original, ir.Tile) and isinstance(last := nodes[-1], ir.Tile):
-                renamed.objects[original], uses[last] = last, uses[original]
+                renamed.objects[original], uses[last] = last, readers
             result += nodes
             local.add(nodes[-1])
         return result

@@ -13,7 +13,7 @@ from pypto.passes.orientation import turn_products
 from pypto.passes.reductions import split_reductions
 from pypto.passes.split_rows import split_rows
 from pypto.passes.stores import align_stores
-from pypto.passes.target import Target
+from pypto.passes.target import Merging, Target
 from pypto.passes.views import hoist_views
 
 BLOCK_BYTES, BLOCK_ROWS = 256 << 10, 48  # two such tiles share L2 with the right operands
@@ -32,10 +32,7 @@ def target_for(processor: Processor) -> Target:
             split_reductions,
         ),
         after_lowering=(fuse, form_nests, packing_for(processor)),  # packing last: a `Pack` would split a nest
-        short_side=128,
-        merged_rows=32 * tasks.ROWS,
-        merged_columns=tasks.COLUMNS,
-        merged_elements=1 << 20,
+        merging=Merging(short_side=128, rows=32 * tasks.ROWS, columns=tasks.COLUMNS, elements=1 << 20),
         few_columns=8,
         block_bytes=BLOCK_BYTES,
         block_rows=BLOCK_ROWS,

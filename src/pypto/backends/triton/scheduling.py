@@ -8,16 +8,13 @@ from pypto.passes.orientation import turn_products
 from pypto.passes.peeling import peel_loops
 from pypto.passes.reductions import split_reductions
 from pypto.passes.stores import align_stores
-from pypto.passes.target import Target
+from pypto.passes.target import Merging, Target
 from pypto.passes.views import hoist_views
 
 TARGET = Target(
     before_lowering=(coarsen_loops, peel_loops, turn_products, hoist_views, align_stores, split_reductions),
     after_lowering=(split_sorts, fuse, forward_scans, form_nests),
-    short_side=128,
-    merged_rows=512,  # enough for a product to fill a grid by itself
-    merged_columns=128,
-    merged_elements=1 << 20,
+    merging=Merging(short_side=128, rows=512, columns=128, elements=1 << 20),  # a product then fills a grid by itself
     few_columns=0,
     block_bytes=64 << 10,
     block_rows=16,
