@@ -85,3 +85,25 @@ def test_stores_of_concats_and_reshapes(agree):
         return [x + rotated * weight[0:1], pypto.relu(heads + weight[:3, :16]), pypto.concat([x, weight], 0)]
 
     agree(compute, sample((5, 48)), sample((48, 48), seed=1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_rows_of_a_few_elements(agree, dtype, width):
+    def compute(x):
+        pieces = [x[:, number::width] - x[:, 0::width] for number in reversed(range(width))]
+        groups = x.view(5, 37, width)
+        return [torch.stack(pieces, -1).flatten(1) * x, groups - groups.amax(-1, keepdim=True), groups.sum(-1)]
+
+    agree(compute, torch.randint(-9, 9, (5, 37 * width)).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("columns", [1, 8, 40])
+def test_weights_on_the_left(agree, dtype, columns):
+    def compute(codes, scales, x):
+        plain = pypto.cast(codes, x.dtype)
+        return [pypto.matmul(weights, x, pypto.DT_FP32) for weights in (plain[:300], plain * scales)]
+
+    codes, scales = torch.randint(-8, 8, (900, 300), dtype=torch.int8), torch.randint(1, 4, (900, 1)).to(dtype)
+    agree(compute, codes, scales, torch.randint(-4, 4, (300, columns)).to(dtype))

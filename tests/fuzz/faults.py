@@ -25,6 +25,13 @@ FAULTS = {
         ("case ir.Reduce() if tile.axis < len(cuts) - 1:", "case ir.Reduce() if False:"),
         ("ex.clamp(extent - self._start(cut), size)", "ex.clamp(extent, size)"),
     ],
+    ("backends/cpu/short_rows.py", "pairs"): [
+        (" or not group.rows_are_independent", ""),
+        ("extent.is_const and 0 < extent.const <=", "0 < extent.high <="),
+        ("(x.buffer, x.address) not in known", "False"),
+    ],
+    ("passes/views.py", "viewed"): [(" or not _stays_inside(view)", "")],
+    ("passes/orientation.py", "lopsided"): [("shape, _swapped(tile.valid), tile", "shape, ir.as_exprs(shape), tile")],
     ("passes/copies.py", "copies"): [
         ("aliases.origin(node.target) is aliases.origin(node.source)", "node.target.dtype is node.source.dtype"),
         (" and target not in touched", ""),

@@ -27,6 +27,7 @@ import pypto
 from pypto.backends.cpu import compiler, memory
 from pypto.backends.cpu.processor import host
 from pypto.backends.cpu.scheduling import target_for
+from pypto.backends.cpu.short_rows import lengthened
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.nodes import walk
 from pypto.passes import pipeline
@@ -108,7 +109,7 @@ class Trial:
     def _decisions(self, optimised):
         schedule = pipeline.schedule(optimised, target_for(host()))
         layout = memory.HostScratch(schedule)
-        groups = (node for node in walk(schedule.program.body) if isinstance(node, Group))
+        groups = (lengthened(node) for node in walk(schedule.program.body) if isinstance(node, Group))
         flags = [(group.rows_are_independent, group.columns_are_independent) for group in groups]
         return print_schedule(schedule), flags, [*layout.shared.offsets.values()], [*layout.private.offsets.values()]
 

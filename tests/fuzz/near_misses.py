@@ -9,6 +9,7 @@ FP32 = "DT_FP32"
 # Each motif, and a little more than the number of ways in which it can miss.
 MISSES = {"sweep": 34, "merging": 16, "packing": 9, "slabs": 16, "copies": 6}
 MISSES |= {"joined": 7, "reshaped": 8, "tall": 5, "tiling": 30, "chain": 22, "weights": 9}
+MISSES |= {"pairs": 12, "viewed": 12, "lopsided": 5}
 MISSES |= dict.fromkeys(["hazards", "snapshot", "counting"], 1)  # these are random throughout
 
 
@@ -371,6 +372,57 @@ class NearMisses(Generator):
             self.emit(f"local = pypto.full([{self.usually(8, 9)}, {width}], 2, {FP32})")
             self.emit("pypto.atomic_add(u, [0, 0], local)")
             self.emit(f"d[{i} * 9 :, :] = local")
+
+    def pairs(self):
+        """Rows of a few elements, whose columns may be written out so that the lanes go down the rows."""
+        rng, width, rows = self.rng, self.rng.choice([2, 2, 3, 4]), self.rng.choice([9, 16, 21])
+        dtype, live = rng.choice([FP32, FP32, "DT_BF16", "DT_INT32"]), rng.choice([rows, rows, "table[1] * 2"])
+        count = self.columns * ROWS // width
+        self.emit(f"xs, bs, ds = [pypto.reshape(each, [{count}, {width}], inplace=True) for each in (a, b, d)]")
+        valid, top = self.usually(width, width - 1, "table[2] % 5"), rng.choice([0, 3, -2, count - 5])
+        self.emit(f"t = pypto.view(xs, [{rows}, {width}], [{top}, 0], valid_shape=[{live}, {valid}])")
+        self.emit(f"t = pypto.cast(t, {dtype})")
+        places = f"pypto.cast(pypto.abs(c[0:{rows}, 0:{width}]), DT_INT32)"
+        stacked = ", ".join(f"t[:, {n} : {n + 1}] * {n + 2} - t[:, 0:1]" for n in reversed(range(width)))
+        usual = [f"pypto.concat([{stacked}], -1) + t", "t - pypto.amax(t, -1, True)", "t * pypto.sum(t, -1, True)"]
+        misses = [f"pypto.gather(t + t * t, -1, {places})", "pypto.cumsum(t, -1)", "t - pypto.amin(t, 0, True)"]
+        self.emit(f"u = pypto.cast({self.usually(rng.choice(usual), *misses)}, {FP32})")
+        target = self.usually("ds", "xs", "bs")
+        store = f"{rng.choice(['assemble', 'atomic_add'])}(u, [{rng.choice([top, top, 1])}, 0], {target})"
+        by_rows = f"index_put_(ds, (pypto.reshape(({places})[:, 0:1], [{rows}]),), u, {rng.random() < 0.7})"
+        self.emit(f"pypto.{self.usually(store, by_rows, by_rows, f'scatter_(ds, 1, {places}, u)')}")
+        self.emit(f"c[40:48, {rng.randint(0, 1)}::2] = b[0:8, 0 : {self.columns // 2}]")
+
+    def viewed(self):
+        """Arithmetic between two transposes, or ahead of a split into groups, which may be done behind the view."""
+        rng, valid = self.rng, self.usually("8, 32", "7, 32", "table[1] % 9, 32", "8, 19")
+        self.emit(f"t = pypto.view(a, [8, 32], [{rng.choice([0, 60])}, 0], valid_shape=[{valid}])")
+        if rng.random() < 0.5:
+            other = self.usually(rng.choice(["2.0", "c[0:1, 0:8]", "c[0:32, 0:1]", "p"]), "c[0:32, 0:8]")
+            self.emit("p = pypto.transpose(t, 0, 1)")
+            self.emit(f"p = p * {other} + 1.0")
+            self.emit(f"u = {self.usually('p.T', 'p.T + pypto.sum(p, 1, True).T', 'p[0:8, :].T')}")
+        else:
+            self.emit(f"p = t * {rng.choice(['2.0', 'pypto.sum(t, 1, True)', 'c[0:8, 0:1]'])} + 1.0")
+            self.emit(f"g = pypto.reshape(p, [8, 2, 16], valid_shape=[{self.usually(8, 5, 'table[1] % 9')}, 2, 16])")
+            self.emit("u = pypto.reshape(g - pypto.amax(g, -1, True), [16, 16])")
+        self.emit(self.usually("pass", "a[0:, :] = c[0:4, :]"))
+        self.emit(f"pypto.assemble(u, [0, 0], {rng.choice('dda')})")
+        self.emit("flat = pypto.reshape(b, [b.shape[0] * b.shape[1]], inplace=True)")
+        picked = "pypto.gather(t + 1.0, 1, pypto.cast(pypto.abs(c[0:8, 0:1]), DT_INT32))"
+        self.emit(f"flat[3:] = pypto.sum({rng.choice(['t + 1.0', picked])}, -1) * 2.0")
+
+    def lopsided(self):
+        """A tall matrix by a few vectors, which may be computed as its transpose."""
+        rng, rows, depth = self.rng, self.rng.choice([24, 40, 61]), self.rng.choice([16, 29])
+        columns, dtype = rng.choice([1, 1, 2, 5, 8]), rng.choice([FP32, FP32, "DT_BF16"])
+        valid = f"{rng.choice([rows, 'table[1] * 5'])}, {self.usually(depth, depth - 3)}"
+        self.emit(f"w = pypto.view(a, [{rows}, {depth}], [{self.usually(0, -2, 30)}, 0], valid_shape=[{valid}])")
+        valid = f"{depth}, {self.usually(columns, 'table[2] % 3')}"
+        self.emit(f"x = pypto.view(c, [{depth}, {columns}], [0, 1], valid_shape=[{valid}])")
+        self.emit(f"w, x = pypto.cast({rng.choice(['w', 'w + 1.0'])}, {dtype}), pypto.cast(x, {dtype})")
+        self.emit(f"y = pypto.matmul(w, {rng.choice(['x', 'x.T, b_trans=True'])}, out_dtype={FP32})")
+        self.emit(f"pypto.assemble({rng.choice(['y', 'y - pypto.amax(y, -1, True)'])}, [1, 0], {rng.choice('ddab')})")
 
     def tall(self):
         """Reductions down the columns of a tile that is declared tall enough to be split."""

@@ -81,6 +81,7 @@ LAYOUTS = {
     "transpose": lambda x: (x.T * 2, x.reshape(2, 3, 2).permute(2, 0, 1)),
     "slices": lambda x: (x[1:, 1:3] * x[:2, :2], x[:, ::2], x[1], x[None, :, 2]),
     "flip and roll": lambda x: (x.flip(1), x.roll(1, 1), x.repeat(2, 2), x[:, :1].expand(3, 5)),
+    "repeats": lambda x: (x.repeat_interleave(2, 0), (x * x).repeat_interleave(3, 1)[:, :9], (x.T * x.T).T),
     "concat": lambda x: (pypto.concat([x, x * x], 0), pypto.concat([x[:, :1], x], 1)),
     "pad": lambda x: (pypto.pad(x, [0, 3], value=2.0), x.triu(), x.tril(-1)),
     "view": lambda x: pypto.view(x, [2, 8], [2, 1], valid_shape=[1, 2]).sum(-1),

@@ -8,6 +8,7 @@ from pypto import DT_FP32, DYNAMIC, STATIC, Tensor
 from pypto.backends.cpu import memory
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.processor import host
+from pypto.backends.cpu.short_rows import lengthened
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
 from pypto.passes.causes import Ordering
@@ -255,3 +256,43 @@ def test_a_product_takes_its_epilogue_across_a_reshape():
     result = scheduled(kernel, *matrices(2, 128, 128), torch.empty(128, 4, 32))
     assert [bool(group.head) for group in found(Group, result)].count(True) == 1
     assert scratch(result) < 128 * 128
+
+
+def test_pairs_go_down_the_lanes():
+    def kernel(x: Tensor, out: Tensor):
+        out[:] = torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(1) * x
+
+    (group,) = map(lengthened, found(Group, scheduled(kernel, *matrices(2))))
+    assert {stage.column.limit for stage in group.stages} == {64}
+
+
+def test_transposes_around_arithmetic_cancel():
+    def kernel(x: Tensor, y: Tensor, out: Tensor):
+        out[:] = (x.T * y[0:1, :] + 1.0).T
+
+    (group,) = found(Group, scheduled(kernel, *matrices(3, 128, 128)))
+    assert not group.head
+
+
+def test_arithmetic_ahead_of_a_split_into_groups_is_not_stored():
+    def kernel(x: Tensor, z: Tensor, out: Tensor):
+        groups = (x * z.sigmoid()).view(256, 2, 64)
+        out[:] = (groups / groups.sum(-1, keepdim=True)).view(256, 128)
+
+    assert scratch(scheduled(kernel, *matrices(3))) == 0
+
+
+def test_what_a_sparse_gather_reads_is_not_stored():
+    def kernel(x: Tensor, classes: Tensor, out: Tensor):
+        out[:] = x.log_softmax(-1).gather(1, classes)
+
+    classes = torch.randint(0, 128, (256, 1))
+    assert scratch(scheduled(kernel, *matrices(1), classes, torch.empty(256, 1))) <= 2 * 256 * 4
+
+
+def test_quantised_weights_on_the_left_are_not_stored():
+    def kernel(codes: Tensor, scales: Tensor, x: Tensor, out: Tensor):
+        out[:] = (codes.float() * scales) @ x
+
+    codes, columns = torch.ones(512, 512, dtype=torch.int8), matrices(3, 512, 1)
+    assert scratch(scheduled(kernel, codes, *columns)) <= 512 * 4

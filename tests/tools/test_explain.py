@@ -71,3 +71,14 @@ def test_listings():
     assert "== LLVM IR ==" not in softmax.explain(*arguments, show="ir")
     with pytest.raises(pypto.error.FeError, match="not 'ptx'"):
         softmax.explain(*arguments, show="ptx")
+
+
+def test_a_function_that_comes_through_torch_has_the_users_line():
+    @pypto.jit
+    def kernel(x: pypto.Tensor, out: pypto.Tensor):
+        normal = torch.nn.functional.layer_norm(x, (8,))
+        out[:] = normal
+
+    text = kernel.explain(torch.ones(4, 8), torch.ones(4, 8))
+    assert "normal = torch.nn.functional.layer_norm" in text
+    assert "overrides.py" not in text

@@ -19,6 +19,7 @@ _REPEATEDLY = ("once", "again")  # two made-up readers, which mark a tile as rea
 _BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are products, by the layout that they accept
 _WHOLE = (ir.Reduce, ir.Scan, ir.Sort, ir.Matmul)
 _LARGE = 1 << 18  # elements
+_SPARSE = 16  # a gather that takes one element in so many
 _MAX_INPUTS = 24  # tiles in memory that one expression reads
 _CHEAP_SCALAR = 14  # instructions, which each row may repeat: a division and a square root, say
 
@@ -196,6 +197,8 @@ def _through(remap: ir.Remap, readers: set[Hashable]) -> set[Hashable]:
     if readers & {_BY_ROWS, _EITHER_WAY}:
         keeps_place = remap.index[-2:] == ir.axes(remap.shape)[-2:]
         return readers if keeps_place else {*_REPEATEDLY, _BY_ROWS}
+    if remap.lookups and _SPARSE * math.prod(remap.shape) <= math.prod(remap.source.shape):
+        return set()  # the few elements that it takes are computed again
     if remap.lookups or not used.issuperset(_long_axes(remap)):
         return set(_REPEATEDLY)
     return {(remap, reader) for reader in readers} if len(readers) == 1 else set(_REPEATEDLY)

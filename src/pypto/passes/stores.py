@@ -14,7 +14,7 @@ from collections import Counter
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ZERO, as_exprs
+from pypto.ir.expr import ONE, ZERO, as_exprs
 from pypto.ir.traverse import buffer_read, buffer_written, operands, with_blocks
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.tails import MAX_COPIED, PointwiseTail
@@ -23,7 +23,7 @@ from pypto.passes.target import Target
 MIN_PIECE_COLUMNS = 16  # narrower pieces would leave the vectors of an epilogue part empty
 
 
-def align_stores(program: ir.Program, _: Target) -> ir.Program:
+def align_stores(program: ir.Program, target: Target) -> ir.Program:
     nodes, memory = list(ir.walk(program.body)), program.aliases.group
     uses = Counter(operand for node in nodes for operand in operands(node))
     accesses = Counter(memory(x) for node in nodes for x in (buffer_read(node), buffer_written(node)) if x)
@@ -41,6 +41,7 @@ def align_stores(program: ir.Program, _: Target) -> ir.Program:
                 # Iterations that see one memory in two shapes cannot be proved independent.
                 may_reshape = node in outermost or accesses[memory(node.ref.buffer)] == 1
                 replacement = _by_pieces(node, epilogue) or (_before_reshape(node, epilogue) if may_reshape else None)
+                replacement = replacement or (_before_squeeze(node, epilogue) if target.stores_by_rows else None)
                 changed |= bool(replacement)
             result += replacement or [with_blocks(node, aligned)]
         return result
@@ -126,6 +127,15 @@ def _before_reshape(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None
     ref = dataclasses.replace(store.ref, shape=(*store.ref.shape[:-count], *valid[kept:]))
     places = (*store.index[:-count], *ir.axes(source.shape)[kept:])
     return [*tiles, dataclasses.replace(store, ref=ref, index=places, value=tiles[-1])]
+
+
+def _before_squeeze(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None:
+    """What a reduction leaves of each row is stored by that row."""
+    value, squeezes = store.value, (x for x in epilogue.inputs if isinstance(x, ir.Remap) and _is_computed_reshape(x))
+    if not any(x.source.shape == (*value.shape, 1) for x in squeezes):
+        return None
+    tiles = epilogue.at((*value.shape, 1), (*value.valid, ONE), ir.axes(value.shape), {})
+    return [*tiles, dataclasses.replace(store, value=tiles[-1])]
 
 
 def _is_computed_reshape(remap: ir.Remap) -> bool:

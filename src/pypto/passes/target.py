@@ -30,6 +30,7 @@ class Target:
     inline_depth: int  # the longest chain of operations that is evaluated as one expression
     min_transpose: int  # the least side of a transpose that is done in blocks
     masks_operands: bool  # a product reads operands of any layout in place, even where they overhang their buffers
+    stores_by_rows: bool  # a value for each row is stored by the group that reduces the row, and not as vectors later
     isolates_scatters: bool  # each is a group by itself
     computed_operand: float  # the elements from which a product's right operand is computed in place, and never stored
     group_stages: int  # the most stages in a group

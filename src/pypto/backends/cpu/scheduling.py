@@ -41,6 +41,7 @@ def target_for(processor: Processor) -> Target:
         inline_depth=40,  # bounds recursion and register pressure
         min_transpose=8,
         masks_operands=False,
+        stores_by_rows=False,
         isolates_scatters=False,
         computed_operand=COMPUTED_OPERAND,
         group_stages=24,  # compile time grows faster than the size of a function

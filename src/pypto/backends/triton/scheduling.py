@@ -23,6 +23,7 @@ TARGET = Target(
     inline_depth=40,
     min_transpose=8,
     masks_operands=True,
+    stores_by_rows=True,
     isolates_scatters=True,
     computed_operand=1,
     group_stages=24,
