@@ -1,6 +1,7 @@
 """Writes that go nowhere, and padding that is made valid. A line that must draw a warning ends in an arrow."""
 
 import datetime
+import pathlib
 import random
 import time
 import warnings
@@ -356,6 +357,7 @@ PYTHONS, NUMPYS = random.Random(0), np.random.default_rng(0)
 def frozen_values():
     yield time.time()  # <-
     yield datetime.datetime.now().second  # <-
+    yield len(pathlib.Path(__file__).read_bytes())  # <-
     yield random.random()  # <-
     yield random.randint(0, 5)  # <-
     yield PYTHONS.uniform(0, 1)  # <-

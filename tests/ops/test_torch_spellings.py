@@ -326,3 +326,30 @@ def test_a_check_for_ascend_reports_each_spelling_once():
         "Ascend PyPTO refuses `Tensor.sum` on these operands",
         "on DAV_2201, `where` counts a Python float as FP32, unlike the other choice",
     ]
+
+
+QUESTIONS = [
+    lambda x: x.shape == (4, 8),
+    lambda x: x.shape != (4, 8),
+    lambda x: x.shape == (8, 4),
+    lambda x: x.shape[:1] == torch.Size([4]),
+    lambda x: (1,) + x.shape[:-1] + (2, 4) == (1, 4, 2, 4),  # noqa: RUF005
+    lambda x: x.shape.numel() == 32,
+    lambda x: x.dtype is torch.float32,
+    lambda x: x.dtype is not torch.float32,
+    lambda x: x.dtype is torch.float16,
+    lambda x: x.dtype in {torch.float16, torch.float32},
+    lambda x: x.dtype in {torch.float16, torch.bfloat16},
+    lambda x: {torch.float32: True}.get(x.dtype, False) and {torch.float32: True}[x.dtype],
+]
+
+
+def test_shapes_and_dtypes_compare_as_torchs_do():
+    @pypto.jit
+    def ask(x: pypto.Tensor, out: pypto.Tensor):
+        assert x.shape == [4, 8] and x.dtype is pypto.DT_FP32
+        for number, question in enumerate(QUESTIONS):
+            out[number] = int(question(x))
+
+    ask(x := torch.zeros(4, 8), out := torch.zeros(len(QUESTIONS), dtype=torch.int32))
+    assert out.tolist() == [question(x) for question in QUESTIONS]

@@ -139,3 +139,14 @@ def test_debug_print_and_the_profile(backend, capsys):
     assert capsys.readouterr().out == "row 0 [0 2]\nrow 1 [4 6]\n"
     assert [measure.runs for site, measure in profile.kernels["double"].sites.items() if "mul" in site.work] == [2]
     assert "x[row] = x[row] * 2" in profile.table()
+
+
+def test_a_reduction_that_drops_its_axis_is_stored_with_its_row(backend):
+    @pypto.jit
+    def entropy(x: pypto.Tensor, out: pypto.Tensor):
+        log_odds = x.log_softmax(-1)
+        out[:] = -(log_odds.exp() * log_odds).sum(-1)
+
+    entropy(x := randn(12, 5000), out := torch.zeros(12))
+    torch.testing.assert_close(out, torch.distributions.Categorical(logits=x).entropy())
+    assert entropy.explain(x, out).count("tl.store(") == 1

@@ -7,11 +7,12 @@ import importlib
 import operator
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, Protocol, cast
 
 from pypto.frontend import advice, helpers
 from pypto.frontend.reads import Reads
+from pypto.ir.dtype import TWINS, DataType
 from pypto.language.loops import is_loop
 from pypto.language.state.places import UNBOUND, class_member, is_absent
 from pypto.language.state.reach import is_atom, is_plain, is_users
@@ -79,7 +80,7 @@ class _Subscripted:
 
     def __getitem__(self, key: Any) -> Any:
         advice.require_concrete(self._owner, key)
-        value, proxy = UNBOUND, None
+        key, value, proxy = as_key(self._owner, key), UNBOUND, None
         if isinstance(self._owner, dict) and is_plain(key) and key not in self._owner:
             self._trace.note_absent(self._owner, key)  # though it may have a default
         try:
@@ -96,7 +97,7 @@ class _Subscripted:
                 self._trace.note_absent(self._owner, _from_front(self._owner, key))
 
     def __contains__(self, key: object) -> bool:
-        is_there = key in self._owner
+        is_there = (key := as_key(self._owner, key)) in self._owner
         if is_plain(key) and self._reads.is_tracked(self._owner) and isinstance(self._owner, Mapping):
             self._reads.note(self._owner, ("in", key), functools.partial(operator.contains, self._owner, key), is_there)
         else:
@@ -134,6 +135,18 @@ def _from_front(owner: object, key: Any) -> object:
 def subscripted(owner: object) -> Any:
     """`owner`, in `owner[key]` and in `key in owner`."""
     return owner if is_atom(type(owner)) or not (trace := active()) else _Subscripted(trace, owner)
+
+
+def as_key(container: object, key: Any) -> Any:
+    """Our dtypes equal torch's, but hash otherwise."""
+    if isinstance(key, DataType) and isinstance(container, Mapping | Set) and key not in container:
+        return twin if (twin := TWINS.get(key)) and twin in container else key
+    return key
+
+
+def identified(value: object) -> object:
+    """An operand of `is`, where a dtype of ours is torch's."""
+    return TWINS.get(value, value) if isinstance(value, DataType) else value
 
 
 def assigning(owner: object, name: Any, is_read_first: bool) -> object:

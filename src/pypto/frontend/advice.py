@@ -13,6 +13,7 @@ from pypto.ir.dtype import DataType
 from pypto.language.misfits import ARRAY_REMEDY, ELEMENTS_REMEDY, SCALAR_REMEDY
 from pypto.language.ops.operands import OPERATION_NAMES
 from pypto.language.scalar import is_symbolic
+from pypto.language.sizes import Sizes
 from pypto.language.tensor import Tensor
 
 _NO_AUTOGRAD = "A kernel records no gradients. Compute them as tensors, or pass them in as parameters"
@@ -34,7 +35,7 @@ def advised(target: Any, arguments: Sequence[Any], callee: Any) -> Any:
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:
-    return [item for each in values for item in (each if type(each) in (list, tuple) else [each])]
+    return [item for each in values for item in (each if type(each) in (list, Sizes, tuple) else [each])]
 
 
 def _remedy(target: Any, library: str, given: Sequence[Any]) -> str | None:

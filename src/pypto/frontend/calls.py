@@ -16,10 +16,12 @@ import torch
 
 from pypto.frontend import advice, helpers, traced_numbers
 from pypto.frontend.accesses import (
+    as_key,
     assigning,
     attribute,
     catching,
     decided,
+    identified,
     imported,
     looked_up,
     note_change,
@@ -30,6 +32,7 @@ from pypto.frontend.accesses import (
     used,
     yielded,
 )
+from pypto.frontend.definitions import users_frame
 from pypto.frontend.reads import ARRAYS, Reads
 from pypto.frontend.source import is_rewritten
 from pypto.language import floats, scalar
@@ -119,6 +122,8 @@ def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
         overloads = getattr(target, "registry", {}).values() if isinstance(target, types.FunctionType) else ()
         reads.survey([target, *overloads, *arguments], frozenset([] if isinstance(target, type) else ["forward"]))
         return target if isinstance(target, type) else functools.partial(_tracking_result, reads, target)
+    if (target is eval or target is exec) and arguments:
+        _survey_text(reads, *arguments)
     if isinstance(target, types.BuiltinMethodType) and not isinstance(target.__self__, types.ModuleType | None):
         note_change(trace, target.__self__, None)
         arguments = arguments if target.__name__ in _WRITERS else [target.__self__, *arguments]
@@ -128,6 +133,15 @@ def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
         reads.use(argument, deeply=not is_shallow or any(callable(x) and not _reports(x) for x in arguments))
     _warn_of_iterators(trace, target, arguments)
     return functools.partial(_tracking_result, reads, target) if isinstance(target, weakref.ref) else target
+
+
+def _survey_text(reads: Reads, source: Any, *namespaces: Any) -> None:
+    """What `eval` runs is a helper without source, which sees its caller's names unless it is given others."""
+    frame = users_frame()
+    assert frame
+    code = source if isinstance(source, types.CodeType) else compile(source.lstrip(), "<string>", "exec")
+    reads.track(frame.f_globals)
+    reads.evaluate(code, [x for x in namespaces if isinstance(x, Mapping)] or [frame.f_globals, frame.f_locals])
 
 
 def _reports(function: object) -> bool:
@@ -166,8 +180,9 @@ def _is_getter(target: Any, arguments: Sequence[Any], reads: Reads) -> bool:
 
 
 def _get(trace: Trace, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
-    value, reads = getter(*args, **kwargs), tracer_of(trace).reads
     owner = args[0] if getter is len else getattr(getter, "__self__", None)
+    args = (*(as_key(owner, key) for key in args[:1]), *args[1:])
+    value, reads = getter(*args, **kwargs), tracer_of(trace).reads
     if id(getter) in _GETTERS or reads.is_tracked(owner):
         how = getter.__name__, *(x if is_plain(x) else id(x) for x in (*args, *kwargs.items()))
         reads.note(owner, how, functools.partial(getter, *args, **kwargs), value)
@@ -195,6 +210,6 @@ _REPLACED: dict[int, Callable[..., Any]] = {
     id(setattr): lambda owner, name, value: setattr(assigning(owner, name, False), name, value),
 }
 
-_HOOKS = attribute, subscripted, assigning, used, yielded, tested, decided, catching, imported, call
+_HOOKS = attribute, subscripted, assigning, used, yielded, tested, decided, catching, imported, identified, call
 _OWN = {each.__name__: each for each in _HOOKS}
 HOOKS = types.CellType(types.SimpleNamespace(**vars(statements) | _OWN, repetitions=repetitions))

@@ -17,7 +17,7 @@ import operator
 import os
 import pickle
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,7 +32,8 @@ from pypto.language.state.places import UNBOUND, Name, attributes_of, class_memb
 from pypto.language.state.reach import Reach, is_atom, is_plain, is_users, members_of, names_in
 
 ARRAYS = (torch.Tensor, np.ndarray)
-_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, types.MappingProxyType)
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, types.MappingProxyType, *_VIEWS)
 _ROUTINES = (types.FunctionType, types.MethodType, partial)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _FEW = 16  # elements of an array that is guarded for being in a container
@@ -96,6 +97,15 @@ class Reads:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name not in own and Name(cell).get() is not UNBOUND:
                 self._bind(cell, name="", read=partial(getattr, cell, "cell_contents"))
+
+    def evaluate(self, code: types.CodeType, scopes: Sequence[Mapping[str, Any]]) -> None:
+        """All that `eval` may read, through the names in those scopes."""
+        names = names_in(code).attributes
+        found = [(scope, name) for scope in scopes for name in sorted(names & scope.keys())]
+        for scope, name in found:
+            if self.is_tracked(scope):
+                self._bind(scope, name, partial(scope.get, name, UNBOUND))
+        self.survey([scope[name] for scope, name in found], names)
 
     def _bind(self, owner: object, name: str, read: Callable[[], object]) -> None:
         if not (isinstance(value := read(), types.ModuleType) and not is_users(value)):
@@ -203,7 +213,7 @@ class Reads:
     def survey(self, roots: Iterable[object], names: frozenset[str] = frozenset()) -> None:
         """Guards all that may be read by the code among `roots`, which runs as it stands."""
         roots = [x for x in roots if not is_atom(type(x)) and not (type(x) is types.FunctionType and is_rewritten(x))]
-        key = tuple(id(x) if self.is_tracked(x) else type(x) for x in roots)
+        key = names, *(id(x) if self.is_tracked(x) else type(x) for x in roots)
         if not roots or key in self._surveyed:
             return
         if all(self.is_tracked(x) for x in roots):

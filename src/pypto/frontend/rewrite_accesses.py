@@ -94,6 +94,8 @@ class AccessRewriter(ast.NodeTransformer):
                 node.comparators = [_hook("subscripted", node.comparators[0])]
             case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant(value=None)]):
                 node.left = _hook("compared_with_none", node.left, ast.Constant(getattr(node.left, "id", "")))
+            case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[other]):
+                node.left, node.comparators = _hook("identified", node.left), [_hook("identified", other)]
             case ast.Compare() if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
                 node.left, node.comparators = _used(node.left), [_used(each) for each in node.comparators]
         for field in choices:

@@ -1,4 +1,4 @@
-"""Clocks and random numbers. A trace reads one once, and the kernel would seem to read it at every call."""
+"""Clocks, files and random numbers. A trace reads one once, and the kernel would seem to read it at every call."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from pypto.language.recorder import current, warn
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
 _ALWAYS = {id(getattr(time, name + unit)) for name in _CLOCKS for unit in ("", "_ns")}
-_ALWAYS |= {id(each) for each in (os.urandom, uuid.uuid1, uuid.uuid4)}
+_ALWAYS |= {id(each) for each in (os.urandom, uuid.uuid1, uuid.uuid4, open, input)}
 _UNLESS_GIVEN_ONE = (random.Random, np.random.RandomState, np.random.default_rng, time.localtime, time.gmtime)
 _UNLESS_GIVEN = {id(each) for each in _UNLESS_GIVEN_ONE}  # a seed, or a time
 _TORCH = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal", "bernoulli")
@@ -48,10 +49,12 @@ class VolatileCalls:
             return
         if id(target) in _TORCH_DRAWS or (isinstance(owner, torch.Tensor) and name in _TORCH_METHODS):
             owner = next((x for x in arguments if isinstance(x, torch.Generator)), torch.default_generator)
+        is_file = isinstance(owner, Path) and name in ("open", "read_text", "read_bytes")
         is_clock = owner in (datetime.datetime, datetime.date) if isinstance(owner, type) else False
         if (
             id(target) in _ALWAYS
             or (id(target) in _UNLESS_GIVEN and not is_given)
+            or is_file
             or (is_clock and name in ("now", "utcnow", "today"))
             or (isinstance(owner, _GENERATORS) and self._varies(owner))
         ):

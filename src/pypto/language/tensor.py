@@ -14,6 +14,7 @@ from pypto.language.declaration import Declaration, Extent, as_ours, checked_sha
 from pypto.language.enums import CachePolicy, TileOpFormat
 from pypto.language.methods import TensorMethods
 from pypto.language.scalar import SymbolicScalar, SymInt, from_expr, is_scalar
+from pypto.language.sizes import Sizes
 from pypto.language.state.contents import Contents, TensorObject
 from pypto.language.state.variable import Variable
 from pypto.language.storage import Storage
@@ -103,8 +104,8 @@ class Tensor(TensorMethods, TensorObject):
     def shape(self) -> list[Any]:
         """An int for each static axis and a SymbolicScalar for each dynamic one."""
         if (storage := self._typed_by()) is None:
-            return self.declared.symbolic_shape
-        return [] if self.is_empty() else [from_expr(extent) for extent in storage.shape]
+            return Sizes(self.declared.symbolic_shape)
+        return Sizes([] if self.is_empty() else map(from_expr, storage.shape))
 
     @property
     def valid_shape(self) -> list[SymbolicScalar]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from pypto.language.sizes import Sizes
 from pypto.language.state.places import UNBOUND, Attribute, Item, Name, Place, attributes_of, class_member
 from pypto.language.state.reach import CELL, Reach, is_atom, is_plain
 
@@ -117,7 +118,7 @@ def _is_traced(value: Any) -> bool:
 
 
 def _has_attributes(value: object) -> bool:
-    return type(value) not in (list, tuple, dict, types.CellType, types.MethodType)
+    return type(value) not in (list, Sizes, tuple, dict, types.CellType, types.MethodType)
 
 
 def _items_of(value: Any) -> Any:

@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from pypto.language.sizes import Sizes
+
 
 class _Unbound:
     def __repr__(self) -> str:
@@ -114,7 +116,7 @@ def is_absent(value: object) -> bool:
 
 def structure(value: Any) -> tuple[object, ...] | None:
     """Equal for containers whose items correspond. None for a leaf, which is anything else."""
-    kind = type(value)
+    kind = list if type(value) is Sizes else type(value)
     if kind is dict:
         return kind, *value
     is_sequence = kind in (list, tuple) or (isinstance(value, list | tuple) and hasattr(kind, "_make"))
