@@ -77,7 +77,7 @@ class _Multiplier:
         self._b = OperandFunction(f, product.operands[1], self._dtype, self._lanes)
         (self._rows, self._left, self._right, self._depth), (self._a, self._c) = f.integers(4), f.pointers(2)
         # A tile that may have any few rows valid takes them four at a time.
-        tallest = 8 if product.extents[-2].is_const and self._registers > 16 else 4
+        tallest = 8 if product.extents[-2].is_const else 4
         self._height = math.ceil(most_rows / math.ceil(most_rows / tallest))
         self._a_pitch = _a_pitch(product)
 
@@ -114,7 +114,9 @@ class _AlongK(_Multiplier):
         self._scheme = scheme_for(self.f.processor, self._product.operands[1].term.dtype)
         self._element = BF16 if self._scheme.element is BF16 else self._dtype
         f, b, period, in_pairs = self.f, self._b, self._period(), self._element is BF16
-        count = min(4, (self._registers * 3 // 4 - 2 * (self._registers < 32)) // self._height)
+        # Of 16 registers, unpacking a weight takes a good part, and more if its scale changes along K.
+        spare = 0 if self._registers > 16 else 6 if divisors(b.term, b.k) else 2
+        count = max(1, min(self._registers // 8, (self._registers * 3 // 4 - spare) // self._height))
         step = b.variable("step", (b.k.high + 1) // period.length - 1)
         # Columns at constant distances share their address registers. The last few then overlap those before.
         are_enough = self._product.extents[-1].low >= count

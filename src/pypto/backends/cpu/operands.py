@@ -149,6 +149,8 @@ class OperandLanes(Columns):
                 half.dtype in HALVES and small.dtype in SMALL_INTEGERS
             ):
                 return maths.cast(self.value(small), term.dtype, Rounding.EVEN, False)
+            case Convert(source=Apply() as code) if term.dtype is FP32 and _is_code(code):
+                return (self._index(code) & 15).convert(FP32)  # both nibbles share the widening
             case Convert() if self.may_overflow and (factors := rounded_factors(term)):
                 return self._rounded_product(*map(self.value, factors))
             case Convert() if (wide := rounded_to_bf16(term)) and _has_short_nans(wide):
@@ -222,6 +224,9 @@ class _Table(OperandLanes):
         if isinstance(term, Access) and self.var in term.vars:
             return self.read(term)
         return self._arithmetic_on_lanes(term) if self.var in term.vars else self.row.value(term).splat(self.lanes)
+
+    def _index(self, code: Term) -> Value:
+        return self.value(code).convert(INT32)
 
     def _rounded_product(self, whole: Value, scale: Value) -> Value:
         """The multiples of the codes are constants, and exact."""
