@@ -57,15 +57,16 @@ def project(x, gain, w_qkv, cos, sin, keys, values, layer, epsilon, tile):
     return queries, group
 
 
-def attend(queries, group, keys, values, layer):
+def attend(queries, group, keys, values, layer, tile):
     """Causal attention with a running softmax. The queries are those of the cache's last rows."""
     rows, (_, shared, length, dim) = queries.shape[2], keys.shape
+    height = min(tile * group, QUERIES)
     past, results = length - rows // group, pypto.tensor(queries.shape, DT_FP32)
     for h in pypto.loop(shared):
-        for r in pypto.loop(0, rows, QUERIES):
-            q = pypto.view(queries, [1, 1, QUERIES, dim], [0, h, r, 0])
-            column = [1, 1, QUERIES, 1]
-            live_column, visible = [*q.valid_shape[:3], 1], (past + (r + QUERIES - 1) // group + 1).min(length)
+        for r in pypto.loop(0, rows, height):
+            q = pypto.view(queries, [1, 1, height, dim], [0, h, r, 0])
+            column = [1, 1, height, 1]
+            live_column, visible = [*q.valid_shape[:3], 1], (past + (r + height - 1) // group + 1).min(length)
             peak = pypto.full(column, float("-inf"), DT_FP32, valid_shape=live_column)
             total = pypto.full(column, 0.0, DT_FP32, valid_shape=live_column)
             weighted = pypto.full(q.shape, 0.0, DT_FP32, valid_shape=q.valid_shape)
@@ -74,7 +75,7 @@ def attend(queries, group, keys, values, layer):
                 k = pypto.cast(pypto.view(keys, [1, 1, KEYS, dim], corner, valid_shape=live), DT_FP32)
                 v = pypto.cast(pypto.view(values, [1, 1, KEYS, dim], corner, valid_shape=live), DT_FP32)
                 first_row = (pypto.arange(KEYS) + (s - past)) * group  # that may see each key
-                future = first_row > pypto.reshape(pypto.arange(QUERIES) + r, column)
+                future = first_row > pypto.reshape(pypto.arange(height) + r, column)
                 scores = pypto.matmul(q, k, DT_FP32, b_trans=True) + pypto.where(future, float("-inf"), 0.0)
                 new_peak = pypto.maximum(peak, pypto.amax(scores, -1, keepdim=True))
                 weights, decay = pypto.exp(scores - new_peak), pypto.exp(peak - new_peak)
@@ -129,7 +130,7 @@ def transform(
         w_qkv, w_out = select(layer, qkv, qkv_scales), select(layer, out, out_scales)
         w_gate_up, w_down = select(layer, gate_up, gate_up_scales), select(layer, down, down_scales)
         queries, group = project(x, attention_gain[layer], w_qkv, cos, sin, keys, values, layer, epsilon, tile)
-        attended = attend(queries, group, keys, values, layer)
+        attended = attend(queries, group, keys, values, layer, tile)
         feed_forward(x, attended, w_out, mlp_gain[layer], w_gate_up, w_down, epsilon, tile)
 
 
