@@ -136,7 +136,8 @@ class _AlongK(_Multiplier):
                 scalars = b.tabulate(itertools.chain(*whole), step, self._depth / period.length)
                 with f.loop(0, self._depth / period.length) as b.frame.values[step]:
                     b.look_up(scalars, b.frame.values[step])
-                    b.prefetch([*itertools.chain(*whole)], {n: n.expr + ahead for n in starts}, level=2)
+                    if self._height > 1 or not isinstance(b.term, terms.Access):  # bare loads run ahead by themselves
+                        b.prefetch([*itertools.chain(*whole)], {n: n.expr + ahead for n in starts}, level=2)
                     start = a.at(b.frame.values[step] * period.length, self._element)
                     for number in range(0, len(whole[0]), 1 + in_pairs):
                         place = start.at(number * self._lanes, self._element)
