@@ -229,3 +229,35 @@ def test_in_blocks_of_rows(backend, name, block, monkeypatch):
 )
 def test_a_maximum_that_does_not_cancel_keeps_its_gradient(function):
     gradcheck(function, positive(4, 4))
+
+
+@torch.no_grad()
+def largest(x):
+    return x.abs().amax(-1, keepdim=True)
+
+
+def scaled_in_a_block(x):
+    with torch.no_grad():
+        scale = x.square().sum()
+        with torch.enable_grad():
+            followed = x * 3
+    return x / scale + followed
+
+
+STOPPED = {
+    "straight through": lambda x: x + (x.round() - x).detach(),
+    "a factor": lambda x: x.detach().T @ x,
+    "a helper": lambda x: x / largest(x),
+    "a block": scaled_in_a_block,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", STOPPED)
+def test_detach_and_no_grad_stop_a_gradient(backend, name, dtype):
+    x = (torch.randint(1, 9, (4, 4)) / 4).to(dtype).requires_grad_()
+    kernel = derived(STOPPED[name], [x])
+    with torch.no_grad():  # the trace serves the later call too
+        kernel(x)
+    (found,), expected = torch.autograd.grad(sum(each.sum() for each in kernel(x)), x), STOPPED[name](x)
+    torch.testing.assert_close(found, torch.autograd.grad(expected.sum(), x)[0])

@@ -35,7 +35,7 @@ from pypto.frontend.accesses import (
 from pypto.frontend.definitions import users_frame
 from pypto.frontend.reads import ARRAYS, Reads
 from pypto.frontend.source import is_rewritten
-from pypto.language import floats, scalar
+from pypto.language import floats, grad_modes, scalar
 from pypto.language.loops import is_loop, repetitions
 from pypto.language.ops import indexing
 from pypto.language.recorder import warn
@@ -167,6 +167,8 @@ def _tracking_result(reads: Reads, function: Callable[..., Any], /, *args: Any, 
 
 
 def _is_getter(target: Any, arguments: Sequence[Any], reads: Reads) -> bool:
+    if target is torch.is_grad_enabled and grad_modes.is_followed.get():
+        return False
     if target is len:
         return any(map(reads.is_tracked, arguments))
     if not isinstance(target, types.BuiltinMethodType | types.MethodType):

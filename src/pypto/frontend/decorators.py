@@ -46,6 +46,7 @@ class JitKernel:
     """A kernel. Call it with torch tensors, or with `from_torch` results, and with constants."""
 
     __name__: str
+    _variants_class = Variants
 
     def __init__(self, function: types.FunctionType, groups: Groups, definition: Definition | None = None) -> None:
         if not isinstance(function, types.FunctionType):
@@ -179,7 +180,7 @@ class JitKernel:
         if (variants := self._variants.get(form)) is None:
             with _blaming_the_call():
                 parameters = Parameters(self._function, self._definition, form)
-            variants = self._variants.setdefault(form, Variants(self._function, parameters, self._groups))
+            variants = self._variants.setdefault(form, self._variants_class(self._function, parameters, self._groups))
         return variants
 
     def _checked(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variants, Arguments]:

@@ -13,13 +13,25 @@ from pypto.error import type_error
 from pypto.frontend import autograd, gradients, launcher, recording, tracers
 from pypto.frontend.call_forms import CallForm, tensors_first
 from pypto.frontend.decorators import JitKernel
-from pypto.frontend.variants import Given
+from pypto.frontend.parameters import Arguments
+from pypto.frontend.traced_numbers import Origin
+from pypto.frontend.variant_cache import Variant
+from pypto.frontend.variants import Given, Variants
 from pypto.ir.aliasing import disjoint
+from pypto.language import grad_modes
 from pypto.runtime import launches, routing
+
+
+class DifferentiableVariants(Variants):
+    def _trace(self, arguments: Arguments, changing: Sequence[Origin]) -> Variant:
+        with grad_modes.followed():
+            return super()._trace(arguments, changing)
 
 
 class DifferentiableKernel(JitKernel):
     """A call that no gradient concerns is a plain kernel's."""
+
+    _variants_class = DifferentiableVariants
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: int | None = None) -> Any:
         """A warm launcher finds the variant, which is most of the cost of a small call."""

@@ -42,6 +42,8 @@ def _sources(node: ir.Node) -> list[Carrier]:
             return []
         case ir.Elementwise() if node.dtype is BOOL or node.opcode in STEPS:
             return []
+        case ir.Bitcast() if node.dtype is node.source.dtype:
+            return []
         case ir.Sort():
             return []
     return [*operands(node)]

@@ -265,7 +265,7 @@ class Cast(Tile):
 
 @dataclass(eq=False)
 class Bitcast(Tile):
-    """The same bits as another dtype of the same size."""
+    """The same bits as a dtype of the same size. If that is the source's own, it only stops the gradient."""
 
     source: Tile
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 from pypto.error import type_error
 from pypto.ir.dtype import FP32, DataType
 from pypto.ir.nodes import Tile
-from pypto.language import misfits, ops, recorder, tiles
+from pypto.language import grad_modes, misfits, ops, recorder, tiles
 from pypto.language.declaration import Declaration, Extent, as_ours, checked_shape
 from pypto.language.enums import CachePolicy, TileOpFormat
 from pypto.language.methods import TensorMethods
@@ -82,6 +82,7 @@ class Tensor(TensorMethods, TensorObject):
     @classmethod
     def of(cls, tile: Tile, dtype: DataType | None = None, format: TileOpFormat | None = None) -> Self:
         """A new tensor. With a 16-bit `dtype`, `tile` may be FP32, which is rounded when something needs that."""
+        tile = tiles.detach(tile) if grad_modes.is_off() else tile
         return cls.holding(Variable.of(tile, dtype or tile.dtype), format)
 
     @classmethod

@@ -123,6 +123,10 @@ def bitcast(tile: Tile, dtype: DataType) -> Tile:
     return tile if dtype is tile.dtype else emit(ir.Bitcast(dtype, tile.shape, tile.valid, tile))
 
 
+def detach(tile: Tile) -> Tile:
+    return emit(ir.Bitcast(tile.dtype, tile.shape, tile.valid, tile)) if tile.dtype.is_float else tile
+
+
 def permute(tile: Tile, order: Sequence[int]) -> Tile:
     """Axis `i` of the result is axis `order[i]` of `tile`."""
     shape = tuple(tile.shape[axis] for axis in order)

@@ -325,5 +325,6 @@ class Lowering:
             case ir.Concat():
                 return self._piece(tile, at, 0)
             case ir.Bitcast():
-                return terms.Reinterpret(tile.dtype, self._term(tile.source, at))
+                source = self._term(tile.source, at)
+                return source if source.dtype is tile.dtype else terms.Reinterpret(tile.dtype, source)
         raise AssertionError(f"{type(tile).__name__} always has memory")

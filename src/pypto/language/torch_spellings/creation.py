@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from pypto.ir import dtype as dt
-from pypto.language import ops
+from pypto.language import ops, tiles
 from pypto.language.ops.operands import Scalar
-from pypto.language.tensor import Tensor
+from pypto.language.tensor import Tensor, require_tensor
 from pypto.language.torch_spellings.pieces import cat, stack
 from pypto.language.torch_spellings.promotion import AnyDtype, aligned, category, converted
 from pypto.language.torch_spellings.shapes import expand, listed
@@ -39,6 +39,13 @@ def to(input: Tensor, *targets: Any, dtype: AnyDtype | None = None, copy: bool =
         elif not isinstance(target, torch.device | int | None):
             dtype = target.dtype if isinstance(target, Tensor) else target
     return ops.clone(converted(input, dtype)) if copy else converted(input, dtype)
+
+
+@spelling("detach")
+def detach(input: Tensor) -> Tensor:
+    result = Tensor.of(tiles.detach(require_tensor(input, "the input of detach").storage.read()), input.dtype)
+    result.contents.is_view = True
+    return result
 
 
 @spelling("full_like")
@@ -77,7 +84,7 @@ spell_each(
         "type": lambda input, dtype: converted(input, dtype),
         "type_as": lambda input, other: converted(input, other.dtype),
         "clone": ops.clone,
-        "contiguous detach": lambda input: input,
+        "contiguous": lambda input: input,
         "is_floating_point": lambda input: category(input.dtype) == category(dt.FP32),
         "element_size itemsize": lambda input: input.dtype.bytes,
         "zeros_like empty_like": _like(0),

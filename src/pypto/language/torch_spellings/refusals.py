@@ -12,7 +12,7 @@ _REMEDIES = {
         "The data would decide its shape. Keep the shape, and mask with pypto.where or count with pypto.one_hot"
     ),
     "tolist numpy cpu cuda npu": "It has values only at run time. Store it in an output, or use pypto.debug_print",
-    "data": "Leave it out: a kernel has no autograd",
+    "data": "Use `detach()`",
     "fill_diagonal_": "Use masked_fill with `torch.diag_embed(x.new_ones(n)).bool()`",
     "backward grad requires_grad requires_grad_": "Write the gradient as a kernel, in a torch.autograd.Function",
     "rand_like randint_like uniform_ random_ bernoulli bernoulli_ exponential_ multinomial gumbel_softmax": (
