@@ -87,6 +87,7 @@ LAYOUTS = {
     "view": lambda x: pypto.view(x, [2, 8], [2, 1], valid_shape=[1, 2]).sum(-1),
     "sort": lambda x: (x.sort(-1)[0], x.topk(2, -1)[0], x.topk(2, 0, largest=False)[0]),
     "clip": lambda x: (pypto.clip(x, 0.3, 0.7), pypto.where(x > 0.5, x * x, -x)),
+    "a maximum in another rank": lambda x: x.T @ x.amax(1),
     "an element": lambda x: x * x[1, 2],
 }
 
@@ -145,6 +146,10 @@ KINKS = {
     "maximum": lambda x: x.maximum(x.flip(1)) + 3 * x.minimum(x.flip(0)),
     "amax": lambda x: x.amax(1) + 3 * x.amin(1),
     "max": lambda x: x.max(1)[0] + 3 * x.min(1)[0] + 5 * x.max(),
+    "several axes": lambda x: x[:2].amax() + 3 * x.view(3, 2, 2).amin((0, 2), True).sum() + 5 * x[:2].max(),
+    "fmax": lambda x: x.fmax(x.flip(1)) + 3 * x.fmin(x.flip(0)),
+    "cummax": lambda x: x.cummax(1)[0] + 3 * x.cummin(0)[0],
+    "xlogy": lambda x: x.xlogy(x.flip(0) + 2),
     "prod": lambda x: x.prod(1),
     "cumprod": lambda x: x.cumprod(1),
     "pow": lambda x: x.pow(2.0) + x.pow(0.0) + x.abs().pow(x.abs() + 1),

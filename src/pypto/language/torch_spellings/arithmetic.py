@@ -95,11 +95,17 @@ def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
 
 
 def x_log_y(x: Tensor, y: Tensor) -> Tensor:
-    return ops.where(ops.logical_and(x == 0, y == y), 0, x * ops.log(y))
+    logarithm = ops.log(y)
+    is_void = ops.logical_and(x == 0, ops.where(ops.isfinite(logarithm), False, y == y))
+    return x * ops.where(is_void, 0, logarithm) + 0.0  # which is never -0.0
 
 
 def _skipping_nan(choose: Binary) -> Binary:
-    return lambda a, b: ops.where(ops.isnan(a), b, ops.where(ops.isnan(b), a, choose(a, b)))
+    def call(a: Tensor, b: Tensor) -> Tensor:
+        with tiles.ties_to("first"):
+            return ops.where(ops.isnan(a), b, ops.where(ops.isnan(b), a, choose(a, b)))
+
+    return call
 
 
 def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:

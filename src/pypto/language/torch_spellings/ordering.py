@@ -15,7 +15,7 @@ from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import lerp
 from pypto.language.torch_spellings.pieces import extent_of, narrow
 from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, real, result_type, working
-from pypto.language.torch_spellings.reductions import Reduction, amax, amin, reduced, running, total
+from pypto.language.torch_spellings.reductions import Reduction, amax, amin, running, total
 from pypto.language.torch_spellings.selection import where
 from pypto.language.torch_spellings.shapes import flatten, reshape, squeeze, with_rank
 from pypto.language.torch_spellings.table import spell_each, spelling
@@ -45,7 +45,7 @@ def _locating(locate: Reduction) -> Callable[..., Tensor]:
 
 
 def _extreme(
-    pairwise: Callable[[Tensor, Tensor], Tensor], reduce: Reduction, locate: Reduction
+    pairwise: Callable[[Tensor, Tensor], Tensor], reduce: Callable[..., Tensor], locate: Reduction
 ) -> Callable[..., Tensor | Ranked]:
     def call(
         input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None
@@ -55,7 +55,7 @@ def _extreme(
         if other is not None:
             return elementwise(pairwise, input, other)
         with tiles.ties_to("shared" if dim is None else "first"):
-            values = reduced(reduce, input, dim, keepdim)
+            values = reduce(input, dim, keepdim)
         return values if dim is None else Ranked(values, _locating(locate)(input, dim, keepdim))
 
     return call
@@ -129,7 +129,8 @@ def _running_extreme(choose: Callable[[Tensor, Tensor], Tensor], side: int) -> C
         values = running(choose, x, dim, side * -math.inf if x.dtype.is_float else x.dtype.int_range[side < 0])
         places = reshape(ops.arange(extent_of(x, dim)), -1, *[1] * (x.dim - 1 - axis_of(dim, x.dim)))
         records = where(ops.where(x != x, True, x == values), places, 0)  # torch gives the last of equal values
-        return Ranked(converted(values, input.dtype), converted(running(ops.maximum, records, dim, 0), INT64))
+        latest = running(ops.maximum, records, dim, 0)
+        return Ranked(ops.gather(input, dim, latest), converted(latest, INT64))
 
     return call
 
@@ -149,8 +150,8 @@ def searchsorted(
 spell_each({"argmax": ops.argmax, "argmin": ops.argmin}, _locating)
 spell_each(
     {
-        "max": _extreme(ops.maximum, ops.amax, ops.argmax),
-        "min": _extreme(ops.minimum, ops.amin, ops.argmin),
+        "max": _extreme(ops.maximum, amax, ops.argmax),
+        "min": _extreme(ops.minimum, amin, ops.argmin),
         "aminmax": lambda input, *, dim=None, keepdim=False: Extremes(
             amin(input, dim, keepdim), amax(input, dim, keepdim)
         ),

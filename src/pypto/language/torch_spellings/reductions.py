@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT64, UINT8, DataType
-from pypto.language import ops, tiles
+from pypto.language import grad_modes, ops, tiles
 from pypto.language.ops.operands import FLOAT, Scalar, axis_of
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.torch_spellings.arithmetic import isclose, log_add_exp, sub
 from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, real, working
 from pypto.language.torch_spellings.rearranging import diagonal
 from pypto.language.torch_spellings.selection import masked_fill
-from pypto.language.torch_spellings.shapes import Dims, axes_of, listed
+from pypto.language.torch_spellings.shapes import Dims, axes_of, flatten, listed, movedim
 from pypto.language.torch_spellings.table import spell_each, spelling
 
 Reduction = Callable[[Tensor, int, bool], Tensor]
@@ -43,14 +43,25 @@ def product(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: An
     return reduced(ops.prod, _accumulated(input, dtype), dim, keepdim)
 
 
+def _extreme(reduce: Reduction, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """For a gradient the axes are merged first, so that all the elements of a tie get equal shares."""
+    axes = sorted(axes_of(input, dim))
+    if len(axes) < 2 or not grad_modes.is_followed.get():
+        return reduced(reduce, input, dim, keepdim)
+    found = reduced(reduce, flatten(movedim(input, axes, list(range(-len(axes), 0))), -len(axes)), -1, False)
+    for axis in axes[len(axes) == input.dim :] if keepdim else ():
+        found = ops.unsqueeze(found, axis)
+    return found
+
+
 @spelling("amax")
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return reduced(ops.amax, input, dim, keepdim)
+    return _extreme(ops.amax, input, dim, keepdim)
 
 
 @spelling("amin")
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return reduced(ops.amin, input, dim, keepdim)
+    return _extreme(ops.amin, input, dim, keepdim)
 
 
 def _truth(reduce: Reduction) -> Callable[..., Tensor]:
