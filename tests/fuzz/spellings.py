@@ -1,4 +1,4 @@
-"""Composes PyTorch's spellings at random, and requires of a kernel what torch gives for the same text.
+"""Composes PyTorch's spellings at random, and requires of a kernel the values and gradients that torch gives.
 
     python -m tests.fuzz.spellings COUNT [FIRST_SEED]
 
@@ -125,7 +125,28 @@ def check(seed):
         for _ in range(choices.randint(2, 5)):
             text = extended(text, STEPS, choices, x, corner)
         texts.append(extended(f"{text}.double()", ENDINGS, choices, x, corner) if choices.random() < 0.3 else text)
-    return disagreements(texts, {"x": x}, corner)
+    faults = disagreements(texts, {"x": x}, corner)
+    if x.is_floating_point():
+        x = torch.randn(shape, dtype=x.dtype, generator=torch.Generator().manual_seed(seed)).requires_grad_()
+        faults += [fault for text in texts for fault in gradient_disagreements(text, x, corner)]
+    return faults
+
+
+def gradient_disagreements(text, x, corner):
+    """Against autograd, wherever that gives a number."""
+
+    def body(extents, x, out):
+        valid = [extents[axis] if corner[axis] < size else size for axis, size in enumerate(x.shape)]
+        out[:] = evaluated(text, {"x": pypto.view(x, x.shape, [0] * x.dim, valid_shape=valid)})[0]
+
+    (whole,), (part,) = (evaluated(text, {"x": each}) for each in (x, x[box(corner)]))
+    if not part.requires_grad or "floor_divide" in text:  # for which torch has no derivative
+        return []
+    pypto.differentiable(kernel_of(body, 3))(torch.tensor(corner), x, out := torch.zeros_like(whole))
+    weights = torch.arange(part.numel(), dtype=part.dtype).view(part.shape).cos()
+    ours, theirs = (torch.autograd.grad(each, x, weights)[0] for each in (out[box(part.shape)], part))
+    is_right = torch.isclose(ours, theirs, 1e-4, 1e-5) | ~theirs.isfinite()
+    return [] if is_right.all() else [f"the gradient of {text}, valid on {corner}: {ours} for {theirs}"]
 
 
 def main(count, first=0):
