@@ -87,3 +87,30 @@ def test_a_convolution_stores_no_windows(stride, padding, dilation, side):
     expected = F.conv2d(x, weight, None, stride, padding, dilation)
     kernel(x, weight, out := torch.empty_like(expected))
     assert torch.equal(out, expected) and "stores" not in kernel.explain(x, weight, out)
+
+
+def by_shifts(packed):
+    words = packed.int().view(len(packed), -1, 16)
+    return words & 15, words >> 4
+
+
+def by_division(packed):
+    values = packed.float().view(len(packed), -1, 16)
+    high = (values / 16).floor()
+    return values - high * 16, high
+
+
+@pytest.mark.parametrize("nibbles", [by_shifts, by_division])
+def test_a_product_for_each_nibble_stores_nothing_that_they_share(nibbles):
+    def compute(x, packed, scale):
+        low, high = (((codes.float() - 8) * scale).flatten(1) for codes in nibbles(packed))
+        return x[:, :512] @ low.T + x[:, 512:] @ high.T
+
+    @pypto.jit
+    def kernel(x: Tensor, packed: Tensor, scale: Tensor, out: Tensor):
+        out[:] = compute(x, packed, scale)
+
+    x, scale = (torch.randint(-3, 4, shape).float() for shape in ((2, 1024), (600, 32, 1)))
+    kernel(x, packed := torch.randint(256, (600, 512), dtype=torch.uint8), scale, out := torch.empty(2, 600))
+    assert torch.equal(out, compute(x, packed, scale))
+    assert "[600, " not in kernel.explain(x, packed, scale, out)

@@ -57,4 +57,5 @@ def _is_broadcast(remap: ir.Remap, axis: int) -> bool:
     """Along `axis`, and it changes nothing else."""
     source, index = remap.source, ir.axes(remap.shape)
     is_alike = all(a == b for n, (a, b) in enumerate(zip(source.valid, remap.valid, strict=False)) if n != axis)
-    return is_alike and source.shape[axis : axis + 1] == (1,) and remap.index == (*index[:axis], ZERO, *index[axis + 1 :])
+    is_single = source.shape[axis : axis + 1] == (1,)
+    return is_alike and is_single and remap.index == (*index[:axis], ZERO, *index[axis + 1 :])

@@ -20,6 +20,7 @@ _BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are products, 
 _WHOLE = (ir.Reduce, ir.Scan, ir.Sort, ir.Matmul)
 _LARGE = 1 << 18  # elements
 _SPARSE = 16  # a gather that takes one element in so many
+_MAX_SHARERS = 8  # products that each unpack the same weights again, as one for each nibble of a word
 _MAX_INPUTS = 24  # tiles in memory that one expression reads
 _CHEAP_SCALAR = 14  # instructions, which each row may repeat: a division and a square root, say
 
@@ -118,7 +119,16 @@ def _stays_in_place(tile: ir.Tile, readers: set[Hashable]) -> bool:
         return False
     if isinstance(tile, ir.Concat) and not _has_few_pieces(tile):
         return False
-    return len(readers) == 1 or is_free(tile) or (isinstance(tile, ir.Cast) and isinstance(tile.source, ir.Load))
+    if len(readers) == 1 or is_free(tile) or _is_cast_load(tile):
+        return True
+    return len(readers) <= _MAX_SHARERS and all(is_unpacked(x.product.b) for x in readers if isinstance(x, _InPlace))
+
+
+def _is_cast_load(tile: ir.Tile) -> bool:
+    source = tile.source if isinstance(tile, ir.Cast) else None
+    while isinstance(source, ir.Remap) and not source.lookups:
+        source = source.source
+    return isinstance(source, ir.Load)
 
 
 def _with_loops(block: ir.Block, loop: ir.Loop | None = None) -> Iterator[tuple[ir.Node, ir.Loop | None]]:
@@ -177,7 +187,7 @@ def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
 
 def _is_cheap_to_repeat(remap: ir.Remap) -> bool:
     """Whether it reads each element of its source once, or its source is packed words that a cast has widened."""
-    is_widened = isinstance(remap.source, ir.Cast) and remap.dtype.is_int and isinstance(remap.source.source, ir.Load)
+    is_widened = remap.dtype.is_int and _is_cast_load(remap.source)
     return is_widened or (not remap.lookups and math.prod(remap.shape) <= math.prod(remap.source.shape))
 
 

@@ -251,8 +251,9 @@ def _is_code(term: Term) -> bool:
     match term:
         case Apply(opcode="and", operands=(_, Constant(value=mask)) | (Constant(value=mask), _)):
             return term.dtype.is_int and 0 <= mask < _CODES
-        case Apply(opcode="shr", operands=(_, Constant(value=count))):
-            return not term.dtype.is_signed and count >= term.dtype.bits - 4
+        case Apply(opcode="shr", operands=(source, Constant(value=count))):
+            is_byte = isinstance(source, Convert) and source.source.dtype is UINT8 and source.dtype.bits > 8
+            return count >= 4 if is_byte else not term.dtype.is_signed and count >= term.dtype.bits - 4
     return isinstance(term, Access) and term.dtype is INT4 and term.buffer.is_packed
 
 
