@@ -96,6 +96,21 @@ def rotate_pairs(x):
     return pypto.concat(pypto.interleave(-odd, even), -1)
 
 
+def rotate_neighbours(x, angles):
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = angles.unbind(0)
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
+
+
+def gated_norm(x, gate):
+    groups = (x * F.silu(gate)).unflatten(-1, (8, -1))
+    return F.rms_norm(groups, groups.shape[-1:], eps=1e-5).flatten(-2)
+
+
+def cross_entropy(logits, classes):
+    return F.cross_entropy(logits, classes, reduction="none")
+
+
 def whole(compute, arity=1):
     """The kernel that is one expression over whole tensors."""
 
@@ -167,6 +182,15 @@ STYLES = [
         lambda x: torch.stack([-x[:, 1::2], x[:, 0::2]], -1).flatten(1),
         normals((8192, 128)),
     ),
+    Workload("stacked_pairs", whole(rotate_neighbours, 2), rotate_neighbours, normals((512, 16, 64), (2, 512, 1, 32))),
+    Workload("gated_norm", whole(gated_norm, 2), gated_norm, normals((256, 4096), (256, 4096))),
+    Workload(
+        "cross_entropy",
+        whole(cross_entropy, 2),
+        cross_entropy,
+        lambda: (randn(64, 32000), torch.randint(32000, (64,))),
+    ),
+    Workload("matrix_by_column", whole(torch.matmul, 2), torch.matmul, normals((4096, 1024), (1024, 1))),
     Workload(
         "embedding",
         whole(lambda table, ids: pypto.index_select(table, 0, ids), 2),

@@ -1,6 +1,7 @@
 """Products whose right operand is unpacked, scaled or gathered as it is multiplied."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -113,4 +114,4 @@ def test_a_product_for_each_nibble_stores_nothing_that_they_share(nibbles):
     x, scale = (torch.randint(-3, 4, shape).float() for shape in ((2, 1024), (600, 32, 1)))
     kernel(x, packed := torch.randint(256, (600, 512), dtype=torch.uint8), scale, out := torch.empty(2, 600))
     assert torch.equal(out, compute(x, packed, scale))
-    assert "[600, " not in kernel.explain(x, packed, scale, out)
+    assert not re.search(r"stores .*\[600, ", kernel.explain(x, packed, scale, out))

@@ -218,6 +218,7 @@ class _AlongN(_Multiplier):
                 with f.loop(self._left, end, period.length) as first:
                     b.frame.values[step] = first / period.length
                     b.hoist(whole, {self._within})
+                    b.hoist_vectors(whole, self._within)
 
                     def vectors() -> list[Value]:
                         b.prefetch(whole, {self._group: self._group.expr + 1}, level=2)

@@ -64,6 +64,11 @@ class OperandFunction:
             if term.vars.isdisjoint({*varying, self.lane}):
                 self.row.value(term)
 
+    def hoist_vectors(self, roots: Sequence[Term], varying: Var) -> None:
+        """The same for vectors, such as the scales of neighbouring columns."""
+        users = (term for term in terms.subterms(*roots) if varying in term.vars)
+        self.vectors([x for term in users for x in term.args if self.lane in x.vars and varying not in x.vars])
+
     def tabulate(self, roots: Iterable[Term], step: Var, count: Value) -> dict[Term, Pointer]:
         """Computes now, by vectors, the scalars that change with `step`, such as scales. Each gets an array."""
         users = (term for term in terms.subterms(*roots) if self.lane in term.vars)
