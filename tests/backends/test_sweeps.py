@@ -1,5 +1,7 @@
 """The vector code of a sweep, and the passes that shape it, against the interpreter."""
 
+import re
+
 import pytest
 import torch
 from ops.checking import blank, difference, kernel_of, noise, sample
@@ -107,3 +109,18 @@ def test_weights_on_the_left(agree, dtype, columns):
 
     codes, scales = torch.randint(-8, 8, (900, 300), dtype=torch.int8), torch.randint(1, 4, (900, 1)).to(dtype)
     agree(compute, codes, scales, torch.randint(-4, 4, (300, columns)).to(dtype))
+
+
+def test_no_mask_is_taken_from_a_register_that_its_instruction_cannot_name():
+    @pypto.jit
+    def kernel(a: pypto.Tensor, out: pypto.Tensor):
+        row = pypto.cast(a[2:3, 0:5], pypto.DT_FP32, satmode=pypto.SaturationMode.ON)
+        column = pypto.cast(row.T, pypto.DT_BF16, satmode=pypto.SaturationMode.ON)
+        pypto.atomic_add(pypto.clip(column, -9, 9), [8, 0], a)
+        out[0:, 0:] = pypto.cast(column, pypto.DT_FP16, satmode=pypto.SaturationMode.ON)
+
+    a, expected = torch.randint(1, 9, (64, 40)).bfloat16(), torch.zeros(100, 3).half()
+    expected[:5, 0] = a[2, :5]
+    kernel(a, out := torch.zeros_like(expected))
+    assert torch.equal(out, expected)
+    assert not re.search(r"movmsk\w*\s+%[xy]mm(1[6-9]|[23]\d)", kernel.explain(a, out, show="assembly"))

@@ -150,7 +150,7 @@ class Generator:
 
     def matmul(self, x):
         x = self.small(self.cast(x, "DT_INT8") if x.dtype == "DT_INT32" else x) if self.rng.random() < 0.7 else x
-        if x.dtype != "DT_INT8" and not self.lines[-1].count("clip"):
+        if x.dtype != "DT_INT8" and f"{x.name} = pypto.clip" not in self.lines[-1]:
             x = self.small(self.cast(x, "DT_FP32"))
         a_trans, b_trans, n = self.rng.random() < 0.2, self.rng.random() < 0.5, self.rng.choice([*SIZES, 300])
         m, k = reversed(x.shape[-2:]) if a_trans else x.shape[-2:]

@@ -27,20 +27,12 @@ def load_masked(source: Pointer, dtype: DataType, mask: Value) -> Value:
 def store_masked(target: Pointer, value: Value, mask: Value) -> None:
     f, value = NativeFunction.of(target), value.bitcast(_in_memory(value.dtype))
     if f.processor.has_masked_access(value.dtype.bytes):
-        may_truncate = f.processor.has_avx512 and value.dtype not in (FP32, FP64)
-        f.call(f"llvm.masked.store.{value.suffix}.p0", value, target, _opaque(mask) if may_truncate else mask)
+        may_truncate = value.dtype not in (FP32, FP64)
+        f.call(f"llvm.masked.store.{value.suffix}.p0", value, target, mask.opaque() if may_truncate else mask)
         return
     staged = f.stack(value.dtype.bytes * (mask.lanes or 1))
     staged.store(value)
     f.call(_lane_copier(f.module, value.dtype.bytes), target, staged, mask.bits())
-
-
-def _opaque(mask: Value) -> Value:
-    """Hides that a mask may be constant. LLVM 22 turns a truncating store of one known lane into a scalar store of
-    the untruncated width, which overwrites the next element."""
-    f = mask.function
-    bits = f.pure(f'call i64 asm "", "=r,0"({mask.bits()}) nounwind memory(none)')
-    return mask.named(f.pure(f"bitcast i{mask.lanes} {f.pure(f'trunc i64 {bits} to i{mask.lanes}')} to {mask.type}"))
 
 
 def _lane_copier(module: Module, size: int) -> str:

@@ -181,16 +181,28 @@ class Value(Lanes):
     def choose(self, then: Value | int, otherwise: Value | int) -> Value:
         return self.where(int64(self.function, then), int64(self.function, otherwise))
 
+    def opaque(self) -> Value:
+        """A mask of which LLVM knows nothing, with AVX-512. That avoids two faults of LLVM 22.
+
+        It turns a truncating store of one known lane into a scalar store of the untruncated width. And it takes the
+        bits of a mask straight from a vector's signs, by an instruction that cannot name the upper 16 registers.
+        """
+        if not self.function.processor.has_avx512 or not self.lanes:
+            return self
+        whole = self.shuffle([lane % self.lanes for lane in range(8)]) if self.lanes < 8 else self
+        hidden = whole.named(self.function.pure(f'call {whole.type} asm "", "=k,0"({whole}) nounwind memory(none)'))
+        return hidden.shuffle(range(self.lanes)) if self.lanes < 8 else hidden
+
     def bits(self) -> Value:
         """A vector of BOOL as an int64, with a bit for each lane."""
-        packed = self.function.pure(f"bitcast {self} to i{self.lanes}")
+        packed = self.function.pure(f"bitcast {self.opaque()} to i{self.lanes}")
         name = packed if self.lanes == 64 else self.function.pure(f"zext i{self.lanes} {packed} to i64")
         return Value(self.function, name, INT64)
 
     def any(self) -> Value:
         if self.lanes is None:
             return self
-        name = self.function.call(f"llvm.vector.reduce.or.{self.suffix}", self, returns="i1", pure=True)
+        name = self.function.call(f"llvm.vector.reduce.or.{self.suffix}", self.opaque(), returns="i1", pure=True)
         return Value(self.function, name, BOOL)
 
     def splat(self, lanes: int | None) -> Value:
