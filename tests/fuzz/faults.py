@@ -4,11 +4,16 @@ Each file is given with the motifs of `near_misses.py` that exercise it.
 """
 
 SCHEDULES = "tests/passes/test_schedules.py::"
+OPERANDS = "tests/backends/test_computed_operands.py"  # periods change the code, and not the schedule
 
 FAULTS = {
     ("passes/accumulation.py", "tiling"): [
-        (" if x.buffer not in may_be_negative_zero", ""),
-        (" and is_current:", ":"),
+        (
+            " if x.buffer not in may_be_negative_zero",
+            "",
+            SCHEDULES + "test_adding_a_products_padding_clears_a_negative_zero",
+        ),
+        (" and is_current:", ":", SCHEDULES + "test_a_product_is_added_to_the_total_as_it_was_read"),
     ],
     ("passes/coarsen.py", "merging tiling"): [
         (" and running.stay_apart(aliases)", ""),
@@ -18,8 +23,12 @@ FAULTS = {
         ("else at % self._step for", "else at for"),
     ],
     ("passes/periods.py", "weights"): [
-        ("if divisor > 0 and dividend.low >= 0 and rest.low >= 0 and rest.high < unit:", "if True:"),
-        ('unproved(fields["guards"])', "()"),
+        (
+            "if divisor > 0 and dividend.low >= 0 and rest.low >= 0 and rest.high < unit:",
+            "if True:",
+            "tests/passes/test_periods.py",
+        ),
+        ('unproved(fields["guards"])', "()", OPERANDS),
     ],
     ("passes/split_rows.py", "chain"): [
         ("case ir.Reduce() if tile.axis < len(cuts) - 1:", "case ir.Reduce() if False:"),

@@ -128,6 +128,7 @@ def first_to_catch(fault, trials, dealer):
             with fault.made():
                 if fault.test:
                     os.write(writing, fault.test.encode())
+                    os.environ["PYPTO_BACKEND"] = "cpu"
                     with contextlib.redirect_stdout(io.StringIO()):
                         os._exit(pytest.main([fault.test]) == pytest.ExitCode.TESTS_FAILED)
                 for trial in trials:

@@ -296,3 +296,30 @@ def test_quantised_weights_on_the_left_are_not_stored():
 
     codes, columns = torch.ones(512, 512, dtype=torch.int8), matrices(3, 512, 1)
     assert scratch(scheduled(kernel, codes, *columns)) <= 512 * 4
+
+
+def running_total(start, resets):
+    """Gives the total of two products, of which 2 rows in 4 are valid."""
+
+    @pypto.jit
+    def kernel(x: Tensor, rows: Tensor, seen: Tensor, out: Tensor):
+        total = pypto.full([4, 4], start, DT_FP32)
+        for i in pypto.loop(2):
+            old = total.clone()
+            if resets and rows[1] > i:
+                total[:] = pypto.full([4, 4], 9.0, DT_FP32)
+            if resets:
+                seen[:] = total
+            total[:] = old + pypto.view(x, [4, 4], [0, 0], valid_shape=[rows[0], 4]) @ x
+        out[:] = total
+
+    kernel(torch.ones(4, 4), torch.tensor([2, 1]), torch.empty(4, 4), out := torch.empty(4, 4))
+    return out[:, 0]
+
+
+def test_adding_a_products_padding_clears_a_negative_zero():
+    assert running_total(-0.0, False).signbit().tolist() == [False] * 4
+
+
+def test_a_product_is_added_to_the_total_as_it_was_read():
+    assert running_total(1.0, True).tolist() == [9, 9, 1, 1]
