@@ -150,3 +150,12 @@ def test_a_reduction_that_drops_its_axis_is_stored_with_its_row(backend):
     entropy(x := randn(12, 5000), out := torch.zeros(12))
     torch.testing.assert_close(out, torch.distributions.Categorical(logits=x).entropy())
     assert entropy.explain(x, out).count("tl.store(") == 1
+
+
+def test_a_scan_of_a_scan(backend):
+    @pypto.jit
+    def twice(x: pypto.Tensor, out: pypto.Tensor):
+        out[:] = x.cumsum(-1).abs().cumsum(-1) + 1
+
+    twice(x := torch.randint(-3, 4, (5, 70)).float(), out := torch.zeros(5, 70))
+    assert torch.equal(out, x.cumsum(-1).abs().cumsum(-1) + 1)

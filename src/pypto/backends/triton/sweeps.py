@@ -103,6 +103,7 @@ def _forward(group: Group, number: int, aliases: ir.Aliases) -> None:
     home, sources = reads[0][0], {aliases.group(access.buffer) for access in scan.reads}
     is_stable = all(aliases.group(x.target.buffer) not in sources for sweep in later[: home + 1] for x in sweep)
     is_plain = all(x.kind != "sort" and not (x.columns_may_collide or x.target.buffer.is_packed) for x in later[home])
+    is_plain &= later[home][-1].kind != "scan"  # which may yet move itself
     if is_stable and is_plain and all(same_element(scan, scan.target, x, y, aliases) for _, x, y in reads):
         later[home].insert(0, scan)
         del group.sweeps[number]
