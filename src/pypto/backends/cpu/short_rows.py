@@ -50,6 +50,9 @@ def _unrolled(group: Group) -> Group | None:
     *rows, column = group.rows
     if column.limit <= 2 * MAX_UNROLLED or sum(stage.column.limit for stage in group.stages) > MAX_STAGES:
         return None
+    steps = (access.address.slope(column.var) for _, access, _ in group.accesses())
+    if any(abs(step or 0) > MAX_UNROLLED for step in steps):
+        return None
     sweep = [each for stage in group.stages for each in _by_columns(stage, tuple(rows), column)]
     own, known = {*group.row_buffers, *group.unstored}, set()
     for stage in sweep:
