@@ -40,7 +40,7 @@ FAULTS = {
         ("(x.buffer, x.address) not in known", "False"),
     ],
     ("passes/views.py", "viewed"): [(" or not _stays_inside(view)", "")],
-    ("passes/orientation.py", "lopsided"): [("shape, _swapped(tile.valid), tile", "shape, ir.as_exprs(shape), tile")],
+    ("passes/orientation.py", "lopsided"): [("shape, ir.swapped(tile.valid), tile", "shape, ir.as_exprs(shape), tile")],
     ("passes/copies.py", "copies"): [
         ("aliases.origin(node.target) is aliases.origin(node.source)", "node.target.dtype is node.source.dtype"),
         (" and target not in touched", ""),

@@ -158,10 +158,8 @@ def _product(node: ir.Matmul, number: int, g: TileValue) -> TileValue:
     """BF16 has the range of FP32, so its products stay BF16, and are summed in FP32."""
     own, other = (node.a, node.b) if number == 0 else (node.b, node.a)
     dtype = BF16 if other.dtype is BF16 else g.dtype
-    shape = (*other.shape[:-2], other.shape[-1], other.shape[-2])
-    valid = (*other.valid[:-2], other.valid[-1], other.valid[-2])
-    *batch, row, column = ir.axes(shape)
-    turned = g.writer.of(other).to(dtype).remap_to(shape, valid, (*batch, column, row))
+    shape = ir.swapped(other.shape)
+    turned = g.writer.of(other).to(dtype).remap_to(shape, ir.swapped(other.valid), ir.swapped(ir.axes(shape)))
     a, b = (g.to(dtype), turned) if number == 0 else (turned, g.to(dtype))
     extents = (*a.shape[:-1], b.shape[-1]), (*a.valid[:-1], b.valid[-1])
     return g.writer.tile(ir.Matmul(g.dtype, *extents, a.tile, b.tile)).remap(own, ir.axes(own.shape))

@@ -14,13 +14,15 @@ import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from pypto.ir import aliasing
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs, product
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.opcodes import Rounding
+
+T = TypeVar("T")
 
 Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
@@ -63,6 +65,11 @@ def bind_axes(shape: Shape, position: Sequence[Expr]) -> dict[Var, Expr]:
 @functools.cache
 def lookup(number: int) -> Var:
     return Lookup(f"@lookup{number}", age=-2000 + number)
+
+
+def swapped(values: tuple[T, ...]) -> tuple[T, ...]:
+    """A shape, an index or valid extents, with the last two axes exchanged."""
+    return (*values[:-2], values[-1], values[-2])
 
 
 def flatten(index: Sequence[Expr], shape: Sequence[Expr | int]) -> Expr:

@@ -249,7 +249,7 @@ class Lowering:
         self, tile: ir.Tile, extents: ir.Index, unit_axis: int, ranges: dict[Var, Expr], need: Need
     ) -> StridedTile:
         def laid_out(values: tuple[Any, ...]) -> tuple[Any, ...]:
-            return values if unit_axis == -1 else (*values[:-2], values[-1], values[-2])
+            return values if unit_axis == -1 else ir.swapped(values)
 
         buffer = self._temporary(tile.dtype, laid_out(tile.shape), Intermediate(tile, need))
         self._stage(tile.loc, buffer, laid_out(extents), lambda at: self._term(tile, laid_out(at)))

@@ -5,14 +5,10 @@ A matrix by a few vectors then fills its lanes, and quantised weights on the lef
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 from pypto.ir import nodes as ir
 from pypto.passes.inlining import is_free, is_unpacked
 from pypto.passes.rewriting import rewritten
 from pypto.passes.target import Target
-
-T = TypeVar("T")
 
 MIN_ROWS, MIN_DEPTH = 256, 32  # of `a`. With less, the transposes would cost more than they save
 MAX_COLUMNS = 256  # beside a product with more, storing `a` costs little
@@ -29,16 +25,12 @@ def turn_products(program: ir.Program, target: Target) -> ir.Program:
         if not isinstance(node, ir.Matmul) or not is_lopsided(node):
             return [node]
         a, b = _transposed(node.b), _transposed(node.a)
-        product = ir.Matmul(node.dtype, _swapped(node.shape), _swapped(node.valid), a, b, loc=node.loc)
+        product = ir.Matmul(node.dtype, ir.swapped(node.shape), ir.swapped(node.valid), a, b, loc=node.loc)
         return [a, b, product, _transposed(product)]
 
     return rewritten(program, turned) if any(map(is_lopsided, ir.walk(program.body))) else program
 
 
-def _swapped(values: tuple[T, ...]) -> tuple[T, ...]:
-    return (*values[:-2], values[-1], values[-2])
-
-
 def _transposed(tile: ir.Tile) -> ir.Tile:
-    shape = _swapped(tile.shape)
-    return ir.Remap(tile.dtype, shape, _swapped(tile.valid), tile, _swapped(ir.axes(shape)), loc=tile.loc)
+    shape = ir.swapped(tile.shape)
+    return ir.Remap(tile.dtype, shape, ir.swapped(tile.valid), tile, ir.swapped(ir.axes(shape)), loc=tile.loc)
