@@ -106,6 +106,16 @@ def broadcast_extents(tiles: Sequence[Tile]) -> tuple[Shape, Index]:
     return tuple(shape), tuple(valid)
 
 
+def aligned(tiles: Sequence[Tile]) -> list[Tile]:
+    """The tiles broadcast to one shape, and valid only where all are."""
+    shape, _ = broadcast_extents(tiles)
+    valid = tuple(
+        ex.minimum(*(x.valid[axis] for x in tiles if len(x.shape) >= -axis and x.shape[axis] == shape[axis]))
+        for axis in range(-len(shape), 0)
+    )
+    return [expand(tile, shape, valid) for tile in tiles]
+
+
 def apply(opcode: str, *operands: Tile | Number) -> Tile:
     """An entry of `OPCODES`. Tiles broadcast, and a number takes the dtype of the last tile."""
     given = [operand for operand in operands if isinstance(operand, Tile)]

@@ -14,10 +14,11 @@ import torch
 from pypto.language import recorder
 from pypto.language.ops.operands import is_number
 from pypto.language.tensor import Tensor
-from pypto.language.torch_spellings.calling import AnyFunction, fitted, spelt, unless_refused, written
+from pypto.language.torch_spellings.calling import AnyFunction, spelt, unless_refused
 from pypto.language.torch_spellings.functions import torch_function
 from pypto.language.torch_spellings.refusals import remedy_for
 from pypto.language.torch_spellings.selection import where
+from pypto.language.torch_spellings.sharing import fitted, written
 from pypto.language.torch_spellings.table import SPELLINGS
 
 # Each operator's symbol and spelling. These have reflected and augmented forms too.

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 
-from pypto.error import FeError, type_error, value_error
+from pypto.error import FeError, type_error
 from pypto.language import ops, recorder
 from pypto.language.misfits import ARRAY_REMEDY
-from pypto.language.tensor import Tensor, require_tensor
-from pypto.language.torch_spellings.promotion import category, converted
+from pypto.language.tensor import Tensor
+from pypto.language.torch_spellings import sharing
 from pypto.language.torch_spellings.shapes import listed
-from pypto.language.torch_spellings.table import SHARING
 
 AnyFunction = Callable[..., Any]
 
@@ -40,42 +39,6 @@ def _as_extension(what: str, name: str) -> Iterator[None]:
         recording.observer = observer
 
 
-def fitted(result: Tensor, target: Tensor) -> Tensor:
-    """The result of an operation in place, in the dtype of its target."""
-    if category(result.dtype) > category(target.dtype):
-        type_error(
-            f"the result is {result.dtype.label}, which {target.dtype.label} cannot take in place. Bind it to a name"
-        )
-    if result.shape != target.shape:
-        value_error(
-            f"the result has shape {result.shape}, which {target.shape} cannot take in place. Bind it to a name"
-        )
-    return converted(result, target.dtype)
-
-
-def written(result: Tensor, target: Tensor) -> Tensor:
-    require_tensor(target, "out").move(fitted(result, target))
-    return target
-
-
-def _warn_if_view(target: object, what: str) -> None:
-    if isinstance(target, Tensor) and target.contents.is_view:
-        recorder.warn(
-            f"{what} writes into a view, which is a copy here, so its source does not change. Assign to the source, "
-            "as in `out[i, :] = ...`, or work on a `clone()`",
-            recorder.current().here(),
-        )
-        target.contents.is_view = False  # so that this is its only warning
-
-
-def _unshared(result: Any, operands: Sequence[object]) -> Any:
-    """A new tensor, though a view or an operand itself had the right value."""
-    if isinstance(result, tuple):
-        return getattr(result, "_make", tuple)(_unshared(each, operands) for each in result)
-    is_shared = isinstance(result, Tensor) and (result.contents.is_view or any(result is each for each in operands))
-    return ops.clone(result) if is_shared else result
-
-
 def refuse_torch_tensors(values: Sequence[object]) -> None:
     if any(isinstance(each, torch.Tensor) for value in values for each in listed(value)):
         type_error(f"a torch.Tensor is no value of the kernel. {ARRAY_REMEDY}")
@@ -92,14 +55,7 @@ def spelt(name: str, what: str, function: AnyFunction) -> AnyFunction:
         except TypeError as error:
             raise TypeError(f"{what} does not take these arguments in a kernel: {error}") from None
         with _as_extension(what, name):
-            target = args[0] if inplace else out
-            _warn_if_view(args[0] if name.endswith("_") else target, what)
-            result = function(*args, **kwargs)
-            if isinstance(target, list | tuple):
-                return result._make(map(written, result, target))
-            if target is not None:
-                return written(result, target)
-            return result if name in SHARING or name.endswith("_") else _unshared(result, args)
+            return sharing.call(name, function, args, kwargs, args[0] if inplace else out)
 
     call.__name__ = call.__qualname__ = name
     return call

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from pypto.error import type_error
-from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, FP32, INT4, INT64, UINT8, DataType
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import TRUTH, Operand, Scalar, is_float, scalar_operand
@@ -79,13 +78,7 @@ def converted(value: Operand, dtype: AnyDtype | None) -> Tensor:
 
 def aligned(*operands: Tensor) -> list[Tensor]:
     """Broadcast to one shape, and valid only where all are: a whole mask must not make a partial tile whole."""
-    given = [rounded(each) for each in operands]
-    shape, _ = tiles.broadcast_extents(given)
-    valid = tuple(
-        ex.minimum(*(x.valid[axis] for x in given if len(x.shape) >= -axis and x.shape[axis] == shape[axis]))
-        for axis in range(-len(shape), 0)
-    )
-    return [Tensor.of(tiles.expand(tile, shape, valid)) for tile in given]
+    return [Tensor.of(tile) for tile in tiles.aligned([rounded(each) for each in operands])]
 
 
 def elementwise(compute: Callable[..., Tensor], *operands: Operand, dtype: DataType | None = None) -> Tensor:
