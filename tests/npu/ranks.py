@@ -104,6 +104,9 @@ def all_to_all(group, rank, size):
     expected = [[10 * r + rank] * (rank + 1) for r in range(size)]
     dist.all_to_all(parts := [blank(rank + 1) for _ in range(size)], sent, group)
     assert [part.tolist() for part in parts] == expected
+    work = dist.all_to_all(parts, sent, group, async_op=True)
+    assert work.wait() and work.is_completed()
+    assert [(part.device.type, part.tolist()) for part in work.get_future().wait()] == [("npu", x) for x in expected]
     whole = blank(size * (rank + 1))
     dist.all_to_all_single(whole, torch.cat(sent), [rank + 1] * size, [len(part) for part in sent], group)
     assert whole.view(size, -1).tolist() == expected

@@ -12,6 +12,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import pypto
+
 pytestmark = pytest.mark.usefixtures("npu")
 
 OPERATIONS = {
@@ -78,6 +80,17 @@ def test_outputs_are_resized_and_returned():
     assert x.set_().numel() == 0
 
 
+def test_growing_never_parts_a_tensor_from_its_views():
+    base = torch.zeros(4, device="npu")
+    torch.masked_select(x := torch.tensor([3.0, 4.0]).npu(), x > 0, out=base[1:1])
+    assert base.tolist() == [0, 3, 4, 0]
+    view = base[:2]
+    with pytest.raises(RuntimeError, match="cannot grow while another shares"):
+        base.resize_(8)
+    del view
+    assert base.resize_(8)[:4].tolist() == [0, 3, 4, 0]
+
+
 def test_devices_do_not_mix():
     x = torch.ones(2, 2, device="npu")
     for other in (x.cpu(), x.to("npu:1")):
@@ -115,6 +128,56 @@ def test_a_module_trains():
         model(data).sum().backward()
         torch.optim.Adam(model.parameters(), lr=0.1).step()
     assert_close(device(x.npu()).cpu(), host(x))
+
+
+@pytest.mark.parametrize(
+    ("move", "device"),
+    [
+        (lambda model: model.npu(), "npu:0"),
+        (lambda model: model.to("npu:1", torch.float64), "npu:1"),
+        (lambda model: model.npu().to("npu:2"), "npu:2"),
+        (lambda model: model.npu().cpu(), "cpu"),
+    ],
+)
+def test_moving_a_module_keeps_its_parameters(move, device):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Linear(2, 2, bias=False))
+    weight = model[0].weight = model[1].weight = torch.nn.Parameter(torch.eye(2))
+    model.register_buffer("x", torch.ones(2))
+    optimiser, hooked = torch.optim.SGD(model.parameters(), lr=0.25), []
+    weight.register_hook(hooked.append)
+    model(model.x).sum().backward()
+    gradient = weight.grad
+    move(model)
+    assert model[0].weight is model[1].weight is weight and weight.grad is gradient
+    assert {str(each.device) for each in (weight, gradient, model.x)} == {device}
+    model(model.x).sum().backward()
+    optimiser.step()
+    assert (weight.tolist(), len(hooked)) == ([[0, -1], [-1, 0]], 2)
+
+
+def test_a_parameter_takes_data_from_another_device_between_calls_of_a_kernel():
+    import torch_npu
+
+    @pypto.jit
+    def double(x: pypto.Tensor) -> pypto.Tensor:
+        return x * 2.0
+
+    weight = torch.nn.Parameter(torch.ones(16, 16), requires_grad=False)
+    for device in ("cpu", "cpu", "npu", "npu", "cpu", "npu"):
+        weight.data = weight.data.to(device) + 1
+        assert_close(double(weight), torch.full([16, 16], 2 * weight[0, 0].item(), device=device))
+    weight.data = torch_npu.npu_format_cast(weight.data, 29)
+    assert torch_npu.get_npu_format(weight) == 29
+    for other in (torch.ones(2, device="meta"), torch.ones(2).to_sparse()):
+        assert not torch._has_compatible_shallow_copy_type(weight, other)
+
+
+def test_a_module_moves_from_meta_and_in_inference_mode():
+    layer = torch.nn.Linear(2, 2, device="meta").to_empty(device="npu")
+    assert layer.weight.is_npu and layer.to("meta").weight.is_meta
+    weight = (layer := torch.nn.Linear(2, 2)).weight
+    with torch.inference_mode():
+        assert layer.npu().weight is weight and weight.is_npu
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])

@@ -95,10 +95,10 @@ def _run_all_to_all(_: Op, outputs: list[torch.Tensor], inputs: list[torch.Tenso
     """Gloo takes parts of different sizes only in one tensor. Unpacking that means waiting for it."""
     sizes_out, sizes_in = [t.numel() for t in outputs], [t.numel() for t in inputs]
     received, sent = outputs[0].new_empty(sum(sizes_out)), torch.cat([t.reshape(-1) for t in inputs])
-    work = _finish(c10d.alltoall_base_.default, received, sent, group, sizes_out, sizes_in, *args)
+    _finish(c10d.alltoall_base_.default, received, sent, group, sizes_out, sizes_in, *args)
     for output, part in zip(outputs, received.split_with_sizes(sizes_out), strict=True):
         output.copy_(part.view(output.shape))
-    return outputs, work
+    return outputs, distributed_internals.finished_work(map_tensors(_lend, outputs))
 
 
 def register() -> None:

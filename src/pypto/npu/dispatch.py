@@ -66,7 +66,9 @@ def _resize_(t: torch.Tensor, size: Sequence[int], *, memory_format: torch.memor
     old = t.untyped_storage()
     needed = (int(t.storage_offset()) + math.prod(size)) * t.element_size()
     if needed > old.nbytes() and math.prod(size) > 0:
-        # Storage on the device cannot grow in place.
+        # Storage on the device cannot grow in place, and other views would stay behind on the old memory.
+        if old.nbytes() and internals.is_shared(old):
+            raise RuntimeError("an npu tensor cannot grow while another shares its memory. Resize a `clone()` of it")
         new = memory.new_storage(needed, t.get_device())
         new[: old.nbytes()].copy_(old)
         t.set_(new, t.storage_offset(), t.shape, t.stride())
@@ -75,6 +77,14 @@ def _resize_(t: torch.Tensor, size: Sequence[int], *, memory_format: torch.memor
 
 def _set_to_tensor(t: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return t.set_(source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
+
+
+def _can_take_data_of(t: torch.Tensor, source: torch.Tensor) -> bool:
+    """Whether `t.data = source` is allowed. `Module.to` asks this, and replaces each parameter if it is not."""
+    return all(
+        x.device.type in ("npu", "cpu", "cuda") and x.layout == torch.strided and not (x.is_nested or x.is_quantized)
+        for x in (t, source)
+    )
 
 
 def _pin_memory(t: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
@@ -96,6 +106,7 @@ def register() -> None:
         aten.resize_.default: _resize_,
         aten.set_.source_Tensor: _set_to_tensor,
         aten.set_.default: lambda t: _set_to_tensor(t, t.new_empty(0)),
+        aten._has_compatible_shallow_copy_type.default: _can_take_data_of,
     }
     for op, kernel in kernels.items():
         internals.register_kernel(op, "PrivateUse1", kernel)

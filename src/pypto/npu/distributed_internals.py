@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pypto.npu.internals import CPU
 
+_C: Any = torch._C
 _dist: Any = torch.distributed
 
 
@@ -83,6 +84,13 @@ def serve_from_cpu_backend(device_type: str) -> None:
 def work_of(result: Any) -> Any:
     """The `Work` that a `c10d` operator gave, alone or after its outputs."""
     return _dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+
+
+def finished_work(result: Any) -> Any:
+    """A `Work` that is complete and gives `result`, in the form that a `c10d` operator returns."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def map_work_results(convert: Callable[[Any], Any]) -> None:

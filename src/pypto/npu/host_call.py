@@ -89,7 +89,10 @@ class _Call:
         """Carry over what the kernel did to its outputs' shapes, and bring its result to the device."""
         for host, t in self._outputs:
             if host.untyped_storage().data_ptr() != t.untyped_storage().data_ptr() and host.numel() > 0:
-                t.set_(memory.adopt(host, t.get_device()).untyped_storage(), 0, host.shape, host.stride())
+                if t.untyped_storage().nbytes():  # an empty view, whose base must see the result
+                    internals.as_host(t.resize_(host.shape)).copy_(host)
+                else:
+                    t.set_(memory.adopt(host, t.get_device()).untyped_storage(), 0, host.shape, host.stride())
             elif host.shape != t.shape or host.stride() != t.stride():
                 t.set_(t.untyped_storage(), t.storage_offset(), host.shape, host.stride())
         return self._claim(result)

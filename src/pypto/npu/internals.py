@@ -132,6 +132,11 @@ def as_host(t: torch.Tensor) -> torch.Tensor:
     return _copy_lazy_bits(t, host)
 
 
+def is_shared(storage: torch.UntypedStorage) -> bool:
+    """Whether more than one tensor uses `storage`. Its Python object counts as a user too."""
+    return bool(_C._storage_Use_Count(storage._cdata) > 2)
+
+
 def _copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     if source.is_conj():
         _C._set_conj(target, True)
