@@ -10,6 +10,7 @@ import pypto
 from pypto import Tensor
 from pypto.backends import disk_cache
 from pypto.backends.cpu import machine_code
+from pypto.error import PyptoWarning
 
 PROGRAM = """
 import pypto, torch
@@ -101,6 +102,72 @@ def test_the_oldest_entries_make_room_and_other_files_stay(folder, monkeypatch):
         os.utime(folder / f"{number}.pto", (number, number))
         assert sum(entry.stat().st_size for entry in folder.glob("*.pto")) <= 16_000
     assert (disk_cache.load("0"), disk_cache.load("59"), (folder / "notes.txt").exists()) == (None, bytes(500), True)
+
+
+def test_clearing_and_eviction_remove_only_entries(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 16_000)
+    disk_cache.store("kept", b"code")
+    elsewhere = (folder / "kept.pto").rename(folder.parent / "kept.pto")
+    (folder / "kept.pto").symlink_to(elsewhere)
+    (folder / "folder.pto").mkdir()
+    os.mkfifo(folder / "pipe.pto")
+    for name, size in (("model", 9_000), ("0" * 64, 100), ("empty", 0), ("large", 20_000)):
+        (folder / f"{name}.pto").write_bytes(bytes(size))
+        os.utime(folder / f"{name}.pto", (0, 0))
+    others = set(folder.iterdir())
+    (folder / ".openpto-draft-x.pto").touch()
+    for number in range(40):
+        disk_cache.store(str(number), bytes(500))
+    assert 20 < len(disk_cache.entries(folder)) < 31
+    assert disk_cache.load("kept") is None and disk_cache.load("pipe") is None
+    disk_cache.clear()
+    assert set(folder.iterdir()) == others and elsewhere.exists()
+
+
+@pytest.mark.parametrize("mode", [0o666, 0o620])
+def test_an_entry_that_others_can_write_is_rebuilt(folder, compilations, mode):
+    scaled(2.0)
+    for entry in folder.iterdir():
+        entry.chmod(mode)
+    assert (scaled(2.0), scaled(2.0), len(compilations)) == (2, 2, 2)
+
+
+@pytest.mark.parametrize(("name", "mode"), [(".", 0o777), (".", 0o770), (".", 0o1777), ("..", 0o777), ("..", 0o775)])
+def test_a_folder_that_others_can_write_or_replace_is_not_used(folder, name, mode):
+    disk_cache.store("old", b"code")
+    (folder / name).chmod(mode)
+    with pytest.warns(PyptoWarning, match="another user can write") as caught:
+        disk_cache.store("new", b"code")
+        assert disk_cache.load("old") is None
+    assert len(caught) == 1 and [entry.stem for entry in folder.iterdir()] == ["old"]
+
+
+def test_a_sticky_parent_and_a_link_to_a_private_folder_are_safe(folder, monkeypatch):
+    disk_cache.store("key", b"code")
+    folder.parent.chmod(0o1777)
+    (link := folder.parent / "link").symlink_to(folder)
+    monkeypatch.setenv("PYPTO_CACHE_DIR", str(link))
+    assert disk_cache.load("key") == b"code"
+
+
+def test_what_another_user_owns_is_neither_loaded_nor_cleared(folder, monkeypatch):
+    disk_cache.store("key", b"code")
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    with pytest.warns(PyptoWarning, match="another user can write"):
+        assert disk_cache.load("key") is None
+    disk_cache.clear()
+    assert (folder / "key.pto").exists()
+
+
+def test_what_it_makes_is_private_whatever_the_umask(folder, monkeypatch):
+    monkeypatch.setenv("PYPTO_CACHE_DIR", str(folder / "a" / "b"))
+    umask = os.umask(0)
+    try:
+        disk_cache.store("key", b"code")
+    finally:
+        os.umask(umask)
+    assert [path.stat().st_mode & 0o77 for path in (folder, *folder.rglob("*"))] == [0] * 4
+    assert disk_cache.load("key") == b"code"
 
 
 def test_processes_share_a_folder(folder):

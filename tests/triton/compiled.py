@@ -1,6 +1,7 @@
 """Tests that `test_backend.py` runs in a process where Triton compiles, for a GPU that is not there."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from benchmarks.gpu_workloads import gpu_workloads
 from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.styles import STYLES
 from benchmarks.workloads import WORKLOADS
-from pypto.error import PyptoRtError
+from pypto.backends.triton import cache
+from pypto.error import PyptoRtError, PyptoWarning
 
 BY_NAME = {each.name: each for each in gpu_workloads(512) + WORKLOADS + HARD_WORKLOADS + STYLES}
 COLUMNS = (*gpu_stats.TITLES, "seconds", "widest load", "async copies")
@@ -81,3 +83,20 @@ def test_a_long_row_has_a_loop_with_a_wide_counter(length):
 
     (*_, (_, _, compiled)), _ = gpu_stats.dry_run(total, [torch.zeros(1, 8), torch.zeros(1, 1)])
     assert re.search(rf"scf\.for .* to %c{length}_i64", compiled.asm["ttir"])
+
+
+@pytest.mark.parametrize("exposed", [".", "key", "key/kernel.cubin"])
+def test_a_cache_that_others_can_write_is_left_aside(tmp_path, exposed):
+    (folder := tmp_path / "open").mkdir(0o755)
+    (folder / "key").mkdir()
+    (folder / "key" / "kernel.cubin").touch()
+    (folder / exposed).chmod(0o777)
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(tmp_path / "new")
+        cache.make_private()
+        assert triton.knobs.cache.dir == str(tmp_path / "new") and not (tmp_path / "new").stat().st_mode & 0o77
+        triton.knobs.cache.dir = str(folder)
+        with pytest.warns(PyptoWarning, match="another user can write"):
+            cache.make_private()
+        used = Path(triton.knobs.cache.dir)
+    assert used != folder and not used.stat().st_mode & 0o77
