@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from typing import NoReturn
 
 _CODES: dict[type[BaseException], int] = {
@@ -72,6 +73,41 @@ class PyptoRtError(PyptoGeneralError):
 
 class GradientError(PyptoRtError, RuntimeError):
     """A gradient cannot be given. Like autograd's own errors, a `RuntimeError`."""
+
+
+class CheckError(PyptoRtError):
+    """A check failed while a kernel ran. Each is also of the built-in class that Python or PyTorch would raise."""
+
+    __str__ = Exception.__str__  # a KeyError would quote its text
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return check_error, (type(self).__bases__[1].__name__,), {**self.__dict__, "args": self.args}
+
+
+CHECK_ERRORS: dict[str, type[Exception]] = {
+    each.__name__: each
+    for each in (
+        *(ArithmeticError, AssertionError, FloatingPointError, IndexError, KeyError, LookupError, MemoryError),
+        *(NotImplementedError, OverflowError, RuntimeError, TypeError, ValueError, ZeroDivisionError),
+    )
+}
+
+
+def builtin_name(kind: type[BaseException]) -> str:
+    """The name of the nearest base of `kind` that a check can raise."""
+    return next((each.__name__ for each in kind.__mro__ if each in CHECK_ERRORS.values()), "RuntimeError")
+
+
+@functools.cache
+def _check_class(name: str) -> type[CheckError]:
+    return type(CheckError.__name__, (CheckError, CHECK_ERRORS[name]), {"__module__": __name__})
+
+
+def check_error(name: str, text: str = "") -> CheckError:
+    """A `CheckError` that is also the built-in exception of that name."""
+    error = _check_class(name)(CHECK_ERRORS[name]())
+    error.args = (f"{error}{text}",)
+    return error
 
 
 class PassError(PyptoGeneralError):

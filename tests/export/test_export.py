@@ -18,7 +18,7 @@ from benchmarks.workloads import WORKLOADS
 from pypto import DYNAMIC, STATIC, Tensor, cli
 from pypto.error import FeError
 
-OK, SIZE, NO_MEMORY, OVERLAP, NULL = 0, 1, 2, 3, 5
+OK, SIZE, NO_MEMORY, OVERLAP, NULL, CHECK = 0, 1, 2, 3, 5, 6
 Rows = Tensor([DYNAMIC, STATIC])
 
 
@@ -216,3 +216,14 @@ def test_the_example():
     rows = subprocess.check_output([sys.executable, script], text=True).splitlines()[-5:]
     expected = (4 * torch.eye(3)).softmax(-1)[[0, 1, 2, 0, 1]]
     assert rows == [" ".join(f"{x:.3f}" for x in row) for row in expected]
+
+
+def test_a_failed_check_is_a_status(tmp_path):
+    @pypto.jit
+    def pick(table: Tensor, ids: Tensor, out: Tensor):
+        out[:] = table[ids]
+
+    table, ids, out = torch.arange(3.0), torch.tensor([2, -3]), torch.zeros(2)
+    native = function(pick, tmp_path, table, ids, out)
+    assert native(table, ids, out) == OK and out.tolist() == [2, 0]
+    assert native(table, ids + 1, out) == CHECK

@@ -30,7 +30,7 @@ def test_random_programs_agree_with_the_interpreter():
 
 def test_workloads_and_a_sample_of_the_operations():
     files = [f"tests/ops/test_{name}.py" for name in ("sorting", "scattering", "gathering", "layout", "reduction")]
-    files += ["tests/triton/interpreted.py", "tests/backends/test_faults.py"]
+    files += ["tests/triton/interpreted.py", "tests/backends/test_faults.py", "tests/backends/test_checks.py"]
     files += ["tests/language/test_indexing.py::test_random_keys_agree_with_torch"]
     chosen = "not (long_rows or long_sums or overlaps or dependence)"  # those are too large for Triton's interpreter
     files += ["tests/ops/test_torch_spellings.py::test_a_compiled_sample"]

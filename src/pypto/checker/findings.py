@@ -18,6 +18,7 @@ class Kind(enum.StrEnum):
     OVERHANG = "overhang"
     RACE = "race"
     NON_FINITE = "non-finite"
+    RAISES = "raises"
     REBOUND = "rebound"
     LIMIT = "limit"
     HINT = "hint"

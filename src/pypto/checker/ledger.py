@@ -24,6 +24,7 @@ _ADVICE = {
     Kind.OUT_OF_RANGE: "Check the offsets and loop bounds, and keep valid_shape to what is left of the source",
     Kind.INDEX: "Negative indices do not wrap. Clamp them with pypto.clip, or drop the unused ones with a valid_shape",
     Kind.OVERHANG: "Ascend does not clip stores. Check the offsets, and give the value a valid_shape that fits",
+    Kind.RAISES: "The call stops here, so nothing after it was checked",
     Kind.RACE: "Remove parallel=True, keep the regions apart, or accumulate with pypto.atomic_add",
     Kind.NON_FINITE: "Keep the operands in range: subtract the maximum, add an epsilon, or compute in FP32",
 }

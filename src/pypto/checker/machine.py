@@ -17,6 +17,7 @@ from pypto.checker.findings import Finding, Iteration, Kind
 from pypto.checker.ledger import CLEAN, PADDING_MARK, UNDEFINED, UNWRITTEN_MARK, Ledger
 from pypto.checker.memory import Cells, ShadowMemory, width
 from pypto.checker.races import Races
+from pypto.error import CheckError
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.exchanges import Close, Exchange
@@ -49,8 +50,11 @@ class ShadowMachine(Machine):
         returned = self._program.parameters[::-1][:results]
         for buffer in returned:
             self._mark_unwritten(buffer)
-        with np.errstate(all="ignore"):
-            self.run(self._program.body)
+        try:
+            with np.errstate(all="ignore"):
+                self.run(self._program.body)
+        except CheckError:
+            return self._ledger.findings()
         written = written_in(self._program.body)
         for buffer in written.intersection(returned):
             self._report_gaps(buffer)
@@ -110,6 +114,8 @@ class ShadowMachine(Machine):
                 _note(self._register_codes, node.register, max(self._code([node.value]), self._control))
             case Exchange():
                 self._checked_exchange(node)
+            case ir.Check():
+                self._check(node)
             case ir.Loop():
                 with self._steered_by(node.trips):
                     self._loop(node)
@@ -130,6 +136,14 @@ class ShadowMachine(Machine):
         self._control = max(outer, self._code([expr]))
         yield
         self._control = outer
+
+    def _check(self, node: ir.Check) -> None:
+        try:
+            super().step(node)
+        except CheckError as error:
+            kind, text = Kind.INDEX if isinstance(error, IndexError) else Kind.RAISES, "".join(self.words(node.message))
+            self._ledger.report(kind, node.loc, f"this raises {node.error}: {text}")
+            raise
 
     def _loop(self, node: ir.Loop) -> None:
         trips = self._scalar(node.trips)

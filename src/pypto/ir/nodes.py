@@ -380,6 +380,27 @@ class Print(Node):
 
 
 @dataclass(eq=False)
+class Check(Node):
+    """Stops the launch unless `condition` is non-zero, or is a BOOL tile whose valid elements are all true.
+
+    The call then raises, and what it has written by then is unspecified.
+    """
+
+    condition: Expr | Tile
+    error: str  # the name of a built-in exception
+    message: tuple[str | Expr, ...]
+    number: int = 0  # by which compiled code names it
+
+    @property
+    def values(self) -> Index:
+        """The scalars that the message shows."""
+        return tuple(part for part in self.message if isinstance(part, Expr))
+
+
+ScalarNode = ReadScalar | Get | Set | Check  # in a schedule, where every check is of a scalar
+
+
+@dataclass(eq=False)
 class Loop(Node):
     """`for var in range(trips)`. With `until`, which each iteration sets, it stops after one that sets it to 1."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pypto.error import InternalError
+from pypto.error import CHECK_ERRORS, InternalError
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BF16, BOOL, FP16, FP32, FP64, INT8, INT32
 from pypto.ir.exchanges import Create, OnTensor
-from pypto.ir.expr import ONE, as_exprs
+from pypto.ir.expr import ONE, Expr, as_exprs
 from pypto.ir.opcodes import INTEGERS, NUMBERS, OPCODES
 from pypto.ir.printer import Printer
 from pypto.ir.signature import Signature
@@ -74,6 +74,9 @@ def _rules(node: ir.Node) -> Rules:
             yield same and not node.buffer.is_external, "a move fills a local of the value's type"
         case ir.Loop(until=ir.Register()):
             yield any(isinstance(x, ir.Set) and x.register is node.until for x in node.body), "the body sets `until`"
+        case ir.Check():
+            yield isinstance(node.condition, Expr) or node.condition.dtype is BOOL, "a check is of truth values"
+            yield node.error in CHECK_ERRORS, "a check raises a built-in exception"
         case ir.Concat():
             yield all(piece.is_full and piece.dtype is node.dtype for piece in node.pieces), "pieces are whole"
             yield sum(piece.shape[node.axis] for piece in node.pieces) == node.shape[node.axis], "pieces fill the axis"

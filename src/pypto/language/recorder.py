@@ -276,6 +276,8 @@ class Recorder:
         for check in self.final_checks:
             check()
         exchanges.complete(self.top.nodes)
+        for number, node in enumerate(x for x in ir.walk(self.top.nodes) if isinstance(x, ir.Check)):
+            node.number = number
         return ir.Program(self.name, self.parameters, self.top.nodes)
 
 

@@ -1,4 +1,4 @@
-"""Removes whatever cannot affect an argument, another process, or what is printed."""
+"""Removes whatever cannot affect an argument, another process, what is printed, or whether the call raises."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ def remove_dead_code(program: ir.Program) -> ir.Program:
 def is_observed(node: ir.Node) -> bool:
     if isinstance(node, ir.Print):
         return node.purpose == "debug"
-    return isinstance(node, Exchange) or ((buffer := buffer_written(node)) is not None and buffer.is_external)
+    return isinstance(node, Exchange | ir.Check) or (
+        (buffer := buffer_written(node)) is not None and buffer.is_external
+    )
 
 
 def slice_of(body: ir.Block, is_root: Callable[[ir.Node], bool]) -> ir.Block:

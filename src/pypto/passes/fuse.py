@@ -45,7 +45,7 @@ def _fuse_block(block: ir.Block, aliases: ir.Aliases, target: Target) -> None:
         if isinstance(node, Stage):
             run.add(node)
             continue
-        is_scalar = isinstance(node, ir.Get | ir.Set | ir.Allocate | ir.ReadScalar)
+        is_scalar = isinstance(node, ir.ScalarNode | ir.Allocate)
         if not is_scalar or (isinstance(node, ir.ReadScalar) and run.writes(node.ref.buffer)):
             block += run.groups()
             run = Run(aliases, target)

@@ -111,12 +111,26 @@ class Lowering:
                 if buffer.addressed and not value.is_full:
                     value = ir.Remap(value.dtype, value.shape, buffer.shape, value, ir.axes(value.shape), loc=node.loc)
                 self._write(ir.Store(buffer.ref, ir.axes(value.shape), value, loc=node.loc))
+            case ir.Check(condition=ir.Tile() as condition):
+                self._out.append(dataclasses.replace(node, condition=self._all_true(condition, node.loc)))
             case ir.Loop():
                 self._out.append(self._lower_loop(node))
             case ir.If():
                 self._out.append(ir.If(node.condition, self.block(node.then), self.block(node.otherwise), loc=node.loc))
             case _:
                 self._out.append(node)
+
+    def _all_true(self, condition: ir.Tile, loc: Location) -> Expr:
+        """A scalar that is 0 if some valid element of `condition` is false."""
+        tile: ir.Tile = ir.Cast(INT32, condition.shape, condition.valid, condition, loc=loc)
+        axes = [axis for axis, extent in enumerate(tile.valid) if extent != ONE]
+        for axis in reversed(axes or [0]):
+            shape, valid = list(tile.shape), list(tile.valid)
+            shape[axis], valid[axis] = 1, ONE
+            self._store(tile := ir.Reduce(INT32, tuple(shape), tuple(valid), "min", tile, axis, loc=loc), Need.WHOLE)
+        least = Var("all_true", 0, INT32.int_range[1])
+        self._out.append(ir.ReadScalar(least, self._homes[tile].ref, (ZERO,) * len(tile.shape), loc=loc))
+        return least.expr
 
     def _lower_loop(self, loop: ir.Loop) -> ir.Loop:
         result, outer = dataclasses.replace(loop), self._loop

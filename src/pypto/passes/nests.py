@@ -49,7 +49,9 @@ class Collapsing:
     def __init__(self, schedule: Schedule, root: ir.Loop) -> None:
         self._schedule, self._root, self._memory = schedule, root, schedule.aliases.group
         self._footprints = {node: list(_footprints(node)) for node in ir.walk([root])}
-        self._written = {self._memory(x.ref.buffer) for all_ in self._footprints.values() for x in all_ if x.is_write}
+        # A group's own rows count too: they have no footprint, and hold nothing when the inspector runs.
+        self._stages = [stage for node in self._footprints if isinstance(node, Group) for stage in node.stages]
+        self._written = {self._memory(stage.target.buffer) for stage in self._stages}
         self._written |= {node.buffer for node in self._footprints if isinstance(node, ir.Allocate)}
 
     def nest(self) -> Nest | tuple[Hazard]:
@@ -71,8 +73,8 @@ class Collapsing:
         return next((read for read in reads if self._memory(read.ref.buffer) in self._written), None)
 
     def _writer(self, buffer: ir.Buffer) -> Location:
-        stages = (stage for node in self._footprints if isinstance(node, Group) for stage in node.stages)
-        return next((x.loc for x in stages if self._memory(x.target.buffer) is self._memory(buffer)), self._root.loc)
+        writes = (x.loc for x in self._stages if self._memory(x.target.buffer) is self._memory(buffer))
+        return next(writes, self._root.loc)
 
     def _inspected(self, loops: list[ir.Loop]) -> Nest:
         doubts = frozenset().union(*(self._schedule.independence[loop.var].doubts for loop in loops))
@@ -117,7 +119,7 @@ def _order_axes(touches: list[Touch], moving: frozenset[Var]) -> None:
 
 
 def _only_loop(body: ir.Block) -> ir.Loop | None:
-    work = [node for node in body if not isinstance(node, ir.ReadScalar | ir.Get | ir.Set)]
+    work = [node for node in body if not isinstance(node, ir.ScalarNode)]
     return work[0] if len(work) == 1 and isinstance(work[0], ir.Loop) else None
 
 

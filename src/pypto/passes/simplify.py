@@ -79,6 +79,8 @@ class Simplifier:
                     self._renamed.scalars[node.var] = first.var.expr
             case ir.Get() if node.var in self._reads:
                 self._renamed.scalars[node.var] = self._reads[node.var].substitute(self._renamed.scalars)
+            case ir.Check():
+                self._check(node)
             case ir.Loop():
                 self._loop(node)
             case ir.If() if node.condition.is_const:
@@ -109,6 +111,13 @@ class Simplifier:
             self._append(ir.Move(buffer, self._tile(joined), loc=loc))
         elif mosaic:
             self._versions[buffer] = dataclasses.replace(self._versions[buffer], mosaic=mosaic)
+
+    def _check(self, check: ir.Check) -> None:
+        """Keeps it unless it is sure to hold, or has been made already."""
+        key = ir.Check, check.condition
+        if check.condition != ONE and not any(key in level.computed for level in self._levels):
+            self._levels[-1].computed[key] = check
+            self._append(check)
 
     def _with_sizes(self, node: ir.Node) -> ir.Node:
         """The extents of a local of run-time size are expressions too."""

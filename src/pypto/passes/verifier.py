@@ -72,5 +72,5 @@ def _rules(node: ir.Node, visible: set[object], schedule: Schedule, in_groups: s
     elif isinstance(node, ir.Loop) and (nest := schedule.nests.get(node)):
         yield not any(schedule.independence[x.var].dependence for x in nest.loops), "a nest's levels are independent"
         for outer, inner in itertools.pairwise(nest.loops):
-            work = [x for x in outer.body if not isinstance(x, ir.ReadScalar | ir.Get | ir.Set)]
+            work = [x for x in outer.body if not isinstance(x, ir.ScalarNode)]
             yield work == [inner], "only scalars stand between a nest's levels"

@@ -15,6 +15,7 @@ import torch
 
 from pypto import forks
 from pypto.backends.cpu import process as process  # watches for forks from now on
+from pypto.backends.failures import CheckFailedError
 from pypto.backends.interface import Executable
 from pypto.error import PyptoRtError, value_error
 from pypto.ir import aliasing
@@ -135,6 +136,6 @@ class Kernel:
         if status < 0:
             exception = ctypes.cast(-status, ctypes.py_object).value
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(exception))
-            raise exception
+            raise exception.for_user(self.program) if isinstance(exception, CheckFailedError) else exception
         message = f"kernel `{self.program.name}` could not allocate {status:,} bytes for its local tensors"
         raise PyptoRtError(MemoryError(message))

@@ -69,7 +69,7 @@ class Evaluation(Machine):
             print(text, end="")
             self.printed.write(text)
         elif node.purpose == "save" and node.ref:
-            self.save("".join(self.words(node)), self.corner(node.ref, node.valid), node.ref.dtype)
+            self.save("".join(self.words(node.text)), self.corner(node.ref, node.valid), node.ref.dtype)
 
     def save(self, name: str, elements: Array, dtype: DataType) -> None:
         stem = self._folder / "tensor" / quote(name, safe=" ,=+")  # a name, never a path

@@ -17,7 +17,7 @@ from pypto.backends.cpu import exchanges, kernels, machine_code, printing, proce
 from pypto.backends.cpu.builder import Module
 from pypto.backends.cpu.frame import MAX_PARAMETERS
 from pypto.backends.cpu.host import PARALLEL_FOR, THREAD_COUNT
-from pypto.backends.cpu.library import builtin, catalogue, tensors
+from pypto.backends.cpu.library import builtin, catalogue, tensors, torch_host
 from pypto.backends.cpu.processor import Processor, host
 from pypto.backends.cpu.scheduling import target_for
 from pypto.backends.cpu.timed import TimedKernel
@@ -29,7 +29,7 @@ from pypto.ir.signature import Signature
 from pypto.passes.pipeline import optimise, schedule
 from pypto.passes.schedule import Schedule
 
-_IN_PYTHON = printing.FUNCTIONS | exchanges.FUNCTIONS
+_IN_PYTHON = printing.FUNCTIONS | exchanges.FUNCTIONS | torch_host.FUNCTIONS
 
 LINKS_PER_JIT = 16  # LLVM keeps about 9 KiB of each library that it has unloaded, until the whole JIT goes
 

@@ -9,12 +9,14 @@ allocated, or a negative number that stands for the host's own error. The second
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pypto.backends.cpu.builder import NativeFunction
 from pypto.backends.cpu.values import Pointer, Value
 
 THREAD_COUNT, THREAD_ID, PARALLEL_FOR = "host.thread_count", "host.thread_id", "host.parallel_for"
 ACQUIRE, RELEASE, POLL, CALL_BACK = "host.acquire", "host.release", "host.poll", "host.call_back"
-OUTWAIT = "host.outwait"
+OUTWAIT, FAIL = "host.outwait", "host.fail"
 
 STATUS_BYTES = 16
 PATIENCE = 1 << 26  # operations on single elements between two polls
@@ -42,6 +44,13 @@ def acquire(f: NativeFunction, size: Value) -> Pointer:
 def call_back(f: NativeFunction, name: str, record: Pointer, count: int, status: Pointer) -> Value:
     """Hands `count` int64s to the host's function of that name, unless the call has failed already."""
     return f.call_int(f.library(CALL_BACK), f.library_address(name), record, count, status)
+
+
+def fail(f: NativeFunction, number: int, values: Sequence[Value], status: Pointer) -> None:
+    """Makes the status negative for a check that has failed, unless the call has failed already."""
+    record = f.stack(8 * (1 + len(values)))
+    f.store_all(record, [number, *values])
+    f.call(f.library(FAIL), record, 1 + len(values), status)
 
 
 class Watch:

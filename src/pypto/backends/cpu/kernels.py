@@ -25,6 +25,7 @@ from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64
 from pypto.ir.exchanges import Exchange
+from pypto.ir.expr import Expr
 from pypto.ir.signature import Signature
 from pypto.ir.traverse import variables_of
 from pypto.passes.schedule import Group, Nest, Pack, Schedule, work_of
@@ -72,9 +73,12 @@ class Body(Statements):
         self.held: list[tuple[str, Pointer]] = []  # memory, with the routine that gives it back
 
     def leave(self) -> None:
-        """Returns from the kernel. Only its own function does, since whatever communicates runs in that."""
+        """Gives back what memory is held, and returns."""
         for release, memory in self.held:
             self.f.call(release, memory)
+        self._return()
+
+    def _return(self) -> None:
         self.f.leave(self._means.status.load(INT64))
 
     def loop(self, loop: ir.Loop, trips: Value) -> None:
@@ -122,6 +126,8 @@ class Body(Statements):
             pack_ahead(self.frame, node, self._means.threads)
         elif isinstance(node, ir.Print):
             printing.write(self.frame, node, self._means.status)
+        elif isinstance(node, ir.Check):
+            self._check(node)
         elif isinstance(node, Exchange):
             self._exchanges.write(node)
         elif isinstance(node, ir.Copy):
@@ -130,8 +136,17 @@ class Body(Statements):
             self.f.call("llvm.memmove.p0.p0.i64", *places, target.min(source), self.f.constant(0, BOOL))
         elif isinstance(node, ir.Loop) and node in self._schedule.nests:
             self._nest(self._schedule.nests[node])
+            if any(isinstance(each, ir.Check) for each in ir.walk(node.body)):
+                with self.f.when(host.shared_word(self.f, self._means.status).ne(0)):
+                    self.leave()
         else:
             super().node(node)
+
+    def _check(self, check: ir.Check) -> None:
+        assert isinstance(check.condition, Expr)
+        with self.f.when(self.frame.scalar(check.condition).eq(0)):
+            host.fail(self.f, check.number, [self.frame.scalar(x) for x in check.values], self._means.status)
+            self.leave()
 
     def _group(self, group: Group) -> None:
         f, frame, means = self.f, self.frame, self._means
@@ -201,6 +216,9 @@ class NestBody(Body):
         self._levels, self._tickets = nest.loops, tickets
         self._is_packed = {x: self.f.cell(0) for x in nest.loops[-1].body if isinstance(x, Pack) and x.once_in}
         self.loop(nest.loops[0], self.frame.scalar(nest.loops[0].trips))
+
+    def _return(self) -> None:
+        self.f.leave()
 
     def loop(self, loop: ir.Loop, trips: Value) -> None:
         for pack, is_packed in self._is_packed.items():

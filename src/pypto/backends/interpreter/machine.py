@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pypto.backends import peers, printing, subnormals
+from pypto.backends import failures, peers, printing, subnormals
 from pypto.backends.interface import Executable
 from pypto.backends.interpreter import elementwise
 from pypto.backends.interpreter.formats import cast, numpy_dtype
@@ -88,6 +88,10 @@ class Machine:
                 self.registers[node.register] = evaluate(node.value, self.scalars)
             case ir.Print(purpose="debug"):
                 print(self.shown(node), end="")
+            case ir.Check():
+                condition = node.condition
+                if not (self.tiles[condition].all() if isinstance(condition, ir.Tile) else self._scalar(condition)):
+                    raise failures.error_of(node, self._extents(node.values))
             case Exchange():
                 self._exchange(node)
             case ir.Loop():
@@ -118,12 +122,12 @@ class Machine:
         extents = self._extents(ref.shape), self._extents(valid)
         return printing.corner(self._bytes(ref.buffer), ref.dtype, ref.buffer.is_packed, *extents)
 
-    def words(self, node: ir.Print) -> list[str]:
-        return [part if isinstance(part, str) else str(self._scalar(part)) for part in node.text]
+    def words(self, text: Sequence[str | Expr]) -> list[str]:
+        return [part if isinstance(part, str) else str(self._scalar(part)) for part in text]
 
     def shown(self, node: ir.Print, **layout: Any) -> str:
         array = printing.numbers(self.corner(node.ref, node.valid), node.ref.dtype) if node.ref else None
-        return printing.formatted(self.words(node), array, **layout)
+        return printing.formatted(self.words(node.text), array, **layout)
 
     def _compute(self, node: ir.Tile, extents: tuple[int, ...]) -> Any:
         match node:

@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from triton.runtime.errors import InterpreterError
 
 from pypto.backends import printing
+from pypto.backends.failures import CheckFailedError
 from pypto.backends.interpreter.scalars import evaluate
 from pypto.backends.triton import device as support
 from pypto.backends.triton.kernels import TritonKernel
@@ -31,7 +33,7 @@ from pypto.passes.pipeline import optimise, schedule
 HEADER = """import triton
 import triton.language as tl
 
-from pypto.backends.triton.device import libdevice, sort
+from pypto.backends.triton.device import check, libdevice, sort
 """
 
 MAX_GRID = 1 << 20
@@ -82,7 +84,7 @@ def compile_program(program: ir.Program, pattern: AliasPattern, device: torch.de
 
 class TritonExecutable:
     def __init__(self, program: ir.Program, pattern: AliasPattern, device: torch.device) -> None:
-        self.device, self._slots = device, Signature(program).slots
+        self.device, self._program, self._slots = device, program, Signature(program).slots
         with self._on_device():
             self.plan = plan_for(program, pattern, support.current_gpu())
         self.functions = load(self.plan)
@@ -102,6 +104,10 @@ class TritonExecutable:
                 Invocation(self, dict(zip(self._slots, arguments, strict=True)), clocks).run(self.plan.steps)
             except NoRoom as failure:
                 return int(failure.args[0])
+            except InterpreterError as error:
+                if isinstance(error.__cause__, CheckFailedError):
+                    raise error.__cause__.for_user(self._program) from None
+                raise
         return 0
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language.extra import libdevice as _libdevice
 from triton.runtime.interpreter import TensorHandle
 
+from pypto.backends.failures import CheckFailedError
 from pypto.backends.interpreter import elementwise
 from pypto.error import PyptoRtError
 
@@ -33,8 +34,9 @@ SCALAR_COMPARISON = "tl.where({}, True, False)" if INTERPRETED else "{}"
 # In Triton 3.6 it hands `range` an array, which NumPy 2.4 refuses.
 LOOP_BOUND = "{}.handle.data.item()" if INTERPRETED else "{}"
 
-# No multiply-add but those that we write, and no flushing of subnormals.
-OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+# No multiply-add but those that we write, and no flushing of subnormals. Without `debug` Triton drops our assertions,
+# and with it alone it adds its own, against integers that wrap.
+OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "debug": True, "sanitize_overflow": False}
 
 
 class _HostMaths:
@@ -55,6 +57,13 @@ def _host_sort(block: Any, descending: bool) -> Any:
 
 
 sort = _host_sort if INTERPRETED else tl.sort  # the interpreter would run its network an element at a time
+
+
+def check(holds: Any, number: int, *values: Any) -> None:
+    """A `Check`, under the interpreter."""
+    if not holds:
+        raise CheckFailedError(number, *(value.handle.data.item() for value in values))
+
 
 OLDEST = 80  # Triton supports no older one, and its compiler crashes on an INT8 product for sm_75
 _LARGE_SHARED_MEMORY = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10}

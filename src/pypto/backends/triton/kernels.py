@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from pypto.backends.failures import error_of
 from pypto.backends.triton.accesses import BufferAccess, stored_as
 from pypto.backends.triton.blocks import digits
 from pypto.backends.triton.code import Code, TlCell, TlValue, type_of
@@ -192,6 +193,8 @@ class KernelWriter:
                 elements.values[node.var] = self._registers[node.register].get()
             case ir.Set():
                 self._registers[node.register].set(elements.number(node.value))
+            case ir.Check():
+                self._check(node)
             case ir.If():
                 self.memory.barrier()
                 test = f"if {elements.is_true(node.condition)}"
@@ -202,6 +205,18 @@ class KernelWriter:
             case _:
                 assert isinstance(node, ir.Loop)
                 self.loop(node, elements.number(node.trips))
+
+    def _check(self, check: ir.Check) -> None:
+        """Writes a device-side assertion, whose text is constant. Triton's interpreter has none, so it gets a call."""
+        assert isinstance(check.condition, Expr)
+        holds = self.elements.is_true(check.condition)
+        if INTERPRETED:
+            values = "".join(f", {self.elements.number(value)}" for value in check.values)
+            self.code.do(f"check({holds}, {check.number}{values})")
+        else:
+            name, text = f"CHECK_{check.number}", str(error_of(check, ["?"] * len(check.values)))
+            self._setting.helpers[name] = f"{name} = tl.constexpr({text!a})\n"
+            self.code.do(f"tl.device_assert({holds}, {name})")
 
     def loop(self, loop: ir.Loop, trips: TlValue, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
         self.memory.barrier()
@@ -273,7 +288,9 @@ class NestWriter(KernelWriter):
         self._levels, self._depth, self._blocks = nest.loops, depth, blocks_of_iteration(nest)
         self.take_registers([nest.loops[0]])
         inner = variables_of([nest.loops[0]])
-        if depth is None and all(inner.isdisjoint(loop.trips.vars) for loop in nest.loops):
+        # A check at an outer level is due even if the levels inside it have no iterations.
+        has_outer_check = any(isinstance(node, ir.Check) for loop in nest.loops[:-1] for node in loop.body)
+        if depth is None and not has_outer_check and all(inner.isdisjoint(loop.trips.vars) for loop in nest.loops):
             self._rectangular()
         else:
             self._passed = self.code.cell(self.code.constant(0), "passed")

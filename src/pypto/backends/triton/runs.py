@@ -95,7 +95,7 @@ def _targets(group: Group) -> set[ir.Buffer]:
 
 
 def _is_scalar(node: ir.Node) -> bool:
-    return isinstance(node, ir.ReadScalar | ir.Get | ir.Set)
+    return isinstance(node, ir.ScalarNode)
 
 
 def _can_be_resident(node: ir.Node) -> bool:

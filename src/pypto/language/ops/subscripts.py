@@ -14,7 +14,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64, UINT8
 from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.nodes import Index, Tile
-from pypto.language import tiles
+from pypto.language import checks, tiles
 from pypto.language.ops.gathering import spread
 from pypto.language.recorder import current, note_extension
 from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr, to_int
@@ -175,6 +175,7 @@ class Selection:
         self.mask: Tile | None = None
         self.mask_axes = slice(0)
         among: list[int] = []  # for each index tensor, how many walks precede it
+        ends: list[tuple[int, Expr]] = []  # and its axis, with where the data ends there
         for part in parts:
             axis = len(self._corner)
             if part is None:
@@ -186,8 +187,9 @@ class Selection:
             elif is_mask(part):
                 self._add_mask(part, shape)
             elif isinstance(part, Tile):
-                self._corner.append(_wrapped(ir.lookup(len(self.lookups)).expr, shape[axis]))
+                self._corner.append(_wrapped(ir.lookup(len(self.lookups)).expr, valid[axis]))
                 self.lookups.append(part)
+                ends.append((axis, valid[axis]))
                 among.append(len(self.walks))
             else:
                 self._corner.append(from_front(part, shape[axis]))
@@ -195,6 +197,8 @@ class Selection:
             if sum(isinstance(part, Tile) for part in parts) > 1:
                 type_error("a mask must be the only tensor in its key. Make one mask of them, or use pypto.where")
             self.mask = spread(self.mask, len(self.walks) - self.mask_axes.stop)
+        for index, (axis, end) in zip(self.lookups, ends, strict=True):
+            checks.require_in_range(index, -end, end, f"an index is out of range for axis {axis}, of size ", end)
         if self.lookups:
             self._place_lookups(among[0] if among[0] == among[-1] else 0)
         self.walks = self.walks or [Walk(ONE, ONE)]  # a tensor has at least one axis

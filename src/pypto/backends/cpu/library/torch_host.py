@@ -12,6 +12,7 @@ from pypto.backends.cpu import host
 from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.library import arena, timers
 from pypto.backends.cpu.values import Pointer, Value
+from pypto.backends.failures import CheckFailedError
 from pypto.ir.dtype import INT32, INT64
 
 # In nanoseconds. A short wait must end at once, and a longer one must leave the core to a worker that has none.
@@ -19,12 +20,25 @@ _SPIN_UNTIL, _YIELD_UNTIL = 50_000, 10_000_000
 _NAP_MICROSECONDS = 200
 
 
+FAIL_IN_PYTHON = "python.fail"
+
+
+def _fail(record: bytes) -> int:
+    raise CheckFailedError(*memoryview(record).cast("q"))
+
+
+FUNCTIONS = {FAIL_IN_PYTHON: _fail}
+
+
 def define(module: Module) -> None:
     module.add(arena.acquire(module), host.ACQUIRE)
     module.add(arena.release(module), host.RELEASE)
     module.add(_thread_count(module), host.THREAD_COUNT)
     module.add(_outwait(module, module.add(_poll(module), host.POLL)), host.OUTWAIT)
-    module.add(_call_back(module), host.CALL_BACK)
+    call_back = module.add(_call_back(module), host.CALL_BACK)
+    f = NativeFunction(module)
+    f.call_int(call_back, f.library_address(FAIL_IN_PYTHON), f.pointer(), f.integer(), f.pointer())
+    module.add(f, host.FAIL)
     f = NativeFunction(module)
     f.call("torch_parallel_for", 0, f.integer(), 1, *f.pointers(2), returns="i32")
     module.add(f, host.PARALLEL_FOR)
@@ -91,7 +105,7 @@ def _call_back(module: Module) -> NativeFunction:
     f = NativeFunction(module, returns="i64")
     (function, record), count, status = f.pointers(2), f.integer(), f.pointer()
     result = f.cell(0)
-    with f.when(status.load(INT64).eq(0)), _holding_gil(f):
+    with _holding_gil(f), f.when(host.shared_word(f, status).eq(0)):  # in this order, so one failure is first
         argument = f.call_pointer("PyBytes_FromStringAndSize", record, count * 8)
         with f.when(argument.as_int().ne(0)):
             answer = f.call_pointer("PyObject_CallOneArg", function, argument)

@@ -57,6 +57,8 @@ def define(module: Module, interface: CInterface, processor: Processor) -> None:
     if len(arguments) > MAX_PARAMETERS:
         f.store_all(array := f.stack(8 * len(arguments)), arguments)
         arguments = [array]
-    fail_if(f.call_int(kernels.ENTRY, *arguments).ne(0), Status.ERROR_NO_MEMORY)
+    status = f.call_int(kernels.ENTRY, *arguments)
+    fail_if(status < 0, Status.ERROR_CHECK)
+    fail_if(status > 0, Status.ERROR_NO_MEMORY)
     f.leave(f.constant(Status.OK, INT32))
     module.add(f, ENTRY)

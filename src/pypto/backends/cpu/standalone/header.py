@@ -18,6 +18,7 @@ _MEANINGS = {
     Status.ERROR_OVERLAP: "the arguments overlap otherwise than they did at export",
     Status.ERROR_PROCESSOR: "this processor lacks instructions that the kernel uses",
     Status.ERROR_NULL: "a tensor that has elements is a null pointer",
+    Status.ERROR_CHECK: "bad data, such as an index out of range or a failed assert. The outputs may be partly written",
 }
 
 _TEMPLATE = """\
@@ -31,12 +32,10 @@ _TEMPLATE = """\
 extern "C" {{
 #endif
 
-#ifndef PYPTO_OK
 {codes}
 
 /* For all kernels. With 0, as at first, they use OMP_NUM_THREADS, or else every core that the process may. */
 void {set_threads}(int32_t);
-#endif
 
 /*
 {comment}

@@ -19,6 +19,7 @@ class Status(IntEnum):
     ERROR_OVERLAP = 3
     ERROR_PROCESSOR = 4
     ERROR_NULL = 5
+    ERROR_CHECK = 6
 
 
 class SizeParameter(NamedTuple):
