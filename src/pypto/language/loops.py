@@ -99,7 +99,7 @@ class Condition(SymbolicScalar):
     """What `cond` gives. Where `if` was not rewritten, its truth steers the present run of the loop body."""
 
     def __bool__(self) -> bool:
-        recorder, condition = require_kernel("pypto.cond"), ex.truth(to_expr(self))
+        recorder, condition = require_kernel("pypto.cond"), to_expr(self != 0)
         if condition.is_const:
             return bool(condition.const)
         current = _runs.get(recorder.region, lambda: None)()
@@ -112,7 +112,8 @@ def cond(scalar: SymInt, file: str | None = None, lineno: int | None = None) -> 
     """Marks the condition of a run-time branch: `if pypto.cond(i == 0):`. A jit kernel needs no such mark."""
     if (file is None) != (lineno is None):
         value_error("pypto.cond takes `file` and `lineno` together, or neither")
-    to_expr(scalar := as_condition(scalar), "a condition")
+    scalar = as_condition(scalar)
+    to_expr(scalar != 0 if is_symbolic(scalar) else scalar, "a condition")
     return Condition(scalar) if is_symbolic(scalar) else scalar
 
 

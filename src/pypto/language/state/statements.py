@@ -45,7 +45,7 @@ class SymbolicIf:
     """An `if` statement on a run-time test. Both arms run, each from the same bindings."""
 
     def __init__(self, trace: Trace, test: object, names: Places, uses: Mention) -> None:
-        self._trace, self._branch = trace, Branch(trace, to_expr(test))
+        self._trace, self._branch = trace, Branch(trace, to_expr(test != 0))
         self._objects = Objects(trace, trace.site(trace.here()), uses, names, None)
         self._places = Places(names | self._objects.places)
         self._before = self._places.read()
@@ -178,7 +178,7 @@ class ForStatement(LoopWatcher):
 
     def at_back_edge(self, body: Region) -> None:
         if self._stopped is not False:
-            body.stops = ex.maximum(body.stops, ex.truth(to_expr(self._stopped)))
+            body.stops = ex.maximum(body.stops, to_expr(self._stopped != 0))
         self._bodies[body].back_edge()
 
     def at_exit(self, body: Region) -> None:
@@ -207,7 +207,7 @@ def compared_with_none(value: Any, name: str) -> Any:
 
 
 def negate(value: Any) -> Any:
-    return ~value if is_symbolic(value := as_condition(value)) else not value
+    return value == 0 if is_symbolic(value := as_condition(value)) else not value
 
 
 def fails(test: Any) -> Any:
