@@ -24,6 +24,7 @@ from pypto.frontend.definitions import Definition
 from pypto.frontend.torch_tensors import require_plain
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Var
+from pypto.language.declaration import ZeroDim
 from pypto.language.enums import StatusType, TileOpFormat
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import Tensor
@@ -42,6 +43,7 @@ class ArgumentType(NamedTuple):
     dtype: DataType
     format: TileOpFormat
     shape: tuple[int | None, ...]
+    zero_dim: ZeroDim = ZeroDim.NO
 
 
 def format_of(tensor: torch.Tensor) -> TileOpFormat:
@@ -101,7 +103,8 @@ class AnnotatedParameter:
             value_error(f"the format {actual} of the argument does not match the format {self.format} of `{self.name}`")
         dynamic = {axis for axis, extent in enumerate(self.extents) if extent in (StatusType.DYNAMIC, StatusType.DYN)}
         shape = tuple(None if axis in dynamic else size for axis, size in enumerate(sizes))
-        return ArgumentType(dtype, self.format or actual, shape), sizes
+        mark = ZeroDim.IN_SPELLINGS if self.extents else ZeroDim.IN_METHODS_TOO
+        return ArgumentType(dtype, self.format or actual, shape, ZeroDim.NO if tensor.dim() or dynamic else mark), sizes
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,8 @@ class DeclaredParameter:
             type_error(f"the {tensor.dtype} argument for `{self.name}` has too few bytes to be read as {dtype.name}")
         sizes = dtypes.extents_of(tensor, dtype)
         shape = tuple(None if axis in dynamic_axes else size for axis, size in enumerate(sizes))
-        return ArgumentType(dtype, format or format_of(tensor), shape), sizes
+        mark = ZeroDim.NO if tensor.dim() or dynamic_axes else ZeroDim.IN_SPELLINGS
+        return ArgumentType(dtype, format or format_of(tensor), shape, mark), sizes
 
 
 Parameter = AnnotatedParameter | DeclaredParameter

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, TypeVar
@@ -25,6 +26,20 @@ _NOT_DATA = "pypto.tensor takes a shape. For values, use pypto.full or pypto.ara
 Extent = SymInt | StatusType | EllipsisType
 
 
+class ZeroDim(enum.IntEnum):
+    """Where a tensor of shape `[1]` counts as one with no axes, as it would be in PyTorch."""
+
+    NO = 0
+    IN_SPELLINGS = 1  # PyPTO defines its axis, as that of `vector.sum(0)`, so PyPTO's methods still see it
+    IN_METHODS_TOO = 2  # as `x.sum()`
+
+    @staticmethod
+    def shared_by(marks: Iterable[ZeroDim]) -> ZeroDim:
+        """Returns the mark of a tensor that may be any of several."""
+        weakest, *others = sorted(marks)
+        return weakest and max([weakest, *others])
+
+
 @dataclass(eq=False)
 class Declaration:
     shape: list[Extent]  # empty for a placeholder, and for the result of an operation
@@ -33,6 +48,7 @@ class Declaration:
     format: TileOpFormat | None
     data_ptr: int | None = None  # of memory outside any kernel
     ori_shape: Sequence[int] | None = None  # of that memory
+    zero_dim: ZeroDim = ZeroDim.NO
 
     @functools.cached_property
     def axis_symbols(self) -> dict[int, Symbol]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,9 +11,13 @@ import torch
 
 from pypto.error import FeError, type_error
 from pypto.language import ops, recorder
+from pypto.language.declaration import ZeroDim
 from pypto.language.misfits import ARRAY_REMEDY
+from pypto.language.ops.zero_dim import zero_dim_of
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings import sharing
+from pypto.language.torch_spellings.empties import has_empty_axis, refuse_invented_elements
+from pypto.language.torch_spellings.ranks import mark_zero_dim, require_ranks, signature_of, tensors_in
 from pypto.language.torch_spellings.shapes import listed
 
 AnyFunction = Callable[..., Any]
@@ -22,8 +25,6 @@ AnyFunction = Callable[..., Any]
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "axis0": "dim0", "axis1": "dim1"}
 _PLACEMENT_KEYWORDS = {"device", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad"}
 _TYPE_ERROR = FeError(TypeError()).err_code
-
-_signature = functools.cache(inspect.signature)
 
 
 @contextlib.contextmanager
@@ -51,11 +52,16 @@ def spelt(name: str, what: str, function: AnyFunction) -> AnyFunction:
         refuse_torch_tensors([*args, *given.values(), out])
         kwargs = {_NUMPY_KEYWORDS.get(key, key): each for key, each in given.items() if key not in _PLACEMENT_KEYWORDS}
         try:
-            _signature(function).bind(*args, **kwargs)
+            bound = signature_of(function).bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{what} does not take these arguments in a kernel: {error}") from None
+        require_ranks(name, what, bound.arguments)
         with _as_extension(what, name):
-            return sharing.call(name, function, args, kwargs, args[0] if inplace else out)
+            result = sharing.call(name, function, args, kwargs, args[0] if inplace else out)
+        refuse_invented_elements(name, what, tensors_in([*args, *kwargs.values()]), tensors_in([result]))
+        if out is None:
+            mark_zero_dim(name, args, kwargs, result, ZeroDim.IN_METHODS_TOO)
+        return result
 
     call.__name__ = call.__qualname__ = name
     return call
@@ -63,11 +69,14 @@ def spelt(name: str, what: str, function: AnyFunction) -> AnyFunction:
 
 def unless_refused(own: AnyFunction, otherwise: AnyFunction) -> AnyFunction:
     """An operation checks its arguments before it writes, so a refusal leaves only dead nodes behind."""
+    name = otherwise.__name__
 
     @functools.wraps(own)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if _is_left_to_torch(name, *args, **kwargs):
+            return otherwise(*args, **kwargs)
         try:
-            return own(*args, **kwargs)
+            result = own(*args, **kwargs)
         except (FeError, TypeError) as refusal:
             try:
                 return otherwise(*args, **kwargs)
@@ -75,5 +84,17 @@ def unless_refused(own: AnyFunction, otherwise: AnyFunction) -> AnyFunction:
                 # The message to give is that of the form which came nearer to understanding the arguments.
                 is_understood = isinstance(refusal, FeError) and refusal.err_code != _TYPE_ERROR
                 raise (refusal if is_understood or isinstance(error, TypeError) else error) from None
+        if name not in ("amax", "amin", "argmax", "argmin"):  # which PyPTO defines on no elements
+            arguments = [each for each in tensors_in(args) if has_empty_axis(each.shape)]
+            refuse_invented_elements(name, f"`{name}`", arguments, tensors_in([result]))
+        mark_zero_dim(name, args, kwargs, result, ZeroDim.IN_SPELLINGS)
+        return result
 
     return call
+
+
+def _is_left_to_torch(name: str, input: Tensor, /, dim: object = None, *_: object, **__: object) -> bool:
+    """Returns whether PyPTO's method would accept these arguments, though it gives them no meaning."""
+    if name == "unsqueeze":
+        return zero_dim_of(input) is ZeroDim.IN_METHODS_TOO and isinstance(dim, int) and dim in (0, -1)
+    return name in ("reshape", "var") and (has_empty_axis(input.shape) or isinstance(dim, bool))

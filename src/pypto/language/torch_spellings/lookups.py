@@ -9,6 +9,7 @@ from pypto.error import value_error
 from pypto.ir.dtype import INT64
 from pypto.language import ops
 from pypto.language.ops.operands import Operand, Scalar, axis_of, replaced
+from pypto.language.ops.zero_dim import ndim
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.promotion import aligned, converted, result_type
 from pypto.language.torch_spellings.reductions import amax
@@ -45,7 +46,8 @@ def take(input: Tensor, index: Tensor) -> Tensor:
 def embedding(input: Tensor, weight: Tensor, max_norm: float | None = None, **_for_gradients: object) -> Tensor:
     if max_norm is not None:
         value_error("max_norm would change the weights. Scale the rows that come back instead")
-    return ops.index_select(weight, 0, input)
+    rows = ops.index_select(weight, 0, input)
+    return rows if ndim(input) else flatten(rows)
 
 
 @spelling("scatter_")

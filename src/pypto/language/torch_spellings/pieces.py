@@ -8,24 +8,29 @@ from collections.abc import Sequence
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.language import ops, tiles
+from pypto.language import checks, ops, tiles
 from pypto.language.ops.operands import axis_of, replaced
-from pypto.language.scalar import SymInt, ceildiv, is_symbolic, to_int
+from pypto.language.ops.zero_dim import ndim
+from pypto.language.scalar import SymInt, ceildiv, from_expr, is_symbolic, to_expr, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import converted, result_type
-from pypto.language.torch_spellings.shapes import squeeze, with_rank
+from pypto.language.torch_spellings.shapes import flatten, squeeze, unsqueeze, with_rank
 from pypto.language.torch_spellings.table import spell_each, spelling
 
 
 def extent_of(input: Tensor, dim: int) -> int:
-    return to_int(input.shape[axis_of(dim, input.dim)], f"the extent of axis {dim}")
+    return to_int(sizes_of(input)[axis_of(dim, input.dim)], f"the extent of axis {dim}")
 
 
 @spelling("narrow")
 def narrow(input: Tensor, dim: int, start: SymInt, length: int) -> Tensor:
     axis = axis_of(dim, input.dim)
-    extent, length = input.shape[axis], to_int(length, "length")
-    first = start + extent if not is_symbolic(start) and start < 0 else start
+    extent, length = sizes_of(input)[axis], to_int(length, "length")
+    if isinstance(start, Tensor):
+        start = start.item()
+    at = to_expr(start, "start")
+    first = from_expr(ex.select(ex.is_nonneg(at), at, at + to_expr(extent)))
     if length < 1 or not (is_symbolic(first) or is_symbolic(extent) or 0 <= first <= extent - length):
         value_error(f"axis {axis} of {input.shape} has no {length} elements from {start}, and a tensor cannot be empty")
     origin: tuple[SymInt, ...] = (0,) * input.dim
@@ -34,7 +39,12 @@ def narrow(input: Tensor, dim: int, start: SymInt, length: int) -> Tensor:
 
 @spelling("select")
 def select(input: Tensor, dim: int, index: SymInt) -> Tensor:
-    return squeeze(narrow(input, dim, index, 1), dim)
+    piece = narrow(input, dim, index, 1)
+    axis = axis_of(dim, input.dim)
+    at, end = to_expr(index.item() if isinstance(index, Tensor) else index), input.storage.valid()[axis]
+    is_inside = ex.at_most(-end, at) * ex.at_most(at, end - 1)
+    checks.require(is_inside, IndexError, "the index ", at, f" is out of range for axis {axis}, of size ", end)
+    return squeeze(piece, dim)
 
 
 @spelling("split split_with_sizes")
@@ -45,6 +55,8 @@ def split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple
     else:
         size = to_int(split_size, "split_size")
         sizes = [min(size, extent - start) for start in range(0, extent, max(size, 1))]
+    if not extent:
+        value_error(f"axis {dim} has no elements to split. Skip the call when there are none")
     if sum(sizes) != extent:
         value_error(f"pieces of {split_size} do not add up to the extent of axis {dim}, which is {extent}")
     starts = itertools.accumulate(sizes, initial=0)
@@ -78,7 +90,7 @@ def halves(input: Tensor, dim: int) -> tuple[Tensor, ...]:
 
 @spelling("unbind")
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    return tuple(select(input, dim, index) for index in range(extent_of(input, dim)))
+    return tuple(squeeze(piece, dim) for piece in split(input, 1, dim))
 
 
 def _pieces(tensors: object) -> list[Tensor]:
@@ -87,10 +99,20 @@ def _pieces(tensors: object) -> list[Tensor]:
     return [require_tensor(each, "each piece") for each in tensors]
 
 
+def _without_empty(tensors: list[Tensor], dim: int) -> list[Tensor]:
+    """Returns the pieces that add something along `dim`, or else one of them. Torch lets `[0]` join any shape."""
+    shaped = [each for each in tensors if sizes_of(each) != [0]] or tensors
+    axis = axis_of(dim, shaped[0].dim)
+    if len({(each.dim, replaced(rounded(each).shape, axis)) for each in shaped}) > 1:
+        value_error(f"the shapes {[sizes_of(each) for each in shaped]} may differ only on axis {axis}")
+    return [each for each in shaped if sizes_of(each)[axis]] or shaped[:1]
+
+
 @spelling("cat concat concatenate")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    dtype = result_type(*_pieces(tensors))
-    pieces = [rounded(converted(each, dtype)) for each in tensors]
+    given = [each if ndim(each) else flatten(each) for each in _pieces(tensors)]
+    dtype = result_type(*given)
+    pieces = [rounded(converted(each, dtype)) for each in _without_empty(given, dim)]
     filled = (tiles.remap(x, x.shape, ex.as_exprs(x.shape), ir.axes(x.shape), zero_outside=True) for x in pieces)
     whole = rounded(ops.concat([Tensor.of(each) for each in filled], dim))
     axis = axis_of(dim, len(whole.shape))
@@ -106,24 +128,35 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @spelling("stack")
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return cat([ops.unsqueeze(each, dim) for each in _pieces(tensors)], dim)
+    if len({tuple(sizes_of(each)) for each in _pieces(tensors)}) > 1:
+        value_error(f"the pieces of a stack must have one shape, got {[each.shape for each in tensors]}")
+    add_axis = ops.unsqueeze if any(map(ndim, tensors)) else unsqueeze
+    return cat([add_axis(each, dim) for each in tensors], dim)
 
 
 @spelling("diff")
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
-    x = cat([each for each in (prepend, input, append) if each is not None], dim)
+    if n < 0:
+        value_error(f"the order of a difference cannot be negative, got {n}")
+    x = cat([each for each in (prepend, input, append) if each is not None] if n else [input], dim)
     for _ in range(n):
         later, earlier = (narrow(x, dim, start, extent_of(x, dim) - 1) for start in (1, 0))
         x = later - earlier if x.dtype.is_float or x.dtype.is_int else later != earlier
     return x
 
 
+def _split_evenly(input: Tensor, sections: int | Sequence[int], dim: int) -> tuple[Tensor, ...]:
+    if not isinstance(sections, Sequence) and extent_of(input, dim) % _count(sections):
+        value_error(f"axis {dim} of {input.shape} does not split into {sections} equal pieces. Use tensor_split")
+    return tensor_split(input, sections, dim)
+
+
 spell_each(
     {
-        "hsplit": lambda input, sections: tensor_split(input, sections, min(1, input.dim - 1)),
-        "vsplit": lambda input, sections: tensor_split(input, sections),
+        "hsplit": lambda input, sections: _split_evenly(input, sections, min(1, input.dim - 1)),
+        "vsplit": lambda input, sections: _split_evenly(input, sections, 0),
         "column_stack": lambda tensors: cat([x if x.dim > 1 else ops.unsqueeze(x, 1) for x in _pieces(tensors)], 1),
         "hstack": lambda tensors: cat(tensors, min(1, _pieces(tensors)[0].dim - 1)),
         "vstack row_stack": lambda tensors: cat([with_rank(each, 2) for each in _pieces(tensors)]),

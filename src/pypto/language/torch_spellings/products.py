@@ -12,6 +12,7 @@ from pypto.error import type_error, value_error
 from pypto.ir.dtype import INT8, INT32, DataType
 from pypto.language import ops
 from pypto.language.ops.operands import Scalar
+from pypto.language.ops.zero_dim import ndim
 from pypto.language.tensor import Tensor, require_tensor
 from pypto.language.torch_spellings.arithmetic import add
 from pypto.language.torch_spellings.promotion import converted, elementwise, working
@@ -151,24 +152,29 @@ def _contracted(a: Factor, b: Factor, wanted: str) -> Factor:
     return Factor(_unflattened(product, [leaders[each].axis(each) for each in letters]), letters)
 
 
-@spelling("einsum")
-def einsum(equation: str, *operands: Any) -> Tensor:
-    """Contracts from left to right."""
-    tensors = [require_tensor(each, "an operand of einsum") for each in listed(*operands)]
+def einsum_terms(equation: str, tensors: Sequence[Tensor]) -> tuple[list[Factor], str]:
+    """Returns the factors and the letters of the result, with spare letters in the place of `...`."""
     terms, arrow, output = equation.replace(" ", "").partition("->")
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
     factors = [
-        Factor(x, term.replace("...", spare[: max(x.dim - len(term) + 3, 0)][::-1]))
+        Factor(x, term.replace("...", spare[: max(ndim(x) - len(term) + 3, 0)][::-1]))
         for x, term in zip(tensors, terms.split(","), strict=False)
     ]
     counts = Counter("".join(each.letters for each in factors))
     if not arrow:
         output = "..." + "".join(sorted(letter for letter in counts if counts[letter] == 1 and letter not in spare))
     output = output.replace("...", "".join(letter for letter in spare[::-1] if letter in counts))
-    fits = all(x.dim == len(letters) or (x.shape, letters) == ([1], "") for x, letters in factors)
+    fits = all(ndim(x) == len(letters) for x, letters in factors)
     if not fits or len(tensors) != terms.count(",") + 1 or not Counter(output) <= Counter(counts.keys()):
         value_error(f"'{equation}' does not fit operands of shapes {[each.shape for each in tensors]}")
-    result, *rest = factors
+    return factors, output
+
+
+@spelling("einsum")
+def einsum(equation: str, *operands: Any) -> Tensor:
+    """Contracts from left to right."""
+    tensors = [require_tensor(each, "an operand of einsum") for each in listed(*operands)]
+    (result, *rest), output = einsum_terms(equation, tensors)
     while rest:
         factor, *rest = rest
         result = _contracted(result, factor, output + "".join(each.letters for each in rest))
@@ -178,11 +184,18 @@ def einsum(equation: str, *operands: Any) -> Tensor:
 @spelling("tensordot")
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
     left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
-    first, second = string.ascii_lowercase[: a.dim], list(string.ascii_uppercase[: b.dim])
+    first, second = string.ascii_lowercase[: ndim(a)], list(string.ascii_uppercase[: ndim(b)])
     for mine, theirs in zip(left, right, strict=True):
         second[theirs] = first[mine]
     kept = [letter for letter in (*first, *second) if (letter in first) != (letter in second)]
     return einsum(f"{first},{''.join(second)}->{''.join(kept)}", a, b)
+
+
+@spelling("inner")
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    if not ndim(input) or not ndim(other):
+        return elementwise(ops.mul, input, other)
+    return matmul(input, other if other.dim == 1 else transposed_matrix(other))
 
 
 spell_each(
@@ -191,6 +204,5 @@ spell_each(
         "mv": lambda input, vec: matmul(input, vec),
         "addr": lambda input, vec1, vec2, **scales: addmm(input, reshape(vec1, -1, 1), reshape(vec2, 1, -1), **scales),
         "outer ger": lambda input, vec2: elementwise(ops.mul, ops.unsqueeze(input, -1), vec2),
-        "inner": lambda input, other: matmul(input, other if other.dim == 1 else transposed_matrix(other)),
     }
 )

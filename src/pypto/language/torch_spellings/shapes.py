@@ -15,8 +15,10 @@ from pypto.ir.dtype import DataType
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import ops, recorder, tiles
 from pypto.language.ops.operands import axis_of
+from pypto.language.ops.zero_dim import ndim
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, rounded
+from pypto.language.torch_spellings.empties import is_empty, sizes_of
 from pypto.language.torch_spellings.promotion import aligned, dtype_named
 from pypto.language.torch_spellings.table import spell_each, spelling
 
@@ -68,8 +70,19 @@ def _reshaped_corner(x: Tile, shape: Shape) -> Tile:
     return tiles.remap(x, shape, tuple(valid), tuple(index), zero_outside=is_ragged)
 
 
+def _reshaped_nothing(input: Tensor, extents: Sequence[SymInt]) -> Tensor:
+    sizes = [to_int(each, "each extent") for each in extents]
+    if sizes.count(-1) == 1 and 0 not in sizes:
+        sizes[sizes.index(-1)] = 0
+    if min(sizes, default=1):
+        value_error(f"the 0 elements of shape {sizes_of(input)} cannot be reshaped to {list(extents)}")
+    return Tensor.of(tiles.fill(0, input.dtype, tuple(max(size, 1) for size in sizes), ex.as_exprs(sizes)))
+
+
 @spelling("reshape")
 def reshape(input: Tensor, *extents: Any, shape: Sequence[SymInt] = ()) -> Tensor:
+    if is_empty(input):
+        return _reshaped_nothing(input, listed(*extents or shape))
     whole = ops.reshape(input, listed(*extents or shape) or [1])
     x = rounded(input)
     return whole if x.is_full else Tensor.view_of(_reshaped_corner(x, tuple(whole.shape)))
@@ -79,11 +92,15 @@ def reshape(input: Tensor, *extents: Any, shape: Sequence[SymInt] = ()) -> Tenso
 def view(input: Tensor, *extents: Any, size: Sequence[SymInt] = (), dtype: object = None) -> Tensor:
     if len(extents) == 1 and isinstance(extents[0], DataType | torch.dtype):
         (dtype,) = extents
+    if dtype and not ndim(input) and dtype_named(dtype).bits != input.dtype.bits:
+        value_error(f"a zero-dimensional {input.dtype.label} can only be viewed as a dtype of its size. Flatten it")
     return ops.view(input, dtype=dtype_named(dtype)) if dtype else reshape(input, *extents or size)
 
 
 @spelling("view_as reshape_as")
 def view_as(input: Tensor, other: Tensor) -> Tensor:
+    if is_empty(input) or is_empty(other):
+        return reshape(input, sizes_of(other))
     return ops.reshape(input, other.shape, valid_shape=other.valid_shape)
 
 
@@ -92,21 +109,35 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     first, last = axis_of(start_dim, input.dim, "start_dim"), axis_of(end_dim, input.dim, "end_dim")
     if first > last:
         value_error(f"start_dim must not come after end_dim, got {start_dim} and {end_dim}")
-    return input if first == last else reshape(input, *input.shape[:first], -1, *input.shape[last + 1 :])
+    if first == last and ndim(input):
+        return input
+    sizes = sizes_of(input)
+    return reshape(input, *sizes[:first], math.prod(sizes[first : last + 1]), *sizes[last + 1 :])
 
 
 @spelling("unflatten")
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    axis = axis_of(dim, input.dim)
-    return reshape(input, *input.shape[:axis], *sizes, *input.shape[axis + 1 :])
+    axis, shape = axis_of(dim, input.dim), sizes_of(input)
+    if not sizes or (is_empty(input) and math.prod(sizes) != shape[axis]):
+        value_error(f"axis {axis} of {shape} cannot be split into {list(sizes)}")
+    return reshape(input, *shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 @spelling("squeeze")
 def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     x = rounded(input)
-    for axis in sorted(axes_of(input, listed(*dims) or dim), reverse=True):
-        x = tiles.drop_axis(x, axis) if x.shape[axis] == 1 else x
+    named, sizes = listed(*dims) if dims else range(input.dim) if dim is None else listed(dim), sizes_of(input)
+    for axis in sorted(axes_of(input, [*named]) if named else [], reverse=True):
+        x = tiles.drop_axis(x, axis) if sizes[axis] == 1 else x
     return Tensor.view_of(x)
+
+
+@spelling("unsqueeze")
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    if ndim(input):
+        return ops.unsqueeze(input, dim)
+    axis_of(dim, 1)
+    return reshape(input, 1)
 
 
 def with_rank(input: Tensor, rank: int) -> Tensor:
@@ -117,6 +148,9 @@ def with_rank(input: Tensor, rank: int) -> Tensor:
 @spelling("expand broadcast_to")
 def expand(input: Tensor, *extents: Any, size: Sequence[SymInt] = ()) -> Tensor:
     wanted = [to_int(each, "each extent") for each in listed(*extents or size)]
+    if -1 in wanted[: len(wanted) - ndim(input)]:
+        value_error(f"{input.shape} cannot expand to {wanted}: a new axis has no extent for -1 to keep")
+    wanted = wanted or [1] * (not ndim(input))
     x = rounded(with_rank(input, len(wanted)))
     shape = tuple(have if want == -1 else want for have, want in zip(x.shape, wanted, strict=False))
     if len(wanted) < input.dim or any(a != b and not a == 1 < b for a, b in zip(x.shape, shape, strict=True)):
@@ -127,7 +161,7 @@ def expand(input: Tensor, *extents: Any, size: Sequence[SymInt] = ()) -> Tensor:
 
 @spelling("permute")
 def permute(input: Tensor, *order: Any, dims: Sequence[int] = ()) -> Tensor:
-    return ops.permute(input, listed(*order or dims))
+    return ops.permute(input, listed(*order or dims) or [0] * (not ndim(input)))
 
 
 @spelling("movedim moveaxis")
@@ -153,15 +187,19 @@ def transposed_matrix(input: Tensor) -> Tensor:
     return reversed_axes(input)
 
 
+@spelling("size")
+def size(input: Tensor, dim: int | None = None) -> tuple[SymInt, ...] | SymInt:
+    sizes = tuple(sizes_of(input)[: ndim(input)])
+    return sizes if dim is None else sizes[axis_of(dim, len(sizes))]
+
+
 spell_each(
     {
         "transpose swapaxes swapdims": ops.transpose,
         "mT": lambda input: ops.transpose(input, -2, -1),
-        "unsqueeze": ops.unsqueeze,
         "expand_as": lambda input, other: aligned(expand(input, other.shape), other)[0],
         "broadcast_tensors": lambda *tensors: tuple(aligned(*tensors)),
-        "size": lambda input, dim=None: tuple(input.shape) if dim is None else input.shape[axis_of(dim, input.dim)],
-        "numel nelement": lambda input: math.prod(input.shape),
-        "ndim ndimension": lambda input: len(input.shape),
+        "numel nelement": lambda input: math.prod(sizes_of(input)),
+        "ndim ndimension": lambda input: ndim(input),
     }
 )

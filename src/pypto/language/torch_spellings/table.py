@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 SPELLINGS: dict[str, Callable[..., Any]] = {}
 
@@ -27,6 +28,11 @@ def spelling(names: str) -> Callable[[F], F]:
         return function
 
     return enter
+
+
+def by_name(entries: dict[str, T]) -> dict[str, T]:
+    """Returns a table with a key for each word in the keys of `entries`."""
+    return {name: entry for names, entry in entries.items() for name in names.split()}
 
 
 def spell_each(functions: dict[str, Callable[..., Any]], adapt: Callable[[Any], Any] = lambda each: each) -> None:
