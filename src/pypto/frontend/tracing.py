@@ -195,6 +195,7 @@ class _Tracer:
             for axis, symbol in parameter.symbols.items():
                 recording.symbols.setdefault(symbol, memory.shape[axis])
             tensors.append(Tensor.holding(memory, kind.format))
+            tensors[-1].declared.zero_dim = kind.zero_dim
         return tensors
 
     def _return_annotation(self) -> list[Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pypto.ir.expr import Expr
 from pypto.language import tiles
+from pypto.language.declaration import ZeroDim
 from pypto.language.floats import SymbolicFloat
 from pypto.language.regions import Region, TileType
 from pypto.language.scalar import is_scalar, is_symbolic
@@ -138,8 +139,11 @@ def instantiate(stand_in: Any, trace: Trace) -> Any:
         if not isinstance(leaf.type, TileType):
             return float(leaf.default or 0) if leaf.type == FLOAT else leaf.default or 0
         if leaf.default is None:
-            return trace.tracer.tensor(Variable("local", trace, trace.region, leaf.type))
-        dtype, shape = leaf.type.dtype, leaf.type.shape
-        return trace.tracer.tensor(Variable.of(tiles.fill(leaf.default, dtype, shape), dtype, "local"))
+            tensor = trace.tracer.tensor(Variable("local", trace, trace.region, leaf.type))
+        else:
+            dtype, shape = leaf.type
+            tensor = trace.tracer.tensor(Variable.of(tiles.fill(leaf.default, dtype, shape), dtype, "local"))
+        tensor.contents.declared.zero_dim = ZeroDim.IN_SPELLINGS  # so that the body's value decides
+        return tensor
 
     return map_leaves(value, stand_in)

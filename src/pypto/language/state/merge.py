@@ -11,6 +11,7 @@ from typing import Any
 from pypto.ir import expr as ex
 from pypto.ir.expr import Expr
 from pypto.language import floats, tiles
+from pypto.language.declaration import ZeroDim
 from pypto.language.floats import SymbolicFloat
 from pypto.language.recorder import note_extension, warn
 from pypto.language.regions import Region
@@ -95,7 +96,10 @@ class Merge:
             return kept.tensor
         if self._condition is not None and _can_choose(first, last):
             choice = Choice.between(self._place, self._condition, first.storage, last.storage)
-            return trace.tracer.tensor(choice, last.tensor.contents.declared.format)
+            chosen = trace.tracer.tensor(choice, last.tensor.contents.declared.format)
+            marks = (each.tensor.contents.declared.zero_dim for each in (first, last))
+            chosen.contents.declared.zero_dim = ZeroDim.shared_by(marks)
+            return chosen
         home = self._ends[-1].parent or trace.top
         if first.type is not None and first.type == last.type:
             return self._filled(TensorPhi(trace, self._place, home), arrivals)

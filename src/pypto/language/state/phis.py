@@ -12,6 +12,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64
 from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.language.declaration import ZeroDim
 from pypto.language.enums import TileOpFormat
 from pypto.language.floats import SymbolicFloat, is_float
 from pypto.language.recorder import note_extension
@@ -112,6 +113,7 @@ class TensorPhi(Phi):
         self._identity = ir.Register(f"{place}_identity", ex.LOWEST, ex.HIGHEST)
         self._candidates: weakref.WeakSet[Identity[Contents]] = weakref.WeakSet()
         self._format: TileOpFormat | None = None
+        self._zero_dims: set[ZeroDim] = set()
         self._is_view = True  # on every path
 
     def put(self, leaf: TensorSnapshot) -> None:
@@ -120,6 +122,7 @@ class TensorPhi(Phi):
         self._trace.emit(ir.Set(self._identity, leaf.identity))
         self.type, self._format = leaf.type, leaf.tensor.contents.declared.format
         self._is_view &= leaf.tensor.contents.is_view
+        self._zero_dims.add(leaf.tensor.contents.declared.zero_dim)
         self._candidates.add(leaf.tensor.contents.identity)
 
     def get(self, iteration: Expr | None) -> TensorObject:
@@ -127,6 +130,7 @@ class TensorPhi(Phi):
         variable.state = VariableState(variable.state.type, trace.region, is_written=True)
         tensor = trace.tracer.tensor(Variable.of(variable.peek(), variable.dtype, variable.name), self._format)
         tensor.contents.is_view = self._is_view
+        tensor.contents.declared.zero_dim = ZeroDim.shared_by(self._zero_dims)
         identity, number = tensor.contents.identity, trace.get(self._identity)
         if iteration:
             # A line of the body gives its tensor the same number in every iteration, though Python would make a new
