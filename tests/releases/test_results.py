@@ -316,6 +316,66 @@ def test_refusals_show_the_return(body, error, message):
     assert "    return " in str(caught.value) and __file__ in str(caught.value)
 
 
+def assigned(x, annotation):
+    def k(x: Tensor) -> annotation:
+        y = x + 1.0
+        return y
+
+    return pypto.jit(k)(x)
+
+
+def moved(x, annotation):
+    def k(x: Tensor) -> annotation:
+        y[:] = x + 1.0
+        return y
+
+    return pypto.jit(k)(x)
+
+
+def computed(x, annotation):
+    def k(x: Tensor) -> annotation:
+        return x + 1.0
+
+    return pypto.jit(k)(x)
+
+
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [(call, shape) for call in (assigned, moved, computed) for shape in ([2, 3], [1, 5], [8], [3, 3], [1, 2, 4])]
+    + [(call, shape) for call in (assigned, computed) for shape in ([3, 5], [2, 6], [12])],
+)
+def test_a_value_of_another_size_than_its_annotation_is_refused(call, shape):
+    with pytest.raises(FeError, match=r"the shape \[2, 5\] of the returned value does not match"):
+        call(ramp(2, 5), Tensor(shape, FP32))
+
+
+def test_sizes_that_only_a_call_knows_must_fit_the_annotation_too(backend):
+    @pypto.jit
+    def other(x: Tensor([n]), y: Tensor([DYNAMIC])) -> Tensor([n], FP32):
+        return y
+
+    @pypto.jit
+    def head(x: Tensor([DYNAMIC])) -> Tensor([4], FP32):
+        return x[0:8] + 1.0
+
+    same(other(blank(2), ramp(2)), [1, 2])
+    same(head(ramp(3)), [2, 3, 4, 0])
+    with pytest.raises(ValueError, match=r"the shape \[3\] of the returned value does not match the shape \[2\]"):
+        other(blank(2), ramp(3))
+    with pytest.raises(ValueError, match=r"the shape \[5\] of the returned value does not match the shape \[4\]"):
+        head(ramp(5))
+
+
+def test_a_returned_name_may_pass_through_other_shapes(backend):
+    @pypto.jit
+    def k(x: Tensor) -> Pair:
+        y = x * 2.0
+        y = pypto.sum(y, -1)
+        return y
+
+    same(k(ramp(2, 3)), [12, 30])
+
+
 def test_a_result_that_nothing_writes_is_reported():
     @pypto.jit
     def k(x: Pair) -> Pair:
@@ -323,7 +383,7 @@ def test_a_result_that_nothing_writes_is_reported():
         return y
 
     with pytest.warns(UserWarning, match="`y` is returned, but nothing writes it"):
-        k(ramp(2))
+        same(k(ramp(2)), [0, 0])
 
 
 def test_check_explain_and_the_profile():

@@ -100,3 +100,13 @@ def test_a_cache_that_others_can_write_is_left_aside(tmp_path, exposed):
             cache.make_private()
         used = Path(triton.knobs.cache.dir)
     assert used != folder and not used.stat().st_mode & 0o77
+
+
+def test_a_check_is_a_device_side_assertion_and_the_only_one():
+    @pypto.jit
+    def pick(table: pypto.Tensor, ids: pypto.Tensor, out: pypto.Tensor):
+        out[:] = table[ids * 3]  # "\
+
+    launches, _ = gpu_stats.dry_run(pick, [torch.zeros(8), torch.zeros(4, dtype=torch.int32), torch.zeros(4)])
+    (assertion,) = [line for *_, x in launches for line in x.asm["ttir"].splitlines() if "tt.assert" in line]
+    assert "IndexError" in assertion and "table[ids * 3]" in assertion

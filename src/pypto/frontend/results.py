@@ -14,10 +14,10 @@ from pypto.frontend.parameters import Arguments, Parameter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
-from pypto.ir.expr import Expr, Var
+from pypto.ir.expr import Expr, Var, as_expr
 from pypto.ir.signature import Signature
-from pypto.ir.traverse import with_blocks
-from pypto.language import tiles
+from pypto.ir.traverse import buffer_written, with_blocks
+from pypto.language import checks, tiles
 from pypto.language.enums import TileOpFormat
 from pypto.language.recorder import Recorder
 from pypto.language.scalar import SymbolicScalar, is_scalar, symbols_in, to_expr
@@ -43,6 +43,7 @@ class Results:
         self._sizes = {var for buffer in recording.parameters for extent in buffer.shape for var in extent.vars}
         self._buffers: dict[int, ir.Buffer] = {}
         self.named = {name: self._output(n, name, *self._annotated(n)) for n, name in enumerate(names) if name}
+        self._shapes = {name: output.storage.shape for name, output in self.named.items()}
 
     def _annotated(self, number: int) -> tuple[DataType, ir.Index]:
         annotation = self._annotations[number]
@@ -69,6 +70,9 @@ class Results:
             return output if value.declared.dtype in (None, output.dtype) else value
         if value.dtype is not output.dtype or value.contents.shares_memory_with(output.contents):
             return value
+        if _fit(value, self._shapes[name]) == ex.ZERO:
+            return value
+        _require_fit(value, self._shapes[name])
         output.move(value)
         return output
 
@@ -77,16 +81,20 @@ class Results:
         values = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(values) != len(self._annotations):
             type_error(f"the return annotation has {len(self._annotations)} tensors, and {len(values)} are returned")
-        outputs = {output.contents.buffer: output for output in self.named.values()}
         locals_: dict[int, ir.Buffer] = {}
         for number, value in enumerate(require_tensor(each, "each returned value") for each in values):
             if number in self._buffers:
-                output = outputs[self._buffers[number]]
+                output = self.named[self._buffers[number].name]
                 if not value.contents.shares_memory_with(output.contents):
+                    _require_fit(value, self._buffers[number].shape)
                     output.move(value)
+                elif value is output:  # after `y[:] = v` it reads as `v`, of which it may hold only a part
+                    _require_fit(value, self._buffers[number].shape, may_be_smaller=True)
                 continue
             complete = is_complete(self._annotations[number])
             dtype, shape = self._annotated(number) if complete else self._inferred(number, value)
+            if complete:
+                _require_fit(value, shape)
             buffer = value.contents.buffer
             if buffer and buffer not in locals_.values() and self._can_be_output(buffer, value, dtype, shape):
                 locals_[number] = buffer
@@ -96,7 +104,11 @@ class Results:
         for number, buffer in locals_.items():
             self._promote(buffer)
             self._buffers[number] = buffer
-        self._recording.parameters += (self._buffers[number] for number in range(len(values)))
+        for buffer in (self._buffers[number] for number in range(len(values))):
+            if buffer.dtype in dtypes.PAIRED:
+                fault = "a 4-bit result has two elements in each byte, so its rows need an even length, and have "
+                checks.require(ex.is_zero(buffer.shape[-1] % 2), ValueError, fault, buffer.shape[-1])
+            self._recording.parameters.append(buffer)
 
     def _inferred(self, number: int, value: Tensor) -> tuple[DataType, ir.Index]:
         """The value's type, cut to its valid shape on each axis where the arguments' sizes settle that."""
@@ -120,17 +132,48 @@ class Results:
         return (value.dtype, value.storage.shape) == (dtype, shape) and all(move.value.is_full for move in moves)
 
     def _promote(self, buffer: ir.Buffer) -> None:
-        def stored(block: ir.Block) -> ir.Block:
-            nodes: ir.Block = []
-            for node in block:
-                if not isinstance(node, ir.Move | ir.Allocate) or node.buffer is not buffer:
-                    nodes.append(with_blocks(node, stored))
-                elif isinstance(node, ir.Move) and not (isinstance(node.value, ir.Fill) and node.value.undefined):
-                    nodes.append(ir.Store(buffer.ref, ir.axes(node.value.shape), node.value, loc=node.loc))
-            return nodes
+        """Makes a local an output. Its declaration goes, since `passes/unwritten.py` gives it zeros if it needs any."""
 
-        buffer.is_external = True
-        self._recording.top.nodes = stored(self._recording.top.nodes)
+        def stored(block: ir.Block) -> ir.Block:
+            return [
+                ir.Store(buffer.ref, ir.axes(node.value.shape), node.value, loc=node.loc)
+                if isinstance(node, ir.Move) and node.buffer is buffer
+                else with_blocks(node, stored)
+                for node in block
+            ]
+
+        top, buffer.is_external = self._recording.top, True
+        match first := next((node for node in ir.walk(top.nodes) if buffer_written(node) is buffer), None):
+            case ir.Allocate() | ir.Move(value=ir.Fill(undefined=True)):
+                top.nodes = [node for node in top.nodes if node is not first]
+        top.nodes = stored(top.nodes)
+
+
+def _fit(value: Tensor, shape: ir.Index, may_be_smaller: bool = False) -> Expr:
+    """1 if `value` can be a result of `shape`. A tile may overhang a dynamic axis, or fall short of it."""
+    storage = value.storage
+    size, wanted = ex.product(storage.shape), ex.product(shape)
+    triples = [(size, ex.product(storage.valid()), wanted)]
+    if len(storage.shape) == len(shape) and size != wanted:
+        triples = list(zip(storage.shape, storage.valid(), shape, strict=True))
+    tests = []
+    for extent, valid, room in triples:
+        if not extent.is_const:
+            tests.append(ex.is_zero(extent - room))
+        elif room.is_const and extent != room:
+            tests += [ex.at_most(valid, room), as_expr(int(may_be_smaller or valid.high >= room.const))]
+    return ex.minimum(1, *tests)
+
+
+def _require_fit(value: Tensor, shape: ir.Index, may_be_smaller: bool = False) -> None:
+    def listed(extents: ir.Index) -> list[str | Expr]:
+        return ["[", *[part for extent in extents for part in (", ", extent)][1:], "]"]
+
+    message = ["the shape ", *listed(value.storage.valid()), " of the returned value does not match the shape "]
+    message += [*listed(shape), " annotated. Annotate that shape, or store a slice, as in `result[0:] = ...`"]
+    if (fit := _fit(value, shape, may_be_smaller)) == ex.ZERO:
+        value_error("".join(map(str, message)))
+    checks.require(fit, ValueError, *message)
 
 
 def _as_far_as(shape: ir.Index, value: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from pypto import forks
 from pypto.frontend.launcher import Launcher
 from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.tracing import Traced
+from pypto.passes.unwritten import zero_unwritten
 from pypto.tools.observed import ObservedKernel
 
 MAX_PER_KERNEL = 256
@@ -27,7 +28,8 @@ _lock = forks.Lock()
 
 class Variant:
     def __init__(self, types: tuple[ArgumentType, ...], trace: Traced) -> None:
-        self.types, self.trace, self.kernel = types, trace, ObservedKernel(trace.program, trace.requests)
+        self.types, self.trace = types, trace
+        self.kernel = ObservedKernel(zero_unwritten(trace.program, trace.results.count), trace.requests)
         self.launchers: dict[Hashable, tuple[Launcher, Launcher]] = {}  # for calls with their tensors first; as given
         self.last_use = next(_uses)
 

@@ -18,6 +18,7 @@ from triton.runtime.errors import InterpreterError
 from pypto.backends import printing
 from pypto.backends.failures import CheckFailedError
 from pypto.backends.interpreter.scalars import evaluate
+from pypto.backends.triton import cache
 from pypto.backends.triton import device as support
 from pypto.backends.triton.kernels import TritonKernel
 from pypto.backends.triton.memory import DeviceAllocation
@@ -85,6 +86,8 @@ def compile_program(program: ir.Program, pattern: AliasPattern, device: torch.de
 class TritonExecutable:
     def __init__(self, program: ir.Program, pattern: AliasPattern, device: torch.device) -> None:
         self.device, self._program, self._slots = device, program, Signature(program).slots
+        if not support.INTERPRETED:
+            cache.make_private()
         with self._on_device():
             self.plan = plan_for(program, pattern, support.current_gpu())
         self.functions = load(self.plan)
