@@ -9,8 +9,9 @@ from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.language import checks, ops, tiles
+from pypto.language.declaration import ZeroDim
 from pypto.language.ops.operands import axis_of, replaced
-from pypto.language.ops.zero_dim import ndim
+from pypto.language.ops.zero_dim import ndim, zero_dim_of
 from pypto.language.scalar import SymInt, ceildiv, from_expr, is_symbolic, to_expr, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.empties import sizes_of
@@ -23,28 +24,32 @@ def extent_of(input: Tensor, dim: int) -> int:
     return to_int(sizes_of(input)[axis_of(dim, input.dim)], f"the extent of axis {dim}")
 
 
+def _position(at: SymInt | Tensor) -> ex.Expr:
+    return to_expr(at.item() if isinstance(at, Tensor) else at, "a position")
+
+
 @spelling("narrow")
-def narrow(input: Tensor, dim: int, start: SymInt, length: int) -> Tensor:
+def narrow(input: Tensor, dim: int, start: SymInt | Tensor, length: int) -> Tensor:
     axis = axis_of(dim, input.dim)
     extent, length = sizes_of(input)[axis], to_int(length, "length")
-    if isinstance(start, Tensor):
-        start = start.item()
-    at = to_expr(start, "start")
-    first = from_expr(ex.select(ex.is_nonneg(at), at, at + to_expr(extent)))
+    at, end = _position(start), to_expr(extent)
+    first = from_expr(ex.select(ex.is_nonneg(at), at, at + end))
     if length < 1 or not (is_symbolic(first) or is_symbolic(extent) or 0 <= first <= extent - length):
         value_error(f"axis {axis} of {input.shape} has no {length} elements from {start}, and a tensor cannot be empty")
+    # Like a slice it may overhang, unless it starts where a tensor says, which is never how tiles are taken.
+    is_inside = ex.at_most(-end, at) * (ex.at_most(to_expr(first) + length, end) if isinstance(start, Tensor) else 1)
+    checks.require(is_inside, IndexError, f"axis {axis}, of size ", end, f", has no {length} elements from ", at)
     origin: tuple[SymInt, ...] = (0,) * input.dim
     return ops.view(input, replaced(tuple(input.shape), axis, length), replaced(origin, axis, first))
 
 
 @spelling("select")
-def select(input: Tensor, dim: int, index: SymInt) -> Tensor:
-    piece = narrow(input, dim, index, 1)
+def select(input: Tensor, dim: int, index: SymInt | Tensor) -> Tensor:
     axis = axis_of(dim, input.dim)
-    at, end = to_expr(index.item() if isinstance(index, Tensor) else index), input.storage.valid()[axis]
+    at, end = _position(index), input.storage.valid()[axis]
     is_inside = ex.at_most(-end, at) * ex.at_most(at, end - 1)
     checks.require(is_inside, IndexError, "the index ", at, f" is out of range for axis {axis}, of size ", end)
-    return squeeze(piece, dim)
+    return squeeze(narrow(input, dim, from_expr(at), 1), dim)
 
 
 @spelling("split split_with_sizes")
@@ -103,7 +108,7 @@ def _without_empty(tensors: list[Tensor], dim: int) -> list[Tensor]:
     """Returns the pieces that add something along `dim`, or else one of them. Torch lets `[0]` join any shape."""
     shaped = [each for each in tensors if sizes_of(each) != [0]] or tensors
     axis = axis_of(dim, shaped[0].dim)
-    if len({(each.dim, replaced(rounded(each).shape, axis)) for each in shaped}) > 1:
+    if len({(each.dim, replaced(tuple(sizes_of(each)), axis)) for each in shaped}) > 1:
         value_error(f"the shapes {[sizes_of(each) for each in shaped]} may differ only on axis {axis}")
     return [each for each in shaped if sizes_of(each)[axis]] or shaped[:1]
 
@@ -128,10 +133,11 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @spelling("stack")
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    if len({tuple(sizes_of(each)) for each in _pieces(tensors)}) > 1:
-        value_error(f"the pieces of a stack must have one shape, got {[each.shape for each in tensors]}")
-    add_axis = ops.unsqueeze if any(map(ndim, tensors)) else unsqueeze
-    return cat([add_axis(each, dim) for each in tensors], dim)
+    shapes = [[] if zero_dim_of(x) is ZeroDim.IN_METHODS_TOO else sizes_of(x) for x in _pieces(tensors)]
+    has_axes = any(map(ndim, tensors))
+    if has_axes and any(shape != shapes[0] for shape in shapes):
+        value_error(f"the pieces of a stack must have one shape, got {shapes}. Use `squeeze` or `reshape`")
+    return cat([(ops.unsqueeze if has_axes else unsqueeze)(each, dim) for each in tensors], dim)
 
 
 @spelling("diff")
@@ -140,7 +146,8 @@ def diff(
 ) -> Tensor:
     if n < 0:
         value_error(f"the order of a difference cannot be negative, got {n}")
-    x = cat([each for each in (prepend, input, append) if each is not None] if n else [input], dim)
+    joined = cat([each for each in (prepend, input, append) if each is not None], dim)
+    x = joined if n else input
     for _ in range(n):
         later, earlier = (narrow(x, dim, start, extent_of(x, dim) - 1) for start in (1, 0))
         x = later - earlier if x.dtype.is_float or x.dtype.is_int else later != earlier

@@ -34,9 +34,10 @@ def _from(least: int) -> range:
 _OPERAND_RANKS: dict[str, dict[str, Sequence[int]]] = by_name(
     {
         "cat concat concatenate": {"tensors": _from(1)},
-        "narrow select split split_with_sizes chunk tensor_split hsplit unbind unflatten diff": {"input": _from(1)},
+        "narrow select split split_with_sizes chunk tensor_split hsplit unbind unflatten": {"input": _from(1)},
         "flipud diag diag_embed glu layer_norm rms_norm": {"input": _from(1)},
         "vsplit group_norm batch_norm": {"input": _from(2)},
+        "diff": dict.fromkeys(["input", "prepend", "append"], _from(1)),
         "trace": {"input": [2]},
         "meshgrid": {"tensors": [0, 1]},
         "masked_fill fill": {"value": [0]},

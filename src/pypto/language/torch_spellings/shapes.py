@@ -197,7 +197,7 @@ spell_each(
     {
         "transpose swapaxes swapdims": ops.transpose,
         "mT": lambda input: ops.transpose(input, -2, -1),
-        "expand_as": lambda input, other: aligned(expand(input, other.shape), other)[0],
+        "expand_as": lambda input, other: aligned(expand(input, other.shape[: ndim(other)]), other)[0],
         "broadcast_tensors": lambda *tensors: tuple(aligned(*tensors)),
         "numel nelement": lambda input: math.prod(sizes_of(input)),
         "ndim ndimension": lambda input: ndim(input),
