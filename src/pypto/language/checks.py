@@ -20,8 +20,10 @@ def require(condition: Expr | ir.Tile, error: type[Exception], *message: str | E
     emit(ir.Check(condition, builtin_name(error), message))
 
 
-def require_in_range(index: ir.Tile, low: Expr | int, high: Expr | int, *message: str | Expr) -> None:
-    """Makes the call raise an `IndexError` unless `low <= index < high` for each valid element."""
+def require_in_range(
+    index: ir.Tile, low: Expr | int, high: Expr | int, *message: str | Expr, error: type[Exception] = IndexError
+) -> None:
+    """Makes the call raise `error` unless `low <= index < high` for each valid element."""
     low, high = ex.as_exprs([low, high])
     least, most = _value_range(index, _MAX_DEPTH)
     doubts = [("ge", low)] * (not ex.proves_at_most(low, least)) + [("lt", high)] * (
@@ -33,7 +35,7 @@ def require_in_range(index: ir.Tile, low: Expr | int, high: Expr | int, *message
             tiles.apply(opcode, wide, tiles.cast(tiles.position(bound, index.shape, index.valid), INT64))
             for opcode, bound in doubts
         )
-        require(tiles.apply("and", first, *other) if other else first, IndexError, *message)
+        require(tiles.apply("and", first, *other) if other else first, error, *message)
 
 
 def _value_range(tile: ir.Tile, depth: int) -> tuple[Expr, Expr]:

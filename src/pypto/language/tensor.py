@@ -34,9 +34,11 @@ def _declared(field: str) -> Any:
 class Rank(int):
     """`t.dim` is a property in PyPTO, and a method in PyTorch."""
 
+    in_torch: int
+
     def __call__(self) -> int:
         recorder.note_extension("a call of `Tensor.dim`", "Leave out the parentheses")
-        return int(self)
+        return self.in_torch
 
 
 class Tensor(TensorMethods, TensorObject):
@@ -117,7 +119,9 @@ class Tensor(TensorMethods, TensorObject):
 
     @property
     def dim(self) -> int:
-        return Rank(len(self.shape))
+        rank = Rank(len(self.shape))
+        rank.in_torch = ops.zero_dim.ndim(self)
+        return rank
 
     @property
     def dtype(self) -> DataType:

@@ -13,9 +13,11 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.ir.nodes import Tile
 from pypto.language import floats, ops, tiles
+from pypto.language.declaration import ZeroDim
 from pypto.language.ops.elements import element, set_element
 from pypto.language.ops.movement import require_storable, shifted, static_extents
 from pypto.language.ops.subscripts import Part, Selection, Walk, from_front, parts_of, slice_bound, step_of
+from pypto.language.ops.zero_dim import ndim
 from pypto.language.recorder import current, note_extension, warn
 from pypto.language.scalar import SymbolicScalar, is_scalar
 from pypto.language.storage import static_shape
@@ -69,6 +71,8 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.Symbol
         return ops.gather(tensor, key.start, key.stop)
     if _is_whole(tensor, key):
         return tensor
+    if not ndim(tensor) and all(x is None or x is ... for x in (key if isinstance(key, tuple) else (key,))):
+        return _read_zero_dim(tensor, parts_of(key, ()))
     shape = tensor.storage.shape
     parts = parts_of(key, shape)
     if not _is_box(parts):
@@ -83,6 +87,10 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.Symbol
     return box if len(kept) == len(spans) else ops.reshape(box, kept)
 
 
+def _read_zero_dim(tensor: Tensor, new_axes: Sequence[Part]) -> Tensor:
+    return ops.reshape(tensor, [1] * len(new_axes)) if new_axes else tensor
+
+
 def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
     if selection.mask:
         type_error(
@@ -94,7 +102,9 @@ def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
     shape = static_extents([walk.length.const for walk in selection.walks], "the shape of the selection")
     valid = tuple(walk.inside for walk in selection.walks)
     tile = tensor.storage.load(shape, valid, selection.index(ir.axes(shape)), selection.lookups)
-    return Tensor.of(tile) if selection.lookups else Tensor.view_of(tile)
+    result = Tensor.of(tile) if selection.lookups else Tensor.view_of(tile)
+    result.declared.zero_dim = ZeroDim.IN_METHODS_TOO if selection.is_zero_dim else ZeroDim.NO
+    return result
 
 
 def length(tensor: Tensor) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -16,15 +17,23 @@ from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.nodes import Index, Tile
 from pypto.language import checks, tiles
 from pypto.language.ops.gathering import spread
+from pypto.language.ops.zero_dim import ndim
 from pypto.language.recorder import current, note_extension
 from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
-# An int or a SymbolicScalar, a slice, None, or a tile of positions or of truth values.
+# An int or a SymbolicScalar, a slice, None, a `Pick`, or a tile of positions or of truth values.
 Part: TypeAlias = Any
 
 _LISTS = list, tuple, range, np.ndarray
 _BY_POSITIONS = "Use pypto.index_select or pypto.gather to read, and pypto.index_put_ to write"
+
+
+@dataclass
+class Pick:
+    """A zero-dimensional index tensor. Like an int, it takes an axis and adds none."""
+
+    tile: Tile
 
 
 def index_error(message: str) -> NoReturn:
@@ -67,7 +76,7 @@ def _checked(part: object) -> Part:
     return part
 
 
-def _index_tile(index: object) -> Tile:
+def _index_tile(index: Any) -> Tile | Pick:
     if not hasattr(index, "shape"):
         type_error(f"an index is an integer, a slice, None, `...`, a list or a tensor, not {type(index).__name__}")
     dtype = require_tensor(index, "an index").dtype
@@ -76,7 +85,7 @@ def _index_tile(index: object) -> Tile:
     if not dtype.is_int and dtype is not BOOL:
         type_error(f"an index must hold integers, not {dtype.label}. Use `pypto.cast(index, pypto.DT_INT32)`")
     note_extension("a tensor as an index", "Use pypto.where" if dtype is BOOL else _BY_POSITIONS)
-    return rounded(require_tensor(index, "an index"))
+    return rounded(index) if ndim(index) or dtype is BOOL else Pick(rounded(index))
 
 
 def _listed(entries: object, extent: Expr) -> Tile:
@@ -186,21 +195,22 @@ class Selection:
                 self.walks.append(walk)
             elif is_mask(part):
                 self._add_mask(part, shape)
-            elif isinstance(part, Tile):
+            elif isinstance(part, Tile | Pick):
                 self._corner.append(_wrapped(ir.lookup(len(self.lookups)).expr, valid[axis]))
-                self.lookups.append(part)
+                self.lookups.append(part if isinstance(part, Tile) else part.tile)
                 ends.append((axis, valid[axis]))
-                among.append(len(self.walks))
+                among += [len(self.walks)] * isinstance(part, Tile)
             else:
                 self._corner.append(from_front(part, shape[axis]))
         if self.mask:
-            if sum(isinstance(part, Tile) for part in parts) > 1:
+            if sum(isinstance(part, Tile | Pick) for part in parts) > 1:
                 type_error("a mask must be the only tensor in its key. Make one mask of them, or use pypto.where")
             self.mask = spread(self.mask, len(self.walks) - self.mask_axes.stop)
         for index, (axis, end) in zip(self.lookups, ends, strict=True):
             checks.require_in_range(index, -end, end, f"an index is out of range for axis {axis}, of size ", end)
-        if self.lookups:
+        if among:
             self._place_lookups(among[0] if among[0] == among[-1] else 0)
+        self.is_zero_dim = not self.walks
         self.walks = self.walks or [Walk(ONE, ONE)]  # a tensor has at least one axis
 
     def _add_mask(self, mask: Tile, shape: Index) -> None:

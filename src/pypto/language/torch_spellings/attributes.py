@@ -45,6 +45,7 @@ _OTHER_OPERATORS = {
     "gt": (">", "gt"),
     "ge": (">=", "ge"),
     "invert": ("~", "bitwise_not"),
+    "neg": ("-", "neg"),
     "abs": ("abs()", "abs"),
 }
 _PROPERTIES = {"T", "mT", "ndim", "itemsize"}
