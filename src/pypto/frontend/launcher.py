@@ -107,9 +107,6 @@ def make_launchers(
     made = _provide_results(source, traced.results, extents, tensors[0].device)
     returned = f"return {', '.join(made)}"
     arguments = ", ".join([*(f"p{number}" for number in range(count)), *(f"{x}.data_ptr()" for x in made), *scalars])
-    if is_suspect := traced.size_watch.condition(extents):
-        examine = source.name(traced.size_watch.examine)
-        source.lines.append(f"if {is_suspect}: {examine}([{', '.join(extents)}], [{', '.join(names)}])")
     submit = source.name(functools.partial(_submit, kernel, executable, pattern))
     is_watched = f"{source.name(launches.thread)}.hook or {source.name(torch.autograd.profiler)}._is_profiler_enabled"
     source.lines.append(f"if {is_watched}: {submit}([{', '.join(names + made)}], [{arguments}]); {returned}")

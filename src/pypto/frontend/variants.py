@@ -179,7 +179,6 @@ class Variants:
         kernel, operands = variant.kernel, self._bound(variant.trace, arguments, given)
         pattern = kernel.pattern(operands.tensors)
         executable = kernel.executable_for(pattern, operands.device, chosen_mode(self._groups) is RunMode.SIM)
-        variant.trace.size_watch.examine(kernel.signature.extents(operands.shapes), operands.tensors)
         kernel.verify_once(operands)
         stage = variant.trace.compile_stage
         if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is CompStage.ALL_COMPLETE:
