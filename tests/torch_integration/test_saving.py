@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import hashlib
 import io
 import json
 import math
@@ -22,6 +21,8 @@ from pypto.ir import serialisation
 from pypto.ir.expr import ONE
 from tests.fuzz import programs
 from tests.fuzz.generator import Generator
+from tests.torch_integration import edits
+from tests.torch_integration.edits import with_checksum
 from tests.torch_integration.kernels import add_to_first, added, mirror, scaled, triple, tripled
 
 FILES = Path(__file__).parent / "saved"
@@ -155,10 +156,6 @@ def test_a_random_kernel_means_the_same_when_loaded(monkeypatch, seed):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def with_checksum(body):
-    return f"openpto 1 {hashlib.sha256(body.encode()).hexdigest()} {body}"
-
-
 DAMAGE = {
     "later": (lambda text: text.replace("openpto 1", "openpto 2"), "format version 2, and this release reads 1"),
     "foreign": (lambda text: "kernel", "does not begin with a format version"),
@@ -176,6 +173,96 @@ def test_text_that_cannot_be_trusted_is_refused(kind):
     text = damage(text_in(exported(tripled, torch.ones(2))))
     with pytest.raises(PyptoRtError, match=cause):
         torch.ops.openpto.launch(0, [torch.ones(2)], [torch.ones(2)], [False, True], text)
+
+
+@pytest.fixture(scope="module")
+def mixture():
+    return edits.original()
+
+
+def first(content, kind):
+    return next(entry for entry in content["entries"] if entry["is"] == kind)
+
+
+def wrapped(content, count, entry_around):
+    """Puts `count` entries before the program, each made from a mention of the one before. Gives the last."""
+    entries, inner = content["entries"], None
+    for _ in range(count):
+        entries.insert(-1, entry_around(inner))
+        inner = {"entry": len(entries) - 2}
+    return inner
+
+
+def branches(content, count, is_shared):
+    def around(inner):
+        block = {"list": [inner] if inner else []}
+        return {"is": "If", "condition": {"const": 1}, "then": block, "otherwise": block if is_shared else {"list": []}}
+
+    content["entries"][-1]["body"]["list"].append(wrapped(content, count, around))
+
+
+def doubling_expression(content):
+    size = {"entry": content["entries"].index(first(content, "Sum"))}
+    wrapped(content, 60, lambda inner: {"is": "Op", "kind": "div", "args": [inner or size] * 2})
+
+
+def endless_loop(content):
+    var = wrapped(content, 1, lambda _: {"is": "Var", "name": "i", "least": {"const": 0}, "most": {"const": 2**62}})
+    loop = {"is": "Loop", "var": var, "trips": {"const": 2**62}, "body": {"list": []}}
+    content["entries"][-1]["body"]["list"].append(wrapped(content, 1, lambda _: loop))
+
+
+def narrow_counter(content):
+    content["entries"][first(content, "Loop")["var"]["entry"]]["most"] = {"const": 0}
+
+
+EDITS = {
+    "stands in one place": lambda content: branches(content, 60, is_shared=True),
+    "are nested": lambda content: branches(content, 5000, is_shared=False),
+    "expression is too large": doubling_expression,
+    "a loop can end": endless_loop,
+    "a counter has the range": narrow_counter,
+    "may have any size": lambda content: first(content, "Var").update(most={"const": 2}),
+    "`shape` of a Fill has the wrong type": lambda content: first(content, "Fill").update(shape=["2", 4]),
+    "`body` of a Loop has the wrong type": lambda content: first(content, "Loop").update(body={"list": [1]}),
+    "only a base": lambda content: first(content, "Fill").update({"is": "Tile"}),
+    "no entry -1": lambda content: first(content, "Load").update(ref={"entry": -1}),
+    "no entry 0": lambda content: content["entries"][0].update(least={"entry": 0}),
+    "a size that memory can have": lambda content: first(content, "Fill").update(shape=[2**40, 4]),
+    "lie within the shape": lambda content: first(content, "Fill").update(valid=[{"const": 3}, {"const": 4}]),
+    "it has the axis": lambda content: first(content, "Reduce").update(axis=-1),
+    "is FP32, and its argument torch.uint8": lambda content: content["arguments"].__setitem__(0, "torch.uint8"),
+    "an axis that no argument has": lambda content: content.update(named_axes={"n": [[0, 2]]}),
+}
+
+
+@pytest.mark.parametrize("fault", EDITS)
+def test_edited_text_is_refused(mixture, fault):
+    EDITS[fault](content := copy.deepcopy(mixture))
+    with pytest.raises(PyptoRtError, match=fault):
+        saved.load(with_checksum(json.dumps(content)))
+
+
+def test_random_edits_run_or_are_refused(mixture, monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+    outcomes = [edits.outcome(edits.edited(mixture, seed)) for seed in range(120)]
+    assert sum(isinstance(each, PyptoRtError) for each in outcomes) > 60 and None in outcomes
+    assert not [each for each in outcomes if "cannot be" in str(each)], "what passes validation can be run"
+
+
+def test_a_loaded_program_checks_its_named_axes(mixture):
+    loaded = saved.load(with_checksum(json.dumps(mixture | {"named_axes": {"n": [[0, 0], [1, 0]]}})))
+    x, ids, out = edits.arguments()
+    assert torch.equal(loaded.call([x, ids, out]), edits.mixture(x, ids, out))
+    with pytest.raises(ValueError, match=r"`n` must have one size, and have \[3, 5\]"):
+        loaded.call([x, ids[:3], out])
+
+
+def test_a_result_that_an_earlier_release_left_partly_unwritten_has_zeros(backend):
+    result = ir.Buffer("result", DT_FP32, (ONE * 3,), is_external=True)
+    one = ir.Fill(DT_FP32, (1,), (ONE,), 1.0)
+    text = saved.text_of(ir.Program("part", [result], [one, ir.Store(result.ref, (ONE,), one)]), [])
+    assert saved.load(text).call([torch.full([3], 7.0)]).tolist() == [0, 1, 0]
 
 
 def test_the_fields_of_the_format_are_those_of_its_version():

@@ -14,7 +14,7 @@ from pypto.frontend.parameters import Arguments, Parameter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
-from pypto.ir.expr import Expr, Var, as_expr
+from pypto.ir.expr import Expr, as_expr
 from pypto.ir.signature import Signature
 from pypto.ir.traverse import buffer_written, with_blocks
 from pypto.language import checks, tiles
@@ -27,6 +27,7 @@ from pypto.runtime import dtypes
 from pypto.runtime.formats import tag_nz
 
 Shapes = tuple[tuple[int, ...], ...]
+NamedAxes = dict[str, list[tuple[int, int]]]  # for each name, the parameters and axes that have it
 
 
 def is_complete(annotation: Tensor) -> bool:
@@ -213,15 +214,13 @@ class ResultTypes:
         # Takes the dynamic extents, as an executable does.
         self.shapes: Callable[..., Shapes] = eval(f"lambda {', '.join(names.values())}: ({shapes})", dict(_FUNCTIONS))
         # The axes that share a name must agree only if a result's size may be taken from one of them.
-        self.named_axes: dict[Var, list[tuple[int, int]]] = {}
+        self.named_axes: NamedAxes = {}
         for number, parameter in enumerate(parameters if not all(each.is_static for each in buffers) else ()):
             for axis, symbol in parameter.symbols.items():
-                self.named_axes.setdefault(symbol, []).append((number, axis))
+                self.named_axes.setdefault(symbol.name, []).append((number, axis))
 
     def require_one_size_a_name(self, arguments: Arguments) -> None:
-        for symbol, axes in self.named_axes.items():
-            if len(sizes := sorted({arguments.shapes[number][axis] for number, axis in axes})) > 1:
-                raise SizeError(ValueError(f"the axes named `{symbol.name}` must have one size, and have {sizes}"))
+        require_one_size_a_name(self.named_axes, arguments.shapes)
 
     def allocate(self, shapes: Shapes, device: torch.device) -> list[torch.Tensor]:
         tensors = [torch.empty(shape, dtype=x, device=device) for shape, x in zip(shapes, self.dtypes, strict=True)]
@@ -235,6 +234,12 @@ class ResultTypes:
         return [(x.shape, x.dtype, x.is_contiguous()) for x in tensors] == [
             (shape, dtype, True) for shape, dtype in zip(shapes, self.dtypes, strict=True)
         ]
+
+
+def require_one_size_a_name(named_axes: NamedAxes, shapes: Sequence[Sequence[int]]) -> None:
+    for name, axes in named_axes.items():
+        if len(sizes := sorted({shapes[number][axis] for number, axis in axes})) > 1:
+            raise SizeError(ValueError(f"the axes named `{name}` must have one size, and have {sizes}"))
 
 
 def torch_shape(buffer: ir.Buffer) -> ir.Index:

@@ -5,24 +5,28 @@ Users keep that text in files. `docs/pytorch.md` has the format.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from pypto.backends import subnormals
-from pypto.error import PyptoRtError, value_error
+from pypto.error import PyptoError, PyptoRtError, value_error
 from pypto.frontend import gradients
 from pypto.frontend.parameters import common_device
-from pypto.frontend.results import as_returned, torch_shape
+from pypto.frontend.results import NamedAxes, as_returned, require_one_size_a_name, torch_shape
 from pypto.frontend.torch_tensors import require_plain, with_lazy_computed
 from pypto.ir import serialisation
 from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Program
+from pypto.ir.validation import validate
+from pypto.passes.unwritten import zero_unwritten
 from pypto.runtime import dtypes, launches
 from pypto.tools.observed import ObservedKernel
 from pypto.tools.requests import NO_REQUESTS
@@ -30,10 +34,11 @@ from pypto.tools.requests import NO_REQUESTS
 VERSION = 1
 
 
-def text_of(program: Program, argument_dtypes: Sequence[torch.dtype]) -> str:
+def text_of(program: Program, argument_dtypes: Sequence[torch.dtype], named_axes: NamedAxes | None = None) -> str:
     """The parameters that have no argument are results."""
-    content = {"arguments": [str(dtype) for dtype in argument_dtypes], "entries": serialisation.encode(program)}
-    body = json.dumps(content, separators=(",", ":"))
+    content: dict[str, object] = {"arguments": [str(dtype) for dtype in argument_dtypes]}
+    content |= {"named_axes": named_axes} if named_axes else {}
+    body = json.dumps(content | {"entries": serialisation.encode(program)}, separators=(",", ":"))
     return f"openpto {VERSION} {_checksum(body)} {body}"
 
 
@@ -50,11 +55,37 @@ def load(text: str) -> SavedKernel:
     checksum, _, body = text[header.end() :].partition(" ")
     if checksum != _checksum(body):
         _refuse("is damaged: its checksum does not match")
-    try:
+    with _blaming_the_text("is no program that this release can read"):
         content = json.loads(body)
-        return SavedKernel(serialisation.decode(content["entries"]), content["arguments"])
-    except Exception as error:  # whichever constructor or rule of the IR it upsets
-        _refuse(f"is no program that this release can read ({type(error).__name__}: {error})")
+        validate(program := serialisation.decode(content["entries"]))
+        argument_dtypes, named_axes = content["arguments"], content.get("named_axes", {})
+        _validate_signature(program, argument_dtypes, named_axes)
+        # An earlier release saved programs that leave their results partly unwritten.
+        program = zero_unwritten(program, len(program.parameters) - len(argument_dtypes))
+        return SavedKernel(program, argument_dtypes, named_axes)
+
+
+def _validate_signature(program: Program, argument_dtypes: Sequence[str], named_axes: NamedAxes) -> None:
+    arguments = program.parameters[: len(argument_dtypes)]
+    for buffer, name in zip(arguments, argument_dtypes, strict=True):
+        if not dtypes.can_hold(vars(torch)[name.removeprefix("torch.")], buffer.dtype):
+            raise ValueError(f"`{buffer.name}` is {buffer.dtype.label}, and its argument {name}")
+    places = {(number, axis) for number, buffer in enumerate(arguments) for axis in range(len(buffer.shape))}
+    used = [*(size[:2] for size in program.dynamic_axes), *(x for axes in named_axes.values() for x in axes)]
+    if not all((operator.index(number), operator.index(axis)) in places for number, axis in used):
+        raise ValueError("a size is taken from an axis that no argument has")
+
+
+@contextlib.contextmanager
+def _blaming_the_text(fault: str) -> Iterator[None]:
+    """Edited text can upset any constructor, rule or pass."""
+    try:
+        yield
+    except PyptoError:
+        raise
+    except Exception as error:
+        cause = f"it has no field or kind {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        _refuse(f"{fault} ({cause:.500})")
 
 
 def _refuse(fault: str, remedy: str = "Save") -> NoReturn:
@@ -64,9 +95,9 @@ def _refuse(fault: str, remedy: str = "Save") -> NoReturn:
 class SavedKernel:
     """Its constants, dtypes and static sizes are those that it was saved with."""
 
-    def __init__(self, program: Program, argument_dtypes: Sequence[str]) -> None:
+    def __init__(self, program: Program, argument_dtypes: Sequence[str], named_axes: NamedAxes) -> None:
         self.kernel, self.arity = ObservedKernel(program, NO_REQUESTS), len(argument_dtypes)
-        self._parameters = program.parameters
+        self._parameters, self._named_axes = program.parameters, named_axes
         self._dtypes = [*argument_dtypes, *(str(dtypes.to_torch(x.dtype)) for x in program.parameters[self.arity :])]
 
     def __repr__(self) -> str:
@@ -88,17 +119,20 @@ class SavedKernel:
         def evaluated(shape: Sequence[Expr]) -> tuple[int, ...]:
             return tuple(extent.substitute(sizes).const for extent in shape)
 
+        require_one_size_a_name(self._named_axes, shapes)
         wanted = [evaluated(parameter.shape) for parameter in self._parameters]
         for number, shape in enumerate(shapes):
             if shape != wanted[number]:
                 self._refuse_argument(number, f"the shape {list(shape)}")
-        results = [
-            torch.empty(evaluated(torch_shape(each)), dtype=dtypes.to_torch(each.dtype), device=device)
-            for each in self._parameters[len(tensors) :]
-        ]
-        operands = launches.Operands([*with_lazy_computed(tensors, kernel.signature), *results], wanted)
-        executable = kernel.executable_for(kernel.pattern(operands.tensors), device, False)
-        execute = functools.partial(kernel.run, executable, kernel.arguments(operands))
+        with _blaming_the_text("cannot be compiled for this call"):
+            results = [
+                torch.empty(evaluated(torch_shape(each)), dtype=dtypes.to_torch(each.dtype), device=device)
+                for each in self._parameters[len(tensors) :]
+            ]
+            operands = launches.Operands([*with_lazy_computed(tensors, kernel.signature), *results], wanted)
+            executable = kernel.executable_for(kernel.pattern(operands.tensors), device, False)
+        run = _blaming_the_text("cannot be run")(kernel.run)
+        execute = functools.partial(run, executable, kernel.arguments(operands))
         with gradients.accounted(self, kernel, tensors):
             launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
         return as_returned(operands.tensors[self.arity :])

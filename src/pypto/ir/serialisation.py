@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import numbers
 import struct
+import types
+import typing
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +33,14 @@ CLASSES: dict[str, type] = {
 }
 _ENUMS: dict[str, type[enum.Enum]] = {"DataType": DataType, "Rounding": Rounding}
 _COLLECTIONS: dict[str, type] = {"list": list, "frozenset": frozenset}
+_SCALARS: dict[str, dict[str, Any]] = {
+    "Sum": {"const": int, "terms": tuple[tuple[Var | Expr, int], ...]},
+    "Op": {"kind": ex.OpKind, "args": ir.Index},
+    "Lookup": {"number": int},
+    "Axis": {"number": int, "extent": int},
+    "Var": {"name": str, "least": Expr, "most": Expr},
+}
+_MAX_EXPRESSION = 20_000  # in parts, as it is written out. Entries that mention each other can double that each time
 
 
 def encode(program: ir.Program) -> list[Entry]:
@@ -97,13 +108,43 @@ def _encoded(value: object, places: dict[object, int]) -> object:
 
 
 def decode(entries: list[Entry]) -> ir.Program:
-    """Only ever calls the constructors of the IR. Entries that make no sense raise whatever those do."""
+    """Builds the program, with each field of its declared type. `ir/validation.py` checks how the parts fit."""
     objects: list[Any] = []
     for entry in entries:
-        objects.append(_built(entry["is"], {name: _decoded(x, objects) for name, x in entry.items() if name != "is"}))
+        kind, fields = entry["is"], {name: _decoded(x, objects) for name, x in entry.items() if name != "is"}
+        for name, value in fields.items():
+            if not _is_of(value, _field_types(kind)[name]):
+                raise TypeError(f"`{name}` of a {kind} has the wrong type")
+        objects.append(built := _built(kind, fields))
+        if isinstance(built, Expr) and built.size > _MAX_EXPRESSION:
+            raise ValueError("an expression is too large")
     if not isinstance(objects[-1], ir.Program):
         raise ValueError("the last entry is no program")
     return objects[-1]
+
+
+@functools.cache
+def _field_types(kind: str) -> dict[str, Any]:
+    if kind in _SCALARS:
+        return _SCALARS[kind]
+    if any(CLASSES[kind] in each.__bases__ for each in CLASSES.values()):
+        raise ValueError(f"{kind} is only a base of other nodes")
+    return typing.get_type_hints(CLASSES[kind])
+
+
+def _is_of(value: Any, hint: Any) -> bool:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return any(_is_of(value, each) for each in parts)
+    if origin is typing.Literal:
+        return value in parts
+    if origin is tuple and parts[-1] is not ...:
+        return type(value) is tuple and len(value) == len(parts) and all(map(_is_of, value, parts))
+    if origin:
+        return type(value) is origin and all(_is_of(each, parts[0]) for each in value)
+    if hint is int:
+        return isinstance(value, int) and ex.LOWEST <= value <= ex.HIGHEST
+    return isinstance(value, int | float if hint is float else hint)
 
 
 def _built(kind: str, fields: dict[str, Any]) -> object:
@@ -129,10 +170,12 @@ def _decoded(value: Any, objects: list[Any]) -> object:
         return value
     ((tag, content),) = value.items()
     match tag:
-        case "entry":
+        case "entry" if type(content) is int and 0 <= content < len(objects):
             return objects[content]
-        case "const":
-            return Expr(int(content))
+        case "const" if _is_of(content, int):
+            return Expr(content)
         case "float":
             return struct.unpack(">d", bytes.fromhex(content))[0]
+        case "entry" | "const":
+            raise ValueError(f"there is no {tag} {content!r:.40}")
     return _ENUMS[tag][content] if tag in _ENUMS else _COLLECTIONS[tag](_decoded(content, objects))
