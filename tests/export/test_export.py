@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import keyword
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +18,10 @@ from benchmarks.first_call import as_tuple
 from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.workloads import WORKLOADS
 from pypto import DYNAMIC, STATIC, Tensor, cli
-from pypto.error import FeError
+from pypto.backends.cpu.memory import HostScratch
+from pypto.backends.cpu.standalone import names
+from pypto.error import FeError, PyptoRtError
+from tools.write_c_names import HEADERS, INCLUDES
 
 OK, SIZE, NO_MEMORY, OVERLAP, NULL, CHECK = 0, 1, 2, 3, 5, 6
 Rows = Tensor([DYNAMIC, STATIC])
@@ -83,6 +88,44 @@ def test_no_memory(tmp_path):
     assert call(count.add_(torch.tensor([1 << 46, 0])), out) == NO_MEMORY
 
 
+def test_no_byte_count_wraps(tmp_path):
+    Vector, Matrix = Tensor([DYNAMIC]), Tensor([DYNAMIC, DYNAMIC])
+
+    @pypto.jit
+    def corner(x: Matrix, out: Tensor):
+        out[:] = x[0:1, 0:1]
+
+    @pypto.jit
+    def through_local(a: Vector, b: Vector, out: Tensor):
+        local = Tensor([a.shape[0] * b.shape[0]], pypto.DT_FP32)
+        local[5:] = a[0:1]
+        out[:] = local[5:6]
+
+    @pypto.jit
+    def as_result(a: Vector, b: Vector) -> Tensor:
+        result = Tensor([a.shape[0] * b.shape[0]], pypto.DT_FP32)
+        result[0:] = a[0:1]
+        return result
+
+    (out, x), large = torch.ones(2, 1), 1 << 32  # in this order, a huge `x` does not overlap `out`
+    call = function(corner, tmp_path, x[None], out[None])
+    assert [call(x, out, *sizes) for sizes in [(large, large), (1 << 31, 1 << 31), (1 << 47, 0)]] == [SIZE, SIZE, OK]
+    assert function(as_result, tmp_path, x, x)(x, x, out, large, large) == SIZE
+    assert function(through_local, tmp_path, x, x, out)(x, x, out, large, large) == NO_MEMORY
+    with pytest.raises(PyptoRtError, match="could not allocate"):
+        through_local(x.expand(large), x.expand(large), out)
+    with pytest.raises(PyptoRtError, match="does not fit in memory"):
+        as_result(x.expand(large), x.expand(large))
+
+
+def test_scratch_for_many_threads_does_not_wrap(tmp_path, monkeypatch):
+    plan = HostScratch.__init__
+    monkeypatch.setattr(
+        HostScratch, "__init__", lambda self, x: plan(self, x) or setattr(self, "worker_bytes", 1 << 64)
+    )
+    assert function(scale, tmp_path, *(tensors := torch.ones(2, 1, 8)))(*tensors, 1, 1) == NO_MEMORY
+
+
 def test_results_follow_the_arguments(tmp_path):
     rows = pypto.symbolic_scalar("rows")
     kind = Tensor([rows, 4], pypto.DT_FP32)
@@ -121,12 +164,36 @@ def test_any_names_link_into_one_program(tmp_path, compiler):
     assert run_c(tmp_path, source, compiler) == "55"
 
 
+@pytest.mark.parametrize("compiler", ["gcc", "g++"])
+def test_no_name_in_the_c_library_can_clash(tmp_path, compiler):
+    """Tries every word of its headers as a function and as a parameter, and each header's name as a file."""
+    includes = f"#ifndef _GNU_SOURCE\n#define _GNU_SOURCE\n#endif\n{INCLUDES}"
+    text = subprocess.check_output([compiler, "-E", "-P", "-dD", "-xc", "-"], input=includes, text=True)
+    words = sorted(set(re.findall(r"\b[A-Za-z]\w*", text)) - set(keyword.kwlist))
+    declarations = "".join(
+        f"int32_t {names.function_name(word)}(float ***{names.parameter_names([word])[0]});\n" for word in words
+    )
+    for header in Path("/usr/include").glob("*.h"):
+        if header.stem in HEADERS.split() or header.stem == "features":
+            (tmp_path / f"{names.file_stem(header.stem)}.h").write_text("#error this hides the system's\n")
+    linkage = 'extern "C" {{{}}}' if compiler == "g++" else "{}"
+    (main := tmp_path / "main.c").write_text(includes + linkage.format(declarations))
+    subprocess.run([compiler, "-fsyntax-only", "-Wall", "-Werror", "-I", tmp_path, main], check=True)
+
+
+def test_a_kernel_with_a_name_from_the_c_library_gets_another(tmp_path):
+    found = [named(name, "x", "y").export(tmp_path, *torch.zeros(2, 1, 2)) for name in ("uint", "features")]
+    assert [(x.header.name, x.symbol) for x in found] == [("uint.h", "uint_kernel"), ("features_kernel.h", "features")]
+
+
 THREADED = r"""
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #include "scale.h"
@@ -151,6 +218,10 @@ static void show_threads(void) {
     fflush(stdout);
 }
 
+static volatile sig_atomic_t has_stopped;
+static void stop(int number) { for (has_stopped = number;;) pause(); }
+static void *read_from(void *x) { return scale(x, malloc(SIZE * 4), ROWS, ROWS), x; }
+
 int main(void) {
     work(0), show_threads();
     pypto_set_num_threads(5);
@@ -160,6 +231,13 @@ int main(void) {
     for (long n = 0; n < 4; n++) pthread_join(callers[n], 0);
     if (!fork()) return work(0), show_threads(), 0;
     int status;
+    wait(&status);
+
+    /* A call stops where it first reads a page that it may not, and so still has the pool at the fork. */
+    signal(SIGSEGV, stop);
+    pthread_create(callers, 0, read_from, mmap(0, SIZE * 4, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    while (!has_stopped) usleep(1000);
+    if (!status && !fork()) return signal(SIGSEGV, SIG_DFL), work(0), show_threads(), 0;
     wait(&status);
     return status != 0;
 }
@@ -175,7 +253,7 @@ def test_kernels_share_one_pool_among_callers_and_after_a_fork(tmp_path):
         symbol="triple",
         cpu=os.uname().machine.replace("_", "-"),
     )
-    assert run_c(tmp_path, THREADED, OMP_NUM_THREADS="3") == "3 5 5"
+    assert run_c(tmp_path, THREADED, OMP_NUM_THREADS="3") == "3 5 5 5"
     assert 1 < int(run_c(tmp_path, THREADED).split()[0]) <= len(os.sched_getaffinity(0))
 
 
@@ -196,6 +274,30 @@ def test_refusals_write_nothing(tmp_path):
         with pytest.raises(FeError, match=message):
             attempt()
     assert not list(tmp_path.iterdir())
+
+
+def test_only_its_own_files_are_replaced(tmp_path):
+    tensors = torch.zeros(2, 1, 8)
+    for factor in (3.0, 4.0):
+        own = scale.export(tmp_path / "own", *tensors, factor)
+    assert "fixed at 4.0" in own.header.read_text() and len(list(own.header.parent.iterdir())) == 2
+    strangers = [
+        ("scale.h", lambda path: path.write_text("float scale(float);")),
+        ("scale.h", lambda path: path.symlink_to(own.header)),
+        ("scale.o", lambda path: path.symlink_to(tmp_path / "missing")),
+        ("scale.o", Path.mkdir),
+        ("scale.o", Path.touch),
+        ("scale.o", lambda path: subprocess.run(["gcc", "-xc", "-c", "-", "-o", path], input=b"int x;", check=True)),
+        ("scale.o", lambda path: subprocess.run(["ld", "-r", own.object_file, "-o", path], check=True)),
+    ]
+    for number, (name, make) in enumerate(strangers):
+        (folder := tmp_path / str(number)).mkdir()
+        make(path := folder / name)
+        before = path.lstat()
+        with pytest.raises(FeError, match=f"{name} is there already"):
+            scale.export(folder, *tensors)
+        after = path.lstat()
+        assert list(folder.iterdir()) == [path] and (after.st_ino, after.st_mtime) == (before.st_ino, before.st_mtime)
 
 
 def test_the_command(tmp_path, capsys, monkeypatch):

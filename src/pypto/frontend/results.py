@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from pypto.error import SizeError, type_error, value_error
+from pypto.error import PyptoRtError, SizeError, type_error, value_error
 from pypto.frontend.parameters import Arguments, Parameter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -223,7 +224,12 @@ class ResultTypes:
         require_one_size_a_name(self.named_axes, arguments.shapes)
 
     def allocate(self, shapes: Shapes, device: torch.device) -> list[torch.Tensor]:
-        tensors = [torch.empty(shape, dtype=x, device=device) for shape, x in zip(shapes, self.dtypes, strict=True)]
+        try:
+            tensors = [torch.empty(shape, dtype=x, device=device) for shape, x in zip(shapes, self.dtypes, strict=True)]
+        except (RuntimeError, TypeError) as error:
+            for shape in (x for x in shapes if type(size := math.prod(x)) is int and size > ir.MAX_EXTENT):
+                raise PyptoRtError(MemoryError(f"a result of shape {list(shape)} does not fit in memory")) from error
+            raise
         for tensor, is_nz in zip(tensors, self._are_nz, strict=True):
             if is_nz and not tensor.is_cpu:
                 tag_nz(tensor)

@@ -27,6 +27,7 @@ from pypto.ir.dtype import BOOL, INT64
 from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import Expr
 from pypto.ir.signature import Signature
+from pypto.ir.sizes import TOO_MANY, byte_count
 from pypto.ir.traverse import variables_of
 from pypto.passes.schedule import Group, Nest, Pack, Schedule, work_of
 
@@ -39,7 +40,8 @@ def generate(schedule: Schedule, processor: Processor) -> Module:
     frame = Frame(f, variables_of(program.body).union(signature.variables), None)
     frame.receive(signature)
     workers = host.thread_count(f) if work_of(program.body) >= 2 * threads.GRAIN else f.i64(1)
-    size = workers * layout.worker_bytes + min(layout.shared_bytes, 1 << 62)
+    shared, each = (min(part, TOO_MANY) for part in (layout.shared_bytes, layout.worker_bytes))
+    size = (workers > (TOO_MANY - shared) // max(each, 1)).choose(TOO_MANY, workers * each + shared)
     needs_arena = bool(layout.shared_bytes or layout.worker_bytes)
     arena = host.acquire(f, size) if needs_arena else f.zeros()
     with f.when(arena.as_int().eq(0)):
@@ -108,9 +110,7 @@ class Body(Statements):
 
     @contextmanager
     def _allocated(self, buffer: ir.Buffer) -> Iterator[None]:
-        size = self.f.i64(buffer.dtype.bytes)
-        for extent in map(self.frame.scalar, buffer.shape):  # saturating, so that no size wraps to a small one
-            size = (size > self.f.i64(1 << 62) / extent.max(1)).choose(1 << 62, size * extent)
+        size = self.frame.scalar(byte_count(buffer))
         memory = self.frame.buffers[buffer] = self.f.call_pointer("calloc", size.max(1), 1)
         with self.f.when(memory.as_int().eq(0)):
             self._means.status.atomic("xchg", size.max(1))

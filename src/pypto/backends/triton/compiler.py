@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import linecache
-import math
 import sys
 import time
 import weakref
@@ -29,6 +28,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.expr import Expr, Var
 from pypto.ir.signature import Signature
+from pypto.ir.sizes import TOO_MANY, byte_count
 from pypto.passes.pipeline import optimise, schedule
 
 HEADER = """import triton
@@ -129,7 +129,7 @@ class Invocation:
 
     def _allocate(self, key: DeviceAllocation | ir.Buffer, size: int) -> torch.Tensor:
         try:
-            memory = torch.empty(min(size, 1 << 62), dtype=torch.uint8, device=self._executable.device)
+            memory = torch.empty(min(size, TOO_MANY), dtype=torch.uint8, device=self._executable.device)
         except RuntimeError as error:
             raise NoRoom(size) from error
         self._memories[key], self._values[key] = memory, memory.data_ptr()
@@ -168,8 +168,7 @@ class Invocation:
                         break
             else:
                 assert isinstance(step, ir.Allocate)
-                size = math.prod(map(self._number, step.buffer.shape)) * step.buffer.dtype.bytes
-                self._allocate(step.buffer, size).zero_()
+                self._allocate(step.buffer, self._number(byte_count(step.buffer))).zero_()
         for step in (step for step in steps if isinstance(step, ir.Allocate)):
             del self._memories[step.buffer]
 

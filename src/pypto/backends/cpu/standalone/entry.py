@@ -12,6 +12,7 @@ from pypto.backends.cpu.standalone import features
 from pypto.backends.cpu.standalone.interface import CInterface, Status
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
+from pypto.ir import sizes
 from pypto.ir.dtype import INT32
 from pypto.ir.signature import Signature
 
@@ -36,6 +37,9 @@ def define(module: Module, interface: CInterface, processor: Processor) -> None:
     for axes in interface.equal_axes:
         for one, other in itertools.pairwise(frame.scalar(signature.pointers[n].shape[axis]) for n, axis in axes):
             fail_if(one.ne(other), Status.ERROR_SIZE)
+
+    for buffer in signature.pointers:
+        fail_if(frame.scalar(sizes.is_countable(buffer.shape, buffer.dtype.bytes)).eq(0), Status.ERROR_SIZE)
 
     starts = [frame.buffers[buffer].as_int() for buffer in signature.pointers]
     ends = [start + frame.scalar(buffer.bytes) for start, buffer in zip(starts, signature.pointers, strict=True)]

@@ -37,3 +37,10 @@ def object_file(interface: CInterface, processor: Processor, symbol: str) -> byt
     whole.get_function(entry.ENTRY).name = symbol
     code: bytes = machine_code.machine_for(processor).emit_object(whole)
     return code
+
+
+def is_exported_object(data: bytes) -> bool:
+    """Whether `object_file` wrote this, in any release. What has such a file linked in does not count."""
+    # The ELF header's `e_type` is ET_REL, and `e_shstrndx` is where LLVM puts it, unlike a linker.
+    is_from_llvm = data.startswith(b"\x7fELF") and data[16:18] == data[62:64] == b"\x01\x00"
+    return is_from_llvm and f"pypto.{kernels.ENTRY}\0".encode() in data

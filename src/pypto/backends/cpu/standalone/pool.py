@@ -76,10 +76,14 @@ def _thread_count(module: Module) -> NativeFunction:
 def _parallel_for(module: Module) -> NativeFunction:
     f = NativeFunction(module)
     slots, (work, record), pool = f.integer(), f.pointers(2), ThreadPool(f)
-    with f.when(pool.is_taken.atomic("xchg", 1).ne(0)):
+    # A call marks the pool with its process, negated. Another's mark was left by a call that a fork cut off.
+    process = _c(f, "getpid")
+    with f.when(((holder := host.shared_word(f, pool.is_taken)) < 0) & (holder + process).ne(0)):
+        f.do(f"cmpxchg {pool.is_taken}, {holder}, {f.i64(0)} monotonic monotonic")
+    with f.when(pool.is_taken.atomic("xchg", process * -1).ne(0)):
         f.call(work, 0, slots, record)
         f.leave()
-    _start_threads(f, pool, slots - 1)
+    _start_threads(f, pool, slots - 1, process)
     f.store_all(pool.job, [work, record])
     pool.unfinished.atomic("xchg", slots - 1)
     pool.unclaimed.atomic("xchg", slots - 1)
@@ -97,14 +101,15 @@ def _parallel_for(module: Module) -> NativeFunction:
     return f
 
 
-def _start_threads(f: NativeFunction, pool: ThreadPool, count: Value) -> None:
+def _start_threads(f: NativeFunction, pool: ThreadPool, count: Value, process: Value) -> None:
     """A forked child has none of its parent's. If one cannot be started, the others do its share."""
     null = f.symbol("null")
-    with f.when((process := _c(f, "getpid")).ne(pool.process.load(INT64))):
+    with f.when(process.ne(pool.process.load(INT64))):
         _c(f, "pthread_mutex_init", pool.mutex, null)
         _c(f, "pthread_cond_init", pool.condition, null)
-        for field, value in ((pool.process, process), (pool.threads, f.i64(0)), (pool.sleepers, f.i64(0))):
-            field.store(value)
+        pool.process.store(process)
+        for field in (pool.threads, pool.sleepers, pool.unclaimed):  # the last, lest they take up the parent's job
+            field.store(f.i64(0))
     thread, serve = f.stack(8), f.symbol(f.module.add(_serve(f.module)))
     with f.loop(pool.threads.load(INT64), count), f.when(_c(f, "pthread_create", thread, null, serve, null).eq(0)):
         _c(f, "pthread_detach", thread.load(INT64))
