@@ -56,7 +56,7 @@ def _zeroing(result: ir.Buffer, body: ir.Block) -> ir.Loop:
     return ir.Loop(var, trips, [zeros, store], loc=loc)
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     """From `start` up to the least of `ends`, and to the end of the axis if there is none."""
 
     start: Expr
@@ -66,14 +66,14 @@ class Span(NamedTuple):
         return all(proves_at_most(at, end) for end in self.ends)
 
 
-class Box(NamedTuple):
+class Covered(NamedTuple):
     """Elements that have been written, provided that no condition is 0."""
 
     ref: ir.Ref
-    spans: tuple[Span, ...]
+    spans: tuple[Stretch, ...]
     conditions: frozenset[Expr] = frozenset()
 
-    def with_span(self, axis: int, span: Span) -> Box:
+    def with_span(self, axis: int, span: Stretch) -> Covered:
         return self._replace(spans=(*self.spans[:axis], span, *self.spans[axis + 1 :]))
 
     @property
@@ -93,7 +93,7 @@ class Box(NamedTuple):
             tests += [ex.at_most(span.start, ZERO), *(ex.at_most(extent, end) for end in span.ends)]
         return ex.minimum(ONE, *tests)
 
-    def covers(self, other: Box) -> bool:
+    def covers(self, other: Covered) -> bool:
         if self.is_whole == ONE:
             return True
         return (self.ref == other.ref and self.conditions <= other.conditions) and all(
@@ -117,9 +117,9 @@ def _is_filled(body: ir.Block, result: ir.Buffer, sizes: set[Var]) -> Expr:
     return ex.maximum(is_empty, *(box.is_whole for box in boxes if box.vars <= sizes))
 
 
-def _written(block: ir.Block, result: ir.Buffer, before: list[Box]) -> list[Box]:
+def _written(block: ir.Block, result: ir.Buffer, before: list[Covered]) -> list[Covered]:
     """The boxes that `block` writes. Those of `before` have been written when it starts."""
-    boxes: list[Box] = []
+    boxes: list[Covered] = []
     for node in block:
         adds = isinstance(node, ir.Store) and node.mode != "set" and node.ref.buffer is result
         if (adds or buffer_read(node) is result) and not any(x.covers(_read(node, result)) for x in before + boxes):
@@ -129,7 +129,7 @@ def _written(block: ir.Block, result: ir.Buffer, before: list[Box]) -> list[Box]
     return boxes
 
 
-def _written_by(node: ir.Node, result: ir.Buffer, before: list[Box]) -> Iterator[Box]:
+def _written_by(node: ir.Node, result: ir.Buffer, before: list[Covered]) -> Iterator[Covered]:
     match node:
         case ir.Store(mode="set", lookups=()) if node.ref.buffer is result:
             yield from _stored(node)
@@ -144,25 +144,25 @@ def _written_by(node: ir.Node, result: ir.Buffer, before: list[Box]) -> Iterator
             yield from (x for box in boxes for x in _repeated(box, node, inner) if inner.isdisjoint(x.vars))
 
 
-def _all_of(buffer: ir.Buffer) -> Box:
-    return Box(buffer.ref, (Span(ZERO, frozenset()),) * len(buffer.shape))
+def _all_of(buffer: ir.Buffer) -> Covered:
+    return Covered(buffer.ref, (Stretch(ZERO, frozenset()),) * len(buffer.shape))
 
 
-def _when(box: Box, *conditions: Expr) -> Box:
+def _when(box: Covered, *conditions: Expr) -> Covered:
     return box._replace(conditions=box.conditions.union(conditions) - {ONE})
 
 
-def _read(node: ir.Node, result: ir.Buffer) -> Box:
+def _read(node: ir.Node, result: ir.Buffer) -> Covered:
     """A box around all that `node` reads."""
     tile = node.value if isinstance(node, ir.Store) else node
     if not isinstance(node, ir.Load | ir.Store) or not isinstance(tile, ir.Tile) or node.ref != result.ref:
         return _all_of(result)
     lows, highs = Footprint(node.ref, node.index, ir.bind_axes(tile.shape, tile.valid), False).box()
     ends = (frozenset(_least_of(high + 1, is_exact=True) or [high + 1]) for high in highs)
-    return Box(node.ref, tuple(map(Span, map(_linear, lows), ends)))
+    return Covered(node.ref, tuple(map(Stretch, map(_linear, lows), ends)))
 
 
-def _stored(store: ir.Store) -> Iterator[Box]:
+def _stored(store: ir.Store) -> Iterator[Covered]:
     """The store's box, if each axis of the tile runs along an axis of its own."""
     tile, spans = store.value, []
     unused = {
@@ -175,12 +175,12 @@ def _stored(store: ir.Store) -> Iterator[Box]:
         spans.append(_span(start, start + unused.pop(along, ONE), extent))
     # Where the tile has one row, that may not be valid.
     others = [*unused.values(), *(valid for valid, size in zip(tile.valid, tile.shape, strict=True) if size == 1)]
-    yield _when(Box(store.ref, tuple(spans)), *(ex.at_most(ONE, valid) for valid in others))
+    yield _when(Covered(store.ref, tuple(spans)), *(ex.at_most(ONE, valid) for valid in others))
 
 
-def _span(start: Expr, end: Expr, extent: Expr) -> Span:
+def _span(start: Expr, end: Expr, extent: Expr) -> Stretch:
     ends = frozenset(_least_of(end)) or frozenset({end})
-    return Span(_linear(start), frozenset(each for each in ends if not proves_at_most(extent, each)))
+    return Stretch(_linear(start), frozenset(each for each in ends if not proves_at_most(extent, each)))
 
 
 def _least_of(value: Expr, is_exact: bool = False) -> list[Expr]:
@@ -204,23 +204,23 @@ def _linear(value: Expr) -> Expr:
     return value
 
 
-def _repeated(box: Box, loop: ir.Loop, inner: set[Var]) -> Iterator[Box]:
+def _repeated(box: Covered, loop: ir.Loop, inner: set[Var]) -> Iterator[Covered]:
     """What the loop writes, if each iteration writes `box`. Those that still mention its `inner` variables are void."""
     var = loop.var
     for axis, span in enumerate(box.spans):
         start = span.start.substitute({var: ZERO})
         step, moving = span.start.substitute({var: ONE}) - start, frozenset(x for x in span.ends if var in x.vars)
         is_steady = inner.isdisjoint(step.vars) and span.start == start + step * var.expr
-        if is_steady and step != ZERO and ex.proves_nonneg(step) and Span(start, moving).reaches(span.start + step):
+        if is_steady and step != ZERO and ex.proves_nonneg(step) and Stretch(start, moving).reaches(span.start + step):
             whole = _span(start, start + step * loop.trips, box.ref.shape[axis])
-            yield box.with_span(axis, Span(start, whole.ends | span.ends - moving))
+            yield box.with_span(axis, Stretch(start, whole.ends | span.ends - moving))
             return
     for count in (ZERO, loop.trips - 1):  # as under `is_loop_begin` or `is_loop_end`
         conditions = (each.substitute({var: count}) for each in box.conditions)
         yield _when(box._replace(conditions=frozenset()), ex.at_most(ONE, loop.trips), *conditions)
 
 
-def _joined(boxes: list[Box], new: Box) -> list[Box]:
+def _joined(boxes: list[Covered], new: Covered) -> list[Covered]:
     if ZERO in new.conditions or any(box.covers(new) for box in boxes):
         return boxes
     for box in boxes:
@@ -229,10 +229,12 @@ def _joined(boxes: list[Box], new: Box) -> list[Box]:
     return [*boxes, new]
 
 
-def _union(first: Box, second: Box) -> Box | None:
+def _union(first: Covered, second: Covered) -> Covered | None:
     """The two as one, if they differ on one axis, where the second goes on from the first."""
     if (first.ref, first.conditions) == (second.ref, second.conditions):
         match [(axis, a, b) for axis, (a, b) in enumerate(zip(first.spans, second.spans, strict=True)) if a != b]:
-            case [(axis, a, b)] if proves_at_most(a.start, b.start) and Span(a.start, a.ends - b.ends).reaches(b.start):
-                return first.with_span(axis, Span(a.start, b.ends))
+            case [(axis, a, b)] if proves_at_most(a.start, b.start) and Stretch(a.start, a.ends - b.ends).reaches(
+                b.start
+            ):
+                return first.with_span(axis, Stretch(a.start, b.ends))
     return None
