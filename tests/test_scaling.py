@@ -142,15 +142,13 @@ def test_a_slice_at_a_large_offset_has_a_static_length(backend):
     assert torch.equal(y[:56], x[2:58])
 
 
-@pytest.mark.filterwarnings("ignore:`kept` is changed")
 def test_a_large_scalar_outlives_a_loop_that_it_does_not_depend_on_and_hides_no_counter(backend):
     @pypto.frontend.jit
     def kernel(s: Table, r: Table, x: Matrix, y: Matrix):
-        kept, values = [], [s[j] for j in range(70)]
+        values = [s[j] for j in range(70)]
         for i in pypto.loop(4):
             y[sum(values, i * 2) :, :] = x[i * 2 : i * 2 + 2, :]
-            kept.append(sum(values))
-        r[0] = kept[0]
+        r[0] = sum(values)
 
     s, r, x, y = torch.ones(70, dtype=torch.int64), torch.zeros(1).long(), torch.randn(8, 16), torch.zeros(80, 16)
     kernel(s, r, x, y)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pypto
-from pypto.error import FeError, PyptoWarning
+from pypto.error import FeError
 from tests.language.support import FP32, Rows, blank, ints, kernel, ramp, run, same
 
 RUN_TIME = types.SimpleNamespace(loop=pypto.loop, unrolled=lambda n: pypto.loop_unroll(n, unroll_list=[4, 2]))
@@ -269,11 +269,11 @@ def test_what_a_generator_does_out_of_sight_is_reported():
     for generator, message in (writing, "writes a tensor after"), (choosing, "yields under"):
         with pytest.raises(FeError, match=message):
             breaks(ints(1), generator)
-    with pytest.warns(PyptoWarning, match="rebinds `total`"):
+    with pytest.raises(FeError, match="would change `total`"):
         sums(ints(1))
 
 
-def test_asking_whether_a_search_returned_nothing_warns():
+def test_asking_whether_a_search_returned_nothing():
     def search(n):
         for i in pypto.loop(2):
             if n[i] > 0:
@@ -283,7 +283,6 @@ def test_asking_whether_a_search_returned_nothing_warns():
     @kernel
     def k(n):
         found = search(n)
-        n[0] = 0 if found is None else found
+        n[0] = 9 if found is None else found
 
-    with pytest.warns(PyptoWarning, match="None or not"):
-        k(ints(0, 1))
+    assert [run(k, ints(0, last))[0] for last in (1, 0)] == [1, 9]

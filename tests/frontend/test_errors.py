@@ -64,10 +64,6 @@ def symbolic_float(n):
     math.lgamma(n[0] * 0.5)
 
 
-def symbolic_assert(n):
-    assert n[0] > 0
-
-
 def symbolic_range(n):
     range(n[0])
 
@@ -97,7 +93,6 @@ def deep_nesting(n):
         (asserts, "AssertionError: mine"),
         (unknown_name, "F00004, NameError: name 'nowhere'"),
         (symbolic_float, "known only at run time"),
-        (symbolic_assert, "known only at run time"),
         (symbolic_range, "an int is needed"),
         (symbolic_list_index, "an int is needed"),
         (tensor_as_condition, "not a condition"),

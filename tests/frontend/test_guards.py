@@ -344,6 +344,20 @@ def test_the_state_of_a_constant_argument(traces):
     assert seen == [1, 5, 3] * 4
 
 
+def test_only_what_can_name_an_environment_variable_is_read_at_each_call(monkeypatch):
+    @functools.cache
+    def setting(name):
+        """Docstring"""
+        return int(os.environ.get(name, "1")) if os.environ.get("OPENPTO_OFF") is None else print("it is off")
+
+    call = define("out[0] = setting('OPENPTO_TILE')", {"pypto": pypto, "setting": setting}, monkeypatch)
+    assert [call(), call()] == [1, 1]
+    asked, read = set(), type(os.environ).__getitem__
+    monkeypatch.setattr(type(os.environ), "__getitem__", lambda self, key: asked.add(key) or read(self, key))
+    call()
+    assert {name for name in asked if not name.startswith("PYPTO")} == {"OPENPTO_TILE", "OPENPTO_OFF"}
+
+
 def test_guards_keep_nothing_that_the_trace_made():
     made = []
 

@@ -1,18 +1,14 @@
-"""Items and attributes are carried as names are, and any other change under run-time control warns."""
+"""Items and attributes are carried as names are."""
 
 import collections
 import dataclasses
-import heapq
-import itertools
 import types
 
 import pytest
 import torch
 
 import pypto
-from pypto.error import PyptoWarning
 from pypto.language.state.objects import Objects
-from tests.frontend.warned import warned_at_marks
 
 pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
 
@@ -234,189 +230,16 @@ def test_a_statement_does_not_copy_the_untouched_parts_of_a_large_table(monkeypa
 
 
 def test_a_retrace_does_not_repeat_a_side_effect():
-    pending, calls = [1, 2, 3], {"n": 0}
+    calls = {"n": 0}
 
     def body(x):
-        total = pending.pop()
+        total = 3
         calls["n"] += 1
         for i in pypto.loop(x.shape[0]):
             total = total + x[i]
         return total
 
-    assert (run(body, [[10]]), pending, calls) == ([13], [1, 2], {"n": 1})
-
-
-def appends(x):
-    parts = []
-    for i in pypto.loop(x.shape[0]):
-        parts.append(x[i : i + 1])  # <-
-    return len(parts)
-
-
-def scales_a_float(x):
-    state = types.SimpleNamespace(scale=1.0)
-    if x[0] > 0:
-        state.scale = 0.5  # <-
-    return [0, 1, 2][int(state.scale * 2)]
-
-
-def deletes(x):
-    table = {"a": 1, "b": 2}
-    if x[0] > 0:
-        del table["a"]  # <-
-    return len(table)
-
-
-def adds_to_a_set(x):
-    members = set()
-    for _ in pypto.loop(x.shape[0]):
-        members.add(1)  # <-
-    return len(members)
-
-
-def pushes(x):
-    queue = []
-    for _ in pypto.loop(x.shape[0]):  # <-
-        heapq.heappush(queue, 1)
-    return len(queue)
-
-
-def advances(x):
-    numbers, last = itertools.count(1), 0
-    for _ in pypto.loop(x.shape[0]):
-        last = next(numbers)  # <-
-    return last
-
-
-def indexes_with_it(x):
-    state, table = [0], [1, 2]
-    for _ in pypto.loop(x.shape[0]):
-        state[0] += table[state[0]]  # <-
-    return state[0]
-
-
-def initialises_lazily(x):
-    state = types.SimpleNamespace(first=None)
-    for i in pypto.loop(x.shape[0]):
-        if state.first is None:
-            state.first = x[i : i + 1] - 6  # <-
-    return state.first
-
-
-def picks_a_function(x):
-    choice = len if x[0] > 0 else sum  # <-
-    return choice([1])
-
-
-def picks_a_word(x):
-    word = "ab"
-    if x[0] > 0:
-        word = "a"
-    return len(word)  # <-
-
-
-def asks_whether_it_was_set(x):
-    found = None
-    if x[0] > 0:
-        found = x[0:1]
-    return int(found is not None)  # <-
-
-
-def asks_whether_the_loop_ran(x):
-    state = types.SimpleNamespace(last=None)
-    for i in pypto.loop(x.shape[0]):
-        state.last = x[i : i + 1]
-    return int(state.last is not None)  # <-
-
-
-def asks_for_a_key(x):
-    table = {}
-    if x[0] > 0:
-        table["key"] = 1
-    return table.get("key", 0)  # <-
-
-
-def counts_in_a_torch_tensor(x):
-    count = torch.zeros((), dtype=torch.int32)
-    for _ in pypto.loop(x.shape[0]):  # <-
-        count += 1
-    return int(count)
-
-
-def counts_in_inference_mode(x):
-    with torch.inference_mode():
-        counts = torch.zeros(2)
-        if x[0] > 0:
-            counts[1] += 1  # <-
-    return int(counts[1])
-
-
-def acts_on_the_first_iteration(x):
-    seen, total = {}, 0
-    for _ in pypto.loop(x.shape[0]):
-        if "first" not in seen:
-            seen["first"] = "yes"  # <-
-            total = 1
-    return total
-
-
-def asks_whether_a_memo_was_filled(x):
-    memo = {}
-    for _ in pypto.loop(x.shape[0]):
-        if "scale" not in memo:
-            memo["scale"] = 0.5
-    return int("scale" in memo)  # <-
-
-
-def counts_iterations(x):
-    count = 0
-    for number, _ in enumerate(pypto.loop(x.shape[0])):  # <-
-        count = number
-    return count + 1
-
-
-def writes_through_a_choice(x):
-    first, second = [0], [0]
-    chosen = first
-    if x[0] > 0:  # <-
-        chosen = second
-    chosen[0] = 1
-    return chosen[0] + second[0]
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        *(appends, scales_a_float, deletes, adds_to_a_set, pushes, advances, indexes_with_it, initialises_lazily),
-        *(asks_for_a_key, counts_iterations, counts_in_a_torch_tensor, counts_in_inference_mode),
-        *(acts_on_the_first_iteration, asks_whether_a_memo_was_filled),
-        *(picks_a_function, picks_a_word, asks_whether_it_was_set, asks_whether_the_loop_ran, writes_through_a_choice),
-    ],
-)
-def test_any_other_change_warns_once_at_its_line_and_runs_as_it_did(body):
-    with warned_at_marks(body):
-        assert run(body, [[7], [7, 7]]) == [1, 1]
-
-
-def test_a_memo_may_be_filled_in_a_loop():
-    memo, state = {}, types.SimpleNamespace(half=None)
-
-    def factor(n):
-        if n not in memo:
-            memo[n] = n * n
-        if state.half is None:
-            state.half = 0.5
-        return int(memo[n] * state.half)
-
-    def body(x):
-        total = 0
-        for _ in pypto.loop(2):
-            for i in pypto.loop(x.shape[0]):
-                total = total + x[i] * factor(2)
-        return total
-
-    with warned_at_marks(body):
-        assert run(body, [[1, 2], [], [5]]) == [12, 0, 20]
+    assert (run(body, [[10], [11]]), calls) == ([13, 14], {"n": 1})
 
 
 @pytest.mark.parametrize("first", [0, 5])
@@ -424,18 +247,9 @@ def test_a_memo_may_be_filled_in_a_loop():
 def test_a_missing_item_starts_from_the_default_that_is_read_for_it(first, term):
     def body(x):
         sums = {}
-        for _ in pypto.loop(2):
-            for i in pypto.loop(2):
+        for _ in range(2):
+            for i in pypto.loop(x.shape[0]):
                 sums["all"] = sums.get("all", first) + term(x, i)
-        return sums["all"]
+        return sums.get("all", first)
 
-    with warned_at_marks(body):
-        assert run(body, [[1, 2], [3, 4]]) == [first + 6, first + 14]
-
-
-def test_code_without_source_warns():
-    x = pypto.tensor([4], pypto.DT_FP32)
-    with pytest.warns(PyptoWarning, match=r"`sums\[0\]` is changed"), pypto.function("sums", x):
-        sums = [pypto.zeros(1)]
-        for i in pypto.loop(4):
-            sums[0] = sums[0] + x[i : i + 1]
+    assert run(body, [[1, 2], [3, 4], []]) == [first + 6, first + 14, first]

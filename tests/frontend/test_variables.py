@@ -207,20 +207,7 @@ def test_a_run_time_int_is_no_shape():
         k(ramp(2), ints(1))
 
 
-def test_other_objects_change_while_compiling(backend):
-    @kernel
-    def k(n, out):
-        log, label = [], "before"
-        for _ in pypto.loop(n[0]):
-            log.append(1)
-            if n[0] > 100:
-                label = "inside"
-        out[0] = len(log) + len(label) * 10
-
-    same(run(k, ints(5), ints(0)), [61])
-
-
-def test_a_float_that_would_have_to_vary_and_is_needed_while_compiling_warns(backend):
+def test_a_float_that_would_have_to_vary_and_is_needed_while_compiling_is_refused():
     @kernel
     def k(x):
         scale = 1.0
@@ -228,7 +215,7 @@ def test_a_float_that_would_have_to_vary_and_is_needed_while_compiling_warns(bac
             x[:] = x * [1, 2][int(scale)]
             scale *= 2
 
-    with pytest.warns(UserWarning, match="`scale` is a float"):
+    with pytest.raises(FeError, match="known only at run time"):
         k(ramp(2))
 
 
@@ -392,7 +379,7 @@ def escaping_in_a_list(x):
         (growing_by_move, r"read as FP32\[2\].*leaves it FP32\[4\]"),
         (starting_as_none, "`total` starts as None"),
         (never_bound, "'missing'"),
-        (escaping_in_a_list, "used outside the loop"),
+        (escaping_in_a_list, "`found` is changed"),
     ],
 )
 def test_what_cannot_be_carried_is_refused(body, message):

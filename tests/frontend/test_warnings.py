@@ -1,12 +1,7 @@
 """Writes that go nowhere, and padding that is made valid. A line that must draw a warning ends in an arrow."""
 
-import datetime
-import pathlib
-import random
-import time
 import warnings
 
-import numpy as np
 import pytest
 import torch
 
@@ -349,34 +344,3 @@ def test_a_causal_mask_that_is_an_argument_drops_the_padding(length, annotation,
     with warnings.catch_warnings(record=True, action="always") as caught:
         kernel(torch.zeros(13, 13), torch.where(keep, 0.0, float("-inf")) if is_additive else keep, out)
     assert len(caught) == bool(diagonal) and (out[12, 12].item() == pytest.approx(0.2)) != bool(diagonal)
-
-
-PYTHONS, NUMPYS = random.Random(0), np.random.default_rng(0)
-
-
-def frozen_values():
-    yield time.time()  # <-
-    yield datetime.datetime.now().second  # <-
-    yield len(pathlib.Path(__file__).read_bytes())  # <-
-    yield random.random()  # <-
-    yield random.randint(0, 5)  # <-
-    yield PYTHONS.uniform(0, 1)  # <-
-    yield np.random.rand()  # <-
-    yield NUMPYS.normal()  # <-
-    yield np.random.default_rng().normal()  # <-
-    yield torch.rand(1).item()  # <-
-    yield torch.empty(1).normal_().item()  # <-
-    yield random.Random(1).random() + np.random.default_rng(1).normal()
-    yield torch.rand(1, generator=torch.Generator().manual_seed(1)).item()
-    random.seed(1), np.random.seed(1), torch.manual_seed(1)
-    yield random.random() + np.random.rand() + torch.randn(1).item()
-
-
-def test_clocks_and_random_numbers_are_frozen():
-    @pypto.jit
-    def kernel(out: pypto.Tensor):
-        out[:] = out + float(sum(frozen_values()))
-
-    with warned_at_marks(frozen_values, "once, while compiling"):
-        kernel(torch.zeros(1))
-        kernel(torch.zeros(2))

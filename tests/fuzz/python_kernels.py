@@ -14,7 +14,7 @@ import warnings
 import torch
 
 import pypto
-from pypto.error import PyptoWarning
+from pypto.error import CheckError, FeError
 
 ROWS = 6
 
@@ -147,7 +147,30 @@ def arguments(table):
 
 
 PRELUDE = """
-import types
+import collections, contextlib, dataclasses, random, time, types
+import numpy as np
+
+@dataclasses.dataclass
+class Record:
+    step: int = 1
+    note: object = None
+
+def add(amount):
+    return lambda n: n + amount
+
+def or_else(value, default):
+    return default if value is None else value
+
+def limited(n, limit):
+    if n > limit:
+        raise OverflowError(f"{n} is too large")
+    return n
+
+def attempt(function):
+    try:
+        return function()
+    except Exception:
+        return 0
 
 class Settings:
     shared = 1
@@ -209,7 +232,7 @@ class ObjectWriter(Writer):
     """Kernels whose state is in items and attributes too, and that read settings."""
 
     prologue = (
-        "box, seq, table, log = Box(x[4:5], 2), [x[5:6], 3, a], {'t': x[0:1] + 5, 'n': 1}, []",
+        "box, seq, table = Box(x[4:5], 2), [x[5:6], 3, a], {'t': x[0:1] + 5, 'n': 1}",
         "same = seq",
     )
 
@@ -223,12 +246,10 @@ class ObjectWriter(Writer):
         return self.random.choice(list(SETTINGS)) if self.random.random() < 0.25 else super().scalar()
 
     def last_scalar(self):
-        return f"{' + '.join(self.scalars)} + len(log)"
+        return " + ".join(self.scalars)
 
     def simple(self):
         roll, scalar = self.random.random(), self.scalar()
-        if roll < 0.01:
-            return ["log.append(1)"]
         if roll > 0.3:
             return super().simple()
         choices = [
@@ -293,33 +314,135 @@ class JumpWriter(ObjectWriter):
         return [*lines, "else:", f"    {self.simple()[0]}"] if is_loop and self.random.random() < 0.3 else lines
 
 
+# For each kind of Python state: how it starts, statements that change it, and expressions that read it.
+KINDS = [
+    ("log = [1]", ["log.append({n})", "log += [2]", "log.clear()", "log = [{n}]"], ["len(log)", "sum(log)"]),
+    ("seen = {1}", ["seen.add(2)", "seen.discard(1)"], ["len(seen)", "(2 in seen)", "({n} in seen)"]),
+    (
+        "memo = {}",
+        ["memo['k'] = {n}", "memo['k'] = memo.get('k', 0) + 1", "memo.pop('k', 0)"],
+        ["memo.get('k', 0)", "len(memo)"],
+    ),
+    ("groups = collections.defaultdict(list)", ["groups[0].append(1)"], ["len(groups[0])", "len(groups)"]),
+    ("word = 'a'", ["word = 'bb'", "word = 'a'", "word += 'c'"], ["len(word)", "(word == 'a')"]),
+    ("box.word = 'a'", ["box.word = 'bb'", "box.word = 'a'", "box.word += 'c'"], ["len(box.word)"]),
+    ("step = add(1)", ["step = add(2)", "step = add(1)", "step = abs"], ["step({n})"]),
+    ("numbers = iter(range(9999))", ["next(numbers)", "numbers = iter(range(1, 9999))"], ["next(numbers)"]),
+    ("draws = random.Random(1)", ["draws.random()", "draws.seed(2)"], ["draws.randrange(5)"]),
+    ("counts = np.zeros(2, int)", ["counts[0] += 1", "counts += 1", "counts.fill(0)"], ["int(counts[0])"]),
+    (
+        "rec = Record()",
+        ["rec = dataclasses.replace(rec, note={n})", "rec = Record(rec.step + 1)", "rec.step = {n}"],
+        ["rec.step", "or_else(rec.note, 2)"],
+    ),
+    (
+        "one, two = [0], [0]; either = one",
+        ["either = two", "either[0] += 1", "one[0] = {n}"],
+        ["either[0]", "one[0]", "two[0]"],
+    ),
+    *(
+        (
+            f"{place} = None",
+            [f"{place} = {{n}}", f"{place} = None", f"{place} = or_else({place}, 0) + 1"],
+            [f"or_else({place}, 3)", f"({place} is None)", f"({place} or 2)"],
+        )
+        for place in ("maybe", "box.maybe", "table['maybe']")
+    ),
+    (
+        "tile = None",
+        [
+            "tile = a",
+            "tile = None",
+            "tile = b if tile is None else tile + b",
+            "if tile is not None: tile[:] = tile + 1",
+        ],
+        ["(tile is None)", "or_else(tile, c)[0, 0]"],
+    ),
+    (
+        "pass",
+        ["time.time()", "began = random.random()"],
+        ["({n} in (0, 2))", "({n} not in range(1, 9, 2))", "{{1: 4, 2: 0}}.get({n}, 1)"],
+    ),
+    (
+        "pass",
+        ["assert {n} != 3, 'three'", "if {n} > 2: raise ValueError({n})"],
+        ["limited({n}, 3)", "{{0: 1, 1: 2, 2: 0}}[{n}]"],
+    ),
+    (
+        "pass",
+        ["with contextlib.suppress(Exception): m = [1, 2][{n} % 2]"],
+        ["attempt(lambda: limited({n}, 2))", "attempt(lambda: (0, 1).index({n}))"],
+    ),
+]
+
+
+class OnceWriter(ObjectWriter):
+    """Kernels with Python state that no phi can hold, with None, with lookups, and that raise and catch."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        starts, changes, reads = zip(*self.random.sample(KINDS, 2), strict=True)
+        self.prologue = (*ObjectWriter.prologue, *starts)
+        self.changes, self.reads = ([text for each in texts for text in each] for texts in (changes, reads))
+
+    def filled(self, texts):
+        return self.random.choice(texts).format(n=self.scalar())
+
+    def simple(self):
+        roll = self.random.random()
+        if roll < 0.25:
+            return [self.filled(self.changes)]
+        if roll < 0.45:
+            return [f"y[1:2] = y[1:2] + pypto.full([1, 2], 0 + {self.filled(self.reads)}, pypto.DT_INT32)"]
+        return (
+            [f"if {self.condition()}: {self.random.choice(['break', 'continue'])}"] if roll < 0.5 else super().simple()
+        )
+
+
 def outcome(seed):
-    """ "agreed", or "warned" if the kernel said that it might not. Anything else raises."""
-    writer, filename = (JumpWriter if seed % 2 else ObjectWriter)(seed), f"<kernel {seed}>"
-    text = PRELUDE + writer.program()
+    """Returns "agreed", "refused" while compiling, or "stopped" by a check that Python would have handled.
+
+    A call that returns must give Python's values, warning or no warning, and one that Python fails must fail.
+    """
+    writer, filename = (ObjectWriter, JumpWriter, OnceWriter, OnceWriter)[seed % 4](seed), f"<kernel {seed}>"
+    text = PRELUDE + (program := writer.program())
     linecache.cache[filename] = len(text), None, text.splitlines(True), filename
-    model, real = {"pypto": EAGER}, {"pypto": pypto}
+    model, real, result = {"pypto": EAGER}, {"pypto": pypto}, "agreed"
     try:
         for names in (model, real):
             exec(compile(text, filename, "exec"), names)
         kernel = pypto.jit(real["kernel"])
-        read = [change for expression, change in SETTINGS.items() if expression in text[len(PRELUDE) :]]
+        read = [change for expression, change in SETTINGS.items() if expression in program]
         for table in [(0, 1), (2, 0), (3, 2), (1, 3)]:
             actual, expected = arguments(table), arguments(table)
-            model["kernel"](*map(Eager, expected))
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", PyptoWarning)
-                kernel(*actual)
-            if any("nothing reads it" not in str(each.message) for each in caught):
-                return "warned"
-            assert [each.tolist() for each in actual] == [each.tolist() for each in expected], f"seed {seed}:{text}"
+            wanted, error = _raised(model["kernel"], *map(Eager, expected)), _raised(kernel, *actual)
+            report = f"seed {seed}: {wanted!r} and {error}\n{program}"
+            if isinstance(error, FeError):
+                # The program's own exception, or an error of ours. Python's own would be a fault in the compiler.
+                is_explained = wanted or error.__cause__ is None or "known only at run time" in str(error)
+                assert is_explained and (isinstance(writer, OnceWriter) or "box.inner = " in program), report
+                return "refused"
+            if isinstance(error, CheckError) and "handler" in str(error):
+                result = "stopped"
+            elif wanted or error:
+                assert wanted and isinstance(error, type(wanted)), report
+            else:
+                assert [each.tolist() for each in actual] == [each.tolist() for each in expected], report
             if read and table[0]:
                 change = writer.random.choice(read).format(writer.random.randrange(2, 5))
                 for names in (model, real):
                     exec(change, names)
     finally:
         del linecache.cache[filename]
-    return "agreed"
+    return result
+
+
+def _raised(function, *arguments):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return function(*arguments)
+    except Exception as error:
+        return error
 
 
 if __name__ == "__main__":

@@ -122,11 +122,11 @@ def test_bad_calls(call, message):
 def test_a_returned_value_is_not_dropped_in_silence():
     @pypto.jit
     def k(x, returns_it):
-        x[:] = x + 1.0
-        return x if returns_it else x + 1.0
+        x[:] = stored = x + 1.0
+        return (x, stored) if returns_it else x + 1.0
 
     k(from_torch(ramp(2)), True)
-    with pytest.warns(UserWarning, match="returns nothing"):
+    with pytest.raises(FeError, match="returns nothing"):
         k(from_torch(ramp(2)), False)
 
 

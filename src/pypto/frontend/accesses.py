@@ -7,18 +7,26 @@ import importlib
 import operator
 import sys
 import types
-from collections.abc import Mapping, Sequence, Set
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, Protocol, cast
 
-from pypto.frontend import advice, helpers
-from pypto.frontend.reads import Reads
+from pypto.frontend import advice, helpers, lookups
+from pypto.frontend.reads import ARRAYS, Reads
 from pypto.ir.dtype import TWINS, DataType
+from pypto.language.floats import is_run_time
 from pypto.language.loops import is_loop
 from pypto.language.state.places import UNBOUND, class_member, is_absent
+from pypto.language.state.raising import Text
 from pypto.language.state.reach import is_atom, is_plain, is_users
+from pypto.language.state.stale import WHOLE, known
+from pypto.language.state.statements import identical
 from pypto.language.state.trace import Trace, active
+from pypto.language.state.unknown import UNKNOWN
+from pypto.language.tensor import Tensor
 
 _PYPTO = sys.modules["pypto"]
+_METADATA = {"shape", "dtype", "ndim", "device"}  # of an array, which no write changes
+_CONVERSIONS: dict[int, Callable[[object], str]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
 
 
 class FollowingTracer(Protocol):
@@ -37,16 +45,17 @@ def tracer_of(trace: Trace) -> FollowingTracer:
     return cast(FollowingTracer, trace.tracer)
 
 
-def attribute(owner: Any, name: Any) -> Any:
+def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
     """`owner.name`. A private name comes as `lambda o: o.__name`, which Python has mangled."""
     name = name if isinstance(name, str) else name.__code__.co_names[0]
     if owner is _PYPTO or is_atom(type(owner)) or not (trace := active()):
         try:
-            return getattr(owner, name)
+            return owner if owner is UNKNOWN else getattr(owner if owner is _PYPTO else used(owner), name)
         except AttributeError as error:
             advice.advise_on_attribute(error, owner, name)
             raise
     reads = tracer_of(trace).reads
+    trace.optionals.require_present(owner)
     member = class_member(type(owner), name)
     is_property = type(member) is property and isinstance(member.fget, types.FunctionType) and is_users(member.fget)
     if is_property and class_member(type(owner), "__getattribute__") is vars(object)["__getattribute__"]:
@@ -63,7 +72,11 @@ def attribute(owner: Any, name: Any) -> Any:
         reads.survey([member if isinstance(member, functools.cached_property) else owner.__self__], frozenset([name]))
     value, proxy = UNBOUND, None
     try:
-        value = getattr(owner, name)
+        if isinstance(owner, ARRAYS) and name not in _METADATA and not callable(member):
+            trace.stale.read_all(owner)
+        elif trace.stale.is_watching and not isinstance(member, types.MethodDescriptorType):
+            trace.stale.read_attribute(owner, name, is_lookup)
+        value = known(getattr(owner, name))
         proxy = reads.at_run_time(owner, name, functools.partial(getattr, owner, name), value)
         return value if proxy is None else proxy
     finally:
@@ -74,17 +87,27 @@ def attribute(owner: Any, name: Any) -> Any:
 
 
 class _Subscripted:
-    def __init__(self, trace: Trace, owner: Any) -> None:
-        self._trace, self._owner = trace, owner
+    """With `is_update`, the item is read only to be assigned again, as by `+=`."""
+
+    def __init__(self, trace: Trace, owner: Any, is_update: bool) -> None:
+        self._trace, self._owner, self._is_update = trace, owner, is_update
         self._reads = tracer_of(trace).reads
 
     def __getitem__(self, key: Any) -> Any:
         advice.require_concrete(self._owner, key)
+        if key is UNKNOWN:
+            return key
+        if isinstance(self._owner, dict) and lookups.is_run_time_key(key):
+            return lookups.item(used(self._owner), key)
         key, value, proxy = as_key(self._owner, key), UNBOUND, None
+        if self._is_update:
+            self._trace.stale.update(self._owner, _part(self._owner, key))
+        else:
+            note_read(self._trace, self._owner, key)
         if isinstance(self._owner, dict) and is_plain(key) and key not in self._owner:
             self._trace.note_absent(self._owner, key)  # though it may have a default
         try:
-            value = self._owner[key]
+            value = known(self._owner[key])
             if type(self._owner) in (dict, list) and is_plain(key):
                 read = functools.partial(self._owner.__getitem__, key)
                 if (proxy := self._reads.at_run_time(self._owner, (key,), read, value)) is not None:
@@ -96,20 +119,13 @@ class _Subscripted:
             if is_absent(value) and is_plain(key):
                 self._trace.note_absent(self._owner, _from_front(self._owner, key))
 
-    def __contains__(self, key: object) -> bool:
-        is_there = (key := as_key(self._owner, key)) in self._owner
-        if is_plain(key) and self._reads.is_tracked(self._owner) and isinstance(self._owner, Mapping):
-            self._reads.note(self._owner, ("in", key), functools.partial(operator.contains, self._owner, key), is_there)
-        else:
-            self._reads.use(self._owner)
-        if isinstance(self._owner, dict) and is_plain(key):
-            note_lookup(self._trace, self._owner, key)
-        return is_there
-
     def __setitem__(self, key: Any, value: object) -> None:
         advice.require_concrete(self._owner, key, value)
-        self._note_change(key)
+        self._note_change(key := as_key(self._owner, key))
         self._owner[key] = value
+        is_all = type(key) is slice and key == slice(None)
+        if not self._is_update and (is_all or _part(self._owner, key) is not WHOLE):
+            self._trace.stale.assign(self._owner, _part(self._owner, key))
 
     def __delitem__(self, key: Any) -> None:
         self._note_change(key)
@@ -121,32 +137,90 @@ class _Subscripted:
             self._reads.ignore(self._owner, (key,))
 
 
-def note_lookup(trace: Trace, table: dict[Any, Any], key: object, default: object = None) -> None:
-    """One that does not mind if the key is missing."""
-    if is_absent(value := dict.get(table, key)):
-        trace.note_absent(table, key, default if key not in table and isinstance(default, int | float) else None)
-    trace.note_absence_test("", value, UNBOUND)
+class _SubscriptedTensor(NamedTuple):
+    """For a kernel in which a tensor may be None."""
+
+    tensor: Tensor
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.tensor[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.tensor[key] = used(value)
+
+
+def contains(key: Any, container: Any) -> Any:
+    """`key in container`."""
+    if not (trace := active()):
+        return key in container
+    key, reads = as_key(container, used(key)), tracer_of(trace).reads
+    if key is UNKNOWN or container is UNKNOWN:
+        return UNKNOWN
+    if not (isinstance(container, Mapping) and is_plain(key)):
+        return lookups.contains(key, used(container))
+    note_read(trace, container, key, is_lookup=True)
+    is_there = key in container
+    if reads.is_tracked(container):
+        reads.note(container, ("in", key), functools.partial(operator.contains, container, key), is_there)
+    return is_there
+
+
+def equals_none(value: Any, _: None) -> Any:
+    return identical(value, None) if (trace := active()) and value in trace.optionals else used(value) == None  # noqa: E711
+
+
+def note_read(trace: Trace, owner: Any, key: object, is_lookup: bool = False, default: object = None) -> None:
+    """Of an item. One that `is_lookup` does not mind if the key is missing, and then takes `default`."""
+    if (part := _part(owner, key)) is WHOLE:
+        trace.stale.read_all(owner)
+    else:
+        trace.stale.read(owner, part, is_lookup, default)
+    if is_lookup and isinstance(owner, dict) and is_absent(dict.get(owner, key)):
+        trace.note_absent(owner, key, default if key not in owner and isinstance(default, int | float) else None)
+
+
+def _part(owner: object, key: object) -> object:
+    """The key under which a checkpoint knows this item."""
+    return _from_front(owner, key) if isinstance(owner, dict | list | tuple) and is_plain(key) else WHOLE
 
 
 def _from_front(owner: object, key: Any) -> object:
     return key + len(owner) if isinstance(owner, list) and isinstance(key, int) and key < 0 else key
 
 
-def subscripted(owner: object) -> Any:
-    """`owner`, in `owner[key]` and in `key in owner`."""
-    return owner if is_atom(type(owner)) or not (trace := active()) else _Subscripted(trace, owner)
+def subscripted(owner: object, is_update: bool) -> Any:
+    """`owner`, in `owner[key]`."""
+    if not (trace := active()):
+        return owner
+    trace.optionals.require_present(owner)
+    if is_atom(type(owner)):
+        return _SubscriptedTensor(owner) if trace.optionals and isinstance(owner, Tensor) else owner
+    return _Subscripted(trace, owner, is_update)
 
 
 def as_key(container: object, key: Any) -> Any:
     """Our dtypes equal torch's, but hash otherwise."""
+    compared(key)
     if isinstance(key, DataType) and isinstance(container, Mapping | Set) and key not in container:
         return twin if (twin := TWINS.get(key)) and twin in container else key
     return key
 
 
-def identified(value: object) -> object:
-    """An operand of `is`, where a dtype of ours is torch's."""
-    return TWINS.get(value, value) if isinstance(value, DataType) else value
+def compared(value: Any) -> Any:
+    """An operand of `==` and its like, or a key."""
+    return value.refuse() if type(value) is Text else value
+
+
+def formatted(parts: Sequence[Any]) -> Any:
+    """An f-string. Each part is a text, or a field's value, conversion and format."""
+
+    def shown(value: Any, conversion: int, spec: str) -> object:
+        return value if is_run_time(value) else format(_CONVERSIONS.get(conversion, known)(value), spec)
+
+    fields = [part for part in parts if not isinstance(part, str)]
+    if any(value is UNKNOWN for value, *_ in fields):
+        return UNKNOWN
+    return Text.of(part if isinstance(part, str) else shown(*part) for part in parts)
 
 
 def assigning(owner: object, name: Any, is_read_first: bool) -> object:
@@ -160,19 +234,28 @@ def assigning(owner: object, name: Any, is_read_first: bool) -> object:
         elif tracer_of(trace).reads.is_tracked(owner):
             tracer_of(trace).reads.ignore(owner, name)
         note_change(trace, owner, name)
+        (trace.stale.update if is_read_first else trace.stale.assign)(owner, name)
     return owner
 
 
 def note_change(trace: Trace, owner: object, key: object) -> None:
-    if trace.checkpoints:
-        trace.assigned[id(owner), key] = trace.assigned[id(owner), None] = trace.here()
+    if len(trace.stale.scopes) > 1:
+        trace.assigned |= {(id(owner), key), (id(owner), None)}
 
 
 def used(value: Any) -> Any:
     """An operand, a test, or something that is iterated over or formatted."""
-    if not is_atom(type(value)) and (trace := active()):
-        tracer_of(trace).reads.use(value)
-    return value
+    if not (trace := active()):
+        return value
+    trace.optionals.require_present(known(value))
+    return value if is_atom(type(value)) else _looked_into(trace, value)
+
+
+def _looked_into(trace: Trace, value: Any) -> Any:
+    reads = tracer_of(trace).reads
+    reads.use(value)
+    trace.stale.read_all(value)
+    return UNKNOWN if reads.volatile.draws_from(value) else value
 
 
 def decided(value: Any) -> Any:
@@ -180,12 +263,6 @@ def decided(value: Any) -> Any:
     if (trace := active()) and not is_loop(value):
         trace.python_tests += 1
     return value
-
-
-def catching() -> None:
-    """Ahead of a statement that may swallow an exception."""
-    if trace := active():
-        trace.may_catch = True
 
 
 def yielded(value: Any) -> Any:
@@ -196,7 +273,7 @@ def yielded(value: Any) -> Any:
 
 def tested(value: Any) -> Any:
     has_truth = any(class_member(type(value), name) is not UNBOUND for name in ("__bool__", "__len__"))
-    return used(value) if has_truth else value
+    return _looked_into(trace, value) if has_truth and not is_atom(type(value)) and (trace := active()) else value
 
 
 def imported(module: str, package: str | None, *names: str) -> None:
@@ -208,11 +285,8 @@ def imported(module: str, package: str | None, *names: str) -> None:
 def looked_up(owner: object, name: str, *default: object) -> Any:
     """`getattr`."""
     try:
-        value = attribute(owner, name) if isinstance(name, str) else getattr(owner, name)
+        return attribute(owner, name, bool(default)) if isinstance(name, str) else getattr(owner, name)
     except AttributeError:
         if not default:
             raise
         return default[0]
-    if default and (trace := active()):
-        trace.note_absence_test("", value, UNBOUND)
-    return value

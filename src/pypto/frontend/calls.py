@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
+import collections
 import contextvars
+import copy
+import dataclasses
 import functools
+import logging
 import os
 import types
 import weakref
@@ -14,56 +17,28 @@ from typing import Any
 
 import torch
 
-from pypto.frontend import advice, helpers, traced_numbers
-from pypto.frontend.accesses import (
-    as_key,
-    assigning,
-    attribute,
-    catching,
-    decided,
-    identified,
-    imported,
-    looked_up,
-    note_change,
-    note_lookup,
-    subscripted,
-    tested,
-    tracer_of,
-    used,
-    yielded,
-)
+from pypto.frontend import accesses, advice, helpers, iteration, lookups, traced_numbers
+from pypto.frontend.accesses import as_key, assigning, looked_up, note_change, note_read, tracer_of, used
 from pypto.frontend.definitions import users_frame
 from pypto.frontend.reads import ARRAYS, Reads
 from pypto.frontend.source import is_rewritten
 from pypto.language import floats, grad_modes, scalar
-from pypto.language.loops import is_loop, repetitions
+from pypto.language.loops import repetitions
 from pypto.language.ops import indexing
-from pypto.language.recorder import warn
-from pypto.language.state import statements
-from pypto.language.state.objects import happens_once
-from pypto.language.state.places import UNBOUND, class_member
-from pypto.language.state.reach import is_plain, is_users
+from pypto.language.state import raising, statements
+from pypto.language.state.places import UNBOUND, attributes_of, class_member, is_record, leaves
+from pypto.language.state.reach import is_plain, is_users, names_in
+from pypto.language.state.stale import WHOLE, known
 from pypto.language.state.trace import Trace, active
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.functions import taking_our_dtypes
 from pypto.language.twins import twin_of
 
 # These read no state of their arguments, or of the object that they are methods of.
-_BLIND = {id(each) for each in (isinstance, issubclass, type, id, callable, print, super, torch.is_tensor)}
-_WRITERS = {
-    "append",
-    "appendleft",
-    "extend",
-    "insert",
-    "add",
-    "update",
-    "clear",
-    "discard",
-    "fill",
-    "sort",
-    "put",
-    "resize",
-}
+_BLIND = {id(each) for each in (isinstance, issubclass, type, id, callable, super, torch.is_tensor)}
+_RESETTERS = {"clear", "fill", "fill_", "zero_"}
+_KEEPERS = {"append", "appendleft", "add"}  # which do not look into their argument
+_WRITERS = {*_RESETTERS, *_KEEPERS, "extend", "insert", "update", "discard", "sort", "put", "resize", "write"}
 # Calling one of these again shows whether what it read has changed.
 _GETTERS = {id(each) for each in (os.getenv, torch.get_default_dtype, torch.is_grad_enabled, torch.get_num_threads)}
 _GETTERS |= {id(each) for each in (torch.is_floating_point, torch.numel)}
@@ -81,18 +56,28 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
     trace = active()
     assert trace
     reads = tracer_of(trace).reads
+    if (instead := reads.volatile.replacement(target, arguments)) is not None:
+        return instead
     if on_numbers := traced_numbers.replacement(target, arguments):
         return on_numbers
-    if id(target) in _REPLACED or id(target) in _BLIND:
+    if id(target) in _REPLACED or target is print:
         return _REPLACED.get(id(target), target)
+    if not _only_hands_on(target):
+        for argument in arguments:
+            for each in leaves(argument) if trace.optionals else ():
+                trace.optionals.require_present(each)
+            trace.optionals.require_present(known(argument))
+    if id(target) in _BLIND:
+        return target
+    if (target is dataclasses.replace or target is copy.copy) and arguments and is_record(arguments[0]):
+        return functools.partial(_copied, trace, target)
+    if hasattr(type(target), "cache_info") and any(map(lookups.is_run_time_key, arguments)):
+        return callee(target.__wrapped__, arguments)  # a run-time number is no key for a cache
     if target is len and all(isinstance(each, Tensor) for each in arguments):
         return indexing.length  # Python's own can give only an int
     if twin := twin_of(target, arguments):
         return twin
     reads.track_bound(target)
-    if target is contextlib.suppress:
-        catching()
-    reads.volatile.note(target, arguments)
     if _is_getter(target, arguments, reads):
         return functools.partial(_get, trace, target)
     if isinstance(target, types.MethodType):
@@ -110,7 +95,17 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
     elif isinstance(method := class_member(type(target), "__call__"), types.FunctionType) and is_users(method):
         reads.member(type(target), "__call__")
         return types.MethodType(callee(method, [target, *arguments]), target)
-    return advice.advised(target, arguments, _opaque(trace, target, arguments))
+    opaque = _opaque(trace, target, arguments)
+    return iteration.replacement(target, arguments) or advice.advised(target, arguments, opaque)
+
+
+def _only_hands_on(target: Any) -> bool:
+    """Whether it only stores its arguments, or is code whose own uses of them are seen."""
+    function = target.__func__ if isinstance(target, types.MethodType) else target
+    if isinstance(function, types.BuiltinMethodType):
+        return isinstance(function.__self__, list | dict | collections.deque) and function.__name__ != "count"
+    is_record_maker = any(function is each for each in (dataclasses.replace, types.SimpleNamespace, dict))
+    return is_record_maker or (isinstance(function, types.FunctionType | type) and is_users(function))
 
 
 def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
@@ -120,18 +115,19 @@ def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
         for argument in arguments:  # `type` would tell a proxy from a number there
             traced_numbers.look_at(argument)
         overloads = getattr(target, "registry", {}).values() if isinstance(target, types.FunctionType) else ()
-        reads.survey([target, *overloads, *arguments], frozenset([] if isinstance(target, type) else ["forward"]))
+        roots, names = [target, *overloads, *arguments], frozenset([] if isinstance(target, type) else ["forward"])
+        reads.survey(roots, names)
+        trace.stale.read_reachable([] if dataclasses.is_dataclass(target) else roots, names)
         return target if isinstance(target, type) else functools.partial(_tracking_result, reads, target)
     if (target is eval or target is exec) and arguments:
         _survey_text(reads, *arguments)
+    _note_reads(trace, target, arguments)
     if isinstance(target, types.BuiltinMethodType) and not isinstance(target.__self__, types.ModuleType | None):
-        note_change(trace, target.__self__, None)
         arguments = arguments if target.__name__ in _WRITERS else [target.__self__, *arguments]
     # Python's own functions look into an item only through a function that they are given.
     is_shallow = getattr(target, "__module__", None) in (None, "builtins", "itertools", "math")
     for argument in arguments:
         reads.use(argument, deeply=not is_shallow or any(callable(x) and not _reports(x) for x in arguments))
-    _warn_of_iterators(trace, target, arguments)
     return functools.partial(_tracking_result, reads, target) if isinstance(target, weakref.ref) else target
 
 
@@ -150,14 +146,47 @@ def _reports(function: object) -> bool:
     )
 
 
-def _warn_of_iterators(trace: Trace, target: Any, arguments: Sequence[Any]) -> None:
-    """Their state is out of sight, so the calls that change it must tell."""
-    advances = target is next or (type(target) is types.BuiltinMethodType and target.__name__ == "send")
-    if advances and any(x is arguments[0] for checkpoint in trace.checkpoints for x in checkpoint.objects.values()):
-        warn(happens_once("an iterator is advanced", trace.innermost_statement), trace.here())
-    if (target is enumerate or (target is zip and len(arguments) > 1)) and any(map(is_loop, arguments)):
-        message = f"the body of a pypto.loop is recorded once, so `{target.__name__}` gives it only its first item"
-        warn(f"{message}. Compute from the loop's own index", trace.here())
+def _note_reads(trace: Trace, target: Any, arguments: Sequence[Any]) -> None:
+    """Of the state that a library's function may read or change."""
+    owner, name = getattr(target, "__self__", None), getattr(target, "__name__", "")
+    if isinstance(owner, logging.Logger) or getattr(target, "__module__", None) == "logging":
+        return
+    if not isinstance(owner, types.ModuleType | None) and isinstance(
+        target, types.BuiltinMethodType | types.MethodType
+    ):
+        if name == "setdefault" and isinstance(owner, dict) and is_plain(arguments[0]):
+            if not isinstance(arguments[-1], list | dict | set):  # whose contents are watched in its place
+                note_read(trace, owner, arguments[0], is_lookup=True)
+            return
+        if name in _WRITERS or (isinstance(owner, torch.Tensor) and name.endswith("_")):
+            note_change(trace, owner, WHOLE)
+            (trace.stale.assign if name in _RESETTERS else trace.stale.update)(owner, WHOLE)
+        else:
+            trace.stale.read_all(owner)
+    for argument in () if name in _KEEPERS and isinstance(owner, list | set | collections.deque) else arguments:
+        trace.stale.read_all(argument)
+
+
+def _copied(trace: Trace, function: Callable[..., Any], record: Any, /, **changes: Any) -> Any:
+    """`dataclasses.replace` or `copy.copy`, which hand fields on and do not look at them."""
+    tracer_of(trace).reads.use(record, deeply=True)
+    tracer_of(trace).reads.survey([type(record)])
+    kept = attributes_of(record).keys() - changes.keys()
+    if isinstance(checker := class_member(type(record), "__post_init__"), types.FunctionType):
+        for name in kept & names_in(checker.__code__).attributes:
+            trace.stale.read(record, name)
+    trace.stale.note_fields_copied(made := function(record, **changes), record, kept)
+    return made
+
+
+def _check(error: type[Exception]) -> Callable[..., Any]:
+    """One of torch's assertions, whose message may be a function."""
+
+    def check(cond: object, message: Any = None) -> None:
+        if not statements.require(cond, error, message or ""):
+            raise error(message() if callable(message) else message or "")
+
+    return check
 
 
 def _tracking_result(reads: Reads, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +204,7 @@ def _is_getter(target: Any, arguments: Sequence[Any], reads: Reads) -> bool:
         return id(target) in _GETTERS
     owner, name = target.__self__, getattr(target, "__name__", "")
     if isinstance(owner, Mapping | contextvars.ContextVar):
-        return name == "get" and is_plain(tuple(arguments[:1]))
+        return name == "get" and all(is_plain(key) or lookups.is_run_time_key(key) for key in arguments[:1])
     if isinstance(owner, ARRAYS):
         return not name.endswith("_") and name not in _WRITERS and is_plain(tuple(arguments))
     return id(target) in _GETTERS
@@ -184,13 +213,17 @@ def _is_getter(target: Any, arguments: Sequence[Any], reads: Reads) -> bool:
 def _get(trace: Trace, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner = args[0] if getter is len else getattr(getter, "__self__", None)
     args = (*(as_key(owner, key) for key in args[:1]), *args[1:])
+    if isinstance(owner, Mapping) and getter is not len:
+        if lookups.is_run_time_key(args[0]):
+            return lookups.item(used(owner), *(*args, None)[:2])
+        note_read(trace, owner, args[0], True, *args[1:])
+    else:
+        trace.stale.read(owner, WHOLE, is_lookup=True)
     value, reads = getter(*args, **kwargs), tracer_of(trace).reads
     if id(getter) in _GETTERS or reads.is_tracked(owner):
         how = getter.__name__, *(x if is_plain(x) else id(x) for x in (*args, *kwargs.items()))
         reads.note(owner, how, functools.partial(getter, *args, **kwargs), value)
-    if isinstance(owner, dict) and getter is not len:
-        note_lookup(trace, owner, *args)
-    return value
+    return known(value)
 
 
 def _extreme(builtin: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -203,15 +236,22 @@ def _extreme(builtin: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -
     return extreme
 
 
+_TORCH_CHECKS = {
+    "_assert": AssertionError,
+    "_check": RuntimeError,
+    "_check_value": ValueError,
+    "_check_index": IndexError,
+}
 _REPLACED: dict[int, Callable[..., Any]] = {
     id(builtins.min): _extreme(builtins.min, scalar.min),
     id(builtins.max): _extreme(builtins.max, scalar.max),
     **{id(limits): taking_our_dtypes(limits) for limits in (torch.finfo, torch.iinfo)},
+    **{id(getattr(torch, name)): _check(error) for name, error in _TORCH_CHECKS.items()},
     id(getattr): looked_up,
     id(hasattr): lambda owner, name: looked_up(owner, name, UNBOUND) is not UNBOUND,
     id(setattr): lambda owner, name, value: setattr(assigning(owner, name, False), name, value),
 }
 
-_HOOKS = attribute, subscripted, assigning, used, yielded, tested, decided, catching, imported, identified, call
-_OWN = {each.__name__: each for each in _HOOKS}
-HOOKS = types.CellType(types.SimpleNamespace(**vars(statements) | _OWN, repetitions=repetitions))
+HOOKS = types.CellType(
+    types.SimpleNamespace(**vars(raising) | vars(statements) | vars(accesses), call=call, repetitions=repetitions)
+)

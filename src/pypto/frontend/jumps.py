@@ -85,8 +85,9 @@ def remove_jumps(function: ast.FunctionDef, numbers: Iterator[int]) -> None:
         function.body = remover.block(body, None, keeps_return=True)
         return
     last = [] if _ends_in_jump(body) else _at(function, [ast.Return(None)])
-    start = [assign(RESULT, ast.Constant(None)), *_set(False, _RETURNED)]
-    function.body = _at(function, [*start, *remover.block(body + last, None), ast.Return(load(RESULT))])
+    function.body = _at(
+        function, [*_set(False, _RETURNED), *remover.block(body + last, None), ast.Return(load(RESULT))]
+    )
 
 
 class _Remover:

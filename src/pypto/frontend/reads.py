@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
+import dis
 import enum
 import logging
 import math
 import operator
 import os
 import pickle
+import re
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
@@ -28,7 +29,7 @@ from pypto.frontend.guards import Guard, Guards, constant_key, is_same
 from pypto.frontend.source import is_rewritten
 from pypto.frontend.traced_numbers import Numbers, is_number
 from pypto.frontend.volatile import VolatileCalls
-from pypto.language.state.places import UNBOUND, Name, attributes_of, class_member, is_absent
+from pypto.language.state.places import UNBOUND, Name, attributes_of, class_member, is_absent, is_record
 from pypto.language.state.reach import Reach, is_atom, is_plain, is_users, members_of, names_in
 
 ARRAYS = (torch.Tensor, np.ndarray)
@@ -36,18 +37,20 @@ _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items())
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, types.MappingProxyType, *_VIEWS)
 _ROUTINES = (types.FunctionType, types.MethodType, partial)
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_VARIABLE = re.compile(r"[A-Za-z_][\w.-]*")  # of the environment
 _FEW = 16  # elements of an array that is guarded for being in a container
 
 
 class Reads:
-    def __init__(self) -> None:
+    def __init__(self, is_probe: bool = False) -> None:
         self._guards: dict[Hashable, tuple[Guard, object]] = {}  # each with the object that it reads
         self._tracked: dict[int, object] = {}
         self._used: set[tuple[int, bool]] = set()
         self._watched: set[types.FunctionType] = set()
         self._surveyed: set[object] = set()
         self.numbers: Numbers | None = None
-        self.volatile = VolatileCalls(self.is_tracked)
+        self.volatile = VolatileCalls(self.is_tracked, is_probe)
+        self.has_changed_an_input = False  # once settled: whether the trace changed something after reading it
 
     def track(self, value: object) -> None:
         if not is_atom(type(value)) and value is not UNBOUND:
@@ -186,7 +189,7 @@ class Reads:
             for table in filter(None, (vars(each)[name] for each in value.modules() for name in _MODULE_TABLES)):
                 self._use_container(table)
             self._use_container(vars(value)["_modules"])
-        elif not issubclass(kind, type | types.ModuleType | logging.Logger) and (is_whole or _is_record(value)):
+        elif not issubclass(kind, type | types.ModuleType | logging.Logger) and (is_whole or is_record(value)):
             parts = self._use_attributes(value)
         else:
             return ()
@@ -210,15 +213,16 @@ class Reads:
             self.survey([owner])
         return values
 
-    def survey(self, roots: Iterable[object], names: frozenset[str] = frozenset()) -> None:
+    def survey(self, roots: Sequence[object], names: frozenset[str] = frozenset()) -> None:
         """Guards all that may be read by the code among `roots`, which runs as it stands."""
+        texts = [x for x in roots if type(x) is str]
         roots = [x for x in roots if not is_atom(type(x)) and not (type(x) is types.FunctionType and is_rewritten(x))]
-        key = names, *(id(x) if self.is_tracked(x) else type(x) for x in roots)
+        key = names, *texts, *(id(x) if self.is_tracked(x) else type(x) for x in roots)
         if not roots or key in self._surveyed:
             return
         if all(self.is_tracked(x) for x in roots):
             self._surveyed.add(key)
-        reach = Reach({str(number): root for number, root in enumerate(roots)}, names)
+        reach = Reach({str(number): root for number, root in enumerate([*roots, *texts])}, names)
         for found in reach.objects.values():
             if isinstance(found, types.FunctionType):
                 if not is_rewritten(found):
@@ -235,8 +239,18 @@ class Reads:
                 if held := attributes_of(found):  # a new attribute may hide one of its class
                     missing = frozenset(reach.names.difference(held))
                     self._take(found, missing, partial(held.keys().isdisjoint, missing))
-        for name in sorted(reach.names) if reach.names & {"environ", "getenv"} else ():
-            self._take(os.environ, ("get", name), partial(os.environ.get, name))
+        self.volatile.note_names(reach.names)
+        for name in sorted(reach.strings) if reach.names & {"environ", "getenv"} else ():
+            if _VARIABLE.fullmatch(name):
+                self._take(os.environ, ("get", name), partial(os.environ.get, name))
+
+    def loads(self, name: str) -> bool:
+        """Whether any function that the trace has met loads a global or a closure variable of this name."""
+        codes = [function.__code__ for function in self._watched]
+        for code in codes:
+            codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
+        steps = (step for code in codes for step in dis.get_instructions(code))
+        return any(step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and step.argval == name for step in steps)
 
     def settle(self) -> Guards:
         """Leaves out what the trace itself changed: a counter of its own is no input."""
@@ -256,7 +270,10 @@ class Reads:
             if is_initialised:  # lazily, by this trace, which has then read it
                 self.track(now)
                 self.use(now)
-            return guard._replace(value=now) if is_initialised or is_same(now, guard.value) else None
+            if is_initialised or is_same(now, guard.value):
+                return guard._replace(value=now)
+            self.has_changed_an_input = True
+            return None
         # Each read makes a new object.
         if _summary(now) == (summary := _summary(guard.value)):
             return Guard(lambda: _summary(guard.read()) == summary, True)
@@ -288,10 +305,6 @@ def _elements(array: Any) -> bytes:
     if isinstance(array, np.ndarray):
         return pickle.dumps((array.shape, array.dtype, array.tobytes()))
     return pickle.dumps(array.tolist())  # which tells NaNs, zeros and types apart exactly
-
-
-def _is_record(value: object) -> bool:
-    return dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
 
 
 def _summary(value: object) -> object:

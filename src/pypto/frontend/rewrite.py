@@ -14,9 +14,46 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from pypto.frontend.jumps import LoopJump, StoppingLoop, is_endless, remove_jumps
-from pypto.frontend.syntax import HOOKS, LiveNames, assign, bound_names, call, inner_statements, load, own_statements
+from pypto.frontend.syntax import (
+    BLOCKS,
+    HOOKS,
+    LiveNames,
+    assign,
+    bound_names,
+    call,
+    inner_statements,
+    load,
+    own_statements,
+)
 
 ENTRY = "_pypto_entry"
+
+_MAX_BLOCKS = 18  # Python compiles no more than 20 nested loops, `with`s and `try`s
+
+
+class _Watched(ast.With):
+    """An arm or a loop's body, inside a `with` through which its statement sees an exception."""
+
+
+def _watched(name: str, body: list[ast.stmt]) -> list[ast.stmt]:
+    return [ast.copy_location(_Watched([ast.withitem(load(name))], body), body[0])]
+
+
+def _fit_blocks(block: list[Any], depth: int) -> int:
+    """Unwraps the outermost `_Watched` bodies where they nest too deep, as a long `elif` does. Returns the height."""
+    height = 0
+    for position, node in enumerate(block):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            continue
+        own = (
+            3 if hasattr(node, "handlers") else len(getattr(node, "items", ())) + isinstance(node, ast.For | ast.While)
+        )
+        below = depth if isinstance(node, _Watched) else depth + own
+        inner = max(_fit_blocks(getattr(node, part, []), below) for part in BLOCKS)
+        if isinstance(node, _Watched) and depth + own + inner > _MAX_BLOCKS:
+            block[position], own = ast.copy_location(ast.If(ast.Constant(True), node.body, []), node), 0
+        height = max(height, own + inner)
+    return height
 
 
 def _shared_names(function: ast.FunctionDef) -> set[str]:
@@ -61,7 +98,7 @@ def _reporting(block: list[ast.stmt], outputs: Collection[str]) -> list[ast.stmt
             is_bare = isinstance(node, ast.AnnAssign) and node.value is None
             return [node, *([] if is_bare else reports(node, [node]))]
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            for part in ("body", "orelse", "finalbody", "handlers", "cases"):
+            for part in BLOCKS:
                 if hasattr(node, part):
                     setattr(node, part, _reporting(getattr(node, part), outputs))
             if isinstance(node, ast.For):
@@ -105,10 +142,12 @@ class Rewriter(ast.NodeTransformer):
         uses = [load(text) if is_name else ast.Constant(text) for is_name, text in sorted(mentioned)]
         return _lambda(ast.Tuple(rebinds, ast.Load())), _lambda(ast.Tuple(uses, ast.Load()))
 
-    def visit_ClassDef(self, node: ast.AST) -> ast.AST:
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        node.body = [self.visit(each) if isinstance(each, ast.FunctionDef) else each for each in node.body]
         return node
 
-    visit_AsyncFunctionDef = visit_ClassDef
+    def visit_AsyncFunctionDef(self, node: ast.AST) -> ast.AST:
+        return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         remove_jumps(node, self._numbers)
@@ -117,14 +156,16 @@ class Rewriter(ast.NodeTransformer):
         inner._shared = self._shared | _shared_names(node)
         inner._liveness = LiveNames(node, inner._shared)
         inner._watched = self._watched.union(inner._shared, *map(inner._liveness.names, statements))
-        return inner.generic_visit(node)
+        inner.generic_visit(node)
+        _fit_blocks(node.body, 0)
+        return node
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         name, mentions = f"_pypto_if{next(self._numbers)}", self._rewrite_inside(node)
         return [
             assign(name, call(HOOKS, "conditional", node.test, *mentions)),
-            ast.If(call(name, "then"), node.body, []),
-            ast.If(call(name, "otherwise"), node.orelse or [ast.Pass()], []),
+            ast.If(call(name, "then"), _watched(name, node.body), []),
+            ast.If(call(name, "otherwise"), _watched(name, node.orelse) if node.orelse else [ast.Pass()], []),
             ast.Expr(call(name, "end")),
         ]
 
@@ -137,9 +178,27 @@ class Rewriter(ast.NodeTransformer):
             mentions.append(_lambda(load(node.stop)))
             node.iter = call(HOOKS, "repetitions", _lambda(load(node.stop))) if node.is_while else node.iter
         start = assign(name, call(HOOKS, "ForStatement", node.iter, *mentions))
-        return [start, ast.For(node.target, load(name), node.body, node.orelse)]
+        return [start, ast.For(node.target, load(name), _watched(name, node.body), node.orelse)]
 
     visit_StoppingLoop = visit_For
+
+    def visit_Try(self, node: ast.Try | ast.TryStar) -> list[ast.stmt]:
+        name = f"_pypto_try{next(self._numbers)}"
+        self.generic_visit(node)
+        for block in (*(handler.body for handler in node.handlers), *filter(None, [node.finalbody])):
+            block.insert(0, ast.copy_location(ast.Expr(call(HOOKS, "handling")), block[0]))
+        if not node.handlers:
+            return [node]
+        handled = [copy.deepcopy(handler.type) or load("BaseException") for handler in node.handlers]
+        node.body.append(ast.Expr(call(name, "end", _lambda(ast.Tuple(handled, ast.Load())))))
+        return [assign(name, call(HOOKS, "Attempt")), node]
+
+    visit_TryStar = visit_Try
+
+    def visit_withitem(self, node: ast.withitem) -> ast.AST:
+        self.generic_visit(node)
+        node.context_expr = ast.copy_location(call(HOOKS, "Managed", node.context_expr), node.context_expr)
+        return node
 
     def visit_LoopJump(self, _: LoopJump) -> ast.stmt:
         return ast.Expr(call(self._loop, "jumping"))

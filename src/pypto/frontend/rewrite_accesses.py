@@ -78,7 +78,7 @@ class AccessRewriter(ast.NodeTransformer):
         for field in _USES.get(type(node), ()):
             setattr(node, field, _used(getattr(node, field), hook))
         match node:
-            case ast.If() | ast.IfExp() | ast.While() | ast.Assert():
+            case ast.If() | ast.IfExp() | ast.While():
                 node.test = _used(node.test, "tested")
             case ast.BoolOp():
                 node.values[:-1] = [_used(value, "tested") for value in node.values[:-1]]
@@ -90,24 +90,38 @@ class AccessRewriter(ast.NodeTransformer):
                 node.value = _used(node.value)
             case ast.Dict():
                 node.values = [x if key else _used(x) for key, x in zip(node.keys, node.values, strict=True)]
-            case ast.Compare(ops=[ast.In() | ast.NotIn()]):
-                node.comparators = [_hook("subscripted", node.comparators[0])]
-            case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant(value=None)]):
-                node.left = _hook("compared_with_none", node.left, ast.Constant(getattr(node.left, "id", "")))
-            case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[other]):
-                node.left, node.comparators = _hook("identified", node.left), [_hook("identified", other)]
             case ast.Compare() if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
-                node.left, node.comparators = _used(node.left), [_used(each) for each in node.comparators]
+                node.left, *node.comparators = (_used(_used(x), "compared") for x in (node.left, *node.comparators))
         for field in choices:
             setattr(node, field, _hook("decided", getattr(node, field)))
         return node
 
-    def visit_Try(self, node: ast.Try) -> ast.AST:
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        """`in` and `is` may be answered at run time."""
+        op, (right, *others) = node.ops[0], node.comparators
+        is_none = isinstance(op, ast.Eq | ast.NotEq) and isinstance(right, ast.Constant) and right.value is None
+        if others or not (is_none or isinstance(op, ast.In | ast.NotIn | ast.Is | ast.IsNot)):
+            return self.generic_visit(node)  # type: ignore[no-any-return]
+        name = "equals_none" if is_none else "contains" if isinstance(op, ast.In | ast.NotIn) else "identical"
+        test = ast.copy_location(_hook(name, self.visit(node.left), self.visit(right)), node)
+        return _hook("negate", test) if isinstance(op, ast.NotEq | ast.NotIn | ast.IsNot) else test
+
+    def visit_Assert(self, node: ast.Assert) -> Any:
+        """As `if` and `raise`, which may depend on run-time values."""
+        error = ast.Call(ast.Name("AssertionError", ast.Load()), [node.msg] if node.msg else [], [])
+        statement = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Raise(error)], []) if __debug__ else ast.Pass()
+        return self.visit(ast.fix_missing_locations(ast.copy_location(statement, node)))
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        """Each field becomes its value, its conversion and its format."""
         self.generic_visit(node)
-        if node.handlers:
-            call = ast.Call(ast.Attribute(ast.Name(HOOKS, ast.Load()), "catching", ast.Load()), [], [])
-            node.body.insert(0, ast.fix_missing_locations(ast.copy_location(ast.Expr(call), node)))
-        return node
+        parts = (
+            ast.Tuple([x.value, ast.Constant(x.conversion), x.format_spec or ast.Constant("")], ast.Load())
+            if isinstance(x, ast.FormattedValue)
+            else x
+            for x in node.values
+        )
+        return _hook("formatted", ast.copy_location(ast.List(list(parts), ast.Load()), node))
 
     def visit_Constant(self, node: ast.AST) -> ast.AST:
         return node
@@ -124,13 +138,16 @@ class AccessRewriter(ast.NodeTransformer):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         target = node.target
-        node.target = self.visit_Attribute(target, True) if isinstance(target, ast.Attribute) else self.visit(target)  # type: ignore[assignment]
+        if isinstance(target, ast.Attribute):
+            self.visit_Attribute(target, is_read_first=True)
+        elif isinstance(target, ast.Subscript):
+            self.visit_Subscript(target, is_read_first=True)
         node.value = _used(self.visit(node.value))
         return node
 
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+    def visit_Subscript(self, node: ast.Subscript, is_read_first: bool = False) -> ast.AST:
         self.generic_visit(node)
-        node.value = _hook("subscripted", node.value)
+        node.value = _hook("subscripted", node.value, ast.Constant(is_read_first))
         if isinstance(node.slice, ast.Tuple) and any(isinstance(each, ast.Slice) for each in node.slice.elts):
             node.slice.elts = [_used(each) for each in node.slice.elts]
         else:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 HOOKS = "_pypto_"  # the free variable that holds them, and the start of every name that a rewrite adds
+BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")  # the fields in which a statement has others
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
@@ -34,7 +35,7 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 
 def inner_statements(node: ast.AST) -> list[ast.AST]:
-    return [each for part in ("body", "orelse", "finalbody", "handlers", "cases") for each in getattr(node, part, ())]
+    return [each for part in BLOCKS for each in getattr(node, part, ())]
 
 
 def own_statements(block: Iterable[ast.AST]) -> Iterator[ast.AST]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 import inspect
 import types
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError
-from pypto.frontend import calls, helpers, warned
+from pypto.frontend import calls, helpers, volatile, warned
 from pypto.frontend.call_forms import as_given
 from pypto.frontend.definitions import Definition, definition_of, is_inheritable
 from pypto.frontend.guards import Guards, constant_key, identical_parts
@@ -24,15 +25,17 @@ from pypto.ir.expr import Var, as_expr
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.language import options
-from pypto.language.recorder import Recorder, note_extension, warn
+from pypto.language.recorder import Recorder, note_extension
 from pypto.language.state.checkpoints import Checkpoint
-from pypto.language.state.places import UNBOUND, leaves
+from pypto.language.state.places import UNBOUND, leaves, map_leaves
+from pypto.language.state.stale import known, refuse_at
 from pypto.language.state.trace import to_fixed_point
 from pypto.language.storage import Memory
 from pypto.language.tensor import Tensor
 from pypto.tools import requests
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
+_NOT_RETURNED = "a call with pypto.from_torch tensors returns nothing, so this is lost. Write it into one of them"
 
 
 class Traced(NamedTuple):
@@ -67,8 +70,8 @@ def trace(
 ) -> Traced:
     """As many of the `changing` numbers as can be are left to run time."""
 
-    def attempt(origins: frozenset[Origin], bounds: Mapping[int, int]) -> _Tracer:
-        request = _Request(function, parameters, arguments, groups, limits, origins, bounds)
+    def attempt(origins: frozenset[Origin], bounds: Mapping[int, int], is_probe: bool = False) -> _Tracer:
+        request = _Request(function, parameters, arguments, groups, limits, origins, bounds, is_probe)
         tracer = _Tracer(request, inherits=True)
         try:
             return tracer.run()
@@ -88,6 +91,14 @@ def trace(
         for name in parameters.absent(arguments) if "NoneType" in str(error) else ():
             error.args = (f"{error}\nThe argument for `{name}` is None. It must be a torch.Tensor wherever it is used",)
         raise
+    if constant.reads.volatile.needs_probe or constant.reads.has_changed_an_input:
+        probe = functools.partial(attempt, frozenset(), {}, is_probe=True)
+        volatile.require_repeatable(
+            constant.traced.program,
+            lambda: probe().traced.program,
+            _roots(function, arguments),
+            constant.reads.volatile.found or {constant.at(None): ""},
+        )
 
     def with_proxies(origins: frozenset[Origin]) -> _Tracer | None:
         """It leaves no mark on the program's objects."""
@@ -130,19 +141,20 @@ class _Request(NamedTuple):
     limits: checker.Limits
     origins: frozenset[Origin]
     bounds: Mapping[int, int]
+    is_probe: bool
 
 
 class _Tracer:
     tensor, callee = staticmethod(Tensor.holding), staticmethod(calls.callee)
 
     def __init__(self, request: _Request, inherits: bool) -> None:
-        self._function, self._parameters, self._arguments, self._groups, self._limits, self._origins, self._bounds = (
-            request
-        )
+        self._function, self._parameters, self._arguments, self._groups, self._limits = request[:5]
+        self._origins, self._bounds = request.origins, request.bounds
         self._inherits, self.has_inherited = inherits, False
         self._body: types.FunctionType = inspect.unwrap(self._function)
         self._outline = helpers.rewritten(self._body, frozenset()).outline
-        self.reads = Reads()
+        self.reads = Reads(request.is_probe)
+        self.loads = self.reads.loads
         self._results: Results
         self._annotations: list[Tensor] = []
 
@@ -171,7 +183,7 @@ class _Tracer:
         with options.scope(**self._groups):
             ambient = options.lookup("host.compile_stage")
             for extension in self._parameters.extensions(self._arguments):
-                with recording.at(self._at(None)):
+                with recording.at(self.at(None)):
                     note_extension(*extension)
             self.numbers = self.reads.numbers = recording.numbers = Numbers(self._origins, self._bounds)
             given = self._arguments.given
@@ -181,7 +193,7 @@ class _Tracer:
             self._annotations = self._return_annotation() if self._outline.returned else []
             self._results = Results(recording, self._annotations, self._output_names())
             for node in self._outline.loop_returns:
-                with recording.at(self._at(node.lineno)):
+                with recording.at(self.at(node.lineno)):
                     note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
             self._finish(recording, calls.call(self._function, *args, **kwargs)())
             asked = requests.in_force()
@@ -213,13 +225,16 @@ class _Tracer:
         ]
 
     def _finish(self, recording: Recorder, returned: object) -> None:
-        where = self._at(self._outline.returned[0].lineno if self._outline.returned else None)
+        where = self.at(self._outline.returned[0].lineno if self._outline.returned else None)
         if returned is None and not self._annotations:
             return
         if not self._parameters.is_annotated:
-            values = (each for each in leaves(returned) if isinstance(each, Tensor))
-            if any(each.contents.buffer not in recording.parameters for each in values):
-                warn("a call with pypto.from_torch tensors returns nothing. Write the result into one of them", where)
+            for value in (each.contents for each in leaves(returned) if isinstance(each, Tensor)):
+                if (
+                    value.buffer not in recording.parameters
+                    and (value.buffer or value.latest_tile()) not in recording.live
+                ):
+                    refuse_at(_NOT_RETURNED, where)
             return
         if not self._annotations:  # with no source, only now is it known that the function returns something
             self._annotations = self._return_annotation()
@@ -228,7 +243,7 @@ class _Tracer:
             raise PyptoGeneralError(SyntaxError(f"{_UNANNOTATED}\n{where.render()}"))
         try:
             with recording.at(where):
-                self._results.finish(returned)
+                self._results.finish(map_leaves(known, returned))
         except PyptoError as error:
             error.args = (f"{error}\n{where.render()}",)
             raise
@@ -253,19 +268,19 @@ class _Tracer:
 
         return helpers.Entry(first_values, frozenset(outputs), assign)
 
-    def _at(self, line: int | None) -> Location:
+    def at(self, line: int | None) -> Location:
         code = self._body.__code__
         return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
 
     def _misplaced_return(self, node: ast.Return, message: str) -> PyptoError:
-        error = PyptoGeneralError(SyntaxError(f"{message}\n{self._at(node.lineno).render()}"))
+        error = PyptoGeneralError(SyntaxError(f"{message}\n{self.at(node.lineno).render()}"))
         error.node = node
         return error
 
     def _findings(self, program: ir.Program) -> list[checker.Finding]:
         count, rebound = len(self._parameters.tensors), self._outline.rebound
-        sites = {x: (x.name, self._at(rebound[x.name])) for x in program.parameters[:count] if x.name in rebound}
-        where = self._at(self._outline.returned[0].lineno if self._outline.returned else None)
+        sites = {x: (x.name, self.at(rebound[x.name])) for x in program.parameters[:count] if x.name in rebound}
+        where = self.at(self._outline.returned[0].lineno if self._outline.returned else None)
         return checker.rebound_outputs(program, sites) + checker.unwritten_results(program, count, where)
 
 

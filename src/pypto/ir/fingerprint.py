@@ -10,7 +10,9 @@ from pypto.ir.location import Location
 from pypto.ir.nodes import Program
 
 
-def fingerprint(program: Program) -> str:
+def fingerprint(program: Program, is_named: bool = True) -> str:
+    """Returns a text that is equal for equal programs. Unless `is_named`, their names and labels may differ."""
+    ignored = () if is_named else ("name", "label")
     numbers: dict[object, int] = {}
     definitions: list[str] = []
 
@@ -22,7 +24,7 @@ def fingerprint(program: Program) -> str:
         if not isinstance(value, Expr | Op | Var) and not dataclasses.is_dataclass(value):
             return repr(value)
         if value not in numbers:
-            definitions.append(f"{type(value).__name__}{text(_fields(value))}")
+            definitions.append(f"{type(value).__name__}{text(_fields(value, ignored))}")
             numbers[value] = len(definitions)
         return f"#{numbers[value]}"
 
@@ -30,9 +32,10 @@ def fingerprint(program: Program) -> str:
     return "\n".join(definitions)
 
 
-def _fields(value: Any) -> list[object]:
+def _fields(value: Any, ignored: tuple[str, ...]) -> list[object]:
     if isinstance(value, Expr):
         return [value.const, value.terms]
-    if isinstance(value, Op | Var):
-        return [value.kind, value.args] if isinstance(value, Op) else [value.name, value.least, value.most]
-    return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, Op):
+        return [value.kind, value.args]
+    names = ("name", "least", "most") if isinstance(value, Var) else (x.name for x in dataclasses.fields(value))
+    return [getattr(value, name) for name in names if name not in ignored]

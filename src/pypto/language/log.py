@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pypto.error import InternalError, PyptoWarning
 from pypto.language.enums import LogLevel
+from pypto.language.state.statements import require
 
 _SEVERITIES = {
     LogLevel.DEBUG: logging.DEBUG,
@@ -92,8 +93,8 @@ def log_event(message: object) -> None:
 
 
 def check(cond: object, msg: str) -> None:
-    """Raises `ValueError` unless `cond` holds: for mistakes of the caller."""
-    if not cond:
+    """Raises `ValueError` unless `cond` holds: for mistakes of the caller. A run-time `cond` is tested at each call."""
+    if not require(cond, ValueError, msg):
         raise ValueError(msg)
 
 

@@ -44,9 +44,11 @@ class Branch:
             arm.is_inlined = True
         return True
 
-    def finish(self) -> None:
+    def finish(self, without: int | None = None) -> None:
+        """`without` numbers an arm that raises, so that nothing sees what it left."""
         then, otherwise = self.arms
-        merge_outcomes(self._outcomes, self.recorder.region, str(then.loc))
+        outcomes = [each for number, each in enumerate(self._outcomes) if number != without]
+        merge_outcomes(outcomes, self.recorder.region, str(then.loc))
         self.recorder.emit(ir.If(self.condition, then.nodes, otherwise.nodes, loc=then.loc))
 
 

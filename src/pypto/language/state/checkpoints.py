@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import functools
+import io
 import operator
 import types
 from collections.abc import Collection, Iterator, Mapping, Set
@@ -16,7 +18,7 @@ from pypto.language.sizes import Sizes
 from pypto.language.state.places import UNBOUND, Attribute, Item, Name, Place, attributes_of, class_member
 from pypto.language.state.reach import CELL, Reach, is_atom, is_plain
 
-_SMALL = 4096  # elements of an array that is worth copying
+_SMALL = 1 << 18  # elements of an array that is worth copying
 _FEW = 64  # of a tensor, which is slower to read
 
 Address = tuple[int, object]  # the id of an object, and one of its keys or attributes
@@ -59,9 +61,12 @@ class Checkpoint:
         """Roughly the work of making it, in objects."""
         return len(self.objects) + sum(map(len, self._items.values())) // 100
 
-    def restore(self) -> None:
+    def holds(self, value: object) -> bool:
+        return id(value) in self._reach.seen
+
+    def restore(self, keeps_logs: bool = True) -> None:
         for mutation in list(self.mutations()):
-            self.undo(mutation)
+            self.undo(mutation, keeps_logs)
 
     def untouched(self) -> set[int]:
         """The ids of the objects from which nothing that has changed can be reached."""
@@ -88,6 +93,8 @@ class Checkpoint:
     def mutations(self, assigned: Collection[Address] = ()) -> Iterator[Mutation]:
         """Another thread may be changing the attributes that the code never names, unless they are in `assigned`."""
         for path, old in self._items.items():
+            if old == b"" and (id(self.objects[path]), None) in assigned:  # too large to compare
+                yield Mutation(path, self.objects[path], None)
             yield from _changed_items(path, self.objects[path], old)
         for path, old in self._attributes.items():
             is_global = path in self._globals
@@ -99,16 +106,19 @@ class Checkpoint:
                     text = f"{path}{name}" if is_global else f"{path.removesuffix('.__class__')}.{name}"
                     yield Mutation(text, owner, PlacePath(path, name, True), before, after)
 
-    def undo(self, mutation: Mutation) -> None:
+    def undo(self, mutation: Mutation, keeps_logs: bool = True) -> None:
         if mutation.route and (found := self.place(mutation.route)):
             found[0].set(mutation.old)
         elif isinstance(owner := mutation.owner, list | collections.deque):
             # What was only appended to may be another thread's log, unless it now holds what a trace made.
             old, new = mutation.old, mutation.new
             is_log = _are_same(old, new[: len(old)]) and not any(map(_is_traced, new[len(old) :]))
-            if not is_log:
+            if not (is_log and keeps_logs):
                 owner.clear()
                 owner.extend(old)
+        elif isinstance(owner, set):
+            owner.clear()
+            owner.update(mutation.old)
 
 
 def _is_traced(value: Any) -> bool:
@@ -127,8 +137,12 @@ def _items_of(value: Any) -> Any:
         return dict(dict.items(value))
     if issubclass(kind, list | set | collections.deque):
         return list(value)
-    if kind is bytearray or (kind is np.ndarray and value.size <= _SMALL):
-        return bytes(value.tobytes() if kind is np.ndarray else value)
+    if kind in (bytearray, array.array):
+        return bytes(value)
+    if kind is np.ndarray:
+        return value.tobytes() if value.size <= _SMALL else b""
+    if kind in (io.StringIO, io.BytesIO):
+        return b"" if value.closed else b"%d" % value.tell()
     if kind in (torch.Tensor, torch.nn.Parameter):
         return _stamp(value)
     return [Name(value).get()] if kind is types.CellType else None

@@ -9,17 +9,19 @@ from pypto.error import runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
 from pypto.language.floats import SymbolicFloat
-from pypto.language.recorder import tensor_numbers, warn
+from pypto.language.recorder import tensor_numbers
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.state.branches import refuse_changing_type
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.identity import Identity
 from pypto.language.state.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for, stand_in_with
-from pypto.language.state.merge import Merge, are_equal, needed_while_compiling
-from pypto.language.state.objects import Objects, happens_once
+from pypto.language.state.merge import Merge, are_equal, differing_fields
+from pypto.language.state.objects import Objects
+from pypto.language.state.optionals import flag_of, is_flag
 from pypto.language.state.phis import FLOAT, SCALAR, PhiType, phi_type, resolve, snapshot
-from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, leaves, structure
+from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, is_record, leaves, structure
+from pypto.language.state.stale import happens_once, refuse_at
 from pypto.language.state.trace import Change, Header, Trace
 from pypto.language.symmetric import ShmemTensor
 
@@ -34,13 +36,13 @@ class LoopBody:
         self._stops = stops
         self._trace, self._region, self._site = trace, region, trace.site(region.loc)
         self._objects = Objects(trace, self._site, uses, names, region)
-        self._places = places = Places(names | self._objects.places)
+        self._places = places = trace.optionals.with_flags(Places(names | self._objects.places))
         self._initial: dict[str, Any] = {}  # snapshots, which stand if the loop does not run
         self._carried: dict[str, LoopCarried] = {}
-        self._exits: dict[str, tuple[Any, list[Header], str]] = {}
-        self._absent_if_skipped: dict[str, object] = {}
+        self._exits: dict[str, tuple[Any, list[Header], Any]] = {}
+        self._before, self._flags = places.read(), dict[str, Any]()  # the flags are as at the header
         self._iteration: Expr | None = None
-        for place, value in places.read().items():
+        for place, value in self._before.items():
             self._enter(place, value)
         if self._site in trace.facts.aliasing:
             Identity.unite(list(trace.tensors.values()))
@@ -50,7 +52,7 @@ class LoopBody:
         trace.headers.append(self._header)
         if self._carried:  # which may have made new lists
             self._objects.look()
-        trace.checkpoints.append(self._objects.checkpoint)
+        self._objects.open(is_loop=True)
 
     def _count_iteration(self) -> Expr:
         if self._iteration is None:
@@ -60,8 +62,9 @@ class LoopBody:
 
     def _enter(self, place: str, value: Any) -> None:
         trace, key, initial = self._trace, (self._site, place), value
-        if is_absent(value) and not self._region.always_runs:
-            self._absent_if_skipped[place] = value
+        if is_flag(place) and key not in trace.facts.carried:
+            self._initial[place] = self._flags[place] = value
+            return
         with trace.inside(self._region.parent or self._region):
             if key in trace.facts.stand_ins:
                 stand_in = instantiate(trace.facts.stand_ins[key], trace)
@@ -72,16 +75,25 @@ class LoopBody:
             floats, first = trace.facts.floats.get(key, frozenset()), self._initial.pop(place)
             carried = LoopCarried(trace, place, self._region, first, changing, floats, self._count_iteration())
             self._carried[place], at_header = carried, carried.at_header
+        if is_flag(place):
+            self._flags[place] = at_header
+            return
+        if value is UNBOUND and initial is not value:
+            self._objects.note_may_be_missing(place, self._region, getattr(trace.facts.stand_ins[key], "default", None))
         if initial is not value:
             trace.stand_ins.update(leaf.contents for leaf in leaves(at_header) if isinstance(leaf, TensorObject))
         if at_header is not value:
+            at_header = trace.optionals.optional(place, at_header, self._flags[flag_of(place)], self._region.loc)
             trace.note_merge(place, at_header, trace.sources(place, value))
+            trace.stale.note_aliases(place, at_header, value, self._region.loc)
             self._places.bind({place: at_header})
 
     def back_edge(self) -> None:
-        self._objects.check(self._region)
-        self._trace.checkpoints.remove(self._objects.checkpoint)
+        self._objects.close(self._region)
         at_header = self._header.values
+        self._header.read.update(
+            x for x in self._objects.places if at_header[x] is not UNBOUND and self._objects.is_read(x)
+        )
         rebound = {
             place: x for place, x in self._places.read().items() if x is not UNBOUND and x is not at_header[place]
         }
@@ -103,15 +115,14 @@ class LoopBody:
     def _change(self, place: str, old: Any, new: Any) -> Change:
         change, is_read = Change(self._trace.sources(place, new)), place in self._header.read
         if is_absent(old):
-            varies = any(
-                isinstance(x, TensorObject | ShmemTensor | SymbolicFloat) or is_symbolic(x) for x in leaves(new)
-            )
-            if is_read and (varies or place in self._objects.places):
-                self._refuse(place, old)
+            if is_read and old is UNBOUND and place in self._objects.places:
+                runtime_error(happens_once(f"`{place}` is first set", self._region))
             if (default := self._header.defaults.get(place)) is None:
                 change.stand_in = stand_in_for(new)
             else:
                 change.stand_in = stand_in_with(default, new) or self._refuse(place, old)
+            if is_read and change.stand_in is None:
+                self._report_uncarried(place, old, None, new)
             change.leaves = {n for n, leaf in enumerate(leaves(change.stand_in)) if isinstance(leaf, Undefined)}
         elif structure(old) != structure(new):
             if is_read:
@@ -120,12 +131,11 @@ class LoopBody:
             for number, (a, kind, b) in enumerate(zip(leaves(old), self._types[place], leaves(new), strict=False)):
                 if _is_unchanged(a, b):
                     continue
+                if is_read and structure(new) and any(each in self._trace.optionals for each in (a, b)):
+                    runtime_error(happens_once(f"whether a part of `{place}` is None changes", self._region))
                 if FLOAT in (kinds := {kind, phi_type(b)}) and kinds <= {FLOAT, SCALAR}:
-                    if self._trace.facts.may_carry_float(a, b):
-                        change.leaves.add(number)
-                        change.floats.add(number)
-                    elif is_read:
-                        warn(f"{needed_while_compiling(place)}: every iteration reads {a}", self._region.loc)
+                    change.leaves.add(number)
+                    change.floats.add(number)
                 elif kind and kind == phi_type(b):
                     change.leaves.add(number)
                 elif is_read:
@@ -140,8 +150,18 @@ class LoopBody:
             refuse_changing_type(place, kind, phi_type(new), self._region)
         if any(isinstance(each, TensorObject | ShmemTensor | SymbolicFloat) for each in (old, new)) or is_symbolic(new):
             self._refuse(place, old)
-        if not are_equal(old, new):
-            warn(happens_once(f"`{place}` is rebound", self._region), self._region.loc)
+        if is_record(old) and type(old) is type(new):
+            self._refuse_read_fields(place, old, new)
+        elif not are_equal(old, new):
+            runtime_error(happens_once(f"`{place}` is rebound", self._region))
+
+    def _refuse_read_fields(self, text: str, old: object, new: object) -> None:
+        """A record may be made again from the last, so long as the fields that differ are not read."""
+        for name, a, b in differing_fields(old, new):
+            if is_record(a) and type(a) is type(b):
+                self._refuse_read_fields(f"{text}.{name}", a, b)
+            elif loc := self._objects.scope.read_of(old, name):
+                refuse_at(happens_once(f"`{text}.{name}` is changed", self._region), loc)
 
     def _refuse(self, place: str, initial: object) -> NoReturn:
         runtime_error(
@@ -152,7 +172,7 @@ class LoopBody:
 
     def _prepare_exit(self, place: str, value: Any) -> None:
         trace, region = self._trace, self._region
-        sources, doubt = trace.sources(place, value), ""
+        sources = trace.sources(place, value)
         if not region.always_runs:
             sources += [x for x in trace.sources(place, self._header.values[place]) if x is not self._header]
         if carried := self._carried.get(place):
@@ -161,20 +181,24 @@ class LoopBody:
             merged = carried.back_edge(value)
         else:
             paths = [UNBOUND if region.always_runs else self._initial[place], snapshot(value)]
-            merged = (merge := Merge(trace, place, [region.parent or region, region])).of(paths)
-            doubt = merge.doubt
-        self._exits[place] = merged, sources, doubt
+            merged = Merge(trace, place, [region.parent or region, region]).of(paths)
+        self._exits[place] = merged, sources, value
 
     def exit(self) -> None:
         """Binds the places to what they hold after the loop."""
-        for place, (merged, sources, doubt) in self._exits.items():
-            value = resolve(merged)
-            self._trace.note_merge(place, value, sources)
-            if place in self._absent_if_skipped:
-                self._trace.note_may_be_absent(place, value, self._absent_if_skipped[place], self._region.loc)
-            if doubt:
-                self._trace.note_doubt(place, value, doubt)
-            self._places.bind({place: value})
+        trace, region = self._trace, self._region
+        for place, (merged, sources, last) in self._exits.items():
+            value, first = resolve(merged), self._before[place]
+            if is_flag(place):
+                self._flags[place] = value
+                continue
+            value = trace.optionals.optional(place, value, self._flags[flag_of(place)], region.loc)
+            trace.note_merge(place, value, sources)
+            for source in (last,) if region.always_runs else (last, first):
+                trace.stale.note_aliases(place, value, source, region.loc)
+            if self._header.values[place] is UNBOUND and not region.always_runs:
+                self._objects.note_may_be_missing(place, region)
+            self._places.bind({place: self._objects.settled(place, value, region)})
         self._header.values = {}  # the header lives on, and would keep old tensors in their alias sets
 
 

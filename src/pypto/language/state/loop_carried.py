@@ -110,7 +110,7 @@ def stand_in_for(value: Any) -> Any:
     """For a place that ends the body as `value`. None if that has nothing to carry, or names memory."""
     tensors = [leaf.contents for leaf in leaves(value) if isinstance(leaf, TensorObject)]
     is_tile = (not isinstance(x.resolved(), Memory) and x.tile_type() for x in tensors)
-    if not any(phi_type(leaf) and not isinstance(leaf, float) for leaf in leaves(value)) or not all(is_tile):
+    if not any(map(phi_type, leaves(value))) or not all(is_tile):
         return None
 
     def undefined(leaf: object) -> object:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import numbers
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pypto.ir import expr as ex
@@ -13,18 +13,32 @@ from pypto.ir.expr import Expr
 from pypto.language import floats, tiles
 from pypto.language.declaration import ZeroDim
 from pypto.language.floats import SymbolicFloat
-from pypto.language.recorder import note_extension, warn
+from pypto.language.recorder import note_extension
 from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.state.branches import describe
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.phis import FloatPhi, Phi, ScalarPhi, TensorPhi, TensorSnapshot
-from pypto.language.state.places import UNBOUND, attributes_of, is_absent, items, rebuild, structure
+from pypto.language.state.places import (
+    UNBOUND,
+    Name,
+    attributes_of,
+    copy_record,
+    is_absent,
+    is_record,
+    items,
+    map_leaves,
+    rebuild,
+    structure,
+)
 from pypto.language.state.reach import is_plain
+from pypto.language.state.stale import Conflict
 from pypto.language.state.trace import Trace
 from pypto.language.state.variable import Variable
 from pypto.language.storage import Choice, Memory
 from pypto.language.symmetric import ShmemTensor
+
+_MAX_DEPTH = 16  # to which values are compared. It ends a cycle
 
 
 class Merge:
@@ -33,22 +47,21 @@ class Merge:
     def __init__(self, trace: Trace, place: str, ends: Sequence[Region], condition: Expr | None = None) -> None:
         self._trace, self._place, self._ends, self._condition = trace, place, ends, condition
         self._loc = ends[-1].loc
-        self.doubt = ""  # a warning, if the paths differ in something that cannot vary at run time
 
-    def of(self, values: Sequence[Any], preferred: int = -1) -> Any:
-        """Snapshots merged, with a phi for each leaf that needs one. What cannot vary comes from path `preferred`."""
+    def of(self, values: Sequence[Any], preferred: int = -1, is_part: bool = False) -> Any:
+        """Returns snapshots merged: with a phi for each leaf that needs one, and a `Conflict` where none will do."""
         preferred = ~preferred if is_absent(values[preferred]) else preferred
-        if values[0] is not values[1] and not any(map(is_absent, values)):
+        are_present = not any(map(is_absent, values))
+        if values[0] is not values[1] and are_present:
             values = [x.real if hasattr(x, "as_operand") else x for x in values]  # a changing number stays a constant
-        if not any(map(is_absent, values)) and not _are_alike(*values):
-            self.doubt = (
-                f"`{self._place}` depends on the path taken at {self._loc}, but only a tensor or a number can vary "
-                "at run time, so it always has one path's value. Do what depends on it inside that statement"
-            )
+        if are_present and is_record(values[0]) and type(values[0]) is type(values[1]):
+            return self._records(values[preferred], values[~preferred])
+        if (are_present and not _are_alike(*values)) or (is_part and self._differ_in_being_none(values)):
+            return Conflict(self._place, self._loc, map_leaves(_as_given, values[preferred]))
         if kept := structure(values[preferred]):
             nothing = [UNBOUND] * len(items(values[preferred]))
             columns = zip(*(items(x) if structure(x) == kept else nothing for x in values), strict=True)
-            return rebuild(values[preferred], [self.of(column, preferred) for column in columns])
+            return rebuild(values[preferred], [self.of(column, preferred, is_part=True) for column in columns])
         arrivals = list(zip(self._ends, values, strict=True))
         if tensors := [(end, value) for end, value in arrivals if isinstance(value, TensorSnapshot)]:
             return self._tensors(tensors)
@@ -58,10 +71,22 @@ class Merge:
         if reals and all(is_scalar(value) for _, value in reals):
             return self._scalars(reals)
         if _vary([value for _, value in reals]):
-            if self._trace.facts.may_carry_float(*values):
-                return self._floats(reals)
-            warn(f"{needed_while_compiling(self._place)}: after this it is {values[preferred]}", self._loc)
+            return self._floats(reals)
         return None if values[preferred] is UNBOUND and values[~preferred] is None else values[preferred]
+
+    def _records(self, kept: Any, other: Any) -> Any:
+        """Only the fields that differ are unusable."""
+        if kept is other:
+            return kept
+        if not (is_record(kept) and type(kept) is type(other)):
+            return Conflict(self._place, self._loc, kept)
+        return copy_record(kept, {name: self._records(a, b) for name, a, b in differing_fields(kept, other)})
+
+    def _differ_in_being_none(self, values: Sequence[Any]) -> bool:
+        """Only a whole place has a flag for that."""
+        a, b = map(_as_given, values)
+        is_optional = any(each is None or each in self._trace.optionals for each in (a, b))
+        return is_optional and a is not b and a is not UNBOUND and b is not UNBOUND
 
     def _scalars(self, arrivals: list[tuple[Region, Any]]) -> Any:
         values = [value for _, value in arrivals]
@@ -130,8 +155,8 @@ class Merge:
         return phi
 
 
-def needed_while_compiling(place: str) -> str:
-    return f"`{place}` is a float that would have to vary at run time, but the kernel needs its value while compiling"
+def _as_given(leaf: Any) -> Any:
+    return leaf.tensor if isinstance(leaf, TensorSnapshot) else leaf
 
 
 def _is_in_scope(number: Any, trace: Trace) -> bool:
@@ -148,15 +173,34 @@ def _vary(reals: Sequence[Any]) -> bool:
     return is_unknown or len({repr(float(each)) for each in reals}) > 1
 
 
-def are_equal(a: object, b: object) -> bool:
-    """Of Python values that no phi can hold. A `lambda` or a `def` makes a new function each time that it runs."""
-    if isinstance(a, types.FunctionType) and isinstance(b, types.FunctionType):
-        return a.__code__ is b.__code__
-    if structure(a) and structure(a) == structure(b):
-        return all(map(are_equal, items(a), items(b)))
-    if dataclasses.is_dataclass(a) and type(a) is type(b):
-        return are_equal(dict(attributes_of(a)), dict(attributes_of(b)))
-    return a is b or (is_plain(a) and is_plain(b) and a == b)
+def are_equal(a: Any, b: Any, depth: int = 0) -> bool:
+    """Whether Python values that no phi can hold are interchangeable. A `def` makes a new function each time."""
+    if a is b or type(a) is not type(b) or depth > _MAX_DEPTH:
+        return a is b
+    if structure(a) != structure(b):
+        return False
+    if (parts := _parts(a)) is None:
+        return (is_plain(a) or isinstance(a, types.BuiltinMethodType)) and bool(a == b)
+    others = _parts(b) or ()
+    return len(parts) == len(others) and all(are_equal(x, y, depth + 1) for x, y in zip(parts, others, strict=True))
+
+
+def _parts(value: Any) -> Sequence[Any] | None:
+    if isinstance(value, types.FunctionType):
+        cells = (Name(cell).get() for cell in value.__closure__ or ())
+        return [id(value.__code__), id(value.__globals__), value.__defaults__, value.__kwdefaults__, *cells]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, id(value.__self__)]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    return items(value) if structure(value) else [dict(attributes_of(value))] if is_record(value) else None
+
+
+def differing_fields(a: object, b: object) -> Iterator[tuple[str, Any, Any]]:
+    """Yields the name of each field in which two records differ, and its two values."""
+    first, second = attributes_of(a), attributes_of(b)
+    pairs = ((name, first.get(name, UNBOUND), second.get(name, UNBOUND)) for name in {**first, **second})
+    return (each for each in pairs if not are_equal(*each[1:]))
 
 
 def _are_alike(a: object, b: object) -> bool:

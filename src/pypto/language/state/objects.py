@@ -1,32 +1,24 @@
 """The items and attributes that a run-time statement changes, in objects that are older than it.
 
 One that holds tensors or numbers becomes a place of the statement in the next trace, and is then carried as a name
-is. Any other change has happened once, while compiling, whatever path the kernel takes. That draws a warning.
+is. Any other change has happened once, while compiling, whatever path the kernel takes. That leaves it stale.
 """
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterable
 from typing import Any
 
 from pypto.language.floats import SymbolicFloat, is_real
-from pypto.language.recorder import warn
 from pypto.language.regions import Region
-from pypto.language.scalar import SymbolicScalar, is_scalar
-from pypto.language.state.checkpoints import Address, Checkpoint, Mutation, PlacePath
+from pypto.language.scalar import SymbolicScalar
+from pypto.language.state.checkpoints import Address, Checkpoint, Mutation
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.places import UNBOUND, Mention, Name, Place, Places, is_absent, leaves
 from pypto.language.state.reach import is_plain
+from pypto.language.state.stale import REMEDY, WHOLE, Conflict, Mark, Scope, happens_once, refuse_at
 from pypto.language.state.trace import Site, Trace
-
-
-def happens_once(what: str, region: Region) -> str:
-    statement = "branch" if region.kind == "arm" else "loop"
-    return (
-        f"{what} in the run-time {statement} at {region.loc}, but that happens just once, while compiling, whichever "
-        "way the kernel goes. Only a tensor or a number can vary at run time: keep it in a name, or in an item or "
-        "attribute that it is assigned to. To collect tiles, write them into a tensor"
-    )
 
 
 class Objects:
@@ -39,19 +31,13 @@ class Objects:
         self._own_cells = {id(place.cell) for place in own if isinstance(place, Name)}
         self._taken, self._own_addresses = list(names), set[Address]()
         self.places, self.addresses = Places(), dict[Address, str]()
+        self._owners: dict[str, tuple[object, object]] = {}  # of those places, with their keys
+        self.scope: Scope  # of the latest body or arm
         self.look()
-        if memos := trace.facts.memos.get(site):
-            self._fill(memos)
         self._known = routes = dict(trace.facts.objects.get(site, {}))
         for text in sorted(routes, key=len):
             if not self._is_inside_a_place(text) and (found := self.checkpoint.place(routes[text])):
                 self._add(text, *found, body)
-
-    def _fill(self, memos: dict[PlacePath, Any]) -> None:
-        for route, value in memos.items():
-            if found := self.checkpoint.place(route):
-                found[0].set(value)
-        self.look()
 
     def _add(self, text: str, place: Place, address: Address, body: Region | None) -> None:
         self._taken.append(text)
@@ -60,6 +46,7 @@ class Objects:
             return
         self._trace.claimed.update([(body, address)] if body else [])
         self.places[text], self.addresses[address] = place, text
+        self._owners[text] = place.owner, address[1]
         if any(map(self._is_left_over, leaves(place.get()))):
             place.set(None)
         if not is_absent(place.get()):
@@ -84,53 +71,74 @@ class Objects:
         """A phi gives a place a new list or dictionary, so an item of that is no fixed place."""
         return any(text == place or text.startswith((f"{place}[", f"{place}.")) for place in self._taken)
 
-    def check(self, region: Region) -> None:
-        """At the end of a body or an arm."""
+    def open(self, is_loop: bool) -> None:
+        """At the start of a body or an arm."""
+        self._trace.stale.open(self.checkpoint, is_loop)
+        self.scope = self._trace.stale.scopes[-1]
+
+    def close(self, region: Region) -> None:
+        """At its end: each change is to be carried by the next trace, or is marked as stale."""
         trace = self._trace
-        for value in () if region.always_runs else trace.facts.memos.get(self._site, {}).values():
-            for absence in (None, UNBOUND):  # as it is after a loop of no iterations
-                trace.note_may_be_absent("", value, absence, region.loc)
         for mutation in self.checkpoint.mutations(trace.assigned):
             if mutation.address in self._own_addresses or id(mutation.owner) in self._own_cells or _is_idle(mutation):
                 continue
-            self._note_memo(mutation, region)
-            if trace.facts.carries_objects and mutation.route and self._can_be_place(mutation):
+            owner, key = mutation.owner, mutation.address[1]
+            message = happens_once(f"`{mutation.text}` is changed", region)
+            is_container = isinstance(mutation.new, list | set | dict) and not self.checkpoint.holds(mutation.new)
+            if mutation.old is UNBOUND and is_container and (id(owner), key) not in trace.assigned:
+                # A `defaultdict` or `setdefault` made it, so it is its contents that accumulate.
+                is_asked = not self.scope.looked_up.isdisjoint([(id(owner), key), (id(owner), WHOLE)])
+                if loc := self.scope.read_of(mutation.new, WHOLE) or (is_asked and self.scope.read_of(owner, key)):
+                    refuse_at(message, loc)
+                trace.stale.mark(key, Mark(message, owner, may_be_missing=True))
+                trace.stale.mark(WHOLE, Mark(message, mutation.new))
+            elif mutation.route and self._can_be_place(mutation):
                 trace.facts.objects.setdefault(self._site, {})[mutation.text] = mutation.route
-            elif mutation.address not in trace.reported:
-                trace.reported[mutation.address] = mutation.owner
-                where = trace.assigned.get(mutation.address) or trace.assigned.get((id(mutation.owner), None))
-                warn(happens_once(f"`{mutation.text}` is changed", region), where or region.loc)
+            elif loc := self.scope.read_of(owner, key):
+                refuse_at(message, loc)
+            elif not (region.always_runs and self.scope.has_assigned(owner, key)):
+                self._mark(mutation.text, key, Mark(message, owner), region)
+        trace.stale.close(region.always_runs)
 
-    def note_copy(self, place: str, merged: object, sources: list[object], region: Region) -> None:
-        """A merge makes a new list or dictionary, which stays apart from the older ones that it stands for."""
-        lists = [x for x in sources if isinstance(x, list | dict) and x is not merged]
-        older = [
-            x
-            for x in lists
-            for path, y in self.checkpoint.objects.items()
-            if x is y and not self._is_inside_a_place(path)
-        ]
-        if not older:
-            return
-        checkpoint = Checkpoint({str(number): each for number, each in enumerate([merged, *older])})
-        message = (
-            f"`{place}` is one of several lists or dictionaries, depending on the branch at {region.loc}. It is a "
-            "copy, and one of them is changed later, which the others do not show. Make that change inside the branch"
-        )
-        self._trace.final_checks.append(lambda: warn(message, region.loc) if any(checkpoint.mutations()) else None)
+    def _mark(self, text: str, key: object, mark: Mark, region: Region) -> None:
+        trace, name = self._trace, text.replace(".", " ").split()[-1].rstrip("'")
+        trace.stale.mark(key, mark)
+        if _is_variable(mark.owner, text):  # no hook sees its loads
+            trace.final_checks.append(lambda: refuse_at(mark.message, region.loc) if trace.tracer.loads(name) else None)
 
-    def _note_memo(self, mutation: Mutation, region: Region) -> None:
-        trace = self._trace
-        if region.kind == "arm" or any(isinstance(x, TensorObject | SymbolicScalar) for x in leaves(mutation.new)):
-            trace.missed.discard(mutation.address)
-        elif mutation.route and is_absent(mutation.old) and mutation.address in trace.missed:
-            trace.memos.setdefault(self._site, {})[mutation.route] = mutation.new
+    def is_read(self, place: str) -> bool:
+        """Whether the loop, which has closed, read this item or attribute before assigning it."""
+        owner, key = self._owners[place]
+        is_updated = (id(owner), key) in self.scope.updated
+        return is_updated or _is_variable(owner, place) or self.scope.read_of(owner, key) is not None
+
+    def settled(self, place: str, value: Any, region: Region) -> Any:
+        """Returns what to put in a place. The program's own objects hold no `Conflict`, and are marked instead."""
+        if place not in self.places or type(value) is not Conflict:
+            return value
+        self._mark(place, self._owners[place][1], Mark(value.message, self._owners[place][0]), region)
+        return value.last
+
+    def note_may_be_missing(self, place: str, region: Region, default: object = None) -> None:
+        if place in self.places:
+            owner, key = self._owners[place]
+            message = (
+                f"whether `{place}` exists depends on the path taken at {region.loc}, and the kernel asks. Give it a "
+                f"first value before that statement. {REMEDY}"
+            )
+            self._trace.stale.mark(key, Mark(message, owner, may_be_missing=True, default=default))
 
     def _can_be_place(self, mutation: Mutation) -> bool:
         can_vary = _can_vary(leaves(mutation.new)) and (is_absent(mutation.old) or _can_vary(leaves(mutation.old)))
-        if can_vary and not any(isinstance(x, TensorObject) or is_scalar(x) for x in leaves(mutation.new)):
-            can_vary = self._trace.facts.may_carry_float(*leaves(mutation.new))
-        return can_vary and mutation.text not in self._known and not self._is_inside_a_place(mutation.text)
+        is_cleared = mutation.new is None and _can_vary(leaves(mutation.old))
+        return (
+            (can_vary or is_cleared) and mutation.text not in self._known and not self._is_inside_a_place(mutation.text)
+        )
+
+
+def _is_variable(owner: object, text: str) -> bool:
+    """Whether it is a global or a closure variable."""
+    return isinstance(owner, types.CellType | types.ModuleType) or (text.startswith("global") and " " in text)
 
 
 def _is_idle(mutation: Mutation) -> bool:

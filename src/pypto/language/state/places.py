@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -24,12 +25,18 @@ Mention = Callable[[], object]  # `lambda: (a, b)`. It is never called: its clos
 
 
 class Place(Protocol):
+    @property
+    def owner(self) -> object: ...
     def get(self) -> Any: ...
     def set(self, value: Any) -> None: ...
 
 
 class Name(NamedTuple):
     cell: types.CellType
+
+    @property
+    def owner(self) -> object:
+        return self.cell
 
     def get(self) -> Any:
         try:
@@ -44,21 +51,21 @@ class Name(NamedTuple):
 
 
 class Item(NamedTuple):
-    container: Any  # a list or a dictionary
+    owner: Any  # a list or a dictionary
     key: Any
 
     def get(self) -> Any:
-        if isinstance(self.container, dict):
-            table = self.container
+        if isinstance(self.owner, dict):
+            table = self.owner
             counts = isinstance(table, Counter) or (isinstance(table, defaultdict) and table.default_factory is int)
             return dict.get(table, self.key, 0 if counts else UNBOUND)
-        return self.container[self.key] if self.key < len(self.container) else UNBOUND
+        return self.owner[self.key] if self.key < len(self.owner) else UNBOUND
 
     def set(self, value: Any) -> None:
         if value is not UNBOUND:
-            self.container[self.key] = value
-        elif self.key in self.container:
-            del self.container[self.key]
+            self.owner[self.key] = value
+        elif self.key in self.owner:
+            del self.owner[self.key]
 
 
 class Attribute(NamedTuple):
@@ -112,6 +119,22 @@ class Places(dict[str, Place]):
 
 def is_absent(value: object) -> bool:
     return value is UNBOUND or value is None
+
+
+def is_record(value: object) -> bool:
+    """Whether it is a dataclass of the program's, or a `SimpleNamespace`."""
+    kind = type(value)
+    return kind is types.SimpleNamespace or (
+        dataclasses.is_dataclass(kind) and not kind.__module__.startswith("pypto.")
+    )
+
+
+def copy_record(record: object, changes: Mapping[str, Any]) -> Any:
+    """Returns a copy with some attributes changed. No code of the user's runs."""
+    copy = types.SimpleNamespace() if type(record) is types.SimpleNamespace else object.__new__(type(record))
+    for name, value in {**attributes_of(record), **changes}.items():
+        Attribute(copy, name).set(value)
+    return copy
 
 
 def structure(value: Any) -> tuple[object, ...] | None:

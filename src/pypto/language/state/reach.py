@@ -6,7 +6,6 @@ import collections
 import dis
 import enum
 import functools
-import itertools
 import sys
 import sysconfig
 import types
@@ -78,6 +77,7 @@ def is_plain(value: object) -> bool:
 class CodeNames(NamedTuple):
     globals: frozenset[str]  # that it loads
     attributes: frozenset[str]  # that it may name: all its names, and its strings
+    strings: frozenset[str]  # that it loads, so not its docstring
 
 
 _code_names: weakref.WeakKeyDictionary[types.CodeType, CodeNames] = weakref.WeakKeyDictionary()
@@ -86,18 +86,20 @@ _code_names: weakref.WeakKeyDictionary[types.CodeType, CodeNames] = weakref.Weak
 def names_in(code: types.CodeType) -> CodeNames:
     if code not in _code_names:
         # From the raw instructions: `dis` takes longer over a long kernel than tracing it does.
-        loaded, argument, raw = set(), 0, code.co_code
+        loaded, constants, argument, raw = set(), list[object](), 0, code.co_code
         for opcode, byte in zip(raw[::2], raw[1::2], strict=True):
             argument = argument << 8 | byte
             if opcode == _LOAD_GLOBAL:
                 loaded.add(code.co_names[argument >> 1])
+            elif opcode in dis.hasconst:
+                constants += found if isinstance(found := code.co_consts[argument], tuple | frozenset) else [found]
             if opcode != dis.EXTENDED_ARG:
                 argument = 0
-        constants = itertools.chain(code.co_consts, *(x for x in code.co_consts if isinstance(x, tuple)))
-        named = {*code.co_names, *(x for x in constants if isinstance(x, str))}
+        strings = {x for x in constants if isinstance(x, str)}
+        named = {*code.co_names, *strings}
         for inner in (names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)):
-            loaded, named = loaded | inner.globals, named | inner.attributes
-        _code_names[code] = CodeNames(frozenset(loaded), frozenset(named))
+            loaded, named, strings = loaded | inner.globals, named | inner.attributes, strings | inner.strings
+        _code_names[code] = CodeNames(frozenset(loaded), frozenset(named), frozenset(strings))
     return _code_names[code]
 
 
@@ -116,8 +118,9 @@ class Reach:
         self, roots: Mapping[str, object], names: frozenset[str] = frozenset(), skipped: Set[int] = frozenset()
     ) -> None:
         self.names = {"_modules", "data", "maps", *names}  # where a ModuleList, UserDict or ChainMap has its items
+        self.strings: set[str] = {x for x in roots.values() if type(x) is str}  # that the code is given, or has
         self.objects: dict[str, Any] = {}  # each after the one that it was reached from
-        self._seen: set[int] = set()
+        self.seen: set[int] = set()
         self._skipped, self._parents = skipped, collections.defaultdict[int, list[int]](list)
         self._namespaces: list[tuple[str, object]] = []
         self._pending = collections.deque(roots.items())
@@ -137,16 +140,18 @@ class Reach:
         return found
 
     def _unseen(self, parent: object, children: Iterable[tuple[str, object]]) -> list[tuple[str, object]]:
+        children = list(children)
+        self.strings.update(x for _, x in children if type(x) is str)
         objects = [(path, x) for path, x in children if not is_atom(type(x))]
         for _, child in objects:
             self._parents[id(child)].append(id(parent))
-        return [(path, x) for path, x in objects if id(x) not in self._seen]
+        return [(path, x) for path, x in objects if id(x) not in self.seen]
 
     def _visit(self, path: str, value: Any) -> None:
         kind = type(value)
-        if is_atom(kind) or id(value) in self._seen or id(value) in self._skipped:
+        if is_atom(kind) or id(value) in self.seen or id(value) in self._skipped:
             return
-        self._seen.add(id(value))
+        self.seen.add(id(value))
         if issubclass(kind, types.FunctionType | types.ModuleType | type) and not is_users(value):
             if kind is types.FunctionType and "__wrapped__" in vars(value):
                 self._pending += self._unseen(value, [(path, value.__wrapped__)])
@@ -169,6 +174,7 @@ class Reach:
             yield from ((f"{path}{{}}", member) for member in value)
         elif kind is types.FunctionType:
             self.names |= (names := names_in(value.__code__)).attributes
+            self.strings |= names.strings
             cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             yield from ((CELL + name, cell) for name, cell in cells if not name.startswith(PRIVATE))
             yield from ((name, value.__globals__[name]) for name in sorted(names.globals & value.__globals__.keys()))

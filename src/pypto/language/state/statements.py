@@ -8,20 +8,29 @@ from typing import Any, NamedTuple
 
 from pypto.error import runtime_error
 from pypto.ir import expr as ex
-from pypto.ir.dtype import BOOL
-from pypto.language.floats import SymbolicFloat, is_run_time
-from pypto.language.recorder import LoopWatcher, note_extension, warn
+from pypto.ir.dtype import BOOL, TWINS, DataType
+from pypto.ir.expr import ZERO, Var
+from pypto.language import checks
+from pypto.language.floats import SymbolicFloat, is_real, is_run_time
+from pypto.language.recorder import LoopWatcher, note_extension
 from pypto.language.regions import Region
-from pypto.language.scalar import is_symbolic, to_expr
+from pypto.language.scalar import SymbolicScalar, is_symbolic, to_expr
+from pypto.language.state import raising
 from pypto.language.state.branches import Branch
+from pypto.language.state.checkpoints import Checkpoint
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.forecast import Forecast
 from pypto.language.state.loop_body import LoopBody
 from pypto.language.state.merge import Merge
 from pypto.language.state.objects import Objects
+from pypto.language.state.optionals import flag_of, is_flag
 from pypto.language.state.phis import TensorSnapshot, resolve, snapshot
-from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, leaves
+from pypto.language.state.places import RESULT, UNBOUND, Mention, Places, leaves
+from pypto.language.state.stale import known, refuse_at
 from pypto.language.state.trace import Trace, active
+from pypto.language.state.unknown import UNKNOWN
+from pypto.language.state.unrewritten import CONSUMED
+from pypto.language.storage import Choice
 
 _CANNOT_LEAVE = "a run-time `break` or `return` cannot leave a loop over a generator that"
 
@@ -40,66 +49,135 @@ class PlainIf(NamedTuple):
     def end(self) -> None:
         """Python's own bindings stand."""
 
+    def __enter__(self) -> None:
+        """Each arm runs inside `with`."""
+
+    def __exit__(self, *_: object) -> None:
+        """An exception goes on its way."""
+
 
 class SymbolicIf:
-    """An `if` statement on a run-time test. Both arms run, each from the same bindings."""
+    """An `if` statement on a run-time test. Both arms run, each from the same bindings.
+
+    An arm that raises becomes a check, and nothing after the statement sees what it did.
+    """
 
     def __init__(self, trace: Trace, test: object, names: Places, uses: Mention) -> None:
         self._trace, self._branch = trace, Branch(trace, to_expr(test != 0))
         self._objects = Objects(trace, trace.site(trace.here()), uses, names, None)
-        self._places = Places(names | self._objects.places)
+        self._places = trace.optionals.with_flags(Places(names | self._objects.places))
         self._before = self._places.read()
         self._ends: list[dict[str, Any]] = []
         self._snapshots: list[dict[str, Any]] = []
-        trace.checkpoints.append(self._objects.checkpoint)
+        self._raised: Exception | None = None
+        self._is_over = False  # the first arm raised, so the second is straight-line code
 
     def then(self) -> bool:
         self._branch.open_arm()
+        self._objects.open(is_loop=False)
         self._trace.arms.append(self._trace.site(self._branch.arms[-1].loc))
         return self._trace.arms[-1] not in self._trace.facts.skipped_arms
 
     def otherwise(self) -> bool:
         self._end_arm()
         self._places.bind(self._before)
-        return self.then()
+        is_run = self.then()
+        if self._raised is None:
+            return is_run
+        self._end_arm()
+        trace, branch, self._is_over = self._trace, self._branch, True
+        if branch.speculate():
+            raising.record_raise(trace, self._raised, unless=ex.is_zero(branch.condition))
+        else:
+            self._finish_raising(self._raised, 0)
+        return True
+
+    def _finish_raising(self, error: Exception, arm: int) -> None:
+        with self._trace.inside(self._branch.arms[arm]):
+            raising.record_raise(self._trace, error, unless=ZERO)
+        self._branch.finish(without=arm)
+
+    def __enter__(self) -> None:
+        """Each arm runs inside `with`."""
+
+    def __exit__(self, kind: object, error: BaseException | None, entry: object) -> bool:
+        if self._is_over or not isinstance(error, Exception):
+            return False
+        if self._trace.region is self._branch.arms[-1] and raising.is_programs_own(error):
+            self._raised = error
+            return True
+        self._trace.refusal = self._trace.refusal or error  # a handler would go on inside this arm
+        return False
 
     def _end_arm(self) -> None:
         self._trace.require_innermost(self._branch.arms[-1])
-        self._objects.check(self._branch.arms[-1])
+        self._objects.close(self._branch.arms[-1])
         self._ends.append(self._places.read())
         self._snapshots.append({place: snapshot(value) for place, value in self._ends[-1].items()})
         self._branch.close_arm()
         self._trace.arms.pop()
 
     def end(self) -> None:
-        self._end_arm()
+        if not self._is_over:
+            self._end_arm()
+            self._merge()
+        # The function holds this object to its end, which would keep old tensors in their alias sets.
+        del self._before, self._ends, self._snapshots, self._objects, self._raised
+
+    def _merge(self) -> None:
         trace, branch, (then, otherwise) = self._trace, self._branch, self._ends
+        if self._raised:
+            self._places.bind(then)
+            otherwise.update({x: value if value is self._before[x] else UNBOUND for x, value in then.items()})
+            self._snapshots[1] = otherwise
         arrivals = {x: [each[x] for each in self._snapshots] for x in then if then[x] is not otherwise[x]}
         has_tensors = any(isinstance(leaf, TensorSnapshot) for leaf in leaves(list(arrivals.values())))
-        needs_node = has_tensors or not branch.speculate()
-        merges = {place: Merge(trace, place, branch.arms, branch.condition) for place in arrivals}
-        merged = {x: merges[x].of(each, 0 if otherwise[x] is self._before[x] else -1) for x, each in arrivals.items()}
-        if needs_node:
+        needs_node = has_tensors or self._raised or not branch.speculate()
+        merged = {
+            x: Merge(trace, x, branch.arms, branch.condition).of(each, 0 if otherwise[x] is self._before[x] else -1)
+            for x, each in arrivals.items()
+        }
+        if self._raised:
+            self._finish_raising(self._raised, 1)
+        elif needs_node:
             branch.finish()
+        values, arm = dict(then), branch.arms[0]
         for place, phis in merged.items():
-            value = resolve(phis)
+            value = values[place] = resolve(phis)
+            if is_flag(place):
+                continue
+            value = trace.optionals.optional(place, value, values[flag_of(place)], arm.loc)
             trace.note_merge(place, value, [x for end in self._ends for x in trace.sources(place, end[place])])
-            for absence in (end[place] for end in self._ends if is_absent(end[place])):
-                trace.note_may_be_absent(place, value, absence, branch.arms[0].loc)
-            if merges[place].doubt:
-                trace.note_doubt(place, value, merges[place].doubt)
-            self._objects.note_copy(place, value, [end[place] for end in self._ends], branch.arms[0])
-            self._places.bind({place: value})
-        trace.checkpoints.remove(self._objects.checkpoint)
-        # The function holds this object to its end, which would keep old tensors in their alias sets.
-        del self._before, self._ends, self._snapshots, self._objects
+            for end in self._ends:
+                trace.stale.note_aliases(place, value, end[place], arm.loc)
+                if end[place] is UNBOUND and not self._raised:
+                    self._objects.note_may_be_missing(place, arm)
+            self._places.bind({place: self._objects.settled(place, value, arm)})
 
 
 def as_condition(test: Any) -> Any:
-    """A run-time float, or a tensor of one element, as a run-time 0 or 1. Anything else as it is."""
-    if _is_one_element(test):
-        return test.item() != 0
-    return test != 0 if isinstance(test, SymbolicFloat) else test
+    """Returns a run-time 0 or 1 for a run-time float, a tensor of one element or a value that may be None."""
+    if (trace := active()) and test in trace.optionals:
+        return SymbolicScalar.tenary(trace.optionals.is_none(test), 0, _truth(test))
+    if trace and test is UNKNOWN:
+        with trace.inside(trace.top):
+            trace.declare(outcome := Var("unknown", 0, 1))
+        return SymbolicScalar.of(outcome.expr)
+    return _truth(test) if isinstance(test, SymbolicFloat) or _is_one_element(test) else test
+
+
+def _truth(value: Any) -> Any:
+    value = value.item() if _is_one_element(value) else value
+    return value != 0 if is_real(value) else bool(value)
+
+
+def require(test: object, error: type[Exception], message: object) -> bool:
+    """Records a check if `test` is known only at run time, and otherwise returns it. `message` may be a function."""
+    if not is_symbolic(test := as_condition(test)):
+        return bool(test)
+    note_extension("a check of a run-time value", "Check it on the host")
+    checks.require(to_expr(test != 0), error, *raising.message_of(message() if callable(message) else message))
+    return True
 
 
 def _is_one_element(value: Any) -> bool:
@@ -126,6 +204,9 @@ class ForStatement(LoopWatcher):
         self._outside = self._trace.region if self._trace else None
         self._bodies: dict[Region, LoopBody] = {}
         self._stop = Places.named_in(stop)
+        self._region: Region | None = None  # in which the present iteration runs, if the iterable opened that
+        self._before: dict[str, Any] = {}  # the names, as that iteration began
+        self._is_idle = False  # the latest loop to open has not yet given an item
 
     @property
     def _stopped(self) -> Any:
@@ -144,27 +225,48 @@ class ForStatement(LoopWatcher):
             if may_have_stopped and self._trace and self._trace.last_write != written:
                 runtime_error(f"{_CANNOT_LEAVE} writes a tensor after its `yield`. Move that write into the loop")
             if item is UNBOUND:
-                return
+                break
             if forecast:
                 forecast.begin_iteration()
-            arm = next((region for region in self._opened() if region.kind == "arm"), None)
-            before = Places.named_in(self._rebinds).read() if arm else {}
+            opened = self._opened()
+            arm = next((region for region in opened if region.kind == "arm"), None)
+            self._before, self._is_idle = Places.named_in(self._rebinds).read() if opened else {}, False
+            self._region = opened[0] if opened else None
+            checkpoint = Checkpoint({"": self._uses}) if arm else None
             yield item
-            if arm:
-                self._report_rebinding(before, arm)
+            if arm and checkpoint:
+                self._refuse_changes(checkpoint, arm)
+        self._before = {}
+
+    def __enter__(self) -> None:
+        """Each iteration runs inside `with`."""
+
+    def __exit__(self, kind: object, error: BaseException | None, entry: object) -> bool:
+        """A `raise` in a run-time loop becomes a check, unless it is sure to be reached."""
+        if not (trace := self._trace) or not self._region or not isinstance(error, Exception):
+            return False
+        is_sure = all(region.always_runs for region in trace.region.outward(until=trace.top))
+        if is_sure or trace.region is not self._region or not raising.is_programs_own(error):
+            trace.refusal = trace.refusal or error  # a handler would go on inside this loop
+            return False
+        raising.record_raise(trace, error, unless=ZERO)
+        trace.raised = trace.raised or error
+        Places.named_in(self._rebinds).bind(self._before)
+        return True
 
     def _opened(self) -> list[Region]:
         """The regions that the iterable is in the middle of."""
         return list(self._trace.region.outward(until=self._outside)) if self._trace else []
 
-    def _report_rebinding(self, before: dict[str, Any], arm: Region) -> None:
-        """The body ran inside a branch of a generator, which knows nothing of this function's names."""
-        remedy = "Yield every item, and test it in the loop"
-        for place, value in Places.named_in(self._rebinds).read().items():
-            if value is not before[place] and place in self._stop:
-                runtime_error(f"{_CANNOT_LEAVE} yields under the run-time branch at {arm.loc}. {remedy}")
-            if value is not before[place]:
-                warn(f"a loop over this `yield` rebinds `{place}` even if it is not reached. {remedy}", arm.loc)
+    def _refuse_changes(self, checkpoint: Checkpoint, arm: Region) -> None:
+        """The body ran inside a branch of a generator, which knows nothing of this function's names and objects."""
+        remedy, names = "Yield every item, and test it in the loop", Places.named_in(self._rebinds).read()
+        changed = [place for place, value in names.items() if value is not self._before[place]]
+        if any(place in self._stop for place in changed):
+            runtime_error(f"{_CANNOT_LEAVE} yields under the run-time branch at {arm.loc}. {remedy}")
+        own = {id(place.owner) for place in Places.named_in(self._uses).values()}
+        for text in (*changed, *(each.text for each in checkpoint.mutations() if id(each.owner) not in own)):
+            refuse_at(f"a loop over this `yield` would change `{text}` even if it is not reached. {remedy}", arm.loc)
 
     def jumping(self) -> None:
         """At a `break`, `continue` or `return`."""
@@ -174,9 +276,12 @@ class ForStatement(LoopWatcher):
 
     def at_header(self, body: Region) -> None:
         assert self._trace
+        self._is_idle = True
         self._bodies[body] = LoopBody(self._trace, Places.named_in(self._rebinds), self._uses, body, self._stop)
 
     def at_back_edge(self, body: Region) -> None:
+        if self._is_idle and self._trace and self._trace.watchers[-1] is self:
+            runtime_error(CONSUMED)
         if self._stopped is not False:
             body.stops = ex.maximum(body.stops, to_expr(self._stopped != 0))
         self._bodies[body].back_edge()
@@ -196,14 +301,29 @@ def read(name: str, value: Any) -> Any:
     if trace := active():
         trace.loading = None
         trace.note_read(name, value)
-    return value
+    return value if name == RESULT else known(value)
 
 
-def compared_with_none(value: Any, name: str) -> Any:
-    """The left side of `is None`. `name` is empty if that is an item or an attribute."""
-    if trace := active():
-        trace.note_absence_test(name, value, None)
-    return value
+def identical(a: Any, b: Any) -> Any:
+    """`a is b`, where a dtype of ours is torch's, and a merge may have left the answer to run time."""
+    a, b = (TWINS.get(each, each) if isinstance(each, DataType) else known(each) for each in (a, b))
+    if a is b or not (trace := active()):
+        return a is b
+    if a is UNKNOWN or b is UNKNOWN:
+        return UNKNOWN
+    if a is None or b is None:
+        return trace.optionals.is_none(b if a is None else a) != 0
+    trace.optionals.require_present(a)
+    trace.optionals.require_present(b)
+    are_tensors = isinstance(a, TensorObject) and isinstance(b, TensorObject)
+    if are_tensors and not any(isinstance(each.contents.storage, Choice) for each in (a, b)):
+        if b.contents not in a.contents.identity.may_be():
+            return a.contents is b.contents
+        return SymbolicScalar.of(ex.is_zero(a.contents.identity.at_run_time() - b.contents.identity.at_run_time()))
+    are_numbers = is_real(a) and is_real(b) and (is_run_time(a) or is_run_time(b))
+    if are_tensors or are_numbers or trace.stale.may_be_one(a, b):
+        runtime_error("`is` cannot tell at run time whether these are one object. Compare numbers with `==`")
+    return False
 
 
 def negate(value: Any) -> Any:
@@ -217,19 +337,22 @@ def fails(test: Any) -> Any:
 
 
 def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    result = None
-    statement = conditional(test, lambda: result, lambda: (then, otherwise))
+    _pypto_result = UNBOUND  # the name is `RESULT`
+    statement = conditional(test, lambda: _pypto_result, lambda: (then, otherwise))
     if statement.then():
-        result = then()
+        with statement:
+            _pypto_result = then()
     if statement.otherwise():
-        result = otherwise()
+        with statement:
+            _pypto_result = otherwise()
     statement.end()
-    return read("result", result)
+    return read(RESULT, _pypto_result)
 
 
 def both(first: Any, second: Callable[[], Any]) -> Any:
     first, second = _as_scalars(first, second)
-    return choose(first, second, lambda: 0 if is_symbolic(first) else first)
+    is_zero = is_symbolic(first) and not ((trace := active()) and first in trace.optionals)
+    return choose(first, second, lambda: 0 if is_zero else first)
 
 
 def either(first: Any, second: Callable[[], Any]) -> Any:
@@ -241,7 +364,8 @@ def _as_scalars(first: Any, second: Callable[[], Any]) -> tuple[Any, Callable[[]
     """So that a comparison of tensors of one element can be merged with one of scalars."""
 
     def scalar(value: Any) -> Any:
-        return value.item() if _is_one_element(value) and value.dtype is BOOL else value
+        is_optional = (trace := active()) and value in trace.optionals
+        return value.item() if _is_one_element(value) and value.dtype is BOOL and not is_optional else value
 
     first = scalar(first)
     return first, (lambda: scalar(second())) if is_run_time(first) else second

@@ -6,29 +6,29 @@ it carries nothing. Each trace adds the facts that it finds, and the kernel is t
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from types import FrameType
+from dataclasses import dataclass, field
+from types import CellType, FrameType
 from typing import Any, Protocol, TypeVar
 
-from pypto.error import InternalError, PyptoError
+from pypto.error import InternalError
 from pypto.ir.expr import HIGHEST, LOWEST
-from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program, Register
 from pypto.language import recorder
 from pypto.language.enums import TileOpFormat
-from pypto.language.floats import SymbolicFloat
+from pypto.language.floats import is_real, is_run_time
 from pypto.language.regions import Region
 from pypto.language.state.checkpoints import Address, Checkpoint, PlacePath
 from pypto.language.state.contents import Contents, TensorObject
 from pypto.language.state.identity import Identity
-from pypto.language.state.places import RESULT, UNBOUND, is_absent
+from pypto.language.state.optionals import Optionals, is_flag
+from pypto.language.state.places import UNBOUND, is_absent
+from pypto.language.state.stale import Conflict, StaleState
 from pypto.language.storage import Storage
 
 T = TypeVar("T")
@@ -49,11 +49,7 @@ class Facts:
     skipped_arms: set[Site] = field(default_factory=set)
     presumed_live: set[tuple[Site, str]] = field(default_factory=set)
     objects: dict[Site, dict[str, PlacePath]] = field(default_factory=dict)  # the items and attributes that are places
-    carries_objects: bool = True
     floats: dict[tuple[Site, str], frozenset[int]] = field(default_factory=dict)  # the carried leaves that are floats
-    carries_floats: bool = True  # that Python knew on each path
-    has_carried_floats: bool = False
-    memos: dict[Site, dict[PlacePath, Any]] = field(default_factory=dict)  # filled ahead of their loops, on trial
     # Each statement copies what it can reach. Of a large model or table, that is only the parts that a trace changed.
     untouched: set[int] = field(default_factory=set)
     names: frozenset[str] = frozenset()  # of the attributes that the code in those parts mentions
@@ -65,20 +61,6 @@ class Facts:
             len(self.aliasing),
             len(self.untouched),
         )
-
-    def may_carry_float(self, *values: object) -> bool:
-        """Whether a place that takes these values may become a run-time float."""
-        if any(isinstance(value, SymbolicFloat) for value in values):
-            return True
-        self.has_carried_floats |= self.carries_floats
-        return self.carries_floats
-
-    def more_modest(self) -> Facts | None:
-        """For a kernel that failed. If it needs a carried value while compiling, carrying less leaves a warning."""
-        if not (self.has_carried_floats or self.objects):
-            return None
-        keeps_objects = self.has_carried_floats and self.carries_objects
-        return Facts(carries_objects=keeps_objects, carries_floats=False, untouched=self.untouched, names=self.names)
 
 
 @dataclass
@@ -100,10 +82,7 @@ class Header:
         self.defaults: dict[str, Any] = {}  # the number that `get` gave for a missing item, which is its first value
         self._live: set[str] = set()  # and those too whose value was read after a merge
         self._changes: dict[str, Change] = {}
-        for place in addresses.values():  # an object can be read in ways that we do not see
-            self._live.add(place)
-            if not is_absent(values[place]):
-                self.read.add(place)
+        self._live.update(addresses.values(), filter(is_flag, values))  # these can be read in ways that we do not see
 
     def note_change(self, place: str, change: Change) -> None:
         self._changes[place] = change
@@ -136,11 +115,14 @@ class Tracer(Protocol):
     def tensor(self, storage: Storage, format: TileOpFormat | None = None) -> TensorObject:
         """Makes a `Tensor`."""
 
+    def loads(self, name: str) -> bool:
+        """Whether any function that the kernel has called loads a global or a closure variable of this name."""
+
 
 class Trace(recorder.Recorder):
     program: Program  # once it is final
 
-    def __init__(self, name: str, root: FrameType, facts: Facts, tracer: Tracer) -> None:
+    def __init__(self, name: str, root: FrameType, facts: Facts, tracer: Tracer, checkpoint: Checkpoint) -> None:
         super().__init__(name, root)
         self.facts, self.tracer = facts, tracer
         self.headers: list[Header] = []  # of the open loops
@@ -149,22 +131,15 @@ class Trace(recorder.Recorder):
         self.stand_ins: weakref.WeakSet[Contents] = weakref.WeakSet()
         self.tensors: weakref.WeakValueDictionary[int, Identity[Contents]] = weakref.WeakValueDictionary()
         self.iterations = Register("iterations", LOWEST, HIGHEST)  # of all loops that carry places, so far
-        self.checkpoints: list[Checkpoint] = []  # of the open statements
-        self.assigned: dict[Address, Location] = {}  # the last line that changed each object, inside those
-        self.reported: dict[Address, object] = {}  # the changes that have had their warning, and their objects
+        self.stale, self.optionals = StaleState(checkpoint), Optionals()
+        self.assigned: set[Address] = set()  # inside the run-time statements
         self.object_places: set[Address] = set()  # those that had a value before
-        self.missed: set[Address] = set()  # the items and attributes that were looked for in a loop, in vain
-        self.memos: dict[Site, dict[PlacePath, Any]] = {}  # those of them that the loop then gave a Python value
         self.claimed: set[tuple[Region, Address]] = set()  # by one of the statements that share a loop
-        self.doubts: dict[tuple[str, int], tuple[object, str]] = {}  # warnings for when a name's value is read
-        self._may_be_absent: dict[tuple[str, int, int], tuple[object, Location]] = {}
+        self.refusal: Exception | None = None  # one that the kernel's own handlers may not swallow
+        self.raised: Exception | None = None  # by a loop in its first iteration: the likely cause of any later error
         self._arm_missing_an_item: Site | None = None
         self._sites: Counter[Location] = Counter()
         self._merged: dict[tuple[str, int], tuple[object, list[Header]]] = {}
-
-    @property
-    def innermost_statement(self) -> Region:
-        return next(region for region in self.region.outward() if region.kind != "once")
 
     def note_tensor(self, identity: Identity[Contents]) -> None:
         if self.facts.aliasing:
@@ -180,35 +155,9 @@ class Trace(recorder.Recorder):
                 header.read.add(place)
         for header in self.sources(place, value):
             header.note_live(place)
-        if doubt := self.doubts.get((place, id(value))):
-            recorder.warn(doubt[1], self.here())
-            del self.doubts[place, id(value)]
-
-    def note_doubt(self, place: str, value: object, message: str) -> None:
-        """`value` stands for several that could not be merged. For a name, that matters only if it is read."""
-        if place.isidentifier():
-            self.doubts[place, id(value)] = value, message
-        else:
-            recorder.warn(message, self.here())
-
-    def note_may_be_absent(self, place: str, value: object, absence: object, loc: Location) -> None:
-        """On some path the place holds `absence`, which is None or UNBOUND, and yet it now has `value` on all."""
-        if not is_absent(value):
-            self._may_be_absent[place if place.isidentifier() else "", id(value), id(absence)] = value, loc
-
-    def note_absence_test(self, name: str, value: object, absence: object) -> None:
-        keys = ((place, id(value), id(absence)) for place in (name, RESULT))  # a result may be given any name
-        if found := next(filter(None, map(self._may_be_absent.get, keys)), None):
-            recorder.warn(
-                f"this is {'None' if absence is None else 'missing'} or not, depending on the path taken at "
-                f"{found[1]}, but that is decided while compiling, and it never is. Give it a first value, or "
-                "keep an integer flag",
-                self.here(),
-            )
 
     def note_absent(self, owner: object, key: object, default: float | None = None) -> None:
         """An item or attribute was read, and is None or missing. The program may have taken a `default` for it."""
-        self.missed.update([(id(owner), key)] if self.headers else [])
         self._arm_missing_an_item = self.arms[-1] if self.arms and self.headers else None
         for header in self.headers:
             is_missing = (place := header.addresses.get((id(owner), key), "")) and is_absent(header.values[place])
@@ -256,41 +205,15 @@ def to_fixed_point(
         if checkpoint.size > _LARGE_CHECKPOINT
         else Facts()
     )
-    trace, result = _with_fallback(name, tracer, record, facts, checkpoint)
-    if trace.memos and trace.reported:
-        trace, result = _with_memos_filled(name, tracer, record, trace, checkpoint)
+    trace, result = _iterate(name, tracer, record, facts, checkpoint)
+    # A run-time value means nothing outside its kernel.
     for mutation in list(checkpoint.mutations(trace.object_places)):
-        if mutation.address in trace.object_places:
-            checkpoint.undo(mutation)  # a run-time value means nothing outside its kernel
+        is_counter = isinstance(mutation.owner, CellType) and is_real(mutation.old) and is_run_time(mutation.new)
+        if mutation.address in trace.object_places or is_counter:
+            checkpoint.undo(mutation)
+        elif type(mutation.new) is Conflict:
+            checkpoint.undo(mutation._replace(old=mutation.new.last))
     return trace, result
-
-
-def _with_fallback(
-    name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Facts, checkpoint: Checkpoint
-) -> tuple[Trace, T]:
-    try:
-        return _iterate(name, tracer, record, facts, checkpoint)
-    except PyptoError as error:
-        if (fewer := facts.more_modest()) is None:
-            raise
-        checkpoint.restore()
-        try:
-            return _with_fallback(name, tracer, record, fewer, checkpoint)
-        except PyptoError:
-            raise error from error.__cause__
-
-
-def _with_memos_filled(
-    name: str, tracer: Tracer, record: Callable[[Trace], T], first: Trace, checkpoint: Checkpoint
-) -> tuple[Trace, T]:
-    """A first iteration fills a memo, and the others find it filled. If both record one program, nothing is lost."""
-    checkpoint.restore()
-    with contextlib.suppress(PyptoError):
-        trace, result = _iterate(name, tracer, record, replace(first.facts, memos=first.memos), checkpoint)
-        if fingerprint(trace.program) == fingerprint(first.program):
-            return trace, result
-    checkpoint.restore()
-    return _iterate(name, tracer, record, first.facts, checkpoint)
 
 
 def _iterate(
@@ -299,11 +222,13 @@ def _iterate(
     """An error waits for the fixed point, since it may come of a fact that was still missing."""
     postponed, outer = None, recorder.active()
     while True:
-        known, trace = facts.count(), Trace(name, sys._getframe(), facts, tracer)
+        known, trace = facts.count(), Trace(name, sys._getframe(), facts, tracer, checkpoint)
         recorder.activate(trace)
         try:
             try:
                 result = record(trace)
+                if trace.refusal:
+                    raise trace.refusal
             finally:
                 facts.untouched &= checkpoint.untouched() if facts.untouched else set()
             if facts.count() == known and not postponed:
@@ -312,7 +237,7 @@ def _iterate(
         except InternalError:
             raise
         except Exception as error:
-            postponed = postponed or error
+            postponed = postponed or trace.refusal or trace.raised or error
             if facts.count() == known and trace.skip_failed_arm():
                 checkpoint.restore()
                 continue

@@ -1,0 +1,73 @@
+"""`in`, `d[key]` and `d.get(key)` where a run-time number is looked for. Python would go by its identity."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+from collections.abc import Mapping, Set, ValuesView
+from typing import Any
+
+import numpy as np
+import torch
+
+from pypto.ir import expr as ex
+from pypto.language import checks, scalar
+from pypto.language.floats import is_run_time
+from pypto.language.recorder import note_extension
+from pypto.language.scalar import SymbolicScalar, to_expr
+from pypto.language.state.places import UNBOUND, leaves
+from pypto.language.state.raising import message_of
+from pypto.language.state.statements import choose
+from pypto.language.tensor import Tensor
+
+_SEQUENCES = (list, tuple, range, collections.deque, ValuesView)
+
+
+def is_run_time_key(key: object) -> bool:
+    return any(map(is_run_time, leaves(key)))
+
+
+def contains(key: Any, container: Any) -> Any:
+    """Returns `key in container`, as a run-time 0 or 1 if it cannot be known."""
+    if isinstance(key, Tensor) and isinstance(container, _SEQUENCES) and all(size == 1 for size in key.shape):
+        key = key if any(isinstance(each, Tensor) for each in container) else key.item()
+    if isinstance(container, range):
+        if isinstance(key, SymbolicScalar):
+            steps, size = (to_expr(key) - container.start) * (1 if container.step > 0 else -1), abs(container.step)
+            is_inside = ex.minimum(ex.is_nonneg(steps), ex.at_most(steps, ex.as_expr((len(container) - 1) * size)))
+            return SymbolicScalar.of(ex.minimum(is_inside, ex.is_zero(steps % size)))
+        has_run_time_items = False
+    elif isinstance(container, Tensor):
+        return (container == key).any().item() != 0
+    else:
+        has_run_time_items = isinstance(container, _SEQUENCES) and any(map(is_run_time_key, container))
+    if not (is_run_time_key(key) or has_run_time_items):
+        return key in container
+    if isinstance(container, torch.Tensor | np.ndarray):
+        container = container.flatten().tolist()
+    if not isinstance(container, (*_SEQUENCES, Set, Mapping)):
+        return key in container
+    note_extension("`in` with a run-time number", "Compare with each value, and join the results with `|`")
+    return functools.reduce(scalar.max, (_equal(key, each) for each in container), SymbolicScalar(0)) != 0
+
+
+def item(table: Mapping[Any, Any], key: Any, default: Any = UNBOUND) -> Any:
+    """Returns `table[key]`, or with a `default` `table.get(key, default)`, for a run-time key."""
+    if default is UNBOUND and hasattr(table, "__missing__"):
+        default = 0 if isinstance(table, collections.Counter) else table[key]  # which refuses such a key
+    is_there, result = contains(key, table), default
+    if default is UNBOUND:
+        checks.require(to_expr(is_there), KeyError, *message_of(*leaves(key)))
+    for each, value in table.items():
+        first, others = (functools.partial(operator.getitem, (value, result), n) for n in (0, 1))
+        result = value if result is UNBOUND else choose(_equal(key, each), first, others)
+    return 0 if result is UNBOUND else result
+
+
+def _equal(a: Any, b: Any) -> Any:
+    if type(a) in (list, tuple) or isinstance(a, tuple):
+        is_alike = isinstance(b, list if type(a) is list else tuple) and len(a) == len(b)
+        return functools.reduce(scalar.min, map(_equal, a, b), SymbolicScalar(1)) if is_alike else 0
+    same = a == b
+    return same.item() if isinstance(same, Tensor) else same if isinstance(same, SymbolicScalar) else int(bool(same))

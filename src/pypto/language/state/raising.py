@@ -1,0 +1,171 @@
+"""Exceptions in a kernel: a `raise` that depends on run-time values becomes a check, and no handler hides a refusal."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, NoReturn
+
+import torch
+
+from pypto.error import CHECK_ERRORS, InternalError, PyptoError, runtime_error
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr
+from pypto.language import checks, recorder
+from pypto.language.floats import is_run_time
+from pypto.language.scalar import SymbolicScalar, to_expr
+from pypto.language.state.contents import TensorObject
+from pypto.language.state.trace import Trace, active
+
+_LANGUAGE = str(Path(recorder.__file__).parent)
+_ON_BEHALF = ("check", "raise_error")  # functions of the language that raise the program's own exceptions
+_PASSING_ON = (*_ON_BEHALF, "concrete", "conditional", "negate", "__iter__")  # what these raise, Python would too
+_OUR_TYPES = re.compile(r"'(SymbolicScalar|SymbolicFloat|Condition|Conflict)'|\b(not|and|for [^ ]+) '?Tensor")
+_DUCK_TYPING = re.compile("iterable|has no len|not subscriptable|not callable")
+
+
+class Text(str):
+    """An f-string with run-time numbers in it. A check's message shows the values of the integers among its `parts`."""
+
+    parts: tuple[object, ...]
+
+    @classmethod
+    def of(cls, parts: Iterable[object]) -> str:
+        flat = tuple(x for part in parts for x in (part.parts if isinstance(part, Text) else [part]))
+        if not any(map(is_run_time, flat)):
+            return "".join(map(str, flat))
+        text = cls("".join(map(str, flat)))
+        text.parts = flat
+        return text
+
+    def __add__(self, other: object) -> str:
+        return Text.of([self, other]) if isinstance(other, str) else NotImplemented
+
+    def __radd__(self, other: object) -> str:
+        return Text.of([other, self]) if isinstance(other, str) else NotImplemented
+
+    def refuse(self) -> NoReturn:
+        runtime_error(f"the text {str(self)!r} holds a run-time number, so it cannot be compared or looked up")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def message_of(*values: object) -> list[str | Expr]:
+    """Returns a check's message: the values, with commas between them."""
+    parts = getattr(Text.of([x for value in values for x in (", ", value)][1:]), "parts", [", ".join(map(str, values))])
+    return [to_expr(each) if isinstance(each, SymbolicScalar) else str(each) for each in parts]
+
+
+def _origin(error: BaseException) -> TracebackType | None:
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    return entry
+
+
+def is_programs_own(error: Exception) -> bool:
+    """Whether a `raise` or an `assert` of the program made it."""
+    if (origin := _origin(error)) is None or isinstance(error, InternalError):
+        return False
+    code = origin.tb_frame.f_code
+    if recorder.is_ours(code.co_filename):
+        return code.co_name in _ON_BEHALF and not isinstance(error, PyptoError)
+    is_library = code.co_filename.startswith(str(Path(torch.__file__).parent))
+    return not is_library and code.co_code[origin.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+
+
+def record_raise(trace: Trace, error: Exception, unless: Expr) -> None:
+    """Records a check that raises as `error` was raised, from the same lines, where `unless` is 0."""
+    loc = trace.here().caller
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if (step := recorder.locate([(frame, line)])).line:
+            loc = step._replace(caller=loc)
+    kind = type(error)
+    is_plain = kind.__str__ in (BaseException.__str__, KeyError.__str__)
+    name = [] if kind in CHECK_ERRORS.values() else [f"{kind.__name__}: "]
+    with trace.at(loc or trace.here()):
+        recorder.note_extension("`assert` or `raise` that depends on a run-time value", "Check it on the host")
+        checks.require(unless, kind, *name, *message_of(*(error.args if is_plain else [error])))
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether it is of our making, so that the same code would not have raised it as plain Python."""
+    if not isinstance(error, Exception) or (origin := _origin(error)) is None or is_programs_own(error):
+        return False
+    if _is_argument_error(error):
+        return False
+    if isinstance(error, AttributeError):
+        like = torch.Tensor if isinstance(error.obj, TensorObject) else float if is_run_time(error.obj) else None
+        return like is not None and hasattr(like, error.name or "")
+    code = origin.tb_frame.f_code
+    is_ours = code.co_filename.startswith(_LANGUAGE) and code.co_name not in _PASSING_ON
+    is_misfit = isinstance(error, TypeError) and _OUR_TYPES.search(str(error)) and not _DUCK_TYPING.search(str(error))
+    return bool(is_ours or is_misfit or isinstance(error, PyptoError | InternalError))
+
+
+def _is_argument_error(error: Exception) -> bool:
+    """Whether one of PyPTO's own operations or options found a mistake in arguments that are known while compiling."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = [each.removeprefix("pypto.language.") for each in modules if each.startswith("pypto.language.")]
+    is_called_by_name = bool(ours) and ours[0].startswith(("ops.operands", "options."))
+    is_mistake = isinstance(error, TypeError) or re.search("(Type|Value|Key)Error", str(error)) is not None
+    return is_called_by_name and is_mistake and not re.search(r"run.time|DYNAMIC|dynamic", str(error))
+
+
+def handling() -> None:
+    """Begins each `except` and `finally`. A refusal that comes this way stands, whatever the kernel does with it."""
+    error, trace = sys.exception(), active()
+    is_ours_to_judge = error and error.__traceback__ and error.__traceback__.tb_frame is sys._getframe(1)
+    if trace and is_ours_to_judge and isinstance(error, Exception) and is_refusal(error):
+        if trace.refusal not in (None, error):
+            raise trace.refusal  # or a loop that tries again would never end
+        trace.refusal = error
+
+
+class Attempt:
+    """The body of a statement that may swallow an exception."""
+
+    def __init__(self) -> None:
+        self._trace = trace = active()
+        if trace:
+            trace.may_catch = True
+            self._nodes, self._start = trace.region.nodes, len(trace.region.nodes)
+
+    def end(self, handled: Callable[[], Any]) -> None:
+        """Has the checks that the handlers would have caught say why they do not."""
+        for node in ir.walk(self._nodes[self._start :]) if self._trace else ():
+            if isinstance(node, ir.Check) and _UNHANDLED not in node.message:
+                node.message += (_UNHANDLED,) * issubclass(CHECK_ERRORS[node.error], handled())
+
+
+_UNHANDLED = ". A handler in a kernel cannot catch what is found at run time: test for it with `if`"
+
+
+class Managed:
+    """Stands for the context manager of a `with`, to see whether it swallows a refusal."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+        self._attempt = Attempt() if isinstance(manager, contextlib.suppress) else None
+
+    def __enter__(self) -> Any:
+        if not hasattr(type(self._manager), "__exit__"):
+            raise TypeError(f"{type(self._manager).__name__!r} object does not support the context manager protocol")
+        return type(self._manager).__enter__(self._manager)
+
+    def __exit__(self, kind: object, error: BaseException | None, entry: TracebackType | None) -> bool:
+        if self._attempt and error is None:
+            self._attempt.end(lambda: getattr(self._manager, "_exceptions", ()))
+        is_ours = isinstance(error, Exception) and is_refusal(error)
+        swallows = bool(type(self._manager).__exit__(self._manager, kind, error, entry))
+        if swallows and is_ours and (trace := active()) and isinstance(error, Exception):
+            trace.refusal = trace.refusal or error
+            return False
+        return swallows
