@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from types import CellType, FrameType
 from typing import Any, Protocol, TypeVar
 
-from pypto.error import InternalError
+from pypto.error import InternalError, PyptoError
 from pypto.ir.expr import HIGHEST, LOWEST
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program, Register
@@ -237,7 +237,9 @@ def _iterate(
         except InternalError:
             raise
         except Exception as error:
-            postponed = postponed or trace.refusal or trace.raised or error
+            # A name may be unbound only because this refusal keeps the trace from the line that binds it.
+            is_cause = isinstance(postponed, NameError) and isinstance(error, PyptoError)
+            postponed = (None if is_cause else postponed) or trace.refusal or trace.raised or error
             if facts.count() == known and trace.skip_failed_arm():
                 checkpoint.restore()
                 continue
