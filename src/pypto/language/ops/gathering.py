@@ -55,7 +55,8 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices of `input` along `dim` that `index` names. The axes of `index` take the place of `dim`."""
     source, places = require_tensor(input, "the input of index_select").storage, indices_of(index)
     axis = axis_of(dim, len(source.shape))
-    shape = replaced(static_shape(replaced(source.shape, axis, ONE), source.name), axis, *places.shape)
+    others = static_shape(replaced(source.shape, axis, ONE), source.name)
+    shape = replaced(tuple(max(extent, 1) for extent in others), axis, *places.shape)
     valid = replaced(source.valid(), axis, *places.valid)
     before, after = ir.axes(shape)[:axis], ir.axes(shape)[axis + len(places.shape) :]
     return Tensor.of(source.load(shape, valid, (*before, LOOKUP, *after), [spread(places, len(after))]))

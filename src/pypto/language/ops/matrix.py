@@ -103,13 +103,15 @@ def _operands(left: Tensor, right: Tensor, a_trans: bool, b_trans: bool) -> tupl
     a, b = rounded(left, "the first operand"), rounded(right, "the second operand")
     if min(len(a.shape), len(b.shape)) < 2:
         return *_oriented(a, b, a_trans, b_trans), ()
-    m, a_depth = (max(extent.const, 1) for extent in blocked_shape(left)[-2:][:: -1 if a_trans else 1])
-    b_depth, n = (max(extent.const, 1) for extent in blocked_shape(right)[-2:][:: -1 if b_trans else 1])
+    m, a_depth = (extent.const for extent in blocked_shape(left)[-2:][:: -1 if a_trans else 1])
+    b_depth, n = (extent.const for extent in blocked_shape(right)[-2:][:: -1 if b_trans else 1])
     a_axis, b_axis = -2 if a_trans else -1, -1 if b_trans else -2
+    if (a_depth == 0) != (b_depth == 0) and a.valid[a_axis] != b.valid[b_axis]:
+        runtime_error(f"K differs between {left.shape} and {right.shape}: it is 0 in only one of them")
     if a.shape[a_axis] != b.shape[b_axis] and a_depth == b_depth:  # a margin's zeros add nothing to the sum
         depth = min(a.shape[a_axis], b.shape[b_axis])
         a, b = (_with_extents(tile, {axis: depth}) for tile, axis in ((a, a_axis), (b, b_axis)))
-    return *_oriented(a, b, a_trans, b_trans), (m, n)
+    return *_oriented(a, b, a_trans, b_trans), (max(m, 1), max(n, 1))  # an empty axis is one invalid element
 
 
 def _with_extents(tile: Tile, extents: dict[int, int]) -> Tile:

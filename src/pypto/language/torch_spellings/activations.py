@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 from pypto.error import value_error
+from pypto.ir.dtype import UINT8
 from pypto.language import ops, tiles
-from pypto.language.ops.operands import Scalar
+from pypto.language.ops.operands import NUMBER, Scalar, scalar_operand
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.pieces import halves
 from pypto.language.torch_spellings.promotion import converted, real
+from pypto.language.torch_spellings.requirements import require_range
 from pypto.language.torch_spellings.selection import clamp, masked_fill
 from pypto.language.torch_spellings.shapes import reshape
 from pypto.language.torch_spellings.table import spell_each, spelling
@@ -49,6 +52,31 @@ def _within(input: Tensor, low: Scalar, high: Scalar) -> Tensor:
         return clamp(input, low, high)
 
 
+def _hardtanh(input: Tensor, min_val: Scalar = -1, max_val: Scalar = 1) -> Tensor:
+    low, high = (cast(float, scalar_operand(each)) for each in (min_val, max_val))
+    require_range("max_val - min_val", high - low, 0)
+    if NUMBER.of(input) is UINT8:
+        require_range("min_val for UINT8", low, 0)
+    return converted(_within(input, min_val, max_val), input.dtype)
+
+
+def _softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    require_range("lambd", lambd, 0)
+    return input - ops.clip(input, -lambd, lambd)
+
+
+def _prelu(input: Tensor, weight: Tensor) -> Tensor:
+    if weight.shape not in ([1], input.shape[1:2]):
+        value_error(f"weight must have 1 slope, or 1 for each channel on axis 1 of {input.shape}: got {weight.shape}")
+    return ops.where(input > 0, input, input * reshape(weight, -1, *[1] * (input.dim - 2)))
+
+
+def _celu(input: Tensor, alpha: Scalar = 1.0) -> Tensor:
+    if isinstance(alpha, int | float) and not alpha:
+        value_error("celu divides by alpha, which cannot be 0")
+    return ops.where(input > 0, input, ops.expm1(input / alpha) * alpha)
+
+
 _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "gelu": _gelu,
     "silu": lambda input: input * ops.sigmoid(input),
@@ -58,22 +86,22 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "logsigmoid": log_sigmoid,
     "elu": _elu,
     "selu": lambda input: _elu(input, _SELU_ALPHA) * _SELU_SCALE,
-    "celu": lambda input, alpha=1.0: ops.where(input > 0, input, ops.expm1(input / alpha) * alpha),
+    "celu": _celu,
     "leaky_relu": lambda input, negative_slope=0.01: ops.where(input > 0, input, input * negative_slope),
     "hardsigmoid": lambda input: _within(input + 3, 0, 6) / 6,
     "hardswish": lambda input: input * _within(input + 3, 0, 6) / 6,
     "hardshrink": lambda input, lambd=0.5: ops.where(ops.abs(input) <= lambd, 0, input),
-    "softshrink": lambda input, lambd=0.5: input - ops.clip(input, -lambd, lambd),
+    "softshrink": _softshrink,
     "tanhshrink": lambda input: input - ops.tanh(input),
-    "prelu": lambda input, weight: ops.where(input > 0, input, input * reshape(weight, -1, *[1] * (input.dim - 2))),
+    "prelu": _prelu,
     "glu": _glu,
 }
 spell_each(_ON_FLOATS, real)
 spell_each(
     {
         "relu": lambda input: ops.relu(input),
-        "relu6": lambda input: _within(input, 0, 6),
-        "hardtanh": lambda input, min_val=-1, max_val=1: converted(_within(input, min_val, max_val), input.dtype),
+        "relu6": lambda input: _hardtanh(input, 0, 6),
+        "hardtanh": _hardtanh,
         "threshold": lambda input, threshold, value: masked_fill(input, input <= threshold, value),
     }
 )
@@ -81,6 +109,7 @@ spell_each(
 
 @spelling("dropout")
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    require_range("p", p, 0, 1)
     if training and p:
         value_error("a kernel has no random state for dropout. Pass training=False, or make a mask with pypto.uniform")
     return input

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pypto.error import value_error
 from pypto.ir import dtype as dt
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import Scalar
@@ -35,7 +36,8 @@ def to(input: Tensor, *targets: Any, dtype: AnyDtype | None = None, copy: bool =
     """All of a kernel's tensors are on one device, so a device among `targets` changes nothing."""
     for target in targets:
         if isinstance(target, str):
-            torch.device(target.replace("npu", "cpu"))  # which refuses a dtype's name
+            if target.partition(":")[0] not in ("cpu", "npu", "cuda"):
+                value_error(f"{target!r} is no device that kernels run on. A dtype is written as in `torch.float32`")
         elif not isinstance(target, torch.device | int | None):
             dtype = target.dtype if isinstance(target, Tensor) else target
     return ops.clone(converted(input, dtype)) if copy else converted(input, dtype)
@@ -55,6 +57,8 @@ def full_like(input: Tensor, fill_value: Scalar, *, dtype: AnyDtype | None = Non
 
 @spelling("new_full")
 def new_full(input: Tensor, size: Sequence[int], fill_value: Scalar, *, dtype: AnyDtype | None = None) -> Tensor:
+    if any(isinstance(extent, int) and extent < 0 for extent in size):
+        value_error(f"a shape cannot have a negative extent, got {list(size)}")
     return ops.clone(expand(converted(fill_value, dtype or input.dtype), list(size) or [1]))
 
 

@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from pypto.error import value_error
-from pypto.ir.dtype import BOOL
-from pypto.language import ops
-from pypto.language.ops.operands import Scalar
-from pypto.language.tensor import Tensor
+from pypto.error import type_error, value_error
+from pypto.ir.dtype import BOOL, INT64, DataType
+from pypto.language import checks, grad_modes, ops
+from pypto.language.ops.operands import FLOAT, INT, Scalar
+from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.activations import dropout, log_sigmoid
 from pypto.language.torch_spellings.arithmetic import add, sub, x_log_y
 from pypto.language.torch_spellings.creation import full_like
+from pypto.language.torch_spellings.empties import has_empty_axis, refuse_empty, sizes_of
+from pypto.language.torch_spellings.lookups import in_range
 from pypto.language.torch_spellings.products import accumulated, matmul
-from pypto.language.torch_spellings.promotion import aligned, converted, real
+from pypto.language.torch_spellings.promotion import aligned, converted, real, result_type, working
 from pypto.language.torch_spellings.rearranging import repeat_interleave
 from pypto.language.torch_spellings.reductions import log_softmax, mean, norm, total
+from pypto.language.torch_spellings.requirements import require_broadcast_to, require_range, require_shape, torch_shape
 from pypto.language.torch_spellings.selection import masked_fill, where
 from pypto.language.torch_spellings.shapes import Dims, listed, movedim, reshape, squeeze
+from pypto.language.torch_spellings.surrogates import constant, nudge
 from pypto.language.torch_spellings.table import spelling
 from pypto.runtime.dtypes import to_torch
 
 
-def _trailing_axes(input: Tensor, normalized_shape: Sequence[int]) -> list[int]:
+def _trailing_axes(input: Tensor, normalized_shape: Sequence[int], **parameters: Tensor | None) -> list[int]:
     shape = listed(normalized_shape)
-    if input.shape[-len(shape) :] != shape:
+    require_shape(shape, **parameters)
+    if sizes_of(input)[-len(shape) :] != shape:
         value_error(f"the shape {input.shape} does not end in normalized_shape, {shape}")
     return list(range(-len(shape), 0))
 
@@ -48,7 +55,7 @@ def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: Scalar | None = None
 ) -> Tensor:
     eps = torch.finfo(to_torch(input.dtype)).eps if eps is None else eps
-    return _affine(_standardised(input, _trailing_axes(input, normalized_shape), eps), weight)
+    return _affine(_standardised(input, _trailing_axes(input, normalized_shape, weight=weight), eps), weight)
 
 
 @spelling("layer_norm")
@@ -60,7 +67,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: Scalar = 1e-5,
 ) -> Tensor:
-    axes = _trailing_axes(input, normalized_shape)
+    axes = _trailing_axes(input, normalized_shape, weight=weight, bias=bias)
     return _affine(_standardised(input - mean(input, axes, keepdim=True), axes, eps), weight, bias)
 
 
@@ -69,8 +76,12 @@ def layer_norm(
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: Scalar = 1e-5
 ) -> Tensor:
-    groups = reshape(input, input.shape[0], num_groups, -1)
-    normal = reshape(layer_norm(groups, groups.shape[2:], eps=eps), input.shape)
+    batch, channels, *rest = shape = sizes_of(input)
+    if num_groups < 1 or channels % num_groups:
+        value_error(f"the {channels} channels on axis 1 do not split into {num_groups} groups")
+    require_shape([channels], weight=weight, bias=bias)
+    groups = reshape(input, batch, num_groups, size := channels // num_groups * math.prod(rest))
+    normal = reshape(layer_norm(groups, [size], eps=eps), shape)
     return movedim(_affine(movedim(normal, 1, -1), weight, bias), -1, 1)
 
 
@@ -88,6 +99,7 @@ def batch_norm(
 ) -> Tensor:
     if training:
         value_error("batch_norm works with training=False. For a batch's own statistics use `x.mean` and `x.var`")
+    require_shape(sizes_of(input)[1:2], running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     normal = (movedim(input, 1, -1) - running_mean) * ops.rsqrt(converted(running_var, input.dtype) + eps)
     return movedim(_affine(normal, weight, bias), -1, 1)
 
@@ -100,7 +112,8 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: Scalar = 1e-12)
 
 @spelling("cosine_similarity")
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: Scalar = 1e-8) -> Tensor:
-    a, b = (normalize(each, 2, dim, eps) for each in aligned(x1, x2))
+    dtype = FLOAT.check(result_type(x1, x2), "the operands of cosine_similarity")
+    a, b = (normalize(converted(each, dtype), 2, dim, eps) for each in aligned(x1, x2))
     return total(a * b, dim)
 
 
@@ -116,11 +129,14 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if enable_gqa:
+        if min(query.dim, key.dim, value.dim) < 3 or any(query.shape[-3] % each.shape[-3] for each in (key, value)):
+            value_error(f"the heads on axis -3 of {key.shape} and {value.shape} must divide those of {query.shape}")
         key, value = (repeat_interleave(each, query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     scores = accumulated(query, ops.transpose(key, -2, -1))
     scores *= ops.rsqrt(converted(query.valid_shape[-1], scores.dtype)) if scale is None else scale
     if is_causal:
         scores = where(ops.tril(full_like(scores, True, dtype=BOOL)), scores, -math.inf)
+    require_broadcast_to(scores, attn_mask=attn_mask)
     if attn_mask is not None:
         scores = where(attn_mask, scores, -math.inf) if attn_mask.dtype is BOOL else add(scores, attn_mask)
     sees_nothing = ops.amax(scores, -1, keepdim=True) == -math.inf
@@ -136,81 +152,132 @@ def _summary(losses: Tensor, reduction: str, weights: Tensor | None = None) -> T
     return total(losses) if reduction == "sum" else losses
 
 
-def _loss(names: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Torch passes on every parameter of a loss. Those that the function lacks must have been left at None."""
+Loss = Callable[..., Tensor]
 
-    def enter(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
+
+def _promoted(input: Tensor, target: Tensor) -> DataType:
+    return result_type(*aligned(input, target))
+
+
+def _loss(name: str, dtype_of: Callable[[Tensor, Tensor], DataType] = _promoted) -> Callable[[Loss], Loss]:
+    """Enters a loss that is computed in FP32 or FP64, and rounded to `dtype_of(input, target)`.
+
+    Torch passes on every parameter of a loss. Those that the function lacks must have been left at None.
+    """
+
+    def enter(compute: Loss) -> Loss:
         def call(input: Tensor, target: Tensor, **options: Any) -> Tensor:
-            return compute(input, target, **{name: each for name, each in options.items() if each is not None})
+            given = {key: each for key, each in options.items() if each is not None}
+            if unknown := given.keys() - inspect.signature(compute).parameters.keys():
+                type_error(f"{name} does not take {' or '.join(sorted(unknown))} in a kernel")
+            dtype = FLOAT.check(dtype_of(input, require_tensor(target, "the target")), f"the operands of {name}")
+            return converted(compute(input, target, working(dtype), **given), dtype)
 
-        return spelling(names)(real(call))
+        spelling(name)(call)
+        return compute
 
     return enter
 
 
+def _error(input: Tensor, target: Tensor, dtype: DataType) -> Tensor:
+    return sub(converted(input, dtype), converted(target, dtype))
+
+
 @_loss("mse_loss")
-def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return _summary(ops.pow(sub(input, target), 2), reduction)
+def mse_loss(input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mean") -> Tensor:
+    return _summary(ops.pow(_error(input, target, dtype), 2), reduction)
 
 
 @_loss("l1_loss")
-def l1_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return _summary(ops.abs(sub(input, target)), reduction)
+def l1_loss(input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mean") -> Tensor:
+    return _summary(ops.abs(_error(input, target, dtype)), reduction)
 
 
 @_loss("smooth_l1_loss")
-def smooth_l1_loss(input: Tensor, target: Tensor, reduction: str = "mean", beta: float = 1.0) -> Tensor:
-    error = ops.abs(sub(input, target))
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    require_range("beta", beta, 0)
+    error = ops.abs(_error(input, target, dtype))
     return _summary(ops.where(error < beta, error * error * 0.5 / beta, error - 0.5 * beta), reduction)
 
 
-@_loss("huber_loss")
-def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
-    return smooth_l1_loss(input, target, reduction=reduction, beta=delta) * delta
+@_loss("huber_loss", lambda input, _: input.dtype)
+def huber_loss(input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    require_range("delta", delta, sys.float_info.min)
+    return smooth_l1_loss(input, target, dtype, reduction, delta) * delta
+
+
+def _paired(input: Tensor, target: Tensor, dtype: DataType, **weights: Tensor | None) -> list[Tensor]:
+    """Returns the operands of a binary loss, which torch does not broadcast."""
+    require_shape(torch_shape(input), target=target)
+    require_broadcast_to(input, **weights)
+    return aligned(converted(input, dtype), converted(target, dtype))
 
 
 @_loss("binary_cross_entropy")
 def binary_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean"
+    input: Tensor, target: Tensor, dtype: DataType, weight: Tensor | None = None, reduction: str = "mean"
 ) -> Tensor:
-    x, y = aligned(input, converted(target, input.dtype))
-    for_zero, for_one = (ops.maximum(each, -100) for each in (ops.log1p(-x), ops.log(x)))  # torch's bound
-    return _summary(_affine((y - 1) * for_zero - y * for_one, weight), reduction)
+    x, y = _paired(input, target, dtype, weight=weight)
+    is_probability = ops.logical_and(ops.minimum(x, y) >= 0, ops.maximum(x, y) <= 1)
+    message = "the input and the target of binary_cross_entropy must be from 0 to 1. For logits, use its `_with_logits`"
+    checks.require(rounded(is_probability), RuntimeError, message)
+    fixed = constant(x)
+    for_zero, for_one = (ops.maximum(each, -100) for each in (ops.log1p(-fixed), ops.log(fixed)))  # torch's bound
+    losses = (y - 1) * for_zero - y * for_one
+    if grad_modes.is_followed.get():
+        # Torch bounds the slope by `x` apart from the value, and does not bound that by `y`, which overflows here.
+        losses = losses - nudge(x) * constant((y - x) / ops.maximum((1 - x) * x, 1e-12))
+        edge = converted(fixed == 1, dtype) - converted(fixed == 0, dtype)
+        losses = losses - nudge(y) * (edge * (most := torch.finfo(to_torch(dtype)).max)) * most
+    return _summary(_affine(losses, weight), reduction)
 
 
-@_loss("binary_cross_entropy_with_logits")
+@_loss("binary_cross_entropy_with_logits", lambda _, target: target.dtype)
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
+    dtype: DataType,
     weight: Tensor | None = None,
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
-    x, y = aligned(input, converted(target, input.dtype))
+    x, y = _paired(input, target, dtype, weight=weight, pos_weight=pos_weight)
     emphasis = 1 if pos_weight is None else y * (converted(pos_weight, x.dtype) - 1) + 1
     return _summary(_affine((1 - y) * x - log_sigmoid(x) * emphasis, weight), reduction)
 
 
-@_loss("kl_div")
-def kl_div(input: Tensor, target: Tensor, reduction: str = "mean", log_target: bool = False) -> Tensor:
-    x, y = aligned(input, converted(target, input.dtype))
+@_loss("kl_div", result_type)
+def kl_div(input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    FLOAT.of(target, "the target of kl_div")
+    x, y = aligned(converted(input, dtype), converted(target, dtype))
     losses = ops.exp(y) * (y - x) if log_target else x_log_y(y, y) - y * x
-    return (
-        total(losses) / converted(x.valid_shape[0], x.dtype)
-        if reduction == "batchmean"
-        else _summary(losses, reduction)
-    )
+    if reduction != "batchmean":
+        return _summary(losses, reduction)
+    return total(losses) / converted(input.valid_shape[0], dtype)
+
+
+def _classes_last(input: Tensor, dtype: DataType, weight: Tensor | None) -> Tensor:
+    axis = min(1, input.dim - 1)
+    require_shape([sizes_of(input)[axis]], weight=weight)
+    if has_empty_axis([sizes_of(input)[axis]]):
+        refuse_empty("a loss over classes", input)
+    return movedim(converted(input, dtype), axis, -1)
 
 
 def _likelihood_loss(
     log_odds: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float = 0
 ) -> Tensor:
     """The classes are on the last axis."""
-    is_ignored = target == ignore_index
-    classes = masked_fill(target, is_ignored, 0)
+    if log_odds.dim > 1 or target.shape != [1]:
+        require_shape(sizes_of(log_odds)[:-1], target=target)
     weighted = _affine(log_odds, weight)
     rows = weighted if weighted.dim > 1 else ops.unsqueeze(weighted, 0)
-    _, classes = aligned(ops.amax(rows, -1), classes)
+    INT.of(target, "the classes")
+    _, labels = aligned(ops.amax(rows, -1), converted(target, INT64))
+    is_ignored = labels == ignore_index
+    classes = in_range(masked_fill(labels, is_ignored, 0), rows, -1, "a target that is not `ignore_index`")
     losses = -squeeze(ops.gather(rows, -1, ops.unsqueeze(classes, -1)), -1)
     if smoothing:
         losses = losses * (1 - smoothing) - mean(rows, -1) * smoothing
@@ -218,27 +285,33 @@ def _likelihood_loss(
     return _summary(masked_fill(losses, is_ignored, 0), reduction, masked_fill(weights, is_ignored, 0))
 
 
-@_loss("nll_loss")
+@_loss("nll_loss", lambda input, _: input.dtype)
 def nll_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, ignore_index: int = -100, reduction: str = "mean"
+    input: Tensor,
+    target: Tensor,
+    dtype: DataType,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
 ) -> Tensor:
-    return _likelihood_loss(movedim(input, min(1, input.dim - 1), -1), target, weight, ignore_index, reduction)
+    return _likelihood_loss(_classes_last(input, dtype, weight), target, weight, ignore_index, reduction)
 
 
-@_loss("cross_entropy")
+@_loss("cross_entropy", result_type)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
+    dtype: DataType,
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    axis = min(1, input.dim - 1)
-    log_odds = log_softmax(movedim(input, axis, -1), -1)
+    require_range("label_smoothing", label_smoothing, high=1)
+    log_odds, smoothing = log_softmax(_classes_last(input, dtype, weight), -1), max(label_smoothing, 0)
     if not target.dtype.is_float:
-        return _likelihood_loss(log_odds, target, weight, ignore_index, reduction, label_smoothing)
-    weighted, odds = aligned(_affine(log_odds, weight), movedim(target, axis, -1))
-    return _summary(
-        -total(weighted * odds, -1) * (1 - label_smoothing) - mean(weighted, -1) * label_smoothing, reduction
-    )
+        return _likelihood_loss(log_odds, target, weight, ignore_index, reduction, smoothing)
+    require_shape(sizes_of(input), target=target)
+    require_range("ignore_index beside probabilities", ignore_index, high=-1)
+    weighted, odds = aligned(_affine(log_odds, weight), _classes_last(target, dtype, None))
+    return _summary(-total(weighted * odds, -1) * (1 - smoothing) - mean(weighted, -1) * smoothing, reduction)

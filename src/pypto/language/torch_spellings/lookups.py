@@ -1,63 +1,129 @@
-"""Reads and writes through index tensors. The forms in place store, so their target may be huge or dynamic."""
+"""Reads and writes through index tensors. The forms in place store, so their target may be huge or dynamic.
+
+As in torch, a valid index that is out of range raises. The range is that of the valid elements.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from pypto.error import value_error
-from pypto.ir.dtype import INT64
-from pypto.language import ops
+from pypto.ir import expr as ex
+from pypto.ir.dtype import BOOL, INT64, UINT8
+from pypto.language import checks, grad_modes, ops, tiles
+from pypto.language.ops.gathering import indices_of, require_within
 from pypto.language.ops.operands import Operand, Scalar, axis_of, replaced
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.tensor import Tensor
-from pypto.language.torch_spellings.promotion import aligned, converted, result_type
-from pypto.language.torch_spellings.reductions import amax
+from pypto.language.scalar import from_expr, to_int
+from pypto.language.tensor import Tensor, require_tensor
+from pypto.language.torch_spellings.creation import full_like
+from pypto.language.torch_spellings.empties import sizes_of
+from pypto.language.torch_spellings.promotion import aligned, converted, result_type, working
+from pypto.language.torch_spellings.reductions import amax, total
+from pypto.language.torch_spellings.requirements import require_range, require_shape
 from pypto.language.torch_spellings.shapes import expand, flatten, reshape
+from pypto.language.torch_spellings.surrogates import constant, constant_where, nudge
 from pypto.language.torch_spellings.table import SPELLINGS, spell_each, spelling
 
 
-def _from_the_front(index: Tensor, extent: Any) -> Tensor:
+def in_range(
+    index: Tensor, input: Tensor, dim: int, what: str, *, wraps: bool = False, error: type[Exception] = IndexError
+) -> Tensor:
+    """Returns `index`, checked against an axis of `input`. If it `wraps`, a negative one counts from the end."""
+    end = require_tensor(input, "the input").storage.valid()[axis := axis_of(dim, input.dim)]
+    message = f"{what} is out of range for axis {axis}, of size ", end, "" if wraps else ". It cannot be negative"
+    checks.require_in_range(indices_of(index), -end if wraps else 0, end, *message, error=error)
+    if not wraps:
+        return index
     index = converted(index, INT64)
-    return ops.where(index < 0, index + converted(extent, INT64), index)
+    return ops.where(index < 0, index + converted(from_expr(end), INT64), index)
+
+
+def _in_step(input: Tensor, dim: int, index: Tensor, what: str) -> Tensor:
+    """Returns the checked index of a gather or a scatter, valid on its other axes only where `input` is."""
+    places, source, axis = indices_of(index), require_tensor(input, "the input").storage, axis_of(dim, input.dim)
+    require_within(places.shape, [ex.maximum(extent, 1) for extent in source.shape], "the input", axis)
+    valid = replaced(tuple(map(ex.minimum, places.valid, source.valid())), axis, places.valid[axis])
+    index = Tensor.of(tiles.expand(places, places.shape, valid))
+    return in_range(index, input, dim, f"an index of {what}", error=RuntimeError)
 
 
 @spelling("gather")
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    return ops.gather(input, dim, index)
+    return ops.gather(input, dim, _in_step(input, dim, index, "gather"))
 
 
 @spelling("take_along_dim")
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
-        return take_along_dim(flatten(input), flatten(indices), 0)
+        return gather(flatten(input), 0, flatten(indices))
     axis = axis_of(dim, input.dim)
-    _, places = aligned(amax(input, axis, keepdim=True), _from_the_front(indices, input.valid_shape[axis]))
+    indices_of(indices, rank=input.dim)
+    _, places = aligned(amax(input, axis, keepdim=True), indices)
+    places = in_range(places, input, axis, "an index of take_along_dim", wraps=True)
     return ops.gather(expand(input, replaced(tuple(places.shape), axis, -1)), axis, places)
 
 
 @spelling("take")
 def take(input: Tensor, index: Tensor) -> Tensor:
     flat = flatten(input)
-    return ops.index_select(flat, 0, _from_the_front(index, flat.valid_shape[0]))
+    return ops.index_select(flat, 0, in_range(index, flat, 0, "an index of take", wraps=True))
+
+
+@spelling("index_select")
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    if not ndim(input) and index.shape != [1]:
+        value_error(f"a zero-dimensional tensor takes one index, not {index.shape}. Flatten it")
+    return ops.index_select(input, dim, in_range(index, input, dim, "an index of index_select"))
 
 
 @spelling("embedding")
-def embedding(input: Tensor, weight: Tensor, max_norm: float | None = None, **_for_gradients: object) -> Tensor:
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
     if max_norm is not None:
         value_error("max_norm would change the weights. Scale the rows that come back instead")
-    rows = ops.index_select(weight, 0, input)
+    rows = ops.index_select(weight, 0, in_range(input, weight, 0, "an index of embedding"))
+    ids = ops.unsqueeze(converted(input, INT64), -1)
+    if scale_grad_by_freq and grad_modes.is_followed.get():
+        wide = converted(rows, working(rows.dtype))
+        counts = total(ids == flatten(ids), -1, keepdim=True, dtype=wide.dtype)
+        rows = converted(constant(wide) - nudge(wide) / -counts, rows.dtype)
+    if padding_idx is not None:
+        row, count = to_int(padding_idx, "padding_idx"), weight.storage.valid()[0]
+        if isinstance(size := weight.shape[0], int):
+            require_range("padding_idx", row, -size, size - 1)
+        rows = constant_where(lambda: ids == converted(from_expr(count + row) if row < 0 else row, INT64), rows)
     return rows if ndim(input) else flatten(rows)
+
+
+@spelling("one_hot")
+def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    result = ops.one_hot(input, num_classes)
+    in_range(input, result, -1, "a class of one_hot", error=RuntimeError)
+    return result if ndim(input) else flatten(result)
 
 
 @spelling("scatter_")
 def scatter_into(
     input: Tensor, dim: int, index: Tensor, src: Operand | None = None, *, value: Scalar = 0, reduce: str | None = None
 ) -> Tensor:
-    source = value if src is None else src
+    source, index = value if src is None else src, _in_step(input, dim, index, "scatter")
     if not isinstance(source, Tensor):
         source, _ = aligned(converted(source, input.dtype), index)
     return ops.scatter_(input, dim, index, source, reduce=reduce)
+
+
+@spelling("scatter_add_")
+def scatter_add_into(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return scatter_into(input, dim, index, require_tensor(src, "src"), reduce="add")
 
 
 @spelling("scatter_reduce_")
@@ -66,32 +132,54 @@ def scatter_reduce_into(
 ) -> Tensor:
     if reduce not in ("sum", "prod"):
         value_error(f"reduce must be 'sum' or 'prod', got {reduce!r}. For others, reduce over a mask from one_hot")
+    index = _in_step(input, dim, index, "scatter_reduce")
     if not include_self:
         ops.scatter_(input, dim, index, int(reduce == "prod"))
     return ops.scatter_(input, dim, index, src, reduce="add" if reduce == "sum" else "multiply")
 
 
-def _along(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """`index` laid along one axis of `input`."""
-    return reshape(index, replaced((1,) * input.dim, axis_of(dim, input.dim), -1))
+def _require_slices(input: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
+    """Refuses a `source` that is not one slice of `input` for each index."""
+    wanted = replaced(tuple(sizes_of(input)), axis_of(dim, input.dim), *sizes_of(index))
+    require_shape(wanted, source=flatten(source) if isinstance(source, Tensor) and not ndim(source) else source)
+
+
+def _store_slices(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    along = reshape(index, replaced((1,) * input.dim, axis_of(dim, input.dim), -1))
+    return ops.scatter_(input, dim, *aligned(along, source))
+
+
+@spelling("index_add_")
+def index_add_into(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
+    _require_slices(input, dim, index, source)
+    return ops.index_add_(input, dim, in_range(index, input, dim, "an index of index_add"), source, alpha=alpha)
 
 
 @spelling("index_copy_")
 def index_copy_into(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return ops.scatter_(input, dim, *aligned(_along(input, dim, index), source))
+    _require_slices(input, dim, index, source)
+    return _store_slices(input, dim, in_range(index, input, dim, "an index of index_copy"), source)
 
 
 @spelling("index_fill_")
 def index_fill_into(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    index = _from_the_front(index, input.valid_shape[axis_of(dim, input.dim)])
+    index = in_range(index, input, dim, "an index of index_fill", wraps=True)
     source, _ = aligned(converted(value, input.dtype), ops.index_select(input, dim, index))
-    return index_copy_into(input, dim, index, source)
+    return _store_slices(input, dim, index, source)
 
 
 @spelling("index_put_")
 def index_put_into(input: Tensor, indices: Sequence[Tensor], values: Operand, accumulate: bool = False) -> Tensor:
-    places = aligned(*map(_from_the_front, indices, input.valid_shape))
-    source = expand(converted(values, input.dtype), *places[0].shape, *input.shape[len(places) :])
+    if not isinstance(indices, list | tuple) or not 1 <= len(indices) <= input.dim:
+        value_error(f"indices must be a tuple of 1 to {input.dim} tensors, got {indices!r}")
+    values = converted(values, input.dtype)
+    if any(require_tensor(each, "each index").dtype in (BOOL, UINT8) for each in indices):
+        target = ops.clone(full_like(input, -0.0 if input.dtype.is_float else 0)) if accumulate else input
+        target[tuple(indices)] = values
+        input.move(input + target if accumulate else input)
+        return input
+    places = aligned(*(in_range(x, input, axis, "an index of index_put", wraps=True) for axis, x in enumerate(indices)))
+    source = expand(values, *places[0].shape, *input.shape[len(places) :])
     ops.index_put_(input, [flatten(each) for each in places], flatten(source, 0, places[0].dim - 1), accumulate)
     return input
 
@@ -104,16 +192,8 @@ def isin(elements: Tensor, test_elements: Tensor, *, assume_unique: bool = False
 
 
 def _on_a_copy(update: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda input, *args, **kwargs: update(ops.clone(input), *args, **kwargs)
+    return functools.wraps(update)(lambda input, *args, **kwargs: update(ops.clone(input), *args, **kwargs))
 
 
-spell_each(
-    {
-        "index_select": ops.index_select,
-        "one_hot": lambda input, num_classes=-1: ops.one_hot(input, num_classes),
-        "scatter_add_": lambda input, dim, index, src: ops.scatter_(input, dim, index, src, reduce="add"),
-        "index_add_": ops.index_add_,
-    }
-)
 _UPDATES = "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill", "index_put"
 spell_each({name: SPELLINGS[f"{name}_"] for name in _UPDATES}, _on_a_copy)

@@ -7,17 +7,20 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pypto.error import value_error
+from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
-from pypto.language import ops, tiles
-from pypto.language.ops.operands import Scalar, axis_of
-from pypto.language.scalar import SymInt
+from pypto.language import checks, grad_modes, ops, tiles
+from pypto.language.ops.operands import Operand, Scalar, axis_of
+from pypto.language.scalar import SymInt, to_expr
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import lerp
+from pypto.language.torch_spellings.empties import refuse_empty, sizes_of
 from pypto.language.torch_spellings.pieces import extent_of, narrow
 from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, real, result_type, working
 from pypto.language.torch_spellings.reductions import Reduction, amax, amin, running, total
 from pypto.language.torch_spellings.selection import where
 from pypto.language.torch_spellings.shapes import flatten, reshape, squeeze, with_rank
+from pypto.language.torch_spellings.surrogates import constant
 from pypto.language.torch_spellings.table import spell_each, spelling
 
 
@@ -72,9 +75,16 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: b
     return sort(input, dim, descending).indices
 
 
+def _require_as_many(input: Tensor, k: SymInt, dim: int) -> None:
+    count, end = to_expr(k, "k"), input.storage.valid()[axis_of(dim, input.dim)]
+    is_inside = ex.at_most(ex.ONE, count) * ex.at_most(count, end)
+    checks.require(is_inside, RuntimeError, "k is ", count, f", and axis {dim} has ", end, " valid elements")
+
+
 @spelling("topk")
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Ranked:
     values, places = ops.topk(input, k, dim, largest)
+    _require_as_many(input, k, dim)
     return Ranked(values, converted(places, INT64))
 
 
@@ -90,14 +100,23 @@ def _kept(ranked: Ranked, dim: int, keepdim: bool) -> Ranked:
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Ranked:
     if isinstance(k, int) and k < 1:
         value_error(f"k counts from 1, got {k}")
+    _require_as_many(input, k, dim)
     return _kept(_at_rank(input, k - 1, dim), dim, keepdim)
 
 
 @spelling("median")
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Ranked:
     if dim is None:
-        return _median(flatten(input), 0).values
+        return _median_of_all(flatten(input))
     return _kept(_median(input, dim), dim, keepdim)
+
+
+def _median_of_all(x: Tensor) -> Tensor:
+    """Returns the median of a vector. In torch all the elements that equal it share its gradient."""
+    middle = _median(x, 0).values
+    if not (grad_modes.is_followed.get() and x.dtype.is_float):
+        return middle
+    return amax(ops.where(ops.where(x != x, True, x == constant(middle)), x, -math.inf))
 
 
 def _median(input: Tensor, dim: int) -> Ranked:
@@ -112,6 +131,7 @@ def _median(input: Tensor, dim: int) -> Ranked:
 @real
 def quantile(input: Tensor, q: Scalar, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """Interpolated linearly."""
+    refuse_empty("quantile", input)
     if dim is None:
         return with_rank(quantile(flatten(input), q, 0), input.dim if keepdim else 1)
     if isinstance(q, Tensor) or (isinstance(q, int | float) and not 0 <= q <= 1):
@@ -137,14 +157,23 @@ def _running_extreme(choose: Callable[[Tensor, Tensor], Tensor], side: int) -> C
 
 @spelling("searchsorted")
 def searchsorted(
-    sorted_sequence: Tensor, input: Tensor, *, out_int32: bool = False, right: bool = False, side: str | None = None
+    sorted_sequence: Tensor, input: Operand, *, out_int32: bool = False, right: bool = False, side: str | None = None
 ) -> Tensor:
     """Counts the entries that come before each value, which on vectors is as quick as a search of a short row."""
-    dtype = result_type(sorted_sequence, input)
+    if side not in (None, "right", None if right else "left"):
+        value_error(f"side must be 'left' or 'right', and agree with `right`: got {side!r}")
+    dtype, rows = result_type(sorted_sequence, input), sizes_of(sorted_sequence)[:-1]
+    if rows and (not isinstance(input, Tensor) or sizes_of(input)[:-1] != rows):
+        value_error(f"the sequences have shape {sorted_sequence.shape}, so the values need the leading axes {rows}")
     values, entries = ops.unsqueeze(converted(input, dtype), -1), ops.unsqueeze(converted(sorted_sequence, dtype), -2)
     values, entries = aligned(values, entries)
     is_after = entries > values if right or side == "right" else entries >= values
     return total(ops.logical_not(is_after), -1, dtype=INT32 if out_int32 else INT64)
+
+
+@spelling("aminmax")
+def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Extremes:
+    return Extremes(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
 spell_each({"argmax": ops.argmax, "argmin": ops.argmin}, _locating)
@@ -152,9 +181,6 @@ spell_each(
     {
         "max": _extreme(ops.maximum, amax, ops.argmax),
         "min": _extreme(ops.minimum, amin, ops.argmin),
-        "aminmax": lambda input, *, dim=None, keepdim=False: Extremes(
-            amin(input, dim, keepdim), amax(input, dim, keepdim)
-        ),
         "cummax": _running_extreme(ops.maximum, 1),
         "cummin": _running_extreme(ops.minimum, -1),
         "msort": lambda input: sort(input, 0).values,

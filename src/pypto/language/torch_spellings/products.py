@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 from pypto.error import type_error, value_error
 from pypto.ir.dtype import INT8, INT32, DataType
 from pypto.language import ops
-from pypto.language.ops.operands import Scalar
+from pypto.language.ops.operands import Scalar, axis_of
 from pypto.language.ops.zero_dim import ndim
 from pypto.language.tensor import Tensor, require_tensor
 from pypto.language.torch_spellings.arithmetic import add
-from pypto.language.torch_spellings.promotion import converted, elementwise, working
+from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
+from pypto.language.torch_spellings.promotion import converted, elementwise, result_type, working
 from pypto.language.torch_spellings.rearranging import diagonal, roll
 from pypto.language.torch_spellings.reductions import total
+from pypto.language.torch_spellings.requirements import require_broadcast_to
 from pypto.language.torch_spellings.shapes import (
     flatten,
     listed,
@@ -33,14 +35,16 @@ _MOST_AXES = 4  # that `ops.matmul` takes
 
 def _unflattened(x: Tensor, like: Sequence[tuple[Tensor, int]]) -> Tensor:
     """With the extents and valid extents of these axes of other tensors."""
-    shape, valid = [each.shape[axis] for each, axis in like], [each.valid_shape[axis] for each, axis in like]
-    return ops.reshape(x, shape or [1], valid_shape=valid)
+    shape, valid = [sizes_of(each)[axis] for each, axis in like], [each.valid_shape[axis] for each, axis in like]
+    return reshape(x, shape) if has_empty_axis(shape) else ops.reshape(x, shape or [1], valid_shape=valid)
 
 
 def accumulated(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, not yet rounded."""
     if not require_tensor(b, "the second operand").dtype.is_float and b.dtype is not INT8:
         type_error(f"a matrix product has no result dtype for {b.dtype.label}. Convert the operands with `.float()`")
+    if has_empty_axis(sizes_of(a)[-1:]) != has_empty_axis(sizes_of(b)[-2:][:1]):
+        value_error(f"the shapes {sizes_of(a)} and {sizes_of(b)} cannot be multiplied")
     if b.dim == 1:
         return squeeze(accumulated(a, ops.unsqueeze(b, -1)), -1)
     if a.dim == 1:
@@ -67,20 +71,29 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     return converted(accumulated(input, other), input.dtype)
 
 
+def _require_one_batch(a: Tensor, b: Tensor) -> None:
+    if sizes_of(a)[:-2] != sizes_of(b)[:-2]:
+        value_error(f"the batches of {sizes_of(a)} and {sizes_of(b)} differ. Only `@` broadcasts them")
+
+
 @spelling("mm bmm")
 def mm(input: Tensor, mat2: Tensor, out_dtype: DataType | None = None) -> Tensor:
+    _require_one_batch(input, mat2)
     return converted(accumulated(input, mat2), out_dtype or input.dtype)
 
 
 @spelling("linear")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = accumulated(input, ops.transpose(weight, 0, -1))
+    require_broadcast_to(product, bias=bias)
     return converted(product if bias is None else add(product, bias), input.dtype)
 
 
 @spelling("addmm baddbmm addmv")
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    _require_one_batch(mat1, mat2)
     product = accumulated(mat1, mat2) * alpha
+    require_broadcast_to(product, input=input)
     is_ignored = isinstance(beta, int | float) and beta == 0  # with any NaN in it
     return converted(product if is_ignored else add(product, input, alpha=beta), input.dtype)
 
@@ -95,8 +108,8 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
 @spelling("cross")
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     axis = input.shape.index(3) if dim is None and 3 in input.shape else dim or 0
-    if input.shape[axis] != 3:
-        value_error(f"a cross product needs an axis of 3, but the shape is {input.shape}")
+    if input.dim != other.dim or not input.shape[axis_of(axis, input.dim)] == other.shape[axis] == 3:
+        value_error(f"a cross product needs operands of one rank with an axis of 3, got {input.shape}, {other.shape}")
     return elementwise(lambda a, b: roll(a * roll(b, -1, axis) - roll(a, -1, axis) * b, -1, axis), input, other)
 
 
@@ -120,6 +133,8 @@ class Factor(NamedTuple):
         for letter in self.letters:
             first, last = self.letters.index(letter), self.letters.rindex(letter)
             if first != last:
+                if len(extents := {sizes_of(self.tensor)[axis] for axis in (first, last)}) > 1:
+                    value_error(f"the axes that share the letter '{letter}' have the extents {sorted(extents)}")
                 rest = "".join(each for axis, each in enumerate(self.letters) if axis not in (first, last))
                 return Factor(diagonal(self.tensor, 0, first, last), rest + letter).keeping(wanted)
         summed = [axis for axis, letter in enumerate(self.letters) if letter not in wanted]
@@ -181,14 +196,32 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     return result.keeping(output).arranged(output)
 
 
+def paired_axes(dims: int | Sequence[Sequence[int]]) -> tuple[Sequence[int], Sequence[int]]:
+    """Returns the axes of each operand that `tensordot` sums over."""
+    pair = ([*range(-dims, 0)], [*range(dims)]) if isinstance(dims, int) else dims
+    is_paired = isinstance(pair, Sequence) and len(pair) == 2 and len(listed(pair[0])) == len(listed(pair[1]))
+    if not is_paired or (isinstance(dims, int) and dims < 0):
+        value_error(f"dims must be a count of axes, or two lists of as many axes, got {dims}")
+    return listed(pair[0]), listed(pair[1])
+
+
 @spelling("tensordot")
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
-    left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    left, right = ([axis_of(axis, ndim(x)) for axis in axes] for x, axes in zip((a, b), paired_axes(dims), strict=True))
+    if len({*left}) < len(left) or len({*right}) < len(right):
+        value_error(f"dims must name each axis at most once, got {dims}")
     first, second = string.ascii_lowercase[: ndim(a)], list(string.ascii_uppercase[: ndim(b)])
     for mine, theirs in zip(left, right, strict=True):
         second[theirs] = first[mine]
     kept = [letter for letter in (*first, *second) if (letter in first) != (letter in second)]
     return einsum(f"{first},{''.join(second)}->{''.join(kept)}", a, b)
+
+
+@spelling("addr")
+def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    dtype = result_type(input, vec1, vec2)
+    column, row = (ops.unsqueeze(converted(each, dtype), axis) for each, axis in ((vec1, 1), (vec2, 0)))
+    return addmm(converted(input, dtype), column, row, beta=beta, alpha=alpha)
 
 
 @spelling("inner")
@@ -200,9 +233,8 @@ def inner(input: Tensor, other: Tensor) -> Tensor:
 
 spell_each(
     {
-        "linalg_cross": lambda a, b, *, dim=-1: cross(a, b, dim),
+        "linalg_cross": lambda input, other, *, dim=-1: cross(input, other, dim),
         "mv": lambda input, vec: matmul(input, vec),
-        "addr": lambda input, vec1, vec2, **scales: addmm(input, reshape(vec1, -1, 1), reshape(vec2, 1, -1), **scales),
         "outer ger": lambda input, vec2: elementwise(ops.mul, ops.unsqueeze(input, -1), vec2),
     }
 )

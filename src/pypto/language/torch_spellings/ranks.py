@@ -1,4 +1,4 @@
-"""The ranks of the spellings' operands and results, as torch counts them.
+"""Which results of the spellings are zero-dimensional in torch.
 
 A kernel's tensor has at least one axis. A spelling computes on a zero-dimensional operand as on one of shape `[1]`,
 and the rules here then say whether a result of that shape is zero-dimensional.
@@ -9,78 +9,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from pypto.error import value_error
-from pypto.language.declaration import MAX_RANK, ZeroDim
+import torch
+
+from pypto.ir.dtype import DataType
+from pypto.language.declaration import ZeroDim
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
-from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.empties import sizes_of
-from pypto.language.torch_spellings.products import einsum_terms
+from pypto.language.torch_spellings.products import einsum_terms, paired_axes
 from pypto.language.torch_spellings.shapes import listed
-from pypto.language.torch_spellings.table import SPELLINGS, by_name
+from pypto.language.torch_spellings.table import SPELLINGS, by_name, tensors_in
 
 Arguments: TypeAlias = dict[str, Any]  # by the names of the spelling's parameters
 
 signature_of = functools.cache(inspect.signature)
-
-
-def _from(least: int) -> range:
-    return range(least, MAX_RANK + 1)
-
-
-# The ranks that torch takes, by parameter.
-_OPERAND_RANKS: dict[str, dict[str, Sequence[int]]] = by_name(
-    {
-        "cat concat concatenate": {"tensors": _from(1)},
-        "narrow select split split_with_sizes chunk tensor_split hsplit unbind unflatten": {"input": _from(1)},
-        "flipud diag diag_embed glu layer_norm rms_norm": {"input": _from(1)},
-        "vsplit group_norm batch_norm": {"input": _from(2)},
-        "diff": dict.fromkeys(["input", "prepend", "append"], _from(1)),
-        "trace": {"input": [2]},
-        "meshgrid": {"tensors": [0, 1]},
-        "masked_fill fill": {"value": [0]},
-        "prelu": {"weight": [0, 1]},
-        "bucketize": {"boundaries": [1]},
-        "searchsorted": {"sorted_sequence": _from(1)},
-        "embedding": {"weight": [2]},
-        "index_select index_add index_copy": {"index": [0, 1]},
-        "index_fill": {"index": [0, 1], "value": [0]},
-        "matmul": {"input": _from(1), "other": _from(1)},
-        "linear": {"input": _from(1), "weight": [1, 2]},
-        "dot vdot": {"input": [1], "tensor": [1]},
-        "outer ger": {"input": [1], "vec2": [1]},
-        "addr": {"vec1": [1], "vec2": [1]},
-        "mv": {"input": [2], "vec": [1]},
-        "mm": {"input": [2], "mat2": [2]},
-        "bmm": {"input": [3], "mat2": [3]},
-        "addmv": {"mat1": [2], "mat2": [1]},
-        "addmm": {"mat1": [2], "mat2": [2]},
-        "baddbmm": {"mat1": [3], "mat2": [3]},
-        "nll_loss cross_entropy": {"input": _from(1)},
-        **{f"conv{n}d": {"input": [n + 1, n + 2], "weight": [n + 2]} for n in (1, 2, 3)},
-        **{f"max_pool{n}d avg_pool{n}d": {"input": [n + 1, n + 2]} for n in (1, 2, 3)},
-    }
-)
-
-
-def tensors_in(values: Iterable[object]) -> list[Tensor]:
-    """Returns the tensors among `values`, and in the lists and tuples among them."""
-    nested = (tensors_in(each) if isinstance(each, list | tuple) else [each] for each in values)
-    return [each for items in nested for each in items if isinstance(each, Tensor)]
-
-
-def require_ranks(name: str, what: str, given: Arguments) -> None:
-    """Refuses an operand of a rank that torch refuses. PyPTO's `[1]` may count as either of its two."""
-    for parameter, allowed in _OPERAND_RANKS.get(name.removesuffix("_"), {}).items():
-        for each in tensors_in([given.get(parameter)]):
-            if ndim(each) not in allowed and not (zero_dim_of(each) is ZeroDim.IN_SPELLINGS and 1 in allowed):
-                counts = f"at least {allowed[0]}" if MAX_RANK in allowed else " or ".join(map(str, allowed))
-                value_error(
-                    f"as in torch, the number of axes of `{parameter}` must be {counts} for {what}, and it is "
-                    f"{ndim(each)}. Change it with `unsqueeze`, `squeeze` or `reshape`"
-                )
 
 
 def _pointwise(given: Arguments) -> bool:
@@ -105,7 +49,7 @@ def _has_no_sizes(given: Arguments) -> bool:
 
 
 def _view(given: Arguments) -> bool:
-    is_cast = given["dtype"] or any(hasattr(each, "itemsize") or hasattr(each, "bits") for each in given["extents"])
+    is_cast = given["dtype"] or any(isinstance(each, DataType | torch.dtype) for each in given["extents"])
     return _pointwise(given) if is_cast else _has_no_sizes(given)
 
 
@@ -133,7 +77,8 @@ _RESULT_RULES: dict[str, Callable[[Arguments], bool]] = by_name(
         "repeat tile": lambda given: _pointwise(given) and _has_no_sizes(given),
         "view": _view,
         "new_tensor": lambda given: not isinstance(given["data"], list | tuple),
-        "to type_as prelu searchsorted bucketize index_select index_add index_copy index_fill": _like("input"),
+        "searchsorted": lambda given: not any(map(ndim, tensors_in([given["input"]]))),
+        "to type_as prelu bucketize index_select index_add index_copy index_fill": _like("input"),
         "index_put scatter scatter_add scatter_reduce": _like("input"),
         "view_as reshape_as expand_as": _like("other"),
         "gather take": _like("index"),
@@ -141,17 +86,13 @@ _RESULT_RULES: dict[str, Callable[[Arguments], bool]] = by_name(
         "take_along_dim": lambda given: given["dim"] is not None and _pointwise(given),
         "matmul inner linear": lambda given: [*map(ndim, tensors_in(given.values()))][:2] in ([1, 1], [0, 0]),
         "einsum": lambda given: not einsum_terms(given["equation"], listed(*given["operands"]))[1],
-        "tensordot": lambda given: ndim(given["a"]) + ndim(given["b"]) == 2 * _contracted_axes(given["dims"]),
+        "tensordot": lambda given: ndim(given["a"]) + ndim(given["b"]) == 2 * len(paired_axes(given["dims"])[0]),
         "mse_loss l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits": (
             lambda given: _is_summarised(given) or _pointwise(given)
         ),
         "nll_loss cross_entropy": lambda given: _is_summarised(given) or ndim(given["input"]) == 1,
     }
 )
-
-
-def _contracted_axes(dims: int | Sequence[Sequence[int]]) -> int:
-    return dims if isinstance(dims, int) else len(dims[0])
 
 
 def mark_zero_dim(name: str, args: Sequence[Any], kwargs: Arguments, result: object, least: ZeroDim) -> None:

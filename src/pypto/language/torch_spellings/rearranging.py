@@ -9,11 +9,13 @@ from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
-from pypto.language import ops, tiles
+from pypto.language import checks, ops, tiles
 from pypto.language.ops.movement import static_extents
 from pypto.language.ops.operands import Scalar, axis_of, masked, replaced
+from pypto.language.ops.zero_dim import ndim
 from pypto.language.scalar import SymInt, to_expr, to_int
 from pypto.language.tensor import Tensor, rounded
+from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.pieces import cat, extent_of, narrow, split
 from pypto.language.torch_spellings.promotion import aligned
 from pypto.language.torch_spellings.shapes import Dims, axes_of, flatten, listed, movedim, reshape, view_as, with_rank
@@ -38,7 +40,7 @@ def flip(input: Tensor, *axes: Any, dims: Sequence[int] = ()) -> Tensor:
 
 def _rolled(input: Tensor, shift: Expr, dim: int) -> Tensor:
     extent = rounded(input).valid[axis_of(dim, input.dim)]
-    if shift.is_const and extent == ex.as_expr(size := extent_of(input, dim)) and (moved := shift.const % size):
+    if shift.is_const and extent == ex.as_expr(size := extent_of(input, dim)) and (moved := shift.const % max(size, 1)):
         return cat(split(input, [size - moved, moved], dim)[::-1], dim)  # which loads whole vectors
     return along(input, dim, lambda at, n: (at + n - shift % n) % n)  # `%` truncates, so `n` keeps the sum positive
 
@@ -47,6 +49,8 @@ def _rolled(input: Tensor, shift: Expr, dim: int) -> Tensor:
 def roll(input: Tensor, shifts: SymInt | Sequence[SymInt], dims: Dims = None) -> Tensor:
     if dims is None or not listed(dims):
         return view_as(roll(flatten(input), shifts, 0), input)
+    if not ndim(input):
+        value_error("a zero-dimensional tensor has no axis to roll. Leave out `dims`")
     if len(listed(shifts)) != len(listed(dims)):
         value_error(f"there must be one shift for each of dims, got {shifts} and {dims}")
     for shift, dim in zip(listed(shifts), listed(dims), strict=True):
@@ -56,6 +60,8 @@ def roll(input: Tensor, shifts: SymInt | Sequence[SymInt], dims: Dims = None) ->
 
 @spelling("rot90")
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    if len(dims) != 2 or len(axes_of(input, dims)) > ndim(input):
+        value_error(f"dims must name the two axes of a plane, got {dims}")
     for _ in range(k % 4):
         input = ops.transpose(flip(input, dims[1]), *dims)
     return input
@@ -72,7 +78,7 @@ def tile(input: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
 
 @spelling("repeat")
 def repeat(input: Tensor, *counts: Any, repeats: Sequence[int] = ()) -> Tensor:
-    if len(given := listed(*counts or repeats)) < input.dim:
+    if len(given := listed(*counts or repeats)) < ndim(input):
         value_error(f"repeat needs a count for each of the {input.dim} axes, got {given}")
     return tile(input, given)
 
@@ -95,24 +101,37 @@ _BORDERS: dict[str, Callable[[Expr, Expr], Expr]] = {
 def _bordered(input: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
     if mode != "replicate" and max(before, after) > input.shape[axis] - (mode == "reflect"):
         value_error(f"a {mode} border of {max(before, after)} is too wide for an axis of {input.shape[axis]}")
+    # A tile with no valid elements has no border to make.
+    width, end = max(before, after) + (mode == "reflect"), input.storage.valid()[axis]
+    if mode != "replicate":
+        message = f"a {mode} border of {max(before, after)} is too wide for an axis with ", end, " valid elements"
+        checks.require(ex.at_most(ex.as_expr(width), end) + ex.is_zero(end), RuntimeError, *message)
     return along(input, axis, lambda at, n: _BORDERS[mode](at - before, n), extra=before + after)
 
 
 @spelling("pad")
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar | None = None) -> Tensor:
-    if len(pad) % 2 or len(pad) > 2 * input.dim or (mode != "constant" and mode not in _BORDERS):
+    if len(pad) % 2 or len(pad) > 2 * ndim(input) or (mode != "constant" and mode not in _BORDERS):
         value_error(
-            f"expected at most {input.dim} pairs, and 'constant' or one of {list(_BORDERS)}: got {pad}, {mode!r}"
+            f"expected at most {ndim(input)} pairs, and 'constant' or one of {list(_BORDERS)}: got {pad}, {mode!r}"
         )
-    widths = [max(width, 0) for width in pad]
+    widths, sizes = [max(width, 0) for width in pad], sizes_of(input)
+    if mode != "constant" and (not 1 <= len(pad) // 2 <= 3 or input.dim - len(pad) // 2 not in (1, 2)):
+        value_error(f"a {mode} border is for 1 to 3 axes that follow 1 or 2 others: got {pad} for the shape {sizes}")
+    if has_empty_axis(sizes[input.dim - len(pad) // 2 - (mode != "constant") :]) and (
+        mode != "constant" or min(pad, default=0) < 0
+    ):
+        value_error(f"the shape {sizes} has no elements to crop, or to make a {mode} border from")
     if mode == "constant":
         value = int(value) if isinstance(value, float) and input.dtype.is_int else value
         input = ops.pad(input, widths, value=0 if value is None else value)
     for pair, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
-        if mode != "constant":
+        if mode in ("reflect", "replicate"):
             input = _bordered(input, -pair, max(before, 0), max(after, 0), mode)
         if min(before, after) < 0:
             input = _cropped(input, input.dim - pair, -min(before, 0), -min(after, 0))
+        if mode == "circular":  # which wraps round what the crop leaves
+            input = _bordered(input, -pair, max(before, 0), max(after, 0), mode)
     return input
 
 
@@ -125,8 +144,10 @@ def _cropped(input: Tensor, axis: int, before: int, after: int) -> Tensor:
 @spelling("unfold")
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     x, axis = rounded(input), axis_of(dimension, input.dim)
-    if not (1 <= size <= x.shape[axis] and step > 0):
-        value_error(f"windows of {size} at steps of {step} do not fit an axis of {x.shape[axis]}")
+    if not (1 <= size <= extent_of(input, axis) and step > 0):
+        value_error(f"windows of {size} at steps of {step} do not fit an axis of {extent_of(input, axis)}")
+    if not ndim(input):
+        return flatten(input)
     shape = (*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
     valid = (*replaced(x.valid, axis, ex.maximum(x.valid[axis] - size + step, 0) // step), ex.as_expr(size))
     *at, within = ir.axes(shape)
@@ -154,8 +175,6 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
 
 @spelling("diag")
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
-    if input.dim > 2:
-        value_error(f"diag takes 1 or 2 axes, but the shape is {input.shape}. Use diagonal")
     return _DIAGONALS[input.dim](input, diagonal)
 
 
@@ -164,6 +183,8 @@ _DIAGONALS = {1: diag_embed, 2: diagonal}
 
 @spelling("meshgrid")
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    if indexing not in (None, "ij", "xy"):
+        value_error(f"indexing must be 'ij' or 'xy', got {indexing!r}")
     rows = listed(*tensors)
     places = [1, 0, *range(2, len(rows))] if indexing == "xy" and len(rows) > 1 else range(len(rows))
     shapes = ([-1 if axis == place else 1 for axis in range(len(rows))] for place in places)

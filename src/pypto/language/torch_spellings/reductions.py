@@ -9,12 +9,16 @@ from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT64, UINT8, DataType
 from pypto.language import grad_modes, ops, tiles
 from pypto.language.ops.operands import FLOAT, Scalar, axis_of
+from pypto.language.ops.zero_dim import ndim
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.torch_spellings.arithmetic import isclose, log_add_exp, sub
+from pypto.language.torch_spellings.empties import refuse_empty
 from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, real, working
 from pypto.language.torch_spellings.rearranging import diagonal
+from pypto.language.torch_spellings.requirements import torch_shape
 from pypto.language.torch_spellings.selection import masked_fill
 from pypto.language.torch_spellings.shapes import Dims, axes_of, flatten, listed, movedim
+from pypto.language.torch_spellings.surrogates import constant_where
 from pypto.language.torch_spellings.table import spell_each, spelling
 
 Reduction = Callable[[Tensor, int, bool], Tensor]
@@ -105,6 +109,11 @@ def var(
     return total(deviation * deviation, dim, keepdim) / ops.maximum(_count(input, dim, input.dtype) - lost, 0)
 
 
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """Returns `x ** exponent`, with the gradient that torch's norms have at zero, which is zero."""
+    return constant_where(lambda: x == 0, ops.pow(x, exponent))
+
+
 def _root(square: Tensor) -> Tensor:
     """With torch's gradient at zero, which is zero."""
     return ops.where(square == 0, 0.0, ops.sqrt(square))
@@ -136,9 +145,11 @@ def _norm(input: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
         return _root(total(input * input, dim, keepdim))
     if order == 0:
         return total(input != 0, dim, keepdim)
+    if order < 0 or math.isinf(order):
+        refuse_empty(f"a norm of order {order}", input)
     if math.isinf(order):
         return (amax if order > 0 else amin)(ops.abs(input), dim, keepdim)
-    return ops.pow(total(ops.pow(ops.abs(input), order), dim, keepdim), 1 / order)
+    return _power(total(_power(ops.abs(input), order), dim, keepdim), 1 / order)
 
 
 @spelling("norm")
@@ -147,6 +158,7 @@ def norm(
 ) -> Tensor:
     if isinstance(p, str) and p != "fro":
         value_error(f"p must be a number or 'fro', got {p!r}")
+    FLOAT.check(dtype_named(dtype or input.dtype), "the input of a norm")
     return _norm(converted(input, dtype), 2 if p is None or isinstance(p, str) else p, dim, keepdim)
 
 
@@ -161,7 +173,10 @@ def vector_norm(
 def linalg_norm(
     A: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: AnyDtype | None = None
 ) -> Tensor:
-    if ord not in (None, "fro") and len(axes_of(A, dim)) > 1:
+    count = ndim(A) if dim is None else len(listed(dim))
+    if count not in ([2] if ord == "fro" else [1, 2]) and (ord is not None or dim is not None):
+        value_error(f"linalg.norm is of a vector or a matrix, and 'fro' of a matrix: got {count} axes. Use `x.norm`")
+    if ord not in (None, "fro") and count > 1:
         value_error(f"the only norm of a matrix is 'fro', got {ord!r}. For that of its elements use `x.norm({ord})`")
     return norm(A, ord, dim, keepdim, dtype)
 
@@ -182,7 +197,11 @@ def log_softmax(input: Tensor, dim: int) -> Tensor:
 
 
 def _normalising(normalise: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
-    return lambda input, dim, dtype=None, *, _stacklevel=None: normalise(converted(input, dtype), dim)
+    def call(input: Tensor, dim: int, dtype: AnyDtype | None = None, *, _stacklevel: object = None) -> Tensor:
+        FLOAT.check(dtype_named(dtype or input.dtype), "the input of a softmax")
+        return normalise(converted(input, dtype), dim)
+
+    return call
 
 
 def _scanning(scan: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
@@ -233,6 +252,6 @@ spell_each(
         "allclose": lambda input, other, rtol=1e-5, atol=1e-8, equal_nan=False: every(
             isclose(input, other, rtol, atol, equal_nan)
         ).item(),
-        "equal": lambda input, other: input.shape == other.shape and every(input == other).item(),
+        "equal": lambda input, other: torch_shape(input) == torch_shape(other) and every(input == other).item(),
     }
 )

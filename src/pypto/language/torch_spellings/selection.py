@@ -7,7 +7,8 @@ from pypto.language import ops, tiles
 from pypto.language.ops.operands import Operand, require_broadcasts_to
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, result_type
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.surrogates import constant_where
+from pypto.language.torch_spellings.table import SPELLINGS, spell_each, spelling
 
 
 @spelling("where")
@@ -27,6 +28,9 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     if not limits:
         value_error("at least one of min and max must be given")
     dtype = result_type(input, *(bound for _, bound in limits))
+    if isinstance(low := min, Tensor) and low.dtype.is_float and max is not None:
+        # In torch neither of two equal bounds gets the gradient of an element below them.
+        limits[0] = ops.maximum, constant_where(lambda: SPELLINGS["eq"](low, max), low)
     for limit, bound in limits:
         with tiles.ties_to("first"):
             input = elementwise(limit, input, bound, dtype=dtype)

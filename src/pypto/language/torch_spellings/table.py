@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
+
+from pypto.language.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -33,6 +35,12 @@ def spelling(names: str) -> Callable[[F], F]:
 def by_name(entries: dict[str, T]) -> dict[str, T]:
     """Returns a table with a key for each word in the keys of `entries`."""
     return {name: entry for names, entry in entries.items() for name in names.split()}
+
+
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
+    """Returns the tensors among `values`, and in the lists and tuples among them."""
+    nested = (tensors_in(each) if isinstance(each, list | tuple) else [each] for each in values)
+    return [each for items in nested for each in items if isinstance(each, Tensor)]
 
 
 def spell_each(functions: dict[str, Callable[..., Any]], adapt: Callable[[Any], Any] = lambda each: each) -> None:

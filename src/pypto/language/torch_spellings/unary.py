@@ -31,7 +31,7 @@ def round_to(input: Tensor, *, decimals: int = 0) -> Tensor:
 @spelling("logit")
 @real
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
-    x = input if eps is None else ops.clip(input, eps, 1 - eps)
+    x = input if eps is None else ops.where(input < eps, eps, ops.where(input > 1 - eps, 1 - eps, input))
     return ops.log(x / (-x + 1))  # `1 - x` is -0.0 at 1
 
 

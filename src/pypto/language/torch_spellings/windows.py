@@ -8,11 +8,14 @@ from typing import TypeAlias
 
 from pypto.error import value_error
 from pypto.language import ops, tiles
+from pypto.language.ops.operands import NUMBER
 from pypto.language.tensor import Tensor
+from pypto.language.torch_spellings.arithmetic import div
 from pypto.language.torch_spellings.creation import full_like
-from pypto.language.torch_spellings.promotion import real
+from pypto.language.torch_spellings.empties import has_empty_axis, refuse_empty, sizes_of
+from pypto.language.torch_spellings.promotion import converted, working
 from pypto.language.torch_spellings.rearranging import pad, unfold
-from pypto.language.torch_spellings.reductions import amax, mean, total
+from pypto.language.torch_spellings.reductions import amax, total
 from pypto.language.torch_spellings.shapes import listed, squeeze
 from pypto.language.torch_spellings.table import spell_each, spelling
 
@@ -20,7 +23,9 @@ Sizes: TypeAlias = int | Sequence[int]
 
 
 def _for_each_axis(sizes: Sizes, count: int) -> list[int]:
-    return listed(sizes) * count if len(listed(sizes)) == 1 else listed(sizes)
+    if len(given := listed(sizes)) not in (1, count):
+        value_error(f"expected one size, or one for each of the {count} axes, got {sizes}")
+    return given * (count // len(given))
 
 
 @spelling("conv1d conv2d conv3d")
@@ -37,7 +42,11 @@ def conv(
         return squeeze(conv(ops.unsqueeze(input, 0), weight, bias, stride, padding, dilation, groups), 0)
     count = weight.dim - 2
     strides, dilations = _for_each_axis(stride, count), _for_each_axis(dilation, count)
+    if has_empty_axis([*sizes_of(input)[2:], *sizes_of(weight)]):
+        refuse_empty("a convolution", input, weight)
     if padding == "same":
+        if set(strides) != {1}:
+            value_error(f"padding='same' needs a stride of 1, got {stride}. Give the padding as numbers")
         totals = [step * (size - 1) for step, size in zip(dilations, weight.shape[2:], strict=True)]
     elif isinstance(padding, str):
         totals = [0] * count if padding == "valid" else value_error(f"padding is 'same' or 'valid', not {padding!r}")
@@ -52,9 +61,15 @@ def conv(
 
 def _windows(input: Tensor, count: int, size: Sizes, stride: Sizes | None, padding: Sizes, filler: float) -> Tensor:
     """With `count` more axes, for the elements of each window."""
-    widths = [width for each in reversed(_for_each_axis(padding, count)) for width in (each, each)]
-    windows = pad(input, widths, value=filler)
-    for extent, step in zip(_for_each_axis(size, count), _for_each_axis(stride or size, count), strict=True):
+    extents, borders = _for_each_axis(size, count), _for_each_axis(padding, count)
+    if not all(0 <= border <= extent // 2 for border, extent in zip(borders, extents, strict=True)):
+        value_error(f"the padding of a pool must be from 0 to half its window, got {padding} for {size}")
+    if has_empty_axis(sizes_of(input)[-count - 1 :]):
+        refuse_empty("a pool", input)
+    windows = pad(input, [width for each in reversed(borders) for width in (each, each)], value=filler)
+    for extent, step in zip(
+        extents, _for_each_axis(size if stride is None or not listed(stride) else stride, count), strict=True
+    ):
         windows = unfold(windows, -count, extent, step)
     return windows
 
@@ -65,10 +80,11 @@ def _max_pool(count: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         if set(listed(rest.pop("dilation", 1))) != {1} or any(rest.values()):
             value_error("max pooling takes no dilation, ceil_mode or return_indices. Use `unfold` and `max`")
+        lowest = -math.inf if NUMBER.of(input).is_float else input.dtype.int_range[0]
         with tiles.ties_to("first"):
-            return amax(_windows(input, count, kernel_size, stride, padding, -math.inf), list(range(-count, 0)))
+            return amax(_windows(input, count, kernel_size, stride, padding, lowest), list(range(-count, 0)))
 
-    return real(call)
+    return call
 
 
 def _average_pool(count: int) -> Callable[..., Tensor]:
@@ -80,11 +96,14 @@ def _average_pool(count: int) -> Callable[..., Tensor]:
         *,
         count_include_pad: bool = True,
     ) -> Tensor:
-        axes = list(range(-count, 0))
-        values, ones = (_windows(x, count, kernel_size, stride, padding, 0) for x in (input, full_like(input, 1)))
-        return mean(values, axes) if count_include_pad else total(values, axes) / total(ones, axes)
+        x, axes = converted(input, working(NUMBER.of(input))), list(range(-count, 0))
+        values, ones = (_windows(each, count, kernel_size, stride, padding, 0) for each in (x, full_like(x, 1)))
+        counts = math.prod(values.shape[-count:]) if count_include_pad else total(ones, axes)
+        return converted(
+            div(total(values, axes), counts, rounding_mode=None if x.dtype.is_float else "trunc"), input.dtype
+        )
 
-    return real(call)
+    return call
 
 
 spell_each({f"max_pool{count}d": _max_pool(count) for count in (1, 2, 3)})
