@@ -8,7 +8,7 @@ TORCH_FACING := tests/torch_integration tests/npu tests/releases tests/runtime/t
 	tests/triton/test_backend.py::test_random_programs_agree_with_the_interpreter \
 	tests/triton/test_backend.py::test_compiled_code
 
-.PHONY: demo test test-oldest test-gpu lint bench bench-distributed bench-gpu fuzz
+.PHONY: demo test test-oldest test-gpu lint bench bench-distributed bench-gpu fuzz opinfo
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/softmax.py
@@ -40,6 +40,10 @@ bench-gpu: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz.programs $(ARGS)
+
+opinfo: $(INSTALLED)
+	$(BIN)/python tools/opinfo.py --samples 20 $(ARGS)
+	$(BIN)/python tools/opinfo.py --samples 20 --gradients $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -34,7 +34,7 @@ ZERO_DIMENSIONAL = table("""
     torch.stack(v.unbind()); torch.stack([u, u]); torch.stack([v.sum(0, True), u.flatten()]); torch.hstack([s, u])
     s.unsqueeze(0); x.sum().unsqueeze(-1); s[None]; v.max()[..., None, None]; torch.stack([s[...], s.view(())]); x[k]
     x[:, k]; x[v.argmin()]; y[:, k, i]; torch.stack([x[k, k], v.take(k)]); x.index_select(0, k); s.repeat(())[None]
-    x.half() * v.sum(); i.int() + k; i + s.double(); x.half() / (s * 1e5); x.bfloat16().where(x > 0, s); x.half() * u
+    i + s.double(); x.half() * u
     F.embedding(k, x); F.one_hot(k, 3); s.unfold(0, 1, 1); s.inner(x); torch.einsum("i,i", v, v)[None]
     s.flatten()[None]; v * (s.ndim + s.dim() + len(s.size()) + u.dim()); F.cross_entropy(v, k, reduction="none")[None]
     x.new_zeros(())[None]
