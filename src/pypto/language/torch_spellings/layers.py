@@ -26,7 +26,7 @@ from pypto.language.torch_spellings.rearranging import repeat_interleave
 from pypto.language.torch_spellings.reductions import log_softmax, mean, norm, total
 from pypto.language.torch_spellings.requirements import require_broadcast_to, require_range, require_shape, torch_shape
 from pypto.language.torch_spellings.selection import masked_fill, where
-from pypto.language.torch_spellings.shapes import Dims, listed, movedim, reshape, squeeze
+from pypto.language.torch_spellings.shapes import Dims, listed, movedim, reshape, squeeze, with_rank
 from pypto.language.torch_spellings.surrogates import constant, nudge
 from pypto.language.torch_spellings.table import spelling
 from pypto.runtime.dtypes import to_torch
@@ -267,17 +267,23 @@ def _classes_last(input: Tensor, dtype: DataType, weight: Tensor | None) -> Tens
 
 
 def _likelihood_loss(
-    log_odds: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float = 0
+    scores: Tensor,
+    log_odds_of: Callable[[Tensor], Tensor],
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float = 0,
 ) -> Tensor:
-    """The classes are on the last axis."""
-    if log_odds.dim > 1 or target.shape != [1]:
-        require_shape(sizes_of(log_odds)[:-1], target=target)
-    weighted = _affine(log_odds, weight)
-    rows = weighted if weighted.dim > 1 else ops.unsqueeze(weighted, 0)
+    """The classes are on the last axis. The target is checked first, so that all that follows can fuse."""
     INT.of(target, "the classes")
-    _, labels = aligned(ops.amax(rows, -1), converted(target, INT64))
+    if scores.dim > 1 or target.shape != [1]:
+        require_shape(sizes_of(scores)[:-1], target=target)
+    scores = with_rank(scores, 2)
+    _, labels = aligned(ops.amax(scores, -1), converted(target, INT64))
     is_ignored = labels == ignore_index
-    classes = in_range(masked_fill(labels, is_ignored, 0), rows, -1, "a target that is not `ignore_index`")
+    classes = in_range(masked_fill(labels, is_ignored, 0), scores, -1, "a target that is not `ignore_index`")
+    rows = _affine(log_odds_of(scores), weight)
     losses = -squeeze(ops.gather(rows, -1, ops.unsqueeze(classes, -1)), -1)
     if smoothing:
         losses = losses * (1 - smoothing) - mean(rows, -1) * smoothing
@@ -294,7 +300,7 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
-    return _likelihood_loss(_classes_last(input, dtype, weight), target, weight, ignore_index, reduction)
+    return _likelihood_loss(_classes_last(input, dtype, weight), lambda x: x, target, weight, ignore_index, reduction)
 
 
 @_loss("cross_entropy", result_type)
@@ -308,10 +314,12 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     require_range("label_smoothing", label_smoothing, high=1)
-    log_odds, smoothing = log_softmax(_classes_last(input, dtype, weight), -1), max(label_smoothing, 0)
+    scores, smoothing = _classes_last(input, dtype, weight), max(label_smoothing, 0)
     if not target.dtype.is_float:
-        return _likelihood_loss(log_odds, target, weight, ignore_index, reduction, smoothing)
+        return _likelihood_loss(
+            scores, lambda x: log_softmax(x, -1), target, weight, ignore_index, reduction, smoothing
+        )
     require_shape(sizes_of(input), target=target)
     require_range("ignore_index beside probabilities", ignore_index, high=-1)
-    weighted, odds = aligned(_affine(log_odds, weight), _classes_last(target, dtype, None))
+    weighted, odds = aligned(_affine(log_softmax(scores, -1), weight), _classes_last(target, dtype, None))
     return _summary(-total(weighted * odds, -1) * (1 - smoothing) - mean(weighted, -1) * smoothing, reduction)
