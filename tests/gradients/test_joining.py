@@ -2,13 +2,16 @@
 
 import copy
 import inspect
+import io
 import pickle
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import pypto
 from pypto.error import FeError, GradientError
+from pypto.frontend import sites
 
 
 @pypto.differentiable
@@ -141,10 +144,130 @@ def test_compiled_with_dynamic_shapes_and_a_result():
         torch.testing.assert_close(torch.autograd.grad(compiled(x), x), expected)
 
 
-def test_torch_func():
-    a, b = (x.detach() for x in leaves())
-    found, expected = (torch.func.grad(lambda a, f=f: f(a, b).sum())(a) for f in (call, reference))
-    torch.testing.assert_close(found, expected)
+@pypto.differentiable
+@pypto.jit
+def returned(a: pypto.Tensor, b: pypto.Tensor) -> pypto.Tensor:
+    return (a * b).sin()
+
+
+def mixed(a, b):
+    """A result, an update in place, and a write to a view."""
+    x, out = returned(a, b), torch.cat([a, b])
+    product(x, b, x)
+    product(x, a, out[len(a) :])
+    return out
+
+
+def unmixed(a, b):
+    return torch.cat([a, reference(reference(reference(a, b), b), a)])
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, a, b):
+        return self.function(a, b)
+
+
+def examples():
+    return tuple(x.detach() for x in leaves())
+
+
+def exported(model):
+    return torch.export.export(Model(model), examples())
+
+
+def reloaded(package, program):
+    """As another process finds it."""
+    package.save(program, file := io.BytesIO())
+    for name in sites._names.values():
+        sites._sites.pop(name.number, None)
+    sites._names.clear()
+    return package.load(io.BytesIO(file.getvalue()))
+
+
+def mapped(model):
+    return lambda a, b: torch.vmap(model, (0, None))(torch.stack([a, -2 * a]), b)
+
+
+TRACERS = {
+    "make_fx": lambda model: make_fx(model)(*leaves()),
+    "jit.trace": lambda model: torch.jit.trace(model, leaves()),
+    "jit.trace, loaded": lambda model: reloaded(torch.jit, torch.jit.trace(model, examples())),
+    "export": lambda model: exported(model).module(),
+    "export, loaded": lambda model: reloaded(torch.export, exported(model)).module(),
+    "export, decomposed": lambda model: exported(model).run_decompositions().module(),
+    "functionalize": torch.func.functionalize,
+}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_graph_keeps_the_gradient(tracer):
+    assert_same_gradients(TRACERS[tracer](mixed), unmixed)
+    assert_same_gradients(mixed, unmixed)
+
+
+def test_vmap_keeps_the_gradient():
+    assert_same_gradients(mapped(mixed), mapped(unmixed))
+    assert_same_gradients(mapped(mapped(mixed)), mapped(mapped(unmixed)))
+    assert_same_gradients(mixed, unmixed)
+
+
+def gradient_of(model):
+    return torch.func.grad(lambda a, b: model(a, b).square().sum(), (0, 1))
+
+
+TRANSFORMS = {
+    "grad": gradient_of,
+    "vmap of grad": lambda model: mapped(gradient_of(model)),
+    "grad of vmap": lambda model: gradient_of(mapped(model)),
+    "jacrev": lambda model: torch.func.jacrev(model, (0, 1)),
+    "batched gradients": lambda model: lambda *x: torch.autograd.functional.jacobian(model, x, vectorize=True),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_torch_func(transform):
+    torch.testing.assert_close(*(TRANSFORMS[transform](model)(*examples()) for model in (mixed, unmixed)))
+
+
+def test_batched_gradients_with_a_run_time_number():
+    for scale in (1.5, 2.5, 3.5):
+        models = (lambda a, b, f=f, s=scale: f(a, b, s) for f in (call, reference))
+        torch.testing.assert_close(*(TRANSFORMS["batched gradients"](model)(*examples()) for model in models))
+
+
+def test_a_sparse_gradient():
+    def rows(model, is_sparse):
+        return lambda a, b: torch.nn.functional.embedding(torch.tensor([1, 1, 3]), model(a, b), sparse=is_sparse)
+
+    assert_same_gradients(rows(returned, True), rows(reference, False))
+
+
+CHANGES = {
+    "freed or shrunk": lambda x: x.untyped_storage().resize_(0),
+    r"is now torch.float32 \[0\]": lambda x: setattr(x, "data", torch.empty(0)),
+    r"is now torch.float16 \[4, 6\]": lambda x: setattr(x, "data", x.data.half()),
+}
+
+
+@pytest.mark.parametrize("fault", CHANGES)
+def test_a_saved_tensor_is_checked_like_an_argument(fault):
+    a, b = leaves()
+    loss = call(a, b).sum()
+    CHANGES[fault](b)
+    with pytest.raises(GradientError, match=f"the saved `b` .*{fault}"):
+        loss.backward()
+
+
+def test_a_saved_tensor_may_get_other_strides():
+    a, b = leaves()
+    loss = call(a, b).sum()
+    b.data = b.data.T.contiguous().T
+    torch.testing.assert_close(torch.autograd.grad(loss, a)[0], b * (a * b).cos())
 
 
 def test_it_copies_and_pickles():

@@ -1,6 +1,7 @@
-import linecache
-import warnings
+import gc
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -8,8 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import pypto
 from pypto import Tensor
-from pypto.error import FeError, GradientError, PyptoWarning
-from tests.torch_integration.kernels import added, scale, triple
+from pypto.error import FeError, GradientError
+from tests.torch_integration.kernels import added, scale, triple, tripled
 from tests.torch_integration.test_tensors import by_builder
 
 
@@ -74,21 +75,6 @@ def test_both_kernels_of_a_function_compile(fresh_compiler):
     torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(expected, x))
 
 
-@pytest.fixture
-def quiet():
-    with warnings.catch_warnings(action="error", category=PyptoWarning):
-        yield
-
-
-def make_copy():
-    @pypto.frontend.jit
-    def copy(x: Tensor, out: Tensor):
-        out[:] = x
-
-    copy(torch.ones(4), torch.ones(4))
-    return copy
-
-
 def leaf():
     return torch.ones(4, requires_grad=True)
 
@@ -128,7 +114,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_no_gradient_passes_an_overwritten_tensor(quiet, fresh_compiler, writer):
+def test_no_gradient_passes_an_overwritten_tensor(fresh_compiler, writer):
     write = WRITERS[writer]()
     overwritten(torch.ones(4))
     for _ in range(2):
@@ -137,7 +123,7 @@ def test_no_gradient_passes_an_overwritten_tensor(quiet, fresh_compiler, writer)
             loss.backward()
 
 
-def test_what_was_computed_before_the_write_keeps_its_gradient(quiet):
+def test_what_was_computed_before_the_write_keeps_its_gradient():
     x = leaf()
     loss = ((h := x * 2) + 1).sum()
     overwritten(h)
@@ -145,7 +131,7 @@ def test_what_was_computed_before_the_write_keeps_its_gradient(quiet):
     assert x.grad.tolist() == [2] * 4
 
 
-def test_a_leaf_may_be_written_and_no_grad_is_obeyed(quiet):
+def test_a_leaf_may_be_written_and_no_grad_is_obeyed():
     x = overwritten(leaf())
     h = x * x
     with torch.no_grad():
@@ -154,7 +140,7 @@ def test_a_leaf_may_be_written_and_no_grad_is_obeyed(quiet):
     assert (h.tolist(), x.grad.tolist()) == ([27] * 4, [6] * 4)
 
 
-def test_a_function_may_work_in_place(quiet):
+def test_a_function_may_work_in_place():
     class Triple(torch.autograd.Function):
         @staticmethod
         def forward(ctx, h):
@@ -170,15 +156,111 @@ def test_a_function_may_work_in_place(quiet):
     assert x.grad.tolist() == [3] * 4
 
 
-def test_a_lost_gradient_warns_once_for_each_kernel_at_the_call(monkeypatch):
-    for copy in (make_copy(), make_copy()):
-        with pytest.warns(PyptoWarning, match=r"`copy` reads `x`.*detach.*pypto\.differentiable") as told:
-            for size in (4, 4, 2):
-                copy(torch.ones(size, requires_grad=True), torch.ones(size))
-        (warning,) = told
-        assert linecache.getline(warning.filename, warning.lineno).strip().startswith("copy(torch.ones(size,")
-    monkeypatch.setattr(copy, "_check_and_launch", None)
-    copy(torch.ones(2, requires_grad=True), torch.ones(2))  # and is warm from then on
+def by_a_builder(x):
+    by_builder(x, out := torch.empty_like(x))
+    return out
+
+
+def into_a_slice(x):
+    triple(x, (out := torch.zeros(8))[4:])
+    return out[4:]
+
+
+def compiled(model):
+    return torch.compile(model, fullgraph=True, backend="aot_eager")
+
+
+READERS = {
+    "written": lambda: tripled,
+    "returned": lambda: lambda x: added(torch.ones(4), x),
+    "into a slice": lambda: into_a_slice,
+    "builder": lambda: by_a_builder,
+    "vmap": lambda: lambda x: torch.vmap(tripled)(x[None]),
+    "functionalize": lambda: torch.func.functionalize(tripled),
+    "graph": lambda: make_fx(tripled)(torch.ones(4)),
+    "compiled": lambda: compiled(tripled),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_no_gradient_passes_what_a_plain_kernel_computed(fresh_compiler, reader):
+    read = READERS[reader]()
+    expected = read(torch.ones(4))
+    for _ in range(2):
+        out = read(x := leaf())
+        assert torch.equal(out, expected)
+        with pytest.raises(GradientError, match=r"(?s)computed from.*detach.*pypto\.differentiable.*\.py"):
+            torch.autograd.grad((out + x).sum(), x)
+
+
+def test_a_call_that_autograd_follows_stays_warm_and_adds_one_node_for_the_same_weights(monkeypatch):
+    weight, out = leaf(), torch.empty(4)
+    triple(weight, out)
+    node = out.grad_fn
+    monkeypatch.setattr(triple, "_check_and_launch", None)
+    triple(weight, out)
+    assert out.grad_fn is node
+    triple(other := leaf(), out)
+    with pytest.raises(GradientError):
+        torch.autograd.grad((out + other).sum(), other)
+
+
+def test_only_the_outputs_that_torch_would_track_are_refused():
+    @pypto.jit
+    def several(x: Tensor, y: Tensor) -> (Tensor, Tensor, Tensor, Tensor, Tensor):
+        return x * y, y * 2.0, (x > 0).float(), x.detach() * 2.0, x.long()
+
+    results = several(leaf(), torch.ones(4))
+    assert [each.requires_grad for each in results] == [True, False, False, False, False]
+
+
+def test_a_zero_gradient_passes(fresh_compiler):
+    """`torch.compile` gives one to each output that the loss does not use."""
+    loss, _ = compiled(lambda x: ((x * x).sum(), tripled(x)))(x := leaf())
+    loss.backward()
+    tripled(x).copy_(x).sum().backward()
+    assert x.grad.tolist() == [3] * 4
+    with pytest.raises(GradientError):  # which differentiates a backward pass at zero
+        torch.autograd.functional.jvp(tripled, x, x)
+
+
+def test_numpy_takes_what_only_a_plain_kernel_made_require_a_gradient(npu):
+    out = tripled(weight := torch.nn.Parameter(torch.ones(4).npu()))
+    assert out.cpu().numpy().tolist() == np.asarray(out.double().cpu()).tolist() == [3] * 4
+    with pytest.raises(RuntimeError, match="requires grad"):
+        (out + weight).cpu().numpy()
+
+
+def test_the_chunks_of_a_buffer_are_filled_one_by_one():
+    first, second, third = torch.zeros(12).chunk(3)
+    triple(leaf(), first)
+    triple(second, third)
+    assert (first + second + third).tolist() == [3] * 4
+
+
+def test_a_parameter_that_is_computed_from_another_stays_a_leaf_and_refuses_until_it_is_written():
+    triple(leaf(), weight := torch.nn.Parameter(torch.ones(4)))
+    assert weight.is_leaf and weight.tolist() == [3] * 4
+    with pytest.raises(GradientError, match="computed from `x`"):
+        weight.sum().backward()
+    torch.nn.init.ones_(weight).sum().backward()
+    assert weight.grad.tolist() == [1] * 4
+
+
+def test_an_inference_tensor_cannot_take_what_is_tracked():
+    with torch.inference_mode():
+        triple(leaf(), out := torch.empty(4))
+    with pytest.raises(GradientError, match="`out` of `triple` is an inference tensor"):
+        triple(leaf(), out)
+
+
+@pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered")
+def test_an_operator_without_a_rule_for_autograd_hides_no_kernel():
+    library = torch.library.Library("no_rule", "FRAGMENT")
+    library.define("tripled(Tensor x) -> Tensor")
+    library.impl("tripled", tripled, "CPU")
+    with pytest.raises(GradientError, match="computed from `x`"):
+        (torch.ops.no_rule.tripled(x := leaf()) + x).sum().backward()
 
 
 def with_tangent(model):
@@ -192,25 +274,23 @@ DIFFERENTIATORS = {
     "jacrev": lambda model: torch.func.jacrev(model)(torch.ones(4)),
     "forward AD": with_tangent,
 }
-READERS = DIFFERENTIATORS | {
-    "vmap": lambda model: torch.vmap(model)(leaf()[None]),
-    "functionalize": lambda model: torch.func.functionalize(model)(leaf()),
-    "graph": lambda model: make_fx(model)(torch.ones(4))(leaf()),
-    "compiled": lambda model: torch.compile(model, fullgraph=True, backend="aot_eager")(leaf()),
-}
 
 
-@pytest.mark.parametrize("reader", READERS)
-def test_a_lost_gradient_warns_under_torch_too(fresh_compiler, reader):
-    copy = make_copy()
+@pytest.mark.parametrize("differentiator", DIFFERENTIATORS)
+def test_no_transform_loses_a_gradient(differentiator):
+    with pytest.raises(GradientError, match=r"(?s)pypto\.differentiable.*kernels\.py"):
+        DIFFERENTIATORS[differentiator](lambda x: tripled(x) + x)
 
-    def model(x):
-        copy(x, out := torch.empty_like(x))
-        return out + x
 
-    with pytest.warns(PyptoWarning, match="none will flow") as told:
-        READERS[reader](model)
-    assert [each.filename for each in told if each.category is PyptoWarning] == [__file__]
+def test_a_kernel_may_compute_a_side_result_under_grad():
+    gradient, side = torch.func.grad(lambda x: ((x * x).sum(), tripled(x)), has_aux=True)(torch.ones(4))
+    assert (gradient.tolist(), side.tolist()) == ([2] * 4, [3] * 4)
+
+
+def test_under_grad_an_output_from_outside_is_refused():
+    out = torch.empty(4)
+    with pytest.raises(GradientError, match="`out` of `triple` is written, and was made outside"):
+        DIFFERENTIATORS["grad"](lambda x: triple(x, out) or out + x)
 
 
 @pytest.mark.parametrize("differentiator", DIFFERENTIATORS)
@@ -219,5 +299,26 @@ def test_a_tensor_whose_derivative_is_being_taken_is_not_overwritten(differentia
         DIFFERENTIATORS[differentiator](lambda x: overwritten(x * 2))
 
 
-def test_a_kernel_that_no_derivative_reaches_runs_under_grad(quiet):
+def test_a_kernel_that_no_derivative_reaches_runs_under_grad():
     assert DIFFERENTIATORS["grad"](lambda x: x * added(x.detach(), torch.ones(4))).tolist() == [2] * 4
+
+
+CALLS = {
+    "plain": lambda kernel, x, out: kernel(x, out),
+    "tracked": lambda kernel, x, out: kernel(x.requires_grad_(), out),
+    "differentiable": lambda kernel, x, out: pypto.differentiable(kernel)(x.requires_grad_(), out),
+    "checked": lambda kernel, x, out: kernel.check(x, out),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_call_that_compiles_keeps_no_argument_alive(call):
+    kernel, tensors = pypto.jit(triple.__wrapped__), [torch.ones(4), torch.ones(4)]
+    references = [weakref.ref(each) for each in tensors]
+    gc.disable()
+    try:
+        CALLS[call](kernel, *tensors)
+        tensors.clear()
+        assert [each() for each in references] == [None, None]
+    finally:
+        gc.enable()

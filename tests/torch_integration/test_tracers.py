@@ -126,19 +126,29 @@ def test_a_compiler_computes_a_lazy_input(fresh_compiler, compiler):
     assert torch.compile(tripled, fullgraph=True, backend=compiler)(torch.tensor([1j]).conj().imag).item() == -3
 
 
-def test_a_compiler_warns_of_an_overlap_that_it_cannot_keep(fresh_compiler):
-    @pypto.jit
-    def bits_as_numbers(bits: Tensor, out: Tensor):
-        out[:] = pypto.cast(bits, pypto.DT_FP32)
+@pypto.jit
+def step_and_read(x: Tensor, bits: Tensor, out: Tensor):
+    x[:] = x + 1.0
+    out[:] = bits + 0
 
+
+@pytest.mark.parametrize("compiler", ["aot_eager", INDUCTOR])
+def test_a_compiler_keeps_views_of_two_dtypes_in_one_memory(fresh_compiler, compiler):
     def model(x):
-        y = x * 2.0**-149
-        bits_as_numbers(y.view(torch.int32), y)
-        return y
+        y = x + 1  # which nothing else reads, so Inductor would compute it again for each mention
+        step_and_read(y[:2], y.view(torch.uint8)[1:8], out := torch.empty(7, dtype=torch.uint8))
+        return out
 
-    with pytest.warns(pypto.error.PyptoWarning, match="`bits` of `bits_as_numbers` shares memory") as told:
-        assert outcome(torch.compile(model, fullgraph=True, backend="aot_eager")) == outcome(model)
-    assert [each.filename for each in told] == [__file__]
+    assert outcome(torch.compile(model, fullgraph=True, backend=compiler)) == outcome(model)
+
+
+def test_a_compiler_refuses_an_overlap_that_no_one_base_holds(fresh_compiler):
+    def model(x):
+        memory = x.view(torch.uint8)
+        step_and_read(memory[:8].view(torch.float32), memory[4:12].view(torch.int32), torch.empty(2, dtype=torch.int32))
+
+    with pytest.raises(Exception, match=r"(?s)FeError.*`bits` of `step_and_read` shares memory.*test_tracers\.py"):
+        torch.compile(model, fullgraph=True, backend="aot_eager")(example())
 
 
 @pytest.mark.parametrize("tracer", ["jit.trace", "make_fx"])
@@ -257,16 +267,12 @@ def test_the_builder_is_refused(tracer):
         TRACERS[tracer](lambda x: by_builder(x, x) or x)(example())
 
 
-@pytest.mark.parametrize("compiler", [INDUCTOR])
-@pytest.mark.parametrize(("start", "expected"), [(1, [0, 0, 1, 2]), (0, [0, 1, 2, 3])])
-def test_a_compiled_call_warns_of_an_overlap_that_comes_later(fresh_compiler, compiler, start, expected):
-    @pypto.jit
-    def shift(source: Tensor, target: Tensor):
-        for i in pypto.loop(3):
-            target[i:] = source[i : i + 1]
-
-    compiled, memory = torch.compile(lambda a, b: shift(a, b), fullgraph=True, backend=compiler), torch.arange(4.0)
-    compiled(torch.ones(3), torch.ones(3))
-    with pytest.warns(pypto.error.PyptoWarning, match="partly overlaps"):
-        compiled(memory[:3], memory[start : start + 3])
-    assert memory.tolist() == expected
+def test_a_compiled_call_honours_an_overlap_that_comes_later(fresh_compiler):
+    compiled = torch.compile(lambda a, b: mirror(a, b), fullgraph=True, backend="aot_eager")
+    for start in (4, 2, 1, 4):
+        ours, expected = torch.arange(8.0), torch.arange(8.0)
+        compiled(ours[:4], ours[start : start + 4])
+        mirror(expected[:4], expected[start : start + 4])
+        assert torch.equal(ours, expected)
+    with pytest.raises(Exception, match=r"FeError.*overlap and are no views of one tensor"):
+        compiled(torch.from_numpy(ours.numpy()[:4]), ours[3:7])

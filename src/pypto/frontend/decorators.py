@@ -12,7 +12,7 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from pypto import checker, forks
 from pypto.backends import subnormals
 from pypto.error import PyptoError, type_error
-from pypto.frontend import gradients, launcher, recording, tracers, variant_cache
+from pypto.frontend import autograd, gradients, launcher, recording, tracers, variant_cache
 from pypto.frontend.call_forms import CallForm, is_wrapped, tensors_first
 from pypto.frontend.definitions import Definition, users_line
 from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
@@ -28,6 +28,7 @@ from pypto.frontend.torch_tensors import computed, is_lazy, with_lazy_computed
 from pypto.frontend.variants import Given, Groups, Variants, chosen_mode
 from pypto.ir.location import NOWHERE
 from pypto.language.scalar import SymbolicScalar
+from pypto.runtime import launches
 from pypto.runtime.kernel import prepare_backend
 from pypto.tools import profiling
 
@@ -46,7 +47,7 @@ class JitKernel:
     """A kernel. Call it with torch tensors, or with `from_torch` results, and with constants."""
 
     __name__: str
-    _variants_class = Variants
+    _variants_class, is_differentiable = Variants, False
 
     def __init__(self, function: types.FunctionType, groups: Groups, definition: Definition | None = None) -> None:
         if not isinstance(function, types.FunctionType):
@@ -86,6 +87,9 @@ class JitKernel:
         return self._call_slowly(args, kwargs, id(args[0])) if result is NotImplemented else result
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: int | None = None) -> Any:
+        warm = self._warm if receiver is None else self._warm_methods.get(receiver, launcher.refuse)
+        if torch.is_grad_enabled() and (found := launcher.deferred(warm, args, kwargs)):
+            return self._launch_tracked(*found)
         if tracers.is_jit_tracing():
             args = tuple(map(self._as_constant, (*self._names, *[""] * len(args))[: len(args)], args))
             kwargs = {name: self._as_constant(name, value) for name, value in kwargs.items()}
@@ -102,6 +106,21 @@ class JitKernel:
         else:
             self._warm_methods[receiver] = launcher.ahead_of(self._warm_methods.get(receiver, launcher.refuse), latest)
         return result
+
+    def _launch_tracked(self, launch: launches.Launch, results: Any) -> Any:
+        """Runs a call that would be warm but for autograd. Finding its variant is most of the cost of a small call."""
+
+        def run() -> Any:
+            launches.submit(launch)
+            return results
+
+        execution = cast(launcher.Execution, launch.execute)
+        kernel, tensors = execution.kernel, launch.tensors[: len(launch.tensors) - len(gradients.as_tuple(results))]
+        if not self.is_differentiable:
+            return gradients.without_derivative(kernel, tensors, run)
+        first = len(launch.tensors) + len(kernel.signature.sizes)
+        numbers = execution.arguments[first : first + len(kernel.program.scalars)]
+        return autograd.with_derivative(kernel, tensors, run, numbers, execution.pattern)
 
     def _as_constant(self, name: str, value: Any) -> Any:
         """`torch.jit.trace` makes a tensor of a size, and warns that the graph is fixed to it once it is read."""
@@ -196,15 +215,16 @@ class JitKernel:
         if tracers.are_watching(args):
             return recording.record(self, form, self._variants_for(form), args, kwargs)
         variants, arguments = self._checked(form, args, kwargs)
-        if any(map(is_lazy, arguments.tensors)) or gradients.are_tracked(arguments.tensors):
-            kernel = variants.select(arguments).kernel
-            with _blaming_the_call():
-                tensors = with_lazy_computed(arguments.tensors, kernel.signature)
-            with gradients.accounted(self, kernel, arguments.tensors):
-                results = variants.launch(arguments._replace(tensors=tensors), given)
-        else:
-            results = variants.launch(arguments, given)
-        return results
+        if not (any(map(is_lazy, arguments.tensors)) or gradients.are_tracked(arguments.tensors)):
+            return variants.launch(arguments, given)
+        variant = variants.select(arguments)
+        with _blaming_the_call():
+            tensors = with_lazy_computed(arguments.tensors, variant.kernel.signature)
+        launch = functools.partial(variants.launch, arguments._replace(tensors=tensors), given)
+        if not self.is_differentiable:
+            return gradients.without_derivative(variant.kernel, arguments.tensors, launch)
+        numbers = variant.trace.numbers.values(arguments) or ()
+        return autograd.with_derivative(variant.kernel, arguments.tensors, launch, numbers)
 
 
 class BoundKernel:

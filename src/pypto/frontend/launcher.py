@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from pypto.backends.interface import Executable
-from pypto.frontend import gradients, tensor_checks, tracers, warned
+from pypto.frontend import tensor_checks, tracers
 from pypto.frontend.call_forms import CallForm, Position, as_given, has_tensors_first
 from pypto.frontend.generated import Source
 from pypto.frontend.guards import Guards, Identical, constant_key
@@ -155,7 +155,7 @@ def deferred(launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     held, thread = list[launches.Launch](), launches.thread
     outer, thread.hook = thread.hook, held.append
     try:
-        with torch.set_grad_enabled(False):
+        with launches.Accounted():
             result = launcher(args, kwargs, None)
     finally:
         thread.hook = outer
@@ -224,15 +224,12 @@ def _require_no_tracer(source: Source) -> None:
 
 
 def _require_no_gradient(source: Source, kernel: Kernel, count: int) -> None:
-    """Refuses the calls in which `gradients.accounted` has something to do."""
-
-    def any_requires_grad(flags: Sequence[bool]) -> str:
-        return " or ".join(f"t{number}.requires_grad" for number in range(count) if flags[number]) or "False"
-
-    written, read = any_requires_grad(kernel.signature.written), any_requires_grad(kernel.signature.read)
-    is_news = f"{gradients.LOST!r} not in {source.name(warned.by(kernel))}"
-    is_tracked = f"{source.name(torch.is_grad_enabled)}() and ({written} or (({read}) and {is_news}))"
-    source.require(f"(not ({is_tracked}) or {source.name(tracers.is_below_autograd)}())")
+    """Refuses the calls that autograd may have to hear of."""
+    signature = kernel.signature
+    used = (number for number in range(count) if signature.written[number] or signature.read[number])
+    any_requires_grad = " or ".join(f"t{number}.requires_grad" for number in used) or "False"
+    is_tracked = f"{source.name(torch.is_grad_enabled)}() and ({any_requires_grad})"
+    source.require(f"(not ({is_tracked}) or {source.name(launches.thread)}.is_accounted)")
     source.require(f"{source.name(tracers.forward_ad)}._current_level < 0")
 
 

@@ -5,16 +5,15 @@ Their names and schemas are stored in users' files.
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from pypto.error import PyptoRtError
-from pypto.frontend import gradients, sites, tracers, transforms, warned
-from pypto.frontend.definitions import users_line
+from pypto.frontend import autograd, gradients, sites, tracers, transforms
 from pypto.frontend.torch_tensors import overlap
 from pypto.runtime import launches
 
@@ -24,16 +23,54 @@ _library: Any = torch.library.Library("openpto", "FRAGMENT")  # type: ignore[no-
 _ops = torch.ops.openpto
 
 # `is_output` tells how the two lists interleave. Outputs beyond it are batons, which the kernel never sees.
-_LAUNCH = '(int site, Tensor[] inputs, Tensor(a!)[] outputs, bool[] is_output, str saved="") -> ()'
+_LAUNCH = 'int site, Tensor[] inputs, Tensor(a!)[] outputs, bool[] is_output, str saved="", bool differentiable=False'
 
 
-def launch(site: int, saved: str, tensors: Tensors, is_output: Sequence[bool], operator: Any = None) -> None:
-    inputs = [tensor for tensor, is_target in zip(tensors, is_output, strict=False) if not is_target]
-    outputs = [*itertools.compress(tensors, is_output), *tensors[len(is_output) :]]
-    (operator or _ops.launch.default)(site, inputs, outputs, list(is_output), saved)
+class Callee(NamedTuple):
+    """The arguments of a node that say which kernel it calls."""
+
+    site: int
+    saved: str = ""
+    is_differentiable: bool = False
+
+    def find(self) -> sites.Callee:
+        return sites.find(self.site, self.saved)
+
+    def launch(self, tensors: Tensors, is_output: Sequence[bool], *views: Any, operator: Any = None) -> None:
+        inputs = [tensor for tensor, is_target in zip(tensors, is_output, strict=False) if not is_target]
+        outputs = [*itertools.compress(tensors, is_output), *tensors[len(is_output) :]]
+        (operator or _ops.launch.default)(self.site, inputs, outputs, list(is_output), *self[1:], *views)
+
+    def run(self, tensors: Tensors, is_output: Sequence[bool]) -> None:
+        """What the operators do, once torch's rules have had their say."""
+        found, outer = self.find(), launches.thread.hook
+
+        def run_if_declared(launch: launches.Launch) -> None:
+            # New sizes, or a rebound global, can select a variant that torch has not seen.
+            if any(written and not declared for written, declared in zip(launch.written, is_output, strict=False)):
+                message = f"{found} now writes an argument that it only read when torch traced it"
+                remedy = "Call torch.compiler.reset(), and compile with dynamic=False"
+                raise PyptoRtError(RuntimeError(f"{message}. {remedy}"))
+            (outer or launches.Launch.run)(launch)
+
+        launches.thread.hook = run_if_declared
+        try:
+            with launches.Accounted():
+                found.call(tensors[: len(is_output)])
+        finally:
+            launches.thread.hook = outer
+
+    def track(self, tensors: Tensors, launch: Callable[[], Any]) -> Any:
+        """Calls `launch`, and tells autograd of it."""
+        if not gradients.are_tracked(tensors):
+            return launch()
+        found = self.find()
+        kernel = found.kernel_for(tensors) if isinstance(found, sites.CallSite) else found.kernel
+        track = autograd.with_derivative if self.is_differentiable else gradients.without_derivative
+        return track(kernel, tensors[: len(kernel.program.parameters)], launch)
 
 
-def _in_order(inputs: Tensors, outputs: Tensors, is_output: Sequence[bool]) -> list[torch.Tensor]:
+def _in_order(inputs: Tensors, outputs: Tensors, is_output: Sequence[bool]) -> Tensors:
     sources = iter(inputs), iter(outputs)
     return [*(next(sources[each]) for each in is_output), *sources[True]]
 
@@ -41,65 +78,48 @@ def _in_order(inputs: Tensors, outputs: Tensors, is_output: Sequence[bool]) -> l
 # `launch` is a call as the program made it, with the results allocated.
 
 
-def _run(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], saved: str = "") -> None:
-    callee, outer = sites.find(site, saved), launches.thread.hook
-
-    def run_if_declared(launch: launches.Launch) -> None:
-        # New sizes, or a rebound global, can select a variant that torch has not seen.
-        if any(written and not declared for written, declared in zip(launch.written, is_output, strict=False)):
-            message = f"{callee} now writes an argument that it only read when torch traced it"
-            raise PyptoRtError(RuntimeError(f"{message}. Call torch.compiler.reset(), and compile with dynamic=False"))
-        (outer or launches.Launch.run)(launch)
-
-    launches.thread.hook = run_if_declared
-    try:
-        callee.call(_in_order(inputs, outputs, is_output)[: len(is_output)])
-    finally:
-        launches.thread.hook = outer
+def _run(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
+    Callee(site, *rest).run(_in_order(inputs, outputs, is_output), is_output)
 
 
-def _rule_for_autograd(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], saved: str = "") -> None:
-    with contextlib.ExitStack() as stack:
-        if gradients.are_tracked(tensors := _in_order(inputs, outputs, is_output)):
-            callee = sites.find(site, saved)
-            stack.enter_context(gradients.accounted(callee.owner, callee.kernel, tensors))
+def _rule_for_autograd(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
+    def launch() -> None:
         with tracers.below_autograd():
-            _ops.launch.default(site, inputs, outputs, is_output, saved)
+            _ops.launch.default(site, inputs, outputs, is_output, *rest)
+
+    Callee(site, *rest).track(_in_order(inputs, outputs, is_output), launch)
 
 
 def _rule_of(transform: transforms.Transform, operator: Any) -> Any:
-    def rule(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], saved: str = "") -> None:
-        tensors = _in_order(inputs, outputs, is_output)
+    def rule(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
+        callee, tensors = Callee(site, *rest[:2]), _in_order(inputs, outputs, is_output)
         own, batons = tensors[: len(is_output)], tensors[len(is_output) :]
-        kernel = sites.find(site, saved).kernel
-        transform(kernel, own, is_output, lambda each, flags: launch(site, saved, [*each, *batons], flags, operator))
+
+        def launch(changed: Tensors, flags: Sequence[bool], *views: Any) -> None:
+            callee.launch([*changed, *batons], flags, *(views or rest[2:]), operator=operator)
+
+        transform(callee.find().kernel, own, is_output, launch)
 
     return rule
 
 
 # `launch_by_value` takes its place in a graph without writes, whose compiler holds that an input is a value: it may
-# hand the operator copies of the outputs, or drop a `clone` and hand it one memory for two values.
+# hand the operator copies of the outputs, or drop a `clone` and hand it one memory for two values. No other overlap
+# comes to it, since `aliases` guards against those of the graph's inputs.
 
 
-def _run_by_value(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], saved: str = "") -> None:
+def _run_by_value(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
     apart = [x.clone() if any(overlap(x, each) for each in outputs) else x for x in inputs]
-    copied = (x for x, copy in zip(inputs, apart, strict=True) if x is not copy)
-    if any(overlap(x, each) and x is not each for x in copied for each in outputs):
-        _warn_of_overlap(sites.find(site, saved).owner)
-    _run(site, apart, outputs, is_output, saved)
+    callee, tensors = Callee(site, *rest[:2]), _in_order(apart, outputs, is_output)
+    tensors, flags = transforms.views_in(tensors, is_output, *rest[2:]) if rest[2:] else (tensors, is_output)
+    # This is the way to the rule for autograd, which a compiled graph should not pay for.
+    (callee.launch if gradients.are_tracked(tensors) else callee.run)(tensors, flags)
 
 
-def _warn_of_overlap(owner: object) -> None:
-    """Torch may have dropped a clone, or the caller may have passed views that overlap only now. We cannot tell."""
-    message = (
-        f"an input of {owner} wholly or partly overlaps an output, unlike when torch compiled the call, so it is read "
-        "as a clone would be. If it should see the writes, call torch.compiler.reset()"
-    )
-    warned.by(owner).once(message, users_line(), "overlap")
-
-
-for _name, _implementation in {"launch": _run, "launch_by_value": _run_by_value}.items():
-    _library.define(_name + _LAUNCH, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+_VIEWS = ", str? dtypes=None, SymInt[]? places=None"
+for _name, _implementation, _more in [("launch", _run, ""), ("launch_by_value", _run_by_value, _VIEWS)]:
+    _tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+    _library.define(f"{_name}({_LAUNCH}{_more}) -> ()", tags=_tags)
     _library.impl(_name, _implementation, "CompositeExplicitAutograd")
     _library.impl(_name, lambda *_: None, "Meta")
     _library.impl(_name, _rule_of(transforms.vmap, getattr(_ops, _name).default), "FuncTorchBatched")
@@ -123,12 +143,15 @@ for _name in ("launch", "launch_by_value", "computed"):
 # that it may do anything to its arguments.
 
 
-def _call(site: int, arguments: Tensors, saved: str) -> list[torch.Tensor]:
-    results = sites.find(site, saved).call(arguments)
-    return [results] if isinstance(results, torch.Tensor) else list(results or ())
+def _call(site: int, arguments: Tensors, *rest: Any) -> list[torch.Tensor]:
+    callee = Callee(site, *rest)
+    launch = functools.partial((found := callee.find()).call, arguments)
+    is_told = isinstance(found, sites.CallSite)  # the user's kernel tells autograd itself
+    return [*gradients.as_tuple(launch() if is_told else callee.track(arguments, launch))]
 
 
-_library.define("call(int site, Tensor[] arguments, str saved) -> Tensor[]", alias_analysis="CONSERVATIVE")
+_CALL = "call(int site, Tensor[] arguments, str saved, bool differentiable=False) -> Tensor[]"
+_library.define(_CALL, alias_analysis="CONSERVATIVE")
 _library.impl("call", _call, "CompositeImplicitAutograd")
 
 

@@ -3,56 +3,63 @@
 from __future__ import annotations
 
 import enum
-import functools
-import operator
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from pypto.frontend import operators, sites, tracers, warned
+from pypto.frontend import gradients, operators, sites, tracers, warned
 from pypto.frontend.call_forms import CallForm, constants_by_position, with_constants
 from pypto.frontend.definitions import users_line
 from pypto.frontend.results import as_returned
+from pypto.frontend.torch_tensors import made_like_all
 from pypto.frontend.variant_cache import Variant
 from pypto.frontend.variants import Variants
 from pypto.runtime import dtypes
 
 
 def record(
-    kernel: sites.UsersKernel,
-    form: CallForm,
-    variants: Variants,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    is_fixed: bool = False,
+    kernel: sites.UsersKernel, form: CallForm, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """The variant is found by example, since the tensors may have no memory. If it `is_fixed`, no other may serve."""
+    """Makes the call, and gives its results. The variant is found by example, since the tensors may have no memory."""
     count, is_recorded = len(variants.parameters.tensors), tracers.graph_is_recorded()
     arguments, constants = args[:count], args[count:]
     is_for_graph = is_recorded or tracers.tensors_are_fake()  # torch rehearses a graph before it records it
-    given = constants_by_position(constants, kwargs)
+    # `torch.compile` traces the backward pass too, and a derivative holds for one variant only.
+    is_derived = kernel.is_differentiable and (tracers.is_transformed() or gradients.are_tracked(arguments))
+    is_fixed = is_derived and tracers.graph_is_private()
+    given = {} if is_fixed else constants_by_position(constants, kwargs)
     symbols = {at: x for at, x in given.items() if isinstance(x, torch.SymInt | torch.SymFloat) and _may_stay(x)}
     constants, kwargs = with_constants(constants, kwargs, {at: x.node.hint for at, x in symbols.items()})
     if is_for_graph:
         constants, kwargs = _by_value(kernel, constants, kwargs)
     with tracers.suspended():
         example = variants.parameters.bind((*map(tracers.example_of, arguments), *constants), kwargs)
-        variant = variants.select(example, symbols if is_for_graph else None)
+        variant = variants.select(example, symbols if is_for_graph or is_derived else None)
+    if is_fixed:
+        _specialise_static_sizes(variant, arguments)
+    if tracers.graph_is_private() and not is_recorded:
+        from pypto.frontend.aliases import guard_overlaps  # with Dynamo, which is slow to load
+
+        guard_overlaps(variant.kernel, arguments)
+    if tracers.is_taking_gradient():
+        _require_own_outputs(variant, arguments)
     for position in symbols.keys() - variant.trace.at_run_time:
         _specialised(symbols.pop(position))
     if is_recorded and torch.compiler.is_exporting():
         _warn_of_fixed_sizes(kernel, variant, arguments)
-    site = sites.CallSite(kernel, form, constants, kwargs, variant, tuple(symbols), is_fixed)
+    site = sites.CallSite(kernel, variants, form, constants, kwargs, variant, tuple(symbols), is_fixed)
     with sites.named(site, [each.dtype for each in arguments]) as (number, saved):
         if tracers.is_jit_tracing():
-            return as_returned(torch.ops.openpto.call(number, arguments, saved))
+            return as_returned(torch.ops.openpto.call(number, arguments, saved, kernel.is_differentiable))
         results = _results(variants, variant, arguments)
         is_output = [*variant.kernel.signature.written[:count], *(True for _ in results), *(False for _ in symbols)]
         numbers = [_in_tensor(each) for each in symbols.values()]
         batons = [torch.ops.openpto.take_turn()] if is_for_graph and variant.kernel.communicates else []
-        operators.launch(number, saved, [*arguments, *results, *numbers, *batons], is_output)
+        callee = operators.Callee(number, saved, kernel.is_differentiable)
+        callee.launch([*arguments, *results, *numbers, *batons], is_output)
     for baton in batons:
         torch.ops.openpto.end_turn(baton)
     return as_returned(results)
@@ -67,17 +74,20 @@ def _by_value(
     return (*receivers, *others), kwargs
 
 
-def fixed_variant(
-    kernel: sites.UsersKernel, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Variant, tuple[Any, ...], dict[str, Any]]:
-    """The one that the graph is from now on specialised to, and the constants. Its derivative holds for no other."""
-    count = len(variants.parameters.tensors)
-    constants, kwargs = _by_value(kernel, args[count:], kwargs)
-    with tracers.suspended():
-        example = variants.parameters.bind((*map(tracers.example_of, args[:count]), *constants), kwargs)
-        variant = variants.select(example, ())
-    _specialise_static_sizes(variant, args[:count])
-    return variant, constants, kwargs
+def _require_own_outputs(variant: Variant, tensors: Sequence[torch.Tensor]) -> None:
+    """`torch.func` keeps no history for a tensor from outside its function. Only its own operators can tell one."""
+    kernel = variant.kernel
+    for parameter, x in itertools.compress(
+        zip(kernel.program.parameters, tensors, strict=False), kernel.signature.written
+    ):
+        try:
+            if gradients.can_have_gradient(x):
+                x.detach()[None][:0].zero_()
+        except RuntimeError:
+            gradients.refuse(
+                f"`{parameter.name}` of `{kernel.program.name}` is written, and was made outside the function that "
+                "torch.func differentiates. Make it inside, or pass it to that function"
+            )
 
 
 def _specialise_static_sizes(variant: Variant, tensors: Sequence[torch.Tensor]) -> None:
@@ -121,8 +131,7 @@ def _results(variants: Variants, variant: Variant, tensors: Sequence[torch.Tenso
     sizes, device = types.shapes(*variant.kernel.signature.extents(shapes)), variants.device_of(tensors)
     if not (tensors and tracers.is_transformed()):
         return types.allocate(sizes, device)
-    # A result is mapped by every `vmap` that maps any argument.
-    mapped = functools.reduce(operator.add, (tensor.new_zeros((), dtype=torch.uint8) for tensor in tensors))
+    mapped = made_like_all(tensors)
     return [mapped.new_empty(size, dtype=dtype) for size, dtype in zip(sizes, types.dtypes, strict=True)]
 
 

@@ -18,7 +18,6 @@ import torch
 
 from pypto.backends import subnormals
 from pypto.error import PyptoError, PyptoRtError, value_error
-from pypto.frontend import gradients
 from pypto.frontend.parameters import common_device
 from pypto.frontend.results import NamedAxes, as_returned, require_one_size_a_name, torch_shape
 from pypto.frontend.torch_tensors import require_plain, with_lazy_computed
@@ -103,10 +102,6 @@ class SavedKernel:
     def __repr__(self) -> str:
         return f"<saved pypto kernel {self.kernel.program.name}>"
 
-    @property
-    def owner(self) -> object:
-        return self
-
     @subnormals.kept()
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Takes the arguments, and then the results if the graph has allocated them."""
@@ -133,8 +128,7 @@ class SavedKernel:
             executable = kernel.executable_for(kernel.pattern(operands.tensors), device, False)
         run = _blaming_the_text("cannot be run")(kernel.run)
         execute = functools.partial(run, executable, kernel.arguments(operands))
-        with gradients.accounted(self, kernel, tensors):
-            launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
+        launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
         return as_returned(operands.tensors[self.arity :])
 
     def _extents(self, number: int, tensor: torch.Tensor) -> tuple[int, ...]:

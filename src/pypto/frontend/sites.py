@@ -18,7 +18,7 @@ from pypto.frontend import saved, tracers
 from pypto.frontend.call_forms import CallForm, Position, with_constants
 from pypto.frontend.guards import constant_key
 from pypto.frontend.variant_cache import Variant
-from pypto.frontend.variants import Given
+from pypto.frontend.variants import Given, Variants
 from pypto.runtime.kernel import Kernel
 
 MAX_NAMES = 2048  # of sites in graphs that carry their programs, and can do without the user's kernel
@@ -26,6 +26,7 @@ MAX_NAMES = 2048  # of sites in graphs that carry their programs, and can do wit
 
 class UsersKernel(Hashable, Protocol):
     is_method: bool
+    is_differentiable: bool
     # What graphs of `torch.compile` refer to. Dynamo guards those on the kernel, so this need not outlive it.
     in_graphs: dict[Hashable, Any]
 
@@ -39,6 +40,7 @@ class CallSite:
     """The part of a call that a graph cannot hold, and the variant that the call selected when it was traced."""
 
     owner: UsersKernel
+    variants: Variants
     form: CallForm
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -57,6 +59,15 @@ class CallSite:
     def arity(self) -> int:
         return len(self.variant.types)
 
+    def kernel_for(self, tensors: Sequence[torch.Tensor]) -> Kernel:
+        """The kernel that `call` would run. A graph may be given new dtypes and static sizes."""
+        if tracers.tensors_are_fake() or self.numbers:
+            return self.kernel
+        with tracers.suspended():
+            examples = map(tracers.example_of, tensors[: self.arity])
+            arguments = self.variants.parameters.bind((*examples, *self.args), self.kwargs)
+            return self.variants.select(arguments, ()).kernel
+
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Takes the arguments, then the results if the graph has allocated them, then the numbers."""
         if self.is_fixed and not self.variant.trace.guards.hold():
@@ -67,6 +78,9 @@ class CallSite:
         args, kwargs = with_constants(self.args, self.kwargs, values) if values else (self.args, self.kwargs)
         given = tensors[self.arity : end] or None
         return self.owner.call_unwrapped(self.form, (*tensors[: self.arity], *args), kwargs, given)
+
+
+Callee = CallSite | saved.SavedKernel
 
 
 class _Name(NamedTuple):
@@ -104,7 +118,7 @@ def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tup
     names = site.owner.in_graphs if is_private else _names
     name: _Name | None = names.get(key)
     while not name:
-        text = saved.text_of(site.kernel.program, argument_dtypes)
+        text = saved.text_of(site.kernel.program, argument_dtypes, site.variant.trace.results.named_axes)
         digest = hashlib.sha256(f"{next(_private) if is_private else uuid.uuid4()} {text}".encode()).digest()
         number = 1 << 52 | int.from_bytes(digest[:6], "big")
         if _sites.setdefault(number, site) is site:
@@ -114,7 +128,7 @@ def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tup
     return name.number, name.text
 
 
-def find(number: int, text: str) -> CallSite | saved.SavedKernel:
+def find(number: int, text: str) -> Callee:
     """The user's kernel can serve other static sizes too. It stands in for the text while it has the same meaning."""
     site = _sites.get(number)
     if site and (not text or site.variant.trace.guards.hold()):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -18,7 +20,17 @@ LAZY_AND_WRITTEN = "is a lazily negated, conjugated or zero tensor, and the kern
 
 
 def require_plain(tensor: object, what: str) -> torch.Tensor:
-    """A tensor whose elements lie at `data_ptr()` by its strides, or a lazy one. `tensor_checks` repeats this."""
+    """A tensor that a kernel can take as an argument. `tensor_checks` repeats this."""
+    tensor = require_memory(tensor, what)
+    if not tensor.is_contiguous() and tensor.device.type == "npu":  # so that what runs there runs on Ascend too
+        value_error(f"{what} is not contiguous. Pass `.contiguous()` of an input; an output needs contiguous memory")
+    if tensor.dim() > MAX_RANK:
+        value_error(f"{what} has {tensor.dim()} axes, and the limit is {MAX_RANK}")
+    return tensor
+
+
+def require_memory(tensor: object, what: str) -> torch.Tensor:
+    """A tensor whose elements lie at `data_ptr()` by its strides, or a lazy one."""
     if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         type_error(f"{what} must be a torch.Tensor with memory of its own, not {type(tensor).__name__}")
     if tensor.is_nested:
@@ -29,10 +41,6 @@ def require_plain(tensor: object, what: str) -> torch.Tensor:
         type_error(f"{what} is a quantised tensor. Pass `.dequantize()`, or `.int_repr()` and the scale")
     if tensor.is_meta:
         value_error(f"{what} has no memory: kernels run on `cpu`, `npu` and `cuda` tensors, not on `meta`")
-    if not tensor.is_contiguous() and tensor.device.type == "npu":  # so that what runs there runs on Ascend too
-        value_error(f"{what} is not contiguous. Pass `.contiguous()` of an input; an output needs contiguous memory")
-    if tensor.dim() > MAX_RANK:
-        value_error(f"{what} has {tensor.dim()} axes, and the limit is {MAX_RANK}")
     if not tracers.is_zero_tensor(tensor):
         _require_storage(tensor, what)
     return tensor
@@ -62,6 +70,30 @@ def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether they may share a byte."""
     first, second, distance = view_of(a), view_of(b), b.data_ptr() - a.data_ptr()
     return -span_of(b) < distance < span_of(a) and not (first and second and interleave(distance, first, second))
+
+
+def end_of(view: torch.Tensor) -> int:
+    """One past its last element in its storage."""
+    reach = sum((extent - 1) * stride for extent, stride in zip(view.shape, view.stride(), strict=True))
+    return view.storage_offset() + (reach + 1 if view.numel() else 0)  # type: ignore[return-value]
+
+
+def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """`overlap`, for tensors that may have no address."""
+    a, b = tracers.unwrapped(a), tracers.unwrapped(b)
+    if not any(tracers.is_placeholder(x) or tracers.is_zero_tensor(x) for x in (a, b)):
+        return overlap(a, b)
+    return tracers.share_storage(a, b) and all(
+        x.storage_offset() * x.element_size() < end_of(y) * y.element_size() for x, y in ((a, b), (b, a))
+    )
+
+
+def made_like_all(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A tensor whose `new_empty` is mapped by every `vmap` that maps any of `tensors`."""
+    if not tracers.is_transformed():
+        return tensors[0]
+    zeros = (tensor.new_zeros((), dtype=torch.uint8) for tensor in tensors)
+    return functools.reduce(operator.add, zeros)
 
 
 def with_lazy_computed(tensors: Sequence[torch.Tensor], signature: Signature) -> list[torch.Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._functorch import pyfunctorch
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._guards import CompileContext
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor
@@ -75,6 +76,18 @@ def is_placeholder(value: object) -> bool:
     return is_wrapper or isinstance(value, FakeTensor | FunctionalTensor)
 
 
+def is_plain_fake(value: object) -> bool:
+    """Whether it stands for a tensor with memory of its own."""
+    return isinstance(value, FakeTensor) and value.layout is torch.strided and not value.is_nested
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """What `torch.func` has wrapped in a tensor. Under `vmap` it holds all the samples."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Autograd's stand-in for zeros."""
     return tensor._is_zerotensor()
@@ -108,8 +121,44 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 
 
+# Autograd
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+    is_on = forward_ad._current_level >= 0 and not is_below_autograd()
+    return is_on and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply`, as an operator's own rule does it: `torch.func` comes to that rule once for each level."""
+    if not is_transformed():
+        return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+    with enable_single_level_autograd_function():
+        return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
+def follow_base(tensor: torch.Tensor) -> None:
+    """Lets a view take on its base's new history. One from `chunk`, or made under `no_grad`, would raise when used."""
+    if tensor._is_view():
+        _C._autograd._set_creation_meta(tensor, _C._autograd.CreationMeta.DEFAULT)
+
+
+def is_taking_gradient() -> bool:
+    """Whether this is inside `torch.func.grad` or `vjp`."""
+    return any(each.key() == _C._functorch.TransformType.Grad for each in _C._functorch.get_interpreter_stack() or ())
+
+
+# `is_grads_batched` has a `vmap` of its own, older than that of `torch.func`. The outermost has level 1.
+is_batch_of_gradients: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+
+
+def unbatched(gradients: torch.Tensor) -> torch.Tensor:
+    """A batch of gradients, with the samples along its first axis."""
+    return torch._remove_batch_dim(gradients, 1, 1, 0)
+
+
+def as_batch_of_gradients(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._add_batch_dim(tensor, 0, 1)
 
 
 # An operator's rules
@@ -124,12 +173,6 @@ def is_below_autograd() -> bool:
 
 def _without(key: object) -> AbstractContextManager[None]:
     guard: AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(key))
-    return guard
-
-
-def tracking_views() -> AbstractContextManager[None]:
-    """Inside, a view learns its base, as it does not in a dispatch mode's rule."""
-    guard: AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False)
     return guard
 
 

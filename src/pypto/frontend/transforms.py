@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from pypto.error import value_error
-from pypto.frontend import tracers
+from pypto.frontend import gradients, tracers
 from pypto.frontend.definitions import users_line
-from pypto.frontend.torch_tensors import LAZY_AND_WRITTEN, is_lazy
-from pypto.language.recorder import warn
+from pypto.frontend.torch_tensors import LAZY_AND_WRITTEN, end_of, is_lazy, may_overlap
 from pypto.runtime.kernel import Kernel
 
 Tensors = Sequence[torch.Tensor]
 Flags = Sequence[bool]
-Launching = Callable[[Tensors, Flags], None]  # takes the tensors, and which of them are outputs
+Launching = Callable[..., None]  # takes the tensors, which of them are outputs, and any further arguments
 Transform = Callable[[Kernel, Tensors, Flags, Launching], None]
 
 
@@ -32,7 +31,9 @@ def _refuse(kernel: Kernel, number: int, fault: str) -> NoReturn:
 def vmap(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
     """A launch for each sample."""
     with tracers.below_vmap(tensors) as unwrapped:
-        batches = {number: x.movedim(axis, 0) for number, (x, axis) in enumerate(unwrapped) if axis is not None}
+        # A tensor that is passed twice stays one, which is the only overlap that a derivative follows.
+        moved = {(id(x), axis): x.movedim(axis, 0) for x, axis in unwrapped if axis is not None}
+        batches = {number: moved[id(x), axis] for number, (x, axis) in enumerate(unwrapped) if axis is not None}
         if not batches:
             return launch(tensors, is_output)
         size = len(next(iter(batches.values())))
@@ -41,9 +42,25 @@ def vmap(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) 
             if number not in batches or (size > 1 and batches[number].stride(0) == 0 and batches[number].numel()):
                 remedy = "Make it from a mapped tensor, as `x.new_empty(shape)` does"
                 _refuse(kernel, number, f"is written under vmap, and is one tensor for all samples. {remedy}")
+        written = {id(batches[number]): batches[number] for number in outputs}
+        # In `backward`, each write to a slice would copy the gradient of the whole batch, and each read would too.
+        is_stacked = size > 0 and _can_be_stacked([x for x, _ in unwrapped], is_output)
+        rows = {id(x): x.unbind() if is_stacked else [x[n] for n in range(size)] for x in moved.values()}
+        rows |= {key: [row.clone() for row in rows[key]] for key in written if is_stacked}
         for sample in range(size):
-            launch([batches[n][sample] if n in batches else x for n, x in enumerate(tensors)], is_output)
+            launch([rows[id(batches[n])][sample] if n in batches else x for n, x in enumerate(tensors)], is_output)
+        for key, batch in written.items() if is_stacked else ():
+            batch.copy_(torch.stack(rows[key]))
     return None
+
+
+def _can_be_stacked(tensors: Tensors, is_output: Flags) -> bool:
+    """Whether autograd follows a launch, and it may as well write copies of its outputs."""
+    outputs = [*itertools.compress(tensors, is_output)]
+    if not gradients.are_tracked(tensors) or any(x.requires_grad and tracers.base_of(x).is_leaf for x in outputs):
+        return False
+    pairs = ((x, output) for x in tensors for output in outputs if x is not output)
+    return not any(tracers.share_storage(*map(tracers.unwrapped, pair)) for pair in pairs)
 
 
 def functionalize(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
@@ -65,54 +82,78 @@ def functionalize(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: La
         tracers.set_value(tensor, value)
 
 
-def _end(view: torch.Tensor) -> int:
-    """One past its last element in its storage."""
-    reach = sum((extent - 1) * stride for extent, stride in zip(view.shape, view.stride(), strict=True))
-    return view.storage_offset() + (reach + 1 if view.numel() else 0)  # type: ignore[return-value]
-
-
 def _copied_together(views: Tensors) -> list[torch.Tensor]:
     """Copies of views of one storage, which overlap as those do."""
     first = min(view.storage_offset() for view in views)
-    memory = views[0].new_empty(max(map(_end, views)) - first)
-    copies = [memory.as_strided(view.shape, view.stride(), view.storage_offset() - first) for view in views]
-    for copy, view in zip(copies, views, strict=True):
+    memory = views[0].new_empty(max(map(end_of, views)) - first)
+
+    def copy_of(view: torch.Tensor) -> torch.Tensor:
+        return memory.as_strided(view.shape, view.stride(), view.storage_offset() - first)
+
+    for view in views:
         once = tuple(slice(None if stride else 1) for stride in view.stride())  # an expanded axis cannot be written
-        copy[once] = view[once]
-    return copies
+        copy_of(view)[once] = view[once]
+    return [*map(copy_of, views)]
 
 
 def by_value(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
-    """An input that shares an output's memory must see the writes, so it is declared an output too.
+    """Passes a memory that is written once, as one base, and says where the tensors lie in it. `views_in` undoes this.
 
-    Torch's compilers keep outputs in one memory only if they have one base, which `detach` does not preserve.
+    Torch's compilers would copy an input that must see the writes, and may give each mention a memory of its own.
     """
-    rebased, declared = list(tensors), list(is_output)
+    passed, declared, names, places = list(tensors), list(is_output), list[str](), list[Any]()
     for group in _sharing_with_outputs(tensors, is_output):
-        outputs_first = [tracers.base_of(tensors[number]) for number in sorted(group, key=lambda n: not is_output[n])]
-        base = max((each for each in outputs_first if each.dtype is outputs_first[0].dtype), key=torch.numel)
+        bases = [tracers.base_of(tensors[number]) for number in sorted(group, key=lambda n: not is_output[n])]
+        base = max(bases, key=lambda each: each.numel() * each.element_size())
+        inside = [number for number in group if _lies_in(base, tensors[number])]
         for number in group:
-            if (view := _as_view_of(base, tensors[number])) is not None:
-                rebased[number], declared[number] = view, True
-            elif tracers.graph_is_recorded():  # and so once, though torch runs the model twice
-                message = "shares memory with another, and torch.compile will part them. Pass views of one dtype"
-                warn(f"{_argument(kernel, number)} {message}, or a clone", users_line())
-    for number, tensor in enumerate(rebased):
-        if declared[number] and is_lazy(tensor):
-            _refuse(kernel, number, LAZY_AND_WRITTEN)
-    launch([torch.ops.openpto.computed(x) if is_lazy(x) else x for x in rebased], declared)
+            if is_lazy(tensors[number]):
+                _refuse(kernel, number, LAZY_AND_WRITTEN)
+            if number not in inside and _is_entangled(number, group, tensors, is_output):
+                _refuse(kernel, number, "shares memory with another in a way that torch.compile loses. Pass a clone")
+        for number, x in ((n, tensors[n]) for n in inside if len(inside) > 1):
+            passed[number], declared[number] = (base, True) if number == inside[0] else (base.new_empty(0), False)
+            start = x.storage_offset() * x.element_size() - base.storage_offset() * base.element_size()
+            names.append(str(x.dtype).removeprefix("torch."))
+            places += [number, inside[0], start, x.dim(), *x.shape, *x.stride()]
+    views = (" ".join(names), places) if names else ()
+    launch([torch.ops.openpto.computed(x) if is_lazy(x) else x for x in passed], declared, *views)
 
 
-def _as_view_of(base: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor | None:
+def views_in(tensors: Tensors, is_output: Flags, dtypes: str, places: Sequence[int]) -> tuple[Tensors, Flags]:
+    """The tensors that `by_value` was given. Those that lie alike are one again, and each counts as an output."""
+
+    def view(holder: int, dtype: torch.dtype, start: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        base = tensors[holder]
+        if (dtype, start, shape, strides) == (base.dtype, 0, base.shape, base.stride()):
+            return base
+        typed = base if dtype is base.dtype else base.new_empty(0, dtype=dtype).set_(base.untyped_storage())
+        return typed.as_strided(shape, strides, (start + base.storage_offset() * base.element_size()) // dtype.itemsize)
+
+    views, flags, numbers, made = list(tensors), list(is_output), iter(places), dict[Any, torch.Tensor]()
+    for name in dtypes.split():
+        number, holder, start, rank = itertools.islice(numbers, 4)
+        shape, strides = tuple(itertools.islice(numbers, rank)), tuple(itertools.islice(numbers, rank))
+        place = holder, getattr(torch, name), start, shape, strides
+        views[number], flags[number] = made.setdefault(place, view(*place)), True
+    return views, flags
+
+
+def _is_entangled(number: int, group: Sequence[int], tensors: Tensors, is_output: Flags) -> bool:
+    """Whether a copy of this tensor would miss a write, or hide one. An output is copied with all of its base."""
+    if not is_output[number]:
+        return any(is_output[n] and may_overlap(tensors[number], tensors[n]) for n in group)
+    own = tracers.base_of(tensors[number])
+    others = (tracers.base_of(tensors[n]) if is_output[n] else tensors[n] for n in group if n != number)
+    return any(each is not own and may_overlap(own, each) for each in others)
+
+
+def _lies_in(base: torch.Tensor, tensor: torch.Tensor) -> bool:
     if tracers.base_of(tensor) is base:
-        return tensor
-    start = tensor.storage_offset() - base.storage_offset()
-    if not (base.is_contiguous() and base.dtype is tensor.dtype and start >= 0 and _end(tensor) <= _end(base)):
-        return None
-    with tracers.tracking_views():
-        if not tensor.is_contiguous():
-            return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return base.view(-1)[start : start + tensor.numel()].view(tensor.shape)
+        return True
+    ours, theirs = tensor.element_size(), base.element_size()
+    starts_inside = tensor.storage_offset() * ours >= base.storage_offset() * theirs
+    return base.is_contiguous() and starts_inside and end_of(tensor) * ours <= end_of(base) * theirs
 
 
 def _sharing_with_outputs(tensors: Tensors, is_output: Flags) -> list[tuple[int, ...]]:

@@ -6,6 +6,7 @@ import functools
 import os
 import time
 import types
+import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -50,6 +51,11 @@ def chosen_mode(groups: Groups) -> RunMode | None:
     if mode is None:
         return RunMode(options.lookup("runtime.run_mode")) if options.is_set("runtime.run_mode") else None
     return RunMode.SIM if os.environ.get("CAMODEL_LOG_PATH") else RunMode(mode)
+
+
+def _weakly(arguments: Arguments) -> Arguments:
+    """The arguments for a trace, whose objects refer to each other, and so last until a garbage collection."""
+    return arguments._replace(tensors=[*map(weakref.proxy, arguments.tensors)])
 
 
 class Variants:
@@ -145,7 +151,7 @@ class Variants:
         has_monitor = self._groups["host_options"].get("compile_monitor_enable", notice.is_enabled())
         limits = checker.Limits(checker.switch.target())
         with notice.if_slow(f"tracing `{self.parameters.name}`", has_monitor):
-            traced = trace(self._function, self.parameters, arguments, self._groups, limits, changing)
+            traced = trace(self._function, self.parameters, _weakly(arguments), self._groups, limits, changing)
         checker.switch.report(limits.refusals())
         for finding in () if checker.switch.is_on() else traced.findings:
             warn(f"{finding.message}. {finding.advice}", finding.location)
@@ -220,7 +226,7 @@ class Variants:
         limits = checker.Limits(target)
         with self._tracing:
             traced = self._dynamic_or_static(
-                arguments, lambda each: trace(self._function, self.parameters, each, self._groups, limits)
+                arguments, lambda each: trace(self._function, self.parameters, _weakly(each), self._groups, limits)
             )
         findings = checker.check_run(Kernel(traced.program), self._bound(traced, arguments), traced.results.count)
         return [*traced.findings, *findings, *limits.refusals()]

@@ -53,9 +53,20 @@ Hook = Callable[[Launch], None]
 
 class _Hooked(threading.local):
     hook: Hook | None = None
+    is_accounted = False
 
 
 thread = _Hooked()
+
+
+class Accounted:
+    """Inside, kernels on this thread ignore autograd, which the caller has told of the launch."""
+
+    def __enter__(self) -> None:
+        self._outer, thread.is_accounted = thread.is_accounted, True
+
+    def __exit__(self, *_: object) -> None:
+        thread.is_accounted = self._outer
 
 
 def submit(launch: Launch) -> None:
