@@ -89,6 +89,7 @@ CHECK_ERRORS: dict[str, type[Exception]] = {
     for each in (
         *(ArithmeticError, AssertionError, FloatingPointError, IndexError, KeyError, LookupError, MemoryError),
         *(NotImplementedError, OverflowError, RuntimeError, TypeError, ValueError, ZeroDivisionError),
+        *(AttributeError, NameError, UnboundLocalError),
     )
 }
 

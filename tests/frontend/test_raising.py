@@ -167,6 +167,15 @@ def test_a_message_shows_values_and_lines(backend):
     ]
 
 
+def test_other_ways_to_format_a_message():
+    def body(x):
+        assert x[0] > 0, "%s is %d, " % ("it", x[0]) + "not {n:>2}".format(n=x[0] + 9) + " or " + str(x[0] * 2)  # noqa: UP031, UP032
+        return 1
+
+    with pytest.raises(AssertionError, match="it is -3, not 6 or -6"):
+        compiled(body)([-3])
+
+
 def test_an_arm_that_raises_leaves_no_tensor_of_another_shape(backend):
     @kernel
     def k(n, x, out):
@@ -217,7 +226,23 @@ def suppresses_a_lookup(x):
     return 0
 
 
-@pytest.mark.parametrize("body", [handles_a_raise, suppresses_a_lookup])
+def handles_an_index(x):
+    try:
+        return x[x[0] - 3]
+    except IndexError:
+        return 0
+
+
+def handles_an_unbound_name(x):
+    if x[0] > 0:
+        size = 3
+    try:
+        return size
+    except NameError:
+        return 0
+
+
+@pytest.mark.parametrize("body", [handles_a_raise, suppresses_a_lookup, handles_an_index, handles_an_unbound_name])
 def test_a_handler_that_python_would_run_is_not_skipped_in_silence(body):
     call = compiled(body)
     assert call([3]) == 3
@@ -277,6 +302,12 @@ class Swallowed:
         except KeyError:
             pass
         return 0
+
+    def of_a_key_that_may_be_missing(x):
+        table = {}
+        if x[0] > 0:
+            table["key"] = 1
+        return swallowing(lambda: table["key"])  # <-
 
     def of_stale_state(x):
         parts = []

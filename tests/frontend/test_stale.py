@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import pypto
-from pypto.error import FeError, PyptoWarning
+from pypto.error import FeError, PyptoRtError, PyptoWarning
 from tests.frontend.plain import assert_agrees, assert_refused, cases, compiled, loop
 from tests.language.support import blank, ints, kernel, launch, ramp, run, same
 
@@ -131,6 +131,17 @@ class Right:
         for i in loop(x):
             last = x[i]
         return last + 1
+
+    def none_among_others(x):
+        value = None
+        if x[0] > 0:
+            value = 1
+        return (None in [value]) + 2 * (value in (0, 1)) + 4 * {None: 2, 1: 3}.get(value)
+
+    def a_name_that_was_never_bound(x):
+        for i in loop(x):
+            last = x[i]
+        return last
 
     def a_record_made_from_the_last(x):
         context, total = Context(3, inner=Context()), 0
@@ -356,6 +367,33 @@ class Refused:
             counts[5] += 1
         return total
 
+    def counts_behind_a_view(x):
+        counts = torch.zeros(2)
+        view = counts[0]
+        for _ in loop(x):
+            counts.data += 1
+        return int(view)  # <-
+
+    def appends_through_a_bound_method(x):
+        parts = []
+        add = parts.append
+        for _ in loop(x):
+            add(1)
+        return len(parts)  # <-
+
+    def adds_behind_a_view(x):
+        table = {}
+        keys = table.keys()
+        if x[0] > 0:
+            table["key"] = "value"
+        return len(keys)  # <-
+
+    def reorders(x):
+        table = collections.OrderedDict(a=1, b=2)
+        if x[0] > 0:
+            table.move_to_end("a")
+        return next(iter(table.values()))  # <-
+
     def picks_a_function(x):
         function = times(2) if x[0] > 0 else times(3)
         return function(1)  # <-
@@ -494,8 +532,21 @@ def test_a_tensor_that_may_be_none(backend):
             out[:] = total + bias
 
     assert [run(k, ramp(n), ramp(1) * 10, blank(1)).item() for n in (2, 3)] == [3, 16]
-    with pytest.raises(TypeError, match="is None on the path"):
+    with pytest.raises(TypeError, match="is None, or was never set"):
         k(ramp(0), ramp(1), blank(1))
+
+
+def test_an_attribute_that_was_never_set():
+    def body(x):
+        state = Tally()
+        for i in loop(x):
+            state.last = x[i]
+        return state.last
+
+    call = compiled(body)
+    assert call([1, 2]) == 2
+    with pytest.raises(PyptoRtError, match="was never set"):
+        call([])
 
 
 def test_which_tensor_was_chosen():

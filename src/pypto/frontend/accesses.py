@@ -12,9 +12,12 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from pypto.frontend import advice, helpers, lookups
 from pypto.frontend.reads import ARRAYS, Reads
+from pypto.ir import expr as ex
 from pypto.ir.dtype import TWINS, DataType
+from pypto.language import checks
 from pypto.language.floats import is_run_time
 from pypto.language.loops import is_loop
+from pypto.language.scalar import is_scalar, to_expr
 from pypto.language.state.places import UNBOUND, class_member, is_absent
 from pypto.language.state.raising import Text
 from pypto.language.state.reach import is_atom, is_plain, is_users
@@ -75,7 +78,7 @@ def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
         if isinstance(owner, ARRAYS) and name not in _METADATA and not callable(member):
             trace.stale.read_all(owner)
         elif trace.stale.is_watching and not isinstance(member, types.MethodDescriptorType):
-            trace.stale.read_attribute(owner, name, is_lookup)
+            trace.stale.read_attribute(owner, name, is_lookup or trace.handles(AttributeError))
         value = known(getattr(owner, name))
         proxy = reads.at_run_time(owner, name, functools.partial(getattr, owner, name), value)
         return value if proxy is None else proxy
@@ -97,17 +100,17 @@ class _Subscripted:
         advice.require_concrete(self._owner, key)
         if key is UNKNOWN:
             return key
-        if isinstance(self._owner, dict) and lookups.is_run_time_key(key):
+        if isinstance(self._owner, Mapping) and lookups.is_run_time_key(key):
             return lookups.item(used(self._owner), key)
         key, value, proxy = as_key(self._owner, key), UNBOUND, None
         if self._is_update:
             self._trace.stale.update(self._owner, _part(self._owner, key))
         else:
-            note_read(self._trace, self._owner, key)
+            note_read(self._trace, self._owner, key, is_lookup=self._trace.handles(KeyError))
         if isinstance(self._owner, dict) and is_plain(key) and key not in self._owner:
             self._trace.note_absent(self._owner, key)  # though it may have a default
         try:
-            value = known(self._owner[key])
+            value = (present if self._is_update else known)(self._owner[key])
             if type(self._owner) in (dict, list) and is_plain(key):
                 read = functools.partial(self._owner.__getitem__, key)
                 if (proxy := self._reads.at_run_time(self._owner, (key,), read, value)) is not None:
@@ -123,6 +126,8 @@ class _Subscripted:
         advice.require_concrete(self._owner, key, value)
         self._note_change(key := as_key(self._owner, key))
         self._owner[key] = value
+        if isinstance(self._owner, ARRAYS):
+            self._trace.stale.update(self._owner, WHOLE)
         is_all = type(key) is slice and key == slice(None)
         if not self._is_update and (is_all or _part(self._owner, key) is not WHOLE):
             self._trace.stale.assign(self._owner, _part(self._owner, key))
@@ -138,22 +143,34 @@ class _Subscripted:
 
 
 class _SubscriptedTensor(NamedTuple):
-    """For a kernel in which a tensor may be None."""
+    """For a kernel in which a value may be None, or whose handler expects an index out of range to raise."""
 
+    trace: Trace
     tensor: Tensor
 
     def __getitem__(self, key: Any) -> Any:
-        return self.tensor[key]
+        return self.tensor[self._checked(key)]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.tensor[key] = used(value)
+        self.tensor[self._checked(key)] = present(value)
+
+    def _checked(self, key: Any) -> Any:
+        parts = key if type(key) is tuple else (key,)
+        for index, size in zip(parts, self.tensor.shape, strict=False) if self.trace.handles(IndexError) else ():
+            if not (is_scalar(index) or type(index) is slice):
+                break
+            if is_scalar(index):
+                at = to_expr(index + size if isinstance(index, int) and index < 0 else index)
+                is_inside = ex.minimum(ex.is_nonneg(at), ex.at_most(at + 1, to_expr(size)))
+                checks.require(is_inside, IndexError, "index ", to_expr(index), " is out of range")
+        return key
 
 
 def contains(key: Any, container: Any) -> Any:
     """`key in container`."""
     if not (trace := active()):
         return key in container
-    key, reads = as_key(container, used(key)), tracer_of(trace).reads
+    key, reads = as_key(container, key if key in trace.optionals else used(key)), tracer_of(trace).reads
     if key is UNKNOWN or container is UNKNOWN:
         return UNKNOWN
     if not (isinstance(container, Mapping) and is_plain(key)):
@@ -194,7 +211,8 @@ def subscripted(owner: object, is_update: bool) -> Any:
         return owner
     trace.optionals.require_present(owner)
     if is_atom(type(owner)):
-        return _SubscriptedTensor(owner) if trace.optionals and isinstance(owner, Tensor) else owner
+        is_checked = trace.optionals or trace.handles(IndexError)
+        return _SubscriptedTensor(trace, owner) if is_checked and isinstance(owner, Tensor) else owner
     return _Subscripted(trace, owner, is_update)
 
 
@@ -209,6 +227,14 @@ def as_key(container: object, key: Any) -> Any:
 def compared(value: Any) -> Any:
     """An operand of `==` and its like, or a key."""
     return value.refuse() if type(value) is Text else value
+
+
+def interpolated(template: str, values: Any) -> Any:
+    """`template % values`."""
+    given = values if type(values) is tuple else (values,)
+    if any(each is UNKNOWN for each in given):
+        return UNKNOWN
+    return Text.made_by(lambda *args: template % args, *given) if any(map(is_run_time, given)) else template % values
 
 
 def formatted(parts: Sequence[Any]) -> Any:
@@ -230,17 +256,18 @@ def assigning(owner: object, name: Any, is_read_first: bool) -> object:
         if is_read_first and isinstance(member := class_member(type(owner), name), property):
             tracer_of(trace).reads.survey([member, owner])
         elif is_read_first:
-            tracer_of(trace).reads.attribute(owner, name, getattr(owner, name))
+            tracer_of(trace).reads.attribute(owner, name, present(getattr(owner, name)))
         elif tracer_of(trace).reads.is_tracked(owner):
             tracer_of(trace).reads.ignore(owner, name)
         note_change(trace, owner, name)
+        updated(owner)
         (trace.stale.update if is_read_first else trace.stale.assign)(owner, name)
     return owner
 
 
 def note_change(trace: Trace, owner: object, key: object) -> None:
     if len(trace.stale.scopes) > 1:
-        trace.assigned |= {(id(owner), key), (id(owner), None)}
+        trace.assigned.add((id(owner), key))
 
 
 def used(value: Any) -> Any:
@@ -249,6 +276,19 @@ def used(value: Any) -> Any:
         return value
     trace.optionals.require_present(known(value))
     return value if is_atom(type(value)) else _looked_into(trace, value)
+
+
+def present(value: Any) -> Any:
+    """A value that may not be None, and is not looked into."""
+    if trace := active():
+        trace.optionals.require_present(known(value))
+    return value
+
+
+def updated(value: Any) -> None:
+    """Ahead of `name += ...` and its like, which change an array in place."""
+    if isinstance(present(value), ARRAYS) and (trace := active()):
+        trace.stale.update(value, WHOLE)
 
 
 def _looked_into(trace: Trace, value: Any) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from pypto.frontend import accesses, advice, helpers, iteration, lookups, traced_numbers
-from pypto.frontend.accesses import as_key, assigning, looked_up, note_change, note_read, tracer_of, used
+from pypto.frontend.accesses import as_key, assigning, looked_up, note_read, present, tracer_of, used
 from pypto.frontend.definitions import users_frame
 from pypto.frontend.reads import ARRAYS, Reads
 from pypto.frontend.source import is_rewritten
@@ -67,6 +67,10 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
             for each in leaves(argument) if trace.optionals else ():
                 trace.optionals.require_present(each)
             trace.optionals.require_present(known(argument))
+    if any(map(floats.is_run_time, arguments)) and (target is str or _is_format(target)):
+        return functools.partial(raising.Text.made_by, target)
+    if target is len and arguments:
+        accesses.compared(arguments[0])
     if id(target) in _BLIND:
         return target
     if (target is dataclasses.replace or target is copy.copy) and arguments and is_record(arguments[0]):
@@ -97,6 +101,10 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
         return types.MethodType(callee(method, [target, *arguments]), target)
     opaque = _opaque(trace, target, arguments)
     return iteration.replacement(target, arguments) or advice.advised(target, arguments, opaque)
+
+
+def _is_format(target: Any) -> bool:
+    return isinstance(target, types.BuiltinMethodType) and type(target.__self__) is str and target.__name__ == "format"
 
 
 def _only_hands_on(target: Any) -> bool:
@@ -152,15 +160,16 @@ def _note_reads(trace: Trace, target: Any, arguments: Sequence[Any]) -> None:
     if isinstance(owner, logging.Logger) or getattr(target, "__module__", None) == "logging":
         return
     if not isinstance(owner, types.ModuleType | None) and isinstance(
-        target, types.BuiltinMethodType | types.MethodType
+        target, types.BuiltinMethodType | types.MethodType | types.MethodWrapperType
     ):
         if name == "setdefault" and isinstance(owner, dict) and is_plain(arguments[0]):
             if not isinstance(arguments[-1], list | dict | set):  # whose contents are watched in its place
                 note_read(trace, owner, arguments[0], is_lookup=True)
             return
         if name in _WRITERS or (isinstance(owner, torch.Tensor) and name.endswith("_")):
-            note_change(trace, owner, WHOLE)
-            (trace.stale.assign if name in _RESETTERS else trace.stale.update)(owner, WHOLE)
+            trace.stale.update(owner, WHOLE)
+            if name in _RESETTERS:
+                trace.stale.assign(owner, WHOLE)
         else:
             trace.stale.read_all(owner)
     for argument in () if name in _KEEPERS and isinstance(owner, list | set | collections.deque) else arguments:
@@ -228,7 +237,7 @@ def _get(trace: Trace, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _extreme(builtin: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def extreme(*args: Any, **kwargs: Any) -> Any:
-        values = list(used(args[0])) if len(args) == 1 else used(args)
+        values = [present(each) for each in used(args[0] if len(args) == 1 else args)]
         if not kwargs and any(isinstance(value, scalar.SymbolicScalar | floats.SymbolicFloat) for value in values):
             return functools.reduce(symbolic, values)
         return builtin(values, **{name: used(value) for name, value in kwargs.items()})

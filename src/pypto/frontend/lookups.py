@@ -18,14 +18,16 @@ from pypto.language.recorder import note_extension
 from pypto.language.scalar import SymbolicScalar, to_expr
 from pypto.language.state.places import UNBOUND, leaves
 from pypto.language.state.raising import message_of
-from pypto.language.state.statements import choose
+from pypto.language.state.statements import choose, identical
+from pypto.language.state.trace import active
 from pypto.language.tensor import Tensor
 
 _SEQUENCES = (list, tuple, range, collections.deque, ValuesView)
 
 
 def is_run_time_key(key: object) -> bool:
-    return any(map(is_run_time, leaves(key)))
+    trace = active()
+    return any(is_run_time(leaf) or (trace is not None and leaf in trace.optionals) for leaf in leaves(key))
 
 
 def contains(key: Any, container: Any) -> Any:
@@ -69,5 +71,13 @@ def _equal(a: Any, b: Any) -> Any:
     if type(a) in (list, tuple) or isinstance(a, tuple):
         is_alike = isinstance(b, list if type(a) is list else tuple) and len(a) == len(b)
         return functools.reduce(scalar.min, map(_equal, a, b), SymbolicScalar(1)) if is_alike else 0
+    if a is None or b is None:
+        return identical(a, b)
     same = a == b
-    return same.item() if isinstance(same, Tensor) else same if isinstance(same, SymbolicScalar) else int(bool(same))
+    same = same.item() if isinstance(same, Tensor) else same if isinstance(same, SymbolicScalar) else int(bool(same))
+    first, second = identical(a, None), identical(b, None)
+    return (
+        SymbolicScalar.tenary(scalar.max(first, second), scalar.min(first, second), same)
+        if is_run_time_key((first, second))
+        else same
+    )

@@ -13,6 +13,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from pypto.frontend.bindings import check_bindings
 from pypto.frontend.jumps import LoopJump, StoppingLoop, is_endless, remove_jumps
 from pypto.frontend.syntax import (
     BLOCKS,
@@ -151,6 +152,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         remove_jumps(node, self._numbers)
+        first_flags = check_bindings(node, _shared_names(node))
         statements = [each for each in own_statements(node.body) if isinstance(each, ast.For | ast.If)]
         inner = copy.copy(self)
         inner._shared = self._shared | _shared_names(node)
@@ -158,6 +160,7 @@ class Rewriter(ast.NodeTransformer):
         inner._watched = self._watched.union(inner._shared, *map(inner._liveness.names, statements))
         inner.generic_visit(node)
         _fit_blocks(node.body, 0)
+        node.body[:0] = first_flags
         return node
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
@@ -186,12 +189,10 @@ class Rewriter(ast.NodeTransformer):
         name = f"_pypto_try{next(self._numbers)}"
         self.generic_visit(node)
         for block in (*(handler.body for handler in node.handlers), *filter(None, [node.finalbody])):
-            block.insert(0, ast.copy_location(ast.Expr(call(HOOKS, "handling")), block[0]))
-        if not node.handlers:
-            return [node]
+            block.insert(0, ast.copy_location(ast.Expr(call(name, "handling")), block[0]))
         handled = [copy.deepcopy(handler.type) or load("BaseException") for handler in node.handlers]
-        node.body.append(ast.Expr(call(name, "end", _lambda(ast.Tuple(handled, ast.Load())))))
-        return [assign(name, call(HOOKS, "Attempt")), node]
+        node.body.append(ast.Expr(call(name, "end")))
+        return [assign(name, call(HOOKS, "Attempt", _lambda(ast.Tuple(handled, ast.Load())))), node]
 
     visit_TryStar = visit_Try
 
@@ -216,12 +217,6 @@ class Rewriter(ast.NodeTransformer):
             self._mentioned[-1].add((True, node.id))
         watched = isinstance(node.ctx, ast.Load) and node.id in self._watched
         return call(HOOKS, "read", call(HOOKS, "loading", ast.Constant(node.id)), node) if watched else node
-
-    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
-        self.generic_visit(node)
-        if not isinstance(node.target, ast.Name):
-            return [node]
-        return [ast.Expr(self.visit_Name(ast.Name(node.target.id, ast.Load()))), node]
 
     def visit_Match(self, node: ast.Match) -> ast.AST:
         patterns = [case.pattern for case in node.cases]  # their names must stay names

@@ -136,14 +136,22 @@ class AccessRewriter(ast.NodeTransformer):
         node.value = _hook("assigning", node.value, _name_of(node), ast.Constant(is_read_first))
         return node
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         target = node.target
         if isinstance(target, ast.Attribute):
             self.visit_Attribute(target, is_read_first=True)
         elif isinstance(target, ast.Subscript):
             self.visit_Subscript(target, is_read_first=True)
         node.value = _used(self.visit(node.value))
-        return node
+        if not isinstance(target, ast.Name):
+            return [node]
+        report = _hook("updated", ast.copy_location(ast.Name(target.id, ast.Load()), target))
+        return [ast.copy_location(ast.Expr(report), node), node]
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        is_template = isinstance(node.left, ast.Constant) and isinstance(node.left.value, str)
+        return _hook("interpolated", node.left, node.right) if is_template and isinstance(node.op, ast.Mod) else node
 
     def visit_Subscript(self, node: ast.Subscript, is_read_first: bool = False) -> ast.AST:
         self.generic_visit(node)

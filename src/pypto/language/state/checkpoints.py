@@ -18,7 +18,7 @@ from pypto.language.sizes import Sizes
 from pypto.language.state.places import UNBOUND, Attribute, Item, Name, Place, attributes_of, class_member
 from pypto.language.state.reach import CELL, Reach, is_atom, is_plain
 
-_SMALL = 1 << 18  # elements of an array that is worth copying
+_SMALL = 1 << 16  # elements of an array that is worth copying
 _FEW = 64  # of a tensor, which is slower to read
 
 Address = tuple[int, object]  # the id of an object, and one of its keys or attributes
@@ -93,8 +93,6 @@ class Checkpoint:
     def mutations(self, assigned: Collection[Address] = ()) -> Iterator[Mutation]:
         """Another thread may be changing the attributes that the code never names, unless they are in `assigned`."""
         for path, old in self._items.items():
-            if old == b"" and (id(self.objects[path]), None) in assigned:  # too large to compare
-                yield Mutation(path, self.objects[path], None)
             yield from _changed_items(path, self.objects[path], old)
         for path, old in self._attributes.items():
             is_global = path in self._globals
@@ -134,7 +132,7 @@ def _has_attributes(value: object) -> bool:
 def _items_of(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, dict):
-        return dict(dict.items(value))
+        return dict((collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict).items(value))
     if issubclass(kind, list | set | collections.deque):
         return list(value)
     if kind in (bytearray, array.array):
@@ -172,6 +170,8 @@ def _changed_items(path: str, owner: object, old: Any) -> Iterator[Mutation]:
         if old[0] is not new[0]:
             yield Mutation(path.removeprefix(CELL), owner, PlacePath(path, None, False), old[0], new[0])
     elif isinstance(old, dict):
+        if not _are_same(old, new) and [key for key in old if key in new] != [key for key in new if key in old]:
+            yield Mutation(path, owner, None, old, new)  # its order
         for key, before, after in _differences(old, new):
             route = PlacePath(path, key, False) if is_plain(key) else None
             yield Mutation(f"{path}[{key!r}]" if route else path, owner, route, before, after)

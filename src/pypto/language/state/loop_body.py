@@ -18,7 +18,7 @@ from pypto.language.state.identity import Identity
 from pypto.language.state.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for, stand_in_with
 from pypto.language.state.merge import Merge, are_equal, differing_fields
 from pypto.language.state.objects import Objects
-from pypto.language.state.optionals import flag_of, is_flag
+from pypto.language.state.optionals import flag_of, flagged_by, is_flag
 from pypto.language.state.phis import FLOAT, SCALAR, PhiType, phi_type, resolve, snapshot
 from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, is_record, leaves, structure
 from pypto.language.state.stale import happens_once, refuse_at
@@ -62,6 +62,10 @@ class LoopBody:
 
     def _enter(self, place: str, value: Any) -> None:
         trace, key, initial = self._trace, (self._site, place), value
+        if getattr(trace.facts.stand_ins.get((self._site, flagged_by(place))), "default", None) is not None and is_flag(
+            place
+        ):
+            initial = value = 0  # a missing item reads as its default
         if is_flag(place) and key not in trace.facts.carried:
             self._initial[place] = self._flags[place] = value
             return

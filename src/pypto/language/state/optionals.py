@@ -16,7 +16,7 @@ from pypto.language import checks
 from pypto.language.floats import SymbolicFloat, is_float
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic, to_expr
 from pypto.language.state.contents import TensorObject
-from pypto.language.state.places import UNBOUND, Place, Places, copy_record, is_record, items, rebuild, structure
+from pypto.language.state.places import UNBOUND, Name, Place, Places, copy_record, is_record, items, rebuild, structure
 from pypto.language.state.stale import Conflict
 
 _SUFFIX = " is None"
@@ -24,6 +24,10 @@ _SUFFIX = " is None"
 
 def flag_of(place: str) -> str:
     return place + _SUFFIX
+
+
+def flagged_by(flag: str) -> str:
+    return flag.removesuffix(_SUFFIX)
 
 
 def is_flag(place: str) -> bool:
@@ -67,7 +71,7 @@ class Optionals:
 
     def require_present(self, value: object) -> None:
         if value in self:
-            message = "this value is None on the path that the kernel took. Test it with `is None` first"
+            message = "this value is None, or was never set, on the path that the kernel took"
             checks.require(ex.is_zero(to_expr(self.is_none(value))), TypeError, message)
 
 
@@ -76,7 +80,8 @@ class _Flag(NamedTuple):
     owner: Place
 
     def get(self) -> Any:
-        return self.optionals.is_none(self.owner.get())
+        value = self.owner.get()  # a name that is unbound has a flag of its own, from the rewrite
+        return 1 if value is UNBOUND and not isinstance(self.owner, Name) else self.optionals.is_none(value)
 
     def set(self, value: Any) -> None:
         """The flag goes with the place's value."""

@@ -27,11 +27,12 @@ _LANGUAGE = str(Path(recorder.__file__).parent)
 _ON_BEHALF = ("check", "raise_error")  # functions of the language that raise the program's own exceptions
 _PASSING_ON = (*_ON_BEHALF, "concrete", "conditional", "negate", "__iter__")  # what these raise, Python would too
 _OUR_TYPES = re.compile(r"'(SymbolicScalar|SymbolicFloat|Condition|Conflict)'|\b(not|and|for [^ ]+) '?Tensor")
+_MARK = 7_310_582_946
 _DUCK_TYPING = re.compile("iterable|has no len|not subscriptable|not callable")
 
 
 class Text(str):
-    """An f-string with run-time numbers in it. A check's message shows the values of the integers among its `parts`."""
+    """A formatted text with run-time numbers among its `parts`. A check's message shows the integers' values."""
 
     parts: tuple[object, ...]
 
@@ -43,6 +44,15 @@ class Text(str):
         text = cls("".join(map(str, flat)))
         text.parts = flat
         return text
+
+    @classmethod
+    def made_by(cls, formatter: Callable[..., str], /, *args: Any, **kwargs: Any) -> str:
+        """Formats with an unlikely integer for each run-time number, and puts the numbers where those come out."""
+        numbers = [each for each in (*args, *kwargs.values()) if is_run_time(each)]
+        marks = {id(each): _MARK * 100 + position for position, each in enumerate(numbers)}
+        text = formatter(*(marks.get(id(x), x) for x in args), **{k: marks.get(id(x), x) for k, x in kwargs.items()})
+        pieces = re.split(rf"{_MARK}(\d\d)(?:\.0+)?", text)
+        return cls.of(numbers[int(each)] if position % 2 else each for position, each in enumerate(pieces))
 
     def __add__(self, other: object) -> str:
         return Text.of([self, other]) if isinstance(other, str) else NotImplemented
@@ -119,30 +129,33 @@ def _is_argument_error(error: Exception) -> bool:
     return is_called_by_name and is_mistake and not re.search(r"run.time|DYNAMIC|dynamic", str(error))
 
 
-def handling() -> None:
-    """Begins each `except` and `finally`. A refusal that comes this way stands, whatever the kernel does with it."""
-    error, trace = sys.exception(), active()
-    is_ours_to_judge = error and error.__traceback__ and error.__traceback__.tb_frame is sys._getframe(1)
-    if trace and is_ours_to_judge and isinstance(error, Exception) and is_refusal(error):
-        if trace.refusal not in (None, error):
-            raise trace.refusal  # or a loop that tries again would never end
-        trace.refusal = error
-
-
 class Attempt:
-    """The body of a statement that may swallow an exception."""
+    """A `try`, whose handlers catch the classes that `handled` gives."""
 
-    def __init__(self) -> None:
+    def __init__(self, handled: Callable[[], Any]) -> None:
         self._trace = trace = active()
         if trace:
-            trace.may_catch = True
             self._nodes, self._start = trace.region.nodes, len(trace.region.nodes)
+            with contextlib.suppress(NameError, AttributeError):  # Python looks only once there is an exception
+                trace.handlers[self] = handled()
+                trace.may_catch |= bool(trace.handlers[self])
 
-    def end(self, handled: Callable[[], Any]) -> None:
-        """Has the checks that the handlers would have caught say why they do not."""
-        for node in ir.walk(self._nodes[self._start :]) if self._trace else ():
-            if isinstance(node, ir.Check) and _UNHANDLED not in node.message:
-                node.message += (_UNHANDLED,) * issubclass(CHECK_ERRORS[node.error], handled())
+    def end(self) -> None:
+        """Ends its body. Has the checks that the handlers would have caught say why they do not."""
+        if self._trace and (handled := self._trace.handlers.pop(self, None)):
+            for node in ir.walk(self._nodes[self._start :]):
+                if isinstance(node, ir.Check) and _UNHANDLED not in node.message:
+                    node.message += (_UNHANDLED,) * issubclass(CHECK_ERRORS[node.error], handled)
+
+    def handling(self) -> None:
+        """Begins each `except` and `finally`. A refusal that comes this way stands, whatever is done with it."""
+        self.end()
+        error, trace = sys.exception(), self._trace
+        is_caught_here = error and error.__traceback__ and error.__traceback__.tb_frame is sys._getframe(1)
+        if trace and is_caught_here and isinstance(error, Exception) and is_refusal(error):
+            if trace.refusal not in (None, error):
+                raise trace.refusal  # or a loop that tries again would never end
+            trace.refusal = error
 
 
 _UNHANDLED = ". A handler in a kernel cannot catch what is found at run time: test for it with `if`"
@@ -153,7 +166,7 @@ class Managed:
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
-        self._attempt = Attempt() if isinstance(manager, contextlib.suppress) else None
+        self._attempt = Attempt(lambda: manager._exceptions if isinstance(manager, contextlib.suppress) else ())  # type: ignore[attr-defined]
 
     def __enter__(self) -> Any:
         if not hasattr(type(self._manager), "__exit__"):
@@ -161,8 +174,7 @@ class Managed:
         return type(self._manager).__enter__(self._manager)
 
     def __exit__(self, kind: object, error: BaseException | None, entry: TracebackType | None) -> bool:
-        if self._attempt and error is None:
-            self._attempt.end(lambda: getattr(self._manager, "_exceptions", ()))
+        self._attempt.end()
         is_ours = isinstance(error, Exception) and is_refusal(error)
         swallows = bool(type(self._manager).__exit__(self._manager, kind, error, entry))
         if swallows and is_ours and (trace := active()) and isinstance(error, Exception):

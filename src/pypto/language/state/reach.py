@@ -27,12 +27,15 @@ _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _UNASKED = ("__eq__", "__hash__", "__repr__")  # seldom called, and in a dataclass they name every field
 _WRAPPERS = {
     types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
     property: ("fget", "fset"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_HOLDING_ITEMS = ("_modules", "data", "maps", "queue")  # in a ModuleList, a UserDict, a ChainMap and a Queue
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 
@@ -117,7 +120,7 @@ class Reach:
     def __init__(
         self, roots: Mapping[str, object], names: frozenset[str] = frozenset(), skipped: Set[int] = frozenset()
     ) -> None:
-        self.names = {"_modules", "data", "maps", *names}  # where a ModuleList, UserDict or ChainMap has its items
+        self.names = {*_HOLDING_ITEMS, *names}
         self.strings: set[str] = {x for x in roots.values() if type(x) is str}  # that the code is given, or has
         self.objects: dict[str, Any] = {}  # each after the one that it was reached from
         self.seen: set[int] = set()

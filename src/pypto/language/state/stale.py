@@ -7,17 +7,22 @@ Such a change does no harm until the kernel reads the state, so it is the read t
 from __future__ import annotations
 
 import collections
+import contextlib
+import gc
 import operator
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+import numpy as np
+import torch
+
 from pypto.error import FeError, runtime_error
 from pypto.ir.location import Location
 from pypto.language import recorder
 from pypto.language.regions import Region
-from pypto.language.state.checkpoints import Checkpoint
+from pypto.language.state.checkpoints import Checkpoint, Mutation
 from pypto.language.state.places import RESULT, attributes_of, is_record, items, structure
 from pypto.language.state.reach import Reach, is_atom
 
@@ -25,6 +30,8 @@ T = TypeVar("T")
 
 WHOLE = None  # as a key: all that an object holds
 CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()), types.MappingProxyType)
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 REMEDY = (
     "Only tensors and numbers can vary at run time. Collect tiles by writing them into a tensor, do the work that "
@@ -100,6 +107,12 @@ class Scope:
         found = next(iter(reads.values()), None) if key is WHOLE else reads.get(key)
         found = found or (whole if whole and key not in whole.excluded else None)
         return found.loc if found else None
+
+    def written_arrays(self) -> Iterator[Mutation]:
+        """Yields the older arrays that it wrote to. A checkpoint misses that in a large one, or through `.data`."""
+        for path, each in self.checkpoint.objects.items() if self.updated else ():
+            if isinstance(each, np.ndarray | torch.Tensor) and (_id(each), WHOLE) in self.updated:
+                yield Mutation(path, each, None)
 
     def has_assigned(self, owner: object, key: object) -> bool:
         marks = self.marks.get(_id(owner), {})
@@ -198,7 +211,7 @@ class StaleState:
             each = pending.pop()
             if id(each) not in seen and not is_atom(type(each)) and not isinstance(each, type | types.ModuleType):
                 seen.add(id(each))
-                self.read(each, WHOLE, is_lookup=isinstance(each, CONTAINERS))
+                self.read(each, WHOLE, is_lookup=isinstance(each, (*CONTAINERS, *_VIEWS)))
                 if each is value or isinstance(each, CONTAINERS) or is_record(each):
                     parts = _parts(each)
                     pending += () if all(map(is_atom, set(map(type, parts)))) else parts
@@ -241,7 +254,14 @@ def _is_stale(mark: Mark, is_lookup: bool, default: object) -> bool:
 
 
 def _id(owner: object) -> int:
-    """A module's attributes are its functions' globals."""
+    """Returns one number for all that show the same state: a module and its globals, or an array and its views."""
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    if type(owner) in _TENSORS and isinstance(owner, torch.Tensor) and owner.layout is torch.strided:
+        with contextlib.suppress(RuntimeError, NotImplementedError):  # it has no memory
+            return owner.untyped_storage().data_ptr() or id(owner)
+    if isinstance(owner, _VIEWS):
+        (owner,) = gc.get_referents(owner)
     return id(vars(owner) if isinstance(owner, types.ModuleType) else owner)
 
 

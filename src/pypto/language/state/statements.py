@@ -304,6 +304,21 @@ def read(name: str, value: Any) -> Any:
     return value if name == RESULT else known(value)
 
 
+def is_bound(mention: Mention) -> bool:
+    return all(place.get() is not UNBOUND for place in Places.named_in(mention).values())
+
+
+def bound(name: str, flag: Any, value: Any) -> Any:
+    """A load of a name that some path may not have bound. A constant has its one value on every path, as on Ascend."""
+    if is_symbolic(flag) and (trace := active()):
+        varies = any(isinstance(leaf, TensorObject) or is_run_time(leaf) for leaf in leaves(value))
+        if varies or trace.handles(UnboundLocalError):
+            checks.require(
+                to_expr(flag != 0), UnboundLocalError, f"`{name}` has no value on the path that the kernel took"
+            )
+    return value
+
+
 def identical(a: Any, b: Any) -> Any:
     """`a is b`, where a dtype of ours is torch's, and a merge may have left the answer to run time."""
     a, b = (TWINS.get(each, each) if isinstance(each, DataType) else known(each) for each in (a, b))

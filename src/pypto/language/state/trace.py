@@ -26,7 +26,7 @@ from pypto.language.regions import Region
 from pypto.language.state.checkpoints import Address, Checkpoint, PlacePath
 from pypto.language.state.contents import Contents, TensorObject
 from pypto.language.state.identity import Identity
-from pypto.language.state.optionals import Optionals, is_flag
+from pypto.language.state.optionals import Optionals, flag_of, flagged_by
 from pypto.language.state.places import UNBOUND, is_absent
 from pypto.language.state.stale import Conflict, StaleState
 from pypto.language.storage import Storage
@@ -82,18 +82,19 @@ class Header:
         self.defaults: dict[str, Any] = {}  # the number that `get` gave for a missing item, which is its first value
         self._live: set[str] = set()  # and those too whose value was read after a merge
         self._changes: dict[str, Change] = {}
-        self._live.update(addresses.values(), filter(is_flag, values))  # these can be read in ways that we do not see
+        for place in addresses.values():  # an object can be read in ways that we do not see
+            self.note_live(place)
 
     def note_change(self, place: str, change: Change) -> None:
         self._changes[place] = change
-        if place in self._live or (self.site, place) in self._facts.presumed_live:
+        if place in self._live or (self.site, flagged_by(place)) in self._facts.presumed_live:
             self._carry(place)
 
     def note_live(self, place: str) -> None:
         """A read after the loop can also make the place live."""
-        if place not in self._live:
-            self._live.add(place)
-            self._carry(place)
+        for each in {place, flag_of(flagged_by(place))} - self._live:
+            self._live.add(each)
+            self._carry(each)
 
     def _carry(self, place: str) -> None:
         if not (change := self._changes.pop(place, None)):
@@ -137,9 +138,14 @@ class Trace(recorder.Recorder):
         self.claimed: set[tuple[Region, Address]] = set()  # by one of the statements that share a loop
         self.refusal: Exception | None = None  # one that the kernel's own handlers may not swallow
         self.raised: Exception | None = None  # by a loop in its first iteration: the likely cause of any later error
+        self.handlers: dict[object, Any] = {}  # the exception classes of each open `try`
         self._arm_missing_an_item: Site | None = None
         self._sites: Counter[Location] = Counter()
         self._merged: dict[tuple[str, int], tuple[object, list[Header]]] = {}
+
+    def handles(self, kind: type[Exception]) -> bool:
+        """Whether the kernel would catch this exception here."""
+        return any(issubclass(kind, each) for each in self.handlers.values())
 
     def note_tensor(self, identity: Identity[Contents]) -> None:
         if self.facts.aliasing:
