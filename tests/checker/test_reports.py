@@ -74,8 +74,8 @@ def test_the_switch_takes_a_target_and_nothing_else(monkeypatch, capsys):
 
 def test_the_switch_checks_the_builder(monkeypatch, capsys):
     monkeypatch.setenv("PYPTO_CHECK", "DAV_2201")
-    starts, out, lost = pypto.tensor([1], pypto.DT_INT32), pypto.tensor([10]), pypto.tensor([4])
-    with pypto.function("built", starts, out, lost):
+    starts, out = pypto.tensor([1], pypto.DT_INT32), pypto.tensor([10])
+    with pypto.function("built", starts, out):
         for _ in pypto.loop(1):
             start = starts[0]
             if pypto.cond(start > 9):
@@ -83,13 +83,11 @@ def test_the_switch_checks_the_builder(monkeypatch, capsys):
             else:
                 for i in pypto.loop(start, 10, 4):
                     fill(out, i)
-        lost = pypto.ones(4)
-    tensors = torch.tensor([3]).int(), torch.zeros(10), torch.zeros(4)
+    tensors = torch.tensor([3]).int(), torch.zeros(10)
     pypto.runtime._device_run_once_data_from_host(*map(pypto.from_torch, tensors))
     report = capsys.readouterr().err
     assert tensors[1].tolist() == [0] * 3 + [1] * 7
     assert "[limit]" in report and "[overhang]" in report and "at index 7 " in report
-    assert "| lost = pypto.ones(4)" in report.partition("[rebound]")[2]
 
 
 @pytest.mark.parametrize("path", [path for path in EXAMPLES if "make_inputs" in path.read_text()], ids=lambda x: x.stem)

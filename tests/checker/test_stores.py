@@ -143,7 +143,7 @@ def test_parallel_assembles_that_overlap():
 
 def test_a_rebound_output():
     def faulty(x, out):
-        out = x + 1.0  # noqa: F841  # <-
+        out = out + x  # <-
 
     def mended(x, out):
         x = x + 1.0

@@ -467,16 +467,6 @@ class TestFormattedLoss(Refused):
         pypto.debug_print("loss", out)
 
 
-class TestRowMovedIntoAMatrix(Refused):
-    words, reference = "pypto.expand_clone", lambda x, gain: gain.expand_as(x).clone()
-
-    def attempt(gain, out):
-        out[:] = gain
-
-    def remedied(gain, out):
-        out[:] = pypto.expand_clone(gain[None], out.shape)
-
-
 # These need no remedy.
 
 

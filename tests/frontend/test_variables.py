@@ -246,14 +246,14 @@ def test_del_only_unbinds(backend):
     same(run(k, ramp(1), blank(2, 1)), [[2], [2]])
 
 
-def test_rebinding_a_parameter_writes_nothing_and_warns(backend):
+def test_rebinding_an_output_is_refused(backend):
     @kernel
     def k(x, out, scale=2.0):
         scale = scale + 1
         out = x * scale  # noqa: F841
 
-    with pytest.warns(UserWarning, match="`out = ...` only rebinds"):
-        same(run(k, ramp(2), blank(2)), [-1, -1])
+    with pytest.raises(FeError, match=r"`out = \.\.\.` only rebinds"):
+        k(ramp(2), blank(2))
 
 
 def test_augmented_assignment_writes_only_through_a_slice(backend):
@@ -300,7 +300,7 @@ def test_scratch_may_change_type_within_an_iteration(backend):
             name = scratch + 1.0
             out[i] = name
             scratch[:] = name = pypto.cast(pypto.sum(name, 0, True), FP16)
-        out[2:] = pypto.cast(pypto.unsqueeze(name + scratch, 0), FP32)
+        out[2:, 0:] = pypto.cast(pypto.unsqueeze(name + scratch, 0), FP32)
 
     same(run(k, ramp(2), ints(1), blank(3, 2)), [[3, 5], [3, 5], [16, -1]])
 

@@ -10,7 +10,7 @@ FP32 = "DT_FP32"
 MISSES = {"sweep": 34, "merging": 16, "packing": 9, "slabs": 16, "copies": 6}
 MISSES |= {"joined": 7, "reshaped": 8, "tall": 5, "tiling": 30, "chain": 22, "weights": 9}
 MISSES |= {"pairs": 12, "viewed": 12, "lopsided": 5}
-MISSES |= dict.fromkeys(["hazards", "snapshot", "counting"], 1)  # these are random throughout
+MISSES |= dict.fromkeys(["hazards", "snapshot", "counting", "indexed"], 1)  # these are random throughout
 
 
 class NearMisses(Generator):
@@ -411,6 +411,18 @@ class NearMisses(Generator):
         self.emit("flat = pypto.reshape(b, [b.shape[0] * b.shape[1]], inplace=True)")
         picked = "pypto.gather(t + 1.0, 1, pypto.cast(pypto.abs(c[0:8, 0:1]), DT_INT32))"
         self.emit(f"flat[3:] = pypto.sum({rng.choice(['t + 1.0', picked])}, -1) * 2.0")
+
+    def indexed(self):
+        """Rows stored a tile at a time, at places that the loop may have to compute and keep in scratch."""
+        rng, step = self.rng, self.rng.choice([1, 2, 3])
+        i = self.repeat(f"0, {rng.choice(['8', 'table[1] % 5 + 4'])}, {step}")
+        places = rng.choice([f"table[{i} : {i} + {step}]", f"pypto.arange({step}) + {i} * 3"])
+        places = rng.choice([places, places, f"({places}) * 2 + 1", f"pypto.cumsum(pypto.abs({places}), 0)"])
+        valid = rng.choice(["", f", valid_shape=[(7 - {i}).min({step}), 1]"])
+        self.emit(f"places = pypto.reshape({places}, [{step}, 1]{valid})")
+        self.emit(f"tile = c[{i} : {i} + {step}] * 2.0")
+        for cache in rng.sample("abd", rng.randint(1, 3)):
+            self.emit(f"pypto.scatter_update({cache}, -2, places, tile + {rng.randint(0, 1)}.0)")
 
     def lopsided(self):
         """A tall matrix by a few vectors, which may be computed as its transpose."""

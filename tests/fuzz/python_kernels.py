@@ -127,7 +127,7 @@ class Writer:
             body = [f"    {line}" for line in [*body, "if first: late, count, first = a + 1, 2, 0"]]
         shown = self.random.sample(self.tensors, 2)
         lines = [
-            "a, b, c, d, m, n = x[0:1], x[1:2], x[2:3] + 1, p, 0, 1",
+            "a, b, c, d, m, n = x[0:1] + 0, x[1:2] + 0, x[2:3] + 1, p, 0, 1",
             *self.prologue,
             *start,
             *body,
@@ -232,7 +232,7 @@ class ObjectWriter(Writer):
     """Kernels whose state is in items and attributes too, and that read settings."""
 
     prologue = (
-        "box, seq, table = Box(x[4:5], 2), [x[5:6], 3, a], {'t': x[0:1] + 5, 'n': 1}",
+        "box, seq, table = Box(x[4:5] + 0, 2), [x[5:6] + 0, 3, a], {'t': x[0:1] + 5, 'n': 1}",
         "same = seq",
     )
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import pypto
-from pypto.error import FeError, PyptoWarning
+from pypto.error import FeError
 from pypto.ir import nodes as ir
 from pypto.language.recorder import current
 from tests.fuzz import indices
@@ -258,13 +258,13 @@ def test_a_list_beside_a_slice_is_guarded():
     same(run(k, ramp(1, 3), blank(1, 2)), [[3, 2]])
 
 
-def test_a_plain_write_that_torch_would_broadcast_warns():
+def test_a_plain_write_that_torch_would_broadcast_is_refused():
     @kernel
     def k(row, out):
         out[1:3] = row
 
-    with pytest.warns(PyptoWarning, match="is not broadcast"):
-        same(run(k, ramp(1, 2), blank(3, 2)), [[-1, -1], [1, 2], [-1, -1]])
+    with pytest.raises(FeError, match="which PyTorch would fill"):
+        k(ramp(1, 2), blank(3, 2))
 
 
 def test_checks_report_a_stray_index_and_what_ascend_refuses():

@@ -231,3 +231,19 @@ def test_axpy(y, x):
 
     case = (compute, in_single(lambda y, x: y + 0.3 * x))
     check({"axpy_": case}, noise((3, 17), y), noise((1, 17), x, 1), corners=[[(2, 9), (1, 9)]])
+
+
+def test_rows_stored_in_two_caches_a_tile_at_a_time(backend):
+    """The places are kept in one row of scratch, which no inspector can read ahead of the loop."""
+
+    @pypto.jit
+    def keep(slots: pypto.Tensor([-1]), new: pypto.Tensor([-1, 16]), keys: pypto.Tensor, values: pypto.Tensor):
+        for start in pypto.loop(0, new.shape[0], 8):
+            rows = pypto.reshape(slots[start : start + 8], [8, 1], valid_shape=[(slots.shape[0] - start).min(8), 1])
+            tile = new[start : start + 8] * 2.0
+            pypto.scatter_update(keys, -2, rows, tile)
+            pypto.scatter_update(values, -2, rows, tile + 1.0)
+
+    keys, values = torch.zeros(2, 12, 16)
+    keep(torch.arange(11, 1, -1, dtype=torch.int32), torch.ones(10, 16), keys, values)
+    assert keys[:, 0].tolist() == [0, 0] + [2] * 10 and values[:, 0].tolist() == [0, 0] + [3] * 10

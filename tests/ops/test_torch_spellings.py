@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 import pypto
-from pypto.error import FeError, PyptoWarning
+from pypto.error import FeError
 from tests.fuzz import spellings
 from tests.fuzz.spellings import disagreements, table
 from tests.ops import checking
@@ -256,22 +256,14 @@ def test_a_result_is_shared_only_where_torch_shares_it(interpreted):
     assert (x.tolist(), out.item()) == ([[1, 2]], 6)
 
 
-def test_an_update_of_a_view_warns_once(interpreted):
-    def body(x, out):
-        out[:] = x.T.mul_(2).add_(1)
-
-    with pytest.warns(PyptoWarning, match="`Tensor.mul_` writes into a view") as caught:
-        run(body, torch.ones(2, 2), torch.empty(2, 2))
-    assert [each.lineno for each in caught] == [body.__code__.co_firstlineno + 1]
-
-
-def test_a_partial_axis_that_may_not_split_evenly_warns(interpreted):
+def test_a_partial_axis_must_split_evenly(interpreted):
     def body(x, length, out):
         out[:] = pypto.view(x, [2, 4], [0, 0], valid_shape=[2, length[0]]).flatten().view(-1, 4)
 
-    with pytest.warns(PyptoWarning, match="whole rows of 4"):
-        run(body, torch.ones(2, 4), torch.tensor([2]), out := torch.zeros(2, 4))
+    run(body, torch.ones(2, 4), torch.tensor([2]), out := torch.zeros(2, 4))
     assert out.tolist() == [[1] * 4, [0] * 4]
+    with pytest.raises(RuntimeError, match="the 6 valid elements of this partial tile do not fill whole rows of 4"):
+        run(body, torch.ones(2, 4), torch.tensor([3]), out)
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,8 @@ class ShadowMachine(Machine):
             case ir.Tile():
                 super().step(node)
                 self._define(node)
+            case ir.Store(value=ir.Fill(undefined=True)):  # zeros a result, which is still unwritten
+                super().step(node)
             case ir.Store():
                 self._checked_store(node)
             case ir.Move():
@@ -198,6 +200,12 @@ class ShadowMachine(Machine):
                 codes = self._code([node.value])
             case ir.Load():
                 codes = self._read(node, self._grid(node, node.lookups), extents)
+            case ir.Remap(hides_padding=True):
+                codes = self._codes(node.source)
+                cut = tuple(axis for axis, extent in enumerate(extents) if extent < codes.shape[axis])
+                codes = codes.max(cut, keepdims=True)
+            case ir.Elementwise(hides_padding=True):
+                codes = self._codes(node.operands[-1])
             case ir.Remap():
                 codes = np.maximum(self._remapped(node), self._addressing(node))
             case _:

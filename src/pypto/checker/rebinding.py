@@ -6,10 +6,18 @@ from collections.abc import Mapping, Sequence
 from types import FrameType
 
 from pypto.checker.findings import Finding, Kind
+from pypto.error import FeError
 from pypto.ir import nodes as ir
 from pypto.ir.location import Location
 from pypto.ir.traverse import read_in, written_in
 from pypto.language.tensor import Tensor
+
+_REBOUND = "`{0} = ...` only rebinds the name, so the argument is not written"
+
+
+def lost_output(name: str, location: Location) -> FeError:
+    """The error for a parameter whose name is rebound, and which the kernel neither reads nor writes."""
+    return FeError(ValueError(f"{_REBOUND.format(name)}. Use `{name}[:] = ...`\n{location.render()}"))
 
 
 def rebound_outputs(program: ir.Program, rebound: Mapping[ir.Buffer, tuple[str, Location]]) -> list[Finding]:
@@ -18,9 +26,8 @@ def rebound_outputs(program: ir.Program, rebound: Mapping[ir.Buffer, tuple[str, 
         return []
     written = written_in(program.body) & set(program.parameters)
     used = written | read_in(program.body) if written else set()
-    message = "`{} = ...` only rebinds the name, so the argument is not written"
     return [
-        Finding(Kind.REBOUND, location, message.format(name), f"Use `{name}[:] = ...`")
+        Finding(Kind.REBOUND, location, _REBOUND.format(name), f"Use `{name}[:] = ...`")
         for buffer, (name, location) in rebound.items()
         if buffer not in used
     ]
@@ -44,9 +51,10 @@ class ParameterNames:
         names = {id(value): name for name, value in frame.f_locals.items()}
         self._names = [(names.get(id(tensor), ""), tensor) for tensor in parameters]
 
-    def rebound_outputs(self, program: ir.Program) -> list[Finding]:
+    def rebound(self, program: ir.Program) -> dict[ir.Buffer, tuple[str, Location]]:
+        """Each parameter whose name now stands for another tensor, with that name and the line that made the tensor."""
         rebound, values = {}, self._frame.f_locals
         for buffer, (name, old) in zip(program.parameters, self._names, strict=True):
             if isinstance(new := values.get(name), Tensor) and new is not old:
                 rebound[buffer] = name, tile.loc if (tile := new.contents.latest_tile()) else self._start
-        return rebound_outputs(program, rebound)
+        return rebound

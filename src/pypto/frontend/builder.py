@@ -26,6 +26,7 @@ from pypto.frontend.tracing import add_parameter
 from pypto.frontend.wrapping import Wrapped
 from pypto.ir.dtype import FP32
 from pypto.ir.expr import Var
+from pypto.ir.location import Location
 from pypto.ir.nodes import Buffer, Program
 from pypto.ir.printer import print_program
 from pypto.language import options, recorder
@@ -46,6 +47,7 @@ class Function:
         self.raw_name, self.kernel = name, kernel
         self.compile_stage = CompStage.ALL_COMPLETE
         self.findings: list[checker.Finding] = []  # made while recording, and reported if it is run
+        self.lost_outputs: list[tuple[str, Location]] = []  # refused only then: many programs build and never run
 
     def dump(self) -> str:
         recording = recorder.current()
@@ -108,7 +110,7 @@ class function:
         declared = [(tensor, tensor.declared.shape or tensor.shape) for tensor in self._tensors]
         for number, (tensor, shape) in enumerate(declared):
             self._add_parameter(tensor, shape, tensor.name or f"parameter{number}")
-        self._names = checker.ParameterNames(sys._getframe(1), self._tensors) if checker.switch.is_on() else None
+        self._names = checker.ParameterNames(sys._getframe(1), self._tensors)
         self._limits = checker.Limits(checker.switch.target())
         self._limits.watch(self._recorder)
         self._scope = contextlib.ExitStack()
@@ -128,6 +130,12 @@ class function:
         self._recorder.symbols |= {symbol: memory.shape[axis] for axis, symbol in tensor.declared.axis_symbols.items()}
         tensor.contents.storage = memory
 
+    def _note_rebinding(self, program: Program) -> None:
+        rebound = self._names.rebound(program)
+        self._function.findings = checker.rebound_outputs(program, rebound)
+        unused = (x for x, tensor in zip(program.parameters, self._tensors, strict=True) if not tensor.contents.is_used)
+        self._function.lost_outputs = [rebound[each] for each in unused if each in rebound]
+
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
         stage, asked = CompStage(options.lookup("host.compile_stage")), requests.in_force()
         reset()
@@ -136,11 +144,9 @@ class function:
         checker.switch.report(self._limits.refusals())
         if error is None:
             self._function.kernel, self._function.compile_stage = ObservedKernel(self._recorder.finish(), asked), stage
-            padding, _ = checker.exposed_padding(self._function.kernel.program, ())
-            for warning in [*self._recorder.warnings, *padding]:
+            for warning in self._recorder.warnings:
                 recorder.warn_now(*warning)
-            if self._names:
-                self._function.findings = self._names.rebound_outputs(self._function.kernel.program)
+            self._note_rebinding(self._function.kernel.program)
             remember(self._function)
             _verify_on_registered_data(self._function.kernel)
         elif isinstance(error, Exception) and not isinstance(error, InternalError):
@@ -179,6 +185,8 @@ def run_last_function(*tensors: Tensor) -> None:
     last.kernel.verify_once(operands)
     if last.compile_stage is not CompStage.ALL_COMPLETE:
         return
+    for name, location in last.lost_outputs:
+        raise checker.lost_output(name, location)
     kernel, findings = last.kernel, last.findings
     padded = [(source, memory) for source, memory in zip(sources, memories, strict=True) if memory is not source]
 

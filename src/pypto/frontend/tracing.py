@@ -47,7 +47,6 @@ class Traced(NamedTuple):
     requests: requests.Requests
     numbers: Formula
     at_run_time: frozenset[Origin]  # the numbers that it is good for any value of
-    size_watch: checker.SizeWatch
 
 
 def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
@@ -157,6 +156,7 @@ class _Tracer:
         self.loads = self.reads.loads
         self._results: Results
         self._annotations: list[Tensor] = []
+        self._rebound: set[str] = set()  # the parameters whose names have been given a tensor
 
     def run(self) -> _Tracer:
         for node in self._outline.early_returns if self._parameters.is_annotated else ():
@@ -168,14 +168,12 @@ class _Tracer:
         roots = _roots(self._function, self._arguments)
         final, (stage, asked) = to_fixed_point(self._function.__name__, self, self._record, roots)
         program, guards = dataclasses.replace(final.program, scalars=tuple(self.numbers.scalars)), self.reads.settle()
-        padding, suspects = checker.exposed_padding(program, self._arguments.tensors)
-        self.warnings, blamed = [*final.warnings, *padding], {loc for _, loc in padding}
-        watch = checker.SizeWatch(program, suspects, list(final.whole_writes), blamed, warned.by(self._function).once)
+        self.warnings = list(final.warnings)
         if self._origins:
             fingerprint(program)  # which looks at any proxy that has found its way into a node
         results, formula = ResultTypes(program, self._parameters.tensors, self._annotations), self.numbers.formula()
         findings = self._findings(program)
-        self.traced = Traced(program, results, guards, stage, findings, asked, formula, self._origins, watch)
+        self.traced = Traced(program, results, guards, stage, findings, asked, formula, self._origins)
         return self
 
     def _record(self, recording: Recorder) -> tuple[int | None, requests.Requests]:
@@ -195,7 +193,11 @@ class _Tracer:
             for node in self._outline.loop_returns:
                 with recording.at(self.at(node.lineno)):
                     note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
+            self._rebound = set()
             self._finish(recording, calls.call(self._function, *args, **kwargs)())
+            for parameter, tensor in zip(self._parameters.tensors, tensors, strict=True):
+                if parameter.name in self._rebound and not tensor.contents.is_used:
+                    raise checker.lost_output(parameter.name, self.at(self._outline.rebound[parameter.name]))
             asked = requests.in_force()
             stage: int = options.lookup("host.compile_stage")
         return stage if stage != ambient or "compile_stage" in self._groups["host_options"] else None, asked
@@ -253,7 +255,11 @@ class _Tracer:
             self.reads.watch(function)
             return None
         outputs = self._results.named if function is self._body else _helpers_outputs(function, definition)
-        assign = self._results.assign if function is self._body else lambda name, value: value
+        watched = self._outline.rebound.keys() if function is self._body else set()
+
+        def assign(name: str, value: object) -> object:
+            self._rebound.update([name] if name in watched and isinstance(value, Tensor) else [])
+            return self._results.assign(name, value) if function is self._body and name in outputs else value
 
         def first_values(names: Collection[str]) -> dict[str, Any]:
             from_module = {name for name in names if name not in outputs and name not in definition.shadowed}
@@ -266,7 +272,7 @@ class _Tracer:
             self.has_inherited |= bool(values)
             return values | outputs
 
-        return helpers.Entry(first_values, frozenset(outputs), assign)
+        return helpers.Entry(first_values, frozenset({*outputs, *watched}), assign)
 
     def at(self, line: int | None) -> Location:
         code = self._body.__code__
@@ -278,7 +284,7 @@ class _Tracer:
         return error
 
     def _findings(self, program: ir.Program) -> list[checker.Finding]:
-        count, rebound = len(self._parameters.tensors), self._outline.rebound
+        count, rebound = len(self._parameters.tensors), {x: self._outline.rebound[x] for x in self._rebound}
         sites = {x: (x.name, self.at(rebound[x.name])) for x in program.parameters[:count] if x.name in rebound}
         where = self.at(self._outline.returned[0].lineno if self._outline.returned else None)
         return checker.rebound_outputs(program, sites) + checker.unwritten_results(program, count, where)

@@ -244,6 +244,7 @@ class Remap(Tile):
     index: Index
     lookups: tuple[Tile, ...] = ()
     zero_outside: bool = False  # the operation relies on those zeros, so they are not exposed padding
+    hides_padding: bool = False  # for the checker: it cuts off padding that Ascend would compute on
 
 
 @dataclass(eq=False)
@@ -261,6 +262,7 @@ class Elementwise(Tile):
     opcode: str
     operands: tuple[Tile, ...]
     ties: Ties = "shared"
+    hides_padding: bool = False  # for the checker: a `where` that replaces the padding of its last operand
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ import operator
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.language.recorder import Recorder, WholeWrite, warn
+from pypto.language.recorder import Recorder, warn
 from pypto.passes.copies import copy_box, flat
 
 
@@ -23,34 +23,22 @@ def move(recorder: Recorder, target: ir.Ref, source: ir.Ref) -> None:
         )
 
 
-def warn_if_reordered(name: str, target: ir.Index, source: ir.Index, recorder: Recorder, is_clipped: bool) -> None:
-    """Now if the static extents show it, and otherwise at a call whose sizes do."""
-    write = WholeWrite(name, target, source, is_clipped, recorder.here())
-    if message := reordering(write):
-        warn(message, write.loc)
-    elif min(len(target), len(source)) > 1 and not all(x.is_const for x in (*target[1:], *source[1:])):
-        recorder.whole_writes[write] = None
-
-
-def reordering(write: WholeWrite) -> str | None:
-    """A value of the target's size and another shape may hide a forgotten transpose."""
-    name, target, source, is_clipped, _ = write
+def warn_if_reordered(name: str, target: ir.Index, source: ir.Index, recorder: Recorder) -> None:
+    """Warns of a value of the target's size and another shape, which may hide a forgotten transpose."""
     sizes = sorted(map(ex.product, (target, source)), key=lambda size: size.is_const)
     if sizes[0].is_const and (sizes[0] != sizes[1] or not sizes[0].const):
-        return None
+        return
     if sizes[1].is_const and any(sizes[1].const % max(_cuts(each), default=1) for each in (target, source)):
-        return None  # whatever the dynamic extents are, the sizes differ
+        return  # whatever the dynamic extents are, the sizes differ
     ours, theirs = ({cut for cut in _cuts(each) if ex.as_expr(cut) not in sizes} for each in (target, source))
     # Between two cuts that both have, either axes are merged or one is split. Not both.
     owners = [(cut in ours) - (cut in theirs) for cut in sorted(ours | theirs)]
-    if not any(a * b < 0 for a, b in itertools.pairwise(owners)):
-        return None
-    effect = "If their sizes agree, the elements are laid out anew in row-major order"
-    return (
-        f"a value of shape {list(source)} is moved into `{name}`, of shape {list(target)}. "
-        f"{'Only the corner that both have is written' if is_clipped else effect}. "
-        "Transpose the value, or say so with pypto.reshape"
-    )
+    if any(a * b < 0 for a, b in itertools.pairwise(owners)):
+        warn(
+            f"a value of shape {list(source)} is moved into `{name}`, of shape {list(target)}. If their sizes agree, "
+            "the elements are laid out anew in row-major order. Transpose the value, or say so with pypto.reshape",
+            recorder.here(),
+        )
 
 
 def _cuts(shape: ir.Index) -> set[int]:

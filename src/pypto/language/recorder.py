@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, Literal, NoReturn, Protocol, TypeVar
 
 import torch
 
@@ -22,12 +22,13 @@ from pypto.ir import exchanges
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
-from pypto.ir.traverse import buffer_read, defined_variable
+from pypto.ir.traverse import buffer_read, defined_variable, operands
 from pypto.language.intermediates import Intermediates
 from pypto.language.margins import Margins
 from pypto.language.options.labels import current_label
 from pypto.language.regions import Region
 from pypto.passes.dead_code import is_observed, slice_of
+from pypto.passes.padding import exclude_padding
 
 N = TypeVar("N", bound=ir.Node)
 T = TypeVar("T")
@@ -76,16 +77,6 @@ class Observer(Protocol):
         """Makes each call of a public operation on the program's behalf."""
 
 
-class WholeWrite(NamedTuple):
-    """A value of shape `source` is moved into `name`, of shape `target`."""
-
-    name: str
-    target: ir.Index
-    source: ir.Index
-    is_clipped: bool  # where the shapes differ, and not laid out anew
-    loc: Location
-
-
 class Recorder:
     """`root` is the outermost frame that counts as part of the kernel."""
 
@@ -96,13 +87,14 @@ class Recorder:
         self.numbers: object = None  # the front end's record of the Python numbers that are passed at run time
         self.margins = Margins()
         self.intermediates = Intermediates()
+        self.padded_axes: dict[ir.Tile, frozenset[int]] = {}  # those that may be, as far as `padding.py` has asked
+        self.updates: set[ir.Tile | ir.Buffer] = set()  # what is lost unless something reads it
         self.counters: set[Var] = set()  # of the loops
         self.symmetric: list[exchanges.Symmetric] = []
         self.pes: dict[str, Var] = {}  # this process's, in each group
         self.watchers: list[LoopWatcher] = []
         self.warnings: dict[tuple[str, Location], None] = {}  # held back until the program is known to be final
         self.extensions: dict[tuple[str, str, Location], None] = {}  # see `note_extension`
-        self.whole_writes: dict[WholeWrite, None] = {}  # those that only a call's sizes can show to be suspect
         self.observer: Observer | None = None
         self.final_checks: list[Callable[[], None]] = []
         self.top = self.region = Region("kernel", None, NOWHERE)
@@ -266,9 +258,18 @@ class Recorder:
         self._root = None
 
     @functools.cached_property
-    def live(self) -> set[object]:
-        """For the final checks: the nodes that can affect a result, and the buffers that they read."""
-        nodes = list(ir.walk(slice_of(self.top.nodes, lambda node: is_observed(node) or isinstance(node, ir.Print))))
+    def used(self) -> set[object]:
+        """For the final checks: the nodes that go into anything but `updates`, and the buffers that they read."""
+        inner = {operand for node in ir.walk(self.top.nodes) for operand in operands(node)}
+
+        def is_use(node: ir.Node) -> bool:
+            is_last = isinstance(node, ir.Tile) and not (
+                node in inner or node in self.updates or isinstance(node, ir.Load)
+            )
+            is_stored = isinstance(node, ir.Store) and node.ref.buffer not in self.updates
+            return is_last or is_stored or is_observed(node) or isinstance(node, ir.Print)
+
+        nodes = list(ir.walk(slice_of(self.top.nodes, is_use)))
         return {*nodes, *map(buffer_read, nodes)}
 
     def finish(self) -> ir.Program:
@@ -276,9 +277,10 @@ class Recorder:
         for check in self.final_checks:
             check()
         exchanges.complete(self.top.nodes)
-        for number, node in enumerate(x for x in ir.walk(self.top.nodes) if isinstance(x, ir.Check)):
+        body = exclude_padding(self.top.nodes)
+        for number, node in enumerate(x for x in ir.walk(body) if isinstance(x, ir.Check)):
             node.number = number
-        return ir.Program(self.name, self.parameters, self.top.nodes)
+        return ir.Program(self.name, self.parameters, body)
 
 
 def warn(message: str, loc: Location) -> None:

@@ -107,6 +107,7 @@ class Memory(Storage):
     ref: ir.Ref
     lifetime: Region
     is_alias: bool = False
+    is_loaded: bool = False
     is_stored_to: bool = False
     accesses: list[tuple[ir.Load | ir.Store | ir.ReadScalar, Region]] | None = None  # if something wants a record
 
@@ -141,7 +142,7 @@ class Memory(Storage):
         return emit(node)
 
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
-        lookups = tiles.conform(lookups, shape, valid)
+        lookups, self.is_loaded = tiles.conform(lookups, shape, valid), True
         return self._emit(ir.Load(self.dtype, shape, valid, self._live_ref(), index, lookups))
 
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = "set", lookups: Sequence[Tile] = ()) -> None:
@@ -164,9 +165,7 @@ class Memory(Storage):
         self.require_dtype(dtype)
         value = self.recorder.margins.stored_in(self.shape, tiles.cast(value, dtype))
         shape = as_exprs(value.shape)
-        differs = any(mine.is_const and mine != theirs for mine, theirs in zip(self.shape[1:], shape[1:], strict=False))
-        is_clipped = len(shape) == len(self.shape) and not differs
-        copying.warn_if_reordered(self.name, self.shape, shape, self.recorder, is_clipped)
+        copying.warn_if_reordered(self.name, self.shape, shape, self.recorder)
         surplus = ex.product(self.shape) - math.prod(value.shape)
 
         def store_in(target: Memory) -> None:
@@ -176,10 +175,19 @@ class Memory(Storage):
             if self.is_alias and surplus.is_const and surplus.const and value.is_full:
                 self._refuse_shape(shape)
             store_in(self.alias(shape, dtype))
-        elif differs:
-            self.recorder.either(surplus, lambda: store_in(self), lambda: store_in(self.alias(shape, dtype)))
         else:
-            store_in(self)
+            is_relaid = self.relays(shape, value.valid)
+            self.recorder.either(is_relaid, lambda: store_in(self.alias(shape, dtype)), lambda: store_in(self))
+
+    def relays(self, shape: Index, valid: Index) -> Expr:
+        """1 if a move lays out a value of this rank anew: it has as many elements, in rows of another length."""
+        differences = [(mine, ex.truth(mine - theirs)) for mine, theirs in zip(self.shape[1:], shape[1:], strict=True)]
+        is_as_large = ex.is_zero(ex.product(self.shape) - ex.product(shape))
+        if any(mine.is_const and differs == ex.ONE for mine, differs in differences):
+            return is_as_large
+        # A tile that overhangs dynamic axes may happen to have as many, but it is then partial.
+        is_whole = ex.is_zero(ex.product(valid) - ex.product(shape))
+        return ex.minimum(is_as_large, is_whole, ex.maximum(0, *(differs for _, differs in differences)))
 
     def receive(self, source: Storage) -> None:
         if not isinstance(source, Memory) or (source.is_static and not self._is_one_copy_from(source)):
@@ -187,7 +195,7 @@ class Memory(Storage):
             return
         self.require_dtype(source.dtype)
         recorder, target, origin = require_kernel("writing to a tensor"), self._live_ref(), source._live_ref()
-        copying.warn_if_reordered(self.name, self.shape, source.shape, recorder, is_clipped=False)
+        copying.warn_if_reordered(self.name, self.shape, source.shape, recorder)
         if source.is_stored_to:
             # A cache that is handed on after each update, which only a bare `Copy` lets the passes drop.
             copying.copy_whole(recorder, target, origin)

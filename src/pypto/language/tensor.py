@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 
 from pypto.error import type_error
 from pypto.ir.dtype import FP32, DataType
-from pypto.ir.nodes import Tile
+from pypto.ir.nodes import Index, Tile
 from pypto.language import grad_modes, misfits, ops, recorder, tiles
 from pypto.language.declaration import Declaration, Extent, as_ours, checked_shape
 from pypto.language.enums import CachePolicy, TileOpFormat
@@ -63,7 +63,7 @@ class Tensor(TensorMethods, TensorObject):
             type_error(f"expected a pypto DataType and TileOpFormat, got {dtype!r} and {format!r}")
         extents = [] if shape is None else checked_shape(shape)
         self.declared = Declaration(extents, dtype, name, format, data_ptr, ori_shape)
-        self.contents = Contents(self.declared)
+        self.contents = Contents(self.declared, self)
         self.id, self.device = self.contents.identity.number, device
         self._policies: dict[CachePolicy, bool] = {}
 
@@ -88,10 +88,11 @@ class Tensor(TensorMethods, TensorObject):
         return cls.holding(Variable.of(tile, dtype or tile.dtype), format)
 
     @classmethod
-    def view_of(cls, tile: Tile, format: TileOpFormat | None = None) -> Self:
-        """`of`, for what would share its source's memory in PyTorch."""
+    def view_of(cls, tile: Tile, base: Tensor, at: Tile | Index, format: TileOpFormat | None = None) -> Self:
+        """`of`, for what would share the memory of `base` in PyTorch. `at` is as for `Sharing.attach`."""
         tensor = cls.of(tile, format=format)
-        tensor.contents.is_view = True
+        if recorder.active():
+            tensor.contents.sharing.attach(tile, base.contents, at, grad_modes.is_off())
         return tensor
 
     @property

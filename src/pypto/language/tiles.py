@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
@@ -15,6 +16,7 @@ from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.ir.opcodes import ARITHMETIC, INTEGERS, OPCODES, Rounding
 from pypto.ir.verifier import ACCUMULATORS
+from pypto.language.padding import require_same_length
 from pypto.language.recorder import current, emit
 
 WHOLE_NUMBERS = INTEGERS | {BOOL}
@@ -106,14 +108,16 @@ def broadcast_extents(tiles: Sequence[Tile]) -> tuple[Shape, Index]:
     return tuple(shape), tuple(valid)
 
 
-def aligned(tiles: Sequence[Tile]) -> list[Tile]:
-    """The tiles broadcast to one shape, and valid only where all are."""
-    shape, _ = broadcast_extents(tiles)
-    valid = tuple(
-        ex.minimum(*(x.valid[axis] for x in tiles if len(x.shape) >= -axis and x.shape[axis] == shape[axis]))
-        for axis in range(-len(shape), 0)
-    )
-    return [expand(tile, shape, valid) for tile in tiles]
+def aligned(given: Sequence[Tile]) -> list[Tile]:
+    """The tiles broadcast to one shape, as PyTorch's operands, and valid only where all are."""
+    shape, _ = broadcast_extents(given)
+    valid = []
+    for axis in range(-len(shape), 0):
+        long = [x for x in given if len(x.shape) >= -axis and x.shape[axis] == shape[axis]]
+        for a, b in itertools.combinations(long if shape[axis] > 1 else (), 2):
+            require_same_length(a, axis, b, axis)
+        valid.append(ex.minimum(*(each.valid[axis] for each in long)))
+    return [expand(tile, shape, tuple(valid)) for tile in given]
 
 
 def apply(opcode: str, *operands: Tile | Number) -> Tile:

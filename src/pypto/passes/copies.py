@@ -15,6 +15,7 @@ from pypto.ir.location import Location
 from pypto.ir.traverse import buffer_read, buffer_written, with_blocks
 
 _CHUNK = 4096
+_COPY = "copy"  # the label of the loops of `copy_box`
 
 
 def defer_copies(program: ir.Program) -> ir.Program:
@@ -75,6 +76,29 @@ def _after_all(block: ir.Block, copy: ir.Copy) -> ir.Block:
     return [ir.Set(is_due, ZERO), *marked(block), ir.Get(due, is_due), ir.If(due.expr, [copy], [], loc=copy.loc)]
 
 
+def snapshot_overlapping(program: ir.Program) -> ir.Program:
+    """Sends each `copy_box` between arguments that overlap through a local, so that it reads nothing that it wrote."""
+
+    def visit(block: ir.Block) -> ir.Block:
+        return [each for node in block for each in through_local(node) or [with_blocks(node, visit)]]
+
+    def through_local(node: ir.Node) -> ir.Block | None:
+        if not isinstance(node, ir.Loop) or node.label != _COPY or node.progression:
+            return None
+        source, target = (each.ref for each in ir.walk(node.body) if isinstance(each, ir.Load | ir.Store))
+        if program.aliases.group(source.buffer) is not program.aliases.group(target.buffer):
+            return None
+        box = tuple(ex.maximum(ex.minimum(*each), 0) for each in zip(source.shape, target.shape, strict=True))
+        local = ir.Buffer(source.buffer.name, source.dtype, box)
+        return [
+            ir.Allocate(local, loc=node.loc),
+            copy_box(local.ref, source, node.loc),
+            copy_box(target, local.ref, node.loc),
+        ]
+
+    return dataclasses.replace(program, body=visit(program.body))
+
+
 def flat(ref: ir.Ref) -> ir.Ref:
     return ir.Ref(ref.buffer, ref.dtype, (ex.maximum(ex.product(ref.shape), 0),))
 
@@ -90,5 +114,5 @@ def copy_box(target: ir.Ref, source: ir.Ref, loc: Location) -> ir.Node:
     chunk = ir.Load(source.dtype, shape, valid, source, index, loc=loc)
     body: ir.Block = [chunk, ir.Store(target, index, chunk, loc=loc)]
     for counter, count in zip(reversed(counters), reversed(trips), strict=True):
-        body = [ir.Loop(counter, count, body, loc=loc)]
+        body = [ir.Loop(counter, count, body, _COPY, loc=loc)]
     return body[0]

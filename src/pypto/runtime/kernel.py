@@ -24,6 +24,7 @@ from pypto.ir.nodes import Program
 from pypto.ir.signature import Signature
 from pypto.ir.verifier import verify
 from pypto.ir.views import KnownStrides, View, overlaps_itself
+from pypto.passes.copies import snapshot_overlapping
 from pypto.passes.strides import with_strides
 from pypto.runtime import routing
 from pypto.runtime.launches import Operands, view_of
@@ -120,6 +121,8 @@ class Kernel:
 
     def program_for(self, pattern: aliasing.AliasPattern, route: routing.Route | None = None) -> Program:
         program = with_strides(self.program, pattern)
+        if len({each.group for each in pattern}) < len(pattern):
+            program = snapshot_overlapping(dataclasses.replace(program, pattern=pattern))
         return dataclasses.replace(program, in_order=True) if route and route.is_npu else program
 
     def arguments(self, operands: Operands) -> list[int]:

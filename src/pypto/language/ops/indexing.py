@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeGuard
@@ -12,14 +13,26 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.ir.nodes import Tile
-from pypto.language import floats, ops, tiles
+from pypto.language import checks, floats, ops, padding, tiles
 from pypto.language.declaration import ZeroDim
 from pypto.language.ops.elements import element, set_element
 from pypto.language.ops.movement import require_storable, shifted, static_extents
-from pypto.language.ops.subscripts import Part, Selection, Walk, from_front, parts_of, slice_bound, step_of
+from pypto.language.ops.subscripts import (
+    Part,
+    Selection,
+    Walk,
+    fitted_length,
+    from_front,
+    may_count_back,
+    parts_of,
+    slice_bound,
+    step_of,
+)
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.recorder import current, note_extension, warn
+from pypto.language.recorder import current, note_extension
 from pypto.language.scalar import SymbolicScalar, is_scalar
+from pypto.language.state.variable import Variable
+from pypto.language.state.views import SharedView
 from pypto.language.storage import static_shape
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
@@ -30,6 +43,7 @@ class Span(NamedTuple):
     start: Expr
     length: Expr
     is_scalar: bool
+    inside: Expr | None = None  # how much of the length is data, if a bound counts from the end
 
 
 def _is_whole(tensor: Tensor, key: object) -> bool:
@@ -48,11 +62,29 @@ def _is_box(parts: Sequence[Part]) -> bool:
     return all(is_scalar(part) or (isinstance(part, slice) and step_of(part) == 1) for part in parts)
 
 
-def _span(part: Part, extent: Expr) -> Span:
+def _ends_for(parts: Sequence[Part], tensor: Tensor) -> ir.Index:
+    """For each axis, the end from which a negative position in this key counts."""
+    return data_ends(tensor) if any(map(may_count_back, parts)) else tensor.storage.shape
+
+
+def data_ends(tensor: Tensor) -> ir.Index:
+    """How far `tensor` holds data along each axis."""
+    storage = tensor.storage
+    if isinstance(storage, Variable):
+        return padding.data_extents(storage.peek(is_use=False))
+    return padding.data_extents(storage.read()) if isinstance(storage, SharedView) else storage.valid()
+
+
+def _span(part: Part, extent: Expr, end: Expr) -> Span:
+    """The length goes by the declared `extent`, and negative positions by the `end` of the data."""
     if not isinstance(part, slice):
-        return Span(from_front(part, extent), ONE, True)
-    start, stop = (slice_bound(x, end, extent, extent.is_const) for x, end in ((part.start, ZERO), (part.stop, extent)))
-    return Span(start, current().intermediates.cancelled(stop - start), False)
+        return Span(from_front(part, end), ONE, True)
+    first, last = (slice_bound(x, at, extent, extent.is_const) for x, at in ((part.start, ZERO), (part.stop, extent)))
+    length = current().intermediates.cancelled(last - first)
+    if not may_count_back(part):
+        return Span(first, length, False)
+    start, stop = (slice_bound(x, at, end, True) for x, at in ((part.start, ZERO), (part.stop, end)))
+    return Span(start, length, False, fitted_length(ex.minimum(stop, end) - start, length))
 
 
 def _require_tile_length(tensor: Tensor, axis: int | None, length: Expr) -> None:
@@ -75,14 +107,19 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.Symbol
         return _read_zero_dim(tensor, parts_of(key, ()))
     shape = tensor.storage.shape
     parts = parts_of(key, shape)
+    ends = _ends_for(parts, tensor)
     if not _is_box(parts):
-        return _read_selection(tensor, Selection(parts, shape, tensor.storage.valid()))
-    spans = list(map(_span, parts, shape))
+        return _read_selection(tensor, Selection(parts, shape, tensor.storage.valid(), ends))
+    spans = list(map(_span, parts, shape, ends))
     if all(span.is_scalar for span in spans):
         return element(tensor, tuple(span.start for span in spans))
     for axis, span in enumerate(spans):
         _require_tile_length(tensor, axis, span.length)
     box = ops.view(tensor, [span.length.const for span in spans], [SymbolicScalar.of(span.start) for span in spans])
+    if any(span.inside for span in spans):
+        tile = rounded(box)
+        valid = tuple(ex.minimum(have, span.inside or have) for have, span in zip(tile.valid, spans, strict=True))
+        box = box if valid == tile.valid else Tensor.view_of(tiles.expand(tile, tile.shape, valid), box, tile)
     kept = [span.length.const for span in spans if not span.is_scalar]
     return box if len(kept) == len(spans) else ops.reshape(box, kept)
 
@@ -101,8 +138,10 @@ def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
         _require_tile_length(tensor, walk.axis, walk.length)
     shape = static_extents([walk.length.const for walk in selection.walks], "the shape of the selection")
     valid = tuple(walk.inside for walk in selection.walks)
-    tile = tensor.storage.load(shape, valid, selection.index(ir.axes(shape)), selection.lookups)
-    result = Tensor.of(tile) if selection.lookups else Tensor.view_of(tile)
+    tile = tensor.storage.load(shape, valid, index := selection.index(ir.axes(shape)), selection.lookups)
+    result = Tensor.of(tile) if selection.lookups else Tensor.view_of(tile, tensor, index)
+    if link := result.contents.sharing.link:
+        link.is_shared = True  # only PyTorch has such a key
     result.declared.zero_dim = ZeroDim.IN_METHODS_TOO if selection.is_zero_dim else ZeroDim.NO
     return result
 
@@ -130,19 +169,20 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
         ops.scatter_(tensor, key.start, key.stop, value)
         return
     is_tensor = isinstance(value, Tensor)
-    if _is_whole(tensor, key) and (tensor.is_empty() or (is_tensor and not _is_row_for_each(value, tensor))):
-        tensor.move(value)
+    if _is_whole(tensor, key) and (tensor.is_empty() or is_tensor):
+        _write_whole(tensor, value)
         return
     shape = tensor.storage.shape
     parts = parts_of(key, shape)
+    ends = _ends_for(parts, tensor)
     if all(map(is_scalar, parts)):
-        set_element(tensor, tuple(map(from_front, parts, shape)), value)
+        set_element(tensor, tuple(map(from_front, parts, ends)), value)
     elif is_tensor and _is_box(parts) and value.dim == sum(isinstance(part, slice) for part in parts):
-        _write_box(tensor, parts, value)
+        _write_box(tensor, parts, ends, value)
     elif is_tensor:
         if _is_box(parts):
             note_extension("a value without one axis for each slice", "Use pypto.reshape and pypto.expand_clone")
-        _write_selection(tensor, Selection(parts, shape, shape), rounded(value))
+        _write_selection(tensor, Selection(parts, shape, shape, ends), rounded(value))
     elif hasattr(value, "__len__") or value is None:
         require_tensor(value, "a written value that is no number")
     else:
@@ -150,23 +190,41 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
         if _is_whole(tensor, key) and tensor.storage.tile_type():
             tensor.move(ops.full(static_shape(shape, tensor.name), value, tensor.dtype))
         else:
-            _write_selection(tensor, Selection(parts, shape, shape), rounded(ops.full([1], value, tensor.dtype)))
+            _write_selection(tensor, Selection(parts, shape, shape, ends), rounded(ops.full([1], value, tensor.dtype)))
 
 
-def _is_row_for_each(value: Tensor, target: Tensor) -> bool:
-    """Whether `value` lacks just leading axes of a dynamic parameter, so that a move is right only if they are 1."""
-    if value.is_empty() or value.dim >= target.dim or target.contents.is_local or target.storage.is_static:
-        return False
-    return value.storage.is_static and value.storage.shape == target.storage.shape[-value.dim :]
+def _write_whole(tensor: Tensor, value: Tensor) -> None:
+    """A move, unless that leaves part of an argument or a view unwritten which PyTorch would broadcast `value` to."""
+    if not isinstance(value, Tensor) or tensor.is_empty() or value.is_empty() or tensor.contents.is_local:
+        tensor.move(value)
+        return
+    shape, given = tensor.contents.memory_shape, value.storage.shape
+    pairs = list(itertools.zip_longest(reversed(given), reversed(shape), fillvalue=ONE))
+    is_stretched = len(given) <= len(shape) and any(have == ONE != want for have, want in pairs)
+    if not is_stretched or not value.storage.is_static or any(a not in (ONE, b) and b.is_const for a, b in pairs):
+        tensor.move(value)
+        return
+    note_extension("a value that is broadcast to a whole tensor", "Use pypto.expand_clone")
+    tensor.contents.fill(value.contents, lambda: _broadcast_to_all(tensor, rounded(value), shape))
 
 
-def _write_box(tensor: Tensor, parts: Sequence[Part], source: Tensor) -> None:
+def _broadcast_to_all(tensor: Tensor, value: Tile, shape: ir.Index) -> None:
+    def broadcast() -> None:
+        _write_selection(tensor, Selection([slice(0, None)] * len(shape), shape, shape, shape), value)
+
+    has_dynamic_rows = any(
+        extent > 1 and not end.is_const for extent, end in zip(value.shape[::-1], shape[:0:-1], strict=False)
+    )
+    is_reshape = ex.is_zero(ex.product(shape) - math.prod(value.shape)) if has_dynamic_rows else ZERO
+    current().either(is_reshape, lambda: tensor.storage.assign(value, value.dtype), broadcast)
+
+
+def _write_box(tensor: Tensor, parts: Sequence[Part], ends: ir.Index, source: Tensor) -> None:
     """The key gives the corner, and the value the extents."""
     shape = tensor.storage.shape
-    _warn_if_not_broadcast(parts, shape, source)
-    spans = [
-        _span(slice(x.start, None) if isinstance(x, slice) else x, end) for x, end in zip(parts, shape, strict=True)
-    ]
+    _refuse_if_not_broadcast(parts, shape, source)
+    corners = (slice(x.start, None) if isinstance(x, slice) else x for x in parts)
+    spans = list(map(_span, corners, shape, ends))
     if any(span.is_scalar for span in spans):
         tile = rounded(source)
         extents = iter(tile.shape)
@@ -175,25 +233,27 @@ def _write_box(tensor: Tensor, parts: Sequence[Part], source: Tensor) -> None:
     ops.assemble(source, [SymbolicScalar.of(span.start) for span in spans], tensor)
 
 
-def _warn_if_not_broadcast(parts: Sequence[Part], shape: ir.Index, source: Tensor) -> None:
-    """Of a write that PyTorch would take as it stands, and give another result."""
+def _refuse_if_not_broadcast(parts: Sequence[Part], shape: ir.Index, source: Tensor) -> None:
+    """Refuses a write that PyTorch would broadcast, where PyPTO writes one corner and leaves the rest."""
     slices = [(part, extent) for part, extent in zip(parts, shape, strict=True) if isinstance(part, slice)]
     wanted = list(source.storage.shape)
     if ONE not in wanted:
         return
     for axis, (part, extent) in enumerate(slices):
         has_length = part.start is None or part.stop is not None
-        # A plain write never looks at its stop, which may be anything.
+        # A plain write never looks at its stop, which may be anything, such as the end of the axis in `t[i:n]`.
         with contextlib.suppress(FeError):
-            if has_length and (span := _span(part, extent)).length.is_const:
+            if has_length and (span := _span(part, extent, extent)).length.vars.isdisjoint(span.start.vars):
                 wanted[axis] = ex.minimum(span.length, extent - span.start) if span.start.is_const else span.length
     stretched = [(have, want) for have, want in zip(source.storage.shape, wanted, strict=True) if have != want]
     if stretched and all(have == ONE and want.high > 1 for have, want in stretched):
-        warn(
-            f"a value of shape {source.shape} is written to a slice of shape {wanted}, and is not broadcast: only that "
-            "corner changes. Fill the slice with pypto.expand_clone, or give just the corner, as in `t[i:, 0:] = v`",
-            current().here(),
+        message = (
+            f"a value of shape {source.shape} is written to a slice of shape {wanted}, which PyTorch would fill and "
+            "PyPTO would not. Fill it with pypto.expand_clone, or give just the corner, as in `t[i:, 0:] = v`"
         )
+        if (is_one := ex.at_most(ex.maximum(*(want for _, want in stretched)), ONE)) == ZERO:
+            value_error(message)
+        checks.require(is_one, ValueError, message)
 
 
 def _write_selection(tensor: Tensor, selection: Selection, value: Tile) -> None:

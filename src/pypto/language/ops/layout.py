@@ -22,6 +22,7 @@ from pypto.language.ops.operands import (
     replaced,
     scalar_operand,
 )
+from pypto.language.padding import data_extents, declared
 from pypto.language.scalar import SymInt, to_int
 from pypto.language.tensor import Tensor, rounded
 
@@ -38,7 +39,8 @@ def _require_sequence(value: object, what: str) -> None:
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swaps two axes."""
     x = rounded(input)
-    return Tensor.view_of(tiles.transpose(x, axis_of(dim0, len(x.shape), "dim0"), axis_of(dim1, len(x.shape), "dim1")))
+    first, second = axis_of(dim0, len(x.shape), "dim0"), axis_of(dim1, len(x.shape), "dim1")
+    return Tensor.view_of(tiles.transpose(x, first, second), input, x)
 
 
 @operation
@@ -49,7 +51,7 @@ def permute(input_tensor: Tensor, dims: Sequence[int]) -> Tensor:
     order = [axis_of(dim, len(x.shape), "each entry of dims") for dim in dims]
     if sorted(order) != list(range(len(x.shape))):
         value_error(f"dims must name each of the {len(x.shape)} axes once, got {list(dims)}")
-    return Tensor.view_of(tiles.permute(x, order))
+    return Tensor.view_of(tiles.permute(x, order), input_tensor, x)
 
 
 @operation
@@ -58,7 +60,8 @@ def expand_clone(input: Tensor, shape: Sequence[int], *, valid_shape: Sequence[S
     x, new = rounded(input), static_extents(shape, "shape")
     if len(new) != len(x.shape) or any(have not in (1, want) for have, want in zip(x.shape, new, strict=True)):
         value_error(f"{list(x.shape)} cannot expand to {list(new)}: the rank stays, and only extents of 1 grow")
-    return Tensor.of(tiles.expand(x, new, valid_extents(valid_shape, new) if valid_shape else None))
+    tile = tiles.expand(x, new, valid_extents(valid_shape, new) if valid_shape else None)
+    return Tensor.of(declared(tile) if valid_shape else tile)
 
 
 @operation
@@ -102,6 +105,8 @@ def pad(x: Tensor, padding: Sequence[int], mode: str = "constant", value: Scalar
     before, after = widths[-2::-2], widths[::-2]
     shape = static_extents([sum(parts) for parts in zip(before, tile.shape, after, strict=True)], "the padded shape")
     valid = tuple(have + (new - old) for have, new, old in zip(tile.valid, shape, tile.shape, strict=True))
+    ends = zip(tile.valid, data_extents(tile), shape, tile.shape, strict=True)
+    tile = tiles.expand(tile, tile.shape, tuple(have if new == old else end for have, end, new, old in ends))
     return _framed(tile, shape, valid, before, mode, value)
 
 
@@ -109,6 +114,7 @@ def pad(x: Tensor, padding: Sequence[int], mode: str = "constant", value: Scalar
 def fillpad(x: Tensor, mode: str = "constant", value: Scalar = 0) -> Tensor:
     """Sets everything outside the valid part to `value`. The result is wholly valid."""
     tile = rounded(x)
+    tile = tiles.expand(tile, tile.shape, data_extents(tile))
     return _framed(tile, tile.shape, as_exprs(tile.shape), [0] * len(tile.shape), mode, value)
 
 

@@ -10,7 +10,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.nodes import Index, Shape
-from pypto.language import tiles
+from pypto.language import padding, tiles
 from pypto.language.declaration import MAX_RANK
 from pypto.language.enums import TileOpFormat
 from pypto.language.margins import in_whole_blocks
@@ -83,7 +83,8 @@ def view(
         if not valid_shape and (blocks := blocked_shape(input)) != source.shape:
             reach = viewed_extents(lambda: blocks, extents, starts, None)
             tile = tiles.remap(tile, static, reach, ir.axes(static), zero_outside=True)
-        result = Tensor.view_of(tile, input.declared.format)
+        tile = padding.declared(tile) if valid_shape else tile
+        result = Tensor.view_of(tile, input, shifted(static, starts), input.declared.format)
     elif isinstance(source, Memory) and extents == valid == source.shape and set(starts) == {ex.ZERO}:
         result = Tensor()
         result.move(reshape(input, input.shape, inplace=True))  # a whole cache, which is never copied
@@ -103,12 +104,13 @@ def _reinterpret(input: Tensor, dtype: object) -> Tensor:
     if 4 in (tile.dtype.bits, dtype.bits) and tile.dtype.bits != dtype.bits:
         value_error(f"{tile.dtype.label} cannot be viewed as {dtype.label}: annotate the argument with the 4-bit type")
     if old == new:
-        return Tensor.view_of(tiles.bitcast(tile, dtype))
+        return Tensor.view_of(tiles.bitcast(tile, dtype), input, tile)
     if tile.shape[-1] * old % new:
         value_error(f"a row of {tile.shape[-1]} {tile.dtype.label} is no whole number of {dtype.label}")
     shape = (*tile.shape[:-1], tile.shape[-1] * old // new)
     bytes_as_new = Tensor.of(tile).storage.alias(ex.as_exprs(shape), dtype)
-    return Tensor.view_of(bytes_as_new.load(shape, (*tile.valid[:-1], tile.valid[-1] * old // new), ir.axes(shape)))
+    valid = (*tile.valid[:-1], tile.valid[-1] * old // new)
+    return Tensor.view_of(bytes_as_new.load(shape, valid, ir.axes(shape)), input, tile)
 
 
 def require_storable(value: ir.Tile, dtype: DataType) -> None:
@@ -180,8 +182,11 @@ def reshape(
     if math.prod(sizes) != count or min(sizes, default=0) < 1:
         value_error(f"the {count} elements of shape {list(tile.shape)} cannot be reshaped to {list(shape)}")
     new = static_extents(sizes, "the new shape")
-    tile = tiles.repack(tile, new, valid_extents(valid_shape, new)) if valid_shape else tiles.reshape(tile, new)
-    return Tensor.view_of(tile, input.declared.format)
+    if valid_shape:
+        reshaped = padding.declared(tiles.repack(tile, new, valid_extents(valid_shape, new)))
+    else:
+        reshaped = tiles.reshape(tile, new)
+    return Tensor.view_of(reshaped, input, tile, input.declared.format)
 
 
 @operation
@@ -191,7 +196,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     rank = len(tile.shape)
     if not -rank - 1 <= axis <= rank:
         value_error(f"dim must be between {-rank - 1} and {rank}, got {axis}")
-    return Tensor.view_of(tiles.insert_axis(tile, axis % (rank + 1)), input.declared.format)
+    return Tensor.view_of(tiles.insert_axis(tile, axis % (rank + 1)), input, tile, input.declared.format)
 
 
 @operation

@@ -139,6 +139,21 @@ def slice_bound(bound: object, default: Expr, extent: Expr, is_clamped: bool) ->
     return ex.maximum(at, 0) if is_clamped and not isinstance(bound, SymbolicScalar) else at
 
 
+def may_count_back(part: Part) -> bool:
+    """Whether a part of a key may hold a position that counts from the end."""
+    if isinstance(part, slice):
+        return may_count_back(part.start) or may_count_back(part.stop)
+    is_int = is_scalar(part) and not isinstance(part, SymbolicScalar)
+    return isinstance(part, Tile | Pick) or (is_int and to_expr(part).high < 0)
+
+
+def fitted_length(count: Expr, length: Expr) -> Expr:
+    """The `count` of elements that a slice selects from the data. The call raises if its tile's `length` is less."""
+    message = "this slice selects ", count, " elements of a partial tile, and only ", length, " of a whole one"
+    checks.require(ex.at_most(count, length), IndexError, *message, ". Count both bounds from the same end")
+    return ex.clamp(count, length)
+
+
 def _wrapped(at: Expr, extent: Expr) -> Expr:
     return ex.select(ex.is_nonneg(at), at, at + extent)
 
@@ -153,60 +168,67 @@ class Walk(NamedTuple):
     is_open: bool = False  # a slice that says only where it starts, as in `t[i:]`
 
 
-def _sliced(part: slice, axis: int, extent: Expr, valid: Expr) -> tuple[Expr, Walk]:
+def _sliced(part: slice, axis: int, extent: Expr, valid: Expr, end: Expr) -> tuple[Expr, Walk]:
     """Where a slice starts, and its walk. Like a plain slice, it may overhang, unless it has a step and fits."""
     step, cancelled = step_of(part), current().intermediates.cancelled
 
-    def bounds(is_clamped: bool) -> tuple[Expr, Expr]:
-        return slice_bound(part.start, ZERO, extent, is_clamped), slice_bound(part.stop, extent, extent, is_clamped)
+    def bounds(end: Expr, is_clamped: bool) -> tuple[Expr, Expr]:
+        return slice_bound(part.start, ZERO, end, is_clamped), slice_bound(part.stop, extent, end, is_clamped)
 
     def steps(distance: Expr) -> Expr:
         return (ex.maximum(cancelled(distance), 0) + (step - 1)) // step
 
-    (start, stop), (first, last) = bounds(True), bounds(extent.is_const)
+    (start, stop), (first, last) = bounds(extent, True), bounds(extent, extent.is_const)
     length = steps(last - first)
     if not length.is_const:  # never a tile in PyPTO, so run-time bounds too can have Python's meaning
         start, stop = (ex.maximum(_wrapped(at, extent), 0) for at in (start, stop))
     clamped = steps(ex.minimum(stop, extent) - start)
     if not length.is_const or (step > 1 and clamped.is_const):
         length = clamped
+    if end != extent and may_count_back(part):
+        start, stop = bounds(end, True)
+        fitted_length(steps(ex.minimum(stop, valid := ex.minimum(valid, end)) - start), length)
     inside = current().bounded(ex.minimum(steps(ex.minimum(stop, valid) - start), length))
     return start, Walk(length, inside, axis, step, part.start is not None and part.stop is None and step == 1)
 
 
 class Selection:
-    """The elements that `parts` pick from a tensor of `shape`, which has data as far as `valid`."""
+    """The elements that `parts` pick from a tensor of `shape`, which is valid as far as `valid`.
 
-    def __init__(self, parts: Sequence[Part], shape: Index, valid: Index) -> None:
+    Negative positions count from `ends`.
+    """
+
+    def __init__(self, parts: Sequence[Part], shape: Index, valid: Index, ends: Index) -> None:
         self._corner: list[Expr] = []
         self.walks: list[Walk] = []
         self.lookups: list[Tile] = []  # these and the mask broadcast to the selection
         self.mask: Tile | None = None
         self.mask_axes = slice(0)
         among: list[int] = []  # for each index tensor, how many walks precede it
-        ends: list[tuple[int, Expr]] = []  # and its axis, with where the data ends there
+        indexed: list[int] = []  # and its axis
         for part in parts:
             axis = len(self._corner)
             if part is None:
                 self.walks.append(Walk(ONE, ONE))
             elif isinstance(part, slice):
-                start, walk = _sliced(part, axis, shape[axis], valid[axis])
+                start, walk = _sliced(part, axis, shape[axis], valid[axis], ends[axis])
                 self._corner.append(start)
                 self.walks.append(walk)
             elif is_mask(part):
                 self._add_mask(part, shape)
             elif isinstance(part, Tile | Pick):
-                self._corner.append(_wrapped(ir.lookup(len(self.lookups)).expr, valid[axis]))
+                self._corner.append(_wrapped(ir.lookup(len(self.lookups)).expr, ends[axis]))
                 self.lookups.append(part if isinstance(part, Tile) else part.tile)
-                ends.append((axis, valid[axis]))
+                indexed.append(axis)
                 among += [len(self.walks)] * isinstance(part, Tile)
             else:
-                self._corner.append(from_front(part, shape[axis]))
+                self._corner.append(from_front(part, ends[axis]))
         if self.mask:
             if sum(isinstance(part, Tile | Pick) for part in parts) > 1:
                 type_error("a mask must be the only tensor in its key. Make one mask of them, or use pypto.where")
             self.mask = spread(self.mask, len(self.walks) - self.mask_axes.stop)
-        for index, (axis, end) in zip(self.lookups, ends, strict=True):
+        for index, axis in zip(self.lookups, indexed, strict=True):
+            end = ends[axis]
             checks.require_in_range(index, -end, end, f"an index is out of range for axis {axis}, of size ", end)
         if among:
             self._place_lookups(among[0] if among[0] == among[-1] else 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 
 from pypto.error import runtime_error, value_error
@@ -10,28 +11,31 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32
 from pypto.ir.nodes import Index, Tile
-from pypto.language import recorder
+from pypto.language import recorder, tiles
 from pypto.language.declaration import Declaration
 from pypto.language.regions import Region, TileType
 from pypto.language.scalar import to_exprs
 from pypto.language.state.branches import only_if
 from pypto.language.state.identity import Identity
-from pypto.language.state.resizing import Resized, move_into_parameter
+from pypto.language.state.lost_writes import SnapshotWrites, refuse_if_unread
+from pypto.language.state.resizing import Resized, after_move
+from pypto.language.state.sharing import SNAPSHOT, Sharing
 from pypto.language.state.variable import Variable
-from pypto.language.state.view_writes import ViewWrites, warn_if_update_is_lost
+from pypto.language.state.views import SharedView
 from pypto.language.storage import Memory, Storage, static_shape
 
 
 class Contents:
     """A tensor gets its storage when it is first used, and anew in each kernel that uses it."""
 
-    def __init__(self, declared: Declaration) -> None:
-        self.declared, self.identity = declared, Identity(self)
+    def __init__(self, declared: Declaration, owner: TensorObject) -> None:
+        self.declared, self.identity, self._owner = declared, Identity(self), weakref.ref(owner)
         self.storage: Storage | None = None
         self.origin: tuple[Storage, Index] | None = None  # of a view: what it was taken from, and where
         self.base: Contents | None = None  # of an in-place reshape: what it was made from
-        self.is_view = False  # a snapshot that a PyTorch user may take for another name for its source
-        self._view_writes: ViewWrites | None = None
+        self.sharing = Sharing()
+        self._snapshot_writes: SnapshotWrites | None = None
+        self.is_merged = False  # with another value, by a loop or branch
         self._last_use = 0  # by the recorder's clock
         self._birth = (recording, recording.region) if (recording := recorder.active()) else None
         if recording:
@@ -41,11 +45,28 @@ class Contents:
         """Where an operation's reads and stores go at this point of the kernel."""
         if recording := recorder.active():
             self._last_use = next(recording.clock)
+            if self.sharing.merged and self.present():
+                self.sharing.merged.require_fresh()
         return self.resolved()
 
     def resolved(self) -> Storage:
         """The same, without counting as a use."""
-        return self._own().resolved()
+        own = self._own()
+        return (self.sharing.link and self.sharing.through_base()) or own.resolved()
+
+    @property
+    def is_used(self) -> bool:
+        """Whether an operation or a merge has been given this tensor."""
+        return bool(self._last_use) or self.is_merged
+
+    @property
+    def last_write(self) -> int:
+        return self.identity.last_write
+
+    @property
+    def has_other_names(self) -> bool:
+        """Whether the program can reach this value, other than through a view of it."""
+        return self._owner() is not None or self._memory() is not None or bool(self.identity.may_be())
 
     def _own(self) -> Storage:
         self.storage = self.present() or self._declare(recorder.current())
@@ -83,12 +104,25 @@ class Contents:
         source, declared = other.use(), self.declared
         if declared.data_ptr is not None:
             recorder.require_kernel("writing to a tensor")
+        if self.sharing.shared_link() and isinstance(view := self.resolved(), SharedView):
+            if (source.dtype, source.shape) != (view.dtype, view.shape):
+                value_error(
+                    f"a view of {view.tile_type()} shares its memory, so it cannot take a value of "
+                    f"{source.tile_type() or 'run-time shape'}. Bind the value to a name, or convert it"
+                )
+            value = tiles.cast(source.read(), source.dtype)
+            self.store(ir.axes(value.shape), value)
+            return
+        self._before_own_write()
+        if self.sharing.is_snapshot and source.tile_type() != self.tile_type():
+            self.sharing.is_snapshot = False  # no memory changes its type, so the program takes it for a variable
         if not self.present() and not all(isinstance(x, int) and x > 0 for x in declared.shape or [0]):
             # Nothing was stored in it, so it need never have the size that it was declared with.
             self.storage = self._declare(recorder.current(), as_placeholder=True)
         target, aliases = self._own(), self._aliases()
         if isinstance(target, Resized) or (isinstance(target, Memory) and not target.is_alias):
-            self.storage = move_into_parameter(target, source)
+            (target.memory if isinstance(target, Resized) else target).receive(source)
+            self.storage = after_move(target, source)
         else:
             target.receive(source)
         if isinstance(target, Variable):
@@ -96,31 +130,73 @@ class Contents:
             self.origin = other.origin if target.home.actual is target.recorder.region else None
         self._repeat_write(aliases, Contents._own)
 
+    @property
+    def memory_shape(self) -> Index:
+        """The shape, or that of the argument if a move has given this another."""
+        return (self._memory() or self.resolved()).shape if not self.sharing.link else self.resolved().shape
+
+    def fill(self, other: Contents, broadcast: Callable[[], None]) -> None:
+        """Has `broadcast` write `other` all over this memory. An input then reads as `other`, as after a move."""
+        own = self._own()
+        memory = own.memory if isinstance(own, Resized) else own
+        is_input = isinstance(memory, Memory) and not memory.is_alias and memory.is_loaded
+        self.storage = memory
+        broadcast()
+        if is_input and isinstance(memory, Memory):
+            self.storage = after_move(own if isinstance(own, Resized) else memory, other.use())
+
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = "set", lookups: Sequence[Tile] = ()) -> None:
         """Writes `value` at `index`, which is over its axes and `ir.lookup(k)`. Stray elements are dropped."""
+        if self.sharing.shared_link() and isinstance(self.use(), SharedView):
+            self.sharing.write_through(index, value, mode, lookups)
+            if isinstance(snapshot := self._own(), Variable) and snapshot.is_read_in_open_loop:
+                snapshot.assign(self.resolved().read(), snapshot.dtype)  # for the reads from before it was shared
+            return
+        self._before_own_write()
         self.use().store(index, value, mode, lookups)
         self.origin = None
         self._repeat_write(self._aliases(), Contents.resolved)
 
-    def note_write_into_view(self) -> None:
+    def _before_own_write(self) -> None:
+        """A snapshot that is written is no longer like its base."""
+        sharing = self.sharing
+        if sharing.merged:
+            sharing.merged.require_at_most(SNAPSHOT, "this writes")
+        if link := sharing.shared_link():
+            sharing.require_writable(link)
+        sharing.is_snapshot |= sharing.is_seen
+        sharing.detach()
+
+    def _note_write_into_snapshot(self) -> None:
         if isinstance(self.storage, Variable) and not self.storage.referent:
-            self._view_writes = self._view_writes or ViewWrites(self.storage)
-            self._view_writes.add()
+            self._snapshot_writes = self._snapshot_writes or SnapshotWrites(self.storage)
+            self._snapshot_writes.add()
+
+    @property
+    def is_visible(self) -> bool:
+        """Whether PyTorch would let anything else see an update of this tensor."""
+        memory, merged = self._memory(), self.sharing.merged
+        is_argument = memory is not None and memory.ref.buffer.is_external
+        return is_argument or self.sharing.is_seen or (merged is not None and merged.may_be_visible)
 
     def note_update_into(self, result: Contents) -> None:
-        """`result` is what `+=` or its like gave for this tensor."""
-        if isinstance(self.storage, Memory) and self.storage.ref.buffer.is_external and (tile := result.latest_tile()):
-            warn_if_update_is_lost(self.storage, tile)
+        """`result` is what `+=` or its like gave for this tensor, which it left as it was."""
+        if merged := self.sharing.merged:
+            merged.require_at_most(SNAPSHOT, "this updates")
+        if self.is_visible and (tile := result.latest_tile()):
+            named = self._memory() or merged
+            refuse_if_unread(tile, named.name if named else "source")
 
     def _aliases(self) -> list[Contents]:
-        return [other for other in self.identity.may_be() if other.tile_type() == self.tile_type() is not None]
+        others = (other for other in self.identity.may_be() if not other.sharing.shared_link())  # which `Merged` guards
+        return [other for other in others if other.tile_type() == self.tile_type() is not None]
 
     def _repeat_write(self, aliases: list[Contents], storage_of: Callable[[Contents], Storage]) -> None:
         """Gives the new value to each alias that, at run time, is this very tensor."""
         recording = recorder.current()
         self.identity.last_write = recording.last_write = now = next(recording.clock)
-        if self.is_view:
-            self.note_write_into_view()
+        if self.sharing.is_snapshot:
+            self._note_write_into_snapshot()
         for alias in aliases:
             target, kind, alias.identity.last_write = storage_of(alias), self.tile_type(), now
             if kind == alias.tile_type() or (kind and isinstance(target, Variable)):
@@ -128,6 +204,9 @@ class Contents:
                     source = self.resolved()
                     target.assign(source.read(), source.dtype)
         if self.base is not None:
+            if link := self.base.sharing.shared_link():
+                link.refuse("an in-place reshape of a view is a copy of it, so it cannot be written")
+            self.base._before_own_write()
             self.base._repeat_write(self.base._aliases(), Contents.resolved)
 
     @property
@@ -139,7 +218,7 @@ class Contents:
     @property
     def is_local(self) -> bool:
         """Whether a move replaces its value, where that of an argument or an in-place reshape writes memory."""
-        return isinstance(self._own(), Variable)
+        return isinstance(self.present(), Variable | None) and not self.sharing.shared_link()
 
     @property
     def is_stored_where_moved(self) -> bool:
@@ -167,7 +246,8 @@ class Contents:
 
     def is_exposed_in(self, body: Region, began: int) -> bool:
         """Whether the loop body, opened at the time `began`, has used what this held before it."""
-        return self._last_use > began and (not isinstance(self.storage, Variable) or self.storage in body.exposed)
+        is_variable = isinstance(self.storage, Variable) and not self.sharing.shared_link()
+        return self._last_use > began and (not is_variable or self.storage in body.exposed)
 
     def _memory(self) -> Memory | None:
         storage = self.storage.referent if isinstance(self.storage, Variable) else self.storage

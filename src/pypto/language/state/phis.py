@@ -21,8 +21,10 @@ from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr
 from pypto.language.state.contents import Contents, TensorObject
 from pypto.language.state.identity import Identity
 from pypto.language.state.places import map_leaves
+from pypto.language.state.sharing import Merged
 from pypto.language.state.trace import Trace
 from pypto.language.state.variable import Variable
+from pypto.language.state.views import SharedView
 from pypto.language.storage import Storage
 
 PhiType = TileType | str
@@ -40,6 +42,7 @@ class TensorSnapshot:
     identity: Expr
     type: TileType | None
     tile: ir.Tile | None  # of a variable, whose state is about to be rewound
+    sharing: Expr
 
 
 def snapshot(value: Any) -> Any:
@@ -48,9 +51,13 @@ def snapshot(value: Any) -> Any:
     def of(leaf: object) -> object:
         if not isinstance(leaf, TensorObject) or leaf.contents.is_placeholder:
             return leaf
+        leaf.contents.is_merged = True
         storage, kind = leaf.contents.resolved(), leaf.contents.tile_type()
         tile = storage.peek() if kind and isinstance(storage, Variable) else None
-        return TensorSnapshot(leaf, storage, leaf.contents.identity.at_run_time(), kind, tile)
+        tile = storage.read() if isinstance(storage, SharedView) else tile
+        return TensorSnapshot(
+            leaf, storage, leaf.contents.identity.at_run_time(), kind, tile, leaf.contents.sharing.kind()
+        )
 
     return map_leaves(of, value)
 
@@ -114,14 +121,16 @@ class TensorPhi(Phi):
         self._candidates: weakref.WeakSet[Identity[Contents]] = weakref.WeakSet()
         self._format: TileOpFormat | None = None
         self._zero_dims: set[ZeroDim] = set()
-        self._is_view = True  # on every path
+        self._merged = Merged(place)
+        self._is_snapshot = True  # on every path
 
     def put(self, leaf: TensorSnapshot) -> None:
         assert leaf.type
         self._variable.assign(leaf.tile or leaf.storage.read(), leaf.type.dtype)
         self._trace.emit(ir.Set(self._identity, leaf.identity))
         self.type, self._format = leaf.type, leaf.tensor.contents.declared.format
-        self._is_view &= leaf.tensor.contents.is_view
+        self._merged.put(sharing := leaf.tensor.contents.sharing, leaf.sharing, leaf.tensor.contents.is_visible)
+        self._is_snapshot &= sharing.is_snapshot or sharing.is_seen
         self._zero_dims.add(leaf.tensor.contents.declared.zero_dim)
         self._candidates.add(leaf.tensor.contents.identity)
 
@@ -129,7 +138,7 @@ class TensorPhi(Phi):
         variable, trace = self._variable, self._trace
         variable.state = VariableState(variable.state.type, trace.region, is_written=True)
         tensor = trace.tracer.tensor(Variable.of(variable.peek(), variable.dtype, variable.name), self._format)
-        tensor.contents.is_view = self._is_view
+        tensor.contents.sharing.merged, tensor.contents.sharing.is_snapshot = self._merged.copy(), self._is_snapshot
         tensor.contents.declared.zero_dim = ZeroDim.shared_by(self._zero_dims)
         identity, number = tensor.contents.identity, trace.get(self._identity)
         if iteration:

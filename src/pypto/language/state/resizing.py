@@ -16,10 +16,9 @@ from pypto.language.state.variable import Variable
 from pypto.language.storage import Memory, Storage
 
 
-def move_into_parameter(target: Memory | Resized, source: Storage) -> Storage:
-    """Records the move, and gives the storage that the parameter has after it."""
+def after_move(target: Memory | Resized, source: Storage) -> Storage:
+    """The storage that a parameter has once `source` has been moved into its memory."""
     memory = target.memory if isinstance(target, Resized) else target
-    memory.receive(source)
     resized = _resized(memory, source)
     if resized and isinstance(target, Resized) and resized.shape == target.shape:
         target.value.assign(resized.value.peek(), memory.dtype)  # which a loop carries, and a branch merges
@@ -86,8 +85,7 @@ class Resized(Storage):
         mine, theirs = self.shape, self.memory.shape
         if len(mine) != len(theirs):
             return ex.ZERO
-        is_relaid = any(b.is_const and a != b for a, b in zip(mine[1:], theirs[1:], strict=True))
-        return ex.truth(ex.product(mine) - ex.product(theirs)) if is_relaid else ex.ONE
+        return 1 - self.memory.relays(mine, self.valid())
 
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
         self.warn_once()

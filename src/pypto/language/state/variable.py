@@ -96,9 +96,10 @@ class Variable(Storage):
             self.recorder.final_checks.append(functools.partial(self._warn_if_unwritten, self.recorder.here()))
         return self.peek()
 
-    def peek(self) -> Tile:
+    def peek(self, is_use: bool = True) -> Tile:
         """The value, even if it is unwritten: a merge takes it whether or not anything will use it."""
-        self._note_value_used()
+        if is_use:
+            self._note_value_used()
         if self._known and self._is_current(self._known[1]) and not self._is_addressed:
             return self._known[0]
         slot, (dtype, shape) = self._slot(), self.type
@@ -242,6 +243,10 @@ class Variable(Storage):
             return self._is_aliased
         loops = {each for each in region.outward(until=self.home) if each.kind == "loop"}
         return self._is_aliased or self._last_read[0] > time or not loops.isdisjoint(self._last_read[1].outward())
+
+    @property
+    def is_read_in_open_loop(self) -> bool:
+        return any(region.kind == "loop" and self in region.exposed for region in self.recorder.region.outward())
 
     def _note_read(self) -> None:
         if self.state.assigned_in is not self.recorder.region:

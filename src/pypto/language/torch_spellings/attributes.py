@@ -84,15 +84,15 @@ def _reflected(function: AnyFunction) -> AnyFunction:
 
 
 def _augmented(operator: str, name: str, what: str) -> AnyFunction:
-    """`t += u` changes no tensor, and binds the name to a new one."""
-    compute = spelt(name, what, lambda self, other: fitted(SPELLINGS[name](self, other), self))
+    """`t += u` binds the name to a new tensor, as in PyPTO. Only a view that shares memory is updated in place."""
+    compute = in_torch = spelt(name, what, lambda self, other: fitted(SPELLINGS[name](self, other), self))
     if own := _pyptos(f"__{operator}__"):
         compute = unless_refused(own, compute)
 
     def call(self: Tensor, other: object) -> Tensor:
+        if self.contents.sharing.shared_link():
+            return written(in_torch(self, other), self)
         result: Tensor = compute(self, other)
-        if self.contents.is_view:
-            result.contents.note_write_into_view()
         self.contents.note_update_into(result.contents)
         return result
 

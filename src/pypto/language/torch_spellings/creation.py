@@ -9,6 +9,7 @@ import torch
 
 from pypto.error import value_error
 from pypto.ir import dtype as dt
+from pypto.ir.nodes import axes
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import Scalar
 from pypto.language.tensor import Tensor, require_tensor
@@ -45,8 +46,9 @@ def to(input: Tensor, *targets: Any, dtype: AnyDtype | None = None, copy: bool =
 
 @spelling("detach")
 def detach(input: Tensor) -> Tensor:
-    result = Tensor.of(tiles.detach(require_tensor(input, "the input of detach").storage.read()), input.dtype)
-    result.contents.is_view = True
+    x = require_tensor(input, "the input of detach").storage.read()
+    result = Tensor.of(tiles.detach(x), input.dtype)
+    result.contents.sharing.attach(tiles.cast(x, input.dtype), input.contents, axes(x.shape), is_detached=True)
     return result
 
 

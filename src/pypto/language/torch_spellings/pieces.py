@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.dtype import INT32
 from pypto.language import checks, ops, tiles
 from pypto.language.declaration import ZeroDim
+from pypto.language.ops.indexing import data_ends
 from pypto.language.ops.operands import axis_of, replaced
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
+from pypto.language.padding import require_same_length
 from pypto.language.scalar import SymInt, ceildiv, from_expr, is_symbolic, to_expr, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.empties import sizes_of
@@ -36,6 +39,9 @@ def narrow(input: Tensor, dim: int, start: SymInt | Tensor, length: int) -> Tens
     first = from_expr(ex.select(ex.is_nonneg(at), at, at + end))
     if length < 1 or not (is_symbolic(first) or is_symbolic(extent) or 0 <= first <= extent - length):
         value_error(f"axis {axis} of {input.shape} has no {length} elements from {start}, and a tensor cannot be empty")
+    if at.low < 0:
+        end = data_ends(input)[axis]
+        first = from_expr(ex.select(ex.is_nonneg(at), at, at + end))
     # Like a slice it may overhang, unless it starts where a tensor says, which is never how tiles are taken.
     is_inside = ex.at_most(-end, at) * (ex.at_most(to_expr(first) + length, end) if isinstance(start, Tensor) else 1)
     checks.require(is_inside, IndexError, f"axis {axis}, of size ", end, f", has no {length} elements from ", at)
@@ -46,7 +52,7 @@ def narrow(input: Tensor, dim: int, start: SymInt | Tensor, length: int) -> Tens
 @spelling("select")
 def select(input: Tensor, dim: int, index: SymInt | Tensor) -> Tensor:
     axis = axis_of(dim, input.dim)
-    at, end = _position(index), input.storage.valid()[axis]
+    at, end = _position(index), data_ends(input)[axis]
     is_inside = ex.at_most(-end, at) * ex.at_most(at, end - 1)
     checks.require(is_inside, IndexError, "the index ", at, f" is out of range for axis {axis}, of size ", end)
     return squeeze(narrow(input, dim, from_expr(at), 1), dim)
@@ -126,6 +132,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     for piece in pieces[:-1]:  # the next piece follows this one's last valid element
         end += piece.valid[axis]
         place += ex.at_most(end, at) * (piece.shape[axis] - piece.valid[axis])
+    for piece, other in itertools.product(pieces[1:], set(range(len(whole.shape))) - {axis}):
+        require_same_length(pieces[0], other, piece, other)
     common = tuple(ex.minimum(*extents) for extents in zip(*(piece.valid for piece in pieces), strict=True))
     valid = replaced(common, axis, end + pieces[-1].valid[axis])
     return Tensor.of(tiles.remap(whole, whole.shape, valid, replaced(ir.axes(whole.shape), axis, place)))
@@ -150,7 +158,11 @@ def diff(
     x = joined if n else input
     for _ in range(n):
         later, earlier = (narrow(x, dim, start, extent_of(x, dim) - 1) for start in (1, 0))
-        x = later - earlier if x.dtype.is_float or x.dtype.is_int else later != earlier
+        x = (
+            later - earlier
+            if x.dtype.is_float or x.dtype.is_int
+            else ops.ne(*(converted(each, INT32) for each in (later, earlier)))
+        )
     return x
 
 

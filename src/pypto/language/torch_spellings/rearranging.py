@@ -151,16 +151,17 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     shape = (*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
     valid = (*replaced(x.valid, axis, ex.maximum(x.valid[axis] - size + step, 0) // step), ex.as_expr(size))
     *at, within = ir.axes(shape)
-    return Tensor.view_of(tiles.remap(x, shape, valid, replaced(tuple(at), axis, at[axis] * step + within)))
+    return Tensor.view_of(tiles.remap(x, shape, valid, replaced(tuple(at), axis, at[axis] * step + within)), input, x)
 
 
 @spelling("diagonal")
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    x, row, column = rounded(movedim(input, (dim1, dim2), (-2, -1))), max(-offset, 0), max(offset, 0)
+    moved = movedim(input, (dim1, dim2), (-2, -1))
+    x, row, column = rounded(moved), max(-offset, 0), max(offset, 0)
     shape = static_extents([*x.shape[:-2], min(x.shape[-2] - row, x.shape[-1] - column)], "the diagonal's shape")
     valid = (*x.valid[:-2], ex.maximum(ex.minimum(x.valid[-2] - row, x.valid[-1] - column), 0))
     *rest, at = ir.axes(shape)
-    return Tensor.view_of(tiles.remap(x, shape, valid, (*rest, at + row, at + column)))
+    return Tensor.view_of(tiles.remap(x, shape, valid, (*rest, at + row, at + column)), moved, x)
 
 
 @spelling("diag_embed")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -13,13 +13,14 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.nodes import Shape, Tile
-from pypto.language import ops, recorder, tiles
+from pypto.language import checks, ops, tiles
 from pypto.language.ops.operands import axis_of
 from pypto.language.ops.zero_dim import ndim
 from pypto.language.scalar import SymInt, to_int
+from pypto.language.state.views import reshape_runs
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.torch_spellings.empties import is_empty, sizes_of
-from pypto.language.torch_spellings.promotion import aligned, dtype_named
+from pypto.language.torch_spellings.promotion import dtype_named
 from pypto.language.torch_spellings.table import spell_each, spelling
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -38,36 +39,20 @@ def axes_of(input: Tensor, dim: Dims) -> list[int]:
     return axes
 
 
-def _runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of old axes and of new ones that hold the same elements. Axes of extent 1 are in none."""
-    olds, news = (iter([axis for axis, extent in enumerate(shape) if extent > 1]) for shape in (old, new))
-    for first in olds:
-        left, right = [first], [next(news)]
-        while surplus := math.prod(old[axis] for axis in left) - math.prod(new[axis] for axis in right):
-            (right if surplus > 0 else left).append(next(news if surplus > 0 else olds))
-        yield left, right
-
-
 def _reshaped_corner(x: Tile, shape: Shape) -> Tile:
     """In each run the valid elements are packed, and the first axis is as long as they need."""
     index, valid, at = [ex.ZERO] * len(x.shape), list(ex.as_exprs(shape)), ir.axes(shape)
-    is_ragged = False
-    for old, new in _runs(x.shape, shape):
+    for old, new in reshape_runs(x.shape, shape):
         count, row = ex.product([x.valid[axis] for axis in old]), math.prod(shape[axis] for axis in new[1:])
-        if count % row != ex.ZERO:
-            count, is_ragged = count + (row - 1), True
-            recorder.warn(
-                f"the valid elements of this partial tile may not fill whole rows of {row}, and zeros then fill up "
-                "the last. Say which are valid with `reshape(shape, valid_shape=...)` or `view_as`",
-                recorder.current().here(),
-            )
+        message = "the ", count, f" valid elements of this partial tile do not fill whole rows of {row}"
+        checks.require(ex.is_zero(count % row), RuntimeError, *message)
         valid[new[0]] = count // row
         flat = ir.flatten([at[axis] for axis in new], [shape[axis] for axis in new])
         for axis, place in zip(old, ir.unflatten(flat, [ex.maximum(x.valid[axis], 1) for axis in old]), strict=True):
             index[axis] = place
     if 1 in shape:
         valid[shape.index(1)] = ex.minimum(1, *(have for have, n in zip(x.valid, x.shape, strict=True) if n == 1))
-    return tiles.remap(x, shape, tuple(valid), tuple(index), zero_outside=is_ragged)
+    return tiles.remap(x, shape, tuple(valid), tuple(index))
 
 
 def _reshaped_nothing(input: Tensor, extents: Sequence[SymInt]) -> Tensor:
@@ -85,7 +70,7 @@ def reshape(input: Tensor, *extents: Any, shape: Sequence[SymInt] = ()) -> Tenso
         return _reshaped_nothing(input, listed(*extents or shape))
     whole = ops.reshape(input, listed(*extents or shape) or [1])
     x = rounded(input)
-    return whole if x.is_full else Tensor.view_of(_reshaped_corner(x, tuple(whole.shape)))
+    return whole if x.is_full else Tensor.view_of(_reshaped_corner(x, tuple(whole.shape)), input, x)
 
 
 @spelling("view")
@@ -125,11 +110,11 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 @spelling("squeeze")
 def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
-    x = rounded(input)
+    x = whole = rounded(input)
     named, sizes = listed(*dims) if dims else range(input.dim) if dim is None else listed(dim), sizes_of(input)
     for axis in sorted(axes_of(input, [*named]) if named else [], reverse=True):
         x = tiles.drop_axis(x, axis) if sizes[axis] == 1 else x
-    return Tensor.view_of(x)
+    return Tensor.view_of(x, input, whole)
 
 
 @spelling("unsqueeze")
@@ -151,12 +136,12 @@ def expand(input: Tensor, *extents: Any, size: Sequence[SymInt] = ()) -> Tensor:
     if -1 in wanted[: len(wanted) - ndim(input)]:
         value_error(f"{input.shape} cannot expand to {wanted}: a new axis has no extent for -1 to keep")
     wanted = wanted or [1] * (not ndim(input))
-    x = rounded(with_rank(input, len(wanted)))
+    x = rounded(base := with_rank(input, len(wanted)))
     shape = tuple(have if want == -1 else want for have, want in zip(x.shape, wanted, strict=False))
     if len(wanted) < input.dim or any(a != b and not a == 1 < b for a, b in zip(x.shape, shape, strict=True)):
         value_error(f"{input.shape} cannot expand to {wanted}: only extents of 1 grow")
     valid = tuple(v if a == b else ex.as_expr(b) for v, a, b in zip(x.valid, x.shape, shape, strict=True))
-    return Tensor.view_of(tiles.expand(x, shape, valid))
+    return Tensor.view_of(tiles.expand(x, shape, valid), base, x)
 
 
 @spelling("permute")
@@ -193,12 +178,17 @@ def size(input: Tensor, dim: int | None = None) -> tuple[SymInt, ...] | SymInt:
     return sizes if dim is None else sizes[axis_of(dim, len(sizes))]
 
 
+def _broadcast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    given = [rounded(each) for each in tensors]
+    return tuple(map(Tensor.view_of, tiles.aligned(given), tensors, given))
+
+
 spell_each(
     {
         "transpose swapaxes swapdims": ops.transpose,
         "mT": lambda input: ops.transpose(input, -2, -1),
-        "expand_as": lambda input, other: aligned(expand(input, other.shape[: ndim(other)]), other)[0],
-        "broadcast_tensors": lambda *tensors: tuple(aligned(*tensors)),
+        "expand_as": lambda input, other: _broadcast(expand(input, other.shape[: ndim(other)]), other)[0],
+        "broadcast_tensors": _broadcast,
         "numel nelement": lambda input: math.prod(sizes_of(input)),
         "ndim ndimension": lambda input: ndim(input),
     }

@@ -1,0 +1,84 @@
+"""Lets an operation ask how far a tile holds data, which is less than its valid shape once padding was made valid.
+
+The answers are filled in when the recording ends, by `passes/padding/`.
+"""
+
+from __future__ import annotations
+
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr, Var
+from pypto.ir.nodes import Index, Tile
+from pypto.ir.traverse import operands
+from pypto.language.recorder import current, emit
+from pypto.passes.padding.indexing import exposes
+from pypto.passes.padding.markers import AllData, DataExtent, SameLength
+from pypto.passes.padding.windows import axes_in
+
+
+def data_extents(tile: Tile) -> Index:
+    """For each axis, how far `tile` holds data."""
+
+    def asked(axis: int) -> Expr:
+        register = ir.Register("data", 0, tile.shape[axis])
+        return emit(DataExtent(Var(register.name, 0, register.most), register, tile, axis)).var.expr
+
+    suspects = _suspect_axes(tile)
+    return tuple(asked(axis) if axis in suspects else valid for axis, valid in enumerate(tile.valid))
+
+
+def trimmed(tile: Tile) -> Tile:
+    """`tile`, valid only where it holds data. The call raises if that is no corner of it."""
+    return _all_data(tile, data_extents(tile), is_checked=True) if _suspect_axes(tile) else tile
+
+
+def declared(tile: Tile) -> Tile:
+    """`tile`, all of whose valid elements the program has declared to be data."""
+    if _suspect_axes(tile) or not (tile.is_full or isinstance(tile, ir.Load)):
+        return _all_data(tile, tile.valid)
+    return tile
+
+
+def _all_data(source: Tile, valid: Index, is_checked: bool = False) -> Tile:
+    tile = emit(ir.Remap(source.dtype, source.shape, valid, source, ir.axes(source.shape)))
+    emit(AllData(tile, is_checked))
+    current().padded_axes[tile] = frozenset()
+    return tile
+
+
+def require_same_length(a: Tile, axis: int, b: Tile, other_axis: int) -> None:
+    """Makes the call raise unless the two hold as much data along these axes, or one of them is always whole."""
+    axes = axis % len(a.shape), other_axis % len(b.shape)
+    if a.valid[axis] != b.valid[other_axis] or axes[0] in _suspect_axes(a) or axes[1] in _suspect_axes(b):
+        emit(SameLength((a, b), axes))
+
+
+def _suspect_axes(tile: Tile) -> frozenset[int]:
+    """The axes that may have padding among their valid elements, as far as the nodes recorded so far show."""
+    known, pending = current().padded_axes, [tile]
+    while pending:  # a stack of our own, since a chain of operands can be as long as the program
+        if (top := pending[-1]) in known:
+            pending.pop()
+        elif missing := [each for each in operands(top) if each not in known]:
+            pending += missing
+        else:
+            axes = _inherited(top, [known[each] for each in operands(top)])
+            known[top] = frozenset(axis for axis in axes if top.shape[axis] > 1)
+    return known[tile]
+
+
+def _inherited(tile: Tile, given: list[frozenset[int]]) -> set[int]:
+    rank = len(tile.shape)
+    match tile:
+        case ir.Load() if not tile.ref.buffer.is_external:  # a later write may bring padding round a loop
+            return set(range(rank))
+        case ir.Remap(source=source):
+            found = set[int]().union(*given[1:])
+            for number, at in enumerate(tile.index):
+                is_partial = not tile.zero_outside and source.valid[number] != ex.as_expr(source.shape[number])
+                if number in given[0] or (is_partial and exposes(tile, at, source.valid[number], lambda expr: expr)):
+                    found.update(axes_in(at, tile.shape))
+            return found
+        case ir.Matmul():
+            return {*(given[0] - {rank - 1}), *(given[1] - {rank - 2})}
+    return set[int]().union(*given)
