@@ -231,12 +231,11 @@ class _Tracer:
         if returned is None and not self._annotations:
             return
         if not self._parameters.is_annotated:
-            for value in (each.contents for each in leaves(returned) if isinstance(each, Tensor)):
-                if (
-                    value.buffer not in recording.parameters
-                    and (value.buffer or value.latest_tile()) not in recording.live
-                ):
-                    refuse_at(_NOT_RETURNED, where)
+            values = [each.contents for each in leaves(returned) if isinstance(each, Tensor)]
+            held = [each.buffer or each.latest_tile() for each in values if each.buffer not in recording.parameters]
+            recording.updates.update(filter(None, held))
+            if held and not recording.used.issuperset(held):
+                refuse_at(_NOT_RETURNED, where)
             return
         if not self._annotations:  # with no source, only now is it known that the function returns something
             self._annotations = self._return_annotation()

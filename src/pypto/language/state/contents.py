@@ -246,8 +246,8 @@ class Contents:
 
     def is_exposed_in(self, body: Region, began: int) -> bool:
         """Whether the loop body, opened at the time `began`, has used what this held before it."""
-        is_variable = isinstance(self.storage, Variable) and not self.sharing.shared_link()
-        return self._last_use > began and (not is_variable or self.storage in body.exposed)
+        is_own = isinstance(self.storage, Variable) and self.storage not in body.exposed
+        return self._last_use > began and not (is_own and not self.sharing.shared_link())
 
     def _memory(self) -> Memory | None:
         storage = self.storage.referent if isinstance(self.storage, Variable) else self.storage

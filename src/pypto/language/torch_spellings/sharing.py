@@ -11,8 +11,7 @@ from pypto.language.state.variable import Variable
 from pypto.language.state.views import SharedView, is_contiguous
 from pypto.language.tensor import Tensor, require_tensor
 from pypto.language.torch_spellings.promotion import category, converted
-from pypto.language.torch_spellings.ranks import tensors_in
-from pypto.language.torch_spellings.table import SHARING
+from pypto.language.torch_spellings.table import SHARING, tensors_in
 
 # These count their operands' elements, or find their ends. Other operations leave padding out by themselves.
 _COUNTING = """
