@@ -9,6 +9,7 @@ import pypto
 from pypto import DYNAMIC, Tensor
 from pypto.error import FeError, PyptoWarning
 from pypto.runtime.kernel import CompileClock
+from tests.fuzz import changing_numbers
 
 X = torch.linspace(-3, 3, 48).view(12, 4)
 
@@ -47,6 +48,21 @@ def test_python_raises_what_it_would_for_a_constant():
         kernel(X, X.clone(), rate)
     with pytest.raises(FeError, match="division by zero"):
         kernel(X, X.clone(), 0.0)
+
+
+def test_random_uses_give_the_constants_bits_or_error(monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+    seeds = [208, 522, 746, *range(5, 234, 16)]
+    assert [fault for seed in seeds for fault in changing_numbers.check(seed)] == []
+
+
+def test_an_infinite_limit_for_integers():
+    @pypto.jit
+    def below(n: Tensor, limit) -> Tensor:
+        return n < limit
+
+    for limit in (1.0, 2.0, 2.5, math.inf, -math.inf, math.nan, 1e10, 3.0):
+        assert torch.equal(below(n := torch.arange(-1, 4).int(), limit), n < limit)
 
 
 def test_a_position_is_an_offset_or_a_bound():

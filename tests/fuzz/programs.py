@@ -25,6 +25,7 @@ from pypto.passes import pipeline
 from tests.fuzz import orders
 from tests.fuzz.generator import TABLE, Generator
 from tests.fuzz.near_misses import NearMisses
+from tests.fuzz.truncation import truncated_remainder, truncating
 
 TORCH_DTYPES = {
     "DT_FP32": torch.float32,
@@ -109,10 +110,10 @@ def shuffled_grids():
 
 
 def kernel_of(generator, name, redefined=()):
-    source, filename = generator.source(), f"<program {name}>"
+    source, filename = truncating(generator.source()), f"<program {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace = {name: getattr(pypto, name) for name in ("Tensor", "STATIC", "DYNAMIC", *TORCH_DTYPES)}
-    namespace.update(redefined, pypto=pypto)
+    namespace.update(redefined, pypto=pypto, truncated_remainder=truncated_remainder)
     exec(compile(source, filename, "exec"), namespace)
     return pypto.frontend.jit(namespace["kernel"])
 

@@ -147,7 +147,7 @@ def test_a_scalar_that_is_compared_takes_the_dtype_first(dtype):
 def test_scalars_beside_integers():
     cases = {
         "wraps": (lambda x: pypto.maximum(x, 200), in_python(lambda x: max(x, -56))),
-        "wraps in a divisor": (lambda x: pypto.div(x, 200), lambda x: x.float() / -56),
+        "a divisor is FP32": (lambda x: pypto.div(x, 200), lambda x: x.float() / 200),
         "truncates in maximum": (lambda x: pypto.maximum(-2.9, x), in_python(lambda x: max(x, -2))),
         "truncates in ge": (lambda x: pypto.ge(x, 2.9), lambda x: x >= 2),
         "truncates in a shift": (lambda x: pypto.bitwise_left_shift(x, 2.5), in_python(lambda x: x << 2)),

@@ -8,7 +8,6 @@ import torch
 
 import pypto
 from pypto import DT_BF16, DT_FP8E4M3, DT_FP16, DT_FP32, DT_INT8, DT_INT32, DT_INT64, DT_UINT8, Element, SymbolicFloat
-from pypto.error import PyptoWarning
 from tests.language.support import Rows, blank, kernel, ramp, run, same
 
 WIDTH = 8
@@ -27,9 +26,9 @@ ON_ANY = [
     lambda x, s: s - x,
     lambda x, s: x / s,
     lambda x, s: s / x,
-    lambda x, s: x % s,
+    lambda x, s: pypto.remainder(x, s),
     lambda x, s: x**s,
-    lambda x, s: x >= s,
+    lambda x, s: pypto.ge(x, s),
     lambda x, s: pypto.clip(x, max=s),
     lambda x, s: pypto.where(x > 1, x, Element(x.dtype, s)),
     lambda x, s: pypto.full([WIDTH], s, x.dtype),
@@ -112,15 +111,6 @@ def test_sizes_and_indices_are_operands(backend):
 
     x, i, column = ramp(4, 4), torch.arange(4)[:, None], torch.arange(4)
     same(run(k, x, blank(4, 4)), x / 2 + 0.5 + 16 + 2**i + 2 * i + 7 * column)
-
-
-def test_a_truncated_quotient_warns():
-    @kernel
-    def k(x: Rows, out):
-        out[:] = x[0] * (1 / x.shape[0])
-
-    with pytest.warns(PyptoWarning, match=r"truncates.*`1\.0 / n`"):
-        same(run(k, ramp(4, 4), blank(4)), [0] * 4)
 
 
 def test_a_proxy_is_pinned_only_where_its_value_is_looked_at(backend):

@@ -187,7 +187,7 @@ def test_what_pypto_defines_keeps_its_meaning(interpreted):
         assert torch.sum(n, 0).dtype is torch.argmax(n, 0).dtype is pypto.DT_INT64
         assert isinstance(n.topk(1), list) and n.topk(1).indices.dtype is pypto.DT_INT32
         assert n.dim == n.dim() == n.ndim == 1 and n.size() == (3,) and n.numel() == n.size(-1) == 3
-        out[:] = pypto.stack([n >= 0.5, n.ge(0.5)]).int()
+        out[:] = pypto.stack([pypto.ge(n, 0.5), n >= 0.5]).int()
 
     run(body, torch.tensor([-1, 0, 1]).int(), out := torch.empty(2, 3).int())
     assert out.tolist() == [[0, 1, 1], [0, 0, 1]]

@@ -10,9 +10,10 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, FP64, HALVES, INT32
 from pypto.language import ops, tiles
+from pypto.language.floats import SymbolicFloat
 from pypto.language.ops.gathering import LOOKUP, indices_of
 from pypto.language.ops.layout import alternated, strided
-from pypto.language.ops.operands import Operand, Scalar, inspected_operand, scalar_operand
+from pypto.language.ops.operands import Operand, Scalar, inspected_operand, require_held, scalar_operand
 from pypto.language.scalar import SymInt, ceildiv, to_expr, to_int
 from pypto.language.tensor import Tensor, require_tensor, rounded, widened
 
@@ -23,6 +24,7 @@ def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., 
     def scaled(input_tensor: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
         dtype = require_tensor(input_tensor, "the first operand").dtype
         factor: Any = scalar_operand(alpha, "alpha") if dtype.is_float else inspected_operand(alpha, "alpha")
+        require_held(alpha, dtype)
         is_known = not isinstance(factor, tiles.RunTimeNumber)
         if is_known and factor == 1:
             return operation(input_tensor, other)
@@ -30,6 +32,7 @@ def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., 
             factor = int(factor) if is_known and dtype.is_int and float(factor).is_integer() else factor
             product = ops.clone(ops.mul(other, factor))
         else:
+            factor = SymbolicFloat.of(factor) if dtype.is_float and not is_known else factor  # which cannot wrap
             product = ops.full([1], factor * scalar_operand(other), dtype)
         if not is_known and dtype in HALVES:  # a factor of 1 rounds nothing
             plain = widened(other) if isinstance(other, Tensor) else scalar_operand(other)

@@ -57,6 +57,7 @@ class Numbers:
         self.origins, self._limits = origins, limits
         self.looked_at: set[Origin] = set()
         self.scalars: dict[Var, float] = {}  # with the values of this call
+        self.result_extents: list[Expr] = []  # the valid extents that would be a result's shape, if they were known
         self._source, self._results = Source(), list[str]()
         self._arguments: dict[Position, str] = {}
         self._read: dict[Origin, tuple[Callable[[], object], TracedNumber]] = {}
@@ -105,6 +106,8 @@ class Numbers:
     def _scalar(self, number: TracedNumber) -> Expr | None:
         name, value, least, most = number._name, number._value, ex.LOWEST, ex.HIGHEST
         if type(value) is float:
+            # The constant was traced first, and has passed whatever checks infinities and NaN must pass.
+            self._require(f"{name} - {name} == 0" if math.isfinite(value) else f"repr({name}) == '{value}'")
             bits = self._source.name(struct.Struct("q").unpack), self._source.name(struct.Struct("d").pack)
             name = f"{bits[0]}({bits[1]}({name}))[0]"
         elif not least <= value <= most:
@@ -119,6 +122,12 @@ class Numbers:
         with recording.inside(recording.top):
             recording.declare(var)
         return var.expr
+
+    def answer(self, number: TracedNumber, test: Callable[[Any], Any]) -> bool:
+        """`test` of the number. The variant serves only the calls that give the same answer."""
+        answer = bool(test(number._value))
+        self._require(f"{'' if answer else 'not '}{self._source.name(test)}({number._name})")
+        return answer
 
     def keep_sign(self, number: TracedNumber) -> None:
         """A negative constant is an index from the end, or is refused beside an unsigned tensor."""
@@ -150,7 +159,7 @@ class Numbers:
         """Whether the shape of some memory depends on them."""
         refs = (getattr(node, "ref", None) or getattr(node, "buffer", None) for node in ir.walk(program.body))
         shapes = [each.shape for each in (*program.parameters, *refs) if each]
-        return any(not extent.vars.isdisjoint(self.scalars) for shape in shapes for extent in shape)
+        return any(not x.vars.isdisjoint(self.scalars) for shape in (*shapes, self.result_extents) for x in shape)
 
 
 def _is_small(expr: Expr) -> bool:
@@ -211,9 +220,15 @@ class TracedNumber:
         expr = self._live_expr() if self._value >= 0 else None
         return ex.as_expr(look_at(self)) if expr is None else expr
 
-    def _live_expr(self) -> Expr | None:
+    def answer(self, test: Callable[[Any], Any]) -> bool:
+        return self._numbers.answer(self, test) if self._is_live() else bool(test(look_at(self)))
+
+    def _is_live(self) -> bool:
         """One that a program has kept from an earlier trace is a plain number."""
-        if getattr(recorder.active(), "numbers", None) is not self._numbers:
+        return getattr(recorder.active(), "numbers", None) is self._numbers
+
+    def _live_expr(self) -> Expr | None:
+        if not self._is_live():
             return None
         if type(self._value) is int:
             self._numbers.keep_sign(self)

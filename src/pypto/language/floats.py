@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pypto.error import runtime_error, type_error
+from pypto.error import FeError, runtime_error, type_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT64
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.ir.nodes import Tile
-from pypto.language import recorder, scalar, tiles
+from pypto.language import checks, recorder, scalar, tiles
 
 _ONE_ELEMENT = (1,)
 
 
+_DIVISIONS = frozenset({"div", "floor_div", "remainder"})
+# The functions that Python lets overflow with an error. From any other of `_PARTIAL`, an infinity marks a pole.
+_OVERFLOWING = frozenset({"exp", "exp2", "expm1", "sinh", "cosh", "pow"})
+_WITH_A_DOMAIN = "sqrt log log2 log10 log1p sin cos tan asin acos acosh atanh fmod"
+_PARTIAL = _OVERFLOWING | set(_WITH_A_DOMAIN.split())
+
+
 def _binary(opcode: str, reflected: bool = False) -> Callable[[SymbolicFloat, Any], Any]:
     def method(self: SymbolicFloat, other: object) -> Any:
-        if not is_real(other := other.as_operand() if hasattr(other, "as_operand") else other):
+        if not is_number(other):
             return NotImplemented
-        return compute(opcode, other, self) if reflected else compute(opcode, self, other)
+        a, b = (other, self) if reflected else (self, other)
+        if opcode in _DIVISIONS:
+            require(
+                b, lambda divisor: divisor != 0, ZeroDivisionError, "float division by zero. Test the divisor first"
+            )
+        return function("pow", a, b, pole=ZeroDivisionError) if opcode == "pow" else compute(opcode, a, b)
 
     return method
 
 
 class SymbolicFloat(tiles.RunTimeNumber):
-    """A Python float that is known only at run time. Where Python would raise, it gives an infinity or NaN."""
+    """A Python float that is known only at run time. Where Python would raise, the call does."""
 
     __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
 
@@ -45,8 +59,8 @@ class SymbolicFloat(tiles.RunTimeNumber):
     @classmethod
     def of(cls, value: Any) -> SymbolicFloat:
         """`float(value)`."""
-        if isinstance(value, scalar.SymbolicScalar):
-            value.warn_if_truncated()
+        value = value.as_operand() if hasattr(value, "as_operand") else value
+        value = value.as_number() if isinstance(value, scalar.SymbolicScalar) else value
         return value if isinstance(value, SymbolicFloat) else cls(tiles.fill(value, FP64, _ONE_ELEMENT))
 
     @property
@@ -79,7 +93,9 @@ class SymbolicFloat(tiles.RunTimeNumber):
     __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
     __eq__, __ne__ = _binary("eq"), _binary("ne")
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> int:
+        return type_error(f"this float is {scalar.CANNOT_HASH}") if recorder.active() else object.__hash__(self)
 
     def __neg__(self) -> SymbolicFloat:
         return SymbolicFloat(tiles.apply("neg", self.tile()))
@@ -105,7 +121,11 @@ class SymbolicFloat(tiles.RunTimeNumber):
         return self._whole("rint")
 
     def _whole(self, opcode: str) -> scalar.SymbolicScalar:
-        return _integer_in(tiles.cast(tiles.apply(opcode, self.tile()), INT64, saturate=True))
+        whole = tiles.apply(opcode, self.tile())
+        checks.require(tiles.apply("eq", whole, whole), ValueError, "cannot convert float NaN to integer")
+        fits = tiles.apply("and", tiles.apply("ge", whole, -(2.0**63)), tiles.apply("lt", whole, 2.0**63))
+        checks.require(fits, OverflowError, "cannot convert an infinite float, or one beyond 64 bits, to integer")
+        return integer_in(tiles.cast(whole, INT64, saturate=True))
 
     def item(self) -> SymbolicFloat:
         return self
@@ -136,13 +156,34 @@ def is_real(value: object) -> bool:
     return isinstance(value, numbers.Real | tiles.RunTimeNumber) and not hasattr(value, "as_operand")
 
 
+def is_number(value: object) -> bool:
+    """Whether it is an int or a float, known or not, or stands in for one."""
+    return isinstance(value, numbers.Real | tiles.RunTimeNumber)
+
+
 def is_float(value: object) -> bool:
     return is_real(value) and not scalar.is_scalar(value)
 
 
 def is_run_time(value: object) -> bool:
     """Whether it is an int or a float whose value is not known while compiling."""
-    return isinstance(value, SymbolicFloat) or (isinstance(value, scalar.SymbolicScalar) and not value.expr.is_const)
+    if not isinstance(value, scalar.SymbolicScalar):
+        return isinstance(value, SymbolicFloat)
+    return not value.expr.is_const or (not value.is_concrete() and (value.is_quotient or value.is_ambiguous))
+
+
+def holds(value: Any, test: Callable[[Any], Any]) -> Any:
+    """`test(value)`. A number that changes stays a run-time argument, of a variant for those that give this answer."""
+    return value.answer(test) if hasattr(value, "as_operand") else test(value)
+
+
+def require(value: Any, test: Callable[[Any], Any], error: type[Exception], message: str) -> None:
+    """Raises `error` unless `test(value)`: at once if the value is known, and otherwise from the call."""
+    passes = holds(value.as_number() if isinstance(value, scalar.SymbolicScalar) else value, test)
+    if is_run_time(passes):
+        checks.require(scalar.to_expr(passes), error, message)
+    elif not passes:
+        raise FeError(error(message))
 
 
 def compute(opcode: str, *values: Any) -> Any:
@@ -150,18 +191,50 @@ def compute(opcode: str, *values: Any) -> Any:
     return scalar_in(tiles.apply(opcode, *(SymbolicFloat.of(value).tile() for value in values)))
 
 
-def extreme(comparison: str, first: Any, second: Any) -> SymbolicFloat:
+def function(opcode: str, *values: Any, pole: type[Exception] = ValueError) -> SymbolicFloat:
+    """A function of `math`, which raises if it makes a NaN of numbers, or an infinity of finite ones."""
+    given = [SymbolicFloat.of(value).tile() for value in values]
+    result = tiles.apply(opcode, *given)
+
+    def require_any(error: type[Exception], message: str, *tests: Tile) -> None:
+        checks.require(functools.reduce(functools.partial(tiles.apply, "or"), tests), error, message)
+
+    if opcode in _PARTIAL:
+        domain = f"math domain error: `{opcode}` has no real value there. On a tensor it gives NaN or an infinity"
+        require_any(ValueError, domain, tiles.apply("eq", result, result), *(tiles.apply("ne", x, x) for x in given))
+        excuses = [tiles.apply("eq", tiles.apply("abs", x), math.inf) for x in given]
+        excuses.append(tiles.apply("ne", tiles.apply("abs", result), math.inf))
+        if opcode == "pow":
+            require_any(pole, "0.0 cannot be raised to a negative power", tiles.apply("ne", given[0], 0), *excuses)
+        if opcode in _OVERFLOWING:
+            require_any(OverflowError, f"math range error: `{opcode}` overflows. On a tensor it gives inf", *excuses)
+        else:
+            require_any(ValueError, domain, *excuses)
+    return SymbolicFloat(result)
+
+
+def chosen(test: Any, first: Any, second: Any) -> Any:
+    """`first if test else second`."""
+    if not is_run_time(test):
+        return first if test else second
+    a, b = SymbolicFloat.of(first).tile(), SymbolicFloat.of(second).tile()
+    return SymbolicFloat(tiles.apply("where", tiles.apply("ne", test.tile(), 0), a, b))
+
+
+def extreme(comparison: str, first: Any, second: Any) -> Any:
     """As Python's `min` and `max`, which keep `first` unless `second` beats it."""
+    if not (is_run_time(first) or is_run_time(second)):
+        return (min if comparison == "lt" else max)(first, second)
     a, b = SymbolicFloat.of(first).tile(), SymbolicFloat.of(second).tile()
     return SymbolicFloat(tiles.apply("where", tiles.apply(comparison, b, a), b, a))
 
 
 def scalar_in(tile: Tile) -> SymbolicFloat | scalar.SymbolicScalar:
     """The value of a tile of one element."""
-    return _integer_in(tile) if tile.dtype in tiles.WHOLE_NUMBERS else SymbolicFloat(tile)
+    return integer_in(tile) if tile.dtype in tiles.WHOLE_NUMBERS else SymbolicFloat(tile)
 
 
-def _integer_in(tile: Tile) -> scalar.SymbolicScalar:
+def integer_in(tile: Tile) -> scalar.SymbolicScalar:
     local = recorder.emit(ir.Move(ir.Buffer("scalar", tile.dtype, (ONE,)), tile)).buffer
     read = recorder.emit(ir.ReadScalar(Var(local.name, *tile.dtype.int_range), local.ref, (ZERO,)))
     return scalar.SymbolicScalar.of(read.var.expr, concrete=False)

@@ -14,7 +14,7 @@ from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.language import options, replay
 from pypto.language.recorder import note_extension, require_kernel
 from pypto.language.regions import Region
-from pypto.language.scalar import SymbolicScalar, SymInt, is_symbolic, to_expr, to_int
+from pypto.language.scalar import SymbolicScalar, SymInt, is_symbolic, to_expr, to_exprs, to_int
 from pypto.language.state import branches
 from pypto.language.state.places import Mention, Places
 from pypto.language.state.statements import as_condition
@@ -125,11 +125,17 @@ def is_loop(value: object) -> bool:
 def _bounds(bounds: tuple[SymInt, ...]) -> tuple[Expr, Expr, Expr]:
     if not 1 <= len(bounds) <= 3:
         type_error(f"a loop takes (stop), (start, stop) or (start, stop, step), not {len(bounds)} bounds")
-    given = [to_expr(bound, "a loop bound") for bound in bounds]
-    start, stop, step = [ZERO, *given, ONE] if len(given) == 1 else [*given, ONE][:3]
+    given = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    start, stop, step = to_exprs(given, "a loop's bounds", outcome=_indices)
     if step == ZERO:
         value_error("the step of a loop cannot be 0")
     return start, stop, step
+
+
+def _indices(start: Expr, stop: Expr, step: Expr) -> tuple[Expr, Expr, Expr]:
+    """All that decides which indices a loop visits."""
+    trips = _trips(start, stop, step)
+    return trips, ex.select(trips, start, ZERO), ex.select(ex.is_nonneg(trips - 2), step, ZERO)
 
 
 def _factors(unroll_list: Iterable[int] | None) -> list[int]:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from pypto.ir.dtype import DataType
 from pypto.language import ops, recorder
-from pypto.language.operators import Method, TensorOperators
+from pypto.language.operators import Method, TensorOperators, with_exact_number
+from pypto.language.scalar import is_quotient, is_scalar
 
 if TYPE_CHECKING:
     from pypto.language.ops.operands import Operand, Scalar
@@ -73,12 +74,12 @@ class TensorMethods(TensorOperators):
     erfc = Method(lambda: ops.erfc)
     mul = Method(lambda: ops.mul)
     div = Method(lambda: ops.div)
-    remainder = Method(lambda: ops.remainder)
-    fmod = Method(lambda: ops.fmod)
-    maximum = Method(lambda: ops.maximum)
+    remainder = Method(lambda: with_exact_number(ops.remainder, divides=True))
+    fmod = Method(lambda: with_exact_number(ops.fmod, divides=True))
+    maximum = Method(lambda: with_exact_number(ops.maximum))
     hypot = Method(lambda: ops.hypot)
     gcd = Method(lambda: ops.gcd)
-    greater = Method(lambda: ops.greater)
+    greater = Method(lambda: with_exact_number(ops.greater))
     prelu = Method(lambda: ops.prelu)
     triu = Method(lambda: ops.triu)
     tril = Method(lambda: ops.tril)
@@ -118,7 +119,8 @@ class TensorMethods(TensorOperators):
         return ops.sub(self, other)
 
     def where(self: Tensor, condition: Tensor, y: Operand) -> Tensor:
-        return ops.where(condition, self, y)
+        is_integer = is_scalar(y) and not is_quotient(y)  # a float promotes the tensor
+        return ops.where(condition, self, ops.operands.as_stored(y, self.dtype) if is_integer else y)
 
     def triu_(self: Tensor, diagonal: SymInt = 0) -> Tensor:
         return _moved(self, ops.triu(self, diagonal))
@@ -127,7 +129,7 @@ class TensorMethods(TensorOperators):
         return _moved(self, ops.tril(self, diagonal))
 
     def fill_(self: Tensor, other: Scalar) -> Tensor:
-        return _moved(self, ops.full(self.shape, other, self.dtype))
+        return _moved(self, ops.full(self.shape, ops.operands.as_stored(other, self.dtype), self.dtype))
 
     def argmax(self: Tensor, dim: int, keepdim: bool = False) -> Tensor:
         return ops.argmax(self, dim, keepdim)
@@ -147,7 +149,7 @@ class TensorMethods(TensorOperators):
         return ops.permute(self, perm)
 
     def pad(self: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar = 0) -> Tensor:
-        return ops.pad(self, pad, mode, value)
+        return ops.pad(self, pad, mode, ops.operands.as_stored(value, self.dtype))
 
     def matmul(self: Tensor, mat2: Tensor, out_dtype: DataType, **keywords: Any) -> Tensor:
         return ops.matmul(self, mat2, out_dtype, **keywords)

@@ -5,13 +5,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from pypto.error import type_error
 from pypto.ir.dtype import INT8, INT32
-from pypto.language import ops
+from pypto.language import floats, ops
 
 if TYPE_CHECKING:
     from pypto.language.ops.operands import Operand, Scalar
@@ -36,6 +37,31 @@ def _is_operand(value: object) -> bool:
     return isinstance(value, TensorOperators) or ops.operands.is_number(value)
 
 
+@functools.cache
+def with_exact_number(operation: Callable[..., Tensor], divides: bool = False) -> Callable[..., Tensor]:
+    """A function of PyPTO's as an operator or a method, which never wraps or truncates a number beside integers.
+
+    The type error for a float that they cannot hold leads to torch's spelling, which promotes them.
+    """
+
+    @functools.wraps(operation)
+    def call(input: Tensor, other: Any, *args: Any, **kwargs: Any) -> Tensor:
+        operands, dtype = ops.operands, input.dtype
+        if dtype.is_int and operands.is_number(other):
+            if operands.is_float(number := operands.scalar_operand(other)):
+                given = other if isinstance(other, float) else number
+                if floats.is_run_time(given) or not floats.holds(given, operands.held_by(dtype)):
+                    type_error(f"{dtype.label} cannot hold this float. Convert the tensor with pypto.cast")
+            else:
+                operands.require_held(other, dtype)
+        result = operation(input, other, *args, **kwargs)
+        if divides and dtype.is_int:
+            operands.require_divisor(input, other)
+        return result
+
+    return call
+
+
 class TensorOperators:
     """PyPTO's own. `torch_spellings` adds the rest, with `+=` and its like."""
 
@@ -45,13 +71,13 @@ class TensorOperators:
     __sub__ = Method(lambda: ops.sub)
     __mul__ = __rmul__ = Method(lambda: ops.mul)
     __truediv__ = Method(lambda: ops.div)
-    __mod__ = Method(lambda: ops.remainder)
+    __mod__ = Method(lambda: with_exact_number(ops.remainder, divides=True))
     __pow__ = Method(lambda: ops.pow)
     __neg__ = Method(lambda: ops.neg)
-    __lt__ = Method(lambda: ops.lt)
-    __le__ = Method(lambda: ops.le)
-    __gt__ = Method(lambda: ops.gt)
-    __ge__ = Method(lambda: ops.ge)
+    __lt__ = Method(lambda: with_exact_number(ops.lt))
+    __le__ = Method(lambda: with_exact_number(ops.le))
+    __gt__ = Method(lambda: with_exact_number(ops.gt))
+    __ge__ = Method(lambda: with_exact_number(ops.ge))
 
     def __rsub__(self: Tensor, other: Scalar) -> Tensor:
         return ops.neg(ops.sub(self, other))
@@ -73,7 +99,7 @@ class TensorOperators:
 
     # Anything at all may be tested for equality, as in `t == None`.
     def __eq__(self: Tensor, other: Any) -> Any:
-        return ops.eq(self, other) if _is_operand(other) else NotImplemented
+        return with_exact_number(ops.eq)(self, other) if _is_operand(other) else NotImplemented
 
     def __ne__(self: Tensor, other: Any) -> Any:
-        return ops.ne(self, other) if _is_operand(other) else NotImplemented
+        return with_exact_number(ops.ne)(self, other) if _is_operand(other) else NotImplemented

@@ -1,30 +1,37 @@
-"""Run-time integers."""
+"""Run-time integers. `ambiguity.py` and `quotients.py` follow them where Ascend PyPTO and Python part."""
 
 from __future__ import annotations
 
 import builtins
 import functools
+import math
 import numbers
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
-from pypto.ir.expr import ZERO, Expr, Var
+from pypto.ir.dtype import INT64
+from pypto.ir.expr import ONE, Expr, Var
+from pypto.ir.location import NOWHERE
 from pypto.ir.nodes import MAX_EXTENT, Tile
-from pypto.language import floats, misfits, recorder, tiles
+from pypto.language import ambiguity, checks, floats, misfits, recorder, tiles
+from pypto.language.ambiguity import Cause, Outcome, form_of, in_python
 from pypto.language.enums import SatStatus
+from pypto.language.quotients import Quotient, Real
 
 _MAX_SPELT = 200  # operations. A longer expression prints in its simplified form
+_LIMIT = ex.as_expr(1 << 53)  # a float holds every integer up to this
 
 CANNOT_TEST = (
     "so Python cannot test it. Branch on it with `if` or `while` in a jit kernel whose source is available, or with "
-    "`if pypto.cond(...)`; `assert` cannot use it"
+    "`if pypto.cond(...)`"
 )
+CANNOT_HASH = "known only at run time, so it cannot be kept in a set or be a dictionary's key. Index a tensor with it"
 
 
 class Symbol(Var):
@@ -48,40 +55,154 @@ class Spelling(NamedTuple):
     size: int
 
 
-def _divisor(b: Expr) -> Expr:
-    if b == ZERO:
-        raise ValueError("a SymbolicScalar is divided by zero")
-    return b
+class Readings(NamedTuple):
+    """A scalar's value by Ascend's rules, and with Python's `//`, `%`, `&`, `|` and `~`."""
+
+    ascend: Expr
+    python: Expr
 
 
-def _binary(
-    template: str, compute: Callable[[Expr, Expr], Expr], with_float: Callable[[Any, Any], Any] | None = None
+def _operator(
+    on_integers: Callable[[SymbolicScalar, SymbolicScalar], SymbolicScalar],
+    on_floats: Callable[[Any, Any], Any] | None = None,
+    is_reflected: bool = False,
 ) -> Callable[[SymbolicScalar, SymInt], SymbolicScalar]:
-    """In a kernel, it meets a float as an int would."""
+    """A binary operator's method. In a kernel, a scalar meets a float as an int would."""
 
-    def method(self: SymbolicScalar, other: SymInt) -> SymbolicScalar:
-        may_be_divisor = template in ("({}/{})", "({}%{})") and isinstance(other, int)  # of which 0 is refused
-        if hasattr(other, "as_operand") and not (self._concrete or may_be_divisor):
-            other = other.as_operand()
-            if with_float and isinstance(other, floats.SymbolicFloat):
-                return with_float(self._beside_floats(), other)
-        if with_float and isinstance(other, float | np.floating) and recorder.active():
-            return with_float(self._beside_floats(), other)  # type: ignore[no-any-return]
+    def method(self: SymbolicScalar, other: Any) -> Any:
+        order = -1 if is_reflected else 1
+        if on_floats and isinstance(other, float | np.floating) and recorder.active():
+            return on_floats(*(self._beside_floats(), other)[::order])
         if not is_scalar(other):
-            return NotImplemented  # type: ignore[no-any-return]
-        result = _combine(template, compute, self, other)
-        result.is_truncated |= with_float is operator.truediv or with_float is _rtruediv
-        return result
+            return NotImplemented
+        is_divisor = on_floats in _DIVISIONS and not is_reflected and not isinstance(other, SymbolicScalar)
+        if is_divisor and not floats.holds(other, bool):
+            raise ValueError(_BY_ZERO)
+        return on_integers(*_operands(self, other)[::order])
 
     return method
 
 
-def _rtruediv(a: Any, b: Any) -> Any:
-    return b / a
+_DIVISIONS = operator.truediv, operator.floordiv, operator.mod
+_BY_ZERO = "a run-time integer is divided by zero. Test the divisor first, or divide by `max(n, 1)`"
+
+
+def _arithmetic(template: str, function: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
+    return _operator(lambda a, b: _combine(template, function, function, a, b), function, is_reflected)
+
+
+def _comparison(template: str, compute: Callable[[Expr, Expr], Expr], function: Callable[[Any, Any], Any]) -> Any:
+    def compare(a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
+        result = _combine(template, compute, function, a, b)
+        real, result._real = result._real, None
+        if real is None or not recorder.active():
+            return result
+        truncates = real.is_used_as_integer(so_far=a._concrete and b._concrete)
+        if truncates == ONE:
+            return result
+        python = ex.select(truncates, in_python(result._form), SymbolicScalar(real.value()).expr)
+        # `n / 4 > 1` is Python's question. `i < n / 4` and `n / 4 * 4 == n` may as well be Ascend's.
+        is_plain = any(x._fraction and y._concrete and not y._real for x, y in ((a, b), (b, a)))
+        if is_plain and function not in (operator.eq, operator.ne):
+            result._expr = ex.select(truncates, result._expr, python)
+        result._form = form_of(result._expr, python, real.cause)
+        result._concrete &= a._concrete and b._concrete
+        return result
+
+    return _operator(compare, function)
+
+
+def _division(function: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
+    def divide(a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
+        _require_divisor(b)
+        if function is operator.mod:
+            result = _combine("({}%{})", operator.mod, _UNCHECKED[function], a, b)
+            return result._differing("%", ambiguity.floor_remainder, a, b)
+        result = _combine("({}/{})", operator.floordiv, _UNCHECKED[function], a, b)
+        return _true_quotient(result, a, b) if function is operator.truediv else _floored(result, a, b)
+
+    return _operator(divide, function, is_reflected)
+
+
+def _unchecked(opcode: str, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: floats.compute(opcode, a, b) if any(map(floats.is_run_time, (a, b))) else function(a, b)
+
+
+_UNCHECKED = dict(zip(_DIVISIONS, map(_unchecked, ("div", "floor_div", "remainder"), _DIVISIONS), strict=True))
+
+
+def _require_divisor(b: SymbolicScalar) -> None:
+    if b._concrete and not (b._real.value() if b._real else b._expr.const):
+        raise ValueError(_BY_ZERO)
+    if recorder.active():
+        is_nonzero = SymbolicScalar(b._real.value() != 0).expr if b._real else b._expr
+        checks.require(_bound(is_nonzero), ZeroDivisionError, _BY_ZERO)
+
+
+def _true_quotient(result: SymbolicScalar, a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
+    if recorder.active() or not result._concrete:
+        quotient = Quotient(result._expr, _cause("/"))
+        result._real = Real(_UNCHECKED[operator.truediv], (a._for_python(), b._for_python()), quotient)
+        result._fraction = None if a._real or b._real else (in_python(a._form, False), in_python(b._form, False))
+        if recorder.active() and not a._concrete and _rounds_up(a._expr, b._expr):
+            result._real.note_truncation()
+    return result
+
+
+def _rounds_up(dividend: Expr, divisor: Expr) -> bool:
+    """Whether the division is `(n + d - 1) / d`, which is written only for its truncation."""
+    return (dividend - divisor).const == -1 and divisor.high > 2 and set(divisor.terms) <= set(dividend.terms)
+
+
+def _floored(result: SymbolicScalar, a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
+    """`result`, which is `a // b`, with Python's value beside it."""
+    dividend, divisor = in_python(a._form), in_python(b._form)
+    as_position = None
+    if a._is_last_position():
+        # On Ascend the last block of an empty sequence is block 0, and programs are written for that.
+        is_empty = ONE if dividend.low >= -1 and divisor.low >= 0 else ex.is_zero(dividend + 1)
+        as_position = ex.select(is_empty, dividend // divisor, ambiguity.floor_quotient(dividend, divisor))
+    most = ex.HIGHEST if a.is_ambiguous or b.is_ambiguous else 0
+    return result._differing("//", ambiguity.floor_quotient, a, b, as_position=as_position, most=most)
+
+
+def _logical(symbol: str, combine: Callable[..., Expr], is_reflected: bool = False) -> Any:
+    def compute(a: Expr, b: Expr) -> Expr:
+        return combine(ex.truth(a), ex.truth(b))
+
+    def bitwise(a: Expr, b: Expr) -> Expr:
+        a, b = (b, a) if _is_truth(a) else (a, b)
+        if a.is_const and b.is_const:
+            return ex.as_expr(a.const & b.const if symbol == "&" else a.const | b.const)
+        if _is_truth(b):
+            lowest = a if _is_truth(a) else ex.truth(a % 2)
+            return a - lowest + compute(lowest, b) if symbol == "|" else compute(lowest, b)
+        if not recorder.active():
+            return compute(a, b)
+        x, y = (tiles.cast(tiles.position(_bound(each), (1,)), INT64) for each in (a, b))
+        return floats.integer_in(tiles.apply("and" if symbol == "&" else "or", x, y)).expr
+
+    def apply(a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
+        a, b = a._as_integer(), b._as_integer()
+        return _combine(f"({{}}{symbol}{{}})", compute, None, a, b)._differing(symbol, bitwise, a, b)
+
+    return _operator(apply, None, is_reflected)
+
+
+def _is_truth(value: Expr) -> bool:
+    return value.low >= 0 and value.high <= 1
+
+
+def _cause(symbol: str) -> Cause:
+    return Cause(symbol, recorder.current().here())
 
 
 class SymbolicScalar(tiles.RunTimeNumber):
-    """A signed 64-bit integer that may be known only at run time. `/`, `//` and `%` truncate toward zero."""
+    """A signed 64-bit integer that may be known only at run time.
+
+    Its value is Ascend PyPTO's: `/`, `//` and `%` truncate, and `&`, `|` and `~` are logical. A kernel that depends on
+    one that Python would give otherwise is refused, except that `/` gives Python's float wherever a float can stand.
+    """
 
     __array_ufunc__ = None  # so that NumPy's integers defer to the reflected operators
 
@@ -89,23 +210,26 @@ class SymbolicScalar(tiles.RunTimeNumber):
         self._label = name if isinstance(name, str) else None
         self.loop_ends: tuple[Expr, Expr] | None = None  # of a loop index: whether it is the first, and the last
         self.last_use = 0
-        self.is_truncated = False  # it comes of a `/`, which Python would have made a float
+        self._real: Real | None = None  # Python's value, if that is a float
+        self._fraction: tuple[Expr, Expr] | None = None  # the operands, if it is just one `/`
         self._spelling: Spelling | None = None
         given = name if value is None else value
         if isinstance(given, SymbolicScalar):
             self._expr: Expr = given.expr
             self._concrete: bool = given._concrete
             self.loop_ends, self._spelling = given.loop_ends, given._spelling
+            self._real, self._fraction = given._real, given._fraction
         elif isinstance(given, str):
             self._expr, self._concrete = _symbols.setdefault(given, Symbol(given)).expr, False
         else:
             self._expr, self._concrete = ex.as_expr(operator.index(given)), True
+        self._form: Expr = given._form if isinstance(given, SymbolicScalar) else self._expr
 
     @classmethod
     def of(cls, expr: Expr, concrete: bool = True, name: str | None = None) -> SymbolicScalar:
         scalar = cls()
         scalar._spelling = Spelling(name.replace("{", "{{").replace("}", "}}"), (), 0) if name else None
-        scalar._expr, scalar._concrete = expr, concrete and expr.is_const
+        scalar._expr, scalar._form, scalar._concrete = expr, expr, concrete and expr.is_const
         return scalar
 
     @property
@@ -114,74 +238,197 @@ class SymbolicScalar(tiles.RunTimeNumber):
             self.last_use = next(recording.clock)
         return self._expr
 
-    __add__ = _binary("({}+{})", operator.add, operator.add)
-    __radd__ = _binary("({1}+{0})", operator.add, operator.add)
-    __mul__ = _binary("({}*{})", operator.mul, operator.mul)
-    __rmul__ = _binary("({1}*{0})", operator.mul, operator.mul)
-    __sub__ = _binary("({}-{})", operator.sub, operator.sub)
-    __rsub__ = _binary("({1}-{0})", lambda a, b: b - a, lambda a, b: b - a)
-    __floordiv__ = _binary("({}/{})", lambda a, b: a // _divisor(b), operator.floordiv)
-    __rfloordiv__ = _binary("({1}/{0})", lambda a, b: b // _divisor(a), lambda a, b: b // a)
-    __truediv__ = _binary("({}/{})", lambda a, b: a // _divisor(b), operator.truediv)
-    __rtruediv__ = _binary("({1}/{0})", lambda a, b: b // _divisor(a), _rtruediv)
-    __mod__ = _binary("({}%{})", lambda a, b: a % _divisor(b), operator.mod)
-    __rmod__ = _binary("({1}%{0})", lambda a, b: b % _divisor(a), lambda a, b: b % a)
-    __eq__ = _binary("({}=={})", lambda a, b: ex.is_zero(a - b), operator.eq)  # type: ignore[assignment]
-    __ne__ = _binary("({}!={})", lambda a, b: ex.truth(a - b), operator.ne)  # type: ignore[assignment]
-    __lt__ = _binary("({}<{})", lambda a, b: 1 - ex.at_most(b, a), operator.lt)
-    __le__ = _binary("({}<={})", ex.at_most, operator.le)
-    __gt__ = _binary("({}>{})", lambda a, b: 1 - ex.at_most(a, b), operator.gt)
-    __ge__ = _binary("({}>={})", lambda a, b: ex.at_most(b, a), operator.ge)
-    __and__ = __rand__ = _binary("({}&{})", lambda a, b: ex.minimum(ex.truth(a), ex.truth(b)))
-    __or__ = __ror__ = _binary("({}|{})", lambda a, b: ex.maximum(ex.truth(a), ex.truth(b)))
-    __hash__ = object.__hash__
+    __add__, __radd__ = _arithmetic("({}+{})", operator.add), _arithmetic("({}+{})", operator.add, True)
+    __sub__, __rsub__ = _arithmetic("({}-{})", operator.sub), _arithmetic("({}-{})", operator.sub, True)
+    __mul__, __rmul__ = _arithmetic("({}*{})", operator.mul), _arithmetic("({}*{})", operator.mul, True)
+    __truediv__, __rtruediv__ = _division(operator.truediv), _division(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = _division(operator.floordiv), _division(operator.floordiv, True)
+    __mod__, __rmod__ = _division(operator.mod), _division(operator.mod, True)
+    __eq__ = _comparison("({}=={})", lambda a, b: ex.is_zero(a - b), operator.eq)
+    __ne__ = _comparison("({}!={})", lambda a, b: ex.truth(a - b), operator.ne)
+    __lt__ = _comparison("({}<{})", lambda a, b: 1 - ex.at_most(b, a), operator.lt)
+    __le__ = _comparison("({}<={})", ex.at_most, operator.le)
+    __gt__ = _comparison("({}>{})", lambda a, b: 1 - ex.at_most(a, b), operator.gt)
+    __ge__ = _comparison("({}>={})", lambda a, b: ex.at_most(b, a), operator.ge)
+    __and__ = __rand__ = _logical("&", ex.minimum)
+    __or__ = __ror__ = _logical("|", ex.maximum)
+
+    def __hash__(self) -> int:
+        if not floats.is_run_time(self):
+            return hash(self._real.value() if self._real else self._expr.const)
+        return type_error(f"`{self}` is {CANNOT_HASH}") if recorder.active() else object.__hash__(self)
+
+    def readings(self, is_checked: bool) -> Readings:
+        """What a phi keeps. One that cannot keep `python` has it checked now."""
+        ascend = _agreed([self], "a value that a loop carries")[0] if is_checked else _bound(self.expr)
+        return Readings(ascend, _bound(in_python(self._form)))
+
+    def in_python(self) -> Any:
+        """Python's value, unchecked."""
+        return self._real.value() if self._real else self._for_python()
+
+    @classmethod
+    def merged(cls, readings: Readings, real: Any, sources: Sequence[SymbolicScalar]) -> SymbolicScalar:
+        """What a phi gives, whose value may be any of `sources`. `real` is Python's float, if it is a quotient."""
+        scalar = cls.of(readings.ascend, concrete=False)
+        if found := ambiguity.ambiguities(*(each._form for each in sources)):
+            scalar._form = form_of(readings.ascend, readings.python, found[0].cause)
+        if real is not None:
+            quotients = [quotient for each in sources if each._real for quotient in each._real.quotients]
+            scalar._real = Real(lambda: real, (), *quotients, Quotient(readings.ascend, _cause("/")))
+        return scalar
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether Python's `//`, `%`, `&`, `|` or `~` may give it another value."""
+        return self._form != self._expr
+
+    @property
+    def is_quotient(self) -> bool:
+        """Whether a `/` has made it a float in Python."""
+        return self._real is not None
+
+    def _differing(
+        self,
+        symbol: str,
+        compute: Callable[..., Expr],
+        *operands: SymbolicScalar,
+        as_position: Expr | None = None,
+        most: int = ex.HIGHEST,
+    ) -> SymbolicScalar:
+        """This new result, for which Python's `symbol` would be `compute`. Outside a kernel a known one is Ascend's."""
+        recording = recorder.current()
+        if self._concrete and not recorder.active():
+            return self
+        python = compute(*(in_python(each._form) for each in operands))
+        if python != in_python(self._form):
+            as_position = as_position and recording.bounded(as_position)
+            self._form = form_of(self._expr, recording.bounded(python), _cause(symbol), as_position, most)
+            self._concrete &= all(each._concrete for each in operands)
+        return self
+
+    def _is_last_position(self) -> bool:
+        """Whether it was written as `length - 1`, and `length` is more than a loop's index."""
+        spelling = self._spelling
+        is_one_less = spelling and spelling.template == "({}-{})" and spelling.operands[1]._expr == ONE
+        return bool(is_one_less) and not self._expr.vars <= recorder.current().counters
+
+    def _for_python(self) -> Any:
+        """Python's value, as an operand of a `Real`."""
+        return self._real or from_expr(in_python(self._form, as_position=False))
+
+    def _as_integer(self) -> SymbolicScalar:
+        """The same, for a use at which Python would refuse a float, so that a `/` can only be Ascend's."""
+        if self._real is None:
+            return self
+        if recorder.active() and self._real.note_use(int):
+            self._require_whole(self._real.value())
+        integer = SymbolicScalar(self)
+        integer._real = integer._fraction = None
+        return integer
+
+    def _require_whole(self, python: Any, unless: Expr = ex.ZERO) -> None:
+        assert self._real
+        agrees = SymbolicScalar(python == from_expr(self._expr)).expr
+        message = "the kernel needs a quotient both as an integer and as a float, and they differ. "
+        _require(ex.maximum(agrees, unless), self._real.cause, message)
+
+    def as_number(self) -> Any:
+        """What it is in Python: the float, if it is a quotient, and otherwise itself."""
+        if self._real is None:
+            return self
+        if self._real.note_use(float):
+            self._require_whole(self._real.value())
+        return self._real.value()
+
+    def as_fill_value(self) -> Any:
+        """What a tensor of floats is filled with. Ascend takes a quotient there too."""
+        if self._real is None or (truncates := self._real.is_used_as_integer()) == ONE:
+            return self
+        is_integer = tiles.apply("ne", tiles.position(truncates, (1,)), 0)
+        choices = (floats.SymbolicFloat.of(x).tile() for x in (from_expr(self._expr), self._real.value()))
+        return floats.SymbolicFloat(tiles.apply("where", is_integer, *choices))
+
+    def as_element(self) -> Expr:
+        """Its value as an element of a tensor, which truncates Python's float as well."""
+        if self._real and not self._fraction and (truncates := self._real.is_used_as_integer()) != ONE:
+            self._require_whole(floats.compute("trunc", self._real.value()), unless=truncates)
+        return _agreed([self], "a value", as_position=False)[0]
 
     def tile(self) -> Tile:
-        return tiles.position(to_expr(self), (1,))
+        return tiles.position(self.as_element(), (1,))
 
-    def _beside_floats(self) -> int | floats.SymbolicFloat:
-        if self._concrete:  # Ascend PyPTO turns a named one into an int
+    def _beside_floats(self) -> Any:
+        if self._concrete and not self._real:  # Ascend PyPTO turns a named one into an int
             return int(self)
         recorder.note_extension("a SymbolicScalar in arithmetic with a float", "Make a tensor of it with pypto.full")
-        return floats.SymbolicFloat.of(self)
+        return self.as_number() if self._real else floats.SymbolicFloat.of(self)
 
-    def warn_if_truncated(self) -> None:
-        if self.is_truncated and not self._concrete:
-            message = (
-                f"`{self}` is an integer, because `/` between a SymbolicScalar and an int truncates. Make one side a "
-                "float, as in `1.0 / n`, or write `//` if that is what you mean"
-            )
-            recorder.warn(message, recorder.current().here())
+    def _rounded(self, rounding: Callable[[Any], Any], exactly: Callable[[Expr, Expr], Expr] | None) -> Any:
+        """Python's `rounding` of it. One `/` is rounded in integers, which keeps the ranges of its operands."""
+        if self._real is None:
+            return self
+        if self._fraction is None or exactly is None or self._concrete:
+            return rounding(self.as_number())
+        recording = recorder.current()
+        recorder.note_extension(f"`{rounding.__name__}` of a quotient", "Use `//` or pypto.ceildiv")
+        if recorder.active():
+            is_exact = ex.minimum(*(ex.at_most(x, _LIMIT) * ex.at_most(-_LIMIT, x) for x in self._fraction))
+            message = "`/` makes a float, which cannot hold integers beyond 2**53. Divide them with `//`"
+            checks.require(_bound(is_exact), OverflowError, message)
+        return SymbolicScalar.of(recording.bounded(exactly(*self._fraction)), concrete=False)
+
+    def __floor__(self) -> Any:
+        return self._rounded(math.floor, ambiguity.floor_quotient)
+
+    def __ceil__(self) -> Any:
+        return self._rounded(math.ceil, ambiguity.ceiling_quotient)
+
+    def __trunc__(self) -> Any:
+        return self._rounded(math.trunc, operator.floordiv)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None and digits < 0 and not (self._real or self._concrete):
+            type_error("a run-time integer cannot be rounded to tens. Write `round(n / 10) * 10`")
+        return round(self.as_number() if self._real else int(self), digits) if self._real or self._concrete else self
 
     def __pow__(self, exponent: Any) -> Any:
         if not recorder.active():
             return NotImplemented
-        if self._concrete:
-            return int(self) ** exponent
+        if self._concrete or self._real:
+            return self._beside_floats() ** exponent
         if isinstance(exponent, int) and exponent >= 0:
             recorder.note_extension("`**` on a SymbolicScalar", "Multiply it by itself")
             return functools.reduce(operator.mul, [self] * exponent, SymbolicScalar(1))
-        return self._beside_floats() ** exponent if isinstance(exponent, int | float | np.floating) else NotImplemented
+        is_float = isinstance(exponent, int | float | np.floating) or is_quotient(exponent)
+        return self._beside_floats() ** exponent if is_float else NotImplemented
 
     def __rpow__(self, base: Any) -> Any:
-        is_float = isinstance(base, float | np.floating)
+        is_float = isinstance(base, float | np.floating) or (self._real and is_scalar(base))
         return base ** self._beside_floats() if is_float and recorder.active() else NotImplemented
 
     def __abs__(self) -> SymbolicScalar:
         recorder.note_extension("`abs` of a SymbolicScalar", "Write `pypto.max(n, -n)`")
-        return max(self, -self)
+        return _combine("abs({})", lambda a: ex.maximum(a, -a), abs, self)
 
     def item(self) -> SymbolicScalar:
         return self
 
     def __neg__(self) -> SymbolicScalar:
-        return 0 - self
+        return _combine("(0-{})", operator.neg, operator.neg, self)
 
     def __pos__(self) -> SymbolicScalar:
         return self
 
     def __invert__(self) -> SymbolicScalar:
-        return self == 0
+        integer = self._as_integer()
+
+        def bitwise(a: Expr) -> Expr:
+            """A 0 or a 1 counts as a truth value, unless it is a loop's index."""
+            is_truth = ex.ZERO if self.loop_ends else ex.is_nonneg(a) * ex.at_most(a, ONE)
+            return ex.select(is_truth, ex.is_zero(a), -1 - a)
+
+        return _combine("(~{})", ex.is_zero, None, integer)._differing("~", bitwise, integer)
 
     def min(self, other: SymInt) -> SymbolicScalar:
         return min(self, other)
@@ -193,14 +440,18 @@ class SymbolicScalar(tiles.RunTimeNumber):
         if not self._expr.is_const:
             cause = f"`{self}` is known only at run time, and an int is needed here while compiling"
             raise ValueError(f"{cause}. {misfits.SCALAR_REMEDY}")
-        return self.expr.const
+        return to_expr(self).const
 
-    __int__ = __index__
+    def __int__(self) -> int:
+        return operator.index(math.trunc(self))
+
+    def __float__(self) -> float:
+        return float(self.as_number() if self._real else operator.index(self))
 
     def __bool__(self) -> bool:
-        if not self._expr.is_const:
+        if not (test := self != 0)._expr.is_const or not self._expr.is_const:
             raise ValueError(f"`{self}` is known only at run time, {CANNOT_TEST}")
-        return bool(self.expr.const)
+        return bool(operator.index(test))
 
     def __repr__(self) -> str:
         if self._spelling and not (self._label or self._concrete):
@@ -228,7 +479,15 @@ class SymbolicScalar(tiles.RunTimeNumber):
         return not (self.is_immediate() or self.is_symbol())
 
     def simplify(self) -> SymbolicScalar:
-        return SymbolicScalar.of(self.expr)
+        simple = SymbolicScalar(self)
+        simple._spelling, simple.loop_ends, simple._concrete = None, None, not floats.is_run_time(self)
+        return simple
+
+    def at_run_time(self) -> SymbolicScalar:
+        """A new object for the same value, which does not count as known while compiling."""
+        copy = SymbolicScalar(self)
+        copy._concrete = False
+        return copy
 
     def as_variable(self) -> None:
         """A hint to Ascend's compiler."""
@@ -236,7 +495,8 @@ class SymbolicScalar(tiles.RunTimeNumber):
     @staticmethod
     def tenary(cond: SymInt, true_value: SymInt, false_value: SymInt) -> SymbolicScalar:
         """`true_value` if `cond` is not 0, else `false_value`."""
-        return _combine("select({},{},{})", ex.select, cond, true_value, false_value)
+        test = cond != 0 if isinstance(cond, SymbolicScalar) and cond._real else cond
+        return _combine("select({},{},{})", ex.select, floats.chosen, test, true_value, false_value)
 
     @staticmethod
     def check(conds: Iterable[SymInt]) -> SatStatus:
@@ -256,30 +516,59 @@ def is_symbolic(value: object) -> bool:
     return isinstance(value, SymbolicScalar) and not value.is_concrete()
 
 
-def _combine(template: str, compute: Callable[..., Expr], *values: Any) -> SymbolicScalar:
-    """The result is concrete if all the operands are, or if their symbols cancel."""
+def is_quotient(value: object) -> bool:
+    return isinstance(value, SymbolicScalar) and value.is_quotient
+
+
+def is_ambiguous(value: object) -> bool:
+    return isinstance(value, SymbolicScalar) and value.is_ambiguous
+
+
+def are_same(a: SymInt, b: SymInt) -> bool:
+    """Whether two scalars have one value, by Ascend's rules and by Python's."""
+    x, y = SymbolicScalar(a), SymbolicScalar(b)
+    return (x.expr, in_python(x._form), x._real) == (y.expr, in_python(y._form), y._real)
+
+
+def _operands(*values: Any) -> list[SymbolicScalar]:
     if not all(map(is_scalar, values)):
         type_error(f"expected ints or SymbolicScalars, got {values}. For tensors use pypto.minimum or pypto.maximum")
     if any(map(is_symbolic, values)):
         values = tuple(value.as_operand() if hasattr(value, "as_operand") else value for value in values)
-    operands = tuple(value if isinstance(value, SymbolicScalar) else SymbolicScalar(value) for value in values)
+    return [value if isinstance(value, SymbolicScalar) else SymbolicScalar(value) for value in values]
+
+
+def _combine(
+    template: str, compute: Callable[..., Expr], on_floats: Callable[..., Any] | None, *values: Any
+) -> SymbolicScalar:
+    """The result is concrete if all the operands are, or if their symbols cancel."""
+    operands = tuple(_operands(*values))
     exprs = [each.expr for each in operands]
-    may_cancel = not exprs[-1].vars.isdisjoint(exprs[-2].vars)
+    may_cancel = len(exprs) > 1 and not exprs[-1].vars.isdisjoint(exprs[-2].vars)
     value = compute(*exprs)
     if recording := recorder.active():
         may_cancel |= (cancelled := recording.intermediates.cancelled(value)) is not value
         value = recording.bounded(cancelled)
-    result = SymbolicScalar.of(value, may_cancel or all(each.is_concrete() for each in operands))
-    result.is_truncated = any(each.is_truncated for each in operands)
+    is_known = all(each.is_concrete() for each in operands)
+    result = SymbolicScalar.of(value, may_cancel or is_known)
+    if any(each.is_ambiguous for each in operands):
+        form = compute(*(each._form for each in operands))
+        if found := ambiguity.ambiguities(form):
+            python = recorder.current().bounded(in_python(form)) if form.is_large else None
+            result._form = form_of(value, python, found[0].cause) if python else form
+    if on_floats and any(each._real for each in operands):
+        result._real = Real(on_floats, (each._for_python() for each in operands))
+    result._concrete &= is_known or not (result._real or result.is_ambiguous)
     size = 1 + sum(each._spelling.size for each in operands if each._spelling)
     result._spelling = Spelling(template, operands, size) if size <= _MAX_SPELT and not result._concrete else None
     return result
 
 
 def _extreme(template: str, compute: Callable[..., Expr], comparison: str, a: Any, b: Any) -> Any:
-    if recorder.active() and floats.is_real(a) and floats.is_real(b) and (floats.is_float(a) or floats.is_float(b)):
-        return floats.extreme(comparison, *(x._beside_floats() if isinstance(x, SymbolicScalar) else x for x in (a, b)))
-    return _combine(template, compute, a, b)
+    on_floats = functools.partial(floats.extreme, comparison)
+    if recorder.active() and not (is_scalar(a) and is_scalar(b)) and all(map(floats.is_number, (a, b))):
+        return on_floats(*(x._beside_floats() if isinstance(x, SymbolicScalar) else x for x in (a, b)))
+    return _combine(template, compute, on_floats, a, b)
 
 
 def min(a: SymInt, b: SymInt) -> SymbolicScalar:
@@ -293,8 +582,12 @@ def max(a: SymInt, b: SymInt) -> SymbolicScalar:
 
 
 def ceildiv(a: SymInt, b: SymInt) -> SymInt:
-    """`(a + b - 1) // b`."""
-    return (a + b - 1) // b
+    """`(a + b - 1) // b`. On a SymbolicScalar that truncates, as in Ascend PyPTO."""
+    if not (isinstance(a, SymbolicScalar) or isinstance(b, SymbolicScalar)):
+        return (a + b - 1) // b
+    dividend, divisor = (each._as_integer() for each in _operands(a + b - 1, b))
+    _require_divisor(divisor)
+    return _combine("({}/{})", operator.floordiv, None, dividend, divisor)
 
 
 def symbols_in(expr: Expr) -> list[Symbol]:
@@ -305,25 +598,69 @@ def from_expr(expr: Expr) -> SymInt:
     return expr.const if expr.is_const else SymbolicScalar.of(expr)
 
 
-def to_expr(value: object, what: str = "a scalar") -> Expr:
-    """The user's int or SymbolicScalar, ready to stand in a node."""
-    if isinstance(value, numbers.Integral):  # a traced argument of a kernel passes for one
-        return value.as_offset() if hasattr(value, "as_offset") else ex.as_expr(builtins.int(value))
-    if not isinstance(value, SymbolicScalar):
-        misfits.refuse(value, what, "an int or a SymbolicScalar")
-    expr, recording = value.expr, recorder.active()
-    if recording and expr.vars:
+def _bound(expr: Expr) -> Expr:
+    """`expr` with the kernel's sizes in place of named ones, ready to stand in a node."""
+    if (recording := recorder.active()) and expr.vars:
         expr = expr.substitute({x: recording.symbols.get(x, ex.as_expr(x.default)) for x in symbols_in(expr)})
         recording.require_in_scope(expr)
     return expr
 
 
-def to_exprs(values: object, what: str, rank: int | None = None) -> tuple[Expr, ...]:
+def _require(condition: Expr, cause: Cause, *message: str | Expr) -> None:
+    """Refuses the kernel or the call unless `condition` holds, and blames the line of the operator."""
+    recording, condition = recorder.current(), _bound(condition)
+    if condition == ex.ZERO:
+        value_error(f"{''.join(map(str, message))}{cause.explanation}\n{cause.loc.render()}")
+    with recording.inside(recording.region, None if cause.loc is NOWHERE else cause.loc):
+        checks.require(condition, ValueError, *message, cause.explanation)
+
+
+def _agreed(
+    scalars: Sequence[SymbolicScalar], what: str, outcome: Outcome | None = None, as_position: bool = True
+) -> tuple[Expr, ...]:
+    """The scalars' values, with a check that Python's would give the same `outcome`."""
+    values = tuple(_bound(each.expr) for each in scalars)
+    if recorder.active() and any(each.is_ambiguous for each in scalars):
+        exprs, forms = [each._expr for each in scalars], [each._form for each in scalars]
+        for ascend, python, cause in ambiguity.disagreements(exprs, forms, outcome, as_position):
+            ascend, python = _bound(ascend), _bound(python)
+            message = f"{what} comes to ", ascend, " in Ascend PyPTO and to ", python, " in Python. "
+            _require(ex.is_zero(ascend - python), cause, *message)
+    return values
+
+
+def _position(value: object, what: str) -> SymbolicScalar:
+    if isinstance(value, numbers.Integral):  # a traced argument of a kernel passes for one
+        return SymbolicScalar.of(value.as_offset() if hasattr(value, "as_offset") else ex.as_expr(builtins.int(value)))
+    if not isinstance(value, SymbolicScalar):
+        misfits.refuse(value, what, "an int or a SymbolicScalar")
+    return value._as_integer()
+
+
+def to_expr(value: object, what: str = "a scalar") -> Expr:
+    """The user's int or SymbolicScalar as a bound, an offset, a size or an index, ready to stand in a node."""
+    return ex.as_expr(value) if type(value) is int else _agreed([_position(value, what)], what)[0]
+
+
+def to_exprs(values: object, what: str, rank: int | None = None, outcome: Outcome | None = None) -> tuple[Expr, ...]:
+    """`to_expr` of each. `outcome` gives all that their use depends on, if that is less than their values."""
     if not isinstance(values, list | tuple):
         type_error(f"{what} must be a list or tuple, not {type(values).__name__}")
     if rank is not None and len(values) != rank:
         value_error(f"{what} has {len(values)} entries, but the tensor has {rank} axes")
-    return tuple(to_expr(value, f"each entry of {what}") for value in values)
+    return _agreed([_position(value, f"each entry of {what}") for value in values], f"an entry of {what}", outcome)
+
+
+def element_at(index: Sequence[Any], shape: Sequence[Expr], read: Callable[[tuple[Expr, ...]], Expr]) -> SymbolicScalar:
+    """An integer element at an ambiguous index. Python's element is read too, so only a use of it can be refused."""
+    places = [_position(each, "an index") for each in index]
+    ascend, python = [], []
+    for given, place, extent in zip(index, places, shape, strict=True):
+        at, other = place.readings(is_checked=False)
+        ascend.append(at + extent if at.high < 0 and not isinstance(given, SymbolicScalar) else at)
+        python.append(ex.select(other - at, other + extent * (1 - ex.is_nonneg(other)), ascend[-1]))
+    value = read(tuple(ascend))
+    return SymbolicScalar.merged(Readings(value, value if python == ascend else read(tuple(python))), None, places)
 
 
 def to_int(value: object, what: str) -> int:

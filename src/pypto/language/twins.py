@@ -1,56 +1,67 @@
-"""Python's functions of numbers, for the run-time numbers that they would refuse."""
+"""Python's functions of numbers, and torch's, for the run-time numbers that they would refuse."""
 
 from __future__ import annotations
 
 import functools
 import math
+import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from pypto.language import floats
-from pypto.language.floats import SymbolicFloat, compute
+from pypto.language.floats import SymbolicFloat, compute, function
 from pypto.language.recorder import note_extension
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import Tensor
+from pypto.language.tiles import RunTimeNumber
+from pypto.language.torch_spellings.functions import torch_function
 
 _SAME_NAME = (
     "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh "
-    "erf erfc hypot copysign fmod pow"
+    "erf erfc copysign fmod pow"
 )
 
 
 def _log(x: Any, base: Any = None) -> Any:
-    return compute("log", x) if base is None else compute("log", x) / compute("log", base)
+    return function("log", x) if base is None else function("log", x) / function("log", base)
 
 
-def _whole(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: x if isinstance(x, SymbolicScalar) else rounding(x)
+def _hypot(*sides: Any) -> Any:
+    return functools.reduce(functools.partial(compute, "hypot"), sides[1:], compute("abs", sides[0]))
 
 
 _TWINS: dict[Any, Callable[..., Any]] = {
-    **{getattr(math, name): functools.partial(compute, name) for name in _SAME_NAME.split() if hasattr(math, name)},
-    **{rounding: _whole(rounding) for rounding in (math.floor, math.ceil, math.trunc)},
+    **{getattr(math, name): functools.partial(function, name) for name in _SAME_NAME.split() if hasattr(math, name)},
+    **{rounding: rounding for rounding in (math.floor, math.ceil, math.trunc)},
     math.fabs: functools.partial(compute, "abs"),
+    math.hypot: _hypot,
     math.log: _log,
     math.isnan: lambda x: compute("ne", x, x),
     math.isinf: lambda x: compute("eq", abs(x), math.inf),
     math.isfinite: lambda x: compute("lt", abs(x), math.inf),
     float: SymbolicFloat.of,
-    int: _whole(math.trunc),
+    int: math.trunc,
     bool: lambda x: x != 0,
 }
 _BY_IDENTITY = {id(function): twin for function, twin in _TWINS.items()}
 
 
-def twin_of(function: object, arguments: Sequence[object]) -> Callable[..., Any] | None:
+def twin_of(target: object, arguments: Sequence[object]) -> Callable[..., Any] | None:
     """What to call instead, if an argument is a run-time number or a tensor."""
-    if (twin := _BY_IDENTITY.get(id(function))) is None or not any(map(_is_unknown, arguments)):
+    numbers = filter(floats.is_number, arguments)
+    if any(isinstance(x, RunTimeNumber) or hasattr(x, "as_operand") for x in numbers) and any(
+        isinstance(each, Tensor) for each in arguments
+    ):
+        is_native = isinstance(target, types.BuiltinFunctionType)
+        if is_native and str(target.__module__).split(".")[0] == "torch":  # whose parser takes no run-time number
+            return lambda *args, **kwargs: torch_function(Tensor, cast(Any, target), (), args, kwargs)
+    if (twin := _BY_IDENTITY.get(id(target))) is None or not any(map(_is_unknown, arguments)):
         return None
-    if (function is int or function is bool) and isinstance(arguments[0], SymbolicScalar):
+    if (target is int or target is bool) and isinstance(arguments[0], SymbolicScalar) and not arguments[0].is_quotient:
         return None  # in PyPTO these ask for the value while compiling
     if any(isinstance(each, Tensor) and any(size != 1 for size in each.shape) for each in arguments):
         return None  # Python's error then gets the remedy for tensors
-    note_extension(f"`{getattr(function, '__name__', '')}` of a run-time value", "Compute it with tensors")
+    note_extension(f"`{getattr(target, '__name__', '')}` of a run-time value", "Compute it with tensors")
     return lambda *given: twin(*(each.item() if isinstance(each, Tensor) else each for each in given))
 
 

@@ -30,6 +30,7 @@ def parts_of(values: Iterable[object], separator: str) -> Iterator[Part]:
     for number, value in enumerate(values):
         yield separator if number else ""
         value = value.given if isinstance(value, Element) and is_run_time(value.given) else value
+        value = value.as_fill_value() if isinstance(value, SymbolicScalar) else value
         if isinstance(value, Tensor | SymbolicFloat):
             yield value
         elif isinstance(value, SymbolicScalar):
@@ -58,7 +59,11 @@ def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
         elif part != "":
             text.append(part)
     nodes += [ir.Print(purpose, tuple(text))] if text else []
-    recording.either(truth(to_expr(cond, "`cond`")), lambda: list(map(recording.emit, nodes)), lambda: None)
+    recording.either(
+        truth(to_expr(cond != 0 if isinstance(cond, SymbolicScalar) else cond, "`cond`")),
+        lambda: list(map(recording.emit, nodes)),
+        lambda: None,
+    )
 
 
 def _nodes_for(tensor: Tensor | SymbolicFloat, text: tuple[str | Expr, ...], purpose: ir.Purpose) -> ir.Block:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import math
 
-from pypto.error import type_error, value_error
+from pypto.error import type_error
 from pypto.ir.dtype import BOOL, FP32, FP64, INT64, DataType
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import PrecisionType
-from pypto.language.floats import SymbolicFloat
 from pypto.language.ops.operands import (
     FLOAT,
     INT,
@@ -20,13 +19,16 @@ from pypto.language.ops.operands import (
     Operand,
     constant,
     exact,
+    in_range_of,
     inspected_operand,
     is_float,
     operation,
     read,
     require_member,
+    require_of,
     result,
     scalar_operand,
+    truncated,
 )
 from pypto.language.tensor import Tensor, require_tensor
 from pypto.language.tiles import Number, RunTimeNumber, apply
@@ -36,15 +38,16 @@ HIGH_PRECISION = PrecisionType.HIGH_PRECISION
 _CHAINED = frozenset({"add", "sub", "mul", "fmod"})
 
 
+def _whole_operand(value: Operand, dtype: DataType) -> Number:
+    if is_float(scalar := scalar_operand(value)):
+        type_error(f"the tensor is {dtype.label} and the scalar {scalar} is a float. Pass an int, or use pypto.cast")
+    return scalar
+
+
 def _operand(value: Operand, dtype: DataType, chained: bool = False) -> Tile | Number:
     if isinstance(value, Tensor):
         return read(value, NUMBER, chained)
-    scalar = scalar_operand(value)
-    if dtype.is_float:
-        return scalar
-    if is_float(scalar):
-        type_error(f"the tensor is {dtype.label} and the scalar {scalar} is a float. Pass an int, or use pypto.cast")
-    return dtype.wrap(scalar) if isinstance(scalar, int) else scalar
+    return scalar_operand(value) if dtype.is_float else _whole_operand(value, dtype)
 
 
 def _either(opcode: str, allowed: DtypeSet, a: Operand, b: Operand) -> Tensor:
@@ -63,12 +66,10 @@ def _real(opcode: str, allowed: DtypeSet, a: Operand, b: Operand) -> Tensor:
     if dtype.is_float:
         return _either(opcode, allowed, a, b)
 
-    def real(x: Tile | Number) -> Tile | Number:
-        if isinstance(x, RunTimeNumber):
-            return SymbolicFloat(tiles.fill(x, dtype, (1,)))  # it wraps first, as a constant has
-        return tiles.cast(x, FP32) if isinstance(x, Tile) else x
+    def real(x: Operand) -> Tile | Number:
+        return tiles.cast(read(x, NUMBER), FP32) if isinstance(x, Tensor) else _whole_operand(x, dtype)
 
-    return Tensor.of(apply(opcode, real(_operand(a, dtype)), real(_operand(b, dtype))))
+    return Tensor.of(apply(opcode, real(a), real(b)))
 
 
 def _tensors(a: object, b: object) -> tuple[Tensor, Tensor]:
@@ -77,11 +78,7 @@ def _tensors(a: object, b: object) -> tuple[Tensor, Tensor]:
 
 def _truncated(value: Operand) -> Operand:
     """Some integer operations accept a float scalar, and truncate it."""
-    if isinstance(value, Tensor):
-        return value
-    if isinstance(scalar := scalar_operand(value), SymbolicFloat):
-        return math.trunc(scalar)
-    return int(scalar) if isinstance(scalar, int | float) and math.isfinite(scalar) else value
+    return value if isinstance(value, Tensor) or not is_float(scalar_operand(value)) else truncated(value)
 
 
 @operation
@@ -139,9 +136,8 @@ def remainder(input: Operand, other: Operand, precision_type: PrecisionType = HI
 def fmod(input: Tensor, other: Operand, precision_type: PrecisionType = HIGH_PRECISION) -> Tensor:
     """What division toward zero leaves over. It has the dividend's sign."""
     require_member(precision_type, PrecisionType, "precision_type")
-    divisor = other if isinstance(other, Tensor) else scalar_operand(other)
-    if isinstance(divisor, float) and NUMBER.of(input).is_float and not math.isfinite(divisor):
-        value_error(f"a scalar divisor of fmod must be finite, got {other}")
+    if NUMBER.of(input).is_float and not isinstance(other, Tensor) and is_float(scalar_operand(other)):
+        require_of(other, lambda x: abs(x) < math.inf, "a scalar divisor of fmod must be finite")
     return _binary("fmod", NUMBER, input, other)
 
 
@@ -196,9 +192,9 @@ def _run_time_power(x: Tile, exponent: RunTimeNumber) -> Tile:
 
 def _extreme(opcode: str, a: Operand, b: Operand) -> Tensor:
     dtype = NUMBER.shared_by(a, b)
-    x, y = (read(each, NUMBER) if isinstance(each, Tensor) else scalar_operand(each) for each in (a, b))
-    like = next(each for each in (x, y) if isinstance(each, Tile))
-    return result(apply(opcode, *(z if isinstance(z, Tile) else constant(z, dtype, like) for z in (x, y))), dtype)
+    like = read(a if isinstance(a, Tensor) else require_tensor(b, "an operand"), NUMBER)
+    x, y = (read(each, NUMBER) if isinstance(each, Tensor) else constant(each, dtype, like) for each in (a, b))
+    return result(apply(opcode, x, y), dtype)
 
 
 @operation
@@ -241,10 +237,11 @@ def expand_exp_dif(input: Tensor, other: Tensor) -> Tensor:
 @operation
 def gcd(input: Tensor, other: Operand) -> Tensor:
     """The greatest common divisor; 0 for two zeros."""
-    dtype, other = INT.of(input), _truncated(other)
-    if isinstance(other, int) and dtype.wrap(other) != other:
-        value_error(f"{dtype.label} cannot hold {other}. Convert the tensor with pypto.cast")
-    return _binary("gcd", INT, input, other)
+    dtype = INT.of(input)
+    if not isinstance(other, Tensor):
+        known = other if type(other) is int else "this scalar"
+        require_of(other, in_range_of(dtype), f"{dtype.label} cannot hold {known}. Convert the tensor with pypto.cast")
+    return _binary("gcd", INT, input, _truncated(other))
 
 
 @operation

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from pypto.language import tiles
-from pypto.language.ops.operands import NUMBER, Operand, constant, exact, operation, scalar_operand
+from pypto.language.ops.operands import NUMBER, Operand, constant, exact, operation
 from pypto.language.tensor import Tensor
 
 
 def _compare(opcode: str, input: Tensor, other: Operand) -> Tensor:
     x, dtype = exact(input, NUMBER), NUMBER.shared_by(input, other)
-    y = exact(other, NUMBER) if isinstance(other, Tensor) else constant(scalar_operand(other), dtype, x)
+    y = exact(other, NUMBER) if isinstance(other, Tensor) else constant(other, dtype, x)
     return Tensor.of(tiles.apply(opcode, x, y))
 
 

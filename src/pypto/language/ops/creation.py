@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 
 from pypto.error import type_error, value_error
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, FP64, INT32, DataType
 from pypto.ir.expr import ONE
-from pypto.language import tiles
+from pypto.language import checks, tiles
 from pypto.language.element import Element
 from pypto.language.ops.movement import static_extents, valid_extents
 from pypto.language.ops.operands import (
@@ -18,11 +19,11 @@ from pypto.language.ops.operands import (
     is_run_time,
     number,
     operation,
-    require_holdable_sign,
+    require_convertible,
     scalar_operand,
 )
 from pypto.language.recorder import current
-from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, to_expr
+from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, is_symbolic, to_expr
 from pypto.language.tensor import Tensor
 
 _LEAST_STEP = 1e-8
@@ -36,11 +37,11 @@ def full(
     shape, dtype = static_extents(size, "size"), ANY.check(dtype, "the result")
     valid = valid_extents(valid_shape, shape) if valid_shape else None
     if isinstance(fill_value, SymbolicScalar) and not fill_value.is_concrete():  # Ascend takes this too
-        return Tensor.of(tiles.fill(fill_value, dtype, shape, valid))
+        return Tensor.of(tiles.fill(fill_value if dtype.is_int else fill_value.as_fill_value(), dtype, shape, valid))
     if isinstance(fill_value, Element) and fill_value.dtype is not dtype:
         type_error(f"fill_value is an Element of {fill_value.dtype.label}, but dtype is {dtype.label}")
     value = scalar_operand(fill_value, "fill_value")
-    require_holdable_sign(value, dtype)
+    require_convertible(fill_value, dtype, refuses_negative=True)
     return Tensor.of(tiles.fill(value, dtype, shape, valid))
 
 
@@ -63,7 +64,7 @@ def ones(*size: int | Sequence[int], dtype: DataType | None = None) -> Tensor:
 
 def _run_time_range(args: Sequence[Scalar]) -> ir.Tile | None:
     """None unless some are run-time integers, and `end - start` is a fixed multiple of the step or a constant."""
-    given = [scalar_operand(each, "an argument of arange") for each in args]
+    given = [x if is_symbolic(x) else scalar_operand(x, "an argument of arange") for x in args]
     if len(given) == 1 or not all(map(is_scalar, given)) or all(isinstance(each, int) for each in given):
         return None
     start, end, step = (*map(to_expr, given), ONE)[:3]
@@ -77,6 +78,9 @@ def _run_time_range(args: Sequence[Scalar]) -> ir.Tile | None:
     if count < 1:
         return None
     shape = static_extents([count], "the result's shape")
+    low, high = ex.as_exprs(INT32.int_range)
+    fits = ex.minimum(*(ex.at_most(a, b) for x in (start, end, step) for a, b in ((low, x), (x, high))))
+    checks.require(fits, OverflowError, "the arguments of arange must fit INT32")
     return tiles.cast(tiles.position(ir.axes(shape)[0] * step + start, shape), INT32)
 
 

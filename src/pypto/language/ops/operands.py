@@ -10,6 +10,7 @@ import enum
 import functools
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -17,10 +18,10 @@ import numpy as np
 
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
-from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, MINIFLOATS, DataType
+from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, INT64, MINIFLOATS, DataType
 from pypto.ir.nodes import Tile
 from pypto.ir.opcodes import INTEGERS
-from pypto.language import floats, misfits, recorder, tiles
+from pypto.language import checks, floats, misfits, recorder, tiles
 from pypto.language.declaration import as_ours
 from pypto.language.element import Element
 from pypto.language.floats import SymbolicFloat
@@ -114,7 +115,7 @@ def _is_proxy(value: object) -> bool:
     return hasattr(value, "as_operand")
 
 
-def is_float(value: Number) -> bool:
+def is_float(value: object) -> bool:
     return isinstance(value, float | SymbolicFloat)
 
 
@@ -130,18 +131,24 @@ def scalar_operand(value: Any, what: str = "an operand that is not a tensor") ->
     """
     if isinstance(value, Element):
         given = scalar_operand(value.given, what)
+        if value.is_whole and is_float(given):
+            return cast(Number, truncated(value.given))
         if not isinstance(given, RunTimeNumber):
             return int(given) if value.is_whole else float(given)
-        if not value.is_whole:
-            return SymbolicFloat.of(given)
-        return math.trunc(given) if isinstance(given, SymbolicFloat) else given
+        return given if value.is_whole else SymbolicFloat.of(given)
     if _is_proxy(value):
         value = value.as_operand()
     elif is_run_time(value):
         recorder.note_extension("a run-time scalar as an operand", "Make a tensor of it with pypto.full")
-        if isinstance(value, SymbolicScalar):
-            value.warn_if_truncated()
+        value = value.as_number() if isinstance(value, SymbolicScalar) else value
     return cast(Number, value) if is_run_time(value) else number(value, what)
+
+
+def truncated(value: Scalar) -> Any:
+    """A float scalar rounded toward zero, as PyPTO's functions take it beside integers."""
+    require_convertible(value, INT64)
+    given = scalar_operand(value)
+    return floats.integer_in(tiles.fill(given, INT64, (1,))) if isinstance(given, RunTimeNumber) else int(given)
 
 
 def inspected_operand(value: object, what: str = "an operand that is not a tensor") -> Number:
@@ -157,21 +164,96 @@ def number(value: Any, what: str = "an operand that is not a tensor") -> float:
         return float(value) if is_float(value.as_operand()) else int(value)
     if is_run_time(value):
         type_error(f"`{value}` is known only at run time, and this operation needs the number while compiling")
+    value = value.as_number() if isinstance(value, SymbolicScalar) else value
     if isinstance(value, numbers.Integral | np.bool_ | SymbolicScalar):
-        return int(value)
+        if abs(whole := int(value)) > sys.float_info.max:
+            value_error(f"{what} is an int of {whole.bit_length()} bits, which is too large for any dtype")
+        return whole
     if not isinstance(value, numbers.Real):
         misfits.refuse(value, what, "an int, a float or a pypto.Element")
     return float(value)
 
 
-def constant(value: Number, dtype: DataType, like: Tile) -> Tile:
+def constant(value: Scalar | Number, dtype: DataType, like: Tile) -> Tile:
     """`value` as `dtype` holds it, with the extents of `like`, in a dtype that has arithmetic."""
-    return tiles.cast(tiles.fill(value, dtype, like.shape, like.valid), tiles.arithmetic_dtype(dtype))
+    require_convertible(value, dtype)
+    return tiles.cast(tiles.fill(scalar_operand(value), dtype, like.shape, like.valid), tiles.arithmetic_dtype(dtype))
 
 
-def require_holdable_sign(value: Number, dtype: DataType) -> None:
-    if not isinstance(value, RunTimeNumber) and value < 0 and dtype.is_int and not dtype.is_signed:
-        value_error(f"{dtype.label} is unsigned and cannot hold {value}")
+def require_of(value: Scalar, test: Callable[[Any], Any], message: str, error: type[Exception] = ValueError) -> None:
+    """Raises unless the number passes `test`: while compiling if it is known, and otherwise from the call."""
+    floats.require(value if _is_proxy(value) else scalar_operand(value), test, error, message)
+
+
+def require_convertible(value: Any, dtype: DataType, refuses_negative: bool = False) -> None:
+    """PyPTO's functions truncate and wrap a number beside integers, which they can do only if it is finite."""
+    if not dtype.is_int:
+        return
+    if is_float(given := cast(Any, value.given if isinstance(value, Element) else value)):
+        require_of(given, lambda x: abs(x) < math.inf, f"{dtype.label} cannot hold an infinity or NaN")
+    if refuses_negative and not dtype.is_signed:
+        require_of(value, lambda x: x >= 0, f"{dtype.label} is unsigned and cannot hold a negative number")
+
+
+def _within(low: int, high: int, x: Any) -> Any:
+    if isinstance(x, SymbolicScalar):
+        low, high = max(low, ex.LOWEST), min(high, ex.HIGHEST)
+    return (low <= x) & (x <= high)
+
+
+def in_range_of(dtype: DataType) -> Callable[[Any], Any]:
+    """The test of whether a number lies between the extremes of an integer dtype."""
+    return functools.partial(_within, *dtype.int_range)
+
+
+def held_by(dtype: DataType) -> Callable[[Any], Any]:
+    """The test of whether an integer dtype holds a number exactly."""
+    low, high = dtype.int_range
+    return lambda x: _within(low, high, x) & (x % 1 == 0)
+
+
+def _misfit(value: Scalar, dtype: DataType) -> str:
+    known = "a run-time number" if is_run_time(value) or _is_proxy(value) else scalar_operand(value)
+    return (
+        f"{known} does not fit {dtype.label}, which holds the whole numbers from {dtype.int_range[0]} to "
+        f"{dtype.int_range[1]}. Convert the tensor first, as in `t.long()` or `t.float()`"
+    )
+
+
+def require_held(value: Operand, dtype: DataType) -> None:
+    """Refuses an operand that would have to be wrapped or truncated to meet integers of `dtype`."""
+    if dtype.is_int and not isinstance(value, Tensor):
+        require_of(value, held_by(dtype), _misfit(value, dtype), OverflowError)
+
+
+def as_stored(value: Any, dtype: DataType) -> Any:
+    """A number that fills elements of `dtype`. As in torch it must be in range, where -1 is an unsigned maximum."""
+    if not dtype.is_int or not is_number(value):
+        return value
+    if isinstance(value, SymbolicScalar):  # which Ascend stores too, so it is neither an extension nor a float
+        value = SymbolicScalar.of(value.as_element(), value.is_concrete())
+    low, high = dtype.int_range
+    given: Any = scalar_operand(value) if isinstance(value, Element) else value
+    test = functools.partial(_within, low if is_float(given) else min(low, -high), high)
+    floats.require(given, test, OverflowError, _misfit(value, dtype))
+    if dtype.is_signed or is_float(given):
+        return value
+    if is_run_time(given):
+        return floats.integer_in(tiles.fill(given, dtype, (1,)))
+    return given + high + 1 if floats.holds(given, lambda x: x < 0) else value
+
+
+def require_divisor(dividend: Operand, divisor: Operand) -> None:
+    """Raises as torch does if an integer is divided by zero. Only elements at which both are valid count."""
+    message = "integer division by zero. Choose another divisor there, as in `torch.where(b == 0, 1, b)`"
+    if not isinstance(divisor, Tensor):
+        require_of(divisor, lambda x: x != 0, message, ZeroDivisionError)
+        return
+    tile = rounded(divisor)
+    if isinstance(dividend, Tensor):
+        common = tiles.aligned([rounded(dividend), tile])[0].valid[-len(tile.shape) :]
+        tile = tiles.expand(tile, tile.shape, tuple(map(ex.minimum, tile.valid, common)))
+    checks.require(tiles.cast(tile, BOOL), ZeroDivisionError, message)
 
 
 def require_member(value: object, choices: type[enum.Enum], what: str) -> None:

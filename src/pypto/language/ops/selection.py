@@ -22,7 +22,7 @@ from pypto.language.ops.operands import (
     operation,
     read,
     require_broadcasts_to,
-    require_holdable_sign,
+    require_convertible,
     result,
     scalar_operand,
 )
@@ -44,9 +44,9 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     mask = rounded(condition)
     given = [rounded(each) if isinstance(each, Tensor) else scalar_operand(each) for each in (input, other)]
     shape, valid = tiles.broadcast_extents([mask, *(each for each in given if isinstance(each, ir.Tile))])
-    for each in given:
-        if not isinstance(each, ir.Tile):
-            require_holdable_sign(each, dtype)
+    for each in (input, other):
+        if not isinstance(each, Tensor):
+            require_convertible(each, dtype, refuses_negative=True)
     choices = (tiles.cast(x, dtype) if isinstance(x, ir.Tile) else tiles.fill(x, dtype, shape, valid) for x in given)
     return Tensor.of(apply("where", *(tiles.expand(each, shape, valid) for each in (mask, *choices))))
 

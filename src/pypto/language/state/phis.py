@@ -17,7 +17,7 @@ from pypto.language.enums import TileOpFormat
 from pypto.language.floats import SymbolicFloat, is_float
 from pypto.language.recorder import note_extension
 from pypto.language.regions import Region, TileType, VariableState
-from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr
+from pypto.language.scalar import Readings, SymbolicScalar, is_scalar, to_expr
 from pypto.language.state.contents import Contents, TensorObject
 from pypto.language.state.identity import Identity
 from pypto.language.state.places import map_leaves
@@ -84,16 +84,44 @@ class Phi(ABC):
 
 
 class ScalarPhi(Phi):
+    """A register. Python's value is kept beside it if that may be another, and is known to before the first `get`.
+
+    Otherwise it is checked as it is put. A loop that will put a quotient must therefore say so at once.
+    """
+
     type = SCALAR
 
-    def __init__(self, trace: Trace, place: str, low: int = ex.LOWEST, high: int = ex.HIGHEST) -> None:
+    def __init__(
+        self, trace: Trace, place: str, low: int = ex.LOWEST, high: int = ex.HIGHEST, is_quotient: bool = False
+    ) -> None:
         self._trace, self._register = trace, ir.Register(place, low, high)
+        self._python: ir.Register | None = None
+        self._float = FloatPhi(trace, place) if is_quotient else None
+        self._puts: list[tuple[Region, SymbolicScalar]] = []
+        self._is_read = False
 
-    def put(self, leaf: object) -> None:
-        self._trace.emit(ir.Set(self._register, to_expr(leaf)))
+    def put(self, leaf: Any) -> None:
+        trace, name = self._trace, self._register.name
+        scalar = leaf if isinstance(leaf, SymbolicScalar) else SymbolicScalar.of(to_expr(leaf))
+        self._puts.append((trace.region, scalar))
+        to_record = self._puts[-1:]
+        if scalar.is_ambiguous and not (self._python or self._is_read):
+            self._python, to_record = ir.Register(f"{name}_in_python", ex.LOWEST, ex.HIGHEST), self._puts
+        if scalar.is_quotient and not (self._float or self._is_read):
+            self._float, to_record = FloatPhi(trace, name), self._puts
+        for region, each in to_record:
+            with trace.inside(region):
+                readings = each.readings(is_checked=not self._python)
+                trace.emit(ir.Set(self._register, readings.ascend))
+                if self._python:
+                    trace.emit(ir.Set(self._python, readings.python))
+                if self._float:
+                    self._float.put(each.in_python())
 
     def get(self, iteration: Expr | None) -> SymbolicScalar:
-        return SymbolicScalar.of(self._trace.get(self._register), concrete=False)
+        self._is_read, ascend = True, self._trace.get(self._register)
+        readings = Readings(ascend, self._trace.get(self._python) if self._python else ascend)
+        return SymbolicScalar.merged(readings, self._float and self._float.load(), [x for _, x in self._puts])
 
 
 class FloatPhi(Phi):
@@ -109,6 +137,9 @@ class FloatPhi(Phi):
 
     def get(self, iteration: Expr | None) -> SymbolicFloat:
         note_extension("a float that depends on the path taken", "Keep it in a tensor")
+        return self.load()
+
+    def load(self) -> SymbolicFloat:
         return SymbolicFloat(self._trace.emit(ir.Load(FP64, (1,), (ONE,), self._buffer.ref, (ZERO,))))
 
 

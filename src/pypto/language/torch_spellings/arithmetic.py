@@ -2,22 +2,60 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
 from pypto.error import type_error, value_error
-from pypto.ir.dtype import BOOL, FP64
+from pypto.ir.dtype import BOOL, FP64, DataType
 from pypto.language import ops, tiles
-from pypto.language.ops.operands import BITS, Operand, Scalar
+from pypto.language.ops.operands import (
+    BITS,
+    Operand,
+    Scalar,
+    as_stored,
+    is_float,
+    require_divisor,
+    require_held,
+    require_of,
+    scalar_operand,
+)
 from pypto.language.tensor import Tensor, rounded
-from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, floating, result_type, working
+from pypto.language.torch_spellings.promotion import (
+    aligned,
+    converted,
+    elementwise,
+    floating,
+    result_type,
+    working,
+    wrapped,
+)
 from pypto.language.torch_spellings.table import spell_each, spelling
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 
+_MAX_STEP = 1000  # of an exponent. Three such steps span all of FP64, and one all of FP32
+
 
 def _promoting(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
     return lambda input, other: elementwise(compute, input, other)
+
+
+def _modular(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+    def call(input: Operand, other: Operand) -> Tensor:
+        dtype = result_type(input, other)
+        return elementwise(compute, wrapped(input, dtype), wrapped(other, dtype), dtype=dtype)
+
+    return call
+
+
+def _dividing(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+    def call(input: Operand, other: Operand) -> Tensor:
+        if not (result := elementwise(compute, input, other)).dtype.is_float:
+            require_divisor(input, other)
+        return result
+
+    return call
 
 
 def _on_floats(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
@@ -25,7 +63,12 @@ def _on_floats(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
 
 
 def _on_bits(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
-    return lambda input, other: elementwise(compute, input, other, dtype=BITS.check(result_type(input, other)))
+    def call(input: Operand, other: Operand) -> Tensor:
+        BITS.check(result_type(input, other))
+        is_shift = compute in (ops.bitwise_left_shift, ops.bitwise_right_shift)
+        return (_promoting if is_shift else _modular)(compute)(input, other)
+
+    return call
 
 
 def _on_truth(compute: Binary) -> Callable[[Tensor, Tensor], Tensor]:
@@ -35,27 +78,35 @@ def _on_truth(compute: Binary) -> Callable[[Tensor, Tensor], Tensor]:
 def _comparing(compare: Binary) -> Callable[[Operand, Operand], Tensor]:
     def call(input: Operand, other: Operand) -> Tensor:
         dtype = result_type(input, other)
+        for each in (input, other):
+            require_held(each, dtype)
         return compare(*aligned(*(converted(converted(each, dtype), working(dtype)) for each in (input, other))))
 
     return call
 
 
 def _is_one(factor: Scalar) -> bool:
-    return isinstance(factor, int | float) and factor == 1
+    return type(factor) in (int, float) and factor == 1
+
+
+def _require_alpha(alpha: Scalar, dtype: DataType) -> None:
+    if not dtype.is_float and is_float(scalar_operand(alpha)):
+        type_error(f"the operands are {dtype.label}, so alpha cannot be a float. Convert one with `.float()`")
+    as_stored(alpha, dtype)
 
 
 @spelling("add")
 def add(input: Operand, other: Operand, *, alpha: Scalar = 1) -> Tensor:
-    if _is_one(alpha):
-        return elementwise(ops.add, input, other)
-    return elementwise(lambda a, b: a + b * alpha, input, other)
+    _require_alpha(alpha, result_type(input, other))
+    return _modular(ops.add if _is_one(alpha) else lambda a, b: a + b * alpha)(input, other)
 
 
 @spelling("sub subtract")
 def sub(input: Operand, other: Operand, *, alpha: Scalar = 1) -> Tensor:
-    if result_type(input, other) is BOOL:
+    if (dtype := result_type(input, other)) is BOOL:
         type_error("one BOOL cannot be subtracted from another. Use `a ^ b` or `a & ~b`")
-    return elementwise(ops.sub if _is_one(alpha) else lambda a, b: a - b * alpha, input, other)
+    _require_alpha(alpha, dtype)
+    return _modular(ops.sub if _is_one(alpha) else lambda a, b: a - b * alpha)(input, other)
 
 
 @spelling("rsub")
@@ -67,7 +118,7 @@ def _truncated_quotient(a: Tensor, b: Tensor) -> Tensor:
     return ops.trunc(a / b) if a.dtype.is_float else Tensor.of(tiles.apply("div", rounded(a), rounded(b)))
 
 
-_DIVISIONS = {None: _on_floats(ops.div), "floor": _promoting(ops.floor_div), "trunc": _promoting(_truncated_quotient)}
+_DIVISIONS = {None: _on_floats(ops.div), "floor": _dividing(ops.floor_div), "trunc": _dividing(_truncated_quotient)}
 
 
 @spelling("div divide true_divide")
@@ -81,7 +132,11 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
 def power(input: Operand, exponent: Operand) -> Tensor:
     if isinstance(exponent, Tensor):
         return elementwise(ops.pow, input, exponent)
-    return elementwise(lambda x: ops.pow(x, exponent), input, dtype=result_type(input, exponent))
+    if not (dtype := result_type(input, exponent)).is_float:
+        message = "integers cannot be raised to a negative integer power. Convert them with `.float()`"
+        require_of(exponent, lambda x: x >= 0, message)
+        require_held(exponent, dtype)
+    return elementwise(lambda x: ops.pow(x, exponent), input, dtype=dtype)
 
 
 @spelling("float_power")
@@ -120,6 +175,7 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 @spelling("addcmul")
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Scalar = 1) -> Tensor:
+    require_held(value, result_type(input, tensor1, tensor2))
     return elementwise(lambda x, a, b: x + a * value * b, input, tensor1, tensor2)
 
 
@@ -129,8 +185,27 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Scalar = 
     return elementwise(lambda x, a, b: x + a * value / b, input, tensor1, tensor2, dtype=dtype)
 
 
+@spelling("ldexp")
+def ldexp(input: Tensor, other: Tensor) -> Tensor:
+    dtype = floating(result_type(input, other))
+    if other.dtype.is_float:
+        return elementwise(lambda x, power: x * ops.exp2(power), input, other, dtype=dtype)
+
+    def scaled(x: Tensor, power: Tensor) -> Tensor:
+        """In steps that FP64 can hold. Only the last can make a subnormal, so the result is rounded once."""
+        steps = []
+        for _ in range(3 if dtype is FP64 else 1):
+            steps.append(ops.clip(power, -_MAX_STEP, _MAX_STEP))
+            power = power - steps[-1]
+        return functools.reduce(ops.mul, map(ops.exp2, reversed(steps)), x)
+
+    return converted(elementwise(scaled, input, other, dtype=FP64), dtype)
+
+
 @spelling("isclose")
 def isclose(input: Tensor, other: Tensor, rtol: Scalar = 1e-5, atol: Scalar = 1e-8, equal_nan: bool = False) -> Tensor:
+    for name, tolerance in (("rtol", rtol), ("atol", atol)):
+        require_of(tolerance, lambda x: x >= 0, f"{name} cannot be negative")
     a, b = aligned(*(converted(each, working(floating(result_type(input, other)))) for each in (input, other)))
     error = ops.abs(a - b)
     is_near = ops.logical_and(error < math.inf, error <= ops.abs(b * rtol) + atol)
@@ -139,10 +214,6 @@ def isclose(input: Tensor, other: Tensor, rtol: Scalar = 1e-5, atol: Scalar = 1e
 
 
 _PROMOTING: dict[str, Callable[..., Tensor]] = {
-    "mul multiply": ops.mul,
-    "floor_divide": ops.floor_div,
-    "remainder": ops.remainder,
-    "fmod": ops.fmod,
     "maximum": ops.maximum,
     "minimum": ops.minimum,
     "fmax": _skipping_nan(ops.maximum),
@@ -158,7 +229,6 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "logaddexp": log_add_exp,
     "logaddexp2": lambda a, b: log_add_exp(a * math.log(2), b * math.log(2)) / math.log(2),
     "xlogy": x_log_y,
-    "ldexp": lambda x, exponent: x * ops.exp2(exponent),
 }
 _ON_BITS: dict[str, Callable[..., Tensor]] = {
     "bitwise_and": ops.bitwise_and,
@@ -177,6 +247,8 @@ _COMPARISONS: dict[str, Callable[..., Tensor]] = {
 }
 
 spell_each(_PROMOTING, _promoting)
+spell_each({"mul multiply": ops.mul}, _modular)
+spell_each({"floor_divide": ops.floor_div, "remainder": ops.remainder, "fmod": ops.fmod}, _dividing)
 spell_each(_ON_FLOATS, _on_floats)
 spell_each(_ON_BITS, _on_bits)
 spell_each(_COMPARISONS, _comparing)

@@ -12,7 +12,8 @@ import torch
 from pypto.error import type_error
 from pypto.ir.dtype import BOOL, FP32, INT4, INT64, UINT8, DataType
 from pypto.language import ops, tiles
-from pypto.language.ops.operands import TRUTH, Operand, Scalar, is_float, scalar_operand
+from pypto.language.ops.operands import TRUTH, Operand, Scalar, as_stored, is_float, require_held, scalar_operand
+from pypto.language.ops.zero_dim import ndim
 from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.runtime import dtypes
 
@@ -50,10 +51,12 @@ def _promoted(a: DataType, b: DataType) -> DataType:
 
 
 def result_type(*operands: Operand) -> DataType:
-    """A number counts only if it is of a higher category than the tensors."""
-    typed = [each.dtype for each in operands if isinstance(each, Tensor)]
+    """A zero-dimensional tensor, and after it a number, counts only if it is of a higher category than the rest."""
+    tensors = [each for each in operands if isinstance(each, Tensor)]
+    groups = [x.dtype for x in tensors if ndim(x)], [x.dtype for x in tensors if not ndim(x)]
+    typed = [functools.reduce(_promoted, group) for group in groups if group]
     untyped = [_default_dtype(each) for each in operands if not isinstance(each, Tensor)]
-    return max([functools.reduce(_promoted, typed), *untyped] if typed else untyped, key=category)
+    return max([*typed, *untyped], key=category)
 
 
 def floating(dtype: DataType) -> DataType:
@@ -72,8 +75,14 @@ def converted(value: Operand, dtype: AnyDtype | None) -> Tensor:
     dtype = dtype_named(dtype)
     if isinstance(value, Tensor):
         return value if value.dtype is dtype else ops.cast(value, dtype)
-    given: Any = scalar_operand(value)
-    return ops.full([1], dtype.wrap(given) if dtype.is_int and isinstance(given, int) else given, dtype)
+    return ops.full([1], as_stored(value if isinstance(value, int | float) else scalar_operand(value), dtype), dtype)
+
+
+def wrapped(value: Operand, dtype: DataType) -> Operand:
+    """An operand of arithmetic modulo 2^bits, whose result is the same whether or not a number is wrapped first."""
+    if isinstance(value, Tensor) or not dtype.is_int:
+        return value
+    return Tensor.of(tiles.fill(scalar_operand(value), dtype, (1,)))
 
 
 def aligned(*operands: Tensor) -> list[Tensor]:
@@ -84,7 +93,11 @@ def aligned(*operands: Tensor) -> list[Tensor]:
 def elementwise(compute: Callable[..., Tensor], *operands: Operand, dtype: DataType | None = None) -> Tensor:
     """`compute` on the promoted operands, rounded once. As in torch, a number is not rounded to 16 bits first."""
     dtype = dtype or result_type(*operands)
-    promoted = (converted(each, dtype) if isinstance(each, Tensor) else each for each in operands)
+    for each in operands:
+        require_held(each, dtype)
+    promoted = (
+        converted(x, dtype) if isinstance(x, Tensor) and (ndim(x) or not dtype.is_float) else x for x in operands
+    )
     return converted(compute(*aligned(*(converted(each, working(dtype)) for each in promoted))), dtype)
 
 

@@ -1,0 +1,114 @@
+"""Run-time integers on which Ascend PyPTO and Python may disagree, and the checks that refuse a disagreement.
+
+Ascend's `//` and `%` truncate, and its `&`, `|` and `~` are logical. A kernel computes Ascend's value. Beside it each
+scalar has a *form*: the same expression, with an `Ambiguity` for each result that Python may give otherwise. Nothing is
+checked until the scalar is used, and then only what the use depends on.
+
+For example, `(length + 15) // 16` has the form `q`. As a loop's bound it gives `max(q, 0)` trips. The two quotients
+differ only if neither is positive, and then that is 0 for both, so no check is recorded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from pypto.ir import expr as ex
+from pypto.ir.expr import ZERO, Expr, Var
+from pypto.ir.location import Location
+
+Outcome = Callable[..., Sequence[Expr]]
+
+_EXPLANATIONS = {
+    "/": (
+        "`/` on integers truncates in Ascend PyPTO, and gives a float in Python. For Ascend's write `int(a / b)`, or "
+        "`a // b` if neither is negative, and for Python's `a / float(b)`"
+    ),
+    "//": (
+        "`//` rounds toward zero in Ascend PyPTO, and down in Python. For Ascend's write `int(a / b)`, and for "
+        "Python's `math.floor(a / b)`. To round up, write `(a + b - 1) // b` or `math.ceil(a / b)`"
+    ),
+    "%": (
+        "`%` has the dividend's sign in Ascend PyPTO, and the divisor's in Python. For Ascend's write "
+        "`a - int(a / b) * b`, and for Python's `(a % b + b) % b`"
+    ),
+    "&": (
+        "`&` is logical in Ascend PyPTO, and bitwise in Python. For Ascend's write `(a != 0) & (b != 0)`, and for "
+        "Python's `a % 2` in place of `a & 1`, or `&` on tensors"
+    ),
+    "|": (
+        "`|` is logical in Ascend PyPTO, and bitwise in Python. For Ascend's write `(a != 0) | (b != 0)`, and for "
+        "Python's `a + (a % 2 == 0)` in place of `a | 1`, or `|` on tensors"
+    ),
+    "~": (
+        "`~` is logical in Ascend PyPTO, and bitwise in Python. For Ascend's write `a == 0`, and for Python's `-1 - a`"
+    ),
+}
+
+
+class Cause(NamedTuple):
+    operator: str
+    loc: Location
+
+    @property
+    def explanation(self) -> str:
+        return _EXPLANATIONS[self.operator]
+
+
+class Ambiguity(Var):
+    """A result that may be another in Python. It lies between the two.
+
+    `as_position` is what a bound, an offset, a size or an index is held to. If the two differ, neither exceeds `most`.
+    """
+
+    __slots__ = ("as_position", "cause", "python", "when_different")
+
+    def __init__(self, ascend: Expr, python: Expr, as_position: Expr, cause: Cause, most: int) -> None:
+        super().__init__(cause.operator, min(ascend.low, python.low), max(ascend.high, python.high))
+        self.python, self.as_position, self.cause = python, as_position, cause
+        self.when_different = Var(self.name, self.low, min(self.high, most))
+
+
+def form_of(ascend: Expr, python: Expr, cause: Cause, as_position: Expr | None = None, most: int = ex.HIGHEST) -> Expr:
+    return ascend if python == ascend else Ambiguity(ascend, python, as_position or python, cause, most).expr
+
+
+def ambiguities(*forms: Expr) -> list[Ambiguity]:
+    """The ambiguities in the forms, oldest first."""
+    return sorted({x for form in forms for x in form.vars if isinstance(x, Ambiguity)}, key=lambda x: x.age)
+
+
+def in_python(form: Expr, as_position: bool = True) -> Expr:
+    return form.substitute({x: x.as_position if as_position else x.python for x in ambiguities(form)})
+
+
+def disagreements(
+    values: Sequence[Expr], forms: Sequence[Expr], outcome: Outcome | None, as_position: bool
+) -> Iterator[tuple[Expr, Expr, Cause]]:
+    """Ascend's and Python's value of each part of `outcome(*values)` on which they are not sure to agree."""
+    values, forms = (outcome(*values), outcome(*forms)) if outcome else (values, forms)
+    for ascend, form in zip(values, forms, strict=True):
+        matter = [x for x in ambiguities(form) if x.when_different in form.substitute({x: x.when_different.expr}).vars]
+        if matter and (python := in_python(form, as_position)) != ascend:
+            yield ascend, python, matter[0].cause
+
+
+def rounds_down(a: Expr, b: Expr) -> Expr:
+    """1 if Python's `a // b` is below the truncated quotient, and 0 if it is the same."""
+    if ex.proves_nonneg(a) and ex.proves_nonneg(b):
+        return ZERO
+    return 1 - ex.select(ex.is_nonneg(b), ex.is_nonneg(a % b), ex.is_nonneg(-(a % b)))
+
+
+def floor_quotient(a: Expr, b: Expr) -> Expr:
+    return a // b - rounds_down(a, b)
+
+
+def ceiling_quotient(a: Expr, b: Expr) -> Expr:
+    if ex.proves_nonneg(a) and ex.proves_nonneg(b):
+        return (a + b - 1) // b
+    return floor_quotient(a, b) + ex.truth(a % b)
+
+
+def floor_remainder(a: Expr, b: Expr) -> Expr:
+    return a % b + ex.select(rounds_down(a, b), b, ZERO)
