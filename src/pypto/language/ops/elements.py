@@ -9,7 +9,7 @@ from pypto.error import type_error, value_error
 from pypto.ir.dtype import INT4, INT8
 from pypto.ir.expr import ONE, ZERO, as_exprs, product
 from pypto.ir.nodes import Index
-from pypto.language import floats, tiles
+from pypto.language import floats, grad_modes, tiles
 from pypto.language.ops.operands import ANY, is_float, is_number, scalar_operand
 from pypto.language.recorder import note_extension
 from pypto.language.scalar import SymbolicScalar
@@ -17,12 +17,13 @@ from pypto.language.storage import static_shape
 from pypto.language.tensor import Tensor, rounded
 
 
-def element(tensor: Tensor, index: Index) -> SymbolicScalar | floats.SymbolicFloat:
-    """Zero outside the valid part."""
+def element(tensor: Tensor, index: Index, is_detached: bool = False) -> SymbolicScalar | floats.SymbolicFloat:
+    """One element, or zero outside the valid part. In torch it is a tensor, so it keeps its gradient by default."""
     if ANY.of(tensor, "a tensor whose element is read") in tiles.WHOLE_NUMBERS:
         return SymbolicScalar.of(tensor.storage.element(index), concrete=False)
     note_extension(f"an element of {tensor.dtype.label} read as a scalar", "Slice it, as in `t[i:i + 1]`")
     tile = tensor.storage.load((1,), (ONE,), index)
+    tile = tiles.detach(tile) if is_detached else grad_modes.recorded(tile)
     return floats.scalar_in(tiles.cast(tile, INT8) if tile.dtype is INT4 else tile)
 
 
@@ -31,7 +32,7 @@ def only_element(tensor: Tensor) -> SymbolicScalar | floats.SymbolicFloat:
     if shape != (ONE,) * len(shape):
         value_error(f"only a tensor of one element is a scalar, and this has shape {tensor.shape}. Index or reduce it")
     note_extension("a tensor as a scalar", "Read an element of an integer tensor, as in `t[0]`")
-    return element(tensor, (ZERO,) * len(shape))
+    return element(tensor, (ZERO,) * len(shape), is_detached=True)
 
 
 def set_element(tensor: Tensor, index: Index, value: Any) -> None:
