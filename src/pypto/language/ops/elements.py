@@ -10,7 +10,7 @@ from pypto.ir.dtype import INT4, INT8
 from pypto.ir.expr import ONE, ZERO, as_exprs, product
 from pypto.ir.nodes import Index
 from pypto.language import floats, grad_modes, tiles
-from pypto.language.ops.operands import ANY, is_float, is_number, scalar_operand
+from pypto.language.ops.operands import ANY, as_stored, is_float, is_number, scalar_operand
 from pypto.language.recorder import note_extension
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.storage import static_shape
@@ -47,6 +47,7 @@ def set_element(tensor: Tensor, index: Index, value: Any) -> None:
     if not is_number(value):
         type_error(f"the value of one element must be a scalar or a tensor of one element, not {value!r}")
     is_native = dtype.is_int and isinstance(value, SymbolicScalar)
+    value = as_stored(value, dtype)
     given = value if is_native else scalar_operand(value)
     if dtype.is_int and is_float(given):
         type_error(f"the tensor is {dtype.label} and the scalar is a float. Convert it with `int(...)`")
