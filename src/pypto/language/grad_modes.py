@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 
 from pypto.error import GradientError
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL
-from pypto.ir.nodes import Index, Tile
+from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.recorder import emit
-from pypto.language.storage import Storage
 
 is_followed = contextvars.ContextVar("is_followed", default=False)
 
@@ -55,12 +54,12 @@ def with_gradient_of(source: Tile, value: Tile) -> Tile:
     return emit(ir.Elementwise(value.dtype, value.shape, value.valid, "where", operands, "second"))
 
 
-def stored(target: Storage, index: Index, value: Tile, mode: ir.StoreMode, lookups: Sequence[Tile]) -> Tile:
-    """What to store in place of `value`."""
+def stored(value: Tile, mode: ir.StoreMode, load_old: Callable[[], Tile]) -> Tile:
+    """What to store in place of `value`. `load_old` gives the elements that it goes to."""
     if not (value.dtype.is_float and is_off()):
         return value
     if mode == "set":
-        return with_gradient_of(target.load(value.shape, value.valid, index, lookups), value)
+        return with_gradient_of(load_old(), value)
     if mode != "add":
         raise GradientError(RuntimeError("under no_grad, a scatter can only set or add. Scatter into a detached clone"))
     return tiles.detach(value)
