@@ -10,11 +10,22 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
+from typing import TypeGuard
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Op, Var, as_exprs
-from pypto.ir.traverse import Substitution, buffer_read, buffer_written, operands, variables, variables_of, with_blocks
+from pypto.ir.traverse import (
+    Substitution,
+    buffer_read,
+    buffer_written,
+    cloned,
+    operands,
+    variables,
+    variables_of,
+    with_blocks,
+)
+from pypto.passes.dead_code import is_observed, slice_of
 from pypto.passes.target import Merging, Target
 
 
@@ -23,13 +34,53 @@ def coarsen_loops(program: ir.Program, target: Target) -> ir.Program:
 
 
 def merge_iterations(program: ir.Program, merging: Merging) -> ir.Program:
+    merges = 0
+
     def visit(block: ir.Block) -> ir.Block:
-        nodes = (with_blocks(node, visit) for node in block)
-        return [
-            (_merged(node, program.aliases, merging) if isinstance(node, ir.Loop) else None) or node for node in nodes
-        ]
+        return [each for node in block for each in (of_loop(node) if _multiplies(node) else [with_blocks(node, visit)])]
+
+    def of_loop(loop: ir.Loop) -> ir.Block:
+        nonlocal merges
+        before, (checks, rest) = merges, _checks_apart(loop, program.aliases)
+        rest = dataclasses.replace(rest, body=visit(rest.body))
+        merges += bool(merged := _merged(rest, program.aliases, merging))
+        return [*checks, merged or rest] if merges > before else [loop]
 
     return dataclasses.replace(program, body=visit(program.body))
+
+
+def _multiplies(node: ir.Node) -> TypeGuard[ir.Loop]:
+    return isinstance(node, ir.Loop) and any(isinstance(each, ir.Matmul) for each in ir.walk(node.body))
+
+
+def _checks_apart(loop: ir.Loop, aliases: ir.Aliases) -> tuple[ir.Block, ir.Loop]:
+    """Returns a loop with just the checks of scalars, and `loop` without them, if they need none of its real work.
+
+    They may tell one iteration from another. A check of a tile is merged like a store, unless its message does so.
+    """
+    nodes, inner = list(ir.walk([loop])), variables_of([loop])
+    checks = {
+        x
+        for x in nodes
+        if isinstance(x, ir.Check) and (isinstance(x.condition, Expr) or not inner.isdisjoint(variables(x)))
+    }
+    if not checks:
+        return [], loop
+    private = frozenset[ir.State]().union(*(x.private for x in nodes if isinstance(x, ir.Loop)))
+    own = {None, *private}
+    effects = {x for x in nodes if (x.register if isinstance(x, ir.Set) else buffer_written(x)) not in own}
+    changed = {aliases.group(buffer) for x in effects if (buffer := buffer_written(x))}
+    checking = slice_of([loop], checks.__contains__)
+    for node in ir.walk(checking):
+        if node in effects or isinstance(node, ir.Matmul) or ((x := buffer_read(node)) and aliases.group(x) in changed):
+            return [], loop
+    rest = slice_of([loop], lambda x: x in effects or x is loop or (is_observed(x) and x not in checks))
+    renamed = Substitution(objects={state: dataclasses.replace(state) for state in private})
+    for node in ir.walk(checking := cloned(checking, renamed)):
+        if isinstance(node, ir.Loop):
+            node.private = frozenset(renamed.objects[state] for state in node.private)
+    assert isinstance(rest[0], ir.Loop)
+    return checking, rest[0]
 
 
 class UnmergeableError(Exception):
@@ -42,8 +93,6 @@ def _require(condition: object) -> None:
 
 
 def _merged(loop: ir.Loop, aliases: ir.Aliases, merging: Merging) -> ir.Loop | None:
-    if not any(isinstance(node, ir.Matmul) for node in ir.walk(loop.body)):
-        return None
     if any(isinstance(node, ir.Loop) and node.until for node in ir.walk([loop])):
         return None
     try:
@@ -67,7 +116,8 @@ def _factor(running: Running, merging: Merging) -> int:
 
 
 def _tile_of(node: ir.Node) -> ir.Tile | None:
-    return node if isinstance(node, ir.Tile) else node.value if isinstance(node, ir.Store | ir.Move) else None
+    """Returns the tile that `node` defines, writes or checks."""
+    return node if isinstance(node, ir.Tile) else next(iter(operands(node)), None)
 
 
 def _index_of(node: ir.Node) -> ir.Index:
@@ -204,7 +254,7 @@ class Stretching:
 
     def _other(self, node: ir.Node) -> ir.Node:
         running = self._running
-        _require(isinstance(node, ir.Tile | ir.Store | ir.Move | ir.ReadScalar | ir.Get | ir.Set | ir.Loop | ir.If))
+        _require(isinstance(node, ir.Tile | ir.Store | ir.Move | ir.ScalarNode | ir.Loop | ir.If))
         _require(not isinstance(node, ir.Set) or node.register in running.private)
         if isinstance(node, ir.Set) and node.register in running.registers:
             return ir.Set(self._renamed.objects[node.register], self._valid(node.value), loc=node.loc)
@@ -259,7 +309,10 @@ class Stretching:
             parts.append(
                 self._renamed.objects.get(operand, operand) if is_ready else self._repeated(operand, axis, out)
             )
-        node = Substitution(objects=self._renamed.objects | dict(zip(operands(original), parts, strict=True)))(original)
+        renamed = Substitution(objects=dict(zip(operands(original), parts, strict=True)))
+        if memory := buffer_read(original) or buffer_written(original):
+            renamed.objects[memory] = self._renamed.objects.get(memory, memory)
+        node = renamed(original)
         if isinstance(node, ir.Tile):
             node.shape, node.valid = shape, valid
         index = self._index(original, ir.axes(shape)[axis])
@@ -275,6 +328,8 @@ class Stretching:
                 if (buffer := _indexed_by(original)) in running.axes:
                     _require(isinstance(buffer, ir.Buffer) and node.ref.shape == buffer.shape)
                     node.ref = dataclasses.replace(node.ref, shape=node.ref.buffer.shape)
+            case ir.Check():
+                _require(running.moving.isdisjoint(variables(node)))
             case ir.Concat():
                 whole = (ir.Remap(x.dtype, x.shape, as_exprs(x.shape), x, ir.axes(x.shape), loc=x.loc) for x in parts)
                 node.pieces = tuple(whole)

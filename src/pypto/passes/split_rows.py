@@ -1,4 +1,4 @@
-"""Cuts a chain such as product, softmax, product into blocks of rows, so that the wide tiles in it stay in cache.
+"""Cuts a chain such as product, softmax, product into blocks of rows, so that the wide tiles in it are never whole.
 
 The chain becomes loops over the first product's batches and blocks of rows. Each element is computed as before.
 """
@@ -7,88 +7,173 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import heapq
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ZERO, Expr, Var, as_exprs
+from pypto.ir.expr import ZERO, Var, as_exprs
 from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import Substitution, operands, with_blocks
 from pypto.passes.dead_code import remove_dead_code
+from pypto.passes.slicing import Box, Slicer, Span, shape_of, whole_box
 from pypto.passes.target import Target
 
-Cuts = tuple[int | None, ...]  # for each axis of a tile, the axis of the first product that it is cut along with
-
+_MAX_CHAIN, _MAX_BORROWED = 128, 64  # tiles of a chain, and others that its blocks compute: the pass stays linear
 _CHEAP = 2  # instructions of an operation that each batch may repeat, as it does those of a shared mask
 
 
+class BlockSizes(NamedTuple):
+    """A chain is cut if that keeps it in cache, which is faster, or if it would take far more memory whole."""
+
+    uncut_bytes: int  # a product no larger than this is left whole
+    bytes: int  # of the product, in one block...
+    least_rows: int  # ...as far as these...
+    most_rows: int  # ...and these allow, which only deep products ask for
+    row_multiple: int
+    cached_depth: int  # the right operands stay in cache with this many elements for each column of the product
+    epilogue_columns: int  # a product this narrow hands whole rows to its epilogue, and so needs no blocks
+
+    def is_large(self, tile: ir.Tile) -> bool:
+        """Whether computing `tile` several times is better than keeping it."""
+        return _bytes(tile) > 16 * self.bytes
+
+
+class Cut(NamedTuple):
+    """An axis along which a chain is cut: its rows, or the batch axis of this number."""
+
+    axis: int | None
+    extent: int
+
+
+Cuts = tuple[Cut | None, ...]  # for each axis of a tile
+
+
 def split_rows(program: ir.Program, target: Target) -> ir.Program:
-    renamed, chains = Substitution(), dict[ir.Node, Chain]()
+    size, depth = target.block_bytes, target.block_depth
+    rows = target.block_rows, depth // 2, target.row_multiple
+    return split_chains(program, BlockSizes(2 * size, size, *rows, depth, target.whole_row_columns))
+
+
+def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = False) -> ir.Program:
+    """`clears_exits` zeroes the locals that the blocks fill, so that `optimise` can see that no loop carries them."""
+    nests, replaced = defaultdict[ir.Node, list[BlockLoops]](list), set[ir.Node]()
     for block in [program.body, *(block for node in ir.walk(program.body) for block in ir.blocks_of(node))]:
-        chains |= _chains_of(block, target)
+        finder = ChainFinder(block, sizes)
+        for chain in finder.chains():
+            replaced.update(chain.sinks)
+            for last, results in finder.nests(chain):
+                nests[last].append(BlockLoops(chain, results, finder.taken, sizes))
+    renamed = Substitution()
 
     def visit(block: ir.Block, local: set[ir.Buffer]) -> ir.Block:
         """The chains' own tiles stay, and turn out dead."""
         result = ir.Block()
         for original in block:
-            chain = chains.get(original)
-            if not (chain and original is chain.store):
+            if original not in replaced:
                 own = set[ir.Buffer]() if isinstance(original, ir.Loop) else local
                 result.append(node := with_blocks(renamed(original), functools.partial(visit, local=own)))
                 if isinstance(original, ir.Tile):
                     renamed.objects[original] = node
                 elif isinstance(node, ir.Loop):
                     node.private |= own
-            if chain:
-                result += Blocks(chain, renamed).loops(local)
+            for nest in nests.get(original, ()):
+                for load in nest.loads.values() if clears_exits else ():
+                    zeros = ir.Fill(load.dtype, load.shape, load.ref.shape, 0, loc=load.loc)
+                    result += [zeros, ir.Move(load.ref.buffer, zeros, loc=load.loc)]
+                result += [*visit(nest.nodes, local), *nest.loads.values()]
+                renamed.objects.update(nest.loads.items())
+                local.update(load.ref.buffer for load in nest.loads.values())
         return result
 
-    return remove_dead_code(dataclasses.replace(program, body=visit(program.body, set()))) if chains else program
+    return remove_dead_code(dataclasses.replace(program, body=visit(program.body, set()))) if nests else program
 
 
 class Chain(NamedTuple):
     product: ir.Matmul
+    axis: int  # of the product's rows, -2. It is -1 where the scores are transposed
     cuts: dict[ir.Tile, Cuts]  # of the product, and of what follows from it row by row
-    exits: list[ir.Tile]  # those that are needed afterwards
-    store: ir.Store | None  # that can be done block by block too
+    sinks: list[ir.Store | ir.Check]  # that are done block by block too
+    exits: dict[ir.Tile, int]  # the tiles that other nodes need, each with the place of the first of those
     height: int = 0  # of a block
 
-
-def _chains_of(block: ir.Block, target: Target) -> dict[ir.Node, Chain]:
-    """Each by the node where it ends."""
-    products = [x for x in block if isinstance(x, ir.Matmul) and _bytes(x) > 2 * target.block_bytes]
-    users: dict[ir.Tile, set[ir.Node]] = defaultdict(set)
-    for node in block if products else ():
-        for tile in (tile for inner in ir.walk([node]) for tile in operands(inner)):
-            users[tile].add(node)
-    chains: dict[ir.Node, Chain] = {}
-    taken: set[ir.Node] = set()
-    for product in (x for x in products if x not in taken):
-        chain = _follow(product, block[block.index(product) + 1 :], users, taken)
-        if height := _height(chain, target):
-            chains[chain.store or [*chain.cuts][-1]] = chain._replace(height=height)
-            taken.update(chain.cuts)
-    return chains
+    @property
+    def columns(self) -> int:
+        return self.product.shape[-3 - self.axis]
 
 
-def _follow(product: ir.Matmul, rest: ir.Block, users: dict[ir.Tile, set[ir.Node]], taken: set[ir.Node]) -> Chain:
-    """The chain ends at the first node that needs more than a block of it."""
-    cuts: dict[ir.Tile, Cuts] = {
-        product: (*(n if size > 1 else None for n, size in enumerate(product.shape[:-1])), None)
-    }
-    waiting, store = set(users[product]), None
-    for node in (node for node in rest if node in waiting):
-        if isinstance(node, ir.Store) and _is_plain(node):
-            store = node
-        if not isinstance(node, ir.Tile) or node in taken or not (own := _passed_on(node, cuts)):
-            break
-        if isinstance(node, ir.Matmul) and node.a.shape[-1] < product.shape[-1]:  # nothing wide is left to save
-            break
-        cuts[node] = own
-        waiting |= users[node]
-    return Chain(product, cuts, [tile for tile in cuts if users[tile] - cuts.keys() - {store}], store)
+class ChainFinder:
+    """Finds the chains of one block of nodes. A node's *place* is its number there."""
+
+    def __init__(self, block: ir.Block, sizes: BlockSizes) -> None:
+        self._block, self._sizes = block, sizes
+        self._products = [x for x in block if isinstance(x, ir.Matmul) and _bytes(x) > sizes.uncut_bytes]
+        self._places = {node: place for place, node in enumerate(block if self._products else ())}
+        self._users: dict[ir.Tile, set[int]] = defaultdict(set)
+        for node, place in self._places.items():
+            for tile in (tile for inner in ir.walk([node]) for tile in operands(inner)):
+                self._users[tile].add(place)
+        self.taken: set[ir.Tile] = set()
+
+    def chains(self) -> list[Chain]:
+        found = []
+        for product, axis in ((x, axis) for x in self._products for axis in (-2, -1) if x not in self.taken):
+            chain = self._follow(product, axis)
+            if height := _height(chain, self._sizes):
+                found.append(chain._replace(height=height))
+                self.taken.update(chain.cuts)
+        return found
+
+    def _follow(self, product: ir.Matmul, axis: int) -> Chain:
+        """Returns the chain up to the first node that needs more than a block of it.
+
+        A large chain goes on past a node that needs only narrow tiles, such as the row sums, if wide ones are to come.
+        """
+        batches = [Cut(n, size) if size > 1 else None for n, size in enumerate(product.shape[:-2])]
+        rows = Cut(None, product.shape[axis]) if product.shape[axis] > 1 else None
+        first = (*batches, rows, None) if axis == -2 else (*batches, None, rows)
+        chain, users = Chain(product, axis, {product: first}, [], {}), self._users
+        waiting, of_wide, inside = sorted(users[product]), set(users[product]), set[int]()
+        while waiting and len(chain.cuts) < _MAX_CHAIN:
+            if (place := heapq.heappop(waiting)) in inside:
+                continue
+            if isinstance(node := self._block[place], ir.Check):
+                chain.sinks.append(node)
+            elif isinstance(node, ir.Tile) and node not in self.taken and (own := _passed_on(node, chain)):
+                chain.cuts[node] = own
+                for user in users[node]:
+                    heapq.heappush(waiting, user)
+                of_wide |= users[node] if _is_wide(node, product) else set()
+            elif place not in of_wide and place < max(of_wide) and self._sizes.is_large(product):
+                continue
+            else:
+                if isinstance(node, ir.Store) and _is_plain(node):
+                    chain.sinks.append(node)
+                    inside.add(place)
+                break
+            inside.add(place)
+        return chain._replace(exits={tile: min(others) for tile in chain.cuts if (others := users[tile] - inside)})
+
+    def nests(self, chain: Chain) -> Iterator[tuple[ir.Node, list[ir.Node]]]:
+        """Yields the exits and sinks that share loops, and the node that those follow.
+
+        There is one such list, unless an exit is needed before another can be computed. Each computes the product.
+        """
+        left: list[ir.Node] = sorted([*chain.exits, *chain.sinks], key=self._places.__getitem__)
+        while left:
+            due = min((chain.exits[x] for x in left if isinstance(x, ir.Tile)), default=len(self._block))
+            ready, alike = [x for x in left if self._places[x] < due], defaultdict(list)
+            for node in ready:
+                alike[frozenset(chain.cuts[_tile_of(node)])].append(node)
+            yield from ((ready[-1], results) for results in alike.values())
+            left = left[len(ready) :]
+
+
+def _tile_of(result: ir.Node) -> ir.Tile:
+    return result if isinstance(result, ir.Tile) else operands(result)[0]
 
 
 def _is_plain(store: ir.Store) -> bool:
@@ -97,148 +182,126 @@ def _is_plain(store: ir.Store) -> bool:
     return not store.lookups and places >= set(ir.axes(store.value.shape)) - {ZERO}
 
 
-def _passed_on(tile: ir.Tile, known: dict[ir.Tile, Cuts]) -> Cuts | None:
-    """How `tile` is cut, if each of its blocks needs only the same block of its operands in `known`."""
-    first = next(operand for operand in operands(tile) if operand in known)
-    cuts = known[first]
-    if isinstance(tile, ir.Remap) and first is tile.source:
-        along = {(at, size): cut for at, size, cut in zip(tile.index, first.shape, cuts, strict=True)}
-        cuts = tuple(along.get(each) for each in zip(ir.axes(tile.shape), tile.shape, strict=True))
-    if isinstance(tile, ir.Matmul) and tile.b in known:
-        return None
-    needed = _operand_cuts(tile, cuts)
-    return cuts if needed and all(known.get(operand, each) == each for operand, each in needed) else None
-
-
-def _operand_cuts(tile: ir.Tile, cuts: Cuts) -> list[tuple[ir.Tile, Cuts]] | None:
-    """What a block of `tile` is computed from; None if it cannot be computed by itself."""
+def _passed_on(tile: ir.Tile, chain: Chain) -> Cuts | None:
+    """Returns how `tile` is cut, if each of its blocks needs only the same block of its operands in the chain."""
+    known = [chain.cuts[operand] for operand in operands(tile) if operand in chain.cuts]
+    cuts: Cuts | None = known[0]
     match tile:
-        case ir.Remap(source=source):
-            along = dict(zip(zip(ir.axes(tile.shape), tile.shape, strict=True), cuts, strict=True))
-            behind = tuple(along.get(each) for each in zip(tile.index, source.shape, strict=True))
-            return [(source, behind), *((lookup, cuts) for lookup in tile.lookups)]
-        case ir.Matmul() if cuts[-1] is None:
-            return [(tile.a, cuts), (tile.b, (*cuts[:-2], None, None))]
-        case ir.Reduce() if tile.axis < len(cuts) - 1:
+        case ir.Remap() if tile.source in chain.cuts:
+            cuts = _through_view(tile, known.pop(0))
+        case ir.Matmul() if len(known) > 1 or tile.a.shape[-1] < chain.columns:  # nothing wide is left to save
             return None
-        case ir.Reduce() | ir.Scan() | ir.Sort() if cuts[-1] is None:
-            return [(tile.source, cuts)]
-        case ir.Elementwise() | ir.Cast() | ir.Bitcast() | ir.Fill() | ir.Position():
-            return [(operand, cuts) for operand in operands(tile)]
-    return None
+        case ir.Matmul() if known[0][-1 if tile.a in chain.cuts else -2]:
+            return None
+        case ir.Reduce() | ir.Concat() if known[0][tile.axis]:
+            return None
+        case ir.Scan() | ir.Sort() if known[0][-1]:
+            return None
+        case ir.Load():
+            return None
+    return cuts if all(each == cuts for each in known) else None
+
+
+def _through_view(view: ir.Remap, source_cuts: Cuts) -> Cuts | None:
+    """An axis keeps its cut wherever it goes. Batch axes may also be merged or split among themselves."""
+    own = list(zip(ir.axes(view.shape), view.shape, strict=True))
+    entries = list(zip(view.index, view.source.shape, strict=True))
+    kept = {entry: cut for entry, cut in zip(entries, source_cuts, strict=True) if cut}
+    merged = {entry: cut for entry, cut in kept.items() if entry not in own}
+    mentioned = frozenset().union(*(at.vars for at, _ in merged))
+    new = {entry: Cut(n, entry[1]) for n, entry in enumerate(own) if entry[0].vars & mentioned}
+    is_apart = all(mentioned.isdisjoint(entry[0].vars) for entry in entries if entry not in merged)
+    is_same_count = math.prod(size for _, size in new) == math.prod(size for _, size in merged)
+    if not (is_apart and is_same_count) or any(cut.axis is None for cut in merged.values()):
+        return None
+    cuts = (kept.get(entry) or new.get(entry) for entry in own)
+    return tuple(cut._replace(axis=n) if cut and cut.axis is not None else cut for n, cut in enumerate(cuts))
 
 
 def _bytes(tile: ir.Tile) -> int:
     return math.prod(tile.shape) * tile.dtype.bytes
 
 
-def _height(chain: Chain, target: Target) -> int | None:
-    """The rows of a block; None unless blocks pay."""
-    product = chain.product
-    *batches, rows, columns = product.shape
-    later = [tile for tile in chain.cuts if isinstance(tile, ir.Matmul) and tile is not product]
-    is_swept = any(isinstance(tile, ir.Reduce | ir.Scan | ir.Sort) for tile in chain.cuts)
-    if not (later or (is_swept and columns > target.whole_row_columns)):  # else it is the product's epilogue
+def _is_wide(tile: ir.Tile, product: ir.Matmul) -> bool:
+    return 2 * math.prod(tile.shape) > math.prod(product.shape)
+
+
+def _height(chain: Chain, sizes: BlockSizes) -> int | None:
+    """Returns the rows of a block, or None unless blocks pay."""
+    product, rows, columns = chain.product, chain.product.shape[chain.axis], chain.columns
+    if not (chain.sinks or chain.exits) or 2 * sum(map(_bytes, chain.exits)) > _bytes(product):
         return None
-    if not (chain.store or chain.exits) or 2 * sum(map(_bytes, chain.exits)) > _bytes(product):
+    later = [tile for tile in chain.cuts if isinstance(tile, ir.Matmul) and tile is not product]
+    swept = [tile.source for tile in chain.cuts if isinstance(tile, ir.Reduce | ir.Scan | ir.Sort)]
+    if not (later or (swept and columns > sizes.epilogue_columns)):  # else it is the product's epilogue
         return None
     # Each block reads the right operands again, and they have this many elements for each column.
-    depth = product.a.shape[-1] + sum(tile.shape[-1] for tile in later)
+    depth = product.a.shape[-1] + sum(x.shape[-1 if x.a in chain.cuts else -2] for x in later)
+    is_faster = depth <= sizes.cached_depth and chain.axis == -2
+    is_attention = later and depth < 2 * columns and any(_is_wide(tile, product) for tile in swept)
+    if not (is_faster or is_attention or rows * columns > 2 * (rows + columns) * depth):
+        return None
     row_bytes = columns * product.dtype.bytes
-    wanted = max(target.block_bytes // row_bytes, target.block_rows, depth // 2)
-    if rows >= 2 * wanted and depth <= target.block_depth:
-        return min(math.ceil(rows / (rows // wanted) / target.row_multiple) * target.row_multiple, rows)
-    is_worth_a_loop = math.prod(batches) > 1 and target.block_bytes // 32 <= rows * row_bytes
-    return rows if is_worth_a_loop and depth <= target.block_depth else None
+    wanted = max(sizes.bytes // row_bytes, sizes.least_rows, min(depth // 2, sizes.most_rows))
+    if rows >= 2 * wanted:
+        return min(math.ceil(rows / (rows // wanted) / sizes.row_multiple) * sizes.row_multiple, rows)
+    return rows if math.prod(product.shape[:-2]) > 1 and sizes.bytes // 32 <= rows * row_bytes else None
 
 
-class Blocks:
-    """Builds the loops for one chain."""
+class BlockLoops:
+    """Builds the loops that give some of a chain's exits and sinks. `loads` read the exits back afterwards."""
 
-    def __init__(self, chain: Chain, renamed: Substitution) -> None:
-        self._chain, self._renamed, self._loc = chain, renamed, chain.product.loc
-        self._results = dict.fromkeys([*chain.exits, *([chain.store.value] if chain.store else [])])
-        self._sizes = dict(enumerate([*(1 for _ in chain.product.shape[:-2]), chain.height]))
-        self._loops = {cut: self._loop(cut) for cut, size in self._sizes.items() if size < chain.product.shape[cut]}
-        self._body: ir.Block = []
-        self._blocks: dict[tuple[ir.Tile, Cuts], ir.Tile] = {}
+    def __init__(self, chain: Chain, results: list[ir.Node], taken: set[ir.Tile], sizes: BlockSizes) -> None:
+        self._chain, self._taken, self._sizes, self._borrowed = chain, taken, sizes, 0
+        self._factors = {x for tile in chain.cuts if isinstance(tile, ir.Matmul) for x in operands(tile)}
+        self.loads: dict[ir.Tile, ir.Load] = {}
+        tiles, slicer = list(map(_tile_of, results)), Slicer(self._is_recomputed)
+        spans, loops = dict[Cut | None, Span](), list[ir.Loop]()
+        for cut in sorted(filter(None, chain.cuts[tiles[0]]), key=lambda cut: (cut.axis is None, cut.axis)):
+            if (size := chain.height if cut.axis is None else 1) < cut.extent:
+                trips = (ex.maximum(*(x.valid[chain.cuts[x].index(cut)] for x in tiles)) + (size - 1)) // size
+                loops.append(ir.Loop(var := Var.below("block", trips), trips, [], loc=chain.product.loc))
+                spans[cut] = Span(var.expr * size, size)
+        for result, tile in zip(results, tiles, strict=True):
+            box = tuple(map(spans.get, chain.cuts[tile], whole_box(tile)))
+            if isinstance(result, ir.Check):
+                slicer.nodes.append(dataclasses.replace(result, condition=slicer.slice(tile, box)))
+            else:
+                slicer.store(result if isinstance(result, ir.Store) else self._kept(tile), box)
+        self.nodes = slicer.nodes
+        for loop in reversed(loops):
+            loop.body, self.nodes = self.nodes, [loop]
 
-    def _loop(self, cut: int) -> ir.Loop:
-        extent = ex.maximum(*(tile.valid[self._chain.cuts[tile].index(cut)] for tile in self._results))
-        trips = (extent + (self._sizes[cut] - 1)) // self._sizes[cut]
-        return ir.Loop(Var.below("block", trips), trips, [], loc=self._loc)
+    def _kept(self, tile: ir.Tile) -> ir.Store:
+        ref, index = ir.Buffer("blocks", tile.dtype, as_exprs(tile.shape)).ref, ir.axes(tile.shape)
+        self.loads[tile] = ir.Load(tile.dtype, tile.shape, tile.valid, ref, index, loc=tile.loc)
+        return ir.Store(ref, index, tile, loc=tile.loc)
 
-    def loops(self, local: set[ir.Buffer]) -> ir.Block:
-        """The loops, and then loads of the locals that they leave the exits in. Those are added to `local`."""
-        loads = ir.Block()
-        for tile in self._chain.exits:
-            local.add(buffer := ir.Buffer("blocks", tile.dtype, as_exprs(tile.shape)))
-            self._store(ir.Store(buffer.ref, ir.axes(tile.shape), tile, loc=tile.loc))
-            loads.append(ir.Load(tile.dtype, tile.shape, tile.valid, buffer.ref, ir.axes(tile.shape), loc=tile.loc))
-        if self._chain.store:
-            self._store(self._chain.store)
-        self._renamed.objects.update(zip(self._chain.exits, loads, strict=True))
-        body = self._body
-        for loop in reversed(self._loops.values()):
-            loop.body, body = body, [loop]
-        return body + loads
-
-    def _store(self, store: ir.Store) -> None:
-        cuts = self._chain.cuts[store.value]
-        block = self._block(store.value, cuts)
-        index = self._moved(store.index, store.value.shape, block.shape, cuts)
-        self._body.append(dataclasses.replace(store, index=index, value=block))
-
-    def _start(self, cut: int | None) -> Expr:
-        return self._loops[cut].var.expr * self._sizes[cut] if cut is not None and cut in self._loops else ZERO
-
-    def _moved(self, index: ir.Index, whole: ir.Shape, shape: ir.Shape, cuts: Cuts) -> ir.Index:
-        """`index`, which is over the axes of a whole tile, over those of its block."""
-        position = ir.bind_axes(whole, [at + self._start(cut) for at, cut in zip(ir.axes(shape), cuts, strict=True)])
-        return tuple(at.substitute(position) for at in index)
-
-    def _is_recomputed(self, tile: ir.Tile, cuts: Cuts) -> bool:
-        """Whatever else is as wide as the product would otherwise lie whole in memory."""
-        product = self._chain.product
-        if tile in self._chain.cuts or isinstance(tile, ir.Fill):
+    def _is_recomputed(self, tile: ir.Tile, box: Box) -> bool:
+        """The blocks borrow what else is as wide as the product, such as a mask, and what is reduced from that."""
+        chain, elements = self._chain, math.prod(shape_of(box))
+        if tile in chain.cuts or isinstance(tile, ir.Fill):
             return True
-        if tile.shape[-1] != product.shape[-1] or self._chain.cuts[product][-2] not in set(cuts) - {None}:
+        if isinstance(tile, ir.Load) or tile in self._taken:
             return False
+        if tile in self._factors:  # only its transposes and reshapes, which one batch at a time needs less memory for
+            is_view = isinstance(tile, ir.Remap) and not tile.lookups and _bytes(tile) == _bytes(tile.source)
+            self._factors.update(operands(tile) if is_view else ())
+            return is_view and self._may_borrow()
+        if elements < chain.height * chain.columns:
+            is_column = (elements, tile.shape[-1]) == (chain.height, 1)
+            return is_column and self._sizes.is_large(chain.product) and self._may_borrow()
         if isinstance(tile, ir.Matmul):
-            return math.prod(tile.shape) == math.prod(product.shape)
-        return (
-            OPCODES[tile.opcode].cost <= _CHEAP if isinstance(tile, ir.Elementwise) else not isinstance(tile, ir.Sort)
-        )
+            if tile.a.shape[-1] > chain.columns:
+                return False
+            is_cheap = math.prod(tile.shape) == math.prod(chain.product.shape)  # no batch repeats it
+        else:
+            is_cheap = OPCODES[tile.opcode].cost <= _CHEAP if isinstance(tile, ir.Elementwise) else True
+        if not (self._sizes.is_large(tile) or (is_cheap and not isinstance(tile, ir.Sort))):
+            return False
+        self._factors.update(operands(tile) if isinstance(tile, ir.Matmul) else ())
+        return self._may_borrow()
 
-    def _block(self, tile: ir.Tile, cuts: Cuts) -> ir.Tile:
-        if set(cuts) == {None}:
-            whole: ir.Tile = self._renamed.objects[tile]
-            return whole
-        if (tile, cuts) not in self._blocks:
-            self._blocks[tile, cuts] = self._computed(tile, cuts)
-            self._body.append(self._blocks[tile, cuts])
-        return self._blocks[tile, cuts]
-
-    def _computed(self, tile: ir.Tile, cuts: Cuts) -> ir.Tile:
-        shape = tuple(size if cut is None else self._sizes[cut] for size, cut in zip(tile.shape, cuts, strict=True))
-        valid = tuple(
-            ex.clamp(extent - self._start(cut), size) if cut in self._loops else extent
-            for extent, cut, size in zip(tile.valid, cuts, shape, strict=True)
-        )
-        needed = _operand_cuts(tile, cuts) if self._is_recomputed(tile, cuts) else None
-        if needed is None:
-            index = self._moved(ir.axes(tile.shape), tile.shape, shape, cuts)
-            return ir.Remap(tile.dtype, shape, valid, self._renamed.objects[tile], index, loc=tile.loc)
-        parts = [self._block(*each) for each in needed]
-        match block := dataclasses.replace(tile, shape=shape, valid=valid):
-            case ir.Position():
-                (block.value,) = self._moved((block.value,), tile.shape, shape, cuts)
-            case ir.Remap():
-                moved = zip(self._moved(block.index, tile.shape, shape, cuts), needed[0][1], strict=True)
-                block.index = tuple(at - self._start(cut) for at, cut in moved)
-                block.source, block.lookups = parts[0], tuple(parts[1:])
-            case ir.Matmul():
-                block.a, block.b = parts
-            case _:
-                return Substitution(objects=dict(zip(operands(tile), parts, strict=True)))(block)
-        return block
+    def _may_borrow(self) -> bool:
+        self._borrowed += 1
+        return self._borrowed <= _MAX_BORROWED
