@@ -3,21 +3,36 @@
 The programs are those of `programs`, with FP64 for every float format, on real numbers.
 """
 
+import contextlib
 import os
 import random
 import sys
 import tempfile
 import traceback
 import warnings
+from unittest import mock
 
 import torch
 
 import pypto
+from pypto.gradients import keeping, preparation, row_blocks
 from pypto.passes import pipeline
 from tests.fuzz import programs
 
 FLOATS = ("DT_FP32", "DT_BF16", "DT_FP16")
 STEP = 1e-6
+
+
+@contextlib.contextmanager
+def shrunk():
+    """Derives small programs as large ones are: in blocks, with histories, and with tapes of just the valid rows."""
+    blocks = preparation.BLOCKS._replace(uncut_bytes=0, bytes=16, least_rows=2, most_rows=3, row_multiple=1)
+    with (
+        mock.patch.object(preparation, "BLOCKS", blocks),
+        mock.patch.object(row_blocks, "BLOCK", 8),
+        mock.patch.multiple(keeping, HISTORY_COST=0, SMALL_TAPE=50, TALL=1),
+    ):
+        yield
 
 
 def check(seed):
@@ -37,7 +52,8 @@ def check(seed):
         kernel(*tensors)
         return torch.cat([(x * weight).flatten() for x, weight in zip(tensors, weights, strict=True)])
 
-    here = loss(distance := torch.zeros((), dtype=torch.float64, requires_grad=True))
+    with shrunk() if seed % 2 else contextlib.nullcontext():
+        here = loss(distance := torch.zeros((), dtype=torch.float64, requires_grad=True))
     if not here.requires_grad or not here.isfinite().all():
         return False
     (slope,) = torch.autograd.grad(here.sum(), distance)

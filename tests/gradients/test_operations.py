@@ -142,6 +142,7 @@ def test_convolution(backend, stride, padding, dilation, groups):
 KINKS = {
     "abs": lambda x: x.abs(),
     "relu": lambda x: x.relu(),
+    "atan2": lambda x: x.atan2(x.flip(1)),
     "clamp": lambda x: x.clamp(0.0, 2.0),
     "maximum": lambda x: x.maximum(x.flip(1)) + 3 * x.minimum(x.flip(0)),
     "amax": lambda x: x.amax(1) + 3 * x.amin(1),

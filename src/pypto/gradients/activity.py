@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pypto.gradients.rules import STEPS
-from pypto.gradients.stabilisers import is_stabiliser
+from pypto.gradients.stabilisers import stabilisers
 from pypto.gradients.writing import REAL_FORMATS
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL
@@ -18,8 +18,9 @@ Carrier = ir.Tile | ir.Buffer
 def active(body: ir.Block, wanted: Iterable[ir.Buffer]) -> set[Carrier]:
     """The bits of an active float count too, so that a float which is made from them can be refused."""
     followers: dict[Carrier, list[Carrier]] = defaultdict(list)
+    cancelled = stabilisers(body)
     for node in ir.walk(body):
-        if (follower := node if isinstance(node, ir.Tile) else buffer_written(node)) and not is_stabiliser(node, body):
+        if (follower := node if isinstance(node, ir.Tile) else buffer_written(node)) and node not in cancelled:
             for source in _sources(node):
                 followers[source].append(follower)
     found, work = set[Carrier](), list[Carrier](wanted)

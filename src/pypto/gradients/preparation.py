@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
+from pypto.gradients.narrowing import with_narrow_loads
 from pypto.gradients.row_blocks import in_row_blocks
 from pypto.gradients.writing import ProgramWriter, refusal
 from pypto.ir import expr as ex
@@ -13,18 +13,29 @@ from pypto.ir.aliasing import disjoint
 from pypto.ir.dtype import FP32
 from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ONE, Var
-from pypto.ir.traverse import Substitution, cloned, with_blocks, written_in
+from pypto.ir.traverse import Substitution, cloned, with_blocks
 from pypto.passes.coarsen import merge_iterations
 from pypto.passes.copies import copy_box
-from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.peeling import peel_loops
 from pypto.passes.pipeline import optimise
 from pypto.passes.rewriting import rewritten
+from pypto.passes.slicing import with_full_concat
+from pypto.passes.split_rows import BlockSizes, split_chains
 from pypto.passes.target import Merging
 from pypto.passes.views import hoist_views
 
 # A weight's gradient sums over the rows of a tile. Once that is written, no later pass can make the tile taller.
 MERGING = Merging(short_side=128, rows=256, columns=256, elements=1 << 20)
+# For the same reason a chain is cut only to save memory, and its blocks are tall.
+BLOCKS = BlockSizes(
+    uncut_bytes=2 << 20,
+    bytes=256 << 10,
+    least_rows=48,
+    most_rows=192,
+    row_multiple=6,
+    cached_depth=0,
+    epilogue_columns=0,
+)
 
 
 def prepared(program: ir.Program, origins: tuple[int, ...]) -> ir.Program:
@@ -32,8 +43,12 @@ def prepared(program: ir.Program, origins: tuple[int, ...]) -> ir.Program:
     parameters = program.parameters
     merged = Substitution(objects={own: parameters[origin] for own, origin in zip(parameters, origins, strict=True)})
     program = dataclasses.replace(program, body=_expanded(cloned(program.body, merged)))
-    program = hoist_views(merge_iterations(optimise(program, disjoint(len(parameters))), MERGING))
-    return in_row_blocks(_with_narrow_loads(peel_loops(program)))
+    program = merge_iterations(optimise(program, disjoint(len(parameters))), MERGING)
+    program = rewritten(program, lambda node, _: [*with_full_concat(node)] if isinstance(node, ir.Tile) else [node])
+    program = peel_loops(hoist_views(program))
+    if (blocks := split_chains(program, BLOCKS, clears_exits=True)) is not program:
+        program = optimise(blocks, program.pattern)  # so that the keys of a head get one gradient for all its blocks
+    return in_row_blocks(with_narrow_loads(program))
 
 
 def _expanded(block: ir.Block) -> ir.Block:
@@ -47,7 +62,7 @@ def _expanded(block: ir.Block) -> ir.Block:
                 result.append(copy_box(next(ends), next(ends), node.loc))
             case ir.Store(mode="mul"):
                 result.append(_one_by_one(node))
-            case _ if not isinstance(node, ir.Print | ir.Copy):
+            case _ if not isinstance(node, ir.Print | ir.Copy | ir.Check):
                 result.append(with_blocks(node, _expanded))
     return result
 
@@ -66,26 +81,3 @@ def _one_by_one(store: ir.Store) -> ir.Loop:
     product = writer.load(store.ref, index, factor.tile, picks).to(dtype) * factor.to(dtype)
     writer.emit(ir.Store(store.ref, index, product.to(value.dtype).tile, "set", picks))
     return ir.Loop(var, trips, writer.block, loc=store.loc)
-
-
-def _with_narrow_loads(program: ir.Program) -> ir.Program:
-    """A slice of a local is recorded as a view of a load of all of it. A tape should keep only the slice."""
-    written, fresh = written_in(program.body), dict[ir.Buffer, set[ir.Node]]()
-
-    def narrowed(node: ir.Node, local: set[ir.Node]) -> ir.Block:
-        for buffer in written_in([node]):
-            fresh.pop(buffer, None)
-        if isinstance(node, ir.Load) and node.ref.buffer in written and _is_whole(node):
-            fresh.setdefault(node.ref.buffer, set()).add(node)
-        is_slice = isinstance(node, ir.Remap) and math.prod(node.shape) < math.prod(node.source.shape)
-        match node:
-            case ir.Remap(source=ir.Load(ref=ref) as load) if is_slice and load in local & fresh.get(ref.buffer, set()):
-                return [ir.Load(node.dtype, node.shape, node.valid, ref, node.index, node.lookups, loc=node.loc)]
-        return [node]
-
-    return remove_dead_code(rewritten(program, narrowed))
-
-
-def _is_whole(load: ir.Load) -> bool:
-    is_exact = load.ref.capacity == ex.product(load.ref.shape)
-    return is_exact and load.is_full and (load.valid, load.index) == (load.ref.shape, ir.axes(load.shape))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -44,7 +44,8 @@ class Derivative(NamedTuple):
 
 def differentiate(program: ir.Program, wanted: Collection[int], origins: tuple[int, ...]) -> Derivative:
     """`origins` has, for each parameter, the number of the first that gets the same tensor."""
-    outputs = {origins[n] for n, x in enumerate(program.parameters) if x in written_in(program.body)}
+    written = written_in(program.body)
+    outputs = {origins[n] for n, x in enumerate(program.parameters) if x in written}
     return Reversal(prepared(program, origins), wanted, outputs).derivative()
 
 
@@ -55,26 +56,27 @@ class Reversal:
         self._replay, self._independence = Replayer(program, self._writer), prove_independence(program)
         self._renamed, self._written = self._replay.renamed, written_in(program.body)
         self._given = {parameters[n] for n in outputs if parameters[n].dtype in REAL_FORMATS}
-        self._kept = {x for n, x in enumerate(parameters) if x in self._given and n not in wanted and self._is_kept(x)}
+        self._kept = self._written_once() & self._given - {parameters[number] for number in wanted}
         self._numbers = [n for n, x in enumerate(parameters) if x in self._active and (n in wanted or x in self._given)]
         self._adjoints: dict[Carrier, ir.Buffer] = {
             x: ir.Buffer(f"grad_{x.name}", x.dtype if x in self._kept else wide(x.dtype), x.shape, is_external=True)
             for x in (parameters[number] for number in self._numbers)
         }
+        self._lasts: dict[ir.Buffer, ir.Buffer] = {}  # by adjoint. See `_is_last`
         self._preludes: list[ir.Block] = []  # of the open blocks: where their adjoints are made
         self._unordered: set[Var] = set()  # of the loops that are not known to need their order
         self._depths: dict[ir.Tile, int] = {}
         self._shares: dict[ir.Tile, list[TileValue]] = defaultdict(list)
 
-    def _is_kept(self, output: ir.Buffer) -> bool:
-        """Whether the given gradient need only be read, since the kernel writes each element once and reads none."""
-        stores = [x for x in ir.walk(self._program.body) if output in (buffer_read(x), buffer_written(x))]
-        if len(stores) != 1 or not isinstance(stores[0], ir.Store):
-            return False
-        around = (x for x in ir.walk(self._program.body) if isinstance(x, ir.Loop) and stores[0] in ir.walk(x.body))
-        return not any(
-            self._independence[x.var].dependence or output in self._independence[x.var].doubts for x in around
-        )
+    def _written_once(self) -> set[ir.Buffer]:
+        """Returns the buffers whose gradients need only be read: nothing reads them, and no element is set twice."""
+        nodes = list(ir.walk(self._program.body))
+        accesses = Counter(buffer_read(node) or buffer_written(node) for node in nodes)
+        found = {node.ref.buffer for node in nodes if isinstance(node, ir.Store) and accesses[node.ref.buffer] == 1}
+        for loop in (node for node in nodes if isinstance(node, ir.Loop)):
+            dependence, doubts, _ = self._independence[loop.var]
+            found -= written_in(loop.body) if dependence else doubts
+        return found
 
     def derivative(self) -> Derivative:
         forward, adjoints = self._program, [self._adjoints[self._program.parameters[n]] for n in self._numbers]
@@ -83,11 +85,10 @@ class Reversal:
         parameters = [*forward.parameters, *adjoints]
         program = ir.Program(f"{forward.name}_backward", parameters, self._writer.block, scalars=forward.scalars)
         program = remove_dead_code(program)
-        gradients = []
-        for number, adjoint in zip(self._numbers, adjoints, strict=True):
-            is_given = (buffer := forward.parameters[number]) in self._given
-            is_overwritten = not is_given and zeroing.overwrite(program.body, adjoint)
-            gradients.append(Gradient(number, is_given, is_overwritten, buffer not in self._kept))
+        buffers, gradients = [forward.parameters[number] for number in self._numbers], []
+        overwritten = zeroing.overwritten(program.body, (self._adjoints[x] for x in buffers if x not in self._given))
+        for number, x in zip(self._numbers, buffers, strict=True):
+            gradients.append(Gradient(number, x in self._given, self._adjoints[x] in overwritten, x not in self._kept))
         with self._writer.inside([]) as body:
             for node in program.body:
                 self._writer.loc = node.loc
@@ -127,8 +128,10 @@ class Reversal:
             self._add(node.value, self._writer.load(adjoint.ref, ir.axes(node.value.shape), self._now(node.value)))
             self._writer.create(adjoint)
         elif isinstance(node, ir.Loop) and self._has_work(node):
+            self._replay.wind(node, len(self._preludes) - 1)
             self._loop(node)
         elif isinstance(node, ir.If) and self._has_work(node):
+            self._replay.wind(node, len(self._preludes) - 1)
             condition = node.condition.substitute(self._renamed.scalars)
             self._writer.emit(ir.If(condition, self._nested(node.then), self._nested(node.otherwise), loc=node.loc))
 
@@ -192,7 +195,9 @@ class Reversal:
     def _is_last(self, g: TileValue, store: ir.Store, ref: ir.Ref, depth: int) -> TileValue:
         """Of the elements that go to one place, only the last stays. Storing their numbers shows which that is."""
         numbers = g.position(ir.flatten(ir.axes(g.shape), g.shape))
-        places = ir.Ref(self._local(ir.Buffer("last", INT64, ref.buffer.shape), depth), INT64, ref.shape)
+        if ref.buffer not in self._lasts:
+            self._lasts[ref.buffer] = self._local(ir.Buffer("last", INT64, ref.buffer.shape), depth)
+        places = ir.Ref(self._lasts[ref.buffer], INT64, ref.shape)
         self._writer.emit(ir.Store(places, store.index, numbers.tile, "set", store.lookups))
         return self._writer.load(places, store.index, g.tile, store.lookups).eq(numbers)
 

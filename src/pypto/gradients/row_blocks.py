@@ -8,10 +8,10 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, Var
-from pypto.ir.traverse import Substitution, operands, read_in, written_in
+from pypto.ir.traverse import operands, read_in, written_in
+from pypto.passes.slicing import Slicer, Span, whole_box
 
 BLOCK = 1 << 13  # elements
 
@@ -28,24 +28,12 @@ def in_row_blocks(program: ir.Program) -> ir.Program:
     if not any(isinstance(tile, ir.Remap) and math.prod(tile.source.shape) < math.prod(tile.shape) for tile in tiles):
         return program  # with no broadcast there is nothing to sum
     var = Var.below("block", trips := ONE * math.ceil(rows / height))
-    start, renamed, body = var.expr * height, Substitution(), ir.Block()
-    for original in program.body:
-        body.append(node := renamed(original))
-        if isinstance(original, ir.Tile):
-            renamed.objects[original] = node
-        if (whole := original.value if isinstance(original, ir.Store) else original) not in cut:
-            continue
-        assert isinstance(whole, ir.Tile)
-        shape = (height, *whole.shape[1:])
-        moved = ir.bind_axes(whole.shape, [ir.axes(shape)[0] + start, *ir.axes(shape)[1:]])
-        if isinstance(node, ir.Load | ir.Remap | ir.Store):
-            node.index = tuple(at.substitute(moved) for at in node.index)
-        if isinstance(original, ir.Remap) and original.source in cut and isinstance(node, ir.Remap):
-            node.index = (node.index[0] - start, *node.index[1:])
-        if isinstance(node, ir.Position):
-            node.value = node.value.substitute(moved)
-        if isinstance(node, ir.Tile):
-            node.shape, node.valid = shape, (ex.clamp(node.valid[0] - start, height), *node.valid[1:])
+    slicer = Slicer(lambda tile, _: tile in cut)
+    for node in program.body:
+        if (tile := node.value if isinstance(node, ir.Store) else node) in cut:
+            box = (Span(var.expr * height, height), *whole_box(tile)[1:])
+            slicer.store(node, box) if isinstance(node, ir.Store) else slicer.slice(tile, box)
+    body = [*(tile for tile in tiles if tile not in cut), *slicer.nodes]
     return dataclasses.replace(program, body=[ir.Loop(var, trips, body, loc=largest.loc)])
 
 

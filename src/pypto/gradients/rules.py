@@ -28,6 +28,12 @@ def _power_by_exponent(g: TileValue, y: TileValue, a: TileValue, b: TileValue) -
     return (g * y * a.apply("log")).unless(a.eq(0) & (b >= 0))
 
 
+def _over_squares(x: TileValue, a: TileValue, b: TileValue) -> TileValue:
+    """Returns `x / (a² + b²)`, and 0 at the origin, as torch does."""
+    squares = a * a + b * b
+    return (x / squares).unless(squares.eq(0))
+
+
 _PARTIALS: dict[str, tuple[Partial | None, ...]] = {
     "abs": (lambda g, y, x: g * _sign(x),),
     "sqrt": (lambda g, y, x: g / (y * 2),),
@@ -59,7 +65,7 @@ _PARTIALS: dict[str, tuple[Partial | None, ...]] = {
     "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * (a / b).apply("trunc")),
     "remainder": (lambda g, y, a, b: g, lambda g, y, a, b: -g * a.apply("floor_div", b)),
     "pow": (lambda g, y, a, b: (g * b * a.apply("pow", b - 1)).unless(b.eq(0)), _power_by_exponent),
-    "atan2": (lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b)),
+    "atan2": (lambda g, y, a, b: _over_squares(g * b, a, b), lambda g, y, a, b: _over_squares(-g * a, a, b)),
     "hypot": (lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y),
     "copysign": (lambda g, y, a, b: (g * y / a).unless(a.eq(0)), None),
 }

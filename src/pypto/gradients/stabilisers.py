@@ -6,11 +6,16 @@ exp(k d). If k is zero in everything that leaves the computation, no result depe
 
 from __future__ import annotations
 
+import heapq
+import math
+from collections import defaultdict
 from typing import NamedTuple
 
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO
 from pypto.ir.traverse import operands
+
+MAX_MOVED = 64  # tiles that are followed from one maximum
 
 
 class Perturbation(NamedTuple):
@@ -18,17 +23,27 @@ class Perturbation(NamedTuple):
     scale: int = 0
 
 
-def is_stabiliser(tile: ir.Node, body: ir.Block) -> bool:
-    if not isinstance(tile, ir.Reduce) or tile.combiner != "max":
-        return False
-    moved: dict[ir.Tile, Perturbation] = {tile: Perturbation(shift=1)}
-    for node in ir.walk(body):
-        if any(any(moved.get(each, ())) for each in operands(node)):
+def stabilisers(body: ir.Block) -> set[ir.Node]:
+    nodes, users = list(ir.walk(body)), defaultdict[ir.Tile, list[int]](list)
+    for place, node in enumerate(nodes):
+        for operand in operands(node):
+            users[operand].append(place)
+
+    def cancels(maximum: ir.Reduce) -> bool:
+        moved: dict[ir.Node, Perturbation] = {maximum: Perturbation(shift=1)}
+        waiting = list(users[maximum])  # a heap, so that each node comes after its operands
+        while waiting and len(moved) < MAX_MOVED:
+            if (node := nodes[heapq.heappop(waiting)]) in moved:
+                continue
             incoming = [moved.get(each, Perturbation()) for each in operands(node)]
-            if not isinstance(node, ir.Tile) or (found := _perturbation(node, incoming, tile.axis)) is None:
+            if not isinstance(node, ir.Tile) or (found := _perturbation(node, incoming, maximum.axis)) is None:
                 return False
             moved[node] = found
-    return True
+            for place in users[node] if any(found) else ():
+                heapq.heappush(waiting, place)
+        return not waiting
+
+    return {node for node in nodes if isinstance(node, ir.Reduce) and node.combiner == "max" and cancels(node)}
 
 
 def _perturbation(tile: ir.Tile, incoming: list[Perturbation], axis: int) -> Perturbation | None:
@@ -50,6 +65,8 @@ def _perturbation(tile: ir.Tile, incoming: list[Perturbation], axis: int) -> Per
             return Perturbation(scale=shift)
         case ir.Elementwise(opcode="log"), Perturbation(0, scale):
             return Perturbation(shift=scale)
+        case ir.Elementwise(opcode="eq", operands=(_, ir.Fill(value=value))), _, _ if math.isinf(value):
+            return Perturbation()  # the test for a row that is masked throughout
     return None
 
 

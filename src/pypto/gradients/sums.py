@@ -55,6 +55,6 @@ def _shared_sums(loop: ir.Loop) -> list[ir.Buffer]:
     nodes = list(ir.walk(loop.body))
     moving = variables_of([loop]) - {node.var for node in nodes if isinstance(node, ir.Loop)}
     adds = [node for node in nodes if isinstance(node, ir.Store) and node.mode == "add"]
-    others = {x for node in nodes if node not in adds for x in (buffer_read(node), buffer_written(node))}
+    others = {x for node in set(nodes).difference(adds) for x in (buffer_read(node), buffer_written(node))}
     fixed = (x.ref.buffer for x in adds if not x.lookups and all(moving.isdisjoint(at.vars) for at in x.index))
     return [buffer for buffer in dict.fromkeys(fixed) if buffer not in others]

@@ -9,9 +9,10 @@ from typing import TypeVar
 from pypto.error import GradientError
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FLOATS, FP32, FP64, INT64, MINIFLOATS, DataType
-from pypto.ir.expr import Expr, as_exprs
+from pypto.ir.expr import ONE, Expr, Var, as_exprs
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.opcodes import OPCODES
+from pypto.passes.copies import copy_box
 
 N = TypeVar("N", bound=ir.Node)
 
@@ -60,6 +61,18 @@ class ProgramWriter:
         else:
             self.emit(ir.Allocate(buffer))
         return buffer
+
+    def copy(self, buffer: ir.Buffer) -> ir.Buffer:
+        """Returns a new local with what `buffer` holds now."""
+        local = self.create(ir.Buffer(buffer.name, buffer.dtype, buffer.shape))
+        self.emit(copy_box(local.ref, buffer.ref, self.loc))
+        return local
+
+    def get(self, register: ir.Register) -> Expr:
+        return self.emit(ir.Get(Var(register.name, register.least, register.most), register)).var.expr
+
+    def store_scalar(self, ref: ir.Ref, index: ir.Index, value: Expr) -> None:
+        self.emit(ir.Store(ref, index, self.emit(ir.Position(INT64, (1,), (ONE,), value))))
 
     def load(self, ref: ir.Ref, index: ir.Index, like: ir.Tile, lookups: tuple[ir.Tile, ...] = ()) -> TileValue:
         return self.tile(ir.Load(ref.dtype, like.shape, like.valid, ref, index, lookups))

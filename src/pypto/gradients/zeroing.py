@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import as_exprs
 from pypto.ir.traverse import buffer_read, buffer_written
 
 
-def overwrite(body: ir.Block, adjoint: ir.Buffer) -> bool:
-    """Rewrites `body` so that it owes nothing to what `adjoint` holds at first, and says whether it could."""
-    accesses = _accesses(body, adjoint)
+def overwritten(body: ir.Block, adjoints: Iterable[ir.Buffer]) -> set[ir.Buffer]:
+    """Rewrites `body` so that it owes nothing to what some of `adjoints` hold at first, and returns those."""
+    accesses: dict[ir.Buffer | None, dict[ir.Node, list[ir.Node]]] = defaultdict(lambda: defaultdict(list))
+    for statement in body:
+        for node in ir.walk([statement]):
+            accesses[buffer_read(node) or buffer_written(node)][statement].append(node)
+    return {x for x in adjoints if len(accesses[x]) == 1 and _overwrite(*accesses[x].popitem(), x)}
+
+
+def _overwrite(statement: ir.Node, accesses: list[ir.Node], adjoint: ir.Buffer) -> bool:
     adds = [x for x in accesses if isinstance(x, ir.Store) and x.ref == adjoint.ref and not x.lookups]
-    if len(adds) < len(accesses):
-        return False
-    match [node for node in body if _accesses([node], adjoint)]:
-        case [ir.Store(value=value) as store] if (value.valid, store.index) == (adjoint.shape, ir.axes(value.shape)):
+    match statement if len(adds) == len(accesses) else None:
+        case ir.Store(value=value) as store if (value.valid, store.index) == (adjoint.shape, ir.axes(value.shape)):
             store.mode = "set"
             return True
-        case [ir.Loop(until=None) as loop] if all(extent.is_const for extent in adjoint.shape[1:]):
+        case ir.Loop(until=None) as loop if all(extent.is_const for extent in adjoint.shape[1:]):
             return _by_bands(loop, adds, adjoint)
     return False
-
-
-def _accesses(body: ir.Block, buffer: ir.Buffer) -> list[ir.Node]:
-    return [node for node in ir.walk(body) if buffer in (buffer_read(node), buffer_written(node))]
 
 
 def _by_bands(loop: ir.Loop, adds: list[ir.Store], adjoint: ir.Buffer) -> bool:
