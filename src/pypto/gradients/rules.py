@@ -97,6 +97,8 @@ def _elementwise(node: ir.Elementwise, number: int, g: TileValue) -> TileValue |
     opcode, operands = node.opcode, [g.writer.of(each) for each in node.operands]
     if opcode in ("add", "sub", "neg"):
         return -g if opcode == "neg" or (opcode, number) == ("sub", 1) else g
+    if opcode == "where" and node.ties == "second":  # the value of one alternative, with the gradient of the other
+        return g if number == 2 else None
     if opcode == "where":
         return g.only_if(operands[0]) if number == 1 else g.unless(operands[0])
     if opcode in ("max", "min"):
