@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pypto.error import GradientError
 from pypto.ir import nodes as ir
-from pypto.ir.traverse import operands
+from pypto.ir.traverse import buffer_written, operands
 from pypto.language import grad_modes, recorder, tiles
 from pypto.language.tensor import Tensor, widened
 
@@ -68,37 +68,52 @@ def _apply(callee: Callee, function: Any, /, *args: Any) -> Any:
     ones = tiles.fill(1.0, value.dtype, value.shape, value.valid)
     block = recorder.current().region.nodes
     start, slopes = len(block), call(function.backward, context, Tensor.of(ones, result.dtype))
-    is_pure = all(isinstance(node, ir.Tile | ir.Get | ir.Check) for node in block[start:])  # so operands tell all
     linear = tiles.fill(0.0, value.dtype, value.shape, value.valid)
     for argument, slope in zip(args, slopes if isinstance(slopes, tuple) else [slopes], strict=False):
         if slope is None:
             continue
         is_alike = all(isinstance(each, Tensor) and each.shape == result.shape for each in (argument, slope))
-        if not (is_pure and is_alike and _scales(widened(slope), ones)):
+        if not (is_alike and _scales(factor := widened(slope), ones, block[start:])):
             _refuse(function, "has a `backward` that does more than scale or mask each element of the gradient")
-        factors = (tiles.cast(each, value.dtype) for each in (widened(argument), tiles.detach(widened(slope))))
+        factors = (tiles.cast(each, value.dtype) for each in (widened(argument), tiles.detach(factor)))
         linear = tiles.apply("add", linear, tiles.apply("mul", *factors))
     followed = Tensor.of(grad_modes.with_gradient_of(linear, value), result.dtype)
     followed.declared.zero_dim = result.declared.zero_dim
     return followed
 
 
-def _scales(tile: ir.Tile, gradient: ir.Tile) -> bool:
-    """Whether each element of `tile` is that of `gradient` times something that does not depend on it."""
+def _scales(tile: ir.Tile, gradient: ir.Tile, nodes: ir.Block) -> bool:
+    """Whether `nodes` make each element of `tile` that of `gradient` times something that does not depend on it."""
+    if not all(isinstance(node, ir.Tile | ir.Store | ir.Move | ir.Get | ir.Set | ir.Check) for node in nodes):
+        return False
+
+    def sources(node: ir.Node) -> list[ir.Node]:
+        """Its operands, or the writes that a load sees."""
+        if not (isinstance(node, ir.Load) and node in nodes):
+            return [*operands(node)]
+        return [*node.lookups, *(x for x in nodes[: nodes.index(node)] if buffer_written(x) is node.ref.buffer)]
 
     @functools.cache
-    def is_apart(each: ir.Tile) -> bool:
-        return each is not gradient and all(map(is_apart, operands(each)))
+    def is_apart(node: ir.Node) -> bool:
+        return node is not gradient and all(map(is_apart, sources(node)))
 
     @functools.cache
-    def scales(each: ir.Tile) -> bool:
+    def scales(each: ir.Node) -> bool:
         match each:
             case ir.Fill():
                 return each is gradient or each.value == 0
             case ir.Cast(source=source) if each.dtype.is_float:
                 return scales(source)
+            case ir.Bitcast(source=source) if each.dtype is source.dtype:
+                return scales(source)
             case ir.Remap(source=source, lookups=()) if _keeps_places(each):
                 return scales(source)
+            case ir.Load(lookups=()) if each.index == ir.axes(each.shape):
+                return any(isinstance(write, ir.Move) for write in sources(each)) and all(map(scales, sources(each)))
+            case ir.Store(lookups=(), mode="set") if each.index == ir.axes(each.value.shape):
+                return scales(each.value)
+            case ir.Move():
+                return scales(each.value)
             case ir.Elementwise(opcode="neg" | "add" | "sub"):
                 return all(map(scales, each.operands))
             case ir.Elementwise(opcode="mul", operands=(a, b)):

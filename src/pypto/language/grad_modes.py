@@ -19,27 +19,42 @@ from pypto.language import tiles
 from pypto.language.recorder import emit
 
 is_followed = contextvars.ContextVar("is_followed", default=False)
+_first_node = contextvars.ContextVar[int]("first_node")
 
 
 def is_off() -> bool:
-    """Whether this is under `no_grad`. Refuses an `autograd.Function` that the front end did not see called."""
-    if not is_followed.get() or torch.is_grad_enabled():
-        return False
-    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):  # only a Function turns that off
-        message = "the gradient of an autograd.Function or a reentrant checkpoint would be lost here"
-        raise GradientError(RuntimeError(f"{message}. Call it from the kernel or a plain function, not from a module"))
-    return True
+    if is_followed.get():
+        _require_no_hidden_function()
+    return is_followed.get() and not torch.is_grad_enabled()
 
 
 @contextlib.contextmanager
 def followed() -> Iterator[None]:
     """One trace serves calls in every mode. So it starts in grad mode, and any other is the kernel's own doing."""
-    token = is_followed.set(True)
-    try:
-        with torch.inference_mode(False):
-            yield
-    finally:
-        is_followed.reset(token)
+    with contextlib.ExitStack() as stack:
+        stack.callback(is_followed.reset, is_followed.set(True))
+        stack.callback(_first_node.reset, _first_node.set(_next_node()))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch._C._AutoDispatchBelowAutograd())  # so that nothing but a Function makes a node
+        yield
+        _require_no_hidden_function()
+
+
+_next_node = torch._C._autograd._get_sequence_nr  # counts the nodes of autograd that this thread has made
+
+
+def _require_no_hidden_function() -> None:
+    """Code that is not rewritten, such as a module's, calls `Function.apply` unseen, and its `backward` is lost."""
+    if _next_node() != _first_node.get():
+        message = "a module or a library has applied an autograd.Function, whose gradient a kernel would lose"
+        raise GradientError(
+            RuntimeError(f"{message}. Call `apply` or `checkpoint` from the kernel or a plain function")
+        )
+
+
+def off_if(is_detached: bool) -> contextlib.AbstractContextManager[object]:
+    """For a write through a view. Through a detached one, it is as under `no_grad`."""
+    return torch.no_grad() if is_detached else contextlib.nullcontext()
 
 
 def recorded(tile: Tile) -> Tile:
