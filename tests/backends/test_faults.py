@@ -151,12 +151,14 @@ def test_integer_division_does_not_trap():
     @jit
     def kernel(a: Tensor, b: Tensor, out: Tensor):
         out[0:] = pypto.floor_div(a, b) + pypto.remainder(a, b)
-        out[3] = a[0] // b[0] + a[0] % b[0]
+        out[3] = a[1] % b[1]
         out[4] = a[1] // b[1]
 
     out = torch.ones(5, dtype=torch.int64)
     kernel(torch.tensor([5, -(2**63), 7]), torch.tensor([0, -1, 2]), out)
     assert out.tolist() == [0, -(2**63), 4, 0, -(2**63)]
+    with pytest.raises(ZeroDivisionError):
+        kernel(torch.tensor([5, 5, 7]), torch.tensor([1, 0, 2]), out)
 
 
 def test_an_accumulating_store_down_a_column_keeps_the_work_fused_with_it():

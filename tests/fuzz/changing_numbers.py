@@ -139,7 +139,7 @@ def outcome(kernel, *arguments):
     try:
         result = kernel(*arguments)
     except PyptoError as error:
-        return type(error), error.err_code
+        return error.err_code  # which tells a ValueError from a TypeError, whether the trace or the launch raised it
     return result.dtype, repr(result.tolist())
 
 

@@ -21,7 +21,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.language import recorder
 from pypto.language.floats import SymbolicFloat
-from pypto.language.scalar import SymbolicScalar
+from pypto.language.scalar import SymbolicScalar, to_expr
 
 MAX_SCALARS = 64  # that one launch passes
 MAX_STEPS = 256  # of Python arithmetic in each call
@@ -218,7 +218,7 @@ class TracedNumber:
 
     def as_offset(self) -> Expr:
         expr = self._live_expr() if self._value >= 0 else None
-        return ex.as_expr(look_at(self)) if expr is None else expr
+        return to_expr(look_at(self)) if expr is None else expr
 
     def answer(self, test: Callable[[Any], Any]) -> bool:
         return self._numbers.answer(self, test) if self._is_live() else bool(test(look_at(self)))

@@ -35,6 +35,8 @@ class Real:
         self.function, self.operands, self._age = function, tuple(operands), next(_ages)
         self._inner = [each for each in self.operands if isinstance(each, Real)]
         self.quotients: dict[Quotient, None] = dict.fromkeys([*(x for y in self._inner for x in y.quotients), *own])
+        self.is_division = bool(own)  # with no other arithmetic after it
+        self.divisors: set[Expr] = {x for y in self._inner for x in y.divisors}  # that may be 0 only when truncated
         self._value: float | floats.SymbolicFloat | None = None
 
     @property

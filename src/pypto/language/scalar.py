@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import math
 import numbers
@@ -102,7 +101,7 @@ def _comparison(template: str, compute: Callable[[Expr, Expr], Expr], function: 
             return result
         python = ex.select(truncates, in_python(result._form), SymbolicScalar(real.value()).expr)
         # `n / 4 > 1` is Python's question. `i < n / 4` and `n / 4 * 4 == n` may as well be Ascend's.
-        is_plain = any(x._fraction and y._concrete and not y._real for x, y in ((a, b), (b, a)))
+        is_plain = any(x._real and x._real.is_division and y._concrete and not y._real for x, y in ((a, b), (b, a)))
         if is_plain and function not in (operator.eq, operator.ne):
             result._expr = ex.select(truncates, result._expr, python)
         result._form = form_of(result._expr, python, real.cause)
@@ -117,9 +116,13 @@ def _division(function: Callable[[Any, Any], Any], is_reflected: bool = False) -
         _require_divisor(b)
         if function is operator.mod:
             result = _combine("({}%{})", operator.mod, _UNCHECKED[function], a, b)
-            return result._differing("%", ambiguity.floor_remainder, a, b)
-        result = _combine("({}/{})", operator.floordiv, _UNCHECKED[function], a, b)
-        return _true_quotient(result, a, b) if function is operator.truediv else _floored(result, a, b)
+            result = result._differing("%", ambiguity.floor_remainder, a, b)
+        else:
+            result = _combine("({}/{})", operator.floordiv, _UNCHECKED[function], a, b)
+            result = _true_quotient(result, a, b) if function is operator.truediv else _floored(result, a, b)
+        if b._real and result._real:
+            result._real.divisors.add(b._expr)
+        return result
 
     return _operator(divide, function, is_reflected)
 
@@ -323,6 +326,8 @@ class SymbolicScalar(tiles.RunTimeNumber):
             return self
         if recorder.active() and self._real.note_use(int):
             self._require_whole(self._real.value())
+        for divisor in filter(recorder.current().is_in_scope, self._real.divisors):
+            checks.require(_bound(divisor), ZeroDivisionError, "a quotient that truncates to 0 is a divisor")
         integer = SymbolicScalar(self)
         integer._real = integer._fraction = None
         return integer
@@ -535,7 +540,13 @@ def _operands(*values: Any) -> list[SymbolicScalar]:
         type_error(f"expected ints or SymbolicScalars, got {values}. For tensors use pypto.minimum or pypto.maximum")
     if any(map(is_symbolic, values)):
         values = tuple(value.as_operand() if hasattr(value, "as_operand") else value for value in values)
-    return [value if isinstance(value, SymbolicScalar) else SymbolicScalar(value) for value in values]
+    return [value if isinstance(value, SymbolicScalar) else SymbolicScalar(_in_64_bits(value)) for value in values]
+
+
+def _in_64_bits(value: Any) -> int:
+    if not ex.LOWEST <= (whole := operator.index(value)) <= ex.HIGHEST and recorder.active():
+        value_error(f"a scalar has 64 bits, and an int of {whole.bit_length()} and a sign does not fit. Use a float")
+    return whole
 
 
 def _combine(
@@ -631,7 +642,7 @@ def _agreed(
 
 def _position(value: object, what: str) -> SymbolicScalar:
     if isinstance(value, numbers.Integral):  # a traced argument of a kernel passes for one
-        return SymbolicScalar.of(value.as_offset() if hasattr(value, "as_offset") else ex.as_expr(builtins.int(value)))
+        return SymbolicScalar.of(value.as_offset() if hasattr(value, "as_offset") else ex.as_expr(_in_64_bits(value)))
     if not isinstance(value, SymbolicScalar):
         misfits.refuse(value, what, "an int or a SymbolicScalar")
     return value._as_integer()
@@ -639,7 +650,7 @@ def _position(value: object, what: str) -> SymbolicScalar:
 
 def to_expr(value: object, what: str = "a scalar") -> Expr:
     """The user's int or SymbolicScalar as a bound, an offset, a size or an index, ready to stand in a node."""
-    return ex.as_expr(value) if type(value) is int else _agreed([_position(value, what)], what)[0]
+    return ex.as_expr(_in_64_bits(value)) if type(value) is int else _agreed([_position(value, what)], what)[0]
 
 
 def to_exprs(values: object, what: str, rank: int | None = None, outcome: Outcome | None = None) -> tuple[Expr, ...]:
