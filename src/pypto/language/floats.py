@@ -13,7 +13,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT64
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.ir.nodes import Tile
-from pypto.language import checks, recorder, scalar, tiles
+from pypto.language import checks, grad_modes, recorder, scalar, tiles
 
 _ONE_ELEMENT = (1,)
 
@@ -45,7 +45,7 @@ class SymbolicFloat(tiles.RunTimeNumber):
     __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
 
     def __init__(self, tile: Tile) -> None:
-        self._tile, self._recorder = tiles.cast(tile, FP64), recorder.current()
+        self._tile, self._recorder = tiles.cast(grad_modes.recorded(tile), FP64), recorder.current()
         self._region = self._recorder.region
         self.last_use = 0
 
@@ -128,7 +128,8 @@ class SymbolicFloat(tiles.RunTimeNumber):
         return integer_in(tiles.cast(whole, INT64, saturate=True))
 
     def item(self) -> SymbolicFloat:
-        return self
+        """The same number without its gradient. Torch has a tensor for `t[i]`, and `t[i].item()` leaves the graph."""
+        return SymbolicFloat(tiles.detach(self.tile())) if grad_modes.is_followed.get() else self
 
     def __float__(self) -> NoReturn:
         raise ValueError(

@@ -62,7 +62,7 @@ def twin_of(target: object, arguments: Sequence[object]) -> Callable[..., Any] |
     if any(isinstance(each, Tensor) and any(size != 1 for size in each.shape) for each in arguments):
         return None  # Python's error then gets the remedy for tensors
     note_extension(f"`{getattr(target, '__name__', '')}` of a run-time value", "Compute it with tensors")
-    return lambda *given: twin(*(each.item() if isinstance(each, Tensor) else each for each in given))
+    return lambda *given: twin(*(each.item() if isinstance(each, Tensor | SymbolicFloat) else each for each in given))
 
 
 def _is_unknown(value: object) -> bool:

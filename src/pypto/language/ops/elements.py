@@ -9,7 +9,7 @@ from pypto.error import type_error, value_error
 from pypto.ir.dtype import INT4, INT8
 from pypto.ir.expr import ONE, ZERO, as_exprs, product
 from pypto.ir.nodes import Index
-from pypto.language import floats, grad_modes, tiles
+from pypto.language import floats, tiles
 from pypto.language.ops.operands import ANY, as_stored, is_float, is_number, scalar_operand
 from pypto.language.recorder import note_extension
 from pypto.language.scalar import SymbolicScalar
@@ -23,7 +23,7 @@ def element(tensor: Tensor, index: Index, is_detached: bool = False) -> Symbolic
         return SymbolicScalar.of(tensor.storage.element(index), concrete=False)
     note_extension(f"an element of {tensor.dtype.label} read as a scalar", "Slice it, as in `t[i:i + 1]`")
     tile = tensor.storage.load((1,), (ONE,), index)
-    tile = tiles.detach(tile) if is_detached else grad_modes.recorded(tile)
+    tile = tiles.detach(tile) if is_detached else tile
     return floats.scalar_in(tiles.cast(tile, INT8) if tile.dtype is INT4 else tile)
 
 
