@@ -222,6 +222,17 @@ def test_an_object_from_outside_starts_each_call_as_it_is_and_is_left_so():
         assert (out.item(), state.total) == (before + 3, before)
 
 
+def test_an_item_that_starts_from_a_default_is_put_back():
+    sums = {}
+
+    def body(x):
+        for i in pypto.loop(x.shape[0]):
+            sums["all"] = sums.get("all", 0.5) + x[i]
+        return int(sums.get("all", 0.5) * 2)
+
+    assert (run(body, [[1, 2], []]), run(body, [[4]]), sums) == ([7, 1], [9], {})
+
+
 def test_a_statement_does_not_copy_the_untouched_parts_of_a_large_table(monkeypatch):
     sizes, look = [], Objects.look
     monkeypatch.setattr(Objects, "look", lambda self: (look(self), sizes.append(len(self.checkpoint.objects))))

@@ -45,6 +45,14 @@ class Tally:
         return len(self.items)
 
 
+class Cursor:
+    def __init__(self, step, row=None):
+        self.step, self.row = step, row
+
+    def at(self, row):
+        return Cursor(self.step, row)
+
+
 def set_mode(mode):
     global MODE
     MODE = mode
@@ -153,6 +161,14 @@ class Right:
                 context.inner = Context(2, j)
                 total += context.step * x[context.row] + context.inner.row
         return total + context.step
+
+    def an_object_made_from_the_last(x):
+        cursor, holder, total = Cursor(2), types.SimpleNamespace(cursor=Cursor(3)), 0
+        for i in loop(x):
+            for j in loop(x):
+                cursor, holder.cursor = cursor.at(i), holder.cursor.at(j)
+                total += cursor.step * x[cursor.row] + holder.cursor.row
+        return total + cursor.step + holder.cursor.step
 
     def scratch_that_is_assigned_first(x):
         state, options, total = Tally(), {"sign": "+"}, 0
@@ -431,6 +447,16 @@ class Refused:
         context = Context(1) if x[0] > 0 else Context(2)
         return context.step  # <-
 
+    def picks_an_object_for_an_attribute(x):
+        holder = types.SimpleNamespace(cursor=Cursor(1))
+        if x[0] > 0:
+            holder.cursor = Cursor(2)
+        return holder.cursor.step  # <-
+
+    def picks_an_object_for_a_key(x):
+        first, second = Cursor(1), Cursor(1)
+        return {first: 1, second: 2}[first if x[0] > 0 else second]  # <-
+
     def counts_in_a_record(x):
         context = Context()
         for _ in loop(x):
@@ -500,6 +526,13 @@ def test_the_host_may_read_what_the_kernel_only_writes(caplog):
     sizes, names, groups, state, counts = [], set(), collections.defaultdict(list), Tally(), np.zeros(2)
     table, label = {}, "none"
 
+    class Recording:
+        def __enter__(self):
+            sizes.append(1)
+
+        def __exit__(self, *_):
+            pass
+
     def body(x):
         nonlocal label
         for _, rows in pypto.loop_unroll(x.shape[0], unroll_list=[4]):
@@ -510,7 +543,9 @@ def test_the_host_may_read_what_the_kernel_only_writes(caplog):
             state.mode = label = f"by {rows}"
             state.mode += "!"
             counts[1] += 1
-            logging.getLogger("host").warning("%s", sizes)
+            logging.getLogger("host").warning(f"{sizes} and %s", sizes)
+            with Recording():
+                table.update(last=f"{rows}")
         return 1
 
     assert compiled(body)([1, 2]) == 1

@@ -93,6 +93,13 @@ class Refused:
     def the_systems(x):
         return os.urandom(1)[0]  # <-
 
+    def a_clock_for_the_next_iteration(x):
+        last, total = 0, 0
+        for _ in loop(x):
+            total += last
+            last = time.time_ns() % 2  # <-
+        return total
+
     def an_older_iterator(x):
         return next(NUMBERS) // 1000  # <-
 
@@ -184,14 +191,16 @@ def test_right(body):
 
 
 def test_a_kernel_may_time_log_and_label_its_compilation(tmp_path, caplog):
-    log, state = [], types.SimpleNamespace(traces=0, is_slow=False)
+    log, state = [], types.SimpleNamespace(traces=0, is_slow=False, spent=0.0)
 
     def body(x):
-        began, total = time.perf_counter(), 0
+        began, total, spent = time.perf_counter(), 0, 0.0
         state.traces += 1
         for i in pypto.loop(x.shape[0], name=f"loop_{uuid.uuid4().hex}", idx_name="i" + str(state.traces)):
             for _ in pypto.loop(2, name=f"inner_{next(NUMBERS)}"):
                 total += x[i]
+            spent += time.time() - began
+            state.spent += time.time() - began
         took = time.perf_counter() - began
         if took > 1000:
             state.is_slow = True

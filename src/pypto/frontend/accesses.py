@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol, cast
 
+from pypto.error import runtime_error
 from pypto.frontend import advice, helpers, lookups
 from pypto.frontend.reads import ARRAYS, Reads
 from pypto.ir import expr as ex
@@ -226,6 +227,9 @@ def as_key(container: object, key: Any) -> Any:
 
 def compared(value: Any) -> Any:
     """An operand of `==` and its like, or a key."""
+    goes_by_identity = not is_atom(type(value)) and class_member(type(value), "__eq__") is vars(object)["__eq__"]
+    if goes_by_identity and (trace := active()) and trace.stale.has_aliases(value):
+        runtime_error("which object this is depends on the path taken, so it cannot be compared or looked up")
     return value.refuse() if type(value) is Text else value
 
 
@@ -243,10 +247,19 @@ def formatted(parts: Sequence[Any]) -> Any:
     def shown(value: Any, conversion: int, spec: str) -> object:
         return value if is_run_time(value) else format(_CONVERSIONS.get(conversion, known)(value), spec)
 
-    fields = [part for part in parts if not isinstance(part, str)]
-    if any(value is UNKNOWN for value, *_ in fields):
+    values = [part[0] for part in parts if not isinstance(part, str)]
+    if any(value is UNKNOWN for value in values):
         return UNKNOWN
-    return Text.of(part if isinstance(part, str) else shown(*part) for part in parts)
+    text = Text.of(part if isinstance(part, str) else shown(*part) for part in parts)
+    if trace := active():
+        for value in values:
+            tracer_of(trace).reads.use(value)
+        # A log may show what is stale, or may be None, so long as the kernel does not go by the text.
+        if any(x in trace.optionals or (trace.stale.is_watching and isinstance(x, list | dict | set)) for x in values):
+            return Text.of([text], is_uncertain=True)
+        for value in values:
+            trace.stale.read_all(value)
+    return text
 
 
 def assigning(owner: object, name: Any, is_read_first: bool) -> object:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from pypto.frontend import accesses, advice, helpers, iteration, lookups, traced_numbers
+from pypto.frontend import accesses, advice, helpers, iteration, lookups, own_gradients, traced_numbers
 from pypto.frontend.accesses import as_key, assigning, looked_up, note_read, present, tracer_of, used
 from pypto.frontend.definitions import users_frame
 from pypto.frontend.reads import ARRAYS, Reads
@@ -27,7 +27,7 @@ from pypto.language.loops import repetitions
 from pypto.language.ops import indexing
 from pypto.language.state import raising, statements
 from pypto.language.state.places import UNBOUND, attributes_of, class_member, is_record, leaves
-from pypto.language.state.reach import is_plain, is_users, names_in
+from pypto.language.state.reach import KEEPERS, is_plain, is_users, names_in
 from pypto.language.state.stale import WHOLE, known
 from pypto.language.state.trace import Trace, active
 from pypto.language.tensor import Tensor
@@ -37,8 +37,7 @@ from pypto.language.twins import twin_of
 # These read no state of their arguments, or of the object that they are methods of.
 _BLIND = {id(each) for each in (isinstance, issubclass, type, id, callable, super, torch.is_tensor)}
 _RESETTERS = {"clear", "fill", "fill_", "zero_"}
-_KEEPERS = {"append", "appendleft", "add"}  # which do not look into their argument
-_WRITERS = {*_RESETTERS, *_KEEPERS, "extend", "insert", "update", "discard", "sort", "put", "resize", "write"}
+_WRITERS = {*_RESETTERS, *KEEPERS, "extend", "insert", "update", "discard", "sort", "put", "resize", "write"}
 # Calling one of these again shows whether what it read has changed.
 _GETTERS = {id(each) for each in (os.getenv, torch.get_default_dtype, torch.is_grad_enabled, torch.get_num_threads)}
 _GETTERS |= {id(each) for each in (torch.is_floating_point, torch.numel)}
@@ -77,8 +76,12 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
         return functools.partial(_copied, trace, target)
     if hasattr(type(target), "cache_info") and any(map(lookups.is_run_time_key, arguments)):
         return callee(target.__wrapped__, arguments)  # a run-time number is no key for a cache
+    if isinstance(target, types.BuiltinMethodType) and type(target.__self__) is dict and target.__name__ == "update":
+        return functools.partial(_update, target.__self__)
     if target is len and all(isinstance(each, Tensor) for each in arguments):
         return indexing.length  # Python's own can give only an int
+    if instead := own_gradients.replacement(target, callee):
+        return instead
     if twin := twin_of(target, arguments):
         return twin
     reads.track_bound(target)
@@ -172,8 +175,14 @@ def _note_reads(trace: Trace, target: Any, arguments: Sequence[Any]) -> None:
                 trace.stale.assign(owner, WHOLE)
         else:
             trace.stale.read_all(owner)
-    for argument in () if name in _KEEPERS and isinstance(owner, list | set | collections.deque) else arguments:
+    for argument in () if name in KEEPERS and isinstance(owner, list | set | collections.deque) else arguments:
         trace.stale.read_all(argument)
+
+
+def _update(table: dict[Any, Any], /, *args: Any, **kwargs: Any) -> None:
+    """`dict.update`, as the assignments that it is."""
+    for key, value in dict(*map(used, args), **kwargs).items():
+        accesses.subscripted(table, is_update=False)[key] = value
 
 
 def _copied(trace: Trace, function: Callable[..., Any], record: Any, /, **changes: Any) -> Any:

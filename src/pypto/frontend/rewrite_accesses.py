@@ -17,7 +17,6 @@ _USES: dict[type[ast.AST], tuple[str, ...]] = {
     ast.YieldFrom: ("value",),
     ast.Yield: ("value",),  # to a consumer that may be Python's own
     ast.GeneratorExp: ("elt",),
-    ast.FormattedValue: ("value",),
     ast.Slice: ("lower", "upper", "step"),
     ast.withitem: ("context_expr",),
     ast.Match: ("subject",),

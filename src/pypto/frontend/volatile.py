@@ -36,6 +36,7 @@ from pypto.language.state.reach import is_users
 from pypto.language.state.stale import Scope, refuse_at
 from pypto.language.state.trace import Trace, active
 from pypto.language.state.unknown import UNKNOWN
+from pypto.passes.dead_code import remove_dead_code
 
 
 def _functions(owner: object, names: str) -> dict[int, str]:
@@ -202,7 +203,8 @@ def require_repeatable(
 
     def is_repeated() -> bool:
         try:
-            return fingerprint(probe(), is_named=False) == fingerprint(program, is_named=False)
+            first, second = (fingerprint(remove_dead_code(each), is_named=False) for each in (program, probe()))
+            return first == second
         except PyptoError:
             return False
 

@@ -16,12 +16,13 @@ from pypto.language.state.branches import refuse_changing_type
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.identity import Identity
 from pypto.language.state.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for, stand_in_with
-from pypto.language.state.merge import Merge, are_equal, differing_fields
+from pypto.language.state.merge import Merge, are_equal
 from pypto.language.state.objects import Objects
 from pypto.language.state.optionals import flag_of, flagged_by, is_flag
 from pypto.language.state.phis import FLOAT, SCALAR, PhiType, phi_type, resolve, snapshot
-from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, is_record, leaves, structure
-from pypto.language.state.stale import happens_once, refuse_at
+from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, leaves, structure
+from pypto.language.state.reach import has_fields
+from pypto.language.state.stale import happens_once
 from pypto.language.state.trace import Change, Header, Trace
 from pypto.language.symmetric import ShmemTensor
 
@@ -98,6 +99,8 @@ class LoopBody:
         self._header.read.update(
             x for x in self._objects.places if at_header[x] is not UNBOUND and self._objects.is_read(x)
         )
+        inputs = self._header.read | self._header.defaults.keys()
+        self._trace.object_places.update(at for at, place in self._objects.addresses.items() if place in inputs)
         rebound = {
             place: x for place, x in self._places.read().items() if x is not UNBOUND and x is not at_header[place]
         }
@@ -154,18 +157,10 @@ class LoopBody:
             refuse_changing_type(place, kind, phi_type(new), self._region)
         if any(isinstance(each, TensorObject | ShmemTensor | SymbolicFloat) for each in (old, new)) or is_symbolic(new):
             self._refuse(place, old)
-        if is_record(old) and type(old) is type(new):
-            self._refuse_read_fields(place, old, new)
+        if has_fields(old) and type(old) is type(new):
+            self._objects.replaced_fields(place, old, new, self._region)
         elif not are_equal(old, new):
             runtime_error(happens_once(f"`{place}` is rebound", self._region))
-
-    def _refuse_read_fields(self, text: str, old: object, new: object) -> None:
-        """A record may be made again from the last, so long as the fields that differ are not read."""
-        for name, a, b in differing_fields(old, new):
-            if is_record(a) and type(a) is type(b):
-                self._refuse_read_fields(f"{text}.{name}", a, b)
-            elif loc := self._objects.scope.read_of(old, name):
-                refuse_at(happens_once(f"`{text}.{name}` is changed", self._region), loc)
 
     def _refuse(self, place: str, initial: object) -> NoReturn:
         runtime_error(

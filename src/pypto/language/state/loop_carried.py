@@ -124,10 +124,12 @@ def stand_in_for(value: Any) -> Any:
 def stand_in_with(default: Any, value: Any) -> Undefined | None:
     """For an item that reads as the number `default` until it is given `value`, if one type holds both."""
     if is_scalar(value):
-        return Undefined(None, default) if is_scalar(default) else None
+        return Undefined(None if is_scalar(default) else FLOAT, default)
+    if phi_type(value) == FLOAT:
+        return Undefined(FLOAT, default)
     found = stand_in_for(value)
     kind = found.type if isinstance(found, Undefined) else None
-    if kind == FLOAT or (isinstance(kind, TileType) and (kind.dtype.is_float or is_scalar(default))):
+    if isinstance(kind, TileType) and (kind.dtype.is_float or is_scalar(default)):
         return Undefined(kind, default)
     return None
 

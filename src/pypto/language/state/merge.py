@@ -25,15 +25,15 @@ from pypto.language.state.places import (
     attributes_of,
     copy_record,
     is_absent,
-    is_record,
     items,
     map_leaves,
     rebuild,
     structure,
 )
-from pypto.language.state.reach import is_plain
+from pypto.language.state.reach import has_fields, is_plain
 from pypto.language.state.stale import Conflict
 from pypto.language.state.trace import Trace
+from pypto.language.state.unknown import UNKNOWN
 from pypto.language.state.variable import Variable
 from pypto.language.storage import Choice, Memory
 from pypto.language.symmetric import ShmemTensor
@@ -51,10 +51,12 @@ class Merge:
     def of(self, values: Sequence[Any], preferred: int = -1, is_part: bool = False) -> Any:
         """Returns snapshots merged: with a phi for each leaf that needs one, and a `Conflict` where none will do."""
         preferred = ~preferred if is_absent(values[preferred]) else preferred
+        if any(value is UNKNOWN for value in values):
+            return UNKNOWN
         are_present = not any(map(is_absent, values))
         if values[0] is not values[1] and are_present:
             values = [x.real if hasattr(x, "as_operand") else x for x in values]  # a changing number stays a constant
-        if are_present and is_record(values[0]) and type(values[0]) is type(values[1]):
+        if are_present and has_fields(values[0]) and type(values[0]) is type(values[1]):
             return self._records(values[preferred], values[~preferred])
         if (are_present and not _are_alike(*values)) or (is_part and self._differ_in_being_none(values)):
             return Conflict(self._place, self._loc, map_leaves(_as_given, values[preferred]))
@@ -78,7 +80,7 @@ class Merge:
         """Only the fields that differ are unusable."""
         if kept is other:
             return kept
-        if not (is_record(kept) and type(kept) is type(other)):
+        if not (has_fields(kept) and type(kept) is type(other)):
             return Conflict(self._place, self._loc, kept)
         return copy_record(kept, {name: self._records(a, b) for name, a, b in differing_fields(kept, other)})
 
@@ -176,7 +178,7 @@ def _vary(reals: Sequence[Any]) -> bool:
 def are_equal(a: Any, b: Any, depth: int = 0) -> bool:
     """Whether Python values that no phi can hold are interchangeable. A `def` makes a new function each time."""
     if a is b or type(a) is not type(b) or depth > _MAX_DEPTH:
-        return a is b
+        return a is b or b is UNKNOWN  # if that matters, the probe records another program than the trace did
     if structure(a) != structure(b):
         return False
     if (parts := _parts(a)) is None:
@@ -193,7 +195,7 @@ def _parts(value: Any) -> Sequence[Any] | None:
         return [value.__func__, id(value.__self__)]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    return items(value) if structure(value) else [dict(attributes_of(value))] if is_record(value) else None
+    return items(value) if structure(value) else [dict(attributes_of(value))] if has_fields(value) else None
 
 
 def differing_fields(a: object, b: object) -> Iterator[tuple[str, Any, Any]]:

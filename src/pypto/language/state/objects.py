@@ -15,10 +15,12 @@ from pypto.language.regions import Region
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.state.checkpoints import Address, Checkpoint, Mutation
 from pypto.language.state.contents import TensorObject
+from pypto.language.state.merge import differing_fields
 from pypto.language.state.places import UNBOUND, Mention, Name, Place, Places, is_absent, leaves
-from pypto.language.state.reach import is_plain
+from pypto.language.state.reach import has_fields, is_plain
 from pypto.language.state.stale import REMEDY, WHOLE, Conflict, Mark, Scope, happens_once, refuse_at
 from pypto.language.state.trace import Site, Trace
+from pypto.language.state.unknown import UNKNOWN
 
 
 class Objects:
@@ -94,11 +96,28 @@ class Objects:
                 trace.stale.mark(WHOLE, Mark(message, mutation.new))
             elif mutation.route and self._can_be_place(mutation):
                 trace.facts.objects.setdefault(self._site, {})[mutation.text] = mutation.route
+            elif has_fields(mutation.old) and type(mutation.old) is type(mutation.new):
+                trace.stale.note_aliases(mutation.text, mutation.new, mutation.old, region.loc)
+                for name, mark in self.replaced_fields(mutation.text, mutation.old, mutation.new, region):
+                    trace.stale.mark(name, mark)
             elif loc := self.scope.read_of(owner, key):
                 refuse_at(message, loc)
             elif not (region.always_runs and self.scope.has_assigned(owner, key)):
                 self._mark(mutation.text, key, Mark(message, owner), region)
         trace.stale.close(region.always_runs)
+
+    def replaced_fields(self, text: str, old: object, new: object, region: Region) -> list[tuple[str, Mark]]:
+        """Returns a mark for each field in which `new` differs. A loop may not have read that field of `old`."""
+        marks = []
+        for name, a, b in differing_fields(old, new):
+            message = happens_once(f"`{text}.{name}` is changed", region)
+            if has_fields(a) and type(a) is type(b):
+                marks += self.replaced_fields(f"{text}.{name}", a, b, region)
+            elif loc := self.scope.read_of(old, name):
+                refuse_at(message, loc)
+            else:
+                marks.append((name, Mark(message, new)))
+        return marks
 
     def _mark(self, text: str, key: object, mark: Mark, region: Region) -> None:
         trace, name = self._trace, text.replace(".", " ").split()[-1].rstrip("'")
@@ -143,7 +162,8 @@ def _is_variable(owner: object, text: str) -> bool:
 
 def _is_idle(mutation: Mutation) -> bool:
     old, new = mutation.old, mutation.new
-    return mutation.route is not None and type(old) is type(new) and is_plain(old) and is_plain(new) and old == new
+    is_equal = type(old) is type(new) and is_plain(old) and is_plain(new) and old == new
+    return mutation.route is not None and (is_equal or new is UNKNOWN)
 
 
 def _can_vary(values: Iterable[Any]) -> bool:

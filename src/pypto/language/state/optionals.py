@@ -16,8 +16,10 @@ from pypto.language import checks
 from pypto.language.floats import SymbolicFloat, is_float
 from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic, to_expr
 from pypto.language.state.contents import TensorObject
-from pypto.language.state.places import UNBOUND, Name, Place, Places, copy_record, is_record, items, rebuild, structure
+from pypto.language.state.places import UNBOUND, Name, Place, Places, copy_record, items, rebuild, structure
+from pypto.language.state.reach import has_fields
 from pypto.language.state.stale import Conflict
+from pypto.language.state.unknown import UNKNOWN
 
 _SUFFIX = " is None"
 
@@ -54,7 +56,13 @@ class Optionals:
 
     def optional(self, place: str, value: Any, flag: object, loc: Location) -> Any:
         """Returns what stands for None if `flag` is 1, and otherwise for `value`."""
-        if not isinstance(flag, SymbolicScalar) or not is_symbolic(flag) or value is None or value is UNBOUND:
+        if (
+            not isinstance(flag, SymbolicScalar)
+            or not is_symbolic(flag)
+            or value is None
+            or value is UNBOUND
+            or value is UNKNOWN
+        ):
             return value
         if isinstance(value, TensorObject | SymbolicFloat):
             own: Any = copy.copy(value)
@@ -62,8 +70,8 @@ class Optionals:
             own = SymbolicScalar.of(SymbolicScalar(value).expr, concrete=False)
         elif is_float(value):
             own = SymbolicFloat.of(value)
-        elif is_record(value) or (structure(value) and value != ()):
-            own = copy_record(value, {}) if is_record(value) else rebuild(value, items(value))
+        elif has_fields(value) or (structure(value) and value != ()):
+            own = copy_record(value, {}) if has_fields(value) else rebuild(value, items(value))
         else:
             return value if type(value) is Conflict else Conflict(place, loc, value)
         self._flags[id(own)] = own, flag

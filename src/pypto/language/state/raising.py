@@ -37,9 +37,10 @@ class Text(str):
     parts: tuple[object, ...]
 
     @classmethod
-    def of(cls, parts: Iterable[object]) -> str:
+    def of(cls, parts: Iterable[object], is_uncertain: bool = False) -> str:
+        parts = list(parts)
         flat = tuple(x for part in parts for x in (part.parts if isinstance(part, Text) else [part]))
-        if not any(map(is_run_time, flat)):
+        if not (is_uncertain or any(isinstance(part, Text) or is_run_time(part) for part in parts)):
             return "".join(map(str, flat))
         text = cls("".join(map(str, flat)))
         text.parts = flat
@@ -61,7 +62,7 @@ class Text(str):
         return Text.of([other, self]) if isinstance(other, str) else NotImplemented
 
     def refuse(self) -> NoReturn:
-        runtime_error(f"the text {str(self)!r} holds a run-time number, so it cannot be compared or looked up")
+        runtime_error(f"the text {str(self)!r} shows what may vary at run time, so it cannot be compared or looked up")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)

@@ -6,6 +6,7 @@ import collections
 import dis
 import enum
 import functools
+import itertools
 import sys
 import sysconfig
 import types
@@ -15,10 +16,11 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from pypto.language.state.places import Name, attributes_of, class_member
+from pypto.language.state.places import Name, attributes_of, class_member, is_record
 
 PRIVATE = "_pypto_"  # begins each name that the rewrite adds
 CELL = "nonlocal "  # begins the path of a closure's cell
+KEEPERS = ("append", "appendleft", "add")  # methods that look neither into their owner nor into their argument
 
 _LIBRARIES = {"pypto", "torch", "numpy", "pytest", "_pytest"}
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
@@ -77,6 +79,15 @@ def is_plain(value: object) -> bool:
     )
 
 
+def has_fields(value: object) -> bool:
+    """Whether its attributes are all the state that it has, so that a copy of them can stand for it."""
+    kind = type(value)
+    is_plain_class = (
+        all(map(_is_users_class, kind.__mro__[:-1])) and kind is not object and not hasattr(kind, "__del__")
+    )
+    return is_record(value) or is_plain_class
+
+
 class CodeNames(NamedTuple):
     globals: frozenset[str]  # that it loads
     attributes: frozenset[str]  # that it may name: all its names, and its strings
@@ -104,6 +115,15 @@ def names_in(code: types.CodeType) -> CodeNames:
             loaded, named, strings = loaded | inner.globals, named | inner.attributes, strings | inner.strings
         _code_names[code] = CodeNames(frozenset(loaded), frozenset(named), frozenset(strings))
     return _code_names[code]
+
+
+@functools.lru_cache(maxsize=256)
+def names_read_in(code: types.CodeType) -> frozenset[object]:
+    """Returns the variables and attributes that it loads, other than only to add to what they hold."""
+    steps = [*dis.get_instructions(code)]
+    loads = (a for a, b in itertools.pairwise(steps) if a.opname.startswith("LOAD_") and b.argval not in KEEPERS)
+    found = (names_read_in(x.argval) if isinstance(x.argval, types.CodeType) else {x.argval} for x in loads)
+    return frozenset().union(*found)
 
 
 def members_of(owner: object) -> Mapping[str, Any]:

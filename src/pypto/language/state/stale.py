@@ -24,7 +24,7 @@ from pypto.language import recorder
 from pypto.language.regions import Region
 from pypto.language.state.checkpoints import Checkpoint, Mutation
 from pypto.language.state.places import RESULT, attributes_of, is_record, items, structure
-from pypto.language.state.reach import Reach, is_atom
+from pypto.language.state.reach import Reach, has_fields, is_atom, names_read_in
 
 T = TypeVar("T")
 
@@ -220,7 +220,15 @@ class StaleState:
         """Of all that the code among `roots` may read, since it runs as it stands."""
         if self.is_watching:
             reach = Reach({str(number): root for number, root in enumerate(roots)}, names)
-            for found in reach.objects.values():
+            functions = (each for each in reach.objects.values() if isinstance(each, types.FunctionType))
+            read = frozenset().union(*(names_read_in(each.__code__) for each in functions))
+            for path, found in reach.objects.items():
+                if (
+                    (name := path.rpartition(".")[2]).isidentifier()
+                    and isinstance(found, CONTAINERS)
+                    and name not in read
+                ):
+                    continue  # a log
                 named = reach.names.intersection(attributes_of(found))
                 for key in named if attributes_of(found) and not isinstance(found, CONTAINERS) else [WHOLE]:
                     self.read(found, key)
@@ -231,7 +239,7 @@ class StaleState:
 
     def note_aliases(self, place: str, merged: Any, source: Any, loc: Location) -> None:
         """A merge makes a new list, dictionary or record. Neither it nor its source shows the other's changes."""
-        if merged is source or not (type(merged) is type(source) and (structure(merged) or is_record(merged))):
+        if merged is source or not (type(merged) is type(source) and (structure(merged) or has_fields(merged))):
             return
         message = (
             f"`{place}` is one of several objects, depending on the path taken at {loc}. One of them is then changed, "
@@ -243,6 +251,9 @@ class StaleState:
                     self._aliases.setdefault(id(a), []).append(_Alias(b, _parts(b), message))
         for a, b in zip(_values(merged), _values(source), strict=False):
             self.note_aliases(place, a, b, loc)
+
+    def has_aliases(self, value: object) -> bool:
+        return id(value) in self._aliases
 
     def may_be_one(self, a: object, b: object) -> bool:
         return any(alias.other is b for alias in self._aliases.get(id(a), ()))

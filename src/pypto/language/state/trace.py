@@ -134,7 +134,7 @@ class Trace(recorder.Recorder):
         self.iterations = Register("iterations", LOWEST, HIGHEST)  # of all loops that carry places, so far
         self.stale, self.optionals = StaleState(checkpoint), Optionals()
         self.assigned: set[Address] = set()  # inside the run-time statements
-        self.object_places: set[Address] = set()  # those that had a value before
+        self.object_places: set[Address] = set()  # those whose first value matters, so that it must be put back
         self.claimed: set[tuple[Region, Address]] = set()  # by one of the statements that share a loop
         self.refusal: Exception | None = None  # one that the kernel's own handlers may not swallow
         self.raised: Exception | None = None  # by a loop in its first iteration: the likely cause of any later error
@@ -226,34 +226,40 @@ def _iterate(
     name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Facts, checkpoint: Checkpoint
 ) -> tuple[Trace, T]:
     """An error waits for the fixed point, since it may come of a fact that was still missing."""
-    postponed, outer = None, recorder.active()
-    while True:
-        known, trace = facts.count(), Trace(name, sys._getframe(), facts, tracer, checkpoint)
-        recorder.activate(trace)
-        try:
+    postponed: Exception | None = None
+    wrapped: Exception | None
+    outer = recorder.active()
+    try:
+        while True:
+            known, trace = facts.count(), Trace(name, sys._getframe(), facts, tracer, checkpoint)
+            recorder.activate(trace)
             try:
-                result = record(trace)
-                if trace.refusal:
-                    raise trace.refusal
+                try:
+                    result = record(trace)
+                    if trace.refusal:
+                        raise trace.refusal
+                finally:
+                    facts.untouched &= checkpoint.untouched() if facts.untouched else set()
+                if facts.count() == known and not postponed:
+                    trace.program = trace.finish()
+                    return trace, result
+            except InternalError:
+                raise
+            except Exception as error:
+                # A name may be unbound only because this refusal keeps the trace from the line that binds it.
+                is_cause = isinstance(postponed, NameError) and isinstance(error, PyptoError)
+                postponed = (None if is_cause else postponed) or trace.refusal or trace.raised or error
+                if facts.count() == known and trace.skip_failed_arm():
+                    checkpoint.restore()
+                    continue
             finally:
-                facts.untouched &= checkpoint.untouched() if facts.untouched else set()
-            if facts.count() == known and not postponed:
-                trace.program = trace.finish()
-                return trace, result
-        except InternalError:
-            raise
-        except Exception as error:
-            # A name may be unbound only because this refusal keeps the trace from the line that binds it.
-            is_cause = isinstance(postponed, NameError) and isinstance(error, PyptoError)
-            postponed = (None if is_cause else postponed) or trace.refusal or trace.raised or error
-            if facts.count() == known and trace.skip_failed_arm():
-                checkpoint.restore()
-                continue
-        finally:
-            recorder.activate(outer)
-            trace.release_frames()
-        if postponed and facts.count() == known:
-            wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
-            raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
-        facts.skipped_arms, facts.presumed_live, postponed = set(), set(), None
-        checkpoint.restore()
+                recorder.activate(outer)
+                trace.release_frames()
+                trace.refusal = trace.raised = None
+            if postponed and facts.count() == known:
+                wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
+                raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
+            facts.skipped_arms, facts.presumed_live, postponed = set(), set(), None
+            checkpoint.restore()
+    finally:
+        postponed = wrapped = None  # an error refers to this frame, and through it to the call's tensors
