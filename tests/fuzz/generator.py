@@ -208,6 +208,7 @@ class Generator:
         old = self.tile()
         new = self.binary(old) if self.rng.random() < 0.7 else self.shaped(old.shape, old.dtype)
         self.emit(f"{old.name}{self.rng.choice(['[:]', '[:]', ''])} = {new.name}")
+        self.emit(f"pypto.neg({old.name})")  # a write into a view is refused unless something reads it
 
     def alias(self, source):
         rows, columns = source.shape

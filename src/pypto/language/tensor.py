@@ -89,7 +89,7 @@ class Tensor(TensorMethods, TensorObject):
 
     @classmethod
     def view_of(cls, tile: Tile, base: Tensor, at: Tile | Index, format: TileOpFormat | None = None) -> Self:
-        """`of`, for what would share the memory of `base` in PyTorch. `at` is as for `Sharing.attach`."""
+        """`of`, for what would share the memory of `base` in PyTorch. `at` is as for `ViewState.attach`."""
         tensor = cls.of(tile, format=format)
         if recorder.active():
             tensor.contents.sharing.attach(tile, base.contents, at, grad_modes.is_off())

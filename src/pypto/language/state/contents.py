@@ -19,7 +19,7 @@ from pypto.language.state.branches import only_if
 from pypto.language.state.identity import Identity
 from pypto.language.state.lost_writes import SnapshotWrites, refuse_if_unread
 from pypto.language.state.resizing import Resized, after_move
-from pypto.language.state.sharing import SNAPSHOT, Sharing
+from pypto.language.state.sharing import SNAPSHOT, ViewState
 from pypto.language.state.variable import Variable
 from pypto.language.state.views import SharedView
 from pypto.language.storage import Memory, Storage, static_shape
@@ -33,7 +33,7 @@ class Contents:
         self.storage: Storage | None = None
         self.origin: tuple[Storage, Index] | None = None  # of a view: what it was taken from, and where
         self.base: Contents | None = None  # of an in-place reshape: what it was made from
-        self.sharing = Sharing()
+        self.sharing = ViewState()
         self._snapshot_writes: SnapshotWrites | None = None
         self.is_merged = False  # with another value, by a loop or branch
         self._last_use = 0  # by the recorder's clock

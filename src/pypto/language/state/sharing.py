@@ -22,7 +22,7 @@ OWN_VALUE, SNAPSHOT, SHARED = range(3)
 class Holder(Protocol):
     """`Contents`, as far as its sharing is concerned."""
 
-    sharing: Sharing
+    sharing: ViewState
 
     @property
     def last_write(self) -> int: ...
@@ -33,7 +33,7 @@ class Holder(Protocol):
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = ..., lookups: Sequence[Tile] = ...) -> None: ...
 
 
-class Sharing:
+class ViewState:
     """One tensor's ties to the tensor that it is a view of, and to those that are views of it."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Sharing:
         self.base: Holder | None = None
         self.is_snapshot = False  # of memory that the program can still see, and PyTorch would have written
         self.merged: Merged | None = None
-        self._views: weakref.WeakSet[Sharing] = weakref.WeakSet()
+        self._views: weakref.WeakSet[ViewState] = weakref.WeakSet()
 
     def attach(self, tile: Tile, base: Holder, at: Tile | Index, is_detached: bool) -> None:
         """Makes this a view of `base`, shared if that is.
@@ -149,10 +149,10 @@ class Merged:
 
     def __init__(self, name: str) -> None:
         self.kind = ir.Register(f"{name}_sharing", OWN_VALUE, SHARED)
-        self.name, self._views = name, list[Sharing]()
+        self.name, self._views = name, list[ViewState]()
         self.may_be_visible = False  # on some path it is an argument, or a view of what the program can still see
 
-    def put(self, sharing: Sharing, kind: Expr, is_visible: bool) -> None:
+    def put(self, sharing: ViewState, kind: Expr, is_visible: bool) -> None:
         self.may_be_visible |= is_visible
         recorder.emit(ir.Set(self.kind, kind))
         self._views += sharing.merged._views if sharing.merged else [sharing] * (kind == ex.as_expr(SHARED))
