@@ -135,7 +135,12 @@ class Ref:
     @property
     def capacity(self) -> Expr:
         """How many of its elements the buffer has room for."""
-        return product(self.buffer.shape) * self.buffer.dtype.bytes // self.dtype.bytes
+        count = product(self.buffer.shape)  # whose bytes may wrap, if the argument is expanded
+        return (
+            count
+            if self.dtype.bytes == self.buffer.dtype.bytes
+            else count * self.buffer.dtype.bytes // self.dtype.bytes
+        )
 
     def offset(self, index: Index) -> Expr:
         """How many elements lie between the start of the buffer and `index`, which is in bounds."""

@@ -15,7 +15,8 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, Var, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
-from pypto.language import copying, tiles
+from pypto.ir.sizes import is_countable
+from pypto.language import checks, copying, tiles
 from pypto.language.recorder import Recorder, emit, require_kernel
 from pypto.language.regions import Region, TileType
 
@@ -216,6 +217,9 @@ class Memory(Storage):
         value_error(f"a value of shape {list(shape)} cannot be moved into `{self.name}`, of shape {list(self.shape)}")
 
     def alias(self, shape: Index, dtype: DataType) -> Memory:
+        # Bounds are tested by the size of a row, and of the whole if that is static, so those must not wrap.
+        counted = shape if all(extent.is_const for extent in shape) else shape[1:]
+        checks.require(is_countable(counted), OverflowError, f"`{self.name}` is given a shape that no memory has")
         ref, scope = ir.Ref(self._live_ref().buffer, dtype, shape), self.recorder.scope_of(shape)
         lifetime = scope if self.lifetime.actual in scope.outward() else self.lifetime
         return Memory(self.name, self.recorder, ref, lifetime, is_alias=True, accesses=self.accesses)

@@ -16,6 +16,7 @@ from pypto.backends.interface import Executable
 from pypto.backends.interpreter import elementwise
 from pypto.backends.interpreter.formats import cast, numpy_dtype
 from pypto.backends.interpreter.scalars import evaluate
+from pypto.error import PyptoRtError
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.dtype import FP32, FP64, HALVES, DataType
@@ -23,6 +24,7 @@ from pypto.ir.exchanges import Exchange, Member, Open
 from pypto.ir.expr import Expr, Var
 from pypto.ir.opcodes import Rounding
 from pypto.ir.signature import Signature
+from pypto.ir.sizes import byte_count
 
 Array = NDArray[Any]
 
@@ -190,11 +192,14 @@ class Machine:
         return ChainMap(bound, self.scalars)
 
     def _size(self, buffer: ir.Buffer) -> int:
-        return self._scalar(buffer.bytes)
+        return self._scalar(buffer.bytes if buffer.is_external else byte_count(buffer))
 
     def _bytes(self, buffer: ir.Buffer) -> Array:
         if buffer not in self.memory:
-            self.memory[buffer] = np.zeros(self._size(buffer), np.uint8)
+            try:
+                self.memory[buffer] = np.zeros(size := self._size(buffer), np.uint8)
+            except MemoryError:
+                raise PyptoRtError(MemoryError(f"could not allocate {size:,} bytes for `{buffer.name}`")) from None
         return self.memory[buffer]
 
     def _elements(self, ref: ir.Ref) -> Array:
