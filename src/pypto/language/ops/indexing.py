@@ -30,7 +30,7 @@ from pypto.language.ops.subscripts import (
 )
 from pypto.language.ops.zero_dim import ndim
 from pypto.language.recorder import current, note_extension
-from pypto.language.scalar import SymbolicScalar, is_scalar
+from pypto.language.scalar import SymbolicScalar, element_at, is_ambiguous, is_scalar
 from pypto.language.state.variable import Variable
 from pypto.language.state.views import SharedView
 from pypto.language.storage import static_shape
@@ -110,6 +110,8 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.Symbol
     ends = _ends_for(parts, tensor)
     if not _is_box(parts):
         return _read_selection(tensor, Selection(parts, shape, tensor.storage.valid(), ends))
+    if tensor.dtype in tiles.WHOLE_NUMBERS and all(map(is_scalar, parts)) and any(map(is_ambiguous, parts)):
+        return element_at(parts, ends, tensor.storage.element)
     spans = list(map(_span, parts, shape, ends))
     if all(span.is_scalar for span in spans):
         return element(tensor, tuple(span.start for span in spans))
@@ -187,6 +189,7 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
         require_tensor(value, "a written value that is no number")
     else:
         note_extension("a number written to a tensor's elements", "Write a tensor from pypto.full")
+        value = ops.operands.as_stored(value, tensor.dtype)
         if _is_whole(tensor, key) and tensor.storage.tile_type():
             tensor.move(ops.full(static_shape(shape, tensor.name), value, tensor.dtype))
         else:

@@ -31,8 +31,11 @@ def static_extents(shape: object, what: str) -> Shape:
 
 def valid_extents(valid_shape: object, shape: Sequence[int | ex.Expr]) -> Index:
     """A `valid_shape` that the user gave, brought inside `shape`."""
-    given = to_exprs(valid_shape, "valid_shape", len(shape))
-    return tuple(ex.clamp(extent, limit) for extent, limit in zip(given, shape, strict=True))
+
+    def inside(*extents: ex.Expr) -> Index:
+        return tuple(ex.clamp(extent, limit) for extent, limit in zip(extents, shape, strict=True))
+
+    return inside(*to_exprs(valid_shape, "valid_shape", len(shape), inside))
 
 
 def viewed_extents(
@@ -75,7 +78,9 @@ def view(
     if dtype is not None or isinstance(shape, DataType):
         return _reinterpret(input, dtype or shape)
     rank = len(source.shape)
-    extents, starts = to_exprs(shape, "the shape of a view", rank), to_exprs(offsets, "offsets", rank)
+    extents = to_exprs(shape, "the shape of a view", rank)
+    has_data = ex.minimum(*valid_extents(valid_shape, extents)) if valid_shape else ex.ONE
+    starts = to_exprs(offsets, "offsets", rank, lambda *corner: [ex.select(has_data, at, ex.ZERO) for at in corner])
     valid = viewed_extents(source.valid, extents, starts, valid_shape)
     if all(extent.is_const for extent in extents):
         static = static_extents(shape, "the shape of a view")
