@@ -28,7 +28,8 @@ Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
 Combiner = Literal["add", "mul", "max", "min"]
 StoreMode = Literal["set", "add", "mul"]
-Ties = Literal["shared", "first", "second"]  # which of equal operands of a `max` or `min` gets the gradient
+# Which of equal operands of a `max` or `min` gets the gradient. A `where` with "second" gives all to its last operand.
+Ties = Literal["shared", "first", "second"]
 Purpose = Literal["debug", "verify", "save"]
 
 MAX_EXTENT = 1 << 47  # no address space holds more

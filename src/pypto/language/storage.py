@@ -16,7 +16,7 @@ from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, Var, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.ir.sizes import is_countable
-from pypto.language import checks, copying, tiles
+from pypto.language import checks, copying, grad_modes, tiles
 from pypto.language.recorder import Recorder, emit, require_kernel
 from pypto.language.regions import Region, TileType
 
@@ -148,6 +148,7 @@ class Memory(Storage):
 
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = "set", lookups: Sequence[Tile] = ()) -> None:
         require_kernel("writing to a tensor")
+        value = grad_modes.stored(value, mode, lambda: self.load(value.shape, value.valid, index, lookups))
         self._emit(ir.Store(self._live_ref(), index, value, mode, tiles.conform(lookups, value.shape, value.valid)))
         self.is_stored_to = True
 

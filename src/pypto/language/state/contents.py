@@ -11,7 +11,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32
 from pypto.ir.nodes import Index, Tile
-from pypto.language import recorder, tiles
+from pypto.language import grad_modes, recorder, tiles
 from pypto.language.declaration import Declaration
 from pypto.language.regions import Region, TileType
 from pypto.language.scalar import to_exprs
@@ -113,6 +113,10 @@ class Contents:
             value = tiles.cast(source.read(), source.dtype)
             self.store(ir.axes(value.shape), value)
             return
+        if source.dtype.is_float and grad_modes.is_off():
+            old, new = self.present() and self.resolved(), tiles.detach(source.read())
+            new = grad_modes.with_gradient_of(old.read(), new) if old and old.tile_type() == source.tile_type() else new
+            source = Variable.of(new, source.dtype)
         self._before_own_write()
         if self.sharing.is_snapshot and source.tile_type() != self.tile_type():
             self.sharing.is_snapshot = False  # no memory changes its type, so the program takes it for a variable

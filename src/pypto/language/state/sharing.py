@@ -10,7 +10,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
 from pypto.ir.nodes import Index, Tile
-from pypto.language import checks, recorder, tiles
+from pypto.language import checks, grad_modes, recorder, tiles
 from pypto.language.state.variable import Variable
 from pypto.language.state.views import Link, SharedView, contiguous_strides, index_in, strides_of
 from pypto.language.storage import Storage
@@ -135,7 +135,9 @@ class ViewState:
         self.require_writable(link)
         valid, in_base = link.in_base(value.shape, value.valid, index)
         base.sharing.share()
-        base.store(in_base, tiles.bitcast(tiles.expand(value, value.shape, valid), link.base_type[0]), mode, lookups)
+        value = tiles.bitcast(tiles.expand(value, value.shape, valid), link.base_type[0])
+        with grad_modes.off_if(link.is_detached):
+            base.store(in_base, value, mode, lookups)
 
     def kind(self) -> Expr:
         """`OWN_VALUE`, `SNAPSHOT` or `SHARED`."""

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from pypto.language import recorder
+from pypto.language import grad_modes, recorder
 from pypto.language.ops.operands import is_number
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.calling import AnyFunction, spelt, unless_refused
@@ -90,7 +90,7 @@ def _augmented(operator: str, name: str, what: str) -> AnyFunction:
         compute = unless_refused(own, compute)
 
     def call(self: Tensor, other: object) -> Tensor:
-        if self.contents.sharing.shared_link():
+        if self.contents.sharing.shared_link() or grad_modes.is_off():
             return written(in_torch(self, other), self)
         result: Tensor = compute(self, other)
         self.contents.note_update_into(result.contents)
