@@ -250,12 +250,19 @@ def test_random_edits_run_or_are_refused(mixture, monkeypatch):
     assert not [each for each in outcomes if "cannot be" in str(each)], "what passes validation can be run"
 
 
-def test_a_loaded_program_checks_its_named_axes(mixture):
-    loaded = saved.load(with_checksum(json.dumps(mixture | {"named_axes": {"n": [[0, 0], [1, 0]]}})))
-    x, ids, out = edits.arguments()
-    assert torch.equal(loaded.call([x, ids, out]), edits.mixture(x, ids, out))
-    with pytest.raises(ValueError, match=r"`n` must have one size, and have \[3, 5\]"):
-        loaded.call([x, ids[:3], out])
+def test_a_loaded_program_checks_its_named_axes(elsewhere):
+    n = pypto.frontend.dynamic("n")
+
+    @pypto.jit
+    def first_of(a: Tensor([n]), b: Tensor([n])) -> Tensor([n], DT_FP32):
+        return a
+
+    with pytest.warns(DeprecationWarning):
+        traced = torch.jit.trace(lambda a, b: first_of(a, b), (torch.ones(2), torch.ones(2)))
+    elsewhere(exported(tripled, torch.ones(2)))  # which forgets the kernels of this process
+    assert traced(torch.ones(3), torch.zeros(3)).tolist() == [1, 1, 1]
+    with pytest.raises(RuntimeError, match=r"SizeError.*`n` must have one size, and have \[3, 5\]"):
+        traced(torch.ones(3), torch.ones(5))
 
 
 def test_a_result_that_an_earlier_release_left_partly_unwritten_has_zeros(backend):

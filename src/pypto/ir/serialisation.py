@@ -13,7 +13,7 @@ import numbers
 import struct
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pypto.ir import exchanges
@@ -40,7 +40,8 @@ _SCALARS: dict[str, dict[str, Any]] = {
     "Axis": {"number": int, "extent": int},
     "Var": {"name": str, "least": Expr, "most": Expr},
 }
-_MAX_EXPRESSION = 20_000  # in parts, as it is written out. Entries that mention each other can double that each time
+_MAX_EXPRESSION = 10_000  # in parts, as it is written out. Entries that mention each other can double that each time
+_MAX_ARGUMENTS = 128  # of a `min` or `max`, which compares them in pairs
 
 
 def encode(program: ir.Program) -> list[Entry]:
@@ -115,9 +116,7 @@ def decode(entries: list[Entry]) -> ir.Program:
         for name, value in fields.items():
             if not _is_of(value, _field_types(kind)[name]):
                 raise TypeError(f"`{name}` of a {kind} has the wrong type")
-        objects.append(built := _built(kind, fields))
-        if isinstance(built, Expr) and built.size > _MAX_EXPRESSION:
-            raise ValueError("an expression is too large")
+        objects.append(_built(kind, fields))
     if not isinstance(objects[-1], ir.Program):
         raise ValueError("the last entry is no program")
     return objects[-1]
@@ -150,9 +149,11 @@ def _is_of(value: Any, hint: Any) -> bool:
 def _built(kind: str, fields: dict[str, Any]) -> object:
     match kind:
         case "Sum":
-            terms = ((x.expr if isinstance(x, Var) else x) * weight for x, weight in fields["terms"])
-            return sum(terms, Expr(fields["const"]))
+            _require_small([x for x, _ in fields["terms"]], _MAX_EXPRESSION)
+            terms = [(x.expr if isinstance(x, Var) else x) * weight for x, weight in fields["terms"]]
+            return _sum([*terms, Expr(fields["const"])])
         case "Op":  # which may simplify, and so comes back as an expression
+            _require_small(fields["args"], _MAX_ARGUMENTS)
             return ex.build(fields["kind"], *fields["args"])
         case "Lookup":
             return ir.lookup(fields["number"])
@@ -161,6 +162,16 @@ def _built(kind: str, fields: dict[str, Any]) -> object:
         case "Var":
             return Var(fields["name"], fields["least"], fields["most"])
     return CLASSES[kind](**fields)
+
+
+def _require_small(parts: Sequence[Expr | Var], most: int) -> None:
+    if len(parts) > most or sum(part.size for part in parts) > _MAX_EXPRESSION:
+        raise ValueError("an expression is too large")
+
+
+def _sum(terms: list[Expr]) -> Expr:
+    """Adds by halves, since one at a time would be quadratic."""
+    return terms[0] if len(terms) == 1 else _sum(terms[::2]) + _sum(terms[1::2])
 
 
 def _decoded(value: Any, objects: list[Any]) -> object:
