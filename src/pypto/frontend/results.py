@@ -12,6 +12,7 @@ import torch
 
 from pypto.error import PyptoRtError, SizeError, type_error, value_error
 from pypto.frontend.parameters import Arguments, Parameter
+from pypto.frontend.traced_numbers import Numbers
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
@@ -117,6 +118,8 @@ class Results:
         annotation, storage = self._annotations[number], value.storage
         written_out = self._recording.intermediates.written_out
         pairs = zip(map(written_out, storage.valid()), map(written_out, storage.shape), strict=True)
+        if isinstance(numbers := self._recording.numbers, Numbers):
+            numbers.result_extents += map(written_out, storage.valid())
         shape = tuple(valid if valid.vars <= self._sizes else extent for valid, extent in pairs)
         if not all(extent.vars <= self._sizes for extent in shape):
             value_error(f"a result's shape must follow from the arguments' shapes, and {value.shape} depends on data")
