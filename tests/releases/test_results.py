@@ -342,7 +342,7 @@ def computed(x, annotation):
 @pytest.mark.parametrize(
     ("call", "shape"),
     [(call, shape) for call in (assigned, moved, computed) for shape in ([2, 3], [1, 5], [8], [3, 3], [1, 2, 4])]
-    + [(call, shape) for call in (assigned, computed) for shape in ([3, 5], [2, 6], [12])],
+    + [(call, shape) for call in (assigned, computed) for shape in ([3, 5], [2, 6], [12], [5, 2])],
 )
 def test_a_value_of_another_size_than_its_annotation_is_refused(call, shape):
     with pytest.raises(FeError, match=r"the shape \[2, 5\] of the returned value does not match"):

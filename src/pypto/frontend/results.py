@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -158,6 +159,9 @@ def _fit(value: Tensor, shape: ir.Index, may_be_smaller: bool = False) -> Expr:
     """1 if `value` can be a result of `shape`. A tile may overhang a dynamic axis, or fall short of it."""
     storage = value.storage
     size, wanted = ex.product(storage.shape), ex.product(shape)
+    ours, theirs = ([extent for extent in each if extent != ex.ONE] for each in (storage.shape, shape))
+    if ours != theirs and Counter(ours) == Counter(theirs):  # a missing transpose, rather than a reshape
+        return ex.ZERO
     triples = [(size, ex.product(storage.valid()), wanted)]
     if len(storage.shape) == len(shape) and size != wanted:
         triples = list(zip(storage.shape, storage.valid(), shape, strict=True))
