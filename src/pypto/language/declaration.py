@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
@@ -14,8 +15,9 @@ import torch
 from pypto.error import type_error, value_error
 from pypto.ir.dtype import DataType
 from pypto.language.enums import StatusType, TileOpFormat
+from pypto.language.floats import is_run_time
 from pypto.language.recorder import note_extension
-from pypto.language.scalar import Symbol, SymbolicScalar, SymInt, from_expr, is_scalar
+from pypto.language.scalar import Symbol, SymbolicScalar, SymInt, is_scalar
 from pypto.runtime.dtypes import dtype_from
 
 T = TypeVar("T")
@@ -86,4 +88,4 @@ def checked_shape(shape: object) -> list[Extent]:
             type_error(f"an extent must be an int or a SymbolicScalar, not {type(extent).__name__}. {_NOT_DATA}")
         elif SymbolicScalar(extent).expr.high < -1:
             value_error(f"an extent cannot be {extent}; -1 marks a dynamic axis")
-    return [from_expr(SymbolicScalar(extent).expr) if is_scalar(extent) else extent for extent in shape]
+    return [operator.index(extent) if is_scalar(extent) and not is_run_time(extent) else extent for extent in shape]

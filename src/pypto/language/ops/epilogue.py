@@ -11,8 +11,9 @@ from pypto.ir.dtype import FP32, INT8, INT32, INT64, UINT64, DataType
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import ConvReLuType, ReLuType, TransMode
+from pypto.language.floats import holds
 from pypto.language.ops.layout import pad
-from pypto.language.ops.operands import is_number, require_member, scalar_operand
+from pypto.language.ops.operands import is_number, is_run_time, number, require_member, scalar_operand
 from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.tiles import Number, RunTimeNumber
 
@@ -47,7 +48,8 @@ class Epilogue:
         require_member(self.trans_mode, TransMode, "trans_mode")
         if not is_number(self.scale):
             type_error(f"scale must be a float, not {type(self.scale).__name__}. Pass a tensor as scale_tensor")
-        self.scale = scalar_operand(self.scale)
+        is_off = not is_run_time(self.scale) and not holds(self.scale, lambda x: abs(number(x)) >= _LEAST_SCALE)
+        self.scale = 0.0 if is_off else scalar_operand(self.scale)
         for key in _BY_COLUMN:
             if (tensor := getattr(self, key)) is not None and require_tensor(tensor, key).is_empty():
                 setattr(self, key, None)

@@ -27,11 +27,13 @@ from pypto.language.ops.operands import (
     Scalar,
     axis_of,
     constant,
+    in_range_of,
     masked,
     operation,
     read,
     replaced,
     require_broadcasts_to,
+    require_of,
     result,
     scalar_operand,
 )
@@ -153,9 +155,8 @@ def scatter_(input: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: st
 
 def _scaled(values: Tile, alpha: Scalar) -> Tile:
     dtype, factor = values.dtype, scalar_operand(alpha, "alpha")
-    low, high = dtype.int_range if dtype.is_int else (-_LARGEST[dtype], _LARGEST[dtype])
-    if isinstance(factor, int | float) and not (math.isfinite(factor) and low <= factor <= high):
-        value_error(f"alpha must be within the range of {dtype.label}, got {factor}")
+    test = in_range_of(dtype) if dtype.is_int else lambda x: abs(x * 1.0) <= _LARGEST[dtype]
+    require_of(alpha, test, f"alpha must be within the range of {dtype.label}")
     if isinstance(factor, int | float) and factor == 1:
         return values
     wide = tiles.cast(values, tiles.arithmetic_dtype(dtype))

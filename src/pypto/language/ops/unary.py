@@ -6,7 +6,6 @@ import builtins
 import math
 import sys
 
-from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT64, SIGNED_OF_SIZE, UINT64
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
@@ -19,6 +18,7 @@ from pypto.language.ops.operands import (
     exact,
     operation,
     read,
+    require_of,
     result,
     scalar_operand,
 )
@@ -67,8 +67,7 @@ def relu(a: Tensor) -> Tensor:
 def lrelu(other: Tensor, negative_slope: Scalar = 0.01) -> Tensor:
     """Leaky ReLU: negative elements are multiplied by `negative_slope`."""
     x, slope = read(other, FLOAT), scalar_operand(negative_slope, "negative_slope")
-    if isinstance(slope, int | float) and not 0 <= slope < math.inf:
-        value_error(f"negative_slope must be finite and not negative, got {slope}")
+    require_of(negative_slope, lambda x: (x >= 0) & (x < math.inf), "negative_slope must be finite and not negative")
     return result(apply("where", apply("gt", x, 0), x, apply("mul", x, slope)), other.dtype)
 
 
