@@ -26,7 +26,7 @@ STEP = 1e-6
 @contextlib.contextmanager
 def shrunk():
     """Derives small programs as large ones are: in blocks, with histories, and with tapes of just the valid rows."""
-    blocks = preparation.BLOCKS._replace(uncut_bytes=0, bytes=16, least_rows=2, most_rows=3, row_multiple=1)
+    blocks = preparation.BLOCKS._replace(bytes=16, least_rows=2, most_rows=3, row_multiple=1)
     with (
         mock.patch.object(preparation, "BLOCKS", blocks),
         mock.patch.object(row_blocks, "BLOCK", 8),

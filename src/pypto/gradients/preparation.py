@@ -27,15 +27,7 @@ from pypto.passes.views import hoist_views
 # A weight's gradient sums over the rows of a tile. Once that is written, no later pass can make the tile taller.
 MERGING = Merging(short_side=128, rows=256, columns=256, elements=1 << 20)
 # For the same reason a chain is cut only to save memory, and its blocks are tall.
-BLOCKS = BlockSizes(
-    uncut_bytes=2 << 20,
-    bytes=256 << 10,
-    least_rows=48,
-    most_rows=192,
-    row_multiple=6,
-    cached_depth=0,
-    epilogue_columns=0,
-)
+BLOCKS = BlockSizes(bytes=256 << 10, least_rows=48, most_rows=192, row_multiple=6, cached_depth=0, epilogue_columns=0)
 
 
 def prepared(program: ir.Program, origins: tuple[int, ...]) -> ir.Program:

@@ -29,7 +29,6 @@ _CHEAP = 2  # instructions of an operation that each batch may repeat, as it doe
 class BlockSizes(NamedTuple):
     """A chain is cut if that keeps it in cache, which is faster, or if it would take far more memory whole."""
 
-    uncut_bytes: int  # a product no larger than this is left whole
     bytes: int  # of the product, in one block...
     least_rows: int  # ...as far as these...
     most_rows: int  # ...and these allow, which only deep products ask for
@@ -53,9 +52,8 @@ Cuts = tuple[Cut | None, ...]  # for each axis of a tile
 
 
 def split_rows(program: ir.Program, target: Target) -> ir.Program:
-    size, depth = target.block_bytes, target.block_depth
-    rows = target.block_rows, depth // 2, target.row_multiple
-    return split_chains(program, BlockSizes(2 * size, size, *rows, depth, target.whole_row_columns))
+    rows = target.block_rows, target.block_depth // 2, target.row_multiple
+    return split_chains(program, BlockSizes(target.block_bytes, *rows, target.block_depth, target.whole_row_columns))
 
 
 def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = False) -> ir.Program:
@@ -110,7 +108,7 @@ class ChainFinder:
 
     def __init__(self, block: ir.Block, sizes: BlockSizes) -> None:
         self._block, self._sizes = block, sizes
-        self._products = [x for x in block if isinstance(x, ir.Matmul) and _bytes(x) > sizes.uncut_bytes]
+        self._products = [x for x in block if isinstance(x, ir.Matmul) and _bytes(x) > 2 * sizes.bytes]
         self._places = {node: place for place, node in enumerate(block if self._products else ())}
         self._users: dict[ir.Tile, set[int]] = defaultdict(set)
         for node, place in self._places.items():
@@ -239,7 +237,8 @@ def _height(chain: Chain, sizes: BlockSizes) -> int | None:
     depth = product.a.shape[-1] + sum(x.shape[-1 if x.a in chain.cuts else -2] for x in later)
     is_faster = depth <= sizes.cached_depth and chain.axis == -2
     is_attention = later and depth < 2 * columns and any(_is_wide(tile, product) for tile in swept)
-    if not (is_faster or is_attention or rows * columns > 2 * (rows + columns) * depth):
+    is_quadratic = is_attention or rows * columns > 2 * (rows + columns) * depth
+    if not (is_faster or (is_quadratic and _bytes(product) > 8 * sizes.bytes)):
         return None
     row_bytes = columns * product.dtype.bytes
     wanted = max(sizes.bytes // row_bytes, sizes.least_rows, min(depth // 2, sizes.most_rows))
