@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from pypto.gradients.tapes import Layout, Path, Tape, allocated
+from pypto.gradients.tapes import Path, Tape, TapeLayout, allocated
 from pypto.gradients.writing import ProgramWriter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -22,7 +22,7 @@ Write = ir.Store | ir.Move
 _CHUNK = 4096  # elements that are numbered at a time
 
 
-class History:
+class BufferHistory:
     """That of `buffer` during one statement, in which `writes` lie, each inside the loops of its path."""
 
     def __init__(self, buffer: ir.Buffer, depth: int, writes: dict[Write, Path]) -> None:
@@ -34,7 +34,7 @@ class History:
     def _entries(self, write: Write) -> int:
         return math.ceil(math.prod(write.value.shape) / self._width)
 
-    def open(self, writer: ProgramWriter, layout: Layout, buffer: ir.Buffer) -> None:
+    def open(self, writer: ProgramWriter, layout: TapeLayout, buffer: ir.Buffer) -> None:
         """Starts the log, ahead of the statement. `buffer` is the one that the replay writes."""
         if not self.writes:
             return

@@ -9,8 +9,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pypto.gradients.history import History, Write
-from pypto.gradients.tapes import Path, Site, Tape
+from pypto.gradients.history import BufferHistory, Write
+from pypto.gradients.tapes import Path, Tape, TapeSite
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var, as_expr
 from pypto.ir.traverse import buffer_read, buffer_written
@@ -37,11 +37,13 @@ class Keeping:
     def __init__(self, body: ir.Block) -> None:
         self.depths: dict[ir.State, int] = defaultdict(int)  # of each one's owner
         self.taped: dict[ir.Node, Tape] = {}  # by read
-        self.rewound: dict[ir.Node, History] = {}  # by read, and by write
+        self.rewound: dict[ir.Node, BufferHistory] = {}  # by read, and by write
         self.tapes: dict[ir.Node, list[Tape]] = defaultdict(list)  # by statement
-        self.sites: dict[ir.Node, list[Site]] = defaultdict(list)  # by statement
-        self.histories: dict[ir.Node, list[History]] = defaultdict(list)  # by statement
-        self.winding: dict[ir.Node, list[History]] = defaultdict(list)  # by each node that needs one of their versions
+        self.sites: dict[ir.Node, list[TapeSite]] = defaultdict(list)  # by statement
+        self.histories: dict[ir.Node, list[BufferHistory]] = defaultdict(list)  # by statement
+        self.winding: dict[ir.Node, list[BufferHistory]] = defaultdict(
+            list
+        )  # by each node that needs one of their versions
         self._reads: dict[tuple[ir.Node, ir.State], dict[ir.Node, Around]] = defaultdict(dict)
         self._writes: dict[tuple[ir.Node, ir.State], dict[Write, Around]] = defaultdict(dict)
         self._tables: dict[Var, Around] = {}  # the scalars that are read from memory, with all that is around
@@ -86,15 +88,15 @@ class Keeping:
             else:
                 self.taped[read] = Tape(depth, path, read.dtype, read.shape)
             self.tapes[statement].append(self.taped[read])
-            self.sites[statement].append(Site(read, self.taped[read].path, reads[read]))
+            self.sites[statement].append(TapeSite(read, self.taped[read].path, reads[read]))
         if large and isinstance(state, ir.Buffer):
             self._keep_history(statement, state, {read: around for read, around in reads.items() if read in large})
 
     def _keep_history(self, statement: ir.Node, buffer: ir.Buffer, reads: dict[ir.Node, Around]) -> None:
         depth, writes = self.depths[buffer], self._writes[statement, buffer]
-        history = History(buffer, depth, {write: _loops(around) for write, around in writes.items()})
+        history = BufferHistory(buffer, depth, {write: _loops(around) for write, around in writes.items()})
         self.histories[statement].append(history)
-        self.sites[statement] += [Site(write, history.writes[write], around) for write, around in writes.items()]
+        self.sites[statement] += [TapeSite(write, history.writes[write], around) for write, around in writes.items()]
         self.rewound |= dict.fromkeys([*reads, *writes], history)
         writers = {node for around in writes.values() for node in around}
         for nodes in ((*around, read) for read, around in reads.items() if writes):
@@ -103,7 +105,7 @@ class Keeping:
             if node not in history.versions:
                 history.versions[node] = tape = Tape(depth, _loops(nodes[:place]))
                 self.tapes[statement].append(tape)
-                self.sites[statement].append(Site(node, tape.path, nodes[:place]))
+                self.sites[statement].append(TapeSite(node, tape.path, nodes[:place]))
                 self.winding[node].append(history)
 
 

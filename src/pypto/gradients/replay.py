@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 
 from pypto.gradients.keeping import Keeping, state_written, states_written
-from pypto.gradients.tapes import Layout, Tape
+from pypto.gradients.tapes import Tape, TapeLayout
 from pypto.gradients.writing import ProgramWriter
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Var
@@ -24,7 +24,7 @@ class Replayer:
         self._kept = Keeping(program.body)
         self.depths = self._kept.depths  # of each state's owner
         self.counts: dict[ir.Loop, Expr] = {}  # of iterations, in each loop's latest replay
-        self._rehearsed: Layout | None = None
+        self._rehearsed: TapeLayout | None = None
         self._stops: dict[ir.Register, ir.Register] = {}
 
     def copy_arguments(self) -> None:
@@ -41,7 +41,7 @@ class Replayer:
         for node in block:
             writer.loc, tapes, histories = node.loc, self._kept.tapes[node], self._kept.histories[node]
             if tapes:
-                layout = Layout(writer, self.renamed.scalars, node, self._kept.sites[node])
+                layout = TapeLayout(writer, self.renamed.scalars, node, self._kept.sites[node])
                 for _ in layout.rehearsals():
                     self._rehearse(node, layout, depth)
                 for tape in tapes:
@@ -58,7 +58,7 @@ class Replayer:
             version, tape = Var("version", 0, ir.MAX_EXTENT), history.versions[node]
             history.wind(self._writer, self._writer.emit(ir.ReadScalar(version, tape.ref, tape.index())).var.expr)
 
-    def _rehearse(self, statement: ir.Node, layout: Layout, depth: int) -> None:
+    def _rehearse(self, statement: ir.Node, layout: TapeLayout, depth: int) -> None:
         """Runs the statement on copies of the state that it writes. Only what decides its trips will stay."""
         objects, writer = self.renamed.objects, self._writer
         real = {x: objects.get(x, x) for x in states_written([statement]) if self.depths[x] == depth}

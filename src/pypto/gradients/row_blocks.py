@@ -11,7 +11,7 @@ import math
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, Var
 from pypto.ir.traverse import operands, read_in, written_in
-from pypto.passes.slicing import Slicer, Span, whole_box
+from pypto.passes.slicing import Side, Slicer, whole_box
 
 BLOCK = 1 << 13  # elements
 
@@ -31,7 +31,7 @@ def in_row_blocks(program: ir.Program) -> ir.Program:
     slicer = Slicer(lambda tile, _: tile in cut)
     for node in program.body:
         if (tile := node.value if isinstance(node, ir.Store) else node) in cut:
-            box = (Span(var.expr * height, height), *whole_box(tile)[1:])
+            box = (Side(var.expr * height, height), *whole_box(tile)[1:])
             slicer.store(node, box) if isinstance(node, ir.Store) else slicer.slice(tile, box)
     body = [*(tile for tile in tiles if tile not in cut), *slicer.nodes]
     return dataclasses.replace(program, body=[ir.Loop(var, trips, body, loc=largest.loc)])

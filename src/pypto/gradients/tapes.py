@@ -27,7 +27,7 @@ def allocated(writer: ProgramWriter, buffer: ir.Buffer) -> ir.Buffer:
     return writer.create(buffer)
 
 
-class Site(NamedTuple):
+class TapeSite(NamedTuple):
     """A node that keeps something in each iteration of `path`."""
 
     node: ir.Node
@@ -35,14 +35,16 @@ class Site(NamedTuple):
     around: tuple[ir.Node, ...]  # those loops, and the branches among them
 
 
-class Layout:
+class TapeLayout:
     """Numbers the iterations of the loops in one statement that keep anything.
 
     A loop that always has the same trips is an axis of a tape. The runs of any other are laid end to end, as packed
     sequences are, and a table says where each starts. Rehearsals of the statement count them and fill the tables.
     """
 
-    def __init__(self, writer: ProgramWriter, scalars: dict[Var, Expr], statement: ir.Node, sites: list[Site]) -> None:
+    def __init__(
+        self, writer: ProgramWriter, scalars: dict[Var, Expr], statement: ir.Node, sites: list[TapeSite]
+    ) -> None:
         self._writer, self._scalars, inner = writer, scalars, variables_of([statement])
         self._around = {level: site.path[:number] for site in sites for number, level in enumerate(site.path)}
         self._paths: dict[ir.Node, list[Path]] = defaultdict(list)
@@ -107,10 +109,10 @@ class Tape:
     path: Path  # between that block and the read
     dtype: DataType = INT64
     shape: ir.Shape = ()  # of an entry. A scalar has none
-    _layout: Layout = field(init=False)
+    _layout: TapeLayout = field(init=False)
     ref: ir.Ref = field(init=False)
 
-    def allocate(self, writer: ProgramWriter, layout: Layout) -> None:
+    def allocate(self, writer: ProgramWriter, layout: TapeLayout) -> None:
         shape = (*layout.extents(self.path), *as_exprs(self.shape)) or (ONE,)
         self._layout, self.ref = layout, allocated(writer, ir.Buffer("tape", self.dtype, shape)).ref
 

@@ -16,20 +16,22 @@ from pypto.ir.expr import ZERO, Expr, Op, as_exprs
 from pypto.ir.traverse import Substitution, operands
 
 
-class Span(NamedTuple):
+class Side(NamedTuple):
+    """Where a box lies on one axis."""
+
     start: Expr  # never negative
     size: int
 
 
-Box = tuple[Span, ...]
+Box = tuple[Side, ...]
 
 
 def whole_box(tile: ir.Tile) -> Box:
-    return tuple(Span(ZERO, size) for size in tile.shape)
+    return tuple(Side(ZERO, size) for size in tile.shape)
 
 
 def shape_of(box: Box) -> ir.Shape:
-    return tuple(span.size for span in box)
+    return tuple(side.size for side in box)
 
 
 class Slicer:
@@ -57,14 +59,14 @@ class Slicer:
     def narrowed(self, view: ir.Remap) -> ir.Remap:
         """Returns `view` as a view of just the box of its source that it reads."""
         box = box_read(view)
-        index = tuple(at - span.start for at, span in zip(view.index, box, strict=True))
+        index = tuple(at - side.start for at, side in zip(view.index, box, strict=True))
         return dataclasses.replace(view, source=self.slice(view.source, box), index=index)
 
     def _computed(self, tile: ir.Tile, box: Box) -> ir.Tile:
         shape = shape_of(box)
         valid = tuple(
-            extent if span == whole else ex.clamp(extent - span.start, span.size)
-            for extent, span, whole in zip(tile.valid, box, whole_box(tile), strict=True)
+            extent if side == whole else ex.clamp(extent - side.start, side.size)
+            for extent, side, whole in zip(tile.valid, box, whole_box(tile), strict=True)
         )
         wider = _with_whole(box, tile, _whole_axis(tile)) if self._is_recomputed(tile, box) else whole_box(tile)
         if wider != box:
@@ -103,7 +105,7 @@ def _with_valid(tile: ir.Tile, valid: ir.Index) -> ir.Remap:
 
 def _moved(index: ir.Index, tile: ir.Tile, box: Box) -> ir.Index:
     """Returns `index`, which is over the axes of `tile`, over those of its box."""
-    position = [at + span.start for at, span in zip(ir.axes(shape_of(box)), box, strict=True)]
+    position = [at + side.start for at, side in zip(ir.axes(shape_of(box)), box, strict=True)]
     return tuple(at.substitute(ir.bind_axes(tile.shape, position)) for at in index)
 
 
@@ -115,7 +117,7 @@ def _whole_axis(tile: ir.Tile) -> int | None:
 
 
 def _with_whole(box: Box, tile: ir.Tile, axis: int | None) -> Box:
-    return tuple(Span(ZERO, tile.shape[n]) if n == axis else span for n, span in enumerate(box))
+    return tuple(Side(ZERO, tile.shape[n]) if n == axis else side for n, side in enumerate(box))
 
 
 def box_read(view: ir.Remap) -> Box:
@@ -124,12 +126,12 @@ def box_read(view: ir.Remap) -> Box:
     An axis that is only trimmed stays whole, so that the source's other readers share the slice.
     """
 
-    def span(at: Expr, extent: int) -> Span:
+    def side(at: Expr, extent: int) -> Side:
         low, width = _range(at)
         is_part = (width + 1) * 2 <= extent if low.is_const else width + 1 < extent
-        return Span(ex.maximum(low, 0), width + 1) if is_part else Span(ZERO, extent)
+        return Side(ex.maximum(low, 0), width + 1) if is_part else Side(ZERO, extent)
 
-    return tuple(map(span, view.index, view.source.shape))
+    return tuple(map(side, view.index, view.source.shape))
 
 
 def _range(at: Expr) -> tuple[Expr, int]:

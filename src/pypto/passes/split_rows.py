@@ -19,7 +19,7 @@ from pypto.ir.expr import ZERO, Var, as_exprs
 from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import Substitution, operands, with_blocks
 from pypto.passes.dead_code import remove_dead_code
-from pypto.passes.slicing import Box, Slicer, Span, shape_of, whole_box
+from pypto.passes.slicing import Box, Side, Slicer, shape_of, whole_box
 from pypto.passes.target import Target
 
 _MAX_CHAIN, _MAX_BORROWED = 128, 64  # tiles of a chain, and others that its blocks compute: the pass stays linear
@@ -255,14 +255,14 @@ class BlockLoops:
         self._factors = {x for tile in chain.cuts if isinstance(tile, ir.Matmul) for x in operands(tile)}
         self.loads: dict[ir.Tile, ir.Load] = {}
         tiles, slicer = list(map(_tile_of, results)), Slicer(self._is_recomputed)
-        spans, loops = dict[Cut | None, Span](), list[ir.Loop]()
+        sides, loops = dict[Cut | None, Side](), list[ir.Loop]()
         for cut in sorted(filter(None, chain.cuts[tiles[0]]), key=lambda cut: (cut.axis is None, cut.axis)):
             if (size := chain.height if cut.axis is None else 1) < cut.extent:
                 trips = (ex.maximum(*(x.valid[chain.cuts[x].index(cut)] for x in tiles)) + (size - 1)) // size
                 loops.append(ir.Loop(var := Var.below("block", trips), trips, [], loc=chain.product.loc))
-                spans[cut] = Span(var.expr * size, size)
+                sides[cut] = Side(var.expr * size, size)
         for result, tile in zip(results, tiles, strict=True):
-            box = tuple(map(spans.get, chain.cuts[tile], whole_box(tile)))
+            box = tuple(map(sides.get, chain.cuts[tile], whole_box(tile)))
             if isinstance(result, ir.Check):
                 slicer.nodes.append(dataclasses.replace(result, condition=slicer.slice(tile, box)))
             else:
