@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import pypto
-from pypto.error import CheckError, FeError
+from pypto.error import CheckError, FeError, PyptoGeneralError
 from tests.fuzz.spellings import NAMES, table
 from tests.ops.checking import run, sample
 
@@ -34,7 +34,7 @@ ZERO_DIMENSIONAL = table("""
     torch.stack(v.unbind()); torch.stack([u, u]); torch.stack([v.sum(0, True), u.flatten()]); torch.hstack([s, u])
     s.unsqueeze(0); x.sum().unsqueeze(-1); s[None]; v.max()[..., None, None]; torch.stack([s[...], s.view(())]); x[k]
     x[:, k]; x[v.argmin()]; y[:, k, i]; torch.stack([x[k, k], v.take(k)]); x.index_select(0, k); s.repeat(())[None]
-    i + s.double(); x.half() * u
+    i + s.double(); x.half() * u; x.half() * v.sum(); i.int() + k; x.half() / (s * 1e5); x.bfloat16().where(x > 0, s)
     F.embedding(k, x); F.one_hot(k, 3); s.unfold(0, 1, 1); s.inner(x); torch.einsum("i,i", v, v)[None]
     s.flatten()[None]; v * (s.ndim + s.dim() + len(s.size()) + u.dim()); F.cross_entropy(v, k, reduction="none")[None]
     x.new_zeros(())[None]
@@ -60,7 +60,8 @@ REFUSED = table("""
     F.pad(v, (1, 1), "reflect"); F.conv1d(y, y, stride=2, padding="same"); F.huber_loss(v, v, delta=-1.0)
     F.softshrink(v, -0.5); F.hardtanh(v, 1, 0); F.gelu(i); i.softmax(0); i.std(); v.dot(v.double())
     torch.tensordot(x, x, 3); v.take(u); x.index_copy(1, i, x); F.cross_entropy(x, i[:1]); F.nll_loss(x, i, u)
-    F.binary_cross_entropy(p[None], p); v.addmm(x[:1, :1], x[:1, :1])
+    F.binary_cross_entropy(p[None], p); v.addmm(x[:1, :1], x[:1, :1]); m.argmax(); v.narrow(0, k > 0, 1)
+    x.diagonal(None); x.view_as(2); F.dropout(x, 2.0, False)
 """)
 BAD_DATA = table("""
     F.embedding(i, x); F.embedding(-k, x); torch.gather(x, 0, i[None]); torch.gather(v, 0, -i); v.take(i * 2)
@@ -153,6 +154,41 @@ def test_only_valid_indices_count_and_only_valid_rows_are_in_range(backend):
 def test_a_rank_beyond_the_valid_elements_raises(rank):
     with pytest.raises(RuntimeError, match="k is 3, and axis -1 has 2 valid"):
         run(lambda x, n: rank(pypto.view(x, [4], [0], valid_shape=[n[0]])), torch.ones(4), torch.tensor([2]))
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda a, b: torch.matmul(a.T, b),
+        lambda a, b: torch.einsum("ij,ik->jk", a, b),
+        lambda a, b: torch.gather(a, 1, b.long()),
+        lambda a, b: torch.scatter(a.new_zeros(4, 2), 0, b.long(), a),
+        lambda a, b: torch.index_add(a.new_zeros(4, 2), 0, b.long().amax(1), a),
+        lambda a, b: functional.cross_entropy(a, b.long().amax(1)),
+    ],
+    ids=["matmul", "einsum", "gather", "scatter", "index_add", "cross_entropy"],
+)
+def test_operands_of_different_valid_lengths_raise(combine):
+    rows = pypto.Tensor([pypto.DYNAMIC, pypto.STATIC])
+
+    @pypto.jit
+    def total(a: rows, b: rows) -> pypto.Tensor:
+        return combine(a[0:4], b[0:4]).sum()
+
+    a, b = sample((3, 2)), torch.ones(3, 2)
+    torch.testing.assert_close(total(a, b)[0], combine(a, b).sum())
+    with pytest.raises(RuntimeError, match="which must agree"):
+        total(a[:2], b)
+
+
+def test_a_number_that_changes_is_checked_like_a_constant():
+    @pypto.jit
+    def shrink(x: pypto.Tensor, by) -> pypto.Tensor:
+        return functional.softshrink(x, by)
+
+    assert [shrink(torch.ones(1), by).item() for by in (0.25, 0.5, 0.75)] == [0.75, 0.5, 0.25]
+    with pytest.raises(PyptoGeneralError, match="lambd must be at least 0"):
+        shrink(torch.ones(1), -0.5)
 
 
 def test_pyptos_own_forms_keep_their_axis_and_check_no_index():

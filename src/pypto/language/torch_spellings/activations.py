@@ -9,7 +9,7 @@ from typing import cast
 from pypto.error import value_error
 from pypto.ir.dtype import UINT8
 from pypto.language import ops, tiles
-from pypto.language.ops.operands import NUMBER, Scalar, scalar_operand
+from pypto.language.ops.operands import NUMBER, Scalar, require_of, scalar_operand
 from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings.pieces import halves
 from pypto.language.torch_spellings.promotion import converted, real
@@ -72,8 +72,7 @@ def _prelu(input: Tensor, weight: Tensor) -> Tensor:
 
 
 def _celu(input: Tensor, alpha: Scalar = 1.0) -> Tensor:
-    if isinstance(alpha, int | float) and not alpha:
-        value_error("celu divides by alpha, which cannot be 0")
+    require_of(alpha, lambda x: x != 0, "celu divides by alpha, which cannot be 0")
     return ops.where(input > 0, input, ops.expm1(input / alpha) * alpha)
 
 
@@ -102,9 +101,13 @@ spell_each(
         "relu": lambda input: ops.relu(input),
         "relu6": lambda input: _hardtanh(input, 0, 6),
         "hardtanh": _hardtanh,
-        "threshold": lambda input, threshold, value: masked_fill(input, input <= threshold, value),
     }
 )
+
+
+@spelling("threshold")
+def threshold(input: Tensor, threshold: Scalar, value: Scalar) -> Tensor:
+    return masked_fill(input, input <= threshold, value)
 
 
 @spelling("dropout")

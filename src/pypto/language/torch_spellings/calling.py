@@ -18,7 +18,7 @@ from pypto.language.tensor import Tensor
 from pypto.language.torch_spellings import sharing
 from pypto.language.torch_spellings.empties import has_empty_axis, refuse_invented_elements
 from pypto.language.torch_spellings.ranks import mark_zero_dim, signature_of
-from pypto.language.torch_spellings.requirements import require_operands
+from pypto.language.torch_spellings.requirements import require_classes, require_operands
 from pypto.language.torch_spellings.shapes import listed
 from pypto.language.torch_spellings.table import tensors_in
 
@@ -57,6 +57,7 @@ def spelt(name: str, what: str, function: AnyFunction) -> AnyFunction:
             bound = signature_of(function).bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{what} does not take these arguments in a kernel: {error}") from None
+        require_classes(what, bound)
         require_operands(name, what, bound.arguments | {"out": out})
         with _as_extension(what, name):
             result = sharing.call(name, function, args, kwargs, args[0] if inplace else out)

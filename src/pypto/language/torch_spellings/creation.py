@@ -54,7 +54,7 @@ def detach(input: Tensor) -> Tensor:
 
 @spelling("full_like")
 def full_like(input: Tensor, fill_value: Scalar, *, dtype: AnyDtype | None = None) -> Tensor:
-    return aligned(converted(fill_value, dtype or input.dtype), input)[0]
+    return aligned(converted(fill_value, dtype or require_tensor(input, "the input").dtype), input)[0]
 
 
 @spelling("new_full")
@@ -88,7 +88,7 @@ spell_each({name: _converting(dtype) for name, dtype in _CONVERSIONS.items()})
 spell_each(
     {
         "type": lambda input, dtype: converted(input, dtype),
-        "type_as": lambda input, other: converted(input, other.dtype),
+        "type_as": lambda input, other: converted(input, require_tensor(other, "other").dtype),
         "clone": ops.clone,
         "contiguous": lambda input: input,
         "is_floating_point": lambda input: category(input.dtype) == category(dt.FP32),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from pypto.error import type_error, value_error
 from pypto.ir.dtype import BOOL, INT64, DataType
 from pypto.language import checks, grad_modes, ops
-from pypto.language.ops.operands import FLOAT, INT, Scalar
+from pypto.language.ops.operands import FLOAT, INT, Scalar, require_of
 from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.activations import dropout, log_sigmoid
 from pypto.language.torch_spellings.arithmetic import add, sub, x_log_y
@@ -112,6 +111,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: Scalar = 1e-12)
 
 @spelling("cosine_similarity")
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: Scalar = 1e-8) -> Tensor:
+    require_range("eps", eps, 0)
     dtype = FLOAT.check(result_type(x1, x2), "the operands of cosine_similarity")
     a, b = (normalize(converted(each, dtype), 2, dim, eps) for each in aligned(x1, x2))
     return total(a * b, dim)
@@ -204,7 +204,7 @@ def smooth_l1_loss(
 
 @_loss("huber_loss", lambda input, _: input.dtype)
 def huber_loss(input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mean", delta: float = 1.0) -> Tensor:
-    require_range("delta", delta, sys.float_info.min)
+    require_of(delta, lambda x: x > 0, "as in torch, delta must be positive")
     return smooth_l1_loss(input, target, dtype, reduction, delta) * delta
 
 

@@ -13,10 +13,12 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, INT64, UINT8
 from pypto.language import checks, grad_modes, ops, tiles
 from pypto.language.ops.gathering import indices_of, require_within
+from pypto.language.ops.indexing import data_ends
 from pypto.language.ops.operands import Operand, Scalar, axis_of, replaced
 from pypto.language.ops.zero_dim import ndim
+from pypto.language.padding import require_same_length
 from pypto.language.scalar import from_expr, to_int
-from pypto.language.tensor import Tensor, require_tensor
+from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import aligned, converted, result_type, working
@@ -31,7 +33,7 @@ def in_range(
     index: Tensor, input: Tensor, dim: int, what: str, *, wraps: bool = False, error: type[Exception] = IndexError
 ) -> Tensor:
     """Returns `index`, checked against an axis of `input`. If it `wraps`, a negative one counts from the end."""
-    end = require_tensor(input, "the input").storage.valid()[axis := axis_of(dim, input.dim)]
+    end = data_ends(require_tensor(input, "the input"))[axis := axis_of(dim, input.dim)]
     message = f"{what} is out of range for axis {axis}, of size ", end, "" if wraps else ". It cannot be negative"
     checks.require_in_range(indices_of(index), -end if wraps else 0, end, *message, error=error)
     if not wraps:
@@ -40,10 +42,22 @@ def in_range(
     return ops.where(index < 0, index + converted(from_expr(end), INT64), index)
 
 
+def _require_reach(index: Tensor, other: Tensor, free_axis: int | None = None) -> None:
+    """Makes the call raise if `other` ends before `index` does, on an axis that they walk in step."""
+    places, storage = rounded(index), other.storage
+    for axis, (extent, limit) in enumerate(zip(places.shape, storage.shape, strict=False)):
+        if axis != free_axis and not limit.is_const:
+            message = "the index has ", places.valid[axis], f" elements along axis {axis}, and its tensor only ", limit
+            checks.require(ex.at_most(places.valid[axis], limit), RuntimeError, *message)
+        elif axis != free_axis and storage.is_static and extent == limit.const > 1:
+            require_same_length(places, axis, rounded(other), axis)
+
+
 def _in_step(input: Tensor, dim: int, index: Tensor, what: str) -> Tensor:
     """Returns the checked index of a gather or a scatter, valid on its other axes only where `input` is."""
     places, source, axis = indices_of(index), require_tensor(input, "the input").storage, axis_of(dim, input.dim)
     require_within(places.shape, [ex.maximum(extent, 1) for extent in source.shape], "the input", axis)
+    _require_reach(index, input, axis)
     valid = replaced(tuple(map(ex.minimum, places.valid, source.valid())), axis, places.valid[axis])
     index = Tensor.of(tiles.expand(places, places.shape, valid))
     return in_range(index, input, dim, f"an index of {what}", error=RuntimeError)
@@ -118,6 +132,7 @@ def scatter_into(
     source, index = value if src is None else src, _in_step(input, dim, index, "scatter")
     if not isinstance(source, Tensor):
         source, _ = aligned(converted(source, input.dtype), index)
+    _require_reach(index, source)
     return ops.scatter_(input, dim, index, source, reduce=reduce)
 
 
@@ -133,6 +148,7 @@ def scatter_reduce_into(
     if reduce not in ("sum", "prod"):
         value_error(f"reduce must be 'sum' or 'prod', got {reduce!r}. For others, reduce over a mask from one_hot")
     index = _in_step(input, dim, index, "scatter_reduce")
+    _require_reach(index, require_tensor(src, "src"))
     if not include_self:
         ops.scatter_(input, dim, index, int(reduce == "prod"))
     return ops.scatter_(input, dim, index, src, reduce="add" if reduce == "sum" else "multiply")
@@ -142,6 +158,8 @@ def _require_slices(input: Tensor, dim: int, index: Tensor, source: Tensor) -> N
     """Refuses a `source` that is not one slice of `input` for each index."""
     wanted = replaced(tuple(sizes_of(input)), axis_of(dim, input.dim), *sizes_of(index))
     require_shape(wanted, source=flatten(source) if isinstance(source, Tensor) and not ndim(source) else source)
+    if index.shape != [1]:
+        require_same_length(rounded(index), 0, rounded(source), dim)
 
 
 def _store_slices(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
@@ -180,12 +198,14 @@ def index_put_into(input: Tensor, indices: Sequence[Tensor], values: Operand, ac
         return input
     places = aligned(*(in_range(x, input, axis, "an index of index_put", wraps=True) for axis, x in enumerate(indices)))
     source = expand(values, *places[0].shape, *input.shape[len(places) :])
+    for axis in range(places[0].dim):
+        require_same_length(rounded(places[0]), axis, rounded(source), axis)
     ops.index_put_(input, [flatten(each) for each in places], flatten(source, 0, places[0].dim - 1), accumulate)
     return input
 
 
 @spelling("isin")
-def isin(elements: Tensor, test_elements: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     dtype = result_type(elements, test_elements)
     found = amax(ops.unsqueeze(converted(elements, dtype), -1) == flatten(converted(test_elements, dtype)), -1)
     return ops.logical_not(found) if invert else found

@@ -10,6 +10,7 @@ from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
 from pypto.language import checks, grad_modes, ops, tiles
+from pypto.language.ops.indexing import data_ends
 from pypto.language.ops.operands import Operand, Scalar, axis_of
 from pypto.language.scalar import SymInt, to_expr
 from pypto.language.tensor import Tensor
@@ -76,7 +77,7 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: b
 
 
 def _require_as_many(input: Tensor, k: SymInt, dim: int) -> None:
-    count, end = to_expr(k, "k"), input.storage.valid()[axis_of(dim, input.dim)]
+    count, end = to_expr(k, "k"), data_ends(input)[axis_of(dim, input.dim)]
     is_inside = ex.at_most(ex.ONE, count) * ex.at_most(count, end)
     checks.require(is_inside, RuntimeError, "k is ", count, f", and axis {dim} has ", end, " valid elements")
 
@@ -171,6 +172,11 @@ def searchsorted(
     return total(ops.logical_not(is_after), -1, dtype=INT32 if out_int32 else INT64)
 
 
+@spelling("bucketize")
+def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    return searchsorted(boundaries, input, out_int32=out_int32, right=right)
+
+
 @spelling("aminmax")
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Extremes:
     return Extremes(amin(input, dim, keepdim), amax(input, dim, keepdim))
@@ -184,8 +190,5 @@ spell_each(
         "cummax": _running_extreme(ops.maximum, 1),
         "cummin": _running_extreme(ops.minimum, -1),
         "msort": lambda input: sort(input, 0).values,
-        "bucketize": lambda input, boundaries, *, out_int32=False, right=False: searchsorted(
-            boundaries, input, out_int32=out_int32, right=right
-        ),
     }
 )

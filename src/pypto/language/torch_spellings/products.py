@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 from pypto.error import type_error, value_error
 from pypto.ir.dtype import INT8, INT32, DataType
+from pypto.ir.expr import as_expr
 from pypto.language import ops
 from pypto.language.ops.operands import Scalar, axis_of
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.tensor import Tensor, require_tensor
+from pypto.language.padding import require_same_length
+from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.arithmetic import add
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.promotion import converted, elementwise, result_type, working
@@ -49,6 +51,10 @@ def accumulated(a: Tensor, b: Tensor) -> Tensor:
         return squeeze(accumulated(a, ops.unsqueeze(b, -1)), -1)
     if a.dim == 1:
         return squeeze(accumulated(ops.unsqueeze(a, 0), b), -2)
+    left, right = rounded(a), rounded(b)
+    for axis, other in [(-1, -2), *((axis, axis) for axis in range(-min(a.dim, b.dim), -2))]:
+        if left.shape[axis] == right.shape[other] > 1:
+            require_same_length(left, axis, right, other)
     if a.dim > b.dim == 2:  # one tall product is quicker than a batch of short ones
         rows = accumulated(flatten(a, 0, -2), b)
         return _unflattened(rows, [*((a, axis) for axis in range(a.dim - 1)), (b, -1)])
@@ -125,6 +131,9 @@ class Factor(NamedTuple):
     def extent(self, letter: str) -> int:
         return int(self.tensor.shape[self.letters.index(letter)])
 
+    def is_whole(self, letter: str) -> bool:
+        return rounded(self.tensor).valid[self.letters.index(letter)] == as_expr(self.extent(letter))
+
     def arranged(self, letters: str) -> Tensor:
         return ops.permute(self.tensor, [self.letters.index(each) for each in letters] or [0])
 
@@ -154,8 +163,12 @@ def _contracted(a: Factor, b: Factor, wanted: str) -> Factor:
     shared = [letter for letter in a.letters if letter in b.letters]
     if any(a.extent(each) != b.extent(each) and 1 not in (a.extent(each), b.extent(each)) for each in shared):
         value_error(f"the shapes {a.tensor.shape} and {b.tensor.shape} do not fit '{a.letters}' and '{b.letters}'")
+    for letter in (each for each in shared if a.extent(each) == b.extent(each) > 1):
+        require_same_length(rounded(a.tensor), a.letters.index(letter), rounded(b.tensor), b.letters.index(letter))
     leaders = dict.fromkeys(b.letters, b) | dict.fromkeys(a.letters, a)
-    leaders |= {letter: b for letter in shared if a.extent(letter) == 1}
+    leaders |= {
+        letter: b for letter in shared if a.extent(letter) == 1 or (b.extent(letter) > 1 and a.is_whole(letter))
+    }
     batch, depth = ("".join(each for each in shared if (each in wanted) is is_kept) for is_kept in (True, False))
     rows, columns = ("".join(each for each in x.letters if each not in shared) for x in (a, b))
     left, right = a.grouped(leaders, batch, rows, depth), b.grouped(leaders, batch, depth, columns)

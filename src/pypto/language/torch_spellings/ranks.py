@@ -54,7 +54,7 @@ def _view(given: Arguments) -> bool:
 
 
 def _like(parameter: str) -> Callable[[Arguments], bool]:
-    return lambda given: not ndim(given[parameter])
+    return lambda given: not any(map(ndim, tensors_in([given[parameter]])))
 
 
 def _is_summarised(given: Arguments) -> bool:
@@ -77,8 +77,7 @@ _RESULT_RULES: dict[str, Callable[[Arguments], bool]] = by_name(
         "repeat tile": lambda given: _pointwise(given) and _has_no_sizes(given),
         "view": _view,
         "new_tensor": lambda given: not isinstance(given["data"], list | tuple),
-        "searchsorted": lambda given: not any(map(ndim, tensors_in([given["input"]]))),
-        "to type_as prelu bucketize index_select index_add index_copy index_fill": _like("input"),
+        "to type_as prelu searchsorted bucketize index_select index_add index_copy index_fill": _like("input"),
         "index_put scatter scatter_add scatter_reduce": _like("input"),
         "view_as reshape_as expand_as": _like("other"),
         "gather take": _like("index"),

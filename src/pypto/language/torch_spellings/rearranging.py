@@ -14,12 +14,11 @@ from pypto.language.ops.movement import static_extents
 from pypto.language.ops.operands import Scalar, axis_of, masked, replaced
 from pypto.language.ops.zero_dim import ndim
 from pypto.language.scalar import SymInt, to_expr, to_int
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.pieces import cat, extent_of, narrow, split
-from pypto.language.torch_spellings.promotion import aligned
 from pypto.language.torch_spellings.shapes import Dims, axes_of, flatten, listed, movedim, reshape, view_as, with_rank
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.table import SPELLINGS, spell_each, spelling
 
 
 def along(input: Tensor, dim: int, source: Callable[[Expr, Expr], Expr], times: int = 1, extra: int = 0) -> Tensor:
@@ -62,7 +61,7 @@ def roll(input: Tensor, shifts: SymInt | Sequence[SymInt], dims: Dims = None) ->
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     if len(dims) != 2 or len(axes_of(input, dims)) > ndim(input):
         value_error(f"dims must name the two axes of a plane, got {dims}")
-    for _ in range(k % 4):
+    for _ in range(to_int(k, "k") % 4):
         input = ops.transpose(flip(input, dims[1]), *dims)
     return input
 
@@ -166,7 +165,7 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
 
 @spelling("diag_embed")
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
-    x = rounded(input)
+    x, offset = rounded(input), to_int(offset, "offset")
     shape, valid = (*x.shape[:-1], *[x.shape[-1] + abs(offset)] * 2), (*x.valid[:-1], *[x.valid[-1] + abs(offset)] * 2)
     *rest, row, column = ir.axes(shape)
     spread = tiles.remap(x, shape, valid, (*rest, column - max(offset, 0)), zero_outside=True)
@@ -186,10 +185,11 @@ _DIAGONALS = {1: diag_embed, 2: diagonal}
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     if indexing not in (None, "ij", "xy"):
         value_error(f"indexing must be 'ij' or 'xy', got {indexing!r}")
-    rows = listed(*tensors)
+    rows = [require_tensor(each, "each operand of meshgrid") for each in listed(*tensors) or [None]]
     places = [1, 0, *range(2, len(rows))] if indexing == "xy" and len(rows) > 1 else range(len(rows))
     shapes = ([-1 if axis == place else 1 for axis in range(len(rows))] for place in places)
-    return tuple(aligned(*map(reshape, rows, shapes)))
+    grids: tuple[Tensor, ...] = SPELLINGS["broadcast_tensors"](*map(reshape, rows, shapes))
+    return grids
 
 
 spell_each({"fliplr": lambda input: flip(input, 1), "flipud": lambda input: flip(input, 0)})

@@ -1,16 +1,15 @@
-"""What torch requires of a spelling's operands: their ranks, dtypes, shapes and ranges."""
+"""What torch requires of a spelling's operands: their classes, ranks, dtypes, shapes and ranges."""
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pypto.error import type_error, value_error
-from pypto.ir.dtype import FP64
-from pypto.language import checks, tiles
 from pypto.language.declaration import MAX_RANK, ZeroDim
-from pypto.language.ops.operands import FLOAT, Scalar, scalar_operand
+from pypto.language.ops.operands import FLOAT, INT, NUMBER, DtypeSet, Scalar, is_number, require_of
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
 from pypto.language.scalar import SymInt, is_symbolic
 from pypto.language.tensor import Tensor, require_tensor
@@ -26,7 +25,8 @@ def _from(least: int) -> range:
 _RANKS: dict[str, dict[str, Sequence[int]]] = by_name(
     {
         "cat concat concatenate": {"tensors": _from(1)},
-        "narrow select split split_with_sizes chunk tensor_split hsplit unbind unflatten": {"input": _from(1)},
+        "narrow": {"input": _from(1), "start": [0]},
+        "select split split_with_sizes chunk tensor_split hsplit unbind unflatten": {"input": _from(1)},
         "flipud diag_embed glu layer_norm rms_norm nll_loss cross_entropy": {"input": _from(1)},
         "vsplit group_norm batch_norm": {"input": _from(2)},
         "diff": dict.fromkeys(["input", "prepend", "append"], _from(1)),
@@ -74,12 +74,53 @@ _OF_ONE_DTYPE = by_name(
     }
 )
 
-# Torch does not convert the first operand of these to a float, as it does that of `exp`.
+# Torch does not convert the input of these to a float, as it does that of `exp`.
 _FOR_FLOATS = """
     var std var_mean std_mean nanmean quantile logcumsumexp frac lerp normalize layer_norm rms_norm group_norm
     batch_norm gelu silu mish softplus logsigmoid elu selu celu leaky_relu prelu glu hardsigmoid hardswish hardshrink
     softshrink huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div nll_loss cross_entropy
 """
+_DTYPES: dict[str, dict[str, DtypeSet]] = by_name(
+    {
+        _FOR_FLOATS: {"input": FLOAT},
+        "argmax argmin positive trace softsign tanhshrink": {"input": NUMBER},
+        "isin": {"elements": NUMBER, "test_elements": NUMBER},
+        "narrow": {"start": INT},
+        "select": {"index": INT},
+    }
+)
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, Tensor) or (is_number(value) and not isinstance(value, float))
+
+
+def _are_ints(value: object) -> bool:
+    return isinstance(value, Sequence) and all(map(_is_int, value))
+
+
+# What the annotations of the spellings admit. As in torch, a tensor may stand for a number.
+_CLASSES: dict[str, Callable[[object], bool]] = by_name(
+    {
+        "Tensor": lambda value: isinstance(value, Tensor),
+        "None": lambda value: value is None,
+        "str": lambda value: isinstance(value, str),
+        "int SymInt bool": _is_int,
+        "float Scalar Operand": lambda value: is_number(value) or isinstance(value, Tensor),
+        "Sequence[int] Sequence[SymInt]": _are_ints,
+        "Sizes": lambda value: _is_int(value) or _are_ints(value),
+        "Dims": lambda value: value is None or _is_int(value) or _are_ints(value),
+    }
+)
+
+
+def require_classes(what: str, bound: inspect.BoundArguments) -> None:
+    """Refuses an argument that its parameter's annotation does not admit."""
+    for name, value in bound.arguments.items():
+        parameter = bound.signature.parameters[name]
+        is_admitted = any(_CLASSES.get(kind, lambda _: True)(value) for kind in str(parameter.annotation).split(" | "))
+        if not is_admitted and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            type_error(f"`{name}` of {what} cannot be {value!r}. It takes {parameter.annotation}")
 
 
 def require_operands(name: str, what: str, given: Mapping[str, Any]) -> None:
@@ -96,8 +137,9 @@ def require_operands(name: str, what: str, given: Mapping[str, Any]) -> None:
     alike = tensors_in(map(given.get, _OF_ONE_DTYPE.get(name, "").split()))
     if len(labels := dict.fromkeys(each.dtype.label for each in alike)) > 1:
         type_error(f"as in torch, {what} takes operands of one dtype, not {' and '.join(labels)}. Convert with `to`")
-    if name in _FOR_FLOATS.split():
-        FLOAT.of(given["input"], f"the input of {what}")
+    for parameter, kind in _DTYPES.get(name, {}).items():
+        for each in tensors_in([given.get(parameter)]):
+            kind.of(each, f"as in torch, `{parameter}` of {what}")
 
 
 def require_shape(shape: Sequence[SymInt], **operands: Tensor | None) -> None:
@@ -125,13 +167,7 @@ def require_broadcast_to(target: Tensor, **operands: Tensor | None) -> None:
 def require_range(name: str, value: Scalar, low: float = -math.inf, high: float = math.inf) -> None:
     """Refuses a number outside `[low, high]`, at run time if it is known only then."""
     limits = [f"{words} {bound}" for words, bound in (("at least", low), ("at most", high)) if math.isfinite(bound)]
-    message, number = f"as in torch, {name} must be {' and '.join(limits)}", scalar_operand(value, name)
-    if isinstance(number, tiles.RunTimeNumber):
-        tile = tiles.fill(number, FP64, (1,))
-        is_inside = tiles.apply("and", tiles.apply("ge", tile, low), tiles.apply("le", tile, high))
-        checks.require(is_inside, ValueError, message)
-    elif not low <= number <= high:
-        value_error(f"{message}, and it is {number}")
+    require_of(value, lambda x: (x >= low) & (x <= high), f"as in torch, {name} must be {' and '.join(limits)}")
 
 
 def torch_shape(tensor: Tensor) -> list[SymInt]:
