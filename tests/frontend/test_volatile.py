@@ -97,7 +97,7 @@ class Refused:
         last, total = 0, 0
         for _ in loop(x):
             total += last
-            last = time.time_ns() % 2  # <-
+            last = time.time_ns() * 0  # <-
         return total
 
     def an_older_iterator(x):

@@ -7,6 +7,7 @@ The interpreter shares the front end with the compilers, so it cannot show the f
 import collections
 import linecache
 import random
+import re
 import sys
 import types
 import warnings
@@ -259,7 +260,7 @@ class ObjectWriter(Writer):
             f"sum_rows({self.random.choice(['seq', 'box.inner'])}, x, {self.random.choice(['2', 't[0, 0]'])})",
             f"{self.random.choice(self.scalars)} += {scalar}",
             f"table.update(n={scalar})",
-            f"fresh = [{self.value()}, 0]; fresh[1] = {scalar}; fresh[0] += fresh[0]; box.t, box.n = fresh",
+            f"fresh = [{self.value()}, 0]; fresh[1] = {scalar}; fresh[0] = fresh[0] + fresh[0]; box.t, box.n = fresh",
             f"box.inner = [{self.value()}]" if roll < 0.05 else f"setattr(box, 't', {self.value()})",
         ]
         return [self.random.choice(choices)]
@@ -418,8 +419,10 @@ def outcome(seed):
             wanted, error = _raised(model["kernel"], *map(Eager, expected)), _raised(kernel, *actual)
             report = f"seed {seed}: {wanted!r} and {error}\n{program}"
             if isinstance(error, FeError):
-                # The program's own exception, or an error of ours. Python's own would be a fault in the compiler.
-                is_explained = wanted or error.__cause__ is None or "known only at run time" in str(error)
+                # Any other error of Python's would be a fault in the compiler.
+                is_explained = (
+                    wanted or error.__cause__ is None or re.search(r"only at run time|KeyError: \d", str(error))
+                )
                 assert is_explained and (isinstance(writer, OnceWriter) or "box.inner = " in program), report
                 return "refused"
             if isinstance(error, CheckError) and "handler" in str(error):

@@ -24,6 +24,7 @@ from pypto.language.state.places import UNBOUND, Mention, Places, is_absent, lea
 from pypto.language.state.reach import has_fields
 from pypto.language.state.stale import happens_once
 from pypto.language.state.trace import Change, Header, Trace
+from pypto.language.state.unknown import UNKNOWN
 from pypto.language.symmetric import ShmemTensor
 
 
@@ -73,7 +74,7 @@ class LoopBody:
         with trace.inside(self._region.parent or self._region):
             if key in trace.facts.stand_ins:
                 stand_in = instantiate(trace.facts.stand_ins[key], trace)
-                initial = value if _can_share_phis(stand_in, value) else stand_in
+                initial = value if stand_in is not UNKNOWN and _can_share_phis(stand_in, value) else stand_in
             self._initial[place] = snapshot(initial)
         at_header = initial
         if changing := trace.facts.carried.get(key):
@@ -83,7 +84,7 @@ class LoopBody:
         if is_flag(place):
             self._flags[place] = at_header
             return
-        if value is UNBOUND and initial is not value:
+        if value is UNBOUND and initial is not value and initial is not UNKNOWN:
             self._objects.note_may_be_missing(place, self._region, getattr(trace.facts.stand_ins[key], "default", None))
         if initial is not value:
             trace.stand_ins.update(leaf.contents for leaf in leaves(at_header) if isinstance(leaf, TensorObject))
@@ -121,7 +122,9 @@ class LoopBody:
 
     def _change(self, place: str, old: Any, new: Any) -> Change:
         change, is_read = Change(self._trace.sources(place, new)), place in self._header.read
-        if is_absent(old):
+        if old is UNKNOWN or new is UNKNOWN:  # in a probe: then so is what the next iteration reads
+            change.stand_in = UNKNOWN
+        elif is_absent(old):
             if is_read and old is UNBOUND and place in self._objects.places:
                 runtime_error(happens_once(f"`{place}` is first set", self._region))
             if (default := self._header.defaults.get(place)) is None:

@@ -178,7 +178,7 @@ def _vary(reals: Sequence[Any]) -> bool:
 def are_equal(a: Any, b: Any, depth: int = 0) -> bool:
     """Whether Python values that no phi can hold are interchangeable. A `def` makes a new function each time."""
     if a is b or type(a) is not type(b) or depth > _MAX_DEPTH:
-        return a is b or b is UNKNOWN  # if that matters, the probe records another program than the trace did
+        return a is b
     if structure(a) != structure(b):
         return False
     if (parts := _parts(a)) is None:

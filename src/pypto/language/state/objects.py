@@ -162,9 +162,8 @@ def _is_variable(owner: object, text: str) -> bool:
 
 def _is_idle(mutation: Mutation) -> bool:
     old, new = mutation.old, mutation.new
-    is_equal = type(old) is type(new) and is_plain(old) and is_plain(new) and old == new
-    return mutation.route is not None and (is_equal or new is UNKNOWN)
+    return mutation.route is not None and type(old) is type(new) and is_plain(old) and is_plain(new) and old == new
 
 
 def _can_vary(values: Iterable[Any]) -> bool:
-    return any(isinstance(value, TensorObject) or is_real(value) for value in values)
+    return any(isinstance(value, TensorObject) or is_real(value) or value is UNKNOWN for value in values)
