@@ -44,12 +44,14 @@ EXPOSURES = {
 SELECTIONS = """
     t.amax(0); (-t).amin(0); t.argmax(0); t.prod(); t.softmax(0); t.log_softmax(0); t.logsumexp(0); t.exp().sum(0)
     (t - t.amax(0)).exp().sum(0); t.sort().values; t.argsort(descending=True); t.topk(2)[0]; t.ne(0).all()
-    t.eq(0).sum(); t.exp()[None] @ t.exp()[:, None]; t.cumprod(0); t.cummax(0).values; F.normalize(t + 1, dim=0)
+    t.eq(0).sum(); t.exp()[None] @ t.exp()[:, None]; t.cumprod(0); F.normalize(t + 1, dim=0)
 """
 COUNTS = """
     t.mean(); t.std(); t.median(); t.quantile(0.3); t.flip(0); t.roll(1); torch.cat([t, t]); t[-1:]; t[-3:-1]; t[:-2]
     t.cumsum(0)[-1:]; t[-4::2]; t[[-1, 0]]; t.select(0, -2); t.narrow(0, -2, 2); F.layer_norm(t, t.shape); t[-7:]
-    F.pad(t, (0, 1), value=7.0); F.mse_loss(t, t * 2); t.diff()
+    F.pad(t, (0, 1), value=7.0); F.mse_loss(t, t * 2); t.cummax(0).values; t.diff(); torch.ones_like(t).sum()
+    torch.stack([t, t]).flatten(); t.expand(2, -1).reshape(-1).flip(0); (t[:, None] * t).argmin()
+    torch.einsum("i,j->ij", t, t).amin(); t.mean().expand_as(t).sum(); t.view(-1).view_as(t).mean()
 """
 
 
@@ -146,6 +148,17 @@ def test_a_count_is_refused_if_padding_lies_between_the_data(backend):
     same(run(k, ramp(8), blank(1)), [4.5])
     with pytest.raises(CheckError, match=r"padding lies between its elements(.|\n)*\.mean\(\)"):
         k(X, blank(1))
+
+
+@pytest.mark.parametrize("cut", [lambda t: t.chunk(2), lambda t: t.unbind(), lambda t: t.tensor_split(2)])
+def test_pieces_that_depend_on_the_length_need_a_whole_tile(cut):
+    @kernel
+    def k(x: Rows, out):
+        out[0:] = cut(x[0:4])[-1].view(-1)
+
+    assert run(k, ramp(4), blank(2)).max() == 4
+    with pytest.raises(CheckError, match="the tile holds 3 of its 4 elements"):
+        k(ramp(3), blank(2))
 
 
 def in_a_loop(x):

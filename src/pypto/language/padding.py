@@ -5,6 +5,10 @@ The answers are filled in when the recording ends, by `passes/padding/`.
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
@@ -14,6 +18,8 @@ from pypto.language.recorder import current, emit
 from pypto.passes.padding.indexing import exposes
 from pypto.passes.padding.markers import AllData, DataExtent, SameLength
 from pypto.passes.padding.windows import axes_in
+
+_is_the_programs = contextvars.ContextVar("is_the_programs", default=True)
 
 
 def data_extents(tile: Tile) -> Index:
@@ -34,9 +40,19 @@ def trimmed(tile: Tile) -> Tile:
 
 def declared(tile: Tile) -> Tile:
     """`tile`, all of whose valid elements the program has declared to be data."""
-    if _suspect_axes(tile) or not (tile.is_full or isinstance(tile, ir.Load)):
+    if _is_the_programs.get() and (_suspect_axes(tile) or not (tile.is_full or isinstance(tile, ir.Load))):
         return _all_data(tile, tile.valid)
     return tile
+
+
+@contextlib.contextmanager
+def declaring_nothing() -> Iterator[None]:
+    """For an operation that is made of others: the valid shapes that it hands them are no word of the program's."""
+    token = _is_the_programs.set(False)
+    try:
+        yield
+    finally:
+        _is_the_programs.reset(token)
 
 
 def _all_data(source: Tile, valid: Index, is_checked: bool = False) -> Tile:

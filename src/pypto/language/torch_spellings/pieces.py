@@ -1,4 +1,4 @@
-"""Cutting a tensor along an axis, and joining the pieces. Cuts go by the static extent, as slices do."""
+"""Cutting a tensor along an axis, and joining the pieces. A piece may overhang the data, as a slice may."""
 
 from __future__ import annotations
 
@@ -80,9 +80,17 @@ def _count(pieces: object) -> int:
     return count
 
 
+def _whole_extent(input: Tensor, dim: int) -> int:
+    """The extent of an axis by which the pieces are sized or counted. The call raises if the tile is partial there."""
+    extent, end = extent_of(input, dim), data_ends(input)[axis_of(dim, input.dim)]
+    message = "the pieces depend on the length of this axis, and the tile holds ", end, f" of its {extent} elements"
+    checks.require(ex.is_zero(end - extent), RuntimeError, *message, ". Take them with `split(size)` or slices")
+    return extent
+
+
 @spelling("chunk")
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    return split(input, int(ceildiv(extent_of(input, dim), _count(chunks))), dim)
+    return split(input, int(ceildiv(_whole_extent(input, dim), _count(chunks))), dim)
 
 
 @spelling("tensor_split")
@@ -91,7 +99,7 @@ def tensor_split(input: Tensor, indices_or_sections: int | Sequence[int], dim: i
     if isinstance(indices_or_sections, Sequence):
         bounds = itertools.pairwise([0, *indices_or_sections, extent])
         return split(input, [len(range(extent)[start:stop]) for start, stop in bounds], dim)
-    size, longer = divmod(extent, count := _count(indices_or_sections))
+    size, longer = divmod(_whole_extent(input, dim), count := _count(indices_or_sections))
     return split(input, [size + (number < longer) for number in range(count)], dim)
 
 
@@ -101,7 +109,7 @@ def halves(input: Tensor, dim: int) -> tuple[Tensor, ...]:
 
 @spelling("unbind")
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    return tuple(squeeze(piece, dim) for piece in split(input, 1, dim))
+    return tuple(squeeze(piece, dim) for piece in split(input, [1] * _whole_extent(input, dim), dim))
 
 
 def _pieces(tensors: object) -> list[Tensor]:

@@ -6,22 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pypto.error import type_error, value_error
-from pypto.language import ops, padding
-from pypto.language.state.variable import Variable
-from pypto.language.state.views import SharedView, is_contiguous
+from pypto.language import ops
+from pypto.language.state.views import is_contiguous
 from pypto.language.tensor import Tensor, require_tensor
 from pypto.language.torch_spellings.promotion import category, converted
 from pypto.language.torch_spellings.table import SHARING, tensors_in
-
-# These count their operands' elements, or find their ends. Other operations leave padding out by themselves.
-_COUNTING = """
-    mean nanmean var std var_mean std_mean median quantile kthvalue topk layer_norm rms_norm group_norm batch_norm
-    flip fliplr flipud roll rot90 repeat tile repeat_interleave pad diff cat concat concatenate stack hstack vstack
-    row_stack column_stack gather take take_along_dim index_select embedding conv1d conv2d conv3d max_pool1d max_pool2d
-    max_pool3d avg_pool1d avg_pool2d avg_pool3d cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div
-    binary_cross_entropy binary_cross_entropy_with_logits
-"""
-COUNTING = frozenset(_COUNTING.split())
+from pypto.language.torch_spellings.trimming import on_data
 
 
 def fitted(result: Tensor, target: Tensor) -> Tensor:
@@ -63,25 +53,11 @@ def _shared(name: str, result: Any, operands: Sequence[Tensor]) -> Any:
     return result
 
 
-def _trimmed(value: Any) -> Any:
-    if isinstance(value, list | tuple) and any(isinstance(each, Tensor) for each in value):
-        return [_trimmed(each) for each in value]
-    if not isinstance(value, Tensor) or not isinstance(value.storage, Variable | SharedView):
-        return value
-    if (data := padding.trimmed(tile := value.storage.read())) is tile:
-        return value
-    result = Tensor.of(data, value.dtype)
-    result.declared.zero_dim = value.declared.zero_dim
-    return result
-
-
 def call(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], target: Any) -> Any:
     """Calls the spelling `name`. `target` is the tensor, or the tensors, that its result is written to, if any."""
     for each in tensors_in([args[0] if name.endswith("_") else target]):
         each.contents.sharing.share()
-    if name in COUNTING:
-        args, kwargs = [_trimmed(each) for each in args], {key: _trimmed(each) for key, each in kwargs.items()}
-    result = function(*args, **kwargs)
+    result = on_data(name, function, args, kwargs)
     if isinstance(target, list | tuple):
         return result._make(map(written, result, target))
     if target is not None:
