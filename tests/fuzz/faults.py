@@ -30,9 +30,9 @@ FAULTS = {
         ),
         ('unproved(fields["guards"])', "()", OPERANDS),
     ],
-    ("passes/split_rows.py", "chain"): [
-        ("case ir.Reduce() if tile.axis < len(cuts) - 1:", "case ir.Reduce() if False:"),
-        ("ex.clamp(extent - self._start(cut), size)", "ex.clamp(extent, size)"),
+    ("passes/slicing.py", "chain"): [
+        ("ex.clamp(extent - side.start, side.size)", "ex.clamp(extent, side.size)"),
+        ("at - side.start for at, side in zip(view.index", "at for at, side in zip(view.index"),
     ],
     ("backends/cpu/short_rows.py", "pairs"): [
         (" or not group.rows_are_independent", ""),

@@ -181,7 +181,7 @@ class NearMisses(Generator):
         self.emit(self.usually("pass", "a[0:, :] = c[0:9, :]", "top = pypto.amax(s, -1, True)"))
         self.emit(f"p = pypto.matmul(s, v, {FP32})")
         if any("top =" in line for line in self.lines):
-            self.emit(f"d[60:, :] = pypto.reshape(pypto.amax(top, -2, True), [1, {2 if batch else 1}])")
+            self.emit(f"d[60:, 0:] = pypto.reshape(pypto.amax(top, -2, True), [1, {2 if batch else 1}])")
         target = self.usually("d", "a", "b", "c")
         self.emit(
             f"whole = pypto.reshape({target}, {[*batch, ROWS // (2 if batch else 1), self.columns]}, inplace=True)"

@@ -188,8 +188,8 @@ class Contents:
         if merged := self.sharing.merged:
             merged.require_at_most(SNAPSHOT, "this updates")
         if self.is_visible and (tile := result.latest_tile()):
-            named = self._memory() or merged
-            refuse_if_unread(tile, named.name if named else "source")
+            named = self._memory() or (None if self.sharing.is_snapshot else merged)
+            refuse_if_unread(tile, named.name if named else None)
 
     def _aliases(self) -> list[Contents]:
         others = (other for other in self.identity.may_be() if not other.sharing.shared_link())  # which `Merged` guards

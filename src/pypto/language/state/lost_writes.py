@@ -36,15 +36,16 @@ class SnapshotWrites:
             )
 
 
-def refuse_if_unread(updated: ir.Tile, name: str) -> None:
-    """For `-=` or its like, which gave `updated` and left `name` as it was."""
+def refuse_if_unread(updated: ir.Tile, name: str | None) -> None:
+    """For `-=` or its like, which gave `updated` and left its operand as it was: `name`, or else a slice."""
     recorder, loc = current(), current().here()
+    remedy = f"Use `{name}[:] -= ...`" if name else "Update the source with one key, as in `out[i] -= ...`"
 
     def check() -> None:
         if updated not in recorder.used:
             runtime_error(
-                f"this update would be lost. In PyPTO an operator such as `-=` only rebinds the name, so `{name}` is "
-                f"not written, and nothing reads the result. Use `{name}[:] -= ...`\n{loc.render()}"
+                "this update would be lost. In PyPTO an operator such as `-=` only rebinds the name, and nothing reads "
+                f"the result. {remedy}\n{loc.render()}"
             )
 
     recorder.updates.add(updated)
