@@ -214,6 +214,15 @@ def test_only_the_outputs_that_torch_would_track_are_refused():
     assert [each.requires_grad for each in results] == [True, False, False, False, False]
 
 
+def test_an_eight_bit_float_is_refused_too():
+    @pypto.jit
+    def narrowed(x: Tensor) -> Tensor:
+        return pypto.cast(x, pypto.DT_FP8E4M3)
+
+    with pytest.raises(GradientError, match="computed from `x`"):
+        narrowed(leaf()).float().sum().backward()
+
+
 def test_a_zero_gradient_passes(fresh_compiler):
     """`torch.compile` gives one to each output that the loss does not use."""
     loss, _ = compiled(lambda x: ((x * x).sum(), tripled(x)))(x := leaf())
@@ -261,6 +270,7 @@ def test_an_operator_without_a_rule_for_autograd_hides_no_kernel():
     library.impl("tripled", tripled, "CPU")
     with pytest.raises(GradientError, match="computed from `x`"):
         (torch.ops.no_rule.tripled(x := leaf()) + x).sum().backward()
+    library._destroy()
 
 
 def with_tangent(model):
@@ -303,10 +313,20 @@ def test_a_kernel_that_no_derivative_reaches_runs_under_grad():
     assert DIFFERENTIATORS["grad"](lambda x: x * added(x.detach(), torch.ones(4))).tolist() == [2] * 4
 
 
+def fails(kernel, *tensors):
+    try:
+        kernel(*tensors)
+    except FeError:  # `pytest.raises` would keep the frames
+        return
+    pytest.fail("the call was not refused")
+
+
 CALLS = {
     "plain": lambda kernel, x, out: kernel(x, out),
     "tracked": lambda kernel, x, out: kernel(x.requires_grad_(), out),
     "differentiable": lambda kernel, x, out: pypto.differentiable(kernel)(x.requires_grad_(), out),
+    "failing": lambda kernel, x, out: fails(kernel, x, out.int()),
+    "builder": lambda _, x, out: by_builder(x, out),
     "checked": lambda kernel, x, out: kernel.check(x, out),
 }
 

@@ -6,6 +6,7 @@ that we use of Dynamo's guards. It is imported only while Dynamo traces.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -16,36 +17,43 @@ from torch._dynamo import guards, symbolic_convert
 from pypto.error import value_error
 from pypto.frontend import tracers
 from pypto.frontend.torch_tensors import overlap
-from pypto.runtime.kernel import Kernel
 
 
-def guard_overlaps(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
-    """Guards how each input of the graph that the call writes lies against the other inputs that it takes."""
+def guard_overlaps(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+    """Guards how the graph's inputs that a launch writes lie against the others that it takes."""
     if (translator := getattr(symbolic_convert.tls, "current_tx", None)) is None:
         return
-    inputs = [each for each in translator.output.tracked_fakes if tracers.is_plain_fake(each.fake)]
-    found = [[each for each in inputs if tracers.share_storage(each.fake, tracers.unwrapped(x))] for x in tensors]
-    taken = {id(each): each for each in itertools.chain(*found)}
-    written = {id(each) for each in itertools.chain(*itertools.compress(found, kernel.signature.written))}
-    for a, b in itertools.combinations(taken.values(), 2):
-        if id(a) in written or id(b) in written:
-            _guard_distance(kernel, a, b)
+    fakes = [each for each in translator.output.tracked_fakes if tracers.is_plain_fake(each.fake)]
+    written, read = (
+        [each.source for each in fakes if any(tracers.share_storage(each.fake, x) for x in tensors)]
+        for tensors in (outputs, inputs)
+    )
+    if written and len(sources := list(dict.fromkeys([*written, *read]))) > 1:
+        guards.install_guard(sources[0].make_guard(functools.partial(_same_overlaps, sources, len(set(written)))))
 
 
-def _distance(a: torch.Tensor, b: torch.Tensor) -> int | None:
-    """In bytes, if they overlap."""
-    return b.data_ptr() - a.data_ptr() if overlap(a, b) else None
+def _overlaps(written: int, *tensors: torch.Tensor) -> list[tuple[int, ...]]:
+    """Each pair that overlaps and has one of the first `written` tensors, with their offsets, which a graph fixes."""
+    storages = sorted([(each.data_ptr(), each.nbytes()) for each in map(torch.Tensor.untyped_storage, tensors)])
+    if all(start + size <= following for (start, size), (following, _) in itertools.pairwise(storages)):
+        return []
+    pairs = itertools.combinations(enumerate(tensors), 2)
+    found = ((m, n, a, b) for (m, a), (n, b) in pairs if m < written and overlap(a, b))
+    return [
+        (m, n, tracers.share_storage(a, b), int(a.storage_offset()), int(b.storage_offset())) for m, n, a, b in found
+    ]
 
 
-def _guard_distance(kernel: Kernel, a: Any, b: Any) -> None:
-    def same_overlap(builder: Any, guard: Any) -> None:
-        first, second = builder.get(a.source), builder.get(b.source)
-        if (distance := _distance(first, second)) is not None and not tracers.share_storage(first, second):
+def _same_overlaps(sources: Sequence[Any], written: int, builder: Any, _: object) -> None:
+    """Builds the guard, for Dynamo."""
+    tensors, names = [builder.get(each) for each in sources], [builder.arg_ref(each.name) for each in sources]
+    if any(map(tracers.is_placeholder, tensors)):
+        return
+    for a, b, is_one_storage, *_offsets in (found := _overlaps(written, *tensors)):
+        if not is_one_storage:
             value_error(
-                f"`{a.source.name}` and `{b.source.name}` overlap and are no views of one tensor, so torch.compile "
-                f"would hide the writes of `{kernel.program.name}` to one from the other. Pass a clone"
+                f"`{names[a]}` and `{names[b]}` overlap and are no views of one tensor, so torch.compile would hide a "
+                "kernel's writes to one from the other. Pass a clone"
             )
-        code = [f"___distance({builder.arg_ref(a.source.name)}, {builder.arg_ref(b.source.name)}) == {distance}"]
-        builder.add_python_lambda_leaf_guard_to_root(code, code, closure_vars={"___distance": _distance})
-
-    guards.install_guard(a.source.make_guard(same_overlap))
+    code = [f"___overlaps({written}, {', '.join(names)}) == {found}"]
+    builder.add_python_lambda_leaf_guard_to_root(code, code, closure_vars={"___overlaps": _overlaps})

@@ -11,6 +11,7 @@ import torch
 from pypto.frontend import gradients, tracers
 from pypto.frontend.backward import Backward, Forward, backward_of
 from pypto.frontend.torch_tensors import may_overlap
+from pypto.gradients.writing import REAL_FORMATS
 from pypto.ir.aliasing import AliasPattern
 from pypto.runtime import dtypes
 from pypto.runtime.kernel import Kernel
@@ -90,10 +91,11 @@ def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int]) -
     parameters, count = kernel.program.parameters, len(tensors)
     tracked, is_aliased = {n for n, x in enumerate(tensors) if x.requires_grad}, len(set(origins)) < count
     sources = gradients.sources_of(kernel, gradients.is_detach)
-    floats = [number for number in sources if parameters[number].dtype.is_float]
+    floats = [number for number in sources if parameters[number].dtype in REAL_FORMATS]
     arguments = (n for n in floats if n < count and (is_aliased or tracked.intersection(sources[n])))
     followed = {origins[number] for number in arguments if gradients.can_have_gradient(tensors[number])}
-    return [*sorted(followed), *(number for number in floats if number >= count)]
+    results = (n for n in floats if n >= count and dtypes.to_torch(parameters[n].dtype).is_floating_point)
+    return [*sorted(followed), *results]
 
 
 class _Kernel(torch.autograd.Function):

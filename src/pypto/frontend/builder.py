@@ -139,6 +139,7 @@ class function:
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
         stage, asked = CompStage(options.lookup("host.compile_stage")), requests.in_force()
         reset()
+        self._recorder.release_frames()
         _functions.last = None  # so that nothing runs an older program in place of one that failed
         self._scope.close()
         checker.switch.report(self._limits.refusals())
@@ -199,8 +200,8 @@ def run_last_function(*tensors: Tensor) -> None:
         for source, memory in padded:
             copy_bytes(source, memory, source.nbytes)
 
-    with gradients.accounted(last, kernel, sources):
-        launches.submit(launches.Launch(sources, kernel.signature.written, execute))
+    launch = launches.Launch(sources, kernel.signature.written, execute)
+    gradients.without_derivative(kernel, sources, lambda: launches.submit(launch))
 
 
 def _verify_on_registered_data(kernel: ObservedKernel) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from pypto.error import GradientError, runtime_error
 from pypto.frontend import tracers
 from pypto.frontend.definitions import users_line
+from pypto.gradients.writing import REAL_FORMATS
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL
 from pypto.ir.traverse import buffer_read, buffer_written, operands
@@ -78,7 +78,7 @@ def is_detach(node: ir.Node) -> bool:
 
 
 def _has_no_gradient(node: ir.Node) -> bool:
-    is_rounded = isinstance(node, ir.Cast) and node.source.dtype.is_float and not node.dtype.is_float
+    is_rounded = isinstance(node, ir.Cast) and node.source.dtype in REAL_FORMATS and node.dtype not in REAL_FORMATS
     return is_detach(node) or is_rounded or (isinstance(node, ir.Tile) and node.dtype is BOOL)
 
 
@@ -135,7 +135,7 @@ def _require_deferrable(kernel: Kernel, tensors: Tensors, sources: dict[int, lis
     """Refuses the calls for which no later `backward` could raise."""
     name, parameters = kernel.program.name, kernel.program.parameters
     dual = {number for number, tensor in enumerate(tensors) if tracers.has_tangent(tensor)}
-    for number in (n for n in sources if parameters[n].dtype.is_float):
+    for number in (n for n in sources if parameters[n].dtype in REAL_FORMATS):
         is_argument, output = number < len(tensors), parameters[number].name
         is_transformed = number in tracked and tracers.is_transformed()
         if number in dual or (is_transformed and not _has_ended(tracers.base_of(tensors[number]).grad_fn)):
@@ -215,7 +215,8 @@ def _let_numpy_see() -> None:
 
     @functools.wraps(strict)
     def numpy(self: torch.Tensor, *, force: bool = False) -> Any:
-        is_ours = self.grad_fn and not any(hasattr(node, "variable") for node in _reached([self.grad_fn], earlier))
+        node = self.requires_grad and torch.is_grad_enabled() and not force and tracers.base_of(self).grad_fn
+        is_ours = node and not any(hasattr(each, "variable") for each in _reached([node], earlier))  # as a leaf's has
         return strict(self.detach() if is_ours else self, force=force)
 
     torch.Tensor.numpy = numpy  # type: ignore[assignment, method-assign]
@@ -260,10 +261,3 @@ _library.define("refuse_gradient(Tensor gradient, str message) -> Tensor")
 _library.impl("refuse_gradient", _refuse_gradient, "CompositeExplicitAutograd")
 _library.impl("refuse_gradient", lambda gradient, _: torch.empty_like(gradient), "Meta")
 torch.library.register_vmap("openpto::refuse_gradient", _refuse_batch, lib=_library)
-
-
-@contextlib.contextmanager
-def accounted(_: object, kernel: Kernel, tensors: Tensors) -> Iterator[None]:
-    """`without_derivative`, around a block."""
-    yield
-    without_derivative(kernel, tensors, lambda: None)

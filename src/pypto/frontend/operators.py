@@ -82,6 +82,13 @@ def _run(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *r
     Callee(site, *rest).run(_in_order(inputs, outputs, is_output), is_output)
 
 
+def _run_on_fakes(site: int, inputs: Tensors, outputs: Tensors, *_: Any) -> None:
+    if tracers.graph_is_private():
+        from pypto.frontend.aliases import guard_overlaps  # with Dynamo, which is slow to load
+
+        guard_overlaps(inputs, outputs)
+
+
 def _rule_for_autograd(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
     def launch() -> None:
         with tracers.below_autograd():
@@ -121,8 +128,9 @@ for _name, _implementation, _more in [("launch", _run, ""), ("launch_by_value", 
     _tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
     _library.define(f"{_name}({_LAUNCH}{_more}) -> ()", tags=_tags)
     _library.impl(_name, _implementation, "CompositeExplicitAutograd")
-    _library.impl(_name, lambda *_: None, "Meta")
     _library.impl(_name, _rule_of(transforms.vmap, getattr(_ops, _name).default), "FuncTorchBatched")
+_library.impl("launch", _run_on_fakes, "Meta")
+_library.impl("launch_by_value", lambda *_: None, "Meta")
 _library.impl("launch", _rule_for_autograd, "Autograd")
 _library.impl("launch_by_value", torch.library.fallthrough_kernel, "Autograd")
 _library.impl("launch", _rule_of(transforms.functionalize, _ops.launch.default), "Functionalize")

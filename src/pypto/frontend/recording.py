@@ -40,10 +40,6 @@ def record(
         variant = variants.select(example, symbols if is_for_graph or is_derived else None)
     if is_fixed:
         _specialise_static_sizes(variant, arguments)
-    if tracers.graph_is_private() and not is_recorded:
-        from pypto.frontend.aliases import guard_overlaps  # with Dynamo, which is slow to load
-
-        guard_overlaps(variant.kernel, arguments)
     if tracers.is_taking_gradient():
         _require_own_outputs(variant, arguments)
     for position in symbols.keys() - variant.trace.at_run_time:

@@ -1,0 +1,156 @@
+"""Where a gradient stops inside a kernel, and where something other than the derivation supplies it."""
+
+import math
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import pypto
+from pypto.error import GradientError
+
+
+def function(forward, backward):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return backward(gradient, *ctx.saved_tensors)
+
+    return Custom.apply
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(x, y, scale):
+        return x * y * scale
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.y, ctx.scale = inputs[1:]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return gradient * ctx.y * ctx.scale, gradient / 4, None
+
+
+def clipped(gradient, x):
+    gradient = gradient.clone()
+    gradient[x.abs() > 1] = 0
+    return gradient
+
+
+rounded, signed = function(torch.round, lambda g, _: g), function(torch.sign, clipped)
+reversed_ = function(lambda x: x, lambda g, _: -g)
+
+
+def updated(update):
+    def model(x):
+        y = x * 2
+        with torch.no_grad():
+            update(y, x)
+        return y * y
+
+    return model
+
+
+def stepped(x):
+    y = x * 2
+    with torch.no_grad():
+        y -= x * 0.25
+        y[1] = 5.0
+    return y * y
+
+
+def copied(x):
+    y = torch.zeros_like(x)
+    with torch.no_grad():
+        y.copy_(x)
+    return y * x
+
+
+def from_infinity(x):
+    y = x + torch.where(x > 1, math.inf, 0.0)
+    y.detach().clamp_(-1, 3)
+    return y * y
+
+
+def scalars(x):
+    kept = x[1]
+    with torch.no_grad():
+        stopped = kept * 2 + x[2]
+    return x * kept * stopped
+
+
+MODELS = {
+    "item": lambda x: x / x.max().item() * float(x.sum()),
+    "elements": lambda x: x * x[1] * x[2].item() * float(x[3]) * math.exp(x[0]),
+    "scalars under no_grad": scalars,
+    "updates under no_grad": stepped,
+    "through a view": updated(lambda y, _: y.view(2, 2).mul_(3)),
+    "added by index": updated(lambda y, x: y.index_add_(0, torch.zeros_like(x).long(), x)),
+    "into a tensor without history": copied,
+    "through detach": from_infinity,
+    "functions": lambda x: (rounded(x) + signed(x * 2) * 3 + reversed_(x) * 7) * x,
+    "a function of two": lambda x: Product.apply(x, x * 2, 3.0) * x,
+    "checkpoints": lambda x: checkpoint(
+        torch.sin, checkpoint(torch.mul, x, x, use_reentrant=True), use_reentrant=False
+    ),
+}
+
+
+def derived(model):
+    @pypto.differentiable
+    @pypto.jit
+    def kernel(x: pypto.Tensor) -> pypto.Tensor:
+        return model(x)
+
+    return kernel
+
+
+def outcome(model):
+    x = torch.tensor([-1.25, 0.375, 0.75, 2.25], requires_grad=True)
+    (y := model(x)).sum().backward()
+    return y, x.grad
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+@pytest.mark.parametrize("name", MODELS)
+def test_the_gradient_is_torchs(name):
+    torch.testing.assert_close(outcome(derived(MODELS[name])), outcome(MODELS[name]))
+
+
+def test_arguments_that_are_updated_under_no_grad_keep_the_history_that_they_had():
+    @pypto.differentiable
+    @pypto.jit
+    def step(x: pypto.Tensor, mean: pypto.Tensor) -> pypto.Tensor:
+        with torch.no_grad():
+            mean[:] = mean * 0.5 + x
+            x[:] = x.round()
+        return x * mean
+
+    x, mean = torch.tensor([0.75, 2.25], requires_grad=True), torch.zeros(2)
+    for _ in range(2):
+        step(x * 1, mean).sum().backward()
+    assert not mean.requires_grad
+    assert x.grad.tolist() == (x * 2.5).tolist()
+
+
+@pytest.mark.parametrize("backward", [lambda g, _: g.clamp(-1, 1), lambda g, _: g.flip(0), lambda g, x: g + x])
+def test_a_backward_that_does_more_than_scale_is_refused(backward):
+    with pytest.raises(GradientError, match=r"(?s)`Custom` has a `backward` that does more.*test_grad_modes\.py"):
+        outcome(derived(function(torch.round, backward)))
+
+
+def test_a_function_that_a_module_hides_is_refused():
+    class Reversal(torch.nn.Module):
+        def forward(self, x):
+            return reversed_(x)
+
+    with pytest.raises(GradientError, match="a module or a library has applied"):
+        outcome(derived(Reversal()))
