@@ -96,7 +96,7 @@ def quant_mx(
     """
     tile = tiles.cast(_floats(input), FP32)
     axis = _row_or_column(axis, tile)
-    if quant_dtype not in _MX_FORMATS:
+    if not isinstance(quant_dtype, DataType) or quant_dtype not in _MX_FORMATS:
         value_error(f"quant_dtype must be DT_FP8E4M3 or DT_FP4_E2M1X2, got {quant_dtype}")
     require_member(mode, DequantScaleRoundingMode, "mode")
     target = _MX_FORMATS[quant_dtype]
