@@ -35,7 +35,7 @@ def contains(key: Any, container: Any) -> Any:
     if isinstance(key, Tensor) and isinstance(container, _SEQUENCES) and all(size == 1 for size in key.shape):
         key = key if any(isinstance(each, Tensor) for each in container) else key.item()
     if isinstance(container, range):
-        if isinstance(key, SymbolicScalar):
+        if isinstance(key, SymbolicScalar) and not key.is_quotient:
             steps, size = (to_expr(key) - container.start) * (1 if container.step > 0 else -1), abs(container.step)
             is_inside = ex.minimum(ex.is_nonneg(steps), ex.at_most(steps, ex.as_expr((len(container) - 1) * size)))
             return SymbolicScalar.of(ex.minimum(is_inside, ex.is_zero(steps % size)))

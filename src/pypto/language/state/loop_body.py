@@ -11,7 +11,7 @@ from pypto.ir.expr import Expr
 from pypto.language.floats import SymbolicFloat
 from pypto.language.recorder import tensor_numbers
 from pypto.language.regions import Region
-from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
+from pypto.language.scalar import are_same, is_quotient, is_scalar, is_symbolic
 from pypto.language.state.branches import refuse_changing_type
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.identity import Identity
@@ -79,7 +79,9 @@ class LoopBody:
         at_header = initial
         if changing := trace.facts.carried.get(key):
             floats, first = trace.facts.floats.get(key, frozenset()), self._initial.pop(place)
-            carried = LoopCarried(trace, place, self._region, first, changing, floats, self._count_iteration())
+            quotients = frozenset(n for n in changing if (*key, n) in trace.facts.quotients)
+            iteration = self._count_iteration()
+            carried = LoopCarried(trace, place, self._region, first, changing, floats, quotients, iteration)
             self._carried[place], at_header = carried, carried.at_header
         if is_flag(place):
             self._flags[place] = at_header
@@ -148,6 +150,8 @@ class LoopBody:
                     change.floats.add(number)
                 elif kind and kind == phi_type(b):
                     change.leaves.add(number)
+                    if is_quotient(a) or is_quotient(b):
+                        self._trace.facts.quotients.add((self._site, place, number))
                 elif is_read:
                     self._report_uncarried(place, a, kind, b)
         return change
@@ -220,5 +224,5 @@ def _is_unchanged(old: Any, new: Any) -> bool:
     if isinstance(old, TensorObject) and isinstance(new, TensorObject):
         return new.contents.is_conversion_of(old.contents)
     if is_scalar(old) and is_scalar(new):
-        return SymbolicScalar(old).expr == SymbolicScalar(new).expr
+        return are_same(old, new)
     return isinstance(old, float) and isinstance(new, float) and old == new

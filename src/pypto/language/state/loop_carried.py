@@ -36,7 +36,7 @@ from pypto.language.storage import Memory
 class LoopCarried:
     """Has a phi for each leaf of `initial` that `changing` numbers: written ahead of the loop, and at its back edge.
 
-    Those that `floats` numbers hold floats, even if they start as integers.
+    Those that `floats` numbers hold floats, even if they start as integers. `quotients` are set with `/`.
     """
 
     def __init__(
@@ -47,27 +47,30 @@ class LoopCarried:
         initial: Any,
         changing: frozenset[int],
         floats: frozenset[int],
+        quotients: frozenset[int],
         iteration: Expr,
     ) -> None:
         self._trace, self._place, self._body = trace, place, body
         numbers = itertools.count()
         with trace.inside(body.parent or trace.top):
             self._phis = map_leaves(
-                lambda leaf: self._enter(leaf, (n := next(numbers)) in changing, n in floats), initial
+                lambda leaf: self._enter(leaf, (n := next(numbers)) in changing, n in floats, n in quotients), initial
             )
         self.at_header = resolve(self._phis, iteration)
         self._began = next(trace.clock)
         merged = (x.contents.identity for x in leaves(self.at_header) if isinstance(x, TensorObject))
         self._aliases = {x.number: {each.number for each in x.alias_set()} for x in merged if x.register}
 
-    def _enter(self, leaf: Any, changes: bool, is_float: bool) -> Any:
+    def _enter(self, leaf: Any, changes: bool, is_float: bool, is_quotient: bool) -> Any:
         if not (changes and phi_type(leaf)) or isinstance(leaf, TensorObject):
             return leaf.tensor if isinstance(leaf, TensorSnapshot) else leaf
         trace = self._trace
         if isinstance(leaf, TensorSnapshot):
             phi: Phi = TensorPhi(trace, self._place, trace.region)
+        elif is_scalar(leaf) and not is_float:
+            phi = ScalarPhi(trace, self._place, is_quotient=is_quotient)
         else:
-            phi = (ScalarPhi if is_scalar(leaf) and not is_float else FloatPhi)(trace, self._place)
+            phi = FloatPhi(trace, self._place)
         phi.put(leaf)
         return phi
 

@@ -8,14 +8,12 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pypto.ir import expr as ex
-from pypto.ir.expr import Expr
 from pypto.language import floats, tiles
 from pypto.language.declaration import ZeroDim
 from pypto.language.floats import SymbolicFloat
 from pypto.language.recorder import note_extension
 from pypto.language.regions import Region
-from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
+from pypto.language.scalar import SymbolicScalar, are_same, is_scalar, is_symbolic
 from pypto.language.state.branches import describe
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.phis import FloatPhi, Phi, ScalarPhi, TensorPhi, TensorSnapshot
@@ -42,10 +40,11 @@ _MAX_DEPTH = 16  # to which values are compared. It ends a cycle
 
 
 class Merge:
-    """Of the two paths that finish in `ends`. After a loop there is no `condition`."""
+    """Of the two paths that finish in `ends`. After a loop there is no `test`."""
 
-    def __init__(self, trace: Trace, place: str, ends: Sequence[Region], condition: Expr | None = None) -> None:
-        self._trace, self._place, self._ends, self._condition = trace, place, ends, condition
+    def __init__(self, trace: Trace, place: str, ends: Sequence[Region], test: SymbolicScalar | None = None) -> None:
+        self._trace, self._place, self._ends, self._test = trace, place, ends, test
+        self._condition = None if test is None else test.readings(is_checked=False).ascend
         self._loc = ends[-1].loc
 
     def of(self, values: Sequence[Any], preferred: int = -1, is_part: bool = False) -> Any:
@@ -97,11 +96,10 @@ class Merge:
             with self._trace.inside(end):
                 if not self._trace.is_in_scope(expr):
                     return value  # left over from an inner region, after which nothing reads the place
-        if len(set(exprs)) == 1 and (len(values) > 1 or not is_symbolic(values[0])):
+        if are_same(values[0], values[-1]) and (len(values) > 1 or not is_symbolic(values[0])):
             return values[-1]
-        if self._condition is not None and all(end.is_inlined for end in self._ends):
-            chosen = self._trace.bounded(ex.select(self._condition, exprs[0], exprs[-1]))
-            return SymbolicScalar.of(chosen, concrete=False)
+        if self._test is not None and all(end.is_inlined for end in self._ends):
+            return SymbolicScalar.tenary(self._test, values[0], values[-1]).at_run_time()
         low, high = min(0, *(x.low for x in exprs)), max(0, *(x.high for x in exprs))
         return self._filled(ScalarPhi(self._trace, self._place, low, high), arrivals)
 

@@ -67,7 +67,7 @@ class Optionals:
         if isinstance(value, TensorObject | SymbolicFloat):
             own: Any = copy.copy(value)
         elif is_scalar(value):
-            own = SymbolicScalar.of(SymbolicScalar(value).expr, concrete=False)
+            own = SymbolicScalar(value).at_run_time()
         elif is_float(value):
             own = SymbolicFloat.of(value)
         elif has_fields(value) or (structure(value) and value != ()):

@@ -14,7 +14,7 @@ from pypto.language import checks
 from pypto.language.floats import SymbolicFloat, is_real, is_run_time
 from pypto.language.recorder import LoopWatcher, note_extension
 from pypto.language.regions import Region
-from pypto.language.scalar import SymbolicScalar, is_symbolic, to_expr
+from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic, to_expr
 from pypto.language.state import raising
 from pypto.language.state.branches import Branch
 from pypto.language.state.checkpoints import Checkpoint
@@ -63,7 +63,8 @@ class SymbolicIf:
     """
 
     def __init__(self, trace: Trace, test: object, names: Places, uses: Mention) -> None:
-        self._trace, self._branch = trace, Branch(trace, to_expr(test != 0))
+        self._test = SymbolicScalar(test != 0)
+        self._trace, self._branch = trace, Branch(trace, self._test.readings(is_checked=False).ascend)
         self._objects = Objects(trace, trace.site(trace.here()), uses, names, None)
         self._places = trace.optionals.with_flags(Places(names | self._objects.places))
         self._before = self._places.read()
@@ -86,6 +87,7 @@ class SymbolicIf:
             return is_run
         self._end_arm()
         trace, branch, self._is_over = self._trace, self._branch, True
+        to_expr(self._test)
         if branch.speculate():
             raising.record_raise(trace, self._raised, unless=ex.is_zero(branch.condition))
         else:
@@ -133,8 +135,10 @@ class SymbolicIf:
         arrivals = {x: [each[x] for each in self._snapshots] for x in then if then[x] is not otherwise[x]}
         has_tensors = any(isinstance(leaf, TensorSnapshot) for leaf in leaves(list(arrivals.values())))
         needs_node = has_tensors or self._raised or not branch.speculate()
+        if needs_node or not all(map(is_scalar, leaves(list(arrivals.values())))):
+            to_expr(self._test)  # a choice between integers is checked against Python's only where it is used
         merged = {
-            x: Merge(trace, x, branch.arms, branch.condition).of(each, 0 if otherwise[x] is self._before[x] else -1)
+            x: Merge(trace, x, branch.arms, self._test).of(each, 0 if otherwise[x] is self._before[x] else -1)
             for x, each in arrivals.items()
         }
         if self._raised:

@@ -50,6 +50,7 @@ class Facts:
     presumed_live: set[tuple[Site, str]] = field(default_factory=set)
     objects: dict[Site, dict[str, PlacePath]] = field(default_factory=dict)  # the items and attributes that are places
     floats: dict[tuple[Site, str], frozenset[int]] = field(default_factory=dict)  # the carried leaves that are floats
+    quotients: set[tuple[Site, str, int]] = field(default_factory=set)  # the leaves that a loop sets with `/`
     # Each statement copies what it can reach. Of a large model or table, that is only the parts that a trace changed.
     untouched: set[int] = field(default_factory=set)
     names: frozenset[str] = frozenset()  # of the attributes that the code in those parts mentions
@@ -58,6 +59,7 @@ class Facts:
         return (
             sum(map(len, [*self.carried.values(), *self.floats.values(), *self.objects.values()])),
             len(self.stand_ins),
+            len(self.quotients),
             len(self.aliasing),
             len(self.untouched),
         )
