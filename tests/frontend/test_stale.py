@@ -584,6 +584,20 @@ def test_an_attribute_that_was_never_set():
         call([])
 
 
+def test_code_that_is_not_rewritten_does_not_take_none_for_a_value():
+    class Asking:
+        def __init__(self, value):
+            self.answer = value is None
+
+    def body(x):
+        return functools.partial(or_else, search(x, 2))(7) + Asking(search(x, 1)).answer
+
+    call = compiled(body)
+    assert call([1]) == 7
+    with pytest.raises(TypeError, match="is None"):
+        call([2])
+
+
 def test_which_tensor_was_chosen():
     @kernel
     def k(n, out):

@@ -22,6 +22,7 @@ from pypto.frontend.accesses import as_key, assigning, looked_up, note_read, pre
 from pypto.frontend.definitions import users_frame
 from pypto.frontend.reads import ARRAYS, Reads
 from pypto.frontend.source import is_rewritten
+from pypto.frontend.volatile import HOLDERS
 from pypto.language import floats, grad_modes, scalar
 from pypto.language.loops import repetitions
 from pypto.language.ops import indexing
@@ -61,11 +62,8 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
         return on_numbers
     if id(target) in _REPLACED or target is print:
         return _REPLACED.get(id(target), target)
-    if not _only_hands_on(target):
-        for argument in arguments:
-            for each in leaves(argument) if trace.optionals else ():
-                trace.optionals.require_present(each)
-            trace.optionals.require_present(known(argument))
+    if isinstance(target, type | types.BuiltinFunctionType):  # which a replacement below may stand for
+        _require_values(trace, target, arguments)
     if any(map(floats.is_run_time, arguments)) and (target is str or _is_format(target)):
         return functools.partial(raising.Text.made_by, target)
     if target is len and arguments:
@@ -110,17 +108,20 @@ def _is_format(target: Any) -> bool:
     return isinstance(target, types.BuiltinMethodType) and type(target.__self__) is str and target.__name__ == "format"
 
 
-def _only_hands_on(target: Any) -> bool:
-    """Whether it only stores its arguments, or is code whose own uses of them are seen."""
-    function = target.__func__ if isinstance(target, types.MethodType) else target
-    if isinstance(function, types.BuiltinMethodType):
-        return isinstance(function.__self__, list | dict | collections.deque) and function.__name__ != "count"
-    is_record_maker = any(function is each for each in (dataclasses.replace, types.SimpleNamespace, dict))
-    return is_record_maker or (isinstance(function, types.FunctionType | type) and is_users(function))
+def _require_values(trace: Trace, target: Any, arguments: Sequence[Any]) -> None:
+    """Code that is not rewritten cannot tell that an argument is None or a `Conflict`. It may only store one."""
+    is_container = isinstance(getattr(target, "__self__", None), list | dict | collections.deque)
+    is_record_class = isinstance(target, type) and (dataclasses.is_dataclass(target) or hasattr(target, "_make"))
+    if not (is_container or is_record_class or any(target is each for each in HOLDERS)):
+        for argument in arguments:
+            for each in leaves(argument) if trace.optionals else [argument]:
+                present(each)
 
 
 def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
     reads = tracer_of(trace).reads
+    if not isinstance(target, type | types.BuiltinFunctionType):
+        _require_values(trace, target, arguments)
     inner = vars(target).get("__wrapped__", target) if type(target).__dictoffset__ else target
     if isinstance(target, torch.nn.Module) or (isinstance(inner, types.FunctionType | type) and is_users(inner)):
         for argument in arguments:  # `type` would tell a proxy from a number there

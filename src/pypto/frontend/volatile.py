@@ -71,7 +71,7 @@ _PYTHONS: object = getattr(random.random, "__self__")  # noqa: B009
 _NUMPYS: object = getattr(np.random.rand, "__self__")  # noqa: B009
 _SEEDING = {id(torch.random.manual_seed): torch.default_generator, id(np.random.seed): _NUMPYS}
 _WITH_EFFECTS = {"os", "posix", "pathlib", "shutil", "subprocess", "logging", "warnings"}
-_HOLDERS = (dict, types.SimpleNamespace, functools.partial, setattr)  # these only keep their arguments
+HOLDERS = (dict, types.SimpleNamespace, functools.partial, setattr)  # these only keep their arguments
 _SHALLOW = (len, list, tuple, enumerate, zip, reversed, isinstance)  # and these, their arguments' items
 
 
@@ -127,7 +127,7 @@ class VolatileCalls:
         sources = () if target is isinstance or target is type else (owner, *arguments)
         if any([is_volatile, *map(self.draws_from, sources)]):
             return UNKNOWN  # type: ignore[no-any-return]
-        if not self._is_probe or target in _HOLDERS or isinstance(owner, list | collections.deque):
+        if not self._is_probe or target in HOLDERS or isinstance(owner, list | collections.deque):
             return None
         is_kept = isinstance(owner, dict | set) and name not in ("get", "pop")
         given = arguments if target in _SHALLOW else leaves(list(arguments))

@@ -113,7 +113,8 @@ class LoopBody:
                 "without source that branches with pypto.cond. Put that call in a `pypto.loop(1)` of its own"
             )
         for place, value in rebound.items():
-            if place not in self._stops:
+            has_default = is_flag(place) and flagged_by(place) in self._header.defaults  # so it is never missing
+            if place not in self._stops and not has_default:
                 self._header.note_change(place, change := self._change(place, at_header[place], value))
                 if change.floats and place in self._carried:  # as an integer, perhaps, which is about to be refused
                     self._header.note_live(place)
