@@ -116,7 +116,7 @@ def _rule_of(transform: transforms.Transform, operator: Any) -> Any:
 
 
 def _run_by_value(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
-    apart = [x.clone() if any(overlap(x, each) for each in outputs) else x for x in inputs]
+    apart = [x.clone() if any(tracers.share_storage(x, y) and overlap(x, y) for y in outputs) else x for x in inputs]
     callee, tensors = Callee(site, *rest[:2]), _in_order(apart, outputs, is_output)
     tensors, flags = transforms.views_in(tensors, is_output, *rest[2:]) if rest[2:] else (tensors, is_output)
     # This is the way to the rule for autograd, which a compiled graph should not pay for.

@@ -135,7 +135,8 @@ def views_in(tensors: Tensors, is_output: Flags, dtypes: str, places: Sequence[i
         number, holder, start, rank = itertools.islice(numbers, 4)
         shape, strides = tuple(itertools.islice(numbers, rank)), tuple(itertools.islice(numbers, rank))
         place = holder, getattr(torch, name), start, shape, strides
-        views[number], flags[number] = made.setdefault(place, view(*place)), True
+        views[number] = made[place] = made[place] if place in made else view(*place)
+        flags[number] = True
     return views, flags
 
 
