@@ -11,7 +11,7 @@ from typing import TypeAlias
 from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import BOOL, FP32, FP64, INT32, INT64, DataType
+from pypto.ir.dtype import BOOL, FLOATS, FP32, FP64, INT32, INT64, MINIFLOATS, DataType
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.ir.opcodes import ARITHMETIC, INTEGERS, OPCODES, Rounding
@@ -138,7 +138,7 @@ def bitcast(tile: Tile, dtype: DataType) -> Tile:
 
 
 def detach(tile: Tile) -> Tile:
-    return emit(ir.Bitcast(tile.dtype, tile.shape, tile.valid, tile)) if tile.dtype.is_float else tile
+    return emit(ir.Bitcast(tile.dtype, tile.shape, tile.valid, tile)) if tile.dtype in FLOATS | MINIFLOATS else tile
 
 
 def permute(tile: Tile, order: Sequence[int]) -> Tile:
