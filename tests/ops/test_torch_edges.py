@@ -73,7 +73,7 @@ BAD_DATA = table("""
 """)
 KINKS = table("""
     z.norm(3, -1); z.norm(0.5, -1); z.norm(-1, -1); z.median(); p.median()
-    F.binary_cross_entropy(p, p.detach().roll(2)); F.binary_cross_entropy(p.detach(), p.flip(0), reduction="none")
+    F.binary_cross_entropy(p, p.detach().roll(2)); F.binary_cross_entropy(p.detach(), p.flip(0), reduction="none") * 3
     (z - 2).clamp(z.flip(0), z); F.embedding(i.sign(), x, -1); F.embedding(i.sign(), x, padding_idx=0)
     F.embedding(i * 0, x, scale_grad_by_freq=True)
 """)

@@ -227,10 +227,10 @@ def binary_cross_entropy(
     for_zero, for_one = (ops.maximum(each, -100) for each in (ops.log1p(-fixed), ops.log(fixed)))  # torch's bound
     losses = (y - 1) * for_zero - y * for_one
     if grad_modes.is_followed.get():
-        # Torch bounds the slope by `x` apart from the value, and does not bound that by `y`, which overflows here.
+        # Torch's slope by `x` has a bound of its own. That by `y` is infinite at 0 and 1, which two huge factors give.
         losses = losses - nudge(x) * constant((y - x) / ops.maximum((1 - x) * x, 1e-12))
-        edge = converted(fixed == 1, dtype) - converted(fixed == 0, dtype)
-        losses = losses - nudge(y) * (edge * (most := torch.finfo(to_torch(dtype)).max)) * most
+        huge = (converted(fixed == 1, dtype) - converted(fixed == 0, dtype)) * torch.finfo(to_torch(dtype)).max
+        losses = losses - nudge(y) * huge * ops.abs(huge)
     return _summary(_affine(losses, weight), reduction)
 
 
