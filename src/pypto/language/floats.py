@@ -19,10 +19,10 @@ _ONE_ELEMENT = (1,)
 
 
 _DIVISIONS = frozenset({"div", "floor_div", "remainder"})
-# The functions that Python lets overflow with an error. From any other of `_PARTIAL`, an infinity marks a pole.
+# The functions of `math` that can raise: where they overflow, at a pole, or only outside their domain.
 _OVERFLOWING = frozenset({"exp", "exp2", "expm1", "sinh", "cosh", "pow"})
-_WITH_A_DOMAIN = "sqrt log log2 log10 log1p sin cos tan asin acos acosh atanh fmod"
-_PARTIAL = _OVERFLOWING | set(_WITH_A_DOMAIN.split())
+_WITH_POLES = frozenset({"log", "log2", "log10", "log1p", "atanh"})
+_WITH_DOMAINS = _WITH_POLES | {"sqrt", "sin", "cos", "tan", "asin", "acos", "acosh", "fmod", "pow"}
 
 
 def _binary(opcode: str, reflected: bool = False) -> Callable[[SymbolicFloat, Any], Any]:
@@ -200,9 +200,10 @@ def function(opcode: str, *values: Any, pole: type[Exception] = ValueError) -> S
     def require_any(error: type[Exception], message: str, *tests: Tile) -> None:
         checks.require(functools.reduce(functools.partial(tiles.apply, "or"), tests), error, message)
 
-    if opcode in _PARTIAL:
-        domain = f"math domain error: `{opcode}` has no real value there. On a tensor it gives NaN or an infinity"
+    domain = f"math domain error: `{opcode}` has no real value there. On a tensor it gives NaN or an infinity"
+    if opcode in _WITH_DOMAINS:
         require_any(ValueError, domain, tiles.apply("eq", result, result), *(tiles.apply("ne", x, x) for x in given))
+    if opcode in _OVERFLOWING | _WITH_POLES:
         excuses = [tiles.apply("eq", tiles.apply("abs", x), math.inf) for x in given]
         excuses.append(tiles.apply("ne", tiles.apply("abs", result), math.inf))
         if opcode == "pow":
