@@ -224,6 +224,7 @@ def main():
                 passes[number] = passes.get(number, True) and verdict == "right"
             if verdict != "right":
                 print(verdict, case.group, database.op_db[number].full_name, case.label, detail, sep="\t", flush=True)
+    worker.shutdown()
     rate = sum(passes.values()) / max(len(passes), 1)
     totals = (f"{group}: {', '.join(f'{n} {x}' for x, n in counts[group].most_common())}" for group in sorted(counts))
     print(f"{sum(passes.values())} of {len(passes)} operators pass ({rate:.1%})", *totals, sep="; ")
