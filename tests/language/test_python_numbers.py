@@ -330,6 +330,8 @@ def test_a_division_that_is_not_reached(backend):
     [
         (lambda a, b: int(a * 1e30), 1, "beyond 64 bits"),
         (lambda a, b: math.floor(a / b), 2**60, r"beyond 2\*\*53"),
+        (lambda a, b: a**19, 10, "does not fit 64 bits"),
+        (lambda a, b: b ** (2**40) + a ** (2**40), 2, "does not fit 64 bits"),
         (lambda a, b: a < 10**19, 1, "a scalar has 64 bits"),
         (lambda a, b: pypto.ones(4)[b / (a / 4)], 1, "truncates to 0 is a divisor"),
         (lambda a, b: len({a, b}), 1, "cannot be kept in a set"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import builtins
 import functools
 import math
 import numbers
@@ -404,7 +406,12 @@ class SymbolicScalar(tiles.RunTimeNumber):
             return self._beside_floats() ** exponent
         if isinstance(exponent, int) and exponent >= 0:
             recorder.note_extension("`**` on a SymbolicScalar", "Multiply it by itself")
-            return functools.reduce(operator.mul, [self] * exponent, SymbolicScalar(1))
+            if (exponent := int(exponent)) > 1:
+                most = bisect.bisect(range(1 << 32), ex.HIGHEST, key=lambda x: x ** builtins.min(exponent, 64)) - 1
+                message = "a power of a run-time integer does not fit 64 bits. Convert the base with `float(...)`"
+                floats.require(self, lambda x: (-most <= x) & (x <= most), OverflowError, message)
+            factors = builtins.min(exponent, 64 + exponent % 2)  # beyond which only 0, 1 and -1 pass
+            return functools.reduce(operator.mul, [self] * factors, SymbolicScalar(1))
         is_float = isinstance(exponent, int | float | np.floating) or is_quotient(exponent)
         return self._beside_floats() ** exponent if is_float else NotImplemented
 

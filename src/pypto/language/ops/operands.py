@@ -192,7 +192,8 @@ def require_convertible(value: Any, dtype: DataType, refuses_negative: bool = Fa
     if is_float(given := cast(Any, value.given if isinstance(value, Element) else value)):
         require_of(given, lambda x: abs(x) < math.inf, f"{dtype.label} cannot hold an infinity or NaN")
     if refuses_negative and not dtype.is_signed:
-        require_of(value, lambda x: x >= 0, f"{dtype.label} is unsigned and cannot hold a negative number")
+        test = (lambda x: x > -1) if isinstance(value, Element) else lambda x: x >= 0  # an Element has been truncated
+        require_of(given, test, f"{dtype.label} is unsigned and cannot hold a negative number")
 
 
 def _within(low: int, high: int, x: Any) -> Any:
