@@ -54,6 +54,6 @@ def test_many_more_on_the_interpreter(monkeypatch):
 
 
 def test_with_objects_helpers_and_changing_settings(backend):
-    seeds = range(40) if backend == "interpreter" else range(40, 46)
+    seeds = [*range(40), 2234] if backend == "interpreter" else range(40, 46)
     outcomes = [python_kernels.outcome(seed) for seed in seeds]
     assert outcomes.count("agreed") >= 0.6 * len(seeds)

@@ -10,8 +10,11 @@ from pypto.ir.expr import Expr, Var
 Contents = ChainMap[ir.Register, Expr | None]  # with a map for what each open block has changed. None is unknown
 
 
-def known_reads(body: ir.Block) -> dict[Var, Expr]:
-    """The value of each such `Get`. A loop is taken to preserve a register until its body is seen not to."""
+def known_reads(body: ir.Block, inlines_branches: bool = True) -> dict[Var, Expr]:
+    """The value of each such `Get`. A loop is taken to preserve a register until its body is seen not to.
+
+    If the caller `inlines_branches` whose condition is constant, a value may use the variables of such an arm.
+    """
     known: dict[Var, Expr] = {}
     varying: dict[ir.Loop, set[ir.Register]] = defaultdict(set)
 
@@ -27,7 +30,7 @@ def known_reads(body: ir.Block) -> dict[Var, Expr]:
                     known[node.var] = value
             elif isinstance(node, ir.If):
                 condition = node.condition.substitute(known)
-                if condition.is_const:
+                if condition.is_const and inlines_branches:
                     run(node.then if condition.const else node.otherwise, held)
                 else:
                     a, b = run(node.then, held.new_child()), run(node.otherwise, held.new_child())

@@ -34,7 +34,7 @@ def exclude_padding(body: ir.Block) -> ir.Block:
     nodes = list(ir.walk(body))
     if all(node.is_full if isinstance(node, ir.Tile) else not isinstance(node, DataExtent | AllData) for node in nodes):
         return body
-    known, locals, updates = known_reads(body), Locals(body), set(_updates(nodes))
+    known, locals, updates = known_reads(body, inlines_branches=False), Locals(body), set(_updates(nodes))
     windows = Windows(body, lambda expr: expr.substitute(known))
     while True:  # a write to a local must know of the padding that any other write brings
         locals.has_grown, exclusion = False, Exclusion(Propagation(windows, locals, known, updates))
