@@ -88,6 +88,7 @@ TYPE_ERRORS = [
     ("must be a pypto.Tensor", lambda: pypto.hypot(f32(), 1.0)),
     ("at least one operand", lambda: pypto.maximum(1, 2)),
     ("an int, a float or a pypto.Element", lambda: f32() + "1"),
+    ("must be a pair", lambda: pypto.assemble([f32(), f32()], f32())),
     ("known while compiling", lambda: pypto.arange(i32(4)[0])),
     ("nothing is promoted", lambda: pypto.add(f32(), f16())),
     ("nothing is promoted", lambda: pypto.lt(f32(), i32())),

@@ -36,6 +36,7 @@ AS_TORCH = [
     lambda x, s: x.masked_fill(x > 1, s),
     lambda x, s: x.clone().fill_(s),
     lambda x, s: torch.full_like(x, s),
+    lambda x, s: x.scatter(0, x.new_zeros(1, dtype=torch.int64), s),
     stored(0),
     stored(slice(1, None)),
 ]
@@ -87,6 +88,16 @@ def test_constant_or_run_time(function, dtype, monkeypatch):
                 assert actual is None, s
             else:
                 torch.testing.assert_close(actual, expected, equal_nan=True, msg=f"{s}: {actual} for {expected}")
+
+
+@pytest.mark.parametrize("value", [-1, 256, 0.5])
+def test_a_border_is_not_wrapped(value):
+    @kernel
+    def bordered(x) -> pypto.Tensor:
+        return torch.nn.functional.pad(x, (1, 1), value=value)
+
+    with pytest.raises(PyptoGeneralError, match="does not fit UINT8"):
+        bordered(torch.ones(2, dtype=torch.uint8))
 
 
 def test_pyptos_own_forms(backend):

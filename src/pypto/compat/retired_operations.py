@@ -14,7 +14,8 @@ from pypto.language.floats import SymbolicFloat
 from pypto.language.ops.gathering import LOOKUP, indices_of
 from pypto.language.ops.layout import alternated, strided
 from pypto.language.ops.operands import Operand, Scalar, inspected_operand, require_held, scalar_operand
-from pypto.language.scalar import SymInt, ceildiv, to_expr, to_int
+from pypto.language.positions import to_expr, to_int
+from pypto.language.scalar import SymInt, ceildiv
 from pypto.language.tensor import Tensor, require_tensor, rounded, widened
 
 

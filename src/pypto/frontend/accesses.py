@@ -18,7 +18,8 @@ from pypto.ir.dtype import TWINS, DataType
 from pypto.language import checks
 from pypto.language.floats import is_run_time
 from pypto.language.loops import is_loop
-from pypto.language.scalar import is_scalar, to_expr
+from pypto.language.positions import to_expr
+from pypto.language.scalar import is_scalar
 from pypto.language.state.places import UNBOUND, class_member, is_absent
 from pypto.language.state.raising import Text
 from pypto.language.state.reach import is_atom, is_plain, is_users

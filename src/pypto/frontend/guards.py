@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pypto.language.scalar import SymbolicScalar, symbols_in
+from pypto.language.scalar import SymbolicScalar
 from pypto.language.state.places import UNBOUND, attributes_of
 from pypto.language.state.reach import is_atom, is_plain, is_users
+from pypto.language.symbols import symbols_in
 
 _BY_IDENTITY = (types.FunctionType, types.ModuleType, type, torch.nn.Module)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)

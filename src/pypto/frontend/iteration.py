@@ -12,8 +12,9 @@ from pypto.error import runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import HIGHEST, LOWEST
 from pypto.language import recorder
+from pypto.language.positions import to_expr
 from pypto.language.regions import Region
-from pypto.language.scalar import SymbolicScalar, to_expr
+from pypto.language.scalar import SymbolicScalar
 
 _WITH_STATE = "accumulate batched compress cycle dropwhile groupby islice pairwise takewhile tee zip_longest"
 _COUNTING = {id(zip), *(id(getattr(itertools, name)) for name in _WITH_STATE.split() if hasattr(itertools, name))}

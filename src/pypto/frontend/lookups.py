@@ -14,8 +14,9 @@ import torch
 from pypto.ir import expr as ex
 from pypto.language import checks, scalar
 from pypto.language.floats import is_run_time
+from pypto.language.positions import to_expr
 from pypto.language.recorder import note_extension
-from pypto.language.scalar import SymbolicScalar, to_expr
+from pypto.language.scalar import SymbolicScalar
 from pypto.language.state.places import UNBOUND, leaves
 from pypto.language.state.raising import message_of
 from pypto.language.state.statements import choose, identical

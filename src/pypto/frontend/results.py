@@ -22,9 +22,11 @@ from pypto.ir.signature import Signature
 from pypto.ir.traverse import buffer_written, with_blocks
 from pypto.language import checks, tiles
 from pypto.language.enums import TileOpFormat
+from pypto.language.positions import to_expr
 from pypto.language.recorder import Recorder
-from pypto.language.scalar import SymbolicScalar, is_scalar, symbols_in, to_expr
+from pypto.language.scalar import SymbolicScalar, is_scalar
 from pypto.language.storage import Memory
+from pypto.language.symbols import symbols_in
 from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.runtime import dtypes
 from pypto.runtime.formats import tag_nz

@@ -21,7 +21,8 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.language import recorder
 from pypto.language.floats import SymbolicFloat
-from pypto.language.scalar import SymbolicScalar, to_expr
+from pypto.language.positions import to_expr
+from pypto.language.scalar import SymbolicScalar
 
 MAX_SCALARS = 64  # that one launch passes
 MAX_STEPS = 256  # of Python arithmetic in each call

@@ -12,7 +12,8 @@ from pypto.error import PyptoRtError, VerifyError
 from pypto.frontend.wrapping import Wrapped
 from pypto.ir.expr import Expr
 from pypto.language import options, recorder
-from pypto.language.scalar import SymInt, to_expr
+from pypto.language.positions import to_expr
+from pypto.language.scalar import SymInt
 from pypto.language.tensor import Tensor
 from pypto.tools import printing, requests
 

@@ -13,9 +13,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from pypto.error import value_error
 from pypto.ir import expr as ex
-from pypto.ir.expr import ZERO, Expr, Var
-from pypto.ir.location import Location
+from pypto.ir.dtype import INT64
+from pypto.ir.expr import ONE, ZERO, Expr, Var
+from pypto.ir.location import NOWHERE, Location
+from pypto.language import checks, floats, recorder, tiles
+from pypto.language.symbols import bound
 
 Outcome = Callable[..., Sequence[Expr]]
 
@@ -50,6 +54,10 @@ class Cause(NamedTuple):
     operator: str
     loc: Location
 
+    @classmethod
+    def here(cls, operator: str) -> Cause:
+        return cls(operator, recorder.current().here())
+
     @property
     def explanation(self) -> str:
         return _EXPLANATIONS[self.operator]
@@ -82,7 +90,7 @@ def in_python(form: Expr, as_position: bool = True) -> Expr:
     return form.substitute({x: x.as_position if as_position else x.python for x in ambiguities(form)})
 
 
-def disagreements(
+def _disagreements(
     values: Sequence[Expr], forms: Sequence[Expr], outcome: Outcome | None, as_position: bool
 ) -> Iterator[tuple[Expr, Expr, Cause]]:
     """Ascend's and Python's value of each part of `outcome(*values)` on which they are not sure to agree."""
@@ -91,6 +99,28 @@ def disagreements(
         matter = [x for x in ambiguities(form) if x.when_different in form.substitute({x: x.when_different.expr}).vars]
         if matter and (python := in_python(form, as_position)) != ascend:
             yield ascend, python, matter[0].cause
+
+
+def require(condition: Expr, cause: Cause, *message: str | Expr) -> None:
+    """Refuses the kernel or the call unless `condition` holds, and blames the line of the operator."""
+    recording, condition = recorder.current(), bound(condition)
+    if condition == ZERO:
+        value_error(f"{''.join(map(str, message))}{cause.explanation}\n{cause.loc.render()}")
+    with recording.inside(recording.region, None if cause.loc is NOWHERE else cause.loc):
+        checks.require(condition, ValueError, *message, cause.explanation)
+
+
+def agreed(
+    values: Sequence[Expr], forms: Sequence[Expr], what: str, outcome: Outcome | None = None, as_position: bool = True
+) -> tuple[Expr, ...]:
+    """Ascend's `values`, ready to stand in a node, with a check that Python's would give the same `outcome`."""
+    ready = tuple(map(bound, values))
+    if recorder.active() and values != forms:
+        for ascend, python, cause in _disagreements(values, forms, outcome, as_position):
+            ascend, python = bound(ascend), bound(python)
+            message = f"{what} comes to ", ascend, " in Ascend PyPTO and to ", python, " in Python. "
+            require(ex.is_zero(ascend - python), cause, *message)
+    return ready
 
 
 def rounds_down(a: Expr, b: Expr) -> Expr:
@@ -112,3 +142,27 @@ def ceiling_quotient(a: Expr, b: Expr) -> Expr:
 
 def floor_remainder(a: Expr, b: Expr) -> Expr:
     return a % b + ex.select(rounds_down(a, b), b, ZERO)
+
+
+def bitwise(symbol: str, logical: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    """Python's `a & b` or `a | b`. `logical` is Ascend's."""
+    a, b = (b, a) if _is_truth(a) else (a, b)
+    if a.is_const and b.is_const:
+        return ex.as_expr(a.const & b.const if symbol == "&" else a.const | b.const)
+    if _is_truth(b):
+        lowest = a if _is_truth(a) else ex.truth(a % 2)
+        return a - lowest + logical(lowest, b) if symbol == "|" else logical(lowest, b)
+    if not recorder.active():
+        return logical(a, b)
+    x, y = (tiles.cast(tiles.position(bound(each), (1,)), INT64) for each in (a, b))
+    return floats.integer_in(tiles.apply("and" if symbol == "&" else "or", x, y)).expr
+
+
+def inverse(a: Expr, is_index: bool) -> Expr:
+    """Python's `~a`. A 0 or a 1 counts as a truth value, unless it is a loop's index."""
+    is_truth = ZERO if is_index else ex.is_nonneg(a) * ex.at_most(a, ONE)
+    return ex.select(is_truth, ex.is_zero(a), -1 - a)
+
+
+def _is_truth(value: Expr) -> bool:
+    return value.low >= 0 and value.high <= 1

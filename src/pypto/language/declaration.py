@@ -17,7 +17,8 @@ from pypto.ir.dtype import DataType
 from pypto.language.enums import StatusType, TileOpFormat
 from pypto.language.floats import is_run_time
 from pypto.language.recorder import note_extension
-from pypto.language.scalar import Symbol, SymbolicScalar, SymInt, is_scalar
+from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar
+from pypto.language.symbols import Symbol
 from pypto.runtime.dtypes import dtype_from
 
 T = TypeVar("T")

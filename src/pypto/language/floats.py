@@ -182,7 +182,7 @@ def require(value: Any, test: Callable[[Any], Any], error: type[Exception], mess
     """Raises `error` unless `test(value)`: at once if the value is known, and otherwise from the call."""
     passes = holds(value.as_number() if isinstance(value, scalar.SymbolicScalar) else value, test)
     if is_run_time(passes):
-        checks.require(scalar.to_expr(passes), error, message)
+        checks.require(passes.agreed("a test"), error, message)
     elif not passes:
         raise FeError(error(message))
 

@@ -12,9 +12,10 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.language import options, replay
+from pypto.language.positions import to_expr, to_exprs, to_int
 from pypto.language.recorder import note_extension, require_kernel
 from pypto.language.regions import Region
-from pypto.language.scalar import SymbolicScalar, SymInt, is_symbolic, to_expr, to_exprs, to_int
+from pypto.language.scalar import SymbolicScalar, SymInt, is_symbolic
 from pypto.language.state import branches
 from pypto.language.state.places import Mention, Places
 from pypto.language.state.statements import as_condition

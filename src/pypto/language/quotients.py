@@ -6,6 +6,7 @@ The scalar holds Ascend's integer. Its `Real` says how to compute Python's float
 from __future__ import annotations
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,6 +18,23 @@ from pypto.language import floats, recorder
 from pypto.language.ambiguity import Cause
 
 _ages = itertools.count()
+
+
+def _unchecked(opcode: str, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: floats.compute(opcode, a, b) if any(map(floats.is_run_time, (a, b))) else function(a, b)
+
+
+# Python's divisions, for a divisor that has been checked.
+DIVISIONS: dict[Callable[..., Any], Callable[[Any, Any], Any]] = {
+    operator.truediv: _unchecked("div", operator.truediv),
+    operator.floordiv: _unchecked("floor_div", operator.floordiv),
+    operator.mod: _unchecked("remainder", operator.mod),
+}
+
+
+def rounds_up(dividend: Expr, divisor: Expr) -> bool:
+    """Whether the division is `(n + d - 1) / d`, which is written only for its truncation."""
+    return (dividend - divisor).const == -1 and divisor.high > 2 and set(divisor.terms) <= set(dividend.terms)
 
 
 @dataclass(eq=False)

@@ -8,7 +8,6 @@ import functools
 import math
 import numbers
 import operator
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,14 +15,13 @@ import numpy as np
 
 from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
-from pypto.ir.dtype import INT64
 from pypto.ir.expr import ONE, Expr, Var
-from pypto.ir.location import NOWHERE
-from pypto.ir.nodes import MAX_EXTENT, Tile
-from pypto.language import ambiguity, checks, floats, misfits, recorder, tiles
-from pypto.language.ambiguity import Cause, Outcome, form_of, in_python
+from pypto.ir.nodes import Tile
+from pypto.language import ambiguity, checks, floats, misfits, recorder, symbols, tiles
+from pypto.language.ambiguity import Cause, form_of, in_python
 from pypto.language.enums import SatStatus
-from pypto.language.quotients import Quotient, Real
+from pypto.language.quotients import DIVISIONS, Quotient, Real, rounds_up
+from pypto.language.symbols import bound
 
 _MAX_SPELT = 200  # operations. A longer expression prints in its simplified form
 _LIMIT = ex.as_expr(1 << 53)  # a float holds every integer up to this
@@ -33,19 +31,6 @@ CANNOT_TEST = (
     "`if pypto.cond(...)`"
 )
 CANNOT_HASH = "known only at run time, so it cannot be kept in a set or be a dictionary's key. Index a tensor with it"
-
-
-class Symbol(Var):
-    """A size with a name. In a kernel it stands for the axis that has that name, or else for `default`."""
-
-    __slots__ = ("default",)
-
-    def __init__(self, name: str, default: int = 0) -> None:
-        super().__init__(name, -MAX_EXTENT, MAX_EXTENT)
-        self.default = default
-
-
-_symbols: weakref.WeakValueDictionary[str, Symbol] = weakref.WeakValueDictionary()
 
 
 class Spelling(NamedTuple):
@@ -76,7 +61,7 @@ def _operator(
             return on_floats(*(self._beside_floats(), other)[::order])
         if not is_scalar(other):
             return NotImplemented
-        is_divisor = on_floats in _DIVISIONS and not is_reflected and not isinstance(other, SymbolicScalar)
+        is_divisor = on_floats in DIVISIONS and not is_reflected and not isinstance(other, SymbolicScalar)
         if is_divisor and not floats.holds(other, bool):
             raise ValueError(_BY_ZERO)
         return on_integers(*_operands(self, other)[::order])
@@ -84,7 +69,6 @@ def _operator(
     return method
 
 
-_DIVISIONS = operator.truediv, operator.floordiv, operator.mod
 _BY_ZERO = "a run-time integer is divided by zero. Test the divisor first, or divide by `max(n, 1)`"
 
 
@@ -117,10 +101,10 @@ def _division(function: Callable[[Any, Any], Any], is_reflected: bool = False) -
     def divide(a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
         _require_divisor(b)
         if function is operator.mod:
-            result = _combine("({}%{})", operator.mod, _UNCHECKED[function], a, b)
+            result = _combine("({}%{})", operator.mod, DIVISIONS[function], a, b)
             result = result._differing("%", ambiguity.floor_remainder, a, b)
         else:
-            result = _combine("({}/{})", operator.floordiv, _UNCHECKED[function], a, b)
+            result = _combine("({}/{})", operator.floordiv, DIVISIONS[function], a, b)
             result = _true_quotient(result, a, b) if function is operator.truediv else _floored(result, a, b)
         if b._real and result._real:
             result._real.divisors.add(b._expr)
@@ -129,34 +113,22 @@ def _division(function: Callable[[Any, Any], Any], is_reflected: bool = False) -
     return _operator(divide, function, is_reflected)
 
 
-def _unchecked(opcode: str, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: floats.compute(opcode, a, b) if any(map(floats.is_run_time, (a, b))) else function(a, b)
-
-
-_UNCHECKED = dict(zip(_DIVISIONS, map(_unchecked, ("div", "floor_div", "remainder"), _DIVISIONS), strict=True))
-
-
 def _require_divisor(b: SymbolicScalar) -> None:
     if b._concrete and not (b._real.value() if b._real else b._expr.const):
         raise ValueError(_BY_ZERO)
     if recorder.active():
         is_nonzero = SymbolicScalar(b._real.value() != 0).expr if b._real else b._expr
-        checks.require(_bound(is_nonzero), ZeroDivisionError, _BY_ZERO)
+        checks.require(bound(is_nonzero), ZeroDivisionError, _BY_ZERO)
 
 
 def _true_quotient(result: SymbolicScalar, a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
     if recorder.active() or not result._concrete:
-        quotient = Quotient(result._expr, _cause("/"))
-        result._real = Real(_UNCHECKED[operator.truediv], (a._for_python(), b._for_python()), quotient)
+        quotient = Quotient(result._expr, Cause.here("/"))
+        result._real = Real(DIVISIONS[operator.truediv], (a._for_python(), b._for_python()), quotient)
         result._fraction = None if a._real or b._real else (in_python(a._form, False), in_python(b._form, False))
-        if recorder.active() and not a._concrete and _rounds_up(a._expr, b._expr):
+        if recorder.active() and not a._concrete and rounds_up(a._expr, b._expr):
             result._real.note_truncation()
     return result
-
-
-def _rounds_up(dividend: Expr, divisor: Expr) -> bool:
-    """Whether the division is `(n + d - 1) / d`, which is written only for its truncation."""
-    return (dividend - divisor).const == -1 and divisor.high > 2 and set(divisor.terms) <= set(dividend.terms)
 
 
 def _floored(result: SymbolicScalar, a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
@@ -175,31 +147,12 @@ def _logical(symbol: str, combine: Callable[..., Expr], is_reflected: bool = Fal
     def compute(a: Expr, b: Expr) -> Expr:
         return combine(ex.truth(a), ex.truth(b))
 
-    def bitwise(a: Expr, b: Expr) -> Expr:
-        a, b = (b, a) if _is_truth(a) else (a, b)
-        if a.is_const and b.is_const:
-            return ex.as_expr(a.const & b.const if symbol == "&" else a.const | b.const)
-        if _is_truth(b):
-            lowest = a if _is_truth(a) else ex.truth(a % 2)
-            return a - lowest + compute(lowest, b) if symbol == "|" else compute(lowest, b)
-        if not recorder.active():
-            return compute(a, b)
-        x, y = (tiles.cast(tiles.position(_bound(each), (1,)), INT64) for each in (a, b))
-        return floats.integer_in(tiles.apply("and" if symbol == "&" else "or", x, y)).expr
-
     def apply(a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
-        a, b = a._as_integer(), b._as_integer()
+        a, b = a.as_integer(), b.as_integer()
+        bitwise = functools.partial(ambiguity.bitwise, symbol, compute)
         return _combine(f"({{}}{symbol}{{}})", compute, None, a, b)._differing(symbol, bitwise, a, b)
 
     return _operator(apply, None, is_reflected)
-
-
-def _is_truth(value: Expr) -> bool:
-    return value.low >= 0 and value.high <= 1
-
-
-def _cause(symbol: str) -> Cause:
-    return Cause(symbol, recorder.current().here())
 
 
 class SymbolicScalar(tiles.RunTimeNumber):
@@ -225,7 +178,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
             self.loop_ends, self._spelling = given.loop_ends, given._spelling
             self._real, self._fraction = given._real, given._fraction
         elif isinstance(given, str):
-            self._expr, self._concrete = _symbols.setdefault(given, Symbol(given)).expr, False
+            self._expr, self._concrete = symbols.named(given).expr, False
         else:
             self._expr, self._concrete = ex.as_expr(operator.index(given)), True
         self._form: Expr = given._form if isinstance(given, SymbolicScalar) else self._expr
@@ -263,10 +216,18 @@ class SymbolicScalar(tiles.RunTimeNumber):
             return hash(self._real.value() if self._real else self._expr.const)
         return type_error(f"`{self}` is {CANNOT_HASH}") if recorder.active() else object.__hash__(self)
 
+    @property
+    def form(self) -> Expr:
+        """Its expression, with an `Ambiguity` for each result that Python may give otherwise."""
+        return self._form
+
+    def agreed(self, what: str, as_position: bool = True) -> Expr:
+        return ambiguity.agreed([self.expr], [self._form], what, as_position=as_position)[0]
+
     def readings(self, is_checked: bool) -> Readings:
         """What a phi keeps. One that cannot keep `python` has it checked now."""
-        ascend = _agreed([self], "a value that a loop carries")[0] if is_checked else _bound(self.expr)
-        return Readings(ascend, _bound(in_python(self._form)))
+        ascend = self.agreed("a value that a loop carries") if is_checked else bound(self.expr)
+        return Readings(ascend, bound(in_python(self._form)))
 
     def in_python(self) -> Any:
         """Python's value, unchecked."""
@@ -280,7 +241,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
             scalar._form = form_of(readings.ascend, readings.python, found[0].cause)
         if real is not None:
             quotients = [quotient for each in sources if each._real for quotient in each._real.quotients]
-            scalar._real = Real(lambda: real, (), *quotients, Quotient(readings.ascend, _cause("/")))
+            scalar._real = Real(lambda: real, (), *quotients, Quotient(readings.ascend, Cause.here("/")))
         return scalar
 
     @property
@@ -308,7 +269,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
         python = compute(*(in_python(each._form) for each in operands))
         if python != in_python(self._form):
             as_position = as_position and recording.bounded(as_position)
-            self._form = form_of(self._expr, recording.bounded(python), _cause(symbol), as_position, most)
+            self._form = form_of(self._expr, recording.bounded(python), Cause.here(symbol), as_position, most)
             self._concrete &= all(each._concrete for each in operands)
         return self
 
@@ -322,14 +283,14 @@ class SymbolicScalar(tiles.RunTimeNumber):
         """Python's value, as an operand of a `Real`."""
         return self._real or from_expr(in_python(self._form, as_position=False))
 
-    def _as_integer(self) -> SymbolicScalar:
+    def as_integer(self) -> SymbolicScalar:
         """The same, for a use at which Python would refuse a float, so that a `/` can only be Ascend's."""
         if self._real is None:
             return self
         if recorder.active() and self._real.note_use(int):
             self._require_whole(self._real.value())
         for divisor in filter(recorder.current().is_in_scope, self._real.divisors):
-            checks.require(_bound(divisor), ZeroDivisionError, "a quotient that truncates to 0 is a divisor")
+            checks.require(bound(divisor), ZeroDivisionError, "a quotient that truncates to 0 is a divisor")
         integer = SymbolicScalar(self)
         integer._real = integer._fraction = None
         return integer
@@ -338,7 +299,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
         assert self._real
         agrees = SymbolicScalar(python == from_expr(self._expr)).expr
         message = "the kernel needs a quotient both as an integer and as a float, and they differ. "
-        _require(ex.maximum(agrees, unless), self._real.cause, message)
+        ambiguity.require(ex.maximum(agrees, unless), self._real.cause, message)
 
     def as_number(self) -> Any:
         """What it is in Python: the float, if it is a quotient, and otherwise itself."""
@@ -360,7 +321,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
         """Its value as an element of a tensor, which truncates Python's float as well."""
         if self._real and not self._fraction and (truncates := self._real.is_used_as_integer()) != ONE:
             self._require_whole(floats.compute("trunc", self._real.value()), unless=truncates)
-        return _agreed([self], "a value", as_position=False)[0]
+        return self.agreed("a value", as_position=False)
 
     def tile(self) -> Tile:
         return tiles.position(self.as_element(), (1,))
@@ -382,7 +343,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
         if recorder.active():
             is_exact = ex.minimum(*(ex.at_most(x, _LIMIT) * ex.at_most(-_LIMIT, x) for x in self._fraction))
             message = "`/` makes a float, which cannot hold integers beyond 2**53. Divide them with `//`"
-            checks.require(_bound(is_exact), OverflowError, message)
+            checks.require(bound(is_exact), OverflowError, message)
         return SymbolicScalar.of(recording.bounded(exactly(*self._fraction)), concrete=False)
 
     def __floor__(self) -> Any:
@@ -433,13 +394,8 @@ class SymbolicScalar(tiles.RunTimeNumber):
         return self
 
     def __invert__(self) -> SymbolicScalar:
-        integer = self._as_integer()
-
-        def bitwise(a: Expr) -> Expr:
-            """A 0 or a 1 counts as a truth value, unless it is a loop's index."""
-            is_truth = ex.ZERO if self.loop_ends else ex.is_nonneg(a) * ex.at_most(a, ONE)
-            return ex.select(is_truth, ex.is_zero(a), -1 - a)
-
+        integer = self.as_integer()
+        bitwise = functools.partial(ambiguity.inverse, is_index=bool(self.loop_ends))
         return _combine("(~{})", ex.is_zero, None, integer)._differing("~", bitwise, integer)
 
     def min(self, other: SymInt) -> SymbolicScalar:
@@ -452,7 +408,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
         if not self._expr.is_const:
             cause = f"`{self}` is known only at run time, and an int is needed here while compiling"
             raise ValueError(f"{cause}. {misfits.SCALAR_REMEDY}")
-        return to_expr(self).const
+        return self.as_integer().agreed("a scalar").const
 
     def __int__(self) -> int:
         return operator.index(math.trunc(self))
@@ -547,10 +503,10 @@ def _operands(*values: Any) -> list[SymbolicScalar]:
         type_error(f"expected ints or SymbolicScalars, got {values}. For tensors use pypto.minimum or pypto.maximum")
     if any(map(is_symbolic, values)):
         values = tuple(value.as_operand() if hasattr(value, "as_operand") else value for value in values)
-    return [value if isinstance(value, SymbolicScalar) else SymbolicScalar(_in_64_bits(value)) for value in values]
+    return [value if isinstance(value, SymbolicScalar) else SymbolicScalar(in_64_bits(value)) for value in values]
 
 
-def _in_64_bits(value: Any) -> int:
+def in_64_bits(value: Any) -> int:
     if not ex.LOWEST <= (whole := operator.index(value)) <= ex.HIGHEST and recorder.active():
         value_error(f"a scalar has 64 bits, and an int of {whole.bit_length()} and a sign does not fit. Use a float")
     return whole
@@ -603,90 +559,10 @@ def ceildiv(a: SymInt, b: SymInt) -> SymInt:
     """`(a + b - 1) // b`. On a SymbolicScalar that truncates, as in Ascend PyPTO."""
     if not (isinstance(a, SymbolicScalar) or isinstance(b, SymbolicScalar)):
         return (a + b - 1) // b
-    dividend, divisor = (each._as_integer() for each in _operands(a + b - 1, b))
+    dividend, divisor = (each.as_integer() for each in _operands(a + b - 1, b))
     _require_divisor(divisor)
     return _combine("({}/{})", operator.floordiv, None, dividend, divisor)
 
 
-def symbols_in(expr: Expr) -> list[Symbol]:
-    return [var for var in expr.vars if isinstance(var, Symbol)]
-
-
 def from_expr(expr: Expr) -> SymInt:
     return expr.const if expr.is_const else SymbolicScalar.of(expr)
-
-
-def _bound(expr: Expr) -> Expr:
-    """`expr` with the kernel's sizes in place of named ones, ready to stand in a node."""
-    if (recording := recorder.active()) and expr.vars:
-        expr = expr.substitute({x: recording.symbols.get(x, ex.as_expr(x.default)) for x in symbols_in(expr)})
-        recording.require_in_scope(expr)
-    return expr
-
-
-def _require(condition: Expr, cause: Cause, *message: str | Expr) -> None:
-    """Refuses the kernel or the call unless `condition` holds, and blames the line of the operator."""
-    recording, condition = recorder.current(), _bound(condition)
-    if condition == ex.ZERO:
-        value_error(f"{''.join(map(str, message))}{cause.explanation}\n{cause.loc.render()}")
-    with recording.inside(recording.region, None if cause.loc is NOWHERE else cause.loc):
-        checks.require(condition, ValueError, *message, cause.explanation)
-
-
-def _agreed(
-    scalars: Sequence[SymbolicScalar], what: str, outcome: Outcome | None = None, as_position: bool = True
-) -> tuple[Expr, ...]:
-    """The scalars' values, with a check that Python's would give the same `outcome`."""
-    values = tuple(_bound(each.expr) for each in scalars)
-    if recorder.active() and any(each.is_ambiguous for each in scalars):
-        exprs, forms = [each._expr for each in scalars], [each._form for each in scalars]
-        for ascend, python, cause in ambiguity.disagreements(exprs, forms, outcome, as_position):
-            ascend, python = _bound(ascend), _bound(python)
-            message = f"{what} comes to ", ascend, " in Ascend PyPTO and to ", python, " in Python. "
-            _require(ex.is_zero(ascend - python), cause, *message)
-    return values
-
-
-def _position(value: object, what: str) -> SymbolicScalar:
-    if isinstance(value, numbers.Integral):  # a traced argument of a kernel passes for one
-        return SymbolicScalar.of(value.as_offset() if hasattr(value, "as_offset") else ex.as_expr(_in_64_bits(value)))
-    if not isinstance(value, SymbolicScalar):
-        misfits.refuse(value, what, "an int or a SymbolicScalar")
-    return value._as_integer()
-
-
-def to_expr(value: object, what: str = "a scalar") -> Expr:
-    """The user's int or SymbolicScalar as a bound, an offset, a size or an index, ready to stand in a node."""
-    return ex.as_expr(_in_64_bits(value)) if type(value) is int else _agreed([_position(value, what)], what)[0]
-
-
-def to_exprs(values: object, what: str, rank: int | None = None, outcome: Outcome | None = None) -> tuple[Expr, ...]:
-    """`to_expr` of each. `outcome` gives all that their use depends on, if that is less than their values."""
-    if not isinstance(values, list | tuple):
-        type_error(f"{what} must be a list or tuple, not {type(values).__name__}")
-    if rank is not None and len(values) != rank:
-        value_error(f"{what} has {len(values)} entries, but the tensor has {rank} axes")
-    return _agreed([_position(value, f"each entry of {what}") for value in values], f"an entry of {what}", outcome)
-
-
-def element_at(index: Sequence[Any], shape: Sequence[Expr], read: Callable[[tuple[Expr, ...]], Expr]) -> SymbolicScalar:
-    """An integer element at an ambiguous index. Python's element is read too, so only a use of it can be refused."""
-    places = [_position(each, "an index") for each in index]
-    ascend, python = [], []
-    for given, place, extent in zip(index, places, shape, strict=True):
-        at, other = place.readings(is_checked=False)
-        ascend.append(at + extent if at.high < 0 and not isinstance(given, SymbolicScalar) else at)
-        python.append(ex.select(other - at, other + extent * (1 - ex.is_nonneg(other)), ascend[-1]))
-    value = read(tuple(ascend))
-    return SymbolicScalar.merged(Readings(value, value if python == ascend else read(tuple(python))), None, places)
-
-
-def to_int(value: object, what: str) -> int:
-    """A number that must be known while compiling."""
-    expr = to_expr(value, what)
-    if not expr.is_const:
-        value_error(
-            f"{what} must be known while compiling, but `{expr}` is known only at run time. Work on tiles of a fixed "
-            "size in a pypto.loop, or annotate the axis STATIC"
-        )
-    return expr.const

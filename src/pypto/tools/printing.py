@@ -10,7 +10,8 @@ from pypto.ir.expr import Expr, as_exprs, truth
 from pypto.language import recorder
 from pypto.language.element import Element
 from pypto.language.floats import SymbolicFloat, is_run_time
-from pypto.language.scalar import SymbolicScalar, SymInt, to_expr
+from pypto.language.positions import to_expr
+from pypto.language.scalar import SymbolicScalar, SymInt
 from pypto.language.storage import Memory
 from pypto.language.tensor import Tensor, rounded
 

@@ -10,7 +10,8 @@ from pypto.ir.expr import ZERO
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.ops.operands import Scalar, is_number, operation, scalar_operand
-from pypto.language.scalar import SymInt, to_int
+from pypto.language.positions import to_int
+from pypto.language.scalar import SymInt
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
 

@@ -22,8 +22,9 @@ from pypto.language.ops.operands import (
     require_convertible,
     scalar_operand,
 )
+from pypto.language.positions import to_expr
 from pypto.language.recorder import current
-from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, is_symbolic, to_expr
+from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, is_symbolic
 from pypto.language.tensor import Tensor
 
 _LEAST_STEP = 1e-8

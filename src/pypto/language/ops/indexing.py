@@ -29,8 +29,9 @@ from pypto.language.ops.subscripts import (
     step_of,
 )
 from pypto.language.ops.zero_dim import ndim
+from pypto.language.positions import element_at
 from pypto.language.recorder import current, note_extension
-from pypto.language.scalar import SymbolicScalar, element_at, is_ambiguous, is_scalar
+from pypto.language.scalar import SymbolicScalar, is_ambiguous, is_scalar
 from pypto.language.state.variable import Variable
 from pypto.language.state.views import SharedView
 from pypto.language.storage import static_shape

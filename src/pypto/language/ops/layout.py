@@ -23,7 +23,8 @@ from pypto.language.ops.operands import (
     scalar_operand,
 )
 from pypto.language.padding import data_extents, declared
-from pypto.language.scalar import SymInt, to_int
+from pypto.language.positions import to_int
+from pypto.language.scalar import SymInt
 from pypto.language.tensor import Tensor, rounded
 
 # The start and the step of each pattern of `gathermask`.

@@ -15,8 +15,9 @@ from pypto.language.declaration import MAX_RANK
 from pypto.language.enums import TileOpFormat
 from pypto.language.margins import in_whole_blocks
 from pypto.language.ops.operands import operation
+from pypto.language.positions import to_exprs, to_int
 from pypto.language.recorder import current
-from pypto.language.scalar import SymbolicScalar, SymInt, to_exprs, to_int
+from pypto.language.scalar import SymbolicScalar, SymInt
 from pypto.language.storage import DynamicView, Memory
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
@@ -151,6 +152,8 @@ def assemble(
     `assemble([(src, offsets), ...], dst)` writes several, in order. `parallel` promises that they do not overlap.
     """
     if isinstance(src, list | tuple):
+        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in src):
+            type_error("each entry of a list given to assemble must be a pair: (tensor, offsets)")
         for piece, corner in src:
             _write(piece, corner, dst if offsets is None else offsets, "set", bool(parallel) or dst is True)
     else:

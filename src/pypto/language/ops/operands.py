@@ -25,7 +25,8 @@ from pypto.language import checks, floats, misfits, recorder, tiles
 from pypto.language.declaration import as_ours
 from pypto.language.element import Element
 from pypto.language.floats import SymbolicFloat
-from pypto.language.scalar import SymbolicScalar, to_int
+from pypto.language.positions import to_int
+from pypto.language.scalar import SymbolicScalar
 from pypto.language.tensor import Tensor, require_tensor, rounded, widened
 from pypto.language.tiles import Number, RunTimeNumber
 

@@ -26,7 +26,8 @@ from pypto.language.ops.operands import (
     result,
     scalar_operand,
 )
-from pypto.language.scalar import SymInt, to_expr, to_int
+from pypto.language.positions import to_expr, to_int
+from pypto.language.scalar import SymInt
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.tiles import apply
 

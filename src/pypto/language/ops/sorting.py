@@ -14,7 +14,7 @@ from pypto.language import tiles
 from pypto.language.enums import TopKAlgo
 from pypto.language.ops.layout import alternated, strided
 from pypto.language.ops.operands import NUMBER, DtypeSet, axis_of, exact, masked, operation, replaced, require_member
-from pypto.language.scalar import to_int
+from pypto.language.positions import to_int
 from pypto.language.tensor import Tensor, rounded
 
 _RUN = 32

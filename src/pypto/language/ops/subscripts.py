@@ -18,8 +18,9 @@ from pypto.ir.nodes import Index, Tile
 from pypto.language import checks, tiles
 from pypto.language.ops.gathering import spread
 from pypto.language.ops.zero_dim import ndim
+from pypto.language.positions import to_expr, to_int
 from pypto.language.recorder import current, note_extension
-from pypto.language.scalar import SymbolicScalar, is_scalar, to_expr, to_int
+from pypto.language.scalar import SymbolicScalar, is_scalar
 from pypto.language.tensor import Tensor, require_tensor, rounded
 
 # An int or a SymbolicScalar, a slice, None, a `Pick`, or a tile of positions or of truth values.

@@ -22,7 +22,7 @@ from pypto.language.ops.operands import (
     result,
     scalar_operand,
 )
-from pypto.language.scalar import to_int
+from pypto.language.positions import to_int
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.tiles import apply
 

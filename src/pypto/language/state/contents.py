@@ -13,8 +13,8 @@ from pypto.ir.dtype import FP32
 from pypto.ir.nodes import Index, Tile
 from pypto.language import grad_modes, recorder, tiles
 from pypto.language.declaration import Declaration
+from pypto.language.positions import to_exprs
 from pypto.language.regions import Region, TileType
-from pypto.language.scalar import to_exprs
 from pypto.language.state.branches import only_if
 from pypto.language.state.identity import Identity
 from pypto.language.state.lost_writes import SnapshotWrites, refuse_if_unread

@@ -14,7 +14,8 @@ from pypto.ir import expr as ex
 from pypto.ir.location import Location
 from pypto.language import checks
 from pypto.language.floats import SymbolicFloat, is_float
-from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic, to_expr
+from pypto.language.positions import to_expr
+from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.places import UNBOUND, Name, Place, Places, copy_record, items, rebuild, structure
 from pypto.language.state.reach import has_fields

@@ -15,9 +15,10 @@ from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.language.declaration import ZeroDim
 from pypto.language.enums import TileOpFormat
 from pypto.language.floats import SymbolicFloat, is_float
+from pypto.language.positions import to_expr
 from pypto.language.recorder import note_extension
 from pypto.language.regions import Region, TileType, VariableState
-from pypto.language.scalar import Readings, SymbolicScalar, is_scalar, to_expr
+from pypto.language.scalar import Readings, SymbolicScalar, is_scalar
 from pypto.language.state.contents import Contents, TensorObject
 from pypto.language.state.identity import Identity
 from pypto.language.state.places import map_leaves

@@ -19,7 +19,8 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
 from pypto.language import checks, recorder
 from pypto.language.floats import is_run_time
-from pypto.language.scalar import SymbolicScalar, to_expr
+from pypto.language.positions import to_expr
+from pypto.language.scalar import SymbolicScalar
 from pypto.language.state.contents import TensorObject
 from pypto.language.state.trace import Trace, active
 

@@ -12,9 +12,10 @@ from pypto.ir.dtype import BOOL, TWINS, DataType
 from pypto.ir.expr import ZERO, Var
 from pypto.language import checks
 from pypto.language.floats import SymbolicFloat, is_real, is_run_time
+from pypto.language.positions import to_expr
 from pypto.language.recorder import LoopWatcher, note_extension
 from pypto.language.regions import Region
-from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic, to_expr
+from pypto.language.scalar import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.state import raising
 from pypto.language.state.branches import Branch
 from pypto.language.state.checkpoints import Checkpoint

@@ -15,7 +15,8 @@ from pypto.language.ops.indexing import data_ends
 from pypto.language.ops.operands import axis_of, replaced
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
 from pypto.language.padding import require_same_length
-from pypto.language.scalar import SymInt, ceildiv, from_expr, is_symbolic, to_expr, to_int
+from pypto.language.positions import to_expr, to_int
+from pypto.language.scalar import SymInt, ceildiv, from_expr, is_symbolic
 from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import converted, result_type

@@ -11,9 +11,10 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.movement import static_extents
-from pypto.language.ops.operands import Scalar, axis_of, masked, replaced
+from pypto.language.ops.operands import Scalar, axis_of, masked, replaced, require_held
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.scalar import SymInt, to_expr, to_int
+from pypto.language.positions import to_expr, to_int
+from pypto.language.scalar import SymInt
 from pypto.language.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.pieces import cat, extent_of, narrow, split
@@ -123,7 +124,8 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar
         value_error(f"the shape {sizes} has no elements to crop, or to make a {mode} border from")
     if mode == "constant":
         value = int(value) if isinstance(value, float) and input.dtype.is_int else value
-        input = ops.pad(input, widths, value=0 if value is None else value)
+        require_held(filler := 0 if value is None else value, input.dtype)
+        input = ops.pad(input, widths, value=filler)
     for pair, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
         if mode in ("reflect", "replicate"):
             input = _bordered(input, -pair, max(before, 0), max(after, 0), mode)

@@ -99,17 +99,21 @@ def _are_ints(value: object) -> bool:
     return isinstance(value, Sequence) and all(map(_is_int, value))
 
 
-# What the annotations of the spellings admit. As in torch, a tensor may stand for a number.
-_CLASSES: dict[str, Callable[[object], bool]] = by_name(
+# What the annotations of the spellings admit, and in words. As in torch, a tensor may stand for a number.
+_CLASSES: dict[str, tuple[Callable[[object], bool], str]] = by_name(
     {
-        "Tensor": lambda value: isinstance(value, Tensor),
-        "None": lambda value: value is None,
-        "str": lambda value: isinstance(value, str),
-        "int SymInt bool": _is_int,
-        "float Scalar Operand": lambda value: is_number(value) or isinstance(value, Tensor),
-        "Sequence[int] Sequence[SymInt]": _are_ints,
-        "Sizes": lambda value: _is_int(value) or _are_ints(value),
-        "Dims": lambda value: value is None or _is_int(value) or _are_ints(value),
+        "Tensor": (lambda value: isinstance(value, Tensor), "a tensor"),
+        "None": (lambda value: value is None, "None"),
+        "str": (lambda value: isinstance(value, str), "a string"),
+        "bool": (_is_int, "a bool"),
+        "int SymInt": (_is_int, "an int"),
+        "float Scalar Operand": (
+            lambda value: is_number(value) or isinstance(value, Tensor),
+            "an int, a float or a pypto.Element, or a tensor",
+        ),
+        "Sequence[int] Sequence[SymInt]": (_are_ints, "a list of ints"),
+        "Sizes": (lambda value: _is_int(value) or _are_ints(value), "an int or a list of ints"),
+        "Dims": (lambda value: value is None or _is_int(value) or _are_ints(value), "an int, a list of ints or None"),
     }
 )
 
@@ -118,9 +122,12 @@ def require_classes(what: str, bound: inspect.BoundArguments) -> None:
     """Refuses an argument that its parameter's annotation does not admit."""
     for name, value in bound.arguments.items():
         parameter = bound.signature.parameters[name]
-        is_admitted = any(_CLASSES.get(kind, lambda _: True)(value) for kind in str(parameter.annotation).split(" | "))
-        if not is_admitted and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            type_error(f"`{name}` of {what} cannot be {value!r}. It takes {parameter.annotation}")
+        kinds = str(parameter.annotation).split(" | ")
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) or not set(kinds) <= set(_CLASSES):
+            continue
+        tests, words = zip(*(_CLASSES[kind] for kind in kinds), strict=True)
+        if not any(admits(value) for admits in tests):
+            type_error(f"`{name}` of {what} must be {' or '.join(dict.fromkeys(words))}, not {value!r}")
 
 
 def require_operands(name: str, what: str, given: Mapping[str, Any]) -> None:

@@ -16,7 +16,8 @@ from pypto.ir.nodes import Shape, Tile
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.operands import axis_of
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.scalar import SymInt, to_int
+from pypto.language.positions import to_int
+from pypto.language.scalar import SymInt
 from pypto.language.state.views import reshape_runs
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.torch_spellings.empties import is_empty, sizes_of
