@@ -90,7 +90,7 @@ def test_constant_or_run_time(function, dtype, monkeypatch):
                 torch.testing.assert_close(actual, expected, equal_nan=True, msg=f"{s}: {actual} for {expected}")
 
 
-@pytest.mark.parametrize("value", [-1, 256, 0.5])
+@pytest.mark.parametrize("value", [-1, 256])
 def test_a_border_is_not_wrapped(value):
     @kernel
     def bordered(x) -> pypto.Tensor:

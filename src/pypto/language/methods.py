@@ -96,8 +96,6 @@ class TensorMethods(TensorOperators):
     fillpad = Method(lambda: ops.fillpad)
     gathermask = Method(lambda: ops.gathermask)
     gather = Method(lambda: ops.gather)
-    scatter = Method(lambda: ops.scatter)
-    scatter_ = Method(lambda: ops.scatter_)
     index_add = Method(lambda: ops.index_add)
     index_add_ = Method(lambda: ops.index_add_)
     scatter_update = Method(lambda: ops.scatter_update)
@@ -121,6 +119,12 @@ class TensorMethods(TensorOperators):
     def where(self: Tensor, condition: Tensor, y: Operand) -> Tensor:
         is_integer = is_scalar(y) and not is_quotient(y)  # a float promotes the tensor
         return ops.where(condition, self, ops.operands.as_stored(y, self.dtype) if is_integer else y)
+
+    def scatter(self: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
+        return ops.scatter(self, dim, index, ops.operands.as_stored(src, self.dtype), reduce=reduce)
+
+    def scatter_(self: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
+        return ops.scatter_(self, dim, index, ops.operands.as_stored(src, self.dtype), reduce=reduce)
 
     def triu_(self: Tensor, diagonal: SymInt = 0) -> Tensor:
         return _moved(self, ops.triu(self, diagonal))

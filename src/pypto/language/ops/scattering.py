@@ -25,7 +25,6 @@ from pypto.language.ops.operands import (
     DtypeSet,
     Operand,
     Scalar,
-    as_stored,
     axis_of,
     constant,
     in_range_of,
@@ -133,7 +132,7 @@ def _scatter(input: Tensor, dim: int, index: Tensor, src: Operand, reduce: str |
         valid = tuple(map(ex.minimum, places.valid, source.valid))
         values = tiles.remap(source, places.shape, valid, ir.axes(places.shape))
     else:
-        values = tiles.fill(scalar_operand(as_stored(src, dtype), "src"), dtype, places.shape, places.valid)
+        values = tiles.fill(scalar_operand(src, "src"), dtype, places.shape, places.valid)
     return Scatter(
         axis, places, tiles.cast(values, tiles.arithmetic_dtype(dtype) if reduce else dtype), _REDUCTIONS[reduce]
     )
