@@ -104,6 +104,12 @@ FAULTS = {
         ("access.index, used, is_write)", "access.index, {}, is_write)"),
         ("if memory in doubts and ", "if memory in doubts and each.is_write and "),
     ],
+    ("passes/nests.py", "indexed"): [
+        (
+            "{self._memory(stage.target.buffer) for stage in self._stages}",
+            "{self._memory(x.ref.buffer) for each in self._footprints.values() for x in each if x.is_write}",
+        ),
+    ],
     ("passes/overlap.py", "hazards sweep"): [
         ("return aliases.origin(ref.buffer), ", "return aliases.group(ref.buffer), "),
         (", ref.dtype.bits, ref.shape[1:]", ", ref.dtype.bits"),
