@@ -16,11 +16,20 @@ FAULTS = {
         (" and is_current:", ":", SCHEDULES + "test_a_product_is_added_to_the_total_as_it_was_read"),
     ],
     ("passes/coarsen.py", "merging tiling"): [
-        (" and running.stay_apart(aliases)", ""),
-        ("_require(axis != node.axis)", "pass"),
-        ("_require(axis != len(node.shape) - 1)", "pass"),
+        (" and prove_independence([loop], aliases)[loop.var] == Independence()", ""),
         ("ex.minimum(self._limit(extent), covered)", "covered"),
         ("else at % self._step for", "else at for"),
+    ],
+    ("passes/retile.py", "merging tiling"): [
+        ("return axis == node.axis", "return False"),
+        ("isinstance(node, ir.Scan | ir.Sort) and ", "False and "),
+    ],
+    ("passes/disjointness.py", "sweep hazards"): [
+        ("max(highs) - min(lows) < abs", "max(highs) - min(lows) <= abs"),
+        ("len(shapes) == 1 and ", ""),
+        ("highs.append(high_wobble.high + ", "highs.append("),
+        ("return aliases.origin(ref.buffer), ", "return aliases.group(ref.buffer), "),
+        (", ref.dtype.bits, ref.shape[1:]", ", ref.dtype.bits"),
     ],
     ("passes/periods.py", "weights"): [
         (
@@ -63,9 +72,6 @@ FAULTS = {
         (" and readers == {number}", ""),
     ],
     ("passes/independence.py", "sweep"): [
-        ("max(highs) - min(lows) < abs", "max(highs) - min(lows) <= abs"),
-        ("len(shapes) == 1 and ", ""),
-        ("highs.append(high_wobble.high + ", "highs.append("),
         ("not _stay_apart(accesses, ", "not _stay_apart(writes, "),
         ("len({layout(each.ref, aliases) for each in accesses}) > 1 or ", ""),
         ("by_memory[aliases.group(each.ref.buffer)]", "by_memory[each.ref.buffer]"),
@@ -110,11 +116,7 @@ FAULTS = {
             "{self._memory(x.ref.buffer) for each in self._footprints.values() for x in each if x.is_write}",
         ),
     ],
-    ("passes/overlap.py", "hazards sweep"): [
-        ("return aliases.origin(ref.buffer), ", "return aliases.group(ref.buffer), "),
-        (", ref.dtype.bits, ref.shape[1:]", ", ref.dtype.bits"),
-        ("x == y and x.slope", "x.slope"),
-    ],
+    ("passes/overlap.py", "hazards sweep"): [("[(a.index, a.index), (b.index, b.index)]", "[(a.index, a.index)]")],
     ("passes/registers.py", "counting"): [
         ("a.get(x) if a.get(x) == b.get(x) else None", "a.get(x)"),
         ("(*a.maps[0], *b.maps[0])", "a.maps[0]"),
@@ -125,9 +127,9 @@ FAULTS = {
         ("self._forget(block)", "pass"),
         ("(type(node), version.number, *fields)", "(type(node), *fields)"),
         ("max([version.depth, *", "max([0, *"),
-        ("all(map(proves_at_most, outer.valid, inner.valid))", "True"),
+        ("if tile.only_narrows and", "if (tile.shape, tile.index) == (inner.shape, ir.axes(inner.shape)) and"),
         (' and store.mode == "set"', ""),
-        (" and store.index == ir.axes(value.shape)", ""),
+        ("ir.is_whole(store) and", "store.value.is_full and store.value.valid == buffer.shape and"),
     ],
     ("passes/terms.py", "hazards packing"): [
         ("extent - 1 - at for at", "extent - at for at"),

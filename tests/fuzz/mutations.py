@@ -27,7 +27,6 @@ import pypto
 from pypto.backends.cpu import compiler, memory
 from pypto.backends.cpu.processor import host
 from pypto.backends.cpu.scheduling import target_for
-from pypto.backends.cpu.short_rows import lengthened
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.nodes import walk
 from pypto.passes import pipeline
@@ -109,7 +108,7 @@ class Trial:
     def _decisions(self, optimised):
         schedule = pipeline.schedule(optimised, target_for(host()))
         layout = memory.HostScratch(schedule)
-        groups = (lengthened(node) for node in walk(schedule.program.body) if isinstance(node, Group))
+        groups = (node for node in walk(schedule.program.body) if isinstance(node, Group))
         flags = [(group.rows_are_independent, group.columns_are_independent) for group in groups]
         return print_schedule(schedule), flags, [*layout.shared.offsets.values()], [*layout.private.offsets.values()]
 

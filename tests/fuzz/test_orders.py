@@ -22,7 +22,7 @@ def overlapping_through_a_table(x: Tensor, table: Tensor, out: Tensor):
 @pytest.mark.parametrize(
     ("function", "fault"),
     [
-        (overlapping, Fault("passes/independence.py", "min(lows) < abs", "min(lows) <= abs")),
+        (overlapping, Fault("passes/disjointness.py", "min(lows) < abs", "min(lows) <= abs")),
         (overlapping_through_a_table, Fault("passes/nests.py", "if memory in doubts and", "if False and")),
     ],
     ids=["proof", "inspector"],

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies
 
 from pypto.backends.cpu.processor import NAMED, host
-from tests.fuzz import programs
+from tests.fuzz import mutations, programs
+from tests.fuzz.faults import FAULTS
 
 
 @pytest.mark.parametrize(("processor", "count", "first"), [("", 80, 0), ("avx2", 20, 1000), ("x86-64", 12, 2000)])
@@ -19,6 +20,13 @@ def test_compiled_code_agrees_with_the_interpreter(processor, count, first):
     environment = os.environ | {"PYPTO_CPU": processor}
     result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert f"{count} of {count} programs agree" in result.stdout, result.stdout[-6000:] + result.stderr[-3000:]
+
+
+def test_each_deliberate_fault_still_has_its_place():
+    for (file, _), changes in FAULTS.items():
+        for change in changes:
+            right, wrong = mutations.Fault(file, *change).sources()
+            assert compile(wrong, file, "exec") != compile(right, file, "exec")
 
 
 @settings(max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))

@@ -8,7 +8,6 @@ from pypto import DT_FP32, DYNAMIC, STATIC, Tensor
 from pypto.backends.cpu import memory
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.processor import host
-from pypto.backends.cpu.short_rows import lengthened
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
 from pypto.passes.causes import Ordering
@@ -262,7 +261,7 @@ def test_pairs_go_down_the_lanes():
     def kernel(x: Tensor, out: Tensor):
         out[:] = torch.stack([-x[:, 1::2], x[:, ::2]], -1).flatten(1) * x
 
-    (group,) = map(lengthened, found(Group, scheduled(kernel, *matrices(2))))
+    (group,) = found(Group, scheduled(kernel, *matrices(2)))
     assert {stage.column.limit for stage in group.stages} == {64}
 
 

@@ -6,16 +6,13 @@ each step would pass a gradient for all of it back.
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import math
 
 from pypto.gradients.indexing import MAX_GROWTH
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.traverse import Substitution, operands, with_blocks, written_in
-from pypto.passes.dead_code import remove_dead_code
-from pypto.passes.rewriting import Pointwise
+from pypto.ir.traverse import Rewriter, operands, written_in
+from pypto.passes.dead_code import rewritten
 from pypto.passes.slicing import Slicer, box_read, shape_of
 
 MAX_DEPTH = 16  # views and pointwise operations between a load and its slice
@@ -24,12 +21,15 @@ Fresh = dict[ir.Buffer, set[ir.Load]]  # the loads that nothing has written over
 
 
 def with_narrow_loads(program: ir.Program) -> ir.Program:
-    return remove_dead_code(dataclasses.replace(program, body=Narrowing(program.body).block(program.body, {}, False)))
+    return rewritten(program, Narrowing(program.body))
 
 
-class Narrowing:
+class Narrowing(Rewriter):
     def __init__(self, body: ir.Block) -> None:
-        written, needed, self._renamed = written_in(body), _needed_whole(body), Substitution()
+        super().__init__()
+        written, needed = written_in(body), _needed_whole(body)
+        self._fresh: Fresh = {}
+        self._is_in_loop = False
         self._loads = {node for node in ir.walk(body) if isinstance(node, ir.Load) and node.ref.buffer in written}
         # The tiles that are only sliced, each with its distance from one of those loads.
         self._depths: dict[ir.Tile, int] = dict.fromkeys(self._loads - needed, 0)
@@ -37,29 +37,23 @@ class Narrowing:
             if 0 < (depth := 1 + max((self._depths.get(x, -1) for x in operands(tile)), default=-1)) <= MAX_DEPTH:
                 self._depths[tile] = depth
 
-    def block(self, block: ir.Block, fresh: Fresh, is_in_loop: bool) -> ir.Block:
-        """No load moves into a loop from outside all loops, where it needs no tape."""
-        result = ir.Block()
-        for original in block:
-            for buffer in () if isinstance(original, ir.If) else written_in([original]):
-                fresh.pop(buffer, None)
-            if isinstance(original, ir.Load) and original in self._loads:
-                fresh.setdefault(original.ref.buffer, set()).add(original)
-            enters = isinstance(original, ir.Loop) and not is_in_loop
-            nested = functools.partial(self.block, fresh={} if enters else fresh, is_in_loop=is_in_loop or enters)
-            for node in self._narrowed(original, fresh) if isinstance(original, ir.Remap) else [original]:
-                result.append(with_blocks(self._renamed(node), nested))
-                if isinstance(node, ir.Tile):
-                    self._renamed.objects[node] = result[-1]
-            if isinstance(original, ir.Tile):
-                self._renamed.objects[original] = result[-1]
-        return result
+    def rewrite(self, original: ir.Node) -> ir.Block:
+        for buffer in () if isinstance(original, ir.If) else written_in([original]):
+            self._fresh.pop(buffer, None)
+        if isinstance(original, ir.Load) and original in self._loads:
+            self._fresh.setdefault(original.ref.buffer, set()).add(original)
+        if isinstance(original, ir.Loop) and not self._is_in_loop:  # no load moves in from where it needs no tape
+            outside, self._fresh, self._is_in_loop = self._fresh, {}, True
+            loop = self.copy(original)
+            self._fresh, self._is_in_loop = outside, False
+            return [loop]
+        return [*map(self.copy, self._narrowed(original) if isinstance(original, ir.Remap) else [original])]
 
-    def _narrowed(self, view: ir.Remap, fresh: Fresh) -> ir.Block:
+    def _narrowed(self, view: ir.Remap) -> ir.Block:
         def may_repeat(tile: ir.Tile) -> bool:
-            return tile in fresh.get(tile.ref.buffer, ()) if isinstance(tile, ir.Load) else tile in self._depths
+            return tile in (self._fresh.get(tile.ref.buffer, ()) if isinstance(tile, ir.Load) else self._depths)
 
-        if isinstance(source := view.source, ir.Load) and may_repeat(source) and _is_whole(source):
+        if isinstance(source := view.source, ir.Load) and may_repeat(source) and _is_all_memory(source):
             load = ir.Load(view.dtype, view.shape, view.valid, source.ref, view.index, view.lookups, loc=view.loc)
             return [load] if math.prod(view.shape) < math.prod(source.shape) else [view]
         if view in self._depths or source not in self._depths or not _is_slice(view):
@@ -73,7 +67,7 @@ def _needed_whole(body: ir.Block) -> set[ir.Tile]:
     needed = set[ir.Tile]()
     for node in reversed(list(ir.walk(body))):
         is_gather = isinstance(node, ir.Load | ir.Remap) and node.lookups
-        if isinstance(node, ir.Tile) and (is_gather or not isinstance(node, ir.Load | ir.Remap | Pointwise)):
+        if isinstance(node, ir.Tile) and (is_gather or not isinstance(node, ir.Load | ir.Remap | ir.Pointwise)):
             needed.add(node)
         if isinstance(node, ir.Remap) and _is_slice(node):
             needed.update(node.lookups)
@@ -86,6 +80,5 @@ def _is_slice(view: ir.Remap) -> bool:
     return MAX_GROWTH * math.prod(shape_of(box_read(view))) <= math.prod(view.source.shape)
 
 
-def _is_whole(load: ir.Load) -> bool:
-    is_exact = load.ref.capacity == ex.product(load.ref.shape)
-    return is_exact and load.is_full and (load.valid, load.index) == (load.ref.shape, ir.axes(load.shape))
+def _is_all_memory(load: ir.Load) -> bool:
+    return ir.is_whole(load) and load.ref.capacity == ex.product(load.ref.shape)

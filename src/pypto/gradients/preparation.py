@@ -13,13 +13,11 @@ from pypto.ir.aliasing import disjoint
 from pypto.ir.dtype import FP32
 from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ONE, Var
-from pypto.ir.traverse import Substitution, cloned, with_blocks
+from pypto.ir.traverse import Substitution, cloned, replaced
 from pypto.passes.coarsen import merge_iterations
 from pypto.passes.copies import copy_box
 from pypto.passes.peeling import peel_loops
 from pypto.passes.pipeline import optimise
-from pypto.passes.rewriting import rewritten
-from pypto.passes.slicing import with_full_concat
 from pypto.passes.split_rows import BlockSizes, split_chains
 from pypto.passes.target import Merging
 from pypto.passes.views import hoist_views
@@ -34,29 +32,24 @@ def prepared(program: ir.Program, origins: tuple[int, ...]) -> ir.Program:
     """`origins` gives for each parameter the first that has the same tensor, and that stands for it from now on."""
     parameters = program.parameters
     merged = Substitution(objects={own: parameters[origin] for own, origin in zip(parameters, origins, strict=True)})
-    program = dataclasses.replace(program, body=_expanded(cloned(program.body, merged)))
+    program = dataclasses.replace(program, body=replaced(cloned(program.body, merged), _expanded))
     program = merge_iterations(optimise(program, disjoint(len(parameters))), MERGING)
-    program = rewritten(program, lambda node, _: [*with_full_concat(node)] if isinstance(node, ir.Tile) else [node])
     program = peel_loops(hoist_views(program))
     if (blocks := split_chains(program, BLOCKS, clears_exits=True)) is not program:
         program = optimise(blocks, program.pattern)  # so that the keys of a head get one gradient for all its blocks
     return in_row_blocks(with_narrow_loads(program))
 
 
-def _expanded(block: ir.Block) -> ir.Block:
-    result: ir.Block = []
-    for node in block:
-        match node:
-            case Exchange():
-                raise refusal("communication", node.loc)
-            case ir.Copy(target=target, source=source) if target is not source:
-                ends = (ir.Ref(x, target.dtype, (ir.Ref(x, target.dtype, ()).capacity,)) for x in (target, source))
-                result.append(copy_box(next(ends), next(ends), node.loc))
-            case ir.Store(mode="mul"):
-                result.append(_one_by_one(node))
-            case _ if not isinstance(node, ir.Print | ir.Copy | ir.Check):
-                result.append(with_blocks(node, _expanded))
-    return result
+def _expanded(node: ir.Node) -> ir.Block | None:
+    match node:
+        case Exchange():
+            raise refusal("communication", node.loc)
+        case ir.Copy(target=target, source=source) if target is not source:
+            ends = (ir.Ref(x, target.dtype, (ir.Ref(x, target.dtype, ()).capacity,)) for x in (target, source))
+            return [copy_box(next(ends), next(ends), node.loc)]
+        case ir.Store(mode="mul"):
+            return [_one_by_one(node)]
+    return [] if isinstance(node, ir.Print | ir.Copy | ir.Check) else None
 
 
 def _one_by_one(store: ir.Store) -> ir.Loop:

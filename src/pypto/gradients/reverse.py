@@ -53,7 +53,8 @@ class Reversal:
     def __init__(self, program: ir.Program, wanted: Collection[int], outputs: Collection[int]) -> None:
         self._program, self._writer, parameters = program, ProgramWriter(), program.parameters
         self._active = active(program.body, (parameters[number] for number in wanted))
-        self._replay, self._independence = Replayer(program, self._writer), prove_independence(program)
+        self._replay = Replayer(program, self._writer)
+        self._independence = prove_independence(program.body, program.aliases)
         self._renamed, self._written = self._replay.renamed, written_in(program.body)
         self._given = {parameters[n] for n in outputs if parameters[n].dtype in REAL_FORMATS}
         self._kept = self._written_once() & self._given - {parameters[number] for number in wanted}

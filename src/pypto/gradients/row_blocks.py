@@ -11,6 +11,7 @@ import math
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, Var
 from pypto.ir.traverse import operands, read_in, written_in
+from pypto.passes.retile import mixes, operand_axes
 from pypto.passes.slicing import Side, Slicer, whole_box
 
 BLOCK = 1 << 13  # elements
@@ -32,7 +33,7 @@ def in_row_blocks(program: ir.Program) -> ir.Program:
     for node in program.body:
         if (tile := node.value if isinstance(node, ir.Store) else node) in cut:
             box = (Side(var.expr * height, height), *whole_box(tile)[1:])
-            slicer.store(node, box) if isinstance(node, ir.Store) else slicer.slice(tile, box)
+            slicer.append(node, box) if isinstance(node, ir.Store) else slicer.slice(tile, box)
     body = [*(tile for tile in tiles if tile not in cut), *slicer.nodes]
     return dataclasses.replace(program, body=[ir.Loop(var, trips, body, loc=largest.loc)])
 
@@ -46,8 +47,5 @@ def _is_by_rows(node: ir.Node, cut: set[ir.Tile]) -> bool:
         return False
     if node not in cut:
         return cut.isdisjoint(operands(node)) and math.prod(node.shape) <= BLOCK
-    if isinstance(node, ir.Remap):
-        return node.source not in cut or node.index[0] == ir.axes(node.shape)[0]
-    if isinstance(node, ir.Scan | ir.Sort):
-        return len(node.shape) > 1
-    return not (isinstance(node, ir.Reduce | ir.Concat) and node.axis == 0)
+    pairs = zip(operands(node), operand_axes(node, 0), strict=True)
+    return not mixes(node, 0) and all(axis == 0 for operand, axis in pairs if operand in cut)

@@ -11,6 +11,7 @@ position, of the node's `k`-th lookup tile. That makes the same node a gather or
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from pypto.ir import aliasing
 from pypto.ir.dtype import DataType
-from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs, product
+from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs, product, proves_at_most
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.opcodes import Rounding
 
@@ -252,6 +253,18 @@ class Remap(Tile):
     zero_outside: bool = False  # the operation relies on those zeros, so they are not exposed padding
     hides_padding: bool = False  # for the checker: it cuts off padding that Ascend would compute on
 
+    @property
+    def is_reshape(self) -> bool:
+        """Whether it has all of its source's elements, in row-major order."""
+        old = self.source.shape
+        return math.prod(old) == math.prod(self.shape) and self.index == reshaped(old, self.shape)
+
+    @property
+    def only_narrows(self) -> bool:
+        """Whether it is its source, with valid extents that are no larger."""
+        is_in_place = (self.shape, self.index) == (self.source.shape, axes(self.shape))
+        return is_in_place and all(map(proves_at_most, self.valid, self.source.valid))
+
 
 @dataclass(eq=False)
 class Concat(Tile):
@@ -331,6 +344,15 @@ class Store(Node):
     # For the checker alone.
     skips_negative: bool = False  # a negative lookup is the way to drop an element
     promised_parallel: bool = False
+
+
+Pointwise = Elementwise | Cast | Bitcast  # each element depends on the operands' at the same place
+
+
+def is_whole(access: Load | Store) -> bool:
+    """Whether `access` reads or writes every element of its `ref`, each at its own place."""
+    tile = access.value if isinstance(access, Store) else access
+    return tile.is_full and (tile.valid, access.index) == (access.ref.shape, axes(tile.shape))
 
 
 @dataclass(eq=False)
@@ -473,3 +495,8 @@ def walk(block: Block) -> Iterator[Node]:
         yield node
         for inner in blocks_of(node):
             yield from walk(inner)
+
+
+def all_blocks(body: Block) -> list[Block]:
+    """Returns `body`, and every block inside it."""
+    return [body, *(block for node in walk(body) for block in blocks_of(node))]

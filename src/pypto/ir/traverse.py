@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -25,6 +25,23 @@ def _parts(node: ir.Node) -> Iterator[object]:
 
 def operands(node: ir.Node) -> list[ir.Tile]:
     return [part for part in _parts(node) if isinstance(part, ir.Tile)]
+
+
+def use_counts(block: ir.Block) -> Counter[ir.Tile]:
+    return Counter(operand for node in ir.walk(block) for operand in operands(node))
+
+
+def with_operands(node: N, tiles: Iterable[ir.Tile]) -> N:
+    """Returns a copy of `node` whose operands are `tiles`, in order."""
+    supply, clone = iter(tiles), copy.copy(node)
+
+    def taken(value: object) -> object:
+        return (
+            next(supply) if isinstance(value, ir.Tile) else tuple(map(taken, value)) if type(value) is tuple else value
+        )
+
+    vars(clone).update({name: taken(value) for name, value in vars(node).items()})
+    return clone
 
 
 def variables(node: ir.Node) -> set[Var]:
@@ -97,25 +114,67 @@ class Substitution:
         return tuple(map(self._replace, value)) if type(value) is tuple else value
 
 
-def with_blocks(node: ir.Node, change: Callable[[ir.Block], ir.Block]) -> ir.Node:
+def with_blocks(node: N, change: Callable[[ir.Block], ir.Block]) -> N:
     """A loop or branch with `change` applied to its blocks; any other node as it is."""
     if isinstance(node, ir.Loop):
         return replace(node, body=change(node.body))
     return replace(node, then=change(node.then), otherwise=change(node.otherwise)) if isinstance(node, ir.If) else node
 
 
-def cloned(block: ir.Block, renamed: Substitution) -> ir.Block:
-    """A copy that defines tiles and variables of its own, and adds them to `renamed`."""
+def replaced(block: ir.Block, rule: Callable[[ir.Node], ir.Block | None]) -> ir.Block:
+    """Returns `block`, with the nodes that `rule` gives in place of each one. Where it gives None, the node stays.
+
+    Nothing is copied but loops and branches, so no tile that is still read may be replaced. `Rewriter` does that.
+    """
     result: ir.Block = []
-    for original in block:
-        if isinstance(original, ir.Allocate) and (ref := renamed.ref(original.buffer.ref)).shape != ref.buffer.shape:
-            renamed.objects[original.buffer] = dataclasses.replace(original.buffer, shape=ref.shape)
-        node = renamed(original)
-        if var := defined_variable(original):
-            least, most = (bound.substitute(renamed.scalars) for bound in (var.least, var.most))
-            vars(node)["var"] = fresh = Var(var.name, least, most)
-            renamed.scalars[var] = fresh.expr
-        if isinstance(original, ir.Tile):
-            renamed.objects[original] = node
-        result.append(with_blocks(node, lambda inner: cloned(inner, renamed)))
+    for node in block:
+        nodes = rule(node)
+        result += [with_blocks(node, lambda inner: replaced(inner, rule))] if nodes is None else nodes
     return result
+
+
+class Rewriter:
+    """Copies blocks, with what `rewrite` gives in place of each node. Later nodes then read what stands for a tile."""
+
+    def __init__(self, renamed: Substitution | None = None) -> None:
+        self.renamed = renamed or Substitution()
+        self.ahead: set[ir.Node] = set()  # the nodes that the innermost open block has so far
+
+    def rewrite(self, original: ir.Node) -> ir.Block:
+        """Returns the nodes that take the place of `original`. Its copy stands for a tile, or else the last does."""
+        return [self.copy(original)]
+
+    def copy(self, original: N) -> N:
+        node = with_blocks(self.renamed(original), self.block)
+        if isinstance(original, ir.Tile):
+            self.renamed.objects[original] = node
+        return node
+
+    def block(self, block: ir.Block) -> ir.Block:
+        result, outer, self.ahead = ir.Block(), self.ahead, set()
+        for original in block:
+            nodes = self.rewrite(original)
+            if isinstance(original, ir.Tile) and self.renamed.objects.get(original) not in nodes:
+                self.renamed.objects[original] = nodes[-1]
+            result += nodes
+            self.ahead.update(nodes)
+        self.ahead = outer
+        return result
+
+
+class _Cloner(Rewriter):
+    def rewrite(self, original: ir.Node) -> ir.Block:
+        renamed = self.renamed
+        if isinstance(original, ir.Allocate) and (ref := renamed.ref(original.buffer.ref)).shape != ref.buffer.shape:
+            renamed.objects[original.buffer] = replace(original.buffer, shape=ref.shape)
+        if not (var := defined_variable(original)):
+            return [self.copy(original)]
+        fresh = Var(var.name, var.least.substitute(renamed.scalars), var.most.substitute(renamed.scalars))
+        renamed.scalars[var] = fresh.expr
+        vars(node := self.copy(original))["var"] = fresh
+        return [node]
+
+
+def cloned(block: ir.Block, renamed: Substitution) -> ir.Block:
+    """Returns a copy that defines tiles and variables of its own, and adds them to `renamed`."""
+    return _Cloner(renamed).block(block)

@@ -78,6 +78,7 @@ def _rules(node: ir.Node) -> Rules:
             yield isinstance(node.condition, Expr) or node.condition.dtype is BOOL, "a check is of truth values"
             yield node.error in CHECK_ERRORS, "a check raises a built-in exception"
         case ir.Concat():
+            yield node.is_full, "a concat is wholly valid"
             yield all(piece.is_full and piece.dtype is node.dtype for piece in node.pieces), "pieces are whole"
             yield sum(piece.shape[node.axis] for piece in node.pieces) == node.shape[node.axis], "pieces fill the axis"
         case ir.Elementwise():

@@ -8,31 +8,27 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import Counter
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.traverse import buffer_written, operands, with_blocks, written_in
+from pypto.ir.traverse import buffer_written, replaced, use_counts, written_in
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.target import Target
 
 
 def accumulate_in_place(program: ir.Program, _: Target) -> ir.Program:
     nodes = list(ir.walk(program.body))
-    uses = Counter(operand for node in nodes for operand in operands(node))
+    uses = use_counts(program.body)
     stores = {
         node: store
-        for block in (block for node in nodes for block in ir.blocks_of(node))
+        for block in ir.all_blocks(program.body)[1:]
         for node in block
         if isinstance(node, ir.Move) and uses[node.value] == 1 and (store := _adding_store(node, block))
     }
     may_be_negative_zero = {buffer_written(node) for node in nodes if node not in stores and not _is_safe_start(node)}
-    changes: dict[ir.Node, ir.Node] = {x: store for x, store in stores.items() if x.buffer not in may_be_negative_zero}
-
-    def visit(block: ir.Block) -> ir.Block:
-        return [changes.get(node) or with_blocks(node, visit) for node in block]
-
-    return remove_dead_code(dataclasses.replace(program, body=visit(program.body))) if changes else program
+    changes: dict[ir.Node, ir.Block] = {x: [y] for x, y in stores.items() if x.buffer not in may_be_negative_zero}
+    body = replaced(program.body, changes.get)
+    return remove_dead_code(dataclasses.replace(program, body=body)) if changes else program
 
 
 def _is_safe_start(node: ir.Node) -> bool:

@@ -9,23 +9,26 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import defaultdict
 from typing import TypeGuard
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Op, Var, as_exprs
 from pypto.ir.traverse import (
+    Rewriter,
     Substitution,
     buffer_read,
     buffer_written,
     cloned,
     operands,
+    replaced,
     variables,
     variables_of,
-    with_blocks,
 )
 from pypto.passes.dead_code import is_observed, slice_of
+from pypto.passes.independence import prove_independence
+from pypto.passes.retile import index_of, mixes, operand_axes, place_of, retile, tile_of
+from pypto.passes.schedule import Independence
 from pypto.passes.target import Merging, Target
 
 
@@ -36,17 +39,16 @@ def coarsen_loops(program: ir.Program, target: Target) -> ir.Program:
 def merge_iterations(program: ir.Program, merging: Merging) -> ir.Program:
     merges = 0
 
-    def visit(block: ir.Block) -> ir.Block:
-        return [each for node in block for each in (of_loop(node) if _multiplies(node) else [with_blocks(node, visit)])]
-
-    def of_loop(loop: ir.Loop) -> ir.Block:
+    def merge(node: ir.Node) -> ir.Block | None:
         nonlocal merges
-        before, (checks, rest) = merges, _checks_apart(loop, program.aliases)
-        rest = dataclasses.replace(rest, body=visit(rest.body))
+        if not _multiplies(node):
+            return None
+        before, (checks, rest) = merges, _checks_apart(node, program.aliases)
+        rest = dataclasses.replace(rest, body=replaced(rest.body, merge))
         merges += bool(merged := _merged(rest, program.aliases, merging))
-        return [*checks, merged or rest] if merges > before else [loop]
+        return [*checks, merged or rest] if merges > before else [node]
 
-    return dataclasses.replace(program, body=visit(program.body))
+    return dataclasses.replace(program, body=replaced(program.body, merge))
 
 
 def _multiplies(node: ir.Node) -> TypeGuard[ir.Loop]:
@@ -98,7 +100,7 @@ def _merged(loop: ir.Loop, aliases: ir.Aliases, merging: Merging) -> ir.Loop | N
     try:
         running = Running(loop)
         factor = _factor(running, merging)
-        _require(factor > 1 and running.stay_apart(aliases))
+        _require(factor > 1 and prove_independence([loop], aliases)[loop.var] == Independence())
         return Stretching(running, factor).loop()
     except UnmergeableError:
         return None
@@ -115,33 +117,8 @@ def _factor(running: Running, merging: Merging) -> int:
     return math.ceil(trips / math.ceil(trips / most)) if trips < most * most else most  # so that the last is not short
 
 
-def _tile_of(node: ir.Node) -> ir.Tile | None:
-    """Returns the tile that `node` defines, writes or checks."""
-    return node if isinstance(node, ir.Tile) else next(iter(operands(node)), None)
-
-
-def _index_of(node: ir.Node) -> ir.Index:
-    if isinstance(node, ir.Move):
-        return ir.axes(node.value.shape)
-    if isinstance(node, ir.Position):
-        return (node.value,)
-    return node.index if isinstance(node, ir.Load | ir.Store | ir.Remap) else ()
-
-
 def _indexed_by(node: ir.Node) -> ir.Tile | ir.Buffer | None:
     return node.source if isinstance(node, ir.Remap) else buffer_read(node) or buffer_written(node)
-
-
-def _operand_axes(node: ir.Node, axis: int) -> list[int | None]:
-    """The axis of each operand that goes with the node's. A remap's source is left to its index."""
-    if isinstance(node, ir.Matmul):
-        _require(axis >= len(node.shape) - 2)
-        return [None, axis] if axis == len(node.shape) - 1 else [axis, None]
-    if isinstance(node, ir.Reduce | ir.Concat):
-        _require(axis != node.axis)
-    elif isinstance(node, ir.Scan | ir.Sort):
-        _require(axis != len(node.shape) - 1)
-    return [None if isinstance(node, ir.Remap) and not place else axis for place, _ in enumerate(operands(node))]
 
 
 class Running:
@@ -159,11 +136,11 @@ class Running:
                 self._visit(node)
 
     def _visit(self, node: ir.Node) -> None:
-        if tile := _tile_of(node):
-            for axis in self._found_in(node, tile):
+        if isinstance(node, ir.Tile) or operands(node):
+            for axis in self._found_in(node, tile := tile_of(node)):
                 self._note(node, axis, tile.shape[axis])
             if node in self.axes and (local := buffer_written(node)) in self.private:
-                place = _place(_index_of(node), ir.axes(tile.shape)[self.axes[node]], self.axes[node])
+                place = _place(index_of(node), ir.axes(tile.shape)[self.axes[node]], self.axes[node])
                 _require(local.is_static)
                 self._note(local, place, local.shape[place].const)
         elif isinstance(node, ir.Set) and not self.moving.isdisjoint(node.value.vars):
@@ -176,7 +153,7 @@ class Running:
         _require(self.axes.setdefault(thing, axis) == axis and size == self.step)
 
     def _found_in(self, node: ir.Node, tile: ir.Tile) -> set[int]:
-        index, indexed, own = _index_of(node), _indexed_by(node), ir.axes(tile.shape)
+        index, indexed, own = index_of(node), _indexed_by(node), ir.axes(tile.shape)
         found = {axis for axis, extent in enumerate(tile.valid) if not self.moving.isdisjoint(extent.vars)}
         found |= {self.axes[x] for x in operands(node)[isinstance(node, ir.Remap) :] if x in self.axes}
         if indexed and indexed in self.axes:
@@ -187,82 +164,54 @@ class Running:
                 found.add(_place(own, at.split(placeholders)[0], place))
         return found
 
-    def base(self, at: Expr, node: ir.Node) -> Expr:
-        """`at` without the position on the axis that runs on, through all iterations."""
-        tile = _tile_of(node)
-        assert tile
-        return at - ir.axes(tile.shape)[self.axes[node]] - self.loop.var.expr * self.step
-
-    def stay_apart(self, aliases: ir.Aliases) -> bool:
-        """Whether each iteration has a slab of its own, in all the shared memory that is written."""
-        accesses: dict[ir.Buffer, list[ir.Node]] = defaultdict(list)
-        for node in self.nodes:
-            if (buffer := buffer_read(node) or buffer_written(node)) and buffer not in self.private:
-                accesses[aliases.group(buffer)].append(node)
-        outer = {var for node in self.nodes for var in variables(node)} - variables_of([self.loop])
-
-        def slabs(node: ir.Node) -> set[object]:
-            if not isinstance(node, ir.Load | ir.Store) or node not in self.axes:
-                return set()
-            bases = [self.base(at, node) for at in node.index]
-            return {(node.ref, place, base) for place, base in enumerate(bases) if base.vars <= outer}
-
-        return all(set.intersection(*map(slabs, each)) for each in accesses.values() if any(map(buffer_written, each)))
-
 
 def _place(index: ir.Index, wanted: Expr, likely: int) -> int:
-    """Where `wanted` stands. Axes of extent 1 all look alike, and any of them will do."""
-    _require(wanted in index)
-    return likely if index[likely : likely + 1] == (wanted,) else index.index(wanted)
+    if (place := place_of(wanted, index, likely)) is None:
+        raise UnmergeableError
+    return place
 
 
-class Stretching:
+class Stretching(Rewriter):
     """Builds the merged loop, or finds a node that depends on the iteration in some other way."""
 
     def __init__(self, running: Running, factor: int) -> None:
+        super().__init__()
         self._running, self._old, self._step, self._size = running, running.loop, running.step, running.step * factor
         _require((self._old.trips * self._step).high < ir.MAX_EXTENT << 8)  # so that nothing below can wrap
         self._trips = (self._old.trips + (factor - 1)) // factor
         self._var = Var.below(self._old.var.name, self._trips)
         self._start = self._var.expr * self._size
-        self._renamed = Substitution()
         for register in running.registers:
-            self._renamed.objects[register] = ir.Register(register.name, 0, self._size)
+            self.renamed.objects[register] = ir.Register(register.name, 0, self._size)
         for local, axis in running.axes.items():
             if isinstance(local, ir.Buffer):
                 # What lies past the last iteration is never read, so it needs no zeros.
                 writes = (node for node in running.nodes if buffer_written(node) is local)
                 addressed = local.addressed and not all(isinstance(x, ir.Move) and x.value.is_full for x in writes)
                 shape = as_exprs(self._size if n == axis else extent for n, extent in enumerate(local.shape))
-                self._renamed.objects[local] = dataclasses.replace(local, shape=shape, addressed=addressed)
+                self.renamed.objects[local] = dataclasses.replace(local, shape=shape, addressed=addressed)
 
     def loop(self) -> ir.Loop:
-        private, body = self._private(self._old), self._block(self._old.body)
+        private, body = self._private(self._old), self.block(self._old.body)
         return dataclasses.replace(self._old, var=self._var, trips=self._trips, body=body, private=private)
 
     def _private(self, loop: ir.Loop) -> frozenset[ir.State]:
-        return frozenset(self._renamed.objects.get(state, state) for state in loop.private)
+        return frozenset(self.renamed.objects.get(state, state) for state in loop.private)
 
-    def _block(self, block: ir.Block) -> ir.Block:
-        result = ir.Block()
-        for original in block:
-            node = self._stretched(original, result) if original in self._running.axes else self._other(original)
-            if isinstance(original, ir.Tile):
-                self._renamed.objects[original] = node
-            result.append(node)
-        return result
+    def rewrite(self, original: ir.Node) -> ir.Block:
+        return self._stretched(original) if original in self._running.axes else [self._other(original)]
 
     def _other(self, node: ir.Node) -> ir.Node:
         running = self._running
         _require(isinstance(node, ir.Tile | ir.Store | ir.Move | ir.ScalarNode | ir.Loop | ir.If))
         _require(not isinstance(node, ir.Set) or node.register in running.private)
         if isinstance(node, ir.Set) and node.register in running.registers:
-            return ir.Set(self._renamed.objects[node.register], self._valid(node.value), loc=node.loc)
+            return ir.Set(self.renamed.objects[node.register], self._valid(node.value), loc=node.loc)
         if isinstance(node, ir.Get) and node.register in running.registers:
-            self._renamed.scalars[node.var] = (var := Var(node.var.name, 0, self._size)).expr
-            return ir.Get(var, self._renamed.objects[node.register], loc=node.loc)
+            self.renamed.scalars[node.var] = (var := Var(node.var.name, 0, self._size)).expr
+            return ir.Get(var, self.renamed.objects[node.register], loc=node.loc)
         _require(running.moving.isdisjoint(variables(node)) and buffer_read(node) not in running.axes)
-        copy = with_blocks(self._renamed(node), self._block)
+        copy = self.copy(node)
         return dataclasses.replace(copy, private=self._private(copy)) if isinstance(copy, ir.Loop) else copy
 
     def _valid(self, extent: Expr) -> Expr:
@@ -276,8 +225,8 @@ class Stretching:
         match extent.atom:
             case Op("min" | "max" as kind, args):
                 return ex.build(kind, *map(self._limit, args))
-            case Var() as var if var in self._renamed.scalars:
-                return self._renamed.scalars[var]
+            case Var() as var if var in self.renamed.scalars:
+                return self.renamed.scalars[var]
         end = extent + self._old.var.expr * self._step
         _require(self._running.moving.isdisjoint(end.vars) and extent.low > ex.LOWEST)
         return end - self._start
@@ -286,55 +235,35 @@ class Stretching:
         shape = (*tile.shape[:axis], self._size, *tile.shape[axis + 1 :])
         return shape, (*tile.valid[:axis], self._valid(tile.valid[axis]), *tile.valid[axis + 1 :])
 
-    def _repeated(self, tile: ir.Tile, axis: int, out: ir.Block) -> ir.Tile:
+    def _repeated(self, tile: ir.Tile, axis: int) -> ir.Tile:
         """For each of the merged iterations, a tile that is the same in all."""
         shape, valid = self._extents(tile, axis)
         is_broadcast = isinstance(tile, ir.Remap) and not tile.lookups
         is_even = isinstance(tile, ir.Fill) or (
-            is_broadcast and all(ir.axis(axis, self._step) not in at.vars for at in _index_of(tile))
+            is_broadcast and all(ir.axis(axis, self._step) not in at.vars for at in index_of(tile))
         )
         index = tuple(at if n != axis else ZERO if is_even else at % self._step for n, at in enumerate(ir.axes(shape)))
-        source = self._renamed.objects.get(tile, tile)
-        out.append(repeated := ir.Remap(tile.dtype, shape, valid, source, index, loc=tile.loc))
-        return repeated
+        source = self.renamed.objects.get(tile, tile)
+        return ir.Remap(tile.dtype, shape, valid, source, index, loc=tile.loc)
 
-    def _stretched(self, original: ir.Node, out: ir.Block) -> ir.Node:
-        running, tile, axis = self._running, _tile_of(original), self._running.axes[original]
-        assert tile
-        (shape, valid), parts = self._extents(tile, axis), []
-        for operand, wanted in zip(operands(original), _operand_axes(original, axis), strict=True):
-            has = running.axes.get(operand)
-            _require(has in (wanted, None) or (isinstance(original, ir.Remap) and wanted is None))
-            is_ready = wanted is None or has is not None
-            parts.append(
-                self._renamed.objects.get(operand, operand) if is_ready else self._repeated(operand, axis, out)
-            )
-        renamed = Substitution(objects=dict(zip(operands(original), parts, strict=True)))
-        if memory := buffer_read(original) or buffer_written(original):
-            renamed.objects[memory] = self._renamed.objects.get(memory, memory)
-        node = renamed(original)
-        if isinstance(node, ir.Tile):
-            node.shape, node.valid = shape, valid
-        index = self._index(original, ir.axes(shape)[axis])
-        match node:
-            case ir.Position():
-                (node.value,) = index
-            case ir.Remap():
-                node.index = index
-                node.source = self._renamed.objects.get(source := operands(original)[0], source)
-            case ir.Load() | ir.Store():
-                node.index = index
-                _require(running.moving.isdisjoint(var for extent in node.ref.shape for var in extent.vars))
-                if (buffer := _indexed_by(original)) in running.axes:
-                    _require(isinstance(buffer, ir.Buffer) and node.ref.shape == buffer.shape)
-                    node.ref = dataclasses.replace(node.ref, shape=node.ref.buffer.shape)
-            case ir.Check():
-                _require(running.moving.isdisjoint(variables(node)))
-            case ir.Concat():
-                whole = (ir.Remap(x.dtype, x.shape, as_exprs(x.shape), x, ir.axes(x.shape), loc=x.loc) for x in parts)
-                node.pieces = tuple(whole)
-                out += node.pieces
-        return node
+    def _stretched(self, original: ir.Node) -> ir.Block:
+        running, axis, made = self._running, self._running.axes[original], ir.Block()
+        _require(not mixes(original, axis) and not (isinstance(original, ir.Matmul) and axis < len(original.shape) - 2))
+        parts = operands(node := self.renamed(original))
+        pairs = list(zip(operands(original), operand_axes(original, axis), strict=True))
+        for number, (operand, wanted) in list(enumerate(pairs))[isinstance(original, ir.Remap) :]:
+            _require(running.axes.get(operand, wanted) == wanted)
+            if wanted is not None and operand not in running.axes:
+                parts[number] = self._repeated(operand, axis)
+                made.append(parts[number])
+        if isinstance(node, ir.Load | ir.Store) and isinstance(original, ir.Load | ir.Store):
+            _require(running.moving.isdisjoint(var for extent in original.ref.shape for var in extent.vars))
+            if (buffer := _indexed_by(original)) in running.axes:
+                _require(isinstance(buffer, ir.Buffer) and node.ref.shape == buffer.shape)
+                node.ref = dataclasses.replace(node.ref, shape=node.ref.buffer.shape)
+        _require(not isinstance(original, ir.Check) or running.moving.isdisjoint(variables(original)))
+        shape, valid = self._extents(tile_of(original), axis)
+        return [*made, *retile(node, shape, valid, parts, self._index(original, ir.axes(shape)[axis]))]
 
     def _index(self, node: ir.Node, position: Expr) -> ir.Index:
         running, indexed = self._running, _indexed_by(node)
@@ -347,7 +276,8 @@ class Stretching:
                 return at
             if running.moving.isdisjoint(at.vars):
                 return at.substitute({ir.axis(running.axes[node], self._step): position % self._step})
-            _require(varying.isdisjoint((base := running.base(at, node)).vars))
+            base = at - ir.axes(tile_of(node).shape)[running.axes[node]] - self._old.var.expr * self._step
+            _require(varying.isdisjoint(base.vars))
             return base + self._start + position
 
-        return tuple(stretched(place, at) for place, at in enumerate(_index_of(node)))
+        return tuple(stretched(place, at) for place, at in enumerate(index_of(node)))

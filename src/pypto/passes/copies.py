@@ -12,7 +12,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.ir.location import Location
-from pypto.ir.traverse import buffer_read, buffer_written, with_blocks
+from pypto.ir.traverse import buffer_read, buffer_written, replaced, with_blocks
 
 _CHUNK = 4096
 _COPY = "copy"  # the label of the loops of `copy_box`
@@ -21,12 +21,8 @@ _COPY = "copy"  # the label of the loops of `copy_box`
 def defer_copies(program: ir.Program) -> ir.Program:
     aliases = program.aliases
 
-    def without_idle(block: ir.Block) -> ir.Block:
-        return [
-            with_blocks(node, without_idle)
-            for node in block
-            if not (isinstance(node, ir.Copy) and aliases.origin(node.target) is aliases.origin(node.source))
-        ]
+    def drop_if_idle(node: ir.Node) -> ir.Block | None:
+        return [] if isinstance(node, ir.Copy) and aliases.origin(node.target) is aliases.origin(node.source) else None
 
     def deferred(block: ir.Block) -> ir.Block:
         nested = {(x.target, x.source): x for x in ir.walk(block) if isinstance(x, ir.Copy) and x not in block}
@@ -38,7 +34,7 @@ def defer_copies(program: ir.Program) -> ir.Program:
     def in_parts(block: ir.Block) -> ir.Block:
         return [each for node in block for each in deferred([node])]
 
-    body = deferred(without_idle(program.body))
+    body = deferred(replaced(program.body, drop_if_idle))
     return dataclasses.replace(program, body=in_parts(body))
 
 
@@ -69,18 +65,12 @@ def _can_wait(block: ir.Block, copy: ir.Copy, aliases: ir.Aliases) -> bool:
 
 def _after_all(block: ir.Block, copy: ir.Copy) -> ir.Block:
     is_due, due = ir.Register("copy_is_due", 0, 1), Var("copy_is_due", 0, 1)
-
-    def marked(nodes: ir.Block) -> ir.Block:
-        return [ir.Set(is_due, ONE, loc=x.loc) if _same_copy(x, copy) else with_blocks(x, marked) for x in nodes]
-
-    return [ir.Set(is_due, ZERO), *marked(block), ir.Get(due, is_due), ir.If(due.expr, [copy], [], loc=copy.loc)]
+    marked = replaced(block, lambda node: [ir.Set(is_due, ONE, loc=node.loc)] if _same_copy(node, copy) else None)
+    return [ir.Set(is_due, ZERO), *marked, ir.Get(due, is_due), ir.If(due.expr, [copy], [], loc=copy.loc)]
 
 
 def snapshot_overlapping(program: ir.Program) -> ir.Program:
     """Sends each `copy_box` between arguments that overlap through a local, so that it reads nothing that it wrote."""
-
-    def visit(block: ir.Block) -> ir.Block:
-        return [each for node in block for each in through_local(node) or [with_blocks(node, visit)]]
 
     def through_local(node: ir.Node) -> ir.Block | None:
         if not isinstance(node, ir.Loop) or node.label != _COPY or node.progression:
@@ -96,7 +86,7 @@ def snapshot_overlapping(program: ir.Program) -> ir.Program:
             copy_box(target, local.ref, node.loc),
         ]
 
-    return dataclasses.replace(program, body=visit(program.body))
+    return dataclasses.replace(program, body=replaced(program.body, through_local))
 
 
 def flat(ref: ir.Ref) -> ir.Ref:

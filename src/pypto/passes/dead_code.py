@@ -8,11 +8,16 @@ from collections.abc import Callable
 
 from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Exchange
-from pypto.ir.traverse import buffer_read, buffer_written, defined_variable, operands, variables, with_blocks
+from pypto.ir.traverse import Rewriter, buffer_read, buffer_written, defined_variable, operands, replaced, variables
 
 
 def remove_dead_code(program: ir.Program) -> ir.Program:
     return dataclasses.replace(program, body=slice_of(program.body, is_observed))
+
+
+def rewritten(program: ir.Program, rewriter: Rewriter) -> ir.Program:
+    """Returns `program` as `rewriter` gives it, without the tiles that it no longer reads."""
+    return remove_dead_code(dataclasses.replace(program, body=rewriter.block(program.body)))
 
 
 def is_observed(node: ir.Node) -> bool:
@@ -46,8 +51,4 @@ def slice_of(body: ir.Block, is_root: Callable[[ir.Node], bool]) -> ir.Block:
             work.append(parents[node])
         for thing in (*variables(node), node.register if isinstance(node, ir.Get) else buffer_read(node)):
             work += sources.pop(thing, ())
-
-    def kept(block: ir.Block) -> ir.Block:
-        return [with_blocks(node, kept) for node in block if node in needed]
-
-    return kept(body)
+    return replaced(body, lambda node: None if node in needed else [])

@@ -19,7 +19,7 @@ from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import operands, variables_of
 from pypto.passes import terms
 from pypto.passes.causes import Hazard, Ordering
-from pypto.passes.overlap import layout
+from pypto.passes.disjointness import Bounds, are_disjoint, layout
 from pypto.passes.schedule import Independence
 
 
@@ -33,11 +33,11 @@ class Footprint(NamedTuple):
     lookups: tuple[ir.Tile, ...] = ()
     loc: Location = NOWHERE
 
-    def box(self) -> tuple[ir.Index, ir.Index]:
+    def box(self) -> Bounds:
         """Both ends are included. An index that cannot be followed covers its whole axis."""
         ends = []
         for at, extent in zip(self.position, reach(self.ref), strict=True):
-            is_data = any(isinstance(var, ir.Lookup | terms.Picked) for var in at.vars)
+            is_data = any(isinstance(var, ir.Lookup) for var in at.vars)
             ends.append((None if is_data else terms.extremes(at, self.ranges)) or (ZERO, extent - 1))
         return tuple(low for low, _ in ends), tuple(high for _, high in ends)
 
@@ -49,15 +49,16 @@ def reach(ref: ir.Ref) -> ir.Index:
     return ref.capacity // ex.product(ref.shape[1:]) + 1, *ref.shape[1:]
 
 
-def prove_independence(program: ir.Program) -> dict[Var, Independence]:
+def prove_independence(body: ir.Block, aliases: ir.Aliases) -> dict[Var, Independence]:
+    """Returns what is known of each loop in `body`, by its variable."""
     users: dict[ir.Tile, list[ir.Node]] = defaultdict(list)
-    for node in ir.walk(program.body):
+    for node in ir.walk(body):
         for operand in operands(node):
             users[operand].append(node)
-    headers = {node.loc for node in ir.walk(program.body) if ir.blocks_of(node)}
-    footprints = {node: _footprints(node, users, headers) for node in ir.walk(program.body)}
+    headers = {node.loc for node in ir.walk(body) if ir.blocks_of(node)}
+    footprints = {node: _footprints(node, users, headers) for node in ir.walk(body)}
     loops = (node for node in footprints if isinstance(node, ir.Loop))
-    return {loop.var: _prove(loop, footprints, program.aliases) for loop in loops}
+    return {loop.var: _prove(loop, footprints, aliases) for loop in loops}
 
 
 def _footprints(node: ir.Node, users: dict[ir.Tile, list[ir.Node]], headers: set[Location]) -> list[Footprint]:
@@ -117,8 +118,7 @@ def _prove(loop: ir.Loop, footprints: dict[ir.Node, list[Footprint]], aliases: i
 
 
 def _stay_apart(accesses: list[Footprint], var: Var, varying: frozenset[Var]) -> bool:
-    boxes = [each.box() for each in accesses]
-    return any(_advances([(low[n], high[n]) for low, high in boxes], var, varying) for n in range(len(boxes[0][0])))
+    return are_disjoint(map(Footprint.box, accesses), var, varying)
 
 
 def _hazard(cause: Ordering, write: Footprint, other: Footprint | None) -> Hazard:
@@ -168,18 +168,3 @@ def _moving_with(loop: ir.Loop) -> set[Var | ir.Tile]:
         if isinstance(node, ir.Get) or (isinstance(node, ir.ReadScalar | ir.Tile) and not moving.isdisjoint(inputs)):
             moving.add(node if isinstance(node, ir.Tile) else node.var)
     return moving
-
-
-def _advances(spans: list[tuple[Expr, Expr]], var: Var, varying: frozenset[Var]) -> bool:
-    """Whether the spans of one iteration together fit in the constant step by which they all advance."""
-    shapes, lows, highs = set(), [], []
-    for low, high in spans:
-        step = dict(low.terms).get(var, 0)
-        (low_wobble, low_base), (high_wobble, high_base) = (
-            (end - var.expr * step).split(varying) for end in (low, high)
-        )
-        base = low_base - low_base.const
-        shapes.add((step, base))
-        lows.append(low_wobble.low + low_base.const)
-        highs.append(high_wobble.high + (high_base - base).high)
-    return len(shapes) == 1 and max(highs) - min(lows) < abs(shapes.pop()[0])

@@ -6,7 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 from pypto.ir import nodes as ir
-from pypto.ir.traverse import Substitution, buffer_read, buffer_written, with_blocks
+from pypto.ir.traverse import Rewriter, buffer_read, buffer_written, replaced
 
 
 class Effect(NamedTuple):
@@ -76,29 +76,24 @@ def remove_dead_stores(program: ir.Program) -> ir.Program:
     for buffer in {x: None for node in ir.walk(program.body) if (x := buffer_read(node)) and x in liveness.at_entry}:
         zeros = ir.Fill(buffer.dtype, tuple(extent.const for extent in buffer.shape), buffer.shape, 0)
         start += [zeros, ir.Move(buffer, zeros)]
-
-    def kept(block: ir.Block) -> ir.Block:
-        return [with_blocks(node, kept) for node in block if node not in liveness.dead]
-
-    return dataclasses.replace(program, body=start + kept(program.body))
+    kept = replaced(program.body, lambda node: [] if node in liveness.dead else None)
+    return dataclasses.replace(program, body=start + kept)
 
 
 def privatise(program: ir.Program) -> ir.Program:
     """Gives each loop its own copy of the locals and registers that no iteration hands to another."""
-    private, renamed = Liveness(program.body).private, Substitution()
+    private = Liveness(program.body).private
 
-    def visit(original: ir.Node) -> ir.Node:
-        node = renamed(original)
-        if isinstance(original, ir.Tile):
-            renamed.objects[original] = node
-        if not (isinstance(original, ir.Loop) and isinstance(node, ir.Loop)):
-            return with_blocks(node, lambda block: list(map(visit, block)))
-        outer = {state: renamed.objects.get(state, state) for state in private[original]}
-        own = {state: dataclasses.replace(state) for state in outer}
-        renamed.objects.update(own.items())
-        node.body, node.private = list(map(visit, node.body)), frozenset(own.values())
-        node.until = original.until and renamed.objects.get(original.until, original.until)
-        renamed.objects.update(outer.items())
-        return node
+    class Privatiser(Rewriter):
+        def rewrite(self, original: ir.Node) -> ir.Block:
+            if not isinstance(original, ir.Loop):
+                return [self.copy(original)]
+            objects = self.renamed.objects
+            outer = {state: objects.get(state, state) for state in private[original]}
+            own = {state: dataclasses.replace(state) for state in outer}
+            objects.update(own.items())
+            loop = dataclasses.replace(self.copy(original), private=frozenset(own.values()))
+            objects.update(outer.items())
+            return [loop]
 
-    return dataclasses.replace(program, body=list(map(visit, program.body))) if any(private.values()) else program
+    return dataclasses.replace(program, body=Privatiser().block(program.body)) if any(private.values()) else program

@@ -6,8 +6,9 @@ A matrix by a few vectors then fills its lanes, and quantised weights on the lef
 from __future__ import annotations
 
 from pypto.ir import nodes as ir
+from pypto.ir.traverse import Rewriter
+from pypto.passes.dead_code import rewritten
 from pypto.passes.inlining import is_free, is_unpacked
-from pypto.passes.rewriting import rewritten
 from pypto.passes.target import Target
 
 MIN_ROWS, MIN_DEPTH = 256, 32  # of `a`. With less, the transposes would cost more than they save
@@ -21,14 +22,15 @@ def turn_products(program: ir.Program, target: Target) -> ir.Program:
         is_computed = not is_free(node.a) and is_unpacked(node.a)
         return node.shape[-1] <= (min(MAX_COLUMNS, node.shape[-2] // 4) if is_computed else target.few_columns)
 
-    def turned(node: ir.Node, _: set[ir.Node]) -> ir.Block:
-        if not isinstance(node, ir.Matmul) or not is_lopsided(node):
-            return [node]
-        a, b = _transposed(node.b), _transposed(node.a)
-        product = ir.Matmul(node.dtype, ir.swapped(node.shape), ir.swapped(node.valid), a, b, loc=node.loc)
-        return [a, b, product, _transposed(product)]
+    class Turner(Rewriter):
+        def rewrite(self, original: ir.Node) -> ir.Block:
+            if not isinstance(node := self.copy(original), ir.Matmul) or not is_lopsided(node):
+                return [node]
+            a, b = _transposed(node.b), _transposed(node.a)
+            product = ir.Matmul(node.dtype, ir.swapped(node.shape), ir.swapped(node.valid), a, b, loc=node.loc)
+            return [a, b, product, _transposed(product)]
 
-    return rewritten(program, turned) if any(map(is_lopsided, ir.walk(program.body))) else program
+    return rewritten(program, Turner()) if any(map(is_lopsided, ir.walk(program.body))) else program
 
 
 def _transposed(tile: ir.Tile) -> ir.Tile:

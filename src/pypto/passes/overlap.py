@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var
+from pypto.passes.disjointness import are_disjoint, layout
 from pypto.passes.schedule import Axis, Stage
-from pypto.passes.terms import Access, Picked
-
-
-def layout(ref: ir.Ref, aliases: ir.Aliases) -> Hashable:
-    """Accesses of one layout touch the same element exactly when their indices are equal."""
-    return aliases.origin(ref.buffer), ref.dtype.bits, ref.shape[1:]
+from pypto.passes.terms import Access
 
 
 def _separates(axis: Axis, a: Access, b: Access, bound: frozenset[Var]) -> bool:
-    """Whether both go by `axis` alone in one of their indices, so that different steps of it cannot meet."""
-    return axis.limit <= 1 or any(
-        x == y and x.slope(axis.var) and x.vars & bound == {axis.var} and not any(isinstance(v, Picked) for v in x.vars)
-        for x, y in zip(a.index, b.index, strict=True)
-    )
+    """Whether different steps of `axis` cannot meet."""
+    return axis.limit <= 1 or are_disjoint([(a.index, a.index), (b.index, b.index)], axis.var, bound)
 
 
 def _meet_only_within(axes: Iterable[Axis], stages: Iterable[Stage], a: Access, b: Access, aliases: ir.Aliases) -> bool:

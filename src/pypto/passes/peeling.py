@@ -11,7 +11,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ZERO, Var, as_exprs
-from pypto.ir.traverse import Substitution, cloned, operands, variables, variables_of, with_blocks
+from pypto.ir.traverse import Substitution, cloned, operands, replaced, variables, variables_of
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.liveness import privatise, remove_dead_stores
 from pypto.passes.simplify import simplify
@@ -22,16 +22,13 @@ def peel_loops(program: ir.Program, _: Target | None = None) -> ir.Program:
     if not any(map(_is_irregular, ir.walk(program.body))):
         return program
 
-    def visit(block: ir.Block) -> ir.Block:
-        """Only innermost ones, or the code would double at each level."""
-        return [
-            _peeled(node)
-            if isinstance(node, ir.Loop) and _is_irregular(node) and not any(map(_is_irregular, ir.walk(node.body)))
-            else with_blocks(node, visit)
-            for node in block
-        ]
+    def peel_if_innermost(node: ir.Node) -> ir.Block | None:
+        """At every level, the code would double."""
+        if isinstance(node, ir.Loop) and _is_irregular(node) and not any(map(_is_irregular, ir.walk(node.body))):
+            return [_peeled(node)]
+        return None
 
-    program = dataclasses.replace(program, body=visit(program.body))
+    program = dataclasses.replace(program, body=replaced(program.body, peel_if_innermost))
     for run in (simplify, remove_dead_code, remove_dead_stores, remove_dead_code, privatise):
         program = run(program)
     return program

@@ -46,7 +46,7 @@ def schedule(program: Program, target: Target, observer: Observer | None = None)
     """`program` has been optimised. It is left as it is, so it can be scheduled for another target too."""
     for rewrite in target.before_lowering:
         _after(rewrite.__name__, program := rewrite(program, target), observer)
-    result = lower(program, prove_independence(program), target)
+    result = lower(program, prove_independence(program.body, program.aliases), target)
     _after(lower.__name__, result, observer)
     for run in target.after_lowering:
         run(result, target)

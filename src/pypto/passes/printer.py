@@ -9,7 +9,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Var
 from pypto.ir.printer import Printer
 from pypto.passes import terms
-from pypto.passes.schedule import Axis, Group, Pack, Schedule, Stage
+from pypto.passes.schedule import Axis, Group, Opaque, Pack, Schedule, Stage
 
 
 def print_schedule(schedule: Schedule) -> str:
@@ -56,6 +56,9 @@ class SchedulePrinter(Printer):
                 yield from (f"{indent}    {self._assignment(stage)}" for stage in sweep)
         elif isinstance(node, Stage):
             yield f"{indent}stage over {self.show((*node.rows, node.column))}: {self._assignment(node)}"
+        elif isinstance(node, Opaque):
+            yield f"{indent}{type(node).__name__.lower()}, with memory only for {self.show(tuple(node.buffers))}:"
+            yield from (line for inner in node.nodes for line in self.node(inner, f"{indent}  "))
         elif isinstance(node, Pack):
             operand = node.source.direct.access
             yield f"{indent}{self.show(node.buffer)} = pack {self.show(operand.ref)}, if {self.show(node.pays)}"

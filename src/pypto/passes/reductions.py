@@ -14,8 +14,8 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO
 from pypto.ir.opcodes import OPCODES
-from pypto.ir.traverse import Substitution, operands
-from pypto.passes.rewriting import Pointwise, rewritten
+from pypto.ir.traverse import Rewriter, Substitution, operands
+from pypto.passes.dead_code import rewritten
 from pypto.passes.target import Target
 
 T = TypeVar("T")
@@ -27,20 +27,19 @@ RECOMPUTED_COST = 24  # in vector instructions: about what storing a tile that l
 
 
 def split_reductions(program: ir.Program, _: Target) -> ir.Program:
-    if not any(map(_is_tall, ir.walk(program.body))):
-        return program
+    return rewritten(program, _Splitter()) if any(map(_is_tall, ir.walk(program.body))) else program
 
-    def split(node: ir.Node, local: set[ir.Node]) -> ir.Block:
-        if not isinstance(node, ir.Reduce) or not _is_tall(node):
+
+class _Splitter(Rewriter):
+    def rewrite(self, original: ir.Node) -> ir.Block:
+        if not isinstance(node := self.copy(original), ir.Reduce) or not _is_tall(node):
             return [node]
-        nodes = _recomputed(node.source, local)
+        nodes = _recomputed(node.source, self.ahead)
         last = dataclasses.replace(node, source=nodes[-1] if nodes else node.source)
         while _is_tall(last):
             nodes += _chunk_results(last)
             last = dataclasses.replace(last, source=nodes[-1])
         return [*nodes, last]
-
-    return rewritten(program, split)
 
 
 def _is_tall(node: ir.Node) -> bool:
@@ -55,7 +54,7 @@ def _recomputed(tile: ir.Tile, local: set[ir.Node]) -> list[ir.Tile]:
     chain: list[ir.Tile] = []
     work, cost = [tile], 0
     while work and cost <= RECOMPUTED_COST:
-        if isinstance(each := work.pop(), Pointwise) and each in local and each not in chain:
+        if isinstance(each := work.pop(), ir.Pointwise) and each in local and each not in chain:
             chain.append(each)
             cost += OPCODES[each.opcode].cost if isinstance(each, ir.Elementwise) else 2
             work += operands(each)

@@ -13,6 +13,7 @@ from pypto.ir.expr import Expr, Var
 from pypto.ir.traverse import buffer_read, buffer_written
 from pypto.passes import terms
 from pypto.passes.causes import Hazard, Intermediate, Obstacle
+from pypto.passes.disjointness import are_disjoint
 from pypto.passes.terms import Access, Term
 
 ASSUMED_TRIPS = 1 << 16  # of a loop whose count is not known, when work is estimated
@@ -82,8 +83,10 @@ class Stage(ir.Node):
     @cached_property
     def columns_may_collide(self) -> bool:
         """Whether two columns of a row may write the same element, as in a scatter."""
-        var = self.column.var
-        return self.kind == "map" and self.column.limit > 1 and not any(at.slope(var) for at in self.target.index)
+        var, index = self.column.var, self.target.index
+        return (
+            self.kind == "map" and self.column.limit > 1 and not are_disjoint([(index, index)], var, frozenset([var]))
+        )
 
     @cached_property
     def cost(self) -> int:
@@ -160,8 +163,12 @@ class Group(ir.Node):
 class Opaque(ir.Node):
     """A run of nodes that a backend has taken over. `buffers` are those that still need memory."""
 
-    work: int
+    nodes: ir.Block
     buffers: list[ir.Buffer]
+
+    @cached_property
+    def work(self) -> int:
+        return work_of(self.nodes)
 
 
 def work_of(block: ir.Block) -> int:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES, SMALL_INTEGERS
-from pypto.ir.expr import ONE, ZERO, Var, as_exprs, proves_at_most
+from pypto.ir.expr import ONE, ZERO, Var, as_exprs
 from pypto.ir.traverse import Substitution, buffer_read, defined_variable, operands, variables, written_in
 from pypto.passes.mosaic import Mosaic
 from pypto.passes.registers import known_reads
@@ -164,7 +164,7 @@ class Simplifier:
                 return source
             case ir.Remap(source=zeros) if _is_zeros(zeros):
                 return self._place(dataclasses.replace(zeros, shape=tile.shape, valid=tile.valid))
-            case ir.Remap(source=ir.Remap() as inner) if _only_narrows(tile, inner):
+            case ir.Remap(source=ir.Remap() as inner) if tile.only_narrows and not inner.lookups:
                 return self._tile(dataclasses.replace(inner, valid=tile.valid))
         return self._place(tile)
 
@@ -214,13 +214,6 @@ def _is_identity(remap: ir.Remap) -> bool:
     return (remap.shape, remap.valid, remap.index) == (remap.source.shape, remap.source.valid, ir.axes(remap.shape))
 
 
-def _only_narrows(outer: ir.Remap, inner: ir.Remap) -> bool:
-    if inner.lookups or (outer.shape, outer.index) != (inner.shape, ir.axes(inner.shape)):
-        return False
-    return all(map(proves_at_most, outer.valid, inner.valid))
-
-
 def _replaces_all(store: ir.Store) -> bool:
-    buffer, value = store.ref.buffer, store.value
-    whole = store.ref == buffer.ref and value.valid == buffer.shape == as_exprs(value.shape)
-    return whole and not buffer.is_external and store.mode == "set" and store.index == ir.axes(value.shape)
+    buffer = store.ref.buffer
+    return ir.is_whole(store) and store.ref == buffer.ref and not buffer.is_external and store.mode == "set"

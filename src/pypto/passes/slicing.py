@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from itertools import starmap
 from typing import NamedTuple
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ZERO, Expr, Op, as_exprs
-from pypto.ir.traverse import Substitution, operands
+from pypto.ir.expr import ZERO, Expr, Op
+from pypto.ir.traverse import operands
+from pypto.passes.retile import index_of, mixes, operand_axes, retile, tile_of
 
 
 class Side(NamedTuple):
@@ -47,14 +49,7 @@ class Slicer:
             return tile
         if (tile, box) not in self._slices:
             self._slices[tile, box] = self._computed(tile, box)
-            self.nodes.append(self._slices[tile, box])
         return self._slices[tile, box]
-
-    def store(self, store: ir.Store, box: Box) -> None:
-        """Stores that box of the value."""
-        value, *lookups = (self.slice(tile, box) for tile in (store.value, *store.lookups))
-        index = _moved(store.index, store.value, box)
-        self.nodes.append(dataclasses.replace(store, index=index, value=value, lookups=tuple(lookups)))
 
     def narrowed(self, view: ir.Remap) -> ir.Remap:
         """Returns `view` as a view of just the box of its source that it reads."""
@@ -63,61 +58,36 @@ class Slicer:
         return dataclasses.replace(view, source=self.slice(view.source, box), index=index)
 
     def _computed(self, tile: ir.Tile, box: Box) -> ir.Tile:
-        shape = shape_of(box)
-        valid = tuple(
-            extent if side == whole else ex.clamp(extent - side.start, side.size)
-            for extent, side, whole in zip(tile.valid, box, whole_box(tile), strict=True)
-        )
-        wider = _with_whole(box, tile, _whole_axis(tile)) if self._is_recomputed(tile, box) else whole_box(tile)
-        if wider != box:
+        is_recomputed = self._is_recomputed(tile, box)
+        sides = enumerate(zip(box, whole_box(tile), strict=True))
+        wider = tuple(whole if mixes(tile, axis) or not is_recomputed else side for axis, (side, whole) in sides)
+        if wider == box:
+            self.append(tile, box)
+        else:
+            shape, source = shape_of(box), self.slice(tile, wider)
             index = tuple(at + x.start - y.start for at, x, y in zip(ir.axes(shape), box, wider, strict=True))
-            return ir.Remap(tile.dtype, shape, valid, self.slice(tile, wider), index, loc=tile.loc)
-        match part := dataclasses.replace(tile, shape=shape, valid=valid):
-            case ir.Position():
-                (part.value,) = _moved((part.value,), tile, box)
-            case ir.Load() | ir.Remap():
-                part.index = _moved(part.index, tile, box)
-                part.lookups = tuple(self.slice(lookup, box) for lookup in part.lookups)
-                return self.narrowed(part) if isinstance(part, ir.Remap) else part
-            case ir.Matmul():
-                part.a = self.slice(part.a, _with_whole(box, part.a, len(box) - 1))
-                part.b = self.slice(part.b, _with_whole(box, part.b, len(box) - 2))
-            case _:
-                axis = _whole_axis(tile)
-                part = Substitution(objects={x: self.slice(x, _with_whole(box, x, axis)) for x in operands(tile)})(part)
-        *ahead, last = with_full_concat(part)
-        self.nodes += ahead
-        return last
+            self.nodes.append(ir.Remap(tile.dtype, shape, _valid_in(tile, box), source, index, loc=tile.loc))
+        return tile_of(self.nodes[-1])
+
+    def append(self, node: ir.Node, box: Box) -> None:
+        """Appends that box of a tile, a store or a check, done on the boxes of its operands that it needs."""
+        tile, shape, parts = tile_of(node), shape_of(box), operands(node)
+        axes = [operand_axes(node, axis) for axis in range(len(box))]
+        for number in range(isinstance(node, ir.Remap), len(parts)):
+            sides = {each[number]: side for each, side in zip(axes, box, strict=True)}
+            parts[number] = self.slice(parts[number], tuple(starmap(sides.get, enumerate(whole_box(parts[number])))))
+        position = ir.bind_axes(tile.shape, [at + side.start for at, side in zip(ir.axes(shape), box, strict=True)])
+        nodes = retile(node, shape, _valid_in(tile, box), parts, tuple(x.substitute(position) for x in index_of(node)))
+        if isinstance(node, ir.Remap) and isinstance(view := nodes[0], ir.Remap):
+            nodes = [self.narrowed(view)]
+        self.nodes += nodes
 
 
-def with_full_concat(tile: ir.Tile) -> list[ir.Tile]:
-    """Returns tiles that end in one equal to `tile`. A concat must be wholly valid, which a last block is not."""
-    if not isinstance(tile, ir.Concat) or tile.is_full:
-        return [tile]
-    padded = tuple(_with_valid(piece, as_exprs(piece.shape)) for piece in tile.pieces)
-    full = dataclasses.replace(tile, valid=as_exprs(tile.shape), pieces=padded)
-    return [*padded, full, _with_valid(full, tile.valid)]
-
-
-def _with_valid(tile: ir.Tile, valid: ir.Index) -> ir.Remap:
-    return ir.Remap(tile.dtype, tile.shape, valid, tile, ir.axes(tile.shape), zero_outside=True, loc=tile.loc)
-
-
-def _moved(index: ir.Index, tile: ir.Tile, box: Box) -> ir.Index:
-    """Returns `index`, which is over the axes of `tile`, over those of its box."""
-    position = [at + side.start for at, side in zip(ir.axes(shape_of(box)), box, strict=True)]
-    return tuple(at.substitute(ir.bind_axes(tile.shape, position)) for at in index)
-
-
-def _whole_axis(tile: ir.Tile) -> int | None:
-    """Returns the axis that the operation needs whole, if any."""
-    if isinstance(tile, ir.Reduce | ir.Concat):
-        return tile.axis
-    return len(tile.shape) - 1 if isinstance(tile, ir.Scan | ir.Sort) else None
-
-
-def _with_whole(box: Box, tile: ir.Tile, axis: int | None) -> Box:
-    return tuple(Side(ZERO, tile.shape[n]) if n == axis else side for n, side in enumerate(box))
+def _valid_in(tile: ir.Tile, box: Box) -> ir.Index:
+    return tuple(
+        extent if side == whole else ex.clamp(extent - side.start, side.size)
+        for extent, side, whole in zip(tile.valid, box, whole_box(tile), strict=True)
+    )
 
 
 def box_read(view: ir.Remap) -> Box:

@@ -5,8 +5,6 @@ The chain becomes loops over the first product's batches and blocks of rows. Eac
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import heapq
 import math
 from collections import defaultdict
@@ -15,10 +13,12 @@ from typing import NamedTuple
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ZERO, Var, as_exprs
+from pypto.ir.expr import Var, as_exprs
 from pypto.ir.opcodes import OPCODES
-from pypto.ir.traverse import Substitution, operands, with_blocks
-from pypto.passes.dead_code import remove_dead_code
+from pypto.ir.traverse import Rewriter, operands, read_in
+from pypto.passes.dead_code import rewritten
+from pypto.passes.disjointness import are_disjoint
+from pypto.passes.retile import operand_axes, tile_of
 from pypto.passes.slicing import Box, Side, Slicer, shape_of, whole_box
 from pypto.passes.target import Target
 
@@ -59,35 +59,31 @@ def split_rows(program: ir.Program, target: Target) -> ir.Program:
 def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = False) -> ir.Program:
     """`clears_exits` zeroes the locals that the blocks fill, so that `optimise` can see that no loop carries them."""
     nests, replaced = defaultdict[ir.Node, list[BlockLoops]](list), set[ir.Node]()
-    for block in [program.body, *(block for node in ir.walk(program.body) for block in ir.blocks_of(node))]:
+    for block in ir.all_blocks(program.body):
         finder = ChainFinder(block, sizes)
         for chain in finder.chains():
             replaced.update(chain.sinks)
             for last, results in finder.nests(chain):
                 nests[last].append(BlockLoops(chain, results, finder.taken, sizes))
-    renamed = Substitution()
+    shared = set[ir.Buffer]()  # the locals that the blocks fill, until the loop around takes them for its own
 
-    def visit(block: ir.Block, local: set[ir.Buffer]) -> ir.Block:
-        """The chains' own tiles stay, and turn out dead."""
-        result = ir.Block()
-        for original in block:
-            if original not in replaced:
-                own = set[ir.Buffer]() if isinstance(original, ir.Loop) else local
-                result.append(node := with_blocks(renamed(original), functools.partial(visit, local=own)))
-                if isinstance(original, ir.Tile):
-                    renamed.objects[original] = node
-                elif isinstance(node, ir.Loop):
-                    node.private |= own
+    class Splitter(Rewriter):
+        def rewrite(self, original: ir.Node) -> ir.Block:
+            """The chains' own tiles stay, and turn out dead."""
+            result = [] if original in replaced else [self.copy(original)]
+            if result and isinstance(loop := result[0], ir.Loop):
+                loop.private |= (own := shared & read_in(loop.body))
+                shared.difference_update(own)
             for nest in nests.get(original, ()):
                 for load in nest.loads.values() if clears_exits else ():
                     zeros = ir.Fill(load.dtype, load.shape, load.ref.shape, 0, loc=load.loc)
                     result += [zeros, ir.Move(load.ref.buffer, zeros, loc=load.loc)]
-                result += [*visit(nest.nodes, local), *nest.loads.values()]
-                renamed.objects.update(nest.loads.items())
-                local.update(load.ref.buffer for load in nest.loads.values())
-        return result
+                result += [*self.block(nest.nodes), *nest.loads.values()]
+                self.renamed.objects.update(nest.loads.items())
+                shared.update(load.ref.buffer for load in nest.loads.values())
+            return result
 
-    return remove_dead_code(dataclasses.replace(program, body=visit(program.body, set()))) if nests else program
+    return rewritten(program, Splitter()) if nests else program
 
 
 class Chain(NamedTuple):
@@ -165,39 +161,34 @@ class ChainFinder:
             due = min((chain.exits[x] for x in left if isinstance(x, ir.Tile)), default=len(self._block))
             ready, alike = [x for x in left if self._places[x] < due], defaultdict(list)
             for node in ready:
-                alike[frozenset(chain.cuts[_tile_of(node)])].append(node)
+                alike[frozenset(chain.cuts[tile_of(node)])].append(node)
             yield from ((ready[-1], results) for results in alike.values())
             left = left[len(ready) :]
 
 
-def _tile_of(result: ir.Node) -> ir.Tile:
-    return result if isinstance(result, ir.Tile) else operands(result)[0]
-
-
 def _is_plain(store: ir.Store) -> bool:
     """Whether each element has a place of its own, so that the order of the blocks cannot show."""
-    places = {at.split(frozenset(ir.bind_axes(store.value.shape, store.value.valid)))[0] for at in store.index}
-    return not store.lookups and places >= set(ir.axes(store.value.shape)) - {ZERO}
+    axes = frozenset(var for at in ir.axes(store.value.shape) for var in at.vars)
+    return all(are_disjoint([(store.index, store.index)], var, axes) for var in axes)
 
 
 def _passed_on(tile: ir.Tile, chain: Chain) -> Cuts | None:
     """Returns how `tile` is cut, if each of its blocks needs only the same block of its operands in the chain."""
-    known = [chain.cuts[operand] for operand in operands(tile) if operand in chain.cuts]
-    cuts: Cuts | None = known[0]
-    match tile:
-        case ir.Remap() if tile.source in chain.cuts:
-            cuts = _through_view(tile, known.pop(0))
-        case ir.Matmul() if len(known) > 1 or tile.a.shape[-1] < chain.columns:  # nothing wide is left to save
-            return None
-        case ir.Matmul() if known[0][-1 if tile.a in chain.cuts else -2]:
-            return None
-        case ir.Reduce() | ir.Concat() if known[0][tile.axis]:
-            return None
-        case ir.Scan() | ir.Sort() if known[0][-1]:
-            return None
-        case ir.Load():
-            return None
-    return cuts if all(each == cuts for each in known) else None
+    known = {number: chain.cuts[x] for number, x in enumerate(operands(tile)) if x in chain.cuts}
+    is_narrow = isinstance(tile, ir.Matmul) and (len(known) > 1 or tile.a.shape[-1] < chain.columns)
+    if is_narrow or isinstance(tile, ir.Load):  # nothing wide is left to save
+        return None
+    found = {_through(tile, number, cuts) for number, cuts in known.items()}
+    return found.pop() if len(found) == 1 else None
+
+
+def _through(tile: ir.Tile, number: int, cuts: Cuts) -> Cuts | None:
+    """Returns the cuts of `tile` that go with those of its operand of this number, unless one has none."""
+    if isinstance(tile, ir.Remap) and not number:
+        return _through_view(tile, cuts)
+    axes = (operand_axes(tile, axis)[number] for axis in range(len(tile.shape)))
+    own = tuple(None if axis is None else cuts[axis] for axis in axes)
+    return own if {*cuts} - {None} <= {*own} else None
 
 
 def _through_view(view: ir.Remap, source_cuts: Cuts) -> Cuts | None:
@@ -254,7 +245,7 @@ class BlockLoops:
         self._chain, self._taken, self._sizes, self._borrowed = chain, taken, sizes, 0
         self._factors = {x for tile in chain.cuts if isinstance(tile, ir.Matmul) for x in operands(tile)}
         self.loads: dict[ir.Tile, ir.Load] = {}
-        tiles, slicer = list(map(_tile_of, results)), Slicer(self._is_recomputed)
+        tiles, slicer = list(map(tile_of, results)), Slicer(self._is_recomputed)
         sides, loops = dict[Cut | None, Side](), list[ir.Loop]()
         for cut in sorted(filter(None, chain.cuts[tiles[0]]), key=lambda cut: (cut.axis is None, cut.axis)):
             if (size := chain.height if cut.axis is None else 1) < cut.extent:
@@ -263,10 +254,7 @@ class BlockLoops:
                 sides[cut] = Side(var.expr * size, size)
         for result, tile in zip(results, tiles, strict=True):
             box = tuple(map(sides.get, chain.cuts[tile], whole_box(tile)))
-            if isinstance(result, ir.Check):
-                slicer.nodes.append(dataclasses.replace(result, condition=slicer.slice(tile, box)))
-            else:
-                slicer.store(result if isinstance(result, ir.Store) else self._kept(tile), box)
+            slicer.append(self._kept(result) if isinstance(result, ir.Tile) else result, box)
         self.nodes = slicer.nodes
         for loop in reversed(loops):
             loop.body, self.nodes = self.nodes, [loop]

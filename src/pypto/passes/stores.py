@@ -15,7 +15,7 @@ from collections import Counter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, as_exprs
-from pypto.ir.traverse import buffer_read, buffer_written, operands, with_blocks
+from pypto.ir.traverse import buffer_read, buffer_written, operands, replaced, use_counts
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.tails import MAX_COPIED, PointwiseTail
 from pypto.passes.target import Target
@@ -25,29 +25,21 @@ MIN_PIECE_COLUMNS = 16  # narrower pieces would leave the vectors of an epilogue
 
 def align_stores(program: ir.Program, target: Target) -> ir.Program:
     nodes, memory = list(ir.walk(program.body)), program.aliases.group
-    uses = Counter(operand for node in nodes for operand in operands(node))
     accesses = Counter(memory(x) for node in nodes for x in (buffer_read(node), buffer_written(node)) if x)
     reads = _read_late(nodes, program.aliases)  # a store over these would need a copy of them, in any other shape
-    outermost, changed = set(program.body), False
-
-    def aligned(block: ir.Block) -> ir.Block:
-        nonlocal changed
-        result: ir.Block = []
+    uses, changes = use_counts(program.body), dict[ir.Node, ir.Block]()
+    for block in ir.all_blocks(program.body):
         local = set(block)
         for node in block:
-            replacement = None
             if isinstance(node, ir.Store) and _is_box(node) and memory(node.ref.buffer) not in reads[node.value]:
                 epilogue = PointwiseTail(node.value, uses, local)
                 # Iterations that see one memory in two shapes cannot be proved independent.
-                may_reshape = node in outermost or accesses[memory(node.ref.buffer)] == 1
-                replacement = _by_pieces(node, epilogue) or (_before_reshape(node, epilogue) if may_reshape else None)
-                replacement = replacement or (_before_squeeze(node, epilogue) if target.stores_by_rows else None)
-                changed |= bool(replacement)
-            result += replacement or [with_blocks(node, aligned)]
-        return result
-
-    body = aligned(program.body)
-    return remove_dead_code(dataclasses.replace(program, body=body)) if changed else program
+                may_reshape = block is program.body or accesses[memory(node.ref.buffer)] == 1
+                stores = _by_pieces(node, epilogue) or (_before_reshape(node, epilogue) if may_reshape else None)
+                if stores := stores or (_before_squeeze(node, epilogue) if target.stores_by_rows else None):
+                    changes[node] = stores
+    body = replaced(program.body, changes.get)
+    return remove_dead_code(dataclasses.replace(program, body=body)) if changes else program
 
 
 def _read_late(nodes: list[ir.Node], aliases: ir.Aliases) -> dict[ir.Tile, frozenset[ir.Buffer]]:

@@ -8,7 +8,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.expr import Var
-from pypto.ir.traverse import Substitution, with_blocks
+from pypto.ir.traverse import Rewriter, Substitution
 from pypto.passes.copies import copy_box, defer_copies
 
 
@@ -29,16 +29,11 @@ def with_strides(program: ir.Program, pattern: AliasPattern) -> ir.Program:
                 strides = parameters[origin].strides  # so that the same element has the same address
             parameters[number] = renamed.objects[buffer] = dataclasses.replace(buffer, strides=strides)
 
-    def rebuilt(block: ir.Block) -> ir.Block:
-        nodes: ir.Block = []
-        for original in block:
-            node = with_blocks(renamed(original), rebuilt)
-            if isinstance(original, ir.Tile):
-                renamed.objects[original] = node
-            nodes += _by_elements(node)
-        return nodes
+    class Strider(Rewriter):
+        def rewrite(self, original: ir.Node) -> ir.Block:
+            return _by_elements(self.copy(original))
 
-    body = rebuilt(defer_copies(dataclasses.replace(program, pattern=pattern)).body)
+    body = Strider(renamed).block(defer_copies(dataclasses.replace(program, pattern=pattern)).body)
     return dataclasses.replace(program, parameters=parameters, body=body, scalars=tuple(scalars))
 
 

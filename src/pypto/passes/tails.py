@@ -6,17 +6,9 @@ import dataclasses
 from collections import Counter
 
 from pypto.ir import nodes as ir
-from pypto.ir.expr import proves_at_most
 from pypto.ir.traverse import Substitution, operands
-from pypto.passes.rewriting import Pointwise
 
 MAX_COPIED = 64  # nodes of a tail, over all its copies
-
-
-def _only_narrows(tile: ir.Tile) -> bool:
-    if not isinstance(tile, ir.Remap) or (tile.shape, tile.index) != (tile.source.shape, ir.axes(tile.shape)):
-        return False
-    return all(map(proves_at_most, tile.valid, tile.source.valid))
 
 
 class PointwiseTail:
@@ -31,7 +23,8 @@ class PointwiseTail:
             self._seen[tile := work.pop()] += 1
             if self._seen[tile] < uses[tile] or tile not in local:
                 continue
-            if (isinstance(tile, Pointwise) or _only_narrows(tile)) and len(self.tiles) < MAX_COPIED:
+            is_pointwise = isinstance(tile, ir.Pointwise) or (isinstance(tile, ir.Remap) and tile.only_narrows)
+            if is_pointwise and len(self.tiles) < MAX_COPIED:
                 self.tiles.append(tile)
                 work += operands(tile)
             else:

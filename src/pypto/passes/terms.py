@@ -50,7 +50,7 @@ class Term:
         return frozenset().union(*(arg.vars for arg in self.args), *(expr.vars for expr in self.exprs))
 
 
-class Picked(Var):
+class Picked(ir.Lookup):
     """An index that is the value of a term, as in a gather. Its `vars` include the term's."""
 
     __slots__ = ("term",)

@@ -12,7 +12,7 @@ from pypto.ir.traverse import defined_variable, variables
 from pypto.ir.verifier import Rules
 from pypto.passes import terms
 from pypto.passes.printer import print_schedule
-from pypto.passes.schedule import Group, Pack, Schedule, Stage, buffers_of
+from pypto.passes.schedule import Group, Opaque, Pack, Schedule, Stage, buffers_of
 
 
 def verify_schedule(schedule: Schedule) -> None:
@@ -25,6 +25,8 @@ def verify_schedule(schedule: Schedule) -> None:
                 if not holds:
                     text = f"a {type(node).__name__} breaks the rule that {rule}\n{node.loc.render()}"
                     raise InternalError(f"invalid schedule: {text}\n{print_schedule(schedule)}")
+            if isinstance(node, Opaque):
+                visit(node.nodes, visible)
             for inner in ir.blocks_of(node):
                 visit(inner, visible | {node, defined_variable(node)})
             if not isinstance(node, ir.Loop):
@@ -54,7 +56,10 @@ def _rules(node: ir.Node, visible: set[object], schedule: Schedule, in_groups: s
     yield all(loop.var in around for loop in scopes), "a loop's own buffer is used only inside it"
     yield in_groups.isdisjoint(buffers), "a group's own rows are used only by it"
     for stage in node.stages if isinstance(node, Group) else [node] if isinstance(node, Stage) else ():
-        yield visible >= _free(stage), "a stage's scalars are in scope"
+        yield (
+            visible >= _free(stage).difference(node.at_start if isinstance(node, Group) else ()),
+            "a stage's scalars are in scope",
+        )
         yield stage.kind == "sort" or stage.value.dtype is stage.target.dtype, "a stage keeps the dtype"
         yield not _has_routine(stage.terms[1:]), "a product or transpose is a whole stage"
         unwritten = {x.buffer for x in stage.reads} - visible

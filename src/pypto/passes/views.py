@@ -11,10 +11,11 @@ from collections import Counter
 
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var
-from pypto.ir.traverse import Substitution, operands, with_blocks
+from pypto.ir.traverse import Rewriter, use_counts
 from pypto.passes import terms
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.inlining import spreads_columns
+from pypto.passes.retile import tile_of
 from pypto.passes.tails import PointwiseTail
 from pypto.passes.target import Target
 
@@ -22,33 +23,29 @@ MIN_COLUMNS = 16  # of a group. Narrower ones would leave the vectors part empty
 
 
 def hoist_views(program: ir.Program, _: Target | None = None) -> ir.Program:
-    uses = Counter(operand for node in ir.walk(program.body) for operand in operands(node))
-    renamed, changed = Substitution(), False
+    body = (hoister := _Hoister(program.body)).block(program.body)
+    return remove_dead_code(dataclasses.replace(program, body=body)) if hoister.has_hoisted else program
 
-    def rebuilt(block: ir.Block) -> ir.Block:
-        nonlocal changed
-        result: ir.Block = []
-        local: set[ir.Node] = set()
-        for original in block:
-            nodes: ir.Block = [node := with_blocks(renamed(original), rebuilt)]
-            readers = uses[original] if isinstance(original, ir.Tile) else 0
-            if isinstance(node, ir.Remap) and (hoisted := _hoisted(node, readers, uses, local)):
-                uses.update(operand for each in hoisted for operand in operands(each))
-                nodes, changed = hoisted, True
-            if isinstance(original, ir.Tile) and isinstance(last := nodes[-1], ir.Tile):
-                renamed.objects[original], uses[last] = last, readers
-            result += nodes
-            local.add(nodes[-1])
-        return result
 
-    body = rebuilt(program.body)
-    return remove_dead_code(dataclasses.replace(program, body=body)) if changed else program
+class _Hoister(Rewriter):
+    def __init__(self, body: ir.Block) -> None:
+        super().__init__()
+        self._uses, self.has_hoisted = use_counts(body), False
+
+    def rewrite(self, original: ir.Node) -> ir.Block:
+        nodes, uses = [node := self.copy(original)], self._uses
+        if isinstance(original, ir.Tile):
+            if isinstance(node, ir.Remap) and (hoisted := _hoisted(node, uses[original], uses, self.ahead)):
+                uses.update(use_counts(hoisted))
+                nodes, self.has_hoisted = hoisted, True
+            uses[tile_of(nodes[-1])] = uses[original]
+        return nodes
 
 
 def _hoisted(view: ir.Remap, readers: int, uses: Counter[ir.Tile], local: set[ir.Node]) -> ir.Block | None:
     source, axes = view.source, ir.axes(view.shape)
     is_permutation = sorted(view.shape) == sorted(source.shape) and set(view.index) == set(axes)
-    is_split = readers > 1 and MIN_COLUMNS <= view.shape[-1] < source.shape[-1] and _is_reshape(view)
+    is_split = readers > 1 and MIN_COLUMNS <= view.shape[-1] < source.shape[-1] and view.is_reshape
     if not (is_split or (is_permutation and spreads_columns(view))) or not _stays_inside(view):
         return None
     tail = PointwiseTail(source, uses, local)
@@ -57,10 +54,6 @@ def _hoisted(view: ir.Remap, readers: int, uses: Counter[ir.Tile], local: set[ir
     tiles = tail.at(view.shape, view.valid, view.index, {})
     is_dense = not any(isinstance(tile, ir.Remap) and spreads_columns(tile) for tile in tiles)
     return [*tiles] if is_dense and (tail.tiles or not is_split) else None
-
-
-def _is_reshape(view: ir.Remap) -> bool:
-    return view.index == ir.reshaped(view.source.shape, view.shape)
 
 
 def _stays_inside(view: ir.Remap) -> bool:

@@ -14,7 +14,6 @@ from pypto.backends.cpu.library import arena
 from pypto.backends.cpu.processor import host
 from pypto.backends.cpu.scheduling import target_for
 from pypto.backends.scratch import aligned, size_of
-from pypto.backends.triton.scheduling import TARGET as GPU
 from pypto.error import value_error
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
@@ -27,6 +26,7 @@ from pypto.passes import terms
 from pypto.passes.pipeline import optimise, schedule
 from pypto.passes.printer import print_schedule
 from pypto.passes.schedule import Group, Nest, Pack, Schedule
+from pypto.passes.target import Target
 from pypto.runtime import routing
 from pypto.tools import sources, units
 from pypto.tools.reasons import Reason, Reasons, is_inspected, is_slight, remedy_for
@@ -45,14 +45,16 @@ def explain(
         value_error(f"explain can show {', '.join(map(repr, LISTINGS))}, but not {unknown[0]!r}")
     # The account by source line is of the CPU's threads and scratch.
     sections = [] if backend == "triton" else ["\n".join(Explanation(program, pattern, extents).lines()) + "\n"]
+    target = target_for(host())
     if backend == "triton" or "triton" in show:
         routing.require_triton()
         with forks.importing:
-            from pypto.backends.triton.compiler import source_of
+            from pypto.backends.triton import compiler, device, plan
 
-        sections.append(f"== Triton ==\n{source_of(program, pattern)}")
+        target = plan.target_for(device.DEFAULT_GPU) if backend == "triton" else target
+        sections.append(f"== Triton ==\n{compiler.source_of(program, pattern)}")
     for listing in ("ir", "schedule"):
-        sections += _after_each_pass(program, pattern, backend, listing) if listing in show else ()
+        sections += _after_each_pass(program, pattern, target, listing) if listing in show else ()
     if "llvm" in show or "assembly" in show:
         module = kernels.generate(schedule_for(host(), program, pattern), host())
         sections += [f"== LLVM IR ==\n{module.text()}"] if "llvm" in show else []
@@ -60,7 +62,7 @@ def explain(
     return "\n".join(sections)
 
 
-def _after_each_pass(program: ir.Program, pattern: AliasPattern, backend: str, listing: str) -> list[str]:
+def _after_each_pass(program: ir.Program, pattern: AliasPattern, target: Target, listing: str) -> list[str]:
     sections = [f"== IR as recorded ==\n{print_program(program, locations=True)}"] if listing == "ir" else []
 
     def note(name: str, result: ir.Program | Schedule) -> None:
@@ -69,7 +71,7 @@ def _after_each_pass(program: ir.Program, pattern: AliasPattern, backend: str, l
         elif listing == "schedule" and isinstance(result, Schedule):
             sections.append(f"== Schedule after {name} ==\n{print_schedule(result)}")
 
-    schedule(optimise(program, pattern, note), GPU if backend == "triton" else target_for(host()), note)
+    schedule(optimise(program, pattern, note), target, note)
     return sections
 
 

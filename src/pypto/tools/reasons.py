@@ -10,7 +10,6 @@ from pypto.backends.cpu.costs import goes_by_lanes, located_terms
 from pypto.backends.cpu.groups import is_sequential
 from pypto.backends.cpu.library.threads import GRAIN
 from pypto.backends.cpu.processor import Processor
-from pypto.backends.cpu.short_rows import lengthened
 from pypto.ir import nodes as ir
 from pypto.ir.expr import product
 from pypto.ir.location import NOWHERE, Location
@@ -129,7 +128,7 @@ class Reasons:
     def of_group(self, group: Group) -> list[Reason]:
         stores = (x for x, access, is_write in group.accesses() if is_write and not access.buffer.is_external)
         stored = (self._of_store(group, stage) for stage in stores if self._readers[stage.target.buffer])
-        return list(dict.fromkeys([*stored, *self._by_lanes(lengthened(group))]))
+        return list(dict.fromkeys([*stored, *self._by_lanes(group)]))
 
     def _of_store(self, group: Group, stage: Stage) -> Reason:
         buffer = stage.target.buffer

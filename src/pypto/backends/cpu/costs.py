@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pypto.backends.cpu.elements import lane_pattern, store_pattern
 from pypto.backends.cpu.groups import is_sequential, lanes_for
 from pypto.backends.cpu.processor import Processor
-from pypto.backends.cpu.short_rows import lengthened
 from pypto.ir.location import NOWHERE, Location
 from pypto.passes import terms
 from pypto.passes.schedule import Group, Stage
@@ -55,7 +54,7 @@ def goes_by_lanes(group: Group, stage: Stage, access: Access, processor: Process
 def costs_by_line(group: Group, processor: Processor) -> dict[Location, float]:
     """Roughly, the vector instructions that each line adds to a row, were the tiles wholly valid."""
     costs: dict[Location, float] = defaultdict(float)
-    for stage in (group := lengthened(group)).stages:
+    for stage in group.stages:
         for loc, cost in _costs(group, stage, processor):
             if cost:
                 costs[loc] += cost

@@ -19,7 +19,6 @@ from pypto.backends.cpu.library import threads
 from pypto.backends.cpu.memory import HostScratch
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.routines import RoutineCalls, pack_ahead
-from pypto.backends.cpu.short_rows import lengthened
 from pypto.backends.cpu.statements import Statements
 from pypto.backends.cpu.values import Pointer, Value
 from pypto.ir import nodes as ir
@@ -150,7 +149,6 @@ class Body(Statements):
 
     def _group(self, group: Group) -> None:
         f, frame, means = self.f, self.frame, self._means
-        group = lengthened(group)
         symbol, callee = groups.outline(f.module, group)
         call = f.symbol(symbol), self._record(callee)
         scratch = means.scratch + self._layout.private.size

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pypto.backends.cpu.library import tasks
 from pypto.backends.cpu.packing import packing_for
 from pypto.backends.cpu.processor import Processor
+from pypto.backends.cpu.short_rows import lengthen_rows
 from pypto.passes.accumulation import accumulate_in_place
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.fuse import fuse
@@ -31,7 +32,8 @@ def target_for(processor: Processor) -> Target:
             align_stores,
             split_reductions,
         ),
-        after_lowering=(fuse, form_nests, packing_for(processor)),  # packing last: a `Pack` would split a nest
+        # Nests come first: a `Pack` would split one, and an inspector needs indices that stay within their rows.
+        after_lowering=(fuse, form_nests, lengthen_rows, packing_for(processor)),
         merging=Merging(short_side=128, rows=32 * tasks.ROWS, columns=tasks.COLUMNS, elements=1 << 20),
         few_columns=8,
         block_bytes=BLOCK_BYTES,

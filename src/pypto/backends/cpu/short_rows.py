@@ -11,16 +11,18 @@ from pypto.ir.dtype import HALVES
 from pypto.ir.expr import Var, as_expr
 from pypto.passes import terms
 from pypto.passes.periods import Specialiser
-from pypto.passes.schedule import Axis, Group, Stage
+from pypto.passes.schedule import Axis, Group, Schedule, Stage
+from pypto.passes.target import Target
 from pypto.passes.terms import Access, Picked, Term
 
 MAX_UNROLLED = 4  # columns. Elements that lie further apart would be gathered
 MAX_STAGES = 48  # after unrolling
 
 
-def lengthened(group: Group) -> Group:
-    group = _flattened(group)
-    return _flattened(_unrolled(group) or group)
+def lengthen_rows(schedule: Schedule, _: Target) -> None:
+    for group in schedule.groups:
+        longer = _flattened(group)
+        vars(group).update(vars(_flattened(_unrolled(longer) or longer)))
 
 
 def _flattened(group: Group) -> Group:

@@ -21,8 +21,7 @@ from pypto.backends.triton import cache
 from pypto.backends.triton import device as support
 from pypto.backends.triton.kernels import TritonKernel
 from pypto.backends.triton.memory import DeviceAllocation
-from pypto.backends.triton.plan import GridLaunch, HostPrint, Plan
-from pypto.backends.triton.scheduling import TARGET
+from pypto.backends.triton.plan import GridLaunch, HostPrint, Plan, target_for
 from pypto.error import PyptoRtError
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
@@ -55,7 +54,7 @@ def _source(plan: Plan) -> str:
 
 
 def plan_for(program: ir.Program, pattern: AliasPattern, gpu: support.Gpu = support.DEFAULT_GPU) -> Plan:
-    return Plan(schedule(optimise(program, pattern), TARGET), gpu)
+    return Plan(schedule(optimise(program, pattern), target_for(gpu)), gpu)
 
 
 def source_of(program: ir.Program, pattern: AliasPattern) -> str:

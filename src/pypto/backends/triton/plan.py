@@ -7,7 +7,7 @@ program. The host runs a loop or a branch only where what is inside needs a grid
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pypto.backends.triton.device import Gpu
 from pypto.backends.triton.inspectors import Inspection
@@ -20,7 +20,9 @@ from pypto.backends.triton.kernels import (
     blocks_of_iteration,
 )
 from pypto.backends.triton.memory import DeviceScratch
+from pypto.backends.triton.residency import stages_of
 from pypto.backends.triton.runs import ResidentRun, Runs
+from pypto.backends.triton.scheduling import TARGET
 from pypto.error import PyptoRtError
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -30,6 +32,7 @@ from pypto.ir.printer import identifier
 from pypto.ir.signature import Signature
 from pypto.ir.traverse import written_in
 from pypto.passes.schedule import Group, Nest, Schedule, work_of
+from pypto.passes.target import Target
 
 WIDE = 1 << 18  # operations on single elements that are worth a grid
 HEAVY = 1 << 26  # those that are worth a launch in every iteration of a loop
@@ -49,6 +52,22 @@ class HostPrint(ir.Node):
     copy: ir.Buffer | None  # of the memory that it shows
 
 
+def target_for(gpu: Gpu) -> Target:
+    """Returns `TARGET` with a last pass that depends on the device, and tries out the code for each run."""
+
+    def form_resident_runs(schedule: Schedule, _: Target) -> None:
+        setting = Setting(schedule, gpu, _written(schedule), {})
+        Runs(schedule, lambda run: KernelWriter(setting, "").node(run)).replace(schedule.program.body)
+
+    return replace(TARGET, after_lowering=(*TARGET.after_lowering, form_resident_runs))
+
+
+def _written(schedule: Schedule) -> set[ir.Buffer]:
+    body = schedule.program.body
+    nodes = [*body, *(x for run in ir.walk(body) if isinstance(run, ResidentRun) for x in run.nodes)]
+    return set(map(schedule.aliases.group, {stage.target.buffer for stage in stages_of(nodes)} | written_in(nodes)))
+
+
 class Plan:
     """`steps` has launches, and the loops, branches and allocations that the host carries out."""
 
@@ -56,12 +75,9 @@ class Plan:
         if exchanges := exchanges_in(schedule.program.body):
             message = f"pypto.distributed runs on CPUs, and not on the Triton backend\n{exchanges[0].loc.render()}"
             raise PyptoRtError(NotImplementedError(message))
-        targets = {stage.target.buffer for group in schedule.groups for stage in group.stages}
-        written = set(map(schedule.aliases.group, targets | written_in(schedule.program.body)))
-        rehearsal, self._schedule = Setting(schedule, gpu, written, {}), schedule
-        Runs(schedule, lambda run: KernelWriter(rehearsal, "").node(run)).replace(schedule.program.body)
+        self._schedule = schedule
         self.layout, self.helpers = DeviceScratch(schedule, gpu), dict[str, str]()
-        self._setting = Setting(schedule, gpu, written, self.helpers, self.layout)
+        self._setting = Setting(schedule, gpu, _written(schedule), self.helpers, self.layout)
         self._sizes = set(Signature(schedule.program).variables)
         self.kernels: list[TritonKernel] = []
         self.steps = self._steps(schedule.program.body)

@@ -18,9 +18,10 @@ from pypto.ir.dtype import FP64
 from pypto.ir.expr import Var
 from pypto.ir.traverse import variables_of
 from pypto.passes import terms
-from pypto.passes.overlap import colliding_axes, layout
+from pypto.passes.disjointness import are_disjoint, layout
+from pypto.passes.overlap import colliding_axes
 from pypto.passes.schedule import Group, Stage
-from pypto.passes.terms import Access, Picked
+from pypto.passes.terms import Access
 
 WIDEST, WIDEST_BESIDE_PRODUCTS, STREAMED_LANES = 8192, 256, 1024
 ELEMENTS, MAX_ELEMENTS = 2048, 1 << 14  # of a block: enough to keep its threads busy, and all that their registers hold
@@ -156,17 +157,18 @@ class Residency:
 
     def _stay_apart(self, dimension: Dimension) -> bool:
         """Whether each position has a slab of its own, in all the memory that is written."""
-        loops = [node for node in ir.walk(self.nodes) if isinstance(node, ir.Loop)]
-        varying, slabs = variables_of([*loops]), defaultdict[ir.Buffer, list[set[Hashable]]](list)
+        loops, position = [x for x in ir.walk(self.nodes) if isinstance(x, ir.Loop)], Var("position", 0, dimension.size)
+        varying = frozenset([position]).union(variables_of([*loops]), *(stage.bound for stage in self.stages))
+        accesses = defaultdict[ir.Buffer, list[tuple[Hashable, ir.Index]]](list)
         for stage in self.stages:
-            own = [var for var in stage.bound if self.of(stage, var) is dimension]
-            for access in (x for x in (*stage.reads, stage.target) if self._aliases.group(x.buffer) in self.written):
-                bases = [(axis, at - var.expr) for axis, at in enumerate(access.index) for var in own if var in at.vars]
-                fixed = (x for x in bases if not any(_moves(var, stage, varying) for var in x[1].vars))
-                slabs[self._aliases.group(access.buffer)].append(
-                    {(layout(access.ref, self._aliases), *x) for x in fixed}
-                )
-        return all(set.intersection(*each) for each in slabs.values())
+            own = {var: position.expr for var in stage.bound if self.of(stage, var) is dimension}
+            for each in (x for x in (*stage.reads, stage.target) if self._aliases.group(x.buffer) in self.written):
+                index = tuple(at.substitute(own) for at in each.index)
+                accesses[self._aliases.group(each.buffer)].append((layout(each.ref, self._aliases), index))
+        return all(
+            len(dict(some)) == 1 and are_disjoint([(index, index) for _, index in some], position, varying)
+            for some in accesses.values()
+        )
 
     def _give_lanes(self) -> None:
         dimensions = list(self._dimensions.values())
@@ -190,7 +192,3 @@ class Residency:
         if len(found) == 1:
             return {found[0]: int(found[0] == len(listed) - 1 and listed[found[0]].role is not Role.ROWS)}
         return {number: axis for axis, number in enumerate(found)}
-
-
-def _moves(var: Var, stage: Stage, varying: set[Var]) -> bool:
-    return var in stage.bound or var in varying or isinstance(var, Picked)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pypto.backends.triton.residency import NotResidentError, Residency, require
 from pypto.ir import nodes as ir
-from pypto.passes.schedule import Group, Opaque, Schedule, buffers_of, work_of
+from pypto.passes.schedule import Group, Opaque, Schedule, buffers_of
 
 HEAVY = 1 << 22  # operations on single elements that are too many for a few programs
 FEW_PROGRAMS = 8
@@ -75,7 +75,7 @@ class Runs:
             require(iterations or any(x not in group.unstored for group in groups for x in _targets(group) & held))
             residency = Residency(nodes, held, schedule.aliases)
             memory = [x for x in uses if isinstance(x, ir.Buffer) and x not in held]
-            run = ResidentRun(work_of(nodes), memory, residency, loc=groups[0].loc)
+            run = ResidentRun(nodes, memory, residency, loc=groups[0].loc)
             require(not iterations or all(schedule.scopes.get(x) is not loop for x in memory))
             require(residency.blocks * (iterations or 1) > FEW_PROGRAMS or _per_block(run) < HEAVY)
             self._rehearse(run)
