@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import pypto
-from pypto.error import GradientError
+from pypto.error import FeError, GradientError
 
 
 def function(forward, backward):
@@ -37,6 +37,16 @@ class Product(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx, gradient):
         return gradient * ctx.y * ctx.scale, gradient / 4, None
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + 0
+
+    @staticmethod
+    def vjp(ctx, gradient):
+        return gradient * 2
 
 
 def clipped(gradient, x):
@@ -97,6 +107,8 @@ MODELS = {
     "into a tensor without history": copied,
     "through detach": from_infinity,
     "functions": lambda x: (rounded(x) + signed(x * 2) * 3 + reversed_(x) * 7) * x,
+    "a mask of two axes": lambda x: signed(x.view(2, 2)),
+    "vjp for backward": lambda x: Doubling.apply(x),
     "a function of two": lambda x: Product.apply(x, x * 2, 3.0) * x,
     "checkpoints": lambda x: checkpoint(
         torch.sin, checkpoint(torch.mul, x, x, use_reentrant=True), use_reentrant=False
@@ -154,3 +166,13 @@ def test_a_function_that_a_module_hides_is_refused():
 
     with pytest.raises(GradientError, match="a module or a library has applied"):
         outcome(derived(Reversal()))
+
+
+@pytest.mark.parametrize("name", ["data", "grad", "requires_grad"])
+def test_an_assignment_that_would_be_lost_is_refused(name):
+    def model(x):
+        setattr(x, name, x * 2)
+        return x
+
+    with pytest.raises(FeError, match=f"`{name}` of a pypto.Tensor cannot be assigned"):
+        outcome(derived(model))

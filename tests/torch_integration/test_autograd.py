@@ -240,6 +240,18 @@ def test_numpy_takes_what_only_a_plain_kernel_made_require_a_gradient(npu):
         (out + weight).cpu().numpy()
 
 
+def test_dynamo_still_traces_numpy(fresh_compiler):
+    assert torch.compile(lambda x: tripled(x).numpy() + 1, backend="eager")(leaf()).tolist() == [4] * 4
+    assert compiled(lambda x: x.numpy() + torch.Tensor.numpy(x))(torch.ones(1)).tolist() == [2]
+
+
+def test_a_parameter_that_is_stepped_from_its_own_value_keeps_its_gradient():
+    weight = torch.nn.Parameter(torch.ones(4))
+    triple(weight * 2, weight)
+    weight.square().sum().backward()
+    assert weight.grad.tolist() == [12] * 4
+
+
 def test_the_chunks_of_a_buffer_are_filled_one_by_one():
     first, second, third = torch.zeros(12).chunk(3)
     triple(leaf(), first)
@@ -297,10 +309,16 @@ def test_a_kernel_may_compute_a_side_result_under_grad():
     assert (gradient.tolist(), side.tolist()) == ([2] * 4, [3] * 4)
 
 
-def test_under_grad_an_output_from_outside_is_refused():
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_under_grad_an_output_from_outside_is_refused(is_replayed):
     out = torch.empty(4)
+
+    def model(x):
+        triple(x, out)
+        return out + x
+
     with pytest.raises(GradientError, match="`out` of `triple` is written, and was made outside"):
-        DIFFERENTIATORS["grad"](lambda x: triple(x, out) or out + x)
+        DIFFERENTIATORS["grad"](make_fx(model)(torch.ones(4)) if is_replayed else model)
 
 
 @pytest.mark.parametrize("differentiator", DIFFERENTIATORS)

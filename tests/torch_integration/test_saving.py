@@ -145,6 +145,19 @@ def test_a_loaded_program_can_be_compiled_and_mapped(elsewhere, fresh_compiler):
     assert torch.vmap(loaded)(x[None]).tolist() == [[4, 3, 3, 4]]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("form", ["exported", "traced", "traced elsewhere"])
+def test_a_saved_result_can_be_mapped_and_differentiated(elsewhere, monkeypatch, form):
+    def model(x):
+        return kernel(torch.ones(2), x) * x
+
+    kernel, x = pypto.differentiable(added), torch.arange(4.0).view(2, 2)
+    loaded = elsewhere(exported(model, x[0])) if form == "exported" else torch.jit.trace(model, x[0])
+    if form == "traced elsewhere":
+        monkeypatch.setattr(sites, "_sites", {})
+    assert torch.vmap(torch.func.grad(lambda row: loaded(row).sum()))(x).tolist() == [[1, 3], [5, 7]]
+
+
 @pytest.mark.filterwarnings("ignore::pypto.error.PyptoWarning")
 @pytest.mark.parametrize("seed", range(12))
 def test_a_random_kernel_means_the_same_when_loaded(monkeypatch, seed):

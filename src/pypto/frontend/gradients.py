@@ -108,10 +108,11 @@ def without_derivative(kernel: Kernel, tensors: Tensors, launch: Callable[[], An
     _revive_views(tensors)
     results = launch()
     bases += as_tuple(results)
+    written = {id(bases[number]) for number in sources}
     for number, base in ((n, bases[n]) for n in sources if can_have_gradient(bases[n])):
         origins = [n for n in sources[number] if n in tracked and bases[n] is not base]
-        if base.requires_grad and base.is_leaf:  # parameters that are stepped together have no history
-            origins = [n for n in origins if not (n in sources and bases[n].is_leaf)]
+        if base.requires_grad and base.is_leaf:  # parameters that are stepped from their own values have no history
+            origins = [n for n in origins if not _leaves_of(tensors[n]) <= written]
         if origins:
             message = f"what `{name}` computed from `{parameters[origins[0]].name}`, since a plain kernel has no "
             message += "derivative. If none is wanted, pass `.detach()` or call it under torch.no_grad(). Otherwise"
@@ -205,21 +206,31 @@ def _refuse_until_written(leaf: torch.Tensor, message: str) -> None:
     _hooks[leaf] = leaf.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
 
 
+class _Numpy(staticmethod):  # type: ignore[type-arg]
+    """`Tensor.numpy`, which also takes a tensor that requires a gradient only through plain kernels.
+
+    On Ascend such a tensor has no gradient. Dynamo looks through a static method, and so still finds torch's own.
+    """
+
+    @tracers.hidden_from_dynamo
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        if not isinstance(tensor, torch.Tensor):
+            return self.__func__
+        is_ours = torch.is_grad_enabled() and tensor.requires_grad and not _leaves_of(tensor, _has_ended)
+        return self.__func__.__get__(tensor.detach() if is_ours else tensor)
+
+
 @functools.cache
 def _let_numpy_see() -> None:
-    """Lets `numpy()` take a tensor that requires a gradient only through plain kernels, as on Ascend it has none."""
-    strict = torch.Tensor.numpy
+    torch.Tensor.numpy = _Numpy(torch.Tensor.numpy)  # type: ignore[method-assign]
 
-    def earlier(node: Any) -> list[Any]:
-        return [] if _has_ended(node) else [each for each, _ in node.next_functions if each]
 
-    @functools.wraps(strict)
-    def numpy(self: torch.Tensor, *, force: bool = False) -> Any:
-        node = self.requires_grad and torch.is_grad_enabled() and not force and tracers.base_of(self).grad_fn
-        is_ours = node and not any(hasattr(each, "variable") for each in _reached([node], earlier))  # as a leaf's has
-        return strict(self.detach() if is_ours else self, force=force)
-
-    torch.Tensor.numpy = numpy  # type: ignore[assignment, method-assign]
+def _leaves_of(tensor: torch.Tensor, stops: Callable[[object], bool] = lambda _: False) -> set[int]:
+    """The ids of the leaves that its gradient would reach, except through a node that `stops`."""
+    if not (last := (base := tracers.base_of(tensor)).grad_fn):
+        return {id(base)}
+    nodes = _reached([last], lambda node: [] if stops(node) else [each for each, _ in node.next_functions if each])
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
 
 
 def dead_end(tensor: torch.Tensor, message: str, *sources: torch.Tensor) -> torch.Tensor:

@@ -97,6 +97,22 @@ def _rule_for_autograd(site: int, inputs: Tensors, outputs: Tensors, is_output: 
     Callee(site, *rest).track(_in_order(inputs, outputs, is_output), launch)
 
 
+def _require_own_outputs(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
+    """`torch.func` keeps no history for a tensor from outside its function. Only its own operators can tell one."""
+    if not tracers.is_taking_gradient():
+        return
+    for number, tensor in itertools.compress(enumerate(_in_order(inputs, outputs, is_output)), is_output):
+        try:
+            if gradients.can_have_gradient(tensor):
+                tensor.detach()[None][:0].zero_()
+        except RuntimeError:
+            program = Callee(site, *rest).find().kernel.program
+            gradients.refuse(
+                f"`{program.parameters[number].name}` of `{program.name}` is written, and was made outside the "
+                "function that torch.func differentiates. Make it inside, or pass it to that function"
+            )
+
+
 def _rule_of(transform: transforms.Transform, operator: Any) -> Any:
     def rule(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
         callee, tensors = Callee(site, *rest[:2]), _in_order(inputs, outputs, is_output)
@@ -134,6 +150,7 @@ _library.impl("launch_by_value", lambda *_: None, "Meta")
 _library.impl("launch", _rule_for_autograd, "Autograd")
 _library.impl("launch_by_value", torch.library.fallthrough_kernel, "Autograd")
 _library.impl("launch", _rule_of(transforms.functionalize, _ops.launch.default), "Functionalize")
+tracers.check_before_transforms(_library, "launch", _require_own_outputs)
 tracers.replace_when_compiled(_library, "launch", _rule_of(transforms.by_value, _ops.launch_by_value.default))
 
 
@@ -154,13 +171,19 @@ for _name in ("launch", "launch_by_value", "computed"):
 def _call(site: int, arguments: Tensors, *rest: Any) -> list[torch.Tensor]:
     callee = Callee(site, *rest)
     launch = functools.partial((found := callee.find()).call, arguments)
-    is_told = isinstance(found, sites.CallSite)  # the user's kernel tells autograd itself
-    return [*gradients.as_tuple(launch() if is_told else callee.track(arguments, launch))]
+    if isinstance(found, sites.CallSite):  # the user's kernel tells torch itself
+        return [*gradients.as_tuple(launch())]
+    if not tracers.are_watching(arguments):
+        return [*gradients.as_tuple(callee.track(arguments, launch))]
+    results = found.results_for(arguments)
+    callee.launch([*arguments, *results], [*found.kernel.signature.written[: found.arity], *(True for _ in results)])
+    return results
 
 
 _CALL = "call(int site, Tensor[] arguments, str saved, bool differentiable=False) -> Tensor[]"
 _library.define(_CALL, alias_analysis="CONSERVATIVE")
-_library.impl("call", _call, "CompositeImplicitAutograd")
+for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+    _library.impl("call", _call, _key)
 
 
 # Torch drops an operator whose results are unused, and reorders those that share no tensor. Either would put ranks out

@@ -67,7 +67,8 @@ def _apply(callee: Callee, function: Any, /, *args: Any) -> Any:
     value = widened(result)
     ones = tiles.fill(1.0, value.dtype, value.shape, value.valid)
     block = recorder.current().region.nodes
-    start, slopes = len(block), call(function.backward, context, Tensor.of(ones, result.dtype))
+    backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    start, slopes = len(block), call(backward, context, Tensor.of(ones, result.dtype))
     linear = tiles.fill(0.0, value.dtype, value.shape, value.valid)
     for argument, slope in zip(args, slopes if isinstance(slopes, tuple) else [slopes], strict=False):
         if slope is None:
@@ -127,9 +128,12 @@ def _scales(tile: ir.Tile, gradient: ir.Tile, nodes: ir.Block) -> bool:
     return scales(tile)
 
 
+def _is_zero(tile: ir.Tile) -> bool:
+    return _is_zero(tile.source) if isinstance(tile, ir.Remap) else isinstance(tile, ir.Fill) and tile.value == 0
+
+
 def _keeps_places(remap: ir.Remap) -> bool:
-    is_zero = isinstance(remap.source, ir.Fill) and remap.source.value == 0
-    return is_zero or (remap.shape, remap.index) == (remap.source.shape, ir.axes(remap.shape))
+    return _is_zero(remap) or (remap.shape, remap.index) == (remap.source.shape, ir.axes(remap.shape))
 
 
 def _refuse(function: type, fault: str) -> NoReturn:

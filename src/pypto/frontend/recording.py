@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,8 +39,6 @@ def record(
         variant = variants.select(example, symbols if is_for_graph or is_derived else None)
     if is_fixed:
         _specialise_static_sizes(variant, arguments)
-    if tracers.is_taking_gradient():
-        _require_own_outputs(variant, arguments)
     for position in symbols.keys() - variant.trace.at_run_time:
         _specialised(symbols.pop(position))
     if is_recorded and torch.compiler.is_exporting():
@@ -68,22 +65,6 @@ def _by_value(
     receivers = constants[:1] if kernel.is_method else ()
     others, kwargs = thawed(frozen((constants[len(receivers) :], kwargs)))
     return (*receivers, *others), kwargs
-
-
-def _require_own_outputs(variant: Variant, tensors: Sequence[torch.Tensor]) -> None:
-    """`torch.func` keeps no history for a tensor from outside its function. Only its own operators can tell one."""
-    kernel = variant.kernel
-    for parameter, x in itertools.compress(
-        zip(kernel.program.parameters, tensors, strict=False), kernel.signature.written
-    ):
-        try:
-            if gradients.can_have_gradient(x):
-                x.detach()[None][:0].zero_()
-        except RuntimeError:
-            gradients.refuse(
-                f"`{parameter.name}` of `{kernel.program.name}` is written, and was made outside the function that "
-                "torch.func differentiates. Make it inside, or pass it to that function"
-            )
 
 
 def _specialise_static_sizes(variant: Variant, tensors: Sequence[torch.Tensor]) -> None:
@@ -125,10 +106,8 @@ def _results(variants: Variants, variant: Variant, tensors: Sequence[torch.Tenso
     if types.are_inferred:  # from static sizes, which the graph must then be specialised to
         _specialise_static_sizes(variant, tensors)
     sizes, device = types.shapes(*variant.kernel.signature.extents(shapes)), variants.device_of(tensors)
-    if not (tensors and tracers.is_transformed()):
-        return types.allocate(sizes, device)
-    mapped = made_like_all(tensors)
-    return [mapped.new_empty(size, dtype=dtype) for size, dtype in zip(sizes, types.dtypes, strict=True)]
+    like = made_like_all(tensors) if tensors and tracers.may_be_mapped() else None
+    return types.allocate(sizes, device, like)
 
 
 def _specialised(number: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from pypto.error import PyptoRtError, SizeError, type_error, value_error
+from pypto.frontend import tracers
 from pypto.frontend.parameters import Arguments, Parameter
 from pypto.frontend.traced_numbers import Numbers
 from pypto.ir import expr as ex
@@ -232,16 +233,17 @@ class ResultTypes:
     def require_one_size_a_name(self, arguments: Arguments) -> None:
         require_one_size_a_name(self.named_axes, arguments.shapes)
 
-    def allocate(self, shapes: Shapes, device: torch.device) -> list[torch.Tensor]:
+    def allocate(self, shapes: Shapes, device: torch.device, like: torch.Tensor | None = None) -> list[torch.Tensor]:
+        make: Any = torch.empty if like is None else like.new_empty
         try:
-            tensors = [torch.empty(shape, dtype=x, device=device) for shape, x in zip(shapes, self.dtypes, strict=True)]
+            tensors = [make(shape, dtype=x, device=device) for shape, x in zip(shapes, self.dtypes, strict=True)]
         except (RuntimeError, TypeError) as error:
             for shape in (x for x in shapes if type(size := math.prod(x)) is int and size > ir.MAX_EXTENT):
                 raise PyptoRtError(MemoryError(f"a result of shape {list(shape)} does not fit in memory")) from error
             raise
         for tensor, is_nz in zip(tensors, self._are_nz, strict=True):
             if is_nz and not tensor.is_cpu:
-                tag_nz(tensor)
+                tag_nz(tracers.unwrapped(tensor))
         return tensors
 
     def describe(self, tensors: Sequence[torch.Tensor], shapes: Shapes) -> bool:

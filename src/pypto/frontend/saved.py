@@ -11,16 +11,17 @@ import hashlib
 import json
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from pypto.backends import subnormals
 from pypto.error import PyptoError, PyptoRtError, value_error
+from pypto.frontend import tracers
 from pypto.frontend.parameters import common_device
-from pypto.frontend.results import NamedAxes, as_returned, require_one_size_a_name, torch_shape
-from pypto.frontend.torch_tensors import require_plain, with_lazy_computed
+from pypto.frontend.results import NamedAxes, Shapes, as_returned, require_one_size_a_name, torch_shape
+from pypto.frontend.torch_tensors import made_like_all, require_plain, with_lazy_computed
 from pypto.ir import serialisation
 from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Program
@@ -102,14 +103,12 @@ class SavedKernel:
     def __repr__(self) -> str:
         return f"<saved pypto kernel {self.kernel.program.name}>"
 
-    @subnormals.kept()
-    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Takes the arguments, and then the results if the graph has allocated them."""
+    def _shapes(self, tensors: Sequence[torch.Tensor]) -> tuple[Shapes, Shapes]:
+        """Checks the tensors. Gives the extents of all parameters, and torch's shapes of the results still to make."""
         if len(tensors) not in (self.arity, len(self._parameters)):
             value_error(f"{self} takes {self.arity} tensors, and got {len(tensors)}")
-        shapes = [self._extents(number, tensor) for number, tensor in enumerate(tensors)]
-        device, kernel = common_device({tensor.device for tensor in tensors}), self.kernel
-        sizes = dict(zip(kernel.signature.size_variables, as_exprs(kernel.signature.extents(shapes)), strict=True))
+        shapes, signature = [self._extents(number, x) for number, x in enumerate(tensors)], self.kernel.signature
+        sizes = dict(zip(signature.size_variables, as_exprs(signature.extents(shapes)), strict=True))
 
         def evaluated(shape: Sequence[Expr]) -> tuple[int, ...]:
             return tuple(extent.substitute(sizes).const for extent in shape)
@@ -119,11 +118,25 @@ class SavedKernel:
         for number, shape in enumerate(shapes):
             if shape != wanted[number]:
                 self._refuse_argument(number, f"the shape {list(shape)}")
+        return wanted, [evaluated(torch_shape(each)) for each in self._parameters[len(tensors) :]]
+
+    def _allocated(self, shapes: Shapes, make: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
+        buffers = self._parameters[len(self._parameters) - len(shapes) :]
+        return [make(shape, dtype=dtypes.to_torch(x.dtype)) for shape, x in zip(shapes, buffers, strict=True)]
+
+    def results_for(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Allocates the results for arguments that torch is tracing or transforming."""
+        with tracers.suspended():
+            _, shapes = self._shapes([*map(tracers.example_of, arguments)])
+        return self._allocated(shapes, made_like_all(arguments).new_empty if arguments else torch.empty)
+
+    @subnormals.kept()
+    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Takes the arguments, and then the results if the graph has allocated them."""
+        wanted, shapes = self._shapes(tensors)
+        device, kernel = common_device({tensor.device for tensor in tensors}), self.kernel
         with _blaming_the_text("cannot be compiled for this call"):
-            results = [
-                torch.empty(evaluated(torch_shape(each)), dtype=dtypes.to_torch(each.dtype), device=device)
-                for each in self._parameters[len(tensors) :]
-            ]
+            results = self._allocated(shapes, functools.partial(torch.empty, device=device))
             operands = launches.Operands([*with_lazy_computed(tensors, kernel.signature), *results], wanted)
             executable = kernel.executable_for(kernel.pattern(operands.tensors), device, False)
         run = _blaming_the_text("cannot be run")(kernel.run)

@@ -90,7 +90,7 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def made_like_all(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """A tensor whose `new_empty` is mapped by every `vmap` that maps any of `tensors`."""
-    if not tracers.is_transformed():
+    if len(tensors) == 1 or not tracers.may_be_mapped():
         return tensors[0]
     zeros = (tensor.new_zeros((), dtype=torch.uint8) for tensor in tensors)
     return functools.reduce(operator.add, zeros)

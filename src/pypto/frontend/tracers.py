@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._functorch import pyfunctorch
@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad as forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
 
@@ -54,6 +56,11 @@ def graph_is_private() -> bool:
     return CompileContext.try_get() is not None and not torch.compiler.is_exporting()
 
 
+def may_be_mapped() -> bool:
+    """Whether `torch.func` is at work, or may come to transform the graph that is being recorded."""
+    return is_transformed() or (graph_is_recorded() and not graph_is_private())
+
+
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Inside, torch operators are real again, and join no graph."""
@@ -64,6 +71,14 @@ def suspended() -> Iterator[None]:
         stack.enter_context(_disable_current_modes())
         stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
         yield
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """Keeps Dynamo from compiling the function and what it calls. `torch.compiler.disable` would load Dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 # Tensors without memory
@@ -189,6 +204,18 @@ def replace_when_compiled(library: Any, name: str, rule: Callable[..., None]) ->
             rule(*args, **kwargs)
 
     torch.library.register_torch_dispatch(f"{library.ns}::{name}", FunctionalTensorMode, replace, lib=library)
+
+
+def check_before_transforms(library: Any, name: str, check: Callable[..., None]) -> None:
+    """Has the operator call `check` while its tensors are as the caller gave them, if `torch.func` is at work."""
+    key = "FuncTorchDynamicLayerFrontMode"
+    transformed = torch.library.get_kernel(f"{library.ns}::{name}", key)
+
+    def rule(keys: object, *args: Any) -> Any:
+        check(*args)
+        return transformed.call_boxed(keys, *args)
+
+    library.impl(name, rule, key, with_keyset=True)
 
 
 @contextlib.contextmanager

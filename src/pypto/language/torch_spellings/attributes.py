@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from pypto.error import type_error
 from pypto.language import grad_modes, recorder
 from pypto.language.ops.operands import is_number
 from pypto.language.tensor import Tensor
@@ -135,7 +136,17 @@ def _missing(tensor: Tensor, name: str) -> NoReturn:
     raise AttributeError(f"a pypto.Tensor has no attribute {name!r}{remedy}", name=name, obj=tensor)
 
 
+def _unassignable(name: str) -> property:
+    """An attribute of torch's that a kernel lacks. Assigning it would otherwise be accepted, and do nothing."""
+
+    def assign(self: Tensor, _: object) -> NoReturn:
+        type_error(f"`{name}` of a pypto.Tensor cannot be assigned. Write `t[:] = value`, or `t = t.detach()`")
+
+    return property(functools.partial(_missing, name=name), assign)
+
+
 def install() -> None:
-    protocols = {"__getattr__": _missing, "__torch_function__": classmethod(torch_function)}
+    protocols: dict[str, Any] = {"__getattr__": _missing, "__torch_function__": classmethod(torch_function)}
+    protocols |= {name: _unassignable(name) for name in ("data", "grad", "requires_grad")}
     for attribute, member in (_operators() | _methods() | protocols).items():
         setattr(Tensor, attribute, member)
