@@ -283,6 +283,7 @@ def test_only_its_own_files_are_replaced(tmp_path):
     assert "fixed at 4.0" in own.header.read_text() and len(list(own.header.parent.iterdir())) == 2
     strangers = [
         ("scale.h", lambda path: path.write_text("float scale(float);")),
+        ("scale.h", lambda path: path.write_text(own.header.read_text() + "int added_by_hand(void);")),
         ("scale.h", lambda path: path.symlink_to(own.header)),
         ("scale.o", lambda path: path.symlink_to(tmp_path / "missing")),
         ("scale.o", Path.mkdir),

@@ -360,3 +360,15 @@ def test_a_call_that_compiles_keeps_no_argument_alive(call):
         assert [each() for each in references] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_decorator_keeps_no_variable_of_the_function_around_it_alive():
+    reference = weakref.ref(x := torch.ones(4))
+
+    @pypto.jit
+    def doubled(y: Tensor) -> Tensor:
+        return y * 2.0
+
+    doubled(x)
+    del x
+    assert reference() is None

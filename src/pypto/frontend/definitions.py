@@ -57,6 +57,15 @@ def _enclosing_frames(code: types.CodeType) -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
+def _locals_of(frame: types.FrameType) -> dict[str, Any]:
+    """A copy of its variables. Before Python 3.13, `f_locals` leaves another on the frame, which outlives a `del`."""
+    names, code = dict(left := frame.f_locals), frame.f_code
+    if code.co_flags & inspect.CO_OPTIMIZED and type(left) is dict and sys.getrefcount(left) == 3:  # nobody else has it
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            left.pop(name, None)
+    return names
+
+
 def _closure_of(function: types.FunctionType) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: value for name, cell in cells if (value := Name(cell).get()) is not UNBOUND}
@@ -72,7 +81,7 @@ class Definition:
         body, caller = inspect.unwrap(function), users_frame()
         frames = [*_enclosing_frames(body.__code__)][::-1]
         functions = [frame for frame in frames if frame.f_code.co_flags & inspect.CO_OPTIMIZED]
-        around = {k: v for frame in functions for k, v in frame.f_locals.items()}
+        around = {k: v for frame in functions for k, v in _locals_of(frame).items()}
         own = local_names(body.__code__)
         # The enclosing functions' values of the names that the body assigns. Python keeps no cell for them.
         self.shadowed = {name: around[name] for name in own & around.keys() if is_inheritable(around[name])}
@@ -80,8 +89,8 @@ class Definition:
         self.lost_dtypes: set[str] = set()
         # The nearest scope decides. The caller's stands in only for one that has returned, such as a factory's.
         has_returned = len(functions) < body.__code__.co_qualname.count("<locals>")
-        callers = caller.f_locals if caller and not frames and not has_returned else {}
-        namespace = callers | around | _closure_of(body) | (frames[-1].f_locals if frames else {})
+        callers = _locals_of(caller) if caller and not frames and not has_returned else {}
+        namespace = callers | around | _closure_of(body) | (_locals_of(frames[-1]) if frames else {})
         signature = inspect.signature(function)
         written = {name: each.annotation for name, each in signature.parameters.items()}
         for name, annotation in (written | {"return": signature.return_annotation}).items():

@@ -20,7 +20,7 @@ from pypto.backends import subnormals
 from pypto.error import PyptoError, PyptoRtError, value_error
 from pypto.frontend import tracers
 from pypto.frontend.parameters import common_device
-from pypto.frontend.results import NamedAxes, Shapes, as_returned, require_one_size_a_name, torch_shape
+from pypto.frontend.results import NamedAxes, as_returned, require_one_size_a_name, torch_shape
 from pypto.frontend.torch_tensors import made_like_all, require_plain, with_lazy_computed
 from pypto.ir import serialisation
 from pypto.ir.expr import Expr, as_exprs
@@ -32,6 +32,8 @@ from pypto.tools.observed import ObservedKernel
 from pypto.tools.requests import NO_REQUESTS
 
 VERSION = 1
+
+Shapes = Sequence[tuple[int, ...]]
 
 
 def text_of(program: Program, argument_dtypes: Sequence[torch.dtype], named_axes: NamedAxes | None = None) -> str:

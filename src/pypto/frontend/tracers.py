@@ -211,7 +211,7 @@ def check_before_transforms(library: Any, name: str, check: Callable[..., None])
     key = "FuncTorchDynamicLayerFrontMode"
     transformed = torch.library.get_kernel(f"{library.ns}::{name}", key)
 
-    def rule(keys: object, *args: Any) -> Any:
+    def rule(keys: Any, *args: Any) -> Any:
         check(*args)
         return transformed.call_boxed(keys, *args)
 

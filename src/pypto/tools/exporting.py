@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pypto.backends.cpu.processor import NAMED, Processor, host
 from pypto.backends.cpu.standalone import features, names
-from pypto.backends.cpu.standalone.header import FIRST_LINE, header
+from pypto.backends.cpu.standalone.header import header, is_exported_header
 from pypto.backends.cpu.standalone.interface import CInterface
 from pypto.backends.cpu.standalone.linking import is_exported_object, object_file
 from pypto.error import FeError, value_error
@@ -36,23 +36,19 @@ def export(interface: CInterface, folder: str | os.PathLike[str], cpu: str | Non
         value_error(f"symbol must be a name that C, C++ and their library leave free, and {symbol!r} is not")
     stem, symbol = names.file_stem(symbol or program.name), symbol or names.function_name(program.name)
     exported = Exported(Path(folder, f"{stem}.h"), Path(folder, f"{stem}.o"), symbol)
-    for path, is_ours in ((exported.header, _is_our_header), (exported.object_file, is_exported_object)):
+    for path, is_ours in ((exported.header, is_exported_header), (exported.object_file, is_exported_object)):
         if path.is_symlink() or (path.exists() and not (path.is_file() and is_ours(path.read_bytes()))):
-            fault = f"{path} is there already, and is not a file that export wrote"
+            fault = f"{path} is there already, and is not a file as export wrote it"
             raise FeError(FileExistsError(f"{fault}. Move it, or choose another folder or `symbol`"))
     text, code = header(interface, processor, symbol), object_file(interface, processor, symbol)
     Path(folder).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as drafts:  # so that a full disk leaves the old pair
-        contents = {exported.header: text.encode("ascii"), exported.object_file: code}
+        contents = {exported.header: text, exported.object_file: code}
         for path, data in contents.items():
             Path(drafts, path.name).write_bytes(data)
         for path in contents:
             Path(drafts, path.name).replace(path)
     return exported
-
-
-def _is_our_header(data: bytes) -> bool:
-    return data.startswith(FIRST_LINE.encode())
 
 
 def _processor(cpu: str | None) -> Processor:
