@@ -67,7 +67,7 @@ def new_full(input: Tensor, size: Sequence[int], fill_value: Scalar, *, dtype: A
 @spelling("new_tensor")
 def new_tensor(input: Tensor, data: Any, *, dtype: AnyDtype | None = None) -> Tensor:
     if not isinstance(data, list | tuple):
-        return converted(data, dtype or input.dtype)
+        return ops.clone(detach(converted(data, dtype or input.dtype)))
     join = stack if data and isinstance(data[0], list | tuple) else cat
     return join([new_tensor(input, each, dtype=dtype) for each in data])
 
