@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import pypto
-from pypto.error import FeError
+from pypto.error import CheckError, FeError
 from pypto.ir import nodes as ir
 from pypto.language.recorder import current
 from tests.fuzz import indices
@@ -125,7 +125,7 @@ def test_offsets_at_the_ends_of_int64_touch_nothing(backend):
     @kernel
     def k(x, at, out):
         for i in pypto.loop(at.shape[0]):
-            start = pypto.max(at[i], 0) * 4
+            start = pypto.max(at[i], 0)
             out[start:] = pypto.view(x, [4], [start], valid_shape=[4])
 
     memory = blank(12)
@@ -318,3 +318,57 @@ def test_refusals(use, message):
     x, d = pypto.tensor([2, 2], FP32), pypto.tensor([-1, 2], FP32, "d")
     with pytest.raises(FeError, match=message), pypto.function("refused", x, d):
         use(x, d)
+
+
+def test_a_value_with_no_axes_fills_a_slice_and_a_mask_with_none_selects_all_or_nothing(backend):
+    def fill(x, out):
+        out[0], out[1:3, 1] = x.sum(), x.max()
+        out[x.sum() > 0, 2, 2:] = 7.0
+        out[x.sum() < 0] = 8.0
+        out[3, 0:2] = torch.stack([x.min().reshape(x.min().shape), x.max()])
+
+    fill(ramp(2), want := blank(4, 4))
+    same(run(kernel(fill), ramp(2), blank(4, 4)), want)
+
+
+@pytest.mark.parametrize("text", ["x[at, None]", "x[at, ::2]", "x[at, [1, 0]]"])
+def test_an_int_in_a_key_that_only_torch_has_counts_back_and_is_checked(text):
+    @kernel
+    def k(x, row, out):
+        out[0:] = eval(text, {"x": x, "at": row[0]}).view(-1)
+
+    same(run(k, x := ramp(3, 2), ints(-1), blank(2))[0], eval(text, {"x": x, "at": -1}).view(-1)[0])
+    for row in 3, -4:
+        with pytest.raises(CheckError, match=f"the index {row} is out of range for axis 0, of size 3"):
+            k(x, ints(row), blank(2))
+
+
+@pytest.mark.parametrize("text", ["x.gather(0, ids)", "x.scatter(0, ids, x)", "x.clone().index_add_(0, ids, x)"])
+def test_a_method_checks_its_index(text):
+    @kernel
+    def k(x, ids, out):
+        out[:] = eval(text, {"x": x, "ids": ids})
+
+    x, ids = ramp(2), torch.tensor([1, 0])
+    same(run(k, x, ids, blank(2)), eval(text, {"x": x, "ids": ids}))
+    with pytest.raises(CheckError, match="out of range for axis 0, of size 2"):
+        k(x, ids + 1, blank(2))
+
+
+def test_dynamic_shapes_are_compared_and_a_dynamic_tensor_is_filled_at_run_time(backend):
+    @kernel
+    def k(x: Rows, ids, out: Rows):
+        assert x.shape == out.shape, "they differ"
+        out.fill_(2.0).index_fill_(0, ids, 5.0)
+
+    same(run(k, ramp(3), ints(1), blank(3)), [2, 5, 2])
+    with pytest.raises(AssertionError, match="they differ"):
+        k(ramp(2), ints(1), blank(3))
+
+
+def test_a_slice_of_one_element_that_counts_back_is_updated_in_place(backend):
+    @kernel
+    def k(x: Rows):
+        x[-1:, 1, None] += 5.0
+
+    same(run(k, ramp(2, 2)), [[1, 2], [3, 9]])

@@ -45,6 +45,7 @@ SELECTIONS = """
     t.amax(0); (-t).amin(0); t.argmax(0); t.prod(); t.softmax(0); t.log_softmax(0); t.logsumexp(0); t.exp().sum(0)
     (t - t.amax(0)).exp().sum(0); t.sort().values; t.argsort(descending=True); t.topk(2)[0]; t.ne(0).all()
     t.eq(0).sum(); t.exp()[None] @ t.exp()[:, None]; t.cumprod(0); F.normalize(t + 1, dim=0)
+    t.masked_fill(t.new_ones(1) > 0, 2.0).sum(); (t[:, None] * t).triu(1).softmax(-1)[1]
 """
 COUNTS = """
     t.mean(); t.std(); t.median(); t.quantile(0.3); t.flip(0); t.roll(1); torch.cat([t, t]); t[-1:]; t[-3:-1]; t[:-2]
@@ -52,6 +53,8 @@ COUNTS = """
     F.pad(t, (0, 1), value=7.0); F.mse_loss(t, t * 2); t.cummax(0).values; t.diff(); torch.ones_like(t).sum()
     torch.stack([t, t]).flatten(); t.expand(2, -1).reshape(-1).flip(0); (t[:, None] * t).argmin()
     torch.einsum("i,j->ij", t, t).amin(); t.mean().expand_as(t).sum(); t.view(-1).view_as(t).mean()
+    (torch.zeros_like(t) + 1).sum(); torch.meshgrid(t, t, indexing="ij")[1].sum(); torch.diag(t).mean()
+    F.scaled_dot_product_attention(*[t[:, None]] * 3, is_causal=True).mean()
 """
 
 
@@ -78,7 +81,7 @@ def test_operations_go_by_the_data(name, monkeypatch):
 
 
 def test_padding_is_followed_through_a_store(backend):
-    assert_as_on_the_data(through_a_local, expressions(SELECTIONS))
+    assert_as_on_the_data(through_a_local, [*expressions(SELECTIONS), "t.mean()", "t[-2:]"])
 
 
 def test_mean_pooling_of_a_short_sequence(backend):
@@ -150,7 +153,57 @@ def test_a_count_is_refused_if_padding_lies_between_the_data(backend):
         k(X, blank(1))
 
 
-@pytest.mark.parametrize("cut", [lambda t: t.chunk(2), lambda t: t.unbind(), lambda t: t.tensor_split(2)])
+def test_a_negative_position_is_refused_if_padding_lies_between_the_data():
+    @kernel
+    def k(x: Rows, out):
+        out[:] = pypto.concat([x[0:8], x[0:8]])[-1:]
+
+    same(run(k, ramp(8), blank(1)), [8])
+    with pytest.raises(CheckError, match="padding lies between its elements"):
+        k(X, blank(1))
+
+
+def test_padding_is_no_place_to_store_at(backend):
+    @kernel
+    def k(slots: Rows, x: Rows, cache, counts, marks):
+        for start in pypto.loop(0, x.shape[0], 4):
+            places, rows = slots[start : start + 4].reshape([4, 1]), pypto.ones(4, 2) * x[start : start + 4]
+            pypto.scatter_update(cache, -2, places, rows)
+            counts.index_add_(0, places[:, 0], pypto.ones(4))
+            marks[places] = 9.0
+
+    k(torch.tensor([5, 1, 4, 2, 3]), x := ramp(5, 2), cache := blank(6, 2), counts := torch.zeros(6), marks := blank(6))
+    same(cache, torch.cat([blank(1, 2), x[[1, 3, 4, 2, 0]]]))
+    same(counts, [0, 1, 1, 1, 1, 1])
+    same(marks, [-1, 9, 9, 9, 9, 9])
+
+
+def test_stores_that_add_neither_take_padding_in_nor_make_data_of_it(backend):
+    @kernel
+    def k(x: Rows, out):
+        tile = pypto.zeros(8) + x[0:8]
+        pypto.atomic_add(pypto.exp(tile * 0.0), [0], out)
+        pypto.atomic_add(pypto.full([1], -3.0, DT_FP32), [3], tile)
+        out[8:] = pypto.amax(tile, 0)
+
+    same(run(k, X, torch.zeros(9)), [1, 1, 1, 1, 1, 0, 0, 0, -2])
+
+
+def test_the_gradient_of_a_scatter_leaves_the_padding_out():
+    @pypto.differentiable
+    @pypto.jit
+    def k(ids: Rows, x: Tensor, table: Tensor) -> Tensor:
+        return table.index_put((ids[0:4].reshape([4]),), x)
+
+    x, table = ramp(4).requires_grad_(), ramp(3).requires_grad_()
+    k(torch.tensor([2, 1]), x, table).backward(ramp(3))
+    same(x.grad, [3, 2, 0, 0])
+    same(table.grad, [1, 0, 0])
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda t: t.chunk(2), lambda t: t.unbind(), lambda t: t.tensor_split(2), lambda t: [*t[:, None]]]
+)
 def test_pieces_that_depend_on_the_length_need_a_whole_tile(cut):
     @kernel
     def k(x: Rows, out):
@@ -244,7 +297,10 @@ def test_a_gradient_leaves_the_padding_out(backend):
 
 @pytest.mark.parametrize(
     "text",
-    ["torch.add(a, b)", "a.lerp(b, 0.5)", "torch.where(a.gt(0), a, b)", "torch.stack([a, b])", "F.l1_loss(a, b)"],
+    expressions("""
+        torch.add(a, b); a.lerp(b, 0.5); torch.where(a.gt(0), a, b); torch.stack([a, b]); F.l1_loss(a, b)
+        a.clone().copy_(b); F.layer_norm(a * 0.0, a.shape, b, b); a.new_ones(9, 9)[a.long(), b.long()]
+    """),
 )
 def test_torch_refuses_operands_of_different_lengths(backend, text):
     @kernel
@@ -255,6 +311,19 @@ def test_torch_refuses_operands_of_different_lengths(backend, text):
     for lengths in (5, 3), (8, 5):
         with pytest.raises(RuntimeError, match=r"hold [358] and [358] elements"):
             k(*map(ramp, lengths), blank(1))
+
+
+@pytest.mark.parametrize("text", ["table[a.long()] = b", "a[b > 0] = 1.0", "a = a.view_as(b)"])
+def test_torch_refuses_a_write_or_a_view_of_another_length(text, monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+
+    @kernel
+    def k(x: Rows, y: Rows, table):
+        exec(text, {"a": x[0:8] + 0.0, "b": y[0:8], "table": table})
+
+    k(ramp(5), ramp(5), blank(9))
+    with pytest.raises(CheckError, match=r"[35] elements"):
+        k(ramp(5), ramp(3), blank(9))
 
 
 def test_a_whole_tile_goes_with_a_partial_one_unless_it_accumulates(backend):

@@ -7,7 +7,7 @@ import torch
 from ops.checking import check, noise, sample
 
 import pypto
-from pypto.language import ops
+from pypto.language import methods, ops
 from pypto.language.methods import TensorMethods
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]
@@ -106,6 +106,7 @@ def test_a_method_is_its_function(name, monkeypatch):
     assert [(p.name, p.kind, p.default) for p in list(method.parameters.values())[1:]] == [
         (p.name, p.kind, p.default) for p in rest
     ]
+    monkeypatch.setattr(methods, "_with_index_checked", lambda operation, _: operation)
     monkeypatch.setattr(ops, name, lambda *args, **kwargs: function.bind(*args, **kwargs).arguments)
     tensor, given = pypto.Tensor(), {parameter.name: object() for parameter in rest}
     received = getattr(tensor, name)(**given)

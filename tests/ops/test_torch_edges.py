@@ -195,7 +195,7 @@ def test_pyptos_own_forms_keep_their_axis_and_check_no_index():
     def body(v, s, i, out):
         assert v.sum(0).unsqueeze(0).shape == pypto.unsqueeze(s, 0).shape == s.unsqueeze(1).shape == [1, 1]
         assert pypto.stack([pypto.sum(v, 0)] * 2).shape == [2, 1] and s.shape == v.sum().shape == [1]
-        out[:] = torch.cat([v.sum(0), v.gather(0, i), pypto.index_select(v, 0, i)])
+        out[:] = torch.cat([v.sum(0), pypto.gather(v, 0, i), pypto.index_select(v, 0, i)])
 
     run(body, torch.ones(3), torch.tensor(1.0), torch.tensor([3]), out := torch.ones(3))
     assert out.tolist() == [3, 0, 0]

@@ -5,11 +5,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pypto.ir.dtype import DataType
-from pypto.language import ops, recorder
+from pypto.language import checks, ops, recorder
 from pypto.language.operators import Method, TensorOperators, with_exact_number
 from pypto.language.scalar import is_quotient, is_scalar
 
@@ -22,6 +23,21 @@ if TYPE_CHECKING:
 def _moved(tensor: Tensor, value: Tensor) -> Tensor:
     tensor.move(value)
     return tensor
+
+
+@functools.cache
+def _with_index_checked(operation: Callable[..., Tensor], error: type[Exception]) -> Callable[..., Tensor]:
+    """A function of PyPTO's as a method, which raises as torch's does for an index outside the tensor."""
+
+    @functools.wraps(operation)
+    def call(input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        shape = input.storage.shape
+        axis = ops.operands.axis_of(dim, len(shape))
+        message = f"an index of {operation.__name__} is out of range for axis {axis}, of size ", shape[axis]
+        checks.require_in_range(ops.gathering.indices_of(index), 0, shape[axis], *message, error=error)
+        return operation(input, dim, index, *args, **kwargs)
+
+    return call
 
 
 class TopK(list["Tensor"]):
@@ -95,9 +111,9 @@ class TensorMethods(TensorOperators):
     expand_clone = Method(lambda: ops.expand_clone)
     fillpad = Method(lambda: ops.fillpad)
     gathermask = Method(lambda: ops.gathermask)
-    gather = Method(lambda: ops.gather)
-    index_add = Method(lambda: ops.index_add)
-    index_add_ = Method(lambda: ops.index_add_)
+    gather = Method(lambda: _with_index_checked(ops.gather, RuntimeError))
+    index_add = Method(lambda: _with_index_checked(ops.index_add, IndexError))
+    index_add_ = Method(lambda: _with_index_checked(ops.index_add_, IndexError))
     scatter_update = Method(lambda: ops.scatter_update)
     axpy_ = Method(lambda: ops.axpy_)
     quant_mx = Method(lambda: ops.quant_mx)
@@ -121,10 +137,12 @@ class TensorMethods(TensorOperators):
         return ops.where(condition, self, ops.operands.as_stored(y, self.dtype) if is_integer else y)
 
     def scatter(self: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
-        return ops.scatter(self, dim, index, ops.operands.as_stored(src, self.dtype), reduce=reduce)
+        scatter = _with_index_checked(ops.scatter, RuntimeError)
+        return scatter(self, dim, index, ops.operands.as_stored(src, self.dtype), reduce=reduce)
 
     def scatter_(self: Tensor, dim: int, index: Tensor, src: Operand, *, reduce: str | None = None) -> Tensor:
-        return ops.scatter_(self, dim, index, ops.operands.as_stored(src, self.dtype), reduce=reduce)
+        scatter = _with_index_checked(ops.scatter_, RuntimeError)
+        return scatter(self, dim, index, ops.operands.as_stored(src, self.dtype), reduce=reduce)
 
     def triu_(self: Tensor, diagonal: SymInt = 0) -> Tensor:
         return _moved(self, ops.triu(self, diagonal))

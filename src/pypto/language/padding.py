@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -16,32 +16,50 @@ from pypto.ir.nodes import Index, Tile
 from pypto.ir.traverse import operands
 from pypto.language.recorder import current, emit
 from pypto.passes.padding.indexing import exposes
-from pypto.passes.padding.markers import AllData, DataExtent, SameLength
+from pypto.passes.padding.markers import AllData, DataExtent, NoHoles, SameData, SameLength
 from pypto.passes.padding.windows import axes_in
 
 _is_the_programs = contextvars.ContextVar("is_the_programs", default=True)
 
 
-def data_extents(tile: Tile) -> Index:
-    """For each axis, how far `tile` holds data."""
+def data_extents(tile: Tile, is_tight: bool = False) -> Index:
+    """For each axis, how far `tile` holds data. If `is_tight`, a mask of holes is searched for its last element."""
 
     def asked(axis: int) -> Expr:
         register = ir.Register("data", 0, tile.shape[axis])
-        return emit(DataExtent(Var(register.name, 0, register.most), register, tile, axis)).var.expr
+        return emit(DataExtent(Var(register.name, 0, register.most), register, tile, axis, is_tight)).var.expr
 
     suspects = _suspect_axes(tile)
     return tuple(asked(axis) if axis in suspects else valid for axis, valid in enumerate(tile.valid))
 
 
+def unbroken(tile: Tile, axes: Sequence[int]) -> Tile:
+    """`tile`, valid up to the end of its data. The call raises if padding lies between them along one of `axes`."""
+    if not _suspect_axes(tile):
+        return tile
+    corner = _revalidated(tile, data_extents(tile, is_tight=True))
+    emit(NoHoles(corner, tuple(axes)))
+    return corner
+
+
 def trimmed(tile: Tile) -> Tile:
     """`tile`, valid only where it holds data. The call raises if that is no corner of it."""
-    return _all_data(tile, data_extents(tile), is_checked=True) if _suspect_axes(tile) else tile
+    corner = unbroken(tile, range(len(tile.shape)))
+    return tile if corner is tile else _all_data(corner, is_checked=True)
+
+
+def padded_like(tile: Tile, *sources: Tile, adds_zeros: bool = False) -> Tile:
+    """`tile`, which replaces some elements of `sources` with a number, and holds data only where they all do."""
+    if axes := frozenset[int]().union(*map(_suspect_axes, sources)):
+        emit(SameData(tile := _revalidated(tile, tile.valid), sources, adds_zeros))
+        current().padded_axes[tile] = axes
+    return tile
 
 
 def declared(tile: Tile) -> Tile:
     """`tile`, all of whose valid elements the program has declared to be data."""
     if _is_the_programs.get() and (_suspect_axes(tile) or not (tile.is_full or isinstance(tile, ir.Load))):
-        return _all_data(tile, tile.valid)
+        return _all_data(_revalidated(tile, tile.valid))
     return tile
 
 
@@ -55,8 +73,12 @@ def declaring_nothing() -> Iterator[None]:
         _is_the_programs.reset(token)
 
 
-def _all_data(source: Tile, valid: Index, is_checked: bool = False) -> Tile:
-    tile = emit(ir.Remap(source.dtype, source.shape, valid, source, ir.axes(source.shape)))
+def _revalidated(source: Tile, valid: Index) -> Tile:
+    """A new node with the elements of `source`, for a marker to speak of."""
+    return emit(ir.Remap(source.dtype, source.shape, valid, source, ir.axes(source.shape)))
+
+
+def _all_data(tile: Tile, is_checked: bool = False) -> Tile:
     emit(AllData(tile, is_checked))
     current().padded_axes[tile] = frozenset()
     return tile

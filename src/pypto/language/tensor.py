@@ -8,13 +8,14 @@ from typing import Any, NoReturn, Self
 
 from pypto.error import type_error
 from pypto.ir.dtype import FP32, DataType
+from pypto.ir.expr import ONE
 from pypto.ir.nodes import Index, Tile
 from pypto.language import grad_modes, misfits, ops, recorder, tiles
 from pypto.language.declaration import Declaration, Extent, as_ours, checked_shape
 from pypto.language.enums import CachePolicy, TileOpFormat
 from pypto.language.methods import TensorMethods
 from pypto.language.scalar import SymbolicScalar, SymInt, from_expr, is_scalar
-from pypto.language.sizes import Sizes
+from pypto.language.sizes import NoSizes, Sizes
 from pypto.language.state.contents import Contents, TensorObject
 from pypto.language.state.variable import Variable
 from pypto.language.storage import Storage
@@ -109,7 +110,8 @@ class Tensor(TensorMethods, TensorObject):
         """An int for each static axis and a SymbolicScalar for each dynamic one."""
         if (storage := self._typed_by()) is None:
             return Sizes(self.declared.symbolic_shape)
-        return Sizes([] if self.is_empty() else map(from_expr, storage.shape))
+        kind = NoSizes if self.declared.zero_dim and storage.shape == (ONE,) else Sizes
+        return kind([] if self.is_empty() else map(from_expr, storage.shape))
 
     @property
     def valid_shape(self) -> list[SymbolicScalar]:

@@ -19,17 +19,19 @@ from pypto.language.ops.elements import element, set_element
 from pypto.language.ops.movement import require_storable, shifted, static_extents
 from pypto.language.ops.subscripts import (
     Part,
+    Pick,
     Selection,
     Walk,
     fitted_length,
     from_front,
+    is_box,
     may_count_back,
     parts_of,
     slice_bound,
-    step_of,
+    with_axes,
 )
-from pypto.language.ops.zero_dim import ndim
-from pypto.language.positions import element_at
+from pypto.language.ops.zero_dim import ndim, zero_dim_of
+from pypto.language.positions import element_at, to_expr
 from pypto.language.recorder import current, note_extension
 from pypto.language.scalar import SymbolicScalar, is_ambiguous, is_scalar
 from pypto.language.state.variable import Variable
@@ -58,22 +60,33 @@ def _is_along_axis(key: object) -> TypeGuard[slice]:
     return isinstance(key, slice) and is_scalar(key.start) and isinstance(key.stop, Tensor)
 
 
-def _is_box(parts: Sequence[Part]) -> bool:
-    """Whether the key is one of PyPTO's own."""
-    return all(is_scalar(part) or (isinstance(part, slice) and step_of(part) == 1) for part in parts)
-
-
 def _ends_for(parts: Sequence[Part], tensor: Tensor) -> ir.Index:
     """For each axis, the end from which a negative position in this key counts."""
-    return data_ends(tensor) if any(map(may_count_back, parts)) else tensor.storage.shape
+    if not any(map(may_count_back, parts)):
+        return tensor.storage.shape
+    counted = [axis for part, axis in with_axes(parts) if may_count_back(part) and not isinstance(part, Tile | Pick)]
+    tile = _held_tile(tensor) if counted else None
+    return padding.unbroken(tile, counted).valid if tile else data_ends(tensor)
+
+
+def _held_tile(tensor: Tensor) -> Tile | None:
+    """The value of a tensor that may have padding among its valid elements."""
+    storage = tensor.storage
+    if isinstance(storage, Variable):
+        return storage.peek(is_use=False)
+    return storage.read() if isinstance(storage, SharedView) else None
 
 
 def data_ends(tensor: Tensor) -> ir.Index:
     """How far `tensor` holds data along each axis."""
-    storage = tensor.storage
-    if isinstance(storage, Variable):
-        return padding.data_extents(storage.peek(is_use=False))
-    return padding.data_extents(storage.read()) if isinstance(storage, SharedView) else storage.valid()
+    return padding.data_extents(tile) if (tile := _held_tile(tensor)) else tensor.storage.valid()
+
+
+def require_whole(tensor: Tensor, axis: int, remedy: str) -> None:
+    """Makes the call raise unless all of a static axis, which is about to be cut into pieces, holds data."""
+    extent, end = tensor.storage.shape[axis], data_ends(tensor)[axis]
+    message = "the pieces depend on the length of this axis, and the tile holds ", end, f" of its {extent} elements. "
+    checks.require(ex.is_zero(end - extent), RuntimeError, *message, remedy)
 
 
 def _span(part: Part, extent: Expr, end: Expr) -> Span:
@@ -109,7 +122,7 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.Symbol
     shape = tensor.storage.shape
     parts = parts_of(key, shape)
     ends = _ends_for(parts, tensor)
-    if not _is_box(parts):
+    if not is_box(parts):
         return _read_selection(tensor, Selection(parts, shape, tensor.storage.valid(), ends))
     if tensor.dtype in tiles.WHOLE_NUMBERS and all(map(is_scalar, parts)) and any(map(is_ambiguous, parts)):
         return element_at(parts, ends, tensor.storage.element)
@@ -128,7 +141,14 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.Symbol
 
 
 def _read_zero_dim(tensor: Tensor, new_axes: Sequence[Part]) -> Tensor:
-    return ops.reshape(tensor, [1] * len(new_axes)) if new_axes else tensor
+    return _shared(ops.reshape(tensor, [1] * len(new_axes))) if new_axes else tensor
+
+
+def _shared(view: Tensor) -> Tensor:
+    """What a key that only PyTorch has gives: it shares memory with its base."""
+    if link := view.contents.sharing.link:
+        link.is_shared = True
+    return view
 
 
 def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
@@ -143,10 +163,8 @@ def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
     valid = tuple(walk.inside for walk in selection.walks)
     tile = tensor.storage.load(shape, valid, index := selection.index(ir.axes(shape)), selection.lookups)
     result = Tensor.of(tile) if selection.lookups else Tensor.view_of(tile, tensor, index)
-    if link := result.contents.sharing.link:
-        link.is_shared = True  # only PyTorch has such a key
     result.declared.zero_dim = ZeroDim.IN_METHODS_TOO if selection.is_zero_dim else ZeroDim.NO
-    return result
+    return _shared(result)
 
 
 def length(tensor: Tensor) -> Any:
@@ -164,6 +182,8 @@ def rows(tensor: Tensor) -> Iterator[Any]:
             "Take `t[i]` in `for i in pypto.loop(t.shape[0])`"
         )
     note_extension("iterating over a tensor", "Take `t[i]` in a loop over `t.shape[0]`")
+    if count > 1:
+        require_whole(tensor, 0, "Take `t[i]` in `for i in pypto.loop(t.valid_shape[0])`")
     return (tensor[row] for row in range(count))
 
 
@@ -180,10 +200,10 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
     ends = _ends_for(parts, tensor)
     if all(map(is_scalar, parts)):
         set_element(tensor, tuple(map(from_front, parts, ends)), value)
-    elif is_tensor and _is_box(parts) and value.dim == sum(isinstance(part, slice) for part in parts):
+    elif is_tensor and is_box(parts) and _has_an_axis_for_each_slice(value, parts):
         _write_box(tensor, parts, ends, value)
     elif is_tensor:
-        if _is_box(parts):
+        if is_box(parts):
             note_extension("a value without one axis for each slice", "Use pypto.reshape and pypto.expand_clone")
         _write_selection(tensor, Selection(parts, shape, shape, ends), rounded(value))
     elif hasattr(value, "__len__") or value is None:
@@ -195,6 +215,22 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
             tensor.move(ops.full(static_shape(shape, tensor.name), value, tensor.dtype))
         else:
             _write_selection(tensor, Selection(parts, shape, shape, ends), rounded(ops.full([1], value, tensor.dtype)))
+
+
+def _has_an_axis_for_each_slice(value: Tensor, parts: Sequence[Part]) -> bool:
+    """Whether the write is PyPTO's. A value with no axes fills its slice, unless that says only where it starts."""
+    slices = [part for part in parts if isinstance(part, slice)]
+    if zero_dim_of(value) is ZeroDim.IN_METHODS_TOO:
+        return len(slices) == 1 and slices[0].start is not None and not _has_own_length(slices[0])
+    return value.dim == len(slices)
+
+
+def _has_own_length(part: slice) -> bool:
+    """Whether the stop of a slice says more than that it runs to the end, as `n` may in `t[i:n]`."""
+    with contextlib.suppress(FeError):
+        start, stop = to_expr(part.start), to_expr(part.stop)
+        return (stop - start).vars.isdisjoint(start.vars)
+    return False
 
 
 def _write_whole(tensor: Tensor, value: Tensor) -> None:
@@ -265,6 +301,9 @@ def _write_selection(tensor: Tensor, selection: Selection, value: Tile) -> None:
     require_storable(value, storage.dtype)
     value = _aligned(value, selection)
     walks = [_fitted(walk, value, axis, selection) for axis, walk in enumerate(selection.walks)]
+    for axis, extent in enumerate(value.shape, -len(value.shape)):
+        for places in (x for x in selection.lookups if len(x.shape) >= -axis and x.shape[axis] == extent > 1):
+            padding.require_same_length(places, axis, value, axis)
     if any(walk.inside.high < 1 for walk in walks):
         return
     with contextlib.ExitStack() as loops:

@@ -6,7 +6,7 @@ from pypto.error import runtime_error, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FP32, INT64, DataType
-from pypto.language import tiles
+from pypto.language import padding, tiles
 from pypto.language.element import Element
 from pypto.language.ops.binary import maximum, minimum
 from pypto.language.ops.movement import static_extents
@@ -92,7 +92,7 @@ def _triangle(input: Tensor, diagonal: SymInt, side: int) -> Tensor:
     *_, row, column = ir.axes(x.shape)
     # Further diagonals select nothing new, and clamping keeps the positions in 32 bits.
     offset = ex.maximum(ex.minimum(to_expr(diagonal, "diagonal"), x.shape[-1]), -x.shape[-2])
-    return Tensor.of(masked(x, [(column - row - offset) * side], 0))
+    return Tensor.of(padding.padded_like(masked(x, [(column - row - offset) * side], 0), x, adds_zeros=True))
 
 
 @operation

@@ -15,7 +15,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64, UINT8
 from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.nodes import Index, Tile
-from pypto.language import checks, tiles
+from pypto.language import checks, padding, tiles
 from pypto.language.ops.gathering import spread
 from pypto.language.ops.zero_dim import ndim
 from pypto.language.positions import to_expr, to_int
@@ -45,8 +45,25 @@ def is_mask(part: Part) -> bool:
     return isinstance(part, Tile) and part.dtype is BOOL
 
 
+def _is_flag(part: Part) -> bool:
+    """Whether it is a zero-dimensional mask, which selects everything or nothing, on a new axis."""
+    return isinstance(part, Pick) and part.tile.dtype is BOOL
+
+
 def _axes_taken(part: Part) -> int:
-    return 0 if part is None or part is ... else len(part.shape) if is_mask(part) else 1
+    if part is None or part is ... or _is_flag(part):
+        return 0
+    return len(part.shape) if is_mask(part) else 1
+
+
+def with_axes(parts: Sequence[Part]) -> Iterator[tuple[Part, int]]:
+    """Each part of a key, with the first axis that it indexes."""
+    return zip(parts, itertools.accumulate(map(_axes_taken, parts), initial=0), strict=False)
+
+
+def is_box(parts: Sequence[Part]) -> bool:
+    """Whether the key is one of PyPTO's own."""
+    return all(is_scalar(part) or (isinstance(part, slice) and step_of(part) == 1) for part in parts)
 
 
 def parts_of(key: object, shape: Index) -> list[Part]:
@@ -60,8 +77,7 @@ def parts_of(key: object, shape: Index) -> list[Part]:
         index_error(f"a tensor of {len(shape)} axes takes at most that many indices, and one `...`")
     gap = ellipses[0] if ellipses else len(parts)
     parts[gap : gap + 1] = [slice(None)] * missing
-    axes = itertools.accumulate(map(_axes_taken, parts), initial=0)
-    return [_listed(x, shape[axis]) if isinstance(x, _LISTS) else x for x, axis in zip(parts, axes, strict=False)]
+    return [_listed(x, shape[axis]) if isinstance(x, _LISTS) else x for x, axis in with_axes(parts)]
 
 
 def _checked(part: object) -> Part:
@@ -86,7 +102,7 @@ def _index_tile(index: Any) -> Tile | Pick:
     if not dtype.is_int and dtype is not BOOL:
         type_error(f"an index must hold integers, not {dtype.label}. Use `pypto.cast(index, pypto.DT_INT32)`")
     note_extension("a tensor as an index", "Use pypto.where" if dtype is BOOL else _BY_POSITIONS)
-    return rounded(index) if ndim(index) or dtype is BOOL else Pick(rounded(index))
+    return rounded(index) if ndim(index) else Pick(rounded(index))
 
 
 def _listed(entries: object, extent: Expr) -> Tile:
@@ -159,6 +175,13 @@ def _wrapped(at: Expr, extent: Expr) -> Expr:
     return ex.select(ex.is_nonneg(at), at, at + extent)
 
 
+def _checked_position(at: Expr, axis: int, extent: Expr, end: Expr) -> Expr:
+    """An int in a key that only PyTorch has. The call raises if it lies outside the tensor."""
+    message = "the index ", at, f" is out of range for axis {axis}, of size ", ex.select(ex.is_nonneg(at), extent, end)
+    checks.require(ex.at_most(-end, at) * ex.at_most(at, extent - 1), IndexError, *message)
+    return _wrapped(at, end)
+
+
 class Walk(NamedTuple):
     """One axis of a selection. Only the first `inside` of its `length` positions exist."""
 
@@ -216,14 +239,19 @@ class Selection:
                 self._corner.append(start)
                 self.walks.append(walk)
             elif is_mask(part):
-                self._add_mask(part, shape)
+                self._add_mask(part, shape, ends)
+            elif _is_flag(part):
+                self.mask, self.mask_axes = part.tile, slice(len(self.walks), len(self.walks) + 1)
+                self.walks.append(Walk(ONE, ONE))
             elif isinstance(part, Tile | Pick):
                 self._corner.append(_wrapped(ir.lookup(len(self.lookups)).expr, ends[axis]))
                 self.lookups.append(part if isinstance(part, Tile) else part.tile)
                 indexed.append(axis)
                 among += [len(self.walks)] * isinstance(part, Tile)
-            else:
+            elif is_box(parts):
                 self._corner.append(from_front(part, ends[axis]))
+            else:
+                self._corner.append(_checked_position(to_expr(part, "an index"), axis, shape[axis], ends[axis]))
         if self.mask:
             if sum(isinstance(part, Tile | Pick) for part in parts) > 1:
                 type_error("a mask must be the only tensor in its key. Make one mask of them, or use pypto.where")
@@ -236,11 +264,17 @@ class Selection:
         self.is_zero_dim = not self.walks
         self.walks = self.walks or [Walk(ONE, ONE)]  # a tensor has at least one axis
 
-    def _add_mask(self, mask: Tile, shape: Index) -> None:
+    def _add_mask(self, mask: Tile, shape: Index, ends: Index) -> None:
+        mask = padding.unbroken(mask, ())
         axes = range(len(self._corner), len(self._corner) + len(mask.shape))
         covered = [shape[axis] for axis in axes]
         if any(extent.is_const and extent.const != size for extent, size in zip(covered, mask.shape, strict=True)):
             index_error(f"the mask has shape {list(mask.shape)}, and the axes that it indexes have {covered}")
+        for axis, length, size in zip(axes, mask.valid, mask.shape, strict=True):
+            if shape[axis].is_const and size > 1:  # a mask or a tensor that is always whole goes with any
+                message = "the mask has ", length, f" elements along axis {axis}, and the tensor ", ends[axis]
+                is_whole = ex.maximum(ex.is_zero(length - size), ex.is_zero(ends[axis] - size))
+                checks.require(ex.maximum(is_whole, ex.is_zero(length - ends[axis])), IndexError, *message)
         self.mask, self.mask_axes = mask, slice(len(self.walks), len(self.walks) + len(axes))
         self.walks += map(Walk, ex.as_exprs(mask.shape), map(ex.minimum, mask.valid, covered), axes)
         self._corner += [ZERO] * len(axes)
@@ -251,6 +285,8 @@ class Selection:
         trailing = len(self.walks) - position
         for axis in range(-len(shape), 0):
             full = [x for x in self.lookups if len(x.shape) >= -axis and x.shape[axis] == shape[axis]]
+            for first, second in itertools.combinations(full if shape[axis] > 1 else (), 2):
+                padding.require_same_length(first, axis, second, axis)
             walk = Walk(ex.as_expr(shape[axis]), ex.minimum(*(each.valid[axis] for each in full)))
             self.walks.insert(len(self.walks) - trailing, walk)
         self.lookups = [spread(each, trailing) for each in self.lookups]

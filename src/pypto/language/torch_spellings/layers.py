@@ -40,6 +40,8 @@ def _trailing_axes(input: Tensor, normalized_shape: Sequence[int], **parameters:
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    for parameter in (each for each in (weight, bias) if each is not None):
+        aligned(x, parameter)  # for its check of their lengths
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 

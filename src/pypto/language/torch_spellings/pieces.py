@@ -11,7 +11,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32
 from pypto.language import checks, ops, tiles
 from pypto.language.declaration import ZeroDim
-from pypto.language.ops.indexing import data_ends
+from pypto.language.ops.indexing import data_ends, require_whole
 from pypto.language.ops.operands import axis_of, replaced
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
 from pypto.language.padding import require_same_length
@@ -83,9 +83,8 @@ def _count(pieces: object) -> int:
 
 def _whole_extent(input: Tensor, dim: int) -> int:
     """The extent of an axis by which the pieces are sized or counted. The call raises if the tile is partial there."""
-    extent, end = extent_of(input, dim), data_ends(input)[axis_of(dim, input.dim)]
-    message = "the pieces depend on the length of this axis, and the tile holds ", end, f" of its {extent} elements"
-    checks.require(ex.is_zero(end - extent), RuntimeError, *message, ". Take them with `split(size)` or slices")
+    if extent := extent_of(input, dim):
+        require_whole(input, axis_of(dim, input.dim), "Take them with `split(size)` or slices")
     return extent
 
 

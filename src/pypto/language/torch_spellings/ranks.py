@@ -17,6 +17,7 @@ import torch
 from pypto.ir.dtype import DataType
 from pypto.language.declaration import ZeroDim
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
+from pypto.language.sizes import NoSizes
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.products import einsum_terms, paired_axes
 from pypto.language.torch_spellings.shapes import listed
@@ -44,8 +45,9 @@ def _squeeze(given: Arguments) -> bool:
 
 
 def _has_no_sizes(given: Arguments) -> bool:
-    sizes = (given.get(name, ()) for name in ("extents", "counts", "size", "shape", "repeats", "dims"))
-    return not any(listed(*listed(each)) for each in sizes)
+    sizes = [given.get(name, ()) for name in ("extents", "counts", "size", "shape", "repeats", "dims")]
+    is_borrowed = any(isinstance(x, NoSizes) for each in sizes for x in (each, *listed(each)))
+    return is_borrowed or not any(listed(*listed(each)) for each in sizes)
 
 
 def _view(given: Arguments) -> bool:
@@ -97,7 +99,7 @@ _RESULT_RULES: dict[str, Callable[[Arguments], bool]] = by_name(
 def mark_zero_dim(name: str, args: Sequence[Any], kwargs: Arguments, result: object, least: ZeroDim) -> None:
     """Marks each new tensor in `result` that would have no axes in torch, no less strongly than `least`."""
     operands = tensors_in([*args, *kwargs.values()])
-    results = [x for x in tensors_in([result]) if sizes_of(x) == [1] and not any(x is each for each in operands)]
+    results = [x for x in tensors_in([result]) if not any(x is each for each in operands) and sizes_of(x) == [1]]
     if results:
         mark = max([least, *map(zero_dim_of, operands)]) if _is_zero_dim(name, args, kwargs) else ZeroDim.NO
         for each in results:

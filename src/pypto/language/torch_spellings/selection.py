@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from pypto.error import value_error
-from pypto.language import ops, tiles
+from pypto.ir.expr import ONE
+from pypto.language import ops, padding, tiles
 from pypto.language.ops.operands import Operand, require_broadcasts_to
 from pypto.language.tensor import Tensor, rounded
 from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, result_type
@@ -14,7 +15,12 @@ from pypto.language.torch_spellings.table import SPELLINGS, spell_each, spelling
 @spelling("where")
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
     dtype = result_type(input, other)
-    return ops.where(*aligned(condition, converted(input, dtype), converted(other, dtype)))
+    operands = aligned(condition, converted(input, dtype), converted(other, dtype))
+    result = ops.where(*operands)
+    if all(isinstance(each, Tensor) and each.storage.shape != (ONE,) for each in (input, other)):
+        return result
+    # A number takes the shape of the other operands, so it makes no data of their padding.
+    return Tensor.of(padding.padded_like(rounded(result), *map(rounded, operands)))
 
 
 @spelling("masked_fill")
@@ -39,10 +45,15 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
 
 @spelling("copy_")
 def copy_into(input: Tensor, src: Operand) -> Tensor:
+    if not (isinstance(src, Tensor) or input.storage.is_static):
+        ops.indexing.write(input, slice(None), src)
+        return input
     if not (isinstance(src, Tensor) and src.dtype is input.dtype and src.storage.shape == input.storage.shape):
         src = converted(src, input.dtype)
         require_broadcasts_to(rounded(src), rounded(input), "the value")
         src, _ = aligned(src, input)
+    elif src.storage.is_static:
+        aligned(src, input)  # for its check of their lengths
     input.move(src)
     return input
 

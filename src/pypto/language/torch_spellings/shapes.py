@@ -87,7 +87,11 @@ def view(input: Tensor, *extents: Any, size: Sequence[SymInt] = (), dtype: objec
 def view_as(input: Tensor, other: Tensor) -> Tensor:
     if is_empty(input) or is_empty(other):
         return reshape(input, sizes_of(other))
-    return ops.reshape(input, other.shape, valid_shape=other.valid_shape)
+    result, x, y = ops.reshape(input, other.shape, valid_shape=other.valid_shape), rounded(input), rounded(other)
+    if not (x.is_full or y.is_full):
+        have, want = ex.product(x.valid), ex.product(y.valid)
+        checks.require(ex.is_zero(have - want), RuntimeError, "a tile of ", have, " elements is viewed as ", want)
+    return result
 
 
 @spelling("flatten ravel")

@@ -37,7 +37,8 @@ _TRIMS: dict[str, Callable[[Tensor], Tensor]] = by_name(
         "conv1d conv2d conv3d max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d": _counted,
         "cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div": _counted,
         "binary_cross_entropy binary_cross_entropy_with_logits": _counted,
-        "reshape view flatten ravel view_as reshape_as expand_as broadcast_tensors argmax argmin tril triu": _moved,
+        "reshape view flatten ravel view_as reshape_as expand_as broadcast_tensors argmax argmin": _moved,
+        "zeros_like empty_like meshgrid diag index_fill scaled_dot_product_attention": _moved,
     }
 )
 

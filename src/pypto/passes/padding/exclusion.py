@@ -9,6 +9,7 @@ tile, and the operation reads its identity there.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.traverse import with_blocks
 from pypto.passes.dead_code import slice_of
 from pypto.passes.padding.locals import Locals
-from pypto.passes.padding.markers import AllData, DataExtent, SameLength
+from pypto.passes.padding.markers import AllData, DataExtent, NoHoles, SameData, SameLength
 from pypto.passes.padding.masks import Padding, identity
 from pypto.passes.padding.propagation import COMBINERS, Propagation
 from pypto.passes.padding.windows import Windows
@@ -32,7 +33,8 @@ _HOLES = (
 def exclude_padding(body: ir.Block) -> ir.Block:
     """`body` with no markers. Its nodes are changed in place."""
     nodes = list(ir.walk(body))
-    if all(node.is_full if isinstance(node, ir.Tile) else not isinstance(node, DataExtent | AllData) for node in nodes):
+    markers = DataExtent, AllData, NoHoles, SameData
+    if all(node.is_full if isinstance(node, ir.Tile) else not isinstance(node, markers) for node in nodes):
         return body
     known, locals, updates = known_reads(body, inlines_branches=False), Locals(body), set(_updates(nodes))
     windows = Windows(body, lambda expr: expr.substitute(known))
@@ -75,23 +77,28 @@ class Exclusion:
             writer.loc = node.loc
             match node:
                 case DataExtent():
-                    end = self._paddings.data_extents[node.var] = self._paddings.end(node.tile, node.axis)
+                    end = self._paddings.data_extents[node.var] = self._extent(node)
                     writer.emit(ir.Set(node.register, end))
                     writer.emit(ir.Get(node.var, node.register))
                 case AllData():
-                    self._all_data(node)
+                    self._paddings.declare_data(node.tile)
+                case NoHoles():
+                    self._no_holes(node)
+                case SameData():
+                    self._paddings.declare_same(node)
                 case SameLength():
                     self._same_length(node)
                 case ir.Tile():
                     self._exclude(node)
                     writer.block.append(node)
                     self._paddings.define(node)
+                case ir.Store():
+                    self._store(node)
                 case _:
                     if isinstance(node, ir.Check):
                         self._exclude(node)
-                    copy = with_blocks(node, self.block)
-                    writer.block.append(copy)
-                    if isinstance(node, ir.Move | ir.Store | ir.Allocate):
+                    writer.block.append(with_blocks(node, self.block))
+                    if isinstance(node, ir.Move | ir.Allocate):
                         self._paddings.write(node)
         result, writer.block = writer.block, outer
         return result
@@ -142,10 +149,27 @@ class Exclusion:
             return self.writer.replacing(operand, self.writer.mask(operand, harmful), identity(combiner, operand.dtype))
         return operand
 
-    def _all_data(self, node: AllData) -> None:
-        if node.is_checked and (holes := self.writer.union(x.holes for x in self._paddings.of(node.tile).values())):
+    def _store(self, store: ir.Store) -> None:
+        """Leaves out the elements whose place is padding. Where the store accumulates, padding changes nothing."""
+        writer, of, value = self.writer, self._paddings.of, store.value
+        if strays := writer.union(writer.mask(each, of(each)) for each in store.lookups if of(each)):
+            store = writer.skipping(store, strays)
+        harmful = {axis: each for axis, each in of(value).items() if each.harmless_to != store.mode}
+        if harmful and store.mode != "set":
+            value = writer.replacing(value, writer.mask(value, harmful), identity(store.mode, value.dtype))
+        writer.block.append(store if value is store.value else dataclasses.replace(store, value=value))
+        self._paddings.write(store)
+
+    def _extent(self, node: DataExtent) -> ex.Expr:
+        end, padding = self._paddings.end(node.tile, node.axis), self._paddings.of(node.tile).get(node.axis)
+        if node.is_tight and padding and padding.holes:
+            return ex.minimum(end, self.writer.end_of_data(padding.holes, node.axis))
+        return end
+
+    def _no_holes(self, node: NoHoles) -> None:
+        paddings = self._paddings.of(node.tile)
+        if holes := self.writer.union(paddings[axis].holes for axis in node.axes if axis in paddings):
             self.writer.emit(ir.Check(self.writer.apply("not", holes), "ValueError", (_HOLES,)))
-        self._paddings.declare_data(node.tile)
 
     def _same_length(self, node: SameLength) -> None:
         """Operands that are cut short by the same tensors agree, and a whole one goes with any."""

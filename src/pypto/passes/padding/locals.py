@@ -32,11 +32,11 @@ class Locals:
                 self._opaque.add(node.target)
             elif isinstance(node, ir.Store):
                 self._stored.add(node.ref.buffer)
-                if node.mode != "set" or node.ref.dtype is not node.ref.buffer.dtype:
+                if node.ref.dtype is not node.ref.buffer.dtype:
                     self._opaque.add(node.ref.buffer)
 
     def is_followed(self, ref: ir.Ref) -> bool:
-        """Whether padding is followed through it. All of an argument is data, and so is all of a sum of stores."""
+        """Whether padding is followed through it. All of an argument is data."""
         return not ref.buffer.is_external and ref.buffer not in self._opaque and ref.dtype is ref.buffer.dtype
 
     def note_partial(self, buffer: ir.Buffer, axis: int) -> None:

@@ -83,11 +83,21 @@ class MaskWriter:
         tails = [self.past(tile, ir.axes(tile.shape)[axis], end) for axis, end in short.items()]
         return self.union([*tails, *(each.holes for each in paddings.values())]) or self.fill(tile, BOOL, False)
 
+    def _largest(self, tile: ir.Tile, axis: int) -> ir.Tile:
+        shape = (*tile.shape[:axis], 1, *tile.shape[axis + 1 :])
+        return self.emit(ir.Reduce(INT32, shape, replaced(tile.valid, axis, ONE), "max", tile, axis))
+
     def any_along(self, mask: ir.Tile, axis: int) -> ir.Tile:
-        shape, valid = (*mask.shape[:axis], 1, *mask.shape[axis + 1 :]), replaced(mask.valid, axis, ONE)
-        counts = self.emit(ir.Cast(INT32, mask.shape, mask.valid, mask))
-        most = self.emit(ir.Reduce(INT32, shape, valid, "max", counts, axis))
+        most = self._largest(self.emit(ir.Cast(INT32, mask.shape, mask.valid, mask)), axis)
         return self.apply("gt", most, self.fill(most, INT32, 0))
+
+    def end_of_data(self, holes: ir.Tile, axis: int) -> Expr:
+        """The position along `axis` from which there are only `holes`."""
+        ends = self.emit(ir.Position(INT32, holes.shape, holes.valid, ir.axes(holes.shape)[axis] + 1))
+        last = functools.reduce(self._largest, range(len(holes.shape)), self.replacing(ends, holes, 0))
+        buffer = self.emit(ir.Move(ir.Buffer("data", INT32, last.valid), last)).buffer
+        found = self.emit(ir.ReadScalar(Var("data", *INT32.int_range), buffer.ref, (ex.ZERO,) * len(last.shape)))
+        return ex.clamp(found.var.expr, holes.shape[axis])
 
     def broadcast(self, tile: ir.Tile, like: ir.Tile) -> ir.Tile:
         index = tuple(at if n > 1 else ex.ZERO for at, n in zip(ir.axes(like.shape), tile.shape, strict=True))
@@ -97,6 +107,12 @@ class MaskWriter:
         """`tile`, with `value` where `mask` is true."""
         operands = mask, self.fill(tile, tile.dtype, value), tile
         return self.emit(ir.Elementwise(tile.dtype, tile.shape, tile.valid, "where", operands, hides_padding=True))
+
+    def skipping(self, store: ir.Store, mask: ir.Tile) -> ir.Store:
+        """A copy of `store`, not yet emitted, that sends out of bounds the elements where `mask` is true."""
+        is_skipped = self.emit(ir.Cast(INT32, mask.shape, mask.valid, mask))
+        first = ex.select(ir.lookup(len(store.lookups)).expr, ex.as_expr(-1), store.index[0])
+        return dataclasses.replace(store, index=replaced(store.index, 0, first), lookups=(*store.lookups, is_skipped))
 
     def narrowed(self, tile: ir.Tile, axis: int, end: Expr) -> ir.Tile:
         """`tile`, valid only up to `end` along `axis`."""

@@ -11,6 +11,7 @@ from pypto.ir.expr import Expr, Var, as_expr
 from pypto.ir.traverse import operands
 from pypto.passes.padding.indexing import exposes, is_looked_up, landing
 from pypto.passes.padding.locals import Locals
+from pypto.passes.padding.markers import SameData
 from pypto.passes.padding.masks import MaskWriter, Padding, Paddings
 from pypto.passes.padding.windows import Windows, axes_in, base_of, index_in_buffer
 
@@ -42,6 +43,10 @@ class Propagation:
 
     def declare_data(self, tile: ir.Tile) -> None:
         self._paddings.pop(tile, None)
+
+    def declare_same(self, node: SameData) -> None:
+        joined = self._joined([self.of(each) for each in node.sources])
+        self._paddings[node.tile] = _linear(joined) if node.adds_zeros else _spoilt(joined)
 
     def define(self, tile: ir.Tile) -> None:
         self._paddings[tile] = {
@@ -258,6 +263,9 @@ class Propagation:
         buffer, value = store.ref.buffer, store.value
         if not self.of(value) and not self._locals.paddings[buffer]:
             return
+        if store.mode != "set":
+            self._accumulate(store)
+            return
         stored: dict[int, Paddings] = {}
         for number, at in enumerate(map(self.value, index_in_buffer(store))):
             axes = range(len(value.shape)) if is_looked_up(at) else axes_in(at, value.shape)
@@ -271,6 +279,15 @@ class Propagation:
             assert each.holes
             ref = ir.Ref(each.holes, BOOL, store.ref.shape)
             self.writer.like(store, ref=ref, value=self.writer.mask(value, stored[number]), promised_parallel=False)
+
+    def _accumulate(self, store: ir.Store) -> None:
+        """An element that has had data added to it holds data."""
+        writer, value = self.writer, store.value
+        for each in self._locals.paddings[store.ref.buffer].values():
+            assert each.holes
+            data = writer.skipping(store, writer.mask(value, self.of(value))) if self.of(value) else store
+            ref, cleared = ir.Ref(each.holes, BOOL, store.ref.shape), writer.fill(value, BOOL, False)
+            writer.like(data, ref=ref, value=cleared, mode="set", promised_parallel=False)
 
 
 def _is_clipped(value: ir.Tile, axis: int, padding: Padding, at: Expr, extent: Expr) -> bool:
