@@ -20,8 +20,8 @@ from benchmarks.styles import STYLES
 from benchmarks.tables import ms, table
 from benchmarks.varied_workloads import VARIED_WORKLOADS
 from benchmarks.workloads import WORKLOADS
+from pypto.backends.cpu.codegen.memory import HostScratch
 from pypto.backends.cpu.compiler import schedule_for
-from pypto.backends.cpu.memory import HostScratch
 from pypto.backends.cpu.processor import host
 from pypto.ir.aliasing import disjoint
 

@@ -7,11 +7,11 @@ import torch
 
 from benchmarks import workloads
 from pypto import DT_BF16, DT_FP32, DT_INT8
-from pypto.backends.cpu.builder import Module, NativeFunction
 from pypto.backends.cpu.compiler import Linker
-from pypto.backends.cpu.library import threads
-from pypto.backends.cpu.library.products import scheme_for
+from pypto.backends.cpu.llvm.builder import Module, NativeFunction
+from pypto.backends.cpu.matmul.instructions import scheme_for
 from pypto.backends.cpu.processor import host
+from pypto.backends.cpu.runtime import threads
 
 _CHAINS, _STEPS = 12, 1_000_000
 _DTYPES = {torch.float32: DT_FP32, torch.bfloat16: DT_BF16, torch.int8: DT_INT8}

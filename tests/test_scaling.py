@@ -11,8 +11,9 @@ import torch
 import pypto
 from benchmarks.compile_time import PRIME, kernel_of
 from pypto import DT_FP32, DT_INT64, DYNAMIC, Tensor
-from pypto.backends.cpu import emitter, kernels
+from pypto.backends.cpu.codegen import kernels
 from pypto.backends.cpu.compiler import schedule_for
+from pypto.backends.cpu.llvm import emitter
 from pypto.backends.cpu.processor import host
 from pypto.backends.scratch import Arena, size_of
 from pypto.error import FeError
@@ -22,8 +23,8 @@ from pypto.ir.expr import MAX_SIZE, as_exprs, wrap
 from pypto.language import recorder
 from pypto.language.state import forecast
 from pypto.passes import pipeline
-from pypto.passes.printer import print_schedule
-from pypto.passes.schedule import Group, Touch
+from pypto.schedule.nodes import Group, Touch
+from pypto.schedule.printer import print_schedule
 
 Table, Matrix = Tensor[[DYNAMIC], DT_INT64], Tensor[[DYNAMIC, 16], DT_FP32]
 

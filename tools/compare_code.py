@@ -3,7 +3,7 @@
     python -m tools.compare_code main              # that commit against the working tree
     python -m tools.compare_code A B --only moe    # two commits, and some of the programs
 
-Each side runs its own compiler on the working tree's programs, and records the optimised IR, the LLVM IR and the Triton
+Each side runs its own compiler on its own programs, and records the optimised IR, the LLVM IR and the Triton
 source of each kernel. A move or a rename in the compiler must change none of them. Exits with 1 if any differs.
 """
 
@@ -88,14 +88,14 @@ def listings(explanation: str) -> dict[str, str]:
 
 
 def recorded(commit: str | None, folder: Path, only: list[str]) -> dict[str, list[str]]:
-    source = folder / "src" if commit else ROOT / "src"
+    tree = folder if commit else ROOT
     (out := folder / "listings").mkdir(parents=True)
     if commit:
-        archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, stdout=subprocess.PIPE)
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
             files.extractall(folder, filter="data")
-    command = [sys.executable, "-m", "tools.compare_code", "--record", str(out), "--only", *only]
-    subprocess.run(command, cwd=ROOT, check=True, env=os.environ | {"PYTHONPATH": str(source)})
+    command = [sys.executable, __file__, "--record", str(out), "--only", *only]
+    subprocess.run(command, cwd=tree, check=True, env=os.environ | {"PYTHONPATH": f"{tree / 'src'}{os.pathsep}{tree}"})
     return {path.name: path.read_text().splitlines(keepends=True) for path in sorted(out.iterdir())}
 
 
@@ -112,9 +112,10 @@ def main() -> int:
         return 0
     with tempfile.TemporaryDirectory() as folder:
         old, new = (recorded(getattr(options, x), Path(folder, x), options.only) for x in ("before", "after"))
-    changed = [name for name in old if old[name] != new[name]]
+    changed = [name for name in old if old[name] != new.get(name)]
     for name in changed:
-        sys.stdout.writelines(difflib.unified_diff(old[name], new[name], name, name) if options.diff else [f"{name}\n"])
+        difference = difflib.unified_diff(old[name], new.get(name, []), name, name)
+        sys.stdout.writelines(difference if options.diff else [f"{name}\n"])
     print(f"{len(old) - len(changed)} of {len(old)} listings are the same")
     return int(bool(changed) or not old)
 

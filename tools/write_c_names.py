@@ -6,7 +6,7 @@ import subprocess
 import textwrap
 from pathlib import Path
 
-from pypto.backends.cpu.standalone import names
+from pypto.backends.cpu.export import names
 
 # Those of ISO C and POSIX, and the common extensions.
 HEADERS = """aio alloca arpa/inet assert byteswap complex ctype dirent dlfcn endian err errno error execinfo fcntl fenv

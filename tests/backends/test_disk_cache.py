@@ -9,7 +9,7 @@ import torch
 import pypto
 from pypto import Tensor
 from pypto.backends import disk_cache
-from pypto.backends.cpu import machine_code
+from pypto.backends.cpu.llvm import machine_code
 from pypto.error import PyptoWarning
 
 PROGRAM = """

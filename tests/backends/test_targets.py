@@ -9,10 +9,11 @@ import torch
 import pypto
 from benchmarks.first_call import as_tuple
 from benchmarks.workloads import WORKLOADS
-from pypto.backends.cpu import kernels, machine_code
+from pypto.backends.cpu.codegen import kernels
 from pypto.backends.cpu.compiler import schedule_for
-from pypto.backends.cpu.library import catalogue
+from pypto.backends.cpu.llvm import machine_code
 from pypto.backends.cpu.processor import NAMED, host
+from pypto.backends.cpu.runtime import catalogue
 from pypto.error import PyptoRtError
 from pypto.ir.aliasing import disjoint
 

@@ -8,7 +8,8 @@ import torch
 
 import pypto
 from pypto import DYNAMIC, STATIC, Tensor
-from pypto.backends.cpu import compiler, process
+from pypto.backends.cpu import compiler
+from pypto.backends.cpu.runtime import process
 
 jit = pypto.frontend.jit
 Tokens = Tensor[[STATIC, DYNAMIC, STATIC]]

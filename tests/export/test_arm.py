@@ -15,8 +15,9 @@ from benchmarks.first_call import as_tuple
 from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.workloads import WORKLOADS
 from pypto import DYNAMIC, Tensor
-from pypto.backends.cpu import kernels, machine_code
+from pypto.backends.cpu.codegen import kernels
 from pypto.backends.cpu.compiler import schedule_for
+from pypto.backends.cpu.llvm import machine_code
 from pypto.backends.cpu.processor import described
 from pypto.ir.aliasing import disjoint
 from tests.export import emulation

@@ -18,8 +18,8 @@ from benchmarks.first_call import as_tuple
 from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.workloads import WORKLOADS
 from pypto import DYNAMIC, STATIC, Tensor, cli
-from pypto.backends.cpu.memory import HostScratch
-from pypto.backends.cpu.standalone import names
+from pypto.backends.cpu.codegen.memory import HostScratch
+from pypto.backends.cpu.export import names
 from pypto.error import FeError, PyptoRtError
 from tools.write_c_names import HEADERS, INCLUDES
 

@@ -7,7 +7,7 @@ SCHEDULES = "tests/passes/test_schedules.py::"
 OPERANDS = "tests/backends/test_computed_operands.py"  # periods change the code, and not the schedule
 
 FAULTS = {
-    ("passes/accumulation.py", "tiling"): [
+    ("backends/cpu/accumulation.py", "tiling"): [
         (
             " if x.buffer not in may_be_negative_zero",
             "",
@@ -31,7 +31,7 @@ FAULTS = {
         ("return aliases.origin(ref.buffer), ", "return aliases.group(ref.buffer), "),
         (", ref.dtype.bits, ref.shape[1:]", ", ref.dtype.bits"),
     ],
-    ("passes/periods.py", "weights"): [
+    ("backends/cpu/matmul/specialisation.py", "weights"): [
         (
             "if divisor > 0 and dividend.low >= 0 and rest.low >= 0 and rest.high < unit:",
             "if True:",
@@ -49,7 +49,9 @@ FAULTS = {
         ("(x.buffer, x.address) not in known", "False"),
     ],
     ("passes/views.py", "viewed"): [(" or not _stays_inside(view)", "")],
-    ("passes/orientation.py", "lopsided"): [("shape, ir.swapped(tile.valid), tile", "shape, ir.as_exprs(shape), tile")],
+    ("passes/matmul_orientation.py", "lopsided"): [
+        ("shape, ir.swapped(tile.valid), tile", "shape, ir.as_exprs(shape), tile")
+    ],
     ("passes/copies.py", "copies"): [
         ("aliases.origin(node.target) is aliases.origin(node.source)", "node.target.dtype is node.source.dtype"),
         (" and target not in touched", ""),
@@ -61,7 +63,7 @@ FAULTS = {
         ("work.append(parents[node])", "needed.add(parents[node])"),
         ("(*variables(node), node.register", "(node.register"),
     ],
-    ("passes/fuse.py", "hazards"): [
+    ("schedule/fuse.py", "hazards"): [
         ("isinstance(node, ir.ReadScalar) and run.writes(node.ref.buffer)", "False"),
         ("(self._reads[memory] if access is stage.target else [])", "[]"),
         (" or not same_row(use.stage, use.access, stage, access, self._aliases)", ""),
@@ -88,7 +90,7 @@ FAULTS = {
         ("effect.writes - effect.reads - live", "effect.writes - effect.reads"),
         ("effect.writes - effect.reads - live", "effect.writes - live"),
     ],
-    ("passes/lower.py", "snapshot hazards counting packing"): [
+    ("schedule/lower.py", "snapshot hazards counting packing"): [
         ("self.start[writer] if isinstance(writer, ir.Loop) else self.end[writer]", "self.end[writer]"),
         ("self._await(self._homes.popitem()[0])", "self._homes.popitem()"),
         ("elif lifetimes.last_use.get(tile, 0) > lifetimes.start[writer]:", "elif False:"),
@@ -98,25 +100,25 @@ FAULTS = {
         ("unproved(within(index, tile.source.valid))", "unproved(within(index, as_exprs(tile.source.shape)))"),
         ("if fits == ONE or self._target.masks_operands:", "if True:"),
     ],
-    ("passes/mosaic.py", "slabs"): [
+    ("passes/slab_stores.py", "slabs"): [
         ('store.mode == "set" and ', ""),
         (" or not (self.on_zeros or value.is_full)", ""),
         ("if store.index == index else None", "if index else None"),
     ],
-    ("passes/nests.py", "sweep"): [
+    ("schedule/nests.py", "sweep"): [
         ("if table := self._written_table(ir.walk([nest.inspector])):", "if table := None:"),
         (" and not self._schedule.independence[inner.var].dependence", ""),
         (".doubts for loop in loops)", ".doubts for loop in loops[-1:])"),
         ("access.index, used, is_write)", "access.index, {}, is_write)"),
         ("if memory in doubts and ", "if memory in doubts and each.is_write and "),
     ],
-    ("passes/nests.py", "indexed"): [
+    ("schedule/nests.py", "indexed"): [
         (
             "{self._memory(stage.target.buffer) for stage in self._stages}",
             "{self._memory(x.ref.buffer) for each in self._footprints.values() for x in each if x.is_write}",
         ),
     ],
-    ("passes/overlap.py", "hazards sweep"): [("[(a.index, a.index), (b.index, b.index)]", "[(a.index, a.index)]")],
+    ("schedule/overlap.py", "hazards sweep"): [("[(a.index, a.index), (b.index, b.index)]", "[(a.index, a.index)]")],
     ("passes/registers.py", "counting"): [
         ("a.get(x) if a.get(x) == b.get(x) else None", "a.get(x)"),
         ("(*a.maps[0], *b.maps[0])", "a.maps[0]"),
@@ -131,9 +133,9 @@ FAULTS = {
         (' and store.mode == "set"', ""),
         ("ir.is_whole(store) and", "store.value.is_full and store.value.valid == buffer.shape and"),
     ],
-    ("passes/terms.py", "hazards packing"): [
+    ("schedule/terms.py", "hazards packing"): [("unproved(term.guards + guards)", "unproved(guards)")],
+    ("ir/bounds.py", "hazards packing"): [
         ("extent - 1 - at for at", "extent - at for at"),
-        ("unproved(term.guards + guards)", "unproved(guards)"),
         ("low + ex.minimum(stride, 0) * reach", "low"),
     ],
     ("backends/scratch.py", "hazards"): [
@@ -144,7 +146,7 @@ FAULTS = {
         ),
         ("live[0][0] < birth", "live[0][0] <= birth"),
     ],
-    ("backends/cpu/packing.py", "packing"): [
+    ("backends/cpu/matmul/packing.py", "packing"): [
         (" and group(operand.direct.access.buffer) not in written", ""),
         ("exprs = (operand.direct.start, ", "exprs = ("),
         (", product.extents[-1], product.depth)", ", product.depth)"),

@@ -24,19 +24,21 @@ import pytest
 import torch
 
 import pypto
-from pypto.backends.cpu import compiler, memory
+from pypto.backends.cpu import compiler
+from pypto.backends.cpu.codegen import memory
 from pypto.backends.cpu.processor import host
 from pypto.backends.cpu.scheduling import target_for
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.nodes import walk
 from pypto.passes import pipeline
-from pypto.passes.printer import print_schedule
-from pypto.passes.schedule import Group
+from pypto.schedule.nodes import Group
+from pypto.schedule.pipeline import schedule as scheduled
+from pypto.schedule.printer import print_schedule
 from tests.fuzz import orders, programs
 from tests.fuzz.faults import FAULTS
 
 SOURCES = Path(pypto.__file__).parent
-OPTIMISING = {"copies", "dead_code", "liveness", "mosaic", "registers", "simplify"}
+OPTIMISING = {"copies", "dead_code", "liveness", "slab_stores", "registers", "simplify"}
 BATCH = 20
 PATIENCE = 60  # seconds of CPU time, after which a program is taken to hang
 
@@ -106,7 +108,7 @@ class Trial:
         return programs.arguments(self._generator.parameters, self.seed)
 
     def _decisions(self, optimised):
-        schedule = pipeline.schedule(optimised, target_for(host()))
+        schedule = scheduled(optimised, target_for(host()))
         layout = memory.HostScratch(schedule)
         groups = (node for node in walk(schedule.program.body) if isinstance(node, Group))
         flags = [(group.rows_are_independent, group.columns_are_independent) for group in groups]

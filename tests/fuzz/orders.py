@@ -12,9 +12,10 @@ import itertools
 import random
 from unittest import mock
 
-from pypto.backends.cpu import compiler, host, scheduling
-from pypto.backends.cpu.library import threads
-from pypto.passes import orientation
+from pypto.backends.cpu import compiler, scheduling
+from pypto.backends.cpu.codegen import host
+from pypto.backends.cpu.runtime import threads
+from pypto.passes import matmul_orientation
 
 ORDERS = ("reversed", "shuffled")
 WORKERS = 3
@@ -105,7 +106,7 @@ def dealing():
     with (
         mock.patch.object(compiler, "_linker", functools.cache(DealingLinker)),
         mock.patch.multiple(threads, GRAIN=1, Tickets=SingleTickets),
-        mock.patch.multiple(orientation, MIN_ROWS=24, MIN_DEPTH=8),
+        mock.patch.multiple(matmul_orientation, MIN_ROWS=24, MIN_DEPTH=8),
         mock.patch.multiple(scheduling, BLOCK_BYTES=32, BLOCK_ROWS=2, COMPUTED_OPERAND=200),
     ):
         yield dealer

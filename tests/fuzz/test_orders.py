@@ -23,7 +23,7 @@ def overlapping_through_a_table(x: Tensor, table: Tensor, out: Tensor):
     ("function", "fault"),
     [
         (overlapping, Fault("passes/disjointness.py", "min(lows) < abs", "min(lows) <= abs")),
-        (overlapping_through_a_table, Fault("passes/nests.py", "if memory in doubts and", "if False and")),
+        (overlapping_through_a_table, Fault("schedule/nests.py", "if memory in doubts and", "if False and")),
     ],
     ids=["proof", "inspector"],
 )

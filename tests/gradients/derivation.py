@@ -5,7 +5,7 @@ import math
 import torch
 
 import pypto
-from pypto.backends.cpu import memory
+from pypto.backends.cpu.codegen import memory
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.processor import host
 from pypto.frontend.decorators import tensors_first

@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
+from pypto.backends.cpu.matmul.specialisation import Specialiser
 from pypto.ir.dtype import INT32
 from pypto.ir.expr import Var, as_expr
-from pypto.passes.periods import Specialiser
-from pypto.passes.terms import Counted
+from pypto.schedule.terms import Counted
 
 
 @pytest.mark.parametrize(("offset", "spacing"), [(0, 1), (3, 1), (0, 2), (16, 1)])

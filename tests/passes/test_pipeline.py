@@ -19,12 +19,13 @@ from pypto.ir.dtype import INT32
 from pypto.ir.expr import ONE, Var
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import NOWHERE
-from pypto.passes import terms
 from pypto.passes.causes import Hazard, Ordering
-from pypto.passes.pipeline import optimise, schedule
-from pypto.passes.printer import print_schedule
-from pypto.passes.schedule import Group, Independence, Pack
-from pypto.passes.verifier import verify_schedule
+from pypto.passes.pipeline import optimise
+from pypto.schedule import terms
+from pypto.schedule.nodes import Group, Independence, Pack
+from pypto.schedule.pipeline import schedule
+from pypto.schedule.printer import print_schedule
+from pypto.schedule.verifier import verify_schedule
 
 CPU = target_for(NAMED["avx2"])
 

@@ -5,14 +5,14 @@ import torch
 
 import pypto
 from pypto import DT_FP32, DYNAMIC, STATIC, Tensor
-from pypto.backends.cpu import memory
+from pypto.backends.cpu.codegen import memory
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.processor import host
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
 from pypto.passes.causes import Ordering
-from pypto.passes.schedule import Group, Pack, Touch, work_of
-from pypto.passes.terms import Constant
+from pypto.schedule.nodes import Group, Pack, Touch, work_of
+from pypto.schedule.terms import Constant
 
 Rows = Tensor[[DYNAMIC, STATIC]]
 

@@ -17,11 +17,11 @@ import torch
 
 import pypto
 from pypto import Tensor
-from pypto.backends.cpu import kernels
+from pypto.backends.cpu.codegen import kernels
 from pypto.frontend import variant_cache
-from pypto.passes import schedule
 from pypto.runtime import kernel as runtime
 from pypto.runtime import launches, routing
+from pypto.schedule import nodes
 
 jit = pypto.frontend.jit
 SETTINGS = None
@@ -90,7 +90,7 @@ def test_neither_a_call_nor_a_child_waits_for_a_compile(place, amount, monkeypat
     kernel, compiled = adder(stall.__call__ if place == "trace" else bool), list(range(12))
     assert [added(kernel, each) for each in compiled] == compiled
     if place == "passes":
-        cost = vars(schedule.Stage)["cost"]
+        cost = vars(nodes.Stage)["cost"]
         assert isinstance(cost, functools.cached_property)
         monkeypatch.setattr(cost, "func", stall.ahead_of(cost.func))
     elif place == "code":

@@ -9,8 +9,8 @@ from typing import Generic
 from pypto.backends import maths
 from pypto.backends.maths.lanes import L
 from pypto.ir.expr import Expr
-from pypto.passes import terms
-from pypto.passes.terms import Term
+from pypto.schedule import terms
+from pypto.schedule.terms import Term
 
 
 class Evaluator(ABC, Generic[L]):

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 
 from pypto.ir import nodes as ir
-from pypto.passes.schedule import Schedule, buffers_of
+from pypto.schedule.nodes import Schedule, buffers_of
 
 ALIGNMENT = 64
 

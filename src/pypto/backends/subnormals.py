@@ -1,7 +1,7 @@
 """Kernels keep subnormal numbers whatever `torch.set_flush_denormal` says. This is for their Python side.
 
 Flushing is a mode of one thread's processor, so it also changes the constants that Python, numpy and LLVM fold, and
-those outlive the mode in variants and on disk. `cpu/float_mode.py` does the same for compiled code.
+those outlive the mode in variants and on disk. `cpu/llvm/float_mode.py` does the same for compiled code.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from pypto import checker, forks
-from pypto.backends.cpu.standalone.interface import CInterface
+from pypto.backends.cpu.export.interface import CInterface
 from pypto.backends.interface import Executable
 from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
 from pypto.frontend import builder, launcher

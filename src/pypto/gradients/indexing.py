@@ -7,8 +7,8 @@ import math
 from pypto.gradients.writing import TileValue
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.bounds import unproved, within
 from pypto.ir.expr import ZERO, Expr
-from pypto.passes import terms
 
 MAX_GROWTH = 4  # of a gradient that is padded with zeros to its source's shape. A smaller slice is added in place
 
@@ -68,7 +68,7 @@ def is_injective(store: ir.Store) -> bool:
 
 def where_within(g: TileValue, index: ir.Index, extents: ir.Index, lookups: tuple[ir.Tile, ...]) -> TileValue:
     """Zero where `index` lies outside `extents`."""
-    for guard in terms.unproved(terms.within(index, extents)):
+    for guard in unproved(within(index, extents)):
         if any(isinstance(var, ir.Lookup) for var in guard.vars):
             one = g.writer.tile(ir.Fill(g.dtype, (1,), (ex.ONE,), 1.0))
             inside = ir.Remap(g.dtype, g.shape, g.valid, one.tile, (ex.minimum(guard, 0),), lookups, zero_outside=True)

@@ -11,7 +11,7 @@ import math
 from pypto.gradients.indexing import MAX_GROWTH
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.traverse import Rewriter, operands, written_in
+from pypto.ir.traverse import BlockRewriter, operands, written_in
 from pypto.passes.dead_code import rewritten
 from pypto.passes.slicing import Slicer, box_read, shape_of
 
@@ -24,7 +24,7 @@ def with_narrow_loads(program: ir.Program) -> ir.Program:
     return rewritten(program, Narrowing(program.body))
 
 
-class Narrowing(Rewriter):
+class Narrowing(BlockRewriter):
     def __init__(self, body: ir.Block) -> None:
         super().__init__()
         written, needed = written_in(body), _needed_whole(body)

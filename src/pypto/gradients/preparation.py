@@ -19,7 +19,7 @@ from pypto.passes.copies import copy_box
 from pypto.passes.peeling import peel_loops
 from pypto.passes.pipeline import optimise
 from pypto.passes.split_rows import BlockSizes, split_chains
-from pypto.passes.target import Merging
+from pypto.passes.tuning import Merging
 from pypto.passes.views import hoist_views
 
 # A weight's gradient sums over the rows of a tile. Once that is written, no later pass can make the tile taller.

@@ -124,7 +124,7 @@ def with_blocks(node: N, change: Callable[[ir.Block], ir.Block]) -> N:
 def replaced(block: ir.Block, rule: Callable[[ir.Node], ir.Block | None]) -> ir.Block:
     """Returns `block`, with the nodes that `rule` gives in place of each one. Where it gives None, the node stays.
 
-    Nothing is copied but loops and branches, so no tile that is still read may be replaced. `Rewriter` does that.
+    Nothing is copied but loops and branches, so no tile that is still read may be replaced. `BlockRewriter` does that.
     """
     result: ir.Block = []
     for node in block:
@@ -133,7 +133,7 @@ def replaced(block: ir.Block, rule: Callable[[ir.Node], ir.Block | None]) -> ir.
     return result
 
 
-class Rewriter:
+class BlockRewriter:
     """Copies blocks, with what `rewrite` gives in place of each node. Later nodes then read what stands for a tile."""
 
     def __init__(self, renamed: Substitution | None = None) -> None:
@@ -162,7 +162,7 @@ class Rewriter:
         return result
 
 
-class _Cloner(Rewriter):
+class _Cloner(BlockRewriter):
     def rewrite(self, original: ir.Node) -> ir.Block:
         renamed = self.renamed
         if isinstance(original, ir.Allocate) and (ref := renamed.ref(original.buffer.ref)).shape != ref.buffer.shape:

@@ -1,1 +1,1 @@
-"""From the recorded program to a schedule of fused loop nests, a pass a file."""
+"""Passes from IR to IR, a pass a file, and the analyses that they share."""

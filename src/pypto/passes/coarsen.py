@@ -15,7 +15,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Op, Var, as_exprs
 from pypto.ir.traverse import (
-    Rewriter,
+    BlockRewriter,
     Substitution,
     buffer_read,
     buffer_written,
@@ -26,14 +26,13 @@ from pypto.ir.traverse import (
     variables_of,
 )
 from pypto.passes.dead_code import is_observed, slice_of
-from pypto.passes.independence import prove_independence
+from pypto.passes.independence import Independence, prove_independence
 from pypto.passes.retile import index_of, mixes, operand_axes, place_of, retile, tile_of
-from pypto.passes.schedule import Independence
-from pypto.passes.target import Merging, Target
+from pypto.passes.tuning import Merging, Tuning
 
 
-def coarsen_loops(program: ir.Program, target: Target) -> ir.Program:
-    return merge_iterations(program, target.merging)
+def coarsen_loops(program: ir.Program, tuning: Tuning) -> ir.Program:
+    return merge_iterations(program, tuning.merging)
 
 
 def merge_iterations(program: ir.Program, merging: Merging) -> ir.Program:
@@ -171,7 +170,7 @@ def _place(index: ir.Index, wanted: Expr, likely: int) -> int:
     return place
 
 
-class Stretching(Rewriter):
+class Stretching(BlockRewriter):
     """Builds the merged loop, or finds a node that depends on the iteration in some other way."""
 
     def __init__(self, running: Running, factor: int) -> None:

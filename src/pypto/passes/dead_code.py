@@ -8,14 +8,22 @@ from collections.abc import Callable
 
 from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Exchange
-from pypto.ir.traverse import Rewriter, buffer_read, buffer_written, defined_variable, operands, replaced, variables
+from pypto.ir.traverse import (
+    BlockRewriter,
+    buffer_read,
+    buffer_written,
+    defined_variable,
+    operands,
+    replaced,
+    variables,
+)
 
 
 def remove_dead_code(program: ir.Program) -> ir.Program:
     return dataclasses.replace(program, body=slice_of(program.body, is_observed))
 
 
-def rewritten(program: ir.Program, rewriter: Rewriter) -> ir.Program:
+def rewritten(program: ir.Program, rewriter: BlockRewriter) -> ir.Program:
     """Returns `program` as `rewriter` gives it, without the tiles that it no longer reads."""
     return remove_dead_code(dataclasses.replace(program, body=rewriter.block(program.body)))
 

@@ -13,14 +13,21 @@ from typing import NamedTuple
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.bounds import extremes
 from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ZERO, Expr, Var, as_exprs
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import operands, variables_of
-from pypto.passes import terms
 from pypto.passes.causes import Hazard, Ordering
 from pypto.passes.disjointness import Bounds, are_disjoint, layout
-from pypto.passes.schedule import Independence
+
+
+class Independence(NamedTuple):
+    """What is known of a loop's iterations before they run."""
+
+    dependence: tuple[Hazard, ...] = ()  # why they must run in order, if they must
+    doubts: frozenset[ir.Buffer] = frozenset()  # buffers where only a check at run time can rule out conflicts
+    suspects: tuple[Hazard, ...] = ()  # for each of those, the accesses that could not be told apart
 
 
 class Footprint(NamedTuple):
@@ -38,7 +45,7 @@ class Footprint(NamedTuple):
         ends = []
         for at, extent in zip(self.position, reach(self.ref), strict=True):
             is_data = any(isinstance(var, ir.Lookup) for var in at.vars)
-            ends.append((None if is_data else terms.extremes(at, self.ranges)) or (ZERO, extent - 1))
+            ends.append((None if is_data else extremes(at, self.ranges)) or (ZERO, extent - 1))
         return tuple(low for low, _ in ends), tuple(high for _, high in ends)
 
 

@@ -13,7 +13,7 @@ from pypto.ir.expr import ONE, Var
 from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import operands
 from pypto.passes.causes import Need
-from pypto.passes.target import Target
+from pypto.passes.tuning import Tuning
 
 _REPEATEDLY = ("once", "again")  # two made-up readers, which mark a tile as read more than once
 _BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are products, by the layout that they accept
@@ -75,9 +75,9 @@ def _is_contiguous(tile: ir.Tile) -> bool:
     return tile.valid[1:] == tile.ref.shape[1:] and tile.index[1:] == ir.axes(tile.shape)[1:]
 
 
-def is_transpose(tile: ir.Tile, target: Target) -> bool:
+def is_transpose(tile: ir.Tile, tuning: Tuning) -> bool:
     """Whether the source's last axis becomes the last but one, in a permutation that is worth doing in blocks."""
-    if not 2 <= len(tile.shape) <= 4 or min(tile.shape[-2:]) < target.min_transpose:
+    if not 2 <= len(tile.shape) <= 4 or min(tile.shape[-2:]) < tuning.min_transpose:
         return False
     axes = ir.axes(tile.shape)
     if isinstance(tile, ir.Load) and tile.ref.buffer.strides[-2:-1] == (ONE,) and tile.ref == tile.ref.buffer.ref:
@@ -92,8 +92,8 @@ class _InPlace(NamedTuple):
     product: ir.Matmul
 
 
-def computes_operand(product: ir.Matmul, target: Target) -> bool:
-    return math.prod(product.b.shape[-2:]) >= target.computed_operand
+def computes_operand(product: ir.Matmul, tuning: Tuning) -> bool:
+    return math.prod(product.b.shape[-2:]) >= tuning.computed_operand
 
 
 def is_unpacked(tile: ir.Tile) -> bool:
@@ -138,7 +138,7 @@ def _with_loops(block: ir.Block, loop: ir.Loop | None = None) -> Iterator[tuple[
             yield from _with_loops(inner, node if isinstance(node, ir.Loop) else loop)
 
 
-def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
+def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
     """Walks backward, finding the stages that would compute each tile. A costly tile with several gets memory."""
     loops = dict(_with_loops(body))
     readers: dict[ir.Tile, set[Hashable]] = defaultdict(set)
@@ -149,17 +149,17 @@ def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
         is_in_place = False
         if isinstance(node, ir.Tile):
             theirs = readers.pop(node, set())
-            is_in_place = _stays_in_place(node, theirs) and node not in stored and depths[node] <= target.inline_depth
+            is_in_place = _stays_in_place(node, theirs) and node not in stored and depths[node] <= tuning.inline_depth
             if not is_in_place and (products := {each for each in theirs if isinstance(each, _InPlace)}):
                 theirs = theirs - products | {*_REPEATEDLY, _EITHER_WAY}
             layouts = theirs & {_BY_ROWS, _EITHER_WAY}
             if is_in_place:
                 mine = theirs
-            elif isinstance(node, (ir.Concat, *_WHOLE)) or (is_transpose(node, target) and layouts != {_EITHER_WAY}):
+            elif isinstance(node, (ir.Concat, *_WHOLE)) or (is_transpose(node, tuning) and layouts != {_EITHER_WAY}):
                 stored[node] = Need.WHOLE
             elif (len(theirs) > 1 and not is_free(node)) or (layouts and isinstance(node, ir.Cast)):
                 stored[node] = Need.OPERAND if layouts else Need.SHARED
-            elif depths[node] > target.inline_depth:
+            elif depths[node] > tuning.inline_depth:
                 stored[node] = Need.LARGE
             elif node not in stored:
                 mine = theirs
@@ -167,7 +167,7 @@ def stored_tiles(body: ir.Block, target: Target) -> dict[ir.Tile, Need]:
             if is_in_place:
                 is_broadcast = isinstance(node, ir.Remap) and position == 0 and not _is_cheap_to_repeat(node)
                 readers[operand] |= set(_REPEATEDLY) if is_broadcast else mine
-            elif isinstance(node, ir.Matmul) and position and computes_operand(node, target):
+            elif isinstance(node, ir.Matmul) and position and computes_operand(node, tuning):
                 readers[operand].add(_InPlace(node))
             elif isinstance(node, ir.Remap) and position == 0:
                 readers[operand] |= _through(node, mine)

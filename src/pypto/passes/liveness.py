@@ -6,7 +6,7 @@ import dataclasses
 from typing import NamedTuple
 
 from pypto.ir import nodes as ir
-from pypto.ir.traverse import Rewriter, buffer_read, buffer_written, replaced
+from pypto.ir.traverse import BlockRewriter, buffer_read, buffer_written, replaced
 
 
 class Effect(NamedTuple):
@@ -84,7 +84,7 @@ def privatise(program: ir.Program) -> ir.Program:
     """Gives each loop its own copy of the locals and registers that no iteration hands to another."""
     private = Liveness(program.body).private
 
-    class Privatiser(Rewriter):
+    class Privatiser(BlockRewriter):
         def rewrite(self, original: ir.Node) -> ir.Block:
             if not isinstance(original, ir.Loop):
                 return [self.copy(original)]

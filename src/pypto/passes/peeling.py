@@ -15,10 +15,10 @@ from pypto.ir.traverse import Substitution, cloned, operands, replaced, variable
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.liveness import privatise, remove_dead_stores
 from pypto.passes.simplify import simplify
-from pypto.passes.target import Target
+from pypto.passes.tuning import Tuning
 
 
-def peel_loops(program: ir.Program, _: Target | None = None) -> ir.Program:
+def peel_loops(program: ir.Program, _: Tuning | None = None) -> ir.Program:
     if not any(map(_is_irregular, ir.walk(program.body))):
         return program
 

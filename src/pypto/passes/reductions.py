@@ -14,9 +14,9 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO
 from pypto.ir.opcodes import OPCODES
-from pypto.ir.traverse import Rewriter, Substitution, operands
+from pypto.ir.traverse import BlockRewriter, Substitution, operands
 from pypto.passes.dead_code import rewritten
-from pypto.passes.target import Target
+from pypto.passes.tuning import Tuning
 
 T = TypeVar("T")
 
@@ -26,11 +26,11 @@ CHUNK_ELEMENTS, MAX_CHUNK_ROWS = 2048, 64  # narrow rows are one stream, and go 
 RECOMPUTED_COST = 24  # in vector instructions: about what storing a tile that large and reading it back takes
 
 
-def split_reductions(program: ir.Program, _: Target) -> ir.Program:
+def split_reductions(program: ir.Program, _: Tuning) -> ir.Program:
     return rewritten(program, _Splitter()) if any(map(_is_tall, ir.walk(program.body))) else program
 
 
-class _Splitter(Rewriter):
+class _Splitter(BlockRewriter):
     def rewrite(self, original: ir.Node) -> ir.Block:
         if not isinstance(node := self.copy(original), ir.Reduce) or not _is_tall(node):
             return [node]

@@ -17,8 +17,8 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES, SMALL_INTEGERS
 from pypto.ir.expr import ONE, ZERO, Var, as_exprs
 from pypto.ir.traverse import Substitution, buffer_read, defined_variable, operands, variables, written_in
-from pypto.passes.mosaic import Mosaic
 from pypto.passes.registers import known_reads
+from pypto.passes.slab_stores import Mosaic
 
 Pure = TypeVar("Pure", bound=ir.Tile | ir.ReadScalar)
 

@@ -15,12 +15,12 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_exprs
 from pypto.ir.opcodes import OPCODES
-from pypto.ir.traverse import Rewriter, operands, read_in
+from pypto.ir.traverse import BlockRewriter, operands, read_in
 from pypto.passes.dead_code import rewritten
 from pypto.passes.disjointness import are_disjoint
 from pypto.passes.retile import operand_axes, tile_of
 from pypto.passes.slicing import Box, Side, Slicer, shape_of, whole_box
-from pypto.passes.target import Target
+from pypto.passes.tuning import Tuning
 
 _MAX_CHAIN, _MAX_BORROWED = 128, 64  # tiles of a chain, and others that its blocks compute: the pass stays linear
 _CHEAP = 2  # instructions of an operation that each batch may repeat, as it does those of a shared mask
@@ -51,9 +51,9 @@ class Cut(NamedTuple):
 Cuts = tuple[Cut | None, ...]  # for each axis of a tile
 
 
-def split_rows(program: ir.Program, target: Target) -> ir.Program:
-    rows = target.block_rows, target.block_depth // 2, target.row_multiple
-    return split_chains(program, BlockSizes(target.block_bytes, *rows, target.block_depth, target.whole_row_columns))
+def split_rows(program: ir.Program, tuning: Tuning) -> ir.Program:
+    rows = tuning.block_rows, tuning.block_depth // 2, tuning.row_multiple
+    return split_chains(program, BlockSizes(tuning.block_bytes, *rows, tuning.block_depth, tuning.whole_row_columns))
 
 
 def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = False) -> ir.Program:
@@ -67,7 +67,7 @@ def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = Fa
                 nests[last].append(BlockLoops(chain, results, finder.taken, sizes))
     shared = set[ir.Buffer]()  # the locals that the blocks fill, until the loop around takes them for its own
 
-    class Splitter(Rewriter):
+    class Splitter(BlockRewriter):
         def rewrite(self, original: ir.Node) -> ir.Block:
             """The chains' own tiles stay, and turn out dead."""
             result = [] if original in replaced else [self.copy(original)]

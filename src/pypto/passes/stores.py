@@ -17,13 +17,13 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, as_exprs
 from pypto.ir.traverse import buffer_read, buffer_written, operands, replaced, use_counts
 from pypto.passes.dead_code import remove_dead_code
-from pypto.passes.tails import MAX_COPIED, PointwiseTail
-from pypto.passes.target import Target
+from pypto.passes.pointwise_chains import MAX_COPIED, PointwiseTail
+from pypto.passes.tuning import Tuning
 
 MIN_PIECE_COLUMNS = 16  # narrower pieces would leave the vectors of an epilogue part empty
 
 
-def align_stores(program: ir.Program, target: Target) -> ir.Program:
+def align_stores(program: ir.Program, tuning: Tuning) -> ir.Program:
     nodes, memory = list(ir.walk(program.body)), program.aliases.group
     accesses = Counter(memory(x) for node in nodes for x in (buffer_read(node), buffer_written(node)) if x)
     reads = _read_late(nodes, program.aliases)  # a store over these would need a copy of them, in any other shape
@@ -36,7 +36,7 @@ def align_stores(program: ir.Program, target: Target) -> ir.Program:
                 # Iterations that see one memory in two shapes cannot be proved independent.
                 may_reshape = block is program.body or accesses[memory(node.ref.buffer)] == 1
                 stores = _by_pieces(node, epilogue) or (_before_reshape(node, epilogue) if may_reshape else None)
-                if stores := stores or (_before_squeeze(node, epilogue) if target.stores_by_rows else None):
+                if stores := stores or (_before_squeeze(node, epilogue) if tuning.stores_by_rows else None):
                     changes[node] = stores
     body = replaced(program.body, changes.get)
     return remove_dead_code(dataclasses.replace(program, body=body)) if changes else program

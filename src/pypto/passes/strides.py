@@ -8,7 +8,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.expr import Var
-from pypto.ir.traverse import Rewriter, Substitution
+from pypto.ir.traverse import BlockRewriter, Substitution
 from pypto.passes.copies import copy_box, defer_copies
 
 
@@ -29,7 +29,7 @@ def with_strides(program: ir.Program, pattern: AliasPattern) -> ir.Program:
                 strides = parameters[origin].strides  # so that the same element has the same address
             parameters[number] = renamed.objects[buffer] = dataclasses.replace(buffer, strides=strides)
 
-    class Strider(Rewriter):
+    class Strider(BlockRewriter):
         def rewrite(self, original: ir.Node) -> ir.Block:
             return _by_elements(self.copy(original))
 

@@ -10,24 +10,24 @@ import dataclasses
 from collections import Counter
 
 from pypto.ir import nodes as ir
+from pypto.ir.bounds import unproved, within
 from pypto.ir.expr import Var
-from pypto.ir.traverse import Rewriter, use_counts
-from pypto.passes import terms
+from pypto.ir.traverse import BlockRewriter, use_counts
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.inlining import spreads_columns
+from pypto.passes.pointwise_chains import PointwiseTail
 from pypto.passes.retile import tile_of
-from pypto.passes.tails import PointwiseTail
-from pypto.passes.target import Target
+from pypto.passes.tuning import Tuning
 
 MIN_COLUMNS = 16  # of a group. Narrower ones would leave the vectors part empty
 
 
-def hoist_views(program: ir.Program, _: Target | None = None) -> ir.Program:
+def hoist_views(program: ir.Program, _: Tuning | None = None) -> ir.Program:
     body = (hoister := _Hoister(program.body)).block(program.body)
     return remove_dead_code(dataclasses.replace(program, body=body)) if hoister.has_hoisted else program
 
 
-class _Hoister(Rewriter):
+class _Hoister(BlockRewriter):
     def __init__(self, body: ir.Block) -> None:
         super().__init__()
         self._uses, self.has_hoisted = use_counts(body), False
@@ -59,4 +59,4 @@ def _hoisted(view: ir.Remap, readers: int, uses: Counter[ir.Tile], local: set[ir
 def _stays_inside(view: ir.Remap) -> bool:
     """Whether it reads no padding, which is zero where the arithmetic's result would not be."""
     at = ir.bind_axes(view.shape, [Var.below("at", extent).expr for extent in view.valid])
-    return not terms.unproved(terms.within(tuple(each.substitute(at) for each in view.index), view.source.valid))
+    return not unproved(within(tuple(each.substitute(at) for each in view.index), view.source.valid))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 
 from pypto import forks
-from pypto.backends.cpu import process as process  # watches for forks from now on
+from pypto.backends.cpu.runtime import process as process  # watches for forks from now on
 from pypto.backends.failures import CheckFailedError
 from pypto.backends.interface import Executable
 from pypto.error import PyptoRtError, value_error

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pypto import forks
-from pypto.backends.cpu import process
+from pypto.backends.cpu.runtime import process
 from pypto.ir.views import KnownStrides
 from pypto.runtime import routing
 from pypto.runtime.launches import span_of
@@ -43,7 +43,7 @@ def reader(sample: torch.Tensor, shape: Sequence[int | None], strides: KnownStri
         return None
     with forks.importing:
         from pypto.backends.cpu.compiler import tensor_reader
-        from pypto.backends.cpu.library.tensors import Expected
+        from pypto.backends.cpu.runtime.tensors import Expected
 
     gives_shape = bool(strides) or None in shape
     expected = Expected(

@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from pypto import forks
-from pypto.backends.cpu import kernels, machine_code, memory
+from pypto.backends.cpu.codegen import kernels, memory
 from pypto.backends.cpu.compiler import schedule_for
-from pypto.backends.cpu.library import arena
+from pypto.backends.cpu.llvm import machine_code
 from pypto.backends.cpu.processor import host
+from pypto.backends.cpu.runtime import arena
 from pypto.backends.cpu.scheduling import target_for
 from pypto.backends.scratch import aligned, size_of
 from pypto.error import value_error
@@ -22,12 +23,13 @@ from pypto.ir.expr import Expr, as_exprs, product
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.printer import print_program
 from pypto.ir.signature import Signature
-from pypto.passes import terms
-from pypto.passes.pipeline import optimise, schedule
-from pypto.passes.printer import print_schedule
-from pypto.passes.schedule import Group, Nest, Pack, Schedule
-from pypto.passes.target import Target
+from pypto.passes.pipeline import optimise
 from pypto.runtime import routing
+from pypto.schedule import terms
+from pypto.schedule.nodes import Group, Nest, Pack, Schedule
+from pypto.schedule.pipeline import schedule
+from pypto.schedule.printer import print_schedule
+from pypto.schedule.target import Target
 from pypto.tools import sources, units
 from pypto.tools.reasons import Reason, Reasons, is_inspected, is_slight, remedy_for
 

@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from pypto.backends.cpu.export import features, names
+from pypto.backends.cpu.export.header import header, is_exported_header
+from pypto.backends.cpu.export.interface import CInterface
+from pypto.backends.cpu.export.linking import is_exported_object, object_file
 from pypto.backends.cpu.processor import NAMED, Processor, host
-from pypto.backends.cpu.standalone import features, names
-from pypto.backends.cpu.standalone.header import header, is_exported_header
-from pypto.backends.cpu.standalone.interface import CInterface
-from pypto.backends.cpu.standalone.linking import is_exported_object, object_file
 from pypto.error import FeError, value_error
 from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Exchange

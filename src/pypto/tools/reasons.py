@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from pypto.backends.cpu.costs import goes_by_lanes, located_terms
-from pypto.backends.cpu.groups import is_sequential
-from pypto.backends.cpu.library.threads import GRAIN
+from pypto.backends.cpu.codegen.costs import goes_by_lanes, located_terms
+from pypto.backends.cpu.codegen.groups import is_sequential
 from pypto.backends.cpu.processor import Processor
+from pypto.backends.cpu.runtime.threads import GRAIN
 from pypto.ir import nodes as ir
 from pypto.ir.expr import product
 from pypto.ir.location import NOWHERE, Location
-from pypto.passes import terms
 from pypto.passes.causes import Hazard, Intermediate, Need, Obstacle, Ordering
-from pypto.passes.schedule import Group, Nest, Schedule, Stage, Touch, work_of
-from pypto.passes.terms import Access, Picked
+from pypto.schedule import terms
+from pypto.schedule.nodes import Group, Nest, Schedule, Stage, Touch, work_of
+from pypto.schedule.terms import Access, Picked
 from pypto.tools import sources, units
 from pypto.tools.lines import SourceLine
 

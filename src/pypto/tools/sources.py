@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pypto.ir import nodes as ir
 from pypto.ir.location import NOWHERE, Location
-from pypto.passes import terms
-from pypto.passes.schedule import Group, Stage
+from pypto.schedule import terms
+from pypto.schedule.nodes import Group, Stage
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 _UNNAMED = ("tile", "local")

@@ -17,13 +17,13 @@ from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.nodes import Copy, Node, walk
-from pypto.passes.schedule import Group
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.routing import Route
+from pypto.schedule.nodes import Group
 from pypto.tools import sources
 
 if TYPE_CHECKING:
-    from pypto.backends.cpu.timed import TimedKernel
+    from pypto.backends.cpu.codegen.timed import TimedKernel
     from pypto.backends.triton.compiler import TritonExecutable
     from pypto.tools.reasons import Reason
 
@@ -114,7 +114,7 @@ class TimedExecutable:
         if not (timed := self._timed):
             return [Attribution(_costs(grid.work), []) for grid in self._grids.plan.kernels] if self._grids else []
         with forks.importing:
-            from pypto.backends.cpu.costs import costs_by_line
+            from pypto.backends.cpu.codegen.costs import costs_by_line
             from pypto.tools.reasons import Reasons
 
         reasons = Reasons(timed.schedule, timed.processor)

@@ -13,21 +13,23 @@ import llvmlite.binding as llvm
 
 from pypto import forks
 from pypto.backends import disk_cache
-from pypto.backends.cpu import exchanges, kernels, machine_code, printing, process
-from pypto.backends.cpu.builder import Module
-from pypto.backends.cpu.frame import MAX_PARAMETERS
-from pypto.backends.cpu.host import PARALLEL_FOR, THREAD_COUNT
-from pypto.backends.cpu.library import builtin, catalogue, tensors, torch_host
+from pypto.backends.cpu.codegen import exchanges, kernels, printing
+from pypto.backends.cpu.codegen.frame import MAX_PARAMETERS
+from pypto.backends.cpu.codegen.host import PARALLEL_FOR, THREAD_COUNT
+from pypto.backends.cpu.codegen.timed import TimedKernel
+from pypto.backends.cpu.llvm import machine_code
+from pypto.backends.cpu.llvm.builder import Module
 from pypto.backends.cpu.processor import Processor, host
+from pypto.backends.cpu.runtime import builtin, catalogue, process, tensors, torch_host
 from pypto.backends.cpu.scheduling import target_for
-from pypto.backends.cpu.timed import TimedKernel
 from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.nodes import Program
 from pypto.ir.signature import Signature
-from pypto.passes.pipeline import optimise, schedule
-from pypto.passes.schedule import Schedule
+from pypto.passes.pipeline import optimise
+from pypto.schedule.nodes import Schedule
+from pypto.schedule.pipeline import schedule
 
 _IN_PYTHON = printing.FUNCTIONS | exchanges.FUNCTIONS | torch_host.FUNCTIONS
 

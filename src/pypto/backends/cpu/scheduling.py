@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from pypto.backends.cpu.library import tasks
-from pypto.backends.cpu.packing import packing_for
+from pypto.backends.cpu.accumulation import accumulate_in_place
+from pypto.backends.cpu.matmul import tasks
+from pypto.backends.cpu.matmul.packing import packing_for
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.short_rows import lengthen_rows
-from pypto.passes.accumulation import accumulate_in_place
 from pypto.passes.coarsen import coarsen_loops
-from pypto.passes.fuse import fuse
-from pypto.passes.nests import form_nests
-from pypto.passes.orientation import turn_products
+from pypto.passes.matmul_orientation import turn_products
 from pypto.passes.reductions import split_reductions
 from pypto.passes.split_rows import split_rows
 from pypto.passes.stores import align_stores
-from pypto.passes.target import Merging, Target
+from pypto.passes.tuning import Merging
 from pypto.passes.views import hoist_views
+from pypto.schedule.fuse import fuse
+from pypto.schedule.nests import form_nests
+from pypto.schedule.target import Target
 
 BLOCK_BYTES, BLOCK_ROWS = 256 << 10, 48  # two such tiles share L2 with the right operands
 COMPUTED_OPERAND = 1 << 14

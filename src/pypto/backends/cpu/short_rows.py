@@ -6,14 +6,14 @@ import dataclasses
 import functools
 from typing import cast
 
+from pypto.backends.cpu.matmul.specialisation import Specialiser
 from pypto.backends.maths.combining import identity
 from pypto.ir.dtype import HALVES
 from pypto.ir.expr import Var, as_expr
-from pypto.passes import terms
-from pypto.passes.periods import Specialiser
-from pypto.passes.schedule import Axis, Group, Schedule, Stage
-from pypto.passes.target import Target
-from pypto.passes.terms import Access, Picked, Term
+from pypto.schedule import terms
+from pypto.schedule.nodes import Axis, Group, Schedule, Stage
+from pypto.schedule.target import Target
+from pypto.schedule.terms import Access, Picked, Term
 
 MAX_UNROLLED = 4  # columns. Elements that lie further apart would be gathered
 MAX_STAGES = 48  # after unrolling

@@ -13,7 +13,7 @@ from pypto.backends.triton.tiling import power_of_two
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
 from pypto.ir.expr import LOWEST
-from pypto.passes.schedule import Stage
+from pypto.schedule.nodes import Stage
 
 FEW_PICKS = 32
 _COMBINERS = {

@@ -28,7 +28,8 @@ from pypto.ir.aliasing import AliasPattern
 from pypto.ir.expr import Expr, Var
 from pypto.ir.signature import Signature
 from pypto.ir.sizes import TOO_MANY, byte_count
-from pypto.passes.pipeline import optimise, schedule
+from pypto.passes.pipeline import optimise
+from pypto.schedule.pipeline import schedule
 
 HEADER = """import triton
 import triton.language as tl

@@ -18,8 +18,8 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT32, INT64, UINT8, DataType
 from pypto.ir.expr import Atom, Expr, Op, Var
-from pypto.passes import terms
-from pypto.passes.terms import Access, Picked, Term
+from pypto.schedule import terms
+from pypto.schedule.terms import Access, Picked, Term
 
 LONG_SUM = 128  # steps of an FP32 accumulator; a longer sum is kept in FP64
 _NARROW = 1 << 30  # an index below this is 32-bit, with room for the spare lanes of its last block

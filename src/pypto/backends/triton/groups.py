@@ -14,9 +14,9 @@ from pypto.backends.triton.tiling import Tiling, is_sequential, power_of_two
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32, INT64
-from pypto.passes import terms
-from pypto.passes.schedule import Sweep
-from pypto.passes.terms import Access
+from pypto.schedule import terms
+from pypto.schedule.nodes import Sweep
+from pypto.schedule.terms import Access
 
 _SPARE_ROWS = ir.axis(-1, 1)  # a block may have some even if no variable counts its rows
 

@@ -9,7 +9,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ONE, Expr
-from pypto.passes.schedule import Nest, Touch
+from pypto.schedule.nodes import Nest, Touch
 
 MAX_BOXES = 1 << 16  # a nest with more than its log holds runs in order
 _FEW_BOXES, _ELEMENTS_PER_BOX = 4096, 256

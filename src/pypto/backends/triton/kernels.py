@@ -24,11 +24,12 @@ from pypto.backends.triton.runs import ResidentRun
 from pypto.backends.triton.tidying import WIDTH
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.bounds import unproved
 from pypto.ir.dtype import INT64, UINT8, DataType
 from pypto.ir.expr import Expr, Var
 from pypto.ir.traverse import variables_of
-from pypto.passes.schedule import Group, Nest, Schedule
-from pypto.passes.terms import Access, unproved
+from pypto.schedule.nodes import Group, Nest, Schedule
+from pypto.schedule.terms import Access
 
 COPY_BLOCK = 4096
 

@@ -8,7 +8,7 @@ from pypto.backends.scratch import Scratch, aligned
 from pypto.backends.triton.device import Gpu
 from pypto.backends.triton.tiling import Tiling
 from pypto.ir import nodes as ir
-from pypto.passes.schedule import Schedule
+from pypto.schedule.nodes import Schedule
 
 
 class DeviceAllocation(Enum):

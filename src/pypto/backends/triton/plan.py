@@ -31,8 +31,8 @@ from pypto.ir.exchanges import exchanges_in
 from pypto.ir.printer import identifier
 from pypto.ir.signature import Signature
 from pypto.ir.traverse import written_in
-from pypto.passes.schedule import Group, Nest, Schedule, work_of
-from pypto.passes.target import Target
+from pypto.schedule.nodes import Group, Nest, Schedule, work_of
+from pypto.schedule.target import Target
 
 WIDE = 1 << 18  # operations on single elements that are worth a grid
 HEAVY = 1 << 26  # those that are worth a launch in every iteration of a loop

@@ -10,7 +10,7 @@ from pypto.backends.triton.code import TlValue, type_of
 from pypto.backends.triton.device import BF16_OPERAND
 from pypto.backends.triton.elements import Binding, Elements, masked
 from pypto.ir.dtype import BF16, FP32, FP64
-from pypto.passes import terms
+from pypto.schedule import terms
 
 
 def operand_block(

@@ -17,11 +17,11 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64
 from pypto.ir.expr import Var
 from pypto.ir.traverse import variables_of
-from pypto.passes import terms
 from pypto.passes.disjointness import are_disjoint, layout
-from pypto.passes.overlap import colliding_axes
-from pypto.passes.schedule import Group, Stage
-from pypto.passes.terms import Access
+from pypto.schedule import terms
+from pypto.schedule.nodes import Group, Stage
+from pypto.schedule.overlap import colliding_axes
+from pypto.schedule.terms import Access
 
 WIDEST, WIDEST_BESIDE_PRODUCTS, STREAMED_LANES = 8192, 256, 1024
 ELEMENTS, MAX_ELEMENTS = 2048, 1 << 14  # of a block: enough to keep its threads busy, and all that their registers hold

@@ -18,9 +18,9 @@ from pypto.backends.triton.tiling import least_depth
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FP32, FP64, INT32
 from pypto.ir.expr import ZERO, Expr, Var
-from pypto.passes import terms
-from pypto.passes.schedule import Schedule, Stage
-from pypto.passes.terms import Access, Term
+from pypto.schedule import terms
+from pypto.schedule.nodes import Schedule, Stage
+from pypto.schedule.terms import Access, Term
 
 MAX_RECOMPUTED, MAX_RECOMPUTED_DEPTH = 5, 256  # times that a streamed product is computed, and its K
 

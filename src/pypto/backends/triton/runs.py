@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from pypto.backends.triton.residency import NotResidentError, Residency, require
 from pypto.ir import nodes as ir
-from pypto.passes.schedule import Group, Opaque, Schedule, buffers_of
+from pypto.schedule.nodes import Group, Opaque, Schedule, buffers_of
 
 HEAVY = 1 << 22  # operations on single elements that are too many for a few programs
 FEW_PROGRAMS = 8

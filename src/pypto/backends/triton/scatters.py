@@ -8,8 +8,8 @@ from pypto.backends.triton.code import TlValue
 from pypto.backends.triton.elements import Binding, Elements, all_of
 from pypto.ir import expr as ex
 from pypto.ir.dtype import FP32, FP64, INT32, INT64
-from pypto.passes.overlap import colliding_axes
-from pypto.passes.schedule import Axis, Stage
+from pypto.schedule.nodes import Axis, Stage
+from pypto.schedule.overlap import colliding_axes
 
 _RIVALS = 128  # that one step compares
 

@@ -2,14 +2,15 @@
 
 from pypto.backends.triton.sweeps import forward_scans, split_sorts
 from pypto.passes.coarsen import coarsen_loops
-from pypto.passes.fuse import fuse
-from pypto.passes.nests import form_nests
-from pypto.passes.orientation import turn_products
+from pypto.passes.matmul_orientation import turn_products
 from pypto.passes.peeling import peel_loops
 from pypto.passes.reductions import split_reductions
 from pypto.passes.stores import align_stores
-from pypto.passes.target import Merging, Target
+from pypto.passes.tuning import Merging
 from pypto.passes.views import hoist_views
+from pypto.schedule.fuse import fuse
+from pypto.schedule.nests import form_nests
+from pypto.schedule.target import Target
 
 TARGET = Target(
     before_lowering=(coarsen_loops, peel_loops, turn_products, hoist_views, align_stores, split_reductions),

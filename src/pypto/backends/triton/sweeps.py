@@ -6,13 +6,14 @@ import math
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.bounds import unproved
 from pypto.ir.dtype import BOOL, INT32, DataType
 from pypto.ir.expr import ZERO, Expr, Var, as_exprs
-from pypto.passes import terms
-from pypto.passes.overlap import same_element
-from pypto.passes.schedule import Axis, Column, Group, Schedule, Stage
-from pypto.passes.target import Target
-from pypto.passes.terms import Access, Apply, Picked, Term
+from pypto.schedule import terms
+from pypto.schedule.nodes import Axis, Column, Group, Schedule, Stage
+from pypto.schedule.overlap import same_element
+from pypto.schedule.target import Target
+from pypto.schedule.terms import Access, Apply, Picked, Term
 
 CHUNK = 2048
 
@@ -49,7 +50,7 @@ class _Merge:
 
     def _at(self, buffer: ir.Buffer, chunk: Expr, place: Expr) -> Access:
         index = (*self._keys.index[:-1], chunk, place)
-        return Access(buffer.dtype, buffer.ref, index, terms.unproved([place, self._kept - 1 - place]))
+        return Access(buffer.dtype, buffer.ref, index, unproved([place, self._kept - 1 - place]))
 
     def _key(self, position: Expr) -> Term:
         """Past the end of the row is the least key, which a stable sort leaves last."""

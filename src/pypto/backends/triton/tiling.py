@@ -11,8 +11,8 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, FP64, INT8, DataType
 from pypto.ir.expr import Expr
-from pypto.passes import terms
-from pypto.passes.schedule import Group, Stage, Sweep
+from pypto.schedule import terms
+from pypto.schedule.nodes import Group, Stage, Sweep
 
 ELEMENTS = 4096  # in a block, so that its values stay in registers
 FEW_BLOCKS = 64  # leave much of a GPU idle

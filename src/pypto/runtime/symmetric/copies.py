@@ -6,7 +6,7 @@ import array
 import ctypes
 from collections.abc import Sequence
 
-from pypto.backends.cpu.library import counters
+from pypto.backends.cpu.runtime import counters
 from pypto.ir import exchanges as ir
 from pypto.ir.dtype import INT32
 from pypto.runtime.symmetric.heap import Heap

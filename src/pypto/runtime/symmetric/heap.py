@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from pypto.backends.cpu import compiler
-from pypto.backends.cpu.library.counters import PATIENCE
+from pypto.backends.cpu.runtime.counters import PATIENCE
 
 _change, _read = compiler.routine("counters.change", 3), compiler.routine("counters.read", 1)
 _wait = compiler.routine("counters.wait", 4)

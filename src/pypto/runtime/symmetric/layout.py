@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pypto.backends.cpu.library import counters
+from pypto.backends.cpu.runtime import counters
 from pypto.backends.scratch import aligned
 from pypto.ir.dtype import DataType
 from pypto.ir.exchanges import BARRIER, MAX_PES, Bank, Symmetric

@@ -7,7 +7,7 @@ import mmap
 import os
 from typing import NamedTuple
 
-from pypto.backends.cpu.library import counters
+from pypto.backends.cpu.runtime import counters
 from pypto.runtime.symmetric.heap import Heap
 from pypto.runtime.symmetric.layout import FINISHED
 

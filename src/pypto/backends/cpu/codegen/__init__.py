@@ -1,0 +1,1 @@
+"""Generates a native function for a schedule, and one for each of its groups and nests."""

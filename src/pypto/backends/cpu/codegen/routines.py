@@ -1,0 +1,90 @@
+"""Calls the routine that computes a group's head, which hands its rows to the rest of the group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from pypto.backends.cpu.codegen.frame import Frame
+from pypto.backends.cpu.llvm.values import Pointer, Value
+from pypto.backends.cpu.matmul import dispatch, gemv, gemv_tasks, operand_blocks
+from pypto.backends.cpu.runtime import transpose
+from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.schedule import terms
+from pypto.schedule.nodes import Pack
+
+Argument = Value | Pointer | int
+
+
+class RoutineCalls:
+    """`record` fills the record of a function that computes an operand."""
+
+    def __init__(self, frame: Frame, record: Callable[[Frame], Pointer]) -> None:
+        self._frame, self._f, self._record = frame, frame.function, record
+
+    def run(self, head: terms.RoutineResult, pack: Pack | None, in_order: bool, rest: Sequence[Argument]) -> None:
+        """`rest` has the epilogue and the workers."""
+        f, first = self._f, _in_memory(self._frame, head.operands[0])
+        extents = [self._frame.scalar(extent) for extent in (ONE, ONE, *head.extents)[-4:]]
+        if not isinstance(head, terms.Product):
+            f.call(f.library(transpose.name(head.dtype)), *first, *extents, *rest)
+            return
+        sizes, rows, fewest = [*extents, self._frame.scalar(head.depth)], extents[2], 0
+        for count in reversed(gemv.row_counts(head, in_order)):
+            with f.when((rows > fewest) & (rows <= count)):
+                widen, (multiply, callee), unit, width = gemv.outline(f.module, head, count)
+                functions = f.symbol(widen), f.symbol(multiply), self._record(callee)
+                f.call(f.library(gemv_tasks.NAME), *first, *sizes, *functions, unit, width, *rest)
+            fewest = count
+        if fewest < head.extents[-2].high:
+            with f.when(rows > fewest):
+                self._multiply(head, pack, first, sizes, fewest, rest)
+
+    def _multiply(
+        self,
+        product: terms.Product,
+        pack: Pack | None,
+        a: Sequence[Argument],
+        sizes: Sequence[Value],
+        fewest: int,
+        rest: Sequence[Argument],
+    ) -> None:
+        """By the library's routines, for more than `fewest` rows."""
+        f, frame, operand, null = self._f, self._frame, product.operands[1], self._f.symbol("null")
+        form, supplier = dispatch.ProductForm.of(f.processor, product), null
+        packed = frame.pointer(pack.buffer).only_if(frame.scalar(pack.pays).ne(0), null) if pack else null
+        routine = f.library_address(form.name)
+        for few in (each for each in dispatch.possible_few_rows(product) if each > fewest):
+            in_place = f.library_address(dispatch.ProductForm.of(f.processor, product, few).name)
+            routine = in_place.only_if(sizes[2] <= few, routine)
+        b: Sequence[Argument]
+        if isinstance(operand, terms.ComputedInput):
+            symbol, callee = operand_blocks.outline(f.module, operand, form.panels(f.processor))
+            supplier, b = f.symbol(symbol), [self._record(callee), 0, 0, 0]
+        else:
+            b = _in_memory(frame, operand)
+        f.call(routine, *a, *b, *sizes, packed, supplier, *rest)
+
+
+def pack_ahead(frame: Frame, pack: Pack, threads: Value) -> None:
+    f, product = frame.function, pack.product
+    with f.when(frame.scalar(pack.pays).ne(0)):
+        start, *_, stride = _in_memory(frame, pack.source)
+        sizes = frame.scalar(product.depth), frame.scalar(product.extents[-1])
+        routine = f.library(dispatch.ProductForm.of(f.processor, product).packer)
+        f.call(routine, start, stride, *sizes, frame.pointer(pack.buffer), threads)
+
+
+def _in_memory(frame: Frame, operand: terms.RoutineInput | terms.ComputedInput) -> list[Value | Pointer]:
+    """Its address, its strides on two batch axes, and its stride that is not 1, all in bytes."""
+    assert isinstance(operand, terms.RoutineInput)
+
+    def described(tile: terms.StridedTile) -> tuple[Pointer, list[Value]]:
+        size = tile.access.dtype.bytes
+        strides: tuple[Expr, ...] = (*(ZERO, ZERO, *tile.strides)[-4:-2], tile.strides[-3 - operand.unit_axis])
+        return frame.pointer(tile.access.buffer, tile.start * size), [frame.scalar(x * size) for x in strides]
+
+    start, strides = described(operand.direct)
+    if operand.padded is None:
+        return [start, *strides]
+    fits, (spare, spare_strides) = frame.scalar(operand.fits).ne(0), described(operand.padded)
+    return [start.only_if(fits, spare), *map(fits.where, strides, spare_strides)]

@@ -1,0 +1,1 @@
+"""Writes LLVM IR, and has LLVM turn it into object code."""

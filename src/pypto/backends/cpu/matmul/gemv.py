@@ -1,0 +1,257 @@
+"""A product of a few rows, whose right operand goes from memory through registers and is never packed.
+
+If that operand lies along K, so do the lanes: each sums its own terms, and they are added at the end. If it lies along
+N, each lane is a column, and sums in the order of K.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pypto.backends import maths
+from pypto.backends.cpu.codegen.groups import Outlined
+from pypto.backends.cpu.llvm import masked
+from pypto.backends.cpu.llvm.builder import Module, NativeFunction
+from pypto.backends.cpu.llvm.values import Cell, Pointer, Value, iota, join
+from pypto.backends.cpu.matmul import gemv_tasks
+from pypto.backends.cpu.matmul.instructions import paired, scheme_for
+from pypto.backends.cpu.matmul.operands import OperandFunction, in_order, rounded_factors, rounded_to_bf16
+from pypto.backends.cpu.matmul.prefetch import LINE
+from pypto.backends.cpu.matmul.specialisation import MAX_PERIOD, Period, divisors, period_of
+from pypto.ir.dtype import BF16, FP32, INT32, DataType
+from pypto.ir.expr import Expr
+from pypto.ir.opcodes import Rounding
+from pypto.schedule import terms
+
+_SHORT_DEPTH = 256  # below which plain rows are too short to repay adding up the lanes
+_FETCHED_BYTES = 8192  # how far ahead
+
+
+class FewRows(NamedTuple):
+    """The functions that `gemv_tasks.py` shares out."""
+
+    widen: str
+    multiply: Outlined
+    unit: int  # columns are divided at its multiples
+    width: int  # of one call, at most
+
+
+def row_counts(product: terms.Product, in_order: bool) -> list[int]:
+    """Up to how many valid rows the product is done here, with a routine for each count. Fewest last."""
+    b, rows = product.operands[1], product.extents[-2]
+    is_computed, is_along_k = isinstance(b, terms.ComputedInput), b.unit_axis == -2
+    # 16-bit sums stay in order wherever the `npu` device may be asked for the same product.
+    if is_along_k and b.term.dtype.bits == 16 and (in_order or not is_computed):
+        return []
+    if not is_computed and not (is_along_k and b.term.dtype is FP32 and product.max_depth >= _SHORT_DEPTH):
+        return []
+    most = gemv_tasks.MAX_ROWS if is_computed else 8
+    if (most + 8) * _a_pitch(product) > gemv_tasks.A_BYTES:
+        return []
+    if rows.is_const:
+        return [rows.const] if 0 < rows.const <= most else []
+    if rows.high > most and product.max_depth * product.shape[-1] < gemv_tasks.LARGE_WEIGHTS:
+        return []
+    return [count for count in dict.fromkeys([min(rows.high, most), 1]) if rows.low <= count]
+
+
+def _a_pitch(product: terms.Product) -> int:
+    return (product.max_depth + MAX_PERIOD) * product.dtype.bytes // LINE * LINE | LINE  # rows fall in different sets
+
+
+def outline(module: Module, product: terms.Product, most_rows: int) -> FewRows:
+    return (_AlongK if product.operands[1].unit_axis == -2 else _AlongN)(module, product, most_rows).outline()
+
+
+class _Multiplier:
+    """`multiply(record, outer, inner, rows, left, right, depth, a, c)` gives some columns of C, from A as widened."""
+
+    def __init__(self, module: Module, product: terms.Product, most_rows: int) -> None:
+        self._module, self._product, self._dtype = module, product, product.dtype
+        self._lanes, self._registers = module.processor.vector_bytes // self._dtype.bytes, module.processor.registers
+        self.f = f = NativeFunction(module)
+        self._b = OperandFunction(f, product.operands[1], self._dtype, self._lanes)
+        (self._rows, self._left, self._right, self._depth), (self._a, self._c) = f.integers(4), f.pointers(2)
+        # A tile that may have any few rows valid takes them four at a time.
+        tallest = 8 if product.extents[-2].is_const else 4
+        self._height = math.ceil(most_rows / math.ceil(most_rows / tallest))
+        self._a_pitch = _a_pitch(product)
+
+    def _totals(self, count: int) -> list[list[Cell]]:
+        zeros = self.f.constant(0, self._dtype, self._lanes)
+        return [[self.f.cell(zeros) for _ in range(self._height)] for _ in range(count)]
+
+    def _add(self, total: Cell, a: Value, b: Value) -> None:
+        total.set(a.fma(b, total.get()) if self._dtype.is_float else a * b + total.get())
+
+    def _widen(self, spacing: int, element: DataType) -> str:
+        """`(source, stride, rows, depth, a)` lays out A as vectors whose lanes lie `spacing` apart along K."""
+        f, dtype, lanes = NativeFunction(self._module), self._product.operands[0].term.dtype, self._lanes
+        source, (stride, rows, depth), a = f.pointer(), f.integers(3), f.pointer()
+        span, picks = spacing * lanes, [lane * spacing + part for part in range(spacing) for lane in range(lanes)]
+        with f.loop(0, rows.ceil_div(self._height) * self._height) as row:
+            start, out = source + row.min(rows - 1) * stride, a + row * self._a_pitch
+
+            def put(elements: Value, at: Value) -> None:
+                wide = elements if dtype is element else maths.cast(elements, element, Rounding.EVEN, False)
+                out.at(at, element).store(wide.shuffle(picks))
+
+            with f.loop(0, depth & -span, span) as at:
+                put(start.at(at, dtype).load(dtype, span), at)
+            with f.loop(depth & -span, depth, span) as at:
+                counts = ((depth - at - first).convert(INT32).splat(lanes) for first in range(0, span, lanes))
+                masks = enumerate(iota(f, INT32, lanes) < count for count in counts)
+                put(join([masked.load_masked(start.at(at + n * lanes, dtype), dtype, x) for n, x in masks]), at)
+        return self._module.add(f)
+
+
+class _AlongK(_Multiplier):
+    def outline(self) -> FewRows:
+        self._scheme = scheme_for(self.f.processor, self._product.operands[1].term.dtype)
+        self._element = BF16 if self._scheme.element is BF16 else self._dtype
+        f, b, period, in_pairs = self.f, self._b, self._period(), self._element is BF16
+        # Of 16 registers, unpacking a weight takes a good part, and more if its scale changes along K.
+        spare = 0 if self._registers > 16 else 6 if divisors(b.term, b.k) else 2
+        count = max(1, min(self._registers // 8, (self._registers * 3 // 4 - spare) // self._height))
+        step = b.variable("step", (b.k.high + 1) // period.length - 1)
+        # Columns at constant distances share their address registers. The last few then overlap those before.
+        are_enough = self._product.extents[-1].low >= count
+        starts = [b.variable("column", b.n.high - (count - 1) * are_enough) for _ in range(1 if are_enough else count)]
+        places = [starts[0].expr + number if are_enough else starts[number].expr for number in range(count)]
+        whole = [b.period_terms(b.k, step.expr * period.length, period, {b.n: n}) for n in places]
+        if in_pairs:  # pairing them rounds them
+            whole = [[rounded_to_bf16(term) or term for term in column] for column in whole]
+        b.may_overflow = f.processor.has_fma and any(map(rounded_factors, terms.subterms(*whole[0])))
+        ahead = count * math.ceil(_FETCHED_BYTES / (count * self._product.max_depth))
+        with f.loop(self._left, self._right, count) as first, f.loop(0, self._rows, self._height) as top:
+            first = first.min((self._right - count).max(0)) if are_enough else first
+            b.frame.values |= {n: (first + number).min(self._right - 1) for number, n in enumerate(starts)}
+            a, totals = self._a + top * self._a_pitch, self._totals(count)
+            b.hoist(itertools.chain(*whole), {step})
+            if b.k.high + 1 >= period.length:
+                scalars = b.tabulate(itertools.chain(*whole), step, self._depth / period.length)
+                with f.loop(0, self._depth / period.length) as b.frame.values[step]:
+                    b.look_up(scalars, b.frame.values[step])
+                    if self._height > 1 or not isinstance(b.term, terms.Access):  # bare loads run ahead by themselves
+                        b.prefetch([*itertools.chain(*whole)], {n: n.expr + ahead for n in starts}, level=2)
+                    start = a.at(b.frame.values[step] * period.length, self._element)
+                    for number in range(0, len(whole[0]), 1 + in_pairs):
+                        place = start.at(number * self._lanes, self._element)
+                        if in_pairs:
+                            pairs = [paired(*b.vectors(column[number : number + 2])) for column in whole]
+                            self._multiply_pairs(place, pairs, totals)
+                        else:
+                            self._multiply(place, b.vectors([column[number] for column in whole]), totals)
+            if b.may_overflow or not self._product.depth.is_const or self._product.depth.const % period.length:
+                self._finish(a, period, places, totals)
+            c = (self._c + top * gemv_tasks.C_PITCH).at(first - self._left, self._dtype)
+            for number, column_totals in enumerate(totals):
+                for row, total in enumerate(column_totals):
+                    (c + row * gemv_tasks.C_PITCH).at(number, self._dtype).store(total.get().folded(Value.__add__))
+        return FewRows(
+            self._widen(period.spacing, self._element), Outlined(self._module.add(f), b.frame), unit=32, width=192
+        )
+
+    def _finish(self, a: Pointer, period: Period, places: list[Expr], totals: list[list[Cell]]) -> None:
+        """Adds what follows the last whole period. Sums that may have overflowed on the way are done again."""
+        f, b, spacing, start = self.f, self._b, period.spacing, self.f.cell(self._depth & -period.length)
+        if b.may_overflow:
+            every = functools.reduce(Value.__add__, (column[0].get() for column in totals))  # a weight spoils each row
+            with f.when((every - every).ne(0).any()):
+                start.set(0)
+                for total in itertools.chain(*totals):
+                    total.set(0)
+        k = b.variable("k", b.k.high)
+        rests = [b.specialised({b.n: n, b.k: k.expr + b.lane.expr * spacing}) for n in places]
+        with f.loop(start.get(), self._depth, spacing * self._lanes) as first, f.loop(0, spacing) as part:
+            b.frame.values[k], count = first + part, (self._depth - first - part).ceil_div(spacing)
+            vectors = [b.partial_vector(rest, b.lane, f.i64(0), count) for rest in rests]
+            self._multiply(a.at(first + part * self._lanes, self._element), vectors, totals)
+
+    def _period(self) -> Period:
+        """Long enough to share a prefetch among a line's bytes, where that leaves no remainder."""
+        period, depth = period_of(self._b.term, self._b.k, self._lanes), self._product.max_depth
+        if self._element is BF16:
+            period = period._replace(length=max(period.length, 2 * self._lanes))
+        while period.length < 4 * self._lanes // (1 + (self._height > 4)) and depth % (2 * period.length) == 0:
+            period = period._replace(length=2 * period.length)
+        return period
+
+    def _multiply(self, a: Pointer, vectors: list[Value], totals: list[list[Cell]]) -> None:
+        for row in range(self._height):
+            values = (a + row * self._a_pitch).load(self._element, self._lanes)
+            values = maths.cast(values, FP32, Rounding.EVEN, False) if self._element is BF16 else values
+            for vector, column in zip(vectors, totals, strict=True):
+                self._add(column[row], values, vector)
+
+    def _multiply_pairs(self, a: Pointer, pairs: list[Value], totals: list[list[Cell]]) -> None:
+        for row in range(self._height):
+            words = (a + row * self._a_pitch).load(self._scheme.word, self._lanes)
+            for vector, column in zip(pairs, totals, strict=True):
+                column[row].set(self._scheme.accumulate(column[row].get(), words, vector))
+
+
+class _AlongN(_Multiplier):
+    """A band of rows of B at a time, so that it is read in long runs. The band shares whatever a group of K does."""
+
+    def outline(self) -> FewRows:
+        f, b, lanes = self.f, self._b, self._lanes
+        period = period_of(b.term, b.n, lanes)
+        room = self._registers * 3 // 4
+        self._height = max(1, min(self._height, room * lanes // period.length))
+        while period.length < 4 * lanes and 2 * period.length // lanes * self._height <= room:
+            period = period._replace(length=2 * period.length)
+        self._band = math.gcd(16, *(each for each in divisors(b.term, b.k) if each >= 8))
+        self._group, self._within = b.variable("band", b.k.high // self._band), b.variable("k", self._band - 1)
+        k, step = (
+            self._group.expr * self._band + self._within.expr,
+            b.variable("step", (b.n.high + 1) // period.length - 1),
+        )
+        whole, rest = b.period_terms(b.n, step.expr * period.length, period, {b.k: k}), b.specialised({b.k: k})
+        end = self._right & -period.length
+        with f.loop(0, self._depth.ceil_div(self._band).max(1)) as b.frame.values[self._group]:
+            if b.n.high + 1 >= period.length:
+                with f.loop(self._left, end, period.length) as first:
+                    b.frame.values[step] = first / period.length
+                    b.hoist(whole, {self._within})
+                    b.hoist_vectors(whole, self._within)
+
+                    def vectors() -> list[Value]:
+                        b.prefetch(whole, {self._group: self._group.expr + 1}, level=2)
+                        return in_order(b.vectors(whole), period)
+
+                    self._add_band(first, len(whole), vectors)
+            if not (extent := self._product.extents[-1]).is_const or extent.const % period.length:
+                with f.loop(end, self._right, lanes) as first:
+                    self._add_band(first, 1, lambda: [b.partial_vector(rest, b.n, first, self._right - first)])
+        return FewRows(
+            self._widen(1, self._dtype),
+            Outlined(self._module.add(f), b.frame),
+            max(period.length, 64),
+            gemv_tasks.WIDTH,
+        )
+
+    def _add_band(self, first: Value, count: int, vectors: Callable[[], list[Value]]) -> None:
+        f, dtype, start = self.f, self._dtype, self._b.frame.values[self._group] * self._band
+        with f.loop(0, self._rows, self._height) as top:
+            c, totals = (self._c + top * gemv_tasks.C_PITCH).at(first - self._left, dtype), self._totals(count)
+            places = {
+                total: (c + row * gemv_tasks.C_PITCH).at(number * self._lanes, dtype)
+                for number, column in enumerate(totals)
+                for row, total in enumerate(column)
+            }
+            with f.when(start > 0):
+                for total, place in places.items():
+                    total.set(place.load(dtype, self._lanes))
+            with f.loop(0, (self._depth - start).min(self._band)) as self._b.frame.values[self._within]:
+                a = (self._a + top * self._a_pitch).at(start + self._b.frame.values[self._within], dtype)
+                values = [(a + row * self._a_pitch).load(dtype).splat(self._lanes) for row in range(self._height)]
+                for vector, column in zip(vectors(), totals, strict=True):
+                    for value, total in zip(values, column, strict=True):
+                        self._add(total, value, vector)
+            for total, place in places.items():
+                place.store(total.get())

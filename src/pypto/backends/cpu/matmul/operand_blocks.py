@@ -1,0 +1,98 @@
+"""Computes a block of a product's right operand, for the library to pack or to multiply.
+
+`supply(record, outer, inner, top, bottom, left, right, block, pitch)` fills rows of the block. Its columns run along
+the axis on which the operand's memory lies. A row has room for whole vectors.
+"""
+
+from __future__ import annotations
+
+from pypto.backends.cpu.codegen.groups import Outlined
+from pypto.backends.cpu.llvm import masked
+from pypto.backends.cpu.llvm.builder import Module, NativeFunction
+from pypto.backends.cpu.matmul import tasks
+from pypto.backends.cpu.matmul.operands import OperandFunction, in_order
+from pypto.backends.cpu.matmul.panels import Panels
+from pypto.backends.cpu.matmul.specialisation import Period, Specialiser, divisors, period_of
+from pypto.schedule import terms
+
+_MIN_SEGMENT = 4
+
+
+def outline(module: Module, operand: terms.ComputedInput, panels: Panels) -> Outlined:
+    supplier = _Supplier(module, operand, panels)
+    supplier.write()
+    return Outlined(module.add(supplier.f), supplier.b.frame)
+
+
+class _Supplier:
+    def __init__(self, module: Module, operand: terms.ComputedInput, panels: Panels) -> None:
+        self.f, self._dtype, self._panels = NativeFunction(module), panels.supplied.scheme.source, panels
+        self.b = b = OperandFunction(self.f, operand, self._dtype, panels.scheme.lanes)
+        self._top, self._bottom, self._left, self._right = self.f.integers(4)
+        self._block, self._pitch = self.f.pointer(), self.f.integer()
+        self._down, self._along = (b.n, b.k) if panels.by_columns else (b.k, b.n)
+
+    def write(self) -> None:
+        b = self.b
+        period, steps = period_of(b.term, self._along, b.lanes), divisors(b.term, self._along)
+        alignment = tasks.SUPPLIED_STEP if self._panels.by_columns else self._panels.width
+        guards = (guard for term in terms.subterms(b.term) for guard in getattr(term, "guards", ()))
+        has_edges = any({self._along, self._down} <= guard.vars for guard in guards)
+        is_periodic = (
+            alignment % period.length == 0
+            and not has_edges
+            and all(x % b.lanes == 0 or b.lanes % x == 0 for x in steps)
+        )
+        if is_periodic or not steps or (steps[0] < _MIN_SEGMENT and alignment % period.length):
+            self._by_periods(period if alignment % period.length == 0 else Period(b.lanes, 1, b.lanes))
+        else:
+            self._by_segments(steps[0])
+
+    def _by_periods(self, period: Period) -> None:
+        f, b, along = self.f, self.b, self._along
+        step = b.variable("step", (along.high + 1) // period.length - 1)
+        whole, rest = b.period_terms(along, step.expr * period.length, period, {}), b.specialised({})
+        # What the next call for these rows will read, or for these columns if the rows are those of K.
+        ahead = tasks.STEPS if self._panels.by_columns else self._panels.width
+        end = self._right & -period.length
+        with f.loop(self._top, self._bottom) as b.frame.values[self._down]:
+            out = (self._block + (b.frame.values[self._down] - self._top) * self._pitch).at(-self._left, self._dtype)
+            b.hoist(whole, {step})
+            if along.high + 1 >= period.length:
+                with f.loop(self._left, end, period.length) as first:
+                    b.frame.values[step] = first / period.length
+                    b.prefetch(whole, {step: step.expr + ahead // period.length}, level=2)
+                    for number, vector in enumerate(in_order(b.vectors(whole), period)):
+                        out.at(first + number * b.lanes, self._dtype).store(vector)
+            with f.loop(end, self._right, b.lanes) as first:
+                out.at(first, self._dtype).store(b.partial_vector(rest, along, first, self._right - first))
+
+    def _by_segments(self, length: int) -> None:
+        """For the windows of a convolution: a row of the image at a time, and for each tap all of its channels.
+
+        The masks at the image's edges then stay the same through the innermost loop.
+        """
+        f, b, lanes = self.f, self.b, self.b.lanes
+        taps = max([1, *(each for each in divisors(b.term, self._down) if each <= tasks.STEPS // 4)])
+        segment, within = b.variable("segment", self._along.high // length), b.variable("within", length - 1)
+        channel, tap = b.variable("channel", self._down.high // taps), b.variable("tap", taps - 1)
+        b.specialise, fetched = Specialiser(within), b.variable("fetched", length - 1)
+        term = b.specialised(
+            {self._along: segment.expr * length + within.expr, self._down: channel.expr * taps + tap.expr}
+        )
+        with f.loop(self._left / length, self._right.ceil_div(length)) as b.frame.values[segment]:
+            start = b.frame.values[segment] * length
+            end = (self._right - start).min(length)
+            with f.loop((self._left - start).max(0), end, lanes) as first, f.loop(0, taps) as b.frame.values[tap]:
+                column = start + first - self._left
+                rows = ((each - b.frame.values[tap]).ceil_div(taps) for each in (self._top, self._bottom))
+                vector = b.partial_lanes(within, first, end - first)
+                assert vector.active
+                for guards in (x.guards for x in terms.subterms(term) if isinstance(x, terms.Access | terms.Guarded)):
+                    vector.holds([each for each in guards if channel not in each.vars])  # here, and not in the loop
+                with f.loop(next(rows), next(rows)) as b.frame.values[channel]:
+                    row = b.frame.values[channel] * taps + b.frame.values[tap] - self._top
+                    place = (self._block + row * self._pitch).at(column, self._dtype)
+                    masked.store_masked(place, vector.value(term), vector.active)
+                    b.frame.values[fetched] = first
+                    b.prefetch([term], {within: fetched.expr + 2 * self._panels.width}, level=2, along=within)

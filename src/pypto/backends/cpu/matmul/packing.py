@@ -1,0 +1,84 @@
+"""Packs the right operand of a product once, ahead of the loops through which it stays the same."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from pypto.backends.cpu.matmul import dispatch
+from pypto.backends.cpu.processor import Processor
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import UINT8
+from pypto.ir.traverse import buffer_written, variables_of
+from pypto.schedule import terms
+from pypto.schedule.nodes import Group, Pack, Schedule
+from pypto.schedule.target import Target
+
+# Packing ahead pays if the copy stays in L2, if each iteration has few rows to spread its own packing over, or if there
+# are many iterations.
+SMALL_BYTES, FEW_ROWS, FEW_TRIPS, MANY_TRIPS = 512 << 10, 64, 3, 16
+
+
+def packing_for(processor: Processor) -> Callable[[Schedule, Target], None]:
+    def pack_operands(schedule: Schedule, _: Target) -> None:
+        _pack_invariant_operands(schedule, processor)
+
+    return pack_operands
+
+
+def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
+    nest_of = {loop: nest for nest in schedule.nests.values() for loop in nest.loops[1:]}
+
+    def visit(block: ir.Block, loops: list[ir.Loop], may_move: int) -> None:
+        """`may_move` counts the innermost `loops` that packing can be hoisted out of without crossing a branch."""
+        for node in list(block):
+            if isinstance(node, ir.Loop):
+                homes[node] = block
+                visit(node.body, [*loops, node], may_move + 1)
+            elif isinstance(node, Group) and isinstance(node.head, terms.Product):
+                consider(node, node.head, loops, may_move)
+            for arm in ir.blocks_of(node) if isinstance(node, ir.If) else ():
+                visit(arm, loops, 0)
+
+    def consider(group: Group, product: terms.Product, loops: list[ir.Loop], may_move: int) -> None:
+        size = dispatch.packed_bytes(processor, product)
+        for depth in range(len(loops) - may_move, len(loops)) if size else ():
+            loop = loops[depth]
+            varying, written = changed_by(loop)
+            if _is_invariant(product, varying, written, schedule.aliases):
+                trips = ex.product(ex.clamp(x.trips, MANY_TRIPS) for x in loops[depth:] if not x.trips.vars & varying)
+                is_cheap = size <= SMALL_BYTES or product.shape[-2] <= FEW_ROWS
+                pays = ex.at_most(ex.as_expr(FEW_TRIPS if is_cheap else MANY_TRIPS), trips)
+                if pays != ex.ZERO:
+                    buffer = ir.Buffer("packed", UINT8, (ex.as_expr(size),))
+                    group.pack = pack = Pack(product, buffer, pays, loc=group.loc)
+                    if nest := nest_of.get(loop):
+                        pack.once_in = loop
+                        nest.loops[-1].body.insert(0, pack)
+                    else:
+                        homes[loop].insert(homes[loop].index(loop), pack)
+                    if depth:
+                        schedule.scopes[pack.buffer] = loops[depth - 1]
+                return
+
+    changed_by = functools.cache(lambda loop: (variables_of([loop]), _written_by(loop, schedule.aliases)))
+    homes: dict[ir.Loop, ir.Block] = {}
+    visit(schedule.program.body, [], 0)
+
+
+def _written_by(loop: ir.Loop, aliases: ir.Aliases) -> set[ir.Buffer]:
+    written = set()
+    for node in ir.walk(loop.body):
+        targets = [stage.target.buffer for stage in node.stages] if isinstance(node, Group) else [buffer_written(node)]
+        written |= {aliases.group(buffer) for buffer in targets if buffer}
+    return written
+
+
+def _is_invariant(product: terms.Product, varying: set[ex.Var], written: set[ir.Buffer], aliases: ir.Aliases) -> bool:
+    operand, group = product.operands[1], aliases.group
+    if not isinstance(operand, terms.RoutineInput):
+        return False
+    exprs = (operand.direct.start, *operand.direct.strides, product.extents[-1], product.depth)
+    is_fixed = not any(expr.vars & varying for expr in exprs) and group(operand.direct.access.buffer) not in written
+    return is_fixed and operand.padded is None

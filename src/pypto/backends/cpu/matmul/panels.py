@@ -1,0 +1,288 @@
+"""The inner loops of a matrix product: reading B, packing both operands, and multiplying in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pypto.backends.cpu.llvm import masked
+from pypto.backends.cpu.llvm.builder import Module, NativeFunction
+from pypto.backends.cpu.llvm.values import Cell, Pointer, Value, iota, join
+from pypto.backends.cpu.matmul.instructions import Scheme
+from pypto.backends.cpu.matmul.prefetch import LINE, Lookahead
+from pypto.backends.cpu.runtime import transpose
+from pypto.ir.dtype import INT8, INT16, INT32
+
+UNROLL = 4
+FETCHED_BYTES = 512  # how far ahead along its rows B is fetched, when it is read in place
+
+
+class Part(NamedTuple):
+    """A block of B: its start, its stride that is not 1, its extents, and the end of the readable memory."""
+
+    start: Pointer
+    stride: Value
+    depth: Value
+    columns: Value
+    end: Value
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A panel of A is a few rows of `steps` words. A panel of B is `vectors` vectors of words for each step."""
+
+    scheme: Scheme
+    by_columns: bool  # B has unit stride along K
+    vectors: int
+    steps: int
+    columns: int  # of a block of B, and of C
+
+    @property
+    def supplied(self) -> Panels:
+        """For a B that the kernel's code computes. That widens it too, unless a word holds several elements."""
+        scheme = self.scheme
+        return replace(self, scheme=replace(scheme, source=scheme.element)) if scheme.group == 1 else self
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.scheme.lanes
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.scheme.lanes * self.scheme.word.bytes
+
+    @property
+    def a_pitch(self) -> int:
+        """Each row has an extra cache line, which holds its INT8 bias correction and spreads rows over cache sets."""
+        return self.steps * self.scheme.word.bytes + LINE
+
+    @property
+    def c_pitch(self) -> int:
+        return self.columns * self.scheme.word.bytes + LINE
+
+    @property
+    def step_bytes(self) -> int:
+        return self.vectors * self.vector_bytes
+
+    def b_pitch(self, depth: Value) -> Value:
+        """The bytes in a panel of B, which is padded to whole squares."""
+        return depth.ceil_div(self.square_depth) * (self.square_depth // self.scheme.group * self.step_bytes)
+
+    @property
+    def square_depth(self) -> int:
+        """Elements along K in a square that is transposed."""
+        return self.vector_bytes // self.scheme.source.bytes
+
+    def pack_a(self, module: Module) -> str:
+        """`(source, stride, rows, depth, panel)`. Each row is padded with zeros to a whole square."""
+        f, scheme = NativeFunction(module), self.scheme
+        source, (stride, rows, depth), panel = f.pointer(), f.integers(3), f.pointer()
+        chunk = self.square_depth
+        whole = depth & -chunk
+        with f.loop(0, rows) as row:
+            start, out = source + row * stride, panel + row * self.a_pitch
+            total = f.cell(f.constant(0, scheme.total, scheme.lanes))
+
+            def put(elements: Value, at: Value) -> None:
+                words = scheme.words(elements)
+                out.at(at, scheme.element).store(words)
+                if scheme.is_biased:
+                    total.set(scheme.accumulate(total.get(), words, words.constant(0x80808080)))
+
+            with f.loop(0, whole, chunk) as at:
+                put(start.at(at, scheme.source).load(scheme.source, chunk), at)
+            with f.when(whole < depth):
+                present = iota(f, INT32, chunk) < (depth - whole).convert(INT32).splat(chunk)
+                put(masked.load_masked(start.at(whole, scheme.source), scheme.source, present), whole)
+            if scheme.is_biased:
+                (out + (self.a_pitch - LINE)).store(total.get().folded(Value.__add__))
+        return module.add(f)
+
+    def _block(
+        self, b: Part, start: Pointer, rows: Value, row_bytes: Value, shape: tuple[int, int], ragged: Value
+    ) -> Iterator[Pointer]:
+        """The rows of a block of `shape`. Columns past the last give results that nobody reads, so any memory of B's
+        will do for them. Only what would leave B, or run past K, is copied and padded."""
+        f = NativeFunction.of(start)
+        place, stride = f.cell(start.as_int()), f.cell(b.stride)
+        with f.when(ragged | (start.as_int() + b.stride * (shape[0] - 1) + shape[1] > b.end)):
+            place.set(transpose.staged(start, b.stride, rows, row_bytes, shape).as_int())
+            stride.set(shape[1])
+        row, distance = Pointer.of(place.get()), stride.get()
+        for _ in range(shape[0]):
+            yield row
+            row = row + distance
+
+    def across(self, b: Part, step: Value, column: Value) -> list[Value]:
+        """One step of one panel, from a B with unit stride along N."""
+        scheme, size = self.scheme, self.scheme.source.bytes
+        first = step * scheme.group
+        start, left = b.start + first * b.stride + column * size, b.depth - first
+        shape = scheme.group, self.width * size
+        rows = list(self._block(b, start, left, (b.columns - column) * size, shape, left < scheme.group))
+        starts = (number * scheme.lanes * size for number in range(self.vectors))
+        return [scheme.interleave([(row + at).load(scheme.source, scheme.lanes) for row in rows]) for at in starts]
+
+    def down(self, b: Part, first: Value, column: Value, ahead: Value | int) -> list[Value]:
+        """The steps of one vector of columns for one square from element `first`, with unit stride along K."""
+        scheme, size = self.scheme, self.scheme.source.bytes
+        start, left = b.start + column * b.stride + first * size, b.depth - first
+        shape = scheme.lanes, self.vector_bytes
+        raw = []
+        for row in self._block(b, start, b.columns - column, left * size, shape, left < self.square_depth):
+            raw.append(row.load(scheme.word, scheme.lanes))
+            (row + ahead).prefetch(level=2)
+        return [words for each in transpose.square(raw) for words in scheme.expand(each)]
+
+    def prefetch_across(self, b: Part, step: Value, column: Value, distance: int) -> None:
+        scheme, size = self.scheme, self.scheme.source.bytes
+        for row in range(scheme.group):
+            start = b.start + ((step + distance) * scheme.group + row) * b.stride + column * size
+            for offset in range(0, self.width * size, LINE):
+                (start + offset).prefetch()
+
+    def pack_b(self, module: Module) -> str:
+        """`(*part, panels, the distance between them)`."""
+        f, scheme = NativeFunction(module), self.scheme
+        b, panels, pitch = f.record(Part), f.pointer(), f.integer()
+        if self.by_columns:
+            with f.loop(0, b.columns, scheme.lanes) as column, f.loop(0, b.depth, self.square_depth) as first:
+                out = (panels + column / self.width * pitch).at(column % self.width, scheme.word)
+                out = out + first / scheme.group * self.step_bytes
+                for number, words in enumerate(self.down(b, first, column, b.stride * scheme.lanes)):
+                    (out + number * self.step_bytes).store(words)
+        else:
+            with f.loop(0, b.depth.ceil_div(scheme.group)) as step, f.loop(0, b.columns, self.width) as column:
+                self.prefetch_across(b, step, column, 8 // scheme.group)
+                out = panels + column / self.width * pitch + step * self.step_bytes
+                for number, words in enumerate(self.across(b, step, column)):
+                    (out + number * self.vector_bytes).store(words)
+        return module.add(f)
+
+    def accumulating(
+        self,
+        c: Pointer,
+        rows: int,
+        vectors: int,
+        is_first: Value,
+        a: Pointer | None,
+        run: Callable[[Accumulators], None],
+    ) -> None:
+        """Holds a tile of C in registers while `run` adds to it. With `a`, the bias of that panel is taken off."""
+        f, scheme = NativeFunction.of(c), self.scheme
+        places = [[c + (row * self.c_pitch + n * self.vector_bytes) for n in range(vectors)] for row in range(rows)]
+        totals = [[f.cell(f.constant(0, scheme.total, scheme.lanes)) for _ in row] for row in places]
+        pairs = [(row, *pair) for row in range(rows) for pair in zip(places[row], totals[row], strict=True)]
+        with f.when(~is_first):
+            for _, place, total in pairs:
+                total.set(place.load(scheme.total, scheme.lanes))
+        run(Accumulators(self, totals))
+        for row, place, total in pairs:
+            value = total.get()
+            if scheme.is_biased and a:
+                value = value - (a + ((row + 1) * self.a_pitch - LINE)).load(INT32).splat(scheme.lanes)
+            place.store(value)
+
+    def multiply_packed(self, module: Module, rows: int, vectors: int) -> str:
+        """The micro-kernel: `(a, b, c, steps, is_first, lookahead for A, lookahead for B)`."""
+        f, scheme = NativeFunction(module), self.scheme
+        (a, b, c), (steps, is_first), states = f.pointers(3), f.integers(2), f.pointers(2)
+        lookaheads = [Lookahead(state) for state in states]
+
+        def run(tile: Accumulators) -> None:
+            def take(step: Value, offset: int) -> None:
+                start = b + step * self.step_bytes
+                places = (start + (offset * self.step_bytes + n * self.vector_bytes) for n in range(vectors))
+                words = [place.load(scheme.word, scheme.lanes) for place in places]
+                tile.add(a.at(step, scheme.word).at(offset, scheme.word), words)
+
+            in_squares = scheme.element is INT8 and "i8mm" in f.processor.features and rows % 2 == 0
+            if in_squares:
+                tile.swap_squares()
+            with f.loop(0, steps & -UNROLL, UNROLL) as step:
+                for lookahead in lookaheads:
+                    lookahead.turn()
+                if in_squares:
+                    for offset in range(0, UNROLL, 2):
+                        tile.add_squares(a.at(step + offset, scheme.word), b + (step + offset) * self.step_bytes)
+                elif scheme.element is INT16:  # unrolled, its integer sums would be reordered into spills
+                    with f.loop(step, step + UNROLL) as each:
+                        take(each, 0)
+                else:
+                    for offset in range(UNROLL):
+                        take(step, offset)
+            if in_squares:
+                tile.swap_squares()
+            with f.loop(steps & -UNROLL, steps) as step:
+                take(step, 0)
+
+        self.accumulating(c, rows, vectors, is_first.ne(0), a, run)
+        for lookahead in lookaheads:
+            lookahead.save()
+        return module.add(f)
+
+    def multiply_in_place(self, module: Module, rows: int) -> str:
+        """`(*part, a, c, is_first)`, for rows too few to repay packing B. It adds in the same order."""
+        f, scheme, size = NativeFunction(module), self.scheme, self.scheme.source.bytes
+        b, (a, c), is_first = f.record(Part), f.pointers(2), f.integer()
+        if self.by_columns:
+            with f.loop(0, b.columns, scheme.lanes) as column:
+
+                def run_down(tile: Accumulators) -> None:
+                    with f.loop(0, b.depth, self.square_depth) as first:
+                        # Near the end of these rows, what comes next is the start of the following ones.
+                        is_near_end = (b.depth - first) * size <= FETCHED_BYTES
+                        ahead = is_near_end.choose(b.stride * scheme.lanes - b.depth * size, 0) + FETCHED_BYTES
+                        for step, words in enumerate(self.down(b, first, column, ahead)):
+                            tile.add(a.at(first, scheme.element).at(step, scheme.word), [words])
+
+                self.accumulating(c.at(column, scheme.word), rows, 1, is_first.ne(0), a, run_down)
+            return module.add(f)
+        # A band of rows at a time, so that B is read in long runs.
+        steps, band = b.depth.ceil_div(scheme.group), 8 // scheme.group
+        with f.loop(0, steps.max(1), band) as top, f.loop(0, b.columns, self.width) as column:
+
+            def run_across(tile: Accumulators) -> None:
+                with f.loop(top, (top + band).min(steps)) as step:
+                    self.prefetch_across(b, step, column, band)
+                    tile.add(a.at(step, scheme.word), self.across(b, step, column))
+
+            self.accumulating(
+                c.at(column, scheme.word), rows, self.vectors, is_first.ne(0) & top.eq(0), None, run_across
+            )
+        if scheme.is_biased:
+            with f.loop(0, b.columns, scheme.lanes) as column:
+                self.accumulating(c.at(column, scheme.word), rows, 1, f.i64(0).ne(0), a, lambda _: None)
+        return module.add(f)
+
+
+class Accumulators(NamedTuple):
+    panels: Panels
+    totals: list[list[Cell]]
+
+    def add(self, a: Pointer, b: list[Value]) -> None:
+        scheme = self.panels.scheme
+        for number, row in enumerate(self.totals):
+            word = (a + number * self.panels.a_pitch).load(scheme.total).splat(scheme.lanes).bitcast(scheme.word)
+            for total, words in zip(row, b, strict=True):
+                total.set(scheme.accumulate(total.get(), word, words))
+
+    def swap_squares(self) -> None:
+        """From rows of four columns to the squares of two by two that Arm's `smmla` adds to, or back."""
+        for upper, lower in zip(self.totals[::2], self.totals[1::2], strict=True):
+            for first, second in zip(upper, lower, strict=True):
+                x, y = first.get(), second.get()
+                first.set(x.shuffle([0, 1, 4, 5], y))
+                second.set(x.shuffle([2, 3, 6, 7], y))
+
+    def add_squares(self, a: Pointer, b: Pointer) -> None:
+        """Two steps at once, from packed panels."""
+        panels, word = self.panels, self.panels.scheme.word
+        rows = [(a + number * panels.a_pitch).load(word, 2) for number in range(len(self.totals))]
+        for vector in range(len(self.totals[0])):
+            now, then = ((b + (vector * panels.vector_bytes + at)).load(word, 4) for at in (0, panels.step_bytes))
+            columns = now.shuffle([0, 4, 1, 5], then), now.shuffle([2, 6, 3, 7], then)
+            for number, row in enumerate(self.totals):
+                operands = join(rows[number & -2 :][:2]).bitcast(INT8), columns[number % 2].bitcast(INT8)
+                row[vector].set(row[vector].get().intrinsic("aarch64.neon.smmla.v4i32.v16i8", *operands))

@@ -1,0 +1,141 @@
+"""Specialises a term for each vector of one period of an axis.
+
+Packed weights repeat along an axis: two nibbles to a byte, a scale for each 32. Written over a counter of periods and a
+lane, the divisions and choices of such a term fold away, and leave plain vector loads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pypto.ir import expr as ex
+from pypto.ir.bounds import unproved
+from pypto.ir.expr import Expr, Op, Var
+from pypto.schedule import terms
+from pypto.schedule.terms import Access, Picked, Term
+
+MAX_PERIOD = 128
+
+
+class Specialiser:
+    """Substitutes variables in terms. Equal results are one object, so that their code is shared."""
+
+    def __init__(self, inner: Var) -> None:
+        self._inner = inner  # is kept out of the quotients that it cannot change
+        self._known: dict[Hashable, Any] = {}
+
+    def __call__(self, term: Term, values: Mapping[Var, Expr]) -> Term:
+        done: dict[Term, Term] = {}
+
+        def of_expr(expr: Expr) -> Expr:
+            picked: dict[Var, Expr] = {x: self._picked(of_term(x.term)) for x in expr.vars if isinstance(x, Picked)}
+            return self._separated(expr.substitute({**values, **picked}))
+
+        def of_part(part: Any) -> Any:
+            if isinstance(part, Term | Expr):
+                return of_term(part) if isinstance(part, Term) else of_expr(part)
+            return tuple(map(of_part, part)) if type(part) is tuple else part
+
+        def of_term(term: Term) -> Term:
+            if term not in done:
+                done[term] = term if term.vars.isdisjoint(values) else self._shared(rebuilt(term))
+            return done[term]
+
+        def rebuilt(term: Term) -> Term:
+            if isinstance(term, terms.Either):
+                return terms.chosen(of_expr(term.guard), lambda: of_term(term.first), lambda: of_term(term.second))
+            fields = {x.name: of_part(getattr(term, x.name)) for x in dataclasses.fields(term) if x.name != "loc"}
+            if "guards" in fields:
+                fields["guards"] = unproved(fields["guards"])
+            is_bare = isinstance(term, terms.Guarded) and not fields["guards"]
+            result: Term = fields["source"] if is_bare else dataclasses.replace(term, **fields)
+            return result
+
+        return of_term(term)
+
+    def _shared(self, term: Term) -> Term:
+        parts = (getattr(term, field.name) for field in dataclasses.fields(term) if field.name != "loc")
+        key: tuple[Any, ...] = (type(term), *(repr(x) if type(x) is float else x for x in parts))
+        result: Term = self._known.setdefault(key, term)
+        return result
+
+    def _picked(self, term: Term) -> Expr:
+        result: Expr = self._known.setdefault(term, Picked(term).expr)
+        return result
+
+    def _separated(self, expr: Expr) -> Expr:
+        """`(16 * step + lane) // 256` is `step // 16`."""
+        total = ex.as_expr(expr.const)
+        for atom, weight in expr.terms:
+            part = atom.expr
+            if isinstance(atom, Op) and self._inner in atom.vars:
+                part = ex.build(atom.kind, *map(self._separated, atom.args))
+                if isinstance(op := part.atom, Op) and op.kind in ("div", "mod") and op.args[1].is_const:
+                    part = _without_small_part(op) or part
+            total += part * weight
+        return total
+
+
+def _without_small_part(op: Op) -> Expr | None:
+    dividend, divisor = op.args[0], op.args[1].const
+    for unit in sorted({math.gcd(weight, divisor) for _, weight in dividend.terms} - {1}, reverse=True):
+        whole = Expr(dividend.const // unit, tuple((x, w // unit) for x, w in dividend.terms if w % unit == 0))
+        rest = dividend - whole * unit
+        if divisor > 0 and dividend.low >= 0 and rest.low >= 0 and rest.high < unit:
+            return whole // (divisor // unit) if op.kind == "div" else whole % (divisor // unit) * unit + rest
+    return None
+
+
+def _divisions(expr: Expr, var: Var) -> Iterator[tuple[str, int]]:
+    for atom, _ in expr.terms:
+        if isinstance(atom, Op) and var in atom.vars:
+            inner = [each for arg in atom.args for each in _divisions(arg, var)]
+            yield from inner
+            if atom.kind in ("div", "mod") and atom.args[1].is_const and atom.args[1].const > 1:
+                yield atom.kind, atom.args[1].const * max((d for kind, d in inner if kind == "div"), default=1)
+
+
+def divisors(term: Term, var: Var) -> list[int]:
+    """The steps of `var` after which some part of the term starts again or moves on, shortest first."""
+    found = set()
+    for each in terms.subterms(term):
+        exprs = (*each.index, *each.guards) if isinstance(each, Access) else each.exprs
+        found |= {divisor for expr in exprs for _, divisor in _divisions(expr, var)}
+        found |= {2} if isinstance(each, Access) and each.buffer.is_packed and var in each.vars else set()
+    return sorted(found)
+
+
+class Period(NamedTuple):
+    """`length` steps of an axis as vectors. Their lanes lie `spacing` apart, which takes each nibble by itself."""
+
+    length: int
+    spacing: int
+    lanes: int
+
+    @property
+    def offsets(self) -> list[int]:
+        """Of the first lane of each vector."""
+        return [at + part for at in range(0, self.length, self.spacing * self.lanes) for part in range(self.spacing)]
+
+
+def period_of(term: Term, var: Var, lanes: int) -> Period:
+    """The shortest that folds what can be folded."""
+    powers = [each for each in divisors(term, var) if each <= MAX_PERIOD and each & (each - 1) == 0]
+    spacings = [1, *(each for each in powers[:1] if each < lanes and each * lanes <= MAX_PERIOD)]
+    periods = [Period(max([spacing * lanes, *powers]), spacing, lanes) for spacing in spacings]
+    return min(periods, key=lambda period: _scattered_reads(term, var, period)) if len(periods) > 1 else periods[0]
+
+
+def _scattered_reads(term: Term, var: Var, period: Period) -> int:
+    """Roughly, the cost of the first vector's choices, and of its reads that are not plain vectors."""
+    lane, step = Var("lane", 0, period.lanes - 1), Var("step", 0, max(var.high // period.length, 1))
+    first, cost = Specialiser(lane)(term, {var: step.expr * period.length + lane.expr * period.spacing}), 0
+    for each in terms.subterms(first):
+        if isinstance(each, Access) and lane in each.vars and not any(isinstance(x, Picked) for x in each.vars):
+            slope = each.address.slope(lane)
+            cost += 0 if slope == 1 + each.buffer.is_packed else 1 if slope is None and not each.buffer.is_packed else 2
+        cost += isinstance(each, terms.Either) and lane in each.guard.vars
+    return cost
