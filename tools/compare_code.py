@@ -72,7 +72,7 @@ def record(folder: Path, only: list[str]) -> None:
             explanations.clear()
             torch.manual_seed(0)
             launch()
-            for listing, text in listings("\n".join(explanations.values())).items():
+            for listing, text in listings("\n".join(explanations.values()).replace(str(Path.cwd()), "")).items():
                 (folder / f"{name}.{listing}").write_text(text)
 
 
