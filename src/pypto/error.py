@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import ast
 import functools
-from typing import NoReturn
+from contextvars import ContextVar
+from typing import NoReturn, TypeVar
+
+E = TypeVar("E", bound=Exception)
+
+errors_made: ContextVar[list[Exception] | None] = ContextVar("errors_made", default=None)  # while a kernel is traced
 
 _CODES: dict[type[BaseException], int] = {
     TypeError: 0xF00001,
@@ -15,6 +20,13 @@ _CODES: dict[type[BaseException], int] = {
     KeyError: 0xF00006,
     IndexError: 0xF00008,
 }
+
+
+def noted(error: E) -> E:
+    """Returns the error, and lists it for the running trace, which will ask whether the program swallowed it."""
+    if (errors := errors_made.get()) is not None:
+        errors.append(error)
+    return error
 
 
 def _code_of(cause: str | BaseException) -> int:
@@ -34,6 +46,7 @@ class PyptoError(Exception):
         super().__init__(text)
         self.err_code = err_code
         self.node: ast.AST | None = None
+        noted(self)
 
     def __reduce__(self) -> tuple[object, ...]:
         # The constructors differ, so errors cross process boundaries without calling one.

@@ -39,6 +39,6 @@ def test_a_local_whose_size_wraps_is_not_allocated(backend):
         local[0:, 0:] = pypto.reshape(sizes[0:1], [1, 1])
         out[:] = local[0:1, 0:1]
 
-    for sizes in ([1 << 32, 1 << 32, 1], [1 << 31, 1, 1 << 30]):
-        with pytest.raises(PyptoRtError, match="could not allocate"):
+    for sizes, match in (([1 << 32, 1 << 32, 1], "does not fit"), ([1 << 31, 1, 1 << 30], "could not allocate")):
+        with pytest.raises(PyptoRtError, match=match):
             kernel(torch.tensor(sizes), torch.zeros(1, 1, dtype=torch.int64))

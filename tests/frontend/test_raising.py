@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import sys
 
 import pytest
 import torch
@@ -133,6 +134,14 @@ class Right:
     def asks_what_a_number_can_do(x):
         return swallowing(len, x[0]) + swallowing(lambda: x[0].no_such_name) + swallowing(int, "text") + 1
 
+    def asserts_of_several(x):
+        assert all(each >= 0 for each in (x[0], x[0] + 1)) and not any([x[0] == 1, False])
+        return any(x[0] == k for k in (3, 4)) + 2 * all([x[0], True]) + 4 * any(k for k in ([], None))
+
+    def compares_sequences(x):
+        assert (x[0], 1) != (0, 1)
+        return ([x[0], "a"] == [3, "a"]) + 2 * ([x[0]] == (3,)) + 4 * ([[x[0]]] == [[1]]) + 8 * ([x[0]] == [3, 4])
+
 
 @cases(Right)
 def test_right(body):
@@ -250,7 +259,54 @@ def test_a_handler_that_python_would_run_is_not_skipped_in_silence(body):
         call([-1])
 
 
+class Guess:
+    def __init__(self, n):
+        try:
+            self.sign = 1 if n > 0 else -1
+        except ValueError:
+            self.sign = 0
+
+
+class Lenient(torch.nn.Module):
+    def forward(self, n):
+        with contextlib.suppress(Exception):
+            return [5, 6, 7][n]
+        return 0
+
+
+@pytest.mark.parametrize("body", [lambda x: Guess(x[0]).sign, lambda x: Lenient()(x[0])])
+def test_code_that_is_not_rewritten_swallows_no_refusal(body):
+    with pytest.raises(FeError, match="known only at run time"):
+        compiled(body)([1, 2])
+
+
+def test_shapes_of_run_time_size_are_compared():
+    @kernel
+    def k(x: Rows, out: Rows):
+        assert x.shape == out.shape
+
+    k(blank(2, 4), blank(2, 4))
+    with pytest.raises(AssertionError):
+        k(blank(2, 4), blank(3, 4))
+
+
+def test_an_exit_that_is_not_reached():
+    call = compiled(lambda x: 1 if x[0] > 0 else sys.exit("negative"))
+    assert call([1]) == 1
+    with pytest.raises(PyptoRtError, match="SystemExit: negative"):
+        call([-1])
+
+
 class Swallowed:
+    def of_a_library(x):
+        try:
+            return torch.tensor(x[0]).item()  # <-
+        except RuntimeError:
+            return 0
+
+    def of_a_method_of_int(x):
+        return swallowing(lambda: x[0].bit_length())  # <-
+
     def by_a_bare_handler(x):
         try:
             return [5, 6, 7][x[0]]  # <-

@@ -7,6 +7,9 @@ import functools
 import heapq
 import itertools
 import logging
+import os
+import queue
+import threading
 import types
 
 import numpy as np
@@ -251,6 +254,28 @@ class Right:
     def looked_up_with_none(x):
         low, high = {3: (1, 2), 0: (3, 4), 1: (5, 6)}[x[0]]
         return low * 10 + high
+
+    def kept_for_one_thread(x):
+        state = threading.local()
+        state.total = 0
+        for i in loop(x):
+            state.total += x[i]
+        return state.total
+
+    def none_equals_no_number(x):
+        found = 3 if x[0] > 0 else None
+        return (found == 3) + 2 * (found != 4)
+
+    def a_float_on_each_path(x):
+        return isinstance(1.5 if x[0] > 0 else 2.5, float) + 0
+
+    def copied_deeply(x):
+        return copy.deepcopy({"first": x[0]})["first"]
+
+    def labels(x):
+        for i in loop(x):
+            logging.debug("_".join(f"tile.{i}".upper().split(".")))
+        return 1
 
 
 @cases(Right)
@@ -516,10 +541,63 @@ class Refused:
             total += x[i]
         return total
 
+    def fills_a_queue(x):
+        pending = queue.SimpleQueue()
+        for _ in loop(x):
+            pending.put(1)
+        return pending.qsize()  # <-
+
+    def asks_about_a_text(x):
+        return repr(x[0]).startswith("-")  # <-
+
+    def may_be_none_or_true(x):
+        flag = True if x[0] > 0 else None
+        return flag is True  # <-
+
+    def matches_a_truth_value(x):
+        match x[0] > 0:  # <-
+            case True:
+                return 1
+        return 0
+
+    def searches_with_an_effect(x):
+        tried = []
+        return any(tried.append(k) or x[0] == k for k in (1, 2)) + len(tried)  # <-
+
+    def searches_and_binds(x):
+        return any((last := k) == x[0] for k in (1, 2)) + last  # <-
+
+    def searches_an_iterator(x):
+        rest = iter([1, 2])
+        return any(k == x[0] for k in rest) + next(rest, 0)  # <-
+
 
 @cases(Refused)
 def test_refused(body):
     assert_refused(body, "run.time|path taken|recorded once")
+
+
+@pytest.mark.parametrize("change", ["assigns", "updates", "removes"])
+def test_an_environment_variable_that_a_branch_changes(change, monkeypatch):
+    def body(x):
+        os.environ["TILE_ROWS"] = "1"
+        if x[0] > 0:
+            if change == "assigns":
+                os.environ["TILE_ROWS"] = "2"
+            elif change == "updates":
+                os.environ.update(TILE_ROWS="2")
+            else:
+                os.environ.pop("TILE_ROWS")
+        return int(os.getenv("TILE_ROWS", "3"))  # <-
+
+    monkeypatch.setenv("TILE_ROWS", "1")
+    assert_refused(body, "os.environ.* is changed")
+
+
+@pytest.mark.parametrize("ask", [lambda found: isinstance(found, tuple), lambda found: [found].count(None)])
+def test_none_is_not_taken_for_the_other_value(ask):
+    with pytest.raises(PyptoRtError, match="is None"):
+        compiled(lambda x: ask((1, 2) if x[0] > 0 else None) + 0)([-1])
 
 
 def test_the_host_may_read_what_the_kernel_only_writes(caplog):

@@ -3,7 +3,9 @@
 import itertools
 import math
 import re
+import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -341,3 +343,51 @@ def test_a_division_that_is_not_reached(backend):
 def test_what_cannot_be_held_is_refused(function, a, match, interpreted):
     with pytest.raises(PyptoGeneralError, match=match):
         on_pair(function)(a, 1)
+
+
+def lacking_on_ascend(a, b):
+    count = abs(b)
+    shifts = a << 3, a << count, 1 << count, a >> 1, a >> count, a >> 70
+    return *shifts, a ^ b, a ^ 1, *divmod(a, b), *divmod(9, b), a**count, 2**count, int(np.ceil(a / 4))
+
+
+def test_shifts_xor_divmod_and_exponents_are_pythons(backend):
+    @kernel
+    def k(pair, out):
+        for place, value in enumerate(lacking_on_ascend(pair[0], pair[1])):
+            out[place] = value
+
+    for a, b in itertools.product([0, 7, -7, 1000], [1, 2, -3]):
+        expected = lacking_on_ascend(a, b)
+        assert run(k, torch.tensor([a, b]), blank(len(expected), dtype=torch.int64)).tolist() == list(expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "fitting", "overflowing"),
+    [
+        (lambda a, b: a + b, (2**62, 2**62 - 1), (2**62, 2**62)),
+        (lambda a, b: a - b, (-1, 2**63 - 1), (-2, 2**63 - 1)),
+        (lambda a, b: a * b, (-(2**32), 2**31), (2**32, 2**31)),
+        (lambda a, b: a * b, (2**63 - 1, -1), (-(2**63), -1)),
+        (lambda a, b: a * -3, (2**61, 0), (2**62, 0)),
+        (lambda a, b: (sys.maxsize if a else b) + 1, (0, 5), (1, 5)),
+        (lambda a, b: a << b, (1, 62), (1, 63)),
+        (lambda a, b: a**b, (3, 39), (3, 40)),
+    ],
+)
+def test_arithmetic_beyond_64_bits_raises(function, fitting, overflowing, interpreted):
+    call = on_pair(function, result=torch.int64)
+    assert call(*fitting) == function(*fitting)
+    with pytest.raises(OverflowError, match="does not fit"):
+        call(*overflowing)
+
+
+def test_offsets_and_counts_are_not_checked_for_overflow():
+    @kernel
+    def k(x: Vector, lengths: Vector, out: Vector):
+        start = 0
+        for i in pypto.loop(lengths.shape[0]):
+            out[start:] = pypto.view(x, [4], [i * x.shape[0] * 4 + lengths[i] * 128])
+            start += lengths[i]
+
+    assert "Overflow" not in str(k.explain(ramp(8), ints(1, 2), blank(8), show="ir"))

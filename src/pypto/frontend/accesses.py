@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
+import os
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -16,15 +17,15 @@ from pypto.frontend.reads import ARRAYS, Reads
 from pypto.ir import expr as ex
 from pypto.ir.dtype import TWINS, DataType
 from pypto.language import checks
-from pypto.language.floats import is_run_time
+from pypto.language.floats import is_real, is_run_time
 from pypto.language.loops import is_loop
 from pypto.language.positions import to_expr
-from pypto.language.scalar import is_scalar
-from pypto.language.state.places import UNBOUND, class_member, is_absent
+from pypto.language.scalar import is_scalar, is_symbolic
+from pypto.language.state.places import UNBOUND, class_member, is_absent, leaves
 from pypto.language.state.raising import Text
 from pypto.language.state.reach import is_atom, is_plain, is_users
 from pypto.language.state.stale import WHOLE, known
-from pypto.language.state.statements import identical
+from pypto.language.state.statements import identical, negate
 from pypto.language.state.trace import Trace, active
 from pypto.language.state.unknown import UNKNOWN
 from pypto.language.tensor import Tensor
@@ -139,6 +140,8 @@ class _Subscripted:
         del self._owner[key]
 
     def _note_change(self, key: object) -> None:
+        if self._owner is os.environ:
+            self._trace.stale.update(self._owner, key)
         note_change(self._trace, self._owner, _from_front(self._owner, key) if is_plain(key) else None)
         if is_plain(key) and self._reads.is_tracked(self._owner):
             self._reads.ignore(self._owner, (key,))
@@ -184,8 +187,26 @@ def contains(key: Any, container: Any) -> Any:
     return is_there
 
 
-def equals_none(value: Any, _: None) -> Any:
-    return identical(value, None) if (trace := active()) and value in trace.optionals else used(value) == None  # noqa: E711
+def equal(a: Any, b: Any, is_negated: bool) -> Any:
+    """`a == b`, or `a != b`."""
+    trace = active()
+    if trace and ((b is None and a in trace.optionals) or (a is None and b in trace.optionals)):
+        same = identical(a, b)
+    elif trace and all(map(is_real, (a, b))) and (a in trace.optionals or b in trace.optionals):
+        same = lookups.equal(a, b) != 0
+    elif trace and all(isinstance(x, list | tuple) for x in (a, b)) and lookups.is_run_time_key([a, b]):
+        same = lookups.equal(used(a), used(b)) != 0
+    else:
+        a, b = compared(used(a)), compared(used(b))
+        return a != b if is_negated else a == b
+    return negate(same) if is_negated else same
+
+
+def matched(subject: Any) -> Any:
+    """The subject of a `match` that goes by a number's class or identity, such as `float()` or `True`."""
+    if any(is_symbolic(each) or is_run_time(each) for each in leaves(subject)):
+        runtime_error("`match` cannot test the class or the identity of a run-time number. Compare it in an `if`")
+    return subject
 
 
 def note_read(trace: Trace, owner: Any, key: object, is_lookup: bool = False, default: object = None) -> None:
@@ -200,7 +221,8 @@ def note_read(trace: Trace, owner: Any, key: object, is_lookup: bool = False, de
 
 def _part(owner: object, key: object) -> object:
     """The key under which a checkpoint knows this item."""
-    return _from_front(owner, key) if isinstance(owner, dict | list | tuple) and is_plain(key) else WHOLE
+    has_parts = isinstance(owner, dict | list | tuple) or owner is os.environ
+    return _from_front(owner, key) if has_parts and is_plain(key) else WHOLE
 
 
 def _from_front(owner: object, key: Any) -> object:
@@ -339,7 +361,7 @@ def imported(module: str, package: str | None, *names: str) -> None:
 def looked_up(owner: object, name: str, *default: object) -> Any:
     """`getattr`."""
     try:
-        return attribute(owner, name, bool(default)) if isinstance(name, str) else getattr(owner, name)
+        return attribute(owner, name, bool(default)) if isinstance(compared(name), str) else getattr(owner, name)
     except AttributeError:
         if not default:
             raise

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from pypto.error import noted
 from pypto.ir.dtype import DataType
+from pypto.language.floats import is_run_time
 from pypto.language.misfits import ARRAY_REMEDY, ELEMENTS_REMEDY, SCALAR_REMEDY
 from pypto.language.ops.operands import OPERATION_NAMES
 from pypto.language.scalar import is_symbolic
@@ -62,8 +64,8 @@ def _remedy(target: Any, library: str, given: Sequence[Any]) -> str | None:
 def _call(function: Callable[..., Any], remedy: str, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
-    except (TypeError, ValueError, IndexError) as error:
-        _add(error, remedy)
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+        _add(noted(error), remedy)
         raise
 
 
@@ -76,6 +78,8 @@ def _add(error: Exception, remedy: str) -> None:
 def advise_on_attribute(error: AttributeError, owner: object, name: str) -> None:
     if isinstance(owner, Tensor) and name in _MISSING:
         _add(error, _MISSING[name])
+    elif is_run_time(owner) and (hasattr(int, name) or hasattr(float, name)):
+        _add(error, "A number that is known only at run time has Python's operators, and none of its methods")
 
 
 def require_concrete(array: object, *operands: object) -> None:

@@ -38,7 +38,7 @@ from pypto.language.twins import twin_of
 # These read no state of their arguments, or of the object that they are methods of.
 _BLIND = {id(each) for each in (isinstance, issubclass, type, id, callable, super, torch.is_tensor)}
 _RESETTERS = {"clear", "fill", "fill_", "zero_"}
-_WRITERS = {*_RESETTERS, *KEEPERS, "extend", "insert", "update", "discard", "sort", "put", "resize", "write"}
+_WRITERS = {*_RESETTERS, *KEEPERS, "extend", "insert", "update", "discard", "sort", "put", "resize", "write", "set"}
 # Calling one of these again shows whether what it read has changed.
 _GETTERS = {id(each) for each in (os.getenv, torch.get_default_dtype, torch.is_grad_enabled, torch.get_num_threads)}
 _GETTERS |= {id(each) for each in (torch.is_floating_point, torch.numel)}
@@ -62,12 +62,12 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
         return on_numbers
     if id(target) in _REPLACED or target is print:
         return _REPLACED.get(id(target), target)
+    if instead := lookups.replacement(target, arguments, used):
+        return instead
     if isinstance(target, type | types.BuiltinFunctionType):  # which a replacement below may stand for
         _require_values(trace, target, arguments)
-    if any(map(floats.is_run_time, arguments)) and (target is str or _is_format(target)):
-        return functools.partial(raising.Text.made_by, target)
-    if target is len and arguments:
-        accesses.compared(arguments[0])
+    if on_texts := _with_texts(target, arguments):
+        return on_texts
     if id(target) in _BLIND:
         return target
     if (target is dataclasses.replace or target is copy.copy) and arguments and is_record(arguments[0]):
@@ -86,6 +86,8 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
     if _is_getter(target, arguments, reads):
         return functools.partial(_get, trace, target)
     if isinstance(target, types.MethodType):
+        if target.__self__ is os.environ and target.__name__ in (*_WRITERS, "pop", "setdefault"):
+            trace.stale.update(os.environ, arguments[0] if target.__name__ in ("pop", "setdefault") else WHOLE)
         if isinstance(target.__self__, torch.nn.Module) and target.__name__ == "__call__":
             return callee(target.__self__, arguments)
         return types.MethodType(callee(target.__func__, [target.__self__, *arguments]), target.__self__)
@@ -104,17 +106,30 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
     return iteration.replacement(target, arguments) or advice.advised(target, arguments, opaque)
 
 
-def _is_format(target: Any) -> bool:
-    return isinstance(target, types.BuiltinMethodType) and type(target.__self__) is str and target.__name__ == "format"
+def _with_texts(target: Any, arguments: Sequence[Any]) -> Callable[..., Any] | None:
+    """Returns what to call in place of a function that formats a run-time number, or works on such a text."""
+    owner = target.__self__ if isinstance(target, types.BuiltinMethodType) else None
+    is_method = isinstance(owner, str)
+    formats = target is str or target is repr or target is format or (is_method and target.__name__ == "format")
+    if formats and any(map(floats.is_run_time, arguments)):
+        return functools.partial(raising.Text.made_by, target)
+    if is_method and any(type(each) is raising.Text for each in leaves([owner, *arguments])):
+        return functools.partial(raising.Text.derived_by, target)
+    if (target is len or target is int or target is float) and arguments:
+        accesses.compared(arguments[0])
+    return None
 
 
 def _require_values(trace: Trace, target: Any, arguments: Sequence[Any]) -> None:
     """Code that is not rewritten cannot tell that an argument is None or a `Conflict`. It may only store one."""
-    is_container = isinstance(getattr(target, "__self__", None), list | dict | collections.deque)
+    owner = getattr(target, "__self__", None)
+    is_container = isinstance(owner, list | dict | collections.deque)
+    if isinstance(owner, list | tuple | collections.deque) and target.__name__ in ("count", "index", "remove"):
+        is_container, arguments = False, [*owner, *arguments]
     is_record_class = isinstance(target, type) and (dataclasses.is_dataclass(target) or hasattr(target, "_make"))
     if not (is_container or is_record_class or any(target is each for each in HOLDERS)):
         for argument in arguments:
-            for each in leaves(argument) if trace.optionals else [argument]:
+            for each in (argument, *leaves(argument)) if trace.optionals else [argument]:
                 present(each)
 
 
@@ -231,6 +246,8 @@ def _is_getter(target: Any, arguments: Sequence[Any], reads: Reads) -> bool:
 
 def _get(trace: Trace, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner = args[0] if getter is len else getattr(getter, "__self__", None)
+    if getter is os.getenv and args:
+        note_read(trace, os.environ, args[0], is_lookup=True)
     args = (*(as_key(owner, key) for key in args[:1]), *args[1:])
     if isinstance(owner, Mapping) and getter is not len:
         if lookups.is_run_time_key(args[0]):

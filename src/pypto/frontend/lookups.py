@@ -1,26 +1,34 @@
-"""`in`, `d[key]` and `d.get(key)` where a run-time number is looked for. Python would go by its identity."""
+"""Python's searches and tests, such as `in`, `d[key]`, `any` and `isinstance`, where the answer is a run-time one."""
 
 from __future__ import annotations
 
 import collections
+import dis
 import functools
 import operator
-from collections.abc import Mapping, Set, ValuesView
+import types
+from collections.abc import Callable, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
 import numpy as np
 import torch
 
+from pypto.error import runtime_error
+from pypto.frontend.definitions import users_frame
 from pypto.ir import expr as ex
 from pypto.language import checks, scalar
-from pypto.language.floats import is_run_time
+from pypto.language.floats import SymbolicFloat, is_run_time
 from pypto.language.positions import to_expr
 from pypto.language.recorder import note_extension
-from pypto.language.scalar import SymbolicScalar
+from pypto.language.scalar import SymbolicScalar, is_symbolic
+from pypto.language.sizes import Sizes
+from pypto.language.state.checkpoints import Checkpoint
 from pypto.language.state.places import UNBOUND, leaves
 from pypto.language.state.raising import message_of
-from pypto.language.state.statements import choose, identical
-from pypto.language.state.trace import active
+from pypto.language.state.reach import names_in
+from pypto.language.state.stale import known
+from pypto.language.state.statements import as_condition, choose, identical
+from pypto.language.state.trace import Trace, active
 from pypto.language.tensor import Tensor
 
 _SEQUENCES = (list, tuple, range, collections.deque, ValuesView)
@@ -52,7 +60,7 @@ def contains(key: Any, container: Any) -> Any:
     if not isinstance(container, (*_SEQUENCES, Set, Mapping)):
         return key in container
     note_extension("`in` with a run-time number", "Compare with each value, and join the results with `|`")
-    return functools.reduce(scalar.max, (_equal(key, each) for each in container), SymbolicScalar(0)) != 0
+    return functools.reduce(scalar.max, (equal(key, each) for each in container), SymbolicScalar(0)) != 0
 
 
 def item(table: Mapping[Any, Any], key: Any, default: Any = UNBOUND) -> Any:
@@ -64,16 +72,20 @@ def item(table: Mapping[Any, Any], key: Any, default: Any = UNBOUND) -> Any:
         checks.require(to_expr(is_there), KeyError, *message_of(*leaves(key)))
     for each, value in table.items():
         first, others = (functools.partial(operator.getitem, (value, result), n) for n in (0, 1))
-        result = value if result is UNBOUND else choose(_equal(key, each), first, others)
+        result = value if result is UNBOUND else choose(equal(key, each), first, others)
     return 0 if result is UNBOUND else result
 
 
-def _equal(a: Any, b: Any) -> Any:
-    if type(a) in (list, tuple) or isinstance(a, tuple):
-        is_alike = isinstance(b, list if type(a) is list else tuple) and len(a) == len(b)
-        return functools.reduce(scalar.min, map(_equal, a, b), SymbolicScalar(1)) if is_alike else 0
+def equal(a: Any, b: Any) -> Any:
+    """Returns `a == b` as a 0 or a 1, which for sequences may depend on run-time items."""
+    if type(a) in (list, Sizes) or isinstance(a, tuple):
+        kind = list | tuple if Sizes in (type(a), type(b)) else list if type(a) is list else tuple
+        is_alike = isinstance(b, list | tuple) and isinstance(b, kind) and len(a) == len(b)
+        return functools.reduce(scalar.min, map(equal, a, b), SymbolicScalar(1)) if is_alike else 0
     if a is None or b is None:
         return identical(a, b)
+    if a is b and isinstance(a, Tensor):
+        return 1
     same = a == b
     same = same.item() if isinstance(same, Tensor) else same if isinstance(same, SymbolicScalar) else int(bool(same))
     first, second = identical(a, None), identical(b, None)
@@ -82,3 +94,53 @@ def _equal(a: Any, b: Any) -> Any:
         if is_run_time_key((first, second))
         else same
     )
+
+
+def replacement(target: Any, arguments: Sequence[Any], used: Callable[[Any], Any]) -> Callable[..., Any] | None:
+    """Returns what to call in place of `any`, `all` or `isinstance`, if need be. `used` reports a read."""
+    if (target is any or target is all) and len(arguments) == 1:
+        is_expression = isinstance(items := arguments[0], types.GeneratorType) and items.gi_code.co_name == "<genexpr>"
+        is_needed = is_expression or (isinstance(items, list | tuple) and is_run_time_key(items))
+        return functools.partial(_search, target is any, used) if is_needed else None
+    return _isinstance if target is isinstance and len(arguments) == 2 else None
+
+
+def _isinstance(value: Any, kinds: Any) -> Any:
+    is_instance = isinstance(known(value), kinds) or (isinstance(value, SymbolicFloat) and isinstance(0.0, kinds))
+    if (trace := active()) and value in trace.optionals and is_instance != isinstance(None, kinds):
+        trace.optionals.require_present(value)  # the other arm is written for another class, and may not compile
+    return is_instance
+
+
+def _search(wanted: bool, used: Callable[[Any], Any], items: Any) -> Any:
+    """`any`, or `all`. It cannot stop at a run-time answer, so the items after one may have no effects."""
+    trace = active()
+    assert trace
+    hits: list[Any] = []
+    for each in used(items):
+        if is_symbolic(test := as_condition(each if each in trace.optionals else used(each))):
+            if not hits:
+                has_effects = _watch(trace, items)
+            hits.append(test != 0 if wanted else test == 0)
+        elif bool(test) == wanted:
+            hits.append(1)
+            break
+    if not (hits and is_symbolic(hits[0])):
+        return bool(hits) == wanted
+    if has_effects():
+        runtime_error("`any` and `all` cannot stop at run time, and a later item changes something. Write a `for`")
+    note_extension("`any` or `all` of run-time values", "Join them with `|` or `&`")
+    return functools.reduce(scalar.max, hits) == int(wanted)
+
+
+def _watch(trace: Trace, items: Any) -> Callable[[], bool]:
+    """Returns a test of whether the rest of a generator expression has changed anything that the kernel can see."""
+    if not isinstance(items, types.GeneratorType):
+        return lambda: False
+    code, frame, caller, written = items.gi_code, items.gi_frame, users_frame(), trace.last_write
+    assert frame and caller
+    names = names_in(code)
+    checkpoint = Checkpoint({x: frame.f_globals.get(x) for x in names.globals} | frame.f_locals, names.attributes)
+    binds = any(x.opname == "STORE_DEREF" and x.argval in code.co_freevars for x in dis.get_instructions(code))
+    is_shared = any(each is items or each is frame.f_locals[".0"] for each in caller.f_locals.values())
+    return lambda: binds or is_shared or trace.last_write != written or any(checkpoint.mutations())

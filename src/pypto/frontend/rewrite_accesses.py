@@ -61,6 +61,13 @@ def _has_fixed_length(iterable: ast.expr) -> bool:
     return False
 
 
+def _goes_by_kind(pattern: ast.AST) -> bool:
+    match pattern:
+        case ast.MatchSingleton(value=bool()) | ast.MatchClass(cls=ast.Name(id="bool" | "float")):
+            return True
+    return False
+
+
 def _name_of(node: ast.Attribute) -> ast.expr:
     if not node.attr.startswith("__") or node.attr.endswith("__"):
         return ast.Constant(node.attr)
@@ -96,14 +103,16 @@ class AccessRewriter(ast.NodeTransformer):
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        """`in` and `is` may be answered at run time."""
+        """`in`, `is` and an equality of sequences may be answered at run time."""
         op, (right, *others) = node.ops[0], node.comparators
-        is_none = isinstance(op, ast.Eq | ast.NotEq) and isinstance(right, ast.Constant) and right.value is None
-        if others or not (is_none or isinstance(op, ast.In | ast.NotIn | ast.Is | ast.IsNot)):
+        if others or isinstance(op, ast.Lt | ast.LtE | ast.Gt | ast.GtE):
             return self.generic_visit(node)  # type: ignore[no-any-return]
-        name = "equals_none" if is_none else "contains" if isinstance(op, ast.In | ast.NotIn) else "identical"
-        test = ast.copy_location(_hook(name, self.visit(node.left), self.visit(right)), node)
-        return _hook("negate", test) if isinstance(op, ast.NotEq | ast.NotIn | ast.IsNot) else test
+        operands = self.visit(node.left), self.visit(right)
+        if isinstance(op, ast.Eq | ast.NotEq):
+            return ast.copy_location(_hook("equal", *operands, ast.Constant(isinstance(op, ast.NotEq))), node)
+        name = "contains" if isinstance(op, ast.In | ast.NotIn) else "identical"
+        test = ast.copy_location(_hook(name, *operands), node)
+        return _hook("negate", test) if isinstance(op, ast.NotIn | ast.IsNot) else test
 
     def visit_Assert(self, node: ast.Assert) -> Any:
         """As `if` and `raise`, which may depend on run-time values."""
@@ -171,7 +180,10 @@ class AccessRewriter(ast.NodeTransformer):
         """The dotted names in its patterns are read ahead of it too, where they can be reported."""
         values = [x.value for case in node.cases for x in ast.walk(case.pattern) if isinstance(x, ast.MatchValue)]
         reads = [self.visit(copy.deepcopy(value)) for value in values if isinstance(value, ast.Attribute)]
-        return [*(ast.copy_location(ast.Expr(read), node) for read in reads), self.generic_visit(node)]
+        self.generic_visit(node)
+        if any(_goes_by_kind(x) for case in node.cases for x in ast.walk(case.pattern)):
+            node.subject = _hook("matched", node.subject)
+        return [*(ast.copy_location(ast.Expr(read), node) for read in reads), node]
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
         module = ast.copy_location(ast.Constant("." * node.level + (node.module or "")), node)

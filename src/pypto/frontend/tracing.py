@@ -28,6 +28,7 @@ from pypto.language import options
 from pypto.language.recorder import Recorder, note_extension
 from pypto.language.state.checkpoints import Checkpoint
 from pypto.language.state.places import UNBOUND, leaves, map_leaves
+from pypto.language.state.raising import keeping_refusals
 from pypto.language.state.stale import known, refuse_at
 from pypto.language.state.trace import to_fixed_point
 from pypto.language.storage import Memory
@@ -194,7 +195,9 @@ class _Tracer:
                 with recording.at(self.at(node.lineno)):
                     note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
             self._rebound = set()
-            self._finish(recording, calls.call(self._function, *args, **kwargs)())
+            with keeping_refusals():
+                returned = calls.call(self._function, *args, **kwargs)()
+            self._finish(recording, returned)
             for parameter, tensor in zip(self._parameters.tensors, tensors, strict=True):
                 if parameter.name in self._rebound and not tensor.contents.is_used:
                     raise checker.lost_output(parameter.name, self.at(self._outline.rebound[parameter.name]))

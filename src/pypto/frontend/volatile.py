@@ -15,6 +15,7 @@ import io
 import os
 import random
 import secrets
+import subprocess
 import time
 import timeit
 import types
@@ -46,7 +47,8 @@ def _functions(owner: object, names: str) -> dict[int, str]:
 _CLOCKS = "time monotonic perf_counter process_time thread_time clock_gettime"
 _ALWAYS = {
     **_functions(time, " ".join(name + unit for name in _CLOCKS.split() for unit in ("", "_ns"))),
-    **_functions(os, "urandom getrandom times read stat listdir scandir walk"),
+    **_functions(os, "urandom getrandom times read stat listdir scandir walk popen"),
+    **_functions(subprocess, "run check_output getoutput"),
     **_functions(os.path, "exists isfile isdir getsize getmtime"),
     **_functions(secrets, "randbelow token_bytes token_hex token_urlsafe"),
     **_functions(np, "load loadtxt genfromtxt fromfile memmap"),
@@ -61,7 +63,7 @@ _UNLESS_GIVEN = {  # a seed, or a time
 }
 _PATH_METHODS = {"open", "read_text", "read_bytes", "exists", "is_file", "is_dir", "stat", "iterdir", "glob"}
 _DATE_METHODS = {"now", "utcnow", "today"}
-_NAMES = {*_ALWAYS.values(), *_UNLESS_GIVEN.values(), *_PATH_METHODS, *_DATE_METHODS, "strftime"}
+_NAMES = {*_ALWAYS.values(), *_UNLESS_GIVEN.values(), *_PATH_METHODS, *_DATE_METHODS, "strftime"} - {"run"}
 _TORCH_DRAWS = _functions(torch, "rand randn randint randperm rand_like randn_like randint_like normal")
 _TORCH_DRAWS |= _functions(torch, "bernoulli multinomial poisson")
 _TORCH_METHODS = {"uniform_", "normal_", "random_", "bernoulli_", "exponential_", "bernoulli", "multinomial"}

@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pypto.error import FeError, runtime_error, type_error
+from pypto.error import FeError, noted, runtime_error, type_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT64
 from pypto.ir.expr import ONE, ZERO, Expr, Var
@@ -97,6 +97,15 @@ class SymbolicFloat(tiles.RunTimeNumber):
     def __hash__(self) -> int:
         return type_error(f"this float is {scalar.CANNOT_HASH}") if recorder.active() else object.__hash__(self)
 
+    def __divmod__(self, other: Any) -> Any:
+        return (self // other, self % other) if is_number(other) else NotImplemented
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return (other // self, other % self) if is_number(other) else NotImplemented
+
+    def __deepcopy__(self, memo: object) -> SymbolicFloat:
+        return self
+
     def __neg__(self) -> SymbolicFloat:
         return SymbolicFloat(tiles.apply("neg", self.tile()))
 
@@ -132,10 +141,11 @@ class SymbolicFloat(tiles.RunTimeNumber):
         return SymbolicFloat(tiles.detach(self.tile())) if grad_modes.is_followed.get() else self
 
     def __float__(self) -> NoReturn:
-        raise ValueError(
+        message = (
             "this float is known only at run time, and a number is needed here while compiling. Python's operators "
             "and the common functions of `math` take it. For any other, make a tensor of it with pypto.full"
         )
+        raise noted(ValueError(message))
 
     __int__ = __float__
 
@@ -143,7 +153,7 @@ class SymbolicFloat(tiles.RunTimeNumber):
         raise TypeError("a run-time float is no integer. Convert it with `int(...)`")
 
     def __bool__(self) -> NoReturn:
-        raise ValueError(f"this float is known only at run time, {scalar.CANNOT_TEST}")
+        raise noted(ValueError(f"this float is known only at run time, {scalar.CANNOT_TEST}"))
 
     def __repr__(self) -> str:
         return "<run-time float>"

@@ -56,7 +56,7 @@ def locate(frames: Iterable[tuple[FrameType, int]]) -> Location:
     return chain or NOWHERE
 
 
-def located(error: Exception, frames: Iterable[tuple[FrameType, int]]) -> PyptoError:
+def located(error: BaseException, frames: Iterable[tuple[FrameType, int]]) -> PyptoError:
     """`error` as the language's own class, with the user's lines that led to it."""
     wrapped = error if isinstance(error, PyptoError) else FeError(error)
     if (where := locate(frames)) is not NOWHERE:
@@ -103,6 +103,7 @@ class Recorder:
         self.last_write = 0  # to any tensor, by that clock
         self.size = 0  # in nodes
         self.python_tests = 0  # of `if` and its like, that were settled while recording
+        self.has_huge_int = False  # such as `sys.maxsize` as a run-time integer, which one step may overflow
         self.may_catch = False  # the kernel's Python has come to a handler, so an exception may end a loop
         self._root = root
         self._blamed: Location | None = None

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pypto.error import type_error, value_error
+from pypto.error import noted, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import ONE, Expr, Var
 from pypto.ir.nodes import Tile
-from pypto.language import ambiguity, checks, floats, misfits, recorder, symbols, tiles
+from pypto.language import ambiguity, bits, checks, floats, misfits, overflow, recorder, symbols, tiles
 from pypto.language.ambiguity import Cause, form_of, in_python
 from pypto.language.enums import SatStatus
 from pypto.language.quotients import DIVISIONS, Quotient, Real, rounds_up
@@ -63,17 +63,22 @@ def _operator(
             return NotImplemented
         is_divisor = on_floats in DIVISIONS and not is_reflected and not isinstance(other, SymbolicScalar)
         if is_divisor and not floats.holds(other, bool):
-            raise ValueError(_BY_ZERO)
-        return on_integers(*_operands(self, other)[::order])
+            raise ValueError(BY_ZERO)
+        return on_integers(*as_scalars(self, other)[::order])
 
     return method
 
 
-_BY_ZERO = "a run-time integer is divided by zero. Test the divisor first, or divide by `max(n, 1)`"
+BY_ZERO = "a run-time integer is divided by zero. Test the divisor first, or divide by `max(n, 1)`"
 
 
 def _arithmetic(template: str, function: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
-    return _operator(lambda a, b: _combine(template, function, function, a, b), function, is_reflected)
+    def compute(a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
+        if not (a._real or b._real):
+            overflow.require_fit(function, a._expr, b._expr)
+        return _combine(template, function, function, a, b)
+
+    return _operator(compute, function, is_reflected)
 
 
 def _comparison(template: str, compute: Callable[[Expr, Expr], Expr], function: Callable[[Any, Any], Any]) -> Any:
@@ -115,10 +120,10 @@ def _division(function: Callable[[Any, Any], Any], is_reflected: bool = False) -
 
 def _require_divisor(b: SymbolicScalar) -> None:
     if b._concrete and not (b._real.value() if b._real else b._expr.const):
-        raise ValueError(_BY_ZERO)
+        raise ValueError(BY_ZERO)
     if recorder.active():
         is_nonzero = SymbolicScalar(b._real.value() != 0).expr if b._real else b._expr
-        checks.require(bound(is_nonzero), ZeroDivisionError, _BY_ZERO)
+        checks.require(bound(is_nonzero), ZeroDivisionError, BY_ZERO)
 
 
 def _true_quotient(result: SymbolicScalar, a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
@@ -210,6 +215,15 @@ class SymbolicScalar(tiles.RunTimeNumber):
     __ge__ = _comparison("({}>={})", lambda a, b: ex.at_most(b, a), operator.ge)
     __and__ = __rand__ = _logical("&", ex.minimum)
     __or__ = __ror__ = _logical("|", ex.maximum)
+    __xor__ = __rxor__ = bits.method("^", bits.exclusive_or)
+    __lshift__, __rlshift__ = bits.method("<<", bits.shift_left), bits.method("<<", bits.shift_left, True)
+    __rshift__, __rrshift__ = bits.method(">>", bits.shift_right), bits.method(">>", bits.shift_right, True)
+
+    def __divmod__(self, other: Any) -> Any:
+        return _divmod(self, other)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return _divmod(other, self)
 
     def __hash__(self) -> int:
         if not floats.is_run_time(self):
@@ -360,31 +374,38 @@ class SymbolicScalar(tiles.RunTimeNumber):
             type_error("a run-time integer cannot be rounded to tens. Write `round(n / 10) * 10`")
         return round(self.as_number() if self._real else int(self), digits) if self._real or self._concrete else self
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
         if not recorder.active():
             return NotImplemented
+        if modulus is not None:
+            return self**exponent % modulus
         if self._concrete or self._real:
             return self._beside_floats() ** exponent
         if isinstance(exponent, int) and exponent >= 0:
             recorder.note_extension("`**` on a SymbolicScalar", "Multiply it by itself")
             if (exponent := int(exponent)) > 1:
                 most = bisect.bisect(range(1 << 32), ex.HIGHEST, key=lambda x: x ** builtins.min(exponent, 64)) - 1
-                message = "a power of a run-time integer does not fit 64 bits. Convert the base with `float(...)`"
-                floats.require(self, lambda x: (-most <= x) & (x <= most), OverflowError, message)
+                floats.require(self, lambda x: (-most <= x) & (x <= most), OverflowError, overflow.MESSAGE)
             factors = builtins.min(exponent, 64 + exponent % 2)  # beyond which only 0, 1 and -1 pass
-            return functools.reduce(operator.mul, [self] * factors, SymbolicScalar(1))
+            times = functools.partial(_combine, "({}*{})", operator.mul, operator.mul)
+            return functools.reduce(times, [self] * factors, SymbolicScalar(1))
         is_float = isinstance(exponent, int | float | np.floating) or is_quotient(exponent)
-        return self._beside_floats() ** exponent if is_float else NotImplemented
+        return self._beside_floats() ** exponent if is_float else _power(self, exponent)
 
     def __rpow__(self, base: Any) -> Any:
-        is_float = isinstance(base, float | np.floating) or (self._real and is_scalar(base))
-        return base ** self._beside_floats() if is_float and recorder.active() else NotImplemented
+        if not (recorder.active() and floats.is_real(base)):
+            return NotImplemented
+        is_float = isinstance(base, float | np.floating) or self._real or self._concrete
+        return base ** self._beside_floats() if is_float else _power(SymbolicScalar(in_64_bits(base)), self)
 
     def __abs__(self) -> SymbolicScalar:
         recorder.note_extension("`abs` of a SymbolicScalar", "Write `pypto.max(n, -n)`")
         return _combine("abs({})", lambda a: ex.maximum(a, -a), abs, self)
 
     def item(self) -> SymbolicScalar:
+        return self
+
+    def __deepcopy__(self, memo: object) -> SymbolicScalar:
         return self
 
     def __neg__(self) -> SymbolicScalar:
@@ -407,7 +428,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
     def __index__(self) -> int:
         if not self._expr.is_const:
             cause = f"`{self}` is known only at run time, and an int is needed here while compiling"
-            raise ValueError(f"{cause}. {misfits.SCALAR_REMEDY}")
+            raise noted(ValueError(f"{cause}. {misfits.SCALAR_REMEDY}"))
         return self.as_integer().agreed("a scalar").const
 
     def __int__(self) -> int:
@@ -418,7 +439,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
 
     def __bool__(self) -> bool:
         if not (test := self != 0)._expr.is_const or not self._expr.is_const:
-            raise ValueError(f"`{self}` is known only at run time, {CANNOT_TEST}")
+            raise noted(ValueError(f"`{self}` is known only at run time, {CANNOT_TEST}"))
         return bool(operator.index(test))
 
     def __repr__(self) -> str:
@@ -475,6 +496,16 @@ class SymbolicScalar(tiles.RunTimeNumber):
 
 SymInt: TypeAlias = int | SymbolicScalar
 
+_power = bits.method("**", bits.power)
+
+
+def _divmod(a: Any, b: Any) -> Any:
+    if not (recorder.active() and floats.is_number(a) and floats.is_number(b)):
+        return NotImplemented
+    if any(is_quotient(each) or not is_scalar(each) for each in (a, b)):
+        return divmod(floats.SymbolicFloat.of(a), b)
+    return bits.method("divmod", bits.quotient_and_remainder)(*as_scalars(a, b))
+
 
 def is_scalar(value: object) -> bool:
     return isinstance(value, SymbolicScalar | numbers.Integral)
@@ -498,7 +529,7 @@ def are_same(a: SymInt, b: SymInt) -> bool:
     return (x.expr, in_python(x._form), x._real) == (y.expr, in_python(y._form), y._real)
 
 
-def _operands(*values: Any) -> list[SymbolicScalar]:
+def as_scalars(*values: Any) -> list[SymbolicScalar]:
     if not all(map(is_scalar, values)):
         type_error(f"expected ints or SymbolicScalars, got {values}. For tensors use pypto.minimum or pypto.maximum")
     if any(map(is_symbolic, values)):
@@ -509,6 +540,8 @@ def _operands(*values: Any) -> list[SymbolicScalar]:
 def in_64_bits(value: Any) -> int:
     if not ex.LOWEST <= (whole := operator.index(value)) <= ex.HIGHEST and recorder.active():
         value_error(f"a scalar has 64 bits, and an int of {whole.bit_length()} and a sign does not fit. Use a float")
+    if whole.bit_length() > 61 and (recording := recorder.active()):
+        recording.has_huge_int = True
     return whole
 
 
@@ -516,7 +549,7 @@ def _combine(
     template: str, compute: Callable[..., Expr], on_floats: Callable[..., Any] | None, *values: Any
 ) -> SymbolicScalar:
     """The result is concrete if all the operands are, or if their symbols cancel."""
-    operands = tuple(_operands(*values))
+    operands = tuple(as_scalars(*values))
     exprs = [each.expr for each in operands]
     may_cancel = len(exprs) > 1 and not exprs[-1].vars.isdisjoint(exprs[-2].vars)
     value = compute(*exprs)
@@ -559,7 +592,7 @@ def ceildiv(a: SymInt, b: SymInt) -> SymInt:
     """`(a + b - 1) // b`. On a SymbolicScalar that truncates, as in Ascend PyPTO."""
     if not (isinstance(a, SymbolicScalar) or isinstance(b, SymbolicScalar)):
         return (a + b - 1) // b
-    dividend, divisor = (each.as_integer() for each in _operands(a + b - 1, b))
+    dividend, divisor = (each.as_integer() for each in as_scalars(a + b - 1, b))
     _require_divisor(divisor)
     return _combine("({}/{})", operator.floordiv, None, dividend, divisor)
 

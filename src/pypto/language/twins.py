@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from pypto.language import floats
 from pypto.language.floats import SymbolicFloat, compute, function
 from pypto.language.recorder import note_extension
@@ -43,6 +45,8 @@ _TWINS: dict[Any, Callable[..., Any]] = {
     int: math.trunc,
     bool: lambda x: x != 0,
 }
+# NumPy's give a NaN or an infinity where Python's raise. They take no tensor.
+_NUMPYS = {id(getattr(np, x)): functools.partial(compute, x) for x in ("ceil", "floor", "sqrt", "exp", "log", "log2")}
 _BY_IDENTITY = {id(function): twin for function, twin in _TWINS.items()}
 
 
@@ -55,6 +59,9 @@ def twin_of(target: object, arguments: Sequence[object]) -> Callable[..., Any] |
         is_native = isinstance(target, types.BuiltinFunctionType)
         if is_native and str(target.__module__).split(".")[0] == "torch":  # whose parser takes no run-time number
             return lambda *args, **kwargs: torch_function(Tensor, cast(Any, target), (), args, kwargs)
+    if id(target) in _NUMPYS and len(arguments) == 1 and floats.is_run_time(arguments[0]):
+        note_extension("NumPy on a run-time number", "Compute it with tensors")
+        return _NUMPYS[id(target)]
     if (twin := _BY_IDENTITY.get(id(target))) is None or not any(map(_is_unknown, arguments)):
         return None
     if (target is int or target is bool) and isinstance(arguments[0], SymbolicScalar) and not arguments[0].is_quotient:

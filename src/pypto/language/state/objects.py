@@ -81,7 +81,7 @@ class Objects:
     def close(self, region: Region) -> None:
         """At its end: each change is to be carried by the next trace, or is marked as stale."""
         trace = self._trace
-        for mutation in (*self.checkpoint.mutations(trace.assigned), *self.scope.written_arrays()):
+        for mutation in (*self.checkpoint.mutations(trace.assigned), *self.scope.unseen_changes()):
             if mutation.address in self._own_addresses or id(mutation.owner) in self._own_cells or _is_idle(mutation):
                 continue
             owner, key = mutation.owner, mutation.address[1]

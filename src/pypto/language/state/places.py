@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 import types
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -79,7 +80,7 @@ class Attribute(NamedTuple):
         return attributes_of(self.owner).get(self.name, UNBOUND if hasattr(type(default), "__get__") else default)
 
     def set(self, value: Any) -> None:
-        base: Any = type if isinstance(self.owner, type) else object
+        base: Any = next(each for each in (type, threading.local, object) if isinstance(self.owner, each))
         if value is not UNBOUND:
             base.__setattr__(self.owner, self.name, value)
         elif self.name in attributes_of(self.owner):
@@ -93,6 +94,8 @@ def class_member(kind: type, name: str) -> Any:
 def attributes_of(owner: object) -> Mapping[str, Any]:
     """Those that it holds itself, in its `__dict__` or its slots. No code of the user's runs."""
     kind = type(owner)
+    if issubclass(kind, threading.local):
+        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[arg-type, no-any-return]
     held: Mapping[str, Any] = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else {}
     slots = [x for each in kind.__mro__ if vars(each).get("__slots__") for x in vars(each).items()]
     for name, slot in slots:

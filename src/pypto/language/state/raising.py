@@ -7,14 +7,14 @@ import dis
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
 import torch
 
-from pypto.error import CHECK_ERRORS, InternalError, PyptoError, runtime_error
+from pypto.error import CHECK_ERRORS, InternalError, PyptoError, errors_made, runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
 from pypto.language import checks, recorder
@@ -22,12 +22,14 @@ from pypto.language.floats import is_run_time
 from pypto.language.positions import to_expr
 from pypto.language.scalar import SymbolicScalar
 from pypto.language.state.contents import TensorObject
+from pypto.language.state.places import map_leaves
+from pypto.language.state.reach import is_users_code
 from pypto.language.state.trace import Trace, active
 
 _LANGUAGE = str(Path(recorder.__file__).parent)
 _ON_BEHALF = ("check", "raise_error")  # functions of the language that raise the program's own exceptions
 _PASSING_ON = (*_ON_BEHALF, "concrete", "conditional", "negate", "__iter__")  # what these raise, Python would too
-_OUR_TYPES = re.compile(r"'(SymbolicScalar|SymbolicFloat|Condition|Conflict)'|\b(not|and|for [^ ]+) '?Tensor")
+_OUR_TYPES = re.compile(r"Symbolic(Scalar|Float)|'(Condition|Conflict)'|\b(not|and|for [^ ]+) '?Tensor")
 _MARK = 7_310_582_946
 _DUCK_TYPING = re.compile("iterable|has no len|not subscriptable|not callable")
 
@@ -56,6 +58,13 @@ class Text(str):
         pieces = re.split(rf"{_MARK}(\d\d)(?:\.0+)?", text)
         return cls.of(numbers[int(each)] if position % 2 else each for position, each in enumerate(pieces))
 
+    @classmethod
+    def derived_by(cls, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method of `str` that is given such a text. A count or a truth value is refused."""
+        if isinstance(result := method(*args, **kwargs), int):
+            cls(method.__self__).refuse()
+        return map_leaves(lambda each: cls.of([each], is_uncertain=True) if type(each) is str else each, result)
+
     def __add__(self, other: object) -> str:
         return Text.of([self, other]) if isinstance(other, str) else NotImplemented
 
@@ -82,8 +91,10 @@ def _origin(error: BaseException) -> TracebackType | None:
     return entry
 
 
-def is_programs_own(error: Exception) -> bool:
-    """Whether a `raise` or an `assert` of the program made it."""
+def is_programs_own(error: BaseException) -> bool:
+    """Whether a `raise`, an `assert` or a `sys.exit` of the program made it."""
+    if not isinstance(error, Exception):
+        return isinstance(error, SystemExit)
     if (origin := _origin(error)) is None or isinstance(error, InternalError):
         return False
     code = origin.tb_frame.f_code
@@ -93,18 +104,19 @@ def is_programs_own(error: Exception) -> bool:
     return not is_library and code.co_code[origin.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
-def record_raise(trace: Trace, error: Exception, unless: Expr) -> None:
+def record_raise(trace: Trace, error: BaseException, unless: Expr) -> None:
     """Records a check that raises as `error` was raised, from the same lines, where `unless` is 0."""
     loc = trace.here().caller
     for frame, line in traceback.walk_tb(error.__traceback__):
         if (step := recorder.locate([(frame, line)])).line:
             loc = step._replace(caller=loc)
     kind = type(error)
+    raised = kind if issubclass(kind, Exception) else RuntimeError
     is_plain = kind.__str__ in (BaseException.__str__, KeyError.__str__)
     name = [] if kind in CHECK_ERRORS.values() else [f"{kind.__name__}: "]
     with trace.at(loc or trace.here()):
         recorder.note_extension("`assert` or `raise` that depends on a run-time value", "Check it on the host")
-        checks.require(unless, kind, *name, *message_of(*(error.args if is_plain else [error])))
+        checks.require(unless, raised, *name, *message_of(*(error.args if is_plain else [error])))
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -114,12 +126,32 @@ def is_refusal(error: BaseException) -> bool:
     if _is_argument_error(error):
         return False
     if isinstance(error, AttributeError):
-        like = torch.Tensor if isinstance(error.obj, TensorObject) else float if is_run_time(error.obj) else None
-        return like is not None and hasattr(like, error.name or "")
+        like = [torch.Tensor] if isinstance(error.obj, TensorObject) else [int, float] * is_run_time(error.obj)
+        return any(hasattr(each, error.name or "") for each in like)
     code = origin.tb_frame.f_code
     is_ours = code.co_filename.startswith(_LANGUAGE) and code.co_name not in _PASSING_ON
     is_misfit = isinstance(error, TypeError) and _OUR_TYPES.search(str(error)) and not _DUCK_TYPING.search(str(error))
-    return bool(is_ours or is_misfit or isinstance(error, PyptoError | InternalError))
+    is_noted = any(error is each for each in errors_made.get() or ())
+    return bool(is_ours or is_misfit or is_noted or isinstance(error, PyptoError | InternalError))
+
+
+@contextlib.contextmanager
+def keeping_refusals() -> Iterator[None]:
+    """Raises a refusal that the program's own handler caught, in code that is not rewritten and so cannot report it.
+
+    A caught error's traceback begins at the frame that caught it.
+    """
+    errors: list[Exception] = []
+    token = errors_made.set(errors)
+    try:
+        yield
+        for error in errors:
+            catcher = error.__traceback__ and error.__traceback__.tb_frame
+            if catcher and is_users_code(catcher.f_code, catcher.f_globals) and is_refusal(error):
+                raise error
+    finally:
+        errors_made.reset(token)
+        errors.clear()
 
 
 def _is_argument_error(error: Exception) -> bool:

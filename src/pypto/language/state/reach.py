@@ -47,11 +47,16 @@ def is_users(owner: types.FunctionType | types.ModuleType | type) -> bool:
     if isinstance(owner, type):
         return _is_users_class(owner)
     if isinstance(owner, types.FunctionType):
-        filename, module = owner.__code__.co_filename, owner.__globals__.get("__name__", "")
-    else:
-        filename, module = vars(owner).get("__file__") or "", owner.__name__
-        if getattr(owner.__spec__, "origin", None) in ("built-in", "frozen"):
-            return False
+        return is_users_code(owner.__code__, owner.__globals__)
+    is_built_in = getattr(owner.__spec__, "origin", None) in ("built-in", "frozen")
+    return not is_built_in and _is_users_file(vars(owner).get("__file__") or "", owner.__name__)
+
+
+def is_users_code(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
+    return _is_users_file(code.co_filename, namespace.get("__name__", ""))
+
+
+def _is_users_file(filename: str, module: str) -> bool:
     in_standard_library = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     return not in_standard_library and module.partition(".")[0] not in _LIBRARIES
 

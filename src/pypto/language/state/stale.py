@@ -9,7 +9,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import io
 import operator
+import os
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,7 +24,7 @@ from pypto.error import FeError, runtime_error
 from pypto.ir.location import Location
 from pypto.language import recorder
 from pypto.language.regions import Region
-from pypto.language.state.checkpoints import Checkpoint, Mutation
+from pypto.language.state.checkpoints import Checkpoint, Mutation, PlacePath
 from pypto.language.state.places import RESULT, attributes_of, is_record, items, structure
 from pypto.language.state.reach import Reach, has_fields, is_atom, names_read_in
 
@@ -108,11 +110,16 @@ class Scope:
         found = found or (whole if whole and key not in whole.excluded else None)
         return found.loc if found else None
 
-    def written_arrays(self) -> Iterator[Mutation]:
-        """Yields the older arrays that it wrote to. A checkpoint misses that in a large one, or through `.data`."""
+    def unseen_changes(self) -> Iterator[Mutation]:
+        """Yields the writes that a checkpoint misses: to a large array, a library's object or the environment."""
         for path, each in self.checkpoint.objects.items() if self.updated else ():
-            if isinstance(each, np.ndarray | torch.Tensor) and (_id(each), WHOLE) in self.updated:
+            is_seen = isinstance(each, (*CONTAINERS, io.IOBase)) or has_fields(each)  # or is a log
+            if not is_seen and (_id(each), WHOLE) in self.updated:
                 yield Mutation(path, each, None)
+        for identity, key in self.updated:
+            if identity == id(os.environ):
+                route = None if key is WHOLE else PlacePath("os.environ", key, False)
+                yield Mutation(f"os.environ[{key!r}]" if route else "os.environ", os.environ, route, new="")
 
     def has_assigned(self, owner: object, key: object) -> bool:
         marks = self.marks.get(_id(owner), {})

@@ -71,7 +71,7 @@ class SymbolicIf:
         self._before = self._places.read()
         self._ends: list[dict[str, Any]] = []
         self._snapshots: list[dict[str, Any]] = []
-        self._raised: Exception | None = None
+        self._raised: BaseException | None = None
         self._is_over = False  # the first arm raised, so the second is straight-line code
 
     def then(self) -> bool:
@@ -95,7 +95,7 @@ class SymbolicIf:
             self._finish_raising(self._raised, 0)
         return True
 
-    def _finish_raising(self, error: Exception, arm: int) -> None:
+    def _finish_raising(self, error: BaseException, arm: int) -> None:
         with self._trace.inside(self._branch.arms[arm]):
             raising.record_raise(self._trace, error, unless=ZERO)
         self._branch.finish(without=arm)
@@ -104,7 +104,7 @@ class SymbolicIf:
         """Each arm runs inside `with`."""
 
     def __exit__(self, kind: object, error: BaseException | None, entry: object) -> bool:
-        if self._is_over or not isinstance(error, Exception):
+        if self._is_over or not isinstance(error, Exception | SystemExit):
             return False
         if self._trace.region is self._branch.arms[-1] and raising.is_programs_own(error):
             self._raised = error
@@ -248,7 +248,7 @@ class ForStatement(LoopWatcher):
 
     def __exit__(self, kind: object, error: BaseException | None, entry: object) -> bool:
         """A `raise` in a run-time loop becomes a check, unless it is sure to be reached."""
-        if not (trace := self._trace) or not self._region or not isinstance(error, Exception):
+        if not (trace := self._trace) or not self._region or not isinstance(error, Exception | SystemExit):
             return False
         is_sure = all(region.always_runs for region in trace.region.outward(until=trace.top))
         if is_sure or trace.region is not self._region or not raising.is_programs_own(error):
@@ -340,7 +340,7 @@ def identical(a: Any, b: Any) -> Any:
         if b.contents not in a.contents.identity.may_be():
             return a.contents is b.contents
         return SymbolicScalar.of(ex.is_zero(a.contents.identity.at_run_time() - b.contents.identity.at_run_time()))
-    are_numbers = is_real(a) and is_real(b) and (is_run_time(a) or is_run_time(b))
+    are_numbers = is_real(a) and is_real(b) and any(is_run_time(x) or is_symbolic(x) for x in (a, b))
     if are_tensors or are_numbers or trace.stale.may_be_one(a, b):
         runtime_error("`is` cannot tell at run time whether these are one object. Compare numbers with `==`")
     return False

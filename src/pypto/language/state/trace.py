@@ -138,8 +138,8 @@ class Trace(recorder.Recorder):
         self.assigned: set[Address] = set()  # inside the run-time statements
         self.object_places: set[Address] = set()  # those whose first value matters, so that it must be put back
         self.claimed: set[tuple[Region, Address]] = set()  # by one of the statements that share a loop
-        self.refusal: Exception | None = None  # one that the kernel's own handlers may not swallow
-        self.raised: Exception | None = None  # by a loop in its first iteration: the likely cause of any later error
+        self.refusal: BaseException | None = None  # one that the kernel's own handlers may not swallow
+        self.raised: BaseException | None = None  # in a loop's first iteration: the likely cause of a later error
         self.handlers: dict[object, Any] = {}  # the exception classes of each open `try`
         self._arm_missing_an_item: Site | None = None
         self._sites: Counter[Location] = Counter()
@@ -228,7 +228,7 @@ def _iterate(
     name: str, tracer: Tracer, record: Callable[[Trace], T], facts: Facts, checkpoint: Checkpoint
 ) -> tuple[Trace, T]:
     """An error waits for the fixed point, since it may come of a fact that was still missing."""
-    postponed: Exception | None = None
+    postponed: BaseException | None = None
     wrapped: Exception | None
     outer = recorder.active()
     try:
