@@ -44,7 +44,7 @@ DIMENSIONS = {
         r[0] = low
         """,
     ),
-    "product": Dimension(200, "t = 1\nfor j in range(n):\n    t = t * (s[j] + 1)\nr[0] = t"),
+    "product": Dimension(200, "t = 1\nfor j in range(n):\n    t = t * (3 - 2 * pypto.min(s[j], 2))\nr[0] = t"),
     "hash": Dimension(200, f"h = 7\nfor j in range(n):\n    h = (h * 31 + s[j]) % {PRIME}\nr[0] = h"),
     "running_max": Dimension(200, "m = s[0]\nfor j in range(n):\n    m = pypto.max(m, s[j])\nr[0] = m"),
     "running_offset": Dimension(

@@ -19,7 +19,7 @@ from pypto.backends.scratch import Arena, size_of
 from pypto.error import FeError
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
-from pypto.ir.expr import MAX_SIZE, as_exprs, wrap
+from pypto.ir.expr import MAX_SIZE, as_exprs
 from pypto.language import recorder
 from pypto.language.state import forecast
 from pypto.passes import pipeline
@@ -75,7 +75,7 @@ def folded(step, start):
     def reference(s, n):
         total = start
         for value in s[:n]:
-            total = wrap(step(total, value))
+            total = step(total, value)
         return total
 
     return reference
@@ -85,7 +85,7 @@ def folded(step, start):
     ("name", "n", "reference"),
     [
         ("binary_search", 14, searched),
-        ("product", 40, folded(lambda t, value: t * (value + 1), 1)),
+        ("product", 40, folded(lambda t, value: t * (3 - 2 * min(value, 2)), 1)),
         ("hash", 200, folded(lambda h, value: (h * 31 + value) % PRIME, 7)),
         ("running_max", 100, folded(max, 0)),
     ],
