@@ -100,6 +100,7 @@ def scalars(x):
 MODELS = {
     "item": lambda x: x / x.max().item() * float(x.sum()),
     "elements": lambda x: x * x[1] * x[2].item() * float(x[3]) * math.exp(x[0]),
+    "new_tensor": lambda x: x * x.new_tensor([x[0], x[1], x[2], 1.0]),
     "scalars under no_grad": scalars,
     "updates under no_grad": stepped,
     "through a view": updated(lambda y, _: y.view(2, 2).mul_(3)),
