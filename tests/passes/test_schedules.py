@@ -283,7 +283,7 @@ def test_arithmetic_ahead_of_a_split_into_groups_is_not_stored():
 
 def test_what_a_sparse_gather_reads_is_not_stored():
     def kernel(x: Tensor, classes: Tensor, out: Tensor):
-        out[:] = x.log_softmax(-1).gather(1, classes)
+        out[:] = pypto.gather(x.log_softmax(-1), 1, classes)
 
     classes = torch.randint(0, 128, (256, 1))
     assert scratch(scheduled(kernel, *matrices(1), classes, torch.empty(256, 1))) <= 2 * 256 * 4

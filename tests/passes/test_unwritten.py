@@ -18,8 +18,8 @@ n = pypto.frontend.dynamic("n")
 def dirty_memory(monkeypatch):
     allocate = ResultTypes.allocate
 
-    def allocate_dirty(self, shapes, device):
-        return [x.view(torch.uint8).fill_(0x55).view(x.dtype) for x in allocate(self, shapes, device)]
+    def allocate_dirty(*arguments):
+        return [x.view(torch.uint8).fill_(0x55).view(x.dtype) for x in allocate(*arguments)]
 
     monkeypatch.setattr(ResultTypes, "allocate", allocate_dirty)
 
