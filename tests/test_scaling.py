@@ -21,10 +21,10 @@ from pypto.ir import aliasing
 from pypto.ir import nodes as ir
 from pypto.ir.expr import MAX_SIZE, as_exprs
 from pypto.language import recorder
-from pypto.language.state import forecast
 from pypto.passes import pipeline
 from pypto.schedule.nodes import Group, Touch
 from pypto.schedule.printer import print_schedule
+from pypto.tracing.control_flow import forecast
 
 Table, Matrix = Tensor[[DYNAMIC], DT_INT64], Tensor[[DYNAMIC, 16], DT_FP32]
 

@@ -13,4 +13,4 @@ from pypto.language.ops.shmem import (
     shmem_view,
     shmem_wait_until,
 )
-from pypto.language.symmetric import ShmemTensor
+from pypto.language.tensor.symmetric import ShmemTensor

@@ -10,7 +10,7 @@ from pypto import DYNAMIC, STATIC, Tensor
 from pypto.error import CheckError, PyptoRtError, check_error
 from pypto.ir import expr as ex
 from pypto.language import checks
-from pypto.language.tensor import rounded
+from pypto.language.tensor.tensor import rounded
 
 Vector, Rows = Tensor([DYNAMIC]), Tensor([DYNAMIC, STATIC])
 

@@ -11,8 +11,8 @@ import pypto
 from pypto import DT_BF16, DT_FP16, DT_FP32, DT_INT8, DT_INT32, AtomicType
 from pypto import distributed as shmem
 from pypto.error import FeError, PyptoRtError
-from pypto.frontend import sites
 from pypto.runtime.dtypes import dtype_from
+from pypto.torch_bridge import sites
 from tests.language.support import blank, ints, kernel, launch, ramp, run, same
 
 ADD = AtomicType.ADD

@@ -6,7 +6,7 @@ import torch
 import pypto
 from pypto import cond, loop
 from pypto.error import FeError, PyptoRtError
-from pypto.language import replay
+from pypto.tracing.control_flow import paths
 from tests.language.support import FP16, FP32, INT32, blank, ints, launch, ramp, same
 
 
@@ -211,7 +211,7 @@ def raises(x):
     ],
 )
 def test_a_failure_abandons_the_program(body, message, monkeypatch):
-    monkeypatch.setattr(replay, "MAX_PATHS", 8)
+    monkeypatch.setattr(paths, "MAX_PATHS", 8)
     (x,) = tensors([2])
     with pytest.raises(FeError, match=message) as caught, pypto.function("failing", x):
         body(x)

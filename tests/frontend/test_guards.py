@@ -23,7 +23,7 @@ import torch
 
 import pypto
 from pypto.frontend import variants
-from pypto.frontend.reads import Reads
+from pypto.tracing.guards.reads import Reads
 
 pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
 

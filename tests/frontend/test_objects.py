@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import pypto
-from pypto.language.state.objects import Objects
+from pypto.tracing.control_flow.objects import Objects
 
 pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
 

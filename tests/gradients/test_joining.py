@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import pypto
 from pypto.error import FeError, GradientError
-from pypto.frontend import sites
+from pypto.torch_bridge import sites
 
 
 @pypto.differentiable

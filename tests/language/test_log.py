@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from pypto.error import InternalError
-from pypto.language import log
+from pypto.frontend import log
 from pypto.language.enums import LogLevel
 
 EMITTERS = [log.log_debug, log.log_info, log.log_warn, log.log_error, log.log_fatal, log.log_event]

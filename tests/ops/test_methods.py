@@ -7,8 +7,9 @@ import torch
 from ops.checking import check, noise, sample
 
 import pypto
-from pypto.language import methods, ops
-from pypto.language.methods import TensorMethods
+from pypto.language import ops
+from pypto.language.tensor import methods
+from pypto.language.tensor.methods import TensorMethods
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]

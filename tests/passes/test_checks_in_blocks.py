@@ -11,7 +11,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import disjoint
 from pypto.language import checks
-from pypto.language.tensor import rounded
+from pypto.language.tensor.tensor import rounded
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.pipeline import optimise
 from pypto.passes.split_rows import split_rows

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import pypto
 from pypto import DT_FP32, DT_INT32, DYNAMIC, Tensor
-from pypto.frontend import saved
+from pypto.torch_bridge import saved
 
 n = pypto.frontend.dynamic("n")
 ODDITIES = [None, True, -1, 0, 1, 2, 7, 2**50, 2**63, -(2**70), 0.5, "", 'a"\n', [], [[]], {}, {"list": []}]

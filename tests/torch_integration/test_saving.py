@@ -15,10 +15,10 @@ import torch
 import pypto
 from pypto import DT_FP32, Tensor
 from pypto.error import FeError, PyptoRtError
-from pypto.frontend import saved, sites
 from pypto.ir import nodes as ir
 from pypto.ir import serialisation
 from pypto.ir.expr import ONE
+from pypto.torch_bridge import saved, sites
 from tests.fuzz import programs
 from tests.fuzz.generator import Generator
 from tests.torch_integration import edits

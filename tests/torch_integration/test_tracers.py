@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import pypto
 from pypto import Tensor
 from pypto.error import FeError
-from pypto.frontend import sites
+from pypto.torch_bridge import sites
 from tests.torch_integration.kernels import added, mirror, scaled, triple, tripled
 from tests.torch_integration.test_compile import INDUCTOR
 from tests.torch_integration.test_tensors import by_builder, unannotated

@@ -14,7 +14,7 @@ from pypto.ir.location import Location
 from pypto.language import options
 from pypto.language.enums import TileOpFormat
 from pypto.language.recorder import Recorder
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from pypto.error import FeError
 from pypto.ir import nodes as ir
 from pypto.ir.location import Location
 from pypto.ir.traverse import read_in, written_in
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 
 _REBOUND = "`{0} = ...` only rebinds the name, so the argument is not written"
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pypto.frontend.builder import reset as Reset
 from pypto.language import tiles
-from pypto.language.element import Element
 from pypto.language.enums import ConvReLuType, LogBaseType
 from pypto.language.ops.operands import scalar_operand
 from pypto.language.options import TileL0Info, TileL1Info
 from pypto.language.options import set_defaults as SetGlobalConfig
-from pypto.language.tensor import Tensor, widened
+from pypto.language.scalars.element import Element
+from pypto.language.tensor.tensor import Tensor, widened
 from pypto.runtime.kernel import CompileClock
 from pypto.tools import run_directory
 

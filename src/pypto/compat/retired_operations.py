@@ -10,13 +10,13 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, FP64, HALVES, INT32
 from pypto.language import ops, tiles
-from pypto.language.floats import SymbolicFloat
 from pypto.language.ops.gathering import LOOKUP, indices_of
 from pypto.language.ops.layout import alternated, strided
 from pypto.language.ops.operands import Operand, Scalar, inspected_operand, require_held, scalar_operand
-from pypto.language.positions import to_expr, to_int
-from pypto.language.scalar import SymInt, ceildiv
-from pypto.language.tensor import Tensor, require_tensor, rounded, widened
+from pypto.language.scalars.floats import SymbolicFloat
+from pypto.language.scalars.integers import SymInt, ceildiv
+from pypto.language.scalars.positions import to_expr, to_int
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded, widened
 
 
 def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., Tensor]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import _openpto_finder
 from pypto.ir.dtype import TWINS
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 
 # torch's names for what has another name here.
 _FROM_TORCH = {

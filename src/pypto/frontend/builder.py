@@ -19,11 +19,9 @@ import torch
 from pypto import checker
 from pypto.backends import subnormals
 from pypto.error import InternalError, PyptoRtError, PyptoWarning, runtime_error, value_error
-from pypto.frontend import gradients, tracers
+from pypto.frontend.host_tensors import Wrapped
 from pypto.frontend.parameters import ArgumentType, common_device
-from pypto.frontend.torch_tensors import computed, require_plain, with_lazy_computed
 from pypto.frontend.tracing import add_parameter
-from pypto.frontend.wrapping import Wrapped
 from pypto.ir.dtype import FP32
 from pypto.ir.expr import Var
 from pypto.ir.location import Location
@@ -31,13 +29,15 @@ from pypto.ir.nodes import Buffer, Program
 from pypto.ir.printer import print_program
 from pypto.language import options, recorder
 from pypto.language.enums import CompStage, RunMode, StatusType
-from pypto.language.loops import loop
-from pypto.language.scalar import SymbolicScalar
-from pypto.language.tensor import Tensor
-from pypto.runtime import dtypes, launches, routing
+from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.tensor.tensor import Tensor
+from pypto.runtime import dtypes, launches, routing, torch_internals
 from pypto.runtime.copying import copy_bytes
+from pypto.runtime.torch_tensors import computed, require_plain, with_lazy_computed
 from pypto.tools import requests
 from pypto.tools.observed import ObservedKernel
+from pypto.torch_bridge import gradients
+from pypto.tracing.control_flow.loops import loop
 
 
 class Function:
@@ -157,7 +157,7 @@ class function:
 
 
 def _require_no_tracer(built: Function) -> None:
-    if tracers.graph_is_recorded() or tracers.is_transformed():
+    if torch_internals.graph_is_recorded() or torch_internals.is_transformed():
         runtime_error(f"torch cannot trace or transform `{built.raw_name}`. Write it with pypto.frontend.jit")
 
 

@@ -6,11 +6,11 @@ import functools
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from pypto.frontend.definitions import users_line
-from pypto.frontend.guards import Guard, Guards, constant_key
 from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
-from pypto.frontend.traced_numbers import Origin, is_number
 from pypto.language.recorder import warn
+from pypto.tracing.definitions import users_line
+from pypto.tracing.guards.assumptions import Guard, Guards, constant_key
+from pypto.tracing.guards.traced_numbers import Origin, is_number
 
 MANY_COMPILES = 10
 _MAX_REMEMBERED = 256

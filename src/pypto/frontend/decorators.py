@@ -20,17 +20,18 @@ from torch.compiler import is_dynamo_compiling
 from pypto import checker, forks
 from pypto.backends import subnormals
 from pypto.error import PyptoError, type_error
-from pypto.frontend import autograd, gradients, launcher, recording, tracers, variant_cache
+from pypto.frontend import launcher, variant_cache
 from pypto.frontend.call_forms import CallForm, is_wrapped, tensors_first
-from pypto.frontend.definitions import Definition, users_line
 from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
-from pypto.frontend.torch_tensors import computed, is_lazy, with_lazy_computed
 from pypto.frontend.variants import Given, Groups, Variants, chosen_mode
 from pypto.ir.location import NOWHERE
-from pypto.language.scalar import SymbolicScalar
-from pypto.runtime import launches
+from pypto.language.scalars.integers import SymbolicScalar
+from pypto.runtime import launches, torch_internals
 from pypto.runtime.kernel import prepare_backend
+from pypto.runtime.torch_tensors import computed, is_lazy, with_lazy_computed
 from pypto.tools import profiling
+from pypto.torch_bridge import autograd, gradients, graph_calls
+from pypto.tracing.definitions import Definition, users_line
 
 if TYPE_CHECKING:
     from pypto.tools.exporting import Exported
@@ -70,7 +71,7 @@ class JitKernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            from pypto.frontend.dynamo import call_from_dynamo
+            from pypto.torch_bridge.dynamo import call_from_dynamo
 
             return call_from_dynamo(self, *tensors_first(args, kwargs, self._names))
         result = self._warm(args, kwargs, None)
@@ -90,7 +91,7 @@ class JitKernel:
         warm = self._warm if receiver is None else self._warm_methods.get(receiver, launcher.refuse)
         if torch.is_grad_enabled() and (found := launcher.deferred(warm, args, kwargs)):
             return self._launch_tracked(*found)
-        if tracers.is_jit_tracing():
+        if torch_internals.is_jit_tracing():
             args = tuple(map(self._as_constant, (*self._names, *[""] * len(args))[: len(args)], args))
             kwargs = {name: self._as_constant(name, value) for name, value in kwargs.items()}
         form, args, kwargs = tensors_first(args, kwargs, self._names)
@@ -212,8 +213,8 @@ class JitKernel:
 
     @subnormals.kept()
     def _check_and_launch(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> Any:
-        if tracers.are_watching(args):
-            return recording.record(self, form, self._variants_for(form), args, kwargs)
+        if torch_internals.are_watching(args):
+            return graph_calls.record(self, form, self._variants_for(form), args, kwargs)
         variants, arguments = self._checked(form, args, kwargs)
         if not (any(map(is_lazy, arguments.tensors)) or gradients.are_tracked(arguments.tensors)):
             return variants.launch(arguments, given)

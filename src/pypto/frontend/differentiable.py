@@ -7,16 +7,16 @@ from typing import Any
 
 from pypto import forks
 from pypto.error import type_error
-from pypto.frontend import autograd, backward
 from pypto.frontend.call_forms import tensors_first
 from pypto.frontend.decorators import JitKernel
 from pypto.frontend.parameters import Arguments
-from pypto.frontend.traced_numbers import Origin
 from pypto.frontend.variant_cache import Variant
 from pypto.frontend.variants import Variants
 from pypto.ir.aliasing import disjoint
 from pypto.language import grad_modes
 from pypto.runtime import routing
+from pypto.torch_bridge import autograd, backward
+from pypto.tracing.guards.traced_numbers import Origin
 
 
 class DifferentiableVariants(Variants):

@@ -15,21 +15,21 @@ from typing import Any
 import torch
 
 from pypto.backends.interface import Executable
-from pypto.frontend import tensor_checks, tracers
+from pypto.frontend import tensor_checks
 from pypto.frontend.call_forms import CallForm, Position, as_given, has_tensors_first
-from pypto.frontend.generated import Source
-from pypto.frontend.guards import Guards, Identical, constant_key
 from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.results import ResultTypes
-from pypto.frontend.traced_numbers import NO_NUMBERS
 from pypto.frontend.tracing import Traced
 from pypto.ir.aliasing import AliasPattern
 from pypto.language import options
 from pypto.language.options import stack
-from pypto.language.state.places import UNBOUND
-from pypto.runtime import dtypes, launches
+from pypto.runtime import dtypes, launches, torch_internals
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.routing import BACKEND_VARIABLE
+from pypto.tracing.control_flow.places import UNBOUND
+from pypto.tracing.generated import Source
+from pypto.tracing.guards.assumptions import Guards, Identical, constant_key
+from pypto.tracing.guards.traced_numbers import NO_NUMBERS
 
 # Takes the call's positional and keyword arguments, and its results if they are allocated already. Gives what the
 # call returns, or NotImplemented if it did not run the kernel.
@@ -219,8 +219,10 @@ def _require_settings(source: Source) -> None:
 
 
 def _require_no_tracer(source: Source) -> None:
-    source.require(*(f"not {source.name(is_on)}()" for is_on in tracers.SIGNS))
-    source.require(f"not ({source.name(tracers.has_function_mode)}() and {source.name(tracers.is_pre_dispatch)}())")
+    source.require(*(f"not {source.name(is_on)}()" for is_on in torch_internals.SIGNS))
+    source.require(
+        f"not ({source.name(torch_internals.has_function_mode)}() and {source.name(torch_internals.is_pre_dispatch)}())"
+    )
 
 
 def _require_no_gradient(source: Source, kernel: Kernel, count: int) -> None:
@@ -230,7 +232,7 @@ def _require_no_gradient(source: Source, kernel: Kernel, count: int) -> None:
     any_requires_grad = " or ".join(f"t{number}.requires_grad" for number in used) or "False"
     is_tracked = f"{source.name(torch.is_grad_enabled)}() and ({any_requires_grad})"
     source.require(f"(not ({is_tracked}) or {source.name(launches.thread)}.is_accounted)")
-    source.require(f"{source.name(tracers.forward_ad)}._current_level < 0")
+    source.require(f"{source.name(torch_internals.forward_ad)}._current_level < 0")
 
 
 def _is_paired(kind: ArgumentType, axis: int) -> bool:

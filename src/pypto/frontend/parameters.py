@@ -20,17 +20,17 @@ from pypto.frontend.call_forms import (
     is_wrapped,
     with_constants,
 )
-from pypto.frontend.definitions import Definition
-from pypto.frontend.torch_tensors import require_plain
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Var
-from pypto.language.declaration import ZeroDim
 from pypto.language.enums import StatusType, TileOpFormat
-from pypto.language.scalar import SymbolicScalar
-from pypto.language.tensor import Tensor
+from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.tensor import Tensor
 from pypto.runtime import dtypes
 from pypto.runtime.formats import is_nz
 from pypto.runtime.routing import HOST
+from pypto.runtime.torch_tensors import require_plain
+from pypto.tracing.definitions import Definition
 
 RECEIVERS = ("self", "cls")  # the names of a first parameter that make a kernel a method
 

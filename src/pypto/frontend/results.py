@@ -12,9 +12,7 @@ from typing import Any
 import torch
 
 from pypto.error import PyptoRtError, SizeError, type_error, value_error
-from pypto.frontend import tracers
 from pypto.frontend.parameters import Arguments, Parameter
-from pypto.frontend.traced_numbers import Numbers
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
@@ -23,14 +21,15 @@ from pypto.ir.signature import Signature
 from pypto.ir.traverse import buffer_written, with_blocks
 from pypto.language import checks, tiles
 from pypto.language.enums import TileOpFormat
-from pypto.language.positions import to_expr
 from pypto.language.recorder import Recorder
-from pypto.language.scalar import SymbolicScalar, is_scalar
-from pypto.language.storage import Memory
-from pypto.language.symbols import symbols_in
-from pypto.language.tensor import Tensor, require_tensor, rounded
-from pypto.runtime import dtypes
+from pypto.language.scalars.integers import SymbolicScalar, is_scalar
+from pypto.language.scalars.positions import to_expr
+from pypto.language.scalars.symbols import symbols_in
+from pypto.language.tensor.storage import Memory
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.runtime import dtypes, torch_internals
 from pypto.runtime.formats import tag_nz
+from pypto.tracing.guards.traced_numbers import Numbers
 
 Shapes = tuple[tuple[int, ...], ...]
 NamedAxes = dict[str, list[tuple[int, int]]]  # for each name, the parameters and axes that have it
@@ -243,7 +242,7 @@ class ResultTypes:
             raise
         for tensor, is_nz in zip(tensors, self._are_nz, strict=True):
             if is_nz and not tensor.is_cpu:
-                tag_nz(tracers.unwrapped(tensor))
+                tag_nz(torch_internals.unwrapped(tensor))
         return tensors
 
     def describe(self, tensors: Sequence[torch.Tensor], shapes: Shapes) -> bool:

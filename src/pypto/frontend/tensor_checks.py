@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pypto.frontend.generated import Source
 from pypto.frontend.parameters import Arguments
 from pypto.ir import views
 from pypto.ir.aliasing import AliasPattern
@@ -21,6 +20,7 @@ from pypto.ir.views import KnownStrides
 from pypto.runtime import tensor_readers
 from pypto.runtime.formats import is_nz
 from pypto.runtime.kernel import Kernel
+from pypto.tracing.generated import Source
 
 _MAX_PAIRS = 4096  # of arguments that a launcher tests for overlap one by one. Past that it sorts them
 

@@ -12,28 +12,31 @@ from typing import Any, NamedTuple
 
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError
-from pypto.frontend import calls, helpers, volatile, warned
+from pypto.frontend import warned
 from pypto.frontend.call_forms import as_given
-from pypto.frontend.definitions import Definition, definition_of, is_inheritable
-from pypto.frontend.guards import Guards, constant_key, identical_parts
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
-from pypto.frontend.reads import Reads
 from pypto.frontend.results import Results, ResultTypes, is_complete
-from pypto.frontend.traced_numbers import Formula, Numbers, Origin
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.language import options
 from pypto.language.recorder import Recorder, note_extension
-from pypto.language.state.checkpoints import Checkpoint
-from pypto.language.state.places import UNBOUND, leaves, map_leaves
-from pypto.language.state.raising import keeping_refusals
-from pypto.language.state.stale import known, refuse_at
-from pypto.language.state.trace import to_fixed_point
-from pypto.language.storage import Memory
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.storage import Memory
+from pypto.language.tensor.tensor import Tensor
 from pypto.tools import requests
+from pypto.tracing.control_flow.checkpoints import Checkpoint
+from pypto.tracing.control_flow.places import UNBOUND, leaves, map_leaves
+from pypto.tracing.control_flow.raising import keeping_refusals
+from pypto.tracing.control_flow.stale import known, refuse_at
+from pypto.tracing.control_flow.trace import to_fixed_point
+from pypto.tracing.definitions import Definition, definition_of, is_inheritable
+from pypto.tracing.guards import nondeterminism
+from pypto.tracing.guards.assumptions import Guards, constant_key, identical_parts
+from pypto.tracing.guards.reads import Reads
+from pypto.tracing.guards.traced_numbers import Formula, Numbers, Origin
+from pypto.tracing.hooks import calls
+from pypto.tracing.rewrite import callees
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
 _NOT_RETURNED = "a call with pypto.from_torch tensors returns nothing, so this is lost. Write it into one of them"
@@ -93,7 +96,7 @@ def trace(
         raise
     if constant.reads.volatile.needs_probe or constant.reads.has_changed_an_input:
         probe = functools.partial(attempt, frozenset(), {}, is_probe=True)
-        volatile.require_repeatable(
+        nondeterminism.require_repeatable(
             constant.traced.program,
             lambda: probe().traced.program,
             _roots(function, arguments),
@@ -152,7 +155,7 @@ class _Tracer:
         self._origins, self._bounds = request.origins, request.bounds
         self._inherits, self.has_inherited = inherits, False
         self._body: types.FunctionType = inspect.unwrap(self._function)
-        self._outline = helpers.rewritten(self._body, frozenset()).outline
+        self._outline = callees.rewritten(self._body, frozenset()).outline
         self.reads = Reads(request.is_probe)
         self.loads = self.reads.loads
         self._results: Results
@@ -252,8 +255,8 @@ class _Tracer:
             error.args = (f"{error}\n{where.render()}",)
             raise
 
-    def entering(self, function: types.FunctionType) -> helpers.Entry | None:
-        if (definition := definition_of(function)) is None or helpers.rewritten(function, frozenset()).code is None:
+    def entering(self, function: types.FunctionType) -> callees.Entry | None:
+        if (definition := definition_of(function)) is None or callees.rewritten(function, frozenset()).code is None:
             self.reads.watch(function)
             return None
         outputs = self._results.named if function is self._body else _helpers_outputs(function, definition)
@@ -274,7 +277,7 @@ class _Tracer:
             self.has_inherited |= bool(values)
             return values | outputs
 
-        return helpers.Entry(first_values, frozenset({*outputs, *watched}), assign)
+        return callees.Entry(first_values, frozenset({*outputs, *watched}), assign)
 
     def at(self, line: int | None) -> Location:
         code = self._body.__code__
@@ -294,7 +297,7 @@ class _Tracer:
 
 def _helpers_outputs(function: types.FunctionType, definition: Definition) -> dict[str, Tensor]:
     """A local for each name that a marked helper returns, and only ever writes into."""
-    names = helpers.rewritten(function, frozenset()).outline.returned_names
+    names = callees.rewritten(function, frozenset()).outline.returned_names
     bound = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
     annotations = definition.results() if set(names) - bound else []
     pairs = zip(names, annotations, strict=False)

@@ -19,11 +19,8 @@ from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
 from pypto.frontend import builder, launcher
 from pypto.frontend.call_forms import Position
 from pypto.frontend.changes import Changes
-from pypto.frontend.guards import Guard, Guards, constant_key
 from pypto.frontend.parameters import Arguments, Parameters, common_device
 from pypto.frontend.results import as_returned
-from pypto.frontend.torch_tensors import require_plain
-from pypto.frontend.traced_numbers import Origin, is_number
 from pypto.frontend.tracing import Traced, trace
 from pypto.frontend.variant_cache import MAX_PER_KERNEL, Variant, VariantCache
 from pypto.ir.aliasing import AliasPattern
@@ -33,7 +30,10 @@ from pypto.language.enums import CompStage, RunMode
 from pypto.language.recorder import warn
 from pypto.runtime import dtypes, launches, routing
 from pypto.runtime.kernel import CompileClock, Kernel
+from pypto.runtime.torch_tensors import require_plain
 from pypto.tools import notice
+from pypto.tracing.guards.assumptions import Guard, Guards, constant_key
+from pypto.tracing.guards.traced_numbers import Origin, is_number
 
 T = TypeVar("T")
 Groups = Mapping[str, Any]  # the option dicts that `jit` was given

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from pypto.error import PyptoRtError, VerifyError
-from pypto.frontend.wrapping import Wrapped
+from pypto.frontend.host_tensors import Wrapped
 from pypto.ir.expr import Expr
 from pypto.language import options, recorder
-from pypto.language.positions import to_expr
-from pypto.language.scalar import SymInt
-from pypto.language.tensor import Tensor
+from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.positions import to_expr
+from pypto.language.tensor.tensor import Tensor
 from pypto.tools import printing, requests
 
 Data = Sequence[torch.Tensor | Tensor | None]

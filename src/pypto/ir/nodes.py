@@ -33,6 +33,7 @@ StoreMode = Literal["set", "add", "mul"]
 Ties = Literal["shared", "first", "second"]
 Purpose = Literal["debug", "verify", "save"]
 
+MAX_RANK = 16  # of a user's tensor. Passes may add axes
 MAX_EXTENT = 1 << 47  # no address space holds more
 ENDLESS = 1 << 62  # the trips of a loop that only its `until` ends
 

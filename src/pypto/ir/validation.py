@@ -21,7 +21,7 @@ from pypto.ir.traverse import buffer_read, buffer_written, defined_variable
 from pypto.ir.verifier import Rules, verify
 
 MAX_DEPTH = 200  # of loops and branches
-MAX_RANK = 64
+MAX_AXES = 64
 MAX_COUNT = 1 << 39  # of a static array's elements, or a nest's iterations. More would not end in any useful time
 
 
@@ -66,7 +66,7 @@ def _may_be_between(low: int, value: Expr, high: int) -> bool:
 
 def _fits_in_memory(shape: ir.Index) -> bool:
     static = [extent.const for extent in shape if extent.is_const]
-    return 0 < len(shape) <= MAX_RANK and min(static, default=0) >= 0 and math.prod(filter(None, static)) <= MAX_COUNT
+    return 0 < len(shape) <= MAX_AXES and min(static, default=0) >= 0 and math.prod(filter(None, static)) <= MAX_COUNT
 
 
 def _buffer_rules(buffer: ir.Buffer) -> Rules:

@@ -23,10 +23,10 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import buffer_read, defined_variable, operands
-from pypto.language.intermediates import Intermediates
-from pypto.language.margins import Margins
 from pypto.language.options.labels import current_label
 from pypto.language.regions import Region
+from pypto.language.scalars.intermediates import Intermediates
+from pypto.language.tensor.margins import Margins
 from pypto.passes.dead_code import is_observed, slice_of
 from pypto.passes.padding import exclude_padding
 

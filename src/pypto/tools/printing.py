@@ -8,12 +8,12 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64
 from pypto.ir.expr import Expr, as_exprs, truth
 from pypto.language import recorder
-from pypto.language.element import Element
-from pypto.language.floats import SymbolicFloat, is_run_time
-from pypto.language.positions import to_expr
-from pypto.language.scalar import SymbolicScalar, SymInt
-from pypto.language.storage import Memory
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars.element import Element
+from pypto.language.scalars.floats import SymbolicFloat, is_run_time
+from pypto.language.scalars.integers import SymbolicScalar, SymInt
+from pypto.language.scalars.positions import to_expr
+from pypto.language.tensor.storage import Memory
+from pypto.language.tensor.tensor import Tensor, rounded
 
 Part = str | Expr | Tensor | SymbolicFloat
 

@@ -10,8 +10,8 @@ from pypto.checker.calls import OperationCall, TensorType
 from pypto.checker.limits.chips import BLOCK, Breach, Chip, listed
 from pypto.ir import dtype as dt
 from pypto.ir.dtype import BF16, BOOL, FP16, FP32, HF8, INT4, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, DataType
-from pypto.language.element import Element
 from pypto.language.enums import TopKAlgo
+from pypto.language.scalars.element import Element
 
 T = TypeVar("T")
 Dtypes = Set[DataType]

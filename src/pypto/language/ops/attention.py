@@ -10,9 +10,9 @@ from pypto.ir.expr import ZERO
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.ops.operands import Scalar, is_number, operation, scalar_operand
-from pypto.language.positions import to_int
-from pypto.language.scalar import SymInt
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 
 
 @operation

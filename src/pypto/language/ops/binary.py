@@ -30,7 +30,7 @@ from pypto.language.ops.operands import (
     scalar_operand,
     truncated,
 )
-from pypto.language.tensor import Tensor, require_tensor
+from pypto.language.tensor.tensor import Tensor, require_tensor
 from pypto.language.tiles import Number, RunTimeNumber, apply
 
 HIGH_PRECISION = PrecisionType.HIGH_PRECISION

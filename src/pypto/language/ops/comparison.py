@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pypto.language import tiles
 from pypto.language.ops.operands import NUMBER, Operand, constant, exact, operation
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 
 
 def _compare(opcode: str, input: Tensor, other: Operand) -> Tensor:

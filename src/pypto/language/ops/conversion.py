@@ -12,7 +12,7 @@ from pypto.language import tiles
 from pypto.language.enums import CastMode, SaturationMode
 from pypto.language.ops.movement import view
 from pypto.language.ops.operands import ANY, NUMBER, DtypeSet, operation, require_member
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.tensor.tensor import Tensor, rounded
 from pypto.language.tiles import apply
 
 _FRACTIONAL = FLOATS | MINIFLOATS

@@ -16,9 +16,9 @@ from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.epilogue import Epilogue, add_bias
 from pypto.language.ops.operands import ANY, operation, require_flags
-from pypto.language.positions import to_int
-from pypto.language.scalar import SymInt
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.tensor import Tensor, rounded
 
 _FEW_CHANNELS, _MAX_TAPS = 4, 64  # of a group's outputs, and of one output's weights, in a sum over taps
 

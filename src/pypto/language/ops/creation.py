@@ -11,7 +11,6 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, FP64, INT32, DataType
 from pypto.ir.expr import ONE
 from pypto.language import checks, tiles
-from pypto.language.element import Element
 from pypto.language.ops.movement import static_extents, valid_extents
 from pypto.language.ops.operands import (
     ANY,
@@ -22,10 +21,11 @@ from pypto.language.ops.operands import (
     require_convertible,
     scalar_operand,
 )
-from pypto.language.positions import to_expr
 from pypto.language.recorder import current
-from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, is_symbolic
-from pypto.language.tensor import Tensor
+from pypto.language.scalars.element import Element
+from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_scalar, is_symbolic
+from pypto.language.scalars.positions import to_expr
+from pypto.language.tensor.tensor import Tensor
 
 _LEAST_STEP = 1e-8
 

@@ -9,12 +9,13 @@ from pypto.error import type_error, value_error
 from pypto.ir.dtype import INT4, INT8
 from pypto.ir.expr import ONE, ZERO, as_exprs, product
 from pypto.ir.nodes import Index
-from pypto.language import floats, tiles
+from pypto.language import tiles
 from pypto.language.ops.operands import ANY, as_stored, is_float, is_number, scalar_operand
 from pypto.language.recorder import note_extension
-from pypto.language.scalar import SymbolicScalar
-from pypto.language.storage import static_shape
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars import floats
+from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.tensor.storage import static_shape
+from pypto.language.tensor.tensor import Tensor, rounded
 
 
 def element(tensor: Tensor, index: Index, is_detached: bool = False) -> SymbolicScalar | floats.SymbolicFloat:

@@ -11,10 +11,10 @@ from pypto.ir.dtype import FP32, INT8, INT32, INT64, UINT64, DataType
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import ConvReLuType, ReLuType, TransMode
-from pypto.language.floats import holds
 from pypto.language.ops.layout import pad
 from pypto.language.ops.operands import is_number, is_run_time, number, require_member, scalar_operand
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.scalars.floats import holds
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 from pypto.language.tiles import Number, RunTimeNumber
 
 TF32_MASK = -1 << 13  # keeps the sign, the exponent and 10 bits of mantissa

@@ -11,8 +11,8 @@ from pypto.ir.expr import ONE, Expr
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.operands import INT, axis_of, operation, replaced
-from pypto.language.storage import static_shape
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.storage import static_shape
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 
 LOOKUP = ir.lookup(0).expr
 

@@ -13,8 +13,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
 from pypto.ir.nodes import Tile
-from pypto.language import checks, floats, ops, padding, tiles
-from pypto.language.declaration import ZeroDim
+from pypto.language import checks, ops, padding, tiles
 from pypto.language.ops.elements import element, set_element
 from pypto.language.ops.movement import require_storable, shifted, static_extents
 from pypto.language.ops.subscripts import (
@@ -31,13 +30,15 @@ from pypto.language.ops.subscripts import (
     with_axes,
 )
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
-from pypto.language.positions import element_at, to_expr
 from pypto.language.recorder import current, note_extension
-from pypto.language.scalar import SymbolicScalar, is_ambiguous, is_scalar
-from pypto.language.state.variable import Variable
-from pypto.language.state.views import SharedView
-from pypto.language.storage import static_shape
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.scalars import floats
+from pypto.language.scalars.integers import SymbolicScalar, is_ambiguous, is_scalar
+from pypto.language.scalars.positions import element_at, to_expr
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.storage import static_shape
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.variable import Variable
+from pypto.language.tensor.views import SharedView
 
 _CHUNK = 4096  # elements that one store fills, where a value is broadcast along a dynamic axis
 

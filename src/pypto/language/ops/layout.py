@@ -23,9 +23,9 @@ from pypto.language.ops.operands import (
     scalar_operand,
 )
 from pypto.language.padding import data_extents, declared
-from pypto.language.positions import to_int
-from pypto.language.scalar import SymInt
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.tensor import Tensor, rounded
 
 # The start and the step of each pattern of `gathermask`.
 _PATTERNS = {1: (0, 2), 2: (1, 2), 3: (0, 4), 4: (1, 4), 5: (2, 4), 6: (3, 4), 7: (0, 1)}

@@ -17,7 +17,7 @@ from pypto.language.ops.epilogue import TF32_MASK, Epilogue
 from pypto.language.ops.movement import blocked_shape
 from pypto.language.ops.operands import ANY, operation, require_flags
 from pypto.language.options.stack import lookup
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.tensor.tensor import Tensor, rounded
 
 MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
 

@@ -9,17 +9,16 @@ from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
-from pypto.ir.nodes import Index, Shape
+from pypto.ir.nodes import MAX_RANK, Index, Shape
 from pypto.language import padding, tiles
-from pypto.language.declaration import MAX_RANK
 from pypto.language.enums import TileOpFormat
-from pypto.language.margins import in_whole_blocks
 from pypto.language.ops.operands import operation
-from pypto.language.positions import to_exprs, to_int
 from pypto.language.recorder import current
-from pypto.language.scalar import SymbolicScalar, SymInt
-from pypto.language.storage import DynamicView, Memory
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.scalars.integers import SymbolicScalar, SymInt
+from pypto.language.scalars.positions import to_exprs, to_int
+from pypto.language.tensor.margins import in_whole_blocks
+from pypto.language.tensor.storage import DynamicView, Memory
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 
 
 def static_extents(shape: object, what: str) -> Shape:

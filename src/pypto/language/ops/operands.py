@@ -21,13 +21,14 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, INT64, MINIFLOATS, DataType
 from pypto.ir.nodes import Tile
 from pypto.ir.opcodes import INTEGERS
-from pypto.language import checks, floats, misfits, recorder, tiles
-from pypto.language.declaration import as_ours
-from pypto.language.element import Element
-from pypto.language.floats import SymbolicFloat
-from pypto.language.positions import to_int
-from pypto.language.scalar import SymbolicScalar
-from pypto.language.tensor import Tensor, require_tensor, rounded, widened
+from pypto.language import argument_errors, checks, recorder, tiles
+from pypto.language.scalars import floats
+from pypto.language.scalars.element import Element
+from pypto.language.scalars.floats import SymbolicFloat
+from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.declaration import as_ours
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded, widened
 from pypto.language.tiles import Number, RunTimeNumber
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ def operation(function: F) -> F:
         try:
             return observer.call(function, args, kwargs) if observer else function(*args, **kwargs)
         except TypeError as error:
-            misfits.add_signature(error, function, args, kwargs)
+            argument_errors.add_signature(error, function, args, kwargs)
             raise
 
     return cast(F, call)
@@ -171,7 +172,7 @@ def number(value: Any, what: str = "an operand that is not a tensor") -> float:
             value_error(f"{what} is an int of {whole.bit_length()} bits, which is too large for any dtype")
         return whole
     if not isinstance(value, numbers.Real):
-        misfits.refuse(value, what, "an int, a float or a pypto.Element")
+        argument_errors.refuse(value, what, "an int, a float or a pypto.Element")
     return float(value)
 
 

@@ -14,8 +14,8 @@ from pypto.language import tiles
 from pypto.language.enums import DequantScaleRoundingMode
 from pypto.language.ops.matrix import MX_GROUP
 from pypto.language.ops.operands import operation, replaced, require_member
-from pypto.language.positions import to_int
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.tensor import Tensor, rounded
 
 
 @operation

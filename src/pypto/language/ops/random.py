@@ -14,8 +14,8 @@ from pypto.ir.expr import as_exprs
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.operands import is_number, operation, scalar_operand
-from pypto.language.scalar import SymbolicScalar, SymInt, is_scalar, is_symbolic
-from pypto.language.tensor import Tensor
+from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_scalar, is_symbolic
+from pypto.language.tensor.tensor import Tensor
 
 _ROUNDS = 10
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57

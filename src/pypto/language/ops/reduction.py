@@ -11,7 +11,7 @@ from pypto.error import value_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT32, INT64
 from pypto.ir.nodes import Combiner, Tile
-from pypto.language import floats, tiles
+from pypto.language import tiles
 from pypto.language.ops.operands import (
     FLOAT,
     NUMBER,
@@ -25,7 +25,8 @@ from pypto.language.ops.operands import (
     result,
     scalar_operand,
 )
-from pypto.language.tensor import Tensor
+from pypto.language.scalars import floats
+from pypto.language.tensor.tensor import Tensor
 from pypto.language.tiles import RunTimeNumber, apply
 
 

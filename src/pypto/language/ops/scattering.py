@@ -37,8 +37,8 @@ from pypto.language.ops.operands import (
     result,
     scalar_operand,
 )
-from pypto.language.positions import to_int
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 
 _WIDE_INDEX = DtypeSet("the type INT32 or INT64", frozenset({INT32, INT64}))
 _REDUCTIONS: dict[str | None, StoreMode] = {None: "set", "add": "add", "multiply": "mul"}

@@ -7,7 +7,6 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FP32, INT64, DataType
 from pypto.language import padding, tiles
-from pypto.language.element import Element
 from pypto.language.ops.binary import maximum, minimum
 from pypto.language.ops.movement import static_extents
 from pypto.language.ops.operands import (
@@ -26,9 +25,10 @@ from pypto.language.ops.operands import (
     result,
     scalar_operand,
 )
-from pypto.language.positions import to_expr, to_int
-from pypto.language.scalar import SymInt
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars.element import Element
+from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.positions import to_expr, to_int
+from pypto.language.tensor.tensor import Tensor, rounded
 from pypto.language.tiles import apply
 
 _CONDITION = DtypeSet("the type BOOL", frozenset({BOOL}))

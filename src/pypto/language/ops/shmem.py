@@ -17,11 +17,11 @@ from pypto.language import tiles
 from pypto.language.enums import AtomicType, OpType
 from pypto.language.ops.movement import shifted, static_extents, view, viewed_extents
 from pypto.language.ops.operands import require_member
-from pypto.language.positions import to_expr, to_exprs, to_int
 from pypto.language.recorder import current, emit, require_kernel
-from pypto.language.scalar import SymbolicScalar, SymInt
-from pypto.language.symmetric import ShmemTensor, own_pe, usable
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars.integers import SymbolicScalar, SymInt
+from pypto.language.scalars.positions import to_expr, to_exprs, to_int
+from pypto.language.tensor.symmetric import ShmemTensor, own_pe, usable
+from pypto.language.tensor.tensor import Tensor, rounded
 
 MAX_NAME = 127
 

@@ -14,8 +14,8 @@ from pypto.language import tiles
 from pypto.language.enums import TopKAlgo
 from pypto.language.ops.layout import alternated, strided
 from pypto.language.ops.operands import NUMBER, DtypeSet, axis_of, exact, masked, operation, replaced, require_member
-from pypto.language.positions import to_int
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.tensor import Tensor, rounded
 
 _RUN = 32
 _SINGLE = DtypeSet("the type FP32", frozenset({FP32}))

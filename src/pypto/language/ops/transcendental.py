@@ -10,7 +10,7 @@ from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import PrecisionType
 from pypto.language.ops.operands import FLOAT, NUMBER, operation, read, require_member, result
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 from pypto.language.tiles import apply
 
 INTRINSIC, HIGH_PRECISION = PrecisionType.INTRINSIC, PrecisionType.HIGH_PRECISION

@@ -22,8 +22,8 @@ from pypto.language.ops.operands import (
     result,
     scalar_operand,
 )
-from pypto.language.positions import to_int
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.tensor import Tensor, rounded
 from pypto.language.tiles import apply
 
 

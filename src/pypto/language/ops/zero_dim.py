@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from pypto.language.declaration import ZeroDim
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.tensor import Tensor
 
 
 def zero_dim_of(tensor: Tensor) -> ZeroDim:

@@ -10,7 +10,7 @@ from pypto.error import value_error
 from pypto.ir.dtype import UINT8
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import NUMBER, Scalar, require_of, scalar_operand
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.pieces import halves
 from pypto.language.torch_spellings.promotion import converted, real
 from pypto.language.torch_spellings.requirements import require_range

@@ -20,7 +20,7 @@ from pypto.language.ops.operands import (
     require_of,
     scalar_operand,
 )
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.tensor.tensor import Tensor, rounded
 from pypto.language.torch_spellings.promotion import (
     aligned,
     converted,

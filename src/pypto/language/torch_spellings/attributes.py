@@ -14,7 +14,7 @@ import torch
 from pypto.error import type_error
 from pypto.language import grad_modes, recorder
 from pypto.language.ops.operands import is_number
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.calling import AnyFunction, spelt, unless_refused
 from pypto.language.torch_spellings.functions import torch_function
 from pypto.language.torch_spellings.refusals import remedy_for

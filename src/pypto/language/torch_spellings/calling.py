@@ -11,10 +11,10 @@ import torch
 
 from pypto.error import FeError, type_error
 from pypto.language import ops, recorder
-from pypto.language.declaration import ZeroDim
-from pypto.language.misfits import ARRAY_REMEDY
+from pypto.language.argument_errors import ARRAY_REMEDY
 from pypto.language.ops.zero_dim import zero_dim_of
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings import sharing
 from pypto.language.torch_spellings.empties import has_empty_axis, refuse_invented_elements
 from pypto.language.torch_spellings.ranks import mark_zero_dim, signature_of

@@ -12,7 +12,7 @@ from pypto.ir import dtype as dt
 from pypto.ir.nodes import axes
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import Scalar
-from pypto.language.tensor import Tensor, require_tensor
+from pypto.language.tensor.tensor import Tensor, require_tensor
 from pypto.language.torch_spellings.pieces import cat, stack
 from pypto.language.torch_spellings.promotion import AnyDtype, aligned, category, converted
 from pypto.language.torch_spellings.shapes import expand, listed

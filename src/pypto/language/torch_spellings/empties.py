@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from pypto.error import value_error
 from pypto.ir.expr import ZERO
-from pypto.language.scalar import SymInt
-from pypto.language.tensor import Tensor
+from pypto.language.scalars.integers import SymInt
+from pypto.language.tensor.tensor import Tensor
 
 # These have a value over no elements, or take none from the operand that is empty.
 _DEFINED_ON_NOTHING = """

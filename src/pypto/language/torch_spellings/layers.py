@@ -13,7 +13,7 @@ from pypto.error import type_error, value_error
 from pypto.ir.dtype import BOOL, INT64, DataType
 from pypto.language import checks, grad_modes, ops
 from pypto.language.ops.operands import FLOAT, INT, Scalar, require_of
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.activations import dropout, log_sigmoid
 from pypto.language.torch_spellings.arithmetic import add, sub, x_log_y
 from pypto.language.torch_spellings.creation import full_like

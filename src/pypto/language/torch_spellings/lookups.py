@@ -17,9 +17,9 @@ from pypto.language.ops.indexing import data_ends
 from pypto.language.ops.operands import Operand, Scalar, axis_of, replaced
 from pypto.language.ops.zero_dim import ndim
 from pypto.language.padding import require_same_length
-from pypto.language.positions import to_int
-from pypto.language.scalar import from_expr
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.scalars.integers import from_expr
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import aligned, converted, result_type, working

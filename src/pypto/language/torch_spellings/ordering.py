@@ -12,9 +12,9 @@ from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
 from pypto.language import checks, grad_modes, ops, tiles
 from pypto.language.ops.indexing import data_ends
 from pypto.language.ops.operands import Operand, Scalar, axis_of
-from pypto.language.positions import to_expr
-from pypto.language.scalar import SymInt
-from pypto.language.tensor import Tensor
+from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.positions import to_expr
+from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import lerp
 from pypto.language.torch_spellings.empties import refuse_empty, sizes_of
 from pypto.language.torch_spellings.pieces import extent_of, narrow

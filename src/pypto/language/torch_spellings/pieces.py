@@ -10,14 +10,14 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32
 from pypto.language import checks, ops, tiles
-from pypto.language.declaration import ZeroDim
 from pypto.language.ops.indexing import data_ends, require_whole
 from pypto.language.ops.operands import axis_of, replaced
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
 from pypto.language.padding import require_same_length
-from pypto.language.positions import to_expr, to_int
-from pypto.language.scalar import SymInt, ceildiv, from_expr, is_symbolic
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.scalars.integers import SymInt, ceildiv, from_expr, is_symbolic
+from pypto.language.scalars.positions import to_expr, to_int
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import converted, result_type
 from pypto.language.torch_spellings.shapes import flatten, squeeze, unsqueeze, with_rank

@@ -15,7 +15,7 @@ from pypto.language import ops
 from pypto.language.ops.operands import Scalar, axis_of
 from pypto.language.ops.zero_dim import ndim
 from pypto.language.padding import require_same_length
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.arithmetic import add
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.promotion import converted, elementwise, result_type, working

@@ -14,7 +14,7 @@ from pypto.ir.dtype import BOOL, FP32, INT4, INT64, UINT8, DataType
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import TRUTH, Operand, Scalar, as_stored, is_float, require_held, scalar_operand
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 from pypto.runtime import dtypes
 
 AnyDtype: TypeAlias = DataType | torch.dtype

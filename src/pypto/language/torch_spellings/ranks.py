@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 import torch
 
 from pypto.ir.dtype import DataType
-from pypto.language.declaration import ZeroDim
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
-from pypto.language.sizes import NoSizes
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.sizes import NoSizes
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.products import einsum_terms, paired_axes
 from pypto.language.torch_spellings.shapes import listed

@@ -13,9 +13,9 @@ from pypto.language import checks, ops, tiles
 from pypto.language.ops.movement import static_extents
 from pypto.language.ops.operands import Scalar, axis_of, masked, replaced, require_held
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.positions import to_expr, to_int
-from pypto.language.scalar import SymInt
-from pypto.language.tensor import Tensor, require_tensor, rounded
+from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.positions import to_expr, to_int
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.pieces import cat, extent_of, narrow, split
 from pypto.language.torch_spellings.shapes import Dims, axes_of, flatten, listed, movedim, reshape, view_as, with_rank

@@ -10,7 +10,7 @@ from pypto.ir.dtype import BOOL, INT64, UINT8, DataType
 from pypto.language import grad_modes, ops, tiles
 from pypto.language.ops.operands import FLOAT, Scalar, axis_of
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.tensor.tensor import Tensor, rounded
 from pypto.language.torch_spellings.arithmetic import isclose, log_add_exp, sub
 from pypto.language.torch_spellings.empties import refuse_empty
 from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, real, working

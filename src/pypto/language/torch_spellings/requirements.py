@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pypto.error import type_error, value_error
-from pypto.language.declaration import MAX_RANK, ZeroDim
+from pypto.ir.nodes import MAX_RANK
 from pypto.language.ops.operands import FLOAT, INT, NUMBER, DtypeSet, Scalar, is_number, require_of
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
-from pypto.language.scalar import SymInt, is_symbolic
-from pypto.language.tensor import Tensor, require_tensor
+from pypto.language.scalars.integers import SymInt, is_symbolic
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.tensor import Tensor, require_tensor
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.table import by_name, tensors_in
 

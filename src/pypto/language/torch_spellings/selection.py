@@ -6,7 +6,7 @@ from pypto.error import value_error
 from pypto.ir.expr import ONE
 from pypto.language import ops, padding, tiles
 from pypto.language.ops.operands import Operand, require_broadcasts_to
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.tensor.tensor import Tensor, rounded
 from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, result_type
 from pypto.language.torch_spellings.surrogates import constant_where
 from pypto.language.torch_spellings.table import SPELLINGS, spell_each, spelling

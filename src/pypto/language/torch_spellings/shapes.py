@@ -16,10 +16,10 @@ from pypto.ir.nodes import Shape, Tile
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.operands import axis_of
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.positions import to_int
-from pypto.language.scalar import SymInt
-from pypto.language.state.views import reshape_runs
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.tensor import Tensor, rounded
+from pypto.language.tensor.views import reshape_runs
 from pypto.language.torch_spellings.empties import is_empty, sizes_of
 from pypto.language.torch_spellings.promotion import dtype_named
 from pypto.language.torch_spellings.table import spell_each, spelling

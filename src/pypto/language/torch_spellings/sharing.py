@@ -7,8 +7,8 @@ from typing import Any
 
 from pypto.error import type_error, value_error
 from pypto.language import ops
-from pypto.language.state.views import is_contiguous
-from pypto.language.tensor import Tensor, require_tensor
+from pypto.language.tensor.tensor import Tensor, require_tensor
+from pypto.language.tensor.views import is_contiguous
 from pypto.language.torch_spellings.promotion import category, converted
 from pypto.language.torch_spellings.table import SHARING, tensors_in
 from pypto.language.torch_spellings.trimming import on_data

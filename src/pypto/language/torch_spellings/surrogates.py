@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pypto.language import grad_modes, ops, tiles
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.tensor.tensor import Tensor, rounded
 
 
 def constant(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")

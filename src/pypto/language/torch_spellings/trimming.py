@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pypto.language import padding, tiles
-from pypto.language.state.variable import Variable
-from pypto.language.state.views import SharedView
-from pypto.language.tensor import Tensor, rounded
+from pypto.language.tensor.tensor import Tensor, rounded
+from pypto.language.tensor.variable import Variable
+from pypto.language.tensor.views import SharedView
 from pypto.language.torch_spellings.table import by_name
 
 

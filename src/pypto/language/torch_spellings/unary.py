@@ -10,7 +10,7 @@ import torch
 from pypto.ir.dtype import BOOL
 from pypto.language import ops
 from pypto.language.ops.operands import Scalar
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import power
 from pypto.language.torch_spellings.promotion import converted, floating, real
 from pypto.language.torch_spellings.table import spell_each, spelling

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from pypto.error import value_error
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import NUMBER
-from pypto.language.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import div
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import has_empty_axis, refuse_empty, sizes_of

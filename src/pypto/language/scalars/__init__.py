@@ -1,0 +1,1 @@
+"""Run-time integers and floats, and typed constants."""

@@ -1,0 +1,169 @@
+"""Run-time integers on which Ascend PyPTO and Python may disagree, and the checks that refuse a disagreement.
+
+Ascend's `//` and `%` truncate, and its `&`, `|` and `~` are logical. A kernel computes Ascend's value. Beside it each
+scalar has a *form*: the same expression, with an `Ambiguity` for each result that Python may give otherwise. Nothing is
+checked until the scalar is used, and then only what the use depends on.
+
+For example, `(length + 15) // 16` has the form `q`. As a loop's bound it gives `max(q, 0)` trips. The two quotients
+differ only if neither is positive, and then that is 0 for both, so no check is recorded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from pypto.error import value_error
+from pypto.ir import expr as ex
+from pypto.ir.dtype import INT64
+from pypto.ir.expr import ONE, ZERO, Expr, Var
+from pypto.ir.location import NOWHERE, Location
+from pypto.language import checks, recorder, tiles
+from pypto.language.scalars import floats
+from pypto.language.scalars.symbols import bound
+
+Outcome = Callable[..., Sequence[Expr]]
+
+_EXPLANATIONS = {
+    "/": (
+        "`/` on integers truncates in Ascend PyPTO, and gives a float in Python. For Ascend's write `int(a / b)`, or "
+        "`a // b` if neither is negative, and for Python's `a / float(b)`"
+    ),
+    "//": (
+        "`//` rounds toward zero in Ascend PyPTO, and down in Python. For Ascend's write `int(a / b)`, and for "
+        "Python's `math.floor(a / b)`. To round up, write `(a + b - 1) // b` or `math.ceil(a / b)`"
+    ),
+    "%": (
+        "`%` has the dividend's sign in Ascend PyPTO, and the divisor's in Python. For Ascend's write "
+        "`a - int(a / b) * b`, and for Python's `(a % b + b) % b`"
+    ),
+    "&": (
+        "`&` is logical in Ascend PyPTO, and bitwise in Python. For Ascend's write `(a != 0) & (b != 0)`, and for "
+        "Python's `a % 2` in place of `a & 1`, or `&` on tensors"
+    ),
+    "|": (
+        "`|` is logical in Ascend PyPTO, and bitwise in Python. For Ascend's write `(a != 0) | (b != 0)`, and for "
+        "Python's `a + (a % 2 == 0)` in place of `a | 1`, or `|` on tensors"
+    ),
+    "~": (
+        "`~` is logical in Ascend PyPTO, and bitwise in Python. For Ascend's write `a == 0`, and for Python's `-1 - a`"
+    ),
+}
+
+
+class Cause(NamedTuple):
+    operator: str
+    loc: Location
+
+    @classmethod
+    def here(cls, operator: str) -> Cause:
+        return cls(operator, recorder.current().here())
+
+    @property
+    def explanation(self) -> str:
+        return _EXPLANATIONS[self.operator]
+
+
+class Ambiguity(Var):
+    """A result that may be another in Python. It lies between the two.
+
+    `as_position` is what a bound, an offset, a size or an index is held to. If the two differ, neither exceeds `most`.
+    """
+
+    __slots__ = ("as_position", "cause", "python", "when_different")
+
+    def __init__(self, ascend: Expr, python: Expr, as_position: Expr, cause: Cause, most: int) -> None:
+        super().__init__(cause.operator, min(ascend.low, python.low), max(ascend.high, python.high))
+        self.python, self.as_position, self.cause = python, as_position, cause
+        self.when_different = Var(self.name, self.low, min(self.high, most))
+
+
+def form_of(ascend: Expr, python: Expr, cause: Cause, as_position: Expr | None = None, most: int = ex.HIGHEST) -> Expr:
+    return ascend if python == ascend else Ambiguity(ascend, python, as_position or python, cause, most).expr
+
+
+def ambiguities(*forms: Expr) -> list[Ambiguity]:
+    """The ambiguities in the forms, oldest first."""
+    return sorted({x for form in forms for x in form.vars if isinstance(x, Ambiguity)}, key=lambda x: x.age)
+
+
+def in_python(form: Expr, as_position: bool = True) -> Expr:
+    return form.substitute({x: x.as_position if as_position else x.python for x in ambiguities(form)})
+
+
+def _disagreements(
+    values: Sequence[Expr], forms: Sequence[Expr], outcome: Outcome | None, as_position: bool
+) -> Iterator[tuple[Expr, Expr, Cause]]:
+    """Ascend's and Python's value of each part of `outcome(*values)` on which they are not sure to agree."""
+    values, forms = (outcome(*values), outcome(*forms)) if outcome else (values, forms)
+    for ascend, form in zip(values, forms, strict=True):
+        matter = [x for x in ambiguities(form) if x.when_different in form.substitute({x: x.when_different.expr}).vars]
+        if matter and (python := in_python(form, as_position)) != ascend:
+            yield ascend, python, matter[0].cause
+
+
+def require(condition: Expr, cause: Cause, *message: str | Expr) -> None:
+    """Refuses the kernel or the call unless `condition` holds, and blames the line of the operator."""
+    recording, condition = recorder.current(), bound(condition)
+    if condition == ZERO:
+        value_error(f"{''.join(map(str, message))}{cause.explanation}\n{cause.loc.render()}")
+    with recording.inside(recording.region, None if cause.loc is NOWHERE else cause.loc):
+        checks.require(condition, ValueError, *message, cause.explanation)
+
+
+def agreed(
+    values: Sequence[Expr], forms: Sequence[Expr], what: str, outcome: Outcome | None = None, as_position: bool = True
+) -> tuple[Expr, ...]:
+    """Ascend's `values`, ready to stand in a node, with a check that Python's would give the same `outcome`."""
+    ready = tuple(map(bound, values))
+    if recorder.active() and values != forms:
+        for ascend, python, cause in _disagreements(values, forms, outcome, as_position):
+            ascend, python = bound(ascend), bound(python)
+            message = f"{what} comes to ", ascend, " in Ascend PyPTO and to ", python, " in Python. "
+            require(ex.is_zero(ascend - python), cause, *message)
+    return ready
+
+
+def rounds_down(a: Expr, b: Expr) -> Expr:
+    """1 if Python's `a // b` is below the truncated quotient, and 0 if it is the same."""
+    if ex.proves_nonneg(a) and ex.proves_nonneg(b):
+        return ZERO
+    return 1 - ex.select(ex.is_nonneg(b), ex.is_nonneg(a % b), ex.is_nonneg(-(a % b)))
+
+
+def floor_quotient(a: Expr, b: Expr) -> Expr:
+    return a // b - rounds_down(a, b)
+
+
+def ceiling_quotient(a: Expr, b: Expr) -> Expr:
+    if ex.proves_nonneg(a) and ex.proves_nonneg(b):
+        return (a + b - 1) // b
+    return floor_quotient(a, b) + ex.truth(a % b)
+
+
+def floor_remainder(a: Expr, b: Expr) -> Expr:
+    return a % b + ex.select(rounds_down(a, b), b, ZERO)
+
+
+def bitwise(symbol: str, logical: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    """Python's `a & b` or `a | b`. `logical` is Ascend's."""
+    a, b = (b, a) if _is_truth(a) else (a, b)
+    if a.is_const and b.is_const:
+        return ex.as_expr(a.const & b.const if symbol == "&" else a.const | b.const)
+    if _is_truth(b):
+        lowest = a if _is_truth(a) else ex.truth(a % 2)
+        return a - lowest + logical(lowest, b) if symbol == "|" else logical(lowest, b)
+    if not recorder.active():
+        return logical(a, b)
+    x, y = (tiles.cast(tiles.position(bound(each), (1,)), INT64) for each in (a, b))
+    return floats.integer_in(tiles.apply("and" if symbol == "&" else "or", x, y)).expr
+
+
+def inverse(a: Expr, is_index: bool) -> Expr:
+    """Python's `~a`. A 0 or a 1 counts as a truth value, unless it is a loop's index."""
+    is_truth = ZERO if is_index else ex.is_nonneg(a) * ex.at_most(a, ONE)
+    return ex.select(is_truth, ex.is_zero(a), -1 - a)
+
+
+def _is_truth(value: Expr) -> bool:
+    return value.low >= 0 and value.high <= 1

@@ -1,0 +1,218 @@
+"""`Tensor`, the object that users hold. Its declaration, its contents and its methods each have a file."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, Self
+
+from pypto.error import type_error
+from pypto.ir.dtype import FP32, DataType
+from pypto.ir.expr import ONE
+from pypto.ir.nodes import Index, Tile
+from pypto.language import argument_errors, grad_modes, ops, recorder, tiles
+from pypto.language.enums import CachePolicy, TileOpFormat
+from pypto.language.scalars.integers import SymbolicScalar, SymInt, from_expr, is_scalar
+from pypto.language.tensor.contents import Contents, TensorObject
+from pypto.language.tensor.declaration import Declaration, Extent, as_ours, checked_shape
+from pypto.language.tensor.methods import TensorMethods
+from pypto.language.tensor.sizes import NoSizes, Sizes
+from pypto.language.tensor.storage import Storage
+from pypto.language.tensor.variable import Variable
+
+_FIELD_KINDS: dict[str, type | tuple[type, ...]] = {
+    "shape": (list, tuple),
+    "dtype": DataType,
+    "format": TileOpFormat,
+    "name": str,
+}
+
+
+def _declared(field: str) -> Any:
+    return property(lambda self: getattr(self.declared, field), lambda self, new: setattr(self.declared, field, new))
+
+
+class Rank(int):
+    """`t.dim` is a property in PyPTO, and a method in PyTorch."""
+
+    in_torch: int
+
+    def __call__(self) -> int:
+        recorder.note_extension("a call of `Tensor.dim`", "Leave out the parentheses")
+        return self.in_torch
+
+
+class Tensor(TensorMethods, TensorObject):
+    """A tensor variable. In a signature it describes an argument; in a kernel it declares an unwritten local."""
+
+    name: str = _declared("name")
+    data_ptr: int | None = _declared("data_ptr")
+    ori_shape: Sequence[int] | None = _declared("ori_shape")
+
+    def __init__(
+        self,
+        shape: Sequence[Extent] | None = None,
+        dtype: DataType | None = None,
+        name: str = "",
+        format: TileOpFormat | None = None,
+        data_ptr: int | None = None,
+        device: object = None,
+        ori_shape: Sequence[int] | None = None,
+    ) -> None:
+        dtype = as_ours(dtype)
+        if not isinstance(dtype, DataType | None) or not isinstance(format, TileOpFormat | None):
+            type_error(f"expected a pypto DataType and TileOpFormat, got {dtype!r} and {format!r}")
+        extents = [] if shape is None else checked_shape(shape)
+        self.declared = Declaration(extents, dtype, name, format, data_ptr, ori_shape)
+        self.contents = Contents(self.declared, self)
+        self.id, self.device = self.contents.identity.number, device
+        self._policies: dict[CachePolicy, bool] = {}
+
+    def __class_getitem__(cls, items: object) -> TensorAnnotation:
+        fields: dict[str, Any] = {}
+        for item in map(as_ours, items if isinstance(items, tuple) and not all(map(is_scalar, items)) else (items,)):
+            if isinstance(item, dict):
+                fields |= {key: item[key] for key in _FIELD_KINDS if key in item}
+            fields |= {key: item for key, kind in _FIELD_KINDS.items() if isinstance(item, kind)}
+        return TensorAnnotation(**fields)
+
+    @classmethod
+    def holding(cls, storage: Storage, format: TileOpFormat | None = None) -> Self:
+        tensor = cls(name=storage.name, format=format)
+        tensor.contents.storage = storage
+        return tensor
+
+    @classmethod
+    def of(cls, tile: Tile, dtype: DataType | None = None, format: TileOpFormat | None = None) -> Self:
+        """A new tensor. With a 16-bit `dtype`, `tile` may be FP32, which is rounded when something needs that."""
+        tile = tiles.detach(tile) if grad_modes.is_off() else tile
+        return cls.holding(Variable.of(tile, dtype or tile.dtype), format)
+
+    @classmethod
+    def view_of(cls, tile: Tile, base: Tensor, at: Tile | Index, format: TileOpFormat | None = None) -> Self:
+        """`of`, for what would share the memory of `base` in PyTorch. `at` is as for `ViewState.attach`."""
+        tensor = cls.of(tile, format=format)
+        if recorder.active():
+            tensor.contents.sharing.attach(tile, base.contents, at, grad_modes.is_off())
+        return tensor
+
+    @property
+    def storage(self) -> Storage:
+        """For an operation that uses it."""
+        return self.contents.use()
+
+    def _typed_by(self) -> Storage | None:
+        """None while the declaration is all that there is."""
+        return self.contents.present() or (None if self.declared.shape else self.contents.storage)
+
+    @property
+    def shape(self) -> list[Any]:
+        """An int for each static axis and a SymbolicScalar for each dynamic one."""
+        if (storage := self._typed_by()) is None:
+            return Sizes(self.declared.symbolic_shape)
+        kind = NoSizes if self.declared.zero_dim and storage.shape == (ONE,) else Sizes
+        return kind([] if self.is_empty() else map(from_expr, storage.shape))
+
+    @property
+    def valid_shape(self) -> list[SymbolicScalar]:
+        """The run-time extents of the corner that holds data."""
+        if not recorder.active() and self.contents.storage is None:
+            return [SymbolicScalar(extent) for extent in self.shape]
+        return [] if self.is_empty() else [SymbolicScalar.of(extent) for extent in self.storage.valid()]
+
+    @property
+    def dim(self) -> int:
+        rank = Rank(len(self.shape))
+        rank.in_torch = ops.zero_dim.ndim(self)
+        return rank
+
+    @property
+    def dtype(self) -> DataType:
+        storage = self._typed_by()
+        return storage.dtype if storage and not self.is_empty() else self.declared.dtype or FP32
+
+    @property
+    def format(self) -> TileOpFormat:
+        return self.declared.format or TileOpFormat.TILEOP_ND
+
+    def is_empty(self) -> bool:
+        """Whether this is a placeholder that nothing has been moved into."""
+        return self.contents.is_placeholder
+
+    def copy(self, name: str = "") -> Tensor:
+        """A new, unwritten tensor of the same shape, dtype and format."""
+        return Tensor(self.shape, self.dtype, name, self.format)
+
+    def set_cache_policy(self, policy: CachePolicy, value: bool) -> None:
+        self._policies[policy] = bool(value)
+
+    def get_cache_policy(self, policy: CachePolicy) -> bool:
+        return self._policies.get(policy, False)
+
+    def move(self, other: Tensor) -> None:
+        """Replaces the value. A local takes the shape and dtype of `other`; an argument's memory is written."""
+        if not isinstance(other, Tensor):
+            type_error(f"only a Tensor can be moved into a tensor, not {type(other).__name__}. Try pypto.full")
+        if other is not self:
+            self.contents.move(other.contents)
+
+    def __getitem__(self, key: object) -> Any:
+        return ops.indexing.read(self, key)
+
+    def __setitem__(self, key: object, value: Tensor | SymInt | float) -> None:
+        ops.indexing.write(self, key, value)
+
+    def item(self) -> Any:
+        """The only element, as a run-time scalar."""
+        return ops.elements.only_element(self)
+
+    def __len__(self) -> int:
+        return operator.index(ops.indexing.length(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        return ops.indexing.rows(self)
+
+    def __bool__(self) -> NoReturn:
+        type_error(
+            "a Tensor is not a condition. Select elements with pypto.where, or read one, as in `t[0] > 0`. For `and`, "
+            "`or`, `not`, `max` and `min`, use pypto.logical_and, logical_or, logical_not, maximum and minimum"
+        )
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        # NumPy would otherwise read it row by row, like a list.
+        type_error("NumPy cannot hold a kernel's tensor. Use the operations of pypto")
+
+    def __format__(self, spec: str) -> str:
+        return type_error(f"a Tensor has no format `{spec}`. {argument_errors.ELEMENTS_REMEDY}") if spec else str(self)
+
+    def __repr__(self) -> str:
+        if isinstance(storage := self.contents.storage, Variable) and storage.state.conflict:
+            return f"Tensor({self.name!r})"
+        return f"Tensor({self.shape}, {self.dtype}, {self.name!r})"
+
+    __hash__ = object.__hash__
+
+
+class TensorAnnotation(Tensor):
+    """What `Tensor[shape, dtype]` gives."""
+
+    def to_tensor(self, name: str = "") -> Tensor:
+        return Tensor(self.declared.shape, self.declared.dtype, name or self.name, self.declared.format)
+
+
+def require_tensor(value: object, what: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        argument_errors.refuse(value, what, "a pypto.Tensor")
+    return value
+
+
+def rounded(tensor: Tensor, what: str = "the operand") -> Tile:
+    """The tensor's value in its own dtype."""
+    storage = require_tensor(tensor, what).storage
+    return tiles.cast(storage.read(), storage.dtype)
+
+
+def widened(tensor: Tensor, what: str = "the operand") -> Tile:
+    """The value for arithmetic: that of a 16-bit float is FP32, unrounded if earlier arithmetic left it so."""
+    storage = require_tensor(tensor, what).storage
+    return tiles.cast(storage.read(), tiles.arithmetic_dtype(storage.dtype))

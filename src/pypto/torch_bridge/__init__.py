@@ -1,0 +1,1 @@
+"""Kernels inside torch: custom operators, Dynamo, autograd, transforms and saved programs."""

@@ -1,0 +1,68 @@
+"""The way to a kernel from Dynamo, which reads bytecode and must be kept out of our compiler's.
+
+Importing this loads `torch._dynamo`, so it waits until Dynamo first meets a kernel.
+"""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pypto.error import PyptoRtError
+from pypto.frontend.call_forms import CallForm, Position, constants_by_position, with_constants
+from pypto.torch_bridge import old_dynamo
+from pypto.torch_bridge.graph_calls import frozen, thawed
+from pypto.torch_bridge.sites import UsersKernel
+from pypto.tracing.guards.assumptions import constant_key
+
+
+@dataclass
+class _GraphCall:
+    """All of a call but its tensors and numbers. It lives as long as its kernel."""
+
+    name: str
+    kernel: UsersKernel
+    form: CallForm
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    positions: tuple[Position, ...]  # of the numbers
+
+
+_calls: weakref.WeakValueDictionary[str, _GraphCall] = weakref.WeakValueDictionary()
+
+
+def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Numbers go into the graph beside the tensors, so that Dynamo can make symbols of those that change."""
+    tensors, constants = args[: len(form)], args[len(form) :]
+    numbers = {at: x for at, x in constants_by_position(constants, kwargs).items() if type(x) in (int, float)}
+    receivers = constants[:1] if kernel.is_method else ()
+    others = with_constants(constants, kwargs, dict.fromkeys([*numbers, *range(len(receivers))]))
+    objects = [id(each) if old_dynamo.IS_IN_USE else each for each in (kernel, *receivers)]
+    attributes = old_dynamo.attributes if old_dynamo.IS_IN_USE else vars
+    name = _remember(frozen((form, *others, tuple(numbers)), attributes), *objects)
+    return _call(name, *tensors, *numbers.values())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _remember(constants: Any, *objects: Any) -> str:
+    """A name for all of a call but its tensors and numbers, which no other process has. `self` stays itself."""
+    kernel, *receivers = map(old_dynamo.object_at, objects) if old_dynamo.IS_IN_USE else objects
+    form, args, kwargs, positions = thawed(constants)
+    parts = form, (*receivers, *args[len(receivers) :]), kwargs, positions
+    key = _GraphCall, constant_key(parts), *map(id, receivers)
+    call: _GraphCall = kernel.in_graphs.setdefault(key, _GraphCall(uuid.uuid4().hex, kernel, *parts))
+    _calls[call.name] = call
+    return call.name
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _call(name: str, *values: Any) -> Any:
+    if not (call := _calls.get(name)):
+        raise PyptoRtError(RuntimeError("Dynamo traced this kernel in another process. Save models with torch.export"))
+    count = len(call.form)
+    args, kwargs = with_constants(call.args, call.kwargs, dict(zip(call.positions, values[count:], strict=True)))
+    return call.kernel.call_unwrapped(call.form, (*values[:count], *args), kwargs)

@@ -1,0 +1,144 @@
+"""How a node of a torch graph names its kernel: by a number in this process, and by saved text in any other."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import uuid
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from pypto.error import PyptoRtError
+from pypto.frontend.call_forms import CallForm, Position, with_constants
+from pypto.frontend.variant_cache import Variant
+from pypto.frontend.variants import Given, Variants
+from pypto.runtime import torch_internals
+from pypto.runtime.kernel import Kernel
+from pypto.torch_bridge import saved
+from pypto.tracing.guards.assumptions import constant_key
+
+MAX_NAMES = 2048  # of sites in graphs that carry their programs, and can do without the user's kernel
+
+
+class UsersKernel(Hashable, Protocol):
+    is_method: bool
+    is_differentiable: bool
+    # What graphs of `torch.compile` refer to. Dynamo guards those on the kernel, so this need not outlive it.
+    in_graphs: dict[Hashable, Any]
+
+    def call_unwrapped(
+        self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
+    ) -> Any: ...
+
+
+@dataclass(frozen=True, eq=False)
+class CallSite:
+    """The part of a call that a graph cannot hold, and the variant that the call selected when it was traced."""
+
+    owner: UsersKernel
+    variants: Variants
+    form: CallForm
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    variant: Variant
+    numbers: tuple[Position, ...]  # the constants that the graph passes, each in a tensor
+    is_fixed: bool = False  # the graph holds the derivative of this variant
+
+    def __repr__(self) -> str:
+        return repr(self.owner)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.variant.kernel
+
+    @property
+    def arity(self) -> int:
+        return len(self.variant.types)
+
+    def kernel_for(self, tensors: Sequence[torch.Tensor]) -> Kernel:
+        """The kernel that `call` would run. A graph may be given new dtypes and static sizes."""
+        if torch_internals.tensors_are_fake() or self.numbers:
+            return self.kernel
+        with torch_internals.suspended():
+            examples = map(torch_internals.example_of, tensors[: self.arity])
+            arguments = self.variants.parameters.bind((*examples, *self.args), self.kwargs)
+            return self.variants.select(arguments, ()).kernel
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
+        """Takes the arguments, then the results if the graph has allocated them, then the numbers."""
+        if self.is_fixed and not self.variant.trace.guards.hold():
+            message = f"something that {self} reads has changed since torch traced its gradient"
+            raise PyptoRtError(RuntimeError(f"{message}. Pass it as an argument, or call torch.compiler.reset()"))
+        end = len(tensors) - len(self.numbers)
+        values = {position: tensor.item() for position, tensor in zip(self.numbers, tensors[end:], strict=True)}
+        args, kwargs = with_constants(self.args, self.kwargs, values) if values else (self.args, self.kwargs)
+        given = tensors[self.arity : end] or None
+        return self.owner.call_unwrapped(self.form, (*tensors[: self.arity], *args), kwargs, given)
+
+
+Callee = CallSite | saved.SavedKernel
+
+
+class _Name(NamedTuple):
+    number: int
+    text: str
+    site: CallSite  # which it keeps alive
+
+
+_sites: weakref.WeakValueDictionary[int, CallSite] = weakref.WeakValueDictionary()
+_names: dict[Hashable, _Name] = {}  # the oldest comes first
+_passing, _private = itertools.count(-1, -1), itertools.count()
+
+
+@contextlib.contextmanager
+def named(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> Iterator[tuple[int, str]]:
+    """The site's number and its saved text. They last only for the block unless a graph is being recorded."""
+    if torch_internals.graph_is_recorded():
+        yield _lasting_name(site, argument_dtypes)
+        return
+    _sites[number := next(_passing)] = site
+    try:
+        yield number, ""
+    finally:
+        del _sites[number]
+
+
+def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tuple[int, str]:
+    """No number can mean another kernel in another process, nor meet the small ones of earlier releases.
+
+    A graph of `torch.compile` gets the same number in each run of a program, so that Inductor's cache serves it.
+    """
+    is_private = torch_internals.graph_is_private()
+    constants = constant_key((site.form, site.args, site.kwargs, site.numbers, site.is_fixed))
+    key = site.owner, site.kernel, constants, *argument_dtypes, is_private
+    names = site.owner.in_graphs if is_private else _names
+    name: _Name | None = names.get(key)
+    while not name:
+        text = saved.text_of(site.kernel.program, argument_dtypes, site.variant.trace.results.named_axes)
+        digest = hashlib.sha256(f"{next(_private) if is_private else uuid.uuid4()} {text}".encode()).digest()
+        number = 1 << 52 | int.from_bytes(digest[:6], "big")
+        if _sites.setdefault(number, site) is site:
+            name = names.setdefault(key, _Name(number, "" if is_private else text, site))
+    if len(_names) > MAX_NAMES:
+        _names.pop(next(iter(_names)), None)
+    return name.number, name.text
+
+
+def find(number: int, text: str) -> Callee:
+    """The user's kernel can serve other static sizes too. It stands in for the text while it has the same meaning."""
+    site = _sites.get(number)
+    if site and (not text or site.variant.trace.guards.hold()):
+        return site
+    if not text:
+        raise PyptoRtError(
+            RuntimeError(
+                "this graph names its kernel by a number that held only in the process that traced it. An earlier "
+                "release of OpenPTO saved it, or torch.compile made it. Export the model again from its source"
+            )
+        )
+    return saved.load(text)

@@ -1,0 +1,1 @@
+"""Run-time loops and branches, and the Python state that they carry. See docs/carried-state.md."""

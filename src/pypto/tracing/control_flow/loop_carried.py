@@ -1,0 +1,154 @@
+"""A loop-carried place: one iteration rebinds it, and the next reads it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from pypto.ir.expr import Expr
+from pypto.language import tiles
+from pypto.language.regions import Region, TileType
+from pypto.language.scalars.floats import SymbolicFloat
+from pypto.language.scalars.integers import is_scalar, is_symbolic
+from pypto.language.tensor.branches import describe, refuse_changing_type
+from pypto.language.tensor.contents import TensorObject
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.storage import Memory
+from pypto.language.tensor.variable import Variable
+from pypto.tracing.control_flow.phis import (
+    FLOAT,
+    SCALAR,
+    FloatPhi,
+    Phi,
+    PhiType,
+    ScalarPhi,
+    TensorPhi,
+    TensorSnapshot,
+    phi_type,
+    resolve,
+    snapshot,
+)
+from pypto.tracing.control_flow.places import leaves, map_leaves
+from pypto.tracing.control_flow.trace import Trace
+
+
+class LoopCarried:
+    """Has a phi for each leaf of `initial` that `changing` numbers: written ahead of the loop, and at its back edge.
+
+    Those that `floats` numbers hold floats, even if they start as integers. `quotients` are set with `/`.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        place: str,
+        body: Region,
+        initial: Any,
+        changing: frozenset[int],
+        floats: frozenset[int],
+        quotients: frozenset[int],
+        iteration: Expr,
+    ) -> None:
+        self._trace, self._place, self._body = trace, place, body
+        numbers = itertools.count()
+        with trace.inside(body.parent or trace.top):
+            self._phis = map_leaves(
+                lambda leaf: self._enter(leaf, (n := next(numbers)) in changing, n in floats, n in quotients), initial
+            )
+        self.at_header = resolve(self._phis, iteration)
+        self._began = next(trace.clock)
+        merged = (x.contents.identity for x in leaves(self.at_header) if isinstance(x, TensorObject))
+        self._aliases = {x.number: {each.number for each in x.alias_set()} for x in merged if x.register}
+
+    def _enter(self, leaf: Any, changes: bool, is_float: bool, is_quotient: bool) -> Any:
+        if not (changes and phi_type(leaf)) or isinstance(leaf, TensorObject):
+            return leaf.tensor if isinstance(leaf, TensorSnapshot) else leaf
+        trace = self._trace
+        if isinstance(leaf, TensorSnapshot):
+            phi: Phi = TensorPhi(trace, self._place, trace.region)
+        elif is_scalar(leaf) and not is_float:
+            phi = ScalarPhi(trace, self._place, is_quotient=is_quotient)
+        else:
+            phi = FloatPhi(trace, self._place)
+        phi.put(leaf)
+        return phi
+
+    def back_edge(self, value: Any) -> Any:
+        """Records that the next iteration gets `value`. Gives it with the phis in it, for use after the loop."""
+        phis, news = [x if isinstance(x, Phi) else None for x in leaves(self._phis)], leaves(snapshot(value))
+        if len(phis) != len(news):
+            refuse_changing_type(self._place, f"{len(phis)} values", len(news), self._body)
+        for phi, new in zip(phis, news, strict=True):
+            if phi and phi_type(new) != phi.type and (phi.type, phi_type(new)) != (FLOAT, SCALAR):
+                after = describe(new.type) if isinstance(new, TensorSnapshot) else f"a {type(new).__name__}"
+                refuse_changing_type(self._place, phi.type, after, self._body)
+            if phi:
+                phi.put(new)
+        remaining = iter(phis)
+        return map_leaves(lambda leaf: next(remaining) or leaf, value)
+
+    def may_have_missed_writes(self, value: Any, first_number: int) -> bool:
+        """Whether `value` brings round a tensor older than the body and unknown to the header, and one was written."""
+        for old, new in zip(leaves(self.at_header), leaves(value), strict=False):
+            if old is new or not (isinstance(old, TensorObject) and isinstance(new, TensorObject)):
+                continue
+            if (known := self._aliases.get(old.contents.identity.number)) is not None:
+                older = (x for x in new.contents.identity.alias_set() if x.number < first_number)
+                missed = [x for x in older if x.number not in known]
+                if missed and any(x.last_write > self._began for x in (old.contents.identity, *missed)):
+                    return True
+        return False
+
+
+@dataclass(frozen=True)
+class Undefined:
+    """A leaf of a stand-in: the first value of a carried place that the program leaves unbound, or None."""
+
+    type: PhiType | None
+    default: Any = None  # the number that the program reads while the place is missing
+
+
+def stand_in_for(value: Any) -> Any:
+    """For a place that ends the body as `value`. None if that has nothing to carry, or names memory."""
+    tensors = [leaf.contents for leaf in leaves(value) if isinstance(leaf, TensorObject)]
+    is_tile = (not isinstance(x.resolved(), Memory) and x.tile_type() for x in tensors)
+    if not any(map(phi_type, leaves(value))) or not all(is_tile):
+        return None
+
+    def undefined(leaf: object) -> object:
+        return (
+            Undefined(phi_type(leaf)) if isinstance(leaf, TensorObject | SymbolicFloat) or is_symbolic(leaf) else leaf
+        )
+
+    return map_leaves(undefined, value)
+
+
+def stand_in_with(default: Any, value: Any) -> Undefined | None:
+    """For an item that reads as the number `default` until it is given `value`, if one type holds both."""
+    if is_scalar(value):
+        return Undefined(None if is_scalar(default) else FLOAT, default)
+    if phi_type(value) == FLOAT:
+        return Undefined(FLOAT, default)
+    found = stand_in_for(value)
+    kind = found.type if isinstance(found, Undefined) else None
+    if isinstance(kind, TileType) and (kind.dtype.is_float or is_scalar(default)):
+        return Undefined(kind, default)
+    return None
+
+
+def instantiate(stand_in: Any, trace: Trace) -> Any:
+    def value(leaf: object) -> object:
+        if not isinstance(leaf, Undefined):
+            return leaf
+        if not isinstance(leaf.type, TileType):
+            return float(leaf.default or 0) if leaf.type == FLOAT else leaf.default or 0
+        if leaf.default is None:
+            tensor = trace.tracer.tensor(Variable("local", trace, trace.region, leaf.type))
+        else:
+            dtype, shape = leaf.type
+            tensor = trace.tracer.tensor(Variable.of(tiles.fill(leaf.default, dtype, shape), dtype, "local"))
+        tensor.contents.declared.zero_dim = ZeroDim.IN_SPELLINGS  # so that the body's value decides
+        return tensor
+
+    return map_leaves(value, stand_in)

@@ -1,0 +1,169 @@
+"""The items and attributes that a run-time statement changes, in objects that are older than it.
+
+One that holds tensors or numbers becomes a place of the statement in the next trace, and is then carried as a name
+is. Any other change has happened once, while compiling, whatever path the kernel takes. That leaves it stale.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from pypto.language.regions import Region
+from pypto.language.scalars.floats import SymbolicFloat, is_real
+from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.tensor.contents import TensorObject
+from pypto.tracing.control_flow.checkpoints import Address, Checkpoint, Mutation
+from pypto.tracing.control_flow.merge import differing_fields
+from pypto.tracing.control_flow.places import UNBOUND, Mention, Name, Place, Places, is_absent, leaves
+from pypto.tracing.control_flow.reach import has_fields, is_plain
+from pypto.tracing.control_flow.stale import REMEDY, WHOLE, Conflict, Mark, Scope, happens_once, refuse_at
+from pypto.tracing.control_flow.trace import Site, Trace
+from pypto.tracing.control_flow.unknown import UNKNOWN
+
+
+class Objects:
+    """`uses` mentions all that the statement does, and `names` are the places that it has already."""
+
+    def __init__(self, trace: Trace, site: Site, uses: Mention, names: Places, body: Region | None) -> None:
+        self._trace, self._site, self._uses = trace, site, uses
+        # The function's own names are places already, unless nothing reads them afterwards.
+        own = [*Places.named_in(uses).values(), *names.values()]
+        self._own_cells = {id(place.cell) for place in own if isinstance(place, Name)}
+        self._taken, self._own_addresses = list(names), set[Address]()
+        self.places, self.addresses = Places(), dict[Address, str]()
+        self._owners: dict[str, tuple[object, object]] = {}  # of those places, with their keys
+        self.scope: Scope  # of the latest body or arm
+        self.look()
+        self._known = routes = dict(trace.facts.objects.get(site, {}))
+        for text in sorted(routes, key=len):
+            if not self._is_inside_a_place(text) and (found := self.checkpoint.place(routes[text])):
+                self._add(text, *found, body)
+
+    def _add(self, text: str, place: Place, address: Address, body: Region | None) -> None:
+        self._taken.append(text)
+        self._own_addresses.add(address)
+        if body and (body, address) in self._trace.claimed:  # a generator's loop is its caller's loop too
+            return
+        self._trace.claimed.update([(body, address)] if body else [])
+        self.places[text], self.addresses[address] = place, text
+        self._owners[text] = place.owner, address[1]
+        if any(map(self._is_left_over, leaves(place.get()))):
+            place.set(None)
+        if not is_absent(place.get()):
+            self._trace.object_places.add(address)
+
+    def look(self) -> None:
+        """Changes count from here on."""
+        # An object is best known by a name that the statement leaves alone.
+        roots = sorted(Places.named_in(self._uses).read().items(), key=lambda root: root[0] in self._taken)
+        bound, facts = {name: value for name, value in roots if value is not UNBOUND}, self._trace.facts
+        self.checkpoint = Checkpoint(bound | {"": self._uses}, facts.names, facts.untouched)
+
+    def _is_left_over(self, leaf: object) -> bool:
+        """Whether another kernel made it."""
+        if isinstance(leaf, TensorObject):
+            return leaf.contents.storage is not None and leaf.contents.present() is None
+        if isinstance(leaf, SymbolicFloat):
+            return leaf.is_left_over
+        return isinstance(leaf, SymbolicScalar) and not self._trace.has_declared(leaf.expr)
+
+    def _is_inside_a_place(self, text: str) -> bool:
+        """A phi gives a place a new list or dictionary, so an item of that is no fixed place."""
+        return any(text == place or text.startswith((f"{place}[", f"{place}.")) for place in self._taken)
+
+    def open(self, is_loop: bool) -> None:
+        """At the start of a body or an arm."""
+        self._trace.stale.open(self.checkpoint, is_loop)
+        self.scope = self._trace.stale.scopes[-1]
+
+    def close(self, region: Region) -> None:
+        """At its end: each change is to be carried by the next trace, or is marked as stale."""
+        trace = self._trace
+        for mutation in (*self.checkpoint.mutations(trace.assigned), *self.scope.unseen_changes()):
+            if mutation.address in self._own_addresses or id(mutation.owner) in self._own_cells or _is_idle(mutation):
+                continue
+            owner, key = mutation.owner, mutation.address[1]
+            message = happens_once(f"`{mutation.text}` is changed", region)
+            is_container = isinstance(mutation.new, list | set | dict) and not self.checkpoint.holds(mutation.new)
+            if mutation.old is UNBOUND and is_container and (id(owner), key) not in trace.assigned:
+                # A `defaultdict` or `setdefault` made it, so it is its contents that accumulate.
+                is_asked = not self.scope.looked_up.isdisjoint([(id(owner), key), (id(owner), WHOLE)])
+                if loc := self.scope.read_of(mutation.new, WHOLE) or (is_asked and self.scope.read_of(owner, key)):
+                    refuse_at(message, loc)
+                trace.stale.mark(key, Mark(message, owner, may_be_missing=True))
+                trace.stale.mark(WHOLE, Mark(message, mutation.new))
+            elif mutation.route and self._can_be_place(mutation):
+                trace.facts.objects.setdefault(self._site, {})[mutation.text] = mutation.route
+            elif has_fields(mutation.old) and type(mutation.old) is type(mutation.new):
+                trace.stale.note_aliases(mutation.text, mutation.new, mutation.old, region.loc)
+                for name, mark in self.replaced_fields(mutation.text, mutation.old, mutation.new, region):
+                    trace.stale.mark(name, mark)
+            elif loc := self.scope.read_of(owner, key):
+                refuse_at(message, loc)
+            elif not (region.always_runs and self.scope.has_assigned(owner, key)):
+                self._mark(mutation.text, key, Mark(message, owner), region)
+        trace.stale.close(region.always_runs)
+
+    def replaced_fields(self, text: str, old: object, new: object, region: Region) -> list[tuple[str, Mark]]:
+        """Returns a mark for each field in which `new` differs. A loop may not have read that field of `old`."""
+        marks = []
+        for name, a, b in differing_fields(old, new):
+            message = happens_once(f"`{text}.{name}` is changed", region)
+            if has_fields(a) and type(a) is type(b):
+                marks += self.replaced_fields(f"{text}.{name}", a, b, region)
+            elif loc := self.scope.read_of(old, name):
+                refuse_at(message, loc)
+            else:
+                marks.append((name, Mark(message, new)))
+        return marks
+
+    def _mark(self, text: str, key: object, mark: Mark, region: Region) -> None:
+        trace, name = self._trace, text.replace(".", " ").split()[-1].rstrip("'")
+        trace.stale.mark(key, mark)
+        if _is_variable(mark.owner, text):  # no hook sees its loads
+            trace.final_checks.append(lambda: refuse_at(mark.message, region.loc) if trace.tracer.loads(name) else None)
+
+    def is_read(self, place: str) -> bool:
+        """Whether the loop, which has closed, read this item or attribute before assigning it."""
+        owner, key = self._owners[place]
+        is_updated = (id(owner), key) in self.scope.updated
+        return is_updated or _is_variable(owner, place) or self.scope.read_of(owner, key) is not None
+
+    def settled(self, place: str, value: Any, region: Region) -> Any:
+        """Returns what to put in a place. The program's own objects hold no `Conflict`, and are marked instead."""
+        if place not in self.places or type(value) is not Conflict:
+            return value
+        self._mark(place, self._owners[place][1], Mark(value.message, self._owners[place][0]), region)
+        return value.last
+
+    def note_may_be_missing(self, place: str, region: Region, default: object = None) -> None:
+        if place in self.places:
+            owner, key = self._owners[place]
+            message = (
+                f"whether `{place}` exists depends on the path taken at {region.loc}, and the kernel asks. Give it a "
+                f"first value before that statement. {REMEDY}"
+            )
+            self._trace.stale.mark(key, Mark(message, owner, may_be_missing=True, default=default))
+
+    def _can_be_place(self, mutation: Mutation) -> bool:
+        can_vary = _can_vary(leaves(mutation.new)) and (is_absent(mutation.old) or _can_vary(leaves(mutation.old)))
+        is_cleared = mutation.new is None and _can_vary(leaves(mutation.old))
+        return (
+            (can_vary or is_cleared) and mutation.text not in self._known and not self._is_inside_a_place(mutation.text)
+        )
+
+
+def _is_variable(owner: object, text: str) -> bool:
+    """Whether it is a global or a closure variable."""
+    return isinstance(owner, types.CellType | types.ModuleType) or (text.startswith("global") and " " in text)
+
+
+def _is_idle(mutation: Mutation) -> bool:
+    old, new = mutation.old, mutation.new
+    return mutation.route is not None and type(old) is type(new) and is_plain(old) and is_plain(new) and old == new
+
+
+def _can_vary(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, TensorObject) or is_real(value) or value is UNKNOWN for value in values)

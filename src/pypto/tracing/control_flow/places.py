@@ -1,0 +1,172 @@
+"""Places, where Python keeps a value that a statement may replace, and the containers that such values nest in."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import types
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from pypto.language.tensor.sizes import Sizes
+
+
+class _Unbound:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+UNBOUND: Any = _Unbound()  # what a place holds when it has no value
+
+RESULT = "_pypto_result"  # the name in which a rewritten function keeps what it will return
+
+Mention = Callable[[], object]  # `lambda: (a, b)`. It is never called: its closure gives us the cells of `a` and `b`
+
+
+class Place(Protocol):
+    @property
+    def owner(self) -> object: ...
+    def get(self) -> Any: ...
+    def set(self, value: Any) -> None: ...
+
+
+class Name(NamedTuple):
+    cell: types.CellType
+
+    @property
+    def owner(self) -> object:
+        return self.cell
+
+    def get(self) -> Any:
+        try:
+            return self.cell.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def set(self, value: Any) -> None:
+        self.cell.cell_contents = value
+        if value is UNBOUND:
+            del self.cell.cell_contents
+
+
+class Item(NamedTuple):
+    owner: Any  # a list or a dictionary
+    key: Any
+
+    def get(self) -> Any:
+        if isinstance(self.owner, dict):
+            table = self.owner
+            counts = isinstance(table, Counter) or (isinstance(table, defaultdict) and table.default_factory is int)
+            return dict.get(table, self.key, 0 if counts else UNBOUND)
+        return self.owner[self.key] if self.key < len(self.owner) else UNBOUND
+
+    def set(self, value: Any) -> None:
+        if value is not UNBOUND:
+            self.owner[self.key] = value
+        elif self.key in self.owner:
+            del self.owner[self.key]
+
+
+class Attribute(NamedTuple):
+    """Its class may give it a first value. No `__getattr__` or `__setattr__` is involved."""
+
+    owner: object
+    name: str
+
+    def get(self) -> Any:
+        default = class_member(type(self.owner), self.name)
+        return attributes_of(self.owner).get(self.name, UNBOUND if hasattr(type(default), "__get__") else default)
+
+    def set(self, value: Any) -> None:
+        base: Any = next(each for each in (type, threading.local, object) if isinstance(self.owner, each))
+        if value is not UNBOUND:
+            base.__setattr__(self.owner, self.name, value)
+        elif self.name in attributes_of(self.owner):
+            base.__delattr__(self.owner, self.name)
+
+
+def class_member(kind: type, name: str) -> Any:
+    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), UNBOUND)
+
+
+def attributes_of(owner: object) -> Mapping[str, Any]:
+    """Those that it holds itself, in its `__dict__` or its slots. No code of the user's runs."""
+    kind = type(owner)
+    if issubclass(kind, threading.local):
+        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[arg-type, no-any-return]
+    held: Mapping[str, Any] = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else {}
+    slots = [x for each in kind.__mro__ if vars(each).get("__slots__") for x in vars(each).items()]
+    for name, slot in slots:
+        if isinstance(slot, types.MemberDescriptorType):
+            with contextlib.suppress(AttributeError):
+                held = {**held, name: slot.__get__(owner)}
+    return vars(owner) if isinstance(owner, type) else held
+
+
+class Places(dict[str, Place]):
+    """Each under the text that the program would write for it."""
+
+    @classmethod
+    def named_in(cls, mention: Mention) -> Places:
+        return cls(zip(mention.__code__.co_freevars, map(Name, mention.__closure__ or ()), strict=True))
+
+    def read(self) -> dict[str, Any]:
+        return {text: place.get() for text, place in self.items()}
+
+    def bind(self, values: Mapping[str, Any]) -> None:
+        for text, value in values.items():
+            self[text].set(value)
+
+
+def is_absent(value: object) -> bool:
+    return value is UNBOUND or value is None
+
+
+def is_record(value: object) -> bool:
+    """Whether it is a dataclass of the program's, or a `SimpleNamespace`."""
+    kind = type(value)
+    return kind is types.SimpleNamespace or (
+        dataclasses.is_dataclass(kind) and not kind.__module__.startswith("pypto.")
+    )
+
+
+def copy_record(record: object, changes: Mapping[str, Any]) -> Any:
+    """Returns a copy with some attributes changed. No code of the user's runs."""
+    copy = types.SimpleNamespace() if type(record) is types.SimpleNamespace else object.__new__(type(record))
+    for name, value in {**attributes_of(record), **changes}.items():
+        Attribute(copy, name).set(value)
+    return copy
+
+
+def structure(value: Any) -> tuple[object, ...] | None:
+    """Equal for containers whose items correspond. None for a leaf, which is anything else."""
+    kind = list if type(value) is Sizes else type(value)
+    if kind is dict:
+        return kind, *value
+    is_sequence = kind in (list, tuple) or (isinstance(value, list | tuple) and hasattr(kind, "_make"))
+    return (kind, len(value)) if is_sequence else None
+
+
+def items(container: Any) -> Sequence[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+def rebuild(like: Any, new: Sequence[Any]) -> Any:
+    if isinstance(like, dict):
+        return dict(zip(like, new, strict=True))
+    return getattr(like, "_make", type(like))(new)
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with every leaf changed, in order. A container in which nothing changed stays the same object."""
+    if not structure(value):
+        return change(value)
+    old = items(value)
+    new = [map_leaves(change, item) for item in old]
+    return value if all(a is b for a, b in zip(old, new, strict=True)) else rebuild(value, new)
+
+
+def leaves(value: Any) -> list[Any]:
+    return [leaf for item in items(value) for leaf in leaves(item)] if structure(value) else [value]

@@ -1,0 +1,189 @@
+"""What a decorator notes of a function while the frames around its `def` are still there."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+import itertools
+import re
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pypto.error import FeError, type_error
+from pypto.ir.location import NOWHERE, Location
+from pypto.language.enums import StatusType
+from pypto.language.recorder import is_ours
+from pypto.language.tensor.tensor import Tensor
+from pypto.tracing.control_flow.places import UNBOUND, Name
+from pypto.tracing.rewrite.source import local_names
+
+_STATIC = "_pypto_static"
+
+
+def users_frame() -> types.FrameType | None:
+    frame: types.FrameType | None = sys._getframe()
+    while frame and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def users_line() -> Location:
+    """The line that made the current call, which may have come through torch and the code that torch generates."""
+    frame = users_frame()
+    while frame and (is_ours(frame.f_code.co_filename) or _is_torchs(frame)):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else NOWHERE
+
+
+def _is_torchs(frame: types.FrameType) -> bool:
+    """What torch generates has no module."""
+    return str(frame.f_globals.get("__name__", "torch")).partition(".")[0] == "torch"
+
+
+def _enclosing_frames(code: types.CodeType) -> Iterator[types.FrameType]:
+    """Those of the functions and classes that `code` is written inside, innermost first, while they are running."""
+    frame = users_frame()
+    while frame:
+        if any(const is code for const in frame.f_code.co_consts):
+            code = frame.f_code
+            yield frame
+        frame = frame.f_back
+
+
+def _locals_of(frame: types.FrameType) -> dict[str, Any]:
+    """A copy of its variables. Before Python 3.13, `f_locals` leaves another on the frame, which outlives a `del`."""
+    names, code = dict(left := frame.f_locals), frame.f_code
+    if code.co_flags & inspect.CO_OPTIMIZED and type(left) is dict and sys.getrefcount(left) == 3:  # nobody else has it
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            left.pop(name, None)
+    return names
+
+
+def _closure_of(function: types.FunctionType) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: value for name, cell in cells if (value := Name(cell).get()) is not UNBOUND}
+
+
+def is_inheritable(value: object) -> bool:
+    """A tensor around the `def` only happens to share its name with one in the kernel."""
+    return not isinstance(value, torch.Tensor | Tensor)
+
+
+class Definition:
+    def __init__(self, function: types.FunctionType) -> None:
+        body, caller = inspect.unwrap(function), users_frame()
+        frames = [*_enclosing_frames(body.__code__)][::-1]
+        functions = [frame for frame in frames if frame.f_code.co_flags & inspect.CO_OPTIMIZED]
+        around = {k: v for frame in functions for k, v in _locals_of(frame).items()}
+        own = local_names(body.__code__)
+        # The enclosing functions' values of the names that the body assigns. Python keeps no cell for them.
+        self.shadowed = {name: around[name] for name in own & around.keys() if is_inheritable(around[name])}
+        self._annotations: dict[str, object] = {}
+        self.lost_dtypes: set[str] = set()
+        # The nearest scope decides. The caller's stands in only for one that has returned, such as a factory's.
+        has_returned = len(functions) < body.__code__.co_qualname.count("<locals>")
+        callers = _locals_of(caller) if caller and not frames and not has_returned else {}
+        namespace = callers | around | _closure_of(body) | (_locals_of(frames[-1]) if frames else {})
+        signature = inspect.signature(function)
+        written = {name: each.annotation for name, each in signature.parameters.items()}
+        for name, annotation in (written | {"return": signature.return_annotation}).items():
+            try:
+                if has_returned and isinstance(annotation, str):
+                    lost = _LostNames({*namespace, *body.__globals__, *vars(builtins)})
+                    annotation = lost.left_out_of(annotation)
+                    self.lost_dtypes |= {name} if lost.has_dtype else set()
+                self._annotations[name] = _evaluated(annotation, body.__globals__, namespace)
+            except FeError as error:  # only a call that goes by the annotations is refused
+                self._annotations[name] = error.with_traceback(None)
+        _definitions[body] = self
+
+    def _annotation(self, name: str) -> object:
+        if isinstance(annotation := self._annotations.get(name), FeError):
+            raise FeError(str(annotation))
+        return annotation
+
+    def tensor(self, parameter: str) -> Tensor | None:
+        """The parameter's annotation, if it is that of a tensor."""
+        return _as_tensor(self._annotation(parameter))
+
+    def results(self) -> list[Tensor]:
+        """The entries of the return annotation, if they are all tensors."""
+        annotation = self._annotation("return")
+        if typing.get_origin(annotation) in (tuple, list):
+            annotation = typing.get_args(annotation)
+        entries = [_as_tensor(each) for each in (annotation if isinstance(annotation, tuple | list) else [annotation])]
+        tensors = [entry for entry in entries if entry is not None]
+        return tensors if len(tensors) == len(entries) else []
+
+
+_definitions: weakref.WeakKeyDictionary[types.FunctionType, Definition] = weakref.WeakKeyDictionary()
+
+
+def definition_of(function: types.FunctionType) -> Definition | None:
+    return _definitions.get(function)
+
+
+def _as_tensor(annotation: object) -> Tensor | None:
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        options = [each for each in typing.get_args(annotation) if each is not types.NoneType]
+        return _as_tensor(options[0]) if len(options) == 1 else None
+    if isinstance(annotation, type) and issubclass(annotation, Tensor | torch.Tensor):
+        return Tensor()
+    return annotation if isinstance(annotation, Tensor) else None
+
+
+def _evaluated(annotation: object, globals_: dict[str, Any], namespace: dict[str, Any]) -> object:
+    if not isinstance(annotation, str):
+        return annotation
+    try:
+        value = eval(annotation, globals_, {_STATIC: StatusType.STATIC, **namespace})
+        return eval(value, globals_, namespace) if isinstance(value, str) else value  # quoted, and postponed too
+    except Exception as error:
+        # A constant's type may exist for type checkers only.
+        is_tensor = re.search(r"(?i:tensor)|DT_|\(\[", annotation)
+        return type_error(f"in annotation `{annotation}`: {error}") if is_tensor else None
+
+
+class _LostNames(ast.NodeTransformer):
+    """Leaves to the argument the sizes and dtypes that an annotation took from a function that has returned."""
+
+    def __init__(self, known: set[str]) -> None:
+        self._known, self.has_dtype = known, False
+
+    def left_out_of(self, annotation: str) -> str:
+        try:
+            return ast.unparse(self.visit(ast.parse(annotation, mode="eval")))
+        except SyntaxError:
+            return annotation
+
+    def _is_lost(self, node: ast.AST) -> bool:
+        return any(isinstance(each, ast.Name) and each.id not in self._known for each in ast.walk(node))
+
+    def _shape(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.List | ast.Tuple) and not any(isinstance(x, ast.Starred) for x in node.elts):
+            return ast.List([ast.Name(_STATIC) if self._is_lost(x) else x for x in node.elts])
+        return ast.List([]) if self._is_lost(node) else node
+
+    def _arguments(self, shape: ast.expr, *others: ast.expr) -> list[ast.expr]:
+        kept = list(itertools.takewhile(lambda each: not self._is_lost(each), others))
+        self.has_dtype |= bool(others and not kept)
+        return [self._shape(shape), *kept]
+
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        node.args = self._arguments(*node.args) if node.args else []
+        self.has_dtype |= any(each.arg == "dtype" and self._is_lost(each) for each in node.keywords)
+        node.keywords = [each for each in node.keywords if not self._is_lost(each)]
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else []
+        if not (parts and isinstance(parts[0], ast.List)):
+            return self.generic_visit(node)
+        return ast.Call(node.value, self._arguments(*parts), []) if self._is_lost(node.slice) else node

@@ -1,0 +1,1 @@
+"""What a trace assumed of Python's values, which each later call checks."""

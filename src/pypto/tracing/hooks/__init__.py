@@ -1,0 +1,1 @@
+"""What rewritten code calls to read an attribute or an item, and to call a function."""

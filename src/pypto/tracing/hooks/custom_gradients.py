@@ -1,0 +1,141 @@
+"""`autograd.Function` and `checkpoint` inside a differentiable kernel, whose backward passes torch would supply."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd.function import FunctionCtx
+from torch.utils.checkpoint import checkpoint
+
+from pypto.error import GradientError
+from pypto.ir import nodes as ir
+from pypto.ir.traverse import buffer_written, operands
+from pypto.language import grad_modes, recorder, tiles
+from pypto.language.tensor.tensor import Tensor, widened
+
+Callee = Callable[[Any, Sequence[Any]], Any]  # gives what a kernel calls in place of a function, for these arguments
+
+_CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop"}
+
+
+def replacement(target: Any, callee: Callee) -> Callable[..., Any] | None:
+    """What to call in place of `target`, if that is one of the two."""
+    if target is checkpoint:
+        return functools.partial(_checkpoint, callee)
+    is_apply = getattr(target, "__func__", None) is vars(torch.autograd.Function)["apply"].__func__
+    return functools.partial(_apply, callee, target.__self__) if is_apply and grad_modes.is_followed.get() else None
+
+
+def _checkpoint(callee: Callee, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A derived backward pass computes the forward values again in any case."""
+    kwargs = {name: value for name, value in kwargs.items() if name not in _CHECKPOINT_OPTIONS}
+    return callee(function, [*args, *kwargs.values()])(*args, **kwargs)
+
+
+class _Context(FunctionCtx):
+    to_save = dirty_tensors = non_differentiable = ()
+    needs_input_grad: tuple[bool, ...]
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        return self.to_save
+
+
+def _apply(callee: Callee, function: Any, /, *args: Any) -> Any:
+    """Follows a Function whose `backward` multiplies each element of the gradient by something, or masks it.
+
+    Its result for a gradient of ones is then the slope, and `slope * x` has the same derivative as the Function.
+    """
+
+    def call(method: Any, *given: Any) -> Any:
+        return callee(method, given)(*given)
+
+    context = _Context()
+    context.needs_input_grad = tuple(isinstance(each, Tensor) and each.dtype.is_float for each in args)
+    with torch.no_grad():
+        if function.setup_context is torch.autograd.Function.setup_context:
+            result = call(function.forward, context, *args)
+        else:
+            call(function.setup_context, context, args, result := call(function.forward, *args))
+    if grad_modes.is_off() or (isinstance(result, Tensor) and not result.dtype.is_float):
+        return result
+    if not isinstance(result, Tensor) or context.dirty_tensors or context.non_differentiable:
+        _refuse(function, "does not give one new tensor")
+    value = widened(result)
+    ones = tiles.fill(1.0, value.dtype, value.shape, value.valid)
+    block = recorder.current().region.nodes
+    backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    start, slopes = len(block), call(backward, context, Tensor.of(ones, result.dtype))
+    linear = tiles.fill(0.0, value.dtype, value.shape, value.valid)
+    for argument, slope in zip(args, slopes if isinstance(slopes, tuple) else [slopes], strict=False):
+        if slope is None:
+            continue
+        is_alike = all(isinstance(each, Tensor) and each.shape == result.shape for each in (argument, slope))
+        if not (is_alike and _scales(factor := widened(slope), ones, block[start:])):
+            _refuse(function, "has a `backward` that does more than scale or mask each element of the gradient")
+        factors = (tiles.cast(each, value.dtype) for each in (widened(argument), tiles.detach(factor)))
+        linear = tiles.apply("add", linear, tiles.apply("mul", *factors))
+    followed = Tensor.of(grad_modes.with_gradient_of(linear, value), result.dtype)
+    followed.declared.zero_dim = result.declared.zero_dim
+    return followed
+
+
+def _scales(tile: ir.Tile, gradient: ir.Tile, nodes: ir.Block) -> bool:
+    """Whether `nodes` make each element of `tile` that of `gradient` times something that does not depend on it."""
+    if not all(isinstance(node, ir.Tile | ir.Store | ir.Move | ir.Get | ir.Set | ir.Check) for node in nodes):
+        return False
+
+    def sources(node: ir.Node) -> list[ir.Node]:
+        """Its operands, or the writes that a load sees."""
+        if not (isinstance(node, ir.Load) and node in nodes):
+            return [*operands(node)]
+        return [*node.lookups, *(x for x in nodes[: nodes.index(node)] if buffer_written(x) is node.ref.buffer)]
+
+    @functools.cache
+    def is_apart(node: ir.Node) -> bool:
+        return node is not gradient and all(map(is_apart, sources(node)))
+
+    @functools.cache
+    def scales(each: ir.Node) -> bool:
+        match each:
+            case ir.Fill():
+                return each is gradient or each.value == 0
+            case ir.Cast(source=source) if each.dtype.is_float:
+                return scales(source)
+            case ir.Bitcast(source=source) if each.dtype is source.dtype:
+                return scales(source)
+            case ir.Remap(source=source, lookups=()) if _keeps_places(each):
+                return scales(source)
+            case ir.Load(lookups=()) if each.index == ir.axes(each.shape):
+                return any(isinstance(write, ir.Move) for write in sources(each)) and all(map(scales, sources(each)))
+            case ir.Store(lookups=(), mode="set") if each.index == ir.axes(each.value.shape):
+                return scales(each.value)
+            case ir.Move():
+                return scales(each.value)
+            case ir.Elementwise(opcode="neg" | "add" | "sub"):
+                return all(map(scales, each.operands))
+            case ir.Elementwise(opcode="mul", operands=(a, b)):
+                return (scales(a) and is_apart(b)) or (scales(b) and is_apart(a))
+            case ir.Elementwise(opcode="div", operands=(a, b)):
+                return scales(a) and is_apart(b)
+            case ir.Elementwise(opcode="where", operands=(condition, a, b)):
+                return is_apart(condition) and scales(a) and scales(b)
+        return False
+
+    return scales(tile)
+
+
+def _is_zero(tile: ir.Tile) -> bool:
+    return _is_zero(tile.source) if isinstance(tile, ir.Remap) else isinstance(tile, ir.Fill) and tile.value == 0
+
+
+def _keeps_places(remap: ir.Remap) -> bool:
+    return _is_zero(remap) or (remap.shape, remap.index) == (remap.source.shape, ir.axes(remap.shape))
+
+
+def _refuse(function: type, fault: str) -> NoReturn:
+    remedy = "Write it with `detach()`, or call kernels from the Function instead"
+    raise GradientError(RuntimeError(f"inside a kernel, `{function.__name__}` {fault}. {remedy}"))

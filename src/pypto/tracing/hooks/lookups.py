@@ -1,0 +1,147 @@
+"""Python's searches and tests, such as `in`, `d[key]`, `any` and `isinstance`, where the answer is a run-time one."""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+import operator
+import types
+from collections.abc import Callable, Mapping, Sequence, Set, ValuesView
+from typing import Any
+
+import numpy as np
+import torch
+
+from pypto.error import runtime_error
+from pypto.ir import expr as ex
+from pypto.language import checks
+from pypto.language.recorder import note_extension
+from pypto.language.scalars import integers
+from pypto.language.scalars.floats import SymbolicFloat, is_run_time
+from pypto.language.scalars.integers import SymbolicScalar, is_symbolic
+from pypto.language.scalars.positions import to_expr
+from pypto.language.tensor.sizes import Sizes
+from pypto.language.tensor.tensor import Tensor
+from pypto.tracing.control_flow.checkpoints import Checkpoint
+from pypto.tracing.control_flow.places import UNBOUND, leaves
+from pypto.tracing.control_flow.raising import message_of
+from pypto.tracing.control_flow.reach import names_in
+from pypto.tracing.control_flow.stale import known
+from pypto.tracing.control_flow.statements import as_condition, choose, identical
+from pypto.tracing.control_flow.trace import Trace, active
+from pypto.tracing.definitions import users_frame
+
+_SEQUENCES = (list, tuple, range, collections.deque, ValuesView)
+
+
+def is_run_time_key(key: object) -> bool:
+    trace = active()
+    return any(is_run_time(leaf) or (trace is not None and leaf in trace.optionals) for leaf in leaves(key))
+
+
+def contains(key: Any, container: Any) -> Any:
+    """Returns `key in container`, as a run-time 0 or 1 if it cannot be known."""
+    if isinstance(key, Tensor) and isinstance(container, _SEQUENCES) and all(size == 1 for size in key.shape):
+        key = key if any(isinstance(each, Tensor) for each in container) else key.item()
+    if isinstance(container, range):
+        if isinstance(key, SymbolicScalar) and not key.is_quotient:
+            steps, size = (to_expr(key) - container.start) * (1 if container.step > 0 else -1), abs(container.step)
+            is_inside = ex.minimum(ex.is_nonneg(steps), ex.at_most(steps, ex.as_expr((len(container) - 1) * size)))
+            return SymbolicScalar.of(ex.minimum(is_inside, ex.is_zero(steps % size)))
+        has_run_time_items = False
+    elif isinstance(container, Tensor):
+        return (container == key).any().item() != 0
+    else:
+        has_run_time_items = isinstance(container, _SEQUENCES) and any(map(is_run_time_key, container))
+    if not (is_run_time_key(key) or has_run_time_items):
+        return key in container
+    if isinstance(container, torch.Tensor | np.ndarray):
+        container = container.flatten().tolist()
+    if not isinstance(container, (*_SEQUENCES, Set, Mapping)):
+        return key in container
+    note_extension("`in` with a run-time number", "Compare with each value, and join the results with `|`")
+    return functools.reduce(integers.max, (equal(key, each) for each in container), SymbolicScalar(0)) != 0
+
+
+def item(table: Mapping[Any, Any], key: Any, default: Any = UNBOUND) -> Any:
+    """Returns `table[key]`, or with a `default` `table.get(key, default)`, for a run-time key."""
+    if default is UNBOUND and hasattr(table, "__missing__"):
+        default = 0 if isinstance(table, collections.Counter) else table[key]  # which refuses such a key
+    is_there, result = contains(key, table), default
+    if default is UNBOUND:
+        checks.require(to_expr(is_there), KeyError, *message_of(*leaves(key)))
+    for each, value in table.items():
+        first, others = (functools.partial(operator.getitem, (value, result), n) for n in (0, 1))
+        result = value if result is UNBOUND else choose(equal(key, each), first, others)
+    return 0 if result is UNBOUND else result
+
+
+def equal(a: Any, b: Any) -> Any:
+    """Returns `a == b` as a 0 or a 1, which for sequences may depend on run-time items."""
+    if type(a) in (list, Sizes) or isinstance(a, tuple):
+        kind = list | tuple if Sizes in (type(a), type(b)) else list if type(a) is list else tuple
+        is_alike = isinstance(b, list | tuple) and isinstance(b, kind) and len(a) == len(b)
+        return functools.reduce(integers.min, map(equal, a, b), SymbolicScalar(1)) if is_alike else 0
+    if a is None or b is None:
+        return identical(a, b)
+    if a is b and isinstance(a, Tensor):
+        return 1
+    same = a == b
+    same = same.item() if isinstance(same, Tensor) else same if isinstance(same, SymbolicScalar) else int(bool(same))
+    first, second = identical(a, None), identical(b, None)
+    return (
+        SymbolicScalar.tenary(integers.max(first, second), integers.min(first, second), same)
+        if is_run_time_key((first, second))
+        else same
+    )
+
+
+def replacement(target: Any, arguments: Sequence[Any], used: Callable[[Any], Any]) -> Callable[..., Any] | None:
+    """Returns what to call in place of `any`, `all` or `isinstance`, if need be. `used` reports a read."""
+    if (target is any or target is all) and len(arguments) == 1:
+        is_expression = isinstance(items := arguments[0], types.GeneratorType) and items.gi_code.co_name == "<genexpr>"
+        is_needed = is_expression or (isinstance(items, list | tuple) and is_run_time_key(items))
+        return functools.partial(_search, target is any, used) if is_needed else None
+    return _isinstance if target is isinstance and len(arguments) == 2 else None
+
+
+def _isinstance(value: Any, kinds: Any) -> Any:
+    is_instance = isinstance(known(value), kinds) or (isinstance(value, SymbolicFloat) and isinstance(0.0, kinds))
+    if (trace := active()) and value in trace.optionals and is_instance != isinstance(None, kinds):
+        trace.optionals.require_present(value)  # the other arm is written for another class, and may not compile
+    return is_instance
+
+
+def _search(wanted: bool, used: Callable[[Any], Any], items: Any) -> Any:
+    """`any`, or `all`. It cannot stop at a run-time answer, so the items after one may have no effects."""
+    trace = active()
+    assert trace
+    hits: list[Any] = []
+    for each in used(items):
+        if is_symbolic(test := as_condition(each if each in trace.optionals else used(each))):
+            if not hits:
+                has_effects = _watch(trace, items)
+            hits.append(test != 0 if wanted else test == 0)
+        elif bool(test) == wanted:
+            hits.append(1)
+            break
+    if not (hits and is_symbolic(hits[0])):
+        return bool(hits) == wanted
+    if has_effects():
+        runtime_error("`any` and `all` cannot stop at run time, and a later item changes something. Write a `for`")
+    note_extension("`any` or `all` of run-time values", "Join them with `|` or `&`")
+    return functools.reduce(integers.max, hits) == int(wanted)
+
+
+def _watch(trace: Trace, items: Any) -> Callable[[], bool]:
+    """Returns a test of whether the rest of a generator expression has changed anything that the kernel can see."""
+    if not isinstance(items, types.GeneratorType):
+        return lambda: False
+    code, frame, caller, written = items.gi_code, items.gi_frame, users_frame(), trace.last_write
+    assert frame and caller
+    names = names_in(code)
+    checkpoint = Checkpoint({x: frame.f_globals.get(x) for x in names.globals} | frame.f_locals, names.attributes)
+    binds = any(x.opname == "STORE_DEREF" and x.argval in code.co_freevars for x in dis.get_instructions(code))
+    is_shared = any(each is items or each is frame.f_locals[".0"] for each in caller.f_locals.values())
+    return lambda: binds or is_shared or trace.last_write != written or any(checkpoint.mutations())

@@ -1,0 +1,76 @@
+"""Python's functions of numbers, and torch's, for the run-time numbers that they would refuse."""
+
+from __future__ import annotations
+
+import functools
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from pypto.language.recorder import note_extension
+from pypto.language.scalars import floats
+from pypto.language.scalars.floats import SymbolicFloat, compute, function
+from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.tensor.tensor import Tensor
+from pypto.language.tiles import RunTimeNumber
+from pypto.language.torch_spellings.functions import torch_function
+
+_SAME_NAME = (
+    "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh "
+    "erf erfc copysign fmod pow"
+)
+
+
+def _log(x: Any, base: Any = None) -> Any:
+    return function("log", x) if base is None else function("log", x) / function("log", base)
+
+
+def _hypot(*sides: Any) -> Any:
+    return functools.reduce(functools.partial(compute, "hypot"), sides[1:], compute("abs", sides[0]))
+
+
+_TWINS: dict[Any, Callable[..., Any]] = {
+    **{getattr(math, name): functools.partial(function, name) for name in _SAME_NAME.split() if hasattr(math, name)},
+    **{rounding: rounding for rounding in (math.floor, math.ceil, math.trunc)},
+    math.fabs: functools.partial(compute, "abs"),
+    math.hypot: _hypot,
+    math.log: _log,
+    math.isnan: lambda x: compute("ne", x, x),
+    math.isinf: lambda x: compute("eq", abs(x), math.inf),
+    math.isfinite: lambda x: compute("lt", abs(x), math.inf),
+    float: SymbolicFloat.of,
+    int: math.trunc,
+    bool: lambda x: x != 0,
+}
+# NumPy's give a NaN or an infinity where Python's raise. They take no tensor.
+_NUMPYS = {id(getattr(np, x)): functools.partial(compute, x) for x in ("ceil", "floor", "sqrt", "exp", "log", "log2")}
+_BY_IDENTITY = {id(function): twin for function, twin in _TWINS.items()}
+
+
+def twin_of(target: object, arguments: Sequence[object]) -> Callable[..., Any] | None:
+    """What to call instead, if an argument is a run-time number or a tensor."""
+    numbers = filter(floats.is_number, arguments)
+    if any(isinstance(x, RunTimeNumber) or hasattr(x, "as_operand") for x in numbers) and any(
+        isinstance(each, Tensor) for each in arguments
+    ):
+        is_native = isinstance(target, types.BuiltinFunctionType)
+        if is_native and str(target.__module__).split(".")[0] == "torch":  # whose parser takes no run-time number
+            return lambda *args, **kwargs: torch_function(Tensor, cast(Any, target), (), args, kwargs)
+    if id(target) in _NUMPYS and len(arguments) == 1 and floats.is_run_time(arguments[0]):
+        note_extension("NumPy on a run-time number", "Compute it with tensors")
+        return _NUMPYS[id(target)]
+    if (twin := _BY_IDENTITY.get(id(target))) is None or not any(map(_is_unknown, arguments)):
+        return None
+    if (target is int or target is bool) and isinstance(arguments[0], SymbolicScalar) and not arguments[0].is_quotient:
+        return None  # in PyPTO these ask for the value while compiling
+    if any(isinstance(each, Tensor) and any(size != 1 for size in each.shape) for each in arguments):
+        return None  # Python's error then gets the remedy for tensors
+    note_extension(f"`{getattr(target, '__name__', '')}` of a run-time value", "Compute it with tensors")
+    return lambda *given: twin(*(each.item() if isinstance(each, Tensor | SymbolicFloat) else each for each in given))
+
+
+def _is_unknown(value: object) -> bool:
+    return isinstance(value, Tensor) or floats.is_run_time(value)
