@@ -20,7 +20,7 @@ from pypto.error import FeError
 from pypto.ir import aliasing
 from pypto.ir import nodes as ir
 from pypto.ir.expr import MAX_SIZE, as_exprs
-from pypto.language import recorder
+from pypto.language import recording
 from pypto.passes import pipeline
 from pypto.schedule.nodes import Group, Touch
 from pypto.schedule.printer import print_schedule
@@ -289,7 +289,7 @@ def runs_out_of_work(x, count):
     ],
 )
 def test_a_loop_is_refused_early_if_it_is_bound_to_pass_the_limit(body, fits, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_NODES", 5000)
+    monkeypatch.setattr(recording, "MAX_NODES", 5000)
     monkeypatch.setattr(forecast, "_EVIDENCE", 200)
     steps = []
 

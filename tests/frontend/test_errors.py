@@ -5,7 +5,7 @@ import pytest
 
 import pypto
 from pypto.error import FeError, PyptoGeneralError
-from pypto.language import recorder
+from pypto.language import recording
 from tests.language.support import blank, ints, kernel, ramp, run, same
 
 
@@ -128,7 +128,7 @@ def test_leaving_early_is_unsupported(body):
 
 
 def test_a_runaway_trace_is_stopped(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_NODES", 500)
+    monkeypatch.setattr(recording, "MAX_NODES", 500)
 
     @kernel
     def k(x):

@@ -4,7 +4,7 @@ import torch
 import pypto
 from pypto.error import CheckError, FeError
 from pypto.ir import nodes as ir
-from pypto.language.recorder import current
+from pypto.language.recording import current
 from tests.fuzz import indices
 from tests.language.support import FP32, INT32, Grid, Rows, blank, ints, kernel, ramp, run, same
 

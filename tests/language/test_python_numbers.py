@@ -26,14 +26,14 @@ def interpreted(monkeypatch):
 @pytest.fixture
 def checks(monkeypatch):
     """The checks on numbers that are recorded."""
-    found, emit = [], pypto.language.recorder.Recorder.emit
+    found, emit = [], pypto.language.recording.Recorder.emit
 
     def noting(self, node):
         if isinstance(node, ir.Check) and re.search("Ascend|zero|float", str(node.message)):
             found.append(node)
         return emit(self, node)
 
-    monkeypatch.setattr(pypto.language.recorder.Recorder, "emit", noting)
+    monkeypatch.setattr(pypto.language.recording.Recorder, "emit", noting)
     return found
 
 

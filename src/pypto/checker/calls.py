@@ -13,7 +13,7 @@ from pypto.ir.dtype import DataType
 from pypto.ir.location import Location
 from pypto.language import options
 from pypto.language.enums import TileOpFormat
-from pypto.language.recorder import Recorder
+from pypto.language.recording import Recorder
 from pypto.language.tensor.tensor import Tensor
 
 T = TypeVar("T")
@@ -78,9 +78,9 @@ def _types_in(value: object) -> Iterator[TensorType]:
 class CallLog:
     """Makes itself the recorder's observer, which is then handed each call of an operation."""
 
-    def __init__(self, recording: Recorder) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self.calls: list[OperationCall] = []
-        self._recorder, recording.observer = recording, self
+        self._recorder, recorder.observer = recorder, self
 
     def call(self, operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         call = None

@@ -27,7 +27,7 @@ from pypto.ir.expr import Var
 from pypto.ir.location import Location
 from pypto.ir.nodes import Buffer, Program
 from pypto.ir.printer import print_program
-from pypto.language import options, recorder
+from pypto.language import options, recording
 from pypto.language.enums import CompStage, RunMode, StatusType
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.tensor import Tensor
@@ -50,8 +50,8 @@ class Function:
         self.lost_outputs: list[tuple[str, Location]] = []  # refused only then: many programs build and never run
 
     def dump(self) -> str:
-        recording = recorder.current()
-        unfinished = Program(self.raw_name, recording.parameters, recording.top.nodes)
+        recorder = recording.current()
+        unfinished = Program(self.raw_name, recorder.parameters, recorder.top.nodes)
         return print_program(self.kernel.program if self.kernel else unfinished)
 
     dump_ssa = dump
@@ -66,7 +66,7 @@ class Function:
         return loop(1)
 
 
-class _FunctionRecorder(recorder.Recorder):
+class _FunctionRecorder(recording.Recorder):
     function: Function
 
 
@@ -86,12 +86,12 @@ def get_last_function() -> Function | None:
 
 
 def get_current_function() -> Function | None:
-    return recording.function if isinstance(recording := recorder.active(), _FunctionRecorder) else None
+    return recorder.function if isinstance(recorder := recording.active(), _FunctionRecorder) else None
 
 
 def reset() -> None:
     """Discards a half-built program."""
-    recorder.activate(None)
+    recording.activate(None)
 
 
 class function:
@@ -102,7 +102,7 @@ class function:
         self._tensors = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
 
     def __enter__(self) -> Function:
-        if recorder.active():
+        if recording.active():
             runtime_error(f"pypto.function({self._function.raw_name!r}) cannot be nested in another kernel")
         _require_no_tracer(self._function)
         self._recorder = _FunctionRecorder(self._function.raw_name, sys._getframe(1))
@@ -116,7 +116,7 @@ class function:
         self._scope = contextlib.ExitStack()
         self._scope.enter_context(options.scope())
         self._scope.enter_context(subnormals.kept())
-        recorder.activate(self._recorder)
+        recording.activate(self._recorder)
         return self._function
 
     def _add_parameter(self, tensor: Tensor, shape: Sequence[object], name: str) -> None:
@@ -146,12 +146,12 @@ class function:
         if error is None:
             self._function.kernel, self._function.compile_stage = ObservedKernel(self._recorder.finish(), asked), stage
             for warning in self._recorder.warnings:
-                recorder.warn_now(*warning)
+                recording.warn_now(*warning)
             self._note_rebinding(self._function.kernel.program)
             remember(self._function)
             _verify_on_registered_data(self._function.kernel)
         elif isinstance(error, Exception) and not isinstance(error, InternalError):
-            wrapped = recorder.located(error, traceback.walk_tb(trace))
+            wrapped = recording.located(error, traceback.walk_tb(trace))
             if wrapped is not error:
                 raise wrapped from error
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
-from pypto.language.recorder import warn
+from pypto.language.recording import warn
 from pypto.tracing.definitions import users_line
 from pypto.tracing.guards.assumptions import Guard, Guards, constant_key
 from pypto.tracing.guards.traced_numbers import Origin, is_number

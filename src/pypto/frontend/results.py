@@ -21,7 +21,7 @@ from pypto.ir.signature import Signature
 from pypto.ir.traverse import buffer_written, with_blocks
 from pypto.language import checks, tiles
 from pypto.language.enums import TileOpFormat
-from pypto.language.recorder import Recorder
+from pypto.language.recording import Recorder
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar
 from pypto.language.scalars.positions import to_expr
 from pypto.language.scalars.symbols import symbols_in
@@ -44,9 +44,9 @@ def is_complete(annotation: Tensor) -> bool:
 class Results:
     """The results of one trace. `names` has the name of each that is its output from the first line on."""
 
-    def __init__(self, recording: Recorder, annotations: Sequence[Tensor], names: Sequence[str | None]) -> None:
-        self._recording, self._annotations = recording, annotations
-        self._sizes = {var for buffer in recording.parameters for extent in buffer.shape for var in extent.vars}
+    def __init__(self, recorder: Recorder, annotations: Sequence[Tensor], names: Sequence[str | None]) -> None:
+        self._recorder, self._annotations = recorder, annotations
+        self._sizes = {var for buffer in recorder.parameters for extent in buffer.shape for var in extent.vars}
         self._buffers: dict[int, ir.Buffer] = {}
         self.named = {name: self._output(n, name, *self._annotated(n)) for n, name in enumerate(names) if name}
         self._shapes = {name: output.storage.shape for name, output in self.named.items()}
@@ -57,14 +57,14 @@ class Results:
 
     def _extent(self, annotated: Any) -> Expr:
         for symbol in symbols_in(SymbolicScalar(annotated).expr):
-            if symbol not in self._recording.symbols:
+            if symbol not in self._recorder.symbols:
                 message = f"a result's axis is annotated with `{symbol.name}`, and no argument's axis is"
                 raise SizeError(ValueError(message))
-        return ex.maximum(self._recording.intermediates.written_out(to_expr(annotated)), 0)
+        return ex.maximum(self._recorder.intermediates.written_out(to_expr(annotated)), 0)
 
     def _output(self, number: int, name: str, dtype: DataType, shape: ir.Index) -> Tensor:
         buffer = self._buffers[number] = ir.Buffer(name, dtype, shape, is_external=True)
-        memory = Memory(name, self._recording, buffer.ref, self._recording.top)
+        memory = Memory(name, self._recorder, buffer.ref, self._recorder.top)
         return Tensor.holding(memory, self._annotations[number].declared.format)
 
     def assign(self, name: str, value: object) -> object:
@@ -114,14 +114,14 @@ class Results:
             if buffer.dtype in dtypes.PAIRED:
                 fault = "a 4-bit result has two elements in each byte, so its rows need an even length, and have "
                 checks.require(ex.is_zero(buffer.shape[-1] % 2), ValueError, fault, buffer.shape[-1])
-            self._recording.parameters.append(buffer)
+            self._recorder.parameters.append(buffer)
 
     def _inferred(self, number: int, value: Tensor) -> tuple[DataType, ir.Index]:
         """The value's type, cut to its valid shape on each axis where the arguments' sizes settle that."""
         annotation, storage = self._annotations[number], value.storage
-        written_out = self._recording.intermediates.written_out
+        written_out = self._recorder.intermediates.written_out
         pairs = zip(map(written_out, storage.valid()), map(written_out, storage.shape), strict=True)
-        if isinstance(numbers := self._recording.numbers, Numbers):
+        if isinstance(numbers := self._recorder.numbers, Numbers):
             numbers.result_extents += map(written_out, storage.valid())
         shape = tuple(valid if valid.vars <= self._sizes else extent for valid, extent in pairs)
         if not all(extent.vars <= self._sizes for extent in shape):
@@ -136,7 +136,7 @@ class Results:
         """Whether a local that was filled piece by piece can be the output itself, which saves copying it."""
         if buffer.is_external or dtype.bits == 4 or (buffer.dtype, buffer.shape) != (dtype, shape):
             return False
-        moves = (x for x in ir.walk(self._recording.top.nodes) if isinstance(x, ir.Move) and x.buffer is buffer)
+        moves = (x for x in ir.walk(self._recorder.top.nodes) if isinstance(x, ir.Move) and x.buffer is buffer)
         return (value.dtype, value.storage.shape) == (dtype, shape) and all(move.value.is_full for move in moves)
 
     def _promote(self, buffer: ir.Buffer) -> None:
@@ -150,7 +150,7 @@ class Results:
                 for node in block
             ]
 
-        top, buffer.is_external = self._recording.top, True
+        top, buffer.is_external = self._recorder.top, True
         match first := next((node for node in ir.walk(top.nodes) if buffer_written(node) is buffer), None):
             case ir.Allocate() | ir.Move(value=ir.Fill(undefined=True)):
                 top.nodes = [node for node in top.nodes if node is not first]

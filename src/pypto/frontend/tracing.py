@@ -21,7 +21,7 @@ from pypto.ir.expr import Var, as_expr
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.language import options
-from pypto.language.recorder import Recorder, note_extension
+from pypto.language.recording import Recorder, note_extension
 from pypto.language.tensor.storage import Memory
 from pypto.language.tensor.tensor import Tensor
 from pypto.tools import requests
@@ -53,14 +53,14 @@ class Traced(NamedTuple):
     at_run_time: frozenset[Origin]  # the numbers that it is good for any value of
 
 
-def add_parameter(recording: Recorder, name: str, kind: ArgumentType) -> Memory:
+def add_parameter(recorder: Recorder, name: str, kind: ArgumentType) -> Memory:
     extents = []
     for axis, size in enumerate(kind.shape):
         var = Var(f"{name}_dim{axis}", 0, ir.MAX_EXTENT)
-        recording.declare(var)
+        recorder.declare(var)
         extents.append(var.expr if size is None else as_expr(size))
-    recording.parameters.append(ir.Buffer(name, kind.dtype, tuple(extents), is_external=True))
-    return Memory(name, recording, recording.parameters[-1].ref, recording.top)
+    recorder.parameters.append(ir.Buffer(name, kind.dtype, tuple(extents), is_external=True))
+    return Memory(name, recorder, recorder.parameters[-1].ref, recorder.top)
 
 
 def trace(
@@ -180,27 +180,27 @@ class _Tracer:
         self.traced = Traced(program, results, guards, stage, findings, asked, formula, self._origins)
         return self
 
-    def _record(self, recording: Recorder) -> tuple[int | None, requests.Requests]:
-        self._limits.watch(recording)
+    def _record(self, recorder: Recorder) -> tuple[int | None, requests.Requests]:
+        self._limits.watch(recorder)
         with options.scope(**self._groups):
             ambient = options.lookup("host.compile_stage")
             for extension in self._parameters.extensions(self._arguments):
-                with recording.at(self.at(None)):
+                with recorder.at(self.at(None)):
                     note_extension(*extension)
-            self.numbers = self.reads.numbers = recording.numbers = Numbers(self._origins, self._bounds)
+            self.numbers = self.reads.numbers = recorder.numbers = Numbers(self._origins, self._bounds)
             given = self._arguments.given
             proxies = {at: self.numbers.argument(at, value) for at, value in given.items() if at in self._origins}
-            tensors = self._symbolic_tensors(recording)
+            tensors = self._symbolic_tensors(recorder)
             args, kwargs = as_given(self._parameters.form, tensors, *self._arguments.replacing(proxies))
             self._annotations = self._return_annotation() if self._outline.returned else []
-            self._results = Results(recording, self._annotations, self._output_names())
+            self._results = Results(recorder, self._annotations, self._output_names())
             for node in self._outline.loop_returns:
-                with recording.at(self.at(node.lineno)):
+                with recorder.at(self.at(node.lineno)):
                     note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
             self._rebound = set()
             with keeping_refusals():
                 returned = calls.call(self._function, *args, **kwargs)()
-            self._finish(recording, returned)
+            self._finish(recorder, returned)
             for parameter, tensor in zip(self._parameters.tensors, tensors, strict=True):
                 if parameter.name in self._rebound and not tensor.contents.is_used:
                     raise checker.lost_output(parameter.name, self.at(self._outline.rebound[parameter.name]))
@@ -208,12 +208,12 @@ class _Tracer:
             stage: int = options.lookup("host.compile_stage")
         return stage if stage != ambient or "compile_stage" in self._groups["host_options"] else None, asked
 
-    def _symbolic_tensors(self, recording: Recorder) -> list[Tensor]:
+    def _symbolic_tensors(self, recorder: Recorder) -> list[Tensor]:
         tensors = []
         for parameter, kind in zip(self._parameters.tensors, self._arguments.types, strict=True):
-            memory = add_parameter(recording, parameter.name, kind)
+            memory = add_parameter(recorder, parameter.name, kind)
             for axis, symbol in parameter.symbols.items():
-                recording.symbols.setdefault(symbol, memory.shape[axis])
+                recorder.symbols.setdefault(symbol, memory.shape[axis])
             tensors.append(Tensor.holding(memory, kind.format))
             tensors[-1].declared.zero_dim = kind.zero_dim
         return tensors
@@ -232,24 +232,24 @@ class _Tracer:
             for number, (name, annotation) in enumerate(zip(names, self._annotations, strict=True))
         ]
 
-    def _finish(self, recording: Recorder, returned: object) -> None:
+    def _finish(self, recorder: Recorder, returned: object) -> None:
         where = self.at(self._outline.returned[0].lineno if self._outline.returned else None)
         if returned is None and not self._annotations:
             return
         if not self._parameters.is_annotated:
             values = [each.contents for each in leaves(returned) if isinstance(each, Tensor)]
-            held = [each.buffer or each.latest_tile() for each in values if each.buffer not in recording.parameters]
-            recording.updates.update(filter(None, held))
-            if held and not recording.used.issuperset(held):
+            held = [each.buffer or each.latest_tile() for each in values if each.buffer not in recorder.parameters]
+            recorder.updates.update(filter(None, held))
+            if held and not recorder.used.issuperset(held):
                 refuse_at(_NOT_RETURNED, where)
             return
         if not self._annotations:  # with no source, only now is it known that the function returns something
             self._annotations = self._return_annotation()
-            self._results = Results(recording, self._annotations, [])
+            self._results = Results(recorder, self._annotations, [])
         if not self._annotations:
             raise PyptoGeneralError(SyntaxError(f"{_UNANNOTATED}\n{where.render()}"))
         try:
-            with recording.at(where):
+            with recorder.at(where):
                 self._results.finish(map_leaves(known, returned))
         except PyptoError as error:
             error.args = (f"{error}\n{where.render()}",)

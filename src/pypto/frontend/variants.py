@@ -27,7 +27,7 @@ from pypto.ir.aliasing import AliasPattern
 from pypto.ir.signature import Signature
 from pypto.language import options
 from pypto.language.enums import CompStage, RunMode
-from pypto.language.recorder import warn
+from pypto.language.recording import warn
 from pypto.runtime import dtypes, launches, routing
 from pypto.runtime.kernel import CompileClock, Kernel
 from pypto.runtime.torch_tensors import require_plain

@@ -11,7 +11,7 @@ import torch
 from pypto.error import PyptoRtError, VerifyError
 from pypto.frontend.host_tensors import Wrapped
 from pypto.ir.expr import Expr
-from pypto.language import options, recorder
+from pypto.language import options, recording
 from pypto.language.scalars.integers import SymInt
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
@@ -40,7 +40,7 @@ def _tensors(entries: object, what: str) -> requests.Tensors:
 
 def pass_verify_print(*values: object, cond: SymInt = 1) -> None:
     """Prints run-time values, with nothing between them, whenever verification gets here and `cond` is not 0."""
-    if requests.is_verifying() and recorder.active():
+    if requests.is_verifying() and recording.active():
         printing.record([*printing.parts_of(values, ""), "\n"], cond, "verify")
 
 
@@ -54,7 +54,7 @@ def pass_verify_save(tensor: Tensor, fname: str, cond: SymInt = 1, **scalars: Sy
     if missing := [key for key in pieces[1::2] if key not in scalars]:
         message = f"nothing fills the placeholder `${missing[0]}` in {fname!r}. Pass `{missing[0]}=...`"
         raise VerifyError(ValueError(message))
-    if requests.is_verifying() and recorder.active():
+    if requests.is_verifying() and recording.active():
         name: list[str | Expr] = [to_expr(scalars[x], f"`{x}`") if n % 2 else x for n, x in enumerate(pieces)]
         printing.record([*name, tensor], cond, "save")
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Hashable
 
 from pypto.ir.location import Location
-from pypto.language.recorder import warn_now
+from pypto.language.recording import warn_now
 
 
 class Warned(set[Hashable]):

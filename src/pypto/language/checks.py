@@ -8,7 +8,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import Expr
 from pypto.language import tiles
-from pypto.language.recorder import emit
+from pypto.language.recording import emit
 
 _MAX_DEPTH = 8  # of the operations that a range is followed through
 

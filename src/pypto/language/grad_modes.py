@@ -16,7 +16,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
-from pypto.language.recorder import emit
+from pypto.language.recording import emit
 
 is_followed = contextvars.ContextVar("is_followed", default=False)
 _first_node = contextvars.ContextVar[int]("first_node")

@@ -14,7 +14,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.nodes import Index, Tile
 from pypto.ir.traverse import operands
-from pypto.language.recorder import current, emit
+from pypto.language.recording import current, emit
 from pypto.passes.padding.indexing import exposes
 from pypto.passes.padding.markers import AllData, DataExtent, NoHoles, SameData, SameLength
 from pypto.passes.padding.windows import axes_in

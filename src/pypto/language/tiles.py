@@ -17,7 +17,7 @@ from pypto.ir.nodes import Index, Shape, Tile
 from pypto.ir.opcodes import ARITHMETIC, INTEGERS, OPCODES, Rounding
 from pypto.ir.verifier import ACCUMULATORS
 from pypto.language.padding import require_same_length
-from pypto.language.recorder import current, emit
+from pypto.language.recording import current, emit
 
 WHOLE_NUMBERS = INTEGERS | {BOOL}
 

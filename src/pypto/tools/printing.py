@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64
 from pypto.ir.expr import Expr, as_exprs, truth
-from pypto.language import recorder
+from pypto.language import recording
 from pypto.language.scalars.element import Element
 from pypto.language.scalars.floats import SymbolicFloat, is_run_time
 from pypto.language.scalars.integers import SymbolicScalar, SymInt
@@ -23,7 +23,7 @@ def debug_print(*values: object, cond: SymInt = 1, sep: str = " ", end: str = "\
 
     Of a tensor it prints the valid part. Scalars may be inside lists and tuples, as in `tile.valid_shape`.
     """
-    recorder.require_kernel("pypto.debug_print")
+    recording.require_kernel("pypto.debug_print")
     record([*parts_of(values, str(sep)), str(end)], cond, "debug")
 
 
@@ -51,7 +51,7 @@ def _has_run_time_values(value: object) -> bool:
 
 def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
     """A node for each tensor with the text before it, and one for the text after the last."""
-    recording, nodes = recorder.current(), []
+    recorder, nodes = recording.current(), []
     text: list[str | Expr] = []
     for part in parts:
         if isinstance(part, Tensor | SymbolicFloat):
@@ -60,9 +60,9 @@ def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
         elif part != "":
             text.append(part)
     nodes += [ir.Print(purpose, tuple(text))] if text else []
-    recording.either(
+    recorder.either(
         truth(to_expr(cond != 0 if isinstance(cond, SymbolicScalar) else cond, "`cond`")),
-        lambda: list(map(recording.emit, nodes)),
+        lambda: list(map(recorder.emit, nodes)),
         lambda: None,
     )
 

@@ -19,7 +19,7 @@ import torch
 from pypto.error import FeError, type_error
 from pypto.ir.location import NOWHERE, Location
 from pypto.language.enums import StatusType
-from pypto.language.recorder import is_ours
+from pypto.language.recording import is_ours
 from pypto.language.tensor.tensor import Tensor
 from pypto.tracing.control_flow.places import UNBOUND, Name
 from pypto.tracing.rewrite.source import local_names

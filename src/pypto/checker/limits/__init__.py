@@ -9,7 +9,7 @@ from pypto.checker.findings import Finding, Kind, distinct
 from pypto.checker.limits import cube, operands, vector
 from pypto.checker.limits.chips import chip_named
 from pypto.ir.location import Location
-from pypto.language.recorder import Recorder
+from pypto.language.recording import Recorder
 
 
 class Limits:
@@ -20,10 +20,10 @@ class Limits:
         self._calls: list[OperationCall] = []
         self._extensions: Iterable[tuple[str, str, Location]] = ()
 
-    def watch(self, recording: Recorder) -> None:
+    def watch(self, recorder: Recorder) -> None:
         """In place of any earlier one, such as the last trace of the same kernel."""
         if self._chip:
-            self._calls, self._extensions = CallLog(recording).calls, recording.extensions
+            self._calls, self._extensions = CallLog(recorder).calls, recorder.extensions
 
     def refusals(self) -> list[Finding]:
         extensions = (

@@ -21,7 +21,7 @@ from pypto.language.ops.operands import (
     require_convertible,
     scalar_operand,
 )
-from pypto.language.recorder import current
+from pypto.language.recording import current
 from pypto.language.scalars.element import Element
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_scalar, is_symbolic
 from pypto.language.scalars.positions import to_expr

@@ -11,7 +11,7 @@ from pypto.ir.expr import ONE, ZERO, as_exprs, product
 from pypto.ir.nodes import Index
 from pypto.language import tiles
 from pypto.language.ops.operands import ANY, as_stored, is_float, is_number, scalar_operand
-from pypto.language.recorder import note_extension
+from pypto.language.recording import note_extension
 from pypto.language.scalars import floats
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.storage import static_shape

@@ -30,7 +30,7 @@ from pypto.language.ops.subscripts import (
     with_axes,
 )
 from pypto.language.ops.zero_dim import ndim, zero_dim_of
-from pypto.language.recorder import current, note_extension
+from pypto.language.recording import current, note_extension
 from pypto.language.scalars import floats
 from pypto.language.scalars.integers import SymbolicScalar, is_ambiguous, is_scalar
 from pypto.language.scalars.positions import element_at, to_expr

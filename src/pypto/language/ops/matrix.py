@@ -11,7 +11,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FLOATS, FP32, INT8, INT32, DataType
 from pypto.ir.nodes import Tile
-from pypto.language import recorder, tiles
+from pypto.language import recording, tiles
 from pypto.language.enums import CompStage, TransMode
 from pypto.language.ops.epilogue import TF32_MASK, Epilogue
 from pypto.language.ops.movement import blocked_shape
@@ -131,7 +131,7 @@ def _finished(product: Tile, blocked: ir.Shape, epilogue: Epilogue, out_dtype: D
     if blocked[1] != product.shape[-1] and blocked[1] in epilogue.widths:
         return Tensor.of(epilogue.finish(wider, out_dtype))
     result = epilogue.finish(product, out_dtype)
-    recorder.current().margins[result] = epilogue.widened(blocked[1]).finish(wider, out_dtype)
+    recording.current().margins[result] = epilogue.widened(blocked[1]).finish(wider, out_dtype)
     return Tensor.of(result)
 
 

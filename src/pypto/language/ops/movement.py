@@ -13,7 +13,7 @@ from pypto.ir.nodes import MAX_RANK, Index, Shape
 from pypto.language import padding, tiles
 from pypto.language.enums import TileOpFormat
 from pypto.language.ops.operands import operation
-from pypto.language.recorder import current
+from pypto.language.recording import current
 from pypto.language.scalars.integers import SymbolicScalar, SymInt
 from pypto.language.scalars.positions import to_exprs, to_int
 from pypto.language.tensor.margins import in_whole_blocks

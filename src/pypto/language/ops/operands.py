@@ -21,7 +21,7 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, INT64, MINIFLOATS, DataType
 from pypto.ir.nodes import Tile
 from pypto.ir.opcodes import INTEGERS
-from pypto.language import argument_errors, checks, recorder, tiles
+from pypto.language import argument_errors, checks, recording, tiles
 from pypto.language.scalars import floats
 from pypto.language.scalars.element import Element
 from pypto.language.scalars.floats import SymbolicFloat
@@ -46,7 +46,7 @@ def operation(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        observer = recording.observer if (recording := recorder.active()) else None
+        observer = recorder.observer if (recorder := recording.active()) else None
         args, kwargs = tuple(map(as_ours, args)), {name: as_ours(value) for name, value in kwargs.items()}
         try:
             return observer.call(function, args, kwargs) if observer else function(*args, **kwargs)
@@ -141,7 +141,7 @@ def scalar_operand(value: Any, what: str = "an operand that is not a tensor") ->
     if _is_proxy(value):
         value = value.as_operand()
     elif is_run_time(value):
-        recorder.note_extension("a run-time scalar as an operand", "Make a tensor of it with pypto.full")
+        recording.note_extension("a run-time scalar as an operand", "Make a tensor of it with pypto.full")
         value = value.as_number() if isinstance(value, SymbolicScalar) else value
     return cast(Number, value) if is_run_time(value) else number(value, what)
 

@@ -17,7 +17,7 @@ from pypto.language import tiles
 from pypto.language.enums import AtomicType, OpType
 from pypto.language.ops.movement import shifted, static_extents, view, viewed_extents
 from pypto.language.ops.operands import require_member
-from pypto.language.recorder import current, emit, require_kernel
+from pypto.language.recording import current, emit, require_kernel
 from pypto.language.scalars.integers import SymbolicScalar, SymInt
 from pypto.language.scalars.positions import to_expr, to_exprs, to_int
 from pypto.language.tensor.symmetric import ShmemTensor, own_pe, usable
@@ -48,10 +48,10 @@ def create_shmem_signal(group_name: str, n_pes: int) -> ShmemTensor:
 
 
 def _create(name: str, group_name: str, n_pes: int, dtype: DataType | None, shape: Shape) -> ShmemTensor:
-    recording, size = require_kernel("creating symmetric memory"), to_int(n_pes, "n_pes")
+    recorder, size = require_kernel("creating symmetric memory"), to_int(n_pes, "n_pes")
     if not 1 <= size <= MAX_PES:
         value_error(f"n_pes must be between 1 and {MAX_PES}, got {size}")
-    return ShmemTensor.create(recording, exchanges.Symmetric(name, _group(group_name), size, dtype, shape))
+    return ShmemTensor.create(recorder, exchanges.Symmetric(name, _group(group_name), size, dtype, shape))
 
 
 def my_symbolic_pe(group_name: str) -> SymbolicScalar:

@@ -18,7 +18,7 @@ from pypto.ir.nodes import Index, Tile
 from pypto.language import checks, padding, tiles
 from pypto.language.ops.gathering import spread
 from pypto.language.ops.zero_dim import ndim
-from pypto.language.recorder import current, note_extension
+from pypto.language.recording import current, note_extension
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar
 from pypto.language.scalars.positions import to_expr, to_int
 from pypto.language.tensor.tensor import Tensor, require_tensor, rounded

@@ -18,7 +18,7 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.ir.location import NOWHERE, Location
-from pypto.language import checks, recorder, tiles
+from pypto.language import checks, recording, tiles
 from pypto.language.scalars import floats
 from pypto.language.scalars.symbols import bound
 
@@ -57,7 +57,7 @@ class Cause(NamedTuple):
 
     @classmethod
     def here(cls, operator: str) -> Cause:
-        return cls(operator, recorder.current().here())
+        return cls(operator, recording.current().here())
 
     @property
     def explanation(self) -> str:
@@ -104,10 +104,10 @@ def _disagreements(
 
 def require(condition: Expr, cause: Cause, *message: str | Expr) -> None:
     """Refuses the kernel or the call unless `condition` holds, and blames the line of the operator."""
-    recording, condition = recorder.current(), bound(condition)
+    recorder, condition = recording.current(), bound(condition)
     if condition == ZERO:
         value_error(f"{''.join(map(str, message))}{cause.explanation}\n{cause.loc.render()}")
-    with recording.inside(recording.region, None if cause.loc is NOWHERE else cause.loc):
+    with recorder.inside(recorder.region, None if cause.loc is NOWHERE else cause.loc):
         checks.require(condition, ValueError, *message, cause.explanation)
 
 
@@ -116,7 +116,7 @@ def agreed(
 ) -> tuple[Expr, ...]:
     """Ascend's `values`, ready to stand in a node, with a check that Python's would give the same `outcome`."""
     ready = tuple(map(bound, values))
-    if recorder.active() and values != forms:
+    if recording.active() and values != forms:
         for ascend, python, cause in _disagreements(values, forms, outcome, as_position):
             ascend, python = bound(ascend), bound(python)
             message = f"{what} comes to ", ascend, " in Ascend PyPTO and to ", python, " in Python. "
@@ -153,7 +153,7 @@ def bitwise(symbol: str, logical: Callable[[Expr, Expr], Expr], a: Expr, b: Expr
     if _is_truth(b):
         lowest = a if _is_truth(a) else ex.truth(a % 2)
         return a - lowest + logical(lowest, b) if symbol == "|" else logical(lowest, b)
-    if not recorder.active():
+    if not recording.active():
         return logical(a, b)
     x, y = (tiles.cast(tiles.position(bound(each), (1,)), INT64) for each in (a, b))
     return floats.integer_in(tiles.apply("and" if symbol == "&" else "or", x, y)).expr

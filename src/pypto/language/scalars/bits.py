@@ -10,7 +10,7 @@ from pypto.error import type_error
 from pypto.ir import expr as ex
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import Expr
-from pypto.language import checks, recorder, tiles
+from pypto.language import checks, recording, tiles
 from pypto.language.scalars import ambiguity, floats, integers, overflow
 
 
@@ -18,15 +18,15 @@ def method(symbol: str, compute: Callable[..., Any], is_reflected: bool = False)
     """Returns an operator's method for `SymbolicScalar`. `compute` takes and gives expressions."""
 
     def apply(self: integers.SymbolicScalar, other: Any) -> Any:
-        if not (recording := recorder.active()) or not integers.is_scalar(other):
+        if not (recorder := recording.active()) or not integers.is_scalar(other):
             return NotImplemented
         operands = integers.as_scalars(*((other, self) if is_reflected else (self, other)))
         if any(each.is_quotient for each in operands):
             type_error(f"`{symbol}` takes integers here, and `/` has made a float. Divide with `//`")
-        recorder.note_extension(f"`{symbol}` on a SymbolicScalar", "Write it with `*`, `//` and `%`, or on tensors")
+        recording.note_extension(f"`{symbol}` on a SymbolicScalar", "Write it with `*`, `//` and `%`, or on tensors")
         found = compute(*(each.agreed(f"an operand of `{symbol}`", as_position=False) for each in operands))
         is_known = all(each.is_concrete() for each in operands)
-        results = [integers.SymbolicScalar.of(recording.bounded(each), is_known) for each in found]
+        results = [integers.SymbolicScalar.of(recorder.bounded(each), is_known) for each in found]
         return tuple(results) if len(results) > 1 else results[0]
 
     return apply

@@ -13,7 +13,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT64
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.ir.nodes import Tile
-from pypto.language import checks, grad_modes, recorder, tiles
+from pypto.language import checks, grad_modes, recording, tiles
 from pypto.language.scalars import integers
 
 _ONE_ELEMENT = (1,)
@@ -46,16 +46,16 @@ class SymbolicFloat(tiles.RunTimeNumber):
     __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
 
     def __init__(self, tile: Tile) -> None:
-        self._tile, self._recorder = tiles.cast(grad_modes.recorded(tile), FP64), recorder.current()
+        self._tile, self._recorder = tiles.cast(grad_modes.recorded(tile), FP64), recording.current()
         self._region = self._recorder.region
         self.last_use = 0
 
     @classmethod
     def from_bits(cls, bits: Expr) -> SymbolicFloat:
         """The float with these 64 bits. It may be used wherever `bits` may."""
-        recording = recorder.current()
-        with recording.inside(recording.scope_of([bits])):
-            return cls(tiles.bitcast(recording.emit(ir.Position(INT64, _ONE_ELEMENT, (ONE,), bits)), FP64))
+        recorder = recording.current()
+        with recorder.inside(recorder.scope_of([bits])):
+            return cls(tiles.bitcast(recorder.emit(ir.Position(INT64, _ONE_ELEMENT, (ONE,), bits)), FP64))
 
     @classmethod
     def of(cls, value: Any) -> SymbolicFloat:
@@ -67,7 +67,7 @@ class SymbolicFloat(tiles.RunTimeNumber):
     @property
     def is_left_over(self) -> bool:
         """Whether another trace made it."""
-        return self._recorder is not recorder.active()
+        return self._recorder is not recording.active()
 
     @property
     def is_in_scope(self) -> bool:
@@ -96,7 +96,7 @@ class SymbolicFloat(tiles.RunTimeNumber):
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
 
     def __hash__(self) -> int:
-        return type_error(f"this float is {integers.CANNOT_HASH}") if recorder.active() else object.__hash__(self)
+        return type_error(f"this float is {integers.CANNOT_HASH}") if recording.active() else object.__hash__(self)
 
     def __divmod__(self, other: Any) -> Any:
         return (self // other, self % other) if is_number(other) else NotImplemented
@@ -248,6 +248,6 @@ def scalar_in(tile: Tile) -> SymbolicFloat | integers.SymbolicScalar:
 
 
 def integer_in(tile: Tile) -> integers.SymbolicScalar:
-    local = recorder.emit(ir.Move(ir.Buffer("scalar", tile.dtype, (ONE,)), tile)).buffer
-    read = recorder.emit(ir.ReadScalar(Var(local.name, *tile.dtype.int_range), local.ref, (ZERO,)))
+    local = recording.emit(ir.Move(ir.Buffer("scalar", tile.dtype, (ONE,)), tile)).buffer
+    read = recording.emit(ir.ReadScalar(Var(local.name, *tile.dtype.int_range), local.ref, (ZERO,)))
     return integers.SymbolicScalar.of(read.var.expr, concrete=False)

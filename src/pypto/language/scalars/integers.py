@@ -17,7 +17,7 @@ from pypto.error import noted, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import ONE, Expr, Var
 from pypto.ir.nodes import Tile
-from pypto.language import argument_errors, checks, recorder, tiles
+from pypto.language import argument_errors, checks, recording, tiles
 from pypto.language.enums import SatStatus
 from pypto.language.scalars import ambiguity, bits, floats, overflow, symbols
 from pypto.language.scalars.ambiguity import Cause, form_of, in_python
@@ -58,7 +58,7 @@ def _operator(
 
     def method(self: SymbolicScalar, other: Any) -> Any:
         order = -1 if is_reflected else 1
-        if on_floats and isinstance(other, float | np.floating) and recorder.active():
+        if on_floats and isinstance(other, float | np.floating) and recording.active():
             return on_floats(*(self._beside_floats(), other)[::order])
         if not is_scalar(other):
             return NotImplemented
@@ -86,7 +86,7 @@ def _comparison(template: str, compute: Callable[[Expr, Expr], Expr], function: 
     def compare(a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
         result = _combine(template, compute, function, a, b)
         real, result._real = result._real, None
-        if real is None or not recorder.active():
+        if real is None or not recording.active():
             return result
         truncates = real.is_used_as_integer(so_far=a._concrete and b._concrete)
         if truncates == ONE:
@@ -122,17 +122,17 @@ def _division(function: Callable[[Any, Any], Any], is_reflected: bool = False) -
 def _require_divisor(b: SymbolicScalar) -> None:
     if b._concrete and not (b._real.value() if b._real else b._expr.const):
         raise ValueError(BY_ZERO)
-    if recorder.active():
+    if recording.active():
         is_nonzero = SymbolicScalar(b._real.value() != 0).expr if b._real else b._expr
         checks.require(bound(is_nonzero), ZeroDivisionError, BY_ZERO)
 
 
 def _true_quotient(result: SymbolicScalar, a: SymbolicScalar, b: SymbolicScalar) -> SymbolicScalar:
-    if recorder.active() or not result._concrete:
+    if recording.active() or not result._concrete:
         quotient = Quotient(result._expr, Cause.here("/"))
         result._real = Real(DIVISIONS[operator.truediv], (a._for_python(), b._for_python()), quotient)
         result._fraction = None if a._real or b._real else (in_python(a._form, False), in_python(b._form, False))
-        if recorder.active() and not a._concrete and rounds_up(a._expr, b._expr):
+        if recording.active() and not a._concrete and rounds_up(a._expr, b._expr):
             result._real.note_truncation()
     return result
 
@@ -198,8 +198,8 @@ class SymbolicScalar(tiles.RunTimeNumber):
 
     @property
     def expr(self) -> Expr:
-        if recording := recorder.active():
-            self.last_use = next(recording.clock)
+        if recorder := recording.active():
+            self.last_use = next(recorder.clock)
         return self._expr
 
     __add__, __radd__ = _arithmetic("({}+{})", operator.add), _arithmetic("({}+{})", operator.add, True)
@@ -229,7 +229,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
     def __hash__(self) -> int:
         if not floats.is_run_time(self):
             return hash(self._real.value() if self._real else self._expr.const)
-        return type_error(f"`{self}` is {CANNOT_HASH}") if recorder.active() else object.__hash__(self)
+        return type_error(f"`{self}` is {CANNOT_HASH}") if recording.active() else object.__hash__(self)
 
     @property
     def form(self) -> Expr:
@@ -278,13 +278,13 @@ class SymbolicScalar(tiles.RunTimeNumber):
         most: int = ex.HIGHEST,
     ) -> SymbolicScalar:
         """This new result, for which Python's `symbol` would be `compute`. Outside a kernel a known one is Ascend's."""
-        recording = recorder.current()
-        if self._concrete and not recorder.active():
+        recorder = recording.current()
+        if self._concrete and not recording.active():
             return self
         python = compute(*(in_python(each._form) for each in operands))
         if python != in_python(self._form):
-            as_position = as_position and recording.bounded(as_position)
-            self._form = form_of(self._expr, recording.bounded(python), Cause.here(symbol), as_position, most)
+            as_position = as_position and recorder.bounded(as_position)
+            self._form = form_of(self._expr, recorder.bounded(python), Cause.here(symbol), as_position, most)
             self._concrete &= all(each._concrete for each in operands)
         return self
 
@@ -292,7 +292,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
         """Whether it was written as `length - 1`, and `length` is more than a loop's index."""
         spelling = self._spelling
         is_one_less = spelling and spelling.template == "({}-{})" and spelling.operands[1]._expr == ONE
-        return bool(is_one_less) and not self._expr.vars <= recorder.current().counters
+        return bool(is_one_less) and not self._expr.vars <= recording.current().counters
 
     def _for_python(self) -> Any:
         """Python's value, as an operand of a `Real`."""
@@ -302,9 +302,9 @@ class SymbolicScalar(tiles.RunTimeNumber):
         """The same, for a use at which Python would refuse a float, so that a `/` can only be Ascend's."""
         if self._real is None:
             return self
-        if recorder.active() and self._real.note_use(int):
+        if recording.active() and self._real.note_use(int):
             self._require_whole(self._real.value())
-        for divisor in filter(recorder.current().is_in_scope, self._real.divisors):
+        for divisor in filter(recording.current().is_in_scope, self._real.divisors):
             checks.require(bound(divisor), ZeroDivisionError, "a quotient that truncates to 0 is a divisor")
         integer = SymbolicScalar(self)
         integer._real = integer._fraction = None
@@ -344,7 +344,7 @@ class SymbolicScalar(tiles.RunTimeNumber):
     def _beside_floats(self) -> Any:
         if self._concrete and not self._real:  # Ascend PyPTO turns a named one into an int
             return int(self)
-        recorder.note_extension("a SymbolicScalar in arithmetic with a float", "Make a tensor of it with pypto.full")
+        recording.note_extension("a SymbolicScalar in arithmetic with a float", "Make a tensor of it with pypto.full")
         return self.as_number() if self._real else floats.SymbolicFloat.of(self)
 
     def _rounded(self, rounding: Callable[[Any], Any], exactly: Callable[[Expr, Expr], Expr] | None) -> Any:
@@ -353,13 +353,13 @@ class SymbolicScalar(tiles.RunTimeNumber):
             return self
         if self._fraction is None or exactly is None or self._concrete:
             return rounding(self.as_number())
-        recording = recorder.current()
-        recorder.note_extension(f"`{rounding.__name__}` of a quotient", "Use `//` or pypto.ceildiv")
-        if recorder.active():
+        recorder = recording.current()
+        recording.note_extension(f"`{rounding.__name__}` of a quotient", "Use `//` or pypto.ceildiv")
+        if recording.active():
             is_exact = ex.minimum(*(ex.at_most(x, _LIMIT) * ex.at_most(-_LIMIT, x) for x in self._fraction))
             message = "`/` makes a float, which cannot hold integers beyond 2**53. Divide them with `//`"
             checks.require(bound(is_exact), OverflowError, message)
-        return SymbolicScalar.of(recording.bounded(exactly(*self._fraction)), concrete=False)
+        return SymbolicScalar.of(recorder.bounded(exactly(*self._fraction)), concrete=False)
 
     def __floor__(self) -> Any:
         return self._rounded(math.floor, ambiguity.floor_quotient)
@@ -376,14 +376,14 @@ class SymbolicScalar(tiles.RunTimeNumber):
         return round(self.as_number() if self._real else int(self), digits) if self._real or self._concrete else self
 
     def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
-        if not recorder.active():
+        if not recording.active():
             return NotImplemented
         if modulus is not None:
             return self**exponent % modulus
         if self._concrete or self._real:
             return self._beside_floats() ** exponent
         if isinstance(exponent, int) and exponent >= 0:
-            recorder.note_extension("`**` on a SymbolicScalar", "Multiply it by itself")
+            recording.note_extension("`**` on a SymbolicScalar", "Multiply it by itself")
             if (exponent := int(exponent)) > 1:
                 most = bisect.bisect(range(1 << 32), ex.HIGHEST, key=lambda x: x ** builtins.min(exponent, 64)) - 1
                 floats.require(self, lambda x: (-most <= x) & (x <= most), OverflowError, overflow.MESSAGE)
@@ -394,13 +394,13 @@ class SymbolicScalar(tiles.RunTimeNumber):
         return self._beside_floats() ** exponent if is_float else _power(self, exponent)
 
     def __rpow__(self, base: Any) -> Any:
-        if not (recorder.active() and floats.is_real(base)):
+        if not (recording.active() and floats.is_real(base)):
             return NotImplemented
         is_float = isinstance(base, float | np.floating) or self._real or self._concrete
         return base ** self._beside_floats() if is_float else _power(SymbolicScalar(in_64_bits(base)), self)
 
     def __abs__(self) -> SymbolicScalar:
-        recorder.note_extension("`abs` of a SymbolicScalar", "Write `pypto.max(n, -n)`")
+        recording.note_extension("`abs` of a SymbolicScalar", "Write `pypto.max(n, -n)`")
         return _combine("abs({})", lambda a: ex.maximum(a, -a), abs, self)
 
     def item(self) -> SymbolicScalar:
@@ -501,7 +501,7 @@ _power = bits.method("**", bits.power)
 
 
 def _divmod(a: Any, b: Any) -> Any:
-    if not (recorder.active() and floats.is_number(a) and floats.is_number(b)):
+    if not (recording.active() and floats.is_number(a) and floats.is_number(b)):
         return NotImplemented
     if any(is_quotient(each) or not is_scalar(each) for each in (a, b)):
         return divmod(floats.SymbolicFloat.of(a), b)
@@ -539,10 +539,10 @@ def as_scalars(*values: Any) -> list[SymbolicScalar]:
 
 
 def in_64_bits(value: Any) -> int:
-    if not ex.LOWEST <= (whole := operator.index(value)) <= ex.HIGHEST and recorder.active():
+    if not ex.LOWEST <= (whole := operator.index(value)) <= ex.HIGHEST and recording.active():
         value_error(f"a scalar has 64 bits, and an int of {whole.bit_length()} and a sign does not fit. Use a float")
-    if whole.bit_length() > 61 and (recording := recorder.active()):
-        recording.has_huge_int = True
+    if whole.bit_length() > 61 and (recorder := recording.active()):
+        recorder.has_huge_int = True
     return whole
 
 
@@ -554,15 +554,15 @@ def _combine(
     exprs = [each.expr for each in operands]
     may_cancel = len(exprs) > 1 and not exprs[-1].vars.isdisjoint(exprs[-2].vars)
     value = compute(*exprs)
-    if recording := recorder.active():
-        may_cancel |= (cancelled := recording.intermediates.cancelled(value)) is not value
-        value = recording.bounded(cancelled)
+    if recorder := recording.active():
+        may_cancel |= (cancelled := recorder.intermediates.cancelled(value)) is not value
+        value = recorder.bounded(cancelled)
     is_known = all(each.is_concrete() for each in operands)
     result = SymbolicScalar.of(value, may_cancel or is_known)
     if any(each.is_ambiguous for each in operands):
         form = compute(*(each._form for each in operands))
         if found := ambiguity.ambiguities(form):
-            python = recorder.current().bounded(in_python(form)) if form.is_large else None
+            python = recording.current().bounded(in_python(form)) if form.is_large else None
             result._form = form_of(value, python, found[0].cause) if python else form
     if on_floats and any(each._real for each in operands):
         result._real = Real(on_floats, (each._for_python() for each in operands))
@@ -574,7 +574,7 @@ def _combine(
 
 def _extreme(template: str, compute: Callable[..., Expr], comparison: str, a: Any, b: Any) -> Any:
     on_floats = functools.partial(floats.extreme, comparison)
-    if recorder.active() and not (is_scalar(a) and is_scalar(b)) and all(map(floats.is_number, (a, b))):
+    if recording.active() and not (is_scalar(a) and is_scalar(b)) and all(map(floats.is_number, (a, b))):
         return on_floats(*(x._beside_floats() if isinstance(x, SymbolicScalar) else x for x in (a, b)))
     return _combine(template, compute, on_floats, a, b)
 

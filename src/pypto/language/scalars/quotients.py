@@ -14,7 +14,7 @@ from typing import Any
 
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr
-from pypto.language import recorder
+from pypto.language import recording
 from pypto.language.scalars import floats
 from pypto.language.scalars.ambiguity import Cause
 
@@ -109,15 +109,15 @@ class _Uses:
 
     def flag(self, quotients: Iterable[Expr]) -> Expr:
         if (key := frozenset(quotients)) not in self._flags:
-            recording = recorder.current()
-            with recording.inside(recording.top):
-                node = recording.emit(ir.Set(ir.Register("truncates", 0, 1), ZERO))
-                self._flags[key] = node, recording.get(node.register)
+            recorder = recording.current()
+            with recorder.inside(recorder.top):
+                node = recorder.emit(ir.Set(ir.Register("truncates", 0, 1), ZERO))
+                self._flags[key] = node, recorder.get(node.register)
         return self._flags[key][1]
 
 
-_by_recording: weakref.WeakKeyDictionary[recorder.Recorder, _Uses] = weakref.WeakKeyDictionary()
+_by_recorder: weakref.WeakKeyDictionary[recording.Recorder, _Uses] = weakref.WeakKeyDictionary()
 
 
 def _uses() -> _Uses:
-    return _by_recording.setdefault(recorder.current(), _Uses())
+    return _by_recorder.setdefault(recording.current(), _Uses())

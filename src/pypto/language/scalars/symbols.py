@@ -7,7 +7,7 @@ import weakref
 from pypto.ir import expr as ex
 from pypto.ir.expr import Expr, Var
 from pypto.ir.nodes import MAX_EXTENT
-from pypto.language import recorder
+from pypto.language import recording
 
 
 class Symbol(Var):
@@ -33,7 +33,7 @@ def symbols_in(expr: Expr) -> list[Symbol]:
 
 def bound(expr: Expr) -> Expr:
     """`expr` with the kernel's sizes in place of named ones, ready to stand in a node."""
-    if (recording := recorder.active()) and expr.vars:
-        expr = expr.substitute({x: recording.symbols.get(x, ex.as_expr(x.default)) for x in symbols_in(expr)})
-        recording.require_in_scope(expr)
+    if (recorder := recording.active()) and expr.vars:
+        expr = expr.substitute({x: recorder.symbols.get(x, ex.as_expr(x.default)) for x in symbols_in(expr)})
+        recorder.require_in_scope(expr)
     return expr

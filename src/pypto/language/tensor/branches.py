@@ -10,7 +10,7 @@ from pypto.error import runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, truth
 from pypto.language import options
-from pypto.language.recorder import Recorder
+from pypto.language.recording import Recorder
 from pypto.language.regions import Region, Stateful, TileType, VariableState
 
 Outcome = dict[Stateful, VariableState]  # of the variables that one path changed

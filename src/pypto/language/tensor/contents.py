@@ -11,7 +11,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32
 from pypto.ir.nodes import Index, Tile
-from pypto.language import grad_modes, recorder, tiles
+from pypto.language import grad_modes, recording, tiles
 from pypto.language.regions import Region, TileType
 from pypto.language.scalars.positions import to_exprs
 from pypto.language.tensor.branches import only_if
@@ -37,14 +37,14 @@ class Contents:
         self._snapshot_writes: SnapshotWrites | None = None
         self.is_merged = False  # with another value, by a loop or branch
         self._last_use = 0  # by the recorder's clock
-        self._birth = (recording, recording.region) if (recording := recorder.active()) else None
-        if recording:
-            recording.note_tensor(self.identity)
+        self._birth = (recorder, recorder.region) if (recorder := recording.active()) else None
+        if recorder:
+            recorder.note_tensor(self.identity)
 
     def use(self) -> Storage:
         """Where an operation's reads and stores go at this point of the kernel."""
-        if recording := recorder.active():
-            self._last_use = next(recording.clock)
+        if recorder := recording.active():
+            self._last_use = next(recorder.clock)
             if self.sharing.merged and self.present():
                 self.sharing.merged.require_fresh()
         return self.resolved()
@@ -69,41 +69,41 @@ class Contents:
         return self._owner() is not None or self._memory() is not None or bool(self.identity.may_be())
 
     def _own(self) -> Storage:
-        self.storage = self.present() or self._declare(recorder.current())
+        self.storage = self.present() or self._declare(recording.current())
         return self.storage
 
     def present(self) -> Storage | None:
         """The storage, unless that is left over from another kernel."""
-        recording = recorder.active()
-        if recording and self.storage and self.storage.recorder is not recording:
+        recorder = recording.active()
+        if recorder and self.storage and self.storage.recorder is not recorder:
             return None
         return self.storage.in_force() if isinstance(self.storage, Resized) else self.storage
 
-    def _declare(self, recording: recorder.Recorder, as_placeholder: bool = False) -> Storage:
+    def _declare(self, recorder: recording.Recorder, as_placeholder: bool = False) -> Storage:
         declared = self.declared
         name, dtype = str(declared.name or "local"), declared.dtype or FP32
         computed = self.storage is not None and not declared.shape and not as_placeholder
-        if recorder.active() and (computed or declared.data_ptr is not None):
+        if recording.active() and (computed or declared.data_ptr is not None):
             runtime_error(f"`{name}` holds data from outside this kernel. Pass it as a parameter")
-        home = self._birth[1] if self._birth and self._birth[0] is recording else recording.top
+        home = self._birth[1] if self._birth and self._birth[0] is recorder else recorder.top
         if as_placeholder or not declared.shape:
-            return Variable(name, recording, home)
-        with recording.inside(home):
+            return Variable(name, recorder, home)
+        with recorder.inside(home):
             shape = to_exprs(declared.shape, "the shape of a local tensor")
             if any(extent.high < 0 for extent in shape):
                 value_error(f"the shape of `{name}` has -1, which only a parameter may have")
             if math.prod(extent.const for extent in shape if extent.is_const) > ir.MAX_EXTENT:
                 value_error(f"`{name}`, of shape {list(shape)}, does not fit in memory")
             if all(extent.is_const and extent.const > 0 for extent in shape):
-                return Variable(name, recording, home, TileType(dtype, static_shape(shape, name)))
-            variable = Variable(name, recording, home)
-            variable.refer_to(Memory.allocate(name, recording, dtype, tuple(ex.maximum(x, 0) for x in shape), home))
+                return Variable(name, recorder, home, TileType(dtype, static_shape(shape, name)))
+            variable = Variable(name, recorder, home)
+            variable.refer_to(Memory.allocate(name, recorder, dtype, tuple(ex.maximum(x, 0) for x in shape), home))
             return variable
 
     def move(self, other: Contents) -> None:
         source, declared = other.use(), self.declared
         if declared.data_ptr is not None:
-            recorder.require_kernel("writing to a tensor")
+            recording.require_kernel("writing to a tensor")
         if self.sharing.shared_link() and isinstance(view := self.resolved(), SharedView):
             if (source.dtype, source.shape) != (view.dtype, view.shape):
                 value_error(
@@ -122,7 +122,7 @@ class Contents:
             self.sharing.is_snapshot = False  # no memory changes its type, so the program takes it for a variable
         if not self.present() and not all(isinstance(x, int) and x > 0 for x in declared.shape or [0]):
             # Nothing was stored in it, so it need never have the size that it was declared with.
-            self.storage = self._declare(recorder.current(), as_placeholder=True)
+            self.storage = self._declare(recording.current(), as_placeholder=True)
         target, aliases = self._own(), self._aliases()
         if isinstance(target, Resized) or (isinstance(target, Memory) and not target.is_alias):
             (target.memory if isinstance(target, Resized) else target).receive(source)
@@ -197,14 +197,14 @@ class Contents:
 
     def _repeat_write(self, aliases: list[Contents], storage_of: Callable[[Contents], Storage]) -> None:
         """Gives the new value to each alias that, at run time, is this very tensor."""
-        recording = recorder.current()
-        self.identity.last_write = recording.last_write = now = next(recording.clock)
+        recorder = recording.current()
+        self.identity.last_write = recorder.last_write = now = next(recorder.clock)
         if self.sharing.is_snapshot:
             self._note_write_into_snapshot()
         for alias in aliases:
             target, kind, alias.identity.last_write = storage_of(alias), self.tile_type(), now
             if kind == alias.tile_type() or (kind and isinstance(target, Variable)):
-                with only_if(recording, ex.is_zero(self.identity.at_run_time() - alias.identity.at_run_time())):
+                with only_if(recorder, ex.is_zero(self.identity.at_run_time() - alias.identity.at_run_time())):
                     source = self.resolved()
                     target.assign(source.read(), source.dtype)
         if self.base is not None:

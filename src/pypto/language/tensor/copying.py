@@ -7,7 +7,7 @@ import operator
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.language.recorder import Recorder, warn
+from pypto.language.recording import Recorder, warn
 from pypto.passes.copies import copy_box, flat
 
 

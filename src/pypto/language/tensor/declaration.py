@@ -16,7 +16,7 @@ from pypto.error import type_error, value_error
 from pypto.ir.dtype import DataType
 from pypto.ir.nodes import MAX_RANK
 from pypto.language.enums import StatusType, TileOpFormat
-from pypto.language.recorder import note_extension
+from pypto.language.recording import note_extension
 from pypto.language.scalars.floats import is_run_time
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_scalar
 from pypto.language.scalars.symbols import Symbol

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 from pypto.ir.expr import Expr, as_expr
 from pypto.ir.nodes import Register
-from pypto.language import recorder
+from pypto.language import recording
 
 Owner = TypeVar("Owner")
 
@@ -22,15 +22,15 @@ class Identity(Generic[Owner]):
     """Tensors are held weakly throughout: one that Python has dropped need not be kept up to date."""
 
     def __init__(self, owner: Owner) -> None:
-        self.number, self.owner = next(recorder.tensor_numbers), weakref.ref(owner)
+        self.number, self.owner = next(recording.tensor_numbers), weakref.ref(owner)
         self.register: Register | None = None  # of a tensor that a merge made
         self.last_write = 0  # by the recorder's clock
         self._alias_set: weakref.WeakValueDictionary[int, Identity[Owner]] | None = None
 
     def at_run_time(self) -> Expr:
         """Counted from the start of the trace, so that a kernel always gives the same program."""
-        recording = recorder.current()
-        return recording.get(self.register) if self.register else as_expr(self.number - recording.first_tensor)
+        recorder = recording.current()
+        return recorder.get(self.register) if self.register else as_expr(self.number - recorder.first_tensor)
 
     def alias_set(self) -> list[Identity[Owner]]:
         """Itself among them, oldest first."""

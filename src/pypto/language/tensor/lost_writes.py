@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pypto.error import runtime_error
 from pypto.ir import nodes as ir
-from pypto.language.recorder import current
+from pypto.language.recording import current
 from pypto.language.tensor.variable import Variable
 
 

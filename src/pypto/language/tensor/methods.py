@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pypto.ir.dtype import DataType
-from pypto.language import checks, ops, recorder
+from pypto.language import checks, ops, recording
 from pypto.language.scalars.integers import is_quotient, is_scalar
 from pypto.language.tensor.operators import Method, TensorOperators, with_exact_number
 
@@ -52,7 +52,7 @@ class TopK(list["Tensor"]):
     def __getattr__(self, name: str) -> Tensor:
         if name not in ("values", "indices"):
             raise AttributeError(f"the result of topk has `values` and `indices`, but no {name!r}")
-        recorder.note_extension(f"`.{name}` of the result of topk", "Unpack the list, or index it")
+        recording.note_extension(f"`.{name}` of the result of topk", "Unpack the list, or index it")
         return self[name == "indices"]
 
 

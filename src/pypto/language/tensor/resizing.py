@@ -11,7 +11,7 @@ from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
-from pypto.language.recorder import warn
+from pypto.language.recording import warn
 from pypto.language.tensor.storage import Memory, Storage
 from pypto.language.tensor.variable import Variable
 

@@ -10,7 +10,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
 from pypto.ir.nodes import Index, Tile
-from pypto.language import checks, grad_modes, recorder, tiles
+from pypto.language import checks, grad_modes, recording, tiles
 from pypto.language.tensor.storage import Storage
 from pypto.language.tensor.variable import Variable
 from pypto.language.tensor.views import Link, SharedView, contiguous_strides, index_in, strides_of
@@ -49,11 +49,11 @@ class ViewState:
         `at` is the index at which `tile` was loaded from `base`, or else the whole of `base`, from which it was made.
         """
         index, is_loaded = (index_in(tile, at), False) if isinstance(at, Tile) else (at, True)
-        source, outer, recording = base.resolved(), base.sharing, recorder.current()
+        source, outer, recorder = base.resolved(), base.sharing, recording.current()
         base_strides = outer.link.strides if outer.link else contiguous_strides(source.shape)
         if (strides := strides_of(tile.shape, index, source.shape, base_strides)) is not None:
-            birth, kind = next(recording.clock), (source.dtype, source.shape)
-            is_shared, place = bool(outer.link and outer.link.is_shared), (recording.region, recording.here())
+            birth, kind = next(recorder.clock), (source.dtype, source.shape)
+            is_shared, place = bool(outer.link and outer.link.is_shared), (recorder.region, recorder.here())
             self.link = Link(tile, index, strides, kind, birth, *place, is_loaded, is_shared, is_detached)
             self.base = base
             outer._views.add(self)
@@ -101,7 +101,7 @@ class ViewState:
 
     @staticmethod
     def _can_follow(link: Link) -> bool:
-        return link.index is not None and all(map(recorder.current().is_in_scope, link.exprs))
+        return link.index is not None and all(map(recording.current().is_in_scope, link.exprs))
 
     def _require_fresh(self, link: Link) -> None:
         """Refuses a view that cannot be read anew, if its base has changed or a loop may yet change it."""
@@ -111,9 +111,9 @@ class ViewState:
                 link.refuse("this view's base has been written since, and the view cannot follow it here")
 
         check()
-        recording = recorder.current()
-        if any(region.kind == "loop" for region in recording.region.outward(until=link.region)):
-            recording.final_checks.append(check)
+        recorder = recording.current()
+        if any(region.kind == "loop" for region in recorder.region.outward(until=link.region)):
+            recorder.final_checks.append(check)
 
     def share(self) -> None:
         """From now on a snapshot stands for its base's memory, as it always would in PyTorch."""
@@ -143,7 +143,7 @@ class ViewState:
     def kind(self) -> Expr:
         """`OWN_VALUE`, `SNAPSHOT` or `SHARED`."""
         if self.merged:
-            return recorder.current().get(self.merged.kind)
+            return recording.current().get(self.merged.kind)
         return ex.as_expr(OWN_VALUE if not self.is_seen else SHARED if self.shared_link() else SNAPSHOT)
 
 
@@ -157,19 +157,19 @@ class Merged:
 
     def put(self, sharing: ViewState, kind: Expr, is_visible: bool) -> None:
         self.may_be_visible |= is_visible
-        recorder.emit(ir.Set(self.kind, kind))
+        recording.emit(ir.Set(self.kind, kind))
         self._views += sharing.merged._views if sharing.merged else [sharing] * (kind == ex.as_expr(SHARED))
 
     def copy(self) -> Merged:
         """For one read of the phi, which may be written again while that tensor lives."""
         result = Merged(self.name)
-        recorder.emit(ir.Set(result.kind, recorder.current().get(self.kind)))
+        recording.emit(ir.Set(result.kind, recording.current().get(self.kind)))
         result._views, result.may_be_visible = list(dict.fromkeys(self._views)), self.may_be_visible
         return result
 
     def require_at_most(self, kind: int, action: str) -> None:
         checks.require(
-            ex.at_most(recorder.current().get(self.kind), ex.as_expr(kind)),
+            ex.at_most(recording.current().get(self.kind), ex.as_expr(kind)),
             RuntimeError,
             f"{action} `{self.name}`, a view that a run-time loop or branch has rebound, and which is a copy since. "
             "Use the view on each path, or take its `clone()`",

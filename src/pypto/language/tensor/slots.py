@@ -9,7 +9,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import as_exprs
 from pypto.ir.location import Location
 from pypto.language import tiles
-from pypto.language.recorder import emit
+from pypto.language.recording import emit
 from pypto.language.regions import Region, TileType
 from pypto.language.tensor.storage import Memory
 

@@ -17,7 +17,7 @@ from pypto.ir.expr import Expr, Var, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.ir.sizes import is_countable
 from pypto.language import checks, grad_modes, tiles
-from pypto.language.recorder import Recorder, emit, require_kernel
+from pypto.language.recording import Recorder, emit, require_kernel
 from pypto.language.regions import Region, TileType
 from pypto.language.tensor import copying
 

@@ -18,7 +18,7 @@ from pypto.ir.exchanges import BARRIER, MAX_PES, Symmetric
 from pypto.ir.expr import ZERO, Expr, Var, as_expr, as_exprs
 from pypto.ir.location import Location
 from pypto.ir.nodes import Index, Shape
-from pypto.language.recorder import Recorder, emit, require_kernel
+from pypto.language.recording import Recorder, emit, require_kernel
 from pypto.language.regions import Region
 from pypto.language.scalars.integers import SymbolicScalar
 
@@ -37,14 +37,14 @@ class ShmemTensor:
     conflict: str = ""  # why it cannot be used
 
     @classmethod
-    def create(cls, recording: Recorder, whole: Symmetric) -> ShmemTensor:
-        for other in recording.symmetric:
+    def create(cls, recorder: Recorder, whole: Symmetric) -> ShmemTensor:
+        for other in recorder.symmetric:
             if other.group == whole.group and other.size != whole.size:
                 value_error(f"n_pes is {whole.size} here, and {other.size} at an earlier use of {whole.group!r}")
-        recording.symmetric.append(whole)
+        recorder.symmetric.append(whole)
         emit(exchanges.Create(whole))
         barriers = emit(ir.Set(ir.Register("barriers", 0, 1), ZERO)).register
-        return cls(whole, recording.region, barriers, (ZERO,) * len(whole.shape), whole.shape, as_exprs(whole.shape))
+        return cls(whole, recorder.region, barriers, (ZERO,) * len(whole.shape), whole.shape, as_exprs(whole.shape))
 
     @property
     def shape(self) -> list[int]:
@@ -96,10 +96,10 @@ class ShmemTensor:
 
         Two sets of flags take turns, since a PE can be one barrier ahead of another, and no more.
         """
-        recording, whole = require_kernel("a barrier"), self.whole
-        turn, me, peer = recording.get(self.barriers), own_pe(whole.group), Var("pe", 0, whole.size - 1)
+        recorder, whole = require_kernel("a barrier"), self.whole
+        turn, me, peer = recorder.get(self.barriers), own_pe(whole.group), Var("pe", 0, whole.size - 1)
         emit(exchanges.Signal(whole, BARRIER, 2 * me + turn, ex.ONE, me, (), None, adds=False))
-        wait = exchanges.Wait(whole, BARRIER, 2 * peer.expr + turn, ex.ONE, peer.expr, (), True, loc=recording.here())
+        wait = exchanges.Wait(whole, BARRIER, 2 * peer.expr + turn, ex.ONE, peer.expr, (), True, loc=recorder.here())
         emit(ir.Loop(peer, as_expr(whole.size), [wait]))
         emit(ir.Set(self.barriers, 1 - turn))
 
@@ -107,22 +107,22 @@ class ShmemTensor:
 def usable(value: object, what: str) -> ShmemTensor:
     if not isinstance(value, ShmemTensor):
         type_error(f"{what} must come from create_shmem_tensor or create_shmem_signal, not {type(value).__name__}")
-    recording = require_kernel("symmetric memory")
+    recorder = require_kernel("symmetric memory")
     if value.conflict:
         runtime_error(value.conflict)
-    if value.whole not in recording.symmetric:
+    if value.whole not in recorder.symmetric:
         runtime_error(f"{what} was created by another kernel. Symmetric memory ends with the call that creates it")
     if not value.lifetime.actual.is_open:
         runtime_error(f"{what} ended with the loop or branch at {value.lifetime.loc}. Create it before that")
     for expr in (*value.origin, *value.valid):
-        recording.require_in_scope(expr)
+        recorder.require_in_scope(expr)
     return value
 
 
 def own_pe(group: str) -> Expr:
     """It is asked for once, ahead of all loops, which can then still run in parallel."""
-    recording = require_kernel("my_symbolic_pe")
-    if group not in recording.pes:
-        with recording.inside(recording.top):
-            recording.pes[group] = emit(exchanges.Member(Var("my_pe", 0, MAX_PES - 1), group)).var
-    return recording.pes[group].expr
+    recorder = require_kernel("my_symbolic_pe")
+    if group not in recorder.pes:
+        with recorder.inside(recorder.top):
+            recorder.pes[group] = emit(exchanges.Member(Var("my_pe", 0, MAX_PES - 1), group)).var
+    return recorder.pes[group].expr

@@ -10,7 +10,7 @@ from pypto.error import type_error
 from pypto.ir.dtype import FP32, DataType
 from pypto.ir.expr import ONE
 from pypto.ir.nodes import Index, Tile
-from pypto.language import argument_errors, grad_modes, ops, recorder, tiles
+from pypto.language import argument_errors, grad_modes, ops, recording, tiles
 from pypto.language.enums import CachePolicy, TileOpFormat
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, from_expr, is_scalar
 from pypto.language.tensor.contents import Contents, TensorObject
@@ -38,7 +38,7 @@ class Rank(int):
     in_torch: int
 
     def __call__(self) -> int:
-        recorder.note_extension("a call of `Tensor.dim`", "Leave out the parentheses")
+        recording.note_extension("a call of `Tensor.dim`", "Leave out the parentheses")
         return self.in_torch
 
 
@@ -92,7 +92,7 @@ class Tensor(TensorMethods, TensorObject):
     def view_of(cls, tile: Tile, base: Tensor, at: Tile | Index, format: TileOpFormat | None = None) -> Self:
         """`of`, for what would share the memory of `base` in PyTorch. `at` is as for `ViewState.attach`."""
         tensor = cls.of(tile, format=format)
-        if recorder.active():
+        if recording.active():
             tensor.contents.sharing.attach(tile, base.contents, at, grad_modes.is_off())
         return tensor
 
@@ -116,7 +116,7 @@ class Tensor(TensorMethods, TensorObject):
     @property
     def valid_shape(self) -> list[SymbolicScalar]:
         """The run-time extents of the corner that holds data."""
-        if not recorder.active() and self.contents.storage is None:
+        if not recording.active() and self.contents.storage is None:
             return [SymbolicScalar(extent) for extent in self.shape]
         return [] if self.is_empty() else [SymbolicScalar.of(extent) for extent in self.storage.valid()]
 

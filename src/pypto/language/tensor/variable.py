@@ -18,7 +18,7 @@ from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.location import Location
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
-from pypto.language.recorder import Recorder, current, emit, warn
+from pypto.language.recording import Recorder, current, emit, warn
 from pypto.language.regions import Region, TileType, VariableState
 from pypto.language.tensor.slots import Reference, Slot
 from pypto.language.tensor.storage import Memory, Storage, static_shape

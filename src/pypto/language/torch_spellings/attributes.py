@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from pypto.error import type_error
-from pypto.language import grad_modes, recorder
+from pypto.language import grad_modes, recording
 from pypto.language.ops.operands import is_number
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.calling import AnyFunction, spelt, unless_refused
@@ -109,7 +109,7 @@ def _operators() -> dict[str, AnyFunction]:
         members[f"__i{operator}__"] = _augmented(operator, name, f"`{symbol}=` on these operands")
     either = members["__or__"]
     # An annotation may say `Tensor(...) | None`. Every tensor parameter takes None anyway.
-    members["__or__"] = lambda self, other: self if other is None and not recorder.active() else either(self, other)
+    members["__or__"] = lambda self, other: self if other is None and not recording.active() else either(self, other)
     return members
 
 

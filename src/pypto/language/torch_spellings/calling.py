@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pypto.error import FeError, type_error
-from pypto.language import ops, recorder
+from pypto.language import ops, recording
 from pypto.language.argument_errors import ARRAY_REMEDY
 from pypto.language.ops.zero_dim import zero_dim_of
 from pypto.language.tensor.declaration import ZeroDim
@@ -33,13 +33,13 @@ _TYPE_ERROR = FeError(TypeError()).err_code
 def _as_extension(what: str, name: str) -> Iterator[None]:
     """A check for Ascend reports the spelling, and not the operations that it is made of."""
     own = f"pypto.{name}" if name in vars(ops)["__all__"] else "PyPTO's own operations"
-    recorder.note_extension(what, f"Write it with {own}, on operands of one dtype")
-    recording = recorder.current()
-    observer, recording.observer = recording.observer, None
+    recording.note_extension(what, f"Write it with {own}, on operands of one dtype")
+    recorder = recording.current()
+    observer, recorder.observer = recorder.observer, None
     try:
         yield
     finally:
-        recording.observer = observer
+        recorder.observer = observer
 
 
 def refuse_torch_tensors(values: Sequence[object]) -> None:

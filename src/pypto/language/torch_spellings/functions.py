@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from pypto.error import runtime_error
 from pypto.ir.dtype import DataType
-from pypto.language import recorder
+from pypto.language import recording
 from pypto.language.torch_spellings.calling import AnyFunction, refuse_torch_tensors, spelt
 from pypto.language.torch_spellings.refusals import remedy_for
 from pypto.language.torch_spellings.table import SPELLINGS
@@ -32,7 +32,7 @@ def torch_function(
     _: type, function: AnyFunction, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
 ) -> Any:
     """Outside a kernel, torch refuses a `Tensor` as it does any other object."""
-    if not recorder.active():
+    if not recording.active():
         return NotImplemented
     if (name := _names().get(function)) is None:
         refuse_torch_tensors(args)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from pypto.error import runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
-from pypto.language.recorder import tensor_numbers
+from pypto.language.recording import tensor_numbers
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import are_same, is_quotient, is_scalar, is_symbolic

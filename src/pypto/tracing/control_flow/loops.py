@@ -12,7 +12,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.language import options
-from pypto.language.recorder import note_extension, require_kernel
+from pypto.language.recording import note_extension, require_kernel
 from pypto.language.regions import Region
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_symbolic
 from pypto.language.scalars.positions import to_expr, to_exprs, to_int

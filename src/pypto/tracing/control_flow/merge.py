@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pypto.language import tiles
-from pypto.language.recorder import note_extension
+from pypto.language.recording import note_extension
 from pypto.language.regions import Region
 from pypto.language.scalars import floats
 from pypto.language.scalars.floats import SymbolicFloat

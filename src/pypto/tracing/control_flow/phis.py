@@ -13,7 +13,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64
 from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.language.enums import TileOpFormat
-from pypto.language.recorder import note_extension
+from pypto.language.recording import note_extension
 from pypto.language.regions import Region, TileType, VariableState
 from pypto.language.scalars.floats import SymbolicFloat, is_float
 from pypto.language.scalars.integers import Readings, SymbolicScalar, is_scalar

@@ -22,7 +22,7 @@ import torch
 
 from pypto.error import FeError, runtime_error
 from pypto.ir.location import Location
-from pypto.language import recorder
+from pypto.language import recording
 from pypto.language.regions import Region
 from pypto.tracing.control_flow.checkpoints import Checkpoint, Mutation, PlacePath
 from pypto.tracing.control_flow.places import RESULT, attributes_of, is_record, items, structure
@@ -199,7 +199,7 @@ class StaleState:
                 reads = scope.exposed.setdefault(identity, {})
                 if key not in reads or not reads[key].excluded <= assigned:
                     excluded = assigned & reads[key].excluded if key in reads else assigned
-                    reads[key] = Read(owner, recorder.current().here(), excluded)
+                    reads[key] = Read(owner, recording.current().here(), excluded)
         _, original, names = self._copies.get(id(owner), (None, None, ()))
         for name in names:
             if key in (name, WHOLE) and name not in assigned:

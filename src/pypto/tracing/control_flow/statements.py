@@ -11,7 +11,7 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, TWINS, DataType
 from pypto.ir.expr import ZERO, Var
 from pypto.language import checks
-from pypto.language.recorder import LoopWatcher, note_extension
+from pypto.language.recording import LoopWatcher, note_extension
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat, is_real, is_run_time
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar, is_symbolic

@@ -19,7 +19,7 @@ from pypto.error import InternalError, PyptoError
 from pypto.ir.expr import HIGHEST, LOWEST
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program, Register
-from pypto.language import recorder
+from pypto.language import recording
 from pypto.language.enums import TileOpFormat
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import is_real, is_run_time
@@ -122,7 +122,7 @@ class Tracer(Protocol):
         """Whether any function that the kernel has called loads a global or a closure variable of this name."""
 
 
-class Trace(recorder.Recorder):
+class Trace(recording.Recorder):
     program: Program  # once it is final
 
     def __init__(self, name: str, root: FrameType, facts: Facts, tracer: Tracer, checkpoint: Checkpoint) -> None:
@@ -200,7 +200,7 @@ class Trace(recorder.Recorder):
 
 def active() -> Trace | None:
     """None outside a jit kernel, where a function that was defined in one may still be called."""
-    return recording if isinstance(recording := recorder.active(), Trace) else None
+    return recorder if isinstance(recorder := recording.active(), Trace) else None
 
 
 def to_fixed_point(
@@ -230,11 +230,11 @@ def _iterate(
     """An error waits for the fixed point, since it may come of a fact that was still missing."""
     postponed: BaseException | None = None
     wrapped: Exception | None
-    outer = recorder.active()
+    outer = recording.active()
     try:
         while True:
             known, trace = facts.count(), Trace(name, sys._getframe(), facts, tracer, checkpoint)
-            recorder.activate(trace)
+            recording.activate(trace)
             try:
                 try:
                     result = record(trace)
@@ -255,11 +255,11 @@ def _iterate(
                     checkpoint.restore()
                     continue
             finally:
-                recorder.activate(outer)
+                recording.activate(outer)
                 trace.release_frames()
                 trace.refusal = trace.raised = None
             if postponed and facts.count() == known:
-                wrapped = recorder.located(postponed, traceback.walk_tb(postponed.__traceback__))
+                wrapped = recording.located(postponed, traceback.walk_tb(postponed.__traceback__))
                 raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
             facts.skipped_arms, facts.presumed_live, postponed = set(), set(), None
             checkpoint.restore()

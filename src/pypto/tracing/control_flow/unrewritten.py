@@ -12,7 +12,7 @@ import re
 from types import CellType, CodeType, FrameType
 
 from pypto.error import runtime_error
-from pypto.language.recorder import LoopWatcher, Recorder, is_ours, warn
+from pypto.language.recording import LoopWatcher, Recorder, is_ours, warn
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar

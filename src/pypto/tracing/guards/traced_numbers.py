@@ -18,7 +18,7 @@ from pypto.frontend.parameters import Arguments
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
-from pypto.language import recorder
+from pypto.language import recording
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.positions import to_expr
@@ -77,7 +77,7 @@ class Numbers:
         proxies = [each for each in operands if type(each) is TracedNumber]
         origins, value = frozenset().union(*(x._origins for x in proxies)), function(*map(_value_of, operands))
         is_followed = is_number(value) and all(each._numbers is self for each in proxies)
-        if not is_followed or len(self._source.lines) > 2 * MAX_STEPS or not recorder.active():
+        if not is_followed or len(self._source.lines) > 2 * MAX_STEPS or not recording.active():
             return function(*map(look_at, operands))
         names = (x._name if type(x) is TracedNumber else self._source.name(x) for x in operands)
         result = self._proxy(f"{self._source.name(function)}({', '.join(names)})", value, origins)
@@ -119,9 +119,9 @@ class Numbers:
             self._require(f"{least} <= {name} <= {most}")
         self.scalars[var := Var(f"number{len(self.scalars)}", least, most)] = value
         self._results.append(name)
-        recording = recorder.current()
-        with recording.inside(recording.top):
-            recording.declare(var)
+        recorder = recording.current()
+        with recorder.inside(recorder.top):
+            recorder.declare(var)
         return var.expr
 
     def answer(self, number: TracedNumber, test: Callable[[Any], Any]) -> bool:
@@ -226,7 +226,7 @@ class TracedNumber:
 
     def _is_live(self) -> bool:
         """One that a program has kept from an earlier trace is a plain number."""
-        return getattr(recorder.active(), "numbers", None) is self._numbers
+        return getattr(recording.active(), "numbers", None) is self._numbers
 
     def _live_expr(self) -> Expr | None:
         if not self._is_live():

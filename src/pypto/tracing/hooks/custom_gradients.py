@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from pypto.error import GradientError
 from pypto.ir import nodes as ir
 from pypto.ir.traverse import buffer_written, operands
-from pypto.language import grad_modes, recorder, tiles
+from pypto.language import grad_modes, recording, tiles
 from pypto.language.tensor.tensor import Tensor, widened
 
 Callee = Callable[[Any, Sequence[Any]], Any]  # gives what a kernel calls in place of a function, for these arguments
@@ -66,7 +66,7 @@ def _apply(callee: Callee, function: Any, /, *args: Any) -> Any:
         _refuse(function, "does not give one new tensor")
     value = widened(result)
     ones = tiles.fill(1.0, value.dtype, value.shape, value.valid)
-    block = recorder.current().region.nodes
+    block = recording.current().region.nodes
     backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
     start, slopes = len(block), call(backward, context, Tensor.of(ones, result.dtype))
     linear = tiles.fill(0.0, value.dtype, value.shape, value.valid)

@@ -11,7 +11,7 @@ from typing import Any
 from pypto.error import runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import HIGHEST, LOWEST
-from pypto.language import recorder
+from pypto.language import recording
 from pypto.language.regions import Region
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.positions import to_expr
@@ -36,23 +36,23 @@ def replacement(target: Any, arguments: Sequence[Any]) -> Callable[..., Any] | N
 
 def _with_regions(iterable: Iterable[Any]) -> Iterator[tuple[Any, Region | None]]:
     """Yields each item, and the region outside the run-time loop or branch that it comes from, if there is one."""
-    recording = recorder.current()
-    outside = recording.region
+    recorder = recording.current()
+    outside = recorder.region
     for item in iterable:
-        is_at_run_time = any(region.kind != "once" for region in recording.region.outward(until=outside))
+        is_at_run_time = any(region.kind != "once" for region in recorder.region.outward(until=outside))
         yield item, outside if is_at_run_time else None
-        outside = outside if is_at_run_time else recording.region
+        outside = outside if is_at_run_time else recorder.region
 
 
 def _enumerate(iterable: Iterable[Any], start: Any = 0) -> Iterator[tuple[Any, Any]]:
-    recording, register = recorder.current(), None
+    recorder, register = recording.current(), None
     for item, outside in _with_regions(iterable):
         if outside and not register:
-            with recording.inside(outside):
-                register = recording.emit(ir.Set(ir.Register("count", LOWEST, HIGHEST), to_expr(start))).register
+            with recorder.inside(outside):
+                register = recorder.emit(ir.Set(ir.Register("count", LOWEST, HIGHEST), to_expr(start))).register
         if register:
-            start = SymbolicScalar.of(count := recording.get(register), concrete=False)
-            recording.emit(ir.Set(register, count + 1))
+            start = SymbolicScalar.of(count := recorder.get(register), concrete=False)
+            recorder.emit(ir.Set(register, count + 1))
         yield start, item
         start += 1
 

@@ -16,7 +16,7 @@ import torch
 from pypto.error import runtime_error
 from pypto.ir import expr as ex
 from pypto.language import checks
-from pypto.language.recorder import note_extension
+from pypto.language.recording import note_extension
 from pypto.language.scalars import integers
 from pypto.language.scalars.floats import SymbolicFloat, is_run_time
 from pypto.language.scalars.integers import SymbolicScalar, is_symbolic

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from pypto.language.recorder import note_extension
+from pypto.language.recording import note_extension
 from pypto.language.scalars import floats
 from pypto.language.scalars.floats import SymbolicFloat, compute, function
 from pypto.language.scalars.integers import SymbolicScalar

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from pypto.ir.location import Location
-from pypto.language.recorder import warn_now
+from pypto.language.recording import warn_now
 from pypto.tracing.rewrite.syntax import inner_statements
 
 Definition = ast.FunctionDef | ast.Lambda

@@ -285,8 +285,8 @@ class Recorder:
 
 
 def warn(message: str, loc: Location) -> None:
-    if recording := active():
-        recording.warnings[message, loc] = None
+    if recorder := active():
+        recorder.warnings[message, loc] = None
     else:
         warn_now(message, loc)
 
@@ -297,8 +297,8 @@ def warn_now(message: str, loc: Location) -> None:
 
 def note_extension(what: str, remedy: str) -> None:
     """The kernel uses something that Ascend PyPTO refuses. A check with a target reports it."""
-    if (recording := active()) and recording.observer:
-        recording.extensions[what, remedy, recording.here()] = None
+    if (recorder := active()) and recorder.observer:
+        recorder.extensions[what, remedy, recorder.here()] = None
 
 
 def left_early(loc: Location) -> NoReturn:
