@@ -4,9 +4,7 @@ INSTALLED := .venv/.installed
 
 OLDEST := .venv-oldest
 TORCH_FACING := tests/torch_integration tests/npu tests/releases tests/runtime/test_tensor_readers.py \
-	tests/gradients/test_joining.py tests/export/test_export.py \
-	tests/triton/test_backend.py::test_random_programs_agree_with_the_interpreter \
-	tests/triton/test_backend.py::test_compiled_code
+	tests/gradients/test_joining.py tests/export/test_export.py tests/triton
 
 .PHONY: demo test test-oldest test-gpu lint bench bench-distributed bench-gpu fuzz opinfo
 
@@ -16,9 +14,11 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --triton
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest -q -n 2 --dist worksteal $(TORCH_FACING)
+	$(OLDEST)/bin/python -m pytest -q --triton tests/triton/test_fuzzed.py
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -q -rs -m gpu tests/gpu

@@ -29,7 +29,11 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["PYPTO_CACHE_DIR"] = folder.name
+        os.environ["TRITON_CACHE_DIR"] = os.path.join(folder.name, "triton")
         compileall.compile_dir(Path(pypto.__file__).parent, quiet=2)  # for subprocesses that may write no bytecode
+    if config.getoption("triton"):
+        os.environ.update(PYPTO_BACKEND="triton", TRITON_INTERPRET="1")
+        config.option.backends, config.option.markexpr = "triton", "triton and not too_slow_for_triton"
     # A shell's `&` starts a program with Ctrl-C ignored, and the tests that send one would then never end.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -41,6 +45,7 @@ def pytest_collection_finish(session):
 
 def pytest_addoption(parser):
     parser.addoption("--backends", default="interpreter,cpu", help="what the `backend` fixture runs through")
+    parser.addoption("--triton", action="store_true", help="run the tests marked `triton`, in Triton's interpreter")
 
 
 def pytest_generate_tests(metafunc):

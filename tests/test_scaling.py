@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pypto
-from benchmarks.compile_time import PRIME, kernel_of
+from benchmarks.compile_time import DIMENSIONS, PRIME, kernel_of
 from pypto import DT_FP32, DT_INT64, DYNAMIC, Tensor
 from pypto.backends.cpu.codegen import kernels
 from pypto.backends.cpu.compiler import schedule_for
@@ -17,7 +17,7 @@ from pypto.backends.cpu.llvm import emitter
 from pypto.backends.cpu.processor import host
 from pypto.backends.scratch import Arena, size_of
 from pypto.error import FeError
-from pypto.ir import aliasing
+from pypto.ir import aliasing, traverse
 from pypto.ir import nodes as ir
 from pypto.ir.expr import MAX_SIZE, as_exprs
 from pypto.language import recording
@@ -27,6 +27,7 @@ from pypto.schedule.printer import print_schedule
 from pypto.tracing.control_flow import forecast
 
 Table, Matrix = Tensor[[DYNAMIC], DT_INT64], Tensor[[DYNAMIC, 16], DT_FP32]
+LINEAR = 2.4
 
 
 def last_schedule():
@@ -44,23 +45,37 @@ def work(name, n):
     return pstats.Stats(profile).total_calls, *map(len, texts)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "binary_search",
-        "product",
-        "running_max",
-        "running_offset",
-        "squarings",
-        "live_views",
-    ],
-)
-def test_work_grows_in_proportion(name, monkeypatch):
+@pytest.fixture
+def growth(monkeypatch):
+    """Doubles a kernel twice. Linear work then grows by twice as much the second time, and quadratic by four times."""
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
     monkeypatch.setattr(pipeline, "VERIFY_EACH_PASS", False)
     monkeypatch.setattr("pypto.ir.expr.MAX_SIZE", 6)  # so that a few steps reach it
-    for small, large in zip(work(name, 6), work(name, 24), strict=True):
-        assert large < 6 * small
+
+    def measure(name):
+        work(name, 2)  # which loads what a first compilation does
+        measures = [work(name, n) for n in (12, 24, 48)]
+        for small, large in zip(measures[0], measures[2], strict=True):
+            assert large < 6 * small
+        small, middle, large = (calls for calls, *_ in measures)
+        return (large - middle) / (middle - small)
+
+    return measure
+
+
+@pytest.mark.parametrize("name", DIMENSIONS)
+def test_work_grows_in_proportion(name, growth):
+    assert growth(name) < LINEAR
+
+
+def test_one_quadratic_walk_would_be_seen(growth, monkeypatch):
+    def with_a_walk_for_each_node(program):
+        for _ in program.body:
+            traverse.use_counts(program.body)
+        return program
+
+    monkeypatch.setattr(pipeline, "OPTIMISATIONS", [*pipeline.OPTIMISATIONS, with_a_walk_for_each_node])
+    assert growth("operations") > LINEAR
 
 
 def searched(s, n):

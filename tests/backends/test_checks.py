@@ -12,6 +12,8 @@ from pypto.ir import expr as ex
 from pypto.language import checks
 from pypto.language.tensor.tensor import rounded
 
+pytestmark = pytest.mark.triton
+
 Vector, Rows = Tensor([DYNAMIC]), Tensor([DYNAMIC, STATIC])
 
 

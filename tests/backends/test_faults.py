@@ -10,7 +10,7 @@ from pypto import DT_BF16, DT_FP32, DYNAMIC, STATIC, Tensor
 
 jit = pypto.frontend.jit
 Rows = Tensor[[DYNAMIC, STATIC]]
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.triton]
 
 
 def applied(compute, x, shape=None, dtype=None):
@@ -43,6 +43,7 @@ def test_extremes_keep_a_nan_wherever_it_is(operation):
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((1, 1 << 22), 1), ((1 << 20, 4), 0)])
+@pytest.mark.too_slow_for_triton
 def test_long_sums_keep_their_precision(shape, axis):
     x = torch.full(shape, 0.1)
     total = applied(lambda x: pypto.sum(x, axis), x, [shape[1 - axis]])
@@ -79,6 +80,7 @@ def test_carried_values_do_not_overwrite_each_other():
 
 
 @pytest.mark.parametrize("shift", [-33, -1, 0, 1, 33])
+@pytest.mark.too_slow_for_triton
 def test_an_input_that_overlaps_the_output_is_read_first(shift):
     @jit
     def double(x: Tensor, out: Tensor):
@@ -92,6 +94,7 @@ def test_an_input_that_overlaps_the_output_is_read_first(shift):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.too_slow_for_triton
 def test_a_dependence_between_iterations_is_kept():
     @jit
     def running_sum(x: Rows, table: Tensor):

@@ -1,6 +1,7 @@
 """Mistakes that could be made in the passes: a piece of a file's text, and what takes its place.
 
-Each file is given with the motifs of `near_misses.py` that exercise it.
+Each file is given with the motifs of `near_misses.py` that exercise it, or with the fuzzer that does: `strides`,
+`gradients` or `triton`.
 """
 
 SCHEDULES = "tests/passes/test_schedules.py::"
@@ -152,4 +153,32 @@ FAULTS = {
         (", product.extents[-1], product.depth)", ", product.depth)"),
         (" and operand.padded is None", ""),
     ],
+    ("passes/strides.py", "strides"): [
+        ("var.expr if value is None else value for", "var.expr if value is None else 1 for"),
+        ("if origin != number and ", "if number and "),
+        (" if target.strides or source.strides:", " if target.strides and source.strides:"),
+    ],
+    ("ir/views.py", "strides"): [
+        ("elif known[-1] is None and self.strides[-2:-1] == (1,):", "elif known[-1] is None:"),
+        (" <= period - width(b, period)", ""),
+    ],
+    ("gradients/reverse.py", "gradients"): [
+        ("trips - 1 - var.expr if dependence or doubts else", "trips - 1 - var.expr if doubts else"),
+        ("trips - 1 - var.expr if dependence or doubts else", "trips - 1 - var.expr if dependence else"),
+        (" and not is_injective(store):", " and False:"),
+        (" and original.ref.buffer not in self._kept:", " and False:"),
+        ("written_in(loop.body) if dependence else doubts", "set()"),
+        ("            self._writer.create(adjoint)\n", ""),
+    ],
+    ("gradients/sums.py", "gradients"): [("(loop.trips + (chunks - 1)) // chunks", "loop.trips // chunks")],
+    ("gradients/tapes.py", "gradients"): [("(start.var.expr + own,)", "(own,)")],
+    ("backends/triton/accesses.py", "triton"): [
+        ("if group not in self._written:", "if True:"),
+        ("if adds:", "if False:"),
+    ],
+    ("backends/triton/scatters.py", "triton"): [("rank.value.to(INT64) > own", "rank.value.to(INT64) < own")],
+    ("backends/triton/inspectors.py", "triton"): [
+        ("(field(low, a) <= field(high, b))", "(field(low, a) < field(high, b))")
+    ],
+    ("backends/triton/residency.py", "triton"): [(" and self._stay_apart(each)", "")],
 }

@@ -1,12 +1,13 @@
 """Breaks the compiler on purpose, to see the fuzzer catch it: `python -m tests.fuzz.mutations [count] [TEXT...]`.
 
-Each fault of `faults.py`, or each that mentions a TEXT, meets up to `count` near misses in a forked process. Only those
-programs run whose code it changes. No real threads are used, so the outcome is the same every time.
+Each fault of `faults.py`, or each that mentions a TEXT, meets up to `count` programs in a forked process. Of the near
+misses, only those run whose code it changes. No real threads are used, so the outcome is the same every time.
 """
 
 import contextlib
 import functools
 import gc
+import importlib
 import io
 import itertools
 import os
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import types
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -34,7 +36,7 @@ from pypto.passes import pipeline
 from pypto.schedule.nodes import Group
 from pypto.schedule.pipeline import schedule as scheduled
 from pypto.schedule.printer import print_schedule
-from tests.fuzz import orders, programs
+from tests.fuzz import gradients, orders, programs
 from tests.fuzz.faults import FAULTS
 
 SOURCES = Path(pypto.__file__).parent
@@ -60,6 +62,7 @@ class Fault(NamedTuple):
     def functions(self):
         """Each function or method that it changes, with its new code."""
         path = SOURCES / self.file
+        importlib.import_module(".".join(["pypto", *Path(self.file).with_suffix("").parts]))
         right, wrong = (_codes(compile(source, path, "exec")) for source in self.sources())
         gc.unfreeze()  # or it would not list them
         own = (x for x in gc.get_objects() if type(x) is types.FunctionType and x.__code__.co_filename == str(path))
@@ -120,6 +123,41 @@ class Trial:
             with mock.patch.object(pipeline, "VERIFY_EACH_PASS", True):
                 programs.compare(self._kernel, self._arguments, "cpu", dealer, orders.ORDERS)
 
+    def require_agreement(self, dealer):
+        programs.check(self.seed, "cpu", dealer=dealer)
+
+
+class Rerun(NamedTuple):
+    """A program of another fuzzer, which is run whole for each fault."""
+
+    seed: int
+    check: Callable[[int], object]
+
+    def run(self, fault, dealer):
+        self.check(self.seed)
+
+    def require_agreement(self, dealer):
+        self.check(self.seed)
+
+
+def on_triton(seed):
+    with programs.shuffled_grids():
+        programs.check(seed, "triton")
+
+
+def derived(seed):
+    os.environ["PYPTO_BACKEND"] = "interpreter"
+    gradients.check(seed)
+
+
+def trials_of(motif, trial):
+    """`motif` is one of the near misses', or names a fuzzer."""
+    if motif == "strides":
+        return (Rerun(seed, functools.partial(programs.check, compiler="cpu")) for seed in itertools.count(4, 5))
+    if check := {"gradients": derived, "triton": on_triton}.get(motif):
+        return (Rerun(seed, check) for seed in itertools.count())
+    return (trial(seed) for seed in itertools.count(1, 2) if programs.generator_for(seed).motif == motif)
+
 
 def first_to_catch(fault, trials, dealer):
     """The program that catches the fault, and how; or None."""
@@ -149,25 +187,14 @@ def first_to_catch(fault, trials, dealer):
     return last + (signal.Signals(-status).name if status < 0 else "") if status else None
 
 
-@functools.cache
-def _require_agreement(seed, dealer):
-    """A program that fails without the fault has caught nothing."""
-    programs.check(seed, "cpu", dealer=dealer)
-
-
-def seeds_with(motif):
-    return (seed for seed in itertools.count(1, 2) if programs.generator_for(seed).motif == motif)
-
-
 def survivors(faults, motifs, count, trial, dealer):
-    seeds = itertools.cycle([seeds_with(motif) for motif in motifs])
+    sources = itertools.cycle([trials_of(motif, trial) for motif in motifs])
     for first in range(0, count, BATCH):
-        of_one_motif = next(seeds)
-        trials = [trial(next(of_one_motif)) for _ in range(min(BATCH, count - first) if faults else 0)]
+        trials = {x.seed: x for x in itertools.islice(next(sources), min(BATCH, count - first) if faults else 0)}
         for fault in list(faults):
-            if verdict := first_to_catch(fault, trials, dealer):
-                if not fault.test:
-                    _require_agreement(int(re.findall(r"\d+", verdict)[0]), dealer)
+            if verdict := first_to_catch(fault, trials.values(), dealer):
+                if not fault.test:  # a program that fails without the fault has caught nothing
+                    trials[int(re.findall(r"\d+", verdict)[0])].require_agreement(dealer)
                 print(f"caught by {verdict}: {fault}", flush=True)
                 faults.remove(fault)
     print(*(f"SURVIVED {fault}\n" for fault in faults), sep="", end="", flush=True)
@@ -176,6 +203,7 @@ def survivors(faults, motifs, count, trial, dealer):
 
 def main(count="1000", *texts):
     warnings.simplefilter("ignore")
+    os.environ["TRITON_INTERPRET"] = "1"
     torch.set_num_threads(1)
     gc.disable()  # in a forked process it would copy every page
     trial, made, survived = functools.cache(Trial), 0, 0

@@ -83,16 +83,21 @@ def arguments(parameters, seed):
     return [*tensors, fenced(torch.tensor(table, dtype=torch.int32), at_start=False)]
 
 
-def vary_launches(seed):
+@contextlib.contextmanager
+def varied_launches(seed):
     """Programs this small would each be one launch of one Triton program, with all its tiles whole in registers."""
     from pypto.backends.triton import plan, residency, runs, sweeps
 
-    plan.WIDE, plan.HEAVY = [(1, 1), (1, 1 << 40), (1, 1 << 40), (1 << 14, 1 << 18)][seed // 2 % 4]
-    residency.ELEMENTS, sweeps.CHUNK = [(32, 4), (2048, 2048), (256, 16)][seed % 3]
-    residency.WIDEST, residency.WIDEST_BESIDE_PRODUCTS, residency.STREAMED_LANES = [(64, 64, 64), (8192, 256, 1024)][
-        seed % 7 > 1
-    ]
-    runs.MAX_STAGES = 200 if seed % 11 else 0
+    wide, heavy = [(1, 1), (1, 1 << 40), (1, 1 << 40), (1 << 14, 1 << 18)][seed // 2 % 4]
+    elements, chunk = [(32, 4), (2048, 2048), (256, 16)][seed % 3]
+    narrow = {} if seed % 7 > 1 else dict.fromkeys(["WIDEST", "WIDEST_BESIDE_PRODUCTS", "STREAMED_LANES"], 64)
+    with (
+        mock.patch.multiple(plan, WIDE=wide, HEAVY=heavy),
+        mock.patch.multiple(residency, ELEMENTS=elements, **narrow),
+        mock.patch.object(sweeps, "CHUNK", chunk),
+        mock.patch.object(runs, "MAX_STAGES", 200 if seed % 11 else 0),
+    ):
+        yield
 
 
 def shuffled_grids():
@@ -145,10 +150,9 @@ def compare(kernel, fresh_arguments, compiler, dealer=None, ways=(*orders.ORDERS
 
 def check(seed, compiler, choices=None, dealer=None):
     """The seed fills the arguments, and writes the program too unless `choices` does."""
-    if compiler == "triton":
-        vary_launches(seed)
     generator = generator_for(seed, choices)
-    compare(kernel_of(generator, seed), lambda: arguments(generator.parameters, seed), compiler, dealer)
+    with varied_launches(seed) if compiler == "triton" else contextlib.nullcontext():
+        compare(kernel_of(generator, seed), lambda: arguments(generator.parameters, seed), compiler, dealer)
 
 
 def main(count=5000, first=0):

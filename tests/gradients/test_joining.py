@@ -45,6 +45,7 @@ def test_numbers_that_change(backend):
         assert_same_gradients(lambda a, b, s=scale: call(a, b, s), lambda a, b, s=scale: reference(a, b, s))
 
 
+@pytest.mark.triton
 def test_views_as_inputs_and_as_the_output(backend):
     def ours(a, b):
         out = a * 2

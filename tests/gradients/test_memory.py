@@ -77,6 +77,7 @@ def test_a_recurrence_that_reads_its_history(name, is_local, monkeypatch):
     assert_gradients_are_right(kernel, x[:40])
 
 
+@pytest.mark.triton
 def test_a_history_of_scatters_and_of_stores_of_several_sizes(backend):
     @pypto.differentiable
     @pypto.jit

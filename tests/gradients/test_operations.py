@@ -108,6 +108,7 @@ INDEXED = {
 
 
 @pytest.mark.parametrize("name", INDEXED)
+@pytest.mark.triton
 def test_repeated_indices(backend, name):
     function, indices = INDEXED[name]
     gradcheck(function, positive(3, 4), positive(3, 4), indices)
@@ -165,6 +166,7 @@ def test_ties_and_kinks_are_torchs(backend, name):
     compare(KINKS[name], KINKS[name], x)
 
 
+@pytest.mark.triton
 def test_masked_positions_get_zero(backend):
     x, keep = torch.randn(4, 6), torch.rand(4, 6) < 0.6
     keep[:, 0] = True

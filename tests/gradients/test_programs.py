@@ -69,10 +69,19 @@ def whole(x: pypto.Tensor, w: pypto.Tensor, at: pypto.Tensor, out: pypto.Tensor)
     out[:] = (x * w).softmax(0) * x.mean(-1, keepdim=True)
 
 
-KERNELS = [recurrence, nested, branches, early_exits, partial_tiles, accumulates, overwrites_its_input, whole]
+KERNELS = [
+    recurrence,
+    pytest.param(nested, marks=pytest.mark.too_slow_for_triton),
+    branches,
+    early_exits,
+    partial_tiles,
+    accumulates,
+    overwrites_its_input,
+    whole,
+]
 
 
-@pytest.mark.parametrize("is_passed_twice", [False, True])
+@pytest.mark.parametrize("is_passed_twice", [False, pytest.param(True, marks=pytest.mark.triton)])
 @pytest.mark.parametrize("function", KERNELS)
 def test_against_finite_differences(backend, function, is_passed_twice):
     kernel, at = pypto.differentiable(pypto.jit(function)), torch.tensor([2, 0, 3, 3, 0, 1, 2], dtype=torch.int32)

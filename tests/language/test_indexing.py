@@ -134,6 +134,7 @@ def test_offsets_at_the_ends_of_int64_touch_nothing(backend):
 
 
 @pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
+@pytest.mark.triton
 def test_random_keys_agree_with_torch(backend):
     for seed in range({"interpreter": 60, "cpu": 8}.get(backend, 6)):
         indices.check(seed)

@@ -5,7 +5,7 @@ from ops.checking import bits, check, indices, sample
 
 import pypto
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.triton]
 
 LAYOUTS = [
     ((33,), torch.float32, torch.int32),

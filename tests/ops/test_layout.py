@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import pypto
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.triton]
 
 # Moving elements depends on their size alone, but filling and zeroing on the format too.
 DTYPES = [torch.float32, torch.bfloat16, torch.int8, torch.int64, torch.bool, torch.float8_e4m3fn]

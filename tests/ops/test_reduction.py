@@ -18,7 +18,7 @@ from ops.checking import (
 
 import pypto
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.triton]
 
 
 def extreme(name):

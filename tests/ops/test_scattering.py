@@ -8,7 +8,7 @@ from ops.checking import HALVES, check, in_single, indices, noise, run, sample
 
 import pypto
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.triton]
 
 LAYOUTS = [
     ((33,), torch.float32, torch.int32),

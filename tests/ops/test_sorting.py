@@ -6,7 +6,7 @@ from ops.checking import NUMBERS, SHAPES, check, noise, sample, special_values
 
 import pypto
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.triton]
 
 
 def sorts(dim, k):
@@ -43,6 +43,7 @@ def test_every_axis(shape):
 
 
 @pytest.mark.parametrize("k", [1, 2048, 10_000])
+@pytest.mark.too_slow_for_triton
 def test_long_rows(k):
     check(sorts(-1, k), noise((2, 10_000), torch.bfloat16).float())
 

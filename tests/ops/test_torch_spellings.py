@@ -169,6 +169,7 @@ def test_spellings_agree_with_torch(interpreted, name, turn):
             check(chosen[start : start + 16], dtypes[turn], extents)
 
 
+@pytest.mark.triton
 def test_a_compiled_sample(backend):
     texts = """
         torch.cat([x, n], 1).flip(1); x.roll(2, -1).flatten(); x.std(-1); x.cummax(1); torch.cumprod(n, 1); n >> 1 & 3

@@ -58,14 +58,6 @@ def inverted(g: TileValue, source: ir.Tile, index: ir.Index) -> TileValue | None
     return g.remap(source, tuple(back.get(axis, ZERO) for axis in own))
 
 
-def is_injective(store: ir.Store) -> bool:
-    """Whether each element has a place of its own."""
-    own, shape = _placeholders(store.value), store.value.shape
-    parts = [at.split(own)[0] for at in store.index if not any(isinstance(var, ir.Lookup) for var in at.vars)]
-    alone = {x.terms[0][0].expr for x in parts if len(x.terms) == 1 and isinstance(x.terms[0][0], ex.Var)}
-    return alone >= set(ir.axes(shape)) - {ZERO}
-
-
 def where_within(g: TileValue, index: ir.Index, extents: ir.Index, lookups: tuple[ir.Tile, ...]) -> TileValue:
     """Zero where `index` lies outside `extents`."""
     for guard in unproved(within(index, extents)):

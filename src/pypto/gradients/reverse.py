@@ -22,6 +22,7 @@ from pypto.ir.dtype import INT64
 from pypto.ir.expr import Var, as_exprs
 from pypto.ir.traverse import buffer_read, buffer_written, operands, read_in, written_in
 from pypto.passes.dead_code import remove_dead_code
+from pypto.passes.disjointness import is_injective
 from pypto.passes.independence import prove_independence, reach
 
 
@@ -185,7 +186,7 @@ class Reversal:
             g = writer.load(ref, store.index, store.value, store.lookups).to(wide(ref.dtype))
             if reach(ref) != ref.shape:  # rows past those declared can be read, and were not written
                 g = indexing.where_within(g, store.index[:1], ref.shape[:1], store.lookups)
-            if store.mode == "set" and not indexing.is_injective(store):
+            if store.mode == "set" and not is_injective(store):
                 g = g.only_if(self._is_last(g, store, ref, self._replay.depths[original.ref.buffer]))
         if store.mode == "set" and original.ref.buffer not in self._kept:
             zeros = writer.emit(ir.Fill(ref.dtype, store.value.shape, store.value.valid, 0.0))

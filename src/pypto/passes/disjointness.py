@@ -27,6 +27,12 @@ def are_disjoint(boxes: Iterable[Bounds], var: Var, varying: frozenset[Var]) -> 
     return any(_advances(spans, var, varying) for spans in by_axis)
 
 
+def is_injective(store: ir.Store) -> bool:
+    """Whether each element of the stored tile is sure to have a place of its own."""
+    axes = frozenset(var for at in ir.axes(store.value.shape) for var in at.vars)
+    return all(are_disjoint([(store.index, store.index)], var, axes) for var in axes)
+
+
 def _advances(spans: Iterable[tuple[Expr, Expr]], var: Var, varying: frozenset[Var]) -> bool:
     """Whether the spans for one value of `var` together fit in the constant step by which they all advance."""
     shapes, lows, highs = set(), [], []

@@ -17,7 +17,7 @@ from pypto.ir.expr import Var, as_exprs
 from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import BlockRewriter, operands, read_in
 from pypto.passes.dead_code import rewritten
-from pypto.passes.disjointness import are_disjoint
+from pypto.passes.disjointness import is_injective
 from pypto.passes.retile import operand_axes, tile_of
 from pypto.passes.slicing import Box, Side, Slicer, shape_of, whole_box
 from pypto.passes.tuning import Tuning
@@ -144,7 +144,7 @@ class ChainFinder:
             elif place not in of_wide and place < max(of_wide) and self._sizes.is_large(product):
                 continue
             else:
-                if isinstance(node, ir.Store) and _is_plain(node):
+                if isinstance(node, ir.Store) and is_injective(node):  # so the order of the blocks cannot show
                     chain.sinks.append(node)
                     inside.add(place)
                 break
@@ -164,12 +164,6 @@ class ChainFinder:
                 alike[frozenset(chain.cuts[tile_of(node)])].append(node)
             yield from ((ready[-1], results) for results in alike.values())
             left = left[len(ready) :]
-
-
-def _is_plain(store: ir.Store) -> bool:
-    """Whether each element has a place of its own, so that the order of the blocks cannot show."""
-    axes = frozenset(var for at in ir.axes(store.value.shape) for var in at.vars)
-    return all(are_disjoint([(store.index, store.index)], var, axes) for var in axes)
 
 
 def _passed_on(tile: ir.Tile, chain: Chain) -> Cuts | None:

@@ -1,4 +1,4 @@
-"""Tests that `test_backend.py` runs in a process where Triton interprets."""
+"""The values that Triton's interpreter gives. These run only with `pytest --triton`."""
 
 import importlib
 
@@ -13,7 +13,7 @@ from benchmarks.first_call import as_tuple
 from benchmarks.workloads import BF16, linear_inputs, randn
 from pypto.backends.triton import compiler, plan, residency, sweeps
 
-pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")]
 
 
 def small_inputs(n):

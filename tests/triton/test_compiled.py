@@ -1,4 +1,4 @@
-"""Tests that `test_backend.py` runs in a process where Triton compiles, for a GPU that is not there."""
+"""The code that Triton compiles, for a GPU that is not there."""
 
 import re
 from pathlib import Path
