@@ -8,6 +8,7 @@ import torch
 
 import pypto
 from pypto import DT_BF16, DT_FP8E4M3, DT_FP16, DT_FP32, DT_INT8, DT_INT32, DT_INT64, DT_UINT8, Element, SymbolicFloat
+from pypto.language.scalars.kinds import NumberProxy
 from tests.language.support import Rows, blank, kernel, ramp, run, same
 
 WIDTH = 8
@@ -53,7 +54,7 @@ WITH_INTS = [
 ]
 
 
-class Proxy:
+class Proxy(NumberProxy):
     """Stands for a number, as an argument that changes between calls does."""
 
     def __init__(self, known, run_time):
@@ -62,7 +63,9 @@ class Proxy:
     def as_operand(self):
         return self.run_time
 
-    def __float__(self):
+    as_offset = passes = None
+
+    def as_constant(self):
         self.is_pinned = True
         return self.known
 

@@ -15,6 +15,7 @@ from pypto.language.ops.layout import alternated, strided
 from pypto.language.ops.operands import Operand, Scalar, inspected_operand, require_held, scalar_operand
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymInt, ceildiv
+from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.scalars.positions import to_expr, to_int
 from pypto.language.tensor.tensor import Tensor, require_tensor, rounded, widened
 
@@ -26,7 +27,7 @@ def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., 
         dtype = require_tensor(input_tensor, "the first operand").dtype
         factor: Any = scalar_operand(alpha, "alpha") if dtype.is_float else inspected_operand(alpha, "alpha")
         require_held(alpha, dtype)
-        is_known = not isinstance(factor, tiles.RunTimeNumber)
+        is_known = not isinstance(factor, RunTimeNumber)
         if is_known and factor == 1:
             return operation(input_tensor, other)
         if isinstance(other, Tensor):

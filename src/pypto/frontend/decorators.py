@@ -224,7 +224,7 @@ class JitKernel:
         launch = functools.partial(variants.launch, arguments._replace(tensors=tensors), given)
         if not self.is_differentiable:
             return gradients.without_derivative(variant.kernel, arguments.tensors, launch)
-        numbers = variant.trace.numbers.values(arguments) or ()
+        numbers = variant.trace.numbers.values(arguments.given) or ()
         return autograd.with_derivative(variant.kernel, arguments.tensors, launch, numbers)
 
 

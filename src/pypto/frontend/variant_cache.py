@@ -50,7 +50,7 @@ class VariantCache:
 
     def find(self, key: Hashable, arguments: Arguments) -> Variant | None:
         for variant in self._by_key.get(key, ()):
-            if variant.trace.guards.hold() and variant.trace.numbers.values(arguments) is not None:
+            if variant.trace.guards.hold() and variant.trace.numbers.values(arguments.given) is not None:
                 variant.last_use = next(_uses)
                 return variant
         return None

@@ -175,7 +175,7 @@ class Variants:
         extents = [
             dtypes.extents_of(require_plain(x, "a result"), y.dtype) for x, y in zip(results, buffers, strict=True)
         ]
-        if (numbers := traced.numbers.values(arguments)) is None:
+        if (numbers := traced.numbers.values(arguments.given)) is None:
             raise PyptoRtError(RuntimeError(f"a number that {self} reads was changed during the call"))
         return launches.Operands([*arguments.tensors, *results], [*arguments.shapes, *extents], numbers)
 

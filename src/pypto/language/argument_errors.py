@@ -25,12 +25,17 @@ SCALAR_REMEDY = (
 )
 
 
+class KernelTensor:
+    """The base class of `Tensor`, for the modules that `Tensor` is built on."""
+
+
 def refuse(value: object, what: str, expected: str) -> NoReturn:
+    """Raises a `TypeError` that says that the argument `what` must be `expected`."""
     if isinstance(value, torch.Tensor | np.ndarray):
         kind = "torch.Tensor" if isinstance(value, torch.Tensor) else "NumPy array"
         type_error(f"a kernel cannot see the memory of a {kind}: it must be a pypto.Tensor. {ARRAY_REMEDY}")
     start = f"{what} must be {expected}, not"
-    if hasattr(type(value), "valid_shape"):  # `Tensor` is built on this module
+    if isinstance(value, KernelTensor):
         type_error(f"{start} Tensor. Read its one element as a scalar, as in `t[0]`")
     type_error(f"{start} {type(value).__name__}")
 

@@ -18,17 +18,9 @@ from pypto.ir.opcodes import ARITHMETIC, INTEGERS, OPCODES, Rounding
 from pypto.ir.verifier import ACCUMULATORS
 from pypto.language.padding import require_same_length
 from pypto.language.recording import current, emit
+from pypto.language.scalars.kinds import RunTimeNumber
 
 WHOLE_NUMBERS = INTEGERS | {BOOL}
-
-
-class RunTimeNumber:
-    """An int or a float that may stand wherever a number is an operand."""
-
-    def tile(self) -> Tile:
-        """Its value, as one element."""
-        raise NotImplementedError
-
 
 Number: TypeAlias = float | RunTimeNumber
 

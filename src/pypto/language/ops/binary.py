@@ -30,8 +30,9 @@ from pypto.language.ops.operands import (
     scalar_operand,
     truncated,
 )
+from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor.tensor import Tensor, require_tensor
-from pypto.language.tiles import Number, RunTimeNumber, apply
+from pypto.language.tiles import Number, apply
 
 HIGH_PRECISION = PrecisionType.HIGH_PRECISION
 

@@ -14,8 +14,9 @@ from pypto.language.enums import ConvReLuType, ReLuType, TransMode
 from pypto.language.ops.layout import pad
 from pypto.language.ops.operands import is_number, is_run_time, number, require_member, scalar_operand
 from pypto.language.scalars.floats import holds
+from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
-from pypto.language.tiles import Number, RunTimeNumber
+from pypto.language.tiles import Number
 
 TF32_MASK = -1 << 13  # keeps the sign, the exponent and 10 bits of mantissa
 

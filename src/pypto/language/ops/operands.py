@@ -26,10 +26,11 @@ from pypto.language.scalars import floats
 from pypto.language.scalars.element import Element
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 from pypto.language.scalars.positions import to_int
 from pypto.language.tensor.declaration import as_ours
 from pypto.language.tensor.tensor import Tensor, require_tensor, rounded, widened
-from pypto.language.tiles import Number, RunTimeNumber
+from pypto.language.tiles import Number
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -109,12 +110,7 @@ def result(tile: Tile, dtype: DataType, chained: bool = False) -> Tensor:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real | np.bool_ | Element | RunTimeNumber) or _is_proxy(value)
-
-
-def _is_proxy(value: object) -> bool:
-    """A proxy stands for a number. `as_operand()` may give a run-time one; `int()` and `float()` give a constant."""
-    return hasattr(value, "as_operand")
+    return isinstance(value, numbers.Real | np.bool_ | Element | RunTimeNumber | NumberProxy)
 
 
 def is_float(value: object) -> bool:
@@ -138,7 +134,7 @@ def scalar_operand(value: Any, what: str = "an operand that is not a tensor") ->
         if not isinstance(given, RunTimeNumber):
             return int(given) if value.is_whole else float(given)
         return given if value.is_whole else SymbolicFloat.of(given)
-    if _is_proxy(value):
+    if isinstance(value, NumberProxy):
         value = value.as_operand()
     elif is_run_time(value):
         recording.note_extension("a run-time scalar as an operand", "Make a tensor of it with pypto.full")
@@ -162,8 +158,8 @@ def number(value: Any, what: str = "an operand that is not a tensor") -> float:
     """A scalar that is known while compiling, as a Python int or float."""
     if isinstance(value, Element):
         return (int if value.is_whole else float)(number(value.given, what))
-    if _is_proxy(value):
-        return float(value) if is_float(value.as_operand()) else int(value)
+    if isinstance(value, NumberProxy):
+        return number(value.as_constant(), what)
     if is_run_time(value):
         type_error(f"`{value}` is known only at run time, and this operation needs the number while compiling")
     value = value.as_number() if isinstance(value, SymbolicScalar) else value
@@ -184,7 +180,7 @@ def constant(value: Scalar | Number, dtype: DataType, like: Tile) -> Tile:
 
 def require_of(value: Scalar, test: Callable[[Any], Any], message: str, error: type[Exception] = ValueError) -> None:
     """Raises unless the number passes `test`: while compiling if it is known, and otherwise from the call."""
-    floats.require(value if _is_proxy(value) else scalar_operand(value), test, error, message)
+    floats.require(value if isinstance(value, NumberProxy) else scalar_operand(value), test, error, message)
 
 
 def require_convertible(value: Any, dtype: DataType, refuses_negative: bool = False) -> None:
@@ -216,7 +212,7 @@ def held_by(dtype: DataType) -> Callable[[Any], Any]:
 
 
 def _misfit(value: Scalar, dtype: DataType) -> str:
-    known = "a run-time number" if is_run_time(value) or _is_proxy(value) else scalar_operand(value)
+    known = "a run-time number" if is_run_time(value) or isinstance(value, NumberProxy) else scalar_operand(value)
     return (
         f"{known} does not fit {dtype.label}, which holds the whole numbers from {dtype.int_range[0]} to "
         f"{dtype.int_range[1]}. Convert the tensor first, as in `t.long()` or `t.float()`"

@@ -26,8 +26,9 @@ from pypto.language.ops.operands import (
     scalar_operand,
 )
 from pypto.language.scalars import floats
+from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor.tensor import Tensor
-from pypto.language.tiles import RunTimeNumber, apply
+from pypto.language.tiles import apply
 
 
 def _without(tile: Tile, axes: Sequence[int], keepdim: bool) -> Tile:

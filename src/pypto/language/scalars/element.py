@@ -8,8 +8,8 @@ import numpy as np
 
 from pypto.error import type_error
 from pypto.ir.dtype import BOOL, INT4, DataType
+from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 from pypto.language.tensor.declaration import as_ours
-from pypto.language.tiles import RunTimeNumber
 
 
 class Element:
@@ -18,9 +18,7 @@ class Element:
     def __init__(self, dtype: DataType, value: float | RunTimeNumber) -> None:
         if not isinstance(dtype := as_ours(dtype), DataType):
             type_error(f"the dtype of an Element must be a DataType, not {type(dtype).__name__}")
-        if not isinstance(value, int | float | np.integer | np.floating | RunTimeNumber) and not hasattr(
-            value, "as_operand"
-        ):
+        if not isinstance(value, int | float | np.integer | np.floating | RunTimeNumber | NumberProxy):
             type_error(f"the value of an Element must be an int or a float, not {type(value).__name__}")
         self._dtype: DataType = dtype
         self.given: Any = value

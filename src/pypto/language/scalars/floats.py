@@ -15,6 +15,7 @@ from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.ir.nodes import Tile
 from pypto.language import checks, grad_modes, recording, tiles
 from pypto.language.scalars import integers
+from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 
 _ONE_ELEMENT = (1,)
 
@@ -40,10 +41,8 @@ def _binary(opcode: str, reflected: bool = False) -> Callable[[SymbolicFloat, An
     return method
 
 
-class SymbolicFloat(tiles.RunTimeNumber):
+class SymbolicFloat(RunTimeNumber):
     """A Python float that is known only at run time. Where Python would raise, the call does."""
-
-    __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
 
     def __init__(self, tile: Tile) -> None:
         self._tile, self._recorder = tiles.cast(grad_modes.recorded(tile), FP64), recording.current()
@@ -60,7 +59,7 @@ class SymbolicFloat(tiles.RunTimeNumber):
     @classmethod
     def of(cls, value: Any) -> SymbolicFloat:
         """`float(value)`."""
-        value = value.as_operand() if hasattr(value, "as_operand") else value
+        value = value.as_operand() if isinstance(value, NumberProxy) else value
         value = value.as_number() if isinstance(value, integers.SymbolicScalar) else value
         return value if isinstance(value, SymbolicFloat) else cls(tiles.fill(value, FP64, _ONE_ELEMENT))
 
@@ -165,12 +164,12 @@ class SymbolicFloat(tiles.RunTimeNumber):
 
 def is_real(value: object) -> bool:
     """Whether it is an int or a float, known or not. One that stands in for a number answers for itself."""
-    return isinstance(value, numbers.Real | tiles.RunTimeNumber) and not hasattr(value, "as_operand")
+    return isinstance(value, numbers.Real | RunTimeNumber) and not isinstance(value, NumberProxy)
 
 
 def is_number(value: object) -> bool:
     """Whether it is an int or a float, known or not, or stands in for one."""
-    return isinstance(value, numbers.Real | tiles.RunTimeNumber)
+    return isinstance(value, numbers.Real | RunTimeNumber)
 
 
 def is_float(value: object) -> bool:
@@ -186,7 +185,7 @@ def is_run_time(value: object) -> bool:
 
 def holds(value: Any, test: Callable[[Any], Any]) -> Any:
     """`test(value)`. A number that changes stays a run-time argument, of a variant for those that give this answer."""
-    return value.answer(test) if hasattr(value, "as_operand") else test(value)
+    return value.passes(test) if isinstance(value, NumberProxy) else test(value)
 
 
 def require(value: Any, test: Callable[[Any], Any], error: type[Exception], message: str) -> None:

@@ -21,6 +21,7 @@ from pypto.language import argument_errors, checks, recording, tiles
 from pypto.language.enums import SatStatus
 from pypto.language.scalars import ambiguity, bits, floats, overflow, symbols
 from pypto.language.scalars.ambiguity import Cause, form_of, in_python
+from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 from pypto.language.scalars.quotients import DIVISIONS, Quotient, Real, rounds_up
 from pypto.language.scalars.symbols import bound
 
@@ -161,14 +162,12 @@ def _logical(symbol: str, combine: Callable[..., Expr], is_reflected: bool = Fal
     return _operator(apply, None, is_reflected)
 
 
-class SymbolicScalar(tiles.RunTimeNumber):
+class SymbolicScalar(RunTimeNumber):
     """A signed 64-bit integer that may be known only at run time.
 
     Its value is Ascend PyPTO's: `/`, `//` and `%` truncate, and `&`, `|` and `~` are logical. A kernel that depends on
     one that Python would give otherwise is refused, except that `/` gives Python's float wherever a float can stand.
     """
-
-    __array_ufunc__ = None  # so that NumPy's integers defer to the reflected operators
 
     def __init__(self, name: str | SymInt = 0, value: int | None = None) -> None:
         self._label = name if isinstance(name, str) else None
@@ -534,7 +533,7 @@ def as_scalars(*values: Any) -> list[SymbolicScalar]:
     if not all(map(is_scalar, values)):
         type_error(f"expected ints or SymbolicScalars, got {values}. For tensors use pypto.minimum or pypto.maximum")
     if any(map(is_symbolic, values)):
-        values = tuple(value.as_operand() if hasattr(value, "as_operand") else value for value in values)
+        values = tuple(value.as_operand() if isinstance(value, NumberProxy) else value for value in values)
     return [value if isinstance(value, SymbolicScalar) else SymbolicScalar(in_64_bits(value)) for value in values]
 
 

@@ -12,11 +12,13 @@ from pypto.ir.expr import Expr
 from pypto.language import argument_errors
 from pypto.language.scalars.ambiguity import Outcome, agreed
 from pypto.language.scalars.integers import Readings, SymbolicScalar, in_64_bits
+from pypto.language.scalars.kinds import NumberProxy
 
 
 def _position(value: object, what: str) -> SymbolicScalar:
-    if isinstance(value, numbers.Integral):  # a traced argument of a kernel passes for one
-        return SymbolicScalar.of(value.as_offset() if hasattr(value, "as_offset") else ex.as_expr(in_64_bits(value)))
+    if isinstance(value, numbers.Integral):
+        expr = value.as_offset() if isinstance(value, NumberProxy) else ex.as_expr(in_64_bits(value))
+        return SymbolicScalar.of(expr)
     if not isinstance(value, SymbolicScalar):
         argument_errors.refuse(value, what, "an int or a SymbolicScalar")
     return value.as_integer()

@@ -12,6 +12,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32
 from pypto.ir.nodes import Index, Tile
 from pypto.language import grad_modes, recording, tiles
+from pypto.language.argument_errors import KernelTensor
 from pypto.language.regions import Region, TileType
 from pypto.language.scalars.positions import to_exprs
 from pypto.language.tensor.branches import only_if
@@ -282,7 +283,7 @@ class Contents:
         return kind is not None and kind.shape == tile.shape and kind != self.tile_type()
 
 
-class TensorObject:
+class TensorObject(KernelTensor):
     """All that this package knows of `Tensor`, which is built on it."""
 
     contents: Contents

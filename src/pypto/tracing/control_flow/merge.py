@@ -14,6 +14,7 @@ from pypto.language.regions import Region
 from pypto.language.scalars import floats
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar, are_same, is_scalar, is_symbolic
+from pypto.language.scalars.kinds import NumberProxy
 from pypto.language.tensor.branches import describe
 from pypto.language.tensor.contents import TensorObject
 from pypto.language.tensor.declaration import ZeroDim
@@ -55,7 +56,7 @@ class Merge:
             return UNKNOWN
         are_present = not any(map(is_absent, values))
         if values[0] is not values[1] and are_present:
-            values = [x.real if hasattr(x, "as_operand") else x for x in values]  # a changing number stays a constant
+            values = [x.as_constant() if isinstance(x, NumberProxy) else x for x in values]
         if are_present and has_fields(values[0]) and type(values[0]) is type(values[1]):
             return self._records(values[preferred], values[~preferred])
         if (are_present and not _are_alike(*values)) or (is_part and self._differ_in_being_none(values)):

@@ -13,15 +13,15 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pypto.frontend.call_forms import Position
-from pypto.frontend.parameters import Arguments
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.language import recording
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 from pypto.language.scalars.positions import to_expr
+from pypto.language.tensor.contents import TensorObject
 from pypto.tracing.generated import Source
 
 MAX_SCALARS = 64  # that one launch passes
@@ -31,7 +31,8 @@ _SMALL = (1 << 31) - 1  # an int up to this is assumed to stay so, which keeps i
 _LINEAR = {operator.add, operator.sub, operator.mul, operator.neg, operator.pos}
 _PURE = {id(each) for each in (abs, min, max, pow, round, float, int, *filter(callable, vars(math).values()))}
 
-Origin = Hashable  # an argument's `Position`, or the key of the guard that would read the number
+Argument = int | str  # a constant's position in a call, or its keyword
+Origin = Hashable  # an `Argument`, or the key of the guard that would read the number
 
 
 def is_number(value: object) -> bool:
@@ -41,11 +42,11 @@ def is_number(value: object) -> bool:
 class Formula(NamedTuple):
     """From the numbers at `positions` of a call, a variant's scalars; or None if the variant is not for them."""
 
-    positions: tuple[Position, ...] = ()
+    positions: tuple[Argument, ...] = ()
     evaluate: Callable[..., tuple[int, ...] | None] = tuple
 
-    def values(self, arguments: Arguments) -> tuple[int, ...] | None:
-        return self.evaluate(*map(arguments.given.get, self.positions))
+    def values(self, given: Mapping[Argument, object]) -> tuple[int, ...] | None:
+        return self.evaluate(*map(given.get, self.positions))
 
 
 NO_NUMBERS = Formula()
@@ -60,10 +61,10 @@ class Numbers:
         self.scalars: dict[Var, float] = {}  # with the values of this call
         self.result_extents: list[Expr] = []  # the valid extents that would be a result's shape, if they were known
         self._source, self._results = Source(), list[str]()
-        self._arguments: dict[Position, str] = {}
+        self._arguments: dict[Argument, str] = {}
         self._read: dict[Origin, tuple[Callable[[], object], TracedNumber]] = {}
 
-    def argument(self, position: Position, value: float) -> TracedNumber:
+    def argument(self, position: Argument, value: float) -> TracedNumber:
         name = self._arguments[position] = f"a{len(self._arguments)}"
         return self._proxy(name, value, frozenset([position]))
 
@@ -180,9 +181,7 @@ def _value_of(number: Any) -> Any:
 
 
 def look_at(number: Any) -> Any:
-    if type(number) is TracedNumber:
-        number._numbers.looked_at |= number._origins
-    return _value_of(number)
+    return number.as_constant() if type(number) is TracedNumber else number
 
 
 def replacement(function: object, operands: Sequence[Any]) -> Callable[..., Any] | None:
@@ -197,7 +196,7 @@ def replacement(function: object, operands: Sequence[Any]) -> Callable[..., Any]
     return lambda *args, **kwargs: function(*args, **kwargs) if kwargs else proxy._numbers.derived(function, args)
 
 
-class TracedNumber:
+class TracedNumber(NumberProxy):
     """It passes for an int or a float in `isinstance`. It is no subclass, so no C code can read it unnoticed."""
 
     __slots__ = ("_expr", "_linear", "_name", "_numbers", "_origins", "_value")
@@ -221,8 +220,12 @@ class TracedNumber:
         expr = self._live_expr() if self._value >= 0 else None
         return to_expr(look_at(self)) if expr is None else expr
 
-    def answer(self, test: Callable[[Any], Any]) -> bool:
+    def passes(self, test: Callable[[Any], Any]) -> bool:
         return self._numbers.answer(self, test) if self._is_live() else bool(test(look_at(self)))
+
+    def as_constant(self) -> float:
+        self._numbers.looked_at |= self._origins
+        return self._value
 
     def _is_live(self) -> bool:
         """One that a program has kept from an earlier trace is a plain number."""
@@ -255,7 +258,7 @@ def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_other(function: Callable[..., Any], number: TracedNumber, other: Any, is_reflected: bool) -> Any:
     """The language's own values take the proxy. A list that is repeated, or a NumPy scalar, needs its value."""
-    if type(other) is not TracedNumber and type(other).__module__.startswith("pypto.language"):
+    if isinstance(other, TensorObject | RunTimeNumber):
         return NotImplemented
     operands = look_at(number), look_at(other)
     return function(*operands[:: -1 if is_reflected else 1])

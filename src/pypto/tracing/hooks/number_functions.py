@@ -14,8 +14,8 @@ from pypto.language.recording import note_extension
 from pypto.language.scalars import floats
 from pypto.language.scalars.floats import SymbolicFloat, compute, function
 from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 from pypto.language.tensor.tensor import Tensor
-from pypto.language.tiles import RunTimeNumber
 from pypto.language.torch_spellings.functions import torch_function
 
 _SAME_NAME = (
@@ -53,7 +53,7 @@ _BY_IDENTITY = {id(function): twin for function, twin in _TWINS.items()}
 def twin_of(target: object, arguments: Sequence[object]) -> Callable[..., Any] | None:
     """What to call instead, if an argument is a run-time number or a tensor."""
     numbers = filter(floats.is_number, arguments)
-    if any(isinstance(x, RunTimeNumber) or hasattr(x, "as_operand") for x in numbers) and any(
+    if any(isinstance(x, RunTimeNumber | NumberProxy) for x in numbers) and any(
         isinstance(each, Tensor) for each in arguments
     ):
         is_native = isinstance(target, types.BuiltinFunctionType)

@@ -1,0 +1,46 @@
+"""The two kinds of number that a kernel has besides Python's own. Operations know them through these classes."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+from pypto.ir.expr import Expr
+from pypto.ir.nodes import Tile
+
+
+class RunTimeNumber:
+    """An int or a float that the compiled kernel computes: a `SymbolicScalar` or a `SymbolicFloat`."""
+
+    __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
+
+    def tile(self) -> Tile:
+        """Returns the value as a tile of one element."""
+        raise NotImplementedError
+
+
+class NumberProxy(abc.ABC):
+    """A Python number that changes from call to call, while a kernel is traced.
+
+    It passes for an int or a float in `isinstance`. The first three methods leave it an argument of the compiled
+    kernel. Any other use, such as `int(proxy)`, makes it a constant.
+    """
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def as_operand(self) -> float | RunTimeNumber:
+        """Returns the run-time number that stands for it, or the constant if there can be none."""
+
+    @abc.abstractmethod
+    def as_offset(self) -> Expr:
+        """Returns an int's expression, for a bound, an offset or an index."""
+
+    @abc.abstractmethod
+    def passes(self, test: Callable[[Any], Any]) -> bool:
+        """Returns `test` of the number. The variant then serves only the calls that give the same answer."""
+
+    @abc.abstractmethod
+    def as_constant(self) -> float:
+        """Returns the number itself. The variant then serves only this value."""
