@@ -9,8 +9,9 @@ from collections.abc import Hashable, Iterator
 from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
 from pypto.language.recording import warn
 from pypto.tracing.definitions import users_line
-from pypto.tracing.guards.assumptions import Guard, Guards, constant_key
+from pypto.tracing.guards.assumptions import Guard, Guards
 from pypto.tracing.guards.traced_numbers import Origin, is_number
+from pypto.tracing.sameness import constant_key
 
 MANY_COMPILES = 10
 _MAX_REMEMBERED = 256

@@ -26,10 +26,11 @@ from pypto.language.options import stack
 from pypto.runtime import dtypes, launches, torch_internals
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.routing import BACKEND_VARIABLE
-from pypto.tracing.control_flow.places import UNBOUND
 from pypto.tracing.generated import Source
-from pypto.tracing.guards.assumptions import Guards, Identical, constant_key
+from pypto.tracing.guards.assumptions import Guards
 from pypto.tracing.guards.traced_numbers import NO_NUMBERS
+from pypto.tracing.introspection import UNBOUND
+from pypto.tracing.sameness import Identical, constant_key
 
 # Takes the call's positional and keyword arguments, and its results if they are allocated already. Gives what the
 # call returns, or NotImplemented if it did not run the kernel.

@@ -26,17 +26,19 @@ from pypto.language.tensor.storage import Memory
 from pypto.language.tensor.tensor import Tensor
 from pypto.tools import requests
 from pypto.tracing.control_flow.checkpoints import Checkpoint
-from pypto.tracing.control_flow.places import UNBOUND, leaves, map_leaves
+from pypto.tracing.control_flow.places import leaves, map_leaves
 from pypto.tracing.control_flow.raising import keeping_refusals
 from pypto.tracing.control_flow.stale import known, refuse_at
 from pypto.tracing.control_flow.trace import to_fixed_point
 from pypto.tracing.definitions import Definition, definition_of, is_inheritable
 from pypto.tracing.guards import nondeterminism
-from pypto.tracing.guards.assumptions import Guards, constant_key, identical_parts
+from pypto.tracing.guards.assumptions import Guards
 from pypto.tracing.guards.reads import Reads
 from pypto.tracing.guards.traced_numbers import Formula, Numbers, Origin
 from pypto.tracing.hooks import calls
+from pypto.tracing.introspection import UNBOUND
 from pypto.tracing.rewrite import callees
+from pypto.tracing.sameness import constant_key, identical_parts
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
 _NOT_RETURNED = "a call with pypto.from_torch tensors returns nothing, so this is lost. Write it into one of them"

@@ -32,8 +32,9 @@ from pypto.runtime import dtypes, launches, routing
 from pypto.runtime.kernel import CompileClock, Kernel
 from pypto.runtime.torch_tensors import require_plain
 from pypto.tools import notice
-from pypto.tracing.guards.assumptions import Guard, Guards, constant_key
+from pypto.tracing.guards.assumptions import Guard, Guards
 from pypto.tracing.guards.traced_numbers import Origin, is_number
+from pypto.tracing.sameness import constant_key
 
 T = TypeVar("T")
 Groups = Mapping[str, Any]  # the option dicts that `jit` was given

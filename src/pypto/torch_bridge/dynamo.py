@@ -17,7 +17,7 @@ from pypto.frontend.call_forms import CallForm, Position, constants_by_position,
 from pypto.torch_bridge import old_dynamo
 from pypto.torch_bridge.graph_calls import frozen, thawed
 from pypto.torch_bridge.sites import UsersKernel
-from pypto.tracing.guards.assumptions import constant_key
+from pypto.tracing.sameness import constant_key
 
 
 @dataclass

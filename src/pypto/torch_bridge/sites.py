@@ -20,7 +20,7 @@ from pypto.frontend.variants import Given, Variants
 from pypto.runtime import torch_internals
 from pypto.runtime.kernel import Kernel
 from pypto.torch_bridge import saved
-from pypto.tracing.guards.assumptions import constant_key
+from pypto.tracing.sameness import constant_key
 
 MAX_NAMES = 2048  # of sites in graphs that carry their programs, and can do without the user's kernel
 

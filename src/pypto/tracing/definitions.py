@@ -21,7 +21,7 @@ from pypto.ir.location import NOWHERE, Location
 from pypto.language.enums import StatusType
 from pypto.language.recording import is_ours
 from pypto.language.tensor.tensor import Tensor
-from pypto.tracing.control_flow.places import UNBOUND, Name
+from pypto.tracing.introspection import closure_of
 from pypto.tracing.rewrite.source import local_names
 
 _STATIC = "_pypto_static"
@@ -66,11 +66,6 @@ def _locals_of(frame: types.FrameType) -> dict[str, Any]:
     return names
 
 
-def _closure_of(function: types.FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: value for name, cell in cells if (value := Name(cell).get()) is not UNBOUND}
-
-
 def is_inheritable(value: object) -> bool:
     """A tensor around the `def` only happens to share its name with one in the kernel."""
     return not isinstance(value, torch.Tensor | Tensor)
@@ -90,7 +85,7 @@ class Definition:
         # The nearest scope decides. The caller's stands in only for one that has returned, such as a factory's.
         has_returned = len(functions) < body.__code__.co_qualname.count("<locals>")
         callers = _locals_of(caller) if caller and not frames and not has_returned else {}
-        namespace = callers | around | _closure_of(body) | (_locals_of(frames[-1]) if frames else {})
+        namespace = callers | around | closure_of(body) | (_locals_of(frames[-1]) if frames else {})
         signature = inspect.signature(function)
         written = {name: each.annotation for name, each in signature.parameters.items()}
         for name, annotation in (written | {"return": signature.return_annotation}).items():

@@ -6,7 +6,6 @@ import array
 import collections
 import functools
 import io
-import operator
 import types
 from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any, NamedTuple
@@ -15,8 +14,10 @@ import numpy as np
 import torch
 
 from pypto.language.tensor.sizes import Sizes
-from pypto.tracing.control_flow.places import UNBOUND, Attribute, Item, Name, Place, attributes_of, class_member
-from pypto.tracing.control_flow.reach import CELL, Reach, is_atom, is_plain
+from pypto.tracing.control_flow.places import Attribute, Item, Name, Place
+from pypto.tracing.control_flow.reach import CELL, Reach
+from pypto.tracing.introspection import UNBOUND, attributes_of, class_member, is_atom, is_plain
+from pypto.tracing.sameness import are_identical
 
 _SMALL = 1 << 16  # elements of an array that is worth copying
 _FEW = 64  # of a tensor, which is slower to read
@@ -110,7 +111,7 @@ class Checkpoint:
         elif isinstance(owner := mutation.owner, list | collections.deque):
             # What was only appended to may be another thread's log, unless it now holds what a trace made.
             old, new = mutation.old, mutation.new
-            is_log = _are_same(old, new[: len(old)]) and not any(map(_is_traced, new[len(old) :]))
+            is_log = are_identical(old, new[: len(old)]) and not any(map(_is_traced, new[len(old) :]))
             if not (is_log and keeps_logs):
                 owner.clear()
                 owner.extend(old)
@@ -154,12 +155,8 @@ def _stamp(tensor: torch.Tensor) -> bytes:
     return repr(tensor.tolist()).encode() if is_readable and tensor.numel() <= _FEW else b""
 
 
-def _are_same(old: Collection[object], new: Collection[object]) -> bool:
-    return len(old) == len(new) and all(map(operator.is_, old, new))
-
-
 def _differences(old: dict[Any, Any], new: dict[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:
-    if not (_are_same(old, new) and _are_same(old.values(), new.values())):
+    if not (are_identical(old, new) and are_identical(old.values(), new.values())):
         pairs = ((key, old.get(key, UNBOUND), new.get(key, UNBOUND)) for key in old | new)
         yield from (each for each in pairs if each[1] is not each[2])
 
@@ -170,15 +167,15 @@ def _changed_items(path: str, owner: object, old: Any) -> Iterator[Mutation]:
         if old[0] is not new[0]:
             yield Mutation(path.removeprefix(CELL), owner, PlacePath(path, None, False), old[0], new[0])
     elif isinstance(old, dict):
-        if not _are_same(old, new) and [key for key in old if key in new] != [key for key in new if key in old]:
+        if not are_identical(old, new) and [key for key in old if key in new] != [key for key in new if key in old]:
             yield Mutation(path, owner, None, old, new)  # its order
         for key, before, after in _differences(old, new):
             route = PlacePath(path, key, False) if is_plain(key) else None
             yield Mutation(f"{path}[{key!r}]" if route else path, owner, route, before, after)
     elif isinstance(owner, list) and len(old) == len(new):
         for key, before, after in (
-            () if _are_same(old, new) else _differences(dict(enumerate(old)), dict(enumerate(new)))
+            () if are_identical(old, new) else _differences(dict(enumerate(old)), dict(enumerate(new)))
         ):
             yield Mutation(f"{path}[{key}]", owner, PlacePath(path, key, False), before, after)
-    elif old != new if isinstance(old, bytes) else not _are_same(old, new):
+    elif old != new if isinstance(old, bytes) else not are_identical(old, new):
         yield Mutation(path, owner, None, old, new)

@@ -17,15 +17,16 @@ from pypto.language.tensor.contents import TensorObject
 from pypto.language.tensor.identity import Identity
 from pypto.language.tensor.symmetric import ShmemTensor
 from pypto.tracing.control_flow.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for, stand_in_with
-from pypto.tracing.control_flow.merge import Merge, are_equal
+from pypto.tracing.control_flow.merge import Merge
 from pypto.tracing.control_flow.objects import Objects
 from pypto.tracing.control_flow.optionals import flag_of, flagged_by, is_flag
 from pypto.tracing.control_flow.phis import FLOAT, SCALAR, PhiType, phi_type, resolve, snapshot
-from pypto.tracing.control_flow.places import UNBOUND, Mention, Places, is_absent, leaves, structure
-from pypto.tracing.control_flow.reach import has_fields
+from pypto.tracing.control_flow.places import Mention, Places, is_absent, leaves, structure
 from pypto.tracing.control_flow.stale import happens_once
 from pypto.tracing.control_flow.trace import Change, Header, Trace
 from pypto.tracing.control_flow.unknown import UNKNOWN
+from pypto.tracing.introspection import UNBOUND, has_fields
+from pypto.tracing.sameness import is_same
 
 
 class LoopBody:
@@ -167,7 +168,7 @@ class LoopBody:
             self._refuse(place, old)
         if has_fields(old) and type(old) is type(new):
             self._objects.replaced_fields(place, old, new, self._region)
-        elif not are_equal(old, new):
+        elif not is_same(old, new, by_contents=True):
             runtime_error(happens_once(f"`{place}` is rebound", self._region))
 
     def _refuse(self, place: str, initial: object) -> NoReturn:
@@ -226,4 +227,4 @@ def _is_unchanged(old: Any, new: Any) -> bool:
         return new.contents.is_conversion_of(old.contents)
     if is_scalar(old) and is_scalar(new):
         return are_same(old, new)
-    return isinstance(old, float) and isinstance(new, float) and old == new
+    return isinstance(old, float) and is_same(old, new)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
-import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,23 +20,12 @@ from pypto.language.tensor.storage import Choice, Memory
 from pypto.language.tensor.symmetric import ShmemTensor
 from pypto.language.tensor.variable import Variable
 from pypto.tracing.control_flow.phis import FloatPhi, Phi, ScalarPhi, TensorPhi, TensorSnapshot
-from pypto.tracing.control_flow.places import (
-    UNBOUND,
-    Name,
-    attributes_of,
-    copy_record,
-    is_absent,
-    items,
-    map_leaves,
-    rebuild,
-    structure,
-)
-from pypto.tracing.control_flow.reach import has_fields, is_plain
+from pypto.tracing.control_flow.places import copy_record, is_absent, items, map_leaves, rebuild, structure
 from pypto.tracing.control_flow.stale import Conflict
 from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.control_flow.unknown import UNKNOWN
-
-_MAX_DEPTH = 16  # to which values are compared. It ends a cycle
+from pypto.tracing.introspection import UNBOUND, attributes_of, has_fields
+from pypto.tracing.sameness import is_same
 
 
 class Merge:
@@ -175,34 +162,11 @@ def _vary(reals: Sequence[Any]) -> bool:
     return is_unknown or len({repr(float(each)) for each in reals}) > 1
 
 
-def are_equal(a: Any, b: Any, depth: int = 0) -> bool:
-    """Whether Python values that no phi can hold are interchangeable. A `def` makes a new function each time."""
-    if a is b or type(a) is not type(b) or depth > _MAX_DEPTH:
-        return a is b
-    if structure(a) != structure(b):
-        return False
-    if (parts := _parts(a)) is None:
-        return (is_plain(a) or isinstance(a, types.BuiltinMethodType)) and bool(a == b)
-    others = _parts(b) or ()
-    return len(parts) == len(others) and all(are_equal(x, y, depth + 1) for x, y in zip(parts, others, strict=True))
-
-
-def _parts(value: Any) -> Sequence[Any] | None:
-    if isinstance(value, types.FunctionType):
-        cells = (Name(cell).get() for cell in value.__closure__ or ())
-        return [id(value.__code__), id(value.__globals__), value.__defaults__, value.__kwdefaults__, *cells]
-    if isinstance(value, types.MethodType):
-        return [value.__func__, id(value.__self__)]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    return items(value) if structure(value) else [dict(attributes_of(value))] if has_fields(value) else None
-
-
 def differing_fields(a: object, b: object) -> Iterator[tuple[str, Any, Any]]:
     """Yields the name of each field in which two records differ, and its two values."""
     first, second = attributes_of(a), attributes_of(b)
     pairs = ((name, first.get(name, UNBOUND), second.get(name, UNBOUND)) for name in {**first, **second})
-    return (each for each in pairs if not are_equal(*each[1:]))
+    return (each for each in pairs if not is_same(each[1], each[2], by_contents=True))
 
 
 def _are_alike(a: object, b: object) -> bool:
@@ -210,7 +174,7 @@ def _are_alike(a: object, b: object) -> bool:
     if structure(a) or structure(b):
         return structure(a) == structure(b)
     kinds = [TensorSnapshot | TensorObject, SymbolicScalar | SymbolicFloat | numbers.Real, ShmemTensor]
-    return any(isinstance(a, kind) and isinstance(b, kind) for kind in kinds) or are_equal(a, b)
+    return any(isinstance(a, kind) and isinstance(b, kind) for kind in kinds) or is_same(a, b, by_contents=True)
 
 
 def _can_choose(first: TensorSnapshot, last: TensorSnapshot) -> bool:

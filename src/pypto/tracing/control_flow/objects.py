@@ -16,11 +16,11 @@ from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.contents import TensorObject
 from pypto.tracing.control_flow.checkpoints import Address, Checkpoint, Mutation
 from pypto.tracing.control_flow.merge import differing_fields
-from pypto.tracing.control_flow.places import UNBOUND, Mention, Name, Place, Places, is_absent, leaves
-from pypto.tracing.control_flow.reach import has_fields, is_plain
+from pypto.tracing.control_flow.places import Mention, Name, Place, Places, is_absent, leaves
 from pypto.tracing.control_flow.stale import REMEDY, WHOLE, Conflict, Mark, Scope, happens_once, refuse_at
 from pypto.tracing.control_flow.trace import Site, Trace
 from pypto.tracing.control_flow.unknown import UNKNOWN
+from pypto.tracing.introspection import UNBOUND, has_fields, is_plain
 
 
 class Objects:

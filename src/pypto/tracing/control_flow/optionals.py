@@ -17,10 +17,10 @@ from pypto.language.scalars.floats import SymbolicFloat, is_float
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.contents import TensorObject
-from pypto.tracing.control_flow.places import UNBOUND, Name, Place, Places, copy_record, items, rebuild, structure
-from pypto.tracing.control_flow.reach import has_fields
+from pypto.tracing.control_flow.places import Name, Place, Places, copy_record, items, rebuild, structure
 from pypto.tracing.control_flow.stale import Conflict
 from pypto.tracing.control_flow.unknown import UNKNOWN
+from pypto.tracing.introspection import UNBOUND, has_fields
 
 _SUFFIX = " is None"
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import threading
 import types
 from collections import Counter, defaultdict
@@ -11,14 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from pypto.language.tensor.sizes import Sizes
-
-
-class _Unbound:
-    def __repr__(self) -> str:
-        return "nothing"
-
-
-UNBOUND: Any = _Unbound()  # what a place holds when it has no value
+from pypto.tracing.introspection import UNBOUND, attributes_of, class_member
 
 RESULT = "_pypto_result"  # the name in which a rewritten function keeps what it will return
 
@@ -87,24 +78,6 @@ class Attribute(NamedTuple):
             base.__delattr__(self.owner, self.name)
 
 
-def class_member(kind: type, name: str) -> Any:
-    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), UNBOUND)
-
-
-def attributes_of(owner: object) -> Mapping[str, Any]:
-    """Those that it holds itself, in its `__dict__` or its slots. No code of the user's runs."""
-    kind = type(owner)
-    if issubclass(kind, threading.local):
-        return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[arg-type, no-any-return]
-    held: Mapping[str, Any] = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else {}
-    slots = [x for each in kind.__mro__ if vars(each).get("__slots__") for x in vars(each).items()]
-    for name, slot in slots:
-        if isinstance(slot, types.MemberDescriptorType):
-            with contextlib.suppress(AttributeError):
-                held = {**held, name: slot.__get__(owner)}
-    return vars(owner) if isinstance(owner, type) else held
-
-
 class Places(dict[str, Place]):
     """Each under the text that the program would write for it."""
 
@@ -122,14 +95,6 @@ class Places(dict[str, Place]):
 
 def is_absent(value: object) -> bool:
     return value is UNBOUND or value is None
-
-
-def is_record(value: object) -> bool:
-    """Whether it is a dataclass of the program's, or a `SimpleNamespace`."""
-    kind = type(value)
-    return kind is types.SimpleNamespace or (
-        dataclasses.is_dataclass(kind) and not kind.__module__.startswith("pypto.")
-    )
 
 
 def copy_record(record: object, changes: Mapping[str, Any]) -> Any:

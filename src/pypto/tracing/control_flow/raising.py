@@ -23,8 +23,8 @@ from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.contents import TensorObject
 from pypto.tracing.control_flow.places import map_leaves
-from pypto.tracing.control_flow.reach import is_users_code
 from pypto.tracing.control_flow.trace import Trace, active
+from pypto.tracing.introspection import is_users_code
 
 _LANGUAGE = str(Path(recording.__file__).parent), str(Path(__file__).parent)
 _ON_BEHALF = ("check", "raise_error")  # functions of the language that raise the program's own exceptions

@@ -4,27 +4,20 @@ from __future__ import annotations
 
 import collections
 import dis
-import enum
 import functools
 import itertools
-import sys
-import sysconfig
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
-from torch.nn import Module
-
-from pypto.tracing.control_flow.places import Name, attributes_of, class_member, is_record
+from pypto.tracing.control_flow.places import Name
+from pypto.tracing.introspection import class_member, is_atom, is_plain, is_users, members_of
 
 PRIVATE = "_pypto_"  # begins each name that the rewrite adds
 CELL = "nonlocal "  # begins the path of a closure's cell
 KEEPERS = ("append", "appendleft", "add")  # methods that look neither into their owner nor into their argument
 
-_LIBRARIES = {"pypto", "torch", "numpy", "pytest", "_pytest"}
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
-_ATOMS = (int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType)
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _UNASKED = ("__eq__", "__hash__", "__repr__")  # seldom called, and in a dataclass they name every field
 _WRAPPERS = {
@@ -38,59 +31,7 @@ _WRAPPERS = {
     classmethod: ("__func__",),
 }
 _HOLDING_ITEMS = ("_modules", "data", "maps", "queue")  # in a ModuleList, a UserDict, a ChainMap and a Queue
-_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
-
-
-def is_users(owner: types.FunctionType | types.ModuleType | type) -> bool:
-    """Whether it belongs to the program, and not to Python or to a library that we know."""
-    if isinstance(owner, type):
-        return _is_users_class(owner)
-    if isinstance(owner, types.FunctionType):
-        return is_users_code(owner.__code__, owner.__globals__)
-    is_built_in = getattr(owner.__spec__, "origin", None) in ("built-in", "frozen")
-    return not is_built_in and _is_users_file(vars(owner).get("__file__") or "", owner.__name__)
-
-
-def is_users_code(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
-    return _is_users_file(code.co_filename, namespace.get("__name__", ""))
-
-
-def _is_users_file(filename: str, module: str) -> bool:
-    in_standard_library = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
-    return not in_standard_library and module.partition(".")[0] not in _LIBRARIES
-
-
-def _is_users_class(kind: type) -> bool:
-    package = str(kind.__module__).partition(".")[0]
-    is_made_in_python = bool(kind.__flags__ & _HEAP_TYPE)
-    is_standard = package in sys.stdlib_module_names and hasattr(sys.modules.get(kind.__module__), kind.__name__)
-    return is_made_in_python and not is_standard and package not in _LIBRARIES
-
-
-# Whether a class's instances have no Python state to guard or to carry: they are immutable, or our own.
-is_atom: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(
-    lambda kind: (
-        (issubclass(kind, _ATOMS) and not issubclass(kind, enum.Enum))
-        or (str(kind.__module__).startswith("pypto.") and not issubclass(kind, list))
-    )
-)
-
-
-def is_plain(value: object) -> bool:
-    """Whether it is immutable throughout, so that an equal value is as good."""
-    return (
-        all(map(is_plain, value)) if isinstance(value, tuple | frozenset) else isinstance(value, (*_ATOMS, enum.Enum))
-    )
-
-
-def has_fields(value: object) -> bool:
-    """Whether its attributes are all the state that it has, so that a copy of them can stand for it."""
-    kind = type(value)
-    is_plain_class = (
-        all(map(_is_users_class, kind.__mro__[:-1])) and kind is not object and not hasattr(kind, "__del__")
-    )
-    return is_record(value) or is_plain_class
 
 
 class CodeNames(NamedTuple):
@@ -129,14 +70,6 @@ def names_read_in(code: types.CodeType) -> frozenset[object]:
     loads = (a for a, b in itertools.pairwise(steps) if a.opname.startswith("LOAD_") and b.argval not in KEEPERS)
     found = (names_read_in(x.argval) if isinstance(x.argval, types.CodeType) else {x.argval} for x in loads)
     return frozenset().union(*found)
-
-
-def members_of(owner: object) -> Mapping[str, Any]:
-    """`attributes_of`, and those that a torch module keeps in dictionaries of its own."""
-    held = attributes_of(owner)
-    return (
-        {**held, **held["_parameters"], **held["_buffers"], **held["_modules"]} if isinstance(owner, Module) else held
-    )
 
 
 class Reach:

@@ -10,10 +10,9 @@ import collections
 import contextlib
 import gc
 import io
-import operator
 import os
 import types
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -25,8 +24,10 @@ from pypto.ir.location import Location
 from pypto.language import recording
 from pypto.language.regions import Region
 from pypto.tracing.control_flow.checkpoints import Checkpoint, Mutation, PlacePath
-from pypto.tracing.control_flow.places import RESULT, attributes_of, is_record, items, structure
-from pypto.tracing.control_flow.reach import Reach, has_fields, is_atom, names_read_in
+from pypto.tracing.control_flow.places import RESULT, items, structure
+from pypto.tracing.control_flow.reach import Reach, names_read_in
+from pypto.tracing.introspection import attributes_of, contents_of, has_fields, is_atom, is_record
+from pypto.tracing.sameness import are_identical
 
 T = TypeVar("T")
 
@@ -182,7 +183,7 @@ class StaleState:
     def read(self, owner: object, key: object, is_lookup: bool = False, default: object = None) -> None:
         """Refuses the read if it is stale. One that `is_lookup` allows for a missing key, and then takes `default`."""
         for alias in self._aliases.get(id(owner), ()):
-            if not _are_same(alias.parts, _parts(alias.other)):
+            if not are_identical(alias.parts, _parts(alias.other)):
                 runtime_error(alias.message)
         identity, assigned = _id(owner), frozenset[object]()
         for scope in reversed(self.scopes):
@@ -288,9 +289,4 @@ def _values(value: Any) -> Iterator[object]:
 
 
 def _parts(value: Any) -> list[object]:
-    held = value if isinstance(value, CONTAINERS) else attributes_of(value)
-    return [*held, *held.values()] if isinstance(held, Mapping) else list(held)
-
-
-def _are_same(old: list[object], new: list[object]) -> bool:
-    return len(old) == len(new) and all(map(operator.is_, old, new))
+    return contents_of(value if isinstance(value, CONTAINERS) else attributes_of(value))

@@ -27,11 +27,12 @@ from pypto.tracing.control_flow.merge import Merge
 from pypto.tracing.control_flow.objects import Objects
 from pypto.tracing.control_flow.optionals import flag_of, is_flag
 from pypto.tracing.control_flow.phis import TensorSnapshot, resolve, snapshot
-from pypto.tracing.control_flow.places import RESULT, UNBOUND, Mention, Places, leaves
+from pypto.tracing.control_flow.places import RESULT, Mention, Places, leaves
 from pypto.tracing.control_flow.stale import known, refuse_at
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.control_flow.unrewritten import CONSUMED
+from pypto.tracing.introspection import UNBOUND
 
 _CANNOT_LEAVE = "a run-time `break` or `return` cannot leave a loop over a generator that"
 

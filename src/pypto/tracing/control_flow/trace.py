@@ -28,8 +28,9 @@ from pypto.language.tensor.identity import Identity
 from pypto.language.tensor.storage import Storage
 from pypto.tracing.control_flow.checkpoints import Address, Checkpoint, PlacePath
 from pypto.tracing.control_flow.optionals import Optionals, flag_of, flagged_by
-from pypto.tracing.control_flow.places import UNBOUND, is_absent
+from pypto.tracing.control_flow.places import is_absent
 from pypto.tracing.control_flow.stale import Conflict, StaleState
+from pypto.tracing.introspection import UNBOUND
 
 T = TypeVar("T")
 

@@ -19,11 +19,11 @@ from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.contents import TensorObject
 from pypto.language.tensor.symmetric import ShmemTensor
 from pypto.tracing.control_flow.checkpoints import Checkpoint, Mutation
-from pypto.tracing.control_flow.merge import are_equal
 from pypto.tracing.control_flow.places import leaves
 from pypto.tracing.control_flow.reach import PRIVATE, names_in
 from pypto.tracing.control_flow.stale import WHOLE, Mark, happens_once, refuse_at
 from pypto.tracing.control_flow.trace import Trace
+from pypto.tracing.sameness import is_same
 
 CONSUMED = (
     "the body of a pypto.loop is recorded once, so a comprehension or a function such as `list` or `sum` gets only "
@@ -65,7 +65,7 @@ class RebindingGuard(LoopWatcher):
                 if not is_kept and self._is_read(old, body):
                     self._refuse_rebinding(name, old, new, body)
                 continue
-            is_lost = not are_equal(old, new) if self._trace else isinstance(new, TensorObject)
+            is_lost = not is_same(old, new, by_contents=True) if self._trace else isinstance(new, TensorObject)
             if is_lost and name in _loaded_first(self._frame.f_code, self._offset):
                 self._refuse_rebinding(name, old, new, body)
         for mutation in self._checkpoint.mutations():

@@ -2,73 +2,12 @@
 
 from __future__ import annotations
 
-import argparse
-import enum
-import math
 import operator
-import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-import torch
-
-from pypto.language.scalars.integers import SymbolicScalar
-from pypto.language.scalars.symbols import symbols_in
-from pypto.tracing.control_flow.places import UNBOUND, attributes_of
-from pypto.tracing.control_flow.reach import is_atom, is_plain, is_users
-
-_BY_IDENTITY = (types.FunctionType, types.ModuleType, type, torch.nn.Module)
-_RECORDS = (types.SimpleNamespace, argparse.Namespace)
-_MAX_ELEMENTS = 64
-_MAX_DEPTH = 16  # of the objects inside a constant. Those below go by identity, which also ends a cycle
-
-
-def constant_key(value: object, depth: int = 0) -> Hashable:
-    """Equal for constants that compile alike. `1`, `1.0` and `True` do not, nor do `0.0` and `-0.0`."""
-    kind: Any = type(value)
-    if kind in (int, str, bool, types.NoneType) or isinstance(value, enum.Enum):
-        return kind, value
-    if isinstance(value, float):
-        return kind, float.hex(value)
-    if isinstance(value, list | tuple | dict):
-        return kind, *(constant_key(each, depth) for each in (value.items() if isinstance(value, dict) else value))
-    if isinstance(value, SymbolicScalar):
-        defaults: dict[object, str] = {symbol: f"{symbol.default or symbol.name}" for symbol in symbols_in(value.expr)}
-        return SymbolicScalar.__name__, value.is_concrete(), value.expr.show(lambda var: defaults.get(var, var.name))
-    has_no_text = all(getattr(kind, name) is getattr(object, name) for name in ("__repr__", "__str__"))
-    if has_no_text or depth == _MAX_DEPTH or isinstance(value, _BY_IDENTITY):
-        return Identical(value)
-    if isinstance(value, types.MethodType):
-        return Identical(value.__func__), Identical(value.__self__)
-    if depth and math.prod(getattr(value, "shape", ()) if hasattr(value, "tolist") else ()) > _MAX_ELEMENTS:
-        return Identical(value)  # a weight, which has a guard if it is read
-    if hasattr(value, "tolist"):  # the text of a large array leaves elements out
-        return constant_key((str(kind), value.tolist()))
-    if not is_atom(kind) and (attributes := attributes_of(value)) and is_users(kind) | isinstance(value, _RECORDS):
-        return kind, constant_key(dict(attributes), depth + 1)  # which its text may leave out
-    return str(kind), str(value)
-
-
-def identical_parts(key: Hashable) -> Iterator[object]:
-    """The objects whose state a key says nothing of."""
-    if isinstance(key, Identical):
-        yield key.value
-    elif isinstance(key, tuple):
-        for part in key:
-            yield from identical_parts(part)
-
-
-class Identical:
-    """Compares by identity, and keeps the object alive so that no other can take its address."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identical) and other.value is self.value
-
-    def __hash__(self) -> int:
-        return id(self.value)
+from pypto.tracing.introspection import UNBOUND, is_plain
+from pypto.tracing.sameness import is_same
 
 
 class Guard(NamedTuple):
@@ -76,10 +15,6 @@ class Guard(NamedTuple):
 
     read: Callable[[], object]
     value: object
-
-
-def is_same(now: object, then: object) -> bool:
-    return now is then or (is_plain(now) and is_plain(then) and constant_key(now) == constant_key(then))
 
 
 class Guards:

@@ -34,10 +34,10 @@ from pypto.ir.nodes import Program
 from pypto.passes.dead_code import remove_dead_code
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves
-from pypto.tracing.control_flow.reach import is_users
 from pypto.tracing.control_flow.stale import Scope, refuse_at
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
+from pypto.tracing.introspection import is_users
 
 
 def _functions(owner: object, names: str) -> dict[int, str]:

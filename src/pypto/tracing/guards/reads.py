@@ -13,26 +13,35 @@ import dis
 import enum
 import logging
 import math
-import operator
 import os
-import pickle
 import re
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from pypto.tracing.control_flow.places import UNBOUND, Name, attributes_of, class_member, is_absent, is_record
-from pypto.tracing.control_flow.reach import Reach, is_atom, is_plain, is_users, members_of, names_in
-from pypto.tracing.guards.assumptions import Guard, Guards, constant_key, is_same
+from pypto.tracing.control_flow.places import Name, is_absent
+from pypto.tracing.control_flow.reach import Reach, names_in
+from pypto.tracing.guards.assumptions import Guard, Guards
 from pypto.tracing.guards.nondeterminism import VolatileCalls
 from pypto.tracing.guards.traced_numbers import Numbers, is_number
+from pypto.tracing.introspection import (
+    ARRAYS,
+    UNBOUND,
+    attributes_of,
+    class_member,
+    contents_of,
+    is_atom,
+    is_plain,
+    is_record,
+    is_users,
+    members_of,
+)
 from pypto.tracing.rewrite.source import is_rewritten
+from pypto.tracing.sameness import are_identical, constant_key, elements_key, is_same
 
-ARRAYS = (torch.Tensor, np.ndarray)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, types.MappingProxyType, *_VIEWS)
 _ROUTINES = (types.FunctionType, types.MethodType, partial)
@@ -177,13 +186,13 @@ class Reads:
             self.track_bound(value)
             return [value.__self__]
         if id(value) not in self._tracked:
-            parts = _parts(value) if kind in _CONTAINERS else []
+            parts = contents_of(value) if kind in _CONTAINERS else []
             return () if all(map(is_atom, set(map(type, parts)))) else parts
         if issubclass(kind, _CONTAINERS):
             parts = self._use_container(value)
         elif issubclass(kind, ARRAYS) and (is_whole or math.prod(value.shape) <= _FEW):
             with contextlib.suppress(RuntimeError, NotImplementedError):  # a meta or sparse tensor
-                self._take(value, "[:]", partial(_elements, value))
+                self._take(value, "[:]", partial(elements_key, value))
         elif issubclass(kind, torch.nn.Module) and is_whole:
             # torch's methods walk a module's parts, and hand them to code that reports its own reads.
             for table in filter(None, (vars(each)[name] for each in value.modules() for name in _MODULE_TABLES)):
@@ -197,7 +206,7 @@ class Reads:
         return parts
 
     def _use_container(self, container: Any) -> list[Any]:
-        parts = _parts(container)
+        parts = contents_of(container)
         if not isinstance(container, tuple | frozenset):
             self.note(container, "[:]", partial(_has_parts, container, parts), True)
         for part in parts:
@@ -292,24 +301,12 @@ def _item(owner: Any, key: object, default: object) -> object:
         return default
 
 
-def _parts(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, Mapping) else list(container)
-
-
 def _has_parts(container: Any, parts: list[Any]) -> bool:
-    now = _parts(container)
-    return len(now) == len(parts) and (all(map(operator.is_, now, parts)) or all(map(is_same, now, parts)))
-
-
-def _elements(array: Any) -> bytes:
-    if isinstance(array, np.ndarray):
-        return pickle.dumps((array.shape, array.dtype, array.tobytes()))
-    return pickle.dumps(array.tolist())  # which tells NaNs, zeros and types apart exactly
+    now = contents_of(container)
+    return are_identical(now, parts) or is_same(tuple(now), tuple(parts))
 
 
 def _summary(value: object) -> object:
-    if isinstance(value, types.MethodType | torch.Size | str | bytes):
-        return value
     if isinstance(value, ARRAYS):  # a view, which has its own guard if its elements were used
         return value.shape, value.dtype, value.data_ptr() if isinstance(value, torch.Tensor) else value.ctypes.data
     return constant_key(value)

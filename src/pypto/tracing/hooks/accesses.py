@@ -20,15 +20,15 @@ from pypto.language.scalars.integers import is_scalar, is_symbolic
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
 from pypto.tracing.control_flow.loops import is_loop
-from pypto.tracing.control_flow.places import UNBOUND, class_member, is_absent, leaves
+from pypto.tracing.control_flow.places import is_absent, leaves
 from pypto.tracing.control_flow.raising import Text
-from pypto.tracing.control_flow.reach import is_atom, is_plain, is_users
 from pypto.tracing.control_flow.stale import WHOLE, known
 from pypto.tracing.control_flow.statements import identical, negate
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
-from pypto.tracing.guards.reads import ARRAYS, Reads
+from pypto.tracing.guards.reads import Reads
 from pypto.tracing.hooks import advice, lookups
+from pypto.tracing.introspection import ARRAYS, UNBOUND, class_member, is_atom, is_plain, is_users
 from pypto.tracing.rewrite import callees
 
 _PYPTO = sys.modules["pypto"]

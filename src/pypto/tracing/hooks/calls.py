@@ -24,17 +24,18 @@ from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.functions import taking_our_dtypes
 from pypto.tracing.control_flow import raising, statements
 from pypto.tracing.control_flow.loops import repetitions
-from pypto.tracing.control_flow.places import UNBOUND, attributes_of, class_member, is_record, leaves
-from pypto.tracing.control_flow.reach import KEEPERS, is_plain, is_users, names_in
+from pypto.tracing.control_flow.places import leaves
+from pypto.tracing.control_flow.reach import KEEPERS, names_in
 from pypto.tracing.control_flow.stale import WHOLE, known
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.definitions import users_frame
 from pypto.tracing.guards import traced_numbers
 from pypto.tracing.guards.nondeterminism import HOLDERS
-from pypto.tracing.guards.reads import ARRAYS, Reads
+from pypto.tracing.guards.reads import Reads
 from pypto.tracing.hooks import accesses, advice, custom_gradients, iteration, lookups
 from pypto.tracing.hooks.accesses import as_key, assigning, looked_up, note_read, present, tracer_of, used
 from pypto.tracing.hooks.number_functions import twin_of
+from pypto.tracing.introspection import ARRAYS, UNBOUND, attributes_of, class_member, is_plain, is_record, is_users
 from pypto.tracing.rewrite import callees
 from pypto.tracing.rewrite.source import is_rewritten
 

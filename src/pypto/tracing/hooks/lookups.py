@@ -24,13 +24,14 @@ from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.sizes import Sizes
 from pypto.language.tensor.tensor import Tensor
 from pypto.tracing.control_flow.checkpoints import Checkpoint
-from pypto.tracing.control_flow.places import UNBOUND, leaves
+from pypto.tracing.control_flow.places import leaves
 from pypto.tracing.control_flow.raising import message_of
 from pypto.tracing.control_flow.reach import names_in
 from pypto.tracing.control_flow.stale import known
 from pypto.tracing.control_flow.statements import as_condition, choose, identical
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.definitions import users_frame
+from pypto.tracing.introspection import UNBOUND
 
 _SEQUENCES = (list, tuple, range, collections.deque, ValuesView)
 

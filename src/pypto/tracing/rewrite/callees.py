@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from pypto.tracing.control_flow.places import Mention, Name, Places
-from pypto.tracing.control_flow.reach import is_users
+from pypto.tracing.introspection import is_users
 from pypto.tracing.rewrite import source
 from pypto.tracing.rewrite.control_statements import ENTRY, Rewriter, rewrite_decorated
 from pypto.tracing.rewrite.object_uses import AccessRewriter
