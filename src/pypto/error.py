@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+from collections.abc import Hashable, Iterable
 from contextvars import ContextVar
 from typing import NoReturn, TypeVar
 
@@ -35,14 +36,24 @@ def _code_of(cause: str | BaseException) -> int:
     return next((_CODES[kind] for kind in type(cause).__mro__ if kind in _CODES), _CODES[RuntimeError])
 
 
+class NotStaticError(ValueError):
+    """A value is needed while compiling, and is known only at run time. It depends on the IR's `variables`."""
+
+    def __init__(self, message: str, variables: Iterable[Hashable] = ()) -> None:
+        super().__init__(message)
+        self.variables = frozenset(variables)
+
+
 class PyptoError(Exception):
     """The root of all PyPTO errors. `msg` is a text, or an exception whose class and text are kept."""
 
+    cause: BaseException | None = None
+
     def __init__(self, err_code: int, msg: str | BaseException) -> None:
-        text = str(msg)
+        text, self.cause = str(msg), msg if isinstance(msg, BaseException) else RuntimeError(msg)
         if "ErrCode" not in text:
-            kind = type(msg).__name__ if isinstance(msg, BaseException) else "RuntimeError"
-            text = f"ErrCode: {err_code:X}, {kind}: {text}"
+            kind = ValueError if isinstance(self.cause, NotStaticError) else type(self.cause)
+            text = f"ErrCode: {err_code:X}, {kind.__name__}: {text}"
         super().__init__(text)
         self.err_code = err_code
         self.node: ast.AST | None = None
@@ -50,7 +61,12 @@ class PyptoError(Exception):
 
     def __reduce__(self) -> tuple[object, ...]:
         # The constructors differ, so errors cross process boundaries without calling one.
-        return Exception.__new__, (type(self), *self.args), self.__dict__
+        return Exception.__new__, (type(self), *self.args), self.__dict__ | {"cause": None}
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """Returns the exception that one of PyPTO's errors was made from, or else `error` itself."""
+    return cause_of(error.cause) if isinstance(error, PyptoError) and error.cause else error
 
 
 class ParserError(PyptoError):
@@ -150,3 +166,7 @@ def value_error(message: str) -> NoReturn:
 
 def runtime_error(message: str) -> NoReturn:
     raise FeError(RuntimeError(message))
+
+
+def not_static(message: str, variables: Iterable[Hashable] = ()) -> NoReturn:
+    raise FeError(NotStaticError(message, variables))

@@ -80,7 +80,11 @@ class CallLog:
 
     def __init__(self, recorder: Recorder) -> None:
         self.calls: list[OperationCall] = []
+        self.extensions: dict[tuple[str, str, Location], None] = {}
         self._recorder, recorder.observer = recorder, self
+
+    def note_extension(self, what: str, remedy: str) -> None:
+        self.extensions[what, remedy, self._recorder.here()] = None
 
     def call(self, operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         call = None

@@ -27,7 +27,7 @@ from pypto.ir.expr import Var
 from pypto.ir.location import Location
 from pypto.ir.nodes import Buffer, Program
 from pypto.ir.printer import print_program
-from pypto.language import options, recording
+from pypto.language import locations, options, recording
 from pypto.language.enums import CompStage, RunMode, StatusType
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.tensor import Tensor
@@ -126,8 +126,10 @@ class function:
         memory = add_parameter(self._recorder, name, ArgumentType(tensor.declared.dtype or FP32, tensor.format, sizes))
         for extent, actual in zip(shape, memory.shape, strict=True):
             if isinstance(extent, SymbolicScalar) and isinstance(extent.expr.atom, Var):
-                self._recorder.symbols.setdefault(extent.expr.atom, actual)
-        self._recorder.symbols |= {symbol: memory.shape[axis] for axis, symbol in tensor.declared.axis_symbols.items()}
+                self._recorder.scalars.symbols.setdefault(extent.expr.atom, actual)
+        self._recorder.scalars.symbols |= {
+            symbol: memory.shape[axis] for axis, symbol in tensor.declared.axis_symbols.items()
+        }
         tensor.contents.storage = memory
 
     def _note_rebinding(self, program: Program) -> None:
@@ -139,7 +141,7 @@ class function:
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
         stage, asked = CompStage(options.lookup("host.compile_stage")), requests.in_force()
         reset()
-        self._recorder.release_frames()
+        self._recorder.locator.release_frames()
         _functions.last = None  # so that nothing runs an older program in place of one that failed
         self._scope.close()
         checker.switch.report(self._limits.refusals())
@@ -151,7 +153,7 @@ class function:
             remember(self._function)
             _verify_on_registered_data(self._function.kernel)
         elif isinstance(error, Exception) and not isinstance(error, InternalError):
-            wrapped = recording.located(error, traceback.walk_tb(trace))
+            wrapped = locations.located(error, traceback.walk_tb(trace))
             if wrapped is not error:
                 raise wrapped from error
 

@@ -57,10 +57,10 @@ class Results:
 
     def _extent(self, annotated: Any) -> Expr:
         for symbol in symbols_in(SymbolicScalar(annotated).expr):
-            if symbol not in self._recorder.symbols:
+            if symbol not in self._recorder.scalars.symbols:
                 message = f"a result's axis is annotated with `{symbol.name}`, and no argument's axis is"
                 raise SizeError(ValueError(message))
-        return ex.maximum(self._recorder.intermediates.written_out(to_expr(annotated)), 0)
+        return ex.maximum(self._recorder.scalars.intermediates.written_out(to_expr(annotated)), 0)
 
     def _output(self, number: int, name: str, dtype: DataType, shape: ir.Index) -> Tensor:
         buffer = self._buffers[number] = ir.Buffer(name, dtype, shape, is_external=True)
@@ -119,7 +119,7 @@ class Results:
     def _inferred(self, number: int, value: Tensor) -> tuple[DataType, ir.Index]:
         """The value's type, cut to its valid shape on each axis where the arguments' sizes settle that."""
         annotation, storage = self._annotations[number], value.storage
-        written_out = self._recorder.intermediates.written_out
+        written_out = self._recorder.scalars.intermediates.written_out
         pairs = zip(map(written_out, storage.valid()), map(written_out, storage.shape), strict=True)
         if isinstance(numbers := self._recorder.numbers, Numbers):
             numbers.result_extents += map(written_out, storage.valid())

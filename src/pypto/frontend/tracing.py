@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pypto import checker
-from pypto.error import PyptoError, PyptoGeneralError
+from pypto.error import NotStaticError, PyptoError, PyptoGeneralError, cause_of
 from pypto.frontend import warned
 from pypto.frontend.call_forms import as_given
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
@@ -22,6 +22,7 @@ from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.language import options
 from pypto.language.recording import Recorder, note_extension
+from pypto.language.tensor.lost_writes import Updates
 from pypto.language.tensor.storage import Memory
 from pypto.language.tensor.tensor import Tensor
 from pypto.tools import requests
@@ -46,6 +47,7 @@ _NOT_RETURNED = "a call with pypto.from_torch tensors returns nothing, so this i
 
 class Traced(NamedTuple):
     program: ir.Program
+    types: tuple[ArgumentType, ...]  # the arguments', with static sizes if the kernel needs those
     results: ResultTypes
     guards: Guards
     compile_stage: int | None  # if the kernel sets one of its own
@@ -59,7 +61,7 @@ def add_parameter(recorder: Recorder, name: str, kind: ArgumentType) -> Memory:
     extents = []
     for axis, size in enumerate(kind.shape):
         var = Var(f"{name}_dim{axis}", 0, ir.MAX_EXTENT)
-        recorder.declare(var)
+        recorder.scalars.declare(var)
         extents.append(var.expr if size is None else as_expr(size))
     recorder.parameters.append(ir.Buffer(name, kind.dtype, tuple(extents), is_external=True))
     return Memory(name, recorder, recorder.parameters[-1].ref, recorder.top)
@@ -93,6 +95,13 @@ def trace(
     try:
         best = constant = attempt(frozenset(), {})
     except PyptoError as error:
+        static = arguments.as_static()
+        if (
+            isinstance(cause_of(error), NotStaticError)
+            and not parameters.is_annotated
+            and static.types != arguments.types
+        ):
+            return trace(function, parameters, static, groups, limits, changing)
         for name in parameters.absent(arguments) if "NoneType" in str(error) else ():
             error.args = (f"{error}\nThe argument for `{name}` is None. It must be a torch.Tensor wherever it is used",)
         raise
@@ -179,7 +188,9 @@ class _Tracer:
             fingerprint(program)  # which looks at any proxy that has found its way into a node
         results, formula = ResultTypes(program, self._parameters.tensors, self._annotations), self.numbers.formula()
         findings = self._findings(program)
-        self.traced = Traced(program, results, guards, stage, findings, asked, formula, self._origins)
+        self.traced = Traced(
+            program, self._arguments.types, results, guards, stage, findings, asked, formula, self._origins
+        )
         return self
 
     def _record(self, recorder: Recorder) -> tuple[int | None, requests.Requests]:
@@ -187,7 +198,7 @@ class _Tracer:
         with options.scope(**self._groups):
             ambient = options.lookup("host.compile_stage")
             for extension in self._parameters.extensions(self._arguments):
-                with recorder.at(self.at(None)):
+                with recorder.locator.at(self.at(None)):
                     note_extension(*extension)
             self.numbers = self.reads.numbers = recorder.numbers = Numbers(self._origins, self._bounds)
             given = self._arguments.given
@@ -197,7 +208,7 @@ class _Tracer:
             self._annotations = self._return_annotation() if self._outline.returned else []
             self._results = Results(recorder, self._annotations, self._output_names())
             for node in self._outline.loop_returns:
-                with recorder.at(self.at(node.lineno)):
+                with recorder.locator.at(self.at(node.lineno)):
                     note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
             self._rebound = set()
             with keeping_refusals():
@@ -215,7 +226,7 @@ class _Tracer:
         for parameter, kind in zip(self._parameters.tensors, self._arguments.types, strict=True):
             memory = add_parameter(recorder, parameter.name, kind)
             for axis, symbol in parameter.symbols.items():
-                recorder.symbols.setdefault(symbol, memory.shape[axis])
+                recorder.scalars.symbols.setdefault(symbol, memory.shape[axis])
             tensors.append(Tensor.holding(memory, kind.format))
             tensors[-1].declared.zero_dim = kind.zero_dim
         return tensors
@@ -241,8 +252,8 @@ class _Tracer:
         if not self._parameters.is_annotated:
             values = [each.contents for each in leaves(returned) if isinstance(each, Tensor)]
             held = [each.buffer or each.latest_tile() for each in values if each.buffer not in recorder.parameters]
-            recorder.updates.update(filter(None, held))
-            if held and not recorder.used.issuperset(held):
+            recorder.state(Updates).update(filter(None, held))
+            if held and not recorder.state(Updates).used_in(recorder.top.nodes).issuperset(held):
                 refuse_at(_NOT_RETURNED, where)
             return
         if not self._annotations:  # with no source, only now is it known that the function returns something
@@ -251,7 +262,7 @@ class _Tracer:
         if not self._annotations:
             raise PyptoGeneralError(SyntaxError(f"{_UNANNOTATED}\n{where.render()}"))
         try:
-            with recorder.at(where):
+            with recorder.locator.at(where):
                 self._results.finish(map_leaves(known, returned))
         except PyptoError as error:
             error.args = (f"{error}\n{where.render()}",)

@@ -7,22 +7,22 @@ import os
 import time
 import types
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from pypto import checker, forks
 from pypto.backends.cpu.export.interface import CInterface
 from pypto.backends.interface import Executable
-from pypto.error import FeError, PyptoGeneralError, PyptoRtError, value_error
+from pypto.error import PyptoGeneralError, PyptoRtError, value_error
 from pypto.frontend import builder, launcher
 from pypto.frontend.call_forms import Position
 from pypto.frontend.changes import Changes
 from pypto.frontend.parameters import Arguments, Parameters, common_device
 from pypto.frontend.results import as_returned
 from pypto.frontend.tracing import Traced, trace
-from pypto.frontend.variant_cache import MAX_PER_KERNEL, Variant, VariantCache
+from pypto.frontend.variant_cache import Variant, VariantCache
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.signature import Signature
 from pypto.language import options
@@ -36,7 +36,6 @@ from pypto.tracing.guards.assumptions import Guard, Guards
 from pypto.tracing.guards.traced_numbers import Origin, is_number
 from pypto.tracing.sameness import constant_key
 
-T = TypeVar("T")
 Groups = Mapping[str, Any]  # the option dicts that `jit` was given
 Given = Sequence[torch.Tensor] | None  # results that a torch graph has allocated already
 
@@ -65,7 +64,6 @@ class Variants:
     def __init__(self, function: types.FunctionType, parameters: Parameters, groups: Groups) -> None:
         self._function, self.parameters, self._groups = function, parameters, groups
         self._cache = VariantCache()
-        self._needs_static: set[Hashable] = set()
         self._tracing = forks.Lock()
         self._changes = Changes(parameters)
         self._choices: list[frozenset[Origin]] = []
@@ -98,33 +96,7 @@ class Variants:
 
         `changing` has the numbers to leave to run time where possible. By default it is those seen to change.
         """
-        return self._dynamic_or_static(arguments, functools.partial(self._find_or_trace, changing=changing))
 
-    def _dynamic_or_static(self, arguments: Arguments, compile: Callable[[Arguments], T]) -> T:
-        """A kernel may compute on the whole of a tensor that `from_torch` called dynamic. Its sizes are then static."""
-        static, key = arguments.as_static(), (arguments.types, constant_key(arguments.constants))
-        if self.parameters.is_annotated or static.types == arguments.types:
-            return compile(arguments)
-        if key not in self._needs_static:
-            try:
-                return compile(arguments)
-            except FeError:
-                pass  # if the cause is another, the next trace meets it too
-        compiled = compile(static)
-        if key not in self._needs_static and len(self._needs_static) >= MAX_PER_KERNEL:
-            self._needs_static.clear()
-        self._needs_static.add(key)
-        return compiled
-
-    def _key(self, arguments: Arguments, at_run_time: Collection[Origin]) -> Hashable:
-        blanks = {at: [_AT_RUN_TIME, at] for at in arguments.given if at in at_run_time}
-        constants = self.parameters.constants(*arguments.replacing(blanks)) if blanks else arguments.constants
-        return arguments.types, constant_key(list(constants.values())), len(at_run_time) > len(blanks)
-
-    def _find(self, arguments: Arguments, choices: Sequence[frozenset[Origin]]) -> Variant | None:
-        return next(filter(None, (self._cache.find(self._key(arguments, each), arguments) for each in choices)), None)
-
-    def _find_or_trace(self, arguments: Arguments, changing: Collection[Position] | None) -> Variant:
         def choices() -> list[frozenset[Origin]]:
             """The sets of run-time numbers of the variants that may serve."""
             return [*(each for each in self._choices if changing is None or each <= set(changing)), frozenset()]
@@ -139,6 +111,7 @@ class Variants:
             candidates = self._changes.candidates(arguments, family) if changing is None else list(changing)
             variant = self._trace(arguments, candidates)
             at_run_time = variant.trace.at_run_time
+            arguments = arguments._replace(types=variant.types)
             self._changes.note_looked_at(family, frozenset(candidates) - at_run_time)
             self._changes.note_trace(arguments, variant.trace.guards, at_run_time)
             if at_run_time:
@@ -146,6 +119,16 @@ class Variants:
             self._cache.add(self._key(arguments, at_run_time), variant)
             self.warm = launcher.narrowed(self.warm, self._cache.launchers())
         return variant
+
+    def _key(self, arguments: Arguments, at_run_time: Collection[Origin]) -> Hashable:
+        blanks = {at: [_AT_RUN_TIME, at] for at in arguments.given if at in at_run_time}
+        constants = self.parameters.constants(*arguments.replacing(blanks)) if blanks else arguments.constants
+        return arguments.types, constant_key(list(constants.values())), len(at_run_time) > len(blanks)
+
+    def _find(self, arguments: Arguments, choices: Sequence[frozenset[Origin]]) -> Variant | None:
+        forms = [arguments] if self.parameters.is_annotated else [arguments, arguments.as_static()]
+        found = (self._cache.find(self._key(form, each), form) for form in forms for each in choices)
+        return next(filter(None, found), None)
 
     def _trace(self, arguments: Arguments, changing: Sequence[Origin]) -> Variant:
         began = time.perf_counter()
@@ -156,7 +139,7 @@ class Variants:
         checker.switch.report(limits.refusals())
         for finding in () if checker.switch.is_on() else traced.findings:
             warn(f"{finding.message}. {finding.advice}", finding.location)
-        variant = Variant(arguments.types, traced)
+        variant = Variant(traced.types, traced)
         CompileClock.seconds += time.perf_counter() - began
         if not traced.program.scalars:  # which a builder's call could not pass
             builder.remember(builder.Function(traced.program.name, variant.kernel))
@@ -226,9 +209,7 @@ class Variants:
     def check(self, arguments: Arguments, target: str | None) -> list[checker.Finding]:
         limits = checker.Limits(target)
         with self._tracing:
-            traced = self._dynamic_or_static(
-                arguments, lambda each: trace(self._function, self.parameters, _weakly(each), self._groups, limits)
-            )
+            traced = trace(self._function, self.parameters, _weakly(arguments), self._groups, limits)
         findings = checker.check_run(Kernel(traced.program), self._bound(traced, arguments), traced.results.count)
         return [*traced.findings, *findings, *limits.refusals()]
 

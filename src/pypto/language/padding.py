@@ -52,7 +52,7 @@ def padded_like(tile: Tile, *sources: Tile, adds_zeros: bool = False) -> Tile:
     """`tile`, which replaces some elements of `sources` with a number, and holds data only where they all do."""
     if axes := frozenset[int]().union(*map(_suspect_axes, sources)):
         emit(SameData(tile := _revalidated(tile, tile.valid), sources, adds_zeros))
-        current().padded_axes[tile] = axes
+        current().state(_SuspectAxes)[tile] = axes
     return tile
 
 
@@ -80,7 +80,7 @@ def _revalidated(source: Tile, valid: Index) -> Tile:
 
 def _all_data(tile: Tile, is_checked: bool = False) -> Tile:
     emit(AllData(tile, is_checked))
-    current().padded_axes[tile] = frozenset()
+    current().state(_SuspectAxes)[tile] = frozenset()
     return tile
 
 
@@ -91,9 +91,13 @@ def require_same_length(a: Tile, axis: int, b: Tile, other_axis: int) -> None:
         emit(SameLength((a, b), axes))
 
 
+class _SuspectAxes(dict[Tile, frozenset[int]]):
+    """The answers that `_suspect_axes` has for one kernel."""
+
+
 def _suspect_axes(tile: Tile) -> frozenset[int]:
     """The axes that may have padding among their valid elements, as far as the nodes recorded so far show."""
-    known, pending = current().padded_axes, [tile]
+    known, pending = current().state(_SuspectAxes), [tile]
     while pending:  # a stack of our own, since a chain of operands can be as long as the program
         if (top := pending[-1]) in known:
             pending.pop()

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from types import CodeType, FrameType
-from typing import Any, Literal, NoReturn, Protocol, TypeVar
+from types import FrameType
+from typing import Any, Literal, NoReturn, Protocol, TypeVar, cast
 
-import torch
-
-import pypto.error
-from pypto.error import FeError, PyptoError, PyptoGeneralError, PyptoWarning, runtime_error
+from pypto.error import PyptoGeneralError, PyptoWarning, runtime_error
 from pypto.ir import exchanges
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
-from pypto.ir.traverse import buffer_read, defined_variable, operands
+from pypto.ir.traverse import defined_variable
+from pypto.language.locations import Locator
 from pypto.language.options.labels import current_label
 from pypto.language.regions import Region
 from pypto.language.scalars.intermediates import Intermediates
-from pypto.language.tensor.margins import Margins
-from pypto.passes.dead_code import is_observed, slice_of
 from pypto.passes.padding import exclude_padding
 
 N = TypeVar("N", bound=ir.Node)
@@ -37,31 +29,6 @@ MAX_NODES = 400_000
 MAX_NESTING = 64
 
 tensor_numbers = itertools.count()  # so an older tensor has a lower one
-
-_OURS = (f"{Path(pypto.error.__file__).parent}{os.sep}", contextlib.__file__)
-_TORCH = f"{Path(torch.__file__).parent}{os.sep}"  # a call of `F.silu` comes to us through it
-
-
-@functools.lru_cache(maxsize=1024)
-def is_ours(filename: str) -> bool:
-    return filename.startswith(_OURS)
-
-
-def locate(frames: Iterable[tuple[FrameType, int]]) -> Location:
-    """The user's part of a stack, given outermost first."""
-    chain: Location | None = None
-    for frame, line in frames:
-        if not frame.f_code.co_filename.startswith((*_OURS, _TORCH)):
-            chain = Location(frame.f_code.co_filename, line, frame.f_code.co_name, chain)
-    return chain or NOWHERE
-
-
-def located(error: BaseException, frames: Iterable[tuple[FrameType, int]]) -> PyptoError:
-    """`error` as the language's own class, with the user's lines that led to it."""
-    wrapped = error if isinstance(error, PyptoError) else FeError(error)
-    if (where := locate(frames)) is not NOWHERE:
-        wrapped.args = (f"{wrapped}\n{where.render()}",)
-    return wrapped
 
 
 class LoopWatcher(Protocol):
@@ -76,64 +43,105 @@ class Observer(Protocol):
     def call(self, operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         """Makes each call of a public operation on the program's behalf."""
 
+    def note_extension(self, what: str, remedy: str) -> None: ...
+
+
+class Clock:
+    """Orders the uses and writes of one kernel's tensors and scalars."""
+
+    def __init__(self) -> None:
+        self.tick = itertools.count(1).__next__
+        self.last_write = 0  # to any tensor
+        self.first_tensor = next(tensor_numbers)
+
+    def tick_write(self) -> int:
+        self.last_write = self.tick()
+        return self.last_write
+
+
+class Scalars:
+    """The run-time integers of one kernel, and the region in which each has a value."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.symbols: dict[Var, Expr] = {}  # the size that each named axis has
+        self.counters: set[Var] = set()  # of the loops
+        self.intermediates = Intermediates()
+        self.has_huge_int = False  # such as `sys.maxsize` as a run-time integer, which one step may overflow
+        self._recorder = recorder
+        self._scopes: dict[Var, Region] = {}
+
+    def declare(self, var: Var) -> None:
+        self._scopes[var] = self._recorder.region
+
+    def scope_of(self, exprs: Iterable[Expr]) -> Region:
+        """Returns the outermost open region in which the expressions have a value."""
+        top = self._recorder.top
+        scopes = {self._scopes.get(var, top).actual for expr in exprs for var in expr.vars}
+        return next((region for region in self._recorder.region.outward() if region in scopes), top)
+
+    def _has_ended(self, var: Var) -> bool:
+        scope = self._scopes.get(var, self._recorder.top).actual
+        return not scope.is_open and scope not in self._recorder.region.outward()
+
+    def has_declared(self, expr: Expr) -> bool:
+        return all(var in self._scopes or var in self.symbols for var in expr.vars)
+
+    def is_in_scope(self, expr: Expr) -> bool:
+        return not any(map(self._has_ended, expr.vars))
+
+    def require_in_scope(self, expr: Expr) -> None:
+        for var in expr.vars:
+            if var not in self._scopes and self._recorder is _thread.recorder:
+                runtime_error(f"the scalar `{var.name}` belongs to another kernel")
+            if self._has_ended(var):
+                runtime_error(
+                    f"the scalar `{var.name}` is used outside the loop or branch at {self._scopes[var].loc} that "
+                    "computes it. Only a plain variable of a jit kernel carries a scalar out of one"
+                )
+
+    def bounded(self, expr: Expr) -> Expr:
+        """Returns `expr`, or if it has grown too large to build on, the same value by way of a register.
+
+        Its constant and its multiples of loop counters stay in sight, for slices and for proofs of independence.
+        """
+        if not expr.is_large:
+            return expr
+        expr = expr.substitute(self.symbols)
+        large = Expr(0, tuple(term for term in expr.terms if term[0] not in self.counters))
+        if not (large.is_large and large.vars <= self._scopes.keys() and self.is_in_scope(large)):
+            return expr  # a scalar that has no value here is refused where it is used
+        recorder, var = self._recorder, self.intermediates.variable_for(large)
+        if var is None or self._has_ended(var):
+            with recorder.inside(self.scope_of([large])):
+                register = recorder.emit(ir.Set(ir.Register("scalar", large.low, large.high), large)).register
+                var = recorder.emit(ir.Get(Var(register.name, large.low, large.high), register)).var
+            self.intermediates.add(var, large)
+        return expr - large + var.expr
+
 
 class Recorder:
-    """`root` is the outermost frame that counts as part of the kernel."""
+    """Collects the nodes of one program. `root` is the outermost frame that counts as part of the kernel."""
 
     def __init__(self, name: str, root: FrameType | None) -> None:
         self.name = name
         self.parameters: list[ir.Buffer] = []
-        self.symbols: dict[Var, Expr] = {}
-        self.numbers: object = None  # the front end's record of the Python numbers that are passed at run time
-        self.margins = Margins()
-        self.intermediates = Intermediates()
-        self.padded_axes: dict[ir.Tile, frozenset[int]] = {}  # those that may be, as far as `padding.py` has asked
-        self.updates: set[ir.Tile | ir.Buffer] = set()  # what is lost unless something reads it
-        self.counters: set[Var] = set()  # of the loops
-        self.symmetric: list[exchanges.Symmetric] = []
-        self.pes: dict[str, Var] = {}  # this process's, in each group
-        self.watchers: list[LoopWatcher] = []
-        self.warnings: dict[tuple[str, Location], None] = {}  # held back until the program is known to be final
-        self.extensions: dict[tuple[str, str, Location], None] = {}  # see `note_extension`
-        self.observer: Observer | None = None
-        self.final_checks: list[Callable[[], None]] = []
         self.top = self.region = Region("kernel", None, NOWHERE)
-        self.clock = itertools.count(1)  # orders the uses and writes of tensors and scalars
-        self.first_tensor = next(tensor_numbers)
-        self.last_write = 0  # to any tensor, by that clock
         self.size = 0  # in nodes
-        self.python_tests = 0  # of `if` and its like, that were settled while recording
-        self.has_huge_int = False  # such as `sys.maxsize` as a run-time integer, which one step may overflow
-        self.may_catch = False  # the kernel's Python has come to a handler, so an exception may end a loop
-        self._root = root
-        self._blamed: Location | None = None
-        self._locations: dict[object, tuple[Location, list[CodeType]]] = {}  # the code is kept for its id's sake
-        self._scopes: dict[Var, Region] = {}
+        self.scalars, self.clock, self.locator = Scalars(self), Clock(), Locator(root)
+        self.observer: Observer | None = None
+        self.warnings: dict[tuple[str, Location], None] = {}  # held back until the program is known to be final
+        self.final_checks: list[Callable[[], None]] = []  # what can be refused only once all is recorded
+        self.numbers: object = None  # the front end's record of the Python numbers that are passed at run time
+        self._states: dict[type, Any] = {}
 
-    @contextlib.contextmanager
-    def at(self, loc: Location) -> Iterator[None]:
-        """Records on behalf of a line that is no longer running."""
-        self._blamed = loc
-        try:
-            yield
-        finally:
-            self._blamed = None
+    def state(self, kind: type[T]) -> T:
+        """Returns this program's one instance of a class, in which a module keeps what it alone needs to know."""
+        if kind not in self._states:
+            self._states[kind] = kind()
+        return cast(T, self._states[kind])
 
     def here(self) -> Location:
-        if self._blamed:
-            return self._blamed
-        frames = []
-        frame = self._root and sys._getframe(1)
-        while frame:
-            if not is_ours(frame.f_code.co_filename):
-                frames.append(frame)
-            frame = None if frame is self._root else frame.f_back
-        # Finding a frame's line scans its code from the start, which a long kernel would pay at every operation.
-        key = tuple((id(each.f_code), each.f_lasti) for each in frames)
-        if key not in self._locations:
-            location = locate((each, each.f_lineno) for each in reversed(frames))
-            self._locations[key] = location, [each.f_code for each in frames]
-        return self._locations[key][0]
+        return self.locator.here()
 
     def require_room(self, nodes: float) -> None:
         if self.size + nodes > MAX_NODES:
@@ -149,62 +157,15 @@ class Recorder:
         if node.loc is NOWHERE:
             node.loc = self.here()._replace(label=label) if (label := current_label()) else self.here()
         if (var := defined_variable(node)) and not isinstance(node, ir.Loop):
-            self.declare(var)
+            self.scalars.declare(var)
         self.region.nodes.append(node)
         return node
 
     def note_tensor(self, identity: Any) -> None:
         """Told of each new tensor."""
 
-    def declare(self, var: Var) -> None:
-        self._scopes[var] = self.region
-
-    def scope_of(self, exprs: Iterable[Expr]) -> Region:
-        """The outermost open region in which the expressions have a value."""
-        scopes = {self._scopes.get(var, self.top).actual for expr in exprs for var in expr.vars}
-        return next((region for region in self.region.outward() if region in scopes), self.top)
-
-    def _has_ended(self, var: Var) -> bool:
-        scope = self._scopes.get(var, self.top).actual
-        return not scope.is_open and scope not in self.region.outward()
-
-    def has_declared(self, expr: Expr) -> bool:
-        return all(var in self._scopes or var in self.symbols for var in expr.vars)
-
-    def is_in_scope(self, expr: Expr) -> bool:
-        return not any(map(self._has_ended, expr.vars))
-
-    def require_in_scope(self, expr: Expr) -> None:
-        for var in expr.vars:
-            if var not in self._scopes and self._root:
-                runtime_error(f"the scalar `{var.name}` belongs to another kernel")
-            if self._has_ended(var):
-                runtime_error(
-                    f"the scalar `{var.name}` is used outside the loop or branch at {self._scopes[var].loc} that "
-                    "computes it. Only a plain variable of a jit kernel carries a scalar out of one"
-                )
-
     def get(self, register: ir.Register) -> Expr:
         return self.emit(ir.Get(Var(register.name, register.least, register.most), register)).var.expr
-
-    def bounded(self, expr: Expr) -> Expr:
-        """`expr`, or if it has grown too large to build on, the same value by way of a register.
-
-        Its constant and its multiples of loop counters stay in sight, for slices and for proofs of independence.
-        """
-        if not expr.is_large:
-            return expr
-        expr = expr.substitute(self.symbols)
-        large = Expr(0, tuple(term for term in expr.terms if term[0] not in self.counters))
-        if not (large.is_large and large.vars <= self._scopes.keys() and self.is_in_scope(large)):
-            return expr  # a scalar that has no value here is refused where it is used
-        var = self.intermediates.variable_for(large)
-        if var is None or self._has_ended(var):
-            with self.inside(self.scope_of([large])):
-                register = self.emit(ir.Set(ir.Register("scalar", large.low, large.high), large)).register
-                var = self.emit(ir.Get(Var(register.name, large.low, large.high), register)).var
-            self.intermediates.add(var, large)
-        return expr - large + var.expr
 
     def open(self, kind: Literal["loop", "arm", "once"]) -> Region:
         if sum(1 for _ in self.region.outward()) > MAX_NESTING:
@@ -237,7 +198,7 @@ class Recorder:
     def repeat(self, trips: Expr) -> Iterator[Expr]:
         """Records a loop whose body changes memory alone, and no variable. Gives its counter."""
         body, counter = self.open("loop"), Var.below("chunk", trips)
-        self.declare(counter)
+        self.scalars.declare(counter)
         yield counter.expr
         self.close(body)
         self.emit(ir.Loop(counter, trips, body.nodes))
@@ -253,25 +214,6 @@ class Recorder:
                 node.loc = loc or node.loc
         finally:
             self.region = current
-
-    def release_frames(self) -> None:
-        """The root holds every frame around it, and with them the call's tensors, until a full garbage collection."""
-        self._root = None
-
-    @functools.cached_property
-    def used(self) -> set[object]:
-        """For the final checks: the nodes that go into anything but `updates`, and the buffers that they read."""
-        inner = {operand for node in ir.walk(self.top.nodes) for operand in operands(node)}
-
-        def is_use(node: ir.Node) -> bool:
-            is_last = isinstance(node, ir.Tile) and not (
-                node in inner or node in self.updates or isinstance(node, ir.Load)
-            )
-            is_stored = isinstance(node, ir.Store) and node.ref.buffer not in self.updates
-            return is_last or is_stored or is_observed(node) or isinstance(node, ir.Print)
-
-        nodes = list(ir.walk(slice_of(self.top.nodes, is_use)))
-        return {*nodes, *map(buffer_read, nodes)}
 
     def finish(self) -> ir.Program:
         self.require_innermost(self.top)
@@ -298,7 +240,7 @@ def warn_now(message: str, loc: Location) -> None:
 def note_extension(what: str, remedy: str) -> None:
     """The kernel uses something that Ascend PyPTO refuses. A check with a target reports it."""
     if (recorder := active()) and recorder.observer:
-        recorder.extensions[what, remedy, recorder.here()] = None
+        recorder.observer.note_extension(what, remedy)
 
 
 def left_early(loc: Location) -> NoReturn:

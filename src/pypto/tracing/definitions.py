@@ -19,7 +19,7 @@ import torch
 from pypto.error import FeError, type_error
 from pypto.ir.location import NOWHERE, Location
 from pypto.language.enums import StatusType
-from pypto.language.recording import is_ours
+from pypto.language.locations import is_ours
 from pypto.language.tensor.tensor import Tensor
 from pypto.tracing.introspection import closure_of
 from pypto.tracing.rewrite.source import local_names

@@ -23,7 +23,8 @@ class Limits:
     def watch(self, recorder: Recorder) -> None:
         """In place of any earlier one, such as the last trace of the same kernel."""
         if self._chip:
-            self._calls, self._extensions = CallLog(recorder).calls, recorder.extensions
+            log = CallLog(recorder)
+            self._calls, self._extensions = log.calls, log.extensions
 
     def refusals(self) -> list[Finding]:
         extensions = (

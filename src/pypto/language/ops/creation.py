@@ -69,7 +69,7 @@ def _run_time_range(args: Sequence[Scalar]) -> ir.Tile | None:
     if len(given) == 1 or not all(map(is_scalar, given)) or all(isinstance(each, int) for each in given):
         return None
     start, end, step = (*map(to_expr, given), ONE)[:3]
-    span = current().intermediates.cancelled(end - start)
+    span = current().scalars.intermediates.cancelled(end - start)
     if step.is_const:
         count = -(-span.const // step.const) if span.is_const and step.const else 0
     else:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeGuard
 
-from pypto.error import FeError, type_error, value_error
+from pypto.error import FeError, not_static, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
@@ -95,7 +95,7 @@ def _span(part: Part, extent: Expr, end: Expr) -> Span:
     if not isinstance(part, slice):
         return Span(from_front(part, end), ONE, True)
     first, last = (slice_bound(x, at, extent, extent.is_const) for x, at in ((part.start, ZERO), (part.stop, extent)))
-    length = current().intermediates.cancelled(last - first)
+    length = current().scalars.intermediates.cancelled(last - first)
     if not may_count_back(part):
         return Span(first, length, False)
     start, stop = (slice_bound(x, at, end, True) for x, at in ((part.start, ZERO), (part.stop, end)))
@@ -106,10 +106,11 @@ def _require_tile_length(tensor: Tensor, axis: int | None, length: Expr) -> None
     if length.is_const and length.const < 1:
         value_error(f"the slice on axis {axis} selects nothing, and a tensor cannot be empty")
     if not length.is_const:
-        value_error(
+        not_static(
             f"the slice on axis {axis} of `{tensor.name}` has the run-time length `{length}`, and a tile needs a "
             "static one. Take `t[i : i + 64]` in `for i in pypto.loop(0, n, 64)`: it may overhang the end. Or take "
-            "the most that there can be, as in `pypto.view(t, [most, width], [0, 0], valid_shape=[n, width])`"
+            "the most that there can be, as in `pypto.view(t, [most, width], [0, 0], valid_shape=[n, width])`",
+            length.vars,
         )
 
 

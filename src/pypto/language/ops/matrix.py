@@ -17,6 +17,7 @@ from pypto.language.ops.epilogue import TF32_MASK, Epilogue
 from pypto.language.ops.movement import blocked_shape
 from pypto.language.ops.operands import ANY, operation, require_flags
 from pypto.language.options.stack import lookup
+from pypto.language.tensor.margins import Margins
 from pypto.language.tensor.tensor import Tensor, rounded
 
 MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
@@ -131,7 +132,7 @@ def _finished(product: Tile, blocked: ir.Shape, epilogue: Epilogue, out_dtype: D
     if blocked[1] != product.shape[-1] and blocked[1] in epilogue.widths:
         return Tensor.of(epilogue.finish(wider, out_dtype))
     result = epilogue.finish(product, out_dtype)
-    recording.current().margins[result] = epilogue.widened(blocked[1]).finish(wider, out_dtype)
+    recording.current().state(Margins)[result] = epilogue.widened(blocked[1]).finish(wider, out_dtype)
     return Tensor.of(result)
 
 

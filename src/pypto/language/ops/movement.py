@@ -16,7 +16,7 @@ from pypto.language.ops.operands import operation
 from pypto.language.recording import current
 from pypto.language.scalars.integers import SymbolicScalar, SymInt
 from pypto.language.scalars.positions import to_exprs, to_int
-from pypto.language.tensor.margins import in_whole_blocks
+from pypto.language.tensor.margins import Margins, in_whole_blocks
 from pypto.language.tensor.storage import DynamicView, Memory
 from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 
@@ -84,7 +84,7 @@ def view(
     valid = viewed_extents(source.valid, extents, starts, valid_shape)
     if all(extent.is_const for extent in extents):
         static = static_extents(shape, "the shape of a view")
-        tile = source.load(static, tuple(map(current().bounded, valid)), shifted(static, starts))
+        tile = source.load(static, tuple(map(current().scalars.bounded, valid)), shifted(static, starts))
         if not valid_shape and (blocks := blocked_shape(input)) != source.shape:
             reach = viewed_extents(lambda: blocks, extents, starts, None)
             tile = tiles.remap(tile, static, reach, ir.axes(static), zero_outside=True)
@@ -97,7 +97,10 @@ def view(
         result = Tensor.holding(DynamicView(source.name, source.recorder, source, starts, extents, valid), input.format)
     base, corner = input.contents.origin or (source, (ex.ZERO,) * rank)
     if isinstance(base, Memory):
-        result.contents.origin = base, tuple(current().bounded(a + b) for a, b in zip(corner, starts, strict=True))
+        result.contents.origin = (
+            base,
+            tuple(current().scalars.bounded(a + b) for a, b in zip(corner, starts, strict=True)),
+        )
     return result
 
 
@@ -133,7 +136,7 @@ def _write(src: Tensor, offsets: object, dst: object, mode: ir.StoreMode, parall
     if mode != "set" and not (value.dtype.is_float or value.dtype.is_int):
         type_error(f"{value.dtype.label} cannot be added")
     corner = to_exprs(offsets, "offsets", len(value.shape))
-    value = target.storage.recorder.margins.stored_in(target.storage.shape, value, corner)
+    value = target.storage.recorder.state(Margins).stored_in(target.storage.shape, value, corner)
     index = shifted(value.shape, corner)
     for store in tiles.stores_made_by(lambda: target.contents.store(index, value, mode)):
         store.promised_parallel = parallel

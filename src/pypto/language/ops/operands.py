@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from pypto.error import type_error, value_error
+from pypto.error import not_static, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, INT64, MINIFLOATS, DataType
 from pypto.ir.nodes import Tile
@@ -161,7 +161,7 @@ def number(value: Any, what: str = "an operand that is not a tensor") -> float:
     if isinstance(value, NumberProxy):
         return number(value.as_constant(), what)
     if is_run_time(value):
-        type_error(f"`{value}` is known only at run time, and this operation needs the number while compiling")
+        not_static(f"`{value}` is known only at run time, and this operation needs the number while compiling")
     value = value.as_number() if isinstance(value, SymbolicScalar) else value
     if isinstance(value, numbers.Integral | np.bool_ | SymbolicScalar):
         if abs(whole := int(value)) > sys.float_info.max:

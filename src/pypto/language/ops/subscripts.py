@@ -194,7 +194,7 @@ class Walk(NamedTuple):
 
 def _sliced(part: slice, axis: int, extent: Expr, valid: Expr, end: Expr) -> tuple[Expr, Walk]:
     """Where a slice starts, and its walk. Like a plain slice, it may overhang, unless it has a step and fits."""
-    step, cancelled = step_of(part), current().intermediates.cancelled
+    step, cancelled = step_of(part), current().scalars.intermediates.cancelled
 
     def bounds(end: Expr, is_clamped: bool) -> tuple[Expr, Expr]:
         return slice_bound(part.start, ZERO, end, is_clamped), slice_bound(part.stop, extent, end, is_clamped)
@@ -212,7 +212,7 @@ def _sliced(part: slice, axis: int, extent: Expr, valid: Expr, end: Expr) -> tup
     if end != extent and may_count_back(part):
         start, stop = bounds(end, True)
         fitted_length(steps(ex.minimum(stop, valid := ex.minimum(valid, end)) - start), length)
-    inside = current().bounded(ex.minimum(steps(ex.minimum(stop, valid) - start), length))
+    inside = current().scalars.bounded(ex.minimum(steps(ex.minimum(stop, valid) - start), length))
     return start, Walk(length, inside, axis, step, part.start is not None and part.stop is None and step == 1)
 
 

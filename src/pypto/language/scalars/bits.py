@@ -26,7 +26,7 @@ def method(symbol: str, compute: Callable[..., Any], is_reflected: bool = False)
         recording.note_extension(f"`{symbol}` on a SymbolicScalar", "Write it with `*`, `//` and `%`, or on tensors")
         found = compute(*(each.agreed(f"an operand of `{symbol}`", as_position=False) for each in operands))
         is_known = all(each.is_concrete() for each in operands)
-        results = [integers.SymbolicScalar.of(recorder.bounded(each), is_known) for each in found]
+        results = [integers.SymbolicScalar.of(recorder.scalars.bounded(each), is_known) for each in found]
         return tuple(results) if len(results) > 1 else results[0]
 
     return apply

@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pypto.error import FeError, noted, runtime_error, type_error
+from pypto.error import FeError, NotStaticError, not_static, noted, runtime_error, type_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT64
 from pypto.ir.expr import ONE, ZERO, Expr, Var
@@ -53,7 +53,7 @@ class SymbolicFloat(RunTimeNumber):
     def from_bits(cls, bits: Expr) -> SymbolicFloat:
         """The float with these 64 bits. It may be used wherever `bits` may."""
         recorder = recording.current()
-        with recorder.inside(recorder.scope_of([bits])):
+        with recorder.inside(recorder.scalars.scope_of([bits])):
             return cls(tiles.bitcast(recorder.emit(ir.Position(INT64, _ONE_ELEMENT, (ONE,), bits)), FP64))
 
     @classmethod
@@ -81,7 +81,7 @@ class SymbolicFloat(RunTimeNumber):
                 f"a run-time float is used outside the loop or branch at {self._region.loc} that computes it. "
                 "Only a plain variable of a jit kernel carries a scalar out of one"
             )
-        self.last_use = next(self._recorder.clock)
+        self.last_use = self._recorder.clock.tick()
         return self._tile
 
     __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
@@ -126,7 +126,7 @@ class SymbolicFloat(RunTimeNumber):
 
     def __round__(self, digits: int | None = None) -> integers.SymbolicScalar:
         if digits is not None:
-            type_error("a run-time float rounds only to a whole number. For two digits, write `round(x * 100) / 100.0`")
+            not_static("a run-time float rounds only to a whole number. For two digits, write `round(x * 100) / 100.0`")
         return self._whole("rint")
 
     def _whole(self, opcode: str) -> integers.SymbolicScalar:
@@ -145,7 +145,7 @@ class SymbolicFloat(RunTimeNumber):
             "this float is known only at run time, and a number is needed here while compiling. Python's operators "
             "and the common functions of `math` take it. For any other, make a tensor of it with pypto.full"
         )
-        raise noted(ValueError(message))
+        raise noted(NotStaticError(message))
 
     __int__ = __float__
 
@@ -153,7 +153,7 @@ class SymbolicFloat(RunTimeNumber):
         raise TypeError("a run-time float is no integer. Convert it with `int(...)`")
 
     def __bool__(self) -> NoReturn:
-        raise noted(ValueError(f"this float is known only at run time, {integers.CANNOT_TEST}"))
+        raise noted(NotStaticError(f"this float is known only at run time, {integers.CANNOT_TEST}"))
 
     def __repr__(self) -> str:
         return "<run-time float>"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pypto.error import noted, type_error, value_error
+from pypto.error import NotStaticError, not_static, noted, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import ONE, Expr, Var
 from pypto.ir.nodes import Tile
@@ -198,7 +198,7 @@ class SymbolicScalar(RunTimeNumber):
     @property
     def expr(self) -> Expr:
         if recorder := recording.active():
-            self.last_use = next(recorder.clock)
+            self.last_use = recorder.clock.tick()
         return self._expr
 
     __add__, __radd__ = _arithmetic("({}+{})", operator.add), _arithmetic("({}+{})", operator.add, True)
@@ -282,8 +282,8 @@ class SymbolicScalar(RunTimeNumber):
             return self
         python = compute(*(in_python(each._form) for each in operands))
         if python != in_python(self._form):
-            as_position = as_position and recorder.bounded(as_position)
-            self._form = form_of(self._expr, recorder.bounded(python), Cause.here(symbol), as_position, most)
+            as_position = as_position and recorder.scalars.bounded(as_position)
+            self._form = form_of(self._expr, recorder.scalars.bounded(python), Cause.here(symbol), as_position, most)
             self._concrete &= all(each._concrete for each in operands)
         return self
 
@@ -291,7 +291,7 @@ class SymbolicScalar(RunTimeNumber):
         """Whether it was written as `length - 1`, and `length` is more than a loop's index."""
         spelling = self._spelling
         is_one_less = spelling and spelling.template == "({}-{})" and spelling.operands[1]._expr == ONE
-        return bool(is_one_less) and not self._expr.vars <= recording.current().counters
+        return bool(is_one_less) and not self._expr.vars <= recording.current().scalars.counters
 
     def _for_python(self) -> Any:
         """Python's value, as an operand of a `Real`."""
@@ -303,7 +303,7 @@ class SymbolicScalar(RunTimeNumber):
             return self
         if recording.active() and self._real.note_use(int):
             self._require_whole(self._real.value())
-        for divisor in filter(recording.current().is_in_scope, self._real.divisors):
+        for divisor in filter(recording.current().scalars.is_in_scope, self._real.divisors):
             checks.require(bound(divisor), ZeroDivisionError, "a quotient that truncates to 0 is a divisor")
         integer = SymbolicScalar(self)
         integer._real = integer._fraction = None
@@ -358,7 +358,7 @@ class SymbolicScalar(RunTimeNumber):
             is_exact = ex.minimum(*(ex.at_most(x, _LIMIT) * ex.at_most(-_LIMIT, x) for x in self._fraction))
             message = "`/` makes a float, which cannot hold integers beyond 2**53. Divide them with `//`"
             checks.require(bound(is_exact), OverflowError, message)
-        return SymbolicScalar.of(recorder.bounded(exactly(*self._fraction)), concrete=False)
+        return SymbolicScalar.of(recorder.scalars.bounded(exactly(*self._fraction)), concrete=False)
 
     def __floor__(self) -> Any:
         return self._rounded(math.floor, ambiguity.floor_quotient)
@@ -371,7 +371,7 @@ class SymbolicScalar(RunTimeNumber):
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is not None and digits < 0 and not (self._real or self._concrete):
-            type_error("a run-time integer cannot be rounded to tens. Write `round(n / 10) * 10`")
+            not_static("a run-time integer cannot be rounded to tens. Write `round(n / 10) * 10`")
         return round(self.as_number() if self._real else int(self), digits) if self._real or self._concrete else self
 
     def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
@@ -428,7 +428,7 @@ class SymbolicScalar(RunTimeNumber):
     def __index__(self) -> int:
         if not self._expr.is_const:
             cause = f"`{self}` is known only at run time, and an int is needed here while compiling"
-            raise noted(ValueError(f"{cause}. {argument_errors.SCALAR_REMEDY}"))
+            raise noted(NotStaticError(f"{cause}. {argument_errors.SCALAR_REMEDY}", self._expr.vars))
         return self.as_integer().agreed("a scalar").const
 
     def __int__(self) -> int:
@@ -439,7 +439,7 @@ class SymbolicScalar(RunTimeNumber):
 
     def __bool__(self) -> bool:
         if not (test := self != 0)._expr.is_const or not self._expr.is_const:
-            raise noted(ValueError(f"`{self}` is known only at run time, {CANNOT_TEST}"))
+            raise noted(NotStaticError(f"`{self}` is known only at run time, {CANNOT_TEST}", self._expr.vars))
         return bool(operator.index(test))
 
     def __repr__(self) -> str:
@@ -541,7 +541,7 @@ def in_64_bits(value: Any) -> int:
     if not ex.LOWEST <= (whole := operator.index(value)) <= ex.HIGHEST and recording.active():
         value_error(f"a scalar has 64 bits, and an int of {whole.bit_length()} and a sign does not fit. Use a float")
     if whole.bit_length() > 61 and (recorder := recording.active()):
-        recorder.has_huge_int = True
+        recorder.scalars.has_huge_int = True
     return whole
 
 
@@ -554,14 +554,14 @@ def _combine(
     may_cancel = len(exprs) > 1 and not exprs[-1].vars.isdisjoint(exprs[-2].vars)
     value = compute(*exprs)
     if recorder := recording.active():
-        may_cancel |= (cancelled := recorder.intermediates.cancelled(value)) is not value
-        value = recorder.bounded(cancelled)
+        may_cancel |= (cancelled := recorder.scalars.intermediates.cancelled(value)) is not value
+        value = recorder.scalars.bounded(cancelled)
     is_known = all(each.is_concrete() for each in operands)
     result = SymbolicScalar.of(value, may_cancel or is_known)
     if any(each.is_ambiguous for each in operands):
         form = compute(*(each._form for each in operands))
         if found := ambiguity.ambiguities(form):
-            python = recording.current().bounded(in_python(form)) if form.is_large else None
+            python = recording.current().scalars.bounded(in_python(form)) if form.is_large else None
             result._form = form_of(value, python, found[0].cause) if python else form
     if on_floats and any(each._real for each in operands):
         result._real = Real(on_floats, (each._for_python() for each in operands))

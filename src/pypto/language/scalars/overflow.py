@@ -24,8 +24,8 @@ def require_fit(function: Callable[[Any, Any], Any], a: Expr, b: Expr) -> None:
     """Makes the call raise if `function`, which adds, subtracts or multiplies, wraps on these operands."""
     if _always_fits(function, a, b) or not (recorder := recording.active()):
         return
-    a, b = (each.substitute(recorder.symbols) for each in (a, b))
-    if _is_modest(recorder, function, a, b) or not all(map(recorder.has_declared, (a, b))):
+    a, b = (each.substitute(recorder.scalars.symbols) for each in (a, b))
+    if _is_modest(recorder, function, a, b) or not all(map(recorder.scalars.has_declared, (a, b))):
         return
     result = function(a, b)
     if function is not operator.mul:
@@ -47,8 +47,10 @@ def _always_fits(function: Callable[[Any, Any], Any], a: Expr, b: Expr) -> bool:
 
 def _is_modest(recorder: recording.Recorder, function: Callable[[Any, Any], Any], a: Expr, b: Expr) -> bool:
     """Whether it fits for sizes and loop indices of usual size, or is a step too small to get near the limit."""
-    sizes = (var for var in a.vars | b.vars if var in recorder.counters or (var.low, var.high) == (0, MAX_EXTENT))
+    sizes = (
+        var for var in a.vars | b.vars if var in recorder.scalars.counters or (var.low, var.high) == (0, MAX_EXTENT)
+    )
     usual = {var: Var(var.name, 0, min(var.high, _USUAL_SIZE)).expr for var in sizes}
     a, b = a.substitute(usual), b.substitute(usual)
     is_step = function is not operator.mul and any(x.low >= -_STEP and x.high <= _STEP for x in (a, b))
-    return _always_fits(function, a, b) or (is_step and not recorder.has_huge_int)
+    return _always_fits(function, a, b) or (is_step and not recorder.scalars.has_huge_int)

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pypto.error import type_error, value_error
+from pypto.error import not_static, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import Expr
 from pypto.language import argument_errors
@@ -55,8 +55,9 @@ def to_int(value: object, what: str) -> int:
     """A number that must be known while compiling."""
     expr = to_expr(value, what)
     if not expr.is_const:
-        value_error(
+        not_static(
             f"{what} must be known while compiling, but `{expr}` is known only at run time. Work on tiles of a fixed "
-            "size in a pypto.loop, or annotate the axis STATIC"
+            "size in a pypto.loop, or annotate the axis STATIC",
+            expr.vars,
         )
     return expr.const

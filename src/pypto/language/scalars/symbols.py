@@ -34,6 +34,6 @@ def symbols_in(expr: Expr) -> list[Symbol]:
 def bound(expr: Expr) -> Expr:
     """`expr` with the kernel's sizes in place of named ones, ready to stand in a node."""
     if (recorder := recording.active()) and expr.vars:
-        expr = expr.substitute({x: recorder.symbols.get(x, ex.as_expr(x.default)) for x in symbols_in(expr)})
-        recorder.require_in_scope(expr)
+        expr = expr.substitute({x: recorder.scalars.symbols.get(x, ex.as_expr(x.default)) for x in symbols_in(expr)})
+        recorder.scalars.require_in_scope(expr)
     return expr

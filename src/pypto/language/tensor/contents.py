@@ -45,7 +45,7 @@ class Contents:
     def use(self) -> Storage:
         """Where an operation's reads and stores go at this point of the kernel."""
         if recorder := recording.active():
-            self._last_use = next(recorder.clock)
+            self._last_use = recorder.clock.tick()
             if self.sharing.merged and self.present():
                 self.sharing.merged.require_fresh()
         return self.resolved()
@@ -199,7 +199,7 @@ class Contents:
     def _repeat_write(self, aliases: list[Contents], storage_of: Callable[[Contents], Storage]) -> None:
         """Gives the new value to each alias that, at run time, is this very tensor."""
         recorder = recording.current()
-        self.identity.last_write = recorder.last_write = now = next(recorder.clock)
+        self.identity.last_write = now = recorder.clock.tick_write()
         if self.sharing.is_snapshot:
             self._note_write_into_snapshot()
         for alias in aliases:

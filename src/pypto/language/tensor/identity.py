@@ -30,7 +30,7 @@ class Identity(Generic[Owner]):
     def at_run_time(self) -> Expr:
         """Counted from the start of the trace, so that a kernel always gives the same program."""
         recorder = recording.current()
-        return recorder.get(self.register) if self.register else as_expr(self.number - recorder.first_tensor)
+        return recorder.get(self.register) if self.register else as_expr(self.number - recorder.clock.first_tensor)
 
     def alias_set(self) -> list[Identity[Owner]]:
         """Itself among them, oldest first."""

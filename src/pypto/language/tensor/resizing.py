@@ -12,6 +12,7 @@ from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
 from pypto.language.recording import warn
+from pypto.language.tensor.margins import Margins
 from pypto.language.tensor.storage import Memory, Storage
 from pypto.language.tensor.variable import Variable
 
@@ -32,7 +33,7 @@ def _resized(memory: Memory, source: Storage) -> Resized | None:
     if not source.is_static or surplus == ex.ZERO:
         return None
     tile = source.read()
-    lacking = ex.product(memory.shape) - ex.product(memory.recorder.margins.stored_in(memory.shape, tile).valid)
+    lacking = ex.product(memory.shape) - ex.product(memory.recorder.state(Margins).stored_in(memory.shape, tile).valid)
     differs = surplus.is_const and (lacking.low > 0 or lacking.high < 0)
     if lacking == ex.ZERO or (len(source.shape) != len(memory.shape) and not differs):
         return None

@@ -52,7 +52,7 @@ class ViewState:
         source, outer, recorder = base.resolved(), base.sharing, recording.current()
         base_strides = outer.link.strides if outer.link else contiguous_strides(source.shape)
         if (strides := strides_of(tile.shape, index, source.shape, base_strides)) is not None:
-            birth, kind = next(recorder.clock), (source.dtype, source.shape)
+            birth, kind = recorder.clock.tick(), (source.dtype, source.shape)
             is_shared, place = bool(outer.link and outer.link.is_shared), (recorder.region, recorder.here())
             self.link = Link(tile, index, strides, kind, birth, *place, is_loaded, is_shared, is_detached)
             self.base = base
@@ -101,7 +101,7 @@ class ViewState:
 
     @staticmethod
     def _can_follow(link: Link) -> bool:
-        return link.index is not None and all(map(recording.current().is_in_scope, link.exprs))
+        return link.index is not None and all(map(recording.current().scalars.is_in_scope, link.exprs))
 
     def _require_fresh(self, link: Link) -> None:
         """Refuses a view that cannot be read anew, if its base has changed or a loop may yet change it."""

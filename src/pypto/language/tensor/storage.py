@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
-from pypto.error import runtime_error, type_error, value_error
+from pypto.error import not_static, runtime_error, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
@@ -20,6 +20,7 @@ from pypto.language import checks, grad_modes, tiles
 from pypto.language.recording import Recorder, emit, require_kernel
 from pypto.language.regions import Region, TileType
 from pypto.language.tensor import copying
+from pypto.language.tensor.margins import Margins
 
 Access = TypeVar("Access", ir.Load, ir.Store, ir.ReadScalar)
 
@@ -30,11 +31,12 @@ _RECENT_NODES = 64
 def static_shape(shape: Index, name: str) -> Shape:
     for axis, extent in enumerate(shape):
         if not extent.is_const:
-            value_error(
+            not_static(
                 f"axis {axis} of `{name}` is dynamic, and computing needs a static shape. "
                 f"Take tiles of it with pypto.view or a slice, inside a pypto.loop: `for i in pypto.loop(0, "
                 f"{name}.shape[{axis}], 64)` takes `i : i + 64` on that axis, and may overhang. Or annotate the axis "
-                "STATIC, which compiles the kernel for each size"
+                "STATIC, which compiles the kernel for each size",
+                extent.vars,
             )
     return tuple(extent.const for extent in shape)
 
@@ -166,7 +168,7 @@ class Memory(Storage):
     def assign(self, value: Tile, dtype: DataType) -> None:
         """Stores from the origin, or in row-major order if the shapes differ and the sizes agree."""
         self.require_dtype(dtype)
-        value = self.recorder.margins.stored_in(self.shape, tiles.cast(value, dtype))
+        value = self.recorder.state(Margins).stored_in(self.shape, tiles.cast(value, dtype))
         shape = as_exprs(value.shape)
         copying.warn_if_reordered(self.name, self.shape, shape, self.recorder)
         surplus = ex.product(self.shape) - math.prod(value.shape)
@@ -222,7 +224,7 @@ class Memory(Storage):
         # Bounds are tested by the size of a row, and of the whole if that is static, so those must not wrap.
         counted = shape if all(extent.is_const for extent in shape) else shape[1:]
         checks.require(is_countable(counted), OverflowError, f"`{self.name}` is given a shape that no memory has")
-        ref, scope = ir.Ref(self._live_ref().buffer, dtype, shape), self.recorder.scope_of(shape)
+        ref, scope = ir.Ref(self._live_ref().buffer, dtype, shape), self.recorder.scalars.scope_of(shape)
         lifetime = scope if self.lifetime.actual in scope.outward() else self.lifetime
         return Memory(self.name, self.recorder, ref, lifetime, is_alias=True, accesses=self.accesses)
 
@@ -259,7 +261,8 @@ class DynamicView(Storage):
         return self.source.element(self._shifted(index))
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        value_error(f"`{self.name}` is a view of run-time shape, which can only be viewed again or gathered from")
+        message = f"`{self.name}` is a view of run-time shape, which can only be viewed again or gathered from"
+        not_static(message, (var for extent in self.extents for var in extent.vars))
 
     store = assign = alias = _refuse
 
@@ -291,7 +294,7 @@ class Choice(Storage):
     def _pick(self, a: Expr, b: Expr) -> Expr:
         if a == b:
             return a
-        is_visible = self.recorder.is_in_scope(self.condition)
+        is_visible = self.recorder.scalars.is_in_scope(self.condition)
         return ex.select(self.condition if is_visible else self.recorder.get(self.record), a, b)
 
     def _in_each_arm(self, write: Callable[[Storage], None]) -> None:

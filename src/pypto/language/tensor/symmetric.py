@@ -23,6 +23,14 @@ from pypto.language.regions import Region
 from pypto.language.scalars.integers import SymbolicScalar
 
 
+class _Created(list[Symmetric]):
+    """The symmetric memory that one kernel creates."""
+
+
+class _OwnPes(dict[str, Var]):
+    """This process's number in each group, as one kernel has asked for it."""
+
+
 @dataclass(eq=False, frozen=True, repr=False)
 class ShmemTensor:
     """A box of a symmetric tensor. Unlike a `Tensor` it is no variable: it names one creation for good."""
@@ -38,10 +46,10 @@ class ShmemTensor:
 
     @classmethod
     def create(cls, recorder: Recorder, whole: Symmetric) -> ShmemTensor:
-        for other in recorder.symmetric:
+        for other in recorder.state(_Created):
             if other.group == whole.group and other.size != whole.size:
                 value_error(f"n_pes is {whole.size} here, and {other.size} at an earlier use of {whole.group!r}")
-        recorder.symmetric.append(whole)
+        recorder.state(_Created).append(whole)
         emit(exchanges.Create(whole))
         barriers = emit(ir.Set(ir.Register("barriers", 0, 1), ZERO)).register
         return cls(whole, recorder.region, barriers, (ZERO,) * len(whole.shape), whole.shape, as_exprs(whole.shape))
@@ -110,19 +118,19 @@ def usable(value: object, what: str) -> ShmemTensor:
     recorder = require_kernel("symmetric memory")
     if value.conflict:
         runtime_error(value.conflict)
-    if value.whole not in recorder.symmetric:
+    if value.whole not in recorder.state(_Created):
         runtime_error(f"{what} was created by another kernel. Symmetric memory ends with the call that creates it")
     if not value.lifetime.actual.is_open:
         runtime_error(f"{what} ended with the loop or branch at {value.lifetime.loc}. Create it before that")
     for expr in (*value.origin, *value.valid):
-        recorder.require_in_scope(expr)
+        recorder.scalars.require_in_scope(expr)
     return value
 
 
 def own_pe(group: str) -> Expr:
     """It is asked for once, ahead of all loops, which can then still run in parallel."""
     recorder = require_kernel("my_symbolic_pe")
-    if group not in recorder.pes:
+    if group not in (pes := recorder.state(_OwnPes)):
         with recorder.inside(recorder.top):
-            recorder.pes[group] = emit(exchanges.Member(Var("my_pe", 0, MAX_PES - 1), group)).var
-    return recorder.pes[group].expr
+            pes[group] = emit(exchanges.Member(Var("my_pe", 0, MAX_PES - 1), group)).var
+    return pes[group].expr

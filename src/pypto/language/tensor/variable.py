@@ -147,7 +147,7 @@ class Variable(Storage):
         elif isinstance(source, Memory) and source.is_alias:
             self.refer_to(source)
         elif isinstance(source, Memory) and not source.is_static:
-            scope = self.recorder.scope_of(source.shape)
+            scope = self.recorder.scalars.scope_of(source.shape)
             copy = Memory.allocate(self.name, self.recorder, source.dtype, source.shape, scope)
             copy.receive(source)
             self.refer_to(copy)
@@ -235,7 +235,7 @@ class Variable(Storage):
             warn(f"`{self.name}` is read, but nothing in the kernel writes it", loc)
 
     def _note_value_used(self) -> None:
-        self._last_read = next(self.recorder.clock), self.recorder.region
+        self._last_read = self.recorder.clock.tick(), self.recorder.region
 
     def is_read_after(self, time: int, region: Region) -> bool:
         """Whether anything may see a write that `region` made at `time`, if only in the next iteration."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from pypto.language import recording
+from pypto.tracing.control_flow.trace import active
 
 _EVIDENCE = 15_000  # nodes that a loop must have recorded...
 _FEW_ITERATIONS = 4  # ...in more iterations than this
@@ -15,13 +15,14 @@ class Forecast:
     """For a loop of `trips` iterations. It speaks only while they record alike, and Python decides nothing in them."""
 
     def __init__(self, trips: float = math.inf) -> None:
-        self._recorder = recorder = recording.current()
-        self._trips, self._begun, self._tests = trips, 0, recorder.python_tests
-        self._first = self._latest = recorder.size
+        self._recorder = recorder = active()
+        self._trips, self._begun, self._tests = trips, 0, recorder.python_tests if recorder else 0
+        self._first = self._latest = recorder.size if recorder else 0
         self._least, self._most = math.inf, 0
 
     def begin_iteration(self) -> None:
-        recorder = self._recorder
+        if not (recorder := self._recorder):
+            return
         grown, self._latest = recorder.size - self._latest, recorder.size
         if self._begun > 1:  # the first also does what the others find done
             self._least, self._most = min(self._least, grown), max(self._most, grown)

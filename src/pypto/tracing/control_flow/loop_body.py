@@ -51,7 +51,7 @@ class LoopBody:
             Identity.unite(list(trace.tensors.values()))
         self._header = Header(trace.facts, self._site, places.read(), self._objects.addresses)
         self._types = {place: _types(value) for place, value in self._header.values.items()}
-        self._began, self._first_number = next(trace.clock), next(tensor_numbers)
+        self._began, self._first_number = trace.clock.tick(), next(tensor_numbers)
         trace.headers.append(self._header)
         if self._carried:  # which may have made new lists
             self._objects.look()

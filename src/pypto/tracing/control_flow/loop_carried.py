@@ -57,7 +57,7 @@ class LoopCarried:
                 lambda leaf: self._enter(leaf, (n := next(numbers)) in changing, n in floats, n in quotients), initial
             )
         self.at_header = resolve(self._phis, iteration)
-        self._began = next(trace.clock)
+        self._began = trace.clock.tick()
         merged = (x.contents.identity for x in leaves(self.at_header) if isinstance(x, TensorObject))
         self._aliases = {x.number: {each.number for each in x.alias_set()} for x in merged if x.register}
 

@@ -168,7 +168,9 @@ def _record(
 ) -> Iterator[SymbolicScalar]:
     recorder = require_kernel("pypto.loop")
     var = None if trips == ONE else Var.below(name, trips)
-    watchers = [] if var is None else list(recorder.watchers) or [RebindingGuard(recorder, sys._getframe())]
+    watchers = (
+        [] if var is None else list(getattr(recorder, "watchers", ())) or [RebindingGuard(recorder, sys._getframe())]
+    )
     until = ir.Register("stops", 0, 1)
 
     def one_run(path: list[bool]) -> Generator[SymbolicScalar, None, paths.Replay]:
@@ -177,8 +179,8 @@ def _record(
         this = paths.Replay(body, path)
         _runs[body] = weakref.ref(this)
         if var:
-            recorder.declare(var)
-            recorder.counters.add(var)
+            recorder.scalars.declare(var)
+            recorder.scalars.counters.add(var)
         with options.scope():
             for watcher in watchers:
                 watcher.at_header(body)

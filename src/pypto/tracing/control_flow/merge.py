@@ -83,7 +83,7 @@ class Merge:
         exprs = [SymbolicScalar(value).expr for value in values]
         for (end, value), expr in zip(arrivals, exprs, strict=True):
             with self._trace.inside(end):
-                if not self._trace.is_in_scope(expr):
+                if not self._trace.scalars.is_in_scope(expr):
                     return value  # left over from an inner region, after which nothing reads the place
         if are_same(values[0], values[-1]) and (len(values) > 1 or not is_symbolic(values[0])):
             return values[-1]
@@ -151,7 +151,7 @@ def _as_given(leaf: Any) -> Any:
 def _is_in_scope(number: Any, trace: Trace) -> bool:
     if isinstance(number, SymbolicFloat):
         return number.is_in_scope
-    return not isinstance(number, SymbolicScalar) or trace.is_in_scope(number.expr)
+    return not isinstance(number, SymbolicScalar) or trace.scalars.is_in_scope(number.expr)
 
 
 def _vary(reals: Sequence[Any]) -> bool:

@@ -67,7 +67,7 @@ class Objects:
             return leaf.contents.storage is not None and leaf.contents.present() is None
         if isinstance(leaf, SymbolicFloat):
             return leaf.is_left_over
-        return isinstance(leaf, SymbolicScalar) and not self._trace.has_declared(leaf.expr)
+        return isinstance(leaf, SymbolicScalar) and not self._trace.scalars.has_declared(leaf.expr)
 
     def _is_inside_a_place(self, text: str) -> bool:
         """A phi gives a place a new list or dictionary, so an item of that is no fixed place."""

@@ -17,7 +17,7 @@ import torch
 from pypto.error import CHECK_ERRORS, InternalError, PyptoError, errors_made, runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
-from pypto.language import checks, recording
+from pypto.language import checks, locations, recording
 from pypto.language.scalars.floats import is_run_time
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.positions import to_expr
@@ -98,7 +98,7 @@ def is_programs_own(error: BaseException) -> bool:
     if (origin := _origin(error)) is None or isinstance(error, InternalError):
         return False
     code = origin.tb_frame.f_code
-    if recording.is_ours(code.co_filename):
+    if locations.is_ours(code.co_filename):
         return code.co_name in _ON_BEHALF and not isinstance(error, PyptoError)
     is_library = code.co_filename.startswith(str(Path(torch.__file__).parent))
     return not is_library and code.co_code[origin.tb_lasti] == dis.opmap["RAISE_VARARGS"]
@@ -108,13 +108,13 @@ def record_raise(trace: Trace, error: BaseException, unless: Expr) -> None:
     """Records a check that raises as `error` was raised, from the same lines, where `unless` is 0."""
     loc = trace.here().caller
     for frame, line in traceback.walk_tb(error.__traceback__):
-        if (step := recording.locate([(frame, line)])).line:
+        if (step := locations.locate([(frame, line)])).line:
             loc = step._replace(caller=loc)
     kind = type(error)
     raised = kind if issubclass(kind, Exception) else RuntimeError
     is_plain = kind.__str__ in (BaseException.__str__, KeyError.__str__)
     name = [] if kind in CHECK_ERRORS.values() else [f"{kind.__name__}: "]
-    with trace.at(loc or trace.here()):
+    with trace.locator.at(loc or trace.here()):
         recording.note_extension("`assert` or `raise` that depends on a run-time value", "Check it on the host")
         checks.require(unless, raised, *name, *message_of(*(error.args if is_plain else [error])))
 

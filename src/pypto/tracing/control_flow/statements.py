@@ -167,7 +167,7 @@ def as_condition(test: Any) -> Any:
         return SymbolicScalar.tenary(trace.optionals.is_none(test), 0, _truth(test))
     if trace and test is UNKNOWN:
         with trace.inside(trace.top):
-            trace.declare(outcome := Var("unknown", 0, 1))
+            trace.scalars.declare(outcome := Var("unknown", 0, 1))
         return SymbolicScalar.of(outcome.expr)
     return _truth(test) if isinstance(test, SymbolicFloat) or _is_one_element(test) else test
 
@@ -222,13 +222,13 @@ class ForStatement(LoopWatcher):
         iterator, watchers = iter(self._iterable), self._trace.watchers if self._trace else []
         forecast = Forecast(len(self._iterable[: sys.maxsize])) if isinstance(self._iterable, range) else None
         while self._stopped is not True or self._opened():  # a loop that is open must be resumed to be closed
-            may_have_stopped, written = self._stopped is not False, self._trace and self._trace.last_write
+            may_have_stopped, written = self._stopped is not False, self._trace and self._trace.clock.last_write
             watchers.append(self)
             try:
                 item = next(iterator, UNBOUND)
             finally:
                 watchers.pop()
-            if may_have_stopped and self._trace and self._trace.last_write != written:
+            if may_have_stopped and self._trace and self._trace.clock.last_write != written:
                 runtime_error(f"{_CANNOT_LEAVE} writes a tensor after its `yield`. Move that write into the loop")
             if item is UNBOUND:
                 break

@@ -19,7 +19,7 @@ from pypto.error import InternalError, PyptoError
 from pypto.ir.expr import HIGHEST, LOWEST
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program, Register
-from pypto.language import recording
+from pypto.language import locations, recording
 from pypto.language.enums import TileOpFormat
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import is_real, is_run_time
@@ -129,6 +129,9 @@ class Trace(recording.Recorder):
     def __init__(self, name: str, root: FrameType, facts: Facts, tracer: Tracer, checkpoint: Checkpoint) -> None:
         super().__init__(name, root)
         self.facts, self.tracer = facts, tracer
+        self.watchers: list[recording.LoopWatcher] = []
+        self.python_tests = 0  # of `if` and its like, that were settled while recording
+        self.may_catch = False  # the kernel's Python has come to a handler, so an exception may end a loop
         self.headers: list[Header] = []  # of the open loops
         self.arms: list[Site] = []  # the open ones
         self.loading: str | None = None  # the name that Python is about to load, until it has
@@ -257,10 +260,10 @@ def _iterate(
                     continue
             finally:
                 recording.activate(outer)
-                trace.release_frames()
+                trace.locator.release_frames()
                 trace.refusal = trace.raised = None
             if postponed and facts.count() == known:
-                wrapped = recording.located(postponed, traceback.walk_tb(postponed.__traceback__))
+                wrapped = locations.located(postponed, traceback.walk_tb(postponed.__traceback__))
                 raise wrapped from (wrapped.__cause__ if wrapped is postponed else postponed)
             facts.skipped_arms, facts.presumed_live, postponed = set(), set(), None
             checkpoint.restore()

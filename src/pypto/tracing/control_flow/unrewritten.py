@@ -12,7 +12,8 @@ import re
 from types import CellType, CodeType, FrameType
 
 from pypto.error import runtime_error
-from pypto.language.recording import LoopWatcher, Recorder, is_ours, warn
+from pypto.language.locations import is_ours
+from pypto.language.recording import LoopWatcher, Recorder, warn
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar
@@ -45,7 +46,7 @@ class RebindingGuard(LoopWatcher):
         self._before: dict[str, object] = {}
 
     def at_header(self, body: Region) -> None:
-        self._began, self._offset = next(self._recorder.clock), self._frame.f_lasti
+        self._began, self._offset = self._recorder.clock.tick(), self._frame.f_lasti
         code, visible = self._frame.f_code, self._frame.f_globals | self._frame.f_locals
         is_comprehension = PRIVATE in code.co_freevars or code.co_name.endswith(("comp>", "<genexpr>"))
         if self._trace and (is_comprehension or dis.opname[code.co_code[self._offset]] != "FOR_ITER"):
@@ -80,7 +81,7 @@ class RebindingGuard(LoopWatcher):
             return
         if not mutation.route and isinstance(mutation.new, list):
             added = [x for x in leaves(mutation.new[len(mutation.old) :]) if isinstance(x, TensorObject)]
-            ended = next(self._recorder.clock)
+            ended = self._recorder.clock.tick()
             self._recorder.final_checks.append(
                 lambda: refuse_at(message, body.loc) if any(x.contents._last_use > ended for x in added) else None
             )

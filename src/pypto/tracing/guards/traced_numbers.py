@@ -122,7 +122,7 @@ class Numbers:
         self._results.append(name)
         recorder = recording.current()
         with recorder.inside(recorder.top):
-            recorder.declare(var)
+            recorder.scalars.declare(var)
         return var.expr
 
     def answer(self, number: TracedNumber, test: Callable[[Any], Any]) -> bool:

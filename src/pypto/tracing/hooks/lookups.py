@@ -139,10 +139,10 @@ def _watch(trace: Trace, items: Any) -> Callable[[], bool]:
     """Returns a test of whether the rest of a generator expression has changed anything that the kernel can see."""
     if not isinstance(items, types.GeneratorType):
         return lambda: False
-    code, frame, caller, written = items.gi_code, items.gi_frame, users_frame(), trace.last_write
+    code, frame, caller, written = items.gi_code, items.gi_frame, users_frame(), trace.clock.last_write
     assert frame and caller
     names = names_in(code)
     checkpoint = Checkpoint({x: frame.f_globals.get(x) for x in names.globals} | frame.f_locals, names.attributes)
     binds = any(x.opname == "STORE_DEREF" and x.argval in code.co_freevars for x in dis.get_instructions(code))
     is_shared = any(each is items or each is frame.f_locals[".0"] for each in caller.f_locals.values())
-    return lambda: binds or is_shared or trace.last_write != written or any(checkpoint.mutations())
+    return lambda: binds or is_shared or trace.clock.last_write != written or any(checkpoint.mutations())

@@ -1,0 +1,81 @@
+"""Which of the user's lines a node or an error comes from."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+
+import torch
+
+import pypto.error
+from pypto.error import FeError, PyptoError
+from pypto.ir.location import NOWHERE, Location
+
+_OURS = (f"{Path(pypto.error.__file__).parent}{os.sep}", contextlib.__file__)
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"  # a call of `F.silu` comes to us through it
+
+
+@functools.lru_cache(maxsize=1024)
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+def locate(frames: Iterable[tuple[FrameType, int]]) -> Location:
+    """Returns the user's part of a stack, which is given outermost first."""
+    chain: Location | None = None
+    for frame, line in frames:
+        if not frame.f_code.co_filename.startswith((*_OURS, _TORCH)):
+            chain = Location(frame.f_code.co_filename, line, frame.f_code.co_name, chain)
+    return chain or NOWHERE
+
+
+def located(error: BaseException, frames: Iterable[tuple[FrameType, int]]) -> PyptoError:
+    """Returns `error` as the language's own class, with the user's lines that led to it."""
+    wrapped = error if isinstance(error, PyptoError) else FeError(error)
+    if (where := locate(frames)) is not NOWHERE:
+        wrapped.args = (f"{wrapped}\n{where.render()}",)
+    return wrapped
+
+
+class Locator:
+    """Finds the user's lines on the stack. `root` is the outermost frame that counts as part of the kernel."""
+
+    def __init__(self, root: FrameType | None) -> None:
+        self._root = root
+        self._blamed: Location | None = None
+        self._locations: dict[object, tuple[Location, list[CodeType]]] = {}  # the code is kept for its id's sake
+
+    @contextlib.contextmanager
+    def at(self, loc: Location) -> Iterator[None]:
+        """Makes `here` give a line that is no longer running."""
+        self._blamed = loc
+        try:
+            yield
+        finally:
+            self._blamed = None
+
+    def here(self) -> Location:
+        """Returns the running line, chained to those that called it."""
+        if self._blamed:
+            return self._blamed
+        frames = []
+        frame = self._root and sys._getframe(1)
+        while frame:
+            if not is_ours(frame.f_code.co_filename):
+                frames.append(frame)
+            frame = None if frame is self._root else frame.f_back
+        # Finding a frame's line scans its code from the start, which a long kernel would pay at every operation.
+        key = tuple((id(each.f_code), each.f_lasti) for each in frames)
+        if key not in self._locations:
+            location = locate((each, each.f_lineno) for each in reversed(frames))
+            self._locations[key] = location, [each.f_code for each in frames]
+        return self._locations[key][0]
+
+    def release_frames(self) -> None:
+        """Drops the root, which would keep the frames around it, and the call's tensors, until a garbage collection."""
+        self._root = None
