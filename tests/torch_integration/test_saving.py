@@ -1,7 +1,6 @@
 """Kernels in what users save: exported programs, TorchScript files, and pickles."""
 
 import copy
-import dataclasses
 import io
 import json
 import math
@@ -76,7 +75,7 @@ def test_a_process_that_has_only_imported_pypto_runs_what_was_saved(run_python, 
 
 
 def test_a_program_saved_in_version_1_still_runs(backend):
-    """The file holds `tests/torch_integration/saved/model.py`, and is never made again."""
+    """The file holds `attention` of `saved/models.py`, and is never made again."""
     model = torch.export.load(FILES / "version_1.pt2").module()
     x = torch.linspace(-2, 3, 28).view(7, 4)
     weights = torch.softmax(x, -1)
@@ -85,10 +84,9 @@ def test_a_program_saved_in_version_1_still_runs(backend):
     )
 
 
-def test_a_program_that_names_its_kernel_by_a_number_is_refused():
-    exported(tripled, torch.ones(2))
-    with pytest.raises(PyptoRtError, match=r"earlier release.*Export the model again"):
-        torch.export.load(FILES / "numbered.pt2").module()(torch.ones(5, 4), torch.ones(1, dtype=torch.int32))
+def test_a_node_of_a_compiled_graph_is_refused_without_its_kernel():
+    with pytest.raises(PyptoRtError, match=r"torch.compile made this graph.*torch.export"):
+        torch.ops.openpto.launch(7, [torch.ones(2)], [torch.ones(2)], [False, True], "")
 
 
 @pytest.mark.parametrize("form", ["plain", "strict", "decomposed"])
@@ -170,7 +168,7 @@ def test_a_random_kernel_means_the_same_when_loaded(monkeypatch, seed):
 
 
 DAMAGE = {
-    "later": (lambda text: text.replace("openpto 1", "openpto 2"), "format version 2, and this release reads 1"),
+    "later": (lambda text: text.replace("openpto 2", "openpto 3"), "format version 3, and this release reads 1 to 2"),
     "foreign": (lambda text: "kernel", "does not begin with a format version"),
     "cut short": (lambda text: text[:-10], "checksum"),
     "changed": (lambda text: text.replace('"mul"', '"add"'), "checksum"),
@@ -238,7 +236,7 @@ EDITS = {
     "may have any size": lambda content: first(content, "Var").update(most={"const": 2}),
     "`shape` of a Fill has the wrong type": lambda content: first(content, "Fill").update(shape=["2", 4]),
     "`body` of a Loop has the wrong type": lambda content: first(content, "Loop").update(body={"list": [1]}),
-    "only a base": lambda content: first(content, "Fill").update({"is": "Tile"}),
+    "no field or kind 'Tile'": lambda content: first(content, "Fill").update({"is": "Tile"}),
     "no entry -1": lambda content: first(content, "Load").update(ref={"entry": -1}),
     "no entry 0": lambda content: content["entries"][0].update(least={"entry": 0}),
     "a size that memory can have": lambda content: first(content, "Fill").update(shape=[2**40, 4]),
@@ -283,12 +281,6 @@ def test_a_result_that_an_earlier_release_left_partly_unwritten_has_zeros(backen
     one = ir.Fill(DT_FP32, (1,), (ONE,), 1.0)
     text = saved.text_of(ir.Program("part", [result], [one, ir.Store(result.ref, (ONE,), one)]), [])
     assert saved.load(text).call([torch.full([3], 7.0)]).tolist() == [0, 1, 0]
-
-
-def test_the_fields_of_the_format_are_those_of_its_version():
-    """A new field with a default that keeps the old meaning is added to the file. Anything else needs a version."""
-    fields = {name: [x.name for x in dataclasses.fields(each)] for name, each in serialisation.CLASSES.items()}
-    assert fields == json.loads((FILES / f"fields_{saved.VERSION}.json").read_text())
 
 
 @pytest.mark.parametrize("value", [-0.0, math.inf, -math.nan, 5e-324, 2**64 - 1, True])

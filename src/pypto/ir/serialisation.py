@@ -1,84 +1,63 @@
-"""A recorded program as JSON values, and back. It is stored in users' files: `docs/pytorch.md` has the format.
+"""Turns a recorded program into JSON values and back, with the names of `saved_names.py`.
 
-The names of the classes and fields below are part of that format. A new field needs a default that keeps the old
-meaning; any other change needs a new version, and a reader for the old.
+`docs/pytorch.md` describes the format. The buffer `x: FP32[n, 4]` becomes these entries:
+
+    {"is": "Var", "name": "n", "least": {"const": 0}, "most": {"const": 140737488355328}}
+    {"is": "Sum", "const": 0, "terms": [[{"entry": 0}, 1]]}
+    {"is": "Buffer", "name": "x", "dtype": {"DataType": "DT_FP32"}, "shape": [{"entry": 1}, {"const": 4}], ...}
 """
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import functools
 import numbers
 import struct
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pypto.ir import exchanges
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import DataType
-from pypto.ir.expr import Atom, Expr, Op, Var
-from pypto.ir.opcodes import Rounding
+from pypto.ir.expr import Expr, Op, Var
+from pypto.ir.saved_names import CHOICES, ENUMS, KINDS
 
 Entry = dict[str, Any]
 
-CLASSES: dict[str, type] = {
-    name: each
-    for module in (ir, exchanges)
-    for name, each in vars(module).items()
-    if isinstance(each, type) and dataclasses.is_dataclass(each) and each.__module__ == module.__name__
-}
-_ENUMS: dict[str, type[enum.Enum]] = {"DataType": DataType, "Rounding": Rounding}
+_SAVED_AS = {cls: (name, parts) for name, (cls, parts) in (KINDS | ENUMS).items()}
 _COLLECTIONS: dict[str, type] = {"list": list, "frozenset": frozenset}
-_SCALARS: dict[str, dict[str, Any]] = {
-    "Sum": {"const": int, "terms": tuple[tuple[Var | Expr, int], ...]},
-    "Op": {"kind": ex.OpKind, "args": ir.Index},
-    "Lookup": {"number": int},
-    "Axis": {"number": int, "extent": int},
-    "Var": {"name": str, "least": Expr, "most": Expr},
-}
 _MAX_EXPRESSION = 10_000  # in parts, as it is written out. Entries that mention each other can double that each time
 _MAX_ARGUMENTS = 128  # of a `min` or `max`, which compares them in pairs
 
 
 def encode(program: ir.Program) -> list[Entry]:
-    """An entry for each object, after those that it mentions. The last is the program. Source lines are left out."""
+    """Returns an entry for each object, after those that it mentions. The last is the program."""
     places: dict[object, int] = {}
     entries: list[Entry] = []
     pending: list[object] = [program]  # a stack of our own, since chains of operands can be as long as the program
     while pending:
         if (value := pending.pop()) in places:
             continue
-        kind, fields = _described(value)
+        kind, names = _SAVED_AS[type(value)]
+        fields = {key: _field_of(value, name) for key, name in names.in_ir.items()}
         if missing := [each for each in _mentioned(tuple(fields.values())) if each not in places]:
             pending += [value, *reversed(missing)]
         else:
             places[value] = len(entries)
-            entries.append({"is": kind} | {name: _encoded(field, places) for name, field in fields.items()})
+            entries.append({"is": kind} | {key: _encoded(field, key, places) for key, field in fields.items()})
     return entries
 
 
-def _described(value: Any) -> tuple[str, dict[str, object]]:
-    match value:
-        case Expr():
-            return "Sum", {"const": value.const, "terms": value.terms}
-        case Op():
-            return "Op", {"kind": value.kind, "args": value.args}
-        case ir.Lookup():
-            return "Lookup", {"number": int(value.name.removeprefix("@lookup"))}
-        case ir.Placeholder():
-            return "Axis", {"number": int(value.name.removeprefix("@")), "extent": value.most.const + 1}
-        case Var():
-            return "Var", {"name": value.name, "least": value.least, "most": value.most}
-    names = (field.name for field in dataclasses.fields(value) if field.name != "loc")
-    return type(value).__name__, {name: getattr(value, name) for name in names}
+def _field_of(value: object, name: str) -> object:
+    if isinstance(value, ir.Placeholder):  # which keeps its number in its name, and its extent in its range
+        return int(value.name.removeprefix("@").removeprefix("lookup")) if name == "number" else value.most.const + 1
+    return getattr(value, name)
 
 
 def _has_entry(value: object) -> bool:
-    return isinstance(value, Atom) or dataclasses.is_dataclass(value) or (isinstance(value, Expr) and bool(value.terms))
+    is_inline = isinstance(value, enum.Enum) or (isinstance(value, Expr) and value.is_const)
+    return type(value) in _SAVED_AS and not is_inline
 
 
 def _mentioned(value: object) -> Iterator[object]:
@@ -89,18 +68,21 @@ def _mentioned(value: object) -> Iterator[object]:
         yield value
 
 
-def _encoded(value: object, places: dict[object, int]) -> object:
+def _encoded(value: object, key: str, places: dict[object, int]) -> object:
     if _has_entry(value):
         return {"entry": places[value]}
     match value:
         case tuple():
-            return [_encoded(each, places) for each in value]
+            return [_encoded(each, key, places) for each in value]
         case list() | frozenset():
-            return {type(value).__name__: [_encoded(each, places) for each in value]}
+            return {type(value).__name__: [_encoded(each, key, places) for each in value]}
         case Expr():
             return {"const": value.const}
         case enum.Enum():
-            return {type(value).__name__: value.name}
+            tag, members = _SAVED_AS[type(value)]
+            return {tag: members.in_file[value.name]}
+        case str() if key in CHOICES:
+            return CHOICES[key].in_file[value]
         case str() | bool() | None:
             return value
         case numbers.Integral():
@@ -109,26 +91,46 @@ def _encoded(value: object, places: dict[object, int]) -> object:
 
 
 def decode(entries: list[Entry]) -> ir.Program:
-    """Builds the program, with each field of its declared type. `ir/validation.py` checks how the parts fit."""
+    """Builds the program, and checks the type of each field. `validation.py` checks how the parts fit together."""
     objects: list[Any] = []
     for entry in entries:
-        kind, fields = entry["is"], {name: _decoded(x, objects) for name, x in entry.items() if name != "is"}
-        for name, value in fields.items():
-            if not _is_of(value, _field_types(kind)[name]):
-                raise TypeError(f"`{name}` of a {kind} has the wrong type")
-        objects.append(_built(kind, fields))
+        cls, names = KINDS[entry["is"]]
+        build, fields = _SCALAR_BUILDERS.get(cls, cls), {}
+        for key in (key for key in entry if key != "is"):
+            name = names.in_ir[key]
+            fields[name] = _decoded(entry[key], key, objects)
+            if not _is_of(fields[name], _parameter_types(build)[name]):
+                raise TypeError(f"`{key}` of a {entry['is']} has the wrong type")
+        objects.append(build(**fields))
     if not isinstance(objects[-1], ir.Program):
         raise ValueError("the last entry is no program")
     return objects[-1]
 
 
-@functools.cache
-def _field_types(kind: str) -> dict[str, Any]:
-    if kind in _SCALARS:
-        return _SCALARS[kind]
-    if any(CLASSES[kind] in each.__bases__ for each in CLASSES.values()):
-        raise ValueError(f"{kind} is only a base of other nodes")
-    return typing.get_type_hints(CLASSES[kind])
+def _decoded(value: Any, key: str, objects: list[Any]) -> object:
+    if isinstance(value, list):
+        return tuple(_decoded(each, key, objects) for each in value)
+    if isinstance(value, str) and key in CHOICES:
+        return CHOICES[key].in_ir[value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    match tag:
+        case "entry" if type(content) is int and 0 <= content < len(objects):
+            return objects[content]
+        case "const" if _is_of(content, int):
+            return Expr(content)
+        case "entry" | "const":
+            raise ValueError(f"there is no {tag} {content!r:.40}")
+        case "float":
+            return struct.unpack(">d", bytes.fromhex(content))[0]
+        case "list" | "frozenset":
+            return _COLLECTIONS[tag](_decoded(content, key, objects))
+    cls, members = ENUMS[tag]
+    return cls[members.in_ir[content]]
+
+
+_parameter_types = functools.cache(typing.get_type_hints)
 
 
 def _is_of(value: Any, hint: Any) -> bool:
@@ -146,22 +148,26 @@ def _is_of(value: Any, hint: Any) -> bool:
     return isinstance(value, int | float if hint is float else hint)
 
 
-def _built(kind: str, fields: dict[str, Any]) -> object:
-    match kind:
-        case "Sum":
-            _require_small([x for x, _ in fields["terms"]], _MAX_EXPRESSION)
-            terms = [(x.expr if isinstance(x, Var) else x) * weight for x, weight in fields["terms"]]
-            return _sum([*terms, Expr(fields["const"])])
-        case "Op":  # which may simplify, and so comes back as an expression
-            _require_small(fields["args"], _MAX_ARGUMENTS)
-            return ex.build(fields["kind"], *fields["args"])
-        case "Lookup":
-            return ir.lookup(fields["number"])
-        case "Axis":
-            return ir.axis(fields["number"], fields["extent"])
-        case "Var":
-            return Var(fields["name"], fields["least"], fields["most"])
-    return CLASSES[kind](**fields)
+def _sum(const: int, terms: tuple[tuple[Var | Expr, int], ...]) -> Expr:
+    def total(parts: list[Expr]) -> Expr:  # by halves, since one at a time would be quadratic
+        return parts[0] if len(parts) == 1 else total(parts[::2]) + total(parts[1::2])
+
+    _require_small([x for x, _ in terms], _MAX_EXPRESSION)
+    return total([*((x.expr if isinstance(x, Var) else x) * weight for x, weight in terms), Expr(const)])
+
+
+def _operation(kind: ex.OpKind, args: tuple[Expr, ...]) -> Expr:
+    """Returns an expression rather than an `Op`, since building one may simplify it."""
+    _require_small(args, _MAX_ARGUMENTS)
+    return ex.build(kind, *args)
+
+
+def _variable(name: str, least: Expr, most: Expr) -> Var:
+    return Var(name, least, most)
+
+
+def _lookup(number: int) -> Var:
+    return ir.lookup(number)  # by position: its cache would give another variable for a keyword
 
 
 def _require_small(parts: Sequence[Expr | Var], most: int) -> None:
@@ -169,24 +175,11 @@ def _require_small(parts: Sequence[Expr | Var], most: int) -> None:
         raise ValueError("an expression is too large")
 
 
-def _sum(terms: list[Expr]) -> Expr:
-    """Adds by halves, since one at a time would be quadratic."""
-    return terms[0] if len(terms) == 1 else _sum(terms[::2]) + _sum(terms[1::2])
-
-
-def _decoded(value: Any, objects: list[Any]) -> object:
-    if isinstance(value, list):
-        return tuple(_decoded(each, objects) for each in value)
-    if not isinstance(value, dict):
-        return value
-    ((tag, content),) = value.items()
-    match tag:
-        case "entry" if type(content) is int and 0 <= content < len(objects):
-            return objects[content]
-        case "const" if _is_of(content, int):
-            return Expr(content)
-        case "float":
-            return struct.unpack(">d", bytes.fromhex(content))[0]
-        case "entry" | "const":
-            raise ValueError(f"there is no {tag} {content!r:.40}")
-    return _ENUMS[tag][content] if tag in _ENUMS else _COLLECTIONS[tag](_decoded(content, objects))
+# Scalars are built as tracing builds them, so that they are interned and simplified, and their ranges are true.
+_SCALAR_BUILDERS: dict[type, Callable[..., object]] = {
+    Expr: _sum,
+    Op: _operation,
+    Var: _variable,
+    ir.Placeholder: ir.axis,
+    ir.Lookup: _lookup,
+}

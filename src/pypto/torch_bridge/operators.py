@@ -23,14 +23,14 @@ _library: Any = torch.library.Library("openpto", "FRAGMENT")  # type: ignore[no-
 _ops = torch.ops.openpto
 
 # `is_output` tells how the two lists interleave. Outputs beyond it are batons, which the kernel never sees.
-_LAUNCH = 'int site, Tensor[] inputs, Tensor(a!)[] outputs, bool[] is_output, str saved="", bool differentiable=False'
+_LAUNCH = "int site, Tensor[] inputs, Tensor(a!)[] outputs, bool[] is_output, str saved, bool differentiable=False"
 
 
 class Callee(NamedTuple):
     """The arguments of a node that say which kernel it calls."""
 
     site: int
-    saved: str = ""
+    saved: str
     is_differentiable: bool = False
 
     def find(self) -> sites.Callee:

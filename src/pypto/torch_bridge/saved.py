@@ -23,14 +23,13 @@ from pypto.frontend.results import NamedAxes, as_returned, require_one_size_a_na
 from pypto.ir import serialisation
 from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Program
+from pypto.ir.saved_names import VERSION
 from pypto.ir.validation import validate
 from pypto.passes.unwritten import zero_unwritten
 from pypto.runtime import dtypes, launches, torch_internals
 from pypto.runtime.torch_tensors import made_like_all, require_plain, with_lazy_computed
 from pypto.tools.observed import ObservedKernel
 from pypto.tools.requests import NO_REQUESTS
-
-VERSION = 1
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -51,8 +50,8 @@ def _checksum(body: str) -> str:
 def load(text: str) -> SavedKernel:
     if not (header := re.match(r"openpto (\d{1,9}) ", text)):
         _refuse("is damaged: it does not begin with a format version")
-    if int(header[1]) != VERSION:
-        _refuse(f"has format version {header[1]}, and this release reads {VERSION}", "Upgrade OpenPTO, or save")
+    if not 1 <= int(header[1]) <= VERSION:
+        _refuse(f"has format version {header[1]}, and this release reads 1 to {VERSION}", "Upgrade OpenPTO, or save")
     checksum, _, body = text[header.end() :].partition(" ")
     if checksum != _checksum(body):
         _refuse("is damaged: its checksum does not match")
@@ -61,7 +60,7 @@ def load(text: str) -> SavedKernel:
         validate(program := serialisation.decode(content["entries"]))
         argument_dtypes, named_axes = content["arguments"], content.get("named_axes", {})
         _validate_signature(program, argument_dtypes, named_axes)
-        # An earlier release saved programs that leave their results partly unwritten.
+        # A program of version 1 may leave its results partly unwritten.
         program = zero_unwritten(program, len(program.parameters) - len(argument_dtypes))
         return SavedKernel(program, argument_dtypes, named_axes)
 

@@ -109,7 +109,7 @@ def named(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> Iterator[tu
 
 
 def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tuple[int, str]:
-    """No number can mean another kernel in another process, nor meet the small ones of earlier releases.
+    """No number can mean another kernel in another process.
 
     A graph of `torch.compile` gets the same number in each run of a program, so that Inductor's cache serves it.
     """
@@ -121,7 +121,7 @@ def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tup
     while not name:
         text = saved.text_of(site.kernel.program, argument_dtypes, site.variant.trace.results.named_axes)
         digest = hashlib.sha256(f"{next(_private) if is_private else uuid.uuid4()} {text}".encode()).digest()
-        number = 1 << 52 | int.from_bytes(digest[:6], "big")
+        number = int.from_bytes(digest[:6], "big")
         if _sites.setdefault(number, site) is site:
             name = names.setdefault(key, _Name(number, "" if is_private else text, site))
     if len(_names) > MAX_NAMES:
@@ -135,10 +135,6 @@ def find(number: int, text: str) -> Callee:
     if site and (not text or site.variant.trace.guards.hold()):
         return site
     if not text:
-        raise PyptoRtError(
-            RuntimeError(
-                "this graph names its kernel by a number that held only in the process that traced it. An earlier "
-                "release of OpenPTO saved it, or torch.compile made it. Export the model again from its source"
-            )
-        )
+        message = "torch.compile made this graph, and it runs only in the process that holds its kernel"
+        raise PyptoRtError(RuntimeError(f"{message}. Save models with torch.export"))
     return saved.load(text)
