@@ -2,6 +2,7 @@ import os
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +58,13 @@ def test_a_changed_compiler_finds_nothing(folder, compilations, monkeypatch):
     scaled(2.0)
     monkeypatch.setattr(disk_cache, "compiler_digest", lambda: "another")
     assert (scaled(2.0), len(compilations)) == (2, 2)
+
+
+@pytest.mark.parametrize("source", ["ir/expr.py", "passes/simplify.py", "schedule/fuse.py", "backends/scratch.py"])
+def test_the_digest_covers_each_stage_of_the_compiler(source, monkeypatch):
+    before, read = disk_cache.compiler_digest(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(source))
+    assert disk_cache.compiler_digest.__wrapped__() != before
 
 
 @pytest.mark.parametrize(
