@@ -21,7 +21,7 @@ def check_run(kernel: Kernel, operands: Operands, results: int = 0) -> list[Find
         from pypto.checker.machine import ShadowMachine  # with the interpreter, which most programs never load
 
     pattern = kernel.pattern(operands.tensors)
-    with on_copies(kernel, operands) as arguments, kernel.among_peers(is_rehearsal=True):
+    with on_copies(kernel, operands) as arguments, kernel.among_peers(is_dry_run=True):
         return ShadowMachine(kernel.program_for(pattern), arguments, pattern).check(results)
 
 

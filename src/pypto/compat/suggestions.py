@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import _openpto_finder
-from pypto.ir.dtype import TWINS
+from pypto.ir.dtype import TORCH_DTYPES
 from pypto.language.tensor.tensor import Tensor
 
 # torch's names for what has another name here.
@@ -22,7 +22,7 @@ _FROM_TORCH = {
     "randn": "normal",
     **dict.fromkeys(["mm", "bmm"], "matmul"),
     **{f"{name}_like": name for name in ("zeros", "ones", "full")},
-    **{str(theirs).removeprefix("torch."): dtype.name for dtype, theirs in TWINS.items()},
+    **{str(theirs).removeprefix("torch."): dtype.name for dtype, theirs in TORCH_DTYPES.items()},
 }
 
 

@@ -18,7 +18,7 @@ class NumberedEnum(enum.Enum):
     __hash__ = object.__hash__
 
 
-TWINS: dict[DataType, object] = {}  # torch's dtypes, which `runtime/dtypes.py` enters
+TORCH_DTYPES: dict[DataType, object] = {}  # torch's dtypes, which `runtime/dtypes.py` enters
 
 
 class DataType(NumberedEnum):
@@ -50,7 +50,7 @@ class DataType(NumberedEnum):
 
     def __eq__(self, other: object) -> bool:
         """So that `x.dtype == torch.float32` is not false in silence."""
-        return self is other or TWINS.get(self, self) is other or NotImplemented
+        return self is other or TORCH_DTYPES.get(self, self) is other or NotImplemented
 
     __hash__ = object.__hash__
 

@@ -21,7 +21,7 @@ _FROM_TORCH: dict[torch.dtype, DataType] = {
     torch.float8_e8m0fnu: dt.E8M0,
     torch.float4_e2m1fn_x2: dt.E2M1X2,
 }
-dt.TWINS.update({dtype: theirs for theirs, dtype in _FROM_TORCH.items()})
+dt.TORCH_DTYPES.update({dtype: theirs for theirs, dtype in _FROM_TORCH.items()})
 PAIRED = (dt.E2M1, dt.E1M2, dt.INT4)  # a kernel counts two elements where torch counts one
 
 
@@ -31,7 +31,7 @@ def dtype_from(torch_dtype: torch.dtype) -> DataType:
 
 def to_torch(dtype: DataType) -> torch.dtype:
     """Formats that torch lacks travel as bytes."""
-    return cast(torch.dtype, dt.TWINS.get(dtype, torch.uint8))
+    return cast(torch.dtype, dt.TORCH_DTYPES.get(dtype, torch.uint8))
 
 
 def can_hold(torch_dtype: torch.dtype, dtype: DataType) -> bool:

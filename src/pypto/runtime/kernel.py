@@ -30,7 +30,7 @@ from pypto.runtime import routing
 from pypto.runtime.launches import Operands, view_of
 
 if TYPE_CHECKING:
-    from pypto.runtime.symmetric.calls import Agenda
+    from pypto.runtime.symmetric.calls import ExchangePlan
 
 
 MAX_EXECUTABLES = 16  # of one program
@@ -79,16 +79,16 @@ class Kernel:
                     del self._executables[next(iter(self._executables))]
         return executable
 
-    def among_peers(self, is_rehearsal: bool = False) -> AbstractContextManager[None]:
-        """Brackets one run of the program. A rehearsal, such as the checker's, meets only other ranks' rehearsals."""
-        return self._agenda.call(is_rehearsal) if self.communicates else contextlib.nullcontext()
+    def among_peers(self, is_dry_run: bool = False) -> AbstractContextManager[None]:
+        """Brackets one run of the program. A dry run, such as the checker's, meets only other ranks' dry runs."""
+        return self._exchange_plan.call(is_dry_run) if self.communicates else contextlib.nullcontext()
 
     @functools.cached_property
-    def _agenda(self) -> Agenda:
+    def _exchange_plan(self) -> ExchangePlan:
         with forks.importing:
-            from pypto.runtime.symmetric.calls import Agenda  # with LLVM, which is slow to load
+            from pypto.runtime.symmetric.calls import ExchangePlan  # with LLVM, which is slow to load
 
-        return Agenda(self.program)
+        return ExchangePlan(self.program)
 
     def connected(self, executable: Executable) -> Executable:
         """A backend's executable, with the means to reach other processes if it needs them."""

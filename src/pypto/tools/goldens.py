@@ -43,7 +43,7 @@ def verify(kernel: Kernel, request: Verification, operands: Operands) -> None:
     verdicts = []
     with on_copies(kernel, operands) as arguments, np.errstate(all="ignore"):
         machine = Evaluation(program, arguments, Path(request.tensor_folder))
-        with kernel.among_peers(is_rehearsal=True):
+        with kernel.among_peers(is_dry_run=True):
             machine.run(program.body)
         for number, parameter in enumerate(program.parameters):
             elements = machine.corner(parameter.ref, parameter.shape)

@@ -16,7 +16,7 @@ from pypto.runtime.symmetric.team import Team, team_named
 _FAILURES = (OSError, LookupError, ValueError, RuntimeError, MemoryError)
 
 
-class Agenda:
+class ExchangePlan:
     """What every call of one program needs to know of it."""
 
     def __init__(self, program: Program) -> None:
@@ -27,8 +27,8 @@ class Agenda:
             if isinstance(node, ir.Create):
                 self.openings.setdefault(node.tensor.group, node)
 
-    def call(self, is_rehearsal: bool) -> Exchanger:
-        return Exchanger(self, is_rehearsal)
+    def call(self, is_dry_run: bool) -> Exchanger:
+        return Exchanger(self, is_dry_run)
 
 
 def _lives(block: Block) -> dict[ir.Symmetric, range]:
@@ -52,15 +52,15 @@ def _lives(block: Block) -> dict[ir.Symmetric, range]:
 
 
 class Exchanger:
-    def __init__(self, agenda: Agenda, is_rehearsal: bool) -> None:
-        self._agenda, self._is_rehearsal = agenda, is_rehearsal
+    def __init__(self, plan: ExchangePlan, is_dry_run: bool) -> None:
+        self._plan, self._is_dry_run = plan, is_dry_run
         self._teams: dict[str, Team] = {}
         self._held: dict[ir.Symmetric, Copies] = {}
         self._signals_directly = True
         self._in_step: Team | None = None  # a group whose PEs all fail at the same point
 
     def __enter__(self) -> None:
-        for group, node in self._agenda.openings.items():
+        for group, node in self._plan.openings.items():
             team = None
             try:
                 team = team_named(group)
@@ -82,7 +82,7 @@ class Exchanger:
                     copies.release()
             for group, team in self._teams.items():
                 if team in orderly:
-                    self._finish(team, self._agenda.openings[group])
+                    self._finish(team, self._plan.openings[group])
                     del unfinished[group]
         finally:
             for team in unfinished.values():
@@ -98,7 +98,7 @@ class Exchanger:
             raise _located(error, team, opening) from error
 
     def _perform(self, site: int, scalars: Sequence[int]) -> int:
-        node = self._agenda.sites[site]
+        node = self._plan.sites[site]
         try:
             match node:
                 case ir.Member():
@@ -121,10 +121,10 @@ class Exchanger:
         return 0
 
     def _create(self, node: ir.Create) -> int:
-        for dead in [tensor for tensor in self._held if node.site not in self._agenda.lives[tensor]]:
+        for dead in [tensor for tensor in self._held if node.site not in self._plan.lives[tensor]]:
             self._held.pop(dead).release()
         team = self._teams[node.tensor.group]
-        copies = self._held[node.tensor] = Copies(team, CopyFormat.of(node.tensor, self._is_rehearsal))
+        copies = self._held[node.tensor] = Copies(team, CopyFormat.of(node.tensor, self._is_dry_run))
         if disagreement := copies.disagreement():
             self._in_step = team
             raise ValueError(disagreement)

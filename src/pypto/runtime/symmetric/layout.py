@@ -58,32 +58,30 @@ class CopyFormat:
     dtype: DataType | None
     shape: Shape
     banks: tuple[Bank, ...]
-    is_rehearsal: bool
+    is_dry_run: bool
 
     @staticmethod
-    def of(tensor: Symmetric, is_rehearsal: bool) -> CopyFormat:
-        return _interned(tensor.size, tensor.dtype, tensor.shape, tensor.banks, is_rehearsal)
+    def of(tensor: Symmetric, is_dry_run: bool) -> CopyFormat:
+        return _interned(tensor.size, tensor.dtype, tensor.shape, tensor.banks, is_dry_run)
 
     @functools.cached_property
     def text(self) -> bytes:
         if len(set(self.banks) - {BARRIER}) > MAX_REGIONS:
             raise ValueError(f"one tensor's counters can be for at most {MAX_REGIONS} shapes of region")
-        return json.dumps(
-            [self.size, self.dtype and self.dtype.name, self.shape, self.banks, self.is_rehearsal]
-        ).encode()
+        return json.dumps([self.size, self.dtype and self.dtype.name, self.shape, self.banks, self.is_dry_run]).encode()
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def parse(text: bytes) -> CopyFormat:
-        size, dtype, shape, banks, is_rehearsal = json.loads(text)
+        size, dtype, shape, banks, is_dry_run = json.loads(text)
         banks = tuple(bank if bank == BARRIER else tuple(bank) for bank in banks)
-        return CopyFormat(size, dtype and DataType[dtype], tuple(shape), banks, is_rehearsal)
+        return CopyFormat(size, dtype and DataType[dtype], tuple(shape), banks, is_dry_run)
 
     @functools.cached_property
     def terms(self) -> str:
         """What the PEs must agree on, in words."""
         what = f"{self.dtype.label}{list(self.shape)}" if self.dtype else "a signal"
-        return f"{what} for {self.size} PEs{' while checking or verifying the kernel' if self.is_rehearsal else ''}"
+        return f"{what} for {self.size} PEs{' while checking or verifying the kernel' if self.is_dry_run else ''}"
 
     @functools.cached_property
     def data_bytes(self) -> int:

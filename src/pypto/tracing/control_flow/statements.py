@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pypto.error import runtime_error
 from pypto.ir import expr as ex
-from pypto.ir.dtype import BOOL, TWINS, DataType
+from pypto.ir.dtype import BOOL, TORCH_DTYPES, DataType
 from pypto.ir.expr import ZERO, Var
 from pypto.language import checks
 from pypto.language.recording import LoopWatcher, note_extension
@@ -327,7 +327,7 @@ def bound(name: str, flag: Any, value: Any) -> Any:
 
 def identical(a: Any, b: Any) -> Any:
     """`a is b`, where a dtype of ours is torch's, and a merge may have left the answer to run time."""
-    a, b = (TWINS.get(each, each) if isinstance(each, DataType) else known(each) for each in (a, b))
+    a, b = (TORCH_DTYPES.get(each, each) if isinstance(each, DataType) else known(each) for each in (a, b))
     if a is b or not (trace := active()):
         return a is b
     if a is UNKNOWN or b is UNKNOWN:

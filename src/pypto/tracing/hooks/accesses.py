@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from pypto.error import runtime_error
 from pypto.ir import expr as ex
-from pypto.ir.dtype import TWINS, DataType
+from pypto.ir.dtype import TORCH_DTYPES, DataType
 from pypto.language import checks
 from pypto.language.scalars.floats import is_real, is_run_time
 from pypto.language.scalars.integers import is_scalar, is_symbolic
@@ -245,7 +245,7 @@ def as_key(container: object, key: Any) -> Any:
     """Our dtypes equal torch's, but hash otherwise."""
     compared(key)
     if isinstance(key, DataType) and isinstance(container, Mapping | Set) and key not in container:
-        return twin if (twin := TWINS.get(key)) and twin in container else key
+        return twin if (twin := TORCH_DTYPES.get(key)) and twin in container else key
     return key
 
 
