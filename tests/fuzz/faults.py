@@ -62,7 +62,7 @@ FAULTS = {
     ("passes/dead_code.py", "counting hazards"): [
         ("work += sources.pop(thing, ())", "work += sources.pop(thing, ())[-1:]"),
         ("work.append(parents[node])", "needed.add(parents[node])"),
-        ("(*variables(node), node.register", "(node.register"),
+        ("(*variables(node), state_read(node))", "(state_read(node),)"),
     ],
     ("schedule/fuse.py", "hazards"): [
         ("isinstance(node, ir.ReadScalar) and run.writes(node.ref.buffer)", "False"),
@@ -101,7 +101,7 @@ FAULTS = {
         ("unproved(within(index, tile.source.valid))", "unproved(within(index, as_exprs(tile.source.shape)))"),
         ("if fits == ONE or self._target.masks_operands:", "if True:"),
     ],
-    ("passes/slab_stores.py", "slabs"): [
+    ("passes/simplify.py", "slabs"): [
         ('store.mode == "set" and ', ""),
         (" or not (self.on_zeros or value.is_full)", ""),
         ("if store.index == index else None", "if index else None"),

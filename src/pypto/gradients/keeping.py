@@ -13,7 +13,7 @@ from pypto.gradients.history import BufferHistory, Write
 from pypto.gradients.tapes import Path, Tape, TapeSite
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var, as_expr
-from pypto.ir.traverse import buffer_read, buffer_written
+from pypto.ir.traverse import buffer_written, state_read, state_written
 
 HISTORY_COST = 12  # of each element that it holds, against one of a tape. It is slower, and keeps its loops in order
 SMALL_TAPE = 1 << 16  # elements
@@ -21,10 +21,6 @@ TALL = 256  # rows. Of a taller load whose length is read from a table, a tape k
 _GUESS = 4096  # for a size that only a call knows
 
 Around = tuple[ir.Node, ...]  # the loops and branches between a node and the block that owns what it touches
-
-
-def state_written(node: ir.Node) -> ir.State | None:
-    return node.register if isinstance(node, ir.Set) else buffer_written(node)
 
 
 def states_written(block: ir.Block) -> dict[ir.State, None]:
@@ -67,7 +63,7 @@ class Keeping:
         later = set[ir.State]()
         for node in reversed(block):
             later.update(states_written([node]))
-            state = node.register if isinstance(node, ir.Get) else buffer_read(node) or buffer_written(node)
+            state = state_read(node) or buffer_written(node)
             if state and (depth := self.depths[state]) < len(around) and state in changing[depth]:
                 if isinstance(node, Write):
                     self._writes[around[depth], state][node] = around[depth:]

@@ -15,11 +15,11 @@ from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ONE, Var
 from pypto.ir.traverse import Substitution, cloned, replaced
 from pypto.passes.coarsen import merge_iterations
-from pypto.passes.copies import copy_box
+from pypto.passes.copies import copy_flat
 from pypto.passes.peeling import peel_loops
 from pypto.passes.pipeline import optimise
-from pypto.passes.split_rows import BlockSizes, split_chains
-from pypto.passes.tuning import Merging
+from pypto.passes.split_rows import split_chains
+from pypto.passes.tuning import BlockSizes, Merging
 from pypto.passes.views import hoist_views
 
 # A weight's gradient sums over the rows of a tile. Once that is written, no later pass can make the tile taller.
@@ -45,8 +45,7 @@ def _expanded(node: ir.Node) -> ir.Block | None:
         case Exchange():
             raise refusal("communication", node.loc)
         case ir.Copy(target=target, source=source) if target is not source:
-            ends = (ir.Ref(x, target.dtype, (ir.Ref(x, target.dtype, ()).capacity,)) for x in (target, source))
-            return [copy_box(next(ends), next(ends), node.loc)]
+            return [copy_flat(node, target.dtype)]
         case ir.Store(mode="mul"):
             return [_one_by_one(node)]
     return [] if isinstance(node, ir.Print | ir.Copy | ir.Check) else None

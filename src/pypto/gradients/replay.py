@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 
-from pypto.gradients.keeping import Keeping, state_written, states_written
+from pypto.gradients.keeping import Keeping, states_written
 from pypto.gradients.tapes import Tape, TapeLayout
 from pypto.gradients.writing import ProgramWriter
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Var
-from pypto.ir.traverse import Substitution, defined_variable
+from pypto.ir.traverse import Substitution, defined_variable, state_written
 
 
 class Replayer:

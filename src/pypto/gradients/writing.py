@@ -12,7 +12,7 @@ from pypto.ir.dtype import BOOL, FLOATS, FP32, FP64, INT64, MINIFLOATS, DataType
 from pypto.ir.expr import ONE, Expr, Var, as_exprs
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.opcodes import OPCODES
-from pypto.passes.copies import copy_box
+from pypto.passes.copies import copy_box, zero_local
 
 N = TypeVar("N", bound=ir.Node)
 
@@ -55,11 +55,7 @@ class ProgramWriter:
 
     def create(self, buffer: ir.Buffer) -> ir.Buffer:
         """Starts a zeroed local here, in a way that lets each iteration of a loop have its own."""
-        if buffer.is_static:
-            zeros = ir.Fill(buffer.dtype, tuple(extent.const for extent in buffer.shape), buffer.shape, 0)
-            self.emit(ir.Move(buffer, self.emit(zeros)))
-        else:
-            self.emit(ir.Allocate(buffer))
+        self.block += zero_local(buffer, self.loc) if buffer.is_static else [ir.Allocate(buffer, loc=self.loc)]
         return buffer
 
     def copy(self, buffer: ir.Buffer) -> ir.Buffer:

@@ -63,13 +63,13 @@ class Var(Atom):
         self.vars, self.size = frozenset({self}), 1
 
     @classmethod
-    def below(cls, name: str, extent: Expr, age: int | None = None) -> Var:
+    def below(cls, name: str, extent: Expr) -> Var:
         """A variable from 0 to `extent - 1`, such as a loop's counter."""
         # It has a value only if the extent is positive, so for `max(n, 0)` its bound can be the simpler `n - 1`.
         match extent.atom:
             case Op(kind="max", args=(inner, other)) if other == ZERO and inner.floor >= LOWEST:
                 extent = inner
-        return cls(name, 0, _unwrapped_sum(extent, 1, ONE, -1) if extent.floor >= LOWEST else HIGHEST - 1, age)
+        return cls(name, 0, _unwrapped_sum(extent, 1, ONE, -1) if extent.floor >= LOWEST else HIGHEST - 1)
 
     def __repr__(self) -> str:
         return self.name

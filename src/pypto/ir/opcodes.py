@@ -7,6 +7,7 @@ Floats follow IEEE 754 and integers wrap. Nothing traps: an integer divided by z
 from __future__ import annotations
 
 import enum
+import math
 from typing import NamedTuple
 
 from pypto.ir.dtype import BOOL, FP32, FP64, SIGNED, UNSIGNED, DataType
@@ -62,3 +63,10 @@ class Rounding(enum.Enum):
     CEIL = "ceil"
     TRUNC = "trunc"
     ODD = "odd"
+
+
+def identity(combiner: str, dtype: DataType) -> float:
+    """The value that changes nothing when it is combined with another."""
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.int_range
+    value = {"max": low, "min": high, "mul": 1, "div": 1, "and": -1 if dtype.is_int and low else high}.get(combiner, 0)
+    return float(value) if dtype.is_float else value

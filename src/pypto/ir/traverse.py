@@ -27,6 +27,14 @@ def operands(node: ir.Node) -> list[ir.Tile]:
     return [part for part in _parts(node) if isinstance(part, ir.Tile)]
 
 
+def loops_around(block: ir.Block, outer: tuple[ir.Loop, ...] = ()) -> Iterator[tuple[ir.Node, tuple[ir.Loop, ...]]]:
+    """Yields each node in program order, with the loops around it, outermost first."""
+    for node in block:
+        yield node, outer
+        for inner in ir.blocks_of(node):
+            yield from loops_around(inner, (*outer, node) if isinstance(node, ir.Loop) else outer)
+
+
 def use_counts(block: ir.Block) -> Counter[ir.Tile]:
     return Counter(operand for node in ir.walk(block) for operand in operands(node))
 
@@ -77,6 +85,14 @@ def buffer_written(node: ir.Node) -> ir.Buffer | None:
     if isinstance(node, Transfer):  # so that no load of the window is done before it opens, or after it closes
         return node.window
     return node.target if isinstance(node, ir.Copy) else None
+
+
+def state_read(node: ir.Node) -> ir.State | None:
+    return node.register if isinstance(node, ir.Get) else buffer_read(node)
+
+
+def state_written(node: ir.Node) -> ir.State | None:
+    return node.register if isinstance(node, ir.Set) else buffer_written(node)
 
 
 def written_in(block: ir.Block) -> set[ir.Buffer]:

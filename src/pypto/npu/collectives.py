@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pypto.npu import capture, distributed_internals, in_flight, internals
+from pypto.npu import capture, distributed_internals, internals, streams
 from pypto.npu.internals import Op, map_tensors, tree_leaves
 
 c10d = torch.ops.c10d
@@ -56,7 +56,7 @@ def _start(op: Op, *args: Any) -> Any:
     result = _call_on_host(op, *args)
     named = {parameter.name: value for parameter, value in zip(internals.parameters(op), args, strict=False)}
     if named.get("async_op", True):  # otherwise the caller waits at once
-        in_flight.add(distributed_internals.work_of(result))
+        streams.add_collective(distributed_internals.work_of(result))
     return result
 
 

@@ -7,10 +7,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-from pypto.npu import devices, in_flight
+from pypto import forks
+from pypto.npu import devices
 from pypto.npu.devices import DeviceLike
 
 _handles = itertools.count(1)
@@ -108,7 +110,21 @@ def stream(stream: Stream | None) -> Iterator[None]:
             set_stream(previous)
 
 
+_lock = forks.Lock()
+_works: list[Any] = []
+
+
+def add_collective(work: Any) -> None:
+    """Note a collective that runs in the background, for `synchronize` to wait for."""
+    with _lock:
+        _works[:] = [each for each in (*_works, work) if not each.is_completed()]
+
+
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for the work on all streams of `device`."""
     devices.index_of(device)
-    in_flight.wait_for_all()
+    with _lock:
+        works = [each for each in _works if not each.is_completed()]
+        _works.clear()
+    for work in works:
+        work.wait()

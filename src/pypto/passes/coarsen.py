@@ -22,6 +22,7 @@ from pypto.ir.traverse import (
     cloned,
     operands,
     replaced,
+    state_written,
     variables,
     variables_of,
 )
@@ -69,7 +70,7 @@ def _checks_apart(loop: ir.Loop, aliases: ir.Aliases) -> tuple[ir.Block, ir.Loop
         return [], loop
     private = frozenset[ir.State]().union(*(x.private for x in nodes if isinstance(x, ir.Loop)))
     own = {None, *private}
-    effects = {x for x in nodes if (x.register if isinstance(x, ir.Set) else buffer_written(x)) not in own}
+    effects = {x for x in nodes if state_written(x) not in own}
     changed = {aliases.group(buffer) for x in effects if (buffer := buffer_written(x))}
     checking = slice_of([loop], checks.__contains__)
     for node in ir.walk(checking):

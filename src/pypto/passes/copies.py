@@ -10,8 +10,9 @@ import dataclasses
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.dtype import DataType
 from pypto.ir.expr import ONE, ZERO, Expr, Var
-from pypto.ir.location import Location
+from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import buffer_read, buffer_written, replaced, with_blocks
 
 _CHUNK = 4096
@@ -91,6 +92,18 @@ def snapshot_overlapping(program: ir.Program) -> ir.Program:
 
 def flat(ref: ir.Ref) -> ir.Ref:
     return ir.Ref(ref.buffer, ref.dtype, (ex.maximum(ex.product(ref.shape), 0),))
+
+
+def copy_flat(copy: ir.Copy, dtype: DataType) -> ir.Node:
+    """Returns a loop that does `copy` by loads and stores of `dtype`, in row-major order."""
+    target, source = (ir.Ref(x, dtype, (ir.Ref(x, dtype, ()).capacity,)) for x in (copy.target, copy.source))
+    return copy_box(target, source, copy.loc)
+
+
+def zero_local(buffer: ir.Buffer, loc: Location = NOWHERE) -> ir.Block:
+    """Returns the nodes that fill a local of static shape with zeros."""
+    zeros = ir.Fill(buffer.dtype, tuple(extent.const for extent in buffer.shape), buffer.shape, 0, loc=loc)
+    return [zeros, ir.Move(buffer, zeros, loc=loc)]
 
 
 def copy_box(target: ir.Ref, source: ir.Ref, loc: Location) -> ir.Node:

@@ -10,11 +10,12 @@ from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Exchange
 from pypto.ir.traverse import (
     BlockRewriter,
-    buffer_read,
     buffer_written,
     defined_variable,
     operands,
     replaced,
+    state_read,
+    state_written,
     variables,
 )
 
@@ -42,7 +43,7 @@ def slice_of(body: ir.Block, is_root: Callable[[ir.Node], bool]) -> ir.Block:
     parents: dict[ir.Node, ir.Node] = {}
     work: list[ir.Node] = []
     for node in ir.walk(body):
-        if thing := node.register if isinstance(node, ir.Set) else defined_variable(node) or buffer_written(node):
+        if thing := defined_variable(node) or state_written(node):
             sources[thing].append(node)
         parents.update((child, node) for block in ir.blocks_of(node) for child in block)
         if is_root(node):
@@ -57,6 +58,6 @@ def slice_of(body: ir.Block, is_root: Callable[[ir.Node], bool]) -> ir.Block:
             work += sources.pop(node.until, ())
         if node in parents:
             work.append(parents[node])
-        for thing in (*variables(node), node.register if isinstance(node, ir.Get) else buffer_read(node)):
+        for thing in (*variables(node), state_read(node)):
             work += sources.pop(thing, ())
     return replaced(body, lambda node: None if node in needed else [])

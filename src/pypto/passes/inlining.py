@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES
 from pypto.ir.expr import ONE, Var
 from pypto.ir.opcodes import OPCODES
-from pypto.ir.traverse import operands
+from pypto.ir.traverse import loops_around, operands
 from pypto.passes.causes import Need
 from pypto.passes.tuning import Tuning
 
@@ -131,16 +131,9 @@ def _is_cast_load(tile: ir.Tile) -> bool:
     return isinstance(source, ir.Load)
 
 
-def _with_loops(block: ir.Block, loop: ir.Loop | None = None) -> Iterator[tuple[ir.Node, ir.Loop | None]]:
-    for node in block:
-        yield node, loop
-        for inner in ir.blocks_of(node):
-            yield from _with_loops(inner, node if isinstance(node, ir.Loop) else loop)
-
-
 def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
     """Walks backward, finding the stages that would compute each tile. A costly tile with several gets memory."""
-    loops = dict(_with_loops(body))
+    loops = dict(loops_around(body))
     readers: dict[ir.Tile, set[Hashable]] = defaultdict(set)
     depths: dict[ir.Node, int] = defaultdict(int)
     stored: dict[ir.Tile, Need] = {}
@@ -178,7 +171,7 @@ def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
             else:
                 readers[operand] |= {(node, position)} if isinstance(node, ir.Concat) else mine
             rights = (x.product.b for x in readers[operand] if isinstance(x, _InPlace))
-            if loops[operand] is not loops[node] and not any(map(is_unpacked, rights)):
+            if loops[operand] != loops[node] and not any(map(is_unpacked, rights)):
                 readers[operand].update(_REPEATEDLY)
             depths[operand] = max(depths[operand], 1 if node in stored else depths[node] + 1)
     _store_wide(loops, stored)

@@ -6,7 +6,14 @@ import dataclasses
 from typing import NamedTuple
 
 from pypto.ir import nodes as ir
-from pypto.ir.traverse import BlockRewriter, buffer_read, buffer_written, replaced
+from pypto.ir.traverse import (
+    BlockRewriter,
+    buffer_read,
+    replaced,
+    state_read,
+    state_written,
+)
+from pypto.passes.copies import zero_local
 
 
 class Effect(NamedTuple):
@@ -38,8 +45,7 @@ class Liveness:
             a, b = self._sequence(node.then), self._sequence(node.otherwise)
             effect = Effect(a.reads | b.reads, a.overwrites & b.overwrites, a.writes | b.writes)
         else:
-            reads = _local(node.register if isinstance(node, ir.Get) else buffer_read(node))
-            writes = _local(node.register if isinstance(node, ir.Set) else buffer_written(node))
+            reads, writes = _local(state_read(node)), _local(state_written(node))
             effect = Effect(reads, writes if isinstance(node, ir.Set | ir.Move | ir.Allocate) else frozenset(), writes)
         self._effects[node] = effect
         return effect
@@ -72,10 +78,8 @@ class Liveness:
 def remove_dead_stores(program: ir.Program) -> ir.Program:
     """Also zeroes each local that may be read before anything is moved into it."""
     liveness = Liveness(program.body)
-    start: ir.Block = []
-    for buffer in {x: None for node in ir.walk(program.body) if (x := buffer_read(node)) and x in liveness.at_entry}:
-        zeros = ir.Fill(buffer.dtype, tuple(extent.const for extent in buffer.shape), buffer.shape, 0)
-        start += [zeros, ir.Move(buffer, zeros)]
+    unset = {x: None for node in ir.walk(program.body) if (x := buffer_read(node)) and x in liveness.at_entry}
+    start = [node for buffer in unset for node in zero_local(buffer)]
     kept = replaced(program.body, lambda node: [] if node in liveness.dead else None)
     return dataclasses.replace(program, body=start + kept)
 

@@ -11,14 +11,13 @@ import itertools
 import math
 from collections import ChainMap
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES, SMALL_INTEGERS
 from pypto.ir.expr import ONE, ZERO, Var, as_exprs
 from pypto.ir.traverse import Substitution, buffer_read, defined_variable, operands, variables, written_in
 from pypto.passes.registers import known_reads
-from pypto.passes.slab_stores import Mosaic
 
 Pure = TypeVar("Pure", bound=ir.Tile | ir.ReadScalar)
 
@@ -34,6 +33,31 @@ class Level:
     is_loop: bool
     nodes: ir.Block = field(default_factory=list)
     computed: dict[tuple[object, ...], Any] = field(default_factory=dict)
+
+
+class Mosaic(NamedTuple):
+    """The slabs that a local has been given, in order from its origin."""
+
+    on_zeros: bool  # so that a slab's padding is zero in the local too
+    axis: int = 0
+    pieces: tuple[ir.Tile, ...] = ()
+    length: int = 0
+
+    def extended(self, store: ir.Store) -> Mosaic | None:
+        """With the value of `store` as the next slab, if it is that."""
+        buffer, value = store.ref.buffer, store.value
+        is_plain = store.mode == "set" and store.ref == buffer.ref and not buffer.is_external and buffer.is_static
+        if not is_plain or len(value.shape) != len(buffer.shape) or not (self.on_zeros or value.is_full):
+            return None
+        partial = [axis for axis, extent in enumerate(as_exprs(value.shape)) if extent != buffer.shape[axis]]
+        if len(partial) != 1 or (self.pieces and partial != [self.axis]):
+            return None
+        index = tuple(at + self.length * (axis in partial) for axis, at in enumerate(ir.axes(value.shape)))
+        length = self.length + value.shape[partial[0]]
+        return Mosaic(self.on_zeros, partial[0], (*self.pieces, value), length) if store.index == index else None
+
+    def fills(self, buffer: ir.Buffer) -> bool:
+        return self.length == buffer.shape[self.axis].const
 
 
 @dataclass(frozen=True)

@@ -16,29 +16,15 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_exprs
 from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import BlockRewriter, operands, read_in
+from pypto.passes.copies import zero_local
 from pypto.passes.dead_code import rewritten
 from pypto.passes.disjointness import is_injective
 from pypto.passes.retile import operand_axes, tile_of
 from pypto.passes.slicing import Box, Side, Slicer, shape_of, whole_box
-from pypto.passes.tuning import Tuning
+from pypto.passes.tuning import BlockSizes, Tuning
 
 _MAX_CHAIN, _MAX_BORROWED = 128, 64  # tiles of a chain, and others that its blocks compute: the pass stays linear
 _CHEAP = 2  # instructions of an operation that each batch may repeat, as it does those of a shared mask
-
-
-class BlockSizes(NamedTuple):
-    """A chain is cut if that keeps it in cache, which is faster, or if it would take far more memory whole."""
-
-    bytes: int  # of the product, in one block...
-    least_rows: int  # ...as far as these...
-    most_rows: int  # ...and these allow, which only deep products ask for
-    row_multiple: int
-    cached_depth: int  # the right operands stay in cache with this many elements for each column of the product
-    epilogue_columns: int  # a product this narrow hands whole rows to its epilogue, and so needs no blocks
-
-    def is_large(self, tile: ir.Tile) -> bool:
-        """Whether computing `tile` several times is better than keeping it."""
-        return _bytes(tile) > 16 * self.bytes
 
 
 class Cut(NamedTuple):
@@ -52,8 +38,7 @@ Cuts = tuple[Cut | None, ...]  # for each axis of a tile
 
 
 def split_rows(program: ir.Program, tuning: Tuning) -> ir.Program:
-    rows = tuning.block_rows, tuning.block_depth // 2, tuning.row_multiple
-    return split_chains(program, BlockSizes(tuning.block_bytes, *rows, tuning.block_depth, tuning.whole_row_columns))
+    return split_chains(program, tuning.blocks) if tuning.blocks else program
 
 
 def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = False) -> ir.Program:
@@ -76,8 +61,7 @@ def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = Fa
                 shared.difference_update(own)
             for nest in nests.get(original, ()):
                 for load in nest.loads.values() if clears_exits else ():
-                    zeros = ir.Fill(load.dtype, load.shape, load.ref.shape, 0, loc=load.loc)
-                    result += [zeros, ir.Move(load.ref.buffer, zeros, loc=load.loc)]
+                    result += zero_local(load.ref.buffer, load.loc)
                 result += [*self.block(nest.nodes), *nest.loads.values()]
                 self.renamed.objects.update(nest.loads.items())
                 shared.update(load.ref.buffer for load in nest.loads.values())

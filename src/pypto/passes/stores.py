@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections import Counter
 
 from pypto.ir import expr as ex
@@ -131,7 +130,5 @@ def _before_squeeze(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None
 
 
 def _is_computed_reshape(remap: ir.Remap) -> bool:
-    source = remap.source
-    if isinstance(source, ir.Load | ir.Remap | ir.Fill) or source.shape == remap.shape:
-        return False
-    return math.prod(source.shape) == math.prod(remap.shape) and remap.index == ir.reshaped(source.shape, remap.shape)
+    is_computed = not isinstance(remap.source, ir.Load | ir.Remap | ir.Fill)
+    return is_computed and remap.source.shape != remap.shape and remap.is_reshape

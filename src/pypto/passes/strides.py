@@ -9,7 +9,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.expr import Var
 from pypto.ir.traverse import BlockRewriter, Substitution
-from pypto.passes.copies import copy_box, defer_copies
+from pypto.passes.copies import copy_box, copy_flat, defer_copies
 
 
 def with_strides(program: ir.Program, pattern: AliasPattern) -> ir.Program:
@@ -41,9 +41,7 @@ def _by_elements(node: ir.Node) -> ir.Block:
     """What to do in place of a node that takes a strided buffer for one run of bytes."""
     match node:
         case ir.Copy(target=target, source=source) if target.strides or source.strides:
-            dtype = (target if target.strides else source).dtype
-            ends = (ir.Ref(each, dtype, (ir.Ref(each, dtype, ()).capacity,)) for each in (target, source))
-            in_order = copy_box(next(ends), next(ends), node.loc)
+            in_order = copy_flat(node, (target if target.strides else source).dtype)
             if (len(target.shape), target.dtype) != (len(source.shape), source.dtype):
                 return [in_order]
             differs = ex.maximum(0, *(ex.truth(a - b) for a, b in zip(target.shape[1:], source.shape[1:], strict=True)))

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from pypto.ir import nodes as ir
 
 
 @dataclass(frozen=True)
@@ -13,14 +17,26 @@ class Merging:
     elements: int  # ...as long as they stay this small
 
 
+class BlockSizes(NamedTuple):
+    """A chain is cut if that keeps it in cache, which is faster, or if it would take far more memory whole."""
+
+    bytes: int  # of the product, in one block...
+    least_rows: int  # ...as far as these...
+    most_rows: int  # ...and these allow, which only deep products ask for
+    row_multiple: int
+    cached_depth: int  # the right operands stay in cache with this many elements for each column of the product
+    epilogue_columns: int  # a product this narrow hands whole rows to its epilogue, and so needs no blocks
+
+    def is_large(self, tile: ir.Tile) -> bool:
+        """Whether computing `tile` several times is better than keeping it."""
+        return math.prod(tile.shape) * tile.dtype.bytes > 16 * self.bytes
+
+
 @dataclass(frozen=True)
 class Tuning:
     merging: Merging
     few_columns: int  # a tall product with no more columns than this is computed as its transpose
-    block_bytes: int  # a chain that starts with a larger product is split into blocks of about this much of it...
-    block_rows: int  # ...with at least this many rows...
-    row_multiple: int  # ...and a multiple of this...
-    block_depth: int  # ...if its right operands have no more elements than this for each of that product's columns
+    blocks: BlockSizes | None  # for `split_rows`
     inline_depth: int  # the longest chain of operations that is evaluated as one expression
     min_transpose: int  # the least side of a transpose that is done in blocks
     masks_operands: bool  # a product reads operands of any layout in place, even where they overhang their buffers

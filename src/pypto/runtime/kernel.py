@@ -15,8 +15,7 @@ import torch
 
 from pypto import forks
 from pypto.backends.cpu.runtime import process as process  # watches for forks from now on
-from pypto.backends.failures import CheckFailedError
-from pypto.backends.interface import Executable
+from pypto.backends.interface import CheckFailedError, Executable
 from pypto.error import PyptoRtError, value_error
 from pypto.ir import aliasing
 from pypto.ir.exchanges import exchanges_in

@@ -16,7 +16,7 @@ from pypto.ir.traverse import variables_of, with_blocks
 from pypto.passes.causes import Hazard, Ordering
 from pypto.passes.dead_code import slice_of
 from pypto.passes.independence import Footprint, reach
-from pypto.schedule.nodes import Column, Group, Nest, Schedule, Touch
+from pypto.schedule.nodes import Column, Group, Nest, Schedule, Touch, stages_of
 from pypto.schedule.target import Target
 from pypto.schedule.terms import Access, Picked
 
@@ -50,7 +50,7 @@ class Collapsing:
         self._schedule, self._root, self._memory = schedule, root, schedule.aliases.group
         self._footprints = {node: list(_footprints(node)) for node in ir.walk([root])}
         # A group's own rows count too: they have no footprint, and hold nothing when the inspector runs.
-        self._stages = [stage for node in self._footprints if isinstance(node, Group) for stage in node.stages]
+        self._stages = stages_of([root])
         self._written = {self._memory(stage.target.buffer) for stage in self._stages}
         self._written |= {node.buffer for node in self._footprints if isinstance(node, ir.Allocate)}
 

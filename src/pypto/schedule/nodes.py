@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
-from pypto.ir.traverse import buffer_read, buffer_written
+from pypto.ir.traverse import buffer_read, buffer_written, written_in
 from pypto.passes.causes import Hazard, Intermediate, Obstacle
 from pypto.passes.disjointness import are_disjoint
 from pypto.passes.independence import Independence
@@ -235,3 +235,12 @@ def buffers_of(node: ir.Node) -> list[ir.Buffer]:
     if isinstance(node, Stage):
         return [access.buffer for access in (*node.reads, node.target)]
     return [buffer for buffer in (buffer_read(node), buffer_written(node)) if buffer]
+
+
+def stages_of(nodes: ir.Block) -> list[Stage]:
+    return [stage for node in ir.walk(nodes) if isinstance(node, Group) for stage in node.stages]
+
+
+def memory_written(block: ir.Block, aliases: ir.Aliases) -> set[ir.Buffer]:
+    """Returns the alias groups that a part of a schedule writes."""
+    return set(map(aliases.group, {stage.target.buffer for stage in stages_of(block)} | written_in(block)))

@@ -38,7 +38,7 @@ class SchedulePrinter(Printer):
                 guards = f" if {self.show(value.guards)} >= 0" if value.guards else ""
                 return f"{self.show(value.ref)}{self.show(value.index)}{guards}"
             case terms.RoutineResult():
-                return f"{type(value).__name__.lower()}{self.show(tuple(x.term for x in value.operands))}"
+                return f"{value.name}{self.show(tuple(x.term for x in value.operands))}"
             case terms.Apply():
                 return f"{value.opcode}({', '.join(map(self.show, value.operands))})"
         parts = (getattr(value, each.name) for each in dataclasses.fields(value) if each.name != "loc")

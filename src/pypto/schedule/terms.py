@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import ClassVar
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -225,6 +226,7 @@ class ComputedInput:
 class RoutineResult(Term):
     """An element of what a library routine computes, a block at a time. It is always a stage's whole value."""
 
+    name: ClassVar[str]
     operands: tuple[RoutineInput | ComputedInput, ...]
     shape: ir.Shape
     extents: ir.Index
@@ -243,6 +245,7 @@ class RoutineResult(Term):
 class Product(RoutineResult):
     """An element of a matrix product. The first operand has unit stride along K, and the second along K or N."""
 
+    name = "matmul"
     depth: Expr
     max_depth: int
 
@@ -250,6 +253,8 @@ class Product(RoutineResult):
 @dataclass(eq=False)
 class Transposed(RoutineResult):
     """An element of a transpose. Its one operand has unit stride along the last axis but one."""
+
+    name = "transpose"
 
 
 def subterms(*roots: Term, into_routines: bool = True) -> Iterator[Term]:

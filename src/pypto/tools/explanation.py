@@ -31,10 +31,10 @@ from pypto.schedule.pipeline import schedule
 from pypto.schedule.printer import print_schedule
 from pypto.schedule.target import Target
 from pypto.tools import sources, units
+from pypto.tools.lines import MAX_SOURCE_WIDTH
 from pypto.tools.reasons import Reason, Reasons, is_inspected, is_slight, remedy_for
 
 LISTINGS = ("ir", "llvm", "assembly", "triton", "schedule")
-MAX_SOURCE_WIDTH = 72
 BUFFERS_LISTED = 5
 
 

@@ -13,8 +13,8 @@ from pypto.backends.cpu.runtime.threads import GRAIN
 from pypto.ir import nodes as ir
 from pypto.ir.expr import product
 from pypto.ir.location import NOWHERE, Location
+from pypto.ir.traverse import loops_around
 from pypto.passes.causes import Hazard, Intermediate, Need, Obstacle, Ordering
-from pypto.schedule import terms
 from pypto.schedule.nodes import Group, Nest, Schedule, Stage, Touch, work_of
 from pypto.schedule.terms import Access, Picked
 from pypto.tools import sources, units
@@ -87,19 +87,12 @@ def remedy_for(reasons: list[Reason]) -> str:
 class Reasons:
     def __init__(self, schedule: Schedule, processor: Processor) -> None:
         self._schedule, self._processor = schedule, processor
-        self._loops: dict[ir.Node, tuple[ir.Loop, ...]] = {}  # those around each node, outermost first
-        self._place(schedule.program.body, ())
+        self._loops = dict(loops_around(schedule.program.body))
         self._readers: dict[ir.Buffer, dict[Group, Stage]] = defaultdict(dict)
         for group in schedule.groups:
             for stage, access, _ in (each for each in group.accesses() if not each[2]):
                 self._readers[access.buffer].setdefault(group, stage)
         self._of_loops: dict[ir.Loop, list[Reason]] = {}
-
-    def _place(self, block: ir.Block, loops: tuple[ir.Loop, ...]) -> None:
-        for node in block:
-            self._loops[node] = loops
-            for inner in ir.blocks_of(node):
-                self._place(inner, (*loops, node) if isinstance(node, ir.Loop) else loops)
 
     def around(self, work: ir.Node) -> list[Reason]:
         """Its own, and those of the loops that it is in."""
@@ -183,7 +176,7 @@ def _line(loc: Location) -> SourceLine:
 
 
 def _routine(group: Group) -> str:
-    return "matmul" if isinstance(group.head, terms.Product) else "transpose"
+    return group.head.name if group.head else "loop nest"
 
 
 def _why_apart(access: Access, stage: Stage) -> str:

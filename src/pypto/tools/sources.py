@@ -83,7 +83,7 @@ def _operations(stage: Stage) -> Iterator[tuple[Location, str]]:
             case terms.Fold():
                 yield stage.loc, _REDUCTIONS[term.combiner]
             case terms.RoutineResult():
-                yield stage.loc, "matmul" if isinstance(term, terms.Product) else "transpose"
+                yield stage.loc, term.name
     if stage.kind == "sort":
         yield stage.loc, "sort"
     elif stage.kind != "map" and stage.combiner:

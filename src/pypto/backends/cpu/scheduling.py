@@ -12,7 +12,7 @@ from pypto.passes.matmul_orientation import turn_products
 from pypto.passes.reductions import split_reductions
 from pypto.passes.split_rows import split_rows
 from pypto.passes.stores import align_stores
-from pypto.passes.tuning import Merging
+from pypto.passes.tuning import BlockSizes, Merging
 from pypto.passes.views import hoist_views
 from pypto.schedule.fuse import fuse
 from pypto.schedule.nests import form_nests
@@ -37,10 +37,7 @@ def target_for(processor: Processor) -> Target:
         after_lowering=(fuse, form_nests, lengthen_rows, packing_for(processor)),
         merging=Merging(short_side=128, rows=32 * tasks.ROWS, columns=tasks.COLUMNS, elements=1 << 20),
         few_columns=8,
-        block_bytes=BLOCK_BYTES,
-        block_rows=BLOCK_ROWS,
-        row_multiple=tasks.ROWS,
-        block_depth=512,
+        blocks=BlockSizes(BLOCK_BYTES, BLOCK_ROWS, 256, tasks.ROWS, cached_depth=512, epilogue_columns=tasks.COLUMNS),
         inline_depth=40,  # bounds recursion and register pressure
         min_transpose=8,
         masks_operands=False,

@@ -7,9 +7,9 @@ import functools
 from typing import cast
 
 from pypto.backends.cpu.matmul.specialisation import Specialiser
-from pypto.backends.maths.combining import identity
 from pypto.ir.dtype import HALVES
 from pypto.ir.expr import Var, as_expr
+from pypto.ir.opcodes import identity
 from pypto.schedule import terms
 from pypto.schedule.nodes import Axis, Group, Schedule, Stage
 from pypto.schedule.target import Target

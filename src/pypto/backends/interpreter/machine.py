@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pypto.backends import failures, peers, printing, subnormals
-from pypto.backends.interface import Executable
+from pypto.backends import peers, printing, subnormals
+from pypto.backends.interface import Executable, error_of
 from pypto.backends.interpreter import elementwise
 from pypto.backends.interpreter.formats import cast, numpy_dtype
 from pypto.backends.interpreter.scalars import evaluate
@@ -22,7 +22,7 @@ from pypto.ir.aliasing import AliasPattern
 from pypto.ir.dtype import FP32, FP64, HALVES, DataType
 from pypto.ir.exchanges import Exchange, Member, Open
 from pypto.ir.expr import Expr, Var
-from pypto.ir.opcodes import Rounding
+from pypto.ir.opcodes import Rounding, identity
 from pypto.ir.signature import Signature
 from pypto.ir.sizes import byte_count
 
@@ -42,11 +42,6 @@ def interpret(program: ir.Program, _: AliasPattern) -> Executable:
 
 def as_numbers(values: Array, dtype: DataType) -> Array:
     return cast(values, dtype, FP32, Rounding.EVEN, False) if dtype in HALVES else values
-
-
-def _identity(combiner: ir.Combiner, dtype: DataType) -> float:
-    low, high = (-np.inf, np.inf) if dtype.is_float else dtype.int_range
-    return {"add": 0, "mul": 1, "max": low, "min": high}[combiner]
 
 
 class Machine:
@@ -93,7 +88,7 @@ class Machine:
             case ir.Check():
                 condition = node.condition
                 if not (self.tiles[condition].all() if isinstance(condition, ir.Tile) else self._scalar(condition)):
-                    raise failures.error_of(node, self._extents(node.values))
+                    raise error_of(node, self._extents(node.values))
             case Exchange():
                 self._exchange(node)
             case ir.Loop():
@@ -156,7 +151,7 @@ class Machine:
             case ir.Bitcast():
                 return np.ascontiguousarray(self.tiles[node.source]).view(numpy_dtype(node.dtype))
             case ir.Reduce():
-                source, start = self.tiles[node.source], _identity(node.combiner, node.dtype)
+                source, start = self.tiles[node.source], identity(node.combiner, node.dtype)
                 # Sums are the yardstick of every summation order, so they carry more digits.
                 wide = np.float64 if node.dtype.is_float and node.combiner == "add" else source.dtype
                 return _COMBINERS[node.combiner].reduce(source, node.axis, wide, keepdims=True, initial=start)

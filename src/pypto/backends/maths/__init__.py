@@ -13,9 +13,10 @@ from typing import Any
 from pypto.backends.maths import arithmetic, exponential, integer, logarithmic, special, trigonometric
 from pypto.backends.maths.casts import cast
 from pypto.backends.maths.lanes import L, Lanes
-from pypto.ir.dtype import FP32, FP64
+from pypto.ir.dtype import FP32, FP64, HALVES
+from pypto.ir.opcodes import Rounding
 
-__all__ = ["Lanes", "apply", "cast"]
+__all__ = ["Lanes", "apply", "cast", "combine"]
 
 _Definitions = dict[str, Callable[..., Any]]
 
@@ -58,3 +59,11 @@ def apply(opcode: str, *operands: L) -> L:
     if definition:
         return definition(*operands)
     return first.library(opcode, *others) if opcode in _TRANSCENDENTAL else first.basic(opcode, *others)
+
+
+def combine(combiner: str, a: L, b: L) -> L:
+    """Emit one step of a reduction, a scan or an accumulating store. Halves are combined in FP32."""
+    if a.dtype not in HALVES:
+        return apply(combiner, a, b)
+    wide = apply(combiner, *(cast(x, FP32, Rounding.EVEN, False) for x in (a, b)))
+    return cast(wide, a.dtype, Rounding.EVEN, False)

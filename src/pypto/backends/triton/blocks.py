@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from pypto.backends.maths.combining import combine, identity
+from pypto.backends.maths import combine
 from pypto.backends.triton.code import Code, TlValue, type_of
 from pypto.backends.triton.device import INTERPRETED
 from pypto.backends.triton.elements import LONG_SUM, Binding, masked
@@ -13,6 +13,7 @@ from pypto.backends.triton.tiling import power_of_two
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
 from pypto.ir.expr import LOWEST
+from pypto.ir.opcodes import identity
 from pypto.schedule.nodes import Stage
 
 FEW_PICKS = 32

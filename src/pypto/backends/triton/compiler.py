@@ -15,7 +15,7 @@ import torch
 from triton.runtime.errors import InterpreterError
 
 from pypto.backends import printing
-from pypto.backends.failures import CheckFailedError
+from pypto.backends.interface import CheckFailedError
 from pypto.backends.interpreter.scalars import evaluate
 from pypto.backends.triton import cache
 from pypto.backends.triton import device as support

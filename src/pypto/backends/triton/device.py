@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language.extra import libdevice as _libdevice
 from triton.runtime.interpreter import TensorHandle
 
-from pypto.backends.failures import CheckFailedError
+from pypto.backends.interface import CheckFailedError
 from pypto.backends.interpreter import elementwise
 from pypto.error import PyptoRtError
 

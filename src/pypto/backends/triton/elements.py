@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self
 
 from pypto.backends.evaluation import Evaluator
-from pypto.backends.maths.combining import combine, identity
+from pypto.backends.maths import combine
 from pypto.backends.maths.indices import compute
 from pypto.backends.triton import functions
 from pypto.backends.triton.accesses import BufferAccess
@@ -18,6 +18,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT32, INT64, UINT8, DataType
 from pypto.ir.expr import Atom, Expr, Op, Var
+from pypto.ir.opcodes import identity
 from pypto.schedule import terms
 from pypto.schedule.terms import Access, Picked, Term
 

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from pypto.backends.failures import error_of
+from pypto.backends.interface import error_of
 from pypto.backends.triton.accesses import BufferAccess, stored_as
 from pypto.backends.triton.blocks import digits
 from pypto.backends.triton.code import Code, TlCell, TlValue, type_of

@@ -20,7 +20,6 @@ from pypto.backends.triton.kernels import (
     blocks_of_iteration,
 )
 from pypto.backends.triton.memory import DeviceScratch
-from pypto.backends.triton.residency import stages_of
 from pypto.backends.triton.runs import ResidentRun, Runs
 from pypto.backends.triton.scheduling import TARGET
 from pypto.error import PyptoRtError
@@ -30,8 +29,7 @@ from pypto.ir.dtype import UINT8
 from pypto.ir.exchanges import exchanges_in
 from pypto.ir.printer import identifier
 from pypto.ir.signature import Signature
-from pypto.ir.traverse import written_in
-from pypto.schedule.nodes import Group, Nest, Schedule, work_of
+from pypto.schedule.nodes import Group, Nest, Schedule, memory_written, work_of
 from pypto.schedule.target import Target
 
 WIDE = 1 << 18  # operations on single elements that are worth a grid
@@ -65,7 +63,7 @@ def target_for(gpu: Gpu) -> Target:
 def _written(schedule: Schedule) -> set[ir.Buffer]:
     body = schedule.program.body
     nodes = [*body, *(x for run in ir.walk(body) if isinstance(run, ResidentRun) for x in run.nodes)]
-    return set(map(schedule.aliases.group, {stage.target.buffer for stage in stages_of(nodes)} | written_in(nodes)))
+    return memory_written(nodes, schedule.aliases)
 
 
 class Plan:

@@ -19,7 +19,7 @@ from pypto.ir.expr import Var
 from pypto.ir.traverse import variables_of
 from pypto.passes.disjointness import are_disjoint, layout
 from pypto.schedule import terms
-from pypto.schedule.nodes import Group, Stage
+from pypto.schedule.nodes import Stage, stages_of
 from pypto.schedule.overlap import colliding_axes
 from pypto.schedule.terms import Access
 
@@ -59,10 +59,6 @@ class Dimension:
     @property
     def has_lanes(self) -> bool:
         return self.size > 1 and self.role is not Role.BATCH
-
-
-def stages_of(nodes: ir.Block) -> list[Stage]:
-    return [stage for node in ir.walk(nodes) if isinstance(node, Group) for stage in node.stages]
 
 
 class Residency:

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from pypto.backends.maths.combining import combine, identity
+from pypto.backends.maths import combine
 from pypto.backends.triton.blocks import Accumulation, digits, gathered, reduced, sorted_positions
 from pypto.backends.triton.code import TlCell, TlValue
 from pypto.backends.triton.device import Gpu
@@ -18,6 +18,7 @@ from pypto.backends.triton.tiling import least_depth
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FP32, FP64, INT32
 from pypto.ir.expr import ZERO, Expr, Var
+from pypto.ir.opcodes import identity
 from pypto.schedule import terms
 from pypto.schedule.nodes import Schedule, Stage
 from pypto.schedule.terms import Access, Term

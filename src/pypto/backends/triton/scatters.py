@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pypto.backends.maths.combining import combine
+from pypto.backends.maths import combine
 from pypto.backends.triton.blocks import digits, reduced
 from pypto.backends.triton.code import TlValue
 from pypto.backends.triton.elements import Binding, Elements, all_of

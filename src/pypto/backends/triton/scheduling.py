@@ -17,10 +17,7 @@ TARGET = Target(
     after_lowering=(split_sorts, fuse, forward_scans, form_nests),
     merging=Merging(short_side=128, rows=512, columns=128, elements=1 << 20),  # a product then fills a grid by itself
     few_columns=0,
-    block_bytes=64 << 10,
-    block_rows=16,
-    row_multiple=16,
-    block_depth=512,
+    blocks=None,
     inline_depth=40,
     min_transpose=8,
     masks_operands=True,

@@ -19,8 +19,7 @@ CHUNK = 2048
 
 
 def split_sorts(schedule: Schedule, _: Target) -> None:
-    nodes = list(ir.walk(schedule.program.body))
-    for block in [schedule.program.body, *(block for node in nodes for block in ir.blocks_of(node))]:
+    for block in ir.all_blocks(schedule.program.body):
         block[:] = [each for node in block for each in (_Merge(schedule, node).stages() if _is_long(node) else [node])]
 
 

@@ -15,11 +15,12 @@ from collections.abc import Iterator
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.opcodes import identity
 from pypto.ir.traverse import with_blocks
 from pypto.passes.dead_code import slice_of
 from pypto.passes.padding.locals import Locals
 from pypto.passes.padding.markers import AllData, DataExtent, NoHoles, SameData, SameLength
-from pypto.passes.padding.masks import Padding, identity
+from pypto.passes.padding.masks import Padding
 from pypto.passes.padding.propagation import COMBINERS, Propagation
 from pypto.passes.padding.windows import Windows
 from pypto.passes.registers import known_reads

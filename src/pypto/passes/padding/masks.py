@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,13 +25,6 @@ class Padding(NamedTuple):
 
 
 Paddings = dict[int, Padding]  # by axis
-
-
-def identity(combiner: str, dtype: DataType) -> float:
-    """The value that changes nothing when it is combined with another."""
-    low, high = (-math.inf, math.inf) if dtype.is_float else (0, 1) if dtype is BOOL else dtype.int_range
-    value = {"max": low, "min": high, "mul": 1, "div": 1, "and": -1 if dtype.is_int and low else high}.get(combiner, 0)
-    return float(value) if dtype.is_float else value
 
 
 class MaskWriter:

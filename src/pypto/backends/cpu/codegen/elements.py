@@ -11,11 +11,12 @@ from pypto.backends.cpu.llvm.builder import ZERO_PAGE_BYTES
 from pypto.backends.cpu.llvm.values import Pointer, Value, integers, iota
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.evaluation import Evaluator
-from pypto.backends.maths.combining import combine, identity
+from pypto.backends.maths import combine
 from pypto.backends.maths.indices import compute
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32, INT64, UINT8, DataType
 from pypto.ir.expr import Atom, Expr, Op, Var
+from pypto.ir.opcodes import identity
 from pypto.schedule import terms
 from pypto.schedule.terms import Access, Picked, Term
 

@@ -13,7 +13,7 @@ from pypto.ir.expr import ZERO, Expr, Var
 from pypto.ir.traverse import variables, variables_of
 from pypto.passes.dead_code import slice_of
 from pypto.schedule import terms
-from pypto.schedule.nodes import Group, Schedule, work_of
+from pypto.schedule.nodes import Group, Schedule, memory_written, work_of
 
 PLENTY = 1 << 36  # work is counted no further, so that nothing wraps
 _MAX_TRIPS = 1 << 26
@@ -43,9 +43,7 @@ class Estimate:
 
     def __init__(self, schedule: Schedule, loop: ir.Loop) -> None:
         self._memory, nodes = schedule.aliases.group, list(ir.walk([loop]))
-        stages = (stage for node in nodes if isinstance(node, Group) for stage in node.stages)
-        self._changing: set[ir.State] = {self._memory(stage.target.buffer) for stage in stages}
-        self._changing |= {node.buffer for node in nodes if isinstance(node, ir.Allocate)} | loop.private
+        self._changing: set[ir.State] = {*memory_written([loop], schedule.aliases), *loop.private}
         self._changing |= {node.register for node in nodes if isinstance(node, ir.Set)}
         self._unknown: set[Var] = set()  # until the loop has run
         steps, closed = self._block([loop])

@@ -20,9 +20,10 @@ from pypto.backends.cpu.llvm.values import Cell, Pointer, Value, iota
 from pypto.backends.cpu.matmul.prefetch import LINE
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.runtime import sort
-from pypto.backends.maths.combining import combine, identity
+from pypto.backends.maths import combine
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
 from pypto.ir.expr import HIGHEST, LOWEST, Expr, Var
+from pypto.ir.opcodes import identity
 from pypto.schedule import terms
 from pypto.schedule.nodes import Axis, Group, Stage, Sweep
 from pypto.schedule.terms import Access, Picked

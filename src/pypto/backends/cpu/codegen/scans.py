@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pypto.backends.cpu.llvm.builder import NativeFunction
 from pypto.backends.cpu.llvm.values import Value, join
-from pypto.backends.maths.combining import combine, identity
+from pypto.backends.maths import combine
 from pypto.ir.dtype import FP64
+from pypto.ir.opcodes import identity
 from pypto.schedule.nodes import Stage
 
 

@@ -60,7 +60,7 @@ class TimedKernel:
             return [Start(log, numbers[node]), node, Stop(*_amounts(node))] if isinstance(node, Work) else [node]
 
         # In place, because the schedule knows its loops by identity.
-        for block in [program.body, *(inner for node in ir.walk(program.body) for inner in ir.blocks_of(node))]:
+        for block in ir.all_blocks(program.body):
             block[:] = [each for node in block for each in timed(node)]
         pattern = (*program.pattern, Sharing(len(program.pattern), len(program.pattern)))
         self.schedule.program = dataclasses.replace(program, parameters=[*program.parameters, log], pattern=pattern)

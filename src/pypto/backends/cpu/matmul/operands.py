@@ -41,9 +41,9 @@ class OperandFunction:
         self.row = Row(self.frame, (), ())
         self.frame.computed = lambda var: self.row.value(var.term).convert(INT64)  # type: ignore[attr-defined]
 
-    def variable(self, name: str, most: int, least: int = 0) -> Var:
+    def variable(self, name: str, most: int) -> Var:
         """One that the function gives values itself."""
-        self.frame.own |= {var := Var(name, least, max(most, least))}
+        self.frame.own |= {var := Var(name, 0, max(most, 0))}
         return var
 
     def _own(self, term: Term) -> Term:

@@ -10,9 +10,9 @@ from pypto.backends.cpu.processor import Processor
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import UINT8
-from pypto.ir.traverse import buffer_written, variables_of
+from pypto.ir.traverse import variables_of
 from pypto.schedule import terms
-from pypto.schedule.nodes import Group, Pack, Schedule
+from pypto.schedule.nodes import Group, Pack, Schedule, memory_written
 from pypto.schedule.target import Target
 
 # Packing ahead pays if the copy stays in L2, if each iteration has few rows to spread its own packing over, or if there
@@ -62,17 +62,9 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
                         schedule.scopes[pack.buffer] = loops[depth - 1]
                 return
 
-    changed_by = functools.cache(lambda loop: (variables_of([loop]), _written_by(loop, schedule.aliases)))
+    changed_by = functools.cache(lambda loop: (variables_of([loop]), memory_written(loop.body, schedule.aliases)))
     homes: dict[ir.Loop, ir.Block] = {}
     visit(schedule.program.body, [], 0)
-
-
-def _written_by(loop: ir.Loop, aliases: ir.Aliases) -> set[ir.Buffer]:
-    written = set()
-    for node in ir.walk(loop.body):
-        targets = [stage.target.buffer for stage in node.stages] if isinstance(node, Group) else [buffer_written(node)]
-        written |= {aliases.group(buffer) for buffer in targets if buffer}
-    return written
 
 
 def _is_invariant(product: terms.Product, varying: set[ex.Var], written: set[ir.Buffer], aliases: ir.Aliases) -> bool:

@@ -12,7 +12,7 @@ from pypto.backends.cpu.codegen import host
 from pypto.backends.cpu.llvm.builder import Module, NativeFunction
 from pypto.backends.cpu.llvm.values import Pointer, Value
 from pypto.backends.cpu.runtime import arena, timers
-from pypto.backends.failures import CheckFailedError
+from pypto.backends.interface import CheckFailedError
 from pypto.ir.dtype import INT32, INT64
 
 # In nanoseconds. A short wait must end at once, and a longer one must leave the core to a worker that has none.
