@@ -127,3 +127,17 @@ def test_npu_tensors_must_be_contiguous():
 
     with pytest.raises(FeError, match="not contiguous"):
         double(torch.ones(3, 90, device="npu")[:, :80], torch.ones(3, 80, device="npu"))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, :, :1].expand(-1, -1, 9), lambda x: x[::2], lambda x: x[:, :1].expand(-1, 3, -1)],
+    ids=["one element along a row", "short rows that follow on", "one row repeated"],
+)
+def test_strides_that_are_known_while_compiling(view, backend):
+    @pypto.jit
+    def doubled(x: pypto.Tensor) -> pypto.Tensor:
+        return x * 2.0
+
+    x = view(torch.arange(120.0).view(6, 5, 4))
+    assert torch.equal(doubled(x), x * 2)

@@ -6,6 +6,7 @@ Each file is given with the motifs of `near_misses.py` that exercise it, or with
 
 SCHEDULES = "tests/passes/test_schedules.py::"
 OPERANDS = "tests/backends/test_computed_operands.py"  # periods change the code, and not the schedule
+STRIDES = "tests/frontend/test_strides.py"  # the fuzzer's arguments have two axes, and overlap in few ways
 
 FAULTS = {
     ("backends/cpu/accumulation.py", "tiling"): [
@@ -154,13 +155,13 @@ FAULTS = {
         (" and operand.padded is None", ""),
     ],
     ("passes/strides.py", "strides"): [
-        ("var.expr if value is None else value for", "var.expr if value is None else 1 for"),
+        ("var.expr if value is None else value for", "var.expr if value is None else 1 for", STRIDES),
         ("if origin != number and ", "if number and "),
         (" if target.strides or source.strides:", " if target.strides and source.strides:"),
     ],
     ("ir/views.py", "strides"): [
         ("elif known[-1] is None and self.strides[-2:-1] == (1,):", "elif known[-1] is None:"),
-        (" <= period - width(b, period)", ""),
+        (" <= period - width(b, period)", "", STRIDES),
     ],
     ("gradients/reverse.py", "gradients"): [
         ("trips - 1 - var.expr if dependence or doubts else", "trips - 1 - var.expr if doubts else"),
@@ -168,10 +169,10 @@ FAULTS = {
         (" and not is_injective(store):", " and False:"),
         (" and original.ref.buffer not in self._kept:", " and False:"),
         ("written_in(loop.body) if dependence else doubts", "set()"),
-        ("            self._writer.create(adjoint)\n", ""),
+        ("self._writer.create(adjoint)", "pass"),
     ],
     ("gradients/sums.py", "gradients"): [("(loop.trips + (chunks - 1)) // chunks", "loop.trips // chunks")],
-    ("gradients/tapes.py", "gradients"): [("(start.var.expr + own,)", "(own,)")],
+    ("gradients/tapes.py", "gradients"): [("(start.var.expr + own,)", "(own,)", "tests/gradients/test_memory.py")],
     ("backends/triton/accesses.py", "triton"): [
         ("if group not in self._written:", "if True:"),
         ("if adds:", "if False:"),

@@ -92,6 +92,7 @@ class Dealer:
 @contextlib.contextmanager
 def dealing():
     """Kernels that are compiled inside this use threads and blocks wherever they may, and obey the `Dealer` given."""
+    compiler.prepare()  # so that no address that is kept for good comes from the linker below
     dealer = Dealer()
     stand_in = functools.cache(dealer.stand_in)
 
