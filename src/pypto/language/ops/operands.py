@@ -230,7 +230,7 @@ def as_stored(value: Any, dtype: DataType) -> Any:
     if not dtype.is_int or not is_number(value):
         return value
     if isinstance(value, SymbolicScalar):  # which Ascend stores too, so it is neither an extension nor a float
-        value = SymbolicScalar.of(value.as_element(), value.is_concrete())
+        value = SymbolicScalar.of(value.integer.as_element(), value.is_concrete())
     low, high = dtype.int_range
     given: Any = scalar_operand(value) if isinstance(value, Element) else value
     test = functools.partial(_within, low if is_float(given) else min(low, -high), high)

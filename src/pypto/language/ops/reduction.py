@@ -111,7 +111,7 @@ def var(input: Tensor, dim: int | Sequence[int] | None = None, correction: Scala
     squares = _total(apply("mul", deviation, deviation), axes)
     less: Any = scalar_operand(correction, "correction")
     left = float(count) - less
-    freedom = floats.extreme("gt", 0, left) if isinstance(left, RunTimeNumber) else max(0, left)
+    freedom = floats.extreme("max", 0, left) if isinstance(left, RunTimeNumber) else max(0, left)
     variance = apply("div", squares, freedom)
     return result(_without(variance, axes, keepdim), input.dtype)
 

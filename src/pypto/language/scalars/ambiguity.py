@@ -15,11 +15,9 @@ from typing import NamedTuple
 
 from pypto.error import value_error
 from pypto.ir import expr as ex
-from pypto.ir.dtype import INT64
-from pypto.ir.expr import ONE, ZERO, Expr, Var
+from pypto.ir.expr import ZERO, Expr, Var
 from pypto.ir.location import NOWHERE, Location
-from pypto.language import checks, recording, tiles
-from pypto.language.scalars import floats
+from pypto.language import checks, recording
 from pypto.language.scalars.symbols import bound
 
 Outcome = Callable[..., Sequence[Expr]]
@@ -52,6 +50,8 @@ _EXPLANATIONS = {
 
 
 class Cause(NamedTuple):
+    """The operator on which the two may disagree, and its line."""
+
     operator: str
     loc: Location
 
@@ -65,9 +65,10 @@ class Cause(NamedTuple):
 
 
 class Ambiguity(Var):
-    """A result that may be another in Python. It lies between the two.
+    """A variable for a result that Python may give otherwise. Its range covers both values.
 
-    `as_position` is what a bound, an offset, a size or an index is held to. If the two differ, neither exceeds `most`.
+    `as_position` is the value that a bound, an offset, a size or an index must agree with, and `python` the value for
+    any other use. If Ascend's and Python's differ, neither exceeds `most`: `when_different` has that range.
     """
 
     __slots__ = ("as_position", "cause", "python", "when_different")
@@ -79,22 +80,24 @@ class Ambiguity(Var):
 
 
 def form_of(ascend: Expr, python: Expr, cause: Cause, as_position: Expr | None = None, most: int = ex.HIGHEST) -> Expr:
+    """Returns the form of a result: a new `Ambiguity`, unless the two values are one."""
     return ascend if python == ascend else Ambiguity(ascend, python, as_position or python, cause, most).expr
 
 
 def ambiguities(*forms: Expr) -> list[Ambiguity]:
-    """The ambiguities in the forms, oldest first."""
+    """Returns the ambiguities in the forms, oldest first."""
     return sorted({x for form in forms for x in form.vars if isinstance(x, Ambiguity)}, key=lambda x: x.age)
 
 
 def in_python(form: Expr, as_position: bool = True) -> Expr:
+    """Returns Python's value of a form."""
     return form.substitute({x: x.as_position if as_position else x.python for x in ambiguities(form)})
 
 
 def _disagreements(
     values: Sequence[Expr], forms: Sequence[Expr], outcome: Outcome | None, as_position: bool
 ) -> Iterator[tuple[Expr, Expr, Cause]]:
-    """Ascend's and Python's value of each part of `outcome(*values)` on which they are not sure to agree."""
+    """Yields Ascend's and Python's value of each part of `outcome(*values)` on which they are not sure to agree."""
     values, forms = (outcome(*values), outcome(*forms)) if outcome else (values, forms)
     for ascend, form in zip(values, forms, strict=True):
         matter = [x for x in ambiguities(form) if x.when_different in form.substitute({x: x.when_different.expr}).vars]
@@ -114,7 +117,7 @@ def require(condition: Expr, cause: Cause, *message: str | Expr) -> None:
 def agreed(
     values: Sequence[Expr], forms: Sequence[Expr], what: str, outcome: Outcome | None = None, as_position: bool = True
 ) -> tuple[Expr, ...]:
-    """Ascend's `values`, ready to stand in a node, with a check that Python's would give the same `outcome`."""
+    """Returns Ascend's `values` for use in a node, and records a check that Python's would give the same `outcome`."""
     ready = tuple(map(bound, values))
     if recording.active() and values != forms:
         for ascend, python, cause in _disagreements(values, forms, outcome, as_position):
@@ -122,48 +125,3 @@ def agreed(
             message = f"{what} comes to ", ascend, " in Ascend PyPTO and to ", python, " in Python. "
             require(ex.is_zero(ascend - python), cause, *message)
     return ready
-
-
-def rounds_down(a: Expr, b: Expr) -> Expr:
-    """1 if Python's `a // b` is below the truncated quotient, and 0 if it is the same."""
-    if ex.proves_nonneg(a) and ex.proves_nonneg(b):
-        return ZERO
-    return 1 - ex.select(ex.is_nonneg(b), ex.is_nonneg(a % b), ex.is_nonneg(-(a % b)))
-
-
-def floor_quotient(a: Expr, b: Expr) -> Expr:
-    return a // b - rounds_down(a, b)
-
-
-def ceiling_quotient(a: Expr, b: Expr) -> Expr:
-    if ex.proves_nonneg(a) and ex.proves_nonneg(b):
-        return (a + b - 1) // b
-    return floor_quotient(a, b) + ex.truth(a % b)
-
-
-def floor_remainder(a: Expr, b: Expr) -> Expr:
-    return a % b + ex.select(rounds_down(a, b), b, ZERO)
-
-
-def bitwise(symbol: str, logical: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
-    """Python's `a & b` or `a | b`. `logical` is Ascend's."""
-    a, b = (b, a) if _is_truth(a) else (a, b)
-    if a.is_const and b.is_const:
-        return ex.as_expr(a.const & b.const if symbol == "&" else a.const | b.const)
-    if _is_truth(b):
-        lowest = a if _is_truth(a) else ex.truth(a % 2)
-        return a - lowest + logical(lowest, b) if symbol == "|" else logical(lowest, b)
-    if not recording.active():
-        return logical(a, b)
-    x, y = (tiles.cast(tiles.position(bound(each), (1,)), INT64) for each in (a, b))
-    return floats.integer_in(tiles.apply("and" if symbol == "&" else "or", x, y)).expr
-
-
-def inverse(a: Expr, is_index: bool) -> Expr:
-    """Python's `~a`. A 0 or a 1 counts as a truth value, unless it is a loop's index."""
-    is_truth = ZERO if is_index else ex.is_nonneg(a) * ex.at_most(a, ONE)
-    return ex.select(is_truth, ex.is_zero(a), -1 - a)
-
-
-def _is_truth(value: Expr) -> bool:
-    return value.low >= 0 and value.high <= 1

@@ -1,4 +1,4 @@
-"""Run-time floats. Each is a tile of one FP64 element, so the IR and the backends know nothing of them."""
+"""`SymbolicFloat`, the run-time float. To the IR and the backends it is just a tile of one FP64 element."""
 
 from __future__ import annotations
 
@@ -11,15 +11,13 @@ from typing import Any, NoReturn
 from pypto.error import FeError, NotStaticError, not_static, noted, runtime_error, type_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT64
-from pypto.ir.expr import ONE, ZERO, Expr, Var
+from pypto.ir.expr import ONE, Expr
 from pypto.ir.nodes import Tile
 from pypto.language import checks, grad_modes, recording, tiles
-from pypto.language.scalars import integers
-from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
+from pypto.language.scalars import integers, python_operators, quotients
+from pypto.language.scalars.kinds import CANNOT_HASH, CANNOT_TEST, NumberProxy, RunTimeNumber
 
 _ONE_ELEMENT = (1,)
-
-
 _DIVISIONS = frozenset({"div", "floor_div", "remainder"})
 # The functions of `math` that can raise: where they overflow, at a pole, or only outside their domain.
 _OVERFLOWING = frozenset({"exp", "exp2", "expm1", "sinh", "cosh", "pow"})
@@ -51,21 +49,21 @@ class SymbolicFloat(RunTimeNumber):
 
     @classmethod
     def from_bits(cls, bits: Expr) -> SymbolicFloat:
-        """The float with these 64 bits. It may be used wherever `bits` may."""
+        """Returns the float with these 64 bits. It is in scope wherever `bits` is."""
         recorder = recording.current()
         with recorder.inside(recorder.scalars.scope_of([bits])):
             return cls(tiles.bitcast(recorder.emit(ir.Position(INT64, _ONE_ELEMENT, (ONE,), bits)), FP64))
 
     @classmethod
     def of(cls, value: Any) -> SymbolicFloat:
-        """`float(value)`."""
+        """Returns `float(value)`, for any number."""
         value = value.as_operand() if isinstance(value, NumberProxy) else value
         value = value.as_number() if isinstance(value, integers.SymbolicScalar) else value
         return value if isinstance(value, SymbolicFloat) else cls(tiles.fill(value, FP64, _ONE_ELEMENT))
 
     @property
     def is_left_over(self) -> bool:
-        """Whether another trace made it."""
+        """Whether another trace made this float."""
         return self._recorder is not recording.active()
 
     @property
@@ -95,7 +93,7 @@ class SymbolicFloat(RunTimeNumber):
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
 
     def __hash__(self) -> int:
-        return type_error(f"this float is {integers.CANNOT_HASH}") if recording.active() else object.__hash__(self)
+        return type_error(f"this float is {CANNOT_HASH}") if recording.active() else object.__hash__(self)
 
     def __divmod__(self, other: Any) -> Any:
         return (self // other, self % other) if is_number(other) else NotImplemented
@@ -103,14 +101,8 @@ class SymbolicFloat(RunTimeNumber):
     def __rdivmod__(self, other: Any) -> Any:
         return (other // self, other % self) if is_number(other) else NotImplemented
 
-    def __deepcopy__(self, memo: object) -> SymbolicFloat:
-        return self
-
     def __neg__(self) -> SymbolicFloat:
         return SymbolicFloat(tiles.apply("neg", self.tile()))
-
-    def __pos__(self) -> SymbolicFloat:
-        return self
 
     def __abs__(self) -> SymbolicFloat:
         return SymbolicFloat(tiles.apply("abs", self.tile()))
@@ -137,7 +129,7 @@ class SymbolicFloat(RunTimeNumber):
         return integer_in(tiles.cast(whole, INT64, saturate=True))
 
     def item(self) -> SymbolicFloat:
-        """The same number without its gradient. Torch has a tensor for `t[i]`, and `t[i].item()` leaves the graph."""
+        """Returns the number without its gradient, as `t[i].item()` does in torch, where `t[i]` is a tensor."""
         return SymbolicFloat(tiles.detach(self.tile())) if grad_modes.is_followed.get() else self
 
     def __float__(self) -> NoReturn:
@@ -153,7 +145,7 @@ class SymbolicFloat(RunTimeNumber):
         raise TypeError("a run-time float is no integer. Convert it with `int(...)`")
 
     def __bool__(self) -> NoReturn:
-        raise noted(NotStaticError(f"this float is known only at run time, {integers.CANNOT_TEST}"))
+        raise noted(NotStaticError(f"this float is known only at run time, {CANNOT_TEST}"))
 
     def __repr__(self) -> str:
         return "<run-time float>"
@@ -163,12 +155,12 @@ class SymbolicFloat(RunTimeNumber):
 
 
 def is_real(value: object) -> bool:
-    """Whether it is an int or a float, known or not. One that stands in for a number answers for itself."""
+    """Whether a value is an int or a float, known or not, and no proxy."""
     return isinstance(value, numbers.Real | RunTimeNumber) and not isinstance(value, NumberProxy)
 
 
 def is_number(value: object) -> bool:
-    """Whether it is an int or a float, known or not, or stands in for one."""
+    """Whether a value is an int or a float, known or not, or a proxy for one."""
     return isinstance(value, numbers.Real | RunTimeNumber)
 
 
@@ -177,14 +169,12 @@ def is_float(value: object) -> bool:
 
 
 def is_run_time(value: object) -> bool:
-    """Whether it is an int or a float whose value is not known while compiling."""
-    if not isinstance(value, integers.SymbolicScalar):
-        return isinstance(value, SymbolicFloat)
-    return not value.expr.is_const or (not value.is_concrete() and (value.is_quotient or value.is_ambiguous))
+    """Whether a value is an int or a float that is not known while compiling."""
+    return value.integer.is_run_time if isinstance(value, integers.SymbolicScalar) else isinstance(value, SymbolicFloat)
 
 
 def holds(value: Any, test: Callable[[Any], Any]) -> Any:
-    """`test(value)`. A number that changes stays a run-time argument, of a variant for those that give this answer."""
+    """Returns `test(value)`, without making a constant of a proxy."""
     return value.passes(test) if isinstance(value, NumberProxy) else test(value)
 
 
@@ -192,18 +182,18 @@ def require(value: Any, test: Callable[[Any], Any], error: type[Exception], mess
     """Raises `error` unless `test(value)`: at once if the value is known, and otherwise from the call."""
     passes = holds(value.as_number() if isinstance(value, integers.SymbolicScalar) else value, test)
     if is_run_time(passes):
-        checks.require(passes.agreed("a test"), error, message)
+        checks.require(passes.integer.agreed("a test"), error, message)
     elif not passes:
         raise FeError(error(message))
 
 
 def compute(opcode: str, *values: Any) -> Any:
-    """An entry of `OPCODES` on the values as floats. A comparison gives a run-time 0 or 1."""
+    """Applies an entry of `OPCODES` to the values as floats. A comparison gives a run-time 0 or 1."""
     return scalar_in(tiles.apply(opcode, *(SymbolicFloat.of(value).tile() for value in values)))
 
 
 def function(opcode: str, *values: Any, pole: type[Exception] = ValueError) -> SymbolicFloat:
-    """A function of `math`, which raises if it makes a NaN of numbers, or an infinity of finite ones."""
+    """Applies a function of `math`. The call raises if that makes a NaN of numbers, or an infinity of finite ones."""
     given = [SymbolicFloat.of(value).tile() for value in values]
     result = tiles.apply(opcode, *given)
 
@@ -225,28 +215,17 @@ def function(opcode: str, *values: Any, pole: type[Exception] = ValueError) -> S
     return SymbolicFloat(result)
 
 
-def chosen(test: Any, first: Any, second: Any) -> Any:
-    """`first if test else second`."""
-    if not is_run_time(test):
-        return first if test else second
-    a, b = SymbolicFloat.of(first).tile(), SymbolicFloat.of(second).tile()
-    return SymbolicFloat(tiles.apply("where", tiles.apply("ne", test.tile(), 0), a, b))
-
-
-def extreme(comparison: str, first: Any, second: Any) -> Any:
-    """As Python's `min` and `max`, which keep `first` unless `second` beats it."""
+def extreme(opcode: str, first: Any, second: Any) -> Any:
+    """Returns Python's `min` or `max` of two numbers, known or not."""
     if not (is_run_time(first) or is_run_time(second)):
-        return (min if comparison == "lt" else max)(first, second)
-    a, b = SymbolicFloat.of(first).tile(), SymbolicFloat.of(second).tile()
-    return SymbolicFloat(tiles.apply("where", tiles.apply(comparison, b, a), b, a))
+        return (min if opcode == "min" else max)(first, second)
+    return SymbolicFloat(quotients.extreme(opcode, SymbolicFloat.of(first).tile(), SymbolicFloat.of(second).tile()))
 
 
 def scalar_in(tile: Tile) -> SymbolicFloat | integers.SymbolicScalar:
-    """The value of a tile of one element."""
+    """Returns the value of a tile of one element."""
     return integer_in(tile) if tile.dtype in tiles.WHOLE_NUMBERS else SymbolicFloat(tile)
 
 
 def integer_in(tile: Tile) -> integers.SymbolicScalar:
-    local = recording.emit(ir.Move(ir.Buffer("scalar", tile.dtype, (ONE,)), tile)).buffer
-    read = recording.emit(ir.ReadScalar(Var(local.name, *tile.dtype.int_range), local.ref, (ZERO,)))
-    return integers.SymbolicScalar.of(read.var.expr, concrete=False)
+    return integers.SymbolicScalar.of(python_operators.as_expr(tile), concrete=False)

@@ -20,7 +20,7 @@ class Intermediates:
         return self._variables.get(value)
 
     def cancelled(self, expr: Expr) -> Expr:
-        """The constant that a difference comes to, such as the length of a slice; or else `expr`.
+        """Returns the constant that a difference comes to, such as the length of a slice, or else `expr`.
 
         No older term can hide the youngest, so that one settles the matter unless it is an intermediate.
         """
@@ -35,7 +35,7 @@ class Intermediates:
         return rest
 
     def written_out(self, expr: Expr) -> Expr:
-        """`expr` with no intermediates, for use outside the kernel, as far as it stays manageable."""
+        """Returns `expr` with no intermediates, for use outside the kernel, as far as it stays manageable."""
         for var in reversed(self._values):
             if var in expr.vars and expr.size <= _MAX_WRITTEN_OUT:
                 expr = expr.substitute({var: self._values[var]})

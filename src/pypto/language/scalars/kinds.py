@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from pypto.ir.expr import Expr
 from pypto.ir.nodes import Tile
+
+CANNOT_TEST = (
+    "so Python cannot test it. Branch on it with `if` or `while` in a jit kernel whose source is available, or with "
+    "`if pypto.cond(...)`"
+)
+CANNOT_HASH = "known only at run time, so it cannot be kept in a set or be a dictionary's key. Index a tensor with it"
 
 
 class RunTimeNumber:
@@ -18,6 +24,12 @@ class RunTimeNumber:
     def tile(self) -> Tile:
         """Returns the value as a tile of one element."""
         raise NotImplementedError
+
+    def __pos__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
 
 class NumberProxy(abc.ABC):

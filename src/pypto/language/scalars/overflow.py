@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import HIGHEST, LOWEST, Expr, Var
 from pypto.ir.nodes import MAX_EXTENT
@@ -18,6 +19,17 @@ from pypto.language.scalars.symbols import bound
 _USUAL_SIZE = 1 << 24
 _STEP = 1 << 32
 MESSAGE = "the result does not fit 64 bits, which a run-time integer has. Reduce it with `%` first, or use a float"
+
+
+def in_64_bits(value: Any) -> int:
+    """Returns an int that is to become a scalar. In a kernel, one that does not fit is refused."""
+    whole = operator.index(value)
+    if whole.bit_length() > 61 and (recorder := recording.active()):
+        if not LOWEST <= whole <= HIGHEST:
+            bits = whole.bit_length()
+            value_error(f"a scalar has 64 bits, and an int of {bits} and a sign does not fit. Use a float")
+        recorder.scalars.has_huge_int = True
+    return whole
 
 
 def require_fit(function: Callable[[Any, Any], Any], a: Expr, b: Expr) -> None:
@@ -46,7 +58,7 @@ def _always_fits(function: Callable[[Any, Any], Any], a: Expr, b: Expr) -> bool:
 
 
 def _is_modest(recorder: recording.Recorder, function: Callable[[Any, Any], Any], a: Expr, b: Expr) -> bool:
-    """Whether it fits for sizes and loop indices of usual size, or is a step too small to get near the limit."""
+    """Whether the result fits for sizes and loop indices of usual size, or is a step too small to near the limit."""
     sizes = (
         var for var in a.vars | b.vars if var in recorder.scalars.counters or (var.low, var.high) == (0, MAX_EXTENT)
     )

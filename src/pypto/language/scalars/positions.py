@@ -11,36 +11,37 @@ from pypto.ir import expr as ex
 from pypto.ir.expr import Expr
 from pypto.language import argument_errors
 from pypto.language.scalars.ambiguity import Outcome, agreed
-from pypto.language.scalars.integers import Readings, SymbolicScalar, in_64_bits
+from pypto.language.scalars.arithmetic import Integer, Readings, merged
+from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.kinds import NumberProxy
+from pypto.language.scalars.overflow import in_64_bits
 
 
-def _position(value: object, what: str) -> SymbolicScalar:
+def _position(value: object, what: str) -> Integer:
     if isinstance(value, numbers.Integral):
-        expr = value.as_offset() if isinstance(value, NumberProxy) else ex.as_expr(in_64_bits(value))
-        return SymbolicScalar.of(expr)
+        return Integer.of(value.as_offset() if isinstance(value, NumberProxy) else ex.as_expr(in_64_bits(value)))
     if not isinstance(value, SymbolicScalar):
         argument_errors.refuse(value, what, "an int or a SymbolicScalar")
-    return value.as_integer()
+    return value.integer.as_integer()
 
 
 def to_expr(value: object, what: str = "a scalar") -> Expr:
-    """The user's int or SymbolicScalar as a bound, an offset, a size or an index, ready to stand in a node."""
+    """Returns an int or a SymbolicScalar as a bound, an offset, a size or an index, for use in a node."""
     return ex.as_expr(in_64_bits(value)) if type(value) is int else _position(value, what).agreed(what)
 
 
 def to_exprs(values: object, what: str, rank: int | None = None, outcome: Outcome | None = None) -> tuple[Expr, ...]:
-    """`to_expr` of each. `outcome` gives all that their use depends on, if that is less than their values."""
+    """Returns `to_expr` of each value. `outcome` gives what their use depends on, if not the values themselves."""
     if not isinstance(values, list | tuple):
         type_error(f"{what} must be a list or tuple, not {type(values).__name__}")
     if rank is not None and len(values) != rank:
         value_error(f"{what} has {len(values)} entries, but the tensor has {rank} axes")
     scalars = [_position(value, f"each entry of {what}") for value in values]
-    return agreed([each.expr for each in scalars], [each.form for each in scalars], f"an entry of {what}", outcome)
+    return agreed([each.ascend for each in scalars], [each.form for each in scalars], f"an entry of {what}", outcome)
 
 
 def element_at(index: Sequence[Any], shape: Sequence[Expr], read: Callable[[tuple[Expr, ...]], Expr]) -> SymbolicScalar:
-    """An integer element at an ambiguous index. Python's element is read too, so only a use of it can be refused."""
+    """Reads an integer at an ambiguous index. Python's element is read too, so only a use of it can be refused."""
     places = [_position(each, "an index") for each in index]
     ascend, python = [], []
     for given, place, extent in zip(index, places, shape, strict=True):
@@ -48,11 +49,12 @@ def element_at(index: Sequence[Any], shape: Sequence[Expr], read: Callable[[tupl
         ascend.append(at + extent if at.high < 0 and not isinstance(given, SymbolicScalar) else at)
         python.append(ex.select(other - at, other + extent * (1 - ex.is_nonneg(other)), ascend[-1]))
     value = read(tuple(ascend))
-    return SymbolicScalar.merged(Readings(value, value if python == ascend else read(tuple(python))), None, places)
+    readings = Readings(value, value if python == ascend else read(tuple(python)))
+    return SymbolicScalar.holding(merged(readings, None, places))
 
 
 def to_int(value: object, what: str) -> int:
-    """A number that must be known while compiling."""
+    """Returns an integer that must be known while compiling."""
     expr = to_expr(value, what)
     if not expr.is_const:
         not_static(

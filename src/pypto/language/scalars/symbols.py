@@ -32,7 +32,7 @@ def symbols_in(expr: Expr) -> list[Symbol]:
 
 
 def bound(expr: Expr) -> Expr:
-    """`expr` with the kernel's sizes in place of named ones, ready to stand in a node."""
+    """Returns `expr` with the kernel's sizes in place of named ones, for use in a node."""
     if (recorder := recording.active()) and expr.vars:
         expr = expr.substitute({x: recorder.scalars.symbols.get(x, ex.as_expr(x.default)) for x in symbols_in(expr)})
         recorder.scalars.require_in_scope(expr)

@@ -33,7 +33,7 @@ class Merge:
 
     def __init__(self, trace: Trace, place: str, ends: Sequence[Region], test: SymbolicScalar | None = None) -> None:
         self._trace, self._place, self._ends, self._test = trace, place, ends, test
-        self._condition = None if test is None else test.readings(is_checked=False).ascend
+        self._condition = None if test is None else test.integer.readings(is_checked=False).ascend
         self._loc = ends[-1].loc
 
     def of(self, values: Sequence[Any], preferred: int = -1, is_part: bool = False) -> Any:

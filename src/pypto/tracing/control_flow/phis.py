@@ -15,8 +15,9 @@ from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.language.enums import TileOpFormat
 from pypto.language.recording import note_extension
 from pypto.language.regions import Region, TileType, VariableState
+from pypto.language.scalars.arithmetic import Readings, merged
 from pypto.language.scalars.floats import SymbolicFloat, is_float
-from pypto.language.scalars.integers import Readings, SymbolicScalar, is_scalar
+from pypto.language.scalars.integers import SymbolicScalar, is_scalar
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.contents import Contents, TensorObject
 from pypto.language.tensor.declaration import ZeroDim
@@ -106,13 +107,13 @@ class ScalarPhi(Phi):
         scalar = leaf if isinstance(leaf, SymbolicScalar) else SymbolicScalar.of(to_expr(leaf))
         self._puts.append((trace.region, scalar))
         to_record = self._puts[-1:]
-        if scalar.is_ambiguous and not (self._python or self._is_read):
+        if scalar.integer.is_ambiguous and not (self._python or self._is_read):
             self._python, to_record = ir.Register(f"{name}_in_python", ex.LOWEST, ex.HIGHEST), self._puts
         if scalar.is_quotient and not (self._float or self._is_read):
             self._float, to_record = FloatPhi(trace, name), self._puts
         for region, each in to_record:
             with trace.inside(region):
-                readings = each.readings(is_checked=not self._python)
+                readings = each.integer.readings(is_checked=not self._python)
                 trace.emit(ir.Set(self._register, readings.ascend))
                 if self._python:
                     trace.emit(ir.Set(self._python, readings.python))
@@ -122,7 +123,8 @@ class ScalarPhi(Phi):
     def get(self, iteration: Expr | None) -> SymbolicScalar:
         self._is_read, ascend = True, self._trace.get(self._register)
         readings = Readings(ascend, self._trace.get(self._python) if self._python else ascend)
-        return SymbolicScalar.merged(readings, self._float and self._float.load(), [x for _, x in self._puts])
+        sources = [scalar.integer for _, scalar in self._puts]
+        return SymbolicScalar.holding(merged(readings, self._float.load() if self._float else None, sources))
 
 
 class FloatPhi(Phi):

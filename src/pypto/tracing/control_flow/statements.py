@@ -66,7 +66,7 @@ class SymbolicIf:
 
     def __init__(self, trace: Trace, test: object, names: Places, uses: Mention) -> None:
         self._test = SymbolicScalar(test != 0)
-        self._trace, self._branch = trace, Branch(trace, self._test.readings(is_checked=False).ascend)
+        self._trace, self._branch = trace, Branch(trace, self._test.integer.readings(is_checked=False).ascend)
         self._objects = Objects(trace, trace.site(trace.here()), uses, names, None)
         self._places = trace.optionals.with_flags(Places(names | self._objects.places))
         self._before = self._places.read()
