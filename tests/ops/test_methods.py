@@ -1,15 +1,17 @@
 import inspect
+import itertools
 import operator
 
 import numpy as np
 import pytest
 import torch
-from ops.checking import check, noise, sample
+from ops.checking import check, noise, run, sample
 
 import pypto
+from pypto.error import FeError
 from pypto.language import ops
-from pypto.language.tensor import methods
-from pypto.language.tensor.methods import TensorMethods
+from pypto.language.methods.own import OWN_METHODS
+from pypto.language.methods.table import METHODS
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
@@ -17,8 +19,8 @@ IN_PLACE = [operator.iadd, operator.isub, operator.imul, operator.itruediv]
 
 # These differ from their functions, or have none.
 IRREGULAR = {"argmax", "argmin", "topk", "var", "permute", "pad", "fill_", "triu_", "tril_", "where"}
-IRREGULAR |= {"view", "assemble", "reshape", "matmul"}
-REGULAR = [name for name in vars(TensorMethods) if not name.startswith("_") and name not in IRREGULAR]
+IRREGULAR |= {"view", "assemble", "reshape", "item"}
+REGULAR = [name for name in OWN_METHODS if not name.startswith("_") and name not in IRREGULAR]
 
 
 def test_operators_on_two_tensors(backend):
@@ -101,18 +103,47 @@ def test_irregular_methods(backend):
 
 
 @pytest.mark.parametrize("name", REGULAR)
-def test_a_method_is_its_function(name, monkeypatch):
+def test_a_method_is_its_function(name):
     function, method = inspect.signature(getattr(pypto, name)), inspect.signature(getattr(pypto.Tensor, name))
-    first, *rest = function.parameters.values()
+    _, *rest = function.parameters.values()
     assert [(p.name, p.kind, p.default) for p in list(method.parameters.values())[1:]] == [
         (p.name, p.kind, p.default) for p in rest
     ]
-    monkeypatch.setattr(methods, "_with_index_checked", lambda operation, _: operation)
-    monkeypatch.setattr(ops, name, lambda *args, **kwargs: function.bind(*args, **kwargs).arguments)
-    tensor, given = pypto.Tensor(), {parameter.name: object() for parameter in rest}
-    received = getattr(tensor, name)(**given)
-    assert received.pop(first.name) is tensor
-    assert received == given
+    assert inspect.unwrap(OWN_METHODS[name].operation) is inspect.unwrap(getattr(ops, name))
+    assert getattr(pypto.Tensor, name).__doc__ == getattr(pypto, name).__doc__
+
+
+def test_every_method_has_a_docstring():
+    assert [name for name in METHODS if not getattr(pypto.Tensor, name).__doc__] == []
+
+
+def test_a_method_is_pyptos_for_just_the_dtypes_that_its_operation_takes():
+    def is_taken(operation, *arguments):
+        try:
+            operation(*arguments)
+        except FeError:
+            return False
+        return True
+
+    dtypes = [pypto.DT_FP32, pypto.DT_BF16, pypto.DT_INT32, pypto.DT_INT8, pypto.DT_BOOL, pypto.DT_FP8E4M3]
+    tensors = [pypto.zeros(2, 2, dtype=each) for each in dtypes]
+    second = {(): [()], ("dim",): [(0,)], ("other",): [(each,) for each in tensors]}
+    for name, (operation, accepts, _) in OWN_METHODS.items():
+        _, *rest = inspect.signature(operation).parameters.values()
+        if METHODS[name].spelling and name not in ("var", "fill_", "__neg__", "__matmul__"):
+            cases = second.get(tuple(each.name for each in rest if each.default is each.empty), [])
+            for x, more in itertools.product(tensors, cases):
+                assert accepts(x, *more) == is_taken(operation, x, *more), (name, x, more)
+
+
+def test_an_error_inside_an_operation_is_not_a_reason_to_try_torchs_form(monkeypatch):
+    def fail(*_):
+        raise TypeError("from inside")
+
+    monkeypatch.setattr(ops.reduction, "_countable", fail)
+    monkeypatch.setattr(METHODS["cumsum"], "spelling", METHODS["cumsum"].spelling.computed_by(lambda input, dim: input))
+    with pytest.raises(FeError, match="from inside"):
+        run(lambda x: x.cumsum(0), torch.ones(2))
 
 
 def test_a_tensor_is_hashable_and_unequal_to_other_things():

@@ -61,7 +61,8 @@ REFUSED = table("""
     F.softshrink(v, -0.5); F.hardtanh(v, 1, 0); F.gelu(i); i.softmax(0); i.std(); v.dot(v.double())
     torch.tensordot(x, x, 3); v.take(u); x.index_copy(1, i, x); F.cross_entropy(x, i[:1]); F.nll_loss(x, i, u)
     F.binary_cross_entropy(p[None], p); v.addmm(x[:1, :1], x[:1, :1]); m.argmax(); v.narrow(0, k > 0, 1)
-    x.diagonal(None); x.view_as(2); F.dropout(x, 2.0, False)
+    x.diagonal(None); x.view_as(2); F.dropout(x, 2.0, False); 2 @ x; x.to([1]); x.std(0, k); v.outer(2)
+    F.pad(i, (1, 1), value=inf)
 """)
 BAD_DATA = table("""
     F.embedding(i, x); F.embedding(-k, x); torch.gather(x, 0, i[None]); torch.gather(v, 0, -i); v.take(i * 2)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from pypto.language.ops import binary, elements, indexing, operands, zero_dim
+from pypto.language.ops import binary, elements, indexing, operands
 from pypto.language.ops.binary import *
 from pypto.language.ops.comparison import *
 from pypto.language.ops.conversion import *

@@ -29,6 +29,7 @@ def element(tensor: Tensor, index: Index, is_detached: bool = False) -> Symbolic
 
 
 def only_element(tensor: Tensor) -> SymbolicScalar | floats.SymbolicFloat:
+    """The only element, as a run-time scalar."""
     shape = tensor.storage.shape
     if shape != (ONE,) * len(shape):
         value_error(f"only a tensor of one element is a scalar, and this has shape {tensor.shape}. Index or reduce it")

@@ -29,14 +29,13 @@ from pypto.language.ops.subscripts import (
     slice_bound,
     with_axes,
 )
-from pypto.language.ops.zero_dim import ndim, zero_dim_of
 from pypto.language.recording import current, note_extension
 from pypto.language.scalars import floats
 from pypto.language.scalars.integers import SymbolicScalar, is_ambiguous, is_scalar
 from pypto.language.scalars.positions import element_at, to_expr
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.storage import static_shape
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded, zero_dim_of
 from pypto.language.tensor.variable import Variable
 from pypto.language.tensor.views import SharedView
 
@@ -50,7 +49,8 @@ class Span(NamedTuple):
     inside: Expr | None = None  # how much of the length is data, if a bound counts from the end
 
 
-def _is_whole(tensor: Tensor, key: object) -> bool:
+def _is_all_colons(tensor: Tensor, key: object) -> bool:
+    """Returns whether the key is `[:]`, `[:, :]` or their like."""
     parts = key if isinstance(key, tuple) else (key,)
     bare = all(isinstance(x, slice) and x.start is None and x.stop is None and x.step is None for x in parts)
     return bare and (len(parts) == 1 or tensor.is_empty() or len(parts) <= tensor.dim)
@@ -115,9 +115,10 @@ def _require_tile_length(tensor: Tensor, axis: int | None, length: Expr) -> None
 
 
 def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.SymbolicFloat:
+    """`tensor[key]`."""
     if _is_along_axis(key):
         return ops.gather(tensor, key.start, key.stop)
-    if _is_whole(tensor, key):
+    if _is_all_colons(tensor, key):
         return tensor
     if not ndim(tensor) and all(x is None or x is ... for x in (key if isinstance(key, tuple) else (key,))):
         return _read_zero_dim(tensor, parts_of(key, ()))
@@ -190,11 +191,12 @@ def rows(tensor: Tensor) -> Iterator[Any]:
 
 
 def write(tensor: Tensor, key: object, value: Any) -> None:
+    """`tensor[key] = value`."""
     if _is_along_axis(key):
         ops.scatter_(tensor, key.start, key.stop, value)
         return
     is_tensor = isinstance(value, Tensor)
-    if _is_whole(tensor, key) and (tensor.is_empty() or is_tensor):
+    if _is_all_colons(tensor, key) and (tensor.is_empty() or is_tensor):
         _write_whole(tensor, value)
         return
     shape = tensor.storage.shape
@@ -213,7 +215,7 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
     else:
         note_extension("a number written to a tensor's elements", "Write a tensor from pypto.full")
         value = ops.operands.as_stored(value, tensor.dtype)
-        if _is_whole(tensor, key) and tensor.storage.tile_type():
+        if _is_all_colons(tensor, key) and tensor.storage.tile_type():
             tensor.move(ops.full(static_shape(shape, tensor.name), value, tensor.dtype))
         else:
             _write_selection(tensor, Selection(parts, shape, shape, ends), rounded(ops.full([1], value, tensor.dtype)))

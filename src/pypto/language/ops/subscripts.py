@@ -17,11 +17,10 @@ from pypto.ir.expr import ONE, ZERO, Expr
 from pypto.ir.nodes import Index, Tile
 from pypto.language import checks, padding, tiles
 from pypto.language.ops.gathering import spread
-from pypto.language.ops.zero_dim import ndim
 from pypto.language.recording import current, note_extension
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar
 from pypto.language.scalars.positions import to_expr, to_int
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 
 # An int or a SymbolicScalar, a slice, None, a `Pick`, or a tile of positions or of truth values.
 Part: TypeAlias = Any

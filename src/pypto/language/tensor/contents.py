@@ -274,7 +274,7 @@ class Contents:
         if self.shares_memory_with(other):
             return True
         tile = None if self.identity.last_write else self.latest_tile()
-        while isinstance(tile, ir.Cast) or (isinstance(tile, ir.Remap) and _is_reshape(tile)):
+        while isinstance(tile, ir.Cast) or (isinstance(tile, ir.Remap) and tile.is_full and tile.is_reshape):
             tile = tile.source
         if not isinstance(tile, ir.Load) or tile.index != ir.axes(tile.shape) or not other._lives_in(tile.ref.buffer):
             return False
@@ -287,8 +287,3 @@ class TensorObject(KernelTensor):
     """All that this package knows of `Tensor`, which is built on it."""
 
     contents: Contents
-
-
-def _is_reshape(node: ir.Remap) -> bool:
-    same_size = math.prod(node.shape) == math.prod(node.source.shape)
-    return same_size and node.is_full and node.index == ir.reshaped(node.source.shape, node.shape)

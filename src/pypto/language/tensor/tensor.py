@@ -1,21 +1,19 @@
-"""`Tensor`, the object that users hold. Its declaration, its contents and its methods each have a file."""
+"""`Tensor`, the object that users hold. `language/methods/` gives it its methods and operators."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from pypto.error import type_error
 from pypto.ir.dtype import FP32, DataType
 from pypto.ir.expr import ONE
 from pypto.ir.nodes import Index, Tile
-from pypto.language import argument_errors, grad_modes, ops, recording, tiles
+from pypto.language import argument_errors, grad_modes, recording, tiles
 from pypto.language.enums import CachePolicy, TileOpFormat
-from pypto.language.scalars.integers import SymbolicScalar, SymInt, from_expr, is_scalar
+from pypto.language.scalars.integers import SymbolicScalar, from_expr, is_scalar
 from pypto.language.tensor.contents import Contents, TensorObject
-from pypto.language.tensor.declaration import Declaration, Extent, as_ours, checked_shape
-from pypto.language.tensor.methods import TensorMethods
+from pypto.language.tensor.declaration import Declaration, Extent, ZeroDim, as_ours, checked_shape
 from pypto.language.tensor.sizes import NoSizes, Sizes
 from pypto.language.tensor.storage import Storage
 from pypto.language.tensor.variable import Variable
@@ -42,7 +40,7 @@ class Rank(int):
         return self.in_torch
 
 
-class Tensor(TensorMethods, TensorObject):
+class Tensor(TensorObject):
     """A tensor variable. In a signature it describes an argument; in a kernel it declares an unwritten local."""
 
     name: str = _declared("name")
@@ -123,7 +121,7 @@ class Tensor(TensorMethods, TensorObject):
     @property
     def dim(self) -> int:
         rank = Rank(len(self.shape))
-        rank.in_torch = ops.zero_dim.ndim(self)
+        rank.in_torch = ndim(self)
         return rank
 
     @property
@@ -156,22 +154,6 @@ class Tensor(TensorMethods, TensorObject):
         if other is not self:
             self.contents.move(other.contents)
 
-    def __getitem__(self, key: object) -> Any:
-        return ops.indexing.read(self, key)
-
-    def __setitem__(self, key: object, value: Tensor | SymInt | float) -> None:
-        ops.indexing.write(self, key, value)
-
-    def item(self) -> Any:
-        """The only element, as a run-time scalar."""
-        return ops.elements.only_element(self)
-
-    def __len__(self) -> int:
-        return operator.index(ops.indexing.length(self))
-
-    def __iter__(self) -> Iterator[Any]:
-        return ops.indexing.rows(self)
-
     def __bool__(self) -> NoReturn:
         type_error(
             "a Tensor is not a condition. Select elements with pypto.where, or read one, as in `t[0] > 0`. For `and`, "
@@ -190,7 +172,22 @@ class Tensor(TensorMethods, TensorObject):
             return f"Tensor({self.name!r})"
         return f"Tensor({self.shape}, {self.dtype}, {self.name!r})"
 
-    __hash__ = object.__hash__
+    __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
+
+    if TYPE_CHECKING:  # what a type checker must know of the table of methods
+
+        def _binary(self, other: Any) -> Tensor: ...
+        def __neg__(self) -> Tensor: ...
+        def __eq__(self, other: object) -> Any: ...
+        def __getitem__(self, key: object) -> Any: ...
+        def __setitem__(self, key: object, value: object) -> None: ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def __len__(self) -> int: ...
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __ne__, __pos__ = __eq__, __neg__
 
 
 class TensorAnnotation(Tensor):
@@ -204,6 +201,17 @@ def require_tensor(value: object, what: str) -> Tensor:
     if not isinstance(value, Tensor):
         argument_errors.refuse(value, what, "a pypto.Tensor")
     return value
+
+
+def zero_dim_of(tensor: Tensor) -> ZeroDim:
+    """Returns where a tensor of shape `[1]` counts as having no axes. A move may since have given it another shape."""
+    mark = tensor.declared.zero_dim
+    return mark if mark and tensor.shape == [1] else ZeroDim.NO
+
+
+def ndim(tensor: Tensor) -> int:
+    """Returns the number of axes that PyTorch would count."""
+    return 0 if zero_dim_of(tensor) else len(tensor.shape)
 
 
 def rounded(tensor: Tensor, what: str = "the operand") -> Tile:

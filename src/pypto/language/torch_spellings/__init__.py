@@ -1,19 +1,17 @@
 """PyTorch's operators, methods and functions on a `Tensor`, made of the operations. A family a file.
 
-Each *spelling* gives what torch would give on the valid corners of its operands.
+Each *spelling* gives what torch would give on the valid corners of its operands. `table.py` says how to add one.
 """
 
 from pypto.language.torch_spellings import (
     activations,
     arithmetic,
-    attributes,
     creation,
-    functions,
     layers,
+    linear_algebra,
     lookups,
     ordering,
     pieces,
-    products,
     rearranging,
     reductions,
     selection,
@@ -21,5 +19,3 @@ from pypto.language.torch_spellings import (
     unary,
     windows,
 )
-
-attributes.install()

@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 from pypto.error import value_error
 from pypto.ir.dtype import UINT8
 from pypto.language import ops, tiles
-from pypto.language.ops.operands import NUMBER, Scalar, require_of, scalar_operand
+from pypto.language.ops.operands import FLOAT, NUMBER, Scalar, require_of, scalar_operand
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.pieces import halves
 from pypto.language.torch_spellings.promotion import converted, real
 from pypto.language.torch_spellings.requirements import require_range
+from pypto.language.torch_spellings.rules import at_least, like
 from pypto.language.torch_spellings.selection import clamp, masked_fill
 from pypto.language.torch_spellings.shapes import reshape
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.table import spelling
+
+Activation = Callable[..., Tensor]
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-def _gelu(input: Tensor, approximate: str = "none") -> Tensor:
+def _activation(name: str, **rules: Any) -> Callable[[Activation], Activation]:
+    """Returns a decorator that enters an activation of floats, which is computed in FP32 or FP64 and rounded once."""
+    return lambda compute: spelling(name, dtypes={"input": FLOAT}, **rules)(real(compute))
+
+
+@_activation("gelu")
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "none":
         return input * 0.5 * (ops.erf(input * math.sqrt(0.5)) + 1)
     if approximate != "tanh":
@@ -29,15 +38,18 @@ def _gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return input * 0.5 * (ops.tanh((input + input * input * input * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 
-def _softplus(input: Tensor, beta: Scalar = 1, threshold: Scalar = 20) -> Tensor:
+@_activation("softplus")
+def softplus(input: Tensor, beta: Scalar = 1, threshold: Scalar = 20) -> Tensor:
     return ops.where(input * beta > threshold, input, ops.log1p(ops.exp(input * beta)) / beta)
 
 
-def _elu(input: Tensor, alpha: Scalar = 1.0) -> Tensor:
+@_activation("elu")
+def elu(input: Tensor, alpha: Scalar = 1.0) -> Tensor:
     return ops.where(input > 0, input, ops.expm1(input) * alpha)
 
 
-def _glu(input: Tensor, dim: int = -1) -> Tensor:
+@_activation("glu", ranks={"input": at_least(1)})
+def glu(input: Tensor, dim: int = -1) -> Tensor:
     value, gate = halves(input, dim)
     return value * ops.sigmoid(gate)
 
@@ -47,12 +59,13 @@ def log_sigmoid(input: Tensor) -> Tensor:
 
 
 def _within(input: Tensor, low: Scalar, high: Scalar) -> Tensor:
-    """Unlike `clamp`, it passes no gradient at the bounds."""
+    """Returns `clamp(input, low, high)`, with no gradient at the bounds."""
     with tiles.ties_to("second"):
         return clamp(input, low, high)
 
 
-def _hardtanh(input: Tensor, min_val: Scalar = -1, max_val: Scalar = 1) -> Tensor:
+@spelling("hardtanh")
+def hardtanh(input: Tensor, min_val: Scalar = -1, max_val: Scalar = 1) -> Tensor:
     low, high = (cast(float, scalar_operand(each)) for each in (min_val, max_val))
     require_range("max_val - min_val", high - low, 0)
     if NUMBER.of(input) is UINT8:
@@ -60,49 +73,23 @@ def _hardtanh(input: Tensor, min_val: Scalar = -1, max_val: Scalar = 1) -> Tenso
     return converted(_within(input, min_val, max_val), input.dtype)
 
 
-def _softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+@_activation("softshrink")
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     require_range("lambd", lambd, 0)
     return input - ops.clip(input, -lambd, lambd)
 
 
-def _prelu(input: Tensor, weight: Tensor) -> Tensor:
+@_activation("prelu", ranks={"weight": [0, 1]}, one_dtype="input weight", zero_dim=like("input"))
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
     if weight.shape not in ([1], input.shape[1:2]):
         value_error(f"weight must have 1 slope, or 1 for each channel on axis 1 of {input.shape}: got {weight.shape}")
     return ops.where(input > 0, input, input * reshape(weight, -1, *[1] * (input.dim - 2)))
 
 
-def _celu(input: Tensor, alpha: Scalar = 1.0) -> Tensor:
+@_activation("celu")
+def celu(input: Tensor, alpha: Scalar = 1.0) -> Tensor:
     require_of(alpha, lambda x: x != 0, "celu divides by alpha, which cannot be 0")
     return ops.where(input > 0, input, ops.expm1(input / alpha) * alpha)
-
-
-_ON_FLOATS: dict[str, Callable[..., Tensor]] = {
-    "gelu": _gelu,
-    "silu": lambda input: input * ops.sigmoid(input),
-    "mish": lambda input: input * ops.tanh(ops.log1p(ops.exp(input))),
-    "softplus": _softplus,
-    "softsign": lambda input: input / (ops.abs(input) + 1),
-    "logsigmoid": log_sigmoid,
-    "elu": _elu,
-    "selu": lambda input: _elu(input, _SELU_ALPHA) * _SELU_SCALE,
-    "celu": _celu,
-    "leaky_relu": lambda input, negative_slope=0.01: ops.where(input > 0, input, input * negative_slope),
-    "hardsigmoid": lambda input: _within(input + 3, 0, 6) / 6,
-    "hardswish": lambda input: input * _within(input + 3, 0, 6) / 6,
-    "hardshrink": lambda input, lambd=0.5: ops.where(ops.abs(input) <= lambd, 0, input),
-    "softshrink": _softshrink,
-    "tanhshrink": lambda input: input - ops.tanh(input),
-    "prelu": _prelu,
-    "glu": _glu,
-}
-spell_each(_ON_FLOATS, real)
-spell_each(
-    {
-        "relu": lambda input: ops.relu(input),
-        "relu6": lambda input: _hardtanh(input, 0, 6),
-        "hardtanh": _hardtanh,
-    }
-)
 
 
 @spelling("threshold")
@@ -110,9 +97,23 @@ def threshold(input: Tensor, threshold: Scalar, value: Scalar) -> Tensor:
     return masked_fill(input, input <= threshold, value)
 
 
-@spelling("dropout")
+@spelling("dropout", is_view=True)
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     require_range("p", p, 0, 1)
     if training and p:
         value_error("a kernel has no random state for dropout. Pass training=False, or make a mask with pypto.uniform")
     return input
+
+
+_activation("silu")(lambda input: input * ops.sigmoid(input))
+_activation("mish")(lambda input: input * ops.tanh(ops.log1p(ops.exp(input))))
+_activation("logsigmoid")(log_sigmoid)
+_activation("selu")(lambda input: elu(input, _SELU_ALPHA) * _SELU_SCALE)
+_activation("leaky_relu")(lambda input, negative_slope=0.01: ops.where(input > 0, input, input * negative_slope))
+_activation("hardsigmoid")(lambda input: _within(input + 3, 0, 6) / 6)
+_activation("hardswish")(lambda input: input * _within(input + 3, 0, 6) / 6)
+_activation("hardshrink")(lambda input, lambd=0.5: ops.where(ops.abs(input) <= lambd, 0, input))
+spelling("softsign", dtypes={"input": NUMBER})(real(lambda input: input / (ops.abs(input) + 1)))
+spelling("tanhshrink", dtypes={"input": NUMBER})(real(lambda input: input - ops.tanh(input)))
+spelling("relu")(lambda input: ops.relu(input))
+spelling("relu6")(lambda input: hardtanh(input, 0, 6))

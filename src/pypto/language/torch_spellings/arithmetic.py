@@ -11,6 +11,7 @@ from pypto.ir.dtype import BOOL, FP64, DataType
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import (
     BITS,
+    FLOAT,
     Operand,
     Scalar,
     as_stored,
@@ -30,18 +31,19 @@ from pypto.language.torch_spellings.promotion import (
     working,
     wrapped,
 )
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.table import spelling
 
-Binary = Callable[[Tensor, Tensor], Tensor]
+Binary = Callable[[Tensor, Tensor], Tensor]  # on operands of one dtype and shape
+Promoting = Callable[[Operand, Operand], Tensor]
 
 _MAX_STEP = 1000  # of an exponent. Three such steps span all of FP64, and one all of FP32
 
 
-def _promoting(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+def _promoting(compute: Binary) -> Promoting:
     return lambda input, other: elementwise(compute, input, other)
 
 
-def _modular(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+def _modular(compute: Binary) -> Promoting:
     def call(input: Operand, other: Operand) -> Tensor:
         dtype = result_type(input, other)
         return elementwise(compute, wrapped(input, dtype), wrapped(other, dtype), dtype=dtype)
@@ -49,7 +51,7 @@ def _modular(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
     return call
 
 
-def _dividing(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+def _dividing(compute: Binary) -> Promoting:
     def call(input: Operand, other: Operand) -> Tensor:
         if not (result := elementwise(compute, input, other)).dtype.is_float:
             require_divisor(input, other)
@@ -58,15 +60,14 @@ def _dividing(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
     return call
 
 
-def _on_floats(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+def _on_floats(compute: Binary) -> Promoting:
     return lambda input, other: elementwise(compute, input, other, dtype=floating(result_type(input, other)))
 
 
-def _on_bits(compute: Binary) -> Callable[[Operand, Operand], Tensor]:
+def _on_bits(compute: Promoting) -> Promoting:
     def call(input: Operand, other: Operand) -> Tensor:
         BITS.check(result_type(input, other))
-        is_shift = compute in (ops.bitwise_left_shift, ops.bitwise_right_shift)
-        return (_promoting if is_shift else _modular)(compute)(input, other)
+        return compute(input, other)
 
     return call
 
@@ -75,7 +76,7 @@ def _on_truth(compute: Binary) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda input, other: elementwise(compute, input, other, dtype=BOOL)
 
 
-def _comparing(compare: Binary) -> Callable[[Operand, Operand], Tensor]:
+def _comparing(compare: Binary) -> Promoting:
     def call(input: Operand, other: Operand) -> Tensor:
         dtype = result_type(input, other)
         for each in (input, other):
@@ -164,11 +165,11 @@ def _skipping_nan(choose: Binary) -> Binary:
 
 
 def _lerp(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    """From the nearer end, so that both ends are exact."""
+    """Interpolates from the nearer end, so that both ends are exact."""
     return ops.where(ops.abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
 
 
-@spelling("lerp")
+@spelling("lerp", dtypes={"input": FLOAT}, one_dtype="input end")
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return elementwise(_lerp, input, end, weight, dtype=floating(result_type(input, end)))
 
@@ -192,7 +193,7 @@ def ldexp(input: Tensor, other: Tensor) -> Tensor:
         return elementwise(lambda x, power: x * ops.exp2(power), input, other, dtype=dtype)
 
     def scaled(x: Tensor, power: Tensor) -> Tensor:
-        """In steps that FP64 can hold. Only the last can make a subnormal, so the result is rounded once."""
+        """Scales in steps that FP64 holds. Only the last can make a subnormal, so the result is rounded once."""
         steps = []
         for _ in range(3 if dtype is FP64 else 1):
             steps.append(ops.clip(power, -_MAX_STEP, _MAX_STEP))
@@ -202,7 +203,7 @@ def ldexp(input: Tensor, other: Tensor) -> Tensor:
     return converted(elementwise(scaled, input, other, dtype=FP64), dtype)
 
 
-@spelling("isclose")
+@spelling("isclose", one_dtype="input other")
 def isclose(input: Tensor, other: Tensor, rtol: Scalar = 1e-5, atol: Scalar = 1e-8, equal_nan: bool = False) -> Tensor:
     for name, tolerance in (("rtol", rtol), ("atol", atol)):
         require_of(tolerance, lambda x: x >= 0, f"{name} cannot be negative")
@@ -213,43 +214,38 @@ def isclose(input: Tensor, other: Tensor, rtol: Scalar = 1e-5, atol: Scalar = 1e
     return ops.where(ops.logical_and(a != a, b != b), True, is_close) if equal_nan else is_close
 
 
-_PROMOTING: dict[str, Callable[..., Tensor]] = {
-    "maximum": ops.maximum,
-    "minimum": ops.minimum,
-    "fmax": _skipping_nan(ops.maximum),
-    "fmin": _skipping_nan(ops.minimum),
-    "gcd": ops.gcd,
-    "lcm": lambda a, b: ops.abs(ops.floor_div(a, ops.gcd(a, b)) * b),
-    "heaviside": lambda x, at_zero: ops.where(x == 0, at_zero, converted(x > 0, x.dtype)),
-}
-_ON_FLOATS: dict[str, Callable[..., Tensor]] = {
-    "atan2 arctan2": ops.atan2,
-    "hypot": ops.hypot,
-    "copysign": ops.copysign,
-    "logaddexp": log_add_exp,
-    "logaddexp2": lambda a, b: log_add_exp(a * math.log(2), b * math.log(2)) / math.log(2),
-    "xlogy": x_log_y,
-}
-_ON_BITS: dict[str, Callable[..., Tensor]] = {
-    "bitwise_and": ops.bitwise_and,
-    "bitwise_or": ops.bitwise_or,
-    "bitwise_xor": ops.bitwise_xor,
-    "bitwise_left_shift": ops.bitwise_left_shift,
-    "bitwise_right_shift": ops.bitwise_right_shift,
-}
-_COMPARISONS: dict[str, Callable[..., Tensor]] = {
-    "eq": ops.eq,
-    "ne not_equal": ops.ne,
-    "lt less": ops.lt,
-    "le less_equal": ops.le,
-    "gt greater": ops.gt,
-    "ge greater_equal": ops.ge,
-}
+@spelling("heaviside", one_dtype="input other")
+def heaviside(input: Operand, other: Operand) -> Tensor:
+    return elementwise(lambda x, at_zero: ops.where(x == 0, at_zero, converted(x > 0, x.dtype)), input, other)
 
-spell_each(_PROMOTING, _promoting)
-spell_each({"mul multiply": ops.mul}, _modular)
-spell_each({"floor_divide": ops.floor_div, "remainder": ops.remainder, "fmod": ops.fmod}, _dividing)
-spell_each(_ON_FLOATS, _on_floats)
-spell_each(_ON_BITS, _on_bits)
-spell_each(_COMPARISONS, _comparing)
-spell_each({"logical_and": ops.bitwise_and, "logical_or": ops.bitwise_or, "logical_xor": ops.bitwise_xor}, _on_truth)
+
+spelling("maximum")(_promoting(ops.maximum))
+spelling("minimum")(_promoting(ops.minimum))
+spelling("fmax")(_promoting(_skipping_nan(ops.maximum)))
+spelling("fmin")(_promoting(_skipping_nan(ops.minimum)))
+spelling("gcd")(_promoting(ops.gcd))
+spelling("lcm")(_promoting(lambda a, b: ops.abs(ops.floor_div(a, ops.gcd(a, b)) * b)))
+spelling("mul multiply")(_modular(ops.mul))
+spelling("floor_divide")(_dividing(ops.floor_div))
+spelling("remainder")(_dividing(ops.remainder))
+spelling("fmod")(_dividing(ops.fmod))
+spelling("atan2 arctan2")(_on_floats(ops.atan2))
+spelling("hypot")(_on_floats(ops.hypot))
+spelling("copysign")(_on_floats(ops.copysign))
+spelling("logaddexp")(_on_floats(log_add_exp))
+spelling("logaddexp2")(_on_floats(lambda a, b: log_add_exp(a * math.log(2), b * math.log(2)) / math.log(2)))
+spelling("xlogy")(_on_floats(x_log_y))
+spelling("bitwise_and")(_on_bits(_modular(ops.bitwise_and)))
+spelling("bitwise_or")(_on_bits(_modular(ops.bitwise_or)))
+spelling("bitwise_xor")(_on_bits(_modular(ops.bitwise_xor)))
+spelling("bitwise_left_shift")(_on_bits(_promoting(ops.bitwise_left_shift)))
+spelling("bitwise_right_shift")(_on_bits(_promoting(ops.bitwise_right_shift)))
+spelling("logical_and")(_on_truth(ops.bitwise_and))
+spelling("logical_or")(_on_truth(ops.bitwise_or))
+spelling("logical_xor")(_on_truth(ops.bitwise_xor))
+equal_elements = spelling("eq")(_comparing(ops.eq))
+spelling("ne not_equal")(_comparing(ops.ne))
+spelling("lt less")(_comparing(ops.lt))
+spelling("le less_equal")(_comparing(ops.le))
+spelling("gt greater")(_comparing(ops.gt))
+spelling("ge greater_equal")(_comparing(ops.ge))

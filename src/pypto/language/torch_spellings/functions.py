@@ -1,7 +1,8 @@
-"""`torch.f(x)` and `F.f(x)` on a `Tensor`, which always have torch's meaning, and the same functions as `pypto.f`."""
+"""`torch.f(x)` and `F.f(x)` on a `Tensor`, the same functions as `pypto.f`, and remedies for those that are missing."""
 
 from __future__ import annotations
 
+import difflib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,43 +12,69 @@ from torch.nn import functional
 
 from pypto.error import runtime_error
 from pypto.ir.dtype import DataType
-from pypto.language import recording
-from pypto.language.torch_spellings.calling import AnyFunction, refuse_torch_tensors, spelt
-from pypto.language.torch_spellings.refusals import remedy_for
-from pypto.language.torch_spellings.table import SPELLINGS
+from pypto.language import ops, recording
+from pypto.language.torch_spellings.arguments import AnyFunction, refuse_torch_tensors
+from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
 from pypto.runtime.dtypes import dtype_from, to_torch
+
+_REMEDIES = {
+    "nonzero argwhere masked_select masked_scatter masked_scatter_ unique unique_consecutive bincount": (
+        "The data would decide its shape. Keep the shape, and mask with pypto.where or count with pypto.one_hot"
+    ),
+    "tolist numpy cpu cuda npu": "It has values only at run time. Store it in an output, or use pypto.debug_print",
+    "data": "Use `detach()`",
+    "fill_diagonal_": "Use masked_fill with `torch.diag_embed(x.new_ones(n)).bool()`",
+    "backward grad requires_grad requires_grad_": "Write the gradient as a kernel, in a torch.autograd.Function",
+    "rand_like randint_like uniform_ random_ bernoulli bernoulli_ exponential_ multinomial gumbel_softmax": (
+        "A kernel has no random state. Draw with pypto.uniform, or pass in the noise"
+    ),
+    "randn_like normal normal_": "A kernel has no random state. Draw with pypto.normal, or pass in the noise",
+    "stride is_contiguous as_strided storage_offset": "A kernel sees no strides. Use slices, permute or unfold",
+    "squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_": "Bind the name anew, as in `x = x.squeeze()`",
+}
+
+
+def remedy_for(name: str) -> str:
+    for names, remedy in _REMEDIES.items():
+        if name in names.split():
+            return remedy
+    public = vars(ops)["__all__"]
+    nearest = difflib.get_close_matches(name, [*public, *SPELLINGS], n=1, cutoff=0.6)
+    hint = "".join(f" The nearest is `{'pypto' if x in public else 'x'}.{x}`." for x in nearest)
+    return f"Compute it outside the kernel, and pass the result as an argument.{hint}".removesuffix(".")
 
 
 @functools.cache
-def _names() -> dict[AnyFunction, str]:
-    """By identity, since a user's own operator may have any name."""
-    found = ((vars(space).get(name), name) for space in (torch, functional, torch.special) for name in SPELLINGS)
-    names = {function: name for function, name in found if callable(function)}
-    del names[torch.embedding], names[torch.batch_norm], names[torch.kl_div]  # whose parameters are not those in `F`
-    linalg = {"vector_norm": "vector_norm", "norm": "linalg_norm", "matmul": "matmul", "cross": "linalg_cross"}
-    return names | {getattr(torch.linalg, theirs): ours for theirs, ours in linalg.items()}
+def _by_function() -> dict[AnyFunction, TorchSpelling]:
+    """Returns the spelling of each of torch's functions. They go by identity: a user's operator may have any name."""
+    found: dict[AnyFunction, TorchSpelling] = {}
+    for each in SPELLINGS.values():
+        namesakes = (vars(module).get(each.name) for module in (torch, functional, torch.special))
+        found |= {function: each for function in each.functions or namesakes if callable(function)}
+    return found
 
 
 def torch_function(
     _: type, function: AnyFunction, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
 ) -> Any:
-    """Outside a kernel, torch refuses a `Tensor` as it does any other object."""
+    """`Tensor.__torch_function__`. Outside a kernel, torch refuses a `Tensor` as it does any other object."""
     if not recording.active():
         return NotImplemented
-    if (name := _names().get(function)) is None:
+    if (found := _by_function().get(function)) is None:
         refuse_torch_tensors(args)
         name = getattr(function, "__name__", str(function))
         runtime_error(f"torch's `{name}` does not work in a kernel. {remedy_for(name)}")
-    return spelt(name, f"torch's `{name}`", SPELLINGS[name])(*args, **kwargs or {})
+    return found.call(f"torch's `{found.name}`", args, kwargs or {})
 
 
 def public_functions() -> dict[str, AnyFunction]:
-    names = {name for name in _names().values() if not name.endswith("_") and not name.startswith("linalg_")}
-    return {name: spelt(name, f"`pypto.{name}`", SPELLINGS[name]) for name in names}
+    """Returns the spellings that are also `pypto.<name>`."""
+    public = (each for each in _by_function().values() if not each.is_in_place and not each.name.startswith("linalg_"))
+    return {each.name: each.as_function(f"`pypto.{each.name}`") for each in public}
 
 
 def taking_our_dtypes(function: AnyFunction) -> AnyFunction:
-    """For `torch.finfo(x.dtype)`, which has no tensor to dispatch on."""
+    """Makes a function such as `torch.finfo`, which has no tensor to dispatch on, take PyPTO's dtypes."""
 
     def theirs(value: object) -> object:
         return to_torch(value) if isinstance(value, DataType) and dtype_from(to_torch(value)) is value else value

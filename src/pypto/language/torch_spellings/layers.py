@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from pypto.error import type_error, value_error
 from pypto.ir.dtype import BOOL, INT64, DataType
 from pypto.language import checks, grad_modes, ops
 from pypto.language.ops.operands import FLOAT, INT, Scalar, require_of
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 from pypto.language.torch_spellings.activations import dropout, log_sigmoid
+from pypto.language.torch_spellings.arguments import Arguments, Dims, listed, signature_of
 from pypto.language.torch_spellings.arithmetic import add, sub, x_log_y
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import has_empty_axis, refuse_empty, sizes_of
+from pypto.language.torch_spellings.linear_algebra import accumulated, matmul
 from pypto.language.torch_spellings.lookups import in_range
-from pypto.language.torch_spellings.products import accumulated, matmul
 from pypto.language.torch_spellings.promotion import aligned, converted, real, result_type, working
 from pypto.language.torch_spellings.rearranging import repeat_interleave
 from pypto.language.torch_spellings.reductions import log_softmax, mean, norm, total
 from pypto.language.torch_spellings.requirements import require_broadcast_to, require_range, require_shape, torch_shape
+from pypto.language.torch_spellings.rules import (
+    all_are_zero_dim,
+    at_least,
+    counts_elements,
+    moves_elements,
+    reduces_every_axis,
+)
 from pypto.language.torch_spellings.selection import masked_fill, where
-from pypto.language.torch_spellings.shapes import Dims, listed, movedim, reshape, squeeze, with_rank
+from pypto.language.torch_spellings.shapes import movedim, reshape, squeeze, with_rank
 from pypto.language.torch_spellings.surrogates import constant, nudge
 from pypto.language.torch_spellings.table import spelling
 from pypto.runtime.dtypes import to_torch
+
+_normalisation = functools.partial(spelling, dtypes={"input": FLOAT}, trim=counts_elements)
 
 
 def _trailing_axes(input: Tensor, normalized_shape: Sequence[int], **parameters: Tensor | None) -> list[int]:
@@ -50,16 +61,17 @@ def _standardised(x: Tensor, axes: Dims, eps: Scalar) -> Tensor:
     return x * ops.rsqrt(mean(x * x, axes, keepdim=True) + eps)
 
 
-@spelling("rms_norm")
+@_normalisation("rms_norm", ranks={"input": at_least(1)})
 @real
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: Scalar | None = None
 ) -> Tensor:
+    """`x / sqrt(mean(x * x) + eps) * weight` over the last axes."""
     eps = torch.finfo(to_torch(input.dtype)).eps if eps is None else eps
     return _affine(_standardised(input, _trailing_axes(input, normalized_shape, weight=weight), eps), weight)
 
 
-@spelling("layer_norm")
+@_normalisation("layer_norm", ranks={"input": at_least(1)})
 @real
 def layer_norm(
     input: Tensor,
@@ -72,7 +84,7 @@ def layer_norm(
     return _affine(_standardised(input - mean(input, axes, keepdim=True), axes, eps), weight, bias)
 
 
-@spelling("group_norm")
+@_normalisation("group_norm", ranks={"input": at_least(2)})
 @real
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: Scalar = 1e-5
@@ -86,7 +98,7 @@ def group_norm(
     return movedim(_affine(movedim(normal, 1, -1), weight, bias), -1, 1)
 
 
-@spelling("batch_norm")
+@_normalisation("batch_norm", ranks={"input": at_least(2)}, functions=[functional.batch_norm])
 @real
 def batch_norm(
     input: Tensor,
@@ -105,13 +117,13 @@ def batch_norm(
     return movedim(_affine(normal, weight, bias), -1, 1)
 
 
-@spelling("normalize")
+@spelling("normalize", dtypes={"input": FLOAT})
 @real
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: Scalar = 1e-12) -> Tensor:
     return input / ops.maximum(norm(input, p, dim, keepdim=True), eps)
 
 
-@spelling("cosine_similarity")
+@spelling("cosine_similarity", zero_dim=reduces_every_axis, empty="all")
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: Scalar = 1e-8) -> Tensor:
     require_range("eps", eps, 0)
     dtype = FLOAT.check(result_type(x1, x2), "the operands of cosine_similarity")
@@ -119,7 +131,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: Scalar = 1e-8) 
     return total(a * b, dim)
 
 
-@spelling("scaled_dot_product_attention")
+@spelling("scaled_dot_product_attention", trim=moves_elements)
 def attention(
     query: Tensor,
     key: Tensor,
@@ -161,8 +173,14 @@ def _promoted(input: Tensor, target: Tensor) -> DataType:
     return result_type(*aligned(input, target))
 
 
-def _loss(name: str, dtype_of: Callable[[Tensor, Tensor], DataType] = _promoted) -> Callable[[Loss], Loss]:
-    """Enters a loss that is computed in FP32 or FP64, and rounded to `dtype_of(input, target)`.
+def _is_one_loss(given: Arguments) -> bool:
+    return given["options"].get("reduction") != "none" or all_are_zero_dim(given)
+
+
+def _loss(
+    name: str, dtype_of: Callable[[Tensor, Tensor], DataType] = _promoted, zero_dim: object = _is_one_loss, **rules: Any
+) -> Callable[[Loss], Loss]:
+    """Returns a decorator that enters a loss, computed in FP32 or FP64 and rounded to `dtype_of(input, target)`.
 
     Torch passes on every parameter of a loss. Those that the function lacks must have been left at None.
     """
@@ -170,12 +188,12 @@ def _loss(name: str, dtype_of: Callable[[Tensor, Tensor], DataType] = _promoted)
     def enter(compute: Loss) -> Loss:
         def call(input: Tensor, target: Tensor, **options: Any) -> Tensor:
             given = {key: each for key, each in options.items() if each is not None}
-            if unknown := given.keys() - inspect.signature(compute).parameters.keys():
+            if unknown := given.keys() - signature_of(compute).parameters.keys():
                 type_error(f"{name} does not take {' or '.join(sorted(unknown))} in a kernel")
             dtype = FLOAT.check(dtype_of(input, require_tensor(target, "the target")), f"the operands of {name}")
             return converted(compute(input, target, working(dtype), **given), dtype)
 
-        spelling(name)(call)
+        spelling(name, zero_dim=zero_dim, empty="all", trim=counts_elements, **rules)(call)
         return compute
 
     return enter
@@ -204,7 +222,7 @@ def smooth_l1_loss(
     return _summary(ops.where(error < beta, error * error * 0.5 / beta, error - 0.5 * beta), reduction)
 
 
-@_loss("huber_loss", lambda input, _: input.dtype)
+@_loss("huber_loss", lambda input, _: input.dtype, dtypes={"input": FLOAT})
 def huber_loss(input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     require_of(delta, lambda x: x > 0, "as in torch, delta must be positive")
     return smooth_l1_loss(input, target, dtype, reduction, delta) * delta
@@ -217,7 +235,7 @@ def _paired(input: Tensor, target: Tensor, dtype: DataType, **weights: Tensor | 
     return aligned(converted(input, dtype), converted(target, dtype))
 
 
-@_loss("binary_cross_entropy")
+@_loss("binary_cross_entropy", dtypes={"input": FLOAT}, one_dtype="input target")
 def binary_cross_entropy(
     input: Tensor, target: Tensor, dtype: DataType, weight: Tensor | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -236,7 +254,7 @@ def binary_cross_entropy(
     return _summary(_affine(losses, weight), reduction)
 
 
-@_loss("binary_cross_entropy_with_logits", lambda _, target: target.dtype)
+@_loss("binary_cross_entropy_with_logits", lambda _, target: target.dtype, dtypes={"input": FLOAT})
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -250,7 +268,7 @@ def binary_cross_entropy_with_logits(
     return _summary(_affine((1 - y) * x - log_sigmoid(x) * emphasis, weight), reduction)
 
 
-@_loss("kl_div", result_type)
+@_loss("kl_div", result_type, dtypes={"input": FLOAT}, functions=[functional.kl_div])
 def kl_div(input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mean", log_target: bool = False) -> Tensor:
     FLOAT.of(target, "the target of kl_div")
     x, y = aligned(converted(input, dtype), converted(target, dtype))
@@ -258,6 +276,14 @@ def kl_div(input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mea
     if reduction != "batchmean":
         return _summary(losses, reduction)
     return total(losses) / converted(input.valid_shape[0], dtype)
+
+
+_class_loss = functools.partial(
+    _loss,
+    ranks={"input": at_least(1)},
+    dtypes={"input": FLOAT},
+    zero_dim=lambda given: given["options"].get("reduction") != "none" or ndim(given["input"]) == 1,
+)
 
 
 def _classes_last(input: Tensor, dtype: DataType, weight: Tensor | None) -> Tensor:
@@ -277,7 +303,7 @@ def _likelihood_loss(
     reduction: str,
     smoothing: float = 0,
 ) -> Tensor:
-    """The classes are on the last axis. The target is checked first, so that all that follows can fuse."""
+    """Returns the loss over the classes on the last axis. The target is checked first, so that the rest can fuse."""
     INT.of(target, "the classes")
     if scores.dim > 1 or target.shape != [1]:
         require_shape(sizes_of(scores)[:-1], target=target)
@@ -293,7 +319,7 @@ def _likelihood_loss(
     return _summary(masked_fill(losses, is_ignored, 0), reduction, masked_fill(weights, is_ignored, 0))
 
 
-@_loss("nll_loss", lambda input, _: input.dtype)
+@_class_loss("nll_loss", lambda input, _: input.dtype)
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -305,7 +331,7 @@ def nll_loss(
     return _likelihood_loss(_classes_last(input, dtype, weight), lambda x: x, target, weight, ignore_index, reduction)
 
 
-@_loss("cross_entropy", result_type)
+@_class_loss("cross_entropy", result_type)
 def cross_entropy(
     input: Tensor,
     target: Tensor,

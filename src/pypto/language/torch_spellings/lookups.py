@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 
 from pypto.error import value_error
 from pypto.ir import expr as ex
@@ -14,20 +17,29 @@ from pypto.ir.dtype import BOOL, INT64, UINT8
 from pypto.language import checks, grad_modes, ops, tiles
 from pypto.language.ops.gathering import indices_of, require_within
 from pypto.language.ops.indexing import data_ends
-from pypto.language.ops.operands import Operand, Scalar, axis_of, replaced
-from pypto.language.ops.zero_dim import ndim
+from pypto.language.ops.operands import NUMBER, Operand, Scalar, axis_of, replaced
 from pypto.language.padding import require_same_length
 from pypto.language.scalars.integers import from_expr
 from pypto.language.scalars.positions import to_int
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import aligned, converted, result_type, working
 from pypto.language.torch_spellings.reductions import amax, total
 from pypto.language.torch_spellings.requirements import require_range, require_shape
+from pypto.language.torch_spellings.rules import (
+    all_are_zero_dim,
+    at_least,
+    counts_elements,
+    like,
+    moves_elements,
+    never,
+)
 from pypto.language.torch_spellings.shapes import expand, flatten, reshape
 from pypto.language.torch_spellings.surrogates import constant, constant_where, nudge
-from pypto.language.torch_spellings.table import SPELLINGS, spell_each, spelling
+from pypto.language.torch_spellings.table import spelling
+
+Update = Callable[..., Tensor]
 
 
 def in_range(
@@ -64,12 +76,14 @@ def _in_step(input: Tensor, dim: int, index: Tensor, what: str) -> Tensor:
     return in_range(index, input, dim, f"an index of {what}", error=RuntimeError)
 
 
-@spelling("gather")
+@spelling("gather", one_dtype="input out", zero_dim=like("index"), trim=counts_elements)
 def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     return ops.gather(input, dim, _in_step(input, dim, index, "gather"))
 
 
-@spelling("take_along_dim")
+@spelling(
+    "take_along_dim", zero_dim=lambda given: given["dim"] is not None and all_are_zero_dim(given), trim=counts_elements
+)
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         return gather(flatten(input), 0, flatten(indices))
@@ -80,20 +94,20 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     return ops.gather(expand(input, replaced(tuple(places.shape), axis, -1)), axis, places)
 
 
-@spelling("take")
+@spelling("take", one_dtype="input out", zero_dim=like("index"), trim=counts_elements)
 def take(input: Tensor, index: Tensor) -> Tensor:
     flat = flatten(input)
     return ops.index_select(flat, 0, in_range(index, flat, 0, "an index of take", wraps=True))
 
 
-@spelling("index_select")
+@spelling("index_select", ranks={"index": [0, 1]}, one_dtype="input out", zero_dim=like("input"), trim=counts_elements)
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if not ndim(input) and index.shape != [1]:
         value_error(f"a zero-dimensional tensor takes one index, not {index.shape}. Flatten it")
     return ops.index_select(input, dim, in_range(index, input, dim, "an index of index_select"))
 
 
-@spelling("embedding")
+@spelling("embedding", ranks={"weight": [2]}, trim=counts_elements, functions=[torch.nn.functional.embedding])
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -119,14 +133,25 @@ def embedding(
     return rows if ndim(input) else flatten(rows)
 
 
-@spelling("one_hot")
+@spelling("one_hot", zero_dim=never)
 def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     result = ops.one_hot(input, num_classes)
     in_range(input, result, -1, "a class of one_hot", error=RuntimeError)
     return result if ndim(input) else flatten(result)
 
 
-@spelling("scatter_")
+def _update(name: str, trim: object = None, **rules: Any) -> Callable[[Update], Update]:
+    """Returns a decorator that enters an update in place as `name_`, and the same update of a copy as `name`."""
+
+    def enter(update: Update) -> Update:
+        on_a_copy = functools.wraps(update)(lambda input, *args, **kwargs: update(ops.clone(input), *args, **kwargs))
+        spelling(name, zero_dim=like("input"), empty="any", trim=trim, **rules)(on_a_copy)
+        return spelling(f"{name}_", empty="any", **rules)(update)
+
+    return enter
+
+
+@_update("scatter")
 def scatter_into(
     input: Tensor, dim: int, index: Tensor, src: Operand | None = None, *, value: Scalar = 0, reduce: str | None = None
 ) -> Tensor:
@@ -137,12 +162,12 @@ def scatter_into(
     return ops.scatter_(input, dim, index, source, reduce=reduce)
 
 
-@spelling("scatter_add_")
+@_update("scatter_add")
 def scatter_add_into(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter_into(input, dim, index, require_tensor(src, "src"), reduce="add")
 
 
-@spelling("scatter_reduce_")
+@_update("scatter_reduce")
 def scatter_reduce_into(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -168,26 +193,26 @@ def _store_slices(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Ten
     return ops.scatter_(input, dim, *aligned(along, source))
 
 
-@spelling("index_add_")
+@_update("index_add", ranks={"index": [0, 1]})
 def index_add_into(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
     _require_slices(input, dim, index, source)
     return ops.index_add_(input, dim, in_range(index, input, dim, "an index of index_add"), source, alpha=alpha)
 
 
-@spelling("index_copy_")
+@_update("index_copy", ranks={"index": [0, 1]})
 def index_copy_into(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     _require_slices(input, dim, index, source)
     return _store_slices(input, dim, in_range(index, input, dim, "an index of index_copy"), source)
 
 
-@spelling("index_fill_")
+@_update("index_fill", ranks={"index": [0, 1], "value": [0]}, trim=moves_elements)
 def index_fill_into(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     index = in_range(index, input, dim, "an index of index_fill", wraps=True)
     source, _ = aligned(converted(value, input.dtype), ops.index_select(input, dim, index))
     return _store_slices(input, dim, index, source)
 
 
-@spelling("index_put_")
+@_update("index_put", ranks={"input": at_least(1)}, one_dtype="input values")
 def index_put_into(input: Tensor, indices: Sequence[Tensor], values: Operand, accumulate: bool = False) -> Tensor:
     if not isinstance(indices, list | tuple) or not 1 <= len(indices) <= input.dim:
         value_error(f"indices must be a tuple of 1 to {input.dim} tensors, got {indices!r}")
@@ -205,16 +230,8 @@ def index_put_into(input: Tensor, indices: Sequence[Tensor], values: Operand, ac
     return input
 
 
-@spelling("isin")
+@spelling("isin", dtypes={"elements": NUMBER, "test_elements": NUMBER}, zero_dim=like("elements"))
 def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     dtype = result_type(elements, test_elements)
     found = amax(ops.unsqueeze(converted(elements, dtype), -1) == flatten(converted(test_elements, dtype)), -1)
     return ops.logical_not(found) if invert else found
-
-
-def _on_a_copy(update: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return functools.wraps(update)(lambda input, *args, **kwargs: update(ops.clone(input), *args, **kwargs))
-
-
-_UPDATES = "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_fill", "index_put"
-spell_each({name: SPELLINGS[f"{name}_"] for name in _UPDATES}, _on_a_copy)

@@ -11,7 +11,7 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
 from pypto.language import checks, grad_modes, ops, tiles
 from pypto.language.ops.indexing import data_ends
-from pypto.language.ops.operands import Operand, Scalar, axis_of
+from pypto.language.ops.operands import FLOAT, NUMBER, Operand, Scalar, axis_of
 from pypto.language.scalars.integers import SymInt
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
@@ -19,11 +19,12 @@ from pypto.language.torch_spellings.arithmetic import lerp
 from pypto.language.torch_spellings.empties import refuse_empty, sizes_of
 from pypto.language.torch_spellings.pieces import extent_of, narrow
 from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, real, result_type, working
-from pypto.language.torch_spellings.reductions import Reduction, amax, amin, running, total
+from pypto.language.torch_spellings.reductions import Reduction, amax, amin, reduction, running, total
+from pypto.language.torch_spellings.rules import at_least, counts_elements, like, moves_elements
 from pypto.language.torch_spellings.selection import where
 from pypto.language.torch_spellings.shapes import flatten, reshape, squeeze, with_rank
 from pypto.language.torch_spellings.surrogates import constant
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.table import spelling
 
 
 class Ranked(NamedTuple):
@@ -74,6 +75,7 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool
 
 @spelling("argsort")
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
+    """The INT64 positions that sort an axis. Equal values keep their order."""
     return sort(input, dim, descending).indices
 
 
@@ -83,7 +85,7 @@ def _require_as_many(input: Tensor, k: SymInt, dim: int) -> None:
     checks.require(is_inside, RuntimeError, "k is ", count, f", and axis {dim} has ", end, " valid elements")
 
 
-@spelling("topk")
+@spelling("topk", trim=counts_elements)
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Ranked:
     values, places = ops.topk(input, k, dim, largest)
     _require_as_many(input, k, dim)
@@ -98,7 +100,7 @@ def _kept(ranked: Ranked, dim: int, keepdim: bool) -> Ranked:
     return ranked if keepdim else Ranked(*(squeeze(each, dim) for each in ranked))
 
 
-@spelling("kthvalue")
+@reduction("kthvalue", trim=counts_elements)
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Ranked:
     if isinstance(k, int) and k < 1:
         value_error(f"k counts from 1, got {k}")
@@ -106,7 +108,7 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Ran
     return _kept(_at_rank(input, k - 1, dim), dim, keepdim)
 
 
-@spelling("median")
+@reduction("median", trim=counts_elements)
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Ranked:
     if dim is None:
         return _median_of_all(flatten(input))
@@ -122,17 +124,17 @@ def _median_of_all(x: Tensor) -> Tensor:
 
 
 def _median(input: Tensor, dim: int) -> Ranked:
-    """The lower of the middle two, or the first NaN."""
+    """Returns the lower of the middle two elements, or the first NaN."""
     middle = _at_rank(input, (input.valid_shape[axis_of(dim, input.dim)] - 1).max(0) // 2, dim)
     largest = amax(input, dim, keepdim=True)
     has_nan, first = largest != largest, ops.argmax(input, dim, keepdim=True)
     return Ranked(where(has_nan, largest, middle.values), where(has_nan, first, middle.indices))
 
 
-@spelling("quantile")
+@reduction("quantile", dtypes={"input": FLOAT}, trim=counts_elements)
 @real
 def quantile(input: Tensor, q: Scalar, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """Interpolated linearly."""
+    """The quantile `q`, interpolated linearly."""
     refuse_empty("quantile", input)
     if dim is None:
         return with_rank(quantile(flatten(input), q, 0), input.dim if keepdim else 1)
@@ -157,7 +159,7 @@ def _running_extreme(choose: Callable[[Tensor, Tensor], Tensor], side: int) -> C
     return call
 
 
-@spelling("searchsorted")
+@spelling("searchsorted", ranks={"sorted_sequence": at_least(1)}, zero_dim=like("input"), empty="any")
 def searchsorted(
     sorted_sequence: Tensor, input: Operand, *, out_int32: bool = False, right: bool = False, side: str | None = None
 ) -> Tensor:
@@ -173,23 +175,20 @@ def searchsorted(
     return total(ops.logical_not(is_after), -1, dtype=INT32 if out_int32 else INT64)
 
 
-@spelling("bucketize")
+@spelling("bucketize", ranks={"boundaries": [1]}, zero_dim=like("input"), empty="any")
 def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
-@spelling("aminmax")
+@reduction("aminmax", one_dtype="input out")
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Extremes:
     return Extremes(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
-spell_each({"argmax": ops.argmax, "argmin": ops.argmin}, _locating)
-spell_each(
-    {
-        "max": _extreme(ops.maximum, amax, ops.argmax),
-        "min": _extreme(ops.minimum, amin, ops.argmin),
-        "cummax": _running_extreme(ops.maximum, 1),
-        "cummin": _running_extreme(ops.minimum, -1),
-        "msort": lambda input: sort(input, 0).values,
-    }
-)
+reduction("argmax", dtypes={"input": NUMBER}, trim=moves_elements)(_locating(ops.argmax))
+reduction("argmin", dtypes={"input": NUMBER}, trim=moves_elements)(_locating(ops.argmin))
+reduction("max")(_extreme(ops.maximum, amax, ops.argmax))
+reduction("min")(_extreme(ops.minimum, amin, ops.argmin))
+spelling("cummax", trim=counts_elements)(_running_extreme(ops.maximum, 1))
+spelling("cummin", trim=counts_elements)(_running_extreme(ops.minimum, -1))
+spelling("msort")(lambda input: sort(input, 0).values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -11,17 +12,25 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.indexing import data_ends, require_whole
-from pypto.language.ops.operands import axis_of, replaced
-from pypto.language.ops.zero_dim import ndim, zero_dim_of
+from pypto.language.ops.operands import INT, axis_of, replaced
 from pypto.language.padding import require_same_length
 from pypto.language.scalars.integers import SymInt, ceildiv, from_expr, is_symbolic
 from pypto.language.scalars.positions import to_expr, to_int
 from pypto.language.tensor.declaration import ZeroDim
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded, zero_dim_of
+from pypto.language.torch_spellings.arguments import Arguments
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import converted, result_type
+from pypto.language.torch_spellings.rules import at_least, counts_elements, never
 from pypto.language.torch_spellings.shapes import flatten, squeeze, unsqueeze, with_rank
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.table import spelling
+
+_cutting = functools.partial(spelling, ranks={"input": at_least(1)}, is_view=True)
+_joining = functools.partial(spelling, zero_dim=never, empty="any", trim=counts_elements)
+
+
+def _cuts_a_vector(given: Arguments) -> bool:
+    return ndim(given["input"]) == 1
 
 
 def extent_of(input: Tensor, dim: int) -> int:
@@ -32,7 +41,7 @@ def _position(at: SymInt | Tensor) -> ex.Expr:
     return to_expr(at.item() if isinstance(at, Tensor) else at, "a position")
 
 
-@spelling("narrow")
+@_cutting("narrow", ranks={"input": at_least(1), "start": [0]}, dtypes={"start": INT})
 def narrow(input: Tensor, dim: int, start: SymInt | Tensor, length: int) -> Tensor:
     axis = axis_of(dim, input.dim)
     extent, length = sizes_of(input)[axis], to_int(length, "length")
@@ -50,7 +59,7 @@ def narrow(input: Tensor, dim: int, start: SymInt | Tensor, length: int) -> Tens
     return ops.view(input, replaced(tuple(input.shape), axis, length), replaced(origin, axis, first))
 
 
-@spelling("select")
+@_cutting("select", dtypes={"index": INT}, zero_dim=_cuts_a_vector)
 def select(input: Tensor, dim: int, index: SymInt | Tensor) -> Tensor:
     axis = axis_of(dim, input.dim)
     at, end = _position(index), data_ends(input)[axis]
@@ -59,7 +68,7 @@ def select(input: Tensor, dim: int, index: SymInt | Tensor) -> Tensor:
     return squeeze(narrow(input, dim, from_expr(at), 1), dim)
 
 
-@spelling("split split_with_sizes")
+@_cutting("split split_with_sizes")
 def split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     extent = extent_of(input, dim)
     if isinstance(split_size, Sequence):
@@ -82,18 +91,18 @@ def _count(pieces: object) -> int:
 
 
 def _whole_extent(input: Tensor, dim: int) -> int:
-    """The extent of an axis by which the pieces are sized or counted. The call raises if the tile is partial there."""
+    """Returns the extent of an axis that sizes or counts the pieces. The call raises if the tile is partial there."""
     if extent := extent_of(input, dim):
         require_whole(input, axis_of(dim, input.dim), "Take them with `split(size)` or slices")
     return extent
 
 
-@spelling("chunk")
+@_cutting("chunk")
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, int(ceildiv(_whole_extent(input, dim), _count(chunks))), dim)
 
 
-@spelling("tensor_split")
+@_cutting("tensor_split")
 def tensor_split(input: Tensor, indices_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     extent = extent_of(input, dim)
     if isinstance(indices_or_sections, Sequence):
@@ -107,7 +116,7 @@ def halves(input: Tensor, dim: int) -> tuple[Tensor, ...]:
     return split(input, [extent_of(input, dim) // 2] * 2, dim)
 
 
-@spelling("unbind")
+@_cutting("unbind", zero_dim=_cuts_a_vector)
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(squeeze(piece, dim) for piece in split(input, [1] * _whole_extent(input, dim), dim))
 
@@ -127,8 +136,9 @@ def _without_empty(tensors: list[Tensor], dim: int) -> list[Tensor]:
     return [each for each in shaped if sizes_of(each)[axis]] or shaped[:1]
 
 
-@spelling("cat concat concatenate")
+@_joining("cat concat concatenate", ranks={"tensors": at_least(1)})
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors along an axis, each after the last valid element of the one before."""
     given = [each if ndim(each) else flatten(each) for each in _pieces(tensors)]
     dtype = result_type(*given)
     pieces = [rounded(converted(each, dtype)) for each in _without_empty(given, dim)]
@@ -147,7 +157,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return Tensor.of(tiles.remap(whole, whole.shape, valid, replaced(ir.axes(whole.shape), axis, place)))
 
 
-@spelling("stack")
+@_joining("stack", empty=None)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     shapes = [[] if zero_dim_of(x) is ZeroDim.IN_METHODS_TOO else sizes_of(x) for x in _pieces(tensors)]
     has_axes = any(map(ndim, tensors))
@@ -156,7 +166,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([(ops.unsqueeze if has_axes else unsqueeze)(each, dim) for each in tensors], dim)
 
 
-@spelling("diff")
+@spelling("diff", ranks=dict.fromkeys(["input", "prepend", "append"], at_least(1)), trim=counts_elements)
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
@@ -166,11 +176,8 @@ def diff(
     x = joined if n else input
     for _ in range(n):
         later, earlier = (narrow(x, dim, start, extent_of(x, dim) - 1) for start in (1, 0))
-        x = (
-            later - earlier
-            if x.dtype.is_float or x.dtype.is_int
-            else ops.ne(*(converted(each, INT32) for each in (later, earlier)))
-        )
+        is_numeric = x.dtype.is_float or x.dtype.is_int
+        x = later - earlier if is_numeric else ops.ne(converted(later, INT32), converted(earlier, INT32))
     return x
 
 
@@ -180,12 +187,12 @@ def _split_evenly(input: Tensor, sections: int | Sequence[int], dim: int) -> tup
     return tensor_split(input, sections, dim)
 
 
-spell_each(
-    {
-        "hsplit": lambda input, sections: _split_evenly(input, sections, min(1, input.dim - 1)),
-        "vsplit": lambda input, sections: _split_evenly(input, sections, 0),
-        "column_stack": lambda tensors: cat([x if x.dim > 1 else ops.unsqueeze(x, 1) for x in _pieces(tensors)], 1),
-        "hstack": lambda tensors: cat(tensors, min(1, _pieces(tensors)[0].dim - 1)),
-        "vstack row_stack": lambda tensors: cat([with_rank(each, 2) for each in _pieces(tensors)]),
-    }
-)
+@_joining("column_stack")
+def column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    return cat([each if each.dim > 1 else ops.unsqueeze(each, 1) for each in _pieces(tensors)], 1)
+
+
+_cutting("hsplit")(lambda input, sections: _split_evenly(input, sections, min(1, input.dim - 1)))
+_cutting("vsplit", ranks={"input": at_least(2)})(lambda input, sections: _split_evenly(input, sections, 0))
+_joining("hstack")(lambda tensors: cat(tensors, min(1, _pieces(tensors)[0].dim - 1)))
+_joining("vstack row_stack")(lambda tensors: cat([with_rank(each, 2) for each in _pieces(tensors)]))

@@ -13,8 +13,7 @@ from pypto.error import type_error
 from pypto.ir.dtype import BOOL, FP32, INT4, INT64, UINT8, DataType
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import TRUTH, Operand, Scalar, as_stored, is_float, require_held, scalar_operand
-from pypto.language.ops.zero_dim import ndim
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 from pypto.runtime import dtypes
 
 AnyDtype: TypeAlias = DataType | torch.dtype
@@ -25,13 +24,14 @@ _PYTHON_TYPES: dict[object, torch.dtype] = {bool: torch.bool, int: torch.int64, 
 def dtype_named(dtype: object) -> DataType:
     if isinstance(dtype, DataType):
         return dtype
-    if not isinstance(theirs := _PYTHON_TYPES.get(dtype, dtype), torch.dtype):
+    theirs = _PYTHON_TYPES.get(dtype) if isinstance(dtype, type) else dtype
+    if not isinstance(theirs, torch.dtype):
         type_error(f"expected a dtype, such as torch.float32 or pypto.DT_FP32, not {dtype!r}")
     return dtypes.dtype_from(theirs)
 
 
 def category(dtype: DataType) -> int:
-    """BOOL, then the integers, then the floats."""
+    """Returns 0 for BOOL, 1 for an integer type and 2 for a float type."""
     return 0 if dtype is BOOL else 1 if dtype.is_int or dtype is INT4 else 2
 
 
@@ -51,7 +51,7 @@ def _promoted(a: DataType, b: DataType) -> DataType:
 
 
 def result_type(*operands: Operand) -> DataType:
-    """A zero-dimensional tensor, and after it a number, counts only if it is of a higher category than the rest."""
+    """Returns the promoted dtype. A zero-dimensional tensor, and then a number, counts only if of a higher category."""
     tensors = [each for each in operands if isinstance(each, Tensor)]
     groups = [x.dtype for x in tensors if ndim(x)], [x.dtype for x in tensors if not ndim(x)]
     typed = [functools.reduce(_promoted, group) for group in groups if group]
@@ -64,12 +64,12 @@ def floating(dtype: DataType) -> DataType:
 
 
 def working(dtype: DataType) -> DataType:
-    """The dtype in which arithmetic on `dtype` is done. BOOL has none of its own."""
+    """Returns the dtype in which arithmetic on `dtype` is done. BOOL has none of its own."""
     return UINT8 if dtype is BOOL else tiles.arithmetic_dtype(dtype)
 
 
 def converted(value: Operand, dtype: AnyDtype | None) -> Tensor:
-    """A number becomes a tensor of one element. With no `dtype`, a tensor stays as it is."""
+    """Returns `value` as a tensor of `dtype`, if that is given. A number becomes a tensor of one element."""
     if dtype is None:
         return require_tensor(value, "the input")
     dtype = dtype_named(dtype)
@@ -79,19 +79,19 @@ def converted(value: Operand, dtype: AnyDtype | None) -> Tensor:
 
 
 def wrapped(value: Operand, dtype: DataType) -> Operand:
-    """An operand of arithmetic modulo 2^bits, whose result is the same whether or not a number is wrapped first."""
+    """Wraps a number into an integer `dtype`. That does not change the result of arithmetic modulo 2^bits."""
     if isinstance(value, Tensor) or not dtype.is_int:
         return value
     return Tensor.of(tiles.fill(scalar_operand(value), dtype, (1,)))
 
 
 def aligned(*operands: Tensor) -> list[Tensor]:
-    """Broadcast to one shape, and valid only where all are: a whole mask must not make a partial tile whole."""
+    """Broadcasts the operands, valid only where all are: a whole mask must not make a partial tile whole."""
     return [Tensor.of(tile) for tile in tiles.aligned([rounded(each) for each in operands])]
 
 
 def elementwise(compute: Callable[..., Tensor], *operands: Operand, dtype: DataType | None = None) -> Tensor:
-    """`compute` on the promoted operands, rounded once. As in torch, a number is not rounded to 16 bits first."""
+    """Applies `compute` to the promoted operands and rounds once. As in torch, a number is not rounded first."""
     dtype = dtype or result_type(*operands)
     for each in operands:
         require_held(each, dtype)
@@ -102,7 +102,7 @@ def elementwise(compute: Callable[..., Tensor], *operands: Operand, dtype: DataT
 
 
 def real(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`compute` gets its input as FP32 or FP64, and its result is rounded once. Integers and BOOL give FP32."""
+    """Makes `compute` work in FP32 or FP64, and round its result once. Integers and BOOL give FP32."""
 
     @functools.wraps(compute)
     def call(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,25 +13,41 @@ from pypto.ir.expr import Expr
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.movement import static_extents
 from pypto.language.ops.operands import Scalar, axis_of, masked, replaced, require_held
-from pypto.language.ops.zero_dim import ndim
 from pypto.language.scalars.integers import SymInt
 from pypto.language.scalars.positions import to_expr, to_int
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
+from pypto.language.torch_spellings.arguments import Arguments, Dims, listed
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.pieces import cat, extent_of, narrow, split
-from pypto.language.torch_spellings.shapes import Dims, axes_of, flatten, listed, movedim, reshape, view_as, with_rank
-from pypto.language.torch_spellings.table import SPELLINGS, spell_each, spelling
+from pypto.language.torch_spellings.rules import (
+    all_are_zero_dim,
+    at_least,
+    counts_elements,
+    moves_elements,
+    never,
+    no_sizes_in,
+)
+from pypto.language.torch_spellings.shapes import (
+    axes_of,
+    broadcast_tensors,
+    flatten,
+    movedim,
+    reshape,
+    view_as,
+    with_rank,
+)
+from pypto.language.torch_spellings.table import spelling
 
 
 def along(input: Tensor, dim: int, source: Callable[[Expr, Expr], Expr], times: int = 1, extra: int = 0) -> Tensor:
-    """Position `at` takes `source(at, n)`, where `n` is the valid extent, on an axis of `n * times + extra`."""
+    """Remaps an axis of valid extent `n` to one of `n * times + extra`, whose position `at` takes `source(at, n)`."""
     x, axis = rounded(input), axis_of(dim, input.dim)
     shape = static_extents(replaced(x.shape, axis, x.shape[axis] * times + extra), "the result's shape")
     index = replaced(ir.axes(shape), axis, source(ir.axes(shape)[axis], ex.maximum(x.valid[axis], 1)))
     return Tensor.of(tiles.remap(x, shape, replaced(x.valid, axis, x.valid[axis] * times + extra), index))
 
 
-@spelling("flip")
+@spelling("flip", trim=counts_elements)
 def flip(input: Tensor, *axes: Any, dims: Sequence[int] = ()) -> Tensor:
     named = listed(*axes or listed(dims))
     for axis in named and axes_of(input, named):
@@ -45,7 +62,7 @@ def _rolled(input: Tensor, shift: Expr, dim: int) -> Tensor:
     return along(input, dim, lambda at, n: (at + n - shift % n) % n)  # `%` truncates, so `n` keeps the sum positive
 
 
-@spelling("roll")
+@spelling("roll", trim=counts_elements)
 def roll(input: Tensor, shifts: SymInt | Sequence[SymInt], dims: Dims = None) -> Tensor:
     if dims is None or not listed(dims):
         return view_as(roll(flatten(input), shifts, 0), input)
@@ -58,7 +75,7 @@ def roll(input: Tensor, shifts: SymInt | Sequence[SymInt], dims: Dims = None) ->
     return input
 
 
-@spelling("rot90")
+@spelling("rot90", trim=counts_elements)
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     if len(dims) != 2 or len(axes_of(input, dims)) > ndim(input):
         value_error(f"dims must name the two axes of a plane, got {dims}")
@@ -67,7 +84,11 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return input
 
 
-@spelling("tile")
+def _repeats_no_axes(keyword: str) -> Callable[[Arguments], bool]:
+    return lambda given: all_are_zero_dim(given) and no_sizes_in("counts", keyword)(given)
+
+
+@spelling("tile", zero_dim=_repeats_no_axes("dims"), trim=counts_elements)
 def tile(input: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
     repeats = [to_int(each, "each count") for each in listed(*counts or dims)]
     result = ops.clone(with_rank(input, len(repeats)))
@@ -76,14 +97,14 @@ def tile(input: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
     return result
 
 
-@spelling("repeat")
+@spelling("repeat", zero_dim=_repeats_no_axes("repeats"), trim=counts_elements)
 def repeat(input: Tensor, *counts: Any, repeats: Sequence[int] = ()) -> Tensor:
     if len(given := listed(*counts or repeats)) < ndim(input):
         value_error(f"repeat needs a count for each of the {input.dim} axes, got {given}")
     return tile(input, given)
 
 
-@spelling("repeat_interleave")
+@spelling("repeat_interleave", zero_dim=never, trim=counts_elements)
 def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None, *, output_size: object = None) -> Tensor:
     if isinstance(repeats, Tensor):
         type_error("repeats must be an int, since the data cannot decide a shape. Use index_select")
@@ -109,7 +130,7 @@ def _bordered(input: Tensor, axis: int, before: int, after: int, mode: str) -> T
     return along(input, axis, lambda at, n: _BORDERS[mode](at - before, n), extra=before + after)
 
 
-@spelling("pad")
+@spelling("pad", empty="any", trim=counts_elements)
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar | None = None) -> Tensor:
     if len(pad) % 2 or len(pad) > 2 * ndim(input) or (mode != "constant" and mode not in _BORDERS):
         value_error(
@@ -123,7 +144,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Scalar
     ):
         value_error(f"the shape {sizes} has no elements to crop, or to make a {mode} border from")
     if mode == "constant":
-        value = int(value) if isinstance(value, float) and input.dtype.is_int else value
+        value = int(value) if isinstance(value, float) and input.dtype.is_int and math.isfinite(value) else value
         require_held(filler := 0 if value is None else value, input.dtype)
         input = ops.pad(input, widths, value=filler)
     for pair, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
@@ -142,7 +163,7 @@ def _cropped(input: Tensor, axis: int, before: int, after: int) -> Tensor:
     return Tensor.of(tiles.expand(x, x.shape, replaced(x.valid, axis, valid)))
 
 
-@spelling("unfold")
+@spelling("unfold", zero_dim=never, is_view=True)
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     x, axis = rounded(input), axis_of(dimension, input.dim)
     if not (1 <= size <= extent_of(input, axis) and step > 0):
@@ -155,7 +176,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return Tensor.view_of(tiles.remap(x, shape, valid, replaced(tuple(at), axis, at[axis] * step + within)), input, x)
 
 
-@spelling("diagonal")
+@spelling("diagonal", is_view=True)
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     moved = movedim(input, (dim1, dim2), (-2, -1))
     x, row, column = rounded(moved), max(-offset, 0), max(offset, 0)
@@ -165,7 +186,7 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     return Tensor.view_of(tiles.remap(x, shape, valid, (*rest, at + row, at + column)), moved, x)
 
 
-@spelling("diag_embed")
+@spelling("diag_embed", ranks={"input": at_least(1)}, empty="any", trim=counts_elements)
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     x, offset = rounded(input), to_int(offset, "offset")
     shape, valid = (*x.shape[:-1], *[x.shape[-1] + abs(offset)] * 2), (*x.valid[:-1], *[x.valid[-1] + abs(offset)] * 2)
@@ -175,7 +196,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     return movedim(result, (-2, -1), (dim1, dim2))
 
 
-@spelling("diag")
+@spelling("diag", ranks={"input": [1, 2]}, empty="any", trim=moves_elements)
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return _DIAGONALS[input.dim](input, diagonal)
 
@@ -183,15 +204,15 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
 _DIAGONALS = {1: diag_embed, 2: diagonal}
 
 
-@spelling("meshgrid")
+@spelling("meshgrid", ranks={"tensors": [0, 1]}, one_dtype="tensors", zero_dim=never, trim=moves_elements, is_view=True)
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     if indexing not in (None, "ij", "xy"):
         value_error(f"indexing must be 'ij' or 'xy', got {indexing!r}")
     rows = [require_tensor(each, "each operand of meshgrid") for each in listed(*tensors) or [None]]
     places = [1, 0, *range(2, len(rows))] if indexing == "xy" and len(rows) > 1 else range(len(rows))
     shapes = ([-1 if axis == place else 1 for axis in range(len(rows))] for place in places)
-    grids: tuple[Tensor, ...] = SPELLINGS["broadcast_tensors"](*map(reshape, rows, shapes))
-    return grids
+    return broadcast_tensors(*map(reshape, rows, shapes))
 
 
-spell_each({"fliplr": lambda input: flip(input, 1), "flipud": lambda input: flip(input, 0)})
+spelling("fliplr", trim=counts_elements)(lambda input: flip(input, 1))
+spelling("flipud", ranks={"input": at_least(1)}, trim=counts_elements)(lambda input: flip(input, 0))

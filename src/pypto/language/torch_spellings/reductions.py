@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+
+import torch
 
 from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT64, UINT8, DataType
 from pypto.language import grad_modes, ops, tiles
-from pypto.language.ops.operands import FLOAT, Scalar, axis_of
-from pypto.language.ops.zero_dim import ndim
-from pypto.language.tensor.tensor import Tensor, rounded
+from pypto.language.ops.operands import FLOAT, NUMBER, Scalar, axis_of
+from pypto.language.tensor.tensor import Tensor, ndim, rounded
+from pypto.language.torch_spellings.arguments import Arguments, Dims, listed
 from pypto.language.torch_spellings.arithmetic import isclose, log_add_exp, sub
 from pypto.language.torch_spellings.empties import refuse_empty
 from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, real, working
 from pypto.language.torch_spellings.rearranging import diagonal
 from pypto.language.torch_spellings.requirements import torch_shape
+from pypto.language.torch_spellings.rules import all_are_zero_dim, always, counts_elements, reduces_every_axis
 from pypto.language.torch_spellings.selection import masked_fill
-from pypto.language.torch_spellings.shapes import Dims, axes_of, flatten, listed, movedim
+from pypto.language.torch_spellings.shapes import axes_of, flatten, movedim
 from pypto.language.torch_spellings.surrogates import constant_where
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.table import spelling
 
 Reduction = Callable[[Tensor, int, bool], Tensor]
 
+reduction = functools.partial(spelling, zero_dim=reduces_every_axis)
+_summation = functools.partial(reduction, empty="any")
+_statistic = functools.partial(_summation, trim=counts_elements, dtypes={"input": FLOAT})
+
 
 def reduced(reduce: Reduction, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """In the input's dtype, rounded once."""
+    """Reduces each axis that `dim` names. The result has the input's dtype, and is rounded once."""
     x = converted(input, working(input.dtype))
     for axis in sorted(axes_of(input, dim), reverse=True):
         x = reduce(x, axis, keepdim)
@@ -36,19 +44,20 @@ def _accumulated(input: Tensor, dtype: AnyDtype | None) -> Tensor:
     return converted(input, dtype or (input.dtype if input.dtype.is_float else INT64))
 
 
-@spelling("sum")
+@_summation("sum")
 def total(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: AnyDtype | None = None) -> Tensor:
     x = _accumulated(input, dtype)
     return reduced(ops.amax if x.dtype is BOOL else ops.sum, x, dim, keepdim)
 
 
-@spelling("prod")
+@_summation("prod")
 def product(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: AnyDtype | None = None) -> Tensor:
+    """The product over some axes, by default all. Integers give INT64."""
     return reduced(ops.prod, _accumulated(input, dtype), dim, keepdim)
 
 
 def _extreme(reduce: Reduction, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """For a gradient the axes are merged first, so that all the elements of a tie get equal shares."""
+    """Returns a maximum or minimum. For a gradient the axes are merged first, so that ties get equal shares."""
     axes = sorted(axes_of(input, dim))
     if len(axes) < 2 or not grad_modes.is_followed.get():
         return reduced(reduce, input, dim, keepdim)
@@ -58,12 +67,12 @@ def _extreme(reduce: Reduction, input: Tensor, dim: Dims, keepdim: bool) -> Tens
     return found
 
 
-@spelling("amax")
+@reduction("amax", one_dtype="input out")
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _extreme(ops.amax, input, dim, keepdim)
 
 
-@spelling("amin")
+@reduction("amin", one_dtype="input out")
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _extreme(ops.amin, input, dim, keepdim)
 
@@ -77,7 +86,12 @@ def _truth(reduce: Reduction) -> Callable[..., Tensor]:
     return call
 
 
-every = _truth(ops.amin)
+def _is_one_truth(given: Arguments) -> bool:
+    return all_are_zero_dim(given) if given["dim"] in ((), []) else reduces_every_axis(given)
+
+
+_summation("any", zero_dim=_is_one_truth)(_truth(ops.amax))
+every = _summation("all", zero_dim=_is_one_truth)(_truth(ops.amin))
 
 
 def _count(input: Tensor, dim: Dims, dtype: DataType) -> Tensor:
@@ -85,14 +99,14 @@ def _count(input: Tensor, dim: Dims, dtype: DataType) -> Tensor:
     return converted(math.prod(valid[axis] for axis in axes_of(input, dim)), dtype)
 
 
-@spelling("mean")
+@_summation("mean", trim=counts_elements)
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: AnyDtype | None = None) -> Tensor:
     kind = FLOAT.check(dtype_named(dtype or input.dtype), "the input of mean")
     x = converted(input, working(kind))
     return converted(total(x, dim, keepdim) / _count(x, dim, x.dtype), kind)
 
 
-@spelling("var")
+@_statistic("var")
 @real
 def var(
     input: Tensor,
@@ -115,11 +129,11 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 
 
 def _root(square: Tensor) -> Tensor:
-    """With torch's gradient at zero, which is zero."""
+    """Returns the square root, with the gradient that torch's norms have at zero, which is zero."""
     return ops.where(square == 0, 0.0, ops.sqrt(square))
 
 
-@spelling("std")
+@_statistic("std")
 @real
 def std(
     input: Tensor,
@@ -152,7 +166,7 @@ def _norm(input: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
     return _power(total(_power(ops.abs(input), order), dim, keepdim), 1 / order)
 
 
-@spelling("norm")
+@_summation("norm")
 def norm(
     input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, dtype: AnyDtype | None = None
 ) -> Tensor:
@@ -162,14 +176,14 @@ def norm(
     return _norm(converted(input, dtype), 2 if p is None or isinstance(p, str) else p, dim, keepdim)
 
 
-@spelling("vector_norm")
+@_summation("vector_norm", functions=[torch.linalg.vector_norm])
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: AnyDtype | None = None
 ) -> Tensor:
     return norm(x, ord, dim, keepdim, dtype)
 
 
-@spelling("linalg_norm")
+@_summation("linalg_norm", functions=[torch.linalg.norm])
 def linalg_norm(
     A: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: AnyDtype | None = None
 ) -> Tensor:
@@ -181,7 +195,7 @@ def linalg_norm(
     return norm(A, ord, dim, keepdim, dtype)
 
 
-@spelling("logsumexp")
+@_summation("logsumexp")
 @real
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     largest = amax(input, dim, keepdim=True)
@@ -217,41 +231,47 @@ def _running_product(x: Tensor, dim: int) -> Tensor:
 
 
 def running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, identity: float) -> Tensor:
-    """A scan that the IR lacks, in steps that double."""
+    """Returns a scan that the IR lacks, made in steps that double (Hillis and Steele's)."""
     for power in range((int(x.shape[axis_of(dim, x.dim)]) - 1).bit_length()):
         widths = [0, 0] * (x.dim - 1 - axis_of(dim, x.dim)) + [1 << power, 0]
         x = combine(x, ops.view(ops.pad(x, widths, value=identity), x.shape, [0] * x.dim))
     return x
 
 
-def _without_nan(input: Tensor) -> Tensor:
-    return masked_fill(input, input != input, 0)
+@_summation("nansum")
+def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: AnyDtype | None = None) -> Tensor:
+    return total(masked_fill(input, input != input, 0), dim, keepdim, dtype=dtype)
 
 
-spell_each({"any": _truth(ops.amax), "all": every})
-spell_each({"var_mean": var, "std_mean": std}, _with_mean)
-spell_each({"cumsum": ops.cumsum, "cumprod": _running_product}, _scanning)
-spell_each(
-    {"softmax": real(ops.softmax), "log_softmax": log_softmax, "softmin": real(lambda x, dim: ops.softmax(-x, dim))},
-    _normalising,
-)
-spell_each(
-    {
-        "count_nonzero": lambda input, dim=None: total(converted(input, BOOL), dim),
-        "nansum": lambda input, dim=None, keepdim=False, *, dtype=None: total(
-            _without_nan(input), dim, keepdim, dtype=dtype
-        ),
-        "nanmean": real(
-            lambda input, dim=None, keepdim=False: (
-                total(_without_nan(input), dim, keepdim) / total(input == input, dim, keepdim)
-            )
-        ),
-        "logcumsumexp": real(lambda input, dim: running(log_add_exp, input, dim, -math.inf)),
-        "trace": lambda input: total(diagonal(input), 0),
-        "dist": lambda input, other, p=2: norm(sub(input, other), p),
-        "allclose": lambda input, other, rtol=1e-5, atol=1e-8, equal_nan=False: every(
-            isclose(input, other, rtol, atol, equal_nan)
-        ).item(),
-        "equal": lambda input, other: torch_shape(input) == torch_shape(other) and every(input == other).item(),
-    }
-)
+@_statistic("nanmean")
+@real
+def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return nansum(input, dim, keepdim) / total(input == input, dim, keepdim)
+
+
+@spelling("logcumsumexp", dtypes={"input": FLOAT}, trim=counts_elements)
+@real
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    return running(log_add_exp, input, dim, -math.inf)
+
+
+@spelling("trace", ranks={"input": [2]}, dtypes={"input": NUMBER}, zero_dim=always, empty="any")
+def trace(input: Tensor) -> Tensor:
+    return total(diagonal(input), 0)
+
+
+@spelling("allclose", one_dtype="input other")
+def allclose(input: Tensor, other: Tensor, rtol: Scalar = 1e-5, atol: Scalar = 1e-8, equal_nan: bool = False) -> object:
+    return every(isclose(input, other, rtol, atol, equal_nan)).item()
+
+
+_statistic("var_mean")(_with_mean(var))
+_statistic("std_mean")(_with_mean(std))
+_summation("count_nonzero")(lambda input, dim=None: total(converted(input, BOOL), dim))
+spelling("cumsum")(_scanning(ops.cumsum))
+spelling("cumprod")(_scanning(_running_product))
+spelling("softmax")(_normalising(real(ops.softmax)))
+spelling("log_softmax")(_normalising(log_softmax))
+spelling("softmin")(_normalising(real(lambda x, dim: ops.softmax(-x, dim))))
+spelling("dist", zero_dim=always, empty="all")(lambda input, other, p=2: norm(sub(input, other), p))
+spelling("equal")(lambda input, other: torch_shape(input) == torch_shape(other) and every(input == other).item())

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -15,25 +16,21 @@ from pypto.ir.dtype import DataType
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.operands import axis_of
-from pypto.language.ops.zero_dim import ndim
 from pypto.language.scalars.integers import SymInt
 from pypto.language.scalars.positions import to_int
-from pypto.language.tensor.tensor import Tensor, rounded
+from pypto.language.tensor.tensor import Tensor, ndim, rounded
 from pypto.language.tensor.views import reshape_runs
+from pypto.language.torch_spellings.arguments import Arguments, Dims, listed
 from pypto.language.torch_spellings.empties import is_empty, sizes_of
 from pypto.language.torch_spellings.promotion import dtype_named
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.rules import all_are_zero_dim, at_least, like, moves_elements, never, no_sizes_in
+from pypto.language.torch_spellings.table import spelling
 
-Dims: TypeAlias = int | Sequence[int] | None
-
-
-def listed(*given: Any) -> list[Any]:
-    """Numbers that came one by one, or as one sequence."""
-    return list(given[0] if len(given) == 1 and isinstance(given[0], list | tuple) else given)
+view_spelling = functools.partial(spelling, is_view=True)
 
 
 def axes_of(input: Tensor, dim: Dims) -> list[int]:
-    """All of them if `dim` names none."""
+    """Returns the axes that `dim` names, or all of them if it names none."""
     axes = [axis_of(each, input.dim) for each in (dim is not None and listed(dim)) or range(input.dim)]
     if len(set(axes)) != len(axes):
         value_error(f"dim must name each axis at most once, got {dim}")
@@ -41,7 +38,7 @@ def axes_of(input: Tensor, dim: Dims) -> list[int]:
 
 
 def _reshaped_corner(x: Tile, shape: Shape) -> Tile:
-    """In each run the valid elements are packed, and the first axis is as long as they need."""
+    """Reshapes a partial tile. The valid elements of each run of axes are packed, and its first axis ends with them."""
     index, valid, at = [ex.ZERO] * len(x.shape), list(ex.as_exprs(shape)), ir.axes(shape)
     for old, new in reshape_runs(x.shape, shape):
         count, row = ex.product([x.valid[axis] for axis in old]), math.prod(shape[axis] for axis in new[1:])
@@ -56,7 +53,7 @@ def _reshaped_corner(x: Tile, shape: Shape) -> Tile:
     return tiles.remap(x, shape, tuple(valid), tuple(index))
 
 
-def _reshaped_nothing(input: Tensor, extents: Sequence[SymInt]) -> Tensor:
+def _reshaped_empty(input: Tensor, extents: Sequence[SymInt]) -> Tensor:
     sizes = [to_int(each, "each extent") for each in extents]
     if sizes.count(-1) == 1 and 0 not in sizes:
         sizes[sizes.index(-1)] = 0
@@ -65,16 +62,21 @@ def _reshaped_nothing(input: Tensor, extents: Sequence[SymInt]) -> Tensor:
     return Tensor.of(tiles.fill(0, input.dtype, tuple(max(size, 1) for size in sizes), ex.as_exprs(sizes)))
 
 
-@spelling("reshape")
+@view_spelling("reshape", zero_dim=no_sizes_in("extents", "shape"), trim=moves_elements)
 def reshape(input: Tensor, *extents: Any, shape: Sequence[SymInt] = ()) -> Tensor:
     if is_empty(input):
-        return _reshaped_nothing(input, listed(*extents or shape))
+        return _reshaped_empty(input, listed(*extents or shape))
     whole = ops.reshape(input, listed(*extents or shape) or [1])
     x = rounded(input)
     return whole if x.is_full else Tensor.view_of(_reshaped_corner(x, tuple(whole.shape)), input, x)
 
 
-@spelling("view")
+def _views_no_axes(given: Arguments) -> bool:
+    is_cast = given["dtype"] or any(isinstance(each, DataType | torch.dtype) for each in given["extents"])
+    return all_are_zero_dim(given) if is_cast else no_sizes_in("extents", "size")(given)
+
+
+@view_spelling("view", zero_dim=_views_no_axes, trim=moves_elements)
 def view(input: Tensor, *extents: Any, size: Sequence[SymInt] = (), dtype: object = None) -> Tensor:
     if len(extents) == 1 and isinstance(extents[0], DataType | torch.dtype):
         (dtype,) = extents
@@ -83,7 +85,7 @@ def view(input: Tensor, *extents: Any, size: Sequence[SymInt] = (), dtype: objec
     return ops.view(input, dtype=dtype_named(dtype)) if dtype else reshape(input, *extents or size)
 
 
-@spelling("view_as reshape_as")
+@view_spelling("view_as reshape_as", zero_dim=like("other"), trim=moves_elements)
 def view_as(input: Tensor, other: Tensor) -> Tensor:
     if is_empty(input) or is_empty(other):
         return reshape(input, sizes_of(other))
@@ -94,7 +96,7 @@ def view_as(input: Tensor, other: Tensor) -> Tensor:
     return result
 
 
-@spelling("flatten ravel")
+@view_spelling("flatten ravel", zero_dim=never, trim=moves_elements)
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     first, last = axis_of(start_dim, input.dim, "start_dim"), axis_of(end_dim, input.dim, "end_dim")
     if first > last:
@@ -105,7 +107,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return reshape(input, *sizes[:first], math.prod(sizes[first : last + 1]), *sizes[last + 1 :])
 
 
-@spelling("unflatten")
+@view_spelling("unflatten", ranks={"input": at_least(1)})
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     axis, shape = axis_of(dim, input.dim), sizes_of(input)
     if not sizes or (is_empty(input) and math.prod(sizes) != shape[axis]):
@@ -113,7 +115,12 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return reshape(input, *shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-@spelling("squeeze")
+def _squeezes_every_axis(given: Arguments) -> bool:
+    named = given["dims"] or ([] if given["dim"] is None else [given["dim"]])
+    return not named or len(listed(*named)) >= ndim(given["input"])
+
+
+@view_spelling("squeeze", zero_dim=_squeezes_every_axis)
 def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     x = whole = rounded(input)
     named, sizes = listed(*dims) if dims else range(input.dim) if dim is None else listed(dim), sizes_of(input)
@@ -122,7 +129,7 @@ def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     return Tensor.view_of(x, input, whole)
 
 
-@spelling("unsqueeze")
+@view_spelling("unsqueeze", zero_dim=never)
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     if ndim(input):
         return ops.unsqueeze(input, dim)
@@ -131,11 +138,11 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 
 def with_rank(input: Tensor, rank: int) -> Tensor:
-    """With as many leading axes of extent 1 as it lacks."""
+    """Returns `input` with leading axes of extent 1, until it has `rank` axes."""
     return input if input.dim >= rank else with_rank(ops.unsqueeze(input, 0), rank)
 
 
-@spelling("expand broadcast_to")
+@view_spelling("expand broadcast_to", zero_dim=no_sizes_in("extents", "size"))
 def expand(input: Tensor, *extents: Any, size: Sequence[SymInt] = ()) -> Tensor:
     wanted = [to_int(each, "each extent") for each in listed(*extents or size)]
     if -1 in wanted[: len(wanted) - ndim(input)]:
@@ -149,12 +156,12 @@ def expand(input: Tensor, *extents: Any, size: Sequence[SymInt] = ()) -> Tensor:
     return Tensor.view_of(tiles.expand(x, shape, valid), base, x)
 
 
-@spelling("permute")
+@view_spelling("permute")
 def permute(input: Tensor, *order: Any, dims: Sequence[int] = ()) -> Tensor:
     return ops.permute(input, listed(*order or dims) or [0] * (not ndim(input)))
 
 
-@spelling("movedim moveaxis")
+@view_spelling("movedim moveaxis")
 def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
     moved, places = axes_of(input, source), axes_of(input, destination)
     if len(moved) != len(places):
@@ -165,12 +172,12 @@ def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
     return ops.permute(input, order)
 
 
-@spelling("T")
+@view_spelling("T", is_property=True)
 def reversed_axes(input: Tensor) -> Tensor:
     return ops.permute(input, list(reversed(range(input.dim))))
 
 
-@spelling("t")
+@view_spelling("t")
 def transposed_matrix(input: Tensor) -> Tensor:
     if input.dim > 2:
         value_error(f"t() takes at most 2 axes, but the shape is {input.shape}. Use mT or transpose")
@@ -183,18 +190,19 @@ def size(input: Tensor, dim: int | None = None) -> tuple[SymInt, ...] | SymInt:
     return sizes if dim is None else sizes[axis_of(dim, len(sizes))]
 
 
-def _broadcast(*tensors: Tensor) -> tuple[Tensor, ...]:
+@view_spelling("broadcast_tensors", trim=moves_elements)
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     given = [rounded(each) for each in tensors]
     return tuple(map(Tensor.view_of, tiles.aligned(given), tensors, given))
 
 
-spell_each(
-    {
-        "transpose swapaxes swapdims": ops.transpose,
-        "mT": lambda input: ops.transpose(input, -2, -1),
-        "expand_as": lambda input, other: _broadcast(expand(input, other.shape[: ndim(other)]), other)[0],
-        "broadcast_tensors": _broadcast,
-        "numel nelement": lambda input: math.prod(sizes_of(input)),
-        "ndim ndimension": lambda input: ndim(input),
-    }
-)
+@view_spelling("expand_as", zero_dim=like("other"), trim=moves_elements)
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    return broadcast_tensors(expand(input, other.shape[: ndim(other)]), other)[0]
+
+
+view_spelling("transpose swapaxes swapdims")(ops.transpose)
+view_spelling("mT", is_property=True)(lambda input: ops.transpose(input, -2, -1))
+spelling("numel nelement")(lambda input: math.prod(sizes_of(input)))
+spelling("ndim", is_property=True)(lambda input: ndim(input))
+spelling("ndimension")(lambda input: ndim(input))

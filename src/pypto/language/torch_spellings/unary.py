@@ -9,14 +9,18 @@ import torch
 
 from pypto.ir.dtype import BOOL
 from pypto.language import ops
-from pypto.language.ops.operands import Scalar
+from pypto.language.ops.operands import FLOAT, NUMBER, Scalar
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import power
 from pypto.language.torch_spellings.promotion import converted, floating, real
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.table import spelling
 from pypto.runtime.dtypes import to_torch
 
 Unary = Callable[[Tensor], Tensor]
+
+
+def _on_floats(compute: Unary) -> Unary:
+    return real(lambda input: compute(input))
 
 
 def _testing(test: Unary) -> Unary:
@@ -48,39 +52,32 @@ def nan_to_num(
     return result
 
 
-_ON_FLOATS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(ops, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc")},
-    **{name: getattr(ops, name) for name in ("sqrt", "rsqrt", "reciprocal", "sin", "cos", "tan", "sinh", "cosh")},
-    **{f"a{name} arc{name}": getattr(ops, f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    "tanh": ops.tanh,
-    "sigmoid expit": ops.sigmoid,
-    "ndtr": lambda x: ops.erfc(x * -math.sqrt(0.5)) * 0.5,
-    "sinc": lambda x: ops.where(x == 0, 1, ops.sin(x * math.pi) / (x * math.pi)),
-    "frac": lambda x: x - ops.trunc(x),
-    "deg2rad": lambda x: x * (math.pi / 180),
-    "rad2deg": lambda x: x * (180 / math.pi),
-}
-_IN_THE_SAME_DTYPE: dict[str, Callable[..., Tensor]] = {
-    "abs absolute": ops.abs,
-    "neg negative": ops.neg,
-    "positive": lambda x: x,
-    "sign sgn": lambda x: x if x.dtype is BOOL else ops.sign(x),
-    "square": lambda x: power(x, 2),
-    "ceil": ops.ceil,
-    "floor": ops.floor,
-    "trunc fix": ops.trunc,
-    "bitwise_not": ops.bitwise_not,
-    "logical_not": ops.logical_not,
-}
-_TESTS: dict[str, Callable[..., Tensor]] = {
-    "isnan": ops.isnan,
-    "isfinite": ops.isfinite,
-    "signbit": ops.signbit,
-    "isinf": lambda x: ops.abs(x) == math.inf,
-    "isposinf": lambda x: x == math.inf,
-    "isneginf": lambda x: x == -math.inf,
-}
+for name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "sqrt", "rsqrt", "reciprocal"):
+    spelling(name)(_on_floats(getattr(ops, name)))
+for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    spelling(name)(_on_floats(getattr(ops, name)))
+    spelling(f"a{name} arc{name}")(_on_floats(getattr(ops, f"a{name}")))
+spelling("sigmoid expit")(_on_floats(ops.sigmoid))
+spelling("ndtr")(_on_floats(lambda x: ops.erfc(x * -math.sqrt(0.5)) * 0.5))
+spelling("sinc")(_on_floats(lambda x: ops.where(x == 0, 1, ops.sin(x * math.pi) / (x * math.pi))))
+spelling("frac", dtypes={"input": FLOAT})(_on_floats(lambda x: x - ops.trunc(x)))
+spelling("deg2rad")(_on_floats(lambda x: x * (math.pi / 180)))
+spelling("rad2deg")(_on_floats(lambda x: x * (180 / math.pi)))
 
-spell_each(_ON_FLOATS, lambda compute: real(lambda input: compute(input)))
-spell_each(_IN_THE_SAME_DTYPE, lambda compute: lambda input: compute(input))
-spell_each(_TESTS, _testing)
+spelling("abs absolute")(lambda input: ops.abs(input))
+spelling("neg negative")(lambda input: ops.neg(input))
+spelling("positive", dtypes={"input": NUMBER}, is_view=True)(lambda input: input)
+spelling("sign sgn")(lambda input: input if input.dtype is BOOL else ops.sign(input))
+spelling("square")(lambda input: power(input, 2))
+spelling("ceil")(ops.ceil)
+spelling("floor")(ops.floor)
+spelling("trunc fix")(ops.trunc)
+spelling("bitwise_not")(lambda input: ops.bitwise_not(input))
+spelling("logical_not")(ops.logical_not)
+
+spelling("isnan")(_testing(ops.isnan))
+spelling("isfinite")(_testing(ops.isfinite))
+spelling("signbit")(_testing(ops.signbit))
+spelling("isinf")(_testing(lambda x: ops.abs(x) == math.inf))
+spelling("isposinf")(_testing(lambda x: x == math.inf))
+spelling("isneginf")(_testing(lambda x: x == -math.inf))

@@ -10,14 +10,16 @@ from pypto.error import value_error
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import NUMBER
 from pypto.language.tensor.tensor import Tensor
+from pypto.language.torch_spellings.arguments import listed
 from pypto.language.torch_spellings.arithmetic import div
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import has_empty_axis, refuse_empty, sizes_of
 from pypto.language.torch_spellings.promotion import converted, working
 from pypto.language.torch_spellings.rearranging import pad, unfold
 from pypto.language.torch_spellings.reductions import amax, total
-from pypto.language.torch_spellings.shapes import listed, squeeze
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.rules import counts_elements
+from pypto.language.torch_spellings.shapes import squeeze
+from pypto.language.torch_spellings.table import spelling
 
 Sizes: TypeAlias = int | Sequence[int]
 
@@ -28,7 +30,6 @@ def _for_each_axis(sizes: Sizes, count: int) -> list[int]:
     return given * (count // len(given))
 
 
-@spelling("conv1d conv2d conv3d")
 def conv(
     input: Tensor,
     weight: Tensor,
@@ -60,16 +61,15 @@ def conv(
 
 
 def _windows(input: Tensor, count: int, size: Sizes, stride: Sizes | None, padding: Sizes, filler: float) -> Tensor:
-    """With `count` more axes, for the elements of each window."""
+    """Returns `input` unfolded, with `count` more axes for the elements of each window."""
     extents, borders = _for_each_axis(size, count), _for_each_axis(padding, count)
     if not all(0 <= border <= extent // 2 for border, extent in zip(borders, extents, strict=True)):
         value_error(f"the padding of a pool must be from 0 to half its window, got {padding} for {size}")
     if has_empty_axis(sizes_of(input)[-count - 1 :]):
         refuse_empty("a pool", input)
     windows = pad(input, [width for each in reversed(borders) for width in (each, each)], value=filler)
-    for extent, step in zip(
-        extents, _for_each_axis(size if stride is None or not listed(stride) else stride, count), strict=True
-    ):
+    steps = extents if stride is None or not listed(stride) else _for_each_axis(stride, count)
+    for extent, step in zip(extents, steps, strict=True):
         windows = unfold(windows, -count, extent, step)
     return windows
 
@@ -106,5 +106,8 @@ def _average_pool(count: int) -> Callable[..., Tensor]:
     return call
 
 
-spell_each({f"max_pool{count}d": _max_pool(count) for count in (1, 2, 3)})
-spell_each({f"avg_pool{count}d": _average_pool(count) for count in (1, 2, 3)})
+for count in (1, 2, 3):
+    ranks = {"input": [count + 1, count + 2]}
+    spelling(f"conv{count}d", ranks=ranks | {"weight": [count + 2], "bias": [1]}, trim=counts_elements)(conv)
+    spelling(f"max_pool{count}d", ranks=ranks, trim=counts_elements)(_max_pool(count))
+    spelling(f"avg_pool{count}d", ranks=ranks, trim=counts_elements)(_average_pool(count))

@@ -1,48 +1,53 @@
-"""Products of vectors and matrices, of any rank. Each is one `matmul`, summed in FP32 and rounded once."""
+"""Contractions of vectors and matrices, of any rank. Each is one matmul, summed in FP32 and rounded once."""
 
 from __future__ import annotations
 
+import functools
 import math
 import string
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from pypto.error import type_error, value_error
 from pypto.ir.dtype import INT8, INT32, DataType
 from pypto.ir.expr import as_expr
 from pypto.language import ops
 from pypto.language.ops.operands import Scalar, axis_of
-from pypto.language.ops.zero_dim import ndim
 from pypto.language.padding import require_same_length
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
+from pypto.language.torch_spellings.arguments import Arguments, listed, tensors_in
 from pypto.language.torch_spellings.arithmetic import add
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.promotion import converted, elementwise, result_type, working
 from pypto.language.torch_spellings.rearranging import diagonal, roll
 from pypto.language.torch_spellings.reductions import total
 from pypto.language.torch_spellings.requirements import require_broadcast_to
-from pypto.language.torch_spellings.shapes import (
-    flatten,
-    listed,
-    reshape,
-    squeeze,
-    transposed_matrix,
-    with_rank,
-)
-from pypto.language.torch_spellings.table import spell_each, spelling
+from pypto.language.torch_spellings.rules import always, at_least
+from pypto.language.torch_spellings.shapes import flatten, reshape, squeeze, transposed_matrix, with_rank
+from pypto.language.torch_spellings.table import spelling
 
 _MOST_AXES = 4  # that `ops.matmul` takes
 
 
+_contraction = functools.partial(spelling, empty="any")
+
+
+def _contracts_vectors(given: Arguments) -> bool:
+    return [*map(ndim, tensors_in(given.values()))][:2] in ([1, 1], [0, 0])
+
+
 def _unflattened(x: Tensor, like: Sequence[tuple[Tensor, int]]) -> Tensor:
-    """With the extents and valid extents of these axes of other tensors."""
+    """Reshapes `x` to the extents and valid extents of these axes of other tensors."""
     shape, valid = [sizes_of(each)[axis] for each, axis in like], [each.valid_shape[axis] for each, axis in like]
     return reshape(x, shape) if has_empty_axis(shape) else ops.reshape(x, shape or [1], valid_shape=valid)
 
 
 def accumulated(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, not yet rounded."""
+    """Returns `a @ b`, not yet rounded."""
+    require_tensor(a, "the first operand")
     if not require_tensor(b, "the second operand").dtype.is_float and b.dtype is not INT8:
         type_error(f"a matrix product has no result dtype for {b.dtype.label}. Convert the operands with `.float()`")
     if has_empty_axis(sizes_of(a)[-1:]) != has_empty_axis(sizes_of(b)[-2:][:1]):
@@ -55,7 +60,7 @@ def accumulated(a: Tensor, b: Tensor) -> Tensor:
     for axis, other in [(-1, -2), *((axis, axis) for axis in range(-min(a.dim, b.dim), -2))]:
         if left.shape[axis] == right.shape[other] > 1:
             require_same_length(left, axis, right, other)
-    if a.dim > b.dim == 2:  # one tall product is quicker than a batch of short ones
+    if a.dim > b.dim == 2:  # one tall matmul is quicker than a batch of short ones
         rows = accumulated(flatten(a, 0, -2), b)
         return _unflattened(rows, [*((a, axis) for axis in range(a.dim - 1)), (b, -1)])
     a, b = with_rank(a, b.dim), with_rank(b, a.dim)
@@ -72,7 +77,13 @@ def _spread(x: Tensor, batch: Sequence[int], leaders: Sequence[tuple[Tensor, int
     return ops.expand_clone(x, [*batch, *x.shape[len(batch) :]], valid_shape=valid)
 
 
-@spelling("matmul")
+@_contraction(
+    "matmul",
+    ranks={"input": at_least(1), "other": at_least(1)},
+    one_dtype="input out",
+    zero_dim=_contracts_vectors,
+    functions=[torch.matmul, torch.linalg.matmul],
+)
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     return converted(accumulated(input, other), input.dtype)
 
@@ -82,20 +93,25 @@ def _require_one_batch(a: Tensor, b: Tensor) -> None:
         value_error(f"the batches of {sizes_of(a)} and {sizes_of(b)} differ. Only `@` broadcasts them")
 
 
-@spelling("mm bmm")
+@_contraction("mm", ranks={"input": [2], "mat2": [2]})
+@_contraction("bmm", ranks={"input": [3], "mat2": [3]})
 def mm(input: Tensor, mat2: Tensor, out_dtype: DataType | None = None) -> Tensor:
     _require_one_batch(input, mat2)
     return converted(accumulated(input, mat2), out_dtype or input.dtype)
 
 
-@spelling("linear")
+@_contraction(
+    "linear", ranks={"input": at_least(1), "weight": [1, 2]}, one_dtype="input bias", zero_dim=_contracts_vectors
+)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = accumulated(input, ops.transpose(weight, 0, -1))
     require_broadcast_to(product, bias=bias)
     return converted(product if bias is None else add(product, bias), input.dtype)
 
 
-@spelling("addmm baddbmm addmv")
+@_contraction("addmv", ranks={"mat1": [2], "mat2": [1]}, one_dtype="input mat1")
+@_contraction("addmm", ranks={"mat1": [2], "mat2": [2]}, one_dtype="input mat1")
+@_contraction("baddbmm", ranks={"mat1": [3], "mat2": [3]}, one_dtype="input mat1")
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     _require_one_batch(mat1, mat2)
     product = accumulated(mat1, mat2) * alpha
@@ -104,14 +120,14 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha:
     return converted(product if is_ignored else add(product, input, alpha=beta), input.dtype)
 
 
-@spelling("dot vdot")
+@_contraction("dot vdot", ranks={"input": [1], "tensor": [1]}, one_dtype="input tensor", zero_dim=always)
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     if input.dim != 1 or input.shape != tensor.shape:
         value_error(f"dot takes two vectors of one length, got {input.shape} and {tensor.shape}")
     return elementwise(lambda a, b: ops.sum(a * b, 0), input, tensor)
 
 
-@spelling("cross")
+@spelling("cross", one_dtype="input other")
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     axis = input.shape.index(3) if dim is None and 3 in input.shape else dim or 0
     if input.dim != other.dim or not input.shape[axis_of(axis, input.dim)] == other.shape[axis] == 3:
@@ -131,7 +147,7 @@ class Factor(NamedTuple):
     def extent(self, letter: str) -> int:
         return int(self.tensor.shape[self.letters.index(letter)])
 
-    def is_whole(self, letter: str) -> bool:
+    def is_all_valid(self, letter: str) -> bool:
         return rounded(self.tensor).valid[self.letters.index(letter)] == as_expr(self.extent(letter))
 
     def arranged(self, letters: str) -> Tensor:
@@ -151,7 +167,7 @@ class Factor(NamedTuple):
         return Factor(total(self.tensor, summed), kept) if summed else self
 
     def grouped(self, leaders: dict[str, Factor], *groups: str) -> Tensor:
-        """With one axis for each group of letters, broadcast to the leaders' extents."""
+        """Returns the tensor with one axis for each group of letters, broadcast to the leaders' extents."""
         letters = "".join(groups)
         x = self.arranged(letters)
         x = _spread(x, [leaders[each].extent(each) for each in letters], [leaders[each].axis(each) for each in letters])
@@ -167,7 +183,7 @@ def _contracted(a: Factor, b: Factor, wanted: str) -> Factor:
         require_same_length(rounded(a.tensor), a.letters.index(letter), rounded(b.tensor), b.letters.index(letter))
     leaders = dict.fromkeys(b.letters, b) | dict.fromkeys(a.letters, a)
     leaders |= {
-        letter: b for letter in shared if a.extent(letter) == 1 or (b.extent(letter) > 1 and a.is_whole(letter))
+        letter: b for letter in shared if a.extent(letter) == 1 or (b.extent(letter) > 1 and a.is_all_valid(letter))
     }
     batch, depth = ("".join(each for each in shared if (each in wanted) is is_kept) for is_kept in (True, False))
     rows, columns = ("".join(each for each in x.letters if each not in shared) for x in (a, b))
@@ -180,7 +196,7 @@ def _contracted(a: Factor, b: Factor, wanted: str) -> Factor:
     return Factor(_unflattened(product, [leaders[each].axis(each) for each in letters]), letters)
 
 
-def einsum_terms(equation: str, tensors: Sequence[Tensor]) -> tuple[list[Factor], str]:
+def _terms(equation: str, tensors: Sequence[Tensor]) -> tuple[list[Factor], str]:
     """Returns the factors and the letters of the result, with spare letters in the place of `...`."""
     terms, arrow, output = equation.replace(" ", "").partition("->")
     spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
@@ -198,18 +214,18 @@ def einsum_terms(equation: str, tensors: Sequence[Tensor]) -> tuple[list[Factor]
     return factors, output
 
 
-@spelling("einsum")
+@_contraction("einsum", zero_dim=lambda given: not _terms(given["equation"], listed(*given["operands"]))[1])
 def einsum(equation: str, *operands: Any) -> Tensor:
-    """Contracts from left to right."""
+    """Contracts the operands from left to right."""
     tensors = [require_tensor(each, "an operand of einsum") for each in listed(*operands)]
-    (result, *rest), output = einsum_terms(equation, tensors)
+    (result, *rest), output = _terms(equation, tensors)
     while rest:
         factor, *rest = rest
         result = _contracted(result, factor, output + "".join(each.letters for each in rest))
     return result.keeping(output).arranged(output)
 
 
-def paired_axes(dims: int | Sequence[Sequence[int]]) -> tuple[Sequence[int], Sequence[int]]:
+def _paired_axes(dims: int | Sequence[Sequence[int]]) -> tuple[Sequence[int], Sequence[int]]:
     """Returns the axes of each operand that `tensordot` sums over."""
     pair = ([*range(-dims, 0)], [*range(dims)]) if isinstance(dims, int) else dims
     is_paired = isinstance(pair, Sequence) and len(pair) == 2 and len(listed(pair[0])) == len(listed(pair[1]))
@@ -218,9 +234,15 @@ def paired_axes(dims: int | Sequence[Sequence[int]]) -> tuple[Sequence[int], Seq
     return listed(pair[0]), listed(pair[1])
 
 
-@spelling("tensordot")
+def _pairs_every_axis(given: Arguments) -> bool:
+    return ndim(given["a"]) + ndim(given["b"]) == 2 * len(_paired_axes(given["dims"])[0])
+
+
+@_contraction("tensordot", one_dtype="a b", zero_dim=_pairs_every_axis)
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
-    left, right = ([axis_of(axis, ndim(x)) for axis in axes] for x, axes in zip((a, b), paired_axes(dims), strict=True))
+    left, right = (
+        [axis_of(axis, ndim(x)) for axis in axes] for x, axes in zip((a, b), _paired_axes(dims), strict=True)
+    )
     if len({*left}) < len(left) or len({*right}) < len(right):
         value_error(f"dims must name each axis at most once, got {dims}")
     first, second = string.ascii_lowercase[: ndim(a)], list(string.ascii_uppercase[: ndim(b)])
@@ -230,24 +252,30 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
     return einsum(f"{first},{''.join(second)}->{''.join(kept)}", a, b)
 
 
-@spelling("addr")
+@spelling("addr", ranks={"vec1": [1], "vec2": [1]})
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     dtype = result_type(input, vec1, vec2)
     column, row = (ops.unsqueeze(converted(each, dtype), axis) for each, axis in ((vec1, 1), (vec2, 0)))
     return addmm(converted(input, dtype), column, row, beta=beta, alpha=alpha)
 
 
-@spelling("inner")
+@_contraction("inner", zero_dim=_contracts_vectors)
 def inner(input: Tensor, other: Tensor) -> Tensor:
     if not ndim(input) or not ndim(other):
         return elementwise(ops.mul, input, other)
     return matmul(input, other if other.dim == 1 else transposed_matrix(other))
 
 
-spell_each(
-    {
-        "linalg_cross": lambda input, other, *, dim=-1: cross(input, other, dim),
-        "mv": lambda input, vec: matmul(input, vec),
-        "outer ger": lambda input, vec2: elementwise(ops.mul, ops.unsqueeze(input, -1), vec2),
-    }
-)
+@_contraction("mv", ranks={"input": [2], "vec": [1]}, one_dtype="input out")
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    return matmul(input, vec)
+
+
+@spelling("outer ger", ranks={"input": [1], "vec2": [1]})
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    return elementwise(ops.mul, ops.unsqueeze(input, -1), vec2)
+
+
+@spelling("linalg_cross", one_dtype="input other", functions=[torch.linalg.cross])
+def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
+    return cross(input, other, dim)

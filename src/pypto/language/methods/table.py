@@ -1,0 +1,181 @@
+"""`METHODS`, the table of every method and operator of `Tensor`: PyPTO's operation for it, and torch's spelling.
+
+Where there are both, PyPTO's meaning stays for the arguments that PyPTO takes. The choice is made before anything is
+recorded, so an error in either is final:
+
+    x.sum(0)       fits `ops.sum`                                      PyPTO's
+    x.sum()        lacks its parameter `dim`                           torch's
+    x.sum((0, 1))  is of a class that its annotation does not admit    torch's
+    x + x.long()   fails its `accepts`, since it needs promotion       torch's
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from pypto.error import type_error
+from pypto.language import grad_modes, ops, recording
+from pypto.language.methods.own import OWN_METHODS, OwnMethod
+from pypto.language.ops.operands import is_number
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.tensor import Tensor
+from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, bind, mismatch, signature_of, tensors_in
+from pypto.language.torch_spellings.empties import has_empty_axis
+from pypto.language.torch_spellings.functions import remedy_for, torch_function
+from pypto.language.torch_spellings.selection import where
+from pypto.language.torch_spellings.sharing import fitted, written
+from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
+
+# Each operator's symbol and spelling. These have reflected and augmented forms too.
+_ARITHMETIC = {
+    "add": ("+", "add"),
+    "sub": ("-", "sub"),
+    "mul": ("*", "mul"),
+    "truediv": ("/", "div"),
+    "floordiv": ("//", "floor_divide"),
+    "mod": ("%", "remainder"),
+    "pow": ("**", "pow"),
+    "matmul": ("@", "matmul"),
+    "and": ("&", "bitwise_and"),
+    "or": ("|", "bitwise_or"),
+    "xor": ("^", "bitwise_xor"),
+    "lshift": ("<<", "bitwise_left_shift"),
+    "rshift": (">>", "bitwise_right_shift"),
+}
+_OTHER_OPERATORS = {
+    "eq": ("==", "eq"),
+    "ne": ("!=", "ne"),
+    "lt": ("<", "lt"),
+    "le": ("<=", "le"),
+    "gt": (">", "gt"),
+    "ge": (">=", "ge"),
+    "invert": ("~", "bitwise_not"),
+    "neg": ("-", "neg"),
+    "abs": ("abs()", "abs"),
+}
+
+
+@dataclass
+class Method:
+    """An entry of the table. It has a meaning in PyPTO, in torch or in both. `label` names it in errors."""
+
+    name: str
+    label: str
+    own: OwnMethod | None
+    spelling: TorchSpelling | None
+
+    def call(self, args: Sequence[Any], kwargs: Arguments) -> Any:
+        own, spelling = self.own, self.spelling
+        assert spelling is not None
+        if own is None:
+            return spelling.call(self.label, args, kwargs)
+        # Arguments that fit neither signature get the error of PyPTO's.
+        if not _is_for(own, args, kwargs) and spelling.binds(args, kwargs):
+            return spelling.call(f"{self.label} on these operands", args, kwargs)
+        result = own.operation(*args, **kwargs)
+        if not own.is_defined_on_empty:
+            empties = [each for each in tensors_in(args) if has_empty_axis(each.shape)]
+            spelling.check_empties(f"`{spelling.name}`", empties, result)
+        spelling.mark_zero_dim(args, kwargs, result, ZeroDim.IN_SPELLINGS)
+        return result
+
+    def as_attribute(self) -> AnyFunction | property:
+        """Returns a function with the signature and the docstring of PyPTO's method, or else of torch's."""
+        if self.spelling is None:
+            assert self.own is not None
+            return self.own.operation
+        model = self.own.operation if self.own else self.spelling.as_function(self.label)
+        function = functools.wraps(model)(lambda *args, **kwargs: self.call(args, kwargs))
+        function.__name__, function.__qualname__ = self.name, f"Tensor.{self.name}"
+        function.__doc__ = model.__doc__ or getattr(ops, self.name).__doc__
+        return property(function) if self.spelling.is_property else function
+
+
+class Operator(Method):
+    def call(self, args: Sequence[Any], kwargs: Arguments) -> Any:
+        other, is_equality = args[-1], self.name in ("__eq__", "__ne__")
+        if self.name == "__or__" and other is None and not recording.active():
+            return args[0]  # an annotation may say `Tensor(...) | None`, though every tensor parameter takes None
+        # Anything may be tested for equality, and an operator that PyPTO lacks lets an unknown class try its own.
+        is_known = isinstance(other, Tensor if is_equality else Tensor | torch.Tensor) or is_number(other)
+        return super().call(args, kwargs) if is_known or (self.own and not is_equality) else NotImplemented
+
+
+class AugmentedOperator(Method):
+    """`t += u` binds the name to a new tensor, as in PyPTO. Only a view that shares memory is updated in place."""
+
+    def call(self, args: Sequence[Any], kwargs: Arguments) -> Any:
+        target = args[0]
+        if self.spelling and (target.contents.sharing.shared_link() or grad_modes.is_off()):
+            return written(self.spelling.call(f"{self.label} on these operands", args, kwargs), target)
+        result = super().call(args, kwargs)
+        target.contents.note_update_into(result.contents)
+        return result
+
+
+def _is_for(own: OwnMethod, args: Sequence[Any], kwargs: Arguments) -> bool:
+    given = bind(own.operation, args, kwargs)
+    return given is not None and not mismatch(own.operation, given) and own.accepts(*given.values())
+
+
+def _reflected(plain: TorchSpelling) -> TorchSpelling:
+    return plain.computed_by(lambda input, other: plain.compute(other, input))
+
+
+def _augmented(plain: TorchSpelling) -> TorchSpelling:
+    return plain.computed_by(lambda input, other: fitted(plain.compute(input, other), input))
+
+
+def _operators() -> Iterator[Method]:
+    for stem, (symbol, name) in (_ARITHMETIC | _OTHER_OPERATORS).items():
+        own, plain = OWN_METHODS.get(f"__{stem}__"), SPELLINGS[name]
+        yield Operator(f"__{stem}__", f"`{symbol}`", own, plain)
+        if stem in _ARITHMETIC:
+            yield Operator(f"__r{stem}__", f"`{symbol}`", OWN_METHODS.get(f"__r{stem}__"), _reflected(plain))
+            yield AugmentedOperator(f"__i{stem}__", f"`{symbol}=`", own, _augmented(plain))
+
+
+def _is_method(spelling: TorchSpelling) -> bool:
+    return next(iter(signature_of(spelling.compute).parameters)) == "input"
+
+
+def _named_methods() -> Iterator[Method]:
+    spellings = {name: each for name, each in SPELLINGS.items() if _is_method(each)}
+    spellings["where"] = SPELLINGS["where"].computed_by(lambda input, condition, other: where(condition, input, other))
+    for name, each in [*spellings.items()]:
+        if hasattr(torch.Tensor, f"{name}_") and not each.is_view:  # an argument cannot change its shape
+            spellings.setdefault(f"{name}_", each.in_place())
+    for name in OWN_METHODS | spellings:
+        yield Method(name, f"`Tensor.{name}`", OWN_METHODS.get(name), spellings.get(name))
+
+
+METHODS = {method.name: method for method in (*_named_methods(), *_operators())}
+
+
+def _missing(tensor: Tensor, name: str) -> NoReturn:
+    is_torchs = not name.startswith("_") and hasattr(torch.Tensor, name)
+    remedy = f". {remedy_for(name)}" if is_torchs else ""
+    raise AttributeError(f"a pypto.Tensor has no attribute {name!r}{remedy}", name=name, obj=tensor)
+
+
+def _unassignable(name: str) -> property:
+    """Returns an attribute of torch's that a kernel lacks. Assigning it would otherwise be accepted, and do nothing."""
+
+    def assign(self: Tensor, _: object) -> NoReturn:
+        type_error(f"`{name}` of a pypto.Tensor cannot be assigned. Write `t[:] = value`, or `t = t.detach()`")
+
+    return property(functools.partial(_missing, name=name), assign)
+
+
+def install() -> None:
+    """Gives `Tensor` the table. Its class cannot name the operations, which are built on it."""
+    attributes: dict[str, object] = {name: method.as_attribute() for name, method in METHODS.items()}
+    attributes |= {name: _unassignable(name) for name in ("data", "grad", "requires_grad")}
+    attributes |= {"__getattr__": _missing, "__torch_function__": classmethod(torch_function)}
+    for name, attribute in attributes.items():
+        setattr(Tensor, name, attribute)
