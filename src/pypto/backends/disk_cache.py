@@ -35,7 +35,7 @@ def folder() -> Path:
 
 @functools.cache
 def compiler_digest() -> str:
-    """Of the compiler's own code, so that no entry outlives a change to it."""
+    """Returns a hash of the compiler's own code, so that no entry outlives a change to it."""
     package, digest = Path(__file__).parents[1], hashlib.sha256(llvmlite.__version__.encode())
     for part in ("ir", "passes", "schedule", "backends"):
         for source in sorted((package / part).rglob("*.py")):

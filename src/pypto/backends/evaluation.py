@@ -1,4 +1,4 @@
-"""The terms that mean the same in every compiled backend. A backend supplies indices, guards and memory."""
+"""The terms that mean the same in every compiled backend. A backend adds indices, masks and memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Evaluator(ABC, Generic[L]):
 
     @abstractmethod
     def holds(self, guards: Iterable[Expr]) -> L | None:
-        """Where all the guards hold; None if there is nothing to test."""
+        """Returns where all the conditions hold; None if there is nothing to test."""
 
     def _arithmetic(self, term: Term) -> L:
         match term:

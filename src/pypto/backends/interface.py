@@ -27,7 +27,7 @@ class CheckFailedError(Exception):
 
 
 def error_of(check: ir.Check, values: Iterable[object]) -> PyptoRtError:
-    """`values` are those of `check.values`."""
+    """Returns the error of a failed check. `values` are the run-time values of `check.values`."""
     shown = iter(values)
     text = "".join(part if isinstance(part, str) else str(next(shown)) for part in check.message)
     return check_error(check.error, text if check.loc is NOWHERE else f"{text}\n{check.loc.render()}")

@@ -24,14 +24,14 @@ def corner(memory: Array, dtype: DataType, is_packed: bool, shape: Sequence[int]
 
 
 def numbers(elements: Array, dtype: DataType) -> Array:
-    """Formats that NumPy lacks, by value."""
+    """Returns `elements`, decoded if NumPy lacks their format."""
     if dtype is INT4:
         return cast(elements, dtype, INT8, Rounding.EVEN, False)
     return cast(elements, dtype, FP32, Rounding.EVEN, False) if dtype is BF16 or dtype in MINIFLOATS else elements
 
 
 def formatted(text: Iterable[object], array: Array | None, **layout: Any) -> str:
-    """`layout` holds options of `numpy.printoptions`. The rows of a matrix get lines of their own."""
+    """Returns the text and then the array, a matrix on lines of its own. `layout` is for `numpy.printoptions`."""
     start = "".join(map(str, text))
     if array is None:
         return start

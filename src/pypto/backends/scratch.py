@@ -27,7 +27,7 @@ class Arena:
     size: int = 0
 
     def pack(self, lives: dict[ir.Buffer, tuple[int, int]]) -> None:
-        """First fit, in order of birth."""
+        """Gives each buffer an offset by first fit, in the order in which their lives begin."""
         live: list[tuple[int, int, int]] = []  # a heap by death, with where each starts and ends
         gaps = [(0, math.inf)]
         for buffer, (birth, death) in sorted(lives.items(), key=lambda item: item[1][0]):
@@ -78,7 +78,7 @@ class Scratch:
                     self._walk(inner, loops)
 
     def _lives(self) -> dict[ir.Buffer, tuple[int, int]]:
-        """A buffer that a loop uses, but does not own, lives through all of that loop."""
+        """Returns each local's first and last use. One that a loop uses but does not own lives through that loop."""
         allocated = {x.buffer for x in ir.walk(self._schedule.program.body) if isinstance(x, ir.Allocate)}
         lives: dict[ir.Buffer, tuple[int, int]] = {}
         for buffer, time, loops in self._uses:

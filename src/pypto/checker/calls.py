@@ -1,4 +1,4 @@
-"""A record of the public operations that a kernel calls. Ascend's limits are about them, and the IR hides them."""
+"""A log of the public operations that a kernel calls. Ascend's limits are about those, which the IR hides."""
 
 from __future__ import annotations
 

@@ -71,7 +71,7 @@ class Finding:
 
 
 def _printable(text: str) -> str:
-    """A tensor's name must not start a line of its own, or steer the terminal."""
+    """Escapes control characters, so that a tensor's name cannot start a line or steer the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

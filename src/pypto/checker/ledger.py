@@ -1,4 +1,4 @@
-"""The suspicions of one run, and which of them proved to be faults.
+"""The suspect events of one run, and which of them proved to be faults.
 
 Reading padding or making an infinity is no fault until the value reaches an output. So each such event gets a *code*,
 and a *shadow* beside every tile and buffer holds the code of each element. Codes are ordered so that the maximum of
@@ -52,5 +52,5 @@ class Ledger:
         self.convict(self.suspect(kind, location, message))
 
     def findings(self) -> list[Finding]:
-        """In the order in which they arose."""
+        """Returns the faults, in the order in which they arose."""
         return [finding for _, finding in sorted(self._faults.values())]

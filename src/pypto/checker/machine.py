@@ -177,7 +177,7 @@ class ShadowMachine(Machine):
                 self._ledger.convict(code, f"bounds a loop that writes `{buffer.name}`")
 
     def _checked_exchange(self, node: Exchange) -> None:
-        """Shadows cannot follow data to another rank, so whatever is sent is checked as if it were an output."""
+        """Runs an exchange. Shadows cannot follow data to another rank, so what is sent is checked as an output."""
         if code := max(self._code(node.scalars), self._control):
             self._ledger.convict(code, "steers an exchange with other ranks")
         super().step(node)
@@ -238,7 +238,7 @@ class ShadowMachine(Machine):
         return codes
 
     def _computed(self, node: ir.Tile) -> Array:
-        """A NaN or infinity is forgotten once a result is finite, and is the user's own if no operation made it."""
+        """Returns a computed tile's codes. A finite result clears a NaN's code, and a NaN in an input has none."""
         severity = flow.severity(self.tiles[node], node.dtype)
         codes: Array = np.zeros((), np.int32)
         if any(operand in self._tile_codes for operand in operands(node)):
@@ -331,7 +331,8 @@ class ShadowMachine(Machine):
         cells.write(self._races.write(node, buffer, cells, before != self._elements(buffer.ref), codes.ravel()))
 
     def _copy(self, node: ir.Copy) -> None:
-        """Not checked for races: every iteration that updates a cache copies all of it, harmlessly."""
+        """Copies the shadow. Races are not checked: each iteration that updates a cache copies all of it, harmlessly.
+        """
         if self._control == CLEAN and self._shadow.is_clean(node.source) and self._shadow.is_clean(node.target):
             return
         size = min(self._size(node.target), self._size(node.source))

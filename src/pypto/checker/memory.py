@@ -72,7 +72,7 @@ class ShadowMemory:
         return self._narrowest.get(buffer, width(buffer.ref))
 
     def place(self, spans: Sequence[tuple[ir.Buffer, int, int]]) -> None:
-        """Gives buffers one new, clean area. Each comes with its address and its size in bytes."""
+        """Gives buffers one new, clean area. Each span has an address and a size in bytes."""
         base, end = min(start for _, start, _ in spans), max(start + size for _, start, size in spans)
         cell_bits = math.gcd(*(math.gcd(self._cell_bits(buffer), 8 * (start - base)) for buffer, start, _ in spans))
         area = Area(8 * (end - base) // cell_bits, cell_bits)

@@ -21,7 +21,7 @@ def lost_output(name: str, location: Location) -> FeError:
 
 
 def rebound_outputs(program: ir.Program, rebound: Mapping[ir.Buffer, tuple[str, Location]]) -> list[Finding]:
-    """A rebound parameter was probably meant as an output if it is not even read, or if the kernel writes nothing."""
+    """Returns a finding for each rebound parameter that is never used, or for all if the kernel writes nothing."""
     if not rebound:
         return []
     written = written_in(program.body) & set(program.parameters)
@@ -34,7 +34,7 @@ def rebound_outputs(program: ir.Program, rebound: Mapping[ir.Buffer, tuple[str, 
 
 
 def unwritten_results(program: ir.Program, first: int, location: Location) -> list[Finding]:
-    """The parameters from `first` on are results, which hold nothing until they are written."""
+    """Returns a finding for each result that nothing writes. The parameters from `first` on are the results."""
     written = written_in(program.body)
     return [
         Finding(Kind.UNWRITTEN, location, f"`{buffer.name}` is returned, but nothing writes it", "Give it a value")
@@ -44,7 +44,7 @@ def unwritten_results(program: ir.Program, first: int, location: Location) -> li
 
 
 class ParameterNames:
-    """A builder block has no source to read, so its frame's names are compared before and after it."""
+    """Finds the parameters that a builder block rebinds, by comparing its frame's names before and after it."""
 
     def __init__(self, frame: FrameType, parameters: Sequence[Tensor]) -> None:
         self._frame, self._start = frame, Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)

@@ -16,7 +16,7 @@ from pypto.runtime.launches import Operands, span_of
 
 
 def check_run(kernel: Kernel, operands: Operands, results: int = 0) -> list[Finding]:
-    """The last `results` tensors are those that the kernel returns, and start out unwritten."""
+    """Interprets one call and returns its faults. The last `results` tensors are returned, and start unwritten."""
     with forks.importing:
         from pypto.checker.machine import ShadowMachine  # with the interpreter, which most programs never load
 
@@ -27,7 +27,7 @@ def check_run(kernel: Kernel, operands: Operands, results: int = 0) -> list[Find
 
 @contextlib.contextmanager
 def on_copies(kernel: Kernel, operands: Operands) -> Iterator[list[int]]:
-    """A launch's arguments, with host copies of what it may write or has on a GPU. The copies overlap as they do."""
+    """Yields a launch's arguments, with host copies of those written or on a GPU. The copies overlap alike."""
     tensors, addresses, copies = operands.tensors, kernel.arguments(operands), []
     pattern, sizes, moved = kernel.pattern(tensors), [*map(span_of, tensors)], list(addresses)
     for group in {

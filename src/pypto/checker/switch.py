@@ -25,7 +25,7 @@ def is_on() -> bool:
 
 
 def report(findings: Iterable[Finding]) -> None:
-    """Prints those that this process has not printed yet. A warning could be filtered out, or stop the program."""
+    """Prints the findings that are new to this process. A warning could be filtered out, or stop the program."""
     for finding in findings:
         with _lock:
             if finding.identity not in _reported:

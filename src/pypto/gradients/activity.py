@@ -16,7 +16,7 @@ Carrier = ir.Tile | ir.Buffer
 
 
 def active(body: ir.Block, wanted: Iterable[ir.Buffer]) -> set[Carrier]:
-    """The bits of an active float count too, so that a float which is made from them can be refused."""
+    """Returns all that depends on `wanted`. An active float's bits count, so that a float made of them is refused."""
     followers: dict[Carrier, list[Carrier]] = defaultdict(list)
     cancelled = stabilisers(body)
     for node in ir.walk(body):

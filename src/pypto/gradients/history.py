@@ -23,7 +23,7 @@ _CHUNK = 4096  # elements that are numbered at a time
 
 
 class BufferHistory:
-    """That of `buffer` during one statement, in which `writes` lie, each inside the loops of its path."""
+    """The undo log of `buffer` during one statement. `writes` has each write, with the loops around it."""
 
     def __init__(self, buffer: ir.Buffer, depth: int, writes: dict[Write, Path]) -> None:
         self.buffer, self.depth, self.writes = buffer, depth, writes
@@ -68,11 +68,11 @@ class BufferHistory:
         return writer.get(self._version)
 
     def close(self, writer: ProgramWriter, buffer: ir.Buffer) -> None:
-        """Takes the copy that is wound, after the statement."""
+        """Copies the buffer to `past`, after the statement. That copy is what `wind` changes."""
         self.past = writer.copy(buffer)
 
     def wind(self, writer: ProgramWriter, wanted: Expr) -> None:
-        """Makes `past` hold that version."""
+        """Makes `past` hold version `wanted`."""
         now, shape, past = self.version(writer), (self._width,), flat(self.past.ref)
         var = Var.below("entry", trips := ex.maximum(now - wanted, wanted - now))
         entry = ex.select(ex.at_most(wanted, now), now - 1 - var.expr, now + var.expr)

@@ -18,7 +18,7 @@ def _placeholders(tile: ir.Tile) -> frozenset[ex.Var]:
 
 
 def without_broadcasts(g: TileValue, index: ir.Index, lookups: tuple[ir.Tile, ...]) -> TileValue:
-    """Summed along the axes that `index` ignores."""
+    """Returns `g`, summed along the axes that `index` ignores."""
     used = frozenset().union(*(at.vars for at in index))
     for axis, size in reversed(list(enumerate(g.shape))) if not lookups else ():
         g = g.reduce("add", axis) if size > 1 and ir.axis(axis, size) not in used else g
@@ -26,7 +26,7 @@ def without_broadcasts(g: TileValue, index: ir.Index, lookups: tuple[ir.Tile, ..
 
 
 def without_divisions(g: TileValue, index: ir.Index) -> tuple[TileValue, ir.Index]:
-    """With each axis split where `index` divides it, as a repeat or a convolution's windows do."""
+    """Returns `g` and `index`, with each axis split that `index` divides, as a repeat or a convolution does."""
     own = ir.axes(g.shape)
     atoms = (atom for at in index for atom, _ in at.terms if isinstance(atom, ex.Op) and atom.kind in ("div", "mod"))
     for dividend, divisor in (atom.args for atom in atoms if atom.args[0] in own and atom.args[1].is_const):
@@ -59,7 +59,7 @@ def inverted(g: TileValue, source: ir.Tile, index: ir.Index) -> TileValue | None
 
 
 def where_within(g: TileValue, index: ir.Index, extents: ir.Index, lookups: tuple[ir.Tile, ...]) -> TileValue:
-    """Zero where `index` lies outside `extents`."""
+    """Returns `g`, with zeros where `index` lies outside `extents`."""
     for guard in unproved(within(index, extents)):
         if any(isinstance(var, ir.Lookup) for var in guard.vars):
             one = g.writer.tile(ir.Fill(g.dtype, (1,), (ex.ONE,), 1.0))

@@ -28,7 +28,10 @@ def states_written(block: ir.Block) -> dict[ir.State, None]:
 
 
 class Keeping:
-    """A *statement* is a loop or branch in the block that owns the state. Depths count the statements around."""
+    """Gives each such read a tape or a history.
+
+    A *statement* is a loop or branch in the block that owns the state. Depths count the loops and branches around.
+    """
 
     def __init__(self, body: ir.Block) -> None:
         self.depths: dict[ir.State, int] = defaultdict(int)  # of each one's owner
@@ -59,7 +62,7 @@ class Keeping:
                 self._find_owners(inner, (*around, node), depth + 1)
 
     def _find_accesses(self, block: ir.Block, around: Around, changing: list[set[ir.State]]) -> None:
-        """`changing` has, for each node of `around`, what it and the rest of its block write."""
+        """Collects the accesses to changing state. `changing` has what each of `around`, and all after it, writes."""
         later = set[ir.State]()
         for node in reversed(block):
             later.update(states_written([node]))

@@ -29,7 +29,7 @@ BLOCKS = BlockSizes(bytes=256 << 10, least_rows=48, most_rows=192, row_multiple=
 
 
 def prepared(program: ir.Program, origins: tuple[int, ...]) -> ir.Program:
-    """`origins` gives for each parameter the first that has the same tensor, and that stands for it from now on."""
+    """Returns the program to differentiate. Each parameter is replaced by its origin: the first with its tensor."""
     parameters = program.parameters
     merged = Substitution(objects={own: parameters[origin] for own, origin in zip(parameters, origins, strict=True)})
     program = dataclasses.replace(program, body=replaced(cloned(program.body, merged), _expanded))
@@ -52,7 +52,7 @@ def _expanded(node: ir.Node) -> ir.Block | None:
 
 
 def _one_by_one(store: ir.Store) -> ir.Loop:
-    """A multiplying store as a loop, so that each factor meets the product of those before it."""
+    """Returns a multiplying store as a loop, so that each factor meets the product of those before it."""
     value, writer = store.value, ProgramWriter()
     writer.loc, trips = store.loc, ex.product(value.valid)
     at = ir.unflatten((var := Var.below("element", trips)).expr, value.valid)

@@ -17,7 +17,7 @@ from pypto.ir.traverse import Substitution, defined_variable, state_written
 
 
 class Replayer:
-    """`renamed` has the latest copy of each tile, variable and buffer. Depths count the loops and branches around."""
+    """Emits replays of the forward program. `renamed` has the latest copy of each tile, variable and buffer."""
 
     def __init__(self, program: ir.Program, writer: ProgramWriter) -> None:
         self._program, self._writer, self.renamed = program, writer, Substitution()
@@ -28,12 +28,12 @@ class Replayer:
         self._stops: dict[ir.Register, ir.Register] = {}
 
     def copy_arguments(self) -> None:
-        """The backward program writes no argument of the forward one, but a copy, if anything reads that."""
+        """Gives the replay copies of the arguments that it writes. Those that nothing reads are removed later."""
         written = states_written(self._program.body)
         self.renamed.objects.update((x, self._writer.copy(x)) for x in self._program.parameters if x in written)
 
     def run(self, block: ir.Block, depth: int) -> None:
-        """`block` lies at `depth`. It gets new copies of its own state, so that earlier replays of it are dead."""
+        """Replays `block`, which lies in `depth` loops and branches, on fresh copies of the state that it owns."""
         writer, objects = self._writer, self.renamed.objects
         for state in states_written(block):
             if self.depths[state] == depth > 0:
@@ -59,7 +59,7 @@ class Replayer:
             history.wind(self._writer, self._writer.emit(ir.ReadScalar(version, tape.ref, tape.index())).var.expr)
 
     def _rehearse(self, statement: ir.Node, layout: TapeLayout, depth: int) -> None:
-        """Runs the statement on copies of the state that it writes. Only what decides its trips will stay."""
+        """Emits a dry run of `statement` on copies of its state. Only what decides its trips survives as live code."""
         objects, writer = self.renamed.objects, self._writer
         real = {x: objects.get(x, x) for x in states_written([statement]) if self.depths[x] == depth}
         for state, each in real.items():
@@ -77,7 +77,7 @@ class Replayer:
         return owner == depth and not self._rehearsed
 
     def _node(self, original: ir.Node, depth: int) -> None:
-        """`depth` is that of the block being replayed, of which this may be a nested part."""
+        """Replays one node. `depth` is that of the block being replayed, in which the node may be nested."""
         writer, renamed = self._writer, self.renamed
         if self._rehearsed:
             self._rehearsed.count(original)
@@ -128,7 +128,7 @@ class Replayer:
             writer.emit(node)
 
     def _value(self, original: ir.Node, depth: int) -> None:
-        """A tile or a scalar."""
+        """Replays a tile or a scalar. It is read from its tape or history, or fills its tape, if it has one."""
         renamed, tape, history = self.renamed, self._kept.taped.get(original), self._kept.rewound.get(original)
         node = renamed(original)
         if var := defined_variable(original):

@@ -36,7 +36,7 @@ class Gradient(NamedTuple):
 
 
 class Derivative(NamedTuple):
-    """The program takes the forward one's parameters as they were before the call, and then `gradients`."""
+    """A backward program. It takes the forward parameters as they were before the call, and then `gradients`."""
 
     program: ir.Program
     gradients: list[Gradient]
@@ -44,7 +44,7 @@ class Derivative(NamedTuple):
 
 
 def differentiate(program: ir.Program, wanted: Collection[int], origins: tuple[int, ...]) -> Derivative:
-    """`origins` has, for each parameter, the number of the first that gets the same tensor."""
+    """Returns the backward program for the `wanted` parameters. `origins` has the first with each one's tensor."""
     written = written_in(program.body)
     outputs = {origins[n] for n, x in enumerate(program.parameters) if x in written}
     return Reversal(prepared(program, origins), wanted, outputs).derivative()
@@ -103,7 +103,7 @@ class Reversal:
         return Derivative(program, gradients, frozenset(n for n, x in enumerate(forward.parameters) if x in read))
 
     def _block(self, block: ir.Block) -> None:
-        """The adjoints are made between the replay, which settles their shapes, and the reversal."""
+        """Emits a block's replay, then its adjoints, whose shapes the replay settles, and then its reversal."""
         writer, depth = self._writer, len(self._preludes)
         self._replay.run(block, depth)
         self._depths |= {node: depth for node in block if isinstance(node, ir.Tile)}
@@ -146,7 +146,7 @@ class Reversal:
         return nodes
 
     def _loop(self, loop: ir.Loop) -> None:
-        """Iterations that are independent need not be reversed."""
+        """Emits the backward loop. It counts down, unless the iterations are independent."""
         trips, (dependence, doubts, _) = self._replay.counts[loop], self._independence[loop.var]
         var = Var.below(loop.var.name, trips)
         self._renamed.scalars[loop.var] = trips - 1 - var.expr if dependence or doubts else var.expr
@@ -155,7 +155,7 @@ class Reversal:
             self._unordered.add(var)
 
     def _now(self, tile: ir.Tile) -> ir.Tile:
-        """Its latest replay."""
+        """Returns the latest replay of `tile`."""
         replayed: ir.Tile = self._renamed.objects[tile]
         return replayed
 
@@ -195,7 +195,7 @@ class Reversal:
             self._add(original.value, g)
 
     def _is_last(self, g: TileValue, store: ir.Store, ref: ir.Ref, depth: int) -> TileValue:
-        """Of the elements that go to one place, only the last stays. Storing their numbers shows which that is."""
+        """Returns a mask of the elements that `store` does not itself overwrite, found by storing their numbers."""
         numbers = g.position(ir.flatten(ir.axes(g.shape), g.shape))
         if ref.buffer not in self._lasts:
             self._lasts[ref.buffer] = self._local(ir.Buffer("last", INT64, ref.buffer.shape), depth)
@@ -204,7 +204,7 @@ class Reversal:
         return self._writer.load(places, store.index, g.tile, store.lookups).eq(numbers)
 
     def _pass_on(self, tile: ir.Tile, g: TileValue) -> None:
-        """From a tile to what it is made of."""
+        """Propagates `g`, the gradient of `tile`, to its operands."""
         now = self._now(tile)
         if isinstance(tile, ir.Load):
             self._add_at(tile, ir.axes(tile.shape), (), g, is_own=True)
@@ -245,7 +245,10 @@ class Reversal:
     def _add_at(
         self, tile: ir.Tile, index: ir.Index, lookups: tuple[ir.Tile, ...], g: TileValue, is_own: bool = False
     ) -> None:
-        """Adds `g` to the gradient of `tile[index]`. An input's goes straight to its adjoint, as a load's own does."""
+        """Adds `g` to the gradient of `tile[index]`.
+
+        For a load of an input, or if `is_own`, that is the buffer's adjoint.
+        """
         while isinstance(tile, ir.Cast) and wide(tile.source.dtype) is g.dtype:
             tile = tile.source
         if not (isinstance(tile, ir.Load) and (is_own or not (tile.ref.buffer in self._written or tile.lookups))):

@@ -39,7 +39,7 @@ def in_row_blocks(program: ir.Program) -> ir.Program:
 
 
 def _is_by_rows(node: ir.Node, cut: set[ir.Tile]) -> bool:
-    """A tile that is not cut is computed again for each block, so it must be small."""
+    """Whether `node` can be done in blocks of rows. An uncut tile must be small, since each block repeats it."""
     if isinstance(node, ir.Store):
         is_whole = (node.index, node.ref) == (ir.axes(node.value.shape), node.ref.buffer.ref)
         return is_whole and node.value in cut

@@ -72,7 +72,7 @@ _PARTIALS: dict[str, tuple[Partial | None, ...]] = {
 
 
 def operand_gradient(node: ir.Tile, number: int, g: TileValue) -> TileValue | None:
-    """For the operand of that number, in its shape and valid corner. None stands for zero."""
+    """Returns the gradient of operand `number`, in its shape and valid corner. None stands for zero."""
     of = g.writer.of
     match node:
         case ir.Elementwise():
@@ -119,7 +119,7 @@ def _elementwise(node: ir.Elementwise, number: int, g: TileValue) -> TileValue |
 
 
 def _is_broadcast(remap: ir.Remap) -> bool:
-    """And it reads nothing outside its source, where there would be a zero to divide by."""
+    """Whether `remap` is a broadcast that reads no padding, which would be a zero to divide by."""
     source, own = remap.source, zip(remap.valid, ir.axes(remap.shape), strict=True)
     pairs = zip(source.valid, remap.index, strict=True)
     is_inside = all(each in ((ONE, ZERO), other) for each, other in zip(pairs, own, strict=False))
@@ -154,7 +154,10 @@ def _from_the_end(g: TileValue) -> TileValue:
 
 
 def _running_product(y: TileValue, x: TileValue, g: TileValue) -> TileValue:
-    """Ahead of a row's first zero it divides. That zero takes the products without it, and later elements nothing."""
+    """Returns the gradient of `y = cumprod(x)`, without dividing by zero.
+
+    Ahead of a row's first zero it divides by `x`. That zero takes the products without it, and later elements get 0.
+    """
     zeros = x.eq(0).to(x.dtype).scan("add")
     is_first_zero = x.eq(0) & zeros.eq(1)
     at_zero = _from_the_end((g * x.unless(is_first_zero, 1).scan("mul")).unless(g.eq(0))).only_if(is_first_zero)
@@ -163,7 +166,7 @@ def _running_product(y: TileValue, x: TileValue, g: TileValue) -> TileValue:
 
 
 def _product(node: ir.Matmul, number: int, g: TileValue) -> TileValue:
-    """BF16 has the range of FP32, so its products stay BF16, and are summed in FP32."""
+    """Returns the gradient of a matmul's operand. BF16 has the range of FP32, so it is multiplied as BF16."""
     own, other = (node.a, node.b) if number == 0 else (node.b, node.a)
     dtype = BF16 if other.dtype is BF16 else g.dtype
     shape = ir.swapped(other.shape)

@@ -47,7 +47,7 @@ def stabilisers(body: ir.Block) -> set[ir.Node]:
 
 
 def _perturbation(tile: ir.Tile, incoming: list[Perturbation], axis: int) -> Perturbation | None:
-    """None if it is of neither kind, or might differ along `axis`."""
+    """Returns how `tile` changes with the maximum. None unless that is a shift or a scale, constant along `axis`."""
     match tile, *incoming:
         case ((ir.Remap() as remap), _) if _is_broadcast(remap, axis):
             return incoming[0]
@@ -71,7 +71,7 @@ def _perturbation(tile: ir.Tile, incoming: list[Perturbation], axis: int) -> Per
 
 
 def _is_broadcast(remap: ir.Remap, axis: int) -> bool:
-    """Along `axis`, and it changes nothing else."""
+    """Whether `remap` broadcasts along `axis`, and changes nothing else."""
     source, index = remap.source, ir.axes(remap.shape)
     is_alike = all(a == b for n, (a, b) in enumerate(zip(source.valid, remap.valid, strict=False)) if n != axis)
     is_single = source.shape[axis : axis + 1] == (1,)

@@ -16,7 +16,7 @@ MAX_ELEMENTS = 1 << 16  # of one sum. A larger one keeps the threads busy inside
 
 
 def emit_in_chunks(writer: ProgramWriter, loop: ir.Loop) -> None:
-    """Each chunk of the iterations adds into a copy of its own, and the copies are added up afterwards."""
+    """Emits `loop` in chunks that each add into a private copy of the sums, and then adds up the copies."""
     sums = _shared_sums(loop)
     if not sums or not all(x.is_static and math.prod(_shape(x)) <= MAX_ELEMENTS for x in sums):
         writer.emit(loop)

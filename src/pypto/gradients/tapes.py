@@ -39,7 +39,7 @@ class TapeLayout:
     """Numbers the iterations of the loops in one statement that keep anything.
 
     A loop that always has the same trips is an axis of a tape. The runs of any other are laid end to end, as packed
-    sequences are, and a table says where each starts. Rehearsals of the statement count them and fill the tables.
+    sequences are, and a table says where each starts. Dry runs of the statement count them and fill the tables.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class TapeLayout:
         self._starts: dict[Level, ir.Buffer] = {}
 
     def rehearsals(self) -> Iterator[None]:
-        """Yields for each rehearsal. A second is needed where the size of a table is one of the totals."""
+        """Yields once for each dry run. A second is needed where the size of a table is one of the totals."""
         writer, tabled = self._writer, [level for level in self._counters if self._around[level]]
         while len(self._totals) < len(self._counters) or len(self._starts) < len(tabled):
             for level in (level for level in tabled if level not in self._starts):
@@ -76,7 +76,7 @@ class TapeLayout:
             self._totals = self._totals or {level: writer.get(counter) for level, counter in self._counters.items()}
 
     def count(self, node: ir.Node) -> None:
-        """Is told of each node in a rehearsal. A run lasts until the last iteration that reaches a site."""
+        """Emits a dry run's counting for `node`. A loop's run lasts until the last iteration that reaches a site."""
         writer = self._writer
         if isinstance(node, Level) and node in self._counters:
             self._counted[node] = writer.get(self._counters[node])

@@ -20,7 +20,7 @@ REAL_FORMATS = FLOATS | MINIFLOATS
 
 
 def wide(dtype: DataType) -> DataType:
-    """That of its gradients."""
+    """Returns the dtype of the gradients of `dtype`."""
     return FP64 if dtype is FP64 else FP32
 
 
@@ -30,7 +30,7 @@ def refusal(what: str, loc: Location) -> GradientError:
 
 
 class ProgramWriter:
-    """Each node gets the source line of the forward node that is in hand."""
+    """Appends nodes to `block`. Each gets the source line of the forward node that is in hand."""
 
     def __init__(self) -> None:
         self.block: ir.Block = []
@@ -79,7 +79,7 @@ def _binary(opcode: str, is_reflected: bool = False) -> Callable[[TileValue, Til
 
 
 class TileValue:
-    """The operands of an operation have one shape and one valid corner."""
+    """A tile whose operators emit nodes. The operands of an operation have one shape and one valid corner."""
 
     def __init__(self, writer: ProgramWriter, tile: ir.Tile) -> None:
         self.writer, self.tile = writer, tile
@@ -110,7 +110,7 @@ class TileValue:
         return self.writer.tile(ir.Position(INT64, self.shape, self.valid, value))
 
     def remap(self, like: ir.Tile, index: ir.Index | None = None) -> TileValue:
-        """In the shape and valid corner of `like`. By default, axes of extent 1 are broadcast."""
+        """Returns a view in the shape and valid corner of `like`. By default, axes of extent 1 are broadcast."""
         own = (at * (size > 1) for at, size in zip(ir.axes(like.shape), self.shape, strict=False))
         return self.remap_to(like.shape, like.valid, index or tuple(own))
 

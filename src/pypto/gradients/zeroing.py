@@ -12,7 +12,7 @@ from pypto.ir.traverse import buffer_read, buffer_written
 
 
 def overwritten(body: ir.Block, adjoints: Iterable[ir.Buffer]) -> set[ir.Buffer]:
-    """Rewrites `body` so that it owes nothing to what some of `adjoints` hold at first, and returns those."""
+    """Rewrites `body` to initialise those of `adjoints` that it can, and returns them."""
     accesses: dict[ir.Buffer | None, dict[ir.Node, list[ir.Node]]] = defaultdict(lambda: defaultdict(list))
     for statement in body:
         for node in ir.walk([statement]):
@@ -32,7 +32,7 @@ def _overwrite(statement: ir.Node, accesses: list[ir.Node], adjoint: ir.Buffer) 
 
 
 def _by_bands(loop: ir.Loop, adds: list[ir.Store], adjoint: ir.Buffer) -> bool:
-    """Where each iteration adds to its own rows, it zeroes those first."""
+    """Makes each iteration zero the rows that it adds to, if they are its own. Returns whether they are."""
     first, rows = adds[0], adjoint.shape[0]
     height = first.value.shape[0]
     shape = (height, *(extent.const for extent in adjoint.shape[1:]))

@@ -28,9 +28,11 @@ def disjoint(count: int) -> AliasPattern:
 def classify(
     starts: Sequence[int], sizes: Sequence[int], written: Sequence[bool], views: Sequence[View | None] = ()
 ) -> AliasPattern:
-    """The overlaps of arguments with these addresses and spans in bytes. Two that are only read never conflict.
+    """Returns the alias pattern of arguments with these addresses and spans in bytes.
 
-    `views` has None for each one that is contiguous.
+    Two that are only read never conflict.
+
+    `views` has None for each contiguous argument.
     """
     leaders, views = list(range(len(starts))), views or [None] * len(starts)
 
@@ -57,16 +59,16 @@ def classify(
 
 
 class Aliases(Generic[B]):
-    """A pattern, applied to a program's buffers. A local shares memory with nothing."""
+    """An alias pattern, applied to a program's buffers. A local shares memory with nothing."""
 
     def __init__(self, parameters: Sequence[B], pattern: AliasPattern) -> None:
         self._groups = {buffer: parameters[each.group] for buffer, each in zip(parameters, pattern, strict=True)}
         self._origins = {buffer: parameters[each.origin] for buffer, each in zip(parameters, pattern, strict=True)}
 
     def group(self, buffer: B) -> B:
-        """One buffer that stands for all that may overlap this one."""
+        """Returns the representative of all the buffers that may overlap `buffer`."""
         return self._groups.get(buffer, buffer)
 
     def origin(self, buffer: B) -> B:
-        """One buffer that stands for all that start where this one does, with its strides."""
+        """Returns the representative of the buffers that have the address and strides of `buffer`."""
         return self._origins.get(buffer, buffer)

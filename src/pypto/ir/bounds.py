@@ -1,6 +1,7 @@
 """How far an index reaches, and what must be tested to keep it in bounds.
 
-A *guard* is an expression that must not be negative. Only those that could not be proved are kept.
+A *mask* is a tuple of *conditions*: expressions that must all be non-negative. That of `x[i]`, where `x` has `n`
+elements, is `(i, n - 1 - i)`. Conditions that ranges prove are left out.
 """
 
 from __future__ import annotations

@@ -49,7 +49,7 @@ class DataType(NumberedEnum):
     DT_BOTTOM = 24
 
     def __eq__(self, other: object) -> bool:
-        """So that `x.dtype == torch.float32` is not false in silence."""
+        """A dtype equals its torch counterpart, so that `x.dtype == torch.float32` is not silently false."""
         return self is other or TORCH_DTYPES.get(self, self) is other or NotImplemented
 
     __hash__ = object.__hash__
@@ -69,7 +69,7 @@ class DataType(NumberedEnum):
 
     @property
     def is_float(self) -> bool:
-        """Whether arithmetic on it is floating-point. The 8- and 4-bit formats are storage only."""
+        """Whether arithmetic on the dtype is floating-point. The 8- and 4-bit formats are storage only."""
         return self in FLOATS
 
     @property

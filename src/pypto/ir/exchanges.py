@@ -38,14 +38,14 @@ class Exchange(Node):
 
     @property
     def scalars(self) -> Index:
-        """Its expressions, in the order of its fields."""
+        """The node's expressions, in the order of its fields."""
         parts = (part for value in vars(self).values() for part in (value if type(value) is tuple else (value,)))
         return tuple(part for part in parts if isinstance(part, Expr))
 
 
 @dataclass(eq=False)
 class Member(Exchange):
-    """`var` is this process's PE."""
+    """Sets `var` to this process's PE."""
 
     var: Var
     group: str
@@ -74,7 +74,7 @@ class Transfer(OnTensor):
 
 @dataclass(eq=False)
 class Open(Transfer):
-    """In mode `add` it locks the copy, so that only one PE adds to it at a time."""
+    """Binds the window to `pe`'s copy. In mode `add` it locks the copy, so that one PE adds at a time."""
 
 
 @dataclass(eq=False)
@@ -116,7 +116,7 @@ def exchanges_in(block: Block) -> list[Exchange]:
 
 
 def complete(body: Block) -> None:
-    """Fills in what only the whole program tells: each exchange's site, and each tensor's banks."""
+    """Numbers the exchanges, and lists each tensor's banks. Both need the whole program."""
     for site, node in enumerate(exchanges_in(body)):
         node.site = site
         if isinstance(node, OnCounter) and node.bank not in node.tensor.banks:

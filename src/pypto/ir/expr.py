@@ -31,12 +31,12 @@ def wrap(value: int) -> int:
 
 
 def _range(low: int, high: int) -> tuple[int, int]:
-    """A range that may have wrapped says nothing."""
+    """Returns the range, or the full 64-bit range if a value in it may have wrapped."""
     return (low, high) if low >= LOWEST and high <= HIGHEST else (LOWEST, HIGHEST)
 
 
 class Atom:
-    """A term that is no sum. It is younger than every atom that it mentions."""
+    """A variable or a non-linear operation. Its `age`, which orders terms, exceeds that of all it mentions."""
 
     __slots__ = ("__weakref__", "age", "high", "low", "size", "vars")
     age: int
@@ -104,7 +104,9 @@ def _op(kind: OpKind, args: tuple[Expr, ...], low: int, high: int) -> Expr:
 
 
 class Expr:
-    """Its value lies between `low` and `high`. Before wrapping, the sum lies between `floor` and `ceiling`.
+    """A constant plus a weighted sum of atoms.
+
+    Its value lies between `low` and `high`. Before wrapping, the sum lies between `floor` and `ceiling`.
 
     `size` counts its sums and variables, as often as they would be written out.
     """
@@ -141,12 +143,12 @@ class Expr:
 
     @property
     def is_large(self) -> bool:
-        """Whether it should be computed once and held in a variable, rather than be part of others."""
+        """Whether the expression is too large to be inlined into others, and belongs in a register."""
         return self.size > MAX_SIZE or len(self.terms) > MAX_TERMS
 
     @property
     def atom(self) -> Atom | None:
-        """The atom that this is, if it is just one."""
+        """The expression's only atom, if it is exactly that: weight 1 and no constant."""
         return self.terms[0][0] if self.const == 0 and len(self.terms) == 1 and self.terms[0][1] == 1 else None
 
     def __add__(self, other: Expr | int) -> Expr:
@@ -194,7 +196,7 @@ class Expr:
         return Expr(0, with_them), Expr(self.const, without)
 
     def slope(self, var: Var) -> int | None:
-        """How much this grows per step of `var`; None unless that is one constant."""
+        """How much the expression grows per step of `var`; None unless that is one constant."""
         if any(atom is not var and var in atom.vars for atom, _ in self.terms):
             return None
         return dict(self.terms).get(var, 0)
@@ -418,7 +420,7 @@ def proves_nonneg(value: Expr) -> bool:
 
 
 def _unwrapped_sum(a: Expr, v: int, b: Expr, w: int) -> Expr:
-    """`a * v + b * w`, with weights of any size. It is for proofs only."""
+    """Returns `a * v + b * w` in unbounded integers, for proofs only."""
     weights = {atom: weight * v for atom, weight in a.terms}
     for atom, weight in b.terms:
         weights[atom] = weights.get(atom, 0) + weight * w

@@ -51,7 +51,7 @@ _axes: weakref.WeakValueDictionary[tuple[int, int], Var] = weakref.WeakValueDict
 
 @functools.lru_cache(maxsize=4096)
 def axis(number: int, extent: int) -> Var:
-    """The same variable for as long as anything mentions it."""
+    """Returns the variable of axis `number`. Equal arguments give one object while anything mentions it."""
     return _axes.setdefault((number, extent), Placeholder(f"@{number}", 0, extent - 1, age=-1000 + number))
 
 
@@ -117,12 +117,12 @@ class Buffer:
 
     @property
     def is_packed(self) -> bool:
-        """Arguments hold two 4-bit elements in a byte, low half first. Locals hold one."""
+        """Whether two 4-bit elements share a byte, low half first. That is so in arguments, never in locals."""
         return self.is_external and self.dtype.bits == 4
 
     @property
     def bytes(self) -> Expr:
-        """From its first to its last."""
+        """The span in bytes, from the first element to the end of the last."""
         count = 1 + _dot([extent - 1 for extent in self.shape], self.strides) if self.strides else product(self.shape)
         return (count + 1) // 2 if self.is_packed else count * self.dtype.bytes
 
@@ -137,7 +137,7 @@ class Ref:
 
     @property
     def capacity(self) -> Expr:
-        """How many of its elements the buffer has room for."""
+        """How many elements of the ref's dtype the buffer has room for."""
         count = product(self.buffer.shape)  # whose bytes may wrap, if the argument is expanded
         return (
             count
@@ -256,13 +256,13 @@ class Remap(Tile):
 
     @property
     def is_reshape(self) -> bool:
-        """Whether it has all of its source's elements, in row-major order."""
+        """Whether the remap has all of its source's elements, in row-major order."""
         old = self.source.shape
         return math.prod(old) == math.prod(self.shape) and self.index == reshaped(old, self.shape)
 
     @property
     def only_narrows(self) -> bool:
-        """Whether it is its source, with valid extents that are no larger."""
+        """Whether the remap equals its source, with valid extents that are no larger."""
         is_in_place = (self.shape, self.index) == (self.source.shape, axes(self.shape))
         return is_in_place and all(map(proves_at_most, self.valid, self.source.valid))
 
@@ -460,14 +460,14 @@ class DynamicAxis(NamedTuple):
 
 @dataclass(eq=False)
 class Program:
-    """A kernel. `pattern` says how its arguments overlap, once it is being compiled for a call."""
+    """The IR of a kernel. `pattern` says how its arguments overlap, once it is being compiled for a call."""
 
     name: str
     parameters: list[Buffer]
     body: Block
     pattern: aliasing.AliasPattern = ()
     scalars: tuple[Var, ...] = ()  # the integers that a launch passes, other than dynamic extents
-    in_order: bool = False  # its 16-bit products must add in the order of K, to agree with the `npu` device's
+    in_order: bool = False  # its 16-bit matmuls must add in the order of K, to agree with the `npu` device's
 
     @functools.cached_property
     def aliases(self) -> Aliases:
@@ -475,7 +475,7 @@ class Program:
 
     @property
     def dynamic_axes(self) -> list[DynamicAxis]:
-        """The first axis that has each variable as its extent. The extents of results are expressions over these."""
+        """For each size variable, the first parameter axis that has it as its extent."""
         first: dict[Var, DynamicAxis] = {}
         for number, buffer in enumerate(self.parameters):
             for position, extent in enumerate(buffer.shape):

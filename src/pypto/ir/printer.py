@@ -43,7 +43,7 @@ class Printer:
         return var.name if isinstance(var, Placeholder) else self.name(var, f"${identifier(var.name)}")
 
     def shared(self, part: object, spell: Callable[[], str]) -> str:
-        """Parts are shared, so writing each out wherever it is used could take exponential room."""
+        """Returns a subexpression's text, or its label if it is long and printed already. That keeps output linear."""
         if part in self._parts:
             return self._parts[part]
         if len(text := spell()) <= MAX_REPEATED:

@@ -1,4 +1,4 @@
-"""Byte counts that do not wrap round, as scalar expressions do."""
+"""Byte counts that saturate, where plain scalar expressions would wrap round."""
 
 from __future__ import annotations
 

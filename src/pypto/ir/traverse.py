@@ -150,14 +150,17 @@ def replaced(block: ir.Block, rule: Callable[[ir.Node], ir.Block | None]) -> ir.
 
 
 class BlockRewriter:
-    """Copies blocks, with what `rewrite` gives in place of each node. Later nodes then read what stands for a tile."""
+    """Copies blocks, with the result of `rewrite` in place of each node, and redirects the uses of tiles."""
 
     def __init__(self, renamed: Substitution | None = None) -> None:
         self.renamed = renamed or Substitution()
         self.ahead: set[ir.Node] = set()  # the nodes that the innermost open block has so far
 
     def rewrite(self, original: ir.Node) -> ir.Block:
-        """Returns the nodes that take the place of `original`. Its copy stands for a tile, or else the last does."""
+        """Returns the nodes that take the place of `original`.
+
+        A tile's uses go to its copy, if that is among them, and else to the last.
+        """
         return [self.copy(original)]
 
     def copy(self, original: N) -> N:

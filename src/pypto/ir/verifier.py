@@ -104,6 +104,6 @@ def _rules(node: ir.Node) -> Rules:
         case ir.Matmul():
             a, b = node.a, node.b
             yield a.dtype is b.dtype, "the operands have one dtype"
-            yield ACCUMULATORS.get(a.dtype) is node.dtype, "a product has its accumulator's dtype"
+            yield ACCUMULATORS.get(a.dtype) is node.dtype, "a matmul has its accumulator's dtype"
             yield a.valid[-1] == b.valid[-2] and a.valid[:-2] == b.valid[:-2], "the operands agree on batch and K"
-            yield node.valid == (*a.valid[:-1], b.valid[-1]), "a product is valid on M and N"
+            yield node.valid == (*a.valid[:-1], b.valid[-1]), "a matmul is valid on M and N"

@@ -16,7 +16,7 @@ SHORT_ROW = 64  # elements. Vectors must run on from one such row to the next, s
 
 
 class View(NamedTuple):
-    """Strides count elements and are not negative. No extent is 0."""
+    """A strided argument's layout. Strides count elements and are not negative. No extent is 0."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -24,11 +24,11 @@ class View(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The bytes from its first to its last."""
+        """The bytes from the first element to the end of the last."""
         return (1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))) * self.element_bytes
 
     def known_strides(self, is_static: Sequence[bool]) -> KnownStrides:
-        """As few as fast code needs, so that new strides seldom compile."""
+        """Returns the strides to compile for: as few as fast code needs, so that new strides seldom recompile."""
         known: list[int | None] = [None] * len(self.shape)
         row, axis = 1, len(self.shape) - 1
         while axis >= 0 and row < SHORT_ROW and (self.strides[axis] == row or self.shape[axis] == 1):
@@ -62,7 +62,7 @@ def overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def interleave(distance: int, a: View, b: View) -> bool:
-    """Whether they are sure to share no byte, with `b` starting `distance` bytes after `a`.
+    """Whether two views are sure to share no byte, with `b` starting `distance` bytes after `a`.
 
     They are if both repeat with some period, and take different parts of it, as the chunks of a row do.
     """

@@ -1,4 +1,4 @@
-"""The `npu` torch device, on host memory, and the stand-in for `torch_npu`.
+"""The `npu` torch device, on host memory, and the shim for `torch_npu`.
 
 Tensors on it are plain `torch.Tensor`s whose `data_ptr()` is a host address. All work but communication is synchronous.
 """
@@ -19,7 +19,7 @@ def install(*, matmul: Matmul | None = None) -> bool:
     room for one accelerator, and would lose the one it has. With `PYPTO_NPU=cuda`, `npu` names that GPU instead.
     The `hccl` backend of `torch.distributed` needs no device, so it is registered beside a GPU too.
 
-    `matmul`, if given, computes the device's FP16, BF16 and INT8 matrix products from now on.
+    `matmul`, if given, computes the device's FP16, BF16 and INT8 matmuls from now on.
     """
     _openpto_finder.install()  # `.pth` files are not read from PYTHONPATH
     if matmul is not None:

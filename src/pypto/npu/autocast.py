@@ -1,4 +1,4 @@
-"""`torch.autocast("npu")`: products in 16 bits, and the operators that need range in FP32."""
+"""`torch.autocast("npu")`: matmuls in 16 bits, and the operators that need range in FP32."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ def run_or_defer(step: Callable[..., object], *args: Any) -> None:
 
 
 def run_operator(op: Op, /, *args: Any, **kwargs: Any) -> Any:
-    """`host_call.run`, or during a capture its promise."""
+    """Runs an operator. During a capture it only allocates the results, and defers the run."""
     if thread.steps is None or internals.is_view(op):
         return host_call.run(op, *args, **kwargs)
     fresh: list[torch.Tensor | None] = []
@@ -101,5 +101,5 @@ def _allocate_results(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[torch.T
 
 
 def _pinned(value: Any) -> Any:
-    """A step keeps the memory and the layout that a tensor has now, whatever becomes of the tensor."""
+    """Detaches each tensor, so that a step keeps the memory and the layout that the tensor has now."""
     return map_tensors(torch.Tensor.detach, value)

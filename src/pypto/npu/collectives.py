@@ -38,7 +38,7 @@ def _reclaim(t: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _reclaim_results_of_work() -> None:
-    """This adds a step to the futures of CPU collectives as well, so it waits for the first one on the device."""
+    """Makes a `Work` give device tensors. That slows CPU collectives too, so it waits for the first on the device."""
     distributed_internals.map_work_results(functools.partial(map_tensors, _reclaim))
 
 
@@ -67,7 +67,7 @@ def _finish(op: Op, *args: Any) -> Any:
 
 
 def _start_in_place(op: Op, tensors: list[torch.Tensor], *args: Any) -> Any:
-    """Gloo ignores strides here, and would write over the gaps between the elements."""
+    """Starts an in-place collective. Tensors with gaps are refused, since Gloo would write over those."""
     for t in tensors:
         if not t.permute(sorted(range(t.dim()), key=t.stride, reverse=True)).is_contiguous():
             raise ValueError(f"{op} needs a tensor without gaps or overlaps. Call `contiguous()` first")
@@ -75,13 +75,13 @@ def _start_in_place(op: Op, tensors: list[torch.Tensor], *args: Any) -> Any:
 
 
 def _contiguous(call: Callable[..., Any], op: Op, outputs: Any, inputs: Any, *args: Any) -> Any:
-    """For the operators in which Gloo takes both sides to be in row-major order, without checking."""
+    """Calls an operator for which Gloo assumes, without checking, that both sides are contiguous."""
     _require_contiguous(op, outputs)
     return call(op, outputs, map_tensors(torch.Tensor.contiguous, inputs), *args)
 
 
 def _flattened(call: Callable[..., Any], op: Op, output: torch.Tensor, source: torch.Tensor, *args: Any) -> Any:
-    """Gloo takes the ranks' parts only concatenated, and programs also stack them."""
+    """Calls an operator on flat tensors. Gloo takes the ranks' parts only concatenated, and programs stack them."""
     _require_contiguous(op, output)
     return output, call(op, output.view(-1), source.contiguous().view(-1), *args)[1]
 
@@ -92,7 +92,7 @@ def _require_contiguous(op: Op, outputs: Any) -> None:
 
 
 def _run_all_to_all(_: Op, outputs: list[torch.Tensor], inputs: list[torch.Tensor], group: Any, *args: Any) -> Any:
-    """Gloo takes parts of different sizes only in one tensor. Unpacking that means waiting for it."""
+    """Runs `all_to_all` through one flat tensor, since Gloo takes unequal parts no other way. This waits for it."""
     sizes_out, sizes_in = [t.numel() for t in outputs], [t.numel() for t in inputs]
     received, sent = outputs[0].new_empty(sum(sizes_out)), torch.cat([t.reshape(-1) for t in inputs])
     _finish(c10d.alltoall_base_.default, received, sent, group, sizes_out, sizes_in, *args)

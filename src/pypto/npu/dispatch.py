@@ -88,7 +88,7 @@ def _can_take_data_of(t: torch.Tensor, source: torch.Tensor) -> bool:
 
 
 def _pin_memory(t: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-    """Any host memory is as near to the device as any other."""
+    """Returns a plain copy: any host memory is as near to the device as any other."""
     return t.clone()
 
 

@@ -31,7 +31,7 @@ def _create_gloo(group: Any, _backend_options: object) -> Any:
 
 
 def add_backend_method(method: Callable[..., Any]) -> None:
-    """On torch's own classes: an instance of a Python subclass forgets its class once only C++ holds it."""
+    """Adds `method` to torch's own classes. A Python subclass would be forgotten once only C++ held the object."""
     # The second wraps every backend under TORCH_DISTRIBUTED_DEBUG=DETAIL.
     for backend_class in (_dist.ProcessGroupGloo, _dist.distributed_c10d._ProcessGroupWrapper):
         setattr(backend_class, method.__name__, method)
@@ -104,7 +104,7 @@ def map_work_results(convert: Callable[[Any], Any]) -> None:
 
 
 class _UsageMapOnHost(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """The map is the reducer's only INT32 tensor: the others hold gradients."""
+    """Allocates the reducer's map of used parameters on the host. That is its only INT32 tensor."""
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -115,7 +115,7 @@ class _UsageMapOnHost(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 def keep_parameter_usage_on_host() -> None:
-    """The reducer would copy its map of used parameters to the device through pinned memory, of which there is none."""
+    """Keeps the reducer's map of used parameters on the host. Its copy to the device would need pinned memory."""
 
     def on_host(method: Callable[..., None]) -> Callable[..., None]:
         def call(*args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""`NPUGraph`: kernels and torch operators, recorded without running and replayed on the same memory."""
+"""`NPUGraph`: kernels and torch operators, captured without running and replayed on the same memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _pools = itertools.count(1)
 
 
 class NPUGraph:
-    """A graph keeps alive every tensor that it touches, so it has no use for the pools that it accepts."""
+    """A captured list of steps. It keeps its tensors alive, so it ignores the pools that it accepts."""
 
     def __init__(self) -> None:
         self._steps: list[capture.Step] | None = None
@@ -23,7 +23,7 @@ class NPUGraph:
         self._pool = graph_pool_handle()
 
     def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
-        """From now on, this thread's work on the device is recorded instead of run."""
+        """From now on, this thread's work on the device is captured instead of run."""
         if is_current_stream_capturing():
             raise RuntimeError("this thread is capturing already, and captures do not nest")
         if self._steps is not None:

@@ -41,7 +41,7 @@ def register(*, with_npu: bool) -> None:
 
 
 def _accepting_npu_device_id(init_process_group: Any) -> Any:
-    """Torch binds a group only to its accelerator, which `npu` is not. Gloo has no use for the binding."""
+    """Wraps `init_process_group` to drop an `npu` device_id, which torch would refuse and Gloo does not need."""
     signature = inspect.signature(init_process_group)
 
     @functools.wraps(init_process_group)

@@ -28,7 +28,7 @@ def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def overload_for(op: Op, args: Sequence[Any]) -> Any:
-    """Torch unwraps a number that it had passed as a tensor, and `op` may not take it back. Its siblings do."""
+    """Returns `op`, or its overload packet if torch has unwrapped a tensor argument into a number."""
     given = zip(args, internals.parameters(op), strict=False)
     has_number = any(p.is_tensor and isinstance(value, int | float | complex) for value, p in given)
     return op.overloadpacket if has_number else op

@@ -153,7 +153,7 @@ _AUTOCAST_KEYS = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 
 @functools.cache
 def _library(namespace: str) -> Any:
-    """Registrations last as long as their library, so the cache keeps each for good."""
+    """Returns a namespace's library. Registrations last as long as their library, so it is cached."""
     return torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
 
 

@@ -64,7 +64,7 @@ def _topk(
     values: torch.Tensor,
     indices: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Always sorted, with ties in index order."""
+    """`topk`, always sorted, with ties in index order."""
     ranked, order = x.sort(dim=dim, descending=largest, stable=True)
     if x.dim() > 0:
         ranked, order = ranked.narrow(dim, 0, k), order.narrow(dim, 0, k)
@@ -91,7 +91,7 @@ def _random_(x: torch.Tensor, low: int, high: int | None, *, generator: torch.Ge
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The CPU's kernel takes no generator, and would draw from the CPU's."""
+    """Dropout with the device's generator. The CPU's kernel takes none, and would draw from the CPU's."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=rng.generator)

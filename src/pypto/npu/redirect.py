@@ -35,7 +35,7 @@ def device_type() -> str:
 
 
 def install_if_asked() -> None:
-    """The variable counts only until `npu` has a meaning, since torch can unlearn neither."""
+    """Installs the redirection if the variable is set and `npu` has no meaning yet. It cannot be undone."""
     global _target
     target = os.environ.get(VARIABLE)
     if not target or is_active() or backend.is_registered():
@@ -95,7 +95,7 @@ def _namespace(runtime: ModuleType) -> ModuleType:
         return getattr(runtime, "CUDAGraph" if name == "NPUGraph" else name)
 
     def leave_uncapped(_: object, /, cube_num: int = -1, vector_num: int = -1) -> None:
-        """Only Ascend has cube and vector cores."""
+        """Does nothing: only Ascend has cube and vector cores."""
 
     npu = ModuleType("torch.npu")
     vars(npu).update(__getattr__=look_up, config=api.config, get_soc_version=api.get_soc_version)
@@ -117,7 +117,7 @@ def _add_methods(target: str) -> None:
 
 
 def _accept_dispatch_key(target: str) -> None:
-    """A custom operator's "NPU" kernel becomes the target's."""
+    """Makes `Library.impl` register an "NPU" kernel under the target's dispatch key."""
     library: Any = torch.library.Library
     register = library.impl
 

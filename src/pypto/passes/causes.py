@@ -1,4 +1,4 @@
-"""What the passes note as they decide against threads or fusion. Only reports look at the details."""
+"""The causes that passes record when they decide against threads or fusion, for `explain` and the profile."""
 
 from __future__ import annotations
 

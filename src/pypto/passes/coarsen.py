@@ -1,8 +1,12 @@
 """Merges the iterations of a loop that multiplies a few rows, or a few columns, at a time by the same matrix.
 
-Programs choose small tiles to suit Ascend, but here reading the matrix pays only if it serves many rows. Say that each
-tile which differs between iterations has an axis that *runs on* from one to the next, and that no node mixes two
-places on that axis. Then longer tiles give the same bits in fewer iterations.
+Programs choose small tiles to suit Ascend, but here reading the matrix pays only if it serves many rows:
+
+    for i in range(48): out[4*i : 4*i + 4] = x[4*i : 4*i + 4] @ w
+    for i in range(1):  out[192*i : 192*i + 192] = x[192*i : 192*i + 192] @ w
+
+Each tile that differs between iterations must have a *merged axis*, along which one iteration continues the last, and
+no node may mix two places on that axis. Then longer tiles give the same bits in fewer iterations.
 """
 
 from __future__ import annotations
@@ -56,9 +60,10 @@ def _multiplies(node: ir.Node) -> TypeGuard[ir.Loop]:
 
 
 def _checks_apart(loop: ir.Loop, aliases: ir.Aliases) -> tuple[ir.Block, ir.Loop]:
-    """Returns a loop with just the checks of scalars, and `loop` without them, if they need none of its real work.
+    """Splits `loop` into one with its checks and one with the rest, if the checks need none of the real work.
 
-    They may tell one iteration from another. A check of a tile is merged like a store, unless its message does so.
+    A check that depends on the iteration would prevent merging. One of a tile stays, and is merged like a store, unless
+    its message depends on the iteration.
     """
     nodes, inner = list(ir.walk([loop])), variables_of([loop])
     checks = {
@@ -122,7 +127,7 @@ def _indexed_by(node: ir.Node) -> ir.Tile | ir.Buffer | None:
 
 
 class Running:
-    """Finds the axis that runs on, in each node and local that has one. The rest is the same in every iteration."""
+    """Finds the merged axis of each node and local that has one. The rest are the same in every iteration."""
 
     def __init__(self, loop: ir.Loop) -> None:
         self.loop, self.step, self.nodes = loop, 0, list(ir.walk(loop.body))
@@ -172,7 +177,7 @@ def _place(index: ir.Index, wanted: Expr, likely: int) -> int:
 
 
 class Stretching(BlockRewriter):
-    """Builds the merged loop, or finds a node that depends on the iteration in some other way."""
+    """Builds the merged loop. Raises `UnmergeableError` at a node that depends on the iteration otherwise."""
 
     def __init__(self, running: Running, factor: int) -> None:
         super().__init__()
@@ -219,7 +224,7 @@ class Stretching(BlockRewriter):
         return ex.clamp(ex.minimum(self._limit(extent), covered), self._size)
 
     def _limit(self, extent: Expr) -> Expr:
-        """Each tile must be full up to the one where the valid part ends, and empty after it."""
+        """Returns the unclamped valid extent of a merged tile. Its parts must be full up to one, and then empty."""
         if extent.is_const and not 0 < extent.const < self._step:
             return ex.as_expr(self._size if extent.const > 0 else 0)
         match extent.atom:
@@ -236,7 +241,7 @@ class Stretching(BlockRewriter):
         return shape, (*tile.valid[:axis], self._valid(tile.valid[axis]), *tile.valid[axis + 1 :])
 
     def _repeated(self, tile: ir.Tile, axis: int) -> ir.Tile:
-        """For each of the merged iterations, a tile that is the same in all."""
+        """Returns a loop-invariant tile, repeated along `axis` once for each merged iteration."""
         shape, valid = self._extents(tile, axis)
         is_broadcast = isinstance(tile, ir.Remap) and not tile.lookups
         is_even = isinstance(tile, ir.Fill) or (

@@ -107,7 +107,7 @@ def zero_local(buffer: ir.Buffer, loc: Location = NOWHERE) -> ir.Block:
 
 
 def copy_box(target: ir.Ref, source: ir.Ref, loc: Location) -> ir.Node:
-    """Loops that copy the box that both have, one row at a time, in chunks."""
+    """Returns loops that copy the box that both have, one row at a time, in chunks."""
     *rows, width = map(ex.minimum, target.shape, source.shape)
     trips: list[Expr] = [*rows, (width + _CHUNK - 1) // _CHUNK]
     counters = [Var.below("copied", count) for count in trips]

@@ -38,7 +38,7 @@ def is_observed(node: ir.Node) -> bool:
 
 
 def slice_of(body: ir.Block, is_root: Callable[[ir.Node], bool]) -> ir.Block:
-    """The roots and all that they depend on. A read of a buffer or register depends on every write to it."""
+    """Returns the backward slice of the roots. A read of a buffer or register depends on every write to it."""
     sources: dict[object, list[ir.Node]] = defaultdict(list)
     parents: dict[ir.Node, ir.Node] = {}
     work: list[ir.Node] = []

@@ -14,7 +14,7 @@ Bounds = tuple[ir.Index, ir.Index]  # the first and the last element of a box
 
 
 def layout(ref: ir.Ref, aliases: ir.Aliases) -> Hashable:
-    """Accesses of one layout touch the same element exactly when their indices are equal."""
+    """Returns a key of `ref`'s layout. Accesses with one key meet exactly when their indices are equal."""
     return aliases.origin(ref.buffer), ref.dtype.bits, ref.shape[1:]
 
 

@@ -41,7 +41,7 @@ class Footprint(NamedTuple):
     loc: Location = NOWHERE
 
     def box(self) -> Bounds:
-        """Both ends are included. An index that cannot be followed covers its whole axis."""
+        """Returns the footprint's bounding box, ends included. A non-linear index covers its whole axis."""
         ends = []
         for at, extent in zip(self.position, reach(self.ref), strict=True):
             is_data = any(isinstance(var, ir.Lookup) for var in at.vars)
@@ -50,7 +50,7 @@ class Footprint(NamedTuple):
 
 
 def reach(ref: ir.Ref) -> ir.Index:
-    """The extents, with as many rows as can be read."""
+    """Returns the extents of `ref`, with as many rows as its buffer lets be read."""
     if ref.capacity == ex.product(ref.shape):
         return ref.shape
     return ref.capacity // ex.product(ref.shape[1:]) + 1, *ref.shape[1:]
@@ -76,7 +76,7 @@ def _footprints(node: ir.Node, users: dict[ir.Tile, list[ir.Node]], headers: set
         case ir.Store():
             return [Footprint(node.ref, node.index, over(node.value), True, node.lookups, node.loc)]
         case ir.Move(value=ir.Tile(shape=shape)):
-            # A variable is moved and loaded where its loop ends and begins. Its user knows the lines that compute.
+            # A variable is moved and loaded where its loop ends and begins. The value's own line says more.
             whole, loc = ir.bind_axes(shape, as_exprs(shape)), node.value.loc if node.loc in headers else node.loc
             return [Footprint(node.buffer.ref, ir.axes(shape), whole, True, loc=loc)]
         case ir.ReadScalar():
@@ -94,7 +94,7 @@ def _footprints(node: ir.Node, users: dict[ir.Tile, list[ir.Node]], headers: set
 
 
 def _with_private(block: ir.Block, private: frozenset[ir.State]) -> Iterator[tuple[ir.Node, frozenset[ir.State]]]:
-    """Each node, with the state that no two iterations share where it stands."""
+    """Yields each node, with the state that no two iterations share where it stands."""
     for node in block:
         yield node, private
         for inner in ir.blocks_of(node):
@@ -135,7 +135,7 @@ def _hazard(cause: Ordering, write: Footprint, other: Footprint | None) -> Hazar
 
 
 def _suspect(accesses: list[Footprint], loop: ir.Loop, varying: frozenset[Var]) -> Hazard:
-    """The first access that spoils the proof, with a write that it cannot be told apart from."""
+    """Returns the first access that spoils the proof, with a write that it cannot be told apart from."""
 
     def fails(some: list[Footprint]) -> bool:
         return not _stay_apart(some, loop.var, varying)

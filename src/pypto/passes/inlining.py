@@ -26,7 +26,7 @@ _CHEAP_SCALAR = 14  # instructions, which each row may repeat: a division and a 
 
 
 def is_free(tile: ir.Tile) -> bool:
-    """Whether doing it again costs no more than reading its result would."""
+    """Whether recomputing `tile` costs no more than reading its result would."""
     if tile.shape == (1,) and _left_after(tile, _CHEAP_SCALAR) >= 0:
         return True
     if isinstance(tile, ir.Cast):
@@ -87,7 +87,7 @@ def is_transpose(tile: ir.Tile, tuning: Tuning) -> bool:
 
 
 class _InPlace(NamedTuple):
-    """A reader that is a product which computes its right operand an element at a time."""
+    """A matmul, as a reader that computes its right operand an element at a time."""
 
     product: ir.Matmul
 
@@ -97,7 +97,7 @@ def computes_operand(product: ir.Matmul, tuning: Tuning) -> bool:
 
 
 def is_unpacked(tile: ir.Tile) -> bool:
-    """Whether it is large, and made from less memory than it would take, so that each iteration may make it again."""
+    """Whether `tile` is large and expands from less memory, as dequantised weights do. It is then recomputed."""
     seen, work, size = {tile}, [tile], 0
     while work and len(seen) < _MAX_INPUTS * 4:
         if isinstance(each := work.pop(), _WHOLE) or isinstance(each, ir.Load):
@@ -109,7 +109,7 @@ def is_unpacked(tile: ir.Tile) -> bool:
 
 
 def _has_few_pieces(concat: ir.Concat) -> bool:
-    """Where its pieces cannot be told apart while compiling, each element evaluates them all."""
+    """Whether `concat` may stay inline, although each element may have to evaluate all of its pieces."""
     is_short = concat.axis == len(concat.shape) - 1 and concat.shape[-1] <= 128
     return len(concat.pieces) <= (8 if is_short else 2)
 
@@ -132,7 +132,12 @@ def _is_cast_load(tile: ir.Tile) -> bool:
 
 
 def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
-    """Walks backward, finding the stages that would compute each tile. A costly tile with several gets memory."""
+    """Returns the tiles that get memory, each with the reason.
+
+    A backward walk finds each tile's *readers*: the stages that would compute it if it were inlined. In `e = exp(x);
+    out = e / sum(e)`, both the sum and the store read `e`, which is costly, so it is stored. The load of `x` is free to
+    repeat, and never is.
+    """
     loops = dict(loops_around(body))
     readers: dict[ir.Tile, set[Hashable]] = defaultdict(set)
     depths: dict[ir.Node, int] = defaultdict(int)
@@ -179,13 +184,13 @@ def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
 
 
 def _is_cheap_to_repeat(remap: ir.Remap) -> bool:
-    """Whether it reads each element of its source once, or its source is packed words that a cast has widened."""
+    """Whether `remap` reads each element of its source once, or its source is packed words that a cast has widened."""
     is_widened = remap.dtype.is_int and _is_cast_load(remap.source)
     return is_widened or (not remap.lookups and math.prod(remap.shape) <= math.prod(remap.source.shape))
 
 
 def _store_wide(nodes: Iterable[ir.Node], stored: dict[ir.Tile, Need]) -> None:
-    """A shallow expression may still be wide, and compile time grows faster than the size of one."""
+    """Adds to `stored` the tiles that read too many inputs. Compile time is superlinear in an expression's size."""
     inputs: dict[ir.Tile, set[ir.Tile]] = {}
     for tile in (node for node in nodes if isinstance(node, ir.Tile)):
         found = set[ir.Tile]().union(*(inputs[operand] for operand in operands(tile)))

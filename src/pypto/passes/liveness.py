@@ -27,7 +27,7 @@ def _local(*things: ir.State | None) -> frozenset[ir.State]:
 
 
 class Liveness:
-    """A backward walk. `dead` is the writes that nothing reads, and `private` what each iteration has to itself."""
+    """Liveness of locals and registers. `dead` has the unread writes, and `private` each loop's own state."""
 
     def __init__(self, body: ir.Block) -> None:
         self._effects: dict[ir.Node, Effect] = {}
@@ -59,7 +59,7 @@ class Liveness:
         return Effect(frozenset(reads), frozenset(overwrites), frozenset(writes))
 
     def _walk(self, block: ir.Block, live: set[ir.State]) -> set[ir.State]:
-        """Of what is `live` after the block, only what it writes need be given."""
+        """Returns what is live before `block`. `live` need only have the live state that the block writes."""
         for node in reversed(block):
             effect = self._effect(node)
             if isinstance(node, ir.Loop):
@@ -76,7 +76,7 @@ class Liveness:
 
 
 def remove_dead_stores(program: ir.Program) -> ir.Program:
-    """Also zeroes each local that may be read before anything is moved into it."""
+    """Removes the writes that nothing reads, and zeroes each local that may be read before it is written."""
     liveness = Liveness(program.body)
     unset = {x: None for node in ir.walk(program.body) if (x := buffer_read(node)) and x in liveness.at_entry}
     start = [node for buffer in unset for node in zero_local(buffer)]

@@ -1,6 +1,6 @@
-"""Computes `a @ b` as the transpose of `b.T @ a.T` where `a` is the weights, since products stream their right operand.
+"""Computes `a @ b` as `(b.T @ a.T).T` where `a` is the weights, since a matmul streams its right operand.
 
-A matrix by a few vectors then fills its lanes, and quantised weights on the left are never stored either.
+A matrix by a few vectors then becomes a GEMV, and quantised weights on the left are never stored.
 """
 
 from __future__ import annotations

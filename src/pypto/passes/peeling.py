@@ -23,7 +23,7 @@ def peel_loops(program: ir.Program, _: Tuning | None = None) -> ir.Program:
         return program
 
     def peel_if_innermost(node: ir.Node) -> ir.Block | None:
-        """At every level, the code would double."""
+        """Peels only the innermost such loop: each level that is peeled doubles the code."""
         if isinstance(node, ir.Loop) and _is_irregular(node) and not any(map(_is_irregular, ir.walk(node.body))):
             return [_peeled(node)]
         return None
@@ -70,7 +70,7 @@ def _peeled(loop: ir.Loop) -> ir.If:
 
 
 def _sunk(loop: ir.Loop, last: ir.If) -> tuple[ir.Block, ir.Block]:
-    """The body without `last`, and what follows the loop. Locals and registers take the body's values there."""
+    """Returns the body without `last`, and `last` as code for after the loop, fed through locals and registers."""
     body, after, renamed = loop.body[:-1], ir.Block(), Substitution({loop.var: loop.trips - 1})
     users = list(ir.walk(last.then))
     used = {tile for node in users for tile in operands(node)}

@@ -8,7 +8,7 @@ from collections import Counter
 from pypto.ir import nodes as ir
 from pypto.ir.traverse import Substitution, operands
 
-MAX_COPIED = 64  # nodes of a tail, over all its copies
+MAX_COPIED = 64  # nodes of a chain, over all its copies
 
 
 class PointwiseTail:
@@ -34,7 +34,8 @@ class PointwiseTail:
         return any(isinstance(tile, kind) for tile in self._seen)
 
     def at(self, shape: ir.Shape, valid: ir.Index, index: ir.Index, known: dict[ir.Tile, ir.Tile]) -> list[ir.Tile]:
-        """Ends in `value[index]`, for an `index` that is valid. `known` has that already for some inputs."""
+        """Returns tiles, the last of which is `value[index]` for a valid `index`. `known` has some inputs so indexed.
+        """
         made: list[ir.Tile] = []
         inner, renamed = set(self.tiles), Substitution()
         moved = renamed.objects

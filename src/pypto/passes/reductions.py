@@ -50,7 +50,7 @@ def _is_tall(node: ir.Node) -> bool:
 
 
 def _recomputed(tile: ir.Tile, local: set[ir.Node]) -> list[ir.Tile]:
-    """A copy of the arithmetic that ends in `tile`, if it is cheap, so that its other readers do not get it stored."""
+    """Returns a copy of the cheap arithmetic that ends in `tile`, if any, so that `tile` need not be stored."""
     chain: list[ir.Tile] = []
     work, cost = [tile], 0
     while work and cost <= RECOMPUTED_COST:
@@ -72,7 +72,7 @@ def _recomputed(tile: ir.Tile, local: set[ir.Node]) -> list[ir.Tile]:
 
 
 def _chunk_results(reduce: ir.Reduce) -> list[ir.Tile]:
-    """Ends in a tile like the source, with a row for each chunk."""
+    """Returns tiles that reduce each chunk of rows. The last is like the source, with a row for each chunk."""
     source, axis, dtype, loc = reduce.source, reduce.axis, reduce.dtype, reduce.loc
     rows = source.valid[axis]
     least = min(max(CHUNK_ELEMENTS // math.prod(reduce.shape[axis:]), CHUNK_ROWS), MAX_CHUNK_ROWS)

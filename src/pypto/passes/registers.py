@@ -11,9 +11,10 @@ Contents = ChainMap[ir.Register, Expr | None]  # with a map for what each open b
 
 
 def known_reads(body: ir.Block, inlines_branches: bool = True) -> dict[Var, Expr]:
-    """The value of each such `Get`. A loop is taken to preserve a register until its body is seen not to.
+    """Returns the value of each `Get` that can see only one expression.
 
-    If the caller `inlines_branches` whose condition is constant, a value may use the variables of such an arm.
+    A loop is assumed to preserve a register until its body is seen not to. If the caller `inlines_branches` whose
+    condition is constant, a value may use the variables of such an arm.
     """
     known: dict[Var, Expr] = {}
     varying: dict[ir.Loop, set[ir.Register]] = defaultdict(set)

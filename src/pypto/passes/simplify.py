@@ -1,7 +1,7 @@
-"""One forward walk that turns variables back into values, folds what that reveals, and computes nothing twice.
+"""Store forwarding, constant folding, CSE and loop-invariant code motion, in one forward walk.
 
-Each pure node goes to the outermost loop in which it has a value, unless an equal one is there already. A branch is
-never left: its work is not done on speculation.
+Each pure node is hoisted out of every loop in which it is invariant, unless an equal one is there already. No node is
+hoisted out of a branch, so no work is speculative.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Level:
 
 
 class Mosaic(NamedTuple):
-    """The slabs that a local has been given, in order from its origin."""
+    """The stores that have filled a local side by side from its origin, as with attention's pages: a `Concat`."""
 
     on_zeros: bool  # so that a slab's padding is zero in the local too
     axis: int = 0
@@ -44,7 +44,7 @@ class Mosaic(NamedTuple):
     length: int = 0
 
     def extended(self, store: ir.Store) -> Mosaic | None:
-        """With the value of `store` as the next slab, if it is that."""
+        """Returns these slabs and the value of `store`, or None unless that is the next one."""
         buffer, value = store.ref.buffer, store.value
         is_plain = store.mode == "set" and store.ref == buffer.ref and not buffer.is_external and buffer.is_static
         if not is_plain or len(value.shape) != len(buffer.shape) or not (self.on_zeros or value.is_full):
@@ -124,7 +124,7 @@ class Simplifier:
                 self._append(self._with_sizes(node))
 
     def _store(self, store: ir.Store) -> None:
-        """The stores stay. If they turn out to fill the local, a `Move` follows them and makes them dead."""
+        """Appends `store`. If it completes a local's slabs, a `Move` of their concat follows and makes them dead."""
         buffer, before = store.ref.buffer, self._version(store.ref.buffer)
         mosaic = (before.mosaic or Mosaic(on_zeros=_is_zeros(before.tile))).extended(store)
         self._append(store)
@@ -137,14 +137,14 @@ class Simplifier:
             self._versions[buffer] = dataclasses.replace(self._versions[buffer], mosaic=mosaic)
 
     def _check(self, check: ir.Check) -> None:
-        """Keeps it unless it is sure to hold, or has been made already."""
+        """Appends `check`, unless it is sure to hold or has been made already."""
         key = ir.Check, check.condition
         if check.condition != ONE and not any(key in level.computed for level in self._levels):
             self._levels[-1].computed[key] = check
             self._append(check)
 
     def _with_sizes(self, node: ir.Node) -> ir.Node:
-        """The extents of a local of run-time size are expressions too."""
+        """Returns `node`, with the substitutions made in the extents of a local that it allocates."""
         if isinstance(node, ir.Allocate):
             shape = tuple(extent.substitute(self._renamed.scalars) for extent in node.buffer.shape)
             resized = self._renamed.objects[node.buffer] = dataclasses.replace(node.buffer, shape=shape)
@@ -193,7 +193,7 @@ class Simplifier:
         return self._place(tile)
 
     def _seen_as(self, held: ir.Tile, load: ir.Load) -> ir.Tile | None:
-        """The tile in a buffer, in the shape through which `load` looks at it."""
+        """Returns `held`, a buffer's contents, in the shape of `load`'s ref. None if that is no plain reshape."""
         shape = tuple(extent.const for extent in load.ref.shape if extent.is_const)
         if (
             load.dtype is not held.dtype
@@ -208,6 +208,7 @@ class Simplifier:
         )
 
     def _place(self, node: Pure) -> Pure:
+        """Returns an equal node that is in scope, or else appends `node` as far out as it can go."""
         buffer = buffer_read(node)
         version = self._version(buffer) if buffer else Version(0, 0)
         inputs: list[ir.Tile | Var] = [*operands(node), *variables(node)]

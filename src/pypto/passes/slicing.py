@@ -37,7 +37,7 @@ def shape_of(box: Box) -> ir.Shape:
 
 
 class Slicer:
-    """Appends to `nodes`. `is_recomputed` says which tiles may be computed again there, rather than be read whole."""
+    """Appends slices of tiles to `nodes`. `is_recomputed` says which are computed again, and not read whole."""
 
     def __init__(self, is_recomputed: Callable[[ir.Tile, Box], bool]) -> None:
         self.nodes: ir.Block = []

@@ -42,7 +42,10 @@ def split_rows(program: ir.Program, tuning: Tuning) -> ir.Program:
 
 
 def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = False) -> ir.Program:
-    """`clears_exits` zeroes the locals that the blocks fill, so that `optimise` can see that no loop carries them."""
+    """Returns `program` with its chains cut into blocks of `sizes`.
+
+    `clears_exits` zeroes the locals that the blocks fill, so that `optimise` can see that no loop carries them.
+    """
     nests, replaced = defaultdict[ir.Node, list[BlockLoops]](list), set[ir.Node]()
     for block in ir.all_blocks(program.body):
         finder = ChainFinder(block, sizes)
@@ -170,7 +173,7 @@ def _through(tile: ir.Tile, number: int, cuts: Cuts) -> Cuts | None:
 
 
 def _through_view(view: ir.Remap, source_cuts: Cuts) -> Cuts | None:
-    """An axis keeps its cut wherever it goes. Batch axes may also be merged or split among themselves."""
+    """Returns the cuts of `view`, if each of its source's survives. Batch axes may be merged or split."""
     own = list(zip(ir.axes(view.shape), view.shape, strict=True))
     entries = list(zip(view.index, view.source.shape, strict=True))
     kept = {entry: cut for entry, cut in zip(entries, source_cuts, strict=True) if cut}
@@ -243,7 +246,7 @@ class BlockLoops:
         return ir.Store(ref, index, tile, loc=tile.loc)
 
     def _is_recomputed(self, tile: ir.Tile, box: Box) -> bool:
-        """The blocks borrow what else is as wide as the product, such as a mask, and what is reduced from that."""
+        """Whether each block computes its own part of `tile`: the chain, and what is as wide, such as a mask."""
         chain, elements = self._chain, math.prod(shape_of(box))
         if tile in chain.cuts or isinstance(tile, ir.Fill):
             return True

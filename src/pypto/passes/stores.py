@@ -42,7 +42,7 @@ def align_stores(program: ir.Program, tuning: Tuning) -> ir.Program:
 
 
 def _read_late(nodes: list[ir.Node], aliases: ir.Aliases) -> dict[ir.Tile, frozenset[ir.Buffer]]:
-    """The memory that each tile is computed from, short of the products and reductions that hold their results."""
+    """The memory that each tile is computed from, not looking past matmuls and reductions, which are stored."""
     reads: dict[ir.Tile, frozenset[ir.Buffer]] = {}
     for tile in (node for node in nodes if isinstance(node, ir.Tile)):
         own = frozenset([aliases.group(tile.ref.buffer)] if isinstance(tile, ir.Load) else [])
@@ -53,7 +53,7 @@ def _read_late(nodes: list[ir.Node], aliases: ir.Aliases) -> dict[ir.Tile, froze
 
 
 def _is_box(store: ir.Store) -> bool:
-    """Whether it writes the value as it is, at some corner."""
+    """Whether `store` writes its value as it is, at some corner."""
     axes = ir.axes(store.value.shape)
     steps = (ZERO,) * (len(store.index) - len(axes)) + axes
     if store.lookups or len(steps) != len(store.index):
@@ -121,7 +121,7 @@ def _before_reshape(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None
 
 
 def _before_squeeze(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None:
-    """What a reduction leaves of each row is stored by that row."""
+    """Returns `store` with the reduced axis kept, so that it can join the reduction's group. None if it has none."""
     value, squeezes = store.value, (x for x in epilogue.inputs if isinstance(x, ir.Remap) and _is_computed_reshape(x))
     if not any(x.source.shape == (*value.shape, 1) for x in squeezes):
         return None

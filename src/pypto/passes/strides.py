@@ -13,7 +13,7 @@ from pypto.passes.copies import copy_box, copy_flat, defer_copies
 
 
 def with_strides(program: ir.Program, pattern: AliasPattern) -> ir.Program:
-    """Each strided argument adds a scalar for each of its axes, whether or not the pattern tells its value."""
+    """Returns `program` with `pattern`'s strides. Each axis of a strided argument adds a scalar, known or not."""
     if not any(each.strides for each in pattern):
         return program
     renamed, scalars = Substitution(), list(program.scalars)
@@ -38,7 +38,7 @@ def with_strides(program: ir.Program, pattern: AliasPattern) -> ir.Program:
 
 
 def _by_elements(node: ir.Node) -> ir.Block:
-    """What to do in place of a node that takes a strided buffer for one run of bytes."""
+    """Returns `node`, or element-wise code in its place if it treats a strided buffer as contiguous bytes."""
     match node:
         case ir.Copy(target=target, source=source) if target.strides or source.strides:
             in_order = copy_flat(node, (target if target.strides else source).dtype)

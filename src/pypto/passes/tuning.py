@@ -18,7 +18,7 @@ class Merging:
 
 
 class BlockSizes(NamedTuple):
-    """A chain is cut if that keeps it in cache, which is faster, or if it would take far more memory whole."""
+    """The sizes of `split_rows`. It cuts a chain to keep it in cache, or if it would take far more memory whole."""
 
     bytes: int  # of the product, in one block...
     least_rows: int  # ...as far as these...

@@ -57,7 +57,7 @@ def _zeroing(result: ir.Buffer, body: ir.Block) -> ir.Loop:
 
 
 class Stretch(NamedTuple):
-    """From `start` up to the least of `ends`, and to the end of the axis if there is none."""
+    """An interval from `start` up to the least of `ends`, and to the end of the axis if there is none."""
 
     start: Expr
     ends: frozenset[Expr]
@@ -83,7 +83,7 @@ class Covered(NamedTuple):
 
     @property
     def is_whole(self) -> Expr:
-        """1 if it is all of the buffer, and else 0."""
+        """An expression that is 1 if the box is all of the buffer, and else 0."""
         buffer, tests = self.ref.buffer, list(self.conditions)
         if self.ref.dtype.bits != buffer.dtype.bits:
             return ZERO
@@ -184,7 +184,7 @@ def _span(start: Expr, end: Expr, extent: Expr) -> Stretch:
 
 
 def _least_of(value: Expr, is_exact: bool = False) -> list[Expr]:
-    """Expressions whose least is `value`, or unless `is_exact` may be less. None if there would be too many."""
+    """Returns expressions whose least is `value`, or less unless `is_exact`. Empty if there would be too many."""
     for atom, weight in value.terms:
         if isinstance(atom, Op) and atom.kind in ("min", "max"):
             is_least = (atom.kind == "min") == (weight > 0)
@@ -205,7 +205,7 @@ def _linear(value: Expr) -> Expr:
 
 
 def _repeated(box: Covered, loop: ir.Loop, inner: set[Var]) -> Iterator[Covered]:
-    """What the loop writes, if each iteration writes `box`. Those that still mention its `inner` variables are void."""
+    """Yields what the loop writes if each iteration writes `box`. The caller drops any that mention `inner`."""
     var = loop.var
     for axis, span in enumerate(box.spans):
         start = span.start.substitute({var: ZERO})
@@ -230,7 +230,7 @@ def _joined(boxes: list[Covered], new: Covered) -> list[Covered]:
 
 
 def _union(first: Covered, second: Covered) -> Covered | None:
-    """The two as one, if they differ on one axis, where the second goes on from the first."""
+    """Returns two boxes as one, if they differ on one axis, where the second continues the first."""
     if (first.ref, first.conditions) == (second.ref, second.conditions):
         match [(axis, a, b) for axis, (a, b) in enumerate(zip(first.spans, second.spans, strict=True)) if a != b]:
             case [(axis, a, b)] if proves_at_most(a.start, b.start) and Stretch(a.start, a.ends - b.ends).reaches(

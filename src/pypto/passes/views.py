@@ -57,6 +57,6 @@ def _hoisted(view: ir.Remap, readers: int, uses: Counter[ir.Tile], local: set[ir
 
 
 def _stays_inside(view: ir.Remap) -> bool:
-    """Whether it reads no padding, which is zero where the arithmetic's result would not be."""
+    """Whether `view` reads no padding, which is zero where the arithmetic's result would not be."""
     at = ir.bind_axes(view.shape, [Var.below("at", extent).expr for extent in view.valid])
     return not unproved(within(tuple(each.substitute(at) for each in view.index), view.source.valid))

@@ -38,7 +38,7 @@ def fuse(schedule: Schedule, target: Target) -> None:
 
 
 def _fuse_block(block: ir.Block, aliases: ir.Aliases, target: Target) -> None:
-    """Scalar nodes move ahead of the stages that they do not depend on, so as not to come between them."""
+    """Fuses the stages of `block` in place. Scalar nodes move ahead of the stages that they do not depend on."""
     nodes, block[:] = list(block), []
     run = Run(aliases, target)
     for node in nodes:
@@ -71,7 +71,7 @@ class Use(NamedTuple):
 
 
 class Run:
-    """The groups of a stretch of straight-line code."""
+    """Fuses the stages of one stretch of straight-line code into groups, one `add` at a time."""
 
     def __init__(self, aliases: ir.Aliases, target: Target) -> None:
         self._aliases, self._target = aliases, target
@@ -106,7 +106,7 @@ class Run:
         self._note_write(Use(draft, number, stage, target))
 
     def _note_write(self, write: Use) -> None:
-        """Forgets other groups' uses of this memory: later stages wait for this write, which waits for those."""
+        """Records a write. Other groups' earlier uses are dropped: to wait for this write is to wait for them."""
         memory = self._aliases.group(write.access.buffer)
         self._reads[memory] = [use for use in self._reads[memory] if use.draft is write.draft]
         self._writes[memory] = [*(use for use in self._writes[memory] if use.draft is write.draft), write]
@@ -129,7 +129,7 @@ class Run:
     def _join(
         self, stage: Stage, sources: dict[Draft, Obstacle], conflicts: list[tuple[Use, Access]]
     ) -> tuple[Draft, int] | None:
-        """Corrects what `sources` says is in the way of joining each."""
+        """Returns the group and the sweep that `stage` joins, if any. Records in `sources` why it cannot."""
         if isinstance(stage.value, terms.RoutineResult):
             sources |= dict.fromkeys(sources, Obstacle.ROUTINE)
             return None
@@ -156,6 +156,7 @@ class Run:
         return [x.draft for x in uses if isinstance(x.stage.value, terms.Fold) and x.stage.rows == stage.rows]
 
     def _sweep_for(self, stage: Stage, draft: Draft, conflicts: list[tuple[Use, Access]]) -> int | Obstacle:
+        """Returns the number of the group's first sweep that `stage` can join, or what keeps it out."""
         is_isolated = self._target.isolates_scatters and draft.group.sweeps[0][0].is_scatter
         if is_isolated or draft.size >= self._target.group_stages:
             return Obstacle.FULL
@@ -182,7 +183,7 @@ class Run:
         return a.column == b.column and all(x.kind == "reduce" or self._is_pointwise(x) for x in (a, b))
 
     def _move_ahead(self, sources: set[Draft], draft: Draft) -> bool:
-        """Puts the later of `sources`, and what they wait for, ahead of `draft`, unless that includes `draft`."""
+        """Moves `sources` and their dependencies ahead of `draft`. Returns False for a cycle or too long a move."""
         later: set[Draft] = set()
         work = [source for source in sources if source.place > draft.place]
         span = slice(draft.place, max(each.place for each in (draft, *work)) + 1)

@@ -1,7 +1,11 @@
 """Turns tiles into stages.
 
-A tile without memory of its own is evaluated late, where it is used, which is what makes a view free. That is
-sound until something writes what it reads: the tiles still needed by then are stored first.
+A tile without memory of its own is *lazy*: it is evaluated where it is used, which makes a view free. That is sound
+until something writes what it reads, so the lazy tiles still needed by then are stored first:
+
+    a = x[0:8] + 1      lazy
+    x[0:8] = 0          `a` is stored first, since it is used below
+    out[0:8] = a * 2    one stage, which reads the stored `a`
 """
 
 from __future__ import annotations
@@ -52,7 +56,7 @@ class Lifetimes:
             self.end[node] = len(self.start) - 1
 
     def outlives(self, tile: ir.Tile, writer: ir.Node) -> bool:
-        """Whether `tile` may be used after `writer` has written. In a branch, each write will ask for itself."""
+        """Whether `tile` may be used after `writer` has written. A branch's writes are each tested later."""
         return self.last_use.get(tile, 0) > (self.start[writer] if isinstance(writer, ir.Loop) else self.end[writer])
 
 
@@ -63,7 +67,7 @@ class Lowering:
         self.scopes: dict[ir.State, ir.Loop] = {}
         self.temporaries: dict[ir.Buffer, Intermediate] = {}
         self._homes: dict[ir.Tile, ir.Buffer] = {}
-        self._reads: dict[ir.Tile, frozenset[ir.Buffer]] = {}  # the memory that each late tile reads
+        self._reads: dict[ir.Tile, frozenset[ir.Buffer]] = {}  # the memory that each lazy tile reads
         self._pending: dict[ir.Buffer, set[ir.Tile]] = defaultdict(set)  # those that a write may have to store
         self._axes: dict[tuple[int, Expr], Axis] = {}
         self._terms: dict[tuple[ir.Tile, ir.Index], Term] = {}
@@ -79,7 +83,7 @@ class Lowering:
             else:
                 self._protect(node)
                 self._statement(node)
-        while len(self._homes) > stored:  # on a path round this block, they are still late
+        while len(self._homes) > stored:  # on a path round this block, they are still lazy
             self._await(self._homes.popitem()[0])
         result, self._out = self._out, outer
         return result
@@ -97,6 +101,7 @@ class Lowering:
             self._pending[memory].add(tile)
 
     def _protect(self, writer: ir.Node) -> None:
+        """Stores the lazy tiles that read what `writer` overwrites, and that are used after it."""
         lifetimes, written = self._lifetimes, map(self._aliases.group, written_in([writer]))
         readers = {tile for memory in written for tile in self._pending.pop(memory, ()) if tile not in self._homes}
         for tile in sorted(readers, key=lifetimes.start.__getitem__):
@@ -170,7 +175,7 @@ class Lowering:
     def _stage(
         self, loc: Location, buffer: ir.Buffer, extents: ir.Index, value: Callable[[ir.Index], Term], **kind: Any
     ) -> None:
-        """Fills the corner of a temporary."""
+        """Emits a stage that writes `value` to the first `extents` of a temporary."""
         rows, column, at = self._domain(extents)
         self._out.append(Stage(rows, column, Access(buffer.dtype, buffer.ref, at, ()), value(at), loc=loc, **kind))
 
@@ -242,7 +247,7 @@ class Lowering:
     def _operand(
         self, tile: ir.Tile, unit_axes: tuple[int, ...], may_compute: bool = False
     ) -> RoutineInput | ComputedInput:
-        """`tile` in memory with unit stride on one of `unit_axes`: where it already is, if possible."""
+        """Returns `tile` as a routine's operand, with unit stride on one of `unit_axes`. It is copied if need be."""
         self._terms = {}
         ranges = {Var.below("at", extent): extent for extent in tile.valid}
         at = tuple(var.expr if size > 1 else ZERO for var, size in zip(ranges, tile.shape, strict=True))
@@ -299,13 +304,13 @@ class Lowering:
         return tuple(each.substitute(values) for each in index)
 
     def _term(self, tile: ir.Tile, at: ir.Index) -> Term:
-        """The element at `at`, if that is valid. Wherever `at` is, it touches no memory that it should not."""
+        """Returns the term for the element at `at`. Outside the valid corner it is garbage, but safe to evaluate."""
         if (tile, at) not in self._terms:
             self._terms[tile, at] = self._element(tile, at)
         return self._terms[tile, at]
 
     def _piece(self, tile: ir.Concat, at: ir.Index, number: int) -> Term:
-        """The element at `at`, which counts from the start of the piece with this number."""
+        """Returns the term for a concat's element. `at` counts from the start of piece `number`."""
         piece = tile.pieces[number]
         if number == len(tile.pieces) - 1:
             return self._term(piece, at)

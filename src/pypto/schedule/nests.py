@@ -55,7 +55,7 @@ class Collapsing:
         self._written |= {node.buffer for node in self._footprints if isinstance(node, ir.Allocate)}
 
     def nest(self) -> Nest | tuple[Hazard]:
-        """As many levels as are independent, or why the first is not."""
+        """Returns a nest of as many levels as are independent, or the hazard that keeps the first in order."""
         nest = self._inspected([self._root])
         if table := self._written_table(ir.walk([nest.inspector])):
             read = None if table.loc is NOWHERE else table.loc
@@ -103,16 +103,16 @@ class Collapsing:
 
 
 def _order_axes(touches: list[Touch], moving: frozenset[Var]) -> None:
-    """Boxes are sorted by their first axes and then swept, which is quick only if those tell them apart.
+    """Permutes the axes of boxes: those along which they move come first, and of those the narrowest.
 
-    So the axes along which they move come first, and of those the narrowest.
+    The inspector sorts boxes by their first axes and sweeps over them, which is quick only if those tell them apart.
     """
 
     def rank(axis: int) -> tuple[bool, int]:
         stays = all(moving.isdisjoint(touch.low[axis].vars) for touch in touches)
         return stays, max((touch.high[axis] - touch.low[axis]).high for touch in touches)
 
-    if len({touch.shape for touch in touches}) == 1:  # else only the first axis may lead, whose extent has no say
+    if len({touch.shape for touch in touches}) == 1:  # else only the first axis may lead, whose extent does not matter
         order = sorted(range(len(touches[0].shape)), key=rank)
         for x in touches:
             x.shape, x.low, x.high = (tuple(index[axis] for axis in order) for index in (x.shape, x.low, x.high))
@@ -124,7 +124,7 @@ def _only_loop(body: ir.Block) -> ir.Loop | None:
 
 
 def _touches(memory: int, footprint: Footprint) -> ir.Block:
-    """Whole rows that are scattered through a table of indices are followed one by one."""
+    """Returns the inspector's nodes for one access. Rows that a table of indices selects get a box each."""
     ref, index, ranges, is_write, *_ = footprint
     picked = sorted({var for at in index for var in at.vars if isinstance(var, Picked)}, key=lambda var: var.age)
     tables = [var.term for var in picked if isinstance(var.term, Access)]

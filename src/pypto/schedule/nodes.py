@@ -58,7 +58,7 @@ class Stage(ir.Node):
 
     @cached_property
     def terms(self) -> list[Term]:
-        """All that it evaluates."""
+        """Every term that the stage evaluates, those in its target's index too."""
         return [term for term in terms.subterms(self.value, self.target) if term is not self.target]
 
     @cached_property
@@ -67,7 +67,7 @@ class Stage(ir.Node):
 
     @cached_property
     def ranges(self) -> dict[Var, Expr]:
-        """The variables that it runs over, with their extents."""
+        """The variables that the stage runs over, with their extents."""
         found = dict((*self.rows, self.column))
         for term in self.terms:
             if isinstance(term, terms.Fold):
@@ -107,7 +107,7 @@ class Pack(ir.Node):
     product: terms.Product
     buffer: ir.Buffer
     pays: Expr
-    # Or it stands inside a nest, and each worker packs for itself, in the first iteration that it draws of this level.
+    # If set, the pack is inside a nest: each worker packs for itself, in its first iteration of this level.
     once_in: ir.Loop | None = None
 
     @property
@@ -154,7 +154,7 @@ class Group(ir.Node):
         return product + self.row_cost * math.prod(axis.limit for axis in self.rows)
 
     def accesses(self) -> Iterator[tuple[Stage, Access, bool]]:
-        """Each access to memory that outlives the group, and whether it writes."""
+        """Yields each access to memory that outlives the group, and whether it writes."""
         own = {*self.row_buffers, *self.unstored}
         for stage in self.stages:
             yield from ((stage, x, x is stage.target) for x in (*stage.reads, stage.target) if x.buffer not in own)

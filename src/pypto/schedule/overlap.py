@@ -31,10 +31,10 @@ def same_element(first: Stage, a: Access, second: Stage, b: Access, aliases: ir.
 
 
 def is_in_place(stage: Stage, read: Access, aliases: ir.Aliases) -> bool:
-    """Whether each element that `read` sees is one that the stage has yet to write."""
+    """Whether `read` sees only the element that the stage is about to write, so that it needs no copy."""
     return same_element(stage, stage.target, stage, read, aliases)
 
 
 def colliding_axes(stage: Stage) -> list[Axis]:
-    """Those along which two steps of a `map` may write one element."""
+    """Returns the axes along which two steps of a `map` may write one element."""
     return [x for x in (*stage.rows, stage.column) if not _separates(x, stage.target, stage.target, stage.bound)]

@@ -16,7 +16,7 @@ Observer = Callable[[str, Program | Schedule], None]  # is shown each pass's nam
 
 
 def schedule(program: Program, target: Target, observer: Observer | None = None) -> Schedule:
-    """`program` has been optimised. It is left as it is, so it can be scheduled for another target too."""
+    """Returns the schedule of an optimised program. `program` is left as it is, so it can serve another target."""
     for rewrite in target.before_lowering:
         pipeline.after_pass(rewrite.__name__, program := rewrite(program, target), observer)
     result = lower(program, prove_independence(program.body, program.aliases), target)

@@ -66,7 +66,7 @@ class Counted(Term):
 
 @dataclass(eq=False)
 class Access(Term):
-    """`ref[index]`. Where a guard fails, a read gives zero and a write is skipped."""
+    """`ref[index]`. Where the mask fails, a read gives zero and a write is skipped."""
 
     ref: ir.Ref
     index: ir.Index
@@ -78,7 +78,7 @@ class Access(Term):
 
     @cached_property
     def address(self) -> Expr:
-        """In elements. A reshape takes a flat position apart, and this puts it together again."""
+        """The offset in elements. Divisions and remainders that a reshape left are cancelled where they can be."""
         flat = self.ref.offset(self.index)
         joined = _without_remainders(flat)
         return (
@@ -138,7 +138,7 @@ class Reinterpret(Unary):
 
 @dataclass(eq=False)
 class Guarded(Unary):
-    """The source, or zero where a guard fails."""
+    """The source, or zero where the mask fails."""
 
     guards: Guards
 
@@ -149,7 +149,7 @@ class Guarded(Unary):
 
 @dataclass(eq=False)
 class Either(Term):
-    """`first` where the guard holds, and else `second`: an element of a concatenation."""
+    """`first` where the condition is not negative, and else `second`: an element of a concatenation."""
 
     guard: Expr
     first: Term
@@ -278,7 +278,10 @@ def guarded(term: Term, guards: Guards) -> Term:
 
 
 def strided_tile(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> StridedTile | None:
-    """`term` as strided memory, if it is that. An axis of extent 1 could have any stride, and gets 1."""
+    """Returns `term` as a strided tile, or None if it is not one.
+
+    An axis of extent 1 could have any stride, and gets 1.
+    """
     if not isinstance(term, Access) or term.buffer.is_packed or any(isinstance(var, Picked) for var in term.vars):
         return None
     strides = []
@@ -312,12 +315,12 @@ def spread(term: Term, var: Var) -> int:
 
 
 def holds_throughout(guards: Guards, ranges: dict[Var, Expr]) -> Expr:
-    """1 if linear guards hold at every position. Both ends are tested, in case one wraps."""
+    """Returns 1 if a linear mask holds at every position. Both ends are tested, in case one wraps."""
     return ex.minimum(1, *(ex.is_nonneg(end) for guard in guards for end in extremes(guard, ranges) or ()))
 
 
 def sort_key(value: Term, descending: bool) -> Term:
-    """A signed integer that is greatest for the value that comes first."""
+    """Returns a signed integer key that is greatest for the value that sorts first."""
     dtype = INT64 if value.dtype.bytes == 8 else INT32
     lowest, highest = (Constant(dtype, end) for end in dtype.int_range)
     key: Term

@@ -41,7 +41,7 @@ BUFFERS_LISTED = 5
 def explain(
     program: ir.Program, pattern: AliasPattern, backend: str, extents: Sequence[int], show: str | Collection[str] = ()
 ) -> str:
-    """`extents` are the call's dynamic sizes. `show` names the listings to append."""
+    """Returns the text of `kernel.explain`. `extents` are the call's dynamic sizes, and `show` names listings."""
     show = [show] if isinstance(show, str) else show
     if unknown := [name for name in show if name not in LISTINGS]:
         value_error(f"explain can show {', '.join(map(repr, LISTINGS))}, but not {unknown[0]!r}")
@@ -98,7 +98,7 @@ class Explanation:
         yield from self._scratch()
 
     def _extent(self, extent: Expr) -> str:
-        """Its value in this call, or else its bound."""
+        """Returns an extent's value in this call, or else its bound."""
         extent = extent.substitute(self._sizes)
         return str(extent.const) if extent.is_const else f"<={extent.high}" if extent.high < 1 << 24 else "?"
 
@@ -106,7 +106,7 @@ class Explanation:
         return f"[{', '.join(map(self._extent, extents))}]"
 
     def _block(self, block: ir.Block) -> Iterator[str]:
-        """Repeated nodes, as from an unrolled Python loop, are listed once with a count."""
+        """Yields a block's lines. Repeated nodes, as from an unrolled Python loop, are listed once with a count."""
         for lines, repeats in itertools.groupby(filter(None, (list(self._node(node)) for node in block))):
             count = len(list(repeats))
             yield from (f"{lines[0]}  ({count} times)", *lines[1:]) if count > 1 else lines
@@ -191,7 +191,7 @@ class Explanation:
 
 
 def _action(node: Exchange) -> str | None:
-    """None for a transfer, whose load or store is listed with its group."""
+    """Returns what an exchange does, in words. None for a transfer, which is listed with its group."""
     match node:
         case Create():
             return "zeroes a symmetric tensor, and waits until every PE has"

@@ -96,7 +96,7 @@ def _compare(
 
 
 def _values(golden: torch.Tensor, dtype: DataType) -> Array:
-    """A golden is read as the parameter's dtype if it could be the argument, and else by its own."""
+    """Returns a golden's numbers, read as the parameter's dtype if it could be the argument, and else as its own."""
     golden = golden.detach().contiguous().reshape(-1)
     if not dtypes.can_hold(golden.dtype, dtype):
         return golden.double().numpy()

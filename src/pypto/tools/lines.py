@@ -29,7 +29,7 @@ class SourceLine(NamedTuple):
 
 @dataclass
 class LineMeasure:
-    """Thread time. The `nanoseconds` of a kernel's lines add up to those of its sites."""
+    """A line's thread time. The `nanoseconds` of a kernel's lines add up to those of its sites."""
 
     nanoseconds: int = 0
     with_helpers: int = 0  # and that of the functions which it calls
@@ -50,7 +50,7 @@ def include(lines: Lines, locs: Iterable[Location]) -> None:
 
 
 def apportion(lines: Lines, nanoseconds: int, costs: dict[Location, float]) -> None:
-    """The running sum is rounded, and not each part, so that no nanosecond is lost."""
+    """Divides a time among lines by `costs`. The running sum is rounded, so that no nanosecond is lost."""
     include(lines, costs)
     sums = [0, *itertools.accumulate(costs.values())]
     ends = [round(nanoseconds * (each / sums[-1])) for each in sums]
@@ -64,7 +64,7 @@ def apportion(lines: Lines, nanoseconds: int, costs: dict[Location, float]) -> N
 
 
 def table(lines: Lines, limit: int | None) -> Iterator[str]:
-    """The `limit` slowest, in the order of the source."""
+    """Yields a table of the `limit` slowest lines, in the order of the source."""
     busy = sum(measure.nanoseconds for measure in lines.values())
     slowest = set(sorted(lines, key=lambda line: -lines[line].with_helpers)[:limit])
     shown = [(str(line), measure, line.text) for line, measure in lines.items() if line in slowest]

@@ -50,7 +50,7 @@ def _has_run_time_values(value: object) -> bool:
 
 
 def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
-    """A node for each tensor with the text before it, and one for the text after the last."""
+    """Records a node for each tensor with the text before it, and one for the text after the last."""
     recorder, nodes = recording.current(), []
     text: list[str | Expr] = []
     for part in parts:
@@ -68,7 +68,7 @@ def record(parts: Iterable[Part], cond: SymInt, purpose: ir.Purpose) -> None:
 
 
 def _nodes_for(tensor: Tensor | SymbolicFloat, text: tuple[str | Expr, ...], purpose: ir.Purpose) -> ir.Block:
-    """A `Print` reads a buffer, so a tile is first moved into one."""
+    """Returns the nodes that print `tensor`. A `Print` reads a buffer, so a tile is first moved into one."""
     if isinstance(tensor, SymbolicFloat):  # an array of no axes prints as a bare number
         shown = ir.Buffer("printed", FP64, as_exprs([1]), addressed=False)
         return [ir.Move(shown, tensor.tile()), ir.Print(purpose, text, ir.Ref(shown, FP64, ()), ())]

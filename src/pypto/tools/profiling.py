@@ -54,7 +54,7 @@ class SiteMeasure(Measure):
 
 @dataclass
 class KernelMeasure(Measure):
-    """The kernel's own time is that of the wall clock. That of a site or a line is summed over the threads."""
+    """A kernel's totals. Its own time is wall time, and that of a site or a line is summed over the threads."""
 
     sites: dict[Site, SiteMeasure] = field(default_factory=dict)
     lines: dict[SourceLine, LineMeasure] = field(default_factory=dict)  # in the order of the source
@@ -106,7 +106,7 @@ class Profile:
 
     @property
     def kernels(self) -> dict[str, KernelMeasure]:
-        """By name, the slowest first."""
+        """Each kernel's totals by name, the slowest first."""
         found: dict[str, KernelMeasure] = {}
         with self._lock:
             for timed, sums in self._sums.items():

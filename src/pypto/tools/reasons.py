@@ -1,4 +1,4 @@
-"""Why a schedule is slower than it might be, in the user's names and lines. The passes decide, and this words it."""
+"""Why a schedule is slower than it might be, in the user's names and lines. It words the passes' causes."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ _COUNTERS, _DEFERRED_COPY = ("iterations", "barriers"), "copy_is_due"
 
 
 class Reason(NamedTuple):
-    """`line` is that of the loop, of the value that is stored, or of the access."""
+    """One cause of slowness. `line` is that of the loop, of the value that is stored, or of the access."""
 
     kind: Literal["in order", "checked", "memory", "lanes"]
     line: SourceLine
@@ -95,14 +95,14 @@ class Reasons:
         self._of_loops: dict[ir.Loop, list[Reason]] = {}
 
     def around(self, work: ir.Node) -> list[Reason]:
-        """Its own, and those of the loops that it is in."""
+        """Returns the reasons of `work`, and those of the loops that it is in."""
         own = self.of_group(work) if isinstance(work, Group) else []
         for reasons in filter(None, map(self.of_loop, self._loops[work])):
             own.append(reasons[0]._replace(text="; ".join(x.text for x in reasons), remedy=remedy_for(reasons)))
         return own
 
     def of_loop(self, loop: ir.Loop) -> list[Reason]:
-        """All that keeps it in order, or makes the nest that it heads need a check."""
+        """Returns all that keeps `loop` in order, or makes the nest that it heads need a check."""
         if loop not in self._of_loops:
             self._of_loops[loop] = list(dict.fromkeys(self._of_loop(loop)))
         return self._of_loops[loop]
@@ -136,7 +136,7 @@ class Reasons:
         return Reason("memory", _line(stage.loc), f"stores {self._name(buffer, stage.loc)} ({amount}): {why}")
 
     def _causes(self, writer: Group, buffer: ir.Buffer, held: Intermediate) -> list[str]:
-        """Why it is a stage, and what keeps its first reader elsewhere from joining `writer`."""
+        """Returns why a temporary is a stage, and what keeps its first reader elsewhere from joining `writer`."""
         need = held.need.value.format(cause=sources.place(held.cause))
         reader = next((group for group in self._readers[buffer] if group is not writer), None)
         if reader is None or held.need in (Need.OVERWRITTEN, Need.OVERLAPPING, Need.LAYOUT, Need.PADDED):
@@ -190,7 +190,7 @@ def _why_apart(access: Access, stage: Stage) -> str:
 
 
 def _distinct(hazards: tuple[Hazard, ...]) -> list[Hazard]:
-    """Without the registers that merely go with another cause."""
+    """Returns `hazards` without the registers that only accompany another cause."""
     tensors = {x.state.name for x in hazards if isinstance(x.state, ir.Buffer)}
     implied = {*_COUNTERS, *(f"{name}_{held}" for name in tensors for held in _HELD)}
     return [x for x in hazards if not isinstance(x.state, ir.Register) or x.state.name not in implied] or [*hazards]

@@ -21,7 +21,7 @@ def device_trace(launches: Sequence[TimedLaunch]) -> None:
 
 
 def swimlane(launches: Sequence[TimedLaunch]) -> None:
-    """The trace, the same bars by thread, and a list of them in the order in which they began."""
+    """Writes the Chrome trace, the same bars by thread, and a list of them in the order in which they began."""
     _write_json("merged_swimlane.json", timeline.chrome_trace(launches))
     columns = "task", "thread", "name", "source", "start_us", "duration_us"
     bars = sorted(timeline.bars_of(launches), key=lambda bar: bar.start)

@@ -1,4 +1,4 @@
-"""The reports that a program asks for, through options and the environment, while a kernel is recorded."""
+"""The reports that a program asks for, through options and the environment, while a kernel is traced."""
 
 from __future__ import annotations
 

@@ -19,14 +19,14 @@ def _name(pid: int) -> str:
 
 
 def path() -> Path:
-    """It exists only once something has been written to it."""
+    """Returns the run directory, which exists only once something has been written to it."""
     work = os.environ.get("ASCEND_WORK_PATH")
     base = os.environ.get("TILE_FWK_OUTPUT_DIR") or (Path(work, "pypto") if work else "output")
     return Path(base, _name(os.getpid())).absolute()
 
 
 def write(name: str, content: str | bytes, append: bool = False) -> None:
-    """`name` is absolute, or within the run directory. A failure is logged: a warning could stop the program."""
+    """Writes the file `name`, absolute or in the run directory. A failure is logged, since a warning could raise."""
     try:
         file = path() / name
         file.parent.mkdir(parents=True, exist_ok=True)

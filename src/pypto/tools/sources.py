@@ -22,7 +22,7 @@ def place(loc: Location) -> str:
 
 
 def places(locs: Iterable[Location]) -> str:
-    """Such as `model.py:7-9,12`."""
+    """Returns the lines in short, as in `model.py:7-9,12`."""
     runs: dict[str, list[list[int]]] = defaultdict(list)
     for file, line in sorted({(Path(loc.file).name, loc.line) for loc in locs if loc is not NOWHERE}):
         if runs[file] and runs[file][-1][1] == line - 1:
@@ -62,7 +62,7 @@ def operation(tile: ir.Tile) -> str:
 
 
 def tensor(state: ir.State, write: Location = NOWHERE) -> str:
-    """Its name. A local that was given none goes by what the line of a `write` to it assigns to."""
+    """Returns the name of `state`. An unnamed local goes by the assignment on the line of a `write` to it."""
     if state.name not in _UNNAMED or (isinstance(state, ir.Buffer) and state.is_external):
         return f"`{state.name}`"
     assigned = _ASSIGNED.match(write.text)

@@ -11,7 +11,7 @@ from pypto.tools.timing import Site, TimedLaunch
 
 
 class Bar(NamedTuple):
-    """Times are microseconds from the first launch."""
+    """One bar of a timeline. Times are microseconds from the first launch."""
 
     kernel: str
     site: Site | None  # None for the launch itself
@@ -21,7 +21,7 @@ class Bar(NamedTuple):
 
 
 def bars_of(launches: Sequence[TimedLaunch], skip_idle: bool = False) -> list[Bar]:
-    """Threads are numbered as they appear. `skip_idle` closes up the time in which no kernel runs."""
+    """Returns the bars, with a lane for each thread. `skip_idle` closes up the time in which no kernel runs."""
     lanes: dict[int, int] = {}
     bars: list[Bar] = []
     origin = busy_until = min((launch.start for launch in launches), default=0)

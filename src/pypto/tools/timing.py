@@ -58,7 +58,7 @@ class Attribution(NamedTuple):
 
 
 class TimedLaunch(NamedTuple):
-    """Times are nanoseconds of the monotonic clock."""
+    """The measurements of one launch. Times are nanoseconds of the monotonic clock."""
 
     timed: TimedExecutable
     thread: int
@@ -79,7 +79,7 @@ listeners: list[Listener] = []  # the open profiles
 
 
 class TimedExecutable:
-    """The CPU backend has clocks inside a kernel, and Triton's round each grid launch. The interpreter has neither."""
+    """A timed executable. The CPU's clocks are inside the kernel, and Triton's round each grid launch."""
 
     def __init__(self, kernel: Kernel, pattern: AliasPattern, route: Route) -> None:
         self.name, self._count = kernel.program.name, len(kernel.program.parameters)
@@ -105,12 +105,12 @@ class TimedExecutable:
 
     @functools.cached_property
     def locations(self) -> set[Location]:
-        """All that recorded something, even if it has come to cost nothing."""
+        """Every line that recorded a node, even if the node was optimised away."""
         return {node.loc for node in walk(self._program.body)} - {NOWHERE} if self.sites else set()
 
     @functools.cached_property
     def attributions(self) -> list[Attribution]:
-        """One for each site. They are found on demand, because a timeline has no use for them."""
+        """Each site's attribution, found on demand, because a timeline has no use for them."""
         if not (timed := self._timed):
             return [Attribution(_costs(grid.work), []) for grid in self._grids.plan.kernels] if self._grids else []
         with forks.importing:
@@ -143,7 +143,7 @@ class TimedExecutable:
         return status
 
     def _run_grids(self, grids: TritonExecutable, arguments: Sequence[int], log: Table) -> int:
-        """Waits for the device."""
+        """Runs the grid launches, waits for the device, and adds their times to `log`."""
         clocks: list[tuple[Any, Callable[[], int]]] = []
         status, totals = grids(*arguments, clocks=clocks), log[3:].reshape(-1, 4)
         for grid, clock in clocks:
@@ -163,7 +163,7 @@ def _operations(work: Node) -> dict[Location, list[str]]:
 
 
 def _costs(work: Sequence[Group | Copy]) -> dict[Location, float]:
-    """A group's work goes to its lines in equal parts."""
+    """Returns each line's cost. A group's work goes to its lines in equal parts."""
     costs: dict[Location, float] = defaultdict(float)
     for each in work:
         for loc in (lines := _operations(each)):

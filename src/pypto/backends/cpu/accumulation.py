@@ -1,7 +1,7 @@
-"""Makes `total = total + product` an adding store where the product is valid on less than the total.
+"""Makes `total = total + a @ b` an adding store, where the matmul is valid on less than the total.
 
-The store has the product's own extents, so it can be its epilogue. What it leaves out is adding zero, which changes
-only -0.0, and a sum is that only if both its terms are.
+The store has the matmul's own extents, so it can be its epilogue. It skips adding the padding's zeros, which would only
+turn -0.0 into 0.0. So the pass applies only where the total cannot start as -0.0, and hence never is.
 """
 
 from __future__ import annotations

@@ -56,7 +56,7 @@ def compile_program(program: Program, pattern: AliasPattern) -> Executable:
 
 
 def compile_timed(program: Program, pattern: AliasPattern) -> tuple[Executable, TimedKernel]:
-    """The variant for profiles, which has code and a cache entry of its own, and takes a log too."""
+    """Compiles a program with timers, for profiles. It has its own cache entry, and also takes a log."""
     processor = host()
     with _lock:
         timed = TimedKernel(schedule_for(processor, program, pattern), processor)
@@ -87,7 +87,7 @@ def tensor_reader(expected: bytes) -> Callable[[object], tuple[Any, ...]]:
 
 @functools.cache
 def _reader_address(processor: Processor) -> int:
-    """Kept, so that making a launcher does not wait for another thread's compile."""
+    """Returns the tensor reader's address, cached so that no launcher waits for another thread's compile."""
     with _lock:
         return _linker(processor).address(tensors.READ)
 
@@ -124,7 +124,7 @@ class Linker:
         return address
 
     def link(self, identity: str, generate: Callable[[], Module]) -> Any:
-        """An entry of the cache is a line of imports, a line of exports, and the object code."""
+        """Links code from the disk cache, generating it on a miss. An entry is imports, exports and object code."""
         key = disk_cache.key_of(self._processor.key, identity)
         if (entry := disk_cache.load(key)) is None:
             module = generate()

@@ -61,7 +61,7 @@ class Processor:
 
     @property
     def feature_string(self) -> str:
-        """For LLVM, where a later entry wins."""
+        """The features as LLVM takes them. A later entry wins."""
         return ",".join([*(f"-{x}" for x in sorted(self.absent)), *(f"+{x}" for x in sorted(self.features))])
 
     @property
@@ -69,7 +69,7 @@ class Processor:
         return f"{self.triple} {self.cpu} {self.feature_string}"
 
 
-# Where Linux tells of each: the key for `getauxval`, and the bit. LLVM's own detection leaves most of them out.
+# Where Linux reports each Arm feature: the key for `getauxval`, and the bit. LLVM's own detection leaves most of them out.
 _HWCAP, _HWCAP2 = 16, 26
 ARM_FEATURES = {"lse": (_HWCAP, 8), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}
 _SCALABLE = frozenset({"sve", "sve2", "sme"})  # our vectors have a fixed length
@@ -86,7 +86,7 @@ NAMED = {
 
 
 def described(triple: str, cpu: str, features: Mapping[str, bool]) -> Processor:
-    """`features` tells of each whether it is present."""
+    """Returns the processor that has those of `features` which are true."""
     present = frozenset(name for name, is_present in features.items() if is_present) - _SCALABLE
     processor = Processor(triple, cpu, present, frozenset(features) - present)
     return replace(processor, absent=processor.absent | _SCALABLE) if processor.is_arm else processor

@@ -1,4 +1,4 @@
-"""Gives a group whose rows are short longer ones, so that its vectors are full."""
+"""Lengthens short rows by merging or unrolling them, so that vectors are full."""
 
 from __future__ import annotations
 

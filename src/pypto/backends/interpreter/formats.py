@@ -25,7 +25,7 @@ _STORAGE: dict[DataType, np.dtype[Any]] = {
 
 
 def numpy_dtype(dtype: DataType) -> np.dtype[Any]:
-    """Formats that NumPy lacks are held as unsigned codes, the 4-bit ones in the low half of a byte each."""
+    """Returns the storage dtype. A format that NumPy lacks is an unsigned code, a 4-bit one in a byte's low half."""
     return _STORAGE.get(dtype, np.dtype(np.uint8))
 
 

@@ -15,7 +15,7 @@ def minimum(a: L, b: L) -> L:
 
 
 def _keep_nan(a: L, extremum: L) -> L:
-    """`larger` and `smaller` already pass on a NaN in their second operand."""
+    """Returns `extremum`, or `a` where that is NaN. `larger` and `smaller` pass on only their second NaN."""
     return extremum.replace(a.ne(a), a) if a.dtype.is_float else extremum
 
 

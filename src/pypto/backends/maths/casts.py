@@ -33,7 +33,7 @@ def _widen(x: L) -> L:
 
 
 def _to_integer(x: L, target: DataType, rounding: Rounding, saturate: bool) -> L:
-    """An integer of any dtype, whose low bits are the result."""
+    """Returns an integer of any dtype, whose low bits are `x` cast to `target`."""
     if x.dtype.is_int:
         return _clamp_integer(x, target) if saturate else x
     if saturate:

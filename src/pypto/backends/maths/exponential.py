@@ -17,7 +17,7 @@ _LN2_HIGH = round(LN2 * 2**16) / 2**16  # Short, so that its product with `n` is
 
 
 def _reduce(x: L, bias: int) -> tuple[L, L, L]:
-    """`n`, bits that end in `n + bias`, and `r`."""
+    """Returns `n`, bits that end in `n + bias`, and `r`."""
     n, biased = nearest_whole(x, 1 / LN2, bias)
     return n, biased, n.fma(_LN2_HIGH - LN2, n.fma(-_LN2_HIGH, x))
 

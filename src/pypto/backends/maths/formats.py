@@ -164,7 +164,7 @@ def _hf8_fields(bits: L) -> tuple[L, L, L]:
 
 
 def _encode_hf8(x: L) -> L:
-    """Ties go away from zero, the format's only mode."""
+    """Returns the HF8 code of `x`. Ties go away from zero, the format's only mode."""
     magnitude = x.abs()
     bits = magnitude.view(INT32).clamp(bits_of(2.0**-22, FP32), bits_of(1.5 * LARGEST[HF8], FP32))
     bits = bits + (bits.constant(1 << 22) >> _hf8_fields(bits)[2])

@@ -10,7 +10,7 @@ from pypto.ir.expr import Op
 
 
 def compute(op: Op, args: list[L]) -> L:
-    """An atom, from its arguments: scalars or vectors, of any one signed type."""
+    """Emits an atom from its arguments: scalars or vectors, of any one signed type."""
     first = args[0]
     match op.kind:
         case "mul":

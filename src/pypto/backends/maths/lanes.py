@@ -40,7 +40,7 @@ class Lanes(ABC):
 
     @abstractmethod
     def constant(self, value: float, dtype: DataType | None = None) -> Self:
-        """`value` in as many lanes as this has, by default of this dtype."""
+        """`value` in as many lanes as `self` has, by default of its dtype."""
 
     @abstractmethod
     def basic(self, name: str, *others: Self) -> Self:
@@ -100,18 +100,18 @@ class Lanes(ABC):
         return self.basic("copysign", sign)
 
     def at_least(self, bound: float) -> Self:
-        """This, or `bound` if that is greater. NaN stays NaN."""
+        """The greater of `self` and `bound`. NaN stays NaN."""
         return self.constant(bound).basic("larger", self)
 
     def at_most(self, bound: float) -> Self:
-        """This, or `bound` if that is less. NaN stays NaN."""
+        """The lesser of `self` and `bound`. NaN stays NaN."""
         return self.constant(bound).basic("smaller", self)
 
     def clamp(self, low: float, high: float) -> Self:
         return self.at_least(low).at_most(high)
 
     def replace(self, condition: Self, value: Self | float) -> Self:
-        """This, with `value` in the lanes where `condition` is true."""
+        """`self`, with `value` in the lanes where `condition` is true."""
         return condition.where(self.lift(value), self)
 
     def to(self, dtype: DataType) -> Self:
@@ -123,7 +123,7 @@ class Lanes(ABC):
         return self if dtype is self.dtype else self.bitcast(dtype)
 
     def polynomial(self, *coefficients: float) -> Self:
-        """The polynomial in this with these coefficients, the constant term first."""
+        """The polynomial in `self` with these coefficients, the constant term first."""
         total = self.constant(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             total = total.fma(self, coefficient)

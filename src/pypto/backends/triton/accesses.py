@@ -16,9 +16,10 @@ def stored_as(dtype: DataType) -> DataType:
 
 
 class BufferAccess:
-    """Triton chooses which thread has which element, so a barrier must part a store from other accesses to its memory.
+    """Emits loads and stores, with a barrier between a store and any other access to its memory.
 
-    `written` has one buffer for each memory that any launch writes.
+    Triton chooses which thread has which element, hence the barriers. `written` has the alias groups that any launch
+    writes.
     """
 
     def __init__(
@@ -38,11 +39,11 @@ class BufferAccess:
             self.forget()
 
     def forget(self) -> None:
-        """For when nothing that follows can touch what came before."""
+        """Drops the pending accesses without a barrier, for when nothing that follows can touch them."""
         self._loaded, self._stored = set(), set()
 
     def pointer(self, buffer: ir.Buffer, offsets: Offsets, dtype: DataType, *alike: TlValue | None) -> TlValue:
-        """An address has the dtype of what it points to."""
+        """Returns a block of addresses. Its `dtype` is that of what it points to."""
         place, dtype = self.address_of(buffer), stored_as(dtype)
         if type_of(place.dtype) != type_of(dtype):
             place = place.derive(f"{place}.to(tl.pointer_type({type_of(dtype)}))", dtype=dtype)
@@ -67,7 +68,7 @@ class BufferAccess:
     def store(
         self, buffer: ir.Buffer, offsets: Offsets, value: TlValue, mask: TlValue | None, adds: bool = False
     ) -> None:
-        """Every lane of the block writes, or `adds` atomically."""
+        """Emits a store from every lane of the block, or an atomic add if it `adds`."""
         if (group := self._aliases.group(buffer)) in self._stored or group in self._loaded:
             self.barrier()
         self._stored.add(group)

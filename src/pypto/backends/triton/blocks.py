@@ -34,7 +34,10 @@ def digits(number: TlValue, extents: Sequence[TlValue]) -> list[TlValue]:
 
 
 def reduced(combiner: ir.Combiner, block: TlValue, axis: int = 1) -> TlValue:
-    """Triton's own `max` and `min` ignore NaN. Its interpreter is slow with any others, so there NaN is put back."""
+    """Returns `block` reduced along `axis`, keeping NaN.
+
+    Triton's own `max` and `min` ignore NaN. Its interpreter is slow with any other combiner, so there NaN is put back.
+    """
     code, (rows, columns) = block.code, block.shape or (1, 1)
     if (rows, columns)[axis] == 1:
         return block
@@ -63,7 +66,7 @@ class Accumulation:
         self._total = None if is_whole else code.cell(start.broadcast(shape), "total")
 
     def add(self, value: TlValue, column: Binding) -> TlValue:
-        """Gives a scan's results in this block."""
+        """Takes in one block, and returns a scan's results for it."""
         combiner, total = self._combiner, self._total
         self._last = value = masked(column.active, value.to(self._wide), identity(combiner, self._wide)).filled()
         if self._stage.kind == "scan":

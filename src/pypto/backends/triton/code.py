@@ -29,7 +29,7 @@ _SAFE_LITERAL = 1 << 30
 
 
 def type_of(dtype: DataType) -> str:
-    """The 8-bit floats and the 4-bit codes are held as unsigned integers."""
+    """Returns Triton's name for `dtype`. The 8-bit floats and the 4-bit codes are held as unsigned integers."""
     return "tl." + _OWN_TYPES.get(dtype, f"{'' if dtype.is_signed else 'u'}int{8 * dtype.bytes}")
 
 
@@ -53,7 +53,7 @@ class Code:
         self.lines.append(CodeLine(self._depth, assigns, statement, is_pure))
 
     def name(self, hint: str) -> str:
-        """No two end in the same number."""
+        """Returns a fresh name, which ends in a number of its own."""
         hint = identifier(hint).lstrip("0123456789_") or "v"
         return f"{hint}{'_' * (hint != 'v')}{next(self._numbers)}"
 
@@ -87,7 +87,7 @@ class Code:
         return TlValue(self, f"tl.full((), {value!r}, {type_of(dtype)})", dtype, None, value)
 
     def lanes(self, axis: int, count: int) -> TlValue:
-        """0 to `count`, along one axis of a block."""
+        """Returns `range(count)` along one axis of a block."""
         shape = (1, count) if axis else (count, 1)
         return self.pure(f"tl.arange(0, {count})[{'None, :' if axis else ':, None'}]", INT32, shape, "lanes")
 
@@ -122,7 +122,7 @@ class Code:
 
     @contextlib.contextmanager
     def loop_until(self, stop: TlValue, until: TlCell, hint: str) -> Iterator[TlValue]:
-        """Triton has no `break`."""
+        """Emits a loop that ends once `until` is set, as a `while`, since Triton has no `break`."""
         counter, more = self.cell(self.constant(0), hint), self.emit((stop > 0).name, BOOL, None, "more")
         with self.suite(f"while {more}"):
             yield (index := counter.get())
@@ -160,7 +160,8 @@ class TlValue(Lanes):
 
     @property
     def bare(self) -> str:
-        """Its text as a right operand: a plain literal for the dtypes in which Triton keeps a literal's value."""
+        """The value's text as a right operand: a plain literal for the dtypes in which Triton keeps a literal's value.
+        """
         return repr(self.known) if self.known is not None and self.dtype in (INT32, INT64, FP32) else self.name
 
     def __str__(self) -> str:
@@ -180,7 +181,7 @@ class TlValue(Lanes):
         return self.code.pure(f"tl.broadcast_to({self}, {shape})", self.dtype, shape)
 
     def filled(self) -> TlValue:
-        """Broadcast to the whole block."""
+        """Returns the value, broadcast to the whole block."""
         self.code.uses_shape = True
         return self.broadcast(self.code.shape)
 
@@ -210,7 +211,7 @@ class TlValue(Lanes):
         return self ^ -1 if name == "not" else 0 - self if name == "neg" else (self < 0).where(0 - self, self)
 
     def _folded(self, name: str, other: TlValue) -> TlValue | None:
-        """Index arithmetic is full of zeros and ones, which would only clutter the source."""
+        """Returns the folded result of index arithmetic on constants, zeros and ones, or None."""
         a, b = self.known, other.known
         if a is not None and b is not None and name in _FOLDS and (name not in ("div", "fmod") or a >= 0 < b):
             return self.constant(_FOLDS[name](a, b))
@@ -221,7 +222,7 @@ class TlValue(Lanes):
         return self.constant(0) if (name, b) in (("mul", 0), ("fmod", 1)) else None
 
     def _float(self, name: str, *others: TlValue) -> TlValue:
-        """Triton's own negation subtracts from zero, and its FP32 division and root are approximate."""
+        """Emits an exact float operation. Triton's negation subtracts from zero; its FP32 `/` and root approximate."""
         bits, sign = self.bitcast(UINT32 if self.dtype is FP32 else UINT64), 1 << self.dtype.bits - 1
         match name:
             case "neg":
@@ -285,6 +286,6 @@ class TlValue(Lanes):
 
 
 def _bare_beside_one_block(*values: TlValue) -> list[str]:
-    """Literals take their type from a block. The interpreter's `fma` broadcasts nothing, so there they stay typed."""
+    """Returns the operands' texts, with bare literals if a block gives them a type. The interpreter needs it stated."""
     is_typed = not INTERPRETED and any(value.shape for value in values)
     return [value.bare if is_typed else value.name for value in values]

@@ -63,7 +63,7 @@ def source_of(program: ir.Program, pattern: AliasPattern) -> str:
 
 
 def load(plan: Plan) -> dict[str, Any]:
-    """Triton reads a function's source back, so the text is given a name that `inspect` can find while `plan` lives."""
+    """Executes the plan's source. Triton reads it back with `inspect`, so it is in `linecache` while `plan` lives."""
     source, name = _source(plan), f"<pypto {next(_numbers)}>"
     weakref.finalize(plan, linecache.cache.pop, name, None)
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
@@ -99,7 +99,7 @@ class TritonExecutable:
         return np.errstate(all="ignore") if support.INTERPRETED else torch.cuda.device(self.device)
 
     def __call__(self, *arguments: int, clocks: list[tuple[TritonKernel, Clock]] | None = None) -> int:
-        """With `clocks`, each launch adds one."""
+        """Runs the program. With `clocks`, each launch is timed and appends its clock."""
         with self._on_device():
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
                 _captured[id(self.functions)] = self.functions
@@ -115,11 +115,11 @@ class TritonExecutable:
 
 
 class NoRoom(Exception):
-    """Its argument is the bytes that could not be allocated."""
+    """An allocation has failed. The argument is its bytes."""
 
 
 class Invocation:
-    """Memory comes from torch's allocator, which keeps it for the stream until the launches have finished."""
+    """One run of a plan. Its memory is torch's, whose allocator keeps it until the stream's launches finish."""
 
     def __init__(
         self, executable: TritonExecutable, values: dict[Any, int], clocks: list[tuple[TritonKernel, Clock]] | None
@@ -144,7 +144,7 @@ class Invocation:
         return self._memories[allocation]
 
     def _fetch(self, key: Var | ir.Register) -> int:
-        """A scalar that a launch computed, which waits for the device."""
+        """Returns a scalar that a launch computed. This waits for the device."""
         table = self._provide(DeviceAllocation.SHARED)[: self._layout.table_bytes].view(torch.int64)
         return int(table[self._layout.slots[key]])
 

@@ -74,7 +74,7 @@ class Gpu(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """The most that one program may use."""
+        """The most shared memory that one program may use."""
         return _LARGE_SHARED_MEMORY.get(self.capability, 99 << 10)
 
 

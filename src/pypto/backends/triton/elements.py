@@ -76,7 +76,7 @@ class Elements(Evaluator[TlValue]):
         return value.to(dtype) < self.number(extent).to(dtype)
 
     def number(self, expr: Expr) -> TlValue:
-        """A scalar is 64-bit, and a block is 32-bit where the range of `expr` allows."""
+        """Returns the value of `expr`: a 64-bit scalar, or a block, which is 32-bit if its range allows."""
         varying, _ = self._split(expr)
         return self._number(expr, width_for(expr) if varying.terms else INT64)
 
@@ -123,7 +123,7 @@ class Elements(Evaluator[TlValue]):
         return self.number(condition).ne(0)
 
     def holds(self, guards: Iterable[Expr]) -> TlValue | None:
-        """The bounds on one block are settled among scalars, so that its lanes need two narrow comparisons at most.
+        """Returns the mask. The bounds on one block are combined as scalars, which leaves two comparisons at most.
 
         Written as bounds, they also let Triton see that neighbours share their mask.
         """
@@ -175,7 +175,8 @@ class Elements(Evaluator[TlValue]):
         return isinstance(term, Access) and term.buffer not in self.held
 
     def offsets(self, access: Access) -> list[TlValue]:
-        """The scalar part first, and then a part for each shape, so that little is computed on whole blocks."""
+        """Returns the parts of an offset: the scalar, then one for each shape, so that little is done on whole blocks.
+        """
         if start := self.row_starts.get(access.buffer):
             return [start, self.number(access.index[-1])]
         varying, uniform = self._split(access.address)

@@ -30,7 +30,7 @@ def apply(opcode: str, *operands: TlValue) -> TlValue:
 
 
 def cast(x: TlValue, dtype: DataType, rounding: Rounding = Rounding.EVEN, saturate: bool = False) -> TlValue:
-    """The GPU has instructions for BF16."""
+    """Emits a cast, with the GPU's own instructions between BF16 and FP32."""
     if x.dtype is dtype:
         return x
     if (x.dtype, dtype, saturate) == (BF16, FP32, False):

@@ -97,7 +97,7 @@ class GroupWriter:
         return elements.value(term)
 
     def _sort(self, row: Elements, sweep: Sweep) -> None:
-        """A key of 64 bits cannot be packed with its position. Its rank is how many keys precede it."""
+        """Emits a sort. Keys that cannot be packed with their positions are ranked by counting those that precede."""
         code, (stage,), slot = self._code, sweep, ir.lookup(0)
         (var, extent), keys = stage.column, stage.value
         place = Access(INT32, stage.target.ref, (*stage.target.index[:-1], slot.expr), ())

@@ -17,9 +17,10 @@ _SIDE = 32
 
 
 class Inspection:
-    """The log has a row for each field of a box: its memory, whether it is written, the iteration, the two corners.
+    """The two launches that inspect a nest, and their log.
 
-    The nest's slots in the table hold the depth and the number of boxes.
+    The log has a row for each field of a box: its memory, whether it is written, the iteration, the two corners. The
+    nest's slots in the table hold the depth and the number of boxes.
     """
 
     def __init__(self, setting: Setting, nest: Nest, sizes: set[ex.Var]) -> None:
@@ -64,7 +65,7 @@ class Inspection:
 
 
 def _count(block: ir.Block, sizes: set[ex.Var]) -> Expr | None:
-    """The most boxes that it lists, if the host can tell."""
+    """Returns the most boxes that `block` lists, if the host can tell."""
     total = ex.ZERO
     for node in block:
         inner = _count([each for arm in ir.blocks_of(node) for each in arm], sizes)

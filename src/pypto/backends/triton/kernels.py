@@ -38,7 +38,7 @@ Parameter = ir.Buffer | Var | DeviceAllocation
 
 @dataclass(eq=False)
 class TritonKernel:
-    """`programs` is how many could be busy. The host can evaluate it."""
+    """One launch's function. `programs` is how many could be busy, as an expression that the host can evaluate."""
 
     name: str
     source: str
@@ -51,7 +51,7 @@ class TritonKernel:
 
 @dataclass
 class Setting:
-    """What all the launches of a program share. There is no `layout` while runs are rehearsed."""
+    """What all the launches of a program share. There is no `layout` in the dry run of a resident run."""
 
     schedule: Schedule
     gpu: Gpu
@@ -61,7 +61,7 @@ class Setting:
 
 
 class _Scalars(dict[Var, TlValue]):
-    """Asks `outer` for a variable that it lacks: one of another launch's, or of the host's."""
+    """The values of variables. One that is missing, another launch's or the host's, comes from `outer`."""
 
     outer: Callable[[Var], TlValue]
 
@@ -96,7 +96,7 @@ class KernelWriter:
         return self._setting.layout
 
     def finish(self, programs: Expr) -> TritonKernel:
-        """Triton compiles again for each alignment of a pointer or a stride, and must not for sizes."""
+        """Returns the finished kernel. Triton specialises it on the alignment of pointers and strides, not sizes."""
         strides = {
             var for buffer in self._setting.schedule.program.parameters for x in buffer.strides for var in x.vars
         }
@@ -118,7 +118,7 @@ class KernelWriter:
         return self._outer[key]
 
     def argument(self, key: Parameter) -> TlValue:
-        """An address has the dtype of what it points to."""
+        """Returns the parameter for `key`, added at its first use. A pointer has the dtype that it points to."""
         if key not in self._parameters:
             dtype = stored_as(key.dtype) if isinstance(key, ir.Buffer) else INT64 if isinstance(key, Var) else UINT8
             name = self.code.name(key.value if isinstance(key, DeviceAllocation) else key.name)
@@ -153,7 +153,7 @@ class KernelWriter:
         return self._ahead(buffer, buffer.name, f"({start}).to(tl.pointer_type({type_of(dtype)}))", dtype)
 
     def take_registers(self, block: ir.Block, are_own: bool = False) -> None:
-        """Those that belong to the block, or to a loop in it, need not come from the table."""
+        """Makes a variable for each register that `block` uses. Those from outside it are loaded from the table."""
         inner, scopes = variables_of(block), self._setting.schedule.scopes
         for register in dict.fromkeys(x.register for x in ir.walk(block) if isinstance(x, ir.Get | ir.Set)):
             is_own = are_own or (register in scopes and scopes[register].var in inner)
@@ -174,7 +174,7 @@ class KernelWriter:
             self.node(node)
 
     def node(self, node: ir.Node, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
-        """A group, a run or a copy is shared out by `first` and `step`."""
+        """Emits `node`. Of a group, a run or a copy, this program takes the blocks from `first` by `step`."""
         elements, code = self.elements, self.code
         match node:
             case Group():
@@ -256,7 +256,7 @@ class KernelWriter:
         GroupWriter(self.elements, tiling).write(first, step)
 
     def _copy(self, copy: ir.Copy, first: TlValue | int, step: TlValue | int) -> None:
-        """Buffers that overlap are copied by one program, from the end at which no byte is lost."""
+        """Emits a copy. Overlapping buffers are copied by one program, from the end at which no byte is lost."""
         self._work.append(copy)
         size = self.elements.number(ex.minimum(copy.target.bytes, copy.source.bytes))
         target, source = (
@@ -272,20 +272,21 @@ class KernelWriter:
 
 
 def _short_name(value: TlValue) -> str:
-    """Of its type, as a signature spells it. Triton takes an int for a pointer, and notes its alignment."""
+    """Returns the value's type, as a signature spells it. Triton takes an int for a pointer, and notes its alignment.
+    """
     name = type_of(value.dtype).removeprefix("tl.")
     return name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
 
 
 def blocks_of_iteration(nest: Nest) -> int:
-    """A resident run that is the whole body has its blocks shared out with the iterations."""
+    """Returns the tasks in one iteration: the blocks of a resident run that is the whole body, and else 1."""
     body = nest.loops[-1].body
     return body[0].residency.blocks if len(body) == 1 and isinstance(body[0], ResidentRun) else 1
 
 
 class NestWriter(KernelWriter):
     def write(self, nest: Nest, depth: TlValue | None) -> None:
-        """`depth` is the level down to which the nest is independent, unless it is known to be the last."""
+        """Emits the nest. `depth` is how many levels are independent, or None if all are known to be."""
         self._levels, self._depth, self._blocks = nest.loops, depth, blocks_of_iteration(nest)
         self.take_registers([nest.loops[0]])
         inner = variables_of([nest.loops[0]])
@@ -316,7 +317,8 @@ class NestWriter(KernelWriter):
                 self.block(body)
 
     def loop(self, loop: ir.Loop, trips: TlValue, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
-        """Every program runs the outer levels. At the one that is shared out, it takes every `programs`-th turn."""
+        """Emits a loop. Each program runs the outer levels whole, and every `programs`-th iteration of the shared one.
+        """
         code, depth, level = self.code, self._depth, self._levels.index(loop) + 1 if loop in self._levels else 0
         is_last, zero = loop is self._levels[-1], code.constant(0)
         if not level or (depth is None and not is_last):

@@ -67,7 +67,7 @@ def _written(schedule: Schedule) -> set[ir.Buffer]:
 
 
 class Plan:
-    """`steps` has launches, and the loops, branches and allocations that the host carries out."""
+    """A program's `steps`: launches, and the loops, branches and allocations that the host carries out."""
 
     def __init__(self, schedule: Schedule, gpu: Gpu) -> None:
         if exchanges := exchanges_in(schedule.program.body):
@@ -102,7 +102,7 @@ class Plan:
         )
 
     def _bound(self, count: ex.Expr) -> ex.Expr:
-        """The count itself, if the host knows it without asking the device."""
+        """Returns `count`, or its upper bound if the host cannot know it without asking the device."""
         return count if count.vars <= self._sizes else ex.as_expr(count.high)
 
     def _needs_host(self, node: ir.Node, least: int | None = None) -> bool:

@@ -16,7 +16,7 @@ from pypto.schedule import terms
 def operand_block(
     outer: Elements, operand: terms.RoutineInput | terms.ComputedInput, position: Sequence[Binding], k: Binding | None
 ) -> TlValue:
-    """Zero past the end of `k`."""
+    """Returns a block of an operand, with zeros past the end of `k`."""
     elements, term = outer.bound(dict(zip(operand.ranges, position, strict=True))), operand.term
     if isinstance(term, terms.Access) and elements.is_in_memory(term):
         return elements.read(term, masked_by=operand.ranges)
@@ -26,7 +26,10 @@ def operand_block(
 def multiply(
     outer: Elements, product: terms.Product, position: Sequence[Binding], stretch: int, is_held: bool = False
 ) -> TlValue:
-    """The block at `position`. If K `is_held`, one stretch is all of it, in the lanes of the held blocks."""
+    """Returns the result's block at `position`.
+
+    If K `is_held`, it is one stretch, in the held blocks' lanes.
+    """
     code, (rows, columns) = outer.code, outer.code.shape
     *batch, row, column = position
 

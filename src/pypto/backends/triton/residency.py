@@ -62,7 +62,7 @@ class Dimension:
 
 
 class Residency:
-    """`held` are the locals that only `nodes` use. Raises `NotResidentError`."""
+    """How a run is cut into blocks. `held` are the locals that only `nodes` use. Raises `NotResidentError`."""
 
     def __init__(self, nodes: ir.Block, held: Collection[ir.Buffer], aliases: ir.Aliases) -> None:
         self.nodes, self.held, self._aliases, self.stages = nodes, held, aliases, stages_of(nodes)
@@ -85,7 +85,7 @@ class Residency:
         return math.prod(cut.pieces for cut in self.cuts)
 
     def of(self, owner: Stage | ir.Buffer, axis: Var | int) -> Dimension:
-        """That of a stage's variable, or of a local's axis."""
+        """Returns the dimension of a stage's variable, or of a local's axis."""
         return self._dimensions[self._leader((owner, axis))]
 
     def _leader(self, key: Hashable) -> Hashable:
@@ -181,7 +181,7 @@ class Residency:
             rows.lanes = max(min(power_of_two(rows.size), most), rows.least_lanes)
 
     def axes_of(self, dimensions: Iterable[Dimension]) -> dict[int, int]:
-        """Of the dimensions of a stage or a local, those with lanes, by number, each with its axis of the block."""
+        """Maps the number of each of `dimensions` that has lanes to its axis of the block."""
         listed = list(dimensions)
         found = [number for number, each in enumerate(listed) if each.has_lanes]
         require(len(found) <= 2 and math.prod(listed[number].lanes for number in found) <= MAX_ELEMENTS)

@@ -53,7 +53,7 @@ class ResidentElements(Elements):
         return self._or_zero(self._picked(local.get() if isinstance(local, TlCell) else local, access), access.guards)
 
     def _picked(self, block: TlValue, access: Access) -> TlValue:
-        """Its own lanes are free, and are turned if need be. Any others are gathered."""
+        """Returns the elements of a held block that `access` reads: the block, its transpose, or a gather."""
         axes, lanes = self.writer.axes_of(access.buffer), self.writer.shape_of(access.buffer)
         index = {axis: access.index[number] for number, axis in axes.items() if lanes[axis] > 1}
         whole = {axis: self._whole_axis(at) for axis, at in index.items()}
@@ -86,7 +86,7 @@ class ResidentElements(Elements):
         return self.code.once(key, lambda: self.writer.recompute(local, bindings))
 
     def _fold(self, fold: terms.Fold) -> TlValue:
-        """Down the rows of one block, if the stage leaves that axis free."""
+        """Emits a fold as a reduction down the rows of one block, if the stage leaves that axis free."""
         dimension = self.writer.residency.of(self.stage, fold.var)
         if dimension.role is not Role.WHOLE or self.code.shape[0] > 1 or dimension.lanes * self.code.shape[1] > 1 << 14:
             return super()._fold(fold)
@@ -180,7 +180,7 @@ class ResidentWriter:
         return Binding(binding.value, self._outer.below(binding.value, extent) if is_short else binding.active, axis)
 
     def _over_stage(self, stage: Stage) -> tuple[dict[Var, Binding], tuple[int, int]]:
-        """A streamed column is left unbound."""
+        """Returns the lanes of the stage's variables, and its block's shape. A streamed column is left unbound."""
         own = [*stage.rows, stage.column]
         dimensions = [self.residency.of(stage, axis.var) for axis in own]
         axes, bindings, shape = self.residency.axes_of(dimensions), {}, [1, 1]
@@ -230,7 +230,7 @@ class ResidentWriter:
             )
 
     def _stream(self, stage: Stage, rows: dict[Var, Binding], dimension: Dimension) -> None:
-        """A wide product is better off with a grid over its columns, and so is a wide stage that needs another's."""
+        """Emits a stage as a loop along its streamed columns. A wide matmul is refused: a grid suits it better."""
         code, (var, extent) = self._code, stage.column
         require(stage.kind != "sort" and not isinstance(stage.value, terms.Product))
         total = None if stage.kind == "map" else Accumulation(code, stage, is_whole=False)
@@ -287,7 +287,7 @@ class ResidentWriter:
         return multiply(elements, head, position, stretch, is_held=is_whole)
 
     def _stretch(self, product: terms.Product, depth: Dimension) -> int:
-        """Of K for one `tl.dot`: all of it, if shared memory holds that twice, beside the other product's operands."""
+        """Returns the length of K for one `tl.dot`: all of it, if shared memory has room for two such stages."""
         (rows, columns), dtype = self._code.shape, product.operands[0].term.dtype
         if min(rows, columns) == 1:
             return max(min(depth.lanes, 8192 // max(rows, columns)), 1)

@@ -30,7 +30,7 @@ def _states(nodes: ir.Block) -> Counter[ir.State]:
 
 
 class Runs:
-    """`rehearse` writes a run's code, and raises `NotResidentError` if there is none."""
+    """Finds the resident runs. `dry_run` writes a run's code, and raises `NotResidentError` if it cannot."""
 
     def __init__(self, schedule: Schedule, rehearse: Callable[[ResidentRun], None]) -> None:
         self._schedule, self._rehearse, self._uses = schedule, rehearse, _states(schedule.program.body)
@@ -61,7 +61,7 @@ class Runs:
         return not any(x in self._schedule.nests or not _can_be_resident(x) for x in ir.walk([node]))
 
     def _run(self, nodes: ir.Block, loop: ir.Loop | None, iterations: int | None) -> ResidentRun | None:
-        """`iterations` are those of the nest whose body it is."""
+        """Returns `nodes` as a resident run, if that works and pays. `iterations` are those of the nest around."""
         schedule, inside = self._schedule, list(ir.walk(nodes))
         groups, owners = [x for x in inside if isinstance(x, Group)], {loop, *inside}
         if not all(map(_can_be_resident, inside)) or sum(1 for x in groups for _ in x.stages) > MAX_STAGES:
@@ -85,7 +85,7 @@ class Runs:
 
 
 def _per_block(run: ResidentRun) -> int:
-    """A loop would run in order whatever was done, so only one iteration counts."""
+    """Returns the work of one block. A loop runs in order either way, so only one iteration counts."""
     groups = (node for node in ir.walk(run.residency.nodes) if isinstance(node, Group))
     return sum(group.work for group in groups) // run.residency.blocks
 

@@ -15,7 +15,7 @@ _RIVALS = 128  # that one step compares
 
 
 def scatter(elements: Elements, stage: Stage) -> None:
-    """Sums are atomic. Otherwise the last of the lanes that have one place writes it, for them all."""
+    """Emits a scatter. Sums are atomic. Otherwise the last of the lanes with one place writes it for them all."""
     target, mask = stage.target, elements.write_mask(stage.target)
     if stage.combiner == "add" and target.dtype in (FP32, FP64, INT32, INT64):
         elements.memory.store(target.buffer, elements.offsets(target), elements.value(stage.value), mask, adds=True)
@@ -36,7 +36,7 @@ class _Rivals:
         self._index = [at for at in stage.target.index if not variables.isdisjoint(at.vars)]
 
     def _at(self, rank: Binding) -> tuple[Elements, TlValue | None]:
-        """The rival of that rank, and whether it has the same place."""
+        """Returns the evaluator of the position with that rank, and whether it writes the same place."""
         places = digits(rank.value, [self._mine.number(axis.extent) for axis in self._axes])
         theirs = self._mine.bound({x.var: Binding(at, rank.active) for x, at in zip(self._axes, places, strict=True)})
         same = (self._mine.number(at).to(INT64).eq(theirs.number(at).to(INT64)) for at in self._index)

@@ -28,7 +28,7 @@ def _is_long(node: ir.Node) -> bool:
 
 
 class _Merge:
-    """Each chunk is sorted. A key's rank is then the sum of its ranks in all chunks, each found by a binary search."""
+    """A long sort, as sorted chunks. A key's rank is the sum of its ranks in all chunks, found by binary search."""
 
     def __init__(self, schedule: Schedule, sort: ir.Node) -> None:
         assert isinstance(sort, Stage) and isinstance(sort.value, Access)
@@ -52,7 +52,7 @@ class _Merge:
         return Access(buffer.dtype, buffer.ref, index, unproved([place, self._kept - 1 - place]))
 
     def _key(self, position: Expr) -> Term:
-        """Past the end of the row is the least key, which a stable sort leaves last."""
+        """Returns the key at `position`. Past the row's end it is the least key, which a stable sort leaves last."""
         keys, is_there = self._keys, self._length - 1 - position
         key = Access(keys.dtype, keys.ref, (*keys.index[:-1], position), (position, is_there))
         return terms.Either(keys.dtype, is_there, key, terms.Constant(keys.dtype, keys.dtype.int_range[0]))

@@ -24,7 +24,7 @@ def power_of_two(count: int) -> int:
 
 
 def least_depth(dtype: DataType) -> int:
-    """Of `tl.dot`."""
+    """Returns the least K that `tl.dot` takes."""
     return 32 if dtype is INT8 else 16
 
 
@@ -90,20 +90,20 @@ class Tiling:
 
     @property
     def row_extents(self) -> ir.Index:
-        """Blocks of a product stay within a batch. Other rows run on through all the leading axes."""
+        """The extents that blocks of rows tile: a matmul's batch axes and rows, or else all rows as one axis."""
         group = self.group
         return group.head.extents[:-1] if group.head else (ex.product(axis.extent for axis in group.rows),)
 
     @property
     def counts(self) -> list[Expr]:
-        """Of blocks along each batch axis, down the rows and across the columns."""
+        """The number of blocks along each batch axis, down the rows and across the columns."""
         (*batches, rows), columns = self.row_extents, self.group.sweeps[0][0].column.extent
         across = (columns + (self.columns - 1)) // self.columns if self.splits_columns else ex.ONE
         return [*batches, (rows + (self.rows - 1)) // self.rows, across]
 
     @property
     def blocks(self) -> Expr:
-        """That can run side by side."""
+        """The number of blocks that can run in parallel."""
         return ex.ONE if self.is_ordered else ex.product(self.counts)
 
     @cached_property

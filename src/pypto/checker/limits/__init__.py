@@ -13,7 +13,7 @@ from pypto.language.recording import Recorder
 
 
 class Limits:
-    """Those of the chip that `target` names, if any."""
+    """Collects what the chip that `target` names would refuse. With no target it finds nothing."""
 
     def __init__(self, target: str | None) -> None:
         self._chip = None if target is None else chip_named(target)
@@ -21,7 +21,7 @@ class Limits:
         self._extensions: Iterable[tuple[str, str, Location]] = ()
 
     def watch(self, recorder: Recorder) -> None:
-        """In place of any earlier one, such as the last trace of the same kernel."""
+        """Logs the calls that `recorder` sees, in place of those of any earlier trace."""
         if self._chip:
             log = CallLog(recorder)
             self._calls, self._extensions = log.calls, log.extensions

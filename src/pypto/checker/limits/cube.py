@@ -1,4 +1,4 @@
-"""What Ascend asks of matrix products and convolutions."""
+"""What Ascend asks of matmuls and convolutions."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ def _populate_torch_npu(torch_npu: ModuleType) -> None:
 
 
 def _require_device() -> None:
-    """Unlike `import pypto`, this import asks for the device by name, so it goes ahead even beside a GPU."""
+    """Registers the device even beside a GPU, since this import, unlike `import pypto`, asks for it by name."""
     if backend.is_registered() or redirect.is_active():
         return
     if not backend.can_register():

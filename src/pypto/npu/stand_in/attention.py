@@ -1,4 +1,4 @@
-"""Fused attention, in the forms that `transformers` calls. Once `torch_npu` is imported, it loads no model without."""
+"""Fused attention, in the forms that `transformers` calls. With `torch_npu` present, its models need this."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ class _ExperimentalConfig(SimpleNamespace):
 
 
 class profile(torch.profiler.profile):
-    """The device's work runs on the CPU, so CPU activity is what every choice of `activities` records."""
+    """Torch's profiler. It records CPU activity for any `activities`, since the device's work runs there."""
 
     def __init__(
         self,

@@ -124,7 +124,7 @@ def _channel_scaled_product(
 def _block_scaled_product(
     a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor
 ) -> torch.Tensor:
-    """The scales come in pairs: `[M, K / 64, 2]` and `[K / 64, N, 2]`."""
+    """Multiplies with a scale for each 32 along K. Scales come in pairs: `[M, K / 64, 2]` and `[K / 64, N, 2]`."""
     k = a.shape[-1]
     for_a = scale_a.float().flatten(1).repeat_interleave(_MX_GROUP, 1)[:, :k]
     for_b = scale_b.float().transpose(1, 2).flatten(0, 1).repeat_interleave(_MX_GROUP, 0)[:k]

@@ -27,7 +27,8 @@ def run_as_traced(
 ) -> Callable[..., Any]:
     """A backend that runs Dynamo's graph as it is.
 
-    Tracing further would lose kernels: a wrapper that skips its launch for fake tensors must be called with real ones.
+    Capturing further would lose kernels: a wrapper that skips its launch for fake tensors must be called with real
+    ones.
     """
     return graph.forward
 

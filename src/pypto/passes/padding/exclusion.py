@@ -32,7 +32,7 @@ _HOLES = (
 
 
 def exclude_padding(body: ir.Block) -> ir.Block:
-    """`body` with no markers. Its nodes are changed in place."""
+    """Returns `body` with padding left out and its markers replaced. Its nodes are changed in place."""
     nodes = list(ir.walk(body))
     markers = DataExtent, AllData, NoHoles, SameData
     if all(node.is_full if isinstance(node, ir.Tile) else not isinstance(node, markers) for node in nodes):
@@ -65,7 +65,7 @@ def _unconverted(tile: ir.Tile) -> ir.Tile:
 
 
 class Exclusion:
-    """`changes` has the new operands of each node that must leave padding out."""
+    """One walk of the rewrite. `changes` collects the new operands of the nodes that must leave padding out."""
 
     def __init__(self, paddings: Propagation) -> None:
         self._paddings, self.writer = paddings, paddings.writer
@@ -143,7 +143,7 @@ class Exclusion:
                 self.changes[node][name] = self.writer.narrowed(tile, axis, depth)
 
     def _term(self, node: ir.Elementwise, operand: ir.Tile) -> ir.Tile:
-        """An operand, with the identity for its padding on the axes along which `node` accumulates."""
+        """Returns `operand` with the combiner's identity in its padding, on the axes along which `node` accumulates."""
         combiner, paddings = COMBINERS[node.opcode], self._paddings.of(operand)
         harmful = {x: each for x, each in paddings.items() if each.harmless_to != combiner}
         if harmful := {axis: each for axis, each in harmful.items() if self._paddings.accumulates(node, axis)}:
@@ -151,7 +151,7 @@ class Exclusion:
         return operand
 
     def _store(self, store: ir.Store) -> None:
-        """Leaves out the elements whose place is padding. Where the store accumulates, padding changes nothing."""
+        """Emits `store` without the elements whose index is padding. Padding that it accumulates is the identity."""
         writer, of, value = self.writer, self._paddings.of, store.value
         if strays := writer.union(writer.mask(each, of(each)) for each in store.lookups if of(each)):
             store = writer.skipping(store, strays)
@@ -173,7 +173,7 @@ class Exclusion:
             self.writer.emit(ir.Check(self.writer.apply("not", holes), "ValueError", (_HOLES,)))
 
     def _same_length(self, node: SameLength) -> None:
-        """Operands that are cut short by the same tensors agree, and a whole one goes with any."""
+        """Emits a check that two operands hold as much data, unless the same tensors cut both short or one is whole."""
         windows = self._paddings.windows
         first, second = map(windows.partial, node.tiles, node.axes)
         if windows.differ(*node.tiles, node.axes) or not (first <= second or second <= first):

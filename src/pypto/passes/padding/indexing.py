@@ -12,7 +12,7 @@ from pypto.passes.padding.windows import axes_in, base_of
 
 
 class Landing(NamedTuple):
-    """The source's elements from some end on all lie from `end` on along `axis`, or, unless it `is_exact`, mostly."""
+    """The source's padding begins at `end` along `axis` of the view. Unless `is_exact`, some lies before too."""
 
     axis: int
     end: Expr
@@ -20,7 +20,7 @@ class Landing(NamedTuple):
 
 
 def landing(at: Expr, end: Expr, shape: ir.Shape) -> Landing | None:
-    """Where a tile of `shape` that reads its source at `at` reaches `end`. None unless `at` rises along one axis."""
+    """Returns where the index `at` reaches `end` in a tile of `shape`. None unless `at` rises along one axis."""
     match at.atom:
         case Op("div", (inner, divisor)) if divisor.is_const and divisor.const > 0 and inner.low >= 0:
             return landing(inner, end * divisor, shape)  # merged axes

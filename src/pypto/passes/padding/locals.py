@@ -12,7 +12,7 @@ from pypto.ir.dtype import BOOL
 
 @dataclass
 class LocalPadding:
-    """Of one axis. A local that is only ever replaced whole keeps its end in a register. Any other has only holes."""
+    """The padding of one axis of a local. Only a local that is always replaced whole has an `end`."""
 
     end: ir.Register | None
     holes: ir.Buffer | None
@@ -36,7 +36,7 @@ class Locals:
                     self._opaque.add(node.ref.buffer)
 
     def is_followed(self, ref: ir.Ref) -> bool:
-        """Whether padding is followed through it. All of an argument is data."""
+        """Whether padding is followed through `ref`. All of an argument is data."""
         return not ref.buffer.is_external and ref.buffer not in self._opaque and ref.dtype is ref.buffer.dtype
 
     def note_partial(self, buffer: ir.Buffer, axis: int) -> None:
@@ -45,7 +45,7 @@ class Locals:
             self.has_grown = True
 
     def note(self, buffer: ir.Buffer, axis: int, has_holes: bool, harmless_to: str | None) -> None:
-        """Makes room for padding of this kind."""
+        """Gives an axis of `buffer` the register or the mask that such padding needs."""
         is_stored, old = buffer in self._stored, self.paddings[buffer].get(axis)
         end = None if is_stored else ir.Register(f"{buffer.name}_data", 0, buffer.shape[axis].const)
         new = dataclasses.replace(old) if old else LocalPadding(end, None, harmless_to)

@@ -1,4 +1,4 @@
-"""The nodes by which a recording speaks of data and padding. `exclude_padding` replaces them all."""
+"""Marker nodes, with which operations declare or ask what is data. `exclude_padding` replaces them all."""
 
 from __future__ import annotations
 

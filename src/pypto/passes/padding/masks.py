@@ -63,14 +63,14 @@ class MaskWriter:
         return functools.reduce(functools.partial(self.apply, "or"), given) if given else None
 
     def past(self, like: ir.Tile, at: Expr, end: Expr) -> ir.Tile:
-        """True where the position `at` has reached `end`."""
+        """Returns a BOOL tile that is true where the position `at` has reached `end`."""
         distance = at - end
         dtype = INT32 if INT32.int_range[0] <= distance.low and distance.high <= INT32.int_range[1] else INT64
         position = self.emit(ir.Position(dtype, like.shape, like.valid, distance))
         return self.apply("ge", position, self.fill(like, dtype, 0))
 
     def mask(self, tile: ir.Tile, paddings: Paddings) -> ir.Tile:
-        """True at these paddings of `tile`."""
+        """Returns a BOOL tile that is true where `tile` has one of `paddings`."""
         short = {axis: x.end for axis, x in paddings.items() if not ex.proves_at_most(tile.valid[axis], x.end)}
         tails = [self.past(tile, ir.axes(tile.shape)[axis], end) for axis, end in short.items()]
         return self.union([*tails, *(each.holes for each in paddings.values())]) or self.fill(tile, BOOL, False)

@@ -21,7 +21,7 @@ COMBINERS |= {"mul": "mul", "div": "mul", "and": "and"}
 
 
 class Propagation:
-    """One walk over a program. The nodes that compute ends and masks go to `writer`."""
+    """Finds each tile's padding, in one walk. The nodes that compute ends and masks go to `writer`."""
 
     def __init__(self, windows: Windows, locals: Locals, known: dict[Var, Expr], updates: set[ir.Tile]) -> None:
         self.writer, self.windows = MaskWriter(), windows
@@ -85,7 +85,7 @@ class Propagation:
         return {axis: self._concatenated(tile, axis) for axis in sorted(axes)}
 
     def _both(self, paddings: Sequence[Padding]) -> Padding:
-        """For a result that holds data where all of its parts do."""
+        """Returns the padding of a result that holds data only where all of its operands do."""
         holes = self.writer.union(each.holes for each in paddings)
         return Padding(ex.minimum(*(each.end for each in paddings)), holes, _common_combiner(paddings))
 
@@ -114,7 +114,7 @@ class Propagation:
     def _indexed(
         self, tile: ir.Tile, index: ir.Index, source: Paddings, moved_holes: Callable[[int], ir.Tile | None]
     ) -> Paddings:
-        """One element that is picked from the padding, or those that a gather picks, count as data."""
+        """Returns the padding of `source[index]`. A single element of padding, or one gathered, counts as data."""
         parts: list[Paddings] = []
         for number, padding in source.items():
             at = self.value(index[number])
@@ -140,7 +140,7 @@ class Propagation:
         return Padding(as_expr(size), self.writer.like(concat, dtype=BOOL, pieces=masks), combiner)
 
     def _across(self, source: ir.Tile, axis: int, result: ir.Tile) -> Paddings:
-        """For an operation that takes in all of `axis`: the padding that its result has on the other axes."""
+        """Returns the padding on the other axes, after an operation that takes in all of `axis`."""
         writer, others = self.writer, dict(self.of(source))
         left_out = others.pop(axis, None)
         for number, padding in others.items():
@@ -151,7 +151,7 @@ class Propagation:
         return others
 
     def _sorted(self, sort: ir.Sort) -> Paddings:
-        """Padding is sorted behind all data."""
+        """Returns the padding of a sort's result, in which padding comes after all data."""
         last = len(sort.shape) - 1
         paddings = self._across(sort.source, last, sort)
         if padding := self.of(sort.source).get(last):
@@ -198,7 +198,7 @@ class Propagation:
         return joined if is_linear and joined.harmless_to == "add" else joined._replace(harmless_to=None)
 
     def _chosen(self, node: ir.Elementwise, axis: int) -> Padding:
-        """Padding that a `where` does not choose is gone."""
+        """Returns the padding of a `where`: that of its condition, and that of the values which it chooses."""
         condition, *values = node.operands
         test, *given = (self.of(each).get(axis) for each in node.operands)
         paddings = [each for each in given if each]
@@ -281,7 +281,7 @@ class Propagation:
             self.writer.like(store, ref=ref, value=self.writer.mask(value, stored[number]), promised_parallel=False)
 
     def _accumulate(self, store: ir.Store) -> None:
-        """An element that has had data added to it holds data."""
+        """Clears the holes of a local wherever an accumulating store adds data to it."""
         writer, value = self.writer, store.value
         for each in self._locals.paddings[store.ref.buffer].values():
             assert each.holes
@@ -301,10 +301,10 @@ def _common_combiner(paddings: Sequence[Padding]) -> str | None:
 
 
 def _spoilt(paddings: Paddings) -> Paddings:
-    """The same places, holding values that nothing may take in."""
+    """Returns `paddings`, marked as harmless to no combiner."""
     return {axis: padding._replace(harmless_to=None) for axis, padding in paddings.items()}
 
 
 def _linear(paddings: Paddings) -> Paddings:
-    """After a sum along another axis, or a product with data, which leave zeros as zeros."""
+    """Returns `paddings` after an operation that keeps zeros, such as a matmul: harmless to a sum at most."""
     return {axis: x if x.harmless_to == "add" else x._replace(harmless_to=None) for axis, x in paddings.items()}

@@ -18,7 +18,7 @@ WHOLE, VARIOUS = Var("whole").expr, Var("various").expr
 
 
 class Window(NamedTuple):
-    """Either field is `VARIOUS` if several windows have been combined that differ in it."""
+    """A stretch of one axis of a tensor. A field is `VARIOUS` if combined windows differ in it."""
 
     start: Expr
     valid: Expr  # `WHOLE` if it is sure to fill the tile
@@ -64,7 +64,10 @@ def _either(a: Window, b: Window) -> Window:
 
 
 class Windows:
-    """A local has the windows of all that is ever moved into it. `value` gives an expression's simplest form."""
+    """The windows of each tile, by axis.
+
+    A local has those of all that is ever moved into it. `value` gives an expression's simplest form.
+    """
 
     def __init__(self, body: ir.Block, value: Callable[[Expr], Expr]) -> None:
         self._value = value
@@ -78,11 +81,11 @@ class Windows:
             self._block(body, [])
 
     def is_uniform(self, tile: ir.Tile, axis: int) -> bool:
-        """Whether it is a constant or a broadcast along the axis."""
+        """Whether `tile` is a constant or a broadcast along the axis."""
         return not self._of[tile][axis]
 
     def differ(self, a: ir.Tile, b: ir.Tile, axes: tuple[int, int]) -> bool:
-        """Whether they may be different windows on one tensor."""
+        """Whether `a` and `b` may be different windows on one tensor."""
         first, second = self._of[a][axes[0]], self._of[b][axes[1]]
         return any(first[x] != second[x] or VARIOUS in first[x] for x in _common(first, second))
 
@@ -91,7 +94,7 @@ class Windows:
         return bool(_common(self._of[a][axis], self._of[b][axis]))
 
     def are_shifts(self, a: ir.Tile, b: ir.Tile, axis: int) -> bool:
-        """Whether they are windows that overlap, as in the differences `x[0:8] - x[1:9]`."""
+        """Whether `a` and `b` are windows that overlap, as in the differences `x[0:8] - x[1:9]`."""
         first, second = self._of[a][axis], self._of[b][axis]
         distances = (first[x].start - second[x].start for x in _common(first, second))
         return any(each.is_const and 0 < abs(each.const) < a.shape[axis] for each in distances)

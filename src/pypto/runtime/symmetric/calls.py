@@ -17,7 +17,7 @@ _FAILURES = (OSError, LookupError, ValueError, RuntimeError, MemoryError)
 
 
 class ExchangePlan:
-    """What every call of one program needs to know of it."""
+    """A program's exchanges, the lives of its symmetric tensors, and its groups. All of its calls share this."""
 
     def __init__(self, program: Program) -> None:
         self.sites = ir.exchanges_in(program.body)

@@ -32,7 +32,7 @@ class Copies:
         return None if mine.size == len(ranks) else f"n_pes is {mine.size}, and the group has {len(ranks)} members"
 
     def fill_table(self, signals_directly: bool) -> int:
-        """Gives the address, always the same, of the table that `backends.peers` describes."""
+        """Fills the table that `backends.peers` describes, and returns its address, which never changes."""
         team, layouts = self.team, self._layouts
         bases = [x.base + at if isinstance(x, Heap) else 0 for x, at in zip(team.links, self._starts, strict=True)]
         entries = [base and base + part for part in (DATA, LOCK) for base in (*bases, 0)]

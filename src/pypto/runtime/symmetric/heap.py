@@ -64,7 +64,7 @@ class Heap:
         self.base: int = self.bytes.ctypes.data
 
     def grow(self, end: int) -> None:
-        """By doubling, so that there are few mappings. Pages that nobody touches take no memory."""
+        """Grows the file to at least `end`, by doubling, so that mappings are few. Untouched pages take no memory."""
         if end > len(self.memory):
             self._file.truncate(max(end, 2 * len(self.memory)))
             self._map()
@@ -87,7 +87,7 @@ class Heap:
         return bool(_wait(self.base + counter, expected, replacement, patience))
 
     def trouble(self) -> str | None:
-        """Why the owner, another process, will do nothing more."""
+        """Returns why the owner, another process, will do nothing more, or None while it is running."""
         if self.read(FAILED):
             return "left a kernel with an error"
         try:
@@ -98,7 +98,7 @@ class Heap:
 
 
 def _memory_file() -> int:
-    """From the C library, since a Python that was built for an old Linux, as conda's is, lacks `os.memfd_create`."""
+    """Calls the C library's `memfd_create`, which `os` lacks in a Python built for an old Linux, as conda's is."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"pypto", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

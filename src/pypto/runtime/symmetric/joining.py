@@ -42,7 +42,7 @@ def join(group: dist.ProcessGroup, own: Heap) -> list[Link]:
 
 
 def _greet(lines: dict[int, Line], greetings: NDArray[np.int64], me: int) -> None:
-    """On another thread, since Ctrl-C cannot interrupt a wait inside Gloo."""
+    """Exchanges greetings on another thread, since Ctrl-C cannot interrupt a wait inside Gloo."""
     outcome: Future[None] = Future()
 
     def exchange() -> None:
@@ -65,7 +65,7 @@ def _greet(lines: dict[int, Line], greetings: NDArray[np.int64], me: int) -> Non
 
 
 def _neighbourhood() -> int:
-    """Equal for processes that can open each other's files: those of one boot, process namespace and user."""
+    """Returns a number that is equal for processes that can open each other's files: one boot, namespace and user."""
     if not settings.shares_memory():
         return secrets.randbits(63)
     namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "user")]

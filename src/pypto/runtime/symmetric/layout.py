@@ -39,7 +39,7 @@ class Box(NamedTuple):
         return math.prod(self.extents) * self.dtype.bytes
 
     def over(self, memory: NDArray[np.uint8]) -> NDArray[Any]:
-        """Their bits. NumPy refuses a box that sticks out."""
+        """Returns the box's elements in `memory`, as integers. NumPy refuses a box that sticks out."""
         return np.ndarray(self.extents, f"i{self.dtype.bytes}", memory, self.start, self.strides)
 
     def packed(self, start: int = 0) -> Box:

@@ -37,7 +37,7 @@ class Line:
         self.rank = dist.get_global_rank(group, pe)
 
     def group(self) -> dist.ProcessGroup:
-        """It is held weakly, so that destroying the group frees its `Team` too."""
+        """Returns the process group. It is held weakly, so that destroying it frees its `Team` too."""
         if group := self._group():
             return group
         raise ConnectionError("the group has been destroyed")
@@ -66,6 +66,6 @@ class Line:
                 message.work.wait(limit)
 
     def hang_up(self) -> None:
-        """Ends what waits on it, at both ends. Gloo has no call for that, but closes a group when a wait times out."""
+        """Ends the waits at both ends of the line. Gloo has no call for that, but closes a group on a timeout."""
         with contextlib.suppress(TimeoutError, ConnectionError):
             self.complete(self.receive(Tag.UNUSED, np.zeros(1, np.uint8)), seconds=0.001)

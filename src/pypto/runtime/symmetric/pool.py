@@ -20,7 +20,7 @@ class Allocation(NamedTuple):
 
 
 class Pool:
-    """A loop that creates a tensor alternates between two allocations, since peers may still be using the last."""
+    """The heap's allocator. A loop that creates a tensor alternates between two allocations, as peers may lag."""
 
     def __init__(self, heap: Heap, pes: int) -> None:
         self._heap, self._end = heap, len(heap.memory)
@@ -28,7 +28,7 @@ class Pool:
         self._released: list[Allocation] = []
 
     def take(self, size: int) -> Allocation:
-        """One whose first `size` bytes are zero."""
+        """Returns an allocation whose first `size` bytes are zero."""
         for allocation in sorted(self._released):
             if size <= allocation.size and all(self._heap.read(allocation.start + flag) for flag in self._flags):
                 self._released.remove(allocation)

@@ -20,7 +20,7 @@ from pypto.runtime.symmetric.orders import HEAD, Command, Order
 
 
 class Server:
-    """It has a thread only while the peer has a tensor to finish. The process waits for that before it exits."""
+    """Serves one peer, on a thread that lives while the peer has a tensor to finish. Exiting waits for that."""
 
     def __init__(self, line: Line, heap: Heap) -> None:
         self._line, self._heap = line, heap
@@ -39,7 +39,7 @@ class Server:
                 self._thread.start()
 
     def stop(self, patience: float) -> None:
-        """A thread that came out of Gloo while the interpreter shuts down would abort the process."""
+        """Joins the thread, hanging up after `patience`. If it left Gloo during shutdown, the process would abort."""
         if thread := self._thread:
             try:
                 thread.join(patience)
@@ -67,7 +67,7 @@ class Server:
                 raise
 
     def _complete(self, message: Pending) -> None:
-        """No timeout here: the kernel's thread knows what is being waited for, and hangs up if that is late."""
+        """Waits for `message` with no timeout. The kernel's thread hangs up if what it awaits is late."""
         self._line.complete(message, seconds=settings.FOREVER)
 
     def _next_batch(self) -> NDArray[np.uint8]:

@@ -21,7 +21,7 @@ def too_late(awaited: str) -> TimeoutError:
 
 
 def shares_memory() -> bool:
-    """Only Linux lets a process open a file that has no name."""
+    """Whether PEs on one host share memory. Only Linux lets a process open another's unnamed file."""
     text = os.environ.get(SHARING_VARIABLE) or "1"
     if text not in ("0", "1"):
         raise ValueError(f"{SHARING_VARIABLE} is {text!r}, and must be 0 or 1")

@@ -57,7 +57,7 @@ class Team:
         self._stage = np.empty(0, np.uint8)
 
     def enter(self) -> None:
-        """The PEs match their creations by order alone, so anything that could upset that order is refused."""
+        """Claims the group for one call. PEs match creations by order alone, so whatever could upset it is refused."""
         if self._process != os.getpid():
             raise RuntimeError("a forked process cannot take its parent's place in a group")
         if self.heap.read(FAILED):
@@ -151,7 +151,7 @@ class Team:
             remote.settle()
 
     def stage(self, size: int) -> NDArray[np.uint8]:
-        """Private memory that stands in for a remote copy during one transfer."""
+        """Private memory that holds a remote copy during one transfer."""
         if size > self._stage.size:
             self._stage = np.empty(size, np.uint8)
         return self._stage

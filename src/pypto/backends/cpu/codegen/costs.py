@@ -1,5 +1,4 @@
-"""What the code of a group will spend its time on, for reports: which accesses miss the vector loads and stores, and
-how the cost falls on the user's lines."""
+"""Cost estimates for reports: which accesses of a group are not vectorised, and what each source line costs."""
 
 from __future__ import annotations
 
@@ -21,7 +20,7 @@ LANE_COST, SORT_COST = 2, 8  # for each element; a sort's is for each doubling o
 
 
 def located_terms(stage: Stage) -> dict[Term, Location]:
-    """What the stage evaluates for itself. A term without a line has that of the first which uses it."""
+    """Returns the stage's terms with their lines. A term without one has the line of its first user."""
     found: dict[Term, Location] = {stage.value: stage.loc, stage.target: stage.loc}
     for term in terms.subterms(stage.value, stage.target, into_routines=False):
         if term.loc is not NOWHERE:

@@ -21,7 +21,7 @@ from pypto.schedule import terms
 from pypto.schedule.terms import Access, Picked, Term
 
 MAX_SLOPE = 1 << 16  # of a guard whose lanes are told apart in 32 bits
-NEARBY = 16  # elements: so far from the middle of the zeros, the widest load still lies within them
+NEARBY = 16  # elements: at this distance from the middle of the zeros, the widest load still lies within them
 SUM_BITS = 7  # an accumulator takes 128 steps; a longer sum is added in blocks
 
 
@@ -82,7 +82,7 @@ class Row(Evaluator[Value]):
         return access.index[-1] if access.buffer in self.row_buffers else access.address
 
     def pointer(self, access: Access, address: Expr) -> Pointer:
-        """Addresses that differ by a constant, as the taps of a stencil do, share a register."""
+        """Returns the pointer at `address`. Those a constant apart, as a stencil's taps are, share a register."""
         offset = address * access.dtype.bytes
         distance = offset.const - self.anchors.setdefault((access.buffer, offset.terms), offset.const)
         return self.frame.pointer(access.buffer, offset - distance) + distance
@@ -132,7 +132,7 @@ class Row(Evaluator[Value]):
 
 
 class Columns(Row):
-    """`lanes` columns from `first` on. Only those in `active` count; the guards in `assumed` hold for them all."""
+    """Vector evaluation of `lanes` columns from `first` on. Only `active` lanes count; `assumed` holds in all."""
 
     lanes: int
 
@@ -147,7 +147,7 @@ class Columns(Row):
         return super()._evaluate(term) if self.var in term.vars else self.row.value(term).splat(self.lanes)
 
     def number(self, expr: Expr) -> Value:
-        """In 32 bits where the value is sure to fit."""
+        """Returns `expr` in each lane, in 32 bits where it is sure to fit."""
         return self._number(expr, _width(expr))
 
     def _number(self, expr: Expr, dtype: DataType) -> Value:
@@ -165,7 +165,7 @@ class Columns(Row):
         return self.first.convert(dtype).splat(self.lanes) + iota(self.f, dtype, self.lanes)
 
     def _split(self, guards: Iterable[Expr]) -> tuple[Value | None, Value | None]:
-        """Whether the guards hold that are the same for all lanes, and the lanes in which the others do."""
+        """Returns a mask in two parts: a scalar for the conditions that all lanes share, and a vector for the rest."""
         open_guards = [guard for guard in guards if guard not in self.assumed]
         masks = [self._mask(guard) for guard in open_guards if self.var in guard.vars]
         uniform = self.frame.all_hold(guard for guard in open_guards if self.var not in guard.vars)
@@ -209,7 +209,7 @@ class Columns(Row):
         return masked.gather(self._start(access)[0], self.number(varying), dtype, mask)
 
     def _first_lane(self, access: Access, holds: Value | None) -> Pointer:
-        """Where the first lane's element is; or zeros, unless `holds`. Close neighbours share that choice."""
+        """Returns the first lane's address, or that of zeros unless `holds`. Close neighbours share that select."""
         varying, uniform = self.address(access).split(self._varying)
         slope, dtype = varying.slope(self.var), access.dtype
         offset = self.first * slope if slope else self.number(varying).lane(0).convert(INT64)

@@ -22,7 +22,7 @@ _SLIGHT = 1 << 12  # a group that never has more work takes less time to run tha
 
 @dataclass(eq=False)
 class Tally(ir.Node):
-    """Adds to the estimate."""
+    """A statement that adds `work` to the estimate."""
 
     work: Expr
 
@@ -39,7 +39,7 @@ def _group_work(group: Group) -> Expr:
 
 
 class Estimate:
-    """The work of a loop is `closed`, plus the tallies of `steps`, a part of its scalar code that may be empty."""
+    """A loop's work: the expression `closed`, plus the tallies of `steps`, a slice of its scalar code."""
 
     def __init__(self, schedule: Schedule, loop: ir.Loop) -> None:
         self._memory, nodes = schedule.aliases.group, list(ir.walk([loop]))

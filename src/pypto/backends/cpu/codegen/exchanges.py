@@ -15,7 +15,7 @@ from pypto.ir.dtype import INT32, INT64
 
 
 class ExchangeWriter:
-    """A kernel that has failed leaves before its next exchange, so that no peer takes unfinished work for a result."""
+    """Emits exchanges. A failed kernel returns before its next one, so that no peer takes unfinished work."""
 
     def __init__(self, frame: Frame, status: Pointer, leave: Callable[[], None]) -> None:
         self._frame, self._f, self._status, self._leave = frame, frame.function, status, leave
@@ -85,7 +85,7 @@ class ExchangeWriter:
             self._ask(node)
 
     def _signal(self, node: ir.Signal) -> None:
-        """Testing one address is enough: a bank's row has an address for every PE, or for none."""
+        """Emits a signal. One address is tested, since a bank's row has one for every PE or for none."""
         f, tensor, row = self._f, node.tensor, peers.row_of(node.tensor, node.bank)
         counter, value = self._frame.scalar(node.counter), self._frame.scalar(node.value)
         first = f.i64(0) if node.pe is None else self._frame.scalar(node.pe)

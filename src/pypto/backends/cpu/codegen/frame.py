@@ -76,7 +76,7 @@ class Frame:
         return self.computed(atom) if self.computed and atom not in self.values else self.values[atom]
 
     def all_hold(self, guards: Iterable[Expr]) -> Value | None:
-        """Whether no guard is negative: the sign of them all together."""
+        """Returns whether no condition is negative, by the sign of their bitwise or. None if there are none."""
         values = [self.scalar(guard) for guard in guards]
         return functools.reduce(Value.__or__, values) >= 0 if values else None
 

@@ -87,7 +87,7 @@ def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> l
 
 @contextlib.contextmanager
 def _rows(frame: Frame, group: Group, first: Value, end: Value) -> Iterator[Value]:
-    """Counts through the rows like an odometer. Their extents are arguments, so that unroll factors share code."""
+    """Emits the loop over rows, with a counter for each axis. Extents are arguments, so unroll factors share code."""
     f, rest = frame.function, first
     dials: list[tuple[Var, Cell, Value | None]] = []
     for axis in reversed(group.rows[1:]):
@@ -192,7 +192,7 @@ class SweepWriter:
             self._row.write(stage.target, self._folded(stage, total.get(), None))
 
     def _unroll(self, lanes: int) -> int:
-        """Cheap loop bodies take several vectors a step: that hides the latency of a sum, and the cost of the loop."""
+        """Returns the vectors in a step. Several hide the latency of a sum, and the loop's cost in a cheap body."""
         var, extent = self._column.var, self._column.extent
         if any(self._row.address(x).slope(var) not in (0, 1) for x in self._accesses):
             return 1
@@ -235,7 +235,7 @@ class SweepWriter:
         return rest + column * slope if slope else rest
 
     def _margin(self, guards: list[Expr], lanes: int) -> Value | None:
-        """The columns, in whole vectors, that padding on the left takes. They are done last, with the tail."""
+        """Returns how many columns on the left, in whole vectors, need a mask. They are done last, with the tail."""
         padded = [x for x in _tightest(guards) if x.const < 0 < (x.slope(self._column.var) or 0)]
         if not padded or any(stage.kind == "scan" or stage.columns_may_collide for stage in self._stages):
             return None
@@ -243,7 +243,7 @@ class SweepWriter:
         return (shortfall.max(0).min(self._column.limit) + (lanes - 1)) & -lanes
 
     def _safe_count(self, guards: list[Expr], start: Value) -> Value:
-        """For how many columns from `start` all of `guards` hold."""
+        """Returns for how many columns from `start` all of `conditions` hold."""
         count = self._end - start
         for guard in _tightest(guards):
             slope, at_start = guard.slope(self._column.var) or 0, self._guard_at(guard, start)

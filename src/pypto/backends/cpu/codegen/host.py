@@ -32,12 +32,12 @@ def parallel_for(f: NativeFunction, workers: Value, work: Pointer, record: Point
 
 
 def outwait(f: NativeFunction, busy: Pointer, status: Pointer) -> None:
-    """For a worker that has finished. If it is the thread that polls, it goes on polling until `busy` is 0."""
+    """Called by a worker that has finished. The thread that polls goes on polling until `busy` is 0."""
     f.call(f.library(OUTWAIT), busy, status)
 
 
 def acquire(f: NativeFunction, size: Value) -> Pointer:
-    """Scratch that starts on a page, or null. `RELEASE` takes it back."""
+    """Returns scratch that starts on a page, or null. `RELEASE` takes it back."""
     return f.call_pointer(f.library(ACQUIRE), size)
 
 

@@ -16,7 +16,7 @@ from pypto.schedule.nodes import Nest, Touch
 
 
 def outline_estimator(module: Module, steps: ir.Block) -> Outlined:
-    """`estimate(record, status)` gives the sum of the tallies."""
+    """Emits `estimate(record, status)`, which returns the sum of the tallies."""
     f = NativeFunction(module, returns="i64")
     frame = Frame(f, variables_of(steps), f.pointer())
     estimator = Estimator(frame, steps, f.pointer())

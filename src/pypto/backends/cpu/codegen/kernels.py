@@ -57,7 +57,7 @@ def generate(schedule: Schedule, processor: Processor) -> Module:
 
 
 class Means(NamedTuple):
-    """What a function has to work with: its worker's scratch, the threads that it may use, and where a failure goes."""
+    """A function's resources: its worker's scratch, the threads that it may use, and where a failure goes."""
 
     scratch: Pointer
     threads: Value
@@ -91,7 +91,7 @@ class Body(Statements):
         return self.counting(loop, trips, may_go_on)
 
     def _record(self, callee: Frame, is_second: bool = False) -> Pointer:
-        """Calls do not overlap, so those with records of about one size share the memory. A product may need two."""
+        """Returns a filled record for `callee`. Records of about one size share memory, but a matmul needs two."""
         size = 64 << (len(callee.captures) // 8).bit_length()
         if (key := (size, is_second)) not in self._records:
             self._records[key] = self.f.stack(size)
@@ -168,7 +168,7 @@ class Body(Statements):
             f.call(symbol, call[1], 0, rows, 0, columns, scratch, scratch, 0)
 
     def _nest(self, nest: Nest) -> None:
-        """With iterations enough to go round, each worker takes whole ones. Else the threads go to the operations."""
+        """Emits a nest. Workers take whole iterations if there are enough; else each group is spread over threads."""
         f, means, inner = self.f, self._means, nest.loops[-1].body
         verdict, work = f.stack(16), f.cell(0)
         f.store_all(verdict, [0, 0])
@@ -208,7 +208,7 @@ class Body(Statements):
 
 
 class NestBody(Body):
-    """Every worker runs the outer levels, and at the level that is shared out, the iterations that it draws."""
+    """One worker's code for a nest: all of the outer levels, and the iterations that it draws of the shared one."""
 
     def write(self, nest: Nest, tickets: threads.Tickets) -> None:
         self._levels, self._tickets = nest.loops, tickets

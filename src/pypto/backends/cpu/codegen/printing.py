@@ -19,7 +19,7 @@ from pypto.ir.expr import Expr
 
 
 def write(frame: Frame, node: ir.Print, status: Pointer) -> None:
-    """After the description come the scalars of the text; then the array's address, bytes, shape and valid extents."""
+    """Emits the call. Its record has the description, the text's scalars, and the array's address and extents."""
     f, ref = frame.function, node.ref
     values = [frame.scalar(part) for part in node.text if isinstance(part, Expr)]
     if ref:

@@ -16,13 +16,13 @@ Argument = Value | Pointer | int
 
 
 class RoutineCalls:
-    """`record` fills the record of a function that computes an operand."""
+    """Emits calls of matmul, GEMV and transpose. `record` fills the record of a function that computes B."""
 
     def __init__(self, frame: Frame, record: Callable[[Frame], Pointer]) -> None:
         self._frame, self._f, self._record = frame, frame.function, record
 
     def run(self, head: terms.RoutineResult, pack: Pack | None, in_order: bool, rest: Sequence[Argument]) -> None:
-        """`rest` has the epilogue and the workers."""
+        """Emits the call for `head`, chosen by its valid rows at run time. `rest` has the epilogue and the workers."""
         f, first = self._f, _in_memory(self._frame, head.operands[0])
         extents = [self._frame.scalar(extent) for extent in (ONE, ONE, *head.extents)[-4:]]
         if not isinstance(head, terms.Product):
@@ -48,7 +48,7 @@ class RoutineCalls:
         fewest: int,
         rest: Sequence[Argument],
     ) -> None:
-        """By the library's routines, for more than `fewest` rows."""
+        """Emits the call of a library matmul, for more than `fewest` rows."""
         f, frame, operand, null = self._f, self._frame, product.operands[1], self._f.symbol("null")
         form, supplier = dispatch.ProductForm.of(f.processor, product), null
         packed = frame.pointer(pack.buffer).only_if(frame.scalar(pack.pays).ne(0), null) if pack else null
@@ -75,7 +75,7 @@ def pack_ahead(frame: Frame, pack: Pack, threads: Value) -> None:
 
 
 def _in_memory(frame: Frame, operand: terms.RoutineInput | terms.ComputedInput) -> list[Value | Pointer]:
-    """Its address, its strides on two batch axes, and its stride that is not 1, all in bytes."""
+    """Returns an operand's address, its two batch strides and its stride that is not 1, all in bytes."""
     assert isinstance(operand, terms.RoutineInput)
 
     def described(tile: terms.StridedTile) -> tuple[Pointer, list[Value]]:

@@ -11,7 +11,7 @@ from pypto.schedule.nodes import Stage
 
 
 class RunningTotal:
-    """What a scan has combined so far, in every lane. That of floats is kept in FP64."""
+    """What a scan has combined so far, in every lane. A total of floats is kept in FP64."""
 
     def __init__(self, f: NativeFunction, stage: Stage, lanes: int | None) -> None:
         self._combiner = stage.combiner or "add"
@@ -35,7 +35,7 @@ class RunningTotal:
         return join(results)
 
     def _prefixes(self, value: Value, lanes: int) -> Value:
-        """Sklansky's network. All lanes share one tree, so adding what is not negative never lowers a sum."""
+        """Returns prefix totals by Sklansky's network. Lanes share one tree, so no term >= 0 ever lowers a sum."""
         for half in (1 << level for level in range(lanes.bit_length() - 1)):
             lower_ends = [lane // half * half - 1 if lane & half else lanes + lane for lane in range(lanes)]
             value = combine(self._combiner, value.shuffle(lower_ends, self._identity), value)

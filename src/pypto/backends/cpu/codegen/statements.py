@@ -62,7 +62,7 @@ class Statements(ABC):
     def loop(self, loop: ir.Loop, trips: Value) -> None: ...
 
     def counting(self, loop: ir.Loop, trips: Value, may_go_on: Callable[[], Value]) -> AbstractContextManager[Value]:
-        """The iterations, in order."""
+        """Emits a sequential loop, which ends early by its `until` or by `may_go_on`."""
         if loop.until is None:
             return self.f.loop(0, trips, only_while=may_go_on)
         until = self.frame.registers[loop.until]

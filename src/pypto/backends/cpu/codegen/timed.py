@@ -24,7 +24,7 @@ Work = Group | Pack | ir.Copy
 
 
 def _span(frame: Frame) -> Pointer:
-    """Spans do not nest, so they can share their memory."""
+    """Returns the memory of the open span. Spans do not nest, so all share it."""
     return frame.function.once("span", lambda: frame.function.stack(timers.SPAN_BYTES))
 
 
@@ -98,7 +98,7 @@ def _operations(stage: Stage) -> Expr:
 
 
 def _traffic(group: Group) -> Expr:
-    """Each stretch of memory counts once for reading and once for writing, whichever cache it is in."""
+    """Returns the bytes that a group moves. Memory counts once for reading and once for writing, cached or not."""
     operands = group.head.operands if group.head else ()
     spares = {x.padded.access for x in operands if isinstance(x, terms.RoutineInput) and x.padded}
     amounts = {

@@ -30,7 +30,7 @@ def baseline(processor: Processor) -> Processor:
 
 
 def checkable(processor: Processor) -> Processor:
-    """Without the features that `are_present` cannot ask for, none of which changes a result."""
+    """Returns `processor` without the features that `are_present` cannot ask for, none of which changes a result."""
     if processor.is_arm:
         return Processor(processor.triple, "generic", processor.features & {"neon", *ARM_FEATURES})
     kept = processor.features & _IN_EVERY_X86.union(*_X86_FEATURES.values())

@@ -98,7 +98,7 @@ def _checksum_line(text: bytes) -> bytes:
 
 
 def is_exported_header(data: bytes) -> bool:
-    """Whether `header` wrote this, and nobody has edited it since. Earlier releases wrote no checksum."""
+    """Whether `header` wrote `data`, and nobody has edited it since. Earlier releases wrote no checksum."""
     second, _, text = data.removeprefix(_FIRST_LINE).partition(b"\n")
     return data.startswith(_FIRST_LINE) and (_CHECKSUM not in data or second + b"\n" == _checksum_line(text))
 
@@ -108,7 +108,7 @@ def _size_name(size: SizeParameter) -> str:
 
 
 def _element(buffer: ir.Buffer) -> str:
-    """A format that C lacks goes as its bits."""
+    """Returns the C type of an element. A format that C lacks goes as its bits."""
     dtype = buffer.dtype
     is_signed = dtype.is_int and dtype.is_signed and not buffer.is_packed
     return {FP32: "float", FP64: "double"}.get(dtype) or f"{'' if is_signed else 'u'}int{8 * dtype.bytes}_t"

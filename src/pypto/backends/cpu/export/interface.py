@@ -35,7 +35,7 @@ class SizeParameter(NamedTuple):
 
 @dataclass(frozen=True)
 class CInterface:
-    """A pointer for each of the program's parameters, and then `sizes`."""
+    """The C function's parameters: a pointer for each of the program's, and then `sizes`."""
 
     program: ir.Program
     pattern: AliasPattern

@@ -15,7 +15,7 @@ from pypto.backends.cpu.runtime import catalogue
 
 
 def object_file(interface: CInterface, processor: Processor, symbol: str) -> bytes:
-    """Its only strong symbol is `symbol`, so any number of them link together."""
+    """Returns the object code. Its only strong symbol is `symbol`, so any number of such files link together."""
     outer = Module(features.baseline(processor))
     entry.define(outer, interface, processor)
     pool.define(outer)
@@ -41,7 +41,7 @@ def object_file(interface: CInterface, processor: Processor, symbol: str) -> byt
 
 
 def is_exported_object(data: bytes) -> bool:
-    """Whether `object_file` wrote this, in any release. What has such a file linked in does not count."""
+    """Whether any release's `object_file` wrote `data`. A file that has one linked in does not count."""
     # The ELF header's `e_type` is ET_REL, and `e_shstrndx` is where LLVM puts it, unlike a linker.
     is_from_llvm = data.startswith(b"\x7fELF") and data[16:18] == data[62:64] == b"\x01\x00"
     return is_from_llvm and f"pypto.{kernels.ENTRY}\0".encode() in data

@@ -1,4 +1,4 @@
-"""Python's names as C and C++ can take them."""
+"""Turns Python's names into ones that are legal and free in C and C++."""
 
 from __future__ import annotations
 
@@ -37,14 +37,14 @@ def _can_name_a_parameter(name: str) -> bool:
 
 
 def _spelt(name: str) -> str:
-    """In ASCII, with a letter first and no double underscore."""
+    """Returns `name` in ASCII, with a letter first and no double underscore."""
     text = re.sub(r"[^\x00-\x7f]", lambda found: f"u{ord(found[0]):04x}", name)
     text = re.sub(r"[\W_]+", "_", text).strip("_")
     return text if text[:1].isalpha() and not text.lower().startswith("pypto_") else f"x{text}"
 
 
 def can_name_a_function(name: str) -> bool:
-    """One that the C library has, such as `select` or `exp`, would take that one's place in the whole program."""
+    """Whether `name` is free. One from the C library, such as `exp`, would replace it in the whole program."""
     is_taken = name in _in_library("declared") or any(
         hasattr(ctypes.CDLL(library), name) for library in (None, "libm.so.6")
     )
@@ -56,7 +56,7 @@ def function_name(name: str) -> str:
 
 
 def file_stem(name: str) -> str:
-    """A header such as `features.h` would hide the system's, once its folder is on the include path."""
+    """Returns a stem that no system header has: `features.h` would hide the system's on the include path."""
     stem = re.sub(r"\W", "", name)
     return f"{stem}_kernel" if stem in _in_library("headers") or stem.endswith("intrin") else stem
 

@@ -19,7 +19,7 @@ _SPINS, _YIELDS = 2_000, 4_000  # of a waiting thread: about 50 us, and then a f
 
 
 class ThreadPool:
-    """The fields, each on a cache line of its own."""
+    """The addresses of the pool's fields, each on a cache line of its own."""
 
     BYTES = 8 * 64
 
@@ -54,7 +54,7 @@ def _c(f: NativeFunction, name: str, *arguments: Value | Pointer | int) -> Value
 
 
 def _thread_count(module: Module) -> NativeFunction:
-    """As the program was told; else OMP_NUM_THREADS; else the cores that the process may use."""
+    """Emits the thread count: what `pypto_set_num_threads` set, or OMP_NUM_THREADS, or the usable cores."""
     f = NativeFunction(module, returns="i64")
     pool, null = ThreadPool(f), f.symbol("null")
     with f.when((wanted := host.shared_word(f, pool.wanted)) > 0):
@@ -102,7 +102,7 @@ def _parallel_for(module: Module) -> NativeFunction:
 
 
 def _start_threads(f: NativeFunction, pool: ThreadPool, count: Value, process: Value) -> None:
-    """A forked child has none of its parent's. If one cannot be started, the others do its share."""
+    """Starts threads up to `count`, anew in a forked child. If one cannot start, the others do its share."""
     null = f.symbol("null")
     with f.when(process.ne(pool.process.load(INT64))):
         _c(f, "pthread_mutex_init", pool.mutex, null)

@@ -18,7 +18,7 @@ ZERO_PAGE_BYTES = 4096
 
 
 class NativeFunction(Emitter):
-    """`pointer`, `integer` and their like each add parameters, in the order in which they are called."""
+    """A function under construction. Each call of `pointer`, `integer` or their like adds parameters, in order."""
 
     @staticmethod
     def of(value: Value | Pointer) -> NativeFunction:
@@ -40,7 +40,7 @@ class NativeFunction(Emitter):
         return [self.integer() for _ in range(count)]
 
     def record(self, fields: Callable[..., R]) -> R:
-        """A parameter for each field of a named tuple."""
+        """Adds a parameter for each field of a named tuple."""
         return fields(
             *(self.pointer() if x is Pointer else self.integer() for x in typing.get_type_hints(fields).values())
         )
@@ -61,12 +61,12 @@ class NativeFunction(Emitter):
         return Pointer(self, name)
 
     def zeros(self) -> Pointer:
-        """Memory that reads as zero, for a load whose guard has failed."""
+        """Memory that reads as zero, for a load whose mask has failed."""
         self.module.globals["@zeros"] = f"@zeros = internal constant [{ZERO_PAGE_BYTES} x i8] zeroinitializer, align 64"
         return self.symbol("@zeros")
 
     def text_constant(self, text: str) -> Pointer:
-        """As C has it: UTF-8, and then a zero."""
+        """Returns a constant C string, in UTF-8."""
         data, name = text.encode() + b"\0", f"@text{len(self.module.globals)}"
         escaped = "".join(f"\\{byte:02X}" for byte in data)
         self.module.globals[name] = f'{name} = internal constant [{len(data)} x i8] c"{escaped}"'
@@ -79,7 +79,7 @@ class NativeFunction(Emitter):
         return Pointer(self, self.call(callee, *arguments, returns="ptr"))
 
     def library(self, name: str) -> str:
-        """The name of a routine that is compiled once, and shared by all kernels."""
+        """Imports a routine that is compiled once and shared by all kernels, and returns its name."""
         self.module.imports.add(name)
         return name
 

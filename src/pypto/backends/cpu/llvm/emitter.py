@@ -32,7 +32,10 @@ class Module:
         self._bodies: dict[str, str] = {}
 
     def add(self, function: Emitter, name: str | None = None) -> str:
-        """Gives the function's symbol. Only a named one is exported, and those with equal bodies share a symbol."""
+        """Adds a function and returns its symbol.
+
+        Only a named one is exported, and equal bodies share a symbol.
+        """
         body = function.text()
         if body not in self._bodies:
             self._bodies[body] = symbol = f'@"{name or f"f{len(self._bodies)}"}"'
@@ -105,7 +108,7 @@ class Emitter:
         return self.pure(text) if pure else self.emit(text)
 
     def split_block(self) -> None:
-        """Instruction selection is quadratic in the length of a block, so this ends one that has grown long.
+        """Ends the block if it has grown long, since instruction selection is quadratic in its length.
 
         LLVM would join blocks again across a plain branch. It cannot across an empty `asm goto`.
         """

@@ -24,7 +24,7 @@ def machine_for(processor: Processor) -> Any:
 
 @functools.cache
 def _passes() -> Any:
-    """One for all modules, because llvmlite never frees a pass manager."""
+    """Returns the pass manager, one for all modules, because llvmlite never frees one."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_sccp_pass()

@@ -36,7 +36,7 @@ def store_masked(target: Pointer, value: Value, mask: Value) -> None:
 
 
 def _lane_copier(module: Module, size: int) -> str:
-    """Where the processor has no masks, LLVM would branch on every lane at every use. This is one small loop."""
+    """Emits a loop that copies the masked lanes. Without masked moves, LLVM would branch on each at every use."""
     f = NativeFunction(module)
     (target, source), bits = f.pointers(2), f.integer()
     lane, dtype = f.cell(0), UNSIGNED_OF_SIZE[size]
@@ -48,7 +48,7 @@ def _lane_copier(module: Module, size: int) -> str:
 
 
 def load_pattern(source: Pointer, dtype: DataType, offsets: Sequence[int], mask: Value | None = None) -> Value:
-    """Elements that lie close together. Two loads, one from each end, touch nothing beyond them."""
+    """Loads the elements at nearby `offsets`, by one load from each end, which touch nothing beyond them."""
     low, span = min(offsets), max(offsets) - min(offsets) + 1
     half = 1 << max((span - 1).bit_length() - 1, 0)
 
@@ -63,7 +63,7 @@ def load_pattern(source: Pointer, dtype: DataType, offsets: Sequence[int], mask:
 
 
 def store_pattern(target: Pointer, value: Value, offsets: Sequence[int], mask: Value | None) -> None:
-    """To distinct elements that lie close together. Those between them are not touched."""
+    """Stores to distinct nearby `offsets`. The elements between them are not touched."""
     lanes = {offset: lane for lane, offset in enumerate(offsets)}
     for start in range(min(offsets), max(offsets) + 1, len(offsets)):
         elements = range(start, start + len(offsets))
@@ -81,7 +81,7 @@ def _wanted(mask: Value, offsets: Sequence[int], elements: range) -> Value:
 
 
 def _addresses(base: Pointer, offsets: Value, dtype: DataType, mask: Value | None, elsewhere: Pointer) -> str:
-    """Skipped lanes point somewhere harmless, which spares a branch for each."""
+    """Returns a vector of addresses. Skipped lanes point at `elsewhere`, which spares a branch for each."""
     f, vector = NativeFunction.of(base), f"<{offsets.lanes} x ptr>"
     addresses = f.pure(f"getelementptr i{8 * dtype.bytes}, {base}, {offsets}")
     if mask:
@@ -99,7 +99,7 @@ def gather(base: Pointer, offsets: Value, dtype: DataType, mask: Value | None) -
 
 
 def scatter(base: Pointer, offsets: Value, value: Value, mask: Value | None) -> None:
-    """Of lanes with one address, the last wins."""
+    """Stores each lane at its offset. Of lanes with one address, the last wins."""
     f, value, every = NativeFunction.of(base), value.bitcast(_in_memory(value.dtype)), offsets.constant(1, BOOL)
     name = f"@llvm.masked.scatter.{value.suffix}.v{offsets.lanes}p0"
     f.module.globals[name] = f"declare void {name}({value.type}, <{offsets.lanes} x ptr>, {every.type})"

@@ -36,7 +36,7 @@ def constant(function: Emitter, value: float, dtype: DataType = INT64, lanes: in
 
 
 class Value(Lanes):
-    """A scalar if `lanes` is None."""
+    """An LLVM value: a vector, or a scalar if `lanes` is None."""
 
     def __init__(self, function: Emitter, name: str, dtype: DataType, lanes: int | None = None) -> None:
         self.function, self.name, self.dtype, self.lanes = function, name, dtype, lanes
@@ -53,7 +53,7 @@ class Value(Lanes):
 
     @property
     def suffix(self) -> str:
-        """How the names of intrinsics spell its type."""
+        """How the names of intrinsics spell the value's type."""
         element = f"f{self.dtype.bits}" if self.dtype in (FP32, FP64) else element_type(self.dtype)
         return element if self.lanes is None else f"v{self.lanes}{element}"
 
@@ -146,7 +146,7 @@ class Value(Lanes):
         return self._pure(f"{how} {self} to {target}", dtype)
 
     def bitcast(self, dtype: DataType) -> Value:
-        """The number of lanes changes if the size does."""
+        """Returns the same bits as `dtype`. The number of lanes changes if the size does."""
         if BOOL in (self.dtype, dtype) and dtype is not self.dtype:
             return self.convert(UINT8).bitcast(dtype) if self.dtype is BOOL else self.bitcast(UINT8).ne(0)
         lanes = self.lanes and self.lanes * self.dtype.bytes // dtype.bytes
@@ -182,7 +182,7 @@ class Value(Lanes):
         return self.where(int64(self.function, then), int64(self.function, otherwise))
 
     def opaque(self) -> Value:
-        """A mask of which LLVM knows nothing, with AVX-512. That avoids two faults of LLVM 22.
+        """Returns the mask, hidden from LLVM's optimiser on AVX-512. That avoids two faults of LLVM 22.
 
         It turns a truncating store of one known lane into a scalar store of the untruncated width. And it takes the
         bits of a mask straight from a vector's signs, by an instruction that cannot name the upper 16 registers.
@@ -217,7 +217,7 @@ class Value(Lanes):
         return Value(self.function, self.function.pure(f"extractelement {self}, i32 {number}"), self.dtype)
 
     def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
-        """Lanes of this, and after them of `other`."""
+        """Returns the lanes that `picks` numbers. Those of `other` are numbered after this vector's."""
         mask = ", ".join(f"i32 {pick}" for pick in picks)
         text = f"shufflevector {self}, {other or f'{self.type} poison'}, <{len(picks)} x i32> <{mask}>"
         return Value(self.function, self.function.pure(text), self.dtype, len(picks))

@@ -1,7 +1,7 @@
-"""Matrix products: which routine suits one, and how it is cut into tasks for the threads.
+"""Chooses the library routine for a matmul, and cuts it into tasks for the threads.
 
-Each element adds its products in the order of K on every path here, so its bits depend on neither the shapes, the
-layout nor the threads.
+Each element adds its terms in the order of K on every path here, so its bits depend on neither the shapes, the layout
+nor the threads.
 """
 
 from __future__ import annotations
@@ -23,10 +23,12 @@ from pypto.schedule import terms
 
 
 class ProductForm(NamedTuple):
+    """The parameters of one library routine, which its name encodes."""
+
     dtype: DataType
     by_columns: bool
     vectors: int
-    few: int  # the rows of a product that reads B in place, or 0
+    few: int  # the most rows, if B is read in place, and 0 if it is packed
     is_supplied: bool  # B is computed by a function of the kernel's
 
     @classmethod
@@ -58,7 +60,7 @@ class ProductForm(NamedTuple):
 
 
 def _few_rows(product: terms.Product) -> tuple[int, ...]:
-    """Up to how many rows B is read in place. That pays for longer where packing would have to transpose it."""
+    """Returns the row counts up to which B is read in place, unpacked. They go higher if packing would transpose."""
     if isinstance(product.operands[1], terms.ComputedInput):
         return ()
     return (8, 4) if product.operands[1].unit_axis == -2 else (4,)

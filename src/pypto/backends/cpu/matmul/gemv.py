@@ -1,4 +1,4 @@
-"""A product of a few rows, whose right operand goes from memory through registers and is never packed.
+"""GEMV: a matmul of up to 16 rows, whose right operand goes from memory through registers, unpacked.
 
 If that operand lies along K, so do the lanes: each sums its own terms, and they are added at the end. If it lies along
 N, each lane is a column, and sums in the order of K.
@@ -41,7 +41,7 @@ class FewRows(NamedTuple):
 
 
 def row_counts(product: terms.Product, in_order: bool) -> list[int]:
-    """Up to how many valid rows the product is done here, with a routine for each count. Fewest last."""
+    """Returns the row counts that get a GEMV, largest first. Each serves runs with up to that many valid rows."""
     b, rows = product.operands[1], product.extents[-2]
     is_computed, is_along_k = isinstance(b, terms.ComputedInput), b.unit_axis == -2
     # 16-bit sums stay in order wherever the `npu` device may be asked for the same product.
@@ -68,7 +68,7 @@ def outline(module: Module, product: terms.Product, most_rows: int) -> FewRows:
 
 
 class _Multiplier:
-    """`multiply(record, outer, inner, rows, left, right, depth, a, c)` gives some columns of C, from A as widened."""
+    """Emits `multiply(record, outer, inner, rows, left, right, depth, a, c)`: some columns of C, from widened A."""
 
     def __init__(self, module: Module, product: terms.Product, most_rows: int) -> None:
         self._module, self._product, self._dtype = module, product, product.dtype
@@ -89,7 +89,9 @@ class _Multiplier:
         total.set(a.fma(b, total.get()) if self._dtype.is_float else a * b + total.get())
 
     def _widen(self, spacing: int, element: DataType) -> str:
-        """`(source, stride, rows, depth, a)` lays out A as vectors whose lanes lie `spacing` apart along K."""
+        """Emits `(source, stride, rows, depth, a)`, which lays out A as vectors whose lanes lie `spacing` apart along
+        K.
+        """
         f, dtype, lanes = NativeFunction(self._module), self._product.operands[0].term.dtype, self._lanes
         source, (stride, rows, depth), a = f.pointer(), f.integers(3), f.pointer()
         span, picks = spacing * lanes, [lane * spacing + part for part in range(spacing) for lane in range(lanes)]
@@ -110,6 +112,8 @@ class _Multiplier:
 
 
 class _AlongK(_Multiplier):
+    """GEMV with lanes along K, for a B whose columns are contiguous."""
+
     def outline(self) -> FewRows:
         self._scheme = scheme_for(self.f.processor, self._product.operands[1].term.dtype)
         self._element = BF16 if self._scheme.element is BF16 else self._dtype
@@ -157,7 +161,7 @@ class _AlongK(_Multiplier):
         )
 
     def _finish(self, a: Pointer, period: Period, places: list[Expr], totals: list[list[Cell]]) -> None:
-        """Adds what follows the last whole period. Sums that may have overflowed on the way are done again."""
+        """Adds what follows the last whole unrolled step. Sums that may have overflowed on the way are done again."""
         f, b, spacing, start = self.f, self._b, period.spacing, self.f.cell(self._depth & -period.length)
         if b.may_overflow:
             every = functools.reduce(Value.__add__, (column[0].get() for column in totals))  # a weight spoils each row
@@ -173,7 +177,7 @@ class _AlongK(_Multiplier):
             self._multiply(a.at(first + part * self._lanes, self._element), vectors, totals)
 
     def _period(self) -> Period:
-        """Long enough to share a prefetch among a line's bytes, where that leaves no remainder."""
+        """Returns the unrolling of K: long enough for one prefetch a cache line, if that leaves no remainder."""
         period, depth = period_of(self._b.term, self._b.k, self._lanes), self._product.max_depth
         if self._element is BF16:
             period = period._replace(length=max(period.length, 2 * self._lanes))
@@ -196,7 +200,7 @@ class _AlongK(_Multiplier):
 
 
 class _AlongN(_Multiplier):
-    """A band of rows of B at a time, so that it is read in long runs. The band shares whatever a group of K does."""
+    """GEMV with a lane for each column. It takes B a band of rows at a time, which share their scales."""
 
     def outline(self) -> FewRows:
         f, b, lanes = self.f, self._b, self._lanes

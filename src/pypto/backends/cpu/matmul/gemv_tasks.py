@@ -1,4 +1,4 @@
-"""Shares out the columns of a product of a few rows, which the kernel's own code multiplies."""
+"""The library routine that shares out a GEMV's columns. The kernel's own code multiplies them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ A_BYTES = tasks.SCRATCH_BYTES - _C_BYTES
 
 
 class FewRowsJob(NamedTuple):
-    """Strides are in bytes. `gemv.py` makes the functions."""
+    """A GEMV's arguments. Strides are in bytes. `gemv.py` makes the functions."""
 
     a: Pointer
     a_outer: Value
@@ -56,7 +56,7 @@ def define(module: Module) -> None:
 
 
 def _take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
-    """Each worker streams through one stretch of B."""
+    """Emits one worker's share: a contiguous range of B's columns."""
     *fields, scratch, worker_bytes, workers = shared
     job, a = FewRowsJob(*fields), scratch + slot * worker_bytes
     across, c = job.columns.ceil_div(job.unit).max(1), a + (A_BYTES + LINE)  # a few columns before `left` are written

@@ -34,7 +34,7 @@ class Scheme:
 
     @property
     def is_biased(self) -> bool:
-        """VNNI takes B unsigned. So 128 is added to B, and 128 times A's row sum is subtracted from the result."""
+        """Whether 128 is added to B, which VNNI takes unsigned. 128 times A's row sum is then subtracted."""
         return self.element is INT8 and not self.is_arm
 
     def widen(self, elements: Value) -> Value:
@@ -43,7 +43,7 @@ class Scheme:
         return maths.cast(elements, self.element, Rounding.EVEN, False)
 
     def words(self, elements: Value) -> Value:
-        """Consecutive source elements along K."""
+        """Returns the words that hold consecutive source elements along K."""
         return self.widen(elements).bitcast(self.word)
 
     def interleave(self, rows: list[Value]) -> Value:
@@ -89,7 +89,7 @@ class Scheme:
 
 
 def paired(low: Value, high: Value) -> Value:
-    """Two vectors of FP32, rounded to BF16, as one of words. For the processors that multiply those."""
+    """Returns two vectors of FP32, rounded to BF16 and paired in words, for processors that multiply pairs."""
     f, lanes = low.function, low.lanes or 1
     pairs, name = vector_of("bfloat", 2 * lanes), f"llvm.x86.avx512bf16.cvtne2ps2bf16.{32 * lanes}"
     if f.processor.is_arm:

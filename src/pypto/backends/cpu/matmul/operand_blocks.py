@@ -1,6 +1,6 @@
 """Computes a block of a product's right operand, for the library to pack or to multiply.
 
-`supply(record, outer, inner, top, bottom, left, right, block, pitch)` fills rows of the block. Its columns run along
+`compute_b(record, outer, inner, top, bottom, left, right, block, pitch)` fills rows of the block. Its columns run along
 the axis on which the operand's memory lies. A row has room for whole vectors.
 """
 
@@ -68,7 +68,7 @@ class _Supplier:
                 out.at(first, self._dtype).store(b.partial_vector(rest, along, first, self._right - first))
 
     def _by_segments(self, length: int) -> None:
-        """For the windows of a convolution: a row of the image at a time, and for each tap all of its channels.
+        """Emits loops for a convolution's windows: by row of the image, then by tap, then by channel.
 
         The masks at the image's edges then stay the same through the innermost loop.
         """

@@ -42,7 +42,7 @@ class OperandFunction:
         self.frame.computed = lambda var: self.row.value(var.term).convert(INT64)  # type: ignore[attr-defined]
 
     def variable(self, name: str, most: int) -> Var:
-        """One that the function gives values itself."""
+        """Returns a new variable, from 0 to `most`, that the function sets itself."""
         self.frame.own |= {var := Var(name, 0, max(most, 0))}
         return var
 
@@ -54,7 +54,7 @@ class OperandFunction:
         return self._own(self.specialise(self.term, values))
 
     def period_terms(self, axis: Var, start: Expr, period: Period, others: dict[Var, Expr]) -> list[Term]:
-        """The operand at each vector of the period of `axis` that begins at `start`."""
+        """Returns the operand's term for each vector of the unrolled step of `axis` that begins at `start`."""
         places = (start + offset + self.lane.expr * period.spacing for offset in period.offsets)
         return [self.specialised(others | {axis: at}) for at in places]
 
@@ -65,7 +65,7 @@ class OperandFunction:
                 self.row.value(term)
 
     def hoist_vectors(self, roots: Sequence[Term], varying: Var) -> None:
-        """The same for vectors, such as the scales of neighbouring columns."""
+        """Evaluates now the vectors that a loop over `varying` would not change, such as the columns' scales."""
         users = (term for term in terms.subterms(*roots) if varying in term.vars)
         self.vectors([x for term in users for x in term.args if self.lane in x.vars and varying not in x.vars])
 
@@ -95,18 +95,18 @@ class OperandFunction:
         return [lanes.value(term) for term in roots]
 
     def partial_vector(self, term: Term, var: Var, first: Value, count: Value) -> Value:
-        """Zero in the lanes past `count`."""
+        """Returns `term` for `count` values of `var` from `first` on, and zero in the other lanes."""
         lanes = self.partial_lanes(var, first, count)
         assert lanes.active
         return lanes.active.where(value := lanes.value(term), value.constant(0))
 
     def partial_lanes(self, var: Var, first: Value, count: Value) -> OperandLanes:
-        """Evaluates `var` from `first` on, wherever that lies in a period. Lanes past `count` read nothing."""
+        """Returns an evaluator for `var` from any `first` on. Lanes past `count` read nothing."""
         active = iota(self.f, INT32, self.lanes) < count.min(self.lanes).convert(INT32).splat(self.lanes)
         return OperandLanes(self.row, var, first, self.lanes, active, False)
 
     def prefetch(self, roots: Sequence[Term], shift: dict[Var, Expr], level: int, along: Var | None = None) -> None:
-        """Each line that the terms' vectors would read, were the variables shifted so."""
+        """Prefetches each cache line that the terms would read with their variables replaced by `shift`."""
         lane = along or self.lane
         lines: dict[tuple[object, Expr, int], Pointer] = {}
         for access in terms.subterms(*roots):
@@ -121,7 +121,7 @@ class OperandFunction:
 
 
 def in_order(vectors: Sequence[Value], period: Period) -> list[Value]:
-    """The vectors of a period, with their lanes side by side."""
+    """Returns the vectors of an unrolled step, shuffled so that consecutive lanes are consecutive elements."""
     spacing, lanes = period.spacing, period.lanes
     if spacing == 1:
         return list(vectors)
@@ -131,10 +131,10 @@ def in_order(vectors: Sequence[Value], period: Period) -> list[Value]:
 
 
 class OperandLanes(Columns):
-    """Knows shorter ways to the same bits for the chains that unpack weights."""
+    """Vector evaluation with shortcuts for dequantisation, such as table lookups. They give the same bits."""
 
     def __init__(self, row: Row, var: Var, first: Value, lanes: int, active: Value | None, may_overflow: bool) -> None:
-        """If it `may_overflow`, a huge weight may come out as an infinity or a NaN."""
+        """With `may_overflow`, a huge weight may come out as an infinity or a NaN."""
         super().__init__(row, var, first, lanes, active, ())
         self.may_overflow = may_overflow
 
@@ -164,12 +164,12 @@ class OperandLanes(Columns):
         return super()._evaluate(term)
 
     def _rounded_product(self, whole: Value, scale: Value) -> Value:
-        """Adding 2^16 times a float to itself rounds off just its lower half. A product past 2^111 is not finite."""
+        """Returns `whole * scale` rounded to BF16, by Veltkamp splitting. A result past 2^111 is not finite."""
         product, shift = whole * scale, whole.constant(1 << 16)
         return product.fma(-shift, product.fma(shift, product))
 
     def _only_code(self, term: Term) -> Term | None:
-        """The nibble through which alone the term differs from lane to lane, if a table of it would pay."""
+        """Returns the one 4-bit code on which `term` depends across lanes, if a lookup table would pay."""
         codes, work, steps = set[Term](), [term], 0
         while work and steps < 64:
             if self.var not in (each := work.pop()).vars:
@@ -178,14 +178,14 @@ class OperandLanes(Columns):
                 codes.add(each)
             elif isinstance(each, Apply | Convert | terms.Reinterpret):
                 work, steps = work + list(each.args), steps + 1
-            elif index := _only_index(each, self.var):  # a book of codes
+            elif index := _only_index(each, self.var):  # a lookup table that the code indexes
                 work, steps = [*work, index], steps + _WORTH_A_TABLE
             else:
                 return None
         return codes.pop() if len(codes) == 1 and not work and steps >= _WORTH_A_TABLE else None
 
     def _index(self, code: Term) -> Value:
-        """32-bit lanes whose low four bits are the code. The permutation looks at no others."""
+        """Returns 32-bit lanes whose low four bits are the code. The permutation looks at no others."""
         match code:
             case Apply(opcode="and", operands=(source, Constant(value=15))):
                 return self._index(source)
@@ -197,7 +197,7 @@ class OperandLanes(Columns):
         return self.value(code).bitcast(UINT8 if code.dtype is INT4 else code.dtype).convert(INT32)
 
     def _bytes_of(self, access: Access) -> tuple[Value, int] | None:
-        """If the lanes take the same nibble of consecutive bytes: those, and its shift."""
+        """Returns the bytes and the shift, if the lanes read the same nibble of consecutive bytes."""
         along, start = access.address.split(frozenset({self.var}))
         if along != self.var.expr * 2 or any(weight % 2 for _, weight in start.terms):
             return None
@@ -234,11 +234,11 @@ class _Table(OperandLanes):
         return self.value(code).convert(INT32)
 
     def _rounded_product(self, whole: Value, scale: Value) -> Value:
-        """The multiples of the codes are constants, and exact."""
+        """Splits as the base class does, but scales the codes first: those multiples are exact constants."""
         return (whole * -65536.0).fma(scale, whole * 65537.0 * scale)
 
     def read(self, access: Access) -> Value:
-        """A book that the code indexes directly is one plain vector."""
+        """A lookup table that is indexed by the code itself is loaded as one vector."""
         along, start = access.address.split(frozenset({self.var}))
         if isinstance(along.atom, Picked) and self._is_widened_code(along.atom.term):
             mask, place = self.holds(access.guards), self.pointer(access, start)
@@ -252,7 +252,7 @@ class _Table(OperandLanes):
 
 
 def _is_code(term: Term) -> bool:
-    """Whether its bits are always below 16."""
+    """Whether the bits of `term` are always below 16."""
     match term:
         case Apply(opcode="and", operands=(_, Constant(value=mask)) | (Constant(value=mask), _)):
             return term.dtype.is_int and 0 <= mask < _CODES
@@ -271,7 +271,7 @@ def _only_index(term: Term, lane: Var) -> Term | None:
 
 
 def rounded_to_bf16(term: Term) -> Term | None:
-    """The FP32 term that this one rounds to BF16, and widens again."""
+    """Returns `x` if `term` is the FP32 `x` rounded to BF16 and widened again."""
     match term:
         case Convert(source=Convert(source=wide, rounding=Rounding.EVEN, saturate=False) as narrow):
             return wide if (term.dtype, narrow.dtype, wide.dtype) == (FP32, BF16, FP32) else None
@@ -279,7 +279,7 @@ def rounded_to_bf16(term: Term) -> Term | None:
 
 
 def rounded_factors(term: Term) -> tuple[Term, Term] | None:
-    """A small whole number and a BF16 one, if the term is their product rounded to BF16."""
+    """Returns a small whole number and a BF16 scale, if `term` is the two multiplied and rounded to BF16."""
     match rounded_to_bf16(term):
         case Apply(opcode="mul", operands=factors):
             for whole, scale in (factors, factors[::-1]):

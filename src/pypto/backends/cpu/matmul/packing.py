@@ -31,7 +31,8 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
     nest_of = {loop: nest for nest in schedule.nests.values() for loop in nest.loops[1:]}
 
     def visit(block: ir.Block, loops: list[ir.Loop], may_move: int) -> None:
-        """`may_move` counts the innermost `loops` that packing can be hoisted out of without crossing a branch."""
+        """Considers each matmul in `block`. Packing may leave the innermost `may_move` loops, with no branch between.
+        """
         for node in list(block):
             if isinstance(node, ir.Loop):
                 homes[node] = block

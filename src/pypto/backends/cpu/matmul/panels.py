@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Panels:
-    """A panel of A is a few rows of `steps` words. A panel of B is `vectors` vectors of words for each step."""
+    """The packed layouts. A panel of A is a few rows of `steps` words; one of B has `vectors` vectors a step."""
 
     scheme: Scheme
     by_columns: bool  # B has unit stride along K
@@ -40,7 +40,7 @@ class Panels:
 
     @property
     def supplied(self) -> Panels:
-        """For a B that the kernel's code computes. That widens it too, unless a word holds several elements."""
+        """The panels for a B that the kernel computes, and widens too unless a word holds several elements."""
         scheme = self.scheme
         return replace(self, scheme=replace(scheme, source=scheme.element)) if scheme.group == 1 else self
 
@@ -54,7 +54,7 @@ class Panels:
 
     @property
     def a_pitch(self) -> int:
-        """Each row has an extra cache line, which holds its INT8 bias correction and spreads rows over cache sets."""
+        """The bytes in a row of A. An extra cache line holds its INT8 bias, and spreads rows over cache sets."""
         return self.steps * self.scheme.word.bytes + LINE
 
     @property
@@ -75,7 +75,7 @@ class Panels:
         return self.vector_bytes // self.scheme.source.bytes
 
     def pack_a(self, module: Module) -> str:
-        """`(source, stride, rows, depth, panel)`. Each row is padded with zeros to a whole square."""
+        """Emits `(source, stride, rows, depth, panel)`, which packs A. Rows are zero-padded to whole squares."""
         f, scheme = NativeFunction(module), self.scheme
         source, (stride, rows, depth), panel = f.pointer(), f.integers(3), f.pointer()
         chunk = self.square_depth
@@ -102,8 +102,11 @@ class Panels:
     def _block(
         self, b: Part, start: Pointer, rows: Value, row_bytes: Value, shape: tuple[int, int], ragged: Value
     ) -> Iterator[Pointer]:
-        """The rows of a block of `shape`. Columns past the last give results that nobody reads, so any memory of B's
-        will do for them. Only what would leave B, or run past K, is copied and padded."""
+        """Yields the address of each row of a block of `shape`.
+
+        Nobody reads the results of columns past the last, so any memory of B's will do for them. Only a block that
+        would leave B, or run past K, is copied and padded.
+        """
         f = NativeFunction.of(start)
         place, stride = f.cell(start.as_int()), f.cell(b.stride)
         with f.when(ragged | (start.as_int() + b.stride * (shape[0] - 1) + shape[1] > b.end)):
@@ -115,7 +118,7 @@ class Panels:
             row = row + distance
 
     def across(self, b: Part, step: Value, column: Value) -> list[Value]:
-        """One step of one panel, from a B with unit stride along N."""
+        """Loads one step of one panel, from a B with unit stride along N."""
         scheme, size = self.scheme, self.scheme.source.bytes
         first = step * scheme.group
         start, left = b.start + first * b.stride + column * size, b.depth - first
@@ -125,7 +128,7 @@ class Panels:
         return [scheme.interleave([(row + at).load(scheme.source, scheme.lanes) for row in rows]) for at in starts]
 
     def down(self, b: Part, first: Value, column: Value, ahead: Value | int) -> list[Value]:
-        """The steps of one vector of columns for one square from element `first`, with unit stride along K."""
+        """Loads and transposes the square at `first` and `column`, from a B with unit stride along K."""
         scheme, size = self.scheme, self.scheme.source.bytes
         start, left = b.start + column * b.stride + first * size, b.depth - first
         shape = scheme.lanes, self.vector_bytes
@@ -143,7 +146,7 @@ class Panels:
                 (start + offset).prefetch()
 
     def pack_b(self, module: Module) -> str:
-        """`(*part, panels, the distance between them)`."""
+        """Emits `(*part, panels, pitch)`, which packs a block of B into panels `pitch` bytes apart."""
         f, scheme = NativeFunction(module), self.scheme
         b, panels, pitch = f.record(Part), f.pointer(), f.integer()
         if self.by_columns:
@@ -185,7 +188,7 @@ class Panels:
             place.store(value)
 
     def multiply_packed(self, module: Module, rows: int, vectors: int) -> str:
-        """The micro-kernel: `(a, b, c, steps, is_first, lookahead for A, lookahead for B)`."""
+        """Emits the micro-kernel: `(a, b, c, steps, is_first, lookahead for A, lookahead for B)`."""
         f, scheme = NativeFunction(module), self.scheme
         (a, b, c), (steps, is_first), states = f.pointers(3), f.integers(2), f.pointers(2)
         lookaheads = [Lookahead(state) for state in states]
@@ -223,7 +226,7 @@ class Panels:
         return module.add(f)
 
     def multiply_in_place(self, module: Module, rows: int) -> str:
-        """`(*part, a, c, is_first)`, for rows too few to repay packing B. It adds in the same order."""
+        """Emits `(*part, a, c, is_first)`, which multiplies by an unpacked B. It adds in the micro-kernel's order."""
         f, scheme, size = NativeFunction(module), self.scheme, self.scheme.source.bytes
         b, (a, c), is_first = f.record(Part), f.pointers(2), f.integer()
         if self.by_columns:
@@ -269,7 +272,7 @@ class Accumulators(NamedTuple):
                 total.set(scheme.accumulate(total.get(), word, words))
 
     def swap_squares(self) -> None:
-        """From rows of four columns to the squares of two by two that Arm's `smmla` adds to, or back."""
+        """Shuffles the totals from rows of four columns to the 2 x 2 squares of Arm's `smmla`, or back."""
         for upper, lower in zip(self.totals[::2], self.totals[1::2], strict=True):
             for first, second in zip(upper, lower, strict=True):
                 x, y = first.get(), second.get()
@@ -277,7 +280,7 @@ class Accumulators(NamedTuple):
                 second.set(x.shuffle([2, 3, 6, 7], y))
 
     def add_squares(self, a: Pointer, b: Pointer) -> None:
-        """Two steps at once, from packed panels."""
+        """Multiplies two steps at once, from packed panels."""
         panels, word = self.panels, self.panels.scheme.word
         rows = [(a + number * panels.a_pitch).load(word, 2) for number in range(len(self.totals))]
         for vector in range(len(self.totals[0])):

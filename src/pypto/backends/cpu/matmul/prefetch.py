@@ -19,7 +19,7 @@ def aim(state: Pointer, start: Pointer, stride: Value, rows: Value, row_bytes: V
 
 
 class Lookahead:
-    """Resumes from where the last call stopped."""
+    """A prefetch in progress. Its state is in memory, so each call of the micro-kernel resumes the last one's."""
 
     def __init__(self, state: Pointer) -> None:
         self._state, self._f = state, NativeFunction.of(state)

@@ -1,7 +1,7 @@
-"""Specialises a term for each vector of one period of an axis.
+"""Unrolls an axis of a term, so that its divisions and selects fold away and leave plain vector loads.
 
-Packed weights repeat along an axis: two nibbles to a byte, a scale for each 32. Written over a counter of periods and a
-lane, the divisions and choices of such a term fold away, and leave plain vector loads.
+Take weights with a scale for each 32, `w[k] * scale[k // 32]`, and 16 lanes. Unrolled by 32, `k` is `32 * step + lane`
+in one vector and `32 * step + 16 + lane` in the next. In both the scale is `scale[step]`, a scalar.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ class Specialiser:
         return result
 
     def _separated(self, expr: Expr) -> Expr:
-        """`(16 * step + lane) // 256` is `step // 16`."""
+        """Returns `expr` with the lane taken out of its quotients: `(16 * step + lane) // 256` is `step // 16`."""
         total = ex.as_expr(expr.const)
         for atom, weight in expr.terms:
             part = atom.expr
@@ -109,7 +109,7 @@ def divisors(term: Term, var: Var) -> list[int]:
 
 
 class Period(NamedTuple):
-    """`length` steps of an axis as vectors. Their lanes lie `spacing` apart, which takes each nibble by itself."""
+    """`length` positions of an axis, as vectors. Lanes lie `spacing` apart: 2 gives each nibble its own vector."""
 
     length: int
     spacing: int
@@ -117,12 +117,12 @@ class Period(NamedTuple):
 
     @property
     def offsets(self) -> list[int]:
-        """Of the first lane of each vector."""
+        """The position of each vector's first lane."""
         return [at + part for at in range(0, self.length, self.spacing * self.lanes) for part in range(self.spacing)]
 
 
 def period_of(term: Term, var: Var, lanes: int) -> Period:
-    """The shortest that folds what can be folded."""
+    """Returns the shortest unrolling of `var` that folds the term's divisions by powers of two."""
     powers = [each for each in divisors(term, var) if each <= MAX_PERIOD and each & (each - 1) == 0]
     spacings = [1, *(each for each in powers[:1] if each < lanes and each * lanes <= MAX_PERIOD)]
     periods = [Period(max([spacing * lanes, *powers]), spacing, lanes) for spacing in spacings]

@@ -18,7 +18,7 @@ ROWS = 6  # of the micro-kernel
 STEPS = 256  # in a stretch of K: a packed block of B and the one being fetched share L2
 TASK_ROWS, COLUMNS = 85 * ROWS, 256  # of a task, at most
 
-SUPPLIED_STEP = 128  # a computed B is cut along K at its multiples, so that its periods stay whole
+SUPPLIED_STEP = 128  # a computed B is cut along K at its multiples, so that its unrolled steps stay whole
 A_PANEL_BYTES = 128 << 10  # at most, without the gaps between its rows
 
 _A_BYTES, _B_BYTES = A_PANEL_BYTES + (32 << 10), STEPS * COLUMNS * 8
@@ -27,7 +27,7 @@ SCRATCH_BYTES = _A_BYTES + _B_BYTES + _C_BYTES
 
 
 class Job(NamedTuple):
-    """Strides are in bytes. Of A's and B's own two axes, one has unit stride, and the other has `stride`."""
+    """A matmul's arguments. Strides are in bytes. A and B each have unit stride on one of their two axes."""
 
     a: Pointer
     a_outer: Value
@@ -101,7 +101,7 @@ class Worker:
         self._stretches = job.depth.ceil_div(self._stretch).max(1)
 
     def run(self, slot: Value, counter: Pointer) -> None:
-        """A worker claims its next task before the last stretch of this one, so that it can prefetch the operands."""
+        """Emits the loop over tasks. The next is claimed before this one's last stretch, to prefetch its operands."""
         f, stretches = self._f, self._stretches
         end = self._job.outer * self._job.inner * self._down * self._across * stretches
         number = f.cell(slot * stretches)
@@ -160,7 +160,7 @@ class Worker:
                 f.call(job.epilogue, job.record, *block, self._spare, c, panels.c_pitch)
 
     def _supplied(self, turn: Turn) -> tuple[Pointer, Value]:
-        """Has a few columns of B at a time computed, straight into their panel if that has the layout."""
+        """Returns the panels of a computed B, and their pitch. It is computed straight into them where it can be."""
         f, job, panels = self._f, self._job, self._panels.supplied
         scheme, pitch, depth = panels.scheme, self._panels.b_pitch(turn.b.depth), turn.b.depth
         step, ks = scheme.lanes if panels.by_columns else panels.width, (turn.k, turn.k + depth)
@@ -178,7 +178,7 @@ class Worker:
         return self._b, pitch
 
     def _panels_of(self, turn: Turn, following: Turn, has_following: Value) -> tuple[Pointer, Value]:
-        """The turn's packed panels and the distance between them. Also starts prefetching the next turn's B."""
+        """Returns the packed panels of B, and their pitch. Also starts prefetching the next turn's B."""
         f, panels, later = self._f, self._panels, following.b
         is_packed = self._job.packed.as_int().ne(0)
         pitch = panels.b_pitch(is_packed.where(self._job.depth, turn.b.depth))

@@ -12,7 +12,7 @@ MAX_KEPT = 1 << 28
 
 
 def acquire(module: Module) -> NativeFunction:
-    """A block starts on a page. Just before it stand its size and the address that `malloc` gave."""
+    """Emits `acquire(size)`. A block starts on a page, just after its size and the address that `malloc` gave."""
     module.globals["@kept"] = "@kept = internal global i64 0"
     f = NativeFunction(module, returns="ptr")
     size = f.integer()

@@ -37,7 +37,7 @@ class Log:
         self._allowance.set(self._allowance.get() - threads.GRAIN // per_grain)
 
     def affords_step(self) -> Value:
-        """For each iteration of the loops that list the boxes."""
+        """Charges for one iteration of the loops that list boxes, and returns whether any allowance is left."""
         self._spend(STEPS_PER_GRAIN)
         return self._allowance.get() >= 0
 
@@ -90,7 +90,7 @@ def _append(module: Module) -> NativeFunction:
 
 
 def _levels(module: Module) -> NativeFunction:
-    """Two iterations that conflict leave independent only the levels above the first at which they differ."""
+    """Emits the count of independent levels: those above the first at which two conflicting iterations differ."""
     f = NativeFunction(module, returns="i64")
     state, (levels, rank, allowance) = f.pointer(), f.integers(3)
     entries: Pointer = state.load_pointer()

@@ -48,7 +48,7 @@ _new_function: Callable[..., Callable[..., Any]] = ctypes.PYFUNCTYPE(
 
 @functools.cache
 def _definition(call: int, convention: int) -> _MethodDefinition:
-    """Python points at it without owning it."""
+    """Returns a `PyMethodDef`. It is cached, since Python points at it without owning it."""
     definition = _MethodDefinition(b"kernel", call, convention, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # functions may outlive this module as Python exits
     return definition
@@ -60,6 +60,6 @@ def bound(call: int, convention: int, first: object) -> Callable[..., Any]:
 
 
 def from_ctypes(function: Any, call: int) -> Executable:
-    """It keeps `function` alive, and so the code. `call` is the address of `CALL`."""
+    """Returns `function` as a built-in, which keeps it and its code alive. `call` is the address of `CALL`."""
     address = ctypes.c_void_p.from_address(ctypes.addressof(function)).value
     return bound(call, _ANY_ARGUMENTS, (address, function))

@@ -32,7 +32,7 @@ def _read(counter: Pointer) -> Value:
 
 
 def _wait(module: Module) -> NativeFunction:
-    """Gives 1 once it has atomically swapped `expected` for `replacement`, or 0 after `patience` nanoseconds."""
+    """Emits a wait that gives 1 once it has swapped `expected` for `replacement`, or 0 after `patience` nanoseconds."""
     f = NativeFunction(module, returns="i64")
     counter, (expected, replacement, patience) = f.pointer(), f.integers(3)
     old, new, deadline = expected.convert(INT32), replacement.convert(INT32), f.cell(0)

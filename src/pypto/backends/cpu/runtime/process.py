@@ -23,7 +23,7 @@ _variables = {"pool_is_lost": ctypes.c_int64(0), "main_thread": ctypes.c_int64(t
 
 
 def _after_fork() -> None:
-    """The pool's threads do not survive a fork, and a child that waited for them would hang."""
+    """Marks the thread pool as lost. A forked child that waited for its threads would hang."""
     _variables["pool_is_lost"].value, _variables["main_thread"].value = 1, threading.get_ident()
 
 

@@ -1,7 +1,7 @@
 """`sort(keys, n, k, positions, scratch)`: the positions of the `k` greatest of `n` signed keys, in stable order.
 
-A few are found by a sieve: the `k`-th greatest of some partial maxima lets little through, and what passes is ranked
-in registers. Otherwise the `k`-th key is found by bisection, and those that reach it are merge-sorted.
+Keys below a threshold are dropped, and the rest are ranked in registers or merge-sorted. For a small `k` the threshold
+is the `k`-th greatest of 32 partial maxima (the *sieve*). Otherwise it is found by bisection.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class Keys:
         self.lowest = f.constant(dtype.int_range[0], dtype)
 
     def each(self, visit: Callable[[Value, Value], None]) -> None:
-        """`visit(keys, position of the first)` along the row. The last keys are padded with the lowest."""
+        """Calls `visit(keys, position of the first)` along the row. The last keys are padded with the lowest."""
         f, whole = self.f, self.count & -SIEVE
         with f.loop(0, whole, SIEVE) as first:
             visit(self.start.at(first, self.dtype).load(self.dtype, SIEVE), first)
@@ -115,7 +115,7 @@ class Kept:
         return (entry + self._dtype.bytes).load(INT32)
 
     def rank(self, wanted: Value, positions: Pointer) -> None:
-        """A key's rank is the number of those that are greater, or equal and earlier."""
+        """Writes each position at its key's rank: the number of keys that are greater, or equal and earlier."""
         f, dtype, count = self._f, self._dtype, self.count.get()
         keys, lanes = f.cell(f.constant(dtype.int_range[0], dtype, SIEVE)), iota(f, dtype, SIEVE)
         with f.loop(0, count) as number:
@@ -140,7 +140,7 @@ class Kept:
 
 
 def _merge_runs(f: NativeFunction, source: Pointer, target: Pointer, run: Value, end: Value, dtype: DataType) -> None:
-    """Offsets are in bytes. There is no branch on the keys, whose order cannot be predicted."""
+    """Merges each pair of sorted runs, without a branch on the keys. Offsets are in bytes."""
     size = dtype.bytes + 4
     with f.loop(0, end, run * 2) as start:
         middle, stop = (start + run).min(end), (start + run * 2).min(end)

@@ -31,7 +31,7 @@ class Expected(NamedTuple):
     rank: int
 
     def packed(self, shape: Sequence[int | None], strides: Sequence[int | None]) -> bytes:
-        """None stands for any size or stride."""
+        """Returns the record that the reader takes. None stands for any size or stride."""
         axes = [_ANY if x is None else x for axis in zip(shape, strides, strict=True) for x in axis]
         return struct.pack(f"{len(self)}q{len(axes)}q", *self, *axes)
 
@@ -52,7 +52,7 @@ def define(module: Module) -> None:
             f.leave(f.call_pointer("PyTuple_New", 0))
 
     def ask(function: str, dtype: DataType = INT64) -> Value:
-        """Through torch's stable C interface."""
+        """Calls a getter of torch's stable C interface on the tensor."""
         require(Value(f, f.call(function, handle, answer, returns="i32"), INT32).eq(0))
         return answer.load(dtype).convert(INT64)
 
@@ -108,7 +108,7 @@ def _new_tuple(f: NativeFunction, length: Value) -> Pointer:
 
 
 def _set_item(f: NativeFunction, target: Pointer, place: Value | int, item: Pointer) -> None:
-    """A null item is Python's `MemoryError`, which the function passes on."""
+    """Sets an item of a tuple. A null item means a `MemoryError`, so the function returns null."""
     with f.when(item.as_int().eq(0)):
         f.call("Py_DecRef", target)
         f.leave(item)

@@ -23,7 +23,7 @@ _LOG, _SITE, _START, _WAS_SPREAD, _WORK, _RECORD = range(0, SPAN_BYTES, 8)
 
 
 def define(module: Module) -> None:
-    """With a null log, a span does nothing."""
+    """Adds the timers' routines to `module`. With a null log, a span does nothing."""
     module.globals["@key"] = "@key = internal global i64 0"  # pthread key of a thread's open span
 
     f = NativeFunction(module)
@@ -75,7 +75,7 @@ def _make_current(span: Pointer) -> None:
 
 
 def now(f: NativeFunction) -> Value:
-    """In nanoseconds."""
+    """Returns the monotonic clock, in nanoseconds."""
     moment = f.stack(16)
     f.call("clock_gettime", f.constant(time.CLOCK_MONOTONIC, INT32), moment, returns="i32")
     seconds, nanoseconds = f.load_all(moment, Value, Value)

@@ -59,7 +59,7 @@ def _thread_count(module: Module) -> NativeFunction:
 
 
 def _poll(module: Module) -> NativeFunction:
-    """Takes the GIL at most once a second, since getting it from a busy thread takes milliseconds."""
+    """Emits the poll for signals. It takes the GIL at most once a second, since that can take milliseconds."""
     f = NativeFunction(module)
     status = f.pointer()
     _leave_unless_main(f)
@@ -75,14 +75,14 @@ def _poll(module: Module) -> NativeFunction:
 
 
 def _leave_unless_main(f: NativeFunction) -> None:
-    """Only the main thread runs signal handlers."""
+    """Emits a return for any thread but the main one, which alone runs signal handlers."""
     f.module.globals["@main_thread"] = "@main_thread = external global i64"
     with f.when(f.call_int("PyThread_get_thread_ident").ne(f.symbol("@main_thread").load(INT64))):
         f.leave()
 
 
 def _outwait(module: Module, poll: str) -> NativeFunction:
-    """At the pool's own barrier, the main thread would be deaf to signals."""
+    """Emits the main thread's wait for other workers. It polls for signals, as the pool's barrier would not."""
     f = NativeFunction(module)
     busy, status = f.pointers(2)
     _leave_unless_main(f)

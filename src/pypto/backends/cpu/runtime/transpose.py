@@ -51,7 +51,7 @@ def staged(source: Pointer, stride: Value, rows: Value, row_bytes: Value, shape:
 
 
 def define(module: Module, routine: str) -> None:
-    """The source has unit stride along the result's rows, and `stride` along its columns."""
+    """Adds a transpose to `module`. Its source has unit stride down the result's columns."""
     f = NativeFunction(module)
     start, strides, (outer, inner, rows, columns) = f.pointer(), f.integers(3), f.integers(4)
     job: list[Pointer | Value] = [start, *strides, outer, inner, rows, columns, *f.pointers(2), f.integer()]
