@@ -5,7 +5,7 @@ Each file is given with the motifs of `near_misses.py` that exercise it, or with
 """
 
 SCHEDULES = "tests/passes/test_schedules.py::"
-OPERANDS = "tests/backends/test_computed_operands.py"  # periods change the code, and not the schedule
+OPERANDS = "tests/backends/test_computed_operands.py"  # unrollings change the code, and not the schedule
 STRIDES = "tests/frontend/test_strides.py"  # the fuzzer's arguments have two axes, and overlap in few ways
 
 FAULTS = {
@@ -29,7 +29,7 @@ FAULTS = {
     ("passes/disjointness.py", "sweep hazards"): [
         ("max(highs) - min(lows) < abs", "max(highs) - min(lows) <= abs"),
         ("len(shapes) == 1 and ", ""),
-        ("highs.append(high_wobble.high + ", "highs.append("),
+        ("highs.append(high_varying.high + ", "highs.append("),
         ("return aliases.origin(ref.buffer), ", "return aliases.group(ref.buffer), "),
         (", ref.dtype.bits, ref.shape[1:]", ", ref.dtype.bits"),
     ],
@@ -37,9 +37,9 @@ FAULTS = {
         (
             "if divisor > 0 and dividend.low >= 0 and rest.low >= 0 and rest.high < unit:",
             "if True:",
-            "tests/passes/test_periods.py",
+            "tests/passes/test_specialisation.py",
         ),
-        ('unproved(fields["guards"])', "()", OPERANDS),
+        ('unproved(fields["mask"])', "()", OPERANDS),
     ],
     ("passes/slicing.py", "chain"): [
         ("ex.clamp(extent - side.start, side.size)", "ex.clamp(extent, side.size)"),
@@ -66,7 +66,7 @@ FAULTS = {
         ("(*variables(node), state_read(node))", "(state_read(node),)"),
     ],
     ("schedule/fuse.py", "hazards"): [
-        ("isinstance(node, ir.ReadScalar) and run.writes(node.ref.buffer)", "False"),
+        ("isinstance(node, ir.ReadScalar) and fuser.writes(node.ref.buffer)", "False"),
         ("(self._reads[memory] if access is stage.target else [])", "[]"),
         (" or not same_row(use.stage, use.access, stage, access, self._aliases)", ""),
         ("use.sweep + (not shares)", "use.sweep"),
@@ -135,7 +135,7 @@ FAULTS = {
         (' and store.mode == "set"', ""),
         ("ir.is_whole(store) and", "store.value.is_full and store.value.valid == buffer.shape and"),
     ],
-    ("schedule/terms.py", "hazards packing"): [("unproved(term.guards + guards)", "unproved(guards)")],
+    ("schedule/terms.py", "hazards packing"): [("unproved(term.mask + mask)", "unproved(mask)")],
     ("ir/bounds.py", "hazards packing"): [
         ("extent - 1 - at for at", "extent - at for at"),
         ("low + ex.minimum(stride, 0) * reach", "low"),
@@ -151,7 +151,7 @@ FAULTS = {
     ("backends/cpu/matmul/packing.py", "packing"): [
         (" and group(operand.direct.access.buffer) not in written", ""),
         ("exprs = (operand.direct.start, ", "exprs = ("),
-        (", product.extents[-1], product.depth)", ", product.depth)"),
+        (", matmul.extents[-1], matmul.depth)", ", matmul.depth)"),
         (" and operand.padded is None", ""),
     ],
     ("passes/strides.py", "strides"): [

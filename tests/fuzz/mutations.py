@@ -40,7 +40,7 @@ from tests.fuzz import gradients, orders, programs
 from tests.fuzz.faults import FAULTS
 
 SOURCES = Path(pypto.__file__).parent
-OPTIMISING = {"copies", "dead_code", "liveness", "slab_stores", "registers", "simplify"}
+OPTIMISING = {"copies", "dead_code", "liveness", "registers", "simplify"}
 BATCH = 20
 PATIENCE = 60  # seconds of CPU time, after which a program is taken to hang
 

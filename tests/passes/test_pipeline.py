@@ -123,7 +123,7 @@ def test_packing_is_a_pass_of_the_cpus_alone():
 def test_only_the_cpu_pads_a_copy_of_an_operand_that_may_overhang():
     def padded_and_stages(target):
         stages = [stage for group in found(Group, schedule(optimised(overhang), target)) for stage in group.stages]
-        (product,) = (stage.value for stage in stages if isinstance(stage.value, terms.Product))
+        (product,) = (stage.value for stage in stages if isinstance(stage.value, terms.MatmulResult))
         return [operand.padded is not None for operand in product.operands], len(stages)
 
     assert padded_and_stages(CPU) == ([True, False], 3)

@@ -21,12 +21,12 @@ class Evaluator(ABC, Generic[L]):
     def number(self, expr: Expr) -> L: ...
 
     @abstractmethod
-    def holds(self, guards: Iterable[Expr]) -> L | None:
+    def holds(self, conditions: Iterable[Expr]) -> L | None:
         """Returns where all the conditions hold; None if there is nothing to test."""
 
     def _arithmetic(self, term: Term) -> L:
         match term:
-            case terms.Counted():
+            case terms.IndexValue():
                 return self.number(term.value).convert(term.dtype)
             case terms.Apply():
                 return maths.apply(term.opcode, *map(self.value, term.operands))
@@ -34,12 +34,12 @@ class Evaluator(ABC, Generic[L]):
                 return maths.cast(self.value(term.source), term.dtype, term.rounding, term.saturate)
             case terms.Reinterpret():
                 return self.value(term.source).bitcast(term.dtype)
-            case terms.Either():
-                holds = self.holds([term.guard])
+            case terms.Select():
+                holds = self.holds([term.condition])
                 return holds.where(self.value(term.first), self.value(term.second)) if holds else self.value(term.first)
-        assert isinstance(term, terms.Guarded)
-        return self._or_zero(self.value(term.source), term.guards)
+        assert isinstance(term, terms.Masked)
+        return self._or_zero(self.value(term.source), term.mask)
 
-    def _or_zero(self, value: L, guards: Iterable[Expr]) -> L:
-        holds = self.holds(guards)
+    def _or_zero(self, value: L, conditions: Iterable[Expr]) -> L:
+        holds = self.holds(conditions)
         return holds.where(value, value.constant(0)) if holds else value

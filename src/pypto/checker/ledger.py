@@ -40,7 +40,7 @@ class Ledger:
         self._suspects.append(Finding(kind, location, message, _ADVICE[kind], tuple(self.iterations)))
         return (UNDEFINED if kind is Kind.NON_FINITE else 2 * UNDEFINED) - len(self._suspects)
 
-    def convict(self, code: int, consequence: str = "") -> None:
+    def confirm(self, code: int, consequence: str = "") -> None:
         number = -code % UNDEFINED - 1
         finding = self._suspects[number]
         if finding.identity not in self._faults or number < self._faults[finding.identity][0]:
@@ -49,7 +49,7 @@ class Ledger:
 
     def report(self, kind: Kind, location: Location, message: str) -> None:
         """Records a fault at once, whether or not its value reaches an output."""
-        self.convict(self.suspect(kind, location, message))
+        self.confirm(self.suspect(kind, location, message))
 
     def findings(self) -> list[Finding]:
         """Returns the faults, in the order in which they arose."""

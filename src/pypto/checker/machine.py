@@ -60,7 +60,7 @@ class ShadowMachine(Machine):
             self._report_gaps(buffer)
         for buffer in self._program.parameters:
             if buffer in written and not self._shadow.is_clean(buffer):
-                self._convict_contents(buffer, f"reaches `{buffer.name}`")
+                self._confirm_contents(buffer, f"reaches `{buffer.name}`")
         return self._ledger.findings()
 
     def _mark_unwritten(self, buffer: ir.Buffer) -> None:
@@ -78,11 +78,11 @@ class ShadowMachine(Machine):
             )
             cells.write(np.where(is_gap, CLEAN, codes))
 
-    def _convict_contents(self, buffer: ir.Buffer, consequence: str) -> None:
+    def _confirm_contents(self, buffer: ir.Buffer, consequence: str) -> None:
         codes, shape = self._whole(buffer).read(), self._extents(buffer.shape)
         for code, flat in zip(*np.unique(codes, return_index=True), strict=True):
             if code != CLEAN:
-                self._ledger.convict(int(code), f"{consequence} at {[int(at) for at in np.unravel_index(flat, shape)]}")
+                self._ledger.confirm(int(code), f"{consequence} at {[int(at) for at in np.unravel_index(flat, shape)]}")
 
     def step(self, node: ir.Node) -> None:
         match node:
@@ -151,7 +151,7 @@ class ShadowMachine(Machine):
         trips = self._scalar(node.trips)
         # If a suspect bound skips the loop, no store carries its code to an output, so it is reported here.
         if trips <= 0:
-            self._convict_bound(node, self._code([node.trips]))
+            self._confirm_bound(node, self._code([node.trips]))
         if not node.progression:  # not the user's loop
             super().step(node)
             return
@@ -167,22 +167,22 @@ class ShadowMachine(Machine):
                 if node.until:
                     self._control = max(self._control, code := self._register_codes.get(node.until, CLEAN))
                     if self.registers[node.until]:
-                        self._convict_bound(node, code)
+                        self._confirm_bound(node, code)
                         break
         self._ledger.iterations = outer
 
-    def _convict_bound(self, loop: ir.Loop, code: int) -> None:
+    def _confirm_bound(self, loop: ir.Loop, code: int) -> None:
         for buffer in self._program.parameters if code else ():
             if buffer in written_in(loop.body):
-                self._ledger.convict(code, f"bounds a loop that writes `{buffer.name}`")
+                self._ledger.confirm(code, f"bounds a loop that writes `{buffer.name}`")
 
     def _checked_exchange(self, node: Exchange) -> None:
         """Runs an exchange. Shadows cannot follow data to another rank, so what is sent is checked as an output."""
         if code := max(self._code(node.scalars), self._control):
-            self._ledger.convict(code, "steers an exchange with other ranks")
+            self._ledger.confirm(code, "steers an exchange with other ranks")
         super().step(node)
         if isinstance(node, Close) and not self._shadow.is_clean(node.window):
-            self._convict_contents(node.window, "is put into symmetric memory")
+            self._confirm_contents(node.window, "is put into symmetric memory")
             self._shadow.area(node.window).codes = None
 
     # Tiles
@@ -305,7 +305,7 @@ class ShadowMachine(Machine):
             self._ledger.report(kind, node.loc, message)
         empty = [extent for extent, size in zip(node.value.valid, value.shape, strict=True) if size == 0]
         if ref.buffer.is_external and empty and all(self._code([extent]) for extent in empty):
-            self._ledger.convict(self._code(empty), f"decides how much of `{ref.buffer.name}` is written")
+            self._ledger.confirm(self._code(empty), f"decides how much of `{ref.buffer.name}` is written")
 
         places = flat // 2 if ref.buffer.is_packed else flat
         before = self._elements(ref)[places]
@@ -331,8 +331,7 @@ class ShadowMachine(Machine):
         cells.write(self._races.write(node, buffer, cells, before != self._elements(buffer.ref), codes.ravel()))
 
     def _copy(self, node: ir.Copy) -> None:
-        """Copies the shadow. Races are not checked: each iteration that updates a cache copies all of it, harmlessly.
-        """
+        """Copies the shadow, with no race check: each iteration that updates a cache harmlessly copies it all."""
         if self._control == CLEAN and self._shadow.is_clean(node.source) and self._shadow.is_clean(node.target):
             return
         size = min(self._size(node.target), self._size(node.source))

@@ -60,11 +60,13 @@ def inverted(g: TileValue, source: ir.Tile, index: ir.Index) -> TileValue | None
 
 def where_within(g: TileValue, index: ir.Index, extents: ir.Index, lookups: tuple[ir.Tile, ...]) -> TileValue:
     """Returns `g`, with zeros where `index` lies outside `extents`."""
-    for guard in unproved(within(index, extents)):
-        if any(isinstance(var, ir.Lookup) for var in guard.vars):
+    for condition in unproved(within(index, extents)):
+        if any(isinstance(var, ir.Lookup) for var in condition.vars):
             one = g.writer.tile(ir.Fill(g.dtype, (1,), (ex.ONE,), 1.0))
-            inside = ir.Remap(g.dtype, g.shape, g.valid, one.tile, (ex.minimum(guard, 0),), lookups, zero_outside=True)
+            inside = ir.Remap(
+                g.dtype, g.shape, g.valid, one.tile, (ex.minimum(condition, 0),), lookups, zero_outside=True
+            )
             g = g.only_if(g.writer.tile(inside).ne(0))
         else:
-            g = g.only_if(g.position(guard) >= 0)
+            g = g.only_if(g.position(condition) >= 0)
     return g

@@ -27,7 +27,7 @@ def states_written(block: ir.Block) -> dict[ir.State, None]:
     return {state: None for each in ir.walk(block) if (state := state_written(each))}
 
 
-class Keeping:
+class TapePlan:
     """Gives each such read a tape or a history.
 
     A *statement* is a loop or branch in the block that owns the state. Depths count the loops and branches around.
@@ -40,9 +40,7 @@ class Keeping:
         self.tapes: dict[ir.Node, list[Tape]] = defaultdict(list)  # by statement
         self.sites: dict[ir.Node, list[TapeSite]] = defaultdict(list)  # by statement
         self.histories: dict[ir.Node, list[BufferHistory]] = defaultdict(list)  # by statement
-        self.winding: dict[ir.Node, list[BufferHistory]] = defaultdict(
-            list
-        )  # by each node that needs one of their versions
+        self.winding: dict[ir.Node, list[BufferHistory]] = defaultdict(list)  # by the node that needs a version
         self._reads: dict[tuple[ir.Node, ir.State], dict[ir.Node, Around]] = defaultdict(dict)
         self._writes: dict[tuple[ir.Node, ir.State], dict[Write, Around]] = defaultdict(dict)
         self._tables: dict[Var, Around] = {}  # the scalars that are read from memory, with all that is around

@@ -57,10 +57,8 @@ def _one_by_one(store: ir.Store) -> ir.Loop:
     writer.loc, trips = store.loc, ex.product(value.valid)
     at = ir.unflatten((var := Var.below("element", trips)).expr, value.valid)
     factor, *lookups = (writer.of(tile).remap_to((1,), (ONE,), at) for tile in (value, *store.lookups))
-    index, picks = (
-        tuple(x.substitute(ir.bind_axes(value.shape, at)) for x in store.index),
-        tuple(x.tile for x in lookups),
-    )
+    index = tuple(x.substitute(ir.bind_axes(value.shape, at)) for x in store.index)
+    picks = tuple(x.tile for x in lookups)
     dtype = value.dtype if value.dtype.bytes >= 4 or value.dtype.is_int else FP32
     product = writer.load(store.ref, index, factor.tile, picks).to(dtype) * factor.to(dtype)
     writer.emit(ir.Store(store.ref, index, product.to(value.dtype).tile, "set", picks))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from pypto.gradients.keeping import Keeping, states_written
+from pypto.gradients.keeping import TapePlan, states_written
 from pypto.gradients.tapes import Tape, TapeLayout
 from pypto.gradients.writing import ProgramWriter
 from pypto.ir import nodes as ir
@@ -21,10 +21,10 @@ class Replayer:
 
     def __init__(self, program: ir.Program, writer: ProgramWriter) -> None:
         self._program, self._writer, self.renamed = program, writer, Substitution()
-        self._kept = Keeping(program.body)
+        self._kept = TapePlan(program.body)
         self.depths = self._kept.depths  # of each state's owner
         self.counts: dict[ir.Loop, Expr] = {}  # of iterations, in each loop's latest replay
-        self._rehearsed: TapeLayout | None = None
+        self._counting: TapeLayout | None = None
         self._stops: dict[ir.Register, ir.Register] = {}
 
     def copy_arguments(self) -> None:
@@ -42,8 +42,8 @@ class Replayer:
             writer.loc, tapes, histories = node.loc, self._kept.tapes[node], self._kept.histories[node]
             if tapes:
                 layout = TapeLayout(writer, self.renamed.scalars, node, self._kept.sites[node])
-                for _ in layout.rehearsals():
-                    self._rehearse(node, layout, depth)
+                for _ in layout.dry_runs():
+                    self._dry_run(node, layout, depth)
                 for tape in tapes:
                     tape.allocate(writer, layout)
                 for history in histories:
@@ -58,7 +58,7 @@ class Replayer:
             version, tape = Var("version", 0, ir.MAX_EXTENT), history.versions[node]
             history.wind(self._writer, self._writer.emit(ir.ReadScalar(version, tape.ref, tape.index())).var.expr)
 
-    def _rehearse(self, statement: ir.Node, layout: TapeLayout, depth: int) -> None:
+    def _dry_run(self, statement: ir.Node, layout: TapeLayout, depth: int) -> None:
         """Emits a dry run of `statement` on copies of its state. Only what decides its trips survives as live code."""
         objects, writer = self.renamed.objects, self._writer
         real = {x: objects.get(x, x) for x in states_written([statement]) if self.depths[x] == depth}
@@ -67,20 +67,20 @@ class Replayer:
                 objects[state] = writer.emit(ir.Set(dataclasses.replace(each), writer.get(each))).register
             else:
                 objects[state] = writer.copy(each)
-        self._rehearsed = layout
+        self._counting = layout
         self._node(statement, depth)
-        self._rehearsed = None
+        self._counting = None
         objects.update(real.items())
 
     def _fills(self, owner: int, depth: int) -> bool:
         """Whether this replay fills what a block at depth `owner` keeps. Those inside are replayed in their turn."""
-        return owner == depth and not self._rehearsed
+        return owner == depth and not self._counting
 
     def _node(self, original: ir.Node, depth: int) -> None:
         """Replays one node. `depth` is that of the block being replayed, in which the node may be nested."""
         writer, renamed = self._writer, self.renamed
-        if self._rehearsed:
-            self._rehearsed.count(original)
+        if self._counting:
+            self._counting.count(original)
         self.wind(original, depth)
         for history in (history for history in self._kept.winding[original] if self._fills(history.depth, depth)):
             tape = history.versions[original]

@@ -258,9 +258,7 @@ class Reversal:
         if index != ir.axes(load.shape) or g.valid != load.valid:
             is_bounded_alike = load.valid == load.ref.shape == reach(load.ref) and load.index == ir.axes(load.shape)
             g = g if is_bounded_alike else indexing.where_within(g, index, load.valid, lookups)
-        index, lookups = (
-            tuple(at.substitute(ir.bind_axes(load.shape, index)) for at in load.index),
-            lookups or load.lookups,
-        )
+        index = tuple(at.substitute(ir.bind_axes(load.shape, index)) for at in load.index)
+        lookups = lookups or load.lookups
         g = indexing.without_broadcasts(g, index, lookups)
         self._writer.emit(ir.Store(ir.Ref(ref.buffer, ref.dtype, reach(ref)), index, g.tile, "add", lookups))

@@ -41,8 +41,8 @@ def in_row_blocks(program: ir.Program) -> ir.Program:
 def _is_by_rows(node: ir.Node, cut: set[ir.Tile]) -> bool:
     """Whether `node` can be done in blocks of rows. An uncut tile must be small, since each block repeats it."""
     if isinstance(node, ir.Store):
-        is_whole = (node.index, node.ref) == (ir.axes(node.value.shape), node.ref.buffer.ref)
-        return is_whole and node.value in cut
+        is_at_origin = (node.index, node.ref) == (ir.axes(node.value.shape), node.ref.buffer.ref)
+        return is_at_origin and node.value in cut
     if not isinstance(node, ir.Tile) or isinstance(node, ir.Matmul):
         return False
     if node not in cut:

@@ -87,9 +87,9 @@ def operand_gradient(node: ir.Tile, number: int, g: TileValue) -> TileValue | No
         case ir.Scan(combiner="add"):
             return _from_the_end(g)
         case ir.Scan():
-            return _running_product(of(node), of(node.source), g)
+            return _cumprod(of(node), of(node.source), g)
         case ir.Matmul():
-            return _product(node, number, g)
+            return _matmul(node, number, g)
     raise refusal("a float that is made from the bits of another", node.loc)
 
 
@@ -107,7 +107,7 @@ def _elementwise(node: ir.Elementwise, number: int, g: TileValue) -> TileValue |
         return g.unless(own < other if opcode == "max" else own > other).unless(own.eq(other), at_tie)
     if not (partial := _PARTIALS[opcode][number]):
         return None
-    if opcode == "div" and isinstance(divisor := node.operands[1], ir.Remap) and _is_broadcast(divisor):
+    if opcode == "div" and isinstance(divisor := node.operands[1], ir.Remap) and _is_unpadded_broadcast(divisor):
         # One division for each row in place of several for each element.
         inverse = g.writer.tile(dataclasses.replace(divisor, source=(1 / g.writer.of(divisor.source)).tile))
         found = g * inverse if number == 0 else -(g * inverse) * (operands[0] * inverse)
@@ -118,7 +118,7 @@ def _elementwise(node: ir.Elementwise, number: int, g: TileValue) -> TileValue |
     return found if is_finite else found.unless(g.eq(0))
 
 
-def _is_broadcast(remap: ir.Remap) -> bool:
+def _is_unpadded_broadcast(remap: ir.Remap) -> bool:
     """Whether `remap` is a broadcast that reads no padding, which would be a zero to divide by."""
     source, own = remap.source, zip(remap.valid, ir.axes(remap.shape), strict=True)
     pairs = zip(source.valid, remap.index, strict=True)
@@ -153,7 +153,7 @@ def _from_the_end(g: TileValue) -> TileValue:
     return g.remap(g.tile, flipped).scan("add").remap(g.tile, flipped)
 
 
-def _running_product(y: TileValue, x: TileValue, g: TileValue) -> TileValue:
+def _cumprod(y: TileValue, x: TileValue, g: TileValue) -> TileValue:
     """Returns the gradient of `y = cumprod(x)`, without dividing by zero.
 
     Ahead of a row's first zero it divides by `x`. That zero takes the products without it, and later elements get 0.
@@ -165,12 +165,12 @@ def _running_product(y: TileValue, x: TileValue, g: TileValue) -> TileValue:
     return (ahead / x).unless(ahead.eq(0)).only_if(zeros.eq(0), at_zero)
 
 
-def _product(node: ir.Matmul, number: int, g: TileValue) -> TileValue:
+def _matmul(node: ir.Matmul, number: int, g: TileValue) -> TileValue:
     """Returns the gradient of a matmul's operand. BF16 has the range of FP32, so it is multiplied as BF16."""
     own, other = (node.a, node.b) if number == 0 else (node.b, node.a)
     dtype = BF16 if other.dtype is BF16 else g.dtype
     shape = ir.swapped(other.shape)
-    turned = g.writer.of(other).to(dtype).remap_to(shape, ir.swapped(other.valid), ir.swapped(ir.axes(shape)))
-    a, b = (g.to(dtype), turned) if number == 0 else (turned, g.to(dtype))
+    transposed = g.writer.of(other).to(dtype).remap_to(shape, ir.swapped(other.valid), ir.swapped(ir.axes(shape)))
+    a, b = (g.to(dtype), transposed) if number == 0 else (transposed, g.to(dtype))
     extents = (*a.shape[:-1], b.shape[-1]), (*a.valid[:-1], b.valid[-1])
     return g.writer.tile(ir.Matmul(g.dtype, *extents, a.tile, b.tile)).remap(own, ir.axes(own.shape))

@@ -49,7 +49,7 @@ def stabilisers(body: ir.Block) -> set[ir.Node]:
 def _perturbation(tile: ir.Tile, incoming: list[Perturbation], axis: int) -> Perturbation | None:
     """Returns how `tile` changes with the maximum. None unless that is a shift or a scale, constant along `axis`."""
     match tile, *incoming:
-        case ((ir.Remap() as remap), _) if _is_broadcast(remap, axis):
+        case ((ir.Remap() as remap), _) if _broadcasts_along(remap, axis):
             return incoming[0]
         case ir.Cast(), _ if tile.dtype.is_float:
             return incoming[0]
@@ -70,7 +70,7 @@ def _perturbation(tile: ir.Tile, incoming: list[Perturbation], axis: int) -> Per
     return None
 
 
-def _is_broadcast(remap: ir.Remap, axis: int) -> bool:
+def _broadcasts_along(remap: ir.Remap, axis: int) -> bool:
     """Whether `remap` broadcasts along `axis`, and changes nothing else."""
     source, index = remap.source, ir.axes(remap.shape)
     is_alike = all(a == b for n, (a, b) in enumerate(zip(source.valid, remap.valid, strict=False)) if n != axis)

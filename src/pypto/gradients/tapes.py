@@ -48,22 +48,22 @@ class TapeLayout:
         self._writer, self._scalars, inner = writer, scalars, variables_of([statement])
         self._around = {level: site.path[:number] for site in sites for number, level in enumerate(site.path)}
         self._paths: dict[ir.Node, list[Path]] = defaultdict(list)
-        unguarded = set[Level]()  # the loops that are not cut short by a test of their index, as in `if t < length`
+        unconditional = set[Level]()  # the loops that are not cut short by a test of their index, as in `if t < length`
         for node, path, around in sites:
             self._paths[node].append(path)
             tested = {var for each in around if isinstance(each, ir.If) for var in each.condition.vars}
-            unguarded.update(x for x in path if isinstance(x, ir.Loop) and (x is path[0] or x.var not in tested))
+            unconditional.update(x for x in path if isinstance(x, ir.Loop) and (x is path[0] or x.var not in tested))
         self._trips: dict[Level, Expr] = {
             x: ex.maximum(x.trips.substitute(scalars), 0)
             for x in self._around
-            if isinstance(x, ir.Loop) and x in unguarded and not x.until and inner.isdisjoint(x.trips.vars)
+            if isinstance(x, ir.Loop) and x in unconditional and not x.until and inner.isdisjoint(x.trips.vars)
         }
         self._counters = {x: ir.Register("total", 0, ir.ENDLESS) for x in self._around if x not in self._trips}
         self._counted: dict[Level, Expr] = {}  # as the present run began
         self._totals: dict[Level, Expr] = {}
         self._starts: dict[Level, ir.Buffer] = {}
 
-    def rehearsals(self) -> Iterator[None]:
+    def dry_runs(self) -> Iterator[None]:
         """Yields once for each dry run. A second is needed where the size of a table is one of the totals."""
         writer, tabled = self._writer, [level for level in self._counters if self._around[level]]
         while len(self._totals) < len(self._counters) or len(self._starts) < len(tabled):

@@ -12,11 +12,11 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Op, Var
 
-Guards = tuple[Expr, ...]
+Mask = tuple[Expr, ...]
 
 
-def unproved(guards: Iterable[Expr]) -> Guards:
-    return tuple({guard: None for guard in guards if not ex.proves_nonneg(guard)})
+def unproved(conditions: Iterable[Expr]) -> Mask:
+    return tuple({condition: None for condition in conditions if not ex.proves_nonneg(condition)})
 
 
 def within(index: ir.Index, extents: ir.Index) -> list[Expr]:

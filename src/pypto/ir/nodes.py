@@ -139,11 +139,8 @@ class Ref:
     def capacity(self) -> Expr:
         """How many elements of the ref's dtype the buffer has room for."""
         count = product(self.buffer.shape)  # whose bytes may wrap, if the argument is expanded
-        return (
-            count
-            if self.dtype.bytes == self.buffer.dtype.bytes
-            else count * self.buffer.dtype.bytes // self.dtype.bytes
-        )
+        own, stored = self.dtype.bytes, self.buffer.dtype.bytes
+        return count if own == stored else count * stored // own
 
     def offset(self, index: Index) -> Expr:
         """How many elements lie between the start of the buffer and `index`, which is in bounds."""

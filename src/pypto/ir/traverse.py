@@ -41,11 +41,15 @@ def use_counts(block: ir.Block) -> Counter[ir.Tile]:
 
 def with_operands(node: N, tiles: Iterable[ir.Tile]) -> N:
     """Returns a copy of `node` whose operands are `tiles`, in order."""
-    supply, clone = iter(tiles), copy.copy(node)
+    remaining, clone = iter(tiles), copy.copy(node)
 
     def taken(value: object) -> object:
         return (
-            next(supply) if isinstance(value, ir.Tile) else tuple(map(taken, value)) if type(value) is tuple else value
+            next(remaining)
+            if isinstance(value, ir.Tile)
+            else tuple(map(taken, value))
+            if type(value) is tuple
+            else value
         )
 
     vars(clone).update({name: taken(value) for name, value in vars(node).items()})

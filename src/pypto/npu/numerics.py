@@ -27,8 +27,8 @@ def use_matmul(matmul: Matmul | None) -> None:
     _matmul = matmul
 
 
-def _narrow_product(a: torch.Tensor, b: torch.Tensor, rank: int, out: torch.Tensor) -> torch.Tensor | None:
-    """The product that kernels would compute, or None where torch should answer, with a result or with its error."""
+def _narrow_matmul(a: torch.Tensor, b: torch.Tensor, rank: int, out: torch.Tensor) -> torch.Tensor | None:
+    """Returns the matmul that kernels would compute, or None where torch should answer or raise."""
     ours = a.dtype in _NARROW and a.dtype == b.dtype == out.dtype and a.numel() > 0 and b.numel() > 0
     fits = a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     return _matmul(a.contiguous(), b.contiguous()) if _matmul and ours and fits else None
@@ -38,8 +38,8 @@ def _store(value: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     return out.resize_(value.shape).copy_(value)
 
 
-def _product(rank: int, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-    product = _narrow_product(a, b, rank, out)
+def _mm(rank: int, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    product = _narrow_matmul(a, b, rank, out)
     return (torch.mm if rank == 2 else torch.bmm)(a, b, out=out) if product is None else _store(product, out)
 
 
@@ -47,7 +47,7 @@ def _addmm(
     bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1, out: torch.Tensor
 ) -> torch.Tensor:
     """What `linear` becomes. The bias joins the accumulator before the one rounding, as in a kernel."""
-    product = _narrow_product(a, b, 2, out) if bias.dtype == a.dtype else None
+    product = _narrow_matmul(a, b, 2, out) if bias.dtype == a.dtype else None
     if product is None:
         return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=out)
     product = product * alpha
@@ -100,8 +100,8 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
 
 # Torch turns `mm`, `topk` and the like into an allocation and a call of the overload that takes outputs.
 HOST_KERNELS: dict[Op, Callable[..., Any]] = {
-    aten.mm.out: functools.partial(_product, 2),
-    aten.bmm.out: functools.partial(_product, 3),
+    aten.mm.out: functools.partial(_mm, 2),
+    aten.bmm.out: functools.partial(_mm, 3),
     aten.addmm.out: _addmm,
     aten.topk.values: _topk,
     aten.uniform_.default: _uniform_,

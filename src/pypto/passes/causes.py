@@ -41,7 +41,7 @@ class Hazard(NamedTuple):
 class Need(Enum):
     """Why a tile is a stage of its own, and is not computed where it is used."""
 
-    WHOLE = ""  # a reduction, a product or the like, which is never computed an element at a time
+    WHOLE = ""  # a reduction, a matmul or the like, which is never computed an element at a time
     SHARED = "it would otherwise be computed more than once"
     OPERAND = "a matmul reads its operands from memory"
     LAYOUT = "a matmul or transpose needs it in memory, with a dense axis"

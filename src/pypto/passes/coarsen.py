@@ -103,22 +103,22 @@ def _merged(loop: ir.Loop, aliases: ir.Aliases, merging: Merging) -> ir.Loop | N
     if any(isinstance(node, ir.Loop) and node.until for node in ir.walk([loop])):
         return None
     try:
-        running = Running(loop)
-        factor = _factor(running, merging)
+        plan = MergePlan(loop)
+        factor = _factor(plan, merging)
         _require(factor > 1 and prove_independence([loop], aliases)[loop.var] == Independence())
-        return Stretching(running, factor).loop()
+        return LoopMerger(plan, factor).loop()
     except UnmergeableError:
         return None
 
 
-def _factor(running: Running, merging: Merging) -> int:
-    tiles = {tile: axis for tile, axis in running.axes.items() if isinstance(tile, ir.Tile)}
+def _factor(plan: MergePlan, merging: Merging) -> int:
+    tiles = {tile: axis for tile, axis in plan.axes.items() if isinstance(tile, ir.Tile)}
     sides = {axis - len(tile.shape) for tile, axis in tiles.items() if isinstance(tile, ir.Matmul)}
-    if not sides or running.step > merging.short_side:
+    if not sides or plan.step > merging.short_side:
         return 1
-    wanted = math.ceil(merging.rows / running.step) if -2 in sides else merging.columns // running.step
+    wanted = math.ceil(merging.rows / plan.step) if -2 in sides else merging.columns // plan.step
     most = max(min(wanted, merging.elements // max(math.prod(tile.shape) for tile in tiles)), 1)
-    trips = running.loop.trips.high
+    trips = plan.loop.trips.high
     return math.ceil(trips / math.ceil(trips / most)) if trips < most * most else most  # so that the last is not short
 
 
@@ -126,7 +126,7 @@ def _indexed_by(node: ir.Node) -> ir.Tile | ir.Buffer | None:
     return node.source if isinstance(node, ir.Remap) else buffer_read(node) or buffer_written(node)
 
 
-class Running:
+class MergePlan:
     """Finds the merged axis of each node and local that has one. The rest are the same in every iteration."""
 
     def __init__(self, loop: ir.Loop) -> None:
@@ -176,22 +176,22 @@ def _place(index: ir.Index, wanted: Expr, likely: int) -> int:
     return place
 
 
-class Stretching(BlockRewriter):
+class LoopMerger(BlockRewriter):
     """Builds the merged loop. Raises `UnmergeableError` at a node that depends on the iteration otherwise."""
 
-    def __init__(self, running: Running, factor: int) -> None:
+    def __init__(self, plan: MergePlan, factor: int) -> None:
         super().__init__()
-        self._running, self._old, self._step, self._size = running, running.loop, running.step, running.step * factor
+        self._plan, self._old, self._step, self._size = plan, plan.loop, plan.step, plan.step * factor
         _require((self._old.trips * self._step).high < ir.MAX_EXTENT << 8)  # so that nothing below can wrap
         self._trips = (self._old.trips + (factor - 1)) // factor
         self._var = Var.below(self._old.var.name, self._trips)
         self._start = self._var.expr * self._size
-        for register in running.registers:
+        for register in plan.registers:
             self.renamed.objects[register] = ir.Register(register.name, 0, self._size)
-        for local, axis in running.axes.items():
+        for local, axis in plan.axes.items():
             if isinstance(local, ir.Buffer):
                 # What lies past the last iteration is never read, so it needs no zeros.
-                writes = (node for node in running.nodes if buffer_written(node) is local)
+                writes = (node for node in plan.nodes if buffer_written(node) is local)
                 addressed = local.addressed and not all(isinstance(x, ir.Move) and x.value.is_full for x in writes)
                 shape = as_exprs(self._size if n == axis else extent for n, extent in enumerate(local.shape))
                 self.renamed.objects[local] = dataclasses.replace(local, shape=shape, addressed=addressed)
@@ -204,18 +204,18 @@ class Stretching(BlockRewriter):
         return frozenset(self.renamed.objects.get(state, state) for state in loop.private)
 
     def rewrite(self, original: ir.Node) -> ir.Block:
-        return self._stretched(original) if original in self._running.axes else [self._other(original)]
+        return self._lengthened(original) if original in self._plan.axes else [self._other(original)]
 
     def _other(self, node: ir.Node) -> ir.Node:
-        running = self._running
+        plan = self._plan
         _require(isinstance(node, ir.Tile | ir.Store | ir.Move | ir.ScalarNode | ir.Loop | ir.If))
-        _require(not isinstance(node, ir.Set) or node.register in running.private)
-        if isinstance(node, ir.Set) and node.register in running.registers:
+        _require(not isinstance(node, ir.Set) or node.register in plan.private)
+        if isinstance(node, ir.Set) and node.register in plan.registers:
             return ir.Set(self.renamed.objects[node.register], self._valid(node.value), loc=node.loc)
-        if isinstance(node, ir.Get) and node.register in running.registers:
+        if isinstance(node, ir.Get) and node.register in plan.registers:
             self.renamed.scalars[node.var] = (var := Var(node.var.name, 0, self._size)).expr
             return ir.Get(var, self.renamed.objects[node.register], loc=node.loc)
-        _require(running.moving.isdisjoint(variables(node)) and buffer_read(node) not in running.axes)
+        _require(plan.moving.isdisjoint(variables(node)) and buffer_read(node) not in plan.axes)
         copy = self.copy(node)
         return dataclasses.replace(copy, private=self._private(copy)) if isinstance(copy, ir.Loop) else copy
 
@@ -233,7 +233,7 @@ class Stretching(BlockRewriter):
             case Var() as var if var in self.renamed.scalars:
                 return self.renamed.scalars[var]
         end = extent + self._old.var.expr * self._step
-        _require(self._running.moving.isdisjoint(end.vars) and extent.low > ex.LOWEST)
+        _require(self._plan.moving.isdisjoint(end.vars) and extent.low > ex.LOWEST)
         return end - self._start
 
     def _extents(self, tile: ir.Tile, axis: int) -> tuple[ir.Shape, ir.Index]:
@@ -243,46 +243,48 @@ class Stretching(BlockRewriter):
     def _repeated(self, tile: ir.Tile, axis: int) -> ir.Tile:
         """Returns a loop-invariant tile, repeated along `axis` once for each merged iteration."""
         shape, valid = self._extents(tile, axis)
-        is_broadcast = isinstance(tile, ir.Remap) and not tile.lookups
-        is_even = isinstance(tile, ir.Fill) or (
-            is_broadcast and all(ir.axis(axis, self._step) not in at.vars for at in index_of(tile))
+        is_view = isinstance(tile, ir.Remap) and not tile.lookups
+        is_uniform = isinstance(tile, ir.Fill) or (
+            is_view and all(ir.axis(axis, self._step) not in at.vars for at in index_of(tile))
         )
-        index = tuple(at if n != axis else ZERO if is_even else at % self._step for n, at in enumerate(ir.axes(shape)))
+        index = tuple(
+            at if n != axis else ZERO if is_uniform else at % self._step for n, at in enumerate(ir.axes(shape))
+        )
         source = self.renamed.objects.get(tile, tile)
         return ir.Remap(tile.dtype, shape, valid, source, index, loc=tile.loc)
 
-    def _stretched(self, original: ir.Node) -> ir.Block:
-        running, axis, made = self._running, self._running.axes[original], ir.Block()
+    def _lengthened(self, original: ir.Node) -> ir.Block:
+        plan, axis, made = self._plan, self._plan.axes[original], ir.Block()
         _require(not mixes(original, axis) and not (isinstance(original, ir.Matmul) and axis < len(original.shape) - 2))
         parts = operands(node := self.renamed(original))
         pairs = list(zip(operands(original), operand_axes(original, axis), strict=True))
         for number, (operand, wanted) in list(enumerate(pairs))[isinstance(original, ir.Remap) :]:
-            _require(running.axes.get(operand, wanted) == wanted)
-            if wanted is not None and operand not in running.axes:
+            _require(plan.axes.get(operand, wanted) == wanted)
+            if wanted is not None and operand not in plan.axes:
                 parts[number] = self._repeated(operand, axis)
                 made.append(parts[number])
         if isinstance(node, ir.Load | ir.Store) and isinstance(original, ir.Load | ir.Store):
-            _require(running.moving.isdisjoint(var for extent in original.ref.shape for var in extent.vars))
-            if (buffer := _indexed_by(original)) in running.axes:
+            _require(plan.moving.isdisjoint(var for extent in original.ref.shape for var in extent.vars))
+            if (buffer := _indexed_by(original)) in plan.axes:
                 _require(isinstance(buffer, ir.Buffer) and node.ref.shape == buffer.shape)
                 node.ref = dataclasses.replace(node.ref, shape=node.ref.buffer.shape)
-        _require(not isinstance(original, ir.Check) or running.moving.isdisjoint(variables(original)))
+        _require(not isinstance(original, ir.Check) or plan.moving.isdisjoint(variables(original)))
         shape, valid = self._extents(tile_of(original), axis)
         return [*made, *retile(node, shape, valid, parts, self._index(original, ir.axes(shape)[axis]))]
 
     def _index(self, node: ir.Node, position: Expr) -> ir.Index:
-        running, indexed = self._running, _indexed_by(node)
-        varying = {*running.moving, ir.axis(running.axes[node], self._step)}
+        plan, indexed = self._plan, _indexed_by(node)
+        varying = {*plan.moving, ir.axis(plan.axes[node], self._step)}
 
-        def stretched(place: int, at: Expr) -> Expr:
-            if indexed and running.axes.get(indexed) == place:
+        def lengthened(place: int, at: Expr) -> Expr:
+            if indexed and plan.axes.get(indexed) == place:
                 return position
             if varying.isdisjoint(at.vars):
                 return at
-            if running.moving.isdisjoint(at.vars):
-                return at.substitute({ir.axis(running.axes[node], self._step): position % self._step})
-            base = at - ir.axes(tile_of(node).shape)[running.axes[node]] - self._old.var.expr * self._step
+            if plan.moving.isdisjoint(at.vars):
+                return at.substitute({ir.axis(plan.axes[node], self._step): position % self._step})
+            base = at - ir.axes(tile_of(node).shape)[plan.axes[node]] - self._old.var.expr * self._step
             _require(varying.isdisjoint(base.vars))
             return base + self._start + position
 
-        return tuple(stretched(place, at) for place, at in enumerate(index_of(node)))
+        return tuple(lengthened(place, at) for place, at in enumerate(index_of(node)))

@@ -40,11 +40,11 @@ def _advances(spans: Iterable[tuple[Expr, Expr]], var: Var, varying: frozenset[V
         if not (step := dict(low.terms).get(var, 0)):
             return False
         moving = varying.union(x for x in low.vars | high.vars if isinstance(x, ir.Lookup))
-        (low_wobble, low_base), (high_wobble, high_base) = (
+        (low_varying, low_base), (high_varying, high_base) = (
             (end - var.expr * step).split(moving) for end in (low, high)
         )
         base = low_base - low_base.const
         shapes.add((step, base))
-        lows.append(low_wobble.low + low_base.const)
-        highs.append(high_wobble.high + (high_base - base).high)
+        lows.append(low_varying.low + low_base.const)
+        highs.append(high_varying.high + (high_base - base).high)
     return len(shapes) == 1 and max(highs) - min(lows) < abs(shapes.pop()[0])

@@ -16,11 +16,11 @@ from pypto.passes.causes import Need
 from pypto.passes.tuning import Tuning
 
 _REPEATEDLY = ("once", "again")  # two made-up readers, which mark a tile as read more than once
-_BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are products, by the layout that they accept
+_BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are matmuls, by the layout that they accept
 _WHOLE = (ir.Reduce, ir.Scan, ir.Sort, ir.Matmul)
 _LARGE = 1 << 18  # elements
 _SPARSE = 16  # a gather that takes one element in so many
-_MAX_SHARERS = 8  # products that each unpack the same weights again, as one for each nibble of a word
+_MAX_SHARERS = 8  # matmuls that each unpack the same weights again, as one for each nibble of a word
 _MAX_INPUTS = 24  # tiles in memory that one expression reads
 _CHEAP_SCALAR = 14  # instructions, which each row may repeat: a division and a square root, say
 
@@ -89,11 +89,11 @@ def is_transpose(tile: ir.Tile, tuning: Tuning) -> bool:
 class _InPlace(NamedTuple):
     """A matmul, as a reader that computes its right operand an element at a time."""
 
-    product: ir.Matmul
+    matmul: ir.Matmul
 
 
-def computes_operand(product: ir.Matmul, tuning: Tuning) -> bool:
-    return math.prod(product.b.shape[-2:]) >= tuning.computed_operand
+def computes_operand(matmul: ir.Matmul, tuning: Tuning) -> bool:
+    return math.prod(matmul.b.shape[-2:]) >= tuning.computed_operand
 
 
 def is_unpacked(tile: ir.Tile) -> bool:
@@ -121,7 +121,7 @@ def _stays_in_place(tile: ir.Tile, readers: set[Hashable]) -> bool:
         return False
     if len(readers) == 1 or is_free(tile) or _is_cast_load(tile):
         return True
-    return len(readers) <= _MAX_SHARERS and all(is_unpacked(x.product.b) for x in readers if isinstance(x, _InPlace))
+    return len(readers) <= _MAX_SHARERS and all(is_unpacked(x.matmul.b) for x in readers if isinstance(x, _InPlace))
 
 
 def _is_cast_load(tile: ir.Tile) -> bool:
@@ -148,8 +148,8 @@ def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
         if isinstance(node, ir.Tile):
             theirs = readers.pop(node, set())
             is_in_place = _stays_in_place(node, theirs) and node not in stored and depths[node] <= tuning.inline_depth
-            if not is_in_place and (products := {each for each in theirs if isinstance(each, _InPlace)}):
-                theirs = theirs - products | {*_REPEATEDLY, _EITHER_WAY}
+            if not is_in_place and (matmuls := {each for each in theirs if isinstance(each, _InPlace)}):
+                theirs = theirs - matmuls | {*_REPEATEDLY, _EITHER_WAY}
             layouts = theirs & {_BY_ROWS, _EITHER_WAY}
             if is_in_place:
                 mine = theirs
@@ -163,8 +163,8 @@ def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
                 mine = theirs
         for position, operand in enumerate(operands(node)):
             if is_in_place:
-                is_broadcast = isinstance(node, ir.Remap) and position == 0 and not _is_cheap_to_repeat(node)
-                readers[operand] |= set(_REPEATEDLY) if is_broadcast else mine
+                repeats = isinstance(node, ir.Remap) and position == 0 and not _is_cheap_to_repeat(node)
+                readers[operand] |= set(_REPEATEDLY) if repeats else mine
             elif isinstance(node, ir.Matmul) and position and computes_operand(node, tuning):
                 readers[operand].add(_InPlace(node))
             elif isinstance(node, ir.Remap) and position == 0:
@@ -175,7 +175,7 @@ def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
                 readers[operand] |= {*_REPEATEDLY, _EITHER_WAY if position else _BY_ROWS}
             else:
                 readers[operand] |= {(node, position)} if isinstance(node, ir.Concat) else mine
-            rights = (x.product.b for x in readers[operand] if isinstance(x, _InPlace))
+            rights = (x.matmul.b for x in readers[operand] if isinstance(x, _InPlace))
             if loops[operand] != loops[node] and not any(map(is_unpacked, rights)):
                 readers[operand].update(_REPEATEDLY)
             depths[operand] = max(depths[operand], 1 if node in stored else depths[node] + 1)

@@ -12,25 +12,25 @@ from pypto.passes.inlining import is_free, is_unpacked
 from pypto.passes.tuning import Tuning
 
 MIN_ROWS, MIN_DEPTH = 256, 32  # of `a`. With less, the transposes would cost more than they save
-MAX_COLUMNS = 256  # beside a product with more, storing `a` costs little
+MAX_COLUMNS = 256  # beside a matmul with more, storing `a` costs little
 
 
-def turn_products(program: ir.Program, tuning: Tuning) -> ir.Program:
-    def is_lopsided(node: ir.Node) -> bool:
+def transpose_matmuls(program: ir.Program, tuning: Tuning) -> ir.Program:
+    def has_weights_on_left(node: ir.Node) -> bool:
         if not isinstance(node, ir.Matmul) or node.shape[-2] < MIN_ROWS or node.a.shape[-1] < MIN_DEPTH:
             return False
         is_computed = not is_free(node.a) and is_unpacked(node.a)
-        return node.shape[-1] <= (min(MAX_COLUMNS, node.shape[-2] // 4) if is_computed else tuning.few_columns)
+        return node.shape[-1] <= (min(MAX_COLUMNS, node.shape[-2] // 4) if is_computed else tuning.gemv_columns)
 
-    class Turner(BlockRewriter):
+    class Transposer(BlockRewriter):
         def rewrite(self, original: ir.Node) -> ir.Block:
-            if not isinstance(node := self.copy(original), ir.Matmul) or not is_lopsided(node):
+            if not isinstance(node := self.copy(original), ir.Matmul) or not has_weights_on_left(node):
                 return [node]
             a, b = _transposed(node.b), _transposed(node.a)
-            product = ir.Matmul(node.dtype, ir.swapped(node.shape), ir.swapped(node.valid), a, b, loc=node.loc)
-            return [a, b, product, _transposed(product)]
+            matmul = ir.Matmul(node.dtype, ir.swapped(node.shape), ir.swapped(node.valid), a, b, loc=node.loc)
+            return [a, b, matmul, _transposed(matmul)]
 
-    return rewritten(program, Turner()) if any(map(is_lopsided, ir.walk(program.body))) else program
+    return rewritten(program, Transposer()) if any(map(has_weights_on_left, ir.walk(program.body))) else program
 
 
 def _transposed(tile: ir.Tile) -> ir.Tile:

@@ -11,7 +11,7 @@ from pypto.ir.traverse import Substitution, operands
 MAX_COPIED = 64  # nodes of a chain, over all its copies
 
 
-class PointwiseTail:
+class PointwiseChain:
     """The pointwise tiles that end in `value`, and serve one reader alone."""
 
     def __init__(self, value: ir.Tile, uses: Counter[ir.Tile], local: set[ir.Node]) -> None:
@@ -34,8 +34,7 @@ class PointwiseTail:
         return any(isinstance(tile, kind) for tile in self._seen)
 
     def at(self, shape: ir.Shape, valid: ir.Index, index: ir.Index, known: dict[ir.Tile, ir.Tile]) -> list[ir.Tile]:
-        """Returns tiles, the last of which is `value[index]` for a valid `index`. `known` has some inputs so indexed.
-        """
+        """Returns tiles that end in `value[index]`, for a valid `index`. `known` has some inputs so indexed."""
         made: list[ir.Tile] = []
         inner, renamed = set(self.tiles), Substitution()
         moved = renamed.objects

@@ -37,7 +37,7 @@ def mixes(node: ir.Node, axis: int) -> bool:
 def operand_axes(node: ir.Node, axis: int) -> list[int | None]:
     """Returns the axis of each operand that has the same places as `axis` of `node`, or None where there is none.
 
-    For the rows of `a @ b` it is `[0, None]`: some rows of the product need those rows of `a`, and all of `b`.
+    For the rows of `a @ b` it is `[0, None]`: some rows of the matmul need those rows of `a`, and all of `b`.
     """
     found: list[int | None] = [None if mixes(node, axis) else axis] * len(operands(node))
     if isinstance(node, ir.Matmul) and axis >= len(node.shape) - 2:

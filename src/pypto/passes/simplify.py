@@ -35,7 +35,7 @@ class Level:
     computed: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
 
-class Mosaic(NamedTuple):
+class SlabStores(NamedTuple):
     """The stores that have filled a local side by side from its origin, as with attention's pages: a `Concat`."""
 
     on_zeros: bool  # so that a slab's padding is zero in the local too
@@ -43,7 +43,7 @@ class Mosaic(NamedTuple):
     pieces: tuple[ir.Tile, ...] = ()
     length: int = 0
 
-    def extended(self, store: ir.Store) -> Mosaic | None:
+    def extended(self, store: ir.Store) -> SlabStores | None:
         """Returns these slabs and the value of `store`, or None unless that is the next one."""
         buffer, value = store.ref.buffer, store.value
         is_plain = store.mode == "set" and store.ref == buffer.ref and not buffer.is_external and buffer.is_static
@@ -54,7 +54,7 @@ class Mosaic(NamedTuple):
             return None
         index = tuple(at + self.length * (axis in partial) for axis, at in enumerate(ir.axes(value.shape)))
         length = self.length + value.shape[partial[0]]
-        return Mosaic(self.on_zeros, partial[0], (*self.pieces, value), length) if store.index == index else None
+        return SlabStores(self.on_zeros, partial[0], (*self.pieces, value), length) if store.index == index else None
 
     def fills(self, buffer: ir.Buffer) -> bool:
         return self.length == buffer.shape[self.axis].const
@@ -67,7 +67,7 @@ class Version:
     number: int
     depth: int
     tile: ir.Tile | None = None
-    mosaic: Mosaic | None = None
+    slabs: SlabStores | None = None
 
 
 class Simplifier:
@@ -126,15 +126,15 @@ class Simplifier:
     def _store(self, store: ir.Store) -> None:
         """Appends `store`. If it completes a local's slabs, a `Move` of their concat follows and makes them dead."""
         buffer, before = store.ref.buffer, self._version(store.ref.buffer)
-        mosaic = (before.mosaic or Mosaic(on_zeros=_is_zeros(before.tile))).extended(store)
+        slabs = (before.slabs or SlabStores(on_zeros=_is_zero_fill(before.tile))).extended(store)
         self._append(store)
-        if mosaic and mosaic.fills(buffer):
+        if slabs and slabs.fills(buffer):
             shape, loc = tuple(extent.const for extent in buffer.shape), store.loc
-            whole = (ir.Remap(x.dtype, x.shape, as_exprs(x.shape), x, ir.axes(x.shape), loc=loc) for x in mosaic.pieces)
-            joined = ir.Concat(buffer.dtype, shape, buffer.shape, tuple(map(self._tile, whole)), mosaic.axis, loc=loc)
+            whole = (ir.Remap(x.dtype, x.shape, as_exprs(x.shape), x, ir.axes(x.shape), loc=loc) for x in slabs.pieces)
+            joined = ir.Concat(buffer.dtype, shape, buffer.shape, tuple(map(self._tile, whole)), slabs.axis, loc=loc)
             self._append(ir.Move(buffer, self._tile(joined), loc=loc))
-        elif mosaic:
-            self._versions[buffer] = dataclasses.replace(self._versions[buffer], mosaic=mosaic)
+        elif slabs:
+            self._versions[buffer] = dataclasses.replace(self._versions[buffer], slabs=slabs)
 
     def _check(self, check: ir.Check) -> None:
         """Appends `check`, unless it is sure to hold or has been made already."""
@@ -186,7 +186,7 @@ class Simplifier:
                     return self._place(dataclasses.replace(tile, source=inner.source))
             case ir.Remap(source=source) if _is_identity(tile):
                 return source
-            case ir.Remap(source=zeros) if _is_zeros(zeros):
+            case ir.Remap(source=zeros) if _is_zero_fill(zeros):
                 return self._place(dataclasses.replace(zeros, shape=tile.shape, valid=tile.valid))
             case ir.Remap(source=ir.Remap() as inner) if tile.only_narrows and not inner.lookups:
                 return self._tile(dataclasses.replace(inner, valid=tile.valid))
@@ -231,7 +231,7 @@ class Simplifier:
         return node
 
 
-def _is_zeros(tile: ir.Tile | None) -> bool:
+def _is_zero_fill(tile: ir.Tile | None) -> bool:
     return isinstance(tile, ir.Fill) and tile.value == 0 and math.copysign(1, tile.value) > 0
 
 

@@ -1,6 +1,6 @@
-"""Cuts a chain such as product, softmax, product into blocks of rows, so that the wide tiles in it are never whole.
+"""Cuts a chain such as matmul, softmax, matmul into blocks of rows, so that the wide tiles in it are never whole.
 
-The chain becomes loops over the first product's batches and blocks of rows. Each element is computed as before.
+The chain becomes loops over the first matmul's batches and blocks of rows. Each element is computed as before.
 """
 
 from __future__ import annotations
@@ -74,16 +74,16 @@ def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = Fa
 
 
 class Chain(NamedTuple):
-    product: ir.Matmul
-    axis: int  # of the product's rows, -2. It is -1 where the scores are transposed
-    cuts: dict[ir.Tile, Cuts]  # of the product, and of what follows from it row by row
+    matmul: ir.Matmul
+    axis: int  # of the matmul's rows, -2. It is -1 where the scores are transposed
+    cuts: dict[ir.Tile, Cuts]  # of the matmul, and of what follows from it row by row
     sinks: list[ir.Store | ir.Check]  # that are done block by block too
     exits: dict[ir.Tile, int]  # the tiles that other nodes need, each with the place of the first of those
     height: int = 0  # of a block
 
     @property
     def columns(self) -> int:
-        return self.product.shape[-3 - self.axis]
+        return self.matmul.shape[-3 - self.axis]
 
 
 class ChainFinder:
@@ -91,8 +91,8 @@ class ChainFinder:
 
     def __init__(self, block: ir.Block, sizes: BlockSizes) -> None:
         self._block, self._sizes = block, sizes
-        self._products = [x for x in block if isinstance(x, ir.Matmul) and _bytes(x) > 2 * sizes.bytes]
-        self._places = {node: place for place, node in enumerate(block if self._products else ())}
+        self._matmuls = [x for x in block if isinstance(x, ir.Matmul) and _bytes(x) > 2 * sizes.bytes]
+        self._places = {node: place for place, node in enumerate(block if self._matmuls else ())}
         self._users: dict[ir.Tile, set[int]] = defaultdict(set)
         for node, place in self._places.items():
             for tile in (tile for inner in ir.walk([node]) for tile in operands(inner)):
@@ -101,23 +101,23 @@ class ChainFinder:
 
     def chains(self) -> list[Chain]:
         found = []
-        for product, axis in ((x, axis) for x in self._products for axis in (-2, -1) if x not in self.taken):
-            chain = self._follow(product, axis)
+        for matmul, axis in ((x, axis) for x in self._matmuls for axis in (-2, -1) if x not in self.taken):
+            chain = self._follow(matmul, axis)
             if height := _height(chain, self._sizes):
                 found.append(chain._replace(height=height))
                 self.taken.update(chain.cuts)
         return found
 
-    def _follow(self, product: ir.Matmul, axis: int) -> Chain:
+    def _follow(self, matmul: ir.Matmul, axis: int) -> Chain:
         """Returns the chain up to the first node that needs more than a block of it.
 
         A large chain goes on past a node that needs only narrow tiles, such as the row sums, if wide ones are to come.
         """
-        batches = [Cut(n, size) if size > 1 else None for n, size in enumerate(product.shape[:-2])]
-        rows = Cut(None, product.shape[axis]) if product.shape[axis] > 1 else None
+        batches = [Cut(n, size) if size > 1 else None for n, size in enumerate(matmul.shape[:-2])]
+        rows = Cut(None, matmul.shape[axis]) if matmul.shape[axis] > 1 else None
         first = (*batches, rows, None) if axis == -2 else (*batches, None, rows)
-        chain, users = Chain(product, axis, {product: first}, [], {}), self._users
-        waiting, of_wide, inside = sorted(users[product]), set(users[product]), set[int]()
+        chain, users = Chain(matmul, axis, {matmul: first}, [], {}), self._users
+        waiting, of_wide, inside = sorted(users[matmul]), set(users[matmul]), set[int]()
         while waiting and len(chain.cuts) < _MAX_CHAIN:
             if (place := heapq.heappop(waiting)) in inside:
                 continue
@@ -127,8 +127,8 @@ class ChainFinder:
                 chain.cuts[node] = own
                 for user in users[node]:
                     heapq.heappush(waiting, user)
-                of_wide |= users[node] if _is_wide(node, product) else set()
-            elif place not in of_wide and place < max(of_wide) and self._sizes.is_large(product):
+                of_wide |= users[node] if _is_wide(node, matmul) else set()
+            elif place not in of_wide and place < max(of_wide) and self._sizes.is_large(matmul):
                 continue
             else:
                 if isinstance(node, ir.Store) and is_injective(node):  # so the order of the blocks cannot show
@@ -141,7 +141,7 @@ class ChainFinder:
     def nests(self, chain: Chain) -> Iterator[tuple[ir.Node, list[ir.Node]]]:
         """Yields the exits and sinks that share loops, and the node that those follow.
 
-        There is one such list, unless an exit is needed before another can be computed. Each computes the product.
+        There is one such list, unless an exit is needed before another can be computed. Each computes the matmul.
         """
         left: list[ir.Node] = sorted([*chain.exits, *chain.sinks], key=self._places.__getitem__)
         while left:
@@ -192,31 +192,31 @@ def _bytes(tile: ir.Tile) -> int:
     return math.prod(tile.shape) * tile.dtype.bytes
 
 
-def _is_wide(tile: ir.Tile, product: ir.Matmul) -> bool:
-    return 2 * math.prod(tile.shape) > math.prod(product.shape)
+def _is_wide(tile: ir.Tile, matmul: ir.Matmul) -> bool:
+    return 2 * math.prod(tile.shape) > math.prod(matmul.shape)
 
 
 def _height(chain: Chain, sizes: BlockSizes) -> int | None:
     """Returns the rows of a block, or None unless blocks pay."""
-    product, rows, columns = chain.product, chain.product.shape[chain.axis], chain.columns
-    if not (chain.sinks or chain.exits) or 2 * sum(map(_bytes, chain.exits)) > _bytes(product):
+    matmul, rows, columns = chain.matmul, chain.matmul.shape[chain.axis], chain.columns
+    if not (chain.sinks or chain.exits) or 2 * sum(map(_bytes, chain.exits)) > _bytes(matmul):
         return None
-    later = [tile for tile in chain.cuts if isinstance(tile, ir.Matmul) and tile is not product]
+    later = [tile for tile in chain.cuts if isinstance(tile, ir.Matmul) and tile is not matmul]
     swept = [tile.source for tile in chain.cuts if isinstance(tile, ir.Reduce | ir.Scan | ir.Sort)]
-    if not (later or (swept and columns > sizes.epilogue_columns)):  # else it is the product's epilogue
+    if not (later or (swept and columns > sizes.epilogue_columns)):  # else it is the matmul's epilogue
         return None
     # Each block reads the right operands again, and they have this many elements for each column.
-    depth = product.a.shape[-1] + sum(x.shape[-1 if x.a in chain.cuts else -2] for x in later)
+    depth = matmul.a.shape[-1] + sum(x.shape[-1 if x.a in chain.cuts else -2] for x in later)
     is_faster = depth <= sizes.cached_depth and chain.axis == -2
-    is_attention = later and depth < 2 * columns and any(_is_wide(tile, product) for tile in swept)
+    is_attention = later and depth < 2 * columns and any(_is_wide(tile, matmul) for tile in swept)
     is_quadratic = is_attention or rows * columns > 2 * (rows + columns) * depth
-    if not (is_faster or (is_quadratic and _bytes(product) > 8 * sizes.bytes)):
+    if not (is_faster or (is_quadratic and _bytes(matmul) > 8 * sizes.bytes)):
         return None
-    row_bytes = columns * product.dtype.bytes
+    row_bytes = columns * matmul.dtype.bytes
     wanted = max(sizes.bytes // row_bytes, sizes.least_rows, min(depth // 2, sizes.most_rows))
     if rows >= 2 * wanted:
         return min(math.ceil(rows / (rows // wanted) / sizes.row_multiple) * sizes.row_multiple, rows)
-    return rows if math.prod(product.shape[:-2]) > 1 and sizes.bytes // 32 <= rows * row_bytes else None
+    return rows if math.prod(matmul.shape[:-2]) > 1 and sizes.bytes // 32 <= rows * row_bytes else None
 
 
 class BlockLoops:
@@ -231,7 +231,7 @@ class BlockLoops:
         for cut in sorted(filter(None, chain.cuts[tiles[0]]), key=lambda cut: (cut.axis is None, cut.axis)):
             if (size := chain.height if cut.axis is None else 1) < cut.extent:
                 trips = (ex.maximum(*(x.valid[chain.cuts[x].index(cut)] for x in tiles)) + (size - 1)) // size
-                loops.append(ir.Loop(var := Var.below("block", trips), trips, [], loc=chain.product.loc))
+                loops.append(ir.Loop(var := Var.below("block", trips), trips, [], loc=chain.matmul.loc))
                 sides[cut] = Side(var.expr * size, size)
         for result, tile in zip(results, tiles, strict=True):
             box = tuple(map(sides.get, chain.cuts[tile], whole_box(tile)))
@@ -258,11 +258,11 @@ class BlockLoops:
             return is_view and self._may_borrow()
         if elements < chain.height * chain.columns:
             is_column = (elements, tile.shape[-1]) == (chain.height, 1)
-            return is_column and self._sizes.is_large(chain.product) and self._may_borrow()
+            return is_column and self._sizes.is_large(chain.matmul) and self._may_borrow()
         if isinstance(tile, ir.Matmul):
             if tile.a.shape[-1] > chain.columns:
                 return False
-            is_cheap = math.prod(tile.shape) == math.prod(chain.product.shape)  # no batch repeats it
+            is_cheap = math.prod(tile.shape) == math.prod(chain.matmul.shape)  # no batch repeats it
         else:
             is_cheap = OPCODES[tile.opcode].cost <= _CHEAP if isinstance(tile, ir.Elementwise) else True
         if not (self._sizes.is_large(tile) or (is_cheap and not isinstance(tile, ir.Sort))):

@@ -16,7 +16,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, as_exprs
 from pypto.ir.traverse import buffer_read, buffer_written, operands, replaced, use_counts
 from pypto.passes.dead_code import remove_dead_code
-from pypto.passes.pointwise_chains import MAX_COPIED, PointwiseTail
+from pypto.passes.pointwise_chains import MAX_COPIED, PointwiseChain
 from pypto.passes.tuning import Tuning
 
 MIN_PIECE_COLUMNS = 16  # narrower pieces would leave the vectors of an epilogue part empty
@@ -31,7 +31,7 @@ def align_stores(program: ir.Program, tuning: Tuning) -> ir.Program:
         local = set(block)
         for node in block:
             if isinstance(node, ir.Store) and _is_box(node) and memory(node.ref.buffer) not in reads[node.value]:
-                epilogue = PointwiseTail(node.value, uses, local)
+                epilogue = PointwiseChain(node.value, uses, local)
                 # Iterations that see one memory in two shapes cannot be proved independent.
                 may_reshape = block is program.body or accesses[memory(node.ref.buffer)] == 1
                 stores = _by_pieces(node, epilogue) or (_before_reshape(node, epilogue) if may_reshape else None)
@@ -62,9 +62,9 @@ def _is_box(store: ir.Store) -> bool:
     return not any(isinstance(var, ir.Placeholder) for at in corner for var in at.vars)
 
 
-def _by_pieces(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None:
+def _by_pieces(store: ir.Store, epilogue: PointwiseChain) -> ir.Block | None:
     concats = [x for x in epilogue.inputs if isinstance(x, ir.Concat)]
-    if not concats or epilogue.reads(ir.Matmul):  # a product takes its epilogue only whole
+    if not concats or epilogue.reads(ir.Matmul):  # a matmul takes its epilogue only whole
         return None
     axis, shapes = concats[0].axis, [piece.shape for piece in concats[0].pieces]
     is_narrow = axis == len(shapes[0]) - 1 and min(shape[axis] for shape in shapes) < MIN_PIECE_COLUMNS
@@ -97,7 +97,7 @@ def _in_bounds(store: ir.Store, piece: ir.Tile) -> ir.Index:
     )
 
 
-def _before_reshape(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None:
+def _before_reshape(store: ir.Store, epilogue: PointwiseChain) -> ir.Block | None:
     value = store.value
     reshape = next((x for x in epilogue.inputs if isinstance(x, ir.Remap) and _is_computed_reshape(x)), None)
     if reshape is None or store.ref.buffer.strides or store.ref.buffer.is_packed:
@@ -108,10 +108,10 @@ def _before_reshape(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None
     if not count or kept == len(source.shape):
         return None
     whole = as_exprs(value.shape[kept:])
-    is_whole = (
+    is_stored_whole = (
         store.ref.shape[-count:] == value.valid[kept:] == whole and store.index[-count:] == ir.axes(value.shape)[kept:]
     )
-    if not is_whole or store.ref.capacity != ex.product(store.ref.shape):
+    if not is_stored_whole or store.ref.capacity != ex.product(store.ref.shape):
         return None
     valid, index = (*value.valid[:kept], *as_exprs(source.shape[kept:])), ir.reshaped(value.shape, source.shape)
     tiles = epilogue.at(source.shape, valid, index, {reshape: source})
@@ -120,7 +120,7 @@ def _before_reshape(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None
     return [*tiles, dataclasses.replace(store, ref=ref, index=places, value=tiles[-1])]
 
 
-def _before_squeeze(store: ir.Store, epilogue: PointwiseTail) -> ir.Block | None:
+def _before_squeeze(store: ir.Store, epilogue: PointwiseChain) -> ir.Block | None:
     """Returns `store` with the reduced axis kept, so that it can join the reduction's group. None if it has none."""
     value, squeezes = store.value, (x for x in epilogue.inputs if isinstance(x, ir.Remap) and _is_computed_reshape(x))
     if not any(x.source.shape == (*value.shape, 1) for x in squeezes):

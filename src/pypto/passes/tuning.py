@@ -20,12 +20,12 @@ class Merging:
 class BlockSizes(NamedTuple):
     """The sizes of `split_rows`. It cuts a chain to keep it in cache, or if it would take far more memory whole."""
 
-    bytes: int  # of the product, in one block...
+    bytes: int  # of the matmul, in one block...
     least_rows: int  # ...as far as these...
-    most_rows: int  # ...and these allow, which only deep products ask for
+    most_rows: int  # ...and these allow, which only deep matmuls ask for
     row_multiple: int
-    cached_depth: int  # the right operands stay in cache with this many elements for each column of the product
-    epilogue_columns: int  # a product this narrow hands whole rows to its epilogue, and so needs no blocks
+    cached_depth: int  # the right operands stay in cache with this many elements for each column of the matmul
+    epilogue_columns: int  # a matmul this narrow hands whole rows to its epilogue, and so needs no blocks
 
     def is_large(self, tile: ir.Tile) -> bool:
         """Whether computing `tile` several times is better than keeping it."""
@@ -35,14 +35,14 @@ class BlockSizes(NamedTuple):
 @dataclass(frozen=True)
 class Tuning:
     merging: Merging
-    few_columns: int  # a tall product with no more columns than this is computed as its transpose
+    gemv_columns: int  # a tall matmul with no more columns than this is computed as its transpose
     blocks: BlockSizes | None  # for `split_rows`
     inline_depth: int  # the longest chain of operations that is evaluated as one expression
     min_transpose: int  # the least side of a transpose that is done in blocks
-    masks_operands: bool  # a product reads operands of any layout in place, even where they overhang their buffers
+    masks_operands: bool  # a matmul reads operands of any layout in place, even where they overhang their buffers
     stores_by_rows: bool  # a value for each row is stored by the group that reduces the row, and not as vectors later
     isolates_scatters: bool  # each is a group by itself
-    computed_operand: float  # the elements from which a product's right operand is computed in place, and never stored
+    computed_operand: float  # the elements from which a matmul's right operand is computed in place, and never stored
     group_stages: int  # the most stages in a group
-    whole_row_columns: int  # a product or transpose this narrow can hand whole rows to its epilogue...
+    whole_row_columns: int  # a matmul or transpose this narrow can hand whole rows to its epilogue...
     whole_row_rows: int  # ...if it has at least this many

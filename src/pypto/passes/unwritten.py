@@ -56,7 +56,7 @@ def _zeroing(result: ir.Buffer, body: ir.Block) -> ir.Loop:
     return ir.Loop(var, trips, [zeros, store], loc=loc)
 
 
-class Stretch(NamedTuple):
+class Span(NamedTuple):
     """An interval from `start` up to the least of `ends`, and to the end of the axis if there is none."""
 
     start: Expr
@@ -66,14 +66,14 @@ class Stretch(NamedTuple):
         return all(proves_at_most(at, end) for end in self.ends)
 
 
-class Covered(NamedTuple):
+class WrittenBox(NamedTuple):
     """Elements that have been written, provided that no condition is 0."""
 
     ref: ir.Ref
-    spans: tuple[Stretch, ...]
+    spans: tuple[Span, ...]
     conditions: frozenset[Expr] = frozenset()
 
-    def with_span(self, axis: int, span: Stretch) -> Covered:
+    def with_span(self, axis: int, span: Span) -> WrittenBox:
         return self._replace(spans=(*self.spans[:axis], span, *self.spans[axis + 1 :]))
 
     @property
@@ -82,7 +82,7 @@ class Covered(NamedTuple):
         return frozenset[Var]().union(*(each.vars for each in exprs))
 
     @property
-    def is_whole(self) -> Expr:
+    def covers_buffer(self) -> Expr:
         """An expression that is 1 if the box is all of the buffer, and else 0."""
         buffer, tests = self.ref.buffer, list(self.conditions)
         if self.ref.dtype.bits != buffer.dtype.bits:
@@ -93,8 +93,8 @@ class Covered(NamedTuple):
             tests += [ex.at_most(span.start, ZERO), *(ex.at_most(extent, end) for end in span.ends)]
         return ex.minimum(ONE, *tests)
 
-    def covers(self, other: Covered) -> bool:
-        if self.is_whole == ONE:
+    def covers(self, other: WrittenBox) -> bool:
+        if self.covers_buffer == ONE:
             return True
         return (self.ref == other.ref and self.conditions <= other.conditions) and all(
             (mine.start == ZERO or proves_at_most(mine.start, theirs.start))
@@ -114,12 +114,12 @@ def _is_filled(body: ir.Block, result: ir.Buffer, sizes: set[Var]) -> Expr:
     except _ReadTooSoon:
         return ZERO
     is_empty = ONE if ZERO in result.shape else ZERO
-    return ex.maximum(is_empty, *(box.is_whole for box in boxes if box.vars <= sizes))
+    return ex.maximum(is_empty, *(box.covers_buffer for box in boxes if box.vars <= sizes))
 
 
-def _written(block: ir.Block, result: ir.Buffer, before: list[Covered]) -> list[Covered]:
+def _written(block: ir.Block, result: ir.Buffer, before: list[WrittenBox]) -> list[WrittenBox]:
     """The boxes that `block` writes. Those of `before` have been written when it starts."""
-    boxes: list[Covered] = []
+    boxes: list[WrittenBox] = []
     for node in block:
         adds = isinstance(node, ir.Store) and node.mode != "set" and node.ref.buffer is result
         if (adds or buffer_read(node) is result) and not any(x.covers(_read(node, result)) for x in before + boxes):
@@ -129,7 +129,7 @@ def _written(block: ir.Block, result: ir.Buffer, before: list[Covered]) -> list[
     return boxes
 
 
-def _written_by(node: ir.Node, result: ir.Buffer, before: list[Covered]) -> Iterator[Covered]:
+def _written_by(node: ir.Node, result: ir.Buffer, before: list[WrittenBox]) -> Iterator[WrittenBox]:
     match node:
         case ir.Store(mode="set", lookups=()) if node.ref.buffer is result:
             yield from _stored(node)
@@ -144,25 +144,25 @@ def _written_by(node: ir.Node, result: ir.Buffer, before: list[Covered]) -> Iter
             yield from (x for box in boxes for x in _repeated(box, node, inner) if inner.isdisjoint(x.vars))
 
 
-def _all_of(buffer: ir.Buffer) -> Covered:
-    return Covered(buffer.ref, (Stretch(ZERO, frozenset()),) * len(buffer.shape))
+def _all_of(buffer: ir.Buffer) -> WrittenBox:
+    return WrittenBox(buffer.ref, (Span(ZERO, frozenset()),) * len(buffer.shape))
 
 
-def _when(box: Covered, *conditions: Expr) -> Covered:
+def _when(box: WrittenBox, *conditions: Expr) -> WrittenBox:
     return box._replace(conditions=box.conditions.union(conditions) - {ONE})
 
 
-def _read(node: ir.Node, result: ir.Buffer) -> Covered:
+def _read(node: ir.Node, result: ir.Buffer) -> WrittenBox:
     """A box around all that `node` reads."""
     tile = node.value if isinstance(node, ir.Store) else node
     if not isinstance(node, ir.Load | ir.Store) or not isinstance(tile, ir.Tile) or node.ref != result.ref:
         return _all_of(result)
     lows, highs = Footprint(node.ref, node.index, ir.bind_axes(tile.shape, tile.valid), False).box()
     ends = (frozenset(_least_of(high + 1, is_exact=True) or [high + 1]) for high in highs)
-    return Covered(node.ref, tuple(map(Stretch, map(_linear, lows), ends)))
+    return WrittenBox(node.ref, tuple(map(Span, map(_linear, lows), ends)))
 
 
-def _stored(store: ir.Store) -> Iterator[Covered]:
+def _stored(store: ir.Store) -> Iterator[WrittenBox]:
     """The store's box, if each axis of the tile runs along an axis of its own."""
     tile, spans = store.value, []
     unused = {
@@ -175,12 +175,12 @@ def _stored(store: ir.Store) -> Iterator[Covered]:
         spans.append(_span(start, start + unused.pop(along, ONE), extent))
     # Where the tile has one row, that may not be valid.
     others = [*unused.values(), *(valid for valid, size in zip(tile.valid, tile.shape, strict=True) if size == 1)]
-    yield _when(Covered(store.ref, tuple(spans)), *(ex.at_most(ONE, valid) for valid in others))
+    yield _when(WrittenBox(store.ref, tuple(spans)), *(ex.at_most(ONE, valid) for valid in others))
 
 
-def _span(start: Expr, end: Expr, extent: Expr) -> Stretch:
+def _span(start: Expr, end: Expr, extent: Expr) -> Span:
     ends = frozenset(_least_of(end)) or frozenset({end})
-    return Stretch(_linear(start), frozenset(each for each in ends if not proves_at_most(extent, each)))
+    return Span(_linear(start), frozenset(each for each in ends if not proves_at_most(extent, each)))
 
 
 def _least_of(value: Expr, is_exact: bool = False) -> list[Expr]:
@@ -204,23 +204,23 @@ def _linear(value: Expr) -> Expr:
     return value
 
 
-def _repeated(box: Covered, loop: ir.Loop, inner: set[Var]) -> Iterator[Covered]:
+def _repeated(box: WrittenBox, loop: ir.Loop, inner: set[Var]) -> Iterator[WrittenBox]:
     """Yields what the loop writes if each iteration writes `box`. The caller drops any that mention `inner`."""
     var = loop.var
     for axis, span in enumerate(box.spans):
         start = span.start.substitute({var: ZERO})
         step, moving = span.start.substitute({var: ONE}) - start, frozenset(x for x in span.ends if var in x.vars)
         is_steady = inner.isdisjoint(step.vars) and span.start == start + step * var.expr
-        if is_steady and step != ZERO and ex.proves_nonneg(step) and Stretch(start, moving).reaches(span.start + step):
+        if is_steady and step != ZERO and ex.proves_nonneg(step) and Span(start, moving).reaches(span.start + step):
             whole = _span(start, start + step * loop.trips, box.ref.shape[axis])
-            yield box.with_span(axis, Stretch(start, whole.ends | span.ends - moving))
+            yield box.with_span(axis, Span(start, whole.ends | span.ends - moving))
             return
     for count in (ZERO, loop.trips - 1):  # as under `is_loop_begin` or `is_loop_end`
         conditions = (each.substitute({var: count}) for each in box.conditions)
         yield _when(box._replace(conditions=frozenset()), ex.at_most(ONE, loop.trips), *conditions)
 
 
-def _joined(boxes: list[Covered], new: Covered) -> list[Covered]:
+def _joined(boxes: list[WrittenBox], new: WrittenBox) -> list[WrittenBox]:
     if ZERO in new.conditions or any(box.covers(new) for box in boxes):
         return boxes
     for box in boxes:
@@ -229,12 +229,11 @@ def _joined(boxes: list[Covered], new: Covered) -> list[Covered]:
     return [*boxes, new]
 
 
-def _union(first: Covered, second: Covered) -> Covered | None:
+def _union(first: WrittenBox, second: WrittenBox) -> WrittenBox | None:
     """Returns two boxes as one, if they differ on one axis, where the second continues the first."""
     if (first.ref, first.conditions) == (second.ref, second.conditions):
         match [(axis, a, b) for axis, (a, b) in enumerate(zip(first.spans, second.spans, strict=True)) if a != b]:
-            case [(axis, a, b)] if proves_at_most(a.start, b.start) and Stretch(a.start, a.ends - b.ends).reaches(
-                b.start
-            ):
-                return first.with_span(axis, Stretch(a.start, b.ends))
+            case [(axis, a, b)] if proves_at_most(a.start, b.start):
+                if Span(a.start, a.ends - b.ends).reaches(b.start):
+                    return first.with_span(axis, Span(a.start, b.ends))
     return None

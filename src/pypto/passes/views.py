@@ -15,7 +15,7 @@ from pypto.ir.expr import Var
 from pypto.ir.traverse import BlockRewriter, use_counts
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.inlining import spreads_columns
-from pypto.passes.pointwise_chains import PointwiseTail
+from pypto.passes.pointwise_chains import PointwiseChain
 from pypto.passes.retile import tile_of
 from pypto.passes.tuning import Tuning
 
@@ -48,12 +48,12 @@ def _hoisted(view: ir.Remap, readers: int, uses: Counter[ir.Tile], local: set[ir
     is_split = readers > 1 and MIN_COLUMNS <= view.shape[-1] < source.shape[-1] and view.is_reshape
     if not (is_split or (is_permutation and spreads_columns(view))) or not _stays_inside(view):
         return None
-    tail = PointwiseTail(source, uses, local)
-    if tail.reads(ir.Matmul):  # it is the product's epilogue
+    chain = PointwiseChain(source, uses, local)
+    if chain.reads(ir.Matmul):  # it is the matmul's epilogue
         return None
-    tiles = tail.at(view.shape, view.valid, view.index, {})
+    tiles = chain.at(view.shape, view.valid, view.index, {})
     is_dense = not any(isinstance(tile, ir.Remap) and spreads_columns(tile) for tile in tiles)
-    return [*tiles] if is_dense and (tail.tiles or not is_split) else None
+    return [*tiles] if is_dense and (chain.tiles or not is_split) else None
 
 
 def _stays_inside(view: ir.Remap) -> bool:

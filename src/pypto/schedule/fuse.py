@@ -40,19 +40,19 @@ def fuse(schedule: Schedule, target: Target) -> None:
 def _fuse_block(block: ir.Block, aliases: ir.Aliases, target: Target) -> None:
     """Fuses the stages of `block` in place. Scalar nodes move ahead of the stages that they do not depend on."""
     nodes, block[:] = list(block), []
-    run = Run(aliases, target)
+    fuser = Fuser(aliases, target)
     for node in nodes:
         if isinstance(node, Stage):
-            run.add(node)
+            fuser.add(node)
             continue
         is_scalar = isinstance(node, ir.ScalarNode | ir.Allocate)
-        if not is_scalar or (isinstance(node, ir.ReadScalar) and run.writes(node.ref.buffer)):
-            block += run.groups()
-            run = Run(aliases, target)
+        if not is_scalar or (isinstance(node, ir.ReadScalar) and fuser.writes(node.ref.buffer)):
+            block += fuser.groups()
+            fuser = Fuser(aliases, target)
         block.append(node)
         for inner in ir.blocks_of(node):
             _fuse_block(inner, aliases, target)
-    block += run.groups()
+    block += fuser.groups()
 
 
 @dataclass(eq=False)
@@ -70,7 +70,7 @@ class Use(NamedTuple):
     access: Access
 
 
-class Run:
+class Fuser:
     """Fuses the stages of one stretch of straight-line code into groups, one `add` at a time."""
 
     def __init__(self, aliases: ir.Aliases, target: Target) -> None:

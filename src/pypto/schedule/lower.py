@@ -196,7 +196,7 @@ class Lowering:
                 pair = self._operand(a, (-1,)), self._operand(b, (-1, -2), computes_operand(tile, self._target))
                 sizes = tile.dtype, pair, tile.shape, tile.valid
                 self._stage(
-                    tile.loc, buffer, tile.valid, lambda at: terms.Product(*sizes, at, a.valid[-1], a.shape[-1])
+                    tile.loc, buffer, tile.valid, lambda at: terms.MatmulResult(*sizes, at, a.valid[-1], a.shape[-1])
                 )
             case _ if is_transpose(tile, self._target):
                 single = (self._operand(tile, (-2,)),)
@@ -204,7 +204,7 @@ class Lowering:
                     tile.loc,
                     buffer,
                     tile.valid,
-                    lambda at: terms.Transposed(tile.dtype, single, tile.shape, tile.valid, at),
+                    lambda at: terms.TransposeResult(tile.dtype, single, tile.shape, tile.valid, at),
                 )
             case _:
                 self._stage(tile.loc, buffer, tile.valid, lambda at: self._term(tile, at))
@@ -260,7 +260,7 @@ class Lowering:
         if window is None or unit is None:
             copy = self._copy(tile, tile.valid, unit_axes[0], ranges, Need.LAYOUT)
             return RoutineInput(copy, unit_axes[0], ONE, None)
-        fits = terms.holds_throughout(window.access.guards, ranges)
+        fits = terms.holds_throughout(window.access.mask, ranges)
         if fits == ONE or self._target.masks_operands:
             return RoutineInput(window, unit, ONE, None)
         needed = (ex.select(fits, ZERO, tile.valid[0]), *tile.valid[1:])
@@ -300,7 +300,7 @@ class Lowering:
     def _index(self, index: ir.Index, shape: ir.Shape, lookups: tuple[ir.Tile, ...], at: ir.Index) -> ir.Index:
         values = ir.bind_axes(shape, at)
         for number, tile in enumerate(lookups):
-            values[ir.lookup(number)] = terms.Picked(self._term(tile, at)).expr
+            values[ir.lookup(number)] = terms.Indirect(self._term(tile, at)).expr
         return tuple(each.substitute(values) for each in index)
 
     def _term(self, tile: ir.Tile, at: ir.Index) -> Term:
@@ -326,7 +326,7 @@ class Lowering:
             case ir.Fill():
                 return terms.Constant(tile.dtype, tile.value)
             case ir.Position():
-                return terms.Counted(tile.dtype, self._index((tile.value,), tile.shape, (), at)[0])
+                return terms.IndexValue(tile.dtype, self._index((tile.value,), tile.shape, (), at)[0])
             case ir.Load():
                 ref, index = tile.ref, self._index(tile.index, tile.shape, tile.lookups, at)
                 # One load of a whole tensor serves every line that names it.
@@ -336,7 +336,7 @@ class Lowering:
                 index = self._index(tile.index, tile.shape, tile.lookups, at)
                 outer, self._view = self._view, tile.loc if spreads_columns(tile) else self._view
                 source, self._view = self._term(tile.source, index), outer
-                return terms.guarded(source, unproved(within(index, tile.source.valid)))
+                return terms.masked(source, unproved(within(index, tile.source.valid)))
             case ir.Elementwise():
                 arguments = tuple(self._term(x, at) for x in tile.operands)
                 return terms.Apply(tile.dtype, tile.opcode, arguments, loc=tile.loc)

@@ -18,14 +18,14 @@ from pypto.passes.dead_code import slice_of
 from pypto.passes.independence import Footprint, reach
 from pypto.schedule.nodes import Column, Group, Nest, Schedule, Touch, stages_of
 from pypto.schedule.target import Target
-from pypto.schedule.terms import Access, Picked
+from pypto.schedule.terms import Access, Indirect
 
 
 def form_nests(schedule: Schedule, _: Target) -> None:
     def visit(block: ir.Block) -> None:
         for node in block:
             if isinstance(node, ir.Loop):
-                nest = schedule.independence[node.var].dependence or Collapsing(schedule, node).nest()
+                nest = schedule.independence[node.var].dependence or NestBuilder(schedule, node).nest()
                 if isinstance(nest, tuple):
                     schedule.why_serial[node] = nest
                 else:
@@ -45,7 +45,7 @@ def _footprints(node: ir.Node) -> Iterator[Footprint]:
         yield Footprint(node.ref, node.index, {}, False)
 
 
-class Collapsing:
+class NestBuilder:
     def __init__(self, schedule: Schedule, root: ir.Loop) -> None:
         self._schedule, self._root, self._memory = schedule, root, schedule.aliases.group
         self._footprints = {node: list(_footprints(node)) for node in ir.walk([root])}
@@ -126,17 +126,17 @@ def _only_loop(body: ir.Block) -> ir.Loop | None:
 def _touches(memory: int, footprint: Footprint) -> ir.Block:
     """Returns the inspector's nodes for one access. Rows that a table of indices selects get a box each."""
     ref, index, ranges, is_write, *_ = footprint
-    picked = sorted({var for at in index for var in at.vars if isinstance(var, Picked)}, key=lambda var: var.age)
+    picked = sorted({var for at in index for var in at.vars if isinstance(var, Indirect)}, key=lambda var: var.age)
     tables = [var.term for var in picked if isinstance(var.term, Access)]
     steps = {var: extent for var, extent in ranges.items() if any(var in each.vars for each in picked)}
-    nested = any(isinstance(var, Picked) for table in tables for var in table.vars)
+    nested = any(isinstance(var, Indirect) for table in tables for var in table.vars)
     if len(tables) < len(picked) or nested or any(isinstance(var, Column) for var in steps):
         return [Touch(memory, is_write, reach(ref), *footprint.box())]
     block: ir.Block = []
     values: dict[Var, Expr] = {}
     for var, table in zip(picked, tables, strict=True):
         block.append(read := ir.ReadScalar(Var("picked", var.low, var.high), table.ref, table.index))
-        values[var] = ex.select(ex.minimum(1, *map(ex.is_nonneg, table.guards)), read.var.expr, ZERO)
+        values[var] = ex.select(ex.minimum(1, *map(ex.is_nonneg, table.mask)), read.var.expr, ZERO)
     rest = {var: extent for var, extent in ranges.items() if var not in steps}
     row = Footprint(ref, tuple(at.substitute(values) for at in index), rest, is_write)
     block.append(Touch(memory, is_write, reach(ref), *row.box()))

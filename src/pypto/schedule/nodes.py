@@ -54,7 +54,7 @@ class Stage(ir.Node):
 
     @property
     def is_scatter(self) -> bool:
-        return any(isinstance(var, terms.Picked) for at in self.target.index for var in at.vars)
+        return any(isinstance(var, terms.Indirect) for at in self.target.index for var in at.vars)
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -102,9 +102,9 @@ Sweep = list[Stage]  # stages that share one pass along a row
 
 @dataclass(eq=False)
 class Pack(ir.Node):
-    """Lays out the right operand of `product` in `buffer`, ahead of loops that do not change it, if that `pays`."""
+    """Lays out the right operand of `matmul` in `buffer`, ahead of loops that do not change it, if that `pays`."""
 
-    product: terms.Product
+    matmul: terms.MatmulResult
     buffer: ir.Buffer
     pays: Expr
     # If set, the pack is inside a nest: each worker packs for itself, in its first iteration of this level.
@@ -112,7 +112,7 @@ class Pack(ir.Node):
 
     @property
     def source(self) -> terms.RoutineInput:
-        operand = self.product.operands[1]
+        operand = self.matmul.operands[1]
         assert isinstance(operand, terms.RoutineInput)
         return operand
 
@@ -129,7 +129,7 @@ class Group(ir.Node):
     rows_are_independent: bool = True
     columns_are_independent: bool = True
     at_start: tuple[Var, ...] = ()  # the variables of row axes that were merged into the column; they stay 0
-    pack: Pack | None = None  # of its product's right operand
+    pack: Pack | None = None  # of its matmul's right operand
     obstacles: dict[ir.Buffer, Obstacle] = field(default_factory=dict)  # to joining the groups that wrote what it reads
 
     @property
@@ -138,7 +138,7 @@ class Group(ir.Node):
 
     @property
     def head(self) -> terms.RoutineResult | None:
-        """The product or transpose that heads the group, if any. The other stages are then its epilogue."""
+        """The matmul or transpose that heads the group, if any. The other stages are then its epilogue."""
         first = self.sweeps[0][0].value
         return first if isinstance(first, terms.RoutineResult) else None
 
@@ -150,8 +150,8 @@ class Group(ir.Node):
     @property
     def work(self) -> int:
         head = self.head
-        product = math.prod(head.shape) * head.max_depth if isinstance(head, terms.Product) else 0
-        return product + self.row_cost * math.prod(axis.limit for axis in self.rows)
+        matmul = math.prod(head.shape) * head.max_depth if isinstance(head, terms.MatmulResult) else 0
+        return matmul + self.row_cost * math.prod(axis.limit for axis in self.rows)
 
     def accesses(self) -> Iterator[tuple[Stage, Access, bool]]:
         """Yields each access to memory that outlives the group, and whether it writes."""

@@ -22,7 +22,7 @@ class SchedulePrinter(Printer):
         self._schedule = schedule
 
     def variable(self, var: Var) -> str:
-        return self.show(var.term) if isinstance(var, terms.Picked) else super().variable(var)
+        return self.show(var.term) if isinstance(var, terms.Indirect) else super().variable(var)
 
     def show(self, value: object) -> str:
         match value:
@@ -35,8 +35,8 @@ class SchedulePrinter(Printer):
     def _term(self, value: terms.Term) -> str:
         match value:
             case terms.Access():
-                guards = f" if {self.show(value.guards)} >= 0" if value.guards else ""
-                return f"{self.show(value.ref)}{self.show(value.index)}{guards}"
+                mask = f" if {self.show(value.mask)} >= 0" if value.mask else ""
+                return f"{self.show(value.ref)}{self.show(value.index)}{mask}"
             case terms.RoutineResult():
                 return f"{value.name}{self.show(tuple(x.term for x in value.operands))}"
             case terms.Apply():

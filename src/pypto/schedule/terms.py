@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.bounds import Guards, extremes, stride_of, unproved
+from pypto.ir.bounds import Mask, extremes, stride_of, unproved
 from pypto.ir.dtype import BOOL, INT32, INT64, DataType
 from pypto.ir.expr import Expr, Op, Var
 from pypto.ir.location import NOWHERE, Location
@@ -39,7 +39,7 @@ class Term:
         return frozenset().union(*(arg.vars for arg in self.args), *(expr.vars for expr in self.exprs))
 
 
-class Picked(ir.Lookup):
+class Indirect(ir.Lookup):
     """An index that is the value of a term, as in a gather. Its `vars` include the term's."""
 
     __slots__ = ("term",)
@@ -56,7 +56,7 @@ class Constant(Term):
 
 
 @dataclass(eq=False)
-class Counted(Term):
+class IndexValue(Term):
     value: Expr
 
     @property
@@ -70,7 +70,7 @@ class Access(Term):
 
     ref: ir.Ref
     index: ir.Index
-    guards: Guards
+    mask: Mask
 
     @property
     def buffer(self) -> ir.Buffer:
@@ -81,13 +81,12 @@ class Access(Term):
         """The offset in elements. Divisions and remainders that a reshape left are cancelled where they can be."""
         flat = self.ref.offset(self.index)
         joined = _without_remainders(flat)
-        return (
-            joined if len(joined.terms) < len(flat.terms) or all(isinstance(x, Var) for x, _ in joined.terms) else flat
-        )
+        is_simpler = len(joined.terms) < len(flat.terms) or all(isinstance(x, Var) for x, _ in joined.terms)
+        return joined if is_simpler else flat
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (self.address, *self.guards)
+        return (self.address, *self.mask)
 
 
 def _without_remainders(flat: Expr) -> Expr:
@@ -137,21 +136,21 @@ class Reinterpret(Unary):
 
 
 @dataclass(eq=False)
-class Guarded(Unary):
+class Masked(Unary):
     """The source, or zero where the mask fails."""
 
-    guards: Guards
+    mask: Mask
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return self.guards
+        return self.mask
 
 
 @dataclass(eq=False)
-class Either(Term):
+class Select(Term):
     """`first` where the condition is not negative, and else `second`: an element of a concatenation."""
 
-    guard: Expr
+    condition: Expr
     first: Term
     second: Term
 
@@ -161,7 +160,7 @@ class Either(Term):
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (self.guard,)
+        return (self.condition,)
 
 
 @dataclass(eq=False)
@@ -211,7 +210,7 @@ class RoutineInput:
 
 @dataclass(eq=False)
 class ComputedInput:
-    """A product's right operand that is never stored. Its memory is nearest to dense along `unit_axis`."""
+    """A matmul's right operand that is never stored. Its memory is nearest to dense along `unit_axis`."""
 
     term: Term
     ranges: dict[Var, Expr]  # its positions, with their extents
@@ -242,8 +241,8 @@ class RoutineResult(Term):
 
 
 @dataclass(eq=False)
-class Product(RoutineResult):
-    """An element of a matrix product. The first operand has unit stride along K, and the second along K or N."""
+class MatmulResult(RoutineResult):
+    """An element of a matmul. The first operand has unit stride along K, and the second along K or N."""
 
     name = "matmul"
     depth: Expr
@@ -251,7 +250,7 @@ class Product(RoutineResult):
 
 
 @dataclass(eq=False)
-class Transposed(RoutineResult):
+class TransposeResult(RoutineResult):
     """An element of a transpose. Its one operand has unit stride along the last axis but one."""
 
     name = "transpose"
@@ -267,14 +266,14 @@ def subterms(*roots: Term, into_routines: bool = True) -> Iterator[Term]:
             yield term
             if into_routines or not isinstance(term, RoutineResult):
                 work += reversed(term.args)
-            picked = {var for expr in term.exprs for var in expr.vars if isinstance(var, Picked)}
+            picked = {var for expr in term.exprs for var in expr.vars if isinstance(var, Indirect)}
             work += (var.term for var in sorted(picked, key=lambda var: var.age))
 
 
-def guarded(term: Term, guards: Guards) -> Term:
-    if isinstance(term, Access) and guards:
-        return Access(term.dtype, term.ref, term.index, unproved(term.guards + guards), loc=term.loc)
-    return Guarded(term.dtype, term, guards) if guards else term
+def masked(term: Term, mask: Mask) -> Term:
+    if isinstance(term, Access) and mask:
+        return Access(term.dtype, term.ref, term.index, unproved(term.mask + mask), loc=term.loc)
+    return Masked(term.dtype, term, mask) if mask else term
 
 
 def strided_tile(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> StridedTile | None:
@@ -282,7 +281,7 @@ def strided_tile(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> Stride
 
     An axis of extent 1 could have any stride, and gets 1.
     """
-    if not isinstance(term, Access) or term.buffer.is_packed or any(isinstance(var, Picked) for var in term.vars):
+    if not isinstance(term, Access) or term.buffer.is_packed or any(isinstance(var, Indirect) for var in term.vars):
         return None
     strides = []
     for var, size in zip(ranges, shape, strict=True):
@@ -290,33 +289,32 @@ def strided_tile(term: Term, ranges: dict[Var, Expr], shape: ir.Shape) -> Stride
         if stride is None or stride.high < 0:
             return None
         strides.append(stride)
-    if not all(extremes(guard, ranges) for guard in term.guards):
+    if not all(extremes(condition, ranges) for condition in term.mask):
         return None
     return StridedTile(term, term.address.substitute(dict.fromkeys(ranges, ex.ZERO)), tuple(strides), ranges)
 
 
-def chosen(guard: Expr, first: Callable[[], Term], second: Callable[[], Term]) -> Term:
-    if ex.proves_nonneg(guard) or ex.proves_nonneg(-1 - guard):
-        return first() if ex.proves_nonneg(guard) else second()
+def chosen(condition: Expr, first: Callable[[], Term], second: Callable[[], Term]) -> Term:
+    if ex.proves_nonneg(condition) or ex.proves_nonneg(-1 - condition):
+        return first() if ex.proves_nonneg(condition) else second()
     term = first()
-    return Either(term.dtype, guard, term, second())
+    return Select(term.dtype, condition, term, second())
 
 
 def spread(term: Term, var: Var) -> int:
     """Roughly, the bytes of memory that `term` passes over as `var` takes its first steps."""
     steps, total = min(var.high, 32), 0
     for access in (each for each in subterms(term) if isinstance(each, Access) and var in each.vars):
-        others = {
-            x: ex.as_expr(256 if x.high >= ir.MAX_EXTENT else max(x.low, 0)) for x in access.vars
-        }  # as for a size
+        # A variable without a useful bound is taken to be a size, of 256.
+        others = {x: ex.as_expr(256 if x.high >= ir.MAX_EXTENT else max(x.low, 0)) for x in access.vars}
         first, last = (access.address.substitute(others | {var: ex.as_expr(at)}) for at in (0, steps))
         total += min(abs((last - first).const) * access.dtype.bytes * 32 // max(steps, 1), 1 << 11)
     return total if steps else ex.HIGHEST
 
 
-def holds_throughout(guards: Guards, ranges: dict[Var, Expr]) -> Expr:
+def holds_throughout(mask: Mask, ranges: dict[Var, Expr]) -> Expr:
     """Returns 1 if a linear mask holds at every position. Both ends are tested, in case one wraps."""
-    return ex.minimum(1, *(ex.is_nonneg(end) for guard in guards for end in extremes(guard, ranges) or ()))
+    return ex.minimum(1, *(ex.is_nonneg(end) for condition in mask for end in extremes(condition, ranges) or ()))
 
 
 def sort_key(value: Term, descending: bool) -> Term:

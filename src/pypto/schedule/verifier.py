@@ -40,7 +40,7 @@ def verify_schedule(schedule: Schedule) -> None:
 def _free(stage: Stage) -> set[Var]:
     used = {var for term in (*stage.terms, stage.target) for expr in term.exprs for var in expr.vars}
     used.update(*(extent.vars for extent in stage.ranges.values()))
-    return {var for var in used - stage.bound if not isinstance(var, terms.Picked)}
+    return {var for var in used - stage.bound if not isinstance(var, terms.Indirect)}
 
 
 def _has_routine(values: list[terms.Term]) -> bool:
@@ -61,7 +61,7 @@ def _rules(node: ir.Node, visible: set[object], schedule: Schedule, in_groups: s
             "a stage's scalars are in scope",
         )
         yield stage.kind == "sort" or stage.value.dtype is stage.target.dtype, "a stage keeps the dtype"
-        yield not _has_routine(stage.terms[1:]), "a product or transpose is a whole stage"
+        yield not _has_routine(stage.terms[1:]), "a matmul or transpose is a whole stage"
         unwritten = {x.buffer for x in stage.reads} - visible
         yield not any(x in schedule.temporaries for x in unwritten), "a temporary is written first"
         visible.add(stage.target.buffer)
@@ -69,9 +69,9 @@ def _rules(node: ir.Node, visible: set[object], schedule: Schedule, in_groups: s
         first, *others = node.stages
         yield all(stage.rows == node.rows for stage in node.stages), "a group's stages have its rows"
         yield all(x.column == sweep[0].column for sweep in node.sweeps for x in sweep), "a sweep has one column"
-        yield not _has_routine([stage.value for stage in others]), "a product or transpose heads its group"
+        yield not _has_routine([stage.value for stage in others]), "a matmul or transpose heads its group"
         yield len(node.sweeps) == 1 or not node.columns_are_independent, "only one sweep can be cut into columns"
-        yield not node.pack or (node.pack in visible and node.pack.product is first.value), "packing comes first"
+        yield not node.pack or (node.pack in visible and node.pack.matmul is first.value), "packing comes first"
     elif isinstance(node, Pack):
         yield visible >= node.source.direct.start.vars, "a packed operand does not move with the loop"
     elif isinstance(node, ir.Loop) and (nest := schedule.nests.get(node)):

@@ -159,7 +159,7 @@ class Explanation:
 
     def _group(self, group: Group) -> str:
         head, column = group.head, max((stage.column for stage in group.stages), key=lambda axis: axis.limit)
-        if isinstance(head, terms.Product):
+        if isinstance(head, terms.MatmulResult):
             a, b = (*head.extents[:-1], head.depth), (head.depth, head.extents[-1])
             what = f"matmul {self._shape(a)} @ {self._shape(b)}"
         else:

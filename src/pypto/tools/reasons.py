@@ -16,7 +16,7 @@ from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import loops_around
 from pypto.passes.causes import Hazard, Intermediate, Need, Obstacle, Ordering
 from pypto.schedule.nodes import Group, Nest, Schedule, Stage, Touch, work_of
-from pypto.schedule.terms import Access, Picked
+from pypto.schedule.terms import Access, Indirect
 from pypto.tools import sources, units
 from pypto.tools.lines import SourceLine
 
@@ -181,7 +181,7 @@ def _routine(group: Group) -> str:
 
 def _why_apart(access: Access, stage: Stage) -> str:
     var = stage.column.var
-    if any(isinstance(each, Picked) and var in each.vars for each in access.address.vars):
+    if any(isinstance(each, Indirect) and var in each.vars for each in access.address.vars):
         return "each element's index comes from data"
     if access.buffer.is_packed:
         return "two elements share a byte"

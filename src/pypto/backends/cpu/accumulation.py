@@ -44,11 +44,10 @@ def _adding_store(move: ir.Move, block: ir.Block) -> ir.Store | None:
         return None
     for old, padded in (total.operands, total.operands[::-1]):
         match old, padded:
-            case ir.Load(ref=buffer.ref, index=index), ir.Remap(source=ir.Matmul() as product, index=position):
-                is_corner = product.shape == total.shape and product.valid == (
-                    *map(ex.minimum, product.valid, total.valid),
-                )
+            case ir.Load(ref=buffer.ref, index=index), ir.Remap(source=ir.Matmul() as matmul, index=position):
+                is_inside = matmul.valid == tuple(map(ex.minimum, matmul.valid, total.valid))
+                is_corner = matmul.shape == total.shape and is_inside
                 is_current = old in block and buffer not in written_in(block[block.index(old) : block.index(move)])
                 if index == position == whole and is_corner and is_current:
-                    return ir.Store(buffer.ref, whole, product, "add", loc=total.loc)
+                    return ir.Store(buffer.ref, whole, matmul, "add", loc=total.loc)
     return None

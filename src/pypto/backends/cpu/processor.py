@@ -69,7 +69,7 @@ class Processor:
         return f"{self.triple} {self.cpu} {self.feature_string}"
 
 
-# Where Linux reports each Arm feature: the key for `getauxval`, and the bit. LLVM's own detection leaves most of them out.
+# Where Linux reports each Arm feature: the key for `getauxval`, and the bit. LLVM's own detection misses most.
 _HWCAP, _HWCAP2 = 16, 26
 ARM_FEATURES = {"lse": (_HWCAP, 8), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}
 _SCALABLE = frozenset({"sve", "sve2", "sme"})  # our vectors have a fixed length

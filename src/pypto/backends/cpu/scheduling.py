@@ -8,7 +8,7 @@ from pypto.backends.cpu.matmul.packing import packing_for
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.short_rows import lengthen_rows
 from pypto.passes.coarsen import coarsen_loops
-from pypto.passes.matmul_orientation import turn_products
+from pypto.passes.matmul_orientation import transpose_matmuls
 from pypto.passes.reductions import split_reductions
 from pypto.passes.split_rows import split_rows
 from pypto.passes.stores import align_stores
@@ -28,7 +28,7 @@ def target_for(processor: Processor) -> Target:
             coarsen_loops,
             accumulate_in_place,
             split_rows,
-            turn_products,
+            transpose_matmuls,
             hoist_views,
             align_stores,
             split_reductions,
@@ -36,7 +36,7 @@ def target_for(processor: Processor) -> Target:
         # Nests come first: a `Pack` would split one, and an inspector needs indices that stay within their rows.
         after_lowering=(fuse, form_nests, lengthen_rows, packing_for(processor)),
         merging=Merging(short_side=128, rows=32 * tasks.ROWS, columns=tasks.COLUMNS, elements=1 << 20),
-        few_columns=8,
+        gemv_columns=8,
         blocks=BlockSizes(BLOCK_BYTES, BLOCK_ROWS, 256, tasks.ROWS, cached_depth=512, epilogue_columns=tasks.COLUMNS),
         inline_depth=40,  # bounds recursion and register pressure
         min_transpose=8,

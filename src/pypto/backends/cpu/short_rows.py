@@ -13,7 +13,7 @@ from pypto.ir.opcodes import identity
 from pypto.schedule import terms
 from pypto.schedule.nodes import Axis, Group, Schedule, Stage
 from pypto.schedule.target import Target
-from pypto.schedule.terms import Access, Picked, Term
+from pypto.schedule.terms import Access, Indirect, Term
 
 MAX_UNROLLED = 4  # columns. Elements that lie further apart would be gathered
 MAX_STAGES = 48  # after unrolling
@@ -41,7 +41,7 @@ def _flattened(group: Group) -> Group:
 def _runs_on(term: Term, row: Var, column: Axis) -> bool:
     if term.vars.isdisjoint((row, column.var)):
         return True
-    is_plain = isinstance(term, Access) and not term.guards and not any(isinstance(x, Picked) for x in term.vars)
+    is_plain = isinstance(term, Access) and not term.mask and not any(isinstance(x, Indirect) for x in term.vars)
     return is_plain and (term.exprs[0].slope(row), term.exprs[0].slope(column.var)) == (column.extent.const, 1)
 
 

@@ -55,15 +55,15 @@ def reduced(combiner: ir.Combiner, block: TlValue, axis: int = 1) -> TlValue:
 
 
 class Accumulation:
-    """A reduction or a scan along the columns. Unless one block `is_whole`, it is made ahead of their loop."""
+    """A reduction or a scan along the columns. Unless the row `is_one_block`, it is made ahead of their loop."""
 
-    def __init__(self, code: Code, stage: Stage, is_whole: bool) -> None:
+    def __init__(self, code: Code, stage: Stage, is_one_block: bool) -> None:
         self._stage, self._combiner, dtype = stage, stage.combiner or "add", stage.value.dtype
         is_long = stage.column.limit > LONG_SUM * code.shape[1] and self._combiner == "add"
         self._wide: DataType = FP64 if dtype.is_float and (stage.kind == "scan" or is_long) else dtype
         self._last = start = code.constant(identity(self._combiner, self._wide), self._wide)
         shape = (code.shape[0], 1) if stage.kind == "scan" else code.shape
-        self._total = None if is_whole else code.cell(start.broadcast(shape), "total")
+        self._total = None if is_one_block else code.cell(start.broadcast(shape), "total")
 
     def add(self, value: TlValue, column: Binding) -> TlValue:
         """Takes in one block, and returns a scan's results for it."""

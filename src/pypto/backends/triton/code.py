@@ -160,8 +160,7 @@ class TlValue(Lanes):
 
     @property
     def bare(self) -> str:
-        """The value's text as a right operand: a plain literal for the dtypes in which Triton keeps a literal's value.
-        """
+        """The value's text as a right operand: a bare literal, in the dtypes where Triton keeps its value."""
         return repr(self.known) if self.known is not None and self.dtype in (INT32, INT64, FP32) else self.name
 
     def __str__(self) -> str:

@@ -65,7 +65,7 @@ def check(holds: Any, number: int, *values: Any) -> None:
         raise CheckFailedError(number, *(value.handle.data.item() for value in values))
 
 
-OLDEST = 80  # Triton supports no older one, and its compiler crashes on an INT8 product for sm_75
+OLDEST = 80  # Triton supports no older one, and its compiler crashes on an INT8 matmul for sm_75
 _LARGE_SHARED_MEMORY = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10}
 
 

@@ -20,7 +20,7 @@ from pypto.ir.dtype import FP64, INT32, INT64, UINT8, DataType
 from pypto.ir.expr import Atom, Expr, Op, Var
 from pypto.ir.opcodes import identity
 from pypto.schedule import terms
-from pypto.schedule.terms import Access, Picked, Term
+from pypto.schedule.terms import Access, Indirect, Term
 
 LONG_SUM = 128  # steps of an FP32 accumulator; a longer sum is kept in FP64
 _NARROW = 1 << 30  # an index below this is 32-bit, with room for the spare lanes of its last block
@@ -101,7 +101,7 @@ class Elements(Evaluator[TlValue]):
         if isinstance(atom, Op):
             return self.code.once((self, atom), lambda: self._operation(atom))
         assert isinstance(atom, Var)
-        if isinstance(atom, Picked):
+        if isinstance(atom, Indirect):
             return self.value(atom.term).convert(width_for(atom.expr))
         return self.bindings[atom].value if atom in self.bindings else self.values[atom]
 
@@ -122,17 +122,17 @@ class Elements(Evaluator[TlValue]):
                 return self.number(value).ne(0)
         return self.number(condition).ne(0)
 
-    def holds(self, guards: Iterable[Expr]) -> TlValue | None:
+    def holds(self, conditions: Iterable[Expr]) -> TlValue | None:
         """Returns the mask. The bounds on one block are combined as scalars, which leaves two comparisons at most.
 
         Written as bounds, they also let Triton see that neighbours share their mask.
         """
         masks, bounds = [], defaultdict[tuple[Expr, bool], list[Expr]](list)
-        for guard in guards:
-            varying, uniform = self._split(guard)
+        for condition in conditions:
+            varying, uniform = self._split(condition)
             is_upper = varying.high <= 0
             if not varying.terms or max(-varying.low, varying.high) > ir.MAX_EXTENT:
-                masks.append(self.number(guard) >= 0)
+                masks.append(self.number(condition) >= 0)
             else:
                 bounds[-varying if is_upper else varying, is_upper].append(uniform)
         for (block, is_upper), uniforms in bounds.items():
@@ -152,7 +152,7 @@ class Elements(Evaluator[TlValue]):
                 return self.code.constant(term.value, term.dtype)
             case Access():
                 held = self.held.get(term.buffer)
-                return self._or_zero(held, term.guards) if held else self.read(term)
+                return self._or_zero(held, term.mask) if held else self.read(term)
             case terms.Fold():
                 return self._fold(term)
             case terms.Apply():
@@ -175,8 +175,7 @@ class Elements(Evaluator[TlValue]):
         return isinstance(term, Access) and term.buffer not in self.held
 
     def offsets(self, access: Access) -> list[TlValue]:
-        """Returns the parts of an offset: the scalar, then one for each shape, so that little is done on whole blocks.
-        """
+        """Returns an offset in parts: a scalar, then one for each shape, so little is done on whole blocks."""
         if start := self.row_starts.get(access.buffer):
             return [start, self.number(access.index[-1])]
         varying, uniform = self._split(access.address)
@@ -191,7 +190,7 @@ class Elements(Evaluator[TlValue]):
 
     def read(self, access: Access, masked_by: Iterable[Var] = ()) -> TlValue:
         used = frozenset(masked_by).union(access.vars, *(at.vars for at in access.index))
-        mask = all_of([self.active(used), self.holds(access.guards)])
+        mask = all_of([self.active(used), self.holds(access.mask)])
         if not access.buffer.is_packed:
             return self.memory.load(access.buffer, self.offsets(access), access.dtype, mask)
         offset = self.number(access.address)
@@ -199,7 +198,7 @@ class Elements(Evaluator[TlValue]):
         return (byte >> _nibble_shift(offset) & 15).bitcast(access.dtype)
 
     def write_mask(self, access: Access) -> TlValue | None:
-        return all_of([self.active(self.bindings), self.holds(access.guards)])
+        return all_of([self.active(self.bindings), self.holds(access.mask)])
 
     def write(self, access: Access, value: TlValue, combiner: ir.Combiner | None = None) -> None:
         if access.buffer in self.held:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pypto.backends.triton.blocks import Accumulation, digits, sorted_positions
 from pypto.backends.triton.code import TlValue
 from pypto.backends.triton.elements import Binding, Elements
-from pypto.backends.triton.products import multiply, operand_block
+from pypto.backends.triton.matmul import multiply, operand_block
 from pypto.backends.triton.scatters import scatter
 from pypto.backends.triton.tiling import Tiling, is_sequential, power_of_two
 from pypto.ir import expr as ex
@@ -52,7 +52,7 @@ class GroupWriter:
         return {_SPARE_ROWS: row} | {axis.var: binding for axis, binding in zip(group.rows, found, strict=True)}
 
     def _is_one_block(self, sweep: Sweep) -> bool:
-        return self._tiling.splits_columns or self._tiling.is_whole(sweep)
+        return self._tiling.splits_columns or self._tiling.fits_one_block(sweep)
 
     @contextlib.contextmanager
     def _columns(self, row: Elements, sweep: Sweep) -> Iterator[Elements]:
@@ -89,10 +89,10 @@ class GroupWriter:
 
     def _value(self, elements: Elements, term: terms.Term, column: Binding) -> TlValue:
         position = [*self._batch, self._row, column]
-        if isinstance(term, terms.Product):
+        if isinstance(term, terms.MatmulResult):
             self._code.stages = min(self._code.stages or self._tiling.stages, self._tiling.stages)
             return multiply(self._outer, term, position, self._tiling.depth)
-        if isinstance(term, terms.Transposed):
+        if isinstance(term, terms.TransposeResult):
             return operand_block(self._outer, term.operands[0], position, None)
         return elements.value(term)
 
@@ -103,7 +103,7 @@ class GroupWriter:
         place = Access(INT32, stage.target.ref, (*stage.target.index[:-1], slot.expr), ())
         with self._columns(row, sweep) as elements:
             mine, column = elements.value(keys), elements.bindings[var]
-            if keys.dtype is INT32 and self._tiling.is_whole(sweep):
+            if keys.dtype is INT32 and self._tiling.fits_one_block(sweep):
                 positions, width = sorted_positions(mine, column, stage.count), power_of_two(stage.count)
                 with code.shaped(code.shape[0], min(width, code.shape[1])):
                     ranks = row.lanes(1, code.shape[1], ex.minimum(extent, stage.count))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pypto.backends.triton.code import TlValue
 from pypto.backends.triton.elements import all_of, masked
-from pypto.backends.triton.kernels import KernelWriter, Setting, TritonKernel
+from pypto.backends.triton.kernels import KernelWriter, LaunchContext, TritonKernel
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
@@ -23,8 +23,8 @@ class Inspection:
     nest's slots in the table hold the depth and the number of boxes.
     """
 
-    def __init__(self, setting: Setting, nest: Nest, sizes: set[ex.Var]) -> None:
-        self._setting, self.nest, self.levels = setting, nest, len(nest.loops)
+    def __init__(self, context: LaunchContext, nest: Nest, sizes: set[ex.Var]) -> None:
+        self._context, self.nest, self.levels = context, nest, len(nest.loops)
         touches = [node for node in ir.walk([nest.inspector]) if isinstance(node, Touch)]
         self.rank = max((len(touch.shape) for touch in touches), default=0)
         # Boxes that stay apart are limited by the memory that they lie in, and those of a regular nest by its trips.
@@ -36,10 +36,10 @@ class Inspection:
         self.log = ir.Buffer("boxes", INT64, (self.room * (2 + self.levels + 2 * self.rank),))
 
     def listing(self, name: str) -> TritonKernel:
-        return _Lister(self._setting, name).write(self)
+        return _Lister(self._context, name).write(self)
 
     def comparing(self, name: str) -> TritonKernel:
-        writer = KernelWriter(self._setting, name)
+        writer = KernelWriter(self._context, name)
         code = writer.code
         count = code.emit(f"tl.load({writer.slot(self.nest, 1)})", INT64, None, "count")
         room = writer.elements.number(self.room)
@@ -102,10 +102,8 @@ class _Lister(KernelWriter):
         padding = [zero] * (inspection.rank - len(shape))
         fields = [zero.constant(node.memory), zero.constant(node.is_write), *iteration, *low, *padding, *high, *padding]
         with self.code.suite(f"if {all_of(a <= b for a, b in zip(low, high, strict=True))}"):
-            place, room = (
-                count.derive(f"{self.argument(inspection.log)} + {count}"),
-                self.elements.number(inspection.room),
-            )
+            place = count.derive(f"{self.argument(inspection.log)} + {count}")
+            room = self.elements.number(inspection.room)
             for number, value in enumerate(fields):
                 self.code.do(f"tl.store({place} + {room * number}, {value}, mask={count < room})")
             self._count.set(count + 1)

@@ -50,7 +50,7 @@ class TritonKernel:
 
 
 @dataclass
-class Setting:
+class LaunchContext:
     """What all the launches of a program share. There is no `layout` in the dry run of a resident run."""
 
     schedule: Schedule
@@ -70,10 +70,10 @@ class _Scalars(dict[Var, TlValue]):
 
 
 class KernelWriter:
-    def __init__(self, setting: Setting, name: str, parallel_owners: Collection[ir.Loop] = ()) -> None:
+    def __init__(self, context: LaunchContext, name: str, parallel_owners: Collection[ir.Loop] = ()) -> None:
         """Each program has for itself the locals of the nests in `parallel_owners`."""
-        self._setting, self._name, self._parallel_owners = setting, name, parallel_owners
-        self.code, self._prologue = Code(setting.helpers), Code(setting.helpers)
+        self._context, self._name, self._parallel_owners = context, name, parallel_owners
+        self.code, self._prologue = Code(context.helpers), Code(context.helpers)
         self._parameters: dict[Parameter, TlValue] = {}
         self._outer: dict[object, TlValue] = {}
         self._registers: dict[ir.Register, TlCell] = {}
@@ -81,10 +81,8 @@ class KernelWriter:
         self._resident: ResidentWriter | None = None
         self._work: list[Group | ir.Copy] = []
         self._warps, self._line = 4, 0
-        self.memory, values = (
-            BufferAccess(self.code, setting.schedule.aliases, setting.written, self._address),
-            _Scalars(),
-        )
+        self.memory = BufferAccess(self.code, context.schedule.aliases, context.written, self._address)
+        values = _Scalars()
         values.outer = self.outer_scalar
         self.elements = Elements(self.code, self.memory, values)
         self.program = self._ahead("program", "program", "tl.program_id(0).to(tl.int64)")
@@ -92,13 +90,13 @@ class KernelWriter:
 
     @property
     def layout(self) -> DeviceScratch:
-        assert self._setting.layout
-        return self._setting.layout
+        assert self._context.layout
+        return self._context.layout
 
     def finish(self, programs: Expr) -> TritonKernel:
         """Returns the finished kernel. Triton specialises it on the alignment of pointers and strides, not sizes."""
         strides = {
-            var for buffer in self._setting.schedule.program.parameters for x in buffer.strides for var in x.vars
+            var for buffer in self._context.schedule.program.parameters for x in buffer.strides for var in x.vars
         }
         sizes = [x.name for key, x in self._parameters.items() if isinstance(key, Var) and key not in strides]
         names = (f'{x}: "{"" if isinstance(key, Var) else "*"}{_short_name(x)}"' for key, x in self._parameters.items())
@@ -134,12 +132,12 @@ class KernelWriter:
         return f"{self._ahead('table', 'table', table)} + {self.layout.slots[key] + number}"
 
     def outer_scalar(self, key: Var | ir.Register | Nest) -> TlValue:
-        if isinstance(key, Var) and not (self._setting.layout and key in self.layout.slots):
+        if isinstance(key, Var) and not (self._context.layout and key in self.layout.slots):
             return self.argument(key)
         return self._ahead(key, "depth" if isinstance(key, Nest) else key.name, f"tl.load({self.slot(key)})")
 
     def _address(self, buffer: ir.Buffer) -> TlValue:
-        layout = self._setting.layout
+        layout = self._context.layout
         if not layout or (buffer not in layout.owners and buffer not in self._rows):
             return self.argument(buffer)
         if buffer in layout.shared.offsets:
@@ -154,7 +152,7 @@ class KernelWriter:
 
     def take_registers(self, block: ir.Block, are_own: bool = False) -> None:
         """Makes a variable for each register that `block` uses. Those from outside it are loaded from the table."""
-        inner, scopes = variables_of(block), self._setting.schedule.scopes
+        inner, scopes = variables_of(block), self._context.schedule.scopes
         for register in dict.fromkeys(x.register for x in ir.walk(block) if isinstance(x, ir.Get | ir.Set)):
             is_own = are_own or (register in scopes and scopes[register].var in inner)
             initial = self.code.constant(0) if is_own else self.outer_scalar(register)
@@ -216,7 +214,7 @@ class KernelWriter:
             self.code.do(f"check({holds}, {check.number}{values})")
         else:
             name, text = f"CHECK_{check.number}", str(error_of(check, ["?"] * len(check.values)))
-            self._setting.helpers[name] = f"{name} = tl.constexpr({text!a})\n"
+            self._context.helpers[name] = f"{name} = tl.constexpr({text!a})\n"
             self.code.do(f"tl.device_assert({holds}, {name})")
 
     def loop(self, loop: ir.Loop, trips: TlValue, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
@@ -230,9 +228,9 @@ class KernelWriter:
             self.memory.barrier()
 
     def run(self, run: ResidentRun, block: TlValue) -> None:
-        setting, outer = self._setting, dict(self._registers)
+        context, outer = self._context, dict(self._registers)
         self.take_registers(run.residency.nodes, are_own=True)
-        self._resident = ResidentWriter(self.elements, run.residency, setting.schedule, setting.gpu, block)
+        self._resident = ResidentWriter(self.elements, run.residency, context.schedule, context.gpu, block)
         self.block(run.residency.nodes)
         self._warps, self._resident, self._registers = max(self._warps, self._resident.warps), None, outer
 
@@ -272,8 +270,7 @@ class KernelWriter:
 
 
 def _short_name(value: TlValue) -> str:
-    """Returns the value's type, as a signature spells it. Triton takes an int for a pointer, and notes its alignment.
-    """
+    """Returns a type as a signature spells it. Triton takes an int for a pointer, and notes its alignment."""
     name = type_of(value.dtype).removeprefix("tl.")
     return name.replace("bfloat", "bf").replace("float", "fp").replace("uint", "u").replace("int", "i")
 
@@ -317,8 +314,7 @@ class NestWriter(KernelWriter):
                 self.block(body)
 
     def loop(self, loop: ir.Loop, trips: TlValue, first: TlValue | int = 0, step: TlValue | int = 1) -> None:
-        """Emits a loop. Each program runs the outer levels whole, and every `programs`-th iteration of the shared one.
-        """
+        """Emits a loop. A program runs all of an outer level, and every `programs`-th turn of the shared one."""
         code, depth, level = self.code, self._depth, self._levels.index(loop) + 1 if loop in self._levels else 0
         is_last, zero = loop is self._levels[-1], code.constant(0)
         if not level or (depth is None and not is_last):
@@ -327,11 +323,8 @@ class NestWriter(KernelWriter):
         trips = trips * self._blocks if is_last else trips
         if depth and level == 1:  # if nothing is independent, the first program runs it all
             trips = (depth.eq(0) & self.program.ne(0)).where(zero, trips)
-        first, step, passed = (
-            (self.program + self.programs - self._passed.get() % self.programs) % self.programs,
-            self.programs,
-            trips,
-        )
+        first = (self.program + self.programs - self._passed.get() % self.programs) % self.programs
+        step, passed = self.programs, trips
         if depth:
             first, step, passed = (
                 depth.eq(level).where(x, code.constant(y)) for x, y in ((first, 0), (step, 1), (trips, 0))

@@ -14,8 +14,8 @@ from pypto.backends.triton.inspectors import Inspection
 from pypto.backends.triton.kernels import (
     COPY_BLOCK,
     KernelWriter,
+    LaunchContext,
     NestWriter,
-    Setting,
     TritonKernel,
     blocks_of_iteration,
 )
@@ -54,8 +54,8 @@ def target_for(gpu: Gpu) -> Target:
     """Returns `TARGET` with a last pass that depends on the device, and tries out the code for each run."""
 
     def form_resident_runs(schedule: Schedule, _: Target) -> None:
-        setting = Setting(schedule, gpu, _written(schedule), {})
-        Runs(schedule, lambda run: KernelWriter(setting, "").node(run)).replace(schedule.program.body)
+        context = LaunchContext(schedule, gpu, _written(schedule), {})
+        Runs(schedule, lambda run: KernelWriter(context, "").node(run)).replace(schedule.program.body)
 
     return replace(TARGET, after_lowering=(*TARGET.after_lowering, form_resident_runs))
 
@@ -75,7 +75,7 @@ class Plan:
             raise PyptoRtError(NotImplementedError(message))
         self._schedule = schedule
         self.layout, self.helpers = DeviceScratch(schedule, gpu), dict[str, str]()
-        self._setting = Setting(schedule, gpu, _written(schedule), self.helpers, self.layout)
+        self._context = LaunchContext(schedule, gpu, _written(schedule), self.helpers, self.layout)
         self._sizes = set(Signature(schedule.program).variables)
         self.kernels: list[TritonKernel] = []
         self.steps = self._steps(schedule.program.body)
@@ -118,7 +118,7 @@ class Plan:
         return isinstance(node, ir.Allocate | ir.Print) or any(self._needs_host(each, least) for each in inside)
 
     def _narrow(self, block: ir.Block) -> GridLaunch:
-        writer = KernelWriter(self._setting, self._name("serial"))
+        writer = KernelWriter(self._context, self._name("serial"))
         writer.take_registers(block)
         writer.block(block)
         writer.publish(block)
@@ -126,7 +126,7 @@ class Plan:
 
     def _wide(self, node: ir.Node) -> ir.Block:
         if isinstance(node, Group | ResidentRun | ir.Copy):
-            writer = KernelWriter(self._setting, self._name("grid"))
+            writer = KernelWriter(self._context, self._name("grid"))
             writer.node(node, writer.program, writer.programs)
             return [self._launch(writer.finish(self._blocks(node)))]
         if isinstance(node, ir.Print) and node.ref:  # the host can fetch only what it has allocated
@@ -161,12 +161,12 @@ class Plan:
         return ex.at_most(count, ex.as_expr(FEW_ITERATIONS))
 
     def _parallel(self, nest: Nest) -> ir.Block:
-        inspection, steps = Inspection(self._setting, nest, self._sizes), ir.Block()
+        inspection, steps = Inspection(self._context, nest, self._sizes), ir.Block()
         if inspection.rank:
             steps = [ir.Allocate(inspection.log), self._launch(inspection.listing(self._name("list_boxes")))]
             steps.append(self._launch(inspection.comparing(self._name("compare_boxes"))))
         owners = {node for node in ir.walk([nest.loops[0]]) if isinstance(node, ir.Loop)}
-        writer = NestWriter(self._setting, self._name("parallel"), owners)
+        writer = NestWriter(self._context, self._name("parallel"), owners)
         writer.write(nest, writer.outer_scalar(nest) if inspection.rank else None)
         tasks = ex.product(ex.minimum(loop.trips, 1 << 20) for loop in nest.loops) * blocks_of_iteration(nest)
         programs = tasks if tasks.vars <= self._sizes else ex.as_expr(min(tasks.high, MAX_NEST_PROGRAMS))

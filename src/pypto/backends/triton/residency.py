@@ -23,7 +23,7 @@ from pypto.schedule.nodes import Stage, stages_of
 from pypto.schedule.overlap import colliding_axes
 from pypto.schedule.terms import Access
 
-WIDEST, WIDEST_BESIDE_PRODUCTS, STREAMED_LANES = 8192, 256, 1024
+WIDEST, WIDEST_BESIDE_MATMULS, STREAMED_LANES = 8192, 256, 1024
 ELEMENTS, MAX_ELEMENTS = 2048, 1 << 14  # of a block: enough to keep its threads busy, and all that their registers hold
 COALESCED = 32  # lanes at least, where it is the columns that are cut
 
@@ -66,7 +66,7 @@ class Residency:
 
     def __init__(self, nodes: ir.Block, held: Collection[ir.Buffer], aliases: ir.Aliases) -> None:
         self.nodes, self.held, self._aliases, self.stages = nodes, held, aliases, stages_of(nodes)
-        self.products = [stage.value for stage in self.stages if isinstance(stage.value, terms.Product)]
+        self.matmuls = [stage.value for stage in self.stages if isinstance(stage.value, terms.MatmulResult)]
         self._writers = [stage for stage in self.stages if stage.target.buffer not in held]
         self.written = {aliases.group(stage.target.buffer) for stage in self._writers}
         read = {aliases.group(node.ref.buffer) for node in ir.walk(nodes) if isinstance(node, ir.ReadScalar)}
@@ -109,7 +109,7 @@ class Residency:
                     self._join((stage, at.atom), (access.buffer, axis))
         if isinstance(head := stage.value, terms.RoutineResult):
             ranges = [list(operand.ranges) for operand in head.operands]
-            if isinstance(head, terms.Product):
+            if isinstance(head, terms.MatmulResult):
                 self._join((stage, ranges[0].pop()), (stage, ranges[1].pop(-2)))
             places = (
                 [head.position] if len(ranges) == 1 else [head.position[:-1], (*head.position[:-2], head.position[-1])]
@@ -130,7 +130,7 @@ class Residency:
                 dimension.size = max(dimension.size, extent.const)
                 if at.atom not in stage.bound or axes.count(dimension) > 1:
                     uncut += [dimension, *(self.of(stage, x) for x in at.vars & stage.bound if access is stage.target)]
-        if isinstance(head := stage.value, terms.Product):
+        if isinstance(head := stage.value, terms.MatmulResult):
             (*_, m, k), (*_, n) = (operand.ranges for operand in head.operands)
             uncut.append(self.of(stage, k))
             if min(m.high, n.high) > 0 and head.dtype is not FP64:  # for `tl.dot`
@@ -145,7 +145,7 @@ class Residency:
         cuts = [each for each in candidates if each.can_be_cut and each.size > 1 and self._stay_apart(each)]
         for cut in cuts:
             cut.role = Role.BATCH
-        rows = [cut for cut in cuts if cut.least_lanes > 1] or ([] if self.products else cuts[-1:])
+        rows = [cut for cut in cuts if cut.least_lanes > 1] or ([] if self.matmuls else cuts[-1:])
         require(len(rows) <= 1)
         for cut in rows:
             cut.role = Role.ROWS
@@ -170,14 +170,14 @@ class Residency:
         dimensions = list(self._dimensions.values())
         for each in (each for each in dimensions if each.role is Role.WHOLE):
             each.lanes = max(power_of_two(each.size), each.least_lanes)
-            if each.size > (WIDEST_BESIDE_PRODUCTS if self.products else WIDEST):
-                each.role, each.lanes = Role.STREAMED, 64 if self.products else STREAMED_LANES
+            if each.size > (WIDEST_BESIDE_MATMULS if self.matmuls else WIDEST):
+                each.role, each.lanes = Role.STREAMED, 64 if self.matmuls else STREAMED_LANES
         widest = max([1, *(each.lanes for each in dimensions if each.role in (Role.WHOLE, Role.STREAMED))])
-        # Without tensor cores, a product holds pieces of both its operands in registers too.
-        on_tensor_cores = all(product.operands[0].term.dtype.bytes < 4 for product in self.products)
+        # Without tensor cores, a matmul holds pieces of both its operands in registers too.
+        on_tensor_cores = all(matmul.operands[0].term.dtype.bytes < 4 for matmul in self.matmuls)
         wanted = min(MAX_ELEMENTS // (widest if on_tensor_cores else 2 * widest), 64)
         for rows in (cut for cut in self.cuts if cut.role is Role.ROWS):
-            most = wanted if self.products else max(ELEMENTS // widest, 1 if self._writers[0].rows else COALESCED)
+            most = wanted if self.matmuls else max(ELEMENTS // widest, 1 if self._writers[0].rows else COALESCED)
             rows.lanes = max(min(power_of_two(rows.size), most), rows.least_lanes)
 
     def axes_of(self, dimensions: Iterable[Dimension]) -> dict[int, int]:

@@ -12,7 +12,7 @@ from pypto.backends.triton.blocks import Accumulation, digits, gathered, reduced
 from pypto.backends.triton.code import TlCell, TlValue
 from pypto.backends.triton.device import Gpu
 from pypto.backends.triton.elements import Binding, Elements, all_of, masked
-from pypto.backends.triton.products import multiply, operand_block
+from pypto.backends.triton.matmul import multiply, operand_block
 from pypto.backends.triton.residency import MAX_ELEMENTS, Dimension, Residency, Role, require
 from pypto.backends.triton.tiling import least_depth
 from pypto.ir import nodes as ir
@@ -23,7 +23,7 @@ from pypto.schedule import terms
 from pypto.schedule.nodes import Schedule, Stage
 from pypto.schedule.terms import Access, Term
 
-MAX_RECOMPUTED, MAX_RECOMPUTED_DEPTH = 5, 256  # times that a streamed product is computed, and its K
+MAX_RECOMPUTED, MAX_RECOMPUTED_DEPTH = 5, 256  # times that a streamed matmul is computed, and its K
 
 
 class Deferred(NamedTuple):
@@ -49,8 +49,8 @@ class ResidentElements(Elements):
             return super().read(access, masked_by)  # type: ignore[arg-type]
         local = self.locals[access.buffer]
         if isinstance(local, Deferred):
-            return self._or_zero(self._recomputed(local, access), access.guards)
-        return self._or_zero(self._picked(local.get() if isinstance(local, TlCell) else local, access), access.guards)
+            return self._or_zero(self._recomputed(local, access), access.mask)
+        return self._or_zero(self._picked(local.get() if isinstance(local, TlCell) else local, access), access.mask)
 
     def _picked(self, block: TlValue, access: Access) -> TlValue:
         """Returns the elements of a held block that `access` reads: the block, its transpose, or a gather."""
@@ -58,11 +58,11 @@ class ResidentElements(Elements):
         index = {axis: access.index[number] for number, axis in axes.items() if lanes[axis] > 1}
         whole = {axis: self._whole_axis(at) for axis, at in index.items()}
         picks = {axis: self.number(at) for axis, at in index.items() if whole[axis] is None}
-        is_turned = any(wanted == 1 - axis for axis, wanted in whole.items())
+        is_transposed = any(wanted == 1 - axis for axis, wanted in whole.items())
         if len(index) == 1 and picks:
             ((axis, pick),) = picks.items()
-            is_turned = bool(pick.shape and pick.shape[axis] == 1 < pick.shape[1 - axis])
-        if is_turned:
+            is_transposed = bool(pick.shape and pick.shape[axis] == 1 < pick.shape[1 - axis])
+        if is_transposed:
             block, picks = block.transposed(), {1 - axis: pick for axis, pick in picks.items()}
         require(not picks or block.dtype is not BOOL)
         require(len(picks) < 2 or all(not x.shape or x.shape[1 - axis] == 1 for axis, x in picks.items()))
@@ -80,7 +80,7 @@ class ResidentElements(Elements):
             if isinstance(var := own.atom, Var):
                 is_plain = isinstance(at.atom, Var) and at.atom in self.bindings
                 binding = self.bindings[at.atom] if is_plain else Binding(self.number(at), self.active(at.vars))  # type: ignore[index]
-                inside = [binding.value >= 0, self.below(binding.value, stage.ranges[var])] if access.guards else []
+                inside = [binding.value >= 0, self.below(binding.value, stage.ranges[var])] if access.mask else []
                 bindings[var] = binding._replace(active=all_of([binding.active, *inside]))
         key = stage, *((x.value.name, x.active and x.active.name) for x in bindings.values())
         return self.code.once(key, lambda: self.writer.recompute(local, bindings))
@@ -136,7 +136,7 @@ class ResidentWriter:
             bindings, shape = self._over_local(stage), self.shape_of(buffer)
         else:
             bindings, shape = self._over_stage(stage)
-        self.warps = max(self.warps, 8 if math.prod(shape) >= self._crowded else 4)
+        self.warps = max(self.warps, 8 if math.prod(shape) >= self._large_block else 4)
         with self._code.shaped(*shape):
             if column.role is Role.STREAMED and stage.column.var not in bindings:
                 self._stream(stage, bindings, column)
@@ -144,9 +144,9 @@ class ResidentWriter:
                 self._whole(self._elements(stage, self._locals).bound(bindings), stage)
 
     @property
-    def _crowded(self) -> int:
-        """The elements of a block that need eight warps. With four, one product feeds the next from registers."""
-        sizes = {product.operands[0].term.dtype.bytes for product in self.residency.products}
+    def _large_block(self) -> int:
+        """The elements of a block that need eight warps. With four, one matmul feeds the next from registers."""
+        sizes = {matmul.operands[0].term.dtype.bytes for matmul in self.residency.matmuls}
         return MAX_ELEMENTS if sizes and max(sizes) < 4 else MAX_ELEMENTS // 4
 
     def _defer(self, stage: Stage) -> None:
@@ -160,7 +160,7 @@ class ResidentWriter:
 
     def recompute(self, local: Deferred, bindings: dict[Var, Binding]) -> TlValue:
         stage, shape = local.stage, self._code.shape
-        if isinstance(head := stage.value, terms.Product):
+        if isinstance(head := stage.value, terms.MatmulResult):
             self._recomputed[stage] += 1
             require(self._recomputed[stage] <= MAX_RECOMPUTED and head.max_depth <= MAX_RECOMPUTED_DEPTH)
             row, column = (each.value.shape or (1, 1) for each in self._position(head, bindings)[-2:])
@@ -222,7 +222,7 @@ class ResidentWriter:
             require(positions.shape == self.shape_of(stage.target.buffer))
             self._locals[stage.target.buffer] = positions
         elif stage.kind == "reduce":
-            (total := Accumulation(code, stage, is_whole=True)).add(value, column)
+            (total := Accumulation(code, stage, is_one_block=True)).add(value, column)
             self._write_total(elements, stage, total)
         else:
             self._write(
@@ -232,8 +232,8 @@ class ResidentWriter:
     def _stream(self, stage: Stage, rows: dict[Var, Binding], dimension: Dimension) -> None:
         """Emits a stage as a loop along its streamed columns. A wide matmul is refused: a grid suits it better."""
         code, (var, extent) = self._code, stage.column
-        require(stage.kind != "sort" and not isinstance(stage.value, terms.Product))
-        total = None if stage.kind == "map" else Accumulation(code, stage, is_whole=False)
+        require(stage.kind != "sort" and not isinstance(stage.value, terms.MatmulResult))
+        total = None if stage.kind == "map" else Accumulation(code, stage, is_one_block=False)
         self._outer.memory.barrier()
         with code.loop(0, self._outer.number(extent), dimension.lanes, "column") as start:
             column = self._outer.lanes(1, dimension.lanes, extent, start)
@@ -260,9 +260,9 @@ class ResidentWriter:
             cell.set(mask.where(value, cell.get()) if mask else value)
         else:
             rows, columns = shape = self.shape_of(target.buffer)
-            is_turned = shape != self._code.shape
-            require(not is_turned or self._code.shape == (columns, rows))
-            self._locals[target.buffer] = value.transposed() if is_turned else value
+            is_transposed = shape != self._code.shape
+            require(not is_transposed or self._code.shape == (columns, rows))
+            self._locals[target.buffer] = value.transposed() if is_transposed else value
 
     def _position(self, head: terms.RoutineResult, bindings: dict[Var, Binding]) -> list[Binding]:
         first = Binding(self._code.constant(0))
@@ -277,28 +277,28 @@ class ResidentWriter:
         if empty:  # an axis of one position may have none, and then nothing may be read
             position[-1] = position[-1]._replace(active=all_of([position[-1].active, empty]))
             position[-2] = position[-2]._replace(active=all_of([position[-2].active, empty]))
-        if not isinstance(head, terms.Product):
+        if not isinstance(head, terms.MatmulResult):
             return operand_block(elements, head.operands[0], position, None)
         shapes = [each.value.shape or (1, 1) for each in position]
         require(shapes == [*[(1, 1)] * (len(shapes) - 2), (rows, 1), (1, columns)])
         depth = self.residency.of(stage, list(head.operands[0].ranges)[-1])
         stretch = self._stretch(head, depth)
-        is_whole = depth.role is Role.WHOLE and stretch == depth.lanes
-        return multiply(elements, head, position, stretch, is_held=is_whole)
+        is_one_block = depth.role is Role.WHOLE and stretch == depth.lanes
+        return multiply(elements, head, position, stretch, is_held=is_one_block)
 
-    def _stretch(self, product: terms.Product, depth: Dimension) -> int:
+    def _stretch(self, matmul: terms.MatmulResult, depth: Dimension) -> int:
         """Returns the length of K for one `tl.dot`: all of it, if shared memory has room for two such stages."""
-        (rows, columns), dtype = self._code.shape, product.operands[0].term.dtype
+        (rows, columns), dtype = self._code.shape, matmul.operands[0].term.dtype
         if min(rows, columns) == 1:
             return max(min(depth.lanes, 8192 // max(rows, columns)), 1)
         if dtype is FP64:
             return 1
         require(min(rows, columns) >= 16)
-        room, least = self._gpu.shared_bytes // (1 + (len(self.residency.products) > 1)), least_depth(dtype)
-        is_crowded = rows * max(columns, depth.lanes) >= MAX_ELEMENTS  # so the operands get few registers
-        stretch = least if dtype is FP32 else min(max(depth.lanes, least), 64 if is_crowded else 256)
+        room, least = self._gpu.shared_bytes // (1 + (len(self.residency.matmuls) > 1)), least_depth(dtype)
+        is_large = rows * max(columns, depth.lanes) >= MAX_ELEMENTS  # so the operands get few registers
+        stretch = least if dtype is FP32 else min(max(depth.lanes, least), 64 if is_large else 256)
         while stretch > least and 2 * (rows + columns) * stretch * dtype.bytes > room:
             stretch //= 2
-        stages = 2 if is_crowded or dtype is FP32 else min(room // ((rows + columns) * stretch * dtype.bytes), 3)
+        stages = 2 if is_large or dtype is FP32 else min(room // ((rows + columns) * stretch * dtype.bytes), 3)
         self._code.stages = stages if self._code.stages is None else min(self._code.stages, stages)
         return stretch

@@ -32,8 +32,8 @@ def _states(nodes: ir.Block) -> Counter[ir.State]:
 class Runs:
     """Finds the resident runs. `dry_run` writes a run's code, and raises `NotResidentError` if it cannot."""
 
-    def __init__(self, schedule: Schedule, rehearse: Callable[[ResidentRun], None]) -> None:
-        self._schedule, self._rehearse, self._uses = schedule, rehearse, _states(schedule.program.body)
+    def __init__(self, schedule: Schedule, dry_run: Callable[[ResidentRun], None]) -> None:
+        self._schedule, self._dry_run, self._uses = schedule, dry_run, _states(schedule.program.body)
 
     def replace(self, block: ir.Block, loop: ir.Loop | None = None) -> None:
         result: ir.Block = []
@@ -78,7 +78,7 @@ class Runs:
             run = ResidentRun(nodes, memory, residency, loc=groups[0].loc)
             require(not iterations or all(schedule.scopes.get(x) is not loop for x in memory))
             require(residency.blocks * (iterations or 1) > FEW_PROGRAMS or _per_block(run) < HEAVY)
-            self._rehearse(run)
+            self._dry_run(run)
         except NotResidentError:
             return None
         return run

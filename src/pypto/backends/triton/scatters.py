@@ -11,7 +11,7 @@ from pypto.ir.dtype import FP32, FP64, INT32, INT64
 from pypto.schedule.nodes import Axis, Stage
 from pypto.schedule.overlap import colliding_axes
 
-_RIVALS = 128  # that one step compares
+_COMPARED = 128  # that one step compares
 
 
 def scatter(elements: Elements, stage: Stage) -> None:
@@ -20,12 +20,12 @@ def scatter(elements: Elements, stage: Stage) -> None:
     if stage.combiner == "add" and target.dtype in (FP32, FP64, INT32, INT64):
         elements.memory.store(target.buffer, elements.offsets(target), elements.value(stage.value), mask, adds=True)
         return
-    rivals = _Rivals(elements, stage)
-    value = rivals.combined() if stage.combiner else elements.value(stage.value)
-    elements.memory.store(target.buffer, elements.offsets(target), value, all_of([mask, rivals.none_later()]))
+    collisions = _Collisions(elements, stage)
+    value = collisions.combined() if stage.combiner else elements.value(stage.value)
+    elements.memory.store(target.buffer, elements.offsets(target), value, all_of([mask, collisions.none_later()]))
 
 
-class _Rivals:
+class _Collisions:
     """The positions that differ from a lane's own only on the axes along which it may collide."""
 
     def __init__(self, elements: Elements, stage: Stage) -> None:
@@ -47,13 +47,13 @@ class _Rivals:
         own = code.constant(0)
         for axis in self._axes:
             own = own * mine.number(axis.extent) + mine.bindings[axis.var].value.to(INT64)
-        # Where whole rows are scattered, the columns are free to compare many rivals at once.
+        # Where whole rows are scattered, the columns are free to compare many positions at once.
         column = self._stage.column
         by_rows = column not in self._axes and all(column.var not in at.vars for at in self._index)
-        with code.shaped(code.shape[0], _RIVALS if by_rows else code.shape[1]):
+        with code.shaped(code.shape[0], _COMPARED if by_rows else code.shape[1]):
             beaten = code.cell(code.constant(0, INT32).filled(), "beaten")
-            with code.loop(0, mine.number(self._count), _RIVALS if by_rows else 1, "rival") as first:
-                rank = mine.lanes(1, _RIVALS, self._count, first) if by_rows else Binding(first)
+            with code.loop(0, mine.number(self._count), _COMPARED if by_rows else 1, "rival") as first:
+                rank = mine.lanes(1, _COMPARED, self._count, first) if by_rows else Binding(first)
                 wins = all_of([self._at(rank)[1], rank.value.to(INT64) > own])
                 assert wins
                 beaten.set(beaten.get() | wins.convert(INT32))

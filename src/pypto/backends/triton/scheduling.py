@@ -2,7 +2,7 @@
 
 from pypto.backends.triton.sweeps import forward_scans, split_sorts
 from pypto.passes.coarsen import coarsen_loops
-from pypto.passes.matmul_orientation import turn_products
+from pypto.passes.matmul_orientation import transpose_matmuls
 from pypto.passes.peeling import peel_loops
 from pypto.passes.reductions import split_reductions
 from pypto.passes.stores import align_stores
@@ -13,10 +13,10 @@ from pypto.schedule.nests import form_nests
 from pypto.schedule.target import Target
 
 TARGET = Target(
-    before_lowering=(coarsen_loops, peel_loops, turn_products, hoist_views, align_stores, split_reductions),
+    before_lowering=(coarsen_loops, peel_loops, transpose_matmuls, hoist_views, align_stores, split_reductions),
     after_lowering=(split_sorts, fuse, forward_scans, form_nests),
-    merging=Merging(short_side=128, rows=512, columns=128, elements=1 << 20),  # a product then fills a grid by itself
-    few_columns=0,
+    merging=Merging(short_side=128, rows=512, columns=128, elements=1 << 20),  # a matmul then fills a grid by itself
+    gemv_columns=0,
     blocks=None,
     inline_depth=40,
     min_transpose=8,

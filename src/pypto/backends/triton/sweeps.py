@@ -13,7 +13,7 @@ from pypto.schedule import terms
 from pypto.schedule.nodes import Axis, Column, Group, Schedule, Stage
 from pypto.schedule.overlap import same_element
 from pypto.schedule.target import Target
-from pypto.schedule.terms import Access, Apply, Picked, Term
+from pypto.schedule.terms import Access, Apply, Indirect, Term
 
 CHUNK = 2048
 
@@ -55,22 +55,22 @@ class _Merge:
         """Returns the key at `position`. Past the row's end it is the least key, which a stable sort leaves last."""
         keys, is_there = self._keys, self._length - 1 - position
         key = Access(keys.dtype, keys.ref, (*keys.index[:-1], position), (position, is_there))
-        return terms.Either(keys.dtype, is_there, key, terms.Constant(keys.dtype, keys.dtype.int_range[0]))
+        return terms.Select(keys.dtype, is_there, key, terms.Constant(keys.dtype, keys.dtype.int_range[0]))
 
     def stages(self) -> list[Stage]:
         sort, chunk, rows = self._sort, self._chunk.var.expr, (*self._sort.rows, self._chunk)
         whole, kept = (Axis(Column.below("column", extent), extent) for extent in as_exprs((CHUNK, self._kept)))
-        position = chunk * CHUNK + Picked(self._at(self._order, chunk, kept.var.expr)).expr
+        position = chunk * CHUNK + Indirect(self._at(self._order, chunk, kept.var.expr)).expr
         mine, other = self._at(self._sorted, chunk, kept.var.expr), Var.below("other", self._chunk.extent)
         ahead = self._ahead(mine, other.expr, kept.var.expr)
-        rank = Picked(terms.Fold(INT32, ahead, "add", other, self._chunk.extent)).expr
+        rank = Indirect(terms.Fold(INT32, ahead, "add", other, self._chunk.extent)).expr
         place = (*sort.target.index[:-1], rank)
         target = Access(INT32, sort.target.ref, place, (rank, sort.count - 1 - rank, self._length - 1 - position))
         first, keys = self._at(self._order, chunk, ZERO), self._key(chunk * CHUNK + whole.var.expr)
         return [
             Stage(rows, whole, first, keys, "sort", count=self._kept, loc=sort.loc),
             Stage(rows, kept, mine, self._key(position), loc=sort.loc),
-            Stage(rows, kept, target, terms.Counted(INT32, position), is_permutation=True, loc=sort.loc),
+            Stage(rows, kept, target, terms.IndexValue(INT32, position), is_permutation=True, loc=sort.loc),
         ]
 
     def _ahead(self, mine: Term, other: Expr, own_rank: Expr) -> Term:
@@ -78,12 +78,12 @@ class _Merge:
         distance = self._chunk.var.expr - other
         found: Term = terms.Constant(INT32, 0)
         for step in (1 << bit for bit in reversed(range(self._kept.bit_length()))):
-            place = Picked(found).expr + (step - 1)
+            place = Indirect(found).expr + (step - 1)
             theirs = self._at(self._sorted, other, place)
-            precedes = terms.Either(BOOL, distance - 1, *(Apply(BOOL, test, (theirs, mine)) for test in ("ge", "gt")))
+            precedes = terms.Select(BOOL, distance - 1, *(Apply(BOOL, test, (theirs, mine)) for test in ("ge", "gt")))
             further = Apply(INT32, "add", (found, terms.Constant(INT32, step)))
-            found = Apply(INT32, "where", (terms.Guarded(BOOL, precedes, (self._kept - 1 - place,)), further, found))
-        return terms.Either(INT32, -ex.truth(distance), terms.Counted(INT32, own_rank), found)
+            found = Apply(INT32, "where", (terms.Masked(BOOL, precedes, (self._kept - 1 - place,)), further, found))
+        return terms.Select(INT32, -ex.truth(distance), terms.IndexValue(INT32, own_rank), found)
 
 
 def forward_scans(schedule: Schedule, _: Target) -> None:

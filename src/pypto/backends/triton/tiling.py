@@ -56,8 +56,8 @@ class Tiling:
         return 8 if self.rows * self.columns >= (8192 if self.group.head else 4096) else 4
 
     def _sides_for(self, head: terms.RoutineResult) -> tuple[int, int]:
-        dtype, is_product = head.operands[0].term.dtype, isinstance(head, terms.Product)
-        side = 128 if is_product and dtype.bytes < 4 else 64
+        dtype, is_matmul = head.operands[0].term.dtype, isinstance(head, terms.MatmulResult)
+        side = 128 if is_matmul and dtype.bytes < 4 else 64
         rows, columns = (max(power_of_two(extent.high), 16) for extent in head.extents[-2:])
         if not self.group.columns_are_independent:
             rows = max(min(rows, side, side * side // columns), 16)
@@ -68,7 +68,7 @@ class Tiling:
             blocks = math.prod(extent.high for extent in head.extents) // (rows * columns)
             if blocks < FEW_BLOCKS:
                 rows, columns = min(rows, 64), min(columns, 64)
-        if isinstance(head, terms.Product):
+        if isinstance(head, terms.MatmulResult):
             most = (
                 1 if dtype is FP64 else 16 if dtype is FP32 else (256 if rows + columns <= 64 else 128) // dtype.bytes
             )
@@ -84,7 +84,7 @@ class Tiling:
         most = self.columns if self.group.head or self.splits_columns else ELEMENTS // self.rows
         return min(power_of_two(sweep[0].column.limit), most)
 
-    def is_whole(self, sweep: Sweep) -> bool:
+    def fits_one_block(self, sweep: Sweep) -> bool:
         """Whether one block holds the sweep's whole row."""
         return self.columns_of(sweep) >= sweep[0].column.limit
 
@@ -119,7 +119,7 @@ class Tiling:
             return False
         if writer.kind == "reduce":
             return True
-        if not self.is_whole(home) or is_sequential(writer):
+        if not self.fits_one_block(home) or is_sequential(writer):
             return False
         if writer.column.limit <= 1:
             return self.columns_of(home) == 1

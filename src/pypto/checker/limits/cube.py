@@ -9,11 +9,11 @@ from typing import Any
 from pypto.backends.scratch import aligned
 from pypto.checker.calls import OperationCall, TensorType
 from pypto.checker.limits.chips import BLOCK, Breach, Chip
-from pypto.checker.limits.operands import PRODUCTS
+from pypto.checker.limits.operands import MATMULS
 from pypto.ir.dtype import BF16, E5M2, FP32, HF8, INT8, INT32
 from pypto.language.ops.epilogue import Epilogue
 
-OPERATIONS = PRODUCTS | {"conv", "gather_in_l1"}
+OPERATIONS = MATMULS | {"conv", "gather_in_l1"}
 
 _CUBE_ADVICE = "Change pypto.set_cube_tile_shapes before this operation"
 _CONV_ADVICE = "Change pypto.set_conv_tile_shapes before this operation"
@@ -25,7 +25,7 @@ def breaches(call: OperationCall, chip: Chip) -> Iterator[Breach]:
     groups: list[tuple[Requirements, str]] = []
     if call.name == "conv":
         groups = [(_conv_arguments(call, chip), "Change the arguments"), (_conv_tiles(call, chip), _CONV_ADVICE)]
-    elif call.name in PRODUCTS:
+    elif call.name in MATMULS:
         groups = [(_arguments(call, chip), "Change the operands or options"), (_tiles(call, chip), _CUBE_ADVICE)]
     for requirements, advice in groups:
         yield from (Breach(f"needs {wanted}", advice) for holds, wanted in requirements if not holds)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 Dtypes = Set[DataType]
 
 MOVES = frozenset({"view", "assemble", "atomic_add", "reshape", "unsqueeze"})
-PRODUCTS = frozenset({"matmul", "scaled_mm", "transposed_batchmatmul"})
+MATMULS = frozenset({"matmul", "scaled_mm", "transposed_batchmatmul"})
 COMPARISONS = "eq ne lt le gt ge greater"
 
 
@@ -227,7 +227,7 @@ def breaches(call: OperationCall, chip: Chip) -> Iterator[Breach]:
         shaped = call.inputs if call.name == "one_hot" else call.tensors[: max(len(call.inputs), 1)]
         if (rank := max(len(each.shape) for each in shaped)) > (most := _RANKS.get(call.name, 4)):
             yield Breach(f"takes at most {most} axes, not {rank}", "Merge axes with pypto.reshape")
-        if call.name not in PRODUCTS | {"gather_in_l1"} and any(each.is_nz for each in call.inputs):
+        if call.name not in MATMULS | {"gather_in_l1"} and any(each.is_nz for each in call.inputs):
             yield Breach("takes no operand in the NZ format", "Pass it in the ND format")
     for names, is_broken, complaint, advice in _RULES:
         if call.name in names.split() and is_broken(call):

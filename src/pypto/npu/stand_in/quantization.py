@@ -98,9 +98,9 @@ def npu_quant_matmul(
     integer_bias = bias if bias is not None and not bias.is_floating_point() else None
 
     if group_sizes is None:
-        result = _channel_scaled_product(a, b, integer_bias, pertoken_scale, scale)
+        result = _channel_scaled_matmul(a, b, integer_bias, pertoken_scale, scale)
     elif list(group_sizes) == [1, 1, _MX_GROUP] and pertoken_scale is not None and integer_bias is None:
-        result = _block_scaled_product(a, b, pertoken_scale, scale)
+        result = _block_scaled_matmul(a, b, pertoken_scale, scale)
     else:
         raise ValueError(f"group_sizes must be [1, 1, {_MX_GROUP}], with a pertoken_scale and no integer bias")
     if bias is not None and integer_bias is None:
@@ -108,7 +108,7 @@ def npu_quant_matmul(
     return _convert(result, output_dtype or torch.int8)
 
 
-def _channel_scaled_product(
+def _channel_scaled_matmul(
     a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, row_scale: torch.Tensor | None, scale: torch.Tensor
 ) -> torch.Tensor:
     # FP64 holds every INT32 sum exactly, and torch multiplies it far faster than integers.
@@ -121,7 +121,7 @@ def _channel_scaled_product(
     return result if row_scale is None else result * row_scale.float().unsqueeze(-1)
 
 
-def _block_scaled_product(
+def _block_scaled_matmul(
     a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor
 ) -> torch.Tensor:
     """Multiplies with a scale for each 32 along K. Scales come in pairs: `[M, K / 64, 2]` and `[K / 64, N, 2]`."""

@@ -11,7 +11,7 @@ from pypto.ir.expr import Expr, Op
 from pypto.passes.padding.windows import axes_in, base_of
 
 
-class Landing(NamedTuple):
+class PaddingStart(NamedTuple):
     """The source's padding begins at `end` along `axis` of the view. Unless `is_exact`, some lies before too."""
 
     axis: int
@@ -19,11 +19,11 @@ class Landing(NamedTuple):
     is_exact: bool
 
 
-def landing(at: Expr, end: Expr, shape: ir.Shape) -> Landing | None:
+def padding_start(at: Expr, end: Expr, shape: ir.Shape) -> PaddingStart | None:
     """Returns where the index `at` reaches `end` in a tile of `shape`. None unless `at` rises along one axis."""
     match at.atom:
         case Op("div", (inner, divisor)) if divisor.is_const and divisor.const > 0 and inner.low >= 0:
-            return landing(inner, end * divisor, shape)  # merged axes
+            return padding_start(inner, end * divisor, shape)  # merged axes
     steps = {axis: at.slope(ir.axis(axis, shape[axis])) or 0 for axis in axes_in(at, shape)}
     if not steps or min(steps.values()) < 1 or is_looked_up(at):
         return None
@@ -32,7 +32,7 @@ def landing(at: Expr, end: Expr, shape: ir.Shape) -> Landing | None:
     within_a_step = sum(each * (shape[number] - 1) for number, each in steps.items() if number != axis) < step
     is_exact = len(steps) == 1 or (within_a_step and room % step == ex.ZERO)
     whole_steps = room // step if room % step == ex.ZERO else (ex.maximum(room, 0) + (step - 1)) // step
-    return Landing(axis, ex.clamp(whole_steps, shape[axis]), is_exact)
+    return PaddingStart(axis, ex.clamp(whole_steps, shape[axis]), is_exact)
 
 
 def is_looked_up(at: Expr) -> bool:
@@ -47,6 +47,6 @@ def exposes(tile: ir.Tile, at: Expr, valid: Expr, value: Callable[[Expr], Expr])
     axes = axes_in(at, tile.shape)
     if not axes or is_looked_up(at):
         return False
-    if (found := landing(value(at), valid, tile.shape)) and found.is_exact:
+    if (found := padding_start(value(at), valid, tile.shape)) and found.is_exact:
         return not ex.proves_at_most(value(tile.valid[found.axis]), found.end)
     return all(tile.valid[axis] == ex.as_expr(tile.shape[axis]) for axis in axes)

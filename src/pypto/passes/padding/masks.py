@@ -77,7 +77,7 @@ class MaskWriter:
 
     def _largest(self, tile: ir.Tile, axis: int) -> ir.Tile:
         shape = (*tile.shape[:axis], 1, *tile.shape[axis + 1 :])
-        return self.emit(ir.Reduce(INT32, shape, replaced(tile.valid, axis, ONE), "max", tile, axis))
+        return self.emit(ir.Reduce(INT32, shape, _with_entry(tile.valid, axis, ONE), "max", tile, axis))
 
     def any_along(self, mask: ir.Tile, axis: int) -> ir.Tile:
         most = self._largest(self.emit(ir.Cast(INT32, mask.shape, mask.valid, mask)), axis)
@@ -104,13 +104,15 @@ class MaskWriter:
         """A copy of `store`, not yet emitted, that sends out of bounds the elements where `mask` is true."""
         is_skipped = self.emit(ir.Cast(INT32, mask.shape, mask.valid, mask))
         first = ex.select(ir.lookup(len(store.lookups)).expr, ex.as_expr(-1), store.index[0])
-        return dataclasses.replace(store, index=replaced(store.index, 0, first), lookups=(*store.lookups, is_skipped))
+        return dataclasses.replace(
+            store, index=_with_entry(store.index, 0, first), lookups=(*store.lookups, is_skipped)
+        )
 
     def narrowed(self, tile: ir.Tile, axis: int, end: Expr) -> ir.Tile:
         """`tile`, valid only up to `end` along `axis`."""
-        valid = replaced(tile.valid, axis, ex.minimum(tile.valid[axis], end))
+        valid = _with_entry(tile.valid, axis, ex.minimum(tile.valid[axis], end))
         return self.emit(ir.Remap(tile.dtype, tile.shape, valid, tile, ir.axes(tile.shape), hides_padding=True))
 
 
-def replaced(index: ir.Index, axis: int, new: Expr) -> ir.Index:
+def _with_entry(index: ir.Index, axis: int, new: Expr) -> ir.Index:
     return (*index[:axis], new, *index[axis + 1 :])

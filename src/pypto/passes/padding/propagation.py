@@ -9,7 +9,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL
 from pypto.ir.expr import Expr, Var, as_expr
 from pypto.ir.traverse import operands
-from pypto.passes.padding.indexing import exposes, is_looked_up, landing
+from pypto.passes.padding.indexing import exposes, is_looked_up, padding_start
 from pypto.passes.padding.locals import Locals
 from pypto.passes.padding.markers import SameData
 from pypto.passes.padding.masks import MaskWriter, Padding, Paddings
@@ -46,7 +46,7 @@ class Propagation:
 
     def declare_same(self, node: SameData) -> None:
         joined = self._joined([self.of(each) for each in node.sources])
-        self._paddings[node.tile] = _linear(joined) if node.adds_zeros else _spoilt(joined)
+        self._paddings[node.tile] = _linear(joined) if node.adds_zeros else _always_harmful(joined)
 
     def define(self, tile: ir.Tile) -> None:
         self._paddings[tile] = {
@@ -58,28 +58,28 @@ class Propagation:
     def _found_in(self, tile: ir.Tile) -> Paddings:
         match tile:
             case ir.Load():
-                return self._joined([self._loaded(tile), *(_spoilt(self.of(x)) for x in tile.lookups)])
+                return self._joined([self._loaded(tile), *(_always_harmful(self.of(x)) for x in tile.lookups)])
             case ir.Remap():
-                return self._joined([self._remapped(tile), *(_spoilt(self.of(x)) for x in tile.lookups)])
+                return self._joined([self._remapped(tile), *(_always_harmful(self.of(x)) for x in tile.lookups)])
             case _ if not any(map(self.of, operands(tile))):
                 return {}
             case ir.Cast(source=source) | ir.Bitcast(source=source):
                 return self.of(source)
             case ir.Scan(source=source):
-                return _spoilt(self.of(source))
+                return _always_harmful(self.of(source))
             case ir.Elementwise():
                 axes = {axis for operand in tile.operands for axis in self.of(operand)}
                 combine = self._chosen if tile.opcode == "where" else self._combined
                 return {axis: padding for axis in sorted(axes) if (padding := combine(tile, axis))}
             case ir.Reduce():
                 kept = self._across(tile.source, tile.axis, tile)
-                return _linear(kept) if tile.combiner == "add" else _spoilt(kept)
+                return _linear(kept) if tile.combiner == "add" else _always_harmful(kept)
             case ir.Matmul():
                 last = len(tile.shape) - 1
                 sides = [self._across(tile.a, last, tile), self._across(tile.b, last - 1, tile)]
                 return _linear(self._joined(sides))
             case ir.Sort():
-                return _spoilt(self._sorted(tile))
+                return _always_harmful(self._sorted(tile))
         assert isinstance(tile, ir.Concat)
         axes = {axis for piece in tile.pieces for axis in self.of(piece)}
         return {axis: self._concatenated(tile, axis) for axis in sorted(axes)}
@@ -120,7 +120,7 @@ class Propagation:
             at = self.value(index[number])
             if is_looked_up(at) or not (axes := axes_in(at, tile.shape)):
                 continue
-            found, holes = landing(at, padding.end, tile.shape), moved_holes(number)
+            found, holes = padding_start(at, padding.end, tile.shape), moved_holes(number)
             if not (found and found.is_exact):
                 holes = self.writer.union([holes, self.writer.past(tile, at, padding.end)])
             ends = {axis: as_expr(tile.shape[axis]) for axis in axes} | ({found.axis: found.end} if found else {})
@@ -300,7 +300,7 @@ def _common_combiner(paddings: Sequence[Padding]) -> str | None:
     return paddings[0].harmless_to if len({each.harmless_to for each in paddings}) == 1 else None
 
 
-def _spoilt(paddings: Paddings) -> Paddings:
+def _always_harmful(paddings: Paddings) -> Paddings:
     """Returns `paddings`, marked as harmless to no combiner."""
     return {axis: padding._replace(harmless_to=None) for axis, padding in paddings.items()}
 

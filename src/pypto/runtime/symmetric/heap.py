@@ -24,7 +24,7 @@ FAILED = 0  # the counter that the owner raises when it leaves a kernel unfinish
 _CLOSE_ON_EXEC = 1
 
 
-class Whereabouts(NamedTuple):
+class HeapLocation(NamedTuple):
     process: int
     descriptor: int
     inode: int
@@ -48,15 +48,15 @@ class Heap:
         return cls(file)
 
     @classmethod
-    def open(cls, where: Whereabouts) -> Heap:
+    def open(cls, where: HeapLocation) -> Heap:
         path = f"/proc/{where.process}/fd/{where.descriptor}"
         if os.stat(path).st_ino != where.inode:
             raise FileNotFoundError(f"{path} is another file")
         return cls(open(path, "r+b"))
 
     @property
-    def whereabouts(self) -> Whereabouts:
-        return Whereabouts(os.getpid(), self._file.fileno(), os.fstat(self._file.fileno()).st_ino)
+    def location(self) -> HeapLocation:
+        return HeapLocation(os.getpid(), self._file.fileno(), os.fstat(self._file.fileno()).st_ino)
 
     def _map(self) -> None:
         self._mappings.append(mmap.mmap(self._file.fileno(), 0))
@@ -86,7 +86,7 @@ class Heap:
     def wait(self, counter: int, expected: int, replacement: int, patience: int = PATIENCE) -> bool:
         return bool(_wait(self.base + counter, expected, replacement, patience))
 
-    def trouble(self) -> str | None:
+    def failure(self) -> str | None:
         """Returns why the owner, another process, will do nothing more, or None while it is running."""
         if self.read(FAILED):
             return "left a kernel with an error"

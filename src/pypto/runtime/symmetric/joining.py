@@ -14,7 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from pypto.runtime.symmetric import settings
-from pypto.runtime.symmetric.heap import Heap, Whereabouts
+from pypto.runtime.symmetric.heap import Heap, HeapLocation
 from pypto.runtime.symmetric.messages import Line, Tag
 from pypto.runtime.symmetric.remote import Remote
 
@@ -24,16 +24,16 @@ Link = Heap | Remote
 def join(group: dist.ProcessGroup, own: Heap) -> list[Link]:
     """A link to each PE. The group's store is not used, since the rank that keeps it may already have exited."""
     me, size = group.rank(), group.size()
-    greetings = np.tile(np.array([_neighbourhood(), *own.whereabouts], "<i8"), (size, 1))
+    greetings = np.tile(np.array([_host_id(), *own.location], "<i8"), (size, 1))
     lines = {pe: Line(group, pe) for pe in range(size) if pe != me}
     _greet(lines, greetings, me)
 
     def link(pe: int) -> Link:
-        neighbourhood, *where = greetings[pe].tolist()
-        if neighbourhood != greetings[me, 0]:
+        host, *where = greetings[pe].tolist()
+        if host != greetings[me, 0]:
             return Remote(lines[pe], own)
         try:
-            return Heap.open(Whereabouts(*where))
+            return Heap.open(HeapLocation(*where))
         except OSError as error:
             advice = f"If it is still running, {settings.SHARING_VARIABLE}=0 sends everything through Gloo"
             raise ConnectionError(f"cannot share the memory of rank {lines[pe].rank}: {error}. {advice}") from error
@@ -64,7 +64,7 @@ def _greet(lines: dict[int, Line], greetings: NDArray[np.int64], me: int) -> Non
         raise
 
 
-def _neighbourhood() -> int:
+def _host_id() -> int:
     """Returns a number that is equal for processes that can open each other's files: one boot, namespace and user."""
     if not settings.shares_memory():
         return secrets.randbits(63)

@@ -72,5 +72,5 @@ class Remote:
         self._line.hang_up()
         self.server.stop(patience=0)
 
-    def trouble(self) -> str | None:
+    def failure(self) -> str | None:
         return "has exited or failed" if self.server.is_cut_off else None

@@ -24,9 +24,9 @@ from pypto.runtime.symmetric.remote import Remote
 
 # A heap begins with two mailboxes for each PE, since one can be a creation ahead of another, and no more. Each has a
 # counter that says it is full, where the sender's copy starts, and the length and text of its layout.
-_MAILBOX, _ENVELOPE = 4096, struct.Struct("<qq")
-_LETTER = 64
-assert _LETTER + _ENVELOPE.size + MAX_TEXT <= _MAILBOX
+_MAILBOX, _HEADER = 4096, struct.Struct("<qq")
+_MESSAGE = 64
+assert _MESSAGE + _HEADER.size + MAX_TEXT <= _MAILBOX
 
 LONGEST_NAP = 0.005  # seconds
 
@@ -91,24 +91,24 @@ class Team:
     def meet(self, start: int, layout: CopyFormat) -> tuple[list[int], list[CopyFormat]]:
         """Tells every PE where a new copy starts and how it is laid out, and learns the same of theirs."""
         self._creations += 1
-        letter, mailbox = _ENVELOPE.pack(start, len(layout.text)) + layout.text, self._mailbox(self.me)
+        message, mailbox = _HEADER.pack(start, len(layout.text)) + layout.text, self._mailbox(self.me)
         for remote in self.remotes.values():
             remote.server.expect_tensor()
         for pe, link in enumerate(self.links):
             if pe != self.me:
-                link.write(mailbox + _LETTER, letter)
+                link.write(mailbox + _MESSAGE, message)
                 link.change(mailbox, 1)
-        copies = [(start, layout) if pe == self.me else self._letter_from(pe) for pe in range(len(self.links))]
+        copies = [(start, layout) if pe == self.me else self._message_from(pe) for pe in range(len(self.links))]
         return [start for start, _ in copies], [layout for _, layout in copies]
 
     def _mailbox(self, sender: int) -> int:
         return _MAILBOX * (1 + 2 * sender + self._creations % 2)
 
-    def _letter_from(self, pe: int) -> tuple[int, CopyFormat]:
+    def _message_from(self, pe: int) -> tuple[int, CopyFormat]:
         mailbox, memory = self._mailbox(pe), self.heap.memory
         self.wait(self.heap, mailbox, 1, 0, lambda: [pe], lambda: f"rank {self.ranks[pe]} to create this tensor too")
-        start, length = _ENVELOPE.unpack_from(memory, mailbox + _LETTER)
-        text = mailbox + _LETTER + _ENVELOPE.size
+        start, length = _HEADER.unpack_from(memory, mailbox + _MESSAGE)
+        text = mailbox + _MESSAGE + _HEADER.size
         layout = CopyFormat.parse(memory[text : text + length])
         if isinstance(link := self.links[pe], Heap):
             link.follow(start + layout.bytes)
@@ -129,14 +129,14 @@ class Team:
         began, limit = time.monotonic(), settings.timeout()
         while True:
             # Failures are read before the counter, so that a PE that signals and then exits is not blamed.
-            troubles = {pe: why for pe, link in enumerate(self.links) if pe != self.me and (why := link.trouble())}
-            hopes = senders()
+            failures = {pe: why for pe, link in enumerate(self.links) if pe != self.me and (why := link.failure())}
+            possible = senders()
             if heap.wait(counter, expected, replacement, patience=0):
                 return
-            if not troubles.keys().isdisjoint(hopes):
-                causes = ", and ".join(f"rank {self.ranks[pe]} {why}" for pe, why in troubles.items())
+            if not failures.keys().isdisjoint(possible):
+                causes = ", and ".join(f"rank {self.ranks[pe]} {why}" for pe, why in failures.items())
                 raise ConnectionError(f"{causes}, while this waited for {awaited()}")
-            if not hopes:
+            if not possible:
                 raise RuntimeError(f"this would wait for ever for {awaited()}")
             if (waited := time.monotonic() - began) > limit:
                 raise settings.too_late(awaited())

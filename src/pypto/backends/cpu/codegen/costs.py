@@ -12,7 +12,7 @@ from pypto.backends.cpu.processor import Processor
 from pypto.ir.location import NOWHERE, Location
 from pypto.schedule import terms
 from pypto.schedule.nodes import Group, Stage
-from pypto.schedule.terms import Access, Picked, Term
+from pypto.schedule.terms import Access, Indirect, Term
 
 # In the unit of `Term.cost`, a vector instruction. An argument is taken to lie further from the core than scratch.
 ARGUMENT_COST, SCRATCH_COST, TRANSPOSE_COST, SCAN_COST = 8, 2, 8, 24
@@ -25,7 +25,7 @@ def located_terms(stage: Stage) -> dict[Term, Location]:
     for term in terms.subterms(stage.value, stage.target, into_routines=False):
         if term.loc is not NOWHERE:
             found[term] = term.loc
-        indices = (var.term for expr in term.exprs for var in expr.vars if isinstance(var, Picked))
+        indices = (var.term for expr in term.exprs for var in expr.vars if isinstance(var, Indirect))
         for part in (*(() if isinstance(term, terms.RoutineResult) else term.args), *indices):
             found.setdefault(part, found[term])
     return found
@@ -44,7 +44,7 @@ def goes_by_lanes(group: Group, stage: Stage, access: Access, processor: Process
         return False
     lanes = lanes_for(processor, stage.column)
     folded = {term.var for term in stage.terms if isinstance(term, terms.Fold)}
-    is_masked = stage.column.limit < lanes or any(x.slope(var) is None or x.vars & folded for x in access.guards)
+    is_masked = stage.column.limit < lanes or any(x.slope(var) is None or x.vars & folded for x in access.mask)
     lacks_masks = is_masked and not processor.has_masked_access(access.dtype.bytes)
     pattern = store_pattern(along, var, lanes, access.dtype, processor) if is_write else lane_pattern(along, var, lanes)
     return lacks_masks or is_sequential(stage) or not pattern
@@ -78,7 +78,7 @@ def _costs(group: Group, stage: Stage, processor: Processor) -> Iterator[tuple[L
             case terms.Fold():
                 cost = repeats[term.var]
             case terms.RoutineResult():
-                cost = term.max_depth if isinstance(term, terms.Product) else TRANSPOSE_COST
+                cost = term.max_depth if isinstance(term, terms.MatmulResult) else TRANSPOSE_COST
         yield loc, cost * math.prod(count for var, count in repeats.items() if var in term.vars)
     if stage.kind == "sort":
         yield stage.loc, SORT_COST * columns * stage.count.bit_length()

@@ -18,9 +18,9 @@ from pypto.ir.dtype import INT32, INT64, UINT8, DataType
 from pypto.ir.expr import Atom, Expr, Op, Var
 from pypto.ir.opcodes import identity
 from pypto.schedule import terms
-from pypto.schedule.terms import Access, Picked, Term
+from pypto.schedule.terms import Access, Indirect, Term
 
-MAX_SLOPE = 1 << 16  # of a guard whose lanes are told apart in 32 bits
+MAX_SLOPE = 1 << 16  # of a condition whose lanes are told apart in 32 bits
 NEARBY = 16  # elements: at this distance from the middle of the zeros, the widest load still lies within them
 SUM_BITS = 7  # an accumulator takes 128 steps; a longer sum is added in blocks
 
@@ -44,7 +44,7 @@ class Row(Evaluator[Value]):
         self.frame, self.f = frame, frame.function
         self.row_buffers, self.unstored = row_buffers, unstored
         self.forwarded: dict[tuple[ir.Buffer, Expr], Value] = {}  # by address
-        self.strip: Pointer | None = None  # this row of a product or transpose
+        self.strip: Pointer | None = None  # this row of a matmul or transpose
         self.anchors: dict[Hashable, int] = {}  # the first constant that each address was seen with
 
     def value(self, term: Term) -> Value:
@@ -55,7 +55,7 @@ class Row(Evaluator[Value]):
             case terms.Constant():
                 return self.f.constant(term.value, term.dtype, self.lanes)
             case Access() if term.buffer in self.unstored:
-                return self._or_zero(self.forwarded[term.buffer, term.address], term.guards)
+                return self._or_zero(self.forwarded[term.buffer, term.address], term.mask)
             case Access():
                 return self.read(term)
             case terms.Fold():
@@ -90,8 +90,8 @@ class Row(Evaluator[Value]):
     def number(self, expr: Expr) -> Value:
         return self.frame.scalar(expr)
 
-    def holds(self, guards: Iterable[Expr]) -> Value | None:
-        return self.frame.all_hold(guards)
+    def holds(self, conditions: Iterable[Expr]) -> Value | None:
+        return self.frame.all_hold(conditions)
 
     def routine_result(self, term: terms.RoutineResult) -> Value:
         assert self.strip is not None
@@ -107,7 +107,7 @@ class Row(Evaluator[Value]):
         return (self.number(self.address(access)).convert(UINT8) & 1) << 2
 
     def read(self, access: Access) -> Value:
-        place, holds = self._place(access), self.holds(access.guards)
+        place, holds = self._place(access), self.holds(access.mask)
         value = (place.only_if(holds, self.f.zeros()) if holds else place).load(access.dtype)
         return self._unpacked(access, value)
 
@@ -123,7 +123,7 @@ class Row(Evaluator[Value]):
             self._write(access, combine(combiner, self.read(access), value) if combiner else value)
 
     def _write(self, access: Access, value: Value) -> None:
-        place, holds = self._place(access), self.holds(access.guards)
+        place, holds = self._place(access), self.holds(access.mask)
         place = place.only_if(holds, self.f.stack(8)) if holds else place
         if access.buffer.is_packed:
             shift, code = self._nibble_shift(access), value.bitcast(UINT8)
@@ -156,7 +156,7 @@ class Columns(Row):
         return sum((self._atom(atom).convert(dtype) * weight for atom, weight in varying.terms), total)
 
     def _atom(self, atom: Atom) -> Value:
-        if isinstance(atom, Picked):
+        if isinstance(atom, Indirect):
             return self.value(atom.term)
         if isinstance(atom, Op):
             dtype = _width(atom.expr, *atom.args)
@@ -164,23 +164,24 @@ class Columns(Row):
         dtype = _width(atom.expr + self.lanes)
         return self.first.convert(dtype).splat(self.lanes) + iota(self.f, dtype, self.lanes)
 
-    def _split(self, guards: Iterable[Expr]) -> tuple[Value | None, Value | None]:
+    def _split(self, conditions: Iterable[Expr]) -> tuple[Value | None, Value | None]:
         """Returns a mask in two parts: a scalar for the conditions that all lanes share, and a vector for the rest."""
-        open_guards = [guard for guard in guards if guard not in self.assumed]
-        masks = [self._mask(guard) for guard in open_guards if self.var in guard.vars]
-        uniform = self.frame.all_hold(guard for guard in open_guards if self.var not in guard.vars)
+        unassumed = [condition for condition in conditions if condition not in self.assumed]
+        masks = [self._mask(condition) for condition in unassumed if self.var in condition.vars]
+        uniform = self.frame.all_hold(condition for condition in unassumed if self.var not in condition.vars)
         return uniform, functools.reduce(Value.__and__, masks) if masks else None
 
-    def _mask(self, guard: Expr) -> Value:
-        slope = guard.slope(self.var)
+    def _mask(self, condition: Expr) -> Value:
+        slope = condition.slope(self.var)
         if slope is None or abs(slope) > MAX_SLOPE:
-            return self.number(guard) >= 0
-        at_first, reach = self.frame.scalar(guard.split(self._varying)[1]) + self.first * slope, self.lanes * abs(slope)
+            return self.number(condition) >= 0
+        at_first = self.frame.scalar(condition.split(self._varying)[1]) + self.first * slope
+        reach = self.lanes * abs(slope)
         near = at_first.max(-reach).min(reach).convert(INT32).splat(self.lanes)
         return near >= integers(self.f, INT32, [-slope * lane for lane in range(self.lanes)])
 
-    def holds(self, guards: Iterable[Expr]) -> Value | None:
-        uniform, mask = self._split(guards)
+    def holds(self, conditions: Iterable[Expr]) -> Value | None:
+        uniform, mask = self._split(conditions)
         return _both(uniform and uniform.splat(self.lanes), mask)
 
     def routine_result(self, term: terms.RoutineResult) -> Value:
@@ -195,9 +196,9 @@ class Columns(Row):
     def read(self, access: Access) -> Value:
         dtype, address = access.dtype, self.address(access)
         if access.buffer.is_packed:
-            offsets, mask = self.number(address) >> 1, _both(self.holds(access.guards), self.active)
+            offsets, mask = self.number(address) >> 1, _both(self.holds(access.mask), self.active)
             return self._unpacked(access, masked.gather(self.frame.pointer(access.buffer), offsets, dtype, mask))
-        (uniform, mask), varying = self._split(access.guards), address.split(self._varying)[0]
+        (uniform, mask), varying = self._split(access.mask), address.split(self._varying)[0]
         mask = _both(mask, self.active)
         if varying == self.var.expr:
             start = self._first_lane(access, uniform)
@@ -205,7 +206,7 @@ class Columns(Row):
         may_load = not mask or self.f.processor.has_masked_access(dtype.bytes)
         if may_load and (pattern := lane_pattern(varying, self.var, self.lanes)):
             return masked.load_pattern(self._first_lane(access, uniform), dtype, pattern, mask)
-        mask = _both(self.holds(access.guards), self.active)
+        mask = _both(self.holds(access.mask), self.active)
         return masked.gather(self._start(access)[0], self.number(varying), dtype, mask)
 
     def _first_lane(self, access: Access, holds: Value | None) -> Pointer:
@@ -221,7 +222,7 @@ class Columns(Row):
         return start.only_if(holds, self.f.zeros() + ZERO_PAGE_BYTES // 2).at(distance, dtype)
 
     def _write(self, access: Access, value: Value) -> None:
-        mask = _both(self.holds(access.guards), self.active)
+        mask = _both(self.holds(access.mask), self.active)
         base, varying = self._start(access)
         if varying == self.var.expr:
             start = base.at(self.first, access.dtype)

@@ -35,7 +35,7 @@ def row_cost(group: Group) -> Expr:
 def _group_work(group: Group) -> Expr:
     work = row_cost(group) * ex.product(axis.extent for axis in group.rows)
     block = group.head
-    return work + ex.product(block.extents) * block.depth if isinstance(block, terms.Product) else work
+    return work + ex.product(block.extents) * block.depth if isinstance(block, terms.MatmulResult) else work
 
 
 class Estimate:

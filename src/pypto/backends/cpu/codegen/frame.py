@@ -75,9 +75,9 @@ class Frame:
         assert isinstance(atom, Var)
         return self.computed(atom) if self.computed and atom not in self.values else self.values[atom]
 
-    def all_hold(self, guards: Iterable[Expr]) -> Value | None:
+    def all_hold(self, conditions: Iterable[Expr]) -> Value | None:
         """Returns whether no condition is negative, by the sign of their bitwise or. None if there are none."""
-        values = [self.scalar(guard) for guard in guards]
+        values = [self.scalar(condition) for condition in conditions]
         return functools.reduce(Value.__or__, values) >= 0 if values else None
 
     def pointer(self, buffer: ir.Buffer, offset: Expr = ZERO) -> Pointer:

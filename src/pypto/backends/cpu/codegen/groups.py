@@ -1,6 +1,6 @@
 """A group as a function of a range of rows and a range of columns.
 
-A sweep has two loops. The first takes whole vectors for as long as every linear guard holds, and tests nothing. The
+A sweep has two loops. The first takes whole vectors for as long as every linear condition holds, and tests nothing. The
 second, with masks, takes what is left: the tail, and any part that overhangs a buffer at either end.
 """
 
@@ -26,7 +26,7 @@ from pypto.ir.expr import HIGHEST, LOWEST, Expr, Var
 from pypto.ir.opcodes import identity
 from pypto.schedule import terms
 from pypto.schedule.nodes import Axis, Group, Stage, Sweep
-from pypto.schedule.terms import Access, Picked
+from pypto.schedule.terms import Access, Indirect
 
 MIN_FETCHED_COLUMNS = 64
 FETCHED_BYTES = 4096  # how far ahead
@@ -40,10 +40,10 @@ class Outlined(NamedTuple):
 def outline(module: Module, group: Group) -> Outlined:
     f = NativeFunction(module)
     record, (first_row, end_row, first_column, end_column) = f.pointer(), f.integers(4)
-    scratch, strip, strip_stride = f.pointer(), f.pointer(), f.integer()  # the strip is a product's or a transpose's
+    scratch, strip, strip_stride = f.pointer(), f.pointer(), f.integer()  # the strip is a matmul's or a transpose's
     stages = list(group.stages)
     exprs = (expr for stage in stages for term in (*stage.terms, stage.target) for expr in term.exprs)
-    picked = {var for expr in exprs for var in expr.vars if isinstance(var, Picked)}
+    picked = {var for expr in exprs for var in expr.vars if isinstance(var, Indirect)}
     frame = Frame(f, picked.union(group.at_start, *(stage.bound for stage in stages)), record)
     frame.values = dict.fromkeys(group.at_start, f.i64(0))
     offsets, spare, _ = row_scratch(group)
@@ -89,17 +89,17 @@ def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> l
 def _rows(frame: Frame, group: Group, first: Value, end: Value) -> Iterator[Value]:
     """Emits the loop over rows, with a counter for each axis. Extents are arguments, so unroll factors share code."""
     f, rest = frame.function, first
-    dials: list[tuple[Var, Cell, Value | None]] = []
+    counters: list[tuple[Var, Cell, Value | None]] = []
     for axis in reversed(group.rows[1:]):
         extent = frame.argument(axis.extent).max(1)
-        dials.append((axis.var, f.cell(rest % extent), extent))
+        counters.append((axis.var, f.cell(rest % extent), extent))
         rest = rest / extent
-    dials += [(axis.var, f.cell(rest), None) for axis in group.rows[:1]]
+    counters += [(axis.var, f.cell(rest), None) for axis in group.rows[:1]]
     with f.loop(first, end) as number:
-        frame.values |= {var: number if len(dials) == 1 else cell.get() for var, cell, _ in dials}
+        frame.values |= {var: number if len(counters) == 1 else cell.get() for var, cell, _ in counters}
         yield number
         carry = f.i64(1)
-        for var, cell, limit in dials if len(dials) > 1 else ():
+        for var, cell, limit in counters if len(counters) > 1 else ():
             position = frame.values[var] + carry
             cell.set(position.eq(limit).choose(0, position) if limit else position)
             carry = position.eq(limit or -1).convert(INT64)
@@ -115,10 +115,10 @@ def lanes_for(processor: Processor, column: Axis) -> int:
     return min(processor.lanes, 1 << (column.limit - 1).bit_length())
 
 
-def _tightest(guards: list[Expr]) -> list[Expr]:
-    """Leaves out each guard that exceeds another by a constant, unless it may wrap."""
-    least = {x.terms: x for x in sorted(guards, key=lambda x: -x.const)}
-    return [x for x in guards if x is least[x.terms] or x.ceiling > HIGHEST or least[x.terms].floor < LOWEST]
+def _tightest(conditions: list[Expr]) -> list[Expr]:
+    """Leaves out each condition that exceeds another by a constant, unless it may wrap."""
+    least = {x.terms: x for x in sorted(conditions, key=lambda x: -x.const)}
+    return [x for x in conditions if x is least[x.terms] or x.ceiling > HIGHEST or least[x.terms].floor < LOWEST]
 
 
 class SweepWriter:
@@ -173,17 +173,17 @@ class SweepWriter:
         step = lanes * self._unroll(lanes)
         self._hoist()
         self._scans = {stage: RunningTotal(f, stage, lanes) for stage in self._stages if stage.kind == "scan"}
-        guards = self._linear_guards()
-        margin = self._margin(guards, lanes)
+        conditions = self._linear_conditions()
+        margin = self._margin(conditions, lanes)
         start = (self._first + margin).min(self._end) if margin else self._first
-        safe = self._safe_count(guards, start) & -step
+        safe = self._safe_count(conditions, start) & -step
         totals = [f.cell(self._identity(stage, step)) for stage in self._reductions]
         if extent.high >= step:
-            self._whole_vectors(start, start + safe, step, guards, totals)
+            self._whole_vectors(start, start + safe, step, conditions, totals)
         totals = [
             f.cell(self._folded(stage, x.get(), lanes)) for stage, x in zip(self._reductions, totals, strict=True)
         ]
-        if guards or not extent.is_const or extent.const % step:
+        if conditions or not extent.is_const or extent.const % step:
             with f.loop(self._first, self._end - safe, lanes) as position:
                 first = position + ((position < start).choose(0, safe) if margin else safe)
                 active = iota(f, INT32, lanes) < (self._end - first).min(lanes).convert(INT32).splat(lanes)
@@ -211,7 +211,7 @@ class SweepWriter:
         """Evaluates ahead of the loops what is the same for the whole row, but not more loads than registers hold."""
         left = {stage.target for stage in self._stages}
         column = frozenset({self._column.var})
-        loads = [x for x in self._accesses if self._is_uniform(x.vars) and not x.guards]
+        loads = [x for x in self._accesses if self._is_uniform(x.vars) and not x.mask]
         left.update(loads if len(loads) > self._f.processor.registers // 4 else ())
         for term in self._terms:
             if self._is_uniform(term.vars) and term not in left:
@@ -221,44 +221,43 @@ class SweepWriter:
             if self._is_uniform(start.vars) and not access.buffer.is_packed:
                 self._row.pointer(access, start)
 
-    def _linear_guards(self) -> list[Expr]:
+    def _linear_conditions(self) -> list[Expr]:
         var, column = self._column.var, frozenset({self._column.var})
         reduced = {stage.target for stage in self._reductions}
-        guarded = (
-            x for x in self._terms if isinstance(x, Access | terms.Guarded) and var in x.vars and x not in reduced
-        )
-        guards = {guard: None for term in guarded for guard in term.guards}
-        return [x for x in guards if x.slope(var) is not None and self._is_uniform(x.split(column)[1].vars)]
+        masked = (x for x in self._terms if isinstance(x, Access | terms.Masked) and var in x.vars and x not in reduced)
+        conditions = {condition: None for term in masked for condition in term.mask}
+        return [x for x in conditions if x.slope(var) is not None and self._is_uniform(x.split(column)[1].vars)]
 
-    def _guard_at(self, guard: Expr, column: Value) -> Value:
-        slope, rest = guard.slope(self._column.var), self._frame.scalar(guard.split(frozenset({self._column.var}))[1])
+    def _condition_at(self, condition: Expr, column: Value) -> Value:
+        slope = condition.slope(self._column.var)
+        rest = self._frame.scalar(condition.split(frozenset({self._column.var}))[1])
         return rest + column * slope if slope else rest
 
-    def _margin(self, guards: list[Expr], lanes: int) -> Value | None:
+    def _margin(self, conditions: list[Expr], lanes: int) -> Value | None:
         """Returns how many columns on the left, in whole vectors, need a mask. They are done last, with the tail."""
-        padded = [x for x in _tightest(guards) if x.const < 0 < (x.slope(self._column.var) or 0)]
+        padded = [x for x in _tightest(conditions) if x.const < 0 < (x.slope(self._column.var) or 0)]
         if not padded or any(stage.kind == "scan" or stage.columns_may_collide for stage in self._stages):
             return None
-        shortfall = -functools.reduce(Value.min, (self._guard_at(guard, self._first) for guard in padded))
+        shortfall = -functools.reduce(Value.min, (self._condition_at(condition, self._first) for condition in padded))
         return (shortfall.max(0).min(self._column.limit) + (lanes - 1)) & -lanes
 
-    def _safe_count(self, guards: list[Expr], start: Value) -> Value:
+    def _safe_count(self, conditions: list[Expr], start: Value) -> Value:
         """Returns for how many columns from `start` all of `conditions` hold."""
         count = self._end - start
-        for guard in _tightest(guards):
-            slope, at_start = guard.slope(self._column.var) or 0, self._guard_at(guard, start)
+        for condition in _tightest(conditions):
+            slope, at_start = condition.slope(self._column.var) or 0, self._condition_at(condition, start)
             reach = (at_start / -slope).min(count - 1) + 1 if slope < 0 else count
             count = (at_start >= 0).choose(reach, 0)
         return count
 
-    def _whole_vectors(self, begin: Value, end: Value, step: int, guards: list[Expr], totals: list[Cell]) -> None:
+    def _whole_vectors(self, begin: Value, end: Value, step: int, conditions: list[Expr], totals: list[Cell]) -> None:
         f = self._f
 
         def run(start: Value, stop: Value, accumulators: list[Cell], blocks: list[int]) -> None:
             with f.loop(start, stop, step * (blocks[0] if blocks else 1)) as first:
                 if not blocks:
                     self._fetch_ahead(first, step)
-                    self._body(Columns(self._row, self._column.var, first, step, None, guards), accumulators)
+                    self._body(Columns(self._row, self._column.var, first, step, None, conditions), accumulators)
                     return
                 parts = [f.cell(self._identity(stage, step)) for stage in self._reductions]
                 run(first, (first + blocks[0] * step).min(stop), parts, blocks[1:])

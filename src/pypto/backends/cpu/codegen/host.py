@@ -16,7 +16,7 @@ from pypto.backends.cpu.llvm.values import Pointer, Value
 
 THREAD_COUNT, THREAD_ID, PARALLEL_FOR = "host.thread_count", "host.thread_id", "host.parallel_for"
 ACQUIRE, RELEASE, POLL, CALL_BACK = "host.acquire", "host.release", "host.poll", "host.call_back"
-OUTWAIT, FAIL = "host.outwait", "host.fail"
+AWAIT_WORKERS, FAIL = "host.await_workers", "host.fail"
 
 STATUS_BYTES = 16
 PATIENCE = 1 << 26  # operations on single elements between two polls
@@ -31,9 +31,9 @@ def parallel_for(f: NativeFunction, workers: Value, work: Pointer, record: Point
     f.call(f.library(PARALLEL_FOR), workers, work, record)
 
 
-def outwait(f: NativeFunction, busy: Pointer, status: Pointer) -> None:
+def await_workers(f: NativeFunction, busy: Pointer, status: Pointer) -> None:
     """Called by a worker that has finished. The thread that polls goes on polling until `busy` is 0."""
-    f.call(f.library(OUTWAIT), busy, status)
+    f.call(f.library(AWAIT_WORKERS), busy, status)
 
 
 def acquire(f: NativeFunction, size: Value) -> Pointer:
@@ -53,7 +53,7 @@ def fail(f: NativeFunction, number: int, values: Sequence[Value], status: Pointe
     f.call(f.library(FAIL), record, 1 + len(values), status)
 
 
-class Watch:
+class Poller:
     """Lets the host interrupt the loops of one function."""
 
     def __init__(self, f: NativeFunction, status: Pointer) -> None:

@@ -28,14 +28,14 @@ def outline_estimator(module: Module, steps: ir.Block) -> Outlined:
 class Estimator(Statements):
     def __init__(self, frame: Frame, steps: ir.Block, status: Pointer) -> None:
         super().__init__(frame, steps)
-        self._watch, self.total = host.Watch(self.f, status), self.f.cell(0)
+        self._poller, self.total = host.Poller(self.f, status), self.f.cell(0)
 
     def loop(self, loop: ir.Loop, trips: Value) -> None:
         with self.f.loop(0, trips, only_while=self._may_go_on) as self.frame.values[loop.var]:
             self.block(loop.body)
 
     def _may_go_on(self) -> Value:
-        return self._watch.may_go_on(0) & (self.total.get() < PLENTY)
+        return self._poller.may_go_on(0) & (self.total.get() < PLENTY)
 
     def node(self, node: ir.Node) -> None:
         if isinstance(node, Tally):
@@ -58,7 +58,7 @@ def outline_inspector(module: Module, nest: Nest) -> Outlined:
 class Inspector(Statements):
     def __init__(self, frame: Frame, nest: Nest, status: Pointer, work: Value) -> None:
         super().__init__(frame, [nest.inspector])
-        self._watch = host.Watch(self.f, status)
+        self._poller = host.Poller(self.f, status)
         self._nest, self._levels = nest, [loop.var for loop in nest.loops]
         self._counts = [self.f.cell(0) for _ in nest.loops]
         self._rank = max((len(x.shape) for x in ir.walk([nest.inspector]) if isinstance(x, Touch)), default=0)
@@ -81,7 +81,7 @@ class Inspector(Statements):
                 self.block(loop.body)
 
     def _may_go_on(self) -> Value:
-        is_wanted = self._watch.may_go_on(0)
+        is_wanted = self._poller.may_go_on(0)
         return is_wanted & self._log.affords_step() if self._log else is_wanted
 
     def node(self, node: ir.Node) -> None:

@@ -48,7 +48,7 @@ def generate(schedule: Schedule, processor: Processor) -> Module:
     frame.buffers |= {buffer: arena + offset for buffer, offset in layout.shared.offsets.items()}
     status = f.stack(host.STATUS_BYTES)
     f.store_all(status, [0, 0])
-    body = Body(frame, program.body, schedule, layout, Means(arena + layout.shared_bytes, workers, status))
+    body = Body(frame, program.body, schedule, layout, Resources(arena + layout.shared_bytes, workers, status))
     body.held += [(f.library(host.RELEASE), arena)] if needs_arena else []
     body.block(program.body)
     body.leave()
@@ -56,7 +56,7 @@ def generate(schedule: Schedule, processor: Processor) -> Module:
     return module
 
 
-class Means(NamedTuple):
+class Resources(NamedTuple):
     """A function's resources: its worker's scratch, the threads that it may use, and where a failure goes."""
 
     scratch: Pointer
@@ -65,12 +65,14 @@ class Means(NamedTuple):
 
 
 class Body(Statements):
-    def __init__(self, frame: Frame, block: ir.Block, schedule: Schedule, layout: HostScratch, means: Means) -> None:
+    def __init__(
+        self, frame: Frame, block: ir.Block, schedule: Schedule, layout: HostScratch, resources: Resources
+    ) -> None:
         super().__init__(frame, block)
-        self._schedule, self._layout, self._means = schedule, layout, means
+        self._schedule, self._layout, self._resources = schedule, layout, resources
         self._records: dict[tuple[int, bool], Pointer] = {}
-        self._watch = host.Watch(frame.function, means.status)
-        self._exchanges = ExchangeWriter(frame, means.status, self.leave)
+        self._poller = host.Poller(frame.function, resources.status)
+        self._exchanges = ExchangeWriter(frame, resources.status, self.leave)
         self.held: list[tuple[str, Pointer]] = []  # memory, with the routine that gives it back
 
     def leave(self) -> None:
@@ -80,10 +82,10 @@ class Body(Statements):
         self._return()
 
     def _return(self) -> None:
-        self.f.leave(self._means.status.load(INT64))
+        self.f.leave(self._resources.status.load(INT64))
 
     def loop(self, loop: ir.Loop, trips: Value) -> None:
-        may_go_on = functools.partial(self._watch.may_go_on, work_of(loop.body))
+        may_go_on = functools.partial(self._poller.may_go_on, work_of(loop.body))
         with self._iterations(loop, trips, may_go_on) as self.frame.values[loop.var]:
             self.block(loop.body)
 
@@ -112,7 +114,7 @@ class Body(Statements):
         size = self.frame.scalar(byte_count(buffer))
         memory = self.frame.buffers[buffer] = self.f.call_pointer("calloc", size.max(1), 1)
         with self.f.when(memory.as_int().eq(0)):
-            self._means.status.atomic("xchg", size.max(1))
+            self._resources.status.atomic("xchg", size.max(1))
         with self.f.when(memory.as_int().ne(0)):
             self.held.append(("free", memory))
             yield
@@ -122,9 +124,9 @@ class Body(Statements):
         if isinstance(node, Group):
             self._group(node)
         elif isinstance(node, Pack):
-            pack_ahead(self.frame, node, self._means.threads)
+            pack_ahead(self.frame, node, self._resources.threads)
         elif isinstance(node, ir.Print):
-            printing.write(self.frame, node, self._means.status)
+            printing.write(self.frame, node, self._resources.status)
         elif isinstance(node, ir.Check):
             self._check(node)
         elif isinstance(node, Exchange):
@@ -136,7 +138,7 @@ class Body(Statements):
         elif isinstance(node, ir.Loop) and node in self._schedule.nests:
             self._nest(self._schedule.nests[node])
             if any(isinstance(each, ir.Check) for each in ir.walk(node.body)):
-                with self.f.when(host.shared_word(self.f, self._means.status).ne(0)):
+                with self.f.when(host.shared_word(self.f, self._resources.status).ne(0)):
                     self.leave()
         else:
             super().node(node)
@@ -144,15 +146,15 @@ class Body(Statements):
     def _check(self, check: ir.Check) -> None:
         assert isinstance(check.condition, Expr)
         with self.f.when(self.frame.scalar(check.condition).eq(0)):
-            host.fail(self.f, check.number, [self.frame.scalar(x) for x in check.values], self._means.status)
+            host.fail(self.f, check.number, [self.frame.scalar(x) for x in check.values], self._resources.status)
             self.leave()
 
     def _group(self, group: Group) -> None:
-        f, frame, means = self.f, self.frame, self._means
+        f, frame, resources = self.f, self.frame, self._resources
         symbol, callee = groups.outline(f.module, group)
         call = f.symbol(symbol), self._record(callee)
-        scratch = means.scratch + self._layout.private.size
-        workers = scratch, self._layout.worker_bytes, means.threads
+        scratch = resources.scratch + self._layout.private.size
+        workers = scratch, self._layout.worker_bytes, resources.threads
         if head := group.head:
             calls = RoutineCalls(frame, functools.partial(self._record, is_second=True))
             calls.run(
@@ -169,22 +171,22 @@ class Body(Statements):
 
     def _nest(self, nest: Nest) -> None:
         """Emits a nest. Workers take whole iterations if there are enough; else each group is spread over threads."""
-        f, means, inner = self.f, self._means, nest.loops[-1].body
+        f, resources, inner = self.f, self._resources, nest.loops[-1].body
         verdict, work = f.stack(16), f.cell(0)
         f.store_all(verdict, [0, 0])
         if work_of([nest.loops[0]]) >= 2 * threads.GRAIN:
-            with f.when(means.threads > 1):
+            with f.when(resources.threads > 1):
                 work.set(self._estimate(nest.loops[0]))
             with f.when(work.get() >= 2 * threads.GRAIN):
                 symbol, callee = outline_inspector(f.module, nest)
-                f.call(symbol, self._record(callee), means.status, work.get(), verdict)
+                f.call(symbol, self._record(callee), resources.status, work.get(), verdict)
         can_spread = any(
             (isinstance(node, Group) and node.work >= 8 * threads.GRAIN) or node in self._schedule.nests
             for node in ir.walk(inner)
         )
         symbol, callee = self._outline_nest(nest)
         plan = verdict, work.get(), int(can_spread)
-        workers = means.scratch, self._layout.worker_bytes, means.threads, means.status
+        workers = resources.scratch, self._layout.worker_bytes, resources.threads, resources.status
         f.call(f.library("threads.share"), f.symbol(symbol), self._record(callee), *plan, *workers)
 
     def _estimate(self, loop: ir.Loop) -> Value:
@@ -192,7 +194,7 @@ class Body(Statements):
         work = self.frame.scalar(estimate.closed)
         if estimate.steps:
             symbol, callee = outline_estimator(self.f.module, estimate.steps)
-            work += self.f.call_int(symbol, self._record(callee), self._means.status)
+            work += self.f.call_int(symbol, self._record(callee), self._resources.status)
         return work
 
     def _outline_nest(self, nest: Nest) -> Outlined:
@@ -202,7 +204,7 @@ class Body(Statements):
         frame = Frame(f, variables_of([root]), record)
         offsets = self._layout.private.offsets
         frame.buffers = {x: scratch + offsets[x] for x, owner in self._layout.owners.items() if owner is root}
-        body = NestBody(frame, [root], self._schedule, self._layout, Means(scratch, workers, status))
+        body = NestBody(frame, [root], self._schedule, self._layout, Resources(scratch, workers, status))
         body.write(nest, threads.Tickets(f, level, chunk, counter))
         return Outlined(f.module.add(f), frame)
 

@@ -21,7 +21,7 @@ def row_scratch(group: Group) -> tuple[dict[ir.Buffer, int], int, int]:
 
 
 def _group_bytes(group: Group) -> int:
-    driver = {terms.Product: tasks.SCRATCH_BYTES, terms.Transposed: transpose.SCRATCH_BYTES}
+    driver = {terms.MatmulResult: tasks.SCRATCH_BYTES, terms.TransposeResult: transpose.SCRATCH_BYTES}
     return (driver[type(group.head)] if group.head else 0) + row_scratch(group)[2]
 
 

@@ -25,7 +25,7 @@ class RoutineCalls:
         """Emits the call for `head`, chosen by its valid rows at run time. `rest` has the epilogue and the workers."""
         f, first = self._f, _in_memory(self._frame, head.operands[0])
         extents = [self._frame.scalar(extent) for extent in (ONE, ONE, *head.extents)[-4:]]
-        if not isinstance(head, terms.Product):
+        if not isinstance(head, terms.MatmulResult):
             f.call(f.library(transpose.name(head.dtype)), *first, *extents, *rest)
             return
         sizes, rows, fewest = [*extents, self._frame.scalar(head.depth)], extents[2], 0
@@ -41,7 +41,7 @@ class RoutineCalls:
 
     def _multiply(
         self,
-        product: terms.Product,
+        matmul: terms.MatmulResult,
         pack: Pack | None,
         a: Sequence[Argument],
         sizes: Sequence[Value],
@@ -49,28 +49,28 @@ class RoutineCalls:
         rest: Sequence[Argument],
     ) -> None:
         """Emits the call of a library matmul, for more than `fewest` rows."""
-        f, frame, operand, null = self._f, self._frame, product.operands[1], self._f.symbol("null")
-        form, supplier = dispatch.ProductForm.of(f.processor, product), null
+        f, frame, operand, null = self._f, self._frame, matmul.operands[1], self._f.symbol("null")
+        form, compute_b = dispatch.MatmulForm.of(f.processor, matmul), null
         packed = frame.pointer(pack.buffer).only_if(frame.scalar(pack.pays).ne(0), null) if pack else null
         routine = f.library_address(form.name)
-        for few in (each for each in dispatch.possible_few_rows(product) if each > fewest):
-            in_place = f.library_address(dispatch.ProductForm.of(f.processor, product, few).name)
-            routine = in_place.only_if(sizes[2] <= few, routine)
+        for most in (each for each in dispatch.run_time_row_counts(matmul) if each > fewest):
+            in_place = f.library_address(dispatch.MatmulForm.of(f.processor, matmul, most).name)
+            routine = in_place.only_if(sizes[2] <= most, routine)
         b: Sequence[Argument]
         if isinstance(operand, terms.ComputedInput):
             symbol, callee = operand_blocks.outline(f.module, operand, form.panels(f.processor))
-            supplier, b = f.symbol(symbol), [self._record(callee), 0, 0, 0]
+            compute_b, b = f.symbol(symbol), [self._record(callee), 0, 0, 0]
         else:
             b = _in_memory(frame, operand)
-        f.call(routine, *a, *b, *sizes, packed, supplier, *rest)
+        f.call(routine, *a, *b, *sizes, packed, compute_b, *rest)
 
 
 def pack_ahead(frame: Frame, pack: Pack, threads: Value) -> None:
-    f, product = frame.function, pack.product
+    f, matmul = frame.function, pack.matmul
     with f.when(frame.scalar(pack.pays).ne(0)):
         start, *_, stride = _in_memory(frame, pack.source)
-        sizes = frame.scalar(product.depth), frame.scalar(product.extents[-1])
-        routine = f.library(dispatch.ProductForm.of(f.processor, product).packer)
+        sizes = frame.scalar(matmul.depth), frame.scalar(matmul.extents[-1])
+        routine = f.library(dispatch.MatmulForm.of(f.processor, matmul).packer)
         f.call(routine, start, stride, *sizes, frame.pointer(pack.buffer), threads)
 
 

@@ -72,9 +72,9 @@ def _amounts(work: Work) -> tuple[Expr, Expr]:
     if isinstance(work, Group):
         return sum(map(_operations, work.stages), ZERO), _traffic(work)
     if isinstance(work, Pack):
-        product = work.product
+        matmul = work.matmul
         element_bytes = work.source.term.dtype.bytes
-        return ZERO, work.pays * product.depth * product.extents[-1] * 2 * element_bytes
+        return ZERO, work.pays * matmul.depth * matmul.extents[-1] * 2 * element_bytes
     return ZERO, ex.minimum(*(ex.product(x.shape) * x.dtype.bits // 4 for x in (work.target, work.source)))
 
 
@@ -92,7 +92,7 @@ def _operations(stage: Stage) -> Expr:
                 total += _elements(stage, term)
             case terms.Fold():
                 total += _elements(stage, term.source)
-            case terms.Product():
+            case terms.MatmulResult():
                 total += ex.product(term.extents) * term.depth * 2
     return total
 

@@ -36,7 +36,7 @@ def define(module: Module) -> None:
     module.add(arena.release(module), host.RELEASE)
     module.add(_thread_count(module), host.THREAD_COUNT)
     module.add(_parallel_for(module), host.PARALLEL_FOR)
-    for name, count in ((host.POLL, 1), (host.OUTWAIT, 2)):  # nothing interrupts a call
+    for name, count in ((host.POLL, 1), (host.AWAIT_WORKERS, 2)):  # nothing interrupts a call
         (f := NativeFunction(module)).pointers(count)
         module.add(f, name)
     f = NativeFunction(module)

@@ -22,29 +22,31 @@ from pypto.ir.dtype import DataType
 from pypto.schedule import terms
 
 
-class ProductForm(NamedTuple):
+class MatmulForm(NamedTuple):
     """The parameters of one library routine, which its name encodes."""
 
     dtype: DataType
     by_columns: bool
     vectors: int
-    few: int  # the most rows, if B is read in place, and 0 if it is packed
-    is_supplied: bool  # B is computed by a function of the kernel's
+    direct_rows: int  # the most rows, if B is read in place, and 0 if it is packed
+    is_computed: bool  # B is computed by a function of the kernel's
 
     @classmethod
-    def of(cls, processor: Processor, product: terms.Product, most_rows: int | None = None) -> ProductForm:
-        """The form for this product's declared shape or, given `most_rows`, for runs with no more valid rows."""
-        b = product.operands[1]
+    def of(cls, processor: Processor, matmul: terms.MatmulResult, most_rows: int | None = None) -> MatmulForm:
+        """The form for this matmul's declared shape or, given `most_rows`, for runs with no more valid rows."""
+        b = matmul.operands[1]
         dtype, by_columns = b.term.dtype, b.unit_axis == -2
-        rows, columns = (max(extent.high, 1) for extent in product.extents[-2:])
+        rows, columns = (max(extent.high, 1) for extent in matmul.extents[-2:])
         rows = most_rows or rows
         vectors = min(processor.registers // 8, 1 << ((columns - 1) // scheme_for(processor, dtype).lanes).bit_length())
-        few = 0 if rows > max(_few_rows(product), default=0) else 1 << (rows - 1).bit_length()
-        return cls(dtype, by_columns, 1 if few and by_columns else vectors, few, isinstance(b, terms.ComputedInput))
+        direct_rows = 0 if rows > max(_in_place_row_counts(matmul), default=0) else 1 << (rows - 1).bit_length()
+        vectors = 1 if direct_rows and by_columns else vectors
+        return cls(dtype, by_columns, vectors, direct_rows, isinstance(b, terms.ComputedInput))
 
     @property
     def name(self) -> str:
-        return f"matmul.{self.dtype.name}.{int(self.by_columns)}.{self.vectors}.{self.few}.{int(self.is_supplied)}"
+        numbers = int(self.by_columns), self.vectors, self.direct_rows, int(self.is_computed)
+        return ".".join(["matmul", self.dtype.name, *map(str, numbers)])
 
     @property
     def packer(self) -> str:
@@ -52,42 +54,44 @@ class ProductForm(NamedTuple):
 
     def panels(self, processor: Processor) -> Panels:
         scheme = scheme_for(processor, self.dtype)
-        if not self.few:
+        if not self.direct_rows:
             return Panels(scheme, self.by_columns, self.vectors, tasks.STEPS, tasks.COLUMNS)
         # In place, B is read in long runs along whichever axis it lies.
-        steps = min(4096, tasks.A_PANEL_BYTES // (self.few * scheme.word.bytes))
+        steps = min(4096, tasks.A_PANEL_BYTES // (self.direct_rows * scheme.word.bytes))
         return Panels(scheme, self.by_columns, self.vectors, steps, 256 if self.by_columns else 1024)
 
 
-def _few_rows(product: terms.Product) -> tuple[int, ...]:
+def _in_place_row_counts(matmul: terms.MatmulResult) -> tuple[int, ...]:
     """Returns the row counts up to which B is read in place, unpacked. They go higher if packing would transpose."""
-    if isinstance(product.operands[1], terms.ComputedInput):
+    if isinstance(matmul.operands[1], terms.ComputedInput):
         return ()
-    return (8, 4) if product.operands[1].unit_axis == -2 else (4,)
+    return (8, 4) if matmul.operands[1].unit_axis == -2 else (4,)
 
 
-def possible_few_rows(product: terms.Product) -> list[int]:
+def run_time_row_counts(matmul: terms.MatmulResult) -> list[int]:
     """Row counts, largest first, that get an in-place routine too: a tall tile may have few valid rows at run time."""
-    rows, is_large = product.extents[-2], product.max_depth * product.shape[-1] >= LARGE_WEIGHTS
-    return [few for few in _few_rows(product) if is_large and rows.low <= few < rows.high]
+    rows, is_large = matmul.extents[-2], matmul.max_depth * matmul.shape[-1] >= LARGE_WEIGHTS
+    return [
+        direct_rows for direct_rows in _in_place_row_counts(matmul) if is_large and rows.low <= direct_rows < rows.high
+    ]
 
 
-def packed_bytes(processor: Processor, product: terms.Product) -> int:
-    """The room for all of B's panels; 0 if this product would not use them."""
-    form = ProductForm.of(processor, product)
-    if form.few or form.is_supplied or math.prod(product.shape[:-2]) > 1:
+def packed_bytes(processor: Processor, matmul: terms.MatmulResult) -> int:
+    """The room for all of B's panels; 0 if this matmul would not use them."""
+    form = MatmulForm.of(processor, matmul)
+    if form.direct_rows or form.is_computed or math.prod(matmul.shape[:-2]) > 1:
         return 0
     panels = form.panels(processor)
-    depth = math.ceil(product.max_depth / panels.square_depth) * panels.square_depth
-    return math.ceil(product.shape[-1] / panels.width) * depth // panels.scheme.group * panels.step_bytes
+    depth = math.ceil(matmul.max_depth / panels.square_depth) * panels.square_depth
+    return math.ceil(matmul.shape[-1] / panels.width) * depth // panels.scheme.group * panels.step_bytes
 
 
 def define(module: Module, routine: str) -> None:
     _, dtype, *numbers = routine.split(".")
-    form = ProductForm(DataType[dtype], bool(int(numbers[0])), int(numbers[1]), int(numbers[2]), numbers[3] == "1")
+    form = MatmulForm(DataType[dtype], bool(int(numbers[0])), int(numbers[1]), int(numbers[2]), numbers[3] == "1")
     panels = form.panels(module.processor)
     module.add(_multiply(module, panels, form), form.name)
-    if not (form.few or form.is_supplied):
+    if not (form.direct_rows or form.is_computed):
         module.add(_pack_all(module, panels), form.packer)
 
 
@@ -108,7 +112,7 @@ def _pack_all(module: Module, panels: Panels) -> NativeFunction:
     return f
 
 
-def _multiply(module: Module, panels: Panels, form: ProductForm) -> NativeFunction:
+def _multiply(module: Module, panels: Panels, form: MatmulForm) -> NativeFunction:
     f, scheme = NativeFunction(module), panels.scheme
     job, scratch, (worker_bytes, thread_count) = f.record(Job), f.pointer(), f.integers(2)
     batches = job.outer * job.inner
@@ -120,9 +124,8 @@ def _multiply(module: Module, panels: Panels, form: ProductForm) -> NativeFuncti
 
     def take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
         *fields, scratch, worker_bytes, height, width, counter = shared
-        Worker(Job(*fields), panels, form.few, form.is_supplied, scratch + slot * worker_bytes, height, width).run(
-            slot, counter
-        )
+        own = scratch + slot * worker_bytes
+        Worker(Job(*fields), panels, form.direct_rows, form.is_computed, own, height, width).run(slot, counter)
 
     threads.in_parallel(
         f, workers, [*job, scratch, worker_bytes, height, width, threads.counter(f, workers)], take_part

@@ -21,7 +21,7 @@ from pypto.backends.cpu.matmul import gemv_tasks
 from pypto.backends.cpu.matmul.instructions import paired, scheme_for
 from pypto.backends.cpu.matmul.operands import OperandFunction, in_order, rounded_factors, rounded_to_bf16
 from pypto.backends.cpu.matmul.prefetch import LINE
-from pypto.backends.cpu.matmul.specialisation import MAX_PERIOD, Period, divisors, period_of
+from pypto.backends.cpu.matmul.specialisation import MAX_UNROLL, Unrolling, divisors, unrolling_for
 from pypto.ir.dtype import BF16, FP32, INT32, DataType
 from pypto.ir.expr import Expr
 from pypto.ir.opcodes import Rounding
@@ -31,7 +31,7 @@ _SHORT_DEPTH = 256  # below which plain rows are too short to repay adding up th
 _FETCHED_BYTES = 8192  # how far ahead
 
 
-class FewRows(NamedTuple):
+class Gemv(NamedTuple):
     """The functions that `gemv_tasks.py` shares out."""
 
     widen: str
@@ -40,46 +40,46 @@ class FewRows(NamedTuple):
     width: int  # of one call, at most
 
 
-def row_counts(product: terms.Product, in_order: bool) -> list[int]:
+def row_counts(matmul: terms.MatmulResult, in_order: bool) -> list[int]:
     """Returns the row counts that get a GEMV, largest first. Each serves runs with up to that many valid rows."""
-    b, rows = product.operands[1], product.extents[-2]
+    b, rows = matmul.operands[1], matmul.extents[-2]
     is_computed, is_along_k = isinstance(b, terms.ComputedInput), b.unit_axis == -2
-    # 16-bit sums stay in order wherever the `npu` device may be asked for the same product.
+    # 16-bit sums stay in order wherever the `npu` device may be asked for the same matmul.
     if is_along_k and b.term.dtype.bits == 16 and (in_order or not is_computed):
         return []
-    if not is_computed and not (is_along_k and b.term.dtype is FP32 and product.max_depth >= _SHORT_DEPTH):
+    if not is_computed and not (is_along_k and b.term.dtype is FP32 and matmul.max_depth >= _SHORT_DEPTH):
         return []
     most = gemv_tasks.MAX_ROWS if is_computed else 8
-    if (most + 8) * _a_pitch(product) > gemv_tasks.A_BYTES:
+    if (most + 8) * _a_pitch(matmul) > gemv_tasks.A_BYTES:
         return []
     if rows.is_const:
         return [rows.const] if 0 < rows.const <= most else []
-    if rows.high > most and product.max_depth * product.shape[-1] < gemv_tasks.LARGE_WEIGHTS:
+    if rows.high > most and matmul.max_depth * matmul.shape[-1] < gemv_tasks.LARGE_WEIGHTS:
         return []
     return [count for count in dict.fromkeys([min(rows.high, most), 1]) if rows.low <= count]
 
 
-def _a_pitch(product: terms.Product) -> int:
-    return (product.max_depth + MAX_PERIOD) * product.dtype.bytes // LINE * LINE | LINE  # rows fall in different sets
+def _a_pitch(matmul: terms.MatmulResult) -> int:
+    return (matmul.max_depth + MAX_UNROLL) * matmul.dtype.bytes // LINE * LINE | LINE  # rows fall in different sets
 
 
-def outline(module: Module, product: terms.Product, most_rows: int) -> FewRows:
-    return (_AlongK if product.operands[1].unit_axis == -2 else _AlongN)(module, product, most_rows).outline()
+def outline(module: Module, matmul: terms.MatmulResult, most_rows: int) -> Gemv:
+    return (_AlongK if matmul.operands[1].unit_axis == -2 else _AlongN)(module, matmul, most_rows).outline()
 
 
 class _Multiplier:
     """Emits `multiply(record, outer, inner, rows, left, right, depth, a, c)`: some columns of C, from widened A."""
 
-    def __init__(self, module: Module, product: terms.Product, most_rows: int) -> None:
-        self._module, self._product, self._dtype = module, product, product.dtype
+    def __init__(self, module: Module, matmul: terms.MatmulResult, most_rows: int) -> None:
+        self._module, self._matmul, self._dtype = module, matmul, matmul.dtype
         self._lanes, self._registers = module.processor.vector_bytes // self._dtype.bytes, module.processor.registers
         self.f = f = NativeFunction(module)
-        self._b = OperandFunction(f, product.operands[1], self._dtype, self._lanes)
+        self._b = OperandFunction(f, matmul.operands[1], self._dtype, self._lanes)
         (self._rows, self._left, self._right, self._depth), (self._a, self._c) = f.integers(4), f.pointers(2)
-        # A tile that may have any few rows valid takes them four at a time.
-        tallest = 8 if product.extents[-2].is_const else 4
+        # A tile whose valid rows are known only at run time takes them four at a time.
+        tallest = 8 if matmul.extents[-2].is_const else 4
         self._height = math.ceil(most_rows / math.ceil(most_rows / tallest))
-        self._a_pitch = _a_pitch(product)
+        self._a_pitch = _a_pitch(matmul)
 
     def _totals(self, count: int) -> list[list[Cell]]:
         zeros = self.f.constant(0, self._dtype, self._lanes)
@@ -89,10 +89,8 @@ class _Multiplier:
         total.set(a.fma(b, total.get()) if self._dtype.is_float else a * b + total.get())
 
     def _widen(self, spacing: int, element: DataType) -> str:
-        """Emits `(source, stride, rows, depth, a)`, which lays out A as vectors whose lanes lie `spacing` apart along
-        K.
-        """
-        f, dtype, lanes = NativeFunction(self._module), self._product.operands[0].term.dtype, self._lanes
+        """Emits `(source, stride, rows, depth, a)`, which widens A into vectors with lanes `spacing` apart."""
+        f, dtype, lanes = NativeFunction(self._module), self._matmul.operands[0].term.dtype, self._lanes
         source, (stride, rows, depth), a = f.pointer(), f.integers(3), f.pointer()
         span, picks = spacing * lanes, [lane * spacing + part for part in range(spacing) for lane in range(lanes)]
         with f.loop(0, rows.ceil_div(self._height) * self._height) as row:
@@ -114,35 +112,35 @@ class _Multiplier:
 class _AlongK(_Multiplier):
     """GEMV with lanes along K, for a B whose columns are contiguous."""
 
-    def outline(self) -> FewRows:
-        self._scheme = scheme_for(self.f.processor, self._product.operands[1].term.dtype)
+    def outline(self) -> Gemv:
+        self._scheme = scheme_for(self.f.processor, self._matmul.operands[1].term.dtype)
         self._element = BF16 if self._scheme.element is BF16 else self._dtype
-        f, b, period, in_pairs = self.f, self._b, self._period(), self._element is BF16
+        f, b, unroll, in_pairs = self.f, self._b, self._unrolling(), self._element is BF16
         # Of 16 registers, unpacking a weight takes a good part, and more if its scale changes along K.
         spare = 0 if self._registers > 16 else 6 if divisors(b.term, b.k) else 2
         count = max(1, min(self._registers // 8, (self._registers * 3 // 4 - spare) // self._height))
-        step = b.variable("step", (b.k.high + 1) // period.length - 1)
+        step = b.variable("step", (b.k.high + 1) // unroll.length - 1)
         # Columns at constant distances share their address registers. The last few then overlap those before.
-        are_enough = self._product.extents[-1].low >= count
+        are_enough = self._matmul.extents[-1].low >= count
         starts = [b.variable("column", b.n.high - (count - 1) * are_enough) for _ in range(1 if are_enough else count)]
         places = [starts[0].expr + number if are_enough else starts[number].expr for number in range(count)]
-        whole = [b.period_terms(b.k, step.expr * period.length, period, {b.n: n}) for n in places]
+        whole = [b.unrolled_terms(b.k, step.expr * unroll.length, unroll, {b.n: n}) for n in places]
         if in_pairs:  # pairing them rounds them
             whole = [[rounded_to_bf16(term) or term for term in column] for column in whole]
         b.may_overflow = f.processor.has_fma and any(map(rounded_factors, terms.subterms(*whole[0])))
-        ahead = count * math.ceil(_FETCHED_BYTES / (count * self._product.max_depth))
+        ahead = count * math.ceil(_FETCHED_BYTES / (count * self._matmul.max_depth))
         with f.loop(self._left, self._right, count) as first, f.loop(0, self._rows, self._height) as top:
             first = first.min((self._right - count).max(0)) if are_enough else first
             b.frame.values |= {n: (first + number).min(self._right - 1) for number, n in enumerate(starts)}
             a, totals = self._a + top * self._a_pitch, self._totals(count)
             b.hoist(itertools.chain(*whole), {step})
-            if b.k.high + 1 >= period.length:
-                scalars = b.tabulate(itertools.chain(*whole), step, self._depth / period.length)
-                with f.loop(0, self._depth / period.length) as b.frame.values[step]:
+            if b.k.high + 1 >= unroll.length:
+                scalars = b.tabulate(itertools.chain(*whole), step, self._depth / unroll.length)
+                with f.loop(0, self._depth / unroll.length) as b.frame.values[step]:
                     b.look_up(scalars, b.frame.values[step])
                     if self._height > 1 or not isinstance(b.term, terms.Access):  # bare loads run ahead by themselves
                         b.prefetch([*itertools.chain(*whole)], {n: n.expr + ahead for n in starts}, level=2)
-                    start = a.at(b.frame.values[step] * period.length, self._element)
+                    start = a.at(b.frame.values[step] * unroll.length, self._element)
                     for number in range(0, len(whole[0]), 1 + in_pairs):
                         place = start.at(number * self._lanes, self._element)
                         if in_pairs:
@@ -150,19 +148,19 @@ class _AlongK(_Multiplier):
                             self._multiply_pairs(place, pairs, totals)
                         else:
                             self._multiply(place, b.vectors([column[number] for column in whole]), totals)
-            if b.may_overflow or not self._product.depth.is_const or self._product.depth.const % period.length:
-                self._finish(a, period, places, totals)
+            if b.may_overflow or not self._matmul.depth.is_const or self._matmul.depth.const % unroll.length:
+                self._finish(a, unroll, places, totals)
             c = (self._c + top * gemv_tasks.C_PITCH).at(first - self._left, self._dtype)
             for number, column_totals in enumerate(totals):
                 for row, total in enumerate(column_totals):
                     (c + row * gemv_tasks.C_PITCH).at(number, self._dtype).store(total.get().folded(Value.__add__))
-        return FewRows(
-            self._widen(period.spacing, self._element), Outlined(self._module.add(f), b.frame), unit=32, width=192
+        return Gemv(
+            self._widen(unroll.spacing, self._element), Outlined(self._module.add(f), b.frame), unit=32, width=192
         )
 
-    def _finish(self, a: Pointer, period: Period, places: list[Expr], totals: list[list[Cell]]) -> None:
+    def _finish(self, a: Pointer, unroll: Unrolling, places: list[Expr], totals: list[list[Cell]]) -> None:
         """Adds what follows the last whole unrolled step. Sums that may have overflowed on the way are done again."""
-        f, b, spacing, start = self.f, self._b, period.spacing, self.f.cell(self._depth & -period.length)
+        f, b, spacing, start = self.f, self._b, unroll.spacing, self.f.cell(self._depth & -unroll.length)
         if b.may_overflow:
             every = functools.reduce(Value.__add__, (column[0].get() for column in totals))  # a weight spoils each row
             with f.when((every - every).ne(0).any()):
@@ -176,14 +174,14 @@ class _AlongK(_Multiplier):
             vectors = [b.partial_vector(rest, b.lane, f.i64(0), count) for rest in rests]
             self._multiply(a.at(first + part * self._lanes, self._element), vectors, totals)
 
-    def _period(self) -> Period:
+    def _unrolling(self) -> Unrolling:
         """Returns the unrolling of K: long enough for one prefetch a cache line, if that leaves no remainder."""
-        period, depth = period_of(self._b.term, self._b.k, self._lanes), self._product.max_depth
+        unroll, depth = unrolling_for(self._b.term, self._b.k, self._lanes), self._matmul.max_depth
         if self._element is BF16:
-            period = period._replace(length=max(period.length, 2 * self._lanes))
-        while period.length < 4 * self._lanes // (1 + (self._height > 4)) and depth % (2 * period.length) == 0:
-            period = period._replace(length=2 * period.length)
-        return period
+            unroll = unroll._replace(length=max(unroll.length, 2 * self._lanes))
+        while unroll.length < 4 * self._lanes // (1 + (self._height > 4)) and depth % (2 * unroll.length) == 0:
+            unroll = unroll._replace(length=2 * unroll.length)
+        return unroll
 
     def _multiply(self, a: Pointer, vectors: list[Value], totals: list[list[Cell]]) -> None:
         for row in range(self._height):
@@ -202,40 +200,38 @@ class _AlongK(_Multiplier):
 class _AlongN(_Multiplier):
     """GEMV with a lane for each column. It takes B a band of rows at a time, which share their scales."""
 
-    def outline(self) -> FewRows:
+    def outline(self) -> Gemv:
         f, b, lanes = self.f, self._b, self._lanes
-        period = period_of(b.term, b.n, lanes)
+        unroll = unrolling_for(b.term, b.n, lanes)
         room = self._registers * 3 // 4
-        self._height = max(1, min(self._height, room * lanes // period.length))
-        while period.length < 4 * lanes and 2 * period.length // lanes * self._height <= room:
-            period = period._replace(length=2 * period.length)
+        self._height = max(1, min(self._height, room * lanes // unroll.length))
+        while unroll.length < 4 * lanes and 2 * unroll.length // lanes * self._height <= room:
+            unroll = unroll._replace(length=2 * unroll.length)
         self._band = math.gcd(16, *(each for each in divisors(b.term, b.k) if each >= 8))
         self._group, self._within = b.variable("band", b.k.high // self._band), b.variable("k", self._band - 1)
-        k, step = (
-            self._group.expr * self._band + self._within.expr,
-            b.variable("step", (b.n.high + 1) // period.length - 1),
-        )
-        whole, rest = b.period_terms(b.n, step.expr * period.length, period, {b.k: k}), b.specialised({b.k: k})
-        end = self._right & -period.length
+        k = self._group.expr * self._band + self._within.expr
+        step = b.variable("step", (b.n.high + 1) // unroll.length - 1)
+        whole, rest = b.unrolled_terms(b.n, step.expr * unroll.length, unroll, {b.k: k}), b.specialised({b.k: k})
+        end = self._right & -unroll.length
         with f.loop(0, self._depth.ceil_div(self._band).max(1)) as b.frame.values[self._group]:
-            if b.n.high + 1 >= period.length:
-                with f.loop(self._left, end, period.length) as first:
-                    b.frame.values[step] = first / period.length
+            if b.n.high + 1 >= unroll.length:
+                with f.loop(self._left, end, unroll.length) as first:
+                    b.frame.values[step] = first / unroll.length
                     b.hoist(whole, {self._within})
                     b.hoist_vectors(whole, self._within)
 
                     def vectors() -> list[Value]:
                         b.prefetch(whole, {self._group: self._group.expr + 1}, level=2)
-                        return in_order(b.vectors(whole), period)
+                        return in_order(b.vectors(whole), unroll)
 
                     self._add_band(first, len(whole), vectors)
-            if not (extent := self._product.extents[-1]).is_const or extent.const % period.length:
+            if not (extent := self._matmul.extents[-1]).is_const or extent.const % unroll.length:
                 with f.loop(end, self._right, lanes) as first:
                     self._add_band(first, 1, lambda: [b.partial_vector(rest, b.n, first, self._right - first)])
-        return FewRows(
+        return Gemv(
             self._widen(1, self._dtype),
             Outlined(self._module.add(f), b.frame),
-            max(period.length, 64),
+            max(unroll.length, 64),
             gemv_tasks.WIDTH,
         )
 

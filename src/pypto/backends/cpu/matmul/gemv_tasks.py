@@ -19,7 +19,7 @@ _C_BYTES = (MAX_ROWS + 8) * C_PITCH + LINE
 A_BYTES = tasks.SCRATCH_BYTES - _C_BYTES
 
 
-class FewRowsJob(NamedTuple):
+class GemvJob(NamedTuple):
     """A GEMV's arguments. Strides are in bytes. `gemv.py` makes the functions."""
 
     a: Pointer
@@ -43,11 +43,13 @@ class FewRowsJob(NamedTuple):
 
 def define(module: Module) -> None:
     f = NativeFunction(module)
-    job, scratch, (worker_bytes, thread_count) = f.record(FewRowsJob), f.pointer(), f.integers(2)
+    job, scratch, (worker_bytes, thread_count) = f.record(GemvJob), f.pointer(), f.integers(2)
     with f.when((job.outer * job.inner * job.rows).eq(0)):
         f.leave()
-    is_whole = job.may_split_rows.eq(0)
-    job = job._replace(unit=is_whole.where(job.columns.max(1), job.unit), width=is_whole.choose(WIDTH, job.width))
+    needs_whole_rows = job.may_split_rows.eq(0)
+    job = job._replace(
+        unit=needs_whole_rows.where(job.columns.max(1), job.unit), width=needs_whole_rows.choose(WIDTH, job.width)
+    )
     units = job.outer * job.inner * job.columns.ceil_div(job.unit).max(1)
     work = job.outer * job.inner * (job.rows + 2) * job.columns * job.depth
     workers = thread_count.min(work / (2 * threads.GRAIN)).min(units).max(1)
@@ -58,7 +60,7 @@ def define(module: Module) -> None:
 def _take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
     """Emits one worker's share: a contiguous range of B's columns."""
     *fields, scratch, worker_bytes, workers = shared
-    job, a = FewRowsJob(*fields), scratch + slot * worker_bytes
+    job, a = GemvJob(*fields), scratch + slot * worker_bytes
     across, c = job.columns.ceil_div(job.unit).max(1), a + (A_BYTES + LINE)  # a few columns before `left` are written
     first, end = (job.outer * job.inner * across * each / workers for each in (slot, slot + 1))
     with f.loop(first / across, end.ceil_div(across)) as batch:

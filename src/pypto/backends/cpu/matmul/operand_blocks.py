@@ -1,4 +1,4 @@
-"""Computes a block of a product's right operand, for the library to pack or to multiply.
+"""Computes a block of a matmul's right operand, for the library to pack or to multiply.
 
 `compute_b(record, outer, inner, top, bottom, left, right, block, pitch)` fills rows of the block. Its columns run along
 the axis on which the operand's memory lies. A row has room for whole vectors.
@@ -12,21 +12,21 @@ from pypto.backends.cpu.llvm.builder import Module, NativeFunction
 from pypto.backends.cpu.matmul import tasks
 from pypto.backends.cpu.matmul.operands import OperandFunction, in_order
 from pypto.backends.cpu.matmul.panels import Panels
-from pypto.backends.cpu.matmul.specialisation import Period, Specialiser, divisors, period_of
+from pypto.backends.cpu.matmul.specialisation import Specialiser, Unrolling, divisors, unrolling_for
 from pypto.schedule import terms
 
 _MIN_SEGMENT = 4
 
 
 def outline(module: Module, operand: terms.ComputedInput, panels: Panels) -> Outlined:
-    supplier = _Supplier(module, operand, panels)
-    supplier.write()
-    return Outlined(module.add(supplier.f), supplier.b.frame)
+    writer = _BlockWriter(module, operand, panels)
+    writer.write()
+    return Outlined(module.add(writer.f), writer.b.frame)
 
 
-class _Supplier:
+class _BlockWriter:
     def __init__(self, module: Module, operand: terms.ComputedInput, panels: Panels) -> None:
-        self.f, self._dtype, self._panels = NativeFunction(module), panels.supplied.scheme.source, panels
+        self.f, self._dtype, self._panels = NativeFunction(module), panels.for_computed_b.scheme.source, panels
         self.b = b = OperandFunction(self.f, operand, self._dtype, panels.scheme.lanes)
         self._top, self._bottom, self._left, self._right = self.f.integers(4)
         self._block, self._pitch = self.f.pointer(), self.f.integer()
@@ -34,35 +34,35 @@ class _Supplier:
 
     def write(self) -> None:
         b = self.b
-        period, steps = period_of(b.term, self._along, b.lanes), divisors(b.term, self._along)
-        alignment = tasks.SUPPLIED_STEP if self._panels.by_columns else self._panels.width
-        guards = (guard for term in terms.subterms(b.term) for guard in getattr(term, "guards", ()))
-        has_edges = any({self._along, self._down} <= guard.vars for guard in guards)
-        is_periodic = (
-            alignment % period.length == 0
+        unroll, steps = unrolling_for(b.term, self._along, b.lanes), divisors(b.term, self._along)
+        alignment = tasks.COMPUTED_STEP if self._panels.by_columns else self._panels.width
+        conditions = (condition for term in terms.subterms(b.term) for condition in getattr(term, "mask", ()))
+        has_edges = any({self._along, self._down} <= condition.vars for condition in conditions)
+        can_unroll = (
+            alignment % unroll.length == 0
             and not has_edges
             and all(x % b.lanes == 0 or b.lanes % x == 0 for x in steps)
         )
-        if is_periodic or not steps or (steps[0] < _MIN_SEGMENT and alignment % period.length):
-            self._by_periods(period if alignment % period.length == 0 else Period(b.lanes, 1, b.lanes))
+        if can_unroll or not steps or (steps[0] < _MIN_SEGMENT and alignment % unroll.length):
+            self._unrolled(unroll if alignment % unroll.length == 0 else Unrolling(b.lanes, 1, b.lanes))
         else:
             self._by_segments(steps[0])
 
-    def _by_periods(self, period: Period) -> None:
+    def _unrolled(self, unroll: Unrolling) -> None:
         f, b, along = self.f, self.b, self._along
-        step = b.variable("step", (along.high + 1) // period.length - 1)
-        whole, rest = b.period_terms(along, step.expr * period.length, period, {}), b.specialised({})
+        step = b.variable("step", (along.high + 1) // unroll.length - 1)
+        whole, rest = b.unrolled_terms(along, step.expr * unroll.length, unroll, {}), b.specialised({})
         # What the next call for these rows will read, or for these columns if the rows are those of K.
         ahead = tasks.STEPS if self._panels.by_columns else self._panels.width
-        end = self._right & -period.length
+        end = self._right & -unroll.length
         with f.loop(self._top, self._bottom) as b.frame.values[self._down]:
             out = (self._block + (b.frame.values[self._down] - self._top) * self._pitch).at(-self._left, self._dtype)
             b.hoist(whole, {step})
-            if along.high + 1 >= period.length:
-                with f.loop(self._left, end, period.length) as first:
-                    b.frame.values[step] = first / period.length
-                    b.prefetch(whole, {step: step.expr + ahead // period.length}, level=2)
-                    for number, vector in enumerate(in_order(b.vectors(whole), period)):
+            if along.high + 1 >= unroll.length:
+                with f.loop(self._left, end, unroll.length) as first:
+                    b.frame.values[step] = first / unroll.length
+                    b.prefetch(whole, {step: step.expr + ahead // unroll.length}, level=2)
+                    for number, vector in enumerate(in_order(b.vectors(whole), unroll)):
                         out.at(first + number * b.lanes, self._dtype).store(vector)
             with f.loop(end, self._right, b.lanes) as first:
                 out.at(first, self._dtype).store(b.partial_vector(rest, along, first, self._right - first))
@@ -88,8 +88,8 @@ class _Supplier:
                 rows = ((each - b.frame.values[tap]).ceil_div(taps) for each in (self._top, self._bottom))
                 vector = b.partial_lanes(within, first, end - first)
                 assert vector.active
-                for guards in (x.guards for x in terms.subterms(term) if isinstance(x, terms.Access | terms.Guarded)):
-                    vector.holds([each for each in guards if channel not in each.vars])  # here, and not in the loop
+                for conditions in (x.mask for x in terms.subterms(term) if isinstance(x, terms.Access | terms.Masked)):
+                    vector.holds([each for each in conditions if channel not in each.vars])  # here, and not in the loop
                 with f.loop(next(rows), next(rows)) as b.frame.values[channel]:
                     row = b.frame.values[channel] * taps + b.frame.values[tap] - self._top
                     place = (self._block + row * self._pitch).at(column, self._dtype)

@@ -1,4 +1,4 @@
-"""A product's right operand as vectors, computed where they are multiplied or packed."""
+"""A matmul's right operand as vectors, computed where they are multiplied or packed."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from pypto.backends.cpu.llvm import masked
 from pypto.backends.cpu.llvm.builder import NativeFunction
 from pypto.backends.cpu.llvm.values import Pointer, Value, iota, join
 from pypto.backends.cpu.matmul.prefetch import LINE
-from pypto.backends.cpu.matmul.specialisation import Period, Specialiser
+from pypto.backends.cpu.matmul.specialisation import Specialiser, Unrolling
 from pypto.ir.dtype import BF16, FP32, HALVES, INT4, INT8, INT32, INT64, SMALL_INTEGERS, UINT8, UINT32, DataType
 from pypto.ir.expr import ZERO, Expr, Var
 from pypto.ir.opcodes import Rounding
 from pypto.schedule import terms
-from pypto.schedule.terms import Access, Apply, Constant, Convert, Picked, Term
+from pypto.schedule.terms import Access, Apply, Constant, Convert, Indirect, Term
 
 _CODES = 16  # values of a nibble
 _MAX_TABULATED = 1024  # steps, for which scalars go on the stack
@@ -47,15 +47,15 @@ class OperandFunction:
         return var
 
     def _own(self, term: Term) -> Term:
-        self.frame.own |= {var for each in terms.subterms(term) for var in each.vars if isinstance(var, Picked)}
+        self.frame.own |= {var for each in terms.subterms(term) for var in each.vars if isinstance(var, Indirect)}
         return term
 
     def specialised(self, values: dict[Var, Expr]) -> Term:
         return self._own(self.specialise(self.term, values))
 
-    def period_terms(self, axis: Var, start: Expr, period: Period, others: dict[Var, Expr]) -> list[Term]:
+    def unrolled_terms(self, axis: Var, start: Expr, unroll: Unrolling, others: dict[Var, Expr]) -> list[Term]:
         """Returns the operand's term for each vector of the unrolled step of `axis` that begins at `start`."""
-        places = (start + offset + self.lane.expr * period.spacing for offset in period.offsets)
+        places = (start + offset + self.lane.expr * unroll.spacing for offset in unroll.offsets)
         return [self.specialised(others | {axis: at}) for at in places]
 
     def hoist(self, roots: Iterable[Term], varying: set[Var]) -> None:
@@ -111,7 +111,7 @@ class OperandFunction:
         lines: dict[tuple[object, Expr, int], Pointer] = {}
         for access in terms.subterms(*roots):
             is_streamed = isinstance(access, Access) and lane in access.vars and not access.vars.isdisjoint(shift)
-            if is_streamed and isinstance(access, Access) and not any(isinstance(x, Picked) for x in access.vars):
+            if is_streamed and isinstance(access, Access) and not any(isinstance(x, Indirect) for x in access.vars):
                 start = access.address.substitute({lane: ZERO, **shift})
                 start = start // 2 if access.buffer.is_packed else start * access.dtype.bytes
                 if (key := (access.buffer, start - start.const, start.const // LINE)) not in lines:
@@ -120,9 +120,9 @@ class OperandFunction:
             line.prefetch(level)
 
 
-def in_order(vectors: Sequence[Value], period: Period) -> list[Value]:
+def in_order(vectors: Sequence[Value], unroll: Unrolling) -> list[Value]:
     """Returns the vectors of an unrolled step, shuffled so that consecutive lanes are consecutive elements."""
-    spacing, lanes = period.spacing, period.lanes
+    spacing, lanes = unroll.spacing, unroll.lanes
     if spacing == 1:
         return list(vectors)
     picks = [at % spacing * lanes + at // spacing for at in range(spacing * lanes)]
@@ -202,9 +202,9 @@ class OperandLanes(Columns):
         if along != self.var.expr * 2 or any(weight % 2 for _, weight in start.terms):
             return None
         half = Expr(start.const // 2, tuple((atom, weight // 2) for atom, weight in start.terms))
-        place, mask = self.frame.pointer(access.buffer, half) + self.first, self.holds(access.guards)
+        place, mask = self.frame.pointer(access.buffer, half) + self.first, self.holds(access.mask)
         mask = mask & self.active if mask and self.active else mask or self.active
-        key = self, access.buffer, half, access.guards
+        key = self, access.buffer, half, access.mask
         data = self.f.once(
             key, lambda: masked.load_masked(place, UINT8, mask) if mask else place.load(UINT8, self.lanes)
         )
@@ -240,8 +240,8 @@ class _Table(OperandLanes):
     def read(self, access: Access) -> Value:
         """A lookup table that is indexed by the code itself is loaded as one vector."""
         along, start = access.address.split(frozenset({self.var}))
-        if isinstance(along.atom, Picked) and self._is_widened_code(along.atom.term):
-            mask, place = self.holds(access.guards), self.pointer(access, start)
+        if isinstance(along.atom, Indirect) and self._is_widened_code(along.atom.term):
+            mask, place = self.holds(access.mask), self.pointer(access, start)
             return masked.load_masked(place, access.dtype, mask) if mask else place.load(access.dtype, self.lanes)
         return super().read(access)
 
@@ -267,7 +267,7 @@ def _only_index(term: Term, lane: Var) -> Term | None:
     if not isinstance(term, Access):
         return None
     atoms = {atom for expr in term.exprs for atom, _ in expr.terms if lane in atom.vars}
-    return atom.term if len(atoms) == 1 and isinstance(atom := atoms.pop(), Picked) else None
+    return atom.term if len(atoms) == 1 and isinstance(atom := atoms.pop(), Indirect) else None
 
 
 def rounded_to_bf16(term: Term) -> Term | None:

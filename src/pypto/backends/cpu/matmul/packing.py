@@ -1,4 +1,4 @@
-"""Packs the right operand of a product once, ahead of the loops through which it stays the same."""
+"""Packs the right operand of a matmul once, ahead of the loops through which it stays the same."""
 
 from __future__ import annotations
 
@@ -31,29 +31,28 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
     nest_of = {loop: nest for nest in schedule.nests.values() for loop in nest.loops[1:]}
 
     def visit(block: ir.Block, loops: list[ir.Loop], may_move: int) -> None:
-        """Considers each matmul in `block`. Packing may leave the innermost `may_move` loops, with no branch between.
-        """
+        """Considers each matmul in `block`. Packing may be hoisted out of the innermost `may_move` loops."""
         for node in list(block):
             if isinstance(node, ir.Loop):
                 homes[node] = block
                 visit(node.body, [*loops, node], may_move + 1)
-            elif isinstance(node, Group) and isinstance(node.head, terms.Product):
+            elif isinstance(node, Group) and isinstance(node.head, terms.MatmulResult):
                 consider(node, node.head, loops, may_move)
             for arm in ir.blocks_of(node) if isinstance(node, ir.If) else ():
                 visit(arm, loops, 0)
 
-    def consider(group: Group, product: terms.Product, loops: list[ir.Loop], may_move: int) -> None:
-        size = dispatch.packed_bytes(processor, product)
+    def consider(group: Group, matmul: terms.MatmulResult, loops: list[ir.Loop], may_move: int) -> None:
+        size = dispatch.packed_bytes(processor, matmul)
         for depth in range(len(loops) - may_move, len(loops)) if size else ():
             loop = loops[depth]
             varying, written = changed_by(loop)
-            if _is_invariant(product, varying, written, schedule.aliases):
+            if _is_invariant(matmul, varying, written, schedule.aliases):
                 trips = ex.product(ex.clamp(x.trips, MANY_TRIPS) for x in loops[depth:] if not x.trips.vars & varying)
-                is_cheap = size <= SMALL_BYTES or product.shape[-2] <= FEW_ROWS
+                is_cheap = size <= SMALL_BYTES or matmul.shape[-2] <= FEW_ROWS
                 pays = ex.at_most(ex.as_expr(FEW_TRIPS if is_cheap else MANY_TRIPS), trips)
                 if pays != ex.ZERO:
                     buffer = ir.Buffer("packed", UINT8, (ex.as_expr(size),))
-                    group.pack = pack = Pack(product, buffer, pays, loc=group.loc)
+                    group.pack = pack = Pack(matmul, buffer, pays, loc=group.loc)
                     if nest := nest_of.get(loop):
                         pack.once_in = loop
                         nest.loops[-1].body.insert(0, pack)
@@ -68,10 +67,12 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
     visit(schedule.program.body, [], 0)
 
 
-def _is_invariant(product: terms.Product, varying: set[ex.Var], written: set[ir.Buffer], aliases: ir.Aliases) -> bool:
-    operand, group = product.operands[1], aliases.group
+def _is_invariant(
+    matmul: terms.MatmulResult, varying: set[ex.Var], written: set[ir.Buffer], aliases: ir.Aliases
+) -> bool:
+    operand, group = matmul.operands[1], aliases.group
     if not isinstance(operand, terms.RoutineInput):
         return False
-    exprs = (operand.direct.start, *operand.direct.strides, product.extents[-1], product.depth)
+    exprs = (operand.direct.start, *operand.direct.strides, matmul.extents[-1], matmul.depth)
     is_fixed = not any(expr.vars & varying for expr in exprs) and group(operand.direct.access.buffer) not in written
     return is_fixed and operand.padded is None

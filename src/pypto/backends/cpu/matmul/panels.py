@@ -1,4 +1,4 @@
-"""The inner loops of a matrix product: reading B, packing both operands, and multiplying in registers."""
+"""The inner loops of a matmul: reading B, packing both operands, and multiplying in registers."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Panels:
     columns: int  # of a block of B, and of C
 
     @property
-    def supplied(self) -> Panels:
+    def for_computed_b(self) -> Panels:
         """The panels for a B that the kernel computes, and widens too unless a word holds several elements."""
         scheme = self.scheme
         return replace(self, scheme=replace(scheme, source=scheme.element)) if scheme.group == 1 else self

@@ -15,9 +15,9 @@ from pypto.ir import expr as ex
 from pypto.ir.bounds import unproved
 from pypto.ir.expr import Expr, Op, Var
 from pypto.schedule import terms
-from pypto.schedule.terms import Access, Picked, Term
+from pypto.schedule.terms import Access, Indirect, Term
 
-MAX_PERIOD = 128
+MAX_UNROLL = 128
 
 
 class Specialiser:
@@ -31,7 +31,7 @@ class Specialiser:
         done: dict[Term, Term] = {}
 
         def of_expr(expr: Expr) -> Expr:
-            picked: dict[Var, Expr] = {x: self._picked(of_term(x.term)) for x in expr.vars if isinstance(x, Picked)}
+            picked: dict[Var, Expr] = {x: self._picked(of_term(x.term)) for x in expr.vars if isinstance(x, Indirect)}
             return self._separated(expr.substitute({**values, **picked}))
 
         def of_part(part: Any) -> Any:
@@ -45,12 +45,12 @@ class Specialiser:
             return done[term]
 
         def rebuilt(term: Term) -> Term:
-            if isinstance(term, terms.Either):
-                return terms.chosen(of_expr(term.guard), lambda: of_term(term.first), lambda: of_term(term.second))
+            if isinstance(term, terms.Select):
+                return terms.chosen(of_expr(term.condition), lambda: of_term(term.first), lambda: of_term(term.second))
             fields = {x.name: of_part(getattr(term, x.name)) for x in dataclasses.fields(term) if x.name != "loc"}
-            if "guards" in fields:
-                fields["guards"] = unproved(fields["guards"])
-            is_bare = isinstance(term, terms.Guarded) and not fields["guards"]
+            if "mask" in fields:
+                fields["mask"] = unproved(fields["mask"])
+            is_bare = isinstance(term, terms.Masked) and not fields["mask"]
             result: Term = fields["source"] if is_bare else dataclasses.replace(term, **fields)
             return result
 
@@ -63,7 +63,7 @@ class Specialiser:
         return result
 
     def _picked(self, term: Term) -> Expr:
-        result: Expr = self._known.setdefault(term, Picked(term).expr)
+        result: Expr = self._known.setdefault(term, Indirect(term).expr)
         return result
 
     def _separated(self, expr: Expr) -> Expr:
@@ -102,13 +102,13 @@ def divisors(term: Term, var: Var) -> list[int]:
     """The steps of `var` after which some part of the term starts again or moves on, shortest first."""
     found = set()
     for each in terms.subterms(term):
-        exprs = (*each.index, *each.guards) if isinstance(each, Access) else each.exprs
+        exprs = (*each.index, *each.mask) if isinstance(each, Access) else each.exprs
         found |= {divisor for expr in exprs for _, divisor in _divisions(expr, var)}
         found |= {2} if isinstance(each, Access) and each.buffer.is_packed and var in each.vars else set()
     return sorted(found)
 
 
-class Period(NamedTuple):
+class Unrolling(NamedTuple):
     """`length` positions of an axis, as vectors. Lanes lie `spacing` apart: 2 gives each nibble its own vector."""
 
     length: int
@@ -121,21 +121,21 @@ class Period(NamedTuple):
         return [at + part for at in range(0, self.length, self.spacing * self.lanes) for part in range(self.spacing)]
 
 
-def period_of(term: Term, var: Var, lanes: int) -> Period:
+def unrolling_for(term: Term, var: Var, lanes: int) -> Unrolling:
     """Returns the shortest unrolling of `var` that folds the term's divisions by powers of two."""
-    powers = [each for each in divisors(term, var) if each <= MAX_PERIOD and each & (each - 1) == 0]
-    spacings = [1, *(each for each in powers[:1] if each < lanes and each * lanes <= MAX_PERIOD)]
-    periods = [Period(max([spacing * lanes, *powers]), spacing, lanes) for spacing in spacings]
-    return min(periods, key=lambda period: _scattered_reads(term, var, period)) if len(periods) > 1 else periods[0]
+    powers = [each for each in divisors(term, var) if each <= MAX_UNROLL and each & (each - 1) == 0]
+    spacings = [1, *(each for each in powers[:1] if each < lanes and each * lanes <= MAX_UNROLL)]
+    choices = [Unrolling(max([spacing * lanes, *powers]), spacing, lanes) for spacing in spacings]
+    return min(choices, key=lambda unroll: _scattered_reads(term, var, unroll)) if len(choices) > 1 else choices[0]
 
 
-def _scattered_reads(term: Term, var: Var, period: Period) -> int:
+def _scattered_reads(term: Term, var: Var, unroll: Unrolling) -> int:
     """Roughly, the cost of the first vector's choices, and of its reads that are not plain vectors."""
-    lane, step = Var("lane", 0, period.lanes - 1), Var("step", 0, max(var.high // period.length, 1))
-    first, cost = Specialiser(lane)(term, {var: step.expr * period.length + lane.expr * period.spacing}), 0
+    lane, step = Var("lane", 0, unroll.lanes - 1), Var("step", 0, max(var.high // unroll.length, 1))
+    first, cost = Specialiser(lane)(term, {var: step.expr * unroll.length + lane.expr * unroll.spacing}), 0
     for each in terms.subterms(first):
-        if isinstance(each, Access) and lane in each.vars and not any(isinstance(x, Picked) for x in each.vars):
+        if isinstance(each, Access) and lane in each.vars and not any(isinstance(x, Indirect) for x in each.vars):
             slope = each.address.slope(lane)
             cost += 0 if slope == 1 + each.buffer.is_packed else 1 if slope is None and not each.buffer.is_packed else 2
-        cost += isinstance(each, terms.Either) and lane in each.guard.vars
+        cost += isinstance(each, terms.Select) and lane in each.condition.vars
     return cost

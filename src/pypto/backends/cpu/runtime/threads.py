@@ -100,7 +100,7 @@ def _share(module: Module) -> NativeFunction:
         busy.atomic("add", 1)
         f.call(nest, record, scratch + slot * stride, 1, status, *claims)
         with f.when(busy.atomic("add", -1) > 1):
-            host.outwait(f, busy, status)
+            host.await_workers(f, busy, status)
 
     chunk = (count / (workers * 16)).max(1)
     in_parallel(f, workers, [nest, record, scratch, stride, status, counter(f), level, chunk, counter(f)], take_part)

@@ -34,7 +34,7 @@ def define(module: Module) -> None:
     module.add(arena.acquire(module), host.ACQUIRE)
     module.add(arena.release(module), host.RELEASE)
     module.add(_thread_count(module), host.THREAD_COUNT)
-    module.add(_outwait(module, module.add(_poll(module), host.POLL)), host.OUTWAIT)
+    module.add(_await_workers(module, module.add(_poll(module), host.POLL)), host.AWAIT_WORKERS)
     call_back = module.add(_call_back(module), host.CALL_BACK)
     f = NativeFunction(module)
     f.call_int(call_back, f.library_address(FAIL_IN_PYTHON), f.pointer(), f.integer(), f.pointer())
@@ -81,7 +81,7 @@ def _leave_unless_main(f: NativeFunction) -> None:
         f.leave()
 
 
-def _outwait(module: Module, poll: str) -> NativeFunction:
+def _await_workers(module: Module, poll: str) -> NativeFunction:
     """Emits the main thread's wait for other workers. It polls for signals, as the pool's barrier would not."""
     f = NativeFunction(module)
     busy, status = f.pointers(2)

@@ -1,4 +1,4 @@
-"""A block of a matrix product. Its operands are evaluated a stretch of K at a time, and never stored."""
+"""A block of a matmul. Its operands are evaluated a stretch of K at a time, and never stored."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def operand_block(
 
 
 def multiply(
-    outer: Elements, product: terms.Product, position: Sequence[Binding], stretch: int, is_held: bool = False
+    outer: Elements, matmul: terms.MatmulResult, position: Sequence[Binding], stretch: int, is_held: bool = False
 ) -> TlValue:
     """Returns the result's block at `position`.
 
@@ -36,26 +36,26 @@ def multiply(
     def operands(start: TlValue | None) -> tuple[TlValue, TlValue]:
         # Without tensor cores to feed, a single row or column lies along K as the other operand does.
         axes = (0, 0) if rows == 1 else (1, 1) if columns == 1 else (1, 0)
-        ks = [outer.lanes(x, stretch, product.depth, start)._replace(whole_axis=x if is_held else None) for x in axes]
+        ks = [outer.lanes(x, stretch, matmul.depth, start)._replace(whole_axis=x if is_held else None) for x in axes]
         with code.shaped(*((rows, stretch) if axes[0] else (stretch, 1))):
-            a = operand_block(outer, product.operands[0], (*batch, row, ks[0]), ks[0]).filled()
+            a = operand_block(outer, matmul.operands[0], (*batch, row, ks[0]), ks[0]).filled()
         with code.shaped(*((1, stretch) if axes[1] else (stretch, columns))):
-            return a, operand_block(outer, product.operands[1], (*batch, ks[1], column), ks[1]).filled()
+            return a, operand_block(outer, matmul.operands[1], (*batch, ks[1], column), ks[1]).filled()
 
     def added(total: TlValue | None, a: TlValue, b: TlValue) -> TlValue:
-        if rows == 1 or columns == 1 or product.dtype is FP64:
-            part = functions.cast(a, product.dtype) * functions.cast(b, product.dtype)
+        if rows == 1 or columns == 1 or matmul.dtype is FP64:
+            part = functions.cast(a, matmul.dtype) * functions.cast(b, matmul.dtype)
             part = part if stretch == 1 else reduced("add", part, int(rows > 1))
             return total + part if total else part
         texts = [BF16_OPERAND.format(each) if each.dtype is BF16 else each.name for each in (a, b)]
         texts += [total.name] if total else []
-        texts += ['input_precision="ieee"'] if a.dtype is FP32 else [f"out_dtype={type_of(product.dtype)}"]
-        return code.pure(f"tl.dot({', '.join(texts)})", product.dtype, (rows, columns), "product")
+        texts += ['input_precision="ieee"'] if a.dtype is FP32 else [f"out_dtype={type_of(matmul.dtype)}"]
+        return code.pure(f"tl.dot({', '.join(texts)})", matmul.dtype, (rows, columns), "product")
 
-    if stretch >= product.max_depth:
+    if stretch >= matmul.max_depth:
         return added(None, *operands(None))
-    total = code.cell(code.constant(0, product.dtype).filled(), "product")
+    total = code.cell(code.constant(0, matmul.dtype).filled(), "product")
     outer.memory.barrier()
-    with code.loop(0, outer.number(product.depth), stretch, "k") as start:
+    with code.loop(0, outer.number(matmul.depth), stretch, "k") as start:
         total.set(added(total.get(), *operands(start)))
     return total.get()
