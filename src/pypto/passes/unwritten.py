@@ -56,7 +56,7 @@ def _zeroing(result: ir.Buffer, body: ir.Block) -> ir.Loop:
     return ir.Loop(var, trips, [zeros, store], loc=loc)
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     """An interval from `start` up to the least of `ends`, and to the end of the axis if there is none."""
 
     start: Expr
@@ -70,10 +70,10 @@ class WrittenBox(NamedTuple):
     """Elements that have been written, provided that no condition is 0."""
 
     ref: ir.Ref
-    spans: tuple[Span, ...]
+    spans: tuple[Interval, ...]
     conditions: frozenset[Expr] = frozenset()
 
-    def with_span(self, axis: int, span: Span) -> WrittenBox:
+    def with_span(self, axis: int, span: Interval) -> WrittenBox:
         return self._replace(spans=(*self.spans[:axis], span, *self.spans[axis + 1 :]))
 
     @property
@@ -145,7 +145,7 @@ def _written_by(node: ir.Node, result: ir.Buffer, before: list[WrittenBox]) -> I
 
 
 def _all_of(buffer: ir.Buffer) -> WrittenBox:
-    return WrittenBox(buffer.ref, (Span(ZERO, frozenset()),) * len(buffer.shape))
+    return WrittenBox(buffer.ref, (Interval(ZERO, frozenset()),) * len(buffer.shape))
 
 
 def _when(box: WrittenBox, *conditions: Expr) -> WrittenBox:
@@ -159,7 +159,7 @@ def _read(node: ir.Node, result: ir.Buffer) -> WrittenBox:
         return _all_of(result)
     lows, highs = Footprint(node.ref, node.index, ir.bind_axes(tile.shape, tile.valid), False).box()
     ends = (frozenset(_least_of(high + 1, is_exact=True) or [high + 1]) for high in highs)
-    return WrittenBox(node.ref, tuple(map(Span, map(_linear, lows), ends)))
+    return WrittenBox(node.ref, tuple(map(Interval, map(_linear, lows), ends)))
 
 
 def _stored(store: ir.Store) -> Iterator[WrittenBox]:
@@ -178,9 +178,9 @@ def _stored(store: ir.Store) -> Iterator[WrittenBox]:
     yield _when(WrittenBox(store.ref, tuple(spans)), *(ex.at_most(ONE, valid) for valid in others))
 
 
-def _span(start: Expr, end: Expr, extent: Expr) -> Span:
+def _span(start: Expr, end: Expr, extent: Expr) -> Interval:
     ends = frozenset(_least_of(end)) or frozenset({end})
-    return Span(_linear(start), frozenset(each for each in ends if not proves_at_most(extent, each)))
+    return Interval(_linear(start), frozenset(each for each in ends if not proves_at_most(extent, each)))
 
 
 def _least_of(value: Expr, is_exact: bool = False) -> list[Expr]:
@@ -211,9 +211,9 @@ def _repeated(box: WrittenBox, loop: ir.Loop, inner: set[Var]) -> Iterator[Writt
         start = span.start.substitute({var: ZERO})
         step, moving = span.start.substitute({var: ONE}) - start, frozenset(x for x in span.ends if var in x.vars)
         is_steady = inner.isdisjoint(step.vars) and span.start == start + step * var.expr
-        if is_steady and step != ZERO and ex.proves_nonneg(step) and Span(start, moving).reaches(span.start + step):
+        if is_steady and step != ZERO and ex.proves_nonneg(step) and Interval(start, moving).reaches(span.start + step):
             whole = _span(start, start + step * loop.trips, box.ref.shape[axis])
-            yield box.with_span(axis, Span(start, whole.ends | span.ends - moving))
+            yield box.with_span(axis, Interval(start, whole.ends | span.ends - moving))
             return
     for count in (ZERO, loop.trips - 1):  # as under `is_loop_begin` or `is_loop_end`
         conditions = (each.substitute({var: count}) for each in box.conditions)
@@ -234,6 +234,6 @@ def _union(first: WrittenBox, second: WrittenBox) -> WrittenBox | None:
     if (first.ref, first.conditions) == (second.ref, second.conditions):
         match [(axis, a, b) for axis, (a, b) in enumerate(zip(first.spans, second.spans, strict=True)) if a != b]:
             case [(axis, a, b)] if proves_at_most(a.start, b.start):
-                if Span(a.start, a.ends - b.ends).reaches(b.start):
-                    return first.with_span(axis, Span(a.start, b.ends))
+                if Interval(a.start, a.ends - b.ends).reaches(b.start):
+                    return first.with_span(axis, Interval(a.start, b.ends))
     return None
