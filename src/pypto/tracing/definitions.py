@@ -1,4 +1,4 @@
-"""What a decorator notes of a function while the frames around its `def` are still there."""
+"""Evaluates a kernel's annotations as it is decorated, while the frames around its `def` are still there."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def users_frame() -> types.FrameType | None:
 
 
 def users_line() -> Location:
-    """The line that made the current call, which may have come through torch and the code that torch generates."""
+    """Returns the line that made the current call, which may have come through torch and code that it generates."""
     frame = users_frame()
     while frame and (is_ours(frame.f_code.co_filename) or _is_torchs(frame)):
         frame = frame.f_back
@@ -43,12 +43,12 @@ def users_line() -> Location:
 
 
 def _is_torchs(frame: types.FrameType) -> bool:
-    """What torch generates has no module."""
+    """Whether a frame runs torch's code, or code that torch generated, which has no module."""
     return str(frame.f_globals.get("__name__", "torch")).partition(".")[0] == "torch"
 
 
 def _enclosing_frames(code: types.CodeType) -> Iterator[types.FrameType]:
-    """Those of the functions and classes that `code` is written inside, innermost first, while they are running."""
+    """Yields the running frames of the functions and classes that `code` is written inside, innermost first."""
     frame = users_frame()
     while frame:
         if any(const is code for const in frame.f_code.co_consts):
@@ -58,7 +58,7 @@ def _enclosing_frames(code: types.CodeType) -> Iterator[types.FrameType]:
 
 
 def _locals_of(frame: types.FrameType) -> dict[str, Any]:
-    """A copy of its variables. Before Python 3.13, `f_locals` leaves another on the frame, which outlives a `del`."""
+    """Copies a frame's variables. It empties the copy that Python before 3.13 keeps, which would outlive a `del`."""
     names, code = dict(left := frame.f_locals), frame.f_code
     if code.co_flags & inspect.CO_OPTIMIZED and type(left) is dict and sys.getrefcount(left) == 3:  # nobody else has it
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
@@ -67,11 +67,13 @@ def _locals_of(frame: types.FrameType) -> dict[str, Any]:
 
 
 def is_inheritable(value: object) -> bool:
-    """A tensor around the `def` only happens to share its name with one in the kernel."""
+    """Whether a name in a kernel may start with this value from around the `def`. No tensor may be inherited."""
     return not isinstance(value, torch.Tensor | Tensor)
 
 
 class Definition:
+    """The annotations of a decorated function, and the values around it of the names that it assigns."""
+
     def __init__(self, function: types.FunctionType) -> None:
         body, caller = inspect.unwrap(function), users_frame()
         frames = [*_enclosing_frames(body.__code__)][::-1]
@@ -82,7 +84,7 @@ class Definition:
         self.shadowed = {name: around[name] for name in own & around.keys() if is_inheritable(around[name])}
         self._annotations: dict[str, object] = {}
         self.lost_dtypes: set[str] = set()
-        # The nearest scope decides. The caller's stands in only for one that has returned, such as a factory's.
+        # The nearest scope decides. The caller's is used only if the function is written inside no other.
         has_returned = len(functions) < body.__code__.co_qualname.count("<locals>")
         callers = _locals_of(caller) if caller and not frames and not has_returned else {}
         namespace = callers | around | closure_of(body) | (_locals_of(frames[-1]) if frames else {})
@@ -105,11 +107,11 @@ class Definition:
         return annotation
 
     def tensor(self, parameter: str) -> Tensor | None:
-        """The parameter's annotation, if it is that of a tensor."""
+        """Returns a parameter's annotation, if it is that of a tensor."""
         return _as_tensor(self._annotation(parameter))
 
     def results(self) -> list[Tensor]:
-        """The entries of the return annotation, if they are all tensors."""
+        """Returns the entries of the return annotation, if they are all tensors."""
         annotation = self._annotation("return")
         if typing.get_origin(annotation) in (tuple, list):
             annotation = typing.get_args(annotation)

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Source:
-    """Objects reach the generated lines through numbered names. Of the user's text, only plain identifiers do."""
+    """The lines of a function. They name objects by number, and of the user's text hold only identifiers."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []

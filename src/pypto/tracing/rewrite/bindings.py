@@ -8,75 +8,49 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from pypto.tracing.rewrite.syntax import (
-    BLOCKS,
-    HOOKS,
-    LiveNames,
-    assign,
-    bound_names,
-    call,
-    load,
-    own_nodes,
-    own_statements,
-)
+from pypto.tracing.rewrite import syntax
+from pypto.tracing.rewrite.syntax import HOOKS, assign, at, call, load
 
-_BINDERS = (ast.Assign, ast.AnnAssign, ast.For, ast.Delete)
+_BINDERS = (ast.Assign, ast.AnnAssign, ast.For, ast.Delete)  # that set flags
 
 
 def _flag(name: str) -> str:
     return f"{HOOKS}bound_{name}"
 
 
-def _targets(statement: Any) -> list[ast.Name]:
-    if not isinstance(statement, _BINDERS) or (isinstance(statement, ast.AnnAssign) and not statement.value):
-        return []
-    nodes = own_nodes(getattr(statement, "targets", None) or [statement.target])  # type: ignore[union-attr]
-    return [each for each in nodes if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load)]
+def _bound_by(statement: Any) -> list[str]:
+    return [each.id for each in syntax.targets_of(statement)] if isinstance(statement, _BINDERS) else []
 
 
 def check_bindings(function: ast.FunctionDef, shared: set[str]) -> list[ast.stmt]:
-    """Changes the function's body. Returns the statements that must begin it, once it is rewritten."""
-    statements = list(own_statements(function.body))
-    plain = {target for each in statements for target in _targets(each)}
-    names = {each.id for each in plain if not each.id.startswith(HOOKS)} & LiveNames(function, shared).at_entry
+    """Adds the flags to a function's body. Returns the statements that must begin it, once it is rewritten."""
+    names = {x for each in syntax.own_statements(function.body) for x in _bound_by(each) if not x.startswith(HOOKS)}
+    names &= syntax.LiveNames(function, shared).at_entry
     names -= shared | {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)}
-    for node in ast.walk(function) if names else ():  # what binds a name in any other way sets no flag
-        names -= {node.target.id} if isinstance(node, ast.NamedExpr) else set()
-        names -= set(bound_names([node.optional_vars] if isinstance(node, ast.withitem) and node.optional_vars else []))
+    for node in ast.walk(function) if names else ():  # a name that is bound in any other way gets no flag
+        if isinstance(node, ast.NamedExpr | ast.withitem):
+            target = node.target if isinstance(node, ast.NamedExpr) else node.optional_vars
+            names.difference_update(syntax.bound_names([target] if target else []))
         names -= {getattr(node, "asname", None) or getattr(node, "name", None), *getattr(node, "names", ())}
+
+    def flags(statement: ast.stmt) -> list[ast.stmt]:
+        is_bound = ast.Constant(not isinstance(statement, ast.Delete))
+        return [assign(_flag(name), is_bound) for name in _bound_by(statement) if name in names]
+
     if names:
-        function.body = _with_flags(function.body, names)
-    mentions = ((name, ast.Lambda(ast.arguments([], [], None, [], [], None, []), load(name))) for name in sorted(names))
-    firsts = (assign(_flag(name), call(HOOKS, "is_bound", mention)) for name, mention in mentions)
-    return [ast.fix_missing_locations(ast.copy_location(each, function)) for each in firsts]
+        function.body = _with_checked_loads(function.body, names)
+        syntax.after_bindings(function.body, flags)
+    return [at(function, assign(_flag(x), call(HOOKS, "is_bound", syntax.mention([load(x)])))) for x in sorted(names)]
 
 
-def _with_flags(block: list[Any], names: set[str]) -> list[Any]:
-    done = []
-    for node in block:
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            for part, value in ast.iter_fields(node):
-                if part in BLOCKS:
-                    setattr(node, part, _with_flags(value, names))
-                elif part != "pattern":
-                    setattr(node, part, _checking(value, names))
-        is_bound = ast.Constant(not isinstance(node, ast.Delete))
-        flags = [assign(_flag(each.id), is_bound) for each in _targets(node) if each.id in names]
-        flags = [ast.fix_missing_locations(ast.copy_location(each, node)) for each in flags]
-        if isinstance(node, ast.For):
-            node.body[:0], flags = flags, []
-        done += [node, *flags]
-    return done
-
-
-def _checking(node: Any, names: set[str]) -> Any:
-    """Returns the expression, or list of them, with each of the function's own loads of `names` checked."""
+def _with_checked_loads(node: Any, names: set[str]) -> Any:
+    """Returns a node, or a list of them, with each of the function's own loads of `names` checked."""
     if isinstance(node, list):
-        return [_checking(each, names) for each in node]
+        return [_with_checked_loads(each, names) for each in node]
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in names:
-        checked = call(HOOKS, "bound", ast.Constant(node.id), load(_flag(node.id)), node)
-        return ast.fix_missing_locations(ast.copy_location(checked, node))
-    if isinstance(node, ast.AST) and not isinstance(node, ast.Lambda) and not hasattr(node, "generators"):
+        return at(node, call(HOOKS, "bound", ast.Constant(node.id), load(_flag(node.id)), node))
+    is_apart = isinstance(node, (*syntax.DEFINITIONS, ast.Lambda, ast.pattern)) or hasattr(node, "generators")
+    if isinstance(node, ast.AST) and not is_apart:
         for part, value in ast.iter_fields(node):
-            setattr(node, part, _checking(value, names))
+            setattr(node, part, _with_checked_loads(value, names))
     return node

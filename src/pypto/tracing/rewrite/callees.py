@@ -38,7 +38,7 @@ _rewritten: dict[tuple[int, frozenset[str] | None], Rewritten] = {}
 
 
 def rewritten(function: types.FunctionType, outputs: frozenset[str] | None = None) -> Rewritten:
-    """With `outputs`, even none, the code begins by calling its `Entry`."""
+    """Returns a function's rewritten code. With `outputs`, even an empty set, that begins by calling its `Entry`."""
     original = function.__code__
     if (key := (id(original), outputs)) not in _rewritten:
         tree, outline = source.find(original, function.__globals__), Outline([], [], [], {})
@@ -57,7 +57,7 @@ def rewritten(function: types.FunctionType, outputs: frozenset[str] | None = Non
 def rewritten_form(
     function: types.FunctionType, entering: Callable[[types.FunctionType], Entry | None], hooks: types.CellType
 ) -> types.FunctionType:
-    """`function` itself if it has no source, or is a library's and wraps none of the user's."""
+    """Returns the rewritten function, or `function` if it has no source, or is a library's and wraps no user's."""
     original = function.__code__
     if is_users(function):
         entry = entering(function)

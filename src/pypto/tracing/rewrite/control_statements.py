@@ -1,8 +1,16 @@
 """Rewrites a function so that its control flow asks, as it runs, whether a value is symbolic.
 
-Python still does the running. The hooks are those of `state.statements`, reached through the free variable
-`_pypto_`. A statement hands its hook `lambda: (a, b)` for the names that it assigns: that makes them cells, which
-the hook can read and rebind.
+Python still does the running, and the hooks in `control_flow/statements.py` tell it which arms to run:
+
+    if n > 0:           _pypto_if0 = _pypto_.conditional(n > 0, lambda: (y,), lambda: (n, x, y))
+        y = x           if _pypto_if0.then():
+                            with _pypto_if0:
+                                y = x
+                        if _pypto_if0.otherwise():
+                            pass
+                        _pypto_if0.end()
+
+The first lambda mentions the names that the statement may rebind, and the second all that it uses.
 """
 
 from __future__ import annotations
@@ -10,22 +18,13 @@ from __future__ import annotations
 import ast
 import copy
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
+from pypto.tracing.rewrite import syntax
 from pypto.tracing.rewrite.bindings import check_bindings
 from pypto.tracing.rewrite.jumps import LoopJump, StoppingLoop, is_endless, remove_jumps
-from pypto.tracing.rewrite.syntax import (
-    BLOCKS,
-    HOOKS,
-    LiveNames,
-    assign,
-    bound_names,
-    call,
-    inner_statements,
-    load,
-    own_statements,
-)
+from pypto.tracing.rewrite.syntax import HOOKS, LiveNames, assign, at, call, lambda_, load, mention, own_statements
 
 ENTRY = "_pypto_entry"
 
@@ -40,17 +39,21 @@ def _watched(name: str, body: list[ast.stmt]) -> list[ast.stmt]:
     return [ast.copy_location(_Watched([ast.withitem(load(name))], body), body[0])]
 
 
+def _blocks_opened_by(node: ast.AST) -> int:
+    if isinstance(node, ast.With):
+        return len(node.items)
+    return 3 if isinstance(node, ast.Try | ast.TryStar) else int(isinstance(node, ast.For | ast.While))
+
+
 def _fit_blocks(block: list[Any], depth: int) -> int:
     """Unwraps the outermost `_Watched` bodies where they nest too deep, as a long `elif` does. Returns the height."""
     height = 0
     for position, node in enumerate(block):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(node, syntax.DEFINITIONS):
             continue
-        own = (
-            3 if hasattr(node, "handlers") else len(getattr(node, "items", ())) + isinstance(node, ast.For | ast.While)
-        )
+        own = _blocks_opened_by(node)
         below = depth if isinstance(node, _Watched) else depth + own
-        inner = max(_fit_blocks(getattr(node, part, []), below) for part in BLOCKS)
+        inner = max(_fit_blocks(getattr(node, part, []), below) for part in syntax.BLOCKS)
         if isinstance(node, _Watched) and depth + own + inner > _MAX_BLOCKS:
             block[position], own = ast.copy_location(ast.If(ast.Constant(True), node.body, []), node), 0
         height = max(height, own + inner)
@@ -58,14 +61,10 @@ def _fit_blocks(block: list[Any], depth: int) -> int:
 
 
 def _shared_names(function: ast.FunctionDef) -> set[str]:
-    """The names that the function, or one inside it, declares `nonlocal`."""
+    """Returns the names that a function, or one inside it, declares `nonlocal`."""
     statements = list(own_statements(function.body))
     own = {name for node in statements if isinstance(node, ast.Nonlocal) for name in node.names}
     return own.union(*(_shared_names(node) for node in statements if isinstance(node, ast.FunctionDef)))
-
-
-def _lambda(body: ast.expr, *parameters: str) -> ast.expr:
-    return ast.Lambda(ast.arguments([], [ast.arg(name) for name in parameters], None, [], [], None, []), body)
 
 
 def _can_defer(*nodes: ast.expr) -> bool:
@@ -76,37 +75,19 @@ def _can_defer(*nodes: ast.expr) -> bool:
 
 
 def rewrite_decorated(function: ast.FunctionDef, locals_: Collection[str], outputs: Collection[str]) -> ast.FunctionDef:
-    """Also lets `_pypto_entry` give names their first values, and see each value that `outputs` are bound to."""
-    function.body = _reporting(function.body, outputs)
+    """Rewrites a function whose `Entry` gives names their first values, and sees each value bound to `outputs`."""
+
+    def reports(statement: ast.stmt) -> list[ast.stmt]:
+        names = dict.fromkeys(x.id for x in syntax.targets_of(statement) if isinstance(x.ctx, ast.Store))
+        return [assign(x, call(ENTRY, "assign", ast.Constant(x), load(x))) for x in names if x in outputs]
+
+    syntax.after_bindings(function.body, reports)
     unset = sorted({*outputs, *LiveNames(function, set()).at_entry.intersection(locals_)})
     rewritten: ast.FunctionDef = Rewriter().visit(function)
     make_local = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in outputs]
-    start = ast.Expr(call(ENTRY, "start", _lambda(ast.Tuple([load(name) for name in unset], ast.Load()))))
-    rewritten.body[:0] = (ast.fix_missing_locations(ast.copy_location(x, function)) for x in (*make_local, start))
+    start = ast.Expr(call(ENTRY, "start", mention(map(load, unset))))
+    rewritten.body[:0] = (at(function, each) for each in (*make_local, start))
     return rewritten
-
-
-def _reporting(block: list[ast.stmt], outputs: Collection[str]) -> list[ast.stmt]:
-    """`y = _pypto_entry.assign("y", y)` after each statement that binds `y`."""
-
-    def reports(binder: ast.stmt, targets: Sequence[ast.AST]) -> list[ast.stmt]:
-        names = (name for name in dict.fromkeys(bound_names(targets)) if name in outputs)
-        calls = (assign(name, call(ENTRY, "assign", ast.Constant(name), load(name))) for name in names)
-        return [ast.fix_missing_locations(ast.copy_location(each, binder)) for each in calls]
-
-    def visit(node: Any) -> list[ast.stmt]:
-        if not inner_statements(node):
-            is_bare = isinstance(node, ast.AnnAssign) and node.value is None
-            return [node, *([] if is_bare else reports(node, [node]))]
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            for part in BLOCKS:
-                if hasattr(node, part):
-                    setattr(node, part, _reporting(getattr(node, part), outputs))
-            if isinstance(node, ast.For):
-                node.body[:0] = reports(node, [node.target])
-        return [node]
-
-    return [each for node in block for each in visit(node)]
 
 
 class Rewriter(ast.NodeTransformer):
@@ -134,14 +115,14 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def _rewrite_inside(self, statement: ast.For | ast.If) -> tuple[ast.expr, ast.expr]:
-        """Gives two mentions: of the names that it may rebind, and of all its names and strings."""
+        """Rewrites a statement's parts. Returns mentions of the names that it may rebind, and of all that it uses."""
         rebinds = [load(name) for name in sorted(self._liveness.names(statement))]
         self._mentioned.append(mentioned := set[tuple[bool, str]]())
         self.generic_visit(statement)
         self._mentioned.pop()
         self._mentioned[-1] |= mentioned
         uses = [load(text) if is_name else ast.Constant(text) for is_name, text in sorted(mentioned)]
-        return _lambda(ast.Tuple(rebinds, ast.Load())), _lambda(ast.Tuple(uses, ast.Load()))
+        return mention(rebinds), mention(uses)
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
         node.body = [self.visit(each) if isinstance(each, ast.FunctionDef) else each for each in node.body]
@@ -178,8 +159,8 @@ class Rewriter(ast.NodeTransformer):
         mentions = list(self._rewrite_inside(node))
         self._loop = outer
         if isinstance(node, StoppingLoop):
-            mentions.append(_lambda(load(node.stop)))
-            node.iter = call(HOOKS, "repetitions", _lambda(load(node.stop))) if node.is_while else node.iter
+            mentions.append(lambda_(load(node.stop)))
+            node.iter = call(HOOKS, "repetitions", lambda_(load(node.stop))) if node.is_while else node.iter
         start = assign(name, call(HOOKS, "ForStatement", node.iter, *mentions))
         return [start, ast.For(node.target, load(name), _watched(name, node.body), node.orelse)]
 
@@ -192,7 +173,7 @@ class Rewriter(ast.NodeTransformer):
             block.insert(0, ast.copy_location(ast.Expr(call(name, "handling")), block[0]))
         handled = [copy.deepcopy(handler.type) or load("BaseException") for handler in node.handlers]
         node.body.append(ast.Expr(call(name, "end")))
-        return [assign(name, call(HOOKS, "Attempt", _lambda(ast.Tuple(handled, ast.Load())))), node]
+        return [assign(name, call(HOOKS, "Attempt", mention(handled))), node]
 
     visit_TryStar = visit_Try
 
@@ -234,14 +215,14 @@ class Rewriter(ast.NodeTransformer):
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         can_defer = _can_defer(node.body, node.orelse)
         self.generic_visit(node)
-        return call(HOOKS, "choose", node.test, _lambda(node.body), _lambda(node.orelse)) if can_defer else node
+        return call(HOOKS, "choose", node.test, lambda_(node.body), lambda_(node.orelse)) if can_defer else node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         can_defer = _can_defer(*node.values[1:])
         self.generic_visit(node)
         *leading, result = node.values
         for value in reversed(leading):
-            result = call(HOOKS, "both" if isinstance(node.op, ast.And) else "either", value, _lambda(result))
+            result = call(HOOKS, "both" if isinstance(node.op, ast.And) else "either", value, lambda_(result))
         return result if can_defer else node
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
@@ -250,10 +231,10 @@ class Rewriter(ast.NodeTransformer):
         return self._chain(node.left, node.ops, node.comparators) if can_defer else node
 
     def _chain(self, left: ast.expr, operators: list[ast.cmpop], others: list[ast.expr]) -> ast.expr:
-        """`a < b < c` as `a < b and b < c`, with `b` evaluated once."""
+        """Rewrites `a < b < c` as `a < b and b < c`, with `b` evaluated once."""
         if len(operators) == 1:
             return ast.Compare(left, operators, others)
         a, b = (f"_pypto_operand{next(self._numbers)}" for _ in range(2))
-        rest = _lambda(self._chain(load(b), operators[1:], others[1:]))
+        rest = lambda_(self._chain(load(b), operators[1:], others[1:]))
         body = call(HOOKS, "both", ast.Compare(load(a), operators[:1], [load(b)]), rest)
-        return ast.Call(_lambda(body, a, b), [left, others[0]], [])
+        return ast.Call(lambda_(body, a, b), [left, others[0]], [])

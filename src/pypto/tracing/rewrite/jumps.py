@@ -1,7 +1,15 @@
 """Turns `break`, `continue`, `return` and `while` into flags, `if` and `for`, which can depend on run-time values.
 
 Both arms of a run-time branch are recorded, so neither may really jump. A jump sets a flag, and what it would have
-skipped moves into the other arm, or under a test of that flag.
+skipped moves into the other arm, or under a test of that flag:
+
+    for i in items:          broken = False
+        if done(i):          for i in items:        # a `StoppingLoop`, which ends once `broken` is true
+            break                if not broken:
+        work(i)                      if done(i):
+                                         broken = True
+                                     else:
+                                         work(i)
 """
 
 from __future__ import annotations
@@ -13,7 +21,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pypto.tracing.control_flow.places import RESULT
-from pypto.tracing.rewrite.syntax import HOOKS, assign, call, load, own_statements
+from pypto.tracing.rewrite.syntax import DEFINITIONS, HOOKS, assign, at, call, load, own_statements
 
 _RETURNED = f"{HOOKS}returned"
 
@@ -22,7 +30,7 @@ Jump = ast.Break | ast.Continue | ast.Return
 
 
 class StoppingLoop(ast.For):
-    """A `for` that ends once the name `stop` is true. That of a `while` has nothing to iterate over."""
+    """A `for` that ends once the name `stop` is true. One made from a `while` has nothing to iterate over."""
 
     stop: str
     is_while: bool
@@ -33,19 +41,19 @@ class LoopJump(ast.Pass):
 
 
 class LoopFlags(NamedTuple):
-    broken: str  # for good
-    skipping: str  # the rest of this iteration
+    broken: str  # the loop has ended
+    skipping: str  # the rest of this iteration is skipped
 
 
 def _jumps(block: Sequence[Any]) -> Iterator[Jump]:
-    """Those that leave the block, other than from a `finally`."""
+    """Yields the jumps that leave a block, other than from a `finally`."""
     for node in block:
         if isinstance(node, Jump):
             yield node
         elif isinstance(node, ast.For | ast.While):
             yield from (each for each in _jumps(node.body) if isinstance(each, ast.Return))
             yield from _jumps(node.orelse)
-        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        elif not isinstance(node, DEFINITIONS):
             for part in ("body", "orelse", "handlers", "cases"):
                 yield from _jumps(getattr(node, part, ()))
 
@@ -58,6 +66,7 @@ def _ends_in_jump(block: Block) -> bool:
 
 
 def is_endless(loop: ast.While) -> bool:
+    """Whether a `while` has a constant test, and nothing in it that could leave it."""
     exits = (ast.Break, ast.Continue, ast.Return, ast.Raise, ast.Yield, ast.YieldFrom)
     return isinstance(loop.test, ast.Constant) and not any(isinstance(each, exits) for each in ast.walk(loop))
 
@@ -72,11 +81,11 @@ def _unless(flag: str, block: Block) -> Block:
 
 def _at(origin: ast.AST, block: Block) -> Block:
     """Gives the new statements the line of `origin`."""
-    return [x if hasattr(x, "lineno") else ast.fix_missing_locations(ast.copy_location(x, origin)) for x in block]
+    return [x if hasattr(x, "lineno") else at(origin, x) for x in block]
 
 
 def remove_jumps(function: ast.FunctionDef, numbers: Iterator[int]) -> None:
-    """`numbers` tell apart the flags of different loops."""
+    """Replaces the jumps in a function's body. `numbers` tell apart the flags of different loops."""
     body, remover = function.body, _Remover(numbers)
     finals = (getattr(node, "finalbody", ()) for node in own_statements(body))
     if any(not isinstance(jump, ast.Return) for block in finals for jump in _jumps(block)):
@@ -85,9 +94,8 @@ def remove_jumps(function: ast.FunctionDef, numbers: Iterator[int]) -> None:
         function.body = remover.block(body, None, keeps_return=True)
         return
     last = [] if _ends_in_jump(body) else _at(function, [ast.Return(None)])
-    function.body = _at(
-        function, [*_set(False, _RETURNED), *remover.block(body + last, None), ast.Return(load(RESULT))]
-    )
+    body = remover.block(body + last, None)
+    function.body = _at(function, [*_set(False, _RETURNED), *body, ast.Return(load(RESULT))])
 
 
 class _Remover:
@@ -125,7 +133,7 @@ class _Remover:
     def _statement(self, node: Any, loop: LoopFlags | None) -> Block:
         if isinstance(node, ast.For) or (isinstance(node, ast.While) and not is_endless(node)):
             return _at(node, self._loop(node, loop))
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(node, DEFINITIONS):
             return [node]
         skips_else = hasattr(node, "handlers") and any(_jumps(node.body))
         for owner in itertools.chain([node], getattr(node, "handlers", ()), getattr(node, "cases", ())):

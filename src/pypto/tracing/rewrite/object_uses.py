@@ -1,4 +1,7 @@
-"""Rewrites a function so that it reports what it does with Python objects, to `accesses.py` and `calls.py`."""
+"""Rewrites a function so that it reports what it does with Python objects, to the functions of `hooks/`.
+
+`f(config.sizes[0])` becomes `call(f, subscripted(attribute(config, "sizes"), False)[0])()`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import ast
 import copy
 from typing import Any
 
-from pypto.tracing.rewrite.syntax import HOOKS
+from pypto.tracing.rewrite.syntax import HOOKS, at, lambda_, load
 
 # The fields whose value Python looks into. Anywhere else a value is only handed on, to a use that has its own hook.
 _USES: dict[type[ast.AST], tuple[str, ...]] = {
@@ -25,7 +28,7 @@ _MAY_BE_OLDER = (ast.Name, ast.Call, ast.Subscript, ast.IfExp, ast.BoolOp, ast.N
 
 
 def _hook(name: str, first: ast.expr, *rest: ast.expr) -> ast.Call:
-    hooks = ast.copy_location(ast.Name(HOOKS, ast.Load()), first)
+    hooks = ast.copy_location(load(HOOKS), first)
     function = ast.copy_location(ast.Attribute(hooks, name, ast.Load()), first)
     return ast.copy_location(ast.Call(function, [first, *rest], []), first)
 
@@ -35,14 +38,14 @@ def _used(value: Any, hook: str = "used") -> Any:
 
 
 def _looks_into(target: ast.expr, value: ast.expr) -> bool:
-    """Whether assigning takes the value apart."""
+    """Whether an assignment takes its value apart."""
     if isinstance(target, ast.Tuple | ast.List):
         return not isinstance(value, ast.Tuple | ast.List) or not all(isinstance(x, ast.Name) for x in target.elts)
     return isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Slice)
 
 
 def _choices(node: ast.AST) -> list[str]:
-    """The field by which the node may run more on one occasion than on another."""
+    """Returns the field that decides how much of a node runs, unless that is the same every time."""
     match node:
         case ast.For() | ast.comprehension():
             is_fixed = _has_fixed_length(node.iter) and not getattr(node, "ifs", ())
@@ -62,6 +65,7 @@ def _has_fixed_length(iterable: ast.expr) -> bool:
 
 
 def _goes_by_kind(pattern: ast.AST) -> bool:
+    """Whether a pattern tests a number's identity or class, which a run-time number does not share."""
     match pattern:
         case ast.MatchSingleton(value=bool()) | ast.MatchClass(cls=ast.Name(id="bool" | "float")):
             return True
@@ -69,10 +73,10 @@ def _goes_by_kind(pattern: ast.AST) -> bool:
 
 
 def _name_of(node: ast.Attribute) -> ast.expr:
+    """Returns an attribute's name. A private one goes in a lambda, where Python will mangle it."""
     if not node.attr.startswith("__") or node.attr.endswith("__"):
         return ast.Constant(node.attr)
-    parameters = ast.arguments([], [ast.arg("o")], None, [], [], None, [])
-    return ast.Lambda(parameters, ast.Attribute(ast.Name("o", ast.Load()), node.attr, ast.Load()))
+    return lambda_(ast.Attribute(load("o"), node.attr, ast.Load()), "o")
 
 
 class AccessRewriter(ast.NodeTransformer):
@@ -115,13 +119,13 @@ class AccessRewriter(ast.NodeTransformer):
         return _hook("negate", test) if isinstance(op, ast.NotIn | ast.IsNot) else test
 
     def visit_Assert(self, node: ast.Assert) -> Any:
-        """As `if` and `raise`, which may depend on run-time values."""
-        error = ast.Call(ast.Name("AssertionError", ast.Load()), [node.msg] if node.msg else [], [])
+        """An `assert` becomes `if` and `raise`, which may depend on run-time values."""
+        error = ast.Call(load("AssertionError"), [node.msg] if node.msg else [], [])
         statement = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Raise(error)], []) if __debug__ else ast.Pass()
-        return self.visit(ast.fix_missing_locations(ast.copy_location(statement, node)))
+        return self.visit(at(node, statement))
 
     def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
-        """Each field becomes its value, its conversion and its format."""
+        """Each field of an f-string becomes its value, its conversion and its format."""
         self.generic_visit(node)
         parts = (
             ast.Tuple([x.value, ast.Constant(x.conversion), x.format_spec or ast.Constant("")], ast.Load())
@@ -153,7 +157,7 @@ class AccessRewriter(ast.NodeTransformer):
         node.value = _used(self.visit(node.value))
         if not isinstance(target, ast.Name):
             return [node]
-        report = _hook("updated", ast.copy_location(ast.Name(target.id, ast.Load()), target))
+        report = _hook("updated", ast.copy_location(load(target.id), target))
         return [ast.copy_location(ast.Expr(report), node), node]
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
@@ -177,7 +181,7 @@ class AccessRewriter(ast.NodeTransformer):
         return ast.copy_location(ast.Call(ast.copy_location(prepared, node), [], []), node)
 
     def visit_Match(self, node: ast.Match) -> list[ast.AST]:
-        """The dotted names in its patterns are read ahead of it too, where they can be reported."""
+        """The dotted names in the patterns are also read ahead of the `match`, where they can be reported."""
         values = [x.value for case in node.cases for x in ast.walk(case.pattern) if isinstance(x, ast.MatchValue)]
         reads = [self.visit(copy.deepcopy(value)) for value in values if isinstance(value, ast.Attribute)]
         self.generic_visit(node)
@@ -187,6 +191,6 @@ class AccessRewriter(ast.NodeTransformer):
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
         module = ast.copy_location(ast.Constant("." * node.level + (node.module or "")), node)
-        package = ast.Name("__package__", ast.Load()) if node.level else ast.Constant(None)
+        package = load("__package__") if node.level else ast.Constant(None)
         report = _hook("imported", module, package, *(ast.Constant(alias.name) for alias in node.names))
         return [node, ast.copy_location(ast.Expr(report), node)]

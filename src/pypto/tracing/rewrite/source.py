@@ -21,7 +21,7 @@ from pypto.tracing.rewrite.syntax import inner_statements
 
 Definition = ast.FunctionDef | ast.Lambda
 
-_TELLING = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst, *dis.hascompare, dis.opmap["BINARY_OP"]}
+_MARKED = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst, *dis.hascompare, dis.opmap["BINARY_OP"]}
 
 
 class _File:
@@ -60,7 +60,7 @@ class _File:
         return self._fresh(node) if node and (code in self._codes or _resembles(node, code)) else None
 
     def _fresh(self, node: ast.FunctionDef) -> ast.FunctionDef:
-        """Parsing the lines again is many times quicker than a deep copy."""
+        """Copies a tree by parsing its lines again, which is many times quicker than a deep copy."""
         head = ("if 1:" if node.col_offset else "") + "\n" * (node.lineno - 1)
         text = head + "".join(self._lines[node.lineno - 1 : node.end_lineno])
         return next(each for each in ast.walk(ast.parse(text)) if isinstance(each, ast.FunctionDef))
@@ -70,7 +70,7 @@ _file = functools.lru_cache(maxsize=32)(_File)
 
 
 def find(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
-    """A private copy of the tree that `code` was compiled from, if its source is still to be had."""
+    """Returns a new copy of the tree that `code` was compiled from, if its source is still to be had."""
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         return None
     for is_stale in (False, True):
@@ -88,7 +88,7 @@ def find(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
 
 
 def local_names(code: CodeType) -> set[str]:
-    """The variables of a function, other than its parameters."""
+    """Returns the variables of a function, other than its parameters."""
     count = code.co_argcount + code.co_kwonlyargcount
     count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     return {*code.co_varnames, *code.co_cellvars} - set(code.co_varnames[:count])
@@ -102,13 +102,13 @@ def _resembles(node: Definition, code: CodeType) -> bool:
 
 
 def _fingerprint(code: CodeType, ignored: set[int]) -> set[tuple[object, ...]]:
-    """The names, constants and operators, each with its line and column."""
+    """Returns the names, constants and operators of some code, each with its line and column."""
     marks = set()
     for step in dis.get_instructions(code):
         line, _, column, _ = step.positions or dis.Positions()
         if isinstance(step.argval, CodeType):
             marks |= _fingerprint(step.argval, ignored) if step.argval.co_flags & inspect.CO_OPTIMIZED else set()
-        elif line and line not in ignored and step.argval is not None and step.opcode in _TELLING:
+        elif line and line not in ignored and step.argval is not None and step.opcode in _MARKED:
             parts = step.argval if isinstance(step.argval, tuple) else (step.argval,)
             marks |= {(line, column, repr(part)) for part in parts}
     return marks
@@ -151,5 +151,5 @@ def _registered(code: CodeType) -> CodeType:
 
 
 def is_rewritten(function: FunctionType) -> bool:
-    """Whether `recompile` made it, or the function that it was defined in."""
+    """Whether `recompile` made a function, or the function that it was defined in."""
     return id(function.__code__) in _recompiled

@@ -1,15 +1,18 @@
-"""A function's syntax tree: which names its statements bind, which of them matter afterwards, and new nodes for it."""
+"""Makes nodes of a function's syntax tree, and finds the names that its statements bind and that are live."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-HOOKS = "_pypto_"  # the free variable that holds them, and the start of every name that a rewrite adds
+N = TypeVar("N", bound=ast.AST)
+
+HOOKS = "_pypto_"  # the free variable that holds the hooks, and the start of every name that a rewrite adds
 BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")  # the fields in which a statement has others
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
+_SCOPES = (*DEFINITIONS, ast.Lambda, ast.GeneratorExp)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 
 
@@ -25,8 +28,22 @@ def assign(name: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
+def lambda_(body: ast.expr, *parameters: str) -> ast.expr:
+    return ast.Lambda(ast.arguments([], [ast.arg(name) for name in parameters], None, [], [], None, []), body)
+
+
+def mention(values: Iterable[ast.expr]) -> ast.expr:
+    """Returns `lambda: (a, b)`. That makes cells of the names in it, which a hook can then read and rebind."""
+    return lambda_(ast.Tuple(list(values), ast.Load()))
+
+
+def at(origin: ast.AST, node: N) -> N:
+    """Gives a new node, and the new nodes inside it, the position of `origin`."""
+    return ast.fix_missing_locations(ast.copy_location(node, origin))
+
+
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """The nodes, and those below them that belong to the same function."""
+    """Yields the nodes, and those below them that belong to the same function."""
     pending = list(nodes)[::-1]
     while pending:
         yield (node := pending.pop())
@@ -39,7 +56,7 @@ def inner_statements(node: ast.AST) -> list[ast.AST]:
 
 
 def own_statements(block: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """The statements, and those below them that belong to the same function."""
+    """Yields the statements, and those below them that belong to the same function."""
     for node in block:
         yield node
         if not isinstance(node, _SCOPES):
@@ -50,8 +67,31 @@ def bound_names(nodes: Iterable[ast.AST]) -> list[str]:
     return [part.id for part in own_nodes(nodes) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
 
 
+def after_bindings(block: list[Any], additions: Callable[[Any], Iterable[ast.stmt]]) -> None:
+    """Inserts `additions(statement)` after each simple statement, and at the top of the body of each `for`."""
+    done: list[ast.stmt] = []
+    for node in block:
+        done.append(node)
+        if not inner_statements(node):
+            done += (at(node, each) for each in additions(node))
+        elif not isinstance(node, DEFINITIONS):
+            for part in BLOCKS:
+                after_bindings(getattr(node, part, []), additions)
+            if isinstance(node, ast.For):
+                node.body[:0] = (at(node, each) for each in additions(node))
+    block[:] = done
+
+
+def targets_of(statement: ast.stmt) -> list[ast.Name]:
+    """Returns the names that a simple statement or the head of a `for` binds or deletes."""
+    if isinstance(statement, ast.AnnAssign) and statement.value is None:
+        return []
+    nodes = own_nodes([statement.target if isinstance(statement, ast.For) else statement])
+    return [each for each in nodes if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load)]
+
+
 class Outline(NamedTuple):
-    """What a kernel's own statements are checked for."""
+    """The `return` statements of a function, and its assignments to its parameters."""
 
     early_returns: list[ast.Return]  # outside loops
     loop_returns: list[ast.Return]
@@ -80,7 +120,7 @@ class Outline(NamedTuple):
 
     @property
     def returned_names(self) -> list[str]:
-        """Empty unless all that it returns is plain names."""
+        """The names that the last statement returns, if it returns only plain names."""
         names = [each.id for each in self.returned if isinstance(each, ast.Name)]
         return names if len(names) == len(self.returned) else []
 
@@ -112,7 +152,7 @@ class LiveNames:
         return self._assigned[statement]
 
     def _facts_of(self, node: ast.AST) -> tuple[set[str], set[str]]:
-        """The names that it reads or deletes, and those that it binds or deletes."""
+        """Returns the names that a node reads or deletes, and those that it binds or deletes."""
         if node not in self._facts:
             used, bound = self._facts[node] = set(), set()
             for part in own_nodes([node]):
@@ -134,7 +174,7 @@ class LiveNames:
         return live
 
     def _statement(self, node: ast.stmt, after: set[str]) -> set[str]:
-        """The names that are live before `node`. Other compound statements count as reading all that they mention."""
+        """Returns the names that are live before `node`. A `try` or a `match` counts as reading all its names."""
         match node:
             case ast.If():
                 otherwise = self._block(node.orelse, after)
