@@ -357,13 +357,3 @@ def imported(module: str, package: str | None, *names: str) -> None:
     """After `from module import names`."""
     for name in names:
         attribute(importlib.import_module(module, package), name)
-
-
-def looked_up(owner: object, name: str, *default: object) -> Any:
-    """`getattr`."""
-    try:
-        return attribute(owner, name, bool(default)) if isinstance(compared(name), str) else getattr(owner, name)
-    except AttributeError:
-        if not default:
-            raise
-        return default[0]

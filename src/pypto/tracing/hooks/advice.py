@@ -30,7 +30,7 @@ _LIBRARIES = {"math", "numpy", "torch"}
 
 
 def advised(target: Any, arguments: Sequence[Any], callee: Any) -> Any:
-    """`callee`, which stands for `target`. If it fails over a symbolic argument, the error has a remedy."""
+    """Returns `callee`, which stands for `target`, so that a failure over a symbolic argument has a remedy."""
     library = str(getattr(target, "__module__", None) or type(target).__module__).partition(".")[0]
     remedy = (library in _LIBRARIES or id(target) in _TO_NUMBERS) and _remedy(target, library, _flat(arguments))
     return functools.partial(_call, callee, remedy) if remedy else callee
@@ -70,7 +70,7 @@ def _call(function: Callable[..., Any], remedy: str, /, *args: Any, **kwargs: An
 
 
 def _add(error: Exception, remedy: str) -> None:
-    """The class stays, since the kernel may catch it."""
+    """Adds a remedy to an error's text. Its class stays, since the kernel may catch it."""
     cause = str(error).removesuffix(SCALAR_REMEDY).rstrip().rstrip(".")
     error.args = (f"{cause}. {remedy}",)
 
@@ -83,7 +83,7 @@ def advise_on_attribute(error: AttributeError, owner: object, name: str) -> None
 
 
 def require_concrete(array: object, *operands: object) -> None:
-    """Of the key and the value in `array[key] = value`, which torch and NumPy would take for nested lists."""
+    """Refuses a symbolic key or value in `array[key] = value`, which torch and NumPy would take for a list."""
     is_array = isinstance(array, torch.Tensor | np.ndarray)
     if is_array and any(isinstance(each, Tensor) or is_symbolic(each) for each in _flat(operands)):
         raise TypeError(f"a kernel cannot index or fill a torch tensor or NumPy array at run time. {ARRAY_REMEDY}")

@@ -3,36 +3,38 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.autograd.function import FunctionCtx
-from torch.utils.checkpoint import checkpoint
 
 from pypto.error import GradientError
 from pypto.ir import nodes as ir
 from pypto.ir.traverse import buffer_written, operands
 from pypto.language import grad_modes, recording, tiles
 from pypto.language.tensor.tensor import Tensor, widened
-
-Callee = Callable[[Any, Sequence[Any]], Any]  # gives what a kernel calls in place of a function, for these arguments
+from pypto.tracing.control_flow.trace import active
+from pypto.tracing.hooks.accesses import tracer_of
 
 _CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop"}
 
 
-def replacement(target: Any, callee: Callee) -> Callable[..., Any] | None:
-    """What to call in place of `target`, if that is one of the two."""
-    if target is checkpoint:
-        return functools.partial(_checkpoint, callee)
-    is_apply = getattr(target, "__func__", None) is vars(torch.autograd.Function)["apply"].__func__
-    return functools.partial(_apply, callee, target.__self__) if is_apply and grad_modes.is_followed.get() else None
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls one of the program's functions as the kernel would."""
+    trace = active()
+    assert trace
+    return tracer_of(trace).callee(function, [*args, *kwargs.values()])(*args, **kwargs)
 
 
-def _checkpoint(callee: Callee, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A derived backward pass computes the forward values again in any case."""
-    kwargs = {name: value for name, value in kwargs.items() if name not in _CHECKPOINT_OPTIONS}
-    return callee(function, [*args, *kwargs.values()])(*args, **kwargs)
+def checkpoint(_: object, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Models torch's `checkpoint` as a plain call. A derived backward pass computes the forward values again anyway."""
+    return _call(function, *args, **{name: x for name, x in kwargs.items() if name not in _CHECKPOINT_OPTIONS})
+
+
+def is_followed_apply(method: Any, _: object) -> bool:
+    """Whether a method is `Function.apply`, in a kernel whose gradient is derived."""
+    is_apply = getattr(method, "__func__", None) is vars(torch.autograd.Function)["apply"].__func__
+    return is_apply and grad_modes.is_followed.get()
 
 
 class _Context(FunctionCtx):
@@ -44,22 +46,19 @@ class _Context(FunctionCtx):
         return self.to_save
 
 
-def _apply(callee: Callee, function: Any, /, *args: Any) -> Any:
-    """Follows a Function whose `backward` multiplies each element of the gradient by something, or masks it.
+def apply(method: Any, /, *args: Any) -> Any:
+    """Models `Function.apply`, if its `backward` multiplies each element of the gradient by something, or masks it.
 
     Its result for a gradient of ones is then the slope, and `slope * x` has the same derivative as the Function.
     """
-
-    def call(method: Any, *given: Any) -> Any:
-        return callee(method, given)(*given)
-
+    function = method.__self__
     context = _Context()
     context.needs_input_grad = tuple(isinstance(each, Tensor) and each.dtype.is_float for each in args)
     with torch.no_grad():
         if function.setup_context is torch.autograd.Function.setup_context:
-            result = call(function.forward, context, *args)
+            result = _call(function.forward, context, *args)
         else:
-            call(function.setup_context, context, args, result := call(function.forward, *args))
+            _call(function.setup_context, context, args, result := _call(function.forward, *args))
     if grad_modes.is_off() or (isinstance(result, Tensor) and not result.dtype.is_float):
         return result
     if not isinstance(result, Tensor) or context.dirty_tensors or context.non_differentiable:
@@ -68,7 +67,7 @@ def _apply(callee: Callee, function: Any, /, *args: Any) -> Any:
     ones = tiles.fill(1.0, value.dtype, value.shape, value.valid)
     block = recording.current().region.nodes
     backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-    start, slopes = len(block), call(backward, context, Tensor.of(ones, result.dtype))
+    start, slopes = len(block), _call(backward, context, Tensor.of(ones, result.dtype))
     linear = tiles.fill(0.0, value.dtype, value.shape, value.valid)
     for argument, slope in zip(args, slopes if isinstance(slopes, tuple) else [slopes], strict=False):
         if slope is None:
@@ -89,7 +88,7 @@ def _scales(tile: ir.Tile, gradient: ir.Tile, nodes: ir.Block) -> bool:
         return False
 
     def sources(node: ir.Node) -> list[ir.Node]:
-        """Its operands, or the writes that a load sees."""
+        """Returns a node's operands, or the writes that a load sees."""
         if not (isinstance(node, ir.Load) and node in nodes):
             return [*operands(node)]
         return [*node.lookups, *(x for x in nodes[: nodes.index(node)] if buffer_written(x) is node.ref.buffer)]

@@ -17,7 +17,7 @@ from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.positions import to_expr
 
 _WITH_STATE = "accumulate batched compress cycle dropwhile groupby islice pairwise takewhile tee zip_longest"
-_COUNTING = {id(zip), *(id(getattr(itertools, name)) for name in _WITH_STATE.split() if hasattr(itertools, name))}
+_COUNTING = {id(getattr(itertools, name)) for name in _WITH_STATE.split() if hasattr(itertools, name)}
 
 
 def replacement(target: Any, arguments: Sequence[Any]) -> Callable[..., Any] | None:
@@ -26,12 +26,8 @@ def replacement(target: Any, arguments: Sequence[Any]) -> Callable[..., Any] | N
         return None
     if target is enumerate:
         return _enumerate
-    is_counting = id(target) in _COUNTING or (target is map and len(arguments) > 2)
-    return (
-        functools.partial(_over_plain_items, target)
-        if is_counting and not (target is zip and len(arguments) == 1)
-        else None
-    )
+    is_lockstep = (target is zip and len(arguments) > 1) or (target is map and len(arguments) > 2)
+    return functools.partial(_over_plain_items, target) if is_lockstep or id(target) in _COUNTING else None
 
 
 def _with_regions(iterable: Iterable[Any]) -> Iterator[tuple[Any, Region | None]]:

@@ -1,36 +1,29 @@
-"""Python's searches and tests, such as `in`, `d[key]`, `any` and `isinstance`, where the answer is a run-time one."""
+"""Python's `in`, `d[key]` and `==` of sequences, where the key or the items are known only at run time."""
 
 from __future__ import annotations
 
 import collections
-import dis
 import functools
 import operator
-import types
-from collections.abc import Callable, Mapping, Sequence, Set, ValuesView
+from collections.abc import Mapping, Set, ValuesView
 from typing import Any
 
 import numpy as np
 import torch
 
-from pypto.error import runtime_error
 from pypto.ir import expr as ex
 from pypto.language import checks
 from pypto.language.recording import note_extension
 from pypto.language.scalars import integers
-from pypto.language.scalars.floats import SymbolicFloat, is_run_time
-from pypto.language.scalars.integers import SymbolicScalar, is_symbolic
+from pypto.language.scalars.floats import is_run_time
+from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.sizes import Sizes
 from pypto.language.tensor.tensor import Tensor
-from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves
 from pypto.tracing.control_flow.raising import message_of
-from pypto.tracing.control_flow.reach import names_in
-from pypto.tracing.control_flow.stale import known
-from pypto.tracing.control_flow.statements import as_condition, choose, identical
-from pypto.tracing.control_flow.trace import Trace, active
-from pypto.tracing.definitions import users_frame
+from pypto.tracing.control_flow.statements import choose, identical
+from pypto.tracing.control_flow.trace import active
 from pypto.tracing.introspection import UNBOUND
 
 _SEQUENCES = (list, tuple, range, collections.deque, ValuesView)
@@ -96,53 +89,3 @@ def equal(a: Any, b: Any) -> Any:
         if is_run_time_key((first, second))
         else same
     )
-
-
-def replacement(target: Any, arguments: Sequence[Any], used: Callable[[Any], Any]) -> Callable[..., Any] | None:
-    """Returns what to call in place of `any`, `all` or `isinstance`, if need be. `used` reports a read."""
-    if (target is any or target is all) and len(arguments) == 1:
-        is_expression = isinstance(items := arguments[0], types.GeneratorType) and items.gi_code.co_name == "<genexpr>"
-        is_needed = is_expression or (isinstance(items, list | tuple) and is_run_time_key(items))
-        return functools.partial(_search, target is any, used) if is_needed else None
-    return _isinstance if target is isinstance and len(arguments) == 2 else None
-
-
-def _isinstance(value: Any, kinds: Any) -> Any:
-    is_instance = isinstance(known(value), kinds) or (isinstance(value, SymbolicFloat) and isinstance(0.0, kinds))
-    if (trace := active()) and value in trace.optionals and is_instance != isinstance(None, kinds):
-        trace.optionals.require_present(value)  # the other arm is written for another class, and may not compile
-    return is_instance
-
-
-def _search(wanted: bool, used: Callable[[Any], Any], items: Any) -> Any:
-    """`any`, or `all`. It cannot stop at a run-time answer, so the items after one may have no effects."""
-    trace = active()
-    assert trace
-    hits: list[Any] = []
-    for each in used(items):
-        if is_symbolic(test := as_condition(each if each in trace.optionals else used(each))):
-            if not hits:
-                has_effects = _watch(trace, items)
-            hits.append(test != 0 if wanted else test == 0)
-        elif bool(test) == wanted:
-            hits.append(1)
-            break
-    if not (hits and is_symbolic(hits[0])):
-        return bool(hits) == wanted
-    if has_effects():
-        runtime_error("`any` and `all` cannot stop at run time, and a later item changes something. Write a `for`")
-    note_extension("`any` or `all` of run-time values", "Join them with `|` or `&`")
-    return functools.reduce(integers.max, hits) == int(wanted)
-
-
-def _watch(trace: Trace, items: Any) -> Callable[[], bool]:
-    """Returns a test of whether the rest of a generator expression has changed anything that the kernel can see."""
-    if not isinstance(items, types.GeneratorType):
-        return lambda: False
-    code, frame, caller, written = items.gi_code, items.gi_frame, users_frame(), trace.clock.last_write
-    assert frame and caller
-    names = names_in(code)
-    checkpoint = Checkpoint({x: frame.f_globals.get(x) for x in names.globals} | frame.f_locals, names.attributes)
-    binds = any(x.opname == "STORE_DEREF" and x.argval in code.co_freevars for x in dis.get_instructions(code))
-    is_shared = any(each is items or each is frame.f_locals[".0"] for each in caller.f_locals.values())
-    return lambda: binds or is_shared or trace.clock.last_write != written or any(checkpoint.mutations())

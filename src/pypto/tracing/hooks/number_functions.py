@@ -1,4 +1,4 @@
-"""Python's functions of numbers, and torch's, for the run-time numbers that they would refuse."""
+"""Versions of the functions of Python, NumPy and torch for the run-time numbers and tensors that they would refuse."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from pypto.language.ops import indexing
 from pypto.language.recording import note_extension
 from pypto.language.scalars import floats
 from pypto.language.scalars.floats import SymbolicFloat, compute, function
@@ -32,7 +33,7 @@ def _hypot(*sides: Any) -> Any:
     return functools.reduce(functools.partial(compute, "hypot"), sides[1:], compute("abs", sides[0]))
 
 
-_TWINS: dict[Any, Callable[..., Any]] = {
+_PYTHONS: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): functools.partial(function, name) for name in _SAME_NAME.split() if hasattr(math, name)},
     **{rounding: rounding for rounding in (math.floor, math.ceil, math.trunc)},
     math.fabs: functools.partial(compute, "abs"),
@@ -47,29 +48,28 @@ _TWINS: dict[Any, Callable[..., Any]] = {
 }
 # NumPy's give a NaN or an infinity where Python's raise. They take no tensor.
 _NUMPYS = {id(getattr(np, x)): functools.partial(compute, x) for x in ("ceil", "floor", "sqrt", "exp", "log", "log2")}
-_BY_IDENTITY = {id(function): twin for function, twin in _TWINS.items()}
+_BY_IDENTITY = {id(original): version for original, version in _PYTHONS.items()}
 
 
-def twin_of(target: object, arguments: Sequence[object]) -> Callable[..., Any] | None:
-    """What to call instead, if an argument is a run-time number or a tensor."""
-    numbers = filter(floats.is_number, arguments)
-    if any(isinstance(x, RunTimeNumber | NumberProxy) for x in numbers) and any(
-        isinstance(each, Tensor) for each in arguments
-    ):
-        is_native = isinstance(target, types.BuiltinFunctionType)
-        if is_native and str(target.__module__).split(".")[0] == "torch":  # whose parser takes no run-time number
-            return lambda *args, **kwargs: torch_function(Tensor, cast(Any, target), (), args, kwargs)
+def replacement(target: object, arguments: Sequence[object]) -> Callable[..., Any] | None:
+    """Returns what to call instead of `target`, if an argument is a run-time number or a tensor."""
+    has_tensor = any(isinstance(each, Tensor) for each in arguments)
+    if has_tensor and target is len:
+        return indexing.length  # Python's own can give only an int
+    is_torchs = isinstance(target, types.BuiltinFunctionType) and str(target.__module__).split(".")[0] == "torch"
+    if has_tensor and is_torchs and any(isinstance(each, RunTimeNumber | NumberProxy) for each in arguments):
+        return lambda *args, **kwargs: torch_function(Tensor, cast(Any, target), (), args, kwargs)  # past its parser
     if id(target) in _NUMPYS and len(arguments) == 1 and floats.is_run_time(arguments[0]):
         note_extension("NumPy on a run-time number", "Compute it with tensors")
         return _NUMPYS[id(target)]
-    if (twin := _BY_IDENTITY.get(id(target))) is None or not any(map(_is_unknown, arguments)):
+    if (version := _BY_IDENTITY.get(id(target))) is None or not any(map(_is_unknown, arguments)):
         return None
     if (target is int or target is bool) and isinstance(arguments[0], SymbolicScalar) and not arguments[0].is_quotient:
         return None  # in PyPTO these ask for the value while compiling
     if any(isinstance(each, Tensor) and any(size != 1 for size in each.shape) for each in arguments):
         return None  # Python's error then gets the remedy for tensors
     note_extension(f"`{getattr(target, '__name__', '')}` of a run-time value", "Compute it with tensors")
-    return lambda *given: twin(*(each.item() if isinstance(each, Tensor | SymbolicFloat) else each for each in given))
+    return lambda *given: version(*(x.item() if isinstance(x, Tensor | SymbolicFloat) else x for x in given))
 
 
 def _is_unknown(value: object) -> bool:
