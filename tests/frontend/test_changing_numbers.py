@@ -52,7 +52,7 @@ def test_python_raises_what_it_would_for_a_constant():
 
 def test_random_uses_give_the_constants_bits_or_error(monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
-    seeds = [131, 208, 294, 341, 522, 596, 605, 746, *range(5, 234, 24)]
+    seeds = [58, 131, 208, 294, 341, 522, 596, 605, 746, *range(5, 234, 24)]
     assert [fault for seed in seeds for fault in changing_numbers.check(seed)] == []
 
 

@@ -233,6 +233,35 @@ def test_an_item_that_starts_from_a_default_is_put_back():
     assert (run(body, [[1, 2], []]), run(body, [[4]]), sums) == ([7, 1], [9], {})
 
 
+@pytest.mark.parametrize("form", ["carried", "branch", "no trips", "same value", "item", "choice", "carried list"])
+def test_a_first_value_from_outside_is_guarded(form, monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+    state, table, first = types.SimpleNamespace(n=0), {"n": 0}, [0, 0]
+
+    @pypto.jit
+    def kernel(zero: pypto.Tensor, out: pypto.Tensor):
+        pair = first
+        for _ in pypto.loop(zero[0]):
+            if form == "carried":
+                state.n = state.n + 1
+            elif form == "no trips":
+                state.n = 99
+            elif form == "carried list":
+                pair = [pair[0] + 1, 0]
+        if form in ("branch", "same value") and zero[0]:
+            state.n = 99 if form == "branch" else 10
+        if form == "item" and zero[0]:
+            table["n"] = 99
+        if form == "choice":
+            pair = [5, 5] if zero[0] else first
+        out[0] = table["n"] if form == "item" else pair[0] if form in ("choice", "carried list") else state.n
+
+    for value in (10, 20, 30):
+        state.n = table["n"] = first[0] = value
+        kernel(torch.zeros(1, dtype=torch.int32), out := torch.zeros(1, dtype=torch.int32))
+        assert out.item() == value
+
+
 def test_a_statement_does_not_copy_the_untouched_parts_of_a_large_table(monkeypatch):
     sizes, look = [], Objects.look
     monkeypatch.setattr(Objects, "look", lambda self: (look(self), sizes.append(len(self.checkpoint.objects))))

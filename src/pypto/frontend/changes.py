@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
 from pypto.language.recording import warn
@@ -29,6 +31,10 @@ def origin_of(guard: Guard) -> Origin | None:
     return id(read.args[0]), read.args[1] if read.func is getattr else (read.args[1],)
 
 
+def _is_finite(value: Any) -> bool:
+    return is_number(value) and abs(value) < math.inf
+
+
 class Changes:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
@@ -49,7 +55,7 @@ class Changes:
             ):
                 self._changing[position] = None
         self._changing |= {origin: None for guard in self._failing() if (origin := origin_of(guard))}
-        usable = (x for x in self._changing if not isinstance(x, int | str) or is_number(arguments.given.get(x)))
+        usable = (x for x in self._changing if not isinstance(x, int | str) or _is_finite(arguments.given.get(x)))
         return [origin for origin in usable if origin not in self._looked_at.get(key, ())]
 
     def note_looked_at(self, key: Hashable, origins: frozenset[Origin]) -> None:

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import ast
-import dataclasses
-import functools
 import inspect
 import types
-from collections.abc import Collection, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pypto import checker
-from pypto.error import NotStaticError, PyptoError, PyptoGeneralError, cause_of
-from pypto.frontend import warned
+from pypto.error import PyptoError, PyptoGeneralError, cause_of
 from pypto.frontend.call_forms import as_given
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
 from pypto.frontend.results import Results, ResultTypes, is_complete
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
-from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.language import options
-from pypto.language.recording import Recorder, note_extension
+from pypto.language.recording import Recorder, note_extension, warn_now
 from pypto.language.tensor.lost_writes import Updates
 from pypto.language.tensor.storage import Memory
 from pypto.language.tensor.tensor import Tensor
@@ -30,19 +26,22 @@ from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves, map_leaves
 from pypto.tracing.control_flow.raising import keeping_refusals
 from pypto.tracing.control_flow.stale import known, refuse_at
-from pypto.tracing.control_flow.trace import to_fixed_point
+from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.definitions import Definition, definition_of, is_inheritable
-from pypto.tracing.guards import nondeterminism
 from pypto.tracing.guards.assumptions import Guards
-from pypto.tracing.guards.reads import Reads
 from pypto.tracing.guards.traced_numbers import Formula, Numbers, Origin
 from pypto.tracing.hooks import calls
 from pypto.tracing.introspection import UNBOUND
+from pypto.tracing.retracing import Assumptions, KernelInfo, trace_until_settled
 from pypto.tracing.rewrite import callees
 from pypto.tracing.sameness import constant_key, identical_parts
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
 _NOT_RETURNED = "a call with pypto.from_torch tensors returns nothing, so this is lost. Write it into one of them"
+_EARLY_RETURN = "a kernel cannot return before its last statement, except from a loop"
+_RETURN_IN_LOOP = "a kernel gives its results in its last statement. Use `break` here"
+
+_warnings_given: weakref.WeakKeyDictionary[object, dict[Hashable, Location]] = weakref.WeakKeyDictionary()
 
 
 class Traced(NamedTuple):
@@ -75,151 +74,129 @@ def trace(
     limits: checker.Limits,
     changing: Sequence[Origin] = (),
 ) -> Traced:
-    """As many of the `changing` numbers as can be are left to run time."""
+    """Returns a kernel's program for one call. As many of the `changing` numbers as can be are left to run time."""
+    body, static = inspect.unwrap(function), arguments.as_static()
+    _refuse_misplaced_returns(body, parameters)
+    roots = {"kernel": function, "constants": list(arguments.constants.values())}
+    kernel = KernelInfo(function.__name__, _line_in(body, None), roots, {*_warnings_given.get(function, {}).values()})
+    has_dynamic_sizes = not parameters.is_annotated and static.types != arguments.types
+    assumed = Assumptions(Checkpoint(roots), frozenset(changing), has_dynamic_sizes)
 
-    def attempt(origins: frozenset[Origin], bounds: Mapping[int, int], is_probe: bool = False) -> _Tracer:
-        request = _Request(function, parameters, arguments, groups, limits, origins, bounds, is_probe)
-        tracer = _Tracer(request, inherits=True)
-        try:
-            return tracer.run()
-        except PyptoError as error:
-            if not tracer.has_inherited:
-                raise
-            # A name that is first bound inside a loop may just happen to be in use around the `def`.
-            try:
-                return _Tracer(request, inherits=False).run()
-            except PyptoError:
-                raise error from error.__cause__
+    def make_tracer() -> _Tracer:
+        is_made_static = has_dynamic_sizes and not assumed.has_dynamic_sizes
+        return _Tracer(function, parameters, static if is_made_static else arguments, groups, limits, assumed)
 
-    # A constant is the yardstick: whatever it raises stands, and a run-time number may draw no further warning.
     try:
-        best = constant = attempt(frozenset(), {})
+        outcome = trace_until_settled(kernel, make_tracer, assumed)
     except PyptoError as error:
-        static = arguments.as_static()
-        if (
-            isinstance(cause_of(error), NotStaticError)
-            and not parameters.is_annotated
-            and static.types != arguments.types
-        ):
-            return trace(function, parameters, static, groups, limits, changing)
-        for name in parameters.absent(arguments) if "NoneType" in str(error) else ():
+        for name in parameters.absent(arguments) if _may_come_of_none(cause_of(error)) else ():
             error.args = (f"{error}\nThe argument for `{name}` is None. It must be a torch.Tensor wherever it is used",)
         raise
-    if constant.reads.volatile.needs_probe or constant.reads.has_changed_an_input:
-        probe = functools.partial(attempt, frozenset(), {}, is_probe=True)
-        nondeterminism.require_repeatable(
-            constant.traced.program,
-            lambda: probe().traced.program,
-            _roots(function, arguments),
-            constant.reads.volatile.found or {constant.at(None): ""},
-        )
-
-    def with_proxies(origins: frozenset[Origin]) -> _Tracer | None:
-        """It leaves no mark on the program's objects."""
-        checkpoint = Checkpoint(_roots(function, arguments))
-        try:
-            tracer = attempt(origins, {})
-            checkpoint.restore()
-            if looked_at := tracer.numbers.looked_at:
-                return with_proxies(origins - looked_at) if origins - looked_at else constant
-            if bounds := tracer.numbers.limits(tracer.traced.program):
-                tracer = attempt(origins, bounds)
-        except PyptoError:
-            return None
-        finally:
-            checkpoint.restore()
-        is_alike = len(tracer.warnings) <= len(constant.warnings) and not tracer.numbers.looked_at
-        return tracer if is_alike and not tracer.numbers.decide_sizes(tracer.traced.program) else None
-
-    if changing and (together := with_proxies(frozenset(changing))):
-        best = together
-    elif len(changing) > 1:
-        for origin in changing:
-            best = max(
-                best, with_proxies(best.numbers.origins | {origin}) or best, key=lambda x: len(x.numbers.origins)
-            )
-    for warning in constant.warnings:
-        warned.by(function).once(*warning)
-    return best.traced
+    for warning in outcome.trace.warnings:
+        warn_once(function, *warning)
+    assert outcome.recorded
+    return outcome.tracer.traced(*outcome.recorded)
 
 
-def _roots(function: types.FunctionType, arguments: Arguments) -> dict[str, object]:
-    return {"kernel": function, "constants": list(arguments.constants.values())}
+def warn_once(kernel: object, message: str, loc: Location, topic: str | None = None) -> None:
+    """Gives a warning unless the kernel has given it before, or has given any on this `topic`."""
+    given = _warnings_given.setdefault(kernel, {})
+    if (key := topic or (message, loc)) not in given:
+        warn_now(message, loc)  # one that is raised as an error comes again
+        given[key] = loc
 
 
-class _Request(NamedTuple):
-    function: types.FunctionType
-    parameters: Parameters
-    arguments: Arguments
-    groups: Mapping[str, Any]
-    limits: checker.Limits
-    origins: frozenset[Origin]
-    bounds: Mapping[int, int]
-    is_probe: bool
+def _may_come_of_none(error: BaseException) -> bool:
+    return error.obj is None if isinstance(error, AttributeError) else isinstance(error, TypeError)
+
+
+def _line_in(function: types.FunctionType, line: int | None) -> Location:
+    code = function.__code__
+    return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
+
+
+def _refuse_misplaced_returns(body: types.FunctionType, parameters: Parameters) -> None:
+    outline = callees.rewritten(body, frozenset()).outline
+    misplaced = [(node, _EARLY_RETURN) for node in outline.early_returns]
+    misplaced += [(node, _RETURN_IN_LOOP) for node in outline.loop_returns if outline.returned]
+    for node, message in misplaced if parameters.is_annotated else ():
+        error = PyptoGeneralError(SyntaxError(f"{message}\n{_line_in(body, node.lineno).render()}"))
+        error.node = node
+        raise error
 
 
 class _Tracer:
+    """Calls the kernel's function for one trace, and knows which of its names are parameters and results."""
+
     tensor, callee = staticmethod(Tensor.holding), staticmethod(calls.callee)
 
-    def __init__(self, request: _Request, inherits: bool) -> None:
-        self._function, self._parameters, self._arguments, self._groups, self._limits = request[:5]
-        self._origins, self._bounds = request.origins, request.bounds
-        self._inherits, self.has_inherited = inherits, False
-        self._body: types.FunctionType = inspect.unwrap(self._function)
+    def __init__(
+        self,
+        function: types.FunctionType,
+        parameters: Parameters,
+        arguments: Arguments,
+        groups: Mapping[str, Any],
+        limits: checker.Limits,
+        assumed: Assumptions,
+    ) -> None:
+        self._function, self._parameters, self._arguments, self._groups = function, parameters, arguments, groups
+        self._limits, self._own_names = None if assumed.probe else limits, assumed.own_names
+        self._body: types.FunctionType = inspect.unwrap(function)
         self._outline = callees.rewritten(self._body, frozenset()).outline
-        self.reads = Reads(request.is_probe)
-        self.loads = self.reads.loads
-        self._results: Results
+        self._return_line = self._line(self._outline.returned[0].lineno if self._outline.returned else None)
+        self.reads, self._changing = assumed.reads, assumed.numbers
+        self.loads, self.guard_contents = self.reads.loads, self.reads.use
         self._annotations: list[Tensor] = []
         self._rebound: set[str] = set()  # the parameters whose names have been given a tensor
 
-    def run(self) -> _Tracer:
-        for node in self._outline.early_returns if self._parameters.is_annotated else ():
-            raise self._misplaced_return(node, "a kernel cannot return before its last statement, except from a loop")
-        for node in self._outline.loop_returns if self._parameters.is_annotated and self._outline.returned else ():
-            raise self._misplaced_return(node, "a kernel gives its results in its last statement. Use `break` here")
+    def traced(self, program: ir.Program, guards: Guards, formula: Formula) -> Traced:
+        results = ResultTypes(program, self._parameters.tensors, self._annotations)
+        return Traced(
+            program=program,
+            types=self._arguments.types,
+            results=results,
+            guards=guards,
+            compile_stage=self._compile_stage,
+            findings=self._findings(program),
+            requests=self._requests,
+            numbers=formula,
+            at_run_time=self._changing,
+        )
+
+    def record(self, trace: Trace, numbers: Numbers) -> None:
+        self._outer_names = trace.liveness.outer_names
+        if self._limits:
+            self._limits.watch(trace)
         for each in identical_parts(constant_key(self._arguments.constants)):
             self.reads.track(each)
-        roots = _roots(self._function, self._arguments)
-        final, (stage, asked) = to_fixed_point(self._function.__name__, self, self._record, roots)
-        program, guards = dataclasses.replace(final.program, scalars=tuple(self.numbers.scalars)), self.reads.settle()
-        self.warnings = list(final.warnings)
-        if self._origins:
-            fingerprint(program)  # which looks at any proxy that has found its way into a node
-        results, formula = ResultTypes(program, self._parameters.tensors, self._annotations), self.numbers.formula()
-        findings = self._findings(program)
-        self.traced = Traced(
-            program, self._arguments.types, results, guards, stage, findings, asked, formula, self._origins
-        )
-        return self
-
-    def _record(self, recorder: Recorder) -> tuple[int | None, requests.Requests]:
-        self._limits.watch(recorder)
         with options.scope(**self._groups):
-            ambient = options.lookup("host.compile_stage")
-            for extension in self._parameters.extensions(self._arguments):
-                with recorder.locator.at(self.at(None)):
-                    note_extension(*extension)
-            self.numbers = self.reads.numbers = recorder.numbers = Numbers(self._origins, self._bounds)
-            given = self._arguments.given
-            proxies = {at: self.numbers.argument(at, value) for at, value in given.items() if at in self._origins}
-            tensors = self._symbolic_tensors(recorder)
-            args, kwargs = as_given(self._parameters.form, tensors, *self._arguments.replacing(proxies))
-            self._annotations = self._return_annotation() if self._outline.returned else []
-            self._results = Results(recorder, self._annotations, self._output_names())
-            for node in self._outline.loop_returns:
-                with recorder.locator.at(self.at(node.lineno)):
-                    note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
-            self._rebound = set()
-            with keeping_refusals():
-                returned = calls.call(self._function, *args, **kwargs)()
-            self._finish(recorder, returned)
-            for parameter, tensor in zip(self._parameters.tensors, tensors, strict=True):
-                if parameter.name in self._rebound and not tensor.contents.is_used:
-                    raise checker.lost_output(parameter.name, self.at(self._outline.rebound[parameter.name]))
-            asked = requests.in_force()
-            stage: int = options.lookup("host.compile_stage")
-        return stage if stage != ambient or "compile_stage" in self._groups["host_options"] else None, asked
+            ambient_stage = options.lookup("host.compile_stage")
+            self._note_extensions(trace)
+            self._call(trace, numbers)
+            stage, self._requests = options.lookup("host.compile_stage"), requests.in_force()
+        sets_stage = stage != ambient_stage or "compile_stage" in self._groups["host_options"]
+        self._compile_stage: int | None = stage if sets_stage else None
+
+    def _note_extensions(self, recorder: Recorder) -> None:
+        for extension in self._parameters.extensions(self._arguments):
+            with recorder.locator.at(self._line(None)):
+                note_extension(*extension)
+        for node in self._outline.loop_returns:
+            with recorder.locator.at(self._line(node.lineno)):
+                note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
+
+    def _call(self, recorder: Recorder, numbers: Numbers) -> None:
+        proxies = {at: numbers.argument(at, x) for at, x in self._arguments.given.items() if at in self._changing}
+        tensors = self._symbolic_tensors(recorder)
+        args, kwargs = as_given(self._parameters.form, tensors, *self._arguments.replacing(proxies))
+        self._annotations = self._return_annotation() if self._outline.returned else []
+        self._results = Results(recorder, self._annotations, self._output_names())
+        with keeping_refusals():
+            returned = calls.call(self._function, *args, **kwargs)()
+        self._finish(recorder, returned)
+        for parameter, tensor in zip(self._parameters.tensors, tensors, strict=True):
+            if parameter.name in self._rebound and not tensor.contents.is_used:
+                raise checker.lost_output(parameter.name, self._line(self._outline.rebound[parameter.name]))
 
     def _symbolic_tensors(self, recorder: Recorder) -> list[Tensor]:
         tensors = []
@@ -246,7 +223,7 @@ class _Tracer:
         ]
 
     def _finish(self, recorder: Recorder, returned: object) -> None:
-        where = self.at(self._outline.returned[0].lineno if self._outline.returned else None)
+        where = self._return_line
         if returned is None and not self._annotations:
             return
         if not self._parameters.is_annotated:
@@ -283,29 +260,22 @@ class _Tracer:
             from_module = {name for name in names if name not in outputs and name not in definition.shadowed}
             around = {name: function.__globals__.get(name, UNBOUND) for name in from_module} | definition.shadowed
             values = {k: v for k, v in around.items() if k in names and v is not UNBOUND and is_inheritable(v)}
-            values = {name: value for name, value in values.items() if self._inherits and name not in outputs}
+            values = {name: value for name, value in values.items() if name not in (*self._own_names, *outputs)}
             self.reads.watch(function, outputs, from_module & values.keys())
             for value in values.values():
                 self.reads.track(value)
-            self.has_inherited |= bool(values)
+            self._outer_names.add(values)
             return values | outputs
 
         return callees.Entry(first_values, frozenset({*outputs, *watched}), assign)
 
-    def at(self, line: int | None) -> Location:
-        code = self._body.__code__
-        return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
-
-    def _misplaced_return(self, node: ast.Return, message: str) -> PyptoError:
-        error = PyptoGeneralError(SyntaxError(f"{message}\n{self.at(node.lineno).render()}"))
-        error.node = node
-        return error
+    def _line(self, line: int | None) -> Location:
+        return _line_in(self._body, line)
 
     def _findings(self, program: ir.Program) -> list[checker.Finding]:
         count, rebound = len(self._parameters.tensors), {x: self._outline.rebound[x] for x in self._rebound}
-        sites = {x: (x.name, self.at(rebound[x.name])) for x in program.parameters[:count] if x.name in rebound}
-        where = self.at(self._outline.returned[0].lineno if self._outline.returned else None)
-        return checker.rebound_outputs(program, sites) + checker.unwritten_results(program, count, where)
+        sites = {x: (x.name, self._line(rebound[x.name])) for x in program.parameters[:count] if x.name in rebound}
+        return checker.rebound_outputs(program, sites) + checker.unwritten_results(program, count, self._return_line)
 
 
 def _helpers_outputs(function: types.FunctionType, definition: Definition) -> dict[str, Tensor]:

@@ -31,14 +31,6 @@ MAX_NESTING = 64
 tensor_numbers = itertools.count()  # so an older tensor has a lower one
 
 
-class LoopWatcher(Protocol):
-    """The `for` statement that is driving a loop, told of each body as it is recorded."""
-
-    def at_header(self, body: Region) -> None: ...
-    def at_back_edge(self, body: Region) -> None: ...
-    def at_exit(self, body: Region) -> None: ...
-
-
 class Observer(Protocol):
     def call(self, operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         """Makes each call of a public operation on the program's behalf."""

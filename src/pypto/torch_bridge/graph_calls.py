@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from pypto.frontend import warned
 from pypto.frontend.call_forms import CallForm, constants_by_position, with_constants
 from pypto.frontend.results import as_returned
+from pypto.frontend.tracing import warn_once
 from pypto.frontend.variant_cache import Variant
 from pypto.frontend.variants import Variants
 from pypto.runtime import dtypes, torch_internals
@@ -91,7 +91,8 @@ def _warn_of_fixed_sizes(kernel: sites.UsersKernel, variant: Variant, tensors: S
     for parameter, kind, tensor in zip(program.parameters, variant.types, tensors, strict=False):
         for axis, (static, size) in enumerate(zip(kind.shape, tensor.shape, strict=False)):
             if static is not None and torch_internals.may_vary(size):
-                warned.by(kernel).once(
+                warn_once(
+                    kernel,
                     f"axis {axis} of `{parameter.name}` varies in the exported program, and is static in "
                     f"`{program.name}`, so another process can run it only at size {static}. Annotate it DYNAMIC",
                     users_line(),

@@ -15,6 +15,7 @@ from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.operands import is_number, operation, scalar_operand
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_scalar, is_symbolic
+from pypto.language.scalars.kinds import NumberProxy
 from pypto.language.tensor.tensor import Tensor
 
 _ROUNDS = 10
@@ -77,6 +78,7 @@ def _words(values: Any, what: str, length: int) -> list[Any]:
     """Like `_integers`, but they may be run-time ones."""
     if not isinstance(values, list | tuple):
         return _integers(values, what, [length])
+    values = [x.as_constant() if isinstance(x, NumberProxy) and x.passes(lambda n: n < 0) else x for x in values]
     given = [scalar_operand(x) if is_number(x) else x for x in values]
     known = _integers([0 if isinstance(x, SymbolicScalar) else x for x in given], what, [length])
     return [x if isinstance(x, SymbolicScalar) else word for x, word in zip(given, known, strict=True)]

@@ -50,7 +50,7 @@ class Checkpoint:
         self, roots: Mapping[str, object], names: frozenset[str] = frozenset(), skipped: Set[int] = frozenset()
     ) -> None:
         self._reach = Reach(roots, names | {"forward"}, skipped)  # calling a torch module does not name that
-        self.objects, self.names = self._reach.objects, self._reach.names
+        self.objects, self.names, self.left_out = self._reach.objects, self._reach.names, self._reach.left_out
         modules = {id(x.__globals__): x.__globals__ for x in self.objects.values() if isinstance(x, types.FunctionType)}
         self._globals = {f"global{number or ''} ": each for number, each in enumerate(modules.values())}
         self._items = {path: copy for path, x in self.objects.items() if (copy := _items_of(x)) is not None}

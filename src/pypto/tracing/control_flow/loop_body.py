@@ -7,26 +7,40 @@ from typing import Any, NoReturn
 
 from pypto.error import runtime_error
 from pypto.ir import nodes as ir
-from pypto.ir.expr import Expr
+from pypto.ir.expr import HIGHEST, LOWEST, Expr
 from pypto.language.recording import tensor_numbers
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import are_same, is_quotient, is_scalar, is_symbolic
 from pypto.language.tensor.branches import refuse_changing_type
 from pypto.language.tensor.contents import TensorObject
-from pypto.language.tensor.identity import Identity
 from pypto.language.tensor.symmetric import ShmemTensor
-from pypto.tracing.control_flow.loop_carried import LoopCarried, Undefined, instantiate, stand_in_for, stand_in_with
-from pypto.tracing.control_flow.merge import Merge
+from pypto.tracing.control_flow.facts import Carried
+from pypto.tracing.control_flow.liveness import Header
+from pypto.tracing.control_flow.loop_carried import (
+    LoopCarried,
+    Undefined,
+    instantiate,
+    undefined_like,
+    undefined_with_default,
+)
+from pypto.tracing.control_flow.merge import Merge, UndefinedTensors
 from pypto.tracing.control_flow.objects import Objects
 from pypto.tracing.control_flow.optionals import flag_of, flagged_by, is_flag
 from pypto.tracing.control_flow.phis import FLOAT, SCALAR, PhiType, phi_type, resolve, snapshot
 from pypto.tracing.control_flow.places import Mention, Places, is_absent, leaves, structure
 from pypto.tracing.control_flow.stale import happens_once
-from pypto.tracing.control_flow.trace import Change, Header, Trace
+from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.introspection import UNBOUND, has_fields
 from pypto.tracing.sameness import is_same
+
+
+class _Iterations:
+    """A register that counts the iterations so far of all the loops that carry places."""
+
+    def __init__(self) -> None:
+        self.register = ir.Register("iterations", LOWEST, HIGHEST)
 
 
 class LoopBody:
@@ -39,7 +53,7 @@ class LoopBody:
         self._stops = stops
         self._trace, self._region, self._site = trace, region, trace.site(region.loc)
         self._objects = Objects(trace, self._site, uses, names, region)
-        self._places = places = trace.optionals.with_flags(Places(names | self._objects.places))
+        self._places = places = self._objects.all_places
         self._initial: dict[str, Any] = {}  # snapshots, which stand if the loop does not run
         self._carried: dict[str, LoopCarried] = {}
         self._exits: dict[str, tuple[Any, list[Header], Any]] = {}
@@ -48,54 +62,52 @@ class LoopBody:
         for place, value in self._before.items():
             self._enter(place, value)
         if self._site in trace.facts.aliasing:
-            Identity.unite(list(trace.tensors.values()))
+            trace.unite_tensors()
         self._header = Header(trace.facts, self._site, places.read(), self._objects.addresses)
         self._types = {place: _types(value) for place, value in self._header.values.items()}
         self._began, self._first_number = trace.clock.tick(), next(tensor_numbers)
-        trace.headers.append(self._header)
+        trace.liveness.open_loop(self._header)
         if self._carried:  # which may have made new lists
             self._objects.look()
         self._objects.open(is_loop=True)
 
     def _count_iteration(self) -> Expr:
         if self._iteration is None:
-            self._iteration = self._trace.get(self._trace.iterations) + 1
-            self._trace.emit(ir.Set(self._trace.iterations, self._iteration))
+            register = self._trace.state(_Iterations).register
+            self._iteration = self._trace.get(register) + 1
+            self._trace.emit(ir.Set(register, self._iteration))
         return self._iteration
 
     def _enter(self, place: str, value: Any) -> None:
-        trace, key, initial = self._trace, (self._site, place), value
-        if getattr(trace.facts.stand_ins.get((self._site, flagged_by(place))), "default", None) is not None and is_flag(
-            place
-        ):
-            initial = value = 0  # a missing item reads as its default
-        if is_flag(place) and key not in trace.facts.carried:
+        """Binds a place to what it holds at the header."""
+        trace, region, fact = self._trace, self._region, self._trace.facts.carried(self._site, place)
+        default = getattr(trace.facts.carried(self._site, flagged_by(place)).undefined, "default", None)
+        if is_flag(place) and default is not None:
+            value = 0  # a missing item reads as its default
+        if is_flag(place) and not fact.leaves:
             self._initial[place] = self._flags[place] = value
             return
-        with trace.inside(self._region.parent or self._region):
-            if key in trace.facts.stand_ins:
-                stand_in = instantiate(trace.facts.stand_ins[key], trace)
-                initial = value if stand_in is not UNKNOWN and _can_share_phis(stand_in, value) else stand_in
+        initial = value
+        with trace.inside(region.parent or region):
+            if fact.undefined is not None:
+                undefined = instantiate(fact.undefined, trace)
+                initial = value if undefined is not UNKNOWN and _can_share_phis(undefined, value) else undefined
             self._initial[place] = snapshot(initial)
         at_header = initial
-        if changing := trace.facts.carried.get(key):
-            floats, first = trace.facts.floats.get(key, frozenset()), self._initial.pop(place)
-            quotients = frozenset(n for n in changing if (*key, n) in trace.facts.quotients)
-            iteration = self._count_iteration()
-            carried = LoopCarried(trace, place, self._region, first, changing, floats, quotients, iteration)
+        if fact.leaves:
+            trace.tracer.guard_contents(value if structure(value) else None)
+            carried = LoopCarried(trace, place, region, self._initial.pop(place), fact, self._count_iteration())
             self._carried[place], at_header = carried, carried.at_header
         if is_flag(place):
             self._flags[place] = at_header
             return
-        if value is UNBOUND and initial is not value and initial is not UNKNOWN:
-            self._objects.note_may_be_missing(place, self._region, getattr(trace.facts.stand_ins[key], "default", None))
         if initial is not value:
-            trace.stand_ins.update(leaf.contents for leaf in leaves(at_header) if isinstance(leaf, TensorObject))
+            trace.state(UndefinedTensors).update(x.contents for x in leaves(at_header) if isinstance(x, TensorObject))
+            if value is UNBOUND and initial is not UNKNOWN:
+                self._objects.note_may_be_missing(place, region, default)
         if at_header is not value:
-            at_header = trace.optionals.optional(place, at_header, self._flags[flag_of(place)], self._region.loc)
-            trace.note_merge(place, at_header, trace.sources(place, value))
-            trace.stale.note_aliases(place, at_header, value, self._region.loc)
-            self._places.bind({place: at_header})
+            sources = trace.liveness.sources(place, value)
+            self._objects.bind_merged(place, at_header, self._flags[flag_of(place)], [value], sources, region)
 
     def back_edge(self) -> None:
         self._objects.close(self._region)
@@ -103,8 +115,7 @@ class LoopBody:
         self._header.read.update(
             x for x in self._objects.places if at_header[x] is not UNBOUND and self._objects.is_read(x)
         )
-        inputs = self._header.read | self._header.defaults.keys()
-        self._trace.object_places.update(at for at, place in self._objects.addresses.items() if place in inputs)
+        self._objects.note_inputs(self._header.read | self._header.defaults.keys())
         rebound = {
             place: x for place, x in self._places.read().items() if x is not UNBOUND and x is not at_header[place]
         }
@@ -114,30 +125,33 @@ class LoopBody:
                 "without source that branches with pypto.cond. Put that call in a `pypto.loop(1)` of its own"
             )
         for place, value in rebound.items():
+            self._trace.liveness.outer_names.note_meeting(place, self._before[place], value)
+        for place, value in rebound.items():
             has_default = is_flag(place) and flagged_by(place) in self._header.defaults  # so it is never missing
             if place not in self._stops and not has_default:
-                self._header.note_change(place, change := self._change(place, at_header[place], value))
+                change = self._change(place, at_header[place], value)
+                self._header.note_change(place, change, self._trace.liveness.sources(place, value))
                 if change.floats and place in self._carried:  # as an integer, perhaps, which is about to be refused
                     self._header.note_live(place)
         for place, value in at_header.items():
             if place in rebound or place in self._carried:
                 self._prepare_exit(place, rebound.get(place, value))
-        self._trace.headers.remove(self._header)
+        self._trace.liveness.close_loop(self._header)
 
-    def _change(self, place: str, old: Any, new: Any) -> Change:
-        change, is_read = Change(self._trace.sources(place, new)), place in self._header.read
+    def _change(self, place: str, old: Any, new: Any) -> Carried:
+        change, is_read = Carried(), place in self._header.read
         if old is UNKNOWN or new is UNKNOWN:  # in a probe: then so is what the next iteration reads
-            change.stand_in = UNKNOWN
+            change.undefined = UNKNOWN
         elif is_absent(old):
             if is_read and old is UNBOUND and place in self._objects.places:
                 runtime_error(happens_once(f"`{place}` is first set", self._region))
             if (default := self._header.defaults.get(place)) is None:
-                change.stand_in = stand_in_for(new)
+                change.undefined = undefined_like(new)
             else:
-                change.stand_in = stand_in_with(default, new) or self._refuse(place, old)
-            if is_read and change.stand_in is None:
+                change.undefined = undefined_with_default(default, new) or self._refuse(place, old)
+            if is_read and change.undefined is None:
                 self._report_uncarried(place, old, None, new)
-            change.leaves = {n for n, leaf in enumerate(leaves(change.stand_in)) if isinstance(leaf, Undefined)}
+            change.leaves = {n for n, leaf in enumerate(leaves(change.undefined)) if isinstance(leaf, Undefined)}
         elif structure(old) != structure(new):
             if is_read:
                 self._report_uncarried(place, old, None if structure(old) else self._types[place][0], new)
@@ -153,7 +167,7 @@ class LoopBody:
                 elif kind and kind == phi_type(b):
                     change.leaves.add(number)
                     if is_quotient(a) or is_quotient(b):
-                        self._trace.facts.quotients.add((self._site, place, number))
+                        change.quotients.add(number)
                 elif is_read:
                     self._report_uncarried(place, a, kind, b)
         return change
@@ -180,12 +194,12 @@ class LoopBody:
 
     def _prepare_exit(self, place: str, value: Any) -> None:
         trace, region = self._trace, self._region
-        sources = trace.sources(place, value)
+        sources = trace.liveness.sources(place, value)
         if not region.always_runs:
-            sources += [x for x in trace.sources(place, self._header.values[place]) if x is not self._header]
+            sources += [x for x in trace.liveness.sources(place, self._header.values[place]) if x is not self._header]
         if carried := self._carried.get(place):
             if carried.may_have_missed_writes(value, self._first_number):
-                trace.facts.aliasing.add(self._site)
+                trace.facts.add_aliasing(self._site)
             merged = carried.back_edge(value)
         else:
             paths = [UNBOUND if region.always_runs else self._initial[place], snapshot(value)]
@@ -194,19 +208,16 @@ class LoopBody:
 
     def exit(self) -> None:
         """Binds the places to what they hold after the loop."""
-        trace, region = self._trace, self._region
+        region = self._region
         for place, (merged, sources, last) in self._exits.items():
             value, first = resolve(merged), self._before[place]
             if is_flag(place):
                 self._flags[place] = value
                 continue
-            value = trace.optionals.optional(place, value, self._flags[flag_of(place)], region.loc)
-            trace.note_merge(place, value, sources)
-            for source in (last,) if region.always_runs else (last, first):
-                trace.stale.note_aliases(place, value, source, region.loc)
             if self._header.values[place] is UNBOUND and not region.always_runs:
                 self._objects.note_may_be_missing(place, region)
-            self._places.bind({place: self._objects.settled(place, value, region)})
+            arrivals = [last] if region.always_runs else [last, first]
+            self._objects.bind_merged(place, value, self._flags[flag_of(place)], arrivals, sources, region)
         self._header.values = {}  # the header lives on, and would keep old tensors in their alias sets
 
 

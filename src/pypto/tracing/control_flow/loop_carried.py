@@ -16,6 +16,7 @@ from pypto.language.tensor.contents import TensorObject
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.storage import Memory
 from pypto.language.tensor.variable import Variable
+from pypto.tracing.control_flow.facts import Carried
 from pypto.tracing.control_flow.phis import (
     FLOAT,
     SCALAR,
@@ -34,41 +35,26 @@ from pypto.tracing.control_flow.trace import Trace
 
 
 class LoopCarried:
-    """Has a phi for each leaf of `initial` that `changing` numbers: written ahead of the loop, and at its back edge.
+    """One carried place. Each leaf that changes has a phi, which is written ahead of the loop and at its back edge."""
 
-    Those that `floats` numbers hold floats, even if they start as integers. `quotients` are set with `/`.
-    """
-
-    def __init__(
-        self,
-        trace: Trace,
-        place: str,
-        body: Region,
-        initial: Any,
-        changing: frozenset[int],
-        floats: frozenset[int],
-        quotients: frozenset[int],
-        iteration: Expr,
-    ) -> None:
+    def __init__(self, trace: Trace, place: str, body: Region, initial: Any, fact: Carried, iteration: Expr) -> None:
         self._trace, self._place, self._body = trace, place, body
         numbers = itertools.count()
         with trace.inside(body.parent or trace.top):
-            self._phis = map_leaves(
-                lambda leaf: self._enter(leaf, (n := next(numbers)) in changing, n in floats, n in quotients), initial
-            )
+            self._phis = map_leaves(lambda leaf: self._enter(leaf, next(numbers), fact), initial)
         self.at_header = resolve(self._phis, iteration)
         self._began = trace.clock.tick()
         merged = (x.contents.identity for x in leaves(self.at_header) if isinstance(x, TensorObject))
         self._aliases = {x.number: {each.number for each in x.alias_set()} for x in merged if x.register}
 
-    def _enter(self, leaf: Any, changes: bool, is_float: bool, is_quotient: bool) -> Any:
-        if not (changes and phi_type(leaf)) or isinstance(leaf, TensorObject):
+    def _enter(self, leaf: Any, number: int, fact: Carried) -> Any:
+        if not (number in fact.leaves and phi_type(leaf)) or isinstance(leaf, TensorObject):
             return leaf.tensor if isinstance(leaf, TensorSnapshot) else leaf
         trace = self._trace
         if isinstance(leaf, TensorSnapshot):
             phi: Phi = TensorPhi(trace, self._place, trace.region)
-        elif is_scalar(leaf) and not is_float:
-            phi = ScalarPhi(trace, self._place, is_quotient=is_quotient)
+        elif is_scalar(leaf) and number not in fact.floats:
+            phi = ScalarPhi(trace, self._place, is_quotient=number in fact.quotients)
         else:
             phi = FloatPhi(trace, self._place)
         phi.put(leaf)
@@ -109,7 +95,7 @@ class Undefined:
     default: Any = None  # the number that the program reads while the place is missing
 
 
-def stand_in_for(value: Any) -> Any:
+def undefined_like(value: Any) -> Any:
     """For a place that ends the body as `value`. None if that has nothing to carry, or names memory."""
     tensors = [leaf.contents for leaf in leaves(value) if isinstance(leaf, TensorObject)]
     is_tile = (not isinstance(x.resolved(), Memory) and x.tile_type() for x in tensors)
@@ -124,20 +110,20 @@ def stand_in_for(value: Any) -> Any:
     return map_leaves(undefined, value)
 
 
-def stand_in_with(default: Any, value: Any) -> Undefined | None:
+def undefined_with_default(default: Any, value: Any) -> Undefined | None:
     """For an item that reads as the number `default` until it is given `value`, if one type holds both."""
     if is_scalar(value):
         return Undefined(None if is_scalar(default) else FLOAT, default)
     if phi_type(value) == FLOAT:
         return Undefined(FLOAT, default)
-    found = stand_in_for(value)
+    found = undefined_like(value)
     kind = found.type if isinstance(found, Undefined) else None
     if isinstance(kind, TileType) and (kind.dtype.is_float or is_scalar(default)):
         return Undefined(kind, default)
     return None
 
 
-def instantiate(stand_in: Any, trace: Trace) -> Any:
+def instantiate(undefined: Any, trace: Trace) -> Any:
     def value(leaf: object) -> object:
         if not isinstance(leaf, Undefined):
             return leaf
@@ -151,4 +137,4 @@ def instantiate(stand_in: Any, trace: Trace) -> Any:
         tensor.contents.declared.zero_dim = ZeroDim.IN_SPELLINGS  # so that the body's value decides
         return tensor
 
-    return map_leaves(value, stand_in)
+    return map_leaves(value, undefined)

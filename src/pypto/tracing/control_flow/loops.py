@@ -19,7 +19,7 @@ from pypto.language.scalars.positions import to_expr, to_exprs, to_int
 from pypto.language.tensor import branches
 from pypto.tracing.control_flow import paths
 from pypto.tracing.control_flow.places import Mention, Places
-from pypto.tracing.control_flow.statements import as_condition
+from pypto.tracing.control_flow.statements import Watchers, as_condition
 from pypto.tracing.control_flow.unrewritten import RebindingGuard
 
 _runs: weakref.WeakKeyDictionary[Region, weakref.ref[paths.Replay]] = weakref.WeakKeyDictionary()
@@ -168,9 +168,7 @@ def _record(
 ) -> Iterator[SymbolicScalar]:
     recorder = require_kernel("pypto.loop")
     var = None if trips == ONE else Var.below(name, trips)
-    watchers = (
-        [] if var is None else list(getattr(recorder, "watchers", ())) or [RebindingGuard(recorder, sys._getframe())]
-    )
+    watchers = [] if var is None else list(recorder.state(Watchers)) or [RebindingGuard(recorder, sys._getframe())]
     until = ir.Register("stops", 0, 1)
 
     def one_run(path: list[bool]) -> Generator[SymbolicScalar, None, paths.Replay]:

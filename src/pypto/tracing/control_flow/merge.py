@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar, are_same, is_scalar, is_symbolic
 from pypto.language.scalars.kinds import NumberProxy
 from pypto.language.tensor.branches import describe
-from pypto.language.tensor.contents import TensorObject
+from pypto.language.tensor.contents import Contents, TensorObject
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.storage import Choice, Memory
 from pypto.language.tensor.symmetric import ShmemTensor
@@ -26,6 +27,10 @@ from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.introspection import UNBOUND, attributes_of, has_fields
 from pypto.tracing.sameness import is_same
+
+
+class UndefinedTensors(weakref.WeakSet[Contents]):
+    """The tensors at a loop's header that the program had not set before the loop. Their types decide nothing."""
 
 
 class Merge:
@@ -44,6 +49,8 @@ class Merge:
         are_present = not any(map(is_absent, values))
         if values[0] is not values[1] and are_present:
             values = [x.as_constant() if isinstance(x, NumberProxy) else x for x in values]
+        if values[0] is not values[1]:
+            self._guard(values)
         if are_present and has_fields(values[0]) and type(values[0]) is type(values[1]):
             return self._records(values[preferred], values[~preferred])
         if (are_present and not _are_alike(*values)) or (is_part and self._differ_in_being_none(values)):
@@ -64,12 +71,18 @@ class Merge:
             return self._floats(reals)
         return None if values[preferred] is UNBOUND and values[~preferred] is None else values[preferred]
 
+    def _guard(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if structure(value) or has_fields(value):
+                self._trace.tracer.guard_contents(value)
+
     def _records(self, kept: Any, other: Any) -> Any:
         """Only the fields that differ are unusable."""
         if kept is other:
             return kept
         if not (has_fields(kept) and type(kept) is type(other)):
             return Conflict(self._place, self._loc, kept)
+        self._guard([kept, other])
         return copy_record(kept, {name: self._records(a, b) for name, a, b in differing_fields(kept, other)})
 
     def _differ_in_being_none(self, values: Sequence[Any]) -> bool:
@@ -133,9 +146,9 @@ class Merge:
             return None
         if b.shares_memory_with(a):
             return last
-        if a.shares_memory_with(b) or b in self._trace.stand_ins:
+        if a.shares_memory_with(b) or b in self._trace.state(UndefinedTensors):
             return first
-        return last if a in self._trace.stand_ins else None
+        return last if a in self._trace.state(UndefinedTensors) else None
 
     def _filled(self, phi: Phi, arrivals: Sequence[tuple[Region, object]]) -> Phi:
         for end, leaf in arrivals:

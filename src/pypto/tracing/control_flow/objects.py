@@ -7,27 +7,48 @@ is. Any other change has happened once, while compiling, whatever path the kerne
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from pypto.language.regions import Region
-from pypto.language.scalars.floats import SymbolicFloat, is_real
+from pypto.language.scalars.floats import SymbolicFloat, is_real, is_run_time
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.contents import TensorObject
 from pypto.tracing.control_flow.checkpoints import Address, Checkpoint, Mutation
+from pypto.tracing.control_flow.facts import Site
+from pypto.tracing.control_flow.liveness import Header
 from pypto.tracing.control_flow.merge import differing_fields
 from pypto.tracing.control_flow.places import Mention, Name, Place, Places, is_absent, leaves
 from pypto.tracing.control_flow.stale import REMEDY, WHOLE, Conflict, Mark, Scope, happens_once, refuse_at
-from pypto.tracing.control_flow.trace import Site, Trace
+from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.introspection import UNBOUND, has_fields, is_plain
+
+
+class _AllObjects:
+    """What the statements of one trace know together."""
+
+    def __init__(self) -> None:
+        self.inputs: set[Address] = set()  # the places whose first value matters, so that it must be put back
+        self.claimed: set[tuple[Region, Address]] = set()  # by one of the statements that share a loop
+
+
+def put_back(trace: Trace, start: Checkpoint) -> None:
+    """Takes out of the program's objects what a finished trace left there that means nothing outside its kernel."""
+    inputs = trace.state(_AllObjects).inputs
+    for mutation in list(start.mutations(inputs)):
+        is_counter = isinstance(mutation.owner, types.CellType) and is_real(mutation.old) and is_run_time(mutation.new)
+        if mutation.address in inputs or is_counter:
+            start.undo(mutation)
+        elif type(mutation.new) is Conflict:
+            start.undo(mutation._replace(old=mutation.new.last))
 
 
 class Objects:
     """`uses` mentions all that the statement does, and `names` are the places that it has already."""
 
     def __init__(self, trace: Trace, site: Site, uses: Mention, names: Places, body: Region | None) -> None:
-        self._trace, self._site, self._uses = trace, site, uses
+        self._trace, self._site, self._uses, self._shared = trace, site, uses, trace.state(_AllObjects)
         # The function's own names are places already, unless nothing reads them afterwards.
         own = [*Places.named_in(uses).values(), *names.values()]
         self._own_cells = {id(place.cell) for place in own if isinstance(place, Name)}
@@ -36,30 +57,31 @@ class Objects:
         self._owners: dict[str, tuple[object, object]] = {}  # of those places, with their keys
         self.scope: Scope  # of the latest body or arm
         self.look()
-        self._known = routes = dict(trace.facts.objects.get(site, {}))
+        self._known = routes = trace.facts.objects(site)
         for text in sorted(routes, key=len):
             if not self._is_inside_a_place(text) and (found := self.checkpoint.place(routes[text])):
                 self._add(text, *found, body)
+        self.all_places = trace.optionals.with_flags(Places(names | self.places))
 
     def _add(self, text: str, place: Place, address: Address, body: Region | None) -> None:
         self._taken.append(text)
         self._own_addresses.add(address)
-        if body and (body, address) in self._trace.claimed:  # a generator's loop is its caller's loop too
+        if body and (body, address) in self._shared.claimed:  # a generator's loop is its caller's loop too
             return
-        self._trace.claimed.update([(body, address)] if body else [])
+        self._shared.claimed.update([(body, address)] if body else [])
         self.places[text], self.addresses[address] = place, text
         self._owners[text] = place.owner, address[1]
         if any(map(self._is_left_over, leaves(place.get()))):
             place.set(None)
         if not is_absent(place.get()):
-            self._trace.object_places.add(address)
+            self._shared.inputs.add(address)
 
     def look(self) -> None:
         """Changes count from here on."""
         # An object is best known by a name that the statement leaves alone.
         roots = sorted(Places.named_in(self._uses).read().items(), key=lambda root: root[0] in self._taken)
-        bound, facts = {name: value for name, value in roots if value is not UNBOUND}, self._trace.facts
-        self.checkpoint = Checkpoint(bound | {"": self._uses}, facts.names, facts.untouched)
+        bound = {name: value for name, value in roots if value is not UNBOUND}
+        self.checkpoint = self._trace.facts.checkpoint(bound | {"": self._uses})
 
     def _is_left_over(self, leaf: object) -> bool:
         """Whether another kernel made it."""
@@ -81,13 +103,13 @@ class Objects:
     def close(self, region: Region) -> None:
         """At its end: each change is to be carried by the next trace, or is marked as stale."""
         trace = self._trace
-        for mutation in (*self.checkpoint.mutations(trace.assigned), *self.scope.unseen_changes()):
+        for mutation in (*self.checkpoint.mutations(trace.stale.assigned), *self.scope.unseen_changes()):
             if mutation.address in self._own_addresses or id(mutation.owner) in self._own_cells or _is_idle(mutation):
                 continue
             owner, key = mutation.owner, mutation.address[1]
             message = happens_once(f"`{mutation.text}` is changed", region)
             is_container = isinstance(mutation.new, list | set | dict) and not self.checkpoint.holds(mutation.new)
-            if mutation.old is UNBOUND and is_container and (id(owner), key) not in trace.assigned:
+            if mutation.old is UNBOUND and is_container and (id(owner), key) not in trace.stale.assigned:
                 # A `defaultdict` or `setdefault` made it, so it is its contents that accumulate.
                 is_asked = not self.scope.looked_up.isdisjoint([(id(owner), key), (id(owner), WHOLE)])
                 if loc := self.scope.read_of(mutation.new, WHOLE) or (is_asked and self.scope.read_of(owner, key)):
@@ -95,7 +117,7 @@ class Objects:
                 trace.stale.mark(key, Mark(message, owner, may_be_missing=True))
                 trace.stale.mark(WHOLE, Mark(message, mutation.new))
             elif mutation.route and self._can_be_place(mutation):
-                trace.facts.objects.setdefault(self._site, {})[mutation.text] = mutation.route
+                trace.facts.add_object(self._site, mutation.text, mutation.route)
             elif has_fields(mutation.old) and type(mutation.old) is type(mutation.new):
                 trace.stale.note_aliases(mutation.text, mutation.new, mutation.old, region.loc)
                 for name, mark in self.replaced_fields(mutation.text, mutation.old, mutation.new, region):
@@ -131,12 +153,24 @@ class Objects:
         is_updated = (id(owner), key) in self.scope.updated
         return is_updated or _is_variable(owner, place) or self.scope.read_of(owner, key) is not None
 
-    def settled(self, place: str, value: Any, region: Region) -> Any:
-        """Returns what to put in a place. The program's own objects hold no `Conflict`, and are marked instead."""
-        if place not in self.places or type(value) is not Conflict:
-            return value
-        self._mark(place, self._owners[place][1], Mark(value.message, self._owners[place][0]), region)
-        return value.last
+    def note_inputs(self, places: Collection[str]) -> None:
+        """Notes the places whose first values the loop has read."""
+        self._shared.inputs.update(address for address, place in self.addresses.items() if place in places)
+
+    def bind_merged(
+        self, place: str, value: Any, flag: object, arrivals: Iterable[Any], sources: Iterable[Header], region: Region
+    ) -> None:
+        """Binds a place to the merge of `arrivals`, which stands for None where `flag` is 1."""
+        trace = self._trace
+        value = trace.optionals.optional(place, value, flag, region.loc)
+        trace.liveness.note_merge(place, value, sources)
+        for arrival in arrivals:
+            trace.stale.note_aliases(place, value, arrival, region.loc)
+        if place in self.places and type(value) is Conflict:  # the program's own objects are marked instead
+            owner, key = self._owners[place]
+            self._mark(place, key, Mark(value.message, owner), region)
+            value = value.last
+        self.all_places[place].set(value)
 
     def note_may_be_missing(self, place: str, region: Region, default: object = None) -> None:
         if place in self.places:

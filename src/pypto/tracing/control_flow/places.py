@@ -51,7 +51,7 @@ class Item(NamedTuple):
             table = self.owner
             counts = isinstance(table, Counter) or (isinstance(table, defaultdict) and table.default_factory is int)
             return dict.get(table, self.key, 0 if counts else UNBOUND)
-        return self.owner[self.key] if self.key < len(self.owner) else UNBOUND
+        return self.owner[self.key] if 0 <= self.key < len(self.owner) else UNBOUND
 
     def set(self, value: Any) -> None:
         if value is not UNBOUND:

@@ -22,6 +22,7 @@ from pypto.language.scalars.floats import is_run_time
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.contents import TensorObject
+from pypto.tracing.control_flow.forecast import Decisions
 from pypto.tracing.control_flow.places import map_leaves
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.introspection import is_users_code
@@ -171,12 +172,12 @@ class Attempt:
         if trace:
             self._nodes, self._start = trace.region.nodes, len(trace.region.nodes)
             with contextlib.suppress(NameError, AttributeError):  # Python looks only once there is an exception
-                trace.handlers[self] = handled()
-                trace.may_catch |= bool(trace.handlers[self])
+                trace.exceptions.handlers[self] = handled()
+                trace.state(Decisions).may_catch |= bool(trace.exceptions.handlers[self])
 
     def end(self) -> None:
         """Ends its body. Has the checks that the handlers would have caught say why they do not."""
-        if self._trace and (handled := self._trace.handlers.pop(self, None)):
+        if self._trace and (handled := self._trace.exceptions.handlers.pop(self, None)):
             for node in ir.walk(self._nodes[self._start :]):
                 if isinstance(node, ir.Check) and _UNHANDLED not in node.message:
                     node.message += (_UNHANDLED,) * issubclass(CHECK_ERRORS[node.error], handled)
@@ -187,9 +188,9 @@ class Attempt:
         error, trace = sys.exception(), self._trace
         is_caught_here = error and error.__traceback__ and error.__traceback__.tb_frame is sys._getframe(1)
         if trace and is_caught_here and isinstance(error, Exception) and is_refusal(error):
-            if trace.refusal not in (None, error):
-                raise trace.refusal  # or a loop that tries again would never end
-            trace.refusal = error
+            if trace.exceptions.refusal not in (None, error):
+                raise trace.exceptions.refusal  # or a loop that tries again would never end
+            trace.exceptions.refusal = error
 
 
 _UNHANDLED = ". A handler in a kernel cannot catch what is found at run time: test for it with `if`"
@@ -212,6 +213,6 @@ class Managed:
         is_ours = isinstance(error, Exception) and is_refusal(error)
         swallows = bool(type(self._manager).__exit__(self._manager, kind, error, entry))
         if swallows and is_ours and (trace := active()) and isinstance(error, Exception):
-            trace.refusal = trace.refusal or error
+            trace.exceptions.keep(error)
             return False
         return swallows

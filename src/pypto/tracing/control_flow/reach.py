@@ -82,6 +82,7 @@ class Reach:
         self.strings: set[str] = {x for x in roots.values() if type(x) is str}  # that the code is given, or has
         self.objects: dict[str, Any] = {}  # each after the one that it was reached from
         self.seen: set[int] = set()
+        self.left_out: set[int] = set()  # those of `skipped` that it came to
         self._skipped, self._parents = skipped, collections.defaultdict[int, list[int]](list)
         self._namespaces: list[tuple[str, object]] = []
         self._pending = collections.deque(roots.items())
@@ -110,7 +111,10 @@ class Reach:
 
     def _visit(self, path: str, value: Any) -> None:
         kind = type(value)
-        if is_atom(kind) or id(value) in self.seen or id(value) in self._skipped:
+        if is_atom(kind) or id(value) in self.seen:
+            return
+        if id(value) in self._skipped:
+            self.left_out.add(id(value))
             return
         self.seen.add(id(value))
         if issubclass(kind, types.FunctionType | types.ModuleType | type) and not is_users(value):

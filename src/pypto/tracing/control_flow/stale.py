@@ -23,7 +23,7 @@ from pypto.error import FeError, runtime_error
 from pypto.ir.location import Location
 from pypto.language import recording
 from pypto.language.regions import Region
-from pypto.tracing.control_flow.checkpoints import Checkpoint, Mutation, PlacePath
+from pypto.tracing.control_flow.checkpoints import Address, Checkpoint, Mutation, PlacePath
 from pypto.tracing.control_flow.places import RESULT, items, structure
 from pypto.tracing.control_flow.reach import Reach, names_read_in
 from pypto.tracing.introspection import attributes_of, contents_of, has_fields, is_atom, is_record
@@ -141,13 +141,19 @@ class _Alias(NamedTuple):
 class StaleState:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.scopes = [Scope(checkpoint)]
+        self.assigned: set[Address] = set()  # inside any run-time statement
         self._aliases: dict[int, list[_Alias]] = {}
         self._copies: dict[int, tuple[object, object, Collection[str]]] = {}
 
     @property
+    def is_in_statement(self) -> bool:
+        """Whether a run-time loop or branch is open."""
+        return len(self.scopes) > 1
+
+    @property
     def is_watching(self) -> bool:
         """Whether any read can matter."""
-        return len(self.scopes) > 1 or bool(self.scopes[0].marks or self._aliases)
+        return self.is_in_statement or bool(self.scopes[0].marks or self._aliases)
 
     def open(self, checkpoint: Checkpoint, is_loop: bool) -> None:
         self.scopes.append(Scope(checkpoint, is_loop))
@@ -165,6 +171,11 @@ class StaleState:
 
     def mark(self, key: object, mark: Mark) -> None:
         self._set(_id(mark.owner), key, mark)
+
+    def note_change(self, owner: object, key: object) -> None:
+        """Notes that the kernel, and not another thread, sets or deletes an item or attribute."""
+        if self.is_in_statement:
+            self.assigned.add((id(owner), key))
 
     def assign(self, owner: object, key: object) -> None:
         if self.is_watching:

@@ -11,7 +11,7 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, TORCH_DTYPES, DataType
 from pypto.ir.expr import ZERO, Var
 from pypto.language import checks
-from pypto.language.recording import LoopWatcher, note_extension
+from pypto.language.recording import note_extension
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat, is_real, is_run_time
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar, is_symbolic
@@ -21,7 +21,7 @@ from pypto.language.tensor.contents import TensorObject
 from pypto.language.tensor.storage import Choice
 from pypto.tracing.control_flow import raising
 from pypto.tracing.control_flow.checkpoints import Checkpoint
-from pypto.tracing.control_flow.forecast import Forecast
+from pypto.tracing.control_flow.forecast import Decisions, Forecast
 from pypto.tracing.control_flow.loop_body import LoopBody
 from pypto.tracing.control_flow.merge import Merge
 from pypto.tracing.control_flow.objects import Objects
@@ -31,7 +31,7 @@ from pypto.tracing.control_flow.places import RESULT, Mention, Places, leaves
 from pypto.tracing.control_flow.stale import known, refuse_at
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
-from pypto.tracing.control_flow.unrewritten import CONSUMED
+from pypto.tracing.control_flow.unrewritten import CONSUMED, LoopWatcher
 from pypto.tracing.introspection import UNBOUND
 
 _CANNOT_LEAVE = "a run-time `break` or `return` cannot leave a loop over a generator that"
@@ -68,7 +68,7 @@ class SymbolicIf:
         self._test = SymbolicScalar(test != 0)
         self._trace, self._branch = trace, Branch(trace, self._test.integer.readings(is_checked=False).ascend)
         self._objects = Objects(trace, trace.site(trace.here()), uses, names, None)
-        self._places = trace.optionals.with_flags(Places(names | self._objects.places))
+        self._places = self._objects.all_places
         self._before = self._places.read()
         self._ends: list[dict[str, Any]] = []
         self._snapshots: list[dict[str, Any]] = []
@@ -78,8 +78,7 @@ class SymbolicIf:
     def then(self) -> bool:
         self._branch.open_arm()
         self._objects.open(is_loop=False)
-        self._trace.arms.append(self._trace.site(self._branch.arms[-1].loc))
-        return self._trace.arms[-1] not in self._trace.facts.skipped_arms
+        return self._trace.liveness.open_arm(self._trace.site(self._branch.arms[-1].loc))
 
     def otherwise(self) -> bool:
         self._end_arm()
@@ -110,7 +109,7 @@ class SymbolicIf:
         if self._trace.region is self._branch.arms[-1] and raising.is_programs_own(error):
             self._raised = error
             return True
-        self._trace.refusal = self._trace.refusal or error  # a handler would go on inside this arm
+        self._trace.exceptions.keep(error)  # a handler would go on inside this arm
         return False
 
     def _end_arm(self) -> None:
@@ -119,7 +118,7 @@ class SymbolicIf:
         self._ends.append(self._places.read())
         self._snapshots.append({place: snapshot(value) for place, value in self._ends[-1].items()})
         self._branch.close_arm()
-        self._trace.arms.pop()
+        self._trace.liveness.close_arm()
 
     def end(self) -> None:
         if not self._is_over:
@@ -135,6 +134,8 @@ class SymbolicIf:
             otherwise.update({x: value if value is self._before[x] else UNBOUND for x, value in then.items()})
             self._snapshots[1] = otherwise
         arrivals = {x: [each[x] for each in self._snapshots] for x in then if then[x] is not otherwise[x]}
+        for place in arrivals:
+            trace.liveness.outer_names.note_meeting(place, then[place], otherwise[place])
         has_tensors = any(isinstance(leaf, TensorSnapshot) for leaf in leaves(list(arrivals.values())))
         needs_node = has_tensors or self._raised or not branch.speculate()
         if needs_node or not all(map(is_scalar, leaves(list(arrivals.values())))):
@@ -152,13 +153,11 @@ class SymbolicIf:
             value = values[place] = resolve(phis)
             if is_flag(place):
                 continue
-            value = trace.optionals.optional(place, value, values[flag_of(place)], arm.loc)
-            trace.note_merge(place, value, [x for end in self._ends for x in trace.sources(place, end[place])])
-            for end in self._ends:
-                trace.stale.note_aliases(place, value, end[place], arm.loc)
-                if end[place] is UNBOUND and not self._raised:
-                    self._objects.note_may_be_missing(place, arm)
-            self._places.bind({place: self._objects.settled(place, value, arm)})
+            ends = [then[place], otherwise[place]]
+            sources = [header for end in ends for header in trace.liveness.sources(place, end)]
+            if any(end is UNBOUND for end in ends) and not self._raised:
+                self._objects.note_may_be_missing(place, arm)
+            self._objects.bind_merged(place, value, values[flag_of(place)], ends, sources, arm)
 
 
 def as_condition(test: Any) -> Any:
@@ -195,8 +194,12 @@ def conditional(test: object, rebinds: Mention, uses: Mention) -> PlainIf | Symb
     if trace := active():
         if is_symbolic(test := as_condition(test)):
             return SymbolicIf(trace, test, Places.named_in(rebinds), uses)
-        trace.python_tests += 1
+        trace.state(Decisions).count += 1
     return PlainIf(bool(test))
+
+
+class Watchers(list[LoopWatcher]):
+    """The `for` statements that are waiting for their next item. A run-time loop that opens meanwhile is theirs."""
 
 
 class ForStatement(LoopWatcher):
@@ -208,6 +211,7 @@ class ForStatement(LoopWatcher):
     def __init__(self, iterable: Iterable[Any], rebinds: Mention, uses: Mention, stop: Mention = lambda: ()) -> None:
         self._iterable, self._rebinds, self._uses, self._trace = iterable, rebinds, uses, active()
         self._outside = self._trace.region if self._trace else None
+        self._watchers = self._trace.state(Watchers) if self._trace else Watchers()
         self._bodies: dict[Region, LoopBody] = {}
         self._stop = Places.named_in(stop)
         self._region: Region | None = None  # in which the present iteration runs, if the iterable opened that
@@ -219,7 +223,7 @@ class ForStatement(LoopWatcher):
         return next(iter(self._stop.read().values()), False)
 
     def __iter__(self) -> Iterator[Any]:
-        iterator, watchers = iter(self._iterable), self._trace.watchers if self._trace else []
+        iterator, watchers = iter(self._iterable), self._watchers
         forecast = Forecast(len(self._iterable[: sys.maxsize])) if isinstance(self._iterable, range) else None
         while self._stopped is not True or self._opened():  # a loop that is open must be resumed to be closed
             may_have_stopped, written = self._stopped is not False, self._trace and self._trace.clock.last_write
@@ -253,10 +257,10 @@ class ForStatement(LoopWatcher):
             return False
         is_sure = all(region.always_runs for region in trace.region.outward(until=trace.top))
         if is_sure or trace.region is not self._region or not raising.is_programs_own(error):
-            trace.refusal = trace.refusal or error  # a handler would go on inside this loop
+            trace.exceptions.keep(error)  # a handler would go on inside this loop
             return False
         raising.record_raise(trace, error, unless=ZERO)
-        trace.raised = trace.raised or error
+        trace.exceptions.note_raised_in_loop(error)
         Places.named_in(self._rebinds).bind(self._before)
         return True
 
@@ -286,7 +290,7 @@ class ForStatement(LoopWatcher):
         self._bodies[body] = LoopBody(self._trace, Places.named_in(self._rebinds), self._uses, body, self._stop)
 
     def at_back_edge(self, body: Region) -> None:
-        if self._is_idle and self._trace and self._trace.watchers[-1] is self:
+        if self._is_idle and self._watchers[-1] is self:
             runtime_error(CONSUMED)
         if self._stopped is not False:
             body.stops = ex.maximum(body.stops, to_expr(self._stopped != 0))
@@ -299,14 +303,13 @@ class ForStatement(LoopWatcher):
 def loading(name: str) -> str:
     """`x` becomes `read(loading("x"), x)`, so that the trace knows which name it was if the load fails."""
     if trace := active():
-        trace.loading = name
+        trace.liveness.loading = name
     return name
 
 
 def read(name: str, value: Any) -> Any:
     if trace := active():
-        trace.loading = None
-        trace.note_read(name, value)
+        trace.liveness.note_read(name, value)
     return value if name == RESULT else known(value)
 
 
@@ -318,7 +321,7 @@ def bound(name: str, flag: Any, value: Any) -> Any:
     """A load of a name that some path may not have bound. A constant has its one value on every path, as on Ascend."""
     if is_symbolic(flag) and (trace := active()):
         varies = any(isinstance(leaf, TensorObject) or is_run_time(leaf) for leaf in leaves(value))
-        if varies or trace.handles(UnboundLocalError):
+        if varies or trace.exceptions.handles(UnboundLocalError):
             checks.require(
                 to_expr(flag != 0), UnboundLocalError, f"`{name}` has no value on the path that the kernel took"
             )

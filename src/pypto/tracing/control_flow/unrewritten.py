@@ -10,10 +10,11 @@ import dis
 import functools
 import re
 from types import CellType, CodeType, FrameType
+from typing import Protocol
 
 from pypto.error import runtime_error
 from pypto.language.locations import is_ours
-from pypto.language.recording import LoopWatcher, Recorder, warn
+from pypto.language.recording import Recorder, warn
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar
@@ -32,6 +33,14 @@ CONSUMED = (
 )
 
 Watched = TensorObject | SymbolicScalar | SymbolicFloat | ShmemTensor
+
+
+class LoopWatcher(Protocol):
+    """The `for` statement that is driving a loop, told of each body as it is recorded."""
+
+    def at_header(self, body: Region) -> None: ...
+    def at_back_edge(self, body: Region) -> None: ...
+    def at_exit(self, body: Region) -> None: ...
 
 
 class RebindingGuard(LoopWatcher):

@@ -20,21 +20,16 @@ import time
 import timeit
 import types
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from pypto.error import PyptoError
-from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
-from pypto.ir.nodes import Program
-from pypto.passes.dead_code import remove_dead_code
-from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves
-from pypto.tracing.control_flow.stale import Scope, refuse_at
+from pypto.tracing.control_flow.stale import Scope
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.introspection import is_users
@@ -133,7 +128,9 @@ class VolatileCalls:
             return None
         is_kept = isinstance(owner, dict | set) and name not in ("get", "pop")
         given = arguments if target in _SHALLOW else leaves(list(arguments))
-        has_effects = trace.arms and (module in _WITH_EFFECTS or target is print)  # Python may not have come this way
+        has_effects = trace.liveness.arms and (
+            module in _WITH_EFFECTS or target is print
+        )  # Python may not have come this way
         return UNKNOWN if has_effects or (not is_kept and any(each is UNKNOWN for each in given)) else None
 
     def _note(self, trace: Trace, what: str) -> bool:
@@ -192,40 +189,3 @@ def _with_labels(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return str(value) if value is UNKNOWN else value
 
     return function(*map(label, args), **{name: label(value) for name, value in kwargs.items()})
-
-
-def require_repeatable(
-    program: Program, probe: Callable[[], Program], roots: Mapping[str, object], causes: Mapping[Location, str]
-) -> None:
-    """Refuses a kernel unless `probe`, which starts from what its trace left, records `program` again.
-
-    If the probe changes a number yet again, as it does a counter, it is run once more with that number unknown.
-    """
-    checkpoint = Checkpoint(roots)
-
-    def is_repeated() -> bool:
-        try:
-            first, second = (fingerprint(remove_dead_code(each), is_named=False) for each in (program, probe()))
-            return first == second
-        except PyptoError:
-            return False
-
-    is_same, changes = is_repeated(), list(checkpoint.mutations())
-    checkpoint.restore(keeps_logs=False)
-    counters = [each for each in changes if type(each.old) is type(each.new) is int and each.old != each.new]
-    if is_same and counters:
-        for counter in counters:
-            checkpoint.undo(counter._replace(old=UNKNOWN))
-        is_same = is_repeated()
-        checkpoint.restore(keeps_logs=False)
-    if not is_same:
-        *_, (loc, cause) = causes.items()
-        changed = " or ".join(f"`{each.text}`" for each in changes[:3])
-        cause = cause or (f"{changed} is changed" if changed else "a clock, a file or a random number is read")
-        lines = ", ".join(str(each.line) for each in list(causes)[:-1])
-        others = lines and f", or on one like it from line {lines}"
-        refuse_at(
-            f"{cause} just once, while compiling, and the kernel depends on the value{others}. Python would have a "
-            "new one each time. Get it outside the kernel, and pass it as an argument",
-            loc,
-        )

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import operator
 import struct
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pypto.ir import expr as ex
@@ -60,6 +60,7 @@ class Numbers:
         self.looked_at: set[Origin] = set()
         self.scalars: dict[Var, float] = {}  # with the values of this call
         self.result_extents: list[Expr] = []  # the valid extents that would be a result's shape, if they were known
+        self._scalar_origins: dict[Hashable, frozenset[Origin]] = {}
         self._source, self._results = Source(), list[str]()
         self._arguments: dict[Argument, str] = {}
         self._read: dict[Origin, tuple[Callable[[], object], TracedNumber]] = {}
@@ -108,8 +109,9 @@ class Numbers:
     def _scalar(self, number: TracedNumber) -> Expr | None:
         name, value, least, most = number._name, number._value, ex.LOWEST, ex.HIGHEST
         if type(value) is float:
-            # The constant was traced first, and has passed whatever checks infinities and NaN must pass.
-            self._require(f"{name} - {name} == 0" if math.isfinite(value) else f"repr({name}) == '{value}'")
+            if not math.isfinite(value):  # operations treat a constant infinity or NaN in ways of their own
+                return None
+            self._require(f"{name} - {name} == 0")
             bits = self._source.name(struct.Struct("q").unpack), self._source.name(struct.Struct("d").pack)
             name = f"{bits[0]}({bits[1]}({name}))[0]"
         elif not least <= value <= most:
@@ -120,6 +122,7 @@ class Numbers:
             self._require(f"{least} <= {name} <= {most}")
         self.scalars[var := Var(f"number{len(self.scalars)}", least, most)] = value
         self._results.append(name)
+        self._scalar_origins[var] = number._origins
         recorder = recording.current()
         with recorder.inside(recorder.top):
             recorder.scalars.declare(var)
@@ -157,11 +160,15 @@ class Numbers:
                     found[order[var]] = most
         return found
 
-    def decide_sizes(self, program: ir.Program) -> bool:
-        """Whether the shape of some memory depends on them."""
+    def origins_of(self, variables: Iterable[Hashable]) -> frozenset[Origin]:
+        """Returns the numbers that went into these variables of the IR."""
+        return frozenset[Origin]().union(*(self._scalar_origins.get(var, ()) for var in variables))
+
+    def deciding_sizes(self, program: ir.Program) -> frozenset[Origin]:
+        """Returns the numbers on which the shape of some memory depends."""
         refs = (getattr(node, "ref", None) or getattr(node, "buffer", None) for node in ir.walk(program.body))
         shapes = [each.shape for each in (*program.parameters, *refs) if each]
-        return any(not x.vars.isdisjoint(self.scalars) for shape in (*shapes, self.result_extents) for x in shape)
+        return self.origins_of(var for shape in (*shapes, self.result_extents) for x in shape for var in x.vars)
 
 
 def _is_small(expr: Expr) -> bool:

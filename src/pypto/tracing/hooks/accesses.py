@@ -19,8 +19,9 @@ from pypto.language.scalars.floats import is_real, is_run_time
 from pypto.language.scalars.integers import is_scalar, is_symbolic
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
+from pypto.tracing.control_flow.forecast import Decisions
 from pypto.tracing.control_flow.loops import is_loop
-from pypto.tracing.control_flow.places import is_absent, leaves
+from pypto.tracing.control_flow.places import Attribute, Item, is_absent, leaves, structure
 from pypto.tracing.control_flow.raising import Text
 from pypto.tracing.control_flow.stale import WHOLE, known
 from pypto.tracing.control_flow.statements import identical, negate
@@ -82,7 +83,7 @@ def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
         if isinstance(owner, ARRAYS) and name not in _METADATA and not callable(member):
             trace.stale.read_all(owner)
         elif trace.stale.is_watching and not isinstance(member, types.MethodDescriptorType):
-            trace.stale.read_attribute(owner, name, is_lookup or trace.handles(AttributeError))
+            trace.stale.read_attribute(owner, name, is_lookup or trace.exceptions.handles(AttributeError))
         value = known(getattr(owner, name))
         proxy = reads.at_run_time(owner, name, functools.partial(getattr, owner, name), value)
         return value if proxy is None else proxy
@@ -90,7 +91,7 @@ def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
         if proxy is None:
             reads.attribute(owner, name, value)
         if is_absent(value):
-            trace.note_absent(owner, name)
+            trace.liveness.note_absent(owner, name)
 
 
 class _Subscripted:
@@ -110,9 +111,9 @@ class _Subscripted:
         if self._is_update:
             self._trace.stale.update(self._owner, _part(self._owner, key))
         else:
-            note_read(self._trace, self._owner, key, is_lookup=self._trace.handles(KeyError))
+            note_read(self._trace, self._owner, key, is_lookup=self._trace.exceptions.handles(KeyError))
         if isinstance(self._owner, dict) and is_plain(key) and key not in self._owner:
-            self._trace.note_absent(self._owner, key)  # though it may have a default
+            self._trace.liveness.note_absent(self._owner, key)  # though it may have a default
         try:
             value = (present if self._is_update else known)(self._owner[key])
             if type(self._owner) in (dict, list) and is_plain(key):
@@ -124,7 +125,7 @@ class _Subscripted:
             if proxy is None and self._reads.is_tracked(self._owner):
                 self._reads.item(self._owner, key, value)
             if is_absent(value) and is_plain(key):
-                self._trace.note_absent(self._owner, _from_front(self._owner, key))
+                self._trace.liveness.note_absent(self._owner, _from_front(self._owner, key))
 
     def __setitem__(self, key: Any, value: object) -> None:
         advice.require_concrete(self._owner, key, value)
@@ -143,8 +144,11 @@ class _Subscripted:
     def _note_change(self, key: object) -> None:
         if self._owner is os.environ:
             self._trace.stale.update(self._owner, key)
-        note_change(self._trace, self._owner, _from_front(self._owner, key) if is_plain(key) else None)
+        self._trace.stale.note_change(self._owner, _from_front(self._owner, key) if is_plain(key) else None)
         if is_plain(key) and self._reads.is_tracked(self._owner):
+            is_place = isinstance(self._owner, dict) or (isinstance(self._owner, list) and isinstance(key, int))
+            if is_place and _may_survive(self._trace, old := Item(self._owner, _from_front(self._owner, key)).get()):
+                self._reads.item(self._owner, key, old)
             self._reads.ignore(self._owner, (key,))
 
 
@@ -162,7 +166,9 @@ class _SubscriptedTensor(NamedTuple):
 
     def _checked(self, key: Any) -> Any:
         parts = key if type(key) is tuple else (key,)
-        for index, size in zip(parts, self.tensor.shape, strict=False) if self.trace.handles(IndexError) else ():
+        for index, size in (
+            zip(parts, self.tensor.shape, strict=False) if self.trace.exceptions.handles(IndexError) else ()
+        ):
             if not (is_scalar(index) or type(index) is slice):
                 break
             if is_scalar(index):
@@ -217,7 +223,9 @@ def note_read(trace: Trace, owner: Any, key: object, is_lookup: bool = False, de
     else:
         trace.stale.read(owner, part, is_lookup, default)
     if is_lookup and isinstance(owner, dict) and is_absent(dict.get(owner, key)):
-        trace.note_absent(owner, key, default if key not in owner and isinstance(default, int | float) else None)
+        trace.liveness.note_absent(
+            owner, key, default if key not in owner and isinstance(default, int | float) else None
+        )
 
 
 def _part(owner: object, key: object) -> object:
@@ -236,7 +244,7 @@ def subscripted(owner: object, is_update: bool) -> Any:
         return owner
     trace.optionals.require_present(owner)
     if is_atom(type(owner)):
-        is_checked = trace.optionals or trace.handles(IndexError)
+        is_checked = trace.optionals or trace.exceptions.handles(IndexError)
         return _SubscriptedTensor(trace, owner) if is_checked and isinstance(owner, Tensor) else owner
     return _Subscripted(trace, owner, is_update)
 
@@ -295,16 +303,18 @@ def assigning(owner: object, name: Any, is_read_first: bool) -> object:
         elif is_read_first:
             tracer_of(trace).reads.attribute(owner, name, present(getattr(owner, name)))
         elif tracer_of(trace).reads.is_tracked(owner):
+            if _may_survive(trace, old := Attribute(owner, name).get()):
+                tracer_of(trace).reads.attribute(owner, name, old)
             tracer_of(trace).reads.ignore(owner, name)
-        note_change(trace, owner, name)
+        trace.stale.note_change(owner, name)
         updated(owner)
         (trace.stale.update if is_read_first else trace.stale.assign)(owner, name)
     return owner
 
 
-def note_change(trace: Trace, owner: object, key: object) -> None:
-    if len(trace.stale.scopes) > 1:
-        trace.assigned.add((id(owner), key))
+def _may_survive(trace: Trace, old: object) -> bool:
+    """Whether a value that is being overwritten needs a guard, since a run-time statement may skip the assignment."""
+    return trace.stale.is_in_statement and old is not None and bool(is_plain(old) or structure(old))
 
 
 def used(value: Any) -> Any:
@@ -338,7 +348,7 @@ def _looked_into(trace: Trace, value: Any) -> Any:
 def decided(value: Any) -> Any:
     """What Python goes by, other than in an `if`, when it chooses how much to run. See `Forecast`."""
     if (trace := active()) and not is_loop(value):
-        trace.python_tests += 1
+        trace.state(Decisions).count += 1
     return value
 
 
