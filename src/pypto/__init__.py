@@ -4,12 +4,12 @@ import sys as _sys
 import warnings as _warnings
 
 from pypto import compat, distributed, error, experimental, frontend, runtime
+from pypto.compat.log import *
+from pypto.compat.verification import pass_verify_print, pass_verify_save, set_verify_golden_data, verify
 from pypto.frontend import jit
 from pypto.frontend.builder import Function, function, get_current_function, get_last_function
+from pypto.frontend.call_forms import from_torch
 from pypto.frontend.differentiable import differentiable
-from pypto.frontend.host_tensors import from_torch
-from pypto.frontend.log import *
-from pypto.frontend.verification import pass_verify_print, pass_verify_save, set_verify_golden_data, verify
 from pypto.ir.dtype import DataType
 from pypto.language.enums import *
 from pypto.language.ops import *
@@ -19,7 +19,7 @@ from pypto.language.scalars.element import Element
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, ceildiv, max, min
 from pypto.language.tensor.tensor import Tensor
-from pypto.runtime.products import matmul as _matmul
+from pypto.runtime.matmul import matmul as _matmul
 from pypto.tools.printing import debug_print
 from pypto.tools.profiling import Profile as profile
 from pypto.tracing.control_flow.loops import cond, is_loop_begin, is_loop_end, loop, loop_unroll

@@ -140,7 +140,7 @@ def _argument(text: str, earlier: Sequence[object]) -> object:
 
 
 def _run(options: argparse.Namespace) -> int:
-    """The settings go through the environment, so that the program's child processes have them too."""
+    """Runs a program. The settings go through the environment, so that its child processes have them too."""
     if options.check and not switch.is_on():
         os.environ[switch.VARIABLE] = "1"
     if options.backend:
@@ -161,7 +161,7 @@ def _run(options: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _profiling() -> Iterator[None]:
-    """Reports however the program ends."""
+    """Profiles the block, and reports even if it raises."""
     profile = Profile()
     try:
         with profile:

@@ -2,8 +2,8 @@ import logging
 
 import pytest
 
+from pypto.compat import log
 from pypto.error import InternalError
-from pypto.frontend import log
 from pypto.language.enums import LogLevel
 
 EMITTERS = [log.log_debug, log.log_info, log.log_warn, log.log_error, log.log_fatal, log.log_event]

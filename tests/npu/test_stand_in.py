@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pypto.runtime.formats import is_nz
+from pypto.runtime.torch_tensors import is_nz
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import torch
 
 import pypto
 from pypto import DYNAMIC, Tensor
-from pypto.frontend.results import ResultTypes
 from pypto.ir import nodes as ir
+from pypto.runtime.results import ResultTypes
 from tests.language.support import FP32, Rows, ints, ramp, same
 
 n = pypto.frontend.dynamic("n")

@@ -18,7 +18,7 @@ import torch
 import pypto
 from pypto import Tensor
 from pypto.backends.cpu.codegen import kernels
-from pypto.frontend import variant_cache
+from pypto.frontend import variants
 from pypto.runtime import kernel as runtime
 from pypto.runtime import launches, routing
 from pypto.schedule import nodes
@@ -140,7 +140,7 @@ def test_dropping_code_does_not_wait_for_llvm():
 @pytest.mark.filterwarnings("ignore:`add` keeps compiling")
 def test_the_least_recently_used_variant_makes_room(monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
-    monkeypatch.setattr(variant_cache, "MAX_PER_KERNEL", 12)
+    monkeypatch.setattr(variants, "MAX_PER_KERNEL", 12)
     traces = []
     kernel, amounts = adder(traces.append), [each for other in range(1, 30) for each in (0, other)] + [29, 20, 1]
     assert [added(kernel, each) for each in amounts] == amounts
@@ -149,8 +149,8 @@ def test_the_least_recently_used_variant_makes_room(monkeypatch):
 
 def test_kernels_share_one_limit_and_a_warm_one_keeps_its_place(monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
-    monkeypatch.setattr(variant_cache, "_caches", weakref.WeakSet())
-    monkeypatch.setattr(variant_cache, "MAX_PER_PROCESS", 8)
+    monkeypatch.setattr(variants, "_caches", weakref.WeakSet())
+    monkeypatch.setattr(variants, "MAX_PER_PROCESS", 8)
     traces = []
     busy, *idle = (adder(traces.append) for _ in range(21))
     for amount, kernel in [*enumerate(idle, 1), (20, idle[-1]), (1, idle[0])]:
@@ -165,7 +165,7 @@ def test_code_is_unloaded_unless_a_launch_still_holds_it(monkeypatch):
         spans = (fields[0].split("-") for fields in lines if "x" in fields[1] and len(fields) == 5)
         return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
-    monkeypatch.setattr(variant_cache, "MAX_PER_KERNEL", 1)
+    monkeypatch.setattr(variants, "MAX_PER_KERNEL", 1)
     kernel, x, captured = adder(), torch.zeros(4), []
     with monkeypatch.context() as patch:
         patch.setattr(launches.thread, "hook", captured.append)
@@ -222,7 +222,7 @@ def use_settings(monkeypatch):
     globals()["SETTINGS"] = None
 
 
-@pytest.mark.parametrize(("holder", "most"), [(Settings, 1), (lambda x: [x], 1 + variant_cache.MAX_STALE)])
+@pytest.mark.parametrize(("holder", "most"), [(Settings, 1), (lambda x: [x], 1 + variants.MAX_STALE)])
 def test_old_globals_are_let_go(use_settings, holder, most):
     alive = weakref.WeakSet()
     for amount in range(20):

@@ -10,8 +10,8 @@ from pypto import Tensor
 from pypto.error import PyptoGeneralError, PyptoRtError
 from pypto.ir.aliasing import disjoint
 from pypto.runtime import routing
-from pypto.runtime.copying import bytes_of
 from pypto.runtime.routing import HOST
+from pypto.runtime.torch_tensors import bytes_of
 
 GPU, OTHER_GPU = torch.device("cuda:0"), torch.device("cuda:1")
 

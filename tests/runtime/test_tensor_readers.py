@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pypto.runtime import tensor_readers
-from pypto.runtime.launches import span_of
 from pypto.runtime.tensor_readers import probe, reader
+from pypto.runtime.torch_tensors import span_of
 
 
 @pytest.fixture(autouse=True)

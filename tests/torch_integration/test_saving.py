@@ -305,6 +305,13 @@ def test_a_kernel_is_copied_as_a_function_is(clone):
     assert out.tolist() == [3, 3]
 
 
+def test_pickles_name_the_classes_that_they_named_in_the_first_release():
+    assert b"pypto.frontend.decorators\nJitKernel" in pickle.dumps(under_another_name, 0)
+    assert b"pypto.frontend.differentiable\nDifferentiableKernel" in pickle.dumps(
+        pypto.differentiable(under_another_name), 0
+    )
+
+
 def test_a_module_that_holds_a_kernel_is_saved_and_copied():
     @pypto.jit
     def local(x: Tensor) -> Tensor:

@@ -10,9 +10,8 @@ import torch
 
 from pypto import forks
 from pypto.checker.findings import Finding
-from pypto.runtime.copying import copy_bytes
-from pypto.runtime.kernel import Kernel
-from pypto.runtime.launches import Operands, span_of
+from pypto.runtime.kernel import Kernel, Operands
+from pypto.runtime.torch_tensors import copy_bytes, span_of
 
 
 def check_run(kernel: Kernel, operands: Operands, results: int = 0) -> list[Finding]:

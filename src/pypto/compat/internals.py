@@ -8,9 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from pypto.frontend.builder import run_last_function
+from pypto.backends import subnormals
+from pypto.frontend.builder import prepare_last_function
 from pypto.frontend.decorators import JitKernel as JitKernel
 from pypto.frontend.decorators import forget_all
+from pypto.language.tensor.tensor import Tensor
+from pypto.torch_bridge import gradients
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,7 +34,13 @@ def _device_synchronize() -> None:
 
 
 _device_fini = _device_init
-_device_run_once_data_from_host = run_last_function
+
+
+@subnormals.kept()
+def _device_run_once_data_from_host(*tensors: Tensor) -> None:
+    """Runs the builder's last program on `from_torch` results, matched by position, and updates them in place."""
+    if launch := prepare_last_function(tensors):
+        gradients.without_derivative(launch.kernel, launch.tensors, launch.submit)
 
 
 class JitCallableWrapper:

@@ -33,7 +33,7 @@ RENAMED: dict[str, dict[str, Any]] = {
 
 
 def _with_split_k_last(function: AnyFunction, position: int) -> AnyFunction:
-    """A hint once stood at `position`, and `enable_split_k` after it."""
+    """Accepts the old order of arguments, in which a hint stood at `position`, before `enable_split_k`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         has_hint = len(args) + ("enable_split_k" in kwargs) == position + 2

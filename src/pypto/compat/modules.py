@@ -94,7 +94,7 @@ def _names(package: Any) -> ChainMap[str, Any]:
 
 
 def _module(path: str) -> ModuleType:
-    """It goes into `sys.modules` now, because an import that loaded it would overwrite `pypto.tensor`, a class."""
+    """Returns a module, put into `sys.modules` now: importing it later would overwrite a class like `pypto.tensor`."""
     if path not in sys.modules:
         module = sys.modules[path] = ModuleType(path)
         module.__spec__ = ModuleSpec(path, None, is_package=True)
@@ -115,7 +115,7 @@ def install(package: ModuleType) -> None:
         attributes = vars(modules[parent] if parent else package)
         if child not in attributes:
             (attributes if parent or path in STARRED else hidden)[child] = module
-        elif attributes[child] is not module:  # a class or a function has the same name, and stands in for it
+        elif attributes[child] is not module:  # a class or a function has the same name, and gets its members
             for name, member in members.items():
                 setattr(attributes[child], name, member)
     served = [package, *modules.values()]

@@ -27,7 +27,7 @@ _FROM_TORCH = {
 
 
 def _lacking(path: str, known: Collection[str]) -> str:
-    """`known` has whole paths. One that ends alike counts for more than one that begins alike."""
+    """Returns the message for a missing path. It suggests the one of `known` whose last name is most alike."""
     by_name = {each.rpartition(".")[2]: each for each in sorted(known, key=len, reverse=True)}
     parent, _, name = path.rpartition(".")
     if parent == "pypto" and name in _FROM_TORCH:
@@ -42,7 +42,7 @@ def _lacking(path: str, known: Collection[str]) -> str:
 
 
 def explain_missing_names(module: ModuleType, served: Iterable[ModuleType], hidden: Mapping[str, object]) -> None:
-    """`hidden` has attributes that `from module import *` must not bring."""
+    """Gives a module a `__getattr__` that suggests names, and serves `hidden`, which `import *` must not bring."""
 
     def look_up(name: str) -> Any:
         if name in hidden:
@@ -60,7 +60,7 @@ def explain_missing_names(module: ModuleType, served: Iterable[ModuleType], hidd
 
 
 class MissingModules:
-    """The last finder that Python asks."""
+    """The last finder that Python asks for a module. It suggests another for a missing one of `pypto`."""
 
     def __init__(self, served: Iterable[ModuleType]) -> None:
         self._known = {module.__name__ for module in served}

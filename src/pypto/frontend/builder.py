@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import sys
@@ -19,8 +20,8 @@ import torch
 from pypto import checker
 from pypto.backends import subnormals
 from pypto.error import InternalError, PyptoRtError, PyptoWarning, runtime_error, value_error
-from pypto.frontend.host_tensors import Wrapped
-from pypto.frontend.parameters import ArgumentType, common_device
+from pypto.frontend.call_forms import Wrapped
+from pypto.frontend.parameters import ArgumentType
 from pypto.frontend.tracing import add_parameter
 from pypto.ir.dtype import FP32
 from pypto.ir.expr import Var
@@ -32,11 +33,10 @@ from pypto.language.enums import CompStage, RunMode, StatusType
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.tensor import Tensor
 from pypto.runtime import dtypes, launches, routing, torch_internals
-from pypto.runtime.copying import copy_bytes
-from pypto.runtime.torch_tensors import computed, require_plain, with_lazy_computed
+from pypto.runtime.kernel import Operands
+from pypto.runtime.torch_tensors import computed, copy_bytes, require_plain, with_lazy_computed
 from pypto.tools import requests
 from pypto.tools.observed import ObservedKernel
-from pypto.torch_bridge import gradients
 from pypto.tracing.control_flow.loops import loop
 
 
@@ -78,6 +78,7 @@ _functions = _Functions()
 
 
 def remember(finished: Function) -> None:
+    """Sets what `get_last_function` returns. A `jit` kernel's latest trace counts too."""
     _functions.last = finished
 
 
@@ -104,7 +105,7 @@ class function:
     def __enter__(self) -> Function:
         if recording.active():
             runtime_error(f"pypto.function({self._function.raw_name!r}) cannot be nested in another kernel")
-        _require_no_tracer(self._function)
+        _require_no_capture(self._function)
         self._recorder = _FunctionRecorder(self._function.raw_name, sys._getframe(1))
         self._recorder.function = self._function
         declared = [(tensor, tensor.declared.shape or tensor.shape) for tensor in self._tensors]
@@ -146,7 +147,8 @@ class function:
         self._scope.close()
         checker.switch.report(self._limits.refusals())
         if error is None:
-            self._function.kernel, self._function.compile_stage = ObservedKernel(self._recorder.finish(), asked), stage
+            self._function.kernel = ObservedKernel(self._recorder.finish(), asked=asked)
+            self._function.compile_stage = stage
             for warning in self._recorder.warnings:
                 recording.warn_now(*warning)
             self._note_rebinding(self._function.kernel.program)
@@ -158,18 +160,17 @@ class function:
                 raise wrapped from error
 
 
-def _require_no_tracer(built: Function) -> None:
-    if torch_internals.graph_is_recorded() or torch_internals.is_transformed():
+def _require_no_capture(built: Function) -> None:
+    if torch_internals.is_capturing() or torch_internals.is_transformed():
         runtime_error(f"torch cannot trace or transform `{built.raw_name}`. Write it with pypto.frontend.jit")
 
 
-@subnormals.kept()
-def run_last_function(*tensors: Tensor) -> None:
-    """Runs the last program on `from_torch` results, matched by position, and updates them in place."""
+def prepare_last_function(tensors: Sequence[Tensor]) -> launches.Launch | None:
+    """Returns a launch of the last program on `from_torch` results, or None if it is only to be compiled."""
     last = _functions.last
     if last is None or last.kernel is None:
         raise PyptoRtError(RuntimeError("there is no program to run: record one with `with pypto.function(...)`"))
-    _require_no_tracer(last)
+    _require_no_capture(last)
     parameters = last.kernel.program.parameters
     wrapped = [each for each in tensors if isinstance(each, Wrapped)]
     if len(wrapped) != len(tensors):
@@ -178,46 +179,36 @@ def run_last_function(*tensors: Tensor) -> None:
         raise PyptoRtError(TypeError(f"`{last.raw_name}` has {len(parameters)} parameters, and got {len(wrapped)}"))
     sources = [require_plain(each.source, f"`{each.name}`") for each in wrapped]
     sources = with_lazy_computed(sources, last.kernel.signature)
-    device = common_device({routing.memory_of(source.device) for source in sources})
-    shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
-    memories = [_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)]
-    operands, pattern = launches.Operands(memories, shapes), last.kernel.pattern(memories)
-    arguments = last.kernel.arguments(operands)
+    operands = _operands(parameters, sources)
     is_simulated = options.is_set("runtime.run_mode") and options.lookup("runtime.run_mode") == RunMode.SIM
-    executable = last.kernel.executable_for(pattern, device, is_simulated)
-    last.kernel.verify_once(operands)
+    launch = last.kernel.prepare(operands, is_simulated, last.findings)
     if last.compile_stage is not CompStage.ALL_COMPLETE:
-        return
+        return None
     for name, location in last.lost_outputs:
         raise checker.lost_output(name, location)
-    kernel, findings = last.kernel, last.findings
-    padded = [(source, memory) for source, memory in zip(sources, memories, strict=True) if memory is not source]
-
-    def execute() -> None:
-        for source, memory in padded:  # a graph's replay finds new values there
-            copy_bytes(memory, source, source.nbytes)
-        if checker.switch.is_on():
-            checker.switch.report(findings + checker.check_run(kernel, operands))
-        kernel.run(executable, arguments)
-        for source, memory in padded:
-            copy_bytes(source, memory, source.nbytes)
-
-    launch = launches.Launch(sources, kernel.signature.written, execute)
-    gradients.without_derivative(kernel, sources, lambda: launches.submit(launch))
+    padded = [(source, copy) for source, copy in zip(sources, operands.tensors, strict=True) if copy is not source]
+    copy_in = [functools.partial(copy_bytes, copy, source, source.nbytes) for source, copy in padded]
+    copy_out = [functools.partial(copy_bytes, source, copy, source.nbytes) for source, copy in padded]
+    return launch._replace(tensors=sources, before=[*copy_in, *launch.before], after=copy_out)
 
 
 def _verify_on_registered_data(kernel: ObservedKernel) -> None:
-    """Without data for every parameter, verification waits for the tensors of the first run."""
+    """Verifies now if there is data for every parameter. Otherwise verification waits for the first run."""
     parameters, data = kernel.program.parameters, kernel.verification.data if kernel.verification else ()
     sources = [computed(each).contiguous() for each in data if each is not None]
     if sources and len(sources) == len(data) == len(parameters):
-        shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
-        memories = [_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)]
-        kernel.verify_once(launches.Operands(memories, shapes))
+        kernel.verify_once(_operands(parameters, sources))
+
+
+def _operands(parameters: Sequence[Buffer], sources: Sequence[torch.Tensor]) -> Operands:
+    """Binds tensors as Ascend does: as memory that is read in the declared shape, whatever its own."""
+    device = routing.common_device({routing.memory_of(source.device) for source in sources})
+    shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
+    return Operands([_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)], shapes, device)
 
 
 def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:
-    """The shape in which `source` is read: the declared one, with its dynamic extents taken from `source`."""
+    """Returns the shape in which `source` is read: the declared one, with its dynamic extents taken from `source`."""
     given = dtypes.extents_of(source, parameter.dtype)
     if not all(extent.is_const for extent in parameter.shape[len(given) :]):
         message = f"a tensor of shape {list(given)} lacks a dynamic axis of `{parameter.name}`, {list(parameter.shape)}"
@@ -226,7 +217,7 @@ def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:
 
 
 def _with_room(parameter: Buffer, shape: list[int], source: torch.Tensor) -> torch.Tensor:
-    """`source`, or a copy padded with zeros if it is smaller than declared. Ascend runs such programs unchecked."""
+    """Returns `source`, or a copy padded with zeros if it is smaller than declared. Ascend runs that unchecked."""
     if not source.is_contiguous() and tuple(shape) != dtypes.extents_of(source, parameter.dtype):
         message = f"the argument for `{parameter.name}` is not contiguous, so it must have the declared shape {shape}"
         raise PyptoRtError(ValueError(message))

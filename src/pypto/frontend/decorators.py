@@ -1,4 +1,13 @@
-"""The decorators: `jit`, which makes a function a kernel, and the mark of a helper."""
+"""The decorators: `jit`, which makes a function a kernel, and `function`, which marks a helper.
+
+A call of a kernel goes the first of these ways that it can:
+
+1. Dynamo is reading the caller: it becomes a node of Dynamo's graph (`torch_bridge/dynamo.py`).
+2. It is like an earlier call: a generated launcher runs it (`warm_calls.py`).
+3. It would be warm but for autograd: the launcher makes the launch, and autograd is told of it.
+4. Torch is capturing or transforming it: it goes through torch's dispatcher (`torch_bridge/graph_calls.py`).
+5. Its arguments are checked, its variant is found or traced (`variants.py`), and the next call like it will be warm.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +19,9 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -20,15 +29,16 @@ from torch.compiler import is_dynamo_compiling
 from pypto import checker, forks
 from pypto.backends import subnormals
 from pypto.error import PyptoError, type_error
-from pypto.frontend import launcher, variant_cache
+from pypto.frontend import warm_calls
 from pypto.frontend.call_forms import CallForm, is_wrapped, tensors_first
 from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
-from pypto.frontend.variants import Given, Groups, Variants, chosen_mode
+from pypto.frontend.variants import Groups, Variants, chosen_mode, on_sweep
 from pypto.ir.location import NOWHERE
 from pypto.language.scalars.integers import SymbolicScalar
-from pypto.runtime import launches, torch_internals
+from pypto.runtime import torch_internals
 from pypto.runtime.kernel import prepare_backend
-from pypto.runtime.torch_tensors import computed, is_lazy, with_lazy_computed
+from pypto.runtime.launches import Given, Launch
+from pypto.runtime.torch_tensors import computed
 from pypto.tools import profiling
 from pypto.torch_bridge import autograd, gradients, graph_calls
 from pypto.tracing.definitions import Definition, users_line
@@ -45,10 +55,13 @@ _kernels: weakref.WeakSet[JitKernel] = weakref.WeakSet()
 
 
 class JitKernel:
-    """A kernel. Call it with torch tensors, or with `from_torch` results, and with constants."""
+    """A kernel. Call it with torch tensors, or with `from_torch` results, and with constants.
+
+    Pickles may name this class, its subclass and `BoundKernel`, so they keep their names and their modules.
+    """
 
     __name__: str
-    _variants_class, is_differentiable = Variants, False
+    is_differentiable = False
 
     def __init__(self, function: types.FunctionType, groups: Groups, definition: Definition | None = None) -> None:
         if not isinstance(function, types.FunctionType):
@@ -59,8 +72,8 @@ class JitKernel:
         # A kernel that merely stands in a class, with a tensor first, is called without the object.
         self.is_method = any(name in RECEIVERS for name in self._names[:1])
         self._variants: dict[CallForm, Variants] = {}
-        self._warm: launcher.Launcher = launcher.refuse  # for calls as they are given
-        self._warm_methods: dict[int, launcher.Launcher] = {}  # by the id of `self`, which each launcher tests
+        self._warm: warm_calls.Launcher = warm_calls.refuse  # for calls as they are given
+        self._warm_methods: dict[int, warm_calls.Launcher] = {}  # by the id of `self`, which each launcher tests
         self.in_graphs: dict[Hashable, Any] = {}
         chosen_mode(groups)
         # Read now, while the file is what was imported.
@@ -81,16 +94,18 @@ class JitKernel:
         return BoundKernel(self, instance) if instance is not None and self.is_method else self
 
     def call_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """As a method. Each object has its own launchers, so that a model's many layers do not crowd each other out."""
+        """Calls a method. Each object has its own launchers, so that a model's layers do not crowd each other out."""
         if is_dynamo_compiling():
             return self(*args, **kwargs)
-        result = self._warm_methods.get(id(args[0]), launcher.refuse)(args, kwargs, None)
+        result = self._warm_methods.get(id(args[0]), warm_calls.refuse)(args, kwargs, None)
         return self._call_slowly(args, kwargs, id(args[0])) if result is NotImplemented else result
 
+    def _launcher_for(self, receiver: int | None) -> warm_calls.Launcher:
+        return self._warm if receiver is None else self._warm_methods.get(receiver, warm_calls.refuse)
+
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: int | None = None) -> Any:
-        warm = self._warm if receiver is None else self._warm_methods.get(receiver, launcher.refuse)
-        if torch.is_grad_enabled() and (found := launcher.deferred(warm, args, kwargs)):
-            return self._launch_tracked(*found)
+        if torch.is_grad_enabled() and (launch := warm_calls.held_back(self._launcher_for(receiver), args, kwargs)):
+            return self._submit(launch, launch.tensors[: len(launch.tensors) - launch.kernel.results.count])
         if torch_internals.is_jit_tracing():
             args = tuple(map(self._as_constant, (*self._names, *[""] * len(args))[: len(args)], args))
             kwargs = {name: self._as_constant(name, value) for name, value in kwargs.items()}
@@ -101,30 +116,33 @@ class JitKernel:
         evictions, result = variants.evictions, self._check_and_launch(form, args, kwargs, None)
         if variants.evictions != evictions:
             self._drop_own_launchers()  # which would keep those variants alive
-        latest = variants.latest_as_given
+        warm = warm_calls.ahead_of(self._launcher_for(receiver), variants.latest_as_given)
         if receiver is None:
-            self._warm = launcher.ahead_of(self._warm, latest)
+            self._warm = warm
         else:
-            self._warm_methods[receiver] = launcher.ahead_of(self._warm_methods.get(receiver, launcher.refuse), latest)
+            self._warm_methods[receiver] = warm
         return result
 
-    def _launch_tracked(self, launch: launches.Launch, results: Any) -> Any:
-        """Runs a call that would be warm but for autograd. Finding its variant is most of the cost of a small call."""
+    @subnormals.kept()
+    def _check_and_launch(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> Any:
+        if torch_internals.needs_dispatcher(args):
+            return graph_calls.dispatch(self, form, self._variants_for(form), args, kwargs)
+        variants, arguments = self._checked(form, args, kwargs)
+        variant = variants.select(arguments)
+        with _blaming_the_call():
+            operands = variants.bind(variant.kernel, variant.trace, arguments, given)
+        launch = variants.prepare(variant, arguments, operands)
+        return self._submit(launch, arguments.tensors) if variant.is_runnable else launch.returned
 
-        def run() -> Any:
-            launches.submit(launch)
-            return results
-
-        execution = cast(launcher.Execution, launch.execute)
-        kernel, tensors = execution.kernel, launch.tensors[: len(launch.tensors) - len(gradients.as_tuple(results))]
+    def _submit(self, launch: Launch, arguments: Sequence[torch.Tensor]) -> Any:
+        """Submits a launch, and tells autograd of it."""
         if not self.is_differentiable:
-            return gradients.without_derivative(kernel, tensors, run)
-        first = len(launch.tensors) + len(kernel.signature.sizes)
-        numbers = execution.arguments[first : first + len(kernel.program.scalars)]
-        return autograd.with_derivative(kernel, tensors, run, numbers, execution.pattern)
+            return gradients.without_derivative(launch.kernel, arguments, launch.submit)
+        numbers = launch.kernel.signature.numbers_in(launch.arguments)
+        return autograd.with_derivative(launch.kernel, arguments, launch.submit, numbers, launch.pattern)
 
     def _as_constant(self, name: str, value: Any) -> Any:
-        """`torch.jit.trace` makes a tensor of a size, and warns that the graph is fixed to it once it is read."""
+        """Returns a size as an int, where `torch.jit.trace` made a tensor of it. Torch warns that it is now fixed."""
         is_size = isinstance(value, torch.Tensor) and not value.dim() and self._definition.tensor(name) is None
         return value.item() if is_size else value
 
@@ -132,7 +150,7 @@ class JitKernel:
         return f"<pypto kernel {self.__name__}>"
 
     def copied_as(self, kind: type[K]) -> K:
-        """It shares no variant."""
+        """Returns a kernel of the same function and options, which shares no variant with this one."""
         return kind(self._function, self._groups, self._definition)
 
     def __copy__(self) -> JitKernel:
@@ -142,7 +160,7 @@ class JitKernel:
         return self
 
     def __reduce__(self) -> str | tuple[object, ...]:
-        """By name, as a function is. If the name is not the kernel's, as after `fast = jit(slow)`, by its function."""
+        """Pickles the kernel by name, or by its function if the name is not its own, as after `fast = jit(slow)`."""
         name = self._function.__qualname__
         with contextlib.suppress(AttributeError):
             if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
@@ -150,14 +168,14 @@ class JitKernel:
         return type(self), (self._function, self._groups)
 
     def call_unwrapped(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None) -> Any:
-        """A call as `tensors_first` leaves it."""
+        """Makes a call that `tensors_first` has rearranged."""
         variants = self._variants.get(form)
         result = variants.warm(args, kwargs, given) if variants else NotImplemented
         return self._check_and_launch(form, args, kwargs, given) if result is NotImplemented else result
 
     @subnormals.kept()
     def check(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> list[checker.Finding]:
-        """The faults of this call, found by interpreting it on copies of the tensors.
+        """Returns the faults of this call, found by interpreting it on copies of the tensors.
 
         With a `target`, "DAV_2201" or "DAV_3510", also what Ascend PyPTO would refuse to compile for that chip.
         """
@@ -166,7 +184,7 @@ class JitKernel:
 
     @subnormals.kept()
     def explain(self, /, *args: Any, show: str | Collection[str] = (), **kwargs: Any) -> str:
-        """What the CPU backend makes of this call, by source line; or the Triton backend's source. Nothing is run.
+        """Returns what the CPU backend makes of this call, by source line, or the Triton source. Nothing is run.
 
         `show` appends listings: "ir" and "schedule" (after each pass), "llvm", "assembly" and "triton".
         """
@@ -194,13 +212,14 @@ class JitKernel:
         self._drop_own_launchers()
 
     def _drop_own_launchers(self) -> None:
-        self._warm, self._warm_methods = launcher.refuse, {}
+        self._warm, self._warm_methods = warm_calls.refuse, {}
 
     def _variants_for(self, form: CallForm) -> Variants:
         if (variants := self._variants.get(form)) is None:
             with _blaming_the_call():
                 parameters = Parameters(self._function, self._definition, form)
-            variants = self._variants.setdefault(form, self._variants_class(self._function, parameters, self._groups))
+            variants = Variants(self._function, parameters, self._groups, self.is_differentiable)
+            variants = self._variants.setdefault(form, variants)
         return variants
 
     def _checked(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variants, Arguments]:
@@ -210,22 +229,6 @@ class JitKernel:
             if arguments.tensors:
                 variants.device_of(arguments.tensors)
         return variants, arguments
-
-    @subnormals.kept()
-    def _check_and_launch(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> Any:
-        if torch_internals.are_watching(args):
-            return graph_calls.record(self, form, self._variants_for(form), args, kwargs)
-        variants, arguments = self._checked(form, args, kwargs)
-        if not (any(map(is_lazy, arguments.tensors)) or gradients.are_tracked(arguments.tensors)):
-            return variants.launch(arguments, given)
-        variant = variants.select(arguments)
-        with _blaming_the_call():
-            tensors = with_lazy_computed(arguments.tensors, variant.kernel.signature)
-        launch = functools.partial(variants.launch, arguments._replace(tensors=tensors), given)
-        if not self.is_differentiable:
-            return gradients.without_derivative(variant.kernel, arguments.tensors, launch)
-        numbers = variant.trace.numbers.values(arguments.given) or ()
-        return autograd.with_derivative(variant.kernel, arguments.tensors, launch, numbers)
 
 
 class BoundKernel:
@@ -249,6 +252,7 @@ class BoundKernel:
 
 @contextlib.contextmanager
 def _blaming_the_call() -> Iterator[None]:
+    """Adds the user's line to an error."""
     try:
         yield
     except PyptoError as error:
@@ -281,7 +285,7 @@ def _drop_launchers() -> None:
 
 
 profiling.on_switch.append(_drop_launchers)
-variant_cache.on_sweep.append(_drop_launchers)
+on_sweep.append(_drop_launchers)
 
 
 @overload
@@ -326,5 +330,5 @@ def function(func: F | None = None, **_: object) -> Any:
 
 
 def dynamic(name: str) -> SymbolicScalar:
-    """A name for a dynamic axis in an annotation. In the kernel it is the size of the first axis that has it."""
+    """Returns a name for a dynamic axis in annotations. In the kernel it is the size of the first axis that has it."""
     return SymbolicScalar(name)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from pypto.error import PyptoGeneralError, type_error, value_error
+from pypto.error import type_error, value_error
 from pypto.frontend.call_forms import (
     CallForm,
     HasSource,
@@ -17,6 +17,7 @@ from pypto.frontend.call_forms import (
     Wrapping,
     as_given,
     constants_by_position,
+    format_of,
     is_wrapped,
     with_constants,
 )
@@ -27,8 +28,6 @@ from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor
 from pypto.runtime import dtypes
-from pypto.runtime.formats import is_nz
-from pypto.runtime.routing import HOST
 from pypto.runtime.torch_tensors import require_plain
 from pypto.tracing.definitions import Definition
 
@@ -44,21 +43,6 @@ class ArgumentType(NamedTuple):
     format: TileOpFormat
     shape: tuple[int | None, ...]
     zero_dim: ZeroDim = ZeroDim.NO
-
-
-def format_of(tensor: torch.Tensor) -> TileOpFormat:
-    return TileOpFormat.TILEOP_NZ if not tensor.is_cpu and is_nz(tensor) else TileOpFormat.TILEOP_ND
-
-
-def common_device(devices: set[torch.device]) -> torch.device:
-    """The one device of a call's tensors."""
-    if len(devices) > 1:
-        names = ", ".join(sorted(map(str, devices)))
-        raise PyptoGeneralError(RuntimeError(f"the tensors are on different devices ({names}). Move them to one"))
-    device = next(iter(devices), HOST)
-    if device.type not in ("cpu", "npu", "cuda"):
-        raise PyptoGeneralError(RuntimeError(f"kernels run on `cpu`, `npu` and `cuda` tensors, not on `{device}`"))
-    return device
 
 
 @dataclass(frozen=True)
@@ -84,7 +68,7 @@ class AnnotatedParameter:
         return cls(name, annotation.declared.dtype, annotation.declared.format, extents, exact, symbols, dtype_is_lost)
 
     def check(self, argument: object) -> tuple[ArgumentType, tuple[int, ...]]:
-        """The argument's type and its extents, if it is what the annotation says."""
+        """Returns the argument's type and its extents, or raises if it is not what the annotation says."""
         tensor = require_plain(argument, f"the argument for `{self.name}`")
         if self.dtype_is_lost and tensor.dtype is torch.uint8:  # which may hold several of ours
             type_error(f"the dtype in the annotation of `{self.name}` is out of reach. Apply jit where the `def` is")
@@ -207,7 +191,7 @@ class Parameters:
             type_error(f"`{self.name}({', '.join(self._signature.parameters)})`: {error}")
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """Takes the arguments with the tensors first."""
+        """Checks a call, whose arguments have the tensors first."""
         tensors, others = args[: len(self.tensors)], args[len(self.tensors) :]
         constants = self.constants(others, kwargs)
         checked = [each.check(tensor) for each, tensor in zip(self.tensors, tensors, strict=True)]
@@ -230,11 +214,11 @@ class Parameters:
         return constants
 
     def absent(self, arguments: Arguments) -> list[str]:
-        """The tensor parameters that got None."""
+        """Returns the tensor parameters that got None."""
         return [name for name in self._annotated if name in arguments.constants]
 
     def extensions(self, arguments: Arguments) -> Iterator[tuple[str, str]]:
-        """What Ascend PyPTO would refuse of this call, each with the remedy."""
+        """Yields each thing that Ascend PyPTO would refuse of this call, with its remedy."""
         for each, (position, _), tensor in zip(self.tensors, self.form, arguments.tensors, strict=True):
             if isinstance(position, str):
                 yield f"the tensor `{each.name}` by keyword", "Pass it by position"

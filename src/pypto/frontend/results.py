@@ -1,23 +1,17 @@
-"""The tensors that a kernel returns. Each is one more parameter of its program, which every call allocates."""
+"""Records the tensors that a kernel returns, each as one more parameter of its program, which every call allocates."""
 
 from __future__ import annotations
 
-import functools
-import math
-import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from pypto.error import PyptoRtError, SizeError, type_error, value_error
-from pypto.frontend.parameters import Arguments, Parameter
+from pypto.error import SizeError, type_error, value_error
+from pypto.frontend.parameters import Parameter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, as_expr
-from pypto.ir.signature import Signature
 from pypto.ir.traverse import buffer_written, with_blocks
 from pypto.language import checks, tiles
 from pypto.language.enums import TileOpFormat
@@ -27,22 +21,23 @@ from pypto.language.scalars.positions import to_expr
 from pypto.language.scalars.symbols import symbols_in
 from pypto.language.tensor.storage import Memory
 from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
-from pypto.runtime import dtypes, torch_internals
-from pypto.runtime.formats import tag_nz
+from pypto.runtime import dtypes
+from pypto.runtime.results import ResultTypes
 from pypto.tracing.guards.traced_numbers import Numbers
-
-Shapes = tuple[tuple[int, ...], ...]
-NamedAxes = dict[str, list[tuple[int, int]]]  # for each name, the parameters and axes that have it
 
 
 def is_complete(annotation: Tensor) -> bool:
-    """Whether it gives every size. If not, the result takes its type from the value that is returned."""
+    """Whether an annotation gives every size. If not, the result takes its type from the value that is returned."""
     shape = annotation.declared.shape
     return bool(shape) and all(isinstance(x, SymbolicScalar) or (isinstance(x, int) and x >= 0) for x in shape)
 
 
 class Results:
-    """The results of one trace. `names` has the name of each that is its output from the first line on."""
+    """The results of one trace.
+
+    If a kernel ends in `return y` and the annotation is complete, `y` is the output from the kernel's first line on, so
+    `y[i:] = tile` writes it directly. `names` has such a name, or None, for each result.
+    """
 
     def __init__(self, recorder: Recorder, annotations: Sequence[Tensor], names: Sequence[str | None]) -> None:
         self._recorder, self._annotations = recorder, annotations
@@ -68,7 +63,7 @@ class Results:
         return Tensor.holding(memory, self._annotations[number].declared.format)
 
     def assign(self, name: str, value: object) -> object:
-        """What `name` holds after `name = value`: the output, unless the value is one that it cannot take."""
+        """Returns what `name` holds after `name = value`: the output, unless that cannot take the value."""
         output = self.named[name]
         if not isinstance(value, Tensor) or value is output:
             return value
@@ -117,7 +112,7 @@ class Results:
             self._recorder.parameters.append(buffer)
 
     def _inferred(self, number: int, value: Tensor) -> tuple[DataType, ir.Index]:
-        """The value's type, cut to its valid shape on each axis where the arguments' sizes settle that."""
+        """Returns the value's type, cut to its valid shape on each axis where the arguments' sizes settle that."""
         annotation, storage = self._annotations[number], value.storage
         written_out = self._recorder.scalars.intermediates.written_out
         pairs = zip(map(written_out, storage.valid()), map(written_out, storage.shape), strict=True)
@@ -158,7 +153,7 @@ class Results:
 
 
 def _fit(value: Tensor, shape: ir.Index, may_be_smaller: bool = False) -> Expr:
-    """1 if `value` can be a result of `shape`. A tile may overhang a dynamic axis, or fall short of it."""
+    """Returns 1 if `value` can be a result of `shape`. A tile may overhang a dynamic axis, or fall short of it."""
     storage = value.storage
     size, wanted = ex.product(storage.shape), ex.product(shape)
     ours, theirs = ([extent for extent in each if extent != ex.ONE] for each in (storage.shape, shape))
@@ -188,81 +183,19 @@ def _require_fit(value: Tensor, shape: ir.Index, may_be_smaller: bool = False) -
 
 
 def _as_far_as(shape: ir.Index, value: Tensor) -> Tensor:
-    """`value`, valid in all of `shape`, so that no element of the result is left unwritten."""
+    """Returns `value`, made valid in all of `shape`, so that no element of the result is left unwritten."""
     if not value.storage.is_static:
         return value
     tile = rounded(value)
     return Tensor.of(tiles.remap(tile, tile.shape, shape, ir.axes(tile.shape), zero_outside=True))
 
 
-# An extent is evaluated as the text that it prints as. These work on torch's symbolic sizes too.
-_FUNCTIONS: dict[str, Any] = {
-    "mul": operator.mul,
-    "div": ex.truncated_quotient,
-    "mod": lambda a, b: a - ex.truncated_quotient(a, b) * b if b else 0,
-    "min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
-    "max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
-    "nonneg": lambda a: 1 if a >= 0 else 0,
-    "zero": lambda a: 1 if a == 0 else 0,
-    "select": lambda condition, a, b: a if condition else b,
-}
-
-
-class ResultTypes:
-    """How a call allocates the results of a program."""
-
-    def __init__(self, program: ir.Program, parameters: Sequence[Parameter], annotations: Sequence[Tensor]) -> None:
-        buffers = program.parameters[len(parameters) :]
-        self.count = len(buffers)
-        self.are_inferred = not all(map(is_complete, annotations))
-        self.dtypes = [dtypes.to_torch(buffer.dtype) for buffer in buffers]
-        self._are_nz = [each.format is TileOpFormat.TILEOP_NZ for each in annotations]
-        names = {var: f"size{number}" for number, var in enumerate(Signature(program).size_variables)}
-        shapes = "".join(
-            f"({''.join(f'{x.show(names.__getitem__)}, ' for x in torch_shape(each))}), " for each in buffers
-        )
-        # Takes the dynamic extents, as an executable does.
-        self.shapes: Callable[..., Shapes] = eval(f"lambda {', '.join(names.values())}: ({shapes})", dict(_FUNCTIONS))
-        # The axes that share a name must agree only if a result's size may be taken from one of them.
-        self.named_axes: NamedAxes = {}
-        for number, parameter in enumerate(parameters if not all(each.is_static for each in buffers) else ()):
+def result_types(program: ir.Program, parameters: Sequence[Parameter], annotations: Sequence[Tensor]) -> ResultTypes:
+    """Returns the types of the program's parameters beyond the kernel's own, which have these annotations."""
+    buffers, named_axes = program.parameters[len(parameters) :], dict[str, list[tuple[int, int]]]()
+    if not all(each.is_static for each in buffers):  # or else no result takes its size from a named axis
+        for number, parameter in enumerate(parameters):
             for axis, symbol in parameter.symbols.items():
-                self.named_axes.setdefault(symbol.name, []).append((number, axis))
-
-    def require_one_size_a_name(self, arguments: Arguments) -> None:
-        require_one_size_a_name(self.named_axes, arguments.shapes)
-
-    def allocate(self, shapes: Shapes, device: torch.device, like: torch.Tensor | None = None) -> list[torch.Tensor]:
-        make: Any = torch.empty if like is None else like.new_empty
-        try:
-            tensors = [make(shape, dtype=x, device=device) for shape, x in zip(shapes, self.dtypes, strict=True)]
-        except (RuntimeError, TypeError) as error:
-            for shape in (x for x in shapes if type(size := math.prod(x)) is int and size > ir.MAX_EXTENT):
-                raise PyptoRtError(MemoryError(f"a result of shape {list(shape)} does not fit in memory")) from error
-            raise
-        for tensor, is_nz in zip(tensors, self._are_nz, strict=True):
-            if is_nz and not tensor.is_cpu:
-                tag_nz(torch_internals.unwrapped(tensor))
-        return tensors
-
-    def describe(self, tensors: Sequence[torch.Tensor], shapes: Shapes) -> bool:
-        """Whether tensors that were allocated elsewhere can be the results."""
-        return [(x.shape, x.dtype, x.is_contiguous()) for x in tensors] == [
-            (shape, dtype, True) for shape, dtype in zip(shapes, self.dtypes, strict=True)
-        ]
-
-
-def require_one_size_a_name(named_axes: NamedAxes, shapes: Sequence[Sequence[int]]) -> None:
-    for name, axes in named_axes.items():
-        if len(sizes := sorted({shapes[number][axis] for number, axis in axes})) > 1:
-            raise SizeError(ValueError(f"the axes named `{name}` must have one size, and have {sizes}"))
-
-
-def torch_shape(buffer: ir.Buffer) -> ir.Index:
-    """The shape of the torch tensor that holds it, in which two 4-bit elements may count as one."""
-    *leading, last = buffer.shape
-    return *leading, (last + 1) // 2 if buffer.dtype in dtypes.PAIRED else last
-
-
-def as_returned(results: Sequence[torch.Tensor]) -> Any:
-    return tuple(results) if len(results) > 1 else results[0] if results else None
+                named_axes.setdefault(symbol.name, []).append((number, axis))
+    nz = [number for number, each in enumerate(annotations) if each.format is TileOpFormat.TILEOP_NZ]
+    return ResultTypes(program, len(buffers), named_axes, nz, are_inferred=not all(map(is_complete, annotations)))

@@ -12,7 +12,7 @@ from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError, cause_of
 from pypto.frontend.call_forms import as_given
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
-from pypto.frontend.results import Results, ResultTypes, is_complete
+from pypto.frontend.results import Results, is_complete, result_types
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
@@ -21,6 +21,7 @@ from pypto.language.recording import Recorder, note_extension, warn_now
 from pypto.language.tensor.lost_writes import Updates
 from pypto.language.tensor.storage import Memory
 from pypto.language.tensor.tensor import Tensor
+from pypto.runtime.results import ResultTypes
 from pypto.tools import requests
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves, map_leaves
@@ -150,7 +151,7 @@ class _Tracer:
         self._rebound: set[str] = set()  # the parameters whose names have been given a tensor
 
     def traced(self, program: ir.Program, guards: Guards, formula: Formula) -> Traced:
-        results = ResultTypes(program, self._parameters.tensors, self._annotations)
+        results = result_types(program, self._parameters.tensors, self._annotations)
         return Traced(
             program=program,
             types=self._arguments.types,

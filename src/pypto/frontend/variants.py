@@ -1,50 +1,153 @@
-"""The compiled variants of a kernel, for one choice of which parameters are tensors, and the way of a call to one."""
+"""A kernel's variants: finding the one for a call, tracing it if there is none, and dropping those that are old."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import os
 import time
 import types
 import weakref
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from pypto import checker, forks
 from pypto.backends.cpu.export.interface import CInterface
-from pypto.backends.interface import Executable
 from pypto.error import PyptoGeneralError, PyptoRtError, value_error
-from pypto.frontend import builder, launcher
+from pypto.frontend import builder, warm_calls
 from pypto.frontend.call_forms import Position
 from pypto.frontend.changes import Changes
-from pypto.frontend.parameters import Arguments, Parameters, common_device
-from pypto.frontend.results import as_returned
+from pypto.frontend.parameters import Arguments, Parameters
 from pypto.frontend.tracing import Traced, trace
-from pypto.frontend.variant_cache import Variant, VariantCache
-from pypto.ir.aliasing import AliasPattern
-from pypto.ir.signature import Signature
-from pypto.language import options
+from pypto.frontend.warm_calls import Launcher
+from pypto.language import grad_modes, options
 from pypto.language.enums import CompStage, RunMode
 from pypto.language.recording import warn
-from pypto.runtime import dtypes, launches, routing
-from pypto.runtime.kernel import CompileClock, Kernel
-from pypto.runtime.torch_tensors import require_plain
+from pypto.passes.unwritten import zero_unwritten
+from pypto.runtime import launches, routing
+from pypto.runtime.kernel import CompileClock, Kernel, Operands
+from pypto.runtime.launches import Given, Launch
 from pypto.tools import notice
+from pypto.tools.observed import ObservedKernel
 from pypto.tracing.guards.assumptions import Guard, Guards
 from pypto.tracing.guards.traced_numbers import Origin, is_number
 from pypto.tracing.sameness import constant_key
 
 Groups = Mapping[str, Any]  # the option dicts that `jit` was given
-Given = Sequence[torch.Tensor] | None  # results that a torch graph has allocated already
 
+MAX_PER_KERNEL = 256
+MAX_PER_PROCESS = 2048  # each takes a few of the 65,530 memory mappings that Linux allows
+MAX_STALE = 8  # of a kernel, for objects of which a weak reference cannot tell whether they come back
+_MAX_CHOICES = 8  # of a kernel, for which of its numbers are left to run time
+_MAX_LAUNCHERS = 16  # of a variant
 _AT_RUN_TIME = object()  # in a key, in the place of a number
-_MAX_CHOICES = 8
+
+# Warm calls do not update the LRU order, so these drop all launchers from time to time, to refresh it.
+on_sweep: list[Callable[[], None]] = []
+
+_uses, _additions = itertools.count(), itertools.count(1)
+_caches: weakref.WeakSet[VariantCache] = weakref.WeakSet()  # those that hold a variant
+_lock = forks.Lock()
+
+
+class Variant:
+    """A trace, with the kernel that runs its program."""
+
+    def __init__(self, trace: Traced) -> None:
+        self.trace, self.last_use = trace, next(_uses)
+        self.kernel = ObservedKernel(zero_unwritten(trace.program, trace.results.count), trace.results, trace.requests)
+        self.launchers: dict[Hashable, tuple[Launcher, Launcher]] = {}  # for calls with their tensors first; as given
+
+    @property
+    def is_runnable(self) -> bool:
+        """Whether calls run it. The option `compile_stage` can stop them once it is compiled."""
+        stage = self.trace.compile_stage
+        return CompStage(options.lookup("host.compile_stage") if stage is None else stage) is CompStage.ALL_COMPLETE
+
+
+class VariantCache:
+    """An LRU cache of variants. Finding one takes no lock, so a call never waits for another thread's compile.
+
+    A dropped variant's machine code is unloaded once no running call or captured graph holds it.
+    """
+
+    def __init__(self) -> None:
+        self._keys: dict[Variant, Hashable] = {}
+        self.evictions = 0
+        self._by_key: dict[Hashable, tuple[Variant, ...]] = {}
+        # By id: the objects whose variants were dropped as stale, and those of them that the program then went back to.
+        self._released: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._recurring: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def find(self, key: Hashable, arguments: Arguments) -> Variant | None:
+        for variant in self._by_key.get(key, ()):
+            if variant.trace.guards.hold() and variant.trace.numbers.values(arguments.given) is not None:
+                variant.last_use = next(_uses)
+                return variant
+        return None
+
+    def launchers(self) -> set[Launcher]:
+        return {launcher for variant in self._keys.copy() for launcher, _ in variant.launchers.copy().values()}
+
+    def add(self, key: Hashable, variant: Variant) -> None:
+        self._recurring.update(
+            {id(each): each for each in variant.trace.guards.objects() if id(each) in self._released}
+        )
+        stale = self._stale()  # outside the lock, because a guard may run the program's code
+        with _lock:
+            _caches.add(self)
+            self._keys[variant], self._by_key[key] = key, (variant, *self._by_key.get(key, ()))
+            for each in stale:
+                self._drop(each)
+            if len(self) > MAX_PER_KERNEL:
+                self._drop(self._oldest())
+            if sum(map(len, _caches)) > MAX_PER_PROCESS:
+                owner = min(_caches, key=lambda cache: cache._oldest().last_use)
+                owner._drop(owner._oldest())
+        if next(_additions) % (MAX_PER_PROCESS // 4) == 0:
+            for drop_launchers in on_sweep:
+                drop_launchers()
+
+    def _stale(self) -> list[Variant]:
+        """Returns the variants whose guards hold an object that the program has since replaced, and so keep it alive.
+
+        If the program goes back to such an object, the variant is traced once more, and from then on it is kept.
+        """
+        certain, doubtful = [], []
+        for variant in sorted(self._keys.copy(), key=lambda variant: variant.last_use):
+            replaced = [each for each in variant.trace.guards.replaced_objects() if id(each) not in self._recurring]
+            for each in replaced:
+                with contextlib.suppress(TypeError):  # a list or a dictionary
+                    self._released[id(each)] = each
+            if any(id(each) in self._released for each in replaced):
+                certain.append(variant)
+            elif replaced:
+                doubtful.append(variant)
+        return certain + doubtful[:-MAX_STALE]
+
+    def _oldest(self) -> Variant:
+        return min(self._keys, key=lambda variant: variant.last_use)
+
+    def _drop(self, variant: Variant) -> None:
+        if (key := self._keys.pop(variant, None)) is None:
+            return
+        self.evictions += 1
+        if others := tuple(each for each in self._by_key[key] if each is not variant):
+            self._by_key[key] = others
+        else:
+            del self._by_key[key]
+        if not self._keys:
+            _caches.discard(self)
 
 
 def chosen_mode(groups: Groups) -> RunMode | None:
-    """The run mode, if the program set one."""
+    """Returns the run mode, if the program set one."""
     mode = (groups["runtime_options"] or {}).get("run_mode")
     if mode not in (None, *RunMode):
         value_error(f"run_mode must be RunMode.NPU or RunMode.SIM, not {mode!r}")
@@ -54,15 +157,18 @@ def chosen_mode(groups: Groups) -> RunMode | None:
 
 
 def _weakly(arguments: Arguments) -> Arguments:
-    """The arguments for a trace, whose objects refer to each other, and so last until a garbage collection."""
+    """Weakens the references to tensors, since a trace's objects form cycles, and last until a garbage collection."""
     return arguments._replace(tensors=[*map(weakref.proxy, arguments.tensors)])
 
 
 class Variants:
-    """Calls come with their tensors first."""
+    """The variants of a kernel for calls of one form, which come with their tensors first."""
 
-    def __init__(self, function: types.FunctionType, parameters: Parameters, groups: Groups) -> None:
+    def __init__(
+        self, function: types.FunctionType, parameters: Parameters, groups: Groups, is_differentiable: bool
+    ) -> None:
         self._function, self.parameters, self._groups = function, parameters, groups
+        self._grad_mode = grad_modes.followed if is_differentiable else contextlib.nullcontext
         self._cache = VariantCache()
         self._tracing = forks.Lock()
         self._changes = Changes(parameters)
@@ -70,35 +176,32 @@ class Variants:
         self.drop_launchers()
 
     def drop_launchers(self) -> None:
-        self.warm: launcher.Launcher = launcher.refuse
-        self.latest_as_given: launcher.Launcher = launcher.refuse
+        self.warm: Launcher = warm_calls.refuse
+        self.latest_as_given: Launcher = warm_calls.refuse
 
     @property
     def evictions(self) -> int:
         return self._cache.evictions
 
-    def __repr__(self) -> str:
-        return f"<pypto kernel {self.parameters.name}>"
-
     def device_of(self, tensors: Sequence[torch.Tensor]) -> torch.device:
-        """Where a call runs, and where its results go."""
+        """Returns where a call runs, and where its results go."""
         mode = chosen_mode(self._groups)
         wants_npu = (RunMode(options.lookup("runtime.run_mode")) if mode is None else mode) is RunMode.NPU
         if not tensors:
             return torch.empty(0, device="npu").device if wants_npu else routing.HOST
-        device = common_device({tensor.device for tensor in tensors})
+        device = routing.common_device({tensor.device for tensor in tensors})
         if wants_npu and device == routing.HOST:
             raise PyptoGeneralError(RuntimeError("in RunMode.NPU the tensors must be on `npu`, not on the CPU"))
         return device
 
     def select(self, arguments: Arguments, changing: Collection[Position] | None = None) -> Variant:
-        """The variant for these arguments, traced now if there is none.
+        """Returns the variant for these arguments, traced now if there is none.
 
         `changing` has the numbers to leave to run time where possible. By default it is those seen to change.
         """
 
         def choices() -> list[frozenset[Origin]]:
-            """The sets of run-time numbers of the variants that may serve."""
+            """Returns the sets of run-time numbers that a variant may have, to serve this call."""
             return [*(each for each in self._choices if changing is None or each <= set(changing)), frozenset()]
 
         if variant := self._find(arguments, choices()):
@@ -111,13 +214,13 @@ class Variants:
             candidates = self._changes.candidates(arguments, family) if changing is None else list(changing)
             variant = self._trace(arguments, candidates)
             at_run_time = variant.trace.at_run_time
-            arguments = arguments._replace(types=variant.types)
+            arguments = arguments._replace(types=variant.trace.types)
             self._changes.note_looked_at(family, frozenset(candidates) - at_run_time)
             self._changes.note_trace(arguments, variant.trace.guards, at_run_time)
             if at_run_time:
                 self._choices = list(dict.fromkeys([at_run_time, *self._choices]))[:_MAX_CHOICES]
             self._cache.add(self._key(arguments, at_run_time), variant)
-            self.warm = launcher.narrowed(self.warm, self._cache.launchers())
+            self.warm = warm_calls.narrowed(self.warm, self._cache.launchers())
         return variant
 
     def _key(self, arguments: Arguments, at_run_time: Collection[Origin]) -> Hashable:
@@ -134,98 +237,65 @@ class Variants:
         began = time.perf_counter()
         has_monitor = self._groups["host_options"].get("compile_monitor_enable", notice.is_enabled())
         limits = checker.Limits(checker.switch.target())
-        with notice.if_slow(f"tracing `{self.parameters.name}`", has_monitor):
+        with notice.if_slow(f"tracing `{self.parameters.name}`", has_monitor), self._grad_mode():
             traced = trace(self._function, self.parameters, _weakly(arguments), self._groups, limits, changing)
         checker.switch.report(limits.refusals())
         for finding in () if checker.switch.is_on() else traced.findings:
             warn(f"{finding.message}. {finding.advice}", finding.location)
-        variant = Variant(traced.types, traced)
+        variant = Variant(traced)
         CompileClock.seconds += time.perf_counter() - began
         if not traced.program.scalars:  # which a builder's call could not pass
             builder.remember(builder.Function(traced.program.name, variant.kernel))
         return variant
 
-    def _bound(self, traced: Traced, arguments: Arguments, given: Given = None) -> launches.Operands:
-        """The arguments, followed by the results."""
-        types, program, results = traced.results, traced.program, given or []
-        types.require_one_size_a_name(arguments)
-        shapes = types.shapes(*Signature(program).extents(arguments.shapes))
-        if given is None and types.count:
-            results = types.allocate(shapes, self.device_of(arguments.tensors))
-        elif not types.describe(results, shapes):
-            message = f"the results of {self} are no longer of the types that they had when torch traced it"
-            raise PyptoRtError(RuntimeError(f"{message}. Call torch.compiler.reset()"))
-        buffers = program.parameters[len(arguments.tensors) :]
-        extents = [
-            dtypes.extents_of(require_plain(x, "a result"), y.dtype) for x, y in zip(results, buffers, strict=True)
-        ]
+    def bind(self, kernel: Kernel, traced: Traced, arguments: Arguments, given: Given = None) -> Operands:
         if (numbers := traced.numbers.values(arguments.given)) is None:
-            raise PyptoRtError(RuntimeError(f"a number that {self} reads was changed during the call"))
-        return launches.Operands([*arguments.tensors, *results], [*arguments.shapes, *extents], numbers)
+            raise PyptoRtError(
+                RuntimeError(f"a number that `{self.parameters.name}` reads was changed during the call")
+            )
+        device = self.device_of(arguments.tensors) if kernel.program.parameters else routing.HOST
+        return launches.bind(kernel, arguments.tensors, arguments.shapes, device, numbers, given)
 
-    def launch(self, arguments: Arguments, given: Given) -> Any:
-        """Compiles what this call lacks, runs it, and makes sure that the next like it is warm."""
-        variant = self.select(arguments)
-        kernel, operands = variant.kernel, self._bound(variant.trace, arguments, given)
-        pattern = kernel.pattern(operands.tensors)
-        executable = kernel.executable_for(pattern, operands.device, chosen_mode(self._groups) is RunMode.SIM)
-        kernel.verify_once(operands)
-        stage = variant.trace.compile_stage
-        if CompStage(options.lookup("host.compile_stage") if stage is None else stage) is CompStage.ALL_COMPLETE:
-            is_checked, values, count = checker.switch.is_on(), kernel.arguments(operands), variant.trace.results.count
+    def prepare(self, variant: Variant, arguments: Arguments, operands: Operands) -> Launch:
+        """Returns a call's launch, compiled now if need be, and makes the next call like it warm."""
+        is_simulated = chosen_mode(self._groups) is RunMode.SIM
+        launch = variant.kernel.prepare(operands, is_simulated, variant.trace.findings)
+        if variant.is_runnable and not launch.before:  # a launcher would leave out the checker
+            self._keep_warm(variant, launch, arguments)
+        return launch
 
-            def execute() -> None:
-                if is_checked:
-                    checker.switch.report(variant.trace.findings + checker.check_run(kernel, operands, count))
-                kernel.run(executable, values)
-
-            launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
-            if not is_checked:  # a checked call must come this way every time
-                self._keep_warm(variant, executable, pattern, arguments)
-        return as_returned(operands.tensors[len(arguments.tensors) :])
-
-    def _keep_warm(self, variant: Variant, executable: Executable, pattern: AliasPattern, arguments: Arguments) -> None:
+    def _keep_warm(self, variant: Variant, launch: Launch, arguments: Arguments) -> None:
         guards, mode = [variant.trace.guards], None
         if runtime_options := self._groups["runtime_options"]:
             mode = runtime_options.get("run_mode")
             guards.append(Guards([Guard(functools.partial(runtime_options.get, "run_mode"), mode)]))
-        kind: tuple[Hashable, ...] = (
-            id(executable),
-            pattern,
-            os.environ.get(routing.BACKEND_VARIABLE),
-            len(arguments.args),
-            *arguments.kwargs,
-        )
-        kind += (*((type(x), x.dtype, x.device) for x in arguments.tensors), mode)
-        if not (latest := variant.launchers.get(kind)):
-            if len(variant.launchers) > 16:
+        settings = mode, os.environ.get(routing.BACKEND_VARIABLE)
+        tensors = tuple((type(x), x.dtype, x.device) for x in launch.tensors)
+        key = id(launch.executable), launch.pattern, settings, tensors, len(arguments.args), *arguments.kwargs
+        if not (launchers := variant.launchers.get(key)):
+            if len(variant.launchers) > _MAX_LAUNCHERS:
                 variant.launchers.clear()
-            call = arguments._replace(types=variant.types)
-            latest = variant.launchers[kind] = launcher.make_launchers(
-                variant.kernel, executable, pattern, call, self.parameters.form, variant.trace, guards
-            )
-        self.warm, self.latest_as_given = launcher.ahead_of(self.warm, latest[0]), latest[1]
+            launchers = warm_calls.make_launchers(launch, arguments, self.parameters.form, variant.trace, guards)
+            variant.launchers[key] = launchers
+        self.warm, self.latest_as_given = warm_calls.ahead_of(self.warm, launchers[0]), launchers[1]
 
     def check(self, arguments: Arguments, target: str | None) -> list[checker.Finding]:
+        """Traces the kernel anew, with the limits of `target`, and returns the faults of this call."""
         limits = checker.Limits(target)
         with self._tracing:
             traced = trace(self._function, self.parameters, _weakly(arguments), self._groups, limits)
-        findings = checker.check_run(Kernel(traced.program), self._bound(traced, arguments), traced.results.count)
+        kernel = Kernel(traced.program, traced.results)
+        findings = checker.check_run(kernel, self.bind(kernel, traced, arguments), traced.results.count)
         return [*traced.findings, *findings, *limits.refusals()]
 
     def explain(self, arguments: Arguments, show: str | Collection[str]) -> str:
-        with forks.importing:
-            from pypto.tools.explanation import explain  # with LLVM, which is slow to load
-
         variant = self.select(arguments)
-        kernel, operands = variant.kernel, self._bound(variant.trace, arguments)
-        pattern = kernel.pattern(operands.tensors)
-        extents = kernel.signature.extents(operands.shapes)
-        return explain(kernel.program_for(pattern), pattern, routing.choose(operands.device).backend, extents, show)
+        operands = self.bind(variant.kernel, variant.trace, arguments)
+        return variant.kernel.explain(variant.kernel.pattern(operands.tensors), operands.device, operands.shapes, show)
 
     def c_interface(self, arguments: Arguments) -> CInterface:
-        """With every number a constant."""
+        """Returns what `export` needs of a call like this one, with every number a constant."""
         variant = self.select(arguments, changing=())
-        pattern = variant.kernel.pattern(self._bound(variant.trace, arguments).tensors)
+        pattern = variant.kernel.pattern(self.bind(variant.kernel, variant.trace, arguments).tensors)
         equal_axes = list(variant.trace.results.named_axes.values())
         return CInterface(variant.kernel.program, pattern, len(arguments.tensors), equal_axes, arguments.constants)

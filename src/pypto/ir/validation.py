@@ -78,7 +78,7 @@ class _Validator:
         self._seen: set[object] = set()
 
     def block(self, block: ir.Block, outer: set[ir.Buffer], depth: int, trips: int) -> None:
-        """`outer` has the buffers that exist only in a scope, and `trips` says how often the block runs at least."""
+        """Checks a block that runs at least `trips` times. `outer` has the scoped buffers that exist around it."""
         _require("a block", iter([(depth <= MAX_DEPTH, f"at most {MAX_DEPTH} are nested")]))
         live = set(outer)
         for node in block:
@@ -112,7 +112,7 @@ def _least_trips(node: ir.Node) -> int:
 
 
 def _scalars(node: ir.Node) -> Iterator[Expr]:
-    """Its expressions, other than those that are evaluated for each element."""
+    """Yields a node's expressions, other than those that are evaluated for each element."""
     for field in dataclasses.fields(node):
         value = getattr(node, field.name)
         is_elementwise = isinstance(node, ir.Tile | ir.Store) and field.name in ("index", "value")

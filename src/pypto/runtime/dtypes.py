@@ -1,4 +1,4 @@
-"""torch's dtypes and ours."""
+"""Converts between torch's dtypes and ours."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def dtype_from(torch_dtype: torch.dtype) -> DataType:
 
 
 def to_torch(dtype: DataType) -> torch.dtype:
-    """Formats that torch lacks travel as bytes."""
+    """Returns torch's dtype for one of ours. Formats that torch lacks travel as bytes."""
     return cast(torch.dtype, dt.TORCH_DTYPES.get(dtype, torch.uint8))
 
 
@@ -41,6 +41,6 @@ def can_hold(torch_dtype: torch.dtype, dtype: DataType) -> bool:
 
 
 def extents_of(tensor: torch.Tensor, dtype: DataType) -> tuple[int, ...]:
-    """The shape that a kernel sees: a scalar has one axis, and 4-bit elements are counted singly."""
+    """Returns the shape that a kernel sees: a scalar has one axis, and 4-bit elements are counted singly."""
     *leading, last = tensor.shape or (1,)
     return (*leading, last * 2 if dtype in PAIRED else last)

@@ -9,7 +9,7 @@ import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import torch
 
@@ -26,7 +26,8 @@ from pypto.ir.views import KnownStrides, View, overlaps_itself
 from pypto.passes.copies import snapshot_overlapping
 from pypto.passes.strides import with_strides
 from pypto.runtime import routing
-from pypto.runtime.launches import Operands, view_of
+from pypto.runtime.results import ResultTypes, Shapes
+from pypto.runtime.torch_tensors import view_of
 
 if TYPE_CHECKING:
     from pypto.runtime.symmetric.calls import ExchangePlan
@@ -50,23 +51,35 @@ def prepare_backend() -> None:
         prepare()
 
 
+class Operands(NamedTuple):
+    """A tensor for each parameter of a program, the shape in which the program sees it, and its run-time numbers."""
+
+    tensors: Sequence[torch.Tensor]
+    shapes: Shapes
+    device: torch.device
+    numbers: Sequence[int] = ()
+
+
 class Kernel:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, results: ResultTypes | None = None) -> None:
         verify(program)
-        self.program = program
-        self.signature = Signature(program)
+        self.program, self.signature, self.results = program, Signature(program), results or ResultTypes(program)
         self.communicates = bool(exchanges_in(program.body))
         self._executables: dict[Hashable, Executable] = {}
         self._compiling = forks.Lock()
 
-    def executable(self, pattern: aliasing.AliasPattern, route: routing.Route | None = None) -> Executable:
-        chosen = route or routing.choose()
-        return self._kept(
-            (chosen, pattern), lambda: self.connected(routing.load(chosen)(self.program_for(pattern, chosen), pattern))
-        )
+    def executable_for(self, pattern: aliasing.AliasPattern, device: torch.device, is_simulated: bool) -> Executable:
+        """Returns the executable for tensors on `device`. `is_simulated` says that the program chose `RunMode.SIM`."""
+        return self.executable(pattern, routing.choose(device))
 
-    def _kept(self, key: Hashable, compile: Callable[[], Executable]) -> Executable:
-        """The executable under `key`. One that is there already is given without waiting for any compile."""
+    def executable(self, pattern: aliasing.AliasPattern, route: routing.Route) -> Executable:
+        def compile() -> Executable:
+            return self.connected(routing.load(route)(self.program_for(pattern, route), pattern))
+
+        return self._cached((route, pattern), compile)
+
+    def _cached(self, key: Hashable, compile: Callable[[], Executable]) -> Executable:
+        """Returns the executable under `key`. A hit takes no lock, and so never waits for another thread's compile."""
         if executable := self._executables.get(key):
             return executable
         with self._compiling:
@@ -90,7 +103,7 @@ class Kernel:
         return ExchangePlan(self.program)
 
     def connected(self, executable: Executable) -> Executable:
-        """A backend's executable, with the means to reach other processes if it needs them."""
+        """Wraps a backend's executable so that it can reach other processes, if the program communicates."""
 
         def run(*arguments: int) -> int:
             with self.among_peers():
@@ -99,6 +112,7 @@ class Kernel:
         return run if self.communicates else executable
 
     def pattern(self, tensors: Sequence[torch.Tensor]) -> aliasing.AliasPattern:
+        """Returns how the tensors overlap, and the strides of those that are not contiguous."""
         views, starts = [view_of(tensor) for tensor in tensors], [tensor.data_ptr() for tensor in tensors]
         spans = [view.span if view else tensor.nbytes for view, tensor in zip(views, tensors, strict=True)]
         overlaps = aliasing.classify(starts, spans, self.signature.written, views)
@@ -119,22 +133,24 @@ class Kernel:
         return known
 
     def program_for(self, pattern: aliasing.AliasPattern, route: routing.Route | None = None) -> Program:
+        """Returns the program as a backend gets it for one pattern."""
         program = with_strides(self.program, pattern)
         if len({each.group for each in pattern}) < len(pattern):
             program = snapshot_overlapping(dataclasses.replace(program, pattern=pattern))
         return dataclasses.replace(program, in_order=True) if route and route.is_npu else program
 
     def arguments(self, operands: Operands) -> list[int]:
-        """What an executable takes."""
+        """Returns the values that an executable takes for these operands."""
         tensors = operands.tensors
         strides = (stride for tensor in tensors if not tensor.is_contiguous() for stride in tensor.stride())
-        return [*(x.data_ptr() for x in tensors), *self.signature.extents(operands.shapes), *operands.numbers, *strides]
+        return self.signature.arguments([x.data_ptr() for x in tensors], operands.shapes, operands.numbers, strides)
 
     def run(self, executable: Executable, arguments: Sequence[int]) -> None:
         if status := executable(*arguments):
             self.fail(status)
 
     def fail(self, status: int) -> NoReturn:
+        """Raises for an executable's status: the bytes that it lacked, or the negated address of an exception."""
         if status < 0:
             exception = ctypes.cast(-status, ctypes.py_object).value
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(exception))

@@ -1,73 +1,112 @@
-"""A launch as a value, and the hook that lets a thread take its kernels' launches instead of running them."""
+"""The one way in which a kernel is launched, by `jit`, the builder, saved programs and backward passes alike.
+
+    operands = bind(kernel, tensors, shapes)  # allocates the results
+    launch = prepare(kernel, operands)        # finds how the tensors lie in memory, and the executable for that
+    launch.submit()                           # runs it, or hands it to this thread's hook
+
+`frontend/warm_calls.py` takes one `Launch` as its model, and writes these steps out for the calls that are like it.
+"""
 
 from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from pypto.ir.views import View
+from pypto.backends.interface import Executable
+from pypto.error import PyptoRtError
+from pypto.ir.aliasing import AliasPattern
+from pypto.runtime import dtypes, torch_internals
+from pypto.runtime.kernel import Kernel, Operands
+from pypto.runtime.results import Shapes, as_returned
+from pypto.runtime.torch_tensors import require_plain, with_lazy_computed
 
-# What `torch.autograd.graph.increment_version` calls. A warm call cannot spare the time of that wrapper.
-mark_written: Callable[[Iterable[torch.Tensor]], None] = torch._C._increment_version
-
-
-def view_of(tensor: torch.Tensor) -> View | None:
-    return None if tensor.is_contiguous() else View(tuple(tensor.shape), tensor.stride(), tensor.element_size())
-
-
-def span_of(tensor: torch.Tensor) -> int:
-    """The bytes from its first to its last."""
-    return view.span if (view := view_of(tensor)) else tensor.nbytes
-
-
-class Operands(NamedTuple):
-    """A tensor for each parameter of a program, the shape in which the program sees it, and its run-time numbers."""
-
-    tensors: Sequence[torch.Tensor]
-    shapes: Sequence[Sequence[int]]
-    numbers: Sequence[int] = ()
-
-    @property
-    def device(self) -> torch.device:
-        return self.tensors[0].device if self.tensors else torch.device("cpu")
+Given = Sequence[torch.Tensor] | None  # a call's results, if a torch graph has allocated them already
 
 
 class Launch(NamedTuple):
-    """A compiled kernel, bound to the memory of `tensors`. It can be run any number of times."""
+    """An executable, bound to the memory of `tensors`. It can be run any number of times."""
 
-    tensors: Sequence[torch.Tensor]
-    written: Sequence[bool]
-    execute: Callable[[], None]
+    kernel: Kernel
+    executable: Executable
+    pattern: AliasPattern
+    tensors: Sequence[torch.Tensor]  # one for each parameter, results included
+    arguments: Sequence[int]  # of the executable
+    before: Sequence[Callable[[], None]] = ()  # further steps of each run
+    after: Sequence[Callable[[], None]] = ()
+
+    @property
+    def returned(self) -> Any:
+        """What the kernel's call returns."""
+        return as_returned(self.tensors[len(self.tensors) - self.kernel.results.count :])
+
+    def submit(self) -> Any:
+        """Runs the launch, unless this thread's hook takes it. Returns what the call returns."""
+        (thread.hook or Launch.run)(self)
+        return self.returned
 
     def run(self) -> None:
-        mark_written(list(itertools.compress(self.tensors, self.written)))
-        self.execute()
+        torch_internals.mark_written(list(itertools.compress(self.tensors, self.kernel.signature.written)))
+        for step in self.before:
+            step()
+        self.kernel.run(self.executable, self.arguments)
+        for step in self.after:
+            step()
+
+
+def bind(
+    kernel: Kernel,
+    arguments: Sequence[torch.Tensor],
+    shapes: Shapes,
+    device: torch.device,
+    numbers: Sequence[int] = (),
+    given: Given = None,
+) -> Operands:
+    """Returns a call's operands: its arguments, with lazy ones computed, and then its results."""
+    types, arguments = kernel.results, with_lazy_computed(arguments, kernel.signature)
+    types.require_one_size_a_name(shapes)
+    wanted = types.shapes(shapes)
+    if given is not None and not types.describe(given, wanted):
+        message = f"the results of `{kernel.program.name}` no longer have the types that torch captured it with"
+        raise PyptoRtError(RuntimeError(f"{message}. Call torch.compiler.reset()"))
+    results = given or types.allocate(wanted, device)
+    pairs = zip(results, types.buffers, strict=True)
+    extents = [dtypes.extents_of(require_plain(result, "a result"), buffer.dtype) for result, buffer in pairs]
+    return Operands([*arguments, *results], [*shapes, *extents], device, numbers)
+
+
+def prepare(
+    kernel: Kernel, operands: Operands, is_simulated: bool = False, pattern: AliasPattern | None = None
+) -> Launch:
+    """Returns the launch for these operands, compiled now if need be. A caller that knows the `pattern` passes it."""
+    pattern = pattern or kernel.pattern(operands.tensors)
+    executable = kernel.executable_for(pattern, operands.device, is_simulated)
+    return Launch(kernel, executable, pattern, operands.tensors, kernel.arguments(operands))
 
 
 Hook = Callable[[Launch], None]
 
 
-class _Hooked(threading.local):
+class _Thread(threading.local):
     hook: Hook | None = None
-    is_accounted = False
+    ignores_autograd = False
 
 
-thread = _Hooked()
+thread = _Thread()
 
 
-class Accounted:
-    """Inside, kernels on this thread ignore autograd, which the caller has told of the launch."""
+class Intercepted:
+    """Sends this thread's launches to `hook`. Kernels ignore autograd meanwhile, since the caller answers for it."""
+
+    def __init__(self, hook: Hook) -> None:
+        self._hook = hook
 
     def __enter__(self) -> None:
-        self._outer, thread.is_accounted = thread.is_accounted, True
+        self._outer = thread.hook, thread.ignores_autograd
+        thread.hook, thread.ignores_autograd = self._hook, True
 
     def __exit__(self, *_: object) -> None:
-        thread.is_accounted = self._outer
-
-
-def submit(launch: Launch) -> None:
-    (thread.hook or Launch.run)(launch)
+        thread.hook, thread.ignores_autograd = self._outer

@@ -11,7 +11,7 @@ import torch
 
 from pypto import forks
 from pypto.backends.interface import Backend
-from pypto.error import PyptoRtError
+from pypto.error import PyptoGeneralError, PyptoRtError
 
 BACKEND_VARIABLE = "PYPTO_BACKEND"
 BACKENDS = ("cpu", "interpreter", "triton")
@@ -24,8 +24,19 @@ class Route(NamedTuple):
     is_npu: bool = False
 
 
+def common_device(devices: set[torch.device]) -> torch.device:
+    """Returns the one device of a call's tensors."""
+    if len(devices) > 1:
+        names = ", ".join(sorted(map(str, devices)))
+        raise PyptoGeneralError(RuntimeError(f"the tensors are on different devices ({names}). Move them to one"))
+    device = next(iter(devices), HOST)
+    if device.type not in ("cpu", "npu", "cuda"):
+        raise PyptoGeneralError(RuntimeError(f"kernels run on `cpu`, `npu` and `cuda` tensors, not on `{device}`"))
+    return device
+
+
 def memory_of(device: torch.device) -> torch.device:
-    """The device that `data_ptr()` is an address on."""
+    """Returns the device that `data_ptr()` is an address on."""
     return HOST if device.type in ("cpu", "npu") else device
 
 
@@ -34,7 +45,7 @@ def compiles_for_host() -> bool:
 
 
 def choose(device: torch.device = HOST) -> Route:
-    """Tensors are never moved to suit a backend: nobody would notice the slow copies."""
+    """Returns the route for tensors on `device`. They are never moved to suit a backend: the copies would be slow."""
     asked, memory = os.environ.get(BACKEND_VARIABLE), memory_of(device)
     if asked and asked not in BACKENDS:
         names = ", ".join(map(repr, BACKENDS))

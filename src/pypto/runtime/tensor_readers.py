@@ -17,8 +17,8 @@ import torch
 from pypto import forks
 from pypto.backends.cpu.runtime import process
 from pypto.ir.views import KnownStrides
-from pypto.runtime import routing
-from pypto.runtime.launches import span_of
+from pypto.runtime import routing, torch_internals
+from pypto.runtime.torch_tensors import span_of
 
 Reader = Callable[[object], tuple[Any, ...]]
 
@@ -33,9 +33,10 @@ class Layout(NamedTuple):
 
 
 def reader(sample: torch.Tensor, shape: Sequence[int | None], strides: KnownStrides) -> Reader | None:
-    """A function that gives () unless a tensor is like `sample`, with these sizes and strides where they are not None.
+    """Returns a reader of tensors like `sample`, with these sizes and strides where they are not None.
 
-    It then gives the address and the end; the shape too if some of it is free; and the shape and strides of a view.
+    The reader returns () for any other object. Otherwise it returns the address and the end; the shape too, if some of
+    it is free; and the shape and the strides of a view.
     """
     is_plain = type(sample) in (torch.Tensor, torch.nn.Parameter)  # another class may give its own answers
     is_here = routing.compiles_for_host() and routing.memory_of(sample.device) == routing.HOST
@@ -64,10 +65,10 @@ def reader(sample: torch.Tensor, shape: Sequence[int | None], strides: KnownStri
 
 @functools.cache
 def probe() -> Layout | None:
-    """None if this torch keeps its tensors in some other way."""
+    """Returns where this torch keeps a tensor's fields, or None if the search for them fails."""
     try:
         plain, inferred = torch.inference_mode(False)(_example)(), torch.inference_mode()(_example)()
-        examples = plain, inferred, negated = plain, inferred, plain._neg_view()
+        examples = plain, inferred, negated = plain, inferred, torch_internals.lazily_negated(plain)
         offsets, mask = {_offsets_in(each) for each in examples}, ~(_keys(plain) ^ _keys(inferred))
     except (AttributeError, LookupError):
         return None
@@ -76,8 +77,8 @@ def probe() -> Layout | None:
 
 
 def _offsets_in(tensor: torch.Tensor) -> tuple[int, int]:
-    impl = tensor._cdata
-    return _find(impl, id(tensor), torch._C.TensorBase.__basicsize__), _find(_keys(tensor), impl, _IMPL_BYTES)
+    impl = torch_internals.impl_address(tensor)
+    return _find(impl, id(tensor), torch_internals.python_tensor_bytes()), _find(_keys(tensor), impl, _IMPL_BYTES)
 
 
 def _find(word: int, start: int, size: int) -> int:
@@ -88,7 +89,7 @@ def _find(word: int, start: int, size: int) -> int:
 
 
 def _keys(tensor: torch.Tensor) -> int:
-    return ctypes.c_int64(torch._C._dispatch_keys(tensor).raw_repr()).value
+    return ctypes.c_int64(torch_internals.dispatch_keys(tensor)).value
 
 
 def _example() -> torch.Tensor:

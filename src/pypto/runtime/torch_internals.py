@@ -1,9 +1,9 @@
-"""What torch's tracers and transforms are doing on this thread. All that we use of their private side is here."""
+"""Torch's private interfaces, under plain names. Those of Dynamo are in `overlap_guards.py` and `old_dynamo.py`."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -14,21 +14,24 @@ from torch._guards import CompileContext
 from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.autograd import forward_ad as forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.utils._python_dispatch import _disable_current_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
 
-# Who is watching
+# Capture, transforms and modes
 
 is_jit_tracing: Callable[[], bool] = _C._is_tracing
 is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
 # `make_fx` and every other dispatch mode, `torch.jit.trace`, and `torch.func`. A warm call asks these itself.
-SIGNS: tuple[Callable[[], object], ...] = (_C._len_torch_dispatch_stack, is_jit_tracing, is_transformed)
-# Tracing before dispatch is slow to ask about, but always comes with a torch function mode.
+MODE_TESTS: tuple[Callable[[], object], ...] = (_C._len_torch_dispatch_stack, is_jit_tracing, is_transformed)
+# Capture before dispatch is slow to ask about, but always comes with a torch function mode.
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+# A module and an attribute of it, which a warm call reads directly.
+IS_PROFILING: tuple[object, str] = profiler, "_is_profiler_enabled"
+DUAL_LEVEL: tuple[object, str] = forward_ad, "_current_level"  # negative outside forward AD
 
 
 def is_pre_dispatch() -> bool:
@@ -36,12 +39,12 @@ def is_pre_dispatch() -> bool:
     return _C._dispatch_tls_is_dispatch_key_included(key) and not _C._dispatch_tls_is_dispatch_key_excluded(key)
 
 
-def are_watching(args: Sequence[object]) -> bool:
+def needs_dispatcher(args: Sequence[object]) -> bool:
     """Whether a call must go through torch's dispatcher, for torch to see it."""
-    return any(is_on() for is_on in SIGNS) or is_pre_dispatch() or any(map(is_placeholder, args))
+    return any(is_on() for is_on in MODE_TESTS) or is_pre_dispatch() or any(map(is_placeholder, args))
 
 
-def graph_is_recorded() -> bool:
+def is_capturing() -> bool:
     proxy = _C._TorchDispatchModeKey.PROXY
     mode = _C._get_dispatch_mode(proxy) or torch._ops._get_dispatch_mode_pre_dispatch(proxy)  # type: ignore[no-untyped-call]
     return bool(mode or is_jit_tracing())
@@ -57,13 +60,13 @@ def graph_is_private() -> bool:
 
 
 def may_be_mapped() -> bool:
-    """Whether `torch.func` is at work, or may come to transform the graph that is being recorded."""
-    return is_transformed() or (graph_is_recorded() and not graph_is_private())
+    """Whether `torch.func` is at work, or may come to transform the graph that is being captured."""
+    return is_transformed() or (is_capturing() and not graph_is_private())
 
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """Inside, torch operators are real again, and join no graph."""
+    """Suspends every mode and transform, so that torch's operators are real again, and join no graph."""
     with contextlib.ExitStack() as stack:
         if state := _C._get_tracing_state():
             _C._set_tracing_state(None)
@@ -92,34 +95,43 @@ def is_placeholder(value: object) -> bool:
 
 
 def is_plain_fake(value: object) -> bool:
-    """Whether it stands for a tensor with memory of its own."""
+    """Whether a value is the placeholder of a tensor with memory of its own."""
     return isinstance(value, FakeTensor) and value.layout is torch.strided and not value.is_nested
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """What `torch.func` has wrapped in a tensor. Under `vmap` it holds all the samples."""
+    """Returns what `torch.func` has wrapped in a tensor. Under `vmap` that holds all the samples."""
     while _C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Autograd's stand-in for zeros."""
+    """Whether a tensor is one of autograd's zeros, which have no memory."""
     return tensor._is_zerotensor()
 
 
 def example_of(tensor: Any) -> Any:
-    """An unwritten CPU tensor with the sizes that `tensor` has in the call being traced. No size is specialised."""
+    """Returns an unwritten CPU tensor with the sizes that `tensor` has in the captured call. None is specialised."""
     if not isinstance(tensor, torch.Tensor) or tensor.is_nested or tensor.layout is not torch.strided:
         return tensor  # for the kernel to refuse
-    return torch.empty([_size_now(size) for size in tensor.shape], dtype=tensor.dtype, device="cpu")
+    # A size that comes from data has no hint, and suits only a dynamic axis.
+    sizes = [1 if (hint := hint_of(size)) is None else hint for size in tensor.shape]
+    return torch.empty(sizes, dtype=tensor.dtype, device="cpu")
 
 
-def _size_now(size: int | torch.SymInt) -> int:
-    if isinstance(size, int):
-        return size
-    hint: int | None = size.node.hint
-    return 1 if hint is None else hint  # a size that comes from data has none, and suits only a dynamic axis
+def hint_of(number: Any) -> Any:
+    """Returns the value that a symbol has in the captured call, or None. The graph is not specialised to it."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+def specialised(number: Any) -> Any:
+    """Returns a symbol's value, and has the graph serve that value only."""
+    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) or torch.compiler.is_dynamo_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # with sympy, which is slow to load
+
+        return guard_scalar(number)
+    return number
 
 
 def may_vary(size: int | torch.SymInt) -> bool:
@@ -127,7 +139,7 @@ def may_vary(size: int | torch.SymInt) -> bool:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that `tensor` is a view of, or itself."""
+    """Returns the tensor that `tensor` is a view of, or `tensor` itself."""
     is_inferring = isinstance(tensor, FunctionalTensor) and torch.is_inference_mode_enabled()
     base: torch.Tensor | None = getattr(tensor, "_inference_mode_base" if is_inferring else "_base")
     return tensor if base is None else base
@@ -136,7 +148,38 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 
 
+# How a tensor is stored, for `tensor_readers.py`
+
+
+def impl_address(tensor: torch.Tensor) -> int:
+    return tensor._cdata
+
+
+def dispatch_keys(tensor: torch.Tensor) -> int:
+    return int(_C._dispatch_keys(tensor).raw_repr())
+
+
+def lazily_negated(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._neg_view()
+
+
+def python_tensor_bytes() -> int:
+    return int(_C.TensorBase.__basicsize__)
+
+
 # Autograd
+
+# What `torch.autograd.graph.increment_version` calls. A warm call cannot spare the time of that wrapper.
+mark_written: Callable[[Iterable[torch.Tensor]], None] = _C._increment_version
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def function_of(node: object) -> type | None:
+    """Returns the `torch.autograd.Function` that made a node of autograd's graph, if one did."""
+    return getattr(node, "_forward_cls", None)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -145,7 +188,7 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 
 def apply(function: type[torch.autograd.Function], *args: Any) -> Any:
-    """`function.apply`, as an operator's own rule does it: `torch.func` comes to that rule once for each level."""
+    """Calls `function.apply` as an operator's own rule does: `torch.func` comes to that rule once for each level."""
     if not is_transformed():
         return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
     with enable_single_level_autograd_function():
@@ -168,7 +211,7 @@ is_batch_of_gradients: Callable[[torch.Tensor], bool] = _C._functorch.is_legacy_
 
 
 def unbatched(gradients: torch.Tensor) -> torch.Tensor:
-    """A batch of gradients, with the samples along its first axis."""
+    """Returns a batch of gradients, with the samples along its first axis."""
     return torch._remove_batch_dim(gradients, 1, 1, 0)
 
 
@@ -182,7 +225,7 @@ below_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBel
 
 
 def is_below_autograd() -> bool:
-    """As in the implementation of an operator, whose own rule for autograd has had its say."""
+    """Whether this is inside an operator's implementation, after its own rule for autograd."""
     return bool(_C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality))
 
 
@@ -220,7 +263,7 @@ def check_before_transforms(library: Any, name: str, check: Callable[..., None])
 
 @contextlib.contextmanager
 def below_vmap(tensors: Sequence[torch.Tensor]) -> Iterator[list[tuple[torch.Tensor, int | None]]]:
-    """Gives what the innermost `vmap` has wrapped in each tensor, and the axis that it maps, if any."""
+    """Yields what the innermost `vmap` has wrapped in each tensor, and the axis that it maps, if any."""
     level = pyfunctorch.retrieve_current_functorch_interpreter().level()
     unwrapped = [_C._functorch._unwrap_batched(tensor, level) for tensor in tensors]
     with _without(_C.DispatchKey.FuncTorchBatched):
@@ -237,7 +280,7 @@ views_are_kept: Callable[[], bool] = _C._functionalization_reapply_views_tls
 
 
 def value_of(tensor: torch.Tensor) -> torch.Tensor:
-    """What `functionalize` now holds for a tensor."""
+    """Returns what `functionalize` now holds for a tensor."""
     if not is_functional(tensor):
         return tensor
     torch._functionalize_sync(tensor)

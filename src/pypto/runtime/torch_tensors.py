@@ -1,7 +1,8 @@
-"""Whether a torch tensor's values are the bytes at its address, which are all that a kernel sees."""
+"""Torch tensors as raw memory, which is all that a kernel sees of them: checks, overlaps, copies and the NZ label."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import operator
@@ -12,15 +13,48 @@ import torch
 from pypto.error import type_error, value_error
 from pypto.ir.nodes import MAX_RANK
 from pypto.ir.signature import Signature
-from pypto.ir.views import interleave
+from pypto.ir.views import View, interleave
 from pypto.runtime import torch_internals
-from pypto.runtime.launches import span_of, view_of
 
 LAZY_AND_WRITTEN = "is a lazily negated, conjugated or zero tensor, and the kernel writes its memory. Pass its clone"
 
+# NZ is a blocked layout on Ascend. Here data stays row-major, so only a label is kept. It lives on the storage, whose
+# Python object torch preserves for as long as any tensor uses it: views, `detach` and parameters all share it.
+_NZ = "_pypto_nz"
+
+
+def is_nz(tensor: torch.Tensor) -> bool:
+    return _NZ in tensor.untyped_storage().__dict__
+
+
+def tag_nz(tensor: torch.Tensor) -> None:
+    tensor.untyped_storage().__dict__[_NZ] = True
+
+
+def view_of(tensor: torch.Tensor) -> View | None:
+    return None if tensor.is_contiguous() else View(tuple(tensor.shape), tensor.stride(), tensor.element_size())
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """Returns the number of bytes from a tensor's first to its last."""
+    return view.span if (view := view_of(tensor)) else tensor.nbytes
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of a tensor's bytes from its first to its last, with any gaps."""
+    # `flatten` would keep the arbitrary stride of a single element, which `view` refuses.
+    return tensor.detach().as_strided([span_of(tensor) // tensor.element_size()], [1]).view(torch.uint8)
+
+
+def copy_bytes(target: torch.Tensor, source: torch.Tensor, count: int) -> None:
+    if target.is_cuda or source.is_cuda:
+        bytes_of(target)[:count].copy_(bytes_of(source)[:count])
+    else:  # not through torch, whose `npu` device would defer the copy while a graph is captured
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), count)
+
 
 def require_plain(tensor: object, what: str) -> torch.Tensor:
-    """A tensor that a kernel can take as an argument. `tensor_checks` repeats this."""
+    """Returns the tensor if a kernel can take it as an argument. Warm calls repeat these tests."""
     tensor = require_memory(tensor, what)
     if not tensor.is_contiguous() and tensor.device.type == "npu":  # so that what runs there runs on Ascend too
         value_error(f"{what} is not contiguous. Pass `.contiguous()` of an input; an output needs contiguous memory")
@@ -30,7 +64,7 @@ def require_plain(tensor: object, what: str) -> torch.Tensor:
 
 
 def require_memory(tensor: object, what: str) -> torch.Tensor:
-    """A tensor whose elements lie at `data_ptr()` by its strides, or a lazy one."""
+    """Returns the tensor if its elements lie at `data_ptr()` by its strides, or if it is lazy."""
     if not isinstance(tensor, torch.Tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         type_error(f"{what} must be a torch.Tensor with memory of its own, not {type(tensor).__name__}")
     if tensor.is_nested:
@@ -58,7 +92,7 @@ def _require_storage(tensor: torch.Tensor, what: str) -> None:
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether torch has yet to negate it, conjugate it or fill it with zeros."""
+    """Whether torch has yet to negate a tensor, conjugate it or fill it with zeros."""
     return tensor.is_neg() or tensor.is_conj() or torch_internals.is_zero_tensor(tensor)
 
 
@@ -67,19 +101,19 @@ def computed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether they may share a byte."""
+    """Whether two tensors may share a byte."""
     first, second, distance = view_of(a), view_of(b), b.data_ptr() - a.data_ptr()
     return -span_of(b) < distance < span_of(a) and not (first and second and interleave(distance, first, second))
 
 
 def end_of(view: torch.Tensor) -> int:
-    """One past its last element in its storage."""
+    """Returns the position in its storage that follows a view's last element."""
     reach = sum((extent - 1) * stride for extent, stride in zip(view.shape, view.stride(), strict=True))
     return view.storage_offset() + (reach + 1 if view.numel() else 0)  # type: ignore[return-value]
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """`overlap`, for tensors that may have no address."""
+    """Whether two tensors may share a byte, even if they are placeholders without an address."""
     a, b = torch_internals.unwrapped(a), torch_internals.unwrapped(b)
     if not any(torch_internals.is_placeholder(x) or torch_internals.is_zero_tensor(x) for x in (a, b)):
         return overlap(a, b)
@@ -89,7 +123,7 @@ def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def made_like_all(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A tensor whose `new_empty` is mapped by every `vmap` that maps any of `tensors`."""
+    """Returns a tensor whose `new_empty` is mapped by every `vmap` that maps any of `tensors`."""
     if len(tensors) == 1 or not torch_internals.may_be_mapped():
         return tensors[0]
     zeros = (tensor.new_zeros((), dtype=torch.uint8) for tensor in tensors)
@@ -97,7 +131,7 @@ def made_like_all(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def with_lazy_computed(tensors: Sequence[torch.Tensor], signature: Signature) -> list[torch.Tensor]:
-    """A call's tensors, with a copy for each lazy one. A copy would neither pass on a write nor see one."""
+    """Replaces each lazy argument by a copy. One in written memory is refused, since a copy would miss the writes."""
     targets = list(itertools.compress(tensors, signature.written))
     for tensor, parameter in zip(tensors, signature.pointers, strict=False):
         if is_lazy(tensor) and any(overlap(tensor, target) for target in targets):

@@ -22,8 +22,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.language import options
 from pypto.runtime import dtypes
-from pypto.runtime.kernel import Kernel
-from pypto.runtime.launches import Operands
+from pypto.runtime.kernel import Kernel, Operands
 from pypto.tools import run_directory
 from pypto.tools.requests import Verification
 

@@ -1,21 +1,20 @@
-"""A user's kernel as the front ends hold it: one that the tools can watch."""
+"""A kernel whose launches the tools can watch: profiles, timelines, verification and the checker."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
-from torch.autograd import profiler
 
-from pypto import forks
+from pypto import checker, forks
 from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.nodes import Program
-from pypto.runtime import routing
-from pypto.runtime.kernel import Kernel
-from pypto.runtime.launches import Operands
+from pypto.runtime import launches, routing, torch_internals
+from pypto.runtime.kernel import Kernel, Operands
+from pypto.runtime.results import ResultTypes, Shapes
 from pypto.tools import notice, reports, requests, timing
 from pypto.tools.profiling import Profile
 from pypto.tools.timing import TimedExecutable, TimedLaunch
@@ -26,10 +25,12 @@ Report = Callable[[Sequence[TimedLaunch]], None]
 
 
 class ObservedKernel(Kernel):
-    """Each report is written once. If one needs timing, later launches keep the timed code and compile nothing."""
+    """Writes each report once. If one needs timing, later launches keep the timed code and compile nothing."""
 
-    def __init__(self, program: Program, asked: requests.Requests) -> None:
-        super().__init__(program)
+    def __init__(
+        self, program: Program, results: ResultTypes | None = None, asked: requests.Requests = requests.NO_REQUESTS
+    ) -> None:
+        super().__init__(program, results)
         data, goldens = requests.take_registered()
         self.verification = asked.verification and asked.verification._replace(data=data, goldens=goldens)
         self._gives_notice = asked.compile_notice
@@ -41,7 +42,6 @@ class ObservedKernel(Kernel):
             reports.program_dump(program)
 
     def executable_for(self, pattern: AliasPattern, device: torch.device, is_simulated: bool) -> Executable:
-        """`is_simulated` says that the program itself chose `RunMode.SIM`."""
         if is_simulated:
             self._timelines.add(reports.simulation)
         route = routing.choose(device)
@@ -51,7 +51,27 @@ class ObservedKernel(Kernel):
             with notice.if_slow(f"compiling `{self.program.name}`", self._gives_notice):
                 return TimedExecutable(self, pattern, route) if is_timed else self.executable(pattern, route)
 
-        return self._kept((route, pattern, "timed") if is_timed else (route, pattern), compile)
+        return self._cached((route, pattern, "timed") if is_timed else (route, pattern), compile)
+
+    def prepare(self, operands: Operands, is_simulated: bool, findings: list[checker.Finding]) -> launches.Launch:
+        """Returns the launch for a user's own call, with what the user asked for: verification, and `PYPTO_CHECK`.
+
+        `findings` are those that the checker made while the kernel was traced.
+        """
+
+        def check() -> None:
+            checker.switch.report(findings + checker.check_run(self, operands, self.results.count))
+
+        launch = launches.prepare(self, operands, is_simulated)
+        self.verify_once(operands)
+        return launch._replace(before=[check]) if checker.switch.is_on() else launch
+
+    def explain(self, pattern: AliasPattern, device: torch.device, shapes: Shapes, show: str | Collection[str]) -> str:
+        with forks.importing:
+            from pypto.tools.explanation import explain  # with LLVM, which is slow to load
+
+        backend = routing.choose(device).backend
+        return explain(self.program_for(pattern), pattern, backend, self.signature.extents(shapes), show)
 
     def verify_once(self, operands: Operands) -> None:
         request, self.verification = self.verification, None
@@ -67,8 +87,8 @@ class ObservedKernel(Kernel):
             self._written |= due
             profile = Profile(REPORTED_EVENTS)
             executable = functools.partial(executable.launch, [profile])
-        is_named = profiler._is_profiler_enabled
-        with profiler.record_function(f"pypto::{self.program.name}") if is_named else contextlib.nullcontext():
+        is_named = getattr(*torch_internals.IS_PROFILING)
+        with torch.profiler.record_function(f"pypto::{self.program.name}") if is_named else contextlib.nullcontext():
             super().run(executable, arguments)
         if profile:
             for write in due:

@@ -12,6 +12,7 @@ from pypto.gradients.writing import REAL_FORMATS
 from pypto.ir.aliasing import AliasPattern
 from pypto.runtime import dtypes, torch_internals
 from pypto.runtime.kernel import Kernel
+from pypto.runtime.results import as_tuple
 from pypto.runtime.torch_tensors import may_overlap
 from pypto.torch_bridge import gradients
 from pypto.torch_bridge.backward import Backward, Forward, backward_of
@@ -20,7 +21,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 def origins_of(kernel: Kernel, tensors: Tensors, pattern: AliasPattern | None = None) -> tuple[int, ...]:
-    """For each argument, the first that is the same tensor, where that is written. No other overlap is followed."""
+    """Returns for each argument the first that is the same written tensor, or itself. Other overlaps are refused."""
     origins = list(range(len(tensors)))
     if pattern and len({sharing.group for sharing in pattern}) == len(pattern):
         return tuple(origins)
@@ -47,10 +48,10 @@ def with_derivative(
     numbers: Sequence[int] = (),
     pattern: AliasPattern | None = None,
 ) -> Any:
-    """Calls `launch`, and gives its results. What it computed from tracked tensors gets the derived backward pass.
+    """Calls `launch`, and returns its results. What it computed from tracked tensors gets the derived backward pass.
 
-    `tensors` has one for each parameter of the program, except for the results that `launch` gives. `numbers` are the
-    run-time ones, and `pattern` saves looking for overlaps.
+    `tensors` has one for each parameter of the program, except for the results that `launch` returns. `numbers` are
+    the run-time ones, and `pattern` saves looking for overlaps.
     """
     if not gradients.are_tracked(tensors) or torch_internals.is_below_autograd():
         return gradients.without_derivative(kernel, tensors, launch)
@@ -59,38 +60,47 @@ def with_derivative(
         gradients.refuse(f"`{name}` has no forward mode. Use reverse mode, or write its operations in PyTorch")
     origins = origins_of(kernel, tensors, pattern)
     backward, outputs = backward_of(kernel, tensors, origins), _tracked_outputs(kernel, tensors, origins)
-    for number in (n for n in outputs if n < len(tensors)):
-        if (base := torch_internals.base_of(tensors[number])).requires_grad and base.is_leaf:
-            fault = "is a leaf that requires a gradient"
-        elif base.is_inference():
-            fault = "is an inference tensor"
-        else:
-            continue
-        gradients.refuse(f"`{parameters[number].name}` of `{name}` is written, and {fault}. Pass its clone")
-    inputs, written = (
-        list(tensors),
-        [*map(torch_internals.unwrapped, itertools.compress(tensors, kernel.signature.written))],
-    )
-    for number in (n for n in backward.needs if n < len(tensors)):
-        if any(torch_internals.share_storage(torch_internals.unwrapped(tensors[number]), each) for each in written):
-            inputs[number] = tensors[number].clone()
+    _require_writable(kernel, tensors, outputs)
+    inputs = _as_they_are_now(kernel, tensors, backward.needs)
     results = launch()
-    whole = [*tensors, *gradients.as_tuple(results)]
+    whole = [*tensors, *as_tuple(results)]
     inputs += [torch.zeros_like(x) if n in backward.needs else x for n, x in enumerate(whole) if n >= len(tensors)]
     extents = [dtypes.extents_of(x, buffer.dtype) for x, buffer in zip(whole, parameters, strict=True)]
-    is_traced = pattern is None and torch_internals.are_watching(whole)
-    forward = Forward([x.shape for x in whole], [x.dtype for x in whole], extents, whole[0].device, numbers, is_traced)
+    is_captured = pattern is None and torch_internals.needs_dispatcher(whole)
+    forward = Forward(
+        [x.shape for x in whole], [x.dtype for x in whole], extents, whole[0].device, numbers, is_captured
+    )
     in_place = [n for n in outputs if inputs[n] is torch_internals.base_of(whole[n])]
     made = torch_internals.apply(_Kernel, (backward, forward, outputs, in_place), *inputs) if outputs else ()
-    for number, stand_in in zip(outputs, made, strict=True):
+    for number, placeholder in zip(outputs, made, strict=True):
         if number not in in_place:
             torch_internals.follow_base(whole[number])
-            torch_internals.apply(_Join, whole[number], stand_in)
+            torch_internals.apply(_Join, whole[number], placeholder)
     return results
 
 
+def _require_writable(kernel: Kernel, tensors: Tensors, outputs: Sequence[int]) -> None:
+    """Refuses the outputs to which autograd cannot give a history."""
+    for number in (n for n in outputs if n < len(tensors)):
+        base, program = torch_internals.base_of(tensors[number]), kernel.program
+        if (is_leaf := base.requires_grad and base.is_leaf) or base.is_inference():
+            fault = "is a leaf that requires a gradient" if is_leaf else "is an inference tensor"
+            name = program.parameters[number].name
+            gradients.refuse(f"`{name}` of `{program.name}` is written, and {fault}. Pass its clone")
+
+
+def _as_they_are_now(kernel: Kernel, tensors: Tensors, needs: Sequence[int]) -> list[torch.Tensor]:
+    """Returns the tensors, with a copy for each that the backward pass reads and the launch may overwrite."""
+    written = [*map(torch_internals.unwrapped, itertools.compress(tensors, kernel.signature.written))]
+
+    def is_overwritten(tensor: torch.Tensor) -> bool:
+        return any(torch_internals.share_storage(torch_internals.unwrapped(tensor), each) for each in written)
+
+    return [x.clone() if number in needs and is_overwritten(x) else x for number, x in enumerate(tensors)]
+
+
 def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int]) -> list[int]:
-    """The parameters that are written, and will require a gradient. A running mean under `no_grad` is not one."""
+    """Returns the written parameters that will require a gradient. A running mean under `no_grad` will not."""
     parameters, count = kernel.program.parameters, len(tensors)
     tracked, is_aliased = {n for n, x in enumerate(tensors) if x.requires_grad}, len(set(origins)) < count
     sources = gradients.sources_of(kernel, gradients.is_detach)
@@ -102,7 +112,10 @@ def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int]) -
 
 
 class _Kernel(torch.autograd.Function):
-    """From the arguments as they were, to the outputs. One that autograd cannot follow in place gets a stand-in."""
+    """The node of autograd's graph that leads from the arguments, as they were before the launch, to the outputs.
+
+    An output that autograd cannot follow in place, such as a view, is represented by a placeholder until `_Join`.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Backward, Forward, list[int], list[int]], *inputs: torch.Tensor) -> Any:
@@ -128,10 +141,10 @@ class _Kernel(torch.autograd.Function):
 
 
 class _Join(torch.autograd.Function):
-    """Gives a tensor that the kernel wrote the history of its stand-in."""
+    """Gives a tensor that the kernel wrote the history of its placeholder."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, stand_in: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, placeholder: torch.Tensor) -> torch.Tensor:
         ctx.is_view = torch_internals.base_of(tensor) is not tensor
         ctx.mark_dirty(tensor)
         return tensor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,10 +17,9 @@ from pypto.ir.aliasing import disjoint
 from pypto.ir.expr import as_exprs
 from pypto.ir.traverse import Substitution, cloned
 from pypto.runtime import dtypes, launches, torch_internals
-from pypto.runtime.kernel import Kernel
+from pypto.runtime.kernel import Kernel, Operands
 from pypto.runtime.torch_tensors import computed, made_like_all, require_memory
 from pypto.tools.observed import ObservedKernel
-from pypto.tools.requests import NO_REQUESTS
 from pypto.torch_bridge import gradients, saved
 
 Tensors = Sequence[torch.Tensor]
@@ -36,29 +34,29 @@ class Forward(NamedTuple):
     extents: Sequence[Sequence[int]]
     device: torch.device
     numbers: Sequence[int]
-    is_traced: bool
+    is_captured: bool
 
 
 class Backward:
     """A derived kernel. It takes the forward one's parameters, of which it reads `needs`, and then the gradients."""
 
     def __init__(self, derivative: Derivative) -> None:
-        self.kernel, self.needs = ObservedKernel(derivative.program, NO_REQUESTS), sorted(derivative.needs)
+        self.kernel, self.needs = ObservedKernel(derivative.program), sorted(derivative.needs)
         self._gradients, parameters = derivative.gradients, derivative.program.parameters
         self._dtypes = [dtypes.to_torch(x.dtype) for x in parameters[len(parameters) - len(self._gradients) :]]
-        self._dense, self._texts = disjoint(len(parameters)), dict[tuple[Any, ...], str]()
+        self.disjoint, self._texts = disjoint(len(parameters)), dict[tuple[Any, ...], str]()
 
     def __call__(self, forward: Forward, kept: Numbered, given: Numbered) -> Numbered:
-        """The gradients of what the kernel found in its arguments, from those `given` for what it left there."""
+        """Returns the gradients of the forward kernel's inputs, from those `given` for its outputs."""
         if any(map(torch_internals.is_batch_of_gradients, given.values())):
             return self._for_each_sample(forward, kept, given)
         given = {number: gradients.dense(x) for number, x in given.items()}
         known = [*kept.values(), *given.values()]
-        is_traced = (
-            forward.is_traced or torch_internals.is_transformed() or any(map(torch_internals.is_placeholder, known))
+        is_captured = (
+            forward.is_captured or torch_internals.is_transformed() or any(map(torch_internals.is_placeholder, known))
         )
         self._check(forward, kept, given)
-        like, found = made_like_all(known) if is_traced else known[-1], dict[int, torch.Tensor]()
+        like, found = made_like_all(known) if is_captured else known[-1], dict[int, torch.Tensor]()
         for (number, is_given, is_overwritten, is_changed), dtype in zip(self._gradients, self._dtypes, strict=True):
             if not (is_given and number in given):
                 make = like.new_empty if is_overwritten and not is_given else like.new_zeros
@@ -67,7 +65,7 @@ class Backward:
                 found[number] = like.new_empty(forward.shapes[number], dtype=dtype).copy_(given[number])
             else:
                 found[number] = given[number]
-        (self._record if is_traced else self._launch)(forward, like, kept, found)
+        (self._dispatch if is_captured else self._launch)(forward, like, kept, found)
         return found
 
     def _for_each_sample(self, forward: Forward, kept: Numbered, given: Numbered) -> Numbered:
@@ -80,7 +78,7 @@ class Backward:
         return {number: torch_internals.as_batch_of_gradients(x) for number, x in stacked.items()}
 
     def _check(self, forward: Forward, kept: Numbered, given: Numbered) -> None:
-        """Autograd notices a write to a saved tensor, but not that its `data` was replaced or its storage freed."""
+        """Refuses a tensor whose `data` was replaced or whose storage was freed. Autograd notices only writes."""
         program = self.kernel.program
         for role, tensors in (("saved", kept), ("gradient of", given)):
             for number, tensor in tensors.items():
@@ -98,19 +96,16 @@ class Backward:
                     gradients.refuse(f"{str(error).partition('Error: ')[2]}. {remedy}")
 
     def _launch(self, forward: Forward, like: torch.Tensor, kept: Numbered, found: Numbered) -> None:
-        """What it writes is new, and so overlaps nothing."""
-        kernel, unread = self.kernel, like.new_empty(0)
-        tensors = [*(kept.get(number, unread) for number in range(len(forward.shapes))), *found.values()]
+        unread = like.new_empty(0)
+        tensors = [*(computed(kept.get(n, unread)) for n in range(len(forward.shapes))), *map(computed, found.values())]
         shapes = [*forward.extents, *(forward.shapes[number] for number in found)]
-        operands = launches.Operands([*map(computed, tensors)], shapes, forward.numbers)
-        is_dense = all(map(torch.Tensor.is_contiguous, operands.tensors))
-        pattern = self._dense if is_dense else kernel.pattern(operands.tensors)
-        executable = kernel.executable_for(pattern, operands.device, False)
-        execute = functools.partial(kernel.run, executable, kernel.arguments(operands))
-        launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
+        # What it writes is new, and so overlaps nothing.
+        pattern = self.disjoint if all(map(torch.Tensor.is_contiguous, tensors)) else None
+        operands = Operands(tensors, shapes, forward.device, forward.numbers)
+        launches.prepare(self.kernel, operands, pattern=pattern).submit()
 
-    def _record(self, forward: Forward, like: torch.Tensor, kept: Numbered, found: Numbered) -> None:
-        """Launches it as an operator, which takes the sizes from its tensors, and has no run-time numbers."""
+    def _dispatch(self, forward: Forward, like: torch.Tensor, kept: Numbered, found: Numbered) -> None:
+        """Launches the kernel as an operator, which takes the sizes from its tensors, and has no run-time numbers."""
         types = enumerate(zip(forward.shapes, forward.dtypes, strict=True))
         tensors = [kept[n] if n in kept else like.new_empty(shape, dtype=dtype) for n, (shape, dtype) in types]
         tensors += found.values()
@@ -140,7 +135,7 @@ _deriving = forks.Lock()
 
 
 def backward_of(kernel: Kernel, tensors: Tensors, origins: tuple[int, ...]) -> Backward:
-    """The backward pass for the gradients that `tensors` require."""
+    """Returns the backward pass for the gradients that `tensors` require."""
     wanted = frozenset(origin for origin, tensor in zip(origins, tensors, strict=True) if tensor.requires_grad)
     whole = (*origins, *range(len(origins), len(kernel.program.parameters)))  # with the results
     if (key := (wanted, whole)) not in (known := _derived.setdefault(kernel, {})):

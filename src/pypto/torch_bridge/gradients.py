@@ -1,4 +1,7 @@
-"""Refuses gradients in `backward`. A plain kernel has no derivative, and no gradient may be lost at it in silence."""
+"""Joins a call of a plain kernel to autograd's graph, so that no gradient is lost at it in silence.
+
+A plain kernel has no derivative. What it computes from tracked tensors gets a history whose `backward` raises.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ from pypto.ir.dtype import BOOL
 from pypto.ir.traverse import buffer_read, buffer_written, operands
 from pypto.runtime import launches, torch_internals
 from pypto.runtime.kernel import Kernel
+from pypto.runtime.results import as_tuple
 from pypto.tracing.definitions import users_line
 
 Tensors = Sequence[torch.Tensor]
@@ -33,12 +37,12 @@ def refuse(message: str) -> NoReturn:
 
 def are_tracked(tensors: Tensors) -> bool:
     """Whether autograd follows any of the tensors, and has yet to hear of the launch."""
-    if launches.thread.is_accounted:
+    if launches.thread.ignores_autograd:
         return False
-    return (_is_recording() and any(x.requires_grad for x in tensors)) or any(map(torch_internals.has_tangent, tensors))
+    return (_is_grad_mode() and any(x.requires_grad for x in tensors)) or any(map(torch_internals.has_tangent, tensors))
 
 
-def _is_recording() -> bool:
+def _is_grad_mode() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -50,15 +54,11 @@ def dense(gradient: torch.Tensor) -> torch.Tensor:
     return gradient if gradient.layout is torch.strided else gradient.to_dense()
 
 
-def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
-    return (results,) if isinstance(results, torch.Tensor) else tuple(results or ())
-
-
 _sources: weakref.WeakKeyDictionary[Kernel, dict[object, dict[int, list[int]]]] = weakref.WeakKeyDictionary()
 
 
 def sources_of(kernel: Kernel, stops: Callable[[ir.Node], bool]) -> dict[int, list[int]]:
-    """For each parameter that is written, those that it is made from, except through a node that `stops`."""
+    """Returns for each written parameter those that it is computed from, except through a node that `stops`."""
     if stops not in (known := _sources.setdefault(kernel, {})):
         made_from: dict[object, list[object]] = defaultdict(list)
         for node in ir.walk(kernel.program.body):
@@ -91,14 +91,14 @@ def _reached(roots: Sequence[Any], successors: Callable[[Any], Sequence[Any]]) -
 
 
 def without_derivative(kernel: Kernel, tensors: Tensors, launch: Callable[[], Any]) -> Any:
-    """Calls `launch`, and gives its results. No gradient will pass what it overwrote or computed from tracked tensors.
+    """Calls `launch`, and returns its results. No gradient may pass what it overwrote or made from tracked tensors.
 
-    `tensors` has one for each parameter of the program, except for the results that `launch` gives.
+    `tensors` has one for each parameter of the program, except for the results that `launch` returns.
     """
     if not are_tracked(tensors):
         return launch()
     name, parameters = kernel.program.name, kernel.program.parameters
-    tracked = {n for n, x in enumerate(tensors) if x.requires_grad} if _is_recording() else set()
+    tracked = {n for n, x in enumerate(tensors) if x.requires_grad} if _is_grad_mode() else set()
     bases, sources = [torch_internals.base_of(x) for x in tensors], sources_of(kernel, _has_no_gradient)
     # Arguments may overlap, and a compiled graph may come to run another variant.
     if len(set(map(id, bases))) < len(bases) or torch_internals.tensors_are_fake():
@@ -125,7 +125,7 @@ def without_derivative(kernel: Kernel, tensors: Tensors, launch: Callable[[], An
 
 
 def _revive_views(tensors: Tensors) -> None:
-    """The parts of a buffer stay usable as they are filled one by one, although their base has got a history."""
+    """Keeps views usable once their base has got a refusing history, so that a buffer can be filled part by part."""
     for tensor in tensors:
         if (base := torch_internals.base_of(tensor)) is not tensor and _has_ended(base.grad_fn):
             torch_internals.follow_base(tensor)
@@ -153,6 +153,7 @@ def _require_deferrable(kernel: Kernel, tensors: Tensors, sources: dict[int, lis
 
 
 def _end_history(tensor: torch.Tensor, message: str, sources: Tensors) -> None:
+    """Makes `backward` raise `message` if a gradient reaches the tensor."""
     if tensor.requires_grad and tensor.is_leaf:
         _refuse_until_written(tensor, f"{message}\n{users_line().render()}")
         return
@@ -161,7 +162,7 @@ def _end_history(tensor: torch.Tensor, message: str, sources: Tensors) -> None:
     latest: Any = tensor.grad_fn
     if not (_has_ended(latest) and edges <= latest.edges):
         torch_internals.apply(_Refusal, tensor, f"{message}\n{users_line().render()}", edges, *sources)
-        _let_numpy_see()
+        _wrap_numpy()
 
 
 class _Refusal(torch.autograd.Function):
@@ -186,18 +187,18 @@ class _Refusal(torch.autograd.Function):
 
 
 def _has_ended(node: object) -> bool:
-    return node is not None and getattr(node, "_forward_cls", None) is _Refusal
+    return torch_internals.function_of(node) is _Refusal
 
 
 _hooks: Any = WeakTensorKeyDictionary()
 
 
 def _refuse_until_written(leaf: torch.Tensor, message: str) -> None:
-    """A leaf stays one, for its optimiser's sake. So a hook refuses its gradient, while it holds the same values."""
-    reference, version = weakref.ref(leaf), leaf._version
+    """Refuses a leaf's gradient until its next write. A hook does it, since an optimiser needs it to stay a leaf."""
+    reference, version = weakref.ref(leaf), torch_internals.version_of(leaf)
 
     def hook(gradient: torch.Tensor) -> Any:
-        is_same = (tensor := reference()) is None or tensor._version == version
+        is_same = (tensor := reference()) is None or torch_internals.version_of(tensor) == version
         return torch.ops.openpto.refuse_gradient(dense(gradient), message) if is_same else None
 
     if earlier := _hooks.get(leaf):
@@ -220,12 +221,12 @@ class _Numpy(staticmethod):  # type: ignore[type-arg]
 
 
 @functools.cache
-def _let_numpy_see() -> None:
+def _wrap_numpy() -> None:
     torch.Tensor.numpy = _Numpy(torch.Tensor.numpy)  # type: ignore[method-assign]
 
 
 def _leaves_of(tensor: torch.Tensor, stops: Callable[[object], bool] = lambda _: False) -> set[int]:
-    """The ids of the leaves that its gradient would reach, except through a node that `stops`."""
+    """Returns the ids of the leaves that a tensor's gradient would reach, except through a node that `stops`."""
     if not (last := (base := torch_internals.base_of(tensor)).grad_fn):
         return {id(base)}
     nodes = _reached([last], lambda node: [] if stops(node) else [each for each, _ in node.next_functions if each])
@@ -233,7 +234,7 @@ def _leaves_of(tensor: torch.Tensor, stops: Callable[[object], bool] = lambda _:
 
 
 def dead_end(tensor: torch.Tensor, message: str, *sources: torch.Tensor) -> torch.Tensor:
-    """A gradient that depends on `sources` in a way that raises if it is differentiated in its turn."""
+    """Returns a gradient with a history that leads to `sources`, and raises if it is differentiated in its turn."""
     return _DeadEnd.apply(tensor, message, *sources) if torch.is_grad_enabled() else tensor  # type: ignore[no-untyped-call]
 
 
@@ -265,7 +266,7 @@ def _refuse_batch(_: object, axes: Sequence[int | None], gradient: torch.Tensor,
     return torch.ops.openpto.refuse_gradient(gradient, message), axes[0]
 
 
-# An operator, because `torch.compile` traces a backward pass that may never be run.
+# An operator, because `torch.compile` captures a backward pass that may never be run.
 _library: Any = torch.library.Library("openpto", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("refuse_gradient(Tensor gradient, str message) -> Tensor")
 _library.impl("refuse_gradient", _refuse_gradient, "CompositeExplicitAutograd")

@@ -14,12 +14,12 @@ _noted: list[str] = []
 
 
 def object_at(address: int) -> Any:
-    """A constant function can be given no object. It can be given an id, which Dynamo guards while the object lives."""
+    """Returns the object with this id. Dynamo passes a constant function no object, but it passes and guards an id."""
     return ctypes.cast(address, ctypes.py_object).value
 
 
 def attributes(value: object) -> dict[str, object]:
-    """`vars`, which Dynamo cannot list. It can read each attribute, and then guards it."""
+    """Replaces `vars`, which Dynamo cannot iterate over. It can read each attribute by name, and then guards it."""
     comptime(_note_names)
     return {name: getattr(value, name) for name in _noted_names().split() if hasattr(value, name)}
 

@@ -14,15 +14,17 @@ import torch
 
 from pypto.error import PyptoRtError
 from pypto.runtime import launches, torch_internals
+from pypto.runtime.results import as_tuple
 from pypto.runtime.torch_tensors import overlap
 from pypto.torch_bridge import autograd, gradients, sites, transforms
+from pypto.torch_bridge.saved import SavedKernel
 
 Tensors = Sequence[torch.Tensor]
 
 _library: Any = torch.library.Library("openpto", "FRAGMENT")  # type: ignore[no-untyped-call]
 _ops = torch.ops.openpto
 
-# `is_output` tells how the two lists interleave. Outputs beyond it are batons, which the kernel never sees.
+# `is_output` tells how the two lists interleave. Outputs beyond it are tokens, which the kernel never sees.
 _LAUNCH = "int site, Tensor[] inputs, Tensor(a!)[] outputs, bool[] is_output, str saved, bool differentiable=False"
 
 
@@ -33,7 +35,7 @@ class Callee(NamedTuple):
     saved: str
     is_differentiable: bool = False
 
-    def find(self) -> sites.Callee:
+    def find(self) -> sites.CallSite | SavedKernel:
         return sites.find(self.site, self.saved)
 
     def launch(self, tensors: Tensors, is_output: Sequence[bool], *views: Any, operator: Any = None) -> None:
@@ -42,30 +44,26 @@ class Callee(NamedTuple):
         (operator or _ops.launch.default)(self.site, inputs, outputs, list(is_output), *self[1:], *views)
 
     def run(self, tensors: Tensors, is_output: Sequence[bool]) -> None:
-        """What the operators do, once torch's rules have had their say."""
+        """Runs the kernel. This is the operators' implementation, which torch reaches after all their rules."""
         found, outer = self.find(), launches.thread.hook
 
         def run_if_declared(launch: launches.Launch) -> None:
             # New sizes, or a rebound global, can select a variant that torch has not seen.
-            if any(written and not declared for written, declared in zip(launch.written, is_output, strict=False)):
-                message = f"{found} now writes an argument that it only read when torch traced it"
+            pairs = zip(launch.kernel.signature.written, is_output, strict=False)
+            if any(written and not declared for written, declared in pairs):
+                message = f"{found} now writes an argument that it only read when torch captured it"
                 remedy = "Call torch.compiler.reset(), and compile with dynamic=False"
                 raise PyptoRtError(RuntimeError(f"{message}. {remedy}"))
             (outer or launches.Launch.run)(launch)
 
-        launches.thread.hook = run_if_declared
-        try:
-            with launches.Accounted():
-                found.call(tensors[: len(is_output)])
-        finally:
-            launches.thread.hook = outer
+        with launches.Intercepted(run_if_declared):
+            found.call(tensors[: len(is_output)])
 
     def track(self, tensors: Tensors, launch: Callable[[], Any]) -> Any:
         """Calls `launch`, and tells autograd of it."""
         if not gradients.are_tracked(tensors):
             return launch()
-        found = self.find()
-        kernel = found.kernel_for(tensors) if isinstance(found, sites.CallSite) else found.kernel
+        kernel = self.find().kernel_for(tensors)
         track = autograd.with_derivative if self.is_differentiable else gradients.without_derivative
         return track(kernel, tensors[: len(kernel.program.parameters)], launch)
 
@@ -98,7 +96,10 @@ def _rule_for_autograd(site: int, inputs: Tensors, outputs: Tensors, is_output: 
 
 
 def _require_own_outputs(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
-    """`torch.func` keeps no history for a tensor from outside its function. Only its own operators can tell one."""
+    """Refuses an output from outside the function that `torch.func` differentiates, since it would get no history.
+
+    Only torch's own operators can tell such a tensor, so this tries an empty write to each.
+    """
     if not torch_internals.is_taking_gradient():
         return
     for number, tensor in itertools.compress(enumerate(_in_order(inputs, outputs, is_output)), is_output):
@@ -114,21 +115,23 @@ def _require_own_outputs(site: int, inputs: Tensors, outputs: Tensors, is_output
 
 
 def _rule_of(transform: transforms.Transform, operator: Any) -> Any:
+    """Returns a rule that replaces a launch with the calls of `operator` that `transform` makes."""
+
     def rule(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
         callee, tensors = Callee(site, *rest[:2]), _in_order(inputs, outputs, is_output)
-        own, batons = tensors[: len(is_output)], tensors[len(is_output) :]
+        own, tokens = tensors[: len(is_output)], tensors[len(is_output) :]
 
         def launch(changed: Tensors, flags: Sequence[bool], *views: Any) -> None:
-            callee.launch([*changed, *batons], flags, *(views or rest[2:]), operator=operator)
+            callee.launch([*changed, *tokens], flags, *(views or rest[2:]), operator=operator)
 
         transform(callee.find().kernel, own, is_output, launch)
 
     return rule
 
 
-# `launch_by_value` takes its place in a graph without writes, whose compiler holds that an input is a value: it may
+# `launch_by_value` replaces `launch` in a graph without writes, whose compiler takes an input to be a value: it may
 # hand the operator copies of the outputs, or drop a `clone` and hand it one memory for two values. No other overlap
-# comes to it, since `aliases` guards against those of the graph's inputs.
+# reaches it, since `overlap_guards.py` guards against those of the graph's inputs.
 
 
 def _run_by_value(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
@@ -137,7 +140,7 @@ def _run_by_value(site: int, inputs: Tensors, outputs: Tensors, is_output: list[
     ]
     callee, tensors = Callee(site, *rest[:2]), _in_order(apart, outputs, is_output)
     tensors, flags = transforms.views_in(tensors, is_output, *rest[2:]) if rest[2:] else (tensors, is_output)
-    # This is the way to the rule for autograd, which a compiled graph should not pay for.
+    # Only `launch` has a rule for autograd, and a compiled graph should not pay for going through it.
     (callee.launch if gradients.are_tracked(tensors) else callee.run)(tensors, flags)
 
 
@@ -156,7 +159,7 @@ torch_internals.check_before_transforms(_library, "launch", _require_own_outputs
 torch_internals.replace_when_compiled(_library, "launch", _rule_of(transforms.by_value, _ops.launch_by_value.default))
 
 
-# `computed` copies a lazy input for it. Inductor's own `clone` would copy the bytes, and lose the negation.
+# `computed` copies a lazy input for `launch_by_value`. Inductor's own `clone` would lose the negation.
 
 _library.define("computed(Tensor tensor) -> Tensor")
 _library.impl("computed", torch.clone, "CompositeExplicitAutograd")
@@ -174,9 +177,9 @@ def _call(site: int, arguments: Tensors, *rest: Any) -> list[torch.Tensor]:
     callee = Callee(site, *rest)
     launch = functools.partial((found := callee.find()).call, arguments)
     if isinstance(found, sites.CallSite):  # the user's kernel tells torch itself
-        return [*gradients.as_tuple(launch())]
-    if not torch_internals.are_watching(arguments):
-        return [*gradients.as_tuple(callee.track(arguments, launch))]
+        return [*as_tuple(launch())]
+    if not torch_internals.needs_dispatcher(arguments):
+        return [*as_tuple(callee.track(arguments, launch))]
     results = found.results_for(arguments)
     callee.launch([*arguments, *results], [*found.kernel.signature.written[: found.arity], *(True for _ in results)])
     return results
@@ -189,7 +192,7 @@ for _key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
 
 
 # Torch drops an operator whose results are unused, and reorders those that share no tensor. Either would put ranks out
-# of step. An ordered operator may not write its arguments, so two of them bracket the launch, and hand it a baton.
+# of step. An ordered operator may not write its arguments, so two of them bracket the launch, and hand it a token.
 
 
 def _define_ordered(name: str, schema: str, implementation: Callable[..., object]) -> None:
@@ -200,4 +203,4 @@ def _define_ordered(name: str, schema: str, implementation: Callable[..., object
 
 
 _define_ordered("take_turn", "() -> Tensor", lambda: torch.empty(1, device="cpu"))
-_define_ordered("end_turn", "(Tensor baton) -> ()", lambda baton: None)
+_define_ordered("end_turn", "(Tensor baton) -> ()", lambda token: None)

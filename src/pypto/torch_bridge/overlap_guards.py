@@ -1,7 +1,7 @@
 """Has `torch.compile` compile again when the inputs that a kernel takes come to share memory in another way.
 
-Torch assumes that the inputs of a graph lie as they did when it was traced, and has no guard for that. This is all
-that we use of Dynamo's guards. It is imported only while Dynamo traces.
+Torch assumes that the inputs of a graph lie as they did when it was captured, and has no guard for that. This is all
+that we use of Dynamo's guards. It is imported only while Dynamo captures a graph.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def guard_overlaps(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tenso
 
 
 def _overlaps(written: int, *tensors: torch.Tensor) -> list[tuple[int, ...]]:
-    """Each pair that overlaps and has one of the first `written` tensors, with their offsets, which a graph fixes."""
+    """Returns each overlapping pair that has one of the first `written` tensors, with the offsets a graph fixes."""
     storages = sorted([(each.data_ptr(), each.nbytes()) for each in map(torch.Tensor.untyped_storage, tensors)])
     if all(start + size <= following for (start, size), (following, _) in itertools.pairwise(storages)):
         return []

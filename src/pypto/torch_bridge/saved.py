@@ -1,4 +1,4 @@
-"""A variant as text in a torch graph, which another process can run without the kernel's source.
+"""A variant's program as text in a torch graph, which another process can run without the kernel's source.
 
 Users keep that text in files. `docs/pytorch.md` has the format.
 """
@@ -11,31 +11,26 @@ import hashlib
 import json
 import operator
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from pypto.backends import subnormals
 from pypto.error import PyptoError, PyptoRtError, value_error
-from pypto.frontend.parameters import common_device
-from pypto.frontend.results import NamedAxes, as_returned, require_one_size_a_name, torch_shape
 from pypto.ir import serialisation
-from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Program
 from pypto.ir.saved_names import VERSION
 from pypto.ir.validation import validate
 from pypto.passes.unwritten import zero_unwritten
-from pypto.runtime import dtypes, launches, torch_internals
-from pypto.runtime.torch_tensors import made_like_all, require_plain, with_lazy_computed
+from pypto.runtime import dtypes, launches, routing, torch_internals
+from pypto.runtime.results import NamedAxes, ResultTypes, Shapes, evaluate
+from pypto.runtime.torch_tensors import made_like_all, require_plain
 from pypto.tools.observed import ObservedKernel
-from pypto.tools.requests import NO_REQUESTS
-
-Shapes = Sequence[tuple[int, ...]]
 
 
 def text_of(program: Program, argument_dtypes: Sequence[torch.dtype], named_axes: NamedAxes | None = None) -> str:
-    """The parameters that have no argument are results."""
+    """Returns the saved form of a program. Its parameters beyond `argument_dtypes` are results."""
     content: dict[str, object] = {"arguments": [str(dtype) for dtype in argument_dtypes]}
     content |= {"named_axes": named_axes} if named_axes else {}
     body = json.dumps(content | {"entries": serialisation.encode(program)}, separators=(",", ":"))
@@ -60,8 +55,6 @@ def load(text: str) -> SavedKernel:
         validate(program := serialisation.decode(content["entries"]))
         argument_dtypes, named_axes = content["arguments"], content.get("named_axes", {})
         _validate_signature(program, argument_dtypes, named_axes)
-        # A program of version 1 may leave its results partly unwritten.
-        program = zero_unwritten(program, len(program.parameters) - len(argument_dtypes))
         return SavedKernel(program, argument_dtypes, named_axes)
 
 
@@ -78,7 +71,7 @@ def _validate_signature(program: Program, argument_dtypes: Sequence[str], named_
 
 @contextlib.contextmanager
 def _blaming_the_text(fault: str) -> Iterator[None]:
-    """Edited text can upset any constructor, rule or pass."""
+    """Turns an unexpected error into a refusal of the text, since an edit can upset any constructor, rule or pass."""
     try:
         yield
     except PyptoError:
@@ -93,56 +86,48 @@ def _refuse(fault: str, remedy: str = "Save") -> NoReturn:
 
 
 class SavedKernel:
-    """Its constants, dtypes and static sizes are those that it was saved with."""
+    """A loaded program. Its constants, dtypes and static sizes are those that it was saved with."""
 
     def __init__(self, program: Program, argument_dtypes: Sequence[str], named_axes: NamedAxes) -> None:
-        self.kernel, self.arity = ObservedKernel(program, NO_REQUESTS), len(argument_dtypes)
-        self._parameters, self._named_axes = program.parameters, named_axes
-        self._dtypes = [*argument_dtypes, *(str(dtypes.to_torch(x.dtype)) for x in program.parameters[self.arity :])]
+        self.arity, self._parameters = len(argument_dtypes), program.parameters
+        results = ResultTypes(program, len(program.parameters) - self.arity, named_axes)
+        # A program of version 1 may leave its results partly unwritten.
+        self.kernel = ObservedKernel(zero_unwritten(program, results.count), results)
+        self._dtypes = [*argument_dtypes, *(str(dtypes.to_torch(x.dtype)) for x in results.buffers)]
 
     def __repr__(self) -> str:
         return f"<saved pypto kernel {self.kernel.program.name}>"
 
-    def _shapes(self, tensors: Sequence[torch.Tensor]) -> tuple[Shapes, Shapes]:
-        """Checks the tensors. Gives the extents of all parameters, and torch's shapes of the results still to make."""
-        if len(tensors) not in (self.arity, len(self._parameters)):
-            value_error(f"{self} takes {self.arity} tensors, and got {len(tensors)}")
-        shapes, signature = [self._extents(number, x) for number, x in enumerate(tensors)], self.kernel.signature
-        sizes = dict(zip(signature.size_variables, as_exprs(signature.extents(shapes)), strict=True))
-
-        def evaluated(shape: Sequence[Expr]) -> tuple[int, ...]:
-            return tuple(extent.substitute(sizes).const for extent in shape)
-
-        require_one_size_a_name(self._named_axes, shapes)
-        wanted = [evaluated(parameter.shape) for parameter in self._parameters]
-        for number, shape in enumerate(shapes):
-            if shape != wanted[number]:
-                self._refuse_argument(number, f"the shape {list(shape)}")
-        return wanted, [evaluated(torch_shape(each)) for each in self._parameters[len(tensors) :]]
-
-    def _allocated(self, shapes: Shapes, make: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
-        buffers = self._parameters[len(self._parameters) - len(shapes) :]
-        return [make(shape, dtype=dtypes.to_torch(x.dtype)) for shape, x in zip(shapes, buffers, strict=True)]
+    def kernel_for(self, tensors: Sequence[torch.Tensor]) -> ObservedKernel:
+        return self.kernel
 
     def results_for(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Allocates the results for arguments that torch is tracing or transforming."""
+        """Allocates the results for arguments that torch is capturing or transforming."""
         with torch_internals.suspended():
-            _, shapes = self._shapes([*map(torch_internals.example_of, arguments)])
-        return self._allocated(shapes, made_like_all(arguments).new_empty if arguments else torch.empty)
+            shapes = self._checked_shapes([*map(torch_internals.example_of, arguments)])
+        results, like = self.kernel.results, made_like_all(arguments) if arguments else None
+        return results.allocate(results.shapes(shapes), routing.HOST if like is None else like.device, like)
 
     @subnormals.kept()
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Takes the arguments, and then the results if the graph has allocated them."""
-        wanted, shapes = self._shapes(tensors)
-        device, kernel = common_device({tensor.device for tensor in tensors}), self.kernel
+        """Runs the kernel. `tensors` are the arguments, and then the results if the graph has allocated them."""
+        shapes, device = self._checked_shapes(tensors), routing.common_device({x.device for x in tensors})
+        arguments, given = tensors[: self.arity], tensors[self.arity :] or None
         with _blaming_the_text("cannot be compiled for this call"):
-            results = self._allocated(shapes, functools.partial(torch.empty, device=device))
-            operands = launches.Operands([*with_lazy_computed(tensors, kernel.signature), *results], wanted)
-            executable = kernel.executable_for(kernel.pattern(operands.tensors), device, False)
-        run = _blaming_the_text("cannot be run")(kernel.run)
-        execute = functools.partial(run, executable, kernel.arguments(operands))
-        launches.submit(launches.Launch(operands.tensors, kernel.signature.written, execute))
-        return as_returned(operands.tensors[self.arity :])
+            launch = launches.prepare(self.kernel, launches.bind(self.kernel, arguments, shapes, device, given=given))
+        with _blaming_the_text("cannot be run"):
+            return launch.submit()
+
+    def _checked_shapes(self, tensors: Sequence[torch.Tensor]) -> Shapes:
+        """Checks the tensors against the program's parameters, and returns the shapes of the arguments."""
+        if len(tensors) not in (self.arity, len(self._parameters)):
+            value_error(f"{self} takes {self.arity} tensors, and got {len(tensors)}")
+        shapes = [self._extents(number, tensor) for number, tensor in enumerate(tensors)]
+        sizes = self.kernel.signature.sizes_for(shapes)
+        for number, shape in enumerate(shapes):
+            if shape != tuple(evaluate(extent, sizes) for extent in self._parameters[number].shape):
+                self._refuse_argument(number, f"the shape {list(shape)}")
+        return shapes[: self.arity]
 
     def _extents(self, number: int, tensor: torch.Tensor) -> tuple[int, ...]:
         parameter = self._parameters[number]

@@ -15,10 +15,10 @@ import torch
 
 from pypto.error import PyptoRtError
 from pypto.frontend.call_forms import CallForm, Position, with_constants
-from pypto.frontend.variant_cache import Variant
-from pypto.frontend.variants import Given, Variants
+from pypto.frontend.variants import Variant, Variants
 from pypto.runtime import torch_internals
 from pypto.runtime.kernel import Kernel
+from pypto.runtime.launches import Given
 from pypto.torch_bridge import saved
 from pypto.tracing.sameness import constant_key
 
@@ -26,6 +26,8 @@ MAX_NAMES = 2048  # of sites in graphs that carry their programs, and can do wit
 
 
 class UsersKernel(Hashable, Protocol):
+    """What this package needs of a `JitKernel`."""
+
     is_method: bool
     is_differentiable: bool
     # What graphs of `torch.compile` refer to. Dynamo guards those on the kernel, so this need not outlive it.
@@ -38,7 +40,7 @@ class UsersKernel(Hashable, Protocol):
 
 @dataclass(frozen=True, eq=False)
 class CallSite:
-    """The part of a call that a graph cannot hold, and the variant that the call selected when it was traced."""
+    """The part of a call that a graph cannot hold, and the variant that the call selected when it was captured."""
 
     owner: UsersKernel
     variants: Variants
@@ -58,10 +60,10 @@ class CallSite:
 
     @property
     def arity(self) -> int:
-        return len(self.variant.types)
+        return len(self.variant.trace.types)
 
     def kernel_for(self, tensors: Sequence[torch.Tensor]) -> Kernel:
-        """The kernel that `call` would run. A graph may be given new dtypes and static sizes."""
+        """Returns the kernel that `call` would run. A graph may be given new dtypes and static sizes."""
         if torch_internals.tensors_are_fake() or self.numbers:
             return self.kernel
         with torch_internals.suspended():
@@ -70,18 +72,15 @@ class CallSite:
             return self.variants.select(arguments, ()).kernel
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Takes the arguments, then the results if the graph has allocated them, then the numbers."""
+        """Runs the kernel. `tensors` are the arguments, any results that the graph has allocated, and the numbers."""
         if self.is_fixed and not self.variant.trace.guards.hold():
-            message = f"something that {self} reads has changed since torch traced its gradient"
+            message = f"something that {self} reads has changed since torch captured its gradient"
             raise PyptoRtError(RuntimeError(f"{message}. Pass it as an argument, or call torch.compiler.reset()"))
         end = len(tensors) - len(self.numbers)
         values = {position: tensor.item() for position, tensor in zip(self.numbers, tensors[end:], strict=True)}
         args, kwargs = with_constants(self.args, self.kwargs, values) if values else (self.args, self.kwargs)
         given = tensors[self.arity : end] or None
         return self.owner.call_unwrapped(self.form, (*tensors[: self.arity], *args), kwargs, given)
-
-
-Callee = CallSite | saved.SavedKernel
 
 
 class _Name(NamedTuple):
@@ -92,16 +91,16 @@ class _Name(NamedTuple):
 
 _sites: weakref.WeakValueDictionary[int, CallSite] = weakref.WeakValueDictionary()
 _names: dict[Hashable, _Name] = {}  # the oldest comes first
-_passing, _private = itertools.count(-1, -1), itertools.count()
+_temporary, _private = itertools.count(-1, -1), itertools.count()
 
 
 @contextlib.contextmanager
 def named(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> Iterator[tuple[int, str]]:
-    """The site's number and its saved text. They last only for the block unless a graph is being recorded."""
-    if torch_internals.graph_is_recorded():
+    """Yields the site's number and its saved text. They last only for the block unless a graph is being captured."""
+    if torch_internals.is_capturing():
         yield _lasting_name(site, argument_dtypes)
         return
-    _sites[number := next(_passing)] = site
+    _sites[number := next(_temporary)] = site
     try:
         yield number, ""
     finally:
@@ -109,9 +108,10 @@ def named(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> Iterator[tu
 
 
 def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tuple[int, str]:
-    """No number can mean another kernel in another process.
+    """Returns a number and a text for a graph to keep.
 
-    A graph of `torch.compile` gets the same number in each run of a program, so that Inductor's cache serves it.
+    The number is a hash of the program, so it cannot mean another kernel in another process. A graph of `torch.compile`
+    gets no text, and the same number in each run of a script, so that Inductor's cache serves it.
     """
     is_private = torch_internals.graph_is_private()
     constants = constant_key((site.form, site.args, site.kwargs, site.numbers, site.is_fixed))
@@ -129,8 +129,12 @@ def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tup
     return name.number, name.text
 
 
-def find(number: int, text: str) -> Callee:
-    """The user's kernel can serve other static sizes too. It stands in for the text while it has the same meaning."""
+def find(number: int, text: str) -> CallSite | saved.SavedKernel:
+    """Returns what a node calls.
+
+    That is the user's kernel, which can serve other static sizes too, while it exists and its guards hold. Otherwise it
+    is the saved program.
+    """
     site = _sites.get(number)
     if site and (not text or site.variant.trace.guards.hold()):
         return site

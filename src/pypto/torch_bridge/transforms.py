@@ -30,7 +30,7 @@ def _refuse(kernel: Kernel, number: int, fault: str) -> NoReturn:
 
 
 def vmap(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
-    """A launch for each sample."""
+    """Launches once for each sample."""
     with torch_internals.below_vmap(tensors) as unwrapped:
         # A tensor that is passed twice stays one, which is the only overlap that a derivative follows.
         moved = {(id(x), axis): x.movedim(axis, 0) for x, axis in unwrapped if axis is not None}
@@ -67,7 +67,7 @@ def _can_be_stacked(tensors: Tensors, is_output: Flags) -> bool:
 
 
 def functionalize(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
-    """A launch on copies of the outputs, which become their new values. What shares their memory shares the copies'."""
+    """Launches on copies of the outputs, which become their new values. An input that overlaps one is copied too."""
     values = [torch_internals.value_of(tensor) for tensor in tensors]
     is_replaced = [
         flag and torch_internals.is_functional(tensor) for tensor, flag in zip(tensors, is_output, strict=True)
@@ -88,7 +88,7 @@ def functionalize(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: La
 
 
 def _copied_together(views: Tensors) -> list[torch.Tensor]:
-    """Copies of views of one storage, which overlap as those do."""
+    """Returns copies of views of one storage, which overlap as those do."""
     first = min(view.storage_offset() for view in views)
     memory = views[0].new_empty(max(map(end_of, views)) - first)
 
@@ -102,9 +102,10 @@ def _copied_together(views: Tensors) -> list[torch.Tensor]:
 
 
 def by_value(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
-    """Passes a memory that is written once, as one base, and says where the tensors lie in it. `views_in` undoes this.
+    """Launches with one base tensor in the place of all the tensors that share written memory. `views_in` undoes this.
 
-    Torch's compilers would copy an input that must see the writes, and may give each mention a memory of its own.
+    Torch's compilers would copy an input that must see the writes, and may give each mention a memory of its own. So
+    `kernel(x[:4], x[2:])` passes `x`, an empty tensor, and the dtype, offset, shape and strides of the two views.
     """
     passed, declared, names, places = list(tensors), list(is_output), list[str](), list[Any]()
     for group in _sharing_with_outputs(tensors, is_output):
@@ -126,7 +127,7 @@ def by_value(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launchi
 
 
 def views_in(tensors: Tensors, is_output: Flags, dtypes: str, places: Sequence[int]) -> tuple[Tensors, Flags]:
-    """The tensors that `by_value` was given. Those that lie alike are one again, and each counts as an output."""
+    """Rebuilds the tensors that `by_value` was given. Equal views are one tensor again, and all count as outputs."""
 
     def view(holder: int, dtype: torch.dtype, start: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         base = tensors[holder]
@@ -163,7 +164,7 @@ def _lies_in(base: torch.Tensor, tensor: torch.Tensor) -> bool:
 
 
 def _sharing_with_outputs(tensors: Tensors, is_output: Flags) -> list[tuple[int, ...]]:
-    """For each storage that is written, the numbers of the tensors in it."""
+    """Returns for each written storage the numbers of the tensors in it."""
     outputs = itertools.compress(tensors, is_output)
     return sorted(
         {tuple(n for n, x in enumerate(tensors) if torch_internals.share_storage(x, each)) for each in outputs}

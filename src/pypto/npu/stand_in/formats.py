@@ -7,7 +7,7 @@ import enum
 import torch
 
 from pypto.npu import redirect
-from pypto.runtime.formats import is_nz, tag_nz
+from pypto.runtime.torch_tensors import is_nz, tag_nz
 
 
 class Format(enum.IntEnum):

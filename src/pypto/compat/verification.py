@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pypto.error import PyptoRtError, VerifyError
-from pypto.frontend.host_tensors import Wrapped
+from pypto.frontend.call_forms import Wrapped
 from pypto.ir.expr import Expr
 from pypto.language import options, recording
 from pypto.language.scalars.integers import SymInt
