@@ -10,7 +10,7 @@ from pypto.backends.cpu.matmul import tasks
 from pypto.backends.cpu.matmul.prefetch import LINE
 from pypto.backends.cpu.runtime import threads
 
-NAME = "columns.multiply"
+NAME = "gemv.multiply"
 MAX_ROWS, WIDTH = 16, 2048
 LARGE_WEIGHTS = 1 << 18  # elements, from which a tall tile gets code for the runs in which it has few valid rows
 

@@ -14,7 +14,7 @@ _WHOLE: dict[str, Callable[[Module], None]] = {
     "host": torch_host.define,
     "threads": threads.define,
     "boxes": boxes.define,
-    "columns": gemv_tasks.define,
+    "gemv": gemv_tasks.define,
     "builtin": builtin.define,
     "tensors": tensors.define,
     "counters": counters.define,
