@@ -90,7 +90,7 @@ def varied_launches(seed):
 
     wide, heavy = [(1, 1), (1, 1 << 40), (1, 1 << 40), (1 << 14, 1 << 18)][seed // 2 % 4]
     elements, chunk = [(32, 4), (2048, 2048), (256, 16)][seed % 3]
-    narrow = {} if seed % 7 > 1 else dict.fromkeys(["WIDEST", "WIDEST_BESIDE_PRODUCTS", "STREAMED_LANES"], 64)
+    narrow = {} if seed % 7 > 1 else dict.fromkeys(["WIDEST", "WIDEST_BESIDE_MATMULS", "STREAMED_LANES"], 64)
     with (
         mock.patch.multiple(plan, WIDE=wide, HEAVY=heavy),
         mock.patch.multiple(residency, ELEMENTS=elements, **narrow),

@@ -120,7 +120,7 @@ def test_a_single_query_needs_no_tensor_core(backend, monkeypatch):
         for head in pypto.loop(3):
             out[head] = (q[head] @ k[head].T).softmax(-1) @ k[head]
 
-    monkeypatch.setattr(residency, "WIDEST_BESIDE_PRODUCTS", 64)
+    monkeypatch.setattr(residency, "WIDEST_BESIDE_MATMULS", 64)
     for length in (50, 150):
         decode(q := randn(3, 1, 24), k := randn(3, length, 24), out := torch.zeros(3, 1, 24))
         torch.testing.assert_close(out, (q @ k.mT).softmax(-1) @ k)
