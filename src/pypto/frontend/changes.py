@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -22,13 +21,6 @@ _NUMBER = (
     "A number becomes a run-time argument only if it is an argument, an attribute or an item, and Python never looks "
     "at it, as a branch, a shape or a `range` does. Use it as an operand, or pass it in a tensor"
 )
-
-
-def origin_of(guard: Guard) -> Origin | None:
-    """The key under which `Reads` knows a guard on an attribute or an item."""
-    if not isinstance(read := guard.read, functools.partial) or len(read.args) < 2:
-        return None
-    return id(read.args[0]), read.args[1] if read.func is getattr else (read.args[1],)
 
 
 def _is_finite(value: Any) -> bool:
@@ -54,7 +46,7 @@ class Changes:
                 and constant_key(old) != constant_key(value)
             ):
                 self._changing[position] = None
-        self._changing |= {origin: None for guard in self._failing() if (origin := origin_of(guard))}
+        self._changing |= {guard.origin: None for guard in self._failing() if guard.name is not None}
         usable = (x for x in self._changing if not isinstance(x, int | str) or _is_finite(arguments.given.get(x)))
         return [origin for origin in usable if origin not in self._looked_at.get(key, ())]
 
@@ -93,8 +85,4 @@ class Changes:
             if old.shape != new.shape and len(old.shape) == len(new.shape):
                 yield f"the shape of `{parameter.name}`", "Make the axes that vary pypto.DYNAMIC, and loop over them"
         for guard in self._failing():
-            name = guard.read.args[1] if origin_of(guard) and isinstance(guard.read, functools.partial) else ""
-            yield (
-                f"`{name}`, which it reads," if name not in ("", "cell_contents") else "a number that it reads",
-                _NUMBER,
-            )
+            yield "a number that it reads" if guard.name in (None, "") else f"`{guard.name}`, which it reads,", _NUMBER

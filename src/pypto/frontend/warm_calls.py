@@ -199,7 +199,7 @@ def _require_constants(
 
 def _require_guards(source: Source, guards: Guards) -> None:
     """Writes the guards out as tests of identity, which cost far less. If one fails, `hold` may find an equal value."""
-    tests = [f"{_guarded_read(source, *guard)} is {source.name(guard.value)}" for guard in guards]
+    tests = [f"{_guarded_read(source, guard.read, guard.value)} is {source.name(guard.value)}" for guard in guards]
     source.lines += [f"try: holds = {' and '.join(tests) or True}", "except Exception: holds = False"]
     source.require(f"(holds or {source.name(guards.hold)}())")
 

@@ -123,11 +123,11 @@ class Outcome(Generic[T]):
 
 @dataclass
 class _Probe:
-    """A test of whether a kernel records the same program when it runs again and its volatile reads give `UNKNOWN`."""
+    """A test of whether a kernel records the same program again, if its nondeterministic reads give `UNKNOWN`."""
 
     original: Outcome[Any]
     after: Checkpoint  # the program's objects as the original left them
-    reads: Mapping[Location, str]  # the original's volatile reads, for the refusal to name
+    reads: Mapping[Location, str]  # the original's nondeterministic reads, for the refusal to name
     changes: list[Mutation] = field(default_factory=list)  # that the first probe made to those
 
 
@@ -213,9 +213,9 @@ def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Re
 
     if assumed.numbers:
         _replace_stored_proxies(assumed.start)
-    if reads.volatile.needs_probe or reads.has_changed_an_input:
+    if reads.nondeterminism.needs_probe or reads.has_changed_an_input:
         assumed.start, assumed.reads = Checkpoint(kernel.roots), Reads(is_probe=True)
-        assumed.probe = _Probe(outcome, assumed.start, reads.volatile.found or {kernel.location: ""})
+        assumed.probe = _Probe(outcome, assumed.start, reads.nondeterminism.found or {kernel.location: ""})
         return Retrace.PROBE
     return None
 

@@ -30,7 +30,7 @@ from pypto.tracing.introspection import attributes_of, closure_of, contents_of, 
 
 _MAX_DEPTH = 16  # of nested objects. Those below go by identity, which also ends a cycle
 _MAX_ELEMENTS = 64  # of an array inside an object. A larger one is a weight, which gets a guard if it is read
-_EXACT = (int, str, bool, types.NoneType)
+_EXACT = (int, str, bytes, bool, types.NoneType)
 _COMPOUNDS = (list, Sizes, dict, types.FunctionType, functools.partial)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
@@ -102,10 +102,12 @@ def constant_key(value: Any, depth: int = 0) -> Hashable:
     kind: Any = type(value)
     if kind in _EXACT:
         return kind, value
-    if isinstance(value, list | tuple | dict | types.MethodType):
-        return kind, *(constant_key(part, depth) for part in _parts(value))
-    if isinstance(value, float | enum.Enum):
+    if isinstance(value, (list, tuple)):
+        return kind, *[constant_key(item, depth) for item in value]
+    if isinstance(value, (float, enum.Enum)):
         return _leaf_key(value)
+    if isinstance(value, (dict, types.MethodType)):
+        return kind, constant_key(_parts(value), depth)
     if kind is Identical:
         return value  # type: ignore[no-any-return]
     if isinstance(value, SymbolicScalar):
@@ -119,7 +121,7 @@ def constant_key(value: Any, depth: int = 0) -> Hashable:
         is_weight = depth and math.prod(getattr(value, "shape", ())) > _MAX_ELEMENTS
         return Identical(value) if is_weight else (kind, constant_key(value.tolist()))
     if not is_atom(kind) and (is_users(kind) or isinstance(value, _NAMESPACES)) and (parts := _parts(value)):
-        return kind, *(constant_key(part, depth + 1) for part in parts)  # which its text may leave out
+        return kind, constant_key(parts, depth + 1)  # which its text may leave out
     return kind, str(value)
 
 

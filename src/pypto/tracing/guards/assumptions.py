@@ -1,9 +1,9 @@
-"""What a compiled variant assumed: the values of its constants, and of all that it read from Python."""
+"""Guards: the checks, at each call, that what a variant's trace read from Python is unchanged."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from pypto.tracing.introspection import UNBOUND, is_plain
@@ -11,31 +11,45 @@ from pypto.tracing.sameness import is_same
 
 
 class Guard(NamedTuple):
-    """`read` repeats something that the trace did, and `value` is what that gave."""
+    """`read` repeats something that the trace did with `owner`, and `value` is what that gave."""
 
     read: Callable[[], object]
     value: object
+    owner: object = None
+    how: Hashable = None  # which tells the guards on one owner apart: a name, `(key,)` for an item, or anything else
+
+    @property
+    def name(self) -> object:
+        """The name or the key that is read. It is None for a guard on anything else."""
+        match self.how:
+            case (str() as name) | (name,):
+                return name
+        return None
+
+    @property
+    def origin(self) -> Hashable:
+        return id(self.owner), self.how
 
 
 class Guards:
     def __init__(self, guards: Iterable[Guard]) -> None:
-        guards = list(guards)
-        self._reads, self._values = [each.read for each in guards], [each.value for each in guards]
+        self._guards = list(guards)
+        self._reads, self._values = [x.read for x in self._guards], [x.value for x in self._guards]
 
     def __iter__(self) -> Iterator[Guard]:
-        return map(Guard, self._reads, self._values)
+        return (guard._replace(value=value) for guard, value in zip(self._guards, self._values, strict=True))
 
     def objects(self) -> list[object]:
-        """The program's objects that these keep alive."""
+        """Returns the program's objects that the guards keep alive."""
         return [value for value in self._values if not is_plain(value) and value is not UNBOUND]
 
     def replaced_objects(self) -> list[object]:
-        """Those that the program has put others in the place of."""
+        """Returns those of `objects` that the program has since replaced with others."""
         kept = {id(each) for each in self.objects()}
         return [guard.value for guard in self if id(guard.value) in kept and not Guards([guard]).hold()]
 
     def hold(self) -> bool:
-        """The usual answer runs no Python."""
+        """Whether every read gives the same value as before. If it gives the very same object, no Python runs."""
         try:
             if all(map(operator.is_, map(operator.call, self._reads), self._values)):
                 return True

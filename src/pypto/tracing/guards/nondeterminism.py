@@ -1,23 +1,25 @@
 """Clocks, files, random numbers and iterators. A trace reads one once, where Python would at every call.
 
-A kernel that reads one is traced again, as a *probe*, in which each such read gives `UNKNOWN`. If the probe records
-the same program, the value went only to a log or a label. Otherwise the kernel is refused.
+A call is *nondeterministic* if it asks the operating system, or if it advances a *stream* (an iterator, a file or a
+random generator) from a position that the trace has not fixed. A kernel that makes one is traced again, as a *probe*,
+in which each such call gives `UNKNOWN`. If the probe records the same program, the value went only to a log or a label.
 """
 
 from __future__ import annotations
 
+import builtins
 import collections
 import datetime
 import functools
 import glob
 import inspect
 import io
+import math
 import os
 import random
 import secrets
 import subprocess
 import time
-import timeit
 import types
 import uuid
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -34,77 +36,70 @@ from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.introspection import is_users
 
-
-def _functions(owner: object, names: str) -> dict[int, str]:
-    return {id(getattr(owner, name)): name for name in names.split() if hasattr(owner, name)}
-
-
 _CLOCKS = "time monotonic perf_counter process_time thread_time clock_gettime"
-_ALWAYS = {
-    **_functions(time, " ".join(name + unit for name in _CLOCKS.split() for unit in ("", "_ns"))),
-    **_functions(os, "urandom getrandom times read stat listdir scandir walk popen"),
-    **_functions(subprocess, "run check_output getoutput"),
-    **_functions(os.path, "exists isfile isdir getsize getmtime"),
-    **_functions(secrets, "randbelow token_bytes token_hex token_urlsafe"),
-    **_functions(np, "load loadtxt genfromtxt fromfile memmap"),
-    **_functions(uuid, "uuid1 uuid4") | _functions(glob, "glob iglob") | _functions(torch, "load from_file seed"),
-    id(open): "open",
-    id(input): "input",
-    id(timeit.default_timer): "default_timer",
+# The functions that ask the system, unless they are given so many arguments, such as a seed or a time.
+_SYSTEM_CALLS: list[tuple[object, str, float]] = [
+    (time, " ".join(f"{name} {name}_ns" for name in _CLOCKS.split()), math.inf),
+    (time, "localtime gmtime ctime asctime", 1),
+    (time, "strftime", 2),
+    (os, "urandom getrandom times read stat listdir scandir walk popen", math.inf),
+    (os.path, "exists isfile isdir getsize getmtime", math.inf),
+    (Path, "open read_text read_bytes exists is_file is_dir stat iterdir glob", math.inf),
+    (builtins, "open input", math.inf),
+    (glob, "glob iglob", math.inf),
+    (subprocess, "run check_output getoutput", math.inf),
+    (secrets, "randbelow token_bytes token_hex token_urlsafe", math.inf),
+    (uuid, "uuid1 uuid4", math.inf),
+    (random, "Random", 1),
+    (np.random, "RandomState default_rng SeedSequence PCG64 MT19937 Philox SFC64", 1),
+    (np, "load loadtxt genfromtxt fromfile memmap", math.inf),
+    (torch, "load from_file seed", math.inf),
+]
+_ARGUMENTS_NEEDED = {
+    id(getattr(owner, x)): count for owner, names, count in _SYSTEM_CALLS for x in names.split() if hasattr(owner, x)
 }
-_UNLESS_GIVEN = {  # a seed, or a time
-    **_functions(time, "localtime gmtime ctime asctime") | _functions(random, "Random"),
-    **_functions(np.random, "RandomState default_rng SeedSequence PCG64 MT19937 Philox SFC64"),
-}
-_PATH_METHODS = {"open", "read_text", "read_bytes", "exists", "is_file", "is_dir", "stat", "iterdir", "glob"}
 _DATE_METHODS = {"now", "utcnow", "today"}
-_NAMES = {*_ALWAYS.values(), *_UNLESS_GIVEN.values(), *_PATH_METHODS, *_DATE_METHODS, "strftime"} - {"run"}
-_TORCH_DRAWS = _functions(torch, "rand randn randint randperm rand_like randn_like randint_like normal")
-_TORCH_DRAWS |= _functions(torch, "bernoulli multinomial poisson")
-_TORCH_METHODS = {"uniform_", "normal_", "random_", "bernoulli_", "exponential_", "bernoulli", "multinomial"}
+_SUSPECT_NAMES = {x for _, names, _ in _SYSTEM_CALLS for x in names.split() if x != "run"}
+_SUSPECT_NAMES |= {"default_timer", *_DATE_METHODS}
+
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 # The generators behind the modules' own functions.
 _PYTHONS: object = getattr(random.random, "__self__")  # noqa: B009
 _NUMPYS: object = getattr(np.random.rand, "__self__")  # noqa: B009
 _SEEDING = {id(torch.random.manual_seed): torch.default_generator, id(np.random.seed): _NUMPYS}
-_WITH_EFFECTS = {"os", "posix", "pathlib", "shutil", "subprocess", "logging", "warnings"}
+_TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "poisson", "normal"}
+_TORCH_DRAWS |= {"bernoulli", "multinomial", "uniform_", "normal_", "random_", "bernoulli_", "exponential_"}
+
 HOLDERS = (dict, types.SimpleNamespace, functools.partial, setattr)  # these only keep their arguments
 _SHALLOW = (len, list, tuple, enumerate, zip, reversed, isinstance)  # and these, their arguments' items
+_WITH_EFFECTS = {"os", "posix", "pathlib", "shutil", "subprocess", "logging", "warnings"}
 
 
-def _shared_states() -> tuple[object, ...]:
-    """Those of the generators from which a library may draw out of our sight."""
-    _, numpys, *position = np.random.get_state()
-    return random.getstate(), bytes(np.asarray(numpys)), position, torch.default_generator.get_state().tolist()
-
-
-class VolatileCalls:
-    """Those of one kernel. What it draws from a generator that it has made or seeded itself is a constant."""
+class Nondeterminism:
+    """The nondeterministic calls of one kernel. `is_older` says whether an object is older than the trace."""
 
     def __init__(self, is_older: Callable[[object], bool], is_probe: bool) -> None:
-        self._is_older, self._is_probe = is_older, is_probe
+        self._streams, self._is_probe = _Streams(is_older), is_probe
         self.found: dict[Location, str] = {}
         self._is_suspected, self._states = False, _shared_states()
-        self._seeded: dict[int, Scope] = {}
-        self._advanced: dict[int, tuple[object, Scope]] = {}  # under a run-time statement that is younger
 
     @property
     def needs_probe(self) -> bool:
         return bool(self.found) or self._is_suspected or self._states != _shared_states()
 
     def note_names(self, names: Set[str]) -> None:
-        """Of code that runs as it stands."""
-        self._is_suspected |= not _NAMES.isdisjoint(names)
+        """Notes the names in some opaque code, whose calls cannot be seen."""
+        self._is_suspected |= not _SUSPECT_NAMES.isdisjoint(names)
 
     def draws_from(self, source: object) -> bool:
-        """Notes that an iterator may be advanced. Returns whether it is to give `UNKNOWN`."""
+        """Notes that a value may be iterated over. Returns whether it is to give `UNKNOWN`."""
         trace = active()
         if not (trace and isinstance(source, Iterator) and not isinstance(source, io.IOBase)):
             return False
-        return self._varies(trace, source) and self._note(trace, "an iterator is advanced")
+        return self._streams.advance(trace, source) and self._note(trace, "an iterator is advanced")
 
     def replacement(self, target: Any, arguments: Sequence[Any]) -> Callable[..., Any] | None:
-        """Notes a call. In a probe, returns what to call instead of one that is volatile or is given `UNKNOWN`."""
+        """Notes a call. In a probe, returns what to call instead if it is nondeterministic or is given `UNKNOWN`."""
         trace = active()
         assert trace
         if not inspect.isroutine(target) and not isinstance(target, type | np.ufunc):
@@ -116,74 +111,93 @@ class VolatileCalls:
         if isinstance(function, types.FunctionType | type) and is_users(function):
             return None
         owner, name = getattr(target, "__self__", None), getattr(target, "__name__", "")
-        is_volatile = self._is_volatile(trace, target, owner, name, arguments) and self._note(
-            trace, f"`{name}` is called"
-        )
-        if is_volatile and name == "shuffle" and isinstance(arguments[0], list):
+        is_varying = self._varies(trace, function, owner, name, arguments) and self._note(trace, f"`{name}` is called")
+        if is_varying and name == "shuffle" and isinstance(arguments[0], list):
             arguments[0][:] = [UNKNOWN] * len(arguments[0])
         sources = () if target is isinstance or target is type else (owner, *arguments)
-        if any([is_volatile, *map(self.draws_from, sources)]):
+        if any([is_varying, *map(self.draws_from, sources)]):
             return UNKNOWN  # type: ignore[no-any-return]
-        if not self._is_probe or target in HOLDERS or isinstance(owner, list | collections.deque):
+        if not self._is_probe:
             return None
-        is_kept = isinstance(owner, dict | set) and name not in ("get", "pop")
-        given = arguments if target in _SHALLOW else leaves(list(arguments))
-        has_effects = trace.liveness.arms and (
-            module in _WITH_EFFECTS or target is print
-        )  # Python may not have come this way
-        return UNKNOWN if has_effects or (not is_kept and any(each is UNKNOWN for each in given)) else None
+        # A probe runs both arms of a branch on `UNKNOWN`, of which Python may run neither.
+        is_unwanted = trace.liveness.arms and (module in _WITH_EFFECTS or target is print)
+        return UNKNOWN if is_unwanted or _computes_with_unknown(target, owner, name, arguments) else None
 
     def _note(self, trace: Trace, what: str) -> bool:
         self.found.setdefault(trace.here(), what)
         return self._is_probe
 
-    def _is_volatile(self, trace: Trace, target: Any, owner: Any, name: str, arguments: Sequence[Any]) -> bool:
-        target = inspect.unwrap(target) if target is torch.manual_seed else target  # importing Dynamo wraps it
-        is_given = any(each is not None for each in arguments)
-        if id(target) in _SEEDING or (isinstance(owner, _GENERATORS) and name in ("seed", "manual_seed")):
-            self._seeded[id(generator := _SEEDING.get(id(target), owner))] = trace.stale.scopes[-1]
-            self._advanced.pop(id(generator), None)
-            if not is_given or any(each is UNKNOWN for each in arguments):
-                self._advanced[id(generator)] = generator, Scope(trace.stale.scopes[0].checkpoint)
+    def _varies(self, trace: Trace, function: Any, owner: Any, name: str, arguments: Sequence[Any]) -> bool:
+        """Whether a call of a library's function is nondeterministic."""
+        function = inspect.unwrap(function) if function is torch.manual_seed else function  # importing Dynamo wraps it
+        given = [each for each in arguments if each is not None]
+        if id(function) in _SEEDING or (isinstance(owner, _GENERATORS) and name in ("seed", "manual_seed")):
+            is_fixed = bool(given) and not any(each is UNKNOWN for each in given)
+            self._streams.seed(trace, _SEEDING.get(id(function), owner), is_fixed)
             return False
-        is_initialiser = getattr(target, "__module__", None) == "torch.nn.init"
-        if id(target) in _TORCH_DRAWS or (isinstance(owner, torch.Tensor) and name in _TORCH_METHODS) or is_initialiser:
-            owner = next((x for x in arguments if isinstance(x, torch.Generator)), torch.default_generator)
-        if isinstance(owner, _GENERATORS):
-            return isinstance(owner, random.SystemRandom) or self._varies(trace, owner)
-        if isinstance(owner, io.IOBase):
-            return name.startswith("read") and self._varies(trace, owner)
-        return (
-            id(target) in _ALWAYS
-            or (id(target) in _UNLESS_GIVEN and not is_given)
-            or (target is time.strftime and len(arguments) < 2)
-            or (isinstance(owner, Path) and name in _PATH_METHODS)
-            or (isinstance(owner, type) and issubclass(owner, datetime.date) and name in _DATE_METHODS)
-        )
+        if (stream := _stream_of(function, owner, name, arguments)) is not None:
+            return isinstance(stream, random.SystemRandom) or self._streams.advance(trace, stream)
+        is_date = isinstance(owner, type) and issubclass(owner, datetime.date) and name in _DATE_METHODS
+        return is_date or len(given) < _ARGUMENTS_NEEDED.get(id(function), 0)
 
-    def _varies(self, trace: Trace, source: object) -> bool:
-        """Whether a generator's next value would differ from call to call, or with the path taken."""
+
+class _Streams:
+    """Which streams are at a position that the trace has fixed, by making or seeding them."""
+
+    def __init__(self, is_older: Callable[[object], bool]) -> None:
+        self._is_older = is_older
+        self._seeded: dict[int, Scope] = {}  # where each was last seeded
+        # The position of these is fixed only while a scope is open, such as the branch that advanced them.
+        self._fixed_in: dict[int, tuple[object, Scope | None]] = {}
+
+    def seed(self, trace: Trace, generator: object, is_fixed: bool) -> None:
+        self._seeded[id(generator)] = trace.stale.scopes[-1]
+        self._fixed_in[id(generator)] = generator, trace.stale.scopes[-1] if is_fixed else None
+
+    def advance(self, trace: Trace, stream: object) -> bool:
+        """Notes a draw. Returns whether its value would differ from call to call, or with the path taken."""
         top, *statements = scopes = trace.stale.scopes
-        is_shared = any(source is each for each in (_PYTHONS, _NUMPYS, torch.default_generator))
-        if seeded := self._seeded.get(id(source)):
-            if seeded not in scopes:
-                return True
+        if self._fixed_in.get(id(stream), (stream, top))[1] not in scopes:
+            return True
+        if seeded := self._seeded.get(id(stream)):
             younger = scopes[scopes.index(seeded) + 1 :]
-        elif top.checkpoint.holds(source) or (
-            isinstance(source, _GENERATORS) and (is_shared or self._is_older(source))
-        ):
+        elif top.checkpoint.holds(stream) or (isinstance(stream, _GENERATORS) and self._is_shared(stream)):
             return True
         else:
-            younger = [scope for scope in statements if scope.checkpoint.holds(source)]
-        if id(source) in self._advanced and self._advanced[id(source)][1] not in scopes:
-            return True
+            younger = [scope for scope in statements if scope.checkpoint.holds(stream)]
         if younger:
-            self._advanced[id(source)] = source, younger[-1]
+            self._fixed_in[id(stream)] = stream, younger[-1]
         return any(scope.is_loop for scope in younger)
+
+    def _is_shared(self, generator: object) -> bool:
+        return any(generator is x for x in (_PYTHONS, _NUMPYS, torch.default_generator)) or self._is_older(generator)
+
+
+def _stream_of(function: Any, owner: Any, name: str, arguments: Sequence[Any]) -> object:
+    """Returns the random generator or the file that a call advances, or None."""
+    is_torchs = isinstance(owner, torch.Tensor) or function is vars(torch).get(name)
+    if (is_torchs and name in _TORCH_DRAWS) or getattr(function, "__module__", None) == "torch.nn.init":
+        return next((each for each in arguments if isinstance(each, torch.Generator)), torch.default_generator)
+    is_stream = isinstance(owner, _GENERATORS) or (isinstance(owner, io.IOBase) and name.startswith("read"))
+    return owner if is_stream else None
+
+
+def _shared_states() -> tuple[object, ...]:
+    """Returns the states of the generators from which opaque code may draw unseen."""
+    _, numpys, *position = np.random.get_state()
+    return random.getstate(), bytes(np.asarray(numpys)), position, torch.default_generator.get_state().tolist()
+
+
+def _computes_with_unknown(target: Any, owner: object, name: str, arguments: Sequence[Any]) -> bool:
+    """Whether a call is given `UNKNOWN`, and does more than store it."""
+    is_kept = isinstance(owner, dict | set) and name not in ("get", "pop")
+    if is_kept or isinstance(owner, list | collections.deque) or target in HOLDERS:
+        return False
+    return any(each is UNKNOWN for each in (arguments if target in _SHALLOW else leaves(list(arguments))))
 
 
 def _with_labels(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls an operation with a text for each unknown argument, which is all that will not show in the program."""
+    """Calls an operation with a text for each unknown argument. Only a label can take that and not show it."""
 
     def label(value: object) -> object:
         return str(value) if value is UNKNOWN else value

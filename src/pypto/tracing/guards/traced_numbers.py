@@ -3,6 +3,12 @@
 Such a number is traced by a proxy, which writes down Python's arithmetic on it. Each call repeats that arithmetic in
 Python, so its meaning and its bits are the constant's, and passes the results that became operands as scalars.
 Anything else that is done with a proxy *looks* at it, and the trace is done again with a constant.
+
+For `x * (1 / steps)`, where `steps` is an argument, the variant has one FP64 scalar, and each call runs this formula:
+
+    n0 = steps                      # and return None, for another variant, unless it is an int
+    n1 = 1 / n0                     # and the same unless this is a finite float
+    return (bits_of(n1),)
 """
 
 from __future__ import annotations
@@ -40,7 +46,7 @@ def is_number(value: object) -> bool:
 
 
 class Formula(NamedTuple):
-    """From the numbers at `positions` of a call, a variant's scalars; or None if the variant is not for them."""
+    """Computes a variant's scalars from the numbers at `positions` of a call, or None if it does not serve them."""
 
     positions: tuple[Argument, ...] = ()
     evaluate: Callable[..., tuple[int, ...] | None] = tuple
@@ -70,12 +76,13 @@ class Numbers:
         return self._proxy(name, value, frozenset([position]))
 
     def read(self, origin: Origin, read: Callable[[], object], value: float) -> TracedNumber:
-        """An attribute or an item, which each call reads again."""
+        """Returns the proxy for an attribute or an item, which each call reads again."""
         if origin not in self._read:
             self._read[origin] = read, self._proxy(f"{self._source.name(read)}()", value, frozenset([origin]))
         return self._read[origin][1]
 
     def derived(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """Returns a proxy for `function(*operands)`, or looks at the operands if a call could not repeat that."""
         proxies = [each for each in operands if type(each) is TracedNumber]
         origins, value = frozenset().union(*(x._origins for x in proxies)), function(*map(_value_of, operands))
         is_followed = is_number(value) and all(each._numbers is self for each in proxies)
@@ -96,7 +103,7 @@ class Numbers:
         self._source.lines.append(f"if not ({condition}): return None")
 
     def expr_of(self, number: TracedNumber) -> Expr | None:
-        """An int's value or a float's bits. Sums stay in sight, so that `x[i : i + 4]` has a static length."""
+        """Returns an int's value or a float's bits. A sum stays a sum, so that `x[i : i + 4]` has a static length."""
         if number._expr is None and number._linear:
             function, operands = number._linear
             parts = [self.expr_of(x) if type(x) is TracedNumber else x for x in operands]
@@ -107,6 +114,7 @@ class Numbers:
         return number._expr
 
     def _scalar(self, number: TracedNumber) -> Expr | None:
+        """Makes the number a scalar of the program, if a scalar can hold it."""
         name, value, least, most = number._name, number._value, ex.LOWEST, ex.HIGHEST
         if type(value) is float:
             if not math.isfinite(value):  # operations treat a constant infinity or NaN in ways of their own
@@ -129,17 +137,17 @@ class Numbers:
         return var.expr
 
     def answer(self, number: TracedNumber, test: Callable[[Any], Any]) -> bool:
-        """`test` of the number. The variant serves only the calls that give the same answer."""
+        """Returns `test` of the number. The variant serves only the calls that give the same answer."""
         answer = bool(test(number._value))
         self._require(f"{'' if answer else 'not '}{self._source.name(test)}({number._name})")
         return answer
 
     def keep_sign(self, number: TracedNumber) -> None:
-        """A negative constant is an index from the end, or is refused beside an unsigned tensor."""
+        """Fixes an int's sign, since a negative one indexes from the end, or is refused beside an unsigned tensor."""
         self._require(f"{number._name} {'<' if number._value < 0 else '>='} 0")
 
     def formula(self) -> Formula:
-        """Looks at the attributes and items that the trace itself has changed."""
+        """Returns the finished formula. An attribute or an item that the trace has changed counts as looked at."""
         for read, number in self._read.values():
             if read() is not number._value:
                 look_at(number)
@@ -150,7 +158,7 @@ class Numbers:
         return Formula(tuple(self._arguments), self._source.function(self._arguments.values()))
 
     def limits(self, program: ir.Program) -> dict[int, int]:
-        """How far each offset can grow and keep its tiles whole, which is what a constant would give."""
+        """Returns how far each offset can grow and keep its tiles whole, as they would be with a constant."""
         order, found = {var: number for number, var in enumerate(self.scalars)}, dict(self._limits)
         for at, extent in _offsets(program):
             moving = [var for var in at.vars if type(var) is not ir.Placeholder]
@@ -188,11 +196,12 @@ def _value_of(number: Any) -> Any:
 
 
 def look_at(number: Any) -> Any:
+    """Returns a proxy's number, which makes it a constant. Any other value is returned as it is."""
     return number.as_constant() if type(number) is TracedNumber else number
 
 
 def replacement(function: object, operands: Sequence[Any]) -> Callable[..., Any] | None:
-    """What to call in place of one of Python's own functions, if it is given a proxy."""
+    """Returns what to call in place of one of Python's own functions, if it is given a proxy."""
     proxy = next((each for each in operands if type(each) is TracedNumber), None)
     if proxy is None or not all(is_number(_value_of(each)) for each in operands):
         return None
@@ -204,7 +213,7 @@ def replacement(function: object, operands: Sequence[Any]) -> Callable[..., Any]
 
 
 class TracedNumber(NumberProxy):
-    """It passes for an int or a float in `isinstance`. It is no subclass, so no C code can read it unnoticed."""
+    """The proxy. It is no subclass of `int` or `float`, so no C code can read it unnoticed."""
 
     __slots__ = ("_expr", "_linear", "_name", "_numbers", "_origins", "_value")
 
@@ -235,8 +244,8 @@ class TracedNumber(NumberProxy):
         return self._value
 
     def _is_live(self) -> bool:
-        """One that a program has kept from an earlier trace is a plain number."""
-        return getattr(recording.active(), "numbers", None) is self._numbers
+        """Whether the proxy belongs to this trace. One that a program has kept from another is a plain number."""
+        return (recorder := recording.active()) is not None and recorder.numbers is self._numbers
 
     def _live_expr(self) -> Expr | None:
         if not self._is_live():
@@ -264,7 +273,7 @@ def _comparison(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_other(function: Callable[..., Any], number: TracedNumber, other: Any, is_reflected: bool) -> Any:
-    """The language's own values take the proxy. A list that is repeated, or a NumPy scalar, needs its value."""
+    """Applies an operator. A tensor or a run-time number takes the proxy, and anything else needs its value."""
     if isinstance(other, TensorObject | RunTimeNumber):
         return NotImplemented
     operands = look_at(number), look_at(other)

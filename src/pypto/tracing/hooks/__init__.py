@@ -1,1 +1,1 @@
-"""What rewritten code calls to read an attribute or an item, and to call a function."""
+"""What rewritten code calls to use a value, to read or assign an attribute or an item, and to call a function."""

@@ -26,8 +26,9 @@ from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.definitions import users_frame
 from pypto.tracing.guards import traced_numbers
 from pypto.tracing.guards.reads import Reads
-from pypto.tracing.hooks import accesses, advice, iteration, lookups, models, number_functions
-from pypto.tracing.hooks.accesses import note_read, tracer_of
+from pypto.tracing.hooks import accesses, advice, iteration, lookups, models, number_functions, uses
+from pypto.tracing.hooks.accesses import note_read
+from pypto.tracing.hooks.uses import reads_of, tracer_of
 from pypto.tracing.introspection import class_member, is_plain, is_users
 from pypto.tracing.rewrite import callees
 from pypto.tracing.rewrite.source import is_rewritten
@@ -46,8 +47,8 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
     """Returns what to call in place of `target`."""
     trace = active()
     assert trace
-    tracer_of(trace).reads.track_bound(target)
-    for replacement in (tracer_of(trace).reads.volatile.replacement, traced_numbers.replacement, models.replacement):
+    reads_of(trace).track_bound(target)
+    for replacement in (reads_of(trace).nondeterminism.replacement, traced_numbers.replacement, models.replacement):
         if (instead := replacement(target, arguments)) is not None:
             return instead
     return _followed(trace, target, arguments) or _opaque(trace, target, arguments)
@@ -70,7 +71,7 @@ def _followed(trace: Trace, target: Any, arguments: Sequence[Any]) -> Callable[.
     if hasattr(type(target), "cache_info") and any(map(lookups.is_run_time_key, arguments)):
         return functools.partial(callee(target.__wrapped__, arguments))  # a run-time number is no key for a cache
     if isinstance(method := class_member(type(target), "__call__"), types.FunctionType) and is_users(method):
-        tracer_of(trace).reads.member(type(target), "__call__")
+        reads_of(trace).member(type(target), "__call__")
         return types.MethodType(callee(method, [target, *arguments]), target)
     return None
 
@@ -82,7 +83,7 @@ def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
     models.require_present(target, arguments)
     if id(target) in _INSPECTORS:
         return target
-    reads = tracer_of(trace).reads
+    reads = reads_of(trace)
     inner = vars(target).get("__wrapped__", target) if type(target).__dictoffset__ else target
     is_own = isinstance(target, torch.nn.Module) or (isinstance(inner, types.FunctionType | type) and is_users(inner))
     (_report_own_code if is_own else _report_library)(trace, target, arguments)
@@ -105,13 +106,13 @@ def _report_own_code(trace: Trace, target: Any, arguments: Sequence[Any]) -> Non
         traced_numbers.look_at(argument)
     overloads = getattr(target, "registry", {}).values() if isinstance(target, types.FunctionType) else ()
     roots, names = [target, *overloads, *arguments], frozenset([] if isinstance(target, type) else ["forward"])
-    tracer_of(trace).reads.survey(roots, names)
+    reads_of(trace).survey(roots, names)
     trace.stale.read_reachable([] if dataclasses.is_dataclass(target) else roots, names)
 
 
 def _report_library(trace: Trace, target: Any, arguments: Sequence[Any]) -> None:
     """A library's function reads the whole of each argument. A method reads its owner too, unless it writes it."""
-    reads, module = tracer_of(trace).reads, getattr(target, "__module__", None)
+    reads, module = reads_of(trace), getattr(target, "__module__", None)
     if (target is eval or target is exec) and arguments:
         _report_text(reads, *arguments)
     owner = target.__self__ if isinstance(target, types.BuiltinMethodType | types.MethodWrapperType) else None
@@ -159,7 +160,6 @@ def _report_text(reads: Reads, source: Any, *namespaces: Any) -> None:
     reads.evaluate(code, [x for x in namespaces if isinstance(x, Mapping)] or [frame.f_globals, frame.f_locals])
 
 
+_HOOKS = vars(raising) | vars(statements) | vars(uses) | vars(accesses)
 # The cell of the free variable through which rewritten code reaches every hook.
-HOOKS = types.CellType(
-    types.SimpleNamespace(**vars(raising) | vars(statements) | vars(accesses), call=call, repetitions=repetitions)
-)
+HOOKS = types.CellType(types.SimpleNamespace(**_HOOKS, call=call, repetitions=repetitions))

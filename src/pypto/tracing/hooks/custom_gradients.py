@@ -14,7 +14,7 @@ from pypto.ir.traverse import buffer_written, operands
 from pypto.language import grad_modes, recording, tiles
 from pypto.language.tensor.tensor import Tensor, widened
 from pypto.tracing.control_flow.trace import active
-from pypto.tracing.hooks.accesses import tracer_of
+from pypto.tracing.hooks.uses import tracer_of
 
 _CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop"}
 

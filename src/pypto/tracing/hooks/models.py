@@ -38,7 +38,8 @@ from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.definitions import users_frame
 from pypto.tracing.guards.nondeterminism import HOLDERS
 from pypto.tracing.hooks import accesses, custom_gradients, lookups
-from pypto.tracing.hooks.accesses import note_read, present, tracer_of, used
+from pypto.tracing.hooks.accesses import note_read
+from pypto.tracing.hooks.uses import compared, present, reads_of, used
 from pypto.tracing.introspection import ARRAYS, UNBOUND, attributes_of, class_member, is_plain, is_record
 
 # The methods of containers, arrays and files that write their owner without reading it.
@@ -96,7 +97,7 @@ def require_present(target: Any, arguments: Sequence[Any]) -> None:
 
 @_model(getattr)
 def _getattr(_: object, owner: object, name: Any, /, *default: object) -> Any:
-    if not isinstance(accesses.compared(name), str):
+    if not isinstance(compared(name), str):
         return getattr(owner, name)  # which raises
     try:
         return accesses.attribute(owner, name, is_lookup=bool(default))
@@ -126,8 +127,8 @@ def _update(method: Any, /, *args: Any, **kwargs: Any) -> None:
 def _copy(function: Callable[..., Any], record: Any, /, **changes: Any) -> Any:
     """Copying a record hands its fields on, and does not look at them."""
     trace = _trace()
-    tracer_of(trace).reads.use(record, deeply=True)
-    tracer_of(trace).reads.survey([type(record)])
+    reads_of(trace).use(record, deeply=True)
+    reads_of(trace).survey([type(record)])
     kept = attributes_of(record).keys() - changes.keys()
     if isinstance(checker := class_member(type(record), "__post_init__"), types.FunctionType):
         for name in kept & names_in(checker.__code__).attributes:
@@ -141,7 +142,7 @@ def _copy(function: Callable[..., Any], record: Any, /, **changes: Any) -> Any:
 
 def _guarded(owner: object, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a getter of `owner`. Without one it reads a setting, which is always older than the trace."""
-    value, reads = getter(*args, **kwargs), tracer_of(_trace()).reads
+    value, reads = getter(*args, **kwargs), reads_of(_trace())
     if owner is None or reads.is_tracked(owner):
         how = getter.__name__, *(x if is_plain(x) else id(x) for x in (*args, *kwargs.items()))
         reads.note(owner, how, functools.partial(getter, *args, **kwargs), value)
@@ -156,7 +157,7 @@ def _setting(getter: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @_model(os.getenv)
 def _getenv(getenv: Any, /, key: str, default: object = None) -> Any:
-    note_read(_trace(), os.environ, accesses.compared(key), is_lookup=True)
+    note_read(_trace(), os.environ, compared(key), is_lookup=True)
     return _guarded(None, getenv, key, default)
 
 
@@ -173,7 +174,7 @@ def _get(method: Any, /, key: object, *default: object, **kwargs: Any) -> Any:
     return _guarded(table, method, key, *default, **kwargs)
 
 
-@_model(len, when=lambda _, arguments: any(map(tracer_of(_trace()).reads.is_tracked, arguments)))
+@_model(len, when=lambda _, arguments: any(map(reads_of(_trace()).is_tracked, arguments)))
 def _len(_: object, container: object, /) -> Any:
     _trace().stale.read(container, WHOLE, is_lookup=True)
     return _guarded(container, len, container)
