@@ -15,16 +15,16 @@ from pypto.tools import run_directory
 
 
 def ScalarDivS(tensor: Tensor, element: Element, reverse_operand: bool = False) -> Tensor:
-    """`tensor / element`, or `element / tensor` when reversed."""
+    """Returns `tensor / element`, or `element / tensor` when reversed."""
     operands = widened(tensor), scalar_operand(element)
     return Tensor.of(tiles.apply("div", *(reversed(operands) if reverse_operand else operands)), tensor.dtype)
 
 
 def LogTopFolder() -> str:
-    """The run directory."""
+    """Returns the run directory."""
     return str(run_directory.path())
 
 
 def GetCompilerMonitorTotalElapsed() -> float:
-    """The seconds that this process has spent compiling."""
+    """Returns the seconds that this process has spent compiling."""
     return CompileClock.seconds

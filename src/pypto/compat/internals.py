@@ -24,11 +24,11 @@ def op_wrapper(function: F) -> F:
 
 
 def _device_init() -> None:
-    """There is no device to set up."""
+    """Does nothing, since there is no device to set up."""
 
 
 def _device_synchronize() -> None:
-    """On the host, a launch has finished when it returns."""
+    """Waits for the GPU. On the host, a launch has finished when it returns."""
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
 

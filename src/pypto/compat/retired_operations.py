@@ -21,7 +21,7 @@ from pypto.language.tensor.tensor import Tensor, require_tensor, rounded, widene
 
 
 def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., Tensor]:
-    """`a + b * alpha` or `a - b * alpha`, with the product rounded to the tensor's dtype."""
+    """Extends `add` or `sub` to `a + b * alpha` or `a - b * alpha`, with `b * alpha` rounded to the tensor's dtype."""
 
     def scaled(input_tensor: Tensor, other: Operand, *, alpha: Scalar = 1) -> Tensor:
         dtype = require_tensor(input_tensor, "the first operand").dtype
@@ -51,7 +51,7 @@ def ceil(*args: Any, **kwargs: Any) -> Any:
 
 
 def load(src: Tensor, offsets: Tensor) -> Tensor:
-    """The elements of `src`, counted in row-major order, at `offsets`."""
+    """Returns the elements of `src`, counted in row-major order, at `offsets`."""
     source, places = require_tensor(src, "src").storage, indices_of(offsets)
     return Tensor.of(source.load(places.shape, places.valid, ir.unflatten(LOOKUP, source.shape), [places]))
 
@@ -63,7 +63,7 @@ def _row(tensor: Tensor) -> ir.Tile:
 
 
 def topk_sort(x: Tensor, block: SymInt) -> tuple[Tensor, Tensor]:
-    """`value, index` pairs by descending value, where element `i` has index `block * n + i`; and a scratch row."""
+    """Returns `value, index` pairs by descending value, and a scratch row. Element `i` has index `block * n + i`."""
     row = _row(x)
     first = to_expr(block, "block") * row.shape[1]
     indices = tiles.cast(tiles.position(first + ir.axes(row.shape)[1], row.shape, row.valid), FP32)
@@ -78,7 +78,7 @@ def topk_merge(packed: Tensor, run: int) -> Tensor:
 
 
 def topk_extract(packed: Tensor, k: int, is_index: bool = False) -> Tensor:
-    """The first `k` values of a packed row, or their INT32 indices."""
+    """Returns the first `k` values of a packed row, or their INT32 indices."""
     half, count = strided(_row(packed), int(bool(is_index)), 2), to_int(k, "k")
     if not 1 <= count <= half.shape[1]:
         value_error(f"k must be between 1 and the {half.shape[1]} pairs of the row, got {count}")

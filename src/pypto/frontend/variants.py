@@ -92,9 +92,6 @@ class VariantCache:
                 return variant
         return None
 
-    def launchers(self) -> set[Launcher]:
-        return {launcher for variant in self._keys.copy() for launcher, _ in variant.launchers.copy().values()}
-
     def add(self, key: Hashable, variant: Variant) -> None:
         self._recurring.update(
             {id(each): each for each in variant.trace.guards.objects() if id(each) in self._released}
@@ -169,7 +166,7 @@ class Variants:
     ) -> None:
         self._function, self.parameters, self._groups = function, parameters, groups
         self._grad_mode = grad_modes.followed if is_differentiable else contextlib.nullcontext
-        self._cache = VariantCache()
+        self._cache, self.evictions = VariantCache(), 0
         self._tracing = forks.Lock()
         self._changes = Changes(parameters)
         self._choices: list[frozenset[Origin]] = []
@@ -178,10 +175,6 @@ class Variants:
     def drop_launchers(self) -> None:
         self.warm: Launcher = warm_calls.refuse
         self.latest_as_given: Launcher = warm_calls.refuse
-
-    @property
-    def evictions(self) -> int:
-        return self._cache.evictions
 
     def device_of(self, tensors: Sequence[torch.Tensor]) -> torch.device:
         """Returns where a call runs, and where its results go."""
@@ -220,7 +213,9 @@ class Variants:
             if at_run_time:
                 self._choices = list(dict.fromkeys([at_run_time, *self._choices]))[:_MAX_CHOICES]
             self._cache.add(self._key(arguments, at_run_time), variant)
-            self.warm = warm_calls.narrowed(self.warm, self._cache.launchers())
+            if self._cache.evictions != self.evictions:
+                self.evictions = self._cache.evictions
+                self.drop_launchers()  # which would keep those variants alive
         return variant
 
     def _key(self, arguments: Arguments, at_run_time: Collection[Origin]) -> Hashable:

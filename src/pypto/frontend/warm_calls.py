@@ -57,27 +57,17 @@ _MAX_PAIRS = 4096  # of arguments that a launcher tests for overlap one by one. 
 
 
 def refuse(*_: object) -> Any:
-    """The launcher of a kernel that has had no call yet."""
+    """Refuses every call. It is the launcher of a kernel that has had none yet."""
     return NotImplemented
 
 
 def ahead_of(earlier: Launcher, latest: Launcher) -> Launcher:
-    """Returns a launcher that tries `latest`, and then the last few before it."""
-    return _in_turn((latest, *_parts(earlier)))
+    """Returns a launcher that tries `latest`, and then the last few before it.
 
-
-def narrowed(launcher: Launcher, kept: Collection[Launcher]) -> Launcher:
-    """Returns a launcher that tries only those parts of `launcher` that are among `kept`."""
-    return _in_turn(each for each in _parts(launcher) if each in kept)
-
-
-def _parts(launcher: Launcher) -> Sequence[Launcher]:
-    return getattr(launcher, "parts", [launcher])
-
-
-def _in_turn(launchers: Iterable[Launcher]) -> Launcher:
-    """Joins launchers into one, for a kernel that serves several kinds of call, such as the weights of a model."""
-    parts = [each for each in dict.fromkeys(launchers) if each is not refuse][:_MAX_RECENT]
+    One kernel may serve several kinds of call in turn, such as the weights of a model.
+    """
+    recent = dict.fromkeys([latest, *getattr(earlier, "parts", [earlier])])
+    parts = [each for each in recent if each is not refuse][:_MAX_RECENT]
 
     def in_turn(args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> Any:
         for launcher in parts:

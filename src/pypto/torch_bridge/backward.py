@@ -96,8 +96,10 @@ class Backward:
                     gradients.refuse(f"{str(error).partition('Error: ')[2]}. {remedy}")
 
     def _launch(self, forward: Forward, like: torch.Tensor, kept: Numbered, found: Numbered) -> None:
-        unread = like.new_empty(0)
-        tensors = [*(computed(kept.get(n, unread)) for n in range(len(forward.shapes))), *map(computed, found.values())]
+        unread = like.new_empty(0)  # for the forward kernel's parameters that the backward one does not need
+        tensors = [unread] * len(forward.shapes) + [*map(computed, found.values())]
+        for number, tensor in kept.items():
+            tensors[number] = computed(tensor)
         shapes = [*forward.extents, *(forward.shapes[number] for number in found)]
         # What it writes is new, and so overlaps nothing.
         pattern = self.disjoint if all(map(torch.Tensor.is_contiguous, tensors)) else None
