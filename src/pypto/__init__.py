@@ -14,7 +14,7 @@ from pypto.ir.dtype import DataType
 from pypto.language.enums import *
 from pypto.language.ops import *
 from pypto.language.options import *
-from pypto.language.platform import platform
+from pypto.language.options.process import platform
 from pypto.language.scalars.element import Element
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, ceildiv, max, min

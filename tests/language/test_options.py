@@ -8,7 +8,7 @@ from pypto.language import options as opt
 from pypto.language.enums import CompStage, PassConfigKey, RunMode
 from pypto.language.options import passes, process, stack
 from pypto.language.options.keys import OPTIONS, checked
-from pypto.language.platform import Platform
+from pypto.language.options.process import Platform
 
 DUMP = PassConfigKey.KEY_DUMP_GRAPH
 

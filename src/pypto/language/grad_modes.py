@@ -30,7 +30,7 @@ def is_off() -> bool:
 
 @contextlib.contextmanager
 def followed() -> Iterator[None]:
-    """One trace serves calls in every mode. So it starts in grad mode, and any other is the kernel's own doing."""
+    """Traces in grad mode, whatever the caller's mode: one trace serves them all, so any other is the kernel's own."""
     with contextlib.ExitStack() as stack:
         stack.callback(is_followed.reset, is_followed.set(True))
         stack.callback(_first_node.reset, _first_node.set(_next_node()))
@@ -44,7 +44,7 @@ _next_node = torch._C._autograd._get_sequence_nr  # counts the nodes of autograd
 
 
 def _require_no_hidden_function() -> None:
-    """Code that is not rewritten, such as a module's, calls `Function.apply` unseen, and its `backward` is lost."""
+    """Refuses a `Function.apply` from code that is not rewritten, such as a module's: its `backward` would be lost."""
     if _next_node() != _first_node.get():
         message = "a module or a library has applied an autograd.Function, whose gradient a kernel would lose"
         raise GradientError(
@@ -53,24 +53,24 @@ def _require_no_hidden_function() -> None:
 
 
 def off_if(is_detached: bool) -> contextlib.AbstractContextManager[object]:
-    """For a write through a view. Through a detached one, it is as under `no_grad`."""
+    """Returns the context for a write through a view, which is `no_grad` if the view is detached."""
     return torch.no_grad() if is_detached else contextlib.nullcontext()
 
 
 def recorded(tile: Tile) -> Tile:
-    """A tile that has just been computed, as the mode leaves it."""
+    """Returns a tile that has just been computed, detached if grad mode is off."""
     return tiles.detach(tile) if is_off() else tile
 
 
 def with_gradient_of(source: Tile, value: Tile) -> Tile:
-    """`value`, whose gradient goes to `source` instead: a `where` that chooses one, and gives ties to the other."""
+    """Returns `value`, with its gradient sent to `source`: a `where` that chooses one, and gives ties to the other."""
     always = tiles.fill(True, BOOL, value.shape, value.valid)
     operands = always, tiles.detach(value), tiles.expand(tiles.cast(source, value.dtype), value.shape, value.valid)
     return emit(ir.Elementwise(value.dtype, value.shape, value.valid, "where", operands, "second"))
 
 
 def stored(value: Tile, mode: ir.StoreMode, load_old: Callable[[], Tile]) -> Tile:
-    """What to store in place of `value`. `load_old` gives the elements that it goes to."""
+    """Returns what to store in place of `value`. `load_old` gives the elements that it goes to."""
     if not (value.dtype.is_float and is_off()):
         return value
     if mode == "set":

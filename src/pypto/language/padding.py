@@ -1,6 +1,6 @@
 """Lets an operation ask how far a tile holds data, which is less than its valid shape once padding was made valid.
 
-The answers are filled in when the recording ends, by `passes/padding/`.
+The answers are filled in when the trace ends, by `passes/padding/`.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from pypto.passes.padding.indexing import exposes
 from pypto.passes.padding.markers import AllData, DataExtent, NoHoles, SameData, SameLength
 from pypto.passes.padding.windows import axes_in
 
-_is_the_programs = contextvars.ContextVar("is_the_programs", default=True)
+_is_declaring = contextvars.ContextVar("is_declaring", default=True)
 
 
 def data_extents(tile: Tile, is_tight: bool = False) -> Index:
-    """For each axis, how far `tile` holds data. If `is_tight`, a mask of holes is searched for its last element."""
+    """Returns how far `tile` holds data on each axis. If `is_tight`, a mask of holes is searched for its end."""
 
     def asked(axis: int) -> Expr:
         register = ir.Register("data", 0, tile.shape[axis])
@@ -34,7 +34,7 @@ def data_extents(tile: Tile, is_tight: bool = False) -> Index:
 
 
 def unbroken(tile: Tile, axes: Sequence[int]) -> Tile:
-    """`tile`, valid up to the end of its data. The call raises if padding lies between them along one of `axes`."""
+    """Returns `tile`, valid up to the end of its data. The call raises if the data has a gap along one of `axes`."""
     if not _suspect_axes(tile):
         return tile
     corner = _revalidated(tile, data_extents(tile, is_tight=True))
@@ -43,13 +43,13 @@ def unbroken(tile: Tile, axes: Sequence[int]) -> Tile:
 
 
 def trimmed(tile: Tile) -> Tile:
-    """`tile`, valid only where it holds data. The call raises if that is no corner of it."""
+    """Returns `tile`, valid only where it holds data. The call raises if that is no corner of it."""
     corner = unbroken(tile, range(len(tile.shape)))
     return tile if corner is tile else _all_data(corner, is_checked=True)
 
 
 def padded_like(tile: Tile, *sources: Tile, adds_zeros: bool = False) -> Tile:
-    """`tile`, which replaces some elements of `sources` with a number, and holds data only where they all do."""
+    """Marks `tile`, which is `sources` with a number in some elements, as holding data only where they all do."""
     if axes := frozenset[int]().union(*map(_suspect_axes, sources)):
         emit(SameData(tile := _revalidated(tile, tile.valid), sources, adds_zeros))
         current().state(_SuspectAxes)[tile] = axes
@@ -57,24 +57,24 @@ def padded_like(tile: Tile, *sources: Tile, adds_zeros: bool = False) -> Tile:
 
 
 def declared(tile: Tile) -> Tile:
-    """`tile`, all of whose valid elements the program has declared to be data."""
-    if _is_the_programs.get() and (_suspect_axes(tile) or not (tile.is_full or isinstance(tile, ir.Load))):
+    """Marks all the valid elements of `tile` as data, since the program has stated its valid shape."""
+    if _is_declaring.get() and (_suspect_axes(tile) or not (tile.is_full or isinstance(tile, ir.Load))):
         return _all_data(_revalidated(tile, tile.valid))
     return tile
 
 
 @contextlib.contextmanager
 def declaring_nothing() -> Iterator[None]:
-    """For an operation that is made of others: the valid shapes that it hands them are no word of the program's."""
-    token = _is_the_programs.set(False)
+    """Turns `declared` off, inside an operation that hands valid shapes of its own to other operations."""
+    token = _is_declaring.set(False)
     try:
         yield
     finally:
-        _is_the_programs.reset(token)
+        _is_declaring.reset(token)
 
 
 def _revalidated(source: Tile, valid: Index) -> Tile:
-    """A new node with the elements of `source`, for a marker to speak of."""
+    """Returns a new node with the elements of `source`, for a marker to refer to."""
     return emit(ir.Remap(source.dtype, source.shape, valid, source, ir.axes(source.shape)))
 
 
@@ -96,7 +96,7 @@ class _SuspectAxes(dict[Tile, frozenset[int]]):
 
 
 def _suspect_axes(tile: Tile) -> frozenset[int]:
-    """The axes that may have padding among their valid elements, as far as the nodes recorded so far show."""
+    """Returns the axes that may have padding among their valid elements, as far as the nodes recorded so far show."""
     known, pending = current().state(_SuspectAxes), [tile]
     while pending:  # a stack of our own, since a chain of operands can be as long as the program
         if (top := pending[-1]) in known:

@@ -17,7 +17,7 @@ from pypto.ir.expr import Expr, Var
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import defined_variable
 from pypto.language.locations import Locator
-from pypto.language.options.labels import current_label
+from pypto.language.options.stack import current_label
 from pypto.language.regions import Region
 from pypto.language.scalars.intermediates import Intermediates
 from pypto.passes.padding import exclude_padding

@@ -26,7 +26,7 @@ Number: TypeAlias = float | RunTimeNumber
 
 
 def fill(value: Number, dtype: DataType, shape: Shape, valid: Index | None = None) -> Tile:
-    """`value` converted to `dtype`: floats round to nearest, and integers truncate and wrap."""
+    """Returns `value` converted to `dtype`: floats round to nearest, and integers truncate and wrap."""
     valid = valid or as_exprs(shape)
     if isinstance(value, RunTimeNumber):
         return expand(_converted(value.tile(), dtype), shape, valid)
@@ -56,7 +56,7 @@ def _converted(number: Tile, dtype: DataType) -> Tile:
 
 
 def position(value: Expr, shape: Shape, valid: Index | None = None) -> Tile:
-    """An expression over `ir.axes(shape)` and run-time scalars: INT32 where its range allows, else INT64."""
+    """Returns the tile of an expression over its axes and run-time scalars: INT32 if its range allows, else INT64."""
     low, high = INT32.int_range
     dtype = INT32 if low <= value.low and value.high <= high else INT64
     return emit(ir.Position(dtype, shape, valid or as_exprs(shape), value))
@@ -65,7 +65,7 @@ def position(value: Expr, shape: Shape, valid: Index | None = None) -> Tile:
 def remap(
     source: Tile, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = (), zero_outside: bool = False
 ) -> Tile:
-    """`source[index]`, where `index` is over `ir.axes(shape)` and `ir.lookup(k)`. Lookups broadcast to `shape`."""
+    """Returns `source[index]`, with `index` over `ir.axes(shape)` and `ir.lookup(k)`. Lookups broadcast to `shape`."""
     if (shape, valid, index) == (source.shape, source.valid, ir.axes(shape)):
         return source
     return emit(ir.Remap(source.dtype, shape, valid, source, index, conform(lookups, shape, valid), zero_outside))
@@ -76,14 +76,14 @@ def conform(tiles: Sequence[Tile], shape: Shape, valid: Index) -> tuple[Tile, ..
 
 
 def expand(tile: Tile, shape: Shape, valid: Index | None = None) -> Tile:
-    """`tile` broadcast to `shape`, with these valid extents, by default all. Padding that this exposes is zero."""
+    """Broadcasts `tile` to `shape`, with these valid extents, by default all. Padding that this exposes is zero."""
     trailing = ir.axes(shape)[len(shape) - len(tile.shape) :]
     index = tuple(at if extent > 1 else ZERO for at, extent in zip(trailing, tile.shape, strict=True))
     return remap(tile, shape, valid or as_exprs(shape), index)
 
 
 def broadcast_extents(tiles: Sequence[Tile]) -> tuple[Shape, Index]:
-    """The common shape, and on each axis the valid extent of the first tile that is not stretched there."""
+    """Returns the common shape, and on each axis the valid extent of the first tile that is not stretched there."""
     rank = max(len(tile.shape) for tile in tiles)
     shape, valid = [], []
     for axis in range(-rank, 0):
@@ -100,8 +100,8 @@ def broadcast_extents(tiles: Sequence[Tile]) -> tuple[Shape, Index]:
     return tuple(shape), tuple(valid)
 
 
-def aligned(given: Sequence[Tile]) -> list[Tile]:
-    """The tiles broadcast to one shape, as PyTorch's operands, and valid only where all are."""
+def common_extents(given: Sequence[Tile]) -> tuple[Shape, Index]:
+    """Returns the shape that PyTorch's operands broadcast to, and how far all are valid. Their lengths must agree."""
     shape, _ = broadcast_extents(given)
     valid = []
     for axis in range(-len(shape), 0):
@@ -109,11 +109,16 @@ def aligned(given: Sequence[Tile]) -> list[Tile]:
         for a, b in itertools.combinations(long if shape[axis] > 1 else (), 2):
             require_same_length(a, axis, b, axis)
         valid.append(ex.minimum(*(each.valid[axis] for each in long)))
-    return [expand(tile, shape, tuple(valid)) for tile in given]
+    return shape, tuple(valid)
+
+
+def aligned(given: Sequence[Tile]) -> list[Tile]:
+    """Broadcasts the tiles to one shape, as PyTorch's operands, valid only where all are."""
+    return list(conform(given, *common_extents(given)))
 
 
 def apply(opcode: str, *operands: Tile | Number) -> Tile:
-    """An entry of `OPCODES`. Tiles broadcast, and a number takes the dtype of the last tile."""
+    """Applies an entry of `OPCODES`. Tiles broadcast, and a number takes the dtype of the last tile."""
     given = [operand for operand in operands if isinstance(operand, Tile)]
     shape, valid = broadcast_extents(given)
     dtype = given[-1].dtype
@@ -147,7 +152,7 @@ def transpose(tile: Tile, first: int, second: int) -> Tile:
 
 
 def along_last(tile: Tile, axis: int, compute: Callable[[Tile], Tile]) -> Tile:
-    """`compute`, which works on the last axis, applied to another."""
+    """Applies `compute`, which works on the last axis, to `axis`."""
     return transpose(compute(transpose(tile, axis, -1)), axis, -1)
 
 
@@ -184,7 +189,7 @@ def repack(tile: Tile, shape: Shape, valid: Index) -> Tile:
 
 
 def _is_prefix(shape: Shape, valid: Index) -> bool:
-    """Whether the valid elements are the first ones in row-major order."""
+    """Returns whether the valid elements are the first ones in row-major order."""
     partial = [axis for axis, extent in enumerate(shape) if extent > 1 and valid[axis] != ex.as_expr(extent)]
     return not partial or all(extent == 1 for extent in shape[: partial[-1]])
 
@@ -198,7 +203,7 @@ def concat(pieces: Sequence[Tile], axis: int) -> Tile:
 
 
 def reduce(combiner: ir.Combiner, tile: Tile, axis: int) -> Tile:
-    """The reduced axis stays, with extent 1."""
+    """Reduces one axis, which stays with extent 1."""
     axis %= len(tile.shape)
     shape = (*tile.shape[:axis], 1, *tile.shape[axis + 1 :])
     valid = (*tile.valid[:axis], ONE, *tile.valid[axis + 1 :])
@@ -210,13 +215,13 @@ def scan(combiner: ir.Combiner, tile: Tile) -> Tile:
 
 
 def sort(tile: Tile, count: int, descending: bool) -> Tile:
-    """The positions of the first `count` elements of each row in stable order, or of as many as are valid."""
+    """Returns the positions of the first `count` elements of each row in stable order, or of as many as are valid."""
     valid = (*tile.valid[:-1], ex.minimum(tile.valid[-1], count))
     return emit(ir.Sort(INT32, (*tile.shape[:-1], count), valid, tile, descending))
 
 
 def matmul(a: Tile, b: Tile) -> Tile:
-    """`[..., M, K] @ [..., K, N]` over the smaller valid K, in FP32, FP64 or INT32. Batch axes broadcast."""
+    """Returns `[..., M, K] @ [..., K, N]` over the smaller valid K, in FP32, FP64 or INT32. Batch axes broadcast."""
     leaders = [a if a.shape[axis] >= b.shape[axis] else b for axis in range(len(a.shape) - 2)]
     batch = tuple(leader.shape[axis] for axis, leader in enumerate(leaders))
     valid = tuple(leader.valid[axis] for axis, leader in enumerate(leaders))
@@ -237,7 +242,7 @@ def stores_made_by(write: Callable[[], object]) -> list[ir.Store]:
 
 @contextlib.contextmanager
 def ties_to(winner: ir.Ties) -> Iterator[None]:
-    """For the `max` and `min` recorded inside: PyTorch's functions differ in who gets the gradient at a tie."""
+    """Sets which operand gets the gradient at a tie, for each `max` and `min` recorded inside. Torch's differ."""
     block = current().region.nodes
     start = len(block)
     yield
@@ -247,5 +252,5 @@ def ties_to(winner: ir.Ties) -> Iterator[None]:
 
 
 def arithmetic_dtype(dtype: DataType) -> DataType:
-    """The dtype in which arithmetic on `dtype` is done."""
+    """Returns the dtype in which arithmetic on `dtype` is done."""
     return FP32 if dtype.is_float and dtype is not FP64 else dtype

@@ -53,7 +53,7 @@ def _gather_rows(cache: Tensor, indices: Tensor, block_table: Tensor, block_size
 
 
 def _physical_rows(indices: Tensor, block_table: Tensor, block_size: int) -> Tile:
-    """A column with the row of the cache for each token."""
+    """Returns a column with the row of the cache for each token."""
     for what, tensor in ("indices", indices), ("block_table", block_table):
         if require_tensor(tensor, what).dim != 2 or not tensor.dtype.is_int or tensor.storage.shape[0] != ex.ONE:
             value_error(f"{what} must be one row of integers, [1, n], got {tensor.dtype.label}{tensor.shape}")

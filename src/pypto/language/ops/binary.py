@@ -52,7 +52,7 @@ def _operand(value: Operand, dtype: DataType, chained: bool = False) -> Tile | N
 
 
 def _either(opcode: str, allowed: DtypeSet, a: Operand, b: Operand) -> Tensor:
-    """An opcode that takes a scalar on either side."""
+    """Applies an opcode that takes a scalar on either side."""
     dtype, chained = allowed.shared_by(a, b), opcode in _CHAINED
     return result(apply(opcode, _operand(a, dtype, chained), _operand(b, dtype, chained)), dtype, chained)
 
@@ -62,7 +62,7 @@ def _binary(opcode: str, allowed: DtypeSet, a: Tensor, b: Operand) -> Tensor:
 
 
 def _real(opcode: str, allowed: DtypeSet, a: Operand, b: Operand) -> Tensor:
-    """An opcode on floats, for which integers become FP32."""
+    """Applies an opcode of floats. Integers become FP32."""
     dtype = allowed.shared_by(a, b)
     if dtype.is_float:
         return _either(opcode, allowed, a, b)
@@ -78,7 +78,7 @@ def _tensors(a: object, b: object) -> tuple[Tensor, Tensor]:
 
 
 def _truncated(value: Operand) -> Operand:
-    """Some integer operations accept a float scalar, and truncate it."""
+    """Truncates a float scalar, as some of PyPTO's integer operations do."""
     return value if isinstance(value, Tensor) or not is_float(scalar_operand(value)) else truncated(value)
 
 
@@ -180,7 +180,7 @@ def _constant_power(x: Tile, exponent: float) -> Tile:
 
 
 def _run_time_power(x: Tile, exponent: RunTimeNumber) -> Tile:
-    """What `_constant_power` gives, whatever the exponent turns out to be."""
+    """Returns what `_constant_power` gives, whatever the exponent turns out to be."""
     given = tiles.fill(exponent, FP64 if x.dtype.is_float else INT64, x.shape, x.valid)
     if x.dtype.is_int:
         power = tiles.cast(apply("pow", tiles.cast(x, INT64), given), x.dtype)

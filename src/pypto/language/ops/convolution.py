@@ -1,4 +1,4 @@
-"""Convolution, as a product of the weights with the input's patches, or as a sum over taps."""
+"""Convolution, as a matmul of the weights with the input's patches (im2col), or as a sum over taps."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pypto.language.tensor.tensor import Tensor, rounded
 _FEW_CHANNELS, _MAX_TAPS = 4, 64  # of a group's outputs, and of one output's weights, in a sum over taps
 
 
-class _Sweep(NamedTuple):
+class _SpatialAxis(NamedTuple):
     """How the kernel moves along one spatial axis."""
 
     taps: int
@@ -67,7 +67,7 @@ def conv(
     _check_operands(image, filters, out_dtype, groups)
     is_shallow = filters.shape[0] <= _FEW_CHANNELS * groups and math.prod(filters.shape[1:]) <= _MAX_TAPS
     correlate = _sum_taps if is_shallow else _correlate
-    result = correlate(image, filters, groups, _sweeps(filters.shape[2:], strides, paddings, dilations))
+    result = correlate(image, filters, groups, _spatial_axes(filters.shape[2:], strides, paddings, dilations))
     if epilogue.bias_tensor is not None:
         bias = rounded(epilogue.bias_tensor, "bias_tensor")
         if bias.shape != filters.shape[:1]:
@@ -90,11 +90,11 @@ def _check_operands(image: Tile, filters: Tile, out_dtype: DataType, groups: int
         )
 
 
-def _sweeps(kernel: Shape, strides: object, paddings: object, dilations: object) -> list[_Sweep]:
+def _spatial_axes(kernel: Shape, strides: object, paddings: object, dilations: object) -> list[_SpatialAxis]:
     rank = len(kernel)
     steps, gaps = _numbers(strides, "strides", rank, least=1), _numbers(dilations, "dilations", rank, least=1)
     margins = _numbers(paddings, "paddings", 2 * rank, least=0)
-    return list(map(_Sweep, kernel, steps, gaps, margins[::2], margins[1::2]))
+    return list(map(_SpatialAxis, kernel, steps, gaps, margins[::2], margins[1::2]))
 
 
 def _numbers(values: object, what: str, count: int, least: int) -> list[int]:
@@ -106,24 +106,24 @@ def _numbers(values: object, what: str, count: int, least: int) -> list[int]:
     return numbers
 
 
-def _output_extents(image: Tile, filters: Tile, sweeps: list[_Sweep]) -> tuple[Shape, ir.Index]:
-    """The result's spatial shape, and how much of it is valid."""
-    out = tuple(sweep.steps(ex.as_expr(extent)).const for sweep, extent in zip(sweeps, image.shape[2:], strict=True))
+def _output_extents(image: Tile, filters: Tile, spatial: list[_SpatialAxis]) -> tuple[Shape, ir.Index]:
+    """Returns the result's spatial shape, and how much of it is valid."""
+    out = tuple(axis.steps(ex.as_expr(extent)).const for axis, extent in zip(spatial, image.shape[2:], strict=True))
     if 0 in out:
         value_error(f"the kernel {list(filters.shape[2:])} does not fit in {list(image.shape[2:])}. Add padding")
-    return out, tuple(sweep.steps(extent) for sweep, extent in zip(sweeps, image.valid[2:], strict=True))
+    return out, tuple(axis.steps(extent) for axis, extent in zip(spatial, image.valid[2:], strict=True))
 
 
-def _sum_taps(image: Tile, filters: Tile, groups: int, sweeps: list[_Sweep]) -> Tile:
-    """The image shifted by each tap, times its weight. Too few channels share a patch for a product to pay."""
-    out, out_valid = _output_extents(image, filters, sweeps)
+def _sum_taps(image: Tile, filters: Tile, groups: int, spatial: list[_SpatialAxis]) -> Tile:
+    """Sums the image shifted by each tap, times its weight. With few channels that is quicker than a matmul."""
+    out, out_valid = _output_extents(image, filters, spatial)
     shape, valid = (image.shape[0], filters.shape[0], *out), (image.valid[0], filters.valid[0], *out_valid)
     batch, channel, *steps = ir.axes(shape)
     first_input, dtype = channel // (filters.shape[0] // groups) * filters.shape[1], tiles.arithmetic_dtype(image.dtype)
 
     def weighted(place: Shape) -> Tile:
         offset, *taps = ex.as_exprs(place)
-        index = (batch, first_input + offset, *map(_Sweep.source, sweeps, steps, taps))
+        index = (batch, first_input + offset, *map(_SpatialAxis.source, spatial, steps, taps))
         shifted = tiles.remap(image, shape, valid, index, zero_outside=True)
         weight = tiles.remap(filters, shape, valid, (channel, offset, *taps))
         return tiles.apply("mul", tiles.cast(shifted, dtype), tiles.cast(weight, dtype))
@@ -136,15 +136,19 @@ def _in_pairs(terms: list[Tile]) -> Tile:
     return tiles.apply("add", _in_pairs(terms[:half]), _in_pairs(terms[half:])) if half else terms[0]
 
 
-def _correlate(image: Tile, filters: Tile, groups: int, sweeps: list[_Sweep]) -> Tile:
-    out, valid = _output_extents(image, filters, sweeps)
+def _correlate(image: Tile, filters: Tile, groups: int, spatial: list[_SpatialAxis]) -> Tile:
+    out, valid = _output_extents(image, filters, spatial)
     channels, per_group, depth = filters.shape[0], filters.shape[0] // groups, math.prod(filters.shape[1:])
 
     # Row (channel, *tap), column (*step) of each group's patch matrix. What lies outside the image reads as zero.
     shape = (image.shape[0], groups, depth, math.prod(out))
     batch, group, row, column = ir.axes(shape)
     channel, *taps = ir.unflatten(row, filters.shape[1:])
-    index = (batch, group * filters.shape[1] + channel, *map(_Sweep.source, sweeps, ir.unflatten(column, out), taps))
+    index = (
+        batch,
+        group * filters.shape[1] + channel,
+        *map(_SpatialAxis.source, spatial, ir.unflatten(column, out), taps),
+    )
     extents = ex.as_exprs((image.valid[0], groups, depth, valid[0] * math.prod(out[1:])))
     patches = tiles.remap(image, shape, extents, index, zero_outside=True)
 

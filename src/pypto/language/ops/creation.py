@@ -64,7 +64,7 @@ def ones(*size: int | Sequence[int], dtype: DataType | None = None) -> Tensor:
 
 
 def _run_time_range(args: Sequence[Scalar]) -> ir.Tile | None:
-    """None unless some are run-time integers, and `end - start` is a fixed multiple of the step or a constant."""
+    """Returns an arange over run-time integers, or None if there are none or its length is not a constant."""
     given = [x if is_symbolic(x) else scalar_operand(x, "an argument of arange") for x in args]
     if len(given) == 1 or not all(map(is_scalar, given)) or all(isinstance(each, int) for each in given):
         return None

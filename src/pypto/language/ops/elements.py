@@ -19,7 +19,7 @@ from pypto.language.tensor.tensor import Tensor, rounded
 
 
 def element(tensor: Tensor, index: Index, is_detached: bool = False) -> SymbolicScalar | floats.SymbolicFloat:
-    """One element, or zero outside the valid part. In torch it is a tensor, so it keeps its gradient by default."""
+    """Returns one element, or zero outside the valid part. As in torch, it keeps its gradient by default."""
     if ANY.of(tensor, "a tensor whose element is read") in tiles.WHOLE_NUMBERS:
         return SymbolicScalar.of(tensor.storage.element(index), concrete=False)
     note_extension(f"an element of {tensor.dtype.label} read as a scalar", "Slice it, as in `t[i:i + 1]`")
@@ -38,7 +38,7 @@ def only_element(tensor: Tensor) -> SymbolicScalar | floats.SymbolicFloat:
 
 
 def set_element(tensor: Tensor, index: Index, value: Any) -> None:
-    """`value` is a scalar, or a tensor of one element."""
+    """Stores a scalar, or a tensor of one element, at `index`."""
     dtype, shape = ANY.of(tensor, "a tensor whose element is set"), (1,) * len(index)
     if isinstance(value, Tensor) and math.prod(static_shape(value.storage.shape, value.name)) == 1:
         note_extension("a tensor stored to one element", "Store to a slice, as in `t[i:i + 1] = ...`")

@@ -1,4 +1,4 @@
-"""What `extend_params` asks to be done to a product before it leaves the accumulator: bias, ReLU and scale."""
+"""What `extend_params` asks to be done to a matmul's result before it leaves the accumulator: bias, ReLU and scale."""
 
 from __future__ import annotations
 
@@ -67,46 +67,46 @@ class Epilogue:
         return {tensor.shape[-1] for tensor in self._by_columns().values()}
 
     def widened(self, columns: int) -> Epilogue:
-        """With a bias and a scale of zero in the added columns."""
+        """Returns this epilogue for more columns, whose bias and scale are zero."""
         padded: dict[str, Any] = {key: pad(x, [0, columns - x.shape[-1]]) for key, x in self._by_columns().items()}
         return replace(self, **padded)
 
-    def finish(self, product: Tile, out_dtype: DataType) -> Tile:
-        """The result for an accumulator of shape `[..., M, N]`."""
+    def finish(self, sums: Tile, out_dtype: DataType) -> Tile:
+        """Returns the result for an accumulator of shape `[..., M, N]`."""
         if self.bias_tensor is not None:
-            bias = _by_column(self.bias_tensor, "bias_tensor", product, batched=len(product.shape) == 3)
-            product = add_bias(product, bias)
-        product = self.activate(product)
+            bias = _by_column(self.bias_tensor, "bias_tensor", sums, batched=len(sums.shape) == 3)
+            sums = add_bias(sums, bias)
+        sums = self.activate(sums)
         if self.is_scaled:
-            product = tiles.apply("mul", tiles.cast(product, FP32), self._factor(product))
-        return tiles.cast(product, out_dtype, saturate=out_dtype is INT8)
+            sums = tiles.apply("mul", tiles.cast(sums, FP32), self._factor(sums))
+        return tiles.cast(sums, out_dtype, saturate=out_dtype is INT8)
 
-    def activate(self, product: Tile) -> Tile:
-        return tiles.apply("max", product, 0) if self.relu_type in (ReLuType.RELU, ConvReLuType.RELU) else product
+    def activate(self, sums: Tile) -> Tile:
+        return tiles.apply("max", sums, 0) if self.relu_type in (ReLuType.RELU, ConvReLuType.RELU) else sums
 
-    def _factor(self, product: Tile) -> Tile | float:
-        """The scale, cut to the precision that Ascend's hardware holds it in."""
+    def _factor(self, sums: Tile) -> Tile | float:
+        """Returns the scale, cut to the precision that Ascend's hardware holds it in."""
         if self.scale_tensor is None and isinstance(self.scale, RunTimeNumber):
             word = tiles.bitcast(tiles.fill(self.scale, FP32, (1,)), INT32)
             return tiles.bitcast(tiles.apply("and", word, TF32_MASK), FP32)
         if self.scale_tensor is None:
             (bits,) = struct.unpack("i", struct.pack("f", self.scale))
             return float(struct.unpack("f", struct.pack("i", bits & TF32_MASK))[0])
-        words = _by_column(self.scale_tensor, "scale_tensor", product, batched=True)
+        words = _by_column(self.scale_tensor, "scale_tensor", sums, batched=True)
         if words.dtype not in (INT64, UINT64):
             value_error(f"scale_tensor must be UINT64 or INT64 holding the bits of FP32s, not {words.dtype.label}")
         return tiles.bitcast(tiles.apply("and", tiles.cast(words, INT32), TF32_MASK), FP32)
 
 
-def add_bias(product: Tile, bias: Tile) -> Tile:
-    if not (bias.dtype.is_float if product.dtype.is_float else bias.dtype is INT32):
+def add_bias(sums: Tile, bias: Tile) -> Tile:
+    if not (bias.dtype.is_float if sums.dtype.is_float else bias.dtype is INT32):
         value_error(f"bias_tensor must be INT32 for INT8 operands and a float for the others, not {bias.dtype.label}")
-    return tiles.apply("add", product, tiles.cast(bias, product.dtype))
+    return tiles.apply("add", sums, tiles.cast(bias, sums.dtype))
 
 
-def _by_column(tensor: Tensor, what: str, product: Tile, batched: bool) -> Tile:
-    """One value for each column of `product`, and where `batched` allows it, for each batch."""
-    tile, (*batch, _, columns) = rounded(tensor, what), product.shape
+def _by_column(tensor: Tensor, what: str, sums: Tile, batched: bool) -> Tile:
+    """Returns one value for each column of `sums`, and where `batched` allows it, for each batch."""
+    tile, (*batch, _, columns) = rounded(tensor, what), sums.shape
     *own, last = tile.shape
     rows = [*batch, 1] if batched else [1]
     if (

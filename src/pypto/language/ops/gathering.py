@@ -25,7 +25,7 @@ def indices_of(index: Tensor, rank: int | None = None) -> Tile:
 
 
 def spread(index: Tile, trailing: int) -> Tile:
-    """`index` with unit axes after it, so that each entry addresses a whole slice."""
+    """Returns `index` with unit axes after it, so that each entry addresses a whole slice."""
     for _ in range(trailing):
         index = tiles.insert_axis(index, len(index.shape))
     return index

@@ -57,12 +57,12 @@ def _is_all_colons(tensor: Tensor, key: object) -> bool:
 
 
 def _is_along_axis(key: object) -> TypeGuard[slice]:
-    """Whether it is PyPTO's `t[dim:index]`."""
+    """Returns whether the key is PyPTO's `t[dim:index]`."""
     return isinstance(key, slice) and is_scalar(key.start) and isinstance(key.stop, Tensor)
 
 
 def _ends_for(parts: Sequence[Part], tensor: Tensor) -> ir.Index:
-    """For each axis, the end from which a negative position in this key counts."""
+    """Returns, for each axis, the end from which a negative position in this key counts."""
     if not any(map(may_count_back, parts)):
         return tensor.storage.shape
     counted = [axis for part, axis in with_axes(parts) if may_count_back(part) and not isinstance(part, Tile | Pick)]
@@ -71,7 +71,7 @@ def _ends_for(parts: Sequence[Part], tensor: Tensor) -> ir.Index:
 
 
 def _held_tile(tensor: Tensor) -> Tile | None:
-    """The value of a tensor that may have padding among its valid elements."""
+    """Returns the value of a tensor that may have padding among its valid elements."""
     storage = tensor.storage
     if isinstance(storage, Variable):
         return storage.peek(is_use=False)
@@ -79,7 +79,7 @@ def _held_tile(tensor: Tensor) -> Tile | None:
 
 
 def data_ends(tensor: Tensor) -> ir.Index:
-    """How far `tensor` holds data along each axis."""
+    """Returns how far `tensor` holds data along each axis."""
     return padding.data_extents(tile) if (tile := _held_tile(tensor)) else tensor.storage.valid()
 
 
@@ -91,7 +91,7 @@ def require_whole(tensor: Tensor, axis: int, remedy: str) -> None:
 
 
 def _span(part: Part, extent: Expr, end: Expr) -> Span:
-    """The length goes by the declared `extent`, and negative positions by the `end` of the data."""
+    """Returns the span of an int or a slice. Its length goes by `extent`, and negative positions by `end`."""
     if not isinstance(part, slice):
         return Span(from_front(part, end), ONE, True)
     first, last = (slice_bound(x, at, extent, extent.is_const) for x, at in ((part.start, ZERO), (part.stop, extent)))
@@ -148,7 +148,7 @@ def _read_zero_dim(tensor: Tensor, new_axes: Sequence[Part]) -> Tensor:
 
 
 def _shared(view: Tensor) -> Tensor:
-    """What a key that only PyTorch has gives: it shares memory with its base."""
+    """Makes a view share memory with its base, as the result of a key that only PyTorch has does."""
     if link := view.contents.sharing.link:
         link.is_shared = True
     return view
@@ -171,13 +171,13 @@ def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
 
 
 def length(tensor: Tensor) -> Any:
-    """`len(tensor)`, which is a SymbolicScalar for a dynamic axis."""
+    """Returns `len(tensor)`, which is a SymbolicScalar for a dynamic axis."""
     note_extension("`len` of a tensor", "Use `t.shape[0]`")
     return tensor.shape[0] if tensor.shape else type_error("a Tensor that has no shape yet has no length")
 
 
 def rows(tensor: Tensor) -> Iterator[Any]:
-    """`iter(tensor)`. Like any loop of Python's, one over these is unrolled."""
+    """Returns `iter(tensor)`. Like any loop of Python's, one over these is unrolled."""
     count = tensor.shape[0] if tensor.shape else None
     if not isinstance(count, int):
         type_error(
@@ -222,7 +222,7 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
 
 
 def _has_an_axis_for_each_slice(value: Tensor, parts: Sequence[Part]) -> bool:
-    """Whether the write is PyPTO's. A value with no axes fills its slice, unless that says only where it starts."""
+    """Returns whether the write is PyPTO's. A value with no axes fills its slice, unless that has only a start."""
     slices = [part for part in parts if isinstance(part, slice)]
     if zero_dim_of(value) is ZeroDim.IN_METHODS_TOO:
         return len(slices) == 1 and slices[0].start is not None and not _has_own_length(slices[0])
@@ -230,7 +230,7 @@ def _has_an_axis_for_each_slice(value: Tensor, parts: Sequence[Part]) -> bool:
 
 
 def _has_own_length(part: slice) -> bool:
-    """Whether the stop of a slice says more than that it runs to the end, as `n` may in `t[i:n]`."""
+    """Returns whether the stop of a slice says more than that it runs to the end, as `n` may in `t[i:n]`."""
     with contextlib.suppress(FeError):
         start, stop = to_expr(part.start), to_expr(part.stop)
         return (stop - start).vars.isdisjoint(start.vars)
@@ -238,7 +238,7 @@ def _has_own_length(part: slice) -> bool:
 
 
 def _write_whole(tensor: Tensor, value: Tensor) -> None:
-    """A move, unless that leaves part of an argument or a view unwritten which PyTorch would broadcast `value` to."""
+    """Writes `tensor[:] = value`: a move, or a broadcast where PyTorch would fill an argument or a view with it."""
     if not isinstance(value, Tensor) or tensor.is_empty() or value.is_empty() or tensor.contents.is_local:
         tensor.move(value)
         return
@@ -264,7 +264,7 @@ def _broadcast_to_all(tensor: Tensor, value: Tile, shape: ir.Index) -> None:
 
 
 def _write_box(tensor: Tensor, parts: Sequence[Part], ends: ir.Index, source: Tensor) -> None:
-    """The key gives the corner, and the value the extents."""
+    """Makes PyPTO's write, in which the key gives the corner and the value the extents."""
     shape = tensor.storage.shape
     _refuse_if_not_broadcast(parts, shape, source)
     corners = (slice(x.start, None) if isinstance(x, slice) else x for x in parts)
@@ -328,7 +328,7 @@ def _write_selection(tensor: Tensor, selection: Selection, value: Tile) -> None:
 
 
 def _aligned(value: Tile, selection: Selection) -> Tile:
-    """`value` with an axis for each of the selection's. For PyTorch, all of a mask's axes make one."""
+    """Returns `value` with an axis for each of the selection's. For PyTorch, all of a mask's axes make one."""
     masked = selection.mask_axes
     rank = len(selection.walks) - max(masked.stop - (masked.start or 0) - 1, 0)
     while len(value.shape) > rank:
@@ -346,7 +346,7 @@ def _aligned(value: Tile, selection: Selection) -> Tile:
 
 
 def _fitted(walk: Walk, value: Tile, axis: int, selection: Selection) -> Walk:
-    """As in a plain write, the value may settle a length that the key leaves open."""
+    """Fits one axis of a selection to the value, which may settle a length that the key leaves open."""
     extent = ex.as_expr(value.shape[axis])
     if extent == ONE and walk.length != ONE:
         return walk
@@ -357,7 +357,7 @@ def _fitted(walk: Walk, value: Tile, axis: int, selection: Selection) -> Walk:
 
 
 def _chunks(walks: Sequence[Walk], shape: ir.Index) -> list[int]:
-    """The shape of the tile that is stored. Loops repeat it along the axes that have no static bound."""
+    """Returns the shape of the tile that is stored. Loops repeat it along the axes that have no static bound."""
     bounds = [x.length if x.length.is_const or x.axis is None else shape[x.axis] for x in walks]
     chunks = [bound.const if bound.is_const else 1 for bound in bounds]
     if unbounded := [axis for axis, bound in enumerate(bounds) if not bound.is_const]:

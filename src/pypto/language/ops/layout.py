@@ -80,7 +80,7 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def _framed(x: Tile, shape: Shape, valid: Index, corner: Sequence[int], mode: str, value: Scalar) -> Tensor:
-    """The valid part of `x` placed at `corner`, with `value` all around."""
+    """Returns the valid part of `x` placed at `corner`, with `value` all around."""
     if mode != "constant":
         value_error(f"the only mode of padding is 'constant', got {mode!r}")
     filler = scalar_operand(value, "value")
@@ -120,14 +120,14 @@ def fillpad(x: Tensor, mode: str = "constant", value: Scalar = 0) -> Tensor:
 
 
 def columns(x: Tile, start: int, step: int, count: int, valid: Expr) -> Tile:
-    """`count` elements of each row, `step` apart."""
+    """Returns `count` elements of each row, `step` apart."""
     shape = (*x.shape[:-1], count)
     *rows, column = ir.axes(shape)
     return tiles.remap(x, shape, (*x.valid[:-1], valid), (*rows, column * step + start))
 
 
 def strided(x: Tile, start: int, step: int) -> Tile:
-    """`x[..., start::step]`."""
+    """Returns `x[..., start::step]`."""
     if x.shape[-1] % step:
         value_error(f"the last extent must be a multiple of {step}, but the shape is {list(x.shape)}")
     return columns(x, start, step, x.shape[-1] // step, x.valid[-1] // step)

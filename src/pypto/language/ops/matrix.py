@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ def matmul(
     epilogue = _epilogue(extend_params, out_dtype, c_matrix_nz)
     a, b, blocked = _operands(input, mat2, a_trans, b_trans)
     _check_dtypes(a.dtype, b.dtype, _MATMUL_DTYPES, out_dtype, epilogue)
-    product = tiles.matmul(*(_multiplicand(tile, epilogue.trans_mode) for tile in (a, b)))
-    return _finished(product, blocked, epilogue, out_dtype)
+    sums = tiles.matmul(*(_multiplicand(tile, epilogue.trans_mode) for tile in (a, b)))
+    return _finished(sums, blocked, epilogue, out_dtype)
 
 
 @operation
@@ -82,14 +82,14 @@ def scaled_mm(
 
 @operation
 def transposed_batchmatmul(tensor_a: Tensor, tensor_b: Tensor, out_dtype: DataType) -> Tensor:
-    """`[M, B, K]` times `[B, K, N]` gives `[M, B, N]`: a batched product whose batch axis is in the middle."""
+    """`[M, B, K]` times `[B, K, N]` gives `[M, B, N]`: a batched matmul whose batch axis is in the middle."""
     epilogue = _epilogue(None, out_dtype)
     a, b = rounded(tensor_a, "tensor_a"), rounded(tensor_b, "tensor_b")
     if len(a.shape) != 3 or len(b.shape) != 3 or a.shape[1:] != b.shape[:2]:
         runtime_error(f"expected shapes [M, B, K] and [B, K, N], got {list(a.shape)} and {list(b.shape)}")
     _check_dtypes(a.dtype, b.dtype, FLOATS, out_dtype, epilogue)
-    product = tiles.matmul(tiles.transpose(a, 0, 1), b)
-    return Tensor.of(tiles.transpose(epilogue.finish(product, out_dtype), 0, 1))
+    sums = tiles.matmul(tiles.transpose(a, 0, 1), b)
+    return Tensor.of(tiles.transpose(epilogue.finish(sums, out_dtype), 0, 1))
 
 
 def _epilogue(extend_params: object, out_dtype: object, c_matrix_nz: bool = False) -> Epilogue:
@@ -100,7 +100,7 @@ def _epilogue(extend_params: object, out_dtype: object, c_matrix_nz: bool = Fals
 
 
 def _operands(left: Tensor, right: Tensor, a_trans: bool, b_trans: bool) -> tuple[Tile, Tile, ir.Shape]:
-    """The operands as `[..., M, K]` and `[..., K, N]`, and M and N with their NZ margins."""
+    """Returns the operands as `[..., M, K]` and `[..., K, N]`, and M and N with their NZ margins."""
     a, b = rounded(left, "the first operand"), rounded(right, "the second operand")
     if min(len(a.shape), len(b.shape)) < 2:
         return *_oriented(a, b, a_trans, b_trans), ()
@@ -116,7 +116,7 @@ def _operands(left: Tensor, right: Tensor, a_trans: bool, b_trans: bool) -> tupl
 
 
 def _with_extents(tile: Tile, extents: dict[int, int]) -> Tile:
-    """`tile`, cut or filled up with valid zeros on these axes."""
+    """Returns `tile`, cut or filled up with valid zeros on these axes."""
     shape, valid = list(tile.shape), list(tile.valid)
     for axis, extent in extents.items():
         valid[axis] = ex.as_expr(extent) if extent > shape[axis] else ex.minimum(valid[axis], extent)
@@ -124,20 +124,20 @@ def _with_extents(tile: Tile, extents: dict[int, int]) -> Tile:
     return tiles.remap(tile, tuple(shape), tuple(valid), ir.axes(tuple(shape)), zero_outside=True)
 
 
-def _finished(product: Tile, blocked: ir.Shape, epilogue: Epilogue, out_dtype: DataType) -> Tensor:
-    """A bias or a scale that counts the margin's columns makes them part of the result's shape."""
-    if blocked == product.shape[-2:]:
-        return Tensor.of(epilogue.finish(product, out_dtype))
-    wider = _with_extents(product, {-2: blocked[0], -1: blocked[1]})
-    if blocked[1] != product.shape[-1] and blocked[1] in epilogue.widths:
+def _finished(sums: Tile, blocked: ir.Shape, epilogue: Epilogue, out_dtype: DataType) -> Tensor:
+    """Applies the epilogue. If a bias or a scale counts the margin's columns, they become part of the result."""
+    if blocked == sums.shape[-2:]:
+        return Tensor.of(epilogue.finish(sums, out_dtype))
+    wider = _with_extents(sums, {-2: blocked[0], -1: blocked[1]})
+    if blocked[1] != sums.shape[-1] and blocked[1] in epilogue.widths:
         return Tensor.of(epilogue.finish(wider, out_dtype))
-    result = epilogue.finish(product, out_dtype)
+    result = epilogue.finish(sums, out_dtype)
     recording.current().state(Margins)[result] = epilogue.widened(blocked[1]).finish(wider, out_dtype)
     return Tensor.of(result)
 
 
 def _oriented(a: Tile, b: Tile, a_trans: bool, b_trans: bool) -> tuple[Tile, Tile]:
-    """The operands as `[..., M, K]` and `[..., K, N]`."""
+    """Returns the operands as `[..., M, K]` and `[..., K, N]`."""
     shapes = f"{list(a.shape)} and {list(b.shape)}"
     if len(a.shape) != len(b.shape) or not 2 <= len(a.shape) <= 4:
         runtime_error(f"the operands must both have 2, 3 or 4 axes, got {shapes}. Use pypto.reshape or pypto.unsqueeze")
@@ -191,7 +191,7 @@ def _to_tf32(tile: Tile, ties_to_even: bool) -> Tile:
 
 
 def _block_scaled(operand: Tile, k_axis: int, scale: Tensor, what: str, groups_first: bool) -> Tile:
-    """The FP32 numbers that `operand` and its scales stand for."""
+    """Returns the FP32 numbers that `operand` and its scales stand for."""
     codes, axes = rounded(scale, what), ir.axes(operand.shape)
     other_axis, order = -3 - k_axis, -1 if groups_first else 1
     expected = (*(operand.shape[other_axis], -(-operand.shape[k_axis] // (2 * MX_GROUP)))[::order], 2)

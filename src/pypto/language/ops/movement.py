@@ -22,7 +22,7 @@ from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 
 
 def static_extents(shape: object, what: str) -> Shape:
-    """A shape that the user gave for a tile."""
+    """Checks a shape that the user gave for a tile, and returns it as ints."""
     extents = tuple(to_int(SymbolicScalar.of(extent), f"each entry of {what}") for extent in to_exprs(shape, what))
     if not 1 <= len(extents) <= MAX_RANK or min(extents) < 1 or math.prod(extents) > ir.MAX_EXTENT:
         value_error(f"{what} must have 1 to {MAX_RANK} positive extents that fit in memory, got {list(extents)}")
@@ -30,7 +30,7 @@ def static_extents(shape: object, what: str) -> Shape:
 
 
 def valid_extents(valid_shape: object, shape: Sequence[int | ex.Expr]) -> Index:
-    """A `valid_shape` that the user gave, brought inside `shape`."""
+    """Returns a `valid_shape` that the user gave, brought inside `shape`."""
 
     def inside(*extents: ex.Expr) -> Index:
         return tuple(ex.clamp(extent, limit) for extent, limit in zip(extents, shape, strict=True))
@@ -41,14 +41,14 @@ def valid_extents(valid_shape: object, shape: Sequence[int | ex.Expr]) -> Index:
 def viewed_extents(
     have: Callable[[], Index], shape: Sequence[int | ex.Expr], starts: Index, valid_shape: object
 ) -> Index:
-    """A view's valid extents: as given, or else up to the source's. `have` is lazy because it records a read."""
+    """Returns a view's valid extents: as given, or up to the source's. `have` is lazy because it records a read."""
     if valid_shape is None or (isinstance(valid_shape, list | tuple) and not valid_shape):
         return tuple(ex.clamp(end - at, size) for end, at, size in zip(have(), starts, shape, strict=True))
     return valid_extents(valid_shape, shape)
 
 
 def blocked_shape(tensor: Tensor) -> Index:
-    """The shape, with the margin on each axis along which this reaches the end of an NZ argument."""
+    """Returns the shape, plus the margin on each axis along which `tensor` reaches the end of an NZ argument."""
     storage = tensor.storage
     base, corner = tensor.contents.origin or (storage, (ex.ZERO,) * len(storage.shape))
     if tensor.format is not TileOpFormat.TILEOP_NZ or not isinstance(base, Memory) or storage.valid() != storage.shape:

@@ -75,7 +75,7 @@ class DtypeSet(NamedTuple):
         return self.check(require_tensor(tensor, what).dtype, what)
 
     def shared_by(self, *operands: object) -> DataType:
-        """The one dtype of the tensors among `operands`."""
+        """Returns the one dtype of the tensors among `operands`."""
         dtypes = list(dict.fromkeys(self.of(each) for each in operands if isinstance(each, Tensor)))
         if not dtypes:
             type_error("at least one operand must be a pypto.Tensor. For two scalars use pypto.min, max or Python")
@@ -94,18 +94,18 @@ ANY = DtypeSet("a type with a known format", TRUTH.dtypes | MINIFLOATS | {INT4})
 
 
 def exact(tensor: Tensor, allowed: DtypeSet) -> Tile:
-    """The value that a store would write, in a dtype that has arithmetic."""
+    """Returns the value that a store would write, in a dtype that has arithmetic."""
     dtype = allowed.of(tensor)
     return tiles.cast(rounded(tensor), tiles.arithmetic_dtype(dtype))
 
 
 def read(tensor: Tensor, allowed: DtypeSet, chained: bool = False) -> Tile:
-    """An operand of arithmetic."""
+    """Returns a tensor's value as an operand of arithmetic, unrounded if it is BF16 or the operation is `chained`."""
     return widened(tensor) if allowed.of(tensor) is BF16 or chained else exact(tensor, allowed)
 
 
 def result(tile: Tile, dtype: DataType, chained: bool = False) -> Tensor:
-    """The outcome of arithmetic, as a tensor of `dtype`."""
+    """Returns the outcome of arithmetic, as a tensor of `dtype`."""
     return Tensor.of(tile if dtype is BF16 or chained else tiles.cast(tile, dtype), dtype)
 
 
@@ -118,12 +118,12 @@ def is_float(value: object) -> bool:
 
 
 def is_run_time(value: object) -> bool:
-    """Whether it is a scalar that `number` cannot give."""
+    """Returns whether `value` is a scalar that is known only at run time."""
     return floats.is_run_time(value.given if isinstance(value, Element) else value)
 
 
 def scalar_operand(value: Any, what: str = "an operand that is not a tensor") -> Number:
-    """A scalar that is only computed with: a Python int or float, or one that is known only at run time.
+    """Returns a scalar to compute with: a Python int or float, or one that is known only at run time.
 
     `tiles.apply` and `tiles.fill` take either, and give the same bits.
     """
@@ -143,19 +143,19 @@ def scalar_operand(value: Any, what: str = "an operand that is not a tensor") ->
 
 
 def truncated(value: Scalar) -> Any:
-    """A float scalar rounded toward zero, as PyPTO's functions take it beside integers."""
+    """Returns a float scalar rounded toward zero, as PyPTO's functions take it beside integers."""
     require_convertible(value, INT64)
     given = scalar_operand(value)
     return floats.integer_in(tiles.fill(given, INT64, (1,))) if isinstance(given, RunTimeNumber) else int(given)
 
 
 def inspected_operand(value: object, what: str = "an operand that is not a tensor") -> Number:
-    """`scalar_operand`, for an operation that does better with a constant. A proxy becomes one."""
+    """Returns `scalar_operand`, for an operation that does better with a constant. A proxy becomes one."""
     return scalar_operand(value, what) if is_run_time(value) else number(value, what)
 
 
 def number(value: Any, what: str = "an operand that is not a tensor") -> float:
-    """A scalar that is known while compiling, as a Python int or float."""
+    """Returns a scalar that is known while compiling, as a Python int or float."""
     if isinstance(value, Element):
         return (int if value.is_whole else float)(number(value.given, what))
     if isinstance(value, NumberProxy):
@@ -173,7 +173,7 @@ def number(value: Any, what: str = "an operand that is not a tensor") -> float:
 
 
 def constant(value: Scalar | Number, dtype: DataType, like: Tile) -> Tile:
-    """`value` as `dtype` holds it, with the extents of `like`, in a dtype that has arithmetic."""
+    """Returns `value` as `dtype` holds it, with the extents of `like`, in a dtype that has arithmetic."""
     require_convertible(value, dtype)
     return tiles.cast(tiles.fill(scalar_operand(value), dtype, like.shape, like.valid), tiles.arithmetic_dtype(dtype))
 
@@ -184,7 +184,7 @@ def require_of(value: Scalar, test: Callable[[Any], Any], message: str, error: t
 
 
 def require_convertible(value: Any, dtype: DataType, refuses_negative: bool = False) -> None:
-    """PyPTO's functions truncate and wrap a number beside integers, which they can do only if it is finite."""
+    """Refuses a number that is not finite beside integers, since PyPTO's functions would truncate and wrap it."""
     if not dtype.is_int:
         return
     if is_float(given := cast(Any, value.given if isinstance(value, Element) else value)):
@@ -201,17 +201,17 @@ def _within(low: int, high: int, x: Any) -> Any:
 
 
 def in_range_of(dtype: DataType) -> Callable[[Any], Any]:
-    """The test of whether a number lies between the extremes of an integer dtype."""
+    """Returns the test of whether a number lies between the extremes of an integer dtype."""
     return functools.partial(_within, *dtype.int_range)
 
 
 def held_by(dtype: DataType) -> Callable[[Any], Any]:
-    """The test of whether an integer dtype holds a number exactly."""
+    """Returns the test of whether an integer dtype holds a number exactly."""
     low, high = dtype.int_range
     return lambda x: _within(low, high, x) & (x % 1 == 0)
 
 
-def _misfit(value: Scalar, dtype: DataType) -> str:
+def _range_message(value: Scalar, dtype: DataType) -> str:
     known = "a run-time number" if is_run_time(value) or isinstance(value, NumberProxy) else scalar_operand(value)
     return (
         f"{known} does not fit {dtype.label}, which holds the whole numbers from {dtype.int_range[0]} to "
@@ -222,11 +222,11 @@ def _misfit(value: Scalar, dtype: DataType) -> str:
 def require_held(value: Operand, dtype: DataType) -> None:
     """Refuses an operand that would have to be wrapped or truncated to meet integers of `dtype`."""
     if dtype.is_int and not isinstance(value, Tensor):
-        require_of(value, held_by(dtype), _misfit(value, dtype), OverflowError)
+        require_of(value, held_by(dtype), _range_message(value, dtype), OverflowError)
 
 
 def as_stored(value: Any, dtype: DataType) -> Any:
-    """A number that fills elements of `dtype`. As in torch it must be in range, where -1 is an unsigned maximum."""
+    """Returns a number to store as `dtype`. As in torch it must be in range, where -1 is an unsigned maximum."""
     if not dtype.is_int or not is_number(value):
         return value
     if isinstance(value, SymbolicScalar):  # which Ascend stores too, so it is neither an extension nor a float
@@ -234,7 +234,7 @@ def as_stored(value: Any, dtype: DataType) -> Any:
     low, high = dtype.int_range
     given: Any = scalar_operand(value) if isinstance(value, Element) else value
     test = functools.partial(_within, low if is_float(given) else min(low, -high), high)
-    floats.require(given, test, OverflowError, _misfit(value, dtype))
+    floats.require(given, test, OverflowError, _range_message(value, dtype))
     if dtype.is_signed or is_float(given):
         return value
     if is_run_time(given):
@@ -272,7 +272,7 @@ def require_broadcasts_to(tile: Tile, target: Tile, what: str) -> None:
 
 
 def axis_of(dim: object, rank: int, what: str = "dim") -> int:
-    """An axis argument, counted from the front."""
+    """Returns an axis argument, counted from the front."""
     axis = to_int(dim, what)
     if not -rank <= axis < rank:
         value_error(f"{what} must be between {-rank} and {rank - 1} for a tensor of {rank} axes, got {axis}")
@@ -280,12 +280,12 @@ def axis_of(dim: object, rank: int, what: str = "dim") -> int:
 
 
 def replaced(items: tuple[T, ...], axis: int, *new: T) -> tuple[T, ...]:
-    """`items` with `new` in the place of one entry."""
+    """Returns `items` with `new` in the place of one entry."""
     return (*items[:axis], *new, *items[axis:][1:])
 
 
 def masked(tile: Tile, bounds: Iterable[ex.Expr], otherwise: Number) -> Tile:
-    """`tile` where no bound, an expression over its axes, is negative; `otherwise` elsewhere."""
+    """Returns `tile` where no bound, an expression over its axes, is negative; `otherwise` elsewhere."""
     doubtful = [bound for bound in bounds if not ex.proves_nonneg(bound)]
     if not doubtful:
         return tile

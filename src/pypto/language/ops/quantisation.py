@@ -61,7 +61,7 @@ def _row_or_column(axis: object, tile: Tile) -> int:
 
 
 def _shared_along(axis: int, tensor: Tensor, what: str, like: Tile) -> Tile:
-    """`tensor`, ready to broadcast along `axis` of `like`."""
+    """Returns `tensor`, ready to broadcast along `axis` of `like`."""
     tile, axis = _floats(tensor, what), _row_or_column(axis, like)
     outer, inner = like.shape[:axis], like.shape[axis + 1 :]
     if tile.shape not in (outer + inner, (*outer, 1, *inner)):
@@ -113,7 +113,7 @@ def quant_mx(
 
 
 def _peak_bits(tile: Tile, axis: int) -> Tile:
-    """The bits of each group's largest magnitude. As integers they keep the order of the floats, with NaN on top."""
+    """Returns the bits of each group's largest magnitude. As integers they sort like the floats, with NaN on top."""
     pair = 2 * MX_GROUP
     shape = (*replaced(tile.shape, axis, -(-tile.shape[axis] // pair)), 2, MX_GROUP)
     valid = (*replaced(tile.valid, axis, (tile.valid[axis] + pair - 1) // pair), *as_exprs(shape[-2:]))
@@ -125,7 +125,7 @@ def _peak_bits(tile: Tile, axis: int) -> Tile:
 
 
 def _scale_codes(peaks: Tile, largest: float, mode: DequantScaleRoundingMode) -> Tile:
-    """The biased exponent of each group's scale."""
+    """Returns the biased exponent of each group's scale."""
     headroom = math.floor(math.log2(largest))
     exponents = peaks
     if mode is DequantScaleRoundingMode.ROUND_UP:

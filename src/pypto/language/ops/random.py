@@ -75,7 +75,7 @@ def _integers(values: Any, what: str, lengths: Sequence[int]) -> list[int]:
 
 
 def _words(values: Any, what: str, length: int) -> list[Any]:
-    """Like `_integers`, but they may be run-time ones."""
+    """Returns a list of unsigned 64-bit integers, which may be run-time ones."""
     if not isinstance(values, list | tuple):
         return _integers(values, what, [length])
     values = [x.as_constant() if isinstance(x, NumberProxy) and x.passes(lambda n: n < 0) else x for x in values]
@@ -93,7 +93,7 @@ def _round_keys(key: SymInt, turn: int) -> list[Tile | int]:
 
 
 def _philox(blocks: int, key: SymInt, stream: SymInt) -> list[Tile]:
-    """The four words of each block, as `[1, blocks]` tiles that are wide enough for their products."""
+    """Returns the four words of each block, as `[1, blocks]` tiles that are wide enough for their products."""
     shape = (1, blocks)
     c0, c1 = _halves(tiles.cast(tiles.position(ir.axes(shape)[1], shape), UINT64))
     c2, c3 = _halves(tiles.fill(stream, UINT64, shape))

@@ -61,13 +61,13 @@ class Scatter(NamedTuple):
         target.contents.store(self.destination, self.values, self.mode, [self.places])
 
     def applied_to(self, tile: Tile) -> Tile:
-        """A copy of `tile`, updated in the dtype of `values`."""
+        """Returns a copy of `tile`, updated in the dtype of `values`."""
         copy = Tensor.of(tiles.cast(tile, self.values.dtype))
         self.store_in(copy)
         return tiles.cast(copy.storage.load(tile.shape, tile.valid, ir.axes(tile.shape)), tile.dtype)
 
     def update(self, target: Tensor) -> Tensor:
-        """The same as moving `applied_to` into `target`, at the cost of the elements that are written."""
+        """Updates `target` as moving `applied_to` into it would, but at the cost of the elements that are written."""
         storage, comparisons = target.storage, math.prod(self.values.shape) * self.values.shape[self.axis]
         is_wider = self.values.dtype is not storage.dtype
         is_dearer = is_wider and storage.is_static and comparisons > ex.product(storage.shape).const
@@ -78,7 +78,7 @@ class Scatter(NamedTuple):
         return target
 
     def _combined_with(self, target: Tensor) -> Scatter:
-        """The final values, rounded once. Those for one place meet at the first position that names it."""
+        """Returns a scatter that sets the final values, rounded once. Those for one place are combined at the first."""
         axis, values = self.axis, self.values
         places = tiles.expand(self.places, values.shape, values.valid)
         same = tiles.apply("eq", tiles.insert_axis(places, axis + 1), tiles.insert_axis(places, axis))
@@ -92,7 +92,7 @@ class Scatter(NamedTuple):
         )
 
     def _sparing_padding(self, target: Tensor) -> Scatter:
-        """Zeros in the place of the values that fall outside the valid part of `target`."""
+        """Returns this scatter, with zeros for the values that fall outside the valid part of `target`."""
         values, valid = self.values, target.storage.valid()
         if valid == target.storage.shape:
             return self
@@ -104,7 +104,7 @@ class Scatter(NamedTuple):
 
 
 def _source(input: Tensor, source: Tensor, kind: DtypeSet, expected: Sequence[Expr | int], what: str) -> Tile:
-    """The values to write. Run-time extents in `expected` go unchecked: stores are clipped."""
+    """Returns the values to write. Run-time extents in `expected` go unchecked: stores are clipped."""
     tile, extents = rounded(source, what), ex.as_exprs(expected)
     kind.shared_by(input, source)
     if len(extents) != len(tile.shape) or any(
@@ -115,7 +115,7 @@ def _source(input: Tensor, source: Tensor, kind: DtypeSet, expected: Sequence[Ex
 
 
 def _narrowed(tile: Tile, axis: int, *limits: Expr) -> Tile:
-    """`tile`, valid on one axis only as far as its indices are."""
+    """Returns `tile`, valid on one axis only as far as its indices are."""
     return tiles.expand(tile, tile.shape, replaced(tile.valid, axis, ex.minimum(tile.valid[axis], *limits)))
 
 

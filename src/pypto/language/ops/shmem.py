@@ -202,7 +202,7 @@ def _group(name: object) -> str:
 
 
 def _pe(value: object, tensor: ShmemTensor, what: str) -> Expr:
-    """A constant PE out of range is refused now, except in a loop or branch, which may never run."""
+    """Returns a PE's number. A constant out of range is refused, except in a loop or branch, which may never run."""
     pe, is_reached = to_expr(value, what), all(x.kind in ("kernel", "once") for x in current().region.outward())
     if is_reached and pe.is_const and not 0 <= pe.const < tensor.whole.size:
         value_error(f"{what} is {pe}, and the group's PEs are 0 to {tensor.whole.size - 1}")

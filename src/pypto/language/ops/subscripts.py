@@ -45,7 +45,7 @@ def is_mask(part: Part) -> bool:
 
 
 def _is_flag(part: Part) -> bool:
-    """Whether it is a zero-dimensional mask, which selects everything or nothing, on a new axis."""
+    """Returns whether `part` is a zero-dimensional mask, which selects everything or nothing, on a new axis."""
     return isinstance(part, Pick) and part.tile.dtype is BOOL
 
 
@@ -56,17 +56,17 @@ def _axes_taken(part: Part) -> int:
 
 
 def with_axes(parts: Sequence[Part]) -> Iterator[tuple[Part, int]]:
-    """Each part of a key, with the first axis that it indexes."""
+    """Pairs each part of a key with the first axis that it indexes."""
     return zip(parts, itertools.accumulate(map(_axes_taken, parts), initial=0), strict=False)
 
 
 def is_box(parts: Sequence[Part]) -> bool:
-    """Whether the key is one of PyPTO's own."""
+    """Returns whether the key is one of PyPTO's own."""
     return all(is_scalar(part) or (isinstance(part, slice) and step_of(part) == 1) for part in parts)
 
 
 def parts_of(key: object, shape: Index) -> list[Part]:
-    """The key, checked, with `...` and missing axes written out as `:`."""
+    """Returns the key, checked, with `...` and missing axes written out as `:`."""
     if isinstance(key, list) and any(isinstance(x, list | tuple | Tensor | slice | None) for x in key):
         type_error("PyTorch reads this list as one index for each axis. Write a tuple, as in `t[rows, columns]`")
     parts = [_checked(part) for part in (key if isinstance(key, tuple) else (key,))]
@@ -105,7 +105,7 @@ def _index_tile(index: Any) -> Tile | Pick:
 
 
 def _listed(entries: object, extent: Expr) -> Tile:
-    """Positions that Python holds. A list of truth values is known while compiling, so it gives positions too."""
+    """Returns a list in a key as a tile of positions. A list of truth values gives the positions of the true ones."""
     table = np.array(entries, dtype=object)
     if table.size and all(isinstance(entry, bool | np.bool_) for entry in table.flat):
         if table.ndim > 1 or ex.as_expr(len(table)) != extent:
@@ -122,7 +122,7 @@ def _listed(entries: object, extent: Expr) -> Tile:
 
 
 def _progressions(places: Sequence[Expr]) -> Iterator[Tile]:
-    """The IR has no table of constants, so evenly spaced entries make one tile."""
+    """Yields a tile for each run of evenly spaced entries, since the IR has no table of constants."""
     first = 0
     while first < len(places):
         end = min(first + 2, len(places))
@@ -142,13 +142,13 @@ def step_of(part: slice) -> int:
 
 
 def from_front(index: object, extent: Expr) -> Expr:
-    """A negative Python int counts from the end. A SymbolicScalar never does."""
+    """Returns an index counted from the front. A negative Python int counts from the end, unlike a SymbolicScalar."""
     at = to_expr(index, "an index")
     return at + extent if at.high < 0 and not isinstance(index, SymbolicScalar) else at
 
 
 def slice_bound(bound: object, default: Expr, extent: Expr, is_clamped: bool) -> Expr:
-    """If `is_clamped`, a bound that counts from the end stops at the front."""
+    """Returns a slice's bound counted from the front. If `is_clamped`, one that counts from the end stops at 0."""
     if bound is None:
         return default
     at = from_front(bound, extent)
@@ -156,7 +156,7 @@ def slice_bound(bound: object, default: Expr, extent: Expr, is_clamped: bool) ->
 
 
 def may_count_back(part: Part) -> bool:
-    """Whether a part of a key may hold a position that counts from the end."""
+    """Returns whether a part of a key may hold a position that counts from the end."""
     if isinstance(part, slice):
         return may_count_back(part.start) or may_count_back(part.stop)
     is_int = is_scalar(part) and not isinstance(part, SymbolicScalar)
@@ -164,7 +164,7 @@ def may_count_back(part: Part) -> bool:
 
 
 def fitted_length(count: Expr, length: Expr) -> Expr:
-    """The `count` of elements that a slice selects from the data. The call raises if its tile's `length` is less."""
+    """Returns the `count` of elements that a slice selects. The call raises if its tile's `length` is less."""
     message = "this slice selects ", count, " elements of a partial tile, and only ", length, " of a whole one"
     checks.require(ex.at_most(count, length), IndexError, *message, ". Count both bounds from the same end")
     return ex.clamp(count, length)
@@ -175,7 +175,7 @@ def _wrapped(at: Expr, extent: Expr) -> Expr:
 
 
 def _checked_position(at: Expr, axis: int, extent: Expr, end: Expr) -> Expr:
-    """An int in a key that only PyTorch has. The call raises if it lies outside the tensor."""
+    """Returns the position of an int in a key that only PyTorch has. The call raises if it is out of range."""
     message = "the index ", at, f" is out of range for axis {axis}, of size ", ex.select(ex.is_nonneg(at), extent, end)
     checks.require(ex.at_most(-end, at) * ex.at_most(at, extent - 1), IndexError, *message)
     return _wrapped(at, end)
@@ -192,7 +192,7 @@ class Walk(NamedTuple):
 
 
 def _sliced(part: slice, axis: int, extent: Expr, valid: Expr, end: Expr) -> tuple[Expr, Walk]:
-    """Where a slice starts, and its walk. Like a plain slice, it may overhang, unless it has a step and fits."""
+    """Returns where a slice starts, and its walk. Like a plain one, it may overhang, unless it has a step and fits."""
     step, cancelled = step_of(part), current().scalars.intermediates.cancelled
 
     def bounds(end: Expr, is_clamped: bool) -> tuple[Expr, Expr]:
@@ -279,19 +279,14 @@ class Selection:
         self._corner += [ZERO] * len(axes)
 
     def _place_lookups(self, position: int) -> None:
-        """Index tensors broadcast together. Their axes stand where they did if adjacent, and otherwise first."""
-        shape, _ = tiles.broadcast_extents(self.lookups)
+        """Adds the axes of the index tensors, which broadcast together, to the selection at `position`."""
+        shape, valid = tiles.common_extents(self.lookups)
         trailing = len(self.walks) - position
-        for axis in range(-len(shape), 0):
-            full = [x for x in self.lookups if len(x.shape) >= -axis and x.shape[axis] == shape[axis]]
-            for first, second in itertools.combinations(full if shape[axis] > 1 else (), 2):
-                padding.require_same_length(first, axis, second, axis)
-            walk = Walk(ex.as_expr(shape[axis]), ex.minimum(*(each.valid[axis] for each in full)))
-            self.walks.insert(len(self.walks) - trailing, walk)
+        self.walks[position:position] = map(Walk, ex.as_exprs(shape), valid)
         self.lookups = [spread(each, trailing) for each in self.lookups]
 
     def index(self, position: Index) -> Index:
-        """Where in the tensor the element at `position` of the selection lies."""
+        """Returns where in the tensor the element at `position` of the selection lies."""
         index = list(self._corner)
         for walk, at in zip(self.walks, position, strict=True):
             if walk.axis is not None:

@@ -3,12 +3,11 @@
 from typing import TYPE_CHECKING
 
 from pypto.language.options.groups import *
-from pypto.language.options.labels import *
 from pypto.language.options.passes import *
 from pypto.language.options.process import *
 from pypto.language.options.records import ConvTile, CubeTile, TileL0Info, TileL1Info
 from pypto.language.options.scopes import get_current_scope, options, set_options
-from pypto.language.options.stack import get_options_tree, is_set, lookup, reset_options, scope, set_defaults
+from pypto.language.options.stack import *
 from pypto.language.options.tiles import *
 
 if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one

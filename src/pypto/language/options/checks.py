@@ -61,7 +61,7 @@ def one_of(*choices: str, error: type[Exception] = RuntimeError) -> Check:
 
 
 def member(kind: type[enum.Enum]) -> Check:
-    """A member of `kind` or its number, stored as the number."""
+    """Returns the check for a member of `kind` or its number, which is stored as the number."""
 
     def check(key: str, value: Any) -> int:
         number = value.value if isinstance(value, kind) else value
@@ -100,7 +100,7 @@ def ooo_scope(key: str, value: Any) -> int:
 
 
 def merge_map(least_key: int, least_count: int, *, sided: bool = False) -> Check:
-    """A dict from subgraphs to how many of them to merge. If `sided`, a count may also name a matmul operand."""
+    """Returns the check for a dict of how many subgraphs to merge. If `sided`, a count may name a matmul operand."""
 
     def subgraph(key: str, name: Any) -> int | str:
         if isinstance(name, str):
@@ -129,7 +129,7 @@ def merge_map(least_key: int, least_count: int, *, sided: bool = False) -> Check
 
 
 def tile(kind: type[CubeTile | ConvTile], *lengths: int) -> Check:
-    """A `kind`, or a tuple of its arguments. Stored as a copy, since the records are mutable."""
+    """Returns the check for a `kind`, or a tuple of its arguments. A copy is stored, since records are mutable."""
 
     def check(key: str, value: object) -> object:
         if isinstance(value, list | tuple) and len(value) in lengths:

@@ -56,7 +56,7 @@ def set_verify_options(
     pass_verify_pass_filter: Sequence[str] | str | None = None,
     pass_verify_error_tol: Sequence[float] | None = None,
 ) -> None:
-    """Unlike every other key, the tolerance goes back to its default unless the call gives a pair."""
+    """Sets the options of verification. The tolerance goes back to its default unless the call gives a pair."""
     if not (isinstance(pass_verify_error_tol, Sequence) and len(pass_verify_error_tol) == 2):
         pass_verify_error_tol = GROUPS["verify"]["pass_verify_error_tol"].default
     set_options(verify_options=locals())

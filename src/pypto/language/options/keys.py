@@ -97,7 +97,7 @@ _GROUP_ARGUMENTS = {f"{group}_options": group for group in GROUPS}
 
 
 def checked(settings: Mapping[str, object]) -> dict[str, Any]:
-    """`settings`, by dotted key, in the form in which they are stored."""
+    """Returns `settings`, by dotted key, in the form in which they are stored."""
     for key in settings:
         if key not in OPTIONS:
             close = difflib.get_close_matches(str(key), OPTIONS, n=1, cutoff=0.8)

@@ -39,7 +39,7 @@ def set_pass_default_config(key: PassConfigKey, value: bool) -> None:
 
 
 def get_pass_default_config(key: PassConfigKey, default_value: bool) -> bool:
-    """Every key starts out False, so `default_value` is only checked."""
+    """Returns the default of a switch. Every key starts out False, so `default_value` is only checked."""
     _check(key, default_value)
     return _defaults[key]
 
@@ -50,12 +50,12 @@ def set_pass_config(strategy: str, identifier: str, key: PassConfigKey, value: b
 
 
 def get_pass_config(strategy: str, identifier: str, key: PassConfigKey, default_value: bool) -> bool:
-    """What `set_pass_config` chose for this pass, or else `default_value`."""
+    """Returns what `set_pass_config` chose for this pass, or else `default_value`."""
     _check(key, default_value, strategy, identifier)
     return _by_pass.get((strategy, identifier, key), default_value)
 
 
 def get_pass_configs(strategy: str, identifier: str) -> PassConfigs:
-    """The switches in force for a pass: its own, and the default where it has none."""
+    """Returns the switches in force for a pass: its own, and the default where it has none."""
     key = PassConfigKey.KEY_DUMP_GRAPH
     return PassConfigs(dumpGraph=get_pass_config(strategy, identifier, key, _defaults[key]))

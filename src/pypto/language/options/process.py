@@ -1,4 +1,4 @@
-"""Settings of the whole process, which no scope restores: the global configuration and the print format."""
+"""Settings of the whole process, which no scope restores: the global configuration, the print format and the chip."""
 
 from __future__ import annotations
 
@@ -43,3 +43,26 @@ def set_print_options(*, edgeitems: int = 3, precision: int = 4, threshold: int 
 
 def current_print_options() -> PrintOptions:
     return _print_options
+
+
+_DEFAULT_ARCH = "DAV_2201"
+_ARCHS = (_DEFAULT_ARCH, "DAV_3510", "DAV_1001")
+
+
+class Platform:
+    """The chip that a program believes it runs on. Programs read it to choose their tuning options."""
+
+    _npuarch = _DEFAULT_ARCH
+
+    @property
+    def npuarch(self) -> str:
+        """The architecture's name. It may be assigned without `DAV_`; an unknown one selects `DAV_2201`."""
+        return self._npuarch
+
+    @npuarch.setter
+    def npuarch(self, name: str) -> None:
+        arch = "DAV_" + str(name).removeprefix("DAV_")
+        self._npuarch = arch if arch in _ARCHS else _DEFAULT_ARCH
+
+
+platform = Platform()

@@ -13,7 +13,7 @@ Sizes = Iterable[SupportsIndex]
 
 
 def sizes(what: str, values: Sizes) -> list[int]:
-    """`values` as plain ints. Any size will do, since tiles are only hints."""
+    """Returns `values` as plain ints. Any size will do, since tiles are only hints."""
     try:
         return [operator.index(value) for value in values]
     except TypeError:

@@ -55,7 +55,7 @@ def options(
     conv_tile_shapes: ConvTile | Sequence[object] | None = None,
     matrix_size: Sizes | None = None,
 ) -> OptionScope:
-    """A scope with these settings, as a context manager or a decorator. Whatever is set inside ends with it."""
+    """Returns a scope with these settings, as a context manager or a decorator. Whatever is set inside ends with it."""
     groups = dict(locals())
     return OptionScope(groups.pop("name"), groups)
 

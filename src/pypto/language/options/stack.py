@@ -64,7 +64,7 @@ def store(settings: Mapping[str, object]) -> None:
 
 
 def lookup(key: str) -> Any:
-    """The value in force for a dotted key, with an enum as its int. It is no copy, so must not be changed."""
+    """Returns the value in force for a dotted key, with an enum as its int. It is no copy, so must not be changed."""
     if key == "runtime.run_mode" and os.environ.get("CAMODEL_LOG_PATH"):
         return int(RunMode.SIM)
     for enclosing in reversed(_thread.stack):
@@ -76,7 +76,7 @@ def lookup(key: str) -> Any:
 
 
 def is_set(key: str) -> bool:
-    """Whether an open scope sets `key`, so that its value is not merely the default."""
+    """Returns whether an open scope sets `key`, so that its value is not merely the default."""
     if key not in OPTIONS:
         raise KeyError(key)
     return any(key in enclosing.settings for enclosing in _thread.stack)
@@ -93,10 +93,21 @@ def set_defaults(settings: Mapping[str, object]) -> None:
 
 
 def get_options_tree() -> str:
-    """The open scopes, outermost first, each with what it sets."""
+    """Returns the open scopes, outermost first, each with what it sets."""
     lines = []
     for depth, enclosing in enumerate(_thread.stack):
         indent = "  " * depth
         lines.append(f"{indent}{enclosing.name or 'scope'}:")
         lines += [f"{indent}  {key} = {value!r}" for key, value in enclosing.settings.items()]
     return "\n".join(lines)
+
+
+def set_semantic_label(label: str) -> None:
+    """Names the operations that follow."""
+    store({"semantic_label": label})
+
+
+def current_label() -> str:
+    """Returns the label in force, or an empty string."""
+    label: str = lookup("semantic_label")
+    return label

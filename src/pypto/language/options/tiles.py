@@ -18,12 +18,12 @@ def get_vec_tile_shapes() -> list[int]:
 
 
 def set_cube_tile_shapes(m: Sizes, k: Sizes, n: Sizes, enable_split_k: bool = False) -> None:
-    """Each axis is `[L0, L1]`; `k` may also be `[L0, L1 of A, L1 of B]`."""
+    """Sets the matmul tiles. Each axis is `[L0, L1]`; `k` may also be `[L0, L1 of A, L1 of B]`."""
     store({"cube_tile_shapes": (m, k, n, enable_split_k)})
 
 
 def get_cube_tile_shapes() -> tuple[list[int], list[int], list[int], bool]:
-    """`(m, k, n, enable_split_k)`, where `k` has three sizes however it was given."""
+    """Returns `(m, k, n, enable_split_k)`, where `k` has three sizes however it was given."""
     return get_current_scope().get_cube_tile_shapes()
 
 
@@ -33,10 +33,10 @@ def set_conv_tile_shapes(tile_l1_info: TileL1Info, tile_l0_info: TileL0Info | No
 
 
 def get_conv_tile_shapes() -> tuple[TileL1Info, TileL0Info, bool]:
-    """The two records, and whether the program gave the second."""
+    """Returns the two records, and whether the program gave the second."""
     return get_current_scope().get_conv_tile_shapes()
 
 
 def set_matrix_size(size: Sizes) -> None:
-    """`[m, k, n]` of a matmul whose NZ operand has been reshaped."""
+    """Sets `[m, k, n]` of a matmul whose NZ operand has been reshaped."""
     store({"matrix_size": size})

@@ -1,1 +1,1 @@
-"""`Tensor`: its declaration, its methods, and where its contents are while a kernel is recorded."""
+"""`Tensor`: its declaration, and where its contents are during a trace."""

@@ -45,7 +45,7 @@ class Branch:
         return True
 
     def finish(self, without: int | None = None) -> None:
-        """`without` numbers an arm that raises, so that nothing sees what it left."""
+        """Records the `If`, and merges the states that its arms left. `without` numbers an arm that raises."""
         then, otherwise = self.arms
         outcomes = [each for number, each in enumerate(self._outcomes) if number != without]
         merge_outcomes(outcomes, self.recorder.region, str(then.loc))

@@ -1,4 +1,4 @@
-"""What one `Tensor` object holds while a kernel is recorded, and the two ways of changing it: move and store."""
+"""What one `Tensor` object holds during a trace, and the two ways of changing it: move and store."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Contents:
             recorder.note_tensor(self.identity)
 
     def use(self) -> Storage:
-        """Where an operation's reads and stores go at this point of the kernel."""
+        """Returns where an operation's reads and stores go at this point of the kernel."""
         if recorder := recording.active():
             self._last_use = recorder.clock.tick()
             if self.sharing.merged and self.present():
@@ -51,7 +51,7 @@ class Contents:
         return self.resolved()
 
     def resolved(self) -> Storage:
-        """The same, without counting as a use."""
+        """Returns the storage that `use` would, without counting as a use."""
         own = self._own()
         return (self.sharing.link and self.sharing.through_base()) or own.resolved()
 
@@ -74,7 +74,7 @@ class Contents:
         return self.storage
 
     def present(self) -> Storage | None:
-        """The storage, unless that is left over from another kernel."""
+        """Returns the storage, unless that is left over from another kernel."""
         recorder = recording.active()
         if recorder and self.storage and self.storage.recorder is not recorder:
             return None
@@ -163,7 +163,7 @@ class Contents:
         self._repeat_write(self._aliases(), Contents.resolved)
 
     def _before_own_write(self) -> None:
-        """A snapshot that is written is no longer like its base."""
+        """Checks that this tensor may be written, and cuts a snapshot's link to its base."""
         sharing = self.sharing
         if sharing.merged:
             sharing.merged.require_at_most(SNAPSHOT, "this writes")
@@ -185,7 +185,7 @@ class Contents:
         return is_argument or self.sharing.is_seen or (merged is not None and merged.may_be_visible)
 
     def note_update_into(self, result: Contents) -> None:
-        """`result` is what `+=` or its like gave for this tensor, which it left as it was."""
+        """Notes that `+=` or its like gave `result` and left this tensor as it was. Something must read `result`."""
         if merged := self.sharing.merged:
             merged.require_at_most(SNAPSHOT, "this updates")
         if self.is_visible and (tile := result.latest_tile()):
@@ -193,7 +193,7 @@ class Contents:
             refuse_if_unread(tile, named.name if named else None)
 
     def _aliases(self) -> list[Contents]:
-        others = (other for other in self.identity.may_be() if not other.sharing.shared_link())  # which `Merged` guards
+        others = (other for other in self.identity.may_be() if not other.sharing.shared_link())  # which `Merged` checks
         return [other for other in others if other.tile_type() == self.tile_type() is not None]
 
     def _repeat_write(self, aliases: list[Contents], storage_of: Callable[[Contents], Storage]) -> None:
@@ -238,7 +238,7 @@ class Contents:
         return None if isinstance(storage, Memory) and not storage.is_live else storage.tile_type()
 
     def latest_tile(self) -> Tile | None:
-        """The tile that a local was last given, if that is known."""
+        """Returns the tile that a local was last given, if that is known."""
         return self.storage.latest if isinstance(self.storage, Variable) else None
 
     @property
@@ -250,7 +250,7 @@ class Contents:
         return storage.ref.buffer if isinstance(storage, Memory) else None
 
     def is_exposed_in(self, body: Region, began: int) -> bool:
-        """Whether the loop body, opened at the time `began`, has used what this held before it."""
+        """Returns whether the loop body, opened at the time `began`, has used what this held before it."""
         is_own = isinstance(self.storage, Variable) and self.storage not in body.exposed
         return self._last_use > began and not (is_own and not self.sharing.shared_link())
 
@@ -265,12 +265,12 @@ class Contents:
         return isinstance(self.storage, Variable) and buffer in self.storage.buffers
 
     def shares_memory_with(self, other: Contents) -> bool:
-        """Whether this is an in-place reshape of `other`, or of the same memory."""
+        """Returns whether this is an in-place reshape of `other`, or of the same memory."""
         memory = self._memory()
         return memory is not None and other._lives_in(memory.ref.buffer)
 
     def is_conversion_of(self, other: Contents) -> bool:
-        """Whether this is `other` reshaped or cast, so that doing the same to it again would change nothing."""
+        """Returns whether this is `other` reshaped or cast, so that doing the same to it again would change nothing."""
         if self.shares_memory_with(other):
             return True
         tile = None if self.identity.last_write else self.latest_tile()

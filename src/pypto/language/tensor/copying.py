@@ -42,7 +42,7 @@ def warn_if_reordered(name: str, target: ir.Index, source: ir.Index, recorder: R
 
 
 def _cuts(shape: ir.Index) -> set[int]:
-    """The sizes of a row, a matrix and so on, as far as they are static."""
+    """Returns the sizes of a row, a matrix and so on, as far as they are static."""
     static = itertools.takewhile(lambda extent: extent.is_const, reversed(shape))
     return set(itertools.accumulate((extent.const for extent in static), operator.mul)) - {0, 1}
 

@@ -55,7 +55,7 @@ class Declaration:
 
     @functools.cached_property
     def axis_symbols(self) -> dict[int, Symbol]:
-        """What stands for each axis that was declared as -1, until the tensor becomes a parameter."""
+        """The symbol for each axis that was declared as -1, until the tensor becomes a parameter."""
         sizes = self.ori_shape or [0] * len(self.shape)
         dynamic = (axis for axis, extent in enumerate(self.shape) if isinstance(extent, int) and extent == -1)
         return {axis: Symbol(f"{self.name or 'tensor'}_dim{axis}", sizes[axis]) for axis in dynamic}
@@ -67,7 +67,7 @@ class Declaration:
 
 
 def as_ours(value: T) -> T | DataType:
-    """`value`, unless it is one of torch's dtypes."""
+    """Returns PyPTO's dtype for one of torch's, and any other value as it is."""
     if not isinstance(value, torch.dtype):
         return value
     note_extension("torch's dtypes", f"Write pypto.{dtype_from(value).name}")

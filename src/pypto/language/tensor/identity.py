@@ -28,16 +28,16 @@ class Identity(Generic[Owner]):
         self._alias_set: weakref.WeakValueDictionary[int, Identity[Owner]] | None = None
 
     def at_run_time(self) -> Expr:
-        """Counted from the start of the trace, so that a kernel always gives the same program."""
+        """Returns the tensor's number, counted from the start of the trace so that traces give equal programs."""
         recorder = recording.current()
         return recorder.get(self.register) if self.register else as_expr(self.number - recorder.clock.first_tensor)
 
     def alias_set(self) -> list[Identity[Owner]]:
-        """Itself among them, oldest first."""
+        """Returns the members of its alias set, itself included, oldest first."""
         return sorted(self._alias_set.values(), key=lambda each: each.number) if self._alias_set else [self]
 
     def may_be(self) -> list[Owner]:
-        """The other tensors that this one may turn out to be."""
+        """Returns the other tensors that this one may turn out to be."""
         others = (x.owner() for x in self.alias_set() if x is not self and (self.register or x.register))
         return [other for other in others if other is not None]
 

@@ -63,7 +63,7 @@ class SnapshotWrites:
 
 
 def refuse_if_unread(updated: ir.Tile, name: str | None) -> None:
-    """For `-=` or its like, which gave `updated` and left its operand as it was: `name`, or else a slice."""
+    """Refuses the kernel if nothing reads `updated`, which `-=` or its like gave for `name`, or else for a slice."""
     recorder, loc = current(), current().here()
     remedy = f"Use `{name}[:] -= ...`" if name else "Update the source with one key, as in `out[i] -= ...`"
 

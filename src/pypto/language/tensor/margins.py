@@ -1,7 +1,7 @@
 """The margin of an NZ matrix: the zeros that fill it up to whole blocks of 16 rows by 32 bytes.
 
 They are in no memory, and `shape` does not count them. But a view may reach into them and is valid there, and so is
-the product of such a matrix, where it is stored in a tensor with room for that.
+a matmul of such a matrix, where it is stored in a tensor with room for that.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ def in_whole_blocks(shape: Index, dtype: DataType) -> Index:
 
 
 class Margins(dict[Tile, Tile]):
-    """For a product of NZ matrices, the same with the rows and columns that their margins give."""
+    """Maps a matmul of NZ matrices to the same result with the rows and columns that their margins give."""
 
     def stored_in(self, shape: Index, value: Tile, corner: Index | None = None) -> Tile:
-        """What to store for `value`, at `corner` in a tensor of `shape`."""
+        """Returns what to store for `value`, at `corner` in a tensor of `shape`."""
         wider = self.get(value)
         if wider is None or len(shape) != len(value.shape):
             return value

@@ -18,7 +18,7 @@ from pypto.language.tensor.variable import Variable
 
 
 def after_move(target: Memory | Resized, source: Storage) -> Storage:
-    """The storage that a parameter has once `source` has been moved into its memory."""
+    """Returns the storage that a parameter has once `source` has been moved into its memory."""
     memory = target.memory if isinstance(target, Resized) else target
     resized = _resized(memory, source)
     if resized and isinstance(target, Resized) and resized.shape == target.shape:
@@ -28,7 +28,7 @@ def after_move(target: Memory | Resized, source: Storage) -> Storage:
 
 
 def _resized(memory: Memory, source: Storage) -> Resized | None:
-    """None if the value is of the parameter's size, or is meant to be stored in row-major order."""
+    """Returns the resized parameter, or None if the value is of its size or is to be stored in row-major order."""
     surplus = ex.product(memory.shape) - ex.product(source.shape)
     if not source.is_static or surplus == ex.ZERO:
         return None
@@ -82,11 +82,11 @@ class Resized(Storage):
         return self.value.valid()
 
     def _keeps_places(self) -> Expr:
-        """1 if each element that was stored lies at its own index, and 0 if they went in row-major order."""
+        """Returns 1 if each element that was stored lies at its own index, and 0 if they went in row-major order."""
         mine, theirs = self.shape, self.memory.shape
         if len(mine) != len(theirs):
             return ex.ZERO
-        return 1 - self.memory.relays(mine, self.valid())
+        return 1 - self.memory.changes_layout(mine, self.valid())
 
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
         self.warn_once()

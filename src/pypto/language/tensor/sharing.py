@@ -75,14 +75,14 @@ class ViewState:
         return self.base.last_write > self.link.birth or self.base.sharing.is_stale
 
     def shared_link(self) -> Link | None:
-        """The link of a shared view. A view whose base nothing else can reach becomes a plain local."""
+        """Returns the link of a shared view. A view whose base nothing else can reach becomes a plain local."""
         link = self.link
         if link and link.is_shared and not (link.is_pinned or self.is_seen or self.is_stale):
             self.detach()
         return self.link if link and link.is_shared else None
 
     def through_base(self, is_passed_on: bool = False) -> Storage | None:
-        """Where a shared view is read now. None if its own snapshot is the place.
+        """Returns the storage that reads a shared view from its base, or None if its own snapshot is to be read.
 
         If `is_passed_on`, this is a snapshot without a name, such as `x[0]` in `x[0].view(2, 2)`.
         """
@@ -116,7 +116,7 @@ class ViewState:
             recorder.final_checks.append(check)
 
     def share(self) -> None:
-        """From now on a snapshot stands for its base's memory, as it always would in PyTorch."""
+        """Makes a snapshot share its base's memory from now on, as it always would in PyTorch."""
         if self.merged:
             self.merged.require_at_most(OWN_VALUE, "this updates")
         if self.link and self.is_seen:
@@ -141,7 +141,7 @@ class ViewState:
             base.store(in_base, value, mode, lookups)
 
     def kind(self) -> Expr:
-        """`OWN_VALUE`, `SNAPSHOT` or `SHARED`."""
+        """Returns `OWN_VALUE`, `SNAPSHOT` or `SHARED`."""
         if self.merged:
             return recording.current().get(self.merged.kind)
         return ex.as_expr(OWN_VALUE if not self.is_seen else SHARED if self.shared_link() else SNAPSHOT)
@@ -161,7 +161,7 @@ class Merged:
         self._views += sharing.merged._views if sharing.merged else [sharing] * (kind == ex.as_expr(SHARED))
 
     def copy(self) -> Merged:
-        """For one read of the phi, which may be written again while that tensor lives."""
+        """Returns a copy for one read of the phi, which may be written again while that tensor lives."""
         result = Merged(self.name)
         recording.emit(ir.Set(result.kind, recording.current().get(self.kind)))
         result._views, result.may_be_visible = list(dict.fromkeys(self._views)), self.may_be_visible

@@ -14,7 +14,7 @@ class Sizes(list[Any]):
     __slots__ = ()
 
     def __eq__(self, other: object) -> Any:
-        """A run-time truth value if it depends on a dynamic size."""
+        """Compares with a list or a tuple. The result is a run-time truth value if it depends on a dynamic size."""
         if not isinstance(other, list | tuple):
             return NotImplemented
         tests = [a is b or a == b for a, b in zip(self, other, strict=False)]

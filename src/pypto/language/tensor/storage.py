@@ -1,4 +1,4 @@
-"""Where the contents of a `Tensor` are while a kernel is recorded."""
+"""Where the contents of a `Tensor` are during a trace."""
 
 from __future__ import annotations
 
@@ -63,23 +63,23 @@ class Storage(ABC):
         return self.shape
 
     def tile_type(self) -> TileType | None:
-        """None unless it has one static shape and dtype, and can be read as a tile."""
+        """Returns the dtype and the static shape, or None if the contents cannot be read as one tile."""
         is_tile = self.is_static and all(extent.const for extent in self.shape)
         return TileType(self.dtype, static_shape(self.shape, self.name)) if is_tile else None
 
     def resolved(self) -> Storage:
-        """Where reads and stores go at this point of the kernel."""
+        """Returns where reads and stores go at this point of the kernel."""
         return self
 
     def read(self) -> Tile:
-        """The whole value. That of a 16-bit tensor may still be the unrounded FP32 result of arithmetic."""
+        """Returns the whole value. That of a 16-bit tensor may still be the unrounded FP32 result of arithmetic."""
         # A tile has no empty axis, so an empty tensor becomes one element that is not valid.
         shape = tuple(max(extent, 1) for extent in static_shape(self.shape, self.name))
         return self.load(shape, self.valid(), ir.axes(shape))
 
     @abstractmethod
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
-        """A snapshot of some elements. Lookups broadcast to `shape`."""
+        """Returns a snapshot of some elements. Lookups broadcast to `shape`."""
 
     @abstractmethod
     def store(self, index: Index, value: Tile, mode: ir.StoreMode = "set", lookups: Sequence[Tile] = ()) -> None:
@@ -87,19 +87,19 @@ class Storage(ABC):
 
     @abstractmethod
     def element(self, index: Index) -> Expr:
-        """One element, as a run-time scalar."""
+        """Returns one element, as a run-time scalar."""
 
     @abstractmethod
     def assign(self, value: Tile, dtype: DataType) -> None:
         """Replaces the whole value. `value` may be FP32 that stands for a 16-bit `dtype`."""
 
     def receive(self, source: Storage) -> None:
-        """`move`."""
+        """Takes the value of `source`, as `Tensor.move` does."""
         self.assign(source.read(), source.dtype)
 
     @abstractmethod
     def alias(self, shape: Index, dtype: DataType) -> Storage:
-        """The same bytes, seen otherwise."""
+        """Returns the same bytes with another shape and dtype."""
 
 
 @dataclass(eq=False)
@@ -181,11 +181,11 @@ class Memory(Storage):
                 self._refuse_shape(shape)
             store_in(self.alias(shape, dtype))
         else:
-            is_relaid = self.relays(shape, value.valid)
+            is_relaid = self.changes_layout(shape, value.valid)
             self.recorder.either(is_relaid, lambda: store_in(self.alias(shape, dtype)), lambda: store_in(self))
 
-    def relays(self, shape: Index, valid: Index) -> Expr:
-        """1 if a move lays out a value of this rank anew: it has as many elements, in rows of another length."""
+    def changes_layout(self, shape: Index, valid: Index) -> Expr:
+        """Returns 1 if a move lays out a value of this rank anew: it is as large, with rows of another length."""
         differences = [(mine, ex.truth(mine - theirs)) for mine, theirs in zip(self.shape[1:], shape[1:], strict=True)]
         is_as_large = ex.is_zero(ex.product(self.shape) - ex.product(shape))
         if any(mine.is_const and differs == ex.ONE for mine, differs in differences):

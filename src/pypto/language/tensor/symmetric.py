@@ -70,7 +70,7 @@ class ShmemTensor:
         return f"ShmemTensor({self.whole.group!r}, {self.shape}, {self.whole.dtype})"
 
     def chosen_at(self, place: Location) -> ShmemTensor:
-        """What a name holds after run-time paths have met, of which one left this in it, and one something else."""
+        """Returns the unusable tensor that a name holds after run-time paths that left different ones in it."""
         conflict = f"this is one symmetric tensor or another, depending on the path taken at {place}"
         return dataclasses.replace(self, conflict=f"{conflict}. Use one tensor, and choose between offsets in it")
 
@@ -82,14 +82,14 @@ class ShmemTensor:
 
     @contextlib.contextmanager
     def opened(self, pe: Expr, mode: Literal["get", "set", "add"], offsets: Index, extents: Index) -> Iterator[ir.Ref]:
-        """The whole of `pe`'s copy, for one access to the box at the absolute `offsets`."""
+        """Opens the window on `pe`'s copy, for one access to the box at the absolute `offsets`."""
         window = ir.Buffer(self.whole.name, self.dtype, as_exprs(self.whole.shape), is_external=True)
         emit(exchanges.Open(self.whole, window, mode, pe, offsets, extents))
         yield window.ref
         emit(exchanges.Close(self.whole, window, mode, pe, offsets, extents))
 
     def counter(self, label: Expr, region: Shape, offsets: Index, value: Expr) -> Expr:
-        """The number, among the counters for regions of this shape, of the one at the absolute `offsets`; or -1."""
+        """Returns the number of the counter for the region of this shape at the absolute `offsets`, or -1."""
         shape = self.whole.shape
         if any(extent % size for extent, size in zip(shape, region, strict=True)):
             value_error(f"the shape of a counter's region, {list(region)}, must divide the tensor's, {list(shape)}")
@@ -100,7 +100,7 @@ class ShmemTensor:
         return ex.select(exists, label * math.prod(blocks) + block, as_expr(-1))
 
     def barrier(self) -> None:
-        """Each PE raises its flag at every PE, then lowers all that it holds.
+        """Records a barrier: each PE raises its flag at every PE, then lowers all that it holds.
 
         Two sets of flags take turns, since a PE can be one barrier ahead of another, and no more.
         """
@@ -128,7 +128,7 @@ def usable(value: object, what: str) -> ShmemTensor:
 
 
 def own_pe(group: str) -> Expr:
-    """It is asked for once, ahead of all loops, which can then still run in parallel."""
+    """Returns this process's number in `group`. It is read once, ahead of all loops, so that they stay parallel."""
     recorder = require_kernel("my_symbolic_pe")
     if group not in (pes := recorder.state(_OwnPes)):
         with recorder.inside(recorder.top):

@@ -82,13 +82,13 @@ class Tensor(TensorObject):
 
     @classmethod
     def of(cls, tile: Tile, dtype: DataType | None = None, format: TileOpFormat | None = None) -> Self:
-        """A new tensor. With a 16-bit `dtype`, `tile` may be FP32, which is rounded when something needs that."""
+        """Returns a new tensor. With a 16-bit `dtype`, `tile` may be FP32, which is rounded only when needed."""
         tile = tiles.detach(tile) if grad_modes.is_off() else tile
         return cls.holding(Variable.of(tile, dtype or tile.dtype), format)
 
     @classmethod
     def view_of(cls, tile: Tile, base: Tensor, at: Tile | Index, format: TileOpFormat | None = None) -> Self:
-        """`of`, for what would share the memory of `base` in PyTorch. `at` is as for `ViewState.attach`."""
+        """Returns a new tensor that would share the memory of `base` in PyTorch. `at` is as for `ViewState.attach`."""
         tensor = cls.of(tile, format=format)
         if recording.active():
             tensor.contents.sharing.attach(tile, base.contents, at, grad_modes.is_off())
@@ -96,11 +96,11 @@ class Tensor(TensorObject):
 
     @property
     def storage(self) -> Storage:
-        """For an operation that uses it."""
+        """The storage, for an operation that reads or writes it. Asking counts as a use."""
         return self.contents.use()
 
     def _typed_by(self) -> Storage | None:
-        """None while the declaration is all that there is."""
+        """Returns the storage that gives the shape and dtype, or None while the declaration is all that there is."""
         return self.contents.present() or (None if self.declared.shape else self.contents.storage)
 
     @property
@@ -134,11 +134,11 @@ class Tensor(TensorObject):
         return self.declared.format or TileOpFormat.TILEOP_ND
 
     def is_empty(self) -> bool:
-        """Whether this is a placeholder that nothing has been moved into."""
+        """Returns whether this is a placeholder that nothing has been moved into."""
         return self.contents.is_placeholder
 
     def copy(self, name: str = "") -> Tensor:
-        """A new, unwritten tensor of the same shape, dtype and format."""
+        """Returns a new, unwritten tensor of the same shape, dtype and format."""
         return Tensor(self.shape, self.dtype, name, self.format)
 
     def set_cache_policy(self, policy: CachePolicy, value: bool) -> None:
@@ -215,12 +215,12 @@ def ndim(tensor: Tensor) -> int:
 
 
 def rounded(tensor: Tensor, what: str = "the operand") -> Tile:
-    """The tensor's value in its own dtype."""
+    """Returns the tensor's value in its own dtype."""
     storage = require_tensor(tensor, what).storage
     return tiles.cast(storage.read(), storage.dtype)
 
 
 def widened(tensor: Tensor, what: str = "the operand") -> Tile:
-    """The value for arithmetic: that of a 16-bit float is FP32, unrounded if earlier arithmetic left it so."""
+    """Returns the value for arithmetic. That of a 16-bit float is FP32, unrounded if earlier arithmetic left it so."""
     storage = require_tensor(tensor, what).storage
     return tiles.cast(storage.read(), tiles.arithmetic_dtype(storage.dtype))

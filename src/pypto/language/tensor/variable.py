@@ -97,7 +97,7 @@ class Variable(Storage):
         return self.peek()
 
     def peek(self, is_use: bool = True) -> Tile:
-        """The value, even if it is unwritten: a merge takes it whether or not anything will use it."""
+        """Returns the value, even if it is unwritten: a merge takes it whether or not anything will use it."""
         if is_use:
             self._note_value_used()
         if self._known and self._is_current(self._known[1]) and not self._is_addressed:
@@ -187,7 +187,7 @@ class Variable(Storage):
         return [slot.buffer for slot in self._slots.values()]
 
     def _reaches_here(self, reference: Reference) -> bool:
-        """Whether the variable holds `reference` on every path to this point."""
+        """Returns whether the variable holds `reference` on every path to this point."""
         if self.state.conflict or reference.region.actual.is_open:
             return not self.state.conflict
         # The rest of an open loop may yet assign another value, which its next iteration would bring here.
@@ -195,14 +195,14 @@ class Variable(Storage):
         return reference.is_on_every_path and not (is_in_loop and reference.memory.is_static)
 
     def _must_write_through(self, reference: Reference) -> bool:
-        """Memory of run-time shape fits no slot, so a move on only some paths overwrites it instead."""
+        """Returns whether a move must overwrite the memory: that of run-time shape fits no slot for the other paths."""
         between = [each for each in self.recorder.region.outward(until=reference.region) if each.kind != "once"]
         if reference.memory.is_static or not reference.region.actual.is_open or not between:
             return False
         return not reference.memory.is_alias or any(each.kind == "loop" and self in each.exposed for each in between)
 
     def _end_reference(self) -> None:
-        """Ahead of a new value. The old one needs its copy unless the new one replaces it on every path."""
+        """Drops the reference ahead of a new value. It is copied, unless the new value replaces it on every path."""
         if self._reference and self._reference.region.actual is self.recorder.region:
             self._reference = None
             self.state = self.state._replace(type=self.state.type if self._slots else None)
@@ -225,7 +225,7 @@ class Variable(Storage):
         return self.type in self._slots and self._slots[self.type].buffer.addressed
 
     def _is_current(self, region: Region) -> bool:
-        """Whether what `region` recorded is the latest here: no back edge or merge lies between."""
+        """Returns whether what `region` recorded is the latest here: no back edge or merge lies between."""
         if (region := region.actual) is self.recorder.region:
             return True
         return region.is_open and all(each.kind != "loop" for each in self.recorder.region.outward(until=region))
@@ -238,7 +238,7 @@ class Variable(Storage):
         self._last_read = self.recorder.clock.tick(), self.recorder.region
 
     def is_read_after(self, time: int, region: Region) -> bool:
-        """Whether anything may see a write that `region` made at `time`, if only in the next iteration."""
+        """Returns whether anything may see a write that `region` made at `time`, if only in the next iteration."""
         if self._last_read is None:
             return self._is_aliased
         loops = {each for each in region.outward(until=self.home) if each.kind == "loop"}

@@ -50,7 +50,7 @@ class Link:
         return [*(self.index or ()), *self.tile.valid]
 
     def in_base(self, shape: Shape, valid: Index, index: Index) -> tuple[Index, Index]:
-        """For an access of the view at `index`: its valid extents within the view, and its index in the base."""
+        """Returns the valid extents within the view, and the index in the base, of an access of the view at `index`."""
         assert self.index is not None
         clipped, own, bounds = list(valid), ir.axes(shape), list[Expr]()
         for at, end in zip(index, self.tile.valid, strict=True):
@@ -70,7 +70,7 @@ class Link:
 
 
 def index_in(tile: Tile, read: Tile) -> Index | None:
-    """Where each element of `tile` lies in `read`, from which it was made by moving elements."""
+    """Returns where each element of `tile` lies in `read`, from which it was made by moving elements."""
     index = ir.axes(tile.shape)
     while tile is not read:
         if isinstance(tile, ir.Remap):
@@ -92,7 +92,7 @@ def is_contiguous(link: Link) -> bool:
 
 
 def strides_of(shape: Shape, index: Index | None, base_shape: Index, base: Strides) -> Strides | None:
-    """The strides of a view of a base with these. None for a reshape that torch could only do by copying."""
+    """Returns the strides of a view of a base with these. None for a reshape that torch could only do by copying."""
     if index is None:
         return (*base[:-1], 1)
     slopes = [[at.slope(ir.axis(axis, extent)) for at in index] for axis, extent in enumerate(shape)]
@@ -108,7 +108,10 @@ def strides_of(shape: Shape, index: Index | None, base_shape: Index, base: Strid
 
 
 def reshape_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of old axes and of new ones that hold the same elements. Axes of extent 1 are in none."""
+    """Yields the shortest runs of old axes and of new ones that hold the same elements, without axes of extent 1.
+
+    From `[2, 3, 4]` to `[6, 2, 2]` they are `([0, 1], [0])` and `([2], [1, 2])`.
+    """
     olds, news = (iter([axis for axis, extent in enumerate(shape) if extent > 1]) for shape in (old, new))
     for first in olds:
         left, right = [first], [next(news)]

@@ -131,6 +131,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
 
 @spelling("pow")
 def power(input: Operand, exponent: Operand) -> Tensor:
+    """`input ** exponent`, in the promoted dtype."""
     if isinstance(exponent, Tensor):
         return elementwise(ops.pow, input, exponent)
     if not (dtype := result_type(input, exponent)).is_float:

@@ -57,7 +57,7 @@ def _by_function() -> dict[AnyFunction, TorchSpelling]:
 def torch_function(
     _: type, function: AnyFunction, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
 ) -> Any:
-    """`Tensor.__torch_function__`. Outside a kernel, torch refuses a `Tensor` as it does any other object."""
+    """Calls the spelling of a torch function. Outside a kernel, torch refuses a `Tensor` as it does any object."""
     if not recording.active():
         return NotImplemented
     if (found := _by_function().get(function)) is None:

@@ -135,6 +135,7 @@ def embedding(
 
 @spelling("one_hot", zero_dim=never)
 def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """A new last axis of INT64 that is 1 at each element's class. A class out of range raises."""
     result = ops.one_hot(input, num_classes)
     in_range(input, result, -1, "a class of one_hot", error=RuntimeError)
     return result if ndim(input) else flatten(result)

@@ -26,6 +26,7 @@ def fitted(result: Tensor, target: Tensor) -> Tensor:
 
 
 def written(result: Tensor, target: Tensor) -> Tensor:
+    """Moves `result` into `target`, and returns that."""
     require_tensor(target, "out").move(fitted(result, target))
     return target
 
