@@ -33,17 +33,20 @@ class OwnMethod(NamedTuple):
 
 
 def _of(kind: DtypeSet) -> Test:
-    """Returns the test that the first operand is of `kind`, and that any other tensor has its dtype."""
-    return lambda input, *rest: (
-        input.dtype in kind.dtypes and all(each.dtype is input.dtype for each in rest if isinstance(each, Tensor))
-    )
+    """Returns the test that all the tensors have one dtype, which is of `kind`."""
+
+    def accepts(*arguments: object) -> bool:
+        dtypes = {each.dtype for each in arguments if isinstance(each, Tensor)}
+        return len(dtypes) == 1 and dtypes <= kind.dtypes
+
+    return accepts
 
 
 _floats, _numbers = _of(FLOAT), _of(NUMBER)
 
 
 def _is_float_beside_integers(input: Tensor, other: Operand) -> bool:
-    return input.dtype.is_int and is_number(other) and operands.is_float(operands.scalar_operand(other))
+    return not isinstance(other, Tensor) and input.dtype.is_int and operands.is_float(operands.scalar_operand(other))
 
 
 def _needs_no_promotion(input: Tensor, other: Operand, *_: object) -> bool:

@@ -78,8 +78,8 @@ class Method:
         if not _is_for(own, args, kwargs) and spelling.binds(args, kwargs):
             return spelling.call(f"{self.label} on these operands", args, kwargs)
         result = own.operation(*args, **kwargs)
-        if not own.is_defined_on_empty:
-            empties = [each for each in tensors_in(args) if has_empty_axis(each.shape)]
+        empties = [each for each in tensors_in(args) if _is_empty_memory(each)]
+        if empties and not own.is_defined_on_empty:
             spelling.check_empties(f"`{spelling.name}`", empties, result)
         spelling.mark_zero_dim(args, kwargs, result, ZeroDim.IN_SPELLINGS)
         return result
@@ -121,6 +121,10 @@ class AugmentedOperator(Method):
 def _is_for(own: OwnMethod, args: Sequence[Any], kwargs: Arguments) -> bool:
     given = bind(own.operation, args, kwargs)
     return given is not None and not mismatch(own.operation, given) and own.accepts(*given.values())
+
+
+def _is_empty_memory(tensor: Tensor) -> bool:
+    return tensor.contents.latest_tile() is None and has_empty_axis(tensor.shape)
 
 
 def _reflected(plain: TorchSpelling) -> TorchSpelling:

@@ -144,11 +144,8 @@ def _correlate(image: Tile, filters: Tile, groups: int, spatial: list[_SpatialAx
     shape = (image.shape[0], groups, depth, math.prod(out))
     batch, group, row, column = ir.axes(shape)
     channel, *taps = ir.unflatten(row, filters.shape[1:])
-    index = (
-        batch,
-        group * filters.shape[1] + channel,
-        *map(_SpatialAxis.source, spatial, ir.unflatten(column, out), taps),
-    )
+    places = map(_SpatialAxis.source, spatial, ir.unflatten(column, out), taps)
+    index = (batch, group * filters.shape[1] + channel, *places)
     extents = ex.as_exprs((image.valid[0], groups, depth, valid[0] * math.prod(out[1:])))
     patches = tiles.remap(image, shape, extents, index, zero_outside=True)
 

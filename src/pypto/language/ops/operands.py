@@ -76,7 +76,7 @@ class DtypeSet(NamedTuple):
 
     def shared_by(self, *operands: object) -> DataType:
         """Returns the one dtype of the tensors among `operands`."""
-        dtypes = list(dict.fromkeys(self.of(each) for each in operands if isinstance(each, Tensor)))
+        dtypes = list({self.check(each.dtype): None for each in operands if isinstance(each, Tensor)})
         if not dtypes:
             type_error("at least one operand must be a pypto.Tensor. For two scalars use pypto.min, max or Python")
         if len(dtypes) > 1:

@@ -28,8 +28,10 @@ def listed(*given: Any) -> list[Any]:
 
 def tensors_in(values: Iterable[object]) -> list[Tensor]:
     """Returns the tensors among `values`, and in the lists and tuples among them."""
-    nested = (tensors_in(each) if isinstance(each, list | tuple) else [each] for each in values)
-    return [each for items in nested for each in items if isinstance(each, Tensor)]
+    found: list[Tensor] = []
+    for each in values:
+        found += [each] if isinstance(each, Tensor) else tensors_in(each) if isinstance(each, list | tuple) else ()
+    return found
 
 
 def refuse_torch_tensors(values: Sequence[object]) -> None:
@@ -37,8 +39,17 @@ def refuse_torch_tensors(values: Sequence[object]) -> None:
         type_error(f"a torch.Tensor is no value of the kernel. {ARRAY_REMEDY}")
 
 
+@functools.cache
+def _positional_names(function: AnyFunction) -> Sequence[str]:
+    """Returns the names of the parameters if all are plain ones, and otherwise none."""
+    parameters = signature_of(function).parameters
+    return [*parameters] if all(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters.values()) else []
+
+
 def bind(function: AnyFunction, args: Sequence[Any], kwargs: Arguments) -> Arguments | None:
     """Returns the value of every parameter, defaults included, or None if the arguments do not fit the parameters."""
+    if args and not kwargs and len(args) == len(names := _positional_names(function)):  # an operator's, for speed
+        return dict(zip(names, args, strict=True))
     try:
         bound = signature_of(function).bind(*args, **kwargs)
     except TypeError:

@@ -177,14 +177,14 @@ class TorchSpelling:
 
     def mark_zero_dim(self, args: Sequence[Any], kwargs: Arguments, result: object, least: ZeroDim) -> None:
         """Marks each new tensor in `result` that would have no axes in torch, no less strongly than `least`."""
-        operands = tensors_in([*args, *kwargs.values()])
-        if not (results := [each for each in _new_tensors(result, operands) if sizes_of(each) == [1]]):
+        if not (results := [each for each in tensors_in([result]) if sizes_of(each) == [1]]):
             return
+        operands = tensors_in([*args, *kwargs.values()])
         if self.zero_dim is all_are_zero_dim:
             is_zero_dim = not any(map(ndim, operands))
         else:  # PyPTO's method of this name may have taken arguments that torch's does not
             is_zero_dim = (given := bind(self.compute, args, kwargs)) is not None and self.zero_dim(given)
-        for each in results:
+        for each in _new_tensors(results, operands):
             each.declared.zero_dim = max([least, *map(zero_dim_of, operands)]) if is_zero_dim else ZeroDim.NO
 
 
