@@ -147,13 +147,23 @@ def test_a_name_from_around_the_def_is_not_given_up_for_another_error(word="a"):
         kernel(X.clone())
 
 
-def test_a_whole_dynamic_tensor(reasons):
+WHOLE = {
+    "operand": lambda x: x * 2.0,
+    "iteration": lambda x: pypto.concat([pypto.full([1], each * 2, x.dtype) for each in x], 0),
+    "range": lambda x: pypto.concat([x[i : i + 1] * 2.0 for i in range(x.shape[0])], 0),
+    "arange": lambda x: pypto.arange(x.shape[0]) * 2.0,
+}
+
+
+@pytest.mark.parametrize("use", WHOLE.values(), ids=WHOLE)
+def test_a_whole_dynamic_tensor(reasons, use):
     @pypto.jit
     def kernel(x, out):
         count_run()
-        out[:] = x * 2.0
+        out[:] = use(x)
 
-    assert reasons(kernel, from_torch(X, dynamic_axis=[0]), from_torch(out := torch.zeros(8))) == ["STATIC_SIZES"]
+    arguments = from_torch(X, dynamic_axis=[0]), from_torch(out := torch.zeros(8))
+    assert [reasons(kernel, *arguments), reasons(kernel, *arguments)] == [["STATIC_SIZES"], None]
     assert torch.equal(out, X * 2)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pypto.error import InternalError, PyptoWarning
 from pypto.language.enums import LogLevel
+from pypto.tracing.control_flow.raising import raises_for_the_program
 from pypto.tracing.control_flow.statements import require
 
 _SEVERITIES = {
@@ -92,6 +93,7 @@ def log_event(message: object) -> None:
     _log(LogLevel.EVENT, message)
 
 
+@raises_for_the_program
 def check(cond: object, msg: str) -> None:
     """Raises `ValueError` unless `cond` holds: for mistakes of the caller. A run-time `cond` is tested at each call."""
     if not require(cond, ValueError, msg):
@@ -104,6 +106,7 @@ def internal_check(cond: object, msg: str) -> None:
         raise InternalError(msg)
 
 
+@raises_for_the_program
 def raise_error(type_name: str, msg: str) -> NoReturn:
     """Raises the exception named `type_name`: a built-in one, or `InternalError`."""
     kind = InternalError if type_name == "InternalError" else getattr(builtins, type_name, None)

@@ -1,4 +1,4 @@
-"""What differs between one trace of a kernel and the next: the numbers that may become run-time, and the blame."""
+"""What changes from one compile of a kernel to the next: numbers to leave to run time, and causes to warn of."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ def _is_finite(value: Any) -> bool:
 
 
 class Changes:
+    """Compares each compile of a kernel with the one before."""
+
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self._last: tuple[Arguments, dict[str, Hashable]] | None = None
@@ -37,7 +39,7 @@ class Changes:
         self._looked_at: dict[Hashable, frozenset[Origin]] = {}
 
     def candidates(self, arguments: Arguments, key: Hashable) -> list[Origin]:
-        """The numbers that have been seen to change, and that no trace under `key` has looked at."""
+        """Returns the numbers that have been seen to change, and that no trace under `key` has looked at."""
         earlier = self._last[0].given if self._last else {}
         for position, value in arguments.given.items():
             if (
@@ -59,7 +61,7 @@ class Changes:
         return [guard for guard in self._numbers_read if not Guards([guard]).hold()]
 
     def note_trace(self, arguments: Arguments, guards: Guards, at_run_time: frozenset[Origin]) -> None:
-        """Warns, once, of what has caused many."""
+        """Remembers a compile. Warns, once, when one cause has led to `MANY_COMPILES`."""
         free = {self._parameters.name_of_constant(x) for x in at_run_time if isinstance(x, int | str)}
         keys = {name: constant_key(value) for name, value in arguments.constants.items() if name not in RECEIVERS}
         if self._compiles is not None and self._last:
@@ -76,6 +78,7 @@ class Changes:
             self._changing.clear()
 
     def _causes(self, arguments: Arguments, keys: dict[str, Hashable]) -> Iterator[tuple[str, str]]:
+        """Yields each thing that differs from the last compile, with a remedy."""
         assert self._last
         earlier, hashes = self._last
         for name in (name for name, key in keys.items() if hash(key) != hashes.get(name)):

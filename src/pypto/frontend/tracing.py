@@ -1,4 +1,4 @@
-"""Runs a jit kernel's Python on symbolic tensors, and gives the program that it records."""
+"""Calls a jit kernel's function on symbolic tensors, in each trace that `tracing/retracing.py` asks for."""
 
 from __future__ import annotations
 
@@ -46,6 +46,8 @@ _warnings_given: weakref.WeakKeyDictionary[object, dict[Hashable, Location]] = w
 
 
 class Traced(NamedTuple):
+    """A kernel's program, and the calls that it is good for."""
+
     program: ir.Program
     types: tuple[ArgumentType, ...]  # the arguments', with static sizes if the kernel needs those
     results: ResultTypes
@@ -214,7 +216,7 @@ class _Tracer:
         return definition.results() if definition and self._parameters.is_annotated else []
 
     def _output_names(self) -> list[str | None]:
-        """For each result, the name that is its output: not a parameter's, nor one that an earlier result has."""
+        """Returns the name that is each result's output, unless a parameter or an earlier result has that name."""
         names, taken = self._outline.returned_names, inspect.signature(self._body).parameters
         if len(names) != len(self._annotations):
             return []
@@ -224,6 +226,7 @@ class _Tracer:
         ]
 
     def _finish(self, recorder: Recorder, returned: object) -> None:
+        """Stores what the function has returned in the kernel's results."""
         where = self._return_line
         if returned is None and not self._annotations:
             return
@@ -247,6 +250,7 @@ class _Tracer:
             raise
 
     def entering(self, function: types.FunctionType) -> callees.Entry | None:
+        """Guards a function that is about to be called. If it is a decorated one, returns how its names begin."""
         if (definition := definition_of(function)) is None or callees.rewritten(function, frozenset()).code is None:
             self.reads.watch(function)
             return None
@@ -280,7 +284,7 @@ class _Tracer:
 
 
 def _helpers_outputs(function: types.FunctionType, definition: Definition) -> dict[str, Tensor]:
-    """A local for each name that a marked helper returns, and only ever writes into."""
+    """Returns a local for each name that a marked helper returns, and only ever writes into."""
     names = callees.rewritten(function, frozenset()).outline.returned_names
     bound = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
     annotations = definition.results() if set(names) - bound else []

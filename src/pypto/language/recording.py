@@ -1,4 +1,4 @@
-"""The program being recorded on this thread, and the regions of it that are still open."""
+"""The recorder, which collects the nodes of the program that this thread is building."""
 
 from __future__ import annotations
 
@@ -154,7 +154,7 @@ class Recorder:
         return node
 
     def note_tensor(self, identity: Any) -> None:
-        """Told of each new tensor."""
+        """Is called with the identity of each new tensor."""
 
     def get(self, register: ir.Register) -> Expr:
         return self.emit(ir.Get(Var(register.name, register.least, register.most), register)).var.expr
@@ -188,7 +188,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def repeat(self, trips: Expr) -> Iterator[Expr]:
-        """Records a loop whose body changes memory alone, and no variable. Gives its counter."""
+        """Records a loop whose body changes memory alone, and no variable. Yields its counter."""
         body, counter = self.open("loop"), Var.below("chunk", trips)
         self.scalars.declare(counter)
         yield counter.expr
@@ -197,7 +197,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def inside(self, region: Region, loc: Location | None = None) -> Iterator[None]:
-        """Records at the present end of another region, before a child of it that is still open, and as from `loc`."""
+        """Records at the present end of another region, so ahead of any open child of it. The nodes get `loc`."""
         current, self.region = self.region, region.actual
         earlier = len(self.region.nodes)
         try:
@@ -208,6 +208,7 @@ class Recorder:
             self.region = current
 
     def finish(self) -> ir.Program:
+        """Runs the final checks, and returns the program."""
         self.require_innermost(self.top)
         for check in self.final_checks:
             check()
@@ -219,6 +220,7 @@ class Recorder:
 
 
 def warn(message: str, loc: Location) -> None:
+    """Gives a warning: inside a kernel, only once its program is known to be final."""
     if recorder := active():
         recorder.warnings[message, loc] = None
     else:
@@ -230,7 +232,7 @@ def warn_now(message: str, loc: Location) -> None:
 
 
 def note_extension(what: str, remedy: str) -> None:
-    """The kernel uses something that Ascend PyPTO refuses. A check with a target reports it."""
+    """Notes a use of something that Ascend PyPTO refuses, for `kernel.check` with a target to report."""
     if (recorder := active()) and recorder.observer:
         recorder.observer.note_extension(what, remedy)
 
@@ -245,11 +247,11 @@ def left_early(loc: Location) -> NoReturn:
     )
 
 
-class _Recording(threading.local):
+class _Thread(threading.local):
     recorder: Recorder | None = None
 
 
-_thread = _Recording()
+_thread = _Thread()
 
 
 def active() -> Recorder | None:
@@ -257,7 +259,7 @@ def active() -> Recorder | None:
 
 
 def current() -> Recorder:
-    """Outside a kernel, operations check their arguments and give shapes, and what they record is dropped."""
+    """Returns this thread's recorder. Outside a kernel it is a throwaway one, so that operations still give shapes."""
     return _thread.recorder or Recorder("", None)
 
 
@@ -266,7 +268,7 @@ def require_kernel(what: str) -> Recorder:
 
 
 def activate(recorder: Recorder | None) -> Recorder | None:
-    """Makes `recorder` this thread's, and gives the one before it."""
+    """Makes `recorder` this thread's, and returns the one before it."""
     previous, _thread.recorder = _thread.recorder, recorder
     return previous
 

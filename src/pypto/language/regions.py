@@ -40,6 +40,8 @@ class Stateful(Protocol):
 
 @dataclass(eq=False)
 class Region:
+    """A block that is being recorded, or has been, and what it did to the variables that are older than it."""
+
     kind: Literal["kernel", "loop", "arm", "once"]  # `once` is the body of a loop of one iteration
     parent: Region | None
     loc: Location
@@ -48,7 +50,7 @@ class Region:
     is_inlined: bool = False  # it needed no loop or branch, so its nodes went to its parent
     always_runs: bool = False
     stops: Expr = ZERO  # of a loop's body: 1 if this iteration is the last, whatever the trips
-    replayed: bool = False  # one of several runs of a body, so that what it made exists on its path alone
+    is_one_path: bool = False  # one of several runs of a body (see `pypto.cond`), so what it made is its own
     changed: dict[Stateful, VariableState] = field(default_factory=dict)  # older variables, with their states on entry
     exposed: dict[Stateful, TileType | None] = field(default_factory=dict)  # those it reads before it assigns them
 
@@ -58,7 +60,7 @@ class Region:
         return self.parent.actual if self.is_inlined and self.parent else self
 
     def outward(self, until: Region | None = None) -> Iterator[Region]:
-        """This region and those around it, stopping before any that holds `until`."""
+        """Yields this region and those around it, stopping before any that holds `until`."""
         stops = set(until.outward()) if until else set()
         region: Region | None = self
         while region and region not in stops:

@@ -180,7 +180,7 @@ def rows(tensor: Tensor) -> Iterator[Any]:
     """Returns `iter(tensor)`. Like any loop of Python's, one over these is unrolled."""
     count = tensor.shape[0] if tensor.shape else None
     if not isinstance(count, int):
-        type_error(
+        not_static(
             f"`{tensor.name}` cannot be iterated over, since its length is not known while compiling. "
             "Take `t[i]` in `for i in pypto.loop(t.shape[0])`"
         )

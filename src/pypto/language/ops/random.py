@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from pypto.error import value_error
+from pypto.error import not_static, value_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BF16, FP16, FP32, FP64, INT32, UINT64, DataType
 from pypto.ir.expr import as_exprs
@@ -70,7 +70,8 @@ def _integers(values: Any, what: str, lengths: Sequence[int]) -> list[int]:
     if not isinstance(values, list | tuple) or len(values) not in lengths:
         value_error(f"{what} must be a list of length {' or '.join(map(str, lengths))}, got {values!r}")
     if not all(is_scalar(x) and not is_symbolic(x) and 0 <= operator.index(x) < 1 << 64 for x in values):
-        value_error(f"{what} must hold unsigned 64-bit ints that are known while compiling, got {values!r}")
+        refuse = not_static if any(map(is_symbolic, values)) else value_error
+        refuse(f"{what} must hold unsigned 64-bit ints that are known while compiling, got {values!r}")
     return list(map(operator.index, values))
 
 

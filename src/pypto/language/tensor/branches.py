@@ -67,7 +67,7 @@ def rewind(arm: Region) -> Outcome:
     """Gives the variables back the states that they had before `arm`, and says what it left them with."""
     outcome = {variable: variable.state for variable in arm.changed}
     for variable, before in arm.changed.items():
-        if arm.replayed:
+        if arm.is_one_path:
             variable.materialise_in(arm)
         # What was never written has no type worth restoring, and another iteration may have filled it.
         variable.state = before if before.is_written else variable.state._replace(assigned_in=before.assigned_in)

@@ -57,7 +57,7 @@ class Resized(Storage):
 
     def in_force(self) -> Storage:
         closed = self.value.home.outward(until=self.recorder.region)
-        has_run = all(region.always_runs and not region.replayed for region in closed)
+        has_run = all(region.always_runs and not region.is_one_path for region in closed)
         return self if has_run and not self._has_ended else self.memory
 
     def warn_once(self) -> None:

@@ -252,7 +252,7 @@ class Variable(Storage):
         if self.state.assigned_in is not self.recorder.region:
             for region in self.recorder.region.outward(until=self.state.assigned_in):
                 region.exposed.setdefault(self, self.state.type)
-            if any(region.replayed for region in self.home.outward(until=self.recorder.region)):
+            if any(region.is_one_path for region in self.home.outward(until=self.recorder.region)):
                 runtime_error(
                     f"`{self.name}` was made in a loop that branches with pypto.cond, and is used after that loop. "
                     "Declare a tensor before the loop and move the value into it"

@@ -26,7 +26,7 @@ Address = tuple[int, object]  # the id of an object, and one of its keys or attr
 
 
 class PlacePath(NamedTuple):
-    """How a later trace finds the place again, in objects of its own."""
+    """The path by which a later trace finds a place again, in objects of its own."""
 
     path: str
     key: Any
@@ -34,6 +34,8 @@ class PlacePath(NamedTuple):
 
 
 class Mutation(NamedTuple):
+    """One difference from a checkpoint. `text` is what the program would write for it."""
+
     text: str
     owner: object
     route: PlacePath | None  # None unless one place was given another value
@@ -46,6 +48,8 @@ class Mutation(NamedTuple):
 
 
 class Checkpoint:
+    """Copies what `roots` can reach, by the attributes in `names` too, and leaves out the ids in `skipped`."""
+
     def __init__(
         self, roots: Mapping[str, object], names: frozenset[str] = frozenset(), skipped: Set[int] = frozenset()
     ) -> None:
@@ -59,7 +63,7 @@ class Checkpoint:
 
     @property
     def size(self) -> int:
-        """Roughly the work of making it, in objects."""
+        """The rough cost of making this checkpoint, in objects."""
         return len(self.objects) + sum(map(len, self._items.values())) // 100
 
     def holds(self, value: object) -> bool:
@@ -70,7 +74,7 @@ class Checkpoint:
             self.undo(mutation, keeps_logs)
 
     def untouched(self) -> set[int]:
-        """The ids of the objects from which nothing that has changed can be reached."""
+        """Returns the ids of the objects from which nothing that has changed can be reached."""
         changed = {id(mutation.owner) for mutation in self.mutations()}
         functions = (x for x in self.objects.values() if isinstance(x, types.FunctionType))
         changed.update([id(function) for function in functions if id(function.__globals__) in changed])
@@ -92,7 +96,7 @@ class Checkpoint:
         return Name(found) if isinstance(found, types.CellType) else kind(found, route.key), (id(found), route.key)
 
     def mutations(self, assigned: Collection[Address] = ()) -> Iterator[Mutation]:
-        """Another thread may be changing the attributes that the code never names, unless they are in `assigned`."""
+        """Yields the changes. An attribute that no code names, and is not `assigned`, is another thread's affair."""
         for path, old in self._items.items():
             yield from _changed_items(path, self.objects[path], old)
         for path, old in self._attributes.items():
@@ -148,7 +152,7 @@ def _items_of(value: Any) -> Any:
 
 
 def _stamp(tensor: torch.Tensor) -> bytes:
-    """Changes when the tensor is written. Torch counts the writes, except those to a tensor of inference mode."""
+    """Returns bytes that change when a tensor is written. Torch counts the writes, except in inference mode."""
     if not tensor.is_inference():
         return b"%d" % tensor._version
     is_readable = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized

@@ -119,7 +119,7 @@ class LoopBody:
         rebound = {
             place: x for place, x in self._places.read().items() if x is not UNBOUND and x is not at_header[place]
         }
-        if self._region.replayed and (rebound or self._carried):
+        if self._region.is_one_path and (rebound or self._carried):
             runtime_error(
                 f"the loop at {self._region.loc} rebinds `{next(iter(rebound | self._carried))}`, and calls a function "
                 "without source that branches with pypto.cond. Put that call in a `pypto.loop(1)` of its own"
@@ -139,6 +139,7 @@ class LoopBody:
         self._trace.liveness.close_loop(self._header)
 
     def _change(self, place: str, old: Any, new: Any) -> Carried:
+        """Returns what it takes to carry a place that the body has changed from `old` to `new`."""
         change, is_read = Carried(), place in self._header.read
         if old is UNKNOWN or new is UNKNOWN:  # in a probe: then so is what the next iteration reads
             change.undefined = UNKNOWN
@@ -173,7 +174,7 @@ class LoopBody:
         return change
 
     def _report_uncarried(self, place: str, old: Any, kind: PhiType | None, new: Any) -> None:
-        """The next iteration reads the place, and no phi can hold both of these leaves."""
+        """Refuses a place that the next iteration reads, if no phi holds both leaves and the change matters."""
         if isinstance(old, TensorObject) and not old.contents.is_exposed_in(self._region, self._began):
             return
         if kind and phi_type(new):

@@ -61,7 +61,7 @@ class LoopCarried:
         return phi
 
     def back_edge(self, value: Any) -> Any:
-        """Records that the next iteration gets `value`. Gives it with the phis in it, for use after the loop."""
+        """Records that the next iteration gets `value`. Returns it with the phis in it, for use after the loop."""
         phis, news = [x if isinstance(x, Phi) else None for x in leaves(self._phis)], leaves(snapshot(value))
         if len(phis) != len(news):
             refuse_changing_type(self._place, f"{len(phis)} values", len(news), self._body)
@@ -75,7 +75,7 @@ class LoopCarried:
         return map_leaves(lambda leaf: next(remaining) or leaf, value)
 
     def may_have_missed_writes(self, value: Any, first_number: int) -> bool:
-        """Whether `value` brings round a tensor older than the body and unknown to the header, and one was written."""
+        """Whether the next iteration may get an older tensor that is outside the phi's alias set, after a write."""
         for old, new in zip(leaves(self.at_header), leaves(value), strict=False):
             if old is new or not (isinstance(old, TensorObject) and isinstance(new, TensorObject)):
                 continue
@@ -89,14 +89,14 @@ class LoopCarried:
 
 @dataclass(frozen=True)
 class Undefined:
-    """A leaf of a stand-in: the first value of a carried place that the program leaves unbound, or None."""
+    """A leaf of the first value that is made up for a carried place which is unbound, or None, before its loop."""
 
     type: PhiType | None
     default: Any = None  # the number that the program reads while the place is missing
 
 
 def undefined_like(value: Any) -> Any:
-    """For a place that ends the body as `value`. None if that has nothing to carry, or names memory."""
+    """Returns a first value for a place that ends the body as `value`, unless that has no phi or names memory."""
     tensors = [leaf.contents for leaf in leaves(value) if isinstance(leaf, TensorObject)]
     is_tile = (not isinstance(x.resolved(), Memory) and x.tile_type() for x in tensors)
     if not any(map(phi_type, leaves(value))) or not all(is_tile):
@@ -111,7 +111,7 @@ def undefined_like(value: Any) -> Any:
 
 
 def undefined_with_default(default: Any, value: Any) -> Undefined | None:
-    """For an item that reads as the number `default` until it is given `value`, if one type holds both."""
+    """Returns a first value for an item that reads as `default` until it is given `value`, if one type holds both."""
     if is_scalar(value):
         return Undefined(None if is_scalar(default) else FLOAT, default)
     if phi_type(value) == FLOAT:
@@ -124,6 +124,8 @@ def undefined_with_default(default: Any, value: Any) -> Undefined | None:
 
 
 def instantiate(undefined: Any, trace: Trace) -> Any:
+    """Returns the first value with an unwritten tensor, a zero or the default for each `Undefined` in it."""
+
     def value(leaf: object) -> object:
         if not isinstance(leaf, Undefined):
             return leaf

@@ -20,9 +20,9 @@ from pypto.language.tensor import branches
 from pypto.tracing.control_flow import paths
 from pypto.tracing.control_flow.places import Mention, Places
 from pypto.tracing.control_flow.statements import Watchers, as_condition
-from pypto.tracing.control_flow.unrewritten import RebindingGuard
+from pypto.tracing.control_flow.unrewritten import RebindingWatcher
 
-_runs: weakref.WeakKeyDictionary[Region, weakref.ref[paths.Replay]] = weakref.WeakKeyDictionary()
+_runs: weakref.WeakKeyDictionary[Region, weakref.ref[paths.PathRun]] = weakref.WeakKeyDictionary()
 
 
 def loop(
@@ -79,7 +79,7 @@ def loop_unroll(
 
 
 def repetitions(stop: Mention) -> Iterator[object]:
-    """The iterations of a `while`. They are unrolled until its test is known only at run time."""
+    """Yields the iterations of a `while`. They are unrolled until its test is known only at run time."""
     (flag,) = Places.named_in(stop).values()
     while not is_symbolic(flag.get()):
         yield None
@@ -98,7 +98,7 @@ def is_loop_end(scalar: SymInt) -> SymbolicScalar:
 
 
 class Condition(SymbolicScalar):
-    """What `cond` gives. Where `if` was not rewritten, its truth steers the present run of the loop body."""
+    """The result of `cond`. Where `if` was not rewritten, its truth picks the path of this run of the loop's body."""
 
     def __bool__(self) -> bool:
         recorder, condition = require_kernel("pypto.cond"), to_expr(self != 0)
@@ -120,7 +120,7 @@ def cond(scalar: SymInt, file: str | None = None, lineno: int | None = None) -> 
 
 
 def is_loop(value: object) -> bool:
-    """Whether `loop` gave it."""
+    """Whether a value is the result of `pypto.loop`."""
     return isinstance(value, types.GeneratorType) and value.gi_code is _record.__code__
 
 
@@ -135,7 +135,7 @@ def _bounds(bounds: tuple[SymInt, ...]) -> tuple[Expr, Expr, Expr]:
 
 
 def _indices(start: Expr, stop: Expr, step: Expr) -> tuple[Expr, Expr, Expr]:
-    """All that decides which indices a loop visits."""
+    """Returns all that decides which indices a loop visits."""
     trips = _trips(start, stop, step)
     return trips, ex.select(trips, start, ZERO), ex.select(ex.is_nonneg(trips - 2), step, ZERO)
 
@@ -166,15 +166,16 @@ def _ends(index: SymInt) -> tuple[Expr, Expr]:
 def _record(
     trips: Expr, index_of: Callable[[Expr], SymbolicScalar], name: str, label: str, parallel: bool
 ) -> Iterator[SymbolicScalar]:
+    """Records one run-time loop. Yields its index once for each run of the body."""
     recorder = require_kernel("pypto.loop")
     var = None if trips == ONE else Var.below(name, trips)
-    watchers = [] if var is None else list(recorder.state(Watchers)) or [RebindingGuard(recorder, sys._getframe())]
+    watchers = [] if var is None else list(recorder.state(Watchers)) or [RebindingWatcher(recorder, sys._getframe())]
     until = ir.Register("stops", 0, 1)
 
-    def one_run(path: list[bool]) -> Generator[SymbolicScalar, None, paths.Replay]:
+    def one_run(path: list[bool]) -> Generator[SymbolicScalar, None, paths.PathRun]:
         body = recorder.open("loop" if var else "once")
         body.always_runs = trips.low > 0
-        this = paths.Replay(body, path)
+        this = paths.PathRun(body, path)
         _runs[body] = weakref.ref(this)
         if var:
             recorder.scalars.declare(var)
@@ -193,10 +194,10 @@ def _record(
             branches.check_back_edge(body)
         return this
 
-    # The body runs once, unless code that was not rewritten branches in it: then it is replayed for each path. Such
-    # a run may give a variable its slot, and so record otherwise than the one before. Then all are replayed again.
+    # The body runs once, unless code that was not rewritten branches in it: then it runs for each path. Such
+    # a run may give a variable its slot, and so record otherwise than the one before. Then all run once more.
     for is_last_round in (False, True):
-        runs: list[paths.Replay] = []
+        runs: list[paths.PathRun] = []
         outcomes: list[branches.Outcome] = []
         path: list[bool] | None = []
         while path is not None:
@@ -216,6 +217,6 @@ def _record(
         recorder.emit(node)
     else:
         recorder.region.nodes.extend(paths.merge(runs))
-        body.is_inlined = not body.replayed
+        body.is_inlined = not body.is_one_path
     for watcher in watchers:
         watcher.at_exit(body)

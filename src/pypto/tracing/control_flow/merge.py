@@ -34,7 +34,7 @@ class UndefinedTensors(weakref.WeakSet[Contents]):
 
 
 class Merge:
-    """Of the two paths that finish in `ends`. After a loop there is no `test`."""
+    """Merges one place's values on the two paths that finish in `ends`. After a loop there is no `test`."""
 
     def __init__(self, trace: Trace, place: str, ends: Sequence[Region], test: SymbolicScalar | None = None) -> None:
         self._trace, self._place, self._ends, self._test = trace, place, ends, test
@@ -42,7 +42,7 @@ class Merge:
         self._loc = ends[-1].loc
 
     def of(self, values: Sequence[Any], preferred: int = -1, is_part: bool = False) -> Any:
-        """Returns snapshots merged: with a phi for each leaf that needs one, and a `Conflict` where none will do."""
+        """Returns one value for two snapshots, with a phi for each leaf that differs, or else a `Conflict`."""
         preferred = ~preferred if is_absent(values[preferred]) else preferred
         if any(value is UNKNOWN for value in values):
             return UNKNOWN
@@ -77,7 +77,7 @@ class Merge:
                 self._trace.tracer.guard_contents(value)
 
     def _records(self, kept: Any, other: Any) -> Any:
-        """Only the fields that differ are unusable."""
+        """Returns a copy of `kept` with a `Conflict` in each field in which `other` differs."""
         if kept is other:
             return kept
         if not (has_fields(kept) and type(kept) is type(other)):
@@ -86,7 +86,7 @@ class Merge:
         return copy_record(kept, {name: self._records(a, b) for name, a, b in differing_fields(kept, other)})
 
     def _differ_in_being_none(self, values: Sequence[Any]) -> bool:
-        """Only a whole place has a flag for that."""
+        """Whether a part of a place may be None on one path alone. Only a whole place has a flag for that."""
         a, b = map(_as_given, values)
         is_optional = any(each is None or each in self._trace.optionals for each in (a, b))
         return is_optional and a is not b and a is not UNBOUND and b is not UNBOUND
@@ -183,7 +183,7 @@ def differing_fields(a: object, b: object) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _are_alike(a: object, b: object) -> bool:
-    """Whether a merge either keeps both, or reports them in its own words."""
+    """Whether two values are of one kind, so that they need no `Conflict`."""
     if structure(a) or structure(b):
         return structure(a) == structure(b)
     kinds = [TensorSnapshot | TensorObject, SymbolicScalar | SymbolicFloat | numbers.Real, ShmemTensor]
@@ -191,7 +191,7 @@ def _are_alike(a: object, b: object) -> bool:
 
 
 def _can_choose(first: TensorSnapshot, last: TensorSnapshot) -> bool:
-    """Whether both are memory that outlives the branch, and alike enough to be picked from at each use."""
+    """Whether two tensors are both memory that outlives the branch, alike enough to pick from at each use."""
     for each in (first, last):
         if not isinstance(each.storage, Memory | Choice) or (each.type and each.tensor.contents.is_local):
             return False

@@ -45,7 +45,7 @@ def put_back(trace: Trace, start: Checkpoint) -> None:
 
 
 class Objects:
-    """`uses` mentions all that the statement does, and `names` are the places that it has already."""
+    """The places of one statement: its `names`, and the items and attributes that `uses` leads to."""
 
     def __init__(self, trace: Trace, site: Site, uses: Mention, names: Places, body: Region | None) -> None:
         self._trace, self._site, self._uses, self._shared = trace, site, uses, trace.state(_AllObjects)
@@ -77,14 +77,14 @@ class Objects:
             self._shared.inputs.add(address)
 
     def look(self) -> None:
-        """Changes count from here on."""
+        """Takes the checkpoint against which the statement's changes are found."""
         # An object is best known by a name that the statement leaves alone.
         roots = sorted(Places.named_in(self._uses).read().items(), key=lambda root: root[0] in self._taken)
         bound = {name: value for name, value in roots if value is not UNBOUND}
         self.checkpoint = self._trace.facts.checkpoint(bound | {"": self._uses})
 
     def _is_left_over(self, leaf: object) -> bool:
-        """Whether another kernel made it."""
+        """Whether a leaf is a run-time value that another kernel has left behind."""
         if isinstance(leaf, TensorObject):
             return leaf.contents.storage is not None and leaf.contents.present() is None
         if isinstance(leaf, SymbolicFloat):
@@ -92,16 +92,16 @@ class Objects:
         return isinstance(leaf, SymbolicScalar) and not self._trace.scalars.has_declared(leaf.expr)
 
     def _is_inside_a_place(self, text: str) -> bool:
-        """A phi gives a place a new list or dictionary, so an item of that is no fixed place."""
+        """Whether a path leads through a place. A phi makes that a new container, so its items are no places."""
         return any(text == place or text.startswith((f"{place}[", f"{place}.")) for place in self._taken)
 
     def open(self, is_loop: bool) -> None:
-        """At the start of a body or an arm."""
+        """Begins a body or an arm."""
         self._trace.stale.open(self.checkpoint, is_loop)
         self.scope = self._trace.stale.scopes[-1]
 
     def close(self, region: Region) -> None:
-        """At its end: each change is to be carried by the next trace, or is marked as stale."""
+        """Ends a body or an arm. Each change becomes a place of the next trace, or is marked as stale."""
         trace = self._trace
         for mutation in (*self.checkpoint.mutations(trace.stale.assigned), *self.scope.unseen_changes()):
             if mutation.address in self._own_addresses or id(mutation.owner) in self._own_cells or _is_idle(mutation):
@@ -190,7 +190,7 @@ class Objects:
 
 
 def _is_variable(owner: object, text: str) -> bool:
-    """Whether it is a global or a closure variable."""
+    """Whether a place is a global or a closure variable."""
     return isinstance(owner, types.CellType | types.ModuleType) or (text.startswith("global") and " " in text)
 
 

@@ -38,6 +38,8 @@ def is_flag(place: str) -> bool:
 
 
 class Optionals:
+    """The objects of one trace that stand for None on some paths, each with its flag."""
+
     def __init__(self) -> None:
         self._flags: dict[int, tuple[object, SymbolicScalar]] = {}  # each with its object, for the id's sake
 
@@ -48,7 +50,7 @@ class Optionals:
         return id(value) in self._flags
 
     def is_none(self, value: object) -> Any:
-        """Returns 0, 1 or a run-time flag."""
+        """Returns whether a value is None, as 0, 1 or a run-time flag."""
         return self._flags[id(value)][1] if value in self else int(value is None)
 
     def with_flags(self, places: Places) -> Places:
@@ -93,4 +95,4 @@ class _Flag(NamedTuple):
         return 1 if value is UNBOUND and not isinstance(self.owner, Name) else self.optionals.is_none(value)
 
     def set(self, value: Any) -> None:
-        """The flag goes with the place's value."""
+        """Does nothing, since the flag goes with the place's value."""

@@ -24,7 +24,9 @@ class Decision(NamedTuple):
 
 
 @dataclass
-class Replay:
+class PathRun:
+    """One run of a loop's body. Its first decisions are `forced`, and any others are taken as true."""
+
     region: Region
     forced: list[bool]
     decisions: list[Decision] = field(default_factory=list)
@@ -34,29 +36,29 @@ class Replay:
             if condition in (earlier.condition, 1 - earlier.condition):
                 return earlier.taken == (condition == earlier.condition)
         taken = self.forced[len(self.decisions)] if len(self.decisions) < len(self.forced) else True
-        self.region.replayed = True
+        self.region.is_one_path = True
         self.decisions.append(Decision(condition, taken, len(self.region.nodes), loc))
         return taken
 
     def next_path(self) -> list[bool] | None:
-        """The outcomes that lead off this path at its last untried turn."""
+        """Returns the outcomes that lead off this path at its last untried turn."""
         outcomes = [decision.taken for decision in self.decisions]
         while outcomes and not outcomes[-1]:
             outcomes.pop()
         return [*outcomes[:-1], False] if outcomes else None
 
     def segment(self, depth: int) -> ir.Block:
-        """What was recorded between decision `depth` and the one before."""
+        """Returns what was recorded between decision `depth` and the one before."""
         cuts = [0, *(decision.position for decision in self.decisions), len(self.region.nodes)]
         return self.region.nodes[cuts[depth] : cuts[depth + 1]]
 
 
-def require_few(runs: list[Replay]) -> None:
+def require_few(runs: list[PathRun]) -> None:
     if len(runs) == MAX_PATHS:
         runtime_error(f"the conditions in this loop make more than {MAX_PATHS} paths. Use pypto.frontend.jit")
 
 
-def agree(runs: list[Replay], must: bool) -> bool:
+def agree(runs: list[PathRun], must: bool) -> bool:
     """Whether runs recorded the same operations for as long as they took the same turns."""
     seen: dict[tuple[bool, ...], object] = {}
     for each in runs if len(runs) > 1 else ():
@@ -74,8 +76,8 @@ def agree(runs: list[Replay], must: bool) -> bool:
     return True
 
 
-def merge(runs: list[Replay]) -> ir.Block:
-    """One tree of `If`s. A stretch that several runs share is kept from the first, and the others refer to it."""
+def merge(runs: list[PathRun]) -> ir.Block:
+    """Joins the runs into one tree of `If`s. A stretch that several share is kept from the first of them."""
     if len(runs) == 1:
         return runs[0].region.nodes
     renaming = Substitution()
@@ -85,7 +87,7 @@ def merge(runs: list[Replay]) -> ir.Block:
             vars(node).update(vars(renaming(node)))  # in place: variables keep hold of some nodes and blocks
         return block
 
-    def tree(group: list[Replay], depth: int) -> ir.Block:
+    def tree(group: list[PathRun], depth: int) -> ir.Block:
         first = group[0]
         kept = renamed(first.segment(depth))
         if len(group) == 1:

@@ -48,7 +48,7 @@ class TensorSnapshot:
 
 
 def snapshot(value: Any) -> Any:
-    """`value` as it is now, with a `TensorSnapshot` for each tensor in it."""
+    """Returns `value` as it is now, with a `TensorSnapshot` for each tensor in it."""
 
     def of(leaf: object) -> object:
         if not isinstance(leaf, TensorObject) or leaf.contents.is_placeholder:
@@ -65,7 +65,7 @@ def snapshot(value: Any) -> Any:
 
 
 def phi_type(leaf: object) -> PhiType | None:
-    """None for a value that cannot vary at run time."""
+    """Returns the type of the phi that could hold a leaf, or None if it cannot vary at run time."""
     if isinstance(leaf, TensorObject):
         return leaf.contents.tile_type()
     if isinstance(leaf, TensorSnapshot):
@@ -82,13 +82,14 @@ class Phi(ABC):
 
     @abstractmethod
     def get(self, iteration: Expr | None) -> Any:
-        """The merged value, as a Python object. At a loop's header, `iteration` differs each time that is reached."""
+        """Returns the merged value. At a loop's header, `iteration` is a number that no other iteration has."""
 
 
 class ScalarPhi(Phi):
-    """A register. Python's value is kept beside it if that may be another, and is known to before the first `get`.
+    """A phi for an integer: a register with Ascend's value.
 
-    Otherwise it is checked as it is put. A loop that will put a quotient must therefore say so at once.
+    Python's value may differ, as for `-7 // 2` or `7 / 2`. If such an integer is put before the first `get`, Python's
+    value gets a phi too. One that is put later is checked on the spot, so a loop must declare a quotient at its header.
     """
 
     type = SCALAR
@@ -128,7 +129,7 @@ class ScalarPhi(Phi):
 
 
 class FloatPhi(Phi):
-    """A local of one element. It takes integers too."""
+    """A phi for a float: a local of one element. It takes integers too."""
 
     type = FLOAT
 
@@ -147,7 +148,7 @@ class FloatPhi(Phi):
 
 
 class TensorPhi(Phi):
-    """A hidden variable, and a register for the identity of the tensor that was put into it."""
+    """A phi for a tensor: a hidden variable, and a register for the identity of the tensor that was put into it."""
 
     def __init__(self, trace: Trace, place: str, home: Region) -> None:
         self._trace, self._variable = trace, Variable(place, trace, home)
@@ -186,5 +187,5 @@ class TensorPhi(Phi):
 
 
 def resolve(value: Any, iteration: Expr | None = None) -> Any:
-    """`value`, with each phi in it read at this point."""
+    """Returns `value`, with each phi in it read at this point."""
     return map_leaves(lambda leaf: leaf.get(iteration) if isinstance(leaf, Phi) else leaf, value)

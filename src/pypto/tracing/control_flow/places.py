@@ -61,7 +61,7 @@ class Item(NamedTuple):
 
 
 class Attribute(NamedTuple):
-    """Its class may give it a first value. No `__getattr__` or `__setattr__` is involved."""
+    """An attribute, to which its class may give a first value. No `__getattr__` or `__setattr__` is called."""
 
     owner: object
     name: str
@@ -79,7 +79,7 @@ class Attribute(NamedTuple):
 
 
 class Places(dict[str, Place]):
-    """Each under the text that the program would write for it."""
+    """Places, each under the text that the program would write for it."""
 
     @classmethod
     def named_in(cls, mention: Mention) -> Places:
@@ -106,7 +106,7 @@ def copy_record(record: object, changes: Mapping[str, Any]) -> Any:
 
 
 def structure(value: Any) -> tuple[object, ...] | None:
-    """Equal for containers whose items correspond. None for a leaf, which is anything else."""
+    """Returns a key that is equal for containers whose items correspond, or None for a leaf: anything else."""
     kind = list if type(value) is Sizes else type(value)
     if kind is dict:
         return kind, *value
@@ -125,7 +125,7 @@ def rebuild(like: Any, new: Sequence[Any]) -> Any:
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with every leaf changed, in order. A container in which nothing changed stays the same object."""
+    """Returns `value` with `change` applied to each leaf. A container in which none changed is the same object."""
     if not structure(value):
         return change(value)
     old = items(value)

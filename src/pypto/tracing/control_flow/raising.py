@@ -7,102 +7,65 @@ import dis
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from types import TracebackType
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, TracebackType
+from typing import Any, TypeVar
 
 import torch
 
-from pypto.error import CHECK_ERRORS, InternalError, PyptoError, errors_made, runtime_error
+from pypto.error import CHECK_ERRORS, InternalError, NotStaticError, PyptoError, cause_of, errors_made
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
 from pypto.language import checks, locations, recording
 from pypto.language.scalars.floats import is_run_time
 from pypto.language.scalars.integers import SymbolicScalar
-from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.contents import TensorObject
 from pypto.tracing.control_flow.forecast import Decisions
-from pypto.tracing.control_flow.places import map_leaves
+from pypto.tracing.control_flow.texts import message_of
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.introspection import is_users_code
 
-_LANGUAGE = str(Path(recording.__file__).parent), str(Path(__file__).parent)
-_ON_BEHALF = ("check", "raise_error")  # functions of the language that raise the program's own exceptions
-_PASSING_ON = (*_ON_BEHALF, "concrete", "conditional", "negate", "__iter__")  # what these raise, Python would too
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LANGUAGE = "pypto.language."
+_CALLED_BY_NAME = (f"{_LANGUAGE}ops.operands", f"{_LANGUAGE}options.")  # where `pypto.add` or a setter is entered
+_UNHANDLED = ". A handler in a kernel cannot catch what is found at run time: test for it with `if`"
+# A TypeError of the interpreter's own, as for `n @ 2`, names the classes at fault in its text and nowhere else.
 _OUR_TYPES = re.compile(r"Symbolic(Scalar|Float)|'(Condition|Conflict)'|\b(not|and|for [^ ]+) '?Tensor")
-_MARK = 7_310_582_946
-_DUCK_TYPING = re.compile("iterable|has no len|not subscriptable|not callable")
+_DUCK_TYPING = re.compile("iterable|has no len|not subscriptable|not callable")  # which a Python number fails too
+
+_raising_for_the_program: set[CodeType] = set()
 
 
-class Text(str):
-    """A formatted text with run-time numbers among its `parts`. A check's message shows the integers' values."""
-
-    parts: tuple[object, ...]
-
-    @classmethod
-    def of(cls, parts: Iterable[object], is_uncertain: bool = False) -> str:
-        parts = list(parts)
-        flat = tuple(x for part in parts for x in (part.parts if isinstance(part, Text) else [part]))
-        if not (is_uncertain or any(isinstance(part, Text) or is_run_time(part) for part in parts)):
-            return "".join(map(str, flat))
-        text = cls("".join(map(str, flat)))
-        text.parts = flat
-        return text
-
-    @classmethod
-    def made_by(cls, formatter: Callable[..., str], /, *args: Any, **kwargs: Any) -> str:
-        """Formats with an unlikely integer for each run-time number, and puts the numbers where those come out."""
-        numbers = [each for each in (*args, *kwargs.values()) if is_run_time(each)]
-        marks = {id(each): _MARK * 100 + position for position, each in enumerate(numbers)}
-        text = formatter(*(marks.get(id(x), x) for x in args), **{k: marks.get(id(x), x) for k, x in kwargs.items()})
-        pieces = re.split(rf"{_MARK}(\d\d)(?:\.0+)?", text)
-        return cls.of(numbers[int(each)] if position % 2 else each for position, each in enumerate(pieces))
-
-    @classmethod
-    def derived_by(cls, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a method of `str` that is given such a text. A count or a truth value is refused."""
-        if isinstance(result := method(*args, **kwargs), int):
-            cls(method.__self__).refuse()
-        return map_leaves(lambda each: cls.of([each], is_uncertain=True) if type(each) is str else each, result)
-
-    def __add__(self, other: object) -> str:
-        return Text.of([self, other]) if isinstance(other, str) else NotImplemented
-
-    def __radd__(self, other: object) -> str:
-        return Text.of([other, self]) if isinstance(other, str) else NotImplemented
-
-    def refuse(self) -> NoReturn:
-        runtime_error(f"the text {str(self)!r} shows what may vary at run time, so it cannot be compared or looked up")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
-
-
-def message_of(*values: object) -> list[str | Expr]:
-    """Returns a check's message: the values, with commas between them."""
-    parts = getattr(Text.of([x for value in values for x in (", ", value)][1:]), "parts", [", ".join(map(str, values))])
-    return [to_expr(each) if isinstance(each, SymbolicScalar) else str(each) for each in parts]
+def raises_for_the_program(function: F) -> F:
+    """Marks a function, such as `pypto.check`, whose exceptions count as raised by its caller."""
+    _raising_for_the_program.add(function.__code__)
+    return function
 
 
 def _origin(error: BaseException) -> TracebackType | None:
+    """Returns the innermost entry of an exception's traceback."""
     entry = error.__traceback__
     while entry and entry.tb_next:
         entry = entry.tb_next
     return entry
 
 
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
 def is_programs_own(error: BaseException) -> bool:
-    """Whether a `raise`, an `assert` or a `sys.exit` of the program made it."""
+    """Whether an exception comes from a `raise`, an `assert` or a `sys.exit` of the program's."""
     if not isinstance(error, Exception):
         return isinstance(error, SystemExit)
     if (origin := _origin(error)) is None or isinstance(error, InternalError):
         return False
     code = origin.tb_frame.f_code
     if locations.is_ours(code.co_filename):
-        return code.co_name in _ON_BEHALF and not isinstance(error, PyptoError)
-    is_library = code.co_filename.startswith(str(Path(torch.__file__).parent))
-    return not is_library and code.co_code[origin.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+        return code in _raising_for_the_program and not isinstance(error, PyptoError)
+    is_torchs = _module_of(origin.tb_frame).partition(".")[0] == "torch"
+    return not is_torchs and code.co_code[origin.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 def record_raise(trace: Trace, error: BaseException, unless: Expr) -> None:
@@ -121,19 +84,28 @@ def record_raise(trace: Trace, error: BaseException, unless: Expr) -> None:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether it is of our making, so that the same code would not have raised it as plain Python."""
-    if not isinstance(error, Exception) or (origin := _origin(error)) is None or is_programs_own(error):
+    """Whether an exception is of our making, so that the same code would not have raised it as plain Python."""
+    if not isinstance(error, Exception) or (origin := _origin(error)) is None:
         return False
-    if _is_argument_error(error):
+    if is_programs_own(error) or _is_argument_error(error):
         return False
     if isinstance(error, AttributeError):
         like = [torch.Tensor] if isinstance(error.obj, TensorObject) else [int, float] * is_run_time(error.obj)
         return any(hasattr(each, error.name or "") for each in like)
-    code = origin.tb_frame.f_code
-    is_ours = code.co_filename.startswith(_LANGUAGE) and code.co_name not in _PASSING_ON
-    is_misfit = isinstance(error, TypeError) and _OUR_TYPES.search(str(error)) and not _DUCK_TYPING.search(str(error))
-    is_noted = any(error is each for each in errors_made.get() or ())
-    return bool(is_ours or is_misfit or is_noted or isinstance(error, PyptoError | InternalError))
+    if isinstance(error, PyptoError | InternalError) or any(error is each for each in errors_made.get() or ()):
+        return True
+    if _module_of(origin.tb_frame).startswith(_LANGUAGE):
+        return origin.tb_frame.f_code is not SymbolicScalar.concrete.__code__  # which a program may call to ask
+    return isinstance(error, TypeError) and bool(_OUR_TYPES.search(str(error))) and not _DUCK_TYPING.search(str(error))
+
+
+def _is_argument_error(error: Exception) -> bool:
+    """Whether one of PyPTO's own operations or options found a mistake in arguments that are known while compiling."""
+    modules = (_module_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    entered = next((module for module in modules if module.startswith(_LANGUAGE)), "")
+    mistakes = (TypeError, ValueError, KeyError) if isinstance(error, PyptoError) else TypeError
+    is_mistake = isinstance(cause := cause_of(error), mistakes) and not isinstance(cause, NotStaticError)
+    return is_mistake and entered.startswith(_CALLED_BY_NAME)
 
 
 @contextlib.contextmanager
@@ -155,15 +127,6 @@ def keeping_refusals() -> Iterator[None]:
         errors.clear()
 
 
-def _is_argument_error(error: Exception) -> bool:
-    """Whether one of PyPTO's own operations or options found a mistake in arguments that are known while compiling."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    ours = [each.removeprefix("pypto.language.") for each in modules if each.startswith("pypto.language.")]
-    is_called_by_name = bool(ours) and ours[0].startswith(("ops.operands", "options."))
-    is_mistake = isinstance(error, TypeError) or re.search("(Type|Value|Key)Error", str(error)) is not None
-    return is_called_by_name and is_mistake and not re.search(r"run.time|DYNAMIC|dynamic", str(error))
-
-
 class Attempt:
     """A `try`, whose handlers catch the classes that `handled` gives."""
 
@@ -176,7 +139,7 @@ class Attempt:
                 trace.state(Decisions).may_catch |= bool(trace.exceptions.handlers[self])
 
     def end(self) -> None:
-        """Ends its body. Has the checks that the handlers would have caught say why they do not."""
+        """Ends the body of the `try`. A check in it that a handler would have caught now says why none does."""
         if self._trace and (handled := self._trace.exceptions.handlers.pop(self, None)):
             for node in ir.walk(self._nodes[self._start :]):
                 if isinstance(node, ir.Check) and _UNHANDLED not in node.message:
@@ -193,11 +156,8 @@ class Attempt:
             trace.exceptions.refusal = error
 
 
-_UNHANDLED = ". A handler in a kernel cannot catch what is found at run time: test for it with `if`"
-
-
 class Managed:
-    """Stands for the context manager of a `with`, to see whether it swallows a refusal."""
+    """Wraps the context manager of a `with`, to see whether it swallows a refusal."""
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager

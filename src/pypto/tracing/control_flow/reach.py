@@ -65,7 +65,7 @@ def names_in(code: types.CodeType) -> CodeNames:
 
 @functools.lru_cache(maxsize=256)
 def names_read_in(code: types.CodeType) -> frozenset[object]:
-    """Returns the variables and attributes that it loads, other than only to add to what they hold."""
+    """Returns the variables and attributes that some code loads, other than only to add to what they hold."""
     steps = [*dis.get_instructions(code)]
     loads = (a for a, b in itertools.pairwise(steps) if a.opname.startswith("LOAD_") and b.argval not in KEEPERS)
     found = (names_read_in(x.argval) if isinstance(x.argval, types.CodeType) else {x.argval} for x in loads)
@@ -73,7 +73,7 @@ def names_read_in(code: types.CodeType) -> frozenset[object]:
 
 
 class Reach:
-    """Each object has a path, such as `state.sums[0]`, which is the same whenever the program is traced."""
+    """The objects that `roots` lead to, each under a path such as `state.sums[0]`, which is the same in every trace."""
 
     def __init__(
         self, roots: Mapping[str, object], names: frozenset[str] = frozenset(), skipped: Set[int] = frozenset()
@@ -93,7 +93,7 @@ class Reach:
                 self._pending += self._unseen(owner, self._members(path, owner))
 
     def leading_to(self, ids: Iterable[int]) -> set[int]:
-        """Those objects, and all from which one of them can be reached."""
+        """Returns these ids, and those of all objects from which one of them can be reached."""
         found, pending = set[int](), list(ids)
         while pending:
             if (each := pending.pop()) not in found:

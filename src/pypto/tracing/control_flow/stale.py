@@ -51,7 +51,7 @@ def happens_once(what: str, region: Region) -> str:
 
 
 def refuse_at(message: str, loc: Location) -> NoReturn:
-    """Raises for a line that is no longer running."""
+    """Raises an error that names a line which is no longer running."""
     error = FeError(RuntimeError(message))
     error.args = (f"{error}\n{loc.render()}",)
     raise error
@@ -139,6 +139,8 @@ class _Alias(NamedTuple):
 
 
 class StaleState:
+    """The marks of one trace, in a scope for each open statement."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.scopes = [Scope(checkpoint)]
         self.assigned: set[Address] = set()  # inside any run-time statement
@@ -218,13 +220,13 @@ class StaleState:
                 self.read(original, name)
 
     def read_attribute(self, owner: object, name: str, is_lookup: bool = False) -> None:
-        """Also of the classes that may supply it."""
+        """Notes a read of an attribute, on its owner and on the classes that may supply it."""
         kinds = () if name in attributes_of(owner) else (owner if isinstance(owner, type) else type(owner)).__mro__[:-1]
         for each in (owner, *kinds):
             self.read(each, name, is_lookup)
 
     def read_all(self, value: object) -> None:
-        """Of an object that code we do not follow looks into, and of the containers and records inside it."""
+        """Notes a read of a whole object and of the containers and records in it, by code that we do not follow."""
         pending, seen = [value], set[int]()
         while pending and self.is_watching:
             each = pending.pop()
@@ -236,7 +238,7 @@ class StaleState:
                     pending += () if all(map(is_atom, set(map(type, parts)))) else parts
 
     def read_reachable(self, roots: Iterable[object], names: frozenset[str]) -> None:
-        """Of all that the code among `roots` may read, since it runs as it stands."""
+        """Notes a read of all that the code among `roots` can reach, since that code is not rewritten."""
         if self.is_watching:
             reach = Reach({str(number): root for number, root in enumerate(roots)}, names)
             functions = (each for each in reach.objects.values() if isinstance(each, types.FunctionType))
@@ -253,11 +255,11 @@ class StaleState:
                     self.read(found, key)
 
     def note_fields_copied(self, copy: object, original: object, names: Collection[str]) -> None:
-        """Copying a field is no read of it. Reading it from the copy is."""
+        """Notes that fields were copied. That is no read of them, but reading one from the copy is."""
         self._copies[id(copy)] = copy, original, names
 
     def note_aliases(self, place: str, merged: Any, source: Any, loc: Location) -> None:
-        """A merge makes a new list, dictionary or record. Neither it nor its source shows the other's changes."""
+        """Links a merge's new container to its source, so that reading one after the other has changed is refused."""
         if merged is source or not (type(merged) is type(source) and (structure(merged) or has_fields(merged))):
             return
         message = (

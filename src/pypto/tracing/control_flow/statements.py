@@ -29,6 +29,7 @@ from pypto.tracing.control_flow.optionals import flag_of, is_flag
 from pypto.tracing.control_flow.phis import TensorSnapshot, resolve, snapshot
 from pypto.tracing.control_flow.places import RESULT, Mention, Places, leaves
 from pypto.tracing.control_flow.stale import known, refuse_at
+from pypto.tracing.control_flow.texts import message_of
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.control_flow.unrewritten import CONSUMED, LoopWatcher
@@ -181,7 +182,7 @@ def require(test: object, error: type[Exception], message: object) -> bool:
     if not is_symbolic(test := as_condition(test)):
         return bool(test)
     note_extension("a check of a run-time value", "Check it on the host")
-    checks.require(to_expr(test != 0), error, *raising.message_of(message() if callable(message) else message))
+    checks.require(to_expr(test != 0), error, *message_of(message() if callable(message) else message))
     return True
 
 
@@ -191,6 +192,7 @@ def _is_one_element(value: Any) -> bool:
 
 
 def conditional(test: object, rebinds: Mention, uses: Mention) -> PlainIf | SymbolicIf:
+    """Begins an `if` statement. `rebinds` has the names that it may rebind, and `uses` all that it mentions."""
     if trace := active():
         if is_symbolic(test := as_condition(test)):
             return SymbolicIf(trace, test, Places.named_in(rebinds), uses)
@@ -203,7 +205,7 @@ class Watchers(list[LoopWatcher]):
 
 
 class ForStatement(LoopWatcher):
-    """Each run-time loop that its iterable opens gets a `LoopBody`. A generator may open several.
+    """A `for` statement. Each run-time loop that its iterable opens gets a `LoopBody`; a generator may open several.
 
     `stop` mentions the flag that a `break` sets. The body tests it too, so an iteration after that does nothing.
     """
@@ -252,7 +254,7 @@ class ForStatement(LoopWatcher):
         """Each iteration runs inside `with`."""
 
     def __exit__(self, kind: object, error: BaseException | None, entry: object) -> bool:
-        """A `raise` in a run-time loop becomes a check, unless it is sure to be reached."""
+        """Turns a `raise` in a run-time loop into a check, unless it is sure to be reached."""
         if not (trace := self._trace) or not self._region or not isinstance(error, Exception | SystemExit):
             return False
         is_sure = all(region.always_runs for region in trace.region.outward(until=trace.top))
@@ -265,11 +267,11 @@ class ForStatement(LoopWatcher):
         return True
 
     def _opened(self) -> list[Region]:
-        """The regions that the iterable is in the middle of."""
+        """Returns the regions that the iterable is in the middle of."""
         return list(self._trace.region.outward(until=self._outside)) if self._trace else []
 
     def _refuse_changes(self, checkpoint: Checkpoint, arm: Region) -> None:
-        """The body ran inside a branch of a generator, which knows nothing of this function's names and objects."""
+        """Refuses a body that changes Python state under a generator's branch, which cannot merge that state."""
         remedy, names = "Yield every item, and test it in the loop", Places.named_in(self._rebinds).read()
         changed = [place for place, value in names.items() if value is not self._before[place]]
         if any(place in self._stop for place in changed):
@@ -279,7 +281,7 @@ class ForStatement(LoopWatcher):
             refuse_at(f"a loop over this `yield` would change `{text}` even if it is not reached. {remedy}", arm.loc)
 
     def jumping(self) -> None:
-        """At a `break`, `continue` or `return`."""
+        """Notes a `break`, `continue` or `return`."""
         if self._trace and self._trace.region is not self._outside:
             remedy = "Put the remaining work under an `if`"
             note_extension("`break`, `continue` or `return` out of a run-time loop or branch", remedy)
@@ -308,6 +310,7 @@ def loading(name: str) -> str:
 
 
 def read(name: str, value: Any) -> Any:
+    """Notes a load of a name that a loop or branch may rebind, and returns its value."""
     if trace := active():
         trace.liveness.note_read(name, value)
     return value if name == RESULT else known(value)
@@ -318,7 +321,7 @@ def is_bound(mention: Mention) -> bool:
 
 
 def bound(name: str, flag: Any, value: Any) -> Any:
-    """A load of a name that some path may not have bound. A constant has its one value on every path, as on Ascend."""
+    """Checks a name that some path may not have bound. A constant has its one value on every path, as on Ascend."""
     if is_symbolic(flag) and (trace := active()):
         varies = any(isinstance(leaf, TensorObject) or is_run_time(leaf) for leaf in leaves(value))
         if varies or trace.exceptions.handles(UnboundLocalError):
@@ -329,7 +332,7 @@ def bound(name: str, flag: Any, value: Any) -> Any:
 
 
 def identical(a: Any, b: Any) -> Any:
-    """`a is b`, where a dtype of ours is torch's, and a merge may have left the answer to run time."""
+    """Returns `a is b`, where a dtype of ours is torch's, and a merge may have left the answer to run time."""
     a, b = (TORCH_DTYPES.get(each, each) if isinstance(each, DataType) else known(each) for each in (a, b))
     if a is b or not (trace := active()):
         return a is b
@@ -355,12 +358,13 @@ def negate(value: Any) -> Any:
 
 
 def fails(test: Any) -> Any:
-    """The test of a `while`, negated, and a bool wherever it can be known."""
+    """Returns the negated test of a `while`, as a bool wherever it can be known."""
     failed = negate(test)
     return bool(failed) if is_symbolic(failed) and failed.expr.is_const else failed
 
 
 def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """Returns `then() if test else otherwise()`."""
     _pypto_result = UNBOUND  # the name is `RESULT`
     statement = conditional(test, lambda: _pypto_result, lambda: (then, otherwise))
     if statement.then():
@@ -385,7 +389,7 @@ def either(first: Any, second: Callable[[], Any]) -> Any:
 
 
 def _as_scalars(first: Any, second: Callable[[], Any]) -> tuple[Any, Callable[[], Any]]:
-    """So that a comparison of tensors of one element can be merged with one of scalars."""
+    """Makes scalars of the operands of `and` or `or` that are BOOL tensors of one element, so that they can merge."""
 
     def scalar(value: Any) -> Any:
         is_optional = (trace := active()) and value in trace.optionals

@@ -1,4 +1,4 @@
-"""A stand-in for a value that Python would compute afresh at each call, such as the time."""
+"""`UNKNOWN`, which a probe reads in place of a value that Python would compute afresh at each call, as the time is."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pypto.error import runtime_error
 
 
 class Unknown:
-    """Whatever is computed from it is unknown too, and a branch on it is taken at run time.
+    """A value that absorbs all arithmetic, and that makes a branch on it a run-time one.
 
     So a kernel that records the same program with it as with the real value does not depend on that value.
     """
@@ -24,7 +24,7 @@ class Unknown:
     __bool__ = __iter__ = __hash__ = _refuse
 
     def __exit__(self, *_: object) -> None:
-        """As a file does, it swallows nothing."""
+        """Swallows no exception, like the file that this may stand for."""
 
     # For `%` and for code that is not rewritten. No real value is like these.
     def __float__(self) -> float:

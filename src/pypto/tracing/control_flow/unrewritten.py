@@ -1,4 +1,4 @@
-"""Code that was not rewritten cannot carry a rebound name round a loop. This catches code that tries to.
+"""Refuses a name that is rebound in a loop of code that was not rewritten, and so cannot be carried.
 
 In a builder's block Python runs once by definition, so only a lost tensor is refused there. A jit kernel means what
 Python would do, so in a function of it that has no source, so is any other change that the loop may read.
@@ -43,7 +43,7 @@ class LoopWatcher(Protocol):
     def at_exit(self, body: Region) -> None: ...
 
 
-class RebindingGuard(LoopWatcher):
+class RebindingWatcher(LoopWatcher):
     """Compares the locals of the frame that drives the loop, before and after the body."""
 
     def __init__(self, recorder: Recorder, frame: FrameType) -> None:
@@ -113,7 +113,7 @@ class RebindingGuard(LoopWatcher):
         del self._before, self._checkpoint
 
     def _refuse_rebinding(self, name: str, old: object, new: object, body: Region) -> None:
-        """Returns only if the next iteration would do the same with the new value, or the builder defines it."""
+        """Refuses a rebinding, unless the next iteration would do the same with the new value, or Ascend allows it."""
         message = f"`{name}` is read and rebound in the loop at {body.loc}, and the next iteration does not see that"
         if isinstance(old, ShmemTensor):
             runtime_error(f"{message}. Use one symmetric tensor, and choose between offsets in it")

@@ -21,8 +21,8 @@ from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.sizes import Sizes
 from pypto.language.tensor.tensor import Tensor
 from pypto.tracing.control_flow.places import leaves
-from pypto.tracing.control_flow.raising import message_of
 from pypto.tracing.control_flow.statements import choose, identical
+from pypto.tracing.control_flow.texts import message_of
 from pypto.tracing.control_flow.trace import active
 from pypto.tracing.introspection import UNBOUND
 

@@ -31,9 +31,10 @@ from pypto.language.torch_spellings.functions import taking_our_dtypes
 from pypto.tracing.control_flow import statements
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves
-from pypto.tracing.control_flow.raising import Text
+from pypto.tracing.control_flow.raising import raises_for_the_program
 from pypto.tracing.control_flow.reach import KEEPERS, names_in
 from pypto.tracing.control_flow.stale import WHOLE, known
+from pypto.tracing.control_flow.texts import Text
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.definitions import users_frame
 from pypto.tracing.guards.nondeterminism import HOLDERS
@@ -262,8 +263,9 @@ _TORCH_CHECKS: dict[Any, type[Exception]] = {
 
 
 @_model(*_TORCH_CHECKS)
+@raises_for_the_program
 def check(function: Any, /, cond: object, message: Any = None) -> None:
-    """Models torch's assertions, whose message may be a function. `raising.py` knows this by its name."""
+    """Models torch's assertions, whose message may be a function."""
     if not statements.require(cond, error := _TORCH_CHECKS[function], message or ""):
         raise error(message() if callable(message) else message or "")
 
