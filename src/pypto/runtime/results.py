@@ -35,13 +35,15 @@ SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(extent: Expr, sizes: Mapping[Var, int]) -> int:
-    """Returns the extent's value. Operands wrap as in compiled code; a total that would wrap cannot be allocated."""
+    """Returns the extent's value. Refuses one that compiled code, with its 64 bits, would compute otherwise."""
 
     def of_atom(atom: ex.Atom) -> Any:
         if isinstance(atom, Var):
             return sizes[atom]
-        operands = (evaluate(each, sizes) for each in cast(Op, atom).args)
-        return SIZE_FUNCTIONS[cast(Op, atom).kind](*(ex.wrap(x) if type(x) is int else x for x in operands))
+        operands = [evaluate(each, sizes) for each in cast(Op, atom).args]
+        if any(type(x) is int and ex.wrap(x) != x for x in operands):
+            raise PyptoRtError(MemoryError(f"a result with an axis of {extent} elements does not fit in memory"))
+        return SIZE_FUNCTIONS[cast(Op, atom).kind](*operands)
 
     return sum((of_atom(atom) * weight for atom, weight in extent.terms), extent.const)
 

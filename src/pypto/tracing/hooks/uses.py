@@ -16,9 +16,9 @@ from pypto.language.scalars.integers import is_symbolic
 from pypto.tracing.control_flow.forecast import Decisions
 from pypto.tracing.control_flow.loops import is_loop
 from pypto.tracing.control_flow.places import leaves
-from pypto.tracing.control_flow.raising import Text
 from pypto.tracing.control_flow.stale import WHOLE, known
 from pypto.tracing.control_flow.statements import identical, negate
+from pypto.tracing.control_flow.texts import Text
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.guards.reads import Reads
