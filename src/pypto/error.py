@@ -44,6 +44,10 @@ class NotStaticError(ValueError):
         self.variables = frozenset(variables)
 
 
+class NotStaticTypeError(TypeError, NotStaticError):
+    """The same, from a function that takes no run-time value at all."""
+
+
 class PyptoError(Exception):
     """The root of all PyPTO errors. `msg` is a text, or an exception whose class and text are kept."""
 
@@ -52,8 +56,9 @@ class PyptoError(Exception):
     def __init__(self, err_code: int, msg: str | BaseException) -> None:
         text, self.cause = str(msg), msg if isinstance(msg, BaseException) else RuntimeError(msg)
         if "ErrCode" not in text:
-            kind = ValueError if isinstance(self.cause, NotStaticError) else type(self.cause)
-            text = f"ErrCode: {err_code:X}, {kind.__name__}: {text}"
+            is_ours = isinstance(self.cause, NotStaticError)
+            kind = builtin_name(type(self.cause)) if is_ours else type(self.cause).__name__
+            text = f"ErrCode: {err_code:X}, {kind}: {text}"
         super().__init__(text)
         self.err_code = err_code
         self.node: ast.AST | None = None
@@ -170,3 +175,7 @@ def runtime_error(message: str) -> NoReturn:
 
 def not_static(message: str, variables: Iterable[Hashable] = ()) -> NoReturn:
     raise FeError(NotStaticError(message, variables))
+
+
+def not_static_type(message: str) -> NoReturn:
+    raise FeError(NotStaticTypeError(message))

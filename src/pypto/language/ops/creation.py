@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from pypto.error import not_static, type_error, value_error
+from pypto.error import not_static_type, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, FP64, INT32, DataType
@@ -96,7 +96,7 @@ def arange(*args: Scalar) -> Tensor:
     if counted := _run_time_range(args):
         return Tensor.of(counted)
     if any(map(is_run_time, args)):
-        not_static(
+        not_static_type(
             "the length of an arange must be known while compiling. Compute with one of fixed length, as in "
             "`start + step * pypto.arange(64)`"
         )

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeGuard
 
-from pypto.error import FeError, not_static, type_error, value_error
+from pypto.error import FeError, not_static, not_static_type, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
@@ -180,7 +180,7 @@ def rows(tensor: Tensor) -> Iterator[Any]:
     """Returns `iter(tensor)`. Like any loop of Python's, one over these is unrolled."""
     count = tensor.shape[0] if tensor.shape else None
     if not isinstance(count, int):
-        not_static(
+        not_static_type(
             f"`{tensor.name}` cannot be iterated over, since its length is not known while compiling. "
             "Take `t[i]` in `for i in pypto.loop(t.shape[0])`"
         )

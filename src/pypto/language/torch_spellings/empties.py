@@ -17,6 +17,11 @@ def sizes_of(tensor: Tensor) -> list[SymInt]:
     return [0 if (extent, valid) == (1, ZERO) else extent for extent, valid in zip(tile.shape, tile.valid, strict=True)]
 
 
+def is_one_element(tensor: Tensor) -> bool:
+    """Returns whether the shape is known, while compiling, to be `[1]`."""
+    return [size if isinstance(size, int) else None for size in sizes_of(tensor)] == [1]
+
+
 def has_empty_axis(sizes: Sequence[SymInt]) -> bool:
     return any(isinstance(size, int) and not size for size in sizes)
 

@@ -34,7 +34,7 @@ from pypto.language.torch_spellings.arguments import (
     signature_of,
     tensors_in,
 )
-from pypto.language.torch_spellings.empties import is_empty, refuse_empty, sizes_of
+from pypto.language.torch_spellings.empties import is_empty, is_one_element, refuse_empty
 from pypto.language.torch_spellings.rules import all_are_zero_dim
 
 F = TypeVar("F", bound=AnyFunction)
@@ -177,7 +177,7 @@ class TorchSpelling:
 
     def mark_zero_dim(self, args: Sequence[Any], kwargs: Arguments, result: object, least: ZeroDim) -> None:
         """Marks each new tensor in `result` that would have no axes in torch, no less strongly than `least`."""
-        if not (results := [each for each in tensors_in([result]) if sizes_of(each) == [1]]):
+        if not (results := [each for each in tensors_in([result]) if is_one_element(each)]):
             return
         operands = tensors_in([*args, *kwargs.values()])
         if self.zero_dim is all_are_zero_dim:
