@@ -21,7 +21,7 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, INT64, MINIFLOATS, DataType
 from pypto.ir.nodes import Tile
 from pypto.ir.opcodes import INTEGERS
-from pypto.language import argument_errors, checks, recording, tiles
+from pypto.language import argument_errors, checks, hidden, recording, tiles
 from pypto.language.scalars import floats
 from pypto.language.scalars.element import Element
 from pypto.language.scalars.floats import SymbolicFloat
@@ -48,6 +48,7 @@ def operation(function: F) -> F:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         observer = recorder.observer if (recorder := recording.active()) else None
+        args, kwargs = hidden.as_operands(args, kwargs)
         args, kwargs = tuple(map(as_ours, args)), {name: as_ours(value) for name, value in kwargs.items()}
         try:
             return observer.call(function, args, kwargs) if observer else function(*args, **kwargs)
