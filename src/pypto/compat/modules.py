@@ -10,8 +10,8 @@ from typing import Any
 
 from pypto.compat import impl, internals, retired_operations, retired_options, suggestions
 from pypto.ir.dtype import DataType
+from pypto.language.aten.functions import public_functions
 from pypto.language.tensor.tensor import TensorAnnotation
-from pypto.language.torch_spellings.functions import public_functions
 from pypto.runtime.dtypes import dtype_from
 
 # A parent comes before its children.

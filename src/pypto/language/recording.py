@@ -237,6 +237,18 @@ def note_extension(what: str, remedy: str) -> None:
         recorder.observer.note_extension(what, remedy)
 
 
+@contextlib.contextmanager
+def as_extension(what: str, remedy: str) -> Iterator[None]:
+    """Has a check for Ascend report `what`, and not the operations that it is made of."""
+    note_extension(what, remedy)
+    recorder = current()
+    observer, recorder.observer = recorder.observer, None
+    try:
+        yield
+    finally:
+        recorder.observer = observer
+
+
 def left_early(loc: Location) -> NoReturn:
     raise PyptoGeneralError(
         SyntaxError(

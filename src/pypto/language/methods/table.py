@@ -20,13 +20,14 @@ import torch
 
 from pypto.error import type_error
 from pypto.language import grad_modes, ops, recording
+from pypto.language.aten.functions import attribute, has_method, torch_function
+from pypto.language.aten.remedies import remedy_for
 from pypto.language.methods.own import OWN_METHODS, OwnMethod
 from pypto.language.ops.operands import is_number
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, bind, mismatch, signature_of, tensors_in
 from pypto.language.torch_spellings.empties import has_empty_axis
-from pypto.language.torch_spellings.functions import remedy_for, torch_function
 from pypto.language.torch_spellings.selection import where
 from pypto.language.torch_spellings.sharing import fitted, written
 from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
@@ -73,6 +74,8 @@ class Method:
         own, spelling = self.own, self.spelling
         assert spelling is not None
         if own is None:
+            if not spelling.binds(args, kwargs) and recording.active() and has_method(self.name):
+                return attribute(args[0], self.name)(*args[1:], **kwargs)
             return spelling.call(self.label, args, kwargs)
         # Arguments that fit neither signature get the error of PyPTO's.
         if not _is_for(own, args, kwargs) and spelling.binds(args, kwargs):
@@ -161,7 +164,9 @@ def _named_methods() -> Iterator[Method]:
 METHODS = {method.name: method for method in (*_named_methods(), *_operators())}
 
 
-def _missing(tensor: Tensor, name: str) -> NoReturn:
+def _missing(tensor: Tensor, name: str) -> Any:
+    if recording.active() and has_method(name):
+        return attribute(tensor, name)
     is_torchs = not name.startswith("_") and hasattr(torch.Tensor, name)
     remedy = f". {remedy_for(name)}" if is_torchs else ""
     raise AttributeError(f"a pypto.Tensor has no attribute {name!r}{remedy}", name=name, obj=tensor)
@@ -181,5 +186,5 @@ def install() -> None:
     attributes: dict[str, object] = {name: method.as_attribute() for name, method in METHODS.items()}
     attributes |= {name: _unassignable(name) for name in ("data", "grad", "requires_grad")}
     attributes |= {"__getattr__": _missing, "__torch_function__": classmethod(torch_function)}
-    for name, attribute in attributes.items():
-        setattr(Tensor, name, attribute)
+    for name, member in attributes.items():
+        setattr(Tensor, name, member)

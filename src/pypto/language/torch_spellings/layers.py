@@ -98,7 +98,7 @@ def group_norm(
     return movedim(_affine(movedim(normal, 1, -1), weight, bias), -1, 1)
 
 
-@_normalisation("batch_norm", ranks={"input": at_least(2)}, functions=[functional.batch_norm])
+@_normalisation("batch_norm", ranks={"input": at_least(2)}, functions=[functional.batch_norm], is_aten=False)
 @real
 def batch_norm(
     input: Tensor,

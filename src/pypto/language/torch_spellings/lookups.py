@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
+from torch.nn import functional
 
 from pypto.error import value_error
 from pypto.ir import expr as ex
@@ -107,7 +107,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return ops.index_select(input, dim, in_range(index, input, dim, "an index of index_select"))
 
 
-@spelling("embedding", ranks={"weight": [2]}, trim=counts_elements, functions=[torch.nn.functional.embedding])
+@spelling("embedding", ranks={"weight": [2]}, trim=counts_elements, functions=[functional.embedding], is_aten=False)
 def embedding(
     input: Tensor,
     weight: Tensor,

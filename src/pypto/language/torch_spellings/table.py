@@ -10,10 +10,9 @@ if torch has one. An argument that its annotation does not admit is refused.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from pypto.error import type_error, value_error
@@ -65,6 +64,8 @@ class TorchSpelling:
     is_property: bool = False
     # Torch's functions for it, if they are not those of its name in `torch`, `torch.nn.functional` and `torch.special`.
     functions: Sequence[AnyFunction] = ()
+    # Whether the ATen operator of its name, if there is one, has these parameters in this order.
+    is_aten: bool = True
 
     @property
     def is_in_place(self) -> bool:
@@ -98,12 +99,18 @@ class TorchSpelling:
     def binds(self, args: Sequence[Any], kwargs: Arguments) -> bool:
         return bind(self.compute, args, _own_keywords(kwargs)) is not None
 
+    def takes(self, args: Sequence[Any], kwargs: Arguments) -> bool:
+        """Returns whether the arguments fit the parameters, and are of the classes that those admit."""
+        given = bind(self.compute, args, _own_keywords(kwargs))
+        return given is not None and not mismatch(self.compute, given)
+
     def call(self, what: str, args: Sequence[Any], kwargs: Arguments) -> Any:
         """Checks the arguments, records the operator and returns its result. `what` names it in errors."""
         refuse_torch_tensors([*args, *kwargs.values()])
         out, inplace, kwargs = kwargs.get("out"), kwargs.get("inplace"), _own_keywords(kwargs)
         self._check(what, args, kwargs, out)
-        with self._as_extension(what):
+        own = f"pypto.{self.name}" if self.name in vars(ops)["__all__"] else "PyPTO's own operations"
+        with recording.as_extension(what, f"Write it with {own}, on operands of one dtype"):
             result = self._result(args, kwargs, args[0] if inplace else out)
         self.check_empties(what, tensors_in([*args, *kwargs.values()]), result)
         if out is None:
@@ -130,18 +137,6 @@ class TorchSpelling:
         for parameter, kind in self.dtypes.items():
             for each in tensors_in([given[parameter]]):
                 kind.of(each, f"as in torch, `{parameter}` of {what}")
-
-    @contextlib.contextmanager
-    def _as_extension(self, what: str) -> Iterator[None]:
-        """Has a check for Ascend report the spelling, and not the operations that it is made of."""
-        own = f"pypto.{self.name}" if self.name in vars(ops)["__all__"] else "PyPTO's own operations"
-        recording.note_extension(what, f"Write it with {own}, on operands of one dtype")
-        recorder = recording.current()
-        observer, recorder.observer = recorder.observer, None
-        try:
-            yield
-        finally:
-            recorder.observer = observer
 
     def _result(self, args: Sequence[Any], kwargs: Arguments, target: Any) -> Any:
         """Computes the result, and writes it into `target` if that is given: a tensor, or one for each result."""

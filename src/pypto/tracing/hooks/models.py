@@ -22,12 +22,13 @@ from torch.utils.checkpoint import checkpoint
 
 from pypto.error import runtime_error
 from pypto.language import grad_modes
+from pypto.language.aten.functions import dispatched, taking_our_dtypes
 from pypto.language.recording import note_extension
 from pypto.language.scalars import integers
 from pypto.language.scalars.floats import SymbolicFloat, is_run_time
 from pypto.language.scalars.integers import is_symbolic
 from pypto.language.scalars.kinds import RunTimeNumber
-from pypto.language.torch_spellings.functions import taking_our_dtypes
+from pypto.language.torch_spellings.arguments import tensors_in
 from pypto.tracing.control_flow import statements
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves
@@ -298,6 +299,12 @@ def _measure_text(_: object, text: Text, /, *args: object, **kwargs: object) -> 
 @_model(torch.finfo, torch.iinfo)
 def _limits(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return taking_our_dtypes(function)(*args, **kwargs)
+
+
+@_model(*filter(callable, vars(torch.masked).values()), when=lambda _, given: tensors_in(given))
+def _masked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Sends a function of `torch.masked` to the dispatcher. Unlike torch's others, it asks no tensor to handle it."""
+    return dispatched(function, *args, **kwargs)
 
 
 _model(checkpoint)(custom_gradients.checkpoint)

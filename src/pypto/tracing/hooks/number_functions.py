@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from pypto.language.aten.functions import torch_function
 from pypto.language.ops import indexing
 from pypto.language.recording import note_extension
 from pypto.language.scalars import floats
@@ -17,7 +18,6 @@ from pypto.language.scalars.floats import SymbolicFloat, compute, function
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 from pypto.language.tensor.tensor import Tensor
-from pypto.language.torch_spellings.functions import torch_function
 
 _SAME_NAME = (
     "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh "

@@ -1,0 +1,172 @@
+"""Runs a torch function on stand-ins, and records each ATen operator that it comes to.
+
+An operator takes the first of these that it has: its entry in the table; the entry of its functional form; torch's
+composite kernel; torch's decomposition.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from pypto.error import runtime_error
+from pypto.ir import expr as ex
+from pypto.language import checks, ops, padding, recording
+from pypto.language.aten import decompositions, internals, lowerings  # noqa: F401  they fill the table
+from pypto.language.aten.internals import Operator
+from pypto.language.aten.remedies import remedy_for
+from pypto.language.aten.stand_ins import StandIn, empty, for_kernel, for_torch
+from pypto.language.aten.table import OPERATORS
+from pypto.language.tensor.tensor import Tensor
+from pypto.language.torch_spellings import sharing
+from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, bind, tensors_in
+from pypto.language.torch_spellings.empties import is_empty
+from pypto.language.torch_spellings.table import TorchSpelling
+
+_MOST_RECURSION = 3  # of one operator. A decomposition may call it on simpler arguments, but `prims` would never stop
+
+
+def call(function: AnyFunction, name: str, args: Sequence[Any], kwargs: Arguments) -> Any:
+    """Records `function(*args, **kwargs)`, and returns its result. It may be any torch function, or an operator."""
+    with (
+        recording.as_extension(f"torch's `{name}`", "Write it with PyPTO's own operations"),
+        internals.below_autograd(),
+    ):
+        dispatch = _Dispatch(name, tensors_in([*args, *kwargs.values()]))
+        return for_kernel(dispatch.run(function, for_torch([*args]), for_torch({**kwargs})))
+
+
+class _Dispatch:
+    """One call of a torch function. `name` is the function's, and `operands` are the tensors that it was given."""
+
+    def __init__(self, name: str, operands: Sequence[Tensor]) -> None:
+        self._name, self._operands = name, operands
+        self._open: list[Operator] = []  # that are being decomposed, outermost first
+        self._are_whole = False  # whether the operands have been checked for padding
+
+    def run(self, function: AnyFunction, args: Sequence[Any], kwargs: Arguments) -> Any:
+        with internals.Interceptor(self._record):
+            return internals.call(function, args, kwargs)
+
+    def _record(self, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
+        if self._open.count(op) < _MOST_RECURSION:
+            for way in (self._by_entry, self._by_composite, self._by_decomposition, self._by_functional_form):
+                if (result := way(op, args, kwargs)) is not NotImplemented:
+                    return result
+        return self._refuse(op)
+
+    def _refuse(self, op: Operator) -> NoReturn:
+        name = internals.name_of(op).removeprefix("prims.")
+        cause = "" if name == self._name else f": it needs `{name}`"
+        runtime_error(f"torch's `{self._name}` does not work in a kernel{cause}. {remedy_for(name)}")
+
+    def _by_entry(self, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
+        name = internals.name_of(op)
+        entry = OPERATORS.get(f"{name}.{internals.overload_of(op)}") or OPERATORS.get(name)
+        if entry is None or internals.outputs_of(op):
+            return NotImplemented
+        self._require_whole(op)
+        if isinstance(entry, TorchSpelling):
+            operands, keywords = for_kernel([*args]), for_kernel(kwargs)
+            if not entry.takes(operands, keywords):
+                return NotImplemented
+            result = entry.call(f"torch's `{self._name}`", operands, keywords)
+            return args[0] if entry.is_in_place else for_torch(result)
+        return self._decomposed(op, entry, args, kwargs) if bind(entry, args, kwargs) else NotImplemented
+
+    def _by_composite(self, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
+        if (composite := internals.composite_of(op)) is None or _is_an_update(op):
+            return NotImplemented
+        with self._inside(op):
+            return self.run(composite, args, kwargs)
+
+    def _by_decomposition(self, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
+        if _is_an_update(op) or (decompose := internals.decomposition_of(op)) is None:
+            return NotImplemented
+        self._require_whole(op)
+        return self._decomposed(op, decompose, args, kwargs)
+
+    def _decomposed(self, op: Operator, decompose: AnyFunction, args: Sequence[Any], kwargs: Arguments) -> Any:
+        """Runs a decomposition, which unlike a spelling leaves it to torch to refuse its arguments."""
+        expected = _on_meta(op, args, kwargs)
+        if isinstance(expected, torch.Tensor) and not expected.numel() and not internals.may_return_operand(op):
+            return StandIn.of(empty(expected.shape, expected.dtype))
+        with self._inside(op):
+            result = self.run(decompose, args, kwargs)
+        if result is NotImplemented or internals.may_return_operand(op):
+            return result
+        operands = [each.tensor for each in internals.leaves((args, kwargs)) if isinstance(each, StandIn)]
+        return internals.mapped(lambda each: for_torch(sharing.unshared(for_kernel(each), operands)), result)
+
+    def _by_functional_form(self, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
+        """Records `add_`, `add.out` or `view_copy` by way of `add` or `view`."""
+        name, outputs = internals.name_of(op), internals.outputs_of(op)
+        if (functional := _functional_form(op)) is None:
+            return NotImplemented
+        targets = [kwargs[each] for each in outputs] or args[: name.endswith("_")]
+        results = self.run(functional, args, {key: each for key, each in kwargs.items() if key not in outputs})
+        if not targets:
+            return internals.mapped(lambda each: StandIn.of(ops.clone(each.tensor)), results)
+        for target, result in zip(internals.leaves(targets), internals.leaves(results), strict=True):
+            if torch.Tag.inplace_view in op.tags or (outputs and not target.numel()):
+                self._reshape(target, result)
+            else:
+                target.tensor.contents.sharing.share()
+                sharing.written(result.tensor, target.tensor)
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _reshape(self, target: StandIn, result: StandIn) -> None:
+        if any(target.tensor is each for each in self._operands):
+            runtime_error(f"torch's `{self._name}` would change the shape of its operand. {remedy_for('squeeze_')}")
+        target.become(result)
+
+    @contextlib.contextmanager
+    def _inside(self, op: Operator) -> Iterator[None]:
+        self._open.append(op)
+        try:
+            yield
+        finally:
+            self._open.pop()
+
+    def _require_whole(self, op: Operator) -> None:
+        """Makes the call raise on a partial tile, unless `op` is pointwise. Torch would take padding for data."""
+        if self._are_whole or any(torch.Tag.pointwise in each.tags for each in (op, *self._open)):
+            return
+        self._are_whole = True
+        for tensor in (each for each in self._operands if not is_empty(each)):
+            ends = padding.trimmed(tensor.storage.read()).valid
+            for axis, (end, extent) in enumerate(zip(ends, tensor.storage.shape, strict=True)):
+                message = f"torch's `{self._name}` takes whole tensors, and axis {axis} of a tile holds ", end, " of "
+                remedy = " elements. Give it the whole tensor, or fill the tile with pypto.fillpad"
+                checks.require(ex.is_zero(end - extent), RuntimeError, *message, extent, remedy)
+
+
+def _functional_form(op: Operator) -> Callable[..., Any] | None:
+    """Returns the operator that computes what `op` writes in place, writes to `out`, or copies."""
+    name = internals.name_of(op)
+    plain = name.removesuffix("_") if name.endswith("_") or internals.outputs_of(op) else name.removesuffix("_copy")
+    is_variant = plain != name or internals.outputs_of(op)
+    return getattr(torch.ops.aten, plain, None) if is_variant and op.namespace == "aten" else None
+
+
+def _is_an_update(op: Operator) -> bool:
+    """Returns whether `op` is another's form in place, or with `out`. The other is then its one definition."""
+    return bool(internals.name_of(op).endswith("_") or internals.outputs_of(op)) and bool(_functional_form(op))
+
+
+def _on_meta(op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
+    """Returns the result on tensors without data, if torch can tell it. Raises torch's error for a bad argument."""
+
+    def meta(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty(value.shape, dtype=value.dtype, device="meta")
+        return torch.device("meta") if isinstance(value, torch.device) else value
+
+    if op.namespace != "aten" or not any(isinstance(each, torch.Tensor) for each in internals.leaves((args, kwargs))):
+        return None
+    with contextlib.suppress(NotImplementedError):
+        return internals.call(op, *internals.mapped(meta, (args, kwargs)))
+    return None

@@ -1,0 +1,121 @@
+"""The operators that decompositions end in, and that no function or method of torch's spells."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pypto.error import value_error
+from pypto.ir import expr as ex
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BOOL, FP64, INT64
+from pypto.language import checks, ops, tiles
+from pypto.language.aten.remedies import remedy_for
+from pypto.language.aten.stand_ins import empty
+from pypto.language.aten.table import lowering
+from pypto.language.ops.operands import Operand, Scalar, axis_of, replaced
+from pypto.language.tensor.tensor import Tensor, ndim, rounded
+from pypto.language.tensor.views import is_contiguous
+from pypto.language.torch_spellings.creation import full_like
+from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
+from pypto.language.torch_spellings.lookups import embedding
+from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, result_type
+from pypto.language.torch_spellings.rearranging import pad
+from pypto.language.torch_spellings.rules import like, never, no_sizes_in
+from pypto.language.torch_spellings.shapes import expand, reshape
+from pypto.runtime.dtypes import to_torch
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+lowering("alias lift_fresh lift_fresh_copy prims.view_of", is_view=True, empty="any")(_same)
+lowering("_to_copy prims.convert_element_type", empty="any")(lambda x, dtype=None: converted(x, dtype))
+lowering("_unsafe_view", zero_dim=no_sizes_in("size"))(lambda x, size: reshape(x, size))
+lowering("constant_pad_nd", empty="any")(lambda x, widths, value=0: pad(x, widths, value=value))
+lowering("fill", ranks={"value": [0]})(lambda x, value: expand(converted(value, x.dtype), x.shape))
+lowering("zero")(lambda x: full_like(x, 0))
+lowering("copy", zero_dim=like("x"))(lambda x, source, _=False: expand(converted(source, x.dtype), x.shape))
+
+
+@lowering("slice", is_view=True, empty="any")
+def sliced(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
+    if step < 1:
+        value_error(f"the step of a slice must be positive, not {step}")
+    whole, sizes, axis = rounded(x), tuple(sizes_of(x)), axis_of(dim, x.dim)
+    places = range(sizes[axis])[start:end:step]
+    if has_empty_axis(shape := replaced(sizes, axis, len(places))):
+        return empty(shape, to_torch(x.dtype))
+    index = replaced(ir.axes(shape), axis, ir.axes(shape)[axis] * step + places.start)
+    return Tensor.view_of(tiles.remap(whole, shape, ex.as_exprs(shape), index), x, whole)
+
+
+@lowering("as_strided", is_view=True, zero_dim=no_sizes_in("size"))
+def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
+    """Takes a view of a contiguous tensor, within its own elements. A kernel knows nothing of the memory around it."""
+    whole, link, shape = rounded(x), x.contents.sharing.link, tuple(size) or (1,)
+    if has_empty_axis(size):
+        return empty(size, to_torch(x.dtype))
+    flat = sum((at * step for at, step in zip(ir.axes(shape), stride, strict=False)), ex.as_expr(storage_offset or 0))
+    if (link and not is_contiguous(link)) or flat.high >= math.prod(whole.shape):
+        value_error(f"torch takes this view by strides. {remedy_for('as_strided')}")
+    return Tensor.view_of(tiles.remap(whole, shape, ex.as_exprs(shape), ir.unflatten(flat, whole.shape)), x, whole)
+
+
+def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if each is None else each for each in indices)
+
+
+def _picks_one(given: Any) -> bool:
+    return ndim(given["x"]) == sum(each is not None and not ndim(each) for each in given["indices"])
+
+
+@lowering("index _unsafe_index", zero_dim=_picks_one)
+def index(x: Tensor, indices: Any) -> Any:
+    return ops.indexing.read(x, _key(indices))
+
+
+@lowering("embedding", ranks={"weight": [2]})
+def embedded(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    return embedding(indices, weight, None if padding_idx < 0 else padding_idx, scale_grad_by_freq=scale_grad_by_freq)
+
+
+@lowering("_assert_async")
+def assert_async(condition: Tensor, message: str = "a tensor that was asserted is zero") -> None:
+    checks.require(rounded(converted(condition, BOOL)), RuntimeError, message)
+
+
+@lowering("full", zero_dim=no_sizes_in("size"))
+def full(size: Sequence[int], fill_value: Operand, *, dtype: AnyDtype | None = None) -> Tensor:
+    dtype = dtype_named(dtype or result_type(fill_value))
+    return (
+        empty(size, to_torch(dtype))
+        if has_empty_axis(size)
+        else expand(converted(fill_value, dtype), list(size) or [1])
+    )
+
+
+@lowering("empty empty_strided empty_permuted zeros", zero_dim=no_sizes_in("size"))
+def zeros(size: Sequence[int], _: object = None, *, dtype: AnyDtype | None = None) -> Tensor:
+    return full(size, 0.0, dtype=dtype)
+
+
+@lowering("scalar_tensor")
+def scalar_tensor(value: Scalar, *, dtype: AnyDtype | None = None) -> Tensor:
+    return converted(value, dtype or torch.float32)
+
+
+@lowering("arange", zero_dim=never)
+def arange(*bounds: Any, dtype: AnyDtype | None = None) -> Tensor:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    kind, count = dtype_named(dtype or result_type(*bounds)), math.ceil((end - start) / step)
+    if count < 1:
+        return empty([0], to_torch(kind))
+    steps = converted(ops.arange(count), INT64 if result_type(*bounds) is INT64 else FP64)
+    return converted(steps * step + start, kind)

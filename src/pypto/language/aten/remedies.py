@@ -1,0 +1,30 @@
+"""What to do in place of each torch function that a kernel refuses."""
+
+from __future__ import annotations
+
+_REMEDIES = {
+    "nonzero argwhere masked_select unique unique_consecutive bincount": (
+        "The data would decide its shape. Keep the shape, and mask with pypto.where or count with pypto.one_hot"
+    ),
+    "tolist numpy cpu cuda npu": "It has values only at run time. Store it in an output, or use pypto.debug_print",
+    "_local_scalar_dense": "Torch would read a tensor's element, which has a value only at run time. Pass a number",
+    "data": "Use `detach()`",
+    "backward grad requires_grad requires_grad_": "Write the gradient as a kernel, in a torch.autograd.Function",
+    "rand_like randint_like uniform_ random_ bernoulli bernoulli_ exponential_ multinomial gumbel_softmax": (
+        "A kernel has no random state. Draw with pypto.uniform, or pass in the noise"
+    ),
+    "randn_like normal normal_": "A kernel has no random state. Draw with pypto.normal, or pass in the noise",
+    "stride is_contiguous as_strided as_strided_ as_strided_copy as_strided_scatter storage_offset": (
+        "A kernel sees no strides. Use slices, permute or unfold"
+    ),
+    "squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ resize_": "Bind the name anew, as in `x = x.squeeze()`",
+}
+
+
+def is_refused(name: str) -> bool:
+    return any(name in names.split() for names in _REMEDIES)
+
+
+def remedy_for(name: str) -> str:
+    found = (remedy for names, remedy in _REMEDIES.items() if name in names.split())
+    return next(found, "Compute it outside the kernel, and pass the result as an argument")
