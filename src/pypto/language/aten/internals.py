@@ -32,7 +32,7 @@ class Hollow(torch.Tensor):
         return torch.Tensor._make_wrapper_subclass(cls, shape, strides=strides, dtype=dtype, device="cpu")  # type: ignore[arg-type]
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise RuntimeError("this stands for a kernel's tensor, whose elements torch cannot read")
 
 
@@ -91,7 +91,7 @@ def composite_of(op: Operator) -> Callable[..., Any] | None:
         return None
 
     def composite(*args: Any, **kwargs: Any) -> Any:
-        with torch.overrides.enable_reentrant_dispatch():  # type: ignore[no-untyped-call]
+        with torch.overrides.enable_reentrant_dispatch():
             return call(op._op_dk, (_COMPOSITE, *args), kwargs)
 
     return composite

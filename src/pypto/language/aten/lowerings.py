@@ -46,7 +46,7 @@ lowering("copy", zero_dim=like("x"))(lambda x, source, _=False: expand(converted
 def sliced(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Tensor:
     if step < 1:
         value_error(f"the step of a slice must be positive, not {step}")
-    whole, sizes, axis = rounded(x), tuple(sizes_of(x)), axis_of(dim, x.dim)
+    whole, sizes, axis = rounded(x), tuple(map(int, sizes_of(x))), axis_of(dim, x.dim)
     places = range(sizes[axis])[start:end:step]
     if has_empty_axis(shape := replaced(sizes, axis, len(places))):
         return empty(shape, to_torch(x.dtype))
