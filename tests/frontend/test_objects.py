@@ -263,8 +263,8 @@ def test_a_first_value_from_outside_is_guarded(form, monkeypatch):
 
 
 def test_a_statement_does_not_copy_the_untouched_parts_of_a_large_table(monkeypatch):
-    sizes, look = [], Objects.look
-    monkeypatch.setattr(Objects, "look", lambda self: (look(self), sizes.append(len(self.checkpoint.objects))))
+    sizes, take = [], Objects.take_checkpoint
+    monkeypatch.setattr(Objects, "take_checkpoint", lambda x: (take(x), sizes.append(len(x.checkpoint.objects))))
     assert run(in_a_large_table, [[1, 2]]) == [3]
     assert 0 < max(sizes) < 20
 

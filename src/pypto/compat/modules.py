@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from pypto.compat import impl, internals, retired_operations, retired_options, suggestions
+from pypto.compat import internals, retired_operations, retired_options, suggestions
 from pypto.ir.dtype import DataType
 from pypto.language.aten.functions import public_functions
 from pypto.language.tensor.tensor import TensorAnnotation
@@ -89,7 +89,7 @@ def _names(package: Any) -> ChainMap[str, Any]:
         "get_operation_config": package.experimental.get_operation_options,
         "set_operation_config": package.experimental.set_operation_options,
     }
-    sources = package, package.experimental, package.distributed, impl, internals, retired_operations, retired_options
+    sources = package, package.experimental, package.distributed, internals, retired_operations, retired_options
     return ChainMap(renamed, *map(vars, sources))
 
 

@@ -1,4 +1,4 @@
-"""The `npu` torch device, on host memory, and the shim for `torch_npu`.
+"""The `npu` torch device, on host memory, and the stand-in for `torch_npu`.
 
 Tensors on it are plain `torch.Tensor`s whose `data_ptr()` is a host address. All work but communication is synchronous.
 """

@@ -41,7 +41,7 @@ def run_or_defer(step: Callable[..., object], *args: Any) -> None:
     if thread.steps is None:
         step(*args)
     else:
-        thread.steps.append(functools.partial(step, *_pinned(args)))
+        thread.steps.append(functools.partial(step, *_detached(args)))
 
 
 def run_operator(op: Op, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ def run_operator(op: Op, /, *args: Any, **kwargs: Any) -> Any:
         result = args[0] if internals.has_result(op) else None
     else:
         result, fresh = _allocate_results(op, args, kwargs)
-    thread.steps.append(functools.partial(_replay, op, _pinned(args), _pinned(kwargs), fresh))
+    thread.steps.append(functools.partial(_replay, op, _detached(args), _detached(kwargs), fresh))
     return result
 
 
@@ -65,7 +65,7 @@ def _replay(op: Op, args: Any, kwargs: Any, fresh: list[torch.Tensor | None]) ->
 
 
 def _allocate_results(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[torch.Tensor | None]]:
-    """What `op` will return, by its meta kernel; and for each leaf of that, the tensor to fill if it is a new one."""
+    """Returns `op`'s result, shaped by its meta kernel, and for each leaf of it the tensor to fill, if it is new."""
     originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # (meta, device), by the id of meta
 
     def to_meta(value: Any) -> Any:
@@ -76,7 +76,7 @@ def _allocate_results(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[torch.T
         return _META if isinstance(value, torch.device) else value
 
     try:
-        outline = host_call.overload_for(op, args)(*tree_map(to_meta, args), **tree_map(to_meta, kwargs))
+        meta_result = host_call.overload_for(op, args)(*tree_map(to_meta, args), **tree_map(to_meta, kwargs))
     except (NotImplementedError, RuntimeError) as error:
         if isinstance(error, NotImplementedError) or internals.depends_on_data(op):
             raise _not_capturable(f"{op}, whose result needs the data to take shape,") from error
@@ -94,12 +94,12 @@ def _allocate_results(op: Op, args: Any, kwargs: Any) -> tuple[Any, list[torch.T
         if not isinstance(meta, torch.Tensor):
             raise _not_capturable(f"{op}, which gives a Python value,")
         t = torch.empty_strided(meta.shape, meta.stride(), dtype=meta.dtype, device=torch.device("npu", index))
-        fresh.append(_pinned(t))
+        fresh.append(_detached(t))
         return t
 
-    return tree_map(to_device, outline), fresh
+    return tree_map(to_device, meta_result), fresh
 
 
-def _pinned(value: Any) -> Any:
+def _detached(value: Any) -> Any:
     """Detaches each tensor, so that a step keeps the memory and the layout that the tensor has now."""
     return map_tensors(torch.Tensor.detach, value)

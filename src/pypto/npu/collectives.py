@@ -1,4 +1,4 @@
-"""Collectives, sends and receives on device tensors, by lending their memory to the process group's CPU backend."""
+"""Collectives, sends and receives on device tensors, run by the group's CPU backend on aliases of their memory."""
 
 from __future__ import annotations
 
@@ -14,40 +14,40 @@ from pypto.npu.internals import Op, map_tensors, tree_leaves
 
 c10d = torch.ops.c10d
 
-_LENDER = "_pypto_lender"
+_OWNER = "_pypto_owner"
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _lend(t: torch.Tensor) -> torch.Tensor:
-    """A CPU alias that keeps `t`'s memory alive, because the backend may use it after the caller has dropped `t`."""
+def _host_alias(t: torch.Tensor) -> torch.Tensor:
+    """Returns a CPU alias that keeps `t`'s memory alive: the backend may use it after the caller has dropped `t`."""
     host = internals.as_host(t)
-    vars(host.untyped_storage())[_LENDER] = t.untyped_storage()
+    vars(host.untyped_storage())[_OWNER] = t.untyped_storage()
     return host
 
 
-def _reclaim(t: torch.Tensor) -> torch.Tensor:
-    """Undo `_lend`. Any other tensor stays as it is."""
-    lender = vars(t.untyped_storage()).get(_LENDER) if t.layout == torch.strided else None
-    if lender is None:
+def _device_alias(t: torch.Tensor) -> torch.Tensor:
+    """Undoes `_host_alias`. Any other tensor stays as it is."""
+    owner = vars(t.untyped_storage()).get(_OWNER) if t.layout == torch.strided else None
+    if owner is None:
         return t
-    return torch.empty(0, dtype=t.dtype, device=lender.device).set_(lender, t.storage_offset(), t.shape, t.stride())
+    return torch.empty(0, dtype=t.dtype, device=owner.device).set_(owner, t.storage_offset(), t.shape, t.stride())
 
 
 @functools.cache
-def _reclaim_results_of_work() -> None:
+def _patch_work_results() -> None:
     """Makes a `Work` give device tensors. That slows CPU collectives too, so it waits for the first on the device."""
-    distributed_internals.map_work_results(functools.partial(map_tensors, _reclaim))
+    distributed_internals.map_work_results(functools.partial(map_tensors, _device_alias))
 
 
 def _call_on_host(op: Op, *args: Any) -> Any:
     capture.refuse("a collective")
     if len(places := {str(t.device) for t in _tensors_in(args)}) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {', '.join(sorted(places))}")
-    _reclaim_results_of_work()
-    result = op(*map_tensors(_lend, args))
+    _patch_work_results()
+    result = op(*map_tensors(_host_alias, args))
     # An operator gives its work, perhaps after its outputs, which are its first argument.
     return (args[0], result[1]) if isinstance(result, tuple) else result
 
@@ -98,7 +98,7 @@ def _run_all_to_all(_: Op, outputs: list[torch.Tensor], inputs: list[torch.Tenso
     _finish(c10d.alltoall_base_.default, received, sent, group, sizes_out, sizes_in, *args)
     for output, part in zip(outputs, received.split_with_sizes(sizes_out), strict=True):
         output.copy_(part.view(output.shape))
-    return outputs, distributed_internals.finished_work(map_tensors(_lend, outputs))
+    return outputs, distributed_internals.finished_work(map_tensors(_host_alias, outputs))
 
 
 def register() -> None:

@@ -54,7 +54,7 @@ def set_device(device: DeviceLike) -> None:
         return
     _current.index = index_of(device)
     if _current.index != 0:
-        _make_to_follow_set_device()
+        _patch_to()
 
 
 @contextmanager
@@ -68,23 +68,23 @@ def device(device: DeviceLike) -> Iterator[None]:
         _current.index = previous
 
 
-def _complete(argument: Any) -> Any:
+def _with_index(argument: Any) -> Any:
     if isinstance(argument, torch.device) and argument.type == "npu" and argument.index is None:
         return torch.device("npu", _current.index)
     return argument
 
 
-def _call_completed(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return kernel(*map(_complete, args), **{name: _complete(value) for name, value in kwargs.items()})
+def _call_with_index(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return kernel(*map(_with_index, args), **{name: _with_index(value) for name, value in kwargs.items()})
 
 
 @functools.cache
-def _make_to_follow_set_device() -> None:
-    """Complete the device in `.to("npu")` before torch does: it takes a Python backend's current index to be 0.
+def _patch_to() -> None:
+    """Makes `.to("npu")` go to the current device. Torch takes a Python backend's current index to be 0.
 
     This slows `.to` for CPU tensors as well, so it waits until another device is first selected.
     """
     for op in (torch.ops.aten.to.device, torch.ops.aten.to.dtype_layout):
-        kernel = functools.partial(_call_completed, internals.composite_kernel(op))
+        kernel = functools.partial(_call_with_index, internals.composite_kernel(op))
         for key in ("CPU", "AutogradCPU", "PrivateUse1", "AutogradPrivateUse1"):
             internals.register_kernel(op, key, kernel)

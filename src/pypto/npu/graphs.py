@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,7 +40,8 @@ class NPUGraph:
         """Runs what was captured, on what its tensors hold now."""
         if self._steps is None:
             raise RuntimeError("this NPUGraph holds no finished capture to replay")
-        capture.run_or_defer(functools.partial(_run, self._steps))
+        for step in self._steps:
+            capture.run_or_defer(step)
 
     def reset(self) -> None:
         """Drops the capture, and the tensors that it kept alive."""
@@ -55,11 +55,6 @@ class NPUGraph:
             launch.run()  # like a torch operator on CPU tensors, it is not the device's work
         else:
             self._recording.append(launch._replace(tensors=[t.detach() for t in launch.tensors]).run)
-
-
-def _run(steps: list[capture.Step]) -> None:
-    for step in steps:
-        step()
 
 
 @contextmanager

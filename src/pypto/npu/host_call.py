@@ -1,4 +1,4 @@
-"""Runs an operator for device tensors, by lending their memory to its CPU kernel."""
+"""Runs an operator for device tensors, by calling its CPU kernel on aliases of their memory."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ _HOST_PARAMETERS = frozenset({"indices", "input_lengths", "target_lengths", "bat
 def run(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     call = _Call(op)
     parameters = internals.parameters(op)
-    host_args = [call.lend(value, parameter) for value, parameter in zip(args, parameters, strict=False)]
+    host_args = [call.to_host(value, parameter) for value, parameter in zip(args, parameters, strict=False)]
     host_kwargs = {}
     for parameter in parameters[len(args) :]:
         if parameter.name in kwargs or parameter.name == "generator":
-            host_kwargs[parameter.name] = call.lend(kwargs.get(parameter.name), parameter)
+            host_kwargs[parameter.name] = call.to_host(kwargs.get(parameter.name), parameter)
 
     kernel = overload_for(op, args)
     return call.finish(numerics.HOST_KERNELS.get(kernel, kernel)(*host_args, **host_kwargs))
@@ -35,21 +35,21 @@ def overload_for(op: Op, args: Sequence[Any]) -> Any:
 
 
 class _Call:
-    """The tensors on loan to one call. It forms no cycle, so that they are freed without the garbage collector."""
+    """The host aliases of one call. It forms no cycle, so that they are freed without the garbage collector."""
 
     def __init__(self, op: Op) -> None:
         self._op = op
         self._index: int | None = None
-        self._loans: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # (host, device), by the id of host
+        self._aliases: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # (host, device), by the id of host
         self._hosts: dict[int, torch.Tensor] = {}  # by the id of the device tensor
         self._outputs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def lend(self, value: Any, parameter: internals.Parameter) -> Any:
-        """The argument as the CPU kernel should see it."""
+    def to_host(self, value: Any, parameter: internals.Parameter) -> Any:
+        """Returns an argument as the CPU kernel should see it."""
         if isinstance(value, torch.Tensor):
-            return self._lend_tensor(value, parameter)
+            return self._tensor_to_host(value, parameter)
         if isinstance(value, list | tuple):
-            return [self.lend(item, parameter) for item in value]
+            return [self.to_host(item, parameter) for item in value]
         if isinstance(value, torch.device) and value.type == "npu":
             self._index = devices.index_of(value)
             return CPU
@@ -57,7 +57,7 @@ class _Call:
             return rng.generator
         return value
 
-    def _lend_tensor(self, t: torch.Tensor, parameter: internals.Parameter) -> torch.Tensor:
+    def _tensor_to_host(self, t: torch.Tensor, parameter: internals.Parameter) -> torch.Tensor:
         if t.is_cpu:
             if parameter.name in _HOST_PARAMETERS or (t.dim() == 0 and not parameter.is_written):
                 return t
@@ -74,7 +74,7 @@ class _Call:
             grows = parameter.is_written and t.numel() == 0
             host = torch.empty(t.shape, dtype=t.dtype, device=CPU) if grows else internals.as_host(t)
             self._hosts[id(t)] = host
-            self._loans[id(host)] = host, t
+            self._aliases[id(host)] = host, t
         if parameter.is_written:
             self._outputs.append((host, t))
         return host
@@ -86,7 +86,7 @@ class _Call:
         )
 
     def finish(self, result: Any) -> Any:
-        """Carry over what the kernel did to its outputs' shapes, and bring its result to the device."""
+        """Gives the device outputs the shapes that the kernel gave their aliases. Returns its result on the device."""
         for host, t in self._outputs:
             if host.untyped_storage().data_ptr() != t.untyped_storage().data_ptr() and host.numel() > 0:
                 if t.untyped_storage().nbytes():  # an empty view, whose base must see the result
@@ -95,20 +95,20 @@ class _Call:
                     t.set_(memory.adopt(host, t.get_device()).untyped_storage(), 0, host.shape, host.stride())
             elif host.shape != t.shape or host.stride() != t.stride():
                 t.set_(t.untyped_storage(), t.storage_offset(), host.shape, host.stride())
-        return self._claim(result)
+        return self._to_device(result)
 
-    def _claim(self, value: Any) -> Any:
+    def _to_device(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
-            items = [self._claim(item) for item in value]
+            items = [self._to_device(item) for item in value]
             return items if isinstance(value, list) else tuple(items)
         if not isinstance(value, torch.Tensor):
             return value
-        if loan := self._loans.get(id(value)):
-            return loan[1]
+        if alias := self._aliases.get(id(value)):
+            return alias[1]
         storage = value.untyped_storage()
         if not storage.resizable():
-            # A view of borrowed memory must share the lender's storage, which is what keeps that memory alive.
-            for _, t in self._loans.values():
+            # A view of an alias must share the device tensor's storage, which keeps that memory alive.
+            for _, t in self._aliases.values():
                 if t.untyped_storage().data_ptr() == storage.data_ptr():
                     view = t.new_empty(0, dtype=value.dtype)
                     return view.set_(t.untyped_storage(), value.storage_offset(), value.shape, value.stride())

@@ -22,10 +22,10 @@ class _Usage:
 _usage = [_Usage() for _ in range(devices.COUNT)]
 
 
-class _Lease:
+class _Counted:
     """Counts an allocation for as long as the storage that holds this lives."""
 
-    # Re-entrant, because the garbage collector may end one lease in the middle of starting another.
+    # Re-entrant, because the garbage collector may free one allocation while another is being counted.
     _lock = forks.Lock()
 
     def __init__(self, usage: _Usage, size: int) -> None:
@@ -43,7 +43,7 @@ def adopt(host: torch.Tensor, index: int) -> torch.Tensor:
     """Hand a new CPU tensor over to device `index`, without copying."""
     t = internals.as_device(host, index)
     storage = t.untyped_storage()
-    storage.__dict__["_pypto_lease"] = _Lease(_usage[index], storage.nbytes())
+    storage.__dict__["_pypto_counted"] = _Counted(_usage[index], storage.nbytes())
     return t
 
 

@@ -46,7 +46,7 @@ def _mm(rank: int, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> to
 def _addmm(
     bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1, out: torch.Tensor
 ) -> torch.Tensor:
-    """What `linear` becomes. The bias joins the accumulator before the one rounding, as in a kernel."""
+    """Computes `addmm`, which `linear` calls. The bias is added before the one rounding, as in a kernel."""
     product = _narrow_matmul(a, b, 2, out) if bias.dtype == a.dtype else None
     if product is None:
         return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=out)
@@ -82,7 +82,7 @@ def _uniform_(x: torch.Tensor, low: float = 0.0, high: float = 1.0, *, generator
 
 
 def _random_(x: torch.Tensor, low: int, high: int | None, *, generator: torch.Generator) -> torch.Tensor:
-    """What `randint` becomes. Values that an integer dtype cannot hold wrap, where the CPU refuses the range."""
+    """Fills `x` for `randint`. Values that an integer dtype cannot hold wrap, where the CPU refuses the range."""
     if x.dtype in _WRAPPING and high is not None:
         limits = torch.iinfo(x.dtype)
         if low < limits.min or high - 1 > limits.max:

@@ -38,7 +38,7 @@ def patch_generator() -> None:
     original: Any = torch.Generator
 
     # The class is immutable, so a subclass takes its name, and passes for it in type tests.
-    class Impostor(type(original)):  # type: ignore[misc]
+    class Metaclass(type(original)):  # type: ignore[misc]
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not replacement:
                 return super().__call__(*args, **kwargs)
@@ -50,7 +50,7 @@ def patch_generator() -> None:
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, original) if cls is replacement else cls in type(instance).__mro__
 
-    replacement = Impostor("Generator", (original,), {"__module__": "torch", "__doc__": original.__doc__})
+    replacement = Metaclass("Generator", (original,), {"__module__": "torch", "__doc__": original.__doc__})
     internals.replace_generator_class(replacement)
 
 

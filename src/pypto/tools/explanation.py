@@ -32,7 +32,7 @@ from pypto.schedule.printer import print_schedule
 from pypto.schedule.target import Target
 from pypto.tools import sources, units
 from pypto.tools.lines import MAX_SOURCE_WIDTH
-from pypto.tools.reasons import Reason, Reasons, is_inspected, is_slight, remedy_for
+from pypto.tools.reasons import Reason, Reasons, has_little_work, is_inspected, remedy_for
 
 LISTINGS = ("ir", "llvm", "assembly", "triton", "schedule")
 BUFFERS_LISTED = 5
@@ -203,7 +203,7 @@ def _action(node: Exchange) -> str | None:
 
 
 def _how_parallel(nest: Nest) -> str:
-    if is_slight(nest):
+    if has_little_work(nest):
         return "independent, but too little work to wake a second thread"
     if is_inspected(nest):
         return "parallel if a check before the loop finds that no iteration writes what another touches"

@@ -40,7 +40,7 @@ Lines = dict[SourceLine, LineMeasure]
 
 
 def _chain(loc: Location | None) -> list[SourceLine]:
-    """The line, and then those that led to it."""
+    """Returns a location's line, and then those of its callers."""
     return [SourceLine(loc.file, loc.line), *_chain(loc.caller)] if loc else []
 
 

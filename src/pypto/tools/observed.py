@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -17,27 +17,22 @@ from pypto.runtime.kernel import Kernel, Operands
 from pypto.runtime.results import ResultTypes, Shapes
 from pypto.tools import notice, reports, requests, timing
 from pypto.tools.profiling import Profile
-from pypto.tools.timing import TimedExecutable, TimedLaunch
+from pypto.tools.requests import Requests
+from pypto.tools.timing import TimedExecutable
 
 REPORTED_EVENTS = 10_000  # many programs turn timelines on and never read them, so the files are kept small
 
-Report = Callable[[Sequence[TimedLaunch]], None]
-
 
 class ObservedKernel(Kernel):
-    """Writes each report once. If one needs timing, later launches keep the timed code and compile nothing."""
+    """A kernel that writes each requested report once. After a timeline it keeps the timed code, to compile no more."""
 
-    def __init__(
-        self, program: Program, results: ResultTypes | None = None, asked: requests.Requests = requests.NO_REQUESTS
-    ) -> None:
+    def __init__(self, program: Program, results: ResultTypes | None = None, asked: Requests | None = None) -> None:
         super().__init__(program, results)
+        asked = asked or Requests()
         data, goldens = requests.take_registered()
         self.verification = asked.verification and asked.verification._replace(data=data, goldens=goldens)
         self._gives_notice = asked.compile_notice
-        self._timelines: set[Report] = set()
-        self._timelines |= {reports.swimlane} if asked.timeline else set()
-        self._timelines |= {reports.device_trace} if asked.device_trace else set()
-        self._written: set[Report] = set()
+        self._timelines, self._written = set(asked.timelines), set[reports.Timeline]()
         if asked.program_dump:
             reports.program_dump(program)
 
@@ -45,7 +40,7 @@ class ObservedKernel(Kernel):
         if is_simulated:
             self._timelines.add(reports.simulation)
         route = routing.choose(device)
-        is_timed = bool(self._timelines or timing.listeners)
+        is_timed = bool(self._timelines or timing.open_profiles)
 
         def compile() -> Executable:
             with notice.if_slow(f"compiling `{self.program.name}`", self._gives_notice):

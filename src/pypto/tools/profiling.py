@@ -82,14 +82,14 @@ class Profile:
         self._lock = forks.Lock()
 
     def __enter__(self) -> Self:
-        if self in timing.listeners:
+        if self in timing.open_profiles:
             runtime_error("this profile is open already")
-        timing.listeners.append(self)
+        timing.open_profiles.append(self)
         _switch()
         return self
 
     def __exit__(self, *_: object) -> None:
-        timing.listeners.remove(self)
+        timing.open_profiles.remove(self)
         _switch()
 
     def add(self, launch: TimedLaunch) -> None:

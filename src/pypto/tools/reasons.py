@@ -1,4 +1,4 @@
-"""Why a schedule is slower than it might be, in the user's names and lines. It words the passes' causes."""
+"""Says why a schedule is slower than it might be: the causes that the passes noted, in the user's names and lines."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Reason(NamedTuple):
         return f"the loop at {self.line} {verdict}: {self.text}" + (self.remedy and f". Remedy: {self.remedy}")
 
 
-def is_slight(nest: Nest) -> bool:
+def has_little_work(nest: Nest) -> bool:
     return work_of([nest.loops[0]]) < 2 * GRAIN
 
 
@@ -109,7 +109,7 @@ class Reasons:
 
     def _of_loop(self, loop: ir.Loop) -> list[Reason]:
         nests, line = self._schedule.nests, _line(loop.loc)
-        if (nest := nests.get(loop)) and is_inspected(nest) and not is_slight(nest):
+        if (nest := nests.get(loop)) and is_inspected(nest) and not has_little_work(nest):
             suspects = (x for level in nest.loops for x in self._schedule.independence[level.var].suspects)
             return [Reason("checked", line, *_worded(hazard)) for hazard in suspects]
         hazards = _distinct(self._schedule.why_serial.get(loop, ()))
@@ -197,7 +197,7 @@ def _distinct(hazards: tuple[Hazard, ...]) -> list[Hazard]:
 
 
 def _worded(hazard: Hazard) -> tuple[str, str]:
-    """The cause, and its remedy if there is one."""
+    """Returns a hazard's cause in words, and its remedy if there is one."""
     state, (text, remedy) = hazard.state, _ORDERINGS[hazard.cause]
     name = sources.tensor(state, hazard.write) if state else ""
     if isinstance(state, ir.Register):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pypto.ir.nodes import Program
 from pypto.ir.printer import Printer, print_program
 from pypto.tools import run_directory, timeline
 from pypto.tools.timing import TimedLaunch
+
+Timeline = Callable[[Sequence[TimedLaunch]], None]  # writes one kind of timeline
 
 
 def simulation(launches: Sequence[TimedLaunch]) -> None:

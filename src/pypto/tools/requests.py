@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from pypto.language import options
-from pypto.tools import notice
+from pypto.tools import notice, reports
 
 Tensors = Sequence[torch.Tensor | None]
 
@@ -23,14 +23,10 @@ class Verification(NamedTuple):
 
 
 class Requests(NamedTuple):
-    verification: Verification | None
-    timeline: bool
-    device_trace: bool
-    program_dump: bool
-    compile_notice: bool
-
-
-NO_REQUESTS = Requests(None, timeline=False, device_trace=False, program_dump=False, compile_notice=False)
+    verification: Verification | None = None
+    timelines: tuple[reports.Timeline, ...] = ()
+    program_dump: bool = False
+    compile_notice: bool = False
 
 
 def is_verifying() -> bool:
@@ -43,13 +39,12 @@ def in_force() -> Requests:
         rtol, atol = options.lookup("verify.pass_verify_error_tol")
         saves, folder = (options.lookup(f"verify.pass_verify_save_tensor{suffix}") for suffix in ("", "_dir"))
         verification = Verification((rtol, atol), saves, folder and os.path.abspath(folder))
-    return Requests(
-        verification,
-        timeline=options.lookup("debug.runtime_debug_mode") == 1,
-        device_trace=os.environ.get("DUMP_DEVICE_PERF", "").lower() == "true",
-        program_dump=options.lookup("debug.compile_debug_mode") == 1,
-        compile_notice=notice.is_enabled(),
-    )
+    timelines = {
+        reports.swimlane: options.lookup("debug.runtime_debug_mode") == 1,
+        reports.device_trace: os.environ.get("DUMP_DEVICE_PERF", "").lower() == "true",
+    }
+    dumps = options.lookup("debug.compile_debug_mode") == 1
+    return Requests(verification, tuple(x for x in timelines if timelines[x]), dumps, notice.is_enabled())
 
 
 _registered: list[tuple[Tensors, Tensors]] = []
@@ -60,5 +55,5 @@ def register(data: Tensors, goldens: Tensors) -> None:
 
 
 def take_registered() -> tuple[Tensors, Tensors]:
-    """The data and the goldens. They serve one compilation, whether or not that verifies."""
+    """Returns and forgets the data and the goldens. They serve one compilation, whether or not that verifies."""
     return _registered.pop() if _registered else ((), ())

@@ -1,4 +1,4 @@
-"""From a group of a schedule back to the lines that the user wrote."""
+"""Names the groups, tiles and tensors of a schedule by the lines that the user wrote."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def places(locs: Iterable[Location]) -> str:
 
 
 def operations(group: Group) -> dict[Location, list[str]]:
-    """What the group does for each line, in the order of the source."""
+    """Returns the names of the group's operations for each line, in the order of the source."""
     found: dict[Location, Counter[str]] = defaultdict(Counter)
     for stage in group.stages:
         for loc, name in _operations(stage):
@@ -45,7 +45,7 @@ def operations(group: Group) -> dict[Location, list[str]]:
 
 
 def operation(tile: ir.Tile) -> str:
-    """What made `tile`, as a noun."""
+    """Returns the operation that made `tile`, as a noun."""
     match tile:
         case ir.Elementwise():
             return tile.opcode

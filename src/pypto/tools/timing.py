@@ -1,4 +1,4 @@
-"""An executable that can say where its time went."""
+"""Times the pieces of a kernel, for profiles and timelines."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pypto import forks
-from pypto.backends.interface import Executable
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.nodes import Copy, Node, walk
@@ -25,6 +24,7 @@ from pypto.tools import sources
 if TYPE_CHECKING:
     from pypto.backends.cpu.codegen.timed import TimedKernel
     from pypto.backends.triton.compiler import TritonExecutable
+    from pypto.tools.profiling import Profile
     from pypto.tools.reasons import Reason
 
 Table = NDArray[np.int64]
@@ -69,39 +69,27 @@ class TimedLaunch(NamedTuple):
     dropped: int  # the bars that found no room
 
 
-class Listener(Protocol):
-    @property
-    def room(self) -> int: ...
-    def add(self, launch: TimedLaunch) -> None: ...
-
-
-listeners: list[Listener] = []  # the open profiles
+open_profiles: list[Profile] = []
 
 
 class TimedExecutable:
-    """A timed executable. The CPU's clocks are inside the kernel, and Triton's round each grid launch."""
+    """An executable that times its sites. The CPU's clocks are inside the kernel, and Triton's round each launch."""
 
     def __init__(self, kernel: Kernel, pattern: AliasPattern, route: Route) -> None:
-        self.name, self._count = kernel.program.name, len(kernel.program.parameters)
-        self.sites: list[Site] = []
-        self._program = kernel.program
+        self.name, self._program = kernel.program.name, kernel.program
         self._timed: TimedKernel | None = None
-        self._takes_log = route.backend == "cpu"
-        self._function = self._compile(kernel, pattern, route) if self._takes_log else kernel.executable(pattern, route)
+        if route.backend == "cpu":
+            with forks.importing:
+                from pypto.backends.cpu.compiler import compile_timed
+
+            function, self._timed = compile_timed(kernel.program_for(pattern, route), pattern)
+        self._function = kernel.connected(function) if self._timed else kernel.executable(pattern, route)
         self._grids = cast("TritonExecutable", self._function) if route.backend == "triton" else None
         self.counts_work = not self._grids
+        self.sites = [Site.of(_operations(work)) for work in self._timed.sites] if self._timed else []
         for grid in self._grids.plan.kernels if self._grids else ():
-            self.sites.append(
-                Site.of({x: y for work in grid.work for x, y in _operations(work).items()} or {NOWHERE: [grid.name]})
-            )
-
-    def _compile(self, kernel: Kernel, pattern: AliasPattern, route: Route) -> Executable:
-        with forks.importing:
-            from pypto.backends.cpu.compiler import compile_timed
-
-        function, self._timed = compile_timed(kernel.program_for(pattern, route), pattern)
-        self.sites += [Site.of(_operations(work)) for work in self._timed.sites]
-        return kernel.connected(function)
+            operations = {loc: names for work in grid.work for loc, names in _operations(work).items()}
+            self.sites.append(Site.of(operations or {NOWHERE: [grid.name]}))
 
     @functools.cached_property
     def locations(self) -> set[Location]:
@@ -124,12 +112,12 @@ class TimedExecutable:
         ]
 
     def __call__(self, *arguments: int) -> int:
-        return self.launch((), *arguments) if listeners else self._run(arguments, 0)
+        return self.launch((), *arguments) if open_profiles else self._run(arguments, 0)
 
-    def launch(self, others: Sequence[Listener], *arguments: int) -> int:
+    def launch(self, others: Sequence[Profile], *arguments: int) -> int:
         """Runs, and tells the open profiles and `others`. The log's layout is that of the backend's `timers`."""
-        audience = [*listeners, *others]
-        events = np.empty((max((each.room for each in audience), default=0), 4), np.int64)
+        profiles = [*open_profiles, *others]
+        events = np.empty((max((each.room for each in profiles), default=0), 4), np.int64)
         log = np.zeros(3 + 4 * len(self.sites), np.int64)
         log[1:3] = len(events), events.ctypes.data
         address, start = log.ctypes.data, _now()
@@ -138,7 +126,7 @@ class TimedExecutable:
         launch = TimedLaunch(
             self, threading.get_ident(), start, end, log[3:].reshape(-1, 4), kept, int(log[0]) - len(kept)
         )
-        for each in audience:
+        for each in profiles:
             each.add(launch)
         return status
 
@@ -151,9 +139,10 @@ class TimedExecutable:
         return status
 
     def _run(self, arguments: Sequence[int], log: int) -> int:
-        if not self._takes_log:
+        if not self._timed:
             return self._function(*arguments)
-        return self._function(*arguments[: self._count], log, *arguments[self._count :])
+        count = len(self._program.parameters)
+        return self._function(*arguments[:count], log, *arguments[count:])
 
 
 def _operations(work: Node) -> dict[Location, list[str]]:

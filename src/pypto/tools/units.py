@@ -1,4 +1,4 @@
-"""Quantities as people read them."""
+"""Formats sizes, durations, counts and tables."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def shortened(text: str, width: int) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]], to_the_left: Collection[int]) -> Iterator[str]:
-    """An indented table. Columns are aligned to the right unless their number is given."""
+    """Yields an indented table. Columns are aligned to the right unless their number is given."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (cell.ljust(widths[n]) if n in to_the_left else cell.rjust(widths[n]) for n, cell in enumerate(row))

@@ -218,7 +218,7 @@ _RULES: list[tuple[str, Callable[[OperationCall], object], str, str]] = [
 def breaches(call: OperationCall, chip: Chip) -> Iterator[Breach]:
     is_radix = call["algo"] is TopKAlgo.RADIX_SELECT
     if not chip.is_950 and (call.name in _ONLY_950 or is_radix):
-        yield Breach(f"{'has no RADIX_SELECT' if is_radix else 'does not exist'}", "It needs DAV_3510")
+        yield Breach("has no RADIX_SELECT" if is_radix else "does not exist", "It needs DAV_3510")
         return
     yield from _dtypes(call, chip)
     if any(math.prod(each.shape) >= 1 << 31 for each in call.tensors):

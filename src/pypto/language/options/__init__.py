@@ -8,7 +8,6 @@ from pypto.language.options.process import *
 from pypto.language.options.records import ConvTile, CubeTile, TileL0Info, TileL1Info
 from pypto.language.options.scopes import get_current_scope, options, set_options
 from pypto.language.options.stack import *
-from pypto.language.options.tiles import *
 
 if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
     # `pypto` has each getter and setter, except those of `pypto.experimental` and `pypto.pypto_impl`.

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from pypto.language.options.keys import GROUPS, OPTIONS, flattened
 from pypto.language.options.records import ConvTile, CubeTile, Sizes, TileL0Info, TileL1Info
-from pypto.language.options.stack import lookup, named_scope, store
+from pypto.language.options.stack import lookup, scope, store
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,8 +20,8 @@ Settings = Mapping[str, object] | None
 class OptionScope:
     """What `options` returns. Each `with`, and each call of a decorated function, opens a fresh scope."""
 
-    def __init__(self, name: str, groups: Mapping[str, object]) -> None:
-        self._open = functools.partial(named_scope, name, groups)
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._open = functools.partial(scope, **arguments)
         self._entered: list[AbstractContextManager[None]] = []
 
     def __enter__(self) -> None:
@@ -33,12 +33,7 @@ class OptionScope:
         self._entered.pop().__exit__(None, None, None)
 
     def __call__(self, func: Callable[P, R]) -> Callable[P, R]:
-        @functools.wraps(func)
-        def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
-            with self._open():
-                return func(*args, **kwargs)
-
-        return scoped
+        return self._open()(func)
 
 
 def options(
@@ -56,8 +51,7 @@ def options(
     matrix_size: Sizes | None = None,
 ) -> OptionScope:
     """Returns a scope with these settings, as a context manager or a decorator. Whatever is set inside ends with it."""
-    groups = dict(locals())
-    return OptionScope(groups.pop("name"), groups)
+    return OptionScope(locals())
 
 
 def set_options(

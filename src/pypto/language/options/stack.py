@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +41,8 @@ def _accepted(settings: Mapping[str, object]) -> dict[str, Any]:
 
 
 @contextmanager
-def named_scope(name: str, groups: Mapping[str, object]) -> Iterator[None]:
+def scope(name: str = "", **groups: object) -> Iterator[None]:
+    """Opens a scope holding `groups`, such as `host_options={...}`. Leaving it drops any still open inside it."""
     opened = _Scope(name, _accepted(flattened(groups)))
     stack = _thread.stack  # held, because the garbage collector may leave the scope from another thread
     stack.append(opened)
@@ -51,11 +52,6 @@ def named_scope(name: str, groups: Mapping[str, object]) -> Iterator[None]:
         # An abandoned loop body is closed late. By then an enclosing scope may have taken it off the stack.
         if opened in stack:
             del stack[stack.index(opened) :]
-
-
-def scope(**groups: object) -> AbstractContextManager[None]:
-    """Opens a scope holding `groups`, such as `host_options={...}`. Leaving it drops any still open inside it."""
-    return named_scope("", groups)
 
 
 def store(settings: Mapping[str, object]) -> None:

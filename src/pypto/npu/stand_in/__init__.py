@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 from pypto.npu import backend, redirect
-from pypto.npu.stand_in import attention, formats, fused, hif8, profiler, quantization, torchair
+from pypto.npu.stand_in import formats, fused, hif8, profiler, quantization, torchair
 
 
 def populate(module: ModuleType) -> None:
@@ -20,7 +20,7 @@ def populate(module: ModuleType) -> None:
 
 def _populate_torch_npu(torch_npu: ModuleType) -> None:
     submodules = {"npu": vars(torch)["npu"], "profiler": profiler}
-    for family in (attention, formats, fused, quantization):
+    for family in (formats, fused, quantization):
         vars(torch_npu).update({name: x for name, x in vars(family).items() if name.startswith(("npu_", "get_npu_"))})
     vars(torch_npu).update(submodules, Format=formats.Format, hifloat8=hif8.hifloat8, __doc__=__doc__)
     sys.modules.update({f"torch_npu.{name}": module for name, module in submodules.items()})

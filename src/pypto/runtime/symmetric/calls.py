@@ -139,7 +139,7 @@ class Exchanger:
         copies = self._held[node.tensor]
         for team in self._teams.values():
             if team is not copies.team:
-                team.settle()
+                team.flush()
         copies.signal(node, *scalars)
 
 

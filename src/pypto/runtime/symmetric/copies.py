@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pypto.backends.cpu.runtime import counters
 from pypto.ir import exchanges as ir
 from pypto.ir.dtype import INT32
+from pypto.runtime.symmetric.commands import Command, CommandKind
 from pypto.runtime.symmetric.heap import Heap
 from pypto.runtime.symmetric.layout import DATA, FINISHED, LOCK, Box, CopyFormat
-from pypto.runtime.symmetric.orders import Command, Order
 from pypto.runtime.symmetric.remote import Remote
 from pypto.runtime.symmetric.team import Team
 
@@ -20,11 +20,11 @@ class Copies:
     def __init__(self, team: Team, layout: CopyFormat) -> None:
         team.connect()
         self.team, self._layout, self._allocation = team, layout, team.pool.take(layout.bytes)
-        self._starts, self._layouts = team.meet(self._allocation.start, layout)
+        self._starts, self._layouts = team.rendezvous(self._allocation.start, layout)
         self._table = array.array("q")
 
     def disagreement(self) -> str | None:
-        """How the PEs' creations differ, if they do. All compare the same formats, so all fail together."""
+        """Returns how the PEs' creations differ, if they do. All compare the same formats, so all fail together."""
         ranks, mine = self.team.ranks, self._layout
         for rank, theirs in zip(ranks, self._layouts, strict=True):
             if theirs.terms != mine.terms:
@@ -55,21 +55,21 @@ class Copies:
             if node.mode == "add":
                 self._lock(heap, pe)
             return heap.base + self._starts[pe] + DATA
-        stage = team.stage(self._layout.data_bytes)
+        staging = team.staging_buffer(self._layout.data_bytes)
         if box.size and node.mode == "get":
-            box.over(stage)[...] = team.remotes[pe].read(self._at(pe, box))
+            box.over(staging)[...] = team.remotes[pe].read(self._at(pe, box))
         elif box.size and node.mode == "add":  # what changes nothing when it is added: 0, or -0.0
-            box.over(stage)[...] = -(1 << box.dtype.bits - 1) if box.dtype.is_float else 0
-        return int(stage.ctypes.data)
+            box.over(staging)[...] = -(1 << box.dtype.bits - 1) if box.dtype.is_float else 0
+        return int(staging.ctypes.data)
 
     def close(self, node: ir.Transfer, pe: int, *bounds: int) -> None:
         box, team = self._box(bounds), self.team
         if remote := team.remotes.get(pe):
             if box.size and node.mode != "get":
-                data = box.over(team.stage(self._layout.data_bytes)).tobytes()
-                kind = Command.ADD if node.mode == "add" else Command.WRITE
-                remote.post(Order(kind, self._starts[pe] + LOCK, box=self._at(pe, box)), data)
-                remote.is_settled = False
+                data = box.over(team.staging_buffer(self._layout.data_bytes)).tobytes()
+                kind = CommandKind.ADD if node.mode == "add" else CommandKind.WRITE
+                remote.post(Command(kind, self._starts[pe] + LOCK, box=self._at(pe, box)), data)
+                remote.is_flushed = False
         elif node.mode == "add" and 0 <= pe < len(team.links):
             team.links[pe].change(self._starts[pe] + LOCK, 0)
 
@@ -99,12 +99,12 @@ class Copies:
             self._require_pe(pe, "target_pe")
         targets = chosen or range(len(team.links))
         if told := {*targets} - {team.me}:  # a lone target gets its data before the signal anyway
-            team.settle(sparing=min(told) if len(told) == 1 else None)
+            team.flush(except_at=min(told) if len(told) == 1 else None)
         for pe in targets:
             if node.bank in self._layouts[pe].spans:  # or else that PE's program never looks at it
                 team.links[pe].change(self._counter(pe, node.bank, counter), value, node.adds)
                 if isinstance(link := team.links[pe], Remote) and node.bank != ir.BARRIER:
-                    link.is_settled = False
+                    link.is_flushed = False
 
     def wait(self, node: ir.Wait, counter: int, value: int, label: int, *offsets: int) -> None:
         self._require_counter(counter, value, label, offsets)
@@ -149,10 +149,10 @@ class Copies:
         return [pe for pe in range(len(team.links)) if pe != team.me and not team.heap.read(self._flag(team.me, pe))]
 
     def release(self) -> None:
-        """Tells each PE that this one is done with the tensor; a remote one, with the next batch of orders."""
+        """Tells each PE that this one is done with the tensor; a remote one, with the next batch of commands."""
         for pe, link in enumerate(self.team.links):
             if isinstance(link, Remote):
-                link.post(Order(Command.FINISH, self._flag(pe, self.team.me), 1))
+                link.post(Command(CommandKind.FINISH, self._flag(pe, self.team.me), 1))
             else:
                 link.change(self._flag(pe, self.team.me), 1)
         self.team.pool.release(self._allocation)

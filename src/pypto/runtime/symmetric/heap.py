@@ -14,7 +14,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from pypto.backends.cpu import compiler
-from pypto.backends.cpu.runtime.counters import PATIENCE
+from pypto.backends.cpu.runtime import counters
+from pypto.runtime.symmetric.layout import FINISHED
 
 _change, _read = compiler.routine("counters.change", 3), compiler.routine("counters.read", 1)
 _wait = compiler.routine("counters.wait", 4)
@@ -22,6 +23,7 @@ _wait = compiler.routine("counters.wait", 4)
 FAILED = 0  # the counter that the owner raises when it leaves a kernel unfinished
 
 _CLOSE_ON_EXEC = 1
+_HOST_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 class HeapLocation(NamedTuple):
@@ -83,7 +85,7 @@ class Heap:
     def read(self, counter: int) -> int:
         return _read(self.base + counter)
 
-    def wait(self, counter: int, expected: int, replacement: int, patience: int = PATIENCE) -> bool:
+    def wait(self, counter: int, expected: int, replacement: int, patience: int = counters.PATIENCE) -> bool:
         return bool(_wait(self.base + counter, expected, replacement, patience))
 
     def failure(self) -> str | None:
@@ -103,3 +105,34 @@ def _memory_file() -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+class Allocation(NamedTuple):
+    size: int
+    start: int
+
+
+class Pool:
+    """The heap's allocator. It reuses memory only once every PE has finished with it."""
+
+    def __init__(self, heap: Heap, pes: int) -> None:
+        self._heap, self._end = heap, len(heap.memory)
+        self._flags = range(FINISHED, FINISHED + pes * counters.BYTES, counters.BYTES)
+        self._released: list[Allocation] = []
+
+    def take(self, size: int) -> Allocation:
+        """Returns an allocation whose first `size` bytes are zero."""
+        for allocation in sorted(self._released):
+            if size <= allocation.size and all(self._heap.read(allocation.start + flag) for flag in self._flags):
+                self._released.remove(allocation)
+                ctypes.memset(self._heap.base + allocation.start, 0, size)
+                return allocation
+        if size > _HOST_BYTES:
+            raise MemoryError(f"this needs {size:,} bytes, more than the host has")
+        allocation = Allocation(max(1 << (size - 1).bit_length(), mmap.PAGESIZE), self._end)
+        self._end += allocation.size
+        self._heap.grow(self._end)
+        return allocation
+
+    def release(self, allocation: Allocation) -> None:
+        self._released.append(allocation)

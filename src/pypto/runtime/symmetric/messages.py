@@ -18,8 +18,8 @@ from pypto.runtime.symmetric import settings
 
 
 class Tag(enum.IntEnum):
-    GREETING = 1 << 30
-    ORDERS = enum.auto()
+    HANDSHAKE = 1 << 30
+    COMMANDS = enum.auto()
     REPLY = enum.auto()
     UNUSED = enum.auto()
 
@@ -29,7 +29,7 @@ class Pending(NamedTuple):
     memory: torch.Tensor  # Gloo does not keep it alive
 
 
-class Line:
+class Connection:
     """A connection to one PE. Messages of one tag arrive in order, and a send waits for its receiver."""
 
     def __init__(self, group: dist.ProcessGroup, pe: int) -> None:
@@ -43,7 +43,7 @@ class Line:
         raise ConnectionError("the group has been destroyed")
 
     @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -52,20 +52,20 @@ class Line:
             raise ConnectionError(f"the connection to rank {self.rank} is lost: it has exited or failed") from error
 
     def send(self, tag: Tag, array: NDArray[Any]) -> Pending:
-        with self._blaming():
+        with self._translating_errors():
             return Pending(self.group().send([memory := torch.from_numpy(array)], self._pe, tag), memory)
 
     def receive(self, tag: Tag, array: NDArray[Any]) -> Pending:
-        with self._blaming():
+        with self._translating_errors():
             return Pending(self.group().recv([memory := torch.from_numpy(array)], self._pe, tag), memory)
 
     def complete(self, *messages: Pending, seconds: float | None = None) -> None:
         limit = datetime.timedelta(seconds=seconds or settings.timeout())
-        with self._blaming():
+        with self._translating_errors():
             for message in messages:
                 message.work.wait(limit)
 
-    def hang_up(self) -> None:
-        """Ends the waits at both ends of the line. Gloo has no call for that, but closes a group on a timeout."""
+    def close(self) -> None:
+        """Ends the waits at both ends of the connection. Gloo has no call for that, but closes a group on a timeout."""
         with contextlib.suppress(TimeoutError, ConnectionError):
             self.complete(self.receive(Tag.UNUSED, np.zeros(1, np.uint8)), seconds=0.001)

@@ -1,4 +1,4 @@
-"""A PE that shares no memory with this one. A round trip is slow, so orders wait until something depends on them."""
+"""A PE that shares no memory with this one. Commands to it are batched until something depends on them."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pypto.ir.dtype import UINT8
+from pypto.runtime.symmetric.commands import Batch, Command, CommandKind
 from pypto.runtime.symmetric.heap import Heap
 from pypto.runtime.symmetric.layout import Box
-from pypto.runtime.symmetric.messages import Line, Pending, Tag
-from pypto.runtime.symmetric.orders import Batch, Command, Order
+from pypto.runtime.symmetric.messages import Connection, Pending, Tag
 from pypto.runtime.symmetric.server import Server
 
 MAX_BATCH = 1 << 22  # bytes
@@ -20,56 +20,56 @@ MAX_IN_FLIGHT = 8  # batches
 
 
 class Remote:
-    def __init__(self, line: Line, own: Heap) -> None:
-        self._line, self.server = line, Server(line, own)
+    def __init__(self, connection: Connection, own: Heap) -> None:
+        self._connection, self.server = connection, Server(connection, own)
         self._batch = Batch()
         self._in_flight: deque[list[Pending]] = deque()
-        self.is_settled = True  # whether the program's own puts and signals are known to have landed
+        self.is_flushed = True  # whether the program's own puts and signals are known to have landed
 
-    def post(self, order: Order, data: bytes = b"") -> None:
-        self._batch.add(order, data)
+    def post(self, command: Command, data: bytes = b"") -> None:
+        self._batch.add(command, data)
         if len(self._batch.data) >= MAX_BATCH:
             self._send()
 
     def write(self, start: int, data: bytes) -> None:
-        self.post(Order(Command.WRITE, box=Box(UINT8, start, (len(data),), (1,))), data)
+        self.post(Command(CommandKind.WRITE, box=Box(UINT8, start, (len(data),), (1,))), data)
 
     def change(self, counter: int, value: int, adds: bool = False) -> None:
-        self.post(Order(Command.INCREASE if adds else Command.SET, counter, value))
+        self.post(Command(CommandKind.INCREASE if adds else CommandKind.SET, counter, value))
         self._send()
 
     def read(self, box: Box) -> NDArray[Any]:
-        self.post(Order(Command.READ, box=box))
+        self.post(Command(CommandKind.READ, box=box))
         self._send(reply := np.empty(box.size, np.uint8))
-        self.settle()
+        self.flush()
         return box.packed().over(reply)
 
     @property
-    def has_unsent_orders(self) -> bool:
+    def has_unsent_commands(self) -> bool:
         return bool(self._batch.rows)
 
-    def ask_for_receipt(self) -> None:
-        self.post(Order(Command.READ))
+    def request_ack(self) -> None:
+        self.post(Command(CommandKind.READ))
         self._send(np.empty(1, np.uint8))
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Waits for the reply to the last batch, which shows that all before it have been applied."""
         self._complete(leaving=0)
-        self.is_settled = True
+        self.is_flushed = True
 
     def _send(self, reply: NDArray[np.uint8] | None = None) -> None:
         batch, self._batch = self._batch, Batch()
-        awaited = [] if reply is None else [self._line.receive(Tag.REPLY, reply)]
-        self._in_flight.append(awaited + [self._line.send(Tag.ORDERS, message) for message in batch.messages()])
+        awaited = [] if reply is None else [self._connection.receive(Tag.REPLY, reply)]
+        self._in_flight.append(awaited + [self._connection.send(Tag.COMMANDS, message) for message in batch.messages()])
         self._complete(leaving=MAX_IN_FLIGHT)
 
     def _complete(self, leaving: int) -> None:
         while len(self._in_flight) > leaving:
-            self._line.complete(*self._in_flight[0])
+            self._connection.complete(*self._in_flight[0])
             self._in_flight.popleft()
 
-    def hang_up(self) -> None:
-        self._line.hang_up()
+    def close(self) -> None:
+        self._connection.close()
         self.server.stop(patience=0)
 
     def failure(self) -> str | None:

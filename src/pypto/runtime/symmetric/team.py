@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 from torch._C._distributed_c10d import _resolve_process_group
 
 from pypto.runtime.symmetric import settings
-from pypto.runtime.symmetric.heap import FAILED, Heap
-from pypto.runtime.symmetric.joining import Link, join
+from pypto.runtime.symmetric.handshake import Link, join
+from pypto.runtime.symmetric.heap import FAILED, Heap, Pool
 from pypto.runtime.symmetric.layout import MAX_TEXT, CopyFormat
-from pypto.runtime.symmetric.pool import Pool
 from pypto.runtime.symmetric.remote import Remote
 
 # A heap begins with two mailboxes for each PE, since one can be a creation ahead of another, and no more. Each has a
@@ -28,7 +27,7 @@ _MAILBOX, _HEADER = 4096, struct.Struct("<qq")
 _MESSAGE = 64
 assert _MESSAGE + _HEADER.size + MAX_TEXT <= _MAILBOX
 
-LONGEST_NAP = 0.005  # seconds
+LONGEST_SLEEP = 0.005  # seconds
 
 _teams: weakref.WeakKeyDictionary[dist.ProcessGroup, Team] = weakref.WeakKeyDictionary()
 
@@ -54,7 +53,7 @@ class Team:
         self.remotes: dict[int, Remote] = {}
         self._in_use = threading.Lock()
         self._creations = 0
-        self._stage = np.empty(0, np.uint8)
+        self._staging = np.empty(0, np.uint8)
 
     def enter(self) -> None:
         """Claims the group for one call. PEs match creations by order alone, so whatever could upset it is refused."""
@@ -69,10 +68,10 @@ class Team:
         self._in_use.release()
 
     def finish(self) -> None:
-        """Sees that the last orders have landed, since exiting could lose them. A peer that has exited needs none."""
-        owed = [remote for remote in self.remotes.values() if remote.has_unsent_orders]
-        for step in (Remote.ask_for_receipt, Remote.settle):
-            for remote in owed:
+        """Waits until the last commands are applied, since exiting could lose them. Skips a peer that has exited."""
+        pending = [remote for remote in self.remotes.values() if remote.has_unsent_commands]
+        for step in (Remote.request_ack, Remote.flush):
+            for remote in pending:
                 with contextlib.suppress(ConnectionError):
                     step(remote)
 
@@ -80,7 +79,7 @@ class Team:
         """Tells the other PEs that this one has failed, so that their waits end."""
         self.heap.change(FAILED, 1)
         for remote in self.remotes.values():
-            remote.hang_up()
+            remote.close()
 
     def connect(self) -> None:
         if not self.links and (group := self._group()):
@@ -88,7 +87,7 @@ class Team:
             self.links = join(group, self.heap)
             self.remotes = {pe: link for pe, link in enumerate(self.links) if isinstance(link, Remote)}
 
-    def meet(self, start: int, layout: CopyFormat) -> tuple[list[int], list[CopyFormat]]:
+    def rendezvous(self, start: int, layout: CopyFormat) -> tuple[list[int], list[CopyFormat]]:
         """Tells every PE where a new copy starts and how it is laid out, and learns the same of theirs."""
         self._creations += 1
         message, mailbox = _HEADER.pack(start, len(layout.text)) + layout.text, self._mailbox(self.me)
@@ -140,18 +139,18 @@ class Team:
                 raise RuntimeError(f"this would wait for ever for {awaited()}")
             if (waited := time.monotonic() - began) > limit:
                 raise settings.too_late(awaited())
-            time.sleep(min(waited / 16, LONGEST_NAP))
+            time.sleep(min(waited / 16, LONGEST_SLEEP))
 
-    def settle(self, sparing: int | None = None) -> None:
-        """Sees that the program's puts and signals have landed, at every PE but one."""
-        unsettled = [remote for pe, remote in self.remotes.items() if not remote.is_settled and pe != sparing]
-        for remote in unsettled:
-            remote.ask_for_receipt()
-        for remote in unsettled:
-            remote.settle()
+    def flush(self, except_at: int | None = None) -> None:
+        """Waits until the program's puts and signals are applied, at every PE but one."""
+        unflushed = [remote for pe, remote in self.remotes.items() if not remote.is_flushed and pe != except_at]
+        for remote in unflushed:
+            remote.request_ack()
+        for remote in unflushed:
+            remote.flush()
 
-    def stage(self, size: int) -> NDArray[np.uint8]:
-        """Private memory that holds a remote copy during one transfer."""
-        if size > self._stage.size:
-            self._stage = np.empty(size, np.uint8)
-        return self._stage
+    def staging_buffer(self, size: int) -> NDArray[np.uint8]:
+        """Returns private memory that holds a remote copy during one transfer."""
+        if size > self._staging.size:
+            self._staging = np.empty(size, np.uint8)
+        return self._staging

@@ -96,7 +96,7 @@ class Checkpoint:
         return Name(found) if isinstance(found, types.CellType) else kind(found, route.key), (id(found), route.key)
 
     def mutations(self, assigned: Collection[Address] = ()) -> Iterator[Mutation]:
-        """Yields the changes. An attribute that no code names, and is not `assigned`, is another thread's affair."""
+        """Yields the changes. Skips attributes that no code names or `assigned`: another thread set those."""
         for path, old in self._items.items():
             yield from _changed_items(path, self.objects[path], old)
         for path, old in self._attributes.items():
@@ -177,9 +177,8 @@ def _changed_items(path: str, owner: object, old: Any) -> Iterator[Mutation]:
             route = PlacePath(path, key, False) if is_plain(key) else None
             yield Mutation(f"{path}[{key!r}]" if route else path, owner, route, before, after)
     elif isinstance(owner, list) and len(old) == len(new):
-        for key, before, after in (
-            () if are_identical(old, new) else _differences(dict(enumerate(old)), dict(enumerate(new)))
-        ):
-            yield Mutation(f"{path}[{key}]", owner, PlacePath(path, key, False), before, after)
+        for key in () if are_identical(old, new) else range(len(old)):
+            if old[key] is not new[key]:
+                yield Mutation(f"{path}[{key}]", owner, PlacePath(path, key, False), old[key], new[key])
     elif old != new if isinstance(old, bytes) else not are_identical(old, new):
         yield Mutation(path, owner, None, old, new)

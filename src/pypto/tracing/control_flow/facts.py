@@ -31,7 +31,7 @@ class Carried:
 
 
 class Facts:
-    """`has_grown` is set by each method that learns something. `start` has the objects that the kernel can reach."""
+    """The facts so far. A new one sets `has_grown`. `start` has the objects that the kernel can reach."""
 
     def __init__(self, start: Checkpoint) -> None:
         self.has_grown = False

@@ -12,7 +12,7 @@ _JITTER = 4  # nodes, such as those of a scalar that is put in a register now an
 
 
 class Decisions:
-    """The chances that a kernel's Python has had to end a loop early, or to do less in a later iteration."""
+    """Counts the choices by which a kernel's Python may end a loop early, or do less in a later iteration."""
 
     count = 0  # of `if` and its like, that were settled while tracing
     may_catch = False  # it has come to a handler, so an exception may end a loop

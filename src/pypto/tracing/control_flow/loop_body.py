@@ -68,7 +68,7 @@ class LoopBody:
         self._began, self._first_number = trace.clock.tick(), next(tensor_numbers)
         trace.liveness.open_loop(self._header)
         if self._carried:  # which may have made new lists
-            self._objects.look()
+            self._objects.take_checkpoint()
         self._objects.open(is_loop=True)
 
     def _count_iteration(self) -> Expr:

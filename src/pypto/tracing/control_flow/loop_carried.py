@@ -103,9 +103,8 @@ def undefined_like(value: Any) -> Any:
         return None
 
     def undefined(leaf: object) -> object:
-        return (
-            Undefined(phi_type(leaf)) if isinstance(leaf, TensorObject | SymbolicFloat) or is_symbolic(leaf) else leaf
-        )
+        varies = isinstance(leaf, TensorObject | SymbolicFloat) or is_symbolic(leaf)
+        return Undefined(phi_type(leaf)) if varies else leaf
 
     return map_leaves(undefined, value)
 

@@ -201,7 +201,8 @@ def _record(
         outcomes: list[branches.Outcome] = []
         path: list[bool] | None = []
         while path is not None:
-            paths.require_few(runs)
+            if len(runs) == paths.MAX_PATHS:
+                runtime_error(f"the conditions in this loop make more than {len(runs)} paths. Use pypto.frontend.jit")
             runs.append((yield from one_run(path)))
             if runs[-1].decisions:
                 outcomes.append(branches.rewind(runs[-1].region))

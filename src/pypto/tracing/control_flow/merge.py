@@ -65,6 +65,10 @@ class Merge:
         if all(isinstance(value, ShmemTensor) for value in values) and values[0] is not values[1]:
             return values[preferred].chosen_at(self._loc)
         reals = [(end, value) for end, value in arrivals if floats.is_real(value)]
+        for end, value in reals:
+            with self._trace.inside(end):
+                if not _is_in_scope(value, self._trace):
+                    return value  # left over from an inner region, after which nothing reads the place
         if reals and all(is_scalar(value) for _, value in reals):
             return self._scalars(reals)
         if _vary([value for _, value in reals]):
@@ -94,10 +98,6 @@ class Merge:
     def _scalars(self, arrivals: list[tuple[Region, Any]]) -> Any:
         values = [value for _, value in arrivals]
         exprs = [SymbolicScalar(value).expr for value in values]
-        for (end, value), expr in zip(arrivals, exprs, strict=True):
-            with self._trace.inside(end):
-                if not self._trace.scalars.is_in_scope(expr):
-                    return value  # left over from an inner region, after which nothing reads the place
         if are_same(values[0], values[-1]) and (len(values) > 1 or not is_symbolic(values[0])):
             return values[-1]
         if self._test is not None and all(end.is_inlined for end in self._ends):
@@ -107,10 +107,6 @@ class Merge:
 
     def _floats(self, arrivals: list[tuple[Region, Any]]) -> Any:
         trace, values = self._trace, [value for _, value in arrivals]
-        for end, value in arrivals:
-            with trace.inside(end):
-                if not _is_in_scope(value, trace):
-                    return value
         if self._condition is None or not all(end.is_inlined for end in self._ends):
             return self._filled(FloatPhi(trace, self._place), arrivals)
         note_extension("a float that depends on the path taken", "Keep it in a tensor")

@@ -26,7 +26,7 @@ from pypto.tracing.introspection import UNBOUND, has_fields, is_plain
 
 
 class _AllObjects:
-    """What the statements of one trace know together."""
+    """The state that the `Objects` of one trace share."""
 
     def __init__(self) -> None:
         self.inputs: set[Address] = set()  # the places whose first value matters, so that it must be put back
@@ -34,7 +34,7 @@ class _AllObjects:
 
 
 def put_back(trace: Trace, start: Checkpoint) -> None:
-    """Takes out of the program's objects what a finished trace left there that means nothing outside its kernel."""
+    """Removes from the program's objects the run-time values that a finished trace left in them."""
     inputs = trace.state(_AllObjects).inputs
     for mutation in list(start.mutations(inputs)):
         is_counter = isinstance(mutation.owner, types.CellType) and is_real(mutation.old) and is_run_time(mutation.new)
@@ -56,7 +56,7 @@ class Objects:
         self.places, self.addresses = Places(), dict[Address, str]()
         self._owners: dict[str, tuple[object, object]] = {}  # of those places, with their keys
         self.scope: Scope  # of the latest body or arm
-        self.look()
+        self.take_checkpoint()
         self._known = routes = trace.facts.objects(site)
         for text in sorted(routes, key=len):
             if not self._is_inside_a_place(text) and (found := self.checkpoint.place(routes[text])):
@@ -76,7 +76,7 @@ class Objects:
         if not is_absent(place.get()):
             self._shared.inputs.add(address)
 
-    def look(self) -> None:
+    def take_checkpoint(self) -> None:
         """Takes the checkpoint against which the statement's changes are found."""
         # An object is best known by a name that the statement leaves alone.
         roots = sorted(Places.named_in(self._uses).read().items(), key=lambda root: root[0] in self._taken)

@@ -17,7 +17,7 @@ from pypto.language.scalars.floats import SymbolicFloat, is_float
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar, is_symbolic
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.contents import TensorObject
-from pypto.tracing.control_flow.places import Name, Place, Places, copy_record, items, rebuild, structure
+from pypto.tracing.control_flow.places import Name, Place, Places, copy_record, is_absent, items, rebuild, structure
 from pypto.tracing.control_flow.stale import Conflict
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.introspection import UNBOUND, has_fields
@@ -57,15 +57,9 @@ class Optionals:
         """Returns the flag of each place, and then the places."""
         return Places({flag_of(text): _Flag(self, place) for text, place in places.items()} | places)
 
-    def optional(self, place: str, value: Any, flag: object, loc: Location) -> Any:
+    def optional(self, place: str, value: Any, flag: Any, loc: Location) -> Any:
         """Returns what stands for None if `flag` is 1, and otherwise for `value`."""
-        if (
-            not isinstance(flag, SymbolicScalar)
-            or not is_symbolic(flag)
-            or value is None
-            or value is UNBOUND
-            or value is UNKNOWN
-        ):
+        if not is_symbolic(flag) or is_absent(value) or value is UNKNOWN:
             return value
         if isinstance(value, TensorObject | SymbolicFloat):
             own: Any = copy.copy(value)

@@ -53,11 +53,6 @@ class PathRun:
         return self.region.nodes[cuts[depth] : cuts[depth + 1]]
 
 
-def require_few(runs: list[PathRun]) -> None:
-    if len(runs) == MAX_PATHS:
-        runtime_error(f"the conditions in this loop make more than {MAX_PATHS} paths. Use pypto.frontend.jit")
-
-
 def agree(runs: list[PathRun], must: bool) -> bool:
     """Whether runs recorded the same operations for as long as they took the same turns."""
     seen: dict[tuple[bool, ...], object] = {}

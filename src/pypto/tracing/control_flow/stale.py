@@ -244,11 +244,8 @@ class StaleState:
             functions = (each for each in reach.objects.values() if isinstance(each, types.FunctionType))
             read = frozenset().union(*(names_read_in(each.__code__) for each in functions))
             for path, found in reach.objects.items():
-                if (
-                    (name := path.rpartition(".")[2]).isidentifier()
-                    and isinstance(found, CONTAINERS)
-                    and name not in read
-                ):
+                name = path.rpartition(".")[2]
+                if name.isidentifier() and isinstance(found, CONTAINERS) and name not in read:
                     continue  # a log
                 named = reach.names.intersection(attributes_of(found))
                 for key in named if attributes_of(found) and not isinstance(found, CONTAINERS) else [WHOLE]:

@@ -50,13 +50,13 @@ class PlainIf(NamedTuple):
         return not self.taken
 
     def end(self) -> None:
-        """Python's own bindings stand."""
+        """Does nothing, since only one arm has run."""
 
     def __enter__(self) -> None:
         """Each arm runs inside `with`."""
 
     def __exit__(self, *_: object) -> None:
-        """An exception goes on its way."""
+        """Swallows no exception."""
 
 
 class SymbolicIf:
@@ -325,9 +325,8 @@ def bound(name: str, flag: Any, value: Any) -> Any:
     if is_symbolic(flag) and (trace := active()):
         varies = any(isinstance(leaf, TensorObject) or is_run_time(leaf) for leaf in leaves(value))
         if varies or trace.exceptions.handles(UnboundLocalError):
-            checks.require(
-                to_expr(flag != 0), UnboundLocalError, f"`{name}` has no value on the path that the kernel took"
-            )
+            message = f"`{name}` has no value on the path that the kernel took"
+            checks.require(to_expr(flag != 0), UnboundLocalError, message)
     return value
 
 

@@ -60,7 +60,7 @@ class Exceptions:
 
 
 class Trace(recording.Recorder):
-    """`start` has the program's objects as they were before the trace."""
+    """The recorder of one trace. `start` has the program's objects as they were before it."""
 
     def __init__(
         self, name: str, root: FrameType, tracer: Tracer, facts: Facts, skipped: SkippedArms, start: Checkpoint

@@ -19,7 +19,6 @@ from pypto.ir.dtype import INT32, INT64
 _SPIN_UNTIL, _YIELD_UNTIL = 50_000, 10_000_000
 _NAP_MICROSECONDS = 200
 
-
 FAIL_IN_PYTHON = "python.fail"
 
 

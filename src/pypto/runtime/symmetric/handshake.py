@@ -1,4 +1,4 @@
-"""A group's first meeting, where each PE learns whose memory it can share."""
+"""The handshake of a group's PEs, in which each learns whose memory it can share."""
 
 from __future__ import annotations
 
@@ -15,42 +15,42 @@ from numpy.typing import NDArray
 
 from pypto.runtime.symmetric import settings
 from pypto.runtime.symmetric.heap import Heap, HeapLocation
-from pypto.runtime.symmetric.messages import Line, Tag
+from pypto.runtime.symmetric.messages import Connection, Tag
 from pypto.runtime.symmetric.remote import Remote
 
 Link = Heap | Remote
 
 
 def join(group: dist.ProcessGroup, own: Heap) -> list[Link]:
-    """A link to each PE. The group's store is not used, since the rank that keeps it may already have exited."""
+    """Returns a link to each PE. The group's store is not used, since the rank that keeps it may have exited."""
     me, size = group.rank(), group.size()
-    greetings = np.tile(np.array([_host_id(), *own.location], "<i8"), (size, 1))
-    lines = {pe: Line(group, pe) for pe in range(size) if pe != me}
-    _greet(lines, greetings, me)
+    addresses = np.tile(np.array([_host_id(), *own.location], "<i8"), (size, 1))
+    connections = {pe: Connection(group, pe) for pe in range(size) if pe != me}
+    _exchange(connections, addresses, me)
 
-    def link(pe: int) -> Link:
-        host, *where = greetings[pe].tolist()
-        if host != greetings[me, 0]:
-            return Remote(lines[pe], own)
+    def link(pe: int, connection: Connection) -> Link:
+        host, *where = addresses[pe].tolist()
+        if host != addresses[me, 0]:
+            return Remote(connection, own)
         try:
             return Heap.open(HeapLocation(*where))
         except OSError as error:
             advice = f"If it is still running, {settings.SHARING_VARIABLE}=0 sends everything through Gloo"
-            raise ConnectionError(f"cannot share the memory of rank {lines[pe].rank}: {error}. {advice}") from error
+            raise ConnectionError(f"cannot share the memory of rank {connection.rank}: {error}. {advice}") from error
 
-    return [own if pe == me else link(pe) for pe in range(size)]
+    return [own if pe == me else link(pe, connections[pe]) for pe in range(size)]
 
 
-def _greet(lines: dict[int, Line], greetings: NDArray[np.int64], me: int) -> None:
-    """Exchanges greetings on another thread, since Ctrl-C cannot interrupt a wait inside Gloo."""
+def _exchange(connections: dict[int, Connection], addresses: NDArray[np.int64], me: int) -> None:
+    """Exchanges addresses on another thread, since Ctrl-C cannot interrupt a wait inside Gloo."""
     outcome: Future[None] = Future()
 
     def exchange() -> None:
         try:
-            sent = {pe: line.send(Tag.GREETING, greetings[me]) for pe, line in lines.items()}
-            expected = {pe: line.receive(Tag.GREETING, greetings[pe]) for pe, line in lines.items()}
-            for pe, line in lines.items():
-                line.complete(expected[pe], sent[pe])
+            sent = {pe: connection.send(Tag.HANDSHAKE, addresses[me]) for pe, connection in connections.items()}
+            expected = {pe: connection.receive(Tag.HANDSHAKE, addresses[pe]) for pe, connection in connections.items()}
+            for pe, connection in connections.items():
+                connection.complete(expected[pe], sent[pe])
             outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)
@@ -59,8 +59,8 @@ def _greet(lines: dict[int, Line], greetings: NDArray[np.int64], me: int) -> Non
     try:
         outcome.result()
     except BaseException:
-        for line in lines.values():
-            line.hang_up()
+        for connection in connections.values():
+            connection.close()
         raise
 
 

@@ -1,4 +1,4 @@
-"""What one PE asks of a remote one's heap. A batch is its size, its count of orders, a row for each, and their data."""
+"""Commands for a remote PE's heap. A batch holds its size, its count of commands, a row for each, and their data."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ROW = np.dtype(
 )
 
 
-class Command(enum.IntEnum):
+class CommandKind(enum.IntEnum):
     SET = enum.auto()  # a counter
     INCREASE = enum.auto()
     FINISH = enum.auto()  # raises a counter to say that one tensor is done with
@@ -31,8 +31,8 @@ class Command(enum.IntEnum):
     READ = enum.auto()  # the only kind that gets a reply
 
 
-class Order(NamedTuple):
-    kind: Command
+class Command(NamedTuple):
+    kind: CommandKind
     counter: int = 0
     value: int = 0
     box: Box = Box(UINT8, 0, (1,), (1,))
@@ -43,8 +43,8 @@ class Batch:
         self.rows: list[tuple[Any, ...]] = []
         self.data = bytearray()
 
-    def add(self, order: Order, data: bytes) -> None:
-        kind, counter, value, box = order
+    def add(self, command: Command, data: bytes) -> None:
+        kind, counter, value, box = command
         extents, strides = (*box.extents, 1, 1, 1)[:4], (*box.strides, 0, 0, 0)[:4]
         self.rows.append((kind, counter, value, len(self.data), box.dtype.value, box.start, extents, strides))
         self.data += data.ljust(aligned(len(data), 8), b"\0")
@@ -60,9 +60,9 @@ def size_of(head: NDArray[np.uint8]) -> int:
     return int(head.view("<i8")[0])
 
 
-def unpack(batch: NDArray[np.uint8]) -> Iterator[tuple[Order, Box]]:
-    """Each order, and where in the batch its data would be."""
+def unpack(batch: NDArray[np.uint8]) -> Iterator[tuple[Command, Box]]:
+    """Yields each command, and where in the batch its data would be."""
     rows = np.frombuffer(batch, _ROW, int(batch[:_COUNTS].view("<i8")[1]), _COUNTS)
     for kind, counter, value, data, dtype, start, extents, strides in rows.tolist():
         box = Box(DataType(dtype), start, extents.tolist(), strides.tolist())
-        yield Order(Command(kind), counter, value, box), box.packed(_COUNTS + rows.nbytes + data)
+        yield Command(CommandKind(kind), counter, value, box), box.packed(_COUNTS + rows.nbytes + data)
