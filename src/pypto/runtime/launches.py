@@ -90,12 +90,12 @@ def prepare(
 Hook = Callable[[Launch], None]
 
 
-class _Thread(threading.local):
+class _Launching(threading.local):
     hook: Hook | None = None
     ignores_autograd = False
 
 
-thread = _Thread()
+thread = _Launching()
 
 
 class Intercepted:
