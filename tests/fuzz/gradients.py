@@ -1,6 +1,7 @@
-"""Compares derived gradients with finite differences: `python -m tests.fuzz.gradients [count] [first]`.
+"""Compares derived gradients with finite differences: `python -m tests.fuzz.gradients [count] [first] [order]`.
 
-The programs are those of `programs`, with FP64 for every float format, on real numbers.
+The programs are those of `programs`, with FP64 for every float format, on real numbers. A derivative of higher
+order is a random mix of reverse and forward mode, and is compared with differences of the one before it.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ def shrunk():
         yield
 
 
-def check(seed):
+def check(seed, order=1):
     """Whether there was a slope to compare. There is none at a kink, or where no float reaches an output."""
     generator, rng = programs.generator_for(seed), random.Random(seed)
     kernel = pypto.differentiable(programs.kernel_of(generator, seed, dict.fromkeys(FLOATS, pypto.DT_DOUBLE)))
@@ -53,19 +54,29 @@ def check(seed):
         return torch.cat([(x * weight).flatten() for x, weight in zip(tensors, weights, strict=True)])
 
     with shrunk() if seed % 2 else contextlib.nullcontext():
-        here = loss(distance := torch.zeros((), dtype=torch.float64, requires_grad=True))
-    if not here.requires_grad or not here.isfinite().all():
-        return False
-    (slope,) = torch.autograd.grad(here.sum(), distance)
-    right, left = ((loss(step) - here.detach()) / step for step in (STEP, -STEP))
-    scale = right.abs().sum() + 1
-    if (right - left).abs().sum() > 1e-4 * scale:
-        return False
+        *inner, outer = [in_reverse] if order == 1 else rng.choices([in_reverse, forwards], k=order)
+        function = loss
+        for mode in inner:  # the gradients that a backward pass is given then move too, and a third start at zero
+            function = mode(lambda at, f=function: (y := f(at)) * (at + torch.arange(len(y)) % 3))
+        here, right, left = (function(torch.tensor(at, dtype=torch.float64)).detach() for at in (0, STEP, -STEP))
+        right, left = (right - here) / STEP, (here - left) / STEP
+        scale = right.abs().sum() + 1
+        if not here.isfinite().all() or not right.any() or not (right - left).abs().sum() <= 1e-4 * scale:
+            return False
+        slope = outer(function)(torch.zeros((), dtype=torch.float64)).sum()
     assert abs(slope - (right + left).sum() / 2) < 1e-7 * scale, f"{slope} is not {right.sum()}"
     return True
 
 
-def main(count=1000, first=0):
+def in_reverse(function):
+    return lambda at: torch.func.grad(lambda at: function(at).sum())(at)[None]
+
+
+def forwards(function):
+    return lambda at: torch.func.jvp(function, (at,), (torch.ones_like(at),))[1]
+
+
+def main(count=1000, first=0, order=1):
     warnings.simplefilter("ignore")
     pipeline.VERIFY_EACH_PASS = True
     failed, compared = [], 0
@@ -73,7 +84,7 @@ def main(count=1000, first=0):
         for seed in range(first, first + count):
             print(seed, end="\r", flush=True)
             try:
-                compared += check(seed)
+                compared += check(seed, order)
             except Exception:
                 failed.append(seed)
                 print(f"program {seed}:\n{programs.generator_for(seed).source()}\n{traceback.format_exc(limit=-3)}")

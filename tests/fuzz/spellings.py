@@ -2,7 +2,8 @@
 
     python -m tests.fuzz.spellings COUNT [FIRST_SEED]
 
-The operands are partial tiles whose padding is poison, and torch sees only their valid corners.
+The operands are partial tiles whose padding is poison, and torch sees only their valid corners. From the command line
+it also compares tangents and second derivatives.
 """
 
 import math
@@ -115,7 +116,7 @@ def extended(text, steps, choices, x, corner):
             return longer if whole.dim() else f"{longer}.view(1)"
 
 
-def check(seed):
+def check(seed, composes=False):
     choices = random.Random(seed)
     shape = [choices.randint(1, 5) for _ in range(choices.randint(1, 3))]
     corner = [choices.choice([size, choices.randint(1, size)]) for size in shape]
@@ -128,25 +129,61 @@ def check(seed):
     faults = disagreements(texts, {"x": x}, corner)
     if x.is_floating_point():
         x = torch.randn(shape, dtype=x.dtype, generator=torch.Generator().manual_seed(seed)).requires_grad_()
-        faults += [fault for text in texts for fault in gradient_disagreements(text, x, corner)]
+        faults += [fault for text in texts for fault in gradient_disagreements(text, x, corner, composes)]
     return faults
 
 
-def gradient_disagreements(text, x, corner):
+def gradient_disagreements(text, x, corner, composes=False):
     """Against autograd, wherever that gives a number."""
 
     def body(extents, x, out):
         valid = [extents[axis] if corner[axis] < size else size for axis, size in enumerate(x.shape)]
         out[:] = evaluated(text, {"x": pypto.view(x, x.shape, [0] * x.dim, valid_shape=valid)})[0]
 
-    (whole,), (part,) = (evaluated(text, {"x": each}) for each in (x, x[box(corner)]))
+    def theirs(x):
+        return evaluated(text, {"x": x[box(corner)]})[0]
+
+    def ours(x):
+        kernel(torch.tensor(corner), x, out := x.new_zeros(whole.shape, dtype=whole.dtype))
+        return out[box(part.shape)]
+
+    kernel, (whole,), part = pypto.differentiable(kernel_of(body, 3)), evaluated(text, {"x": x}), theirs(x)
     if not part.requires_grad or "floor_divide" in text:  # for which torch has no derivative
         return []
-    pypto.differentiable(kernel_of(body, 3))(torch.tensor(corner), x, out := torch.zeros_like(whole))
-    weights = torch.arange(part.numel(), dtype=part.dtype).view(part.shape).cos()
-    ours, theirs = (torch.autograd.grad(each, x, weights)[0] for each in (out[box(part.shape)], part))
-    is_right = torch.isclose(ours, theirs, 1e-4, 1e-5) | ~theirs.isfinite()
-    return [] if is_right.all() else [f"the gradient of {text}, valid on {corner}: {ours} for {theirs}"]
+    faults = []
+    for name, derivative in list(DERIVATIVES.items())[: None if composes else 1]:
+        try:
+            expected = derivative(theirs, x)
+        except NotImplementedError:
+            continue
+        found, scale = derivative(ours, x), 1 if name == "gradient" else expected.nan_to_num(0, 0, 0).abs().max() + 1
+        if not (torch.isclose(found, expected, 1e-4, 1e-5 * float(scale)) | ~expected.isfinite()).all():
+            faults.append(f"the {name} of {text}, valid on {corner}: {found} for {expected}")
+    return faults
+
+
+def weights_like(x):
+    return torch.arange(x.numel(), dtype=x.dtype).view(x.shape).cos()
+
+
+def gradient(function, x):
+    return torch.autograd.grad(y := function(x), x, weights_like(y))[0]
+
+
+def tangent(function, x):
+    return torch.func.jvp(function, (x.detach(),), (weights_like(x),))[1]
+
+
+def of_a_loss(function):
+    return torch.func.grad(lambda x: ((y := function(x)).square() * weights_like(y)).sum())
+
+
+DERIVATIVES = {
+    "gradient": gradient,
+    "tangent": tangent,
+    "gradient of the gradient": lambda function, x: gradient(of_a_loss(function), x),
+    "tangent of the gradient": lambda function, x: tangent(of_a_loss(function), x),
+}
 
 
 def main(count, first=0):
@@ -154,7 +191,7 @@ def main(count, first=0):
     failures = 0
     for seed in range(first, first + count):
         try:
-            faults = check(seed)
+            faults = check(seed, composes=True)
         except Exception as error:
             faults = [repr(error)]
         failures += bool(faults)

@@ -55,6 +55,7 @@ def clipped(gradient, x):
     return gradient
 
 
+smoothed = function(torch.sign, lambda g, x: g * x.cos())
 rounded, signed = function(torch.round, lambda g, _: g), function(torch.sign, clipped)
 reversed_ = function(lambda x: x, lambda g, _: -g)
 
@@ -108,6 +109,7 @@ MODELS = {
     "into a tensor without history": copied,
     "through detach": from_infinity,
     "functions": lambda x: (rounded(x) + signed(x * 2) * 3 + reversed_(x) * 7) * x,
+    "a smooth surrogate": lambda x: smoothed(x * x),
     "a mask of two axes": lambda x: signed(x.view(2, 2)),
     "vjp for backward": lambda x: Doubling.apply(x),
     "a function of two": lambda x: Product.apply(x, x * 2, 3.0) * x,
@@ -136,6 +138,55 @@ def outcome(model):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_gradient_is_torchs(name):
     torch.testing.assert_close(outcome(derived(MODELS[name])), outcome(MODELS[name]))
+
+
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class ExpOnce(Exp):
+    backward = staticmethod(torch.autograd.function.once_differentiable(Exp.backward))
+
+
+def nth_derivative(model, order):
+    y = model(x := torch.tensor([-1.25, 0.375, 0.75, 2.25], dtype=torch.float64, requires_grad=True))
+    for _ in range(order):
+        (y,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+    return y
+
+
+@pytest.mark.parametrize("name", ["updates under no_grad", "functions", "a smooth surrogate"])
+def test_the_second_derivative_is_torchs(name):
+    torch.testing.assert_close(nth_derivative(derived(MODELS[name]), 2), nth_derivative(MODELS[name], 2))
+
+
+@pytest.mark.parametrize(("custom", "highest"), [(Exp, 2), (ExpOnce, 1)])
+def test_the_derivatives_of_a_function_are_right_until_they_are_refused(custom, highest):
+    kernel = derived(lambda x: custom.apply(x))
+    torch.testing.assert_close(nth_derivative(kernel, highest), nth_derivative(torch.exp, highest))
+    with pytest.raises(GradientError, match=r"(?s)cannot be differentiated this often.*test_grad_modes\.py"):
+        nth_derivative(kernel, highest + 1)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+def test_forward_mode_is_refused_only_where_no_grad_would_lose_a_tangent():
+    def chosen(x):
+        with torch.no_grad():
+            order = (x * x).argsort()
+        return x[order] * x.detach() + Exp.apply(x)
+
+    x = torch.tensor([-1.25, 0.375, 0.75, 2.25])
+    torch.testing.assert_close(torch.func.jvp(derived(chosen), (x,), (x,))[1], x[[1, 2, 0, 3]] * x + x * x.exp())
+    for model in (scalars, stepped):
+        with pytest.raises(GradientError, match=r"(?s)`no_grad` stops no tangent.*test_grad_modes\.py"):
+            torch.func.jvp(derived(model), (x,), (x,))
 
 
 def test_arguments_that_are_updated_under_no_grad_keep_the_history_that_they_had():

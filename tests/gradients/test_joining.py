@@ -279,20 +279,6 @@ def test_on_the_npu_device(npu):
     assert_same_gradients(lambda a, b: call(a.to("npu"), b.to("npu")).cpu(), reference)
 
 
-def test_a_second_derivative_is_refused():
-    a, b = leaves()
-    (first,) = torch.autograd.grad(call(a, b).sum(), a, create_graph=True)
-    torch.testing.assert_close(first, b * (a * b).cos())
-    with pytest.raises(GradientError, match="cannot be differentiated again"):
-        (first.sum() + a.sum()).backward()
-
-
-def test_forward_mode_is_refused():
-    a, b = (x.detach() for x in leaves())
-    with pytest.raises(RuntimeError, match=r"(?i)forward.mode"):
-        torch.func.jvp(call, (a, b), (a, b))
-
-
 def test_refused_arguments():
     a, b = leaves()
     with pytest.raises(GradientError, match="`a` of `product` is written, and is a leaf"):

@@ -97,6 +97,29 @@ def test_against_finite_differences(backend, function, is_passed_twice):
         assert torch.autograd.gradcheck(call, inputs, fast_mode=True, atol=1e-7, rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("function", [recurrence, nested, branches, early_exits, overwrites_its_input])
+def test_tangents_and_second_derivatives(function, monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+    kernel, at = pypto.differentiable(pypto.jit(function)), torch.tensor([2, 0, 3, 3, 1], dtype=torch.int32)
+
+    def call(x, w, out):
+        kernel(x := x.clone(), w, at, out := out.clone())
+        return x, out
+
+    torch.manual_seed(0)
+    inputs = [torch.rand(5, 4, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    options = {"fast_mode": True, "atol": 1e-7, "rtol": 1e-6, "check_undefined_grad": False}
+    assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True, check_backward_ad=False, **options)
+    assert torch.autograd.gradgradcheck(call, inputs, **options)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_random_programs():
     assert sum(gradients.check(seed) for seed in range(24)) > 12
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore:`torch.jit:DeprecationWarning")
+def test_random_programs_of_second_order(monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+    assert all(gradients.check(seed, order=2) for seed in (39, 45, 49))

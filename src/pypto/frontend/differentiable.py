@@ -23,7 +23,8 @@ class DifferentiableKernel(JitKernel):
         if not any(tensor.requires_grad for tensor in arguments.tensors):
             return forward
         kernel, tensors = variants.select(arguments).kernel, arguments.tensors
-        derived = backward.backward_of(kernel, tensors, autograd.origins_of(kernel, tensors))
+        tracked = [number for number, tensor in enumerate(tensors) if tensor.requires_grad]
+        derived = backward.backward_of(kernel, tracked, autograd.origins_of(kernel, tensors))
         return f"{forward}\n{derived.kernel.explain(derived.disjoint, tensors[0].device, arguments.shapes, show)}"
 
 

@@ -15,13 +15,13 @@ from pypto.ir.traverse import buffer_written, operands
 Carrier = ir.Tile | ir.Buffer
 
 
-def active(body: ir.Block, wanted: Iterable[ir.Buffer]) -> set[Carrier]:
+def active(body: ir.Block, wanted: Iterable[ir.Buffer], is_forward: bool) -> set[Carrier]:
     """Returns all that depends on `wanted`. An active float's bits count, so that a float made of them is refused."""
     followers: dict[Carrier, list[Carrier]] = defaultdict(list)
     cancelled = stabilisers(body)
     for node in ir.walk(body):
         if (follower := node if isinstance(node, ir.Tile) else buffer_written(node)) and node not in cancelled:
-            for source in _sources(node):
+            for source in _sources(node, is_forward):
                 followers[source].append(follower)
     found, work = set[Carrier](), list[Carrier](wanted)
     while work:
@@ -31,7 +31,26 @@ def active(body: ir.Block, wanted: Iterable[ir.Buffer]) -> set[Carrier]:
     return found
 
 
-def _sources(node: ir.Node) -> list[Carrier]:
+def fault_at(tile: ir.Tile, is_forward: bool) -> str | None:
+    """Returns why no derivative may reach `tile`, if it is one where torch's would not stop, and ours would."""
+    match tile:
+        case ir.Bitcast(refuses="derivative"):
+            return (
+                "the `backward` of an autograd.Function inside a kernel cannot be differentiated this often: never if "
+                "it is `once_differentiable`, and once if it saves its result. Save its input instead"
+            )
+        case (
+            ir.Bitcast(refuses="tangent")
+            | ir.Elementwise(opcode="where", ties="second", operands=(_, ir.Bitcast(refuses="tangent"), _))
+        ) if is_forward:
+            return (
+                "forward mode has reached what a kernel computes under `no_grad`, or writes through `detach()`. In "
+                "torch `no_grad` stops no tangent. Compute a new tensor from `x.detach()` instead, or use reverse mode"
+            )
+    return None
+
+
+def _sources(node: ir.Node, is_forward: bool) -> list[Carrier]:
     match node:
         case ir.Load():
             return [node.ref.buffer]
@@ -43,7 +62,7 @@ def _sources(node: ir.Node) -> list[Carrier]:
             return []
         case ir.Elementwise() if node.dtype is BOOL or node.opcode in STEPS:
             return []
-        case ir.Bitcast() if node.dtype is node.source.dtype:
+        case ir.Bitcast() if node.dtype is node.source.dtype and not fault_at(node, is_forward):
             return []
         case ir.Sort():
             return []

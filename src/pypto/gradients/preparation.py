@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from pypto.gradients.narrowing import with_narrow_loads
+from pypto.gradients.products import with_exact_products
 from pypto.gradients.row_blocks import in_row_blocks
 from pypto.gradients.writing import ProgramWriter, refusal
 from pypto.ir import expr as ex
@@ -37,7 +38,7 @@ def prepared(program: ir.Program, origins: tuple[int, ...]) -> ir.Program:
     program = peel_loops(hoist_views(program))
     if (blocks := split_chains(program, BLOCKS, clears_exits=True)) is not program:
         program = optimise(blocks, program.pattern)  # so that the keys of a head get one gradient for all its blocks
-    return in_row_blocks(with_narrow_loads(program))
+    return with_exact_products(in_row_blocks(with_narrow_loads(program)))
 
 
 def _expanded(node: ir.Node) -> ir.Block | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 
 from pypto.gradients.keeping import TapePlan, states_written
-from pypto.gradients.tapes import Tape, TapeLayout
+from pypto.gradients.tapes import TapeLayout
 from pypto.gradients.writing import ProgramWriter
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Var
@@ -56,7 +56,7 @@ class Replayer:
         """Brings the histories of older state to the versions that `node`, which lies at `depth` or below, read."""
         for history in (history for history in self._kept.winding[node] if history.depth < depth):
             version, tape = Var("version", 0, ir.MAX_EXTENT), history.versions[node]
-            history.wind(self._writer, self._writer.emit(ir.ReadScalar(version, tape.ref, tape.index())).var.expr)
+            history.wind(self._writer, self._writer.read(version, tape.ref, tape.index()))
 
     def _dry_run(self, statement: ir.Node, layout: TapeLayout, depth: int) -> None:
         """Emits a dry run of `statement` on copies of its state. Only what decides its trips survives as live code."""
@@ -130,14 +130,19 @@ class Replayer:
     def _value(self, original: ir.Node, depth: int) -> None:
         """Replays a tile or a scalar. It is read from its tape or history, or fills its tape, if it has one."""
         renamed, tape, history = self.renamed, self._kept.taped.get(original), self._kept.rewound.get(original)
-        node = renamed(original)
+        node, is_taped = renamed(original), tape and tape.depth < depth
         if var := defined_variable(original):
+            if tape and is_taped:
+                renamed.scalars[var] = self._writer.read(var, tape.ref, tape.index())
+                return
             least, most = (bound.substitute(renamed.scalars) for bound in (var.least, var.most))
             vars(node)["var"] = fresh = Var(var.name, least, most)
             renamed.scalars[var] = fresh.expr
         if isinstance(node, ir.Load) and history and history.depth < depth:
             node.ref = dataclasses.replace(node.ref, buffer=history.past)
-        node = self._writer.emit(_from_tape(node, tape) if tape and tape.depth < depth else node)
+        if isinstance(node, ir.Tile) and tape and is_taped:
+            node = ir.Load(node.dtype, node.shape, node.valid, tape.ref, tape.index(node.shape), loc=node.loc)
+        self._writer.emit(node)
         if tape and self._fills(tape.depth, depth):
             if isinstance(node, ir.Tile):
                 self._writer.emit(ir.Store(tape.ref, tape.index(node.shape), node, loc=node.loc))
@@ -145,10 +150,3 @@ class Replayer:
                 self._writer.store_scalar(tape.ref, tape.index(), fresh.expr)
         if isinstance(original, ir.Tile):
             renamed.objects[original] = node
-
-
-def _from_tape(read: ir.Node, tape: Tape) -> ir.Node:
-    if isinstance(read, ir.Tile):
-        return ir.Load(read.dtype, read.shape, read.valid, tape.ref, tape.index(read.shape), loc=read.loc)
-    assert isinstance(read, ir.Get | ir.ReadScalar)
-    return ir.ReadScalar(read.var, tape.ref, tape.index(), loc=read.loc)

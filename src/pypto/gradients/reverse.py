@@ -12,8 +12,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
+from pypto.error import GradientError
 from pypto.gradients import indexing, rules, sums, zeroing
-from pypto.gradients.activity import Carrier, active
+from pypto.gradients.activity import Carrier, active, fault_at
 from pypto.gradients.preparation import prepared
 from pypto.gradients.replay import Replayer
 from pypto.gradients.writing import REAL_FORMATS, ProgramWriter, TileValue, refusal, wide
@@ -43,17 +44,25 @@ class Derivative(NamedTuple):
     needs: frozenset[int]  # the forward parameters that it reads
 
 
-def differentiate(program: ir.Program, wanted: Collection[int], origins: tuple[int, ...]) -> Derivative:
-    """Returns the backward program for the `wanted` parameters. `origins` has the first with each one's tensor."""
+def differentiate(
+    program: ir.Program, wanted: Collection[int], origins: tuple[int, ...], is_forward: bool = False
+) -> Derivative:
+    """Returns the backward program for the `wanted` parameters. `origins` has the first with each one's tensor.
+
+    `is_forward` says that it will be transposed, to give tangents.
+    """
     written = written_in(program.body)
     outputs = {origins[n] for n, x in enumerate(program.parameters) if x in written}
-    return Reversal(prepared(program, origins), wanted, outputs).derivative()
+    return Reversal(prepared(program, origins), wanted, outputs, is_forward).derivative()
 
 
 class Reversal:
-    def __init__(self, program: ir.Program, wanted: Collection[int], outputs: Collection[int]) -> None:
+    def __init__(
+        self, program: ir.Program, wanted: Collection[int], outputs: Collection[int], is_forward: bool
+    ) -> None:
         self._program, self._writer, parameters = program, ProgramWriter(), program.parameters
-        self._active = active(program.body, (parameters[number] for number in wanted))
+        self._active = active(program.body, (parameters[number] for number in wanted), is_forward)
+        self._is_forward = is_forward
         self._replay = Replayer(program, self._writer)
         self._independence = prove_independence(program.body, program.aliases)
         self._renamed, self._written = self._replay.renamed, written_in(program.body)
@@ -206,6 +215,8 @@ class Reversal:
     def _pass_on(self, tile: ir.Tile, g: TileValue) -> None:
         """Propagates `g`, the gradient of `tile`, to its operands."""
         now = self._now(tile)
+        if fault := fault_at(tile, self._is_forward):
+            raise GradientError(RuntimeError(f"{fault}\n{tile.loc.render()}"))
         if isinstance(tile, ir.Load):
             self._add_at(tile, ir.axes(tile.shape), (), g, is_own=True)
         elif isinstance(tile, ir.Remap) and isinstance(now, ir.Remap):

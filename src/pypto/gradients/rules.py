@@ -1,6 +1,9 @@
 """The derivative of each primitive that computes. A rule takes the result's gradient, and gives an operand's.
 
 Where a gradient is zero it stays zero, whatever the derivative is. So no NaN comes from what a mask has left out.
+
+What a rule emits is differentiated in its turn for higher derivatives. So it must be right near each point, and not
+only at it: a test such as `x == 0` may not choose a formula that holds only there.
 """
 
 from __future__ import annotations
@@ -20,18 +23,45 @@ _LN2, _ERF_SLOPE = math.log(2), 2 / math.sqrt(math.pi)
 STEPS = frozenset({"floor", "ceil", "trunc", "rint", "floor_div"})
 
 
+class GuardedGradient(TileValue):
+    """A gradient whose zeros stay zero when it is multiplied or divided, even by an infinity or a NaN.
+
+    Each product is marked with `ties="first"`, by which the next derivation knows to guard both of its factors.
+    """
+
+    def _scaled(self, opcode: str, factor: TileValue | float) -> GuardedGradient:
+        factor = self.lift(factor)
+        if isinstance(factor.tile, ir.Fill) and math.isfinite(factor.tile.value) and factor.tile.value != 0:
+            return _guarded(self.apply(opcode, factor))
+        return _guarded(self.apply(opcode, factor, ties="first")).zero_with(self)
+
+    def zero_with(self, factor: TileValue) -> GuardedGradient:
+        """Returns this product, made zero where `factor` is. Its derivative there is still that of the product."""
+        return _guarded(factor.eq(0).apply("where", self.lift(0), self, ties="second"))
+
+    def __mul__(self, factor: TileValue | float) -> GuardedGradient:
+        return self._scaled("mul", factor)
+
+    def __truediv__(self, divisor: TileValue | float) -> GuardedGradient:
+        return self._scaled("div", divisor)
+
+
+def _guarded(g: TileValue) -> GuardedGradient:
+    return GuardedGradient(g.writer, g.tile)
+
+
 def _sign(x: TileValue) -> TileValue:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 def _power_by_exponent(g: TileValue, y: TileValue, a: TileValue, b: TileValue) -> TileValue:
-    return (g * y * a.apply("log")).unless(a.eq(0) & (b >= 0))
+    return (g * (y * a.apply("log"))).unless(a.eq(0) & (b >= 0))
 
 
-def _over_squares(x: TileValue, a: TileValue, b: TileValue) -> TileValue:
-    """Returns `x / (a² + b²)`, and 0 at the origin, as torch does."""
+def _over_squares(g: TileValue, x: TileValue, a: TileValue, b: TileValue) -> TileValue:
+    """Returns `g x / (a² + b²)`, and 0 at the origin, as torch does."""
     squares = a * a + b * b
-    return (x / squares).unless(squares.eq(0))
+    return (g * (x / squares)).unless(squares.eq(0))
 
 
 _PARTIALS: dict[str, tuple[Partial | None, ...]] = {
@@ -41,16 +71,16 @@ _PARTIALS: dict[str, tuple[Partial | None, ...]] = {
     "exp": (lambda g, y, x: g * y,),
     "exp2": (lambda g, y, x: g * y * _LN2,),
     "expm1": (lambda g, y, x: g * (y + 1),),
-    "sigmoid": (lambda g, y, x: g * (1 - y) * y,),
+    "sigmoid": (lambda g, y, x: g * ((1 - y) * y),),
     "log": (lambda g, y, x: g / x,),
     "log2": (lambda g, y, x: g / (x * _LN2),),
     "log10": (lambda g, y, x: g / (x * math.log(10)),),
     "log1p": (lambda g, y, x: g / (x + 1),),
     "sin": (lambda g, y, x: g * x.apply("cos"),),
-    "cos": (lambda g, y, x: -g * x.apply("sin"),),
+    "cos": (lambda g, y, x: g * -x.apply("sin"),),
     "tan": (lambda g, y, x: g * (y * y + 1),),
     "asin": (lambda g, y, x: g / (1 - x * x).apply("sqrt"),),
-    "acos": (lambda g, y, x: -g / (1 - x * x).apply("sqrt"),),
+    "acos": (lambda g, y, x: g / -(1 - x * x).apply("sqrt"),),
     "atan": (lambda g, y, x: g / (x * x + 1),),
     "sinh": (lambda g, y, x: g * x.apply("cosh"),),
     "cosh": (lambda g, y, x: g * x.apply("sinh"),),
@@ -61,13 +91,13 @@ _PARTIALS: dict[str, tuple[Partial | None, ...]] = {
     "erf": (lambda g, y, x: g * (-x * x).apply("exp") * _ERF_SLOPE,),
     "erfc": (lambda g, y, x: g * (-x * x).apply("exp") * -_ERF_SLOPE,),
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
-    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b) * y),
-    "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * (a / b).apply("trunc")),
-    "remainder": (lambda g, y, a, b: g, lambda g, y, a, b: -g * a.apply("floor_div", b)),
-    "pow": (lambda g, y, a, b: (g * b * a.apply("pow", b - 1)).unless(b.eq(0)), _power_by_exponent),
-    "atan2": (lambda g, y, a, b: _over_squares(g * b, a, b), lambda g, y, a, b: _over_squares(-g * a, a, b)),
-    "hypot": (lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y),
-    "copysign": (lambda g, y, a, b: (g * y / a).unless(a.eq(0)), None),
+    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: g / b * -y),
+    "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: g * -(a / b).apply("trunc")),
+    "remainder": (lambda g, y, a, b: g, lambda g, y, a, b: g * -a.apply("floor_div", b)),
+    "pow": (lambda g, y, a, b: (g * (b * a.apply("pow", b - 1))).unless(b.eq(0)), _power_by_exponent),
+    "atan2": (lambda g, y, a, b: _over_squares(g, b, a, b), lambda g, y, a, b: _over_squares(g, -a, a, b)),
+    "hypot": (lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y)),
+    "copysign": (lambda g, y, a, b: (g * (y / a)).unless(a.eq(0)), None),
 }
 
 
@@ -87,7 +117,7 @@ def operand_gradient(node: ir.Tile, number: int, g: TileValue) -> TileValue | No
         case ir.Scan(combiner="add"):
             return _from_the_end(g)
         case ir.Scan():
-            return _cumprod(of(node), of(node.source), g)
+            return _guarded(_from_the_end(_guarded(g) * of(node))) / of(node.source)  # see `products.py`
         case ir.Matmul():
             return _matmul(node, number, g)
     raise refusal("a float that is made from the bits of another", node.loc)
@@ -97,8 +127,10 @@ def _elementwise(node: ir.Elementwise, number: int, g: TileValue) -> TileValue |
     opcode, operands = node.opcode, [g.writer.of(each) for each in node.operands]
     if opcode in ("add", "sub", "neg"):
         return -g if opcode == "neg" or (opcode, number) == ("sub", 1) else g
+    if opcode in ("where", "mul") and node.ties == "second" and number < len(operands) - 1:
+        return None
     if opcode == "where" and node.ties == "second":  # the value of one alternative, with the gradient of the other
-        return g if number == 2 else None
+        return g
     if opcode == "where":
         return g.only_if(operands[0]) if number == 1 else g.unless(operands[0])
     if opcode in ("max", "min"):
@@ -107,15 +139,16 @@ def _elementwise(node: ir.Elementwise, number: int, g: TileValue) -> TileValue |
         return g.unless(own < other if opcode == "max" else own > other).unless(own.eq(other), at_tie)
     if not (partial := _PARTIALS[opcode][number]):
         return None
+    g = _guarded(g)
+    if node.ties == "first" and opcode == "mul":
+        return (g * operands[1 - number]).zero_with(operands[1 - number])
+    if node.ties == "first" and number == 1:
+        return -((g * operands[0]).zero_with(operands[0]) / operands[1] / operands[1])
     if opcode == "div" and isinstance(divisor := node.operands[1], ir.Remap) and _is_unpadded_broadcast(divisor):
         # One division for each row in place of several for each element.
         inverse = g.writer.tile(dataclasses.replace(divisor, source=(1 / g.writer.of(divisor.source)).tile))
-        found = g * inverse if number == 0 else -(g * inverse) * (operands[0] * inverse)
-    else:
-        found = partial(g, g.writer.of(node), *operands)
-    factor = node.operands[1 - number] if opcode == "mul" else node.operands[-1] if opcode == "div" else None
-    is_finite = isinstance(factor, ir.Fill) and math.isfinite(factor.value) and factor.value != 0
-    return found if is_finite else found.unless(g.eq(0))
+        return g * inverse if number == 0 else g * inverse * -(operands[0] * inverse)
+    return partial(g, g.writer.of(node), *operands)
 
 
 def _is_unpadded_broadcast(remap: ir.Remap) -> bool:
@@ -134,11 +167,7 @@ def _reduce(node: ir.Reduce, g: TileValue) -> TileValue:
     if node.combiner == "add":
         return spread(g)
     if node.combiner == "mul":
-        # The product of the others: without dividing by a zero, and nothing if another is zero.
-        is_zero = x.eq(0).to(x.dtype)
-        nonzero = x.unless(x.eq(0), 1)
-        others = spread(g * nonzero.reduce("mul", axis)) / nonzero
-        return others.only_if(spread(is_zero.reduce("add", axis)).eq(is_zero) & spread(g).ne(0))
+        return _guarded(spread(_guarded(g) * g.writer.of(node))) / x  # see `products.py`
     wins = x.eq(spread(g.writer.of(node))).apply("or", x.ne(x))
     if node.ties == "shared":
         return spread(g / wins.to(g.dtype).reduce("add", axis)).only_if(wins)
@@ -151,18 +180,6 @@ def _from_the_end(g: TileValue) -> TileValue:
     *rows, column = ir.axes(g.shape)
     flipped = (*rows, g.valid[-1] - 1 - column)
     return g.remap(g.tile, flipped).scan("add").remap(g.tile, flipped)
-
-
-def _cumprod(y: TileValue, x: TileValue, g: TileValue) -> TileValue:
-    """Returns the gradient of `y = cumprod(x)`, without dividing by zero.
-
-    Ahead of a row's first zero it divides by `x`. That zero takes the products without it, and later elements get 0.
-    """
-    zeros = x.eq(0).to(x.dtype).scan("add")
-    is_first_zero = x.eq(0) & zeros.eq(1)
-    at_zero = _from_the_end((g * x.unless(is_first_zero, 1).scan("mul")).unless(g.eq(0))).only_if(is_first_zero)
-    ahead = _from_the_end((g * y).unless(g.eq(0)))
-    return (ahead / x).unless(ahead.eq(0)).only_if(zeros.eq(0), at_zero)
 
 
 def _matmul(node: ir.Matmul, number: int, g: TileValue) -> TileValue:

@@ -99,8 +99,7 @@ class TapeLayout:
         own = self._scalars[level.var] if isinstance(level, ir.Loop) else ir.axes(level.shape)[0]
         if level not in self._starts:
             return (*outer, own)
-        start = self._writer.emit(ir.ReadScalar(Var("start", 0, ir.MAX_EXTENT), self._starts[level].ref, outer))
-        return (start.var.expr + own,)
+        return (self._writer.read(Var("start", 0, ir.MAX_EXTENT), self._starts[level].ref, outer) + own,)
 
 
 @dataclass(eq=False)

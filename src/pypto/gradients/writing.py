@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from pypto.error import GradientError
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FLOATS, FP32, FP64, INT64, MINIFLOATS, DataType
 from pypto.ir.expr import ONE, Expr, Var, as_exprs
@@ -67,6 +68,11 @@ class ProgramWriter:
     def get(self, register: ir.Register) -> Expr:
         return self.emit(ir.Get(Var(register.name, register.least, register.most), register)).var.expr
 
+    def read(self, like: Var, ref: ir.Ref, index: ir.Index) -> Expr:
+        """Returns an integer that `store_scalar` kept, clamped to the range of `like`, as a saved program must show."""
+        value = self.emit(ir.ReadScalar(Var(like.name), ref, index)).var.expr
+        return ex.maximum(ex.minimum(value, like.high), like.low)
+
     def store_scalar(self, ref: ir.Ref, index: ir.Index, value: Expr) -> None:
         self.emit(ir.Store(ref, index, self.emit(ir.Position(INT64, (1,), (ONE,), value))))
 
@@ -92,10 +98,10 @@ class TileValue:
             ir.Fill(self.dtype, self.shape, self.valid, float(value) if self.dtype.is_float else value)
         )
 
-    def apply(self, opcode: str, *others: TileValue | float) -> TileValue:
+    def apply(self, opcode: str, *others: TileValue | float, ties: ir.Ties = "shared") -> TileValue:
         operands = (self.tile, *(self.lift(each).tile for each in others))
         dtype = BOOL if OPCODES[opcode].gives_bool else operands[-1].dtype
-        return self.writer.tile(ir.Elementwise(dtype, self.shape, self.valid, opcode, operands))
+        return self.writer.tile(ir.Elementwise(dtype, self.shape, self.valid, opcode, operands, ties))
 
     def only_if(self, condition: TileValue, otherwise: TileValue | float = 0) -> TileValue:
         return condition.apply("where", self, self.lift(otherwise))

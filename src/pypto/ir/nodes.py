@@ -29,7 +29,7 @@ Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
 Combiner = Literal["add", "mul", "max", "min"]
 StoreMode = Literal["set", "add", "mul"]
-# Which of equal operands of a `max` or `min` gets the gradient. A `where` with "second" gives all to its last operand.
+# Which of equal operands of a `max` or `min` gets the gradient. "second" gives all of a `where` or `mul` to its last.
 Ties = Literal["shared", "first", "second"]
 Purpose = Literal["debug", "verify", "save"]
 
@@ -294,6 +294,7 @@ class Bitcast(Tile):
     """The same bits as a dtype of the same size. If that is the source's own, it only stops the gradient."""
 
     source: Tile
+    refuses: Literal["tangent", "derivative"] | None = None  # what torch would not stop here, and so may not come
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, Op, Var
 from pypto.ir.opcodes import Rounding
 
-VERSION = 2  # adds `Check`, `hides_padding` and `named_axes` to version 1
+VERSION = 3  # 2 added `Check`, `hides_padding` and `named_axes`, and 3 adds `refuses`
 
 
 class Names:
@@ -45,7 +45,7 @@ KINDS: dict[str, tuple[type, Names]] = {
     "Concat": (ir.Concat, Names(f"{_TILE} pieces axis")),
     "Elementwise": (ir.Elementwise, Names(f"{_TILE} opcode operands ties hides_padding")),
     "Cast": (ir.Cast, Names(f"{_TILE} source rounding saturate")),
-    "Bitcast": (ir.Bitcast, Names(f"{_TILE} source")),
+    "Bitcast": (ir.Bitcast, Names(f"{_TILE} source refuses")),
     "Reduce": (ir.Reduce, Names(f"{_TILE} combiner source axis ties")),
     "Scan": (ir.Scan, Names(f"{_TILE} combiner source")),
     "Sort": (ir.Sort, Names(f"{_TILE} source descending")),
@@ -83,6 +83,7 @@ CHOICES: dict[str, Names] = {
     "combiner": Names("add mul max min"),
     "mode": Names("set add mul get"),
     "ties": Names("shared first second"),
+    "refuses": Names("tangent derivative"),
     "purpose": Names("debug verify save"),
     **dict.fromkeys(["bank", "banks"], Names("barrier")),
 }

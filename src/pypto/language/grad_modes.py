@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 import torch
 
@@ -59,13 +60,21 @@ def off_if(is_detached: bool) -> contextlib.AbstractContextManager[object]:
 
 def recorded(tile: Tile) -> Tile:
     """Returns a tile that has just been computed, detached if grad mode is off."""
-    return tiles.detach(tile) if is_off() else tile
+    return stopped(tile, "tangent") if is_off() else tile
+
+
+def stopped(tile: Tile, refuses: Literal["tangent", "derivative"]) -> Tile:
+    """Returns a tile detached, with a mark at which forward mode, or any derivation, raises."""
+    if (detached := tiles.detach(tile)) is not tile and isinstance(detached, ir.Bitcast):
+        detached.refuses = refuses
+    return detached
 
 
 def with_gradient_of(source: Tile, value: Tile) -> Tile:
     """Returns `value`, with its gradient sent to `source`: a `where` that chooses one, and gives ties to the other."""
     always = tiles.fill(True, BOOL, value.shape, value.valid)
-    operands = always, tiles.detach(value), tiles.expand(tiles.cast(source, value.dtype), value.shape, value.valid)
+    detached = stopped(value, "tangent") if is_off() else tiles.detach(value)
+    operands = always, detached, tiles.expand(tiles.cast(source, value.dtype), value.shape, value.valid)
     return emit(ir.Elementwise(value.dtype, value.shape, value.valid, "where", operands, "second"))
 
 
@@ -77,4 +86,4 @@ def stored(value: Tile, mode: ir.StoreMode, load_old: Callable[[], Tile]) -> Til
         return with_gradient_of(load_old(), value)
     if mode != "add":
         raise GradientError(RuntimeError("under no_grad, a scatter can only set or add. Scatter into a detached clone"))
-    return tiles.detach(value)
+    return recorded(value)

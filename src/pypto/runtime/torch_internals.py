@@ -182,9 +182,16 @@ def function_of(node: object) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+unpack_dual: Callable[[torch.Tensor], Any] = forward_ad.unpack_dual
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
     is_on = forward_ad._current_level >= 0 and not is_below_autograd()
-    return is_on and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+    return is_on and unpack_dual(tensor).tangent is not None
+
+
+# Turns forward mode on or off. Torch turns it off in a Function's `jvp`, even for the levels outside.
+forward_mode: Callable[[bool], AbstractContextManager[None]] = forward_ad._set_fwd_grad_enabled
 
 
 def apply(function: type[torch.autograd.Function], *args: Any) -> Any:

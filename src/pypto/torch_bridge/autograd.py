@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +16,7 @@ from pypto.runtime.kernel import Kernel
 from pypto.runtime.results import as_tuple
 from pypto.runtime.torch_tensors import may_overlap
 from pypto.torch_bridge import gradients
-from pypto.torch_bridge.backward import Backward, Forward, backward_of
+from pypto.torch_bridge.backward import Backward, Forward, Numbered, Tangents, backward_of, derived_kernels
 
 Tensors = Sequence[torch.Tensor]
 
@@ -23,7 +24,7 @@ Tensors = Sequence[torch.Tensor]
 def origins_of(kernel: Kernel, tensors: Tensors, pattern: AliasPattern | None = None) -> tuple[int, ...]:
     """Returns for each argument the first that is the same written tensor, or itself. Other overlaps are refused."""
     origins = list(range(len(tensors)))
-    if pattern and len({sharing.group for sharing in pattern}) == len(pattern):
+    if (pattern and len({sharing.group for sharing in pattern}) == len(pattern)) or kernel in derived_kernels:
         return tuple(origins)
     parameters = kernel.program.parameters
     written = set(map(id, itertools.compress(tensors, kernel.signature.written)))
@@ -55,28 +56,53 @@ def with_derivative(
     """
     if not gradients.are_tracked(tensors) or torch_internals.is_below_autograd():
         return gradients.without_derivative(kernel, tensors, launch)
-    name, parameters = kernel.program.name, kernel.program.parameters
-    if any(map(torch_internals.has_tangent, tensors)):
-        gradients.refuse(f"`{name}` has no forward mode. Use reverse mode, or write its operations in PyTorch")
-    origins = origins_of(kernel, tensors, pattern)
-    backward, outputs = backward_of(kernel, tensors, origins), _tracked_outputs(kernel, tensors, origins)
-    _require_writable(kernel, tensors, outputs)
-    inputs = _as_they_are_now(kernel, tensors, backward.needs)
+    parameters, origins = kernel.program.parameters, origins_of(kernel, tensors, pattern)
+    tracked, duals = gradients.requiring_gradients(tensors), gradients.with_tangents(tensors)
+    outputs = _tracked_outputs(kernel, tensors, origins, {*tracked, *duals})
+    derive = functools.partial(backward_of, kernel, tracked, origins)
+    if not tracked:
+        needs = []
+    elif kernel in derived_kernels:
+        needs = [*itertools.compress(range(len(parameters)), kernel.signature.read)]
+    else:
+        needs = derive().needs
+    forward_mode = Tangents(backward_of(kernel, duals, origins, is_forward=True)) if duals else None
+    read = {*needs, *(forward_mode.needs if forward_mode else ())}
+    _require_writable(kernel, tensors, outputs if tracked else ())
+    inputs = _as_they_are_now(kernel, tensors, read)
     results = launch()
     whole = [*tensors, *as_tuple(results)]
-    inputs += [torch.zeros_like(x) if n in backward.needs else x for n, x in enumerate(whole) if n >= len(tensors)]
+    inputs += [torch.zeros_like(x) if n in read else x for n, x in enumerate(whole) if n >= len(tensors)]
     extents = [dtypes.extents_of(x, buffer.dtype) for x, buffer in zip(whole, parameters, strict=True)]
     is_captured = pattern is None and torch_internals.needs_dispatcher(whole)
     forward = Forward(
         [x.shape for x in whole], [x.dtype for x in whole], extents, whole[0].device, numbers, is_captured
     )
+    tangents: Numbered = {}
+    if forward_mode:
+        kept = {number: torch_internals.unpack_dual(inputs[number]).primal for number in forward_mode.needs}
+        given = {n: torch_internals.unpack_dual(inputs[n]).tangent for n in duals if origins[n] == n}
+        tangents = forward_mode(forward, kept, given, with_derivative)
     in_place = [n for n in outputs if inputs[n] is torch_internals.base_of(whole[n])]
-    made = torch_internals.apply(_Kernel, (backward, forward, outputs, in_place), *inputs) if outputs else ()
+    call = Call(derive, needs, forward, outputs, in_place, duals, tangents)
+    made = torch_internals.apply(_Kernel, call, *inputs) if outputs else ()
     for number, placeholder in zip(outputs, made, strict=True):
         if number not in in_place:
             torch_internals.follow_base(whole[number])
-            torch_internals.apply(_Join, whole[number], placeholder)
+            torch_internals.apply(_Join, whole[number], placeholder, number in duals)
     return results
+
+
+class Call(NamedTuple):
+    """What autograd's node must know of a call. The lists have the numbers of parameters."""
+
+    derive: Callable[[], Backward]
+    needs: Sequence[int]  # what to save
+    forward: Forward
+    outputs: Sequence[int]
+    in_place: Sequence[int]  # the outputs that autograd follows in place
+    duals: Sequence[int]  # the arguments that came with tangents
+    tangents: Numbered  # of the outputs
 
 
 def _require_writable(kernel: Kernel, tensors: Tensors, outputs: Sequence[int]) -> None:
@@ -89,7 +115,7 @@ def _require_writable(kernel: Kernel, tensors: Tensors, outputs: Sequence[int]) 
             gradients.refuse(f"`{name}` of `{program.name}` is written, and {fault}. Pass its clone")
 
 
-def _as_they_are_now(kernel: Kernel, tensors: Tensors, needs: Sequence[int]) -> list[torch.Tensor]:
+def _as_they_are_now(kernel: Kernel, tensors: Tensors, needs: Collection[int]) -> list[torch.Tensor]:
     """Returns the tensors, with a copy for each that the backward pass reads and the launch may overwrite."""
     written = [*map(torch_internals.unwrapped, itertools.compress(tensors, kernel.signature.written))]
 
@@ -99,10 +125,10 @@ def _as_they_are_now(kernel: Kernel, tensors: Tensors, needs: Sequence[int]) -> 
     return [x.clone() if number in needs and is_overwritten(x) else x for number, x in enumerate(tensors)]
 
 
-def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int]) -> list[int]:
-    """Returns the written parameters that will require a gradient. A running mean under `no_grad` will not."""
+def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int], tracked: set[int]) -> list[int]:
+    """Returns the written parameters that will have a derivative. A running mean under `no_grad` will not."""
     parameters, count = kernel.program.parameters, len(tensors)
-    tracked, is_aliased = {n for n, x in enumerate(tensors) if x.requires_grad}, len(set(origins)) < count
+    is_aliased = len(set(origins)) < count
     sources = gradients.sources_of(kernel, gradients.is_detach)
     floats = [number for number in sources if parameters[number].dtype in REAL_FORMATS]
     arguments = (n for n in floats if n < count and (is_aliased or tracked.intersection(sources[n])))
@@ -118,38 +144,52 @@ class _Kernel(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Backward, Forward, list[int], list[int]], *inputs: torch.Tensor) -> Any:
-        ctx.derived, ctx.call, ctx.outputs, in_place = call
-        ctx.save_for_backward(*[inputs[number] for number in ctx.derived.needs])
-        ctx.mark_dirty(*[inputs[number] for number in in_place])
-        outputs = ((number, inputs[number]) for number in ctx.outputs)
-        return tuple(x if number in in_place else x.new_empty(()).expand(x.shape) for number, x in outputs)
+    def forward(ctx: Any, call: Call, *inputs: torch.Tensor) -> Any:
+        ctx.call, ctx.tangents = call._replace(tangents={}), call.tangents
+        ctx.save_for_backward(*[inputs[number] for number in call.needs])
+        ctx.mark_dirty(*[inputs[number] for number in call.in_place])
+
+        def placeholder(x: torch.Tensor) -> torch.Tensor:  # a tangent is given its strides
+            return x.new_empty(x.shape) if call.duals else x.new_empty(()).expand(x.shape)
+
+        return tuple(inputs[n] if n in call.in_place else placeholder(inputs[n]) for n in call.outputs)
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        kept = dict(zip(ctx.derived.needs, ctx.saved_tensors, strict=True))
-        with torch.no_grad():  # it is on under `create_graph`
-            found = ctx.derived(ctx.call, kept, dict(zip(ctx.outputs, given, strict=True)))
-        message = f"`{ctx.derived.kernel.program.name}` cannot be differentiated again. Write its operations in PyTorch"
-        return (
-            None,
-            *(  # autograd rounds each to its tensor's dtype
-                gradients.dead_end(found[n], message, *kept.values(), *given) if is_wanted and n in found else None
-                for n, is_wanted in enumerate(ctx.needs_input_grad[1:])
-            ),
-        )
+        call = ctx.call
+        kept = dict(zip(call.needs, ctx.saved_tensors, strict=True))
+        found = call.derive()(call.forward, kept, dict(zip(call.outputs, given, strict=True)), with_derivative)
+        # Autograd rounds each to its tensor's dtype.
+        return None, *(found.get(n) if is_wanted else None for n, is_wanted in enumerate(ctx.needs_input_grad[1:]))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *old: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        call, tangents, ctx.tangents = ctx.call, ctx.tangents, None
+        new = {n: tangents[n] if n in tangents else torch.zeros_like(old[n]) for n in call.outputs}
+        return tuple(_replaced(old[n], x) if n in call.in_place and n in call.duals else x for n, x in new.items())
 
 
 class _Join(torch.autograd.Function):
     """Gives a tensor that the kernel wrote the history of its placeholder."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, placeholder: torch.Tensor) -> torch.Tensor:
-        ctx.is_view = torch_internals.base_of(tensor) is not tensor
+    def forward(ctx: Any, tensor: torch.Tensor, placeholder: torch.Tensor, is_dual: bool) -> torch.Tensor:
+        ctx.is_view, ctx.is_dual = torch_internals.base_of(tensor) is not tensor, is_dual
         ctx.mark_dirty(tensor)
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # Autograd copies the first into that part of the base's gradient, and given None would drop the rest too.
-        return torch.zeros_like(gradient) if ctx.is_view else None, gradient
+        return torch.zeros_like(gradient) if ctx.is_view else None, gradient, None
+
+    @staticmethod
+    def jvp(ctx: Any, old: torch.Tensor, new: torch.Tensor, _: None) -> torch.Tensor:
+        return _replaced(old, new) if ctx.is_dual else new
+
+
+def _replaced(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Overwrites a tangent. That may have a tangent of its own, from an enclosing `torch.func.jvp`."""
+    torch_internals.mark_written([old])  # which torch requires, and `copy_` leaves undone for a batch of tangents
+    with torch_internals.forward_mode(True):
+        return old.copy_(new)

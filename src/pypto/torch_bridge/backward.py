@@ -1,11 +1,16 @@
-"""The backward pass of a differentiable kernel: deriving it, and running it on what autograd hands over."""
+"""The derivatives of a differentiable kernel: deriving them, and running them on what autograd hands over.
+
+A backward launch is a differentiable launch itself, which gives the higher derivatives. It is linear in the gradients
+that it is given, so its own backward pass with respect to those is its transpose: the forward mode.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +29,10 @@ from pypto.torch_bridge import gradients, saved
 
 Tensors = Sequence[torch.Tensor]
 Numbered = Mapping[int, torch.Tensor]  # by the number of the forward program's parameter
+Track = Callable[..., Any]  # `autograd.with_derivative`
+
+# The kernels that were derived here. Most launches under `create_graph` are never differentiated, so theirs can wait.
+derived_kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
 
 class Forward(NamedTuple):
@@ -42,14 +51,15 @@ class Backward:
 
     def __init__(self, derivative: Derivative) -> None:
         self.kernel, self.needs = ObservedKernel(derivative.program), sorted(derivative.needs)
-        self._gradients, parameters = derivative.gradients, derivative.program.parameters
-        self._dtypes = [dtypes.to_torch(x.dtype) for x in parameters[len(parameters) - len(self._gradients) :]]
+        self.gradients, parameters = derivative.gradients, derivative.program.parameters
+        self.dtypes = [dtypes.to_torch(x.dtype) for x in parameters[len(parameters) - len(self.gradients) :]]
         self.disjoint, self._texts = disjoint(len(parameters)), dict[tuple[Any, ...], str]()
+        derived_kernels.add(self.kernel)
 
-    def __call__(self, forward: Forward, kept: Numbered, given: Numbered) -> Numbered:
+    def __call__(self, forward: Forward, kept: Numbered, given: Numbered, track: Track) -> Numbered:
         """Returns the gradients of the forward kernel's inputs, from those `given` for its outputs."""
         if any(map(torch_internals.is_batch_of_gradients, given.values())):
-            return self._for_each_sample(forward, kept, given)
+            return self._for_each_sample(forward, kept, given, track)
         given = {number: gradients.dense(x) for number, x in given.items()}
         known = [*kept.values(), *given.values()]
         is_captured = (
@@ -57,24 +67,31 @@ class Backward:
         )
         self._check(forward, kept, given)
         like, found = made_like_all(known) if is_captured else known[-1], dict[int, torch.Tensor]()
-        for (number, is_given, is_overwritten, is_changed), dtype in zip(self._gradients, self._dtypes, strict=True):
+        for (number, is_given, is_overwritten, is_changed), dtype in zip(self.gradients, self.dtypes, strict=True):
             if not (is_given and number in given):
-                make = like.new_empty if is_overwritten and not is_given else like.new_zeros
-                found[number] = make(forward.shapes[number], dtype=dtype)
+                found[number] = like.new_empty(forward.shapes[number], dtype=dtype)
+                if is_given or not is_overwritten:
+                    found[number].zero_()  # `linearize` would make `new_zeros` once, and add into it at each call
             elif is_changed:
                 found[number] = like.new_empty(forward.shapes[number], dtype=dtype).copy_(given[number])
             else:
                 found[number] = given[number]
-        (self._dispatch if is_captured else self._launch)(forward, like, kept, found)
+        if is_captured:
+            self._dispatch(forward, _arguments(forward, like, kept, found))
+        elif gradients.are_tracked(known):
+            launch = functools.partial(self._launch, forward, like, kept, found)
+            track(self.kernel, _arguments(forward, like, kept, found), launch, forward.numbers, self.disjoint)
+        else:
+            self._launch(forward, like, kept, found)
         return found
 
-    def _for_each_sample(self, forward: Forward, kept: Numbered, given: Numbered) -> Numbered:
+    def _for_each_sample(self, forward: Forward, kept: Numbered, given: Numbered, track: Track) -> Numbered:
         batches = {
             n: torch_internals.unbatched(x) for n, x in given.items() if torch_internals.is_batch_of_gradients(x)
         }
         if any(map(torch_internals.is_batch_of_gradients, batches.values())):
             gradients.refuse(f"`{self.kernel.program.name}` takes one batch of gradients at a time. Use torch.vmap")
-        stacked = torch.vmap(lambda sample: self(forward, kept, {**given, **sample}))(batches)
+        stacked = torch.vmap(lambda sample: self(forward, kept, {**given, **sample}, track))(batches)
         return {number: torch_internals.as_batch_of_gradients(x) for number, x in stacked.items()}
 
     def _check(self, forward: Forward, kept: Numbered, given: Numbered) -> None:
@@ -87,8 +104,6 @@ class Backward:
                 was, now = (forward.dtypes[number], forward.shapes[number], forward.device), _type_of(tensor)
                 if now != was:
                     gradients.refuse(f"{what} was {_described(*was)}, and is now {_described(*now)}. {remedy}")
-                if torch_internals.has_tangent(tensor):
-                    gradients.refuse(f"{what} has a tangent, and no kernel has a forward mode. Use reverse mode")
                 try:
                     if not torch_internals.is_placeholder(inner := torch_internals.unwrapped(tensor)):
                         require_memory(inner, what)
@@ -106,22 +121,51 @@ class Backward:
         operands = Operands(tensors, shapes, forward.device, forward.numbers)
         launches.prepare(self.kernel, operands, pattern=pattern).submit()
 
-    def _dispatch(self, forward: Forward, like: torch.Tensor, kept: Numbered, found: Numbered) -> None:
+    def _dispatch(self, forward: Forward, tensors: Tensors) -> None:
         """Launches the kernel as an operator, which takes the sizes from its tensors, and has no run-time numbers."""
-        types = enumerate(zip(forward.shapes, forward.dtypes, strict=True))
-        tensors = [kept[n] if n in kept else like.new_empty(shape, dtype=dtype) for n, (shape, dtype) in types]
-        tensors += found.values()
         program, written, kinds = self.kernel.program, self.kernel.signature.written, [x.dtype for x in tensors]
-        if (key := (*kinds, *forward.numbers)) not in self._texts:
+        if not (text := self._texts.get(key := (*kinds, *forward.numbers))):
             numbers = Substitution(dict(zip(program.scalars, as_exprs(forward.numbers), strict=True)))
             fixed = dataclasses.replace(program, body=cloned(program.body, numbers), scalars=())
-            self._texts = {key: saved.text_of(fixed, kinds)}
+            self._texts = {key: (text := saved.text_of(fixed, kinds))}
+        derived_kernels.add(saved.load(text).kernel)
         inputs = [
             x.contiguous() if x.device.type == "npu" else x
             for x, is_written in zip(tensors, written, strict=True)
             if not is_written
         ]
-        torch.ops.openpto.launch(0, inputs, [*itertools.compress(tensors, written)], written, self._texts[key])
+        torch.ops.openpto.launch(0, inputs, [*itertools.compress(tensors, written)], written, text, True)
+
+
+class Tangents:
+    """The forward mode of a kernel: the transpose of `backward`, which was derived for the arguments with tangents."""
+
+    def __init__(self, backward: Backward) -> None:
+        program = backward.kernel.program
+        self._backward, first = backward, len(program.parameters) - len(backward.gradients)
+        self._slots = {each.number: slot for slot, each in enumerate(backward.gradients, first)}
+        given = [self._slots[each.number] for each in backward.gradients if each.is_given]
+        self._transpose = backward_of(backward.kernel, given, range(len(program.parameters)))
+        self.needs = self._transpose.needs  # being linear, it reads none of the gradients
+
+    def __call__(self, forward: Forward, kept: Numbered, given: Numbered, track: Track) -> Numbered:
+        """Returns the tangents of the outputs that depend on those `given` for the inputs."""
+        backward, slots = self._backward, self._slots
+        shapes, types = [forward.shapes[number] for number in slots], [*forward.dtypes, *backward.dtypes]
+        whole = forward._replace(shapes=[*forward.shapes, *shapes], dtypes=types, extents=[*forward.extents, *shapes])
+        widened = {slots[number]: x.to(types[slots[number]]) for number, x in given.items() if number in slots}
+        found = dict(self._transpose(whole, kept, widened, track))
+        for slot in (slot for slot in widened.keys() & found if not backward.kernel.signature.written[slot]):
+            found[slot] = found[slot] + widened[slot]  # an output that is only added into keeps its own tangent
+        outputs = (each.number for each in backward.gradients if each.is_given)
+        return {number: found[slots[number]].to(forward.dtypes[number]) for number in outputs}
+
+
+def _arguments(forward: Forward, like: torch.Tensor, kept: Numbered, found: Numbered) -> Tensors:
+    """Returns a tensor of the right size for each parameter of a backward program, also those that it does not read."""
+    types = enumerate(zip(forward.shapes, forward.dtypes, strict=True))
+    inputs = [kept[n] if n in kept else like.new_empty(shape, dtype=dtype) for n, (shape, dtype) in types]
+    return [*inputs, *found.values()]
 
 
 def _type_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.Size, torch.device]:
@@ -136,11 +180,11 @@ _derived: weakref.WeakKeyDictionary[Kernel, dict[tuple[Any, ...], Backward]] = w
 _deriving = forks.Lock()
 
 
-def backward_of(kernel: Kernel, tensors: Tensors, origins: tuple[int, ...]) -> Backward:
-    """Returns the backward pass for the gradients that `tensors` require."""
-    wanted = frozenset(origin for origin, tensor in zip(origins, tensors, strict=True) if tensor.requires_grad)
+def backward_of(kernel: Kernel, tracked: Collection[int], origins: Sequence[int], is_forward: bool = False) -> Backward:
+    """Returns the backward pass for the gradients of the `tracked` arguments."""
+    wanted = frozenset(origins[number] for number in tracked)
     whole = (*origins, *range(len(origins), len(kernel.program.parameters)))  # with the results
-    if (key := (wanted, whole)) not in (known := _derived.setdefault(kernel, {})):
+    if (key := (wanted, whole, is_forward)) not in (known := _derived.setdefault(kernel, {})):
         with _deriving:
-            known[key] = Backward(differentiate(kernel.program, wanted, whole))
+            known[key] = Backward(differentiate(kernel.program, wanted, whole, is_forward))
     return known[key]

@@ -42,6 +42,16 @@ def are_tracked(tensors: Tensors) -> bool:
     return (_is_grad_mode() and any(x.requires_grad for x in tensors)) or any(map(torch_internals.has_tangent, tensors))
 
 
+def requiring_gradients(tensors: Tensors) -> list[int]:
+    """Returns the numbers of the tensors that reverse mode follows."""
+    return [number for number, x in enumerate(tensors) if x.requires_grad] if _is_grad_mode() else []
+
+
+def with_tangents(tensors: Tensors) -> list[int]:
+    """Returns the numbers of the tensors that forward mode follows."""
+    return [number for number, x in enumerate(tensors) if torch_internals.has_tangent(x)]
+
+
 def _is_grad_mode() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
@@ -73,7 +83,7 @@ def sources_of(kernel: Kernel, stops: Callable[[ir.Node], bool]) -> dict[int, li
 
 
 def is_detach(node: ir.Node) -> bool:
-    return isinstance(node, ir.Bitcast) and node.dtype is node.source.dtype
+    return isinstance(node, ir.Bitcast) and node.dtype is node.source.dtype and node.refuses != "derivative"
 
 
 def _has_no_gradient(node: ir.Node) -> bool:
@@ -98,7 +108,7 @@ def without_derivative(kernel: Kernel, tensors: Tensors, launch: Callable[[], An
     if not are_tracked(tensors):
         return launch()
     name, parameters = kernel.program.name, kernel.program.parameters
-    tracked = {n for n, x in enumerate(tensors) if x.requires_grad} if _is_grad_mode() else set()
+    tracked = set(requiring_gradients(tensors))
     bases, sources = [torch_internals.base_of(x) for x in tensors], sources_of(kernel, _has_no_gradient)
     # Arguments may overlap, and a compiled graph may come to run another variant.
     if len(set(map(id, bases))) < len(bases) or torch_internals.tensors_are_fake():
@@ -134,7 +144,7 @@ def _revive_views(tensors: Tensors) -> None:
 def _require_deferrable(kernel: Kernel, tensors: Tensors, sources: dict[int, list[int]], tracked: set[int]) -> None:
     """Refuses the calls for which no later `backward` could raise."""
     name, parameters = kernel.program.name, kernel.program.parameters
-    dual = {number for number, tensor in enumerate(tensors) if torch_internals.has_tangent(tensor)}
+    dual = set(with_tangents(tensors))
     for number in (n for n in sources if parameters[n].dtype in REAL_FORMATS):
         is_argument, output = number < len(tensors), parameters[number].name
         is_transformed = number in tracked and torch_internals.is_transformed()
@@ -145,8 +155,8 @@ def _require_deferrable(kernel: Kernel, tensors: Tensors, sources: dict[int, lis
             )
         if dual.intersection(sources[number]):
             refuse(
-                f"`{name}` computes from a tensor that has a tangent, and no kernel has a forward mode. Pass "
-                f"`.detach()`, or use reverse mode and {_REMEDY}"
+                f"`{name}` computes from a tensor that has a tangent, and a plain kernel has no derivative. Pass "
+                f"`.detach()`, or {_REMEDY}"
             )
         if is_argument and tracked.intersection(sources[number]) and tensors[number].is_inference():
             refuse(f"`{output}` of `{name}` is an inference tensor, which has no history. Call under torch.no_grad()")

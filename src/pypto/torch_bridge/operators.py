@@ -91,6 +91,7 @@ def _rule_for_autograd(site: int, inputs: Tensors, outputs: Tensors, is_output: 
     def launch() -> None:
         with torch_internals.below_autograd():
             _ops.launch.default(site, inputs, outputs, is_output, *rest)
+            transforms.keep_from_folding(outputs)
 
     Callee(site, *rest).track(_in_order(inputs, outputs, is_output), launch)
 

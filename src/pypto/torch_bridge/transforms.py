@@ -66,6 +66,17 @@ def _can_be_stacked(tensors: Tensors, is_output: Flags) -> bool:
     return not any(torch_internals.share_storage(*map(torch_internals.unwrapped, pair)) for pair in pairs)
 
 
+def keep_from_folding(outputs: Tensors) -> None:
+    """Makes the readers of a launch's outputs depend on a write, in a graph that is captured in forward mode.
+
+    `torch.func.linearize` runs ahead of time each node that depends on no tangent and no write. A launch gives no
+    value to depend on.
+    """
+    if getattr(*torch_internals.DUAL_LEVEL) >= 0 and torch_internals.is_capturing():
+        for output in outputs:
+            output.copy_(output)
+
+
 def functionalize(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
     """Launches on copies of the outputs, which become their new values. An input that overlaps one is copied too."""
     values = [torch_internals.value_of(tensor) for tensor in tensors]

@@ -99,6 +99,23 @@ def picked(x: Tensor([n, 4], DT_FP32), y: Tensor([n, 4], DT_FP32), ids: Tensor) 
     return result  # noqa: F821
 
 
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+@pypto.differentiable
+@pypto.jit
+def stopped(x: Rows) -> Tensor:
+    return Exp.apply(x[0:2])
+
+
 def attention(x, count, ids=None):
     weights = torch.empty_like(x)
     return weights, attend(x, count, weights)
@@ -114,6 +131,7 @@ MODELS = {
     "version_1_decomposed": attention,
     "version_1_traced": attention,
     "version_2_checks": lambda x, count, ids: [picked(x, x * 2, ids)],
+    "version_3_stops": lambda x, count, ids: [stopped(x)],
 }
 
 

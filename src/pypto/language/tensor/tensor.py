@@ -83,7 +83,7 @@ class Tensor(TensorObject):
     @classmethod
     def of(cls, tile: Tile, dtype: DataType | None = None, format: TileOpFormat | None = None) -> Self:
         """Returns a new tensor. With a 16-bit `dtype`, `tile` may be FP32, which is rounded only when needed."""
-        tile = tiles.detach(tile) if grad_modes.is_off() else tile
+        tile = grad_modes.recorded(tile)
         return cls.holding(Variable.of(tile, dtype or tile.dtype), format)
 
     @classmethod

@@ -6,7 +6,7 @@ import functools
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import FunctionCtx, once_differentiable
 
 from pypto.error import GradientError
 from pypto.ir import nodes as ir
@@ -17,6 +17,7 @@ from pypto.tracing.control_flow.trace import active
 from pypto.tracing.hooks.uses import tracer_of
 
 _CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop"}
+_ONCE_DIFFERENTIABLE = once_differentiable(lambda _: None).__code__  # which all its wrappers share
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +39,8 @@ def is_followed_apply(method: Any, _: object) -> bool:
 
 
 class _Context(FunctionCtx):
-    to_save = dirty_tensors = non_differentiable = ()
+    to_save: tuple[Any, ...] = ()
+    dirty_tensors = non_differentiable = ()
     needs_input_grad: tuple[bool, ...]
 
     @property
@@ -63,10 +65,25 @@ def apply(method: Any, /, *args: Any) -> Any:
         return result
     if not isinstance(result, Tensor) or context.dirty_tensors or context.non_differentiable:
         _refuse(function, "does not give one new tensor")
+    backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    is_once = getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE
+    fields = (*context.to_save, *vars(context).values())
+    is_saved = any(each is result for each in fields) and not any(each is result for each in args)
+    followed = _followed(function, backward, context, args, result, is_last=is_once or is_saved)
+    if is_saved and not is_once:  # a second derivative goes through the saved result, and so through `backward` again
+        context.to_save = tuple(followed if each is result else each for each in context.to_save)
+        vars(context).update({name: followed for name, each in vars(context).items() if each is result})
+        return _followed(function, backward, context, args, result, is_last=False)
+    return followed
+
+
+def _followed(
+    function: type, backward: Any, context: _Context, args: tuple[Any, ...], result: Tensor, is_last: bool
+) -> Tensor:
+    """Returns `result`, with the derivative that `backward` gives. If `is_last`, that one's own is refused."""
     value = widened(result)
     ones = tiles.fill(1.0, value.dtype, value.shape, value.valid)
     block = recording.current().region.nodes
-    backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
     start, slopes = len(block), _call(backward, context, Tensor.of(ones, result.dtype))
     linear = tiles.fill(0.0, value.dtype, value.shape, value.valid)
     for argument, slope in zip(args, slopes if isinstance(slopes, tuple) else [slopes], strict=False):
@@ -75,8 +92,12 @@ def apply(method: Any, /, *args: Any) -> Any:
         is_alike = all(isinstance(each, Tensor) and each.shape == result.shape for each in (argument, slope))
         if not (is_alike and _scales(factor := widened(slope), ones, block[start:])):
             _refuse(function, "has a `backward` that does more than scale or mask each element of the gradient")
-        factors = (tiles.cast(each, value.dtype) for each in (widened(argument), tiles.detach(factor)))
-        linear = tiles.apply("add", linear, tiles.apply("mul", *factors))
+        factor, x = (tiles.cast(each, value.dtype) for each in (factor, widened(argument)))
+        factor = grad_modes.with_gradient_of(grad_modes.stopped(x, "derivative"), factor) if is_last else factor
+        term = tiles.apply("mul", factor, x)
+        assert isinstance(term, ir.Elementwise)
+        term.ties = "second"  # the slope is differentiated only where the backward program multiplies by it
+        linear = tiles.apply("add", linear, term)
     followed = Tensor.of(grad_modes.with_gradient_of(linear, value), result.dtype)
     followed.declared.zero_dim = result.declared.zero_dim
     return followed
