@@ -167,7 +167,8 @@ def weights_like(x):
 
 
 def gradient(function, x):
-    return torch.autograd.grad(y := function(x), x, weights_like(y))[0]
+    y = function(x)
+    return torch.autograd.grad(y, x, weights_like(y))[0] if y.requires_grad else torch.zeros_like(x)
 
 
 def tangent(function, x):

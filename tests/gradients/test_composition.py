@@ -147,3 +147,9 @@ def test_a_gradient_penalty_and_a_tangent_on_each_backend(backend, dtype):
     tolerance = 1e-5 if dtype is torch.float32 else 3e-2
     found, expected = outcome(pypto.differentiable(returning(model, 2)), dtype), outcome(model, torch.float64)
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def test_forward_mode_that_a_graph_enters(interpreted):
+    """Such a graph does not tell Python's `forward_ad`."""
+    found = torch.compile(along(mixed), fullgraph=True, backend="aot_eager")(*small())
+    torch.testing.assert_close(found, along(unmixed)(*small()))

@@ -17,6 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.autograd import forward_ad, profiler
 from torch.utils._python_dispatch import _disable_current_modes
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _C: Any = torch._C
@@ -182,12 +183,27 @@ def function_of(node: object) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-unpack_dual: Callable[[torch.Tensor], Any] = forward_ad.unpack_dual
+unpack_dual: Callable[..., Any] = forward_ad.unpack_dual
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
     is_on = forward_ad._current_level >= 0 and not is_below_autograd()
     return is_on and unpack_dual(tensor).tangent is not None
+
+
+def call_seeing_tangents(tensors: Iterable[object], function: Callable[..., T], *args: Any) -> T:
+    """Calls `function`, with Python told of forward mode if a tensor has a tangent. A graph enters it only in C++."""
+    is_hidden = forward_ad._current_level < 0 and any(
+        isinstance(x, torch.Tensor) and x.is_floating_point() and unpack_dual(x, level=0).tangent is not None
+        for x in tensors
+    )
+    if not is_hidden:
+        return function(*args)
+    forward_ad._current_level = 0
+    try:
+        return function(*args)
+    finally:
+        forward_ad._current_level = -1
 
 
 # Turns forward mode on or off. Torch turns it off in a Function's `jvp`, even for the levels outside.

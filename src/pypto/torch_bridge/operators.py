@@ -93,7 +93,12 @@ def _rule_for_autograd(site: int, inputs: Tensors, outputs: Tensors, is_output: 
             _ops.launch.default(site, inputs, outputs, is_output, *rest)
             transforms.keep_from_folding(outputs)
 
-    Callee(site, *rest).track(_in_order(inputs, outputs, is_output), launch)
+    # Looking for a tangent leaves a dead node in a graph, and a graph that the user keeps is looked at when it runs.
+    is_kept = torch_internals.is_capturing() and not (
+        torch_internals.is_transformed() or torch_internals.graph_is_private()
+    )
+    tensors = _in_order(inputs, outputs, is_output)
+    torch_internals.call_seeing_tangents(() if is_kept else tensors, Callee(site, *rest).track, tensors, launch)
 
 
 def _require_own_outputs(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
