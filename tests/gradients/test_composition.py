@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad, functional
+from torch.nn.functional import binary_cross_entropy
 
 import pypto
 from tests.gradients.derivation import returning
@@ -120,6 +121,10 @@ AWKWARD = {  # each with a function that torch differentiates without a NaN
         lambda x: torch.where(x > 0, (y := x.where(x > 0, 1)).log() / y.sqrt(), x),
     ),
     "masked scores": (softmax := lambda x: x.masked_fill(x < 0, -math.inf).softmax(-1), softmax),
+    "a slope of torch's own": (
+        entropy := lambda x: binary_cross_entropy(x.sigmoid(), x.cos() ** 2, reduction="none"),
+        entropy,
+    ),
     "overflow": (
         lambda x: torch.nn.functional.softplus(x * 800 + 100) * x / 800,
         lambda x: (x * 800 + 100).relu() * x / 800,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
 import torch
@@ -76,6 +76,20 @@ def with_gradient_of(source: Tile, value: Tile) -> Tile:
     detached = stopped(value, "tangent") if is_off() else tiles.detach(value)
     operands = always, detached, tiles.expand(tiles.cast(source, value.dtype), value.shape, value.valid)
     return emit(ir.Elementwise(value.dtype, value.shape, value.valid, "where", operands, "second"))
+
+
+def with_slopes(value: Tile, slopes: Iterable[tuple[Tile, Tile]]) -> Tile:
+    """Returns `value`, whose derivative by each `x` of the pairs `(x, slope)` is that slope, element by element.
+
+    A `mul` that gives ties to `x` leaves the slope to be differentiated where a backward program multiplies by it.
+    """
+    linear = tiles.fill(0.0, value.dtype, value.shape, value.valid)
+    for x, slope in slopes:
+        term = tiles.apply("mul", tiles.cast(slope, value.dtype), tiles.cast(x, value.dtype))
+        assert isinstance(term, ir.Elementwise)
+        term.ties = "second"
+        linear = tiles.apply("add", linear, term)
+    return with_gradient_of(linear, value)
 
 
 def stored(value: Tile, mode: ir.StoreMode, load_old: Callable[[], Tile]) -> Tile:

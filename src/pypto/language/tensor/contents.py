@@ -115,7 +115,7 @@ class Contents:
             self.store(ir.axes(value.shape), value)
             return
         if source.dtype.is_float and grad_modes.is_off():
-            old, new = self.present() and self.resolved(), tiles.detach(source.read())
+            old, new = self.present() and self.resolved(), grad_modes.recorded(source.read())
             new = grad_modes.with_gradient_of(old.read(), new) if old and old.tile_type() == source.tile_type() else new
             source = Variable.of(new, source.dtype)
         self._before_own_write()

@@ -35,7 +35,7 @@ from pypto.language.torch_spellings.rules import (
 )
 from pypto.language.torch_spellings.selection import masked_fill, where
 from pypto.language.torch_spellings.shapes import movedim, reshape, squeeze, with_rank
-from pypto.language.torch_spellings.surrogates import constant, nudge
+from pypto.language.torch_spellings.surrogates import with_slopes
 from pypto.language.torch_spellings.table import spelling
 from pypto.runtime.dtypes import to_torch
 
@@ -243,14 +243,10 @@ def binary_cross_entropy(
     is_probability = ops.logical_and(ops.minimum(x, y) >= 0, ops.maximum(x, y) <= 1)
     message = "the input and the target of binary_cross_entropy must be from 0 to 1. For logits, use its `_with_logits`"
     checks.require(rounded(is_probability), RuntimeError, message)
-    fixed = constant(x)
-    for_zero, for_one = (ops.maximum(each, -100) for each in (ops.log1p(-fixed), ops.log(fixed)))  # torch's bound
+    for_zero, for_one = (ops.maximum(each, -100) for each in (ops.log1p(-x), ops.log(x)))  # torch's bound
     losses = (y - 1) * for_zero - y * for_one
-    if grad_modes.is_followed.get():
-        # Torch's slope by `x` has a bound of its own. That by `y` is infinite at 0 and 1, which two huge factors give.
-        losses = losses - nudge(x) * constant((y - x) / ops.maximum((1 - x) * x, 1e-12))
-        huge = (converted(fixed == 1, dtype) - converted(fixed == 0, dtype)) * torch.finfo(to_torch(dtype)).max
-        losses = losses - nudge(y) * huge * ops.abs(huge)
+    if grad_modes.is_followed.get():  # torch's slope by `x` has a bound of its own, and that by `y` has none
+        losses = with_slopes(losses, (x, (x - y) / ops.maximum((1 - x) * x, 1e-12)), (y, ops.log1p(-x) - ops.log(x)))
     return _summary(_affine(losses, weight), reduction)
 
 

@@ -36,7 +36,7 @@ from pypto.language.torch_spellings.rules import (
     never,
 )
 from pypto.language.torch_spellings.shapes import expand, flatten, reshape
-from pypto.language.torch_spellings.surrogates import constant, constant_where, nudge
+from pypto.language.torch_spellings.surrogates import constant_where, with_slopes
 from pypto.language.torch_spellings.table import spelling
 
 Update = Callable[..., Tensor]
@@ -124,7 +124,7 @@ def embedding(
     if scale_grad_by_freq and grad_modes.is_followed.get():
         wide = converted(rows, working(rows.dtype))
         counts = total(ids == flatten(ids), -1, keepdim=True, dtype=wide.dtype)
-        rows = converted(constant(wide) - nudge(wide) / -counts, rows.dtype)
+        rows = converted(with_slopes(wide, (wide, 1 / counts)), rows.dtype)
     if padding_idx is not None:
         row, count = to_int(padding_idx, "padding_idx"), weight.storage.valid()[0]
         if isinstance(size := weight.shape[0], int):

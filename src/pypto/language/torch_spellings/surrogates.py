@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from pypto.language import grad_modes, ops, tiles
-from pypto.language.tensor.tensor import Tensor, rounded
+from pypto.language.tensor.tensor import Tensor, rounded, widened
 
 
 def constant(x: Tensor) -> Tensor:
@@ -18,6 +18,7 @@ def constant_where(condition: Callable[[], Tensor], x: Tensor) -> Tensor:
     return ops.where(condition(), constant(x), x) if grad_modes.is_followed.get() else x
 
 
-def nudge(x: Tensor) -> Tensor:
-    """Returns zeros whose derivative by `x` is 1. `constant(value) - nudge(x) * -slope` is `value` with that slope."""
-    return ops.where(ops.isfinite(x), x - constant(x), 0)
+def with_slopes(value: Tensor, *slopes: tuple[Tensor, Tensor]) -> Tensor:
+    """Returns `value`, whose derivative by each `x` of the pairs `(x, slope)` is that slope, element by element."""
+    pairs = [(widened(x), widened(slope)) for x, slope in slopes]
+    return Tensor.of(grad_modes.with_slopes(widened(value), pairs), value.dtype)

@@ -85,20 +85,18 @@ def _followed(
     ones = tiles.fill(1.0, value.dtype, value.shape, value.valid)
     block = recording.current().region.nodes
     start, slopes = len(block), _call(backward, context, Tensor.of(ones, result.dtype))
-    linear = tiles.fill(0.0, value.dtype, value.shape, value.valid)
+    pairs = []
     for argument, slope in zip(args, slopes if isinstance(slopes, tuple) else [slopes], strict=False):
         if slope is None:
             continue
         is_alike = all(isinstance(each, Tensor) and each.shape == result.shape for each in (argument, slope))
         if not (is_alike and _scales(factor := widened(slope), ones, block[start:])):
             _refuse(function, "has a `backward` that does more than scale or mask each element of the gradient")
-        factor, x = (tiles.cast(each, value.dtype) for each in (factor, widened(argument)))
-        factor = grad_modes.with_gradient_of(grad_modes.stopped(x, "derivative"), factor) if is_last else factor
-        term = tiles.apply("mul", factor, x)
-        assert isinstance(term, ir.Elementwise)
-        term.ties = "second"  # the slope is differentiated only where the backward program multiplies by it
-        linear = tiles.apply("add", linear, term)
-    followed = Tensor.of(grad_modes.with_gradient_of(linear, value), result.dtype)
+        x = widened(argument)
+        pairs.append(
+            (x, grad_modes.with_gradient_of(grad_modes.stopped(x, "derivative"), factor) if is_last else factor)
+        )
+    followed = Tensor.of(grad_modes.with_slopes(value, pairs), result.dtype)
     followed.declared.zero_dim = result.declared.zero_dim
     return followed
 
