@@ -107,11 +107,6 @@ def test_what_the_body_raises_leaves_as_fe_error(body, message):
     assert len(str(caught.value).splitlines()) < 100
 
 
-def returns(n):
-    if n.dim == 9:
-        return
-
-
 def breaks_from_a_finally(n):
     for _ in pypto.loop(2):
         try:
@@ -120,10 +115,9 @@ def breaks_from_a_finally(n):
             break  # noqa: B012
 
 
-@pytest.mark.parametrize("body", [returns, breaks_from_a_finally])
-def test_leaving_early_is_unsupported(body):
+def test_leaving_a_finally_is_unsupported():
     with pytest.raises(PyptoGeneralError, match=r"SyntaxError.*cannot") as caught:
-        kernel(body)(ints(1))
+        kernel(breaks_from_a_finally)(ints(1))
     assert __file__ in str(caught.value)
 
 

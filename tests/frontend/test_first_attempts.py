@@ -24,8 +24,7 @@ GIVEN = {
     "ids": torch.tensor([3, 0, 4, 1, 1]),
     "wide": torch.randn(3, 6, generator=_draws),
 }
-GAIN, TABLE, TWO, ARRAY = GIVEN["gain"], GIVEN["w"], torch.tensor(2.0), GIVEN["gain"].numpy()
-LINEAR = torch.nn.Linear(6, 6, bias=False)
+GAIN, ARRAY = GIVEN["gain"], GIVEN["gain"].numpy()
 
 
 def arguments_of(function, expected=None):
@@ -94,49 +93,14 @@ class TestOutputOfAnotherDtype(Refused):
         out[:] = pypto.cast(half * 2, out.dtype)
 
 
-class TestCapturedScales(Refused):
+class TestCapturedArray(Refused):
     words, reference = "Pass it to the kernel", lambda x: x * GAIN
 
     def attempt(x, out):
-        out[:] = x * GAIN
+        out[:] = ARRAY * x
 
     def remedied(x, gain, out):
         out[:] = x * gain
-
-
-class TestCapturedNumber(Refused):
-    words, reference = "`float(...)`", lambda x: x * 2
-
-    def attempt(x, out):
-        out[:] = x * TWO
-
-    def remedied(x, out):
-        out[:] = x * float(TWO)
-
-
-class TestCapturedArray(TestCapturedScales):
-    def attempt(x, out):
-        out[:] = ARRAY * x
-
-
-class TestCapturedTable(Refused):
-    words, reference = "Pass it to the kernel", lambda ids: TABLE[ids]
-
-    def attempt(ids, out):
-        out[:] = TABLE[ids]
-
-    def remedied(w, ids, out):
-        out[:] = w[ids]
-
-
-class TestTorchLayer(Refused):
-    words, reference = "Pass", lambda x, w: torch.nn.functional.linear(x, w)
-
-    def attempt(x, out):
-        out[:] = LINEAR(x)
-
-    def remedied(x, w, out):
-        out[:] = x @ pypto.transpose(w, 0, 1)
 
 
 class TestProductWithoutItsDtype(Refused):
@@ -289,12 +253,6 @@ class TestRowsOfADynamicTensor(TestRangeOfADynamicSize):
 class TestStateFromTorch(TestRangeOfADynamicSize):
     words = "pypto.zeros"
 
-    def attempt(x: Rows, out: Rows):
-        state = torch.zeros(6)
-        state[:] = x[0]
-
-
-class TestStateFromTorchInOurDtype(TestStateFromTorch):
     def attempt(x: Rows, out: Rows):
         out[0] = torch.zeros(6, dtype=x.dtype)
 

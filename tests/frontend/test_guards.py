@@ -182,7 +182,7 @@ READS = {
     "dataclasses.asdict(record)['inner']['own']": "record.inner.own = 2",
     "layer.own": "layer.own = 2",
     "layer()": "layer.own = 2",
-    "int(layer.table[0])": "layer.table += 1",
+    "layer.table.tolist()[0]": "layer.table += 1",
     "layers[0].own": "layers[0].own = 2",
     "[each.own for each in layers][0]": "layers[0].own = 2",
     "items[0]": "items[0] = 2",
@@ -376,7 +376,12 @@ def test_guards_keep_nothing_that_the_trace_made():
     ("broken", "expression"),
     [
         *(("watch", "obj.own"), ("attribute", "module.own"), ("member", "Own().shared"), ("item", "table['a']")),
-        *(("use", "sum(items)"), ("_use_attributes", "int(obj)"), ("survey", "layer()"), ("note", "variable.get()")),
+        *(
+            ("use", "sum(items)"),
+            ("_use_attributes", "int(obj)"),
+            ("survey", "Copying(obj).value"),
+            ("note", "variable.get()"),
+        ),
     ],
 )
 def test_each_kind_of_guard_is_needed(broken, expression, monkeypatch):

@@ -82,6 +82,12 @@ def square(n):
 
 
 class Right:
+    def counts_in_a_torch_tensor(x):
+        count = torch.zeros((), dtype=torch.int32)
+        for _ in loop(x):
+            count += 1
+        return int(count)
+
     def none_until_found(x):
         found = None
         for i in loop(x):
@@ -388,12 +394,6 @@ class Refused:
             total += queue.popleft()  # <-
         return total
 
-    def counts_in_a_torch_tensor(x):
-        count = torch.zeros((), dtype=torch.int32)
-        for _ in loop(x):
-            count += 1
-        return int(count)  # <-
-
     def counts_in_inference_mode(x):
         with torch.inference_mode():
             counts = torch.zeros(2)
@@ -407,13 +407,6 @@ class Refused:
             total += int(counts[5])  # <-
             counts[5] += 1
         return total
-
-    def counts_behind_a_view(x):
-        counts = torch.zeros(2)
-        view = counts[0]
-        for _ in loop(x):
-            counts.data += 1
-        return int(view)  # <-
 
     def appends_through_a_bound_method(x):
         parts = []

@@ -211,13 +211,18 @@ def test_a_backward_that_does_more_than_scale_is_refused(backward):
         outcome(derived(function(torch.round, backward)))
 
 
-def test_a_function_that_a_module_hides_is_refused():
+def test_a_function_is_followed_into_a_module_and_refused_in_a_constructor():
     class Reversal(torch.nn.Module):
         def forward(self, x):
             return reversed_(x)
 
-    with pytest.raises(GradientError, match="a module or a library has applied"):
-        outcome(derived(Reversal()))
+    class Reversed:
+        def __init__(self, x):
+            self.value = reversed_(x)
+
+    torch.testing.assert_close(outcome(derived(Reversal())), outcome(reversed_))
+    with pytest.raises(GradientError, match="a constructor or a library has applied"):
+        outcome(derived(lambda x: Reversed(x).value))
 
 
 @pytest.mark.parametrize("name", ["data", "grad", "requires_grad"])

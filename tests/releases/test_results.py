@@ -272,12 +272,6 @@ def unannotated(x: Pair):
     return x
 
 
-def early(x: Pair) -> Pair:
-    if x.dim:
-        return x
-    return -x
-
-
 def too_few(x: Pair) -> (Pair, Pair):
     return x
 
@@ -302,7 +296,6 @@ def sized_by_data(x: Pair) -> Tensor:
     ("body", "error", "message"),
     [
         (unannotated, PyptoGeneralError, "Add `-> pypto.Tensor`"),
-        (early, PyptoGeneralError, "before its last statement"),
         (too_few, FeError, "has 2 tensors, and 1"),
         (not_a_tensor, FeError, "must be a pypto.Tensor"),
         (other_dtype, FeError, "pypto.cast"),

@@ -5,7 +5,7 @@ from pathlib import Path
 import pypto
 
 ROOT = Path(pypto.__file__).parent
-ALLOWED = {"torch_internals.py", "overlap_guards.py", "old_dynamo.py"}
+ALLOWED = {"torch_internals.py", "dynamo_internals.py", "old_dynamo.py"}
 
 
 def private_names(tree):

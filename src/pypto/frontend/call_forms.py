@@ -1,7 +1,8 @@
 """How a call passes its tensors: in which positions, and whether through `from_torch`. That is the call's *form*.
 
 Below the decorators every call has its tensors first. `kernel(x, 2.0, out=y)` becomes the arguments `(x, y, 2.0)`, with
-the form `((0, None), ("out", None))`.
+the form `((0, None), ("out", None))`. A tensor in a list or its like has a path too, and leaves None there:
+`kernel([a, b])` becomes `(a, b, [None, None])`, with `(((0, (0,)), None), ((0, (1,)), None))`.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pypto.error import FeError, type_error
+from pypto.frontend import trees
 from pypto.ir.dtype import DataType
 from pypto.language.enums import TileOpFormat
 from pypto.language.tensor.tensor import Tensor
@@ -95,37 +97,71 @@ def from_torch(
     return wrapped
 
 
-CallForm = tuple[tuple[Position, Wrapping | None], ...]
+Place = Position | tuple[Any, ...]  # a position, or one followed by a path
+CallForm = tuple[tuple[Place, Wrapping | None], ...]
+
+
+class CallSyntax(NamedTuple):
+    """A function's parameters, and the positions and keywords at which an argument may be a tree of tensors."""
+
+    in_order: tuple[str, ...]
+    trees: tuple[Position, ...] = ()
+    more_positions: int | None = None  # the first that goes to `*args`, if those may be trees
+    has_more_keywords: bool = False  # and likewise `**kwargs`
+
+    def takes_tree(self, position: Position) -> bool:
+        if isinstance(position, str):
+            return position in self.trees or (self.has_more_keywords and position not in self.in_order)
+        return position in self.trees or (self.more_positions is not None and position >= self.more_positions)
 
 
 def tensors_first(
-    args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str]
+    args: tuple[Any, ...], kwargs: dict[str, Any], names: CallSyntax
 ) -> tuple[CallForm, tuple[Any, ...], dict[str, Any]]:
     """Returns a call's form, and its arguments with the tensors first, in the order of `names`. Dynamo runs this."""
-    form: list[tuple[Position, Wrapping | None]] = []
+    form: list[tuple[Place, Wrapping | None]] = []
     tensors, constants, keywords = [], [], dict(kwargs)
-    given: list[tuple[Position, Any]] = [*enumerate(args), *[(name, kwargs[name]) for name in names if name in kwargs]]
+
+    def take(place: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, (torch.Tensor, HasSource)):
+            return leaf
+        form.append((place, leaf.wrapping if isinstance(leaf, HasSource) else None))
+        tensors.append(leaf.source if isinstance(leaf, HasSource) else leaf)
+        return None
+
+    given: list[tuple[Position, Any]] = [*enumerate(args)]
+    if kwargs:
+        given += [(name, kwargs[name]) for name in names.in_order if name in kwargs]
+        given += [(name, each) for name, each in kwargs.items() if name not in names.in_order]
     for position, each in given:
         if isinstance(each, (torch.Tensor, HasSource)):
-            form.append((position, each.wrapping if isinstance(each, HasSource) else None))
-            tensors.append(each.source if isinstance(each, HasSource) else each)
+            take(position, each)
             if isinstance(position, str):
                 del keywords[position]
-        elif isinstance(position, int):
-            constants.append(each)
+            continue
+        rest = trees.mapped(take, each, (position,)) if names.takes_tree(position) else each  # type: ignore[arg-type]
+        if isinstance(position, str):
+            keywords[position] = rest
+        else:
+            constants.append(rest)
     return tuple(form), (*tensors, *constants), keywords
 
 
 def as_given(
     form: CallForm, tensors: Sequence[object], constants: Sequence[object], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Undoes `tensors_first`."""
-    args, keywords = list(constants), dict(kwargs)
-    for (position, _), tensor in zip(form, tensors, strict=True):
-        if isinstance(position, str):
-            keywords[position] = tensor
+    """Undoes `tensors_first`. A tree that holds tensors is a new object."""
+    args, keywords, in_trees = list(constants), dict(kwargs), {}
+    for (place, _), tensor in zip(form, tensors, strict=True):
+        if isinstance(place, tuple):
+            in_trees[place] = tensor
+        elif isinstance(place, str):
+            keywords[place] = tensor
         else:
-            args.insert(position, tensor)
+            args.insert(place, tensor)
+    for position in {place[0] for place in in_trees}:
+        holder: Any = keywords if isinstance(position, str) else args
+        holder[position] = trees.mapped(in_trees.get, holder[position], (position,))
     return args, keywords
 
 

@@ -21,7 +21,7 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, cast, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -29,9 +29,9 @@ from torch.compiler import is_dynamo_compiling
 from pypto import checker, forks
 from pypto.backends import subnormals
 from pypto.error import PyptoError, type_error
-from pypto.frontend import warm_calls
+from pypto.frontend import warm_calls, whole_modules
 from pypto.frontend.call_forms import CallForm, is_wrapped, tensors_first
-from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
+from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters, call_syntax
 from pypto.frontend.variants import Groups, Variants, chosen_mode, on_sweep
 from pypto.ir.location import NOWHERE
 from pypto.language.scalars.integers import SymbolicScalar
@@ -65,12 +65,12 @@ class JitKernel:
 
     def __init__(self, function: types.FunctionType, groups: Groups, definition: Definition | None = None) -> None:
         if not isinstance(function, types.FunctionType):
-            type_error(f"jit decorates a plain function, not {type(function).__name__}")
+            type_error(f"jit takes a plain function or a torch module, not {type(function).__name__}")
         functools.update_wrapper(self, function)
         self._function, self._groups, self._definition = function, groups, definition or Definition(function)
-        self._names = tuple(inspect.signature(function).parameters)
+        self._names = call_syntax(function, self._definition)
         # A kernel that merely stands in a class, with a tensor first, is called without the object.
-        self.is_method = any(name in RECEIVERS for name in self._names[:1])
+        self.is_method = any(name in RECEIVERS for name in self._names.in_order[:1])
         self._variants: dict[CallForm, Variants] = {}
         self._warm: warm_calls.Launcher = warm_calls.refuse  # for calls as they are given
         self._warm_methods: dict[int, warm_calls.Launcher] = {}  # by the id of `self`, which each launcher tests
@@ -105,14 +105,16 @@ class JitKernel:
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], receiver: int | None = None) -> Any:
         if torch.is_grad_enabled() and (launch := warm_calls.held_back(self._launcher_for(receiver), args, kwargs)):
-            return self._submit(launch, launch.tensors[: len(launch.tensors) - launch.kernel.results.count])
+            return warm_calls.outputs_of(
+                launch, self._submit(launch, launch.tensors[: len(launch.tensors) - launch.kernel.results.count])
+            )
         if torch_internals.is_jit_tracing():
-            args = tuple(map(self._as_constant, (*self._names, *[""] * len(args))[: len(args)], args))
+            args = tuple(map(self._as_constant, (*self._names.in_order, *[""] * len(args))[: len(args)], args))
             kwargs = {name: self._as_constant(name, value) for name, value in kwargs.items()}
         form, args, kwargs = tensors_first(args, kwargs, self._names)
         if is_wrapped(form):
             return self.call_unwrapped(form, args, kwargs)
-        variants = self._variants_for(form)
+        variants = self.variants_for(form)
         evictions, result = variants.evictions, self._check_and_launch(form, args, kwargs, None)
         if variants.evictions != evictions:
             self._drop_own_launchers()  # which would keep those variants alive
@@ -126,13 +128,15 @@ class JitKernel:
     @subnormals.kept()
     def _check_and_launch(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given) -> Any:
         if torch_internals.needs_dispatcher(args):
-            return graph_calls.dispatch(self, form, self._variants_for(form), args, kwargs)
+            return graph_calls.dispatch(self, form, self.variants_for(form), args, kwargs, given)
         variants, arguments = self._checked(form, args, kwargs)
         variant = variants.select(arguments)
         with _blaming_the_call():
+            arguments = variants.with_hidden(variant.trace, arguments, given, is_launched=True)
             operands = variants.bind(variant.kernel, variant.trace, arguments, given)
         launch = variants.prepare(variant, arguments, operands)
-        return self._submit(launch, arguments.tensors) if variant.is_runnable else launch.returned
+        returned = self._submit(launch, arguments.tensors) if variant.is_runnable else launch.returned
+        return returned if given else warm_calls.outputs_of(launch, returned)
 
     def _submit(self, launch: Launch, arguments: Sequence[torch.Tensor]) -> Any:
         """Submits a launch, and tells autograd of it."""
@@ -145,6 +149,11 @@ class JitKernel:
         """Returns a size as an int, where `torch.jit.trace` made a tensor of it. Torch warns that it is now fixed."""
         is_size = isinstance(value, torch.Tensor) and not value.dim() and self._definition.tensor(name) is None
         return value.item() if is_size else value
+
+    @property
+    def inlined(self) -> Callable[..., Any]:
+        """What another kernel calls in its place."""
+        return self._function
 
     def __repr__(self) -> str:
         return f"<pypto kernel {self.__name__}>"
@@ -214,7 +223,7 @@ class JitKernel:
     def _drop_own_launchers(self) -> None:
         self._warm, self._warm_methods = warm_calls.refuse, {}
 
-    def _variants_for(self, form: CallForm) -> Variants:
+    def variants_for(self, form: CallForm) -> Variants:
         if (variants := self._variants.get(form)) is None:
             with _blaming_the_call():
                 parameters = Parameters(self._function, self._definition, form)
@@ -223,7 +232,7 @@ class JitKernel:
         return variants
 
     def _checked(self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Variants, Arguments]:
-        variants = self._variants_for(form)
+        variants = self.variants_for(form)
         with _blaming_the_call():
             arguments = variants.parameters.bind(args, kwargs)
             if arguments.tensors:
@@ -239,6 +248,14 @@ class BoundKernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.kernel.call_on((self.instance, *args), kwargs)
+
+    @property
+    def __self__(self) -> object:
+        return self.instance
+
+    @property
+    def inlined(self) -> Callable[..., Any]:
+        return types.MethodType(self.kernel.inlined, self.instance)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self.kernel, name)
@@ -304,9 +321,10 @@ def jit(
     new_ir: bool = True,
     create_new_logical_tensor: bool = False,
 ) -> Any:
-    """Makes a function a kernel, compiled at its first call. `runtime_options` is read anew at each call.
+    """Makes a function, a torch module or a method of one a kernel, compiled at its first call.
 
-    `new_ir` and `create_new_logical_tensor` choose between Ascend's front ends, and change nothing here.
+    `runtime_options` is read anew at each call. `new_ir` and `create_new_logical_tensor` choose between Ascend's front
+    ends, and change nothing here.
     """
     copied = {
         "host_options": host_options,
@@ -316,7 +334,13 @@ def jit(
         "debug_options": debug_options,
     }
     groups = {name: dict(group or {}) for name, group in copied.items()} | {"runtime_options": runtime_options or None}
-    return functools.partial(JitKernel, groups=groups) if func is None else JitKernel(func, groups)
+    return functools.partial(_kernel_of, groups=groups) if func is None else _kernel_of(func, groups)
+
+
+def _kernel_of(func: Any, groups: Groups) -> JitKernel | BoundKernel:
+    if isinstance(func, torch.nn.Module) or isinstance(getattr(func, "__self__", None), torch.nn.Module):
+        return BoundKernel(JitKernel(cast(types.FunctionType, whole_modules.forward), groups), func)
+    return JitKernel(func, groups)
 
 
 def function(func: F | None = None, **_: object) -> Any:

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from pypto.error import type_error, value_error
+from pypto.frontend import trees
 from pypto.frontend.call_forms import (
     CallForm,
+    CallSyntax,
     HasSource,
+    Place,
     Position,
     Wrapping,
     as_given,
@@ -43,6 +46,13 @@ class ArgumentType(NamedTuple):
     format: TileOpFormat
     shape: tuple[int | None, ...]
     zero_dim: ZeroDim = ZeroDim.NO
+
+
+def hidden_type(dtype: torch.dtype, shape: Sequence[int]) -> ArgumentType:
+    """Returns the type of a hidden argument, whose sizes are all static."""
+    ours, sizes = dtypes.dtype_from(dtype), [*shape] or [1]
+    sizes[-1] *= 2 if ours in dtypes.PAIRED else 1
+    return ArgumentType(ours, TileOpFormat.TILEOP_ND, tuple(sizes), ZeroDim.NO if shape else ZeroDim.IN_METHODS_TOO)
 
 
 @dataclass(frozen=True)
@@ -135,6 +145,19 @@ class Arguments(NamedTuple):
         return with_constants(self.args, self.kwargs, values)
 
 
+def call_syntax(function: Callable[..., object], definition: Definition) -> CallSyntax:
+    parameters = inspect.signature(function).parameters
+    names, positions = CallSyntax(tuple(parameters)), list[Position]()
+    for number, (name, each) in enumerate(parameters.items()):
+        if each.kind is each.VAR_POSITIONAL and definition.takes_tensors(name):
+            names = names._replace(more_positions=number)
+        elif each.kind is each.VAR_KEYWORD and definition.takes_tensors(name):
+            names = names._replace(has_more_keywords=True)
+        elif definition.holds_tensors(name) and name not in RECEIVERS:
+            positions += [name] if each.kind is each.KEYWORD_ONLY else [name, number]
+    return names._replace(trees=tuple(positions))
+
+
 class Parameters:
     """A function's parameters, for calls of one form. Those that get a tensor need an annotation or `from_torch`."""
 
@@ -143,28 +166,28 @@ class Parameters:
         self.is_annotated = not is_wrapped(form)
         parameters = self._signature.parameters
         self._positional = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._rest = {x.kind: name for name, x in parameters.items() if x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+        self.definition, self._outer_form = definition, tuple(x for x in form if not isinstance(x[0], tuple))
         self._annotated = self._annotated_parameters(definition) if self.is_annotated else {}
         self._bound(
             self._signature.bind_partial, [None] * max((x + 1 for x, _ in form if isinstance(x, int)), default=0)
         )
-        self.tensors = [self._tensor(self._name_at(position), wrapping) for position, wrapping in form]
+        self.tensors = [self._tensor(place, wrapping) for place, wrapping in form]
 
     def _annotated_parameters(self, definition: Definition) -> dict[str, AnnotatedParameter]:
         found, follows_constant = {}, False
         for number, (name, parameter) in enumerate(self._signature.parameters.items()):
             is_required = name in self._positional and parameter.default is parameter.empty
-            if (annotation := definition.tensor(name)) is None:
-                follows_constant |= is_required and (number > 0 or name not in RECEIVERS)
-                continue
-            if (follows_constant and is_required) or parameter.kind in (
-                parameter.VAR_POSITIONAL,
-                parameter.VAR_KEYWORD,
-            ):
+            if (annotation := definition.tensor(name)) is None or name in self._rest.values():
+                has_tensors = definition.holds_tensors(name) or definition.is_module(name)
+                follows_constant |= is_required and not has_tensors and (number > 0 or name not in RECEIVERS)
+            elif follows_constant and is_required:
                 type_error(f"tensor parameter `{name}` of `{self.name}` must be positional, before every constant")
-            found[name] = AnnotatedParameter.of(name, annotation, name in definition.lost_dtypes)
+            else:
+                found[name] = AnnotatedParameter.of(name, annotation, name in definition.lost_dtypes)
         return found
 
-    def _name_at(self, position: Position) -> str:
+    def name_at(self, position: Position) -> str:
         if isinstance(position, str):
             return position
         return self._positional[position] if position < len(self._positional) else f"argument{position}"
@@ -173,12 +196,21 @@ class Parameters:
         if isinstance(position, str):
             return position
         taken = {at for at, _ in self.form}
-        return self._name_at([at for at in range(position + len(taken) + 1) if at not in taken][position])
+        return self.name_at([at for at in range(position + len(taken) + 1) if at not in taken][position])
 
-    def _tensor(self, name: str, wrapping: Wrapping | None) -> Parameter:
+    def _tensor(self, place: Place, wrapping: Wrapping | None) -> Parameter:
+        position, path = (place[0], place[1:]) if isinstance(place, tuple) else (place, ())
+        name = trees.text_of(parameter := self.name_at(position), path)
         if wrapping:
             return DeclaredParameter(name, wrapping)
-        return self._annotated.get(name) or self._refuse_tensor(name)
+        if name in self._annotated:
+            return self._annotated[name]
+        if is_extra := parameter not in self._signature.parameters or parameter in self._rest.values():
+            kind = inspect.Parameter.VAR_KEYWORD if isinstance(position, str) else inspect.Parameter.VAR_POSITIONAL
+            parameter = self._rest.get(kind, "")
+        if not (path or (is_extra and self.is_annotated and self.definition.takes_tensors(parameter))):
+            self._refuse_tensor(name)
+        return AnnotatedParameter.of(name, self.definition.part(parameter, path), False)
 
     def _refuse_tensor(self, name: str) -> NoReturn:
         remedy = "Annotate it with pypto.Tensor" if self.is_annotated else _UNMIXED
@@ -200,7 +232,7 @@ class Parameters:
 
     def constants(self, args: Sequence[object], kwargs: dict[str, Any]) -> dict[str, object]:
         names = {each.name for each in self.tensors}
-        args, kwargs = as_given(self.form, [None] * len(self.form), args, kwargs)
+        args, kwargs = as_given(self._outer_form, [None] * len(self._outer_form), args, kwargs)
         bound = self._bound(self._signature.bind, args, **kwargs)
         bound.apply_defaults()
         constants = {name: value for name, value in bound.arguments.items() if name not in names}
@@ -220,7 +252,9 @@ class Parameters:
     def extensions(self, arguments: Arguments) -> Iterator[tuple[str, str]]:
         """Yields each thing that Ascend PyPTO would refuse of this call, with its remedy."""
         for each, (position, _), tensor in zip(self.tensors, self.form, arguments.tensors, strict=True):
-            if isinstance(position, str):
+            if each.name not in self._signature.parameters and (self.is_annotated or isinstance(position, tuple)):
+                yield "a list, a tuple or a dictionary of tensors", "Give each tensor a parameter of its own"
+            elif isinstance(position, str):
                 yield f"the tensor `{each.name}` by keyword", "Pass it by position"
             if not tensor.is_contiguous():
                 yield f"an argument for `{each.name}` that is not contiguous", "Pass `.contiguous()`"

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from pypto.error import SizeError, type_error, value_error
+from pypto.frontend import trees
 from pypto.frontend.parameters import Parameter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, as_expr
 from pypto.ir.traverse import buffer_written, with_blocks
-from pypto.language import checks, tiles
+from pypto.language import checks, hidden, tiles
 from pypto.language.enums import TileOpFormat
 from pypto.language.recording import Recorder
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar
@@ -40,14 +41,14 @@ class Results:
     """
 
     def __init__(self, recorder: Recorder, annotations: Sequence[Tensor], names: Sequence[str | None]) -> None:
-        self._recorder, self._annotations = recorder, annotations
+        self._recorder, self.annotations = recorder, annotations
         self._sizes = {var for buffer in recorder.parameters for extent in buffer.shape for var in extent.vars}
         self._buffers: dict[int, ir.Buffer] = {}
         self.named = {name: self._output(n, name, *self._annotated(n)) for n, name in enumerate(names) if name}
         self._shapes = {name: output.storage.shape for name, output in self.named.items()}
 
     def _annotated(self, number: int) -> tuple[DataType, ir.Index]:
-        annotation = self._annotations[number]
+        annotation = self.annotations[number]
         return annotation.dtype, tuple(self._extent(each) for each in annotation.declared.shape)
 
     def _extent(self, annotated: Any) -> Expr:
@@ -60,11 +61,11 @@ class Results:
     def _output(self, number: int, name: str, dtype: DataType, shape: ir.Index) -> Tensor:
         buffer = self._buffers[number] = ir.Buffer(name, dtype, shape, is_external=True)
         memory = Memory(name, self._recorder, buffer.ref, self._recorder.top)
-        return Tensor.holding(memory, self._annotations[number].declared.format)
+        return Tensor.holding(memory, self.annotations[number].declared.format)
 
     def assign(self, name: str, value: object) -> object:
         """Returns what `name` holds after `name = value`: the output, unless that cannot take the value."""
-        output = self.named[name]
+        output, value = self.named[name], hidden.as_operand(value)
         if not isinstance(value, Tensor) or value is output:
             return value
         if value.contents.storage is None and value.data_ptr is None:
@@ -77,11 +78,18 @@ class Results:
         output.move(value)
         return output
 
-    def finish(self, returned: object) -> None:
-        """Stores each returned value that is not in its output already."""
+    def annotated_values(self, returned: object) -> list[Any]:
+        """Returns a value for each entry of the annotation."""
         values = list(returned) if isinstance(returned, tuple | list) else [returned]
-        if len(values) != len(self._annotations):
-            type_error(f"the return annotation has {len(self._annotations)} tensors, and {len(values)} are returned")
+        if len(values) != len(self.annotations):
+            type_error(f"the return annotation has {len(self.annotations)} tensors, and {len(values)} are returned")
+        if any(trees.parts_of(each) for each in values):
+            type_error(f"the annotation has bare tensors, and a {type(returned).__name__} is returned. Annotate that")
+        return [hidden.as_operand(each) for each in values]
+
+    def finish(self, values: Sequence[object], more: Sequence[Tensor]) -> None:
+        """Stores each value that is not in its output already. `more` has the annotations that were not known."""
+        self.annotations = [*self.annotations, *more]
         locals_: dict[int, ir.Buffer] = {}
         for number, value in enumerate(require_tensor(each, "each returned value") for each in values):
             if number in self._buffers:
@@ -92,7 +100,7 @@ class Results:
                 elif value is output:  # after `y[:] = v` it reads as `v`, of which it may hold only a part
                     _require_fit(value, self._buffers[number].shape, may_be_smaller=True)
                 continue
-            complete = is_complete(self._annotations[number])
+            complete = is_complete(self.annotations[number])
             dtype, shape = self._annotated(number) if complete else self._inferred(number, value)
             if complete:
                 _require_fit(value, shape)
@@ -113,7 +121,7 @@ class Results:
 
     def _inferred(self, number: int, value: Tensor) -> tuple[DataType, ir.Index]:
         """Returns the value's type, cut to its valid shape on each axis where the arguments' sizes settle that."""
-        annotation, storage = self._annotations[number], value.storage
+        annotation, storage = self.annotations[number], value.storage
         written_out = self._recorder.scalars.intermediates.written_out
         pairs = zip(map(written_out, storage.valid()), map(written_out, storage.shape), strict=True)
         if isinstance(numbers := self._recorder.numbers, Numbers):
@@ -191,8 +199,11 @@ def _as_far_as(shape: ir.Index, value: Tensor) -> Tensor:
 
 
 def result_types(program: ir.Program, parameters: Sequence[Parameter], annotations: Sequence[Tensor]) -> ResultTypes:
-    """Returns the types of the program's parameters beyond the kernel's own, which have these annotations."""
-    buffers, named_axes = program.parameters[len(parameters) :], dict[str, list[tuple[int, int]]]()
+    """Returns the types of the program's last parameters, which have these annotations."""
+    buffers, named_axes = (
+        program.parameters[len(program.parameters) - len(annotations) :],
+        dict[str, list[tuple[int, int]]](),
+    )
     if not all(each.is_static for each in buffers):  # or else no result takes its size from a named axis
         for number, parameter in enumerate(parameters):
             for axis, symbol in parameter.symbols.items():

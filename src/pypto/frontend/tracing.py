@@ -8,30 +8,37 @@ import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from pypto import checker
-from pypto.error import PyptoError, PyptoGeneralError, cause_of
-from pypto.frontend.call_forms import as_given
-from pypto.frontend.parameters import Arguments, ArgumentType, Parameters
+from pypto.error import PyptoError, PyptoGeneralError, cause_of, runtime_error
+from pypto.frontend.call_forms import as_given, constants_by_position
+from pypto.frontend.outputs import Outputs, Patterns, left_tensors
+from pypto.frontend.parameters import Arguments, ArgumentType, Parameters, hidden_type
 from pypto.frontend.results import Results, is_complete, result_types
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_expr
 from pypto.ir.location import Location
-from pypto.language import options
+from pypto.language import hidden, options, recording
 from pypto.language.recording import Recorder, note_extension, warn_now
 from pypto.language.tensor.lost_writes import Updates
 from pypto.language.tensor.storage import Memory
 from pypto.language.tensor.tensor import Tensor
+from pypto.runtime import torch_internals
 from pypto.runtime.results import ResultTypes
 from pypto.tools import requests
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves, map_leaves
 from pypto.tracing.control_flow.raising import keeping_refusals
-from pypto.tracing.control_flow.stale import known, refuse_at
+from pypto.tracing.control_flow.stale import refuse_at
 from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.definitions import Definition, definition_of, is_inheritable
 from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.hidden_arguments import HiddenArgument, key_of
 from pypto.tracing.guards.traced_numbers import Formula, Numbers, Origin
 from pypto.tracing.hooks import calls
+from pypto.tracing.hooks.torch_tensors import TorchTensors
+from pypto.tracing.hooks.uses import present
 from pypto.tracing.introspection import UNBOUND
 from pypto.tracing.retracing import Assumptions, KernelInfo, trace_until_settled
 from pypto.tracing.rewrite import callees
@@ -39,8 +46,7 @@ from pypto.tracing.sameness import constant_key, identical_parts
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
 _NOT_RETURNED = "a call with pypto.from_torch tensors returns nothing, so this is lost. Write it into one of them"
-_EARLY_RETURN = "a kernel cannot return before its last statement, except from a loop"
-_RETURN_IN_LOOP = "a kernel gives its results in its last statement. Use `break` here"
+_COPIED = "an argument that holds tensors is copied for it. Write into the tensors, or return the new ones"
 
 _warnings_given: weakref.WeakKeyDictionary[object, dict[Hashable, Location]] = weakref.WeakKeyDictionary()
 
@@ -49,7 +55,12 @@ class Traced(NamedTuple):
     """A kernel's program, and the calls that it is good for."""
 
     program: ir.Program
-    types: tuple[ArgumentType, ...]  # the arguments', with static sizes if the kernel needs those
+    types: tuple[
+        ArgumentType, ...
+    ]  # the arguments', with static sizes if the kernel needs those; then the hidden ones'
+    hidden: Sequence[HiddenArgument]
+    hidden_key: Hashable
+    outputs: Outputs | None
     results: ResultTypes
     guards: Guards
     compile_stage: int | None  # if the kernel sets one of its own
@@ -69,6 +80,12 @@ def add_parameter(recorder: Recorder, name: str, kind: ArgumentType) -> Memory:
     return Memory(name, recorder, recorder.parameters[-1].ref, recorder.top)
 
 
+def _symbolic(recorder: Recorder, name: str, kind: ArgumentType) -> Tensor:
+    tensor = Tensor.holding(add_parameter(recorder, name, kind), kind.format)
+    tensor.declared.zero_dim = kind.zero_dim
+    return tensor
+
+
 def trace(
     function: types.FunctionType,
     parameters: Parameters,
@@ -79,7 +96,6 @@ def trace(
 ) -> Traced:
     """Returns a kernel's program for one call. As many of the `changing` numbers as can be are left to run time."""
     body, static = inspect.unwrap(function), arguments.as_static()
-    _refuse_misplaced_returns(body, parameters)
     roots = {"kernel": function, "constants": list(arguments.constants.values())}
     kernel = KernelInfo(function.__name__, _line_in(body, None), roots, {*_warnings_given.get(function, {}).values()})
     has_dynamic_sizes = not parameters.is_annotated and static.types != arguments.types
@@ -118,14 +134,13 @@ def _line_in(function: types.FunctionType, line: int | None) -> Location:
     return Location(code.co_filename, line or code.co_firstlineno, code.co_name)
 
 
-def _refuse_misplaced_returns(body: types.FunctionType, parameters: Parameters) -> None:
-    outline = callees.rewritten(body, frozenset()).outline
-    misplaced = [(node, _EARLY_RETURN) for node in outline.early_returns]
-    misplaced += [(node, _RETURN_IN_LOOP) for node in outline.loop_returns if outline.returned]
-    for node, message in misplaced if parameters.is_annotated else ():
-        error = PyptoGeneralError(SyntaxError(f"{message}\n{_line_in(body, node.lineno).render()}"))
-        error.node = node
-        raise error
+def _refuse_if_lost(recorder: Recorder, returned: object) -> None:
+    """Refuses a value that a call with `from_torch` tensors returns, unless it has also been stored."""
+    values = [each.contents for each in leaves(returned) if isinstance(each, Tensor)]
+    held = [each.buffer or each.latest_tile() for each in values if each.buffer not in recorder.parameters]
+    recorder.state(Updates).update(filter(None, held))
+    if held and not recorder.state(Updates).used_in(recorder.top.nodes).issuperset(held):
+        runtime_error(_NOT_RETURNED)
 
 
 class _Tracer:
@@ -145,18 +160,23 @@ class _Tracer:
         self._function, self._parameters, self._arguments, self._groups = function, parameters, arguments, groups
         self._limits, self._own_names = None if assumed.probe else limits, assumed.own_names
         self._body: types.FunctionType = inspect.unwrap(function)
-        self._outline = callees.rewritten(self._body, frozenset()).outline
+        self._outline, self._definition = callees.rewritten(self._body, frozenset()).outline, parameters.definition
         self._return_line = self._line(self._outline.returned[0].lineno if self._outline.returned else None)
-        self.reads, self._changing = assumed.reads, assumed.numbers
+        self.reads, self._changing, self._assumed = assumed.reads, assumed.numbers, assumed
         self.loads, self.guard_contents = self.reads.loads, self.reads.use
-        self._annotations: list[Tensor] = []
+        self._hidden_types: list[ArgumentType] = []
+        self._outputs: Outputs | None = None
         self._rebound: set[str] = set()  # the parameters whose names have been given a tensor
 
-    def traced(self, program: ir.Program, guards: Guards, formula: Formula) -> Traced:
-        results = result_types(program, self._parameters.tensors, self._annotations)
+    def traced(self, program: ir.Program, guards: Guards, formula: Formula, hidden: list[HiddenArgument]) -> Traced:
+        results = result_types(program, self._parameters.tensors, self._results.annotations)
+        results.outputs = self._outputs.deliver if self._outputs else None
         return Traced(
             program=program,
-            types=self._arguments.types,
+            types=(*self._arguments.types, *self._hidden_types),
+            hidden=hidden,
+            hidden_key=key_of(hidden),
+            outputs=self._outputs,
             results=results,
             guards=guards,
             compile_stage=self._compile_stage,
@@ -170,12 +190,21 @@ class _Tracer:
         self._outer_names = trace.liveness.outer_names
         if self._limits:
             self._limits.watch(trace)
-        for each in identical_parts(constant_key(self._arguments.constants)):
-            self.reads.track(each)
+        for name, value in self._arguments.constants.items():
+            self.reads.track(*identical_parts(constant_key(value)))
+            self.reads.name(value, name)
+        self._tensors = trace.state(hidden.Supply).supplier = TorchTensors(
+            self.reads, self._hide, self._assumed.written
+        )
         with options.scope(**self._groups):
             ambient_stage = options.lookup("host.compile_stage")
             self._note_extensions(trace)
-            self._call(trace, numbers)
+            try:
+                self._call(trace, numbers)
+            except Exception:  # a model must still run outside the kernel
+                for change in left_tensors(trace, self._assumed.start):
+                    self._assumed.start.undo(change, keeps_logs=False)
+                raise
             stage, self._requests = options.lookup("host.compile_stage"), requests.in_force()
         sets_stage = stage != ambient_stage or "compile_stage" in self._groups["host_options"]
         self._compile_stage: int | None = stage if sets_stage else None
@@ -184,70 +213,86 @@ class _Tracer:
         for extension in self._parameters.extensions(self._arguments):
             with recorder.locator.at(self._line(None)):
                 note_extension(*extension)
-        for node in self._outline.loop_returns:
+        for node in self._outline.early_returns:
             with recorder.locator.at(self._line(node.lineno)):
-                note_extension("`return` in a kernel's loop", "Put the remaining work under an `if`")
+                note_extension("`return` before a kernel's last statement", "Put the remaining work under an `if`")
 
-    def _call(self, recorder: Recorder, numbers: Numbers) -> None:
+    def _hide(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+        """Adds a parameter for a hidden argument."""
+        note_extension("a torch tensor that is no argument", "Pass it for a parameter of the kernel")
+        self._hidden_types.append(kind := hidden_type(dtype, shape))
+        return _symbolic(recording.current(), name, kind)
+
+    def _call(self, recorder: Trace, numbers: Numbers) -> None:
         proxies = {at: numbers.argument(at, x) for at, x in self._arguments.given.items() if at in self._changing}
         tensors = self._symbolic_tensors(recorder)
         args, kwargs = as_given(self._parameters.form, tensors, *self._arguments.replacing(proxies))
-        self._annotations = self._return_annotation() if self._outline.returned else []
-        self._results = Results(recorder, self._annotations, self._output_names())
-        with keeping_refusals():
+        annotations = self._definition.results() if self._outline.returned and self._parameters.is_annotated else []
+        self._results = Results(recorder, annotations, self._output_names(annotations))
+        hidden.as_operand([*self.reads.operands.values()])  # so that each is older than any loop that carries it
+        given = self._trees_in(args, kwargs)
+        with keeping_refusals(), torch_internals.with_overrides(), self._tensors:
             returned = calls.call(self._function, *args, **kwargs)()
-        self._finish(recorder, returned)
+        for change in given.mutations():
+            refuse_at(f"the kernel changes `{change.text}`, and {_COPIED}", self._line(None))
+        try:
+            with recorder.locator.at(self._return_line):
+                self._finish(recorder, returned)
+        except PyptoError as error:
+            error.args = (f"{error}\n{self._return_line.render()}",)
+            raise
         for parameter, tensor in zip(self._parameters.tensors, tensors, strict=True):
             if parameter.name in self._rebound and not tensor.contents.is_used:
                 raise checker.lost_output(parameter.name, self._line(self._outline.rebound[parameter.name]))
 
+    def _trees_in(self, args: list[Any], kwargs: dict[str, Any]) -> Checkpoint:
+        """Returns a checkpoint of the arguments that hold tensors. They are copies, so a change would be lost."""
+        given = constants_by_position(args, kwargs)
+        positions = {place[0] for place, _ in self._parameters.form if isinstance(place, tuple)}
+        roots = {self._parameters.name_at(position): given[position] for position in positions}
+        start = self._assumed.start
+        return Checkpoint(roots, frozenset(start.names), set(map(id, start.objects.values())))
+
     def _symbolic_tensors(self, recorder: Recorder) -> list[Tensor]:
         tensors = []
         for parameter, kind in zip(self._parameters.tensors, self._arguments.types, strict=True):
-            memory = add_parameter(recorder, parameter.name, kind)
+            tensors.append(_symbolic(recorder, parameter.name, kind))
             for axis, symbol in parameter.symbols.items():
-                recorder.scalars.symbols.setdefault(symbol, memory.shape[axis])
-            tensors.append(Tensor.holding(memory, kind.format))
-            tensors[-1].declared.zero_dim = kind.zero_dim
+                recorder.scalars.symbols.setdefault(symbol, recorder.parameters[-1].shape[axis])
         return tensors
 
-    def _return_annotation(self) -> list[Tensor]:
-        definition = definition_of(self._body)
-        return definition.results() if definition and self._parameters.is_annotated else []
-
-    def _output_names(self) -> list[str | None]:
+    def _output_names(self, annotations: Sequence[Tensor]) -> list[str | None]:
         """Returns the name that is each result's output, unless a parameter or an earlier result has that name."""
         names, taken = self._outline.returned_names, inspect.signature(self._body).parameters
-        if len(names) != len(self._annotations):
+        if len(names) != len(annotations):
             return []
         return [
             name if is_complete(annotation) and name not in (*taken, *names[:number]) else None
-            for number, (name, annotation) in enumerate(zip(names, self._annotations, strict=True))
+            for number, (name, annotation) in enumerate(zip(names, annotations, strict=True))
         ]
 
-    def _finish(self, recorder: Recorder, returned: object) -> None:
-        """Stores what the function has returned in the kernel's results."""
-        where = self._return_line
-        if returned is None and not self._annotations:
-            return
+    def _finish(self, trace: Trace, returned: object) -> None:
+        """Stores in the results what the function has returned, and the tensors that it has left in objects."""
+        definition, patterns = self._definition, Patterns(trace, self._assumed.start)
         if not self._parameters.is_annotated:
-            values = [each.contents for each in leaves(returned) if isinstance(each, Tensor)]
-            held = [each.buffer or each.latest_tile() for each in values if each.buffer not in recorder.parameters]
-            recorder.state(Updates).update(filter(None, held))
-            if held and not recorder.state(Updates).used_in(recorder.top.nodes).issuperset(held):
-                refuse_at(_NOT_RETURNED, where)
-            return
-        if not self._annotations:  # with no source, only now is it known that the function returns something
-            self._annotations = self._return_annotation()
-            self._results = Results(recorder, self._annotations, [])
-        if not self._annotations:
-            raise PyptoGeneralError(SyntaxError(f"{_UNANNOTATED}\n{where.render()}"))
-        try:
-            with recorder.locator.at(where):
-                self._results.finish(map_leaves(known, returned))
-        except PyptoError as error:
-            error.args = (f"{error}\n{where.render()}",)
-            raise
+            _refuse_if_lost(trace, returned)
+            returned = None
+        elif returned is not None and not definition.returns:
+            raise PyptoGeneralError(SyntaxError(_UNANNOTATED))
+        elif returned is not None and not self._results.annotations:  # only now is it known that there are any
+            self._results = Results(trace, definition.results(), [])
+        if count := len(self._results.annotations):
+            values = self._results.annotated_values(map_leaves(present, present(returned)))
+            patterns.values += [(None, each) for each in values]
+            pattern = (tuple, tuple(((n,), n) for n in range(count))) if count > 1 else 0
+        else:
+            pattern = patterns.of(returned, ())
+        stores = patterns.stores()
+        if stores or (returned is not None and not count):
+            note_extension("a result that is no bare tensor", "Return a tuple of tensors, or write into arguments")
+            self._outputs = Outputs(pattern, stores)
+        more = [Tensor() if path is None else definition.part("return", path) for path, _ in patterns.values[count:]]
+        self._results.finish([value for _, value in patterns.values], more)
 
     def entering(self, function: types.FunctionType) -> callees.Entry | None:
         """Guards a function that is about to be called. If it is a decorated one, returns how its names begin."""
@@ -280,7 +325,8 @@ class _Tracer:
     def _findings(self, program: ir.Program) -> list[checker.Finding]:
         count, rebound = len(self._parameters.tensors), {x: self._outline.rebound[x] for x in self._rebound}
         sites = {x: (x.name, self._line(rebound[x.name])) for x in program.parameters[:count] if x.name in rebound}
-        return checker.rebound_outputs(program, sites) + checker.unwritten_results(program, count, self._return_line)
+        first = count + len(self._hidden_types)
+        return checker.rebound_outputs(program, sites) + checker.unwritten_results(program, first, self._return_line)
 
 
 def _helpers_outputs(function: types.FunctionType, definition: Definition) -> dict[str, Tensor]:

@@ -30,6 +30,7 @@ from pypto.passes.unwritten import zero_unwritten
 from pypto.runtime import launches, routing
 from pypto.runtime.kernel import CompileClock, Kernel, Operands
 from pypto.runtime.launches import Given, Launch
+from pypto.runtime.torch_tensors import require_plain
 from pypto.tools import notice
 from pypto.tools.observed import ObservedKernel
 from pypto.tracing.guards.assumptions import Guard, Guards
@@ -207,7 +208,7 @@ class Variants:
             candidates = self._changes.candidates(arguments, family) if changing is None else list(changing)
             variant = self._trace(arguments, candidates)
             at_run_time = variant.trace.at_run_time
-            arguments = arguments._replace(types=variant.trace.types)
+            arguments = arguments._replace(types=variant.trace.types[: len(arguments.types)])
             self._changes.note_looked_at(family, frozenset(candidates) - at_run_time)
             self._changes.note_trace(arguments, variant.trace.guards, at_run_time)
             if at_run_time:
@@ -239,17 +240,45 @@ class Variants:
             warn(f"{finding.message}. {finding.advice}", finding.location)
         variant = Variant(traced)
         CompileClock.seconds += time.perf_counter() - began
-        if not traced.program.scalars:  # which a builder's call could not pass
+        if not (traced.program.scalars or traced.hidden):  # which a builder's call could not pass
             builder.remember(builder.Function(traced.program.name, variant.kernel))
         return variant
 
+    def hidden_tensors(
+        self, traced: Traced, tensors: Sequence[torch.Tensor], given: Given, is_launched: bool
+    ) -> Sequence[torch.Tensor]:
+        """Returns the hidden arguments of a call with these tensors. A torch graph has `given` them."""
+        if given and given.key != traced.hidden_key:
+            message = f"`{self.parameters.name}` now reads other tensors than it did when torch captured it"
+            raise PyptoRtError(RuntimeError(f"{message}. Call torch.compiler.reset()"))
+        if given or not traced.hidden:
+            return given.hidden if given else ()
+        older = (each.reads[0]() for each in traced.hidden if each.reads and not each.is_constant)
+        device = first.device if (first := next(itertools.chain(tensors, older), None)) is not None else None
+        return [each.fetch(device or self.device_of([]), is_launched) for each in traced.hidden]
+
+    def with_hidden(
+        self, traced: Traced, arguments: Arguments, given: Given = None, is_launched: bool = False
+    ) -> Arguments:
+        """Returns the arguments, followed by the hidden ones."""
+        if not (tensors := self.hidden_tensors(traced, arguments.tensors, given, is_launched)):
+            return arguments
+        for each, tensor in zip(traced.hidden, tensors, strict=True):
+            if (require_plain(tensor, f"`{each.name}`").dtype, tensor.shape) != (each.dtype, each.shape):
+                value_error(f"`{each.name}` was {each.dtype} {[*each.shape]}, and is {tensor.dtype} {[*tensor.shape]}")
+        shapes: list[Any] = [*arguments.shapes, *(kind.shape for kind in traced.types[len(arguments.types) :])]
+        return arguments._replace(tensors=[*arguments.tensors, *tensors], types=traced.types, shapes=shapes)
+
     def bind(self, kernel: Kernel, traced: Traced, arguments: Arguments, given: Given = None) -> Operands:
+        """Returns the operands of a call, whose `arguments` include the hidden ones."""
         if (numbers := traced.numbers.values(arguments.given)) is None:
             raise PyptoRtError(
                 RuntimeError(f"a number that `{self.parameters.name}` reads was changed during the call")
             )
         device = self.device_of(arguments.tensors) if kernel.program.parameters else routing.HOST
-        return launches.bind(kernel, arguments.tensors, arguments.shapes, device, numbers, given)
+        return launches.bind(
+            kernel, arguments.tensors, arguments.shapes, device, numbers, given.results if given else None
+        )
 
     def prepare(self, variant: Variant, arguments: Arguments, operands: Operands) -> Launch:
         """Returns a call's launch, compiled now if need be, and makes the next call like it warm."""
@@ -280,17 +309,20 @@ class Variants:
         with self._tracing:
             traced = trace(self._function, self.parameters, _weakly(arguments), self._groups, limits)
         kernel = Kernel(traced.program, traced.results)
-        findings = checker.check_run(kernel, self.bind(kernel, traced, arguments), traced.results.count)
+        findings = checker.check_run(
+            kernel, self.bind(kernel, traced, self.with_hidden(traced, arguments)), traced.results.count
+        )
         return [*traced.findings, *findings, *limits.refusals()]
 
     def explain(self, arguments: Arguments, show: str | Collection[str]) -> str:
         variant = self.select(arguments)
-        operands = self.bind(variant.kernel, variant.trace, arguments)
+        operands = self.bind(variant.kernel, variant.trace, self.with_hidden(variant.trace, arguments))
         return variant.kernel.explain(variant.kernel.pattern(operands.tensors), operands.device, operands.shapes, show)
 
     def c_interface(self, arguments: Arguments) -> CInterface:
         """Returns what `export` needs of a call like this one, with every number a constant."""
         variant = self.select(arguments, changing=())
+        arguments = self.with_hidden(variant.trace, arguments)
         pattern = variant.kernel.pattern(self.bind(variant.kernel, variant.trace, arguments).tensors)
         equal_axes = list(variant.trace.results.named_axes.values())
         return CInterface(variant.kernel.program, pattern, len(arguments.tensors), equal_axes, arguments.constants)

@@ -20,6 +20,7 @@ import functools
 import itertools
 import keyword
 import math
+import operator
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -27,7 +28,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pypto.frontend.call_forms import CallForm, Position, as_given, has_tensors_first
+from pypto.frontend import trees
+from pypto.frontend.call_forms import CallForm, Position, as_given, constants_by_position, has_tensors_first
 from pypto.frontend.parameters import Arguments, ArgumentType
 from pypto.frontend.tracing import Traced
 from pypto.ir import views
@@ -38,17 +40,19 @@ from pypto.language.options import stack
 from pypto.runtime import dtypes, launches, tensor_readers, torch_internals
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.launches import Given, Launch
-from pypto.runtime.results import SIZE_FUNCTIONS, ResultTypes
+from pypto.runtime.results import SIZE_FUNCTIONS, ResultTypes, as_tuple
 from pypto.runtime.routing import BACKEND_VARIABLE
 from pypto.runtime.torch_tensors import is_nz
 from pypto.tracing.generated import Source
-from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.hidden_arguments import FETCHED, are_distinct
+from pypto.tracing.guards.reads import is_empty
 from pypto.tracing.guards.traced_numbers import NO_NUMBERS
 from pypto.tracing.introspection import UNBOUND
 from pypto.tracing.sameness import Identical, constant_key
 
-# Takes the call's positional and keyword arguments, and its results if they are allocated already. Returns what
-# the call returns, or NotImplemented if it did not run the kernel.
+# Takes the call's positional and keyword arguments, and what a torch graph gives it. Returns what the call
+# returns, or NotImplemented if it did not run the kernel.
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], Given], Any]
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z_0-9]*")
@@ -81,10 +85,29 @@ def ahead_of(earlier: Launcher, latest: Launcher) -> Launcher:
 
 def held_back(launcher: Launcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch | None:
     """Returns what a call would launch if autograd did not matter, or None if it is not warm. Nothing is run."""
-    held = list[Launch]()
-    with launches.Intercepted(held.append):
+    with launches.Intercepted(held := _Holder()):
         launcher(args, kwargs, None)
-    return held[0] if held else None
+    return held.launch
+
+
+class _Holder:
+    """The hook that keeps a launch, and does not run it."""
+
+    launch: Launch | None = None
+
+    def __call__(self, launch: Launch) -> None:
+        self.launch = launch
+
+
+def outputs_of(launch: Launch, returned: Any) -> Any:
+    """Returns what the user's call returns, from what its launch did."""
+    outputs = launch.kernel.results.outputs
+    return outputs(as_tuple(returned)) if outputs else returned
+
+
+def _submit(launch: Launch, given: Given) -> Any:
+    returned = launch.submit()
+    return returned if given or isinstance(launches.thread.hook, _Holder) else outputs_of(launch, returned)
 
 
 def make_launchers(
@@ -96,22 +119,29 @@ def make_launchers(
     source, samples = Source(), list(_samples(model, traced.types))
     constants = {position: f"c{number}" for number, position in enumerate(call.given)}
     # The tensors come first where they can, since they are what most often tells one variant's call from another's.
-    unread = _require_natively(source, samples)
-    _require_constants(source, call, constants, traced.numbers.positions)
+    unread = _require_natively(source, samples[: len(form)])
+    outer = {each: f"t{number}" for number, each in enumerate(form) if not isinstance(each[0], tuple)}
+    args, kwargs = call.replacing(constants)
+    as_named = as_given(tuple(outer), [*outer.values()], args, kwargs)
+    roots = {place[0]: constants_by_position(*as_named)[place[0]] for place, _ in form if isinstance(place, tuple)}
+    _require_constants(source, call, constants, traced.numbers.positions, roots.values())
     for each in guards:
         _require_guards(source, each)
     _require_settings(source)
     _require_no_capture(source)
+    fetched = _fetch_hidden(source, traced, samples[len(form) :])
+    unread += _require_natively(source, fetched)
     _require_in_python(source, unread)
-    _require_no_gradient(source, model.kernel, len(samples))
-    _require_overlaps(source, model.kernel, model.pattern[: len(samples)], model.tensors)
+    _require_no_gradient(source, model.kernel, [*samples[: len(form)], *fetched])
     if has_numbers := traced.numbers is not NO_NUMBERS:
         inputs = ", ".join(constants[position] for position in traced.numbers.positions)
         source.require(f"(numbers := {source.name(traced.numbers.evaluate)}({inputs})) is not None")
+    _make_hidden(source, traced, samples[len(form) :])
+    _require_overlaps(source, model.kernel, model.pattern[: len(samples)], model.tensors)
     _bind_and_run(source, model, traced.types, ["*numbers"] if has_numbers else [])
-    names, (args, kwargs) = [f"t{each.number}" for each in samples], call.replacing(constants)
-    first = _taking(source, [*names, *args], kwargs)
-    return first, first if has_tensors_first(form) else _taking(source, *as_given(form, names, args, kwargs))
+    first = _taking(source, [*(f"t{number}" for number in range(len(form))), *args], kwargs)
+    _take_trees_apart(source, form, roots, {constants[position]: x for position, x in call.given.items()})
+    return first, first if has_tensors_first(form) else _taking(source, *as_named)
 
 
 def _taking(body: Source, args: Sequence[str], kwargs: dict[str, str]) -> Launcher:
@@ -126,6 +156,64 @@ def _taking(body: Source, args: Sequence[str], kwargs: dict[str, str]) -> Launch
     return source.function(["args", "kwargs", "given"])
 
 
+def _take_trees_apart(source: Source, form: CallForm, roots: dict[Position, str], rests: dict[str, Any]) -> None:
+    """Writes out `tensors_first` for the arguments that are trees, ahead of the other lines. It left `rests`."""
+    tensors = {place: f"t{number}" for number, (place, _) in enumerate(form) if isinstance(place, tuple)}
+    inner = {place[:length] for place in tensors for length in range(1, len(place))}
+    later, source.lines = source.lines, []
+
+    def take_apart(name: str, rest: Any, place: tuple[Any, ...]) -> None:
+        parts = trees.parts_of(rest)
+        names = [tensors.get((*place, step), f"{name}_{number}") for number, step in enumerate(parts)]
+        if type(rest) in (list, tuple):
+            source.require(f"type({name}) is {type(rest).__name__}", f"len({name}) == {len(parts)}")
+            source.lines.append(f"{', '.join(names)}, = {name}")
+        else:
+            source.require(f"{source.name(trees.kind_of)}({name}) is {source.name(type(rest))}")
+            source.require(f"[*({name} := {source.name(trees.parts_of)}({name}))] == {source.name([*parts])}")
+            source.lines.append(f"{', '.join(names)}, = {name}.values()")
+        for (step, part), each in zip(parts.items(), names, strict=True):
+            if (*place, step) in inner:
+                take_apart(each, part, (*place, step))
+            elif (*place, step) not in tensors:
+                _require_constant(source, each, part)
+
+    for position, name in roots.items():
+        take_apart(name, rests[name], (position,))
+        source.lines.append(f"{name} = {source.name(rests[name])}")
+    source.lines += later
+
+
+def _fetch_hidden(source: Source, traced: Traced, samples: Sequence[_Sample]) -> list[_Sample]:
+    """Writes the lines that read the hidden arguments, or take them from a graph. Returns those that are not made."""
+    if not samples:
+        source.require("(given is None or not given.key)")
+        return []
+    source.lines.append("if given:")
+    with source.indented():
+        source.require(f"given.key == {source.name(traced.hidden_key)}")
+        source.lines.append(f"{''.join(f't{each.number}, ' for each in samples)}= given.hidden")
+    fetched = [(sample, each.reads) for sample, each in zip(samples, traced.hidden, strict=True) if each.reads]
+    source.lines += ["else:"] if fetched else []
+    with source.indented(), source.refusing_on(Exception) if fetched else contextlib.nullcontext():
+        for sample, (first, *others) in fetched:
+            source.lines.append(f"t{sample.number} = {_guarded_read(source, first, sample.tensor)}")
+            source.require(*(f"t{sample.number} is {_guarded_read(source, x, sample.tensor)}" for x in others))
+        if len(fetched) > 1:
+            source.require(f"{source.name(are_distinct)}({', '.join(f't{each.number}' for each, _ in fetched)})")
+    return [sample for sample, _ in fetched]
+
+
+def _make_hidden(source: Source, traced: Traced, samples: Sequence[_Sample]) -> None:
+    """Writes the lines that make the other hidden arguments. They come late, since a refusal would waste a draw."""
+    for sample, each in zip(samples, traced.hidden, strict=True):
+        if each.make:
+            source.lines.append(
+                f"if not given: t{sample.number} = {source.name(each.make)}({source.name(sample.tensor.device)})"
+            )
+            _require_in_python(source, _require_natively(source, [sample]))
+
+
 def _bind_and_run(source: Source, model: Launch, types: Sequence[ArgumentType], numbers: Sequence[str]) -> None:
     """Writes out `launches.bind` and `Launch.submit`. A launch that a hook or a profiler watches takes the real one."""
     kernel, signature, given = model.kernel, model.kernel.signature, range(len(types))
@@ -137,12 +225,16 @@ def _bind_and_run(source: Source, model: Launch, types: Sequence[ArgumentType], 
     tensors = [f"t{number}" for number in given]
     is_watched = f"{source.name(launches.thread)}.hook or {_attribute(source, *torch_internals.IS_PROFILING)}"
     launch = source.name(functools.partial(Launch, kernel, model.executable, model.pattern))
-    source.lines.append(f"if {is_watched}: return {launch}([{', '.join(tensors + results)}], [{arguments}]).submit()")
+    launch = f"{launch}([{', '.join(tensors + results)}], [{arguments}])"
+    submitted = f"{source.name(_submit)}({launch}, given)" if kernel.results.outputs else f"{launch}.submit()"
+    source.lines.append(f"if {is_watched}: return {submitted}")
     if written := "".join(f"{tensor}, " for tensor in itertools.compress(tensors, signature.written)):
         source.lines.append(f"{source.name(torch_internals.mark_written)}(({written}))")
     source.lines.append(
         f"if status := {source.name(model.executable)}({arguments}): {source.name(kernel.fail)}(status)"
     )
+    if kernel.results.outputs:
+        source.lines.append(f"if not given: return {source.name(kernel.results.outputs)}([{', '.join(results)}])")
     source.lines.append(f"return {', '.join(results)}")
 
 
@@ -156,16 +248,16 @@ def _provide_results(source: Source, results: ResultTypes, sizes: dict[Var, str]
     """Writes the lines that allocate the results, or test those given. Returns their names."""
     names = [f"r{number}" for number in range(results.count)]
     if not names:
-        source.require("not given")
+        source.require("not (given and given.results)")
         return names
     for axes in results.named_axes.values():
         source.require(*(f"s{a}[{i}] == s{b}[{j}]" for (a, i), (b, j) in itertools.pairwise(axes)))
     source.namespace |= SIZE_FUNCTIONS  # an extent prints as calls of these
     shapes = ("".join(f"{extent.show(sizes.__getitem__)}, " for extent in shape) for shape in results.extents)
     source.lines.append(f"shapes = {''.join(f'({shape}), ' for shape in shapes)}")
-    source.require(f"(given is None or {source.name(results.describe)}(given, shapes))")
+    source.require(f"(not (there := given and given.results) or {source.name(results.describe)}(there, shapes))")
     allocated = f"{source.name(results.allocate)}(shapes, {source.name(device)})"
-    source.lines.append(f"{', '.join(names)}, = given or {allocated}")
+    source.lines.append(f"{', '.join(names)}, = there or {allocated}")
     source.require(f"type(r0) is {source.name(torch.Tensor)}")  # under one of torch's modes, it may have no memory
     return names
 
@@ -174,32 +266,52 @@ def _provide_results(source: Source, results: ResultTypes, sizes: dict[Var, str]
 
 
 def _require_constants(
-    source: Source, call: Arguments, names: dict[Position, str], at_run_time: Collection[Position]
+    source: Source,
+    call: Arguments,
+    names: dict[Position, str],
+    at_run_time: Collection[Position],
+    rests: Collection[str],
 ) -> None:
-    key, given = source.name(constant_key), call.given
+    given = call.given
     tested = {names[position]: value for position, value in given.items() if position not in at_run_time}
     # A default is not in the call, but may be mutated all the same.
     defaults = (x for x in call.constants.values() if not any(x is value for value in given.values()))
     tested |= {source.name(x): x for x in defaults if not isinstance(x, int | float | str | None)}
     for read, value in tested.items():
-        is_fixed = isinstance(value, int | float | str | None) or isinstance(constant_key(value), Identical)
-        shortcut = f"{read} is {source.name(value)} or " if is_fixed else ""
-        source.require(f"({shortcut}{key}({read}) == {source.name(constant_key(value))})")
+        _require_constant(source, read, value, is_tree=read in rests)
+
+
+def _require_constant(source: Source, read: str, value: object, is_tree: bool = False) -> None:
+    """What is left of a tree is the launcher's own object if it has just tested the leaves itself."""
+    is_fixed = is_tree or isinstance(value, int | float | str | None) or isinstance(constant_key(value), Identical)
+    shortcut = f"{read} is {source.name(value)} or " if is_fixed else ""
+    source.require(f"({shortcut}{source.name(constant_key)}({read}) == {source.name(constant_key(value))})")
 
 
 def _require_guards(source: Source, guards: Guards) -> None:
     """Writes the guards out as tests of identity, which cost far less. If one fails, `hold` may find an equal value."""
-    tests = [f"{_guarded_read(source, guard.read, guard.value)} is {source.name(guard.value)}" for guard in guards]
+    tests = [_as_test(source, guard) for guard in guards if guard.how != FETCHED]
     source.lines += [f"try: holds = {' and '.join(tests) or True}", "except Exception: holds = False"]
     source.require(f"(holds or {source.name(guards.hold)}())")
 
 
+def _as_test(source: Source, guard: Guard) -> str:
+    if isinstance(read := guard.read, functools.partial) and read.func is is_empty:
+        return f"not {source.name(read.args[0])}[{read.args[1]!r}]"
+    return f"{_guarded_read(source, guard.read, guard.value)} is {source.name(guard.value)}"
+
+
 def _guarded_read(source: Source, read: Callable[[], object], value: object) -> str:
     if isinstance(read, functools.partial) and value is not UNBOUND:
-        if read.func is getattr and _IDENTIFIER.fullmatch(name := read.args[1]) and not keyword.iskeyword(name):
-            return _attribute(source, read.args[0], name)
-        if read.func is dict.get and type(read.args[0]) is dict:
-            return f"{source.name(read.args[0])}[{source.name(read.args[1])}]"
+        function, owner, key = read.func, *(*read.args, "", "")[:2]
+        if function is getattr and _IDENTIFIER.fullmatch(key) and not keyword.iskeyword(key):
+            return _attribute(source, owner, key)
+        if function is operator.getitem or (function is dict.get and type(owner) is dict):
+            return f"{source.name(owner)}[{source.name(key)}]"
+        if function is functools.reduce and owner is operator.getitem:
+            return source.name(read.args[2]) + "".join(f"[{source.name(each)}]" for each in key)
+        if function is type:
+            return f"type({source.name(owner)})"
     return f"{source.name(read)}()"
 
 
@@ -223,10 +335,10 @@ def _require_no_capture(source: Source) -> None:
     source.require(f"not ({has_mode}() and {is_pre_dispatch}())")
 
 
-def _require_no_gradient(source: Source, kernel: Kernel, count: int) -> None:
+def _require_no_gradient(source: Source, kernel: Kernel, samples: Sequence[_Sample]) -> None:
     """Refuses the calls that autograd may have to hear of."""
     signature = kernel.signature
-    used = (number for number in range(count) if signature.written[number] or signature.read[number])
+    used = (each.number for each in samples if each.is_written or signature.read[each.number])
     any_requires_grad = " or ".join(f"t{number}.requires_grad" for number in used) or "False"
     is_tracked = f"{source.name(torch.is_grad_enabled)}() and ({any_requires_grad})"
     source.require(f"(not ({is_tracked}) or {source.name(launches.thread)}.ignores_autograd)")

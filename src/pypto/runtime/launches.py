@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,16 @@ from pypto.runtime.kernel import Kernel, Operands
 from pypto.runtime.results import Shapes, as_returned
 from pypto.runtime.torch_tensors import require_plain, with_lazy_computed
 
-Given = Sequence[torch.Tensor] | None  # a call's results, if a torch graph has allocated them already
+
+class FromGraph(NamedTuple):
+    """What a torch graph gives a call besides its arguments. Such a call returns its results as they are."""
+
+    results: Sequence[torch.Tensor] | None  # if it has allocated them
+    hidden: Sequence[torch.Tensor] = ()
+    key: Hashable = ()  # which says what those are
+
+
+Given = FromGraph | None
 
 
 class Launch(NamedTuple):
@@ -63,9 +72,9 @@ def bind(
     shapes: Shapes,
     device: torch.device,
     numbers: Sequence[int] = (),
-    given: Given = None,
+    given: Sequence[torch.Tensor] | None = None,
 ) -> Operands:
-    """Returns a call's operands: its arguments, with lazy ones computed, and then its results."""
+    """Returns a call's operands: its arguments, with lazy ones computed, and then its results, unless `given`."""
     types, arguments = kernel.results, with_lazy_computed(arguments, kernel.signature)
     types.require_one_size_a_name(shapes)
     wanted = types.shapes(shapes)

@@ -55,6 +55,9 @@ class ResultTypes:
     numbers of the results to label as NZ. `are_inferred` says that a shape came from a value, not from an annotation.
     """
 
+    # Makes what the user's call returns from the results, if that is more than `as_returned` does.
+    outputs: Callable[[Sequence[torch.Tensor]], Any] | None = None
+
     def __init__(
         self,
         program: ir.Program,

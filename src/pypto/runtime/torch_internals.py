@@ -1,4 +1,4 @@
-"""Torch's private interfaces, under plain names. Those of Dynamo are in `overlap_guards.py` and `old_dynamo.py`."""
+"""Torch's private interfaces, under plain names. Those of Dynamo are in `dynamo_internals.py` and `old_dynamo.py`."""
 
 from __future__ import annotations
 
@@ -77,12 +77,39 @@ def suspended() -> Iterator[None]:
         yield
 
 
+without_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction  # of modes and of subclasses
+with_overrides: Callable[[], AbstractContextManager[None]] = _C._EnableTorchFunction
+
+
+def has_own_overrides(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's class has a `__torch_function__` that is neither torch's own nor switched off."""
+    override: Any = type(tensor).__torch_function__
+    return getattr(override, "__func__", override) not in (_DEFAULT_OVERRIDE, _C._disabled_torch_function_impl)
+
+
+_DEFAULT_OVERRIDE = vars(torch.Tensor)["__torch_function__"].__func__
+
+
 def hidden_from_dynamo(function: F) -> F:
     """Keeps Dynamo from compiling the function and what it calls. `torch.compiler.disable` would load Dynamo."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+# Modules
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # in which `Module.__getattr__` looks, in its order
+
+
+def hook_tables(module: torch.nn.Module, kind: str) -> list[tuple[dict[str, Any], str]]:
+    """Returns where torch keeps the hooks of a kind, such as "forward_pre": those for all modules, and this one's."""
+    return [(vars(torch.nn.modules.module), f"_global_{kind}_hooks"), (vars(module), f"_{kind}_hooks")]
+
+
+def hook_takes_keywords(module: torch.nn.Module, kind: str, number: int) -> bool:
+    return any(number in scope.get(f"{name}_with_kwargs", ()) for scope, name in hook_tables(module, kind))
 
 
 # Tensors without memory
@@ -144,6 +171,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     is_inferring = isinstance(tensor, FunctionalTensor) and torch.is_inference_mode_enabled()
     base: torch.Tensor | None = getattr(tensor, "_inference_mode_base" if is_inferring else "_base")
     return tensor if base is None else base
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Returns a number that a tensor shares with its views alone, while it lives."""
+    with without_overrides():
+        return int(tensor.untyped_storage()._cdata) if _C._has_storage(tensor) else id(tensor)
 
 
 share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of

@@ -5,8 +5,10 @@ Importing this loads `torch._dynamo`, so it waits until Dynamo first meets a ker
 
 from __future__ import annotations
 
+import threading
 import uuid
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +16,15 @@ import torch
 
 from pypto.error import PyptoRtError
 from pypto.frontend.call_forms import CallForm, Position, constants_by_position, with_constants
-from pypto.torch_bridge import old_dynamo
-from pypto.torch_bridge.graph_calls import flatten_constant, unflatten_constant
+from pypto.frontend.outputs import built
+from pypto.frontend.tracing import Traced
+from pypto.runtime import routing
+from pypto.runtime.launches import FromGraph
+from pypto.runtime.results import as_tuple
+from pypto.torch_bridge import dynamo_internals, old_dynamo
+from pypto.torch_bridge.graph_calls import flatten_constant, select, unflatten_constant
 from pypto.torch_bridge.sites import UsersKernel
+from pypto.tracing.guards.hidden_arguments import place_of
 from pypto.tracing.sameness import constant_key
 
 
@@ -31,6 +39,12 @@ class _GraphCall:
     kwargs: dict[str, Any]
     positions: tuple[Position, ...]  # of the numbers
 
+    def arguments(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Returns the call's arguments, with these tensors and numbers."""
+        count = len(self.form)
+        args, kwargs = with_constants(self.args, self.kwargs, dict(zip(self.positions, values[count:], strict=True)))
+        return (*values[:count], *args), kwargs
+
 
 _calls: weakref.WeakValueDictionary[str, _GraphCall] = weakref.WeakValueDictionary()
 
@@ -44,7 +58,14 @@ def call_from_dynamo(kernel: UsersKernel, form: CallForm, args: tuple[Any, ...],
     objects = [id(each) if old_dynamo.IS_IN_USE else each for each in (kernel, *receivers)]
     attributes = old_dynamo.attributes if old_dynamo.IS_IN_USE else vars
     name = _remember(flatten_constant((form, *others, tuple(numbers)), attributes), *objects)
-    return _call(name, *tensors, *numbers.values())
+    values = (name, *tensors, *numbers.values())
+    dynamo_internals.while_tracing(_make_plan)
+    if not (name := _name_of_plan()):
+        return _call(*values)
+    plan: _Plan = getattr(kernel, name)
+    fetched = [getattr(owner, key) if is_attribute else owner[key] for owner, key, is_attribute in plan.places]
+    results = _call_planned(name, len(values), *values, *fetched)
+    return results if plan.pattern is None else built(plan.pattern, results)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -61,8 +82,63 @@ def _remember(constants: Any, *objects: Any) -> str:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(name: str, *values: Any) -> Any:
+    call = _find(name)
+    return call.kernel.call_unwrapped(call.form, *call.arguments(values))
+
+
+def _find(name: str) -> _GraphCall:
     if not (call := _calls.get(name)):
         raise PyptoRtError(RuntimeError("Dynamo captured this call in another process. Save models with torch.export"))
-    count = len(call.form)
-    args, kwargs = with_constants(call.args, call.kwargs, dict(zip(call.positions, values[count:], strict=True)))
-    return call.kernel.call_unwrapped(call.form, (*values[:count], *args), kwargs)
+    return call
+
+
+# A kernel's hidden arguments must be inputs of the graph, and what it returns must be built where Dynamo can see it.
+# Both are known only once the kernel is traced, which is therefore done ahead of the node.
+
+
+class _Plan:
+    """Where Dynamo reads a variant's hidden arguments, and the pattern of what it returns. Its kernel holds it."""
+
+    def __init__(self, traced: Traced) -> None:
+        self.traced, self._reads = traced, [each.reads[0] for each in traced.hidden if each.reads]
+        self.places = [*map(place_of, self._reads)]
+        self.pattern = traced.outputs.returned if traced.outputs else None
+
+    def holds(self) -> bool:
+        found = (getattr(owner, key) if is_attribute else owner[key] for owner, key, is_attribute in self.places)
+        return self.traced.guards.hold() and all(x is read() for x, read in zip(found, self._reads, strict=True))
+
+
+_planned = threading.local()
+
+
+def _make_plan(context: Any) -> None:
+    name, *values = dynamo_internals.traced_values(context, "values")
+    call, _planned.name = _find(name), ""
+    try:
+        variants = call.kernel.variants_for(call.form)
+        traced = select(call.kernel, variants, *call.arguments(values), is_for_graph=True).variant.trace
+    except Exception:  # which the node meets again, and reports
+        return
+    if traced.hidden or traced.outputs:
+        _planned.name = f"plan_{uuid.uuid4().hex}"
+        setattr(call.kernel, _planned.name, plan := _Plan(traced))
+        dynamo_internals.guard(plan.holds, f"what {call.kernel} read from Python is unchanged")
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _name_of_plan() -> str:
+    return str(_planned.name)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _call_planned(name: str, count: int, *given: Any) -> Any:
+    call, values, fetched = _find(given[0]), given[1:count], iter(given[count:])
+    traced = getattr(call.kernel, name).traced
+    device = next((each.device for each in given if isinstance(each, torch.Tensor)), routing.HOST)
+    hidden = [each.make(device) if each.make else next(fetched) for each in traced.hidden]
+    hidden = [x.to(device) if each.is_constant else x for each, x in zip(traced.hidden, hidden, strict=True)]
+    returned = call.kernel.call_unwrapped(
+        call.form, *call.arguments(values), FromGraph(None, hidden, traced.hidden_key)
+    )
+    return as_tuple(returned) if traced.outputs else returned

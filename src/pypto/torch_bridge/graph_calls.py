@@ -5,61 +5,112 @@ from __future__ import annotations
 import enum
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from pypto.frontend.call_forms import CallForm, constants_by_position, with_constants
+from pypto.error import runtime_error
+from pypto.frontend.call_forms import CallForm, Position, constants_by_position, with_constants
 from pypto.frontend.tracing import warn_once
 from pypto.frontend.variants import Variant, Variants
 from pypto.runtime import dtypes, torch_internals
+from pypto.runtime.launches import Given
 from pypto.runtime.results import as_returned
 from pypto.runtime.torch_tensors import made_like_all
 from pypto.torch_bridge import gradients, operators, sites
 from pypto.tracing.definitions import users_line
 
 
-def dispatch(
-    kernel: sites.UsersKernel, form: CallForm, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Makes the call, and returns its results.
+class Captured(NamedTuple):
+    """The variant for a captured call. `symbols` are the constants that it takes at run time."""
 
-    The tensors may have no memory, so the variant is selected with CPU tensors of their sizes. A constant that Dynamo
-    has made a symbol is passed in a tensor if the variant takes it at run time, and otherwise specialises the graph.
+    variant: Variant
+    constants: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    symbols: dict[Position, Any]
+    is_fixed: bool
+
+
+def select(
+    kernel: sites.UsersKernel, variants: Variants, args: tuple[Any, ...], kwargs: dict[str, Any], is_for_graph: bool
+) -> Captured:
+    """Returns the variant for a call whose tensors may have no memory. It goes by CPU tensors of their sizes.
+
+    A constant that Dynamo has made a symbol is passed in a tensor if the variant takes it at run time, and otherwise
+    specialises the graph.
     """
-    count, is_capturing = len(variants.parameters.tensors), torch_internals.is_capturing()
-    arguments, constants = args[:count], args[count:]
-    is_for_graph = is_capturing or torch_internals.tensors_are_fake()  # torch makes a dry run before it captures
-    # `torch.compile` captures the backward pass too, and a derivative holds for one variant only.
+    arguments, given = args[: len(variants.parameters.tensors)], args[len(variants.parameters.tensors) :]
+
+    def attempt(is_derived: bool) -> Captured:
+        # `torch.compile` captures the backward pass too, and a derivative holds for one variant only.
+        is_fixed = is_derived and torch_internals.graph_is_private()
+        free = {} if is_fixed else constants_by_position(given, kwargs)
+        symbols = {at: x for at, x in free.items() if isinstance(x, torch.SymInt | torch.SymFloat) and _may_stay(x)}
+        hints = {at: torch_internals.hint_of(x) for at, x in symbols.items()}
+        constants, keywords = with_constants(given, kwargs, hints)
+        if is_for_graph:
+            constants, keywords = _by_value(kernel, constants, keywords)
+        with torch_internals.suspended():
+            example = variants.parameters.bind((*map(torch_internals.example_of, arguments), *constants), keywords)
+            variant = variants.select(example, symbols if is_for_graph or is_derived else None)
+        return Captured(variant, constants, keywords, symbols, is_fixed)
+
     is_derived = kernel.is_differentiable and (torch_internals.is_transformed() or gradients.are_tracked(arguments))
-    is_fixed = is_derived and torch_internals.graph_is_private()
-    given = {} if is_fixed else constants_by_position(constants, kwargs)
-    symbols = {at: x for at, x in given.items() if isinstance(x, torch.SymInt | torch.SymFloat) and _may_stay(x)}
-    constants, kwargs = with_constants(constants, kwargs, {at: torch_internals.hint_of(x) for at, x in symbols.items()})
-    if is_for_graph:
-        constants, kwargs = _by_value(kernel, constants, kwargs)
-    with torch_internals.suspended():
-        example = variants.parameters.bind((*map(torch_internals.example_of, arguments), *constants), kwargs)
-        variant = variants.select(example, symbols if is_for_graph or is_derived else None)
+    found = attempt(is_derived)
+    weights = [each.reads[0]() for each in found.variant.trace.hidden if each.reads]
+    return attempt(True) if kernel.is_differentiable and not is_derived and gradients.are_tracked(weights) else found
+
+
+def dispatch(
+    kernel: sites.UsersKernel,
+    form: CallForm,
+    variants: Variants,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    given: Given,
+) -> Any:
+    """Makes the call, and returns its results. The hidden arguments are inputs of the node, as the others are."""
+    is_capturing = torch_internals.is_capturing()
+    is_for_graph = is_capturing or torch_internals.tensors_are_fake()  # torch makes a dry run before it captures
+    variant, constants, kwargs, symbols, is_fixed = select(kernel, variants, args, kwargs, is_for_graph)
+    traced, arguments = variant.trace, args[: len(form)]
+    if is_for_graph and traced.outputs and traced.outputs.stores:
+        runtime_error(
+            f"`{traced.program.name}` leaves a tensor in `{traced.outputs.stores[0].text}`, which a graph of torch's "
+            f"cannot do. Write into the tensor that is there, or return the new one\n{users_line().render()}"
+        )
+    arguments = (*arguments, *variants.hidden_tensors(traced, arguments, given, is_launched=True))
     if is_fixed:
         _specialise_static_sizes(variant, arguments)
-    for position in symbols.keys() - variant.trace.at_run_time:
+    for position in symbols.keys() - traced.at_run_time:
         torch_internals.specialised(symbols.pop(position))
     if is_capturing and torch.compiler.is_exporting():
         _warn_of_fixed_sizes(kernel, variant, arguments)
     site = sites.CallSite(kernel, variants, form, constants, kwargs, variant, tuple(symbols), is_fixed)
     with sites.named(site, [each.dtype for each in arguments]) as (number, saved):
-        if torch_internals.is_jit_tracing():
-            return as_returned(torch.ops.openpto.call(number, arguments, saved, kernel.is_differentiable))
-        results = _results(variants, variant, arguments)
-        is_output = [*variant.kernel.signature.written[:count], *(True for _ in results), *(False for _ in symbols)]
-        numbers = [_in_tensor(each) for each in symbols.values()]
-        tokens = [torch.ops.openpto.take_turn()] if is_for_graph and variant.kernel.communicates else []
         callee = operators.Callee(number, saved, kernel.is_differentiable)
-        callee.launch([*arguments, *results, *numbers, *tokens], is_output)
+        if torch_internals.is_jit_tracing():
+            results = torch.ops.openpto.call(number, arguments, *callee[1:])
+        else:
+            results = _launch(callee, site, arguments, [*symbols.values()], is_for_graph)
+    return traced.outputs.deliver(results) if traced.outputs and not given else as_returned(results)
+
+
+def _launch(
+    callee: operators.Callee,
+    site: sites.CallSite,
+    arguments: Sequence[torch.Tensor],
+    symbols: list[Any],
+    is_for_graph: bool,
+) -> list[torch.Tensor]:
+    results = _results(site.variants, site.variant, arguments)
+    is_output = [*site.kernel.signature.written[: site.arity], *(True for _ in results), *(False for _ in symbols)]
+    numbers = [_in_tensor(each) for each in symbols]
+    tokens = [torch.ops.openpto.take_turn()] if is_for_graph and site.kernel.communicates else []
+    callee.launch([*arguments, *results, *numbers, *tokens], is_output)
     for token in tokens:
         torch.ops.openpto.end_turn(token)
-    return as_returned(results)
+    return results
 
 
 def _by_value(
@@ -117,7 +168,7 @@ def _results(variants: Variants, variant: Variant, tensors: Sequence[torch.Tenso
 
 def flatten_constant(value: Any, attributes: Callable[[Any], Any] = vars) -> tuple[str, Any, Any]:
     """Returns a constant as nested tuples of plain values. Dynamo guards all that this reads."""
-    if isinstance(value, enum.Enum | types.ModuleType | type):
+    if isinstance(value, enum.Enum | types.ModuleType | type | torch.nn.Module):
         return "atom", None, value
     if isinstance(value, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
         return "atom", None, torch_internals.specialised(value)
@@ -128,7 +179,7 @@ def flatten_constant(value: Any, attributes: Callable[[Any], Any] = vars) -> tup
     if isinstance(value, torch.Tensor):
         if torch_internals.is_jit_tracing() and not value.dim():
             return "atom", None, value.item()  # a size. Torch warns that the graph is now fixed to it
-        raise TypeError("a constant of a kernel cannot hold a tensor. Pass the tensor itself")
+        raise TypeError("a constant of a kernel cannot hold a tensor in a graph. Annotate it, as `list[pypto.Tensor]`")
     if hasattr(value, "__dict__") and not callable(value):
         return "fields", type(value), flatten_constant(attributes(value), attributes)
     if hasattr(value, "__dataclass_fields__"):  # in slots

@@ -82,7 +82,7 @@ def _run(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *r
 
 def _run_on_fakes(site: int, inputs: Tensors, outputs: Tensors, *_: Any) -> None:
     if torch_internals.graph_is_private():
-        from pypto.torch_bridge.overlap_guards import guard_overlaps  # with Dynamo, which is slow to load
+        from pypto.torch_bridge.dynamo_internals import guard_overlaps  # with Dynamo, which is slow to load
 
         guard_overlaps(inputs, outputs)
 
@@ -137,7 +137,7 @@ def _rule_of(transform: transforms.Transform, operator: Any) -> Any:
 
 # `launch_by_value` replaces `launch` in a graph without writes, whose compiler takes an input to be a value: it may
 # hand the operator copies of the outputs, or drop a `clone` and hand it one memory for two values. No other overlap
-# reaches it, since `overlap_guards.py` guards against those of the graph's inputs.
+# reaches it, since `dynamo_internals.py` guards against those of the graph's inputs.
 
 
 def _run_by_value(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:

@@ -18,7 +18,7 @@ from pypto.frontend.call_forms import CallForm, Position, with_constants
 from pypto.frontend.variants import Variant, Variants
 from pypto.runtime import torch_internals
 from pypto.runtime.kernel import Kernel
-from pypto.runtime.launches import Given
+from pypto.runtime.launches import FromGraph, Given
 from pypto.torch_bridge import saved
 from pypto.tracing.sameness import constant_key
 
@@ -32,6 +32,8 @@ class UsersKernel(Hashable, Protocol):
     is_differentiable: bool
     # What graphs of `torch.compile` refer to. Dynamo guards those on the kernel, so this need not outlive it.
     in_graphs: dict[Hashable, Any]
+
+    def variants_for(self, form: CallForm) -> Variants: ...
 
     def call_unwrapped(
         self, form: CallForm, args: tuple[Any, ...], kwargs: dict[str, Any], given: Given = None
@@ -67,20 +69,21 @@ class CallSite:
         if torch_internals.tensors_are_fake() or self.numbers:
             return self.kernel
         with torch_internals.suspended():
-            examples = map(torch_internals.example_of, tensors[: self.arity])
+            examples = map(torch_internals.example_of, tensors[: len(self.form)])
             arguments = self.variants.parameters.bind((*examples, *self.args), self.kwargs)
             return self.variants.select(arguments, ()).kernel
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
-        """Runs the kernel. `tensors` are the arguments, any results that the graph has allocated, and the numbers."""
+        """Runs the kernel. `tensors` are the arguments, hidden too, any allocated results, and the numbers."""
         if self.is_fixed and not self.variant.trace.guards.hold():
             message = f"something that {self} reads has changed since torch captured its gradient"
             raise PyptoRtError(RuntimeError(f"{message}. Pass it as an argument, or call torch.compiler.reset()"))
         end = len(tensors) - len(self.numbers)
         values = {position: tensor.item() for position, tensor in zip(self.numbers, tensors[end:], strict=True)}
         args, kwargs = with_constants(self.args, self.kwargs, values) if values else (self.args, self.kwargs)
-        given = tensors[self.arity : end] or None
-        return self.owner.call_unwrapped(self.form, (*tensors[: self.arity], *args), kwargs, given)
+        count = len(self.form)
+        given = FromGraph(tensors[self.arity : end] or None, tensors[count : self.arity], self.variant.trace.hidden_key)
+        return self.owner.call_unwrapped(self.form, (*tensors[:count], *args), kwargs, given)
 
 
 class _Name(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import dataclasses
 import inspect
 import itertools
 import re
@@ -11,7 +12,7 @@ import sys
 import types
 import typing
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from pypto.tracing.introspection import closure_of
 from pypto.tracing.rewrite.source import local_names
 
 _STATIC = "_pypto_static"
+_MAX_DEPTH = 8  # of an annotation
 
 
 def users_frame() -> types.FrameType | None:
@@ -110,13 +112,34 @@ class Definition:
         """Returns a parameter's annotation, if it is that of a tensor."""
         return _as_tensor(self._annotation(parameter))
 
+    def holds_tensors(self, parameter: str) -> bool:
+        """Whether a parameter's annotation is that of a container or a dataclass in which there may be tensors."""
+        return _may_hold_tensors(self._annotations.get(parameter))
+
+    def takes_tensors(self, parameter: str) -> bool:
+        return _as_tensor(self._annotations.get(parameter)) is not None or self.holds_tensors(parameter)
+
+    def is_module(self, parameter: str) -> bool:
+        return isinstance(kind := self._annotations.get(parameter), type) and issubclass(kind, torch.nn.Module)
+
+    def part(self, name: str, path: Sequence[Any]) -> Tensor:
+        """Returns the annotation of a tensor inside a parameter, or inside "return". See `frontend/trees.py`."""
+        annotation = self._annotation(name)
+        for step in path:
+            annotation = _part_of(_without_none(annotation), step)
+        return found if (found := _as_tensor(annotation)) is not None else Tensor()
+
+    @property
+    def returns(self) -> bool:
+        return not any(self._annotation("return") is each for each in (None, types.NoneType, inspect.Signature.empty))
+
     def results(self) -> list[Tensor]:
-        """Returns the entries of the return annotation, if they are all tensors."""
+        """Returns the entries of the return annotation, if it has just so many tensors and nothing else."""
         annotation = self._annotation("return")
-        if typing.get_origin(annotation) in (tuple, list):
+        if typing.get_origin(annotation) in (tuple, list) and len(typing.get_args(annotation)) > 1:
             annotation = typing.get_args(annotation)
-        entries = [_as_tensor(each) for each in (annotation if isinstance(annotation, tuple | list) else [annotation])]
-        tensors = [entry for entry in entries if entry is not None]
+        entries = annotation if isinstance(annotation, tuple | list) else [annotation]
+        tensors = [found for x in entries if _without_none(x) is x and (found := _as_tensor(x)) is not None]
         return tensors if len(tensors) == len(entries) else []
 
 
@@ -127,10 +150,47 @@ def definition_of(function: types.FunctionType) -> Definition | None:
     return _definitions.get(function)
 
 
+def _without_none(annotation: object) -> Any:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    options = [each for each in typing.get_args(annotation) if each is not types.NoneType] if is_union else []
+    return options[0] if len(options) == 1 else annotation
+
+
+def _fields_of(annotation: object) -> dict[str, Any]:
+    """Returns the annotations of a dataclass, a named tuple or a typed dictionary."""
+    classes = annotation.__mro__ if isinstance(annotation, type) else ()
+    return {name: x for each in reversed(classes) for name, x in inspect.get_annotations(each).items()}
+
+
+def _may_hold_tensors(annotation: object, depth: int = 0) -> bool:
+    annotation = _without_none(annotation)
+    parts = typing.get_args(annotation) or [*_fields_of(annotation).values()]
+    kind = typing.get_origin(annotation) or annotation
+    if isinstance(kind, type) and issubclass(kind, Mapping | Sequence) and not issubclass(kind, str | bytes):
+        if not typing.get_args(annotation) or any(each is Any for each in parts):
+            return True
+    elif not (dataclasses.is_dataclass(kind) or kind in (typing.Union, types.UnionType)):
+        return False
+    return depth < _MAX_DEPTH and any(_is_tensors(each) or _may_hold_tensors(each, depth + 1) for each in parts)
+
+
+def _is_tensors(annotation: object) -> bool:
+    is_postponed = isinstance(annotation, str | typing.ForwardRef)
+    return _as_tensor(annotation) is not None or (is_postponed and "Tensor" in str(annotation))
+
+
+def _part_of(annotation: Any, step: Any) -> object:
+    key, fields = step if isinstance(step, str) else step[0], _fields_of(annotation)
+    entries = annotation if isinstance(annotation, tuple | list) else typing.get_args(annotation) or [*fields.values()]
+    if key in fields or not entries:
+        return fields.get(key)
+    if isinstance(origin := typing.get_origin(annotation), type) and issubclass(origin, Mapping):
+        return entries[-1]
+    return entries[0] if len(entries) == 1 or entries[1] is ... else dict[Any, object](enumerate(entries)).get(key)
+
+
 def _as_tensor(annotation: object) -> Tensor | None:
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
-        options = [each for each in typing.get_args(annotation) if each is not types.NoneType]
-        return _as_tensor(options[0]) if len(options) == 1 else None
+    annotation = _without_none(annotation)
     if isinstance(annotation, type) and issubclass(annotation, Tensor | torch.Tensor):
         return Tensor()
     return annotation if isinstance(annotation, Tensor) else None
@@ -145,7 +205,7 @@ def _evaluated(annotation: object, globals_: dict[str, Any], namespace: dict[str
     except Exception as error:
         # A constant's type may exist for type checkers only.
         is_tensor = re.search(r"(?i:tensor)|DT_|\(\[", annotation)
-        return type_error(f"in annotation `{annotation}`: {error}") if is_tensor else None
+        return type_error(f"in annotation `{annotation}`: {error}") if is_tensor else object
 
 
 class _LostNames(ast.NodeTransformer):

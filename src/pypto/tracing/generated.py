@@ -24,11 +24,17 @@ class Source:
             self.lines.append(f"if not ({' and '.join(conditions)}): return NotImplemented")
 
     @contextlib.contextmanager
-    def refusing_on(self, error: type[Exception]) -> Iterator[None]:
+    def indented(self) -> Iterator[None]:
         start = len(self.lines)
         yield
-        body = (f"    {line}" for line in self.lines[start:])
-        self.lines[start:] = ["try:", *body, f"except {self.name(error)}: return NotImplemented"]
+        self.lines[start:] = [f"    {line}" for line in self.lines[start:]]
+
+    @contextlib.contextmanager
+    def refusing_on(self, error: type[Exception]) -> Iterator[None]:
+        self.lines.append("try:")
+        with self.indented():
+            yield
+        self.lines.append(f"except {self.name(error)}: return NotImplemented")
 
     def function(self, parameters: Iterable[str]) -> Callable[..., Any]:
         exec("\n    ".join([f"def generated({', '.join(parameters)}):", *self.lines]), self.namespace)

@@ -19,6 +19,9 @@ import torch
 ARRAYS = (torch.Tensor, np.ndarray)
 
 _LIBRARIES = {"pypto", "torch", "numpy", "pytest", "_pytest"}
+# The parts of those that are the Python of a model, and are followed as the program's own is.
+_MODEL_CODE = ("torch.nn.modules.", "torch.nn.utils.", "pypto.frontend.whole_modules")
+_LAYERS_HELPERS = ("_canonical_mask", "_none_or_dtype")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _ATOMS = (int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType)
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
@@ -37,7 +40,9 @@ def is_users(owner: types.FunctionType | types.ModuleType | type) -> bool:
     if isinstance(owner, type):
         return _is_users_class(owner)
     if isinstance(owner, types.FunctionType):
-        return is_users_code(owner.__code__, owner.__globals__)
+        # The helpers of torch's layers, unlike its public functions, hand no call over to our tensors.
+        is_helper = owner.__globals__ is vars(torch.nn.functional) and owner.__name__ in _LAYERS_HELPERS
+        return is_helper or is_users_code(owner.__code__, owner.__globals__)
     is_built_in = getattr(owner.__spec__, "origin", None) in ("built-in", "frozen")
     return not is_built_in and _is_users_file(vars(owner).get("__file__") or "", owner.__name__)
 
@@ -48,14 +53,18 @@ def is_users_code(code: types.CodeType, namespace: Mapping[str, Any]) -> bool:
 
 def _is_users_file(filename: str, module: str) -> bool:
     in_standard_library = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
-    return not in_standard_library and module.partition(".")[0] not in _LIBRARIES
+    return not in_standard_library and not _is_library(module)
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith(_MODEL_CODE)
 
 
 def _is_users_class(kind: type) -> bool:
     package = str(kind.__module__).partition(".")[0]
     is_made_in_python = bool(kind.__flags__ & _HEAP_TYPE)
     is_standard = package in sys.stdlib_module_names and hasattr(sys.modules.get(kind.__module__), kind.__name__)
-    return is_made_in_python and not is_standard and package not in _LIBRARIES
+    return is_made_in_python and not is_standard and not _is_library(str(kind.__module__))
 
 
 # Whether a class's instances have no Python state to guard or to carry: they are immutable, or our own.
@@ -85,7 +94,9 @@ def has_fields(value: object) -> bool:
     """Whether an object's attributes are all the state that it has, so that a copy of them can stand for it."""
     kind = type(value)
     is_plain_class = kind is not object and all(map(_is_users_class, kind.__mro__[:-1]))
-    return is_record(value) or (is_plain_class and not hasattr(kind, "__del__"))
+    return is_record(value) or (
+        is_plain_class and not hasattr(kind, "__del__") and not issubclass(kind, torch.nn.Module)
+    )
 
 
 def class_member(kind: type, name: str) -> Any:

@@ -39,8 +39,11 @@ from pypto.tracing.control_flow.stale import refuse_at
 from pypto.tracing.control_flow.trace import Trace, Tracer
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.hidden_arguments import HiddenArgument
 from pypto.tracing.guards.reads import Reads
 from pypto.tracing.guards.traced_numbers import Formula, Numbers, Origin
+from pypto.tracing.hooks import torch_tensors
+from pypto.tracing.sameness import elements_key
 
 logger = logging.getLogger("pypto.tracing")
 
@@ -53,13 +56,14 @@ class Retrace(enum.Enum):
     EARLY_READ = "a branch reads what its loop sets only later"  # that arm is left out, to see what the loop sets
     BOUNDED_OFFSET = "a changing number is an offset"  # it is assumed to stay where its tiles are whole
     CONSTANT_NUMBER = "a changing number cannot be left to run time"  # it is a constant
+    WRITTEN_TENSOR = "a torch tensor whose elements Python read is also written"  # they are read at run time
     STATIC_SIZES = "a dynamic size of a `from_torch` tensor is needed while compiling"  # all their sizes are static
     PROBE = "it reads a clock, a file or a random number, or changes what it has read"  # such reads give `UNKNOWN`
     COUNTER = "an integer changes at every run"  # the probe is repeated, with that integer `UNKNOWN` too
 
 
 # These change what the kernel's Python is given, so that it may take another course, to which old facts do not apply.
-_STARTING_OVER = (Retrace.OUTER_NAME, Retrace.CONSTANT_NUMBER, Retrace.STATIC_SIZES)
+_STARTING_OVER = (Retrace.OUTER_NAME, Retrace.CONSTANT_NUMBER, Retrace.WRITTEN_TENSOR, Retrace.STATIC_SIZES)
 
 
 class Assumptions:
@@ -70,6 +74,7 @@ class Assumptions:
         self.numbers = numbers  # those that are left to run time
         self.has_dynamic_sizes = has_dynamic_sizes  # from `from_torch`. An annotation's are never given up
         self.own_names: set[str] = set()  # those that take no first value from around the `def`
+        self.written: set[int] = set()  # the ids of the torch tensors whose elements are never constants
         self.probe: _Probe | None = None
         self.start_over()
 
@@ -110,6 +115,7 @@ class Recorded(NamedTuple):
     program: Program
     guards: Guards
     formula: Formula
+    hidden: list[HiddenArgument]
 
 
 @dataclass(frozen=True)
@@ -180,12 +186,17 @@ def _trace(kernel: KernelInfo, make_tracer: Callable[[], T], assumed: Assumption
     objects.put_back(trace, assumed.start)
     if assumed.numbers:
         fingerprint(program)  # which looks at any proxy that has found its way into a node
-    return Outcome(tracer, trace, numbers, Recorded(program, assumed.reads.settle(), numbers.formula()))
+    try:
+        guards, hidden = torch_tensors.of(trace).settle(program, assumed.reads.settle())
+    except PyptoError as error:
+        return Outcome(tracer, trace, numbers, error=error)
+    return Outcome(tracer, trace, numbers, Recorded(program, guards, numbers.formula(), hidden))
 
 
 def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Retrace | None:
     """Revises the first assumption that a trace has shown to be wrong, and returns the reason. None ends the loop."""
     liveness, numbers, reads = outcome.trace.liveness, outcome.numbers, assumed.reads
+    tensors = torch_tensors.of(outcome.trace)
     if liveness.outer_names.clashes:
         assumed.own_names |= liveness.outer_names.clashes
         return Retrace.OUTER_NAME
@@ -198,6 +209,9 @@ def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Re
     if assumed.probe:
         return _judge_probe(kernel, assumed, assumed.probe, outcome)
 
+    if outcome.recorded and (written := tensors.looked_at_and_written(outcome.recorded.program) - assumed.written):
+        assumed.written |= written
+        return Retrace.WRITTEN_TENSOR
     may_be_bounded = assumed.numbers and not assumed.bounds and not numbers.looked_at
     if may_be_bounded and outcome.recorded and (bounds := numbers.limits(outcome.recorded.program)):
         assumed.bounds = bounds
@@ -257,9 +271,12 @@ def _judge_probe(kernel: KernelInfo, assumed: Assumptions, probe: _Probe, outcom
     return Retrace.COUNTER
 
 
-def _effect(outcome: Outcome[T]) -> str | None:
-    """Returns a text that is equal for programs that differ only in dead code, names and labels."""
-    return fingerprint(remove_dead_code(outcome.recorded.program), is_named=False) if outcome.recorded else None
+def _effect(outcome: Outcome[T]) -> object:
+    """Returns a key that is equal for programs that differ only in dead code, names and labels."""
+    if not outcome.recorded:
+        return None
+    constants = map(elements_key, torch_tensors.of(outcome.trace).held_elements())
+    return fingerprint(remove_dead_code(outcome.recorded.program), is_named=False), *constants
 
 
 def _refuse_as_unrepeatable(reads: Mapping[Location, str], changes: list[Mutation]) -> NoReturn:

@@ -97,7 +97,8 @@ def are_identical(first: Collection[object], second: Collection[object]) -> bool
 def constant_key(value: Any, depth: int = 0) -> Hashable:
     """Returns a key that is equal for constants that compile alike.
 
-    Containers, arrays and objects that have a text are compared by contents. Code and torch modules are not.
+    Containers, NumPy arrays and objects that have a text are compared by contents. Code, and torch's modules and
+    tensors, are not.
     """
     kind: Any = type(value)
     if kind in _EXACT:
@@ -113,7 +114,7 @@ def constant_key(value: Any, depth: int = 0) -> Hashable:
     if isinstance(value, SymbolicScalar):
         defaults: dict[object, str] = {symbol: f"{symbol.default or symbol.name}" for symbol in symbols_in(value.expr)}
         return kind, value.is_concrete(), value.expr.show(lambda var: defaults.get(var, var.name))
-    is_code = isinstance(value, types.FunctionType | types.ModuleType | type | torch.nn.Module)
+    is_code = isinstance(value, types.FunctionType | types.ModuleType | type | torch.nn.Module | torch.Tensor)
     has_no_text = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
     if is_code or has_no_text or depth == _MAX_DEPTH:
         return Identical(value)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from pypto.language.tensor.sizes import Sizes
+from pypto.runtime import torch_internals
 from pypto.tracing.control_flow.places import Attribute, Item, Name, Place
 from pypto.tracing.control_flow.reach import CELL, Reach
 from pypto.tracing.introspection import UNBOUND, attributes_of, class_member, is_atom, is_plain
@@ -147,7 +148,8 @@ def _items_of(value: Any) -> Any:
     if kind in (io.StringIO, io.BytesIO):
         return b"" if value.closed else b"%d" % value.tell()
     if kind in (torch.Tensor, torch.nn.Parameter):
-        return _stamp(value)
+        with torch_internals.without_overrides():
+            return _stamp(value)
     return [Name(value).get()] if kind is types.CellType else None
 
 

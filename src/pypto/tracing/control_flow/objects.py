@@ -10,6 +10,8 @@ import types
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import torch
+
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat, is_real, is_run_time
 from pypto.language.scalars.integers import SymbolicScalar
@@ -200,4 +202,4 @@ def _is_idle(mutation: Mutation) -> bool:
 
 
 def _can_vary(values: Iterable[Any]) -> bool:
-    return any(isinstance(value, TensorObject) or is_real(value) or value is UNKNOWN for value in values)
+    return any(isinstance(value, TensorObject | torch.Tensor) or is_real(value) or value is UNKNOWN for value in values)

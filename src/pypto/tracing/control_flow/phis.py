@@ -12,6 +12,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64
 from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.language import hidden
 from pypto.language.enums import TileOpFormat
 from pypto.language.recording import note_extension
 from pypto.language.regions import Region, TileType, VariableState
@@ -51,6 +52,7 @@ def snapshot(value: Any) -> Any:
     """Returns `value` as it is now, with a `TensorSnapshot` for each tensor in it."""
 
     def of(leaf: object) -> object:
+        leaf = hidden.as_operand(leaf)
         if not isinstance(leaf, TensorObject) or leaf.contents.is_placeholder:
             return leaf
         leaf.contents.is_merged = True
@@ -66,7 +68,7 @@ def snapshot(value: Any) -> Any:
 
 def phi_type(leaf: object) -> PhiType | None:
     """Returns the type of the phi that could hold a leaf, or None if it cannot vary at run time."""
-    if isinstance(leaf, TensorObject):
+    if isinstance(leaf := hidden.as_operand(leaf), TensorObject):
         return leaf.contents.tile_type()
     if isinstance(leaf, TensorSnapshot):
         return leaf.type

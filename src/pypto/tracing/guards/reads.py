@@ -17,18 +17,21 @@ import dis
 import enum
 import logging
 import math
+import operator
 import os
 import re
 import types
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
+from pypto.runtime.torch_internals import MODULE_TABLES
 from pypto.tracing.control_flow.places import is_absent
 from pypto.tracing.control_flow.reach import Reach, names_in
 from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.hidden_arguments import TYPE, Held, has_type
 from pypto.tracing.guards.nondeterminism import Nondeterminism
 from pypto.tracing.guards.traced_numbers import Numbers, Origin, is_number
 from pypto.tracing.introspection import (
@@ -50,7 +53,6 @@ from pypto.tracing.sameness import are_identical, constant_key, elements_key, is
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, types.MappingProxyType, *_VIEWS)
 _ROUTINES = (types.FunctionType, types.MethodType, partial)
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _VARIABLE = re.compile(r"[A-Za-z_][\w.-]*")  # of the environment
 _FEW = 16  # elements of an array that is guarded for being in a container
 
@@ -63,6 +65,11 @@ class Reads:
         self._used: set[tuple[int, bool]] = set()
         self._watched: set[types.FunctionType] = set()
         self._surveyed: set[object] = set()
+        self._paths: dict[
+            int, tuple[object, object]
+        ] = {}  # by an object's id: the owner and the key that first gave it
+        self.operands: dict[int, torch.Tensor] = {}  # the tracked torch tensors that a trace has computed with
+        self.pinned: set[int] = set()  # the ids of those whose identity it went by
         self.numbers: Numbers | None = None
         self.nondeterminism = Nondeterminism(self.is_tracked, is_probe)
         self.has_changed_an_input = False  # once settled: whether the trace changed something after reading it
@@ -84,8 +91,22 @@ class Reads:
     def note(self, owner: object, how: Hashable, read: Callable[[], object], value: object) -> None:
         """Adds a guard that `read()` gives `value`. The first value counts: any other is the trace's own doing."""
         if (origin := (id(owner), how)) not in self._overwritten:
-            self._guards.setdefault(origin, Guard(read, value, owner, how))
+            self.name(value, self._guards.setdefault(origin, Guard(read, value, owner, how)).name, owner)
         self.track(value)
+
+    def name(self, value: object, key: object, owner: object = None) -> None:
+        """Notes how the program came by an object, unless that is known."""
+        if not is_atom(type(value)) and key not in (None, ""):
+            self._paths.setdefault(id(value), (owner, key))
+
+    def name_of(self, value: object) -> str:
+        """Returns the path to an object, such as `model.layers.0.weight`, or an empty text."""
+        keys, seen = [], set()
+        while id(value) in self._paths and id(value) not in seen:
+            seen.add(id(value))
+            value, key = self._paths[id(value)]
+            keys += [] if key in MODULE_TABLES else [str(key)]
+        return ".".join(reversed(keys))
 
     def ignore(self, owner: object, how: Hashable) -> None:
         """Notes that the trace sets an attribute or an item, so that reading it from now on needs no guard."""
@@ -118,12 +139,13 @@ class Reads:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name in bound:
                 self._variable(cell, "", partial(getattr, cell, "cell_contents"))
+                self.name(cell.cell_contents, name)
 
     def _variable(self, scope: object, name: str, read: Callable[[], object]) -> None:
         if not (isinstance(value := read(), types.ModuleType) and not is_users(value)):  # `torch` stays `torch`
             self.note(scope, name, read, value)
 
-    def attribute(self, owner: object, name: str, value: object) -> None:
+    def attribute(self, owner: object, name: str, value: Any) -> None:
         """Guards an attribute where it is kept: on a tracked object, or else on the object's class."""
         read = partial(getattr, owner, name, UNBOUND)
         if isinstance(owner, types.ModuleType | type) and not is_users(owner):
@@ -133,9 +155,9 @@ class Reads:
         if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType) and value.__self__ is owner:
             return
         is_inherited = isinstance(owner, type) or name not in attributes_of(owner)
-        is_bound_afresh = is_inherited and isinstance(value, types.MethodType) and value.__self__ is owner
+        is_bound_afresh = is_inherited and _is_method(value) and value.__self__ is owner
         if self.is_tracked(owner) and not is_bound_afresh:
-            self.note(owner, name, read, value)
+            self.note(owner, name, _in_module(owner, name, value) or read, value)
         elif is_inherited:
             self.member(owner if isinstance(owner, type) else type(owner), name)
             if self.is_tracked(owner) and is_users(type(owner)) and type(held := attributes_of(owner)) is dict:
@@ -152,11 +174,33 @@ class Reads:
         parts = [(x.start, x.stop, x.step) if type(x) is slice else x for x in (key if type(key) is tuple else [key])]
         if not is_plain(key if isinstance(owner, list | tuple) else tuple(parts)):
             self.use(owner)
+            self.pinned.update(map(id, parts))
         elif not isinstance(owner, tuple):
             is_dict = class_member(type(owner), "__getitem__") is dict.__getitem__ and key in owner
             read = partial(dict.get if is_dict else _item, owner, key, UNBOUND)
             self.note(owner, (key if is_plain(key) else repr(key),), read, value)
         self.track(value)
+
+    def table(self, scope: dict[str, Any], name: str) -> None:
+        """Guards a dictionary that is usually empty, such as a module's hooks."""
+        if scope[name]:
+            self.use(self._take(scope, name, partial(dict.get, scope, name, UNBOUND)))
+        else:
+            self.note(scope, name, partial(is_empty, scope, name), True)
+
+    def type_of(self, tensor: torch.Tensor) -> None:
+        """Guards the dtype and the shape of a torch tensor."""
+        if (
+            self.is_tracked(tensor)
+            and (id(tensor), TYPE) not in self._guards
+            and not torch.nn.parameter.is_lazy(tensor)
+        ):
+            self.note(tensor, TYPE, partial(has_type, Held(tensor, False), tensor.dtype, tensor.shape), True)
+
+    def elements(self, array: Any) -> None:
+        """Guards the elements of a torch tensor or a NumPy array."""
+        with contextlib.suppress(RuntimeError, NotImplementedError):  # a meta or sparse tensor
+            self._take(array, "[:]", partial(elements_key, array))
 
     def proxy(self, owner: object, how: Hashable, read: Callable[[], object], value: Any) -> Any:
         """Returns a proxy for a number that has been seen to change, and then needs no guard. Otherwise None."""
@@ -197,22 +241,37 @@ class Reads:
         kind = type(value)
         if issubclass(kind, _CONTAINERS):
             return self._use_container(value)
-        if issubclass(kind, ARRAYS):
-            with contextlib.suppress(RuntimeError, NotImplementedError):  # a meta or sparse tensor
-                self._take(value, "[:]", partial(elements_key, value))
-        elif issubclass(kind, torch.nn.Module):
-            # torch's methods walk a module's parts, and hand them to code that reports its own reads.
-            tables = (vars(each)[name] for each in value.modules() for name in _MODULE_TABLES)
-            for table in (*filter(None, tables), vars(value)["_modules"]):
-                self._use_container(table)
+        if issubclass(kind, torch.Tensor):  # whose mode sees what is done with it
+            self.type_of(value)
+        elif issubclass(kind, ARRAYS):
+            self.elements(value)
+        elif issubclass(kind, torch.nn.Module):  # a container of them hands its parts to code that reports its reads
+            for name in (name for name in MODULE_TABLES if vars(value)[name] or name == "_modules"):
+                self._use_container(self._take(value, name, partial(dict.get, vars(value), name, UNBOUND)))
         elif not issubclass(kind, type | types.ModuleType | logging.Logger):
             return self._use_attributes(value)
         return []
 
     def _use_container(self, container: Any) -> list[Any]:
         self.track(*(parts := contents_of(container)))
-        if not isinstance(container, tuple | frozenset):
-            self.note(container, "[:]", partial(_has_contents, container, parts), True)
+        if isinstance(container, tuple | frozenset):
+            return parts
+        entries = (
+            container.items() if isinstance(container, dict) else enumerate(parts) if type(container) is list else ()
+        )
+        entries = entries if not isinstance(container, dict) or all(map(is_plain, container)) else ()
+        tensors = {key: x for key, x in entries if issubclass(type(x), torch.Tensor)}
+        for key, tensor in tensors.items():  # each has a guard of its own, and so may be replaced
+            self.note(container, (key,), partial(operator.getitem, container, key), tensor)
+        for key, part in container.items() if isinstance(container, dict) else ():
+            self.name(part, key if is_plain(key) else None, container)
+        self.pinned.update(map(id, container if isinstance(container, set | dict) else ()))
+        read = (
+            partial(_has_other_contents, container, _blanked(parts))
+            if tensors
+            else partial(_has_contents, container, parts)
+        )
+        self.note(container, "[:]", read, True)
         return parts
 
     def _use_attributes(self, owner: object) -> list[Any]:
@@ -250,11 +309,7 @@ class Reads:
 
     def _guard_named(self, owner: object, names: set[str]) -> None:
         """Guards what code that mentions `names` may read of a tracked object."""
-        if isinstance(owner, ARRAYS):
-            self._take_attribute(owner, "shape")
-            self.use(owner, is_part=isinstance(owner, torch.Tensor) and not names & {"item", "tolist"})
-            return
-        if isinstance(owner, _CONTAINERS):
+        if isinstance(owner, (*ARRAYS, *_CONTAINERS)):
             self.use(owner)
         for name in sorted(names.intersection(members_of(owner))):
             self._take_attribute(owner, name)
@@ -327,6 +382,34 @@ def _item(owner: Any, key: object, default: object) -> object:
 def _has_contents(container: Any, parts: list[Any]) -> bool:
     now = contents_of(container)
     return are_identical(now, parts) or is_same(tuple(now), tuple(parts))
+
+
+def is_empty(scope: Mapping[str, Any], name: str) -> bool:
+    return not scope[name]
+
+
+def _blanked(parts: list[Any]) -> list[Any]:
+    return [torch.Tensor if issubclass(type(each), torch.Tensor) else each for each in parts]
+
+
+def _has_other_contents(container: Any, parts: list[Any]) -> bool:
+    """Whether a container holds these parts, with any tensor where they are blanked."""
+    return _has_contents(_blanked(contents_of(container)), parts)
+
+
+def _is_method(value: object) -> bool:
+    """Whether a value is a bound method, of a function or of a kernel."""
+    return isinstance(value, types.MethodType) or (is_atom(type(value)) and hasattr(type(value), "__self__"))
+
+
+def _in_module(owner: object, name: str, value: object) -> Callable[[], object] | None:
+    """Returns a read that goes straight to where a torch module keeps an attribute. Its `__getattr__` is slow."""
+    if not isinstance(owner, torch.nn.Module) or hasattr(type(class_member(type(owner), name)), "__get__"):
+        return None
+    if name in (held := vars(owner)):
+        return partial(dict.get, held, name, UNBOUND) if held[name] is value else None
+    tables = (table for table in MODULE_TABLES if value is not UNBOUND and held[table].get(name, UNBOUND) is value)
+    return next((partial(reduce, operator.getitem, (table, name), held) for table in tables), None)
 
 
 def _key(value: object) -> Hashable:

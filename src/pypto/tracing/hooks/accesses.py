@@ -17,9 +17,11 @@ from collections.abc import Callable, Hashable, Mapping, Set
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+import torch
+
 from pypto.ir import expr as ex
 from pypto.ir.dtype import TORCH_DTYPES, DataType
-from pypto.language import checks
+from pypto.language import checks, hidden
 from pypto.language.scalars.integers import is_scalar
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
@@ -27,7 +29,7 @@ from pypto.tracing.control_flow.places import Attribute, Item, is_absent, struct
 from pypto.tracing.control_flow.stale import WHOLE, known
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
-from pypto.tracing.hooks import advice, lookups
+from pypto.tracing.hooks import advice, lookups, torch_tensors
 from pypto.tracing.hooks.uses import compared, decided, present, reads_of, tracer_of, updated, used
 from pypto.tracing.introspection import ARRAYS, UNBOUND, class_member, is_atom, is_plain, is_users
 
@@ -75,6 +77,13 @@ def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
             raise
     trace.optionals.require_present(owner)
     reads, member = reads_of(trace), class_member(type(owner), name)
+    if isinstance(owner, torch.Tensor) and not _is_users_property(owner, member):
+        tensors = torch_tensors.of(trace)
+        if (recorded := tensors.member(owner, name)) is not None:
+            return recorded
+        return _read(
+            trace, owner, name, name, partial(getattr, owner, name), partial(tensors.guard_attribute, owner, name)
+        )
     has_fallback = class_member(type(owner), "__getattr__") is not UNBOUND
     if _is_users_property(owner, member):
         reads.member(type(owner), name)
@@ -107,6 +116,8 @@ def assigning(owner: object, name: Any, is_read_first: bool) -> object:
     if is_atom(type(owner)) or not (trace := active()):
         return owner
     name, reads = _name(name), reads_of(trace)
+    if isinstance(owner, torch.Tensor) and name == "data":  # which its mode records
+        return owner
     if is_read_first and isinstance(member := class_member(type(owner), name), property):
         reads.survey([member, owner])
     elif is_read_first:
@@ -135,6 +146,8 @@ def subscripted(owner: object, is_update: bool) -> Any:
     if not (trace := active()):
         return owner
     trace.optionals.require_present(owner)
+    if torch_tensors.of(trace).is_recorded(owner, "__getitem__"):
+        owner = hidden.as_operand(owner)
     if not is_atom(type(owner)):
         return _Subscripted(trace, owner, is_update)
     is_checked = trace.optionals or trace.exceptions.handles(IndexError)

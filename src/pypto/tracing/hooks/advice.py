@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from pypto.error import noted
 from pypto.ir.dtype import DataType
@@ -43,8 +42,6 @@ def _flat(values: Sequence[Any]) -> list[Any]:
 def _remedy(target: Any, library: str, given: Sequence[Any]) -> str | None:
     name = getattr(target, "__name__", type(target).__name__)
     if any(isinstance(each, Tensor) for each in given):
-        if isinstance(target, torch.nn.Module):
-            return "Pass the module's weights to the kernel as tensors, and compute with those"
         if target is range:
             return "Read its element and loop at run time, as in `pypto.loop(t[0])`"
         if id(target) in _TO_NUMBERS or name in ("tensor", "as_tensor"):
@@ -83,7 +80,6 @@ def advise_on_attribute(error: AttributeError, owner: object, name: str) -> None
 
 
 def require_concrete(array: object, *operands: object) -> None:
-    """Refuses a symbolic key or value in `array[key] = value`, which torch and NumPy would take for a list."""
-    is_array = isinstance(array, torch.Tensor | np.ndarray)
-    if is_array and any(isinstance(each, Tensor) or is_symbolic(each) for each in _flat(operands)):
-        raise TypeError(f"a kernel cannot index or fill a torch tensor or NumPy array at run time. {ARRAY_REMEDY}")
+    """Refuses a symbolic key or value in `array[key] = value`, which NumPy would take for a list."""
+    if isinstance(array, np.ndarray) and any(isinstance(each, Tensor) or is_symbolic(each) for each in _flat(operands)):
+        raise TypeError(f"a kernel cannot index or fill a NumPy array at run time. {ARRAY_REMEDY}")

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from pypto.language import hidden
 from pypto.tracing.control_flow import raising, statements
 from pypto.tracing.control_flow.loops import repetitions
 from pypto.tracing.control_flow.reach import KEEPERS
@@ -26,10 +27,10 @@ from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.definitions import users_frame
 from pypto.tracing.guards import traced_numbers
 from pypto.tracing.guards.reads import Reads
-from pypto.tracing.hooks import accesses, advice, iteration, lookups, models, number_functions, uses
+from pypto.tracing.hooks import accesses, advice, iteration, lookups, models, number_functions, torch_tensors, uses
 from pypto.tracing.hooks.accesses import note_read
 from pypto.tracing.hooks.uses import reads_of, tracer_of
-from pypto.tracing.introspection import class_member, is_plain, is_users
+from pypto.tracing.introspection import class_member, is_atom, is_plain, is_users
 from pypto.tracing.rewrite import callees
 from pypto.tracing.rewrite.source import is_rewritten
 
@@ -62,9 +63,9 @@ def _followed(trace: Trace, target: Any, arguments: Sequence[Any]) -> Callable[.
         rewritten = callees.rewritten_form(target, tracer_of(trace).entering, HOOKS)
         return None if rewritten is target else rewritten
     if isinstance(target, types.MethodType):
-        if isinstance(owner := target.__self__, torch.nn.Module) and target.__name__ == "__call__":
-            return functools.partial(callee(owner, arguments))
-        return types.MethodType(callee(target.__func__, [owner, *arguments]), owner)
+        return types.MethodType(callee(target.__func__, [target.__self__, *arguments]), target.__self__)
+    if is_atom(type(target)) and hasattr(type(target), "inlined"):  # another kernel
+        return functools.partial(callee(target.inlined, arguments))
     if type(target) is functools.partial:
         given = [*target.args, *target.keywords.values(), *arguments]
         return functools.partial(callee(target.func, given), *target.args, **target.keywords)
@@ -78,20 +79,39 @@ def _followed(trace: Trace, target: Any, arguments: Sequence[Any]) -> Callable[.
 
 def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
     """Reports all that an opaque function may read. Returns it, or its version for run-time values."""
-    if target is print or target is torch.is_tensor:  # nothing that they see reaches the program
+    if target is print:  # nothing that it sees reaches the program
         return target
     models.require_present(target, arguments)
     if id(target) in _INSPECTORS:
+        reads_of(trace).pinned.update(map(id, arguments if target is id else ()))
         return target
     reads = reads_of(trace)
+    if _takes_operands(trace, target, arguments):
+        return functools.partial(_on_operands, target)
     inner = vars(target).get("__wrapped__", target) if type(target).__dictoffset__ else target
-    is_own = isinstance(target, torch.nn.Module) or (isinstance(inner, types.FunctionType | type) and is_users(inner))
+    is_own = isinstance(inner, types.FunctionType | type) and is_users(inner)
     (_report_own_code if is_own else _report_library)(trace, target, arguments)
     if instead := number_functions.replacement(target, arguments) or iteration.replacement(target, arguments):
         return instead
     may_give_older = isinstance(target, weakref.ref) or (is_own and not isinstance(target, type))
     function = functools.partial(_tracking_result, reads, target) if may_give_older else target
     return advice.advised(target, arguments, function)
+
+
+def _takes_operands(trace: Trace, target: Any, arguments: Sequence[Any]) -> bool:
+    """Whether a call computes with a torch tensor. Torch would refuse our dtypes and numbers before its mode saw it."""
+    tensors = [each for each in arguments if issubclass(type(each), torch.Tensor)]
+    library, name = str(getattr(target, "__module__", "")).partition(".")[0], getattr(target, "__name__", "")
+    if tensors and (library == "math" or any(target is each for each in (int, float, bool))):
+        name = "item"
+    elif not (tensors and library == "torch" and isinstance(target, types.BuiltinFunctionType)):
+        return False
+    return any(torch_tensors.of(trace).is_recorded(each, name) for each in tensors)
+
+
+def _on_operands(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = hidden.as_operands(args, kwargs)
+    return call(function, *args, **kwargs)()
 
 
 def _tracking_result(reads: Reads, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +121,7 @@ def _tracking_result(reads: Reads, function: Callable[..., Any], /, *args: Any, 
 
 
 def _report_own_code(trace: Trace, target: Any, arguments: Sequence[Any]) -> None:
-    """A class, a torch module, or a function that is cached or has no source, reads all that its code names."""
+    """A class, or a function that is cached or has no source, reads all that its code names."""
     for argument in arguments:  # `type` would tell a proxy from a number there
         traced_numbers.look_at(argument)
     overloads = getattr(target, "registry", {}).values() if isinstance(target, types.FunctionType) else ()
@@ -129,7 +149,7 @@ def _report_library(trace: Trace, target: Any, arguments: Sequence[Any]) -> None
 def _is_opaque(value: object) -> bool:
     """Whether a value is a function that will not report its own reads."""
     is_followed = isinstance(value, types.FunctionType) and is_rewritten(value)
-    return callable(value) and not (is_followed or isinstance(value, torch.nn.Module))
+    return callable(value) and not (is_followed or isinstance(value, torch.nn.Module | torch.Tensor))
 
 
 def _report_state(trace: Trace, owner: object, name: str, arguments: Sequence[Any]) -> None:

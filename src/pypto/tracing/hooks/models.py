@@ -17,6 +17,7 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
@@ -28,6 +29,7 @@ from pypto.language.scalars import integers
 from pypto.language.scalars.floats import SymbolicFloat, is_run_time
 from pypto.language.scalars.integers import is_symbolic
 from pypto.language.scalars.kinds import RunTimeNumber
+from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arguments import tensors_in
 from pypto.tracing.control_flow import statements
 from pypto.tracing.control_flow.checkpoints import Checkpoint
@@ -39,14 +41,16 @@ from pypto.tracing.control_flow.texts import Text
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.definitions import users_frame
 from pypto.tracing.guards.nondeterminism import HOLDERS
-from pypto.tracing.hooks import accesses, custom_gradients, lookups
+from pypto.tracing.hooks import accesses, custom_gradients, lookups, modules
 from pypto.tracing.hooks.accesses import note_read
 from pypto.tracing.hooks.uses import compared, present, reads_of, used
-from pypto.tracing.introspection import ARRAYS, UNBOUND, attributes_of, class_member, is_plain, is_record
+from pypto.tracing.introspection import UNBOUND, attributes_of, class_member, is_plain, is_record
 
 # The methods of containers, arrays and files that write their owner without reading it.
 RESETTERS = {"clear", "fill", "fill_", "zero_"}
 WRITERS = {*RESETTERS, *KEEPERS, "extend", "insert", "update", "discard", "sort", "put", "resize", "write", "set"}
+
+_A_TENSOR = torch.empty(0, device="cpu")
 
 _Model = Callable[..., Any]  # takes the function that it stands for, and then the call's arguments
 _Condition = Callable[[Any, Sequence[Any]], object]  # of that function and those arguments
@@ -151,7 +155,7 @@ def _guarded(owner: object, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     return known(value)
 
 
-@_model(torch.get_default_dtype, torch.get_num_threads, torch.is_floating_point, torch.numel)
+@_model(torch.get_default_dtype, torch.get_num_threads)
 @_model(torch.is_grad_enabled, when=lambda *_: not grad_modes.is_followed.get())
 def _setting(getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _guarded(None, getter, *map(present, args), **kwargs)
@@ -179,6 +183,9 @@ def _get(method: Any, /, key: object, *default: object, **kwargs: Any) -> Any:
 @_model(len, when=lambda _, arguments: any(map(reads_of(_trace()).is_tracked, arguments)))
 def _len(_: object, container: object, /) -> Any:
     _trace().stale.read(container, WHOLE, is_lookup=True)
+    if isinstance(container, torch.Tensor):
+        reads_of(_trace()).type_of(container)
+        return len(container)
     return _guarded(container, len, container)
 
 
@@ -186,7 +193,7 @@ def _reads_array(method: Any, arguments: Sequence[Any]) -> bool:
     return not method.__name__.endswith("_") and method.__name__ not in WRITERS and is_plain(tuple(arguments))
 
 
-@_model(methods_of=ARRAYS, when=_reads_array)
+@_model(methods_of=np.ndarray, when=_reads_array)
 @_model(methods_of=contextvars.ContextVar, when=lambda method, _: method.__name__ == "get")
 def _reading_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     _trace().stale.read(method.__self__, WHOLE, is_lookup=True)
@@ -206,10 +213,16 @@ def _extreme(builtin: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @_model(isinstance)
 def _isinstance(_: object, value: Any, kinds: Any, /) -> bool:
-    is_instance = isinstance(known(value), kinds) or (isinstance(value, SymbolicFloat) and isinstance(0.0, kinds))
+    in_python = 0.0 if isinstance(value, SymbolicFloat) else _A_TENSOR if isinstance(value, Tensor) else value
+    is_instance = isinstance(known(value), kinds) or isinstance(in_python, kinds)
     if value in _trace().optionals and is_instance != isinstance(None, kinds):
         present(value)  # the other arm is written for another class, and may not compile
     return is_instance
+
+
+@_model(torch.is_tensor)
+def _is_tensor(_: object, /, obj: object) -> Any:
+    return _isinstance(isinstance, obj, torch.Tensor)
 
 
 def _may_search_at_run_time(_: object, arguments: Sequence[Any]) -> bool:
@@ -307,5 +320,12 @@ def _masked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return dispatched(function, *args, **kwargs)
 
 
+@_model(torch.compiler.is_compiling)
+def _is_compiling(_: object, /) -> bool:
+    """Libraries ask this before a shortcut that goes by a tensor's elements, such as dropping a mask of ones."""
+    return True
+
+
+_model(torch.nn.Module.__call__)(modules.call)
 _model(checkpoint)(custom_gradients.checkpoint)
 _model(methods_of=type(torch.autograd.Function), when=custom_gradients.is_followed_apply)(custom_gradients.apply)

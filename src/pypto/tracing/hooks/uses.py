@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
 
 from pypto.error import runtime_error
+from pypto.language import hidden
 from pypto.language.scalars.floats import is_real, is_run_time
 from pypto.language.scalars.integers import is_symbolic
 from pypto.tracing.control_flow.forecast import Decisions
@@ -22,7 +23,7 @@ from pypto.tracing.control_flow.texts import Text
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.guards.reads import Reads
-from pypto.tracing.hooks import lookups
+from pypto.tracing.hooks import lookups, torch_tensors
 from pypto.tracing.introspection import ARRAYS, UNBOUND, class_member, is_atom
 from pypto.tracing.rewrite import callees
 
@@ -59,6 +60,12 @@ def present(value: Any) -> Any:
 def used(value: Any) -> Any:
     """Uses an operand, or something that is iterated over."""
     return _looked_into(present(value))
+
+
+def operand(value: Any) -> Any:
+    """Uses an operand of arithmetic. Torch would refuse a run-time number before its mode saw the call."""
+    is_recorded = (trace := active()) and torch_tensors.of(trace).is_recorded(value, "__add__")
+    return hidden.as_operand(present(value)) if is_recorded else used(value)
 
 
 def tested(value: Any) -> Any:

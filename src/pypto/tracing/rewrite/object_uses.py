@@ -24,6 +24,7 @@ _USES: dict[type[ast.AST], tuple[str, ...]] = {
     ast.withitem: ("context_expr",),
     ast.Match: ("subject",),
 }
+_HOOKS: dict[type[ast.AST], str] = {ast.Yield: "yielded", ast.GeneratorExp: "yielded", ast.BinOp: "operand"}
 _MAY_BE_OLDER = (ast.Name, ast.Call, ast.Subscript, ast.IfExp, ast.BoolOp, ast.NamedExpr, ast.List, ast.Tuple)
 
 
@@ -84,7 +85,7 @@ class AccessRewriter(ast.NodeTransformer):
         choices = _choices(node)
         super().generic_visit(node)
         is_test = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
-        hook = "tested" if is_test else "yielded" if isinstance(node, ast.Yield | ast.GeneratorExp) else "used"
+        hook = "tested" if is_test else _HOOKS.get(type(node), "used")
         for field in _USES.get(type(node), ()):
             setattr(node, field, _used(getattr(node, field), hook))
         match node:

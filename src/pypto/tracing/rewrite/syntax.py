@@ -93,20 +93,17 @@ def targets_of(statement: ast.stmt) -> list[ast.Name]:
 class Outline(NamedTuple):
     """The `return` statements of a function, and its assignments to its parameters."""
 
-    early_returns: list[ast.Return]  # outside loops
-    loop_returns: list[ast.Return]
+    early_returns: list[ast.Return]
     returned: list[ast.expr]  # by the last statement
     rebound: dict[str, int]  # the first line that assigns to each parameter's name
 
     @classmethod
     def of(cls, function: ast.FunctionDef) -> Outline:
         parameters = {each.arg for each in function.args.posonlyargs + function.args.args}
-        outline, last = cls([], [], [], {}), function.body[-1]
-        loops = [each for each in own_statements(function.body) if isinstance(each, ast.For | ast.While)]
-        in_loops = set(own_statements(loops))
+        outline, last = cls([], [], {}), function.body[-1]
         for node in own_statements(function.body):
             if isinstance(node, ast.Return) and node is not last:
-                (outline.loop_returns if node in in_loops else outline.early_returns).append(node)
+                outline.early_returns.append(node)
             elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
                 for name in bound_names(node.targets if isinstance(node, ast.Assign) else [node.target]):
                     if name in parameters:

@@ -1,22 +1,42 @@
-"""Has `torch.compile` compile again when the inputs that a kernel takes come to share memory in another way.
+"""Dynamo's private interfaces: its guards, and the values that it traces with. Imported only while it captures a graph.
 
-Torch assumes that the inputs of a graph lie as they did when it was captured, and has no guard for that. This is all
-that we use of Dynamo's guards. It is imported only while Dynamo captures a graph.
+Torch assumes that the inputs of a graph lie in memory as they did when it was captured, and has no guard for that.
+`guard_overlaps` has it compile again when those that a kernel takes come to share memory in another way.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo import guards, symbolic_convert
+from torch._dynamo.comptime import comptime
+from torch._dynamo.source import GlobalStateSource
 
 from pypto.error import value_error
 from pypto.runtime import torch_internals
 from pypto.runtime.torch_tensors import overlap
+
+# `while_tracing(f)` has Dynamo call `f(context)` as it comes to that line, and adds nothing to the graph.
+while_tracing: Callable[[Callable[[Any], None]], None] = comptime
+
+
+def traced_values(context: Any, name: str) -> list[Any]:
+    """Returns the items of a tuple in the frame that Dynamo is tracing: fake tensors, symbols and constants."""
+    items = context.get_local(name).as_proxy()
+    return [each.node.meta["example_value"] if isinstance(each, torch.fx.Proxy) else each for each in items]
+
+
+def guard(holds: Callable[[], bool], what: str) -> None:
+    """Has Dynamo compile the graph again once `holds` fails. `what` is for its logs."""
+
+    def build(builder: Any, _: object) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [what], None)
+
+    guards.install_guard(GlobalStateSource().make_guard(build))
 
 
 def guard_overlaps(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:

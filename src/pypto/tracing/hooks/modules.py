@@ -1,0 +1,76 @@
+"""A call of a torch module inside a kernel: its hooks and its `forward`, which are followed as any helper is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from pypto.error import GradientError, runtime_error
+from pypto.language import grad_modes
+from pypto.language.recording import note_extension
+from pypto.language.tensor.tensor import Tensor
+from pypto.runtime import torch_internals
+from pypto.tracing.control_flow.checkpoints import Checkpoint
+from pypto.tracing.control_flow.places import leaves
+from pypto.tracing.control_flow.trace import Trace, active
+from pypto.tracing.hooks import accesses
+from pypto.tracing.hooks.uses import reads_of, tracer_of
+
+
+class CalledModules:
+    """Whether a trace has called any."""
+
+    any = False
+
+
+def call(_: object, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Models `Module.__call__`."""
+    trace = active()
+    assert trace
+    note_extension("a call of a torch module", "Pass its weights as tensors, and compute with PyPTO's operations")
+    trace.state(CalledModules).any = True
+    if reads_of(trace).is_tracked(module):
+        reads_of(trace).note(module, ("type", None), partial(type, module), type(module))
+    if grad_modes.is_followed.get() and (_hooks(trace, module, "backward") or _hooks(trace, module, "backward_pre")):
+        message = f"a `{type(module).__name__}` has a backward hook, which a derived backward pass would not call"
+        raise GradientError(RuntimeError(f"{message}. Remove it, or call that module outside the kernel"))
+    for hook, takes_keywords in _hooks(trace, module, "forward_pre"):
+        if takes_keywords:
+            args, kwargs = _run_hook(trace, hook, module, args, kwargs) or (args, kwargs)
+        elif (changed := _run_hook(trace, hook, module, args)) is not None:
+            args = changed if isinstance(changed, tuple) else (changed,)
+    result = _run(trace, accesses.attribute(module, "forward"), *args, **kwargs)
+    for hook, takes_keywords in _hooks(trace, module, "forward"):
+        changed = _run_hook(trace, hook, module, args, *[kwargs] * takes_keywords, result)
+        result = result if changed is None else changed
+    return result
+
+
+def _hooks(trace: Trace, module: torch.nn.Module, kind: str) -> list[tuple[Callable[..., Any], bool]]:
+    """Returns the hooks of one kind in torch's order, each with whether it takes the call's keywords."""
+    reads, found = reads_of(trace), []
+    for scope, name in torch_internals.hook_tables(module, kind):
+        if scope is not vars(module) or reads.is_tracked(module):
+            reads.table(scope, name)
+        found += [(hook, torch_internals.hook_takes_keywords(module, kind, n)) for n, hook in scope[name].items()]
+    return found
+
+
+def _run(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return tracer_of(trace).callee(function, [*args, *kwargs.values()])(*args, **kwargs)
+
+
+def _run_hook(trace: Trace, hook: Callable[..., Any], /, *args: Any) -> Any:
+    """Calls a hook. It may keep tensors, which each call then stores. Any other effect would happen just once."""
+    before = Checkpoint({"hook": hook})
+    result = _run(trace, hook, *args)
+    for change in before.mutations():
+        if not any(isinstance(each, Tensor) for each in leaves(change.new)):
+            runtime_error(
+                f"a hook of `{type(args[0]).__name__}` changes `{change.text}`, and in a kernel it runs only while "
+                "compiling. Let it keep tensors alone, remove it, or call that module outside the kernel"
+            )
+    return result
