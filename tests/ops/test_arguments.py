@@ -126,7 +126,7 @@ TYPE_ERRORS = [
     ("the type UINT8", lambda: pypto.unpack(i8(4), DT_INT32)),
     ("INT32 or INT64", lambda: pypto.scatter_(f32(), 0, i8(), 1.0)),
     ("tuple of tensors", lambda: pypto.index_put_(f32(), i32(4), f32())),
-    ("no result dtype for INT32", lambda: i32(4, 4) @ i32(4, 4)),
+    ("no result dtype for BOOL", lambda: i32(4, 4).bool() @ i32(4, 4).bool()),
 ]
 
 VALUE_ERRORS = [

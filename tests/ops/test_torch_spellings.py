@@ -286,7 +286,6 @@ def test_a_partial_axis_must_split_evenly(interpreted):
         (lambda x: x.narrow(1, 3, 2), "no 2 elements from 3"),
         (lambda x: torch.einsum("ij,jk", x, x), "do not fit"),
         (lambda x: functional.dropout(x), "training=False"),
-        (lambda x: functional.mse_loss(x, x, size_average=False), "size_average"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

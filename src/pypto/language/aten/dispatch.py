@@ -12,19 +12,19 @@ from typing import Any, NoReturn
 
 import torch
 
-from pypto.error import runtime_error
+from pypto.error import FeError, PyptoError, runtime_error
 from pypto.ir import expr as ex
-from pypto.language import checks, ops, padding, recording
+from pypto.language import checks, padding, recording
 from pypto.language.aten import decompositions, internals, lowerings  # noqa: F401  they fill the table
 from pypto.language.aten.internals import Operator
 from pypto.language.aten.remedies import remedy_for
 from pypto.language.aten.stand_ins import StandIn, empty, for_kernel, for_torch
-from pypto.language.aten.table import OPERATORS
+from pypto.language.aten.table import OPERATORS, Entry
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings import sharing
 from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, bind, tensors_in
 from pypto.language.torch_spellings.empties import is_empty
-from pypto.language.torch_spellings.table import TorchSpelling
+from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
 
 _MOST_RECURSION = 3  # of one operator. A decomposition may call it on simpler arguments, but `prims` would never stop
 
@@ -36,7 +36,12 @@ def call(function: AnyFunction, name: str, args: Sequence[Any], kwargs: Argument
         internals.below_autograd(),
     ):
         dispatch = _Dispatch(name, tensors_in([*args, *kwargs.values()]))
-        return for_kernel(dispatch.run(function, for_torch([*args]), for_torch({**kwargs})))
+        try:
+            return for_kernel(dispatch.run(function, for_torch([*args]), for_torch({**kwargs})))
+        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, PyptoError):
+                raise
+            raise FeError(error) from error
 
 
 class _Dispatch:
@@ -45,6 +50,7 @@ class _Dispatch:
     def __init__(self, name: str, operands: Sequence[Tensor]) -> None:
         self._name, self._operands = name, operands
         self._open: list[Operator] = []  # that are being decomposed, outermost first
+        self._is_decomposing = False  # in Python, whose calls torch need not check
         self._are_whole = False  # whether the operands have been checked for padding
 
     def run(self, function: AnyFunction, args: Sequence[Any], kwargs: Arguments) -> Any:
@@ -65,14 +71,20 @@ class _Dispatch:
 
     def _by_entry(self, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
         name = internals.name_of(op)
-        entry = OPERATORS.get(f"{name}.{internals.overload_of(op)}") or OPERATORS.get(name)
-        if entry is None or internals.outputs_of(op):
-            return NotImplemented
-        self._require_whole(op)
+        keys = [] if internals.outputs_of(op) else [f"{name}.{internals.overload_of(op)}", name]
+        for entry in (entry for key in keys for entry in OPERATORS.get(key, ())):
+            self._require_whole(op)
+            if (result := self._apply(entry, op, args, kwargs)) is not NotImplemented:
+                return result
+        return NotImplemented
+
+    def _apply(self, entry: Entry, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
         if isinstance(entry, TorchSpelling):
             operands, keywords = for_kernel([*args]), for_kernel(kwargs)
             if not entry.takes(operands, keywords):
                 return NotImplemented
+            if entry.name not in SPELLINGS and not self._is_decomposing:
+                _on_meta(op, args, kwargs)
             result = entry.call(f"torch's `{self._name}`", operands, keywords)
             return args[0] if entry.is_in_place else for_torch(result)
         return self._decomposed(op, entry, args, kwargs) if bind(entry, args, kwargs) else NotImplemented
@@ -94,12 +106,17 @@ class _Dispatch:
         expected = _on_meta(op, args, kwargs)
         if isinstance(expected, torch.Tensor) and not expected.numel() and not internals.may_return_operand(op):
             return StandIn.of(empty(expected.shape, expected.dtype))
-        with self._inside(op):
+        with self._inside(op, is_decomposing=True):
             result = self.run(decompose, args, kwargs)
         if result is NotImplemented or internals.may_return_operand(op):
             return result
         operands = [each.tensor for each in internals.leaves((args, kwargs)) if isinstance(each, StandIn)]
-        return internals.mapped(lambda each: for_torch(sharing.unshared(for_kernel(each), operands)), result)
+
+        def own(each: Any) -> Any:
+            is_shared = isinstance(each, StandIn) and sharing.unshared(each.tensor, operands) is not each.tensor
+            return self.run(torch.clone, [each], {}) if is_shared else each
+
+        return internals.mapped(own, result)
 
     def _by_functional_form(self, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
         """Records `add_`, `add.out` or `view_copy` by way of `add` or `view`."""
@@ -109,7 +126,7 @@ class _Dispatch:
         targets = [kwargs[each] for each in outputs] or args[: name.endswith("_")]
         results = self.run(functional, args, {key: each for key, each in kwargs.items() if key not in outputs})
         if not targets:
-            return internals.mapped(lambda each: StandIn.of(ops.clone(each.tensor)), results)
+            return internals.mapped(lambda each: self.run(torch.clone, [each], {}), results)
         for target, result in zip(internals.leaves(targets), internals.leaves(results), strict=True):
             if torch.Tag.inplace_view in op.tags or (outputs and not target.numel()):
                 self._reshape(target, result)
@@ -124,12 +141,14 @@ class _Dispatch:
         target.become(result)
 
     @contextlib.contextmanager
-    def _inside(self, op: Operator) -> Iterator[None]:
+    def _inside(self, op: Operator, is_decomposing: bool = False) -> Iterator[None]:
+        before, self._is_decomposing = self._is_decomposing, self._is_decomposing or is_decomposing
         self._open.append(op)
         try:
             yield
         finally:
             self._open.pop()
+            self._is_decomposing = before
 
     def _require_whole(self, op: Operator) -> None:
         """Makes the call raise on a partial tile, unless `op` is pointwise. Torch would take padding for data."""

@@ -16,16 +16,19 @@ from pypto.language import checks, ops, tiles
 from pypto.language.aten.remedies import remedy_for
 from pypto.language.aten.stand_ins import empty
 from pypto.language.aten.table import lowering
-from pypto.language.ops.operands import Operand, Scalar, axis_of, replaced
+from pypto.language.ops.operands import FLOAT, Operand, Scalar, axis_of, replaced
 from pypto.language.tensor.tensor import Tensor, ndim, rounded
 from pypto.language.tensor.views import is_contiguous
+from pypto.language.torch_spellings import windows
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.lookups import embedding
 from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, result_type
 from pypto.language.torch_spellings.rearranging import pad
 from pypto.language.torch_spellings.rules import like, never, no_sizes_in
-from pypto.language.torch_spellings.shapes import expand, reshape
+from pypto.language.torch_spellings.shapes import expand, movedim, reshape, with_rank
+from pypto.language.torch_spellings.sharing import written
+from pypto.language.torch_spellings.table import SPELLINGS
 from pypto.runtime.dtypes import to_torch
 
 
@@ -38,6 +41,8 @@ lowering("_to_copy prims.convert_element_type", empty="any")(lambda x, dtype=Non
 lowering("_unsafe_view", zero_dim=no_sizes_in("size"))(lambda x, size: reshape(x, size))
 lowering("constant_pad_nd", empty="any")(lambda x, widths, value=0: pad(x, widths, value=value))
 lowering("fill", ranks={"value": [0]})(lambda x, value: expand(converted(value, x.dtype), x.shape))
+lowering("__lshift__")(SPELLINGS["bitwise_left_shift"].compute)
+lowering("__rshift__")(SPELLINGS["bitwise_right_shift"].compute)
 lowering("zero")(lambda x: full_like(x, 0))
 lowering("copy", zero_dim=like("x"))(lambda x, source, _=False: expand(converted(source, x.dtype), x.shape))
 
@@ -57,13 +62,14 @@ def sliced(x: Tensor, dim: int = 0, start: int | None = None, end: int | None = 
 @lowering("as_strided", is_view=True, zero_dim=no_sizes_in("size"))
 def as_strided(x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> Tensor:
     """Takes a view of a contiguous tensor, within its own elements. A kernel knows nothing of the memory around it."""
-    whole, link, shape = rounded(x), x.contents.sharing.link, tuple(size) or (1,)
+    link, shape = x.contents.sharing.link, tuple(size) or (1,)
     if has_empty_axis(size):
         return empty(size, to_torch(x.dtype))
     flat = sum((at * step for at, step in zip(ir.axes(shape), stride, strict=False)), ex.as_expr(storage_offset or 0))
-    if (link and not is_contiguous(link)) or flat.high >= math.prod(whole.shape):
+    if (link and not is_contiguous(link)) or flat.high >= math.prod(x.shape):
         value_error(f"torch takes this view by strides. {remedy_for('as_strided')}")
-    return Tensor.view_of(tiles.remap(whole, shape, ex.as_exprs(shape), ir.unflatten(flat, whole.shape)), x, whole)
+    whole = rounded(row := reshape(x, -1))
+    return Tensor.view_of(tiles.remap(whole, shape, ex.as_exprs(shape), (flat,)), row, whole)
 
 
 def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -119,3 +125,68 @@ def arange(*bounds: Any, dtype: AnyDtype | None = None) -> Tensor:
         return empty([0], to_torch(kind))
     steps = converted(ops.arange(count), INT64 if result_type(*bounds) is INT64 else FP64)
     return converted(steps * step + start, kind)
+
+
+@lowering("index_put_ _index_put_impl_", empty="any")
+def index_put_into(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, _: bool = False) -> Tensor:
+    """Writes through a key that may skip axes. As in torch, indices that are not adjacent put their axes first."""
+    named = [axis for axis, each in enumerate(indices) if each is not None]
+    if not accumulate:
+        ops.indexing.write(x, _key(indices), converted(values, x.dtype))
+        return x
+    front, given = list(range(len(named))), [indices[axis] for axis in named]
+    if named[-1] - named[0] == len(named) - 1:
+        rank = max(map(ndim, given))
+        values = with_rank(values, x.dim - len(named) + rank)
+        values = movedim(values, list(range(named[0], named[0] + rank)), list(range(rank))) if rank else values
+    moved = SPELLINGS["index_put"].compute(movedim(x, named, front), given, values, True)
+    return written(movedim(moved, front, named), x)
+
+
+@lowering("index_put _unsafe_index_put", zero_dim=like("x"), empty="any")
+def index_put(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
+    return index_put_into(ops.clone(x), indices, values, accumulate)
+
+
+@lowering("convolution", one_dtype="x weight bias")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    if transposed:
+        return windows.conv_transpose(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return windows.conv(x, weight, bias, stride, padding, dilation, groups)
+
+
+@lowering("col2im", ranks={"x": [2, 3]})
+def col2im(
+    x: Tensor,
+    size: Sequence[int],
+    taps: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
+    axes = zip(size, taps, dilation, padding, stride, strict=True)
+    steps = [(n + (2 * border - gap * (k - 1) - 1)) // step + 1 for n, k, gap, border, step in axes]
+    *batch, rows, _ = x.shape
+    pieces = reshape(x, math.prod(batch), rows // math.prod(taps), *taps, *steps)
+    return converted(reshape(windows.folded(pieces, size, stride, padding, dilation), *batch, -1, *size), x.dtype)
+
+
+def _normalising(name: str) -> Any:
+    return lambda x, dim, to_float: SPELLINGS[name].compute(x, dim, torch.float32 if to_float else None)
+
+
+lowering("_softmax")(_normalising("softmax"))
+lowering("_log_softmax")(_normalising("log_softmax"))
+for count in (2, 3):
+    lowering(f"_adaptive_avg_pool{count}d", dtypes={"input": FLOAT})(windows.adaptive_average_pool(count))
+    lowering(f"adaptive_max_pool{count}d", dtypes={"input": FLOAT})(windows.adaptive_max_pool(count))

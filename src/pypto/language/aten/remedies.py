@@ -8,6 +8,7 @@ _REMEDIES = {
     ),
     "tolist numpy cpu cuda npu": "It has values only at run time. Store it in an output, or use pypto.debug_print",
     "_local_scalar_dense": "Torch would read a tensor's element, which has a value only at run time. Pass a number",
+    "repeat_interleave": "The data would decide its shape. Give `output_size`, or an int as `repeats`",
     "data": "Use `detach()`",
     "backward grad requires_grad requires_grad_": "Write the gradient as a kernel, in a torch.autograd.Function",
     "rand_like randint_like uniform_ random_ bernoulli bernoulli_ exponential_ multinomial gumbel_softmax": (
@@ -22,7 +23,7 @@ _REMEDIES = {
 
 
 def is_refused(name: str) -> bool:
-    return any(name in names.split() for names in _REMEDIES)
+    return name != "repeat_interleave" and any(name in names.split() for names in _REMEDIES)
 
 
 def remedy_for(name: str) -> str:

@@ -13,21 +13,25 @@ no spelling is a *lowering* if it records IR from `Tensor`s, and a *decompositio
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from pypto.language.torch_spellings.arguments import AnyFunction
 from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
 
 F = TypeVar("F", bound=AnyFunction)
 
-OPERATORS: dict[str, TorchSpelling | AnyFunction] = {name: each for name, each in SPELLINGS.items() if each.is_aten}
+Entry: TypeAlias = TorchSpelling | AnyFunction
+
+# Of several entries, the first that is for the arguments is used.
+OPERATORS: dict[str, list[Entry]] = {name: [each] for name, each in SPELLINGS.items() if each.is_aten}
 
 
 def lowering(names: str, **rules: Any) -> Callable[[F], F]:
     """Returns a decorator that enters a function of `Tensor`s. `rules` are the fields of `TorchSpelling`."""
 
     def enter(compute: F) -> F:
-        OPERATORS.update({name: TorchSpelling(name, compute, **rules) for name in names.split()})
+        for name in names.split():
+            OPERATORS.setdefault(name, []).append(TorchSpelling(name, compute, **rules))
         return compute
 
     return enter
@@ -40,7 +44,8 @@ def decomposition(names: str) -> Callable[[F], F]:
     """
 
     def enter(decompose: F) -> F:
-        OPERATORS.update(dict.fromkeys(names.split(), decompose))
+        for name in names.split():
+            OPERATORS.setdefault(name, []).append(decompose)
         return decompose
 
     return enter

@@ -318,7 +318,9 @@ OWN_METHODS: dict[str, OwnMethod] = {
     "__floordiv__": OwnMethod(floored_quotient, _needs_no_promotion),
     "__mod__": _remainder,
     "__pow__": OwnMethod(ops.pow, _accepts_pow),
-    "__matmul__": OwnMethod(inferred_matmul, lambda a, b: 2 <= a.dim == b.dim <= 4),
+    "__matmul__": OwnMethod(
+        inferred_matmul, lambda a, b: 2 <= a.dim == b.dim <= 4 and not (b.dtype.is_int and b.dtype is not INT8)
+    ),
     "__neg__": OwnMethod(ops.neg),
     "__pos__": OwnMethod(positive),
     **{f"__{name}__": _comparison(getattr(ops, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},

@@ -10,21 +10,21 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from pypto.error import type_error, value_error
+from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT64, DataType
 from pypto.language import checks, grad_modes, ops
-from pypto.language.ops.operands import FLOAT, INT, Scalar, require_of
+from pypto.language.ops.operands import FLOAT, INT, Operand, Scalar, require_of
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 from pypto.language.torch_spellings.activations import dropout, log_sigmoid
 from pypto.language.torch_spellings.arguments import Arguments, Dims, listed, signature_of
-from pypto.language.torch_spellings.arithmetic import add, sub, x_log_y
+from pypto.language.torch_spellings.arithmetic import add, div, sub, x_log_y
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import has_empty_axis, refuse_empty, sizes_of
 from pypto.language.torch_spellings.linear_algebra import accumulated, matmul
 from pypto.language.torch_spellings.lookups import in_range
 from pypto.language.torch_spellings.promotion import aligned, converted, real, result_type, working
 from pypto.language.torch_spellings.rearranging import repeat_interleave
-from pypto.language.torch_spellings.reductions import log_softmax, mean, norm, total
+from pypto.language.torch_spellings.reductions import log_softmax, mean, norm, total, var
 from pypto.language.torch_spellings.requirements import require_broadcast_to, require_range, require_shape, torch_shape
 from pypto.language.torch_spellings.rules import (
     all_are_zero_dim,
@@ -35,7 +35,8 @@ from pypto.language.torch_spellings.rules import (
 )
 from pypto.language.torch_spellings.selection import masked_fill, where
 from pypto.language.torch_spellings.shapes import movedim, reshape, squeeze, with_rank
-from pypto.language.torch_spellings.surrogates import with_slopes
+from pypto.language.torch_spellings.sharing import written
+from pypto.language.torch_spellings.surrogates import constant, with_gradient_of, with_slopes
 from pypto.language.torch_spellings.table import spelling
 from pypto.runtime.dtypes import to_torch
 
@@ -102,18 +103,31 @@ def group_norm(
 @real
 def batch_norm(
     input: Tensor,
-    running_mean: Tensor,
-    running_var: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: Scalar = 1e-5,
 ) -> Tensor:
-    if training:
-        value_error("batch_norm works with training=False. For a batch's own statistics use `x.mean` and `x.var`")
+    """Normalises each channel. In training that is by the batch's statistics, which then update the running ones."""
     require_shape(sizes_of(input)[1:2], running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
-    normal = (movedim(input, 1, -1) - running_mean) * ops.rsqrt(converted(running_var, input.dtype) + eps)
+    if training:
+        axes = [0, *range(2, input.dim)]
+        count = math.prod(input.valid_shape[axis] for axis in axes)
+        require_of(count, lambda n: n != 1, "as in torch, batch_norm needs more than 1 value per channel to train")
+        centre, spread = mean(input, axes), var(input, axes, correction=0)
+        unbiased = spread * (converted(count, input.dtype) / converted(count - 1, input.dtype))
+        for running, latest in ((running_mean, centre), (running_var, unbiased)):
+            if running is not None:
+                running.contents.sharing.share()
+                written(constant(latest * momentum + converted(running, input.dtype) * (1 - momentum)), running)
+    elif running_mean is None or running_var is None:
+        value_error("outside training, batch_norm needs running_mean and running_var")
+    else:
+        centre, spread = (converted(each, input.dtype) for each in (running_mean, running_var))
+    normal = (movedim(input, 1, -1) - centre) * ops.rsqrt(spread + eps)
     return movedim(_affine(normal, weight, bias), -1, 1)
 
 
@@ -182,18 +196,26 @@ def _loss(
 ) -> Callable[[Loss], Loss]:
     """Returns a decorator that enters a loss, computed in FP32 or FP64 and rounded to `dtype_of(input, target)`.
 
-    Torch passes on every parameter of a loss. Those that the function lacks must have been left at None.
+    Torch passes on every parameter of a loss. The function is for the calls that leave those that it lacks at None.
     """
 
     def enter(compute: Loss) -> Loss:
-        def call(input: Tensor, target: Tensor, **options: Any) -> Tensor:
-            given = {key: each for key, each in options.items() if each is not None}
-            if unknown := given.keys() - signature_of(compute).parameters.keys():
-                type_error(f"{name} does not take {' or '.join(sorted(unknown))} in a kernel")
-            dtype = FLOAT.check(dtype_of(input, require_tensor(target, "the target")), f"the operands of {name}")
-            return converted(compute(input, target, working(dtype), **given), dtype)
+        parameters = signature_of(compute).parameters
 
-        spelling(name, zero_dim=zero_dim, empty="all", trim=counts_elements, **rules)(call)
+        def call(input: Tensor, target: Tensor, *more: Operand, **options: Any) -> Tensor:
+            given = {key: each for key, each in options.items() if each is not None}
+            dtype = FLOAT.check(dtype_of(input, require_tensor(target, "the target")), f"the operands of {name}")
+            return converted(compute(input, target, working(dtype), *more, **given), dtype)
+
+        def applies(given: Arguments) -> bool:
+            """ATen gives the options by position, and `reduction` as a number."""
+            named = {key for key, each in given["options"].items() if each is not None}
+            is_by_name = len(given["more"]) == ("var" in parameters) and given["options"].get("reduction") not in range(
+                3
+            )
+            return is_by_name and named <= parameters.keys()
+
+        spelling(name, zero_dim=zero_dim, empty="all", trim=counts_elements, applies=applies, **rules)(call)
         return compute
 
     return enter
@@ -272,6 +294,28 @@ def kl_div(input: Tensor, target: Tensor, dtype: DataType, reduction: str = "mea
     if reduction != "batchmean":
         return _summary(losses, reduction)
     return total(losses) / converted(input.valid_shape[0], dtype)
+
+
+@_loss("gaussian_nll_loss", dtypes={"input": FLOAT})
+def gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    dtype: DataType,
+    var: Operand,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    spread = converted(var, dtype)
+    if isinstance(var, Tensor) and torch_shape(var) == torch_shape(input)[:-1] and ndim(var):
+        spread = ops.unsqueeze(spread, -1)
+    elif isinstance(var, Tensor) and ndim(var) not in (0, ndim(input)):
+        value_error(f"as in torch, `var` must have the input's rank, or its shape less the last axis: got {var.shape}")
+    require_broadcast_to(input, var=spread if isinstance(var, Tensor) and ndim(var) else None)
+    checks.require(rounded(ops.logical_not(spread < 0)), ValueError, "`var` of gaussian_nll_loss cannot be negative")
+    spread, error = with_gradient_of(spread, ops.maximum(spread, eps)), _error(input, target, dtype)
+    losses = add(div(error * error, spread), ops.log(spread)) * 0.5
+    return _summary(losses + math.log(2 * math.pi) / 2 if full else losses, reduction)
 
 
 _class_loss = functools.partial(

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pypto.error import type_error, value_error
-from pypto.ir.dtype import INT8, INT32, DataType
+from pypto.error import value_error
+from pypto.ir.dtype import BOOL, INT8, INT32, DataType
 from pypto.ir.expr import as_expr
 from pypto.language import ops
-from pypto.language.ops.operands import Scalar, axis_of
+from pypto.language.ops.operands import NUMBER, Scalar, axis_of, is_float, scalar_operand, truncated
 from pypto.language.padding import require_same_length
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 from pypto.language.torch_spellings.arguments import Arguments, listed, tensors_in
@@ -48,8 +48,7 @@ def _unflattened(x: Tensor, like: Sequence[tuple[Tensor, int]]) -> Tensor:
 def accumulated(a: Tensor, b: Tensor) -> Tensor:
     """Returns `a @ b`, not yet rounded."""
     require_tensor(a, "the first operand")
-    if not require_tensor(b, "the second operand").dtype.is_float and b.dtype is not INT8:
-        type_error(f"a matrix product has no result dtype for {b.dtype.label}. Convert the operands with `.float()`")
+    NUMBER.of(b, "the second operand of a matmul")
     if has_empty_axis(sizes_of(a)[-1:]) != has_empty_axis(sizes_of(b)[-2:][:1]):
         value_error(f"the shapes {sizes_of(a)} and {sizes_of(b)} cannot be multiplied")
     if b.dim == 1:
@@ -60,6 +59,10 @@ def accumulated(a: Tensor, b: Tensor) -> Tensor:
     for axis, other in [(-1, -2), *((axis, axis) for axis in range(-min(a.dim, b.dim), -2))]:
         if left.shape[axis] == right.shape[other] > 1:
             require_same_length(left, axis, right, other)
+    if b.dtype.is_int and b.dtype is not INT8:  # which the IR's matmul does not take
+        if a.dtype is not b.dtype or a.shape[-1] != b.shape[-2]:
+            value_error(f"{a.dtype.label}{a.shape} and {b.dtype.label}{b.shape} cannot be multiplied")
+        return ops.sum(elementwise(ops.mul, ops.unsqueeze(a, -1), ops.unsqueeze(b, -3)), -2)
     if a.dim > b.dim == 2:  # one tall matmul is quicker than a batch of short ones
         rows = accumulated(flatten(a, 0, -2), b)
         return _unflattened(rows, [*((a, axis) for axis in range(a.dim - 1)), (b, -1)])
@@ -114,6 +117,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 @_contraction("baddbmm", ranks={"mat1": [3], "mat2": [3]}, one_dtype="input mat1")
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     _require_one_batch(mat1, mat2)
+    if input.dtype.is_int:
+        alpha, beta = (truncated(each) if is_float(scalar_operand(each)) else each for each in (alpha, beta))
     product = accumulated(mat1, mat2) * alpha
     require_broadcast_to(product, input=input)
     is_ignored = isinstance(beta, int | float) and beta == 0  # with any NaN in it
@@ -254,7 +259,9 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
 
 @spelling("addr", ranks={"vec1": [1], "vec2": [1]})
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
-    dtype = result_type(input, vec1, vec2)
+    if (dtype := result_type(input, vec1, vec2)) is BOOL:
+        counts = (converted(each, INT32) for each in (input, vec1, vec2))
+        return converted(addr(*counts, beta=bool(beta), alpha=bool(alpha)), BOOL)
     column, row = (ops.unsqueeze(converted(each, dtype), axis) for each, axis in ((vec1, 1), (vec2, 0)))
     return addmm(converted(input, dtype), column, row, beta=beta, alpha=alpha)
 

@@ -13,7 +13,8 @@ from torch.nn import functional
 
 from pypto.error import value_error
 from pypto.ir import expr as ex
-from pypto.ir.dtype import BOOL, INT64, UINT8
+from pypto.ir import nodes as ir
+from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
 from pypto.language import checks, grad_modes, ops, tiles
 from pypto.language.ops.gathering import indices_of, require_within
 from pypto.language.ops.indexing import data_ends
@@ -22,6 +23,8 @@ from pypto.language.padding import require_same_length
 from pypto.language.scalars.integers import from_expr
 from pypto.language.scalars.positions import to_int
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
+from pypto.language.torch_spellings.arguments import Arguments, bind, listed
+from pypto.language.torch_spellings.arithmetic import div
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import aligned, converted, result_type, working
@@ -29,6 +32,7 @@ from pypto.language.torch_spellings.reductions import amax, total
 from pypto.language.torch_spellings.requirements import require_range, require_shape
 from pypto.language.torch_spellings.rules import (
     all_are_zero_dim,
+    always,
     at_least,
     counts_elements,
     like,
@@ -36,10 +40,12 @@ from pypto.language.torch_spellings.rules import (
     never,
 )
 from pypto.language.torch_spellings.shapes import expand, flatten, reshape
-from pypto.language.torch_spellings.surrogates import constant_where, with_slopes
+from pypto.language.torch_spellings.surrogates import constant, constant_where, with_gradient_of, with_slopes
 from pypto.language.torch_spellings.table import spelling
 
 Update = Callable[..., Tensor]
+
+_VALUES = "input", "src", "source", "values"  # the parameters of an update that have its dtype
 
 
 def in_range(
@@ -107,7 +113,14 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return ops.index_select(input, dim, in_range(index, input, dim, "an index of index_select"))
 
 
-@spelling("embedding", ranks={"weight": [2]}, trim=counts_elements, functions=[functional.embedding], is_aten=False)
+@spelling(
+    "embedding",
+    ranks={"weight": [2]},
+    trim=counts_elements,
+    functions=[functional.embedding],
+    applies=lambda given: given["max_norm"] is None,
+    is_aten=False,
+)
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -117,8 +130,6 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    if max_norm is not None:
-        value_error("max_norm would change the weights. Scale the rows that come back instead")
     rows = ops.index_select(weight, 0, in_range(input, weight, 0, "an index of embedding"))
     ids = ops.unsqueeze(converted(input, INT64), -1)
     if scale_grad_by_freq and grad_modes.is_followed.get():
@@ -141,10 +152,24 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     return result if ndim(input) else flatten(result)
 
 
-def _update(name: str, trim: object = None, **rules: Any) -> Callable[[Update], Update]:
-    """Returns a decorator that enters an update in place as `name_`, and the same update of a copy as `name`."""
+def _update(
+    name: str, combines: Callable[[Arguments], Any] = always, trim: object = None, **rules: Any
+) -> Callable[[Update], Update]:
+    """Returns a decorator that enters an update in place as `name_`, and the same update of a copy as `name`.
 
-    def enter(update: Update) -> Update:
+    If it `combines` the new values with the old, BOOL is counted in integers.
+    """
+
+    def enter(of_numbers: Update) -> Update:
+        @functools.wraps(of_numbers)
+        def update(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            given = bind(of_numbers, (input, *args), kwargs)
+            if input.dtype is not BOOL or given is None or not combines(given):
+                return of_numbers(input, *args, **kwargs)
+            counts = {key: converted(x, INT32) for key, x in given.items() if key in _VALUES and isinstance(x, Tensor)}
+            input.move(converted(of_numbers(**{**given, **counts}), BOOL))
+            return input
+
         on_a_copy = functools.wraps(update)(lambda input, *args, **kwargs: update(ops.clone(input), *args, **kwargs))
         spelling(name, zero_dim=like("input"), empty="any", trim=trim, **rules)(on_a_copy)
         return spelling(f"{name}_", empty="any", **rules)(update)
@@ -152,7 +177,7 @@ def _update(name: str, trim: object = None, **rules: Any) -> Callable[[Update], 
     return enter
 
 
-@_update("scatter")
+@_update("scatter", lambda given: given["reduce"])
 def scatter_into(
     input: Tensor, dim: int, index: Tensor, src: Operand | None = None, *, value: Scalar = 0, reduce: str | None = None
 ) -> Tensor:
@@ -172,13 +197,43 @@ def scatter_add_into(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Ten
 def scatter_reduce_into(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    if reduce not in ("sum", "prod"):
-        value_error(f"reduce must be 'sum' or 'prod', got {reduce!r}. For others, reduce over a mask from one_hot")
-    index = _in_step(input, dim, index, "scatter_reduce")
+    if reduce not in ("sum", "prod", "mean", "amax", "amin"):
+        value_error(f"reduce must be 'sum', 'prod', 'mean', 'amax' or 'amin', got {reduce!r}")
+    index = converted(_in_step(input, dim, index, "scatter_reduce"), INT64)
     _require_reach(index, require_tensor(src, "src"))
+    if reduce in ("amax", "amin"):
+        input.move(_scattered_extremes(input, dim, index, src, reduce == "amax", include_self))
+        return input
     if not include_self:
         ops.scatter_(input, dim, index, int(reduce == "prod"))
-    return ops.scatter_(input, dim, index, src, reduce="add" if reduce == "sum" else "multiply")
+    ops.scatter_(input, dim, index, src, reduce="multiply" if reduce == "prod" else "add")
+    if reduce == "mean":
+        counts = ops.scatter(full_like(input, include_self, dtype=INT64), dim, index, 1, reduce="add")
+        input.move(div(input, ops.maximum(counts, 1), rounding_mode=None if input.dtype.is_float else "floor"))
+    return input
+
+
+def _scattered_extremes(input: Tensor, dim: int, index: Tensor, src: Tensor, is_max: bool, with_self: bool) -> Tensor:
+    """Returns the extreme at each place. The values are stored in sorted order, so that the winner comes last."""
+    NUMBER.shared_by(input, src)
+    places, whole = rounded(index), rounded(src)
+    require_within(places.shape, whole.shape, "src")
+    src = Tensor.of(
+        tiles.remap(whole, places.shape, tuple(map(ex.minimum, places.valid, whole.valid)), ir.axes(places.shape))
+    )
+    keys = src if is_max else -src if src.dtype.is_float else ops.bitwise_not(src)  # NaN stays the greatest
+    order = ops.argsort(keys, dim)
+    found = ops.scatter(input, dim, ops.gather(index, dim, order), ops.gather(src, dim, order))
+    found = (ops.maximum if is_max else ops.minimum)(found, input) if with_self else found
+    if not (grad_modes.is_followed.get() and input.dtype.is_float):
+        return found
+    # In torch equal elements share the gradient. One of `input` counts among them even if it is left out.
+    found, dtype = constant(found), working(input.dtype)
+    stays, wins = input == found, src == ops.gather(found, dim, index)
+    own, other = (ops.where(mask, converted(x, dtype), 0) for mask, x in ((stays, input), (wins, src)))
+    sums = ops.scatter(own if with_self else ops.scatter(own, dim, index, 0), dim, index, other, reduce="add")
+    counts = ops.scatter(converted(stays, dtype), dim, index, converted(wins, dtype), reduce="add")
+    return with_gradient_of(sums / ops.maximum(counts, 1), found)
 
 
 def _require_slices(input: Tensor, dim: int, index: Tensor, source: Tensor) -> None:
@@ -200,20 +255,26 @@ def index_add_into(input: Tensor, dim: int, index: Tensor, source: Tensor, *, al
     return ops.index_add_(input, dim, in_range(index, input, dim, "an index of index_add"), source, alpha=alpha)
 
 
-@_update("index_copy", ranks={"index": [0, 1]})
+@_update("index_copy", never, ranks={"index": [0, 1]})
 def index_copy_into(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     _require_slices(input, dim, index, source)
     return _store_slices(input, dim, in_range(index, input, dim, "an index of index_copy"), source)
 
 
-@_update("index_fill", ranks={"index": [0, 1], "value": [0]}, trim=moves_elements)
+@_update("index_fill", never, ranks={"index": [0, 1], "value": [0]}, trim=moves_elements)
 def index_fill_into(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     index = in_range(index, input, dim, "an index of index_fill", wraps=True)
     source, _ = aligned(converted(value, input.dtype), ops.index_select(input, dim, index))
     return _store_slices(input, dim, index, source)
 
 
-@_update("index_put", ranks={"input": at_least(1)}, one_dtype="input values")
+@_update(
+    "index_put",
+    lambda given: given["accumulate"],
+    applies=lambda given: all(x is not None for x in listed(given["indices"])),
+    ranks={"input": at_least(1)},
+    one_dtype="input values",
+)
 def index_put_into(input: Tensor, indices: Sequence[Tensor], values: Operand, accumulate: bool = False) -> Tensor:
     if not isinstance(indices, list | tuple) or not 1 <= len(indices) <= input.dim:
         value_error(f"indices must be a tuple of 1 to {input.dim} tensors, got {indices!r}")

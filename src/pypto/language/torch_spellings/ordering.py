@@ -17,9 +17,11 @@ from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import lerp
 from pypto.language.torch_spellings.empties import refuse_empty, sizes_of
+from pypto.language.torch_spellings.lookups import in_range
 from pypto.language.torch_spellings.pieces import extent_of, narrow
 from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, real, result_type, working
 from pypto.language.torch_spellings.reductions import Reduction, amax, amin, reduction, running, total
+from pypto.language.torch_spellings.requirements import require_shape
 from pypto.language.torch_spellings.rules import at_least, counts_elements, like, moves_elements
 from pypto.language.torch_spellings.selection import where
 from pypto.language.torch_spellings.shapes import flatten, reshape, squeeze, with_rank
@@ -131,15 +133,17 @@ def _median(input: Tensor, dim: int) -> Ranked:
     return Ranked(where(has_nan, largest, middle.values), where(has_nan, first, middle.indices))
 
 
-@reduction("quantile", dtypes={"input": FLOAT}, trim=counts_elements)
+@reduction(
+    "quantile", dtypes={"input": FLOAT}, trim=counts_elements, applies=lambda given: not isinstance(given["q"], Tensor)
+)
 @real
 def quantile(input: Tensor, q: Scalar, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The quantile `q`, interpolated linearly."""
     refuse_empty("quantile", input)
     if dim is None:
         return with_rank(quantile(flatten(input), q, 0), input.dim if keepdim else 1)
-    if isinstance(q, Tensor) or (isinstance(q, int | float) and not 0 <= q <= 1):
-        value_error(f"q must be one number between 0 and 1, got {q}")
+    if isinstance(q, int | float) and not 0 <= q <= 1:
+        value_error(f"q must be between 0 and 1, got {q}")
     largest, values = amax(input, dim, keepdim=True), sort(input, dim).values
     rank, _ = aligned(converted(input.valid_shape[axis_of(dim, input.dim)] - 1, input.dtype) * q, largest)
     below, above = (ops.gather(values, dim, converted(whole(rank), INT32)) for whole in (ops.floor, ops.ceil))
@@ -161,9 +165,21 @@ def _running_extreme(choose: Callable[[Tensor, Tensor], Tensor], side: int) -> C
 
 @spelling("searchsorted", ranks={"sorted_sequence": at_least(1)}, zero_dim=like("input"), empty="any")
 def searchsorted(
-    sorted_sequence: Tensor, input: Operand, *, out_int32: bool = False, right: bool = False, side: str | None = None
+    sorted_sequence: Tensor,
+    input: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
 ) -> Tensor:
-    """Counts the entries that come before each value, which on vectors is as quick as a search of a short row."""
+    """Counts the entries that come before each value, which on vectors is as quick as a search of a short row.
+
+    Their order does not matter to a count, so `sorter` changes nothing.
+    """
+    require_shape(sizes_of(sorted_sequence), sorter=sorter)
+    if sorter is not None:
+        in_range(sorter, sorted_sequence, -1, "an index of sorter", error=RuntimeError)
     if side not in (None, "right", None if right else "left"):
         value_error(f"side must be 'left' or 'right', and agree with `right`: got {side!r}")
     dtype, rows = result_type(sorted_sequence, input), sizes_of(sorted_sequence)[:-1]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pypto.error import type_error, value_error
+from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
@@ -104,10 +104,13 @@ def repeat(input: Tensor, *counts: Any, repeats: Sequence[int] = ()) -> Tensor:
     return tile(input, given)
 
 
-@spelling("repeat_interleave", zero_dim=never, trim=counts_elements)
+@spelling(
+    "repeat_interleave",
+    zero_dim=never,
+    trim=counts_elements,
+    applies=lambda given: not isinstance(given["repeats"], Tensor),
+)
 def repeat_interleave(input: Tensor, repeats: int, dim: int | None = None, *, output_size: object = None) -> Tensor:
-    if isinstance(repeats, Tensor):
-        type_error("repeats must be an int, since the data cannot decide a shape. Use index_select")
     times = to_int(repeats, "repeats")
     return along(flatten(input) if dim is None else input, dim or 0, lambda at, _: at // times, times)
 

@@ -176,22 +176,26 @@ def norm(
     return _norm(converted(input, dtype), 2 if p is None or isinstance(p, str) else p, dim, keepdim)
 
 
-@_summation("vector_norm", functions=[torch.linalg.vector_norm])
+@_summation("linalg_vector_norm vector_norm", functions=[torch.linalg.vector_norm])
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: AnyDtype | None = None
 ) -> Tensor:
     return norm(x, ord, dim, keepdim, dtype)
 
 
-@_summation("linalg_norm", functions=[torch.linalg.norm])
+def _is_norm_of_elements(given: Arguments) -> bool:
+    return (
+        given["ord"] in (None, "fro") or (ndim(given["A"]) if given["dim"] is None else len(listed(given["dim"]))) == 1
+    )
+
+
+@_summation("linalg_norm", functions=[torch.linalg.norm], applies=_is_norm_of_elements)
 def linalg_norm(
     A: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: AnyDtype | None = None
 ) -> Tensor:
     count = ndim(A) if dim is None else len(listed(dim))
     if count not in ([2] if ord == "fro" else [1, 2]) and (ord is not None or dim is not None):
         value_error(f"linalg.norm is of a vector or a matrix, and 'fro' of a matrix: got {count} axes. Use `x.norm`")
-    if ord not in (None, "fro") and count > 1:
-        value_error(f"the only norm of a matrix is 'fro', got {ord!r}. For that of its elements use `x.norm({ord})`")
     return norm(A, ord, dim, keepdim, dtype)
 
 

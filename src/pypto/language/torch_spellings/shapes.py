@@ -191,9 +191,9 @@ def size(input: Tensor, dim: int | None = None) -> tuple[SymInt, ...] | SymInt:
 
 
 @view_spelling("broadcast_tensors", trim=moves_elements)
-def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
-    given = [rounded(each) for each in tensors]
-    return tuple(map(Tensor.view_of, tiles.aligned(given), tensors, given))
+def broadcast_tensors(*tensors: Any) -> tuple[Tensor, ...]:
+    given = [rounded(each) for each in listed(*tensors)]
+    return tuple(map(Tensor.view_of, tiles.aligned(given), listed(*tensors), given))
 
 
 @view_spelling("expand_as", zero_dim=like("other"), trim=moves_elements)

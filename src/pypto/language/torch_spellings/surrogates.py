@@ -22,3 +22,8 @@ def with_slopes(value: Tensor, *slopes: tuple[Tensor, Tensor]) -> Tensor:
     """Returns `value`, whose derivative by each `x` of the pairs `(x, slope)` is that slope, element by element."""
     pairs = [(widened(x), widened(slope)) for x, slope in slopes]
     return Tensor.of(grad_modes.with_slopes(widened(value), pairs), value.dtype)
+
+
+def with_gradient_of(source: Tensor, value: Tensor) -> Tensor:
+    """Returns `value`, whose gradient goes to `source` and not to what it was computed from."""
+    return Tensor.of(grad_modes.with_gradient_of(rounded(source), rounded(value)))

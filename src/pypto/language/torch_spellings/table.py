@@ -34,7 +34,7 @@ from pypto.language.torch_spellings.arguments import (
     tensors_in,
 )
 from pypto.language.torch_spellings.empties import is_empty, is_one_element, refuse_empty
-from pypto.language.torch_spellings.rules import all_are_zero_dim
+from pypto.language.torch_spellings.rules import all_are_zero_dim, always
 
 F = TypeVar("F", bound=AnyFunction)
 
@@ -64,12 +64,14 @@ class TorchSpelling:
     is_property: bool = False
     # Torch's functions for it, if they are not those of its name in `torch`, `torch.nn.functional` and `torch.special`.
     functions: Sequence[AnyFunction] = ()
+    # Whether `compute` is for these arguments. Torch's dispatcher gets the other calls.
+    applies: Callable[[Arguments], bool] = always
     # Whether the ATen operator of its name, if there is one, has these parameters in this order.
     is_aten: bool = True
 
     @property
     def is_in_place(self) -> bool:
-        return self.name.endswith("_")
+        return self.name.endswith("_") and not self.name.endswith("__")
 
     @property
     def doc(self) -> str:
@@ -97,12 +99,12 @@ class TorchSpelling:
         return function
 
     def binds(self, args: Sequence[Any], kwargs: Arguments) -> bool:
-        return bind(self.compute, args, _own_keywords(kwargs)) is not None
+        return (given := bind(self.compute, args, _own_keywords(kwargs))) is not None and self.applies(given)
 
     def takes(self, args: Sequence[Any], kwargs: Arguments) -> bool:
         """Returns whether the arguments fit the parameters, and are of the classes that those admit."""
         given = bind(self.compute, args, _own_keywords(kwargs))
-        return given is not None and not mismatch(self.compute, given)
+        return given is not None and self.applies(given) and not mismatch(self.compute, given)
 
     def call(self, what: str, args: Sequence[Any], kwargs: Arguments) -> Any:
         """Checks the arguments, records the operator and returns its result. `what` names it in errors."""
