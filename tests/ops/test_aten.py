@@ -26,7 +26,8 @@ def interpreted(monkeypatch):
 LAYERS = table("""
     F.interpolate(x, scale_factor=2); F.interpolate(x, (7, 3), mode="bilinear")
     F.interpolate(x, (3, 2), mode="bicubic", antialias=True); F.pixel_shuffle(x, 2); F.adaptive_max_pool2d(x, 3, True)
-    F.conv_transpose2d(x, y.transpose(0, 1), y[0, :, 0, 0], 2, 1, 1, 2); F.conv_transpose1d(x[0], a[:, None], dilation=2)
+    F.conv_transpose2d(x, y.transpose(0, 1), y[0, :, 0, 0], 2, 1, 1, 2)
+    F.conv_transpose1d(x[0], a[:, None], dilation=2)
     F.fold(F.unfold(x, 2, padding=1), 5, 2, padding=1); F.instance_norm(x, weight=y[0, :, 0, 0])
     F.batch_norm(x, None, None, training=True); F.grid_sample(x, y[..., :2], align_corners=False)
     F.max_pool2d(x, 3, 2, 1, 2, True, True); F.avg_pool2d(x, 3, 2, 1, True, False)
