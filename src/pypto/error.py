@@ -98,7 +98,7 @@ class FeError(PyptoGeneralError):
 
 
 class SizeError(FeError, ValueError):
-    """A named dynamic axis with no size, or with two. Programs catch this as a `ValueError`."""
+    """Dynamic sizes that must agree and do not, or a named one with no size. It is a `ValueError` too."""
 
 
 class PyptoRtError(PyptoGeneralError):

@@ -203,25 +203,11 @@ class TestNumpyArrayOfATensor(TestMathOnATensor):
 # A scan
 
 
-class TestWholeDynamicTensor(Refused):
-    words, reference = "pypto.loop(0, x.shape[0], 64)", lambda x: x * 2
-
+def test_a_whole_dynamic_tensor_and_zeros_of_its_size():
     def attempt(x: Rows, out: Rows):
-        out[:] = x * 2
+        out[:] = pypto.zeros(x.shape[0], 6) + x * 2
 
-    def remedied(x: Rows, out: Rows):
-        for i in pypto.loop(0, x.shape[0], 64):
-            out[i : i + 64] = x[i : i + 64] * 2
-
-
-class TestZerosOfADynamicSize(Refused):
-    words, reference = "STATIC", lambda x: x
-
-    def attempt(x: Rows, out):
-        out[:] = pypto.zeros(x.shape[0], 6) + x
-
-    def remedied(x: pypto.Tensor([pypto.STATIC, ...]), out):
-        out[:] = pypto.zeros(x.shape[0], 6) + x
+    assert_computes(attempt, lambda x: x * 2)
 
 
 class TestRangeOfADynamicSize(Refused):

@@ -155,15 +155,17 @@ WHOLE = {
 }
 
 
-@pytest.mark.parametrize("use", WHOLE.values(), ids=WHOLE)
-def test_a_whole_dynamic_tensor(reasons, use):
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_whole_dynamic_tensor(reasons, name):
+    use, reason = WHOLE[name], "SIZES" if name in ("operand", "arange") else "STATIC_SIZES"
+
     @pypto.jit
     def kernel(x, out):
         count_run()
         out[:] = use(x)
 
     arguments = from_torch(X, dynamic_axis=[0]), from_torch(out := torch.zeros(8))
-    assert [reasons(kernel, *arguments), reasons(kernel, *arguments)] == [["STATIC_SIZES"], None]
+    assert [reasons(kernel, *arguments), reasons(kernel, *arguments)] == [[reason], None]
     assert torch.equal(out, X * 2)
 
 

@@ -5,39 +5,73 @@ from __future__ import annotations
 import bisect
 import heapq
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.dtype import DataType
+from pypto.ir.extents import Size, nominal, size_of
+from pypto.ir.sizes import byte_count
 from pypto.schedule.nodes import Schedule, buffers_of
 
 ALIGNMENT = 64
+_PLENTY = 1 << 48  # bytes. No allocation of so many succeeds, and a sum of such sizes does not wrap
 
 
-def aligned(size: int, unit: int = ALIGNMENT) -> int:
+def aligned(size: Size, unit: int = ALIGNMENT) -> Size:
     return -(-size // unit) * unit
 
 
-def size_of(buffer: ir.Buffer) -> int:
-    return aligned(math.prod(extent.const for extent in buffer.shape) * buffer.dtype.bytes)
+def room_for(shape: ir.Index, dtype: DataType) -> Size:
+    """Returns the aligned bytes of an array, which follow from the arguments' sizes if its shape does."""
+    if all(extent.is_const for extent in shape):
+        return aligned(math.prod(extent.const for extent in shape) * dtype.bytes)
+    return aligned(size_of(ex.clamp(byte_count(ir.Buffer("", dtype, shape)), _PLENTY)))
+
+
+def most(sizes: Iterable[Size]) -> Size:
+    return size_of(ex.maximum(0, *sizes))
+
+
+Lives = dict[ir.Buffer, tuple[int, int]]  # the first and the last use of each
 
 
 @dataclass
 class Arena:
-    offsets: dict[ir.Buffer, int] = field(default_factory=dict)
-    size: int = 0
+    offsets: dict[ir.Buffer, Size] = field(default_factory=dict)
+    size: Size = 0
 
-    def pack(self, lives: dict[ir.Buffer, tuple[int, int]]) -> None:
-        """Gives each buffer an offset by first fit, in the order in which their lives begin."""
+    def pack(self, lives: Lives) -> None:
+        """Gives each buffer an offset, in the order in which their lives begin. Those of static size come first."""
+        ordered = sorted(lives.items(), key=lambda item: item[1][0])
+        self._first_fit({buffer: life for buffer, life in ordered if buffer.is_static})
+        self._in_slots({buffer: life for buffer, life in ordered if not buffer.is_static})
+
+    def _first_fit(self, lives: Lives) -> None:
         live: list[tuple[int, int, int]] = []  # a heap by death, with where each starts and ends
         gaps = [(0, math.inf)]
-        for buffer, (birth, death) in sorted(lives.items(), key=lambda item: item[1][0]):
+        for buffer, (birth, death) in lives.items():
             while live and live[0][0] < birth:
                 _release(gaps, *heapq.heappop(live)[1:])
-            size = max(size_of(buffer), ALIGNMENT)  # an empty one would leave a gap of no size
+            size = max(int(room_for(buffer.shape, buffer.dtype)), ALIGNMENT)  # an empty one would leave an empty gap
             place, (offset, end) = next((n, gap) for n, gap in enumerate(gaps) if gap[1] - gap[0] >= size)
             gaps[place : place + 1] = [(offset + size, end)] if offset + size < end else []
             heapq.heappush(live, (death, offset, offset + size))
             self.offsets[buffer], self.size = offset, max(self.size, offset + size)
+
+    def _in_slots(self, lives: Lives) -> None:
+        """Lays out buffers of dynamic size. Each takes the free slot nearest to its size, which grows to hold it."""
+        slots: list[list[ir.Buffer]] = []
+        for buffer, (birth, _) in lives.items():
+            free = [slot for slot in slots if lives[slot[-1]][1] < birth]
+            if free:
+                min(free, key=lambda slot: abs(nominal(slot[0].bytes) - nominal(buffer.bytes))).append(buffer)
+            else:
+                slots.append([buffer])
+        for slot in slots:
+            self.offsets |= dict.fromkeys(slot, self.size)
+            self.size += most({room_for(buffer.shape, buffer.dtype): None for buffer in slot})
 
 
 def _release(gaps: list[tuple[int, float]], start: int, end: float) -> None:
@@ -51,7 +85,7 @@ def _release(gaps: list[tuple[int, float]], start: int, end: float) -> None:
 
 
 class Scratch:
-    """Where each local of static size lies: in the part that all workers share, or in the part that each has."""
+    """Where each local lies, unless it is allocated: in the part that all workers share, or in each one's own."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
@@ -77,10 +111,10 @@ class Scratch:
                 for inner in ir.blocks_of(node):
                     self._walk(inner, loops)
 
-    def _lives(self) -> dict[ir.Buffer, tuple[int, int]]:
+    def _lives(self) -> Lives:
         """Returns each local's first and last use. One that a loop uses but does not own lives through that loop."""
         allocated = {x.buffer for x in ir.walk(self._schedule.program.body) if isinstance(x, ir.Allocate)}
-        lives: dict[ir.Buffer, tuple[int, int]] = {}
+        lives: Lives = {}
         for buffer, time, loops in self._uses:
             if buffer.is_external or buffer in allocated:
                 continue

@@ -21,7 +21,7 @@ from pypto.error import CheckError
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.exchanges import Close, Exchange
-from pypto.ir.expr import Expr, Var
+from pypto.ir.expr import Expr, Var, as_exprs
 from pypto.ir.traverse import buffer_written, operands, written_in
 
 _MARKS = {
@@ -229,7 +229,7 @@ class ShadowMachine(Machine):
             codes[is_valid] = self._codes(node.source)[tuple(np.broadcast_to(at, extents)[is_valid] for at in index)]
         if node.zero_outside or is_valid.all():
             return codes
-        is_stray = ~_within(index, node.source.shape, extents)
+        is_stray = ~_within(index, self._extents(as_exprs(node.source.shape)), extents)
         if is_stray.any():
             codes[is_stray] = self._stray_read(node, grid, is_stray, f"a tile of shape {list(node.source.shape)}")
         if (is_padding := ~is_valid & ~is_stray).any():
@@ -322,7 +322,7 @@ class ShadowMachine(Machine):
         buffer, value = node.buffer, node.value
         before = self._elements(buffer.ref)
         super().step(node)
-        codes = np.full(value.shape, PADDING_MARK, np.int32)
+        codes = np.full(self._extents(as_exprs(value.shape)), PADDING_MARK, np.int32)
         if isinstance(value, ir.Fill) and value.undefined:
             codes[...] = UNWRITTEN_MARK
         else:

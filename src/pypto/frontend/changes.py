@@ -60,12 +60,13 @@ class Changes:
     def _failing(self) -> list[Guard]:
         return [guard for guard in self._numbers_read if not Guards([guard]).hold()]
 
-    def note_trace(self, arguments: Arguments, guards: Guards, at_run_time: frozenset[Origin]) -> None:
+    def note_trace(self, arguments: Arguments, guards: Guards, at_run_time: frozenset[Origin], why_static: str) -> None:
         """Remembers a compile. Warns, once, when one cause has led to `MANY_COMPILES`."""
         free = {self._parameters.name_of_constant(x) for x in at_run_time if isinstance(x, int | str)}
         keys = {name: constant_key(value) for name, value in arguments.constants.items() if name not in RECEIVERS}
         if self._compiles is not None and self._last:
             self._compiles.update(self._causes(arguments, {k: v for k, v in keys.items() if k not in free}))
+            self._compiles.update([("a dynamic size", f"It has to be static: {why_static}")] if why_static else [])
             for (cause, remedy), count in self._compiles.most_common(1):
                 if count >= MANY_COMPILES:
                     self._compiles = None
@@ -86,6 +87,6 @@ class Changes:
             yield f"the argument `{name}`", remedy
         for parameter, old, new in zip(self._parameters.tensors, earlier.types, arguments.types, strict=True):
             if old.shape != new.shape and len(old.shape) == len(new.shape):
-                yield f"the shape of `{parameter.name}`", "Make the axes that vary pypto.DYNAMIC, and loop over them"
+                yield f"the shape of `{parameter.name}`", "Make the axes that vary pypto.DYNAMIC"
         for guard in self._failing():
             yield "a number that it reads" if guard.name in (None, "") else f"`{guard.name}`, which it reads,", _NUMBER

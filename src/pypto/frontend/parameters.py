@@ -73,7 +73,7 @@ class AnnotatedParameter:
             for axis, extent in enumerate(written)
             if isinstance(extent, SymbolicScalar) and isinstance(extent.expr.atom, Var)
         }
-        extents = tuple(StatusType.DYNAMIC if isinstance(x, SymbolicScalar) or x == -1 else x for x in written)
+        extents = tuple(x if isinstance(x, int | StatusType) and x != -1 else StatusType.DYNAMIC for x in written)
         exact = bool(written) and not any(x is ... or isinstance(x, StatusType) for x in annotation.declared.shape)
         return cls(name, annotation.declared.dtype, annotation.declared.format, extents, exact, symbols, dtype_is_lost)
 

@@ -17,9 +17,10 @@ from pypto.frontend.outputs import Outputs, Patterns, left_tensors
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters, hidden_type
 from pypto.frontend.results import Results, is_complete, result_types
 from pypto.ir import nodes as ir
-from pypto.ir.expr import Var, as_expr
+from pypto.ir.expr import as_expr
 from pypto.ir.location import Location
 from pypto.language import hidden, options, recording
+from pypto.language.dynamic_sizes import size_variable
 from pypto.language.recording import Recorder, note_extension, warn_now
 from pypto.language.tensor.lost_writes import Updates
 from pypto.language.tensor.storage import Memory
@@ -35,6 +36,7 @@ from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.definitions import Definition, definition_of, is_inheritable
 from pypto.tracing.guards.assumptions import Guards
 from pypto.tracing.guards.hidden_arguments import HiddenArgument, key_of
+from pypto.tracing.guards.sizes import SizeConditions
 from pypto.tracing.guards.traced_numbers import Formula, Numbers, Origin
 from pypto.tracing.hooks import calls
 from pypto.tracing.hooks.torch_tensors import TorchTensors
@@ -67,21 +69,27 @@ class Traced(NamedTuple):
     findings: list[checker.Finding]
     requests: requests.Requests
     numbers: Formula
+    sizes: SizeConditions
     at_run_time: frozenset[Origin]  # the numbers that it is good for any value of
 
 
-def add_parameter(recorder: Recorder, name: str, kind: ArgumentType) -> Memory:
+def add_parameter(recorder: Recorder, name: str, kind: ArgumentType, traced: Sequence[int] | None = None) -> Memory:
+    """Adds a parameter. The kernel can compute on its dynamic axes whole if their `traced` sizes are given."""
     extents = []
     for axis, size in enumerate(kind.shape):
-        var = Var(f"{name}_dim{axis}", 0, ir.MAX_EXTENT)
-        recorder.scalars.declare(var)
-        extents.append(var.expr if size is None else as_expr(size))
+        label, place = f"{name}_dim{axis}", (len(recorder.parameters), axis)
+        if size is not None:
+            extents.append(as_expr(size))
+        else:
+            extents.append(recorder.sizes.extent(place, label, traced[axis]) if traced else size_variable(label).expr)
+        for var in extents[-1].vars:
+            recorder.scalars.declare(var)
     recorder.parameters.append(ir.Buffer(name, kind.dtype, tuple(extents), is_external=True))
     return Memory(name, recorder, recorder.parameters[-1].ref, recorder.top)
 
 
-def _symbolic(recorder: Recorder, name: str, kind: ArgumentType) -> Tensor:
-    tensor = Tensor.holding(add_parameter(recorder, name, kind), kind.format)
+def _symbolic(recorder: Recorder, name: str, kind: ArgumentType, traced: Sequence[int] | None = None) -> Tensor:
+    tensor = Tensor.holding(add_parameter(recorder, name, kind, traced), kind.format)
     tensor.declared.zero_dim = kind.zero_dim
     return tensor
 
@@ -168,7 +176,9 @@ class _Tracer:
         self._outputs: Outputs | None = None
         self._rebound: set[str] = set()  # the parameters whose names have been given a tensor
 
-    def traced(self, program: ir.Program, guards: Guards, formula: Formula, hidden: list[HiddenArgument]) -> Traced:
+    def traced(
+        self, program: ir.Program, guards: Guards, formula: Formula, hidden: list[HiddenArgument], sizes: SizeConditions
+    ) -> Traced:
         results = result_types(program, self._parameters.tensors, self._results.annotations)
         results.outputs = self._outputs.deliver if self._outputs else None
         return Traced(
@@ -183,6 +193,7 @@ class _Tracer:
             findings=self._findings(program),
             requests=self._requests,
             numbers=formula,
+            sizes=sizes,
             at_run_time=self._changing,
         )
 
@@ -255,8 +266,9 @@ class _Tracer:
 
     def _symbolic_tensors(self, recorder: Recorder) -> list[Tensor]:
         tensors = []
-        for parameter, kind in zip(self._parameters.tensors, self._arguments.types, strict=True):
-            tensors.append(_symbolic(recorder, parameter.name, kind))
+        arguments = self._arguments
+        for parameter, kind, shape in zip(self._parameters.tensors, arguments.types, arguments.shapes, strict=True):
+            tensors.append(_symbolic(recorder, parameter.name, kind, shape))
             for axis, symbol in parameter.symbols.items():
                 recorder.scalars.symbols.setdefault(symbol, recorder.parameters[-1].shape[axis])
         return tensors

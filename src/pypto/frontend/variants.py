@@ -88,7 +88,8 @@ class VariantCache:
 
     def find(self, key: Hashable, arguments: Arguments) -> Variant | None:
         for variant in self._by_key.get(key, ()):
-            if variant.trace.guards.hold() and variant.trace.numbers.values(arguments.given) is not None:
+            fits = variant.trace.sizes.hold(arguments.shapes) and variant.trace.guards.hold()
+            if fits and variant.trace.numbers.values(arguments.given) is not None:
                 variant.last_use = next(_uses)
                 return variant
         return None
@@ -210,7 +211,7 @@ class Variants:
             at_run_time = variant.trace.at_run_time
             arguments = arguments._replace(types=variant.trace.types[: len(arguments.types)])
             self._changes.note_looked_at(family, frozenset(candidates) - at_run_time)
-            self._changes.note_trace(arguments, variant.trace.guards, at_run_time)
+            self._changes.note_trace(arguments, variant.trace.guards, at_run_time, variant.trace.sizes.why_static)
             if at_run_time:
                 self._choices = list(dict.fromkeys([at_run_time, *self._choices]))[:_MAX_CHOICES]
             self._cache.add(self._key(arguments, at_run_time), variant)

@@ -132,6 +132,7 @@ def make_launchers(
     fetched = _fetch_hidden(source, traced, samples[len(form) :])
     unread += _require_natively(source, fetched)
     _require_in_python(source, unread)
+    _require_sizes(source, traced)
     _require_no_gradient(source, model.kernel, [*samples[: len(form)], *fetched])
     if has_numbers := traced.numbers is not NO_NUMBERS:
         inputs = ", ".join(constants[position] for position in traced.numbers.positions)
@@ -317,6 +318,13 @@ def _guarded_read(source: Source, read: Callable[[], object], value: object) -> 
 
 def _attribute(source: Source, owner: object, name: str) -> str:
     return f"{source.name(owner)}.{name}"
+
+
+def _require_sizes(source: Source, traced: Traced) -> None:
+    sizes = traced.sizes.sizes_for([_extents(number, kind) for number, kind in enumerate(traced.types)])
+    source.namespace |= SIZE_FUNCTIONS
+    for condition in traced.sizes.conditions:
+        source.require(f"({condition.show(sizes.__getitem__)})")
 
 
 def _require_settings(source: Source) -> None:

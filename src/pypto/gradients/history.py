@@ -32,7 +32,7 @@ class BufferHistory:
         self._version = ir.Register("version", 0, ir.MAX_EXTENT)
 
     def _entries(self, write: Write) -> int:
-        return math.ceil(math.prod(write.value.shape) / self._width)
+        return -(-int(math.prod(write.value.shape)) // int(self._width))
 
     def open(self, writer: ProgramWriter, layout: TapeLayout, buffer: ir.Buffer) -> None:
         """Starts the log, ahead of the statement. `buffer` is the one that the replay writes."""

@@ -13,7 +13,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.traverse import BlockRewriter, operands, written_in
 from pypto.passes.dead_code import rewritten
-from pypto.passes.slicing import Slicer, box_read, shape_of
+from pypto.passes.slicing import Slicer, box_read, box_shape
 
 MAX_DEPTH = 16  # views and pointwise operations between a load and its slice
 
@@ -77,7 +77,7 @@ def _needed_whole(body: ir.Block) -> set[ir.Tile]:
 
 
 def _is_slice(view: ir.Remap) -> bool:
-    return MAX_GROWTH * math.prod(shape_of(box_read(view))) <= math.prod(view.source.shape)
+    return MAX_GROWTH * math.prod(box_shape(box_read(view))) <= math.prod(view.source.shape)
 
 
 def _is_all_memory(load: ir.Load) -> bool:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ONE, Var
+from pypto.ir.expr import Var
 from pypto.ir.traverse import operands, read_in, written_in
 from pypto.passes.retile import mixes, operand_axes
 from pypto.passes.slicing import Side, Slicer, whole_box
@@ -28,7 +29,7 @@ def in_row_blocks(program: ir.Program) -> ir.Program:
         return program
     if not any(isinstance(tile, ir.Remap) and math.prod(tile.source.shape) < math.prod(tile.shape) for tile in tiles):
         return program  # with no broadcast there is nothing to sum
-    var = Var.below("block", trips := ONE * math.ceil(rows / height))
+    var = Var.below("block", trips := ex.as_expr(-(-rows // height)))
     slicer = Slicer(lambda tile, _: tile in cut)
     for node in program.body:
         if (tile := node.value if isinstance(node, ir.Store) else node) in cut:

@@ -16,6 +16,7 @@ from pypto.gradients.writing import TileValue, refusal, wide
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BF16
 from pypto.ir.expr import ONE, ZERO
+from pypto.ir.extents import largest
 
 Partial = Callable[..., TileValue]  # of the gradient, the result and the operands
 
@@ -172,7 +173,8 @@ def _reduce(node: ir.Reduce, g: TileValue) -> TileValue:
     if node.ties == "shared":
         return spread(g / wins.to(g.dtype).reduce("add", axis)).only_if(wins)
     place = x.position(ir.axes(x.shape)[axis])
-    return spread(g).only_if(place.eq(spread(place.only_if(wins, x.shape[axis]).reduce("min", axis))))
+    beyond = min(largest(x.shape[axis]), place.dtype.int_range[1])
+    return spread(g).only_if(place.eq(spread(place.only_if(wins, beyond).reduce("min", axis))))
 
 
 def _from_the_end(g: TileValue) -> TileValue:

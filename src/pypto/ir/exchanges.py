@@ -28,7 +28,7 @@ class Symmetric:
     group: str
     size: int  # of the group
     dtype: DataType | None
-    shape: Shape
+    shape: tuple[int, ...]
     banks: tuple[Bank, ...] = ()  # those that the program mentions
 
 

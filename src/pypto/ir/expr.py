@@ -13,7 +13,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, cast
+from typing import Literal, TypeAlias, cast
 
 LOWEST, HIGHEST = -(1 << 63), (1 << 63) - 1
 
@@ -55,7 +55,7 @@ class Var(Atom):
 
     __slots__ = ("least", "most", "name")
 
-    def __init__(self, name: str, least: Expr | int = LOWEST, most: Expr | int = HIGHEST, age: int | None = None):
+    def __init__(self, name: str, least: Like = LOWEST, most: Like = HIGHEST, age: int | None = None):
         self.name, self.least, self.most = name, as_expr(least), as_expr(most)
         self.low = max(self.least.floor, LOWEST)
         self.high = max(min(self.most.ceiling, HIGHEST), self.low)
@@ -101,6 +101,15 @@ def _op(kind: OpKind, args: tuple[Expr, ...], low: int, high: int) -> Expr:
     op.low, op.high = _range(low, high)
     op.vars, op.size = frozenset().union(*(arg.vars for arg in args)), sum(arg.size for arg in args)
     return _interned.setdefault((kind, args), op).expr
+
+
+class Symbolic:
+    """An object that stands for an expression wherever an int can. `extents.py` has the one kind."""
+
+    __slots__ = ("expr",)
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr = expr
 
 
 class Expr:
@@ -151,19 +160,21 @@ class Expr:
         """The expression's only atom, if it is exactly that: weight 1 and no constant."""
         return self.terms[0][0] if self.const == 0 and len(self.terms) == 1 and self.terms[0][1] == 1 else None
 
-    def __add__(self, other: Expr | int) -> Expr:
+    def __add__(self, other: Like) -> Expr:
         if isinstance(other, int):
             return Expr(wrap(self.const + other), self.terms) if other else self
+        other = as_expr(other)
         if not (self.terms and other.terms):
             return Expr(wrap(self.const + other.const), self.terms or other.terms)
         return _total(self, [(other, 1)])
 
-    def __mul__(self, other: Expr | int) -> Expr:
+    def __mul__(self, other: Like) -> Expr:
         if isinstance(other, int):
             if other == 1:
                 return self
             scaled = ((atom, wrap(weight * other)) for atom, weight in self.terms)
             return Expr(wrap(self.const * other), tuple(term for term in scaled if term[1]))
+        other = as_expr(other)
         if other.is_const or self.is_const:
             return self * other.const if other.is_const else other * self.const
         if len(self.terms) * len(other.terms) > _MAX_PRODUCTS:
@@ -175,18 +186,18 @@ class Expr:
     def __neg__(self) -> Expr:
         return self * -1
 
-    def __sub__(self, other: Expr | int) -> Expr:
-        return self + -other
+    def __sub__(self, other: Like) -> Expr:
+        return self + -(other.expr if isinstance(other, Symbolic) else other)
 
     def __rsub__(self, other: int) -> Expr:
         return -self + other
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __floordiv__(self, other: Expr | int) -> Expr:
+    def __floordiv__(self, other: Like) -> Expr:
         return _divide(self, as_expr(other))
 
-    def __mod__(self, other: Expr | int) -> Expr:
+    def __mod__(self, other: Like) -> Expr:
         return _modulo(self, as_expr(other))
 
     def split(self, variables: frozenset[Var]) -> tuple[Expr, Expr]:
@@ -230,6 +241,9 @@ class Expr:
         return " + ".join(parts).replace("+ -", "- ")
 
 
+Like: TypeAlias = Expr | int | Symbolic
+
+
 def _total(start: Expr, parts: Iterable[tuple[Expr, int]]) -> Expr:
     """`start`, plus each part times its weight."""
     const, weights = start.const, dict(start.terms)
@@ -253,22 +267,32 @@ def _constant(value: int) -> Expr:
     return Expr(wrap(value))
 
 
-def as_expr(value: Expr | int) -> Expr:
-    return value if isinstance(value, Expr) else _constant(value)
+def as_expr(value: Like) -> Expr:
+    return value if isinstance(value, Expr) else value.expr if isinstance(value, Symbolic) else _constant(value)
 
 
-def as_exprs(values: Iterable[Expr | int]) -> tuple[Expr, ...]:
+def as_exprs(values: Iterable[Like]) -> tuple[Expr, ...]:
     return tuple(map(as_expr, values))
 
 
-def product(values: Iterable[Expr | int]) -> Expr:
+def product(values: Iterable[Like]) -> Expr:
     return functools.reduce(Expr.__mul__, values, ONE)
 
 
+def factors(atom: Atom) -> list[Atom]:
+    """Returns the atoms whose product is `atom`, oldest first."""
+    parts = [arg.atom for arg in atom.args] if isinstance(atom, Op) and atom.kind == "mul" else [None]
+    return [x for part in parts if part for x in factors(part)] if all(parts) and atom.size <= MAX_SIZE else [atom]
+
+
 def _product(a: Atom, b: Atom) -> Expr:
-    corners = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
-    first, second = (a, b) if a.age <= b.age else (b, a)
-    return _op("mul", (first.expr, second.expr), min(corners), max(corners))
+    """Multiplies the factors from the oldest on, so that `(a * b) * c` is `a * (b * c)`."""
+    first, *others = sorted(factors(a) + factors(b), key=lambda atom: atom.age)
+    result = first.expr
+    for factor in others:
+        corners = [x * y for x in (result.low, result.high) for y in (factor.low, factor.high)]
+        result = _op("mul", (result, factor.expr), min(corners), max(corners))
+    return result
 
 
 def truncated_quotient(a: int, b: int) -> int:
@@ -322,7 +346,7 @@ def _modulo(a: Expr, b: Expr) -> Expr:
     return _op("mod", (a, b), max(min(a.low, 0), -size), min(max(a.high, 0), size))
 
 
-def _extreme(kind: Literal["min", "max"], values: tuple[Expr | int, ...]) -> Expr:
+def _extreme(kind: Literal["min", "max"], values: tuple[Like, ...]) -> Expr:
     def beats(a: Expr, b: Expr) -> bool:
         return proves_at_most(a, b) if kind == "min" else proves_at_most(b, a)
 
@@ -341,15 +365,15 @@ def _extreme(kind: Literal["min", "max"], values: tuple[Expr | int, ...]) -> Exp
     return _op(kind, tuple(kept), pick(arg.low for arg in kept), pick(arg.high for arg in kept))
 
 
-def minimum(*values: Expr | int) -> Expr:
+def minimum(*values: Like) -> Expr:
     return _extreme("min", values)
 
 
-def maximum(*values: Expr | int) -> Expr:
+def maximum(*values: Like) -> Expr:
     return _extreme("max", values)
 
 
-def clamp(value: Expr, limit: Expr | int) -> Expr:
+def clamp(value: Expr, limit: Like) -> Expr:
     """`value` brought into `[0, limit]`."""
     return maximum(minimum(value, limit), 0)
 

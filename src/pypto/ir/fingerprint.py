@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from pypto.ir.expr import Expr, Op, Var
+from pypto.ir.extents import DynamicExtent
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program
 
@@ -21,6 +22,7 @@ def fingerprint(program: Program, is_named: bool = True) -> str:
             return ""
         if isinstance(value, tuple | list | frozenset):
             return f"({','.join(sorted(map(text, value)) if isinstance(value, frozenset) else map(text, value))})"
+        value = value.expr if isinstance(value, DynamicExtent) else value
         if not isinstance(value, Expr | Op | Var) and not dataclasses.is_dataclass(value):
             return repr(value)
         if value not in numbers:

@@ -1,7 +1,8 @@
 """The nodes of the IR. A program means what running them in order gives.
 
-A *tile* is an immutable value with a static shape and a run-time valid extent on each axis. Outside its valid
-corner a tile is zero. State lives in *buffers* (arrays) and *registers* (integers).
+A *tile* is an immutable value with a shape, and a run-time valid extent on each axis. Outside its valid corner a tile
+is zero. The shape is static, or follows from the arguments' sizes (`extents.py`). State lives in *buffers* (arrays) and
+*registers* (integers).
 
 Positions are expressions over the *axes* of the tile that is being defined or stored, so that one node covers
 slicing, transposing, broadcasting and reshaping. An index may also mention `lookup(k)`: the element, at the same
@@ -19,13 +20,14 @@ from typing import Literal, NamedTuple, TypeVar
 
 from pypto.ir import aliasing
 from pypto.ir.dtype import DataType
-from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs, product, proves_at_most
+from pypto.ir.expr import ONE, ZERO, Expr, Like, Var, as_exprs, product, proves_at_most
+from pypto.ir.extents import DynamicExtent, Size, is_dynamic, nominal_count, reshape_runs
+from pypto.ir.extents import Shape as Shape
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.opcodes import Rounding
 
 T = TypeVar("T")
 
-Shape = tuple[int, ...]
 Index = tuple[Expr, ...]
 Combiner = Literal["add", "mul", "max", "min"]
 StoreMode = Literal["set", "add", "mul"]
@@ -46,19 +48,21 @@ class Lookup(Placeholder):
     """An index that is read from a tile, as in a gather or a scatter."""
 
 
-_axes: weakref.WeakValueDictionary[tuple[int, int], Var] = weakref.WeakValueDictionary()
+_axes: weakref.WeakValueDictionary[tuple[int, Size], Var] = weakref.WeakValueDictionary()
 
 
 @functools.lru_cache(maxsize=4096)
-def axis(number: int, extent: int) -> Var:
+def axis(number: int, extent: Size) -> Var:
     """Returns the variable of axis `number`. Equal arguments give one object while anything mentions it."""
+    if isinstance(extent, DynamicExtent):  # proofs need it to be younger than the sizes that bound it
+        return _axes.setdefault((number, extent), Placeholder(f"@{number}", 0, extent.expr - 1))
     return _axes.setdefault((number, extent), Placeholder(f"@{number}", 0, extent - 1, age=-1000 + number))
 
 
 @functools.lru_cache(maxsize=4096)
 def axes(shape: Shape) -> Index:
     """The position of an element in a tile of `shape`."""
-    return tuple(axis(number, extent).expr if extent > 1 else ZERO for number, extent in enumerate(shape))
+    return tuple(axis(number, extent).expr if extent not in (0, 1) else ZERO for number, extent in enumerate(shape))
 
 
 def bind_axes(shape: Shape, position: Sequence[Expr]) -> dict[Var, Expr]:
@@ -75,7 +79,7 @@ def swapped(values: tuple[T, ...]) -> tuple[T, ...]:
     return (*values[:-2], values[-1], values[-2])
 
 
-def flatten(index: Sequence[Expr], shape: Sequence[Expr | int]) -> Expr:
+def flatten(index: Sequence[Expr], shape: Sequence[Like]) -> Expr:
     """The row-major rank of `index` in `shape`."""
     return functools.reduce(lambda flat, step: flat * step[1] + step[0], zip(index, shape, strict=True), ZERO)
 
@@ -84,7 +88,7 @@ def _dot(index: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
     return sum((at * stride for at, stride in zip(index, strides, strict=True)), ZERO)
 
 
-def unflatten(flat: Expr, shape: Sequence[Expr | int]) -> Index:
+def unflatten(flat: Expr, shape: Sequence[Like]) -> Index:
     steps = [flat // product(shape[number + 1 :]) for number in range(len(shape))]
     return (steps[0], *(step % extent for step, extent in zip(steps[1:], shape[1:], strict=True)))
 
@@ -92,7 +96,15 @@ def unflatten(flat: Expr, shape: Sequence[Expr | int]) -> Index:
 @functools.lru_cache(maxsize=4096)
 def reshaped(old: Shape, new: Shape) -> Index:
     """Where each element of a tile of shape `new` lies in one of shape `old`."""
-    return unflatten(flatten(axes(new), new), old)
+    if not is_dynamic((*old, *new)):
+        return unflatten(flatten(axes(new), new), old)
+    index = [ZERO] * len(old)
+    for olds, news in reshape_runs(old, new):  # no simplification would find these in a division by a variable
+        flat = flatten([axes(new)[each] for each in news], [new[each] for each in news])
+        for each in reversed(olds[1:]):
+            flat, index[each] = flat // old[each], flat % old[each]
+        index[olds[0]] = flat
+    return tuple(index)
 
 
 @dataclass(eq=False)
@@ -123,8 +135,8 @@ class Buffer:
     @property
     def bytes(self) -> Expr:
         """The span in bytes, from the first element to the end of the last."""
-        count = 1 + _dot([extent - 1 for extent in self.shape], self.strides) if self.strides else product(self.shape)
-        return (count + 1) // 2 if self.is_packed else count * self.dtype.bytes
+        span = 1 + _dot([extent - 1 for extent in self.shape], self.strides) if self.strides else product(self.shape)
+        return (span + 1) // 2 if self.is_packed else span * self.dtype.bytes
 
 
 @dataclass(frozen=True)
@@ -138,9 +150,9 @@ class Ref:
     @property
     def capacity(self) -> Expr:
         """How many elements of the ref's dtype the buffer has room for."""
-        count = product(self.buffer.shape)  # whose bytes may wrap, if the argument is expanded
+        held = product(self.buffer.shape)  # whose bytes may wrap, if the argument is expanded
         own, stored = self.dtype.bytes, self.buffer.dtype.bytes
-        return count if own == stored else count * stored // own
+        return held if own == stored else held * stored // own
 
     def offset(self, index: Index) -> Expr:
         """How many elements lie between the start of the buffer and `index`, which is in bounds."""
@@ -215,6 +227,11 @@ class Tile(Node):
     @property
     def is_full(self) -> bool:
         return self.valid == as_exprs(self.shape)
+
+    @property
+    def elements(self) -> int:
+        """The number of elements, for estimates of cost. It is nominal if the shape is dynamic."""
+        return nominal_count(self.shape)
 
 
 @dataclass(eq=False)
@@ -356,7 +373,7 @@ def is_whole(access: Load | Store) -> bool:
 
 @dataclass(eq=False)
 class Move(Node):
-    """Replaces the whole contents of a local of static shape. Before its first `Move`, a local holds zeros."""
+    """Replaces the whole contents of a local that has a tile's shape. Before its first `Move`, a local holds zeros."""
 
     buffer: Buffer
     value: Tile
@@ -364,7 +381,7 @@ class Move(Node):
 
 @dataclass(eq=False)
 class Allocate(Node):
-    """Makes a zeroed local of run-time size, which lives to the end of the block."""
+    """Makes a zeroed local of run-time size, which lives to the end of the block. One of a tile's shape needs none."""
 
     buffer: Buffer
 

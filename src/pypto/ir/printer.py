@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pypto.ir.dtype import DataType
 from pypto.ir.exchanges import Symmetric
 from pypto.ir.expr import Expr, Op, Var
+from pypto.ir.extents import DynamicExtent
 from pypto.ir.nodes import Block, Buffer, If, Loop, Node, Placeholder, Program, Ref, Register, Tile
 from pypto.ir.traverse import defined_variable
 
@@ -57,6 +58,8 @@ class Printer:
                 return self.name(value, "%")
             case Expr():
                 return value.show(self.variable, self.show)
+            case DynamicExtent():
+                return self.show(value.expr)
             case Op():
                 return self.shared(value, lambda: value.show(self.show))
             case Var():

@@ -11,9 +11,10 @@ from pypto.ir import exchanges
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, Op, Var
+from pypto.ir.extents import DynamicExtent
 from pypto.ir.opcodes import Rounding
 
-VERSION = 3  # 2 added `Check`, `hides_padding` and `named_axes`, and 3 adds `refuses`
+VERSION = 3  # 2 added `Check`, `hides_padding` and `named_axes`, and 3 adds `Extent` and `refuses`
 
 
 class Names:
@@ -32,6 +33,7 @@ _COUNTER = "site tensor bank counter value label offsets"
 KINDS: dict[str, tuple[type, Names]] = {
     "Sum": (Expr, Names("const terms")),
     "Op": (Op, Names("kind args")),
+    "Extent": (DynamicExtent, Names("expr")),
     "Var": (Var, Names("name least most")),
     "Axis": (ir.Placeholder, Names("number extent")),
     "Lookup": (ir.Lookup, Names("number")),

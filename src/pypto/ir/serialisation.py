@@ -21,6 +21,7 @@ from typing import Any
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Op, Var
+from pypto.ir.extents import DynamicExtent, Size, size_of
 from pypto.ir.saved_names import CHOICES, ENUMS, KINDS
 
 Entry = dict[str, Any]
@@ -51,7 +52,8 @@ def encode(program: ir.Program) -> list[Entry]:
 
 def _field_of(value: object, name: str) -> object:
     if isinstance(value, ir.Placeholder):  # which keeps its number in its name, and its extent in its range
-        return int(value.name.removeprefix("@").removeprefix("lookup")) if name == "number" else value.most.const + 1
+        number = int(value.name.removeprefix("@").removeprefix("lookup"))
+        return number if name == "number" else size_of(value.most + 1)
     return getattr(value, name)
 
 
@@ -162,6 +164,10 @@ def _operation(kind: ex.OpKind, args: tuple[Expr, ...]) -> Expr:
     return ex.build(kind, *args)
 
 
+def _extent(expr: Expr) -> Size:
+    return size_of(expr)
+
+
 def _variable(name: str, least: Expr, most: Expr) -> Var:
     return Var(name, least, most)
 
@@ -179,6 +185,7 @@ def _require_small(parts: Sequence[Expr | Var], most: int) -> None:
 _SCALAR_BUILDERS: dict[type, Callable[..., object]] = {
     Expr: _sum,
     Op: _operation,
+    DynamicExtent: _extent,
     Var: _variable,
     ir.Placeholder: ir.axis,
     ir.Lookup: _lookup,

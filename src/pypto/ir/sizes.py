@@ -16,6 +16,11 @@ def byte_count(buffer: Buffer) -> Expr:
     return ex.select(is_countable(buffer.shape, buffer.dtype.bytes), buffer.bytes, as_expr(TOO_MANY))
 
 
+def is_possible(extent: Expr) -> Expr:
+    """1 if a tile can have this dynamic extent: it is not negative, and no product in it has wrapped."""
+    return ex.minimum(ex.is_nonneg(extent), *_products_fit(extent))
+
+
 def is_countable(shape: Index, unit: int = 1) -> Expr:
     """1 if `unit` times the extents is at most `TOO_MANY`, and no extent is itself a product that has wrapped."""
     fits, total = [], as_expr(unit)

@@ -16,7 +16,9 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FP32, FP64, INT4
 from pypto.ir.expr import ZERO, Expr, Var, as_expr, as_exprs, proves_at_most
+from pypto.ir.extents import DynamicExtent, largest
 from pypto.ir.opcodes import INTEGERS, NUMBERS
+from pypto.ir.sizes import is_possible
 from pypto.ir.traverse import buffer_read, buffer_written, defined_variable
 from pypto.ir.verifier import Rules, verify
 
@@ -28,15 +30,24 @@ MAX_COUNT = 1 << 39  # of a static array's elements, or a nest's iterations. Mor
 def validate(program: ir.Program) -> None:
     """Makes the program safe to compile, in place, or raises `ValueError` or the verifier's error."""
     _require("the program", _program_rules(program))
-    _Validator().block(program.body, set(program.parameters), depth=0, trips=1)
+    _Validator({size.var for size in program.dynamic_axes}).block(program.body, set(program.parameters), 0, trips=1)
+    extents: dict[Expr, None] = {}
     for node in ir.walk(program.body):
         if isinstance(node, ir.Tile):
-            node.valid = tuple(map(ex.clamp, node.valid, node.shape))
+            node.valid = tuple(map(_inside, node.valid, as_exprs(node.shape)))
+            extents |= {size.expr: None for size in node.shape if isinstance(size, DynamicExtent)}
         elif isinstance(node, ir.Set):
             node.value = ex.maximum(ex.minimum(node.value, node.register.most), node.register.least)
         elif isinstance(node, ir.Loop):
             node.private = frozenset()  # the passes find it again
+    if (are_possible := ex.minimum(1, *map(is_possible, extents))) != ex.ONE:
+        number = 1 + max((x.number for x in ir.walk(program.body) if isinstance(x, ir.Check)), default=-1)
+        program.body.insert(0, ir.Check(are_possible, "ValueError", ("the kernel cannot take these sizes",), number))
     verify(program)
+
+
+def _inside(valid: Expr, extent: Expr) -> Expr:
+    return valid if valid == extent else ex.clamp(valid, extent)
 
 
 def _require(subject: str, rules: Rules) -> None:
@@ -74,7 +85,8 @@ def _buffer_rules(buffer: ir.Buffer) -> Rules:
 
 
 class _Validator:
-    def __init__(self) -> None:
+    def __init__(self, sizes: set[Var]) -> None:
+        self._sizes = sizes
         self._seen: set[object] = set()
 
     def block(self, block: ir.Block, outer: set[ir.Buffer], depth: int, trips: int) -> None:
@@ -94,8 +106,11 @@ class _Validator:
         if isinstance(node, ir.Allocate | exchanges.Open):
             live.add(node.buffer if isinstance(node, ir.Allocate) else node.window)
         for buffer in filter(None, (buffer_read(node), buffer_written(node))):
-            yield buffer in live or (buffer.is_static and not buffer.is_external), "its buffers are in scope"
+            is_scratch = not buffer.is_external and all(x.vars <= self._sizes for x in buffer.shape)
+            yield buffer in live or is_scratch, "its buffers are in scope"
             yield from _buffer_rules(buffer)
+        if isinstance(node, ir.Tile):
+            yield all(x.vars <= self._sizes for x in as_exprs(node.shape)), "arguments give a tile its shape"
         if isinstance(node, exchanges.Close):
             live.remove(node.window)
         yield trips * _least_trips(node) <= MAX_COUNT, "a loop can end"
@@ -126,7 +141,7 @@ def _range_rules(node: ir.Node) -> Rules:
             yield _fits_in_memory(as_exprs(node.shape)), "a tile has a size that memory can have"
             pairs = zip(node.valid, node.shape, strict=True)
             yield (
-                all(_may_be_between(0, valid, extent) for valid, extent in pairs),
+                all(_may_be_between(0, valid, largest(extent)) for valid, extent in pairs),
                 "valid extents lie within the shape",
             )
         case ir.Loop():

@@ -55,7 +55,10 @@ def _indexing(index: ir.Index, rank: int, lookups: tuple[ir.Tile, ...], over: ir
 
 def _rules(node: ir.Node) -> Rules:
     if isinstance(node, ir.Tile):
-        yield len(node.shape) == len(node.valid) > 0 and min(node.shape) > 0, "a tile has axes, none empty"
+        yield (
+            len(node.shape) == len(node.valid) > 0 and all(size > 0 for size in node.shape),
+            "a tile has axes, none empty",
+        )
     match node:
         case ir.Position():
             yield node.dtype in INTEGERS, "a position is an integer"

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
+from pypto.ir.extents import largest
 from pypto.ir.nodes import Index, Tile
 from pypto.ir.traverse import operands
 from pypto.language.recording import current, emit
@@ -26,8 +27,8 @@ def data_extents(tile: Tile, is_tight: bool = False) -> Index:
     """Returns how far `tile` holds data on each axis. If `is_tight`, a mask of holes is searched for its end."""
 
     def asked(axis: int) -> Expr:
-        register = ir.Register("data", 0, tile.shape[axis])
-        return emit(DataExtent(Var(register.name, 0, register.most), register, tile, axis, is_tight)).var.expr
+        register = ir.Register("data", 0, largest(tile.shape[axis]))
+        return emit(DataExtent(Var(register.name, 0, tile.shape[axis]), register, tile, axis, is_tight)).var.expr
 
     suspects = _suspect_axes(tile)
     return tuple(asked(axis) if axis in suspects else valid for axis, valid in enumerate(tile.valid))
@@ -113,7 +114,7 @@ def _inherited(tile: Tile, given: list[frozenset[int]]) -> set[int]:
     rank = len(tile.shape)
     match tile:
         case ir.Load() if not tile.ref.buffer.is_external:  # a later write may bring padding round a loop
-            return set(range(rank))
+            return {axis for axis, size in enumerate(tile.shape) if isinstance(size, int)}
         case ir.Remap(source=source):
             found = set[int]().union(*given[1:])
             for number, at in enumerate(tile.index):

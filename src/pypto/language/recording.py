@@ -6,16 +6,18 @@ import contextlib
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, NoReturn, Protocol, TypeVar, cast
 
-from pypto.error import PyptoGeneralError, PyptoWarning, runtime_error
-from pypto.ir import exchanges
+from pypto.error import PyptoGeneralError, PyptoWarning, SizeError, runtime_error, value_error
+from pypto.ir import exchanges, extents
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
+from pypto.ir.extents import Size, size_of
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import defined_variable
+from pypto.language.dynamic_sizes import DynamicSizes
 from pypto.language.locations import Locator
 from pypto.language.options.stack import current_label
 from pypto.language.regions import Region
@@ -27,6 +29,8 @@ T = TypeVar("T")
 
 MAX_NODES = 400_000
 MAX_NESTING = 64
+
+_TAKE_TILES = "Take tiles of a static shape, as `x[i : i + 64]` in `for i in pypto.loop(0, x.shape[0], 64)`"
 
 tensor_numbers = itertools.count()  # so an older tensor has a lower one
 
@@ -116,6 +120,7 @@ class Recorder:
 
     def __init__(self, name: str, root: FrameType | None) -> None:
         self.name = name
+        self.sizes = DynamicSizes()  # with none in it, no tile can have a dynamic extent
         self.parameters: list[ir.Buffer] = []
         self.top = self.region = Region("kernel", None, NOWHERE)
         self.size = 0  # in nodes
@@ -150,8 +155,34 @@ class Recorder:
             node.loc = self.here()._replace(label=label) if (label := current_label()) else self.here()
         if (var := defined_variable(node)) and not isinstance(node, ir.Loop):
             self.scalars.declare(var)
+        if self.sizes.is_whole and isinstance(node, ir.Tile):
+            self.sizes.note_tile(node, node.loc)
         self.region.nodes.append(node)
         return node
+
+    def decide(self, condition: Expr) -> bool | None:
+        """Settles a condition on the arguments' sizes as in the traced call. Gives None for any other."""
+        if not self.sizes.covers(condition):
+            return None
+        self.sizes.is_whole = True
+        return self.sizes.decide(condition, self.here())
+
+    def note_mismatch(self, difference: Expr) -> None:
+        self.sizes.note_mismatch(difference)
+
+    def resolved(self, expr: Expr) -> Expr:
+        """Returns `expr`, with the choices in it that `decide` can make."""
+        return self.sizes.resolved(expr, self.here()) if self.sizes.is_whole and self.sizes.covers(expr) else expr
+
+    def tile_extent(self, extent: Expr) -> Size | None:
+        """Returns `extent` for a tile's shape, or None unless it follows from the arguments' sizes."""
+        if extent.is_const:
+            return extent.const
+        if not self.sizes.covers(extent := self.scalars.intermediates.written_out(extent)):
+            return None
+        self.sizes.is_whole = True
+        note_extension("computing on a whole dynamic axis", _TAKE_TILES)
+        return size_of(self.resolved(extent))
 
     def note_tensor(self, identity: Any) -> None:
         """Is called with the identity of each new tensor."""
@@ -214,6 +245,7 @@ class Recorder:
             check()
         exchanges.complete(self.top.nodes)
         body = exclude_padding(self.top.nodes)
+        body = [*self.sizes.checks(), *body]
         for number, node in enumerate(x for x in ir.walk(body) if isinstance(x, ir.Check)):
             node.number = number
         return ir.Program(self.name, self.parameters, body)
@@ -281,9 +313,24 @@ def require_kernel(what: str) -> Recorder:
 
 def activate(recorder: Recorder | None) -> Recorder | None:
     """Makes `recorder` this thread's, and returns the one before it."""
-    previous, _thread.recorder = _thread.recorder, recorder
+    previous, _thread.recorder, extents.thread.decider = _thread.recorder, recorder, recorder
     return previous
 
 
 def emit(node: N) -> N:
     return current().emit(node)
+
+
+def agree(a: Size, b: Size) -> bool:
+    """Returns whether two extents that an operation needs equal are so. Dynamic ones go by the traced call."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return current().sizes.agree(a, b, current().here())
+
+
+def refuse_shapes(message: str, *shapes: Sequence[Size], refuse: Callable[[str], NoReturn] = value_error) -> NoReturn:
+    """Refuses shapes that do not fit together. `message` has a `{}` for each, which shows it as in the traced call."""
+    text = message.format(*([*map(current().sizes.hint, shape)] for shape in shapes))
+    if any(map(extents.is_dynamic, shapes)):
+        raise SizeError(ValueError(text))
+    refuse(text)

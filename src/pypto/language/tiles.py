@@ -8,16 +8,17 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from pypto.error import value_error
+from pypto.error import not_static, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FLOATS, FP32, FP64, INT32, INT64, MINIFLOATS, DataType
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
+from pypto.ir.extents import DynamicExtent, Size
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.ir.opcodes import ARITHMETIC, INTEGERS, OPCODES, Rounding
 from pypto.ir.verifier import ACCUMULATORS
 from pypto.language.padding import require_same_length
-from pypto.language.recording import current, emit
+from pypto.language.recording import agree, current, emit, refuse_shapes
 from pypto.language.scalars.kinds import RunTimeNumber
 
 WHOLE_NUMBERS = INTEGERS | {BOOL}
@@ -25,11 +26,12 @@ WHOLE_NUMBERS = INTEGERS | {BOOL}
 Number: TypeAlias = float | RunTimeNumber
 
 
-def fill(value: Number, dtype: DataType, shape: Shape, valid: Index | None = None) -> Tile:
+def fill(value: Number | Size, dtype: DataType, shape: Shape, valid: Index | None = None) -> Tile:
     """Returns `value` converted to `dtype`: floats round to nearest, and integers truncate and wrap."""
     valid = valid or as_exprs(shape)
-    if isinstance(value, RunTimeNumber):
-        return expand(_converted(value.tile(), dtype), shape, valid)
+    if isinstance(value, RunTimeNumber | DynamicExtent):
+        number = value.tile() if isinstance(value, RunTimeNumber) else cast(position(value.expr, (1,)), INT64)
+        return expand(_converted(number, dtype), shape, valid)
     if dtype not in ARITHMETIC:
         return _narrowed(fill(value, FP32, shape, valid), dtype)
     if dtype.is_int and not math.isfinite(value):
@@ -82,18 +84,33 @@ def expand(tile: Tile, shape: Shape, valid: Index | None = None) -> Tile:
     return remap(tile, shape, valid or as_exprs(shape), index)
 
 
+def leader_on(tiles: Sequence[Tile], axis: int) -> Tile | None:
+    """Returns the first tile that is not stretched along `axis`, or None if they do not broadcast there."""
+    leader = tiles[0]
+    for tile in tiles[1:]:
+        ours, theirs = leader.shape[axis], tile.shape[axis]
+        if ours == 1 != theirs:
+            leader = tile
+        elif theirs != 1 and not agree(ours, theirs):
+            # A dynamic axis with one element is stretched too, in a variant where it is static.
+            if not (single := next((x for x in (ours, theirs) if current().sizes.hint(x) == 1), None)):
+                return None
+            not_static("an axis of one element is broadcast", ex.as_expr(single).vars)
+    return leader
+
+
 def broadcast_extents(tiles: Sequence[Tile]) -> tuple[Shape, Index]:
     """Returns the common shape, and on each axis the valid extent of the first tile that is not stretched there."""
     rank = max(len(tile.shape) for tile in tiles)
     shape, valid = [], []
     for axis in range(-rank, 0):
         present = [tile for tile in tiles if len(tile.shape) >= -axis]
-        leader = max(present, key=lambda tile: tile.shape[axis])
-        if any(tile.shape[axis] not in (1, leader.shape[axis]) for tile in present):
-            shapes = " and ".join(str(list(tile.shape)) for tile in tiles)
-            value_error(
-                f"the shapes {shapes} do not broadcast: on each axis the extents must be equal, or 1. They line up "
-                "from the last axis, so reduce with `keepdim=True`, or add an axis, as in `t[:, None]`"
+        if not (leader := leader_on(present, axis)):
+            refuse_shapes(
+                f"the shapes {' and '.join(['{}'] * len(tiles))} do not broadcast: on each axis the extents must be "
+                "equal, or 1. They line up from the last axis, so reduce with `keepdim=True`, or add an axis, as in "
+                "`t[:, None]`",
+                *(tile.shape for tile in tiles),
             )
         shape.append(leader.shape[axis])
         valid.append(leader.valid[axis])
@@ -117,7 +134,7 @@ def aligned(given: Sequence[Tile]) -> list[Tile]:
     return list(conform(given, *common_extents(given)))
 
 
-def apply(opcode: str, *operands: Tile | Number) -> Tile:
+def apply(opcode: str, *operands: Tile | Number | Size) -> Tile:
     """Applies an entry of `OPCODES`. Tiles broadcast, and a number takes the dtype of the last tile."""
     given = [operand for operand in operands if isinstance(operand, Tile)]
     shape, valid = broadcast_extents(given)
@@ -198,8 +215,9 @@ def concat(pieces: Sequence[Tile], axis: int) -> Tile:
     """Places the pieces at their declared extents. The result is wholly valid."""
     shape = list(pieces[0].shape)
     shape[axis] = sum(piece.shape[axis] for piece in pieces)
-    whole = tuple(expand(piece, piece.shape) for piece in pieces)
-    return emit(ir.Concat(pieces[0].dtype, tuple(shape), as_exprs(shape), whole, axis % len(shape)))
+    axis %= len(shape)
+    whole = tuple(expand(piece, (*shape[:axis], piece.shape[axis], *shape[axis + 1 :])) for piece in pieces)
+    return emit(ir.Concat(pieces[0].dtype, tuple(shape), as_exprs(shape), whole, axis))
 
 
 def reduce(combiner: ir.Combiner, tile: Tile, axis: int) -> Tile:
@@ -214,7 +232,7 @@ def scan(combiner: ir.Combiner, tile: Tile) -> Tile:
     return emit(ir.Scan(tile.dtype, tile.shape, tile.valid, combiner, tile))
 
 
-def sort(tile: Tile, count: int, descending: bool) -> Tile:
+def sort(tile: Tile, count: Size, descending: bool) -> Tile:
     """Returns the positions of the first `count` elements of each row in stable order, or of as many as are valid."""
     valid = (*tile.valid[:-1], ex.minimum(tile.valid[-1], count))
     return emit(ir.Sort(INT32, (*tile.shape[:-1], count), valid, tile, descending))
@@ -222,9 +240,11 @@ def sort(tile: Tile, count: int, descending: bool) -> Tile:
 
 def matmul(a: Tile, b: Tile) -> Tile:
     """Returns `[..., M, K] @ [..., K, N]` over the smaller valid K, in FP32, FP64 or INT32. Batch axes broadcast."""
-    leaders = [a if a.shape[axis] >= b.shape[axis] else b for axis in range(len(a.shape) - 2)]
+    leaders = [leader_on([a, b], axis) or a for axis in range(len(a.shape) - 2)]
     batch = tuple(leader.shape[axis] for axis, leader in enumerate(leaders))
     valid = tuple(leader.valid[axis] for axis, leader in enumerate(leaders))
+    if a.shape[-1] != b.shape[-2]:  # they are equal by a condition on the sizes
+        b = expand(b, (*b.shape[:-2], a.shape[-1], b.shape[-1]), (*b.valid[:-2], a.valid[-1], b.valid[-1]))
     depth = ex.minimum(a.valid[-1], b.valid[-2])
     a = expand(a, (*batch, *a.shape[-2:]), (*valid, a.valid[-2], depth))
     b = expand(b, (*batch, *b.shape[-2:]), (*valid, depth, b.valid[-1]))

@@ -18,6 +18,7 @@ from typing import TypeGuard
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Op, Var, as_exprs
+from pypto.ir.extents import Size
 from pypto.ir.traverse import (
     BlockRewriter,
     Substitution,
@@ -117,7 +118,7 @@ def _factor(plan: MergePlan, merging: Merging) -> int:
     if not sides or plan.step > merging.short_side:
         return 1
     wanted = math.ceil(merging.rows / plan.step) if -2 in sides else merging.columns // plan.step
-    most = max(min(wanted, merging.elements // max(math.prod(tile.shape) for tile in tiles)), 1)
+    most = max(min(wanted, merging.elements // max(tile.elements for tile in tiles)), 1)
     trips = plan.loop.trips.high
     return math.ceil(trips / math.ceil(trips / most)) if trips < most * most else most  # so that the last is not short
 
@@ -153,7 +154,9 @@ class MergePlan:
         elif isinstance(node, ir.Get) and node.register in self.registers:
             self.moving.add(node.var)
 
-    def _note(self, thing: ir.Node | ir.Buffer, axis: int, size: int) -> None:
+    def _note(self, thing: ir.Node | ir.Buffer, axis: int, size: Size) -> None:
+        if not isinstance(size, int):
+            raise UnmergeableError
         self.step = self.step or size
         _require(self.axes.setdefault(thing, axis) == axis and size == self.step)
 

@@ -12,6 +12,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import ONE, ZERO, Expr, Var
+from pypto.ir.extents import shape_of
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import buffer_read, buffer_written, replaced, with_blocks
 
@@ -101,8 +102,8 @@ def copy_flat(copy: ir.Copy, dtype: DataType) -> ir.Node:
 
 
 def zero_local(buffer: ir.Buffer, loc: Location = NOWHERE) -> ir.Block:
-    """Returns the nodes that fill a local of static shape with zeros."""
-    zeros = ir.Fill(buffer.dtype, tuple(extent.const for extent in buffer.shape), buffer.shape, 0, loc=loc)
+    """Returns the nodes that fill a local of a tile's shape with zeros."""
+    zeros = ir.Fill(buffer.dtype, shape_of(buffer.shape), buffer.shape, 0, loc=loc)
     return [zeros, ir.Move(buffer, zeros, loc=loc)]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES
 from pypto.ir.expr import ONE, Var
+from pypto.ir.extents import nominal_count
 from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import loops_around, operands
 from pypto.passes.causes import Need
@@ -93,7 +93,7 @@ class _InPlace(NamedTuple):
 
 
 def computes_operand(matmul: ir.Matmul, tuning: Tuning) -> bool:
-    return math.prod(matmul.b.shape[-2:]) >= tuning.computed_operand
+    return nominal_count(matmul.b.shape[-2:]) >= tuning.computed_operand
 
 
 def is_unpacked(tile: ir.Tile) -> bool:
@@ -101,11 +101,11 @@ def is_unpacked(tile: ir.Tile) -> bool:
     seen, work, size = {tile}, [tile], 0
     while work and len(seen) < _MAX_INPUTS * 4:
         if isinstance(each := work.pop(), _WHOLE) or isinstance(each, ir.Load):
-            size += math.prod(each.shape) * each.dtype.bits
+            size += each.elements * each.dtype.bits
         else:
             work += (fresh := [x for x in operands(each) if x not in seen])
             seen.update(fresh)
-    return not work and math.prod(tile.shape) >= _LARGE and size < math.prod(tile.shape) * tile.dtype.bits
+    return not work and tile.elements >= _LARGE and size < tile.elements * tile.dtype.bits
 
 
 def _has_few_pieces(concat: ir.Concat) -> bool:
@@ -186,7 +186,7 @@ def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
 def _is_cheap_to_repeat(remap: ir.Remap) -> bool:
     """Whether `remap` reads each element of its source once, or its source is packed words that a cast has widened."""
     is_widened = remap.dtype.is_int and _is_cast_load(remap.source)
-    return is_widened or (not remap.lookups and math.prod(remap.shape) <= math.prod(remap.source.shape))
+    return is_widened or (not remap.lookups and remap.elements <= remap.source.elements)
 
 
 def _store_wide(nodes: Iterable[ir.Node], stored: dict[ir.Tile, Need]) -> None:
@@ -205,7 +205,7 @@ def _through(remap: ir.Remap, readers: set[Hashable]) -> set[Hashable]:
     if readers & {_BY_ROWS, _EITHER_WAY}:
         keeps_place = remap.index[-2:] == ir.axes(remap.shape)[-2:]
         return readers if keeps_place else {*_REPEATEDLY, _BY_ROWS}
-    if remap.lookups and _SPARSE * math.prod(remap.shape) <= math.prod(remap.source.shape):
+    if remap.lookups and _SPARSE * remap.elements <= remap.source.elements:
         return set()  # the few elements that it takes are computed again
     if remap.lookups or not used.issuperset(_long_axes(remap)):
         return set(_REPEATEDLY)

@@ -7,12 +7,12 @@ threads can share them out, and other reductions of the same rows join the sweep
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import TypeVar
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO
+from pypto.ir.extents import nominal, nominal_count
 from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import BlockRewriter, Substitution, operands
 from pypto.passes.dead_code import rewritten
@@ -45,8 +45,8 @@ class _Splitter(BlockRewriter):
 def _is_tall(node: ir.Node) -> bool:
     if not isinstance(node, ir.Reduce) or node.combiner == "mul":
         return False
-    rows, width = node.source.valid[node.axis].high, math.prod(node.shape[node.axis :])
-    return width > 1 and min(rows, node.source.shape[node.axis]) >= MIN_ROWS and rows * width >= MIN_ELEMENTS
+    rows, width = nominal(node.source.valid[node.axis]), nominal_count(node.shape[node.axis :])
+    return width > 1 and min(rows, nominal(node.source.shape[node.axis])) >= MIN_ROWS and rows * width >= MIN_ELEMENTS
 
 
 def _recomputed(tile: ir.Tile, local: set[ir.Node]) -> list[ir.Tile]:
@@ -75,7 +75,7 @@ def _chunk_results(reduce: ir.Reduce) -> list[ir.Tile]:
     """Returns tiles that reduce each chunk of rows. The last is like the source, with a row for each chunk."""
     source, axis, dtype, loc = reduce.source, reduce.axis, reduce.dtype, reduce.loc
     rows = source.valid[axis]
-    least = min(max(CHUNK_ELEMENTS // math.prod(reduce.shape[axis:]), CHUNK_ROWS), MAX_CHUNK_ROWS)
+    least = min(max(CHUNK_ELEMENTS // nominal_count(reduce.shape[axis:]), CHUNK_ROWS), MAX_CHUNK_ROWS)
     height = next((x for x in range(least, least * 3 // 2) if rows % x == ZERO), least)
 
     def around(extents: tuple[T, ...], *middle: T) -> tuple[T, ...]:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES, SMALL_INTEGERS
 from pypto.ir.expr import ONE, ZERO, Var, as_exprs
+from pypto.ir.extents import is_dynamic, shape_of
 from pypto.ir.traverse import Substitution, buffer_read, defined_variable, operands, variables, written_in
 from pypto.passes.registers import known_reads
 
@@ -47,6 +48,7 @@ class SlabStores(NamedTuple):
         """Returns these slabs and the value of `store`, or None unless that is the next one."""
         buffer, value = store.ref.buffer, store.value
         is_plain = store.mode == "set" and store.ref == buffer.ref and not buffer.is_external and buffer.is_static
+        is_plain &= not is_dynamic(value.shape)
         if not is_plain or len(value.shape) != len(buffer.shape) or not (self.on_zeros or value.is_full):
             return None
         partial = [axis for axis, extent in enumerate(as_exprs(value.shape)) if extent != buffer.shape[axis]]
@@ -129,7 +131,7 @@ class Simplifier:
         slabs = (before.slabs or SlabStores(on_zeros=_is_zero_fill(before.tile))).extended(store)
         self._append(store)
         if slabs and slabs.fills(buffer):
-            shape, loc = tuple(extent.const for extent in buffer.shape), store.loc
+            shape, loc = shape_of(buffer.shape), store.loc
             whole = (ir.Remap(x.dtype, x.shape, as_exprs(x.shape), x, ir.axes(x.shape), loc=loc) for x in slabs.pieces)
             joined = ir.Concat(buffer.dtype, shape, buffer.shape, tuple(map(self._tile, whole)), slabs.axis, loc=loc)
             self._append(ir.Move(buffer, self._tile(joined), loc=loc))
@@ -194,12 +196,8 @@ class Simplifier:
 
     def _seen_as(self, held: ir.Tile, load: ir.Load) -> ir.Tile | None:
         """Returns `held`, a buffer's contents, in the shape of `load`'s ref. None if that is no plain reshape."""
-        shape = tuple(extent.const for extent in load.ref.shape if extent.is_const)
-        if (
-            load.dtype is not held.dtype
-            or len(shape) < len(load.ref.shape)
-            or math.prod(shape) != math.prod(held.shape)
-        ):
+        shape = shape_of(load.ref.shape)
+        if load.dtype is not held.dtype or math.prod(shape) != math.prod(held.shape):
             return None
         if shape == held.shape:
             return held

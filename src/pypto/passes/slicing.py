@@ -14,6 +14,7 @@ from typing import NamedTuple
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Op
+from pypto.ir.extents import DynamicExtent, Size, is_unbounded
 from pypto.ir.traverse import operands
 from pypto.passes.retile import index_of, mixes, operand_axes, retile, tile_of
 
@@ -22,7 +23,7 @@ class Side(NamedTuple):
     """Where a box lies on one axis."""
 
     start: Expr  # never negative
-    size: int
+    size: Size
 
 
 Box = tuple[Side, ...]
@@ -32,7 +33,7 @@ def whole_box(tile: ir.Tile) -> Box:
     return tuple(Side(ZERO, size) for size in tile.shape)
 
 
-def shape_of(box: Box) -> ir.Shape:
+def box_shape(box: Box) -> ir.Shape:
     return tuple(side.size for side in box)
 
 
@@ -64,14 +65,14 @@ class Slicer:
         if wider == box:
             self.append(tile, box)
         else:
-            shape, source = shape_of(box), self.slice(tile, wider)
+            shape, source = box_shape(box), self.slice(tile, wider)
             index = tuple(at + x.start - y.start for at, x, y in zip(ir.axes(shape), box, wider, strict=True))
             self.nodes.append(ir.Remap(tile.dtype, shape, _valid_in(tile, box), source, index, loc=tile.loc))
         return tile_of(self.nodes[-1])
 
     def append(self, node: ir.Node, box: Box) -> None:
         """Appends that box of a tile, a store or a check, done on the boxes of its operands that it needs."""
-        tile, shape, parts = tile_of(node), shape_of(box), operands(node)
+        tile, shape, parts = tile_of(node), box_shape(box), operands(node)
         axes = [operand_axes(node, axis) for axis in range(len(box))]
         for number in range(isinstance(node, ir.Remap), len(parts)):
             sides = {each[number]: side for each, side in zip(axes, box, strict=True)}
@@ -96,8 +97,10 @@ def box_read(view: ir.Remap) -> Box:
     An axis that is only trimmed stays whole, so that the source's other readers share the slice.
     """
 
-    def side(at: Expr, extent: int) -> Side:
+    def side(at: Expr, extent: Size) -> Side:
         low, width = _range(at)
+        if is_unbounded(ex.as_expr(width)) or (isinstance(extent, DynamicExtent) and low.low < 0):
+            return Side(ZERO, extent)
         is_part = (width + 1) * 2 <= extent if low.is_const else width + 1 < extent
         return Side(ex.maximum(low, 0), width + 1) if is_part else Side(ZERO, extent)
 
@@ -116,4 +119,4 @@ def _range(at: Expr) -> tuple[Expr, int]:
                 if first.low >= 0 and -(-more // divisor.const) < spread:
                     least, spread = first // divisor, -(-more // divisor.const)
         low, width = low + (least + spread * (weight < 0)) * weight, width + spread * abs(weight)
-    return low, width
+    return low, min(width, ir.MAX_EXTENT)

@@ -14,13 +14,14 @@ from typing import NamedTuple
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_exprs
+from pypto.ir.extents import Size, nominal, nominal_count
 from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import BlockRewriter, operands, read_in
 from pypto.passes.copies import zero_local
 from pypto.passes.dead_code import rewritten
 from pypto.passes.disjointness import is_injective
 from pypto.passes.retile import operand_axes, tile_of
-from pypto.passes.slicing import Box, Side, Slicer, shape_of, whole_box
+from pypto.passes.slicing import Box, Side, Slicer, box_shape, whole_box
 from pypto.passes.tuning import BlockSizes, Tuning
 
 _MAX_CHAIN, _MAX_BORROWED = 128, 64  # tiles of a chain, and others that its blocks compute: the pass stays linear
@@ -31,7 +32,7 @@ class Cut(NamedTuple):
     """An axis along which a chain is cut: its rows, or the batch axis of this number."""
 
     axis: int | None
-    extent: int
+    extent: Size
 
 
 Cuts = tuple[Cut | None, ...]  # for each axis of a tile
@@ -83,7 +84,7 @@ class Chain(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return self.matmul.shape[-3 - self.axis]
+        return nominal(self.matmul.shape[-3 - self.axis])
 
 
 class ChainFinder:
@@ -156,7 +157,7 @@ class ChainFinder:
 def _passed_on(tile: ir.Tile, chain: Chain) -> Cuts | None:
     """Returns how `tile` is cut, if each of its blocks needs only the same block of its operands in the chain."""
     known = {number: chain.cuts[x] for number, x in enumerate(operands(tile)) if x in chain.cuts}
-    is_narrow = isinstance(tile, ir.Matmul) and (len(known) > 1 or tile.a.shape[-1] < chain.columns)
+    is_narrow = isinstance(tile, ir.Matmul) and (len(known) > 1 or nominal(tile.a.shape[-1]) < chain.columns)
     if is_narrow or isinstance(tile, ir.Load):  # nothing wide is left to save
         return None
     found = {_through(tile, number, cuts) for number, cuts in known.items()}
@@ -189,16 +190,16 @@ def _through_view(view: ir.Remap, source_cuts: Cuts) -> Cuts | None:
 
 
 def _bytes(tile: ir.Tile) -> int:
-    return math.prod(tile.shape) * tile.dtype.bytes
+    return tile.elements * tile.dtype.bytes
 
 
 def _is_wide(tile: ir.Tile, matmul: ir.Matmul) -> bool:
-    return 2 * math.prod(tile.shape) > math.prod(matmul.shape)
+    return 2 * tile.elements > matmul.elements
 
 
 def _height(chain: Chain, sizes: BlockSizes) -> int | None:
     """Returns the rows of a block, or None unless blocks pay."""
-    matmul, rows, columns = chain.matmul, chain.matmul.shape[chain.axis], chain.columns
+    matmul, rows, columns = chain.matmul, nominal(chain.matmul.shape[chain.axis]), chain.columns
     if not (chain.sinks or chain.exits) or 2 * sum(map(_bytes, chain.exits)) > _bytes(matmul):
         return None
     later = [tile for tile in chain.cuts if isinstance(tile, ir.Matmul) and tile is not matmul]
@@ -206,7 +207,7 @@ def _height(chain: Chain, sizes: BlockSizes) -> int | None:
     if not (later or (swept and columns > sizes.epilogue_columns)):  # else it is the matmul's epilogue
         return None
     # Each block reads the right operands again, and they have this many elements for each column.
-    depth = matmul.a.shape[-1] + sum(x.shape[-1 if x.a in chain.cuts else -2] for x in later)
+    depth = nominal(matmul.a.shape[-1] + sum(x.shape[-1 if x.a in chain.cuts else -2] for x in later))
     is_faster = depth <= sizes.cached_depth and chain.axis == -2
     is_attention = later and depth < 2 * columns and any(_is_wide(tile, matmul) for tile in swept)
     is_quadratic = is_attention or rows * columns > 2 * (rows + columns) * depth
@@ -214,6 +215,8 @@ def _height(chain: Chain, sizes: BlockSizes) -> int | None:
         return None
     row_bytes = columns * matmul.dtype.bytes
     wanted = max(sizes.bytes // row_bytes, sizes.least_rows, min(depth // 2, sizes.most_rows))
+    if not isinstance(matmul.shape[chain.axis], int):
+        return math.ceil(wanted / sizes.row_multiple) * sizes.row_multiple
     if rows >= 2 * wanted:
         return min(math.ceil(rows / (rows // wanted) / sizes.row_multiple) * sizes.row_multiple, rows)
     return rows if math.prod(matmul.shape[:-2]) > 1 and sizes.bytes // 32 <= rows * row_bytes else None
@@ -247,7 +250,7 @@ class BlockLoops:
 
     def _is_recomputed(self, tile: ir.Tile, box: Box) -> bool:
         """Whether each block computes its own part of `tile`: the chain, and what is as wide, such as a mask."""
-        chain, elements = self._chain, math.prod(shape_of(box))
+        chain, elements = self._chain, nominal_count(box_shape(box))
         if tile in chain.cuts or isinstance(tile, ir.Fill):
             return True
         if isinstance(tile, ir.Load) or tile in self._taken:
@@ -260,9 +263,9 @@ class BlockLoops:
             is_column = (elements, tile.shape[-1]) == (chain.height, 1)
             return is_column and self._sizes.is_large(chain.matmul) and self._may_borrow()
         if isinstance(tile, ir.Matmul):
-            if tile.a.shape[-1] > chain.columns:
+            if nominal(tile.a.shape[-1]) > chain.columns:
                 return False
-            is_cheap = math.prod(tile.shape) == math.prod(chain.matmul.shape)  # no batch repeats it
+            is_cheap = tile.elements == chain.matmul.elements  # no batch repeats it
         else:
             is_cheap = OPCODES[tile.opcode].cost <= _CHEAP if isinstance(tile, ir.Elementwise) else True
         if not (self._sizes.is_large(tile) or (is_cheap and not isinstance(tile, ir.Sort))):

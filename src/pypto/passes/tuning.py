@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,7 +28,7 @@ class BlockSizes(NamedTuple):
 
     def is_large(self, tile: ir.Tile) -> bool:
         """Whether computing `tile` several times is better than keeping it."""
-        return math.prod(tile.shape) * tile.dtype.bytes > 16 * self.bytes
+        return tile.elements * tile.dtype.bytes > 16 * self.bytes
 
 
 @dataclass(frozen=True)

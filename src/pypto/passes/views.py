@@ -44,7 +44,7 @@ class _Hoister(BlockRewriter):
 
 def _hoisted(view: ir.Remap, readers: int, uses: Counter[ir.Tile], local: set[ir.Node]) -> ir.Block | None:
     source, axes = view.source, ir.axes(view.shape)
-    is_permutation = sorted(view.shape) == sorted(source.shape) and set(view.index) == set(axes)
+    is_permutation = Counter(view.shape) == Counter(source.shape) and set(view.index) == set(axes)
     is_split = readers > 1 and MIN_COLUMNS <= view.shape[-1] < source.shape[-1] and view.is_reshape
     if not (is_split or (is_permutation and spreads_columns(view))) or not _stays_inside(view):
         return None

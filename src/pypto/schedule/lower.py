@@ -17,9 +17,10 @@ from typing import Any
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.bounds import unproved, within
+from pypto.ir.bounds import Mask, stride_of, unproved, within
 from pypto.ir.dtype import INT32, INT64, DataType
 from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs
+from pypto.ir.extents import Size, is_dynamic
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import operands, written_in
 from pypto.passes.causes import Intermediate, Need
@@ -71,6 +72,7 @@ class Lowering:
         self._pending: dict[ir.Buffer, set[ir.Tile]] = defaultdict(set)  # those that a write may have to store
         self._axes: dict[tuple[int, Expr], Axis] = {}
         self._terms: dict[tuple[ir.Tile, ir.Index], Term] = {}
+        self._known: set[Expr] = set()  # conditions that hold, though no range shows it
         self._loop: ir.Loop | None = None
         self._view: Location | None = None  # the gather or the like through which terms are being made
         self._out: ir.Block = []
@@ -211,7 +213,7 @@ class Lowering:
         self._homes[tile] = buffer
 
     def _concat(self, tile: ir.Concat, buffer: ir.Buffer) -> None:
-        offset = 0
+        offset: Size = 0
         for piece in tile.pieces:
             rows, column, at = self._domain(piece.valid)
             shifted = tuple(x + offset if number == tile.axis else x for number, x in enumerate(at))
@@ -275,7 +277,7 @@ class Lowering:
         buffer = self._temporary(tile.dtype, laid_out(tile.shape), Intermediate(tile, need))
         self._stage(tile.loc, buffer, laid_out(extents), lambda at: self._term(tile, laid_out(at)))
         access = Access(tile.dtype, buffer.ref, laid_out(tuple(var.expr for var in ranges)), ())
-        strides = as_exprs(access.address.slope(var) or 0 for var in ranges)
+        strides = tuple(stride_of(access.address, var, frozenset(ranges)) or ZERO for var in ranges)
         return StridedTile(access, ZERO, strides, ranges)
 
     def _write(self, store: ir.Store) -> None:
@@ -309,6 +311,9 @@ class Lowering:
             self._terms[tile, at] = self._element(tile, at)
         return self._terms[tile, at]
 
+    def _mask(self, conditions: list[Expr]) -> Mask:
+        return unproved(each for each in conditions if each not in self._known)
+
     def _piece(self, tile: ir.Concat, at: ir.Index, number: int) -> Term:
         """Returns the term for a concat's element. `at` counts from the start of piece `number`."""
         piece = tile.pieces[number]
@@ -321,7 +326,7 @@ class Lowering:
 
     def _element(self, tile: ir.Tile, at: ir.Index) -> Term:
         if home := self._homes.get(tile):
-            return Access(tile.dtype, home.ref, at, unproved(within(at, tile.valid)), loc=self._view or NOWHERE)
+            return Access(tile.dtype, home.ref, at, self._mask(within(at, tile.valid)), loc=self._view or NOWHERE)
         match tile:
             case ir.Fill():
                 return terms.Constant(tile.dtype, tile.value)
@@ -331,12 +336,15 @@ class Lowering:
                 ref, index = tile.ref, self._index(tile.index, tile.shape, tile.lookups, at)
                 # One load of a whole tensor serves every line that names it.
                 loc = self._view or (NOWHERE if tile.index == ir.axes(tile.shape) else tile.loc)
-                return Access(tile.dtype, ref, index, unproved(ref.bounds(index, writing=False)), loc=loc)
+                return Access(tile.dtype, ref, index, self._mask(ref.bounds(index, writing=False)), loc=loc)
             case ir.Remap():
                 index = self._index(tile.index, tile.shape, tile.lookups, at)
+                bounds = within(index, tile.source.valid)
+                if _is_dynamic_reshape(tile) and not self._mask(within(at, tile.valid)):
+                    self._known.update(bounds)
                 outer, self._view = self._view, tile.loc if spreads_columns(tile) else self._view
                 source, self._view = self._term(tile.source, index), outer
-                return terms.masked(source, unproved(within(index, tile.source.valid)))
+                return terms.masked(source, self._mask(bounds))
             case ir.Elementwise():
                 arguments = tuple(self._term(x, at) for x in tile.operands)
                 return terms.Apply(tile.dtype, tile.opcode, arguments, loc=tile.loc)
@@ -349,3 +357,8 @@ class Lowering:
                 source = self._term(tile.source, at)
                 return source if source.dtype is tile.dtype else terms.Reinterpret(tile.dtype, source)
         raise AssertionError(f"{type(tile).__name__} always has memory")
+
+
+def _is_dynamic_reshape(view: ir.Remap) -> bool:
+    """Whether `view` stays inside its source, as `b * S + s` stays below `B * S`, which the prover cannot show."""
+    return is_dynamic(view.shape) and view.is_full and view.source.is_full and view.is_reshape

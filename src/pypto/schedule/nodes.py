@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var
+from pypto.ir.extents import Size, largest, nominal
 from pypto.ir.traverse import buffer_read, buffer_written, written_in
 from pypto.passes.causes import Hazard, Intermediate, Obstacle
 from pypto.passes.disjointness import are_disjoint
@@ -32,7 +33,7 @@ class Axis(NamedTuple):
 
     @property
     def limit(self) -> int:
-        return self.extent.high
+        return min(self.extent.high, ir.MAX_EXTENT)
 
 
 @dataclass(eq=False)
@@ -49,7 +50,7 @@ class Stage(ir.Node):
     value: Term
     kind: Literal["map", "reduce", "scan", "sort"] = "map"
     combiner: ir.Combiner | None = None  # in a `map`, it combines the value with what the target holds
-    count: int = 0
+    count: Size = 0
     is_permutation: bool = False  # its indices come from data, and no two are equal
 
     @property
@@ -92,8 +93,8 @@ class Stage(ir.Node):
     @cached_property
     def cost(self) -> int:
         """Roughly, the vector instructions for each vector of columns."""
-        repeats = math.prod(term.extent.high for term in self.terms if isinstance(term, terms.Fold))
-        serial = {"map": 1, "reduce": 1, "scan": 12, "sort": 16 * min(self.count, 64)}[self.kind]
+        repeats = math.prod(nominal(term.extent) for term in self.terms if isinstance(term, terms.Fold))
+        serial = {"map": 1, "reduce": 1, "scan": 12, "sort": 16 * min(nominal(self.count), 64)}[self.kind]
         return (1 + sum(term.cost for term in terms.subterms(self.value, into_routines=False))) * repeats * serial
 
 
@@ -150,7 +151,7 @@ class Group(ir.Node):
     @property
     def work(self) -> int:
         head = self.head
-        matmul = math.prod(head.shape) * head.max_depth if isinstance(head, terms.MatmulResult) else 0
+        matmul = math.prod(map(largest, head.shape)) * head.max_depth if isinstance(head, terms.MatmulResult) else 0
         return matmul + self.row_cost * math.prod(axis.limit for axis in self.rows)
 
     def accesses(self) -> Iterator[tuple[Stage, Access, bool]]:

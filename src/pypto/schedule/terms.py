@@ -12,6 +12,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.bounds import Mask, extremes, stride_of, unproved
 from pypto.ir.dtype import BOOL, INT32, INT64, DataType
 from pypto.ir.expr import Expr, Op, Var
+from pypto.ir.extents import Size, largest
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.opcodes import OPCODES, Rounding
 
@@ -80,7 +81,7 @@ class Access(Term):
     def address(self) -> Expr:
         """The offset in elements. Divisions and remainders that a reshape left are cancelled where they can be."""
         flat = self.ref.offset(self.index)
-        joined = _without_remainders(flat)
+        joined = _without_remainders(flat, self.ref.shape)
         is_simpler = len(joined.terms) < len(flat.terms) or all(isinstance(x, Var) for x, _ in joined.terms)
         return joined if is_simpler else flat
 
@@ -89,11 +90,17 @@ class Access(Term):
         return (self.address, *self.mask)
 
 
-def _without_remainders(flat: Expr) -> Expr:
+def _without_remainders(flat: Expr, extents: ir.Index) -> Expr:
+    """Writes each `a % b` as `a - a // b * b`. That is wrong only if `b` is 0, and then `extents` has no element."""
     for atom, weight in flat.terms:
-        if isinstance(atom, Op) and atom.kind == "mod" and atom.args[1].is_const:
-            dividend, divisor = atom.args
-            flat += (dividend - dividend // divisor * divisor - atom.expr) * weight
+        parts = ex.factors(atom)
+        remainders = (x for x in parts if isinstance(x, Op) and x.kind == "mod")
+        if remainder := next(
+            (x for x in remainders if x.args[1] in extents or (x is atom and x.args[1].is_const)), None
+        ):
+            parts.remove(remainder)
+            (dividend, divisor), scale = remainder.args, ex.product(x.expr for x in parts) * weight
+            flat += (dividend - dividend // divisor * divisor - remainder.expr) * scale
     return flat
 
 
@@ -246,7 +253,11 @@ class MatmulResult(RoutineResult):
 
     name = "matmul"
     depth: Expr
-    max_depth: int
+    declared_depth: Size  # of the operands' shapes
+
+    @property
+    def max_depth(self) -> int:
+        return largest(self.declared_depth)
 
 
 @dataclass(eq=False)

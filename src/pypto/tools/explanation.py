@@ -14,12 +14,13 @@ from pypto.backends.cpu.llvm import machine_code
 from pypto.backends.cpu.processor import host
 from pypto.backends.cpu.runtime import arena
 from pypto.backends.cpu.scheduling import target_for
-from pypto.backends.scratch import aligned, size_of
+from pypto.backends.scratch import aligned, room_for
 from pypto.error import value_error
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.exchanges import ClearCounters, Create, Exchange, Signal, Wait
-from pypto.ir.expr import Expr, as_exprs, product
+from pypto.ir.expr import Expr, as_expr, as_exprs, product
+from pypto.ir.extents import Size
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.printer import print_program
 from pypto.ir.signature import Signature
@@ -102,6 +103,12 @@ class Explanation:
         extent = extent.substitute(self._sizes)
         return str(extent.const) if extent.is_const else f"<={extent.high}" if extent.high < 1 << 24 else "?"
 
+    def _in_this_call(self, size: Size) -> int:
+        return as_expr(size).substitute(self._sizes).const
+
+    def _bytes(self, size: Size) -> str:
+        return units.size(self._in_this_call(size))
+
     def _shape(self, extents: Sequence[Expr]) -> str:
         return f"[{', '.join(map(self._extent, extents))}]"
 
@@ -176,17 +183,18 @@ class Explanation:
             yield "scratch: none"
             return
         yield (
-            f"scratch: {units.size(layout.shared_bytes)} shared, and {units.size(layout.worker_bytes)} "
+            f"scratch: {self._bytes(layout.shared_bytes)} shared, and {self._bytes(layout.worker_bytes)} "
             f"for each of up to {units.counted(threads, 'thread')}"
         )
         writers = {stage.target.buffer: stage.loc for group in self._schedule.groups for stage in group.stages}
-        for buffer in sorted(layout.owners, key=size_of, reverse=True)[:BUFFERS_LISTED]:
+        sizes = {buffer: self._in_this_call(room_for(buffer.shape, buffer.dtype)) for buffer in layout.owners}
+        for buffer in sorted(sizes, key=sizes.__getitem__, reverse=True)[:BUFFERS_LISTED]:
             whose = "per thread" if layout.owners[buffer] else "shared"
             loc = writers.get(buffer, NOWHERE)
             origin = "a packed matmul operand" if buffer not in writers else f"written at {sources.place(loc)}"
             shape = f"{buffer.dtype.label}{self._shape(buffer.shape)}"
-            yield f"    {units.size(size_of(buffer)):>10}  {whose:<10}  {shape}, {origin}"
-        if working := layout.worker_bytes - aligned(layout.private.size, arena.PAGE):
+            yield f"    {units.size(sizes[buffer]):>10}  {whose:<10}  {shape}, {origin}"
+        if working := self._in_this_call(layout.worker_bytes - aligned(layout.private.size, arena.PAGE)):
             yield f"    {units.size(working):>10}  per thread  rows in flight, and room for matmul, transpose and sort"
 
 

@@ -15,7 +15,7 @@ from pypto.frontend.tracing import warn_once
 from pypto.frontend.variants import Variant, Variants
 from pypto.runtime import dtypes, torch_internals
 from pypto.runtime.launches import Given
-from pypto.runtime.results import as_returned
+from pypto.runtime.results import Shapes, as_returned
 from pypto.runtime.torch_tensors import made_like_all
 from pypto.torch_bridge import gradients, operators, sites
 from pypto.tracing.definitions import users_line
@@ -80,6 +80,7 @@ def dispatch(
             f"cannot do. Write into the tensor that is there, or return the new one\n{users_line().render()}"
         )
     arguments = (*arguments, *variants.hidden_tensors(traced, arguments, given, is_launched=True))
+    traced.sizes.hold(_shapes(variant, arguments))  # so that torch's graph is for such sizes only
     if is_fixed:
         _specialise_static_sizes(variant, arguments)
     for position in symbols.keys() - traced.at_run_time:
@@ -154,14 +155,17 @@ def _warn_of_fixed_sizes(kernel: sites.UsersKernel, variant: Variant, tensors: S
                 )
 
 
+def _shapes(variant: Variant, tensors: Sequence[torch.Tensor]) -> Shapes:
+    return [dtypes.extents_of(tensor, kind.dtype) for tensor, kind in zip(tensors, variant.trace.types, strict=True)]
+
+
 def _results(variants: Variants, variant: Variant, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     types = variant.trace.results
     if not types.count:
         return []
-    shapes = [dtypes.extents_of(tensor, kind.dtype) for tensor, kind in zip(tensors, variant.trace.types, strict=True)]
     if types.are_inferred:  # from static sizes, which the graph must then be specialised to
         _specialise_static_sizes(variant, tensors)
-    sizes, device = types.shapes(shapes), variants.device_of(tensors)
+    sizes, device = types.shapes(_shapes(variant, tensors)), variants.device_of(tensors)
     like = made_like_all(tensors) if tensors and torch_internals.may_be_mapped() else None
     return types.allocate(sizes, device, like)
 

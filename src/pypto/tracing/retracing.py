@@ -23,11 +23,12 @@ from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
-from pypto.error import InternalError, NotStaticError, PyptoError, cause_of
+from pypto.error import InternalError, NotStaticError, PyptoError, SizeError, cause_of
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program
 from pypto.language import locations, recording
+from pypto.language.dynamic_sizes import DynamicSizes
 from pypto.language.scalars.kinds import NumberProxy
 from pypto.passes.dead_code import remove_dead_code
 from pypto.tracing.control_flow import objects
@@ -41,6 +42,7 @@ from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.guards.assumptions import Guards
 from pypto.tracing.guards.hidden_arguments import HiddenArgument
 from pypto.tracing.guards.reads import Reads
+from pypto.tracing.guards.sizes import SizeConditions
 from pypto.tracing.guards.traced_numbers import Formula, Numbers, Origin
 from pypto.tracing.hooks import torch_tensors
 from pypto.tracing.sameness import elements_key
@@ -52,18 +54,25 @@ class Retrace(enum.Enum):
     """Why a kernel is traced again. A trace gives the first that applies, and the next is as the comment says."""
 
     OUTER_NAME = "a name clashes with one around the `def`"  # the name starts unbound
+    SIZES = "it computes on whole dynamic axes"  # sizes that agree are one, and Python's tests of sizes are decided
     CARRIED_STATE = "a run-time loop or branch changes state that it did not carry"  # it is carried
     EARLY_READ = "a branch reads what its loop sets only later"  # that arm is left out, to see what the loop sets
     BOUNDED_OFFSET = "a changing number is an offset"  # it is assumed to stay where its tiles are whole
     CONSTANT_NUMBER = "a changing number cannot be left to run time"  # it is a constant
     WRITTEN_TENSOR = "a torch tensor whose elements Python read is also written"  # they are read at run time
-    STATIC_SIZES = "a dynamic size of a `from_torch` tensor is needed while compiling"  # all their sizes are static
+    STATIC_SIZES = "it is refused with dynamic sizes that may be static"  # `from_torch`'s, or those of whole axes, are
     PROBE = "it reads a clock, a file or a random number, or changes what it has read"  # such reads give `UNKNOWN`
     COUNTER = "an integer changes at every run"  # the probe is repeated, with that integer `UNKNOWN` too
 
 
 # These change what the kernel's Python is given, so that it may take another course, to which old facts do not apply.
-_STARTING_OVER = (Retrace.OUTER_NAME, Retrace.CONSTANT_NUMBER, Retrace.WRITTEN_TENSOR, Retrace.STATIC_SIZES)
+_STARTING_OVER = (
+    Retrace.OUTER_NAME,
+    Retrace.SIZES,
+    Retrace.CONSTANT_NUMBER,
+    Retrace.WRITTEN_TENSOR,
+    Retrace.STATIC_SIZES,
+)
 
 
 class Assumptions:
@@ -72,7 +81,8 @@ class Assumptions:
     def __init__(self, start: Checkpoint, numbers: frozenset[Origin], has_dynamic_sizes: bool) -> None:
         self.start = start  # the program's objects, as each trace finds them
         self.numbers = numbers  # those that are left to run time
-        self.has_dynamic_sizes = has_dynamic_sizes  # from `from_torch`. An annotation's are never given up
+        self.has_dynamic_sizes = has_dynamic_sizes  # from `from_torch`. An annotation's are given up one by one
+        self.sizes = DynamicSizes()
         self.own_names: set[str] = set()  # those that take no first value from around the `def`
         self.written: set[int] = set()  # the ids of the torch tensors whose elements are never constants
         self.probe: _Probe | None = None
@@ -116,6 +126,7 @@ class Recorded(NamedTuple):
     guards: Guards
     formula: Formula
     hidden: list[HiddenArgument]
+    sizes: SizeConditions
 
 
 @dataclass(frozen=True)
@@ -164,7 +175,8 @@ def _trace(kernel: KernelInfo, make_tracer: Callable[[], T], assumed: Assumption
     numbers = assumed.reads.numbers = Numbers(assumed.numbers, assumed.bounds)
     tracer = make_tracer()
     trace = Trace(kernel.name, sys._getframe(), tracer, facts, assumed.skipped_arms, assumed.start)
-    trace.numbers = numbers
+    trace.numbers, trace.sizes = numbers, assumed.sizes
+    trace.sizes.begin_trace()
     outer = recording.activate(trace)
     try:
         try:
@@ -172,7 +184,7 @@ def _trace(kernel: KernelInfo, make_tracer: Callable[[], T], assumed: Assumption
         finally:
             facts.add_changes_since(assumed.start)
         is_provisional = facts.has_grown or assumed.skipped_arms or trace.liveness.outer_names.clashes
-        if is_provisional or trace.exceptions.refusal:
+        if is_provisional or trace.sizes.has_new_equality or trace.exceptions.refusal:
             return Outcome(tracer, trace, numbers, error=trace.exceptions.take(None))
         program = dataclasses.replace(trace.finish(), scalars=tuple(numbers.scalars))
     except InternalError:
@@ -190,7 +202,8 @@ def _trace(kernel: KernelInfo, make_tracer: Callable[[], T], assumed: Assumption
         guards, hidden = torch_tensors.of(trace).settle(program, assumed.reads.settle())
     except PyptoError as error:
         return Outcome(tracer, trace, numbers, error=error)
-    return Outcome(tracer, trace, numbers, Recorded(program, guards, numbers.formula(), hidden))
+    recorded = Recorded(program, guards, numbers.formula(), hidden, SizeConditions.of(trace.sizes))
+    return Outcome(tracer, trace, numbers, recorded)
 
 
 def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Retrace | None:
@@ -200,6 +213,10 @@ def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Re
     if liveness.outer_names.clashes:
         assumed.own_names |= liveness.outer_names.clashes
         return Retrace.OUTER_NAME
+    sizes = assumed.sizes
+    if sizes.has_new_equality or (sizes.is_whole and not sizes.starts_whole and not outcome.recorded):
+        sizes.starts_whole = True
+        return Retrace.SIZES
     if assumed.facts.has_grown:
         assumed.run_all_arms()
         return Retrace.CARRIED_STATE
@@ -219,11 +236,8 @@ def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Re
     if assumed.numbers and (constants := _numbers_to_make_constant(kernel, assumed, outcome)):
         assumed.numbers -= constants
         return Retrace.CONSTANT_NUMBER
-    if assumed.has_dynamic_sizes and _not_static(assumed, outcome):
-        assumed.has_dynamic_sizes = False
-        return Retrace.STATIC_SIZES
     if not outcome.recorded:
-        return None
+        return _with_fewer_dynamic_sizes(assumed, outcome)
 
     if assumed.numbers:
         _replace_stored_proxies(assumed.start)
@@ -231,6 +245,20 @@ def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Re
         assumed.start, assumed.reads = Checkpoint(kernel.roots), Reads(is_probe=True)
         assumed.probe = _Probe(outcome, assumed.start, reads.nondeterminism.found or {kernel.location: ""})
         return Retrace.PROBE
+    return None
+
+
+def _with_fewer_dynamic_sizes(assumed: Assumptions, outcome: Outcome[T]) -> Retrace | None:
+    """Gives up dynamic sizes that a trace may have failed for, so that whole axes can do all that static ones can."""
+    sizes, error, cause = assumed.sizes, _error_of(assumed, outcome), _not_static(assumed, outcome)
+    if (sizes.is_whole or sizes.last_mismatch) and not isinstance(error, SizeError):
+        if not cause and sizes.last_mismatch and sizes.equate(sizes.last_mismatch) and sizes.has_new_equality:
+            return Retrace.SIZES
+        if sizes.make_static(cause.variables if cause else frozenset(), str(cause_of(error)).partition("\n")[0]):
+            return Retrace.STATIC_SIZES
+    if assumed.has_dynamic_sizes and (cause or sizes.is_whole):
+        assumed.has_dynamic_sizes, assumed.sizes = False, DynamicSizes()
+        return Retrace.STATIC_SIZES
     return None
 
 

@@ -121,6 +121,11 @@ def attention(x, count, ids=None):
     return weights, attend(x, count, weights)
 
 
+@pypto.jit
+def centred(x: Rows, y: Rows) -> Tensor:
+    return (x + y - x.mean(0)).reshape(-1)[1:]
+
+
 def every_node(x, count, ids):
     state(x, count, out := torch.empty_like(x))
     return opcodes(x, ids), along_rows(x, ids), out, exchange(x), *attention(x, count)
@@ -132,6 +137,7 @@ MODELS = {
     "version_1_traced": attention,
     "version_2_checks": lambda x, count, ids: [picked(x, x * 2, ids)],
     "version_3_stops": lambda x, count, ids: [stopped(x)],
+    "version_3_whole_axes": lambda x, count, ids: [centred(x, x * 2)],
 }
 
 

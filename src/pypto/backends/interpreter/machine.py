@@ -69,7 +69,7 @@ class Machine:
                 self._store(node)
             case ir.Move():
                 value = self.tiles[node.value]
-                whole = np.zeros(node.value.shape, value.dtype)
+                whole = np.zeros(self._extents(node.buffer.shape), value.dtype)
                 whole[tuple(map(slice, value.shape))] = value
                 self.memory[node.buffer] = whole.reshape(-1).view(np.uint8)
             case ir.Allocate():

@@ -92,8 +92,7 @@ class TritonExecutable:
             self.plan = plan_for(program, pattern, support.current_gpu())
         self.functions = load(self.plan)
         processors = 1 if support.INTERPRETED else torch.cuda.get_device_properties(device).multi_processor_count
-        most = MAX_OWN_SCRATCH // max(self.plan.layout.worker_bytes, 1)
-        self.most_with_scratch = max(min(processors * PROGRAMS_PER_PROCESSOR, most), 1)
+        self.most_with_scratch = processors * PROGRAMS_PER_PROCESSOR
 
     def _on_device(self) -> Any:
         return np.errstate(all="ignore") if support.INTERPRETED else torch.cuda.device(self.device)
@@ -126,6 +125,9 @@ class Invocation:
     ) -> None:
         self._executable, self._layout, self._values, self._clocks = executable, executable.plan.layout, values, clocks
         self._memories: dict[DeviceAllocation | ir.Buffer, torch.Tensor] = {}
+        values |= {var: self._number(lines) for lines, var in self._layout.lines.items()}
+        room = MAX_OWN_SCRATCH // max(self._number(self._layout.size(DeviceAllocation.OWN, 1)), 1)
+        self._most_with_scratch = max(min(executable.most_with_scratch, room), 1)
 
     def _allocate(self, key: DeviceAllocation | ir.Buffer, size: int) -> torch.Tensor:
         try:
@@ -136,7 +138,7 @@ class Invocation:
         return memory
 
     def _provide(self, allocation: DeviceAllocation, programs: int = 1) -> torch.Tensor:
-        size = self._layout.size(allocation, programs)
+        size = self._number(self._layout.size(allocation, programs))
         if allocation not in self._memories or len(self._memories[allocation]) < size:
             memory = self._allocate(allocation, size)
             if allocation is DeviceAllocation.SHARED and self._layout.has_registers:
@@ -184,7 +186,7 @@ class Invocation:
         print(printing.formatted(text, elements), end="", file=sys.stdout)
 
     def _launch(self, kernel: TritonKernel) -> None:
-        most = self._executable.most_with_scratch if DeviceAllocation.OWN in kernel.parameters else MAX_GRID
+        most = self._most_with_scratch if DeviceAllocation.OWN in kernel.parameters else MAX_GRID
         programs = max(min(self._number(kernel.programs), INTERPRETED_PROGRAMS if support.INTERPRETED else most), 1)
         for allocation in (key for key in kernel.parameters if isinstance(key, DeviceAllocation)):
             self._provide(allocation, programs)

@@ -14,6 +14,7 @@ from pypto.backends.triton.tiling import Tiling, is_sequential, power_of_two
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32, INT64
+from pypto.ir.extents import largest
 from pypto.schedule import terms
 from pypto.schedule.nodes import Sweep
 from pypto.schedule.terms import Access
@@ -34,12 +35,16 @@ class GroupWriter:
             self._row = outer.lanes(0, tiling.rows, tiling.row_extents[-1], down * tiling.rows)
             elements = outer.bound(self._rows())
             elements.held = dict.fromkeys(tiling.held)
-            elements.row_starts = {x: code.lanes(0, tiling.rows) * x.shape[-1].const for x in tiling.row_offsets[0]}
+            elements.row_starts = {x: self._row_starts(x) for x in tiling.row_offsets[0]}
             for sweep in group.sweeps:
                 with code.shaped(tiling.rows, tiling.columns_of(sweep)):
                     self._sweep(elements, sweep)
             if tiling.is_ordered or tiling.row_offsets[0]:
                 elements.memory.barrier()
+
+    def _row_starts(self, buffer: ir.Buffer) -> TlValue:
+        rows, width = self._code.lanes(0, self._tiling.rows), buffer.shape[-1]
+        return rows * width.const if width.is_const else rows.convert(INT64) * self._outer.number(width)
 
     def _rows(self) -> dict[ex.Var, Binding]:
         group, row = self._group, self._row
@@ -99,18 +104,18 @@ class GroupWriter:
     def _sort(self, row: Elements, sweep: Sweep) -> None:
         """Emits a sort. Keys that cannot be packed with their positions are ranked by counting those that precede."""
         code, (stage,), slot = self._code, sweep, ir.lookup(0)
-        (var, extent), keys = stage.column, stage.value
+        (var, extent), keys, count = stage.column, stage.value, largest(stage.count)
         place = Access(INT32, stage.target.ref, (*stage.target.index[:-1], slot.expr), ())
         with self._columns(row, sweep) as elements:
             mine, column = elements.value(keys), elements.bindings[var]
             if keys.dtype is INT32 and self._tiling.fits_one_block(sweep):
-                positions, width = sorted_positions(mine, column, stage.count), power_of_two(stage.count)
+                positions, width = sorted_positions(mine, column, count), power_of_two(count)
                 with code.shaped(code.shape[0], min(width, code.shape[1])):
-                    ranks = row.lanes(1, code.shape[1], ex.minimum(extent, stage.count))
+                    ranks = row.lanes(1, code.shape[1], ex.minimum(extent, count))
                     row.bound({slot: ranks}).write(place, positions)
                 return
             rank = code.cell(code.constant(0).filled(), "rank")
             with code.loop(0, row.number(extent), hint="other") as other:
                 theirs, is_earlier = row.bound({var: Binding(other)}).value(keys), other < column.value.to(INT64)
                 rank.set(rank.get() + ((theirs > mine) | (theirs.eq(mine) & is_earlier)).convert(INT64))
-            elements.bound({slot: Binding(rank.get(), rank.get() < stage.count)}).write(place, column.value.to(INT32))
+            elements.bound({slot: Binding(rank.get(), rank.get() < count)}).write(place, column.value.to(INT32))

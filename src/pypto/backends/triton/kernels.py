@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from pypto.backends.interface import error_of
+from pypto.backends.scratch import ALIGNMENT
 from pypto.backends.triton.accesses import BufferAccess, stored_as
 from pypto.backends.triton.blocks import digits
 from pypto.backends.triton.code import Code, TlCell, TlValue, type_of
@@ -27,6 +28,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.bounds import unproved
 from pypto.ir.dtype import INT64, UINT8, DataType
 from pypto.ir.expr import Expr, Var
+from pypto.ir.extents import Size
 from pypto.ir.traverse import variables_of
 from pypto.schedule.nodes import Group, Nest, Schedule
 from pypto.schedule.terms import Access
@@ -77,7 +79,7 @@ class KernelWriter:
         self._parameters: dict[Parameter, TlValue] = {}
         self._outer: dict[object, TlValue] = {}
         self._registers: dict[ir.Register, TlCell] = {}
-        self._rows: dict[ir.Buffer, int] = {}
+        self._rows: dict[ir.Buffer, Size] = {}
         self._resident: ResidentWriter | None = None
         self._work: list[Group | ir.Copy] = []
         self._warps, self._line = 4, 0
@@ -141,14 +143,23 @@ class KernelWriter:
         if not layout or (buffer not in layout.owners and buffer not in self._rows):
             return self.argument(buffer)
         if buffer in layout.shared.offsets:
-            start = f"{self.argument(DeviceAllocation.SHARED)} + {layout.table_bytes + layout.shared.offsets[buffer]}"
+            offset = layout.table_bytes + layout.shared.offsets[buffer]
+            start = f"{self.argument(DeviceAllocation.SHARED)} + {self._bytes(offset)}"
         elif buffer in self._rows or layout.owners[buffer] in self._parallel_owners:
             own = layout.private.size + self._rows[buffer] if buffer in self._rows else layout.private.offsets[buffer]
-            start = f"{self.argument(DeviceAllocation.OWN)} + {self.program} * {layout.worker_bytes} + {own}"
+            mine = f"{self.argument(DeviceAllocation.OWN)} + {self.program} * {self._bytes(layout.worker_bytes)}"
+            start = f"{mine} + {self._bytes(own)}"
         else:
-            start = f"{self.argument(DeviceAllocation.HOSTED)} + {layout.private.offsets[buffer]}"
+            start = f"{self.argument(DeviceAllocation.HOSTED)} + {self._bytes(layout.private.offsets[buffer])}"
         dtype = stored_as(buffer.dtype)
         return self._ahead(buffer, buffer.name, f"({start}).to(tl.pointer_type({type_of(dtype)}))", dtype)
+
+    def _bytes(self, size: Size) -> str:
+        """Returns the text of an offset. The host passes a dynamic one in lines, so that Triton sees its alignment."""
+        if isinstance(size, int):
+            return str(size)
+        lines = self.layout.lines.setdefault(size.expr // ALIGNMENT, Var("offset", 0))
+        return f"{self.argument(lines)} * {ALIGNMENT}"
 
     def take_registers(self, block: ir.Block, are_own: bool = False) -> None:
         """Makes a variable for each register that `block` uses. Those from outside it are loaded from the table."""

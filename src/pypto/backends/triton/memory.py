@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from enum import Enum
 
-from pypto.backends.scratch import Scratch, aligned
+from pypto.backends.scratch import Scratch, aligned, most
 from pypto.backends.triton.device import Gpu
 from pypto.backends.triton.tiling import Tiling
 from pypto.ir import nodes as ir
+from pypto.ir.expr import Expr, Var, as_expr
 from pypto.schedule.nodes import Schedule
 
 
@@ -30,10 +31,12 @@ class DeviceScratch(Scratch):
         keys = dict.fromkeys([*scalars, *registers, *schedule.nests.values()])
         self.slots: dict[object, int] = {key: 2 * number for number, key in enumerate(keys)}
         self.has_registers = any(register not in schedule.scopes for register in registers)
-        self.table_bytes = aligned(16 * len(keys))
-        self.worker_bytes = self.private.size + max((x.row_offsets[1] for x in self.tilings.values()), default=0)
+        self.table_bytes = int(aligned(16 * len(keys)))
+        self.worker_bytes = self.private.size + most(x.row_offsets[1] for x in self.tilings.values())
+        self.lines: dict[Expr, Var] = {}  # for each dynamic offset in `ALIGNMENT`s, the scalar that the host passes
 
-    def size(self, allocation: DeviceAllocation, programs: int) -> int:
+    def size(self, allocation: DeviceAllocation, programs: int) -> Expr:
         if allocation is DeviceAllocation.OWN:
-            return programs * self.worker_bytes
-        return self.private.size if allocation is DeviceAllocation.HOSTED else self.table_bytes + self.shared.size
+            return as_expr(programs * self.worker_bytes)
+        is_hosted = allocation is DeviceAllocation.HOSTED
+        return as_expr(self.private.size if is_hosted else self.table_bytes + self.shared.size)

@@ -16,6 +16,7 @@ from pypto.backends.triton.tiling import least_depth, power_of_two
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64
 from pypto.ir.expr import Var
+from pypto.ir.extents import is_unbounded
 from pypto.ir.traverse import variables_of
 from pypto.passes.disjointness import are_disjoint, layout
 from pypto.schedule import terms
@@ -120,6 +121,7 @@ class Residency:
 
     def _measure(self, stage: Stage) -> None:
         for var, extent in stage.ranges.items():
+            require(not is_unbounded(extent))  # a run's blocks are counted while compiling
             self.of(stage, var).size = max(self.of(stage, var).size, extent.high)
         own = [self.of(stage, axis.var) for axis in (*stage.rows, stage.column)]
         uncut = [each for each in own if own.count(each) > 1] + own[-1:] * (stage.kind != "map")

@@ -18,6 +18,7 @@ from pypto.backends.triton.tiling import least_depth
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FP32, FP64, INT32
 from pypto.ir.expr import ZERO, Expr, Var
+from pypto.ir.extents import largest
 from pypto.ir.opcodes import identity
 from pypto.schedule import terms
 from pypto.schedule.nodes import Schedule, Stage
@@ -218,7 +219,7 @@ class ResidentWriter:
         value = self._value(elements, stage, elements.bindings)
         if stage.kind == "sort":
             require(value.dtype is INT32 and stage.target.buffer in self.residency.held)
-            positions = sorted_positions(value, column, stage.count)
+            positions = sorted_positions(value, column, largest(stage.count))
             require(positions.shape == self.shape_of(stage.target.buffer))
             self._locals[stage.target.buffer] = positions
         elif stage.kind == "reduce":

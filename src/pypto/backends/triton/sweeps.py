@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.bounds import unproved
 from pypto.ir.dtype import BOOL, INT32, DataType
 from pypto.ir.expr import ZERO, Expr, Var, as_exprs
+from pypto.ir.extents import largest
 from pypto.schedule import terms
 from pypto.schedule.nodes import Axis, Column, Group, Schedule, Stage
 from pypto.schedule.overlap import same_element
@@ -33,14 +32,14 @@ class _Merge:
     def __init__(self, schedule: Schedule, sort: ir.Node) -> None:
         assert isinstance(sort, Stage) and isinstance(sort.value, Access)
         self._schedule, self._sort, self._keys = schedule, sort, sort.value
-        self._kept, self._length = min(sort.count, CHUNK), sort.column.extent
+        self._kept, self._length = min(largest(sort.count), CHUNK), sort.column.extent
         count = (self._length + (CHUNK - 1)) // CHUNK
         self._chunk = Axis(Var.below("chunk", count), count)
         self._order, self._sorted = self._temporary(INT32), self._temporary(self._keys.dtype)
 
     def _temporary(self, dtype: DataType) -> ir.Buffer:
         keys, schedule = self._keys.buffer, self._schedule
-        chunks = math.ceil(self._sort.column.limit / CHUNK)
+        chunks = (keys.shape[-1] + (CHUNK - 1)) // CHUNK
         buffer = ir.Buffer("tile", dtype, as_exprs((*keys.shape[:-1], chunks, self._kept)))
         schedule.temporaries[buffer] = schedule.temporaries[keys]
         if keys in schedule.scopes:
@@ -65,7 +64,7 @@ class _Merge:
         ahead = self._ahead(mine, other.expr, kept.var.expr)
         rank = Indirect(terms.Fold(INT32, ahead, "add", other, self._chunk.extent)).expr
         place = (*sort.target.index[:-1], rank)
-        target = Access(INT32, sort.target.ref, place, (rank, sort.count - 1 - rank, self._length - 1 - position))
+        target = Access(INT32, sort.target.ref, place, (rank, -1 - rank + sort.count, self._length - 1 - position))
         first, keys = self._at(self._order, chunk, ZERO), self._key(chunk * CHUNK + whole.var.expr)
         return [
             Stage(rows, whole, first, keys, "sort", count=self._kept, loc=sort.loc),

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
-from pypto.backends.scratch import aligned
+from pypto.backends.scratch import room_for
 from pypto.backends.triton.device import Gpu
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, FP64, INT8, DataType
 from pypto.ir.expr import Expr
+from pypto.ir.extents import Size, size_of
 from pypto.schedule import terms
 from pypto.schedule.nodes import Group, Stage, Sweep
 
@@ -130,11 +131,11 @@ class Tiling:
         )
 
     @cached_property
-    def row_offsets(self) -> tuple[dict[ir.Buffer, int], int]:
+    def row_offsets(self) -> tuple[dict[ir.Buffer, Size], Size]:
         """Where the other row buffers lie in a program's scratch, and the size of them all."""
-        offsets, end = {}, 0
+        offsets, end = {}, size_of(ex.ZERO)
         for buffer in self.group.row_buffers:
             if buffer not in self.held:
                 offsets[buffer] = end
-                end += aligned(self.rows * buffer.shape[-1].const * buffer.dtype.bytes)
+                end += room_for((buffer.shape[-1] * self.rows,), buffer.dtype)
         return offsets, end

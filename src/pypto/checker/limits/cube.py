@@ -80,7 +80,7 @@ def _tiles(call: OperationCall, chip: Chip) -> Requirements:
 
 
 def _padded(size: int, operand: TensorType) -> int:
-    return aligned(size, 32 if operand.dtype.bytes == 1 else 16)
+    return int(aligned(size, 32 if operand.dtype.bytes == 1 else 16))
 
 
 def _fits(needed: int, capacity: int, buffer: str) -> tuple[bool, str]:

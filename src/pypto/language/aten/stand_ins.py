@@ -15,7 +15,7 @@ from pypto.language.ops.operands import inspected_operand, is_number
 from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.sizes import Sizes
-from pypto.language.tensor.storage import static_shape
+from pypto.language.tensor.storage import tile_shape
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.pieces import cat
 from pypto.language.torch_spellings.promotion import converted, dtype_named
@@ -32,7 +32,7 @@ class StandIn(internals.Hollow):
 
     @staticmethod
     def of(tensor: Tensor) -> StandIn:
-        static_shape(tensor.storage.shape, tensor.name)
+        [*map(int, tile_shape(tensor.storage.shape, tensor.name))]
         shape, link = torch_shape(tensor), tensor.contents.sharing.link
         result = StandIn.make(shape, link.strides[: len(shape)] if link else None, to_torch(tensor.dtype))
         result.tensor = tensor

@@ -16,8 +16,10 @@ from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.epilogue import Epilogue, add_bias
 from pypto.language.ops.operands import ANY, operation, require_flags
+from pypto.language.recording import current
 from pypto.language.scalars.integers import SymInt
 from pypto.language.scalars.positions import to_int
+from pypto.language.tensor.storage import tile_shape
 from pypto.language.tensor.tensor import Tensor, rounded
 
 _FEW_CHANNELS, _MAX_TAPS = 4, 64  # of a group's outputs, and of one output's weights, in a sum over taps
@@ -94,7 +96,7 @@ def _spatial_axes(kernel: Shape, strides: object, paddings: object, dilations: o
     rank = len(kernel)
     steps, gaps = _numbers(strides, "strides", rank, least=1), _numbers(dilations, "dilations", rank, least=1)
     margins = _numbers(paddings, "paddings", 2 * rank, least=0)
-    return list(map(_SpatialAxis, kernel, steps, gaps, margins[::2], margins[1::2]))
+    return list(map(_SpatialAxis, map(int, kernel), steps, gaps, margins[::2], margins[1::2]))
 
 
 def _numbers(values: object, what: str, count: int, least: int) -> list[int]:
@@ -108,10 +110,10 @@ def _numbers(values: object, what: str, count: int, least: int) -> list[int]:
 
 def _output_extents(image: Tile, filters: Tile, spatial: list[_SpatialAxis]) -> tuple[Shape, ir.Index]:
     """Returns the result's spatial shape, and how much of it is valid."""
-    out = tuple(axis.steps(ex.as_expr(extent)).const for axis, extent in zip(spatial, image.shape[2:], strict=True))
+    out = tile_shape(tuple(map(_SpatialAxis.steps, spatial, ex.as_exprs(image.shape[2:]))), "the image")
     if 0 in out:
         value_error(f"the kernel {list(filters.shape[2:])} does not fit in {list(image.shape[2:])}. Add padding")
-    return out, tuple(axis.steps(extent) for axis, extent in zip(spatial, image.valid[2:], strict=True))
+    return out, tuple(map(current().resolved, map(_SpatialAxis.steps, spatial, image.valid[2:])))
 
 
 def _sum_taps(image: Tile, filters: Tile, groups: int, spatial: list[_SpatialAxis]) -> Tile:

@@ -10,6 +10,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, FP64, INT32, DataType
 from pypto.ir.expr import ONE
+from pypto.ir.extents import Size
 from pypto.language import checks, tiles
 from pypto.language.ops.movement import static_extents, valid_extents
 from pypto.language.ops.operands import (
@@ -32,7 +33,7 @@ _LEAST_STEP = 1e-8
 
 @operation
 def full(
-    size: Sequence[int], fill_value: Scalar, dtype: DataType, *, valid_shape: Sequence[SymInt] | None = None
+    size: Sequence[SymInt], fill_value: Scalar, dtype: DataType, *, valid_shape: Sequence[SymInt] | None = None
 ) -> Tensor:
     """`fill_value` everywhere. It may be a run-time scalar."""
     shape, dtype = static_extents(size, "size"), ANY.check(dtype, "the result")
@@ -66,12 +67,14 @@ def ones(*size: int | Sequence[int], dtype: DataType | None = None) -> Tensor:
 def _run_time_range(args: Sequence[Scalar]) -> ir.Tile | None:
     """Returns an arange over run-time integers, or None if there are none or its length is not a constant."""
     given = [x if is_symbolic(x) else scalar_operand(x, "an argument of arange") for x in args]
-    if len(given) == 1 or not all(map(is_scalar, given)) or all(isinstance(each, int) for each in given):
+    if not all(map(is_scalar, given)) or all(isinstance(each, int) for each in given):
         return None
-    start, end, step = (*map(to_expr, given), ONE)[:3]
+    start, end, step = (*[ex.ZERO] * (len(given) == 1), *map(to_expr, given), ONE)[:3]
     span = current().scalars.intermediates.cancelled(end - start)
+    count: Size
     if step.is_const:
-        count = -(-span.const // step.const) if span.is_const and step.const else 0
+        length = current().tile_extent(ex.maximum(span * (1 if step.const > 0 else -1), 0)) or 0
+        count = -(-length // abs(step.const)) if step.const else 0
     else:
         atom, weight = step.terms[0]
         count = dict(span.terms).get(atom, 0) // weight

@@ -14,7 +14,7 @@ from pypto.language.ops.operands import ANY, as_stored, is_float, is_number, sca
 from pypto.language.recording import note_extension
 from pypto.language.scalars import floats
 from pypto.language.scalars.integers import SymbolicScalar
-from pypto.language.tensor.storage import static_shape
+from pypto.language.tensor.storage import tile_shape
 from pypto.language.tensor.tensor import Tensor, rounded
 
 
@@ -40,7 +40,7 @@ def only_element(tensor: Tensor) -> SymbolicScalar | floats.SymbolicFloat:
 def set_element(tensor: Tensor, index: Index, value: Any) -> None:
     """Stores a scalar, or a tensor of one element, at `index`."""
     dtype, shape = ANY.of(tensor, "a tensor whose element is set"), (1,) * len(index)
-    if isinstance(value, Tensor) and math.prod(static_shape(value.storage.shape, value.name)) == 1:
+    if isinstance(value, Tensor) and math.prod(tile_shape(value.storage.shape, value.name)) == 1:
         note_extension("a tensor stored to one element", "Store to a slice, as in `t[i:i + 1] = ...`")
         ANY.shared_by(tensor, value)
         tile = rounded(value)

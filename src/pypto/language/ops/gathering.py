@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import ONE, Expr
+from pypto.ir.expr import ONE
+from pypto.ir.extents import size_of
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.operands import INT, axis_of, operation, replaced
-from pypto.language.tensor.storage import static_shape
+from pypto.language.tensor.storage import tile_shape
 from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 
 LOOKUP = ir.lookup(0).expr
@@ -31,11 +32,13 @@ def spread(index: Tile, trailing: int) -> Tile:
     return index
 
 
-def require_within(index: Shape, shape: Sequence[Expr | int], what: str, free_axis: int | None = None) -> None:
+def require_within(index: Shape, shape: Sequence[ex.Like], what: str, free_axis: int | None = None) -> None:
     """Checks that an index tensor has no more elements along an axis than the tensor that it walks in step with."""
     limits = ex.as_exprs(shape)
     if len(limits) != len(index) or any(
-        extent > limit.high for axis, (extent, limit) in enumerate(zip(index, limits, strict=True)) if axis != free_axis
+        extent > (limit.high if isinstance(extent, int) else size_of(limit))
+        for axis, (extent, limit) in enumerate(zip(index, limits, strict=True))
+        if axis != free_axis
     ):
         exception = "" if free_axis is None else f", except on axis {free_axis}"
         value_error(f"the index, of shape {list(index)}, must fit in {what}, of shape {list(limits)}{exception}")
@@ -55,7 +58,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices of `input` along `dim` that `index` names. The axes of `index` take the place of `dim`."""
     source, places = require_tensor(input, "the input of index_select").storage, indices_of(index)
     axis = axis_of(dim, len(source.shape))
-    others = static_shape(replaced(source.shape, axis, ONE), source.name)
+    others = tile_shape(replaced(source.shape, axis, ONE), source.name)
     shape = replaced(tuple(max(extent, 1) for extent in others), axis, *places.shape)
     valid = replaced(source.valid(), axis, *places.valid)
     before, after = ir.axes(shape)[:axis], ir.axes(shape)[axis + len(places.shape) :]

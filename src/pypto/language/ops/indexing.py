@@ -12,6 +12,7 @@ from pypto.error import FeError, not_static, not_static_type, type_error, value_
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, as_exprs
+from pypto.ir.extents import Size, nominal_count
 from pypto.ir.nodes import Tile
 from pypto.language import checks, ops, padding, tiles
 from pypto.language.ops.elements import element, set_element
@@ -27,14 +28,15 @@ from pypto.language.ops.subscripts import (
     may_count_back,
     parts_of,
     slice_bound,
+    sliced,
     with_axes,
 )
-from pypto.language.recording import current, note_extension
+from pypto.language.recording import agree, current, note_extension, refuse_shapes
 from pypto.language.scalars import floats
 from pypto.language.scalars.integers import SymbolicScalar, is_ambiguous, is_scalar
 from pypto.language.scalars.positions import element_at, to_expr
 from pypto.language.tensor.declaration import ZeroDim
-from pypto.language.tensor.storage import static_shape
+from pypto.language.tensor.storage import tile_shape
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded, zero_dim_of
 from pypto.language.tensor.variable import Variable
 from pypto.language.tensor.views import SharedView
@@ -96,22 +98,26 @@ def _span(part: Part, extent: Expr, end: Expr) -> Span:
         return Span(from_front(part, end), ONE, True)
     first, last = (slice_bound(x, at, extent, extent.is_const) for x, at in ((part.start, ZERO), (part.stop, extent)))
     length = current().scalars.intermediates.cancelled(last - first)
+    if not length.is_const and current().sizes.covers(first, last, extent):  # never a tile in PyPTO, so it is Python's
+        start, walk = sliced(part, 0, extent, extent, end)
+        return Span(start, walk.length, False, walk.inside if end != extent else None)
     if not may_count_back(part):
         return Span(first, length, False)
     start, stop = (slice_bound(x, at, end, True) for x, at in ((part.start, ZERO), (part.stop, end)))
     return Span(start, length, False, fitted_length(ex.minimum(stop, end) - start, length))
 
 
-def _require_tile_length(tensor: Tensor, axis: int | None, length: Expr) -> None:
-    if length.is_const and length.const < 1:
-        value_error(f"the slice on axis {axis} selects nothing, and a tensor cannot be empty")
-    if not length.is_const:
+def _tile_length(tensor: Tensor, axis: int | None, length: Expr) -> Size:
+    if (size := current().tile_extent(length)) is None:
         not_static(
             f"the slice on axis {axis} of `{tensor.name}` has the run-time length `{length}`, and a tile needs a "
             "static one. Take `t[i : i + 64]` in `for i in pypto.loop(0, n, 64)`: it may overhang the end. Or take "
             "the most that there can be, as in `pypto.view(t, [most, width], [0, 0], valid_shape=[n, width])`",
             length.vars,
         )
+    if size < 1:
+        value_error(f"the slice on axis {axis} selects nothing, and a tensor cannot be empty")
+    return size
 
 
 def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.SymbolicFloat:
@@ -132,14 +138,14 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.Symbol
     spans = list(map(_span, parts, shape, ends))
     if all(span.is_scalar for span in spans):
         return element(tensor, tuple(span.start for span in spans))
-    for axis, span in enumerate(spans):
-        _require_tile_length(tensor, axis, span.length)
-    box = ops.view(tensor, [span.length.const for span in spans], [SymbolicScalar.of(span.start) for span in spans])
+    lengths = [_tile_length(tensor, axis, span.length) for axis, span in enumerate(spans)]
+    box = ops.view(tensor, lengths, [SymbolicScalar.of(span.start) for span in spans])
     if any(span.inside for span in spans):
         tile = rounded(box)
-        valid = tuple(ex.minimum(have, span.inside or have) for have, span in zip(tile.valid, spans, strict=True))
+        limits = (ex.minimum(have, span.inside or have) for have, span in zip(tile.valid, spans, strict=True))
+        valid = tuple(map(current().resolved, limits))
         box = box if valid == tile.valid else Tensor.view_of(tiles.expand(tile, tile.shape, valid), box, tile)
-    kept = [span.length.const for span in spans if not span.is_scalar]
+    kept = [length for length, span in zip(lengths, spans, strict=True) if not span.is_scalar]
     return box if len(kept) == len(spans) else ops.reshape(box, kept)
 
 
@@ -160,10 +166,9 @@ def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
             "how many elements a mask selects depends on data, and a tensor's shape cannot. Keep the shape, as in "
             "`pypto.where(mask, t, 0.0)`, or `t[:] = pypto.where(mask, new, t)` for an update"
         )
-    for walk in selection.walks:
-        _require_tile_length(tensor, walk.axis, walk.length)
-    shape = static_extents([walk.length.const for walk in selection.walks], "the shape of the selection")
-    valid = tuple(walk.inside for walk in selection.walks)
+    lengths = [_tile_length(tensor, walk.axis, walk.length) for walk in selection.walks]
+    shape = static_extents(lengths, "the shape of the selection")
+    valid = tuple(current().resolved(walk.inside) for walk in selection.walks)
     tile = tensor.storage.load(shape, valid, index := selection.index(ir.axes(shape)), selection.lookups)
     result = Tensor.of(tile) if selection.lookups else Tensor.view_of(tile, tensor, index)
     result.declared.zero_dim = ZeroDim.IN_METHODS_TOO if selection.is_zero_dim else ZeroDim.NO
@@ -216,7 +221,7 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
         note_extension("a number written to a tensor's elements", "Write a tensor from pypto.full")
         value = ops.operands.as_stored(value, tensor.dtype)
         if _is_all_colons(tensor, key) and tensor.storage.tile_type():
-            tensor.move(ops.full(static_shape(shape, tensor.name), value, tensor.dtype))
+            tensor.move(ops.full(tile_shape(shape, tensor.name), value, tensor.dtype))
         else:
             _write_selection(tensor, Selection(parts, shape, shape, ends), rounded(ops.full([1], value, tensor.dtype)))
 
@@ -314,7 +319,7 @@ def _write_selection(tensor: Tensor, selection: Selection, value: Tile) -> None:
         shape, valid, corner = [], [], []
         for walk, chunk in zip(walks, _chunks(walks, storage.shape), strict=True):
             start = ZERO
-            if walk.inside.high > chunk:
+            if isinstance(chunk, int) and walk.inside.high > chunk:
                 start = loops.enter_context(current().repeat((walk.inside + chunk - 1) // chunk)) * chunk
             shape.append(chunk)
             valid.append(ex.clamp(walk.inside - start, chunk))
@@ -350,18 +355,27 @@ def _fitted(walk: Walk, value: Tile, axis: int, selection: Selection) -> Walk:
     extent = ex.as_expr(value.shape[axis])
     if extent == ONE and walk.length != ONE:
         return walk
+    if not extent.is_const:
+        length = current().tile_extent(walk.length)
+        if length is not None and not walk.is_open and not agree(length, value.shape[axis]):
+            message = "a value of shape {} does not broadcast to a selection with an axis of {}"
+            refuse_shapes(message, value.shape, [length])
+        return walk._replace(length=extent, inside=ex.minimum(walk.inside, value.valid[axis]))
     may_end_there = walk.axis is not None and walk.inside.low <= extent.const <= walk.inside.high
     if walk.length.is_const and walk.length != extent and not (walk.is_open or may_end_there):
         _refuse_value(value, selection)
     return walk._replace(length=extent, inside=ex.minimum(walk.inside, value.valid[axis]))
 
 
-def _chunks(walks: Sequence[Walk], shape: ir.Index) -> list[int]:
-    """Returns the shape of the tile that is stored. Loops repeat it along the axes that have no static bound."""
-    bounds = [x.length if x.length.is_const or x.axis is None else shape[x.axis] for x in walks]
-    chunks = [bound.const if bound.is_const else 1 for bound in bounds]
-    if unbounded := [axis for axis, bound in enumerate(bounds) if not bound.is_const]:
-        chunks[unbounded[-1]] = max(_CHUNK // math.prod(chunks), 1)
+def _chunks(walks: Sequence[Walk], shape: ir.Index) -> list[Size]:
+    """Returns the shape of the tile that is stored. Loops repeat it along the axes that have no bound."""
+    sizes = current().sizes
+    is_tile = [x.length.is_const or x.axis is None or (sizes.is_whole and sizes.covers(x.length)) for x in walks]
+    bounds = [x.length if fits or x.axis is None else shape[x.axis] for x, fits in zip(walks, is_tile, strict=True)]
+    unbounded = [axis for axis, bound in enumerate(bounds) if not (bound.is_const or is_tile[axis])]
+    chunks = [1 if axis in unbounded else max(tile_shape((x,), "")[0], 1) for axis, x in enumerate(bounds)]
+    if unbounded:
+        chunks[unbounded[-1]] = max(_CHUNK // nominal_count(chunks), 1)
     return chunks
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pypto.error import type_error, value_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, as_exprs
+from pypto.ir.extents import Size
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.movement import static_extents, valid_extents
@@ -23,6 +24,7 @@ from pypto.language.ops.operands import (
     scalar_operand,
 )
 from pypto.language.padding import data_extents, declared
+from pypto.language.recording import agree, refuse_shapes
 from pypto.language.scalars.integers import SymInt
 from pypto.language.scalars.positions import to_int
 from pypto.language.tensor.tensor import Tensor, rounded
@@ -56,13 +58,21 @@ def permute(input_tensor: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 @operation
-def expand_clone(input: Tensor, shape: Sequence[int], *, valid_shape: Sequence[SymInt] | None = None) -> Tensor:
+def expand_clone(input: Tensor, shape: Sequence[SymInt], *, valid_shape: Sequence[SymInt] | None = None) -> Tensor:
     """Repeats the axes of extent 1 to reach `shape`. The result is wholly valid unless `valid_shape` is given."""
     x, new = rounded(input), static_extents(shape, "shape")
-    if len(new) != len(x.shape) or any(have not in (1, want) for have, want in zip(x.shape, new, strict=True)):
+    if len(new) != len(x.shape) or any(
+        have != 1 and not agree(have, want) for have, want in zip(x.shape, new, strict=True)
+    ):
         value_error(f"{list(x.shape)} cannot expand to {list(new)}: the rank stays, and only extents of 1 grow")
     tile = tiles.expand(x, new, valid_extents(valid_shape, new) if valid_shape else None)
     return Tensor.of(declared(tile) if valid_shape else tile)
+
+
+def require_same_but_on(axis: int, shapes: Sequence[Sequence[Size]]) -> None:
+    first, *others = (replaced(tuple(shape), axis) for shape in shapes)
+    if len(set(map(len, shapes))) > 1 or not all(agree(*pair) for x in others for pair in zip(first, x, strict=True)):
+        refuse_shapes(f"the shapes [{', '.join(['{}'] * len(shapes))}] may differ only on axis {axis}", *shapes)
 
 
 @operation
@@ -74,8 +84,7 @@ def concat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     pieces = [rounded(each, "each piece") for each in tensors]
     ANY.shared_by(*tensors)
     axis = axis_of(dim, len(pieces[0].shape))
-    if len({(len(piece.shape), replaced(piece.shape, axis)) for piece in pieces}) > 1:
-        value_error(f"the shapes {[list(piece.shape) for piece in pieces]} may differ only on axis {axis}")
+    require_same_but_on(axis, [piece.shape for piece in pieces])
     return Tensor.of(tiles.concat(pieces, axis))
 
 
@@ -119,7 +128,7 @@ def fillpad(x: Tensor, mode: str = "constant", value: Scalar = 0) -> Tensor:
     return _framed(tile, tile.shape, as_exprs(tile.shape), [0] * len(tile.shape), mode, value)
 
 
-def columns(x: Tile, start: int, step: int, count: int, valid: Expr) -> Tile:
+def columns(x: Tile, start: Size, step: int, count: Size, valid: Expr) -> Tile:
     """Returns `count` elements of each row, `step` apart."""
     shape = (*x.shape[:-1], count)
     *rows, column = ir.axes(shape)

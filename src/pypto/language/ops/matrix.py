@@ -10,6 +10,7 @@ from pypto.ir import dtype as dt
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FLOATS, FP32, INT8, INT32, DataType
+from pypto.ir.extents import Size
 from pypto.ir.nodes import Tile
 from pypto.language import recording, tiles
 from pypto.language.enums import CompStage, TransMode
@@ -18,6 +19,7 @@ from pypto.language.ops.movement import blocked_shape
 from pypto.language.ops.operands import ANY, operation, require_flags
 from pypto.language.options.stack import lookup
 from pypto.language.tensor.margins import Margins
+from pypto.language.tensor.storage import tile_shape
 from pypto.language.tensor.tensor import Tensor, rounded
 
 MX_GROUP = 32  # elements that share a scale; the scales are stored in pairs
@@ -104,8 +106,8 @@ def _operands(left: Tensor, right: Tensor, a_trans: bool, b_trans: bool) -> tupl
     a, b = rounded(left, "the first operand"), rounded(right, "the second operand")
     if min(len(a.shape), len(b.shape)) < 2:
         return *_oriented(a, b, a_trans, b_trans), ()
-    m, a_depth = (extent.const for extent in blocked_shape(left)[-2:][:: -1 if a_trans else 1])
-    b_depth, n = (extent.const for extent in blocked_shape(right)[-2:][:: -1 if b_trans else 1])
+    m, a_depth = tile_shape(blocked_shape(left)[-2:], left.name)[:: -1 if a_trans else 1]
+    b_depth, n = tile_shape(blocked_shape(right)[-2:], right.name)[:: -1 if b_trans else 1]
     a_axis, b_axis = -2 if a_trans else -1, -1 if b_trans else -2
     if (a_depth == 0) != (b_depth == 0) and a.valid[a_axis] != b.valid[b_axis]:
         runtime_error(f"K differs between {left.shape} and {right.shape}: it is 0 in only one of them")
@@ -115,7 +117,7 @@ def _operands(left: Tensor, right: Tensor, a_trans: bool, b_trans: bool) -> tupl
     return *_oriented(a, b, a_trans, b_trans), (max(m, 1), max(n, 1))  # an empty axis is one invalid element
 
 
-def _with_extents(tile: Tile, extents: dict[int, int]) -> Tile:
+def _with_extents(tile: Tile, extents: dict[int, Size]) -> Tile:
     """Returns `tile`, cut or filled up with valid zeros on these axes."""
     shape, valid = list(tile.shape), list(tile.valid)
     for axis, extent in extents.items():
@@ -132,24 +134,28 @@ def _finished(sums: Tile, blocked: ir.Shape, epilogue: Epilogue, out_dtype: Data
     if blocked[1] != sums.shape[-1] and blocked[1] in epilogue.widths:
         return Tensor.of(epilogue.finish(wider, out_dtype))
     result = epilogue.finish(sums, out_dtype)
-    recording.current().state(Margins)[result] = epilogue.widened(blocked[1]).finish(wider, out_dtype)
+    recording.current().state(Margins)[result] = epilogue.widened(int(blocked[1])).finish(wider, out_dtype)
     return Tensor.of(result)
 
 
 def _oriented(a: Tile, b: Tile, a_trans: bool, b_trans: bool) -> tuple[Tile, Tile]:
     """Returns the operands as `[..., M, K]` and `[..., K, N]`."""
-    shapes = f"{list(a.shape)} and {list(b.shape)}"
+    shapes = a.shape, b.shape
     if len(a.shape) != len(b.shape) or not 2 <= len(a.shape) <= 4:
-        runtime_error(f"the operands must both have 2, 3 or 4 axes, got {shapes}. Use pypto.reshape or pypto.unsqueeze")
+        message = "the operands must both have 2, 3 or 4 axes, got {} and {}. Use pypto.reshape or pypto.unsqueeze"
+        recording.refuse_shapes(message, *shapes, refuse=runtime_error)
     a = tiles.transpose(a, -2, -1) if a_trans else a
     b = tiles.transpose(b, -2, -1) if b_trans else b
-    if a.shape[-1] != b.shape[-2]:
-        runtime_error(
-            f"K differs between {shapes}, with {a_trans=} and {b_trans=}: {a.shape[-1]} and {b.shape[-2]}. "
+    if not recording.agree(a.shape[-1], b.shape[-2]):
+        depths = " and ".join(str(recording.current().sizes.hint(x)) for x in (a.shape[-1], b.shape[-2]))
+        message = (
+            f"K differs between {{}} and {{}}, with {a_trans=} and {b_trans=}: {depths}. "
             "For `[M, K]` and `[N, K]`, use pypto.transpose on the second, or pypto.matmul with `b_trans=True`"
         )
-    if any(x != y and 1 not in (x, y) for x, y in zip(a.shape[:-2], b.shape[:-2], strict=True)):
-        runtime_error(f"the batch axes of {shapes} do not broadcast: on each the extents must be equal, or 1")
+        recording.refuse_shapes(message, *shapes, refuse=runtime_error)
+    if not all(tiles.leader_on([a, b], axis) for axis in range(len(a.shape) - 2)):
+        message = "the batch axes of {} and {} do not broadcast: on each the extents must be equal, or 1"
+        recording.refuse_shapes(message, *shapes, refuse=runtime_error)
     return a, b
 
 

@@ -13,23 +13,24 @@ from pypto.ir.nodes import MAX_RANK, Index, Shape
 from pypto.language import padding, tiles
 from pypto.language.enums import TileOpFormat
 from pypto.language.ops.operands import operation
-from pypto.language.recording import current
+from pypto.language.recording import agree, current, refuse_shapes
 from pypto.language.scalars.integers import SymbolicScalar, SymInt
-from pypto.language.scalars.positions import to_exprs, to_int
+from pypto.language.scalars.positions import to_exprs, to_int, to_size
 from pypto.language.tensor.margins import Margins, in_whole_blocks
 from pypto.language.tensor.storage import DynamicView, Memory
 from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 
 
 def static_extents(shape: object, what: str) -> Shape:
-    """Checks a shape that the user gave for a tile, and returns it as ints."""
-    extents = tuple(to_int(SymbolicScalar.of(extent), f"each entry of {what}") for extent in to_exprs(shape, what))
-    if not 1 <= len(extents) <= MAX_RANK or min(extents) < 1 or math.prod(extents) > ir.MAX_EXTENT:
+    """Checks a shape that the user gave for a tile, and returns it."""
+    extents = tuple(to_size(SymbolicScalar.of(extent), f"each entry of {what}") for extent in to_exprs(shape, what))
+    static = [size for size in extents if isinstance(size, int)]
+    if not 1 <= len(extents) <= MAX_RANK or min(static, default=1) < 1 or math.prod(static) > ir.MAX_EXTENT:
         value_error(f"{what} must have 1 to {MAX_RANK} positive extents that fit in memory, got {list(extents)}")
     return extents
 
 
-def valid_extents(valid_shape: object, shape: Sequence[int | ex.Expr]) -> Index:
+def valid_extents(valid_shape: object, shape: Sequence[ex.Like]) -> Index:
     """Returns a `valid_shape` that the user gave, brought inside `shape`."""
 
     def inside(*extents: ex.Expr) -> Index:
@@ -38,9 +39,7 @@ def valid_extents(valid_shape: object, shape: Sequence[int | ex.Expr]) -> Index:
     return inside(*to_exprs(valid_shape, "valid_shape", len(shape), inside))
 
 
-def viewed_extents(
-    have: Callable[[], Index], shape: Sequence[int | ex.Expr], starts: Index, valid_shape: object
-) -> Index:
+def viewed_extents(have: Callable[[], Index], shape: Sequence[ex.Like], starts: Index, valid_shape: object) -> Index:
     """Returns a view's valid extents: as given, or up to the source's. `have` is lazy because it records a read."""
     if valid_shape is None or (isinstance(valid_shape, list | tuple) and not valid_shape):
         return tuple(ex.clamp(end - at, size) for end, at, size in zip(have(), starts, shape, strict=True))
@@ -82,9 +81,11 @@ def view(
     has_data = ex.minimum(*valid_extents(valid_shape, extents)) if valid_shape else ex.ONE
     starts = to_exprs(offsets, "offsets", rank, lambda *corner: [ex.select(has_data, at, ex.ZERO) for at in corner])
     valid = viewed_extents(source.valid, extents, starts, valid_shape)
-    if all(extent.is_const for extent in extents):
-        static = static_extents(shape, "the shape of a view")
-        tile = source.load(static, tuple(map(current().scalars.bounded, valid)), shifted(static, starts))
+    recorder = current()
+    if all(extent.is_const for extent in extents) or (recorder.sizes.is_whole and recorder.sizes.covers(*extents)):
+        static, starts = static_extents(shape, "the shape of a view"), tuple(map(recorder.resolved, starts))
+        valid = tuple(recorder.scalars.bounded(recorder.resolved(extent)) for extent in valid)
+        tile = source.load(static, valid, shifted(static, starts))
         if not valid_shape and (blocks := blocked_shape(input)) != source.shape:
             reach = viewed_extents(lambda: blocks, extents, starts, None)
             tile = tiles.remap(tile, static, reach, ir.axes(static), zero_outside=True)
@@ -185,12 +186,13 @@ def reshape(
         result.contents.base = input.contents
         return result
     tile = rounded(input)
-    sizes = [to_int(extent, "each extent of a reshape that is not in place") for extent in shape]
-    count = math.prod(tile.shape)
-    if sizes.count(-1) == 1 and all(sizes):
+    given = [to_size(extent, "each extent of a reshape that is not in place") for extent in shape]
+    sizes, count = list(given), math.prod(tile.shape)
+    if sizes.count(-1) == 1 and 0 not in sizes:
         sizes[sizes.index(-1)] = count // -math.prod(sizes)
-    if math.prod(sizes) != count or min(sizes, default=0) < 1:
-        value_error(f"the {count} elements of shape {list(tile.shape)} cannot be reshaped to {list(shape)}")
+    if not sizes or any(size < 1 for size in sizes) or not agree(math.prod(sizes), count):
+        message = f"the {current().sizes.hint(count)} elements of shape {{}} cannot be reshaped to {{}}"
+        refuse_shapes(message, tile.shape, given)
     new = static_extents(sizes, "the new shape")
     if valid_shape:
         reshaped = padding.declared(tiles.repack(tile, new, valid_extents(valid_shape, new)))

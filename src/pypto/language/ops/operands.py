@@ -19,13 +19,14 @@ import numpy as np
 from pypto.error import not_static, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.dtype import BF16, BOOL, FLOATS, INT4, INT64, MINIFLOATS, DataType
+from pypto.ir.extents import DynamicExtent
 from pypto.ir.nodes import Tile
 from pypto.ir.opcodes import INTEGERS
 from pypto.language import argument_errors, checks, hidden, recording, tiles
 from pypto.language.scalars import floats
 from pypto.language.scalars.element import Element
 from pypto.language.scalars.floats import SymbolicFloat
-from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.scalars.integers import SymbolicScalar, for_users
 from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 from pypto.language.scalars.positions import to_int
 from pypto.language.tensor.declaration import as_ours
@@ -35,7 +36,7 @@ from pypto.language.tiles import Number
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-Scalar: TypeAlias = float | Element | SymbolicScalar | SymbolicFloat
+Scalar: TypeAlias = float | Element | SymbolicScalar | SymbolicFloat | DynamicExtent
 Operand: TypeAlias = Tensor | Scalar
 
 OPERATION_NAMES: set[str] = set()
@@ -111,7 +112,7 @@ def result(tile: Tile, dtype: DataType, chained: bool = False) -> Tensor:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real | np.bool_ | Element | RunTimeNumber | NumberProxy)
+    return isinstance(value, numbers.Real | np.bool_ | Element | RunTimeNumber | NumberProxy | DynamicExtent)
 
 
 def is_float(value: object) -> bool:
@@ -120,7 +121,7 @@ def is_float(value: object) -> bool:
 
 def is_run_time(value: object) -> bool:
     """Returns whether `value` is a scalar that is known only at run time."""
-    return floats.is_run_time(value.given if isinstance(value, Element) else value)
+    return floats.is_run_time(value.given if isinstance(value, Element) else for_users(value))
 
 
 def scalar_operand(value: Any, what: str = "an operand that is not a tensor") -> Number:
@@ -128,7 +129,7 @@ def scalar_operand(value: Any, what: str = "an operand that is not a tensor") ->
 
     `tiles.apply` and `tiles.fill` take either, and give the same bits.
     """
-    if isinstance(value, Element):
+    if isinstance(value := for_users(value), Element):
         given = scalar_operand(value.given, what)
         if value.is_whole and is_float(given):
             return cast(Number, truncated(value.given))

@@ -26,6 +26,7 @@ from pypto.language.ops.operands import (
     scalar_operand,
 )
 from pypto.language.scalars import floats
+from pypto.language.scalars.integers import for_users
 from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.tiles import apply
@@ -110,7 +111,7 @@ def var(input: Tensor, dim: int | Sequence[int] | None = None, correction: Scala
     deviation = apply("sub", x, apply("div", _total(x, axes), count))
     squares = _total(apply("mul", deviation, deviation), axes)
     less: Any = scalar_operand(correction, "correction")
-    left = float(count) - less
+    left = for_users(count) * 1.0 - less
     freedom = floats.extreme("max", 0, left) if isinstance(left, RunTimeNumber) else max(0, left)
     variance = apply("div", squares, freedom)
     return result(_without(variance, axes, keepdim), input.dtype)

@@ -15,6 +15,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BF16, FP16, FP32, FP64, INT32, INT64
 from pypto.ir.expr import Expr
+from pypto.ir.extents import nominal, size_of
 from pypto.ir.nodes import StoreMode, Tile
 from pypto.language import tiles
 from pypto.language.ops.gathering import LOOKUP, indices_of, require_within, spread
@@ -37,6 +38,7 @@ from pypto.language.ops.operands import (
     result,
     scalar_operand,
 )
+from pypto.language.recording import agree
 from pypto.language.scalars.positions import to_int
 from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
 
@@ -68,9 +70,9 @@ class Scatter(NamedTuple):
 
     def update(self, target: Tensor) -> Tensor:
         """Updates `target` as moving `applied_to` into it would, but at the cost of the elements that are written."""
-        storage, comparisons = target.storage, math.prod(self.values.shape) * self.values.shape[self.axis]
+        storage, comparisons = target.storage, self.values.elements * nominal(self.values.shape[self.axis])
         is_wider = self.values.dtype is not storage.dtype
-        is_dearer = is_wider and storage.is_static and comparisons > ex.product(storage.shape).const
+        is_dearer = is_wider and storage.is_tile and comparisons > nominal(ex.product(storage.shape))
         if is_dearer or not target.contents.is_stored_where_moved:
             target.move(Tensor.of(self.applied_to(rounded(target))))
         else:
@@ -103,12 +105,13 @@ class Scatter(NamedTuple):
         return self._replace(values=tiles.apply("where", is_inside, values, 0))
 
 
-def _source(input: Tensor, source: Tensor, kind: DtypeSet, expected: Sequence[Expr | int], what: str) -> Tile:
+def _source(input: Tensor, source: Tensor, kind: DtypeSet, expected: Sequence[ex.Like], what: str) -> Tile:
     """Returns the values to write. Run-time extents in `expected` go unchecked: stores are clipped."""
     tile, extents = rounded(source, what), ex.as_exprs(expected)
     kind.shared_by(input, source)
     if len(extents) != len(tile.shape) or any(
-        want.is_const and want.const != have for want, have in zip(extents, tile.shape, strict=True)
+        (want.is_const or not isinstance(have, int)) and not agree(size_of(want), have)
+        for want, have in zip(extents, tile.shape, strict=True)
     ):
         value_error(f"{what} must have shape {list(extents)} to match the input and the index, not {list(tile.shape)}")
     return tile

@@ -51,7 +51,7 @@ def _create(name: str, group_name: str, n_pes: int, dtype: DataType | None, shap
     recorder, size = require_kernel("creating symmetric memory"), to_int(n_pes, "n_pes")
     if not 1 <= size <= MAX_PES:
         value_error(f"n_pes must be between 1 and {MAX_PES}, got {size}")
-    return ShmemTensor.create(recorder, exchanges.Symmetric(name, _group(group_name), size, dtype, shape))
+    return ShmemTensor.create(recorder, exchanges.Symmetric(name, _group(group_name), size, dtype, (*map(int, shape),)))
 
 
 def my_symbolic_pe(group_name: str) -> SymbolicScalar:

@@ -9,19 +9,20 @@ from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32
+from pypto.ir.extents import Size
 from pypto.ir.nodes import Tile
 from pypto.language import tiles
 from pypto.language.enums import TopKAlgo
 from pypto.language.ops.layout import alternated, strided
 from pypto.language.ops.operands import NUMBER, DtypeSet, axis_of, exact, masked, operation, replaced, require_member
-from pypto.language.scalars.positions import to_int
+from pypto.language.scalars.positions import to_int, to_size
 from pypto.language.tensor.tensor import Tensor, rounded
 
 _RUN = 32
 _SINGLE = DtypeSet("the type FP32", frozenset({FP32}))
 
 
-def _order(x: Tile, axis: int, count: int, descending: bool) -> Tile:
+def _order(x: Tile, axis: int, count: Size, descending: bool) -> Tile:
     return tiles.along_last(x, axis, functools.partial(tiles.sort, count=count, descending=bool(descending)))
 
 
@@ -38,10 +39,10 @@ def topk(
 
     They come in order, the most extreme first, and equal values by position. `algo` changes nothing.
     """
-    x, count = exact(input, NUMBER), to_int(k, "k")
+    x, count = exact(input, NUMBER), to_size(k, "k")
     axis = axis_of(-1 if dim is None else dim, len(x.shape))
     require_member(algo, TopKAlgo, "algo")
-    if not 1 <= count <= x.shape[axis]:
+    if count < 1 or x.shape[axis] - count < 0:
         value_error(f"k must be between 1 and the extent of the axis, {x.shape[axis]}, got {count}")
     places = _order(x, axis, count, largest)
     valid = replaced(x.valid, axis, ex.as_expr(count))
@@ -60,7 +61,7 @@ def argsort(input: Tensor, dim: int | None = None, descending: bool = False) -> 
 def sort32(input: Tensor, index: int | None = None) -> Tensor:
     """Sorts each run of 32 FP32 on the last axis downward, into `value, position` pairs. Positions start at `index`."""
     x, first = exact(input, _SINGLE), 0 if index is None else to_int(index, "index")
-    count = math.ceil(x.shape[-1] / _RUN)
+    count = -(-x.shape[-1] // _RUN)
     shape, valid = (*x.shape[:-1], count, _RUN), (*x.valid[:-1], *ex.as_exprs([count, _RUN]))
     *rows, run, member = ir.axes(shape)
     at = run * _RUN + member

@@ -14,10 +14,11 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT64, UINT8
 from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.extents import size_of
 from pypto.ir.nodes import Index, Tile
 from pypto.language import checks, padding, tiles
 from pypto.language.ops.gathering import spread
-from pypto.language.recording import current, note_extension
+from pypto.language.recording import agree, current, note_extension
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar
 from pypto.language.scalars.positions import to_expr, to_int
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
@@ -191,7 +192,7 @@ class Walk(NamedTuple):
     is_open: bool = False  # a slice that says only where it starts, as in `t[i:]`
 
 
-def _sliced(part: slice, axis: int, extent: Expr, valid: Expr, end: Expr) -> tuple[Expr, Walk]:
+def sliced(part: slice, axis: int, extent: Expr, valid: Expr, end: Expr) -> tuple[Expr, Walk]:
     """Returns where a slice starts, and its walk. Like a plain one, it may overhang, unless it has a step and fits."""
     step, cancelled = step_of(part), current().scalars.intermediates.cancelled
 
@@ -211,6 +212,7 @@ def _sliced(part: slice, axis: int, extent: Expr, valid: Expr, end: Expr) -> tup
     if end != extent and may_count_back(part):
         start, stop = bounds(end, True)
         fitted_length(steps(ex.minimum(stop, valid := ex.minimum(valid, end)) - start), length)
+    start = current().resolved(start)
     inside = current().scalars.bounded(ex.minimum(steps(ex.minimum(stop, valid) - start), length))
     return start, Walk(length, inside, axis, step, part.start is not None and part.stop is None and step == 1)
 
@@ -234,7 +236,7 @@ class Selection:
             if part is None:
                 self.walks.append(Walk(ONE, ONE))
             elif isinstance(part, slice):
-                start, walk = _sliced(part, axis, shape[axis], valid[axis], ends[axis])
+                start, walk = sliced(part, axis, shape[axis], valid[axis], ends[axis])
                 self._corner.append(start)
                 self.walks.append(walk)
             elif is_mask(part):
@@ -267,7 +269,8 @@ class Selection:
         mask = padding.unbroken(mask, ())
         axes = range(len(self._corner), len(self._corner) + len(mask.shape))
         covered = [shape[axis] for axis in axes]
-        if any(extent.is_const and extent.const != size for extent, size in zip(covered, mask.shape, strict=True)):
+        pairs = zip(covered, mask.shape, strict=True)
+        if any((x.is_const or not isinstance(size, int)) and not agree(size_of(x), size) for x, size in pairs):
             index_error(f"the mask has shape {list(mask.shape)}, and the axes that it indexes have {covered}")
         for axis, length, size in zip(axes, mask.valid, mask.shape, strict=True):
             if shape[axis].is_const and size > 1:  # a mask or a tensor that is always whole goes with any

@@ -14,6 +14,7 @@ import numpy as np
 from pypto.error import NotStaticError, not_static, noted, type_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import ONE, Expr, Var
+from pypto.ir.extents import DynamicExtent
 from pypto.ir.nodes import Tile
 from pypto.language import argument_errors, recording, tiles
 from pypto.language.enums import SatStatus
@@ -52,9 +53,19 @@ def _operator(
         is_divisor = compute is arithmetic.divide and order == 1 and not isinstance(other, SymbolicScalar)
         if is_divisor and not floats.holds(other, bool):
             raise ValueError(python_operators.BY_ZERO)
-        return _computed(template, on_integers, *(self, other)[::order])
+        result = _computed(template, on_integers, *(self, other)[::order])
+        return _decided(result) if compute is arithmetic.compare else result
 
     return method, lambda self, other: method(self, other, order=-1)
+
+
+def _decided(comparison: SymbolicScalar) -> Any:
+    """Returns a comparison of the arguments' sizes as a bool, if the kernel computes on whole axes."""
+    recorder, integer = recording.active(), comparison.integer
+    if not (recorder and recorder.sizes.is_whole) or integer.is_concrete or integer.is_ambiguous:
+        return comparison
+    answer = recorder.decide(symbols.bound(integer.ascend))
+    return comparison if answer is None else answer
 
 
 def _extension(symbol: str, compute: Callable[[Expr, Expr], Expr]) -> tuple[Method, Method]:
@@ -301,15 +312,15 @@ class SymbolicScalar(RunTimeNumber):
         return SatStatus.UNKNOWN if not verdict.is_const else SatStatus.SAT if verdict.const else SatStatus.UNSAT
 
 
-SymInt: TypeAlias = int | SymbolicScalar
+SymInt: TypeAlias = int | SymbolicScalar | DynamicExtent
 
 
 def is_scalar(value: object) -> bool:
-    return isinstance(value, SymbolicScalar | numbers.Integral)
+    return isinstance(value, SymbolicScalar | DynamicExtent | numbers.Integral)
 
 
 def is_symbolic(value: object) -> bool:
-    return isinstance(value, SymbolicScalar) and not value.is_concrete()
+    return isinstance(value, DynamicExtent) or (isinstance(value, SymbolicScalar) and not value.is_concrete())
 
 
 def is_quotient(value: object) -> bool:
@@ -330,6 +341,11 @@ def from_expr(expr: Expr) -> SymInt:
     return expr.const if expr.is_const else SymbolicScalar.of(expr)
 
 
+def for_users(value: Any) -> Any:
+    """Returns a tile's dynamic extent as the scalar that programs see, and any other value as it is."""
+    return SymbolicScalar.of(value.expr) if isinstance(value, DynamicExtent) else value
+
+
 def _as_number(value: Evaluated) -> Any:
     if isinstance(value, Tile):
         return floats.SymbolicFloat(value)
@@ -341,7 +357,7 @@ def _computed(template: str, compute: Callable[..., Integer], *values: Any) -> S
     if not all(map(is_scalar, values)):
         type_error(f"expected ints or SymbolicScalars, got {values}. For tensors use pypto.minimum or pypto.maximum")
     if any(map(is_symbolic, values)):
-        values = tuple(each.as_operand() if isinstance(each, NumberProxy) else each for each in values)
+        values = tuple(each.as_operand() if isinstance(each, NumberProxy) else for_users(each) for each in values)
     operands = tuple(x if isinstance(x, SymbolicScalar) else SymbolicScalar(overflow.in_64_bits(x)) for x in values)
     result = compute(*(each.integer for each in operands))
     size = 1 + sum(each._spelling.size for each in operands if each._spelling)

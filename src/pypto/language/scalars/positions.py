@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from pypto.error import not_static, type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir.expr import Expr
-from pypto.language import argument_errors
+from pypto.ir.extents import DynamicExtent, Size
+from pypto.language import argument_errors, recording
 from pypto.language.scalars.ambiguity import Outcome, agreed
 from pypto.language.scalars.arithmetic import Integer, Readings, merged
 from pypto.language.scalars.integers import SymbolicScalar
@@ -18,6 +19,8 @@ from pypto.language.scalars.overflow import in_64_bits
 
 
 def _position(value: object, what: str) -> Integer:
+    if isinstance(value, DynamicExtent):
+        return Integer.of(value.expr)
     if isinstance(value, numbers.Integral):
         return Integer.of(value.as_offset() if isinstance(value, NumberProxy) else ex.as_expr(in_64_bits(value)))
     if not isinstance(value, SymbolicScalar):
@@ -56,10 +59,18 @@ def element_at(index: Sequence[Any], shape: Sequence[Expr], read: Callable[[tupl
 def to_int(value: object, what: str) -> int:
     """Returns an integer that must be known while compiling."""
     expr = to_expr(value, what)
-    if not expr.is_const:
-        not_static(
-            f"{what} must be known while compiling, but `{expr}` is known only at run time. Work on tiles of a fixed "
-            "size in a pypto.loop, or annotate the axis STATIC",
-            expr.vars,
-        )
-    return expr.const
+    return expr.const if expr.is_const else _refuse(expr, what)
+
+
+def to_size(value: object, what: str) -> Size:
+    """Returns an extent of a tile: an integer that is known while compiling, or follows from the arguments' sizes."""
+    size = recording.current().tile_extent(expr := to_expr(value, what))
+    return _refuse(expr, what) if size is None else size
+
+
+def _refuse(expr: Expr, what: str) -> NoReturn:
+    not_static(
+        f"{what} must be known while compiling, but `{expr}` is known only at run time. Work on tiles of a fixed "
+        "size in a pypto.loop, or annotate the axis STATIC",
+        expr.vars,
+    )

@@ -21,7 +21,7 @@ from pypto.language.tensor.identity import Identity
 from pypto.language.tensor.lost_writes import SnapshotWrites, refuse_if_unread
 from pypto.language.tensor.resizing import Resized, after_move
 from pypto.language.tensor.sharing import SNAPSHOT, ViewState
-from pypto.language.tensor.storage import Memory, Storage, static_shape
+from pypto.language.tensor.storage import Memory, Storage, tile_shape
 from pypto.language.tensor.variable import Variable
 from pypto.language.tensor.views import SharedView
 
@@ -96,7 +96,7 @@ class Contents:
             if math.prod(extent.const for extent in shape if extent.is_const) > ir.MAX_EXTENT:
                 value_error(f"`{name}`, of shape {list(shape)}, does not fit in memory")
             if all(extent.is_const and extent.const > 0 for extent in shape):
-                return Variable(name, recorder, home, TileType(dtype, static_shape(shape, name)))
+                return Variable(name, recorder, home, TileType(dtype, tile_shape(shape, name)))
             variable = Variable(name, recorder, home)
             variable.refer_to(Memory.allocate(name, recorder, dtype, tuple(ex.maximum(x, 0) for x in shape), home))
             return variable
@@ -230,7 +230,7 @@ class Contents:
         """Whether storing every element would be the same as a move. Not so while a local stands for an alias."""
         own = self._own()
         if isinstance(own, Variable):
-            return own.referent is None or not own.referent.is_static
+            return own.referent is None or not own.referent.is_tile
         return isinstance(own, Memory)
 
     def tile_type(self) -> TileType | None:

@@ -126,7 +126,7 @@ class ViewState:
         if not self._can_follow(link):
             link.refuse("a write cannot reach this view's base from here")
         axes = zip(link.strides, link.tile.shape, link.tile.valid, strict=True)
-        if any(stride == 0 and min(extent, valid.high) > 1 for stride, extent, valid in axes):
+        if any(stride == 0 and extent > 1 and valid.high > 1 for stride, extent, valid in axes):
             link.refuse("several elements of this view are one element of its base, so it cannot be written")
 
     def write_through(self, index: Index, value: Tile, mode: ir.StoreMode, lookups: Sequence[Tile]) -> None:

@@ -5,30 +5,39 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
+from pypto.error import not_static
 from pypto.ir import nodes as ir
 from pypto.ir.expr import as_exprs
 from pypto.ir.location import Location
 from pypto.language import tiles
-from pypto.language.recording import emit
+from pypto.language.recording import current, emit
 from pypto.language.regions import Region, TileType
 from pypto.language.tensor.storage import Memory
 
 
 class Slot(NamedTuple):
-    """Memory for a tile: a buffer, and a register for each valid extent."""
+    """Memory for a tile: a buffer, and a register for the valid extent of each static axis."""
 
     buffer: ir.Buffer
-    valid: tuple[ir.Register, ...]
+    valid: dict[int, ir.Register]
 
     @classmethod
     def of(cls, name: str, kind: TileType) -> Slot:
         buffer = ir.Buffer(name, kind.dtype, as_exprs(kind.shape), addressed=False)
-        return cls(buffer, tuple(ir.Register(f"{name}_valid", 0, extent) for extent in kind.shape))
+        static = ((axis, size) for axis, size in enumerate(kind.shape) if isinstance(size, int))
+        return cls(buffer, {axis: ir.Register(f"{name}_valid", 0, size) for axis, size in static})
+
+    def valid_extents(self) -> ir.Index:
+        whole = enumerate(self.buffer.shape)
+        return tuple(current().get(self.valid[axis]) if axis in self.valid else extent for axis, extent in whole)
 
     def write(self, value: ir.Tile) -> None:
         emit(ir.Move(self.buffer, tiles.cast(value, self.buffer.dtype)))
-        for register, extent in zip(self.valid, value.valid, strict=True):
-            emit(ir.Set(register, extent))
+        for axis, (extent, whole) in enumerate(zip(value.valid, self.buffer.shape, strict=True)):
+            if axis in self.valid:
+                emit(ir.Set(self.valid[axis], extent))
+            elif extent != whole:
+                not_static(f"`{self.buffer.name}` is kept with only a part of a dynamic axis valid", whole.vars)
 
 
 class Reference(NamedTuple):

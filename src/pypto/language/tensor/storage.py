@@ -14,10 +14,11 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, Var, as_exprs
+from pypto.ir.extents import is_dynamic
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.ir.sizes import is_countable
 from pypto.language import checks, grad_modes, tiles
-from pypto.language.recording import Recorder, emit, require_kernel
+from pypto.language.recording import Recorder, agree, current, emit, refuse_shapes, require_kernel
 from pypto.language.regions import Region, TileType
 from pypto.language.tensor import copying
 from pypto.language.tensor.margins import Margins
@@ -28,17 +29,19 @@ _WRITING_NO_MEMORY = Tile, ir.ReadScalar, ir.Get, ir.Set
 _RECENT_NODES = 64
 
 
-def static_shape(shape: Index, name: str) -> Shape:
+def tile_shape(shape: Index, name: str) -> Shape:
+    """Returns the shape of a tensor as that of a tile, whose extents follow from the arguments' sizes."""
+    sizes = []
     for axis, extent in enumerate(shape):
-        if not extent.is_const:
+        if (size := current().tile_extent(extent)) is None:
             not_static(
-                f"axis {axis} of `{name}` is dynamic, and computing needs a static shape. "
-                f"Take tiles of it with pypto.view or a slice, inside a pypto.loop: `for i in pypto.loop(0, "
-                f"{name}.shape[{axis}], 64)` takes `i : i + 64` on that axis, and may overhang. Or annotate the axis "
-                "STATIC, which compiles the kernel for each size",
+                f"axis {axis} of `{name}` is dynamic, and computing needs a shape that follows from those of a jit "
+                f"kernel's arguments. Take tiles of it with pypto.view or a slice, inside a pypto.loop: `for i in "
+                f"pypto.loop(0, {name}.shape[{axis}], 64)` takes `i : i + 64` on that axis, and may overhang",
                 extent.vars,
             )
-    return tuple(extent.const for extent in shape)
+        sizes.append(size)
+    return tuple(sizes)
 
 
 class Storage(ABC):
@@ -59,13 +62,19 @@ class Storage(ABC):
     def is_static(self) -> bool:
         return all(extent.is_const for extent in self.shape)
 
+    @property
+    def is_tile(self) -> bool:
+        """Whether it is read and moved as one tile. A dynamic shape is, once the kernel computes on whole axes."""
+        sizes = self.recorder.sizes
+        return self.is_static or (sizes.is_whole and sizes.covers(*self.shape))
+
     def valid(self) -> Index:
         return self.shape
 
     def tile_type(self) -> TileType | None:
-        """Returns the dtype and the static shape, or None if the contents cannot be read as one tile."""
-        is_tile = self.is_static and all(extent.const for extent in self.shape)
-        return TileType(self.dtype, static_shape(self.shape, self.name)) if is_tile else None
+        """Returns the dtype and the shape, or None if the contents cannot be read as one tile."""
+        is_tile = self.is_tile and ex.ZERO not in self.shape
+        return TileType(self.dtype, tile_shape(self.shape, self.name)) if is_tile else None
 
     def resolved(self) -> Storage:
         """Returns where reads and stores go at this point of the kernel."""
@@ -74,7 +83,7 @@ class Storage(ABC):
     def read(self) -> Tile:
         """Returns the whole value. That of a 16-bit tensor may still be the unrounded FP32 result of arithmetic."""
         # A tile has no empty axis, so an empty tensor becomes one element that is not valid.
-        shape = tuple(max(extent, 1) for extent in static_shape(self.shape, self.name))
+        shape = tuple(max(extent, 1) for extent in tile_shape(self.shape, self.name))
         return self.load(shape, self.valid(), ir.axes(shape))
 
     @abstractmethod
@@ -168,6 +177,9 @@ class Memory(Storage):
     def assign(self, value: Tile, dtype: DataType) -> None:
         """Stores from the origin, or in row-major order if the shapes differ and the sizes agree."""
         self.require_dtype(dtype)
+        if is_dynamic(value.shape):
+            self.store(*self._conformed(tiles.cast(value, dtype)))
+            return
         value = self.recorder.state(Margins).stored_in(self.shape, tiles.cast(value, dtype))
         shape = as_exprs(value.shape)
         copying.warn_if_reordered(self.name, self.shape, shape, self.recorder)
@@ -183,6 +195,22 @@ class Memory(Storage):
         else:
             is_relaid = self.changes_layout(shape, value.valid)
             self.recorder.either(is_relaid, lambda: store_in(self.alias(shape, dtype)), lambda: store_in(self))
+
+    def _conformed(self, value: Tile) -> tuple[Index, Tile]:
+        """Returns how to store a value of dynamic shape in all of this memory. As in torch, it must broadcast to it."""
+        shape = tile_shape(self.shape, self.name)
+        pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+        if len(value.shape) > len(shape) or not all(have == 1 or agree(have, want) for have, want in pairs):
+            if agree(math.prod(value.shape), math.prod(shape)):  # as with static shapes, in row-major order
+                copying.warn_if_reordered(self.name, self.shape, as_exprs(value.shape), self.recorder)
+                return ir.axes(shape), tiles.reshape(value, shape)
+            if single := [x for x in value.shape if not isinstance(x, int) and self.recorder.sizes.hint(x) == 1]:
+                not_static("an axis of one element is broadcast", single[0].expr.vars)
+            refuse_shapes("a value of shape {} cannot be written to all of a tensor of shape {}", value.shape, shape)
+        valid = [ex.as_expr(size) for size in shape]
+        for axis in range(-len(value.shape), 0):
+            valid[axis] = valid[axis] if value.shape[axis] == 1 else value.valid[axis]
+        return ir.axes(shape), tiles.expand(value, shape, tuple(valid))
 
     def changes_layout(self, shape: Index, valid: Index) -> Expr:
         """Returns 1 if a move lays out a value of this rank anew: it is as large, with rows of another length."""
@@ -231,7 +259,7 @@ class Memory(Storage):
 
 @dataclass(eq=False)
 class DynamicView(Storage):
-    """A view whose shape is known only at run time. It cannot be a tile, so it is read in place, by index."""
+    """A view whose shape is known only at run time. It is read in place, by index."""
 
     name: str
     recorder: Recorder

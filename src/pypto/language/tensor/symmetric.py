@@ -56,7 +56,7 @@ class ShmemTensor:
 
     @property
     def shape(self) -> list[int]:
-        return list(self.extents)
+        return [*map(int, self.extents)]
 
     @property
     def dtype(self) -> DataType:

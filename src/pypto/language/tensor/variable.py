@@ -21,7 +21,7 @@ from pypto.language import tiles
 from pypto.language.recording import Recorder, current, emit, warn
 from pypto.language.regions import Region, TileType, VariableState
 from pypto.language.tensor.slots import Reference, Slot
-from pypto.language.tensor.storage import Memory, Storage, static_shape
+from pypto.language.tensor.storage import Memory, Storage, tile_shape
 
 
 class Variable(Storage):
@@ -81,7 +81,7 @@ class Variable(Storage):
         self._note_read()
         if self._known and self._is_current(self._known[1]):
             return self._known[0].valid
-        return tuple(map(self.recorder.get, self._slot().valid))
+        return self._slot().valid_extents()
 
     def resolved(self) -> Storage:
         if self._reference and self._reaches_here(self._reference):
@@ -103,7 +103,7 @@ class Variable(Storage):
         if self._known and self._is_current(self._known[1]) and not self._is_addressed:
             return self._known[0]
         slot, (dtype, shape) = self._slot(), self.type
-        valid = tuple(map(self.recorder.get, slot.valid))
+        valid = slot.valid_extents()
         self._known = emit(ir.Load(dtype, shape, valid, slot.buffer.ref, ir.axes(shape))), self.recorder.region
         return self._known[0]
 
@@ -146,7 +146,7 @@ class Variable(Storage):
             held.memory.receive(source)
         elif isinstance(source, Memory) and source.is_alias:
             self.refer_to(source)
-        elif isinstance(source, Memory) and not source.is_static:
+        elif isinstance(source, Memory) and not source.is_tile:
             scope = self.recorder.scalars.scope_of(source.shape)
             copy = Memory.allocate(self.name, self.recorder, source.dtype, source.shape, scope)
             copy.receive(source)
@@ -175,7 +175,7 @@ class Variable(Storage):
 
     def materialise_in(self, region: Region) -> None:
         """Makes now any copy that might later be inserted in `region`, whose nodes are about to be rearranged."""
-        if self._reference and self._reference.memory.is_static and region in self._reference.region.outward():
+        if self._reference and self._reference.memory.is_tile and region in self._reference.region.outward():
             self._materialise()
 
     @property
@@ -192,12 +192,12 @@ class Variable(Storage):
             return not self.state.conflict
         # The rest of an open loop may yet assign another value, which its next iteration would bring here.
         is_in_loop = any(each.kind == "loop" and each.is_open for each in reference.region.outward(until=self.home))
-        return reference.is_on_every_path and not (is_in_loop and reference.memory.is_static)
+        return reference.is_on_every_path and not (is_in_loop and reference.memory.is_tile)
 
     def _must_write_through(self, reference: Reference) -> bool:
         """Returns whether a move must overwrite the memory: that of run-time shape fits no slot for the other paths."""
         between = [each for each in self.recorder.region.outward(until=reference.region) if each.kind != "once"]
-        if reference.memory.is_static or not reference.region.actual.is_open or not between:
+        if reference.memory.is_tile or not reference.region.actual.is_open or not between:
             return False
         return not reference.memory.is_alias or any(each.kind == "loop" and self in each.exposed for each in between)
 
@@ -210,8 +210,8 @@ class Variable(Storage):
 
     def _materialise(self) -> None:
         reference, self._reference = self._reference, None
-        if reference and reference.memory.is_static and reference.memory.is_live:
-            shape = static_shape(reference.memory.shape, self.name)
+        if reference and reference.memory.is_tile and reference.memory.is_live:
+            shape = tile_shape(reference.memory.shape, self.name)
             reference.materialise(self._slot(TileType(reference.memory.dtype, shape)))
 
     def _keep_for_other_paths(self) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -17,6 +17,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, as_exprs
+from pypto.ir.extents import reshape_runs, shape_of
 from pypto.ir.location import Location
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
@@ -26,7 +27,7 @@ from pypto.language.tensor.variable import Variable
 
 Strides = tuple[int, ...]  # as torch would have them, in elements
 
-_DYNAMIC_EXTENT = 1_000_003  # a prime, so that no stride through a dynamic axis continues another by chance
+_DYNAMIC_EXTENT = 10_007  # a prime, so that no stride through a dynamic axis continues another by chance
 
 
 @dataclass(eq=False)
@@ -81,8 +82,14 @@ def index_in(tile: Tile, read: Tile) -> Index | None:
     return index
 
 
-def contiguous_strides(shape: Sequence[Expr | int]) -> Strides:
-    extents = [each.const if each.is_const else _DYNAMIC_EXTENT for each in as_exprs(shape)]
+def _typical(shape: Sequence[ex.Like]) -> list[int]:
+    extents = as_exprs(shape)
+    values = dict.fromkeys((var for each in extents for var in each.vars), ex.as_expr(_DYNAMIC_EXTENT))
+    return [each.substitute(values).const or _DYNAMIC_EXTENT * (not each.is_const) for each in extents]
+
+
+def contiguous_strides(shape: Sequence[ex.Like]) -> Strides:
+    extents = _typical(shape)
     return tuple(math.prod(extents[axis + 1 :]) for axis in range(len(extents)))
 
 
@@ -98,26 +105,13 @@ def strides_of(shape: Shape, index: Index | None, base_shape: Index, base: Strid
     slopes = [[at.slope(ir.axis(axis, extent)) for at in index] for axis, extent in enumerate(shape)]
     if all(slope is not None for row in slopes for slope in row):
         return tuple(sum((slope or 0) * stride for slope, stride in zip(row, base, strict=True)) for row in slopes)
-    old, strides = tuple(extent.const for extent in base_shape), [0] * len(shape)
-    for olds, news in reshape_runs(old, shape):
+    old, new, strides = _typical(base_shape), _typical(shape), [0] * len(shape)
+    for olds, news in reshape_runs(shape_of(base_shape), shape):
         if any(base[outer] != base[inner] * old[inner] for outer, inner in itertools.pairwise(olds)):
             return None
         for axis in news:
-            strides[axis] = base[olds[-1]] * math.prod(shape[later] for later in news if later > axis)
+            strides[axis] = base[olds[-1]] * math.prod(new[later] for later in news if later > axis)
     return tuple(strides)
-
-
-def reshape_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """Yields the shortest runs of old axes and of new ones that hold the same elements, without axes of extent 1.
-
-    From `[2, 3, 4]` to `[6, 2, 2]` they are `([0, 1], [0])` and `([2], [1, 2])`.
-    """
-    olds, news = (iter([axis for axis, extent in enumerate(shape) if extent > 1]) for shape in (old, new))
-    for first in olds:
-        left, right = [first], [next(news)]
-        while surplus := math.prod(old[axis] for axis in left) - math.prod(new[axis] for axis in right):
-            (right if surplus > 0 else left).append(next(news if surplus > 0 else olds))
-        yield left, right
 
 
 class SharedView(Storage):

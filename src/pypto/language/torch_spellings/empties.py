@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from pypto.error import value_error
 from pypto.ir.expr import ZERO
-from pypto.language.scalars.integers import SymInt
+from pypto.ir.extents import Size, size_of
+from pypto.language.recording import current
+from pypto.language.scalars.integers import SymInt, is_symbolic
+from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
 
 
-def sizes_of(tensor: Tensor) -> list[SymInt]:
-    """Returns the shape, with 0 for each axis that stands for an empty one."""
+def sizes_of(tensor: Tensor) -> list[Any]:
+    """Returns the shape as a tile has it, with 0 for each axis that stands for an empty one."""
     if (tile := tensor.contents.latest_tile()) is None:
-        return tensor.shape
+        return [*map(_as_in_a_tile, tensor.shape)] if any(map(is_symbolic, tensor.shape)) else tensor.shape
     return [0 if (extent, valid) == (1, ZERO) else extent for extent, valid in zip(tile.shape, tile.valid, strict=True)]
+
+
+def _as_in_a_tile(size: SymInt) -> SymInt | Size:
+    return size_of(expr) if current().sizes.covers(expr := to_expr(size)) else size
 
 
 def is_one_element(tensor: Tensor) -> bool:

@@ -14,9 +14,13 @@ import torch
 from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT8, INT32, DataType
 from pypto.ir.expr import as_expr
+from pypto.ir.extents import Size
 from pypto.language import ops
 from pypto.language.ops.operands import NUMBER, Scalar, axis_of, is_float, scalar_operand, truncated
 from pypto.language.padding import require_same_length
+from pypto.language.recording import agree
+from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.positions import to_size
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 from pypto.language.torch_spellings.arguments import Arguments, listed, tensors_in
 from pypto.language.torch_spellings.arithmetic import add
@@ -68,14 +72,14 @@ def accumulated(a: Tensor, b: Tensor) -> Tensor:
         return _unflattened(rows, [*((a, axis) for axis in range(a.dim - 1)), (b, -1)])
     a, b = with_rank(a, b.dim), with_rank(b, a.dim)
     if a.dim > _MOST_AXES:
-        leaders = [(max(a, b, key=lambda x: x.shape[axis]), axis) for axis in range(a.dim - 2)]
+        leaders = [(b if sizes_of(a)[axis] == 1 else a, axis) for axis in range(a.dim - 2)]
         batch = [x.shape[axis] for x, axis in leaders]
         products = accumulated(*(flatten(_spread(x, batch, leaders), 0, -3) for x in (a, b)))
         return _unflattened(products, [*leaders, (a, -2), (b, -1)])
     return ops.matmul(a, b, INT32 if b.dtype is INT8 else working(b.dtype))
 
 
-def _spread(x: Tensor, batch: Sequence[int], leaders: Sequence[tuple[Tensor, int]]) -> Tensor:
+def _spread(x: Tensor, batch: Sequence[SymInt], leaders: Sequence[tuple[Tensor, int]]) -> Tensor:
     valid = [*(each.valid_shape[axis] for each, axis in leaders), *x.valid_shape[len(batch) :]]
     return ops.expand_clone(x, [*batch, *x.shape[len(batch) :]], valid_shape=valid)
 
@@ -149,8 +153,8 @@ class Factor(NamedTuple):
     def axis(self, letter: str) -> tuple[Tensor, int]:
         return self.tensor, self.letters.index(letter)
 
-    def extent(self, letter: str) -> int:
-        return int(self.tensor.shape[self.letters.index(letter)])
+    def extent(self, letter: str) -> Size:
+        return to_size(self.tensor.shape[self.letters.index(letter)], "an extent")
 
     def is_all_valid(self, letter: str) -> bool:
         return rounded(self.tensor).valid[self.letters.index(letter)] == as_expr(self.extent(letter))
@@ -182,7 +186,7 @@ class Factor(NamedTuple):
 def _contracted(a: Factor, b: Factor, wanted: str) -> Factor:
     a, b = a.keeping(wanted + b.letters), b.keeping(wanted + a.letters)
     shared = [letter for letter in a.letters if letter in b.letters]
-    if any(a.extent(each) != b.extent(each) and 1 not in (a.extent(each), b.extent(each)) for each in shared):
+    if any(1 not in (a.extent(each), b.extent(each)) and not agree(a.extent(each), b.extent(each)) for each in shared):
         value_error(f"the shapes {a.tensor.shape} and {b.tensor.shape} do not fit '{a.letters}' and '{b.letters}'")
     for letter in (each for each in shared if a.extent(each) == b.extent(each) > 1):
         require_same_length(rounded(a.tensor), a.letters.index(letter), rounded(b.tensor), b.letters.index(letter))

@@ -12,10 +12,11 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.indexing import data_ends, require_whole
+from pypto.language.ops.layout import require_same_but_on
 from pypto.language.ops.operands import INT, axis_of, replaced
 from pypto.language.padding import require_same_length
 from pypto.language.scalars.integers import SymInt, ceildiv, from_expr, is_symbolic
-from pypto.language.scalars.positions import to_expr, to_int
+from pypto.language.scalars.positions import to_expr, to_int, to_size
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded, zero_dim_of
 from pypto.language.torch_spellings.arguments import Arguments
@@ -131,8 +132,7 @@ def _without_empty(tensors: list[Tensor], dim: int) -> list[Tensor]:
     """Returns the pieces that add something along `dim`, or else one of them. Torch lets `[0]` join any shape."""
     shaped = [each for each in tensors if sizes_of(each) != [0]] or tensors
     axis = axis_of(dim, shaped[0].dim)
-    if len({(each.dim, replaced(tuple(sizes_of(each)), axis)) for each in shaped}) > 1:
-        value_error(f"the shapes {[sizes_of(each) for each in shaped]} may differ only on axis {axis}")
+    require_same_but_on(axis, [[to_size(size, "an extent") for size in sizes_of(each)] for each in shaped])
     return [each for each in shaped if sizes_of(each)[axis]] or shaped[:1]
 
 

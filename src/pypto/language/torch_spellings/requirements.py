@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pypto.error import value_error
 from pypto.language.ops.operands import Scalar, require_of
-from pypto.language.scalars.integers import SymInt, is_symbolic
+from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_symbolic
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, zero_dim_of
 from pypto.language.torch_spellings.empties import sizes_of
@@ -21,9 +21,13 @@ def require_shape(shape: Sequence[SymInt], **operands: Tensor | None) -> None:
         sizes = sizes_of(require_tensor(operand, name))
         if zero_dim_of(operand) is ZeroDim.IN_METHODS_TOO or (zero_dim_of(operand) and not shape):
             sizes = []
-        differ = (a != b for a, b in zip(sizes, shape, strict=False) if not is_symbolic(a) and not is_symbolic(b))
+        differ = (a != b for a, b in zip(sizes, shape, strict=False) if not _is_unsettled(a) and not _is_unsettled(b))
         if len(sizes) != len(shape) or any(differ):
             value_error(f"as in torch, `{name}` must have shape {list(shape)}, and it has {list(sizes)}. Reshape it")
+
+
+def _is_unsettled(size: SymInt) -> bool:
+    return isinstance(size, SymbolicScalar) and is_symbolic(size)
 
 
 def require_broadcast_to(target: Tensor, **operands: Tensor | None) -> None:

@@ -54,7 +54,7 @@ def copy_into(input: Tensor, src: Operand) -> Tensor:
         src = converted(src, input.dtype)
         require_broadcasts_to(rounded(src), rounded(input), "the value")
         src, _ = aligned(src, input)
-    elif src.storage.is_static:
+    elif src.storage.is_tile:
         aligned(src, input)  # for its check of their lengths
     input.move(src)
     return input

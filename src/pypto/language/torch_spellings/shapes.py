@@ -13,13 +13,14 @@ from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
+from pypto.ir.extents import reshape_runs
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.operands import axis_of
-from pypto.language.scalars.integers import SymInt
-from pypto.language.scalars.positions import to_int
+from pypto.language.recording import agree
+from pypto.language.scalars.integers import SymInt, for_users
+from pypto.language.scalars.positions import to_int, to_size
 from pypto.language.tensor.tensor import Tensor, ndim, rounded
-from pypto.language.tensor.views import reshape_runs
 from pypto.language.torch_spellings.arguments import Arguments, Dims, listed
 from pypto.language.torch_spellings.empties import is_empty, sizes_of
 from pypto.language.torch_spellings.promotion import dtype_named
@@ -68,7 +69,7 @@ def reshape(input: Tensor, *extents: Any, shape: Sequence[SymInt] = ()) -> Tenso
         return _reshaped_empty(input, listed(*extents or shape))
     whole = ops.reshape(input, listed(*extents or shape) or [1])
     x = rounded(input)
-    return whole if x.is_full else Tensor.view_of(_reshaped_corner(x, tuple(whole.shape)), input, x)
+    return whole if x.is_full else Tensor.view_of(_reshaped_corner(x, rounded(whole).shape), input, x)
 
 
 def _views_no_axes(given: Arguments) -> bool:
@@ -125,7 +126,7 @@ def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     x = whole = rounded(input)
     named, sizes = listed(*dims) if dims else range(input.dim) if dim is None else listed(dim), sizes_of(input)
     for axis in sorted(axes_of(input, [*named]) if named else [], reverse=True):
-        x = tiles.drop_axis(x, axis) if sizes[axis] == 1 else x
+        x = tiles.drop_axis(x, axis) if for_users(sizes[axis]) == 1 else x  # for a dynamic axis, as in the traced call
     return Tensor.view_of(x, input, whole)
 
 
@@ -144,13 +145,13 @@ def with_rank(input: Tensor, rank: int) -> Tensor:
 
 @view_spelling("expand broadcast_to", zero_dim=no_sizes_in("extents", "size"))
 def expand(input: Tensor, *extents: Any, size: Sequence[SymInt] = ()) -> Tensor:
-    wanted = [to_int(each, "each extent") for each in listed(*extents or size)]
+    wanted = [to_size(each, "each extent") for each in listed(*extents or size)]
     if -1 in wanted[: len(wanted) - ndim(input)]:
         value_error(f"{input.shape} cannot expand to {wanted}: a new axis has no extent for -1 to keep")
     wanted = wanted or [1] * (not ndim(input))
     x = rounded(base := with_rank(input, len(wanted)))
     shape = tuple(have if want == -1 else want for have, want in zip(x.shape, wanted, strict=False))
-    if len(wanted) < input.dim or any(a != b and not a == 1 < b for a, b in zip(x.shape, shape, strict=True)):
+    if len(wanted) < input.dim or any(not (a == 1 < b or agree(a, b)) for a, b in zip(x.shape, shape, strict=True)):
         value_error(f"{input.shape} cannot expand to {wanted}: only extents of 1 grow")
     valid = tuple(v if a == b else ex.as_expr(b) for v, a, b in zip(x.valid, x.shape, shape, strict=True))
     return Tensor.view_of(tiles.expand(x, shape, valid), base, x)
@@ -186,7 +187,7 @@ def transposed_matrix(input: Tensor) -> Tensor:
 
 @spelling("size")
 def size(input: Tensor, dim: int | None = None) -> tuple[SymInt, ...] | SymInt:
-    sizes = tuple(sizes_of(input)[: ndim(input)])
+    sizes = tuple(map(for_users, sizes_of(input)[: ndim(input)]))
     return sizes if dim is None else sizes[axis_of(dim, len(sizes))]
 
 
@@ -203,6 +204,6 @@ def expand_as(input: Tensor, other: Tensor) -> Tensor:
 
 view_spelling("transpose swapaxes swapdims")(ops.transpose)
 view_spelling("mT", is_property=True)(lambda input: ops.transpose(input, -2, -1))
-spelling("numel nelement")(lambda input: math.prod(sizes_of(input)))
+spelling("numel nelement")(lambda input: math.prod(map(for_users, sizes_of(input))))
 spelling("ndim", is_property=True)(lambda input: ndim(input))
 spelling("ndimension")(lambda input: ndim(input))

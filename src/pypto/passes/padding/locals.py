@@ -47,7 +47,7 @@ class Locals:
     def note(self, buffer: ir.Buffer, axis: int, has_holes: bool, harmless_to: str | None) -> None:
         """Gives an axis of `buffer` the register or the mask that such padding needs."""
         is_stored, old = buffer in self._stored, self.paddings[buffer].get(axis)
-        end = None if is_stored else ir.Register(f"{buffer.name}_data", 0, buffer.shape[axis].const)
+        end = None if is_stored else ir.Register(f"{buffer.name}_data", 0, buffer.shape[axis].high)
         new = dataclasses.replace(old) if old else LocalPadding(end, None, harmless_to)
         if (has_holes or is_stored) and not new.holes:
             new.holes = ir.Buffer(f"{buffer.name}_holes", BOOL, buffer.shape)

@@ -16,7 +16,6 @@ from pypto.backends.cpu.runtime import counters
 from pypto.backends.scratch import aligned
 from pypto.ir.dtype import DataType
 from pypto.ir.exchanges import BARRIER, MAX_PES, Bank, Symmetric
-from pypto.ir.nodes import Shape
 
 LOCK = 0  # held while adding
 FINISHED = aligned(counters.BYTES)  # a PE raises its flag when it will touch this copy no more
@@ -56,7 +55,7 @@ class CopyFormat:
 
     size: int
     dtype: DataType | None
-    shape: Shape
+    shape: tuple[int, ...]
     banks: tuple[Bank, ...]
     is_dry_run: bool
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pypto.backends.cpu.codegen.elements import lane_pattern, store_pattern
 from pypto.backends.cpu.codegen.groups import is_sequential, lanes_for
 from pypto.backends.cpu.processor import Processor
+from pypto.ir.extents import nominal
 from pypto.ir.location import NOWHERE, Location
 from pypto.schedule import terms
 from pypto.schedule.nodes import Group, Stage
@@ -61,9 +62,9 @@ def costs_by_line(group: Group, processor: Processor) -> dict[Location, float]:
 
 
 def _costs(group: Group, stage: Stage, processor: Processor) -> Iterator[tuple[Location, float]]:
-    columns, located = max(stage.column.limit, 1), located_terms(stage)
+    columns, located = max(nominal(stage.column.extent), 1), located_terms(stage)
     steps = columns if is_sequential(stage) else math.ceil(columns / processor.lanes)
-    repeats = {stage.column.var: steps} | {x.var: x.extent.high for x in located if isinstance(x, terms.Fold)}
+    repeats = {stage.column.var: steps} | {x.var: nominal(x.extent) for x in located if isinstance(x, terms.Fold)}
     for term, loc in located.items():
         cost: float = term.cost
         match term:
@@ -78,9 +79,9 @@ def _costs(group: Group, stage: Stage, processor: Processor) -> Iterator[tuple[L
             case terms.Fold():
                 cost = repeats[term.var]
             case terms.RoutineResult():
-                cost = term.max_depth if isinstance(term, terms.MatmulResult) else TRANSPOSE_COST
+                cost = nominal(term.declared_depth) if isinstance(term, terms.MatmulResult) else TRANSPOSE_COST
         yield loc, cost * math.prod(count for var, count in repeats.items() if var in term.vars)
     if stage.kind == "sort":
-        yield stage.loc, SORT_COST * columns * stage.count.bit_length()
+        yield stage.loc, SORT_COST * columns * nominal(stage.count).bit_length()
     elif stage.combiner:
         yield stage.loc, steps * (SCAN_COST if stage.kind == "scan" and not is_sequential(stage) else 1)

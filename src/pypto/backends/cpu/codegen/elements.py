@@ -23,11 +23,13 @@ from pypto.schedule.terms import Access, Indirect, Term
 MAX_SLOPE = 1 << 16  # of a condition whose lanes are told apart in 32 bits
 NEARBY = 16  # elements: at this distance from the middle of the zeros, the widest load still lies within them
 SUM_BITS = 7  # an accumulator takes 128 steps; a longer sum is added in blocks
+_COUNTLESS, _DYNAMIC_LEVELS = 1 << 28, 3  # a sum along a dynamic axis has few levels, which short rows pay for
 
 
 def block_lengths(steps: int) -> list[int]:
     """The steps in a block at each level of a sum, longest first, so that no accumulator takes many additions."""
     levels = -(-max(steps - 1, 1).bit_length() // SUM_BITS)
+    levels = _DYNAMIC_LEVELS if steps >= _COUNTLESS else levels
     return [1 << SUM_BITS * level for level in reversed(range(1, levels))]
 
 

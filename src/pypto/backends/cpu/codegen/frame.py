@@ -16,6 +16,7 @@ from pypto.backends.maths.indices import compute
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ZERO, Atom, Expr, Op, Var
+from pypto.ir.extents import Size
 from pypto.ir.signature import Signature
 
 MAX_PARAMETERS = 256  # of a kernel's function. With more it takes an array of them, since ctypes has a limit
@@ -68,6 +69,9 @@ class Frame:
             value = self._atom(atom) if weight == 1 else self._atom(atom) * weight
             total = value if number == 0 and outer == ZERO else total + value
         return total
+
+    def size(self, size: Size) -> Value | int:
+        return size if isinstance(size, int) else self.scalar(size.expr)
 
     def _atom(self, atom: Atom) -> Value:
         if isinstance(atom, Op):

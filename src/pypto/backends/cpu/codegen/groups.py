@@ -47,7 +47,7 @@ def outline(module: Module, group: Group) -> Outlined:
     frame = Frame(f, picked.union(group.at_start, *(stage.bound for stage in stages)), record)
     frame.values = dict.fromkeys(group.at_start, f.i64(0))
     offsets, spare, _ = row_scratch(group)
-    frame.buffers = {buffer: scratch + offset for buffer, offset in offsets.items()}
+    frame.buffers = {buffer: scratch + frame.size(offset) for buffer, offset in offsets.items()}
     with _rows(frame, group, first_row, end_row) as number:
         fetching = max(group.sweeps, key=lambda sweep: sum(stage.cost * stage.column.limit for stage in sweep))
         for sweep in group.sweeps:
@@ -57,7 +57,7 @@ def outline(module: Module, group: Group) -> Outlined:
                 row.strip = (strip + (number - first_row) * strip_stride).at(-first_column, head.dtype)
             span = (first_column, end_column) if group.columns_are_independent else None
             ahead = _next_rows(frame, group, sweep, end_row - first_row) if sweep is fetching else []
-            SweepWriter(row, sweep, span, ahead).write(scratch + spare)
+            SweepWriter(row, sweep, span, ahead).write(scratch + frame.size(spare))
     return Outlined(module.add(f), frame)
 
 
@@ -150,7 +150,7 @@ class SweepWriter:
         start = row.pointer(keys, row.address(keys).split(frozenset({self._column.var}))[1])
         positions = row.pointer(stage.target, row.address(stage.target))
         routine = self._f.library(sort.name(keys.dtype))
-        self._f.call(routine, start, self._end, self._end.min(stage.count), positions, spare)
+        self._f.call(routine, start, self._end, self._end.min(self._frame.size(stage.count)), positions, spare)
 
     def _single(self) -> None:
         self._frame.values[self._column.var] = self._f.i64(0)

@@ -39,16 +39,21 @@ def generate(schedule: Schedule, processor: Processor) -> Module:
     frame = Frame(f, variables_of(program.body).union(signature.variables), None)
     frame.receive(signature)
     workers = host.thread_count(f) if work_of(program.body) >= 2 * threads.GRAIN else f.i64(1)
-    shared, each = (min(part, TOO_MANY) for part in (layout.shared_bytes, layout.worker_bytes))
-    size = (workers > (TOO_MANY - shared) // max(each, 1)).choose(TOO_MANY, workers * each + shared)
+    parts = layout.shared_bytes, layout.worker_bytes
+    shared, each = (frame.size(min(part, TOO_MANY) if isinstance(part, int) else part) for part in parts)
+    if isinstance(shared, int) and isinstance(each, int):
+        most_workers: Value | int = (TOO_MANY - shared) // max(each, 1)
+    else:
+        most_workers = (f.i64(TOO_MANY) - shared) / (f.i64(0) + each).max(1)
+    size = (workers > most_workers).choose(TOO_MANY, workers * each + shared)
     needs_arena = bool(layout.shared_bytes or layout.worker_bytes)
     arena = host.acquire(f, size) if needs_arena else f.zeros()
     with f.when(arena.as_int().eq(0)):
         f.leave(size)
-    frame.buffers |= {buffer: arena + offset for buffer, offset in layout.shared.offsets.items()}
+    frame.buffers |= {buffer: arena + frame.size(offset) for buffer, offset in layout.shared.offsets.items()}
     status = f.stack(host.STATUS_BYTES)
     f.store_all(status, [0, 0])
-    body = Body(frame, program.body, schedule, layout, Resources(arena + layout.shared_bytes, workers, status))
+    body = Body(frame, program.body, schedule, layout, Resources(arena + shared, workers, status))
     body.held += [(f.library(host.RELEASE), arena)] if needs_arena else []
     body.block(program.body)
     body.leave()
@@ -153,8 +158,8 @@ class Body(Statements):
         f, frame, resources = self.f, self.frame, self._resources
         symbol, callee = groups.outline(f.module, group)
         call = f.symbol(symbol), self._record(callee)
-        scratch = resources.scratch + self._layout.private.size
-        workers = scratch, self._layout.worker_bytes, resources.threads
+        scratch = resources.scratch + frame.size(self._layout.private.size)
+        workers = scratch, frame.size(self._layout.worker_bytes), resources.threads
         if head := group.head:
             calls = RoutineCalls(frame, functools.partial(self._record, is_second=True))
             calls.run(
@@ -186,7 +191,7 @@ class Body(Statements):
         )
         symbol, callee = self._outline_nest(nest)
         plan = verdict, work.get(), int(can_spread)
-        workers = resources.scratch, self._layout.worker_bytes, resources.threads, resources.status
+        workers = resources.scratch, self.frame.size(self._layout.worker_bytes), resources.threads, resources.status
         f.call(f.library("threads.share"), f.symbol(symbol), self._record(callee), *plan, *workers)
 
     def _estimate(self, loop: ir.Loop) -> Value:
@@ -202,8 +207,8 @@ class Body(Statements):
         f = NativeFunction(self.f.module)
         record, scratch, workers, status, level, chunk, counter = f.record(threads.NestArguments)
         frame = Frame(f, variables_of([root]), record)
-        offsets = self._layout.private.offsets
-        frame.buffers = {x: scratch + offsets[x] for x, owner in self._layout.owners.items() if owner is root}
+        own = (x for x, owner in self._layout.owners.items() if owner is root)
+        frame.buffers = {x: scratch + frame.size(self._layout.private.offsets[x]) for x in own}
         body = NestBody(frame, [root], self._schedule, self._layout, Resources(scratch, workers, status))
         body.write(nest, threads.Tickets(f, level, chunk, counter))
         return Outlined(f.module.add(f), frame)

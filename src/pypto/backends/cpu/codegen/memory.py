@@ -4,23 +4,27 @@ from __future__ import annotations
 
 from pypto.backends.cpu.matmul import tasks
 from pypto.backends.cpu.runtime import arena, sort, transpose
-from pypto.backends.scratch import Scratch, aligned
+from pypto.backends.scratch import Scratch, aligned, most, room_for
 from pypto.ir import nodes as ir
+from pypto.ir.dtype import UINT8
+from pypto.ir.expr import ZERO
+from pypto.ir.extents import Size, size_of
 from pypto.schedule import terms
 from pypto.schedule.nodes import Group, Schedule
 
 
-def row_scratch(group: Group) -> tuple[dict[ir.Buffer, int], int, int]:
+def row_scratch(group: Group) -> tuple[dict[ir.Buffer, Size], Size, Size]:
     """The offsets of a group's row buffers, that of the room for its sorts, and the size of it all."""
-    offsets, end = {}, 0
+    offsets, end = {}, size_of(ZERO)
     for buffer in group.row_buffers:
         offsets[buffer] = end
-        end += aligned(buffer.shape[-1].const * buffer.dtype.bytes)
-    sorts = (sort.scratch_bytes(stage.column.limit) for stage in group.stages if stage.kind == "sort")
-    return offsets, end, end + aligned(max(sorts, default=0))
+        end += room_for(buffer.shape[-1:], buffer.dtype)
+    keys = (stage.value for stage in group.stages if stage.kind == "sort")
+    rows = (x.buffer.shape[-1] for x in keys if isinstance(x, terms.Access))
+    return offsets, end, end + most(room_for((sort.scratch_bytes(row),), UINT8) for row in rows)
 
 
-def _group_bytes(group: Group) -> int:
+def _group_bytes(group: Group) -> Size:
     driver = {terms.MatmulResult: tasks.SCRATCH_BYTES, terms.TransposeResult: transpose.SCRATCH_BYTES}
     return (driver[type(group.head)] if group.head else 0) + row_scratch(group)[2]
 
@@ -30,4 +34,4 @@ class HostScratch(Scratch):
         super().__init__(schedule)
         # Whole pages, because a core that streams through a page prefetches lines that its neighbour is writing.
         self.shared_bytes = aligned(self.shared.size, arena.PAGE)
-        self.worker_bytes = aligned(self.private.size + max(map(_group_bytes, schedule.groups), default=0), arena.PAGE)
+        self.worker_bytes = aligned(self.private.size + most(map(_group_bytes, schedule.groups)), arena.PAGE)

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from pypto.backends.cpu.llvm.builder import Module, NativeFunction
 from pypto.backends.cpu.llvm.values import Value
 from pypto.backends.cpu.matmul import tasks
-from pypto.backends.cpu.matmul.gemv_tasks import LARGE_WEIGHTS
+from pypto.backends.cpu.matmul.gemv_tasks import is_worth_few_rows
 from pypto.backends.cpu.matmul.instructions import scheme_for
 from pypto.backends.cpu.matmul.panels import Panels
 from pypto.backends.cpu.matmul.tasks import Job, Matrix, Worker, part_of, piece
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.runtime import threads
 from pypto.ir.dtype import DataType
+from pypto.ir.extents import Size
 from pypto.schedule import terms
 
 
@@ -70,20 +71,20 @@ def _in_place_row_counts(matmul: terms.MatmulResult) -> tuple[int, ...]:
 
 def run_time_row_counts(matmul: terms.MatmulResult) -> list[int]:
     """Row counts, largest first, that get an in-place routine too: a tall tile may have few valid rows at run time."""
-    rows, is_large = matmul.extents[-2], matmul.max_depth * matmul.shape[-1] >= LARGE_WEIGHTS
+    rows, is_large = matmul.extents[-2], is_worth_few_rows(matmul)
     return [
         direct_rows for direct_rows in _in_place_row_counts(matmul) if is_large and rows.low <= direct_rows < rows.high
     ]
 
 
-def packed_bytes(processor: Processor, matmul: terms.MatmulResult) -> int:
+def packed_bytes(processor: Processor, matmul: terms.MatmulResult) -> Size:
     """The room for all of B's panels; 0 if this matmul would not use them."""
     form = MatmulForm.of(processor, matmul)
     if form.direct_rows or form.is_computed or math.prod(matmul.shape[:-2]) > 1:
         return 0
     panels = form.panels(processor)
-    depth = math.ceil(matmul.max_depth / panels.square_depth) * panels.square_depth
-    return math.ceil(matmul.shape[-1] / panels.width) * depth // panels.scheme.group * panels.step_bytes
+    squares, strips = -(-matmul.declared_depth // panels.square_depth), -(-matmul.shape[-1] // panels.width)
+    return strips * squares * panels.square_depth // panels.scheme.group * panels.step_bytes
 
 
 def define(module: Module, routine: str) -> None:

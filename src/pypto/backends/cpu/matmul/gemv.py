@@ -54,7 +54,7 @@ def row_counts(matmul: terms.MatmulResult, in_order: bool) -> list[int]:
         return []
     if rows.is_const:
         return [rows.const] if 0 < rows.const <= most else []
-    if rows.high > most and matmul.max_depth * matmul.shape[-1] < gemv_tasks.LARGE_WEIGHTS:
+    if rows.high > most and not gemv_tasks.is_worth_few_rows(matmul):
         return []
     return [count for count in dict.fromkeys([min(rows.high, most), 1]) if rows.low <= count]
 

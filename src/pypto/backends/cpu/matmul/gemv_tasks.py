@@ -9,14 +9,22 @@ from pypto.backends.cpu.llvm.values import Pointer, Value
 from pypto.backends.cpu.matmul import tasks
 from pypto.backends.cpu.matmul.prefetch import LINE
 from pypto.backends.cpu.runtime import threads
+from pypto.ir.extents import nominal_count
+from pypto.schedule.terms import MatmulResult
 
 NAME = "gemv.multiply"
 MAX_ROWS, WIDTH = 16, 2048
-LARGE_WEIGHTS = 1 << 18  # elements, from which a tall tile gets code for the runs in which it has few valid rows
+_LARGE_WEIGHTS, _LARGE_FOR_DYNAMIC_ROWS = 1 << 18, 1 << 14  # in elements
 
 C_PITCH = (WIDTH + 16) * 8 + LINE
 _C_BYTES = (MAX_ROWS + 8) * C_PITCH + LINE
 A_BYTES = tasks.SCRATCH_BYTES - _C_BYTES
+
+
+def is_worth_few_rows(matmul: MatmulResult) -> bool:
+    """Whether a tall matmul gets code for the runs in which it has few rows. One of dynamic height may have many."""
+    least = _LARGE_WEIGHTS if isinstance(matmul.shape[-2], int) else _LARGE_FOR_DYNAMIC_ROWS
+    return nominal_count([matmul.declared_depth, matmul.shape[-1]]) >= least
 
 
 class GemvJob(NamedTuple):

@@ -48,8 +48,9 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
             varying, written = changed_by(loop)
             if _is_invariant(matmul, varying, written, schedule.aliases):
                 trips = ex.product(ex.clamp(x.trips, MANY_TRIPS) for x in loops[depth:] if not x.trips.vars & varying)
-                is_cheap = size <= SMALL_BYTES or matmul.shape[-2] <= FEW_ROWS
-                pays = ex.at_most(ex.as_expr(FEW_TRIPS if is_cheap else MANY_TRIPS), trips)
+                is_small = ex.at_most(*ex.as_exprs([size, SMALL_BYTES]))
+                is_cheap = ex.ONE if matmul.shape[-2] <= FEW_ROWS else is_small
+                pays = ex.at_most(ex.select(is_cheap, *ex.as_exprs([FEW_TRIPS, MANY_TRIPS])), trips)
                 if pays != ex.ZERO:
                     buffer = ir.Buffer("packed", UINT8, (ex.as_expr(size),))
                     group.pack = pack = Pack(matmul, buffer, pays, loc=group.loc)

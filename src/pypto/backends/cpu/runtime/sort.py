@@ -7,22 +7,26 @@ is the `k`-th greatest of 32 partial maxima (the *sieve*). Otherwise it is found
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from pypto.backends.cpu.llvm import masked
 from pypto.backends.cpu.llvm.builder import Module, NativeFunction
 from pypto.backends.cpu.llvm.values import Pointer, Value, iota
 from pypto.ir.dtype import BOOL, INT32, INT64, DataType
+from pypto.ir.expr import Expr
 
 SIEVE = 32  # partial maxima, and the most keys that are ranked in registers
 FEW = 20  # the largest k for the sieve, which then lets about 30 keys through
 SCRATCH_PER_ELEMENT = 24  # two arrays of keys and two of positions
+
+Count = TypeVar("Count", int, Expr)
 
 
 def name(dtype: DataType) -> str:
     return f"sort.{dtype.name}"
 
 
-def scratch_bytes(count: int) -> int:
+def scratch_bytes(count: Count) -> Count:
     return SCRATCH_PER_ELEMENT * count + 256
 
 
