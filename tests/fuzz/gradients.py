@@ -48,7 +48,7 @@ def check(seed, order=1):
     moves = {n: torch.randn_like(x) for n, x in enumerate(start) if x.is_floating_point() and rng.random() < 0.8}
 
     def loss(distance):
-        tensors = [x + distance * moves[n] if n in moves else x.clone() for n, x in enumerate(start)]
+        tensors = [(x + distance * moves[n] if n in moves else x).clone() for n, x in enumerate(start)]
         tensors[1] = tensors[0] if is_passed_twice else tensors[1]
         kernel(*tensors)
         return torch.cat([(x * weight).flatten() for x, weight in zip(tensors, weights, strict=True)])
@@ -63,7 +63,9 @@ def check(seed, order=1):
         scale = right.abs().sum() + 1
         if not here.isfinite().all() or not right.any() or not (right - left).abs().sum() <= 1e-4 * scale:
             return False
-        slope = outer(function)(torch.zeros((), dtype=torch.float64)).sum()
+        at = torch.zeros((), dtype=torch.float64)
+        is_batched = order > 1 and rng.random() < 0.5
+        slope = (in_a_batch(function, outer) if is_batched else outer(function))(at).sum()
     assert abs(slope - (right + left).sum() / 2) < 1e-7 * scale, f"{slope} is not {right.sum()}"
     return True
 
@@ -74,6 +76,14 @@ def in_reverse(function):
 
 def forwards(function):
     return lambda at: torch.func.jvp(function, (at,), (torch.ones_like(at),))[1]
+
+
+def in_a_batch(function, mode):
+    """A slope as the sum of three parts, which a batch of gradients or of tangents gives."""
+    shares = torch.tensor([0.25, 1.25, -0.5], dtype=torch.float64)
+    if mode is in_reverse:
+        return torch.func.jacrev(lambda at: function(at).sum() * shares)
+    return lambda at: torch.func.jacfwd(lambda at: function(at @ shares))(at.expand(3).clone())
 
 
 def main(count=1000, first=0, order=1):

@@ -158,3 +158,13 @@ def test_forward_mode_that_a_graph_enters(interpreted):
     """Such a graph does not tell Python's `forward_ad`."""
     found = torch.compile(along(mixed), fullgraph=True, backend="aot_eager")(*small())
     torch.testing.assert_close(found, along(unmixed)(*small()))
+    found = torch.compile(lambda *x: with_duals(mixed, *x)[1], fullgraph=True, backend="eager")(*small())
+    torch.testing.assert_close(found, with_duals(unmixed, *small())[1])
+
+
+def test_a_jacobian_takes_one_launch(backend):
+    for jacobian in (func.jacrev, func.jacfwd):
+        with pypto.profile() as profile:
+            found = jacobian(returned)(*examples())
+        torch.testing.assert_close(found, jacobian(reference)(*examples()))
+        assert len(profile.launches) == 2

@@ -107,6 +107,18 @@ def test_a_call_that_needs_no_gradient_is_plain():
     assert call(a, b).requires_grad
 
 
+def test_an_argument_that_the_loss_does_not_depend_on_gets_none():
+    @pypto.differentiable
+    @pypto.jit
+    def heads(a: pypto.Tensor, b: pypto.Tensor) -> (pypto.Tensor, pypto.Tensor):
+        return a * b.detach(), a * b
+
+    a, b = leaves()
+    heads(a, b)[0].sum().backward()
+    assert torch.equal(a.grad, b)
+    assert b.grad is None
+
+
 def test_only_what_is_asked_for_is_computed():
     a, b = leaves()
     text = product.explain(a, b.detach(), torch.empty_like(a), show="ir")

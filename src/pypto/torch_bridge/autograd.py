@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from pypto.torch_bridge import gradients
 from pypto.torch_bridge.backward import Backward, Forward, Numbered, Tangents, backward_of, derived_kernels
 
 Tensors = Sequence[torch.Tensor]
+Sources = Mapping[int, Collection[int]]  # for each output, the parameters that it is computed from
 
 
 def origins_of(kernel: Kernel, tensors: Tensors, pattern: AliasPattern | None = None) -> tuple[int, ...]:
@@ -82,7 +83,8 @@ def with_derivative(
     if forward_mode:
         kept = {number: torch_internals.unpack_dual(inputs[number]).primal for number in forward_mode.needs}
         given = {n: torch_internals.unpack_dual(inputs[n]).tangent for n in duals if origins[n] == n}
-        tangents = forward_mode(forward, kept, given, with_derivative)
+        found = forward_mode(forward, kept, given, with_derivative)
+        tangents = {n: found[n] if n in found else whole[n].new_zeros(whole[n].shape) for n in outputs}
     in_place = [n for n in outputs if inputs[n] is torch_internals.base_of(whole[n])]
     call = Call(derive, needs, forward, outputs, in_place, duals, tangents)
     made = torch_internals.apply(_Kernel, call, *inputs) if outputs else ()
@@ -99,13 +101,13 @@ class Call(NamedTuple):
     derive: Callable[[], Backward]
     needs: Sequence[int]  # what to save
     forward: Forward
-    outputs: Sequence[int]
+    outputs: Sources
     in_place: Sequence[int]  # the outputs that autograd follows in place
     duals: Sequence[int]  # the arguments that came with tangents
     tangents: Numbered  # of the outputs
 
 
-def _require_writable(kernel: Kernel, tensors: Tensors, outputs: Sequence[int]) -> None:
+def _require_writable(kernel: Kernel, tensors: Tensors, outputs: Collection[int]) -> None:
     """Refuses the outputs to which autograd cannot give a history."""
     for number in (n for n in outputs if n < len(tensors)):
         base, program = torch_internals.base_of(tensors[number]), kernel.program
@@ -125,7 +127,7 @@ def _as_they_are_now(kernel: Kernel, tensors: Tensors, needs: Collection[int]) -
     return [x.clone() if number in needs and is_overwritten(x) else x for number, x in enumerate(tensors)]
 
 
-def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int], tracked: set[int]) -> list[int]:
+def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int], tracked: set[int]) -> Sources:
     """Returns the written parameters that will have a derivative. A running mean under `no_grad` will not."""
     parameters, count = kernel.program.parameters, len(tensors)
     is_aliased = len(set(origins)) < count
@@ -134,7 +136,7 @@ def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int], t
     arguments = (n for n in floats if n < count and (is_aliased or tracked.intersection(sources[n])))
     followed = {origins[number] for number in arguments if gradients.can_have_gradient(tensors[number])}
     results = (n for n in floats if n >= count and dtypes.to_torch(parameters[n].dtype).is_floating_point)
-    return [*sorted(followed), *results]
+    return {n: range(count) if is_aliased else sources[n] for n in (*sorted(followed), *results)}
 
 
 class _Kernel(torch.autograd.Function):
@@ -146,6 +148,7 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: torch.Tensor) -> Any:
         ctx.call, ctx.tangents = call._replace(tangents={}), call.tangents
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*[inputs[number] for number in call.needs])
         ctx.mark_dirty(*[inputs[number] for number in call.in_place])
 
@@ -155,17 +158,19 @@ class _Kernel(torch.autograd.Function):
         return tuple(inputs[n] if n in call.in_place else placeholder(inputs[n]) for n in call.outputs)
 
     @staticmethod
-    def backward(ctx: Any, *given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        call = ctx.call
+    def backward(ctx: Any, *incoming: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        call, wanted = ctx.call, ctx.needs_input_grad[1:]
         kept = dict(zip(call.needs, ctx.saved_tensors, strict=True))
-        found = call.derive()(call.forward, kept, dict(zip(call.outputs, given, strict=True)), with_derivative)
+        given = {number: x for number, x in zip(call.outputs, incoming, strict=True) if x is not None}
+        # As in torch, a weight that the loss does not depend on gets None, which an optimiser skips.
+        reached = {source for number in given for source in call.outputs[number]}
+        found = call.derive()(call.forward, kept, given, with_derivative) if given else {}
         # Autograd rounds each to its tensor's dtype.
-        return None, *(found.get(n) if is_wanted else None for n, is_wanted in enumerate(ctx.needs_input_grad[1:]))
+        return None, *(found.get(n) if is_wanted and n in reached else None for n, is_wanted in enumerate(wanted))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *old: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        call, tangents, ctx.tangents = ctx.call, ctx.tangents, None
-        new = {n: tangents[n] if n in tangents else torch.zeros_like(old[n]) for n in call.outputs}
+        call, new, ctx.tangents = ctx.call, ctx.tangents, None
         return tuple(_replaced(old[n], x) if n in call.in_place and n in call.duals else x for n, x in new.items())
 
 

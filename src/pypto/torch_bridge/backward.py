@@ -18,6 +18,7 @@ import torch
 from pypto import forks
 from pypto.error import FeError
 from pypto.gradients import Derivative, differentiate
+from pypto.gradients.batching import batched
 from pypto.ir.aliasing import disjoint
 from pypto.ir.expr import as_exprs
 from pypto.ir.traverse import Substitution, cloned
@@ -123,18 +124,37 @@ class Backward:
 
     def _dispatch(self, forward: Forward, tensors: Tensors) -> None:
         """Launches the kernel as an operator, which takes the sizes from its tensors, and has no run-time numbers."""
-        program, written, kinds = self.kernel.program, self.kernel.signature.written, [x.dtype for x in tensors]
+        program, kinds = self.kernel.program, [x.dtype for x in tensors]
         if not (text := self._texts.get(key := (*kinds, *forward.numbers))):
             numbers = Substitution(dict(zip(program.scalars, as_exprs(forward.numbers), strict=True)))
             fixed = dataclasses.replace(program, body=cloned(program.body, numbers), scalars=())
             self._texts = {key: (text := saved.text_of(fixed, kinds))}
-        derived_kernels.add(saved.load(text).kernel)
-        inputs = [
-            x.contiguous() if x.device.type == "npu" else x
-            for x, is_written in zip(tensors, written, strict=True)
-            if not is_written
-        ]
-        torch.ops.openpto.launch(0, inputs, [*itertools.compress(tensors, written)], written, text, True)
+        _launch_saved(text, tensors)
+
+
+def _launch_saved(text: str, tensors: Tensors) -> None:
+    derived_kernels.add(kernel := saved.load(text).kernel)
+    written = kernel.signature.written
+    inputs = [
+        x.contiguous() if x.device.type == "npu" else x
+        for x, is_written in zip(tensors, written, strict=True)
+        if not is_written
+    ]
+    torch.ops.openpto.launch(0, inputs, [*itertools.compress(tensors, written)], written, text, True)
+
+
+def launch_batch(kernel: Kernel, tensors: Tensors, batches: Numbered) -> bool:
+    """Launches a derived kernel once for all the samples of `batches`, if it can. Returns whether it did."""
+    text = kernel in derived_kernels and _batched_text(kernel, tuple(batches), tuple(x.dtype for x in tensors))
+    if text:
+        _launch_saved(text, [batches.get(number, x) for number, x in enumerate(tensors)])
+    return bool(text)
+
+
+@functools.lru_cache(maxsize=256)
+def _batched_text(kernel: Kernel, mapped: tuple[int, ...], kinds: tuple[torch.dtype, ...]) -> str | None:
+    program = batched(kernel.program, mapped)
+    return saved.text_of(program, kinds) if program else None
 
 
 class Tangents:

@@ -18,7 +18,7 @@ from pypto.error import PyptoRtError
 from pypto.frontend.call_forms import CallForm, Position, constants_by_position, with_constants
 from pypto.frontend.outputs import built
 from pypto.frontend.tracing import Traced
-from pypto.runtime import routing
+from pypto.runtime import routing, torch_internals
 from pypto.runtime.launches import FromGraph
 from pypto.runtime.results import as_tuple
 from pypto.torch_bridge import dynamo_internals, old_dynamo
@@ -44,6 +44,14 @@ class _GraphCall:
         count = len(self.form)
         args, kwargs = with_constants(self.args, self.kwargs, dict(zip(self.positions, values[count:], strict=True)))
         return (*values[:count], *args), kwargs
+
+    def run(self, values: Sequence[Any], given: FromGraph | None = None) -> Any:
+        """Makes the call. Under `torch.func` or export, the operator looks for tangents itself."""
+        is_plain = not (torch_internals.is_transformed() or torch.compiler.is_exporting())
+        tensors = [*values, *(given.hidden or () if given else ())] if is_plain else []
+        return torch_internals.call_seeing_tangents(
+            tensors, self.kernel.call_unwrapped, self.form, *self.arguments(values), given
+        )
 
 
 _calls: weakref.WeakValueDictionary[str, _GraphCall] = weakref.WeakValueDictionary()
@@ -83,7 +91,7 @@ def _remember(constants: Any, *objects: Any) -> str:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(name: str, *values: Any) -> Any:
     call = _find(name)
-    return call.kernel.call_unwrapped(call.form, *call.arguments(values))
+    return call.run(values)
 
 
 def _find(name: str) -> _GraphCall:
@@ -138,7 +146,5 @@ def _call_planned(name: str, count: int, *given: Any) -> Any:
     device = next((each.device for each in given if isinstance(each, torch.Tensor)), routing.HOST)
     hidden = [each.make(device) if each.make else next(fetched) for each in traced.hidden]
     hidden = [x.to(device) if each.is_constant else x for each, x in zip(traced.hidden, hidden, strict=True)]
-    returned = call.kernel.call_unwrapped(
-        call.form, *call.arguments(values), FromGraph(None, hidden, traced.hidden_key)
-    )
+    returned = call.run(values, FromGraph(None, hidden, traced.hidden_key))
     return as_tuple(returned) if traced.outputs else returned

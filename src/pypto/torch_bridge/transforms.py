@@ -12,7 +12,7 @@ from pypto.error import value_error
 from pypto.runtime import torch_internals
 from pypto.runtime.kernel import Kernel
 from pypto.runtime.torch_tensors import LAZY_AND_WRITTEN, end_of, is_lazy, may_overlap
-from pypto.torch_bridge import gradients
+from pypto.torch_bridge import backward, gradients
 from pypto.tracing.definitions import users_line
 
 Tensors = Sequence[torch.Tensor]
@@ -30,10 +30,10 @@ def _refuse(kernel: Kernel, number: int, fault: str) -> NoReturn:
 
 
 def vmap(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) -> None:
-    """Launches once for each sample."""
+    """Launches once for each sample, or a derived kernel once for all."""
     with torch_internals.below_vmap(tensors) as unwrapped:
         # A tensor that is passed twice stays one, which is the only overlap that a derivative follows.
-        moved = {(id(x), axis): x.movedim(axis, 0) for x, axis in unwrapped if axis is not None}
+        moved = {(id(x), axis): x.movedim(axis, 0) if axis else x for x, axis in unwrapped if axis is not None}
         batches = {number: moved[id(x), axis] for number, (x, axis) in enumerate(unwrapped) if axis is not None}
         if not batches:
             return launch(tensors, is_output)
@@ -43,6 +43,8 @@ def vmap(kernel: Kernel, tensors: Tensors, is_output: Flags, launch: Launching) 
             if number not in batches or (size > 1 and batches[number].stride(0) == 0 and batches[number].numel()):
                 remedy = "Make it from a mapped tensor, as `x.new_empty(shape)` does"
                 _refuse(kernel, number, f"is written under vmap, and is one tensor for all samples. {remedy}")
+        if backward.launch_batch(kernel, tensors, batches):
+            return None
         written = {id(batches[number]): batches[number] for number in outputs}
         # In `backward`, each write to a slice would copy the gradient of the whole batch, and each read would too.
         is_stacked = size > 0 and _can_be_stacked([x for x, _ in unwrapped], is_output)
