@@ -236,14 +236,9 @@ class TestRowsOfADynamicTensor(TestRangeOfADynamicSize):
             out[i] = row
 
 
-class TestStateFromTorch(TestRangeOfADynamicSize):
+class TestStateFromANumber(TestRangeOfADynamicSize):
     words = "pypto.zeros"
 
-    def attempt(x: Rows, out: Rows):
-        out[0] = torch.zeros(6, dtype=x.dtype)
-
-
-class TestStateFromANumber(TestStateFromTorch):
     def attempt(x: Rows, out: Rows):
         state = 0
         for i in pypto.loop(x.shape[0]):  # here
@@ -285,16 +280,6 @@ class TestRangeOfATensor(Refused):
     def remedied(ids, gain, out):
         for _ in pypto.loop(pypto.amax(ids, 0)[0]):
             out[:] += gain
-
-
-class TestList(Refused):
-    words, reference = "Keep computing with the tensor", lambda gain: gain / gain.max()
-
-    def attempt(gain, out):
-        out[:] = gain / pypto.amax(gain, 0).tolist()[0]
-
-    def remedied(gain, out):
-        out[:] = gain / pypto.amax(gain, 0)
 
 
 class TestTensorAsACondition(Refused):

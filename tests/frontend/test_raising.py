@@ -300,7 +300,7 @@ def test_an_exit_that_is_not_reached():
 class Swallowed:
     def of_a_library(x):
         try:
-            return torch.tensor(x[0]).item()  # <-
+            return torch.Size([x[0]]).numel()  # <-
         except RuntimeError:
             return 0
 
@@ -330,7 +330,7 @@ class Swallowed:
 
     def by_finally(x):
         try:
-            x[0:2].tolist()  # <-
+            x[0:2].numpy()  # <-
         finally:
             return 0  # noqa: B012
 

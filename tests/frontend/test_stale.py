@@ -82,6 +82,13 @@ def square(n):
 
 
 class Right:
+    def counts_in_inference_mode(x):
+        with torch.inference_mode():
+            counts = torch.zeros(2)
+            if x[0] > 0:
+                counts[1] += 1
+        return int(counts.sum().item())
+
     def counts_in_a_torch_tensor(x):
         count = torch.zeros((), dtype=torch.int32)
         for _ in loop(x):
@@ -393,13 +400,6 @@ class Refused:
         for _ in loop(x):
             total += queue.popleft()  # <-
         return total
-
-    def counts_in_inference_mode(x):
-        with torch.inference_mode():
-            counts = torch.zeros(2)
-            if x[0] > 0:
-                counts[1] += 1
-        return int(counts.sum().item())  # <-
 
     def counts_in_a_large_array(x):
         counts, total = np.zeros(1 << 19, dtype=np.int8), 0

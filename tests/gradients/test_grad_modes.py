@@ -225,7 +225,7 @@ def test_a_function_is_followed_into_a_module_and_refused_in_a_constructor():
         outcome(derived(lambda x: Reversed(x).value))
 
 
-@pytest.mark.parametrize("name", ["data", "grad", "requires_grad"])
+@pytest.mark.parametrize("name", ["grad", "requires_grad"])
 def test_an_assignment_that_would_be_lost_is_refused(name):
     def model(x):
         setattr(x, name, x * 2)

@@ -125,7 +125,8 @@ def compare(ours, theirs, *inputs, **tolerances):
     inputs = [x.clone().requires_grad_(x.is_floating_point()) for x in inputs]
     leaves, expected = [x for x in inputs if x.requires_grad], theirs(*inputs)
     given = torch.randn_like(expected)
-    found = torch.autograd.grad(derived(ours, inputs)(*inputs), leaves, given.reshape(expected.shape or [1]))
+    result = derived(ours, inputs)(*inputs)
+    found = torch.autograd.grad(result, leaves, given.reshape(expected.shape or result.shape))
     torch.testing.assert_close(found, torch.autograd.grad(expected, leaves, given), **tolerances)
 
 

@@ -289,8 +289,6 @@ def test_checks_report_a_stray_index_and_what_ascend_refuses():
         (lambda x, d: x[..., ...], "one `...`"),
         (lambda x, d: x[0, 0, 0], "at most"),
         (lambda x, d: x[:, :, :], "at most"),
-        (lambda x, d: x[1:1], "selects nothing"),
-        (lambda x, d: x[[]], "selects nothing"),
         (lambda x, d: x[[0, 2]], "2 is out of range"),
         (lambda x, d: x[[[0], [1]]], "Write a tuple"),
         (lambda x, d: x[[True]], "one for each"),

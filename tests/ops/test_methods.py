@@ -19,7 +19,7 @@ IN_PLACE = [operator.iadd, operator.isub, operator.imul, operator.itruediv]
 
 # These differ from their functions, or have none.
 IRREGULAR = {"argmax", "argmin", "topk", "var", "permute", "pad", "fill_", "triu_", "tril_", "where"}
-IRREGULAR |= {"view", "assemble", "reshape", "item"}
+IRREGULAR |= {"view", "assemble", "reshape", "item", "tolist"}
 REGULAR = [name for name in OWN_METHODS if not name.startswith("_") and name not in IRREGULAR]
 
 
@@ -128,7 +128,7 @@ def test_a_method_is_pyptos_for_just_the_dtypes_that_its_operation_takes():
     dtypes = [pypto.DT_FP32, pypto.DT_BF16, pypto.DT_INT32, pypto.DT_INT8, pypto.DT_BOOL, pypto.DT_FP8E4M3]
     tensors = [pypto.zeros(2, 2, dtype=each) for each in dtypes]
     second = {(): [()], ("dim",): [(0,)], ("other",): [(each,) for each in tensors]}
-    for name, (operation, accepts, _) in OWN_METHODS.items():
+    for name, (operation, accepts, *_) in OWN_METHODS.items():
         _, *rest = inspect.signature(operation).parameters.values()
         if METHODS[name].spelling and name not in ("var", "fill_", "__neg__", "__matmul__"):
             cases = second.get(tuple(each.name for each in rest if each.default is each.empty), [])

@@ -103,7 +103,7 @@ def in_kernel(text, operands=OPERANDS, wrap=lambda kernel: kernel):
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 def test_results_are_torchs(texts):
     for text in texts:
-        torch.testing.assert_close(in_kernel(text), torch.atleast_1d(in_torch(text)), equal_nan=True, msg=text)
+        torch.testing.assert_close(in_kernel(text), in_torch(text), equal_nan=True, msg=text)
 
 
 def test_what_torch_refuses_is_refused():
@@ -177,7 +177,7 @@ def test_operands_of_different_valid_lengths_raise(combine):
         return combine(a[0:4], b[0:4]).sum()
 
     a, b = sample((3, 2)), torch.ones(3, 2)
-    torch.testing.assert_close(total(a, b)[0], combine(a, b).sum())
+    torch.testing.assert_close(total(a, b), combine(a, b).sum())
     with pytest.raises(RuntimeError, match="which must agree"):
         total(a[:2], b)
 

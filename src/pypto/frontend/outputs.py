@@ -125,7 +125,9 @@ def left_tensors(trace: Trace, start: Checkpoint) -> list[Mutation]:
 
     def is_left(change: Mutation) -> bool:
         had = {id(each) for each in _leaves(change.old, start)}
-        added = (each for each in _leaves(change.new, start) if id(each) not in had or change.route)
+        added = [each for each in _leaves(change.new, start) if id(each) not in had or change.route]
+        if any(isinstance(each, Tensor) and each.declared.is_torchs for each in added):
+            return True
         if not any(isinstance(x, Tensor) or (isinstance(x, torch.Tensor) and not tensors.is_new(x)) for x in added):
             return False
         return is_torch_code or _is_modules(change) or isinstance(change.old, torch.Tensor)

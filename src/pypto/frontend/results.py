@@ -16,12 +16,14 @@ from pypto.ir.expr import Expr, as_expr
 from pypto.ir.traverse import buffer_written, with_blocks
 from pypto.language import checks, hidden, tiles
 from pypto.language.enums import TileOpFormat
+from pypto.language.methods.elements import as_tensor
 from pypto.language.recording import Recorder
 from pypto.language.scalars.integers import SymbolicScalar, is_scalar
 from pypto.language.scalars.positions import to_expr
 from pypto.language.scalars.symbols import symbols_in
+from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.storage import Memory
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded
+from pypto.language.tensor.tensor import Tensor, require_tensor, rounded, zero_dim_of
 from pypto.runtime import dtypes
 from pypto.runtime.results import ResultTypes
 from pypto.tracing.guards.traced_numbers import Numbers
@@ -44,6 +46,7 @@ class Results:
         self._recorder, self.annotations = recorder, annotations
         self._sizes = {var for buffer in recorder.parameters for extent in buffer.shape for var in extent.vars}
         self._buffers: dict[int, ir.Buffer] = {}
+        self.without_axes: list[int] = []
         self.named = {name: self._output(n, name, *self._annotated(n)) for n, name in enumerate(names) if name}
         self._shapes = {name: output.storage.shape for name, output in self.named.items()}
 
@@ -91,7 +94,7 @@ class Results:
         """Stores each value that is not in its output already. `more` has the annotations that were not known."""
         self.annotations = [*self.annotations, *more]
         locals_: dict[int, ir.Buffer] = {}
-        for number, value in enumerate(require_tensor(each, "each returned value") for each in values):
+        for number, value in enumerate(require_tensor(as_tensor(each), "each returned value") for each in values):
             if number in self._buffers:
                 output = self.named[self._buffers[number].name]
                 if not value.contents.shares_memory_with(output.contents):
@@ -133,6 +136,8 @@ class Results:
         fixed = [(axis, self._extent(x)) for axis, x in enumerate(wanted) if is_scalar(x) and str(x) != "-1"]
         if len(shape) < len(wanted) or any(shape[axis] != extent for axis, extent in fixed):
             value_error(f"the shape {list(shape)} of the returned value does not match the shape {wanted} annotated")
+        if not wanted and shape == (ex.ONE,) and zero_dim_of(value) is ZeroDim.IN_METHODS_TOO:
+            self.without_axes.append(number)
         return annotation.declared.dtype or storage.dtype, shape
 
     def _can_be_output(self, buffer: ir.Buffer, value: Tensor, dtype: DataType, shape: ir.Index) -> bool:
@@ -198,7 +203,9 @@ def _as_far_as(shape: ir.Index, value: Tensor) -> Tensor:
     return Tensor.of(tiles.remap(tile, tile.shape, shape, ir.axes(tile.shape), zero_outside=True))
 
 
-def result_types(program: ir.Program, parameters: Sequence[Parameter], annotations: Sequence[Tensor]) -> ResultTypes:
+def result_types(
+    program: ir.Program, parameters: Sequence[Parameter], annotations: Sequence[Tensor], without_axes: Sequence[int]
+) -> ResultTypes:
     """Returns the types of the program's last parameters, which have these annotations."""
     buffers, named_axes = (
         program.parameters[len(program.parameters) - len(annotations) :],
@@ -209,4 +216,4 @@ def result_types(program: ir.Program, parameters: Sequence[Parameter], annotatio
             for axis, symbol in parameter.symbols.items():
                 named_axes.setdefault(symbol.name, []).append((number, axis))
     nz = [number for number, each in enumerate(annotations) if each.format is TileOpFormat.TILEOP_NZ]
-    return ResultTypes(program, len(buffers), named_axes, nz, are_inferred=not all(map(is_complete, annotations)))
+    return ResultTypes(program, len(buffers), named_axes, nz, not all(map(is_complete, annotations)), without_axes)

@@ -179,7 +179,7 @@ class _Tracer:
     def traced(
         self, program: ir.Program, guards: Guards, formula: Formula, hidden: list[HiddenArgument], sizes: SizeConditions
     ) -> Traced:
-        results = result_types(program, self._parameters.tensors, self._results.annotations)
+        results = result_types(program, self._parameters.tensors, self._results.annotations, self._results.without_axes)
         results.outputs = self._outputs.deliver if self._outputs else None
         return Traced(
             program=program,

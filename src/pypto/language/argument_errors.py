@@ -28,6 +28,10 @@ SCALAR_REMEDY = (
 class KernelTensor:
     """The base class of `Tensor`, for the modules that `Tensor` is built on."""
 
+    def as_position(self) -> object:
+        """Returns the number, if torch would take this tensor for an int. Otherwise returns the tensor."""
+        return self
+
 
 def refuse(value: object, what: str, expected: str) -> NoReturn:
     """Raises a `TypeError` that says that the argument `what` must be `expected`."""

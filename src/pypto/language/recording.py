@@ -126,6 +126,7 @@ class Recorder:
         self.size = 0  # in nodes
         self.scalars, self.clock, self.locator = Scalars(self), Clock(), Locator(root)
         self.observer: Observer | None = None
+        self.is_in_operator = False  # so that the methods which it calls are not taken for the program's own calls
         self.warnings: dict[tuple[str, Location], None] = {}  # held back until the program is known to be final
         self.final_checks: list[Callable[[], None]] = []  # what can be refused only once all is recorded
         self.numbers: object = None  # the front end's record of the Python numbers that are passed at run time
@@ -261,6 +262,17 @@ def warn(message: str, loc: Location) -> None:
 
 def warn_now(message: str, loc: Location) -> None:
     warnings.warn_explicit(message, PyptoWarning, loc.file, loc.line)
+
+
+@contextlib.contextmanager
+def in_operator() -> Iterator[None]:
+    """Marks what a public operation or spelling calls as its own doing."""
+    recorder = current()
+    before, recorder.is_in_operator = recorder.is_in_operator, True
+    try:
+        yield
+    finally:
+        recorder.is_in_operator = before
 
 
 def note_extension(what: str, remedy: str) -> None:

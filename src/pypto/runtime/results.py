@@ -53,6 +53,7 @@ class ResultTypes:
 
     The axes of one name in `named_axes` must agree, because a result may take its size from any of them. `nz` has the
     numbers of the results to label as NZ. `are_inferred` says that a shape came from a value, not from an annotation.
+    `without_axes` has the numbers of those that are `[1]` in the program, and have no axes in torch.
     """
 
     # Makes what the user's call returns from the results, if that is more than `as_returned` does.
@@ -65,10 +66,12 @@ class ResultTypes:
         named_axes: NamedAxes | None = None,
         nz: Collection[int] = (),
         are_inferred: bool = False,
+        without_axes: Collection[int] = (),
     ) -> None:
         self.count, self.named_axes, self._nz, self.are_inferred = count, named_axes or {}, nz, are_inferred
         self.buffers, self._signature = program.parameters[len(program.parameters) - count :], Signature(program)
-        self.extents = [_torch_shape(buffer) for buffer in self.buffers]
+        self.without_axes = sorted(without_axes)
+        self.extents = [() if n in without_axes else _torch_shape(buffer) for n, buffer in enumerate(self.buffers)]
         self._dtypes = [dtypes.to_torch(buffer.dtype) for buffer in self.buffers]
 
     def require_one_size_a_name(self, arguments: Shapes) -> None:

@@ -78,6 +78,7 @@ def suspended() -> Iterator[None]:
 
 
 without_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction  # of modes and of subclasses
+without_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 with_overrides: Callable[[], AbstractContextManager[None]] = _C._EnableTorchFunction
 
 

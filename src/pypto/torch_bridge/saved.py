@@ -19,6 +19,7 @@ import torch
 from pypto.backends import subnormals
 from pypto.error import PyptoError, PyptoRtError, value_error
 from pypto.ir import serialisation
+from pypto.ir.expr import ONE
 from pypto.ir.nodes import Program
 from pypto.ir.saved_names import VERSION
 from pypto.ir.validation import validate
@@ -29,10 +30,12 @@ from pypto.runtime.torch_tensors import made_like_all, require_plain
 from pypto.tools.observed import ObservedKernel
 
 
-def text_of(program: Program, argument_dtypes: Sequence[torch.dtype], named_axes: NamedAxes | None = None) -> str:
+def text_of(program: Program, argument_dtypes: Sequence[torch.dtype], results: ResultTypes | None = None) -> str:
     """Returns the saved form of a program. Its parameters beyond `argument_dtypes` are results."""
     content: dict[str, object] = {"arguments": [str(dtype) for dtype in argument_dtypes]}
-    content |= {"named_axes": named_axes} if named_axes else {}
+    if results:
+        optional = {"named_axes": results.named_axes, "without_axes": results.without_axes}
+        content |= {field: value for field, value in optional.items() if value}
     body = json.dumps(content | {"entries": serialisation.encode(program)}, separators=(",", ":"))
     return f"openpto {VERSION} {_checksum(body)} {body}"
 
@@ -55,7 +58,7 @@ def load(text: str) -> SavedKernel:
         validate(program := serialisation.decode(content["entries"]))
         argument_dtypes, named_axes = content["arguments"], content.get("named_axes", {})
         _validate_signature(program, argument_dtypes, named_axes)
-        return SavedKernel(program, argument_dtypes, named_axes)
+        return SavedKernel(program, argument_dtypes, named_axes, content.get("without_axes", ()))
 
 
 def _validate_signature(program: Program, argument_dtypes: Sequence[str], named_axes: NamedAxes) -> None:
@@ -88,9 +91,13 @@ def _refuse(fault: str, remedy: str = "Save") -> NoReturn:
 class SavedKernel:
     """A loaded program. Its constants, dtypes and static sizes are those that it was saved with."""
 
-    def __init__(self, program: Program, argument_dtypes: Sequence[str], named_axes: NamedAxes) -> None:
+    def __init__(
+        self, program: Program, argument_dtypes: Sequence[str], named_axes: NamedAxes, without_axes: Sequence[int]
+    ) -> None:
         self.arity, self._parameters = len(argument_dtypes), program.parameters
-        results = ResultTypes(program, len(program.parameters) - self.arity, named_axes)
+        results = ResultTypes(program, len(program.parameters) - self.arity, named_axes, without_axes=without_axes)
+        if any(results.buffers[number].shape != (ONE,) for number in without_axes):
+            raise ValueError("a result with no axes has more than one element")
         # A program of version 1 may leave its results partly unwritten.
         self.kernel = ObservedKernel(zero_unwritten(program, results.count), results)
         self._dtypes = [*argument_dtypes, *(str(dtypes.to_torch(x.dtype)) for x in results.buffers)]

@@ -122,7 +122,7 @@ def _lasting_name(site: CallSite, argument_dtypes: Sequence[torch.dtype]) -> tup
     names = site.owner.in_graphs if is_private else _names
     name: _Name | None = names.get(key)
     while not name:
-        text = saved.text_of(site.kernel.program, argument_dtypes, site.variant.trace.results.named_axes)
+        text = saved.text_of(site.kernel.program, argument_dtypes, site.variant.trace.results)
         digest = hashlib.sha256(f"{next(_private) if is_private else uuid.uuid4()} {text}".encode()).digest()
         number = int.from_bytes(digest[:6], "big")
         if _sites.setdefault(number, site) is site:

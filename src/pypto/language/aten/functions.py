@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from pypto.error import runtime_error
-from pypto.ir.dtype import DataType
 from pypto.language import recording
 from pypto.language.aten.remedies import is_refused, remedy_for
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arguments import AnyFunction, refuse_torch_tensors
 from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
-from pypto.runtime.dtypes import dtype_from, to_torch
 
 
 @functools.cache
@@ -29,13 +27,17 @@ def _by_function() -> dict[AnyFunction, TorchSpelling]:
     return found
 
 
+def spelling_of(function: AnyFunction) -> TorchSpelling | None:
+    return _by_function().get(function)
+
+
 def torch_function(
-    _: type, function: AnyFunction, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    _: type, function: AnyFunction, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
 ) -> Any:
     """Records a torch function. Outside a kernel, torch refuses a `Tensor` as it does any object."""
     if not recording.active():
         return NotImplemented
-    if (found := _by_function().get(function)) and found.binds(args, kwargs or {}):
+    if (found := spelling_of(function)) and found.binds(args, kwargs or {}):
         return found.call(f"torch's `{found.name}`", args, kwargs or {})
     return dispatched(function, *args, **kwargs or {})
 
@@ -67,12 +69,3 @@ def public_functions() -> dict[str, AnyFunction]:
     """Returns the spellings that are also `pypto.<name>`."""
     public = (each for each in _by_function().values() if not each.is_in_place and not each.name.startswith("linalg_"))
     return {each.name: each.as_function(f"`pypto.{each.name}`") for each in public}
-
-
-def taking_our_dtypes(function: AnyFunction) -> AnyFunction:
-    """Makes a function such as `torch.finfo`, which has no tensor to dispatch on, take PyPTO's dtypes."""
-
-    def theirs(value: object) -> object:
-        return to_torch(value) if isinstance(value, DataType) and dtype_from(to_torch(value)) is value else value
-
-    return lambda *args, **kwargs: function(*map(theirs, args), **kwargs)

@@ -11,21 +11,21 @@ import torch
 from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import BOOL, FP64, INT64
+from pypto.ir.dtype import BOOL
 from pypto.language import checks, ops, tiles
 from pypto.language.aten.remedies import remedy_for
 from pypto.language.aten.stand_ins import empty
 from pypto.language.aten.table import lowering
-from pypto.language.ops.operands import FLOAT, Operand, Scalar, axis_of, replaced
+from pypto.language.ops.operands import FLOAT, axis_of, replaced
 from pypto.language.tensor.tensor import Tensor, ndim, rounded
 from pypto.language.tensor.views import is_contiguous
 from pypto.language.torch_spellings import windows
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.lookups import embedding
-from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, result_type
+from pypto.language.torch_spellings.promotion import converted
 from pypto.language.torch_spellings.rearranging import pad
-from pypto.language.torch_spellings.rules import like, never, no_sizes_in
+from pypto.language.torch_spellings.rules import like, no_sizes_in
 from pypto.language.torch_spellings.shapes import expand, movedim, reshape, with_rank
 from pypto.language.torch_spellings.sharing import written
 from pypto.language.torch_spellings.table import SPELLINGS
@@ -95,36 +95,6 @@ def embedded(
 @lowering("_assert_async")
 def assert_async(condition: Tensor, message: str = "a tensor that was asserted is zero") -> None:
     checks.require(rounded(converted(condition, BOOL)), RuntimeError, message)
-
-
-@lowering("full", zero_dim=no_sizes_in("size"))
-def full(size: Sequence[int], fill_value: Operand, *, dtype: AnyDtype | None = None) -> Tensor:
-    dtype = dtype_named(dtype or result_type(fill_value))
-    return (
-        empty(size, to_torch(dtype))
-        if has_empty_axis(size)
-        else expand(converted(fill_value, dtype), list(size) or [1])
-    )
-
-
-@lowering("empty empty_strided empty_permuted zeros", zero_dim=no_sizes_in("size"))
-def zeros(size: Sequence[int], _: object = None, *, dtype: AnyDtype | None = None) -> Tensor:
-    return full(size, 0.0, dtype=dtype)
-
-
-@lowering("scalar_tensor")
-def scalar_tensor(value: Scalar, *, dtype: AnyDtype | None = None) -> Tensor:
-    return converted(value, dtype or torch.float32)
-
-
-@lowering("arange", zero_dim=never)
-def arange(*bounds: Any, dtype: AnyDtype | None = None) -> Tensor:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    kind, count = dtype_named(dtype or result_type(*bounds)), math.ceil((end - start) / step)
-    if count < 1:
-        return empty([0], to_torch(kind))
-    steps = converted(ops.arange(count), INT64 if result_type(*bounds) is INT64 else FP64)
-    return converted(steps * step + start, kind)
 
 
 @lowering("index_put_ _index_put_impl_", empty="any")

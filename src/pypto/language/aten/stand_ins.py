@@ -8,21 +8,15 @@ from typing import Any
 import torch
 
 from pypto.ir.dtype import DataType
-from pypto.ir.expr import as_exprs
-from pypto.language import ops, tiles
 from pypto.language.aten import internals
 from pypto.language.ops.operands import inspected_operand, is_number
 from pypto.language.scalars.kinds import RunTimeNumber
-from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.sizes import Sizes
 from pypto.language.tensor.storage import tile_shape
 from pypto.language.tensor.tensor import Tensor
-from pypto.language.torch_spellings.pieces import cat
-from pypto.language.torch_spellings.promotion import converted, dtype_named
+from pypto.language.torch_spellings.factories import constant, full, without_axes
 from pypto.language.torch_spellings.requirements import torch_shape
-from pypto.language.torch_spellings.shapes import reshape
 from pypto.runtime.dtypes import to_torch
-from pypto.runtime.torch_internals import suspended
 
 
 class StandIn(internals.Hollow):
@@ -56,7 +50,7 @@ def for_torch(value: Any) -> Any:
         return torch.Size(map(for_torch, value))
     if is_number(value) and type(value) not in (bool, int, float):
         number = inspected_operand(value)
-        return StandIn.of(_zero_dim(Tensor.of(number.tile()))) if isinstance(number, RunTimeNumber) else number
+        return StandIn.of(without_axes(Tensor.of(number.tile()))) if isinstance(number, RunTimeNumber) else number
     return _rebuilt(for_torch, value)
 
 
@@ -64,7 +58,7 @@ def for_kernel(value: Any) -> Any:
     """Returns `value` with the kernel's tensors in the place of torch's."""
     if isinstance(value, StandIn):
         return value.tensor
-    return _constant(value) if isinstance(value, torch.Tensor) else _rebuilt(for_kernel, value)
+    return constant(value) if isinstance(value, torch.Tensor) else _rebuilt(for_kernel, value)
 
 
 def _rebuilt(convert: Any, value: Any) -> Any:
@@ -75,21 +69,6 @@ def _rebuilt(convert: Any, value: Any) -> Any:
     return getattr(value, "_make", type(value))([*map(convert, value)])
 
 
-def _zero_dim(tensor: Tensor) -> Tensor:
-    tensor.declared.zero_dim = ZeroDim.IN_METHODS_TOO
-    return tensor
-
-
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Returns a tensor of a shape that has no elements."""
-    return Tensor.of(tiles.fill(0, dtype_named(dtype), tuple(max(size, 1) for size in shape), as_exprs(shape)))
-
-
-def _constant(given: torch.Tensor) -> Tensor:
-    """Returns a few numbers that a decomposition has written out, as with `torch.tensor([0.5, 2.0])`."""
-    if not given.numel():
-        return empty(given.shape, given.dtype)
-    with suspended():
-        numbers = given.flatten().tolist()
-    row = cat([converted(each, given.dtype) for each in numbers])
-    return ops.clone(reshape(row, given.shape)) if given.dim() else _zero_dim(row)
+    return full(shape, 0, dtype=dtype)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pypto.error import type_error
 from pypto.ir.dtype import BOOL, INT8, INT32
 from pypto.language import checks, ops, recording
+from pypto.language.methods import conversions, torch_indexing
 from pypto.language.ops import operands
 from pypto.language.ops.operands import ANY, FLOAT, INT, NUMBER, TRUTH, DtypeSet, Operand, Scalar, as_stored, is_number
 from pypto.language.scalars import floats
@@ -30,6 +31,7 @@ class OwnMethod(NamedTuple):
     operation: AnyFunction
     accepts: Test = lambda *_: True  # is given the value of every parameter, in order
     is_defined_on_empty: bool = False  # where torch's is not
+    as_torchs: AnyFunction | None = None  # for a tensor that is torch's own, if no spelling has this name
 
 
 def _of(kind: DtypeSet) -> Test:
@@ -308,7 +310,8 @@ OWN_METHODS: dict[str, OwnMethod] = {
     "var": OwnMethod(var, _accepts_var),
     "permute": OwnMethod(permute, lambda _, order: len(order) > 0),
     "pad": OwnMethod(pad, _accepts_pad),
-    "item": OwnMethod(ops.elements.only_element),
+    "item": OwnMethod(conversions.item),
+    "tolist": OwnMethod(conversions.tolist),
     **dict.fromkeys(["__add__", "__radd__"], OwnMethod(ops.add, _needs_no_promotion)),
     **dict.fromkeys(["__mul__", "__rmul__"], OwnMethod(ops.mul, _needs_no_promotion)),
     "__sub__": OwnMethod(ops.sub, _needs_no_promotion),
@@ -324,8 +327,8 @@ OWN_METHODS: dict[str, OwnMethod] = {
     "__neg__": OwnMethod(ops.neg),
     "__pos__": OwnMethod(positive),
     **{f"__{name}__": _comparison(getattr(ops, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    "__getitem__": OwnMethod(ops.indexing.read),
-    "__setitem__": OwnMethod(ops.indexing.write),
-    "__iter__": OwnMethod(ops.indexing.rows),
-    "__len__": OwnMethod(length),
+    "__getitem__": OwnMethod(ops.indexing.read, as_torchs=torch_indexing.read),
+    "__setitem__": OwnMethod(ops.indexing.write, as_torchs=torch_indexing.write),
+    "__iter__": OwnMethod(ops.indexing.rows, as_torchs=torch_indexing.rows),
+    "__len__": OwnMethod(length, as_torchs=torch_indexing.length),
 }

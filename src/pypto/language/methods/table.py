@@ -14,20 +14,25 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 
 from pypto.error import type_error
 from pypto.language import grad_modes, ops, recording
-from pypto.language.aten.functions import attribute, has_method, torch_function
+from pypto.language.aten import functions
+from pypto.language.aten.functions import attribute, has_method
 from pypto.language.aten.remedies import remedy_for
+from pypto.language.methods import calls, conversions, elements
 from pypto.language.methods.own import OWN_METHODS, OwnMethod
 from pypto.language.ops.operands import is_number
+from pypto.language.scalars.kinds import RunTimeNumber
+from pypto.language.tensor import known
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, bind, mismatch, signature_of, tensors_in
 from pypto.language.torch_spellings.empties import has_empty_axis
+from pypto.language.torch_spellings.factories import FACTORIES
 from pypto.language.torch_spellings.selection import where
 from pypto.language.torch_spellings.sharing import fitted, written
 from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
@@ -71,11 +76,29 @@ class Method:
     spelling: TorchSpelling | None
 
     def call(self, args: Sequence[Any], kwargs: Arguments) -> Any:
+        """Makes a call of the program's."""
+        in_torch = functools.partial(_on_torch_tensor, self.name)
+        return calls.call(self.name, in_torch, self.record, args, kwargs, self.record_as_torchs)
+
+    def record_as_torchs(self, args: Sequence[Any], kwargs: Arguments) -> Any:
+        """Records a call with an operand that is torch's own."""
         own, spelling = self.own, self.spelling
-        assert spelling is not None
+        if own and own.as_torchs:
+            return own.as_torchs(*args, **kwargs)
+        is_tile = own and self.name == "view" and _is_for(own, args, kwargs)  # torch's would take the two lists too
+        if own and spelling and spelling.takes(args, kwargs) and not is_tile:
+            return spelling.call(self.label, args, kwargs)
+        return self.record(args, kwargs)
+
+    def record(self, args: Sequence[Any], kwargs: Arguments) -> Any:
+        own, spelling = self.own, self.spelling
+        if spelling is None:
+            assert own is not None
+            return own.operation(*args, **kwargs)
         if own is None:
             if not spelling.binds(args, kwargs) and recording.active() and has_method(self.name):
                 return attribute(args[0], self.name)(*args[1:], **kwargs)
+            args, kwargs = elements.with_tensors(spelling.compute, args, kwargs)
             return spelling.call(self.label, args, kwargs)
         # Arguments that fit neither signature get the error of PyPTO's.
         if not _is_for(own, args, kwargs) and spelling.binds(args, kwargs):
@@ -89,14 +112,13 @@ class Method:
 
     def as_attribute(self) -> AnyFunction | property:
         """Returns a function with the signature and the docstring of PyPTO's method, or else of torch's."""
-        if self.spelling is None:
-            assert self.own is not None
-            return self.own.operation
-        model = self.own.operation if self.own else self.spelling.as_function(self.label)
+        model = self.own.operation if self.own else cast(TorchSpelling, self.spelling).as_function(self.label)
+        if self.name in ("item", "tolist"):  # which see for themselves whether the tensor is known
+            return model
         function = functools.wraps(model)(lambda *args, **kwargs: self.call(args, kwargs))
         function.__name__, function.__qualname__ = self.name, f"Tensor.{self.name}"
         function.__doc__ = model.__doc__ or getattr(ops, self.name).__doc__
-        return property(function) if self.spelling.is_property else function
+        return property(function) if self.spelling and self.spelling.is_property else function
 
 
 class Operator(Method):
@@ -110,15 +132,30 @@ class Operator(Method):
 
 
 class AugmentedOperator(Method):
-    """`t += u` binds the name to a new tensor, as in PyPTO. Only a view that shares memory is updated in place."""
+    """`t += u` binds the name to a new tensor, as in PyPTO. It updates a shared view, or a tensor of torch's."""
 
-    def call(self, args: Sequence[Any], kwargs: Arguments) -> Any:
+    def record_as_torchs(self, args: Sequence[Any], kwargs: Arguments) -> Any:
+        if args[0].declared.is_torchs:
+            args[0].contents.sharing.share()
+            return self._in_place(args, kwargs)
+        return self.record(args, kwargs)
+
+    def record(self, args: Sequence[Any], kwargs: Arguments) -> Any:
         target = args[0]
-        if self.spelling and (target.contents.sharing.shared_link() or grad_modes.is_off()):
-            return written(self.spelling.call(f"{self.label} on these operands", args, kwargs), target)
-        result = super().call(args, kwargs)
+        if target.contents.sharing.shared_link() or grad_modes.is_off():
+            return self._in_place(args, kwargs)
+        result = super().record(args, kwargs)
         target.contents.note_update_into(result.contents)
         return result
+
+    def _in_place(self, args: Sequence[Any], kwargs: Arguments) -> Tensor:
+        assert self.spelling
+        return written(self.spelling.call(f"{self.label} on these operands", args, kwargs), args[0])
+
+
+def _on_torch_tensor(name: str, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    member = getattr(tensor, name)
+    return member(*args, **kwargs) if callable(member) else member
 
 
 def _is_for(own: OwnMethod, args: Sequence[Any], kwargs: Arguments) -> bool:
@@ -165,11 +202,41 @@ METHODS = {method.name: method for method in (*_named_methods(), *_operators())}
 
 
 def _missing(tensor: Tensor, name: str) -> Any:
-    if recording.active() and has_method(name):
-        return attribute(tensor, name)
     is_torchs = not name.startswith("_") and hasattr(torch.Tensor, name)
+    if recording.active() and has_method(name):
+        return _dispatched(tensor, name)
+    if is_torchs and known.is_known(tensor) and (name in ("numpy", "cpu") or not callable(getattr(torch.Tensor, name))):
+        return getattr(known.value_of(tensor), name)
+    if is_torchs and known.is_known(tensor):
+        return _dispatched(tensor, name)
     remedy = f". {remedy_for(name)}" if is_torchs else ""
     raise AttributeError(f"a pypto.Tensor has no attribute {name!r}{remedy}", name=name, obj=tensor)
+
+
+def _dispatched(tensor: Tensor, name: str) -> Any:
+    """Returns a bound method of torch's that has no spelling, or the value of such a property."""
+    is_method = callable(getattr(torch.Tensor, name))
+
+    def record(args: Sequence[Any], kwargs: Arguments) -> Any:
+        args, kwargs = elements.with_tensors(None, args, kwargs)
+        member = attribute(args[0], name)
+        return member(*args[1:], **kwargs) if is_method else member
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return calls.call(name, functools.partial(_on_torch_tensor, name), record, (tensor, *args), kwargs)
+
+    return method if is_method else method()
+
+
+def torch_function(
+    _: type, function: AnyFunction, types: object, args: Sequence[Any] = (), kwargs: Arguments | None = None
+) -> Any:
+    """Makes the program's call of a torch function."""
+    spelling = functions.spelling_of(function)
+    name, keywords = spelling.name if spelling else getattr(function, "__name__", ""), kwargs or {}
+    if name not in FACTORIES:
+        args, keywords = elements.with_tensors(spelling.compute if spelling else None, args, keywords)
+    return calls.call(name, function, functools.partial(functions.torch_function, Tensor, function, ()), args, keywords)
 
 
 def _unassignable(name: str) -> property:
@@ -181,10 +248,18 @@ def _unassignable(name: str) -> property:
     return property(functools.partial(_missing, name=name), assign)
 
 
+def _assign_data(tensor: Tensor, value: Tensor) -> None:
+    if not isinstance(value, Tensor) or (value.dtype, value.shape) != (tensor.dtype, tensor.shape):
+        type_error("`data` of a kernel's tensor takes only a tensor of its dtype and shape. Bind the value to a name")
+    tensor.detach().copy_(value)
+
+
 def install() -> None:
     """Gives `Tensor` the table. Its class cannot name the operations, which are built on it."""
     attributes: dict[str, object] = {name: method.as_attribute() for name, method in METHODS.items()}
-    attributes |= {name: _unassignable(name) for name in ("data", "grad", "requires_grad")}
+    attributes |= {name: _unassignable(name) for name in ("grad", "requires_grad")}
+    attributes["data"] = property(lambda self: self.detach(), _assign_data)
     attributes |= {"__getattr__": _missing, "__torch_function__": classmethod(torch_function)}
-    for name, member in attributes.items():
+    for name, member in (attributes | conversions.PROTOCOLS).items():
         setattr(Tensor, name, member)
+    setattr(RunTimeNumber, "__getattr__", elements.attribute)  # noqa: B010

@@ -20,6 +20,12 @@ from pypto.language.tensor.tensor import Tensor, rounded
 
 def element(tensor: Tensor, index: Index, is_detached: bool = False) -> SymbolicScalar | floats.SymbolicFloat:
     """Returns one element, or zero outside the valid part. As in torch, it keeps its gradient by default."""
+    number = _number_at(tensor, index, is_detached)
+    number.dtype_in_torch = None if is_detached else tensor.dtype
+    return number
+
+
+def _number_at(tensor: Tensor, index: Index, is_detached: bool) -> SymbolicScalar | floats.SymbolicFloat:
     if ANY.of(tensor, "a tensor whose element is read") in tiles.WHOLE_NUMBERS:
         return SymbolicScalar.of(tensor.storage.element(index), concrete=False)
     note_extension(f"an element of {tensor.dtype.label} read as a scalar", "Slice it, as in `t[i:i + 1]`")

@@ -30,7 +30,8 @@ from pypto.language.scalars.integers import SymbolicScalar, for_users
 from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 from pypto.language.scalars.positions import to_int
 from pypto.language.tensor.declaration import as_ours
-from pypto.language.tensor.tensor import Tensor, require_tensor, rounded, widened
+from pypto.language.tensor.sizes import with_an_axis
+from pypto.language.tensor.tensor import Tensor, note_if_made_by_torch, require_tensor, rounded, widened
 from pypto.language.tiles import Number
 
 T = TypeVar("T")
@@ -42,6 +43,11 @@ Operand: TypeAlias = Tensor | Scalar
 OPERATION_NAMES: set[str] = set()
 
 
+def _for_pypto(value: object) -> object:
+    note_if_made_by_torch(value)
+    return with_an_axis(as_ours(value))
+
+
 def operation(function: F) -> F:
     """Marks a public operation, whose calls the recorder's observer sees."""
     OPERATION_NAMES.add(function.__name__)
@@ -50,9 +56,10 @@ def operation(function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         observer = recorder.observer if (recorder := recording.active()) else None
         args, kwargs = hidden.as_operands(args, kwargs)
-        args, kwargs = tuple(map(as_ours, args)), {name: as_ours(value) for name, value in kwargs.items()}
+        args, kwargs = tuple(map(_for_pypto, args)), {name: _for_pypto(value) for name, value in kwargs.items()}
         try:
-            return observer.call(function, args, kwargs) if observer else function(*args, **kwargs)
+            with recording.in_operator():
+                return observer.call(function, args, kwargs) if observer else function(*args, **kwargs)
         except TypeError as error:
             argument_errors.add_signature(error, function, args, kwargs)
             raise

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from pypto.error import FeError, NotStaticError, not_static, noted, runtime_error, type_error
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import FP64, INT64
+from pypto.ir.dtype import FP32, FP64, INT64, DataType
 from pypto.ir.expr import ONE, Expr
 from pypto.ir.nodes import Tile
 from pypto.language import checks, grad_modes, recording, tiles
@@ -34,7 +34,8 @@ def _binary(opcode: str, reflected: bool = False) -> Callable[[SymbolicFloat, An
             require(
                 b, lambda divisor: divisor != 0, ZeroDivisionError, "float division by zero. Test the divisor first"
             )
-        return function("pow", a, b, pole=ZeroDivisionError) if opcode == "pow" else compute(opcode, a, b)
+        result = function("pow", a, b, pole=ZeroDivisionError) if opcode == "pow" else compute(opcode, a, b)
+        return result.like_result_of(a, b, is_test=not isinstance(result, SymbolicFloat))
 
     return method
 
@@ -60,6 +61,10 @@ class SymbolicFloat(RunTimeNumber):
         value = value.as_operand() if isinstance(value, NumberProxy) else value
         value = value.as_number() if isinstance(value, integers.SymbolicScalar) else value
         return value if isinstance(value, SymbolicFloat) else cls(tiles.fill(value, FP64, _ONE_ELEMENT))
+
+    def _dtype_from(self, dtypes: list[DataType]) -> DataType:
+        own = {each for each in dtypes if each.is_float}
+        return own.pop() if len(own) == 1 else FP64 if FP64 in own else FP32
 
     @property
     def is_left_over(self) -> bool:
@@ -102,10 +107,10 @@ class SymbolicFloat(RunTimeNumber):
         return (other // self, other % self) if is_number(other) else NotImplemented
 
     def __neg__(self) -> SymbolicFloat:
-        return SymbolicFloat(tiles.apply("neg", self.tile()))
+        return SymbolicFloat(tiles.apply("neg", self.tile())).like_result_of(self)
 
     def __abs__(self) -> SymbolicFloat:
-        return SymbolicFloat(tiles.apply("abs", self.tile()))
+        return SymbolicFloat(tiles.apply("abs", self.tile())).like_result_of(self)
 
     def __trunc__(self) -> integers.SymbolicScalar:
         return self._whole("trunc")
@@ -130,7 +135,7 @@ class SymbolicFloat(RunTimeNumber):
 
     def item(self) -> SymbolicFloat:
         """Returns the number without its gradient, as `t[i].item()` does in torch, where `t[i]` is a tensor."""
-        return SymbolicFloat(tiles.detach(self.tile())) if grad_modes.is_followed.get() else self
+        return SymbolicFloat(tiles.detach(self.tile()) if grad_modes.is_followed.get() else self.tile())
 
     def __float__(self) -> NoReturn:
         message = (

@@ -13,6 +13,7 @@ import numpy as np
 
 from pypto.error import NotStaticError, not_static, noted, type_error
 from pypto.ir import expr as ex
+from pypto.ir.dtype import BOOL, FP32, INT64, DataType
 from pypto.ir.expr import ONE, Expr, Var
 from pypto.ir.extents import DynamicExtent
 from pypto.ir.nodes import Tile
@@ -54,6 +55,7 @@ def _operator(
         if is_divisor and not floats.holds(other, bool):
             raise ValueError(python_operators.BY_ZERO)
         result = _computed(template, on_integers, *(self, other)[::order])
+        result.like_result_of(self, other, is_test=compute is arithmetic.compare)
         return _decided(result) if compute is arithmetic.compare else result
 
     return method, lambda self, other: method(self, other, order=-1)
@@ -123,6 +125,12 @@ class SymbolicScalar(RunTimeNumber):
         """Whether a `/` has made it a float in Python."""
         return self._integer.real is not None
 
+    def _dtype_from(self, dtypes: list[DataType]) -> DataType:
+        if self.is_quotient:
+            return FP32
+        widest = sorted(dtypes, key=lambda each: (each is not BOOL, each.bits, each.is_signed))[-1]
+        return INT64 if widest is BOOL and self._integer.ascend.high > 1 else widest
+
     # Uses
 
     def as_number(self) -> Any:
@@ -142,7 +150,7 @@ class SymbolicScalar(RunTimeNumber):
         if self.is_concrete() and not self.is_quotient:  # Ascend PyPTO turns a named one into an int
             return int(self)
         recording.note_extension("a SymbolicScalar in arithmetic with a float", "Make a tensor of it with pypto.full")
-        return self.as_number() if self.is_quotient else floats.SymbolicFloat.of(self)
+        return self.as_number() if self.is_quotient else floats.SymbolicFloat.of(self).like_result_of(self)
 
     def in_python(self) -> Any:
         """Returns Python's value, unchecked."""
@@ -202,11 +210,11 @@ class SymbolicScalar(RunTimeNumber):
         return base ** self._beside_floats() if is_float else self._reflected_power(base)
 
     def __neg__(self) -> SymbolicScalar:
-        return _applied("(0-{})", "neg", self)
+        return _applied("(0-{})", "neg", self).like_result_of(self)
 
     def __abs__(self) -> SymbolicScalar:
         recording.note_extension("`abs` of a SymbolicScalar", "Write `pypto.max(n, -n)`")
-        return _applied("abs({})", "abs", self)
+        return _applied("abs({})", "abs", self).like_result_of(self)
 
     def __invert__(self) -> SymbolicScalar:
         return _computed("(~{})", functools.partial(arithmetic.invert, is_index=bool(self.loop_ends)), self)
@@ -268,7 +276,7 @@ class SymbolicScalar(RunTimeNumber):
     # PyPTO's methods
 
     def item(self) -> SymbolicScalar:
-        return self
+        return SymbolicScalar(self) if self.dtype_in_torch else self
 
     def min(self, other: SymInt) -> SymbolicScalar:
         return min(self, other)

@@ -6,6 +6,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, Self
 
+from pypto.ir.dtype import BOOL, DataType
 from pypto.ir.expr import Expr
 from pypto.ir.nodes import Tile
 
@@ -20,6 +21,19 @@ class RunTimeNumber:
     """An int or a float that the compiled kernel computes: a `SymbolicScalar` or a `SymbolicFloat`."""
 
     __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
+
+    # Of an element, and of arithmetic on one: the dtype of the tensor that it would be in torch.
+    dtype_in_torch: DataType | None = None
+
+    def like_result_of(self, *operands: object, is_test: bool = False) -> Self:
+        """Gives a new number the dtype that torch would, if an operand is an element, and returns it."""
+        own = [dtype for each in operands if isinstance(each, RunTimeNumber) and (dtype := each.dtype_in_torch)]
+        if own:
+            self.dtype_in_torch = BOOL if is_test else self._dtype_from(own)
+        return self
+
+    def _dtype_from(self, dtypes: list[DataType]) -> DataType:
+        raise NotImplementedError
 
     def tile(self) -> Tile:
         """Returns the value as a tile of one element."""

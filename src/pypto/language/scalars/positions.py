@@ -21,6 +21,8 @@ from pypto.language.scalars.overflow import in_64_bits
 def _position(value: object, what: str) -> Integer:
     if isinstance(value, DynamicExtent):
         return Integer.of(value.expr)
+    if isinstance(value, argument_errors.KernelTensor):
+        value = value.as_position()
     if isinstance(value, numbers.Integral):
         return Integer.of(value.as_offset() if isinstance(value, NumberProxy) else ex.as_expr(in_64_bits(value)))
     if not isinstance(value, SymbolicScalar):

@@ -20,6 +20,7 @@ from pypto.language.recording import note_extension
 from pypto.language.scalars.floats import is_run_time
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_scalar
 from pypto.language.scalars.symbols import Symbol
+from pypto.language.tensor.sizes import with_an_axis
 from pypto.runtime.dtypes import dtype_from
 
 T = TypeVar("T")
@@ -52,6 +53,9 @@ class Declaration:
     data_ptr: int | None = None  # of memory outside any kernel
     ori_shape: Sequence[int] | None = None  # of that memory
     zero_dim: ZeroDim = ZeroDim.NO
+    # Whether it comes of a tensor that PyPTO cannot have, such as `torch.arange(4)`. Its methods then all mean torch's.
+    is_torchs: bool = False
+    known: Any = None  # see `known.py`
 
     @functools.cached_property
     def axis_symbols(self) -> dict[int, Symbol]:
@@ -66,6 +70,12 @@ class Declaration:
         return [symbols.get(axis, extent) for axis, extent in enumerate(self.shape)]
 
 
+class Placement:
+    """The part of a recorder's state that says where the call's tensors are."""
+
+    device = torch.device("cpu")
+
+
 def as_ours(value: T) -> T | DataType:
     """Returns PyPTO's dtype for one of torch's, and any other value as it is."""
     if not isinstance(value, torch.dtype):
@@ -77,6 +87,7 @@ def as_ours(value: T) -> T | DataType:
 def checked_shape(shape: object) -> list[Extent]:
     if not isinstance(shape, list | tuple):
         type_error(f"a shape must be a list or tuple, not {type(shape).__name__}. {_NOT_DATA}")
+    shape = with_an_axis(shape)
     if len(shape) > MAX_RANK:
         value_error(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
     for position, extent in enumerate(shape):

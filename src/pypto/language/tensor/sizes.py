@@ -42,6 +42,20 @@ class Sizes(list[Any]):
 
 
 class NoSizes(Sizes):
-    """The `[1]` of a tensor that has no axes in PyTorch. What is given this shape has none either."""
+    """The shape of a tensor with no axes. It is `[1]` to PyPTO's operations, and empty to the program.
+
+    On Ascend an argument with no axes has shape `[1]`, so the empty one still equals that list and has that item.
+    """
 
     __slots__ = ()
+
+    def __eq__(self, other: object) -> Any:
+        return super().__eq__(other) or (isinstance(other, list) and [*other] == [1])
+
+    def __getitem__(self, key: Any) -> Any:
+        return 1 if type(key) is int and key in (0, -1) else super().__getitem__(key)
+
+
+def with_an_axis(shape: Any) -> Any:
+    """Returns a shape as PyPTO's operations take it."""
+    return [1] if isinstance(shape, NoSizes) else shape

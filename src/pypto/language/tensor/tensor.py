@@ -13,7 +13,7 @@ from pypto.language import argument_errors, grad_modes, recording, tiles
 from pypto.language.enums import CachePolicy, TileOpFormat
 from pypto.language.scalars.integers import SymbolicScalar, from_expr, is_scalar
 from pypto.language.tensor.contents import Contents, TensorObject
-from pypto.language.tensor.declaration import Declaration, Extent, ZeroDim, as_ours, checked_shape
+from pypto.language.tensor.declaration import Declaration, Extent, Placement, ZeroDim, as_ours, checked_shape
 from pypto.language.tensor.sizes import NoSizes, Sizes
 from pypto.language.tensor.storage import Storage
 from pypto.language.tensor.variable import Variable
@@ -63,7 +63,7 @@ class Tensor(TensorObject):
         extents = [] if shape is None else checked_shape(shape)
         self.declared = Declaration(extents, dtype, name, format, data_ptr, ori_shape)
         self.contents = Contents(self.declared, self)
-        self.id, self.device = self.contents.identity.number, device
+        self.id, self._device = self.contents.identity.number, device
         self._policies: dict[CachePolicy, bool] = {}
 
     def __class_getitem__(cls, items: object) -> TensorAnnotation:
@@ -112,6 +112,16 @@ class Tensor(TensorObject):
         return kind([] if self.is_empty() else map(from_expr, storage.shape))
 
     @property
+    def device(self) -> Any:
+        """In a kernel, the device of the call's tensors."""
+        recorder = recording.active()
+        return recorder.state(Placement).device if recorder else self._device
+
+    @device.setter
+    def device(self, device: object) -> None:
+        self._device = device
+
+    @property
     def valid_shape(self) -> list[SymbolicScalar]:
         """The run-time extents of the corner that holds data."""
         if not recording.active() and self.contents.storage is None:
@@ -132,6 +142,9 @@ class Tensor(TensorObject):
     @property
     def format(self) -> TileOpFormat:
         return self.declared.format or TileOpFormat.TILEOP_ND
+
+    def as_position(self) -> object:
+        return self.item() if zero_dim_of(self) is ZeroDim.IN_METHODS_TOO and self.dtype.is_int else self
 
     def is_empty(self) -> bool:
         """Returns whether this is a placeholder that nothing has been moved into."""
@@ -201,6 +214,13 @@ def require_tensor(value: object, what: str) -> Tensor:
     if not isinstance(value, Tensor):
         argument_errors.refuse(value, what, "a pypto.Tensor")
     return value
+
+
+def note_if_made_by_torch(value: object) -> None:
+    """Has a check for Ascend report an operand such as `torch.ones(4)`, which Ascend lets only Python read."""
+    for each in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(each, Tensor) and each.declared.known:
+            recording.note_extension("a tensor that torch makes", "Make it with pypto.full, zeros, ones or arange")
 
 
 def zero_dim_of(tensor: Tensor) -> ZeroDim:

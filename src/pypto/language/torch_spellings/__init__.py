@@ -7,6 +7,7 @@ from pypto.language.torch_spellings import (
     activations,
     arithmetic,
     creation,
+    factories,
     layers,
     linear_algebra,
     lookups,

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from pypto.error import value_error
-from pypto.ir.expr import ZERO
+from pypto.ir.dtype import DataType
+from pypto.ir.expr import ZERO, as_exprs
 from pypto.ir.extents import Size, size_of
+from pypto.language import tiles
 from pypto.language.recording import current
-from pypto.language.scalars.integers import SymInt, is_symbolic
-from pypto.language.scalars.positions import to_expr
-from pypto.language.tensor.tensor import Tensor
+from pypto.language.scalars.integers import SymInt, for_users, is_symbolic
+from pypto.language.scalars.positions import to_expr, to_size
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.sizes import NoSizes, Sizes
+from pypto.language.tensor.tensor import Tensor, zero_dim_of
 
 
 def sizes_of(tensor: Tensor) -> list[Any]:
@@ -28,6 +32,23 @@ def _as_in_a_tile(size: SymInt) -> SymInt | Size:
 def is_one_element(tensor: Tensor) -> bool:
     """Returns whether the shape is known, while compiling, to be `[1]`."""
     return [size if isinstance(size, int) else None for size in sizes_of(tensor)] == [1]
+
+
+def shape_for_programs(tensor: Tensor) -> list[SymInt]:
+    """Returns what `tensor.shape` is in a kernel's own code. As in torch, it may have no axes or an extent of 0."""
+    if zero_dim_of(tensor) is ZeroDim.IN_METHODS_TOO:
+        return NoSizes()
+    return Sizes(map(for_users, sizes_of(tensor))) if tensor.declared.is_torchs else tensor.shape
+
+
+def empty_tensor(sizes: Sequence[SymInt], dtype: DataType) -> Tensor:
+    """Returns a tensor of a shape that has no elements."""
+    extents = [to_size(each, "each extent of an empty tensor") for each in sizes]
+    result = Tensor.of(
+        tiles.fill(0, dtype, tuple(each or 1 if isinstance(each, int) else each for each in extents), as_exprs(extents))
+    )
+    result.declared.is_torchs = True
+    return result
 
 
 def has_empty_axis(sizes: Sequence[SymInt]) -> bool:

@@ -20,7 +20,7 @@ from pypto.language.scalars.positions import to_expr, to_int, to_size
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded, zero_dim_of
 from pypto.language.torch_spellings.arguments import Arguments
-from pypto.language.torch_spellings.empties import sizes_of
+from pypto.language.torch_spellings.empties import empty_tensor, sizes_of
 from pypto.language.torch_spellings.promotion import converted, result_type
 from pypto.language.torch_spellings.rules import at_least, counts_elements, never
 from pypto.language.torch_spellings.shapes import flatten, squeeze, unsqueeze, with_rank
@@ -48,8 +48,10 @@ def narrow(input: Tensor, dim: int, start: SymInt | Tensor, length: int) -> Tens
     extent, length = sizes_of(input)[axis], to_int(length, "length")
     at, end = _position(start), to_expr(extent)
     first = from_expr(ex.select(ex.is_nonneg(at), at, at + end))
+    if not length and not (is_symbolic(first) or is_symbolic(extent)) and 0 <= first <= extent:
+        return empty_tensor(replaced(tuple(sizes_of(input)), axis, 0), input.dtype)
     if length < 1 or not (is_symbolic(first) or is_symbolic(extent) or 0 <= first <= extent - length):
-        value_error(f"axis {axis} of {input.shape} has no {length} elements from {start}, and a tensor cannot be empty")
+        value_error(f"axis {axis} of {input.shape} has no {length} elements from {start}")
     if at.low < 0:
         end = data_ends(input)[axis]
         first = from_expr(ex.select(ex.is_nonneg(at), at, at + end))

@@ -22,7 +22,7 @@ from pypto.language.scalars.integers import SymInt, for_users
 from pypto.language.scalars.positions import to_int, to_size
 from pypto.language.tensor.tensor import Tensor, ndim, rounded
 from pypto.language.torch_spellings.arguments import Arguments, Dims, listed
-from pypto.language.torch_spellings.empties import is_empty, sizes_of
+from pypto.language.torch_spellings.empties import empty_tensor, is_empty, sizes_of
 from pypto.language.torch_spellings.promotion import dtype_named
 from pypto.language.torch_spellings.rules import all_are_zero_dim, at_least, like, moves_elements, never, no_sizes_in
 from pypto.language.torch_spellings.table import spelling
@@ -60,7 +60,7 @@ def _reshaped_empty(input: Tensor, extents: Sequence[SymInt]) -> Tensor:
         sizes[sizes.index(-1)] = 0
     if min(sizes, default=1):
         value_error(f"the 0 elements of shape {sizes_of(input)} cannot be reshaped to {list(extents)}")
-    return Tensor.of(tiles.fill(0, input.dtype, tuple(max(size, 1) for size in sizes), ex.as_exprs(sizes)))
+    return empty_tensor(sizes, input.dtype)
 
 
 @view_spelling("reshape", zero_dim=no_sizes_in("extents", "shape"), trim=moves_elements)

@@ -112,7 +112,7 @@ class TorchSpelling:
         out, inplace, kwargs = kwargs.get("out"), kwargs.get("inplace"), _own_keywords(kwargs)
         self._check(what, args, kwargs, out)
         own = f"pypto.{self.name}" if self.name in vars(ops)["__all__"] else "PyPTO's own operations"
-        with recording.as_extension(what, f"Write it with {own}, on operands of one dtype"):
+        with recording.as_extension(what, f"Write it with {own}, on operands of one dtype"), recording.in_operator():
             result = self._result(args, kwargs, args[0] if inplace else out)
         self.check_empties(what, tensors_in([*args, *kwargs.values()]), result)
         if out is None:

@@ -36,6 +36,7 @@ class Facts:
     def __init__(self, start: Checkpoint) -> None:
         self.has_grown = False
         self.aliasing: set[Site] = set()  # the loops whose places may come to hold any older tensor
+        self.varying: set[Location] = set()  # where constant tensors are made that a loop reads and then writes
         self._carried: dict[tuple[Site, str], Carried] = {}
         self._objects: dict[Site, dict[str, PlacePath]] = {}
         # Each statement copies what it can reach. Of a large model or table, that is only the parts that have changed.
@@ -67,6 +68,10 @@ class Facts:
     def add_aliasing(self, site: Site) -> None:
         self.has_grown |= site not in self.aliasing
         self.aliasing.add(site)
+
+    def add_varying(self, site: Location) -> None:
+        self.has_grown |= site not in self.varying
+        self.varying.add(site)
 
     def checkpoint(self, roots: Mapping[str, object]) -> Checkpoint:
         """Returns a checkpoint for one statement, without the parts of large objects that no trace has changed."""

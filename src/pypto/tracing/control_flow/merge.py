@@ -122,6 +122,7 @@ class Merge:
             chosen = trace.tracer.tensor(choice, last.tensor.contents.declared.format)
             marks = (each.tensor.contents.declared.zero_dim for each in (first, last))
             chosen.contents.declared.zero_dim = ZeroDim.shared_by(marks)
+            chosen.contents.declared.is_torchs = any(x.tensor.contents.declared.is_torchs for x in (first, last))
             return chosen
         home = self._ends[-1].parent or trace.top
         if first.type is not None and first.type == last.type:

@@ -158,6 +158,7 @@ class TensorPhi(Phi):
         self._candidates: weakref.WeakSet[Identity[Contents]] = weakref.WeakSet()
         self._format: TileOpFormat | None = None
         self._zero_dims: set[ZeroDim] = set()
+        self._is_torchs = False  # on any path
         self._merged = Merged(place)
         self._is_snapshot = True  # on every path
 
@@ -169,6 +170,7 @@ class TensorPhi(Phi):
         self._merged.put(sharing := leaf.tensor.contents.sharing, leaf.sharing, leaf.tensor.contents.is_visible)
         self._is_snapshot &= sharing.is_snapshot or sharing.is_seen
         self._zero_dims.add(leaf.tensor.contents.declared.zero_dim)
+        self._is_torchs |= leaf.tensor.contents.declared.is_torchs
         self._candidates.add(leaf.tensor.contents.identity)
 
     def get(self, iteration: Expr | None) -> TensorObject:
@@ -177,6 +179,7 @@ class TensorPhi(Phi):
         tensor = trace.tracer.tensor(Variable.of(variable.peek(), variable.dtype, variable.name), self._format)
         tensor.contents.sharing.merged, tensor.contents.sharing.is_snapshot = self._merged.copy(), self._is_snapshot
         tensor.contents.declared.zero_dim = ZeroDim.shared_by(self._zero_dims)
+        tensor.contents.declared.is_torchs = self._is_torchs
         identity, number = tensor.contents.identity, trace.get(self._identity)
         if iteration:
             # A line of the body gives its tensor the same number in every iteration, though Python would make a new

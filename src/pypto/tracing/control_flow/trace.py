@@ -12,6 +12,7 @@ from pypto.language import recording
 from pypto.language.enums import TileOpFormat
 from pypto.language.tensor.contents import Contents, TensorObject
 from pypto.language.tensor.identity import Identity
+from pypto.language.tensor.known import KnownValues
 from pypto.language.tensor.storage import Storage
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.facts import Facts, Site
@@ -67,6 +68,7 @@ class Trace(recording.Recorder):
     ) -> None:
         super().__init__(name, root)
         self.tracer, self.facts = tracer, facts
+        self.state(KnownValues).facts = facts
         self.liveness, self.stale = LivePlaces(skipped), StaleState(start)
         self.optionals, self.exceptions = Optionals(), Exceptions()
         self._tensors: weakref.WeakValueDictionary[int, Identity[Contents]] = weakref.WeakValueDictionary()

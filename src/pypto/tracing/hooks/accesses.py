@@ -22,9 +22,11 @@ import torch
 from pypto.ir import expr as ex
 from pypto.ir.dtype import TORCH_DTYPES, DataType
 from pypto.language import checks, hidden
+from pypto.language.methods import elements
 from pypto.language.scalars.integers import is_scalar
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
+from pypto.language.torch_spellings.empties import shape_for_programs
 from pypto.tracing.control_flow.places import Attribute, Item, is_absent, structure
 from pypto.tracing.control_flow.stale import WHOLE, known
 from pypto.tracing.control_flow.trace import Trace, active
@@ -69,6 +71,10 @@ def _name(name: Any) -> str:
 def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
     """Returns `owner.name`. With `is_lookup`, the caller allows for its being missing."""
     name = _name(name)
+    if name == "shape" and isinstance(owner, Tensor) and active():
+        return shape_for_programs(present(owner))
+    if isinstance(owner, DataType) and not hasattr(owner, name):
+        owner = TORCH_DTYPES.get(owner, owner)  # for `is_floating_point` and its like
     if owner is _PYPTO or is_atom(type(owner)) or not (trace := active()):
         try:
             return owner if owner is UNKNOWN else getattr(present(owner), name)
@@ -148,6 +154,7 @@ def subscripted(owner: object, is_update: bool) -> Any:
     trace.optionals.require_present(owner)
     if torch_tensors.of(trace).is_recorded(owner, "__getitem__"):
         owner = hidden.as_operand(owner)
+    owner = elements.as_tensor(owner) if elements.is_element(owner) else owner
     if not is_atom(type(owner)):
         return _Subscripted(trace, owner, is_update)
     is_checked = trace.optionals or trace.exceptions.handles(IndexError)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from pypto.error import noted
-from pypto.ir.dtype import DataType
 from pypto.language.argument_errors import ARRAY_REMEDY, ELEMENTS_REMEDY, SCALAR_REMEDY
 from pypto.language.ops.operands import OPERATION_NAMES
 from pypto.language.scalars.floats import is_run_time
@@ -48,8 +47,6 @@ def _remedy(target: Any, library: str, given: Sequence[Any]) -> str | None:
             return ELEMENTS_REMEDY
         ours = f"pypto.{name}" if name in OPERATION_NAMES else "the operations of pypto"
         return f"`{name}` of {library} cannot compute on a kernel's tensor. Use {ours}"
-    if library == "torch" and any(is_symbolic(each) or isinstance(each, DataType) for each in given):
-        return "torch makes no tensor for a kernel. Use pypto.zeros, full or arange, and tiles for a run-time size"
     if library in _LIBRARIES and any(map(is_symbolic, given)):
         return (
             f"`{name}` runs while compiling. Make a tensor of the scalar, as in `pypto.full([1], n, pypto.DT_FP32)`, "

@@ -27,7 +27,17 @@ from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.definitions import users_frame
 from pypto.tracing.guards import traced_numbers
 from pypto.tracing.guards.reads import Reads
-from pypto.tracing.hooks import accesses, advice, iteration, lookups, models, number_functions, torch_tensors, uses
+from pypto.tracing.hooks import (
+    accesses,
+    advice,
+    factories,
+    iteration,
+    lookups,
+    models,
+    number_functions,
+    torch_tensors,
+    uses,
+)
 from pypto.tracing.hooks.accesses import note_read
 from pypto.tracing.hooks.uses import reads_of, tracer_of
 from pypto.tracing.introspection import class_member, is_atom, is_plain, is_users
@@ -52,7 +62,8 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
     for replacement in (reads_of(trace).nondeterminism.replacement, traced_numbers.replacement, models.replacement):
         if (instead := replacement(target, arguments)) is not None:
             return instead
-    return _followed(trace, target, arguments) or _opaque(trace, target, arguments)
+    instead = factories.replacement(trace, target, arguments)
+    return instead or _followed(trace, target, arguments) or _opaque(trace, target, arguments)
 
 
 def _followed(trace: Trace, target: Any, arguments: Sequence[Any]) -> Callable[..., Any] | None:

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pypto.error import runtime_error
 from pypto.language import grad_modes
-from pypto.language.aten.functions import dispatched, taking_our_dtypes
+from pypto.language.aten.functions import dispatched
 from pypto.language.recording import note_extension
 from pypto.language.scalars import integers
 from pypto.language.scalars.floats import SymbolicFloat, is_run_time
@@ -307,11 +307,6 @@ def _measure_text(_: object, text: Text, /, *args: object, **kwargs: object) -> 
 
 
 # Torch's own
-
-
-@_model(torch.finfo, torch.iinfo)
-def _limits(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return taking_our_dtypes(function)(*args, **kwargs)
 
 
 @_model(*filter(callable, vars(torch.masked).values()), when=lambda _, given: tensors_in(given))

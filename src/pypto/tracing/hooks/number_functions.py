@@ -10,13 +10,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from pypto.language.aten.functions import torch_function
+from pypto.language.methods.table import torch_function
 from pypto.language.ops import indexing
 from pypto.language.recording import note_extension
 from pypto.language.scalars import floats
 from pypto.language.scalars.floats import SymbolicFloat, compute, function
-from pypto.language.scalars.integers import SymbolicScalar
+from pypto.language.scalars.integers import SymbolicScalar, is_symbolic
 from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
+from pypto.language.tensor.known import is_known
 from pypto.language.tensor.tensor import Tensor
 
 _SAME_NAME = (
@@ -55,7 +56,7 @@ def replacement(target: object, arguments: Sequence[object]) -> Callable[..., An
     """Returns what to call instead of `target`, if an argument is a run-time number or a tensor."""
     has_tensor = any(isinstance(each, Tensor) for each in arguments)
     if has_tensor and target is len:
-        return indexing.length  # Python's own can give only an int
+        return _length  # Python's own can give only an int
     is_torchs = isinstance(target, types.BuiltinFunctionType) and str(target.__module__).split(".")[0] == "torch"
     if has_tensor and is_torchs and any(isinstance(each, RunTimeNumber | NumberProxy) for each in arguments):
         return lambda *args, **kwargs: torch_function(Tensor, cast(Any, target), (), args, kwargs)  # past its parser
@@ -72,5 +73,10 @@ def replacement(target: object, arguments: Sequence[object]) -> Callable[..., An
     return lambda *given: version(*(x.item() if isinstance(x, Tensor | SymbolicFloat) else x for x in given))
 
 
+def _length(tensor: Tensor) -> Any:
+    is_static = tensor.declared.is_torchs and not any(map(is_symbolic, tensor.shape[:1]))
+    return len(tensor) if is_static else indexing.length(tensor)
+
+
 def _is_unknown(value: object) -> bool:
-    return isinstance(value, Tensor) or floats.is_run_time(value)
+    return (isinstance(value, Tensor) and not is_known(value)) or floats.is_run_time(value)

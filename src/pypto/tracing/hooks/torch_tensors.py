@@ -23,6 +23,7 @@ from pypto.ir.nodes import Buffer, Program
 from pypto.ir.traverse import written_in
 from pypto.language import hidden, recording
 from pypto.language.locations import is_ours
+from pypto.language.tensor import known
 from pypto.language.tensor.tensor import Tensor
 from pypto.runtime import torch_internals
 from pypto.runtime.torch_internals import storage_id
@@ -74,6 +75,10 @@ class TorchTensors(TorchFunctionMode):
                     type_error(f"`{name}` is a {type(tensor).__name__}, which changes what torch's functions do")
                 argument = HiddenArgument(name, tensor.dtype, tuple(tensor.shape))
             self._operands[id(tensor)] = self._add(*argument[:3])
+            self._operands[id(tensor)].declared.is_torchs = True
+            if self.is_new(tensor):
+                with torch_internals.without_overrides():
+                    known.attach(self._operands[id(tensor)], known.LazyValue(torch.detach, tensor.clone()))
             added = self._operands[id(tensor)], recording.current().parameters[-1]
             self._by_storage.setdefault(storage_id(tensor), []).append(added)
             self._arguments.append((argument, tensor))

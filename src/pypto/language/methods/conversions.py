@@ -1,0 +1,69 @@
+"""Takes a tensor's elements out to Python. A known tensor gives what torch's would, and any other run-time numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from pypto.ir.expr import as_exprs
+from pypto.language import ops
+from pypto.language.scalars.positions import to_int
+from pypto.language.tensor import known
+from pypto.language.tensor.tensor import Tensor
+from pypto.language.torch_spellings.requirements import torch_shape
+
+
+def item(self: Tensor) -> Any:
+    """The only element, as a run-time scalar. That of a tensor made from constants is Python's own number."""
+    if known.is_known(self) and all(size == 1 for size in torch_shape(self)):
+        return known.value_of(self).item()
+    return ops.elements.only_element(self)
+
+
+def tolist(self: Tensor) -> Any:
+    """The elements in nested lists, each as `item` gives it."""
+    if known.is_known(self):
+        return known.value_of(self).tolist()
+    sizes = [to_int(each, "each extent of a tensor that becomes a list") for each in torch_shape(self)]
+    for axis in range(len(sizes)) if all(sizes) else ():
+        ops.indexing.require_whole(self, axis, "Read `t[i]` in `for i in pypto.loop(t.valid_shape[0])`")
+
+    def nested(index: list[int]) -> Any:
+        if len(index) < len(sizes):
+            return [nested([*index, at]) for at in range(sizes[len(index)])]
+        return ops.elements.element(self, as_exprs(index or [0]), is_detached=True)
+
+    return nested([])
+
+
+def _refuse(what: str) -> Callable[[Tensor], Any]:
+    def refuse(_: Tensor) -> Any:
+        raise TypeError(f"'Tensor' object cannot be interpreted as {what}")
+
+    return refuse
+
+
+def _array(tensor: Any, dtype: Any = None, copy: object = None) -> Any:
+    array = tensor.__array__(dtype)
+    array.flags.writeable = bool(copy)  # a write would not reach the kernel's tensor
+    return array
+
+
+def _if_known(convert: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if known.is_known(self):
+            return convert(known.value_of(self), *args, **kwargs)
+        return otherwise(self, *args, **kwargs)
+
+    return method
+
+
+PROTOCOLS = {
+    "__bool__": _if_known(bool, Tensor.__bool__),
+    "__array__": _if_known(_array, Tensor.__array__),
+    "__format__": _if_known(format, Tensor.__format__),
+    "__int__": _if_known(int, _refuse("an integer")),
+    "__index__": _if_known(operator.index, _refuse("an integer")),
+    "__float__": _if_known(float, _refuse("a real number")),
+}
