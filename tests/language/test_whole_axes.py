@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import pypto
 from pypto import DYNAMIC, STATIC, Tensor
 from pypto.error import FeError, SizeError
+from tests.fuzz import whole_axes
 
 Rows, Matrix, Batch = Tensor[[DYNAMIC, STATIC]], Tensor[[DYNAMIC, DYNAMIC]], Tensor[[DYNAMIC, DYNAMIC, STATIC]]
 WIDTH = 16
@@ -117,6 +118,11 @@ def test_one_program_serves_every_size(backend, name):
         x = torch.randn(*size, WIDTH, generator=generator)
         torch.testing.assert_close(kernel(x, w), function(x, w), atol=1e-4, rtol=1e-4)
     assert variants(kernel) == 1
+
+
+@pytest.mark.parametrize("first", range(0, 30, 10))
+def test_random_programs_agree_with_torch(first):
+    assert [fault for seed in range(first, first + 10) for fault in whole_axes.check(seed)] == []
 
 
 def test_sizes_that_must_agree_are_checked_at_the_call(backend):
