@@ -29,8 +29,8 @@ def sliced(x, dim, part):
     return x[(slice(None),) * axis(x, dim) + (part,)]
 
 
-def written(x, y, dim):
-    x = x.clone()
+def shifted(y, dim):
+    x = y.clone()
     x[(slice(None),) * axis(x, dim) + (slice(1, None),)] = sliced(y, dim, slice(None, -1))
     return x
 
@@ -87,7 +87,7 @@ STEPS = [
     lambda x, y, i, j, loop: x.tril(j % 3 - 1),
     lambda x, y, i, j, loop: x.expand_as(y),
     lambda x, y, i, j, loop: F.pad(x, (i % 3, j % 2)),
-    lambda x, y, i, j, loop: written(torch.cat([x, x], axis(x, i)), torch.cat([y, y], axis(y, i)), i),
+    lambda x, y, i, j, loop: shifted(torch.cat([x, x * 2], axis(x, i)), i),
     lambda x, y, i, j, loop: carried(x, y, loop),
     lambda x, y, i, j, loop: positions(x, i),
 ]

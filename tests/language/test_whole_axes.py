@@ -238,6 +238,8 @@ def test_tiles_of_one_axis_take_the_whole_of_another(backend):
         softmax(x, out)
         torch.testing.assert_close(out, x.softmax(-1))
     assert variants(softmax) == 1
+    with pytest.raises(SizeError, match=r"shape \[8, 5\] is written to a slice with an axis of \[6\]"):
+        softmax(torch.ones(3, 5), torch.ones(3, 6))
 
 
 def test_factories_take_a_size(backend):

@@ -272,6 +272,7 @@ def _write_box(tensor: Tensor, parts: Sequence[Part], ends: ir.Index, source: Te
     """Makes PyPTO's write, in which the key gives the corner and the value the extents."""
     shape = tensor.storage.shape
     _refuse_if_not_broadcast(parts, shape, source)
+    _require_dynamic_lengths(parts, shape, tile_shape(source.storage.shape, source.name))
     corners = (slice(x.start, None) if isinstance(x, slice) else x for x in parts)
     spans = list(map(_span, corners, shape, ends))
     if any(span.is_scalar for span in spans):
@@ -280,6 +281,16 @@ def _write_box(tensor: Tensor, parts: Sequence[Part], ends: ir.Index, source: Te
         padded = tuple(1 if span.is_scalar else next(extents) for span in spans)
         source = Tensor.of(tiles.reshape(tile, padded, as_exprs(padded)))
     ops.assemble(source, [SymbolicScalar.of(span.start) for span in spans], tensor)
+
+
+def _require_dynamic_lengths(parts: Sequence[Part], shape: ir.Index, given: ir.Shape) -> None:
+    """Refuses a value whose dynamic extent is not that of its slice, as torch does. `t[i:]` gives only a corner."""
+    slices = [(part, extent) for part, extent in zip(parts, shape, strict=True) if isinstance(part, slice)]
+    for (part, extent), size in zip(slices, given, strict=True):
+        if not isinstance(size, int) and (part.start is None or part.stop is not None):
+            length = current().tile_extent(_span(part, extent, extent).length)
+            if length is not None and not agree(length, size):
+                refuse_shapes("a value of shape {} is written to a slice with an axis of {}", given, [length])
 
 
 def _refuse_if_not_broadcast(parts: Sequence[Part], shape: ir.Index, source: Tensor) -> None:
