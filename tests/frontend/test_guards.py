@@ -109,6 +109,11 @@ class Copying:
         self.value = source.own
 
 
+class Opaque:
+    def __new__(cls, source):
+        return source.own
+
+
 def world():
     module = types.ModuleType("tuning")
     module.own, module.unrelated = 1, 0
@@ -149,6 +154,8 @@ def world():
         "variable": contextvars.ContextVar("variable", default=1),
         "get_cached": functools.cache(lambda: cached),
         "Copying": Copying,
+        "Opaque": Opaque,
+        "Record": Record,
         **{each.__name__: each for each in (pypto, os, operator, dataclasses, functools, itertools, copy, sys, torch)},
     }
 
@@ -175,6 +182,10 @@ READS = {
     "obj.__dict__['own']": "obj.own = 2",
     "operator.attrgetter('own')(obj)": "obj.own = 2",
     "Copying(obj).value": "obj.own = 2",
+    "Opaque(obj)": "obj.own = 2",
+    "Record(obj.own).own": "obj.own = 2",
+    "(lambda a: a.own)(*pair[:1])": "pair[0].own = 2",
+    "(lambda a: a)(**entries)": "entries['a'] = 2",
     "functools.partial(lambda o: o.own, obj)()": "obj.own = 2",
     "child.derived": "child.own = 2",
     "slotted.own": "slotted.own = 2",
@@ -345,12 +356,12 @@ def test_the_state_of_a_constant_argument(traces):
 
 
 def test_only_what_can_name_an_environment_variable_is_read_at_each_call(monkeypatch):
-    @functools.cache
-    def setting(name):
-        """Docstring"""
-        return int(os.environ.get(name, "1")) if os.environ.get("OPENPTO_OFF") is None else print("it is off")
+    class Setting:
+        def __new__(cls, name):
+            """Docstring"""
+            return int(os.environ.get(name, "1")) if os.environ.get("OPENPTO_OFF") is None else print("it is off")
 
-    call = define("out[0] = setting('OPENPTO_TILE')", {"pypto": pypto, "setting": setting}, monkeypatch)
+    call = define("out[0] = Setting('OPENPTO_TILE')", {"pypto": pypto, "Setting": Setting}, monkeypatch)
     assert [call(), call()] == [1, 1]
     asked, read = set(), type(os.environ).__getitem__
     monkeypatch.setattr(type(os.environ), "__getitem__", lambda self, key: asked.add(key) or read(self, key))
@@ -379,7 +390,7 @@ def test_guards_keep_nothing_that_the_trace_made():
         *(
             ("use", "sum(items)"),
             ("_use_attributes", "int(obj)"),
-            ("survey", "Copying(obj).value"),
+            ("survey", "Opaque(obj)"),
             ("note", "variable.get()"),
         ),
     ],

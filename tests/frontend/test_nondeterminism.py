@@ -28,14 +28,19 @@ def interpreted(monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
 
 
+class Weights:
+    def __new__(cls):
+        return torch.nn.Linear(1, 1).bias
+
+
 class Noise:
-    def __init__(self):
-        self.drawn = random.getrandbits(30)
+    def __new__(cls):
+        return random.getrandbits(30)
 
 
 class Stamp:
-    def __init__(self):
-        self.time = time.perf_counter_ns() % 2**30
+    def __new__(cls):
+        return time.perf_counter_ns() % 2**30
 
 
 class Refused:
@@ -137,9 +142,10 @@ def test_refused(body):
 @pytest.mark.parametrize(
     "body",
     [
-        lambda x: Noise().drawn,
-        lambda x: Stamp().time,
-        lambda x: int(torch.nn.Linear(1, 1).weight.item() * 2**30),
+        lambda x: Noise(),
+        lambda x: Stamp(),
+        lambda x: int(Weights().item() * 2**30),
+        lambda x: (pypto.ones([1]) * Weights())[0] > 0,
     ],
 )
 def test_a_draw_in_code_that_is_not_rewritten(body):

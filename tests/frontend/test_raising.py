@@ -260,11 +260,11 @@ def test_a_handler_that_python_would_run_is_not_skipped_in_silence(body):
 
 
 class Guess:
-    def __init__(self, n):
+    def __new__(cls, n):
         try:
-            self.sign = 1 if n > 0 else -1
+            return 1 if n > 0 else -1
         except ValueError:
-            self.sign = 0
+            return 0
 
 
 class Lenient(torch.nn.Module):
@@ -274,7 +274,7 @@ class Lenient(torch.nn.Module):
         return 0
 
 
-@pytest.mark.parametrize("body", [lambda x: Guess(x[0]).sign, lambda x: Lenient()(x[0])])
+@pytest.mark.parametrize("body", [lambda x: Guess(x[0]), lambda x: Lenient()(x[0])])
 def test_code_that_is_not_rewritten_swallows_no_refusal(body):
     with pytest.raises(FeError, match="known only at run time"):
         compiled(body)([1, 2])

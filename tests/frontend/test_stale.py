@@ -657,11 +657,11 @@ def test_an_attribute_that_was_never_set():
 
 def test_code_that_is_not_rewritten_does_not_take_none_for_a_value():
     class Asking:
-        def __init__(self, value):
-            self.answer = value is None
+        def __new__(cls, value):
+            return value is None
 
     def body(x):
-        return functools.partial(or_else, search(x, 2))(7) + Asking(search(x, 1)).answer
+        return functools.partial(or_else, search(x, 2))(7) + Asking(search(x, 1))
 
     call = compiled(body)
     assert call([1]) == 7

@@ -211,18 +211,18 @@ def test_a_backward_that_does_more_than_scale_is_refused(backward):
         outcome(derived(function(torch.round, backward)))
 
 
-def test_a_function_is_followed_into_a_module_and_refused_in_a_constructor():
+def test_a_function_is_followed_into_a_module_and_refused_in_opaque_code():
     class Reversal(torch.nn.Module):
         def forward(self, x):
             return reversed_(x)
 
     class Reversed:
-        def __init__(self, x):
-            self.value = reversed_(x)
+        def __new__(cls, x):
+            return reversed_(x)
 
     torch.testing.assert_close(outcome(derived(Reversal())), outcome(reversed_))
-    with pytest.raises(GradientError, match="a constructor or a library has applied"):
-        outcome(derived(lambda x: Reversed(x).value))
+    with pytest.raises(GradientError, match="code that is not rewritten has applied"):
+        outcome(derived(lambda x: Reversed(x)))
 
 
 @pytest.mark.parametrize("name", ["grad", "requires_grad"])

@@ -45,9 +45,9 @@ _next_node = torch._C._autograd._get_sequence_nr  # counts the nodes of autograd
 
 
 def _require_no_hidden_function() -> None:
-    """Refuses a `Function.apply` from code that is not rewritten, such as a class's: its `backward` would be lost."""
+    """Refuses a `Function.apply` from code that is not rewritten, such as a library's: its `backward` would be lost."""
     if _next_node() != _first_node.get():
-        message = "a constructor or a library has applied an autograd.Function, whose gradient a kernel would lose"
+        message = "code that is not rewritten has applied an autograd.Function, whose gradient a kernel would lose"
         raise GradientError(
             RuntimeError(f"{message}. Call `apply` or `checkpoint` from the kernel or a plain function")
         )

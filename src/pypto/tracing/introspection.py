@@ -70,7 +70,7 @@ def _is_users_class(kind: type) -> bool:
 # Whether a class's instances have no Python state to guard or to carry: they are immutable, or our own.
 is_atom: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(
     lambda kind: (
-        (issubclass(kind, _ATOMS) and not issubclass(kind, enum.Enum))
+        (issubclass(kind, (*_ATOMS, dataclasses.Field)) and not issubclass(kind, enum.Enum))
         or (str(kind.__module__).startswith("pypto.") and not issubclass(kind, list))
     )
 )
@@ -110,7 +110,8 @@ def attributes_of(owner: object) -> Mapping[str, Any]:
     if issubclass(kind, threading.local):
         return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[arg-type, no-any-return]
     held: Mapping[str, Any] = object.__getattribute__(owner, "__dict__") if kind.__dictoffset__ else {}
-    slots = [x for each in kind.__mro__ if vars(each).get("__slots__") for x in vars(each).items()]
+    has_slots = hasattr(kind, "__slots__")
+    slots = [x for each in kind.__mro__ if vars(each).get("__slots__") for x in vars(each).items()] if has_slots else ()
     for name, slot in slots:
         if isinstance(slot, types.MemberDescriptorType):
             with contextlib.suppress(AttributeError):

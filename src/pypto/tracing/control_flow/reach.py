@@ -84,13 +84,14 @@ class Reach:
         self.seen: set[int] = set()
         self.left_out: set[int] = set()  # those of `skipped` that it came to
         self._skipped, self._parents = skipped, collections.defaultdict[int, list[int]](list)
-        self._namespaces: list[tuple[str, object]] = []
+        self._namespaces: list[tuple[str, object, dict[str, Any]]] = []  # each with its members that are not named yet
         self._pending = collections.deque(roots.items())
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.popleft())
-            for path, owner in self._namespaces:  # again and again, since each function brings more names
-                self._pending += self._unseen(owner, self._members(path, owner))
+            for path, owner, held in self._namespaces:  # again and again, since each function brings more names
+                if named := self.names.intersection(held):
+                    self._pending += self._unseen(owner, [(f"{path}.{x}", held.pop(x)) for x in sorted(named)])
 
     def leading_to(self, ids: Iterable[int]) -> set[int]:
         """Returns these ids, and those of all objects from which one of them can be reached."""
@@ -125,8 +126,11 @@ class Reach:
             path += "'"
         self.objects[path] = value
         self._pending += self._unseen(value, self._children(path, value))
-        if kind not in (list, tuple, dict, types.CellType, types.FunctionType, *_WRAPPERS):
-            self._namespaces.append((path, value))
+        if kind not in (list, tuple, dict, types.CellType, types.FunctionType, *_WRAPPERS) and (
+            held := members_of(value)
+        ):
+            self._namespaces.append((path, value, dict(held)))
+            self._pending += self._unseen(value, [(f"{path}.{name}", held[name]) for name in _unnamed(value, held)])
 
     def _children(self, path: str, value: Any) -> Iterator[tuple[str, object]]:
         kind = type(value)
@@ -156,10 +160,9 @@ class Reach:
         else:
             yield f"{path}.__class__", kind
 
-    def _members(self, path: str, owner: object) -> Iterator[tuple[str, object]]:
-        held = members_of(owner)
-        names = self.names.intersection(held) | {"__wrapped__"}.intersection(held)
-        if isinstance(owner, type):  # Python calls the special methods without their being named
-            names |= {x for x, value in held.items() if x.startswith("__") and isinstance(value, types.FunctionType)}
-            names = names.difference(_CONSTRUCTORS, _UNASKED).union(self.names.intersection(held))
-        return ((f"{path}.{name}", held[name]) for name in sorted(names))
+
+def _unnamed(owner: object, held: Mapping[str, Any]) -> list[str]:
+    """Returns the members that code reaches without naming them. Python calls a class's special methods."""
+    methods = (x for x, value in held.items() if x.startswith("__") and isinstance(value, types.FunctionType))
+    names = set(methods if isinstance(owner, type) else ()).difference(_CONSTRUCTORS, _UNASKED)
+    return sorted(names | {"__wrapped__"}.intersection(held))

@@ -236,6 +236,11 @@ class Reads:
             if not all(map(is_atom, set(map(type, parts)))):  # quick, for a long list of numbers
                 pending += ((part, True) for part in parts)
 
+    def parts(self, container: Any) -> None:
+        """Guards which parts a list, a tuple or a dictionary has, for code that only hands them on."""
+        if id(container) in self._tracked and (id(container), "[:]") not in self._guards:
+            self._use_container(container)
+
     def _use_state(self, value: Any) -> list[Any]:
         """Guards what a tracked object holds itself, and returns its parts."""
         kind = type(value)

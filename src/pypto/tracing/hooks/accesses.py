@@ -82,6 +82,8 @@ def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
             advice.advise_on_attribute(error, owner, name)
             raise
     trace.optionals.require_present(owner)
+    if isinstance(owner, super) and (inherited := _inherited(trace, owner, name)) is not UNBOUND:
+        return inherited
     reads, member = reads_of(trace), class_member(type(owner), name)
     if isinstance(owner, torch.Tensor) and not _is_users_property(owner, member):
         tensors = torch_tensors.of(trace)
@@ -109,6 +111,18 @@ def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
     elif trace.stale.is_watching and not isinstance(member, types.MethodDescriptorType):
         trace.stale.read_attribute(owner, name, is_lookup or trace.exceptions.handles(AttributeError))
     return _read(trace, owner, name, name, partial(getattr, owner, name), partial(reads.attribute, owner, name))
+
+
+def _inherited(trace: Trace, owner: Any, name: str) -> Any:
+    """Returns `super().name` if that is a method, which reads nothing until it is called."""
+    bases = owner.__self_class__.__mro__
+    base = next((each for each in bases[bases.index(owner.__thisclass__) + 1 :] if name in vars(each)), object)
+    if not isinstance(
+        vars(base).get(name), types.FunctionType | types.WrapperDescriptorType | types.MethodDescriptorType
+    ):
+        return UNBOUND
+    reads_of(trace).member(base, name)
+    return getattr(owner, name)
 
 
 def _is_users_property(owner: object, member: object) -> bool:

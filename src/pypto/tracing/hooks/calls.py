@@ -30,6 +30,7 @@ from pypto.tracing.guards.reads import Reads
 from pypto.tracing.hooks import (
     accesses,
     advice,
+    constructors,
     factories,
     iteration,
     lookups,
@@ -43,8 +44,10 @@ from pypto.tracing.hooks.uses import reads_of, tracer_of
 from pypto.tracing.introspection import class_member, is_atom, is_plain, is_users
 from pypto.tracing.rewrite import callees
 from pypto.tracing.rewrite.source import is_rewritten
+from pypto.tracing.sameness import constant_key
 
 _INSPECTORS = {id(each) for each in (issubclass, type, id, callable, super)}  # read no state of their arguments
+_HANDING_ON = {"pop", "items", "keys", "values", "copy"}  # the methods of a container that do not look into its parts
 
 
 def call(target: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +74,8 @@ def _followed(trace: Trace, target: Any, arguments: Sequence[Any]) -> Callable[.
     if isinstance(target, types.FunctionType):
         if is_rewritten(target):
             return target
+        if constructors.is_generated(target, arguments):
+            return functools.partial(constructors.set_fields, target)
         rewritten = callees.rewritten_form(target, tracer_of(trace).entering, HOOKS)
         return None if rewritten is target else rewritten
     if isinstance(target, types.MethodType):
@@ -82,6 +87,8 @@ def _followed(trace: Trace, target: Any, arguments: Sequence[Any]) -> Callable[.
         return functools.partial(callee(target.func, given), *target.args, **target.keywords)
     if hasattr(type(target), "cache_info") and any(map(lookups.is_run_time_key, arguments)):
         return functools.partial(callee(target.__wrapped__, arguments))  # a run-time number is no key for a cache
+    if isinstance(target, type) and constructors.is_followed(target):
+        return functools.partial(constructors.construct, target)
     if isinstance(method := class_member(type(target), "__call__"), types.FunctionType) and is_users(method):
         reads_of(trace).member(type(target), "__call__")
         return types.MethodType(callee(method, [target, *arguments]), target)
@@ -99,6 +106,8 @@ def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
     reads = reads_of(trace)
     if _takes_operands(trace, target, arguments):
         return functools.partial(_on_operands, target)
+    if hasattr(type(target), "cache_info") and all(is_plain(x) or reads.is_tracked(x) for x in arguments):
+        return functools.partial(_from_cache, trace, target)
     inner = vars(target).get("__wrapped__", target) if type(target).__dictoffset__ else target
     is_own = isinstance(inner, types.FunctionType | type) and is_users(inner)
     (_report_own_code if is_own else _report_library)(trace, target, arguments)
@@ -123,6 +132,15 @@ def _takes_operands(trace: Trace, target: Any, arguments: Sequence[Any]) -> bool
 def _on_operands(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = hidden.as_operands(args, kwargs)
     return call(function, *args, **kwargs)()
+
+
+def _from_cache(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a cached function. Its answer no longer depends on what it once read, so the guard asks the cache."""
+    read = functools.partial(function, *args, **kwargs)
+    with torch_tensors.of(trace).left_to_torch():  # the cache outlives the trace
+        value = read()
+    reads_of(trace).note(function, (None, constant_key((args, kwargs))), read, value)
+    return value
 
 
 def _tracking_result(reads: Reads, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -150,6 +168,9 @@ def _report_library(trace: Trace, target: Any, arguments: Sequence[Any]) -> None
     owner, name = None if isinstance(owner, types.ModuleType) else owner, getattr(target, "__name__", "")
     if module != "logging":  # a log may show stale state
         _report_state(trace, owner, name, arguments)
+    if name in _HANDING_ON and isinstance(owner, dict | list):
+        reads.parts(owner)
+        owner = None
     given = arguments if name in models.WRITERS else [owner, *arguments]
     # Python's own functions look into an item only through a function that they are given.
     is_shallow = module in (None, "builtins", "itertools", "math") and not any(map(_is_opaque, given))

@@ -13,23 +13,17 @@ from pypto.ir import nodes as ir
 from pypto.ir.traverse import buffer_written, operands
 from pypto.language import grad_modes, recording, tiles
 from pypto.language.tensor.tensor import Tensor, widened
-from pypto.tracing.control_flow.trace import active
-from pypto.tracing.hooks.uses import tracer_of
+from pypto.tracing.hooks.uses import call_from_kernel
 
 _CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop"}
 _ONCE_DIFFERENTIABLE = once_differentiable(lambda _: None).__code__  # which all its wrappers share
 
 
-def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls one of the program's functions as the kernel would."""
-    trace = active()
-    assert trace
-    return tracer_of(trace).callee(function, [*args, *kwargs.values()])(*args, **kwargs)
-
-
 def checkpoint(_: object, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Models torch's `checkpoint` as a plain call. A derived backward pass computes the forward values again anyway."""
-    return _call(function, *args, **{name: x for name, x in kwargs.items() if name not in _CHECKPOINT_OPTIONS})
+    return call_from_kernel(
+        function, *args, **{name: x for name, x in kwargs.items() if name not in _CHECKPOINT_OPTIONS}
+    )
 
 
 def is_followed_apply(method: Any, _: object) -> bool:
@@ -58,9 +52,9 @@ def apply(method: Any, /, *args: Any) -> Any:
     context.needs_input_grad = tuple(isinstance(each, Tensor) and each.dtype.is_float for each in args)
     with torch.no_grad():
         if function.setup_context is torch.autograd.Function.setup_context:
-            result = _call(function.forward, context, *args)
+            result = call_from_kernel(function.forward, context, *args)
         else:
-            _call(function.setup_context, context, args, result := _call(function.forward, *args))
+            call_from_kernel(function.setup_context, context, args, result := call_from_kernel(function.forward, *args))
     if grad_modes.is_off() or (isinstance(result, Tensor) and not result.dtype.is_float):
         return result
     if not isinstance(result, Tensor) or context.dirty_tensors or context.non_differentiable:
@@ -84,7 +78,7 @@ def _followed(
     value = widened(result)
     ones = tiles.fill(1.0, value.dtype, value.shape, value.valid)
     block = recording.current().region.nodes
-    start, slopes = len(block), _call(backward, context, Tensor.of(ones, result.dtype))
+    start, slopes = len(block), call_from_kernel(backward, context, Tensor.of(ones, result.dtype))
     pairs = []
     for argument, slope in zip(args, slopes if isinstance(slopes, tuple) else [slopes], strict=False):
         if slope is None:

@@ -12,6 +12,7 @@ import copy
 import dataclasses
 import dis
 import functools
+import inspect
 import os
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -159,6 +160,14 @@ def _guarded(owner: object, getter: Any, /, *args: Any, **kwargs: Any) -> Any:
 @_model(torch.is_grad_enabled, when=lambda *_: not grad_modes.is_followed.get())
 def _setting(getter: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _guarded(None, getter, *map(present, args), **kwargs)
+
+
+@_model(inspect.signature, when=lambda _, arguments: arguments and inspect.isroutine(arguments[0]))
+def _signature(function: Any, routine: Any, /, **kwargs: Any) -> Any:
+    """A signature comes from a function's code and defaults, and not from all that the function can reach."""
+    if isinstance(inner := inspect.unwrap(getattr(routine, "__func__", routine)), types.FunctionType):
+        reads_of(_trace()).watch(inner)
+    return function(routine, **kwargs)
 
 
 @_model(os.getenv)

@@ -17,7 +17,7 @@ from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.hooks import accesses
-from pypto.tracing.hooks.uses import reads_of, tracer_of
+from pypto.tracing.hooks.uses import call_from_kernel, reads_of
 
 
 class CalledModules:
@@ -39,12 +39,12 @@ def call(_: object, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> An
         raise GradientError(RuntimeError(f"{message}. Remove it, or call that module outside the kernel"))
     for hook, takes_keywords in _hooks(trace, module, "forward_pre"):
         if takes_keywords:
-            args, kwargs = _run_hook(trace, hook, module, args, kwargs) or (args, kwargs)
-        elif (changed := _run_hook(trace, hook, module, args)) is not None:
+            args, kwargs = _run_hook(hook, module, args, kwargs) or (args, kwargs)
+        elif (changed := _run_hook(hook, module, args)) is not None:
             args = changed if isinstance(changed, tuple) else (changed,)
-    result = _run(trace, accesses.attribute(module, "forward"), *args, **kwargs)
+    result = call_from_kernel(accesses.attribute(module, "forward"), *args, **kwargs)
     for hook, takes_keywords in _hooks(trace, module, "forward"):
-        changed = _run_hook(trace, hook, module, args, *[kwargs] * takes_keywords, result)
+        changed = _run_hook(hook, module, args, *[kwargs] * takes_keywords, result)
         result = result if changed is None else changed
     return result
 
@@ -59,14 +59,10 @@ def _hooks(trace: Trace, module: torch.nn.Module, kind: str) -> list[tuple[Calla
     return found
 
 
-def _run(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return tracer_of(trace).callee(function, [*args, *kwargs.values()])(*args, **kwargs)
-
-
-def _run_hook(trace: Trace, hook: Callable[..., Any], /, *args: Any) -> Any:
+def _run_hook(hook: Callable[..., Any], /, *args: Any) -> Any:
     """Calls a hook. It may keep tensors, which each call then stores. Any other effect would happen just once."""
     before = Checkpoint({"hook": hook})
-    result = _run(trace, hook, *args)
+    result = call_from_kernel(hook, *args)
     for change in before.mutations():
         if not any(isinstance(each, Tensor) for each in leaves(change.new)):
             runtime_error(

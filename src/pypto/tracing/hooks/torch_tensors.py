@@ -10,9 +10,10 @@ sees every function and method that is called on one, in any code:
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ class TorchTensors(TorchFunctionMode):
         self._arguments: list[tuple[HiddenArgument, torch.Tensor | None]] = []
         self._made: dict[int, torch.Tensor] = {}  # by torch in this trace, under the id of their storage
         self._looked_at: set[int] = set()
+        self._is_paused = False
 
     @property
     def has_arguments(self) -> bool:
@@ -89,6 +91,15 @@ class TorchTensors(TorchFunctionMode):
     def fresh(self, make: hidden.Maker, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         self._arguments.append((argument := HiddenArgument("drawn", dtype, tuple(shape), make=make), None))
         return self._add(*argument[:3])
+
+    @contextlib.contextmanager
+    def left_to_torch(self) -> Iterator[None]:
+        """Has torch compute on its own tensors, as it would outside a kernel."""
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
 
     def stands_for(self, value: object, tensor: object) -> bool:
         return value is self._operands.get(id(tensor), self)
@@ -130,7 +141,7 @@ class TorchTensors(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         given = leaves([*args, *kwargs.values()])
         tensors = [each for each in given if issubclass(type(each), torch.Tensor)]
-        if recording.active() is None:
+        if self._is_paused or recording.active() is None:
             return func(*args, **kwargs)
         if name in ("__get__", "__set__"):
             return self._property(func, func.__self__.__name__, *args)

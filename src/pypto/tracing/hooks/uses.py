@@ -50,6 +50,13 @@ def reads_of(trace: Trace) -> Reads:
     return tracer_of(trace).reads
 
 
+def call_from_kernel(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls one of the program's functions as the kernel would."""
+    trace = active()
+    assert trace
+    return tracer_of(trace).callee(function, [*args, *kwargs.values()])(*args, **kwargs)
+
+
 def present(value: Any) -> Any:
     """Uses a value without looking into it."""
     if trace := active():
@@ -66,6 +73,15 @@ def operand(value: Any) -> Any:
     """Uses an operand of arithmetic. Torch would refuse a run-time number before its mode saw the call."""
     is_recorded = (trace := active()) and torch_tensors.of(trace).is_recorded(value, "__add__")
     return hidden.as_operand(present(value)) if is_recorded else used(value)
+
+
+def spread(value: Any) -> Any:
+    """Uses what a `for` iterates over, or what follows `*` or `**`. Its parts are handed on, to uses of their own."""
+    if type(value) not in (list, tuple, dict) or not (trace := active()):
+        return used(value)
+    reads_of(trace).parts(present(value))
+    trace.stale.read_all(value)
+    return value
 
 
 def tested(value: Any) -> Any:

@@ -24,7 +24,11 @@ _USES: dict[type[ast.AST], tuple[str, ...]] = {
     ast.withitem: ("context_expr",),
     ast.Match: ("subject",),
 }
-_HOOKS: dict[type[ast.AST], str] = {ast.Yield: "yielded", ast.GeneratorExp: "yielded", ast.BinOp: "operand"}
+_HOOKS: dict[type[ast.AST], str] = {  # for those fields, if it is not `used`
+    ast.BinOp: "operand",
+    **dict.fromkeys([ast.For, ast.comprehension], "spread"),
+    **dict.fromkeys([ast.Yield, ast.GeneratorExp], "yielded"),
+}
 _MAY_BE_OLDER = (ast.Name, ast.Call, ast.Subscript, ast.IfExp, ast.BoolOp, ast.NamedExpr, ast.List, ast.Tuple)
 
 
@@ -96,11 +100,11 @@ class AccessRewriter(ast.NodeTransformer):
             case ast.comprehension():
                 node.ifs = [_used(test, "tested") for test in node.ifs]
             case ast.Starred(ctx=ast.Load()) | ast.keyword(arg=None):
-                node.value = _used(node.value)
+                node.value = _used(node.value, "spread")
             case ast.Assign() if any(_looks_into(target, node.value) for target in node.targets):
                 node.value = _used(node.value)
             case ast.Dict():
-                node.values = [x if key else _used(x) for key, x in zip(node.keys, node.values, strict=True)]
+                node.values = [x if key else _used(x, "spread") for key, x in zip(node.keys, node.values, strict=True)]
             case ast.Compare() if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
                 node.left, *node.comparators = (_used(_used(x), "compared") for x in (node.left, *node.comparators))
         for field in choices:
