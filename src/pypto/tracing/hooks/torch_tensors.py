@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from pypto.error import runtime_error, type_error
 from pypto.ir.nodes import Buffer, Program
 from pypto.ir.traverse import written_in
-from pypto.language import hidden, recording
+from pypto.language import grad_modes, hidden, recording
 from pypto.language.locations import is_ours
 from pypto.language.tensor import known
 from pypto.language.tensor.tensor import Tensor
@@ -42,6 +42,8 @@ _ELEMENTS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__i
 _ELEMENTS |= {"__format__", "__deepcopy__", "__reduce_ex__"}
 _IDLE = {"__repr__", "__hash__", "__dir__", "untyped_storage"}
 _VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}  # the properties that are operations
+
+_FEW = 4096  # elements
 
 
 class TorchTensors(TorchFunctionMode):
@@ -78,15 +80,23 @@ class TorchTensors(TorchFunctionMode):
                 argument = HiddenArgument(name, tensor.dtype, tuple(tensor.shape))
             self._operands[id(tensor)] = self._add(*argument[:3])
             self._operands[id(tensor)].declared.is_torchs = True
-            if self.is_new(tensor):
-                with torch_internals.without_overrides():
-                    known.attach(self._operands[id(tensor)], known.LazyValue(torch.detach, tensor.clone()))
+            with torch_internals.without_overrides():
+                self._make_known(self._operands[id(tensor)], tensor)
             added = self._operands[id(tensor)], recording.current().parameters[-1]
             self._by_storage.setdefault(storage_id(tensor), []).append(added)
             self._arguments.append((argument, tensor))
             if self._reads.is_tracked(tensor):
                 self._reads.operands[id(tensor)] = tensor
         return self._operands[id(tensor)]
+
+    def _make_known(self, operand: Tensor, tensor: torch.Tensor) -> None:
+        """Lets Python read what the kernel computes from a constant, or from a small tensor at the cost of a guard."""
+        may_have_gradient = grad_modes.is_followed.get() and tensor.is_floating_point()
+        can_be_guarded = tensor.numel() <= _FEW and not torch_internals.is_placeholder(tensor)
+        if self.is_new(tensor):
+            known.attach(operand, known.LazyValue(torch.detach, tensor.clone()))
+        elif can_be_guarded and not may_have_gradient and storage_id(tensor) not in self._written:
+            known.attach(operand, known.LazyValue(lambda: self.look_at(tensor).detach()))
 
     def fresh(self, make: hidden.Maker, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         self._arguments.append((argument := HiddenArgument("drawn", dtype, tuple(shape), make=make), None))
