@@ -15,7 +15,7 @@ from pypto.backends.cpu.codegen import kernels
 from pypto.backends.cpu.compiler import schedule_for
 from pypto.backends.cpu.llvm import emitter
 from pypto.backends.cpu.processor import host
-from pypto.backends.scratch import Arena, size_of
+from pypto.backends.scratch import Arena, room_for
 from pypto.error import FeError
 from pypto.ir import aliasing, traverse
 from pypto.ir import nodes as ir
@@ -236,7 +236,10 @@ def test_each_buffer_takes_the_first_room_that_is_free_for_its_life():
     arena.pack(lives)
     placed = []
     for buffer, (birth, death) in lives.items():
-        taken, size = [(start, end) for start, end, last in placed if last >= birth], size_of(buffer)
+        taken, size = (
+            [(start, end) for start, end, last in placed if last >= birth],
+            room_for(buffer.shape, buffer.dtype),
+        )
         free = (at for at in (0, *(end for _, end in taken)) if all(at + size <= a or b <= at for a, b in taken))
         offset = min(free)
         assert arena.offsets[buffer] == offset

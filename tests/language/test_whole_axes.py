@@ -193,6 +193,18 @@ def test_a_prefix_of_a_table_and_a_growing_cache(backend):
         extend(torch.ones(10, 3), torch.ones(5, 3), table)
 
 
+def test_a_static_slice_may_reach_past_a_dynamic_axis(backend):
+    @pypto.jit
+    def latest(x: Batch, out: Batch) -> Tensor:
+        out[:] = x[:, :5] + 1
+        return x[:, -5:] * 2
+
+    for length in 7, 3, 9, 4:
+        x, out = torch.randn(2, length, 3), torch.zeros(2, min(length, 5), 3)
+        assert torch.equal(latest(x, out), x[:, -5:] * 2) and torch.equal(out, x[:, :5] + 1)
+    assert variants(latest) == 2
+
+
 def test_a_dynamic_axis_is_split_if_it_divides(backend):
     @pypto.jit
     def pairs(x: Rows) -> Tensor:

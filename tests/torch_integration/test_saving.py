@@ -17,6 +17,7 @@ from pypto.error import FeError, PyptoRtError
 from pypto.ir import nodes as ir
 from pypto.ir import serialisation
 from pypto.ir.expr import ONE
+from pypto.ir.saved_names import VERSION
 from pypto.torch_bridge import saved, sites
 from tests.fuzz import programs
 from tests.fuzz.generator import Generator
@@ -168,7 +169,10 @@ def test_a_random_kernel_means_the_same_when_loaded(monkeypatch, seed):
 
 
 DAMAGE = {
-    "later": (lambda text: text.replace("openpto 2", "openpto 3"), "format version 3, and this release reads 1 to 2"),
+    "later": (
+        lambda text: text.replace(f"openpto {VERSION}", "openpto 99"),
+        f"version 99, and this release reads 1 to {VERSION}",
+    ),
     "foreign": (lambda text: "kernel", "does not begin with a format version"),
     "cut short": (lambda text: text[:-10], "checksum"),
     "changed": (lambda text: text.replace('"mul"', '"add"'), "checksum"),

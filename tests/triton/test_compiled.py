@@ -110,3 +110,16 @@ def test_a_check_is_a_device_side_assertion_and_the_only_one():
     launches, _ = gpu_stats.dry_run(pick, [torch.zeros(8), torch.zeros(4, dtype=torch.int32), torch.zeros(4)])
     (assertion,) = [line for *_, x in launches for line in x.asm["ttir"].splitlines() if "tt.assert" in line]
     assert "IndexError" in assertion and "table[ids * 3]" in assertion
+
+
+def test_whole_dynamic_axes_compile_and_attention_keeps_no_scores():
+    Heads = pypto.Tensor[[pypto.DYNAMIC, pypto.STATIC, pypto.DYNAMIC, pypto.STATIC]]
+
+    @pypto.jit
+    def attend(x: Heads, out: Heads):
+        out[:] = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True) + x.mean(2, keepdim=True)
+
+    x, out = torch.empty(2, 4, 8, 16384, 64, dtype=torch.bfloat16)
+    launches, scratch = gpu_stats.dry_run(attend, [x, out])
+    assert scratch < 2 << 30  # the scores would take 32 GiB
+    assert len(launches) < 10 and any("wgmma" in binary.asm["ptx"] for _, _, binary in launches)

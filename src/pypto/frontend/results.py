@@ -197,7 +197,7 @@ def _require_fit(value: Tensor, shape: ir.Index, may_be_smaller: bool = False) -
 
 def _as_far_as(shape: ir.Index, value: Tensor) -> Tensor:
     """Returns `value`, made valid in all of `shape`, so that no element of the result is left unwritten."""
-    if not value.storage.is_static:
+    if not value.storage.is_tile:
         return value
     tile = rounded(value)
     return Tensor.of(tiles.remap(tile, tile.shape, shape, ir.axes(tile.shape), zero_outside=True))

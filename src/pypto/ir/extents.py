@@ -33,8 +33,8 @@ class Decider(Protocol):
     def decide(self, condition: Expr) -> bool | None:
         """Returns whether a condition holds, or None if it is about other sizes than this trace's."""
 
-    def note_mismatch(self, difference: Expr) -> None:
-        """Is told of two extents that were compared, and taken to differ."""
+    def note_obstacle(self, difference: Expr | None) -> None:
+        """Is told of what may make the trace fail: two extents taken to differ, or with None, one needed as an int."""
 
 
 class _Deciding(threading.local):
@@ -96,7 +96,7 @@ class DynamicExtent(ex.Symbolic):
         if not isinstance(other, int | DynamicExtent):
             return NotImplemented
         if not (is_same := self.expr == as_expr(other)) and thread.decider and as_expr(other) not in (ZERO, ex.ONE):
-            thread.decider.note_mismatch(self.expr - other)
+            thread.decider.note_obstacle(self.expr - other)
         return is_same
 
     def __hash__(self) -> int:
@@ -121,6 +121,8 @@ class DynamicExtent(ex.Symbolic):
         return _grows(self) or _decided(ex.truth(self.expr)) is not False
 
     def __index__(self) -> NoReturn:
+        if thread.decider:
+            thread.decider.note_obstacle(None)
         not_static(f"the size `{self}` is known only at run time, and is needed while compiling", self.expr.vars)
 
 

@@ -168,8 +168,11 @@ class Recorder:
         self.sizes.is_whole = True
         return self.sizes.decide(condition, self.here())
 
-    def note_mismatch(self, difference: Expr) -> None:
-        self.sizes.note_mismatch(difference)
+    def note_obstacle(self, difference: Expr | None) -> None:
+        if difference is None:
+            self.sizes.is_whole = True
+        else:
+            self.sizes.note_mismatch(difference)
 
     def resolved(self, expr: Expr) -> Expr:
         """Returns `expr`, with the choices in it that `decide` can make."""

@@ -39,7 +39,7 @@ Cuts = tuple[Cut | None, ...]  # for each axis of a tile
 
 
 def split_rows(program: ir.Program, tuning: Tuning) -> ir.Program:
-    return split_chains(program, tuning.blocks) if tuning.blocks else program
+    return split_chains(program, tuning.blocks)
 
 
 def split_chains(program: ir.Program, sizes: BlockSizes, clears_exits: bool = False) -> ir.Program:
@@ -92,7 +92,8 @@ class ChainFinder:
 
     def __init__(self, block: ir.Block, sizes: BlockSizes) -> None:
         self._block, self._sizes = block, sizes
-        self._matmuls = [x for x in block if isinstance(x, ir.Matmul) and _bytes(x) > 2 * sizes.bytes]
+        large = (x for x in block if isinstance(x, ir.Matmul) and _bytes(x) > 2 * sizes.bytes)
+        self._matmuls = [x for x in large if sizes.cuts_static or not any(isinstance(n, int) for n in x.shape[-2:])]
         self._places = {node: place for place, node in enumerate(block if self._matmuls else ())}
         self._users: dict[ir.Tile, set[int]] = defaultdict(set)
         for node, place in self._places.items():

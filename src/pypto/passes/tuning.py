@@ -25,6 +25,7 @@ class BlockSizes(NamedTuple):
     row_multiple: int
     cached_depth: int  # the right operands stay in cache with this many elements for each column of the matmul
     epilogue_columns: int  # a matmul this narrow hands whole rows to its epilogue, and so needs no blocks
+    cuts_static: bool = True  # otherwise only a matmul that is dynamic in both rows and columns begins a chain
 
     def is_large(self, tile: ir.Tile) -> bool:
         """Whether computing `tile` several times is better than keeping it."""
@@ -35,7 +36,7 @@ class BlockSizes(NamedTuple):
 class Tuning:
     merging: Merging
     gemv_columns: int  # a tall matmul with no more columns than this is computed as its transpose
-    blocks: BlockSizes | None  # for `split_rows`
+    blocks: BlockSizes  # for `split_rows`
     inline_depth: int  # the longest chain of operations that is evaluated as one expression
     min_transpose: int  # the least side of a transpose that is done in blocks
     masks_operands: bool  # a matmul reads operands of any layout in place, even where they overhang their buffers

@@ -155,7 +155,8 @@ class Plan:
         is_heavy = any(self._needs_host(node, HEAVY) for node in body) and blocks_of_iteration(nest) == 1
         if not is_heavy or not all(loop.trips.vars <= self._sizes for loop in nest.loops):
             return ex.ZERO
-        if any(isinstance(x, Group) and x.work >= HEAVY and self._blocks(x).high >= FULL_GRID for x in body):
+        static = (x for x in body if isinstance(x, Group) and x.work < ir.MAX_EXTENT)
+        if any(x.work >= HEAVY and self._blocks(x).high >= FULL_GRID for x in static):
             return ex.ONE
         count = ex.product(ex.minimum(loop.trips, FEW_ITERATIONS + 1) for loop in nest.loops)
         return ex.at_most(count, ex.as_expr(FEW_ITERATIONS))

@@ -5,19 +5,29 @@ from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.matmul_orientation import transpose_matmuls
 from pypto.passes.peeling import peel_loops
 from pypto.passes.reductions import split_reductions
+from pypto.passes.split_rows import split_rows
 from pypto.passes.stores import align_stores
-from pypto.passes.tuning import Merging
+from pypto.passes.tuning import BlockSizes, Merging
 from pypto.passes.views import hoist_views
 from pypto.schedule.fuse import fuse
 from pypto.schedule.nests import form_nests
 from pypto.schedule.target import Target
 
 TARGET = Target(
-    before_lowering=(coarsen_loops, peel_loops, transpose_matmuls, hoist_views, align_stores, split_reductions),
+    before_lowering=(
+        coarsen_loops,
+        peel_loops,
+        split_rows,
+        transpose_matmuls,
+        hoist_views,
+        align_stores,
+        split_reductions,
+    ),
     after_lowering=(split_sorts, fuse, forward_scans, form_nests),
     merging=Merging(short_side=128, rows=512, columns=128, elements=1 << 20),  # a matmul then fills a grid by itself
     gemv_columns=0,
-    blocks=None,
+    # Scores of dynamic size could outgrow any memory. Static ones stay whole, and fill the grid.
+    blocks=BlockSizes(256 << 10, 64, 64, 64, cached_depth=0, epilogue_columns=256, cuts_static=False),
     inline_depth=40,
     min_transpose=8,
     masks_operands=True,

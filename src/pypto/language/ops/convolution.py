@@ -111,7 +111,7 @@ def _numbers(values: object, what: str, count: int, least: int) -> list[int]:
 def _output_extents(image: Tile, filters: Tile, spatial: list[_SpatialAxis]) -> tuple[Shape, ir.Index]:
     """Returns the result's spatial shape, and how much of it is valid."""
     out = tile_shape(tuple(map(_SpatialAxis.steps, spatial, ex.as_exprs(image.shape[2:]))), "the image")
-    if 0 in out:
+    if any(size - 1 < 0 for size in out):
         value_error(f"the kernel {list(filters.shape[2:])} does not fit in {list(image.shape[2:])}. Add padding")
     return out, tuple(map(current().resolved, map(_SpatialAxis.steps, spatial, image.valid[2:])))
 

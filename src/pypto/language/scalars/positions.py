@@ -60,7 +60,7 @@ def element_at(index: Sequence[Any], shape: Sequence[Expr], read: Callable[[tupl
 
 def to_int(value: object, what: str) -> int:
     """Returns an integer that must be known while compiling."""
-    expr = to_expr(value, what)
+    expr = to_expr(int(value) if isinstance(value, DynamicExtent) else value, what)
     return expr.const if expr.is_const else _refuse(expr, what)
 
 

@@ -199,8 +199,14 @@ class Memory(Storage):
     def _conformed(self, value: Tile) -> tuple[Index, Tile]:
         """Returns how to store a value of dynamic shape in all of this memory. As in torch, it must broadcast to it."""
         shape = tile_shape(self.shape, self.name)
-        pairs = zip(value.shape[::-1], shape[::-1], strict=False)
-        if len(value.shape) > len(shape) or not all(have == 1 or agree(have, want) for have, want in pairs):
+
+        def fits(axis: int) -> bool:
+            size, length = value.shape[axis], self.recorder.tile_extent(value.valid[axis])
+            if size in (1, shape[axis]):
+                return True
+            return agree(size if length is None else length, shape[axis])  # a partial tile may overhang
+
+        if len(value.shape) > len(shape) or not all(map(fits, range(-len(value.shape), 0))):
             if agree(math.prod(value.shape), math.prod(shape)):  # as with static shapes, in row-major order
                 copying.warn_if_reordered(self.name, self.shape, as_exprs(value.shape), self.recorder)
                 return ir.axes(shape), tiles.reshape(value, shape)

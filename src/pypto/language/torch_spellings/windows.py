@@ -52,7 +52,7 @@ def _sliding(
     """Returns the sweep of a window of fixed size, with `gap` from each tap to the next."""
     slack, end = 2 * border - gap * (taps - 1) - 1, x.valid[axis]
     slack = min(slack + stride - 1, border - 1) if rounds_up else slack  # no window starts in the far border
-    if (steps := (x.shape[axis] + (slack + stride)) // stride) < 1:
+    if (steps := (x.shape[axis] + (slack + stride)) // stride) - 1 < 0:
         value_error(f"a window of {taps} does not fit an axis of {x.shape[axis]}. Add padding")
 
     def count(step: Expr) -> Expr:
