@@ -157,7 +157,7 @@ WHOLE = {
 
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_whole_dynamic_tensor(reasons, name):
-    use, reason = WHOLE[name], "SIZES" if name in ("operand", "arange") else "STATIC_SIZES"
+    use, reason = WHOLE[name], "EQUAL_SIZES" if name in ("operand", "arange") else "STATIC_SIZES"
 
     @pypto.jit
     def kernel(x, out):

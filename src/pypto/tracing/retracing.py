@@ -51,16 +51,17 @@ logger = logging.getLogger("pypto.tracing")
 
 
 class Retrace(enum.Enum):
-    """Why a kernel is traced again. A trace gives the first that applies, and the next is as the comment says."""
+    """Why a kernel is traced again. The first that applies counts. Each comment says what the next trace does."""
 
     OUTER_NAME = "a name clashes with one around the `def`"  # the name starts unbound
-    SIZES = "it computes on whole dynamic axes"  # sizes that agree are one, and Python's tests of sizes are decided
+    EQUAL_SIZES = "a dynamic size must equal another size"  # it has one variable for both
+    WHOLE_AXES = "it failed after computing on a dynamic axis"  # Python's tests of sizes are decided from the start
     CARRIED_STATE = "a run-time loop or branch changes state that it did not carry"  # it is carried
     EARLY_READ = "a branch reads what its loop sets only later"  # that arm is left out, to see what the loop sets
     BOUNDED_OFFSET = "a changing number is an offset"  # it is assumed to stay where its tiles are whole
     CONSTANT_NUMBER = "a changing number cannot be left to run time"  # it is a constant
     WRITTEN_TENSOR = "a torch tensor whose elements Python read is also written"  # they are read at run time
-    STATIC_SIZES = "it is refused with dynamic sizes that may be static"  # `from_torch`'s, or those of whole axes, are
+    STATIC_SIZES = "it needs a dynamic size while compiling"  # that size is static
     PROBE = "it reads a clock, a file or a random number, or changes what it has read"  # such reads give `UNKNOWN`
     COUNTER = "an integer changes at every run"  # the probe is repeated, with that integer `UNKNOWN` too
 
@@ -68,7 +69,8 @@ class Retrace(enum.Enum):
 # These change what the kernel's Python is given, so that it may take another course, to which old facts do not apply.
 _STARTING_OVER = (
     Retrace.OUTER_NAME,
-    Retrace.SIZES,
+    Retrace.EQUAL_SIZES,
+    Retrace.WHOLE_AXES,
     Retrace.CONSTANT_NUMBER,
     Retrace.WRITTEN_TENSOR,
     Retrace.STATIC_SIZES,
@@ -216,7 +218,7 @@ def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Re
     sizes = assumed.sizes
     if sizes.has_new_equality or (sizes.is_whole and not sizes.starts_whole and not outcome.recorded):
         sizes.starts_whole = True
-        return Retrace.SIZES
+        return Retrace.EQUAL_SIZES if sizes.has_new_equality else Retrace.WHOLE_AXES
     if assumed.facts.has_grown:
         assumed.run_all_arms()
         return Retrace.CARRIED_STATE
@@ -249,11 +251,11 @@ def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Re
 
 
 def _with_fewer_dynamic_sizes(assumed: Assumptions, outcome: Outcome[T]) -> Retrace | None:
-    """Gives up dynamic sizes that a trace may have failed for, so that whole axes can do all that static ones can."""
+    """Makes dynamic sizes equal or static after a trace has failed, in case static shapes would have worked."""
     sizes, error, cause = assumed.sizes, _error_of(assumed, outcome), _not_static(assumed, outcome)
     if (sizes.is_whole or sizes.last_mismatch) and not isinstance(error, SizeError):
         if not cause and sizes.last_mismatch and sizes.equate(sizes.last_mismatch) and sizes.has_new_equality:
-            return Retrace.SIZES
+            return Retrace.EQUAL_SIZES
         if sizes.make_static(cause.variables if cause else frozenset(), str(cause_of(error)).partition("\n")[0]):
             return Retrace.STATIC_SIZES
     if assumed.has_dynamic_sizes and (cause or sizes.is_whole):
