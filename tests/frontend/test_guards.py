@@ -109,6 +109,22 @@ class Copying:
         self.value = source.own
 
 
+class Rows(collections.abc.Sequence):
+    def __init__(self, source):
+        self.source = source
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return [self.source.own][index]
+
+
+class Aliasing(Settings):
+    def __getattribute__(self, name):
+        return super().__getattribute__(name.removeprefix("my_"))
+
+
 class Opaque:
     def __new__(cls, source):
         return source.own
@@ -155,6 +171,8 @@ def world():
         "get_cached": functools.cache(lambda: cached),
         "Copying": Copying,
         "Opaque": Opaque,
+        "Rows": Rows,
+        "aliasing": type("Own", (Aliasing,), {})(),
         "Record": Record,
         **{each.__name__: each for each in (pypto, os, operator, dataclasses, functools, itertools, copy, sys, torch)},
     }
@@ -183,6 +201,12 @@ READS = {
     "operator.attrgetter('own')(obj)": "obj.own = 2",
     "Copying(obj).value": "obj.own = 2",
     "Opaque(obj)": "obj.own = 2",
+    "aliasing.my_own": "aliasing.own = 2",
+    "aliasing.my_derived": "aliasing.own = 2",
+    "aliasing.my_shared": "type(aliasing).shared = 2",
+    "aliasing.my_shared + 0": "aliasing.shared = 2",
+    "[each for each in Rows(obj)][0]": "obj.own = 2",
+    "list(Rows(obj))[0]": "obj.own = 2",
     "Record(obj.own).own": "obj.own = 2",
     "(lambda a: a.own)(*pair[:1])": "pair[0].own = 2",
     "(lambda a: a)(**entries)": "entries['a'] = 2",
@@ -251,6 +275,7 @@ NEEDS_SOURCE = (
     "layers.get_sub",
     "copy.",
     "Mode.",
+    "aliasing.",
 )
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import sys
 import types
 import weakref
 
@@ -19,6 +20,7 @@ from pypto.error import GradientError, PyptoGeneralError
 from pypto.frontend import variants
 from pypto.frontend.decorators import JitKernel
 from pypto.language import hidden
+from pypto.tracing.guards.assumptions import Guards
 
 pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
 
@@ -331,3 +333,26 @@ def test_a_model_still_works_after_a_refusal():
     with pytest.raises(PyptoGeneralError):
         jitted(lambda x: model(x) @ x[0, :3])(X)
     assert_close(model(X), Memory()(X))
+
+
+def test_a_watch_tests_each_guard_only_after_a_change(monkeypatch):
+    model = nn.Sequential(*(mlp() for _ in range(4)))
+    kernel, tested, hold = jitted(model), [], Guards.hold
+    monkeypatch.setattr(Guards, "hold", lambda self: tested.append(len([*self])) or hold(self))
+    for step in range(8):
+        model[0].unrelated = step  # whose guards are soon tested one by one
+        tested.clear()
+        assert_close(kernel(X), model(X))
+    assert max(tested) < 10 or sys.version_info >= (3, 14)
+    changes = [
+        lambda: setattr(model[0][0], "eps", 0.5),
+        lambda: model[0].__setitem__(2, nn.Tanh()),
+        lambda: setattr(model[1][2], "__class__", nn.Sigmoid),
+        lambda: model[2][1].register_forward_hook(lambda _, __, result: result + 1),
+        lambda: monkeypatch.setattr(nn.GELU, "forward", lambda self, x: -x),
+        lambda: monkeypatch.setattr(nn.Dropout.forward, "__code__", nn.ReLU.forward.__code__),
+    ]
+    for change in changes:
+        change()
+        for _ in range(2):
+            assert_close(kernel(X), model(X))

@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from pypto.error import runtime_error
@@ -28,11 +29,13 @@ from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.hooks import torch_tensors
 from pypto.tracing.hooks.modules import CalledModules
 from pypto.tracing.hooks.uses import present, reads_of
-from pypto.tracing.introspection import attributes_of, has_fields, is_atom
+from pypto.tracing.introspection import attributes_of, class_member, is_atom, is_plain, is_record
 from pypto.tracing.sameness import are_identical
 
 # A result's number; or a constant, in a tuple of one; or a class, and a pattern for each of its object's parts.
 Pattern = Any
+
+_UNCHANGING = (type, torch.dtype, torch.device, types.BuiltinFunctionType, np.generic)
 
 
 def built(pattern: Pattern, results: Sequence[torch.Tensor]) -> Any:
@@ -82,7 +85,11 @@ class Patterns:
                 self.values.append((path, value))
             return self._numbers[id(value)]
         is_older = self._start.holds(value) or reads_of(self._trace).is_tracked(value)
-        if (is_older and not isinstance(value, tuple)) or (parts := _parts_of(value)) is None:
+        if is_older and not isinstance(value, tuple):
+            return (value,)
+        if (parts := _parts_of(value)) is None:
+            if not (is_plain(value) or isinstance(value, _UNCHANGING) or is_atom(type(value))):
+                runtime_error(f"a kernel cannot give out a new `{type(value).__name__}`. Use a list, a dict or a class")
             return (value,)
         if id(value) in self._open:
             runtime_error(f"a kernel cannot give out a `{type(value).__name__}` that holds itself")
@@ -148,7 +155,8 @@ def _parts_of(value: Any) -> dict[Step, Any] | None:
     """Returns the parts from which an object can be built again, or None if it has none or other state too."""
     if isinstance(value, list | tuple):
         return trees.parts_of(value)
-    if is_atom(type(value)) or not (isinstance(value, dict) or has_fields(value)):
+    is_bare = class_member(type(value), "__new__") is object.__new__
+    if is_atom(type(value)) or is_plain(value) or not (isinstance(value, dict) or is_record(value) or is_bare):
         return None
     items: dict[Step, Any] = {(key,): value[key] for key in value} if isinstance(value, dict) else {}
     factory = {"default_factory": value.default_factory} if isinstance(value, collections.defaultdict) else {}

@@ -48,6 +48,7 @@ from pypto.tracing.guards.assumptions import Guard, Guards
 from pypto.tracing.guards.hidden_arguments import FETCHED, are_distinct
 from pypto.tracing.guards.reads import is_empty
 from pypto.tracing.guards.traced_numbers import NO_NUMBERS
+from pypto.tracing.guards.watches import Watch
 from pypto.tracing.introspection import UNBOUND
 from pypto.tracing.sameness import Identical, constant_key
 
@@ -291,9 +292,11 @@ def _require_constant(source: Source, read: str, value: object, is_tree: bool = 
 
 def _require_guards(source: Source, guards: Guards) -> None:
     """Writes the guards out as tests of identity, which cost far less. If one fails, `hold` may find an equal value."""
-    tests = [_as_test(source, guard) for guard in guards if guard.how != FETCHED]
+    watch = Watch(guard for guard in guards if guard.how != FETCHED)
+    source.require(*[f"{source.name(watch.holds)}()"] * bool(watch))
+    tests = [_as_test(source, guard) for guard in watch.others]
     source.lines += [f"try: holds = {' and '.join(tests) or True}", "except Exception: holds = False"]
-    source.require(f"(holds or {source.name(guards.hold)}())")
+    source.require(f"(holds or {source.name(Guards(watch.others).hold)}())")
 
 
 def _as_test(source: Source, guard: Guard) -> str:

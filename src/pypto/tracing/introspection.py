@@ -70,7 +70,7 @@ def _is_users_class(kind: type) -> bool:
 # Whether a class's instances have no Python state to guard or to carry: they are immutable, or our own.
 is_atom: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(
     lambda kind: (
-        (issubclass(kind, (*_ATOMS, dataclasses.Field)) and not issubclass(kind, enum.Enum))
+        (issubclass(kind, (*_ATOMS, dataclasses.Field, types.CodeType)) and not issubclass(kind, enum.Enum))
         or (str(kind.__module__).startswith("pypto.") and not issubclass(kind, list))
     )
 )

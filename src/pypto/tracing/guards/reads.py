@@ -161,7 +161,19 @@ class Reads:
         elif is_inherited:
             self.member(owner if isinstance(owner, type) else type(owner), name)
             if self.is_tracked(owner) and is_users(type(owner)) and type(held := attributes_of(owner)) is dict:
-                self._take(owner, name, partial(held.get, name))  # which would hide the class's method
+                self._take(owner, name, partial(dict.get, held, name, UNBOUND))  # which would hide the class's method
+
+    def own_attribute(self, owner: object, name: str, value: object) -> None:
+        """Guards an attribute by the dictionaries that it may be in, past any `__getattribute__`."""
+        member, held = class_member(type(owner), name), attributes_of(owner)
+        is_computed = hasattr(type(member), "__get__") and not isinstance(member, types.FunctionType)
+        if is_computed or type(held) is not dict:
+            self.attribute(owner, name, value)
+            return
+        if self.is_tracked(owner):
+            self._take(owner, name, partial(dict.get, held, name, UNBOUND))
+        if name not in held:
+            self.member(type(owner), name)
 
     def member(self, kind: type, name: str) -> None:
         if is_users(kind):
@@ -183,8 +195,9 @@ class Reads:
 
     def table(self, scope: dict[str, Any], name: str) -> None:
         """Guards a dictionary that is usually empty, such as a module's hooks."""
-        if scope[name]:
-            self.use(self._take(scope, name, partial(dict.get, scope, name, UNBOUND)))
+        if hooks := scope[name]:  # which the trace may have added to, and so has no guard on
+            self.track(*(parts := contents_of(hooks)))
+            self.note(scope, (name, len(hooks)), lambda: _has_contents(scope[name], parts), True)
         else:
             self.note(scope, name, partial(is_empty, scope, name), True)
 
@@ -350,6 +363,8 @@ class Reads:
         return Guards(filter(None, settled.values()))
 
     def _settled(self, guard: Guard) -> Guard | None:
+        if guard.how == "__dict__" and isinstance(guard.owner, type):  # a new view each time, of one dictionary
+            return None
         if (now := guard.read()) is guard.value:
             return guard
         if now is not guard.read():  # each read makes a new object, so compare their contents
@@ -409,6 +424,8 @@ def _is_method(value: object) -> bool:
 
 def _in_module(owner: object, name: str, value: object) -> Callable[[], object] | None:
     """Returns a read that goes straight to where a torch module keeps an attribute. Its `__getattr__` is slow."""
+    if name == "__class__" and value is type(owner):
+        return partial(type, owner)
     if not isinstance(owner, torch.nn.Module) or hasattr(type(class_member(type(owner), name)), "__get__"):
         return None
     if name in (held := vars(owner)):

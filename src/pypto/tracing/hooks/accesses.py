@@ -32,7 +32,7 @@ from pypto.tracing.control_flow.stale import WHOLE, known
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.hooks import advice, lookups, torch_tensors
-from pypto.tracing.hooks.uses import compared, decided, present, reads_of, tracer_of, updated, used
+from pypto.tracing.hooks.uses import call_from_kernel, compared, decided, present, reads_of, updated, used
 from pypto.tracing.introspection import ARRAYS, UNBOUND, class_member, is_atom, is_plain, is_users
 
 _PYPTO = sys.modules["pypto"]
@@ -85,22 +85,23 @@ def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
     if isinstance(owner, super) and (inherited := _inherited(trace, owner, name)) is not UNBOUND:
         return inherited
     reads, member = reads_of(trace), class_member(type(owner), name)
-    if isinstance(owner, torch.Tensor) and not _is_users_property(owner, member):
+    if isinstance(owner, torch.Tensor) and not _is_users_property(member):
         tensors = torch_tensors.of(trace)
         if (recorded := tensors.member(owner, name)) is not None:
             return recorded
-        return _read(
-            trace, owner, name, name, partial(getattr, owner, name), partial(tensors.guard_attribute, owner, name)
-        )
+        guard = partial(tensors.guard_attribute, owner, name)
+        return _read(trace, owner, name, name, partial(getattr, owner, name), guard)
     has_fallback = class_member(type(owner), "__getattr__") is not UNBOUND
-    if _is_users_property(owner, member):
-        reads.member(type(owner), name)
+    getter = class_member(type(owner), "__getattribute__")
+    is_intercepted = isinstance(getter, types.FunctionType) and is_users(getter)
+    if is_intercepted or (_is_users_property(member) and getter is vars(object)["__getattribute__"]):
+        reads.member(type(owner), "__getattribute__" if is_intercepted else name)
         try:
-            return tracer_of(trace).callee(member.fget, [owner])(owner)
+            return call_from_kernel(getter, owner, name) if is_intercepted else call_from_kernel(member.fget, owner)
         except AttributeError:
             if not has_fallback:
                 raise
-        return owner.__getattr__(name)
+        return type(owner).__getattr__(owner, name)
     # In these cases the read runs opaque code, which may reach older objects.
     if isinstance(member, functools.cached_property):
         reads.survey([member], frozenset([name]))
@@ -122,13 +123,25 @@ def _inherited(trace: Trace, owner: Any, name: str) -> Any:
     ):
         return UNBOUND
     reads_of(trace).member(base, name)
-    return getattr(owner, name)
+    is_objects = base is object and name == "__getattribute__"  # which has a model
+    return types.MethodType(vars(base)[name], owner.__self__) if is_objects else getattr(owner, name)
 
 
-def _is_users_property(owner: object, member: object) -> bool:
-    """Whether reading the member of an object's class just calls one of the program's functions."""
-    is_users_getter = type(member) is property and isinstance(member.fget, types.FunctionType) and is_users(member.fget)
-    return is_users_getter and class_member(type(owner), "__getattribute__") is vars(object)["__getattribute__"]
+def own_attribute(owner: object, name: str) -> Any:
+    """Returns `object.__getattribute__(owner, name)`, on which a class's own `__getattribute__` builds."""
+    trace, member = active(), class_member(type(owner), name)
+    assert trace
+    reads, read = reads_of(trace), partial(object.__getattribute__, owner, name)
+    if _is_users_property(member):
+        reads.member(type(owner), name)
+        return call_from_kernel(member.fget, owner)
+    if trace.stale.is_watching:
+        trace.stale.read_attribute(owner, name, is_lookup=True)
+    return _read(trace, owner, name, name, read, partial(reads.own_attribute, owner, name))
+
+
+def _is_users_property(member: object) -> bool:
+    return type(member) is property and isinstance(member.fget, types.FunctionType) and is_users(member.fget)
 
 
 def assigning(owner: object, name: Any, is_read_first: bool) -> object:

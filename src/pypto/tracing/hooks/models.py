@@ -44,7 +44,7 @@ from pypto.tracing.definitions import users_frame
 from pypto.tracing.guards.nondeterminism import HOLDERS
 from pypto.tracing.hooks import accesses, custom_gradients, lookups, modules
 from pypto.tracing.hooks.accesses import note_read
-from pypto.tracing.hooks.uses import compared, present, reads_of, used
+from pypto.tracing.hooks.uses import call_from_kernel, compared, is_own_sequence, iterated, present, reads_of, used
 from pypto.tracing.introspection import UNBOUND, attributes_of, class_member, is_plain, is_record
 
 # The methods of containers, arrays and files that write their owner without reading it.
@@ -112,6 +112,11 @@ def _getattr(_: object, owner: object, name: Any, /, *default: object) -> Any:
         if not default:
             raise
         return default[0]
+
+
+@_model(object.__getattribute__)
+def _own_attribute(_: object, owner: object, name: str, /) -> Any:
+    return accesses.own_attribute(owner, name)
 
 
 @_model(hasattr)
@@ -218,6 +223,11 @@ def _extreme(builtin: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not kwargs and any(isinstance(value, RunTimeNumber) for value in values):
         return functools.reduce(integers.min if builtin is min else integers.max, values)
     return builtin(values, **{name: used(value) for name, value in kwargs.items()})
+
+
+@_model(zip, enumerate, list, tuple, when=lambda _, arguments: any(map(is_own_sequence, arguments)))
+def _over_own_sequences(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return call_from_kernel(function, *(iterated(x) if is_own_sequence(x) else x for x in args), **kwargs)
 
 
 @_model(isinstance)

@@ -6,8 +6,9 @@ nor a `Conflict` on the path taken. If the use looks into an object, it reads th
 
 from __future__ import annotations
 
+import itertools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, cast
 
 from pypto.error import runtime_error
@@ -24,7 +25,7 @@ from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.guards.reads import Reads
 from pypto.tracing.hooks import lookups, torch_tensors
-from pypto.tracing.introspection import ARRAYS, UNBOUND, class_member, is_atom
+from pypto.tracing.introspection import ARRAYS, UNBOUND, class_member, is_atom, is_users
 from pypto.tracing.rewrite import callees
 
 _CONVERSIONS: dict[int, Callable[[object], str]] = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
@@ -75,8 +76,28 @@ def operand(value: Any) -> Any:
     return hidden.as_operand(present(value)) if is_recorded else used(value)
 
 
+def is_own_sequence(value: object) -> bool:
+    """Whether iterating over a value only calls a `__getitem__` of the program's, as for a subclass of `Sequence`."""
+    getter, iterator = (class_member(type(value), name) for name in ("__getitem__", "__iter__"))
+    return iterator is Sequence.__iter__ and isinstance(getter, types.FunctionType) and is_users(getter)
+
+
+def iterated(value: Any) -> Any:
+    """Uses what a `for` iterates over."""
+    return _items_of(present(value)) if active() and is_own_sequence(value) else spread(value)
+
+
+def _items_of(sequence: Any) -> Iterator[Any]:
+    for index in itertools.count():
+        try:
+            item = call_from_kernel(sequence.__getitem__, index)
+        except IndexError:
+            return
+        yield item
+
+
 def spread(value: Any) -> Any:
-    """Uses what a `for` iterates over, or what follows `*` or `**`. Its parts are handed on, to uses of their own."""
+    """Uses what follows `*` or `**`. Its parts are handed on, to uses of their own."""
     if type(value) not in (list, tuple, dict) or not (trace := active()):
         return used(value)
     reads_of(trace).parts(present(value))

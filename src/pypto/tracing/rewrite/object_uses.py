@@ -26,7 +26,7 @@ _USES: dict[type[ast.AST], tuple[str, ...]] = {
 }
 _HOOKS: dict[type[ast.AST], str] = {  # for those fields, if it is not `used`
     ast.BinOp: "operand",
-    **dict.fromkeys([ast.For, ast.comprehension], "spread"),
+    **dict.fromkeys([ast.For, ast.comprehension], "iterated"),
     **dict.fromkeys([ast.Yield, ast.GeneratorExp], "yielded"),
 }
 _MAY_BE_OLDER = (ast.Name, ast.Call, ast.Subscript, ast.IfExp, ast.BoolOp, ast.NamedExpr, ast.List, ast.Tuple)

@@ -1,0 +1,162 @@
+"""Tests the thousand guards of a model at once, by comparing words of CPython's memory with a snapshot.
+
+Most guards read an entry of a dictionary, and up to Python 3.13 a dictionary has a version that every change raises.
+Others read a field of a cell, of a function, or an object's class. While those words are as they were when the guards
+last held, the guards hold. Otherwise they are tested one by one, so a watch changes only the cost of a call.
+"""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+import gc
+import operator
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pypto.runtime.torch_internals import MODULE_TABLES
+from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.reads import is_empty
+from pypto.tracing.introspection import UNBOUND, class_member
+
+_WORD = ctypes.sizeof(ctypes.c_ssize_t)
+_FEW = 64  # guards, which are quicker one by one
+_PATIENCE = 4  # calls in a row that find a word changed, after which it is no longer watched
+
+Word = tuple[object, int]  # an object, and an offset into it
+
+
+def _word(owner: object, offset: int) -> int:
+    return ctypes.c_ssize_t.from_address(id(owner) + offset).value
+
+
+@functools.cache
+def _version_offset() -> int | None:
+    """Returns where a dictionary keeps its version, if every way of changing an entry is seen to raise it."""
+    holder, ordered = type("Holder", (), {})(), collections.OrderedDict(key=0)
+    holder.key, offsets = 0, set(range(0, dict.__basicsize__, _WORD))
+
+    def assign(value: int) -> None:
+        holder.key = value  # for which Python has a quicker way, once it has run a few times
+
+    changes: list[tuple[Any, Any]] = [(vars(holder), assign), (vars(holder), functools.partial(setattr, holder, "key"))]
+    changes += [(table, functools.partial(operator.setitem, table, "key")) for table in (vars(holder), ordered, {})]
+    for table, change in changes:
+        for value in range(1, 40):
+            before = {offset: _word(table, offset) for offset in offsets}
+            change(value)
+            offsets = {offset for offset in offsets if _word(table, offset) > before[offset]}
+    return offsets.pop() if len(offsets) == 1 else None
+
+
+def _versions(*tables: object) -> list[Word] | None:
+    offset = _version_offset()
+    are_plain = all(type(each) in (dict, collections.OrderedDict) for each in tables)
+    return [(each, offset) for each in tables] if offset and are_plain else None
+
+
+def _field(owner: object, value: object) -> list[Word] | None:
+    """Returns the word in which an object points at `value`."""
+    offsets = [x for x in range(0, type(owner).__basicsize__, _WORD) if _word(owner, x) == id(value)]
+    return [(owner, offsets[0])] if len(offsets) == 1 else None
+
+
+def _class_tables(kind: type) -> list[object]:
+    return [gc.get_referents(vars(each))[0] for each in kind.__mro__[:-1]]
+
+
+def _words_of_attribute(owner: Any, name: str, value: object) -> list[Word] | None:
+    if isinstance(owner, types.CellType | types.FunctionType):
+        return _field(owner, value)
+    if isinstance(owner, type):
+        member, of_metaclass = class_member(owner, name), class_member(type(owner), name)
+        is_hidden = hasattr(type(of_metaclass), "__set__") if member is not UNBOUND else of_metaclass is not UNBOUND
+        is_plain = member is value and not is_hidden
+        return _versions(*_class_tables(owner)) if is_plain and not hasattr(type(owner), "__getattr__") else None
+    if (
+        class_member(type(owner), name) is value
+        and class_member(type(owner), "__getattr__") is torch.nn.Module.__getattr__
+    ):
+        tables = _versions(vars(owner), *(vars(owner)[x] for x in MODULE_TABLES), *_class_tables(type(owner)))
+        return tables and (kind := _field(owner, type(owner))) and tables + kind
+    return None
+
+
+def _words_of(guard: Guard) -> list[Word] | None:
+    """Returns words of which one must change before a guard can fail, or None if there are no such."""
+    if not isinstance(read := guard.read, functools.partial):
+        return None
+    function, (owner, *keys) = read.func, read.args or [None]
+    if function is dict.get or function is operator.contains:
+        return _versions(owner)
+    if function is is_empty:
+        return _versions(owner, owner[keys[0]])
+    if function is functools.reduce and owner is operator.getitem:
+        (table, _), attributes = keys
+        return _versions(attributes, attributes[table])
+    if function is type:
+        return _field(owner, guard.value)
+    return _words_of_attribute(owner, keys[0], guard.value) if function is getattr else None
+
+
+class Watch:
+    """Guards, and the words that vouch for them. `others` are those that have none."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self.others = list(guards)
+        self._watched: list[Guard] = []
+        if len(self.others) > _FEW:
+            found = [(guard, _words_of(guard)) for guard in self.others]
+            self._watched, self.others = [x for x, words in found if words], [x for x, words in found if not words]
+        self._restless, self._misses = Guards([]), 0
+        self._state: tuple[Any, ...] = (np.zeros(1, np.intp), np.zeros(1, np.intp), b"", [])
+
+    def __bool__(self) -> bool:
+        return bool(self._watched)
+
+    def holds(self) -> bool:
+        memory, positions, snapshot, _owners = self._state
+        if memory.take(positions).tobytes() != snapshot:
+            return self._test_each()
+        self._misses = 0
+        return self._restless.hold()
+
+    def _test_each(self) -> bool:
+        """Tests the guards themselves, and if they hold takes a new snapshot."""
+        if not Guards([*self._watched, *self._restless]).hold():
+            return False
+        self._misses += 1
+        found = [(guard, _words_of(guard) or []) for guard in self._watched]
+        changed = self._changed() if self._misses >= _PATIENCE else set()
+        is_calm = [bool(words) and changed.isdisjoint(map(_address, words)) for _, words in found]
+        calm = [each for each, is_kept in zip(found, is_calm, strict=True) if is_kept]
+        restless = [guard for (guard, _), is_kept in zip(found, is_calm, strict=True) if not is_kept]
+        self._restless, self._watched = Guards([*self._restless, *restless]), [guard for guard, _ in calm]
+        state = _snapshot([word for _, words in calm for word in words])
+        if is_true := Guards(self._watched).hold():  # another thread may have come between
+            self._state = state
+        return is_true
+
+    def _changed(self) -> set[int]:
+        memory, positions, snapshot, _ = self._state
+        differs = memory.take(positions) != np.frombuffer(snapshot, np.intp) if snapshot else []
+        return {memory.ctypes.data + _WORD * int(each) for each in positions[differs]} if snapshot else set()
+
+
+def _address(word: Word) -> int:
+    return id(word[0]) + word[1]
+
+
+def _snapshot(words: Sequence[Word]) -> tuple[Any, ...]:
+    """Returns a view of memory, the positions of the words in it, their bytes, and the objects that they lie in."""
+    words = [*words, (_snapshot, _WORD)]  # this function's class, so that there is always one
+    addresses = np.array(sorted({*map(_address, words)}), np.intp)
+    positions = (addresses - addresses[0]) // _WORD
+    span: Any = (ctypes.c_char * (_WORD * int(positions[-1] + 1))).from_address(int(addresses[0]))
+    memory = np.frombuffer(span, np.intp)
+    return memory, positions, memory.take(positions).tobytes(), [owner for owner, _ in words]
