@@ -87,7 +87,7 @@ class Refused:
         return int(np.random.default_rng().integers(1))  # <-
 
     def torchs(x):
-        return [0, 1][torch.rand(1).item() > 2]  # <-
+        return [0, 1][torch.poisson(torch.ones(1)).item() > 200]  # <-
 
     def an_identifier(x):
         return uuid.uuid4().int % 2  # <-

@@ -272,7 +272,6 @@ def test_a_partial_axis_must_split_evenly(interpreted):
     [
         (lambda x: torch.nonzero(x), "`nonzero` does not work in a kernel. The data would decide"),
         (lambda x: torch.linalg.svd(x), "`linalg_svd` does not work in a kernel: it needs `_linalg_svd`. Compute it"),
-        (lambda x: torch.rand_like(x), "pypto.uniform"),
         (lambda x: x.numpy(), "pypto.debug_print"),
         (lambda x: x.mean(0, True, None), "mean.. takes from 1 to 2 positional arguments"),
         (lambda x: x.int().mean(), "must be of a float type"),
@@ -285,7 +284,6 @@ def test_a_partial_axis_must_split_evenly(interpreted):
         (lambda x: x.split([1, 2]), "do not add up"),
         (lambda x: x.narrow(1, 3, 2), "no 2 elements from 3"),
         (lambda x: torch.einsum("ij,jk", x, x), "do not fit"),
-        (lambda x: functional.dropout(x), "training=False"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -30,7 +30,8 @@ from pypto.language.enums import StatusType, TileOpFormat
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor
-from pypto.runtime import dtypes
+from pypto.language.torch_spellings.autocast import AutocastMode
+from pypto.runtime import dtypes, routing
 from pypto.runtime.torch_tensors import require_plain
 from pypto.tracing.definitions import Definition
 
@@ -132,6 +133,13 @@ class Arguments(NamedTuple):
     args: tuple[Any, ...]  # the constants that were given by position
     kwargs: dict[str, Any]
     constants: dict[str, object]  # all of them by name, defaults included
+    device: torch.device = routing.HOST
+    autocast: AutocastMode = AutocastMode()
+
+    def on_device_of(self, tensors: Sequence[torch.Tensor]) -> Arguments:
+        """Returns the call as it is made where these tensors are, in this thread's mode of autocast."""
+        device = tensors[0].device if tensors and not tensors[0].is_meta else routing.HOST
+        return self._replace(device=device, autocast=AutocastMode.on(device))
 
     def as_static(self) -> Arguments:
         pairs = zip(self.types, self.shapes, strict=True)
@@ -228,7 +236,7 @@ class Parameters:
         constants = self.constants(others, kwargs)
         checked = [each.check(tensor) for each, tensor in zip(self.tensors, tensors, strict=True)]
         types, shapes = tuple(each for each, _ in checked), [shape for _, shape in checked]
-        return Arguments(tensors, types, shapes, others, kwargs, constants)
+        return Arguments(tensors, types, shapes, others, kwargs, constants).on_device_of(tensors)
 
     def constants(self, args: Sequence[object], kwargs: dict[str, Any]) -> dict[str, object]:
         names = {each.name for each in self.tensors}

@@ -22,9 +22,12 @@ from pypto.ir.location import Location
 from pypto.language import hidden, options, recording
 from pypto.language.dynamic_sizes import size_variable
 from pypto.language.recording import Recorder, note_extension, warn_now
+from pypto.language.tensor.declaration import Placement
 from pypto.language.tensor.lost_writes import Updates
 from pypto.language.tensor.storage import Memory
 from pypto.language.tensor.tensor import Tensor
+from pypto.language.torch_spellings.autocast import Autocasting, AutocastMode
+from pypto.language.torch_spellings.random import Draws
 from pypto.runtime import torch_internals
 from pypto.runtime.results import ResultTypes
 from pypto.tools import requests
@@ -70,6 +73,8 @@ class Traced(NamedTuple):
     requests: requests.Requests
     numbers: Formula
     sizes: SizeConditions
+    autocast: AutocastMode  # that of the call
+    depends_on_autocast: bool
     at_run_time: frozenset[Origin]  # the numbers that it is good for any value of
 
 
@@ -194,11 +199,15 @@ class _Tracer:
             requests=self._requests,
             numbers=formula,
             sizes=sizes,
+            autocast=self._arguments.autocast,
+            depends_on_autocast=self._autocasting.matters,
             at_run_time=self._changing,
         )
 
     def record(self, trace: Trace, numbers: Numbers) -> None:
         self._outer_names = trace.liveness.outer_names
+        trace.state(Placement).device, self._autocasting = self._arguments.device, trace.state(Autocasting)
+        trace.state(Draws).is_fixed = self.reads.nondeterminism.draws_once
         if self._limits:
             self._limits.watch(trace)
         for name, value in self._arguments.constants.items():

@@ -26,6 +26,7 @@ from pypto.frontend.warm_calls import Launcher
 from pypto.language import grad_modes, options
 from pypto.language.enums import CompStage, RunMode
 from pypto.language.recording import warn
+from pypto.language.torch_spellings.autocast import AutocastMode
 from pypto.passes.unwritten import zero_unwritten
 from pypto.runtime import launches, routing
 from pypto.runtime.kernel import CompileClock, Kernel, Operands
@@ -155,6 +156,13 @@ def chosen_mode(groups: Groups) -> RunMode | None:
     return RunMode.SIM if os.environ.get("CAMODEL_LOG_PATH") else RunMode(mode)
 
 
+def _autocast_guards(mode: AutocastMode) -> Guards:
+    """Returns what a launcher tests in place of the mode in the variant's key."""
+    is_on = Guard(functools.partial(torch.is_autocast_enabled, mode.device), mode.dtype is not None)
+    has_dtype = Guard(functools.partial(torch.get_autocast_dtype, mode.device), mode.dtype)
+    return Guards([is_on, has_dtype] if mode.dtype else [is_on])
+
+
 def _weakly(arguments: Arguments) -> Arguments:
     """Weakens the references to tensors, since a trace's objects form cycles, and last until a garbage collection."""
     return arguments._replace(tensors=[*map(weakref.proxy, arguments.tensors)])
@@ -223,7 +231,8 @@ class Variants:
     def _key(self, arguments: Arguments, at_run_time: Collection[Origin]) -> Hashable:
         blanks = {at: [_AT_RUN_TIME, at] for at in arguments.given if at in at_run_time}
         constants = self.parameters.constants(*arguments.replacing(blanks)) if blanks else arguments.constants
-        return arguments.types, constant_key(list(constants.values())), len(at_run_time) > len(blanks)
+        place = arguments.device, arguments.autocast
+        return arguments.types, place, constant_key(list(constants.values())), len(at_run_time) > len(blanks)
 
     def _find(self, arguments: Arguments, choices: Sequence[frozenset[Origin]]) -> Variant | None:
         forms = [arguments] if self.parameters.is_annotated else [arguments, arguments.as_static()]
@@ -294,6 +303,7 @@ class Variants:
         if runtime_options := self._groups["runtime_options"]:
             mode = runtime_options.get("run_mode")
             guards.append(Guards([Guard(functools.partial(runtime_options.get, "run_mode"), mode)]))
+        guards += [_autocast_guards(variant.trace.autocast)] if variant.trace.depends_on_autocast else []
         settings = mode, os.environ.get(routing.BACKEND_VARIABLE)
         tensors = tuple((type(x), x.dtype, x.device) for x in launch.tensors)
         key = id(launch.executable), launch.pattern, settings, tensors, len(arguments.args), *arguments.kwargs

@@ -79,6 +79,10 @@ class Scalars:
         scope = self._scopes.get(var, self._recorder.top).actual
         return not scope.is_open and scope not in self._recorder.region.outward()
 
+    def open_counters(self) -> list[Var]:
+        """Returns the counters of the loops that are being recorded, outermost first."""
+        return sorted((var for var in self.counters if not self._has_ended(var)), key=lambda var: var.age)
+
     def has_declared(self, expr: Expr) -> bool:
         return all(var in self._scopes or var in self.symbols for var in expr.vars)
 

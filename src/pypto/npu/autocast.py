@@ -17,7 +17,8 @@ _NARROWED = (
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input"),
 )
 _WIDENED = (
-    *("exp", "log", "pow.Tensor_Scalar", "sum", "sum.dim_IntList", "cumsum", "softmax.int", "log_softmax.int"),
+    *("exp", "log", "sum", "sum.dim_IntList", "cumsum", "softmax.int", "log_softmax.int"),
+    *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar"),
     *("layer_norm", "group_norm", "cross_entropy_loss", "nll_loss", "mse_loss", "l1_loss"),
 )
 

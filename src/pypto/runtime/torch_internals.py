@@ -79,7 +79,12 @@ def suspended() -> Iterator[None]:
 
 without_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction  # of modes and of subclasses
 without_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
+is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
 with_overrides: Callable[[], AbstractContextManager[None]] = _C._EnableTorchFunction
+
+
+def has_autocast_rule(name: str, backend: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{backend}"))
 
 
 def has_own_overrides(tensor: torch.Tensor) -> bool:

@@ -52,7 +52,7 @@ def select(
             constants, keywords = _by_value(kernel, constants, keywords)
         with torch_internals.suspended():
             example = variants.parameters.bind((*map(torch_internals.example_of, arguments), *constants), keywords)
-            variant = variants.select(example, symbols if is_for_graph or is_derived else None)
+            variant = variants.select(example.on_device_of(arguments), symbols if is_for_graph or is_derived else None)
         return Captured(variant, constants, keywords, symbols, is_fixed)
 
     is_derived = kernel.is_differentiable and (torch_internals.is_transformed() or gradients.are_tracked(arguments))

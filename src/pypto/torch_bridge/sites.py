@@ -68,10 +68,10 @@ class CallSite:
         """Returns the kernel that `call` would run. A graph may be given new dtypes and static sizes."""
         if torch_internals.tensors_are_fake() or self.numbers:
             return self.kernel
-        with torch_internals.suspended():
+        with torch_internals.suspended(), self.variant.trace.autocast.entered():
             examples = map(torch_internals.example_of, tensors[: len(self.form)])
             arguments = self.variants.parameters.bind((*examples, *self.args), self.kwargs)
-            return self.variants.select(arguments, ()).kernel
+            return self.variants.select(arguments.on_device_of(tensors), ()).kernel
 
     def call(self, tensors: Sequence[torch.Tensor]) -> Any:
         """Runs the kernel. `tensors` are the arguments, hidden too, any allocated results, and the numbers."""
@@ -83,7 +83,9 @@ class CallSite:
         args, kwargs = with_constants(self.args, self.kwargs, values) if values else (self.args, self.kwargs)
         count = len(self.form)
         given = FromGraph(tensors[self.arity : end] or None, tensors[count : self.arity], self.variant.trace.hidden_key)
-        return self.owner.call_unwrapped(self.form, (*tensors[:count], *args), kwargs, given)
+        mode = self.variant.trace.autocast  # which a compiled graph does not run in
+        with mode.entered() if mode.dtype or torch_internals.is_any_autocast_on() else contextlib.nullcontext():
+            return self.owner.call_unwrapped(self.form, (*tensors[:count], *args), kwargs, given)
 
 
 class _Name(NamedTuple):

@@ -21,21 +21,24 @@ from pypto.language.aten.remedies import remedy_for
 from pypto.language.aten.stand_ins import StandIn, empty, for_kernel, for_torch
 from pypto.language.aten.table import OPERATORS, Entry
 from pypto.language.tensor.tensor import Tensor
-from pypto.language.torch_spellings import sharing
+from pypto.language.torch_spellings import autocast, sharing
 from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, bind, tensors_in
 from pypto.language.torch_spellings.empties import is_empty
 from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
+from pypto.runtime.torch_internals import without_autocast
 
 _MOST_RECURSION = 3  # of one operator. A decomposition may call it on simpler arguments, but `prims` would never stop
 
 
 def call(function: AnyFunction, name: str, args: Sequence[Any], kwargs: Arguments) -> Any:
     """Records `function(*args, **kwargs)`, and returns its result. It may be any torch function, or an operator."""
+    mode = autocast.mode_in_force()
     with (
+        without_autocast(),  # which would go by the device of the stand-ins
         recording.as_extension(f"torch's `{name}`", "Write it with PyPTO's own operations"),
         internals.below_autograd(),
     ):
-        dispatch = _Dispatch(name, tensors_in([*args, *kwargs.values()]))
+        dispatch = _Dispatch(name, tensors_in([*args, *kwargs.values()]), mode)
         try:
             return for_kernel(dispatch.run(function, for_torch([*args]), for_torch({**kwargs})))
         except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
@@ -47,8 +50,8 @@ def call(function: AnyFunction, name: str, args: Sequence[Any], kwargs: Argument
 class _Dispatch:
     """One call of a torch function. `name` is the function's, and `operands` are the tensors that it was given."""
 
-    def __init__(self, name: str, operands: Sequence[Tensor]) -> None:
-        self._name, self._operands = name, operands
+    def __init__(self, name: str, operands: Sequence[Tensor], mode: autocast.AutocastMode) -> None:
+        self._name, self._operands, self._mode = name, operands, mode
         self._open: list[Operator] = []  # that are being decomposed, outermost first
         self._is_decomposing = False  # in Python, whose calls torch need not check
         self._are_whole = False  # whether the operands have been checked for padding
@@ -58,6 +61,14 @@ class _Dispatch:
             return internals.call(function, args, kwargs)
 
     def _record(self, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
+        mode, name = self._mode, internals.name_of(op)
+        if not self._is_decomposing and not internals.outputs_of(op) and mode.has_rule_for(name):
+            args, kwargs = for_torch(mode.applied(name, for_kernel([*args]), for_kernel(kwargs)))
+            self._mode = mode._replace(dtype=None)
+            try:
+                return self._record(op, args, kwargs)
+            finally:
+                self._mode = mode
         if self._open.count(op) < _MOST_RECURSION:
             for way in (self._by_entry, self._by_composite, self._by_decomposition, self._by_functional_form):
                 if (result := way(op, args, kwargs)) is not NotImplemented:

@@ -10,10 +10,7 @@ _REMEDIES = {
     "_local_scalar_dense": "Torch would read a tensor's element, which has a value only at run time. Pass a number",
     "repeat_interleave": "The data would decide its shape. Give `output_size`, or an int as `repeats`",
     "backward grad requires_grad requires_grad_": "Write the gradient as a kernel, in a torch.autograd.Function",
-    "rand_like randint_like uniform_ random_ bernoulli bernoulli_ exponential_ multinomial gumbel_softmax": (
-        "A kernel has no random state. Draw with pypto.uniform, or pass in the noise"
-    ),
-    "randn_like normal normal_": "A kernel has no random state. Draw with pypto.normal, or pass in the noise",
+    "poisson binomial _standard_gamma _sample_dirichlet": "Draw the numbers outside the kernel, and pass them in",
     "stride is_contiguous as_strided as_strided_ as_strided_copy as_strided_scatter storage_offset": (
         "A kernel sees no strides. Use slices, permute or unfold"
     ),

@@ -2,11 +2,13 @@
 
 - Results of a tensor that is torch's own (see `Declaration.is_torchs`) are torch's too.
 - Results of known tensors are known. If a kernel cannot compute one, torch does, while compiling.
+- Autocast converts the operands.
 - A call that only gives empty tensors records nothing but their shapes.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -22,7 +24,7 @@ from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor import known
 from pypto.language.tensor.known import KnownValues, LazyValue
 from pypto.language.tensor.tensor import Tensor
-from pypto.language.torch_spellings import factories, sharing
+from pypto.language.torch_spellings import autocast, factories, sharing
 from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, tensors_in
 from pypto.language.torch_spellings.empties import empty_tensor, is_empty
 from pypto.language.torch_spellings.requirements import torch_shape
@@ -43,10 +45,12 @@ def call(
     args: Sequence[Any],
     kwargs: Arguments,
     record_as_torchs: Record | None = None,
+    autocast_as: str = "",
 ) -> Any:
     """Returns `record(args, kwargs)`. `in_torch` is the same call on torch's tensors.
 
-    `record_as_torchs` takes the place of `record` if an operand is torch's own.
+    `record_as_torchs` takes the place of `record` if an operand is torch's own. `autocast_as` is the operator's
+    name in autocast's lists.
     """
     recorder = recording.active()
     if recorder is None or recorder.is_in_operator:
@@ -58,7 +62,8 @@ def call(
     run = _keeping_known if is_torchs and not has_target else _allowing_empties
     recorder.is_in_operator = True
     try:
-        result = run(name, in_torch, record_as_torchs if is_torchs and record_as_torchs else record, args, kwargs)
+        chosen = record_as_torchs if is_torchs and record_as_torchs else record
+        result = run(name, in_torch, lambda *given: chosen(*autocast.applied(autocast_as, *given)), args, kwargs)
     finally:
         recorder.is_in_operator = False
     for each in tensors_in([result]) if is_torchs or any(map(is_empty, operands)) else ():
@@ -135,10 +140,12 @@ def _keeping_known(name: str, in_torch: AnyFunction, record: Record, args: Seque
 
 
 def _by_torch(value: LazyValue, refusal: Exception) -> Any:
-    try:
-        return value.value()
-    except (RuntimeError, TypeError, ValueError, IndexError):
-        raise refusal from None
+    """Has torch compute what a kernel cannot. The refusal stands if torch fails too, or draws random numbers."""
+    with torch_internals.without_overrides(), contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
+        before, result = torch.get_rng_state(), value.value()
+        if torch.get_rng_state().equal(before):
+            return result
+    raise refusal
 
 
 def _as_constants(result: Any) -> Any:

@@ -328,7 +328,7 @@ OWN_METHODS: dict[str, OwnMethod] = {
     "__pos__": OwnMethod(positive),
     **{f"__{name}__": _comparison(getattr(ops, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "__getitem__": OwnMethod(ops.indexing.read, as_torchs=torch_indexing.read),
-    "__setitem__": OwnMethod(ops.indexing.write, as_torchs=torch_indexing.write),
+    "__setitem__": OwnMethod(torch_indexing.write_after_autocast, as_torchs=torch_indexing.write),
     "__iter__": OwnMethod(ops.indexing.rows, as_torchs=torch_indexing.rows),
     "__len__": OwnMethod(length, as_torchs=torch_indexing.length),
 }

@@ -19,7 +19,7 @@ from typing import Any, NoReturn, cast
 import torch
 
 from pypto.error import type_error
-from pypto.language import grad_modes, ops, recording
+from pypto.language import grad_modes, ops, options, recording
 from pypto.language.aten import functions
 from pypto.language.aten.functions import attribute, has_method
 from pypto.language.aten.remedies import remedy_for
@@ -36,6 +36,8 @@ from pypto.language.torch_spellings.factories import FACTORIES
 from pypto.language.torch_spellings.selection import where
 from pypto.language.torch_spellings.sharing import fitted, written
 from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
+
+_TILE_SHAPES = "vec_tile_shapes", "cube_tile_shapes"
 
 # Each operator's symbol and spelling. These have reflected and augmented forms too.
 _ARITHMETIC = {
@@ -78,7 +80,13 @@ class Method:
     def call(self, args: Sequence[Any], kwargs: Arguments) -> Any:
         """Makes a call of the program's."""
         in_torch = functools.partial(_on_torch_tensor, self.name)
-        return calls.call(self.name, in_torch, self.record, args, kwargs, self.record_as_torchs)
+        return calls.call(self.name, in_torch, self.record, args, kwargs, self.record_as_torchs, self._autocast_as())
+
+    def _autocast_as(self) -> str:
+        """Returns the name in autocast's lists. Code for Ascend sets tile shapes, and its methods stay PyPTO's."""
+        if self.spelling is None or (self.own and any(map(options.is_set, _TILE_SHAPES))):
+            return ""
+        return self.name if self.name == "__rtruediv__" or isinstance(self, AugmentedOperator) else self.spelling.name
 
     def record_as_torchs(self, args: Sequence[Any], kwargs: Arguments) -> Any:
         """Records a call with an operand that is torch's own."""
@@ -236,7 +244,8 @@ def torch_function(
     name, keywords = spelling.name if spelling else getattr(function, "__name__", ""), kwargs or {}
     if name not in FACTORIES:
         args, keywords = elements.with_tensors(spelling.compute if spelling else None, args, keywords)
-    return calls.call(name, function, functools.partial(functions.torch_function, Tensor, function, ()), args, keywords)
+    record = functools.partial(functions.torch_function, Tensor, function, ())
+    return calls.call(name, function, record, args, keywords, autocast_as=name if spelling else "")
 
 
 def _unassignable(name: str) -> property:

@@ -9,10 +9,12 @@ from typing import Any
 from pypto.error import type_error
 from pypto.ir.dtype import BOOL
 from pypto.language import ops, tiles
+from pypto.language.recording import current
 from pypto.language.scalars.integers import is_scalar
 from pypto.language.tensor import known
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor, ndim, note_if_made_by_torch, zero_dim_of
+from pypto.language.torch_spellings.autocast import Autocasting
 from pypto.language.torch_spellings.empties import has_empty_axis, is_empty, sizes_of
 from pypto.language.torch_spellings.factories import without_axes
 from pypto.language.torch_spellings.promotion import converted
@@ -84,9 +86,12 @@ def write(tensor: Tensor, key: Any, value: Any) -> None:
     key = _positions(key)
     if not tensor.declared.is_torchs:
         note_if_made_by_torch(value)
-        is_move = key == slice(None) if isinstance(key, slice) else False
-        if isinstance(value, Tensor) and value.declared.is_torchs and not (is_move and tensor.contents.is_local):
-            value = value if tensor.is_empty() else converted(value, tensor.dtype)
+        is_move = isinstance(key, slice) and key == slice(None) and tensor.contents.is_local
+        value = (
+            converted(value, tensor.dtype)
+            if isinstance(value, Tensor) and not (is_move or tensor.is_empty())
+            else value
+        )
         ops.indexing.write(tensor, key, value)
         return
     parts = _clamped(tensor, key)
@@ -98,6 +103,12 @@ def write(tensor: Tensor, key: Any, value: Any) -> None:
         return
     value = converted(value, tensor.dtype) if isinstance(value, Tensor) else value
     ops.indexing.write(tensor, (None, *parts) if all(map(_is_plain, parts)) else tuple(parts), value)
+
+
+def write_after_autocast(tensor: Tensor, key: Any, value: Any) -> None:
+    """`tensor[key] = value`. If autocast has chosen dtypes, the value is converted as in torch."""
+    is_autocast = current().state(Autocasting).has_applied and isinstance(value, Tensor) and value.dtype.is_float
+    (write if is_autocast and tensor.dtype.is_float else ops.indexing.write)(tensor, key, value)
 
 
 def length(tensor: Tensor) -> int:

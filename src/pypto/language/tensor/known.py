@@ -31,6 +31,8 @@ from pypto.runtime.dtypes import to_torch
 
 Path = Callable[[torch.Tensor], torch.Tensor]  # from all of a tensor's memory to one view of it
 
+_VARYING = TensorObject | DynamicExtent | torch.Tensor | torch.Generator
+
 
 class LoopFacts(Protocol):
     """What earlier traces have found out."""
@@ -164,7 +166,7 @@ def _is_in_younger_loop(cell: _Cell) -> bool:
 def deferred(arguments: Any) -> Any:
     """Returns arguments with the present value of each tensor in its place, or None unless all of them are known."""
     for leaf in leaves(arguments):
-        if is_run_time(leaf) or (isinstance(leaf, TensorObject | torch.Tensor | DynamicExtent) and not is_known(leaf)):
+        if is_run_time(leaf) or (isinstance(leaf, _VARYING) and not is_known(leaf)):
             return None
     return mapped(lambda leaf: _present_value(leaf) if isinstance(leaf, TensorObject) else leaf, arguments)
 

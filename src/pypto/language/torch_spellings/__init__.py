@@ -13,6 +13,7 @@ from pypto.language.torch_spellings import (
     lookups,
     ordering,
     pieces,
+    random,
     rearranging,
     reductions,
     selection,

@@ -97,14 +97,6 @@ def threshold(input: Tensor, threshold: Scalar, value: Scalar) -> Tensor:
     return masked_fill(input, input <= threshold, value)
 
 
-@spelling("dropout", is_view=True)
-def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    require_range("p", p, 0, 1)
-    if training and p:
-        value_error("a kernel has no random state for dropout. Pass training=False, or make a mask with pypto.uniform")
-    return input
-
-
 _activation("silu")(lambda input: input * ops.sigmoid(input))
 _activation("mish")(lambda input: input * ops.tanh(ops.log1p(ops.exp(input))))
 _activation("logsigmoid")(log_sigmoid)

@@ -15,7 +15,7 @@ from pypto.ir.dtype import BOOL, INT64, DataType
 from pypto.language import checks, grad_modes, ops
 from pypto.language.ops.operands import FLOAT, INT, Operand, Scalar, require_of
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
-from pypto.language.torch_spellings.activations import dropout, log_sigmoid
+from pypto.language.torch_spellings.activations import log_sigmoid
 from pypto.language.torch_spellings.arguments import Arguments, Dims, listed, signature_of
 from pypto.language.torch_spellings.arithmetic import add, div, sub, x_log_y
 from pypto.language.torch_spellings.creation import full_like
@@ -23,6 +23,7 @@ from pypto.language.torch_spellings.empties import has_empty_axis, refuse_empty,
 from pypto.language.torch_spellings.linear_algebra import accumulated, matmul
 from pypto.language.torch_spellings.lookups import in_range
 from pypto.language.torch_spellings.promotion import aligned, converted, real, result_type, working
+from pypto.language.torch_spellings.random import dropout
 from pypto.language.torch_spellings.rearranging import repeat_interleave
 from pypto.language.torch_spellings.reductions import log_softmax, mean, norm, total, var
 from pypto.language.torch_spellings.requirements import require_broadcast_to, require_range, require_shape, torch_shape

@@ -223,6 +223,17 @@ def _terms(equation: str, tensors: Sequence[Tensor]) -> tuple[list[Factor], str]
     return factors, output
 
 
+def sums_products(equation: object, operands: Sequence[Any]) -> bool:
+    """Returns whether torch computes an einsum with a matmul: whether it sums over an axis that two operands have."""
+    if not isinstance(equation, str) or not all(isinstance(each, Tensor) for each in operands):
+        return False
+    factors, output = _terms(equation, operands)
+    axes = ({letter for letter, size in zip(letters, sizes_of(x), strict=False) if size != 1} for x, letters in factors)
+    return any(
+        count > 1 and letter not in output for letter, count in Counter(x for each in axes for x in each).items()
+    )
+
+
 @_contraction("einsum", zero_dim=lambda given: not _terms(given["equation"], listed(*given["operands"]))[1])
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Contracts the operands from left to right."""

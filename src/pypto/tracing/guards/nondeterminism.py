@@ -24,11 +24,12 @@ import types
 import uuid
 from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from pypto.error import runtime_error
 from pypto.ir.location import Location
 from pypto.tracing.control_flow.places import leaves
 from pypto.tracing.control_flow.stale import Scope
@@ -86,6 +87,19 @@ class Nondeterminism:
     @property
     def needs_probe(self) -> bool:
         return bool(self.found) or self._is_suspected or self._states != _shared_states()
+
+    def is_own(self, generator: torch.Generator) -> bool:
+        """Whether the kernel has made or seeded a generator, which then gives the same numbers at each call."""
+        return self._streams.is_own(generator)
+
+    def draws_once(self, generator: torch.Generator) -> bool:
+        """Notes a draw, and returns whether it is from such a generator. Refuses one that a loop would repeat."""
+        if (is_own := self.is_own(generator)) and self._streams.advance(cast(Trace, active()), generator):
+            runtime_error(
+                "the kernel seeds this generator, and then draws from it in a run-time loop or after a branch. "
+                "Seed it outside the kernel"
+            )
+        return is_own
 
     def note_names(self, names: Set[str]) -> None:
         """Notes the names in some opaque code, whose calls cannot be seen."""
@@ -168,6 +182,9 @@ class _Streams:
         if younger:
             self._fixed_in[id(stream)] = stream, younger[-1]
         return any(scope.is_loop for scope in younger)
+
+    def is_own(self, generator: object) -> bool:
+        return id(generator) in self._seeded or not self._is_shared(generator)
 
     def _is_shared(self, generator: object) -> bool:
         return any(generator is x for x in (_PYTHONS, _NUMPYS, torch.default_generator)) or self._is_older(generator)

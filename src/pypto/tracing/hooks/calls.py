@@ -62,6 +62,8 @@ def callee(target: Any, arguments: Sequence[Any]) -> Any:
     trace = active()
     assert trace
     reads_of(trace).track_bound(target)
+    if draw := factories.draw_replacement(trace, target, arguments):
+        return draw
     for replacement in (reads_of(trace).nondeterminism.replacement, traced_numbers.replacement, models.replacement):
         if (instead := replacement(target, arguments)) is not None:
             return instead

@@ -19,10 +19,25 @@ from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.hooks.uses import reads_of, tracer_of, used
 
 _FACTORIES = {id(getattr(torch, name)) for name in FACTORIES}
+_DRAWS = {id(getattr(torch, name)) for name in ("bernoulli", "multinomial", "normal", "randperm")}
+_DRAWS |= {id(getattr(torch, name + suffix)) for name in ("rand", "randn", "randint") for suffix in ("", "_like")}
+
+
+def draw_replacement(trace: Trace, target: Any, arguments: Sequence[Any]) -> Callable[..., Any] | None:
+    """Returns what to call in place of a random function, unless torch can draw its numbers once and for all."""
+    if id(target) not in _DRAWS:
+        return None
+    generator = next((each for each in arguments if isinstance(each, torch.Generator)), torch.default_generator)
+    is_constant = known.deferred([x for x in arguments if x is not generator]) is not None and reads_of(
+        trace
+    ).nondeterminism.is_own(generator)
+    return None if is_constant else functools.partial(_make, trace, target)
 
 
 def replacement(trace: Trace, target: Any, arguments: Sequence[Any]) -> Callable[..., Any] | None:
     """Returns what to call in place of one of torch's or NumPy's functions, if that would not know its arguments."""
+    if id(target) in _DRAWS:  # from a generator that the kernel has seeded
+        return functools.partial(_on_values, target)
     if id(target) in _FACTORIES:
         return functools.partial(_make, trace, target)
     given, has_dtype = _flat(arguments), any(map(_is_our_dtype, arguments))
@@ -57,7 +72,7 @@ def _make(trace: Trace, factory: Callable[..., Any], /, *args: Any, **kwargs: An
     if str(kwargs.get("device")) == "meta" or kwargs.get("layout") not in (None, torch.strided):
         return factory(*args, **kwargs)
     for each in (*args, *kwargs.values()):
-        if not isinstance(each, torch.Tensor):
+        if not isinstance(each, torch.Tensor | torch.Generator):
             reads_of(trace).use(used(each), deeply=True)
     if kwargs.get("dtype") is None:
         reads_of(trace).note(None, ("get_default_dtype",), torch.get_default_dtype, torch.get_default_dtype())
@@ -66,4 +81,5 @@ def _make(trace: Trace, factory: Callable[..., Any], /, *args: Any, **kwargs: An
 
 def _on_values(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = known.mapped(lambda each: known.value_of(each) if known.is_known(each) else each, (args, kwargs))
+    args, kwargs = known.for_torch((args, kwargs))
     return function(*args, **kwargs)

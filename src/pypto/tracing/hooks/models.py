@@ -32,6 +32,7 @@ from pypto.language.scalars.integers import is_symbolic
 from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arguments import tensors_in
+from pypto.language.torch_spellings.autocast import Autocasting
 from pypto.tracing.control_flow import statements
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves
@@ -173,6 +174,12 @@ def _signature(function: Any, routine: Any, /, **kwargs: Any) -> Any:
     if isinstance(inner := inspect.unwrap(getattr(routine, "__func__", routine)), types.FunctionType):
         reads_of(_trace()).watch(inner)
     return function(routine, **kwargs)
+
+
+@_model(torch.is_autocast_enabled, torch.get_autocast_dtype)
+def _autocast_setting(getter: Any, /, *args: Any) -> Any:
+    _trace().state(Autocasting).matters = True
+    return getter(*args)
 
 
 @_model(os.getenv)
