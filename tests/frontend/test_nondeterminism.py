@@ -87,7 +87,7 @@ class Refused:
         return int(np.random.default_rng().integers(1))  # <-
 
     def torchs(x):
-        return [0, 1][torch.poisson(torch.ones(1)).item() > 200]  # <-
+        return [0, 1][torch.nn.Linear(1, 1).bias.item() > 2]  # <-
 
     def an_identifier(x):
         return uuid.uuid4().int % 2  # <-
