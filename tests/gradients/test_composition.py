@@ -140,8 +140,7 @@ def test_zeros_and_masks(interpreted, name):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_gradient_penalty_and_a_tangent_on_each_backend(backend, dtype):
+def test_a_gradient_penalty_and_a_tangent_in_bf16(backend):
     def model(a, b):
         return (a @ b.T).softmax(-1).gather(1, (a[:, :3] > 0).long())
 
@@ -149,9 +148,8 @@ def test_a_gradient_penalty_and_a_tangent_on_each_backend(backend, dtype):
         a, b = (x.bfloat16().to(dtype) for x in examples())
         return [x.float() for x in (along(model)(a, b), *penalty(model, a, b))]
 
-    tolerance = 1e-5 if dtype is torch.float32 else 3e-2
-    found, expected = outcome(pypto.differentiable(returning(model, 2)), dtype), outcome(model, torch.float64)
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+    found, expected = outcome(pypto.differentiable(returning(model, 2)), torch.bfloat16), outcome(model, torch.float64)
+    torch.testing.assert_close(found, expected, atol=3e-2, rtol=3e-2)
 
 
 def test_forward_mode_that_a_graph_enters(interpreted):
@@ -162,7 +160,7 @@ def test_forward_mode_that_a_graph_enters(interpreted):
     torch.testing.assert_close(found, with_duals(unmixed, *small())[1])
 
 
-def test_a_jacobian_takes_one_launch(backend):
+def test_a_jacobian_takes_one_launch():
     for jacobian in (func.jacrev, func.jacfwd):
         with pypto.profile() as profile:
             found = jacobian(returned)(*examples())

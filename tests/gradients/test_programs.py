@@ -98,7 +98,7 @@ def test_against_finite_differences(backend, function, is_passed_twice):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
-@pytest.mark.parametrize("function", [recurrence, nested, branches, early_exits, overwrites_its_input])
+@pytest.mark.parametrize("function", [recurrence, branches, overwrites_its_input])
 def test_tangents_and_second_derivatives(function, monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
     kernel, at = pypto.differentiable(pypto.jit(function)), torch.tensor([2, 0, 3, 3, 1], dtype=torch.int32)

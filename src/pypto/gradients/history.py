@@ -7,19 +7,19 @@ wound to any version.
 
 from __future__ import annotations
 
-import math
-
 from pypto.gradients.tapes import Path, Tape, TapeLayout, allocated
 from pypto.gradients.writing import ProgramWriter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ONE, ZERO, Expr, Var
+from pypto.ir.extents import is_dynamic
 from pypto.passes.copies import flat
 
 Write = ir.Store | ir.Move
 
 _CHUNK = 4096  # elements that are numbered at a time
+_DYNAMIC_WIDTH = 64
 
 
 class BufferHistory:
@@ -28,11 +28,12 @@ class BufferHistory:
     def __init__(self, buffer: ir.Buffer, depth: int, writes: dict[Write, Path]) -> None:
         self.buffer, self.depth, self.writes = buffer, depth, writes
         self.versions: dict[ir.Node, Tape] = {}  # as each of these nodes found it. None of them writes it
-        self._width = min((math.prod(write.value.shape) for write in writes), default=1)  # of an entry of the log
+        counts = [write.value.elements for write in writes if not is_dynamic(write.value.shape)]
+        self._width = min(counts, default=_DYNAMIC_WIDTH)  # of an entry of the log
         self._version = ir.Register("version", 0, ir.MAX_EXTENT)
 
-    def _entries(self, write: Write) -> int:
-        return -(-int(math.prod(write.value.shape)) // int(self._width))
+    def _entries(self, write: Write) -> Expr:
+        return (ex.product(write.value.shape) + (self._width - 1)) // self._width
 
     def open(self, writer: ProgramWriter, layout: TapeLayout, buffer: ir.Buffer) -> None:
         """Starts the log, ahead of the statement. `buffer` is the one that the replay writes."""
@@ -43,7 +44,7 @@ class BufferHistory:
             allocated(writer, ir.Buffer("log", dtype, (entries * self._width,))).ref for dtype in (INT64, buffer.dtype)
         )
         # Loading these through a store's index shows its places, even a scatter's. What is out of bounds gives 0.
-        self._numbers = writer.create(ir.Buffer("numbers", INT64, buffer.shape))
+        self._numbers = writer.create(ir.Buffer("numbers", INT64, buffer.shape), like=buffer)
         var = Var.below("chunk", trips := (buffer.ref.capacity + (_CHUNK - 1)) // _CHUNK)
         at = var.expr * _CHUNK + ir.axes((_CHUNK,))[0]
         with writer.inside([]) as body:

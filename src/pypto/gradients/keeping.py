@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pypto.gradients.history import BufferHistory, Write
 from pypto.gradients.tapes import Path, Tape, TapeSite
 from pypto.ir import nodes as ir
-from pypto.ir.expr import Expr, Var, as_expr
+from pypto.ir.expr import Expr, Var, as_expr, as_exprs
 from pypto.ir.traverse import buffer_written, state_read, state_written
 
 HISTORY_COST = 12  # of each element that it holds, against one of a tape. It is slower, and keeps its loops in order
@@ -114,7 +114,7 @@ def _worth_a_history(buffer: ir.Buffer, reads: dict[ir.Node, Around], writes: di
     """Returns the reads whose tapes would be far larger than the buffer and all that is written to it."""
 
     def total(tile: ir.Tile, around: Around) -> int:
-        return math.prod(tile.shape) * _guess(node.trips for node in around if isinstance(node, ir.Loop))
+        return _guess(as_exprs(tile.shape)) * _guess(node.trips for node in around if isinstance(node, ir.Loop))
 
     if any(isinstance(x, ir.Load | ir.Store) and x.ref.dtype is not buffer.dtype for x in (*reads, *writes)):
         return set()

@@ -7,7 +7,7 @@ share out. A tile that a nested block uses gets an adjoint too.
 from __future__ import annotations
 
 import functools
-import math
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from pypto.gradients import indexing, rules, sums, zeroing
 from pypto.gradients.activity import Carrier, active, fault_at
 from pypto.gradients.preparation import prepared
 from pypto.gradients.replay import Replayer
-from pypto.gradients.writing import REAL_FORMATS, ProgramWriter, TileValue, refusal, wide
+from pypto.gradients.writing import REAL_FORMATS, ProgramWriter, TileValue, nest_of, refusal, wide
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import Var, as_exprs
@@ -103,8 +103,8 @@ class Reversal:
         with self._writer.inside([]) as body:
             for node in program.body:
                 self._writer.loc = node.loc
-                if isinstance(node, ir.Loop) and node.var in self._unordered:
-                    sums.emit_in_chunks(self._writer, node)
+                if nest := [*itertools.takewhile(lambda loop: loop.var in self._unordered, nest_of(node))]:
+                    sums.emit_in_chunks(self._writer, nest)
                 else:
                     body.append(node)
         program.body = body
@@ -172,15 +172,15 @@ class Reversal:
         if carrier not in self._adjoints:
             now, depth = self._renamed.objects.get(carrier, carrier), self._depth_of(carrier)
             name = f"grad_{carrier.name}" if isinstance(carrier, ir.Buffer) else "grad"
-            self._adjoints[carrier] = self._local(ir.Buffer(name, wide(carrier.dtype), as_exprs(now.shape)), depth)
+            self._adjoints[carrier] = self._local(ir.Buffer(name, wide(carrier.dtype), as_exprs(now.shape)), depth, now)
         return self._adjoints[carrier]
 
     def _depth_of(self, carrier: Carrier) -> int:
         return self._depths[carrier] if isinstance(carrier, ir.Tile) else self._replay.depths[carrier]
 
-    def _local(self, buffer: ir.Buffer, depth: int) -> ir.Buffer:
+    def _local(self, buffer: ir.Buffer, depth: int, like: Carrier) -> ir.Buffer:
         with self._writer.inside(self._preludes[depth]):
-            return self._writer.create(buffer)
+            return self._writer.create(buffer, like)
 
     def _ref(self, node: ir.Load | ir.Store) -> ir.Ref:
         """The adjoint, in the shape through which the node looks at its buffer."""
@@ -207,7 +207,7 @@ class Reversal:
         """Returns a mask of the elements that `store` does not itself overwrite, found by storing their numbers."""
         numbers = g.position(ir.flatten(ir.axes(g.shape), g.shape))
         if ref.buffer not in self._lasts:
-            self._lasts[ref.buffer] = self._local(ir.Buffer("last", INT64, ref.buffer.shape), depth)
+            self._lasts[ref.buffer] = self._local(ir.Buffer("last", INT64, ref.buffer.shape), depth, ref.buffer)
         places = ir.Ref(self._lasts[ref.buffer], INT64, ref.shape)
         self._writer.emit(ir.Store(places, store.index, numbers.tile, "set", store.lookups))
         return self._writer.load(places, store.index, g.tile, store.lookups).eq(numbers)
@@ -245,7 +245,7 @@ class Reversal:
     def _add(self, tile: ir.Tile, g: TileValue) -> None:
         if tile not in self._active:
             return
-        is_broadcast = isinstance(tile, ir.Remap) and math.prod(tile.source.shape) < math.prod(tile.shape)
+        is_broadcast = isinstance(tile, ir.Remap) and tile.source.elements < tile.elements
         if self._is_here(tile):
             self._shares[tile].append(g)
         elif is_broadcast:  # which is cheaper to sum at once than to keep

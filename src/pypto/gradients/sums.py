@@ -15,12 +15,17 @@ FEWEST_CHUNKS, MOST_CHUNKS = 16, 128  # the sums' size decides, so that the bits
 MAX_ELEMENTS = 1 << 16  # of one sum. A larger one keeps the threads busy inside each iteration
 
 
-def emit_in_chunks(writer: ProgramWriter, loop: ir.Loop) -> None:
-    """Emits `loop` in chunks that each add into a private copy of the sums, and then adds up the copies."""
-    sums = _shared_sums(loop)
+def emit_in_chunks(writer: ProgramWriter, nest: list[ir.Loop]) -> None:
+    """Emits a nest in chunks that each add into a private copy of the sums, and then adds up the copies."""
+    loop, sums = nest[0], _shared_sums(nest[0])
     if not sums or not all(x.is_static and math.prod(_shape(x)) <= MAX_ELEMENTS for x in sums):
         writer.emit(loop)
         return
+    for inner in nest[1:]:
+        if loop.trips.low < FEWEST_CHUNKS and _shared_sums(inner) == sums:
+            loop = _collapsed(loop)
+        else:
+            break
     chunks = min(max(MAX_ELEMENTS // sum(math.prod(_shape(x)) for x in sums), FEWEST_CHUNKS), MOST_CHUNKS)
     length, count = (loop.trips + (chunks - 1)) // chunks, min(chunks, loop.trips.high)
     chunk = Var.below("chunk", ONE * count)
@@ -39,6 +44,16 @@ def emit_in_chunks(writer: ProgramWriter, loop: ir.Loop) -> None:
     for total, part in parts.items():
         added = writer.of(_whole(writer, part)).reduce("add", 0).tile
         writer.emit(ir.Store(total.ref, ir.axes(added.shape)[1:], added, "add"))
+
+
+def _collapsed(outer: ir.Loop) -> ir.Loop:
+    """Returns one loop for `outer` and the loop that is its body, so that a batch of one still has many chunks."""
+    (inner,) = outer.body
+    assert isinstance(inner, ir.Loop)
+    width = ex.maximum(inner.trips, 0)
+    var = Var.below(inner.var.name, trips := ex.maximum(outer.trips, 0) * width)
+    renamed = Substitution({outer.var: var.expr // width, inner.var: var.expr % width})
+    return dataclasses.replace(inner, var=var, trips=trips, body=cloned(inner.body, renamed))
 
 
 def _shape(buffer: ir.Buffer) -> ir.Shape:

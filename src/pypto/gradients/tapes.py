@@ -15,14 +15,14 @@ from pypto.ir.dtype import INT64, DataType
 from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs
 from pypto.ir.traverse import variables_of
 
-STATIC_TAPE = 1 << 20  # elements. A longer one is allocated
+STATIC_TAPE = 1 << 20  # elements. A longer one is allocated, as is one of run-time size
 
 Level = ir.Loop | ir.Load  # a loop's iterations, or the valid rows of a tall load
 Path = tuple[Level, ...]  # from the outside in
 
 
 def allocated(writer: ProgramWriter, buffer: ir.Buffer) -> ir.Buffer:
-    if buffer.is_static and not 0 < math.prod(extent.const for extent in buffer.shape) <= STATIC_TAPE:
+    if not buffer.is_static or not 0 < math.prod(extent.const for extent in buffer.shape) <= STATIC_TAPE:
         return writer.emit(ir.Allocate(buffer)).buffer
     return writer.create(buffer)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -30,16 +31,27 @@ def refusal(what: str, loc: Location) -> GradientError:
     return GradientError(RuntimeError(f"{what} has no derivative. {remedy}\n{loc.render()}"))
 
 
+def nest_of(node: ir.Node) -> list[ir.Loop]:
+    """Returns the loops of the perfect, rectangular nest that starts at `node`, outermost first."""
+    if not isinstance(node, ir.Loop) or node.until:
+        return []
+    inner = nest_of(node.body[0]) if len(node.body) == 1 else []
+    return [node, *itertools.takewhile(lambda loop: node.var not in loop.trips.vars, inner)]
+
+
 class ProgramWriter:
     """Appends nodes to `block`. Each gets the source line of the forward node that is in hand."""
 
     def __init__(self) -> None:
         self.block: ir.Block = []
         self.loc = NOWHERE
+        self._allocated: set[ir.Buffer] = set()
 
     def emit(self, node: N) -> N:
         node.loc = self.loc if node.loc is NOWHERE else node.loc
         self.block.append(node)
+        if isinstance(node, ir.Allocate):
+            self._allocated.add(node.buffer)
         return node
 
     @contextlib.contextmanager
@@ -54,14 +66,19 @@ class ProgramWriter:
     def tile(self, tile: ir.Tile) -> TileValue:
         return self.of(self.emit(tile))
 
-    def create(self, buffer: ir.Buffer) -> ir.Buffer:
-        """Starts a zeroed local here, in a way that lets each iteration of a loop have its own."""
-        self.block += zero_local(buffer, self.loc) if buffer.is_static else [ir.Allocate(buffer, loc=self.loc)]
+    def create(self, buffer: ir.Buffer, like: ir.Buffer | ir.Tile | None = None) -> ir.Buffer:
+        """Starts a zeroed local here, in a way that lets each iteration of a loop have its own.
+
+        It has a tile's shape, or that of the buffer `like`, which may be one that only an allocation can have.
+        """
+        if not buffer.is_static and isinstance(like, ir.Buffer) and (like.is_external or like in self._allocated):
+            return self.emit(ir.Allocate(buffer)).buffer
+        self.block += zero_local(buffer, self.loc)
         return buffer
 
     def copy(self, buffer: ir.Buffer) -> ir.Buffer:
         """Returns a new local with what `buffer` holds now."""
-        local = self.create(ir.Buffer(buffer.name, buffer.dtype, buffer.shape))
+        local = self.create(ir.Buffer(buffer.name, buffer.dtype, buffer.shape), like=buffer)
         self.emit(copy_box(local.ref, buffer.ref, self.loc))
         return local
 

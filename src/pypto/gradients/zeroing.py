@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from pypto.gradients.writing import nest_of
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
-from pypto.ir.expr import as_exprs
+from pypto.ir.expr import ZERO, as_exprs
+from pypto.ir.extents import shape_of
 from pypto.ir.traverse import buffer_read, buffer_written
 
 
@@ -26,25 +28,40 @@ def _overwrite(statement: ir.Node, accesses: list[ir.Node], adjoint: ir.Buffer) 
         case ir.Store(value=value) as store if (value.valid, store.index) == (adjoint.shape, ir.axes(value.shape)):
             store.mode = "set"
             return True
-        case ir.Loop(until=None) as loop if all(extent.is_const for extent in adjoint.shape[1:]):
-            return _by_bands(loop, adds, adjoint)
+        case ir.Loop():
+            nest = nest_of(statement)
+            return any(_by_bands(nest[:depth], adds, adjoint) for depth in range(len(nest), 0, -1))
     return False
 
 
-def _by_bands(loop: ir.Loop, adds: list[ir.Store], adjoint: ir.Buffer) -> bool:
-    """Makes each iteration zero the rows that it adds to, if they are its own. Returns whether they are."""
-    first, rows = adds[0], adjoint.shape[0]
-    height = first.value.shape[0]
-    shape = (height, *(extent.const for extent in adjoint.shape[1:]))
-    index = (loop.var.expr * height + ir.axes(shape)[0], *ir.axes(shape)[1:])
-    bands = (rows + (height - 1)) // height
-    if loop.trips not in (bands, ex.maximum(bands, 0)) or any(add.index[0] != index[0] for add in adds):
+def _by_bands(nest: list[ir.Loop], adds: list[ir.Store], adjoint: ir.Buffer) -> bool:
+    """Makes each iteration zero the box that it adds to, if that is its own. Returns whether it is.
+
+    The loops of `nest` must step along the first axes, one each, leaving out those of extent 1.
+    """
+    first, loop, shape = adds[0], nest[-1], list(shape_of(adjoint.shape))
+    cut = [axis for axis, extent in enumerate(shape) if extent != 1][: len(nest)]
+    if len(cut) < len(nest) or cut[-1] >= len(first.value.shape):
         return False
-    heights = (*as_exprs([height]), ex.clamp(rows - loop.var.expr * height, height))
-    full = [(each, *adjoint.shape[1:]) for each in heights]
-    if first in loop.body and first.index == index and first.value.valid in full:
+    starts, valid = [ZERO] * len(shape), list(adjoint.shape)
+    for axis, each in zip(cut, nest, strict=True):
+        extent, height = adjoint.shape[axis], first.value.shape[axis]
+        if not isinstance(height, int) or each.trips not in (
+            bands := (extent + (height - 1)) // height,
+            ex.maximum(bands, 0),
+        ):
+            return False
+        shape[axis], starts[axis] = height, each.var.expr * height
+        valid[axis] = ex.clamp(extent - starts[axis], height)
+    index = tuple(map(ex.Expr.__add__, starts, ir.axes(tuple(shape))))
+    if any(add.index[axis] != index[axis] for add in adds for axis in cut):
+        return False
+    is_full = first.index == index and all(
+        x in pair for x, *pair in zip(first.value.valid, valid, as_exprs(shape), strict=False)
+    )
+    if first in loop.body and is_full and len(first.value.shape) == len(shape):
         first.mode = "set"
     else:
-        zeros = ir.Fill(adjoint.dtype, shape, as_exprs(shape), 0.0, loc=loop.loc)
+        zeros = ir.Fill(adjoint.dtype, tuple(shape), as_exprs(shape), 0.0, loc=loop.loc)
         loop.body[:0] = [zeros, ir.Store(adjoint.ref, index, zeros, loc=loop.loc)]
     return True

@@ -133,7 +133,8 @@ def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int], t
     is_aliased = len(set(origins)) < count
     sources = gradients.sources_of(kernel, gradients.is_detach)
     floats = [number for number in sources if parameters[number].dtype in REAL_FORMATS]
-    arguments = (n for n in floats if n < count and (is_aliased or tracked.intersection(sources[n])))
+    floats = [number for number in floats if is_aliased or tracked.intersection(sources[number])]
+    arguments = (number for number in floats if number < count)
     followed = {origins[number] for number in arguments if gradients.can_have_gradient(tensors[number])}
     results = (n for n in floats if n >= count and dtypes.to_torch(parameters[n].dtype).is_floating_point)
     return {n: range(count) if is_aliased else sources[n] for n in (*sorted(followed), *results)}
