@@ -85,7 +85,8 @@ def small():
 
 @pytest.mark.parametrize("name", COMPOSITIONS)
 def test_compositions(interpreted, name):
-    torch.testing.assert_close(*(COMPOSITIONS[name](model, *small()) for model in (mixed, unmixed)))
+    models = (returned, reference) if name == "hessian" or " of jac" in name else (mixed, unmixed)  # which is slower
+    torch.testing.assert_close(*(COMPOSITIONS[name](model, *small()) for model in models))
 
 
 @pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")
