@@ -162,3 +162,30 @@ def test_a_check_for_ascend_reports_a_factory_only_if_the_kernel_computes_with_i
 
     assert findings("v * (torch.arange(3.0) * 2).sum().item()") == []
     assert any("a tensor that torch makes" in each for each in findings("pypto.add(v, torch.ones(3))"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    table("""
+        torch.arange(n - 1, -1, -2); torch.arange(0.0, n); torch.ones(n, n).tril(); torch.eye(n); torch.tensor([n, 2])
+        torch.linspace(0, 1, n); torch.zeros(n, 0); x[:, :0]; torch.cat([x[:0], x]); x[torch.arange(n), 1].max()
+        torch.arange(64)[:n]; F.dropout(x).isnan()
+    """),
+)
+def test_a_new_size_compiles_nothing(text):
+    function, _ = function_of(f"n = x.shape[0]\nreturn {text}")
+    function.__annotations__["x"] = T[[pypto.DYNAMIC, 3]]
+    kernel = pypto.jit(function)
+    for rows in (4, 7, 1):
+        torch.testing.assert_close(kernel(sample((rows, 3))), function(sample((rows, 3))))
+    assert [len(each._cache) for each in kernel._variants.values()] == [1]
+
+
+@pytest.mark.parametrize("text", table("x.max(); x.min(0)[0]; torch.amax(x, 0); torch.argmin(x, 0); x.aminmax()[1]"))
+def test_a_dynamic_axis_that_is_empty_has_no_extreme(text):
+    function, _ = function_of(text)
+    function.__annotations__["x"] = T[[pypto.DYNAMIC, 3]]
+    kernel = pypto.jit(function)
+    torch.testing.assert_close(kernel(OPERANDS["x"]), function(OPERANDS["x"]))
+    with pytest.raises(IndexError, match="axis 0 is empty"):
+        kernel(torch.zeros(0, 3))

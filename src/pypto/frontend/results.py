@@ -112,7 +112,8 @@ class Results:
                 locals_[number] = buffer
             else:
                 output = self._output(number, f"result{number}", dtype, shape)
-                output.move(value if complete else _as_far_as(shape, value))
+                if ex.ZERO not in shape:
+                    output.move(value if complete else _as_far_as(shape, value))
         for number, buffer in locals_.items():
             self._promote(buffer)
             self._buffers[number] = buffer

@@ -23,10 +23,10 @@ from pypto.language.scalars.floats import is_run_time
 from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor import known
 from pypto.language.tensor.known import KnownValues, LazyValue
-from pypto.language.tensor.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor, empty_tensor
 from pypto.language.torch_spellings import autocast, factories, sharing
 from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, tensors_in
-from pypto.language.torch_spellings.empties import empty_tensor, is_empty
+from pypto.language.torch_spellings.empties import is_empty
 from pypto.language.torch_spellings.requirements import torch_shape
 from pypto.runtime import torch_internals
 from pypto.runtime.dtypes import dtype_from, to_torch
@@ -68,7 +68,7 @@ def call(
         recorder.is_in_operator = False
     for each in tensors_in([result]) if is_torchs or any(map(is_empty, operands)) else ():
         if not any(each is operand for operand in operands):
-            each.declared.is_torchs = is_torchs or is_empty(each)
+            each.declared.is_torchs |= is_torchs or is_empty(each)
     return result
 
 

@@ -37,7 +37,7 @@ from pypto.language.scalars.integers import SymbolicScalar, is_ambiguous, is_sca
 from pypto.language.scalars.positions import element_at, to_expr
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.storage import tile_shape
-from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded, zero_dim_of
+from pypto.language.tensor.tensor import Tensor, empty_tensor, ndim, require_tensor, rounded, zero_dim_of
 from pypto.language.tensor.variable import Variable
 from pypto.language.tensor.views import SharedView
 
@@ -115,9 +115,7 @@ def _tile_length(tensor: Tensor, axis: int | None, length: Expr) -> Size:
             "the most that there can be, as in `pypto.view(t, [most, width], [0, 0], valid_shape=[n, width])`",
             length.vars,
         )
-    if size < 1:
-        value_error(f"the slice on axis {axis} selects nothing, and a tensor cannot be empty")
-    return size
+    return max(size, 0) if isinstance(size, int) else size
 
 
 def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.SymbolicFloat:
@@ -139,14 +137,21 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.Symbol
     if all(span.is_scalar for span in spans):
         return element(tensor, tuple(span.start for span in spans))
     lengths = [_tile_length(tensor, axis, span.length) for axis, span in enumerate(spans)]
+    kept = [length for length, span in zip(lengths, spans, strict=True) if not span.is_scalar]
+    if 0 in kept:
+        return _nothing(tensor, kept)
     box = ops.view(tensor, lengths, [SymbolicScalar.of(span.start) for span in spans])
     if any(span.inside for span in spans):
         tile = rounded(box)
         limits = (ex.minimum(have, span.inside or have) for have, span in zip(tile.valid, spans, strict=True))
         valid = tuple(map(current().resolved, limits))
         box = box if valid == tile.valid else Tensor.view_of(tiles.expand(tile, tile.shape, valid), box, tile)
-    kept = [length for length, span in zip(lengths, spans, strict=True) if not span.is_scalar]
     return box if len(kept) == len(spans) else ops.reshape(box, kept)
+
+
+def _nothing(tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
+    note_extension("a slice that selects nothing", "Leave out the work under an `if`")
+    return empty_tensor(sizes, tensor.dtype)
 
 
 def _read_zero_dim(tensor: Tensor, new_axes: Sequence[Part]) -> Tensor:
@@ -167,6 +172,8 @@ def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
             "`pypto.where(mask, t, 0.0)`, or `t[:] = pypto.where(mask, new, t)` for an update"
         )
     lengths = [_tile_length(tensor, walk.axis, walk.length) for walk in selection.walks]
+    if 0 in lengths:
+        return _nothing(tensor, lengths)
     shape = static_extents(lengths, "the shape of the selection")
     valid = tuple(current().resolved(walk.inside) for walk in selection.walks)
     tile = tensor.storage.load(shape, valid, index := selection.index(ir.axes(shape)), selection.lookups)

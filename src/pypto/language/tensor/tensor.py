@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from pypto.error import type_error
 from pypto.ir.dtype import FP32, DataType
-from pypto.ir.expr import ONE
+from pypto.ir.expr import ONE, as_exprs
+from pypto.ir.extents import Size
 from pypto.ir.nodes import Index, Tile
 from pypto.language import argument_errors, grad_modes, recording, tiles
 from pypto.language.enums import CachePolicy, TileOpFormat
@@ -214,6 +215,14 @@ def require_tensor(value: object, what: str) -> Tensor:
     if not isinstance(value, Tensor):
         argument_errors.refuse(value, what, "a pypto.Tensor")
     return value
+
+
+def empty_tensor(sizes: Sequence[Size], dtype: DataType) -> Tensor:
+    """Returns a tensor of a shape that has a 0. A tile has no empty axis, so it gets one element that is not valid."""
+    shape = tuple(max(size, 1) if isinstance(size, int) else size for size in sizes)
+    result = Tensor.of(tiles.fill(0, dtype, shape, as_exprs(sizes)))
+    result.declared.is_torchs = True
+    return result
 
 
 def note_if_made_by_torch(value: object) -> None:

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from pypto.error import value_error
-from pypto.ir.dtype import DataType
-from pypto.ir.expr import ZERO, as_exprs
+from pypto.ir.expr import ZERO
 from pypto.ir.extents import Size, size_of
-from pypto.language import tiles
 from pypto.language.recording import current
 from pypto.language.scalars.integers import SymInt, for_users, is_symbolic
-from pypto.language.scalars.positions import to_expr, to_size
+from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.sizes import NoSizes, Sizes
 from pypto.language.tensor.tensor import Tensor, zero_dim_of
@@ -39,16 +37,6 @@ def shape_for_programs(tensor: Tensor) -> list[SymInt]:
     if zero_dim_of(tensor) is ZeroDim.IN_METHODS_TOO:
         return NoSizes()
     return Sizes(map(for_users, sizes_of(tensor))) if tensor.declared.is_torchs else tensor.shape
-
-
-def empty_tensor(sizes: Sequence[SymInt], dtype: DataType) -> Tensor:
-    """Returns a tensor of a shape that has no elements."""
-    extents = [to_size(each, "each extent of an empty tensor") for each in sizes]
-    result = Tensor.of(
-        tiles.fill(0, dtype, tuple(each or 1 if isinstance(each, int) else each for each in extents), as_exprs(extents))
-    )
-    result.declared.is_torchs = True
-    return result
 
 
 def has_empty_axis(sizes: Sequence[SymInt]) -> bool:

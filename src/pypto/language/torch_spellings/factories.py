@@ -22,8 +22,8 @@ from pypto.language.ops.movement import static_extents
 from pypto.language.ops.operands import NUMBER, Operand, Scalar, is_float, is_number, is_run_time, number
 from pypto.language.ops.operands import scalar_operand as as_scalar
 from pypto.language.recording import current
-from pypto.language.scalars.integers import SymbolicScalar, SymInt
-from pypto.language.scalars.positions import to_expr, to_size
+from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_symbolic
+from pypto.language.scalars.positions import to_expr, to_int, to_size
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor, ndim, rounded
 from pypto.language.torch_spellings.arguments import Arguments, listed
@@ -131,11 +131,12 @@ def arange(start: Scalar = 0, end: Scalar | None = None, step: Scalar = 1, *, dt
     bounds = [each.item() if isinstance(each, Tensor) else each for each in (start, end, step)]
     given: list[Any] = [as_scalar(each) for each in bounds]
     dtype = NUMBER.check(dtype_for(dtype, 0.0 if any(map(is_float, given)) else 0), "the result")
-    if not any(map(is_float, given)):
+    whole = [int(each) if type(each) is float and each.is_integer() and abs(each) < 2**53 else each for each in given]
+    if not any(map(is_float, whole)):
         if not any(map(is_run_time, given)):
             _count_of(*given)
-        return converted(_integers(*map(to_expr, given)), dtype)
-    first, last, stride = map(number, bounds)
+        return converted(_integers(*map(to_expr, whole)), dtype)
+    first, last, stride = (to_int(x, "each bound beside a float") if is_symbolic(x) else number(x) for x in bounds)
     count = _count_of(first, last, stride)
     if dtype.is_int:  # torch truncates the arguments, and not the elements
         first, stride = int(first), int(stride)

@@ -20,7 +20,7 @@ from pypto.language.torch_spellings.empties import refuse_empty, sizes_of
 from pypto.language.torch_spellings.lookups import in_range
 from pypto.language.torch_spellings.pieces import extent_of, narrow
 from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, real, result_type, working
-from pypto.language.torch_spellings.reductions import Reduction, amax, amin, reduction, running, total
+from pypto.language.torch_spellings.reductions import Reduction, amax, amin, needing_elements, reduction, running, total
 from pypto.language.torch_spellings.requirements import require_shape
 from pypto.language.torch_spellings.rules import at_least, counts_elements, like, moves_elements
 from pypto.language.torch_spellings.selection import where
@@ -197,14 +197,15 @@ def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, ri
 
 
 @reduction("aminmax", one_dtype="input out")
+@needing_elements
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> Extremes:
     return Extremes(amin(input, dim, keepdim), amax(input, dim, keepdim))
 
 
-reduction("argmax", dtypes={"input": NUMBER}, trim=moves_elements)(_locating(ops.argmax))
-reduction("argmin", dtypes={"input": NUMBER}, trim=moves_elements)(_locating(ops.argmin))
-reduction("max")(_extreme(ops.maximum, amax, ops.argmax))
-reduction("min")(_extreme(ops.minimum, amin, ops.argmin))
+reduction("argmax", dtypes={"input": NUMBER}, trim=moves_elements)(needing_elements(_locating(ops.argmax)))
+reduction("argmin", dtypes={"input": NUMBER}, trim=moves_elements)(needing_elements(_locating(ops.argmin)))
+reduction("max")(needing_elements(_extreme(ops.maximum, amax, ops.argmax)))
+reduction("min")(needing_elements(_extreme(ops.minimum, amin, ops.argmin)))
 spelling("cummax", trim=counts_elements)(_running_extreme(ops.maximum, 1))
 spelling("cummin", trim=counts_elements)(_running_extreme(ops.minimum, -1))
 spelling("msort")(lambda input: sort(input, 0).values)

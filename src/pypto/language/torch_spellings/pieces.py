@@ -18,9 +18,9 @@ from pypto.language.padding import require_same_length
 from pypto.language.scalars.integers import SymInt, ceildiv, from_expr, is_symbolic
 from pypto.language.scalars.positions import to_expr, to_int, to_size
 from pypto.language.tensor.declaration import ZeroDim
-from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded, zero_dim_of
+from pypto.language.tensor.tensor import Tensor, empty_tensor, ndim, require_tensor, rounded, zero_dim_of
 from pypto.language.torch_spellings.arguments import Arguments
-from pypto.language.torch_spellings.empties import empty_tensor, sizes_of
+from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import converted, result_type
 from pypto.language.torch_spellings.rules import at_least, counts_elements, never
 from pypto.language.torch_spellings.shapes import flatten, squeeze, unsqueeze, with_rank

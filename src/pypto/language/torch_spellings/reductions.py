@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 
 from pypto.error import value_error
 from pypto.ir.dtype import BOOL, INT64, UINT8, DataType
-from pypto.language import grad_modes, ops, tiles
+from pypto.language import checks, grad_modes, ops, tiles
 from pypto.language.ops.operands import FLOAT, NUMBER, Scalar, axis_of
 from pypto.language.tensor.tensor import Tensor, ndim, rounded
-from pypto.language.torch_spellings.arguments import Arguments, Dims, listed
+from pypto.language.torch_spellings.arguments import Arguments, Dims, listed, tensors_in
 from pypto.language.torch_spellings.arithmetic import isclose, log_add_exp, sub
 from pypto.language.torch_spellings.empties import refuse_empty
 from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, real, working
@@ -23,7 +24,7 @@ from pypto.language.torch_spellings.rules import all_are_zero_dim, always, count
 from pypto.language.torch_spellings.selection import masked_fill
 from pypto.language.torch_spellings.shapes import axes_of, flatten, movedim
 from pypto.language.torch_spellings.surrogates import constant_where
-from pypto.language.torch_spellings.table import spelling
+from pypto.language.torch_spellings.table import F, spelling
 
 Reduction = Callable[[Tensor, int, bool], Tensor]
 
@@ -67,12 +68,23 @@ def _extreme(reduce: Reduction, input: Tensor, dim: Dims, keepdim: bool) -> Tens
     return found
 
 
-@reduction("amax", one_dtype="input out")
+def needing_elements(reduce: F) -> F:
+    """Returns a reduction that raises, as torch's does, for a dynamic axis that a call leaves empty."""
+
+    @functools.wraps(reduce)
+    def call(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result, dim = reduce(input, *args, **kwargs), args[0] if args else kwargs.get("dim")
+        for axis in () if tensors_in([dim, kwargs.get("other")]) else axes_of(input, dim):
+            checks.require(input.storage.shape[axis], IndexError, f"axis {axis} is empty, so it has no extreme")
+        return result
+
+    return cast(F, call)
+
+
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _extreme(ops.amax, input, dim, keepdim)
 
 
-@reduction("amin", one_dtype="input out")
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _extreme(ops.amin, input, dim, keepdim)
 
@@ -272,6 +284,8 @@ def allclose(input: Tensor, other: Tensor, rtol: Scalar = 1e-5, atol: Scalar = 1
 _statistic("var_mean")(_with_mean(var))
 _statistic("std_mean")(_with_mean(std))
 _summation("count_nonzero")(lambda input, dim=None: total(converted(input, BOOL), dim))
+reduction("amax", one_dtype="input out")(needing_elements(amax))
+reduction("amin", one_dtype="input out")(needing_elements(amin))
 spelling("cumsum")(_scanning(ops.cumsum))
 spelling("cumprod")(_scanning(_running_product))
 spelling("softmax")(_normalising(real(ops.softmax)))

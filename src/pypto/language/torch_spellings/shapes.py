@@ -20,9 +20,9 @@ from pypto.language.ops.operands import axis_of
 from pypto.language.recording import agree
 from pypto.language.scalars.integers import SymInt, for_users
 from pypto.language.scalars.positions import to_int, to_size
-from pypto.language.tensor.tensor import Tensor, ndim, rounded
+from pypto.language.tensor.tensor import Tensor, empty_tensor, ndim, rounded
 from pypto.language.torch_spellings.arguments import Arguments, Dims, listed
-from pypto.language.torch_spellings.empties import empty_tensor, is_empty, sizes_of
+from pypto.language.torch_spellings.empties import is_empty, sizes_of
 from pypto.language.torch_spellings.promotion import dtype_named
 from pypto.language.torch_spellings.rules import all_are_zero_dim, at_least, like, moves_elements, never, no_sizes_in
 from pypto.language.torch_spellings.table import spelling

@@ -15,10 +15,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from pypto.error import type_error, value_error
+from pypto.error import NotStaticError, PyptoError, type_error, value_error
 from pypto.ir.nodes import MAX_RANK
 from pypto.language import ops, padding, recording
 from pypto.language.ops.operands import DtypeSet
+from pypto.language.scalars.integers import is_symbolic
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor, ndim, zero_dim_of
 from pypto.language.tensor.variable import Variable
@@ -28,6 +29,7 @@ from pypto.language.torch_spellings.arguments import (
     AnyFunction,
     Arguments,
     bind,
+    listed,
     mismatch,
     refuse_torch_tensors,
     signature_of,
@@ -113,7 +115,11 @@ class TorchSpelling:
         self._check(what, args, kwargs, out)
         own = f"pypto.{self.name}" if self.name in vars(ops)["__all__"] else "PyPTO's own operations"
         with recording.as_extension(what, f"Write it with {own}, on operands of one dtype"), recording.in_operator():
-            result = self._result(args, kwargs, args[0] if inplace else out)
+            try:
+                result = self._result(args, kwargs, args[0] if inplace else out)
+            except (PyptoError, NotStaticError):
+                _note_whole_axes([*args, *kwargs.values()])
+                raise
         self.check_empties(what, tensors_in([*args, *kwargs.values()]), result)
         if out is None:
             self.mark_zero_dim(args, kwargs, result, ZeroDim.IN_METHODS_TOO)
@@ -202,6 +208,13 @@ def _own_keywords(kwargs: Arguments) -> Arguments:
     """Returns the keywords for `compute`: by torch's names, and without those that torch takes everywhere."""
     kept = (key for key in kwargs if key not in _PLACEMENT_KEYWORDS and key not in _TARGET_KEYWORDS)
     return {_NUMPY_KEYWORDS.get(key, key): kwargs[key] for key in kept}
+
+
+def _note_whole_axes(arguments: Sequence[Any]) -> None:
+    """After a refusal, lets the kernel be traced again for the call's own sizes, if an argument has a dynamic one."""
+    sizes = recording.current().sizes
+    given = [size for each in arguments for size in (each.shape if isinstance(each, Tensor) else listed(each))]
+    sizes.is_whole |= any(is_symbolic(size) and sizes.covers(size.expr) for size in given)
 
 
 def _new_tensors(result: object, operands: Sequence[Tensor]) -> list[Tensor]:
