@@ -14,6 +14,7 @@ import torch
 
 import pypto
 from pypto.error import FeError
+from pypto.torch_bridge import saved
 from tests.fuzz.spellings import table
 from tests.ops.checking import sample
 
@@ -80,6 +81,8 @@ STATEMENTS = [
     "total = torch.tensor(0)\nfor n in loop(2):\n    total = (total + i[n] + 5) // 2\nreturn total",
     "count = torch.zeros(())\nfor n in loop(5):\n    if count < 3:\n        count += 1\nreturn count",
     "sizes, y = torch.tensor([2, 1]), v\nfor n in loop(2):\n    y = y + v.split(sizes.tolist())[1]\nreturn y",
+    "total = 0.0\nfor n in loop(2):\n    total = total + h[n]\nreturn max(total, h[0]).sqrt()",
+    "return x.cpu().to(x.device) * (x.is_cpu and not x.is_cuda and not x.is_nested and x.layout is torch.strided)",
     "y = torch.empty(2, 3)\nfor n in loop(2):\n    y[n] = x[n].sum()\nreturn y",
     "y = x.clone()\ny.data += 1\ny.data = y.data * 2\nreturn y",
     "y = x.clone()\ny[0] = torch.arange(3)\ny[1:1] = x[:0]\nreturn y",
@@ -189,3 +192,30 @@ def test_a_dynamic_axis_that_is_empty_has_no_extreme(text):
     torch.testing.assert_close(kernel(OPERANDS["x"]), function(OPERANDS["x"]))
     with pytest.raises(IndexError, match="axis 0 is empty"):
         kernel(torch.zeros(0, 3))
+
+
+def test_a_constant_that_a_kernel_caches_is_a_torch_tensor_afterwards():
+    cache = {}
+
+    @pypto.jit
+    def scale(v: T) -> T:
+        if 3 not in cache:
+            cache[3] = torch.arange(3.0)
+        return v * cache[3]
+
+    assert [scale(torch.ones(3)).tolist() for _ in range(2)] == [[0, 1, 2]] * 2
+    assert torch.equal(cache[3], torch.arange(3.0))
+
+
+def test_a_saved_graph_keeps_a_result_without_axes():
+    @pypto.jit
+    def total(x: T) -> T:
+        return x.sum()
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return total(x)
+
+    graph = torch.export.export(Model(), (OPERANDS["x"],))
+    (text,) = (x for node in graph.graph.nodes for x in node.args if isinstance(x, str))
+    torch.testing.assert_close(saved.load(text).call([OPERANDS["x"]]), OPERANDS["x"].sum())

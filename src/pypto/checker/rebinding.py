@@ -8,6 +8,7 @@ from types import FrameType
 from pypto.checker.findings import Finding, Kind
 from pypto.error import FeError
 from pypto.ir import nodes as ir
+from pypto.ir.expr import ZERO
 from pypto.ir.location import Location
 from pypto.ir.traverse import read_in, written_in
 from pypto.language.tensor.tensor import Tensor
@@ -39,7 +40,7 @@ def unwritten_results(program: ir.Program, first: int, location: Location) -> li
     return [
         Finding(Kind.UNWRITTEN, location, f"`{buffer.name}` is returned, but nothing writes it", "Give it a value")
         for buffer in program.parameters[first:]
-        if buffer not in written
+        if buffer not in written and ZERO not in buffer.shape
     ]
 
 

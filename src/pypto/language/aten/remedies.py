@@ -6,7 +6,7 @@ _REMEDIES = {
     "nonzero argwhere masked_select unique unique_consecutive bincount": (
         "The data would decide its shape. Keep the shape, and mask with pypto.where or count with pypto.one_hot"
     ),
-    "numpy cpu cuda npu": "It has values only at run time. Store it in an output, or use pypto.debug_print",
+    "numpy": "It has values only at run time. Store it in an output, or use pypto.debug_print",
     "_local_scalar_dense": "Torch would read a tensor's element, which has a value only at run time. Pass a number",
     "repeat_interleave": "The data would decide its shape. Give `output_size`, or an int as `repeats`",
     "backward grad requires_grad requires_grad_": "Write the gradient as a kernel, in a torch.autograd.Function",

@@ -6,6 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from pypto.error import runtime_error
 from pypto.ir.expr import as_exprs
 from pypto.language import ops
 from pypto.language.scalars.positions import to_int
@@ -59,6 +62,28 @@ def _if_known(convert: Callable[..., Any], otherwise: Callable[..., Any]) -> Cal
     return method
 
 
+def _is_on(kind: str) -> property:
+    return property(lambda self: getattr(self.device, "type", None) == kind)
+
+
+def _moved_to(kind: str) -> Callable[..., Any]:
+    def method(self: Tensor, *_: object, **__: object) -> Tensor:
+        if not (known.is_known(self) or getattr(self.device, "type", None) == kind):
+            runtime_error(f"`{kind}()` would move a tensor, and a kernel's tensors are all where it runs. Leave it out")
+        return self
+
+    return method
+
+
+_DEVICES = "cpu", "cuda", "npu"
+
+# What torch's tensors say of their memory.
+PLACEMENT = {
+    **{kind: _moved_to(kind) for kind in _DEVICES},
+    **{f"is_{kind}": _is_on(kind) for kind in (*_DEVICES, "meta", "mps", "xpu")},
+    **dict.fromkeys(["is_nested", "is_sparse", "is_quantized", "is_mkldnn"], False),
+    "layout": torch.strided,
+}
 PROTOCOLS = {
     "__bool__": _if_known(bool, Tensor.__bool__),
     "__array__": _if_known(_array, Tensor.__array__),

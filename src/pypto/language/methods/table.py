@@ -213,7 +213,7 @@ def _missing(tensor: Tensor, name: str) -> Any:
     is_torchs = not name.startswith("_") and hasattr(torch.Tensor, name)
     if recording.active() and has_method(name):
         return _dispatched(tensor, name)
-    if is_torchs and known.is_known(tensor) and (name in ("numpy", "cpu") or not callable(getattr(torch.Tensor, name))):
+    if is_torchs and known.is_known(tensor) and (name == "numpy" or not callable(getattr(torch.Tensor, name))):
         return getattr(known.value_of(tensor), name)
     if is_torchs and known.is_known(tensor):
         return _dispatched(tensor, name)
@@ -269,6 +269,6 @@ def install() -> None:
     attributes |= {name: _unassignable(name) for name in ("grad", "requires_grad")}
     attributes["data"] = property(lambda self: self.detach(), _assign_data)
     attributes |= {"__getattr__": _missing, "__torch_function__": classmethod(torch_function)}
-    for name, member in (attributes | conversions.PROTOCOLS).items():
+    for name, member in (attributes | conversions.PLACEMENT | conversions.PROTOCOLS).items():
         setattr(Tensor, name, member)
     setattr(RunTimeNumber, "__getattr__", elements.attribute)  # noqa: B010

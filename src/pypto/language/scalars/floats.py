@@ -224,7 +224,8 @@ def extreme(opcode: str, first: Any, second: Any) -> Any:
     """Returns Python's `min` or `max` of two numbers, known or not."""
     if not (is_run_time(first) or is_run_time(second)):
         return (min if opcode == "min" else max)(first, second)
-    return SymbolicFloat(quotients.extreme(opcode, SymbolicFloat.of(first).tile(), SymbolicFloat.of(second).tile()))
+    chosen = quotients.extreme(opcode, SymbolicFloat.of(first).tile(), SymbolicFloat.of(second).tile())
+    return SymbolicFloat(chosen).like_result_of(first, second)
 
 
 def scalar_in(tile: Tile) -> SymbolicFloat | integers.SymbolicScalar:

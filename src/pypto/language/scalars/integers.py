@@ -389,7 +389,7 @@ def _divmod(a: Any, b: Any) -> Any:
 def _extreme(opcode: str, a: Any, b: Any) -> Any:
     if recording.active() and not (is_scalar(a) and is_scalar(b)) and all(map(floats.is_number, (a, b))):
         return floats.extreme(opcode, *(x._beside_floats() if isinstance(x, SymbolicScalar) else x for x in (a, b)))
-    return _applied(opcode + "({},{})", opcode, a, b)
+    return _applied(opcode + "({},{})", opcode, a, b).like_result_of(a, b)
 
 
 def min(a: SymInt, b: SymInt) -> SymbolicScalar:

@@ -101,7 +101,7 @@ class Merge:
         if are_same(values[0], values[-1]) and (len(values) > 1 or not is_symbolic(values[0])):
             return values[-1]
         if self._test is not None and all(end.is_inlined for end in self._ends):
-            return SymbolicScalar.tenary(self._test, values[0], values[-1]).at_run_time()
+            return SymbolicScalar.tenary(self._test, values[0], values[-1]).at_run_time().like_result_of(*values)
         low, high = min(0, *(x.low for x in exprs)), max(0, *(x.high for x in exprs))
         return self._filled(ScalarPhi(self._trace, self._place, low, high), arrivals)
 
@@ -111,7 +111,8 @@ class Merge:
             return self._filled(FloatPhi(trace, self._place), arrivals)
         note_extension("a float that depends on the path taken", "Keep it in a tensor")
         is_taken = tiles.apply("ne", tiles.position(self._condition, (1,)), 0)
-        return SymbolicFloat(tiles.apply("where", is_taken, *(SymbolicFloat.of(values[n]).tile() for n in (0, -1))))
+        chosen = tiles.apply("where", is_taken, *(SymbolicFloat.of(values[n]).tile() for n in (0, -1)))
+        return SymbolicFloat(chosen).like_result_of(*values)
 
     def _tensors(self, arrivals: list[tuple[Region, TensorSnapshot]]) -> Any:
         first, last, trace = arrivals[0][1], arrivals[-1][1], self._trace

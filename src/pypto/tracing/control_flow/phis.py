@@ -127,7 +127,9 @@ class ScalarPhi(Phi):
         self._is_read, ascend = True, self._trace.get(self._register)
         readings = Readings(ascend, self._trace.get(self._python) if self._python else ascend)
         sources = [scalar.integer for _, scalar in self._puts]
-        return SymbolicScalar.holding(merged(readings, self._float.load() if self._float else None, sources))
+        return SymbolicScalar.holding(
+            merged(readings, self._float.load() if self._float else None, sources)
+        ).like_result_of(*(scalar for _, scalar in self._puts))
 
 
 class FloatPhi(Phi):
@@ -137,13 +139,15 @@ class FloatPhi(Phi):
 
     def __init__(self, trace: Trace, place: str) -> None:
         self._trace, self._buffer = trace, ir.Buffer(place, FP64, (ONE,), addressed=False)
+        self._puts: list[object] = []
 
     def put(self, leaf: object) -> None:
+        self._puts.append(leaf)
         self._trace.emit(ir.Move(self._buffer, SymbolicFloat.of(leaf).tile()))
 
     def get(self, iteration: Expr | None) -> SymbolicFloat:
         note_extension("a float that depends on the path taken", "Keep it in a tensor")
-        return self.load()
+        return self.load().like_result_of(*self._puts)
 
     def load(self) -> SymbolicFloat:
         return SymbolicFloat(self._trace.emit(ir.Load(FP64, (1,), (ONE,), self._buffer.ref, (ZERO,))))

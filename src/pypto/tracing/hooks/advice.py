@@ -17,11 +17,9 @@ from pypto.language.tensor.sizes import Sizes
 from pypto.language.tensor.tensor import Tensor
 
 _NO_AUTOGRAD = "A kernel records no gradients. Compute them as tensors, or pass them in as parameters"
-_NO_DEVICE = "A kernel's tensors are all where it runs, so leave the device out"
 _MISSING = {
-    **dict.fromkeys(["tolist", "numpy"], ELEMENTS_REMEDY),
+    "numpy": ELEMENTS_REMEDY,
     **dict.fromkeys(["grad", "backward", "requires_grad", "requires_grad_"], _NO_AUTOGRAD),
-    **dict.fromkeys(["cpu", "cuda", "npu"], _NO_DEVICE),
 }
 _TO_NUMBERS = {id(each) for each in (int, float, range)}
 _LIBRARIES = {"math", "numpy", "torch"}
