@@ -83,10 +83,13 @@ def _allowing_empties(name: str, in_torch: AnyFunction, record: Record, args: Se
     except PyptoError:
         given = known.leaves((args, kwargs))
         has_zero = any(is_empty(x) if isinstance(x, Tensor) else type(x) is int and not x for x in given)
-        if not (has_zero or name in ("__getitem__", "diff")) or (shapes := _on_meta(in_torch, args, kwargs)) is None:
+        if not (has_zero or name in ("__getitem__", "diff")):
             raise
+        shapes = _on_zeros("meta", in_torch, args, kwargs)
         results = shapes if isinstance(shapes, list | tuple) else [shapes]
-        if not all(isinstance(each, torch.Tensor) and not each.numel() for each in results):
+        if not results or not all(isinstance(each, torch.Tensor) and not each.numel() for each in results):
+            raise
+        if _on_zeros("cpu", in_torch, args, kwargs) is None:  # which is stricter
             raise
     empties = [empty_tensor(each.shape, dtype_from(each.dtype)) for each in results]
     if _is_writer(name):
@@ -94,17 +97,17 @@ def _allowing_empties(name: str, in_torch: AnyFunction, record: Record, args: Se
     return type(shapes)(empties) if isinstance(shapes, list | tuple) else empties[0]
 
 
-def _on_meta(function: AnyFunction, args: Sequence[Any], kwargs: Arguments) -> Any:
-    """Returns the result on tensors without data, or None if torch refuses those."""
+def _on_zeros(device: str, function: AnyFunction, args: Sequence[Any], kwargs: Arguments) -> Any:
+    """Returns the result on tensors of zeros, or None if torch refuses those."""
 
-    def meta(leaf: Any) -> Any:
+    def zeros(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        return torch.empty([*map(operator.index, torch_shape(leaf))], dtype=to_torch(leaf.dtype), device="meta")
+        return torch.zeros([*map(operator.index, torch_shape(leaf))], dtype=to_torch(leaf.dtype), device=device)
 
     try:
         with torch_internals.without_overrides():
-            args, kwargs = known.for_torch(known.mapped(meta, (args, kwargs)))
+            args, kwargs = known.for_torch(known.mapped(zeros, (args, kwargs)))
             return function(*args, **kwargs)
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError, PyptoError):
         return None

@@ -25,7 +25,7 @@ from pypto.language.aten.functions import attribute, has_method
 from pypto.language.aten.remedies import remedy_for
 from pypto.language.methods import calls, conversions, elements
 from pypto.language.methods.own import OWN_METHODS, OwnMethod
-from pypto.language.ops.operands import is_number
+from pypto.language.ops.operands import is_number, is_run_time
 from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor import known
 from pypto.language.tensor.declaration import ZeroDim
@@ -242,6 +242,8 @@ def torch_function(
     """Makes the program's call of a torch function."""
     spelling = functions.spelling_of(function)
     name, keywords = spelling.name if spelling else getattr(function, "__name__", ""), kwargs or {}
+    if name == "multi_head_attention_forward" and is_run_time(keywords.get("is_causal")):
+        keywords = {**keywords, "is_causal": False}  # a hint that `nn.TransformerEncoder` works out from the mask
     if name not in FACTORIES:
         args, keywords = elements.with_tensors(spelling.compute if spelling else None, args, keywords)
     record = functools.partial(functions.torch_function, Tensor, function, ())

@@ -20,7 +20,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import BF16, BOOL, FP16, FP32, FP64, INT32, INT64, UINT64, DataType
 from pypto.ir.nodes import Tile
 from pypto.language import checks, hidden, ops, tiles
-from pypto.language.ops.operands import FLOAT, TRUTH, Operand, Scalar, require_of, scalar_operand
+from pypto.language.ops.operands import FLOAT, TRUTH, DtypeSet, Operand, Scalar, require_of, scalar_operand
 from pypto.language.recording import current
 from pypto.language.scalars import floats
 from pypto.language.scalars.integers import SymInt
@@ -251,7 +251,13 @@ def bernoulli(input: Tensor, p: Operand | None = None, *, generator: Generator =
     return _result(_are_below(_extents_of(input), chance, generator), input.dtype)
 
 
-@spelling("multinomial", ranks={"input": [1, 2]}, dtypes={"input": FLOAT}, trim=counts_elements, zero_dim=never)
+@spelling(
+    "multinomial",
+    ranks={"input": [1, 2]},
+    dtypes={"input": FLOAT, "out": DtypeSet("the type INT64", frozenset({INT64}))},
+    trim=counts_elements,
+    zero_dim=never,
+)
 def multinomial(input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator = None) -> Tensor:
     weights, count = tiles.detach(widened(input)), to_int(num_samples, "num_samples")
     if count < 1:
