@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import pypto
 from pypto.error import FeError
 from tests.fuzz.spellings import table
+from tests.language.test_whole_axes import variants
 from tests.ops.checking import run
 
 T = pypto.Tensor
@@ -103,6 +104,51 @@ def test_a_compiled_sample(backend, operands):
 
     x, _, i, a = operands
     torch.testing.assert_close(kernel(x, i, a), block(x, i, a))
+
+
+DYNAMIC = table("""
+    F.interpolate(x, scale_factor=2); F.interpolate(x[..., ::2], x.shape[2:], mode="bilinear"); F.instance_norm(x)
+    F.adaptive_avg_pool2d(x, 3); F.conv_transpose2d(x, x.new_ones(2, 1, 3, 3), stride=2); F.pixel_unshuffle(x, 2)
+    F.glu(x).diff(dim=2); torch.linalg.solve_triangular(x @ x.mT / 9, x, upper=False, unitriangular=True)
+""")
+
+
+@pytest.mark.parametrize("text", DYNAMIC)
+def test_one_variant_serves_every_size(interpreted, text):
+    def compute(x):
+        return eval(text, {"torch": torch, "F": functional}, {"x": x})
+
+    @pypto.jit
+    def kernel(x: T[[pypto.DYNAMIC, pypto.STATIC, pypto.DYNAMIC, pypto.DYNAMIC]]) -> T:
+        return compute(x)
+
+    torch.manual_seed(0)
+    for shape in (2, 2, 6, 8), (3, 2, 10, 4):
+        x = torch.randn(shape)
+        torch.testing.assert_close(kernel(x), compute(x), rtol=1e-4, atol=1e-4)
+    assert variants(kernel) == 1
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [lambda: torch.nn.LSTM(3, 4, 2, bidirectional=True), lambda: torch.nn.GRU(3, 4, bias=False, batch_first=True)],
+    ids=["LSTM", "GRU"],
+)
+def test_a_recurrent_layer_is_a_loop_over_any_length(interpreted, layer):
+    torch.manual_seed(0)
+    module = layer()
+
+    def compute(x):
+        return torch.cat([each.flatten() for each in tree_leaves(module(x))])
+
+    @pypto.jit
+    def kernel(x: T[[pypto.DYNAMIC, pypto.DYNAMIC, pypto.STATIC]]) -> T:
+        return compute(x)
+
+    with torch.no_grad():
+        for x in torch.randn(2, 3, 3), torch.randn(5, 4, 3):
+            torch.testing.assert_close(kernel(x), compute(x))
+    assert variants(kernel) == 1
 
 
 def test_a_decomposition_rounds_16_bits_once(interpreted):

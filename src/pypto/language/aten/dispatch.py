@@ -1,7 +1,7 @@
 """Runs a torch function on stand-ins, and records each ATen operator that it comes to.
 
-An operator takes the first of these that it has: its entry in the table; the entry of its functional form; torch's
-composite kernel; torch's decomposition.
+An operator takes the first of these that it has: its entry in the table; torch's composite kernel; torch's
+decomposition. A form in place, with `out` or with `_copy` that has no entry is recorded by way of the plain form.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ import torch
 from pypto.error import FeError, PyptoError, runtime_error
 from pypto.ir import expr as ex
 from pypto.language import checks, padding, recording
-from pypto.language.aten import decompositions, internals, lowerings  # noqa: F401  they fill the table
+from pypto.language.aten import decompositions, internals, spellings  # noqa: F401  they fill the table
 from pypto.language.aten.internals import Operator
 from pypto.language.aten.remedies import remedy_for
+from pypto.language.aten.sizes import traced_value
 from pypto.language.aten.stand_ins import StandIn, empty, for_kernel, for_torch
 from pypto.language.aten.table import OPERATORS, Entry
 from pypto.language.tensor.tensor import Tensor
@@ -101,7 +102,7 @@ class _Dispatch:
         return self._decomposed(op, entry, args, kwargs) if bind(entry, args, kwargs) else NotImplemented
 
     def _by_composite(self, op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
-        if (composite := internals.composite_of(op)) is None or _is_an_update(op):
+        if (composite := internals.composite_of(op, _has_dynamic_sizes(args, kwargs))) is None or _is_an_update(op):
             return NotImplemented
         with self._inside(op):
             return self.run(composite, args, kwargs)
@@ -115,7 +116,8 @@ class _Dispatch:
     def _decomposed(self, op: Operator, decompose: AnyFunction, args: Sequence[Any], kwargs: Arguments) -> Any:
         """Runs a decomposition, which unlike a spelling leaves it to torch to refuse its arguments."""
         expected = _on_meta(op, args, kwargs)
-        if isinstance(expected, torch.Tensor) and not expected.numel() and not internals.may_return_operand(op):
+        is_void = isinstance(expected, torch.Tensor) and not expected.numel()
+        if is_void and not internals.may_return_operand(op) and not _has_dynamic_sizes(args, kwargs):
             return StandIn.of(empty(expected.shape, expected.dtype))
         with self._inside(op, is_decomposing=True):
             result = self.run(decompose, args, kwargs)
@@ -187,15 +189,24 @@ def _is_an_update(op: Operator) -> bool:
     return bool(internals.name_of(op).endswith("_") or internals.outputs_of(op)) and bool(_functional_form(op))
 
 
+def _has_dynamic_sizes(args: Sequence[Any], kwargs: Arguments) -> bool:
+    numbers = (x.shape if isinstance(x, torch.Tensor) else [x] for x in internals.leaves((args, kwargs)))
+    return any(isinstance(each, torch.SymInt) for group in numbers for each in group)
+
+
 def _on_meta(op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
-    """Returns the result on tensors without data, if torch can tell it. Raises torch's error for a bad argument."""
+    """Returns the result on tensors without data, if torch can tell it. Raises torch's error for a bad argument.
+
+    Dynamic sizes are those of the traced call.
+    """
 
     def meta(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return torch.empty(value.shape, dtype=value.dtype, device="meta")
-        return torch.device("meta") if isinstance(value, torch.device) else value
+            return torch.empty([*map(traced_value, value.shape)], dtype=value.dtype, device="meta")
+        return torch.device("meta") if isinstance(value, torch.device) else traced_value(value)
 
-    if op.namespace != "aten" or not any(isinstance(each, torch.Tensor) for each in internals.leaves((args, kwargs))):
+    kinds = {type(each) for each in internals.leaves((args, kwargs))}
+    if op.namespace != "aten" or StandIn not in kinds or torch.SymFloat in kinds:
         return None
     with contextlib.suppress(NotImplementedError):
         return internals.call(op, *internals.mapped(meta, (args, kwargs)))

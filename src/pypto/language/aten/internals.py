@@ -84,15 +84,18 @@ def may_return_operand(op: Operator) -> bool:
     return any(each.alias_info for each in op._schema.returns)
 
 
-def composite_of(op: Operator) -> Callable[..., Any] | None:
-    """Returns torch's own kernel, if that only calls other operators. Autocast sees those, as it does in eager mode."""
+def composite_of(op: Operator, is_symbolic: bool) -> Callable[..., Any] | None:
+    """Returns torch's own kernel, if that only calls other operators. Autocast sees those, as it does in eager mode.
+
+    Where the C++ cannot take symbolic sizes, torch has a version in Python for them.
+    """
     name = op.name()
     if not (_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)):
         return None
 
     def composite(*args: Any, **kwargs: Any) -> Any:
         with torch.overrides.enable_reentrant_dispatch():
-            return call(op._op_dk, (_COMPOSITE, *args), kwargs)
+            return call(op.decompose, args, kwargs) if is_symbolic else call(op._op_dk, (_COMPOSITE, *args), kwargs)
 
     return composite
 

@@ -1,13 +1,9 @@
-"""The table of ATen operators: the spellings that take ATen's arguments, and the entries that only ATen calls.
+"""The table of ATen operators. A key is an operator's name, as in "add", or an overload's, as in "nanmedian.dim".
 
-A key is an operator's name, as in "add", or that of one overload, as in "repeat_interleave.Tensor". An entry that has
-no spelling is a *lowering* if it records IR from `Tensor`s, and a *decomposition* if it calls other torch functions:
+It starts with the spellings that take ATen's arguments. Two decorators enter the operators that only ATen calls:
 
-    @lowering("alias", is_view=True)
-    def alias(x: Tensor) -> Tensor: ...
-
-    @decomposition("diagonal_scatter")
-    def diagonal_scatter(x: torch.Tensor, source: torch.Tensor, offset: int = 0, ...) -> torch.Tensor: ...
+    @aten_spelling("alias", is_view=True)    records IR from `Tensor`s, as any spelling does
+    @decomposition("diagonal_scatter")       calls other torch functions, on stand-ins
 """
 
 from __future__ import annotations
@@ -22,11 +18,11 @@ F = TypeVar("F", bound=AnyFunction)
 
 Entry: TypeAlias = TorchSpelling | AnyFunction
 
-# Of several entries, the first that is for the arguments is used.
+# An operator may have several entries. A call goes to the first whose parameters take its arguments.
 OPERATORS: dict[str, list[Entry]] = {name: [each] for name, each in SPELLINGS.items() if each.is_aten}
 
 
-def lowering(names: str, **rules: Any) -> Callable[[F], F]:
+def aten_spelling(names: str, **rules: Any) -> Callable[[F], F]:
     """Returns a decorator that enters a function of `Tensor`s. `rules` are the fields of `TorchSpelling`."""
 
     def enter(compute: F) -> F:

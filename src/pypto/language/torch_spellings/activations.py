@@ -11,9 +11,10 @@ from pypto.ir.dtype import UINT8
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import FLOAT, NUMBER, Scalar, require_of, scalar_operand
 from pypto.language.tensor.tensor import Tensor
+from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.pieces import halves
 from pypto.language.torch_spellings.promotion import converted, real
-from pypto.language.torch_spellings.requirements import require_range
+from pypto.language.torch_spellings.requirements import require_range, same_shape
 from pypto.language.torch_spellings.rules import at_least, like
 from pypto.language.torch_spellings.selection import clamp, masked_fill
 from pypto.language.torch_spellings.shapes import reshape
@@ -81,7 +82,7 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 
 @_activation("prelu", ranks={"weight": [0, 1]}, one_dtype="input weight", zero_dim=like("input"))
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
-    if weight.shape not in ([1], input.shape[1:2]):
+    if not any(same_shape(sizes_of(weight), each) for each in (sizes_of(input)[1:2], [1])):
         value_error(f"weight must have 1 slope, or 1 for each channel on axis 1 of {input.shape}: got {weight.shape}")
     return ops.where(input > 0, input, input * reshape(weight, -1, *[1] * (input.dim - 2)))
 

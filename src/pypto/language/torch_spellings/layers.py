@@ -26,7 +26,13 @@ from pypto.language.torch_spellings.promotion import aligned, converted, real, r
 from pypto.language.torch_spellings.random import dropout
 from pypto.language.torch_spellings.rearranging import repeat_interleave
 from pypto.language.torch_spellings.reductions import log_softmax, mean, norm, total, var
-from pypto.language.torch_spellings.requirements import require_broadcast_to, require_range, require_shape, torch_shape
+from pypto.language.torch_spellings.requirements import (
+    require_broadcast_to,
+    require_range,
+    require_shape,
+    same_shape,
+    torch_shape,
+)
 from pypto.language.torch_spellings.rules import (
     all_are_zero_dim,
     at_least,
@@ -47,7 +53,7 @@ _normalisation = functools.partial(spelling, dtypes={"input": FLOAT}, trim=count
 def _trailing_axes(input: Tensor, normalized_shape: Sequence[int], **parameters: Tensor | None) -> list[int]:
     shape = listed(normalized_shape)
     require_shape(shape, **parameters)
-    if sizes_of(input)[-len(shape) :] != shape:
+    if not same_shape(sizes_of(input)[-len(shape) :], shape):
         value_error(f"the shape {input.shape} does not end in normalized_shape, {shape}")
     return list(range(-len(shape), 0))
 

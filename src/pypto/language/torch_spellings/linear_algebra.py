@@ -25,10 +25,11 @@ from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 from pypto.language.torch_spellings.arguments import Arguments, listed, tensors_in
 from pypto.language.torch_spellings.arithmetic import add
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
+from pypto.language.torch_spellings.pieces import is_at_most
 from pypto.language.torch_spellings.promotion import converted, elementwise, result_type, working
 from pypto.language.torch_spellings.rearranging import diagonal, roll
 from pypto.language.torch_spellings.reductions import total
-from pypto.language.torch_spellings.requirements import require_broadcast_to
+from pypto.language.torch_spellings.requirements import require_broadcast_to, same_shape
 from pypto.language.torch_spellings.rules import always, at_least
 from pypto.language.torch_spellings.shapes import flatten, reshape, squeeze, transposed_matrix, with_rank
 from pypto.language.torch_spellings.table import spelling
@@ -64,7 +65,7 @@ def accumulated(a: Tensor, b: Tensor) -> Tensor:
         if left.shape[axis] == right.shape[other] > 1:
             require_same_length(left, axis, right, other)
     if b.dtype.is_int and b.dtype is not INT8:  # which the IR's matmul does not take
-        if a.dtype is not b.dtype or a.shape[-1] != b.shape[-2]:
+        if a.dtype is not b.dtype or not same_shape(sizes_of(a)[-1:], sizes_of(b)[-2:-1]):
             value_error(f"{a.dtype.label}{a.shape} and {b.dtype.label}{b.shape} cannot be multiplied")
         return ops.sum(elementwise(ops.mul, ops.unsqueeze(a, -1), ops.unsqueeze(b, -3)), -2)
     if a.dim > b.dim == 2:  # one tall matmul is quicker than a batch of short ones
@@ -131,15 +132,19 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha:
 
 @_contraction("dot vdot", ranks={"input": [1], "tensor": [1]}, one_dtype="input tensor", zero_dim=always)
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
-    if input.dim != 1 or input.shape != tensor.shape:
+    if input.dim != 1 or not same_shape(sizes_of(input), sizes_of(tensor)):
         value_error(f"dot takes two vectors of one length, got {input.shape} and {tensor.shape}")
     return elementwise(lambda a, b: ops.sum(a * b, 0), input, tensor)
 
 
+def _first_axis_of_3(x: Tensor) -> int:
+    return next((axis for axis, size in enumerate(sizes_of(x)) if is_at_most(size, 3) and is_at_most(3, size)), 0)
+
+
 @spelling("cross", one_dtype="input other")
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
-    axis = input.shape.index(3) if dim is None and 3 in input.shape else dim or 0
-    if input.dim != other.dim or not input.shape[axis_of(axis, input.dim)] == other.shape[axis] == 3:
+    axis = axis_of(_first_axis_of_3(input) if dim is None else dim, input.dim)
+    if input.dim != other.dim or not same_shape([sizes_of(input)[axis], sizes_of(other)[axis]], [3, 3]):
         value_error(f"a cross product needs operands of one rank with an axis of 3, got {input.shape}, {other.shape}")
     return elementwise(lambda a, b: roll(a * roll(b, -1, axis) - roll(a, -1, axis) * b, -1, axis), input, other)
 

@@ -12,7 +12,7 @@ from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
 from pypto.language import checks, grad_modes, ops, tiles
 from pypto.language.ops.indexing import data_ends
 from pypto.language.ops.operands import FLOAT, NUMBER, Operand, Scalar, axis_of
-from pypto.language.scalars.integers import SymInt
+from pypto.language.scalars.integers import SymInt, for_users
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import lerp
@@ -155,7 +155,7 @@ def _running_extreme(choose: Callable[[Tensor, Tensor], Tensor], side: int) -> C
     def call(input: Tensor, dim: int) -> Ranked:
         x = converted(input, working(input.dtype))
         values = running(choose, x, dim, side * -math.inf if x.dtype.is_float else x.dtype.int_range[side < 0])
-        places = reshape(ops.arange(extent_of(x, dim)), -1, *[1] * (x.dim - 1 - axis_of(dim, x.dim)))
+        places = reshape(ops.arange(for_users(extent_of(x, dim))), -1, *[1] * (x.dim - 1 - axis_of(dim, x.dim)))
         records = where(ops.where(x != x, True, x == values), places, 0)  # torch gives the last of equal values
         latest = running(ops.maximum, records, dim, 0)
         return Ranked(ops.gather(input, dim, latest), converted(latest, INT64))

@@ -10,16 +10,18 @@ from pypto.error import type_error, value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT32
+from pypto.ir.extents import Size
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.indexing import data_ends, require_whole
 from pypto.language.ops.layout import require_same_but_on
 from pypto.language.ops.operands import INT, axis_of, replaced
 from pypto.language.padding import require_same_length
-from pypto.language.scalars.integers import SymInt, ceildiv, from_expr, is_symbolic
+from pypto.language.recording import agree, current
+from pypto.language.scalars.integers import SymInt, for_users, from_expr, is_symbolic
 from pypto.language.scalars.positions import to_expr, to_int, to_size
 from pypto.language.tensor.declaration import ZeroDim
 from pypto.language.tensor.tensor import Tensor, empty_tensor, ndim, require_tensor, rounded, zero_dim_of
-from pypto.language.torch_spellings.arguments import Arguments
+from pypto.language.torch_spellings.arguments import Arguments, listed
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import converted, result_type
 from pypto.language.torch_spellings.rules import at_least, counts_elements, never
@@ -34,8 +36,17 @@ def _cuts_a_vector(given: Arguments) -> bool:
     return ndim(given["input"]) == 1
 
 
-def extent_of(input: Tensor, dim: int) -> int:
-    return to_int(sizes_of(input)[axis_of(dim, input.dim)], f"the extent of axis {dim}")
+def extent_of(input: Tensor, dim: int) -> Size:
+    return to_size(sizes_of(input)[axis_of(dim, input.dim)], f"the extent of axis {dim}")
+
+
+def is_at_most(a: Size, b: Size) -> bool:
+    """Compares two sizes. With a dynamic one, the variant then serves the calls that give the same answer."""
+    return (
+        a <= b
+        if isinstance(a, int) and isinstance(b, int)
+        else bool(current().decide(ex.at_most(*ex.as_exprs([a, b]))))
+    )
 
 
 def _position(at: SymInt | Tensor) -> ex.Expr:
@@ -43,23 +54,27 @@ def _position(at: SymInt | Tensor) -> ex.Expr:
 
 
 @_cutting("narrow", ranks={"input": at_least(1), "start": [0]}, dtypes={"start": INT})
-def narrow(input: Tensor, dim: int, start: SymInt | Tensor, length: int) -> Tensor:
+def narrow(input: Tensor, dim: int, start: SymInt | Tensor, length: SymInt | Size) -> Tensor:
     axis = axis_of(dim, input.dim)
-    extent, length = sizes_of(input)[axis], to_int(length, "length")
+    extent, length = sizes_of(input)[axis], to_size(length, "length")
     at, end = _position(start), to_expr(extent)
     first = from_expr(ex.select(ex.is_nonneg(at), at, at + end))
-    if not length and not (is_symbolic(first) or is_symbolic(extent)) and 0 <= first <= extent:
+    if not length and (is_symbolic(first) or is_symbolic(extent) or 0 <= first <= extent):
         return empty_tensor(replaced(tuple(sizes_of(input)), axis, 0), input.dtype)
-    if length < 1 or not (is_symbolic(first) or is_symbolic(extent) or 0 <= first <= extent - length):
+    if (isinstance(length, int) and length < 1) or not (
+        is_symbolic(first) or is_symbolic(extent) or 0 <= first <= extent - length
+    ):
         value_error(f"axis {axis} of {input.shape} has no {length} elements from {start}")
     if at.low < 0:
         end = data_ends(input)[axis]
         first = from_expr(ex.select(ex.is_nonneg(at), at, at + end))
-    # Like a slice it may overhang, unless it starts where a tensor says, which is never how tiles are taken.
-    is_inside = ex.at_most(-end, at) * (ex.at_most(to_expr(first) + length, end) if isinstance(start, Tensor) else 1)
-    checks.require(is_inside, IndexError, f"axis {axis}, of size ", end, f", has no {length} elements from ", at)
+    # Like a slice it may overhang, unless it is no way to take a tile: from where a tensor says, or of dynamic length.
+    is_tile = isinstance(length, int) and not isinstance(start, Tensor)
+    is_inside = ex.at_most(-end, at) * (1 if is_tile else ex.at_most(to_expr(first) + length, end))
+    message = f"axis {axis}, of size ", end, ", has no ", ex.as_expr(length), " elements from ", at
+    checks.require(is_inside, IndexError, *message)
     origin: tuple[SymInt, ...] = (0,) * input.dim
-    return ops.view(input, replaced(tuple(input.shape), axis, length), replaced(origin, axis, first))
+    return ops.view(input, replaced(tuple(input.shape), axis, for_users(length)), replaced(origin, axis, first))
 
 
 @_cutting("select", dtypes={"index": INT}, zero_dim=_cuts_a_vector)
@@ -72,19 +87,20 @@ def select(input: Tensor, dim: int, index: SymInt | Tensor) -> Tensor:
 
 
 @_cutting("split split_with_sizes")
-def split(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+def split(input: Tensor, split_size: SymInt | Sequence[SymInt], dim: int = 0) -> tuple[Tensor, ...]:
     extent = extent_of(input, dim)
-    if isinstance(split_size, Sequence):
-        sizes = list(split_size)
-    else:
-        size = to_int(split_size, "split_size")
-        sizes = [min(size, extent - start) for start in range(0, extent, max(size, 1))]
     if not extent:
         value_error(f"axis {dim} has no elements to split. Skip the call when there are none")
-    if sum(sizes) != extent:
+    sizes = [to_size(each, "split_size") for each in listed(split_size)]
+    if not isinstance(split_size, Sequence):
+        size, rest = sizes.pop(), extent
+        while size > 0 and not is_at_most(rest, size - 1):
+            sizes, rest = [*sizes, size], rest - size
+        sizes += [] if size <= 0 or is_at_most(rest, 0) else [rest]
+    if not agree(sum(sizes), extent):
         value_error(f"pieces of {split_size} do not add up to the extent of axis {dim}, which is {extent}")
     starts = itertools.accumulate(sizes, initial=0)
-    return tuple(narrow(input, dim, start, size) for start, size in zip(starts, sizes, strict=False))
+    return tuple(narrow(input, dim, for_users(start), size) for start, size in zip(starts, sizes, strict=False))
 
 
 def _count(pieces: object) -> int:
@@ -93,7 +109,7 @@ def _count(pieces: object) -> int:
     return count
 
 
-def _whole_extent(input: Tensor, dim: int) -> int:
+def _whole_extent(input: Tensor, dim: int) -> Size:
     """Returns the extent of an axis that sizes or counts the pieces. The call raises if the tile is partial there."""
     if extent := extent_of(input, dim):
         require_whole(input, axis_of(dim, input.dim), "Take them with `split(size)` or slices")
@@ -102,26 +118,26 @@ def _whole_extent(input: Tensor, dim: int) -> int:
 
 @_cutting("chunk")
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    return split(input, int(ceildiv(_whole_extent(input, dim), _count(chunks))), dim)
+    return split(input, for_users((_whole_extent(input, dim) + (_count(chunks) - 1)) // _count(chunks)), dim)
 
 
 @_cutting("tensor_split")
 def tensor_split(input: Tensor, indices_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
-    extent = extent_of(input, dim)
+    extent = int(extent_of(input, dim))
     if isinstance(indices_or_sections, Sequence):
         bounds = itertools.pairwise([0, *indices_or_sections, extent])
         return split(input, [len(range(extent)[start:stop]) for start, stop in bounds], dim)
-    size, longer = divmod(_whole_extent(input, dim), count := _count(indices_or_sections))
+    size, longer = divmod(int(_whole_extent(input, dim)), count := _count(indices_or_sections))
     return split(input, [size + (number < longer) for number in range(count)], dim)
 
 
 def halves(input: Tensor, dim: int) -> tuple[Tensor, ...]:
-    return split(input, [extent_of(input, dim) // 2] * 2, dim)
+    return split(input, [for_users(extent_of(input, dim) // 2)] * 2, dim)
 
 
 @_cutting("unbind", zero_dim=_cuts_a_vector)
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    return tuple(squeeze(piece, dim) for piece in split(input, [1] * _whole_extent(input, dim), dim))
+    return tuple(squeeze(piece, dim) for piece in split(input, [1] * int(_whole_extent(input, dim)), dim))
 
 
 def _pieces(tensors: object) -> list[Tensor]:

@@ -10,11 +10,12 @@ from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
+from pypto.ir.extents import Size
 from pypto.language import checks, ops, tiles
 from pypto.language.ops.movement import static_extents
 from pypto.language.ops.operands import Scalar, axis_of, masked, replaced, require_held
 from pypto.language.scalars.integers import SymInt
-from pypto.language.scalars.positions import to_expr, to_int
+from pypto.language.scalars.positions import to_expr, to_int, to_size
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 from pypto.language.torch_spellings.arguments import Arguments, Dims, listed
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
@@ -39,7 +40,7 @@ from pypto.language.torch_spellings.shapes import (
 from pypto.language.torch_spellings.table import spelling
 
 
-def along(input: Tensor, dim: int, source: Callable[[Expr, Expr], Expr], times: int = 1, extra: int = 0) -> Tensor:
+def along(input: Tensor, dim: int, source: Callable[[Expr, Expr], Expr], times: Size = 1, extra: int = 0) -> Tensor:
     """Remaps an axis of valid extent `n` to one of `n * times + extra`, whose position `at` takes `source(at, n)`."""
     x, axis = rounded(input), axis_of(dim, input.dim)
     shape = static_extents(replaced(x.shape, axis, x.shape[axis] * times + extra), "the result's shape")
@@ -57,7 +58,13 @@ def flip(input: Tensor, *axes: Any, dims: Sequence[int] = ()) -> Tensor:
 
 def _rolled(input: Tensor, shift: Expr, dim: int) -> Tensor:
     extent = rounded(input).valid[axis_of(dim, input.dim)]
-    if shift.is_const and extent == ex.as_expr(size := extent_of(input, dim)) and (moved := shift.const % max(size, 1)):
+    size = extent_of(input, dim)
+    if (
+        shift.is_const
+        and isinstance(size, int)
+        and extent == ex.as_expr(size)
+        and (moved := shift.const % max(size, 1))
+    ):
         return cat(split(input, [size - moved, moved], dim)[::-1], dim)  # which loads whole vectors
     return along(input, dim, lambda at, n: (at + n - shift % n) % n)  # `%` truncates, so `n` keeps the sum positive
 
@@ -90,7 +97,7 @@ def _repeats_no_axes(keyword: str) -> Callable[[Arguments], bool]:
 
 @spelling("tile", zero_dim=_repeats_no_axes("dims"), trim=counts_elements)
 def tile(input: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
-    repeats = [to_int(each, "each count") for each in listed(*counts or dims)]
+    repeats = [to_size(each, "each count") for each in listed(*counts or dims)]
     result = ops.clone(with_rank(input, len(repeats)))
     for axis, times in enumerate(repeats, -len(repeats)):
         result = result if times == 1 else along(result, axis, lambda at, n: at % n, times)
@@ -123,7 +130,8 @@ _BORDERS: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 
 def _bordered(input: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
-    if mode != "replicate" and max(before, after) > input.shape[axis] - (mode == "reflect"):
+    extent = extent_of(input, axis)
+    if mode != "replicate" and isinstance(extent, int) and max(before, after) > extent - (mode == "reflect"):
         value_error(f"a {mode} border of {max(before, after)} is too wide for an axis of {input.shape[axis]}")
     # A tile with no valid elements has no border to make.
     width, end = max(before, after) + (mode == "reflect"), input.storage.valid()[axis]

@@ -17,6 +17,7 @@ from pypto.language.tensor.tensor import Tensor, ndim, rounded
 from pypto.language.torch_spellings.arguments import Arguments, Dims, listed, tensors_in
 from pypto.language.torch_spellings.arithmetic import isclose, log_add_exp, sub
 from pypto.language.torch_spellings.empties import refuse_empty
+from pypto.language.torch_spellings.pieces import extent_of, is_at_most
 from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, real, working
 from pypto.language.torch_spellings.rearranging import diagonal
 from pypto.language.torch_spellings.requirements import torch_shape
@@ -248,9 +249,10 @@ def _running_product(x: Tensor, dim: int) -> Tensor:
 
 def running(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, dim: int, identity: float) -> Tensor:
     """Returns a scan that the IR lacks, made in steps that double (Hillis and Steele's)."""
-    for power in range((int(x.shape[axis_of(dim, x.dim)]) - 1).bit_length()):
-        widths = [0, 0] * (x.dim - 1 - axis_of(dim, x.dim)) + [1 << power, 0]
-        x = combine(x, ops.view(ops.pad(x, widths, value=identity), x.shape, [0] * x.dim))
+    step = 1
+    while not is_at_most(extent_of(x, dim), step):
+        widths = [0, 0] * (x.dim - 1 - axis_of(dim, x.dim)) + [step, 0]
+        x, step = combine(x, ops.view(ops.pad(x, widths, value=identity), x.shape, [0] * x.dim)), step * 2
     return x
 
 

@@ -12,15 +12,18 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import Expr
+from pypto.ir.extents import Size
 from pypto.ir.nodes import Tile
 from pypto.language import ops, tiles
 from pypto.language.ops.operands import FLOAT, NUMBER, exact, masked, replaced
+from pypto.language.scalars.positions import to_size
 from pypto.language.tensor.tensor import Tensor, rounded
 from pypto.language.torch_spellings.arguments import listed
 from pypto.language.torch_spellings.empties import has_empty_axis, refuse_empty, sizes_of
 from pypto.language.torch_spellings.linear_algebra import accumulated
 from pypto.language.torch_spellings.promotion import converted
 from pypto.language.torch_spellings.reductions import mean
+from pypto.language.torch_spellings.requirements import same_shape
 from pypto.language.torch_spellings.rules import counts_elements
 from pypto.language.torch_spellings.shapes import movedim, reshape, squeeze
 from pypto.language.torch_spellings.table import spelling
@@ -33,9 +36,9 @@ _MOST_UNROLLED = 8  # taps along one axis. More are an axis that is reduced
 class Sweep(NamedTuple):
     """How a window moves along one axis of the input."""
 
-    steps: int
+    steps: Size
     valid: Expr  # of those steps
-    taps: int
+    taps: Size
     source: Callable[[Expr, Expr], Expr]  # the position that a step reads at a tap. It may lie outside
     divisor: Callable[[Expr], Expr]  # of the average at a step
 
@@ -65,24 +68,25 @@ def _sliding(
     return Sweep(steps, valid, taps, lambda step, tap: step * stride + tap * gap - border, count)
 
 
-def _adaptive(x: Tile, axis: int, steps: int) -> Sweep:
+def _adaptive(x: Tile, axis: int, steps: Size) -> Sweep:
     """Returns the sweep that covers an axis in so many steps. Neighbours overlap where those do not divide it."""
     extent, end = x.shape[axis], x.valid[axis]
-    overlap = steps - (math.gcd(end.const, steps) if end == ex.as_expr(extent) and end.is_const else 1)
+    is_known = isinstance(steps, int) and isinstance(extent, int) and end == ex.as_expr(extent)
+    overlap = steps - (math.gcd(extent, steps) if is_known else 1)
 
     def count(step: Expr) -> Expr:
         return ((step + 1) * end + (steps - 1)) // steps - step * end // steps
 
     def source(step: Expr, tap: Expr) -> Expr:
         at = step * end // steps + tap
-        return ex.select(ex.at_most(tap, count(step) - 1), at, ex.as_expr(-1)) if overlap else at
+        return ex.select(ex.at_most(tap, count(step) - 1), at, ex.as_expr(-1)) if overlap != 0 else at
 
     return Sweep(steps, ex.as_expr(steps), (extent + (overlap + steps - 1)) // steps, source, count)
 
 
-def _combined(combiner: ir.Combiner, taps: int, shape: ir.Shape, valid: ir.Index, term: Callable[..., Tile]) -> Tile:
+def _combined(combiner: ir.Combiner, taps: Size, shape: ir.Shape, valid: ir.Index, term: Callable[..., Tile]) -> Tile:
     """Combines `term(shape, valid, position, tap)` over the taps, in their order."""
-    if taps <= _MOST_UNROLLED:
+    if isinstance(taps, int) and taps <= _MOST_UNROLLED:
         terms = (term(shape, valid, ir.axes(shape), ex.as_expr(tap)) for tap in range(taps))
         return functools.reduce(functools.partial(tiles.apply, combiner), terms)
     *position, tap = ir.axes(wider := (*shape, taps))
@@ -164,7 +168,8 @@ def _adaptive_sweeps(input: Tensor, count: int, output_size: Any) -> list[Sweep]
     x, wanted = rounded(input), listed(output_size) if isinstance(output_size, Sequence) else [output_size] * count
     if has_empty_axis(sizes_of(input)[-count:]):
         refuse_empty("a pool", input)
-    if len(wanted) != count or any(each is not None and each < 1 for each in wanted):
+    wanted = [None if each is None else to_size(each, "output_size") for each in wanted]
+    if len(wanted) != count or any(each is not None and each - 1 < 0 for each in wanted):
         value_error(f"output_size must have a positive size for each of the {count} axes, got {output_size}")
     same = functools.partial(_sliding, taps=1, stride=1, border=0, gap=1, rounds_up=False, counts_border=True)
     return [same(x, axis) if n is None else _adaptive(x, axis, n) for axis, n in enumerate(wanted, -count)]
@@ -252,7 +257,7 @@ def conv(
 
 
 def _conv_of_integers(input: Tensor, weight: Tensor, strides: list[int], gaps: list[int], groups: int) -> Tensor:
-    (batch, channels, *_), (outputs, per_group, *taps), x = sizes_of(input), weight.shape, rounded(input)
+    (batch, channels, *_), (outputs, per_group, *taps), x = sizes_of(input), sizes_of(weight), rounded(input)
     if channels != per_group * groups or outputs % groups:
         value_error(f"the shapes {input.shape} and {weight.shape} do not make a convolution of {groups} groups")
     sweeps = [_sliding(x, 2 + n, size, strides[n], 0, gaps[n], False, False) for n, size in enumerate(taps)]
@@ -265,7 +270,7 @@ def _conv_of_integers(input: Tensor, weight: Tensor, strides: list[int], gaps: l
 def _with_bias(sums: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
     if bias is not None:
         NUMBER.shared_by(like, bias)
-        if sizes_of(bias) != sizes_of(sums)[1:2]:
+        if not same_shape(sizes_of(bias), sizes_of(sums)[1:2]):
             value_error(f"the bias must have one element for each of the {sums.shape[1]} channels, not {bias.shape}")
         sums = sums + reshape(converted(bias, sums.dtype), -1, *[1] * (sums.dim - 2))
     return converted(sums, like.dtype)

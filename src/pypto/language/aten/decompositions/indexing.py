@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pypto.error import value_error
-from pypto.language.aten.decompositions.primitives import along, require
+from pypto.language.aten.decompositions.common import along, require
 from pypto.language.aten.table import decomposition
 
 
@@ -77,3 +77,9 @@ def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type
     return weight.index_put_(
         (indices.flatten(),), torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
     )
+
+
+@decomposition("diagonal_scatter")
+def diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    (result := x.clone()).diagonal(offset, dim1, dim2).copy_(source)
+    return result

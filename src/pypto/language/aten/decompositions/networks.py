@@ -15,7 +15,7 @@ from torch.nn import functional
 from pypto.error import value_error
 from pypto.language import tiles
 from pypto.language.aten import internals
-from pypto.language.aten.decompositions.primitives import computed_in, repeated, require, widened, with_gradient_of
+from pypto.language.aten.decompositions.common import computed_in, repeated, require, widened, with_gradient_of
 from pypto.language.aten.stand_ins import for_kernel, for_torch
 from pypto.language.aten.table import decomposition
 from pypto.language.torch_spellings.table import SPELLINGS
@@ -162,6 +162,15 @@ def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[T
     )
     loss, is_target = _flat_at_bounds(aten.multilabel_margin_loss_forward.default, x, target, reduction)
     return loss, is_target
+
+
+@decomposition("upsample_linear1d.vec")
+def upsample_linear1d(
+    x: Tensor, size: Sequence[int] | None, align_corners: bool, scales: Sequence[float] | None
+) -> Tensor:
+    """Takes the place of torch's composite, which unlike those of the other ranks has no version for dynamic sizes."""
+    scale: Any = scales[0] if scales else None
+    return aten.upsample_linear1d.default(x, size or [torch.sym_int(x.shape[-1] * scale)], align_corners, scale)
 
 
 def _triangle(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pypto.error import value_error
-from pypto.language.aten.decompositions.primitives import computed_in, require, widened, with_gradient_of
+from pypto.language.aten.decompositions.common import computed_in, require, widened, with_gradient_of
 from pypto.language.aten.table import decomposition
 
 

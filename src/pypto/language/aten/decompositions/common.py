@@ -11,8 +11,11 @@ from torch import Tensor
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
-from pypto.ir.expr import as_exprs
+from pypto.ir.expr import Expr, as_exprs
+from pypto.ir.extents import shape_of
+from pypto.ir.nodes import Tile
 from pypto.language import checks, grad_modes, padding, recording, tiles
+from pypto.language.aten.sizes import as_torchs
 from pypto.language.aten.stand_ins import StandIn, for_kernel, for_torch
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor import tensor as ours
@@ -31,33 +34,47 @@ def with_gradient_of(source: Callable[[], Tensor], value: Tensor) -> Tensor:
     """Returns `value`, whose gradient goes to `source()`. That is computed only if gradients are followed."""
     if not (grad_modes.is_followed.get() and value.is_floating_point()):
         return value
-    return _like(value, surrogates.with_gradient_of(for_kernel(source()), for_kernel(value)))
+    return StandIn.of(surrogates.with_gradient_of(for_kernel(source()), for_kernel(value))).reshape(value.shape)
 
 
-def _like(model: Tensor, tensor: ours.Tensor) -> Tensor:
-    return StandIn.of(tensor).reshape(model.shape)
+class _Home:
+    """The memory in which a loop keeps a tensor like `model`, or with `rows`, one for each iteration."""
+
+    def __init__(self, model: Tensor, *rows: Expr) -> None:
+        recorder, tile = recording.current(), ours.rounded(for_kernel(model))
+        self._shape = (*map(as_torchs, shape_of(rows)), *model.shape)
+        self._memory = Memory.allocate("state", recorder, tile.dtype, (*rows, *as_exprs(tile.shape)), recorder.region)
+
+    def load(self) -> Tensor:
+        return StandIn.of(ours.Tensor.of(padding.declared(self._memory.read()))).reshape(self._shape)
+
+    def store(self, value: Tile, *row: Expr) -> None:
+        self._memory.store((*row, *ir.axes(value.shape)), value)
 
 
-def repeated(count: int | Tensor, step: Callable[..., Sequence[Tensor]], *state: Tensor) -> list[Tensor]:
-    """Returns `state` after `state = step(i, *state)` for each `i` below `count`, in a loop that is not unrolled."""
-    recorder = recording.current()
-    first = [ours.rounded(for_kernel(each)) for each in state]
-    homes = [Memory.allocate("state", recorder, each.dtype, as_exprs(each.shape), recorder.region) for each in first]
+def repeated(
+    count: int | Tensor, step: Callable[..., Sequence[Tensor]], *state: Tensor, with_history: bool = False
+) -> list[Tensor]:
+    """Returns `state` after `state = step(i, *state)` for each `i` below `count`, in a loop that is not unrolled.
 
-    def load() -> list[Tensor]:
-        return [
-            _like(each, ours.Tensor.of(padding.declared(home.read()))) for each, home in zip(state, homes, strict=True)
-        ]
+    `with_history` adds one more result: the first tensor of the state as each step left it, stacked.
+    """
+    trips = to_expr(for_kernel(count).item() if isinstance(count, Tensor) else for_kernel(count))
+    homes, histories = [*map(_Home, state)], [_Home(state[0], trips)] if with_history else []
 
-    def store(values: Sequence[Tensor]) -> None:
-        for home, tile in zip(homes, [ours.rounded(for_kernel(each)) for each in values], strict=True):
-            home.store(ir.axes(tile.shape), tile)
+    def store(values: Sequence[Tensor]) -> Tile:
+        found = [ours.rounded(for_kernel(each)) for each in values]
+        for home, tile in zip(homes, found, strict=True):
+            home.store(tile)
+        return found[0]
 
     store(state)
-    with recorder.repeat(to_expr(for_kernel(count).item() if isinstance(count, Tensor) else for_kernel(count))) as i:
-        counter = for_torch(ours.Tensor.of(tiles.cast(tiles.position(i, (1,)), INT64)))
-        store(step(counter.reshape(()), *load()))
-    return load()
+    with recording.current().repeat(trips) as i:
+        counter = for_torch(ours.Tensor.of(tiles.cast(tiles.position(i, (1,)), INT64))).reshape(())
+        first = store(step(counter, *(home.load() for home in homes)))
+        for history in histories:
+            history.store(first, i)
+    return [home.load() for home in (*homes, *histories)]
 
 
 def computed_in(least: torch.dtype) -> Callable[[Decomposition], Decomposition]:
