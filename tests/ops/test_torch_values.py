@@ -54,7 +54,7 @@ EMPTY = table("""
     torch.cat([torch.tensor([]), x]); torch.cat([x[:0], x]); v * (e * 2).shape[1]; e.sort(-1)[1]; e.permute(1, 0, 2)
     e[0]; e[:, :, 1:]; torch.zeros(0, 2) @ x; torch.zeros(3, 0) @ torch.zeros(0, 2); v.topk(0)[0]; v[:1].diff()
     x[torch.tensor([], dtype=torch.long)]; torch.stack([e, e]); v * len(x[2:]); torch.zeros(0).sum(); e.cumsum(1)
-    x[[]]; x.split([0, 2])[0]; F.layer_norm(e, [3]); torch.zeros_like(e); e.unsqueeze(0).transpose(1, 2)
+    x.diagonal(3); x[[]]; x.split([0, 2])[0]; F.layer_norm(e, [3]); torch.zeros_like(e); e.unsqueeze(0).transpose(1, 2)
 """)
 ELEMENTS = table("""
     v[-1].exp(); v * v[0].sigmoid(); (v[2] - v[0]).sqrt(); torch.exp(h[0]); torch.stack([v[0], v[2]]); x[1, 2]
@@ -219,3 +219,12 @@ def test_a_saved_graph_keeps_a_result_without_axes():
     graph = torch.export.export(Model(), (OPERANDS["x"],))
     (text,) = (x for node in graph.graph.nodes for x in node.args if isinstance(x, str))
     torch.testing.assert_close(saved.load(text).call([OPERANDS["x"]]), OPERANDS["x"].sum())
+
+
+def test_tensors_with_dynamic_axes_are_equal_only_if_their_sizes_are():
+    @pypto.jit
+    def same(a: T[[pypto.DYNAMIC]], b: T[[pypto.DYNAMIC]]) -> T:
+        return torch.full((), 1 if torch.equal(a, b) else 0)
+
+    sizes = [(3, 4), (4, 4), (5, 5), (5, 1), (1, 1)]
+    assert [same(torch.ones(m), torch.ones(n)).item() for m, n in sizes] == [0, 1, 1, 0, 1]

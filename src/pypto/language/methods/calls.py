@@ -83,7 +83,7 @@ def _allowing_empties(name: str, in_torch: AnyFunction, record: Record, args: Se
     except PyptoError:
         given = known.leaves((args, kwargs))
         has_zero = any(is_empty(x) if isinstance(x, Tensor) else type(x) is int and not x for x in given)
-        if not (has_zero or name in ("__getitem__", "diff")):
+        if not (has_zero or name in ("__getitem__", "diff", "diag", "diagonal")):
             raise
         shapes = _on_zeros("meta", in_torch, args, kwargs)
         results = shapes if isinstance(shapes, list | tuple) else [shapes]

@@ -10,9 +10,12 @@ from typing import Any, cast
 import torch
 
 from pypto.error import value_error
+from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, INT64, UINT8, DataType
 from pypto.language import checks, grad_modes, ops, tiles
 from pypto.language.ops.operands import FLOAT, NUMBER, Scalar, axis_of
+from pypto.language.recording import current
+from pypto.language.scalars.positions import to_exprs
 from pypto.language.tensor.tensor import Tensor, ndim, rounded
 from pypto.language.torch_spellings.arguments import Arguments, Dims, listed, tensors_in
 from pypto.language.torch_spellings.arithmetic import isclose, log_add_exp, sub
@@ -175,7 +178,7 @@ def _norm(input: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
     if order < 0 or math.isinf(order):
         refuse_empty(f"a norm of order {order}", input)
     if math.isinf(order):
-        return (amax if order > 0 else amin)(ops.abs(input), dim, keepdim)
+        return needing_elements(amax if order > 0 else amin)(ops.abs(input), dim, keepdim)
     return _power(total(_power(ops.abs(input), order), dim, keepdim), 1 / order)
 
 
@@ -278,6 +281,14 @@ def trace(input: Tensor) -> Tensor:
     return total(diagonal(input), 0)
 
 
+@spelling("equal")
+def equal(input: Tensor, other: Tensor) -> object:
+    ours, theirs = (to_exprs(torch_shape(each), "a shape") for each in (input, other))
+    tests = (ex.is_zero(a - b) for a, b in zip(ours, theirs, strict=True))
+    fit = len(ours) == len(theirs) and all(x.const if x.is_const else current().decide(x) is not False for x in tests)
+    return fit and every(input == other).item()
+
+
 @spelling("allclose", one_dtype="input other")
 def allclose(input: Tensor, other: Tensor, rtol: Scalar = 1e-5, atol: Scalar = 1e-8, equal_nan: bool = False) -> object:
     return every(isclose(input, other, rtol, atol, equal_nan)).item()
@@ -294,4 +305,3 @@ spelling("softmax")(_normalising(real(ops.softmax)))
 spelling("log_softmax")(_normalising(log_softmax))
 spelling("softmin")(_normalising(real(lambda x, dim: ops.softmax(-x, dim))))
 spelling("dist", zero_dim=always, empty="all")(lambda input, other, p=2: norm(sub(input, other), p))
-spelling("equal")(lambda input, other: torch_shape(input) == torch_shape(other) and every(input == other).item())
