@@ -124,6 +124,8 @@ def _export(options: argparse.Namespace) -> int:
     args, kwargs = [x for name, x in given if not name], {name: x for name, x in given if name}
     exported = kernels[options.kernel].export(options.output, *args, cpu=options.cpu, symbol=options.symbol, **kwargs)
     print(f"{exported.header} and {exported.object_file} have the function {exported.symbol}")
+    if exported.weights:
+        print(f"{exported.weights} has its weights")
     return 0
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pypto.error import SizeError, type_error, value_error
@@ -90,7 +90,7 @@ class Results:
             type_error(f"the annotation has bare tensors, and a {type(returned).__name__} is returned. Annotate that")
         return [hidden.as_operand(each) for each in values]
 
-    def finish(self, values: Sequence[object], more: Sequence[Tensor]) -> None:
+    def finish(self, values: Sequence[object], more: Sequence[Tensor], names: Mapping[int, str]) -> None:
         """Stores each value that is not in its output already. `more` has the annotations that were not known."""
         self.annotations = [*self.annotations, *more]
         locals_: dict[int, ir.Buffer] = {}
@@ -111,7 +111,7 @@ class Results:
             if buffer and buffer not in locals_.values() and self._can_be_output(buffer, value, dtype, shape):
                 locals_[number] = buffer
             else:
-                output = self._output(number, f"result{number}", dtype, shape)
+                output = self._output(number, names.get(number, f"result{number}"), dtype, shape)
                 if ex.ZERO not in shape:
                     output.move(value if complete else _as_far_as(shape, value))
         for number, buffer in locals_.items():

@@ -12,6 +12,7 @@ import torch
 
 from pypto import checker
 from pypto.error import PyptoError, PyptoGeneralError, cause_of, runtime_error
+from pypto.frontend import trees
 from pypto.frontend.call_forms import as_given, constants_by_position
 from pypto.frontend.outputs import Outputs, Patterns, left_tensors
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters, hidden_type
@@ -313,7 +314,8 @@ class _Tracer:
             note_extension("a result that is no bare tensor", "Return a tuple of tensors, or write into arguments")
             self._outputs = Outputs(pattern, stores)
         more = [Tensor() if path is None else definition.part("return", path) for path, _ in patterns.values[count:]]
-        self._results.finish([value for _, value in patterns.values], more)
+        names = {n: trees.text_of("result", path) for n, (path, _) in enumerate(patterns.values) if path}
+        self._results.finish([value for _, value in patterns.values], more, names)
 
     def entering(self, function: types.FunctionType) -> callees.Entry | None:
         """Guards a function that is about to be called. If it is a decorated one, returns how its names begin."""

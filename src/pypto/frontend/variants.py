@@ -31,7 +31,7 @@ from pypto.passes.unwritten import zero_unwritten
 from pypto.runtime import launches, routing
 from pypto.runtime.kernel import CompileClock, Kernel, Operands
 from pypto.runtime.launches import Given, Launch
-from pypto.runtime.torch_tensors import require_plain
+from pypto.runtime.torch_tensors import bytes_of, computed, require_plain
 from pypto.tools import notice
 from pypto.tools.observed import ObservedKernel
 from pypto.tracing.guards.assumptions import Guard, Guards
@@ -333,7 +333,19 @@ class Variants:
     def c_interface(self, arguments: Arguments) -> CInterface:
         """Returns what `export` needs of a call like this one, with every number a constant."""
         variant = self.select(arguments, changing=())
-        arguments = self.with_hidden(variant.trace, arguments)
-        pattern = variant.kernel.pattern(self.bind(variant.kernel, variant.trace, arguments).tensors)
-        equal_axes = list(variant.trace.results.named_axes.values())
-        return CInterface(variant.kernel.program, pattern, len(arguments.tensors), equal_axes, arguments.constants)
+        kernel, traced, count = variant.kernel, variant.trace, len(arguments.tensors)
+        for handover in traced.outputs.stores if traced.outputs else ():
+            value_error(f"the kernel leaves a tensor in `{handover.text}`, which needs Python. Write into it in place")
+        arguments = self.with_hidden(traced, arguments)
+        weights = {n: arguments.tensors[n] for n, each in enumerate(traced.hidden, count) if not each.is_seed}
+        for number, sharing in enumerate(kernel.pattern(self.bind(kernel, traced, arguments).tensors)):
+            is_remade = number in weights and traced.hidden[number - count].make
+            if is_remade or (number in weights and sharing.group != number):
+                name, fault = kernel.program.parameters[number].name, "is made anew" if is_remade else "shares memory"
+                value_error(f"`{name}` {fault} and is written, so it cannot go into the weights' file. Use its clone")
+        weights = {n: computed(x).detach().contiguous() for n, x in weights.items()}
+        arguments = arguments._replace(tensors=[weights.get(n, x) for n, x in enumerate(arguments.tensors)])
+        pattern = kernel.pattern(self.bind(kernel, traced, arguments).tensors)
+        equal_axes = list(traced.results.named_axes.values())
+        contents = {kernel.program.parameters[n]: bytes_of(x).cpu().numpy().data for n, x in weights.items()}
+        return CInterface(kernel.program, pattern, len(arguments.tensors), equal_axes, arguments.constants, contents)

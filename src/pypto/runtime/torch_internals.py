@@ -15,6 +15,7 @@ from torch._library.effects import EffectType
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad, profiler
+from torch.fx._symbolic_trace import _maybe_revert_all_patches
 from torch.utils._python_dispatch import _disable_current_modes
 
 T = TypeVar("T")
@@ -73,6 +74,7 @@ def suspended() -> Iterator[None]:
             _C._set_tracing_state(None)
             stack.callback(_C._set_tracing_state, state)
         stack.enter_context(_disable_current_modes())
+        stack.enter_context(_maybe_revert_all_patches())  # of `Module`, while `make_fx` is at work
         stack.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
         yield
 

@@ -1,4 +1,4 @@
-"""`kernel.export`: writes a header and an object file."""
+"""`kernel.export`: writes a header, an object file, and the weights that the kernel reads."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pypto.backends.cpu.export import features, names
 from pypto.backends.cpu.export.header import header, is_exported_header
 from pypto.backends.cpu.export.interface import CInterface
 from pypto.backends.cpu.export.linking import is_exported_object, object_file
+from pypto.backends.cpu.export.weights import is_exported_weights
 from pypto.backends.cpu.processor import NAMED, Processor, host
 from pypto.error import FeError, value_error
 from pypto.ir import nodes as ir
@@ -21,6 +22,7 @@ class Exported(NamedTuple):
     header: Path
     object_file: Path
     symbol: str  # the C function
+    weights: Path | None = None  # the file of the hidden arguments, if there are any
 
 
 def export(interface: CInterface, folder: str | os.PathLike[str], cpu: str | None, symbol: str | None) -> Exported:
@@ -35,20 +37,30 @@ def export(interface: CInterface, folder: str | os.PathLike[str], cpu: str | Non
     if symbol is not None and not names.can_name_a_function(symbol):
         value_error(f"symbol must be a name that C, C++ and their library leave free, and {symbol!r} is not")
     stem, symbol = names.file_stem(symbol or program.name), symbol or names.function_name(program.name)
-    exported = Exported(Path(folder, f"{stem}.h"), Path(folder, f"{stem}.o"), symbol)
-    for path, is_ours in ((exported.header, is_exported_header), (exported.object_file, is_exported_object)):
-        if path.is_symlink() or (path.exists() and not (path.is_file() and is_ours(path.read_bytes()))):
+    weights = Path(folder, f"{stem}.safetensors") if interface.weights else None
+    exported = Exported(Path(folder, f"{stem}.h"), Path(folder, f"{stem}.o"), symbol, weights)
+    tests = {exported.header: is_exported_header, exported.object_file: is_exported_object}
+    for path, is_ours in (tests | ({weights: is_exported_weights} if weights else {})).items():
+        if path.is_symlink() or (path.exists() and not (path.is_file() and is_ours(_read(path, path in tests)))):
             fault = f"{path} is there already, and is not a file as export wrote it"
             raise FeError(FileExistsError(f"{fault}. Move it, or choose another folder or `symbol`"))
     text, code = header(interface, processor, symbol), object_file(interface, processor, symbol)
     Path(folder).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as drafts:  # so that a full disk leaves the old pair
-        contents = {exported.header: text, exported.object_file: code}
-        for path, data in contents.items():
-            Path(drafts, path.name).write_bytes(data)
+    contents: dict[Path, list[bytes | memoryview]] = {exported.header: [text], exported.object_file: [code]}
+    if weights:
+        contents[weights] = [interface.layout.table, *(interface.weights[x] for x in interface.layout.offsets)]
+    with tempfile.TemporaryDirectory(dir=folder) as drafts:  # so that a full disk leaves the old files
+        for path, parts in contents.items():
+            with Path(drafts, path.name).open("wb") as file:
+                file.writelines(parts)
         for path in contents:
             Path(drafts, path.name).replace(path)
     return exported
+
+
+def _read(path: Path, is_whole: bool) -> bytes:
+    with path.open("rb") as file:
+        return file.read(-1 if is_whole else 64)
 
 
 def _processor(cpu: str | None) -> Processor:

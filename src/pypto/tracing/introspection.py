@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import re
 import sys
 import sysconfig
 import threading
@@ -21,7 +22,7 @@ ARRAYS = (torch.Tensor, np.ndarray)
 _LIBRARIES = {"pypto", "torch", "numpy", "pytest", "_pytest"}
 # The parts of those that are the Python of a model, and are followed as the program's own is.
 _MODEL_CODE = ("torch.nn.modules.", "torch.nn.utils.", "pypto.frontend.whole_modules")
-_LAYERS_HELPERS = ("_canonical_mask", "_none_or_dtype")
+_ATTENTION = re.compile(r"multi_head_attention_forward|_mha_.*|_in_projection.*|_.*_mask|_none_or_dtype")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _ATOMS = (int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType)
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
@@ -40,9 +41,9 @@ def is_users(owner: types.FunctionType | types.ModuleType | type) -> bool:
     if isinstance(owner, type):
         return _is_users_class(owner)
     if isinstance(owner, types.FunctionType):
-        # The helpers of torch's layers, unlike its public functions, hand no call over to our tensors.
-        is_helper = owner.__globals__ is vars(torch.nn.functional) and owner.__name__ in _LAYERS_HELPERS
-        return is_helper or is_users_code(owner.__code__, owner.__globals__)
+        # Torch's attention layer keeps its Python among the functions.
+        is_attention = owner.__globals__ is vars(torch.nn.functional) and _ATTENTION.fullmatch(owner.__name__)
+        return bool(is_attention) or is_users_code(owner.__code__, owner.__globals__)
     is_built_in = getattr(owner.__spec__, "origin", None) in ("built-in", "frozen")
     return not is_built_in and _is_users_file(vars(owner).get("__file__") or "", owner.__name__)
 

@@ -43,6 +43,7 @@ class HiddenArgument(NamedTuple):
     shape: tuple[int, ...]
     reads: Sequence[Read] = ()
     make: Maker | None = None
+    is_seed: bool = False  # of random numbers, so that any contents will do
 
     @property
     def is_constant(self) -> bool:

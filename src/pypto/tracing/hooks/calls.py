@@ -178,6 +178,8 @@ def _report_library(trace: Trace, target: Any, arguments: Sequence[Any]) -> None
     is_shallow = module in (None, "builtins", "itertools", "math") and not any(map(_is_opaque, given))
     for argument in given:
         reads.use(argument, deeply=not is_shallow)
+    if not is_shallow or target is map or target is filter:  # which may call a module
+        reads.survey([each for each in given if isinstance(each, torch.nn.Module)], frozenset(["forward"]))
 
 
 def _is_opaque(value: object) -> bool:

@@ -347,6 +347,12 @@ def _is_compiling(_: object, /) -> bool:
     return True
 
 
+@_model(torch.overrides.has_torch_function, torch.backends.mha.get_fastpath_enabled)
+def _no_shortcut(*_: object) -> bool:
+    """Has torch's layers run their Python, where they would hand the call over, or take a fused operator."""
+    return False
+
+
 _model(torch.nn.Module.__call__)(modules.call)
 _model(checkpoint)(custom_gradients.checkpoint)
 _model(methods_of=type(torch.autograd.Function), when=custom_gradients.is_followed_apply)(custom_gradients.apply)

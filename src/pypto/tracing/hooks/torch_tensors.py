@@ -99,7 +99,7 @@ class TorchTensors(TorchFunctionMode):
             known.attach(operand, known.LazyValue(lambda: self.look_at(tensor).detach()))
 
     def fresh(self, make: hidden.Maker, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-        self._arguments.append((argument := HiddenArgument("seed", dtype, tuple(shape), make=make), None))
+        self._arguments.append((argument := HiddenArgument("seed", dtype, tuple(shape), make=make, is_seed=True), None))
         return self._add(*argument[:3])
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from pypto.backends.cpu.llvm.values import Pointer, Value
 from pypto.backends.cpu.processor import Processor
 from pypto.ir import nodes as ir
 from pypto.ir import sizes
-from pypto.ir.dtype import INT32
+from pypto.ir.dtype import INT32, INT64
 from pypto.ir.signature import Signature
 
 ENTRY = "standalone.entry"
@@ -22,14 +22,22 @@ ENTRY = "standalone.entry"
 def define(module: Module, interface: CInterface, processor: Processor) -> None:
     f, signature = NativeFunction(module, returns="i32"), Signature(interface.program)
     frame = Frame(f, signature.variables, None)
-    frame.buffers = {buffer: f.pointer() for buffer in signature.pointers}
+    block = f.pointer() if interface.weights else None
+    pointers = {buffer: f.pointer() for buffer in interface.pointers}
+    extents = [f.integer() for _ in interface.sizes]
+    if block is not None:
+        pointers |= {buffer: block + offset for buffer, offset in interface.layout.offsets.items()}
+    frame.buffers = {buffer: pointers[buffer] for buffer in signature.pointers}
 
     def fail_if(condition: Value, status: Status) -> None:
         with f.when(condition):
             f.leave(f.constant(status, INT32))
 
-    for size in interface.sizes:
-        value = f.integer()
+    if block is not None:
+        fail_if(block.as_int().eq(0), Status.ERROR_NULL)
+        for number, word in enumerate(interface.layout.first_words):
+            fail_if((block + 8 * number).load(INT64).ne(word), Status.ERROR_WEIGHTS)
+    for size, value in zip(interface.sizes, extents, strict=True):
         fail_if((value < 0) | (value > ir.MAX_EXTENT), Status.ERROR_SIZE)
         fail_if(frame.values.setdefault(size.var, value).ne(value), Status.ERROR_SIZE)
         if size.buffer.is_packed and size.axis == len(size.buffer.shape) - 1:
@@ -46,6 +54,8 @@ def define(module: Module, interface: CInterface, processor: Processor) -> None:
     for start, end in zip(starts, ends, strict=True):
         fail_if(start.eq(0) & end.ne(0), Status.ERROR_NULL)
     for (a, first), (b, second) in itertools.combinations(enumerate(interface.pattern), 2):
+        if signature.pointers[a] in interface.weights and signature.pointers[b] in interface.weights:
+            continue
         if first.origin == second.origin:
             fail_if(starts[a].ne(starts[b]), Status.ERROR_OVERLAP)
         elif first.group != second.group and (signature.written[a] or signature.written[b]):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+from pypto.backends.cpu.export.weights import WeightsLayout
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.expr import Var
@@ -20,6 +22,8 @@ class Status(IntEnum):
     ERROR_PROCESSOR = 4
     ERROR_NULL = 5
     ERROR_CHECK = 6
+    ERROR_WEIGHTS = 7
+    ERROR_FILE = 8
 
 
 class SizeParameter(NamedTuple):
@@ -35,13 +39,22 @@ class SizeParameter(NamedTuple):
 
 @dataclass(frozen=True)
 class CInterface:
-    """The C function's parameters: a pointer for each of the program's, and then `sizes`."""
+    """The C function's parameters: a pointer to the `weights` if there are any, `pointers`, and then `sizes`."""
 
     program: ir.Program
     pattern: AliasPattern
     arity: int  # the parameters that follow so many are what the kernel returns
     equal_axes: Sequence[Sequence[tuple[int, int]]]  # by parameter and axis
     constants: Mapping[str, object]
+    weights: Mapping[ir.Buffer, memoryview] = field(default_factory=dict)  # the parameters that are in a file
+
+    @functools.cached_property
+    def layout(self) -> WeightsLayout:
+        return WeightsLayout([*self.weights])
+
+    @property
+    def pointers(self) -> list[ir.Buffer]:
+        return [each for each in self.program.parameters if each not in self.weights]
 
     @property
     def sizes(self) -> list[SizeParameter]:
