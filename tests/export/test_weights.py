@@ -54,9 +54,7 @@ class Model(nn.Module):
 def test_the_header_loads_its_own_file_and_no_other(compiler, tmp_path):
     torch.manual_seed(0)
     models, wanted = [Model(), Model()], []
-    exported = [
-        each.predict.export(tmp_path / name, X) for each, name in zip([*models, Model(6)], ".bc", strict=True)
-    ]
+    exported = [each.predict.export(tmp_path / name, X) for each, name in zip([*models, Model(6)], ".bc", strict=True)]
     for model in models:
         _, last = model.predict(X), model.predict(X)
         wanted.append([OK, last["y"][2, 1].item(), last["total"][1].item()])

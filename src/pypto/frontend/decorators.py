@@ -244,14 +244,19 @@ class BoundKernel:
     """A kernel that is a method, with its object, which is its first constant."""
 
     def __init__(self, kernel: JitKernel, instance: object) -> None:
-        self.kernel, self.instance = kernel, instance
+        self._parts = kernel, instance  # Dynamo before torch 2.13 would take an attribute's kernel for a descriptor
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.kernel.call_on((self.instance, *args), kwargs)
+        kernel, instance = self._parts
+        return kernel.call_on((instance, *args), kwargs)
 
     @property
-    def __self__(self) -> object:
-        return self.instance
+    def kernel(self) -> JitKernel:
+        return self._parts[0]
+
+    @property
+    def instance(self) -> object:
+        return self._parts[1]
 
     @property
     def inlined(self) -> Callable[..., Any]:

@@ -155,7 +155,7 @@ class Reads:
         if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType) and value.__self__ is owner:
             return
         is_inherited = isinstance(owner, type) or name not in attributes_of(owner)
-        is_bound_afresh = is_inherited and _is_method(value) and value.__self__ is owner
+        is_bound_afresh = is_inherited and _is_method_of(owner, value)
         if self.is_tracked(owner) and not is_bound_afresh:
             self.note(owner, name, _in_module(owner, name, value) or read, value)
         elif is_inherited:
@@ -417,9 +417,10 @@ def _has_other_contents(container: Any, parts: list[Any]) -> bool:
     return _has_contents(_blanked(contents_of(container)), parts)
 
 
-def _is_method(value: object) -> bool:
-    """Whether a value is a bound method, of a function or of a kernel."""
-    return isinstance(value, types.MethodType) or (is_atom(type(value)) and hasattr(type(value), "__self__"))
+def _is_method_of(owner: object, value: Any) -> bool:
+    """Whether a value is a function or a kernel that is bound to `owner`."""
+    method = value.inlined if is_atom(type(value)) and hasattr(type(value), "inlined") else value
+    return isinstance(method, types.MethodType) and method.__self__ is owner
 
 
 def _in_module(owner: object, name: str, value: object) -> Callable[[], object] | None:
