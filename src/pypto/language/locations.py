@@ -18,6 +18,7 @@ from pypto.ir.location import NOWHERE, Location
 
 _OURS = (f"{Path(pypto.error.__file__).parent}{os.sep}", contextlib.__file__)
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"  # a call of `F.silu` comes to us through it
+_MODULES = str(Path(_TORCH, "nn", "modules"))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -26,12 +27,15 @@ def is_ours(filename: str) -> bool:
 
 
 def locate(frames: Iterable[tuple[FrameType, int]]) -> Location:
-    """Returns the user's part of a stack, which is given outermost first."""
+    """Returns the user's part of a stack, which is given outermost first. In torch's own modules it is their line."""
     chain: Location | None = None
+    in_module = NOWHERE
     for frame, line in frames:
-        if not frame.f_code.co_filename.startswith((*_OURS, _TORCH)):
-            chain = Location(frame.f_code.co_filename, line, frame.f_code.co_name, chain)
-    return chain or NOWHERE
+        if not (filename := frame.f_code.co_filename).startswith((*_OURS, _TORCH)):
+            chain = Location(filename, line, frame.f_code.co_name, chain)
+        elif filename.startswith(_MODULES):
+            in_module = Location(filename, line, frame.f_code.co_name)
+    return chain or in_module
 
 
 def located(error: BaseException, frames: Iterable[tuple[FrameType, int]]) -> PyptoError:

@@ -109,6 +109,7 @@ def hidden_from_dynamo(function: F) -> F:
 # Modules
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # in which `Module.__getattr__` looks, in its order
+detect_causal_mask = torch.nn.modules.transformer._detect_is_causal_mask
 
 
 def hook_tables(module: torch.nn.Module, kind: str) -> list[tuple[dict[str, Any], str]]:

@@ -91,7 +91,7 @@ def _words_of(guard: Guard) -> list[Word] | None:
     """Returns words of which one must change before a guard can fail, or None if there are no such."""
     if not isinstance(read := guard.read, functools.partial):
         return None
-    function, (owner, *keys) = read.func, read.args or [None]
+    function, owner, keys = read.func, read.args[0] if read.args else None, read.args[1:]
     if function is dict.get or function is operator.contains:
         return _versions(owner)
     if function is is_empty:

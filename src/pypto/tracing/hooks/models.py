@@ -33,6 +33,7 @@ from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arguments import tensors_in
 from pypto.language.torch_spellings.autocast import Autocasting
+from pypto.runtime import torch_internals
 from pypto.tracing.control_flow import statements
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves
@@ -302,11 +303,25 @@ _TORCH_CHECKS: dict[Any, type[Exception]] = {
 }
 
 
+@_model(torch._check_with, torch._check_tensor_all_with)
+def _check_with(_: object, /, error_type: type[Exception], cond: Any, message: Any) -> None:
+    _require(error_type, cond.all() if isinstance(cond, Tensor | torch.Tensor) else cond, message)
+
+
+@_model(torch._check_tensor_all)
+def _check_all(_: object, /, cond: Any, message: Any = None) -> None:
+    _require(RuntimeError, cond.all(), message)
+
+
 @_model(*_TORCH_CHECKS)
-@raises_for_the_program
 def check(function: Any, /, cond: object, message: Any = None) -> None:
     """Models torch's assertions, whose message may be a function."""
-    if not statements.require(cond, error := _TORCH_CHECKS[function], message or ""):
+    _require(_TORCH_CHECKS[function], cond, message)
+
+
+@raises_for_the_program
+def _require(error: type[Exception], cond: object, message: Any) -> None:
+    if not statements.require(cond, error, message or ""):
         raise error(message() if callable(message) else message or "")
 
 
@@ -351,6 +366,12 @@ def _is_compiling(_: object, /) -> bool:
 def _no_shortcut(*_: object) -> bool:
     """Has torch's layers run their Python, where they would hand the call over, or take a fused operator."""
     return False
+
+
+@_model(torch_internals.detect_causal_mask)
+def _is_said_to_be_causal(_: object, /, mask: object, is_causal: object = None, size: object = None) -> bool:
+    """Torch's transformer would look at the mask's elements, only to choose another way to the same result."""
+    return is_causal is True
 
 
 _model(torch.nn.Module.__call__)(modules.call)
