@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import pickle
 import sys
 import types
 import weakref
@@ -116,6 +117,7 @@ def test_a_replaced_weight_is_let_go():
         lambda model: model.append(nn.Linear(4, 2)),
         lambda model: setattr(model[2], "forward", torch.sigmoid),
         lambda model: setattr(model[1], "weight", nn.Parameter(torch.randn(4, 3).t())),
+        lambda model: setattr(model[3], "p", 1.0) or model.train(),
         lambda model: model[1].register_forward_hook(lambda module, args, result: result * module.bias),
         lambda model: model[1].register_forward_pre_hook(lambda _, args: args[0] + 1),
         lambda model: model[1].register_forward_pre_hook(
@@ -221,6 +223,62 @@ def test_a_kernel_updates_a_modules_state(make, traces):
         assert_close(kernel(X * step), twin(X * step))
         assert_close(model.state_dict(), twin.state_dict())
     assert len(traces) <= 2
+
+
+class Recurrent(nn.Module):
+    """Replaces a tuple and a list of tensors, and makes a table when it first needs it or a longer one."""
+
+    def __init__(self):
+        super().__init__()
+        self.pair, self.parts, self.length = (torch.ones(4), torch.ones(4)), [torch.ones(4)], 0
+        self.weight = nn.Parameter(torch.randn(4))
+
+    @functools.cached_property
+    def first_weight(self):
+        return self.weight.exp()
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length = len(x)
+            self.register_buffer("table", torch.arange(self.length)[:, None] * self.weight)
+        self.pair, self.parts = (self.pair[1] + x[0], self.pair[0]), [each * 2 for each in self.parts]
+        return x + self.table[: len(x)] + sum(self.pair) + sum(self.parts) + self.first_weight
+
+
+def test_state_in_containers_and_lazy_tables(traces):
+    kernel, twin = jitted(model := Recurrent()), copy.deepcopy(model)
+    kernel.explain(X[:1])
+    assert model.length == 0
+    for x in 3 * [X[:1]] + 3 * [X]:
+        assert_close(kernel(x), twin(x))
+        model.weight.mul_(2), twin.weight.mul_(2)
+    assert (model.length, len(traces)) == (2, 4)
+
+
+def test_an_element_that_python_reads_goes_to_run_time_once_it_changes(traces):
+    model = types.SimpleNamespace(scale=torch.tensor(2.0), count=torch.tensor([1]))
+    kernel = jitted(lambda x: x * model.scale.item() / float(model.scale) ** 2 + int(model.count))
+    for _ in range(4):
+        assert_close(kernel(X), X / model.scale + model.count)
+        model.scale += 1
+        model.count += 1
+    assert len(traces) == 2
+    model.scale = torch.tensor(7.0)
+    assert_close(kernel(X), X / 7 + model.count)
+
+
+def test_a_kernel_of_a_module_is_copied_with_it():
+    kernel = pypto.jit(model := mlp())
+    copies, wanted = [copy.deepcopy(kernel), pickle.loads(pickle.dumps(kernel))], model(X)
+    model[1].weight.zero_()
+    assert_close([each(X) for each in copies], [wanted, wanted])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_modules_that_cannot_be_followed_are_refused():
+    for module, words in ((nn.LazyLinear(2), "not initialised yet"), (torch.jit.script(mlp()), "TorchScript")):
+        with pytest.raises(PyptoGeneralError, match=words):
+            jitted(module)(X)
 
 
 def test_a_kernel_without_arguments_steps_an_optimiser(traces):

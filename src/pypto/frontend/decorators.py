@@ -263,6 +263,8 @@ class BoundKernel:
         return types.MethodType(self.kernel.inlined, self.instance)
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("__copy__", "__deepcopy__"):  # which go by `__reduce__`
+            raise AttributeError(name)
         member = getattr(self.kernel, name)
         if name == "export":
             return lambda folder, /, *args, **kwargs: member(folder, self.instance, *args, **kwargs)

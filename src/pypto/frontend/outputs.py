@@ -84,8 +84,8 @@ class Patterns:
                 self._numbers[id(value)] = len(self.values)
                 self.values.append((path, value))
             return self._numbers[id(value)]
-        is_older = self._start.holds(value) or reads_of(self._trace).is_tracked(value)
-        if is_older and not isinstance(value, tuple):
+        if self._is_older(value):
+            reads_of(self._trace).pinned.add(id(value))
             return (value,)
         if (parts := _parts_of(value)) is None:
             if not (is_plain(value) or isinstance(value, _UNCHANGING) or is_atom(type(value))):
@@ -97,6 +97,13 @@ class Patterns:
         patterns = [(step, self.of(part, None if path is None else (*path, step))) for step, part in parts.items()]
         self._open.remove(id(value))
         return type(value), tuple(patterns)
+
+    def _is_older(self, value: object) -> bool:
+        """Whether a value is older than the trace. One that the trace stored and read back is tracked too."""
+        if isinstance(value, tuple) or self._start.holds(value):
+            return not isinstance(value, tuple)
+        is_tracked = reads_of(self._trace).is_tracked(value)
+        return is_tracked and not any(isinstance(each, Tensor) for each in _leaves(value, self._start))
 
     def stores(self) -> list[Handover]:
         """Returns a store for each tensor that the trace has left in an object, and has the trace take it out again."""
@@ -110,6 +117,7 @@ class Patterns:
 
     def _store(self, change: Mutation) -> Handover:
         owner, old, new = change.owner, change.old, change.new
+        reads_of(self._trace).pinned.add(id(owner))
         is_known = _is_variable(change) or _is_modules(change) or reads_of(self._trace).is_tracked(owner)
         if is_known and change.route and not isinstance(old, torch.nn.Parameter):
             if found := self._start.place(change.route):
@@ -139,7 +147,17 @@ def left_tensors(trace: Trace, start: Checkpoint) -> list[Mutation]:
             return False
         return is_torch_code or _is_modules(change) or isinstance(change.old, torch.Tensor)
 
-    return list(filter(is_left, start.mutations()))
+    changes = list(start.mutations())
+    left = list(filter(is_left, changes))
+    owners = {id(each.owner) for each in left if each.route}
+
+    def goes_with_them(change: Mutation) -> bool:
+        """Whether a change is that of a number or a flag beside such a tensor, as of a cache's length."""
+        tables = (vars(change.owner)[x] for x in MODULE_TABLES) if isinstance(change.owner, torch.nn.Module) else ()
+        is_beside = not owners.isdisjoint(map(id, (change.owner, *tables)))
+        return is_beside and not _is_variable(change) and bool(change.route) and is_plain(change.new)
+
+    return left + list(filter(goes_with_them, changes))
 
 
 def _is_modules(change: Mutation) -> bool:

@@ -110,7 +110,7 @@ def trace(
 ) -> Traced:
     """Returns a kernel's program for one call. As many of the `changing` numbers as can be are left to run time."""
     body, static = inspect.unwrap(function), arguments.as_static()
-    roots = {"kernel": function, "constants": list(arguments.constants.values())}
+    roots = {"": function, **arguments.constants}
     kernel = KernelInfo(function.__name__, _line_in(body, None), roots, {*_warnings_given.get(function, {}).values()})
     has_dynamic_sizes = not parameters.is_annotated and static.types != arguments.types
     assumed = Assumptions(Checkpoint(roots), frozenset(changing), has_dynamic_sizes)

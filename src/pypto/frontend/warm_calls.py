@@ -45,7 +45,7 @@ from pypto.runtime.routing import BACKEND_VARIABLE
 from pypto.runtime.torch_tensors import is_nz
 from pypto.tracing.generated import Source
 from pypto.tracing.guards.assumptions import Guard, Guards
-from pypto.tracing.guards.hidden_arguments import FETCHED, are_distinct
+from pypto.tracing.guards.hidden_arguments import FETCHED, are_distinct, through
 from pypto.tracing.guards.reads import is_empty
 from pypto.tracing.guards.traced_numbers import NO_NUMBERS
 from pypto.tracing.guards.watches import Watch
@@ -314,6 +314,8 @@ def _guarded_read(source: Source, read: Callable[[], object], value: object) -> 
             return f"{source.name(owner)}[{source.name(key)}]"
         if function is functools.reduce and owner is operator.getitem:
             return source.name(read.args[2]) + "".join(f"[{source.name(each)}]" for each in key)
+        if function is through and key is operator.getitem:
+            return f"{_guarded_read(source, read.args[0], value)}[{source.name(read.args[2])}]"
         if function is type:
             return f"type({source.name(owner)})"
     return f"{source.name(read)}()"

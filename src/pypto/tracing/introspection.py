@@ -123,7 +123,7 @@ def attributes_of(owner: object) -> Mapping[str, Any]:
 def members_of(owner: object) -> Mapping[str, Any]:
     """Returns an object's attributes, with those that a torch module keeps in dictionaries of its own."""
     held = attributes_of(owner)
-    if isinstance(owner, torch.nn.Module):
+    if isinstance(owner, torch.nn.Module) and "_modules" in held:  # or else it is still being made
         return {**held, **held["_parameters"], **held["_buffers"], **held["_modules"]}
     return held
 

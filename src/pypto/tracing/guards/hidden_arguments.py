@@ -7,20 +7,22 @@ and the guard asks only for its dtype and shape. A tensor that no read gives, su
 
 from __future__ import annotations
 
-import collections
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
 
 from pypto.language.hidden import Maker
+from pypto.runtime.torch_internals import MODULE_TABLES
+from pypto.tracing.control_flow.places import items, structure
 from pypto.tracing.guards.assumptions import Guard, Guards
-from pypto.tracing.introspection import UNBOUND
 
 TYPE = "dtype and shape"  # the `how` of a guard on a tensor's type
 FETCHED = "fetched"  # that of the guard on a hidden argument, which a launcher replaces with tests of its own
+_MAX_DEPTH = 4  # of containers that may be replaced
 
 Read = Callable[[], Any]
 
@@ -84,38 +86,58 @@ def are_distinct(*tensors: object) -> bool:
     return len(set(map(id, tensors))) == len(tensors)
 
 
-def refetching(
-    guards: Guards, tensors: Iterable[torch.Tensor], pinned: Set[int]
-) -> tuple[Guards, dict[int, list[Read]]]:
-    """Returns guards that let these tensors be replaced, and by each one's id the reads that give it.
+def refetching(guards: Guards, ids: Set[int], pinned: Set[int]) -> tuple[Guards, dict[int, list[Read]]]:
+    """Returns guards that let the tensors with these ids be replaced, and for each tensor the reads that give it.
 
-    Those whose ids are `pinned` keep their guards, since the kernel went by which object they are.
+    So may the lists, tuples and dictionaries that they are in. A read of such an object, as of `p.grad` or `pair[0]`,
+    is made of the one that stands in its place. `pinned` has those for which it matters which object they are.
     """
-    reads: dict[int, list[Read]] = {id(each): [] for each in tensors}
-    kept, on_tensors = [], collections.defaultdict[int, list[Guard]](list)
-    for guard in guards:
-        if id(guard.value) in reads:
-            reads[id(guard.value)].append(guard.read)
-        if id(guard.owner) in reads and guard.how != TYPE:
-            on_tensors[id(guard.owner)].append(guard)
-    # A tensor of which more than the type was read, such as its `grad`, is guarded for being that object.
-    replaceable = {x for x in reads if x not in pinned and all(map(_is_attribute, on_tensors[x]))}
-    for guard in guards:
-        if id(guard.owner) in replaceable and reads[id(guard.owner)]:
-            if guard.how != TYPE:
-                kept.append(Guard(functools.partial(_attribute, reads[id(guard.owner)][0], guard.how), guard.value))
-        elif id(guard.value) not in replaceable:
-            kept.append(guard)
-    return Guards(kept), reads
+    listed, givers, owned = list(guards), defaultdict[int, list[Guard]](list), defaultdict[int, list[Guard]](list)
+    for guard in listed:  # which grows
+        givers[id(guard.value)].append(guard)
+        owned[id(guard.owner)].append(guard)
+        if isinstance(guard.value, tuple) and len(givers[id(guard.value)]) == 1 and _holds_any(guard.value, ids):
+            listed += _guards_on_items(guard.value)
+
+    @functools.cache
+    def is_free(key: int) -> bool:
+        if key in pinned or not givers[key] or not all(each.how == TYPE or _takes_owner(each) for each in owned[key]):
+            return False
+        first, *others = givers[key]
+        return key in ids or (not others and first.how not in MODULE_TABLES and _holds_any(first.value, ids))
+
+    def read_of(guard: Any) -> Read:
+        if not is_free(id(guard.owner)):
+            return guard.read  # type: ignore[no-any-return]
+        return functools.partial(through, read_of(givers[id(guard.owner)][0]), guard.read.func, *guard.read.args[1:])
+
+    kept = []
+    for guard in (each for each in listed if each.how != TYPE or not is_free(id(each.owner))):
+        if not is_free(id(guard.value)):
+            kept.append(Guard(read_of(guard), guard.value) if is_free(id(guard.owner)) else guard)
+        elif id(guard.value) not in ids:
+            kept.append(Guard(functools.partial(through, read_of(guard), type), type(guard.value)))
+    return Guards(kept), {key: [*map(read_of, givers[key])] for key in ids}
 
 
-def _is_attribute(guard: Guard) -> bool:
-    is_getattr = isinstance(guard.read, functools.partial) and guard.read.func is getattr
-    return is_getattr and not isinstance(guard.value, torch.Tensor)
+def through(read: Read, function: Callable[..., Any], *args: Any) -> Any:
+    return function(read(), *args)
 
 
-def _attribute(read: Read, name: Any) -> object:
-    return getattr(read(), name, UNBOUND)
+def _takes_owner(guard: Guard) -> bool:
+    read = guard.read
+    return isinstance(read, functools.partial) and not read.keywords and bool(read.args) and read.args[0] is guard.owner
+
+
+def _holds_any(value: Any, ids: Set[int], depth: int = 0) -> bool:
+    parts = items(value) if structure(value) and depth < _MAX_DEPTH else ()
+    return any(id(part) in ids or _holds_any(part, ids, depth + 1) for part in parts)
+
+
+def _guards_on_items(parts: tuple[Any, ...]) -> list[Guard]:
+    """Returns guards on all of a tuple, which needed none while it could not be replaced."""
+    each = (Guard(functools.partial(operator.getitem, parts, n), x, parts, (n,)) for n, x in enumerate(parts))
+    return [Guard(functools.partial(len, parts), len(parts), parts, "len"), *each]
 
 
 def guard_on(arguments: Sequence[HiddenArgument]) -> Guard:

@@ -365,7 +365,7 @@ class Reads:
     def _settled(self, guard: Guard) -> Guard | None:
         if guard.how == "__dict__" and isinstance(guard.owner, type):  # a new view each time, of one dictionary
             return None
-        if (now := guard.read()) is guard.value:
+        if (now := guard.read()) is guard.value or (is_number(now) and is_same(now, guard.value)):
             return guard
         if now is not guard.read():  # each read makes a new object, so compare their contents
             if _key(now) == (key := _key(guard.value)):

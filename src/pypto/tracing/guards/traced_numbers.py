@@ -29,6 +29,7 @@ from pypto.language.scalars.kinds import NumberProxy, RunTimeNumber
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.contents import TensorObject
 from pypto.tracing.generated import Source
+from pypto.tracing.sameness import is_same
 
 MAX_SCALARS = 64  # that one launch passes
 MAX_STEPS = 256  # of Python arithmetic in each call
@@ -149,7 +150,7 @@ class Numbers:
     def formula(self) -> Formula:
         """Returns the finished formula. An attribute or an item that the trace has changed counts as looked at."""
         for read, number in self._read.values():
-            if read() is not number._value:
+            if not is_same(read(), number._value):
                 look_at(number)
         if not self._source.lines:
             return NO_NUMBERS

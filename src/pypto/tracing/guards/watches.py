@@ -45,7 +45,7 @@ def _version_offset() -> int | None:
         holder.key = value  # for which Python has a quicker way, once it has run a few times
 
     changes: list[tuple[Any, Any]] = [(vars(holder), assign), (vars(holder), functools.partial(setattr, holder, "key"))]
-    changes += [(table, functools.partial(operator.setitem, table, "key")) for table in (vars(holder), ordered, {})]
+    changes += [(x, functools.partial(operator.setitem, x, "key")) for x in (vars(holder), ordered, {"key": 0})]
     for table, change in changes:
         for value in range(1, 40):
             before = {offset: _word(table, offset) for offset in offsets}
@@ -91,7 +91,8 @@ def _words_of(guard: Guard) -> list[Word] | None:
     """Returns words of which one must change before a guard can fail, or None if there are no such."""
     if not isinstance(read := guard.read, functools.partial):
         return None
-    function, owner, keys = read.func, read.args[0] if read.args else None, read.args[1:]
+    function, keys = read.func, read.args[1:]
+    owner: Any = read.args[0] if read.args else None
     if function is dict.get or function is operator.contains:
         return _versions(owner)
     if function is is_empty:

@@ -7,6 +7,7 @@ which a later iteration of a loop may supply.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import operator
@@ -105,6 +106,8 @@ def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
     # In these cases the read runs opaque code, which may reach older objects.
     if isinstance(member, functools.cached_property):
         reads.survey([member], frozenset([name]))
+        with torch_tensors.of(trace).left_to_torch() if reads.is_tracked(owner) else contextlib.nullcontext():
+            getattr(owner, name)  # the cache outlives the trace
     elif isinstance(owner, super) or (member is UNBOUND and has_fallback and not reads.is_tracked(owner)):
         reads.survey([cast(Any, owner).__self__ if isinstance(owner, super) else owner], frozenset([name]))
     if isinstance(owner, ARRAYS) and name not in _METADATA and not callable(member):

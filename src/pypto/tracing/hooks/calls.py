@@ -106,6 +106,8 @@ def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
         reads_of(trace).pinned.update(map(id, arguments if target is id else ()))
         return target
     reads = reads_of(trace)
+    if (target is int or target is float) and len(arguments) == 1 and torch_tensors.of(trace).is_number(arguments[0]):
+        return lambda tensor: call(target, torch_tensors.of(trace).number(tensor))()
     if _takes_operands(trace, target, arguments):
         return functools.partial(_on_operands, target)
     if hasattr(type(target), "cache_info") and all(is_plain(x) or reads.is_tracked(x) for x in arguments):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from pypto.error import GradientError, runtime_error
 from pypto.language import grad_modes
@@ -34,6 +35,8 @@ def call(_: object, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> An
     trace.state(CalledModules).any = True
     if reads_of(trace).is_tracked(module):
         reads_of(trace).note(module, ("type", None), partial(type, module), type(module))
+    if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+        runtime_error(f"this `{type(module).__name__}` is not initialised yet. Call it once outside the kernel")
     if grad_modes.is_followed.get() and (_hooks(trace, module, "backward") or _hooks(trace, module, "backward_pre")):
         message = f"a `{type(module).__name__}` has a backward hook, which a derived backward pass would not call"
         raise GradientError(RuntimeError(f"{message}. Remove it, or call that module outside the kernel"))

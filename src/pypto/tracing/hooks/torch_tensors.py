@@ -129,6 +129,8 @@ class TorchTensors(TorchFunctionMode):
 
     def member(self, tensor: Any, name: str) -> Any:
         """Returns a method or a view of a torch tensor as the kernel's tensor has it, or None if it is not recorded."""
+        if name == "item" and self.is_number(tensor):
+            return functools.partial(self.number, tensor)
         is_operation = name in _VIEWS or callable(getattr(torch.Tensor, name, None))
         if not (is_operation and self.is_recorded(tensor, name)):
             return None
@@ -153,6 +155,8 @@ class TorchTensors(TorchFunctionMode):
         tensors = [each for each in given if issubclass(type(each), torch.Tensor)]
         if self._is_paused or recording.active() is None:
             return func(*args, **kwargs)
+        if isinstance(func, torch.ScriptMethod):
+            runtime_error("a kernel cannot see the weights of a TorchScript module. Call the module that was scripted")
         if name in ("__get__", "__set__"):
             return self._property(func, func.__self__.__name__, *args)
         is_mixed = tensors and any(isinstance(each, Tensor) for each in given)
@@ -168,6 +172,21 @@ class TorchTensors(TorchFunctionMode):
             if issubclass(type(each), torch.Tensor):
                 self._made[storage_id(each)] = each
         return result
+
+    def is_number(self, tensor: Any) -> bool:
+        """Whether a value is a tensor of the program's, whose one element Python may read."""
+        is_older = issubclass(type(tensor), torch.Tensor) and self._reads.is_tracked(tensor) and not self.is_new(tensor)
+        return is_older and tensor.numel() == 1 and not self.is_recorded(tensor, "item")
+
+    def number(self, tensor: torch.Tensor) -> Any:
+        """Returns `tensor.item()`. As a number in an attribute does, it goes to run time once it is seen to change."""
+        self._looked_at.add(storage_id(tensor))
+        self._reads.pinned.add(id(tensor))
+        with torch_internals.without_overrides():
+            value = (read := functools.partial(torch.Tensor.item, tensor))()
+        if (proxy := self._reads.proxy(tensor, "item()", read, value)) is None:
+            self._reads.note(tensor, "item()", read, value)
+        return value if proxy is None else proxy
 
     def look_at(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a tensor, whose elements the program now depends on."""
@@ -228,8 +247,7 @@ class TorchTensors(TorchFunctionMode):
         """Returns the finished trace's guards, now on the types of its hidden arguments, and those arguments."""
         if not self._arguments:
             return guards, []
-        tensors = [tensor for _, tensor in self._arguments if tensor is not None]
-        guards, reads = hidden_arguments.refetching(guards, tensors, self._reads.pinned)
+        guards, reads = hidden_arguments.refetching(guards, self._operands.keys(), self._reads.pinned)
         written = self._written_by(program)
         arguments = [
             each if tensor is None else self._found(each, tensor, reads[id(tensor)], storage_id(tensor) in written)
