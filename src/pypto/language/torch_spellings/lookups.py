@@ -16,10 +16,11 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
 from pypto.language import checks, grad_modes, ops, tiles
-from pypto.language.ops.gathering import indices_of, require_within
+from pypto.language.ops.gathering import LOOKUP, indices_of, require_within
 from pypto.language.ops.indexing import data_ends
 from pypto.language.ops.operands import NUMBER, Operand, Scalar, axis_of, replaced
 from pypto.language.padding import require_same_length
+from pypto.language.recording import current
 from pypto.language.scalars.integers import from_expr
 from pypto.language.scalars.positions import to_int
 from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
@@ -214,21 +215,25 @@ def scatter_reduce_into(
 
 
 def _scattered_extremes(input: Tensor, dim: int, index: Tensor, src: Tensor, is_max: bool, with_self: bool) -> Tensor:
-    """Returns the extreme at each place. The values are stored in sorted order, so that the winner comes last."""
-    NUMBER.shared_by(input, src)
-    places, whole = rounded(index), rounded(src)
+    """Returns the extreme at each place. A loop takes one slice along `dim` at a time, in which no place repeats."""
+    places, whole, axis = rounded(index), rounded(src), axis_of(dim, input.dim)
     require_within(places.shape, whole.shape, "src")
-    src = Tensor.of(
-        tiles.remap(whole, places.shape, tuple(map(ex.minimum, places.valid, whole.valid)), ir.axes(places.shape))
-    )
-    keys = src if is_max else -src if src.dtype.is_float else ops.bitwise_not(src)  # NaN stays the greatest
-    order = ops.argsort(keys, dim)
-    found = ops.scatter(input, dim, ops.gather(index, dim, order), ops.gather(src, dim, order))
-    found = (ops.maximum if is_max else ops.minimum)(found, input) if with_self else found
+    valid = tuple(map(ex.minimum, places.valid, whole.valid))
+    src = Tensor.of(tiles.remap(whole, places.shape, valid, ir.axes(places.shape)))
+    dtype = working(NUMBER.shared_by(input, src))
+    found, values = (ops.clone(constant(converted(each, dtype))) for each in (input, src))
+    if not with_self:
+        ops.scatter_(found, dim, index, values)
+    shape, extents, every = replaced(places.shape, axis, 1), replaced(valid, axis, ex.ONE), rounded(values)
+    with current().repeat(valid[axis]) as step:
+        at, new = (tiles.remap(x, shape, extents, replaced(ir.axes(shape), axis, step)) for x in (places, every))
+        old = found.storage.load(shape, extents, target := replaced(ir.axes(shape), axis, LOOKUP), [at])
+        found.contents.store(target, tiles.apply("max" if is_max else "min", old, new), "set", [at])
+    found = converted(found, input.dtype)
     if not (grad_modes.is_followed.get() and input.dtype.is_float):
         return found
     # In torch equal elements share the gradient. One of `input` counts among them even if it is left out.
-    found, dtype = constant(found), working(input.dtype)
+    found = constant(found)
     stays, wins = input == found, src == ops.gather(found, dim, index)
     own, other = (ops.where(mask, converted(x, dtype), 0) for mask, x in ((stays, input), (wins, src)))
     sums = ops.scatter(own if with_self else ops.scatter(own, dim, index, 0), dim, index, other, reduce="add")

@@ -117,7 +117,7 @@ def _inverse_of_erf(y: Tensor, tail: Tensor) -> Tensor:
     middle = 2 / (math.pi * 0.147) + log / 2
     t = (-log / 0.147 / ((middle * middle - log / 0.147).sqrt() + middle)).where(middle > 0, 0)
     t = torch.where(middle > 0, t, (middle * middle - log / 0.147).sqrt() - middle).sqrt()
-    for _ in range(4):
+    for _ in range(3):
         t = t.detach()
         step = torch.where(y < 0.5, t.erf() - y, tail - t.erfc()) * (t * t / 2).exp() * (t * t / 2).exp() * _ROOT_PI / 2
         t = t - step / (1 + t * step)
