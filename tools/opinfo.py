@@ -46,7 +46,7 @@ SECONDS_A_SAMPLE = 300
 
 PACKAGE = Path(pypto.__file__).parent
 # Their frames call the kernel's own functions and torch's, so what those raise seems to start there.
-CALLERS = {*(PACKAGE / "tracing" / "hooks").glob("*.py"), PACKAGE / "language" / "aten" / "internals.py"}
+CALLERS = set((PACKAGE / "tracing" / "hooks").glob("*.py"))
 
 
 class Case(NamedTuple):

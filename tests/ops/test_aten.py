@@ -170,7 +170,7 @@ def test_views_and_updates_reach_the_operand(interpreted):
     assert (x.tolist(), mean.tolist(), variance.tolist()) == ([[0, 6], [8, 0]], [1, 3], [1.5, 4.5])
 
 
-def test_a_partial_tile_is_for_pointwise_functions_only(interpreted):
+def test_a_partial_tile_is_right_or_refused(interpreted):
     def body(x, length, out, compute):
         out[0:] = compute(pypto.view(x, [4], [0], valid_shape=[length[0]]))
 
@@ -179,6 +179,8 @@ def test_a_partial_tile_is_for_pointwise_functions_only(interpreted):
     torch.testing.assert_close(out, torch.tensor([0, 0, math.log(2), 9]))
     run(lambda *tensors: body(*tensors, torch.trapezoid), x, torch.tensor([4]), out)
     assert out[0] == 7.5
+    run(lambda *tensors: body(*tensors, pypto.flipud), x, torch.tensor([3]), out)
+    assert out.tolist() == [3, 2, 1, 9]
     with pytest.raises(RuntimeError, match="`trapezoid` takes whole tensors, and axis 0 of a tile holds 3 of 4"):
         run(lambda *tensors: body(*tensors, torch.trapezoid), x, torch.tensor([3]), out)
 

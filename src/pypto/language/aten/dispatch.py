@@ -7,6 +7,7 @@ decomposition. A form in place, with `out` or with `_copy` that has no entry is 
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -16,11 +17,13 @@ from pypto.error import FeError, PyptoError, runtime_error
 from pypto.ir import expr as ex
 from pypto.language import checks, padding, recording
 from pypto.language.aten import decompositions, internals, spellings  # noqa: F401  they fill the table
+from pypto.language.aten.functions import DECOMPOSED_SPELLINGS
 from pypto.language.aten.internals import Operator
 from pypto.language.aten.remedies import remedy_for
 from pypto.language.aten.sizes import traced_value
 from pypto.language.aten.stand_ins import StandIn, empty, for_kernel, for_torch
 from pypto.language.aten.table import OPERATORS, Entry
+from pypto.language.locations import is_ours
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings import autocast, sharing
 from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, bind, tensors_in
@@ -43,9 +46,10 @@ def call(function: AnyFunction, name: str, args: Sequence[Any], kwargs: Argument
         try:
             return for_kernel(dispatch.run(function, for_torch([*args]), for_torch({**kwargs})))
         except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
-            if isinstance(error, PyptoError):
+            origin = traceback.extract_tb(error.__traceback__)[-1].filename
+            if isinstance(error, PyptoError) or (is_ours(origin) and origin != internals.__file__):
                 raise
-            raise FeError(error) from error
+            raise FeError(error) from None  # torch has refused the arguments
 
 
 class _Dispatch:
@@ -55,7 +59,7 @@ class _Dispatch:
         self._name, self._operands, self._mode = name, operands, mode
         self._open: list[Operator] = []  # that are being decomposed, outermost first
         self._is_decomposing = False  # in Python, whose calls torch need not check
-        self._are_whole = False  # whether the operands have been checked for padding
+        self._must_check_padding = name.removesuffix("_") not in DECOMPOSED_SPELLINGS.split()
 
     def run(self, function: AnyFunction, args: Sequence[Any], kwargs: Arguments) -> Any:
         with internals.Interceptor(self._record):
@@ -165,9 +169,9 @@ class _Dispatch:
 
     def _require_whole(self, op: Operator) -> None:
         """Makes the call raise on a partial tile, unless `op` is pointwise. Torch would take padding for data."""
-        if self._are_whole or any(torch.Tag.pointwise in each.tags for each in (op, *self._open)):
+        if not self._must_check_padding or any(torch.Tag.pointwise in each.tags for each in (op, *self._open)):
             return
-        self._are_whole = True
+        self._must_check_padding = False
         for tensor in (each for each in self._operands if not is_empty(each)):
             ends = padding.trimmed(tensor.storage.read()).valid
             for axis, (end, extent) in enumerate(zip(ends, tensor.storage.shape, strict=True)):

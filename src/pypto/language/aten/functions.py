@@ -16,6 +16,12 @@ from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arguments import AnyFunction, refuse_torch_tensors
 from pypto.language.torch_spellings.table import SPELLINGS, TorchSpelling
 
+# Like a spelling, each is `pypto.<name>` and takes partial tiles: its decomposition reads no size that padding changes.
+DECOMPOSED_SPELLINGS = (
+    "addcdiv addr column_stack count_nonzero deg2rad dist fliplr flipud float_power frac hsplit hstack isneginf "
+    "isposinf logaddexp2 msort quantile rad2deg rot90 row_stack sinc trace vsplit vstack"
+)
+
 
 @functools.cache
 def _by_function() -> dict[AnyFunction, TorchSpelling]:
@@ -68,4 +74,5 @@ def attribute(tensor: Tensor, name: str) -> Any:
 def public_functions() -> dict[str, AnyFunction]:
     """Returns the spellings that are also `pypto.<name>`."""
     public = (each for each in _by_function().values() if not each.is_in_place and not each.name.startswith("linalg_"))
-    return {each.name: each.as_function(f"`pypto.{each.name}`") for each in public}
+    torchs = {name: getattr(torch, name) for name in DECOMPOSED_SPELLINGS.split()}
+    return torchs | {each.name: each.as_function(f"`pypto.{each.name}`") for each in public}

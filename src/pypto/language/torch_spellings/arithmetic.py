@@ -141,11 +141,6 @@ def power(input: Operand, exponent: Operand) -> Tensor:
     return elementwise(lambda x: ops.pow(x, exponent), input, dtype=dtype)
 
 
-@spelling("float_power")
-def float_power(input: Operand, exponent: Operand) -> Tensor:
-    return elementwise(ops.pow, input, exponent, dtype=FP64)
-
-
 def log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     gap = ops.where(a == b, 0, -ops.abs(a - b))  # equal infinities have no difference
     return ops.maximum(a, b) + ops.log1p(ops.exp(gap))
@@ -179,12 +174,6 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Scalar = 1) -> Tensor:
     require_held(value, result_type(input, tensor1, tensor2))
     return elementwise(lambda x, a, b: x + a * value * b, input, tensor1, tensor2)
-
-
-@spelling("addcdiv")
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Scalar = 1) -> Tensor:
-    dtype = floating(result_type(input, tensor1, tensor2))
-    return elementwise(lambda x, a, b: x + a * value / b, input, tensor1, tensor2, dtype=dtype)
 
 
 @spelling("ldexp")
@@ -234,7 +223,6 @@ spelling("atan2 arctan2")(_on_floats(ops.atan2))
 spelling("hypot")(_on_floats(ops.hypot))
 spelling("copysign")(_on_floats(ops.copysign))
 spelling("logaddexp")(_on_floats(log_add_exp))
-spelling("logaddexp2")(_on_floats(lambda a, b: log_add_exp(a * math.log(2), b * math.log(2)) / math.log(2)))
 spelling("xlogy")(_on_floats(x_log_y))
 spelling("bitwise_and")(_on_bits(_modular(ops.bitwise_and)))
 spelling("bitwise_or")(_on_bits(_modular(ops.bitwise_or)))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pypto.error import value_error
-from pypto.ir.dtype import BOOL, INT8, INT32, DataType
+from pypto.ir.dtype import INT8, INT32, DataType
 from pypto.ir.expr import as_expr
 from pypto.ir.extents import Size
 from pypto.language import ops
@@ -26,7 +26,7 @@ from pypto.language.torch_spellings.arguments import Arguments, listed, tensors_
 from pypto.language.torch_spellings.arithmetic import add
 from pypto.language.torch_spellings.empties import has_empty_axis, sizes_of
 from pypto.language.torch_spellings.pieces import is_at_most
-from pypto.language.torch_spellings.promotion import converted, elementwise, result_type, working
+from pypto.language.torch_spellings.promotion import converted, elementwise, working
 from pypto.language.torch_spellings.rearranging import diagonal, roll
 from pypto.language.torch_spellings.reductions import total
 from pypto.language.torch_spellings.requirements import require_broadcast_to, same_shape
@@ -275,15 +275,6 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> 
         second[theirs] = first[mine]
     kept = [letter for letter in (*first, *second) if (letter in first) != (letter in second)]
     return einsum(f"{first},{''.join(second)}->{''.join(kept)}", a, b)
-
-
-@spelling("addr", ranks={"vec1": [1], "vec2": [1]})
-def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
-    if (dtype := result_type(input, vec1, vec2)) is BOOL:
-        counts = (converted(each, INT32) for each in (input, vec1, vec2))
-        return converted(addr(*counts, beta=bool(beta), alpha=bool(alpha)), BOOL)
-    column, row = (ops.unsqueeze(converted(each, dtype), axis) for each, axis in ((vec1, 1), (vec2, 0)))
-    return addmm(converted(input, dtype), column, row, beta=beta, alpha=alpha)
 
 
 @_contraction("inner", zero_dim=_contracts_vectors)

@@ -11,15 +11,14 @@ from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, INT32, INT64, UINT8
 from pypto.language import checks, grad_modes, ops, tiles
 from pypto.language.ops.indexing import data_ends
-from pypto.language.ops.operands import FLOAT, NUMBER, Operand, Scalar, axis_of
+from pypto.language.ops.operands import NUMBER, Operand, axis_of
 from pypto.language.scalars.integers import SymInt, for_users
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor.tensor import Tensor
-from pypto.language.torch_spellings.arithmetic import lerp
-from pypto.language.torch_spellings.empties import refuse_empty, sizes_of
+from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.lookups import in_range
 from pypto.language.torch_spellings.pieces import extent_of, narrow
-from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, real, result_type, working
+from pypto.language.torch_spellings.promotion import aligned, converted, elementwise, result_type, working
 from pypto.language.torch_spellings.reductions import Reduction, amax, amin, needing_elements, reduction, running, total
 from pypto.language.torch_spellings.requirements import require_shape
 from pypto.language.torch_spellings.rules import at_least, counts_elements, like, moves_elements
@@ -133,24 +132,6 @@ def _median(input: Tensor, dim: int) -> Ranked:
     return Ranked(where(has_nan, largest, middle.values), where(has_nan, first, middle.indices))
 
 
-@reduction(
-    "quantile", dtypes={"input": FLOAT}, trim=counts_elements, applies=lambda given: not isinstance(given["q"], Tensor)
-)
-@real
-def quantile(input: Tensor, q: Scalar, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """The quantile `q`, interpolated linearly."""
-    refuse_empty("quantile", input)
-    if dim is None:
-        return with_rank(quantile(flatten(input), q, 0), input.dim if keepdim else 1)
-    if isinstance(q, int | float) and not 0 <= q <= 1:
-        value_error(f"q must be between 0 and 1, got {q}")
-    largest, values = amax(input, dim, keepdim=True), sort(input, dim).values
-    rank, _ = aligned(converted(input.valid_shape[axis_of(dim, input.dim)] - 1, input.dtype) * q, largest)
-    below, above = (ops.gather(values, dim, converted(whole(rank), INT32)) for whole in (ops.floor, ops.ceil))
-    result = where(largest != largest, largest, lerp(below, above, rank - ops.floor(rank)))
-    return result if keepdim else squeeze(result, dim)
-
-
 def _running_extreme(choose: Callable[[Tensor, Tensor], Tensor], side: int) -> Callable[..., Ranked]:
     def call(input: Tensor, dim: int) -> Ranked:
         x = converted(input, working(input.dtype))
@@ -208,4 +189,3 @@ reduction("max")(needing_elements(_extreme(ops.maximum, amax, ops.argmax)))
 reduction("min")(needing_elements(_extreme(ops.minimum, amin, ops.argmin)))
 spelling("cummax", trim=counts_elements)(_running_extreme(ops.maximum, 1))
 spelling("cummin", trim=counts_elements)(_running_extreme(ops.minimum, -1))
-spelling("msort")(lambda input: sort(input, 0).values)

@@ -25,7 +25,7 @@ from pypto.language.torch_spellings.arguments import Arguments, listed
 from pypto.language.torch_spellings.empties import sizes_of
 from pypto.language.torch_spellings.promotion import converted, result_type
 from pypto.language.torch_spellings.rules import at_least, counts_elements, never
-from pypto.language.torch_spellings.shapes import flatten, squeeze, unsqueeze, with_rank
+from pypto.language.torch_spellings.shapes import flatten, squeeze, unsqueeze
 from pypto.language.torch_spellings.table import spelling
 
 _cutting = functools.partial(spelling, ranks={"input": at_least(1)}, is_view=True)
@@ -197,20 +197,3 @@ def diff(
         is_numeric = x.dtype.is_float or x.dtype.is_int
         x = later - earlier if is_numeric else ops.ne(converted(later, INT32), converted(earlier, INT32))
     return x
-
-
-def _split_evenly(input: Tensor, sections: int | Sequence[int], dim: int) -> tuple[Tensor, ...]:
-    if not isinstance(sections, Sequence) and extent_of(input, dim) % _count(sections):
-        value_error(f"axis {dim} of {input.shape} does not split into {sections} equal pieces. Use tensor_split")
-    return tensor_split(input, sections, dim)
-
-
-@_joining("column_stack")
-def column_stack(tensors: Sequence[Tensor]) -> Tensor:
-    return cat([each if each.dim > 1 else ops.unsqueeze(each, 1) for each in _pieces(tensors)], 1)
-
-
-_cutting("hsplit")(lambda input, sections: _split_evenly(input, sections, min(1, input.dim - 1)))
-_cutting("vsplit", ranks={"input": at_least(2)})(lambda input, sections: _split_evenly(input, sections, 0))
-_joining("hstack")(lambda tensors: cat(tensors, min(1, _pieces(tensors)[0].dim - 1)))
-_joining("vstack row_stack")(lambda tensors: cat([with_rank(each, 2) for each in _pieces(tensors)]))

@@ -82,15 +82,6 @@ def roll(input: Tensor, shifts: SymInt | Sequence[SymInt], dims: Dims = None) ->
     return input
 
 
-@spelling("rot90", trim=counts_elements)
-def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
-    if len(dims) != 2 or len(axes_of(input, dims)) > ndim(input):
-        value_error(f"dims must name the two axes of a plane, got {dims}")
-    for _ in range(to_int(k, "k") % 4):
-        input = ops.transpose(flip(input, dims[1]), *dims)
-    return input
-
-
 def _repeats_no_axes(keyword: str) -> Callable[[Arguments], bool]:
     return lambda given: all_are_zero_dim(given) and no_sizes_in("counts", keyword)(given)
 
@@ -223,7 +214,3 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     places = [1, 0, *range(2, len(rows))] if indexing == "xy" and len(rows) > 1 else range(len(rows))
     shapes = ([-1 if axis == place else 1 for axis in range(len(rows))] for place in places)
     return broadcast_tensors(*map(reshape, rows, shapes))
-
-
-spelling("fliplr", trim=counts_elements)(lambda input: flip(input, 1))
-spelling("flipud", ranks={"input": at_least(1)}, trim=counts_elements)(lambda input: flip(input, 0))

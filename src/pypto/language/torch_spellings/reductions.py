@@ -13,18 +13,17 @@ from pypto.error import value_error
 from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, INT64, UINT8, DataType
 from pypto.language import checks, grad_modes, ops, tiles
-from pypto.language.ops.operands import FLOAT, NUMBER, Scalar, axis_of
+from pypto.language.ops.operands import FLOAT, Scalar, axis_of
 from pypto.language.recording import current
 from pypto.language.scalars.positions import to_exprs
 from pypto.language.tensor.tensor import Tensor, ndim, rounded
 from pypto.language.torch_spellings.arguments import Arguments, Dims, listed, tensors_in
-from pypto.language.torch_spellings.arithmetic import isclose, log_add_exp, sub
+from pypto.language.torch_spellings.arithmetic import isclose, log_add_exp
 from pypto.language.torch_spellings.empties import refuse_empty
 from pypto.language.torch_spellings.pieces import extent_of, is_at_most
 from pypto.language.torch_spellings.promotion import AnyDtype, converted, dtype_named, real, working
-from pypto.language.torch_spellings.rearranging import diagonal
 from pypto.language.torch_spellings.requirements import torch_shape
-from pypto.language.torch_spellings.rules import all_are_zero_dim, always, counts_elements, reduces_every_axis
+from pypto.language.torch_spellings.rules import all_are_zero_dim, counts_elements, reduces_every_axis
 from pypto.language.torch_spellings.selection import masked_fill
 from pypto.language.torch_spellings.shapes import axes_of, flatten, movedim
 from pypto.language.torch_spellings.surrogates import constant_where
@@ -276,11 +275,6 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     return running(log_add_exp, input, dim, -math.inf)
 
 
-@spelling("trace", ranks={"input": [2]}, dtypes={"input": NUMBER}, zero_dim=always, empty="any")
-def trace(input: Tensor) -> Tensor:
-    return total(diagonal(input), 0)
-
-
 @spelling("equal")
 def equal(input: Tensor, other: Tensor) -> object:
     ours, theirs = (to_exprs(torch_shape(each), "a shape") for each in (input, other))
@@ -296,7 +290,6 @@ def allclose(input: Tensor, other: Tensor, rtol: Scalar = 1e-5, atol: Scalar = 1
 
 _statistic("var_mean")(_with_mean(var))
 _statistic("std_mean")(_with_mean(std))
-_summation("count_nonzero")(lambda input, dim=None: total(converted(input, BOOL), dim))
 reduction("amax", one_dtype="input out")(needing_elements(amax))
 reduction("amin", one_dtype="input out")(needing_elements(amin))
 spelling("cumsum")(_scanning(ops.cumsum))
@@ -304,4 +297,3 @@ spelling("cumprod")(_scanning(_running_product))
 spelling("softmax")(_normalising(real(ops.softmax)))
 spelling("log_softmax")(_normalising(log_softmax))
 spelling("softmin")(_normalising(real(lambda x, dim: ops.softmax(-x, dim))))
-spelling("dist", zero_dim=always, empty="all")(lambda input, other, p=2: norm(sub(input, other), p))

@@ -9,7 +9,7 @@ import torch
 
 from pypto.ir.dtype import BOOL
 from pypto.language import ops
-from pypto.language.ops.operands import FLOAT, NUMBER, Scalar
+from pypto.language.ops.operands import NUMBER, Scalar
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import power
 from pypto.language.torch_spellings.promotion import converted, floating, real
@@ -59,10 +59,6 @@ for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     spelling(f"a{name} arc{name}")(_on_floats(getattr(ops, f"a{name}")))
 spelling("sigmoid expit")(_on_floats(ops.sigmoid))
 spelling("ndtr")(_on_floats(lambda x: ops.erfc(x * -math.sqrt(0.5)) * 0.5))
-spelling("sinc")(_on_floats(lambda x: ops.where(x == 0, 1, ops.sin(x * math.pi) / (x * math.pi))))
-spelling("frac", dtypes={"input": FLOAT})(_on_floats(lambda x: x - ops.trunc(x)))
-spelling("deg2rad")(_on_floats(lambda x: x * (math.pi / 180)))
-spelling("rad2deg")(_on_floats(lambda x: x * (180 / math.pi)))
 
 spelling("abs absolute")(lambda input: ops.abs(input))
 spelling("neg negative")(lambda input: ops.neg(input))
@@ -79,5 +75,3 @@ spelling("isnan")(_testing(ops.isnan))
 spelling("isfinite")(_testing(ops.isfinite))
 spelling("signbit")(_testing(ops.signbit))
 spelling("isinf")(_testing(lambda x: ops.abs(x) == math.inf))
-spelling("isposinf")(_testing(lambda x: x == math.inf))
-spelling("isneginf")(_testing(lambda x: x == -math.inf))

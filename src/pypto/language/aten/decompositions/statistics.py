@@ -41,23 +41,23 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tenso
 def _quantiles(
     x: Tensor, q: Tensor | float, dim: int | None, keepdim: bool, interpolation: str, skips_nan: bool
 ) -> Tensor:
-    q = q if isinstance(q, Tensor) else torch.scalar_tensor(q, dtype=x.dtype)
+    q = torch.scalar_tensor(q, dtype=x.dtype) if not isinstance(q, Tensor) else q if q.dim() else q.to(x.dtype)
     if x.dtype not in (torch.float32, torch.float64) or q.dtype is not x.dtype or q.dim() > 1 or not x.numel():
         value_error("a quantile takes FP32 or FP64 that is not empty, and as q a number or a vector of that dtype")
     if interpolation not in ("linear", "lower", "higher", "midpoint", "nearest"):
         value_error(f"interpolation is 'linear', 'lower', 'higher', 'midpoint' or 'nearest', not {interpolation!r}")
     require((q >= 0) & (q <= 1), "each q of a quantile must be from 0 to 1")
     values = (x.flatten() if dim is None else torch.atleast_1d(x).movedim(dim, -1)).sort(stable=True).values
-    last = values.shape[-1] - 1
-    if skips_nan:
-        ranks = (q.flatten() * ((values == values).sum(-1, keepdim=True) - 1)).clamp(min=0)
-    else:
-        ranks = torch.where(values[..., -1:].isnan(), last, q.flatten() * last)
+    last = (values == values if skips_nan else torch.ones_like(values, dtype=torch.bool)).sum(-1, keepdim=True) - 1
+    ranks = (q.flatten() * last).clamp(min=0)
+    ranks = ranks if skips_nan else torch.where(values.isnan().any(-1, keepdim=True), last, ranks)
     whole = {"higher": torch.ceil, "nearest": torch.round}.get(interpolation, torch.floor)(ranks)
     found = values.gather(-1, whole.long())
     if interpolation in ("linear", "midpoint"):
         found = found.lerp(values.gather(-1, ranks.ceil().long()), ranks - whole if interpolation == "linear" else 0.5)
-    return found.movedim(-1, 0).reshape((*q.shape, *x.sum(dim, keepdim).shape))
+    for axis in (range(x.dim()) if dim is None else [dim % x.dim()]) if keepdim and x.dim() else ():
+        found = found.unsqueeze(axis)
+    return found.movedim(-1, 0) if q.dim() else found.squeeze(-1)
 
 
 @decomposition("quantile")
