@@ -161,6 +161,20 @@ def test_forward_mode_that_a_graph_enters(interpreted):
     torch.testing.assert_close(found, with_duals(unmixed, *small())[1])
 
 
+def test_two_outputs_in_one_new_tensor_get_their_tangents(interpreted):
+    @pypto.differentiable
+    @pypto.jit
+    def both(a: pypto.Tensor, b: pypto.Tensor, product: pypto.Tensor, total: pypto.Tensor):
+        product[:], total[:] = a * b, a + b
+
+    def model(a, b):
+        out = a.new_empty(2, 2, 2)
+        both(a, b, out[0], out[1])
+        return out
+
+    torch.testing.assert_close(along(model)(*small()), along(lambda a, b: torch.stack([a * b, a + b]))(*small()))
+
+
 def test_a_jacobian_takes_one_launch():
     for jacobian in (func.jacrev, func.jacfwd):
         with pypto.profile() as profile:

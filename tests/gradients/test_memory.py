@@ -77,6 +77,13 @@ def test_a_recurrence_that_reads_its_history(name, is_local, monkeypatch):
     assert_gradients_are_right(kernel, x[:40])
 
 
+def test_a_second_derivative_keeps_a_history_and_not_a_tape_of_it():
+    x = torch.empty(4000, 8)
+    second = backward(backward(recorded(recurrence(next(iter(WHOLE.values())), False), x, x.clone())))
+    sizes = (node.buffer.bytes for node in ir.walk(second.body) if isinstance(node, ir.Allocate))
+    assert max((size.const for size in sizes), default=0) < 16 * x.nbytes
+
+
 @pytest.mark.triton
 def test_a_history_of_scatters_and_of_stores_of_several_sizes(backend):
     @pypto.differentiable

@@ -10,6 +10,7 @@ import pypto
 from pypto import Tensor
 from pypto.ir import nodes as ir
 from pypto.ir.expr import as_expr
+from tests.fuzz import whole_gradients
 from tests.fuzz.gradients import shrunk
 from tests.gradients.derivation import backward, recorded
 from tests.language.test_whole_axes import FUNCTIONS, WIDTH, Batch, attention, variants
@@ -94,6 +95,11 @@ def test_loops_that_carry_whole_axes(function, monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
     with shrunk() if function is with_history else contextlib.nullcontext():
         assert_one_program(function, 1, range)
+
+
+def test_random_programs(monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
+    assert [fault for seed in (34, 35) for fault in whole_gradients.check(seed)] == []
 
 
 def test_attention_keeps_no_score_matrix():

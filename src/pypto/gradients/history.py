@@ -18,6 +18,7 @@ from pypto.passes.copies import flat
 
 Write = ir.Store | ir.Move
 
+WINDING = "winding"  # the label of the loops of `wind`
 _CHUNK = 4096  # elements that are numbered at a time
 _DYNAMIC_WIDTH = 64
 
@@ -83,5 +84,5 @@ class BufferHistory:
             logged, held = writer.load(self._values, at, places), writer.load(past, place, places, (places,))
             writer.emit(ir.Store(past, place, logged.tile, "set", (places,)))
             writer.emit(ir.Store(self._values, at, held.tile))
-        writer.emit(ir.Loop(var, trips, body))
+        writer.emit(ir.Loop(var, trips, body, WINDING))
         writer.emit(ir.Set(self._version, wanted))

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pypto.gradients.history import BufferHistory, Write
+from pypto.gradients.history import WINDING, BufferHistory, Write
 from pypto.gradients.tapes import Path, Tape, TapeSite
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr, Var, as_expr, as_exprs
@@ -114,7 +114,8 @@ def _worth_a_history(buffer: ir.Buffer, reads: dict[ir.Node, Around], writes: di
     """Returns the reads whose tapes would be far larger than the buffer and all that is written to it."""
 
     def total(tile: ir.Tile, around: Around) -> int:
-        return _guess(as_exprs(tile.shape)) * _guess(node.trips for node in around if isinstance(node, ir.Loop))
+        loops = (x for x in around if isinstance(x, ir.Loop) and x.label != WINDING)  # which undo a write or two
+        return _guess(as_exprs(tile.shape)) * _guess(loop.trips for loop in loops)
 
     if any(isinstance(x, ir.Load | ir.Store) and x.ref.dtype is not buffer.dtype for x in (*reads, *writes)):
         return set()

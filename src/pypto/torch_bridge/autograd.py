@@ -91,7 +91,7 @@ def with_derivative(
     for number, placeholder in zip(outputs, made, strict=True):
         if number not in in_place:
             torch_internals.follow_base(whole[number])
-            torch_internals.apply(_Join, whole[number], placeholder, number in duals)
+            torch_internals.apply(_Join, whole[number], placeholder, torch_internals.has_tangent(whole[number]))
     return results
 
 
