@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 
 OLDEST := .venv-oldest
 TORCH_FACING := tests/torch_integration tests/npu tests/releases tests/runtime/test_tensor_readers.py \
-	tests/gradients/test_joining.py tests/export/test_export.py tests/triton
+	tests/gradients/test_joining.py tests/export/test_export.py tests/triton tests/ops/test_aten.py
 
 .PHONY: demo test test-oldest test-gpu lint bench bench-distributed bench-gpu fuzz opinfo
 
@@ -42,8 +42,8 @@ fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.fuzz.programs $(ARGS)
 
 opinfo: $(INSTALLED)
-	$(BIN)/python tools/opinfo.py --samples 20 $(ARGS)
-	$(BIN)/python tools/opinfo.py --samples 20 --gradients $(ARGS)
+	$(BIN)/python tools/opinfo.py --samples 20 $(if $(ARGS),,--min-pass 0.8) $(ARGS)
+	$(BIN)/python tools/opinfo.py --samples 20 --gradients $(if $(ARGS),,--min-pass 0.8) $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -212,6 +212,9 @@ def _on_meta(op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
     kinds = {type(each) for each in internals.leaves((args, kwargs))}
     if op.namespace != "aten" or StandIn not in kinds or torch.SymFloat in kinds:
         return None
-    with contextlib.suppress(NotImplementedError):
+    try:
         return internals.call(op, *internals.mapped(meta, (args, kwargs)))
-    return None
+    except NotImplementedError:
+        return None
+    except AssertionError as error:  # where the real operator has a RuntimeError
+        return runtime_error(str(error))

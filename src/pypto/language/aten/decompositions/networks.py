@@ -70,6 +70,27 @@ def batch_norm_without_stats(
     return batch_norm(x, weight, bias, None, None, training, momentum, eps)
 
 
+def _spelled_loss(name: str, names: str, x: Tensor, target: Tensor, *options: Any, **keywords: Any) -> Tensor:
+    """Calls the spelling of a loss, which takes by name what ATen gives by position, and `reduction` as a word."""
+    given = {"reduction": 1} | dict(zip(names.split(), options, strict=False)) | keywords
+    given["reduction"] = ("none", "mean", "sum")[given["reduction"]]
+    return for_torch(SPELLINGS[name].call(name, for_kernel([x, target]), for_kernel(given)))
+
+
+for operators, options in {
+    "mse_loss": "reduction",
+    "l1_loss": "reduction",
+    "kl_div": "reduction",
+    "smooth_l1_loss": "reduction beta",
+    "huber_loss": "reduction delta",
+    "binary_cross_entropy": "weight reduction",
+    "binary_cross_entropy_with_logits": "weight pos_weight reduction",
+    "nll_loss nll_loss_nd": "weight reduction ignore_index",
+    "cross_entropy cross_entropy_loss": "weight reduction ignore_index label_smoothing",
+}.items():
+    decomposition(operators)(functools.partial(_spelled_loss, operators.split()[0], options))
+
+
 @decomposition("max_unpool2d max_unpool3d")
 def max_unpool(x: Tensor, indices: Tensor, size: Sequence[int], *_: Sequence[int]) -> Tensor:
     """Puts each value at its position. In torch one that another overwrites gets the gradient too."""
