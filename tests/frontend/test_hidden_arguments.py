@@ -320,6 +320,8 @@ def test_a_kernel_without_source_calls_a_module(traces):
     assert len(traces) == 1
     model[1].register_forward_hook(lambda _, __, result: -result)
     assert_close(kernel(X), model(X) * names["scale"].exp())
+    with pytest.raises(PyptoGeneralError, match="`kernel` has no source"):
+        kernel(X[:, :3])
 
 
 def test_a_module_is_an_argument():

@@ -122,3 +122,26 @@ def test_a_graph_cannot_leave_a_tensor_in_an_object():
     kernel = pypto.jit(model)
     with pytest.raises(Exception, match=r"leaves a tensor in .*last"):
         torch.compile(lambda x: kernel(x), fullgraph=True, backend="eager")(X)
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4))
+
+    @pypto.differentiable
+    @pypto.jit
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_forward_that_is_a_kernel(is_nested):
+    layer = Scale()
+    model = nn.Sequential(layer, Scale()) if is_nested else layer
+    for captured in (
+        torch.compile(model, fullgraph=True, backend="aot_eager"),
+        torch.export.export(model, (X,)).module(),
+    ):
+        assert_close(captured(X), model(X))
+        assert_close(*(torch.autograd.grad(each(X).sum(), [*each.parameters()]) for each in (captured, model)))

@@ -85,6 +85,17 @@ def test_a_model_is_one_kernel_for_all_sizes(name, traced):
     assert len([*traced[0].guards]) < 900  # a survey of the library would give thousands
 
 
+@torch.no_grad()
+def test_decoding_with_a_static_cache_compiles_once(traced):
+    model = model_of("Llama", **SIZES)
+    caches = [transformers.StaticCache(config=model.config, max_cache_len=8) for _ in range(2)]
+    ours, theirs = pypto.jit(model), model
+    for token in torch.randint(9, (4, 1, 1)):
+        found, wanted = (run(token, None, None, cache)[0] for run, cache in zip((ours, theirs), caches, strict=True))
+        assert_close(found, wanted)
+    assert len(traced) == 2  # the first call makes the cache's tensors
+
+
 def test_a_model_is_trained():
     model, given = model_of("Bert", **SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0).train(), text(2, 5)
     kernel = pypto.differentiable(pypto.jit(model))

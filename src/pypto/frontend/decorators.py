@@ -262,6 +262,15 @@ class BoundKernel:
     def inlined(self) -> Callable[..., Any]:
         return types.MethodType(self.kernel.inlined, self.instance)
 
+    @property
+    def __code__(self) -> types.CodeType:
+        """What `torch.export` asks a `forward` for, with its signature."""
+        return self.kernel.inlined.__code__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.inlined)
+
     def __getattr__(self, name: str) -> Any:
         if name in ("__copy__", "__deepcopy__"):  # which go by `__reduce__`
             raise AttributeError(name)

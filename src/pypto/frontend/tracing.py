@@ -52,6 +52,7 @@ from pypto.tracing.sameness import constant_key, identical_parts
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
 _NOT_RETURNED = "a call with pypto.from_torch tensors returns nothing, so this is lost. Write it into one of them"
+_NO_SOURCE = "has no source, so its modules run as plain Python. Define it in a file, or use pypto.jit(module)"
 _COPIED = "an argument that holds tensors is copied for it. Write into the tensors, or return the new ones"
 
 _warnings_given: weakref.WeakKeyDictionary[object, dict[Hashable, Location]] = weakref.WeakKeyDictionary()
@@ -113,7 +114,7 @@ def trace(
     roots = {"": function, **arguments.constants}
     kernel = KernelInfo(function.__name__, _line_in(body, None), roots, {*_warnings_given.get(function, {}).values()})
     has_dynamic_sizes = not parameters.is_annotated and static.types != arguments.types
-    assumed = Assumptions(Checkpoint(roots), frozenset(changing), has_dynamic_sizes)
+    assumed = Assumptions(start := Checkpoint(roots), frozenset(changing), has_dynamic_sizes)
 
     def make_tracer() -> _Tracer:
         is_made_static = has_dynamic_sizes and not assumed.has_dynamic_sizes
@@ -124,6 +125,9 @@ def trace(
     except PyptoError as error:
         for name in parameters.absent(arguments) if _may_come_of_none(cause_of(error)) else ():
             error.args = (f"{error}\nThe argument for `{name}` is None. It must be a torch.Tensor wherever it is used",)
+        has_module = any(isinstance(each, torch.nn.Module) for each in start.objects.values())
+        if has_module and callees.rewritten(body, frozenset()).code is None:
+            error.args = (f"{error}\n`{kernel.name}` {_NO_SOURCE}",)
         raise
     for warning in outcome.trace.warnings:
         warn_once(function, *warning)

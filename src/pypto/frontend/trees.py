@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -62,4 +63,4 @@ def mapped(change: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> A
 
 def text_of(root: str, path: Path) -> str:
     """Returns a name for the part at the end of a path, such as `batch.ids.0`."""
-    return ".".join([root, *(step if isinstance(step, str) else str(step[0]) for step in path)])
+    return ".".join([root, *(step if isinstance(step, str) else re.sub(r"[^\w.]", "_", str(step[0])) for step in path)])

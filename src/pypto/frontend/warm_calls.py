@@ -293,7 +293,7 @@ def _require_constant(source: Source, read: str, value: object, is_tree: bool = 
 def _require_guards(source: Source, guards: Guards) -> None:
     """Writes the guards out as tests of identity, which cost far less. If one fails, `hold` may find an equal value."""
     watch = Watch(guard for guard in guards if guard.how != FETCHED)
-    source.require(*[f"{source.name(watch.holds)}()"] * bool(watch))
+    source.require(*[f"{source.name(watch.holds)}()"] * (not watch.is_empty))
     tests = [_as_test(source, guard) for guard in watch.others]
     source.lines += [f"try: holds = {' and '.join(tests) or True}", "except Exception: holds = False"]
     source.require(f"(holds or {source.name(Guards(watch.others).hold)}())")

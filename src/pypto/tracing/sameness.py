@@ -98,7 +98,7 @@ def constant_key(value: Any, depth: int = 0) -> Hashable:
     """Returns a key that is equal for constants that compile alike.
 
     Containers, NumPy arrays and objects that have a text are compared by contents. Code, and torch's modules and
-    tensors, are not.
+    tensors, are not, nor is an object that holds a tensor.
     """
     kind: Any = type(value)
     if kind in _EXACT:
@@ -122,7 +122,8 @@ def constant_key(value: Any, depth: int = 0) -> Hashable:
         is_weight = depth and math.prod(getattr(value, "shape", ())) > _MAX_ELEMENTS
         return Identical(value) if is_weight else (kind, constant_key(value.tolist()))
     if not is_atom(kind) and (is_users(kind) or isinstance(value, _NAMESPACES)) and (parts := _parts(value)):
-        return kind, constant_key(parts, depth + 1)  # which its text may leave out
+        key = kind, constant_key(parts, depth + 1)  # which its text may leave out
+        return Identical(value) if any(isinstance(each, torch.Tensor) for each in identical_parts(key)) else key
     return kind, str(value)
 
 

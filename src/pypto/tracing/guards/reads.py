@@ -105,7 +105,7 @@ class Reads:
         while id(value) in self._paths and id(value) not in seen:
             seen.add(id(value))
             value, key = self._paths[id(value)]
-            keys += [] if key in MODULE_TABLES else [str(key)]
+            keys += [] if key in MODULE_TABLES else [re.sub(r"[^\w.]", "_", str(key))]
         return ".".join(reversed(keys))
 
     def ignore(self, owner: object, how: Hashable) -> None:

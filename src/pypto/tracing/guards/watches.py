@@ -14,7 +14,7 @@ import gc
 import operator
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -105,59 +105,65 @@ def _words_of(guard: Guard) -> list[Word] | None:
     return _words_of_attribute(owner, keys[0], guard.value) if function is getattr else None
 
 
-class Watch:
-    """Guards, and the words that vouch for them. `others` are those that have none."""
+class _Snapshot(NamedTuple):
+    """The words that vouch for `calm`, as they were when those guards held. `restless` are tested one by one."""
 
-    def __init__(self, guards: Iterable[Guard]) -> None:
-        self.others = list(guards)
-        self._watched: list[Guard] = []
-        if len(self.others) > _FEW:
-            found = [(guard, _words_of(guard)) for guard in self.others]
-            self._watched, self.others = [x for x, words in found if words], [x for x, words in found if not words]
-        self._restless, self._misses = Guards([]), 0
-        self._state: tuple[Any, ...] = (np.zeros(1, np.intp), np.zeros(1, np.intp), b"", [])
+    calm: Sequence[Guard]
+    restless: Guards
+    memory: Any  # a view from the first word to the last
+    positions: Any
+    contents: bytes
+    owners: Sequence[object]  # which keeps the words in place
 
-    def __bool__(self) -> bool:
-        return bool(self._watched)
+    @classmethod
+    def of(cls, calm: Sequence[Guard], restless: Guards, words: Sequence[Word]) -> _Snapshot:
+        addresses = np.array(sorted({*map(_address, words), id(_Snapshot) + _WORD}), np.intp)  # so that there is one
+        positions = (addresses - addresses[0]) // _WORD
+        span: Any = (ctypes.c_char * (_WORD * int(positions[-1] + 1))).from_address(int(addresses[0]))
+        memory = np.frombuffer(span, np.intp)
+        return cls(calm, restless, memory, positions, memory.take(positions).tobytes(), [x for x, _ in words])
 
-    def holds(self) -> bool:
-        memory, positions, snapshot, _owners = self._state
-        if memory.take(positions).tobytes() != snapshot:
-            return self._test_each()
-        self._misses = 0
-        return self._restless.hold()
-
-    def _test_each(self) -> bool:
-        """Tests the guards themselves, and if they hold takes a new snapshot."""
-        if not Guards([*self._watched, *self._restless]).hold():
-            return False
-        self._misses += 1
-        found = [(guard, _words_of(guard) or []) for guard in self._watched]
-        changed = self._changed() if self._misses >= _PATIENCE else set()
-        is_calm = [bool(words) and changed.isdisjoint(map(_address, words)) for _, words in found]
-        calm = [each for each, is_kept in zip(found, is_calm, strict=True) if is_kept]
-        restless = [guard for (guard, _), is_kept in zip(found, is_calm, strict=True) if not is_kept]
-        self._restless, self._watched = Guards([*self._restless, *restless]), [guard for guard, _ in calm]
-        state = _snapshot([word for _, words in calm for word in words])
-        if is_true := Guards(self._watched).hold():  # another thread may have come between
-            self._state = state
-        return is_true
-
-    def _changed(self) -> set[int]:
-        memory, positions, snapshot, _ = self._state
-        differs = memory.take(positions) != np.frombuffer(snapshot, np.intp) if snapshot else []
-        return {memory.ctypes.data + _WORD * int(each) for each in positions[differs]} if snapshot else set()
+    def changed(self) -> set[int]:
+        """Returns the addresses of the words that now differ."""
+        differs = self.memory.take(self.positions) != np.frombuffer(self.contents, np.intp)
+        return {self.memory.ctypes.data + _WORD * int(each) for each in self.positions[differs]}
 
 
 def _address(word: Word) -> int:
     return id(word[0]) + word[1]
 
 
-def _snapshot(words: Sequence[Word]) -> tuple[Any, ...]:
-    """Returns a view of memory, the positions of the words in it, their bytes, and the objects that they lie in."""
-    words = [*words, (_snapshot, _WORD)]  # this function's class, so that there is always one
-    addresses = np.array(sorted({*map(_address, words)}), np.intp)
-    positions = (addresses - addresses[0]) // _WORD
-    span: Any = (ctypes.c_char * (_WORD * int(positions[-1] + 1))).from_address(int(addresses[0]))
-    memory = np.frombuffer(span, np.intp)
-    return memory, positions, memory.take(positions).tobytes(), [owner for owner, _ in words]
+class Watch:
+    """Tests those of some guards that words can vouch for. `others` are the rest."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        guards = list(guards)
+        found = [(guard, len(guards) > _FEW and _words_of(guard)) for guard in guards]
+        self.others, watched = [x for x, words in found if not words], [x for x, words in found if words]
+        self.is_empty, self._misses = not watched, 0
+        self._snapshot = _Snapshot.of(watched, Guards([]), [])._replace(contents=bytes(_WORD))  # which differs
+
+    def holds(self) -> bool:
+        _, restless, memory, positions, contents, _ = snapshot = self._snapshot
+        if memory.take(positions).tobytes() != contents:
+            return self._test_each(snapshot)
+        self._misses = 0
+        return restless.hold()
+
+    def _test_each(self, old: _Snapshot) -> bool:
+        """Tests the guards themselves, and if they hold takes a new snapshot."""
+        if not (Guards(old.calm).hold() and old.restless.hold()):
+            return False
+        self._misses += 1
+        changed = old.changed() if self._misses >= _PATIENCE else set()
+        calm, restless, watched = [], [*old.restless], list[Word]()
+        for guard in old.calm:
+            if (words := _words_of(guard)) and changed.isdisjoint(map(_address, words)):
+                calm.append(guard)
+                watched += words
+            else:
+                restless.append(guard)
+        new = _Snapshot.of(calm, Guards(restless), watched)
+        if Guards(calm).hold():  # another thread may have come between
+            self._snapshot = new
+        return True
