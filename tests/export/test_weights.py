@@ -49,9 +49,8 @@ class Model(nn.Module):
         return {"y": y, "total": self.total}
 
 
-@pytest.mark.parametrize("compiler", ["gcc", "g++"])
 @torch.no_grad()
-def test_the_header_loads_its_own_file_and_no_other(compiler, tmp_path):
+def test_the_header_loads_its_own_file_and_no_other(tmp_path):
     torch.manual_seed(0)
     models, wanted = [Model(), Model()], []
     exported = [each.predict.export(tmp_path / name, X) for each, name in zip([*models, Model(6)], ".bc", strict=True)]
@@ -64,9 +63,10 @@ def test_the_header_loads_its_own_file_and_no_other(compiler, tmp_path):
     for number, data in enumerate(damaged):
         (tmp_path / str(number)).write_bytes(data)
     paths = [*(each.weights for each in exported), *(tmp_path / str(n) for n in range(len(damaged) + 1)), tmp_path]
-    lines = run_c(tmp_path, MAIN % ", ".join(f'"{path}"' for path in paths), compiler).splitlines()
-    found = [[*map(float.fromhex, line.split())] for line in lines]
-    assert found == [*wanted, *[[WEIGHTS]] * (1 + len(damaged)), [FILE], [FILE]]
+    for compiler in "gcc", "g++":
+        lines = run_c(tmp_path, MAIN % ", ".join(f'"{path}"' for path in paths), compiler).splitlines()
+        found = [[*map(float.fromhex, line.split())] for line in lines]
+        assert found == [*wanted, *[[WEIGHTS]] * (1 + len(damaged)), [FILE], [FILE]]
     assert "(void *weights, const float *x, float *result_y, float *result_total, " in exported[0].header.read_text()
 
 

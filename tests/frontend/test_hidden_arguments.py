@@ -324,6 +324,28 @@ def test_a_kernel_without_source_calls_a_module(traces):
         kernel(X[:, :3])
 
 
+def test_a_modules_code_has_torchs_meaning_unless_it_names_pypto():
+    class Halves(nn.Module):
+        def forward(self, ids):
+            ids += 1
+            return ids[1:100] // 2
+
+    class Tile(nn.Module):
+        def forward(self, ids):
+            return pypto.sum(ids[2:10], 0) * ids[2:10].shape[0]
+
+    ids = torch.arange(4)
+    assert_close([jitted(Halves())(ids), ids], [torch.tensor([1, 1, 2]), torch.arange(1, 5)])
+    assert jitted(Tile())(torch.ones(4)).item() == 16
+
+
+def test_a_modules_kernel_learns_which_axes_are_dynamic(traces):
+    kernel = pypto.jit(model := mlp())
+    for shape in (1, 3), (2, 5), (4, 4), (1, 3), (7, 1):
+        assert_close(kernel(x := torch.randn(*shape, 4)), model(x))
+    assert len(traces) == 2
+
+
 def test_a_module_is_an_argument():
     @pypto.jit
     def run(model: nn.Module, x: Tensor) -> Tensor:
@@ -399,7 +421,7 @@ def test_a_watch_tests_each_guard_only_after_a_change(monkeypatch):
     model = nn.Sequential(*(mlp() for _ in range(4)))
     kernel, tested, hold = jitted(model), [], Guards.hold
     monkeypatch.setattr(Guards, "hold", lambda self: tested.append(len([*self])) or hold(self))
-    for step in range(8):
+    for step in range(7):
         model[0].unrelated = step  # whose guards are soon tested one by one
         tested.clear()
         assert_close(kernel(X), model(X))

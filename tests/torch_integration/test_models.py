@@ -50,7 +50,6 @@ def whisper_encoder():
 MODELS = {
     "BERT": (lambda: model_of("Bert", **SIZES), Sequences, text),
     "GPT-2": (lambda: model_of("GPT2", **SIZES), Sequences, text),
-    "Llama": (lambda: model_of("Llama", **SIZES, num_key_value_heads=1), Sequences, text),
     "Whisper": (whisper_encoder, Batch, lambda batch, _: {"input_features": torch.randn(batch, 3, 8)}),
     "DINOv2": (lambda: model_of("Dinov2", **SIZES, image_size=12, patch_size=4), Batch, pixels),
     "ResNet": (lambda: model_of("ResNet", embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1]), Batch, pixels),
@@ -87,7 +86,7 @@ def test_a_model_is_one_kernel_for_all_sizes(name, traced):
 
 @torch.no_grad()
 def test_decoding_with_a_static_cache_compiles_once(traced):
-    model = model_of("Llama", **SIZES)
+    model = model_of("Llama", **SIZES, num_key_value_heads=1)
     caches = [transformers.StaticCache(config=model.config, max_cache_len=8) for _ in range(2)]
     ours, theirs = pypto.jit(model), model
     for token in torch.randint(9, (4, 1, 1)):

@@ -265,7 +265,7 @@ class BoundKernel:
     @property
     def __code__(self) -> types.CodeType:
         """What `torch.export` asks a `forward` for, with its signature."""
-        return self.kernel.inlined.__code__
+        return cast(types.CodeType, self.kernel.inlined.__code__)
 
     @property
     def __signature__(self) -> inspect.Signature:

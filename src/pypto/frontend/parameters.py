@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from pypto.error import type_error, value_error
-from pypto.frontend import trees
+from pypto.frontend import trees, whole_modules
 from pypto.frontend.call_forms import (
     CallForm,
     CallSyntax,
@@ -180,6 +181,9 @@ class Parameters:
         self._bound(
             self._signature.bind_partial, [None] * max((x + 1 for x, _ in form if isinstance(x, int)), default=0)
         )
+        # A module's kernel has no annotations to say which axes are dynamic, so those are the ones seen to change.
+        self.learns_sizes = function is whole_modules.forward
+        self._sizes_seen: dict[tuple[int, int], tuple[int | None, ...]] = {}  # by the tensor's number and its rank
         self.tensors = [self._tensor(place, wrapping) for place, wrapping in form]
 
     def _annotated_parameters(self, definition: Definition) -> dict[str, AnnotatedParameter]:
@@ -236,7 +240,15 @@ class Parameters:
         constants = self.constants(others, kwargs)
         checked = [each.check(tensor) for each, tensor in zip(self.tensors, tensors, strict=True)]
         types, shapes = tuple(each for each, _ in checked), [shape for _, shape in checked]
+        types = tuple(itertools.starmap(self._as_learnt, enumerate(types))) if self.learns_sizes else types
         return Arguments(tensors, types, shapes, others, kwargs, constants).on_device_of(tensors)
+
+    def _as_learnt(self, number: int, kind: ArgumentType) -> ArgumentType:
+        if kind.zero_dim:
+            return kind
+        seen = self._sizes_seen.get(key := (number, len(kind.shape)), kind.shape)
+        self._sizes_seen[key] = tuple(a if a == b else None for a, b in zip(seen, kind.shape, strict=True))
+        return kind._replace(shape=self._sizes_seen[key])
 
     def constants(self, args: Sequence[object], kwargs: dict[str, Any]) -> dict[str, object]:
         names = {each.name for each in self.tensors}

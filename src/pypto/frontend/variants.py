@@ -332,6 +332,7 @@ class Variants:
 
     def c_interface(self, arguments: Arguments) -> CInterface:
         """Returns what `export` needs of a call like this one, with every number a constant."""
+        arguments = arguments.as_static() if self.parameters.learns_sizes else arguments
         variant = self.select(arguments, changing=())
         kernel, traced, count = variant.kernel, variant.trace, len(arguments.tensors)
         for handover in traced.outputs.stores if traced.outputs else ():

@@ -35,6 +35,7 @@ from pypto.tracing.hooks import (
     iteration,
     lookups,
     models,
+    modules,
     number_functions,
     torch_tensors,
     uses,
@@ -81,7 +82,8 @@ def _followed(trace: Trace, target: Any, arguments: Sequence[Any]) -> Callable[.
         rewritten = callees.rewritten_form(target, tracer_of(trace).entering, HOOKS)
         return None if rewritten is target else rewritten
     if isinstance(target, types.MethodType):
-        return types.MethodType(callee(target.__func__, [target.__self__, *arguments]), target.__self__)
+        method = types.MethodType(callee(target.__func__, [target.__self__, *arguments]), target.__self__)
+        return functools.partial(modules.with_torchs_meaning, method) if modules.is_torch_code(target) else method
     if is_atom(type(target)) and hasattr(type(target), "inlined"):  # another kernel
         return functools.partial(callee(target.inlined, arguments))
     if type(target) is functools.partial:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import types
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +18,7 @@ from pypto.language.tensor.tensor import Tensor
 from pypto.runtime import torch_internals
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves
+from pypto.tracing.control_flow.reach import names_in
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.hooks import accesses
 from pypto.tracing.hooks.uses import call_from_kernel, reads_of
@@ -50,6 +53,35 @@ def call(_: object, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> An
         changed = _run_hook(hook, module, args, *[kwargs] * takes_keywords, result)
         result = result if changed is None else changed
     return result
+
+
+def is_torch_code(method: types.MethodType) -> bool:
+    """Whether a method is a module's, and names nothing of PyPTO. One that does may be written for Ascend."""
+    if not (isinstance(method.__self__, torch.nn.Module) and isinstance(method.__func__, types.FunctionType)):
+        return False
+    function = inspect.unwrap(method.__func__)
+    return isinstance(function, types.FunctionType) and not any(
+        _is_ours(function.__globals__.get(name)) for name in names_in(function.__code__).globals
+    )
+
+
+def _is_ours(value: object) -> bool:
+    if isinstance(value, types.ModuleType):
+        return value.__name__.partition(".")[0] == "pypto"
+    return str((value if isinstance(value, type | types.FunctionType) else type(value)).__module__).startswith("pypto.")
+
+
+def with_torchs_meaning(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a method, in which the tensors that it is given are torch's own: `ids // 2` is then an integer."""
+    given = leaves([*args, *kwargs.values()])
+    lent = [each.declared for each in given if isinstance(each, Tensor) and not each.declared.is_torchs]
+    for each in lent:
+        each.is_torchs = True
+    try:
+        return method(*args, **kwargs)
+    finally:
+        for each in lent:
+            each.is_torchs = False
 
 
 def _hooks(trace: Trace, module: torch.nn.Module, kind: str) -> list[tuple[Callable[..., Any], bool]]:
