@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Member, Symmetric, Transfer
 from pypto.ir.expr import Expr, Var
+from pypto.ir.extents import DynamicExtent, size_of
 
 N = TypeVar("N", bound=ir.Node)
 
@@ -127,6 +128,8 @@ class Substitution:
     def _replace(self, value: object) -> object:
         if isinstance(value, Expr):
             return value.substitute(self.scalars)
+        if isinstance(value, DynamicExtent):
+            return size_of(value.expr.substitute(self.scalars))
         if isinstance(value, ir.Tile | ir.Buffer | ir.Register | Symmetric):
             return self.objects.get(value, value)
         if isinstance(value, ir.Ref):
@@ -185,7 +188,9 @@ class BlockRewriter:
         return result
 
 
-class _Cloner(BlockRewriter):
+class BlockCloner(BlockRewriter):
+    """Gives the copy variables of its own."""
+
     def rewrite(self, original: ir.Node) -> ir.Block:
         renamed = self.renamed
         if isinstance(original, ir.Allocate) and (ref := renamed.ref(original.buffer.ref)).shape != ref.buffer.shape:
@@ -200,4 +205,4 @@ class _Cloner(BlockRewriter):
 
 def cloned(block: ir.Block, renamed: Substitution) -> ir.Block:
     """Returns a copy that defines tiles and variables of its own, and adds them to `renamed`."""
-    return _Cloner(renamed).block(block)
+    return BlockCloner(renamed).block(block)

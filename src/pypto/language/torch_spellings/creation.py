@@ -43,8 +43,9 @@ def to(input: Tensor, *targets: Any, dtype: AnyDtype | None = None, copy: bool =
         if isinstance(target, str):
             if target.partition(":")[0] not in ("cpu", "npu", "cuda"):
                 value_error(f"{target!r} is no device that kernels run on. A dtype is written as in `torch.float32`")
-        elif not isinstance(target, torch.device | int | None):
+        elif not isinstance(target, torch.device | torch.memory_format | int | None):
             dtype = target.dtype if isinstance(target, Tensor) else target
+    copy |= any([each for each in targets if isinstance(each, bool)][1:])  # it follows `non_blocking`
     return ops.clone(converted(input, dtype)) if copy else converted(input, dtype)
 
 

@@ -1,0 +1,136 @@
+"""Freezing: a graph computes with a snapshot of the weights, and what follows from them alone is computed once."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from pypto import forks
+from pypto.language.aten.internals import leaves
+from pypto.torch_bridge.backend import internals
+from pypto.torch_bridge.backend.graphs import CompiledGraph
+
+_SMALL_BYTES = 1 << 20  # a constant up to this size is kept even if it is larger than what it is made from
+
+
+class Snapshot(NamedTuple):
+    weights: list[weakref.ref[torch.Tensor]]
+    constants: list[torch.Tensor]
+
+
+class FrozenGraph:
+    """An inference graph. Dynamo may use it for another instance of the model, which gets a snapshot of its own."""
+
+    def __init__(self, module: GraphModule, weights: Sequence[weakref.ref[torch.Tensor]]) -> None:
+        self._module, self._weights, self._taking = module, weights, forks.Lock()
+        self._snapshots: list[Snapshot] = []
+        self._graph: CompiledGraph | None = None
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        constants = self._constants_for(inputs)
+        if constants is None:
+            with self._taking:
+                constants = self._take_snapshot(inputs)
+        assert self._graph
+        return self._graph(inputs + constants)
+
+    def _constants_for(self, inputs: Sequence[Any]) -> list[torch.Tensor] | None:
+        for weights, constants in self._snapshots:
+            if all(map(operator.is_, map(operator.call, weights), map(inputs.__getitem__, self._places))):
+                return constants
+        return None
+
+    def _take_snapshot(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        if not self._graph:
+            known = {id(each()) for each in self._weights if each() is not None}
+            self._split([number for number, each in enumerate(inputs) if id(each) in known])
+        weights = [inputs[number] for number in self._places]
+        with torch.no_grad():
+            constants = [each.clone() for each in self._fold(*weights)]
+        alive = [each for each in self._snapshots if all(weight() is not None for weight in each.weights)]
+        self._snapshots = [*alive, Snapshot([*map(weakref.ref, weights)], constants)]
+        return constants
+
+    def _split(self, places: Sequence[int]) -> None:
+        """Makes the graph that computes the constants from the weights, and the one that takes them as last inputs."""
+        nodes = list(self._module.graph.nodes)
+        # What the graph returns or writes must be the caller's own tensor, or a new one.
+        exposed = {_base(each) for each in nodes[-1].all_input_nodes}
+        exposed |= {_base(x) for each in nodes if _has_effects(each) for x in each.all_input_nodes[:1]}
+        self._places = [number for number in places if nodes[number] not in exposed and _is_static(nodes[number])]
+        constant = dict.fromkeys(nodes[number] for number in self._places)
+        for node in nodes:
+            if node not in exposed and _can_fold(node) and all(each in constant for each in node.all_input_nodes):
+                constant[node] = None
+        rest = _needed([node for node in nodes if node not in constant], constant)
+        kept = [node for node in constant if node not in rest and any(user in rest for user in node.users)]
+        self._fold = self._extracted([*constant][: len(self._places)], [*constant][len(self._places) :], kept, {})
+        inputs = self._module.graph.find_nodes(op="placeholder")
+        body = [node for node in nodes[:-1] if node in rest and node.op != "placeholder"]
+        self._graph = CompiledGraph(self._extracted([*inputs, *kept], body, nodes[-1].args[0], {"is_constant": True}))
+
+    def _extracted(self, inputs: Sequence[Node], body: Sequence[Node], outputs: Any, marks: Any) -> GraphModule:
+        graph, copies = Graph(), dict[Node, Node]()
+        for number, node in enumerate(inputs):
+            is_again = node in copies or node.op != "placeholder"
+            copies[node] = graph.placeholder(f"input{number}")
+            copies[node].meta = node.meta | (marks if is_again else {})
+        for node in body:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(torch.fx.map_arg(outputs, copies.__getitem__))
+        return GraphModule(self._module, graph)
+
+
+def _is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    return internals.is_operator(node.target) and internals.is_view(node.target)
+
+
+def _base(node: Node) -> Node:
+    return _base(node.all_input_nodes[0]) if _is_view(node) else node
+
+
+def _has_effects(node: Node) -> bool:
+    return internals.is_operator(node.target) and internals.writes_an_operand(node.target)
+
+
+def _is_static(node: Node) -> bool:
+    examples = leaves(node.meta.get("val"))
+    is_plain = all(isinstance(each, torch.Tensor) and each.layout is torch.strided for each in examples)
+    return is_plain and all(isinstance(size, int) for each in examples for size in each.shape)
+
+
+def _bytes(node: Node) -> int:
+    return sum(each.numel() * each.element_size() for each in leaves(node.meta["val"]))
+
+
+def _can_fold(node: Node) -> bool:
+    """Whether a node of constants is computed once. Weights that expand, as quantised ones do, stay as they are."""
+    op: Any = node.target
+    if (
+        node.op != "call_function"
+        or not node.all_input_nodes
+        or not all(map(_is_static, [node, *node.all_input_nodes]))
+    ):
+        return False
+    if op is operator.getitem or _is_view(node):
+        return True
+    is_pure = internals.is_operator(op) and op.namespace == "aten" and not _has_effects(node)
+    is_small = _bytes(node) <= max(_SMALL_BYTES, sum(_bytes(_base(each)) for each in node.all_input_nodes))
+    return is_pure and torch.Tag.nondeterministic_seeded not in op.tags and is_small
+
+
+def _needed(nodes: Sequence[Node], constant: dict[Node, None]) -> set[Node]:
+    """Returns `nodes` and the views of constants that they use, which are free, so that only bases are kept."""
+    found, work = {x for x in nodes if x.op != "placeholder"}, list(nodes)
+    while work:
+        views = [x for x in work.pop().all_input_nodes if x in constant and _is_view(x) and x not in found]
+        found.update(views)
+        work += views
+    return found
