@@ -110,6 +110,8 @@ class Pack(ir.Node):
     pays: Expr
     # If set, the pack is inside a nest: each worker packs for itself, in its first iteration of this level.
     once_in: ir.Loop | None = None
+    # If set, the operand is frozen, and is packed at this offset by the first launch. The word before it says so.
+    kept_at: int = 0
 
     @property
     def source(self) -> terms.RoutineInput:

@@ -137,7 +137,8 @@ class Explanation:
             case ir.Print(ref=None):  # the last of those that one call makes
                 yield f"{_quoted(node.loc)}  -> prints, and nothing is fused across it"
             case Pack():
-                yield f"packs the right operand of the matmul at {sources.place(node.loc)}, if the loop is long enough"
+                when = "at the first call" if node.kept_at else "if the loop is long enough"
+                yield f"packs the right operand of the matmul at {sources.place(node.loc)}, {when}"
             case Exchange() if action := _action(node):
                 yield f"{_quoted(node.loc)}  -> {action}"
             case ir.Copy():

@@ -12,49 +12,47 @@ from torch.fx import Graph, GraphModule, Node
 
 from pypto import forks
 from pypto.language.aten.internals import leaves
+from pypto.runtime import torch_internals
 from pypto.torch_bridge.backend import internals
 from pypto.torch_bridge.backend.graphs import CompiledGraph
 
 _SMALL_BYTES = 1 << 20  # a constant up to this size is kept even if it is larger than what it is made from
 
 
-class Snapshot(NamedTuple):
+class FrozenModel(NamedTuple):
+    """One instance of the model: its weights, by which it is known, the constants made of them, and its code."""
+
     weights: list[weakref.ref[torch.Tensor]]
     constants: list[torch.Tensor]
+    graph: CompiledGraph
 
 
 class FrozenGraph:
     """An inference graph. Dynamo may use it for another instance of the model, which gets a snapshot of its own."""
 
     def __init__(self, module: GraphModule, weights: Sequence[weakref.ref[torch.Tensor]]) -> None:
-        self._module, self._weights, self._taking = module, weights, forks.Lock()
-        self._snapshots: list[Snapshot] = []
-        self._graph: CompiledGraph | None = None
+        self._module, self._weights, self._freezing = module, weights, forks.Lock()
+        self._models: list[FrozenModel] = []
 
     def __call__(self, inputs: list[Any]) -> Any:
-        constants = self._constants_for(inputs)
-        if constants is None:
-            with self._taking:
-                constants = self._take_snapshot(inputs)
-        assert self._graph
-        return self._graph(inputs + constants)
+        for model in self._models:
+            if all(map(operator.is_, map(operator.call, model.weights), map(inputs.__getitem__, self._places))):
+                break
+        else:
+            with self._freezing:
+                model = self._freeze(inputs)
+        return model.graph(inputs + model.constants)
 
-    def _constants_for(self, inputs: Sequence[Any]) -> list[torch.Tensor] | None:
-        for weights, constants in self._snapshots:
-            if all(map(operator.is_, map(operator.call, weights), map(inputs.__getitem__, self._places))):
-                return constants
-        return None
-
-    def _take_snapshot(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        if not self._graph:
+    def _freeze(self, inputs: Sequence[Any]) -> FrozenModel:
+        if not self._models:
             known = {id(each()) for each in self._weights if each() is not None}
             self._split([number for number, each in enumerate(inputs) if id(each) in known])
         weights = [inputs[number] for number in self._places]
-        with torch.no_grad():
+        with torch.no_grad(), torch_internals.without_autocast():
             constants = [each.clone() for each in self._fold(*weights)]
-        alive = [each for each in self._snapshots if all(weight() is not None for weight in each.weights)]
-        self._snapshots = [*alive, Snapshot([*map(weakref.ref, weights)], constants)]
-        return constants
+        alive = [each for each in self._models if all(weight() is not None for weight in each.weights)]
+        self._models = [*alive, FrozenModel([*map(weakref.ref, weights)], constants, CompiledGraph(self._rest))]
+        return self._models[-1]
 
     def _split(self, places: Sequence[int]) -> None:
         """Makes the graph that computes the constants from the weights, and the one that takes them as last inputs."""
@@ -69,17 +67,19 @@ class FrozenGraph:
                 constant[node] = None
         rest = _needed([node for node in nodes if node not in constant], constant)
         kept = [node for node in constant if node not in rest and any(user in rest for user in node.users)]
-        self._fold = self._extracted([*constant][: len(self._places)], [*constant][len(self._places) :], kept, {})
+        self._fold = self._extracted([*constant][: len(self._places)], [*constant][len(self._places) :], kept)
         inputs = self._module.graph.find_nodes(op="placeholder")
         body = [node for node in nodes[:-1] if node in rest and node.op != "placeholder"]
-        self._graph = CompiledGraph(self._extracted([*inputs, *kept], body, nodes[-1].args[0], {"is_constant": True}))
+        self._rest = self._extracted([*inputs, *kept], body, nodes[-1].args[0])
+        for node in self._rest.graph.find_nodes(op="placeholder")[len(inputs) :]:
+            if (example := node.meta["val"]).is_cpu and example.numel():
+                node.meta["is_frozen"] = True
 
-    def _extracted(self, inputs: Sequence[Node], body: Sequence[Node], outputs: Any, marks: Any) -> GraphModule:
+    def _extracted(self, inputs: Sequence[Node], body: Sequence[Node], outputs: Any) -> GraphModule:
         graph, copies = Graph(), dict[Node, Node]()
         for number, node in enumerate(inputs):
-            is_again = node in copies or node.op != "placeholder"
             copies[node] = graph.placeholder(f"input{number}")
-            copies[node].meta = node.meta | (marks if is_again else {})
+            copies[node].meta = {**node.meta}
         for node in body:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(torch.fx.map_arg(outputs, copies.__getitem__))

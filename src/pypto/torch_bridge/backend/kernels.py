@@ -45,7 +45,7 @@ def _program(callee: Any) -> tuple[ir.Program, Guards]:
     kernel, guards = callee.kernel, Guards([])
     if isinstance(callee, sites.CallSite):
         trace = callee.variant.trace
-        if trace.requests != Requests() or not callee.variant.is_runnable:
+        if trace.requests._replace(compile_notice=False) != Requests() or not callee.variant.is_runnable:
             value_error("the kernel's options ask for a launch of its own")
         if not (guards := trace.guards).hold():
             value_error("something that the kernel reads has changed since torch captured it")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import mmap
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from pypto.backends.interface import Executable
 from pypto.error import PyptoRtError
 from pypto.ir import aliasing
 from pypto.ir.expr import ONE, Expr, Var
+from pypto.ir.frozen import FrozenProgram
 from pypto.ir.signature import Signature
 from pypto.runtime import launches, tensor_readers, torch_internals
 from pypto.runtime.dtypes import to_torch
@@ -22,8 +24,8 @@ from pypto.runtime.results import SIZE_FUNCTIONS, evaluate
 from pypto.runtime.torch_tensors import computed, is_lazy, require_memory, span_of
 from pypto.tools import timing
 from pypto.tools.observed import ObservedKernel
-from pypto.torch_bridge.backend.layouts import Layout
-from pypto.torch_bridge.backend.recording import Recorded
+from pypto.torch_bridge.backend.layouts import GraphLayout
+from pypto.torch_bridge.backend.recording import GraphProgram
 from pypto.tracing.generated import Source
 
 logger = logging.getLogger("pypto.compile")
@@ -32,7 +34,7 @@ logger = logging.getLogger("pypto.compile")
 class ProgramCall:
     """Takes the values of the graph's symbols, the program's inputs and its numbers. Returns its outputs."""
 
-    def __init__(self, recorded: Recorded, symbols: Sequence[Var], device: torch.device) -> None:
+    def __init__(self, recorded: GraphProgram, symbols: Sequence[Var], device: torch.device) -> None:
         self._program, self._symbols, self._device = recorded.program, symbols, device
         self._inputs, self._outputs = ([x.layout for x in each] for each in (recorded.inputs, recorded.outputs))
         self._names = [each.node.name for each in recorded.inputs]
@@ -40,6 +42,7 @@ class ProgramCall:
         signature = Signature(self._program)
         self._written = signature.written[: len(self._inputs)]
         self._numbers = signature.variables[len(signature.variables) - len(recorded.numbers) :]
+        self._kept: dict[Executable, torch.Tensor] = {}  # what each has made of the frozen inputs
         self._warm: Callable[..., Any] | None = None
 
     @functools.cached_property
@@ -56,21 +59,32 @@ class ProgramCall:
         inputs = [self._conformed(number, tensor, sizes) for number, tensor in enumerate(given)]
         outputs = [_allocated(*layout.in_call(sizes), self._device) for layout in self._outputs]
         tensors, kernel = [*inputs, *outputs], self.kernel
-        pointers, pattern = [each.data_ptr() for each in tensors], aliasing.disjoint(len(tensors))
+        pattern = disjoint = aliasing.disjoint(len(self._program.parameters))
         if any(self._written):
-            pattern = aliasing.classify(pointers, [*map(span_of, tensors)], kernel.signature.written)
+            pointers, spans = [each.data_ptr() for each in tensors], [*map(span_of, tensors)]
+            pattern = aliasing.classify(pointers, spans, kernel.signature.written) + disjoint[len(tensors) :]
         executable = kernel.executable_for(pattern, self._device, is_simulated=False)
-        arguments = [*pointers, *map(sizes.__getitem__, kernel.signature.variables)]
+        tensors += self._kept_by(executable)
+        arguments = [*(each.data_ptr() for each in tensors), *map(sizes.__getitem__, kernel.signature.variables)]
         launches.Launch(kernel, executable, pattern, tensors, arguments).submit()
         for tensor, copy in itertools.compress(zip(given, inputs, strict=True), self._written):
             if copy is not tensor:
                 tensor.copy_(copy)
-        if not (self._warm or timing.open_profiles) and pattern == aliasing.disjoint(len(tensors)):
+        if not (self._warm or timing.open_profiles) and pattern == disjoint:
             self._warm = self._launcher(inputs, executable)
             if logger.isEnabledFor(logging.DEBUG):
                 shapes = [[evaluate(x, sizes) for x in each.shape] for each in self._program.parameters]
                 logger.debug("%s", kernel.explain(pattern, self._device, shapes, ()))
         return outputs
+
+    def _kept_by(self, executable: Executable) -> list[torch.Tensor]:
+        """Returns the last argument of a program with frozen inputs."""
+        if not isinstance(self._program, FrozenProgram):
+            return []
+        if executable not in self._kept:
+            size = self._program.parameters[-1].bytes.const
+            self._kept[executable] = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+        return [self._kept[executable]]
 
     def _conformed(self, number: int, tensor: torch.Tensor, sizes: Mapping[Var, int]) -> torch.Tensor:
         """Returns an input, or a copy if its strides are not the graph's. A result of torch's may have others."""
@@ -122,6 +136,7 @@ class ProgramCall:
         inputs, results = [f"t{n}" for n in range(len(samples))], [f"r{n}" for n in range(len(self._outputs))]
         source.require(*(f"type({each}) is {source.name(torch.Tensor)}" for each in results[:1]))  # and not a mode's
         pointers = [*(f"f{number}[0]" for number in range(len(samples))), *(f"{each}.data_ptr()" for each in results)]
+        pointers += (str(each.data_ptr()) for each in self._kept_by(executable))
         arguments = ", ".join([*pointers, *map(names.__getitem__, signature.variables)])
         source.lines.append(
             f"if status := {source.name(executable)}({arguments}): {source.name(self.kernel.fail)}(status)"
@@ -130,7 +145,7 @@ class ProgramCall:
         return source.function(["sizes", *inputs, *map(names.__getitem__, self._numbers)])
 
 
-def _read(source: Source, number: int, sample: torch.Tensor, layout: Layout, shown: Callable[..., str]) -> bool:
+def _read(source: Source, number: int, sample: torch.Tensor, layout: GraphLayout, shown: Callable[..., str]) -> bool:
     """Writes the lines that test an input and take its addresses. Returns False if no native reader takes it."""
     shape = [each.const if each.is_const else None for each in layout.shape]
     pairs = zip(layout.shape, layout.strides, strict=True)

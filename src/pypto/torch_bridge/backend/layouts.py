@@ -19,7 +19,7 @@ from pypto.runtime.results import evaluate
 from pypto.torch_bridge.backend.symbols import Symbols
 
 
-class Layout(NamedTuple):
+class GraphLayout(NamedTuple):
     """The type of a tensor. A dense one has an `order`: its axes as they lie in memory, outermost first."""
 
     dtype: DataType
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     order: tuple[int, ...] | None
 
     @classmethod
-    def of(cls, example: torch.Tensor, symbols: Symbols) -> Layout:
+    def of(cls, example: torch.Tensor, symbols: Symbols) -> GraphLayout:
         dtype = dtype_from(example.dtype)
         if example.layout is not torch.strided or dtype.bits < 8 or example.dim() > ir.MAX_RANK:
             type_error("a tensor is sparse, has 4-bit elements, or has too many axes")

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import logging
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,7 +85,7 @@ class Partition:
             self._open.add(node, parts)
         except Exception as error:  # whatever the cause, torch can run the node
             self._repeatable.difference_update([node, *parts])
-            return str(cause_of(error)).partition("\n")[0] or type(error).__name__
+            return re.split(r"\n|\. [A-Z]", str(cause_of(error)))[0] or type(error).__name__
         self._recorded.update([node, *parts])
         return ""
 
@@ -154,6 +155,8 @@ def _why_torch_runs(node: Node) -> str:
         return "its tensors are not all on one CPU, NPU or GPU"
     if any(map(internals.depends_on_data, tensors)):
         return "a size depends on data"
+    if any(each.is_complex() for each in tensors):
+        return "it works on complex numbers"
     if kernels.is_kernel(node):
         return ""
     if not name or op.namespace not in ("aten", "prims"):

@@ -14,13 +14,15 @@ from torch.fx import Node, map_arg
 
 from pypto.error import FeError, value_error
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import FP64, INT64
-from pypto.ir.expr import Var, is_zero
+from pypto.ir.dtype import FP64, INT64, UINT8
+from pypto.ir.expr import Var, as_expr, is_zero
 from pypto.ir.extents import shape_of
+from pypto.ir.frozen import FrozenProgram
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import read_in, written_in
 from pypto.language import checks, padding, recording, tiles
 from pypto.language.aten import dispatch
+from pypto.language.locations import is_ours
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar, for_users
 from pypto.language.tensor.tensor import Tensor, empty_tensor, rounded
@@ -29,7 +31,7 @@ from pypto.language.torch_spellings.promotion import converted
 from pypto.passes.dead_code import remove_dead_code
 from pypto.runtime.routing import HOST
 from pypto.torch_bridge.backend import kernels
-from pypto.torch_bridge.backend.layouts import Layout
+from pypto.torch_bridge.backend.layouts import GraphLayout
 from pypto.torch_bridge.backend.symbols import Symbols
 from pypto.tracing.guards.assumptions import Guards
 
@@ -38,18 +40,18 @@ MAX_NODES_OF_ONE = 4000  # of the IR, for one operator. Torch runs a longer one 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 
 
-class Parameter(NamedTuple):
+class GraphTensor(NamedTuple):
     node: Node
-    layout: Layout
+    layout: GraphLayout
     buffer: ir.Buffer
 
 
-class Recorded(NamedTuple):
+class GraphProgram(NamedTuple):
     """A program. Its parameters are its inputs and then its outputs, and its last scalars are its `numbers`."""
 
     program: ir.Program
-    inputs: list[Parameter]
-    outputs: list[Parameter]
+    inputs: list[GraphTensor]
+    outputs: list[GraphTensor]
     numbers: list[Node]
 
 
@@ -65,9 +67,9 @@ class GraphRecorder:
         for var in symbols.variables:
             recorder.scalars.declare(var)
         self._values: dict[Node, Any] = {}
-        self._inputs: dict[Node, Parameter] = {}
+        self._inputs: dict[Node, GraphTensor] = {}
         self._numbers: dict[Node, Var] = {}
-        self.results: dict[Node, Parameter] = {}  # each is stored, until `finish` finds that nothing needs it
+        self.results: dict[Node, GraphTensor] = {}  # each is stored, until `finish` finds that nothing needs it
         self.guards: dict[Node, Guards] = {}  # of the kernels that are part of the program
 
     def add(self, node: Node, parts: Collection[Node] = ()) -> None:
@@ -119,7 +121,7 @@ class GraphRecorder:
 
     def _conformed(self, result: Tensor, example: torch.Tensor) -> Tensor:
         """Returns the result as a plain value, with the dtype and the extents that the graph gives it."""
-        layout = Layout.of(example, self._symbols)
+        layout = GraphLayout.of(example, self._symbols)
         if layout.is_empty:
             return _empty(layout)
         shape, tile = shape_of(layout.shape) or (1,), converted(result, layout.dtype).storage.read()
@@ -141,9 +143,9 @@ class GraphRecorder:
     def _argument(self, node: Node) -> Any:
         example = node.meta["val"]
         if isinstance(example, torch.Tensor):
-            layout = Layout.of(example, self._symbols)
+            layout = GraphLayout.of(example, self._symbols)
             buffer = layout.buffer(f"input{len(self._inputs)}")
-            self._inputs[node] = Parameter(node, layout, buffer)
+            self._inputs[node] = GraphTensor(node, layout, buffer)
             return _empty(layout) if layout.is_empty else _tensor(layout.load(buffer), layout)
         if not isinstance(example, torch.SymInt | torch.SymFloat):
             return example if isinstance(example, int | float) else value_error(f"it takes a {type(example).__name__}")
@@ -164,10 +166,10 @@ class GraphRecorder:
     def _store(self, node: Node) -> None:
         if not isinstance(example := node.meta.get("val"), torch.Tensor):  # a tuple, or a gradient that is not wanted
             return
-        layout = Layout.of(example, self._symbols)
+        layout = GraphLayout.of(example, self._symbols)
         if layout.order is None or self._symbols.size(example.storage_offset()):
             value_error("its result has gaps in memory")
-        self.results[node] = result = Parameter(node, layout, layout.buffer("output"))
+        self.results[node] = result = GraphTensor(node, layout, layout.buffer("output"))
         if not layout.is_empty:
             layout.store(result.buffer, rounded(self._values[node]))
 
@@ -179,7 +181,7 @@ class GraphRecorder:
             tile = rounded(target)
             layout.store(buffer, tiles.expand(rounded(converted(source, layout.dtype)), tile.shape))
 
-    def finish(self, is_needed: Callable[[Node], bool]) -> Recorded:
+    def finish(self, is_needed: Callable[[Node], bool]) -> GraphProgram:
         outputs = [each for each in self.results.values() if is_needed(each.node)]
         unneeded = {each.buffer for each in self.results.values()} - {each.buffer for each in outputs}
         top = self._recorder.top
@@ -189,18 +191,27 @@ class GraphRecorder:
         used = read_in(program.body) | written_in(program.body)
         inputs = [each for each in self._inputs.values() if each.buffer in used]
         program = dataclasses.replace(program, parameters=[each.buffer for each in (*inputs, *outputs)])
+        if frozen := tuple(number for number, each in enumerate(inputs) if "is_frozen" in each.node.meta):
+            kept = _room_for_packing([inputs[number].buffer for number in frozen])
+            program = FrozenProgram(program.name, [*program.parameters, kept], program.body, frozen=frozen)
         in_shapes = {axis.var for axis in program.dynamic_axes}
         scalars = (*(var for var in self._symbols.variables if var not in in_shapes), *self._numbers.values())
-        return Recorded(dataclasses.replace(program, scalars=scalars), inputs, outputs, [*self._numbers])
+        return GraphProgram(dataclasses.replace(program, scalars=scalars), inputs, outputs, [*self._numbers])
 
 
-def _tensor(tile: ir.Tile, layout: Layout) -> Tensor:
+def _room_for_packing(weights: Collection[ir.Buffer]) -> ir.Buffer:
+    """Returns ample room for the weights as a matmul wants them. Pages that are never written take no memory."""
+    size = sum(3 * each.bytes.const + (64 << 10) for each in weights)
+    return ir.Buffer("kept", UINT8, (as_expr(size),), is_external=True)
+
+
+def _tensor(tile: ir.Tile, layout: GraphLayout) -> Tensor:
     tensor = Tensor.of(tile, layout.dtype)
     tensor.declared.is_torchs = True
     return tensor if layout.shape else without_axes(tensor)
 
 
-def _empty(layout: Layout) -> Tensor:
+def _empty(layout: GraphLayout) -> Tensor:
     return empty_tensor(shape_of(layout.shape), layout.dtype)
 
 
@@ -208,5 +219,6 @@ def location_of(node: Node) -> Location:
     """Returns the lines of the model that a node came from."""
     where = None
     for file, line, function in _FRAME.findall(node.meta.get("stack_trace") or ""):
-        where = Location(file, int(line), function, where)
+        if not is_ours(file):
+            where = Location(file, int(line), function, where)
     return where or NOWHERE

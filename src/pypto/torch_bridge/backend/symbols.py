@@ -34,7 +34,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Symbol(NamedTuple):
+class GraphSymbol(NamedTuple):
     """A symbolic int, and where a call has its value: in an input, or in that input's shape or strides."""
 
     example: torch.SymInt
@@ -42,17 +42,17 @@ class Symbol(NamedTuple):
     read: Callable[[Any], int]
 
 
-def symbols_of(examples: Sequence[Any]) -> list[Symbol]:
+def symbols_of(examples: Sequence[Any]) -> list[GraphSymbol]:
     """Returns each symbol that the inputs of a graph give a value."""
 
-    def candidates() -> Iterator[Symbol]:
-        yield from (Symbol(x, number, int) for number, x in enumerate(examples))
+    def candidates() -> Iterator[GraphSymbol]:
+        yield from (GraphSymbol(x, number, int) for number, x in enumerate(examples))
         for number, x in enumerate(examples):
             for axis in range(x.dim()) if isinstance(x, torch.Tensor) and x.layout is torch.strided else ():
-                yield Symbol(x.size(axis), number, operator.methodcaller("size", axis))
-                yield Symbol(x.stride(axis), number, operator.methodcaller("stride", axis))
+                yield GraphSymbol(x.size(axis), number, operator.methodcaller("size", axis))
+                yield GraphSymbol(x.stride(axis), number, operator.methodcaller("stride", axis))
 
-    found: dict[object, Symbol] = {}
+    found: dict[object, GraphSymbol] = {}
     for each in (each for each in candidates() if isinstance(each.example, torch.SymInt)):
         if (expression := internals.expression_of(each.example)).is_Symbol:
             found.setdefault(expression, each)
@@ -62,7 +62,7 @@ def symbols_of(examples: Sequence[Any]) -> list[Symbol]:
 class Symbols:
     """Translates a graph's symbolic ints, for one compile. `values` are the symbols' in the call that needs it."""
 
-    def __init__(self, symbols: Sequence[Symbol], values: Sequence[int]) -> None:
+    def __init__(self, symbols: Sequence[GraphSymbol], values: Sequence[int]) -> None:
         self.sizes, self._values = DynamicSizes(), values
         self.sizes.starts_whole = True
         self._numbers = {internals.expression_of(each.example): number for number, each in enumerate(symbols)}

@@ -8,7 +8,8 @@ from pypto.backends.cpu.codegen.frame import Frame
 from pypto.backends.cpu.llvm.values import Pointer, Value
 from pypto.backends.cpu.matmul import dispatch, gemv, gemv_tasks, operand_blocks
 from pypto.backends.cpu.runtime import transpose
-from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.dtype import INT64
+from pypto.ir.expr import ONE, ZERO, Expr, as_expr
 from pypto.schedule import terms
 from pypto.schedule.nodes import Pack
 
@@ -51,7 +52,7 @@ class RoutineCalls:
         """Emits the call of a library matmul, for more than `fewest` rows."""
         f, frame, operand, null = self._f, self._frame, matmul.operands[1], self._f.symbol("null")
         form, compute_b = dispatch.MatmulForm.of(f.processor, matmul), null
-        packed = frame.pointer(pack.buffer).only_if(frame.scalar(pack.pays).ne(0), null) if pack else null
+        packed = _panels(frame, pack).only_if(frame.scalar(pack.pays).ne(0), null) if pack else null
         routine = f.library_address(form.name)
         for most in (each for each in dispatch.run_time_row_counts(matmul) if each > fewest):
             in_place = f.library_address(dispatch.MatmulForm.of(f.processor, matmul, most).name)
@@ -66,12 +67,20 @@ class RoutineCalls:
 
 
 def pack_ahead(frame: Frame, pack: Pack, threads: Value) -> None:
-    f, matmul = frame.function, pack.matmul
-    with f.when(frame.scalar(pack.pays).ne(0)):
+    f, matmul, panels = frame.function, pack.matmul, _panels(frame, pack)
+    # Threads that launch at once may each pack a frozen operand. They write the same bytes.
+    is_packed = panels + -INT64.bytes
+    with f.when(is_packed.atomic("or", 0).eq(0) if pack.kept_at else frame.scalar(pack.pays).ne(0)):
         start, *_, stride = _in_memory(frame, pack.source)
         sizes = frame.scalar(matmul.depth), frame.scalar(matmul.extents[-1])
         routine = f.library(dispatch.MatmulForm.of(f.processor, matmul).packer)
-        f.call(routine, start, stride, *sizes, frame.pointer(pack.buffer), threads)
+        f.call(routine, start, stride, *sizes, panels, threads)
+        if pack.kept_at:
+            is_packed.atomic("xchg", 1)
+
+
+def _panels(frame: Frame, pack: Pack) -> Pointer:
+    return frame.pointer(pack.buffer, as_expr(pack.kept_at))
 
 
 def _in_memory(frame: Frame, operand: terms.RoutineInput | terms.ComputedInput) -> list[Value | Pointer]:

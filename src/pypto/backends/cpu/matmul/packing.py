@@ -1,4 +1,4 @@
-"""Packs the right operand of a matmul once, ahead of the loops through which it stays the same."""
+"""Packs the right operand of a matmul once, ahead of the loops through which it stays the same, or of all launches."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 from pypto.backends.cpu.matmul import dispatch
 from pypto.backends.cpu.processor import Processor
+from pypto.backends.scratch import ALIGNMENT, aligned
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import UINT8
+from pypto.ir.frozen import FrozenProgram
 from pypto.ir.traverse import variables_of
 from pypto.schedule import terms
 from pypto.schedule.nodes import Group, Pack, Schedule, memory_written
@@ -20,11 +22,27 @@ from pypto.schedule.target import Target
 SMALL_BYTES, FEW_ROWS, FEW_TRIPS, MANY_TRIPS = 512 << 10, 64, 3, 16
 
 
-def packing_for(processor: Processor) -> Callable[[Schedule, Target], None]:
+def packing_pass(processor: Processor) -> Callable[[Schedule, Target], None]:
     def pack_operands(schedule: Schedule, _: Target) -> None:
+        if isinstance(schedule.program, FrozenProgram):
+            _pack_frozen_operands(schedule.program, schedule.groups, processor)
         _pack_invariant_operands(schedule, processor)
 
     return pack_operands
+
+
+def _pack_frozen_operands(program: FrozenProgram, groups: list[Group], processor: Processor) -> None:
+    packs, end = list[Pack](), 0
+    frozen, kept = {program.parameters[number] for number in program.frozen}, program.parameters[-1]
+    for group in groups:
+        if isinstance(matmul := group.head, terms.MatmulResult) and (placing := _placing(matmul)):
+            size, start = dispatch.packed_bytes(processor, matmul), end + ALIGNMENT
+            is_fixed = placing[0] in frozen and all(each.is_const for each in placing[1])
+            if is_fixed and isinstance(size, int) and 0 < size <= kept.bytes.const - start:
+                group.pack = Pack(matmul, kept, ex.ONE, kept_at=start, loc=group.loc)
+                packs.append(group.pack)
+                end = start + int(aligned(size))
+    program.body[:0] = packs
 
 
 def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
@@ -36,17 +54,19 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
             if isinstance(node, ir.Loop):
                 homes[node] = block
                 visit(node.body, [*loops, node], may_move + 1)
-            elif isinstance(node, Group) and isinstance(node.head, terms.MatmulResult):
+            elif isinstance(node, Group) and isinstance(node.head, terms.MatmulResult) and not node.pack:
                 consider(node, node.head, loops, may_move)
             for arm in ir.blocks_of(node) if isinstance(node, ir.If) else ():
                 visit(arm, loops, 0)
 
     def consider(group: Group, matmul: terms.MatmulResult, loops: list[ir.Loop], may_move: int) -> None:
-        size = dispatch.packed_bytes(processor, matmul)
-        for depth in range(len(loops) - may_move, len(loops)) if size else ():
+        size, placing = dispatch.packed_bytes(processor, matmul), _placing(matmul)
+        if not (size and placing):
+            return
+        for depth in range(len(loops) - may_move, len(loops)):
             loop = loops[depth]
             varying, written = changed_by(loop)
-            if _is_invariant(matmul, varying, written, schedule.aliases):
+            if schedule.aliases.group(placing[0]) not in written and not any(x.vars & varying for x in placing[1]):
                 trips = ex.product(ex.clamp(x.trips, MANY_TRIPS) for x in loops[depth:] if not x.trips.vars & varying)
                 is_small = ex.at_most(*ex.as_exprs([size, SMALL_BYTES]))
                 is_cheap = ex.ONE if matmul.shape[-2] <= FEW_ROWS else is_small
@@ -68,12 +88,10 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
     visit(schedule.program.body, [], 0)
 
 
-def _is_invariant(
-    matmul: terms.MatmulResult, varying: set[ex.Var], written: set[ir.Buffer], aliases: ir.Aliases
-) -> bool:
-    operand, group = matmul.operands[1], aliases.group
-    if not isinstance(operand, terms.RoutineInput):
-        return False
-    exprs = (operand.direct.start, *operand.direct.strides, matmul.extents[-1], matmul.depth)
-    is_fixed = not any(expr.vars & varying for expr in exprs) and group(operand.direct.access.buffer) not in written
-    return is_fixed and operand.padded is None
+def _placing(matmul: terms.MatmulResult) -> tuple[ir.Buffer, ir.Index] | None:
+    """Returns the right operand's buffer, and all that says which elements it has. None unless it is read there."""
+    operand = matmul.operands[1]
+    if not isinstance(operand, terms.RoutineInput) or operand.padded is not None:
+        return None
+    tile = operand.direct
+    return tile.access.buffer, (tile.start, *tile.strides, matmul.extents[-1], matmul.depth)
