@@ -176,17 +176,28 @@ def test_the_derivatives_of_a_function_are_right_until_they_are_refused(custom, 
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
-def test_forward_mode_is_refused_only_where_no_grad_would_lose_a_tangent():
-    def chosen(x):
+def test_no_grad_stops_no_tangent_as_in_torch():
+    def model(x):
         with torch.no_grad():
-            order = (x * x).argsort()
-        return x[order] * x.detach() + Exp.apply(x)
+            y = x.view(2, 2).sin().flatten() * x[(x * x).argsort()] + x.detach()
+        ids = (x > 0.5).long()
+        rows = torch.nn.functional.embedding(ids, x.view(2, 2), padding_idx=0, scale_grad_by_freq=True)
+        return y * x + rows.square().sum(1) + from_infinity(x) + scalars(x)
 
-    x = torch.tensor([-1.25, 0.375, 0.75, 2.25])
-    torch.testing.assert_close(torch.func.jvp(derived(chosen), (x,), (x,))[1], x[[1, 2, 0, 3]] * x + x * x.exp())
-    for model in (scalars, stepped):
-        with pytest.raises(GradientError, match=r"(?s)`no_grad` stops no tangent.*test_grad_modes\.py"):
-            torch.func.jvp(derived(model), (x,), (x,))
+    def outcomes(model):
+        def tangent(x):
+            return torch.func.jvp(model, (x,), (x.cos(),))[1]
+
+        def gradient(function):
+            return torch.func.grad(lambda x: function(x).sin().sum())
+
+        x = torch.tensor([-1.25, 0.375, 0.75, 2.25], dtype=torch.float64)
+        return tangent(x), gradient(tangent)(x), torch.func.jvp(gradient(model), (x,), (x,))
+
+    torch.testing.assert_close(outcomes(derived(model)), outcomes(model))
+    for update in (stepped, MODELS["through a view"]):
+        with pytest.raises(GradientError, match=r"(?s)updates in place under `no_grad`.*test_grad_modes\.py"):
+            outcomes(derived(update))
 
 
 def test_arguments_that_are_updated_under_no_grad_keep_the_history_that_they_had():

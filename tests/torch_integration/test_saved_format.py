@@ -84,7 +84,7 @@ def test_the_files_have_every_name_of_the_format():
     names |= {(key, x) for key, each in CHOICES.items() for x in each.in_ir}
     in_version_2 = {("Remap", "hides_padding"), ("Elementwise", "hides_padding")}
     in_version_2 |= {("Check", key) for key in ("condition", "error", "message", "number")}
-    in_version_3 = {("Bitcast", "refuses"), ("refuses", "tangent"), ("refuses", "derivative"), ("Extent", "expr")}
+    in_version_3 = {("Bitcast", "stops"), ("stops", "gradient"), ("stops", "derivation"), ("Extent", "expr")}
     assert names_in(1) == names - in_version_2 - in_version_3
     assert names_in(3) - names_in(2) - names_in(1) == in_version_3
     assert names_in(2) - names_in(1) == in_version_2

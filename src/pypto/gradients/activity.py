@@ -34,20 +34,22 @@ def active(body: ir.Block, wanted: Iterable[ir.Buffer], is_forward: bool) -> set
 def fault_at(tile: ir.Tile, is_forward: bool) -> str | None:
     """Returns why no derivative may reach `tile`, if it is one where torch's would not stop, and ours would."""
     match tile:
-        case ir.Bitcast(refuses="derivative"):
+        case ir.Bitcast(stops="derivation"):
             return (
                 "the `backward` of an autograd.Function inside a kernel cannot be differentiated this often: never if "
                 "it is `once_differentiable`, and once if it saves its result. Save its input instead"
             )
-        case (
-            ir.Bitcast(refuses="tangent")
-            | ir.Elementwise(opcode="where", ties="second", operands=(_, ir.Bitcast(refuses="tangent"), _))
-        ) if is_forward:
+        case ir.Elementwise(opcode="where", ties="second", operands=(_, ir.Bitcast(stops="gradient"), _)) if is_forward:
             return (
-                "forward mode has reached what a kernel computes under `no_grad`, or writes through `detach()`. In "
-                "torch `no_grad` stops no tangent. Compute a new tensor from `x.detach()` instead, or use reverse mode"
+                "forward mode has reached what a kernel updates in place under `no_grad`, where in torch the tangent "
+                "would change too. Compute a new tensor, or write through `detach()`"
             )
     return None
+
+
+def passes_on(detach: ir.Bitcast, is_forward: bool) -> bool:
+    """Whether a derivative goes on through a detach, even if only to be refused."""
+    return detach.stops == "derivation" or (is_forward and detach.stops == "gradient")
 
 
 def _sources(node: ir.Node, is_forward: bool) -> list[Carrier]:
@@ -62,7 +64,7 @@ def _sources(node: ir.Node, is_forward: bool) -> list[Carrier]:
             return []
         case ir.Elementwise() if node.dtype is BOOL or node.opcode in STEPS:
             return []
-        case ir.Bitcast() if node.dtype is node.source.dtype and not fault_at(node, is_forward):
+        case ir.Bitcast() if node.dtype is node.source.dtype and not passes_on(node, is_forward):
             return []
         case ir.Sort():
             return []

@@ -110,6 +110,8 @@ def operand_gradient(node: ir.Tile, number: int, g: TileValue) -> TileValue | No
             return _elementwise(node, number, g)
         case ir.Cast():
             return g.to(wide(node.source.dtype))
+        case ir.Bitcast(stops="gradient"):  # in forward mode. The tangent gets no gradient either
+            return g.writer.tile(dataclasses.replace(node, dtype=g.dtype, source=g.tile))
         case ir.Concat(pieces=pieces, axis=axis):
             start, index = sum(piece.shape[axis] for piece in pieces[:number]), ir.axes(pieces[number].shape)
             return g.remap(pieces[number], (*index[:axis], index[axis] + start, *index[axis + 1 :]))

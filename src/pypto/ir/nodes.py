@@ -33,6 +33,8 @@ Combiner = Literal["add", "mul", "max", "min"]
 StoreMode = Literal["set", "add", "mul"]
 # Which of equal operands of a `max` or `min` gets the gradient. "second" gives all of a `where` or `mul` to its last.
 Ties = Literal["shared", "first", "second"]
+# What a detach stops, if not both gradients and tangents: gradients alone, or with an error any derivation.
+Stops = Literal["gradient", "derivation"] | None
 Purpose = Literal["debug", "verify", "save"]
 
 MAX_RANK = 16  # of a user's tensor. Passes may add axes
@@ -311,7 +313,7 @@ class Bitcast(Tile):
     """The same bits as a dtype of the same size. If that is the source's own, it only stops the gradient."""
 
     source: Tile
-    refuses: Literal["tangent", "derivative"] | None = None  # what torch would not stop here, and so may not come
+    stops: Stops = None
 
 
 @dataclass(eq=False)

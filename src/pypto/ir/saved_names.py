@@ -14,7 +14,7 @@ from pypto.ir.expr import Expr, Op, Var
 from pypto.ir.extents import DynamicExtent
 from pypto.ir.opcodes import Rounding
 
-VERSION = 3  # 2 added `Check`, `hides_padding` and `named_axes`, and 3 adds `Extent` and `refuses`
+VERSION = 3  # 2 added `Check`, `hides_padding` and `named_axes`, and 3 adds `Extent` and `stops`
 
 
 class Names:
@@ -47,7 +47,7 @@ KINDS: dict[str, tuple[type, Names]] = {
     "Concat": (ir.Concat, Names(f"{_TILE} pieces axis")),
     "Elementwise": (ir.Elementwise, Names(f"{_TILE} opcode operands ties hides_padding")),
     "Cast": (ir.Cast, Names(f"{_TILE} source rounding saturate")),
-    "Bitcast": (ir.Bitcast, Names(f"{_TILE} source refuses")),
+    "Bitcast": (ir.Bitcast, Names(f"{_TILE} source stops")),
     "Reduce": (ir.Reduce, Names(f"{_TILE} combiner source axis ties")),
     "Scan": (ir.Scan, Names(f"{_TILE} combiner source")),
     "Sort": (ir.Sort, Names(f"{_TILE} source descending")),
@@ -85,7 +85,7 @@ CHOICES: dict[str, Names] = {
     "combiner": Names("add mul max min"),
     "mode": Names("set add mul get"),
     "ties": Names("shared first second"),
-    "refuses": Names("tangent derivative"),
+    "stops": Names("gradient derivation"),
     "purpose": Names("debug verify save"),
     **dict.fromkeys(["bank", "banks"], Names("barrier")),
 }

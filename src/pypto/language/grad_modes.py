@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal
 
 import torch
 
@@ -20,6 +19,7 @@ from pypto.language import tiles
 from pypto.language.recording import emit
 
 is_followed = contextvars.ContextVar("is_followed", default=False)
+_stops_tangents = contextvars.ContextVar("stops_tangents", default=False)
 _first_node = contextvars.ContextVar[int]("first_node")
 
 
@@ -53,28 +53,35 @@ def _require_no_hidden_function() -> None:
         )
 
 
-def off_if(is_detached: bool) -> contextlib.AbstractContextManager[object]:
-    """Returns the context for a write through a view, which is `no_grad` if the view is detached."""
-    return torch.no_grad() if is_detached else contextlib.nullcontext()
+@contextlib.contextmanager
+def off(stops: ir.Stops = None) -> Iterator[None]:
+    """Turns grad mode off. By default tangents stop too, as in a Function's `forward`, and unlike under `no_grad`."""
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        stack.callback(_stops_tangents.reset, _stops_tangents.set(_stops_tangents.get() or not stops))
+        yield
+
+
+def stops() -> ir.Stops:
+    """Returns what stops here, if grad mode is off."""
+    return None if _stops_tangents.get() or torch.is_inference_mode_enabled() else "gradient"
 
 
 def recorded(tile: Tile) -> Tile:
-    """Returns a tile that has just been computed, detached if grad mode is off."""
-    return stopped(tile, "tangent") if is_off() else tile
+    """Returns a tile that has just been computed, with no gradient if grad mode is off."""
+    return stopped(tile, stops()) if is_off() else tile
 
 
-def stopped(tile: Tile, refuses: Literal["tangent", "derivative"]) -> Tile:
-    """Returns a tile detached, with a mark at which forward mode, or any derivation, raises."""
-    if (detached := tiles.detach(tile)) is not tile and isinstance(detached, ir.Bitcast):
-        detached.refuses = refuses
-    return detached
+def stopped(tile: Tile, stops: ir.Stops) -> Tile:
+    if (stop := tiles.detach(tile)) is not tile and isinstance(stop, ir.Bitcast):
+        stop.stops = stops
+    return stop
 
 
 def with_gradient_of(source: Tile, value: Tile) -> Tile:
     """Returns `value`, with its gradient sent to `source`: a `where` that chooses one, and gives ties to the other."""
     always = tiles.fill(True, BOOL, value.shape, value.valid)
-    detached = stopped(value, "tangent") if is_off() else tiles.detach(value)
-    operands = always, detached, tiles.expand(tiles.cast(source, value.dtype), value.shape, value.valid)
+    stop = recorded(value) if is_off() else tiles.detach(value)
+    operands = always, stop, tiles.expand(tiles.cast(source, value.dtype), value.shape, value.valid)
     return emit(ir.Elementwise(value.dtype, value.shape, value.valid, "where", operands, "second"))
 
 

@@ -59,7 +59,7 @@ def with_derivative(
         return gradients.without_derivative(kernel, tensors, launch)
     parameters, origins = kernel.program.parameters, origins_of(kernel, tensors, pattern)
     tracked, duals = gradients.requiring_gradients(tensors), gradients.with_tangents(tensors)
-    outputs = _tracked_outputs(kernel, tensors, origins, {*tracked, *duals})
+    outputs = _tracked_outputs(kernel, tensors, origins, tracked, duals)
     derive = functools.partial(backward_of, kernel, tracked, origins)
     if not tracked:
         needs = []
@@ -127,13 +127,16 @@ def _as_they_are_now(kernel: Kernel, tensors: Tensors, needs: Collection[int]) -
     return [x.clone() if number in needs and is_overwritten(x) else x for number, x in enumerate(tensors)]
 
 
-def _tracked_outputs(kernel: Kernel, tensors: Tensors, origins: Sequence[int], tracked: set[int]) -> Sources:
+def _tracked_outputs(
+    kernel: Kernel, tensors: Tensors, origins: Sequence[int], tracked: Sequence[int], duals: Sequence[int]
+) -> Sources:
     """Returns the written parameters that will have a derivative. A running mean under `no_grad` will not."""
     parameters, count = kernel.program.parameters, len(tensors)
     is_aliased = len(set(origins)) < count
     sources = gradients.sources_of(kernel, gradients.is_detach)
     floats = [number for number in sources if parameters[number].dtype in REAL_FORMATS]
-    floats = [number for number in floats if is_aliased or tracked.intersection(sources[number])]
+    moving = gradients.sources_of(kernel, gradients.stops_tangents) if duals else sources
+    floats = [n for n in floats if is_aliased or {*tracked} & {*sources[n]} or {*duals} & {*moving[n]}]
     arguments = (number for number in floats if number < count)
     followed = {origins[number] for number in arguments if gradients.can_have_gradient(tensors[number])}
     results = (n for n in floats if n >= count and dtypes.to_torch(parameters[n].dtype).is_floating_point)

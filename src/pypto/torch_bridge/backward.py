@@ -165,7 +165,7 @@ class Tangents:
         self._backward, first = backward, len(program.parameters) - len(backward.gradients)
         self._slots = {each.number: slot for slot, each in enumerate(backward.gradients, first)}
         given = [self._slots[each.number] for each in backward.gradients if each.is_given]
-        self._transpose = backward_of(backward.kernel, given, range(len(program.parameters)))
+        self._transpose = backward_of(backward.kernel, given, range(len(program.parameters)), is_forward=True)
         self.needs = self._transpose.needs  # being linear, it reads none of the gradients
 
     def __call__(self, forward: Forward, kept: Numbered, given: Numbered, track: Track) -> Numbered:

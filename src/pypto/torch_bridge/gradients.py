@@ -17,6 +17,7 @@ from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pypto.error import GradientError, runtime_error
+from pypto.gradients.activity import passes_on
 from pypto.gradients.writing import REAL_FORMATS
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL
@@ -82,8 +83,11 @@ def sources_of(kernel: Kernel, stops: Callable[[ir.Node], bool]) -> dict[int, li
     return known[stops]
 
 
-def is_detach(node: ir.Node) -> bool:
-    return isinstance(node, ir.Bitcast) and node.dtype is node.source.dtype and node.refuses != "derivative"
+def is_detach(node: ir.Node, is_forward: bool = False) -> bool:
+    return isinstance(node, ir.Bitcast) and node.dtype is node.source.dtype and not passes_on(node, is_forward)
+
+
+stops_tangents = functools.partial(is_detach, is_forward=True)
 
 
 def _has_no_gradient(node: ir.Node) -> bool:

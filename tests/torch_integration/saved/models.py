@@ -113,7 +113,9 @@ class Exp(torch.autograd.Function):
 @pypto.differentiable
 @pypto.jit
 def stopped(x: Rows) -> Tensor:
-    return Exp.apply(x[0:2])
+    with torch.no_grad():
+        y = x[0:2] * 2
+    return Exp.apply(x[0:2]) + y
 
 
 def attention(x, count, ids=None):

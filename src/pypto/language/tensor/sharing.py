@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Protocol
@@ -43,7 +44,7 @@ class ViewState:
         self.merged: Merged | None = None
         self._views: weakref.WeakSet[ViewState] = weakref.WeakSet()
 
-    def attach(self, tile: Tile, base: Holder, at: Tile | Index, is_detached: bool) -> None:
+    def attach(self, tile: Tile, base: Holder, at: Tile | Index, is_detached: bool, stops: ir.Stops = None) -> None:
         """Makes this a view of `base`, shared if that is.
 
         `at` is the index at which `tile` was loaded from `base`, or else the whole of `base`, from which it was made.
@@ -54,7 +55,7 @@ class ViewState:
         if (strides := strides_of(tile.shape, index, source.shape, base_strides)) is not None:
             birth, kind = recorder.clock.tick(), (source.dtype, source.shape)
             is_shared, place = bool(outer.link and outer.link.is_shared), (recorder.region, recorder.here())
-            self.link = Link(tile, index, strides, kind, birth, *place, is_loaded, is_shared, is_detached)
+            self.link = Link(tile, index, strides, kind, birth, *place, is_loaded, is_shared, is_detached, stops)
             self.base = base
             outer._views.add(self)
 
@@ -137,7 +138,7 @@ class ViewState:
         valid, in_base = link.in_base(value.shape, value.valid, index)
         base.sharing.share()
         value = tiles.bitcast(tiles.expand(value, value.shape, valid), link.base_type[0])
-        with grad_modes.off_if(link.is_detached):
+        with grad_modes.off(link.stops) if link.is_detached else contextlib.nullcontext():
             base.store(in_base, value, mode, lookups)
 
     def kind(self) -> Expr:

@@ -92,7 +92,7 @@ class Tensor(TensorObject):
         """Returns a new tensor that would share the memory of `base` in PyTorch. `at` is as for `ViewState.attach`."""
         tensor = cls.of(tile, format=format)
         if recording.active():
-            tensor.contents.sharing.attach(tile, base.contents, at, grad_modes.is_off())
+            tensor.contents.sharing.attach(tile, base.contents, at, grad_modes.is_off(), grad_modes.stops())
         return tensor
 
     @property

@@ -20,7 +20,7 @@ from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.extents import reshape_runs, shape_of
 from pypto.ir.location import Location
 from pypto.ir.nodes import Index, Shape, Tile
-from pypto.language import tiles
+from pypto.language import grad_modes, tiles
 from pypto.language.regions import Region
 from pypto.language.tensor.storage import Storage
 from pypto.language.tensor.variable import Variable
@@ -44,6 +44,7 @@ class Link:
     is_loaded: bool  # from the base at `index`, and not made from all of it
     is_shared: bool = False
     is_detached: bool = False  # no gradient flows back through it
+    stops: ir.Stops = None  # if so, whether a tangent still does
     is_pinned: bool = False  # it has been read from the base, so a loop may bring it the base's later writes
 
     @property
@@ -138,7 +139,7 @@ class SharedView(Storage):
         place = link.tile.shape, link.tile.valid, link.index
         tile = base.load(*place) if link.is_loaded else tiles.remap(tiles.cast(base.read(), base.dtype), *place)
         tile = tiles.bitcast(tile, self.dtype)
-        return tiles.detach(tile) if link.is_detached else tile
+        return grad_modes.stopped(tile, link.stops) if link.is_detached else tile
 
     def load(self, shape: Shape, valid: Index, index: Index, lookups: Sequence[Tile] = ()) -> Tile:
         return tiles.remap(self.read(), shape, valid, index, lookups)

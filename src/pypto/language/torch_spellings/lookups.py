@@ -41,7 +41,7 @@ from pypto.language.torch_spellings.rules import (
     never,
 )
 from pypto.language.torch_spellings.shapes import expand, flatten, reshape
-from pypto.language.torch_spellings.surrogates import constant, constant_where, with_gradient_of, with_slopes
+from pypto.language.torch_spellings.surrogates import constant, only_tangent, with_gradient_of
 from pypto.language.torch_spellings.table import spelling
 
 Update = Callable[..., Tensor]
@@ -136,12 +136,15 @@ def embedding(
     if scale_grad_by_freq and grad_modes.is_followed.get():
         wide = converted(rows, working(rows.dtype))
         counts = total(ids == flatten(ids), -1, keepdim=True, dtype=wide.dtype)
-        rows = converted(with_slopes(wide, (wide, 1 / counts)), rows.dtype)
+        kept = only_tangent(wide)
+        rows = converted(kept - ops.where(ops.isfinite(wide), kept - wide, 0) / counts, rows.dtype)
     if padding_idx is not None:
         row, count = to_int(padding_idx, "padding_idx"), weight.storage.valid()[0]
         if isinstance(size := weight.shape[0], int):
             require_range("padding_idx", row, -size, size - 1)
-        rows = constant_where(lambda: ids == converted(from_expr(count + row) if row < 0 else row, INT64), rows)
+        if grad_modes.is_followed.get():
+            is_padding = ids == converted(from_expr(count + row) if row < 0 else row, INT64)
+            rows = ops.where(is_padding, only_tangent(rows), rows)
     return rows if ndim(input) else flatten(rows)
 
 

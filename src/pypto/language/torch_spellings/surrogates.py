@@ -13,6 +13,11 @@ def constant(x: Tensor) -> Tensor:
     return Tensor.of(tiles.detach(rounded(x)))
 
 
+def only_tangent(x: Tensor) -> Tensor:
+    """Returns `x` with its tangent and no gradient, for where torch's two modes disagree."""
+    return Tensor.of(grad_modes.stopped(rounded(x), "gradient"))
+
+
 def constant_where(condition: Callable[[], Tensor], x: Tensor) -> Tensor:
     """Returns `x`, with no gradient where the condition holds. That is computed only if gradients are followed."""
     return ops.where(condition(), constant(x), x) if grad_modes.is_followed.get() else x

@@ -50,7 +50,7 @@ def apply(method: Any, /, *args: Any) -> Any:
     function = method.__self__
     context = _Context()
     context.needs_input_grad = tuple(isinstance(each, Tensor) and each.dtype.is_float for each in args)
-    with torch.no_grad():
+    with grad_modes.off():
         if function.setup_context is torch.autograd.Function.setup_context:
             result = call_from_kernel(function.forward, context, *args)
         else:
@@ -88,7 +88,7 @@ def _followed(
             _refuse(function, "has a `backward` that does more than scale or mask each element of the gradient")
         x = widened(argument)
         pairs.append(
-            (x, grad_modes.with_gradient_of(grad_modes.stopped(x, "derivative"), factor) if is_last else factor)
+            (x, grad_modes.with_gradient_of(grad_modes.stopped(x, "derivation"), factor) if is_last else factor)
         )
     followed = Tensor.of(grad_modes.with_slopes(value, pairs), result.dtype)
     followed.declared.zero_dim = result.declared.zero_dim
