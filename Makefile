@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 
 OLDEST := .venv-oldest
 TORCH_FACING := tests/torch_integration tests/npu tests/releases tests/runtime/test_tensor_readers.py \
-	tests/gradients/test_joining.py tests/export/test_export.py tests/triton tests/ops/test_aten.py
+	tests/gradients/test_joining.py tests/export/test_export.py tests/triton tests/frontend/test_hidden_arguments.py tests/ops/test_aten.py
 
 .PHONY: demo test test-oldest test-gpu lint bench bench-distributed bench-gpu fuzz opinfo
 

@@ -88,6 +88,14 @@ def test_any_number_of_tensors():
         assert_close(scaled(*parts, by=X), [each * X for each in parts])
 
 
+def test_one_tensor_or_several():
+    @pypto.jit
+    def total(x: Tensor | list[Tensor]) -> Tensor:
+        return sum(x) if isinstance(x, list) else x * 1
+
+    assert_close([total(X), total([X, X])], [X, X * 2])
+
+
 def test_gradients_reach_a_list_and_leave_by_a_dictionary():
     @pypto.differentiable
     @pypto.jit

@@ -217,10 +217,10 @@ class Parameters:
             return DeclaredParameter(name, wrapping)
         if name in self._annotated:
             return self._annotated[name]
-        if is_extra := parameter not in self._signature.parameters or parameter in self._rest.values():
+        if parameter not in self._signature.parameters or parameter in self._rest.values():
             kind = inspect.Parameter.VAR_KEYWORD if isinstance(position, str) else inspect.Parameter.VAR_POSITIONAL
             parameter = self._rest.get(kind, "")
-        if not (path or (is_extra and self.is_annotated and self.definition.takes_tensors(parameter))):
+        if not (path or (self.is_annotated and self.definition.takes_tensors(parameter))):
             self._refuse_tensor(name)
         return AnnotatedParameter.of(name, self.definition.part(parameter, path), False)
 

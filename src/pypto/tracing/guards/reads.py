@@ -274,22 +274,17 @@ class Reads:
         self.track(*(parts := contents_of(container)))
         if isinstance(container, tuple | frozenset):
             return parts
-        entries = (
-            container.items() if isinstance(container, dict) else enumerate(parts) if type(container) is list else ()
-        )
-        entries = entries if not isinstance(container, dict) or all(map(is_plain, container)) else ()
-        tensors = {key: x for key, x in entries if issubclass(type(x), torch.Tensor)}
-        for key, tensor in tensors.items():  # each has a guard of its own, and so may be replaced
-            self.note(container, (key,), partial(operator.getitem, container, key), tensor)
-        for key, part in container.items() if isinstance(container, dict) else ():
-            self.name(part, key if is_plain(key) else None, container)
+        is_keyed = type(container) is list or (isinstance(container, dict) and all(map(is_plain, container)))
+        if is_keyed and any(issubclass(kind, torch.Tensor) for kind in set(map(type, parts))):
+            keys = _keys_of(container)  # each item has a guard of its own, so that a tensor may be replaced
+            self.note(container, "[:]", partial(_has_keys, container, keys), True)
+            for key in keys:
+                self._take(container, (key,), partial(operator.getitem, container, key))
+            return parts
+        self.note(container, "[:]", partial(_has_contents, container, parts), True)
         self.pinned.update(map(id, container if isinstance(container, set | dict) else ()))
-        read = (
-            partial(_has_other_contents, container, _blanked(parts))
-            if tensors
-            else partial(_has_contents, container, parts)
-        )
-        self.note(container, "[:]", read, True)
+        for key, part in container.items() if is_keyed and isinstance(container, dict) else ():
+            self.name(part, key, container)
         return parts
 
     def _use_attributes(self, owner: object) -> list[Any]:
@@ -408,13 +403,12 @@ def is_empty(scope: Mapping[str, Any], name: str) -> bool:
     return not scope[name]
 
 
-def _blanked(parts: list[Any]) -> list[Any]:
-    return [torch.Tensor if issubclass(type(each), torch.Tensor) else each for each in parts]
+def _keys_of(container: list[Any] | dict[Any, Any]) -> Sequence[Any]:
+    return range(len(container)) if isinstance(container, list) else [*container]
 
 
-def _has_other_contents(container: Any, parts: list[Any]) -> bool:
-    """Whether a container holds these parts, with any tensor where they are blanked."""
-    return _has_contents(_blanked(contents_of(container)), parts)
+def _has_keys(container: Any, keys: Sequence[Any]) -> bool:
+    return _keys_of(container) == keys
 
 
 def _is_method_of(owner: object, value: Any) -> bool:

@@ -93,7 +93,7 @@ def _words_of(guard: Guard) -> list[Word] | None:
         return None
     function, keys = read.func, read.args[1:]
     owner: Any = read.args[0] if read.args else None
-    if function is dict.get or function is operator.contains:
+    if function in (dict.get, operator.getitem, operator.contains):
         return _versions(owner)
     if function is is_empty:
         return _versions(owner, owner[keys[0]])
