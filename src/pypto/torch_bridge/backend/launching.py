@@ -42,7 +42,7 @@ class ProgramCall:
         signature = Signature(self._program)
         self._written = signature.written[: len(self._inputs)]
         self._numbers = signature.variables[len(signature.variables) - len(recorded.numbers) :]
-        self._kept: dict[Executable, torch.Tensor] = {}  # what each has made of the frozen inputs
+        self._kept: dict[int, torch.Tensor] = {}  # by the id of an executable, what it has made of the frozen inputs
         self._warm: Callable[..., Any] | None = None
 
     @functools.cached_property
@@ -81,10 +81,10 @@ class ProgramCall:
         """Returns the last argument of a program with frozen inputs."""
         if not isinstance(self._program, FrozenProgram):
             return []
-        if executable not in self._kept:
+        if id(executable) not in self._kept:
             size = self._program.parameters[-1].bytes.const
-            self._kept[executable] = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
-        return [self._kept[executable]]
+            self._kept[id(executable)] = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+        return [self._kept[id(executable)]]
 
     def _conformed(self, number: int, tensor: torch.Tensor, sizes: Mapping[Var, int]) -> torch.Tensor:
         """Returns an input, or a copy if its strides are not the graph's. A result of torch's may have others."""
