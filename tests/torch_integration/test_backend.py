@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+import runpy
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 
 import pypto
 from pypto.torch_bridge.backend import graphs
+from tests.pages import DOCS, run_page
 from tools import model_families
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -57,6 +59,23 @@ def leaf(*shape, dtype=torch.float32):
 def test_it_needs_no_import(run_python):
     program = "import torch; print(torch.compile(lambda x: x.relu() + 1, backend='openpto')(torch.tensor([-1., 2.])))"
     assert run_python(program) == "tensor([1., 3.])"
+
+
+def test_the_page_runs(tmp_path):
+    assert run_page("compile.md", tmp_path)["loss"].isfinite()
+
+
+def test_the_embedding_server_gives_unit_vectors_whatever_the_padding():
+    server = runpy.run_path(str(DOCS.parent / "examples" / "embedding_server.py"))
+    settings = model_families.FAMILIES["bert"].settings | {"num_hidden_layers": 1}
+    embedder = server["Embedder"](transformers.BertModel(transformers.BertConfig(**settings))).eval()
+    serve, (ids, mask) = server["compiled"](embedder), model_families.text(3, 7).values()
+    with torch.no_grad():
+        alone = embedder(ids[2:, :5], mask[2:, :5])
+    torch.testing.assert_close(serve(ids, mask)[2:], alone)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(serve(ids[1:, :6].clone(), mask[1:, :6].clone())[1:], alone)
+    torch.testing.assert_close(alone.norm(), torch.tensor(1.0))
 
 
 def _attention(q, k, v):
