@@ -22,6 +22,7 @@ from pypto.frontend import variants
 from pypto.frontend.decorators import JitKernel
 from pypto.language import hidden
 from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.watches import FetchMemo
 
 pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")
 
@@ -99,9 +100,10 @@ def test_each_route_to_a_tensor_is_taken_again(route, traces):
     assert len(traces) == 1
 
 
-def test_a_replaced_weight_is_let_go():
-    kernel = jitted(model := mlp())
-    kernel(X)
+def test_a_replaced_weight_is_let_go(backend):
+    kernel = jitted(model := nn.Sequential(*mlp(), nn.LayerNorm(4)).eval())
+    for _ in range(3):
+        kernel(X)
     old, model[1].weight = weakref.ref(model[1].weight), nn.Parameter(torch.randn(3, 4))
     gc.collect()
     assert old() is None
@@ -417,8 +419,40 @@ def test_a_model_still_works_after_a_refusal():
     assert_close(model(X), Memory()(X))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer.weight, "data", torch.randn(4, 4)),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(4, 4))),
+        lambda layer: layer.weight.t_(),
+        lambda layer: layer.bias.set_(layer.weight.untyped_storage(), 3, [4]),
+        lambda layer: layer.weight.share_memory_().mul_(2),
+        lambda layer: layer.weight.untyped_storage().resize_(1 << 20) and layer.weight.mul_(2),
+        lambda layer: torch.utils.swap_tensors(layer.bias, nn.Parameter(torch.randn(4))),
+    ],
+)
+def test_weights_are_not_read_again_until_one_changes(change, monkeypatch):
+    monkeypatch.setenv("PYPTO_BACKEND", "cpu")
+    kernel, remembered, remember = (
+        jitted(model := nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))),
+        [],
+        FetchMemo.remember,
+    )
+    monkeypatch.setattr(FetchMemo, "remember", lambda *args: remembered.append(remember(*args)))
+    for _ in range(4):
+        assert_close(kernel(X), model(X))
+    assert len(remembered) == 1 or sys.version_info >= (3, 14)
+    change(model[2])
+    for _ in range(3):
+        assert_close(kernel(X), model(X))
+    model[0].weight.untyped_storage().resize_(0)
+    with pytest.raises(PyptoGeneralError, match="freed or shrunk"):
+        kernel(X)
+
+
 def test_a_watch_tests_each_guard_only_after_a_change(monkeypatch):
-    model = nn.Sequential(*(mlp() for _ in range(4)))
+    monkeypatch.setenv("PYPTO_BACKEND", "cpu")
+    model = nn.Sequential(*(mlp() for _ in range(3)))
     kernel, tested, hold = jitted(model), [], Guards.hold
     monkeypatch.setattr(Guards, "hold", lambda self: tested.append(len([*self])) or hold(self))
     for step in range(7):

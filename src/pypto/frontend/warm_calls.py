@@ -48,7 +48,7 @@ from pypto.tracing.guards.assumptions import Guard, Guards
 from pypto.tracing.guards.hidden_arguments import FETCHED, are_distinct, through
 from pypto.tracing.guards.reads import is_empty
 from pypto.tracing.guards.traced_numbers import NO_NUMBERS
-from pypto.tracing.guards.watches import Watch
+from pypto.tracing.guards.watches import FetchMemo, Watch
 from pypto.tracing.introspection import UNBOUND
 from pypto.tracing.sameness import Identical, constant_key
 
@@ -58,6 +58,7 @@ Launcher = Callable[[tuple[Any, ...], dict[str, Any], Given], Any]
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z_0-9]*")
 _MAX_RECENT = 8  # launchers that a call tries
+_MANY_WEIGHTS = 8
 _MAX_PAIRS = 4096  # of arguments that a launcher tests for overlap one by one. Past that it sorts them
 
 
@@ -130,8 +131,10 @@ def make_launchers(
         _require_guards(source, each)
     _require_settings(source)
     _require_no_capture(source)
-    fetched = _fetch_hidden(source, traced, samples[len(form) :])
-    unread += _require_natively(source, fetched)
+    fetched = [sample for sample, each in zip(samples[len(form) :], traced.hidden, strict=True) if each.reads]
+    with _unless_recalled(source, traced, fetched):
+        _fetch_hidden(source, traced, samples[len(form) :])
+        unread += _require_natively(source, fetched)
     _require_in_python(source, unread)
     _require_sizes(source, traced)
     _require_no_gradient(source, model.kernel, [*samples[: len(form)], *fetched])
@@ -186,11 +189,27 @@ def _take_trees_apart(source: Source, form: CallForm, roots: dict[Position, str]
     source.lines += later
 
 
-def _fetch_hidden(source: Source, traced: Traced, samples: Sequence[_Sample]) -> list[_Sample]:
-    """Writes the lines that read the hidden arguments, or take them from a graph. Returns those that are not made."""
+@contextlib.contextmanager
+def _unless_recalled(source: Source, traced: Traced, fetched: Sequence[_Sample]) -> Iterator[None]:
+    """Has a call skip the lines that fetch and read a model's weights, if none has changed since they last ran."""
+    are_read = (x.tensor.is_cpu and tensor_readers.reader(x.tensor, x.shape, x.strides) for x in fetched)
+    if len(fetched) < _MANY_WEIGHTS or not all(are_read):
+        yield
+        return
+    memo = source.name(FetchMemo([each.reads for each in traced.hidden if each.reads]))
+    tensors = "".join(f"t{each.number}, " for each in fetched)
+    places = "".join(f"{name}{each.number}, " for each in fetched for name in ("pesz" if each.strides else "pe"))
+    source.lines += [f"if not given and (found := {memo}.recall(None)): {tensors}{places}= found", "else:"]
+    with source.indented():
+        yield
+        source.lines.append(f"if not given: {memo}.remember(({tensors}), {places})")
+
+
+def _fetch_hidden(source: Source, traced: Traced, samples: Sequence[_Sample]) -> None:
+    """Writes the lines that read the hidden arguments, or take them from a graph."""
     if not samples:
         source.require("(given is None or not given.key)")
-        return []
+        return
     source.lines.append("if given:")
     with source.indented():
         source.require(f"given.key == {source.name(traced.hidden_key)}")
@@ -203,7 +222,6 @@ def _fetch_hidden(source: Source, traced: Traced, samples: Sequence[_Sample]) ->
             source.require(*(f"t{sample.number} is {_guarded_read(source, x, sample.tensor)}" for x in others))
         if len(fetched) > 1:
             source.require(f"{source.name(are_distinct)}({', '.join(f't{each.number}' for each, _ in fetched)})")
-    return [sample for sample, _ in fetched]
 
 
 def _make_hidden(source: Source, traced: Traced, samples: Sequence[_Sample]) -> None:

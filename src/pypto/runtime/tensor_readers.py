@@ -7,6 +7,7 @@ tensor first. Where any of that fails there is no reader, and calls are checked 
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
@@ -24,6 +25,8 @@ Reader = Callable[[object], tuple[Any, ...]]
 
 _WORD = 8
 _IMPL_BYTES = 256  # more than any `TensorImpl` so far. The search stops at the keys, which are its last field
+_STORAGE_BYTES = 48  # within which a `StorageImpl` has its address, and from there its size
+_INLINE_RANK = 5  # up to which the sizes and the strides lie in the `TensorImpl`
 
 
 class Layout(NamedTuple):
@@ -63,6 +66,53 @@ def reader(sample: torch.Tensor, shape: Sequence[int | None], strides: KnownStri
     return read if read(sample) == answers[: 2 + gives_shape + bool(strides)] else None
 
 
+def recaller(addresses: Sequence[int], objects: Sequence[object]) -> Reader:
+    """Returns a function that gives `objects` while the words at these addresses are as now, and otherwise ().
+
+    It holds no reference. Each word, and each object, must last for as long as the words before it are unchanged.
+    """
+    with forks.importing:
+        from pypto.backends.cpu.compiler import tensor_reader
+        from pypto.backends.cpu.runtime.tensors import RECALL
+
+    pairs = (each for address in addresses for each in (address, word_at(address)))
+    return tensor_reader(array.array("q", [len(addresses), len(objects), *pairs, *map(id, objects)]).tobytes(), RECALL)
+
+
+def word_at(address: int) -> int:
+    return ctypes.c_int64.from_address(address).value
+
+
+def words_of(tensor: torch.Tensor) -> list[int] | None:
+    """Returns the addresses of all the words that a reader goes by, each after the one that points to it."""
+    layout, offsets = probe(), _storage_offsets()
+    if not (layout and offsets and tensor.dim() <= _INLINE_RANK):
+        return None
+    impl, (field, data, size) = torch_internals.impl_address(tensor), offsets
+    storage = word_at(impl + field)
+    in_python = id(tensor) + _WORD, id(tensor) + layout.handle_offset  # its class, and its `TensorImpl`
+    in_impl = range(impl + field, impl + layout.keys_offset + 1, _WORD)
+    return [*in_python, *in_impl, *range(storage + data, storage + size + 1, _WORD)]
+
+
+@functools.cache
+def _storage_offsets() -> tuple[int, int, int] | None:
+    """Returns where a `TensorImpl` keeps its storage, and where that keeps its address and its size.
+
+    The sizes, the strides and the offset must lie between the first and the dispatch keys.
+    """
+    view, layout = torch.empty(1001, device="cpu").as_strided([2, 3, 5, 7, 11], [13, 17, 19, 23, 29], 31), probe()
+    impl, storage = torch_internals.impl_address(view), torch_internals.storage_address(view)
+    try:
+        field = _find(storage, impl, layout.keys_offset if layout else 0)
+        for number in (*view.shape, *view.stride(), view.storage_offset()):
+            _find(int(number), impl + field, layout.keys_offset - field if layout else 0)
+        data = _find(view.untyped_storage().data_ptr(), storage, _STORAGE_BYTES)
+        return field, data, data + _find(view.untyped_storage().nbytes(), storage + data, _STORAGE_BYTES)
+    except LookupError:
+        return None
+
+
 @functools.cache
 def probe() -> Layout | None:
     """Returns where this torch keeps a tensor's fields, or None if the search for them fails."""
@@ -83,7 +133,7 @@ def _offsets_in(tensor: torch.Tensor) -> tuple[int, int]:
 
 def _find(word: int, start: int, size: int) -> int:
     for offset in range(0, size, _WORD):
-        if ctypes.c_int64.from_address(start + offset).value == word:
+        if word_at(start + offset) == word:
             return offset
     raise LookupError(word)
 

@@ -198,6 +198,10 @@ def impl_address(tensor: torch.Tensor) -> int:
     return tensor._cdata
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
 def dispatch_keys(tensor: torch.Tensor) -> int:
     return int(_C._dispatch_keys(tensor).raw_repr())
 

@@ -81,15 +81,15 @@ def routine(name: str, argument_count: int) -> Callable[..., int]:
         return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * argument_count)(_linker(host()).address(name))
 
 
-def tensor_reader(expected: bytes) -> Callable[[object], tuple[Any, ...]]:
-    return builtin.bound(_reader_address(host()), builtin.ONE_ARGUMENT, expected)
+def tensor_reader(expected: bytes, routine: str = tensors.READ) -> Callable[[object], tuple[Any, ...]]:
+    return builtin.bound(_reader_address(host(), routine), builtin.ONE_ARGUMENT, expected)
 
 
 @functools.cache
-def _reader_address(processor: Processor) -> int:
+def _reader_address(processor: Processor, routine: str) -> int:
     """Returns the tensor reader's address, cached so that no launcher waits for another thread's compile."""
     with _lock:
-        return _linker(processor).address(tensors.READ)
+        return _linker(processor).address(routine)
 
 
 def prepare() -> None:
@@ -102,7 +102,8 @@ def _prepare(processor: Processor) -> None:
     with _lock:
         for routine in (THREAD_COUNT, "threads.spread", builtin.CALL):
             _linker(processor).address(routine)
-    _reader_address(processor)
+    _reader_address(processor, tensors.READ)
+    _reader_address(processor, tensors.RECALL)
 
 
 class Linker:

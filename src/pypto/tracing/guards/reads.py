@@ -154,6 +154,8 @@ class Reads:
             return
         if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType) and value.__self__ is owner:
             return
+        if isinstance(owner, enum.EnumType) and isinstance(value, owner) and name in owner.__members__:  # it is final
+            return
         is_inherited = isinstance(owner, type) or name not in attributes_of(owner)
         is_bound_afresh = is_inherited and _is_method_of(owner, value)
         if self.is_tracked(owner) and not is_bound_afresh:
@@ -266,7 +268,7 @@ class Reads:
         elif issubclass(kind, torch.nn.Module):  # a container of them hands its parts to code that reports its reads
             for name in (name for name in MODULE_TABLES if vars(value)[name] or name == "_modules"):
                 self._use_container(self._take(value, name, partial(dict.get, vars(value), name, UNBOUND)))
-        elif not issubclass(kind, type | types.ModuleType | logging.Logger):
+        elif not (issubclass(kind, type | types.ModuleType | logging.Logger) or _is_bare_member(value)):
             return self._use_attributes(value)
         return []
 
@@ -380,6 +382,13 @@ def _is_setting(library: types.ModuleType | type, value: object) -> bool:
     """Whether a library's attribute may change, as `os.environ` does and its functions and constants do not."""
     has_settings = isinstance(library, types.ModuleType) and not re.match(r"(pypto|math|numpy)\b", library.__name__)
     return has_settings and not callable(value) and not isinstance(value, types.ModuleType)
+
+
+def _is_bare_member(value: object) -> bool:
+    """Whether a value is a member of an enumeration that has a plain value, and no method of the program's."""
+    classes = type(value).__mro__ if isinstance(value, enum.Enum) and is_plain(value.value) else ()
+    methods = (x for each in classes for x in vars(each).values() if isinstance(x, types.FunctionType))
+    return bool(classes) and not any(map(is_users, methods))
 
 
 def _is_data(value: Any) -> bool:

@@ -2,13 +2,13 @@
 
 Most guards read an entry of a dictionary, and up to Python 3.13 a dictionary has a version that every change raises.
 Others read a field of a cell, of a function, or an object's class. While those words are as they were when the guards
-last held, the guards hold. Otherwise they are tested one by one, so a watch changes only the cost of a call.
+last held, the guards hold. Otherwise they are tested one by one, so a watch changes only the cost of a call. The words
+of a model's weights vouch in the same way for what their readers found.
 """
 
 from __future__ import annotations
 
 import collections
-import ctypes
 import functools
 import gc
 import operator
@@ -16,23 +16,26 @@ import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
+from pypto.runtime import routing, tensor_readers
+from pypto.runtime.tensor_readers import Reader, recaller, word_at
 from pypto.runtime.torch_internals import MODULE_TABLES
 from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.hidden_arguments import Held, Read
 from pypto.tracing.guards.reads import is_empty
 from pypto.tracing.introspection import UNBOUND, class_member
 
-_WORD = ctypes.sizeof(ctypes.c_ssize_t)
+_WORD = 8
 _FEW = 64  # guards, which are quicker one by one
 _PATIENCE = 4  # calls in a row that find a word changed, after which it is no longer watched
+_FIELDS = {(types.CellType, "cell_contents"), *((types.FunctionType, f"__{x}__") for x in ("code", "defaults", "name"))}
 
 Word = tuple[object, int]  # an object, and an offset into it
 
 
 def _word(owner: object, offset: int) -> int:
-    return ctypes.c_ssize_t.from_address(id(owner) + offset).value
+    return word_at(id(owner) + offset)
 
 
 @functools.cache
@@ -61,9 +64,9 @@ def _versions(*tables: object) -> list[Word] | None:
 
 
 def _field(owner: object, value: object) -> list[Word] | None:
-    """Returns the word in which an object points at `value`."""
+    """Returns the words in which an object points at `value`."""
     offsets = [x for x in range(0, type(owner).__basicsize__, _WORD) if _word(owner, x) == id(value)]
-    return [(owner, offsets[0])] if len(offsets) == 1 else None
+    return [(owner, offset) for offset in offsets] or None
 
 
 def _class_tables(kind: type) -> list[object]:
@@ -71,7 +74,7 @@ def _class_tables(kind: type) -> list[object]:
 
 
 def _words_of_attribute(owner: Any, name: str, value: object) -> list[Word] | None:
-    if isinstance(owner, types.CellType | types.FunctionType):
+    if (type(owner), name) in _FIELDS or (isinstance(owner, type) and name == "__name__"):
         return _field(owner, value)
     if isinstance(owner, type):
         member, of_metaclass = class_member(owner, name), class_member(type(owner), name)
@@ -87,9 +90,9 @@ def _words_of_attribute(owner: Any, name: str, value: object) -> list[Word] | No
     return None
 
 
-def _words_of(guard: Guard) -> list[Word] | None:
-    """Returns words of which one must change before a guard can fail, or None if there are no such."""
-    if not isinstance(read := guard.read, functools.partial):
+def _words_of(read: Read, value: object) -> list[Word] | None:
+    """Returns words of which one must change before a read gives another value, or None if there are no such."""
+    if not isinstance(read, functools.partial):
         return None
     function, keys = read.func, read.args[1:]
     owner: Any = read.args[0] if read.args else None
@@ -101,36 +104,25 @@ def _words_of(guard: Guard) -> list[Word] | None:
         (table, _), attributes = keys
         return _versions(attributes, attributes[table])
     if function is type:
-        return _field(owner, guard.value)
-    return _words_of_attribute(owner, keys[0], guard.value) if function is getattr else None
+        return _field(owner, value)
+    return _words_of_attribute(owner, keys[0], value) if function is getattr else None
+
+
+def _address(word: Word) -> int:
+    return id(word[0]) + word[1]
+
+
+def _never(_: object) -> tuple[Any, ...]:
+    return ()
 
 
 class _Snapshot(NamedTuple):
     """The words that vouch for `calm`, as they were when those guards held. `restless` are tested one by one."""
 
     calm: Sequence[Guard]
-    restless: Guards
-    memory: Any  # a view from the first word to the last
-    positions: Any
-    contents: bytes
-    owners: Sequence[object]  # which keeps the words in place
-
-    @classmethod
-    def of(cls, calm: Sequence[Guard], restless: Guards, words: Sequence[Word]) -> _Snapshot:
-        addresses = np.array(sorted({*map(_address, words), id(_Snapshot) + _WORD}), np.intp)  # so that there is one
-        positions = (addresses - addresses[0]) // _WORD
-        span: Any = (ctypes.c_char * (_WORD * int(positions[-1] + 1))).from_address(int(addresses[0]))
-        memory = np.frombuffer(span, np.intp)
-        return cls(calm, restless, memory, positions, memory.take(positions).tobytes(), [x for x, _ in words])
-
-    def changed(self) -> set[int]:
-        """Returns the addresses of the words that now differ."""
-        differs = self.memory.take(self.positions) != np.frombuffer(self.contents, np.intp)
-        return {self.memory.ctypes.data + _WORD * int(each) for each in self.positions[differs]}
-
-
-def _address(word: Word) -> int:
-    return id(word[0]) + word[1]
+    restless: Guards | None = None
+    is_unchanged: Reader = _never
+    words: Sequence[tuple[Word, int]] = ()  # which keeps their objects alive
 
 
 class Watch:
@@ -138,32 +130,58 @@ class Watch:
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         guards = list(guards)
-        found = [(guard, len(guards) > _FEW and _words_of(guard)) for guard in guards]
+        is_wanted = len(guards) > _FEW and routing.compiles_for_host()
+        found = [(guard, is_wanted and _words_of(guard.read, guard.value)) for guard in guards]
         self.others, watched = [x for x, words in found if not words], [x for x, words in found if words]
-        self.is_empty, self._misses = not watched, 0
-        self._snapshot = _Snapshot.of(watched, Guards([]), [])._replace(contents=bytes(_WORD))  # which differs
+        self.is_empty, self._snapshot, self._misses = not watched, _Snapshot(watched), 0
 
     def holds(self) -> bool:
-        _, restless, memory, positions, contents, _ = snapshot = self._snapshot
-        if memory.take(positions).tobytes() != contents:
+        if not (snapshot := self._snapshot).is_unchanged(None):
             return self._test_each(snapshot)
         self._misses = 0
-        return restless.hold()
+        return snapshot.restless is None or snapshot.restless.hold()
 
     def _test_each(self, old: _Snapshot) -> bool:
         """Tests the guards themselves, and if they hold takes a new snapshot."""
-        if not (Guards(old.calm).hold() and old.restless.hold()):
+        if not Guards([*old.calm, *(old.restless or ())]).hold():
             return False
         self._misses += 1
-        changed = old.changed() if self._misses >= _PATIENCE else set()
-        calm, restless, watched = [], [*old.restless], list[Word]()
+        changed = {_address(x) for x, value in old.words if _word(*x) != value} if self._misses >= _PATIENCE else set()
+        calm, restless, watched = [], [*(old.restless or ())], dict[int, Word]()
         for guard in old.calm:
-            if (words := _words_of(guard)) and changed.isdisjoint(map(_address, words)):
+            if (words := _words_of(guard.read, guard.value)) and changed.isdisjoint(map(_address, words)):
                 calm.append(guard)
-                watched += words
+                watched |= {_address(each): each for each in words}
             else:
                 restless.append(guard)
-        new = _Snapshot.of(calm, Guards(restless), watched)
+        is_unchanged, values = recaller(sorted(watched), [True]), [(x, _word(*x)) for x in watched.values()]
         if Guards(calm).hold():  # another thread may have come between
-            self._snapshot = new
+            self._snapshot = _Snapshot(calm, Guards(restless) if restless else None, is_unchanged, values)
         return True
+
+
+class FetchMemo:
+    """What a launcher last found of its hidden arguments: the tensors, which it does not keep alive, and their places.
+
+    `recall` gives that again for as long as the reads would give those tensors, and their readers those places.
+    """
+
+    def __init__(self, reads: Sequence[Sequence[Read]]) -> None:
+        self._reads, self._misses = reads, 0
+        self.recall: Reader = _never
+
+    def remember(self, tensors: Sequence[torch.Tensor], *places: object) -> None:
+        self._misses += 1
+        if self._misses > _PATIENCE and self._misses.bit_count() > 1:  # some tensor is new in most calls
+            return
+        pairs = [(read, x) for reads, x in zip(self._reads, tensors, strict=True) for read in reads]
+        outer = [[] if isinstance(read, Held) else _words_of(read, tensor) for read, tensor in pairs]
+        inner = [*map(tensor_readers.words_of, tensors)]
+        if None in outer or None in inner:
+            return
+        words = [word for each in outer for word in each or ()]
+        addresses = [*sorted({*map(_address, words)}), *(address for each in inner for address in each or ())]
+        recall = functools.partial(recaller(addresses, [*tensors, *places]))
+        vars(recall)["kept"] = words, places, [tensor for read, tensor in pairs if isinstance(read, Held)]
+        if all(read() is tensor for read, tensor in pairs):  # another thread may have come between
+            self.recall = recall

@@ -15,7 +15,7 @@ _OF_TORCH = """torch_parallel_for torch_get_num_threads torch_get_mutable_data_p
     aoti_torch_get_storage_offset aoti_torch_get_storage_size"""
 _OF_PYTHON = """PyThread_get_thread_ident PyGILState_Ensure PyGILState_Release
     PyErr_CheckSignals PyErr_Occurred PyErr_Fetch PyErr_NormalizeException PyException_SetTraceback
-    PyBytes_FromStringAndSize PyObject_CallOneArg PyLong_AsLongLong Py_DecRef
+    PyBytes_FromStringAndSize PyObject_CallOneArg PyLong_AsLongLong Py_DecRef Py_IncRef
     PyEval_SaveThread PyEval_RestoreThread PyLong_AsVoidPtr PyLong_FromLongLong PyTuple_GetItem
     PyObject_Type PyBytes_AsString PyTuple_New PyTuple_SetItem"""
 

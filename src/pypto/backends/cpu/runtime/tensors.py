@@ -10,7 +10,7 @@ from pypto.backends.cpu.llvm.builder import Module, NativeFunction
 from pypto.backends.cpu.llvm.values import Pointer, Value
 from pypto.ir.dtype import INT32, INT64, UINT8, DataType
 
-READ = "tensors.read"
+READ, RECALL = "tensors.read", "tensors.recall"
 
 _ANY = -1
 
@@ -88,6 +88,29 @@ def define(module: Module) -> None:
             _set_item(f, result, place, f.call_pointer(as_tuple, words, expected.rank))
     f.leave(result)
     module.add(f, READ)
+    module.add(_recall(module), RECALL)
+
+
+def _recall(module: Module) -> NativeFunction:
+    """`recall(record, _)` gives a tuple of objects if some words of memory are as the record has them, and else ().
+
+    The record has the numbers of words and of objects, each word's address and value, and the objects' addresses.
+    The words are read in order, so each may vouch that the later ones, and the objects, are still there.
+    """
+    f = NativeFunction(module, returns="ptr")
+    record = f.call_pointer("PyBytes_AsString", f.pointers(2)[0])
+    words, objects = f.load_all(record, Value, Value)
+    result = _new_tuple(f, objects)  # first, since it may run the garbage collector
+    with f.loop(0, words) as number:
+        address, value = f.load_all(record.at(number * 2 + 2, INT64), Pointer, Value)
+        with f.when(address.load(INT64).ne(value)):
+            f.call("Py_DecRef", result)
+            f.leave(f.call_pointer("PyTuple_New", 0))
+    with f.loop(0, objects) as number:
+        f.call("Py_IncRef", item := record.at(words * 2 + 2 + number, INT64).load_pointer())
+        _set_item(f, result, number, item)
+    f.leave(result)
+    return f
 
 
 def _as_tuple(module: Module) -> NativeFunction:
