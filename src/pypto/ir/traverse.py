@@ -166,7 +166,8 @@ class BlockRewriter:
     def rewrite(self, original: ir.Node) -> ir.Block:
         """Returns the nodes that take the place of `original`.
 
-        A tile's uses go to its copy, if that is among them, and else to the last.
+        A tile's uses go to its copy, if that is among them, and else to the last. If there are none, this has
+        redirected them itself.
         """
         return [self.copy(original)]
 
@@ -180,7 +181,7 @@ class BlockRewriter:
         result, outer, self.ahead = ir.Block(), self.ahead, set()
         for original in block:
             nodes = self.rewrite(original)
-            if isinstance(original, ir.Tile) and self.renamed.objects.get(original) not in nodes:
+            if nodes and isinstance(original, ir.Tile) and self.renamed.objects.get(original) not in nodes:
                 self.renamed.objects[original] = nodes[-1]
             result += nodes
             self.ahead.update(nodes)

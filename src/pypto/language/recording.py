@@ -247,12 +247,17 @@ class Recorder:
             self.region = current
 
     def finish(self) -> ir.Program:
-        """Runs the final checks, and returns the program."""
+        return self.program_of(self.finished_body())
+
+    def finished_body(self) -> ir.Block:
+        """Runs the final checks, and returns the nodes with padding left out."""
         self.require_innermost(self.top)
         for check in self.final_checks:
             check()
         exchanges.complete(self.top.nodes)
-        body = exclude_padding(self.top.nodes)
+        return exclude_padding(self.top.nodes)
+
+    def program_of(self, body: ir.Block) -> ir.Program:
         body = [*self.sizes.checks(), *body]
         for number, node in enumerate(x for x in ir.walk(body) if isinstance(x, ir.Check)):
             node.number = number
@@ -334,6 +339,15 @@ def activate(recorder: Recorder | None) -> Recorder | None:
     """Makes `recorder` this thread's, and returns the one before it."""
     previous, _thread.recorder, extents.thread.decider = _thread.recorder, recorder, recorder
     return previous
+
+
+@contextlib.contextmanager
+def activated(recorder: Recorder) -> Iterator[None]:
+    outer = activate(recorder)
+    try:
+        yield
+    finally:
+        activate(outer)
 
 
 def emit(node: N) -> N:

@@ -25,6 +25,7 @@ from pypto.torch_bridge.backend import internals, kernels
 from pypto.torch_bridge.backend.launching import ProgramCall
 from pypto.torch_bridge.backend.recording import GraphRecorder, location_of
 from pypto.torch_bridge.backend.symbols import Symbols
+from pypto.torch_bridge.backend.templates import OperatorTemplate
 from pypto.tracing.guards.assumptions import Guard
 
 logger = logging.getLogger("pypto.compile")
@@ -45,6 +46,7 @@ class Partition:
         self._outside: dict[Node, Any] = {}  # what stands for a node in `graph`
         self._repeatable: set[Node] = set()  # views and factories
         self._recorded: set[Node] = set()
+        self._known: dict[str, OperatorTemplate] = {}
         self._open: GraphRecorder | None = None
         self._known_sizes = {x: size for x in module.graph.nodes if (size := self._size_read_by(x)) is not None}
         for node in module.graph.nodes:
@@ -75,8 +77,9 @@ class Partition:
         device = _tensors_of(node)[0].device
         if self._open and self._open.device != device:
             self._close()
-        name = f"{self._name}_{len(self.calls)}" if self.calls else self._name
-        self._open = self._open or GraphRecorder(name, self._symbols, device, self._repeatable.__contains__)
+        if not self._open:
+            name = f"{self._name}_{len(self.calls)}" if self.calls else self._name
+            self._open = GraphRecorder(name, self._symbols, device, self._repeatable.__contains__, self._known)
         parts = [user for user in node.users if user.target is operator.getitem]
         parts += [user for part in parts for user in part.users if user.target is operator.getitem]
         if _is_repeatable(node):

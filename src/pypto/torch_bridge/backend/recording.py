@@ -1,12 +1,13 @@
-"""Records nodes of an ATen graph as one program. Each node's metadata has the last word on its dtype and shape."""
+"""Records nodes of an ATen graph as one program."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,28 +15,21 @@ from torch.fx import Node, map_arg
 
 from pypto.error import FeError, value_error
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import FP64, INT64, UINT8
-from pypto.ir.expr import Var, as_expr, is_zero
-from pypto.ir.extents import shape_of
+from pypto.ir.dtype import UINT8
+from pypto.ir.expr import Var, as_expr
 from pypto.ir.frozen import FrozenProgram
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import read_in, written_in
-from pypto.language import checks, padding, recording, tiles
-from pypto.language.aten import dispatch
+from pypto.language import recording, tiles
+from pypto.language.aten.internals import leaves
 from pypto.language.locations import is_ours
-from pypto.language.scalars.floats import SymbolicFloat
-from pypto.language.scalars.integers import SymbolicScalar, for_users
-from pypto.language.tensor.tensor import Tensor, empty_tensor, rounded
-from pypto.language.torch_spellings.factories import without_axes
-from pypto.language.torch_spellings.promotion import converted
 from pypto.passes.dead_code import remove_dead_code
-from pypto.runtime.routing import HOST
-from pypto.torch_bridge.backend import kernels
+from pypto.torch_bridge.backend import kernels, templates
 from pypto.torch_bridge.backend.layouts import GraphLayout
+from pypto.torch_bridge.backend.splicing import splice
 from pypto.torch_bridge.backend.symbols import Symbols
+from pypto.torch_bridge.backend.templates import GraphNumber, GraphValue, OperatorTemplate
 from pypto.tracing.guards.assumptions import Guards
-
-MAX_NODES_OF_ONE = 4000  # of the IR, for one operator. Torch runs a longer one sooner than it would compile
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 
@@ -59,13 +53,15 @@ class GraphRecorder:
     """Collects one program. `is_repeatable` says which nodes of earlier ones it records again, as it does views."""
 
     def __init__(
-        self, name: str, symbols: Symbols, device: torch.device, is_repeatable: Callable[[Node], bool]
+        self,
+        name: str,
+        symbols: Symbols,
+        device: torch.device,
+        is_repeatable: Callable[[Node], bool],
+        known: dict[str, OperatorTemplate],
     ) -> None:
-        self.device, self._symbols, self._is_repeatable = device, symbols, is_repeatable
-        self._recorder = recorder = recording.Recorder(name, None)
-        recorder.sizes, recorder.is_in_operator = symbols.sizes, True
-        for var in symbols.variables:
-            recorder.scalars.declare(var)
+        self.device, self._symbols, self._is_repeatable, self._templates = device, symbols, is_repeatable, known
+        self._recorder = templates.recorder_for(name, symbols)
         self._values: dict[Node, Any] = {}
         self._inputs: dict[Node, GraphTensor] = {}
         self._numbers: dict[Node, Var] = {}
@@ -75,7 +71,6 @@ class GraphRecorder:
     def add(self, node: Node, parts: Collection[Node] = ()) -> None:
         """Records a node, and the `parts` that pick items from its results. If that raises, nothing is left of it."""
         with self._attempt(), self._recorder.locator.at(location_of(node)):
-            start = self._recorder.size
             if node.target is torch.ops.aten.copy_.default:
                 self._write_input(node)
             else:
@@ -84,52 +79,43 @@ class GraphRecorder:
                 self._values[each] = self._computed(each)
             for each in (each for each in (node, *parts) if each in self._values and not self._is_repeatable(node)):
                 self._store(each)
-            if self._recorder.size - start > MAX_NODES_OF_ONE and not kernels.is_kernel(node):
-                value_error("it takes too many operations")
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:
         recorder, sizes = self._recorder, self._symbols.sizes
         tables: list[dict[Any, Any]] = [self._values, self._inputs, self._numbers, self.results, sizes.conditions]
         lengths, count = [*map(len, tables)], len(recorder.top.nodes)
-        equalities, outer = (sizes.equalities, sizes.has_new_equality), recording.activate(recorder)
+        equalities = sizes.equalities, sizes.has_new_equality
         try:
-            yield
+            with recording.activated(recorder):
+                yield
         except Exception:
             for table, length in zip(tables, lengths, strict=True):
                 while len(table) > length:
                     table.popitem()
-            recorder.region, (sizes.equalities, sizes.has_new_equality) = recorder.top, equalities
+            sizes.equalities, sizes.has_new_equality = equalities
             del recorder.top.nodes[count:]
             raise
-        finally:
-            recording.activate(outer)
 
     def _computed(self, node: Node) -> Any:
-        op: Any = node.target
-        args, kwargs = self._values_in((node.args, node.kwargs))
-        if op is operator.getitem:
-            result = args[0][args[1]]
-        elif kernels.is_kernel(node):
+        (args, kwargs), example = self._values_in((node.args, node.kwargs)), node.meta.get("val")
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if kernels.is_kernel(node):
             outputs, self.guards[node] = kernels.inline(kwargs)
-            result = [None, *(Tensor.of(each, each.dtype) for each in outputs)]
-        else:
-            kwargs = {key: HOST if key == "device" else each for key, each in kwargs.items() if key != "pin_memory"}
-            result = dispatch.call(op, str(op), args, kwargs)
-        example = node.meta.get("val")
-        return self._conformed(result, example) if isinstance(example, torch.Tensor) else result
+            return [None, *outputs]
+        is_several = isinstance(example, list | tuple)
+        results = self._applied(node.target, node, args, kwargs, example if is_several else [example])
+        return results if is_several else results[0]
 
-    def _conformed(self, result: Tensor, example: torch.Tensor) -> Tensor:
-        """Returns the result as a plain value, with the dtype and the extents that the graph gives it."""
-        layout = GraphLayout.of(example, self._symbols)
-        if layout.is_empty:
-            return _empty(layout)
-        shape, tile = shape_of(layout.shape) or (1,), converted(result, layout.dtype).storage.read()
-        if len(tile.shape) != len(shape) or not all(map(recording.agree, tile.shape, shape)):
-            value_error(f"its result would have the shape {list(tile.shape)}, and torch's has {list(shape)}")
-        for valid, extent in zip(tile.valid, shape, strict=True):  # the passes see that these hold, as a rule
-            checks.require(is_zero(valid - extent), RuntimeError, "an operator left a part of its result undefined")
-        return _tensor(padding.declared(tiles.expand(tile, shape)), layout)
+    def _applied(self, op: Any, node: Node, args: Any, kwargs: Any, examples: Any) -> list[GraphValue | None]:
+        if (key := repr((op, args, kwargs))) not in self._templates:
+            self._templates[key] = templates.record(op, args, kwargs, examples, self._symbols)
+        program, layouts = self._templates[key]
+        operands = [each.tile for each in leaves((args, kwargs)) if isinstance(each, GraphValue) and each.tile]
+        held = splice(program, dict(zip(program.parameters, operands, strict=False)), {}, location_of(node))
+        found = iter(held[len(operands) :])
+        return [x and GraphValue(x.dtype, x.shape, None if x.is_empty else next(found)) for x in layouts]
 
     def _values_in(self, arguments: Any) -> Any:
         return map_arg(arguments, self._value)
@@ -146,22 +132,15 @@ class GraphRecorder:
             layout = GraphLayout.of(example, self._symbols)
             buffer = layout.buffer(f"input{len(self._inputs)}")
             self._inputs[node] = GraphTensor(node, layout, buffer)
-            return _empty(layout) if layout.is_empty else _tensor(layout.load(buffer), layout)
+            return GraphValue(layout.dtype, layout.shape, None if layout.is_empty else layout.load(buffer))
         if not isinstance(example, torch.SymInt | torch.SymFloat):
             return example if isinstance(example, int | float) else value_error(f"it takes a {type(example).__name__}")
-        try:
-            return for_users(self._symbols.size(example)) if isinstance(example, torch.SymInt) else self._number(node)
-        except FeError:
-            return self._number(node)
-
-    def _number(self, node: Node) -> SymbolicScalar | SymbolicFloat:
-        """Returns a number that the graph's Python computes at each call. A float is passed as its bits."""
-        var = self._numbers[node] = Var(f"number{len(self._numbers)}")
-        with self._recorder.inside(self._recorder.top):
-            self._recorder.scalars.declare(var)
-        if isinstance(node.meta["val"], torch.SymInt):
-            return SymbolicScalar.of(var.expr)
-        return SymbolicFloat(tiles.bitcast(tiles.cast(tiles.position(var.expr, (1,)), INT64), FP64))
+        with suppress(FeError):
+            if isinstance(example, torch.SymInt):
+                return GraphNumber(as_expr(self._symbols.size(example)))
+        var = self._numbers[node] = Var(f"number_{node.name}")  # which the graph's Python computes at each call
+        self._recorder.scalars.declare(var)
+        return GraphNumber(var.expr, isinstance(example, torch.SymFloat))
 
     def _store(self, node: Node) -> None:
         if not isinstance(example := node.meta.get("val"), torch.Tensor):  # a tuple, or a gradient that is not wanted
@@ -170,24 +149,23 @@ class GraphRecorder:
         if layout.order is None or self._symbols.size(example.storage_offset()):
             value_error("its result has gaps in memory")
         self.results[node] = result = GraphTensor(node, layout, layout.buffer("output"))
-        if not layout.is_empty:
-            layout.store(result.buffer, rounded(self._values[node]))
+        if tile := self._values[node].tile:
+            layout.store(result.buffer, tiles.cast(tile, layout.dtype))
 
     def _write_input(self, node: Node) -> None:
         """Records the `copy_` with which a graph ends, for each input that the model changes."""
-        target, source = self._values_in(node.args[:2])
-        _, layout, buffer = self._inputs[node.all_input_nodes[0]]
-        if not layout.is_empty:
-            tile = rounded(target)
-            layout.store(buffer, tiles.expand(rounded(converted(source, layout.dtype)), tile.shape))
+        operands, target = self._values_in(node.args[:2]), node.all_input_nodes[0]
+        _, layout, buffer = self._inputs[target]
+        (copy,) = self._applied(torch.ops.aten.copy.default, node, operands, {}, [target.meta["val"]])
+        if copy and copy.tile:
+            layout.store(buffer, tiles.cast(copy.tile, layout.dtype))
 
     def finish(self, is_needed: Callable[[Node], bool]) -> GraphProgram:
         outputs = [each for each in self.results.values() if is_needed(each.node)]
         unneeded = {each.buffer for each in self.results.values()} - {each.buffer for each in outputs}
         top = self._recorder.top
         top.nodes = [x for x in top.nodes if not (isinstance(x, ir.Store) and x.ref.buffer in unneeded)]
-        with self._attempt():
-            program = remove_dead_code(self._recorder.finish())
+        program = remove_dead_code(self._recorder.program_of(top.nodes))
         used = read_in(program.body) | written_in(program.body)
         inputs = [each for each in self._inputs.values() if each.buffer in used]
         program = dataclasses.replace(program, parameters=[each.buffer for each in (*inputs, *outputs)])
@@ -205,20 +183,15 @@ def _room_for_packing(weights: Collection[ir.Buffer]) -> ir.Buffer:
     return ir.Buffer("kept", UINT8, (as_expr(size),), is_external=True)
 
 
-def _tensor(tile: ir.Tile, layout: GraphLayout) -> Tensor:
-    tensor = Tensor.of(tile, layout.dtype)
-    tensor.declared.is_torchs = True
-    return tensor if layout.shape else without_axes(tensor)
-
-
-def _empty(layout: GraphLayout) -> Tensor:
-    return empty_tensor(shape_of(layout.shape), layout.dtype)
-
-
 def location_of(node: Node) -> Location:
     """Returns the lines of the model that a node came from."""
+    return _parsed(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(stack: str) -> Location:
     where = None
-    for file, line, function in _FRAME.findall(node.meta.get("stack_trace") or ""):
+    for file, line, function in _FRAME.findall(stack):
         if not is_ours(file):
             where = Location(file, int(line), function, where)
     return where or NOWHERE
