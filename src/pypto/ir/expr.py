@@ -187,7 +187,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Like) -> Expr:
-        return self + -(other.expr if isinstance(other, Symbolic) else other)
+        return self + -other if isinstance(other, int) else _total(self, [(as_expr(other), -1)])
 
     def __rsub__(self, other: int) -> Expr:
         return -self + other
@@ -213,7 +213,7 @@ class Expr:
         return dict(self.terms).get(var, 0)
 
     def substitute(self, values: Mapping[Var, Expr]) -> Expr:
-        if not any(var in values for var in self.vars):
+        if not self.terms or values.keys().isdisjoint(self.vars):
             return self
         done: dict[Atom, Expr] = {}
 

@@ -40,11 +40,10 @@ def _advances(spans: Iterable[tuple[Expr, Expr]], var: Var, varying: frozenset[V
         if not (step := dict(low.terms).get(var, 0)):
             return False
         moving = varying.union(x for x in low.vars | high.vars if isinstance(x, ir.Lookup))
-        (low_varying, low_base), (high_varying, high_base) = (
-            (end - var.expr * step).split(moving) for end in (low, high)
-        )
+        low_varying, low_base = parts = (low - (advance := var.expr * step)).split(moving)
+        high_varying, high_base = parts if high is low else (high - advance).split(moving)
         base = low_base - low_base.const
         shapes.add((step, base))
         lows.append(low_varying.low + low_base.const)
-        highs.append(high_varying.high + (high_base - base).high)
+        highs.append(high_varying.high + (low_base.const if high is low else (high_base - base).high))
     return len(shapes) == 1 and max(highs) - min(lows) < abs(shapes.pop()[0])
