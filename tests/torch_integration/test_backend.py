@@ -47,7 +47,7 @@ def assert_as_eager(function, *inputs, fast=None, **tolerance):
         results = results if isinstance(results, tuple) else (results,)
         loss = sum((x * torch.randn(x.shape).to(x)).sum() for x in results if x.requires_grad)
         leaves = [x for x in given if isinstance(x, torch.Tensor) and x.requires_grad]
-        found.append((results, given, torch.autograd.grad(loss, leaves) if leaves else ()))
+        found.append((results, given, torch.autograd.grad(loss, leaves) if leaves and torch.is_tensor(loss) else ()))
     torch.testing.assert_close(*found, equal_nan=True, **tolerance)
     assert [x.stride() for x in found[0][0]] == [x.stride() for x in found[1][0]]
 
@@ -112,6 +112,35 @@ def _norms(x, w):
 def test_layers_are_ours_forward_and_backward(function, shapes, log):
     assert_as_eager(function, *(leaf(*shape) for shape in shapes), atol=1e-4, rtol=1e-5)
     assert (log.programs, log.torch_ran) == ([1, 1], [])
+
+
+def _stores_to_slices(x):
+    y = x.clone()
+    y[1:, ::2] = 5
+    return y, *x.unsafe_split(2, 1)
+
+
+def _bags(x):
+    ids = torch.tensor([[2, 0], [1, 2]])
+    return F.embedding_bag(ids, x.detach()), F.embedding_bag(ids, x.detach(), mode="max", padding_idx=-1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _stores_to_slices,
+        _bags,
+        lambda x: torch.cat([x.new_ones(0, 4), x]).sum(0) + x.detach()[:0].sum(0),
+        lambda x: F.conv1d(x[None], x[:2, :, None].mT.expand(2, 3, 4)[..., :2]),
+    ],
+)
+def test_gaps_bags_empties_and_weights_of_dynamic_size_are_ours(function, log):
+    assert_as_eager(function, leaf(3, 4), fast=compiled(function, dynamic=True))
+    assert not log.torch_ran
+
+
+def test_as_strided_sees_the_memory_around_a_result():
+    assert_as_eager(lambda x: x.unsafe_split(2, 1)[1].as_strided((3, 2), (4, 1), 0) + 1, torch.randn(3, 4))
 
 
 def test_torch_runs_the_rest_between_programs_and_the_log_says_why(log):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from functorch.compile import min_cut_rematerialization_partition  # type: ignore[import-untyped]
 from torch._dynamo.backends.common import aot_autograd
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pypto.ir.expr import HIGHEST, LOWEST
@@ -83,6 +83,11 @@ def arguments_of(node: Any) -> dict[str, Any]:
     parameters = node.target._schema.arguments
     defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
     return {**defaults, **{x.name: value for x, value in zip(parameters, node.args, strict=False)}, **node.kwargs}
+
+
+def fills_its_memory(example: torch.Tensor) -> bool:
+    """Whether an example is known to have every element of its storage."""
+    return bool(statically_known_true(example.untyped_storage().nbytes() == example.numel() * example.element_size()))
 
 
 def expression_of(number: Any) -> Any:

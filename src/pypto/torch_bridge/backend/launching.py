@@ -87,15 +87,16 @@ class ProgramCall:
         return [self._kept[id(executable)]]
 
     def _conformed(self, number: int, tensor: torch.Tensor, sizes: Mapping[Var, int]) -> torch.Tensor:
-        """Returns an input, or a copy if its strides are not the graph's. A result of torch's may have others."""
+        """Returns an input, or a copy with the graph's dtype and strides. Torch's results do not always have them."""
         shape, strides, dtype = self._inputs[number].in_call(sizes)
         require_memory(tensor, what := f"the input `{self._names[number]}` of a compiled graph")
-        if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, self._device):
-            found, wanted = f"{tensor.dtype}{list(tensor.shape)} on {tensor.device}", f"{dtype}{list(shape)}"
+        if (tensor.shape, tensor.device) != (shape, self._device):
+            found, wanted = f"{list(tensor.shape)} on {tensor.device}", list(shape)
             message = f"{what} is {found}, and was compiled as {wanted} on {self._device}. Call torch.compiler.reset()"
             raise PyptoRtError(RuntimeError(message))
         steps = zip(shape, strides, tensor.stride(), strict=True)
-        if not tensor.numel() or (not is_lazy(tensor) and all(size == 1 or a == b for size, a, b in steps)):
+        is_laid_out = not is_lazy(tensor) and all(size == 1 or a == b for size, a, b in steps)
+        if not tensor.numel() or (is_laid_out and tensor.dtype is dtype):
             return tensor
         copy = _allocated(shape, strides, dtype, self._device)
         once = tuple(slice(None) if stride else slice(1) for stride in strides)  # an expanded axis holds one element

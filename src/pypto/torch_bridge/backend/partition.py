@@ -11,7 +11,7 @@ import functools
 import logging
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from pypto.error import FeError, cause_of
 from pypto.ir.expr import Expr, Var, as_expr
+from pypto.ir.location import NOWHERE
 from pypto.language.aten.internals import leaves, name_of
 from pypto.runtime.results import evaluate
 from pypto.torch_bridge.backend import internals, kernels
@@ -85,12 +86,19 @@ class Partition:
         if _is_repeatable(node):
             self._repeatable.update([node, *parts])
         try:
+            self._fix_kernel_sizes(node)
             self._open.add(node, parts)
         except Exception as error:  # whatever the cause, torch can run the node
             self._repeatable.difference_update([node, *parts])
             return re.split(r"\n|\. [A-Z]", str(cause_of(error)))[0] or type(error).__name__
         self._recorded.update([node, *parts])
         return ""
+
+    def _fix_kernel_sizes(self, node: Node) -> None:
+        """Compiles a convolution for the sizes of its weight in this call. They are symbols if it is no parameter."""
+        if node.target in (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default):
+            for size in map(self._symbols.size, internals.arguments_of(node)["weight"].meta["val"].shape):
+                self._symbols.sizes.agree(size, self._symbols.sizes.hint(size), NOWHERE)
 
     def _in_torch(self, node: Node) -> Any:
         """Returns what stands for a node in `graph`. If the open program computes it, that ends here."""
@@ -150,6 +158,24 @@ def _is_repeatable(node: Node) -> bool:
     return internals.is_operator(node.target) and (internals.is_view(node.target) or is_factory)
 
 
+def _goes_by_strides(node: Node) -> bool:
+    return internals.is_operator(node.target) and name_of(node.target).startswith(_BY_STRIDES)
+
+
+def _has_gaps_that_are_read(node: Node) -> bool:
+    """Whether a result may be part of a larger memory, which an operator such as `as_strided` looks at."""
+    is_read = not _is_repeatable(node) and any(map(_goes_by_strides, _users_through_views(node)))
+    results = (each for each in leaves(node.meta["val"]) if isinstance(each, torch.Tensor))
+    return is_read and not all(map(internals.fills_its_memory, results))
+
+
+def _users_through_views(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        yield user
+        if user.target is operator.getitem or _is_repeatable(user):
+            yield from _users_through_views(user)
+
+
 def _why_torch_runs(node: Node) -> str:
     """Returns the reason not to record a node at all, or else an empty text."""
     op: Any = node.target
@@ -158,6 +184,8 @@ def _why_torch_runs(node: Node) -> str:
         return "its tensors are not all on one CPU, NPU or GPU"
     if any(map(internals.depends_on_data, tensors)):
         return "a size depends on data"
+    if any("val" not in each.meta for each in node.all_input_nodes):
+        return "torch gives no type for an operand"
     if any(each.is_complex() for each in tensors):
         return "it works on complex numbers"
     if kernels.is_kernel(node):
@@ -169,7 +197,7 @@ def _why_torch_runs(node: Node) -> str:
     # Attention has the tag, and draws only for dropout.
     if torch.Tag.nondeterministic_seeded in op.tags and internals.arguments_of(node).get("dropout_p", 1):
         return "it draws from torch's generator, as in eager mode"
-    if name.startswith(_BY_STRIDES) or (internals.writes_an_operand(op) and name != "copy_"):
+    if _goes_by_strides(node) or _has_gaps_that_are_read(node) or (internals.writes_an_operand(op) and name != "copy_"):
         return "it works on the memory, not on the values"
     is_lapacks = name.startswith(_LAPACK) and name not in ("linalg_vector_norm", "linalg_cross")
     return "LAPACK is quicker" if is_lapacks else ""

@@ -16,7 +16,7 @@ from torch.fx import Node, map_arg
 from pypto.error import FeError, value_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import UINT8
-from pypto.ir.expr import Var, as_expr
+from pypto.ir.expr import ZERO, Var, as_expr
 from pypto.ir.frozen import FrozenProgram
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.traverse import read_in, written_in
@@ -104,12 +104,13 @@ class GraphRecorder:
         if kernels.is_kernel(node):
             outputs, self.guards[node] = kernels.inline(kwargs)
             return [None, *outputs]
-        is_several = isinstance(example, list | tuple)
-        results = self._applied(node.target, node, args, kwargs, example if is_several else [example])
-        return results if is_several else results[0]
+        if not isinstance(example, list | tuple):
+            return self._applied(node.target, node, args, kwargs, [example])[0]
+        used = {user.args[1] for user in node.users if user.target is operator.getitem and user.users}
+        return self._applied(node.target, node, args, kwargs, [x if n in used else None for n, x in enumerate(example)])
 
     def _applied(self, op: Any, node: Node, args: Any, kwargs: Any, examples: Any) -> list[GraphValue | None]:
-        if (key := repr((op, args, kwargs))) not in self._templates:
+        if (key := repr((op, args, kwargs, [each is None for each in examples]))) not in self._templates:
             self._templates[key] = templates.record(op, args, kwargs, examples, self._symbols)
         program, layouts = self._templates[key]
         operands = [each.tile for each in leaves((args, kwargs)) if isinstance(each, GraphValue) and each.tile]
@@ -143,14 +144,14 @@ class GraphRecorder:
         return GraphNumber(var.expr, isinstance(example, torch.SymFloat))
 
     def _store(self, node: Node) -> None:
-        if not isinstance(example := node.meta.get("val"), torch.Tensor):  # a tuple, or a gradient that is not wanted
+        if not isinstance(value := self._values[node], GraphValue):  # a tuple, or a result that is not wanted
             return
-        layout = GraphLayout.of(example, self._symbols)
-        if layout.order is None or self._symbols.size(example.storage_offset()):
-            value_error("its result has gaps in memory")
+        layout = GraphLayout.of(node.meta["val"], self._symbols)
+        if layout.order is None and ZERO in layout.strides:
+            value_error("its result overlaps itself")
         self.results[node] = result = GraphTensor(node, layout, layout.buffer("output"))
-        if tile := self._values[node].tile:
-            layout.store(result.buffer, tiles.cast(tile, layout.dtype))
+        if value.tile:
+            layout.store(result.buffer, tiles.cast(value.tile, layout.dtype))
 
     def _write_input(self, node: Node) -> None:
         """Records the `copy_` with which a graph ends, for each input that the model changes."""

@@ -66,8 +66,9 @@ def record(op: Any, args: Any, kwargs: dict[str, Any], examples: Sequence[Any], 
     with recording.activated(recorder), recorder.locator.at(NOWHERE):
         args, kwargs = mapped(_for_operator, (args, kwargs))
         kwargs = {key: HOST if key == "device" else each for key, each in kwargs.items() if key != "pin_memory"}
-        found = dispatch.call(op, str(op), args, kwargs)
         layouts = [GraphLayout.of(each, symbols) if isinstance(each, torch.Tensor) else None for each in examples]
+        is_empty = all(layout and layout.is_empty for layout in layouts)
+        found: Any = layouts if is_empty else dispatch.call(op, str(op), args, kwargs)
         for layout, result in zip(layouts, found if isinstance(found, list | tuple) else [found], strict=True):
             if layout and not layout.is_empty:
                 tile = _conformed(result, layout)

@@ -164,6 +164,12 @@ def embedding_bag(
     return results[:count].to(weight.dtype), None, None, None
 
 
+@decomposition("_embedding_bag _embedding_bag_forward_only")
+def embedding_bag_of_graphs(*args: Any) -> tuple[Tensor, None, None, None]:
+    """Takes a `padding_idx`, the ninth argument, that is -1 for none."""
+    return embedding_bag(*args[:8], *(index for index in args[8:] if index >= 0))
+
+
 def _flat_at_bounds(op: internals.Operator, *args: Any) -> Any:
     """Runs torch's decomposition, with no gradient where a clamped value equals its bound, as in its kernel."""
     decompose = internals.decomposition_of(op)
