@@ -99,6 +99,7 @@ def _norms(x, w):
     return F.layer_norm(x, [4], w, w), F.group_norm(x, 2, w, w), F.batch_norm(x, None, None, w, w, training=True)
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
@@ -246,6 +247,7 @@ def _with_kernels(x, weight):
     return y * out + again
 
 
+@pytest.mark.triton
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_kernels_become_part_of_the_program(dynamic, log):
     fast = compiled(_with_kernels, dynamic=dynamic)

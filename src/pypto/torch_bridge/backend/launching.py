@@ -108,6 +108,7 @@ class ProgramCall:
         source, signature = Source(), self.kernel.signature
         names = {var: f"v{number}" for number, var in enumerate([*self._symbols, *self._numbers])}
         source.namespace |= SIZE_FUNCTIONS
+        frozen = set(self._program.frozen if isinstance(self._program, FrozenProgram) else ())
 
         def shown(extents: Sequence[Expr]) -> str:
             return f"({''.join(f'{each.show(names.__getitem__)}, ' for each in extents)})"
@@ -123,7 +124,9 @@ class ProgramCall:
         for var in itertools.compress(self._numbers, self._are_floats):
             source.lines.append(f"{names[var]} = {source.name(_as_bits)}({names[var]}, True)")
         for number, (sample, layout) in enumerate(zip(samples, self._inputs, strict=True)):
-            if not _read(source, number, sample, layout, shown):
+            if number in frozen:  # the same tensor comes at every call, and nothing else can reach it
+                source.namespace[f"f{number}"] = sample.data_ptr(), sample.data_ptr() + span_of(sample), sample
+            elif not _read(source, number, sample, layout, shown):
                 return lambda *_: NotImplemented
         if any(self._written):
             spans = (f"f{number}" for number in range(len(samples)))
