@@ -63,6 +63,14 @@ def batch_norm(
     return result, mean.to(dtype), (variance + eps).rsqrt().to(dtype)
 
 
+@decomposition("_batch_norm_with_update")
+def batch_norm_with_update(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    """Returns what `batch_norm` does in training, and the workspace that only cuDNN has."""
+    return *batch_norm(x, weight, bias, mean, var, True, momentum, eps), torch.empty(0, dtype=torch.uint8)
+
+
 @decomposition("_native_batch_norm_legit.no_stats")
 def batch_norm_without_stats(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
