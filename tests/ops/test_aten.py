@@ -49,7 +49,7 @@ SYSTEMS = table("""
 """)
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 2.0, 1e-4, 0.999, 19.5, -30.25]
 SPECIAL = table("""
-    x.lgamma(); x.abs().digamma(); x.abs().polygamma(2); x.erfinv(); x.i0(); torch.special.entr(x); x.frexp()
+    x.lgamma(); x.double().digamma(); x.abs().polygamma(2); x.erfinv(); x.i0(); torch.special.entr(x); x.frexp()
 """)
 
 

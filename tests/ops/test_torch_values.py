@@ -37,6 +37,7 @@ FACTORIES = table("""
     torch.full((2,), s); torch.empty(4, 2).fill_(1); torch.eye(3)[1:] * x; torch.eye(2, 3, dtype=torch.bool)
     torch.linspace(-1, 1, 7); torch.linspace(3, 9, 1); torch.linspace(0, 10, 4, dtype=torch.long)
     torch.logspace(0, 3, 4, base=2); torch.tensor([[1, 1, 2], [3, 0, 0]]); torch.tensor([1, -0.0, math.inf])
+    torch.logspace(4.3, 0, 4, 2.0, dtype=torch.int64)
     torch.tensor(2.5, dtype=h.dtype) * h; torch.tensor([v[0], 2, v[1] * 2]); torch.tensor([i[0], 1]); torch.tensor([])
     torch.as_tensor(x, dtype=torch.float64); torch.tensor(np.arange(3.0)); torch.scalar_tensor(2); x.new_zeros(0, 2)
     x.masked_fill(torch.tril(torch.ones(2, 3)) == 0, -9); x[:, torch.arange(2)]; x.new_tensor([[1, 2], [3, 4]])

@@ -174,8 +174,9 @@ def linspace(start: Operand, end: Operand, steps: SymInt, *, dtype: AnyDtype | N
 def logspace(
     start: Operand, end: Operand, steps: SymInt, base: float = 10.0, *, dtype: AnyDtype | None = None
 ) -> Tensor:
-    powers = tiles.apply("pow", as_scalar(base), _spaced(start, end, steps))
-    return converted(Tensor.of(powers), NUMBER.check(dtype_for(dtype), "the result"))
+    dtype = NUMBER.check(dtype_for(dtype), "the result")
+    powers = tiles.apply("pow", as_scalar(base), _spaced(start, end, steps, dtype if dtype.is_int else FP64))
+    return converted(Tensor.of(powers), dtype)
 
 
 def _is_one_number(given: Arguments) -> bool:

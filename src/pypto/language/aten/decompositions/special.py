@@ -35,6 +35,11 @@ def _with_poles(found: Tensor, x: Tensor, value: Tensor | float, slope: Tensor |
     return torch.where(_is_pole(x), with_gradient_of(lambda: x * slope, torch.zeros_like(x) + value), found)
 
 
+def _trigamma_at_pole(x: Tensor) -> Tensor:
+    """Returns what torch does: infinity at 0, and below that a huge number, since `pi * x` is rounded."""
+    return (math.pi / (math.pi * x.detach()).sin()).square()
+
+
 def _angle_past_whole(x: Tensor) -> Tensor:
     return math.pi * (x - x.round())
 
@@ -63,7 +68,7 @@ def digamma(x: Tensor) -> Tensor:
     far, terms = z + _SHIFT, [0, *(each / (2 * k) for k, each in enumerate(_BERNOULLI, 1))]
     found = far.log() - 0.5 / far - _polynomial(far**-2, terms) - sum(1 / (z + k) for k in range(_SHIFT))
     found = torch.where(x < 0, found - math.pi / _angle_past_whole(x).tan(), found)
-    return _with_poles(found, x, torch.where(x == 0, -1 / x, math.nan), math.inf)
+    return _with_poles(found, x, torch.where(x == 0, -1 / x, math.nan), _trigamma_at_pole(x))
 
 
 def _hurwitz(s: Tensor | int, q: Tensor) -> Tensor:
@@ -98,7 +103,8 @@ def polygamma(n: int, x: Tensor) -> Tensor:
         value_error(f"the order of polygamma cannot be negative, got {n}")
     if not n:
         return x.digamma()
-    return _with_poles(_zeta(n + 1, x), x, math.inf, -math.inf) * float((-1) ** (n + 1) * math.factorial(n))
+    at_poles = _trigamma_at_pole(x) if n == 1 else math.inf
+    return _with_poles(_zeta(n + 1, x), x, at_poles, -math.inf) * float((-1) ** (n + 1) * math.factorial(n))
 
 
 @decomposition("special_erfcx")
