@@ -21,7 +21,7 @@ from pypto.error import GradientError, PyptoGeneralError
 from pypto.frontend import variants
 from pypto.frontend.decorators import JitKernel
 from pypto.language import hidden
-from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.guard import Guards
 from pypto.tracing.guards.watches import FetchMemo
 
 pytestmark = pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")

@@ -10,7 +10,7 @@ from typing import Any
 from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters
 from pypto.language.recording import warn
 from pypto.tracing.definitions import users_line
-from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.guard import Guard, Guards
 from pypto.tracing.guards.traced_numbers import Origin, is_number
 from pypto.tracing.sameness import constant_key
 

@@ -38,7 +38,7 @@ from pypto.tracing.control_flow.raising import keeping_refusals
 from pypto.tracing.control_flow.stale import refuse_at
 from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.definitions import Definition, definition_of, is_inheritable
-from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.guard import Guards
 from pypto.tracing.guards.hidden_arguments import HiddenArgument, key_of
 from pypto.tracing.guards.sizes import SizeConditions
 from pypto.tracing.guards.traced_numbers import Formula, Numbers, Origin

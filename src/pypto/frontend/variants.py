@@ -34,7 +34,7 @@ from pypto.runtime.launches import Given, Launch
 from pypto.runtime.torch_tensors import bytes_of, computed, require_plain
 from pypto.tools import notice
 from pypto.tools.observed import ObservedKernel
-from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.guard import Guard, Guards
 from pypto.tracing.guards.traced_numbers import Origin, is_number
 from pypto.tracing.sameness import constant_key
 

@@ -44,7 +44,7 @@ from pypto.runtime.results import SIZE_FUNCTIONS, ResultTypes, as_tuple
 from pypto.runtime.routing import BACKEND_VARIABLE
 from pypto.runtime.torch_tensors import is_nz
 from pypto.tracing.generated import Source
-from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.guard import Guard, Guards
 from pypto.tracing.guards.hidden_arguments import FETCHED, are_distinct, through
 from pypto.tracing.guards.reads import is_empty
 from pypto.tracing.guards.traced_numbers import NO_NUMBERS

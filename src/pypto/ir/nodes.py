@@ -13,22 +13,30 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from pypto.ir import aliasing
 from pypto.ir.dtype import DataType
-from pypto.ir.expr import ONE, ZERO, Expr, Like, Var, as_exprs, product, proves_at_most
-from pypto.ir.extents import DynamicExtent, Size, is_dynamic, nominal_count, reshape_runs
+from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs, product, proves_at_most
 from pypto.ir.extents import Shape as Shape
+from pypto.ir.extents import nominal_count
+from pypto.ir.indices import Index as Index
+from pypto.ir.indices import Lookup as Lookup
+from pypto.ir.indices import Placeholder as Placeholder
+from pypto.ir.indices import axes as axes
+from pypto.ir.indices import axis as axis
+from pypto.ir.indices import bind_axes as bind_axes
+from pypto.ir.indices import dot
+from pypto.ir.indices import flatten as flatten
+from pypto.ir.indices import lookup as lookup
+from pypto.ir.indices import reshaped as reshaped
+from pypto.ir.indices import swapped as swapped
+from pypto.ir.indices import unflatten as unflatten
 from pypto.ir.location import NOWHERE, Location
 from pypto.ir.opcodes import Rounding
 
-T = TypeVar("T")
-
-Index = tuple[Expr, ...]
 Combiner = Literal["add", "mul", "max", "min"]
 StoreMode = Literal["set", "add", "mul"]
 # Which of equal operands of a `max` or `min` gets the gradient. "second" gives all of a `where` or `mul` to its last.
@@ -40,73 +48,6 @@ Purpose = Literal["debug", "verify", "save"]
 MAX_RANK = 16  # of a user's tensor. Passes may add axes
 MAX_EXTENT = 1 << 47  # no address space holds more
 ENDLESS = 1 << 62  # the trips of a loop that only its `until` ends
-
-
-class Placeholder(Var):
-    """An axis or a lookup: a variable that its node binds for each element."""
-
-
-class Lookup(Placeholder):
-    """An index that is read from a tile, as in a gather or a scatter."""
-
-
-_axes: weakref.WeakValueDictionary[tuple[int, Size], Var] = weakref.WeakValueDictionary()
-
-
-@functools.lru_cache(maxsize=4096)
-def axis(number: int, extent: Size) -> Var:
-    """Returns the variable of axis `number`. Equal arguments give one object while anything mentions it."""
-    if isinstance(extent, DynamicExtent):  # proofs need it to be younger than the sizes that bound it
-        return _axes.setdefault((number, extent), Placeholder(f"@{number}", 0, extent.expr - 1))
-    return _axes.setdefault((number, extent), Placeholder(f"@{number}", 0, extent - 1, age=-1000 + number))
-
-
-@functools.lru_cache(maxsize=4096)
-def axes(shape: Shape) -> Index:
-    """The position of an element in a tile of `shape`."""
-    return tuple(axis(number, extent).expr if extent not in (0, 1) else ZERO for number, extent in enumerate(shape))
-
-
-def bind_axes(shape: Shape, position: Sequence[Expr]) -> dict[Var, Expr]:
-    return {axis(number, extent): at for number, (extent, at) in enumerate(zip(shape, position, strict=True))}
-
-
-@functools.cache
-def lookup(number: int) -> Var:
-    return Lookup(f"@lookup{number}", age=-2000 + number)
-
-
-def swapped(values: tuple[T, ...]) -> tuple[T, ...]:
-    """A shape, an index or valid extents, with the last two axes exchanged."""
-    return (*values[:-2], values[-1], values[-2])
-
-
-def flatten(index: Sequence[Expr], shape: Sequence[Like]) -> Expr:
-    """The row-major rank of `index` in `shape`."""
-    return functools.reduce(lambda flat, step: flat * step[1] + step[0], zip(index, shape, strict=True), ZERO)
-
-
-def _dot(index: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
-    return sum((at * stride for at, stride in zip(index, strides, strict=True)), ZERO)
-
-
-def unflatten(flat: Expr, shape: Sequence[Like]) -> Index:
-    steps = [flat // product(shape[number + 1 :]) for number in range(len(shape))]
-    return (steps[0], *(step % extent for step, extent in zip(steps[1:], shape[1:], strict=True)))
-
-
-@functools.lru_cache(maxsize=4096)
-def reshaped(old: Shape, new: Shape) -> Index:
-    """Where each element of a tile of shape `new` lies in one of shape `old`."""
-    if not is_dynamic((*old, *new)):
-        return unflatten(flatten(axes(new), new), old)
-    index = [ZERO] * len(old)
-    for olds, news in reshape_runs(old, new):  # no simplification would find these in a division by a variable
-        flat = flatten([axes(new)[each] for each in news], [new[each] for each in news])
-        for each in reversed(olds[1:]):
-            flat, index[each] = flat // old[each], flat % old[each]
-        index[olds[0]] = flat
-    return tuple(index)
 
 
 @dataclass(eq=False)
@@ -137,7 +78,7 @@ class Buffer:
     @property
     def bytes(self) -> Expr:
         """The span in bytes, from the first element to the end of the last."""
-        span = 1 + _dot([extent - 1 for extent in self.shape], self.strides) if self.strides else product(self.shape)
+        span = 1 + dot([extent - 1 for extent in self.shape], self.strides) if self.strides else product(self.shape)
         return (span + 1) // 2 if self.is_packed else span * self.dtype.bytes
 
 
@@ -162,7 +103,7 @@ class Ref:
         if not buffer.strides:
             return flatten(index, self.shape)
         if self.shape == buffer.shape:
-            return _dot(index, buffer.strides)
+            return dot(index, buffer.strides)
         (_, outermost), *inner = self._runs()
         total, shape = ZERO, self.shape
         for extent, stride in reversed(inner):

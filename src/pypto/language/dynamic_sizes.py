@@ -32,13 +32,13 @@ class DynamicSizes:
     def __init__(self) -> None:
         self.variables: dict[Axis, Var] = {}
         self.equalities: dict[Var, Expr] = {}
-        self.starts_whole = False
+        self.starts_with_whole_axes = False
         self.why_static = ""  # the refusal that made some constant, if one did
         self._hints: dict[Var, Expr] = {}  # their values in the traced call
         self.begin_trace()
 
     def begin_trace(self) -> None:
-        self.is_whole = self.starts_whole  # the kernel computes on a dynamic axis
+        self.has_whole_axes = self.starts_with_whole_axes  # the kernel computes on a dynamic axis
         self.has_new_equality = False
         self.conditions: dict[Expr, Location] = {}
         self.last_mismatch: Expr | None = None  # of two extents taken to differ, which this call has equal

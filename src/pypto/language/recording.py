@@ -160,7 +160,7 @@ class Recorder:
             node.loc = self.here()._replace(label=label) if (label := current_label()) else self.here()
         if (var := defined_variable(node)) and not isinstance(node, ir.Loop):
             self.scalars.declare(var)
-        if self.sizes.is_whole and isinstance(node, ir.Tile):
+        if self.sizes.has_whole_axes and isinstance(node, ir.Tile):
             self.sizes.note_tile(node, node.loc)
         self.region.nodes.append(node)
         return node
@@ -169,18 +169,18 @@ class Recorder:
         """Settles a condition on the arguments' sizes as in the traced call. Gives None for any other."""
         if not self.sizes.covers(condition):
             return None
-        self.sizes.is_whole = True
+        self.sizes.has_whole_axes = True
         return self.sizes.decide(condition, self.here())
 
     def note_obstacle(self, difference: Expr | None) -> None:
         if difference is None:
-            self.sizes.is_whole = True
+            self.sizes.has_whole_axes = True
         else:
             self.sizes.note_mismatch(difference)
 
     def resolved(self, expr: Expr) -> Expr:
         """Returns `expr`, with the choices in it that `decide` can make."""
-        return self.sizes.resolved(expr, self.here()) if self.sizes.is_whole and self.sizes.covers(expr) else expr
+        return self.sizes.resolved(expr, self.here()) if self.sizes.has_whole_axes and self.sizes.covers(expr) else expr
 
     def tile_extent(self, extent: Expr) -> Size | None:
         """Returns `extent` for a tile's shape, or None unless it follows from the arguments' sizes."""
@@ -188,7 +188,7 @@ class Recorder:
             return extent.const
         if not self.sizes.covers(extent := self.scalars.intermediates.written_out(extent)):
             return None
-        self.sizes.is_whole = True
+        self.sizes.has_whole_axes = True
         note_extension("computing on a whole dynamic axis", _TAKE_TILES)
         return size_of(self.resolved(extent))
 

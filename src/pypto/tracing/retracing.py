@@ -39,7 +39,7 @@ from pypto.tracing.control_flow.places import map_leaves
 from pypto.tracing.control_flow.stale import refuse_at
 from pypto.tracing.control_flow.trace import Trace, Tracer
 from pypto.tracing.control_flow.unknown import UNKNOWN
-from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.guard import Guards
 from pypto.tracing.guards.hidden_arguments import HiddenArgument
 from pypto.tracing.guards.reads import Reads
 from pypto.tracing.guards.sizes import SizeConditions
@@ -216,8 +216,8 @@ def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Re
         assumed.own_names |= liveness.outer_names.clashes
         return Retrace.OUTER_NAME
     sizes = assumed.sizes
-    if sizes.has_new_equality or (sizes.is_whole and not sizes.starts_whole and not outcome.recorded):
-        sizes.starts_whole = True
+    if sizes.has_new_equality or (sizes.has_whole_axes and not sizes.starts_with_whole_axes and not outcome.recorded):
+        sizes.starts_with_whole_axes = True
         return Retrace.EQUAL_SIZES if sizes.has_new_equality else Retrace.WHOLE_AXES
     if assumed.facts.has_grown:
         assumed.run_all_arms()
@@ -253,12 +253,12 @@ def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Re
 def _with_fewer_dynamic_sizes(assumed: Assumptions, outcome: Outcome[T]) -> Retrace | None:
     """Makes dynamic sizes equal or static after a trace has failed, in case static shapes would have worked."""
     sizes, error, cause = assumed.sizes, _error_of(assumed, outcome), _not_static(assumed, outcome)
-    if (sizes.is_whole or sizes.last_mismatch) and not isinstance(error, SizeError):
+    if (sizes.has_whole_axes or sizes.last_mismatch) and not isinstance(error, SizeError):
         if not cause and sizes.last_mismatch and sizes.equate(sizes.last_mismatch) and sizes.has_new_equality:
             return Retrace.EQUAL_SIZES
         if sizes.make_static(cause.variables if cause else frozenset(), str(cause_of(error)).partition("\n")[0]):
             return Retrace.STATIC_SIZES
-    if assumed.has_dynamic_sizes and (cause or sizes.is_whole):
+    if assumed.has_dynamic_sizes and (cause or sizes.has_whole_axes):
         assumed.has_dynamic_sizes, assumed.sizes = False, DynamicSizes()
         return Retrace.STATIC_SIZES
     return None

@@ -1,4 +1,4 @@
-"""Runs a torch function on stand-ins, and records each ATen operator that it comes to.
+"""Runs a torch function on wrappers, and records each ATen operator that it comes to.
 
 An operator takes the first of these that it has: its entry in the table; torch's composite kernel; torch's
 decomposition. A form in place, with `out` or with `_copy` that has no entry is recorded by way of the plain form.
@@ -21,8 +21,8 @@ from pypto.language.aten.functions import DECOMPOSED_SPELLINGS
 from pypto.language.aten.internals import Operator
 from pypto.language.aten.remedies import remedy_for
 from pypto.language.aten.sizes import traced_value
-from pypto.language.aten.stand_ins import StandIn, empty, for_kernel, for_torch
 from pypto.language.aten.table import OPERATORS, Entry
+from pypto.language.aten.wrappers import Wrapper, empty, for_kernel, for_torch
 from pypto.language.locations import is_ours
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings import autocast, sharing
@@ -38,7 +38,7 @@ def call(function: AnyFunction, name: str, args: Sequence[Any], kwargs: Argument
     """Records `function(*args, **kwargs)`, and returns its result. It may be any torch function, or an operator."""
     mode = autocast.mode_in_force()
     with (
-        without_autocast(),  # which would go by the device of the stand-ins
+        without_autocast(),  # which would go by the device of the wrappers
         recording.as_extension(f"torch's `{name}`", "Write it with PyPTO's own operations"),
         internals.below_autograd(),
     ):
@@ -122,15 +122,15 @@ class _Dispatch:
         expected = _on_meta(op, args, kwargs)
         is_void = isinstance(expected, torch.Tensor) and not expected.numel()
         if is_void and not internals.may_return_operand(op) and not _has_dynamic_sizes(args, kwargs):
-            return StandIn.of(empty(expected.shape, expected.dtype))
+            return Wrapper.of(empty(expected.shape, expected.dtype))
         with self._inside(op, is_decomposing=True):
             result = self.run(decompose, args, kwargs)
         if result is NotImplemented or internals.may_return_operand(op):
             return result
-        operands = [each.tensor for each in internals.leaves((args, kwargs)) if isinstance(each, StandIn)]
+        operands = [each.tensor for each in internals.leaves((args, kwargs)) if isinstance(each, Wrapper)]
 
         def own(each: Any) -> Any:
-            is_shared = isinstance(each, StandIn) and sharing.unshared(each.tensor, operands) is not each.tensor
+            is_shared = isinstance(each, Wrapper) and sharing.unshared(each.tensor, operands) is not each.tensor
             return self.run(torch.clone, [each], {}) if is_shared else each
 
         return internals.mapped(own, result)
@@ -152,7 +152,7 @@ class _Dispatch:
                 sharing.written(result.tensor, target.tensor)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
-    def _reshape(self, target: StandIn, result: StandIn) -> None:
+    def _reshape(self, target: Wrapper, result: Wrapper) -> None:
         if any(target.tensor is each for each in self._operands):
             runtime_error(f"torch's `{self._name}` would change the shape of its operand. {remedy_for('squeeze_')}")
         target.become(result)
@@ -210,7 +210,7 @@ def _on_meta(op: Operator, args: Sequence[Any], kwargs: Arguments) -> Any:
         return torch.device("meta") if isinstance(value, torch.device) else traced_value(value)
 
     kinds = {type(each) for each in internals.leaves((args, kwargs))}
-    if op.namespace != "aten" or StandIn not in kinds or torch.SymFloat in kinds:
+    if op.namespace != "aten" or Wrapper not in kinds or torch.SymFloat in kinds:
         return None
     try:
         return internals.call(op, *internals.mapped(meta, (args, kwargs)))

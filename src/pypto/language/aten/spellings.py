@@ -15,8 +15,8 @@ from pypto.ir.dtype import BOOL
 from pypto.ir.extents import Size, is_dynamic, size_of
 from pypto.language import checks, ops, tiles
 from pypto.language.aten.remedies import remedy_for
-from pypto.language.aten.stand_ins import empty
 from pypto.language.aten.table import aten_spelling
+from pypto.language.aten.wrappers import empty
 from pypto.language.ops.operands import FLOAT, axis_of, replaced
 from pypto.language.recording import current
 from pypto.language.scalars.integers import for_users

@@ -3,7 +3,7 @@
 It starts with the spellings that take ATen's arguments. Two decorators enter the operators that only ATen calls:
 
     @aten_spelling("alias", is_view=True)    records IR from `Tensor`s, as any spelling does
-    @decomposition("diagonal_scatter")       calls other torch functions, on stand-ins
+    @decomposition("diagonal_scatter")       calls other torch functions, on wrappers
 """
 
 from __future__ import annotations

@@ -388,7 +388,7 @@ def _fitted(walk: Walk, value: Tile, axis: int, selection: Selection) -> Walk:
 def _chunks(walks: Sequence[Walk], shape: ir.Index) -> list[Size]:
     """Returns the shape of the tile that is stored. Loops repeat it along the axes that have no bound."""
     sizes = current().sizes
-    is_tile = [x.length.is_const or x.axis is None or (sizes.is_whole and sizes.covers(x.length)) for x in walks]
+    is_tile = [x.length.is_const or x.axis is None or (sizes.has_whole_axes and sizes.covers(x.length)) for x in walks]
     bounds = [x.length if fits or x.axis is None else shape[x.axis] for x, fits in zip(walks, is_tile, strict=True)]
     unbounded = [axis for axis, bound in enumerate(bounds) if not (bound.is_const or is_tile[axis])]
     chunks = [1 if axis in unbounded else max(tile_shape((x,), "")[0], 1) for axis, x in enumerate(bounds)]

@@ -64,7 +64,7 @@ def _operator(
 def _decided(comparison: SymbolicScalar) -> Any:
     """Returns a comparison of the arguments' sizes as a bool, if the kernel computes on whole axes."""
     recorder, integer = recording.active(), comparison.integer
-    if not (recorder and recorder.sizes.is_whole) or integer.is_concrete or integer.is_ambiguous:
+    if not (recorder and recorder.sizes.has_whole_axes) or integer.is_concrete or integer.is_ambiguous:
         return comparison
     answer = recorder.decide(symbols.bound(integer.ascend))
     return comparison if answer is None else answer

@@ -66,7 +66,7 @@ class Storage(ABC):
     def is_tile(self) -> bool:
         """Whether it is read and moved as one tile. A dynamic shape is, once the kernel computes on whole axes."""
         sizes = self.recorder.sizes
-        return self.is_static or (sizes.is_whole and sizes.covers(*self.shape))
+        return self.is_static or (sizes.has_whole_axes and sizes.covers(*self.shape))
 
     def valid(self) -> Index:
         return self.shape

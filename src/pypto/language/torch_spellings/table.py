@@ -214,7 +214,7 @@ def _note_whole_axes(arguments: Sequence[Any]) -> None:
     """After a refusal, lets the kernel be traced again for the call's own sizes, if an argument has a dynamic one."""
     sizes = recording.current().sizes
     given = [size for each in arguments for size in (each.shape if isinstance(each, Tensor) else listed(each))]
-    sizes.is_whole |= any(is_symbolic(size) and sizes.covers(size.expr) for size in given)
+    sizes.has_whole_axes |= any(is_symbolic(size) and sizes.covers(size.expr) for size in given)
 
 
 def _new_tensors(result: object, operands: Sequence[Tensor]) -> list[Tensor]:

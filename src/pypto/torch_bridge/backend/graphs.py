@@ -15,7 +15,7 @@ from pypto.runtime import torch_internals
 from pypto.runtime.kernel import CompileClock
 from pypto.torch_bridge.backend.partition import Partition
 from pypto.torch_bridge.backend.symbols import Symbols, symbols_of
-from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.guard import Guards
 from pypto.tracing.guards.sizes import SizeConditions
 
 

@@ -20,7 +20,7 @@ from pypto.torch_bridge import sites
 from pypto.torch_bridge.backend import internals
 from pypto.torch_bridge.backend.splicing import splice
 from pypto.torch_bridge.backend.templates import GraphValue
-from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.guard import Guards
 
 
 def is_kernel(node: Node) -> bool:

@@ -27,7 +27,7 @@ from pypto.torch_bridge.backend.launching import ProgramCall
 from pypto.torch_bridge.backend.recording import GraphRecorder, location_of
 from pypto.torch_bridge.backend.symbols import Symbols
 from pypto.torch_bridge.backend.templates import OperatorTemplate
-from pypto.tracing.guards.assumptions import Guard
+from pypto.tracing.guards.guard import Guard
 
 logger = logging.getLogger("pypto.compile")
 

@@ -29,7 +29,7 @@ from pypto.torch_bridge.backend.layouts import GraphLayout
 from pypto.torch_bridge.backend.splicing import splice
 from pypto.torch_bridge.backend.symbols import Symbols
 from pypto.torch_bridge.backend.templates import GraphNumber, GraphValue, OperatorTemplate
-from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.guard import Guards
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 

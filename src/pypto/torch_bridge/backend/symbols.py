@@ -64,7 +64,7 @@ class Symbols:
 
     def __init__(self, symbols: Sequence[GraphSymbol], values: Sequence[int]) -> None:
         self.sizes, self._values = DynamicSizes(), values
-        self.sizes.starts_whole = True
+        self.sizes.starts_with_whole_axes = True
         self._numbers = {internals.expression_of(each.example): number for number, each in enumerate(symbols)}
         for number, each in enumerate(symbols):
             low, high = internals.range_of(each.example)

@@ -18,7 +18,7 @@ import torch
 from pypto.language.hidden import Maker
 from pypto.runtime.torch_internals import MODULE_TABLES
 from pypto.tracing.control_flow.places import items, structure
-from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.guard import Guard, Guards
 
 TYPE = "dtype and shape"  # the `how` of a guard on a tensor's type
 FETCHED = "fetched"  # that of the guard on a hidden argument, which a launcher replaces with tests of its own

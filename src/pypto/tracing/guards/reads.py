@@ -30,7 +30,7 @@ import torch
 from pypto.runtime.torch_internals import MODULE_TABLES
 from pypto.tracing.control_flow.places import is_absent
 from pypto.tracing.control_flow.reach import Reach, names_in
-from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.guard import Guard, Guards
 from pypto.tracing.guards.hidden_arguments import TYPE, Held, has_type
 from pypto.tracing.guards.nondeterminism import Nondeterminism
 from pypto.tracing.guards.traced_numbers import Numbers, Origin, is_number

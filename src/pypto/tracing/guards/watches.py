@@ -21,7 +21,7 @@ import torch
 from pypto.runtime import routing, tensor_readers
 from pypto.runtime.tensor_readers import Reader, recaller, word_at
 from pypto.runtime.torch_internals import MODULE_TABLES
-from pypto.tracing.guards.assumptions import Guard, Guards
+from pypto.tracing.guards.guard import Guard, Guards
 from pypto.tracing.guards.hidden_arguments import Held, Read
 from pypto.tracing.guards.reads import is_empty
 from pypto.tracing.introspection import UNBOUND, class_member

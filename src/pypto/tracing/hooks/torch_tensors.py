@@ -30,7 +30,7 @@ from pypto.runtime import torch_internals
 from pypto.runtime.torch_internals import storage_id
 from pypto.tracing.control_flow.places import leaves
 from pypto.tracing.guards import hidden_arguments
-from pypto.tracing.guards.assumptions import Guards
+from pypto.tracing.guards.guard import Guards
 from pypto.tracing.guards.hidden_arguments import Held, HiddenArgument
 from pypto.tracing.guards.reads import Reads
 

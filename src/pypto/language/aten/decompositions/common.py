@@ -16,7 +16,7 @@ from pypto.ir.extents import shape_of
 from pypto.ir.nodes import Tile
 from pypto.language import checks, grad_modes, padding, recording, tiles
 from pypto.language.aten.sizes import as_torchs
-from pypto.language.aten.stand_ins import StandIn, for_kernel, for_torch
+from pypto.language.aten.wrappers import Wrapper, for_kernel, for_torch
 from pypto.language.scalars.positions import to_expr
 from pypto.language.tensor import tensor as ours
 from pypto.language.tensor.storage import Memory
@@ -34,7 +34,7 @@ def with_gradient_of(source: Callable[[], Tensor], value: Tensor) -> Tensor:
     """Returns `value`, whose gradient goes to `source()`. That is computed only if gradients are followed."""
     if not (grad_modes.is_followed.get() and value.is_floating_point()):
         return value
-    return StandIn.of(surrogates.with_gradient_of(for_kernel(source()), for_kernel(value))).reshape(value.shape)
+    return Wrapper.of(surrogates.with_gradient_of(for_kernel(source()), for_kernel(value))).reshape(value.shape)
 
 
 class _Home:
@@ -46,7 +46,7 @@ class _Home:
         self._memory = Memory.allocate("state", recorder, tile.dtype, (*rows, *as_exprs(tile.shape)), recorder.region)
 
     def load(self) -> Tensor:
-        return StandIn.of(ours.Tensor.of(padding.declared(self._memory.read()))).reshape(self._shape)
+        return Wrapper.of(ours.Tensor.of(padding.declared(self._memory.read()))).reshape(self._shape)
 
     def store(self, value: Tile, *row: Expr) -> None:
         self._memory.store((*row, *ir.axes(value.shape)), value)

@@ -16,8 +16,8 @@ from pypto.error import value_error
 from pypto.language import tiles
 from pypto.language.aten import internals
 from pypto.language.aten.decompositions.common import computed_in, repeated, require, widened, with_gradient_of
-from pypto.language.aten.stand_ins import for_kernel, for_torch
 from pypto.language.aten.table import decomposition
+from pypto.language.aten.wrappers import for_kernel, for_torch
 from pypto.language.torch_spellings.table import SPELLINGS
 
 aten = torch.ops.aten

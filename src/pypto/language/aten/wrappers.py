@@ -25,24 +25,24 @@ from pypto.language.torch_spellings.requirements import torch_shape
 from pypto.runtime.dtypes import to_torch
 
 
-class StandIn(internals.Hollow):
+class Wrapper(internals.Hollow):
     """A torch tensor with the shape and dtype of `tensor`, and the strides that it would have in torch."""
 
     tensor: Tensor
 
     @staticmethod
-    def of(tensor: Tensor) -> StandIn:
+    def of(tensor: Tensor) -> Wrapper:
         tile_shape(tensor.storage.shape, tensor.name)  # which refuses sizes that come from data
         shape, link = torch_shape(tensor), tensor.contents.sharing.link
         strides: Any = link.strides[: len(shape)] if link else None
         if is_dynamic(shape):  # torch need only know whether it is contiguous
             gap = 1 if link is None or is_contiguous(link) else 2
             strides = [sizes.as_torchs(each * gap) for each in sizes.dense_strides(shape)]
-        result = StandIn.make([*map(sizes.as_torchs, shape)], strides, to_torch(tensor.dtype))
+        result = Wrapper.make([*map(sizes.as_torchs, shape)], strides, to_torch(tensor.dtype))
         result.tensor = tensor
         return result
 
-    def become(self, other: StandIn) -> None:
+    def become(self, other: Wrapper) -> None:
         """Stands for another tensor from now on, whose shape may differ."""
         self.data, self.tensor = other, other.tensor
 
@@ -53,7 +53,7 @@ class StandIn(internals.Hollow):
 def for_torch(value: Any) -> Any:
     """Returns `value` with what torch takes in the place of each tensor, dtype and number of the kernel's."""
     if isinstance(value, Tensor):
-        return StandIn.of(value)
+        return Wrapper.of(value)
     if isinstance(value, DataType):
         return to_torch(value)
     if isinstance(value, Sizes):
@@ -62,7 +62,7 @@ def for_torch(value: Any) -> Any:
         number = inspected_operand(value)
         if isinstance(number, SymbolicScalar) and current().sizes.covers(_written_out(number)):
             return sizes.as_torchs(to_size(number, "a size"))
-        return StandIn.of(without_axes(Tensor.of(number.tile()))) if isinstance(number, RunTimeNumber) else number
+        return Wrapper.of(without_axes(Tensor.of(number.tile()))) if isinstance(number, RunTimeNumber) else number
     return _rebuilt(for_torch, value)
 
 
@@ -72,7 +72,7 @@ def _written_out(number: SymbolicScalar) -> Expr:
 
 def for_kernel(value: Any) -> Any:
     """Returns `value` with the kernel's tensors in the place of torch's."""
-    if isinstance(value, StandIn):
+    if isinstance(value, Wrapper):
         return value.tensor
     return constant(value) if isinstance(value, torch.Tensor) else _rebuilt(for_kernel, sizes.as_ours(value))
 
