@@ -1,6 +1,6 @@
 """Runs tiny random models of `transformers` under `torch.compile(backend="openpto")`, and compares with eager torch.
 
-Each family runs at two sizes of batch and input, and then for a training step with dropout. The report lists the
+Each family runs at three sizes of batch and input, and then for a training step with dropout. The report lists the
 operators that torch ran.
 """
 
@@ -13,7 +13,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 Inputs = dict[str, torch.Tensor]
 VOCABULARY = 64
+STEPS = (2, 6, False), (3, 9, False), (4, 7, False), (3, 8, True)  # the batch, the length, and whether it trains
 
 
 def text(batch: int, length: int) -> Inputs:
@@ -137,7 +138,7 @@ def _step(model: torch.nn.Module, inputs: Inputs) -> list[torch.Tensor]:
     return [*outputs, torch.cat([each.flatten() for each in gradients]), *(x.clone() for x in model.buffers())]
 
 
-def check(name: str, backend: str = "openpto") -> None:
+def check(name: str, backend: str = "openpto", steps: Sequence[tuple[int, int, bool]] = STEPS) -> None:
     """Raises if a result of the family is further from eager's than 1e-4 of the largest value, or has other strides."""
     torch.compiler.reset()
     inputs, settings = FAMILIES[name]
@@ -146,7 +147,7 @@ def check(name: str, backend: str = "openpto") -> None:
         torch.manual_seed(0)
         models.append(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **settings)))
     models[1] = torch.compile(models[1], backend=backend)
-    for batch, length, is_training in (2, 6, False), (3, 9, False), (4, 7, False), (3, 8, True):
+    for batch, length, is_training in steps:
         given = inputs(batch, length)
         for want, got in zip(*(_step(each.train(is_training), given) for each in models), strict=True):
             tolerance = 1e-4 * want.detach().double().abs().max().item()

@@ -99,7 +99,7 @@ FAULTS = {
         ("own = {self._aliases.group(tile.ref.buffer)}", "own = {tile.ref.buffer}"),
         ("not is_in_place(stage, x, self._aliases)", "False"),
         ("if buffer.addressed and not value.is_full:", "if False:"),
-        ("unproved(within(index, tile.source.valid))", "unproved(within(index, as_exprs(tile.source.shape)))"),
+        ("within(index, tile.source.valid)", "within(index, as_exprs(tile.source.shape))"),
         ("if fits == ONE or self._target.masks_operands:", "if True:"),
     ],
     ("passes/simplify.py", "slabs"): [

@@ -331,8 +331,11 @@ def test_a_warm_call_takes_the_generated_launcher(monkeypatch):
     torch.testing.assert_close(fast(y := torch.randn(7, 5)), y.sin().sum(0))
 
 
-@pytest.mark.parametrize("family", ["distilbert", "resnet"])
-def test_families_of_transformers(family):
+@pytest.mark.parametrize(
+    ("family", "steps"),
+    [("distilbert", [(3, 8, True)]), ("resnet", [(2, 1, True)]), ("wav2vec2", [(2, 6, False), (3, 9, False)])],
+)
+def test_families_of_transformers(family, steps):
     with model_families.left_to_torch() as left:
-        model_families.check(family)
+        model_families.check(family, steps=steps)
     assert all("draws" in each for each in left)

@@ -166,8 +166,8 @@ def _take_trees_apart(source: Source, form: CallForm, roots: dict[Position, str]
     tensors = {place: f"t{number}" for number, (place, _) in enumerate(form) if isinstance(place, tuple)}
     inner = {place[:length] for place in tensors for length in range(1, len(place))}
     later, source.lines = source.lines, []
-
-    def take_apart(name: str, rest: Any, place: tuple[Any, ...]) -> None:
+    pending: list[tuple[str, Any, tuple[Any, ...]]] = [(name, rests[name], (at,)) for at, name in roots.items()]
+    for name, rest, place in pending:  # a recursive closure would be a cycle, and keep the executable loaded
         parts = trees.parts_of(rest)
         names = [tensors.get((*place, step), f"{name}_{number}") for number, step in enumerate(parts)]
         if type(rest) in (list, tuple):
@@ -179,13 +179,10 @@ def _take_trees_apart(source: Source, form: CallForm, roots: dict[Position, str]
             source.lines.append(f"{', '.join(names)}, = {name}.values()")
         for (step, part), each in zip(parts.items(), names, strict=True):
             if (*place, step) in inner:
-                take_apart(each, part, (*place, step))
+                pending.append((each, part, (*place, step)))
             elif (*place, step) not in tensors:
                 _require_constant(source, each, part)
-
-    for position, name in roots.items():
-        take_apart(name, rests[name], (position,))
-        source.lines.append(f"{name} = {source.name(rests[name])}")
+    source.lines += [f"{name} = {source.name(rests[name])}" for name in roots.values()]
     source.lines += later
 
 

@@ -82,9 +82,8 @@ def view(
     starts = to_exprs(offsets, "offsets", rank, lambda *corner: [ex.select(has_data, at, ex.ZERO) for at in corner])
     valid = viewed_extents(source.valid, extents, starts, valid_shape)
     recorder = current()
-    if all(extent.is_const for extent in extents) or (
-        recorder.sizes.has_whole_axes and recorder.sizes.covers(*extents)
-    ):
+    is_whole = recorder.sizes.has_whole_axes and recorder.sizes.covers(*extents)
+    if is_whole or all(extent.is_const for extent in extents):
         static, starts = static_extents(shape, "the shape of a view"), tuple(map(recorder.resolved, starts))
         valid = tuple(recorder.scalars.bounded(recorder.resolved(extent)) for extent in valid)
         tile = source.load(static, valid, shifted(static, starts))
