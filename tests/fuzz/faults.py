@@ -149,10 +149,10 @@ FAULTS = {
         ("live[0][0] < birth", "live[0][0] <= birth"),
     ],
     ("backends/cpu/matmul/packing.py", "packing"): [
-        (" and group(operand.direct.access.buffer) not in written", ""),
-        ("exprs = (operand.direct.start, ", "exprs = ("),
+        ("schedule.aliases.group(placing[0]) not in written and ", ""),
+        ("(tile.start, *tile.strides", "(*tile.strides"),
         (", matmul.extents[-1], matmul.depth)", ", matmul.depth)"),
-        (" and operand.padded is None", ""),
+        (" or operand.padded is not None", ""),
     ],
     ("passes/strides.py", "strides"): [
         ("var.expr if value is None else value for", "var.expr if value is None else 1 for", STRIDES),
@@ -172,7 +172,7 @@ FAULTS = {
         ("self._writer.create(adjoint)", "pass"),
     ],
     ("gradients/sums.py", "gradients"): [("(loop.trips + (chunks - 1)) // chunks", "loop.trips // chunks")],
-    ("gradients/tapes.py", "gradients"): [("(start.var.expr + own,)", "(own,)", "tests/gradients/test_memory.py")],
+    ("gradients/tapes.py", "gradients"): [("outer) + own,)", "outer) * 0 + own,)", "tests/gradients/test_memory.py")],
     ("backends/triton/accesses.py", "triton"): [
         ("if group not in self._written:", "if True:"),
         ("if adds:", "if False:"),
