@@ -349,3 +349,14 @@ def test_inside_torchs_graphs(is_saved, tmp_path):
     for size in (2, 5), (3, 9):
         x = torch.randn(*size, WIDTH)
         torch.testing.assert_close(model(x, w), attention(x * 3, w)[:, 1:] + 1, atol=1e-4, rtol=1e-4)
+
+
+def test_an_empty_batch_leaves_the_running_statistics(backend):
+    @pypto.jit
+    def normalised(x: Rows, mean: Tensor, variance: Tensor) -> Tensor:
+        return F.batch_norm(x, mean, variance, training=True)
+
+    statistics = torch.zeros(3), torch.ones(3)
+    for rows in (4, 0):
+        assert normalised(torch.ones(rows, 3), *statistics).shape == (rows, 3)
+        torch.testing.assert_close(statistics, (torch.full([3], 0.1), torch.full([3], 0.9)))

@@ -222,3 +222,22 @@ def test_a_zero_dimensional_argument_is_told_from_one_of_one_element():
         return torch.stack([x, x])
 
     assert [pair(torch.ones(shape)).shape for shape in [(), (1,)] * 2] == [(2,), (2, 1)] * 2
+
+
+@pytest.mark.parametrize("eps", [None, 0.25])
+def test_logit_has_torchs_slope_at_its_ends_and_beyond(backend, eps):
+    @pypto.differentiable
+    @pypto.jit
+    def logit(x: pypto.Tensor) -> pypto.Tensor:
+        return x.logit(eps)
+
+    x = torch.tensor([-1, 0, 0.25, 0.5, 1, 2], requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (logit(x), x.logit(eps))), equal_nan=True)
+
+
+def test_to_copies_if_its_third_argument_says_so(backend):
+    @pypto.jit
+    def copied(x: pypto.Tensor) -> pypto.Tensor:
+        return x.to(torch.float32, False, True).add_(1)
+
+    assert (copied(x := torch.zeros(2)).tolist(), x.tolist()) == ([1, 1], [0, 0])

@@ -129,7 +129,9 @@ def batch_norm(
         for running, latest in ((running_mean, centre), (running_var, unbiased)):
             if running is not None:
                 running.contents.sharing.share()
-                written(constant(latest * momentum + converted(running, input.dtype) * (1 - momentum)), running)
+                before = converted(running, input.dtype)
+                after = latest * momentum + before * (1 - momentum)
+                written(constant(where(full_like(before, count) > 0, after, before)), running)  # a batch may be empty
     elif running_mean is None or running_var is None:
         value_error("outside training, batch_norm needs running_mean and running_var")
     else:

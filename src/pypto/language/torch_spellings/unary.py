@@ -13,6 +13,7 @@ from pypto.language.ops.operands import NUMBER, Scalar
 from pypto.language.tensor.tensor import Tensor
 from pypto.language.torch_spellings.arithmetic import power
 from pypto.language.torch_spellings.promotion import converted, floating, real
+from pypto.language.torch_spellings.surrogates import with_slopes
 from pypto.language.torch_spellings.table import spelling
 from pypto.runtime.dtypes import to_torch
 
@@ -36,7 +37,9 @@ def round_to(input: Tensor, *, decimals: int = 0) -> Tensor:
 @real
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     x = input if eps is None else ops.where(input < eps, eps, ops.where(input > 1 - eps, 1 - eps, input))
-    return ops.log(x / (-x + 1))  # `1 - x` is -0.0 at 1
+    rest = -x + 1  # `1 - x` is -0.0 at 1
+    slope = ops.where(x * rest < 0, math.nan, ops.reciprocal(x * rest))  # infinite at 0 and 1, as in torch
+    return with_slopes(ops.log(x / rest), (x, slope))
 
 
 @spelling("nan_to_num")
