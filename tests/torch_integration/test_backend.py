@@ -107,6 +107,7 @@ def _norms(x, w):
         (_convolutions, [(2, 4, 9, 8), (6, 2, 3, 2), (6,)]),
         (_pools, [(2, 3, 8, 7)]),
         (_norms, [(3, 4, 4), (4,)]),
+        (lambda v, g: torch._weight_norm(v, g, 2), [(3, 2, 4), (1, 1, 4)]),
         (lambda w: F.cross_entropy(F.embedding(torch.arange(6) % 4, w, 1), torch.arange(6) % 3), [(5, 3)]),
     ],
 )
@@ -191,6 +192,21 @@ def test_one_compile_serves_every_batch_and_length(log):
     for batch, length in (3, 5), (2, 70), (9, 4):
         assert_as_eager(layer, torch.randn(batch, length, 8), fast=fast)
     assert (log.programs, log.torch_ran) == ([1], [])
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_torchs_fused_layers_for_inference_are_ours(norm_first, log):
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(8, 2, 16, activation=activation, batch_first=True, norm_first=norm_first).eval()
+    padding, causal = torch.arange(4) >= torch.tensor([[4], [2], [3]]), torch.ones(4, 4).triu(1).bool()
+
+    def layers(x):
+        masks = {"src_key_padding_mask": padding, "src_mask": causal if norm_first else None}
+        return layer(x, **masks), *layer.self_attn(x, x, x, attn_mask=causal)
+
+    assert_as_eager(layers, torch.randn(3, 4, 8))
+    assert not log.torch_ran
 
 
 def test_generate_does_not_compile_for_each_token(log):

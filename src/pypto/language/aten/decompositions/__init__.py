@@ -8,4 +8,5 @@ from pypto.language.aten.decompositions import (
     recurrent,
     special,
     statistics,
+    transformers,
 )

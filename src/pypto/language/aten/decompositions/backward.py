@@ -62,6 +62,13 @@ def convolution_backward(
     return tuple(compute() if is_wanted else None for compute, is_wanted in gradients)
 
 
+@decomposition("_weight_norm_interface_backward")
+def weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    unit = widened(v) / norms
+    along = (grad * unit).sum([axis for axis in range(v.dim()) if axis != dim], keepdim=True)
+    return ((grad - unit * along) * (g / norms)).to(v.dtype), along.to(g.dtype)
+
+
 def _max_pool_backward(count: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
     """Adds each gradient at the position of its maximum. The positions are the last argument."""
     zeros = widened(x.new_zeros(x.shape)).flatten(-count)

@@ -42,6 +42,18 @@ def layer_norm(
     return torch.layer_norm(x, shape, weight, bias, eps), mean.to(dtype), (variance + eps).rsqrt().to(dtype)
 
 
+@decomposition("native_group_norm")
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the norm, and the statistics. Unlike those of torch's other norms, they have a gradient."""
+    rows = widened(x).reshape(batch, groups, channels // groups * area)
+    variance, mean = torch.var_mean(rows, 2, correction=0)
+    dtype = next((each.dtype for each in (weight, bias) if each is not None), x.dtype)
+    result = for_torch(SPELLINGS["group_norm"].call("group_norm", for_kernel([x, groups, weight, bias, eps]), {}))
+    return result, mean.to(dtype), (variance + eps).rsqrt().to(dtype)
+
+
 @decomposition("native_batch_norm _native_batch_norm_legit.default")
 def batch_norm(
     x: Tensor,
