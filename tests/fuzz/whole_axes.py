@@ -1,7 +1,7 @@
 """Random PyTorch programs on whole dynamic axes, against torch: `python -m tests.fuzz.whole_axes COUNT [FIRST]`.
 
 One kernel is called with several sizes in turn, among them 1 and sizes that happen to be equal. Each call must give
-torch's result, or raise where torch does.
+torch's result, or raise where torch does. With `--compile` the programs run under `torch.compile` instead.
 """
 
 import random
@@ -10,6 +10,8 @@ import warnings
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import pypto
 from pypto import DYNAMIC, STATIC, Tensor
@@ -19,6 +21,9 @@ from pypto.passes import pipeline
 WIDTHS = [2, 4, 6, 16, 40]
 SIZES = [1, 2, 3, 4, 5, 7, 16, 33, 70, 140]
 MAX_ELEMENTS = 1 << 20
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    LAYERS = [nn.Sequential(nn.Linear(n, n), nn.Softsign()).double().requires_grad_(False) for n in WIDTHS]
 
 
 def axis(x, number):
@@ -50,6 +55,16 @@ def split(x, y, dim):
 
 def positions(x, dim):
     return x + torch.ones_like(x).cumsum(axis(x, dim)) / x.shape[axis(x, dim)]
+
+
+def through_module(x):
+    """Calls the module of this width, whose weights are hidden arguments."""
+    layer = next((each for each in LAYERS if each[0].in_features == x.shape[-1]), LAYERS[0])
+    return layer(x.double()).to(x.dtype)
+
+
+def counted(x, dim):
+    return torch.arange(x.shape[dim], device=x.device).to(x.dtype).view(-1, *[1] * (x.dim() - 1 - dim))
 
 
 # Each takes two earlier values, two small numbers, and the function that makes a loop.
@@ -90,6 +105,13 @@ STEPS = [
     lambda x, y, i, j, loop: shifted(torch.cat([x, x * 2], axis(x, i)), i),
     lambda x, y, i, j, loop: carried(x, y, loop),
     lambda x, y, i, j, loop: positions(x, i),
+    lambda x, y, i, j, loop: through_module(x),
+    lambda x, y, i, j, loop: torch.where(counted(x, axis(x, i)) % 2 == 0, x, torch.full_like(x, 0.5)),
+    lambda x, y, i, j, loop: torch.cat([torch.ones(x.shape, dtype=x.dtype, device=x.device), x], axis(x, i)),
+    lambda x, y, i, j, loop: x * y.flatten()[-1].tanh() + y.max().sigmoid(),
+    lambda x, y, i, j, loop: x + sliced(x, i, slice(0, 0)).sum(axis(x, i), keepdim=True),
+    lambda x, y, i, j, loop: F.interpolate(x, scale_factor=2.0, mode=("nearest", "linear")[i % 2]),
+    lambda x, y, i, j, loop: F.avg_pool1d(x, 3, 1 + i % 2, 1),
 ]
 
 
@@ -126,7 +148,7 @@ def program(seed):
     return steps
 
 
-def check(seed):
+def check(seed, is_compiled=False):
     """Returns what is wrong with the program of this seed."""
     steps, draw, faults = program(seed), random.Random(seed), []
     batches = Tensor[[DYNAMIC, DYNAMIC, STATIC]]
@@ -135,15 +157,21 @@ def check(seed):
     def kernel(x: batches, y: batches, z: Tensor[[DYNAMIC, STATIC]], w: Tensor) -> Tensor:
         return run(steps, [x, y, z, w], pypto.loop)[-1]
 
+    if is_compiled:
+        torch.compiler.reset()
+        kernel = torch.compile(lambda *given: run(steps, given)[-1], backend="openpto", dynamic=True)
     for _ in range(4):
         sizes = draw.choice(SIZES[:4]), draw.choice(SIZES), draw.choice(SIZES)
         arguments = arguments_for(seed, *sizes)
         try:
-            if max(each.numel() for each in run(steps, [x.to("meta") for x in arguments])) > MAX_ELEMENTS:
-                continue
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                if max(each.numel() for each in run(steps, [torch.empty(x.shape) for x in arguments])) > MAX_ELEMENTS:
+                    continue
             expected = run(steps, [x.double() for x in arguments])[-1].float()
         except RuntimeError:
             expected = None
+        if is_compiled and expected is None:
+            continue
         try:
             actual = kernel(*arguments)
         except PyptoError as error:
@@ -154,11 +182,11 @@ def check(seed):
     return faults
 
 
-def main(count, first=0):
+def main(count, first=0, is_compiled=False):
     warnings.simplefilter("error", pypto.error.PyptoWarning)
     pipeline.VERIFY_EACH_PASS, failures = True, 0
     for seed in range(first, first + count):
-        failures += bool(faults := check(seed))
+        failures += bool(faults := check(seed, is_compiled))
         for fault in faults[:1]:
             print(f"seed {seed}: {fault}\n  {program(seed)}")
     print(f"{count - failures} of {count} programs agree")
@@ -166,4 +194,4 @@ def main(count, first=0):
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(*map(int, sys.argv[1:]))))
+    sys.exit(bool(main(*map(int, filter(str.isdigit, sys.argv)), is_compiled="--compile" in sys.argv)))

@@ -117,7 +117,7 @@ def test_layers_are_ours_forward_and_backward(function, shapes, log):
 
 
 def _stores_to_slices(x):
-    y = x.clone()
+    y = torch.cat([x, x])
     y[1:, ::2] = 5
     return y, *x.unsafe_split(2, 1)
 
