@@ -132,7 +132,7 @@ def _bags(x):
     [
         _stores_to_slices,
         _bags,
-        lambda x: torch.cat([x.new_ones(0, 4), x]).sum(0) + x.detach()[:0].sum(0),
+        lambda x: torch.cat([x[:0], x]).sum(0) + x[:0].sum(0),
         lambda x: F.conv1d(x[None], x[:2, :, None].mT.expand(2, 3, 4)[..., :2]),
     ],
 )

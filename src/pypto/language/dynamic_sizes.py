@@ -60,11 +60,9 @@ class DynamicSizes:
         """Returns `expr` with each choice in it made as in the traced call: `min(n, 512)` gives `n`, if `n <= 512`."""
 
         def holds(difference: Expr) -> bool:
-            # Signs come first, since a sum with the open end of a slice wraps.
-            if is_never_negative(difference) or is_never_negative(-1 - difference):
-                return is_never_negative(difference)
             answer = self.hint(difference) >= 0
-            self._assume(ex.is_nonneg(difference if answer else -1 - difference), loc)
+            if not is_never_negative(known := difference if answer else -1 - difference):
+                self._assume(ex.is_nonneg(known), loc)
             return answer
 
         def of_atom(atom: ex.Atom) -> Expr:

@@ -204,8 +204,8 @@ def require_convertible(value: Any, dtype: DataType, refuses_negative: bool = Fa
 
 
 def _within(low: int, high: int, x: Any) -> Any:
-    if isinstance(x, SymbolicScalar):
-        low, high = max(low, ex.LOWEST), min(high, ex.HIGHEST)
+    if isinstance(x, SymbolicScalar):  # which has 64 bits, so a limit beyond those needs no test
+        return (low <= ex.LOWEST or low <= x) & (high >= ex.HIGHEST or x <= high)
     return (low <= x) & (x <= high)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,3 +84,9 @@ def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type
 def diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     (result := x.clone()).diagonal(offset, dim1, dim2).copy_(source)
     return result
+
+
+@decomposition("slice_scatter")
+def slice_scatter(x: Tensor, source: Tensor, *_: int | None) -> Any:
+    """Leaves all but an empty source to torch's decomposition."""
+    return x.clone() if any(type(size) is int and not size for size in source.shape) else NotImplemented
