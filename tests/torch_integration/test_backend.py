@@ -203,7 +203,8 @@ def test_torchs_fused_layers_for_inference_are_ours(norm_first, log):
 
     def layers(x):
         masks = {"src_key_padding_mask": padding, "src_mask": causal if norm_first else None}
-        return layer(x, **masks), *layer.self_attn(x, x, x, attn_mask=causal)
+        attended, weights = layer.self_attn(x, x, x, attn_mask=causal)
+        return layer(x, **masks), attended.contiguous(), weights  # Dynamo 2.11 takes a path with other strides
 
     assert_as_eager(layers, torch.randn(3, 4, 8))
     assert not log.torch_ran
