@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from pypto.runtime.torch_tensors import overlap
 from pypto.torch_bridge import autograd, gradients, sites, transforms
 from pypto.torch_bridge.saved import SavedKernel
 
+T = TypeVar("T")
 Tensors = Sequence[torch.Tensor]
 
 _library: Any = torch.library.Library("openpto", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -68,7 +69,8 @@ class Callee(NamedTuple):
         return track(kernel, tensors[: len(kernel.program.parameters)], launch)
 
 
-def _in_order(inputs: Tensors, outputs: Tensors, is_output: Sequence[bool]) -> Tensors:
+def interleaved(inputs: Sequence[T], outputs: Sequence[T], is_output: Sequence[bool]) -> Sequence[T]:
+    """Returns a launch's two lists in the order of the kernel's parameters, and then any tokens."""
     sources = iter(inputs), iter(outputs)
     return [*(next(sources[each]) for each in is_output), *sources[True]]
 
@@ -77,7 +79,7 @@ def _in_order(inputs: Tensors, outputs: Tensors, is_output: Sequence[bool]) -> T
 
 
 def _run(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
-    Callee(site, *rest).run(_in_order(inputs, outputs, is_output), is_output)
+    Callee(site, *rest).run(interleaved(inputs, outputs, is_output), is_output)
 
 
 def _run_on_fakes(site: int, inputs: Tensors, outputs: Tensors, *_: Any) -> None:
@@ -97,7 +99,7 @@ def _rule_for_autograd(site: int, inputs: Tensors, outputs: Tensors, is_output: 
     is_kept = torch_internals.is_capturing() and not (
         torch_internals.is_transformed() or torch_internals.graph_is_private()
     )
-    tensors = _in_order(inputs, outputs, is_output)
+    tensors = interleaved(inputs, outputs, is_output)
     torch_internals.call_seeing_tangents(() if is_kept else tensors, Callee(site, *rest).track, tensors, launch)
 
 
@@ -108,7 +110,7 @@ def _require_own_outputs(site: int, inputs: Tensors, outputs: Tensors, is_output
     """
     if not torch_internals.is_taking_gradient():
         return
-    for number, tensor in itertools.compress(enumerate(_in_order(inputs, outputs, is_output)), is_output):
+    for number, tensor in itertools.compress(enumerate(interleaved(inputs, outputs, is_output)), is_output):
         try:
             if gradients.can_have_gradient(tensor):
                 tensor.detach()[None][:0].zero_()
@@ -124,7 +126,7 @@ def _rule_of(transform: transforms.Transform, operator: Any) -> Any:
     """Returns a rule that replaces a launch with the calls of `operator` that `transform` makes."""
 
     def rule(site: int, inputs: Tensors, outputs: Tensors, is_output: list[bool], *rest: Any) -> None:
-        callee, tensors = Callee(site, *rest[:2]), _in_order(inputs, outputs, is_output)
+        callee, tensors = Callee(site, *rest[:2]), interleaved(inputs, outputs, is_output)
         own, tokens = tensors[: len(is_output)], tensors[len(is_output) :]
 
         def launch(changed: Tensors, flags: Sequence[bool], *views: Any) -> None:
@@ -144,7 +146,7 @@ def _run_by_value(site: int, inputs: Tensors, outputs: Tensors, is_output: list[
     apart = [
         x.clone() if any(torch_internals.share_storage(x, y) and overlap(x, y) for y in outputs) else x for x in inputs
     ]
-    callee, tensors = Callee(site, *rest[:2]), _in_order(apart, outputs, is_output)
+    callee, tensors = Callee(site, *rest[:2]), interleaved(apart, outputs, is_output)
     tensors, flags = transforms.views_in(tensors, is_output, *rest[2:]) if rest[2:] else (tensors, is_output)
     # Only `launch` has a rule for autograd, and a compiled graph should not pay for going through it.
     (callee.launch if gradients.are_tracked(tensors) else callee.run)(tensors, flags)

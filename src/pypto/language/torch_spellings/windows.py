@@ -43,7 +43,7 @@ class Sweep(NamedTuple):
     divisor: Callable[[Expr], Expr]  # of the average at a step
 
 
-def _for_each_axis(sizes: Sizes, count: int, what: str, least: int = 1) -> list[int]:
+def for_each_axis(sizes: Sizes, count: int, what: str, least: int = 1) -> list[int]:
     if len(given := listed(sizes)) not in (1, count) or min(given) < least:
         value_error(f"{what} must be one int, or one for each of the {count} axes, and at least {least}: got {sizes}")
     return given * (count // len(given))
@@ -154,13 +154,13 @@ def _maximum(input: Tensor, sweeps: Sequence[Sweep], with_indices: bool) -> Any:
 def _pool_sweeps(
     input: Tensor, count: int, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, *flags: bool
 ) -> list[Sweep]:
-    taps, borders = _for_each_axis(size, count, "kernel_size"), _for_each_axis(padding, count, "padding", 0)
+    taps, borders = for_each_axis(size, count, "kernel_size"), for_each_axis(padding, count, "padding", 0)
     if any(border > extent // 2 for border, extent in zip(borders, taps, strict=True)):
         value_error(f"the padding of a pool must be from 0 to half its window, got {padding} for {size}")
     if has_empty_axis(sizes_of(input)[-count - 1 :]):
         refuse_empty("a pool", input)
-    strides = taps if stride is None or not listed(stride) else _for_each_axis(stride, count, "stride")
-    x, axes = rounded(input), zip(taps, strides, borders, _for_each_axis(dilation, count, "dilation"), strict=True)
+    strides = taps if stride is None or not listed(stride) else for_each_axis(stride, count, "stride")
+    x, axes = rounded(input), zip(taps, strides, borders, for_each_axis(dilation, count, "dilation"), strict=True)
     return [_sliding(x, axis, *each, *flags) for axis, each in enumerate(axes, -count)]
 
 
@@ -235,7 +235,7 @@ def conv(
     if input.dim < weight.dim:
         return squeeze(conv(ops.unsqueeze(input, 0), weight, bias, stride, padding, dilation, groups), 0)
     count = weight.dim - 2
-    strides, dilations = _for_each_axis(stride, count, "stride"), _for_each_axis(dilation, count, "dilation")
+    strides, dilations = for_each_axis(stride, count, "stride"), for_each_axis(dilation, count, "dilation")
     if has_empty_axis([*sizes_of(input)[2:], *sizes_of(weight)]):
         refuse_empty("a convolution", input, weight)
     if padding == "same":
@@ -245,7 +245,7 @@ def conv(
     elif isinstance(padding, str):
         totals = [0] * count if padding == "valid" else value_error(f"padding is 'same' or 'valid', not {padding!r}")
     else:
-        totals = [2 * width for width in _for_each_axis(padding, count, "padding", 0)]
+        totals = [2 * width for width in for_each_axis(padding, count, "padding", 0)]
     widths = [(both // 2, both - both // 2) for both in totals]
     if input.dtype.is_int:
         padded = ops.pad(input, [width for pair in reversed(widths) for width in pair])
@@ -299,7 +299,7 @@ def _overlapped(x: Tile, axis: int, extent: int, stride: int, border: int, gap: 
 def folded(windows: Tensor, extents: Sequence[int], stride: Sizes, padding: Sizes, dilation: Sizes) -> Tensor:
     """Returns `[N, C, *extents]`, the sum of `[N, C, *taps, *steps]` with each window put where it would be read."""
     x, count = exact(windows, NUMBER), len(extents)
-    settings = (_for_each_axis(each, count, "each size", 0) for each in (stride, padding, dilation))
+    settings = (for_each_axis(each, count, "each size", 0) for each in (stride, padding, dilation))
     for each in zip(extents, *settings, strict=True):
         x = _overlapped(x, 2 + count, *each)
     return Tensor.of(x)
@@ -318,7 +318,7 @@ def conv_transpose(
     """Returns a transposed convolution: one matmul gives each position's window, and the windows are folded."""
     (batch, channels, *steps), (inputs, per_group, *taps) = sizes_of(input), sizes_of(weight)
     strides, borders, extras, gaps = (
-        _for_each_axis(each, len(taps), "each size", 0) for each in (stride, padding, output_padding, dilation)
+        for_each_axis(each, len(taps), "each size", 0) for each in (stride, padding, output_padding, dilation)
     )
     if channels != inputs or channels % groups:
         value_error(f"the shapes {input.shape} and {weight.shape} do not make a convolution of {groups} groups")

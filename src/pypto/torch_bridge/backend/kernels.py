@@ -16,7 +16,7 @@ from pypto.ir.extents import shape_of
 from pypto.language import tiles
 from pypto.language.recording import agree
 from pypto.tools.requests import Requests
-from pypto.torch_bridge import sites
+from pypto.torch_bridge import operators, sites
 from pypto.torch_bridge.backend import internals
 from pypto.torch_bridge.backend.splicing import splice
 from pypto.torch_bridge.backend.templates import GraphValue
@@ -33,8 +33,7 @@ def inline(arguments: Mapping[str, Any]) -> tuple[list[GraphValue], Guards]:
     if outputs is None or arguments["places"]:
         value_error("the kernel writes through a view")
     program, guards = _program(sites.find(arguments["site"], arguments["saved"]))
-    sources = iter(arguments["inputs"]), iter(outputs)
-    tensors = [next(sources[is_output]) for is_output in arguments["is_output"]]
+    tensors = operators.interleaved(arguments["inputs"], outputs, arguments["is_output"])
     if any(each.tile is None for each in tensors):
         value_error("the kernel is given an empty tensor")
     given = [tiles.cast(each.tile, each.dtype) for each in tensors]

@@ -11,7 +11,7 @@ from pypto.error import value_error
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT64, DataType
 from pypto.ir.expr import ONE, Expr, Var, as_exprs, is_zero
-from pypto.ir.extents import shape_of
+from pypto.ir.extents import shape_of, size_of
 from pypto.ir.location import NOWHERE
 from pypto.language import checks, padding, recording, tiles
 from pypto.language.aten import dispatch
@@ -95,7 +95,7 @@ def _parameter(dtype: DataType, shape: ir.Index) -> ir.Buffer:
 def _for_operator(argument: Any) -> Any:
     if isinstance(argument, GraphNumber):
         if not argument.is_float:
-            return for_users(shape_of([argument.value])[0])
+            return for_users(size_of(argument.value))
         return SymbolicFloat(tiles.bitcast(tiles.cast(tiles.position(argument.value, (1,)), INT64), FP64))
     if not isinstance(argument, GraphValue):
         return argument

@@ -12,12 +12,9 @@ from torch.nn import functional
 
 from pypto.language.aten.decompositions.common import widened
 from pypto.language.aten.table import decomposition
+from pypto.language.torch_spellings.windows import for_each_axis
 
 aten = torch.ops.aten
-
-
-def _for_each_axis(sizes: Sequence[int], count: int) -> list[int]:
-    return [*sizes] * (count if len(sizes) == 1 else 1)
 
 
 @decomposition("convolution_backward")
@@ -35,7 +32,7 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     count = x.dim() - 2
-    stride, padding, dilation = (_for_each_axis(each, count) for each in (stride, padding, dilation))
+    stride, padding, dilation = (for_each_axis(each, count, "each size", 0) for each in (stride, padding, dilation))
     reach = [(taps - 1) * gap + 1 for taps, gap in zip(weight.shape[2:], dilation, strict=True)]
 
     def of_input() -> Tensor:
@@ -103,7 +100,8 @@ def _average_pool_backward(
         start, margin = window * step - border, border * counts_padding
         return start, start + taps, 1 if divisor else (start + taps).clamp(max=size + margin) - start.clamp(min=-margin)
 
-    found, settings = widened(grad), (_for_each_axis(each, count) for each in (kernel, stride or kernel, padding))
+    found = widened(grad)
+    settings = (for_each_axis(each, count, "each size", 0) for each in (kernel, stride or kernel, padding))
     for axis, taps, step, border in zip(range(-count, 0), *settings, strict=True):
         last = (torch.arange(size := x.shape[axis]) + border) // step
         found = _spread(found, axis, size, -(-taps // step), last, functools.partial(span, size, taps, step, border))
