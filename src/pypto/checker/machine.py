@@ -22,6 +22,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.exchanges import Close, Exchange
 from pypto.ir.expr import Expr, Var, as_exprs
+from pypto.ir.names import described
 from pypto.ir.traverse import buffer_written, operands, written_in
 
 _MARKS = {
@@ -60,7 +61,7 @@ class ShadowMachine(Machine):
             self._report_gaps(buffer)
         for buffer in self._program.parameters:
             if buffer in written and not self._shadow.is_clean(buffer):
-                self._confirm_contents(buffer, f"reaches `{buffer.name}`")
+                self._confirm_contents(buffer, f"reaches {described(buffer.name)}")
         return self._ledger.findings()
 
     def _mark_unwritten(self, buffer: ir.Buffer) -> None:

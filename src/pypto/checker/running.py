@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from pypto import forks
-from pypto.checker.findings import Finding
+from pypto.checker.findings import Finding, Kind
 from pypto.runtime.kernel import Kernel, Operands
 from pypto.runtime.torch_tensors import copy_bytes, span_of
 
@@ -22,6 +23,15 @@ def check_run(kernel: Kernel, operands: Operands, results: int = 0) -> list[Find
     pattern = kernel.pattern(operands.tensors)
     with on_copies(kernel, operands) as arguments, kernel.among_peers(is_dry_run=True):
         return ShadowMachine(kernel.program_for(pattern), arguments, pattern).check(results)
+
+
+def check_backward(kernel: Kernel, operands: Operands) -> list[Finding]:
+    """Returns the NaNs and infinities that a derived program makes. It relies on what else would be a fault."""
+    advice = "Keep the operand away from where the slope is infinite, with an epsilon or a clamp, or `detach` it"
+    found = (each for each in check_run(kernel, operands) if each.kind is Kind.NON_FINITE)
+    # The operation that a message starts with is the derivative's, which the author did not write.
+    outcomes = {each: each.message.partition(" gives ")[2] for each in found}
+    return [replace(each, message=f"the backward pass gives {what}", advice=advice) for each, what in outcomes.items()]
 
 
 @contextlib.contextmanager

@@ -156,6 +156,7 @@ class function:
             _verify_on_registered_data(self._function.kernel)
         elif isinstance(error, Exception) and not isinstance(error, InternalError):
             wrapped = locations.located(error, traceback.walk_tb(trace))
+            locations.hide_our_frames(error)
             if wrapped is not error:
                 raise wrapped from error
 
@@ -165,6 +166,7 @@ def _require_no_capture(built: Function) -> None:
         runtime_error(f"torch cannot trace or transform `{built.raw_name}`. Write it with pypto.frontend.jit")
 
 
+@locations.with_short_tracebacks
 def prepare_last_function(tensors: Sequence[Tensor]) -> launches.Launch | None:
     """Returns a launch of the last program on `from_torch` results, or None if it is only to be compiled."""
     last = _functions.last

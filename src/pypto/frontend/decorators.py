@@ -34,12 +34,14 @@ from pypto.frontend.call_forms import CallForm, is_wrapped, tensors_first
 from pypto.frontend.parameters import RECEIVERS, Arguments, Parameters, call_syntax
 from pypto.frontend.variants import Groups, Variants, chosen_mode, on_sweep
 from pypto.ir.location import NOWHERE
+from pypto.language.locations import hide_our_frames, with_short_tracebacks
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.runtime import torch_internals
 from pypto.runtime.kernel import prepare_backend
 from pypto.runtime.launches import Given, Launch
 from pypto.runtime.torch_tensors import computed
 from pypto.tools import profiling
+from pypto.tools.display import Report
 from pypto.torch_bridge import autograd, gradients, graph_calls
 from pypto.tracing.definitions import Definition, users_line
 
@@ -87,8 +89,12 @@ class JitKernel:
             from pypto.torch_bridge.dynamo import call_from_dynamo
 
             return call_from_dynamo(self, *tensors_first(args, kwargs, self._names))
-        result = self._warm(args, kwargs, None)
-        return self._call_slowly(args, kwargs) if result is NotImplemented else result
+        try:
+            result = self._warm(args, kwargs, None)
+            return self._call_slowly(args, kwargs) if result is NotImplemented else result
+        except PyptoError as error:
+            hide_our_frames(error)
+            raise
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return BoundKernel(self, instance) if instance is not None and self.is_method else self
@@ -97,8 +103,12 @@ class JitKernel:
         """Calls a method. Each object has its own launchers, so that a model's layers do not crowd each other out."""
         if is_dynamo_compiling():
             return self(*args, **kwargs)
-        result = self._warm_methods.get(id(args[0]), warm_calls.refuse)(args, kwargs, None)
-        return self._call_slowly(args, kwargs, id(args[0])) if result is NotImplemented else result
+        try:
+            result = self._warm_methods.get(id(args[0]), warm_calls.refuse)(args, kwargs, None)
+            return self._call_slowly(args, kwargs, id(args[0])) if result is NotImplemented else result
+        except PyptoError as error:
+            hide_our_frames(error)
+            raise
 
     def _launcher_for(self, receiver: int | None) -> warm_calls.Launcher:
         return self._warm if receiver is None else self._warm_methods.get(receiver, warm_calls.refuse)
@@ -182,6 +192,7 @@ class JitKernel:
         result = variants.warm(args, kwargs, given) if variants else NotImplemented
         return self._check_and_launch(form, args, kwargs, given) if result is NotImplemented else result
 
+    @with_short_tracebacks
     @subnormals.kept()
     def check(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> list[checker.Finding]:
         """Returns the faults of this call, found by interpreting it on copies of the tensors.
@@ -191,6 +202,7 @@ class JitKernel:
         variants, arguments = self._checked(*tensors_first(args, kwargs, self._names))
         return variants.check(arguments._replace(tensors=[*map(computed, arguments.tensors)]), target)
 
+    @with_short_tracebacks
     @subnormals.kept()
     def explain(self, /, *args: Any, show: str | Collection[str] = (), **kwargs: Any) -> str:
         """Returns what the CPU backend makes of this call, by source line, or the Triton source. Nothing is run.
@@ -198,8 +210,9 @@ class JitKernel:
         `show` appends listings: "ir" and "schedule" (after each pass), "llvm", "assembly" and "triton".
         """
         variants, arguments = self._checked(*tensors_first(args, kwargs, self._names))
-        return variants.explain(arguments, show)
+        return Report(variants.explain(arguments, show))
 
+    @with_short_tracebacks
     @subnormals.kept()
     def export(
         self, folder: Folder, /, *args: Any, cpu: str | None = None, symbol: str | None = None, **kwargs: Any

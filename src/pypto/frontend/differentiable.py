@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from pypto import checker
 from pypto.error import type_error
 from pypto.frontend.call_forms import tensors_first
 from pypto.frontend.decorators import BoundKernel, JitKernel
+from pypto.language.locations import with_short_tracebacks
+from pypto.runtime.kernel import Operands
+from pypto.tools.display import Report
 from pypto.torch_bridge import autograd, backward
 
 
@@ -16,17 +20,34 @@ class DifferentiableKernel(JitKernel):
 
     is_differentiable = True
 
+    @with_short_tracebacks
+    def check(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> list[checker.Finding]:
+        """Returns the faults of the call, and then those of its backward pass if any argument requires a gradient."""
+        findings = super().check(*args, target=target, **kwargs)
+        if any(each.kind is checker.Kind.RAISES for each in findings) or not (found := self._derived(args, kwargs)):
+            return findings
+        derived, operands = found
+        known = {each.identity for each in findings}
+        return findings + [each for each in derived.faults(operands) if each.identity not in known]
+
+    @with_short_tracebacks
     def explain(self, /, *args: Any, show: str | Collection[str] = (), **kwargs: Any) -> str:
         """Explains the call, and then its backward program if any argument requires a gradient."""
         forward = super().explain(*args, show=show, **kwargs)
+        if not (found := self._derived(args, kwargs)):
+            return forward
+        derived, operands = found
+        return Report(f"{forward}\n{derived.kernel.explain(derived.disjoint, operands.device, operands.shapes, show)}")
+
+    def _derived(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[backward.Backward, Operands] | None:
+        """Returns the backward pass of a call, and the operands of the forward one, if it needs a backward pass."""
         variants, arguments = self._checked(*tensors_first(args, kwargs, self._names))
         arguments = variants.with_hidden((variant := variants.select(arguments)).trace, arguments)
-        if not any(tensor.requires_grad for tensor in arguments.tensors):
-            return forward
         kernel, tensors = variant.kernel, arguments.tensors
-        tracked = [number for number, tensor in enumerate(tensors) if tensor.requires_grad]
+        if not (tracked := [number for number, tensor in enumerate(tensors) if tensor.requires_grad]):
+            return None
         derived = backward.backward_of(kernel, tracked, autograd.origins_of(kernel, tensors))
-        return f"{forward}\n{derived.kernel.explain(derived.disjoint, tensors[0].device, arguments.shapes, show)}"
+        return derived, variants.bind(kernel, variant.trace, arguments)
 
 
 def differentiable(kernel: JitKernel) -> DifferentiableKernel:

@@ -13,6 +13,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, as_expr
+from pypto.ir.names import UNNAMED
 from pypto.ir.traverse import buffer_written, with_blocks
 from pypto.language import checks, hidden, tiles
 from pypto.language.enums import TileOpFormat
@@ -110,6 +111,7 @@ class Results:
             buffer = value.contents.buffer
             if buffer and buffer not in locals_.values() and self._can_be_output(buffer, value, dtype, shape):
                 locals_[number] = buffer
+                buffer.name = names.get(number, f"result{number}" if buffer.name in UNNAMED else buffer.name)
             else:
                 output = self._output(number, names.get(number, f"result{number}"), dtype, shape)
                 if ex.ZERO not in shape:

@@ -319,6 +319,11 @@ class _Tracer:
             self._outputs = Outputs(pattern, stores)
         more = [Tensor() if path is None else definition.part("return", path) for path, _ in patterns.values[count:]]
         names = {n: trees.text_of("result", path) for n, (path, _) in enumerate(patterns.values) if path}
+        written = self._outline.returned_names  # which stand for tensors, unless one is a container
+        items = returned if isinstance(returned, tuple) else [returned]
+        if len(written) == len(patterns.values) and all(isinstance(each, Tensor) for each in items):
+            taken = inspect.signature(self._body).parameters
+            names |= {n: name for n, name in enumerate(written) if name not in (*taken, *written[:n])}
         self._results.finish([value for _, value in patterns.values], more, names)
 
     def entering(self, function: types.FunctionType) -> callees.Entry | None:

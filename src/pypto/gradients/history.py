@@ -14,6 +14,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.ir.extents import is_dynamic
+from pypto.ir.names import derived
 from pypto.passes.copies import flat
 
 Write = ir.Store | ir.Move
@@ -31,7 +32,7 @@ class BufferHistory:
         self.versions: dict[ir.Node, Tape] = {}  # as each of these nodes found it. None of them writes it
         counts = [write.value.elements for write in writes if not is_dynamic(write.value.shape)]
         self._width = min(counts, default=_DYNAMIC_WIDTH)  # of an entry of the log
-        self._version = ir.Register("version", 0, ir.MAX_EXTENT)
+        self._version = ir.Register(derived("history", buffer.name), 0, ir.MAX_EXTENT)
 
     def _entries(self, write: Write) -> Expr:
         return (ex.product(write.value.shape) + (self._width - 1)) // self._width
@@ -41,11 +42,12 @@ class BufferHistory:
         if not self.writes:
             return
         entries = sum((ex.product(layout.extents(path)) * self._entries(x) for x, path in self.writes.items()), ZERO)
+        name = self._version.name
         self._places, self._values = (
-            allocated(writer, ir.Buffer("log", dtype, (entries * self._width,))).ref for dtype in (INT64, buffer.dtype)
+            allocated(writer, ir.Buffer(name, dtype, (entries * self._width,))).ref for dtype in (INT64, buffer.dtype)
         )
         # Loading these through a store's index shows its places, even a scatter's. What is out of bounds gives 0.
-        self._numbers = writer.create(ir.Buffer("numbers", INT64, buffer.shape), like=buffer)
+        self._numbers = writer.create(ir.Buffer(name, INT64, buffer.shape), like=buffer)
         var = Var.below("chunk", trips := (buffer.ref.capacity + (_CHUNK - 1)) // _CHUNK)
         at = var.expr * _CHUNK + ir.axes((_CHUNK,))[0]
         with writer.inside([]) as body:

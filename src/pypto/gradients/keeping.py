@@ -79,11 +79,11 @@ class TapePlan:
         for read in (read for read in reads if read not in large):
             path = _loops(reads[read])
             if not isinstance(read, ir.Load):
-                self.taped[read] = Tape(depth, path)
+                self.taped[read] = Tape(state.name, depth, path)
             elif read.shape[0] > TALL and any(statement in self._tables.get(var, ()) for var in read.valid[0].vars):
-                self.taped[read] = Tape(depth, (*path, read), read.dtype, read.shape[1:])
+                self.taped[read] = Tape(state.name, depth, (*path, read), read.dtype, read.shape[1:])
             else:
-                self.taped[read] = Tape(depth, path, read.dtype, read.shape)
+                self.taped[read] = Tape(state.name, depth, path, read.dtype, read.shape)
             self.tapes[statement].append(self.taped[read])
             self.sites[statement].append(TapeSite(read, self.taped[read].path, reads[read]))
         if large and isinstance(state, ir.Buffer):
@@ -100,7 +100,7 @@ class TapePlan:
             # Winding as far out as it can leaves the loops inside parallel.
             place, node = next((place, node) for place, node in enumerate(nodes) if node not in writers)
             if node not in history.versions:
-                history.versions[node] = tape = Tape(depth, _loops(nodes[:place]))
+                history.versions[node] = tape = Tape(buffer.name, depth, _loops(nodes[:place]))
                 self.tapes[statement].append(tape)
                 self.sites[statement].append(TapeSite(node, tape.path, nodes[:place]))
                 self.winding[node].append(history)

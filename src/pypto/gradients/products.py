@@ -11,6 +11,7 @@ from pypto.gradients.writing import ProgramWriter, TileValue
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs
+from pypto.ir.names import derived
 from pypto.ir.traverse import BlockRewriter
 from pypto.passes.liveness import privatise
 
@@ -31,7 +32,7 @@ class ProductRewriter(BlockRewriter):
         if not (isinstance(node, ir.Reduce | ir.Scan) and _is_product(node)):
             return [node]
         writer.loc, everywhere = node.loc, ir.axes(node.shape)
-        result = writer.create(ir.Buffer("products", node.dtype, as_exprs(node.shape))).ref
+        result = writer.create(ir.Buffer(derived("temporary"), node.dtype, as_exprs(node.shape))).ref
         with writer.inside([]) as stepwise:
             _multiply_in_a_loop(writer, node, result)
         at_once: ir.Block = [node, ir.Store(result, everywhere, node, loc=node.loc)]
@@ -44,7 +45,7 @@ def _has_zero(x: TileValue) -> Expr:
     writer, found = x.writer, x.eq(0).to(x.dtype)
     for axis in reversed(range(len(x.shape))):
         found = found.reduce("add", axis)
-    flag = writer.create(ir.Buffer("has_zero", INT64, found.valid)).ref
+    flag = writer.create(ir.Buffer(derived("temporary"), INT64, found.valid)).ref
     writer.emit(ir.Store(flag, ir.axes(found.shape), found.ne(0).to(INT64).tile))
     return writer.read(Var("has_zero", 0, 1), flag, ir.axes(found.shape))
 
@@ -58,7 +59,7 @@ def _multiply_in_a_loop(writer: ProgramWriter, node: ir.Reduce | ir.Scan, result
 
     shape, valid = (*node.shape[:axis], 1, *node.shape[axis + 1 :]), along(node.valid, ONE)
     var, own = Var.below("factor", source.valid[axis]), ir.axes(shape)
-    running = writer.create(ir.Buffer("running", node.dtype, as_exprs(shape))).ref
+    running = writer.create(ir.Buffer(derived("temporary"), node.dtype, as_exprs(shape))).ref
     writer.emit(ir.Store(running, own, ones := writer.emit(ir.Fill(node.dtype, shape, valid, 1.0))))
     with writer.inside([]) as body:
         product = writer.load(running, own, ones) * writer.of(source).remap_to(shape, valid, along(own, var.expr))

@@ -13,6 +13,7 @@ from pypto.gradients.tapes import TapeLayout
 from pypto.gradients.writing import ProgramWriter
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ZERO, Expr, Var
+from pypto.ir.names import derived
 from pypto.ir.traverse import Substitution, defined_variable, state_written
 
 
@@ -108,7 +109,7 @@ class Replayer:
         if loop.until:
             self._stops[loop.until] = ir.Register(loop.until.name, 0, 1)
         body, until = self._nested(loop.body, depth), self._stops.pop(loop.until) if loop.until else None
-        count = ir.Register("count", 0, ir.ENDLESS)
+        count = ir.Register(derived("tape"), 0, ir.ENDLESS)
         counting = [ir.Set(count, var.expr + 1)] if until else []
         writer.block += [ir.Set(count, ZERO)] if until else []
         writer.emit(ir.Loop(var, trips, [*counting, *body], loop.label, until=until, loc=loop.loc))

@@ -21,6 +21,7 @@ from pypto.gradients.writing import REAL_FORMATS, ProgramWriter, TileValue, nest
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import Var, as_exprs
+from pypto.ir.names import derived
 from pypto.ir.traverse import buffer_read, buffer_written, operands, read_in, written_in
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.disjointness import is_injective
@@ -56,6 +57,14 @@ def differentiate(
     return Reversal(prepared(program, origins), wanted, outputs, is_forward).derivative()
 
 
+def _name_of(carrier: Carrier) -> str:
+    """Returns the name of a buffer, or of the one that a tile is a view of. Any other tile has none."""
+    while isinstance(carrier, ir.Remap | ir.Cast):
+        carrier = carrier.source
+    named = carrier.ref.buffer if isinstance(carrier, ir.Load) else carrier
+    return named.name if isinstance(named, ir.Buffer) else ""
+
+
 class Reversal:
     def __init__(
         self, program: ir.Program, wanted: Collection[int], outputs: Collection[int], is_forward: bool
@@ -70,7 +79,9 @@ class Reversal:
         self._kept = self._written_once() & self._given - {parameters[number] for number in wanted}
         self._numbers = [n for n, x in enumerate(parameters) if x in self._active and (n in wanted or x in self._given)]
         self._adjoints: dict[Carrier, ir.Buffer] = {
-            x: ir.Buffer(f"grad_{x.name}", x.dtype if x in self._kept else wide(x.dtype), x.shape, is_external=True)
+            x: ir.Buffer(
+                derived("grad", x.name), x.dtype if x in self._kept else wide(x.dtype), x.shape, is_external=True
+            )
             for x in (parameters[number] for number in self._numbers)
         }
         self._lasts: dict[ir.Buffer, ir.Buffer] = {}  # by adjoint. See `_is_last`
@@ -171,7 +182,7 @@ class Reversal:
     def _adjoint(self, carrier: Carrier) -> ir.Buffer:
         if carrier not in self._adjoints:
             now, depth = self._renamed.objects.get(carrier, carrier), self._depth_of(carrier)
-            name = f"grad_{carrier.name}" if isinstance(carrier, ir.Buffer) else "grad"
+            name = derived("grad", _name_of(carrier))
             self._adjoints[carrier] = self._local(ir.Buffer(name, wide(carrier.dtype), as_exprs(now.shape)), depth, now)
         return self._adjoints[carrier]
 
@@ -207,7 +218,9 @@ class Reversal:
         """Returns a mask of the elements that `store` does not itself overwrite, found by storing their numbers."""
         numbers = g.position(ir.flatten(ir.axes(g.shape), g.shape))
         if ref.buffer not in self._lasts:
-            self._lasts[ref.buffer] = self._local(ir.Buffer("last", INT64, ref.buffer.shape), depth, ref.buffer)
+            self._lasts[ref.buffer] = self._local(
+                ir.Buffer(derived("temporary"), INT64, ref.buffer.shape), depth, ref.buffer
+            )
         places = ir.Ref(self._lasts[ref.buffer], INT64, ref.shape)
         self._writer.emit(ir.Store(places, store.index, numbers.tile, "set", store.lookups))
         return self._writer.load(places, store.index, g.tile, store.lookups).eq(numbers)

@@ -9,6 +9,7 @@ from pypto.gradients.writing import ProgramWriter
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, Var, as_exprs
+from pypto.ir.names import derived
 from pypto.ir.traverse import Substitution, buffer_read, buffer_written, cloned, variables_of
 
 FEWEST_CHUNKS, MOST_CHUNKS = 16, 128  # the sums' size decides, so that the bits do not depend on the threads
@@ -31,7 +32,7 @@ def emit_in_chunks(writer: ProgramWriter, nest: list[ir.Loop]) -> None:
     chunk = Var.below("chunk", ONE * count)
     trips = ex.clamp(loop.trips - chunk.expr * length, length)
     var, copies = Var.below(loop.var.name, trips), {x: ir.Buffer(x.name, x.dtype, x.shape) for x in sums}
-    parts = {x: ir.Buffer("chunks", x.dtype, (ONE * count, *x.shape)) for x in sums}
+    parts = {x: ir.Buffer(derived("sums", x.name), x.dtype, (ONE * count, *x.shape)) for x in sums}
     for part in parts.values():
         writer.create(part)
     with writer.inside([]) as body:

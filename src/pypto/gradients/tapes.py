@@ -13,6 +13,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64, DataType
 from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs
+from pypto.ir.names import derived
 from pypto.ir.traverse import variables_of
 
 STATIC_TAPE = 1 << 20  # elements. A longer one is allocated, as is one of run-time size
@@ -21,8 +22,9 @@ Level = ir.Loop | ir.Load  # a loop's iterations, or the valid rows of a tall lo
 Path = tuple[Level, ...]  # from the outside in
 
 
-def allocated(writer: ProgramWriter, buffer: ir.Buffer) -> ir.Buffer:
+def allocated(writer: ProgramWriter, buffer: ir.Buffer, needs_zeros: bool = True) -> ir.Buffer:
     if not buffer.is_static or not 0 < math.prod(extent.const for extent in buffer.shape) <= STATIC_TAPE:
+        buffer.addressed = needs_zeros
         return writer.emit(ir.Allocate(buffer)).buffer
     return writer.create(buffer)
 
@@ -58,7 +60,7 @@ class TapeLayout:
             for x in self._around
             if isinstance(x, ir.Loop) and x in unconditional and not x.until and inner.isdisjoint(x.trips.vars)
         }
-        self._counters = {x: ir.Register("total", 0, ir.ENDLESS) for x in self._around if x not in self._trips}
+        self._counters = {x: ir.Register(derived("tape"), 0, ir.ENDLESS) for x in self._around if x not in self._trips}
         self._counted: dict[Level, Expr] = {}  # as the present run began
         self._totals: dict[Level, Expr] = {}
         self._starts: dict[Level, ir.Buffer] = {}
@@ -69,7 +71,7 @@ class TapeLayout:
         while len(self._totals) < len(self._counters) or len(self._starts) < len(tabled):
             for level in (level for level in tabled if level not in self._starts):
                 if all(x in self._trips or x in self._totals for x in self._around[level]):
-                    table = ir.Buffer("starts", INT64, self.extents(self._around[level]))
+                    table = ir.Buffer(derived("tape"), INT64, self.extents(self._around[level]))
                     self._starts[level] = allocated(writer, table)
             writer.block += [ir.Set(counter, ZERO) for counter in self._counters.values()]
             yield
@@ -104,6 +106,7 @@ class TapeLayout:
 
 @dataclass(eq=False)
 class Tape:
+    name: str  # of what is read
     depth: int  # of the block that owns what is read
     path: Path  # between that block and the read
     dtype: DataType = INT64
@@ -113,7 +116,9 @@ class Tape:
 
     def allocate(self, writer: ProgramWriter, layout: TapeLayout) -> None:
         shape = (*layout.extents(self.path), *as_exprs(self.shape)) or (ONE,)
-        self._layout, self.ref = layout, allocated(writer, ir.Buffer("tape", self.dtype, shape)).ref
+        buffer = ir.Buffer(derived("tape", self.name), self.dtype, shape)
+        # A tile is read back with the valid extents that it was stored with. A scalar may be read ahead of its branch.
+        self._layout, self.ref = layout, allocated(writer, buffer, needs_zeros=not self.shape).ref
 
     def index(self, tile: ir.Shape = ()) -> ir.Index:
         """Returns where the present iteration's entry lies, for a tile of that shape or else a scalar."""

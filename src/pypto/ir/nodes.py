@@ -58,7 +58,7 @@ class Buffer:
     dtype: DataType
     shape: Index
     is_external: bool = False
-    # False if only `Move` writes it and no read goes past the valid corner, so that its padding need not be zeroed.
+    # False if no read goes past what was written, so that it needs no zeros: a tape, or what only `Move` writes.
     addressed: bool = True
     strides: Index = ()  # in elements. Row-major memory has none, and only that is seen as another dtype
 

@@ -6,15 +6,22 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
+from typing import ParamSpec, TypeVar
 
 import torch
 
 import pypto.error
 from pypto.error import FeError, PyptoError
 from pypto.ir.location import NOWHERE, Location
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+TRACEBACK_VARIABLE = "PYPTO_FULL_TRACEBACK"
+GENERATED = "<pypto>"  # the file of the functions that we write
 
 _OURS = (f"{Path(pypto.error.__file__).parent}{os.sep}", contextlib.__file__)
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"  # a call of `F.silu` comes to us through it
@@ -44,6 +51,39 @@ def located(error: BaseException, frames: Iterable[tuple[FrameType, int]]) -> Py
     if (where := locate(frames)) is not NOWHERE:
         wrapped.args = (f"{wrapped}\n{where.render()}",)
     return wrapped
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Leaves only the user's frames in the tracebacks of an error and its causes, unless the switch asks for all."""
+    if os.environ.get(TRACEBACK_VARIABLE, "") not in ("", "0"):
+        return
+    handled: BaseException | None = error
+    seen = set()
+    while handled and id(handled) not in seen:
+        seen.add(id(handled))
+        entries, entry = [], handled.__traceback__
+        while entry:
+            entries.append(entry)
+            entry = entry.tb_next
+        for each in reversed(entries):
+            if not each.tb_frame.f_code.co_filename.startswith((*_OURS, _TORCH, GENERATED)):
+                entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
+        handled.__traceback__ = entry
+        handled = handled.__cause__ or handled.__context__
+
+
+def with_short_tracebacks(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorates a function that users call, so that their mistakes show only their own frames."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except PyptoError as error:
+            hide_our_frames(error)
+            raise
+
+    return call
 
 
 class Locator:

@@ -11,6 +11,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.exchanges import Exchange
 from pypto.ir.expr import ZERO, Var, as_exprs
+from pypto.ir.names import derived
 from pypto.ir.traverse import Substitution, cloned, operands, replaced, variables, variables_of
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.liveness import privatise, remove_dead_stores
@@ -82,7 +83,7 @@ def _sunk(loop: ir.Loop, last: ir.If) -> tuple[ir.Block, ir.Block]:
         after.append(ir.Get(fresh, register))
         renamed.scalars[var] = fresh.expr
     for tile in tiles:
-        local = ir.Buffer("last", tile.dtype, as_exprs(tile.shape), addressed=False)
+        local = ir.Buffer(derived("temporary"), tile.dtype, as_exprs(tile.shape), addressed=False)
         body.append(ir.Move(local, tile, loc=tile.loc))
         after.append(renamed(ir.Load(tile.dtype, tile.shape, tile.valid, local.ref, ir.axes(tile.shape), loc=tile.loc)))
         renamed.objects[tile] = after[-1]

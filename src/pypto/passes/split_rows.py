@@ -15,6 +15,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Var, as_exprs
 from pypto.ir.extents import Size, nominal, nominal_count
+from pypto.ir.names import derived
 from pypto.ir.opcodes import OPCODES
 from pypto.ir.traverse import BlockRewriter, operands, read_in
 from pypto.passes.copies import zero_local
@@ -245,7 +246,7 @@ class BlockLoops:
             loop.body, self.nodes = self.nodes, [loop]
 
     def _kept(self, tile: ir.Tile) -> ir.Store:
-        ref, index = ir.Buffer("blocks", tile.dtype, as_exprs(tile.shape)).ref, ir.axes(tile.shape)
+        ref, index = ir.Buffer(derived("temporary"), tile.dtype, as_exprs(tile.shape)).ref, ir.axes(tile.shape)
         self.loads[tile] = ir.Load(tile.dtype, tile.shape, tile.valid, ref, index, loc=tile.loc)
         return ir.Store(ref, index, tile, loc=tile.loc)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
@@ -16,14 +17,16 @@ from pypto.backends.cpu.runtime import arena
 from pypto.backends.cpu.scheduling import target_for
 from pypto.backends.scratch import aligned, room_for
 from pypto.error import value_error
+from pypto.ir import names
 from pypto.ir import nodes as ir
 from pypto.ir.aliasing import AliasPattern
 from pypto.ir.exchanges import ClearCounters, Create, Exchange, Signal, Wait
 from pypto.ir.expr import Expr, as_expr, as_exprs, product
 from pypto.ir.extents import Size
-from pypto.ir.location import NOWHERE, Location
+from pypto.ir.location import Location
 from pypto.ir.printer import print_program
 from pypto.ir.signature import Signature
+from pypto.ir.traverse import loops_around
 from pypto.passes.pipeline import optimise
 from pypto.runtime import routing
 from pypto.schedule import terms
@@ -88,7 +91,7 @@ class Explanation:
 
     def lines(self) -> Iterator[str]:
         program, aliases = self._schedule.program, self._schedule.aliases
-        parameters = (f"{x.name}: {x.dtype.label}{self._shape(x.shape)}" for x in program.parameters)
+        parameters = (f"{names.listed(x.name)}: {x.dtype.label}{self._shape(x.shape)}" for x in program.parameters)
         yield f"kernel {program.name}({', '.join(parameters)})"
         for buffer in program.parameters:
             if (other := aliases.group(buffer)) is not buffer:
@@ -106,9 +109,6 @@ class Explanation:
     def _in_this_call(self, size: Size) -> int:
         return as_expr(size).substitute(self._sizes).const
 
-    def _bytes(self, size: Size) -> str:
-        return units.size(self._in_this_call(size))
-
     def _shape(self, extents: Sequence[Expr]) -> str:
         return f"[{', '.join(map(self._extent, extents))}]"
 
@@ -122,8 +122,8 @@ class Explanation:
         match node:
             case Group():
                 yield self._group(node)
-                for loc, names in sources.operations(node).items():
-                    yield f"    {_quoted(loc)}  -> {', '.join(names)}"
+                for loc, operations in sources.operations(node).items():
+                    yield f"    {_quoted(loc)}  -> {', '.join(operations)}"
                 yield from (f"    * {reason.text}" for reason in self._reasons.of_group(node))
             case ir.Loop():
                 yield _quoted(node.loc)
@@ -142,9 +142,11 @@ class Explanation:
             case Exchange() if action := _action(node):
                 yield f"{_quoted(node.loc)}  -> {action}"
             case ir.Copy():
-                yield f"{_quoted(node.loc)}  -> copies all of `{node.source.name}` to `{node.target.name}`"
+                source, target = map(sources.tensor, (node.source, node.target))
+                yield f"{_quoted(node.loc)}  -> copies all of {source} to {target}"
             case ir.Allocate():
-                yield f"{_quoted(node.loc)}  -> allocates and zeroes `{node.buffer.name}` each time"
+                action = "allocates and zeroes {} each time" if node.buffer.addressed else "takes scratch for {}"
+                yield f"{_quoted(node.loc)}  -> {action.format(sources.tensor(node.buffer))}"
 
     def _trips(self, loop: ir.Loop) -> str:
         trips = loop.trips.substitute(self._sizes)
@@ -178,23 +180,43 @@ class Explanation:
             notes.append("on one thread because rows may write the same place")
         return ", ".join([what, *notes])
 
+    def _room(self, buffer: ir.Buffer) -> int | None:
+        """Returns a buffer's bytes in this call, or None if they depend on data."""
+        shape = tuple(extent.substitute(self._sizes) for extent in buffer.shape)
+        return int(room_for(shape, buffer.dtype)) if all(extent.is_const for extent in shape) else None
+
+    def _most_allocated(self, block: ir.Block, among: Collection[ir.Buffer]) -> int:
+        """Returns the most bytes that these buffers take at once. Each lives to the end of its block."""
+        held = most = 0
+        for node in block:
+            if isinstance(node, ir.Allocate) and node.buffer in among:
+                held += self._room(node.buffer) or 0
+            most = max(most, held, *(held + self._most_allocated(inner, among) for inner in ir.blocks_of(node)))
+        return most
+
     def _scratch(self) -> Iterator[str]:
-        layout, threads = self._layout, torch.get_num_threads()
-        if not layout.shared_bytes and not layout.worker_bytes:
+        layout, body, nests = self._layout, self._schedule.program.body, self._schedule.nests
+        allocations = [(node, loops) for node, loops in loops_around(body) if isinstance(node, ir.Allocate)]
+        is_private = {buffer: owner is not None for buffer, owner in layout.owners.items()}
+        is_private |= {node.buffer: any(loop in nests for loop in loops) for node, loops in allocations}
+        if not (layout.shared_bytes or layout.worker_bytes or allocations):
             yield "scratch: none"
             return
-        yield (
-            f"scratch: {self._bytes(layout.shared_bytes)} shared, and {self._bytes(layout.worker_bytes)} "
-            f"for each of up to {units.counted(threads, 'thread')}"
+        shared, each = (
+            self._in_this_call(size) + self._most_allocated(body, {x for x in is_private if is_private[x] is kind})
+            for size, kind in ((layout.shared_bytes, False), (layout.worker_bytes, True))
         )
-        writers = {stage.target.buffer: stage.loc for group in self._schedule.groups for stage in group.stages}
-        sizes = {buffer: self._in_this_call(room_for(buffer.shape, buffer.dtype)) for buffer in layout.owners}
-        for buffer in sorted(sizes, key=sizes.__getitem__, reverse=True)[:BUFFERS_LISTED]:
-            whose = "per thread" if layout.owners[buffer] else "shared"
-            loc = writers.get(buffer, NOWHERE)
-            origin = "a packed matmul operand" if buffer not in writers else f"written at {sources.place(loc)}"
-            shape = f"{buffer.dtype.label}{self._shape(buffer.shape)}"
-            yield f"    {units.size(sizes[buffer]):>10}  {whose:<10}  {shape}, {origin}"
+        sizes, threads = {x: self._room(x) for x in is_private}, units.counted(torch.get_num_threads(), "thread")
+        more = ", and more that depends on data" * (None in sizes.values())
+        yield f"scratch: {units.size(shared)} shared, and {units.size(each)} for each of up to {threads}{more}"
+        writers = {node.buffer: node.loc for node, _ in allocations}
+        writers |= {stage.target.buffer: stage.loc for group in self._schedule.groups for stage in group.stages}
+        largest = sorted(sizes.items(), key=lambda item: math.inf if item[1] is None else item[1], reverse=True)
+        for buffer, size in largest[:BUFFERS_LISTED]:
+            whose, amount = "per thread" if is_private[buffer] else "shared", "?" if size is None else units.size(size)
+            origin = f"written at {sources.place(writers[buffer])}" if buffer in writers else "a packed matmul operand"
+            name = f"{names.described(buffer.name)}, " * (buffer in writers and buffer.name not in names.UNNAMED)
+            yield f"    {amount:>10}  {whose:<10}  {buffer.dtype.label}{self._shape(buffer.shape)}, {name}{origin}"
         if working := self._in_this_call(layout.worker_bytes - aligned(layout.private.size, arena.PAGE)):
             yield f"    {units.size(working):>10}  per thread  rows in flight, and room for matmul, transpose and sort"
 

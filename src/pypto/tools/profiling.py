@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 from pypto import forks
 from pypto.error import runtime_error, value_error
 from pypto.tools import lines, timeline, timing, units
+from pypto.tools.display import Displayed
 from pypto.tools.lines import LineMeasure, SourceLine
 from pypto.tools.timing import Site, Table, TimedExecutable, TimedLaunch
 
@@ -67,7 +68,7 @@ class _Sums:
     nanoseconds: int = 0
 
 
-class Profile:
+class Profile(Displayed):
     """`with pypto.profile() as p:` times every kernel that any thread launches inside the block.
 
     The timeline keeps the first `max_events` bars. The totals count everything.

@@ -10,6 +10,7 @@ from pypto.backends.cpu.codegen.costs import goes_by_lanes, located_terms
 from pypto.backends.cpu.codegen.groups import is_sequential
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.runtime.threads import GRAIN
+from pypto.ir import names
 from pypto.ir import nodes as ir
 from pypto.ir.expr import product
 from pypto.ir.location import NOWHERE, Location
@@ -52,8 +53,8 @@ _ORDERINGS = {
     ),
     Ordering.UNEVEN: ("offsets into {name} do not all advance by one constant step: {accesses}", ""),
 }
-# Registers that the user did not name. Those of a carried tensor end in what they hold.
-_HELD = {"valid": "the valid shape of", "identity": "the identity of", "choice": "which tensor is"}
+# Registers that the user did not name: those that go with a carried tensor, and others.
+_HELD: tuple[names.Role, ...] = ("valid", "identity", "choice", "padding")
 _COUNTERS, _DEFERRED_COPY = ("iterations", "barriers"), "copy_is_due"
 
 
@@ -128,6 +129,8 @@ class Reasons:
         if held := self._schedule.temporaries.get(buffer):
             why = ", and ".join(filter(None, self._causes(group, buffer, held)))
             why = why or "a later pass along the row needs all of it"
+        elif buffer.name.startswith(names.derived("tape")):
+            why = "the backward pass reads each iteration's value again"
         else:
             why = "it is " + "written in parts, or " * buffer.addressed + "kept across a loop or branch"
         size = product(buffer.shape) * buffer.dtype.bytes
@@ -154,7 +157,7 @@ class Reasons:
         if held := self._schedule.temporaries.get(buffer):
             return f"the {sources.operation(held.tile)} at {sources.place(held.tile.loc)}"
         is_namesake = not buffer.is_external and any(x.name == buffer.name for x in self._schedule.program.parameters)
-        return "a local " * is_namesake + sources.tensor(buffer, write)
+        return "a local " * (is_namesake and not names.is_derived(buffer.name)) + sources.tensor(buffer, write)
 
     def _by_lanes(self, group: Group) -> Iterator[Reason]:
         for stage in group.stages:
@@ -192,7 +195,7 @@ def _why_apart(access: Access, stage: Stage) -> str:
 def _distinct(hazards: tuple[Hazard, ...]) -> list[Hazard]:
     """Returns `hazards` without the registers that only accompany another cause."""
     tensors = {x.state.name for x in hazards if isinstance(x.state, ir.Buffer)}
-    implied = {*_COUNTERS, *(f"{name}_{held}" for name in tensors for held in _HELD)}
+    implied = {*_COUNTERS, *(names.derived(held, name) for name in tensors for held in _HELD)}
     return [x for x in hazards if not isinstance(x.state, ir.Register) or x.state.name not in implied] or [*hazards]
 
 
@@ -200,12 +203,11 @@ def _worded(hazard: Hazard) -> tuple[str, str]:
     """Returns a hazard's cause in words, and its remedy if there is one."""
     state, (text, remedy) = hazard.state, _ORDERINGS[hazard.cause]
     name = sources.tensor(state, hazard.write) if state else ""
-    if isinstance(state, ir.Register):
-        owner, _, held = state.name.rpartition("_")
+    if state and names.is_derived(state.name):
+        remedy = ""  # which would be about code that the author did not write
+    elif isinstance(state, ir.Register):
         if state.name == _DEFERRED_COPY:
             text, remedy = _ORDERINGS[Ordering.COPY]
-        elif owner and held in _HELD:
-            name, remedy = f"{_HELD[held]} `{owner}`", ""
     elif state and not state.is_external and hazard.cause is Ordering.SAME_PART:
         # A variable that is only ever replaced whole is shared only if its value is wanted later.
         remedy = "declare {name} inside the loop, if it is a temporary" * state.addressed
@@ -217,7 +219,7 @@ def _accesses(hazard: Hazard) -> str:
     write, other = sources.place(hazard.write), hazard.other and sources.place(hazard.other)
     verb = "writes" if hazard.other_writes else "reads"
     if hazard.other_buffer and hazard.other_buffer is not hazard.state:
-        return f"{write} writes it, and {other} {verb} `{hazard.other_buffer.name}`, which overlaps it"
+        return f"{write} writes it, and {other} {verb} {sources.tensor(hazard.other_buffer)}, which overlaps it"
     if other == write:
         return f"{write} writes it twice" if hazard.other_writes else f"{write} reads and writes it"
     return f"{write} writes it, and {other} {verb} it" if other else f"{write} writes it"

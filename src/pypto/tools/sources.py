@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from pypto.ir import names
 from pypto.ir import nodes as ir
 from pypto.ir.location import NOWHERE, Location
 from pypto.schedule import terms
 from pypto.schedule.nodes import Group, Stage
 
 _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
-_UNNAMED = ("tile", "local")
 _ASSIGNED = re.compile(r"([\w.]+)(\[[^=]*\] *[-+*/]?=(?!=)|\.(move|assemble)\()")
 
 
@@ -63,8 +63,8 @@ def operation(tile: ir.Tile) -> str:
 
 def tensor(state: ir.State, write: Location = NOWHERE) -> str:
     """Returns the name of `state`. An unnamed local goes by the assignment on the line of a `write` to it."""
-    if state.name not in _UNNAMED or (isinstance(state, ir.Buffer) and state.is_external):
-        return f"`{state.name}`"
+    if state.name not in names.UNNAMED or (isinstance(state, ir.Buffer) and state.is_external):
+        return names.described(state.name)
     assigned = _ASSIGNED.match(write.text)
     return f"`{assigned[1]}`" if assigned else "a local tensor"
 
@@ -89,6 +89,6 @@ def _operations(stage: Stage) -> Iterator[tuple[Location, str]]:
     elif stage.kind != "map" and stage.combiner:
         yield stage.loc, ("cum" if stage.kind == "scan" else "") + _REDUCTIONS[stage.combiner]
     elif stage.target.buffer.is_external:
-        yield stage.loc, f"write {stage.target.buffer.name}"
+        yield stage.loc, f"write {names.listed(stage.target.buffer.name)}"
     elif isinstance(stage.value, terms.Access | terms.Constant) and stage.loc is not NOWHERE:
         yield stage.loc, "copy" if isinstance(stage.value, terms.Access) else "fill"

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pypto import forks
+from pypto import checker, forks
 from pypto.error import FeError
 from pypto.gradients import Derivative, differentiate
 from pypto.gradients.batching import batched
+from pypto.ir import names
 from pypto.ir.aliasing import disjoint
 from pypto.ir.expr import as_exprs
 from pypto.ir.traverse import Substitution, cloned
@@ -67,7 +68,20 @@ class Backward:
             forward.is_captured or torch_internals.is_transformed() or any(map(torch_internals.is_placeholder, known))
         )
         self._check(forward, kept, given)
-        like, found = made_like_all(known) if is_captured else known[-1], dict[int, torch.Tensor]()
+        like = made_like_all(known) if is_captured else known[-1]
+        found = self._gradients(forward, like, given)
+        if is_captured:
+            self._dispatch(forward, _arguments(forward, like, kept, found))
+        elif gradients.are_tracked(known):
+            launch = functools.partial(self._launch, forward, like, kept, found)
+            track(self.kernel, _arguments(forward, like, kept, found), launch, forward.numbers, self.disjoint)
+        else:
+            self._launch(forward, like, kept, found)
+        return found
+
+    def _gradients(self, forward: Forward, like: torch.Tensor, given: Numbered) -> Numbered:
+        """Returns a tensor for each of the program's gradients, as it must be when that starts."""
+        found = {}
         for (number, is_given, is_overwritten, is_changed), dtype in zip(self.gradients, self.dtypes, strict=True):
             if not (is_given and number in given):
                 found[number] = like.new_empty(forward.shapes[number], dtype=dtype)
@@ -77,14 +91,23 @@ class Backward:
                 found[number] = like.new_empty(forward.shapes[number], dtype=dtype).copy_(given[number])
             else:
                 found[number] = given[number]
-        if is_captured:
-            self._dispatch(forward, _arguments(forward, like, kept, found))
-        elif gradients.are_tracked(known):
-            launch = functools.partial(self._launch, forward, like, kept, found)
-            track(self.kernel, _arguments(forward, like, kept, found), launch, forward.numbers, self.disjoint)
-        else:
-            self._launch(forward, like, kept, found)
         return found
+
+    def faults(self, operands: Operands) -> list[checker.Finding]:
+        """Returns the faults of the backward pass of a call with these operands, for made-up gradients."""
+        tensors, generator = [x.detach() for x in operands.tensors], torch.Generator().manual_seed(0)
+        shapes, types = [x.shape for x in tensors], [x.dtype for x in tensors]
+        forward = Forward(shapes, types, operands.shapes, operands.device, operands.numbers, is_captured=False)
+        # They are not all ones, which would give a softmax's operand the gradient zero.
+        given = {
+            each.number: (torch.rand(shapes[each.number], generator=generator, device="cpu") + 0.5).to(
+                forward.device, dtype
+            )
+            for each, dtype in zip(self.gradients, self.dtypes, strict=True)
+            if each.is_given
+        }
+        found, kept = self._gradients(forward, tensors[0], given), {n: tensors[n] for n in self.needs}
+        return checker.check_backward(self.kernel, _operands(forward, tensors[0], kept, found))
 
     def _for_each_sample(self, forward: Forward, kept: Numbered, given: Numbered, track: Track) -> Numbered:
         batches = {
@@ -100,7 +123,7 @@ class Backward:
         program = self.kernel.program
         for role, tensors in (("saved", kept), ("gradient of", given)):
             for number, tensor in tensors.items():
-                what = f"the {role} `{program.parameters[number].name}` that `{program.name}` takes"
+                what = f"the {role} `{names.listed(program.parameters[number].name)}` that `{program.name}` takes"
                 remedy = "Free, resize or convert a tensor only after `backward`"
                 was, now = (forward.dtypes[number], forward.shapes[number], forward.device), _type_of(tensor)
                 if now != was:
@@ -112,14 +135,11 @@ class Backward:
                     gradients.refuse(f"{str(error).partition('Error: ')[2]}. {remedy}")
 
     def _launch(self, forward: Forward, like: torch.Tensor, kept: Numbered, found: Numbered) -> None:
-        unread = like.new_empty(0)  # for the forward kernel's parameters that the backward one does not need
-        tensors = [unread] * len(forward.shapes) + [*map(computed, found.values())]
-        for number, tensor in kept.items():
-            tensors[number] = computed(tensor)
-        shapes = [*forward.extents, *(forward.shapes[number] for number in found)]
+        operands = _operands(forward, like, kept, found)
+        if checker.switch.is_on():
+            checker.switch.report(checker.check_backward(self.kernel, operands))
         # What it writes is new, and so overlaps nothing.
-        pattern = self.disjoint if all(map(torch.Tensor.is_contiguous, tensors)) else None
-        operands = Operands(tensors, shapes, forward.device, forward.numbers)
+        pattern = self.disjoint if all(map(torch.Tensor.is_contiguous, operands.tensors)) else None
         launches.prepare(self.kernel, operands, pattern=pattern).submit()
 
     def _dispatch(self, forward: Forward, tensors: Tensors) -> None:
@@ -179,6 +199,15 @@ class Tangents:
             found[slot] = found[slot] + widened[slot]  # an output that is only added into keeps its own tangent
         outputs = (each.number for each in backward.gradients if each.is_given)
         return {number: found[slots[number]].to(forward.dtypes[number]) for number in outputs}
+
+
+def _operands(forward: Forward, like: torch.Tensor, kept: Numbered, found: Numbered) -> Operands:
+    unread = like.new_empty(0)  # for the forward kernel's parameters that the backward one does not need
+    tensors = [unread] * len(forward.shapes) + [*map(computed, found.values())]
+    for number, tensor in kept.items():
+        tensors[number] = computed(tensor)
+    shapes = [*forward.extents, *(forward.shapes[number] for number in found)]
+    return Operands(tensors, shapes, forward.device, forward.numbers)
 
 
 def _arguments(forward: Forward, like: torch.Tensor, kept: Numbered, found: Numbered) -> Tensors:

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from pypto.language.locations import GENERATED
+
 
 class Source:
     """The lines of a function. They name objects by number, and of the user's text hold only identifiers."""
@@ -37,5 +39,6 @@ class Source:
         self.lines.append(f"except {self.name(error)}: return NotImplemented")
 
     def function(self, parameters: Iterable[str]) -> Callable[..., Any]:
-        exec("\n    ".join([f"def generated({', '.join(parameters)}):", *self.lines]), self.namespace)
+        text = "\n    ".join([f"def generated({', '.join(parameters)}):", *self.lines])
+        exec(compile(text, GENERATED, "exec"), self.namespace)
         return self.namespace.pop("generated")  # type: ignore[return-value]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from pypto.error import runtime_error, value_error
 from pypto.ir import expr as ex
+from pypto.ir import names
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32
 from pypto.ir.nodes import Index, Tile
@@ -32,6 +33,7 @@ class Contents:
     def __init__(self, declared: Declaration, owner: TensorObject) -> None:
         self.declared, self.identity, self._owner = declared, Identity(self), weakref.ref(owner)
         self.storage: Storage | None = None
+        self._name = ""  # the first that the kernel bound it to
         self.origin: tuple[Storage, Index] | None = None  # of a view: what it was taken from, and where
         self.base: Contents | None = None  # of an in-place reshape: what it was made from
         self.sharing = ViewState()
@@ -41,6 +43,14 @@ class Contents:
         self._birth = (recorder, recorder.region) if (recorder := recording.active()) else None
         if recorder:
             recorder.note_tensor(self.identity)
+
+    def note_name(self, name: str) -> None:
+        """Names the tensor for messages, unless it has a name."""
+        self._name = self._name or name
+        if name and isinstance(self.storage, Variable) and self.storage.name in names.UNNAMED:
+            self.storage.name = name
+            for buffer in filter(None, [*self.storage.buffers, (memory := self._memory()) and memory.ref.buffer]):
+                buffer.name = name if buffer.name in names.UNNAMED else buffer.name
 
     def use(self) -> Storage:
         """Returns where an operation's reads and stores go at this point of the kernel."""
@@ -82,7 +92,7 @@ class Contents:
 
     def _declare(self, recorder: recording.Recorder, as_placeholder: bool = False) -> Storage:
         declared = self.declared
-        name, dtype = str(declared.name or "local"), declared.dtype or FP32
+        name, dtype = str(declared.name or self._name or "local"), declared.dtype or FP32
         computed = self.storage is not None and not declared.shape and not as_placeholder
         if recording.active() and (computed or declared.data_ptr is not None):
             runtime_error(f"`{name}` holds data from outside this kernel. Pass it as a parameter")

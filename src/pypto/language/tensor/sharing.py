@@ -10,6 +10,7 @@ from typing import Protocol
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import Expr
+from pypto.ir.names import derived
 from pypto.ir.nodes import Index, Tile
 from pypto.language import checks, grad_modes, recording, tiles
 from pypto.language.tensor.storage import Storage
@@ -152,7 +153,7 @@ class Merged:
     """The views among the tensors that a loop or branch merges. The merged tensor is a copy, which shares nothing."""
 
     def __init__(self, name: str) -> None:
-        self.kind = ir.Register(f"{name}_sharing", OWN_VALUE, SHARED)
+        self.kind = ir.Register(derived("identity", name), OWN_VALUE, SHARED)
         self.name, self._views = name, list[ViewState]()
         self.may_be_visible = False  # on some path it is an argument, or a view of what the program can still see
 

@@ -9,6 +9,7 @@ from pypto.error import not_static
 from pypto.ir import nodes as ir
 from pypto.ir.expr import as_exprs
 from pypto.ir.location import Location
+from pypto.ir.names import derived
 from pypto.language import tiles
 from pypto.language.recording import current, emit
 from pypto.language.regions import Region, TileType
@@ -25,7 +26,7 @@ class Slot(NamedTuple):
     def of(cls, name: str, kind: TileType) -> Slot:
         buffer = ir.Buffer(name, kind.dtype, as_exprs(kind.shape), addressed=False)
         static = ((axis, size) for axis, size in enumerate(kind.shape) if isinstance(size, int))
-        return cls(buffer, {axis: ir.Register(f"{name}_valid", 0, size) for axis, size in static})
+        return cls(buffer, {axis: ir.Register(derived("valid", name), 0, size) for axis, size in static})
 
     def valid_extents(self) -> ir.Index:
         whole = enumerate(self.buffer.shape)

@@ -15,6 +15,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, Var, as_exprs
 from pypto.ir.extents import is_dynamic
+from pypto.ir.names import derived
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.ir.sizes import is_countable
 from pypto.language import checks, grad_modes, tiles
@@ -314,7 +315,7 @@ class Choice(Storage):
 
     @classmethod
     def between(cls, name: str, condition: Expr, then: Storage, otherwise: Storage) -> Choice:
-        record = emit(ir.Set(ir.Register(f"{name}_choice", 0, 1), condition)).register
+        record = emit(ir.Set(ir.Register(derived("choice", name), 0, 1), condition)).register
         return cls(name, then.recorder, condition, record, then, otherwise)
 
     @property

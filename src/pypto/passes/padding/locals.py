@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL
+from pypto.ir.names import derived
 
 
 @dataclass
@@ -47,10 +48,10 @@ class Locals:
     def note(self, buffer: ir.Buffer, axis: int, has_holes: bool, harmless_to: str | None) -> None:
         """Gives an axis of `buffer` the register or the mask that such padding needs."""
         is_stored, old = buffer in self._stored, self.paddings[buffer].get(axis)
-        end = None if is_stored else ir.Register(f"{buffer.name}_data", 0, buffer.shape[axis].high)
+        end = None if is_stored else ir.Register(derived("padding", buffer.name), 0, buffer.shape[axis].high)
         new = dataclasses.replace(old) if old else LocalPadding(end, None, harmless_to)
         if (has_holes or is_stored) and not new.holes:
-            new.holes = ir.Buffer(f"{buffer.name}_holes", BOOL, buffer.shape)
+            new.holes = ir.Buffer(derived("padding", buffer.name), BOOL, buffer.shape)
         if new.harmless_to != harmless_to:
             new.harmless_to = None
         self.paddings[buffer][axis] = new

@@ -12,6 +12,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, INT32, INT64, DataType
 from pypto.ir.expr import ONE, Expr, Var
 from pypto.ir.location import NOWHERE
+from pypto.ir.names import derived
 
 N = TypeVar("N", bound=ir.Node)
 
@@ -87,7 +88,7 @@ class MaskWriter:
         """The position along `axis` from which there are only `holes`."""
         ends = self.emit(ir.Position(INT32, holes.shape, holes.valid, ir.axes(holes.shape)[axis] + 1))
         last = functools.reduce(self._largest, range(len(holes.shape)), self.replacing(ends, holes, 0))
-        buffer = self.emit(ir.Move(ir.Buffer("data", INT32, last.valid), last)).buffer
+        buffer = self.emit(ir.Move(ir.Buffer(derived("padding"), INT32, last.valid), last)).buffer
         found = self.emit(ir.ReadScalar(Var("data", *INT32.int_range), buffer.ref, (ex.ZERO,) * len(last.shape)))
         return ex.clamp(found.var.expr, holes.shape[axis])
 

@@ -12,6 +12,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64
 from pypto.ir.expr import ONE, ZERO, Expr
+from pypto.ir.names import derived
 from pypto.language import hidden
 from pypto.language.enums import TileOpFormat
 from pypto.language.recording import note_extension
@@ -158,7 +159,7 @@ class TensorPhi(Phi):
 
     def __init__(self, trace: Trace, place: str, home: Region) -> None:
         self._trace, self._variable = trace, Variable(place, trace, home)
-        self._identity = ir.Register(f"{place}_identity", ex.LOWEST, ex.HIGHEST)
+        self._identity = ir.Register(derived("identity", place), ex.LOWEST, ex.HIGHEST)
         self._candidates: weakref.WeakSet[Identity[Contents]] = weakref.WeakSet()
         self._format: TileOpFormat | None = None
         self._zero_dims: set[ZeroDim] = set()

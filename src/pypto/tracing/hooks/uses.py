@@ -15,6 +15,7 @@ from pypto.error import runtime_error
 from pypto.language import hidden
 from pypto.language.scalars.floats import is_real, is_run_time
 from pypto.language.scalars.integers import is_symbolic
+from pypto.language.tensor.contents import TensorObject
 from pypto.tracing.control_flow.forecast import Decisions
 from pypto.tracing.control_flow.loops import is_loop
 from pypto.tracing.control_flow.places import leaves
@@ -123,6 +124,16 @@ def yielded(value: Any) -> Any:
     """Uses what a generator gives, since its consumer may be opaque."""
     if not is_atom(type(value)) and (trace := active()):
         reads_of(trace).use(value, is_part=True)
+    return value
+
+
+def named(value: Any, names: str | tuple[Any, ...]) -> Any:
+    """Returns the value of an assignment. Messages will call each new tensor in it by its target's name."""
+    if type(names) is str and issubclass(type(value), TensorObject):
+        value.contents.note_name(names)
+    elif type(names) is tuple and type(value) in (tuple, list) and len(value) == len(names):
+        for part, name in zip(value, names, strict=True):
+            named(part, name)
     return value
 
 

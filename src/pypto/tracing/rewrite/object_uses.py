@@ -49,6 +49,13 @@ def _looks_into(target: ast.expr, value: ast.expr) -> bool:
     return isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Slice)
 
 
+def _names_in(target: ast.expr) -> Any:
+    """Returns the name that an assignment binds, or a tuple for one that unpacks. Any other target gives ""."""
+    if isinstance(target, ast.Tuple | ast.List):
+        return tuple(map(_names_in, target.elts))
+    return target.id if isinstance(target, ast.Name) else target.attr if isinstance(target, ast.Attribute) else ""
+
+
 def _choices(node: ast.AST) -> list[str]:
     """Returns the field that decides how much of a node runs, unless that is the same every time."""
     match node:
@@ -107,6 +114,9 @@ class AccessRewriter(ast.NodeTransformer):
                 node.values = [x if key else _used(x, "spread") for key, x in zip(node.keys, node.values, strict=True)]
             case ast.Compare() if not all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
                 node.left, *node.comparators = (_used(_used(x), "compared") for x in (node.left, *node.comparators))
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            names = _names_in(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+            node.value = _hook("named", node.value, ast.Constant(names)) if names else node.value
         for field in choices:
             setattr(node, field, _hook("decided", getattr(node, field)))
         return node

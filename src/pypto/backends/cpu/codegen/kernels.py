@@ -117,11 +117,14 @@ class Body(Statements):
     @contextmanager
     def _allocated(self, buffer: ir.Buffer) -> Iterator[None]:
         size = self.frame.scalar(byte_count(buffer))
-        memory = self.frame.buffers[buffer] = self.f.call_pointer("calloc", size.max(1), 1)
+        memory = (
+            self.f.call_pointer("calloc", size.max(1), 1) if buffer.addressed else host.acquire(self.f, size.max(1))
+        )
+        self.frame.buffers[buffer] = memory
         with self.f.when(memory.as_int().eq(0)):
             self._resources.status.atomic("xchg", size.max(1))
         with self.f.when(memory.as_int().ne(0)):
-            self.held.append(("free", memory))
+            self.held.append(("free" if buffer.addressed else self.f.library(host.RELEASE), memory))
             yield
             self.f.call(*self.held.pop())
 

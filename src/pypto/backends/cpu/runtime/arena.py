@@ -1,26 +1,32 @@
-"""A call's scratch memory. One block is kept between calls, so a warm call meets no allocator and no page fault."""
+"""Scratch memory and tapes. Blocks are kept on a stack, so a warm call meets no allocator and no page fault."""
 
 from __future__ import annotations
 
 from pypto.backends.cpu.llvm.builder import Module, NativeFunction
-from pypto.backends.cpu.llvm.values import Pointer
+from pypto.backends.cpu.llvm.values import Pointer, Value
 from pypto.ir.dtype import INT32, INT64
 
 PAGE, HUGE_PAGE = 1 << 12, 1 << 21
 _MADV_HUGEPAGE = 14
-MAX_KEPT = 1 << 28
+MAX_KEPT = 1 << 28  # bytes, in all
+_SLOTS = 64
 
 
 def acquire(module: Module) -> NativeFunction:
     """Emits `acquire(size)`. A block starts on a page, just after its size and the address that `malloc` gave."""
-    module.globals["@kept"] = "@kept = internal global i64 0"
+    module.globals["@kept"] = f"@kept = internal global [{_SLOTS} x i64] zeroinitializer"
+    module.globals["@kept_bytes"] = "@kept_bytes = internal global i64 0"
     f = NativeFunction(module, returns="ptr")
     size = f.integer()
-    kept = f.symbol("@kept").atomic("xchg", 0)
-    with f.when(kept.ne(0)):
-        with f.when((Pointer.of(kept) + -8).load(INT64) >= size):
-            f.leave(Pointer.of(kept))
-        _free(Pointer.of(kept))
+    found = f.cell(0)
+    with f.loop(0, _SLOTS, only_while=lambda: found.get().eq(0)) as slot:
+        found.set(f.symbol("@kept").at(slot, INT64).atomic("xchg", 0))
+    with f.when(found.get().ne(0)):
+        kept = Pointer.of(found.get())
+        f.symbol("@kept_bytes").atomic("sub", _size(kept))
+        with f.when(_size(kept) >= size):
+            f.leave(kept)
+        _free(kept)
     page = (size >= HUGE_PAGE // 2).choose(HUGE_PAGE, PAGE)
     size = (size + page - 1) & -page
     raw = f.call_pointer("malloc", size + page + 16)
@@ -39,13 +45,20 @@ def acquire(module: Module) -> NativeFunction:
 def release(module: Module) -> NativeFunction:
     f = NativeFunction(module)
     block = f.pointer()
-    with f.when((block + -8).load(INT64) > MAX_KEPT):
-        _free(block)
-        f.leave()
-    displaced = f.symbol("@kept").atomic("xchg", block.as_int())
-    with f.when(displaced.ne(0)):
-        _free(Pointer.of(displaced))
+    left_over = f.cell(block.as_int())
+    with (
+        f.when(f.symbol("@kept_bytes").atomic("add", _size(block)) + _size(block) <= MAX_KEPT),
+        f.loop(0, _SLOTS, only_while=lambda: left_over.get().ne(0)) as slot,
+    ):
+        left_over.set(f.symbol("@kept").at(slot, INT64).atomic("xchg", left_over.get()))
+    with f.when(left_over.get().ne(0)):
+        f.symbol("@kept_bytes").atomic("sub", _size(Pointer.of(left_over.get())))
+        _free(Pointer.of(left_over.get()))
     return f
+
+
+def _size(block: Pointer) -> Value:
+    return (block + -8).load(INT64)
 
 
 def _free(block: Pointer) -> None:
