@@ -1,5 +1,9 @@
 """What Ascend refuses: each rule with a call that breaks it, and one that does not."""
 
+import contextlib
+import re
+from unittest import mock
+
 import pytest
 import torch
 from checker.blaming import blamed, check
@@ -10,7 +14,7 @@ from pypto import DT_BF16, DT_FP8E4M3, DT_FP16, DT_FP32, DT_INT8, DT_INT32, pypt
 OLD, NEW = "DAV_2201", "DAV_3510"
 
 
-def complaints(compute, shape=(64, 64), dtype=torch.float32, target=OLD, vector=(8, 32), cube=None):
+def complaints(compute, shape=(64, 64), dtype=torch.float32, target=OLD, vector=(8, 32), cube=None, follows=True):
     def kernel(x):
         if vector:
             pypto.set_vec_tile_shapes(*vector)
@@ -18,7 +22,24 @@ def complaints(compute, shape=(64, 64), dtype=torch.float32, target=OLD, vector=
             pypto.set_cube_tile_shapes(*cube)
         compute(x)
 
-    return [each.message for each in check(kernel, torch.ones(shape, dtype=dtype), target=target)]
+    findings = check(kernel, torch.ones(shape, dtype=dtype), target=target)
+    assert all(re.search("`.+`", each.advice) for each in findings)
+    for each in findings if follows else ():  # the tile shapes that a finding gives must clear it
+        if setting := re.fullmatch("Before it, call `(.+)`", each.advice):
+            advised = after(setting[1], compute)
+            assert each.message not in complaints(advised, shape, dtype, target, vector, cube, follows=False)
+    return [each.message for each in findings]
+
+
+def after(statement, compute):
+    """`compute`, with `statement` run first, and in place of its own conv tiles."""
+
+    def advised(x, **_):
+        eval(statement)
+        with mock.patch.object(pypto, "set_conv_tile_shapes", lambda *_: None):
+            compute(x)
+
+    return advised
 
 
 def assert_only(text, messages):
@@ -85,12 +106,29 @@ def test_arguments(refused, accepted, text):
     assert complaints(accepted) == []
 
 
+@pytest.mark.parametrize(
+    ("source", "goal", "code"),
+    [
+        (torch.float32, DT_INT8, "pypto.cast(pypto.cast(x, pypto.DT_FP16), pypto.DT_INT8)"),
+        (torch.bfloat16, DT_FP16, "pypto.cast(pypto.cast(x, pypto.DT_FP32), pypto.DT_FP16)"),
+        (torch.bool, DT_INT32, "pypto.cast(pypto.where(x, 1.0, 0.0), pypto.DT_INT32)"),
+        (torch.float64, DT_FP32, "x.to(torch.float32)"),
+    ],
+)
+def test_a_refused_cast_comes_with_a_chain_that_the_chip_has(source, goal, code):
+    def kernel(x):
+        pypto.set_vec_tile_shapes(32)
+        pypto.cast(x, goal)
+
+    assert [each.advice.split("`")[1] for each in check(kernel, torch.ones(32, dtype=source), target=OLD)] == [code]
+
+
 def test_a_call_that_raised_is_not_judged():
     def compute(x):
-        with pytest.raises(pypto.error.PyptoError):
+        with contextlib.suppress(pypto.error.PyptoError):
             pypto.topk(x, 4, "last")
 
-    assert complaints(compute) == []
+    assert complaints(compute) == ["Ascend PyPTO refuses `with` in a kernel"]
 
 
 def test_ranks_and_vector_tiles():

@@ -208,7 +208,7 @@ def test_an_error_is_torchs_with_the_users_line(interpreted, mistake, error, tex
 
 
 def test_a_check_for_ascend_reports_the_function_alone():
-    def kernel(x: T):
+    def kernel(x: T()):
         pypto.set_vec_tile_shapes(8, 32)
         torch.kron(x, x)
 

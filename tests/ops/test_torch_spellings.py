@@ -300,7 +300,7 @@ def test_outside_a_kernel_torch_refuses_a_wrapped_tensor():
 
 
 def test_a_check_for_ascend_reports_each_spelling_once():
-    def kernel(x: pypto.Tensor):
+    def kernel(x: pypto.Tensor()):
         pypto.set_vec_tile_shapes(8, 32)
         y = x.sum(-1, keepdim=True) + x
         y = y - y.mean(-1, keepdim=True)

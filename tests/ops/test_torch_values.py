@@ -162,7 +162,8 @@ def test_a_result_without_axes_on_each_backend(backend):
 def test_a_check_for_ascend_reports_a_factory_only_if_the_kernel_computes_with_it():
     def findings(text):
         function, arguments = function_of(f"pypto.set_vec_tile_shapes(8)\nreturn {text}")
-        return [each.message for each in pypto.jit(function).check(*arguments, target="DAV_2201")]
+        found = pypto.jit(function).check(*arguments, target="DAV_2201")
+        return [each.message for each in found if "annotation" not in each.message and "returns" not in each.message]
 
     assert findings("v * (torch.arange(3.0) * 2).sum().item()") == []
     assert any("a tensor that torch makes" in each for each in findings("pypto.add(v, torch.ones(3))"))

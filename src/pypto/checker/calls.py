@@ -13,10 +13,20 @@ from pypto.ir.dtype import DataType
 from pypto.ir.location import Location
 from pypto.language import options
 from pypto.language.enums import TileOpFormat
+from pypto.language.methods.conversions import PLACEMENT
 from pypto.language.recording import Recorder
-from pypto.language.tensor.tensor import Tensor
+from pypto.language.regions import Region
+from pypto.language.tensor.declaration import ZeroDim
+from pypto.language.tensor.tensor import Tensor, zero_dim_of
+from pypto.language.torch_spellings.arguments import tensors_in
 
 T = TypeVar("T")
+
+# The attributes that Ascend's tensors lack or that fail there, and that no spelling reports.
+_ATTRIBUTES = {"where": "failing_method", "lrelu": "failing_method", "tolist": "tensor_as_scalar"}
+_ATTRIBUTES |= dict.fromkeys(["device", *PLACEMENT], "placement")
+# The rows that an operation notes of its arguments. Any other that it notes is about its own workings.
+_OF_OPERANDS = {"whole_axis", "scalar_operand", "float_quotient", "resizing_move"}
 
 
 class TensorType(NamedTuple):
@@ -25,6 +35,11 @@ class TensorType(NamedTuple):
     dtype: DataType
     shape: tuple[int, ...]  # with 0 for an extent that is known only at run time
     is_nz: bool
+
+    @property
+    def splits_nz_blocks(self) -> bool:
+        *_, rows, columns = 0, *self.shape
+        return self.is_nz and (rows % 16 != 0 or columns * self.dtype.bits % 256 != 0)
 
 
 @dataclass
@@ -80,14 +95,45 @@ class CallLog:
 
     def __init__(self, recorder: Recorder) -> None:
         self.calls: list[OperationCall] = []
-        self.extensions: dict[tuple[str, str, Location], None] = {}
+        self.extensions: dict[tuple[str, str, Location], None] = {}  # rows, each with a name
+        self.spellings: dict[tuple[str, str, Location], None] = {}  # labels, each with torch's name
+        self._emptied: dict[int, Region] = {}  # where each tensor, by its id, was moved into a local
+        self._running = ""  # an operation, whose parts are no calls of the program's
         self._recorder, recorder.observer = recorder, self
 
-    def note_extension(self, what: str, remedy: str) -> None:
-        self.extensions[what, remedy, self._recorder.here()] = None
+    def note_extension(self, row: str, name: str = "") -> None:
+        if (self._running, row) != ("full", "scalar_operand") and (not self._running or row in _OF_OPERANDS):
+            self.extensions[row, name, self._recorder.here()] = None
+
+    def note_spelling(self, label: str, name: str) -> None:
+        if not self._running:
+            self.spellings[label, name, self._recorder.here()] = None
+
+    def note_attribute(self, tensor: Tensor, name: str) -> None:
+        if name in _ATTRIBUTES and not tensor.declared.is_torchs:
+            self.note_extension(_ATTRIBUTES[name], name)
+        elif name == "shape" and tensor.contents.storage is not None:
+            if not tensor.contents.is_local and zero_dim_of(tensor) is ZeroDim.IN_METHODS_TOO:
+                self.note_extension("zero_dim_shape")
+            elif isinstance(kind := _frozen(tensor), TensorType) and kind.splits_nz_blocks:
+                self.note_extension("nz_shape")
+
+    def note_move(self, source: Tensor, target: Tensor) -> None:
+        self._note_use(source)
+        self._emptied.pop(target.id, None)
+        if target.contents.is_local and not self._running:
+            self._emptied[source.id] = self._recorder.region
+
+    def _note_use(self, tensor: Tensor) -> None:
+        if (region := self._emptied.get(tensor.id)) and region.is_open:  # the other arm of a branch still has it
+            self.note_extension("use_after_move")
 
     def call(self, operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        if self._running:
+            return operation(*args, **kwargs)
         call = None
+        for each in tensors_in([*args, *kwargs.values()]):
+            self._note_use(each)
         with contextlib.suppress(PyptoError, TypeError):  # the operation will refuse such arguments itself
             bound = inspect.signature(operation).bind(*args, **kwargs)
             bound.apply_defaults()
@@ -95,11 +141,11 @@ class CallLog:
             tiles = map(options.lookup, ("vec_tile_shapes", "cube_tile_shapes", "conv_tile_shapes", "matrix_size"))
             name = "div" if operation.__name__ == "quotient" else operation.__name__
             call = OperationCall(name, self._recorder.here(), arguments, *tiles)
-        self._recorder.observer = None  # the operations that this one is made of are no calls of the program's
+        self._running = operation.__name__
         try:
             result = operation(*args, **kwargs)
         finally:
-            self._recorder.observer = self
+            self._running = ""
         if call:
             call.results = list(_types_in(_frozen(result)))
             self.calls.append(call)

@@ -67,7 +67,8 @@ class Finding:
             lines.append(f"  note: called from {caller}, in {caller.function}")
             caller = caller.caller
         lines += [f"  note: at index {value} of the loop at {loop}" for loop, value in self.iterations]
-        return "\n".join(map(_printable, [*lines, f"  help: {self.advice}"]))
+        lines += f"  help: {self.advice}".replace("\n", "\n    ").split("\n")
+        return "\n".join(map(_printable, lines))
 
 
 def _printable(text: str) -> str:

@@ -19,13 +19,13 @@ PADDING_MARK, UNWRITTEN_MARK = 1, 2
 UNDEFINED = 1 << 30  # the codes of NaNs and infinities are below this
 
 _ADVICE = {
-    Kind.PADDING: "Give the result a valid_shape, put the partial operand first, or fill the gap with pypto.fillpad",
-    Kind.UNWRITTEN: "Start from pypto.zeros or pypto.full, or view only the written part with a valid_shape",
-    Kind.OUT_OF_RANGE: "Check the offsets and loop bounds, and keep valid_shape to what is left of the source",
-    Kind.INDEX: "Negative indices do not wrap. Clamp them with pypto.clip, or drop the unused ones with a valid_shape",
-    Kind.OVERHANG: "Ascend does not clip stores. Check the offsets, and give the value a valid_shape that fits",
+    Kind.PADDING: "Put the partial operand first, or fill the gap, as in `pypto.fillpad(tile, value=0.0)`",
+    Kind.UNWRITTEN: "Start from `pypto.zeros(shape)`, or view only the written part, with `valid_shape=[n]`",
+    Kind.OUT_OF_RANGE: "Check the offsets and loop bounds, and view what is left, with `valid_shape=[(n - i).min(64)]`",
+    Kind.INDEX: "Negative indices do not wrap. Write `pypto.clip(index, 0, n - 1)`, or cut the unused ones off",
+    Kind.OVERHANG: "Ascend does not clip stores. Store what fits: `pypto.view(v, v.shape, [0], valid_shape=[n - i])`",
     Kind.RAISES: "The call stops here, so nothing after it was checked",
-    Kind.RACE: "Remove parallel=True, keep the regions apart, or accumulate with pypto.atomic_add",
+    Kind.RACE: "Remove `parallel=True`, keep the regions apart, or write `pypto.atomic_add(v, offsets, out)`",
     Kind.NON_FINITE: "Keep the operands in range: subtract the maximum, add an epsilon, or compute in FP32",
 }
 

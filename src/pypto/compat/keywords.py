@@ -9,6 +9,7 @@ from typing import Any
 from pypto.compat import retired_operations, retired_options
 from pypto.language.options.keys import checked, flattened
 from pypto.language.options.stack import store
+from pypto.language.recording import note_extension
 
 AnyFunction = Callable[..., Any]
 
@@ -72,6 +73,7 @@ def _accepting(function: AnyFunction, extended: AnyFunction, renamed: dict[str, 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         for old in kwargs.keys() & renamed.keys():
+            note_extension("retired_form", f"{old}=")
             value, new = kwargs.pop(old), renamed[old]
             if new in kwargs:
                 raise TypeError(f"{function.__name__}() got both '{old}' and '{new}', which are one parameter")

@@ -13,6 +13,7 @@ from pypto.language import ops, tiles
 from pypto.language.ops.gathering import LOOKUP, indices_of
 from pypto.language.ops.layout import alternated, strided
 from pypto.language.ops.operands import Operand, Scalar, inspected_operand, require_held, scalar_operand
+from pypto.language.recording import note_extension
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymInt, ceildiv
 from pypto.language.scalars.kinds import RunTimeNumber
@@ -30,6 +31,7 @@ def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., 
         is_known = not isinstance(factor, RunTimeNumber)
         if is_known and factor == 1:
             return operation(input_tensor, other)
+        note_extension("retired_form", "alpha=")
         if isinstance(other, Tensor):
             factor = int(factor) if is_known and dtype.is_int and float(factor).is_integer() else factor
             product = ops.clone(ops.mul(other, factor))
@@ -47,16 +49,21 @@ def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., 
 
 
 def ceil(*args: Any, **kwargs: Any) -> Any:
-    return (ceildiv if len(args) + len(kwargs) == 2 else ops.ceil)(*args, **kwargs)
+    if len(args) + len(kwargs) != 2:
+        return ops.ceil(*args, **kwargs)
+    note_extension("retired_form", "ceil(a, b)")
+    return ceildiv(*args, **kwargs)
 
 
 def load(src: Tensor, offsets: Tensor) -> Tensor:
     """Returns the elements of `src`, counted in row-major order, at `offsets`."""
+    note_extension("retired_form", "experimental.load")
     source, places = require_tensor(src, "src").storage, indices_of(offsets)
     return Tensor.of(source.load(places.shape, places.valid, ir.unflatten(LOOKUP, source.shape), [places]))
 
 
 def _row(tensor: Tensor) -> ir.Tile:
+    note_extension("retired_form", "pypto_impl.topk_*")
     if require_tensor(tensor, "the row").dtype is not FP32 or tensor.dim != 2:
         value_error(f"expected FP32 rows, [1, n], got {tensor.dtype.label}{tensor.shape}")
     return rounded(tensor)

@@ -353,7 +353,7 @@ def jit(
     """Makes a function, a torch module or a method of one a kernel, compiled at its first call.
 
     `runtime_options` is read anew at each call. `new_ir` and `create_new_logical_tensor` choose between Ascend's front
-    ends, and change nothing here.
+    ends, and change no result here.
     """
     copied = {
         "host_options": host_options,
@@ -363,13 +363,13 @@ def jit(
         "debug_options": debug_options,
     }
     groups = {name: dict(group or {}) for name, group in copied.items()} | {"runtime_options": runtime_options or None}
-    return functools.partial(_kernel_of, groups=groups) if func is None else _kernel_of(func, groups)
+    return functools.partial(_kernel_of, groups, new_ir) if func is None else _kernel_of(groups, new_ir, func)
 
 
-def _kernel_of(func: Any, groups: Groups) -> JitKernel | BoundKernel:
+def _kernel_of(groups: Groups, new_ir: bool, func: Any) -> JitKernel | BoundKernel:
     if isinstance(func, torch.nn.Module) or isinstance(getattr(func, "__self__", None), torch.nn.Module):
         return BoundKernel(JitKernel(cast(types.FunctionType, whole_modules.forward), groups), func)
-    return JitKernel(func, groups)
+    return JitKernel(func, groups, Definition(func, new_ir) if inspect.isfunction(func) else None)
 
 
 def function(func: F | None = None, **_: object) -> Any:

@@ -30,7 +30,7 @@ from pypto.ir.expr import Var
 from pypto.language.enums import StatusType, TileOpFormat
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.declaration import ZeroDim
-from pypto.language.tensor.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor, TensorAnnotation
 from pypto.language.torch_spellings.autocast import AutocastMode
 from pypto.runtime import dtypes, routing
 from pypto.runtime.torch_tensors import require_plain
@@ -270,15 +270,22 @@ class Parameters:
         return [name for name in self._annotated if name in arguments.constants]
 
     def extensions(self, arguments: Arguments) -> Iterator[tuple[str, str]]:
-        """Yields each thing that Ascend PyPTO would refuse of this call, with its remedy."""
+        """Yields each row of the table of differences that this call uses, with the parameter's name."""
         for each, (position, _), tensor in zip(self.tensors, self.form, arguments.tensors, strict=True):
             if each.name not in self._signature.parameters and (self.is_annotated or isinstance(position, tuple)):
-                yield "a list, a tuple or a dictionary of tensors", "Give each tensor a parameter of its own"
+                yield "containers", ""
             elif isinstance(position, str):
-                yield f"the tensor `{each.name}` by keyword", "Pass it by position"
+                yield "by_keyword", each.name
             if not tensor.is_contiguous():
-                yield f"an argument for `{each.name}` that is not contiguous", "Pass `.contiguous()`"
+                yield "not_contiguous", each.name
+            written = self._signature.parameters[each.name].annotation if each.name in self._annotated else Tensor()
+            if not isinstance(written, Tensor):
+                yield "string_annotation" if isinstance(written, str) else "bare_annotation", each.name
+            elif isinstance(written, TensorAnnotation) and not written.declared.dtype and tensor.dtype != torch.float32:
+                yield "no_dtype", each.name
         for name in self.absent(arguments):
-            yield f"None for the tensor `{name}`", "Pass an unused tensor, and a flag"
+            yield "absent_tensor", name
         if list(self._annotated) != self._positional[: len(self._annotated)]:
-            yield "tensor parameters after a constant or `self`", "Make the kernel a function that takes them first"
+            yield "tensors_not_first", ""
+        if not self.is_annotated:
+            yield "from_torch_call", ""

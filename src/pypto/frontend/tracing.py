@@ -47,7 +47,7 @@ from pypto.tracing.hooks.torch_tensors import TorchTensors
 from pypto.tracing.hooks.uses import present
 from pypto.tracing.introspection import UNBOUND
 from pypto.tracing.retracing import Assumptions, KernelInfo, trace_until_settled
-from pypto.tracing.rewrite import callees
+from pypto.tracing.rewrite import callees, source
 from pypto.tracing.sameness import constant_key, identical_parts
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
@@ -214,7 +214,7 @@ class _Tracer:
         trace.state(Placement).device, self._autocasting = self._arguments.device, trace.state(Autocasting)
         trace.state(Draws).is_fixed = self.reads.nondeterminism.draws_once
         if self._limits:
-            self._limits.watch(trace)
+            self._limits.watch(trace, self._definition.new_ir)
         for name, value in self._arguments.constants.items():
             self.reads.track(*identical_parts(constant_key(value)))
             self.reads.name(value, name)
@@ -235,16 +235,13 @@ class _Tracer:
         self._compile_stage: int | None = stage if sets_stage else None
 
     def _note_extensions(self, recorder: Recorder) -> None:
-        for extension in self._parameters.extensions(self._arguments):
-            with recorder.locator.at(self._line(None)):
+        with recorder.locator.at(self._line(None)):
+            for extension in self._parameters.extensions(self._arguments):
                 note_extension(*extension)
-        for node in self._outline.early_returns:
-            with recorder.locator.at(self._line(node.lineno)):
-                note_extension("`return` before a kernel's last statement", "Put the remaining work under an `if`")
 
     def _hide(self, name: str, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         """Adds a parameter for a hidden argument."""
-        note_extension("a torch tensor that is no argument", "Pass it for a parameter of the kernel")
+        note_extension("hidden_argument")
         self._hidden_types.append(kind := hidden_type(dtype, shape))
         return _symbolic(recording.current(), name, kind)
 
@@ -315,7 +312,7 @@ class _Tracer:
             pattern = patterns.of(returned, ())
         stores = patterns.stores()
         if stores or (returned is not None and not count):
-            note_extension("a result that is no bare tensor", "Return a tuple of tensors, or write into arguments")
+            note_extension("containers")
             self._outputs = Outputs(pattern, stores)
         more = [Tensor() if path is None else definition.part("return", path) for path, _ in patterns.values[count:]]
         names = {n: trees.text_of("result", path) for n, (path, _) in enumerate(patterns.values) if path}
@@ -328,6 +325,10 @@ class _Tracer:
 
     def entering(self, function: types.FunctionType) -> callees.Entry | None:
         """Guards a function that is about to be called. If it is a decorated one, returns how its names begin."""
+        if self._limits and self._limits.has_target and (tree := source.find(function.__code__, function.__globals__)):
+            self._limits.syntax.read(tree, _line_in(function, None), is_kernel=function is self._body)
+            if function is not self._body and definition_of(function):
+                note_extension("decorated_helper", function.__name__)
         if (definition := definition_of(function)) is None or callees.rewritten(function, frozenset()).code is None:
             self.reads.watch(function)
             return None

@@ -30,8 +30,6 @@ T = TypeVar("T")
 MAX_NODES = 400_000
 MAX_NESTING = 64
 
-_TAKE_TILES = "Take tiles of a static shape, as `x[i : i + 64]` in `for i in pypto.loop(0, x.shape[0], 64)`"
-
 tensor_numbers = itertools.count()  # so an older tensor has a lower one
 
 
@@ -39,7 +37,10 @@ class Observer(Protocol):
     def call(self, operation: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
         """Makes each call of a public operation on the program's behalf."""
 
-    def note_extension(self, what: str, remedy: str) -> None: ...
+    def note_extension(self, row: str, name: str) -> None: ...
+    def note_spelling(self, label: str, name: str) -> None: ...
+    def note_attribute(self, tensor: Any, name: str) -> None: ...
+    def note_move(self, source: Any, target: Any) -> None: ...
 
 
 class Clock:
@@ -189,7 +190,7 @@ class Recorder:
         if not self.sizes.covers(extent := self.scalars.intermediates.written_out(extent)):
             return None
         self.sizes.has_whole_axes = True
-        note_extension("computing on a whole dynamic axis", _TAKE_TILES)
+        note_extension("whole_axis")
         return size_of(self.resolved(extent))
 
     def note_tensor(self, identity: Any) -> None:
@@ -287,16 +288,21 @@ def in_operator() -> Iterator[None]:
         recorder.is_in_operator = before
 
 
-def note_extension(what: str, remedy: str) -> None:
-    """Notes a use of something that Ascend PyPTO refuses, for `kernel.check` with a target to report."""
+def note_extension(row: str, name: str = "") -> None:
+    """Notes a use of what Ascend PyPTO refuses or reads otherwise: a row of `checker/limits/differences.toml`."""
     if (recorder := active()) and recorder.observer:
-        recorder.observer.note_extension(what, remedy)
+        recorder.observer.note_extension(row, name)
+
+
+def as_extension(label: str, name: str) -> contextlib.AbstractContextManager[None]:
+    """Has a check for Ascend report torch's operator `name`, and not the operations that it is made of."""
+    if observer := current().observer:
+        observer.note_spelling(label, name)
+    return unobserved()
 
 
 @contextlib.contextmanager
-def as_extension(what: str, remedy: str) -> Iterator[None]:
-    """Has a check for Ascend report `what`, and not the operations that it is made of."""
-    note_extension(what, remedy)
+def unobserved() -> Iterator[None]:
     recorder = current()
     observer, recorder.observer = recorder.observer, None
     try:

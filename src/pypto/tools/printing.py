@@ -24,6 +24,7 @@ def debug_print(*values: object, cond: SymInt = 1, sep: str = " ", end: str = "\
     Of a tensor it prints the valid part. Scalars may be inside lists and tuples, as in `tile.valid_shape`.
     """
     recording.require_kernel("pypto.debug_print")
+    recording.note_extension("debug_print")
     record([*parts_of(values, str(sep)), str(end)], cond, "debug")
 
 

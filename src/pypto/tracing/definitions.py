@@ -76,7 +76,8 @@ def is_inheritable(value: object) -> bool:
 class Definition:
     """The annotations of a decorated function, and the values around it of the names that it assigns."""
 
-    def __init__(self, function: types.FunctionType) -> None:
+    def __init__(self, function: types.FunctionType, new_ir: bool = True) -> None:
+        self.new_ir = new_ir  # which of Ascend's front ends it is written for
         body, caller = inspect.unwrap(function), users_frame()
         frames = [*_enclosing_frames(body.__code__)][::-1]
         functions = [frame for frame in frames if frame.f_code.co_flags & inspect.CO_OPTIMIZED]

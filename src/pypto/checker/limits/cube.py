@@ -9,26 +9,36 @@ from typing import Any
 from pypto.backends.scratch import aligned
 from pypto.checker.calls import OperationCall, TensorType
 from pypto.checker.limits.chips import BLOCK, Breach, Chip
-from pypto.checker.limits.operands import MATMULS
-from pypto.ir.dtype import BF16, E5M2, FP32, HF8, INT8, INT32
+from pypto.checker.limits.operands import AS_ND, MATMULS
+from pypto.ir.dtype import BF16, E5M2, FP32, HF8, INT8, INT32, DataType
 from pypto.language.ops.epilogue import Epilogue
 
 OPERATIONS = MATMULS | {"conv", "gather_in_l1"}
 
-_CUBE_ADVICE = "Change pypto.set_cube_tile_shapes before this operation"
-_CONV_ADVICE = "Change pypto.set_conv_tile_shapes before this operation"
+_SETTING = "pypto.set_cube_tile_shapes([128, 128], [128, 128], [128, 128])"  # fits every chip, dtype, bias and scale
 
 Requirements = Iterator[tuple[object, str]]  # whether each holds, and what it is
+Remedies = Iterator[tuple[object, str, str]]  # and what to write if it does not
 
 
 def breaches(call: OperationCall, chip: Chip) -> Iterator[Breach]:
-    groups: list[tuple[Requirements, str]] = []
-    if call.name == "conv":
-        groups = [(_conv_arguments(call, chip), "Change the arguments"), (_conv_tiles(call, chip), _CONV_ADVICE)]
-    elif call.name in MATMULS:
-        groups = [(_arguments(call, chip), "Change the operands or options"), (_tiles(call, chip), _CUBE_ADVICE)]
-    for requirements, advice in groups:
-        yield from (Breach(f"needs {wanted}", advice) for holds, wanted in requirements if not holds)
+    if call.name == "gather_in_l1":
+        return
+    is_conv = call.name == "conv"
+    for holds, wanted, advice in (_conv_arguments if is_conv else _arguments)(call, chip):
+        if not holds:
+            yield Breach(f"needs {wanted}", advice)
+    for holds, wanted in (_conv_tiles if is_conv else _tiles)(call, chip):
+        if not holds:
+            yield Breach(f"needs {wanted}", f"Before it, call `{_conv_setting(call) if is_conv else _SETTING}`")
+
+
+def _conv_setting(call: OperationCall) -> str:
+    """Returns the smallest conv tiles: 16 outputs of one row, for 16 output channels."""
+    c0, kernel = BLOCK // call.first.dtype.bytes, (1, *call["weight"].shape[2:])[-2:]
+    rows, columns = ((size - 1) * int(gap) + 1 for size, gap in zip(kernel, [1, *call["dilations"]][-2:], strict=True))
+    l1 = f"pypto.pypto_impl.TileL1Info({rows}, 1, {15 * int(call['strides'][-1]) + columns}, 16, {c0}, {c0}, 16, 1)"
+    return f"pypto.set_conv_tile_shapes({l1}, pypto.pypto_impl.TileL0Info(1, 16, {c0}, 16))"
 
 
 def _extra(call: OperationCall, key: str) -> Any:
@@ -37,22 +47,30 @@ def _extra(call: OperationCall, key: str) -> Any:
     return None if getattr(value, "name", "") == "NO_RELU" or value == getattr(Epilogue, key) else value
 
 
-def _arguments(call: OperationCall, chip: Chip) -> Requirements:
-    factors, result = call.inputs[:2], call.results[0]
-    is_scaled = _extra(call, "scale") or _extra(call, "scale_tensor")
-    yield all(each.shape[-1] <= 65535 for each in factors), "operands whose last axis is at most 65535"
-    yield chip.is_950 or not _extra(call, "trans_mode"), "DAV_3510 for trans_mode"
-    yield chip.is_950 or getattr(_extra(call, "bias_tensor"), "dtype", None) is not BF16, "DAV_3510 for a BF16 bias"
-    yield (factors[0].dtype, result.dtype) != (INT8, BF16), "a result other than BF16 for INT8 operands"
-    yield not any(each.is_nz for each in call.inputs[2:] if call.name == "matmul"), "its bias and scale in ND"
+def _arguments(call: OperationCall, chip: Chip) -> Remedies:
+    factors, result, bias = call.inputs[:2], call.results[0], _extra(call, "bias_tensor")
+    in_parts = "Multiply in parts, as in `pypto.matmul(a[:, 0:32768], b[0:32768, :], pypto.DT_FP32)`"
+    plain = "Write `pypto.matmul(a, b, pypto.DT_FP32)`"
+    yield all(each.shape[-1] <= 65535 for each in factors), "operands whose last axis is at most 65535", in_parts
+    yield chip.is_950 or not _extra(call, "trans_mode"), "DAV_3510 for trans_mode", plain
+    yield chip.is_950 or not bias or bias.dtype is not BF16, "DAV_3510 for a BF16 bias", _cast_bias(FP32)
+    scaled = "Write `pypto.cast(pypto.matmul(a, b, pypto.DT_INT32), pypto.DT_FP32) * scale`, and cast that"
+    yield (factors[0].dtype, result.dtype) != (INT8, BF16), "a result other than BF16 for INT8 operands", scaled
+    yield not any(each.is_nz for each in call.inputs[2:] if call.name == "matmul"), "its bias and scale in ND", AS_ND
     for each in factors:
         if each.is_nz:
-            yield each.dtype not in (FP32, E5M2, HF8), f"{each.dtype.label} operands in ND"
-            yield len(each.shape) == 2 or call.matrix_size, "pypto.set_matrix_size for a batched NZ operand"
+            yield each.dtype not in (FP32, E5M2, HF8), f"{each.dtype.label} operands in ND", AS_ND
+            sizes = "Before it, call `pypto.set_matrix_size([m, k, n])`"
+            yield len(each.shape) == 2 or call.matrix_size, "pypto.set_matrix_size for a batched NZ operand", sizes
     if call.cube_tile.enable_split_k:
-        yield result.dtype in (FP32, INT32), "an FP32 or INT32 result with enable_split_k"
-        is_plain = not (is_scaled or _extra(call, "bias_tensor") or _extra(call, "relu_type"))
-        yield is_plain, "no bias, scale or ReLU with enable_split_k"
+        unsplit = "Write `pypto.set_cube_tile_shapes(m, k, n, enable_split_k=False)`"
+        yield result.dtype in (FP32, INT32), "an FP32 or INT32 result with enable_split_k", unsplit
+        is_plain = not (bias or any(_extra(call, key) for key in ("scale", "scale_tensor", "relu_type")))
+        yield is_plain, "no bias, scale or ReLU with enable_split_k", unsplit
+
+
+def _cast_bias(dtype: DataType) -> str:
+    return f"Write `pypto.cast(bias, pypto.{dtype.name})`"
 
 
 def _tiles(call: OperationCall, chip: Chip) -> Requirements:
@@ -94,15 +112,17 @@ def _l0_buffers(m: int, k: int, n: int, operand: TensorType, chip: Chip) -> Requ
     yield _fits(m * n * 4, chip.l0c, "L0C")
 
 
-def _conv_arguments(call: OperationCall, chip: Chip) -> Requirements:
+def _conv_arguments(call: OperationCall, chip: Chip) -> Remedies:
     image, kernel, paddings = call.first, call["weight"].shape[2:], [int(each) for each in call["paddings"]]
-    yield max(map(int, call["strides"] + call["dilations"])) <= 63, "strides and dilations of at most 63"
-    yield max(kernel) <= 255, "a kernel of at most 255 on each axis"
-    yield all(padding < kernel[n // 2] for n, padding in enumerate(paddings)), "paddings smaller than the kernel"
-    yield all(max(each.shape) <= 10**6 for each in call.tensors), "extents of at most a million"
+    in_parts = "Convolve views in a loop, as in `pypto.conv(x[:, :, i : i + 64], weight, ...)`"
+    padded = "Pad outside the kernel, as in `F.pad(x, paddings)`"
+    yield max(map(int, call["strides"] + call["dilations"])) <= 63, "strides and dilations of at most 63", in_parts
+    yield max(kernel) <= 255, "a kernel of at most 255 on each axis", in_parts
+    yield all(size < kernel[n // 2] for n, size in enumerate(paddings)), "paddings smaller than the kernel", padded
+    yield all(max(each.shape) <= 10**6 for each in call.tensors), "extents of at most a million", in_parts
     if image.dtype is BF16 and (bias := _extra(call, "bias_tensor")):
         wanted = BF16 if chip.is_950 else FP32
-        yield bias.dtype is wanted, f"its bias in {wanted.label} for a BF16 input"
+        yield bias.dtype is wanted, f"its bias in {wanted.label} for a BF16 input", _cast_bias(wanted)
 
 
 def _conv_tiles(call: OperationCall, chip: Chip) -> Requirements:

@@ -88,10 +88,26 @@ _RANKS = by_name(
     {"triu tril permute transpose conv index_add index_add_ index_add_ub index_add__ub": 5, "one_hot": 3, "fillpad": 2}
 )
 
-_ONLY_950 = {
-    *("scaled_mm", "quant_mx", "uniform", "normal"),
-    *("interleave", "deinterleave", "online_softmax", "online_softmax_update"),
-}
+# The operations that need DAV_3510, and what the others can do instead.
+_ONLY_950 = by_name(
+    {
+        "scaled_mm quant_mx": "Use INT8 and FP32 scales, as in `pypto.quantize(x, scale, pypto.DT_INT8, -1)`",
+        "uniform normal": "Draw outside the kernel, as in `kernel(torch.rand(shape).npu(), out)`",
+        "interleave": "Write `pypto.concat([a.unsqueeze(-1), b.unsqueeze(-1)], -1)`, and reshape that",
+        "deinterleave": "Write `pypto.gathermask(x, 1), pypto.gathermask(x, 2)`",
+        "online_softmax": "Write `pypto.exp(z - pypto.amax(z, 0, keepdim=True))`, with `z = scores * scale`",
+        "online_softmax_update": "Scale each part by `pypto.exp(its_max - pypto.maximum(previous_max, current_max))`",
+        "topk": "Write `pypto.topk(x, k)`",
+    }
+)
+
+AS_ND = "Pass `torch_npu.npu_format_cast(x, torch_npu.Format.ND)`"
+_FULL = "Make a tensor of it, as in `pypto.full(x.shape, value, x.dtype)`"
+_TRANSPOSE = "Make that axis the last, as in `pypto.transpose(x, dim, -1)`"
+
+
+def _convert(name: str, dtype: DataType) -> str:
+    return f"Write `pypto.cast({name}, pypto.{dtype.name})`"
 
 
 def _swaps_unsupported_axes(call: OperationCall) -> bool:
@@ -114,9 +130,11 @@ def _mixes_narrow_integers(call: OperationCall) -> bool:
     return bool(dtypes & _REAL and dtypes - _REAL - {INT32})
 
 
-def _splits_nz_blocks(call: OperationCall) -> bool:
-    *_, rows, columns = 0, *call.results[0].shape
-    return call.first.is_nz and (rows % 16 != 0 or columns * call.first.dtype.bits % (8 * BLOCK) != 0)
+def _wraps_number(call: OperationCall) -> bool:
+    if not call.first.dtype.is_int:
+        return False
+    low, high = call.first.dtype.int_range
+    return any(type(value) is int and not low <= value <= high for value in call.arguments.values())
 
 
 def _choices(call: OperationCall) -> Dtypes:
@@ -134,101 +152,136 @@ _RULES: list[tuple[str, Callable[[OperationCall], object], str, str]] = [
         "bitwise_left_shift bitwise_right_shift",
         lambda c: any(isinstance(value, Element) for value in c.arguments.values()),
         "takes no pypto.Element",
-        "Pass a Python number",
+        "Pass a Python number, as in `pypto.mul(x, 2.0)`",
     ),
     (
         f"where pow hypot expand_exp_dif logical_and {COMPARISONS}",
         lambda c: len({len(each.shape) for each in c.inputs}) > 1,
         "needs operands of one rank",
-        "Add the missing axes with pypto.unsqueeze",
+        "Add the missing axes, as in `pypto.unsqueeze(y, 0)`",
     ),
     (
         "where",
         lambda c: isinstance(c["input"], float) != isinstance(c["other"], float) and _choices(c) - {FP32},
         "counts a Python float as FP32, unlike the other choice",
-        "Pass a pypto.Element of that dtype",
+        "Give it that dtype, as in `pypto.where(mask, x, pypto.Element(x.dtype, 0.0))`",
     ),
-    (COMPARISONS, lambda c: isinstance(c["other"], int), "takes no Python int", "Pass a float or a pypto.Element"),
+    (COMPARISONS, lambda c: isinstance(c["other"], int), "takes no Python int", "Write a float, as in `x > 0.0`"),
     (
         "maximum minimum",
         lambda c: len(c.inputs) == 1 and c.first.dtype in _WORDS - _USUAL,
         "takes no scalar beside this dtype",
-        "Make a tensor of it with pypto.full",
+        _FULL,
     ),
     (
         "view",
-        _splits_nz_blocks,
+        lambda c: c.results[0]._replace(is_nz=c.first.is_nz).splits_nz_blocks,
         f"cuts an NZ tensor only into blocks of 16 rows by {BLOCK} bytes",
-        "Round the shape up",
+        "Round the shape up, as in `pypto.view(w, [16, 32], offsets, valid_shape=[rows, columns])`",
     ),
-    ("clip", _bounds_differ, "needs two scalar bounds or two tensors", "Make a tensor with pypto.full"),
-    ("clip", _bound_stretches_twice, "broadcasts a bound along one axis only", "Use pypto.expand_clone first"),
-    ("pow", _mixes_narrow_integers, "mixes floats with no integer but INT32", "Convert with pypto.cast"),
-    ("argsort", lambda c: (c.rank, sorted_axis(c)) == (4, 0), "cannot sort axis 0 of 4", "Transpose first"),
-    ("topk", lambda c: sorted_axis(c) != c.rank - 1, "works on the last axis only", "Transpose first"),
+    ("clip", _bounds_differ, "needs two scalar bounds or two tensors", _FULL),
+    (
+        "clip",
+        _bound_stretches_twice,
+        "broadcasts a bound along one axis only",
+        "Write `pypto.expand_clone(bound, x.shape)`",
+    ),
+    ("pow", _mixes_narrow_integers, "mixes floats with no integer but INT32", _convert("n", INT32)),
+    ("argsort", lambda c: (c.rank, sorted_axis(c)) == (4, 0), "cannot sort axis 0 of 4", _TRANSPOSE),
+    ("topk", lambda c: sorted_axis(c) != c.rank - 1, "works on the last axis only", _TRANSPOSE),
     (
         "topk",
         lambda c: c.first.dtype is not FP32 and c["algo"] is not TopKAlgo.RADIX_SELECT,
         "merge-sorts only FP32",
-        "Convert with pypto.cast",
+        _convert("x", FP32),
     ),
-    ("pad", lambda c: any(map(int, c["padding"][::2])), "pads only the right and the bottom", "Use pypto.concat"),
+    (
+        "pad",
+        lambda c: any(map(int, c["padding"][::2])),
+        "pads only the right and the bottom",
+        "Write `pypto.concat([pypto.zeros(x.shape[0], left, dtype=x.dtype), x], 1)`",
+    ),
     (
         "pad",
         lambda c: len(c["padding"]) != min(2 * c.rank, 4),
         "takes 2 widths for one axis, and 4 for more",
-        "Give just the widths of the last two axes",
+        "Give the widths of the last two axes, as in `pypto.pad(x, [0, right, 0, bottom])`",
     ),
-    ("transpose", _swaps_unsupported_axes, "cannot swap these two axes at this rank", "Use pypto.permute"),
-    ("concat", lambda c: not 2 <= len(c.inputs) <= 128, "joins 2 to 128 pieces", "Use pypto.assemble"),
-    ("index_select", lambda c: len(c["index"].shape) > 2, "takes an index of 1 or 2 axes", "Reshape the index"),
+    (
+        "transpose",
+        _swaps_unsupported_axes,
+        "cannot swap these two axes at this rank",
+        "List the axes, as in `pypto.permute(x, [1, 0, 2, 3])`",
+    ),
+    (
+        "concat",
+        lambda c: not 2 <= len(c.inputs) <= 128,
+        "joins 2 to 128 pieces",
+        "Write `pypto.assemble(piece, offsets, out)`",
+    ),
+    (
+        "index_select",
+        lambda c: len(c["index"].shape) > 2,
+        "takes an index of 1 or 2 axes",
+        "Write `pypto.reshape(index, [-1])`",
+    ),
     (
         "scatter scatter_",
         lambda c: isinstance(c["src"], float) and not math.isfinite(c["src"]),
         "takes only a finite scalar",
-        "Make a tensor of it with pypto.full",
+        _FULL,
     ),
     (
         "index_put_",
         lambda c: c["accumulate"] and c.first.dtype not in _USUAL | {INT8},
         f"accumulates only {listed(_USUAL | {INT8})}",
-        "Convert with pypto.cast",
+        _convert("values", INT32),
     ),
     (
         "scatter_update",
         lambda c: c["index"].dtype not in (INT16, INT32, INT64),
         "takes an index of INT16, INT32 or INT64",
-        "Convert with pypto.cast",
+        _convert("index", INT32),
     ),
     (
         "quant_mx",
         lambda c: c["quant_dtype"] in dt.FP4S and c.first.dtype not in dt.HALVES,
         "makes FP4 only of FP16 or BF16",
-        "Convert with pypto.cast",
+        _convert("x", BF16),
     ),
     (
         "quant_mx",
         lambda c: c.first.shape[int(c["axis"])] % 64,
         "needs a multiple of 64 elements on its axis",
-        "Pad the input with pypto.pad",
+        "Pad it, as in `pypto.pad(x, [0, -x.shape[-1] % 64, 0, 0])`",
+    ),
+    ("div", _wraps_number, "wraps a number that its dtype cannot hold", _convert("x", FP32)),
+    (
+        "matmul",
+        lambda c: c.first.dtype in dt.FP4S,
+        "compiles for FP4 operands, and computes nothing",
+        "Give them scales, as in `pypto.scaled_mm(a, b, pypto.DT_FP32, scale_a, scale_b)`",
     ),
 ]
 
 
 def breaches(call: OperationCall, chip: Chip) -> Iterator[Breach]:
     is_radix = call["algo"] is TopKAlgo.RADIX_SELECT
-    if not chip.is_950 and (call.name in _ONLY_950 or is_radix):
-        yield Breach("has no RADIX_SELECT" if is_radix else "does not exist", "It needs DAV_3510")
+    if not chip.is_950 and (is_radix if call.name == "topk" else call.name in _ONLY_950):
+        yield Breach("has no RADIX_SELECT" if is_radix else "does not exist", _ONLY_950[call.name])
         return
     yield from _dtypes(call, chip)
     if any(math.prod(each.shape) >= 1 << 31 for each in call.tensors):
-        yield Breach("takes fewer than 2**31 elements in a tensor", "Split the tensor")
+        yield Breach(
+            "takes fewer than 2**31 elements in a tensor",
+            "Write `kernel(x[:half], out[:half])`",
+        )
     if call.name not in MOVES:
         shaped = call.inputs if call.name == "one_hot" else call.tensors[: max(len(call.inputs), 1)]
         if (rank := max(len(each.shape) for each in shaped)) > (most := _RANKS.get(call.name, 4)):
-            yield Breach(f"takes at most {most} axes, not {rank}", "Merge axes with pypto.reshape")
+            yield Breach(f"takes at most {most} axes, not {rank}", "Write `pypto.reshape(x, [-1, x.shape[-1]])`")
         if call.name not in MATMULS | {"gather_in_l1"} and any(each.is_nz for each in call.inputs):
-            yield Breach("takes no operand in the NZ format", "Pass it in the ND format")
+            yield Breach("takes no operand in the NZ format", AS_ND)
     for names, is_broken, complaint, advice in _RULES:
         if call.name in names.split() and is_broken(call):
             yield Breach(complaint, advice)
@@ -242,14 +295,32 @@ def _dtypes(call: OperationCall, chip: Chip) -> Iterator[Breach]:
     present = {each.dtype for each in call.tensors}
     dtype = (call.results[0] if call.name == "where" else call.first).dtype
     if not chip.is_950 and present & dt.MINIFLOATS:
-        yield Breach(f"takes no {listed(present & dt.MINIFLOATS)}", "The 8- and 4-bit floats need DAV_3510")
+        yield Breach(f"takes no {listed(present & dt.MINIFLOATS)}", "Use DAV_3510, or pass `x.to(torch.bfloat16)`")
     elif call.name == "cast":
         choices = _on(chip, _CASTS.get(dtype, (_NONE, _NONE)))
         is_nibble_cast = present == {FP16, INT4} and not chip.is_950
         if call["dtype"] not in choices | {dtype} and not is_nibble_cast:
-            advice = f"Go through one of {listed(choices)}" if choices else "Select the values with pypto.where"
+            advice = _conversion(dtype, {call["dtype"]}, chip)
             yield Breach(f"cannot turn {dtype.label} into {call['dtype'].label}", advice)
     elif call.name in _DTYPES and dtype not in (choices := _on(chip, _DTYPES[call.name])):
-        yield Breach(f"takes no {dtype.label}", f"Convert to one of {listed(choices)}")
+        yield Breach(f"takes no {dtype.label}", f"It takes {listed(choices)}. {_conversion(dtype, choices, chip)}")
     elif dt.FP64 in present and call.name not in MOVES:
-        yield Breach(f"takes no {dt.FP64.label}", "Compute in FP32")
+        yield Breach(f"takes no {dt.FP64.label}", _conversion(dt.FP64, {FP32}, chip))
+
+
+def _conversion(source: DataType, goals: Dtypes, chip: Chip) -> str:
+    """Returns the advice to convert to one of `goals`, by the fewest casts that the chip has. It avoids narrowing."""
+    if source is BOOL:
+        queue = [(FP32, "pypto.where(x, 1.0, 0.0)")]
+    elif goals == {BOOL}:
+        return "Write `x != 0.0`"
+    else:
+        queue = [(source, "x")]
+    for dtype, code in queue:
+        if dtype in goals:
+            return f"Write `{code}`"
+        reached = _on(chip, _CASTS.get(dtype, (_NONE, _NONE))) - {seen for seen, _ in queue}
+        steps = sorted(reached, key=lambda each: (each.is_float != source.is_float, -each.bits, each.name))
+        queue += [(each, f"pypto.cast({code}, pypto.{each.name})") for each in steps]
+    goal = max(goals, key=lambda each: (each.is_float == source.is_float, each.bits, each.name))
+    return f"No casts lead there. Convert outside the kernel, as in `x.to({dt.TORCH_DTYPES.get(goal, 'torch.uint8')})`"

@@ -39,7 +39,7 @@ def call(function: AnyFunction, name: str, args: Sequence[Any], kwargs: Argument
     mode = autocast.mode_in_force()
     with (
         without_autocast(),  # which would go by the device of the wrappers
-        recording.as_extension(f"torch's `{name}`", "Write it with PyPTO's own operations"),
+        recording.as_extension(f"torch's `{name}`", name),
         internals.below_autograd(),
     ):
         dispatch = _Dispatch(name, tensors_in([*args, *kwargs.values()]), mode)

@@ -120,17 +120,16 @@ def _keeping_known(name: str, in_torch: AnyFunction, record: Record, args: Seque
         return _allowing_empties(name, in_torch, record, args, kwargs)
     (given, keywords), recorder = values, recording.current()
     state, value = recorder.state(KnownValues), LazyValue(in_torch, *given, **keywords)
-    count, (observer, recorder.observer) = state.unrepeatable, (recorder.observer, None)  # Ascend lets torch do this
+    count = state.unrepeatable
     try:
-        result = _allowing_empties(name, in_torch, record, args, kwargs)
+        with recording.unobserved():  # Ascend lets torch do this
+            result = _allowing_empties(name, in_torch, record, args, kwargs)
     except _REFUSALS as refusal:
         if not _is_writer(name):
             return _as_constants(_by_torch(value, refusal))
         result = args[0]
         updated = LazyValue(_updated, in_torch, *given, **keywords)
         sharing.written(_as_constants(_by_torch(updated, refusal)), result)
-    finally:
-        recorder.observer = observer
     if state.unrepeatable != count:
         return result
     if _is_writer(name):

@@ -30,7 +30,7 @@ def as_tensor(value: Any) -> Any:
         return type(value)(map(as_tensor, value))
     if not is_element(value):
         return value
-    note_extension("an element as a tensor", "Slice it, as in `t[i:i + 1]`")
+    note_extension("element_as_tensor")
     number = value.as_number() if hasattr(type(value), "as_number") else value
     result = without_axes(Tensor.of(tiles.fill(number, value.dtype_in_torch, (1,))))
     result.declared.is_torchs = True

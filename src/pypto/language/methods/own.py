@@ -168,7 +168,7 @@ class TopK(list[Tensor]):
     def __getattr__(self, name: str) -> Tensor:
         if name not in ("values", "indices"):
             raise AttributeError(f"the result of topk has `values` and `indices`, but no {name!r}")
-        recording.note_extension(f"`.{name}` of the result of topk", "Unpack the list, or index it")
+        recording.note_extension("topk_field", name)
         return self[name == "indices"]
 
 

@@ -29,7 +29,7 @@ from pypto.language.ops.operands import is_number, is_run_time
 from pypto.language.scalars.kinds import RunTimeNumber
 from pypto.language.tensor import known
 from pypto.language.tensor.declaration import ZeroDim
-from pypto.language.tensor.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor, note_if_made_by_torch
 from pypto.language.torch_spellings.arguments import AnyFunction, Arguments, bind, mismatch, signature_of, tensors_in
 from pypto.language.torch_spellings.empties import has_empty_axis
 from pypto.language.torch_spellings.factories import FACTORIES
@@ -91,6 +91,11 @@ class Method:
     def record_as_torchs(self, args: Sequence[Any], kwargs: Arguments) -> Any:
         """Records a call with an operand that is torch's own."""
         own, spelling = self.own, self.spelling
+        if recording.current().observer:
+            note_if_made_by_torch(args)
+            if spelling and own and _is_for(own, args, kwargs):  # Ascend lacks that operand, and not the method
+                with recording.unobserved():
+                    return self.record_as_torchs(args, kwargs)
         if own and own.as_torchs:
             return own.as_torchs(*args, **kwargs)
         is_tile = own and self.name == "view" and _is_for(own, args, kwargs)  # torch's would take the two lists too

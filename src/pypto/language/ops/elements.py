@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from pypto.error import type_error, value_error
-from pypto.ir.dtype import INT4, INT8
+from pypto.ir.dtype import INT4, INT8, INT32
 from pypto.ir.expr import ONE, ZERO, as_exprs, product
 from pypto.ir.nodes import Index
 from pypto.language import tiles
@@ -27,8 +27,10 @@ def element(tensor: Tensor, index: Index, is_detached: bool = False) -> Symbolic
 
 def _number_at(tensor: Tensor, index: Index, is_detached: bool) -> SymbolicScalar | floats.SymbolicFloat:
     if ANY.of(tensor, "a tensor whose element is read") in tiles.WHOLE_NUMBERS:
+        if len(index) > 4 or (tensor.contents.is_local and tensor.dtype is not INT32):
+            note_extension("local_element")
         return SymbolicScalar.of(tensor.storage.element(index), concrete=False)
-    note_extension(f"an element of {tensor.dtype.label} read as a scalar", "Slice it, as in `t[i:i + 1]`")
+    note_extension("float_element", tensor.dtype.label)
     tile = tensor.storage.load((1,), (ONE,), index)
     tile = tiles.detach(tile) if is_detached else tile
     return floats.scalar_in(tiles.cast(tile, INT8) if tile.dtype is INT4 else tile)
@@ -39,7 +41,7 @@ def only_element(tensor: Tensor) -> SymbolicScalar | floats.SymbolicFloat:
     shape = tensor.storage.shape
     if shape != (ONE,) * len(shape):
         value_error(f"only a tensor of one element is a scalar, and this has shape {tensor.shape}. Index or reduce it")
-    note_extension("a tensor as a scalar", "Read an element of an integer tensor, as in `t[0]`")
+    note_extension("tensor_as_scalar")
     return element(tensor, (ZERO,) * len(shape), is_detached=True)
 
 
@@ -47,7 +49,7 @@ def set_element(tensor: Tensor, index: Index, value: Any) -> None:
     """Stores a scalar, or a tensor of one element, at `index`."""
     dtype, shape = ANY.of(tensor, "a tensor whose element is set"), (1,) * len(index)
     if isinstance(value, Tensor) and math.prod(tile_shape(value.storage.shape, value.name)) == 1:
-        note_extension("a tensor stored to one element", "Store to a slice, as in `t[i:i + 1] = ...`")
+        note_extension("tensor_to_element")
         ANY.shared_by(tensor, value)
         tile = rounded(value)
         tensor.contents.store(index, tiles.reshape(tile, shape, (*as_exprs(shape[1:]), product(tile.valid))))
@@ -59,6 +61,6 @@ def set_element(tensor: Tensor, index: Index, value: Any) -> None:
     given = value if is_native else scalar_operand(value)
     if dtype.is_int and is_float(given):
         type_error(f"the tensor is {dtype.label} and the scalar is a float. Convert it with `int(...)`")
-    if not dtype.is_int:
-        note_extension(f"a scalar stored to an element of {dtype.label}", "Store a pypto.full to a slice")
+    if dtype is not INT32:
+        note_extension("stored_element", dtype.label)
     tensor.contents.store(index, tiles.fill(given, dtype, shape))

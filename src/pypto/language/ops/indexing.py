@@ -69,7 +69,10 @@ def _ends_for(parts: Sequence[Part], tensor: Tensor) -> ir.Index:
         return tensor.storage.shape
     counted = [axis for part, axis in with_axes(parts) if may_count_back(part) and not isinstance(part, Tile | Pick)]
     tile = _held_tile(tensor) if counted else None
-    return padding.unbroken(tile, counted).valid if tile else data_ends(tensor)
+    ends = padding.unbroken(tile, counted).valid if tile else data_ends(tensor)
+    if any(ends[axis] != tensor.storage.shape[axis] for axis in counted):
+        note_extension("negative_position")
+    return ends
 
 
 def _held_tile(tensor: Tensor) -> Tile | None:
@@ -103,6 +106,8 @@ def _span(part: Part, extent: Expr, end: Expr) -> Span:
         return Span(start, walk.length, False, walk.inside if end != extent else None)
     if not may_count_back(part):
         return Span(first, length, False)
+    if type(part.start) is int and extent.high < -part.start:
+        note_extension("start_before_axis")
     start, stop = (slice_bound(x, at, end, True) for x, at in ((part.start, ZERO), (part.stop, end)))
     return Span(start, length, False, fitted_length(ex.minimum(stop, end) - start, length))
 
@@ -150,7 +155,7 @@ def read(tensor: Tensor, key: object) -> Tensor | SymbolicScalar | floats.Symbol
 
 
 def _nothing(tensor: Tensor, sizes: Sequence[Size]) -> Tensor:
-    note_extension("a slice that selects nothing", "Leave out the work under an `if`")
+    note_extension("empty_slice")
     return empty_tensor(sizes, tensor.dtype)
 
 
@@ -184,7 +189,7 @@ def _read_selection(tensor: Tensor, selection: Selection) -> Tensor:
 
 def length(tensor: Tensor) -> Any:
     """Returns `len(tensor)`, which is a SymbolicScalar for a dynamic axis."""
-    note_extension("`len` of a tensor", "Use `t.shape[0]`")
+    note_extension("length")
     return tensor.shape[0] if tensor.shape else type_error("a Tensor that has no shape yet has no length")
 
 
@@ -196,7 +201,7 @@ def rows(tensor: Tensor) -> Iterator[Any]:
             f"`{tensor.name}` cannot be iterated over, since its length is not known while compiling. "
             "Take `t[i]` in `for i in pypto.loop(t.shape[0])`"
         )
-    note_extension("iterating over a tensor", "Take `t[i]` in a loop over `t.shape[0]`")
+    note_extension("iteration")
     if count > 1:
         require_whole(tensor, 0, "Take `t[i]` in `for i in pypto.loop(t.valid_shape[0])`")
     return (tensor[row] for row in range(count))
@@ -205,6 +210,7 @@ def rows(tensor: Tensor) -> Iterator[Any]:
 def write(tensor: Tensor, key: object, value: Any) -> None:
     """`tensor[key] = value`."""
     if _is_along_axis(key):
+        note_extension("scatter_by_slice")
         ops.scatter_(tensor, key.start, key.stop, value)
         return
     is_tensor = isinstance(value, Tensor)
@@ -220,12 +226,12 @@ def write(tensor: Tensor, key: object, value: Any) -> None:
         _write_box(tensor, parts, ends, value)
     elif is_tensor:
         if is_box(parts):
-            note_extension("a value without one axis for each slice", "Use pypto.reshape and pypto.expand_clone")
+            note_extension("stored_axes")
         _write_selection(tensor, Selection(parts, shape, shape, ends), rounded(value))
     elif hasattr(value, "__len__") or value is None:
         require_tensor(value, "a written value that is no number")
     else:
-        note_extension("a number written to a tensor's elements", "Write a tensor from pypto.full")
+        note_extension("stored_number")
         value = ops.operands.as_stored(value, tensor.dtype)
         if _is_all_colons(tensor, key) and tensor.storage.tile_type():
             tensor.move(ops.full(tile_shape(shape, tensor.name), value, tensor.dtype))
@@ -260,7 +266,7 @@ def _write_whole(tensor: Tensor, value: Tensor) -> None:
     if not is_stretched or not value.storage.is_static or any(a not in (ONE, b) and b.is_const for a, b in pairs):
         tensor.move(value)
         return
-    note_extension("a value that is broadcast to a whole tensor", "Use pypto.expand_clone")
+    note_extension("broadcast_move")
     tensor.contents.fill(value.contents, lambda: _broadcast_to_all(tensor, rounded(value), shape))
 
 
@@ -280,6 +286,8 @@ def _write_box(tensor: Tensor, parts: Sequence[Part], ends: ir.Index, source: Te
     shape = tensor.storage.shape
     _refuse_if_not_broadcast(parts, shape, source)
     _require_dynamic_lengths(parts, shape, tile_shape(source.storage.shape, source.name))
+    if current().observer and any(map(_stops_short, parts, shape)):
+        note_extension("store_to_prefix")
     corners = (slice(x.start, None) if isinstance(x, slice) else x for x in parts)
     spans = list(map(_span, corners, shape, ends))
     if any(span.is_scalar for span in spans):
@@ -288,6 +296,11 @@ def _write_box(tensor: Tensor, parts: Sequence[Part], ends: ir.Index, source: Te
         padded = tuple(1 if span.is_scalar else next(extents) for span in spans)
         source = Tensor.of(tiles.reshape(tile, padded, as_exprs(padded)))
     ops.assemble(source, [SymbolicScalar.of(span.start) for span in spans], tensor)
+
+
+def _stops_short(part: Part, extent: Expr) -> bool:
+    """Returns whether a part of a key is `:n`, for an `n` other than the axis's extent."""
+    return isinstance(part, slice) and part.start is None and slice_bound(part.stop, extent, extent, False) != extent
 
 
 def _require_dynamic_lengths(parts: Sequence[Part], shape: ir.Index, given: ir.Shape) -> None:

@@ -146,7 +146,7 @@ def scalar_operand(value: Any, what: str = "an operand that is not a tensor") ->
     if isinstance(value, NumberProxy):
         value = value.as_operand()
     elif is_run_time(value):
-        recording.note_extension("a run-time scalar as an operand", "Make a tensor of it with pypto.full")
+        recording.note_extension("scalar_operand")
         value = value.as_number() if isinstance(value, SymbolicScalar) else value
     return cast(Number, value) if is_run_time(value) else number(value, what)
 

@@ -27,7 +27,6 @@ from pypto.language.tensor.tensor import Tensor, ndim, require_tensor, rounded
 Part: TypeAlias = Any
 
 _LISTS = list, tuple, range, np.ndarray
-_BY_POSITIONS = "Use pypto.index_select or pypto.gather to read, and pypto.index_put_ to write"
 
 
 @dataclass
@@ -82,12 +81,12 @@ def parts_of(key: object, shape: Index) -> list[Part]:
 
 def _checked(part: object) -> Part:
     if part is None:
-        note_extension("None as an index", "Use pypto.unsqueeze")
+        note_extension("new_axis")
     elif isinstance(part, slice):
         if step_of(part) > 1:
-            note_extension("a slice with a step", "Use pypto.index_select or pypto.gathermask")
+            note_extension("step")
     elif isinstance(part, _LISTS):
-        note_extension("a list as an index", _BY_POSITIONS)
+        note_extension("list_index")
     elif part is not ... and (isinstance(part, bool | float | str) or not is_scalar(part)):
         return _index_tile(part)
     return part
@@ -101,7 +100,7 @@ def _index_tile(index: Any) -> Tile | Pick:
         type_error("PyTorch takes a UINT8 index for a mask. For positions, use `pypto.cast(index, pypto.DT_INT32)`")
     if not dtype.is_int and dtype is not BOOL:
         type_error(f"an index must hold integers, not {dtype.label}. Use `pypto.cast(index, pypto.DT_INT32)`")
-    note_extension("a tensor as an index", "Use pypto.where" if dtype is BOOL else _BY_POSITIONS)
+    note_extension("mask_index" if dtype is BOOL else "tensor_index")
     return rounded(index) if ndim(index) else Pick(rounded(index))
 
 

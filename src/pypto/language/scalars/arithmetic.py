@@ -275,7 +275,7 @@ def extension(symbol: str, compute: Callable[[Expr, Expr], Expr], a: Integer, b:
     """Applies an operator of Python's that Ascend PyPTO lacks."""
     if a.real or b.real:
         type_error(f"`{symbol}` takes integers here, and `/` has made a float. Divide with `//`")
-    recording.note_extension(f"`{symbol}` on a SymbolicScalar", "Write it with `*`, `//` and `%`, or on tensors")
+    recording.note_extension("scalar_operator", symbol)
     value = compute(*(each.agreed(f"an operand of `{symbol}`", as_position=False) for each in (a, b)))
     return Integer.of(recording.current().scalars.bounded(value), a.is_concrete and b.is_concrete)
 

@@ -82,7 +82,7 @@ class SymbolicScalar(RunTimeNumber):
     one that Python would give otherwise is refused, except that `/` gives Python's float wherever a float can stand.
     """
 
-    loop_ends: tuple[Expr, Expr] | None = None  # of a loop's index: whether it is the first, and the last
+    loop_ends: tuple[Expr, Expr, int] | None = None  # of a loop's index: is it the first, the last; the loop's depth
     last_use = 0  # by the recorder's clock
     _label: str | None = None
     _spelling: Spelling | None = None
@@ -149,7 +149,7 @@ class SymbolicScalar(RunTimeNumber):
     def _beside_floats(self) -> Any:
         if self.is_concrete() and not self.is_quotient:  # Ascend PyPTO turns a named one into an int
             return int(self)
-        recording.note_extension("a SymbolicScalar in arithmetic with a float", "Make a tensor of it with pypto.full")
+        recording.note_extension("scalar_with_float")
         return self.as_number() if self.is_quotient else floats.SymbolicFloat.of(self).like_result_of(self)
 
     def in_python(self) -> Any:
@@ -198,7 +198,7 @@ class SymbolicScalar(RunTimeNumber):
         if self.is_concrete() or self.is_quotient:
             return self._beside_floats() ** exponent
         if isinstance(exponent, int) and exponent >= 0:
-            recording.note_extension("`**` on a SymbolicScalar", "Multiply it by itself")
+            recording.note_extension("scalar_operator", "**")
             return _computed(f"({{}}**{exponent})", lambda base: arithmetic.power(base, int(exponent)), self)
         is_float = isinstance(exponent, int | float | np.floating) or is_quotient(exponent)
         return self._beside_floats() ** exponent if is_float else self._power(exponent)
@@ -213,7 +213,7 @@ class SymbolicScalar(RunTimeNumber):
         return _applied("(0-{})", "neg", self).like_result_of(self)
 
     def __abs__(self) -> SymbolicScalar:
-        recording.note_extension("`abs` of a SymbolicScalar", "Write `pypto.max(n, -n)`")
+        recording.note_extension("scalar_abs")
         return _applied("abs({})", "abs", self).like_result_of(self)
 
     def __invert__(self) -> SymbolicScalar:
@@ -224,7 +224,7 @@ class SymbolicScalar(RunTimeNumber):
             return self
         if not real.fraction or self.is_concrete():
             return rounding(self.as_number())
-        recording.note_extension(f"`{rounding.__name__}` of a quotient", "Use `//` or pypto.ceildiv")
+        recording.note_extension("rounded_quotient", rounding.__name__)
         return SymbolicScalar.holding(arithmetic.rounded(real.fraction, in_integers))
 
     def __floor__(self) -> Any:

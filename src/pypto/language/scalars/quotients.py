@@ -104,7 +104,10 @@ class Real:
         truncations, quotients = _truncations(), frozenset(each.truncated for each in self.quotients)
         if not quotients.isdisjoint(truncations.seen):
             return ONE
-        return ZERO if so_far else truncations.flag(quotients)
+        if so_far:
+            return ZERO
+        recording.note_extension("float_quotient")
+        return truncations.flag(quotients)
 
 
 def _operand(operand: Real | Expr | RunTimeNumber) -> Evaluated:

@@ -80,7 +80,7 @@ def as_ours(value: T) -> T | DataType:
     """Returns PyPTO's dtype for one of torch's, and any other value as it is."""
     if not isinstance(value, torch.dtype):
         return value
-    note_extension("torch's dtypes", f"Write pypto.{dtype_from(value).name}")
+    note_extension("torch_dtype")
     return dtype_from(value)
 
 

@@ -11,7 +11,7 @@ from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr, as_exprs
 from pypto.ir.nodes import Index, Shape, Tile
 from pypto.language import tiles
-from pypto.language.recording import warn
+from pypto.language.recording import note_extension, warn
 from pypto.language.tensor.margins import Margins
 from pypto.language.tensor.storage import Memory, Storage
 from pypto.language.tensor.variable import Variable
@@ -63,6 +63,7 @@ class Resized(Storage):
     def warn_once(self) -> None:
         if not self._has_warned:
             self._has_warned = True
+            note_extension("resizing_move")
             warn(
                 f"a value of shape {list(self.shape)} is moved into `{self.name}`, of shape {list(self.memory.shape)}. "
                 f"Only what fits is written, and `{self.name}` then reads as that value. Write a slice, as in "

@@ -37,7 +37,7 @@ class Rank(int):
     in_torch: int
 
     def __call__(self) -> int:
-        recording.note_extension("a call of `Tensor.dim`", "Leave out the parentheses")
+        recording.note_extension("dim_call")
         return self.in_torch
 
 
@@ -166,6 +166,8 @@ class Tensor(TensorObject):
         if not isinstance(other, Tensor):
             type_error(f"only a Tensor can be moved into a tensor, not {type(other).__name__}. Try pypto.full")
         if other is not self:
+            if (recorder := recording.active()) and recorder.observer:
+                recorder.observer.note_move(other, self)
             self.contents.move(other.contents)
 
     def __bool__(self) -> NoReturn:
@@ -229,7 +231,7 @@ def note_if_made_by_torch(value: object) -> None:
     """Has a check for Ascend report an operand such as `torch.ones(4)`, which Ascend lets only Python read."""
     for each in value if isinstance(value, list | tuple) else [value]:
         if isinstance(each, Tensor) and each.declared.known:
-            recording.note_extension("a tensor that torch makes", "Make it with pypto.full, zeros, ones or arange")
+            recording.note_extension("torch_factory")
 
 
 def zero_dim_of(tensor: Tensor) -> ZeroDim:

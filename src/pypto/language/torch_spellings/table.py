@@ -113,8 +113,7 @@ class TorchSpelling:
         refuse_torch_tensors([*args, *kwargs.values()])
         out, inplace, kwargs = kwargs.get("out"), kwargs.get("inplace"), _own_keywords(kwargs)
         self._check(what, args, kwargs, out)
-        own = f"pypto.{self.name}" if self.name in vars(ops)["__all__"] else "PyPTO's own operations"
-        with recording.as_extension(what, f"Write it with {own}, on operands of one dtype"), recording.in_operator():
+        with recording.as_extension(what, self.name), recording.in_operator():
             try:
                 result = self._result(args, kwargs, args[0] if inplace else out)
             except (PyptoError, NotStaticError):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from pypto.error import runtime_error
 from pypto.ir import nodes as ir
 from pypto.ir.expr import HIGHEST, LOWEST, Expr
-from pypto.language.recording import tensor_numbers
+from pypto.language.recording import note_extension, tensor_numbers
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import are_same, is_quotient, is_scalar, is_symbolic
@@ -95,6 +95,7 @@ class LoopBody:
             self._initial[place] = snapshot(initial)
         at_header = initial
         if fact.leaves:
+            note_extension("carried_name", place)
             trace.tracer.guard_contents(value if structure(value) else None)
             carried = LoopCarried(trace, place, region, self._initial.pop(place), fact, self._count_iteration())
             self._carried[place], at_header = carried, carried.at_header

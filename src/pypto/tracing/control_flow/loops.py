@@ -83,7 +83,7 @@ def repetitions(stop: Mention) -> Iterator[object]:
     (flag,) = Places.named_in(stop).values()
     while not is_symbolic(flag.get()):
         yield None
-    note_extension("a `while` that ends on a run-time value", "Use a pypto.loop, with the work under an `if`")
+    note_extension("run_time_while")
     yield from loop(ir.ENDLESS)
 
 
@@ -94,7 +94,10 @@ def is_loop_begin(scalar: SymInt) -> SymbolicScalar:
 
 def is_loop_end(scalar: SymInt) -> SymbolicScalar:
     """Whether the loop that gave this index is in its last iteration."""
-    return SymbolicScalar.of(_ends(scalar)[1], concrete=False)
+    _, is_last, depth = _ends(scalar)
+    if depth < _depth():
+        note_extension("outer_loop_end")
+    return SymbolicScalar.of(is_last, concrete=False)
 
 
 class Condition(SymbolicScalar):
@@ -154,11 +157,15 @@ def _trips(start: Expr, stop: Expr, step: Expr) -> Expr:
 
 def _index(name: str, value: Expr, is_first: Expr, is_last: Expr) -> SymbolicScalar:
     index = SymbolicScalar.of(value, concrete=False, name=str(name or "i"))
-    index.loop_ends = is_first, is_last
+    index.loop_ends = is_first, is_last, _depth()
     return index
 
 
-def _ends(index: SymInt) -> tuple[Expr, Expr]:
+def _depth() -> int:
+    return sum(region.kind in ("loop", "once") for region in require_kernel("a loop's index").region.outward())
+
+
+def _ends(index: SymInt) -> tuple[Expr, Expr, int]:
     ends = index.loop_ends if isinstance(index, SymbolicScalar) else None
     return ends or value_error(f"`{index}` is not a loop index: pass the very variable of a `for ... in pypto.loop`")
 

@@ -109,7 +109,7 @@ class Merge:
         trace, values = self._trace, [value for _, value in arrivals]
         if self._condition is None or not all(end.is_inlined for end in self._ends):
             return self._filled(FloatPhi(trace, self._place), arrivals)
-        note_extension("a float that depends on the path taken", "Keep it in a tensor")
+        note_extension("merged_float")
         is_taken = tiles.apply("ne", tiles.position(self._condition, (1,)), 0)
         chosen = tiles.apply("where", is_taken, *(SymbolicFloat.of(values[n]).tile() for n in (0, -1)))
         return SymbolicFloat(chosen).like_result_of(*values)

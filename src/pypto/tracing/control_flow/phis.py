@@ -147,7 +147,7 @@ class FloatPhi(Phi):
         self._trace.emit(ir.Move(self._buffer, SymbolicFloat.of(leaf).tile()))
 
     def get(self, iteration: Expr | None) -> SymbolicFloat:
-        note_extension("a float that depends on the path taken", "Keep it in a tensor")
+        note_extension("merged_float")
         return self.load().like_result_of(*self._puts)
 
     def load(self) -> SymbolicFloat:

@@ -79,7 +79,7 @@ def record_raise(trace: Trace, error: BaseException, unless: Expr) -> None:
     is_plain = kind.__str__ in (BaseException.__str__, KeyError.__str__)
     name = [] if kind in CHECK_ERRORS.values() else [f"{kind.__name__}: "]
     with trace.locator.at(loc or trace.here()):
-        recording.note_extension("`assert` or `raise` that depends on a run-time value", "Check it on the host")
+        recording.note_extension("run_time_check")
         checks.require(unless, raised, *name, *message_of(*(error.args if is_plain else [error])))
 
 

@@ -181,7 +181,7 @@ def require(test: object, error: type[Exception], message: object) -> bool:
     """Records a check if `test` is known only at run time, and otherwise returns it. `message` may be a function."""
     if not is_symbolic(test := as_condition(test)):
         return bool(test)
-    note_extension("a check of a run-time value", "Check it on the host")
+    note_extension("run_time_check")
     checks.require(to_expr(test != 0), error, *message_of(message() if callable(message) else message))
     return True
 
@@ -195,6 +195,7 @@ def conditional(test: object, rebinds: Mention, uses: Mention) -> PlainIf | Symb
     """Begins an `if` statement. `rebinds` has the names that it may rebind, and `uses` all that it mentions."""
     if trace := active():
         if is_symbolic(test := as_condition(test)):
+            note_extension("branch_in_helper")
             return SymbolicIf(trace, test, Places.named_in(rebinds), uses)
         trace.state(Decisions).count += 1
     return PlainIf(bool(test))
@@ -283,8 +284,7 @@ class ForStatement(LoopWatcher):
     def jumping(self) -> None:
         """Notes a `break`, `continue` or `return`."""
         if self._trace and self._trace.region is not self._outside:
-            remedy = "Put the remaining work under an `if`"
-            note_extension("`break`, `continue` or `return` out of a run-time loop or branch", remedy)
+            note_extension("jump")
 
     def at_header(self, body: Region) -> None:
         assert self._trace
@@ -352,8 +352,15 @@ def identical(a: Any, b: Any) -> Any:
     return False
 
 
+def _noted(operand: Any) -> Any:
+    """Returns an operand of `and`, `or`, `not` or `p if c else q`. Ascend misreads a symbolic one."""
+    if is_symbolic(operand):
+        note_extension("symbolic_logic")
+    return operand
+
+
 def negate(value: Any) -> Any:
-    return value == 0 if is_symbolic(value := as_condition(value)) else not value
+    return _noted(value) == 0 if is_symbolic(value := as_condition(value)) else not value
 
 
 def fails(test: Any) -> Any:
@@ -365,7 +372,7 @@ def fails(test: Any) -> Any:
 def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
     """Returns `then() if test else otherwise()`."""
     _pypto_result = UNBOUND  # the name is `RESULT`
-    statement = conditional(test, lambda: _pypto_result, lambda: (then, otherwise))
+    statement = conditional(_noted(test), lambda: _pypto_result, lambda: (then, otherwise))
     if statement.then():
         with statement:
             _pypto_result = then()
@@ -379,12 +386,12 @@ def choose(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> 
 def both(first: Any, second: Callable[[], Any]) -> Any:
     first, second = _as_scalars(first, second)
     is_zero = is_symbolic(first) and not ((trace := active()) and first in trace.optionals)
-    return choose(first, second, lambda: 0 if is_zero else first)
+    return _noted(choose(first, second, lambda: 0 if is_zero else first))
 
 
 def either(first: Any, second: Callable[[], Any]) -> Any:
     first, second = _as_scalars(first, second)
-    return choose(first, lambda: first, second)
+    return _noted(choose(first, lambda: first, second))
 
 
 def _as_scalars(first: Any, second: Callable[[], Any]) -> tuple[Any, Callable[[], Any]]:

@@ -72,8 +72,11 @@ def _name(name: Any) -> str:
 def attribute(owner: Any, name: Any, is_lookup: bool = False) -> Any:
     """Returns `owner.name`. With `is_lookup`, the caller allows for its being missing."""
     name = _name(name)
-    if name == "shape" and isinstance(owner, Tensor) and active():
-        return shape_for_programs(present(owner))
+    if isinstance(owner, Tensor) and (trace := active()):
+        if trace.observer:
+            trace.observer.note_attribute(owner, name)
+        if name == "shape":
+            return shape_for_programs(present(owner))
     if isinstance(owner, DataType) and not hasattr(owner, name):
         owner = TORCH_DTYPES.get(owner, owner)  # for `is_floating_point` and its like
     if owner is _PYPTO or is_atom(type(owner)) or not (trace := active()):

@@ -54,7 +54,7 @@ def contains(key: Any, container: Any) -> Any:
         container = container.flatten().tolist()
     if not isinstance(container, (*_SEQUENCES, Set, Mapping)):
         return key in container
-    note_extension("`in` with a run-time number", "Compare with each value, and join the results with `|`")
+    note_extension("membership")
     return functools.reduce(integers.max, (equal(key, each) for each in container), SymbolicScalar(0)) != 0
 
 

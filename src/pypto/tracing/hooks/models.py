@@ -278,7 +278,7 @@ def _search(builtin: object, items: Any, /) -> Any:
         return bool(hits) == wanted
     if has_effects():
         runtime_error("`any` and `all` cannot stop at run time, and a later item changes something. Write a `for`")
-    note_extension("`any` or `all` of run-time values", "Join them with `|` or `&`")
+    note_extension("any_or_all")
     return functools.reduce(integers.max, hits) == int(wanted)
 
 

@@ -34,7 +34,7 @@ def call(_: object, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> An
     """Models `Module.__call__`."""
     trace = active()
     assert trace
-    note_extension("a call of a torch module", "Pass its weights as tensors, and compute with PyPTO's operations")
+    note_extension("module")
     trace.state(CalledModules).any = True
     if reads_of(trace).is_tracked(module):
         reads_of(trace).note(module, ("type", None), partial(type, module), type(module))

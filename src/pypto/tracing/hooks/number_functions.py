@@ -61,7 +61,7 @@ def replacement(target: object, arguments: Sequence[object]) -> Callable[..., An
     if has_tensor and is_torchs and any(isinstance(each, RunTimeNumber | NumberProxy) for each in arguments):
         return lambda *args, **kwargs: torch_function(Tensor, cast(Any, target), (), args, kwargs)  # past its parser
     if id(target) in _NUMPYS and len(arguments) == 1 and floats.is_run_time(arguments[0]):
-        note_extension("NumPy on a run-time number", "Compute it with tensors")
+        note_extension("scalar_function", f"numpy.{getattr(target, '__name__', '')}")
         return _NUMPYS[id(target)]
     if (version := _BY_IDENTITY.get(id(target))) is None or not any(map(_is_unknown, arguments)):
         return None
@@ -69,7 +69,7 @@ def replacement(target: object, arguments: Sequence[object]) -> Callable[..., An
         return None  # in PyPTO these ask for the value while compiling
     if any(isinstance(each, Tensor) and any(size != 1 for size in each.shape) for each in arguments):
         return None  # Python's error then gets the remedy for tensors
-    note_extension(f"`{getattr(target, '__name__', '')}` of a run-time value", "Compute it with tensors")
+    note_extension("scalar_function", getattr(target, "__name__", ""))
     return lambda *given: version(*(x.item() if isinstance(x, Tensor | SymbolicFloat) else x for x in given))
 
 

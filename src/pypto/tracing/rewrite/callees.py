@@ -41,7 +41,7 @@ def rewritten(function: types.FunctionType, outputs: frozenset[str] | None = Non
     """Returns a function's rewritten code. With `outputs`, even an empty set, that begins by calling its `Entry`."""
     original = function.__code__
     if (key := (id(original), outputs)) not in _rewritten:
-        tree, outline = source.find(original, function.__globals__), Outline([], [], {})
+        tree, outline = source.find(original, function.__globals__), Outline([], {})
         if isinstance(tree, ast.FunctionDef):
             outline = Outline.of(tree)
         tree = tree and AccessRewriter().visit(tree)

@@ -91,20 +91,17 @@ def targets_of(statement: ast.stmt) -> list[ast.Name]:
 
 
 class Outline(NamedTuple):
-    """The `return` statements of a function, and its assignments to its parameters."""
+    """What a function returns, and its assignments to its parameters."""
 
-    early_returns: list[ast.Return]
     returned: list[ast.expr]  # by the last statement
     rebound: dict[str, int]  # the first line that assigns to each parameter's name
 
     @classmethod
     def of(cls, function: ast.FunctionDef) -> Outline:
         parameters = {each.arg for each in function.args.posonlyargs + function.args.args}
-        outline, last = cls([], [], {}), function.body[-1]
+        outline, last = cls([], {}), function.body[-1]
         for node in own_statements(function.body):
-            if isinstance(node, ast.Return) and node is not last:
-                outline.early_returns.append(node)
-            elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
+            if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
                 for name in bound_names(node.targets if isinstance(node, ast.Assign) else [node.target]):
                     if name in parameters:
                         outline.rebound.setdefault(name, node.lineno)
