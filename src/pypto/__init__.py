@@ -1,4 +1,7 @@
-"""OpenPTO: an independent compiler for PyPTO tensor kernels. This module gathers the public names."""
+"""OpenPTO: an independent compiler for PyPTO tensor kernels. This module gathers the public names.
+
+Type checkers read `__init__.pyi` in its place, which `tools/write_stubs.py` writes from it.
+"""
 
 import sys as _sys
 import warnings as _warnings
@@ -23,6 +26,8 @@ from pypto.runtime.matmul import matmul as _matmul
 from pypto.tools.printing import debug_print
 from pypto.tools.profiling import Profile as profile
 from pypto.tracing.control_flow.loops import cond, is_loop_begin, is_loop_end, loop, loop_unroll
+
+__version__ = "0.1.0"
 
 tensor, element, symbolic_scalar = Tensor, Element, SymbolicScalar
 

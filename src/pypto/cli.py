@@ -19,6 +19,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
+import pypto
 from pypto.backends import disk_cache
 from pypto.backends.cpu.processor import NAMED, host
 from pypto.checker import switch
@@ -81,7 +82,7 @@ def _existing(name: str) -> str:
 def _info(_: argparse.Namespace) -> int:
     processor, chosen = host(), os.environ.get(BACKEND_VARIABLE) or "cpu"
     facts = {
-        "openpto": importlib.metadata.version("openpto"),
+        "openpto": pypto.__version__,
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in ("torch", "numpy", "llvmlite")},
         "llvm": ".".join(map(str, llvm.llvm_version_info)),

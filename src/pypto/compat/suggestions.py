@@ -56,7 +56,7 @@ def explain_missing_names(module: ModuleType, served: Iterable[ModuleType], hidd
         is_import = caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]
         raise ImportError(message, name=module.__name__) if is_import else AttributeError(message)
 
-    vars(module)["__getattr__"] = look_up
+    vars(module).update(__getattr__=look_up, __dir__=lambda: [*vars(module).keys() | hidden.keys()])
 
 
 class MissingModules:

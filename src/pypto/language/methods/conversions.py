@@ -63,7 +63,7 @@ def _if_known(convert: Callable[..., Any], otherwise: Callable[..., Any]) -> Cal
 
 
 def _is_on(kind: str) -> property:
-    return property(lambda self: getattr(self.device, "type", None) == kind)
+    return property(lambda self: getattr(self.device, "type", None) == kind, doc=f"Whether the device is `{kind}`.")
 
 
 def _moved_to(kind: str) -> Callable[..., Any]:
@@ -72,6 +72,7 @@ def _moved_to(kind: str) -> Callable[..., Any]:
             runtime_error(f"`{kind}()` would move a tensor, and a kernel's tensors are all where it runs. Leave it out")
         return self
 
+    method.__doc__ = f"This tensor itself. The kernel must run on `{kind}`."
     return method
 
 

@@ -226,6 +226,11 @@ def _missing(tensor: Tensor, name: str) -> Any:
     raise AttributeError(f"a pypto.Tensor has no attribute {name!r}{remedy}", name=name, obj=tensor)
 
 
+def _names(tensor: Tensor) -> set[str]:
+    """Returns what completion offers: the attributes, and the methods of torch's that `_missing` serves."""
+    return {*object.__dir__(tensor), *filter(has_method, dir(torch.Tensor))}
+
+
 def _dispatched(tensor: Tensor, name: str) -> Any:
     """Returns a bound method of torch's that has no spelling, or the value of such a property."""
     is_method = callable(getattr(torch.Tensor, name))
@@ -274,8 +279,8 @@ def install() -> None:
     """Gives `Tensor` the table. Its class cannot name the operations, which are built on it."""
     attributes: dict[str, object] = {name: method.as_attribute() for name, method in METHODS.items()}
     attributes |= {name: _unassignable(name) for name in ("grad", "requires_grad")}
-    attributes["data"] = property(lambda self: self.detach(), _assign_data)
-    attributes |= {"__getattr__": _missing, "__torch_function__": classmethod(torch_function)}
+    attributes["data"] = property(lambda self: self.detach(), _assign_data, doc="As `detach()`.")
+    attributes |= {"__getattr__": _missing, "__dir__": _names, "__torch_function__": classmethod(torch_function)}
     for name, member in (attributes | conversions.PLACEMENT | conversions.PROTOCOLS).items():
         setattr(Tensor, name, member)
     setattr(RunTimeNumber, "__getattr__", elements.attribute)  # noqa: B010

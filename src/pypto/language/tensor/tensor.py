@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from pypto.error import type_error
@@ -27,8 +28,8 @@ _FIELD_KINDS: dict[str, type | tuple[type, ...]] = {
 }
 
 
-def _declared(field: str) -> Any:
-    return property(lambda self: getattr(self.declared, field), lambda self, new: setattr(self.declared, field, new))
+def _declared(field: str, doc: str) -> Any:
+    return property(attrgetter(f"declared.{field}"), lambda self, new: setattr(self.declared, field, new), doc=doc)
 
 
 class Rank(int):
@@ -44,9 +45,9 @@ class Rank(int):
 class Tensor(TensorObject):
     """A tensor variable. In a signature it describes an argument; in a kernel it declares an unwritten local."""
 
-    name: str = _declared("name")
-    data_ptr: int | None = _declared("data_ptr")
-    ori_shape: Sequence[int] | None = _declared("ori_shape")
+    name: str = _declared("name", "The name in listings and messages.")
+    data_ptr: int | None = _declared("data_ptr", "The address of the torch tensor that `from_torch` was given.")
+    ori_shape: Sequence[int] | None = _declared("ori_shape", "The shape of the tensor that `from_torch` was given.")
 
     def __init__(
         self,
@@ -77,6 +78,7 @@ class Tensor(TensorObject):
 
     @classmethod
     def holding(cls, storage: Storage, format: TileOpFormat | None = None) -> Self:
+        """Returns a new tensor whose contents are `storage`."""
         tensor = cls(name=storage.name, format=format)
         tensor.contents.storage = storage
         return tensor
@@ -131,20 +133,24 @@ class Tensor(TensorObject):
 
     @property
     def dim(self) -> int:
+        """The number of axes. It can also be called, as in PyTorch."""
         rank = Rank(len(self.shape))
         rank.in_torch = ndim(self)
         return rank
 
     @property
     def dtype(self) -> DataType:
+        """The type of the elements. It compares equal to torch's dtype for them."""
         storage = self._typed_by()
         return storage.dtype if storage and not self.is_empty() else self.declared.dtype or FP32
 
     @property
     def format(self) -> TileOpFormat:
+        """The layout that the tensor has on Ascend."""
         return self.declared.format or TileOpFormat.TILEOP_ND
 
     def as_position(self) -> object:
+        """Returns the element of an integer tensor with no axes, which may be an index, or else this tensor."""
         return self.item() if zero_dim_of(self) is ZeroDim.IN_METHODS_TOO and self.dtype.is_int else self
 
     def is_empty(self) -> bool:
@@ -156,9 +162,11 @@ class Tensor(TensorObject):
         return Tensor(self.shape, self.dtype, name, self.format)
 
     def set_cache_policy(self, policy: CachePolicy, value: bool) -> None:
+        """Keeps a hint for Ascend's caches, which changes nothing here."""
         self._policies[policy] = bool(value)
 
     def get_cache_policy(self, policy: CachePolicy) -> bool:
+        """Returns what `set_cache_policy` was given."""
         return self._policies.get(policy, False)
 
     def move(self, other: Tensor) -> None:
@@ -190,7 +198,7 @@ class Tensor(TensorObject):
 
     __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
 
-    if TYPE_CHECKING:  # what a type checker must know of the table of methods
+    if TYPE_CHECKING:  # what our own code uses of the table of methods. Users' checkers read `_typing.pyi`
 
         def _binary(self, other: Any) -> Tensor: ...
         def __neg__(self) -> Tensor: ...
