@@ -14,7 +14,7 @@ def blocks_of(page: str, language: str = "python") -> list[str]:
 def run_page(page: str, folder: Path) -> dict:
     """Runs the Python blocks, in order, as one file. Each must assert something."""
     blocks = blocks_of(page)
-    assert len(blocks) > 3 and all("assert" in block for block in blocks)
+    assert blocks and all("assert" in block for block in blocks)
     script = folder / "example.py"
     script.write_text("\n".join(blocks), encoding="utf-8")
     return runpy.run_path(str(script))

@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation, from IR to IR. `docs/gradients.md` explains it."""
+"""Reverse-mode differentiation, from IR to IR. `docs/architecture.md` explains it."""
 
 from pypto.gradients.reverse import Derivative, differentiate
 
