@@ -2,14 +2,14 @@
 
     python -m benchmarks.gpu_stats [--module hard_workloads] [--arch 90] [NAME...]
 
-The backend's own host code runs, but each launch only compiles, so nothing here says that the results are right.
+The backend's own host code runs, and loads its kernels on the simulated GPU, but launches none. So nothing here
+says that the results are right.
 Barriers (`tl.debug_barrier`) and global stores (`tl.store`) are counted in the source of the kernels that are launched.
 Registers, spills, shared memory and the grid are the largest over those kernels. A host loop or branch that depends on
 data sees zeros. To read the source, print `kernel.explain(*args, show="triton")`.
 """
 
 import argparse
-import contextlib
 import importlib
 import os
 import re
@@ -17,12 +17,9 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 import pypto
@@ -31,8 +28,10 @@ from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.styles import STYLES
 from benchmarks.varied_workloads import VARIED_WORKLOADS
 from benchmarks.workloads import WORKLOADS
-from pypto.backends.triton.compiler import compile_program
+from pypto.backends.triton import compiler
+from pypto.backends.triton.compiler import Invocation
 from pypto.ir.aliasing import disjoint
+from tools.simulated_gpu import driver
 
 PROCESSORS = 132
 LISTS = {
@@ -45,39 +44,25 @@ ROW = "{:<22}" + "{:>9}{:>7}{:>14}{:>9}{:>7}{:>13}{:>10}{:>8}{:>9}{:>10}{:>14}{:
 TITLES = "launches", "grid", "scratch B", "barriers", "stores", "tensor cores", "registers", "spill B", "shared B"
 
 
-def pretend_gpu(arch):
-    """Gives Triton all that it asks of a driver before it launches."""
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", arch, 32),
-    )
-    triton.runtime.driver.set_active(driver)
-
-
 def dry_run(kernel, tensors):
     """One call's launches, each as its source, grid and binary, and the bytes that the call allocates."""
     kernel.explain(*tensors, show="triton")  # traces, and runs nothing
     program = pypto.get_last_function().kernel.program
-    launches, allocated, run = [], [], triton.JITFunction.run
+    launches, allocated = [], []
 
-    def compile_only(function, *args, grid, warmup, **options):
-        launches.append((function.src, grid[0], run(function, *args, grid=grid, warmup=True, **options)))
+    class Unlaunched(Invocation):
+        def _allocate(self, key, size):
+            allocated.append(size)
+            return super()._allocate(key, size).zero_()
 
-    def allocate(size, *, dtype, device):
-        allocated.append(size * dtype.itemsize)
-        return torch.zeros(size, dtype=dtype)
+        def _start(self, kernel, programs, arguments):
+            launches.append((kernel.source, programs, self._functions[kernel]))
 
-    with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch("torch.empty", allocate),
-        mock.patch("torch.cuda.device", contextlib.nullcontext),
-        mock.patch("torch.cuda.get_device_properties", lambda _: SimpleNamespace(multi_processor_count=PROCESSORS)),
-    ):
-        executable = compile_program(program, disjoint(len(tensors)), torch.device("cuda"))
-        sizes = [tensors[number].shape[axis] for number, axis, _ in program.dynamic_axes]
-        if failed := executable(*(tensor.data_ptr() for tensor in tensors), *sizes):
-            raise MemoryError(f"could not allocate {failed:,} bytes")
+    executable = compiler.TritonExecutable(program, disjoint(len(tensors)), torch.device("cpu"))
+    executable.processors = PROCESSORS
+    sizes = [tensors[number].shape[axis] for number, axis, _ in program.dynamic_axes]
+    with mock.patch.object(compiler, "Invocation", Unlaunched):
+        executable(*(tensor.data_ptr() for tensor in tensors), *sizes)
     return launches, sum(allocated)
 
 
@@ -138,7 +123,7 @@ def main():
     parser.add_argument("--module", default="workloads", help="the module that lists them in WORKLOADS")
     parser.add_argument("--arch", type=int, default=90, help="the compute capability")
     arguments = parser.parse_args()
-    pretend_gpu(arguments.arch)
+    driver.install(arguments.arch)
     print(ROW.format("workload", *TITLES, "compile s", "widest load B", "async copies"))
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:  # so that every compilation is cold
         for workload in workloads_of(arguments.module):

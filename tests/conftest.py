@@ -31,7 +31,13 @@ def pytest_configure(config):
         os.environ["PYPTO_CACHE_DIR"] = folder.name
         os.environ["TRITON_CACHE_DIR"] = os.path.join(folder.name, "triton")
         compileall.compile_dir(Path(pypto.__file__).parent, quiet=2)  # for subprocesses that may write no bytecode
-    if config.getoption("triton"):
+    if arch := os.environ.get("SIMULATED_GPU"):  # under `python -m tools.simulated_gpu`, as are the workers
+        from tools.simulated_gpu import driver
+
+        driver.install(int(arch))
+        config.option.backends = "triton"
+        config.option.markexpr = "triton" if config.getoption("triton") else config.option.markexpr
+    elif config.getoption("triton"):
         os.environ.update(PYPTO_BACKEND="triton", TRITON_INTERPRET="1")
         config.option.backends, config.option.markexpr = "triton", "triton and not too_slow_for_triton"
     # A shell's `&` starts a program with Ctrl-C ignored, and the tests that send one would then never end.

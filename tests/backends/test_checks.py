@@ -1,5 +1,6 @@
 """The `Check` node, on every backend."""
 
+import os
 import pickle
 
 import pytest
@@ -15,6 +16,11 @@ from pypto.language.tensor.tensor import rounded
 pytestmark = pytest.mark.triton
 
 Vector, Rows = Tensor([DYNAMIC]), Tensor([DYNAMIC, STATIC])
+
+
+def shown(value):
+    """A GPU's assertion has a constant message."""
+    return r"\?" if "SIMULATED_GPU" in os.environ else value
 
 
 @pypto.jit
@@ -37,7 +43,7 @@ def test_a_scalar_check_raises_with_its_values_and_line(backend):
     out = torch.zeros(1)
     short_sum(torch.ones(8), out)
     with pytest.raises(
-        ValueError, match=r"ValueError: too long: 9 elements\n.*test_checks.py.*\n +checks.require"
+        ValueError, match=rf"ValueError: too long: {shown(9)} elements\n.*test_checks.py.*\n +checks.require"
     ) as e:
         short_sum(torch.ones(9), out)
     assert isinstance(e.value, PyptoRtError) and out.item() == 8
@@ -52,7 +58,7 @@ def test_a_check_of_a_tile_stops_the_launch(backend, rows, columns, bad):
     doubled_digits(x, out, last)
     assert out.eq(2).all() and last.item() == 1
     x[-1, -1], out[:], last[0] = bad, 0, 0
-    with pytest.raises(IndexError, match=f"no digit, from row {rows // 4 * 4}"):
+    with pytest.raises(IndexError, match=f"no digit, from row {shown(rows // 4 * 4)}"):
         doubled_digits(x, out, last)
     assert out[-1].eq(0).all() and last.item() == 0
 

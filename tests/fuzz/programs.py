@@ -86,7 +86,7 @@ def arguments(parameters, seed):
 @contextlib.contextmanager
 def varied_launches(seed):
     """Programs this small would each be one launch of one Triton program, with all its tiles whole in registers."""
-    from pypto.backends.triton import plan, residency, runs, sweeps
+    from pypto.backends.triton import compiler, plan, residency, runs, sweeps
 
     wide, heavy = [(1, 1), (1, 1 << 40), (1, 1 << 40), (1 << 14, 1 << 18)][seed // 2 % 4]
     elements, chunk = [(32, 4), (2048, 2048), (256, 16)][seed % 3]
@@ -94,6 +94,7 @@ def varied_launches(seed):
     with (
         mock.patch.multiple(plan, WIDE=wide, HEAVY=heavy),
         mock.patch.multiple(residency, ELEMENTS=elements, **narrow),
+        mock.patch.object(compiler, "MAX_GRID", 5 if seed % 5 < 3 else compiler.MAX_GRID),
         mock.patch.object(sweeps, "CHUNK", chunk),
         mock.patch.object(runs, "MAX_STAGES", 200 if seed % 11 else 0),
     ):

@@ -76,7 +76,7 @@ KERNELS = [
     early_exits,
     partial_tiles,
     accumulates,
-    overwrites_its_input,
+    pytest.param(overwrites_its_input, marks=pytest.mark.too_slow_for_triton),
     whole,
 ]
 

@@ -103,9 +103,9 @@ def _norms(x, w):
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (_attention, [(2, 4, 5, 8), (2, 2, 6, 8), (2, 2, 6, 8)]),
+        pytest.param(_attention, [(2, 4, 5, 8), (2, 2, 6, 8), (2, 2, 6, 8)], marks=pytest.mark.too_slow_for_triton),
         (_convolutions, [(2, 4, 9, 8), (6, 2, 3, 2), (6,)]),
-        (_pools, [(2, 3, 8, 7)]),
+        pytest.param(_pools, [(2, 3, 8, 7)], marks=pytest.mark.too_slow_for_triton),
         (_norms, [(3, 4, 4), (4,)]),
         (lambda v, g: torch._weight_norm(v, g, 2), [(3, 2, 4), (1, 1, 4)]),
         (lambda w: F.cross_entropy(F.embedding(torch.arange(6) % 4, w, 1), torch.arange(6) % 3), [(5, 3)]),

@@ -16,6 +16,7 @@ from benchmarks.styles import STYLES
 from benchmarks.workloads import WORKLOADS
 from pypto.backends.triton import cache
 from pypto.error import PyptoRtError, PyptoWarning
+from tools.simulated_gpu import driver
 
 BY_NAME = {each.name: each for each in gpu_workloads(512) + WORKLOADS + HARD_WORKLOADS + STYLES}
 COLUMNS = (*gpu_stats.TITLES, "seconds", "widest load", "async copies")
@@ -23,11 +24,11 @@ COLUMNS = (*gpu_stats.TITLES, "seconds", "widest load", "async copies")
 
 @pytest.fixture(autouse=True)
 def hopper():
-    gpu_stats.pretend_gpu(90)
+    driver.install(90)
 
 
 def statistics(name, arch=90):
-    gpu_stats.pretend_gpu(arch)
+    driver.install(arch)
     return dict(zip(COLUMNS, gpu_stats.statistics(BY_NAME[name], arch), strict=True))
 
 

@@ -10,33 +10,18 @@ from benchmarks import gpu_workloads as sizes
 from benchmarks import hard_workloads, workloads
 from benchmarks.checking import check, checked_call
 from benchmarks.first_call import as_tuple
-from benchmarks.workloads import BF16, linear_inputs, randn
+from benchmarks.workloads import BF16, randn
 from pypto.backends.triton import compiler, plan, residency, sweeps
+from tests.triton.inputs import small_inputs
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::pypto.error.PyptoWarning")]
 
 
-def small_inputs(n):
-    """Each workload's inputs. `n` scales the trip counts of its loops."""
-    return {
-        "swiglu": lambda: (randn(9 * n, 70), randn(9 * n, 70)),
-        "softmax": lambda: (randn(70 * n, 100),),
-        "layer_norm": lambda: (randn(n, 5000), randn(1, 5000), randn(1, 5000)),
-        "add_rms_norm": lambda: tuple(randn(rows, 96, dtype=BF16) for rows in (19 * n, 19 * n, 1)),
-        "rope": lambda: tuple(randn(3 * n, heads, 24) for heads in (5, 1, 1)),
-        "moe_gate": lambda: (torch.rand(5 * n, 100).argsort(-1) / 64.0 - 2,),
-        "matmul": lambda: (randn(70 * n, 33), randn(33, 67)),
-        "linear_bf16": linear_inputs(130 * n, 70, 129),
-        "decode_bf16": linear_inputs(4, 100, 140 * n),
-        "linear_w8a8": lambda: sizes.w8a8_inputs(130 * n),
-        "ffn": lambda: sizes.ffn_inputs(130 * n, 24, 70),
-        "flash_attention": lambda: sizes.attention_inputs(n, 20, torch.float32),
-        "flash_attention_bf16": lambda: sizes.attention_inputs(n, 20, BF16),
-        "paged_decode": lambda: sizes.decode_inputs(n, n + 1),
-    }
+SLOW = pytest.mark.too_slow_for_triton
+WORKLOADS = [pytest.param(x, marks=[SLOW] * ("attention" in x.name)) for x in sizes.gpu_workloads(64)]
 
 
-@pytest.mark.parametrize("workload", sizes.gpu_workloads(64), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_a_workload_is_right_and_its_launches_do_not_grow(workload, backend, monkeypatch):
     launches, launch = [], compiler.Invocation._launch
     monkeypatch.setattr(
@@ -53,7 +38,7 @@ def test_a_workload_is_right_and_its_launches_do_not_grow(workload, backend, mon
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.parametrize("name", ["paged_attention", "sparse_attention"])
+@pytest.mark.parametrize("name", ["paged_attention", pytest.param("sparse_attention", marks=SLOW)])
 def test_an_example(name, backend):
     example = importlib.import_module(f"examples.{name}")
     inputs = example.make_inputs(small=True)
@@ -114,6 +99,7 @@ def test_a_scatter_has_a_grid_and_ends_as_if_in_order(dtype, accumulate, backend
     assert torch.equal(out, expected) and "def grid0" in put.explain(out, rows, x)
 
 
+@SLOW
 def test_a_single_query_needs_no_tensor_core(backend, monkeypatch):
     @pypto.jit
     def decode(q: pypto.Tensor, k: pypto.Tensor, out: pypto.Tensor):

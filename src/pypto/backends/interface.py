@@ -26,6 +26,10 @@ class CheckFailedError(Exception):
         )
 
 
+def lack_of_memory(program: ir.Program, size: int) -> PyptoRtError:
+    return PyptoRtError(MemoryError(f"kernel `{program.name}` could not allocate {size:,} bytes for its local tensors"))
+
+
 def error_of(check: ir.Check, values: Iterable[object]) -> PyptoRtError:
     """Returns the error of a failed check. `values` are the run-time values of `check.values`."""
     shown = iter(values)

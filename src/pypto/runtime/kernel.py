@@ -15,8 +15,8 @@ import torch
 
 from pypto import forks
 from pypto.backends.cpu.runtime import process as process  # watches for forks from now on
-from pypto.backends.interface import CheckFailedError, Executable
-from pypto.error import PyptoRtError, value_error
+from pypto.backends.interface import CheckFailedError, Executable, lack_of_memory
+from pypto.error import value_error
 from pypto.ir import aliasing
 from pypto.ir.exchanges import exchanges_in
 from pypto.ir.nodes import Program
@@ -155,5 +155,4 @@ class Kernel:
             exception = ctypes.cast(-status, ctypes.py_object).value
             ctypes.pythonapi.Py_DecRef(ctypes.py_object(exception))
             raise exception.for_user(self.program) if isinstance(exception, CheckFailedError) else exception
-        message = f"kernel `{self.program.name}` could not allocate {status:,} bytes for its local tensors"
-        raise PyptoRtError(MemoryError(message))
+        raise lack_of_memory(self.program, status)

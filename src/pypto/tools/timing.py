@@ -24,6 +24,7 @@ from pypto.tools import sources
 if TYPE_CHECKING:
     from pypto.backends.cpu.codegen.timed import TimedKernel
     from pypto.backends.triton.compiler import TritonExecutable
+    from pypto.backends.triton.kernels import TritonKernel
     from pypto.tools.profiling import Profile
     from pypto.tools.reasons import Reason
 
@@ -86,10 +87,19 @@ class TimedExecutable:
         self._function = kernel.connected(function) if self._timed else kernel.executable(pattern, route)
         self._grids = cast("TritonExecutable", self._function) if route.backend == "triton" else None
         self.counts_work = not self._grids
-        self.sites = [Site.of(_operations(work)) for work in self._timed.sites] if self._timed else []
-        for grid in self._grids.plan.kernels if self._grids else ():
+
+    @functools.cached_property
+    def _grid_kernels(self) -> list[TritonKernel]:
+        """The kernels of the plan that the first launch found to fit the device."""
+        return self._grids.plan.kernels if self._grids else []
+
+    @functools.cached_property
+    def sites(self) -> list[Site]:
+        sites = [Site.of(_operations(work)) for work in self._timed.sites] if self._timed else []
+        for grid in self._grid_kernels:
             operations = {loc: names for work in grid.work for loc, names in _operations(work).items()}
-            self.sites.append(Site.of(operations or {NOWHERE: [grid.name]}))
+            sites.append(Site.of(operations or {NOWHERE: [grid.name]}))
+        return sites
 
     @functools.cached_property
     def locations(self) -> set[Location]:
@@ -100,7 +110,7 @@ class TimedExecutable:
     def attributions(self) -> list[Attribution]:
         """Each site's attribution, found on demand, because a timeline has no use for them."""
         if not (timed := self._timed):
-            return [Attribution(_costs(grid.work), []) for grid in self._grids.plan.kernels] if self._grids else []
+            return [Attribution(_costs(grid.work), []) for grid in self._grid_kernels]
         with forks.importing:
             from pypto.backends.cpu.codegen.costs import costs_by_line
             from pypto.tools.reasons import Reasons
@@ -116,6 +126,8 @@ class TimedExecutable:
 
     def launch(self, others: Sequence[Profile], *arguments: int) -> int:
         """Runs, and tells the open profiles and `others`. The log's layout is that of the backend's `timers`."""
+        if self._grids:
+            self._grids.load(*arguments)  # Triton compiles now, before any clock starts
         profiles = [*open_profiles, *others]
         events = np.empty((max((each.room for each in profiles), default=0), 4), np.int64)
         log = np.zeros(3 + 4 * len(self.sites), np.int64)
@@ -134,8 +146,8 @@ class TimedExecutable:
         """Runs the grid launches, waits for the device, and adds their times to `log`."""
         clocks: list[tuple[Any, Callable[[], int]]] = []
         status, totals = grids(*arguments, clocks=clocks), log[3:].reshape(-1, 4)
-        for grid, clock in clocks:
-            totals[grids.plan.kernels.index(grid), :2] += 1, clock()
+        for grid, clock in (each for each in clocks if each[0] in self._grid_kernels):
+            totals[self._grid_kernels.index(grid), :2] += 1, clock()
         return status
 
     def _run(self, arguments: Sequence[int], log: int) -> int:

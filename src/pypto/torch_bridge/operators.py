@@ -154,7 +154,8 @@ def _run_by_value(site: int, inputs: Tensors, outputs: Tensors, is_output: list[
 
 _VIEWS = ", str? dtypes=None, SymInt[]? places=None"
 for _name, _implementation, _more in [("launch", _run, ""), ("launch_by_value", _run_by_value, _VIEWS)]:
-    _tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+    # A CUDA graph cannot hold a launch that waits for the device, and its replay would skip the kernel's guards.
+    _tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe]
     _library.define(f"{_name}({_LAUNCH}{_more}) -> ()", tags=_tags)
     _library.impl(_name, _implementation, "CompositeExplicitAutograd")
     _library.impl(_name, _rule_of(transforms.vmap, getattr(_ops, _name).default), "FuncTorchBatched")

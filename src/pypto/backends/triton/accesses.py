@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from pypto.backends.triton.code import Code, TlValue, joint_shape, type_of
 from pypto.ir import nodes as ir
-from pypto.ir.dtype import BOOL, UINT8, DataType
+from pypto.ir.dtype import BOOL, FP32, UINT8, DataType
 
 Offsets = Sequence[TlValue]  # their sum counts elements. Each is added to the pointer in its own width
 
@@ -16,7 +16,7 @@ def stored_as(dtype: DataType) -> DataType:
 
 
 class BufferAccess:
-    """Emits loads and stores, with a barrier between a store and any other access to its memory.
+    """Emits loads and stores, with a barrier between a store and any other access to its bytes.
 
     Triton chooses which thread has which element, hence the barriers. `written` has the alias groups that any launch
     writes.
@@ -28,19 +28,21 @@ class BufferAccess:
         aliases: ir.Aliases,
         written: Collection[ir.Buffer],
         address_of: Callable[[ir.Buffer], TlValue],
+        share_scratch: Callable[[ir.Buffer, ir.Buffer], bool],
     ) -> None:
         self._code, self._aliases, self._written, self.address_of = code, aliases, written, address_of
+        self._share_scratch = share_scratch
         self._loaded: set[ir.Buffer] = set()
         self._stored: set[ir.Buffer] = set()
 
     def barrier(self) -> None:
         if self._loaded or self._stored:
             self._code.do("tl.debug_barrier()")
-            self.forget()
+            self._loaded, self._stored = set(), set()
 
-    def forget(self) -> None:
-        """Drops the pending accesses without a barrier, for when nothing that follows can touch them."""
-        self._loaded, self._stored = set(), set()
+    def _wait_for(self, pending: set[ir.Buffer], group: ir.Buffer) -> None:
+        if any(other is group or self._share_scratch(other, group) for other in pending):
+            self.barrier()
 
     def pointer(self, buffer: ir.Buffer, offsets: Offsets, dtype: DataType, *alike: TlValue | None) -> TlValue:
         """Returns a block of addresses. Its `dtype` is that of what it points to."""
@@ -52,8 +54,7 @@ class BufferAccess:
         return place.broadcast(joint_shape(place, *alike))
 
     def load(self, buffer: ir.Buffer, offsets: Offsets, dtype: DataType, mask: TlValue | None) -> TlValue:
-        if (group := self._aliases.group(buffer)) in self._stored:
-            self.barrier()
+        self._wait_for(self._stored, group := self._aliases.group(buffer))
         pointer = self.pointer(buffer, offsets, dtype, mask)
         text = f"tl.load({pointer}{f', mask={mask}, other={0.0 if dtype.is_float else 0}' if mask else ''})"
 
@@ -69,12 +70,11 @@ class BufferAccess:
         self, buffer: ir.Buffer, offsets: Offsets, value: TlValue, mask: TlValue | None, adds: bool = False
     ) -> None:
         """Emits a store from every lane of the block, or an atomic add if it `adds`."""
-        if (group := self._aliases.group(buffer)) in self._stored or group in self._loaded:
-            self.barrier()
+        self._wait_for(self._stored | self._loaded, group := self._aliases.group(buffer))
         self._stored.add(group)
         pointer, value = self.pointer(buffer, offsets, value.dtype).filled(), value.bitcast(stored_as(value.dtype))
         if adds:
-            masking = f", mask={mask.filled()}" if mask else ""
-            self._code.do(f'tl.atomic_add({pointer}, {value.filled()}{masking}, sem="relaxed")')
+            operands = f"{pointer}, {value.filled()}, {(mask or value.constant(True, BOOL)).filled()}"
+            self._code.do(f"add_fp32({operands})" if value.dtype is FP32 else f'tl.atomic_add({operands}, "relaxed")')
         else:
             self._code.do(f"tl.store({pointer}, {value}{f', mask={mask}' if mask else ''})")

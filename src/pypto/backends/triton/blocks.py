@@ -89,7 +89,11 @@ def gathered(block: TlValue, index: TlValue, axis: int) -> TlValue:
     across = max(own[1 - axis], picks[1 - axis])
     source, result = ((across, each[1]) if axis else (each[0], across) for each in (own, picks))
     index = (index.to(INT32) & own[axis] - 1).broadcast(result)
-    return block.code.pure(f"tl.gather({block.broadcast(source)}, {index}, {axis})", block.dtype, result)
+    block = block.broadcast(source)
+    if (copies := picks[axis] // own[axis]) > 1:  # Triton 3.6 to 3.8 crash on an index that is wider than its source
+        repeated = f"tl.broadcast_to(tl.expand_dims({block}, {axis}), {(*source[:axis], copies, *source[axis:])})"
+        block = block.code.pure(f"tl.reshape({repeated}, {result})", block.dtype, result)
+    return block.code.pure(f"tl.gather({block}, {index}, {axis})", block.dtype, result)
 
 
 def sorted_positions(keys: TlValue, column: Binding, count: int) -> TlValue:

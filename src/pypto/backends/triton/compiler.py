@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import linecache
 import sys
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from triton.runtime.errors import InterpreterError
+from triton.runtime.errors import InterpreterError, OutOfResources
 
 from pypto.backends import printing
-from pypto.backends.interface import CheckFailedError
+from pypto.backends.interface import CheckFailedError, lack_of_memory
 from pypto.backends.interpreter.scalars import evaluate
 from pypto.backends.triton import cache
 from pypto.backends.triton import device as support
-from pypto.backends.triton.kernels import TritonKernel
+from pypto.backends.triton.kernels import TritonKernel, strides_of
 from pypto.backends.triton.memory import DeviceAllocation
 from pypto.backends.triton.plan import GridLaunch, HostPrint, Plan, target_for
 from pypto.error import PyptoRtError
@@ -34,17 +35,18 @@ from pypto.schedule.pipeline import schedule
 HEADER = """import triton
 import triton.language as tl
 
-from pypto.backends.triton.device import check, libdevice, sort
+from pypto.backends.triton.device import add_fp32, check, libdevice, sort
 """
 
 MAX_GRID = 1 << 20
 PROGRAMS_PER_PROCESSOR = 4  # of those that have scratch of their own...
 MAX_OWN_SCRATCH = 1 << 30  # ...as far as this many bytes go
 INTERPRETED_PROGRAMS = 3
+MAX_SHRINKAGE = 16
 
 _numbers = itertools.count()
 # Triton unloads a function that is dropped, and a CUDA graph that may yet replay it holds no reference.
-_captured: dict[int, dict[str, Any]] = {}
+_captured: dict[int, Loaded] = {}
 
 
 Clock = Callable[[], int]  # gives the nanoseconds that a launch took, once the device has finished it
@@ -62,7 +64,7 @@ def source_of(program: ir.Program, pattern: AliasPattern) -> str:
     return _source(plan_for(program, pattern))
 
 
-def load(plan: Plan) -> dict[str, Any]:
+def _executed(plan: Plan) -> dict[str, Any]:
     """Executes the plan's source. Triton reads it back with `inspect`, so it is in `linecache` while `plan` lives."""
     source, name = _source(plan), f"<pypto {next(_numbers)}>"
     weakref.finalize(plan, linecache.cache.pop, name, None)
@@ -80,37 +82,87 @@ def compile_program(program: ir.Program, pattern: AliasPattern, device: torch.de
                 f"TRITON_INTERPRET=1, set before Triton is imported. These tensors are on `{device}`"
             )
         )
-    return TritonExecutable(program, pattern, torch.device("cpu") if support.INTERPRETED else device)
+    return TritonExecutable(program, pattern, device)
+
+
+class Loaded(NamedTuple):
+    """A plan, with the function of each of its kernels on the device."""
+
+    plan: Plan
+    functions: dict[TritonKernel, Any]
 
 
 class TritonExecutable:
     def __init__(self, program: ir.Program, pattern: AliasPattern, device: torch.device) -> None:
-        self.device, self._program, self._slots = device, program, Signature(program).slots
+        self.device, self.program, self._pattern, self._slots = device, program, pattern, Signature(program).slots
         if not support.INTERPRETED:
             cache.make_private()
         with self._on_device():
-            self.plan = plan_for(program, pattern, support.current_gpu())
-        self.functions = load(self.plan)
-        processors = 1 if support.INTERPRETED else torch.cuda.get_device_properties(device).multi_processor_count
-        self.most_with_scratch = processors * PROGRAMS_PER_PROCESSOR
+            self._gpu, self.processors = support.current_gpu(), support.count_processors()
+        self.plan = plan_for(program, pattern, self._gpu)
+        self._specialised: set[ir.Buffer | Var] = {*program.parameters, *strides_of(program)}
+        accesses = (x for x in ir.walk(program.body) if isinstance(x, ir.Load | ir.Store | ir.ReadScalar))
+        self._wide_refs = list(dict.fromkeys(x.ref for x in accesses if x.ref.dtype.bytes > 1))
+        self._loaded: dict[frozenset[object], Loaded] = {}
 
     def _on_device(self) -> Any:
-        return np.errstate(all="ignore") if support.INTERPRETED else torch.cuda.device(self.device)
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else np.errstate(all="ignore")
+
+    def load(self, *arguments: int) -> Loaded:
+        """Returns all the kernels that a call may launch, so that none fails to load after another has run.
+
+        They are compiled for the arguments that are multiples of 16. Only Triton knows how much shared memory that
+        takes, so a plan that does not fit is made again with smaller blocks.
+        """
+        values = dict(zip(self._slots, arguments, strict=True))
+        unaligned = frozenset(slot for slot in self._specialised if values[slot] % 16)
+        for ref in (x for x in self._wide_refs if x.buffer in unaligned and values[x.buffer] % x.dtype.bytes):
+            message = f"the argument for `{ref.buffer.name}` is read as {ref.dtype.label}, and a GPU needs its address"
+            raise PyptoRtError(ValueError(f"{message} to be a multiple of {ref.dtype.bytes}. Pass its clone"))
+        while unaligned not in self._loaded:
+            plan, namespace = self.plan, _executed(self.plan)
+            try:
+                with self._on_device():
+                    functions = {x: _compiled(namespace[x.name], x, unaligned) for x in plan.kernels}
+                self._loaded[unaligned] = Loaded(plan, functions)
+            except OutOfResources as error:
+                if self._gpu.shrinkage >= MAX_SHRINKAGE:
+                    message = f"kernel `{self.program.name}` does not fit this GPU, even in the smallest blocks"
+                    raise PyptoRtError(RuntimeError(message)) from error
+                self._gpu = self._gpu._replace(shrinkage=2 * self._gpu.shrinkage)
+                self.plan = plan_for(self.program, self._pattern, self._gpu)
+        return self._loaded[unaligned]
 
     def __call__(self, *arguments: int, clocks: list[tuple[TritonKernel, Clock]] | None = None) -> int:
         """Runs the program. With `clocks`, each launch is timed and appends its clock."""
+        loaded = self.load(*arguments)
         with self._on_device():
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
-                _captured[id(self.functions)] = self.functions
+                _captured[id(loaded)] = loaded
             try:
-                Invocation(self, dict(zip(self._slots, arguments, strict=True)), clocks).run(self.plan.steps)
+                Invocation(self, loaded, dict(zip(self._slots, arguments, strict=True)), clocks).run(loaded.plan.steps)
             except NoRoom as failure:
-                return int(failure.args[0])
+                raise lack_of_memory(self.program, failure.args[0]) from failure.__cause__
             except InterpreterError as error:
                 if isinstance(error.__cause__, CheckFailedError):
-                    raise error.__cause__.for_user(self._program) from None
+                    raise error.__cause__.for_user(self.program) from None
                 raise
         return 0
+
+
+def _compiled(function: Any, kernel: TritonKernel, unaligned: Collection[object]) -> Any:
+    """Compiles and loads a kernel, with as many of its stages as shared memory has room for."""
+    if support.INTERPRETED:
+        return function
+    samples, stages = [3 if key in unaligned else 16 for key in kernel.parameters], kernel.stages
+    while True:
+        binary = function.warmup(*samples, grid=(1,), num_warps=kernel.warps, num_stages=stages, **support.OPTIONS)
+        try:
+            binary[1, 1, 1]  # asking for a launcher loads it
+            return binary
+        except OutOfResources:
+            if not (stages := stages - 1):
+                raise
 
 
 class NoRoom(Exception):
@@ -121,18 +173,26 @@ class Invocation:
     """One run of a plan. Its memory is torch's, whose allocator keeps it until the stream's launches finish."""
 
     def __init__(
-        self, executable: TritonExecutable, values: dict[Any, int], clocks: list[tuple[TritonKernel, Clock]] | None
+        self,
+        executable: TritonExecutable,
+        loaded: Loaded,
+        values: dict[Any, int],
+        clocks: list[tuple[TritonKernel, Clock]] | None,
     ) -> None:
-        self._executable, self._layout, self._values, self._clocks = executable, executable.plan.layout, values, clocks
+        self._executable, self._functions, self._layout = executable, loaded.functions, loaded.plan.layout
+        self._values, self._clocks = values, clocks
         self._memories: dict[DeviceAllocation | ir.Buffer, torch.Tensor] = {}
         values |= {var: self._number(lines) for lines, var in self._layout.lines.items()}
         room = MAX_OWN_SCRATCH // max(self._number(self._layout.size(DeviceAllocation.OWN, 1)), 1)
-        self._most_with_scratch = max(min(executable.most_with_scratch, room), 1)
+        self._most_with_scratch = max(min(executable.processors * PROGRAMS_PER_PROCESSOR, room), 1)
 
     def _allocate(self, key: DeviceAllocation | ir.Buffer, size: int) -> torch.Tensor:
+        device = self._executable.device
         try:
-            memory = torch.empty(min(size, TOO_MANY), dtype=torch.uint8, device=self._executable.device)
+            memory = torch.empty(min(size, TOO_MANY), dtype=torch.uint8, device=device)
         except RuntimeError as error:
+            if device.type == "cuda" and not isinstance(error, torch.OutOfMemoryError):
+                raise  # CUDA reports here what earlier launches have met
             raise NoRoom(size) from error
         self._memories[key], self._values[key] = memory, memory.data_ptr()
         return memory
@@ -190,19 +250,18 @@ class Invocation:
         programs = max(min(self._number(kernel.programs), INTERPRETED_PROGRAMS if support.INTERPRETED else most), 1)
         for allocation in (key for key in kernel.parameters if isinstance(key, DeviceAllocation)):
             self._provide(allocation, programs)
-        arguments, launch = [self._values[key] for key in kernel.parameters], self._executable.functions[kernel.name]
-
-        def start() -> None:
-            launch[programs,](*arguments, num_warps=kernel.warps, num_stages=kernel.stages, **support.OPTIONS)
-
+        start = functools.partial(self._start, kernel, programs, [self._values[key] for key in kernel.parameters])
         if self._clocks is None:
             start()
         else:
-            self._clocks.append((kernel, _timed(start)))
+            self._clocks.append((kernel, _timed(start, self._executable.device)))
+
+    def _start(self, kernel: TritonKernel, programs: int, arguments: list[int]) -> None:
+        self._functions[kernel][programs, 1, 1](*arguments)
 
 
-def _timed(start: Callable[[], None]) -> Clock:
-    if support.INTERPRETED:
+def _timed(start: Callable[[], None], device: torch.device) -> Clock:
+    if device.type != "cuda":
         began = time.perf_counter_ns()
         start()
         return (time.perf_counter_ns() - began).__int__

@@ -59,6 +59,28 @@ def _host_sort(block: Any, descending: bool) -> Any:
 sort = _host_sort if INTERPRETED else tl.sort  # the interpreter would run its network an element at a time
 
 
+@triton.jit  # type: ignore[untyped-decorator]
+def add_fp32(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Adds atomically, and keeps subnormal numbers, which the GPU's atomic add flushes.
+
+    That flush cannot show when the addend is at least 2**-101. A smaller one takes the sum out of memory, leaving -0,
+    and puts it back increased. Whatever has been added to the -0 meanwhile comes out in exchange, and is added next.
+    """
+    is_small = tl.abs(value) < 2.0**-101
+    tl.atomic_add(pointer, value, mask & ~is_small, "relaxed")
+    if tl.max((mask & is_small).to(tl.int32)) != 0:
+        word, left = pointer.to(tl.pointer_type(tl.int32)), value.to(tl.int32, bitcast=True)
+        nothing = tl.full(value.shape, -(2**31), tl.int32)  # the bits of -0, which changes no sum
+        # Zeros are common, and +0 changes only a sum of -0.
+        is_moot = (left == 0) & (tl.atomic_or(word, left, mask & (left == 0), "relaxed") != nothing)
+        left = tl.where(mask & is_small & ~is_moot, left, nothing)
+        while tl.max((left != nothing).to(tl.int32)) != 0:
+            taken = tl.atomic_xchg(word, nothing, left != nothing, "relaxed")
+            total = taken.to(tl.float32, bitcast=True) + left.to(tl.float32, bitcast=True)
+            found = tl.atomic_xchg(word, total.to(tl.int32, bitcast=True), left != nothing, "relaxed")
+            left = tl.where(left != nothing, found, nothing)
+
+
 def check(holds: Any, number: int, *values: Any) -> None:
     """A `Check`, under the interpreter."""
     if not holds:
@@ -71,6 +93,7 @@ _LARGE_SHARED_MEMORY = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 <<
 
 class Gpu(NamedTuple):
     capability: int
+    shrinkage: int = 1  # blocks are so many times smaller than usual, since larger ones did not fit
 
     @property
     def shared_bytes(self) -> int:
@@ -79,6 +102,13 @@ class Gpu(NamedTuple):
 
 
 DEFAULT_GPU = Gpu(90)  # for the interpreter, and for showing source
+
+
+def count_processors() -> int:
+    if INTERPRETED:
+        return 1
+    driver = triton.runtime.driver.active
+    return int(driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"])
 
 
 def current_gpu() -> Gpu:

@@ -6,6 +6,7 @@ Scalars pass from launch to launch through a table on the device, so the host se
 from __future__ import annotations
 
 import linecache
+import operator
 import textwrap
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -83,7 +84,8 @@ class KernelWriter:
         self._resident: ResidentWriter | None = None
         self._work: list[Group | ir.Copy] = []
         self._warps, self._line = 4, 0
-        self.memory = BufferAccess(self.code, context.schedule.aliases, context.written, self._address)
+        share_scratch = context.layout.share_bytes if context.layout else operator.is_
+        self.memory = BufferAccess(self.code, context.schedule.aliases, context.written, self._address, share_scratch)
         values = _Scalars()
         values.outer = self.outer_scalar
         self.elements = Elements(self.code, self.memory, values)
@@ -97,9 +99,7 @@ class KernelWriter:
 
     def finish(self, programs: Expr) -> TritonKernel:
         """Returns the finished kernel. Triton specialises it on the alignment of pointers and strides, not sizes."""
-        strides = {
-            var for buffer in self._context.schedule.program.parameters for x in buffer.strides for var in x.vars
-        }
+        strides = strides_of(self._context.schedule.program)
         sizes = [x.name for key, x in self._parameters.items() if isinstance(key, Var) and key not in strides]
         names = (f'{x}: "{"" if isinstance(key, Var) else "*"}{_short_name(x)}"' for key, x in self._parameters.items())
         self.code.lines[:0] = self._prologue.lines
@@ -278,6 +278,10 @@ class KernelWriter:
             offset = start + self.code.lanes(1, COPY_BLOCK).convert(INT64)
             data = self.memory.load(copy.source, [offset], UINT8, offset < size)
             self.memory.store(copy.target, [offset], data, offset < size)
+
+
+def strides_of(program: ir.Program) -> set[Var]:
+    return {var for buffer in program.parameters for stride in buffer.strides for var in stride.vars}
 
 
 def _short_name(value: TlValue) -> str:

@@ -35,6 +35,16 @@ class DeviceScratch(Scratch):
         self.worker_bytes = self.private.size + most(x.row_offsets[1] for x in self.tilings.values())
         self.lines: dict[Expr, Var] = {}  # for each dynamic offset in `ALIGNMENT`s, the scalar that the host passes
 
+    def share_bytes(self, a: ir.Buffer, b: ir.Buffer) -> bool:
+        """Whether one of two locals may have taken over scratch from the other."""
+        arena = self.shared if a in self.shared.offsets else self.private
+        if a not in arena.offsets or b not in arena.offsets or a.is_static != b.is_static:
+            return False
+        if not a.is_static:
+            return as_expr(arena.offsets[a]) == as_expr(arena.offsets[b])
+        first, second = sorted((a, b), key=lambda each: int(arena.offsets[each]))
+        return int(arena.offsets[second]) < int(arena.offsets[first]) + first.bytes.const
+
     def size(self, allocation: DeviceAllocation, programs: int) -> Expr:
         if allocation is DeviceAllocation.OWN:
             return as_expr(programs * self.worker_bytes)

@@ -55,7 +55,7 @@ def target_for(gpu: Gpu) -> Target:
 
     def form_resident_runs(schedule: Schedule, _: Target) -> None:
         context = LaunchContext(schedule, gpu, _written(schedule), {})
-        Runs(schedule, lambda run: KernelWriter(context, "").node(run)).replace(schedule.program.body)
+        Runs(schedule, gpu, lambda run: KernelWriter(context, "").node(run)).replace(schedule.program.body)
 
     return replace(TARGET, after_lowering=(*TARGET.after_lowering, form_resident_runs))
 

@@ -12,6 +12,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from pypto.backends.triton.device import Gpu
 from pypto.backends.triton.tiling import least_depth, power_of_two
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64
@@ -65,7 +66,8 @@ class Dimension:
 class Residency:
     """How a run is cut into blocks. `held` are the locals that only `nodes` use. Raises `NotResidentError`."""
 
-    def __init__(self, nodes: ir.Block, held: Collection[ir.Buffer], aliases: ir.Aliases) -> None:
+    def __init__(self, nodes: ir.Block, held: Collection[ir.Buffer], aliases: ir.Aliases, gpu: Gpu) -> None:
+        self._most = MAX_ELEMENTS // gpu.shrinkage
         self.nodes, self.held, self._aliases, self.stages = nodes, held, aliases, stages_of(nodes)
         self.matmuls = [stage.value for stage in self.stages if isinstance(stage.value, terms.MatmulResult)]
         self._writers = [stage for stage in self.stages if stage.target.buffer not in held]
@@ -177,7 +179,7 @@ class Residency:
         widest = max([1, *(each.lanes for each in dimensions if each.role in (Role.WHOLE, Role.STREAMED))])
         # Without tensor cores, a matmul holds pieces of both its operands in registers too.
         on_tensor_cores = all(matmul.operands[0].term.dtype.bytes < 4 for matmul in self.matmuls)
-        wanted = min(MAX_ELEMENTS // (widest if on_tensor_cores else 2 * widest), 64)
+        wanted = min(self._most // (widest if on_tensor_cores else 2 * widest), 64)
         for rows in (cut for cut in self.cuts if cut.role is Role.ROWS):
             most = wanted if self.matmuls else max(ELEMENTS // widest, 1 if self._writers[0].rows else COALESCED)
             rows.lanes = max(min(power_of_two(rows.size), most), rows.least_lanes)
@@ -186,7 +188,7 @@ class Residency:
         """Maps the number of each of `dimensions` that has lanes to its axis of the block."""
         listed = list(dimensions)
         found = [number for number, each in enumerate(listed) if each.has_lanes]
-        require(len(found) <= 2 and math.prod(listed[number].lanes for number in found) <= MAX_ELEMENTS)
+        require(len(found) <= 2 and math.prod(listed[number].lanes for number in found) <= self._most)
         if len(found) == 1:
             return {found[0]: int(found[0] == len(listed) - 1 and listed[found[0]].role is not Role.ROWS)}
         return {number: axis for axis, number in enumerate(found)}

@@ -295,7 +295,8 @@ class ResidentWriter:
         if dtype is FP64:
             return 1
         require(min(rows, columns) >= 16)
-        room, least = self._gpu.shared_bytes // (1 + (len(self.residency.matmuls) > 1)), least_depth(dtype)
+        room = self._gpu.shared_bytes // self._gpu.shrinkage // (1 + (len(self.residency.matmuls) > 1))
+        least = least_depth(dtype)
         is_large = rows * max(columns, depth.lanes) >= MAX_ELEMENTS  # so the operands get few registers
         stretch = least if dtype is FP32 else min(max(depth.lanes, least), 64 if is_large else 256)
         while stretch > least and 2 * (rows + columns) * stretch * dtype.bytes > room:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from pypto.backends.triton.device import Gpu
 from pypto.backends.triton.residency import NotResidentError, Residency, require
 from pypto.ir import nodes as ir
 from pypto.schedule.nodes import Group, Opaque, Schedule, buffers_of
@@ -32,8 +33,8 @@ def _states(nodes: ir.Block) -> Counter[ir.State]:
 class Runs:
     """Finds the resident runs. `dry_run` writes a run's code, and raises `NotResidentError` if it cannot."""
 
-    def __init__(self, schedule: Schedule, dry_run: Callable[[ResidentRun], None]) -> None:
-        self._schedule, self._dry_run, self._uses = schedule, dry_run, _states(schedule.program.body)
+    def __init__(self, schedule: Schedule, gpu: Gpu, dry_run: Callable[[ResidentRun], None]) -> None:
+        self._schedule, self._gpu, self._dry_run, self._uses = schedule, gpu, dry_run, _states(schedule.program.body)
 
     def replace(self, block: ir.Block, loop: ir.Loop | None = None) -> None:
         result: ir.Block = []
@@ -73,7 +74,7 @@ class Runs:
         try:
             require(all(x in own for x in uses if isinstance(x, ir.Register)))
             require(iterations or any(x not in group.unstored for group in groups for x in _targets(group) & held))
-            residency = Residency(nodes, held, schedule.aliases)
+            residency = Residency(nodes, held, schedule.aliases, self._gpu)
             memory = [x for x in uses if isinstance(x, ir.Buffer) and x not in held]
             run = ResidentRun(nodes, memory, residency, loc=groups[0].loc)
             require(not iterations or all(schedule.scopes.get(x) is not loop for x in memory))

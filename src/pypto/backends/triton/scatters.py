@@ -21,8 +21,12 @@ def scatter(elements: Elements, stage: Stage) -> None:
         elements.memory.store(target.buffer, elements.offsets(target), elements.value(stage.value), mask, adds=True)
         return
     collisions = _Collisions(elements, stage)
-    value = collisions.combined() if stage.combiner else elements.value(stage.value)
-    elements.memory.store(target.buffer, elements.offsets(target), value, all_of([mask, collisions.none_later()]))
+    offsets, mask = elements.offsets(target), all_of([mask, collisions.none_later()])
+    if stage.combiner:
+        value = collisions.combined(elements.memory.load(target.buffer, offsets, target.dtype, mask))
+    else:
+        value = elements.value(stage.value)
+    elements.memory.store(target.buffer, offsets, value, mask)
 
 
 class _Collisions:
@@ -59,9 +63,9 @@ class _Collisions:
                 beaten.set(beaten.get() | wins.convert(INT32))
         return (reduced("max", beaten.get()) if by_rows else beaten.get()).eq(0)
 
-    def combined(self) -> TlValue:
+    def combined(self, initial: TlValue) -> TlValue:
         stage, code = self._stage, self._code
-        total = code.cell(self._mine.read(stage.target).filled(), "total")
+        total = code.cell(initial.filled(), "total")
         with code.loop(0, self._mine.number(self._count), hint="rival") as rank:
             theirs, meets = self._at(Binding(rank))
             more = combine(stage.combiner or "add", total.get(), theirs.value(stage.value))

@@ -58,14 +58,14 @@ class Tiling:
 
     def _sides_for(self, head: terms.RoutineResult) -> tuple[int, int]:
         dtype, is_matmul = head.operands[0].term.dtype, isinstance(head, terms.MatmulResult)
-        side = 128 if is_matmul and dtype.bytes < 4 else 64
+        side = max((128 if is_matmul and dtype.bytes < 4 else 64) // self._gpu.shrinkage, 16)
         rows, columns = (max(power_of_two(extent.high), 16) for extent in head.extents[-2:])
         if not self.group.columns_are_independent:
             rows = max(min(rows, side, side * side // columns), 16)
         else:
             # With few rows, narrow blocks give the programs that it takes to saturate memory.
             is_computed = not isinstance(head.operands[-1].term, terms.Access)
-            rows, columns = min(rows, side), min(columns, 32 if rows <= 32 else 64 if is_computed else side)
+            rows, columns = min(rows, side), min(columns, side, 32 if rows <= 32 else 64 if is_computed else side)
             blocks = math.prod(extent.high for extent in head.extents) // (rows * columns)
             if blocks < FEW_BLOCKS:
                 rows, columns = min(rows, 64), min(columns, 64)
@@ -73,7 +73,8 @@ class Tiling:
             most = (
                 1 if dtype is FP64 else 16 if dtype is FP32 else (256 if rows + columns <= 64 else 128) // dtype.bytes
             )
-            self.depth = min(max(power_of_two(head.max_depth), least_depth(dtype)), most)
+            depth = max(min(power_of_two(head.max_depth), most // self._gpu.shrinkage), least_depth(dtype))
+            self.depth = min(depth, most)
             self.stages = min(self._gpu.shared_bytes // ((rows + columns) * self.depth * dtype.bytes), 4)
         return rows, columns
 
