@@ -3,6 +3,7 @@
 `openpto.pth` runs this in every interpreter at start-up, so it imports nothing until a stand-in is asked for.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False  # spares start-up the import of `typing`
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 NAMES = ("torch_npu", "torchair")
+WITH_TORCH = "PYPTO_WITH_TORCH"  # set by `pypto run`, for the processes that its program starts
 
 
 class StandInFinder:
@@ -34,6 +36,27 @@ class StandInFinder:
 
 
 _FINDER = StandInFinder()
+
+
+class TorchFinder:
+    """Makes `import torch` import `pypto` too, and so bring `torch.npu`, as it does on Ascend."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        if name != "torch":
+            return None
+        from importlib.machinery import PathFinder
+
+        if not (spec := PathFinder.find_spec(name)) or not spec.loader:
+            return None
+        load = spec.loader.exec_module
+
+        def exec_module(module: "ModuleType") -> None:
+            load(module)
+            __import__("pypto")
+
+        vars(spec.loader)["exec_module"] = exec_module
+        return spec
 
 
 def is_probe() -> bool:
@@ -62,3 +85,5 @@ def _real_one_exists(name: str) -> bool:
 def install() -> None:
     if _FINDER not in sys.meta_path:
         sys.meta_path.append(_FINDER)
+        if os.environ.get(WITH_TORCH):
+            sys.meta_path.insert(0, TorchFinder)

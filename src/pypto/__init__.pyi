@@ -18,7 +18,7 @@ from pypto.compat.retired_options import get_option as get_option, get_runtime_o
 from pypto.compat.verification import pass_verify_print as pass_verify_print, set_verify_golden_data as set_verify_golden_data, verify as verify
 from pypto.frontend.builder import Function as Function, function as function, get_current_function as get_current_function, get_last_function as get_last_function
 from pypto.ir.dtype import DataType as DataType
-from pypto.language.enums import AtomicRMWMode as AtomicRMWMode, AtomicType as AtomicType, CachePolicy as CachePolicy, CastMode as CastMode, CompStage as CompStage, DequantScaleRoundingMode as DequantScaleRoundingMode, LogLevel as LogLevel, OpType as OpType, OutType as OutType, PassConfigKey as PassConfigKey, PrecisionType as PrecisionType, ReLuType as ReLuType, ReduceMode as ReduceMode, RunMode as RunMode, SatStatus as SatStatus, SaturationMode as SaturationMode, ScatterMode as ScatterMode, StatusType as StatusType, TileOpFormat as TileOpFormat, TopKAlgo as TopKAlgo, TransMode as TransMode
+from pypto.language.enums import AtomicRMWMode as AtomicRMWMode, AtomicType as AtomicType, CachePolicy as CachePolicy, CastMode as CastMode, CompStage as CompStage, DequantScaleRoundingMode as DequantScaleRoundingMode, PrecisionType as DivAlgorithm, PrecisionType as ExpAlgorithm, PrecisionType as FmodAlgorithm, PrecisionType as LogAlgorithm, LogLevel as LogLevel, OpType as OpType, OutType as OutType, PassConfigKey as PassConfigKey, PrecisionType as PowAlgorithm, PrecisionType as PrecisionType, ReLuType as ReLuType, PrecisionType as RecipAlgorithm, ReduceMode as ReduceMode, PrecisionType as RemAlgorithm, PrecisionType as RsqrtAlgorithm, RunMode as RunMode, SatStatus as SatStatus, SaturationMode as SaturationMode, ScatterMode as ScatterMode, PrecisionType as SqrtAlgorithm, StatusType as StatusType, TileOpFormat as TileOpFormat, TopKAlgo as TopKAlgo, TransMode as TransMode
 from pypto.language.options.groups import get_codegen_options as get_codegen_options, get_conv_tile_shapes as get_conv_tile_shapes, get_cube_tile_shapes as get_cube_tile_shapes, get_debug_options as get_debug_options, get_host_options as get_host_options, get_pass_options as get_pass_options, get_vec_tile_shapes as get_vec_tile_shapes, get_verify_options as get_verify_options, set_conv_tile_shapes as set_conv_tile_shapes, set_debug_options as set_debug_options, set_matrix_size as set_matrix_size, set_vec_tile_shapes as set_vec_tile_shapes, set_verify_options as set_verify_options
 from pypto.language.options.passes import PassConfigs as PassConfigs, get_pass_config as get_pass_config, get_pass_configs as get_pass_configs, get_pass_default_config as get_pass_default_config, set_pass_config as set_pass_config, set_pass_default_config as set_pass_default_config
 from pypto.language.options.process import get_global_config as get_global_config, platform as platform, set_global_config as set_global_config, set_print_options as set_print_options
@@ -414,16 +414,17 @@ __all__ = ['AtomicRMWMode', 'AtomicType', 'CachePolicy', 'CastMode', 'CompStage'
     'DT_BOOL', 'DT_BOTTOM', 'DT_DOUBLE', 'DT_FP16', 'DT_FP32', 'DT_FP4_E1M2', 'DT_FP4_E1M2X2', 'DT_FP4_E2M1',
     'DT_FP4_E2M1X2', 'DT_FP8', 'DT_FP8E4M3', 'DT_FP8E5M2', 'DT_FP8E8M0', 'DT_HF4', 'DT_HF8', 'DT_INT16', 'DT_INT32',
     'DT_INT4', 'DT_INT64', 'DT_INT8', 'DT_UINT16', 'DT_UINT32', 'DT_UINT64', 'DT_UINT8', 'DYN', 'DYNAMIC', 'DataType',
-    'DequantScaleRoundingMode', 'Element', 'Function', 'LogLevel', 'OpType', 'OutType', 'PassConfigKey', 'PassConfigs',
-    'PrecisionType', 'ROUND_DOWN', 'ROUND_UP', 'ReLuType', 'ReduceMode', 'RunMode', 'STATIC', 'SatStatus',
-    'SaturationMode', 'ScatterMode', 'StatusType', 'SymInt', 'SymbolicFloat', 'SymbolicScalar', 'Tensor',
-    'TileOpFormat', 'TopKAlgo', 'TransMode', 'abs', 'acos', 'acosh', 'add', 'amax', 'amin', 'arange', 'argmax',
-    'argmin', 'argsort', 'asin', 'asinh', 'assemble', 'atan', 'atan2', 'atanh', 'atomic_add', 'axpy_', 'bitwise_and',
-    'bitwise_left_shift', 'bitwise_not', 'bitwise_or', 'bitwise_right_shift', 'bitwise_xor', 'bytes_of', 'cast', 'cbrt',
-    'ceil', 'ceil_div', 'ceildiv', 'check', 'clip', 'clone', 'concat', 'cond', 'conv', 'copysign', 'cos', 'cosh',
-    'cumprod', 'cumsum', 'debug_print', 'deinterleave', 'dequantize', 'differentiable', 'div', 'element', 'eq', 'erf',
-    'erfc', 'exp', 'exp2', 'expand_clone', 'expand_exp_dif', 'expm1', 'fillpad', 'floor', 'floor_div', 'fmod',
-    'from_torch', 'full', 'function', 'gather', 'gathermask', 'gcd', 'ge', 'get_codegen_options',
+    'DequantScaleRoundingMode', 'DivAlgorithm', 'Element', 'ExpAlgorithm', 'FmodAlgorithm', 'Function', 'LogAlgorithm',
+    'LogLevel', 'OpType', 'OutType', 'PassConfigKey', 'PassConfigs', 'PowAlgorithm', 'PrecisionType', 'ROUND_DOWN',
+    'ROUND_UP', 'ReLuType', 'RecipAlgorithm', 'ReduceMode', 'RemAlgorithm', 'RsqrtAlgorithm', 'RunMode', 'STATIC',
+    'SatStatus', 'SaturationMode', 'ScatterMode', 'SqrtAlgorithm', 'StatusType', 'SymInt', 'SymbolicFloat',
+    'SymbolicScalar', 'Tensor', 'TileOpFormat', 'TopKAlgo', 'TransMode', 'abs', 'acos', 'acosh', 'add', 'amax', 'amin',
+    'arange', 'argmax', 'argmin', 'argsort', 'asin', 'asinh', 'assemble', 'atan', 'atan2', 'atanh', 'atomic_add',
+    'axpy_', 'bitwise_and', 'bitwise_left_shift', 'bitwise_not', 'bitwise_or', 'bitwise_right_shift', 'bitwise_xor',
+    'bytes_of', 'cast', 'cbrt', 'ceil', 'ceil_div', 'ceildiv', 'check', 'clip', 'clone', 'concat', 'cond', 'conv',
+    'copysign', 'cos', 'cosh', 'cumprod', 'cumsum', 'debug_print', 'deinterleave', 'dequantize', 'differentiable',
+    'div', 'element', 'eq', 'erf', 'erfc', 'exp', 'exp2', 'expand_clone', 'expand_exp_dif', 'expm1', 'fillpad', 'floor',
+    'floor_div', 'fmod', 'from_torch', 'full', 'function', 'gather', 'gathermask', 'gcd', 'ge', 'get_codegen_options',
     'get_conv_tile_shapes', 'get_cube_tile_shapes', 'get_current_function', 'get_current_scope', 'get_debug_options',
     'get_global_config', 'get_host_options', 'get_last_function', 'get_log_level', 'get_option', 'get_options_tree',
     'get_pass_config', 'get_pass_configs', 'get_pass_default_config', 'get_pass_options', 'get_runtime_options',

@@ -19,6 +19,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
+import _openpto_finder
 import pypto
 from pypto.backends import disk_cache
 from pypto.backends.cpu.processor import NAMED, host
@@ -148,6 +149,7 @@ def _run(options: argparse.Namespace) -> int:
         os.environ[switch.VARIABLE] = "1"
     if options.backend:
         os.environ[BACKEND_VARIABLE] = options.backend
+    os.environ[_openpto_finder.WITH_TORCH] = "1"
     program = os.path.abspath(options.program)
     sys.argv, sys.path[0] = [program, *options.arguments], os.path.dirname(os.path.realpath(program))
     with _profiling() if options.profile else contextlib.nullcontext():
@@ -159,6 +161,8 @@ def _run(options: argparse.Namespace) -> int:
                 frames = frames.tb_next
             traceback.print_exception(type(error), error, frames)
             return 1
+        finally:
+            os.environ.pop(_openpto_finder.WITH_TORCH, None)
     return 0
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
+import sys
 from collections.abc import Hashable, Iterable
 from contextvars import ContextVar
 from typing import NoReturn, TypeVar
@@ -28,6 +30,13 @@ def noted(error: E) -> E:
     if (errors := errors_made.get()) is not None:
         errors.append(error)
     return error
+
+
+def missing_name(message: str, module: str) -> Exception:
+    """Returns the error for a module's `__getattr__`. An import would replace an AttributeError's text with its own."""
+    caller = sys._getframe(2)
+    is_import = caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]
+    return ImportError(message, name=module) if is_import else AttributeError(message)
 
 
 def _code_of(cause: str | BaseException) -> int:

@@ -78,3 +78,35 @@ def test_explicit_generators():
     draws = [torch.rand(4, device="npu", generator=torch.Generator("npu").manual_seed(1)) for _ in range(2)]
     assert torch.equal(*draws)
     assert isinstance(torch.default_generator, torch.Generator)
+
+
+def test_the_first_lines_of_a_script(torch_npu):
+    from torch.npu.amp import GradScaler
+    from torch_npu.npu import amp, random
+
+    assert torch.npu.set_compile_mode(jit_compile=False) is torch.npu.set_option({"ACL_PRECISION_MODE": "x"}) is None
+    assert (torch.npu.matmul.allow_hf32, torch.npu.conv.allow_hf32, torch.npu.is_bf16_supported()) == (0, 1, 1)
+    free, total = torch.npu.mem_get_info()
+    assert 0 < free <= total == torch.npu.get_device_properties(0).total_memory and GradScaler is amp.GradScaler
+    states, draw = random.get_rng_state_all(), torch.rand(2, device="npu")
+    torch.npu.set_rng_state_all(states)
+    assert len(states) == torch.npu.device_count() and torch.rand(2, device="npu").equal(draw)
+
+
+@pytest.mark.parametrize(("dynamic", "scales"), [(True, [2, 1, 2]), (False, [1, 1, 1])])
+def test_mixed_precision(dynamic, scales):
+    class Double(torch.autograd.Function):
+        forward = staticmethod(torch.npu.amp.custom_fwd(cast_inputs=torch.float32)(lambda _, x: x * 2))
+        backward = staticmethod(torch.npu.amp.custom_bwd(lambda _, gradient: gradient * 2))
+
+    weight = torch.ones(1, 1, device="npu", requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], 1.0), torch.npu.amp.GradScaler(1.0, 2.0, 0.5, 1, dynamic)
+    for x, scale in zip((1.0, torch.inf, 1.0), scales, strict=True):
+        optimizer.zero_grad()
+        with torch.npu.amp.autocast():
+            loss = Double.apply(product := weight @ torch.full([1, 1], x, device="npu"))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert (product.dtype, loss.dtype, scaler.get_scale()) == (torch.float16, torch.float32, scale)
+    assert weight.item() == -3

@@ -76,6 +76,52 @@ def test_programs_that_never_mention_npu_are_unaffected(npu, run_python):
     assert output == "[2.0, 4.0]"
 
 
+def test_pypto_run_gives_torch_npu_from_the_first_line_and_to_children(npu, run_python, tmp_path):
+    (tmp_path / "child.py").write_text("import torch; print(torch.ops.npu.npu_gelu(torch.ones(1).npu()).device)")
+    (tmp_path / "parent.py").write_text(
+        "import torch, importlib.util, subprocess, sys\n"
+        "print(torch.npu.is_available(), importlib.util.find_spec('torch_npu'), flush=True)\n"
+        "subprocess.run([sys.executable, 'child.py'])"
+    )
+    assert run_python("import pypto.cli; pypto.cli.main(['run', 'parent.py'])").split() == ["True", "None", "npu:0"]
+
+
+def test_transfer_to_npu(npu, run_python):
+    output = run_python("""
+        import io, warnings
+        import torch, torch_npu, pypto
+
+        with warnings.catch_warnings(record=True) as warned:
+            from torch_npu.contrib import transfer_to_npu
+        assert len(warned) == 1 and torch.cuda.is_available() and torch.jit.script(len) is len
+        torch.cuda.set_device("cuda:0")
+        x, file, model = torch.ones(2, 2), io.BytesIO(), torch.nn.Linear(2, 2).cuda()
+        torch.save(x, file)
+        made = [
+            x.cuda(), x.to("cuda"), x.to(0), x.to(torch.device("cuda", 0)), model.weight, model.cpu().to("cuda").bias,
+            torch.rand(2, device="cuda", generator=torch.Generator("cuda")), torch.zeros_like(x, device="cuda:0"),
+            torch.load(io.BytesIO(file.getvalue()), map_location="cuda:0"),
+        ]
+        assert all(each.is_cuda and str(each.device) == "npu:0" for each in made) and not x.is_cuda
+        for mode in torch.autocast("cuda"), torch.amp.autocast(device_type="cuda"), torch.cuda.amp.autocast():
+            with mode:
+                assert model(made[0]).dtype == torch.float16
+        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cuda")
+        scaler.scale(model(made[0]).sum()).backward()
+        scaler.step(optimizer)
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+
+        @pypto.jit
+        def double(x: pypto.Tensor) -> pypto.Tensor:
+            return x * 2.0
+
+        assert not double.check(made[0])
+        compiled = torch.compile(lambda x: double(x) + torch.ones(2, device="cuda"), backend="eager", fullgraph=True)
+        print(torch.distributed.get_backend(), compiled(made[0]).sum().item())
+    """)
+    assert output == "hccl 12.0"
+
+
 def test_a_real_torch_npu_wins_even_from_a_later_finder(run_python, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere" / "torch_npu.py").write_text("REAL = True")

@@ -197,3 +197,44 @@ def test_randint_wraps_on_the_device(npu):
     values = torch.randint(0, 255, (20_000,), dtype=torch.int8, device="npu").cpu()
     assert set(values.tolist()) == set(range(-128, 128)) - {-1}
     assert set(torch.randint(-1, 2, (200,), dtype=torch.int8, device="npu").tolist()) == {-1, 0, 1}
+
+
+def test_each_algorithm_of_the_beta_is_the_precision_type():
+    for name in "Div", "Pow", "Exp", "Sqrt", "Rsqrt", "Log", "Recip", "Fmod", "Rem":
+        for module in pypto, pypto.enum, pypto.pypto_impl:
+            assert getattr(module, f"{name}Algorithm") is pypto.PrecisionType
+
+
+def in_blocks(x, rows):
+    """Strips of 32 bytes, each of `rows` rows."""
+    strip = 32 // x.element_size()
+    x = torch.nn.functional.pad(x, (0, -x.shape[-1] % strip, 0, rows - x.shape[-2]))
+    return x.unflatten(-1, (-1, strip)).transpose(-3, -2).contiguous()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "rows"),
+    [
+        ((32, 64), torch.int8, 32),
+        ((2, 16, 32), torch.float16, 16),
+        ((20, 12), torch.int32, 32),
+        ((5, 9), torch.int32, 5),
+    ],
+)
+def test_the_builder_reads_and_writes_nz_blocks(npu, shape, dtype, rows):
+    import torch_npu
+
+    def copy(source, target, *formats):
+        a, b = (pypto.tensor(shape, dtype, "t", pypto.TileOpFormat[f"TILEOP_{each}"]) for each in formats)
+        with pypto.function("copy", a, b):
+            b.move(a)
+        pypto.runtime._device_run_once_data_from_host(pypto.from_torch(source), pypto.from_torch(target))
+        return target
+
+    plain = torch.randint(99, shape).to(dtype)
+    blocks, tagged = in_blocks(plain, rows), torch_npu.npu_format_cast(plain.npu(), 29)
+    assert copy(blocks, torch.zeros_like(plain), "NZ", "ND").equal(plain)
+    assert copy(plain, torch.zeros_like(blocks), "ND", "NZ").equal(blocks)
+    assert copy(tagged, torch.zeros_like(plain).npu(), "NZ", "ND").cpu().equal(plain)
+    with pytest.raises(pypto.error.PyptoRtError, match="in strips of 32 bytes"):
+        copy(blocks.flatten()[1:], plain, "NZ", "ND")

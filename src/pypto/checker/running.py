@@ -12,7 +12,7 @@ import torch
 from pypto import forks
 from pypto.checker.findings import Finding, Kind
 from pypto.runtime.kernel import Kernel, Operands
-from pypto.runtime.torch_tensors import copy_bytes, span_of
+from pypto.runtime.torch_tensors import copy_bytes, is_on_gpu, span_of
 
 
 def check_run(kernel: Kernel, operands: Operands, results: int = 0) -> list[Finding]:
@@ -40,7 +40,7 @@ def on_copies(kernel: Kernel, operands: Operands) -> Iterator[list[int]]:
     tensors, addresses, copies = operands.tensors, kernel.arguments(operands), []
     pattern, sizes, moved = kernel.pattern(tensors), [*map(span_of, tensors)], list(addresses)
     for group in {
-        sharing.group for n, sharing in enumerate(pattern) if kernel.signature.written[n] or tensors[n].is_cuda
+        sharing.group for n, sharing in enumerate(pattern) if kernel.signature.written[n] or is_on_gpu(tensors[n])
     }:
         members = [number for number, sharing in enumerate(pattern) if sharing.group == group]
         start, end = min(addresses[n] for n in members), max(addresses[n] + sizes[n] for n in members)

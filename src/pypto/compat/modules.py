@@ -14,6 +14,11 @@ from pypto.language.aten.functions import public_functions
 from pypto.language.tensor.tensor import TensorAnnotation
 from pypto.runtime.dtypes import dtype_from
 
+# One beta had a class like `PrecisionType` for each of these operations.
+ALGORITHMS = " ".join(
+    f"{name}Algorithm" for name in ("Div", "Pow", "Exp", "Sqrt", "Rsqrt", "Log", "Recip", "Fmod", "Rem")
+)
+
 # A parent comes before its children.
 MODULES = {
     "config": """
@@ -28,7 +33,7 @@ MODULES = {
         AtomicRMWMode AtomicType CachePolicy CastMode DataType DequantScaleRoundingMode OpType OutType PrecisionType
         ReLuType ReduceMode SaturationMode ScatterMode StatusType TileOpFormat TopKAlgo TransMode
         DYN DYNAMIC STATIC ROUND_DOWN ROUND_UP """
-    + " ".join(DataType.__members__),
+    + " ".join([*DataType.__members__, ALGORITHMS]),
     "error": "",
     "experimental": "get_operation_config load set_operation_config",
     "experimental.gather": "gather_in_l1 gather_in_ub",
@@ -69,14 +74,15 @@ MODULES = {
         set_pass_default_config""",
     "pypto_impl": """
         ConvReLuType Element GetCompilerMonitorTotalElapsed LogBaseType LogTopFolder Reset ScalarDivS SetGlobalConfig
-        TileL0Info TileL1Info topk_extract topk_merge topk_sort""",
+        TileL0Info TileL1Info topk_extract topk_merge topk_sort """
+    + ALGORITHMS,
     "runtime": """
         RunMode jit set_verify_golden_data verify
         _device_fini _device_init _device_run_once_data_from_host _device_synchronize""",
     "symbolic_scalar": "SymbolicScalar SymInt",
     "tensor": "ShmemTensor Tensor TensorAnnotation",
 }
-AT_TOP_LEVEL = "get_option get_runtime_options set_option set_runtime_options"
+AT_TOP_LEVEL = f"get_option get_runtime_options set_option set_runtime_options {ALGORITHMS}"
 NOT_IN_OP = "op.distributed"  # `op` has the names of all its other children
 # `from pypto import *` brings these modules, and none that could hide the user's own `enum` or `operator`.
 STARRED = {"converter", "operation", "pypto_impl"}
@@ -88,6 +94,7 @@ def _names(package: Any) -> ChainMap[str, Any]:
         "_dtype_from": dtype_from,
         "get_operation_config": package.experimental.get_operation_options,
         "set_operation_config": package.experimental.set_operation_options,
+        **dict.fromkeys(ALGORITHMS.split(), package.PrecisionType),
     }
     sources = package, package.experimental, package.distributed, internals, retired_operations, retired_options
     return ChainMap(renamed, *map(vars, sources))

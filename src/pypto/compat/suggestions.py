@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import dis
-import sys
 from collections.abc import Collection, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 import _openpto_finder
+from pypto.error import missing_name
 from pypto.ir.dtype import TORCH_DTYPES
 from pypto.language.tensor.tensor import Tensor
 
@@ -51,10 +50,7 @@ def explain_missing_names(module: ModuleType, served: Iterable[ModuleType], hidd
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
         known = {f"{x.__name__}.{each}" for x in served for each in vars(x) if not each.startswith("_")}
         message = _lacking(f"{module.__name__}.{name}", known | {f"{module.__name__}.{each}" for each in hidden})
-        # `from module import name` would replace the text of an AttributeError with its own.
-        caller = sys._getframe(1)
-        is_import = caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]
-        raise ImportError(message, name=module.__name__) if is_import else AttributeError(message)
+        raise missing_name(message, module.__name__)
 
     vars(module).update(__getattr__=look_up, __dir__=lambda: [*vars(module).keys() | hidden.keys()])
 

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
-import math
 import sys
 import threading
 import traceback
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from types import TracebackType
@@ -19,8 +16,9 @@ import torch
 
 from pypto import checker
 from pypto.backends import subnormals
-from pypto.error import InternalError, PyptoRtError, PyptoWarning, runtime_error, value_error
+from pypto.error import InternalError, PyptoRtError, runtime_error, value_error
 from pypto.frontend.call_forms import Wrapped
+from pypto.frontend.host_copies import HostCopy, copy_for
 from pypto.frontend.parameters import ArgumentType
 from pypto.frontend.tracing import add_parameter
 from pypto.ir.dtype import FP32
@@ -29,12 +27,12 @@ from pypto.ir.location import Location
 from pypto.ir.nodes import Buffer, Program
 from pypto.ir.printer import print_program
 from pypto.language import locations, options, recording
-from pypto.language.enums import CompStage, RunMode, StatusType
+from pypto.language.enums import CompStage, RunMode, StatusType, TileOpFormat
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.tensor.tensor import Tensor
 from pypto.runtime import dtypes, launches, routing, torch_internals
 from pypto.runtime.kernel import Operands
-from pypto.runtime.torch_tensors import computed, copy_bytes, require_plain, with_lazy_computed
+from pypto.runtime.torch_tensors import computed, require_plain, with_lazy_computed
 from pypto.tools import requests
 from pypto.tools.observed import ObservedKernel
 from pypto.tracing.control_flow.loops import loop
@@ -46,6 +44,7 @@ class Function:
     def __init__(self, name: str, kernel: ObservedKernel | None = None) -> None:
         self.raw_name, self.kernel = name, kernel
         self.compile_stage = CompStage.ALL_COMPLETE
+        self.nz: set[int] = set()  # the parameters that are in the NZ format
         self.findings: list[checker.Finding] = []  # made while recording, and reported if it is run
         self.lost_outputs: list[tuple[str, Location]] = []  # refused only then: many programs build and never run
 
@@ -111,6 +110,7 @@ class function:
         declared = [(tensor, tensor.declared.shape or tensor.shape) for tensor in self._tensors]
         for number, (tensor, shape) in enumerate(declared):
             self._add_parameter(tensor, shape, tensor.name or f"parameter{number}")
+        self._function.nz = {n for n, tensor in enumerate(self._tensors) if tensor.format is TileOpFormat.TILEOP_NZ}
         self._names = checker.ParameterNames(sys._getframe(1), self._tensors)
         self._limits = checker.Limits(checker.switch.target())
         self._limits.watch(self._recorder)
@@ -153,7 +153,7 @@ class function:
                 recording.warn_now(*warning)
             self._note_rebinding(self._function.kernel.program)
             remember(self._function)
-            _verify_on_registered_data(self._function.kernel)
+            _verify_on_registered_data(self._function.kernel, self._function.nz)
         elif isinstance(error, Exception) and not isinstance(error, InternalError):
             wrapped = locations.located(error, traceback.walk_tb(trace))
             locations.hide_our_frames(error)
@@ -181,32 +181,36 @@ def prepare_last_function(tensors: Sequence[Tensor]) -> launches.Launch | None:
         raise PyptoRtError(TypeError(f"`{last.raw_name}` has {len(parameters)} parameters, and got {len(wrapped)}"))
     sources = [require_plain(each.source, f"`{each.name}`") for each in wrapped]
     sources = with_lazy_computed(sources, last.kernel.signature)
-    operands = _operands(parameters, sources)
+    operands, copies = _operands(parameters, sources, last.nz)
     is_simulated = options.is_set("runtime.run_mode") and options.lookup("runtime.run_mode") == RunMode.SIM
     launch = last.kernel.prepare(operands, is_simulated, last.findings)
     if last.compile_stage is not CompStage.ALL_COMPLETE:
         return None
     for name, location in last.lost_outputs:
         raise checker.lost_output(name, location)
-    padded = [(source, copy) for source, copy in zip(sources, operands.tensors, strict=True) if copy is not source]
-    copy_in = [functools.partial(copy_bytes, copy, source, source.nbytes) for source, copy in padded]
-    copy_out = [functools.partial(copy_bytes, source, copy, source.nbytes) for source, copy in padded]
+    copy_in = [copy.load for copy in copies.values()]
+    copy_out = [copy.store for number, copy in copies.items() if last.kernel.signature.written[number]]
     return launch._replace(tensors=sources, before=[*copy_in, *launch.before], after=copy_out)
 
 
-def _verify_on_registered_data(kernel: ObservedKernel) -> None:
+def _verify_on_registered_data(kernel: ObservedKernel, nz: Collection[int]) -> None:
     """Verifies now if there is data for every parameter. Otherwise verification waits for the first run."""
     parameters, data = kernel.program.parameters, kernel.verification.data if kernel.verification else ()
     sources = [computed(each).contiguous() for each in data if each is not None]
     if sources and len(sources) == len(data) == len(parameters):
-        kernel.verify_once(_operands(parameters, sources))
+        kernel.verify_once(_operands(parameters, sources, nz)[0])
 
 
-def _operands(parameters: Sequence[Buffer], sources: Sequence[torch.Tensor]) -> Operands:
+def _operands(
+    parameters: Sequence[Buffer], sources: Sequence[torch.Tensor], nz: Collection[int]
+) -> tuple[Operands, dict[int, HostCopy]]:
     """Binds tensors as Ascend does: as memory that is read in the declared shape, whatever its own."""
     device = routing.common_device({routing.memory_of(source.device) for source in sources})
     shapes = [_extents(parameter, source) for parameter, source in zip(parameters, sources, strict=True)]
-    return Operands([_with_room(*each) for each in zip(parameters, shapes, sources, strict=True)], shapes, device)
+    arguments = enumerate(zip(parameters, shapes, sources, strict=True))
+    copies = {number: copy for number, each in arguments if (copy := copy_for(*each, number in nz))}
+    tensors = [copies[number].tensor if number in copies else source for number, source in enumerate(sources)]
+    return Operands(tensors, shapes, device), copies
 
 
 def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:
@@ -216,23 +220,3 @@ def _extents(parameter: Buffer, source: torch.Tensor) -> list[int]:
         message = f"a tensor of shape {list(given)} lacks a dynamic axis of `{parameter.name}`, {list(parameter.shape)}"
         raise PyptoRtError(ValueError(message))
     return [extent.const if extent.is_const else given[axis] for axis, extent in enumerate(parameter.shape)]
-
-
-def _with_room(parameter: Buffer, shape: list[int], source: torch.Tensor) -> torch.Tensor:
-    """Returns `source`, or a copy padded with zeros if it is smaller than declared. Ascend runs that unchecked."""
-    if not source.is_contiguous() and tuple(shape) != dtypes.extents_of(source, parameter.dtype):
-        message = f"the argument for `{parameter.name}` is not contiguous, so it must have the declared shape {shape}"
-        raise PyptoRtError(ValueError(message))
-    size = math.prod(shape) * parameter.dtype.bytes
-    size = (size + 1) // 2 if parameter.is_packed else size
-    if size <= source.nbytes:
-        return source
-    warnings.warn(
-        f"`{parameter.name}` is {parameter.dtype.label}{shape}, but its argument has only {source.nbytes} bytes. "
-        "The rest reads as zero, and is not written",
-        PyptoWarning,
-        stacklevel=2,
-    )
-    padded = torch.zeros(size, dtype=torch.uint8, device=routing.memory_of(source.device))
-    copy_bytes(padded, source, source.nbytes)
-    return padded

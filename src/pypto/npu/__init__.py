@@ -6,7 +6,7 @@ Tensors on it are plain `torch.Tensor`s whose `data_ptr()` is a host address. Al
 from __future__ import annotations
 
 import _openpto_finder
-from pypto.npu import backend, hccl, numerics, redirect
+from pypto.npu import backend, hccl, numerics, redirect, stand_in
 from pypto.npu.numerics import Matmul
 
 __all__ = ["Matmul", "install"]
@@ -30,4 +30,6 @@ def install(*, matmul: Matmul | None = None) -> bool:
             hccl.register(with_npu=False)
         else:
             backend.register()
+    if backend.is_registered() or redirect.is_active():
+        stand_in.complete_torch()
     return backend.is_registered()

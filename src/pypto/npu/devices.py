@@ -17,6 +17,8 @@ DeviceLike: TypeAlias = torch.device | str | int | None
 # All of them are the same host memory. Programs written for a full server name indices up to 15.
 COUNT = 16
 
+device_type = "npu"  # of a tensor that the program puts on `npu`. `redirect.py` may change it
+
 
 class _Current(threading.local):
     index = 0

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
@@ -85,6 +85,20 @@ def replace_generator_class(replacement: type) -> None:
     torch.jit._builtins._register_builtin(replacement, "aten::Generator")
 
 
+def add_operators(namespace: str, functions: Mapping[str, Any], explain: Callable[[str], str]) -> None:
+    """Makes functions members of `torch.ops.<namespace>`. `explain` words the error for a name that it lacks."""
+
+    class Namespace(torch._ops._OpNamespace):
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                raise AttributeError(explain(f"torch.ops.{namespace}.{name}")) from None
+
+    vars(operators := getattr(torch.ops, namespace)).update(functions)
+    operators.__class__ = Namespace
+
+
 # Another name for a device
 
 # `Module.to` reads its arguments with `_parse_to`.
@@ -146,6 +160,9 @@ def _copy_lazy_bits(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 
 
 # The dispatcher
+
+# `require_true(tensor, message)` raises unless its one element is true. Unlike `if`, it can be compiled and captured.
+require_true = torch._assert_async
 
 _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 _AUTOCAST_KEYS = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)

@@ -16,36 +16,29 @@ from torch.overrides import TorchFunctionMode
 
 import _openpto_finder
 from pypto.error import PyptoRtError
-from pypto.npu import api, backend, internals
+from pypto.npu import api, backend, devices, internals
 from pypto.npu.devices import DeviceLike
 
 VARIABLE = "PYPTO_NPU"
 TARGETS = ("cuda", "cpu", "meta")  # the last two try a program's translation without a GPU
-
-_target: str | None = None
+_ASCEND_ONLY = "amp config conv matmul get_soc_version set_compile_mode set_option"
 
 
 def is_active() -> bool:
-    return _target is not None
-
-
-def device_type() -> str:
-    """What `tensor.device.type` is for a tensor that the program put on `npu`."""
-    return _target or "npu"
+    return devices.device_type != "npu"
 
 
 def install_if_asked() -> None:
     """Installs the redirection if the variable is set and `npu` has no meaning yet. It cannot be undone."""
-    global _target
     target = os.environ.get(VARIABLE)
     if not target or is_active() or backend.is_registered():
         return
     _require_possible(target)
-    _target = target
+    devices.device_type = target
     vars(torch)["npu"] = _namespace(getattr(torch, target, torch.cpu))
     _add_methods(target)
     _accept_dispatch_key(target)
-    Translation(target).__enter__()  # type: ignore[no-untyped-call]
+    Translation("npu", target).__enter__()  # type: ignore[no-untyped-call]
 
 
 def _require_possible(target: str) -> None:
@@ -60,29 +53,32 @@ def _require_possible(target: str) -> None:
         raise PyptoRtError(RuntimeError(message))
 
 
-def _translated(value: Any, target: str) -> Any:
-    if isinstance(value, str) and (value == "npu" or value.startswith("npu:")):
-        return target + value.removeprefix("npu")
+def translated(value: Any, source: str, target: str) -> Any:
+    """Returns the name of a `target` device for that of a `source` device, and any other value as it is."""
+    if isinstance(value, torch.device) and value.type == source:
+        return torch.device(target, value.index)
+    if isinstance(value, str) and value.partition(":")[0] == source:
+        return target + value.removeprefix(source)
     return value
 
 
 class Translation(TorchFunctionMode):
     """Rewrites device strings. Torch offers a call to its modes before it parses them."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, source: str, target: str) -> None:
         super().__init__()
-        self._target = target
+        self._source, self._target = source, target
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # Elsewhere a string by position may be anything, such as an einsum's subscripts.
         if func in internals.TAKE_A_DEVICE_BY_POSITION:
-            args = [_translated(each, self._target) for each in args]
+            args = [translated(each, self._source, self._target) for each in args]
         kwargs = dict(kwargs or {})
         for name in ("device", "type"):
             if name in kwargs:
-                kwargs[name] = _translated(kwargs[name], self._target)
+                kwargs[name] = translated(kwargs[name], self._source, self._target)
         return func(*args, **kwargs)
 
 
@@ -98,14 +94,14 @@ def _namespace(runtime: ModuleType) -> ModuleType:
         """Does nothing: only Ascend has cube and vector cores."""
 
     npu = ModuleType("torch.npu")
-    vars(npu).update(__getattr__=look_up, config=api.config, get_soc_version=api.get_soc_version)
+    vars(npu).update({name: getattr(api, name) for name in _ASCEND_ONLY.split()}, __getattr__=look_up)
     vars(npu).update(set_device_limit=leave_uncapped, set_stream_limit=leave_uncapped)
     return npu
 
 
 def _add_methods(target: str) -> None:
     def npu(self: torch.Tensor | torch.nn.Module, device: DeviceLike = None, non_blocking: bool = False) -> Any:
-        name = f"{target}:{device}" if isinstance(device, int) else _translated(device or target, target)
+        name = f"{target}:{device}" if isinstance(device, int) else translated(device or target, "npu", target)
         if torch.device(name).type != target:
             raise ValueError(f"expected an npu device, got '{device}'")
         return self.to(name, non_blocking=non_blocking)
@@ -127,7 +123,7 @@ def _accept_dispatch_key(target: str) -> None:
             return register(self, op_name, fn, dispatch_key, **options)
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            with Translation(target):  # torch suspends a mode for the length of each operator
+            with Translation("npu", target):  # torch suspends a mode for the length of each operator
                 return fn(*args, **kwargs)
 
         return register(self, op_name, kernel, internals.dispatch_key_of(target), **options)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,6 +21,9 @@ def manual_seed(seed: int) -> None:
     generator.manual_seed(int(seed) ^ _SALT)
 
 
+manual_seed_all = manual_seed
+
+
 def initial_seed() -> int:
     return generator.initial_seed() ^ _SALT
 
@@ -31,6 +36,16 @@ def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
 def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
     devices.index_of(device)
     generator.set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(index) for index in range(devices.COUNT)]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    """Sets the one generator to the current device's state, or to the last of fewer."""
+    *_, state = itertools.islice(new_states, devices.current_device() + 1)
+    set_rng_state(state)
 
 
 def patch_generator() -> None:

@@ -31,6 +31,10 @@ def tag_nz(tensor: torch.Tensor) -> None:
     tensor.untyped_storage().__dict__[_NZ] = True
 
 
+def is_on_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cuda"  # `transfer_to_npu` makes `is_cuda` true of `npu` tensors
+
+
 def view_of(tensor: torch.Tensor) -> View | None:
     return None if tensor.is_contiguous() else View(tuple(tensor.shape), tensor.stride(), tensor.element_size())
 
@@ -47,7 +51,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_bytes(target: torch.Tensor, source: torch.Tensor, count: int) -> None:
-    if target.is_cuda or source.is_cuda:
+    if is_on_gpu(target) or is_on_gpu(source):
         bytes_of(target)[:count].copy_(bytes_of(source)[:count])
     else:  # not through torch, whose `npu` device would defer the copy while a graph is captured
         ctypes.memmove(target.data_ptr(), source.data_ptr(), count)

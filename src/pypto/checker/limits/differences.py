@@ -14,7 +14,7 @@ from pypto.language import ops
 
 
 @dataclass(frozen=True)
-class Row:
+class Difference:
     """One way in which the two languages part. The comment atop `differences.toml` describes the fields."""
 
     section: str
@@ -35,7 +35,7 @@ class Row:
         return _replacement(self.example, self.portable)
 
 
-class Spelling(NamedTuple):
+class Rewording(NamedTuple):
     """A use of torch's operators of these names, and the same in PyPTO's operations."""
 
     names: list[str]
@@ -48,14 +48,14 @@ def _table(name: str) -> dict[str, Any]:
 
 
 @functools.cache
-def rows() -> dict[str, Row]:
+def rows() -> dict[str, Difference]:
     sections = _table("differences.toml").items()
-    return {key: Row(section, **fields) for section, table in sections for key, fields in table.items()}
+    return {key: Difference(section, **fields) for section, table in sections for key, fields in table.items()}
 
 
 @functools.cache
-def spellings() -> list[Spelling]:
-    return [Spelling(names.split(), *codes) for names, *codes in _table("spellings.toml")["rows"]]
+def spellings() -> list[Rewording]:
+    return [Rewording(names.split(), *codes) for names, *codes in _table("spellings.toml")["rows"]]
 
 
 def _replacement(example: str, portable: str) -> str:

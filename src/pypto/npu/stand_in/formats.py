@@ -6,23 +6,23 @@ import enum
 
 import torch
 
-from pypto.npu import redirect
+from pypto.npu import devices
 from pypto.runtime.torch_tensors import is_nz, tag_nz
 
 
 class Format(enum.IntEnum):
-    ND = 2
-    FRACTAL_NZ = 29
+    UNDEFINED, NCHW, NHWC, ND, NC1HWC0, FRACTAL_Z = range(-1, 5)
+    NDHWC, FRACTAL_NZ, NCDHW = 27, 29, 30
 
 
 def get_npu_format(tensor: torch.Tensor) -> Format:
-    if tensor.device.type != redirect.device_type():
+    if tensor.device.type != devices.device_type:
         raise RuntimeError(f"only npu tensors have a format, and this one is on {tensor.device}; call .npu() first")
     return Format.FRACTAL_NZ if is_nz(tensor) else Format.ND
 
 
-def npu_format_cast(tensor: torch.Tensor, acl_format: int) -> torch.Tensor:
-    """`tensor` if it has that format, otherwise a contiguous copy that has."""
+def npu_format_cast(tensor: torch.Tensor, /, acl_format: int, customize_dtype: object = None) -> torch.Tensor:
+    """`tensor` if it has that format, otherwise a contiguous copy that has. NZ's block width never shows."""
     if acl_format not in (Format.ND, Format.FRACTAL_NZ):
         raise ValueError(f"format {acl_format!r} is not supported; use 2 (ND) or 29 (FRACTAL_NZ)")
     if get_npu_format(tensor) == acl_format:

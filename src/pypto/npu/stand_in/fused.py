@@ -1,76 +1,66 @@
-"""Fused floating-point operators. Each computes in FP32 and rounds once."""
+"""Norms, rotations and activations. Each computes in FP32 and rounds once."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-_GIVEN_MASK, _CAUSAL_FROM_START, _CAUSAL_FROM_END = 0, 2, 3
-
-
-def _halves(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-    if x.shape[dim] % 2:
-        raise ValueError(f"axis {dim} of shape {list(x.shape)} is split in two, so its length must be even")
-    low, high = x.float().tensor_split(2, dim)
-    return low, high
+from pypto.npu.stand_in.arguments import matmul, require, unserved
 
 
-def npu_swiglu(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
+def _halves(x: Tensor, dim: int) -> tuple[Tensor, ...]:
+    require(x.shape[dim] % 2 == 0, f"axis {dim} is split in two, so its length must be even")
+    return x.float().tensor_split(2, dim)
+
+
+def npu_swiglu(x: Tensor, /, dim: int = -1) -> Tensor:
     gate, up = _halves(x, dim)
-    return (torch.nn.functional.silu(gate) * up).to(x.dtype)
+    return (F.silu(gate) * up).to(x.dtype)
 
 
-def npu_rms_norm(x: torch.Tensor, gamma: torch.Tensor, epsilon: float = 1e-6) -> tuple[torch.Tensor, torch.Tensor]:
-    """The result, and in FP32 the reciprocal root mean square of each row."""
+def npu_gelu(x: Tensor, /, *, approximate: str = "none") -> Tensor:
+    return F.gelu(x.float(), approximate=approximate).to(x.dtype)
+
+
+def npu_rms_norm(x: Tensor, /, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """Normalises over all the axes of `gamma`. Returns the result, and the FP32 reciprocal root mean square."""
+    rank = gamma.dim()
+    require(x.shape[-rank:] == gamma.shape, "gamma must have the shape of the input's last axes")
     wide = x.float()
-    reciprocal = torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
+    reciprocal = torch.rsqrt(wide.square().mean(tuple(range(-rank, 0)), keepdim=True) + epsilon)
     return (wide * reciprocal * gamma.float()).to(x.dtype), reciprocal
 
 
-def npu_rotary_mul(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    low, high = _halves(x, -1)
-    return (x.float() * cos.float() + torch.cat((-high, low), -1) * sin.float()).to(x.dtype)
+def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the two results of `npu_rms_norm` for the rounded sum, and then that sum."""
+    total = (x1.float() + x2.float()).to(x1.dtype)
+    return *npu_rms_norm(total, gamma, epsilon), total
 
 
-def npu_fusion_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    head_num: int,
-    input_layout: str,
-    pse: None = None,
-    padding_mask: None = None,
-    atten_mask: torch.Tensor | None = None,
-    scale: float = 1.0,
-    keep_prob: float = 1.0,
-    *,
-    actual_seq_qlen: Sequence[int] = (),  # in TND, where each sequence ends
-    actual_seq_kvlen: Sequence[int] = (),
-    sparse_mode: int = _GIVEN_MASK,
-) -> tuple[torch.Tensor]:
-    """Returns attention's output alone, in the layouts that `transformers` calls. A true mask element hides a key."""
-    if input_layout not in ("BSND", "TND") or sparse_mode not in (_GIVEN_MASK, _CAUSAL_FROM_START, _CAUSAL_FROM_END):
-        raise ValueError(f"expected BSND or TND with sparse_mode 0, 2 or 3, got {input_layout} with {sparse_mode}")
-    if pse is not None or padding_mask is not None:
-        raise ValueError("pse and padding_mask are not supported")
-    if query.shape[-2] != head_num:
-        raise ValueError(f"head_num is {head_num}, and the query has {query.shape[-2]} heads")
+def npu_rotary_mul(
+    x: Tensor, /, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
+) -> Tensor:
+    """`x * r1 + turn(x) * r2`, where `r1` is the cosine, `r2` the sine, and `turn` makes `(-b, a)` of each pair."""
+    if rotary_mode not in ("half", "interleave"):
+        raise unserved(f"the rotary_mode {rotary_mode!r}. Use 'half' or 'interleave'")
+    if rotate is not None:
+        turned = matmul(x, rotate)
+    elif rotary_mode == "half":
+        a, b = _halves(x, -1)
+        turned = torch.cat((-b, a), -1)
+    else:
+        a, b = _halves(torch.unflatten(x, -1, (-1, 2)), -1)
+        turned = torch.cat((-b, a), -1).flatten(-2)
+    return (x.float() * r1.float() + turned * r2.float()).to(x.dtype)
 
-    def attend(*operands: torch.Tensor) -> torch.Tensor:
-        q, k, v = (x.float().transpose(-2, -3) for x in operands)
-        visible = None if atten_mask is None else atten_mask.logical_not()
-        if sparse_mode != _GIVEN_MASK:
-            rows, columns = q.shape[-2], k.shape[-2]
-            diagonal = columns - rows if sparse_mode == _CAUSAL_FROM_END else 0
-            visible = q.new_ones(rows, columns, dtype=torch.bool).tril(diagonal)
-        out = torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, visible, dropout_p=1 - keep_prob, scale=scale, enable_gqa=True
-        )
-        return out.transpose(-2, -3).to(query.dtype).contiguous()
 
-    if input_layout == "BSND":
-        return (attend(query, key, value),)
-    spans = zip(itertools.pairwise((0, *actual_seq_qlen)), itertools.pairwise((0, *actual_seq_kvlen)), strict=True)
-    return (torch.cat([attend(query[a:b], key[c:d], value[c:d]) for (a, b), (c, d) in spans]),)
+def npu_apply_rotary_pos_emb(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str = "BSND", rotary_mode: str = "half"
+) -> tuple[Tensor, Tensor]:
+    """Rotates `query` and `key` in place. `cos` and `sin` have one head, so broadcasting serves every layout."""
+    require(layout in ("BSND", "SBND", "BNSD", "TND"), f"the layout must be BSND, SBND, BNSD or TND, not {layout!r}")
+    if cos.shape[-1] != query.shape[-1]:
+        raise unserved("a `cos` that is narrower than a head")
+    new_query, new_key = [npu_rotary_mul(x, cos, sin, rotary_mode) for x in (query, key)]
+    return query.copy_(new_query), key.copy_(new_key)

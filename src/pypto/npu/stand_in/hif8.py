@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import itertools
 
 import numpy as np
@@ -11,15 +10,6 @@ import torch
 from pypto.backends.interpreter.formats import cast
 from pypto.ir.dtype import FP32, HF8
 from pypto.ir.opcodes import Rounding
-
-
-class Marker(enum.Enum):
-    """Stands for a dtype that torch lacks, in arguments only."""
-
-    hifloat8 = "hifloat8"
-
-
-hifloat8 = Marker.hifloat8
 
 MAX = 32768.0
 

@@ -40,7 +40,7 @@ def with_aot_autograd(
         keep_inference_input_mutations=True,
     )
     # Attention on a GPU is taken as matmuls and a softmax, which the passes fuse, and not as one of torch's kernels.
-    is_on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+    is_on_gpu = any(isinstance(each, torch.Tensor) and each.device.type == "cuda" for each in inputs)
     with sdpa_kernel(SDPBackend.MATH) if is_on_gpu else contextlib.nullcontext():
         return backend(module, inputs)
 
