@@ -92,8 +92,8 @@ def options_table():
         except Exception as error:
             return re.search(r"takes (.*), not", str(error))[1]
 
-    options = {f"{group}.{name}": each for group, members in keys.GROUPS.items() for name, each in members.items()}
-    rows = [(f"`{key}`", f"`{each.default!r}`", taken(key, each.check)) for key, each in options.items()]
+    current = [f"{group}.{name}" for group, members in keys.GROUPS.items() for name in members]
+    rows = [(f"`{key}`", f"`{keys.OPTIONS[key].default!r}`", taken(key, keys.OPTIONS[key].check)) for key in current]
     return ("Key", "Default", "Takes"), rows
 
 
