@@ -23,6 +23,7 @@ from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, ceildiv, max, min
 from pypto.language.tensor.tensor import Tensor
 from pypto.runtime.matmul import matmul as _matmul
+from pypto.tools.eager import eager
 from pypto.tools.printing import debug_print
 from pypto.tools.profiling import Profile as profile
 from pypto.tracing.control_flow.loops import cond, is_loop_begin, is_loop_end, loop, loop_unroll

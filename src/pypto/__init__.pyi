@@ -28,6 +28,7 @@ from pypto.language.options.stack import get_options_tree as get_options_tree, r
 from pypto.language.scalars.element import Element as Element, Element as element
 from pypto.language.scalars.floats import SymbolicFloat as SymbolicFloat
 from pypto.language.scalars.integers import ceildiv as ceildiv, max as max, min as min, SymbolicScalar as symbolic_scalar
+from pypto.tools.eager import eager as eager
 from pypto.tools.printing import debug_print as debug_print
 from pypto.tools.profiling import Profile as profile
 from pypto.tracing.control_flow.loops import cond as cond, is_loop_begin as is_loop_begin, is_loop_end as is_loop_end, loop as loop, loop_unroll as loop_unroll
@@ -423,23 +424,23 @@ __all__ = ['AtomicRMWMode', 'AtomicType', 'CachePolicy', 'CastMode', 'CompStage'
     'axpy_', 'bitwise_and', 'bitwise_left_shift', 'bitwise_not', 'bitwise_or', 'bitwise_right_shift', 'bitwise_xor',
     'bytes_of', 'cast', 'cbrt', 'ceil', 'ceil_div', 'ceildiv', 'check', 'clip', 'clone', 'concat', 'cond', 'conv',
     'copysign', 'cos', 'cosh', 'cumprod', 'cumsum', 'debug_print', 'deinterleave', 'dequantize', 'differentiable',
-    'div', 'element', 'eq', 'erf', 'erfc', 'exp', 'exp2', 'expand_clone', 'expand_exp_dif', 'expm1', 'fillpad', 'floor',
-    'floor_div', 'fmod', 'from_torch', 'full', 'function', 'gather', 'gathermask', 'gcd', 'ge', 'get_codegen_options',
-    'get_conv_tile_shapes', 'get_cube_tile_shapes', 'get_current_function', 'get_current_scope', 'get_debug_options',
-    'get_global_config', 'get_host_options', 'get_last_function', 'get_log_level', 'get_option', 'get_options_tree',
-    'get_pass_config', 'get_pass_configs', 'get_pass_default_config', 'get_pass_options', 'get_runtime_options',
-    'get_vec_tile_shapes', 'get_verify_options', 'greater', 'gt', 'hypot', 'index_add', 'index_add_', 'index_add__ub',
-    'index_add_ub', 'index_put_', 'index_select', 'interleave', 'internal_check', 'is_loop_begin', 'is_loop_end',
-    'isfinite', 'isnan', 'jit', 'le', 'log', 'log10', 'log1p', 'log2', 'log_debug', 'log_error', 'log_event',
-    'log_fatal', 'log_info', 'log_warn', 'logical_and', 'logical_not', 'loop', 'loop_unroll', 'lrelu', 'lt', 'matmul',
-    'max', 'maximum', 'min', 'minimum', 'mrgsort', 'mul', 'ne', 'neg', 'normal', 'one_hot', 'ones', 'options', 'pack',
-    'pad', 'pass_verify_print', 'pass_verify_save', 'permute', 'platform', 'pow', 'prelu', 'prod', 'profile',
-    'quant_mx', 'quantize', 'raise_error', 'reciprocal', 'relu', 'remainder', 'reset_options', 'reshape', 'rms_norm',
-    'round', 'rsqrt', 'scaled_mm', 'scatter', 'scatter_', 'scatter_update', 'set_codegen_options',
-    'set_conv_tile_shapes', 'set_cube_tile_shapes', 'set_debug_options', 'set_global_config', 'set_host_options',
-    'set_log_level', 'set_matrix_size', 'set_option', 'set_options', 'set_pass_config', 'set_pass_default_config',
-    'set_pass_options', 'set_print_options', 'set_runtime_options', 'set_semantic_label', 'set_vec_tile_shapes',
-    'set_verify_golden_data', 'set_verify_options', 'sigmoid', 'sign', 'signbit', 'sin', 'sinh', 'softmax', 'sort32',
-    'sqrt', 'sub', 'sum', 'symbolic_scalar', 'tan', 'tanh', 'tensor', 'topk', 'transpose', 'tril', 'triu', 'trunc',
-    'uniform', 'unpack', 'unsqueeze', 'var', 'verify', 'view', 'where', 'zeros']
+    'div', 'eager', 'element', 'eq', 'erf', 'erfc', 'exp', 'exp2', 'expand_clone', 'expand_exp_dif', 'expm1', 'fillpad',
+    'floor', 'floor_div', 'fmod', 'from_torch', 'full', 'function', 'gather', 'gathermask', 'gcd', 'ge',
+    'get_codegen_options', 'get_conv_tile_shapes', 'get_cube_tile_shapes', 'get_current_function', 'get_current_scope',
+    'get_debug_options', 'get_global_config', 'get_host_options', 'get_last_function', 'get_log_level', 'get_option',
+    'get_options_tree', 'get_pass_config', 'get_pass_configs', 'get_pass_default_config', 'get_pass_options',
+    'get_runtime_options', 'get_vec_tile_shapes', 'get_verify_options', 'greater', 'gt', 'hypot', 'index_add',
+    'index_add_', 'index_add__ub', 'index_add_ub', 'index_put_', 'index_select', 'interleave', 'internal_check',
+    'is_loop_begin', 'is_loop_end', 'isfinite', 'isnan', 'jit', 'le', 'log', 'log10', 'log1p', 'log2', 'log_debug',
+    'log_error', 'log_event', 'log_fatal', 'log_info', 'log_warn', 'logical_and', 'logical_not', 'loop', 'loop_unroll',
+    'lrelu', 'lt', 'matmul', 'max', 'maximum', 'min', 'minimum', 'mrgsort', 'mul', 'ne', 'neg', 'normal', 'one_hot',
+    'ones', 'options', 'pack', 'pad', 'pass_verify_print', 'pass_verify_save', 'permute', 'platform', 'pow', 'prelu',
+    'prod', 'profile', 'quant_mx', 'quantize', 'raise_error', 'reciprocal', 'relu', 'remainder', 'reset_options',
+    'reshape', 'rms_norm', 'round', 'rsqrt', 'scaled_mm', 'scatter', 'scatter_', 'scatter_update',
+    'set_codegen_options', 'set_conv_tile_shapes', 'set_cube_tile_shapes', 'set_debug_options', 'set_global_config',
+    'set_host_options', 'set_log_level', 'set_matrix_size', 'set_option', 'set_options', 'set_pass_config',
+    'set_pass_default_config', 'set_pass_options', 'set_print_options', 'set_runtime_options', 'set_semantic_label',
+    'set_vec_tile_shapes', 'set_verify_golden_data', 'set_verify_options', 'sigmoid', 'sign', 'signbit', 'sin', 'sinh',
+    'softmax', 'sort32', 'sqrt', 'sub', 'sum', 'symbolic_scalar', 'tan', 'tanh', 'tensor', 'topk', 'transpose', 'tril',
+    'triu', 'trunc', 'uniform', 'unpack', 'unsqueeze', 'var', 'verify', 'view', 'where', 'zeros']
 __version__: str

@@ -27,7 +27,7 @@ from pypto.checker import switch
 from pypto.error import PyptoError, value_error
 from pypto.frontend.decorators import JitKernel
 from pypto.runtime.routing import BACKEND_VARIABLE, BACKENDS
-from pypto.tools import run_directory, units
+from pypto.tools import eager, run_directory, units
 from pypto.tools.profiling import Profile
 
 _VECTOR_FEATURES = ("sse4", "avx", "fma", "f16c", "amx", "neon", "sve", "dotprod", "bf16", "i8mm")
@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("run", help="run a Python program, unmodified")
     run.add_argument("--check", action="store_true", help="check each launch for faults, and report them on stderr")
+    run.add_argument("--eager", action="store_true", help="run kernels step by step, for `print` and `breakpoint()`")
     run.add_argument("--profile", action="store_true", help="print where kernels spent their time, and save timelines")
     run.add_argument("--backend", choices=BACKENDS, help=f"what runs the kernels (default: ${BACKEND_VARIABLE} or cpu)")
     run.add_argument("program", type=_existing, help="the Python file")
@@ -147,6 +148,8 @@ def _run(options: argparse.Namespace) -> int:
     """Runs a program. The settings go through the environment, so that its child processes have them too."""
     if options.check and not switch.is_on():
         os.environ[switch.VARIABLE] = "1"
+    if options.eager:
+        os.environ[eager.VARIABLE] = "1"
     if options.backend:
         os.environ[BACKEND_VARIABLE] = options.backend
     os.environ[_openpto_finder.WITH_TORCH] = "1"

@@ -17,8 +17,8 @@ def test_the_tutorial_runs(backend, tmp_path):
 def test_the_debugging_page_runs_and_prints_what_it_shows(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = run_page("debugging.md", tmp_path)
-    printed, explanation = blocks_of("debugging.md", "text")
-    assert printed in capsys.readouterr().out
+    *printed, explanation = blocks_of("debugging.md", "text")
+    assert "".join(printed) in capsys.readouterr().out
     # What follows depends on the processor, and on the compiler's choices of the day.
     assert explanation.splitlines()[0] == names["text"].splitlines()[0]
 

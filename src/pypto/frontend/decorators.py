@@ -36,11 +36,11 @@ from pypto.frontend.variants import Groups, Variants, chosen_mode, on_sweep
 from pypto.ir.location import NOWHERE
 from pypto.language.locations import hide_our_frames, with_short_tracebacks
 from pypto.language.scalars.integers import SymbolicScalar
-from pypto.runtime import torch_internals
+from pypto.runtime import launches, torch_internals
 from pypto.runtime.kernel import prepare_backend
 from pypto.runtime.launches import Given, Launch
 from pypto.runtime.torch_tensors import computed
-from pypto.tools import profiling
+from pypto.tools import eager, profiling
 from pypto.tools.display import Report
 from pypto.torch_bridge import autograd, gradients, graph_calls
 from pypto.tracing.definitions import Definition, users_line
@@ -140,7 +140,8 @@ class JitKernel:
         if torch_internals.needs_dispatcher(args):
             return graph_calls.dispatch(self, form, self.variants_for(form), args, kwargs, given)
         variants, arguments = self._checked(form, args, kwargs)
-        variant = variants.select(arguments)
+        is_eager = eager.is_on() and not (given or launches.thread.hook)  # a graph would replay one call's values
+        variant = variants.evaluate(arguments) if is_eager else variants.select(arguments)
         with _blaming_the_call():
             arguments = variants.with_hidden(variant.trace, arguments, given, is_launched=True)
             operands = variants.bind(variant.kernel, variant.trace, arguments, given)
@@ -331,6 +332,7 @@ def _drop_launchers() -> None:
 
 
 profiling.on_switch.append(_drop_launchers)
+eager.on_switch.append(_drop_launchers)
 on_sweep.append(_drop_launchers)
 
 

@@ -145,6 +145,8 @@ class Results:
 
     def _can_be_output(self, buffer: ir.Buffer, value: Tensor, dtype: DataType, shape: ir.Index) -> bool:
         """Whether a local that was filled piece by piece can be the output itself, which saves copying it."""
+        if self._recorder.evaluator:  # which has filled the local already
+            return False
         if buffer.is_external or dtype.bits == 4 or (buffer.dtype, buffer.shape) != (dtype, shape):
             return False
         moves = (x for x in ir.walk(self._recorder.top.nodes) if isinstance(x, ir.Move) and x.buffer is buffer)

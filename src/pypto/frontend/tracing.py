@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import types
 import weakref
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from pypto import checker
-from pypto.error import PyptoError, PyptoGeneralError, cause_of, runtime_error
+from pypto import checker, forks
+from pypto.error import CheckError, PyptoError, PyptoGeneralError, cause_of, runtime_error
 from pypto.frontend import trees
 from pypto.frontend.call_forms import as_given, constants_by_position
 from pypto.frontend.outputs import Outputs, Patterns, left_tensors
 from pypto.frontend.parameters import Arguments, ArgumentType, Parameters, hidden_type
 from pypto.frontend.results import Results, is_complete, result_types
 from pypto.ir import nodes as ir
-from pypto.ir.expr import as_expr
+from pypto.ir.expr import ZERO, as_expr
 from pypto.ir.location import Location
 from pypto.language import hidden, options, recording
 from pypto.language.dynamic_sizes import size_variable
@@ -34,7 +35,7 @@ from pypto.runtime.results import ResultTypes
 from pypto.tools import requests
 from pypto.tracing.control_flow.checkpoints import Checkpoint
 from pypto.tracing.control_flow.places import leaves, map_leaves
-from pypto.tracing.control_flow.raising import keeping_refusals
+from pypto.tracing.control_flow.raising import is_programs_own, keeping_refusals, record_raise
 from pypto.tracing.control_flow.stale import refuse_at
 from pypto.tracing.control_flow.trace import Trace
 from pypto.tracing.definitions import Definition, definition_of, is_inheritable
@@ -49,6 +50,9 @@ from pypto.tracing.introspection import UNBOUND
 from pypto.tracing.retracing import Assumptions, KernelInfo, trace_until_settled
 from pypto.tracing.rewrite import callees, source
 from pypto.tracing.sameness import constant_key, identical_parts
+
+if TYPE_CHECKING:
+    from pypto.tools.evaluation import EagerCall
 
 _UNANNOTATED = "a kernel cannot return a value without saying so. Add `-> pypto.Tensor`, or write `out[:] = result`"
 _NOT_RETURNED = "a call with pypto.from_torch tensors returns nothing, so this is lost. Write it into one of them"
@@ -78,6 +82,7 @@ class Traced(NamedTuple):
     autocast: AutocastMode  # that of the call
     depends_on_autocast: bool
     at_run_time: frozenset[Origin]  # the numbers that it is good for any value of
+    evaluation: EagerCall | None  # of an eager call, which is the only one that the program is good for
 
 
 def add_parameter(recorder: Recorder, name: str, kind: ArgumentType, traced: Sequence[int] | None = None) -> Memory:
@@ -108,13 +113,14 @@ def trace(
     groups: Mapping[str, Any],
     limits: checker.Limits,
     changing: Sequence[Origin] = (),
+    is_eager: bool = False,
 ) -> Traced:
     """Returns a kernel's program for one call. As many of the `changing` numbers as can be are left to run time."""
     body, static = inspect.unwrap(function), arguments.as_static()
     roots = {"": function, **arguments.constants}
     kernel = KernelInfo(function.__name__, _line_in(body, None), roots, {*_warnings_given.get(function, {}).values()})
     has_dynamic_sizes = not parameters.is_annotated and static.types != arguments.types
-    assumed = Assumptions(start := Checkpoint(roots), frozenset(changing), has_dynamic_sizes)
+    assumed = Assumptions(start := Checkpoint(roots), frozenset(changing), has_dynamic_sizes, is_eager)
 
     def make_tracer() -> _Tracer:
         is_made_static = has_dynamic_sizes and not assumed.has_dynamic_sizes
@@ -157,8 +163,29 @@ def _refuse_if_lost(recorder: Recorder, returned: object) -> None:
     values = [each.contents for each in leaves(returned) if isinstance(each, Tensor)]
     held = [each.buffer or each.latest_tile() for each in values if each.buffer not in recorder.parameters]
     recorder.state(Updates).update(filter(None, held))
-    if held and not recorder.state(Updates).used_in(recorder.top.nodes).issuperset(held):
+    if held and not recorder.is_one_path and not recorder.state(Updates).used_in(recorder.top.nodes).issuperset(held):
         runtime_error(_NOT_RETURNED)
+
+
+def _evaluation_of(trace: Trace) -> EagerCall:
+    with forks.importing:
+        from pypto.tools.evaluation import EagerCall  # with the interpreter, which most programs never load
+
+    return EagerCall(trace)
+
+
+@contextlib.contextmanager
+def _raising_as_compiled(trace: Trace) -> Iterator[None]:
+    """Makes a `CheckError` of an eager kernel's `raise` that may have depended on run-time values."""
+    try:
+        yield
+    except Exception as error:
+        if trace.is_one_path and is_programs_own(error):
+            try:
+                record_raise(trace, error, unless=ZERO)
+            except CheckError as check:
+                raise check.with_traceback(error.__traceback__) from None
+        raise
 
 
 class _Tracer:
@@ -200,19 +227,21 @@ class _Tracer:
             results=results,
             guards=guards,
             compile_stage=self._compile_stage,
-            findings=self._findings(program),
+            findings=[] if self._evaluation else self._findings(program),
             requests=self._requests,
             numbers=formula,
             sizes=sizes,
             autocast=self._arguments.autocast,
             depends_on_autocast=self._autocasting.matters,
             at_run_time=self._changing,
+            evaluation=self._evaluation,
         )
 
     def record(self, trace: Trace, numbers: Numbers) -> None:
         self._outer_names = trace.liveness.outer_names
         trace.state(Placement).device, self._autocasting = self._arguments.device, trace.state(Autocasting)
         trace.state(Draws).is_fixed = self.reads.nondeterminism.draws_once
+        trace.evaluator = self._evaluation = _evaluation_of(trace) if self._assumed.is_eager else None
         if self._limits:
             self._limits.watch(trace, self._definition.new_ir)
         for name, value in self._arguments.constants.items():
@@ -230,6 +259,9 @@ class _Tracer:
                 for change in left_tensors(trace, self._assumed.start):
                     self._assumed.start.undo(change, keeps_logs=False)
                 raise
+            finally:
+                if self._evaluation:
+                    self._evaluation.take_back()
             stage, self._requests = options.lookup("host.compile_stage"), requests.in_force()
         sets_stage = stage != ambient_stage or "compile_stage" in self._groups["host_options"]
         self._compile_stage: int | None = stage if sets_stage else None
@@ -253,7 +285,7 @@ class _Tracer:
         self._results = Results(recorder, annotations, self._output_names(annotations))
         hidden.as_operand([*self.reads.operands.values()])  # so that each is older than any loop that carries it
         given = self._trees_in(args, kwargs)
-        with keeping_refusals(), torch_internals.with_overrides(), self._tensors:
+        with _raising_as_compiled(recorder), keeping_refusals(), torch_internals.with_overrides(), self._tensors:
             returned = calls.call(self._function, *args, **kwargs)()
         for change in given.mutations():
             refuse_at(f"the kernel changes `{change.text}`, and {_COPIED}", self._line(None))
@@ -264,7 +296,7 @@ class _Tracer:
             error.args = (f"{error}\n{self._return_line.render()}",)
             raise
         for parameter, tensor in zip(self._parameters.tensors, tensors, strict=True):
-            if parameter.name in self._rebound and not tensor.contents.is_used:
+            if parameter.name in self._rebound and not (tensor.contents.is_used or recorder.is_one_path):
                 raise checker.lost_output(parameter.name, self._line(self._outline.rebound[parameter.name]))
 
     def _trees_in(self, args: list[Any], kwargs: dict[str, Any]) -> Checkpoint:
@@ -282,6 +314,8 @@ class _Tracer:
             tensors.append(_symbolic(recorder, parameter.name, kind, shape))
             for axis, symbol in parameter.symbols.items():
                 recorder.scalars.symbols.setdefault(symbol, recorder.parameters[-1].shape[axis])
+            if recorder.evaluator:
+                recorder.evaluator.bind(recorder.parameters[-1], arguments.tensors[len(tensors) - 1])
         return tensors
 
     def _output_names(self, annotations: Sequence[Tensor]) -> list[str | None]:

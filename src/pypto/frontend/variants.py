@@ -32,7 +32,7 @@ from pypto.runtime import launches, routing
 from pypto.runtime.kernel import CompileClock, Kernel, Operands
 from pypto.runtime.launches import Given, Launch
 from pypto.runtime.torch_tensors import bytes_of, computed, require_plain
-from pypto.tools import notice
+from pypto.tools import eager, notice
 from pypto.tools.observed import ObservedKernel
 from pypto.tracing.guards.guard import Guard, Guards
 from pypto.tracing.guards.traced_numbers import Origin, is_number
@@ -60,7 +60,8 @@ class Variant:
 
     def __init__(self, trace: Traced) -> None:
         self.trace, self.last_use = trace, next(_uses)
-        self.kernel = ObservedKernel(zero_unwritten(trace.program, trace.results.count), trace.results, trace.requests)
+        kind = eager.EagerKernel if trace.evaluation else ObservedKernel
+        self.kernel = kind(zero_unwritten(trace.program, trace.results.count), trace.results, trace.requests)
         self.launchers: dict[Hashable, tuple[Launcher, Launcher]] = {}  # for calls with their tensors first; as given
 
     @property
@@ -239,18 +240,24 @@ class Variants:
         found = (self._cache.find(self._key(form, each), form) for form in forms for each in choices)
         return next(filter(None, found), None)
 
-    def _trace(self, arguments: Arguments, changing: Sequence[Origin]) -> Variant:
+    def evaluate(self, arguments: Arguments) -> Variant:
+        """Runs a call eagerly, and returns a variant whose launch hands over what it wrote."""
+        return self._trace(arguments, (), is_eager=True)
+
+    def _trace(self, arguments: Arguments, changing: Sequence[Origin], is_eager: bool = False) -> Variant:
         began = time.perf_counter()
         has_monitor = self._groups["host_options"].get("compile_monitor_enable", notice.is_enabled())
         limits = checker.Limits(checker.switch.target())
-        with notice.if_slow(f"tracing `{self.parameters.name}`", has_monitor), self._grad_mode():
-            traced = trace(self._function, self.parameters, _weakly(arguments), self._groups, limits, changing)
+        with notice.if_slow(f"tracing `{self.parameters.name}`", has_monitor and not is_eager), self._grad_mode():
+            traced = trace(
+                self._function, self.parameters, _weakly(arguments), self._groups, limits, changing, is_eager
+            )
         checker.switch.report(limits.refusals())
         for finding in () if checker.switch.is_on() else traced.findings:
             warn(f"{finding.message}. {finding.advice}", finding.location)
         variant = Variant(traced)
         CompileClock.seconds += time.perf_counter() - began
-        if not (traced.program.scalars or traced.hidden):  # which a builder's call could not pass
+        if not (traced.program.scalars or traced.hidden or is_eager):  # which a builder's call could not pass
             builder.remember(builder.Function(traced.program.name, variant.kernel))
         return variant
 
@@ -294,7 +301,9 @@ class Variants:
         """Returns a call's launch, compiled now if need be, and makes the next call like it warm."""
         is_simulated = chosen_mode(self._groups) is RunMode.SIM
         launch = variant.kernel.prepare(operands, is_simulated, variant.trace.findings)
-        if variant.is_runnable and not launch.before:  # a launcher would leave out the checker
+        if evaluation := variant.trace.evaluation:
+            return launch._replace(after=[functools.partial(evaluation.hand_over, launch)])
+        if variant.is_runnable and not launch.before and not eager.is_on():  # a launcher would leave those out
             self._keep_warm(variant, launch, arguments)
         return launch
 

@@ -29,7 +29,8 @@ def size_variable(name: str) -> Var:
 class DynamicSizes:
     """The dynamic sizes of one compile. They last through all of its traces."""
 
-    def __init__(self) -> None:
+    def __init__(self, equates: bool = True) -> None:
+        self._equates = equates  # or else an equality is a condition like any other, which takes no second trace
         self.variables: dict[Axis, Var] = {}
         self.equalities: dict[Var, Expr] = {}
         self.starts_with_whole_axes = False
@@ -92,7 +93,7 @@ class DynamicSizes:
     def _is_zero(self, value: Expr, loc: Location) -> bool:
         if self.hint(value):
             self._assume(ex.truth(value), loc)
-        elif not self.equate(value):
+        elif not (self._equates and self.equate(value)):
             self._assume(ex.is_zero(value), loc)
         return not self.hint(value)
 

@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 import pypto.error
-from pypto.error import FeError, PyptoError
+from pypto.error import CheckError, FeError, PyptoError
 from pypto.ir.location import NOWHERE, Location
 
 P = ParamSpec("P")
@@ -48,7 +48,7 @@ def locate(frames: Iterable[tuple[FrameType, int]]) -> Location:
 def located(error: BaseException, frames: Iterable[tuple[FrameType, int]]) -> PyptoError:
     """Returns `error` as the language's own class, with the user's lines that led to it."""
     wrapped = error if isinstance(error, PyptoError) else FeError(error)
-    if (where := locate(frames)) is not NOWHERE:
+    if (where := locate(frames)) is not NOWHERE and not isinstance(error, CheckError):  # which has them
         wrapped.args = (f"{wrapped}\n{where.render()}",)
     return wrapped
 

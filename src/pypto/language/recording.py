@@ -43,6 +43,22 @@ class Observer(Protocol):
     def note_move(self, source: Any, target: Any) -> None: ...
 
 
+class EagerEvaluator(Protocol):
+    """What computes each node as it is recorded, in eager mode. `tools/evaluation.py` describes the methods."""
+
+    has_branched: bool
+
+    def bind(self, parameter: ir.Buffer, tensor: Any) -> None: ...
+    def note_unrounded(self, variable: Any) -> None: ...
+    def catch_up(self) -> None: ...
+    def iteration(self, name: str, count: int, trips: Expr) -> contextlib.AbstractContextManager[Expr]: ...
+    def carry(self, tiles: Iterable[ir.Tile]) -> None: ...
+    def knows(self, expr: Expr) -> bool: ...
+    def scalar(self, expr: Expr) -> int: ...
+    def elements(self, source: ir.Tile | ir.Ref) -> Any: ...
+    def body(self) -> ir.Block: ...
+
+
 class Clock:
     """Orders the uses and writes of one kernel's tensors and scalars."""
 
@@ -131,6 +147,7 @@ class Recorder:
         self.size = 0  # in nodes
         self.scalars, self.clock, self.locator = Scalars(self), Clock(), Locator(root)
         self.observer: Observer | None = None
+        self.evaluator: EagerEvaluator | None = None
         self.is_in_operator = False  # so that the methods which it calls are not taken for the program's own calls
         self.warnings: dict[tuple[str, Location], None] = {}  # held back until the program is known to be final
         self.final_checks: list[Callable[[], None]] = []  # what can be refused only once all is recorded
@@ -143,11 +160,16 @@ class Recorder:
             self._states[kind] = kind()
         return cast(T, self._states[kind])
 
+    @property
+    def is_one_path(self) -> bool:
+        """Whether this is an eager call that may have left out some of the kernel, so that a value may seem unused."""
+        return bool(self.evaluator and self.evaluator.has_branched)
+
     def here(self) -> Location:
         return self.locator.here()
 
     def require_room(self, nodes: float) -> None:
-        if self.size + nodes > MAX_NODES:
+        if self.size + nodes > MAX_NODES and not self.evaluator:
             tense = "has" if self.size >= MAX_NODES else "would have"
             runtime_error(
                 f"the kernel {tense} grown past {MAX_NODES} operations. Python's `for` and `while` are unrolled: "
@@ -164,6 +186,8 @@ class Recorder:
         if self.sizes.has_whole_axes and isinstance(node, ir.Tile):
             self.sizes.note_tile(node, node.loc)
         self.region.nodes.append(node)
+        if self.evaluator:
+            self.evaluator.catch_up()
         return node
 
     def decide(self, condition: Expr) -> bool | None:
@@ -255,6 +279,8 @@ class Recorder:
         self.require_innermost(self.top)
         for check in self.final_checks:
             check()
+        if self.evaluator:
+            return self.evaluator.body()
         exchanges.complete(self.top.nodes)
         return exclude_padding(self.top.nodes)
 
@@ -335,6 +361,12 @@ def active() -> Recorder | None:
 def current() -> Recorder:
     """Returns this thread's recorder. Outside a kernel it is a throwaway one, so that operations still give shapes."""
     return _thread.recorder or Recorder("", None)
+
+
+def evaluator() -> EagerEvaluator | None:
+    """Returns this thread's evaluator, in a kernel that runs eagerly. The inside of an operation's loop has none."""
+    recorder = _thread.recorder
+    return recorder.evaluator if recorder and recorder.region is recorder.top else None
 
 
 def require_kernel(what: str) -> Recorder:

@@ -14,6 +14,7 @@ carries `total`, finds no reason, and gives the program.
 
 from __future__ import annotations
 
+import bdb
 import dataclasses
 import enum
 import logging
@@ -23,7 +24,7 @@ from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar
 
-from pypto.error import InternalError, NotStaticError, PyptoError, SizeError, cause_of
+from pypto.error import CheckError, InternalError, NotStaticError, PyptoError, SizeError, cause_of
 from pypto.ir.fingerprint import fingerprint
 from pypto.ir.location import Location
 from pypto.ir.nodes import Program
@@ -36,6 +37,7 @@ from pypto.tracing.control_flow.checkpoints import Checkpoint, Mutation
 from pypto.tracing.control_flow.facts import Facts
 from pypto.tracing.control_flow.liveness import SkippedArms
 from pypto.tracing.control_flow.places import map_leaves
+from pypto.tracing.control_flow.raising import is_programs_own
 from pypto.tracing.control_flow.stale import refuse_at
 from pypto.tracing.control_flow.trace import Trace, Tracer
 from pypto.tracing.control_flow.unknown import UNKNOWN
@@ -80,11 +82,11 @@ _STARTING_OVER = (
 class Assumptions:
     """All that one trace of a compile hands to the next."""
 
-    def __init__(self, start: Checkpoint, numbers: frozenset[Origin], has_dynamic_sizes: bool) -> None:
+    def __init__(self, start: Checkpoint, numbers: frozenset[Origin], has_dynamic_sizes: bool, is_eager: bool) -> None:
         self.start = start  # the program's objects, as each trace finds them
         self.numbers = numbers  # those that are left to run time
         self.has_dynamic_sizes = has_dynamic_sizes  # from `from_torch`. An annotation's are given up one by one
-        self.sizes = DynamicSizes()
+        self.is_eager, self.sizes = is_eager, DynamicSizes(equates=not is_eager)
         self.own_names: set[str] = set()  # those that take no first value from around the `def`
         self.written: set[int] = set()  # the ids of the torch tensors whose elements are never constants
         self.probe: _Probe | None = None
@@ -158,6 +160,8 @@ def trace_until_settled(kernel: KernelInfo, make_tracer: Callable[[], T], assume
             if (reason := _revise(kernel, assumed, outcome)) is None:
                 break
             logger.debug("`%s` is traced again, because %s (%s)", kernel.name, reason.value, reason.name)
+            if assumed.is_eager:
+                print(f"pypto: `{kernel.name}` starts again, because {reason.value}", file=sys.stderr)
             assumed.start.restore()
             if reason in _STARTING_OVER:
                 assumed.start_over()
@@ -189,7 +193,7 @@ def _trace(kernel: KernelInfo, make_tracer: Callable[[], T], assumed: Assumption
         if is_provisional or trace.sizes.has_new_equality or trace.exceptions.refusal:
             return Outcome(tracer, trace, numbers, error=trace.exceptions.take(None))
         program = dataclasses.replace(trace.finish(), scalars=tuple(numbers.scalars))
-    except InternalError:
+    except (InternalError, bdb.BdbQuit):
         raise
     except Exception as error:
         return Outcome(tracer, trace, numbers, error=trace.exceptions.take(error))
@@ -211,6 +215,13 @@ def _trace(kernel: KernelInfo, make_tracer: Callable[[], T], assumed: Assumption
 def _revise(kernel: KernelInfo, assumed: Assumptions, outcome: Outcome[T]) -> Retrace | None:
     """Revises the first assumption that a trace has shown to be wrong, and returns the reason. None ends the loop."""
     liveness, numbers, reads = outcome.trace.liveness, outcome.numbers, assumed.reads
+    if assumed.is_eager:  # which carries nothing, and may read what it likes
+        is_final = outcome.recorded or isinstance(outcome.error, CheckError | NameError)
+        return (
+            None
+            if is_final or is_programs_own(_error_of(assumed, outcome))
+            else _with_fewer_dynamic_sizes(assumed, outcome)
+        )
     tensors = torch_tensors.of(outcome.trace)
     if liveness.outer_names.clashes:
         assumed.own_names |= liveness.outer_names.clashes
@@ -259,7 +270,7 @@ def _with_fewer_dynamic_sizes(assumed: Assumptions, outcome: Outcome[T]) -> Retr
         if sizes.make_static(cause.variables if cause else frozenset(), str(cause_of(error)).partition("\n")[0]):
             return Retrace.STATIC_SIZES
     if assumed.has_dynamic_sizes and (cause or sizes.has_whole_axes):
-        assumed.has_dynamic_sizes, assumed.sizes = False, DynamicSizes()
+        assumed.has_dynamic_sizes, assumed.sizes = False, DynamicSizes(equates=not assumed.is_eager)
         return Retrace.STATIC_SIZES
     return None
 

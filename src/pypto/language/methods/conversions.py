@@ -10,11 +10,14 @@ import torch
 
 from pypto.error import runtime_error
 from pypto.ir.expr import as_exprs
-from pypto.language import ops
+from pypto.language import ops, recording
 from pypto.language.scalars.positions import to_int
 from pypto.language.tensor import known
-from pypto.language.tensor.tensor import Tensor
+from pypto.language.tensor.tensor import Tensor, evaluated
 from pypto.language.torch_spellings.requirements import torch_shape
+
+# The class's own methods, which refuse a tensor that has no values yet. `PROTOCOLS` takes their place.
+_REFUSE_TRUTH, _REFUSE_ARRAY, _FORMAT = Tensor.__bool__, Tensor.__array__, Tensor.__format__
 
 
 def item(self: Tensor) -> Any:
@@ -62,6 +65,20 @@ def _if_known(convert: Callable[..., Any], otherwise: Callable[..., Any]) -> Cal
     return method
 
 
+def _truth(self: Tensor) -> bool:
+    is_evaluated = recording.evaluator() and all(size == 1 for size in self.shape)
+    return bool(self.item()) if is_evaluated else _REFUSE_TRUTH(self)
+
+
+def _evaluated_array(self: Tensor, dtype: Any = None, copy: object = None) -> Any:
+    return _REFUSE_ARRAY(self) if (elements := evaluated(self)) is None else _array(elements, dtype, copy)
+
+
+def _formatted(self: Tensor, spec: str) -> str:
+    elements = evaluated(self) if spec else None
+    return format(elements.item(), spec) if elements is not None and elements.size == 1 else _FORMAT(self, spec)
+
+
 def _is_on(kind: str) -> property:
     return property(lambda self: getattr(self.device, "type", None) == kind, doc=f"Whether the device is `{kind}`.")
 
@@ -86,9 +103,9 @@ PLACEMENT = {
     "layout": torch.strided,
 }
 PROTOCOLS = {
-    "__bool__": _if_known(bool, Tensor.__bool__),
-    "__array__": _if_known(_array, Tensor.__array__),
-    "__format__": _if_known(format, Tensor.__format__),
+    "__bool__": _if_known(bool, _truth),
+    "__array__": _if_known(_array, _evaluated_array),
+    "__format__": _if_known(format, _formatted),
     "__int__": _if_known(int, _refuse("an integer")),
     "__index__": _if_known(operator.index, _refuse("an integer")),
     "__float__": _if_known(float, _refuse("a real number")),

@@ -137,26 +137,38 @@ class SymbolicFloat(RunTimeNumber):
         """Returns the number without its gradient, as `t[i].item()` does in torch, where `t[i]` is a tensor."""
         return SymbolicFloat(tiles.detach(self.tile()) if grad_modes.is_followed.get() else self.tile())
 
-    def __float__(self) -> NoReturn:
+    def __float__(self) -> float:
+        if (evaluator := self._evaluator) and recording.active() in (None, self._recorder):
+            return self._evaluated(evaluator)
         message = (
             "this float is known only at run time, and a number is needed here while compiling. Python's operators "
             "and the common functions of `math` take it. For any other, make a tensor of it with pypto.full"
         )
         raise noted(NotStaticError(message))
 
-    __int__ = __float__
+    @property
+    def _evaluator(self) -> recording.EagerEvaluator | None:
+        return self._recorder.evaluator if self._region is self._recorder.top else None
+
+    def _evaluated(self, evaluator: recording.EagerEvaluator) -> float:
+        return float(next(evaluator.elements(self._tile).flat, 0))
+
+    def __int__(self) -> int:
+        return int(float(self))
 
     def __index__(self) -> NoReturn:
         raise TypeError("a run-time float is no integer. Convert it with `int(...)`")
 
-    def __bool__(self) -> NoReturn:
+    def __bool__(self) -> bool:
+        if recording.evaluator():
+            return bool(self != 0)
         raise noted(NotStaticError(f"this float is known only at run time, {CANNOT_TEST}"))
 
     def __repr__(self) -> str:
-        return "<run-time float>"
+        return format(self, "")
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return format(self._evaluated(self._evaluator), spec) if self._evaluator else "<run-time float>"
 
 
 def is_real(value: object) -> bool:

@@ -85,6 +85,7 @@ class SymbolicScalar(RunTimeNumber):
     loop_ends: tuple[Expr, Expr, int] | None = None  # of a loop's index: is it the first, the last; the loop's depth
     last_use = 0  # by the recorder's clock
     _label: str | None = None
+    _made_by: recording.EagerEvaluator | None = None  # which still has its value after that eager call
     _spelling: Spelling | None = None
 
     def __init__(self, name: str | SymInt = 0, value: int | None = None) -> None:
@@ -92,7 +93,7 @@ class SymbolicScalar(RunTimeNumber):
         given = name if value is None else value
         if isinstance(given, SymbolicScalar):
             self._integer: Integer = given.integer
-            self.loop_ends, self._spelling = given.loop_ends, given._spelling
+            self.loop_ends, self._spelling, self._made_by = given.loop_ends, given._spelling, given._made_by
         else:
             expr = symbols.named(given).expr if isinstance(given, str) else ex.as_expr(operator.index(given))
             self._integer = Integer.of(expr)
@@ -100,7 +101,7 @@ class SymbolicScalar(RunTimeNumber):
     @classmethod
     def holding(cls, integer: Integer, spelling: Spelling | None = None) -> SymbolicScalar:
         scalar = cls.__new__(cls)
-        scalar._integer, scalar._spelling = integer, spelling
+        scalar._integer, scalar._spelling, scalar._made_by = integer, spelling, recording.evaluator()
         return scalar
 
     @classmethod
@@ -245,6 +246,9 @@ class SymbolicScalar(RunTimeNumber):
 
     def __index__(self) -> int:
         if not (expr := self.expr).is_const:
+            if evaluator := self._evaluator:
+                evaluator.has_branched = True
+                return evaluator.scalar(self._integer.as_integer().agreed("a scalar"))
             cause = f"`{self}` is known only at run time, and an int is needed here while compiling"
             raise noted(NotStaticError(f"{cause}. {argument_errors.SCALAR_REMEDY}", expr.vars))
         return self._integer.as_integer().agreed("a scalar").const
@@ -256,6 +260,8 @@ class SymbolicScalar(RunTimeNumber):
         return float(self.as_number() if self.is_quotient else operator.index(self))
 
     def __bool__(self) -> bool:
+        if self._evaluator:
+            return bool(operator.index(self != 0))
         if not (test := self != 0).expr.is_const or not self.expr.is_const:
             raise noted(NotStaticError(f"`{self}` is known only at run time, {CANNOT_TEST}", self.expr.vars))
         return bool(operator.index(test))
@@ -265,12 +271,30 @@ class SymbolicScalar(RunTimeNumber):
             return hash(integer.real.value() if integer.real else integer.ascend.const)
         return type_error(f"`{self}` is {CANNOT_HASH}") if recording.active() else object.__hash__(self)
 
+    @property
+    def _evaluator(self) -> recording.EagerEvaluator | None:
+        return recording.evaluator() if recording.active() else self._made_by
+
+    def _evaluated(self) -> float | None:
+        """Returns the number, in eager mode."""
+        if not (evaluator := self._evaluator) or not self._integer.is_run_time:
+            return None
+        if not evaluator.knows(expr := symbols.bound(self._integer.ascend)):
+            return None
+        if self.is_quotient:  # whose float is still to be recorded
+            return float(self) if recording.active() else None
+        return evaluator.scalar(expr)
+
     def __repr__(self) -> str:
+        if (number := self._evaluated()) is not None:
+            return repr(number)
         if self._spelling and not (self._label or self.is_concrete()):
             return self._spelling.template.format(*map(repr, self._spelling.operands))
         return self._label or repr(self._integer.ascend)
 
     def __format__(self, spec: str) -> str:
+        if (number := self._evaluated()) is not None:
+            return format(number, spec)
         return format(self.concrete(), spec) if self.is_immediate() else str(self)
 
     # PyPTO's methods
@@ -370,7 +394,9 @@ def _computed(template: str, compute: Callable[..., Integer], *values: Any) -> S
     result = compute(*(each.integer for each in operands))
     size = 1 + sum(each._spelling.size for each in operands if each._spelling)
     is_spelt = size <= _MAX_SPELT and not result.is_concrete
-    return SymbolicScalar.holding(result, Spelling(template, operands, size) if is_spelt else None)
+    scalar = SymbolicScalar.holding(result, Spelling(template, operands, size) if is_spelt else None)
+    scalar._made_by = scalar._made_by or operands[0]._made_by or operands[-1]._made_by
+    return scalar
 
 
 def _applied(template: str, opcode: str, *values: Any) -> SymbolicScalar:

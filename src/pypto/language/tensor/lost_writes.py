@@ -55,7 +55,11 @@ class SnapshotWrites:
         is_for_next_time = any(x.kind == "once" and snapshot in x.exposed for x in self._region.outward())
         # Its only reader may be the next write, as in `row[:] = row + x`.
         is_used = not self._updates.used_in(snapshot.recorder.top.nodes).isdisjoint([*self._values, *snapshot.buffers])
-        if not (is_for_next_time or (is_used and snapshot.is_read_after(self._time, self._region))):
+        if not (
+            is_for_next_time
+            or snapshot.recorder.is_one_path
+            or (is_used and snapshot.is_read_after(self._time, self._region))
+        ):
             runtime_error(
                 "this write would be lost: nothing reads it. In PyPTO a slice, `view`, `reshape([...])` or `transpose` "
                 f"is a copy. Write into the source with one key, as in `out[i, j] = ...`\n{self._loc.render()}"
@@ -68,7 +72,7 @@ def refuse_if_unread(updated: ir.Tile, name: str | None) -> None:
     remedy = f"Use `{name}[:] -= ...`" if name else "Update the source with one key, as in `out[i] -= ...`"
 
     def check() -> None:
-        if updated not in recorder.state(Updates).used_in(recorder.top.nodes):
+        if not recorder.is_one_path and updated not in recorder.state(Updates).used_in(recorder.top.nodes):
             runtime_error(
                 "this update would be lost. In PyPTO an operator such as `-=` only rebinds the name, and nothing reads "
                 f"the result. {remedy}\n{loc.render()}"

@@ -6,18 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from pypto.backends import printing
 from pypto.error import type_error
 from pypto.ir.dtype import FP32, DataType
 from pypto.ir.expr import ONE, as_exprs
 from pypto.ir.extents import Size
-from pypto.ir.nodes import Index, Tile
+from pypto.ir.nodes import Index, Tile, axes
 from pypto.language import argument_errors, grad_modes, recording, tiles
 from pypto.language.enums import CachePolicy, TileOpFormat
 from pypto.language.scalars.integers import SymbolicScalar, from_expr, is_scalar
 from pypto.language.tensor.contents import Contents, TensorObject
 from pypto.language.tensor.declaration import Declaration, Extent, Placement, ZeroDim, as_ours, checked_shape
 from pypto.language.tensor.sizes import NoSizes, Sizes
-from pypto.language.tensor.storage import Storage
+from pypto.language.tensor.storage import Memory, Storage
 from pypto.language.tensor.variable import Variable
 
 _FIELD_KINDS: dict[str, type | tuple[type, ...]] = {
@@ -194,6 +195,12 @@ class Tensor(TensorObject):
     def __repr__(self) -> str:
         if isinstance(storage := self.contents.storage, Variable) and storage.state.conflict:
             return f"Tensor({self.name!r})"
+        if storage and (elements := evaluated(self)) is not None:
+            with recording.activated(storage.recorder):
+                heading = (
+                    f"Tensor({self.shape if ndim(self) else []}, {self.dtype}, valid_shape={list(elements.shape)}) "
+                )
+            return printing.formatted([heading], elements)
         return f"Tensor({self.shape}, {self.dtype}, {self.name!r})"
 
     __array_ufunc__ = None  # so that NumPy's scalars defer to the reflected operators
@@ -219,6 +226,22 @@ class TensorAnnotation(Tensor):
 
     def to_tensor(self, name: str = "") -> Tensor:
         return Tensor(self.declared.shape, self.declared.dtype, name or self.name, self.declared.format)
+
+
+def evaluated(tensor: Tensor) -> Any:
+    """Returns the valid elements of a tensor of an eager call as an array, even after the call, or else None."""
+    if (own := tensor.contents.storage) is None or tensor.is_empty() or not own.recorder.evaluator:
+        return None
+    with recording.activated(own.recorder):
+        if not (evaluator := recording.evaluator()):
+            return None
+        if isinstance(storage := tensor.contents.resolved(), Memory):
+            elements = evaluator.elements(storage.ref)
+        else:  # with static extents, since reading a dynamic axis whole would change how the kernel goes on
+            valid = [max(evaluator.scalar(extent), 0) for extent in storage.valid()]
+            shape = tuple(max(extent, 1) for extent in valid)
+            elements = evaluator.elements(storage.load(shape, as_exprs(valid), axes(shape)))
+        return elements if ndim(tensor) or not elements.size else elements.reshape(())
 
 
 def require_tensor(value: object, what: str) -> Tensor:

@@ -137,6 +137,13 @@ class Variable(Storage):
             self._slot(new).write(value)
         self._change(VariableState(new, region, is_written=True))
         self._known = value, region
+        if self.recorder.evaluator and value.dtype is not dtype:
+            self.recorder.evaluator.note_unrounded(self)
+
+    def round(self) -> None:
+        """Rounds a value that arithmetic has left in FP32."""
+        if self._known and self.state.type and self._known[0].dtype is not self.dtype:
+            self._known = tiles.cast(self._known[0], self.dtype), self._known[1]
 
     def receive(self, source: Storage) -> None:
         held = self._reference
@@ -231,7 +238,7 @@ class Variable(Storage):
         return region.is_open and all(each.kind != "loop" for each in self.recorder.region.outward(until=region))
 
     def _warn_if_unwritten(self, loc: Location) -> None:
-        if not self._ever_written:
+        if not (self._ever_written or self.recorder.is_one_path):
             warn(f"`{self.name}` is read, but nothing in the kernel writes it", loc)
 
     def _note_value_used(self) -> None:

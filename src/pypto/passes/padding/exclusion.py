@@ -37,7 +37,7 @@ def exclude_padding(body: ir.Block) -> ir.Block:
     markers = DataExtent, AllData, NoHoles, SameData
     if all(node.is_full if isinstance(node, ir.Tile) else not isinstance(node, markers) for node in nodes):
         return body
-    known, locals, updates = known_reads(body, inlines_branches=False), Locals(body), set(_updates(nodes))
+    known, locals, updates = known_reads(body, inlines_branches=False), Locals(body), set(updates_in(nodes))
     windows = Windows(body, lambda expr: expr.substitute(known))
     while True:  # a write to a local must know of the padding that any other write brings
         locals.has_grown, exclusion = False, Exclusion(Propagation(windows, locals, known, updates))
@@ -49,7 +49,7 @@ def exclude_padding(body: ir.Block) -> ir.Block:
     return slice_of(result, lambda node: isinstance(node, ir.Check) or node not in exclusion.writer.added)
 
 
-def _updates(nodes: list[ir.Node]) -> Iterator[ir.Tile]:
+def updates_in(nodes: list[ir.Node]) -> Iterator[ir.Tile]:
     """The operations that give a local its next value from its last, as in `product = product * tile`."""
     for move in (node for node in nodes if isinstance(node, ir.Move)):
         if isinstance(update := _unconverted(move.value), ir.Elementwise):

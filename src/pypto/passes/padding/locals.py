@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pypto.ir import nodes as ir
@@ -28,13 +29,22 @@ class Locals:
         self.partial: dict[ir.Buffer, set[int]] = defaultdict(set)  # the axes on which a value moved in is not full
         self.has_grown = False
         self._stored, self._opaque = set[ir.Buffer](), set[ir.Buffer]()
-        for node in ir.walk(body):
+        self.extend(ir.walk(body))
+
+    def extend(self, nodes: Iterable[ir.Node]) -> set[ir.Buffer]:
+        """Takes in more of the program. Returns the locals that it is the first to store to, whose padding is reset."""
+        first = set()
+        for node in nodes:
             if isinstance(node, ir.Copy):
                 self._opaque.add(node.target)
             elif isinstance(node, ir.Store):
+                first |= {node.ref.buffer} - self._stored
                 self._stored.add(node.ref.buffer)
                 if node.ref.dtype is not node.ref.buffer.dtype:
                     self._opaque.add(node.ref.buffer)
+        for buffer in first:
+            self.paddings[buffer], self.partial[buffer] = {}, set()
+        return first
 
     def is_followed(self, ref: ir.Ref) -> bool:
         """Whether padding is followed through `ref`. All of an argument is data."""

@@ -73,8 +73,15 @@ class Windows:
         self._value = value
         self._of: dict[ir.Tile | ir.Buffer, list[AxisWindows]] = {}
         self._homes: dict[ir.Buffer, list[ir.Loop]] = {}  # the loops around each local's first move
-        self._stored = {node.ref.buffer for node in ir.walk(body) if isinstance(node, ir.Store)}
-        self._inner = {node: variables_of([node]) for node in ir.walk(body) if isinstance(node, ir.Loop)}
+        self._stored, self._inner = set[ir.Buffer](), dict[ir.Loop, set[Var]]()
+        self.extend(body)
+
+    def extend(self, body: ir.Block) -> None:
+        """Takes in more of the program."""
+        for buffer in (node.ref.buffer for node in ir.walk(body) if isinstance(node, ir.Store)):
+            self._stored.add(buffer)
+            self._of.pop(buffer, None)
+        self._inner |= {node: variables_of([node]) for node in ir.walk(body) if isinstance(node, ir.Loop)}
         self._is_stale = True
         while self._is_stale:
             self._is_stale, self._read = False, set[ir.Buffer]()
@@ -117,14 +124,18 @@ class Windows:
     def _move(self, move: ir.Move, loops: list[ir.Loop]) -> None:
         home = self._homes.setdefault(move.buffer, loops)
         varying = next((self._inner[loop] for loop in loops if loop not in home), set())
+        self._is_stale |= self.carry(move.value, move.buffer, varying.__contains__) and move.buffer in self._read
+
+    def carry(self, tile: ir.Tile, holder: ir.Tile | ir.Buffer, varies: Callable[[Var], bool]) -> bool:
+        """Adds the windows that `tile` has in any iteration to those of `holder`. Returns whether that changed them."""
 
         def carried(window: Window) -> Window:
-            return Window(*(each if varying.isdisjoint(each.vars) else VARIOUS for each in window))
+            return Window(*(VARIOUS if any(map(varies, each.vars)) else each for each in window))
 
-        new = [{origin: carried(window) for origin, window in axis.items()} for axis in self._of[move.value]]
-        old = self._of.get(move.buffer, new)
-        self._of[move.buffer] = [_merged(pair) for pair in zip(old, new, strict=True)]
-        self._is_stale |= move.buffer in self._read and self._of[move.buffer] != old
+        new = [{origin: carried(window) for origin, window in axis.items()} for axis in self._of[tile]]
+        old = self._of.get(holder, new)
+        self._of[holder] = [_merged(pair) for pair in zip(old, new, strict=True)]
+        return self._of[holder] != old
 
     def _valid(self, tile: ir.Tile, axis: int) -> Expr:
         valid = self._value(tile.valid[axis])

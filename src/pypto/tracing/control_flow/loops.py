@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
 import weakref
@@ -12,7 +13,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.expr import ONE, ZERO, Expr, Var
 from pypto.language import options
-from pypto.language.recording import note_extension, require_kernel
+from pypto.language.recording import EagerEvaluator, note_extension, require_kernel
 from pypto.language.regions import Region
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, is_symbolic
 from pypto.language.scalars.positions import to_expr, to_exprs, to_int
@@ -105,8 +106,8 @@ class Condition(SymbolicScalar):
 
     def __bool__(self) -> bool:
         recorder, condition = require_kernel("pypto.cond"), to_expr(self != 0)
-        if condition.is_const:
-            return bool(condition.const)
+        if condition.is_const or recorder.evaluator:
+            return bool(condition.const) if condition.is_const else super().__bool__()
         current = _runs.get(recorder.region, lambda: None)()
         if current is None:
             runtime_error("pypto.cond must stand directly inside a pypto.loop here. Wrap it in `pypto.loop(1)`")
@@ -170,11 +171,25 @@ def _ends(index: SymInt) -> tuple[Expr, Expr, int]:
     return ends or value_error(f"`{index}` is not a loop index: pass the very variable of a `for ... in pypto.loop`")
 
 
+def _iterations(
+    evaluator: EagerEvaluator, trips: Expr, index_of: Callable[[Expr], SymbolicScalar], name: str
+) -> Iterator[SymbolicScalar]:
+    """Yields each index of a loop, in eager mode."""
+    evaluator.has_branched = True
+    for count in range(evaluator.scalar(trips)):
+        iteration = contextlib.nullcontext(ZERO) if trips == ONE else evaluator.iteration(name, count, trips)
+        with options.scope(), iteration as counter:
+            yield index_of(counter)
+
+
 def _record(
     trips: Expr, index_of: Callable[[Expr], SymbolicScalar], name: str, label: str, parallel: bool
 ) -> Iterator[SymbolicScalar]:
     """Records one run-time loop. Yields its index once for each run of the body."""
     recorder = require_kernel("pypto.loop")
+    if recorder.evaluator:
+        yield from _iterations(recorder.evaluator, trips, index_of, name)
+        return
     var = None if trips == ONE else Var.below(name, trips)
     watchers = [] if var is None else list(recorder.state(Watchers)) or [RebindingWatcher(recorder, sys._getframe())]
     until = ir.Register("stops", 0, 1)

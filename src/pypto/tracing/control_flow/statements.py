@@ -10,7 +10,7 @@ from pypto.error import runtime_error
 from pypto.ir import expr as ex
 from pypto.ir.dtype import BOOL, TORCH_DTYPES, DataType
 from pypto.ir.expr import ZERO, Var
-from pypto.language import checks
+from pypto.language import checks, recording
 from pypto.language.recording import note_extension
 from pypto.language.regions import Region
 from pypto.language.scalars.floats import SymbolicFloat, is_real, is_run_time
@@ -33,7 +33,7 @@ from pypto.tracing.control_flow.texts import message_of
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.control_flow.unrewritten import CONSUMED, LoopWatcher
-from pypto.tracing.introspection import UNBOUND
+from pypto.tracing.introspection import UNBOUND, has_fields
 
 _CANNOT_LEAVE = "a run-time `break` or `return` cannot leave a loop over a generator that"
 
@@ -194,7 +194,7 @@ def _is_one_element(value: Any) -> bool:
 def conditional(test: object, rebinds: Mention, uses: Mention) -> PlainIf | SymbolicIf:
     """Begins an `if` statement. `rebinds` has the names that it may rebind, and `uses` all that it mentions."""
     if trace := active():
-        if is_symbolic(test := as_condition(test)):
+        if is_symbolic(test := as_condition(test)) and not trace.evaluator:
             note_extension("branch_in_helper")
             return SymbolicIf(trace, test, Places.named_in(rebinds), uses)
         trace.state(Decisions).count += 1
@@ -300,6 +300,14 @@ class ForStatement(LoopWatcher):
 
     def at_exit(self, body: Region) -> None:
         self._bodies.pop(body).exit()
+
+
+def carrying(assigned: Mention) -> None:
+    """Begins a `for`'s body or a function in eager mode. It may replace the tensors that `assigned` reaches."""
+    if evaluator := recording.evaluator():
+        values = leaves(list(Places.named_in(assigned).read().values()))
+        values += leaves([dict(vars(each)) for each in values if has_fields(each) and hasattr(each, "__dict__")])
+        evaluator.carry(filter(None, (x.contents.latest_tile() for x in values if isinstance(x, TensorObject))))
 
 
 def loading(name: str) -> str:

@@ -8,12 +8,18 @@ from typing import Any, NoReturn
 
 from pypto.error import runtime_error
 from pypto.ir.expr import Expr
+from pypto.language import recording
 from pypto.language.scalars.floats import is_run_time
 from pypto.language.scalars.integers import SymbolicScalar
 from pypto.language.scalars.positions import to_expr
 from pypto.tracing.control_flow.places import map_leaves
 
 _MARK = 7_310_582_946
+
+
+def is_unknown(value: object) -> bool:
+    """Whether a value is a number that cannot be formatted yet."""
+    return is_run_time(value) and not recording.evaluator()
 
 
 class Text(str):
@@ -26,7 +32,7 @@ class Text(str):
         """Joins the parts. The result is a plain `str` unless it may vary at run time."""
         parts = list(parts)
         flat = tuple(x for part in parts for x in (part.parts if isinstance(part, Text) else [part]))
-        if not (is_uncertain or any(isinstance(part, Text) or is_run_time(part) for part in parts)):
+        if not (is_uncertain or any(isinstance(part, Text) or is_unknown(part) for part in parts)):
             return "".join(map(str, flat))
         text = cls("".join(map(str, flat)))
         text.parts = flat
@@ -35,7 +41,7 @@ class Text(str):
     @classmethod
     def made_by(cls, formatter: Callable[..., str], /, *args: Any, **kwargs: Any) -> str:
         """Formats with an unlikely integer for each run-time number, and puts the numbers where those come out."""
-        numbers = [each for each in (*args, *kwargs.values()) if is_run_time(each)]
+        numbers = [each for each in (*args, *kwargs.values()) if is_unknown(each)]
         marks = {id(each): _MARK * 100 + position for position, each in enumerate(numbers)}
         text = formatter(*(marks.get(id(x), x) for x in args), **{k: marks.get(id(x), x) for k, x in kwargs.items()})
         pieces = re.split(rf"{_MARK}(\d\d)(?:\.0+)?", text)

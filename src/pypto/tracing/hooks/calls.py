@@ -103,6 +103,10 @@ def _opaque(trace: Trace, target: Any, arguments: Sequence[Any]) -> Any:
     """Reports all that an opaque function may read. Returns it, or its version for run-time values."""
     if target is print:  # nothing that it sees reaches the program
         return target
+    if target is breakpoint and trace.evaluator and not arguments:
+        from pypto.tracing.hooks import debugger  # with pdb
+
+        return debugger.set_trace if debugger.is_pdb_the_default() else target
     models.require_present(target, arguments)
     if id(target) in _INSPECTORS:
         reads_of(trace).pinned.update(map(id, arguments if target is id else ()))

@@ -25,9 +25,11 @@ from pypto.ir.traverse import written_in
 from pypto.language import grad_modes, hidden, recording
 from pypto.language.locations import is_ours
 from pypto.language.tensor import known
+from pypto.language.tensor.declaration import Placement
 from pypto.language.tensor.tensor import Tensor
 from pypto.runtime import torch_internals
 from pypto.runtime.torch_internals import storage_id
+from pypto.runtime.torch_tensors import require_plain
 from pypto.tracing.control_flow.places import leaves
 from pypto.tracing.guards import hidden_arguments
 from pypto.tracing.guards.guard import Guards
@@ -77,12 +79,16 @@ class TorchTensors(TorchFunctionMode):
                     runtime_error(f"`{name}` is not initialised yet. Call its module once outside the kernel")
                 if torch_internals.has_own_overrides(tensor):
                     type_error(f"`{name}` is a {type(tensor).__name__}, which changes what torch's functions do")
+                if recording.current().evaluator:  # which reads its memory now
+                    require_plain(tensor, f"`{name}`")
                 argument = HiddenArgument(name, tensor.dtype, tuple(tensor.shape))
             self._operands[id(tensor)] = self._add(*argument[:3])
             self._operands[id(tensor)].declared.is_torchs = True
             with torch_internals.without_overrides():
                 self._make_known(self._operands[id(tensor)], tensor)
             added = self._operands[id(tensor)], recording.current().parameters[-1]
+            if evaluator := recording.current().evaluator:
+                evaluator.bind(added[1], tensor)
             self._by_storage.setdefault(storage_id(tensor), []).append(added)
             self._arguments.append((argument, tensor))
             if self._reads.is_tracked(tensor):
@@ -96,11 +102,19 @@ class TorchTensors(TorchFunctionMode):
         if self.is_new(tensor):
             known.attach(operand, known.LazyValue(torch.detach, tensor.clone()))
         elif can_be_guarded and not may_have_gradient and storage_id(tensor) not in self._written:
-            known.attach(operand, known.LazyValue(lambda: self.look_at(tensor).detach()))
+            now = tensor.clone() if recording.current().evaluator else None  # since an eager kernel writes at once
+            known.attach(operand, known.LazyValue(lambda: (self.look_at(tensor) if now is None else now).detach()))
 
     def fresh(self, make: hidden.Maker, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-        self._arguments.append((argument := HiddenArgument("seed", dtype, tuple(shape), make=make, is_seed=True), None))
-        return self._add(*argument[:3])
+        argument, recorder = HiddenArgument("seed", dtype, tuple(shape), make=make, is_seed=True), recording.current()
+        seed = self._add(*argument[:3])
+        if recorder.evaluator:
+            with torch_internals.without_overrides():
+                drawn = make(recorder.state(Placement).device)
+            recorder.evaluator.bind(recorder.parameters[-1], drawn)
+            argument = argument._replace(make=drawn.to)
+        self._arguments.append((argument, None))
+        return seed
 
     @contextlib.contextmanager
     def left_to_torch(self) -> Iterator[None]:

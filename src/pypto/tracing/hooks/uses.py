@@ -21,7 +21,7 @@ from pypto.tracing.control_flow.loops import is_loop
 from pypto.tracing.control_flow.places import leaves
 from pypto.tracing.control_flow.stale import WHOLE, known
 from pypto.tracing.control_flow.statements import identical, negate
-from pypto.tracing.control_flow.texts import Text
+from pypto.tracing.control_flow.texts import Text, is_unknown
 from pypto.tracing.control_flow.trace import Trace, active
 from pypto.tracing.control_flow.unknown import UNKNOWN
 from pypto.tracing.guards.reads import Reads
@@ -192,7 +192,7 @@ def formatted(parts: Sequence[Any]) -> Any:
     """Returns an f-string. Each part is a text, or a field's value, conversion and format."""
 
     def shown(value: Any, conversion: int, spec: str) -> object:
-        return value if is_run_time(value) else format(_CONVERSIONS.get(conversion, known)(value), spec)
+        return value if is_unknown(value) else format(_CONVERSIONS.get(conversion, known)(value), spec)
 
     values = [part[0] for part in parts if not isinstance(part, str)]
     if any(value is UNKNOWN for value in values):

@@ -8,10 +8,11 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from pypto.language import recording
 from pypto.tracing.control_flow.places import Mention, Name, Places
 from pypto.tracing.introspection import is_users
 from pypto.tracing.rewrite import source
-from pypto.tracing.rewrite.control_statements import ENTRY, Rewriter, rewrite_decorated
+from pypto.tracing.rewrite.control_statements import ENTRY, Rewriter, announce_carried, rewrite_decorated
 from pypto.tracing.rewrite.object_uses import AccessRewriter
 from pypto.tracing.rewrite.syntax import HOOKS, Outline
 
@@ -34,20 +35,25 @@ class Entry(NamedTuple):
 
 
 # Keyed by identity, because equal code objects may come from different files.
-_rewritten: dict[tuple[int, frozenset[str] | None], Rewritten] = {}
+_rewritten: dict[tuple[int, frozenset[str] | None, bool], Rewritten] = {}
 
 
-def rewritten(function: types.FunctionType, outputs: frozenset[str] | None = None) -> Rewritten:
-    """Returns a function's rewritten code. With `outputs`, even an empty set, that begins by calling its `Entry`."""
+def rewritten(function: types.FunctionType, outputs: frozenset[str] | None = None, is_eager: bool = False) -> Rewritten:
+    """Returns a function's rewritten code. With `outputs`, even an empty set, that begins by calling its `Entry`.
+
+    For eager mode, in which every test has a value, the control flow stays as it is.
+    """
     original = function.__code__
-    if (key := (id(original), outputs)) not in _rewritten:
+    if (key := (id(original), outputs, is_eager)) not in _rewritten:
         tree, outline = source.find(original, function.__globals__), Outline([], {})
         if isinstance(tree, ast.FunctionDef):
             outline = Outline.of(tree)
+        if tree and is_eager:
+            announce_carried(tree)
         tree = tree and AccessRewriter().visit(tree)
         if isinstance(tree, ast.FunctionDef) and outputs is not None:
-            tree = rewrite_decorated(tree, source.local_names(original), outputs)
-        elif tree:
+            tree = rewrite_decorated(tree, source.local_names(original), outputs, is_eager)
+        elif tree and not is_eager:
             tree = Rewriter().visit(tree)
         _rewritten[key] = Rewritten(source.recompile(tree, original, (HOOKS, ENTRY)) if tree else None, outline)
         weakref.finalize(original, _rewritten.pop, key, None)
@@ -61,7 +67,8 @@ def rewritten_form(
     original = function.__code__
     if is_users(function):
         entry = entering(function)
-        if (code := rewritten(function, entry.outputs if entry else None).code) is None:
+        is_eager = bool(recording.current().evaluator)
+        if (code := rewritten(function, entry.outputs if entry else None, is_eager).code) is None:
             return function
         cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
         cells |= {HOOKS: hooks, ENTRY: types.CellType(entry)}

@@ -74,7 +74,9 @@ def _can_defer(*nodes: ast.expr) -> bool:
     return not any(isinstance(x, bound_to_frame) or (isinstance(x, ast.Name) and x.id == "super") for x in parts)
 
 
-def rewrite_decorated(function: ast.FunctionDef, locals_: Collection[str], outputs: Collection[str]) -> ast.FunctionDef:
+def rewrite_decorated(
+    function: ast.FunctionDef, locals_: Collection[str], outputs: Collection[str], is_eager: bool
+) -> ast.FunctionDef:
     """Rewrites a function whose `Entry` gives names their first values, and sees each value bound to `outputs`."""
 
     def reports(statement: ast.stmt) -> list[ast.stmt]:
@@ -83,11 +85,27 @@ def rewrite_decorated(function: ast.FunctionDef, locals_: Collection[str], outpu
 
     syntax.after_bindings(function.body, reports)
     unset = sorted({*outputs, *LiveNames(function, set()).at_entry.intersection(locals_)})
-    rewritten: ast.FunctionDef = Rewriter().visit(function)
+    rewritten: ast.FunctionDef = function if is_eager else Rewriter().visit(function)
     make_local = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in outputs]
     start = ast.Expr(call(ENTRY, "start", mention(map(load, unset))))
     rewritten.body[:0] = (at(function, each) for each in (*make_local, start))
     return rewritten
+
+
+def _base_name(target: ast.AST) -> str:
+    """Returns `state` for `state.sums[0]`."""
+    return _base_name(target.value) if isinstance(target, ast.Attribute | ast.Subscript) else getattr(target, "id", "")
+
+
+def announce_carried(tree: ast.AST) -> None:
+    """Starts each `for` and function with a mention of the names whose older tensors it may replace, for eager mode."""
+    for owner in [each for each in ast.walk(tree) if isinstance(each, ast.For | ast.FunctionDef)]:
+        parts = list(syntax.own_nodes(owner.body))
+        kinds = (ast.Attribute, ast.Subscript, *[ast.Name] * isinstance(owner, ast.For))
+        targets = [each for each in parts if isinstance(each, kinds) and isinstance(vars(each)["ctx"], ast.Store)]
+        targets += [each for each in parts if isinstance(each, ast.Attribute) and each.attr.endswith(("move", "_"))]
+        if names := sorted(set(filter(None, map(_base_name, targets)))):
+            owner.body.insert(0, at(owner, ast.Expr(call(HOOKS, "carrying", mention(map(load, names))))))
 
 
 class Rewriter(ast.NodeTransformer):

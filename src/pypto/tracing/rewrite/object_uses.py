@@ -190,6 +190,8 @@ class AccessRewriter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        if isinstance(node.func, ast.Attribute) and getattr(node.func.value, "id", "") == HOOKS:
+            return node
         self.generic_visit(node)
         prepared = _hook("call", node.func, *node.args)
         prepared.keywords = node.keywords
