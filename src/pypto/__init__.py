@@ -22,7 +22,6 @@ from pypto.language.scalars.element import Element
 from pypto.language.scalars.floats import SymbolicFloat
 from pypto.language.scalars.integers import SymbolicScalar, SymInt, ceildiv, max, min
 from pypto.language.tensor.tensor import Tensor
-from pypto.runtime.matmul import matmul as _matmul
 from pypto.tools.eager import eager
 from pypto.tools.printing import debug_print
 from pypto.tools.profiling import Profile as profile
@@ -68,7 +67,7 @@ compat.install(_sys.modules[__name__])
 try:
     from pypto import npu
 
-    npu.install(matmul=_matmul)
+    npu.install()
 except error.PyptoError:
     raise
 except Exception as _cause:  # the device rests on private parts of torch, which a new release may change

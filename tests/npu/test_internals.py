@@ -22,10 +22,10 @@ def test_the_slot_is_taken_but_the_accelerator_is_not():
 )
 def test_aliases_keep_address_dtype_and_layout(dtype):
     host = torch.empty(3, 1, 4, dtype=dtype).permute(2, 1, 0)
-    device = internals.as_device(host, 5)
+    device = internals.relabelled(host, 5)
     back = internals.as_host(device)
     assert (device.device, back.device) == (torch.device("npu:5"), internals.CPU)
-    for alias in (device, back):
+    for alias in (device, back, internals.relabelled(device, None)):
         assert (alias.data_ptr(), alias.dtype) == (host.data_ptr(), dtype)
         assert (alias.shape, alias.stride()) == (host.shape, host.stride())
 
@@ -33,12 +33,12 @@ def test_aliases_keep_address_dtype_and_layout(dtype):
 def test_aliases_keep_lazy_conjugation_and_negation():
     conjugate = torch.tensor([1 + 2j]).conj()
     for host in (conjugate, conjugate.imag):
-        device = internals.as_device(host, 0)
+        device = internals.relabelled(host, 0)
         assert internals.as_host(device).tolist() == host.tolist()
 
 
 def test_a_device_alias_owns_its_memory():
-    device = internals.as_device(torch.full((1000,), 7), 0)
+    device = internals.relabelled(torch.full((1000,), 7), 0)
     gc.collect()
     others = [torch.zeros(1000, dtype=torch.int64) for _ in range(8)]
     assert device.data_ptr() not in [t.data_ptr() for t in others]

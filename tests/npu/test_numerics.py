@@ -50,6 +50,13 @@ def test_narrow_products_use_the_hook(products, dtype, batch):
     assert products == [((*batch, 3, 4), (*batch, 4, 5))]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("shape", [(1, 300), (2, 9, 300)])
+def test_a_transposed_operand_gives_the_same_bits(dtype, shape):
+    a, b = ((torch.randn(size) * 3).to(dtype).npu() for size in (shape, (*shape[:-2], 40, 300)))
+    assert torch.equal(a @ b.mT, a @ b.mT.contiguous())
+
+
 def test_linear_rounds_once(products):
     x, weight, bias = (torch.tensor(v, dtype=torch.bfloat16).npu() for v in ([[256, 1]], [[1, 1]], [1]))
     assert torch.nn.functional.linear(x, weight, bias).item() == 258

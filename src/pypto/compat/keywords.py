@@ -73,8 +73,8 @@ def _accepting(function: AnyFunction, extended: AnyFunction, renamed: dict[str, 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         for old in kwargs.keys() & renamed.keys():
-            note_extension("retired_form", f"{old}=")
             value, new = kwargs.pop(old), renamed[old]
+            note_extension("retired_form", f"`{old}=` for `{new}=`" if new else f"the hint `{old}=`")
             if new in kwargs:
                 raise TypeError(f"{function.__name__}() got both '{old}' and '{new}', which are one parameter")
             kwargs |= {new: value} if new else {}

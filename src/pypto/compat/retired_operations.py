@@ -31,7 +31,7 @@ def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., 
         is_known = not isinstance(factor, RunTimeNumber)
         if is_known and factor == 1:
             return operation(input_tensor, other)
-        note_extension("retired_form", "alpha=")
+        note_extension("retired_form", "`alpha=`")
         if isinstance(other, Tensor):
             factor = int(factor) if is_known and dtype.is_int and float(factor).is_integer() else factor
             product = ops.clone(ops.mul(other, factor))
@@ -51,19 +51,19 @@ def with_alpha(operation: Callable[[Tensor, Operand], Tensor]) -> Callable[..., 
 def ceil(*args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) != 2:
         return ops.ceil(*args, **kwargs)
-    note_extension("retired_form", "ceil(a, b)")
+    note_extension("retired_form", "`ceil(a, b)` for `ceildiv(a, b)`")
     return ceildiv(*args, **kwargs)
 
 
 def load(src: Tensor, offsets: Tensor) -> Tensor:
     """Returns the elements of `src`, counted in row-major order, at `offsets`."""
-    note_extension("retired_form", "experimental.load")
+    note_extension("retired_form", "`experimental.load` for `gather`")
     source, places = require_tensor(src, "src").storage, indices_of(offsets)
     return Tensor.of(source.load(places.shape, places.valid, ir.unflatten(LOOKUP, source.shape), [places]))
 
 
 def _row(tensor: Tensor) -> ir.Tile:
-    note_extension("retired_form", "pypto_impl.topk_*")
+    note_extension("retired_form", "`pypto_impl.topk_*` for `topk(x, k)`")
     if require_tensor(tensor, "the row").dtype is not FP32 or tensor.dim != 2:
         value_error(f"expected FP32 rows, [1, n], got {tensor.dtype.label}{tensor.shape}")
     return rounded(tensor)

@@ -19,7 +19,7 @@ def install(*, matmul: Matmul | None = None) -> bool:
     room for one accelerator, and would lose the one it has. With `PYPTO_NPU=cuda`, `npu` names that GPU instead.
     The `hccl` backend of `torch.distributed` needs no device, so it is registered beside a GPU too.
 
-    `matmul`, if given, computes the device's FP16, BF16 and INT8 matmuls from now on.
+    `matmul`, if given, computes the device's FP16, BF16 and INT8 matmuls from now on, in place of ours.
     """
     _openpto_finder.install()  # `.pth` files are not read from PYTHONPATH
     if matmul is not None:

@@ -39,6 +39,5 @@ def _run(op: Op, widen: bool, /, *args: Any, **kwargs: Any) -> Any:
 def register() -> None:
     internals.register_fallback(_KEY, torch.library.fallthrough_kernel)
     for name in (*_NARROWED, *_WIDENED):
-        packet, _, overload = name.partition(".")
-        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        op = internals.aten_operator(name)
         internals.register_kernel(op, _KEY, functools.partial(_run, op, name in _WIDENED))

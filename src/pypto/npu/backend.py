@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 import _openpto_finder
-from pypto.npu import api, autocast, collectives, dispatch, hccl, internals, memory, recurrent, rng
+from pypto.npu import api, autocast, collectives, dispatch, hccl, internals, memory, pure_calls, recurrent, rng
 
 
 def is_registered() -> bool:
@@ -43,6 +43,7 @@ def _check_quietly(is_available: Callable[[], bool]) -> bool:
 def register() -> None:
     internals.register_backend("npu", api)
     dispatch.register()
+    pure_calls.register()
     recurrent.register()
     autocast.register()
     collectives.register()

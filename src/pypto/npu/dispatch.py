@@ -32,7 +32,7 @@ _WHOLE_ON_HOST = (aten.convolution.default, aten.convolution_backward.default)
 
 
 def _on_host(t: torch.Tensor) -> torch.Tensor:
-    return t if t.is_cpu else internals.as_host(t)
+    return t if t.is_cpu else internals.relabelled(t, None)
 
 
 def _allocate(factory: internals.Op, *args: Any, device: torch.device | None = None, **kwargs: Any) -> torch.Tensor:

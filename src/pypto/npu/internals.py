@@ -36,6 +36,7 @@ def backend_slot_is_free() -> bool:
 
 def register_backend(name: str, module: ModuleType) -> None:
     """Make `name` a device type and `module` its `torch.<name>`, out of the way of programs that do not ask for it."""
+    _require_capsule_layout()
     _keep_backward_on_the_calling_thread()
     _freeze_default_accelerator(name)
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
@@ -111,10 +112,7 @@ def dispatch_key_of(device_type: str) -> str:
 
 # Two names for the same memory
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_DL_EXT_DEV = 12  # the DLPack device type that torch reads as PrivateUse1
+_DL_CPU, _DL_EXT_DEV = 1, 12  # DLPack's device types. Torch reads the second as PrivateUse1
 
 # DLPack refuses or alters the others (bits8, int4, ...), so they cross as integers of the same size.
 _DLPACK_DTYPES = frozenset(
@@ -124,22 +122,34 @@ _DLPACK_DTYPES = frozenset(
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _DLTensorHead(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("device_type", ctypes.c_int32), ("device_id", ctypes.c_int32))
+# All of memory, as words. A call through ctypes would cost more than the rest of `relabelled`.
+_WORDS = memoryview((ctypes.c_char * (sys.maxsize & ~7)).from_address(0)).cast("B").cast("Q")
+_to_dlpack, _from_dlpack = _C._to_dlpack, _C._from_dlpack
 
 
-def as_device(host: torch.Tensor, index: int) -> torch.Tensor:
-    """`host`'s memory as a tensor on device `index`, which keeps that memory alive."""
-    if host.dtype not in _DLPACK_DTYPES:
-        return as_device(host.view(_INTEGER_OF_SIZE[host.element_size()]), index).view(host.dtype).detach()
-    capsule = _C._to_dlpack(host)
-    head = _DLTensorHead.from_address(_capsule_pointer(capsule, b"dltensor"))
-    head.device_type, head.device_id = _DL_EXT_DEV, index
-    return _copy_lazy_bits(host, _C._from_dlpack(capsule))
+_POINTER = object.__basicsize__  # a capsule's pointer follows the header of the object
+
+
+def _require_capsule_layout() -> None:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    pointer_of, capsule = prototype(("PyCapsule_GetPointer", ctypes.pythonapi)), _to_dlpack(torch.empty(1, device=CPU))
+    if sys.byteorder != "little" or _WORDS[id(capsule) + _POINTER >> 3] != pointer_of(capsule, b"dltensor"):
+        raise RuntimeError("this Python lays out its capsules in an unknown way")
+
+
+def relabelled(t: torch.Tensor, index: int | None) -> torch.Tensor:
+    """`t`'s elements as a tensor on device `index`, or with None on the CPU. It keeps their memory alive."""
+    if t.dtype not in _DLPACK_DTYPES:
+        return relabelled(t.view(_INTEGER_OF_SIZE[t.element_size()]), index).view(t.dtype).detach()
+    capsule = _to_dlpack(t)
+    # The second word of a `DLTensor` has the device's type and index.
+    _WORDS[(_WORDS[id(capsule) + _POINTER >> 3] >> 3) + 1] = _DL_CPU if index is None else _DL_EXT_DEV | index << 32
+    result: torch.Tensor = _from_dlpack(capsule)
+    return _copy_lazy_bits(t, result) if t.is_conj() or t.is_neg() else result
 
 
 def as_host(t: torch.Tensor) -> torch.Tensor:
-    """`t`'s memory as a CPU tensor, which does not keep that memory alive and cannot grow."""
+    """`t`'s whole storage as a CPU tensor, which does not keep that memory alive and cannot grow."""
     storage = t.untyped_storage()
     alias = _C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
     host = torch.empty(0, dtype=t.dtype, device=CPU).set_(alias, t.storage_offset(), t.shape, t.stride())
@@ -172,6 +182,13 @@ _AUTOCAST_KEYS = _C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1)
 def _library(namespace: str) -> Any:
     """Returns a namespace's library. Registrations last as long as their library, so it is cached."""
     return torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+
+
+def aten_operator(name: str) -> Op:
+    """Returns the operator for a name such as `add.Tensor`, or `neg` for the default overload."""
+    packet, _, overload = name.partition(".")
+    op: Op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return op
 
 
 def register_kernel(op: Op, key: str, kernel: Callable[..., Any]) -> None:
@@ -217,12 +234,34 @@ def depends_on_data(op: Op) -> bool:
 
 def cpu_kernel(op: Op) -> Callable[..., Any]:
     """`op`'s CPU kernel, which takes tensors of any device if it only looks at their metadata."""
-    return functools.partial(op.redispatch, _CPU_KEYS)
+    return functools.partial(op._handle.redispatch_boxed, _CPU_KEYS)  # `op.redispatch`, without a frame of Python's
 
 
 def composite_kernel(op: Op) -> Callable[..., Any]:
     """Torch's definition of `op` in terms of other operators, whatever has been registered over it."""
     return functools.partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
+
+
+def public_function(name: str) -> Callable[..., Any]:
+    """The function for an ATen operator, which parses its arguments faster than the operator does."""
+    function: Callable[..., Any] = getattr(_C._VariableFunctions, name, None) or getattr(_C._nn, name)
+    return function
+
+
+def register_unless_differentiated(op: Op, kernel: Callable[..., Any]) -> None:
+    """Gives a composite operator a kernel. Torch's definition still serves gradients, fake tensors and modes."""
+    composite, forward_ad = composite_kernel(op), torch.autograd.forward_ad
+    plain = _C.DispatchKeySet(_C.DispatchKey.AutogradPrivateUse1).add(_C.DispatchKey.PrivateUse1).raw_repr()
+
+    def for_autograd(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_plain = keys.raw_repr() == plain and not torch.is_grad_enabled() and forward_ad._current_level < 0
+        return (kernel if is_plain else composite)(*args, **kwargs)
+
+    _library(op.namespace).impl(op, for_autograd, "AutogradPrivateUse1", with_keyset=True)
+    register_kernel(op, "PrivateUse1", kernel)
+
+
+is_any_autocast_enabled = _C._is_any_autocast_enabled
 
 
 def autocast_suspended() -> AbstractContextManager[None]:

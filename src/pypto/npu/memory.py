@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from pypto import forks
 from pypto.npu import devices, internals
 from pypto.npu.devices import DeviceLike
 from pypto.npu.internals import CPU
@@ -25,25 +24,23 @@ _usage = [_Usage() for _ in range(devices.COUNT)]
 class _Counted:
     """Counts an allocation for as long as the storage that holds this lives."""
 
-    # Re-entrant, because the garbage collector may free one allocation while another is being counted.
-    _lock = forks.Lock()
+    __slots__ = ("_size", "_usage")
 
+    # No lock is needed: Python switches threads and collects garbage only at calls and loops, and these have none.
     def __init__(self, usage: _Usage, size: int) -> None:
         self._usage, self._size = usage, size
-        with self._lock:
-            usage.now += size
-            usage.peak = max(usage.peak, usage.now)
+        usage.now += size
+        usage.peak = usage.now if usage.now > usage.peak else usage.peak
 
     def __del__(self) -> None:
-        with self._lock:
-            self._usage.now -= self._size
+        self._usage.now -= self._size
 
 
 def adopt(host: torch.Tensor, index: int) -> torch.Tensor:
     """Hand a new CPU tensor over to device `index`, without copying."""
-    t = internals.as_device(host, index)
-    storage = t.untyped_storage()
-    storage.__dict__["_pypto_counted"] = _Counted(_usage[index], storage.nbytes())
+    t = internals.relabelled(host, index)
+    storage: Any = t.untyped_storage()
+    storage._pypto_counted = _Counted(_usage[index], storage.nbytes())
     return t
 
 

@@ -10,6 +10,7 @@ import torch
 
 from pypto.npu import rng
 from pypto.npu.internals import Op
+from pypto.runtime.matmul import matmul
 
 Matmul: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """`matmul(a, b)` for contiguous, non-empty CPU tensors `[*batch, M, K]` and `[*batch, K, N]` of one dtype: FP16,
@@ -19,39 +20,62 @@ aten = torch.ops.aten
 
 _NARROW = (torch.float16, torch.bfloat16, torch.int8)
 _WRAPPING = (torch.int8, torch.uint8, torch.int16, torch.int32)
-_matmul: Matmul | None = None
+_matmul: Matmul = matmul
 
 
-def use_matmul(matmul: Matmul | None) -> None:
+def use_matmul(other: Matmul) -> None:
     global _matmul
-    _matmul = matmul
+
+    def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return other(a.contiguous(), b.contiguous())
 
 
-def _narrow_matmul(a: torch.Tensor, b: torch.Tensor, rank: int, out: torch.Tensor) -> torch.Tensor | None:
+def _narrow_matmul(a: torch.Tensor, b: torch.Tensor, rank: int, out: torch.Tensor | None) -> torch.Tensor | None:
     """Returns the matmul that kernels would compute, or None where torch should answer or raise."""
-    ours = a.dtype in _NARROW and a.dtype == b.dtype == out.dtype and a.numel() > 0 and b.numel() > 0
-    fits = a.dim() == b.dim() == rank and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
-    return _matmul(a.contiguous(), b.contiguous()) if _matmul and ours and fits else None
+    if a.dtype not in _NARROW or a.dtype != b.dtype or (out is not None and out.dtype != a.dtype):
+        return None
+    left, right = a.shape, b.shape
+    fits = len(left) == len(right) == rank and left[:-2] == right[:-2] and left[-1] == right[-2]
+    return _matmul(a, b) if fits and 0 not in left and 0 not in right else None
 
 
 def _store(value: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     return out.resize_(value.shape).copy_(value)
 
 
-def _mm(rank: int, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
-    product = _narrow_matmul(a, b, rank, out)
-    return (torch.mm if rank == 2 else torch.bmm)(a, b, out=out) if product is None else _store(product, out)
+def _mm(rank: int, a: torch.Tensor, b: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
+    if (product := _narrow_matmul(a, b, rank, out)) is None:
+        return (torch.mm if rank == 2 else torch.bmm)(a, b, out=out)
+    return product.type(a.dtype) if out is None else _store(product, out)
 
 
 def _addmm(
-    bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: Any = 1, alpha: Any = 1, out: torch.Tensor
+    bias: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *,
+    beta: Any = 1,
+    alpha: Any = 1,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Computes `addmm`, which `linear` calls. The bias is added before the one rounding, as in a kernel."""
     product = _narrow_matmul(a, b, 2, out) if bias.dtype == a.dtype else None
     if product is None:
         return torch.addmm(bias, a, b, beta=beta, alpha=alpha, out=out)
-    product = product * alpha
-    return _store(product if beta == 0 else product.add_(bias, alpha=beta), out)
+    if alpha != 1:
+        product *= alpha
+    if beta != 0:
+        product.add_(bias, alpha=beta)
+    return product.type(a.dtype) if out is None else _store(product, out)
+
+
+def _attention(*operands: Any, **options: Any) -> torch.Tensor:
+    """The CPU's fused attention. As torch's definition does, it computes 16-bit floats in FP32 and rounds once."""
+    dtype = operands[0].dtype
+    if dtype not in _NARROW[:2] or not dtype == operands[1].dtype == operands[2].dtype:
+        return torch.nn.functional.scaled_dot_product_attention(*operands, **options)
+    wide: list[Any] = [x.float() if getattr(x, "dtype", None) == dtype else x for x in operands]
+    return torch.nn.functional.scaled_dot_product_attention(*wide, **options).to(dtype=dtype)
 
 
 def _topk(
@@ -98,11 +122,12 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
 
 
-# Torch turns `mm`, `topk` and the like into an allocation and a call of the overload that takes outputs.
+# Torch turns `topk` and the like into an allocation and a call of the overload that takes outputs.
 HOST_KERNELS: dict[Op, Callable[..., Any]] = {
-    aten.mm.out: functools.partial(_mm, 2),
-    aten.bmm.out: functools.partial(_mm, 3),
-    aten.addmm.out: _addmm,
+    **dict.fromkeys([aten.mm.default, aten.mm.out], functools.partial(_mm, 2)),
+    **dict.fromkeys([aten.bmm.default, aten.bmm.out], functools.partial(_mm, 3)),
+    **dict.fromkeys([aten.addmm.default, aten.addmm.out], _addmm),
+    aten.scaled_dot_product_attention.default: _attention,
     aten.topk.values: _topk,
     aten.uniform_.default: _uniform_,
     getattr(aten.random_, "from"): _random_,

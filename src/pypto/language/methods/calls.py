@@ -131,6 +131,8 @@ def _keeping_known(name: str, in_torch: AnyFunction, record: Record, args: Seque
         updated = LazyValue(_updated, in_torch, *given, **keywords)
         sharing.written(_as_constants(_by_torch(updated, refusal)), result)
     if state.unrepeatable != count:
+        if recorder.observer:
+            recorder.observer.note_spelling(f"torch's `{name}`", name)
         return result
     if _is_writer(name):
         known.update(args[0], in_torch, *given[1:], **keywords)

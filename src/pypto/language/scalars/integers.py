@@ -238,6 +238,8 @@ class SymbolicScalar(RunTimeNumber):
         return self._rounded(math.trunc, operator.floordiv)
 
     def __round__(self, digits: int | None = None) -> Any:
+        if not self.is_concrete():
+            recording.note_extension("rounded_quotient", "round")
         if self.is_quotient or self.is_concrete():
             return round(self.as_number() if self.is_quotient else int(self), digits)
         if digits is not None and digits < 0:

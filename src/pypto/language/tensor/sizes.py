@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from pypto.language.recording import note_extension
 from pypto.language.scalars.floats import is_run_time
 
 
@@ -38,6 +39,7 @@ class Sizes(list[Any]):
         return Sizes([*other, *self]) if isinstance(other, tuple) else NotImplemented
 
     def numel(self) -> Any:
+        note_extension("shape_numel")
         return math.prod(self)
 
 

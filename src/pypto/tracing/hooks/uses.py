@@ -13,9 +13,11 @@ from typing import Any, Protocol, cast
 
 from pypto.error import runtime_error
 from pypto.language import hidden
+from pypto.language.recording import note_extension
 from pypto.language.scalars.floats import is_real, is_run_time
 from pypto.language.scalars.integers import is_symbolic
 from pypto.language.tensor.contents import TensorObject
+from pypto.language.tensor.sizes import Sizes
 from pypto.tracing.control_flow.forecast import Decisions
 from pypto.tracing.control_flow.loops import is_loop
 from pypto.tracing.control_flow.places import leaves
@@ -161,6 +163,8 @@ def compared(value: Any) -> Any:
 def equal(a: Any, b: Any, is_negated: bool) -> Any:
     """Returns `a == b`, or `a != b`."""
     trace = active()
+    if (type(a) is Sizes and type(b) is tuple) or (type(a) is tuple and type(b) is Sizes):
+        note_extension("shape_as_tuple")
     if trace and ((b is None and a in trace.optionals) or (a is None and b in trace.optionals)):
         same = identical(a, b)
     elif trace and all(map(is_real, (a, b))) and (a in trace.optionals or b in trace.optionals):
