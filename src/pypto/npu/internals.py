@@ -125,15 +125,13 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 # All of memory, as words. A call through ctypes would cost more than the rest of `relabelled`.
 _WORDS = memoryview((ctypes.c_char * (sys.maxsize & ~7)).from_address(0)).cast("B").cast("Q")
 _to_dlpack, _from_dlpack = _C._to_dlpack, _C._from_dlpack
-
-
 _POINTER = object.__basicsize__  # a capsule's pointer follows the header of the object
 
 
 def _require_capsule_layout() -> None:
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     pointer_of, capsule = prototype(("PyCapsule_GetPointer", ctypes.pythonapi)), _to_dlpack(torch.empty(1, device=CPU))
-    if sys.byteorder != "little" or _WORDS[id(capsule) + _POINTER >> 3] != pointer_of(capsule, b"dltensor"):
+    if sys.byteorder != "little" or _WORDS[(id(capsule) + _POINTER) // 8] != pointer_of(capsule, b"dltensor"):
         raise RuntimeError("this Python lays out its capsules in an unknown way")
 
 
@@ -143,7 +141,7 @@ def relabelled(t: torch.Tensor, index: int | None) -> torch.Tensor:
         return relabelled(t.view(_INTEGER_OF_SIZE[t.element_size()]), index).view(t.dtype).detach()
     capsule = _to_dlpack(t)
     # The second word of a `DLTensor` has the device's type and index.
-    _WORDS[(_WORDS[id(capsule) + _POINTER >> 3] >> 3) + 1] = _DL_CPU if index is None else _DL_EXT_DEV | index << 32
+    _WORDS[_WORDS[(id(capsule) + _POINTER) // 8] // 8 + 1] = _DL_CPU if index is None else _DL_EXT_DEV | index << 32
     result: torch.Tensor = _from_dlpack(capsule)
     return _copy_lazy_bits(t, result) if t.is_conj() or t.is_neg() else result
 
