@@ -41,6 +41,11 @@ FAULTS = {
         ),
         ('unproved(fields["mask"])', "()", OPERANDS),
     ],
+    ("backends/cpu/matmul/lookups.py", "weights"): [
+        (".bit_length() + (low < 0)", ".bit_length()", OPERANDS),
+        (" - index.low) % size + index.low", ") % size + index.low", OPERANDS),
+        ("if others or self._lane in term.vars or", "if others or", OPERANDS),
+    ],
     ("passes/slicing.py", "chain"): [
         ("ex.clamp(extent - side.start, side.size)", "ex.clamp(extent, side.size)"),
         ("at - side.start for at, side in zip(view.index", "at for at, side in zip(view.index"),

@@ -197,7 +197,7 @@ class NearMisses(Generator):
         depth, corner = 2 * groups * half, self.usually(i, 50, -1)
         self.emit(f"p = pypto.view(c, [{outputs * groups}, {half}], [{corner}, 0])")
         self.emit(f"p = pypto.reshape(p, [{outputs}, {groups}, {half}])")
-        nibbles = ["p & 15, (p >> 4) & 15"] * 2 + ["p, p"]
+        nibbles = ["p & 15, (p >> 4) & 15", "(p >> 2) & 7, (p & 3) - 4", "p, p"]
         self.emit(f"codes = pypto.cast(pypto.concat([{rng.choice(nibbles)}], -1), {dtype}) - {rng.choice([0, 8])}.0")
         scale = rng.choice([[outputs, groups, 1], [outputs, 1, 1], [1, 1, 2 * half]])
         self.emit(f"scale = pypto.reshape(pypto.view(b, [{scale[0]}, {scale[1] * scale[2]}], [0, 0]), {scale})")

@@ -17,6 +17,8 @@ INTEGERS = SIGNED | UNSIGNED
 NUMBERS = REALS | INTEGERS
 ARITHMETIC = NUMBERS | {BOOL}
 
+Range = tuple[int, int]  # the least and the greatest value
+
 
 class Opcode(NamedTuple):
     arity: int
@@ -52,6 +54,35 @@ OPCODES: dict[str, Opcode] = {
     # The first operand is the BOOL condition; the other two share any dtype.
     **_each("where", Opcode(3, frozenset(DataType), 1)),
 }
+
+
+def result_range(opcode: str, dtype: DataType, *operands: Range) -> Range:
+    """Returns bounds on an integer result, given those of its operands. It knows the steps that unpack bits."""
+    (a, b), (c, d), (low, high) = operands[0], operands[-1], dtype.int_range
+    match opcode:
+        case "and" if a >= 0 or c >= 0:
+            low, high = 0, min(most for least, most in operands if least >= 0)
+        case "or" | "xor" if a >= 0 and c >= 0:
+            low, high = 0, (1 << max(b, d).bit_length()) - 1
+        case "shl" if 0 <= c == d < dtype.bits:
+            low, high = a << c, b << c
+        case "shr" if 0 <= c == d < dtype.bits:
+            low, high = a >> c, b >> c
+        case "add":
+            low, high = a + c, b + d
+        case "sub":
+            low, high = a - d, b - c
+        case "remainder" if c > 0:
+            low, high = 0, d - 1
+        case "floor_div" if c == d > 0:
+            low, high = a // c, b // c
+    return wrapped_range(dtype, (low, high))
+
+
+def wrapped_range(dtype: DataType, *ranges: Range) -> Range:
+    """Returns bounds on a value from any of `ranges`, once it is wrapped into `dtype`."""
+    low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+    return (low, high) if dtype.wrap(low) == low and dtype.wrap(high) == high else dtype.int_range
 
 
 class Rounding(enum.Enum):

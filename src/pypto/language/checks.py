@@ -5,8 +5,10 @@ from __future__ import annotations
 from pypto.error import builtin_name
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
+from pypto.ir.bounds import unproved, within
 from pypto.ir.dtype import INT64
 from pypto.ir.expr import Expr
+from pypto.ir.opcodes import result_range
 from pypto.language import tiles
 from pypto.language.recording import emit
 
@@ -49,9 +51,10 @@ def _value_range(tile: ir.Tile, depth: int) -> tuple[Expr, Expr]:
             return ex.as_expr(value.low), ex.as_expr(value.high)
         case ir.Sort(source=source):
             return ex.ZERO, source.valid[-1] - 1
-        case ir.Remap(source=source):  # which may read zeros outside its source
+        case ir.Remap(source=source, index=index):
             first, last = _value_range(source, depth - 1)
-            return ex.minimum(first, 0), ex.maximum(last, 0)
+            reads_zeros = unproved(within(index, source.valid))  # outside its source
+            return (ex.minimum(first, 0), ex.maximum(last, 0)) if reads_zeros else (first, last)
         case ir.Cast(source=source) if source.dtype.is_int:
             first, last = _value_range(source, depth - 1)
             if least.const <= first.low and last.high <= most.const:
@@ -59,4 +62,10 @@ def _value_range(tile: ir.Tile, depth: int) -> tuple[Expr, Expr]:
         case ir.Elementwise(opcode="min" | "max" as opcode, operands=operands):
             firsts, lasts = zip(*(_value_range(each, depth - 1) for each in operands), strict=True)
             return ex.build(opcode, *firsts), ex.build(opcode, *lasts)
+        case ir.Concat(pieces=pieces):
+            firsts, lasts = zip(*(_value_range(each, depth - 1) for each in dict.fromkeys(pieces)), strict=True)
+            return ex.minimum(*firsts, 0), ex.maximum(*lasts, 0)
+        case ir.Elementwise(opcode=opcode, operands=operands) if tile.dtype.is_int and high <= ex.HIGHEST:
+            ranges = (_value_range(each, depth - 1) for each in operands)
+            least, most = ex.as_exprs(result_range(opcode, tile.dtype, *((a.low, b.high) for a, b in ranges)))
     return least, most

@@ -80,7 +80,7 @@ class Stage(ir.Node):
 
     @cached_property
     def bound(self) -> frozenset[Var]:
-        return frozenset(self.ranges)
+        return frozenset(self.ranges).union(x.index for x in self.terms if isinstance(x, terms.TableLookup))
 
     @cached_property
     def columns_may_collide(self) -> bool:

@@ -14,7 +14,7 @@ from pypto.ir.dtype import BOOL, INT32, INT64, DataType
 from pypto.ir.expr import Expr, Op, Var
 from pypto.ir.extents import Size, largest
 from pypto.ir.location import NOWHERE, Location
-from pypto.ir.opcodes import OPCODES, Rounding
+from pypto.ir.opcodes import OPCODES, Range, Rounding, result_range, wrapped_range
 
 
 @dataclass(eq=False)
@@ -39,6 +39,28 @@ class Term:
     def vars(self) -> frozenset[Var]:
         return frozenset().union(*(arg.vars for arg in self.args), *(expr.vars for expr in self.exprs))
 
+    @property
+    def inputs(self) -> tuple[Term, ...]:
+        """Its arguments, and the terms that serve as its indices."""
+        picked = {var for expr in self.exprs for var in expr.vars if isinstance(var, Indirect)}
+        return *(var.term for var in sorted(picked, key=lambda var: -var.age)), *self.args
+
+    @cached_property
+    def int_range(self) -> Range:
+        """Bounds on an integer term, whatever memory holds."""
+        match self if self.dtype.is_int else None:
+            case Constant(value=value):
+                return wrapped_range(self.dtype, (int(value), int(value)))
+            case IndexValue(value=expr):
+                return wrapped_range(self.dtype, (expr.low, expr.high))
+            case Apply(opcode=opcode):
+                return result_range(opcode, self.dtype, *(x.int_range for x in self.args))
+            case Select() | Convert() if self.args[0].dtype.is_int:
+                return wrapped_range(self.dtype, *(x.int_range for x in self.args))
+            case Masked(source=source):
+                return wrapped_range(self.dtype, source.int_range, (0, 0))
+        return self.dtype.int_range
+
 
 class Indirect(ir.Lookup):
     """An index that is the value of a term, as in a gather. Its `vars` include the term's."""
@@ -46,7 +68,7 @@ class Indirect(ir.Lookup):
     __slots__ = ("term",)
 
     def __init__(self, term: Term) -> None:
-        low, high = term.dtype.int_range
+        low, high = term.int_range
         super().__init__("picked", *((low, high) if high <= ex.HIGHEST else ()))
         self.term, self.vars = term, self.vars | term.vars
 
@@ -184,6 +206,26 @@ class Fold(Unary):
 
 
 @dataclass(eq=False)
+class TableLookup(Term):
+    """A small code, looked up: `entry`, with `index` set to `code`. The table has an entry for each value of `index`.
+
+    Those are the signed or unsigned integers of up to 8 bits. The entry may read a codebook, or a group's scale.
+    """
+
+    code: Term
+    index: Var
+    entry: Term
+
+    @property
+    def args(self) -> tuple[Term, ...]:
+        return self.code, self.entry
+
+    @cached_property
+    def vars(self) -> frozenset[Var]:
+        return self.code.vars | (self.entry.vars - {self.index})
+
+
+@dataclass(eq=False)
 class StridedTile:
     """A tile that can be read in place: `ref`'s element `start + sum(position * stride)`."""
 
@@ -276,9 +318,7 @@ def subterms(*roots: Term, into_routines: bool = True) -> Iterator[Term]:
             seen.add(term)
             yield term
             if into_routines or not isinstance(term, RoutineResult):
-                work += reversed(term.args)
-            picked = {var for expr in term.exprs for var in expr.vars if isinstance(var, Indirect)}
-            work += (var.term for var in sorted(picked, key=lambda var: var.age))
+                work += reversed(term.inputs)
 
 
 def masked(term: Term, mask: Mask) -> Term:

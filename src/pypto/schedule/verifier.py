@@ -62,6 +62,9 @@ def _rules(node: ir.Node, visible: set[object], schedule: Schedule, in_groups: s
         )
         yield stage.kind == "sort" or stage.value.dtype is stage.target.dtype, "a stage keeps the dtype"
         yield not _has_routine(stage.terms[1:]), "a matmul or transpose is a whole stage"
+        for lookup in (x for x in stage.terms if isinstance(x, terms.TableLookup)):
+            low, high = lookup.code.int_range
+            yield lookup.index.low <= low and high <= lookup.index.high, "a table has an entry for each code"
         unwritten = {x.buffer for x in stage.reads} - visible
         yield not any(x in schedule.temporaries for x in unwritten), "a temporary is written first"
         visible.add(stage.target.buffer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pypto.backends.cpu.accumulation import accumulate_in_place
 from pypto.backends.cpu.matmul import tasks
+from pypto.backends.cpu.matmul.lookups import find_lookups
 from pypto.backends.cpu.matmul.packing import packing_pass
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.short_rows import lengthen_rows
@@ -34,7 +35,7 @@ def target_for(processor: Processor) -> Target:
             split_reductions,
         ),
         # Nests come first: a `Pack` would split one, and an inspector needs indices that stay within their rows.
-        after_lowering=(fuse, form_nests, lengthen_rows, packing_pass(processor)),
+        after_lowering=(fuse, form_nests, lengthen_rows, find_lookups, packing_pass(processor)),
         merging=Merging(short_side=128, rows=32 * tasks.ROWS, columns=tasks.COLUMNS, elements=1 << 20),
         gemv_columns=8,
         blocks=BlockSizes(BLOCK_BYTES, BLOCK_ROWS, 256, tasks.ROWS, cached_depth=512, epilogue_columns=tasks.COLUMNS),

@@ -15,7 +15,7 @@ from pypto.schedule.nodes import Axis, Group, Schedule, Stage
 from pypto.schedule.target import Target
 from pypto.schedule.terms import Access, Indirect, Term
 
-MAX_UNROLLED = 4  # columns. Elements that lie further apart would be gathered
+_COSTLY = 16  # instructions, as an exponential takes
 MAX_STAGES = 48  # after unrolling
 
 
@@ -47,13 +47,18 @@ def _runs_on(term: Term, row: Var, column: Axis) -> bool:
 
 def _unrolled(group: Group) -> Group | None:
     """Writes out each column as stages of its own, as for the pairs of a rotation. The lanes then go down the rows."""
-    if not group.rows or group.head or not group.rows_are_independent or not all(map(_is_short, group.stages)):
+    if not group.rows or group.head or not group.rows_are_independent:
+        return None
+    # Elements more than four apart are gathered. That pays only if costly arithmetic waits for a sum, as in a softmax.
+    is_costly = any(term.cost >= _COSTLY for stage in group.stages for term in stage.terms)
+    most = 7 if is_costly and any(stage.kind == "reduce" for stage in group.stages) else 4
+    if not all(_is_short(stage, most) for stage in group.stages):
         return None
     *rows, column = group.rows
-    if column.limit <= 2 * MAX_UNROLLED or sum(stage.column.limit for stage in group.stages) > MAX_STAGES:
+    if column.limit <= 2 * most or sum(stage.column.limit for stage in group.stages) > MAX_STAGES:
         return None
     steps = (access.address.slope(column.var) for _, access, _ in group.accesses())
-    if any(abs(step or 0) > MAX_UNROLLED for step in steps):
+    if any(abs(step or 0) > most for step in steps):
         return None
     sweep = [each for stage in group.stages for each in _by_columns(stage, tuple(rows), column)]
     own, known = {*group.row_buffers, *group.unstored}, set()
@@ -66,10 +71,10 @@ def _unrolled(group: Group) -> Group | None:
     )
 
 
-def _is_short(stage: Stage) -> bool:
+def _is_short(stage: Stage, most: int) -> bool:
     is_plain = stage.kind == "map" or (stage.kind == "reduce" and stage.value.dtype not in HALVES)
     extent = stage.column.extent
-    return is_plain and not stage.target.buffer.is_packed and extent.is_const and 0 < extent.const <= MAX_UNROLLED
+    return is_plain and not stage.target.buffer.is_packed and extent.is_const and 0 < extent.const <= most
 
 
 def _by_columns(stage: Stage, rows: tuple[Axis, ...], column: Axis) -> list[Stage]:

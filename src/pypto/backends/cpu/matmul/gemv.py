@@ -18,8 +18,8 @@ from pypto.backends.cpu.llvm import masked
 from pypto.backends.cpu.llvm.builder import Module, NativeFunction
 from pypto.backends.cpu.llvm.values import Cell, Pointer, Value, iota, join
 from pypto.backends.cpu.matmul import gemv_tasks
-from pypto.backends.cpu.matmul.instructions import paired, scheme_for
-from pypto.backends.cpu.matmul.operands import OperandFunction, in_order, rounded_factors, rounded_to_bf16
+from pypto.backends.cpu.matmul.instructions import scheme_for
+from pypto.backends.cpu.matmul.operands import OperandFunction, SplitProduct, in_order, rounded_to_bf16, split_product
 from pypto.backends.cpu.matmul.prefetch import LINE
 from pypto.backends.cpu.matmul.specialisation import MAX_UNROLL, Unrolling, divisors, unrolling_for
 from pypto.ir.dtype import BF16, FP32, INT32, DataType
@@ -49,7 +49,7 @@ def row_counts(matmul: terms.MatmulResult, in_order: bool) -> list[int]:
         return []
     if not is_computed and not (is_along_k and b.term.dtype is FP32 and matmul.max_depth >= _SHORT_DEPTH):
         return []
-    most = gemv_tasks.MAX_ROWS if is_computed else 8
+    most = gemv_tasks.MAX_ROWS if is_computed and is_along_k else 8
     if (most + 8) * _a_pitch(matmul) > gemv_tasks.A_BYTES:
         return []
     if rows.is_const:
@@ -119,36 +119,39 @@ class _AlongK(_Multiplier):
         # Of 16 registers, unpacking a weight takes a good part, and more if its scale changes along K.
         spare = 0 if self._registers > 16 else 6 if divisors(b.term, b.k) else 2
         count = max(1, min(self._registers // 8, (self._registers * 3 // 4 - spare) // self._height))
+        # With few sums, each would wait for its last addition. They are then kept in two parts, if registers allow.
+        chain_count = 2 if count * (self._height + 1) <= 5 else 1
         step = b.variable("step", (b.k.high + 1) // unroll.length - 1)
         # Columns at constant distances share their address registers. The last few then overlap those before.
         are_enough = self._matmul.extents[-1].low >= count
         starts = [b.variable("column", b.n.high - (count - 1) * are_enough) for _ in range(1 if are_enough else count)]
         places = [starts[0].expr + number if are_enough else starts[number].expr for number in range(count)]
-        whole = [b.unrolled_terms(b.k, step.expr * unroll.length, unroll, {b.n: n}) for n in places]
-        if in_pairs:  # pairing them rounds them
-            whole = [[rounded_to_bf16(term) or term for term in column] for column in whole]
-        b.may_overflow = f.processor.has_fma and any(map(rounded_factors, terms.subterms(*whole[0])))
-        ahead = count * math.ceil(_FETCHED_BYTES / (count * self._matmul.max_depth))
+        whole = [b.unrolled_terms(b.k, step.expr * unroll.length, unroll, {b.n: n}, self._shortened) for n in places]
+        self._may_overflow = any(isinstance(x, SplitProduct) for x in terms.subterms(*itertools.chain(*whole)))
+        ahead = {n: n.expr + count * math.ceil(_FETCHED_BYTES / (count * self._matmul.max_depth)) for n in starts}
         with f.loop(self._left, self._right, count) as first, f.loop(0, self._rows, self._height) as top:
             first = first.min((self._right - count).max(0)) if are_enough else first
             b.frame.values |= {n: (first + number).min(self._right - 1) for number, n in enumerate(starts)}
-            a, totals = self._a + top * self._a_pitch, self._totals(count)
+            a, chains = self._a + top * self._a_pitch, [self._totals(count) for _ in range(chain_count)]
             b.hoist(itertools.chain(*whole), {step})
             if b.k.high + 1 >= unroll.length:
-                scalars = b.tabulate(itertools.chain(*whole), step, self._depth / unroll.length)
+                scalars = b.tabulate(itertools.chain(*whole), step, self._depth / unroll.length, ahead)
                 with f.loop(0, self._depth / unroll.length) as b.frame.values[step]:
                     b.look_up(scalars, b.frame.values[step])
                     if self._height > 1 or not isinstance(b.term, terms.Access):  # bare loads run ahead by themselves
-                        b.prefetch([*itertools.chain(*whole)], {n: n.expr + ahead for n in starts}, level=2)
+                        b.prefetch([*itertools.chain(*whole)], ahead, level=2)
                     start = a.at(b.frame.values[step] * unroll.length, self._element)
-                    for number in range(0, len(whole[0]), 1 + in_pairs):
+                    for number, totals in zip(range(0, len(whole[0]), 1 + in_pairs), itertools.cycle(chains)):
                         place = start.at(number * self._lanes, self._element)
                         if in_pairs:
-                            pairs = [paired(*b.vectors(column[number : number + 2])) for column in whole]
+                            pairs = [b.pair(*column[number : number + 2]) for column in whole]
                             self._multiply_pairs(place, pairs, totals)
                         else:
                             self._multiply(place, b.vectors([column[number] for column in whole]), totals)
-            if b.may_overflow or not self._matmul.depth.is_const or self._matmul.depth.const % unroll.length:
+            totals = chains[0]
+            for total, *others in zip(*(itertools.chain(*chain) for chain in chains), strict=True):
+                total.set(sum((other.get() for other in others), total.get()))
+            if self._may_overflow or not self._matmul.depth.is_const or self._matmul.depth.const % unroll.length:
                 self._finish(a, unroll, places, totals)
             c = (self._c + top * gemv_tasks.C_PITCH).at(first - self._left, self._dtype)
             for number, column_totals in enumerate(totals):
@@ -158,10 +161,16 @@ class _AlongK(_Multiplier):
             self._widen(unroll.spacing, self._element), Outlined(self._module.add(f), b.frame), unit=32, width=192
         )
 
+    def _shortened(self, weight: terms.Term) -> terms.Term:
+        """Returns `weight` with a cheaper rounding to BF16, if it has one. Pairing the weights rounds them for free."""
+        if self._element is BF16:
+            return rounded_to_bf16(weight) or weight
+        return split_product(weight) or weight if self.f.processor.has_fma else weight
+
     def _finish(self, a: Pointer, unroll: Unrolling, places: list[Expr], totals: list[list[Cell]]) -> None:
         """Adds what follows the last whole unrolled step. Sums that may have overflowed on the way are done again."""
         f, b, spacing, start = self.f, self._b, unroll.spacing, self.f.cell(self._depth & -unroll.length)
-        if b.may_overflow:
+        if self._may_overflow:
             every = functools.reduce(Value.__add__, (column[0].get() for column in totals))  # a weight spoils each row
             with f.when((every - every).ne(0).any()):
                 start.set(0)
@@ -179,7 +188,9 @@ class _AlongK(_Multiplier):
         unroll, depth = unrolling_for(self._b.term, self._b.k, self._lanes), self._matmul.max_depth
         if self._element is BF16:
             unroll = unroll._replace(length=max(unroll.length, 2 * self._lanes))
-        while unroll.length < 4 * self._lanes // (1 + (self._height > 4)) and depth % (2 * unroll.length) == 0:
+        has_groups = any(each >= self._lanes for each in divisors(self._b.term, self._b.k))
+        vectors = 2 if has_groups or self._height > 4 else 4  # the scales of a longer step are slower to tabulate
+        while unroll.length < vectors * self._lanes and depth % (2 * unroll.length) == 0:
             unroll = unroll._replace(length=2 * unroll.length)
         return unroll
 

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from pypto.backends import maths
 from pypto.backends.cpu.codegen.elements import Columns, Row
 from pypto.backends.cpu.codegen.frame import Frame
 from pypto.backends.cpu.llvm import masked
 from pypto.backends.cpu.llvm.builder import NativeFunction
 from pypto.backends.cpu.llvm.values import Pointer, Value, iota, join
+from pypto.backends.cpu.matmul.instructions import paired
+from pypto.backends.cpu.matmul.lookups import Lookups, Permutation, code_bits, permuted
 from pypto.backends.cpu.matmul.prefetch import LINE
 from pypto.backends.cpu.matmul.specialisation import Specialiser, Unrolling
-from pypto.ir.dtype import BF16, FP32, HALVES, INT4, INT8, INT32, INT64, SMALL_INTEGERS, UINT8, UINT32, DataType
+from pypto.ir.dtype import BF16, FP32, HALVES, INT32, INT64, UINT8, UINT16, UINT32, DataType
 from pypto.ir.expr import ZERO, Expr, Var
 from pypto.ir.opcodes import Rounding
 from pypto.schedule import terms
 from pypto.schedule.terms import Access, Apply, Constant, Convert, Indirect, Term
 
-_CODES = 16  # values of a nibble
 _MAX_TABULATED = 1024  # steps, for which scalars go on the stack
-_WORTH_A_TABLE = 3  # operations on a code
 
 
 class OperandFunction:
@@ -31,11 +30,13 @@ class OperandFunction:
     def __init__(
         self, f: NativeFunction, operand: terms.RoutineInput | terms.ComputedInput, dtype: DataType, lanes: int
     ) -> None:
-        self.f, self.lanes, self.may_overflow = f, lanes, False
-        self.term = operand.term if operand.term.dtype is dtype else Convert(dtype, operand.term)
+        self.f, self.lanes = f, lanes
         *batch, self.k, self.n = operand.ranges
         self.lane = Var("lane", 0, lanes - 1)
         self.specialise = Specialiser(self.lane)
+        term = operand.term if operand.term.dtype is dtype else Convert(dtype, operand.term)
+        self._lookups = Lookups(term, self.specialise, self.lane, f.processor)
+        self.term = self._lookups.computed()
         self.frame = Frame(f, [*operand.ranges, self.lane], f.pointer())
         self.frame.values = dict(zip(batch[::-1], f.integers(2)[::-1], strict=False))
         self.row = Row(self.frame, (), ())
@@ -53,10 +54,20 @@ class OperandFunction:
     def specialised(self, values: dict[Var, Expr]) -> Term:
         return self._own(self.specialise(self.term, values))
 
-    def unrolled_terms(self, axis: Var, start: Expr, unroll: Unrolling, others: dict[Var, Expr]) -> list[Term]:
-        """Returns the operand's term for each vector of the unrolled step of `axis` that begins at `start`."""
+    def unrolled_terms(
+        self,
+        axis: Var,
+        start: Expr,
+        unroll: Unrolling,
+        others: dict[Var, Expr],
+        shortcut: Callable[[Term], Term] | None = None,
+    ) -> list[Term]:
+        """Returns the operand's term for each vector of the unrolled step of `axis` that begins at `start`.
+
+        `shortcut` rewrites each before its tables are chosen.
+        """
         places = (start + offset + self.lane.expr * unroll.spacing for offset in unroll.offsets)
-        return [self.specialised(others | {axis: at}) for at in places]
+        return [self._own(x) for x in self._lookups.chosen([others | {axis: at} for at in places], shortcut)]
 
     def hoist(self, roots: Iterable[Term], varying: set[Var]) -> None:
         """Evaluates now the scalars that a loop over `varying` would not change."""
@@ -69,18 +80,32 @@ class OperandFunction:
         users = (term for term in terms.subterms(*roots) if varying in term.vars)
         self.vectors([x for term in users for x in term.args if self.lane in x.vars and varying not in x.vars])
 
-    def tabulate(self, roots: Iterable[Term], step: Var, count: Value) -> dict[Term, Pointer]:
-        """Computes now, by vectors, the scalars that change with `step`, such as scales. Each gets an array."""
+    def tabulate(self, roots: Iterable[Term], step: Var, count: Value, ahead: dict[Var, Expr]) -> dict[Term, Pointer]:
+        """Computes now, by vectors, the scalars that change with `step`, such as scales. Each gets an array.
+
+        Those of a later call, which `ahead` leads to, are prefetched.
+        """
         users = (term for term in terms.subterms(*roots) if self.lane in term.vars)
         scalars = dict.fromkeys(x for term in users for x in term.args if step in x.vars and self.lane not in x.vars)
         computed = [x for x in scalars if x.dtype is FP32 and not isinstance(x, Access)]
         if not 4 <= step.high < _MAX_TABULATED or len(computed) > 16:
             return {}
         arrays = {term: self.f.stack((step.high + self.lanes) * FP32.bytes) for term in computed}
-        with self.f.loop(0, count, self.lanes) as first:
-            lanes = self.partial_lanes(step, first, count - first)
+
+        def fill(evaluator: Row, first: Value) -> None:
+            self.frame.values[step] = first
+            self.prefetch(computed, ahead | {step: step.expr}, level=2, along=step)
             for term, array in arrays.items():
-                array.at(first, FP32).store(lanes.value(term))
+                array.at(first, FP32).store(evaluator.value(term))
+
+        with self.f.loop(0, end := count & -self.lanes, self.lanes) as first:
+            fill(OperandLanes(self.row, step, first, self.lanes, None, ()), first)
+        if self.f.processor.has_masked_access(BF16.bytes):
+            with self.f.when(end < count):
+                fill(self.partial_lanes(step, end, count - end), end)
+        else:
+            with self.f.loop(end, count) as last:
+                fill(self.row, last)
         return arrays
 
     def look_up(self, arrays: dict[Term, Pointer], step: Value) -> None:
@@ -90,9 +115,20 @@ class OperandFunction:
     def vectors(self, roots: Sequence[Term]) -> list[Value]:
         lanes = self.f.once(
             (self, "lanes"),
-            lambda: OperandLanes(self.row, self.lane, self.f.i64(0), self.lanes, None, self.may_overflow),
+            lambda: OperandLanes(self.row, self.lane, self.f.i64(0), self.lanes, None, ()),
         )
         return [lanes.value(term) for term in roots]
+
+    def pair(self, low: Term, high: Term) -> Value:
+        """Returns two vectors of FP32 as one of BF16. Codes in bytes of their own are looked up 32 at a time."""
+        match low, high:
+            case Permutation(code=a, table=(first,)), Permutation(code=b, table=(second,)):
+                if self.lanes == 16 and a.dtype.bytes == b.dtype.bytes == 1 and _bytes_read(a) != _bytes_read(b):
+                    index = join([x.bitcast(UINT8) for x in self.vectors([a, b])]).convert(UINT16)
+                    table = paired(*self.vectors([first, second])).bitcast(UINT16)
+                    index = index & 15 | iota(self.f, UINT16, 32) & 16
+                    return table.intrinsic("x86.avx512.permvar.hi.512", index).bitcast(UINT32)
+        return paired(*self.vectors([low, high]))
 
     def partial_vector(self, term: Term, var: Var, first: Value, count: Value) -> Value:
         """Returns `term` for `count` values of `var` from `first` on, and zero in the other lanes."""
@@ -103,7 +139,7 @@ class OperandFunction:
     def partial_lanes(self, var: Var, first: Value, count: Value) -> OperandLanes:
         """Returns an evaluator for `var` from any `first` on. Lanes past `count` read nothing."""
         active = iota(self.f, INT32, self.lanes) < count.min(self.lanes).convert(INT32).splat(self.lanes)
-        return OperandLanes(self.row, var, first, self.lanes, active, False)
+        return OperandLanes(self.row, var, first, self.lanes, active, ())
 
     def prefetch(self, roots: Sequence[Term], shift: dict[Var, Expr], level: int, along: Var | None = None) -> None:
         """Prefetches each cache line that the terms would read with their variables replaced by `shift`."""
@@ -120,6 +156,10 @@ class OperandFunction:
             line.prefetch(level)
 
 
+def _bytes_read(code: Term) -> set[Expr]:
+    return {x.address // 2 if x.buffer.is_packed else x.address for x in terms.subterms(code) if isinstance(x, Access)}
+
+
 def in_order(vectors: Sequence[Value], unroll: Unrolling) -> list[Value]:
     """Returns the vectors of an unrolled step, shuffled so that consecutive lanes are consecutive elements."""
     spacing, lanes = unroll.spacing, unroll.lanes
@@ -131,70 +171,36 @@ def in_order(vectors: Sequence[Value], unroll: Unrolling) -> list[Value]:
 
 
 class OperandLanes(Columns):
-    """Vector evaluation with shortcuts for dequantisation, such as table lookups. They give the same bits."""
-
-    def __init__(self, row: Row, var: Var, first: Value, lanes: int, active: Value | None, may_overflow: bool) -> None:
-        """With `may_overflow`, a huge weight may come out as an infinity or a NaN."""
-        super().__init__(row, var, first, lanes, active, ())
-        self.may_overflow = may_overflow
+    """Vector evaluation with shortcuts for dequantisation. They give the same bits."""
 
     def _evaluate(self, term: Term) -> Value:
-        if self.var not in term.vars:
-            return super()._evaluate(term)
-        if term.dtype is FP32 and self.lanes == _CODES and (code := self._only_code(term)):
-            table = _Table(self, code).value(term)
-            # Without the fence, LLVM would permute both factors of the table, and multiply afterwards.
-            table = table.intrinsic(f"arithmetic.fence.{table.suffix}")
-            return table.intrinsic("x86.avx512.permvar.sf.512", self._index(code))
-        return self._arithmetic_on_lanes(term)
-
-    def _arithmetic_on_lanes(self, term: Term) -> Value:
-        match term:
-            case Convert(source=Convert(source=small) as half) if (
-                half.dtype in HALVES and small.dtype in SMALL_INTEGERS
-            ):
-                return maths.cast(self.value(small), term.dtype, Rounding.EVEN, False)
-            case Convert(source=Apply() as code) if term.dtype is FP32 and _is_code(code):
-                return (self._index(code) & 15).convert(FP32)  # both nibbles share the widening
-            case Convert() if self.may_overflow and (factors := rounded_factors(term)):
-                return self._rounded_product(*map(self.value, factors))
-            case Convert() if (wide := rounded_to_bf16(term)) and _has_short_nans(wide):
-                bits = self.value(wide).bitcast(UINT32)
-                return (bits + 0x7FFF + (bits >> 16 & 1) & 0xFFFF0000).bitcast(FP32)
+        match term if self.var in term.vars else None:
+            case Permutation(code=code, bits=bits, table=table):
+                return permuted([self.value(piece) for piece in table], self._low_bits(code, bits))
+            case Convert(source=code) if term.dtype is FP32 and (bits := code_bits(code)):
+                wide, unused = self._low_bits(code, bits), 32 - bits  # the codes of a byte share its widening
+                return (wide << unused >> unused if code.int_range[0] < 0 else wide & (1 << bits) - 1).convert(FP32)
+            case Convert() if (exact := rounded_to_bf16(term)) and _has_short_nans(exact):
+                wide = self.value(exact).bitcast(UINT32)
+                return (wide + 0x7FFF + (wide >> 16 & 1) & 0xFFFF0000).bitcast(FP32)
         return super()._evaluate(term)
 
-    def _rounded_product(self, whole: Value, scale: Value) -> Value:
-        """Returns `whole * scale` rounded to BF16, by Veltkamp splitting. A result past 2^111 is not finite."""
-        product, shift = whole * scale, whole.constant(1 << 16)
-        return product.fma(-shift, product.fma(shift, product))
-
-    def _only_code(self, term: Term) -> Term | None:
-        """Returns the one 4-bit code on which `term` depends across lanes, if a lookup table would pay."""
-        codes, work, steps = set[Term](), [term], 0
-        while work and steps < 64:
-            if self.var not in (each := work.pop()).vars:
-                continue
-            if _is_code(each):
-                codes.add(each)
-            elif isinstance(each, Apply | Convert | terms.Reinterpret):
-                work, steps = work + list(each.args), steps + 1
-            elif index := _only_index(each, self.var):  # a lookup table that the code indexes
-                work, steps = [*work, index], steps + _WORTH_A_TABLE
-            else:
-                return None
-        return codes.pop() if len(codes) == 1 and not work and steps >= _WORTH_A_TABLE else None
-
-    def _index(self, code: Term) -> Value:
-        """Returns 32-bit lanes whose low four bits are the code. The permutation looks at no others."""
-        match code:
-            case Apply(opcode="and", operands=(source, Constant(value=15))):
-                return self._index(source)
+    def _low_bits(self, term: Term, bits: int) -> Value:
+        """Returns 32-bit lanes whose low `bits` bits are those of `term`. The others may be anything."""
+        match term:
+            case Apply(opcode="and", operands=(source, Constant(value=mask))) if ~int(mask) % (1 << bits) == 0:
+                return self._low_bits(source, bits)
             case Apply(opcode="shr", operands=(source, Constant(value=count))):
-                if source.dtype.bits <= 32 and 0 <= count <= source.dtype.bits - 4:
-                    return self.value(source).convert(INT32) >> int(count)
-            case Access() if code.buffer.is_packed and (found := self._bytes_of(code)):
+                if 0 <= count <= min(term.dtype.bits, 32) - bits:
+                    return self._low_bits(source, bits + int(count)) >> int(count)
+            case Convert(source=source, saturate=False) if source.dtype.is_int and term.dtype.is_int:
+                if bits <= source.dtype.bits:
+                    return self._low_bits(source, bits)
+            case terms.Reinterpret(source=source) if term.dtype.bytes == 1 and bits <= source.dtype.bits:
+                return self._low_bits(source, bits)
+            case Access() if term.buffer.is_packed and (found := self._bytes_of(term)):
                 return found[0].convert(INT32) >> found[1]
-        return self.value(code).bitcast(UINT8 if code.dtype is INT4 else code.dtype).convert(INT32)
+        return self.value(term).bitcast(term.dtype if term.dtype.is_int else UINT8).convert(INT32)
 
     def _bytes_of(self, access: Access) -> tuple[Value, int] | None:
         """Returns the bytes and the shift, if the lanes read the same nibble of consecutive bytes."""
@@ -216,60 +222,6 @@ class OperandLanes(Columns):
         return super().read(access)
 
 
-class _Table(OperandLanes):
-    """Evaluates a term with each of the sixteen codes in a lane. Equal instructions are emitted once."""
-
-    def __init__(self, outer: OperandLanes, code: Term) -> None:
-        super().__init__(outer.row, outer.var, outer.first, outer.lanes, None, outer.may_overflow)
-        self._code = code
-
-    def _evaluate(self, term: Term) -> Value:
-        if term is self._code:
-            return iota(self.f, UINT8 if term.dtype is INT4 else term.dtype, self.lanes).bitcast(term.dtype)
-        if isinstance(term, Access) and self.var in term.vars:
-            return self.read(term)
-        return self._arithmetic_on_lanes(term) if self.var in term.vars else self.row.value(term).splat(self.lanes)
-
-    def _index(self, code: Term) -> Value:
-        return self.value(code).convert(INT32)
-
-    def _rounded_product(self, whole: Value, scale: Value) -> Value:
-        """Splits as the base class does, but scales the codes first: those multiples are exact constants."""
-        return (whole * -65536.0).fma(scale, whole * 65537.0 * scale)
-
-    def read(self, access: Access) -> Value:
-        """A lookup table that is indexed by the code itself is loaded as one vector."""
-        along, start = access.address.split(frozenset({self.var}))
-        if isinstance(along.atom, Indirect) and self._is_widened_code(along.atom.term):
-            mask, place = self.holds(access.mask), self.pointer(access, start)
-            return masked.load_masked(place, access.dtype, mask) if mask else place.load(access.dtype, self.lanes)
-        return super().read(access)
-
-    def _is_widened_code(self, term: Term) -> bool:
-        while isinstance(term, Convert) and term.dtype.is_int:
-            term = term.source
-        return term is self._code and term.dtype.is_int
-
-
-def _is_code(term: Term) -> bool:
-    """Whether the bits of `term` are always below 16."""
-    match term:
-        case Apply(opcode="and", operands=(_, Constant(value=mask)) | (Constant(value=mask), _)):
-            return term.dtype.is_int and 0 <= mask < _CODES
-        case Apply(opcode="shr", operands=(source, Constant(value=count))):
-            is_byte = isinstance(source, Convert) and source.source.dtype is UINT8 and source.dtype.bits > 8
-            return count >= 4 if is_byte else not term.dtype.is_signed and count >= term.dtype.bits - 4
-    return isinstance(term, Access) and term.dtype is INT4 and term.buffer.is_packed
-
-
-def _only_index(term: Term, lane: Var) -> Term | None:
-    """The index of a read that differs from lane to lane in nothing else."""
-    if not isinstance(term, Access):
-        return None
-    atoms = {atom for expr in term.exprs for atom, _ in expr.terms if lane in atom.vars}
-    return atom.term if len(atoms) == 1 and isinstance(atom := atoms.pop(), Indirect) else None
-
-
 def rounded_to_bf16(term: Term) -> Term | None:
     """Returns `x` if `term` is the FP32 `x` rounded to BF16 and widened again."""
     match term:
@@ -278,28 +230,36 @@ def rounded_to_bf16(term: Term) -> Term | None:
     return None
 
 
-def rounded_factors(term: Term) -> tuple[Term, Term] | None:
-    """Returns a small whole number and a BF16 scale, if `term` is the two multiplied and rounded to BF16."""
+class SplitProduct(Apply):
+    """A fused multiply and add that ends `split_product`."""
+
+    cost = 1
+
+
+def split_product(term: Term) -> Term | None:
+    """Returns `term` in two instructions, if it is a small whole number times a BF16 scale, rounded to BF16.
+
+    This is Veltkamp's splitting, with its factors moved onto the scale. A result past 2^111 is not finite.
+    """
     match rounded_to_bf16(term):
         case Apply(opcode="mul", operands=factors):
             for whole, scale in (factors, factors[::-1]):
                 if _magnitude(whole) < 256 and isinstance(scale, Convert) and scale.source.dtype is BF16:
-                    return whole, scale
+                    up, down = (Apply(FP32, "mul", (scale, Constant(FP32, x))) for x in (65537.0, -65536.0))
+                    return SplitProduct(FP32, "fma", (whole, down, Apply(FP32, "mul", (whole, up))))
     return None
 
 
 def _magnitude(term: Term) -> float:
     """A bound on a term that is sure to be a whole number, and infinity for any other."""
     match term:
-        case Constant() if term.dtype is FP32 or term.dtype.is_int:
+        case Constant() if term.dtype is FP32:
             return abs(term.value) if float(term.value).is_integer() else math.inf
-        case _ if _is_code(term):
-            return _CODES - 1
         case Convert() if term.dtype in (FP32, *HALVES) and term.rounding is Rounding.EVEN:
             return bound if (bound := _magnitude(term.source)) <= 256 else math.inf
-        case Apply(opcode="add" | "sub") if term.dtype is FP32 or term.dtype.is_signed:
+        case Apply(opcode="add" | "sub") if term.dtype is FP32:
             return sum(map(_magnitude, term.operands))
-    return {INT8: 128, UINT8: 255}.get(term.dtype, math.inf)
+    return max(map(abs, term.int_range)) if code_bits(term) else math.inf
 
 
 def _has_short_nans(term: Term) -> bool:

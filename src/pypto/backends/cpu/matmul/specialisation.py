@@ -27,11 +27,12 @@ class Specialiser:
         self._inner = inner  # is kept out of the quotients that it cannot change
         self._known: dict[Hashable, Any] = {}
 
-    def __call__(self, term: Term, values: Mapping[Var, Expr]) -> Term:
+    def __call__(self, term: Term, values: Mapping[Var, Expr], replaced: Mapping[Term, Term] | None = None) -> Term:
+        """Returns `term` with `values` for its variables, and with the subterms in `replaced` replaced first."""
         done: dict[Term, Term] = {}
 
         def of_expr(expr: Expr) -> Expr:
-            picked: dict[Var, Expr] = {x: self._picked(of_term(x.term)) for x in expr.vars if isinstance(x, Indirect)}
+            picked: dict[Var, Expr] = {x: self.picked(of_term(x.term)) for x in expr.vars if isinstance(x, Indirect)}
             return self._separated(expr.substitute({**values, **picked}))
 
         def of_part(part: Any) -> Any:
@@ -40,8 +41,10 @@ class Specialiser:
             return tuple(map(of_part, part)) if type(part) is tuple else part
 
         def of_term(term: Term) -> Term:
+            if replaced and term in replaced:
+                return of_term(replaced[term])
             if term not in done:
-                done[term] = term if term.vars.isdisjoint(values) else self._shared(rebuilt(term))
+                done[term] = self._shared(rebuilt(term)) if replaced or not term.vars.isdisjoint(values) else term
             return done[term]
 
         def rebuilt(term: Term) -> Term:
@@ -62,7 +65,10 @@ class Specialiser:
         result: Term = self._known.setdefault(key, term)
         return result
 
-    def _picked(self, term: Term) -> Expr:
+    def picked(self, term: Term) -> Expr:
+        """Returns the value of an integer term as an index."""
+        if isinstance(term, terms.IndexValue) and term.int_range == (term.value.low, term.value.high):
+            return term.value
         result: Expr = self._known.setdefault(term, Indirect(term).expr)
         return result
 
@@ -124,7 +130,7 @@ class Unrolling(NamedTuple):
 def unrolling_for(term: Term, var: Var, lanes: int) -> Unrolling:
     """Returns the shortest unrolling of `var` that folds the term's divisions by powers of two."""
     powers = [each for each in divisors(term, var) if each <= MAX_UNROLL and each & (each - 1) == 0]
-    spacings = [1, *(each for each in powers[:1] if each < lanes and each * lanes <= MAX_UNROLL)]
+    spacings = [1, *(each for each in powers[:1] if each <= 8 and each * lanes <= MAX_UNROLL)]
     choices = [Unrolling(max([spacing * lanes, *powers]), spacing, lanes) for spacing in spacings]
     return min(choices, key=lambda unroll: _scattered_reads(term, var, unroll)) if len(choices) > 1 else choices[0]
 
