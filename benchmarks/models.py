@@ -23,14 +23,32 @@ MINILM, SMOLLM2 = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolL
 class Hidden(torch.nn.Module):
     """A model of `transformers` that gives its last hidden state alone."""
 
-    def __init__(self, name, part=None, **settings):
+    def __init__(self, model):
         super().__init__()
-        model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, **settings)
-        self.model = getattr(model, part) if part else model
+        self.model = model
         self.eval()
 
     def forward(self, x, mask=None):
         return (self.model(x) if mask is None else self.model(x, attention_mask=mask))[0]
+
+
+def published(name, **settings):
+    return transformers.AutoModel.from_pretrained(name, dtype=torch.float32, **settings)
+
+
+def untrained(family, **settings):
+    """A family's default model. Its batch norms get statistics from one step, so that values neither fade nor grow."""
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **settings))
+    if norms := [each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)]:
+        for each in norms:
+            each.momentum = 1
+            each.reset_parameters()
+        model(*images(4))
+    return model
+
+
+def images(batch=1):
+    return (torch.randn(batch, 3, 224, 224),)
 
 
 def tokens(batch, length):
@@ -40,12 +58,25 @@ def tokens(batch, length):
 
 
 MODELS = {
-    "minilm_query": lambda: (Hidden(MINILM), tokens(1, 16)),
-    "minilm_batch": lambda: (Hidden(MINILM), tokens(16, 128)),
-    "smollm2_prompt": lambda: (Hidden(SMOLLM2, use_cache=False), tokens(1, 128)),
-    "whisper_encoder": lambda: (Hidden("openai/whisper-tiny", "encoder"), (torch.randn(1, 80, 3000),)),
-    "dinov2": lambda: (Hidden("facebook/dinov2-small"), (torch.randn(1, 3, 224, 224),)),
-    "resnet50": lambda: (Hidden("microsoft/resnet-50"), (torch.randn(1, 3, 224, 224),)),
+    "minilm_query": lambda: (published(MINILM), tokens(1, 16)),
+    "minilm_batch": lambda: (published(MINILM), tokens(16, 128)),
+    "smollm2_prompt": lambda: (published(SMOLLM2, use_cache=False), tokens(1, 128)),
+    "whisper_encoder": lambda: (published("openai/whisper-tiny").encoder, (torch.randn(1, 80, 3000),)),
+    "dinov2": lambda: (published("facebook/dinov2-small"), images()),
+    "resnet50": lambda: (published("microsoft/resnet-50"), images()),
+}
+WINDOWED = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4, "num_attention_heads": 8}
+OTHER_MODELS = {
+    "distilgpt2": lambda: (published("distilbert/distilgpt2", use_cache=False), tokens(1, 512)),
+    "mistral_window": lambda: (
+        untrained("mistral", **WINDOWED, num_key_value_heads=2, sliding_window=256, use_cache=False),
+        tokens(1, 1024),
+    ),
+    "wav2vec2": lambda: (published("facebook/wav2vec2-base-960h"), (torch.randn(1, 32000),)),
+    "mobilenet_v2": lambda: (untrained("mobilenet_v2"), images()),
+    "convnext": lambda: (untrained("convnext"), images()),
+    "regnet": lambda: (untrained("regnet"), images()),
+    "swin": lambda: (untrained("swin"), images()),
 }
 COMPILERS = {
     "aot_eager": {"backend": "aot_eager"},
@@ -107,7 +138,8 @@ def report_first_calls(found):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--only", nargs="+", choices=MODELS | OTHER_MODELS, default=MODELS)
+    parser.add_argument("--others", dest="only", action="store_const", const=OTHER_MODELS, help="other families")
     parser.add_argument("--runtimes", action="store_true", help="add ONNX Runtime and OpenVINO as peers")
     parser.add_argument("--first-call", action="store_true", help="time compiles, and not warm calls")
     args, found = parser.parse_args(), {}
@@ -115,7 +147,8 @@ def main():
     for name in args.only:
         torch.manual_seed(0)
         torch.compiler.reset()
-        model, tensors = MODELS[name]()
+        model, tensors = (MODELS | OTHER_MODELS)[name]()
+        model = Hidden(model)
         found[name] = first_call_times(model, tensors) if args.first_call else warm_times(model, tensors, args.runtimes)
     (report_first_calls if args.first_call else report_warm)(found)
 

@@ -112,6 +112,8 @@ class Pack(ir.Node):
     once_in: ir.Loop | None = None
     # If set, the operand is frozen, and is packed at this offset by the first launch. The word before it says so.
     kept_at: int = 0
+    kept_bytes: int = 0
+    following: Pack | None = None  # of the next matmul with a frozen operand, which this one prefetches
 
     @property
     def source(self) -> terms.RoutineInput:

@@ -271,6 +271,20 @@ class ComputedInput:
 
 
 @dataclass(eq=False)
+class GatheredInput(RoutineInput):
+    """A matmul's left operand whose address is a part for the row plus a part for K, as a convolution's windows are.
+
+    Each part is in a table of offsets in bytes, and takes the place of that stride.
+    """
+
+    tables: tuple[Access, Access]
+
+    @property
+    def parts(self) -> tuple[Term, ...]:
+        return (self.direct.access, *self.tables)
+
+
+@dataclass(eq=False)
 class RoutineResult(Term):
     """An element of what a library routine computes, a block at a time. It is always a stage's whole value."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
@@ -82,8 +83,10 @@ class ProgramCall:
         if not isinstance(self._program, FrozenProgram):
             return []
         if id(executable) not in self._kept:
-            size = self._program.parameters[-1].bytes.const
-            self._kept[id(executable)] = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+            memory = mmap.mmap(-1, self._program.parameters[-1].bytes.const, mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # where the system has no huge pages
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._kept[id(executable)] = torch.frombuffer(memory, dtype=torch.uint8)
         return [self._kept[id(executable)]]
 
     def _conformed(self, number: int, tensor: torch.Tensor, sizes: Mapping[Var, int]) -> torch.Tensor:

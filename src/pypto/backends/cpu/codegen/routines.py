@@ -30,7 +30,8 @@ class RoutineCalls:
             f.call(f.library(transpose.name(head.dtype)), *first, *extents, *rest)
             return
         sizes, rows, fewest = [*extents, self._frame.scalar(head.depth)], extents[2], 0
-        for count in reversed(gemv.row_counts(head, in_order)):
+        is_gathered = isinstance(head.operands[0], terms.GatheredInput)
+        for count in reversed([] if is_gathered else gemv.row_counts(head, in_order)):
             with f.when((rows > fewest) & (rows <= count)):
                 widen, (multiply, callee), unit, width = gemv.outline(f.module, head, count)
                 functions = f.symbol(widen), f.symbol(multiply), self._record(callee)
@@ -63,7 +64,12 @@ class RoutineCalls:
             compute_b, b = f.symbol(symbol), [self._record(callee), 0, 0, 0]
         else:
             b = _in_memory(frame, operand)
-        f.call(routine, *a, *b, *sizes, packed, compute_b, *rest)
+        tables = [null, null]
+        if isinstance(left := matmul.operands[0], terms.GatheredInput):
+            tables = [frame.pointer(table.buffer) for table in left.tables]
+        later = pack and pack.following
+        following = (_panels(frame, later), later.kept_bytes) if later else (null, 0)
+        f.call(routine, *a, *b, *sizes, *tables, packed, *following, compute_b, *rest)
 
 
 def pack_ahead(frame: Frame, pack: Pack, threads: Value) -> None:

@@ -15,56 +15,62 @@ from pypto.backends.cpu.matmul import tasks
 from pypto.backends.cpu.matmul.gemv_tasks import is_worth_few_rows
 from pypto.backends.cpu.matmul.instructions import scheme_for
 from pypto.backends.cpu.matmul.panels import Panels
-from pypto.backends.cpu.matmul.tasks import Job, Matrix, Worker, part_of, piece
+from pypto.backends.cpu.matmul.tasks import Division, Job, Matrix, Worker, part_of, piece
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.runtime import threads
 from pypto.ir.dtype import DataType
 from pypto.ir.extents import Size
 from pypto.schedule import terms
 
+_ROWS_OF_A_WORKER = 48  # with fewer, it would wait for B
+
 
 class MatmulForm(NamedTuple):
     """The parameters of one library routine, which its name encodes."""
 
     dtype: DataType
-    by_columns: bool
+    by_columns: int
     vectors: int
+    last_vectors: int
     direct_rows: int  # the most rows, if B is read in place, and 0 if it is packed
-    is_computed: bool  # B is computed by a function of the kernel's
+    is_computed: int  # B is computed by a function of the kernel's
+    gathers_a: int
 
     @classmethod
     def of(cls, processor: Processor, matmul: terms.MatmulResult, most_rows: int | None = None) -> MatmulForm:
         """The form for this matmul's declared shape or, given `most_rows`, for runs with no more valid rows."""
-        b = matmul.operands[1]
-        dtype, by_columns = b.term.dtype, b.unit_axis == -2
+        a, b = matmul.operands
+        dtype, by_columns, lanes = b.term.dtype, b.unit_axis == -2, scheme_for(processor, b.term.dtype).lanes
         rows, columns = (max(extent.high, 1) for extent in matmul.extents[-2:])
-        rows = most_rows or rows
-        vectors = min(processor.registers // 8, 1 << ((columns - 1) // scheme_for(processor, dtype).lanes).bit_length())
+        rows, in_a_row = most_rows or rows, -(-columns // lanes)
+        vectors = min(processor.registers // 8, 1 << (in_a_row - 1).bit_length())
         direct_rows = 0 if rows > max(_in_place_row_counts(matmul), default=0) else 1 << (rows - 1).bit_length()
         vectors = 1 if direct_rows and by_columns else vectors
-        return cls(dtype, by_columns, vectors, direct_rows, isinstance(b, terms.ComputedInput))
+        last = in_a_row % vectors if matmul.extents[-1].is_const and not direct_rows else 0
+        flags = isinstance(b, terms.ComputedInput), isinstance(a, terms.GatheredInput)
+        return cls(dtype, by_columns, vectors, last or 1, direct_rows, *flags)
 
     @property
     def name(self) -> str:
-        numbers = int(self.by_columns), self.vectors, self.direct_rows, int(self.is_computed)
-        return ".".join(["matmul", self.dtype.name, *map(str, numbers)])
+        return ".".join(["matmul", self.dtype.name, *(f"{number:d}" for number in self[1:])])
 
     @property
     def packer(self) -> str:
         return f"{self.name}:pack"
 
     def panels(self, processor: Processor) -> Panels:
-        scheme = scheme_for(processor, self.dtype)
+        scheme, by_columns = scheme_for(processor, self.dtype), bool(self.by_columns)
         if not self.direct_rows:
-            return Panels(scheme, self.by_columns, self.vectors, tasks.STEPS, tasks.COLUMNS)
+            steps, rest = tasks.STEPS if self.is_computed else tasks.MOST_STEPS, (self.last_vectors, bool(self.gathers_a))
+            return Panels(scheme, by_columns, self.vectors, steps, tasks.COLUMNS, *rest)
         # In place, B is read in long runs along whichever axis it lies.
         steps = min(4096, tasks.A_PANEL_BYTES // (self.direct_rows * scheme.word.bytes))
-        return Panels(scheme, self.by_columns, self.vectors, steps, 256 if self.by_columns else 1024)
+        return Panels(scheme, by_columns, self.vectors, steps, 256 if by_columns else 1024)
 
 
 def _in_place_row_counts(matmul: terms.MatmulResult) -> tuple[int, ...]:
     """Returns the row counts up to which B is read in place, unpacked. They go higher if packing would transpose."""
-    if isinstance(matmul.operands[1], terms.ComputedInput):
+    if not all(type(operand) is terms.RoutineInput for operand in matmul.operands):
         return ()
     return (8, 4) if matmul.operands[1].unit_axis == -2 else (4,)
 
@@ -89,7 +95,7 @@ def packed_bytes(processor: Processor, matmul: terms.MatmulResult) -> Size:
 
 def define(module: Module, routine: str) -> None:
     _, dtype, *numbers = routine.split(".")
-    form = MatmulForm(DataType[dtype], bool(int(numbers[0])), int(numbers[1]), int(numbers[2]), numbers[3] == "1")
+    form = MatmulForm(DataType[dtype], *map(int, numbers))
     panels = form.panels(module.processor)
     module.add(_multiply(module, panels, form), form.name)
     if not (form.direct_rows or form.is_computed):
@@ -121,29 +127,40 @@ def _multiply(module: Module, panels: Panels, form: MatmulForm) -> NativeFunctio
         f.leave()
     work = batches * job.rows.max(8) * job.columns * (job.depth / scheme.group + 8)
     workers = thread_count.min(work / (2 * threads.GRAIN)).max(1)
-    height, width = _task_shape(job, panels, workers)
+    division = _division(job, form, panels, workers)
+    count = batches * division.down * division.across
+    with f.loop(0, division.workers) as slot:  # each takes its first task unasked
+        tasks.next_task(scratch + slot * worker_bytes).store(slot * count / division.workers + 1)
 
-    def take_part(f: NativeFunction, slot: Value, *shared: Any) -> None:
-        *fields, scratch, worker_bytes, height, width, counter = shared
-        own = scratch + slot * worker_bytes
-        Worker(Job(*fields), panels, form.direct_rows, form.is_computed, own, height, width).run(slot, counter)
+    def take_part(f: NativeFunction, slot: Value, scratch: Pointer, worker_bytes: Value, *shared: Any) -> None:
+        division, job = Division(*shared[:3]), Job(*shared[3:])
+        own, next_one = (scratch + each % division.workers * worker_bytes for each in (slot, slot + 1))
+        Worker(job, division, panels, form.direct_rows, bool(form.is_computed), own).run(slot, next_one)
 
-    threads.in_parallel(
-        f, workers, [*job, scratch, worker_bytes, height, width, threads.counter(f, workers)], take_part
-    )
+    threads.in_parallel(f, division.workers, [scratch, worker_bytes, *division, *job], take_part)
     return f
 
 
-def _task_shape(job: Job, panels: Panels, workers: Value) -> tuple[Value, Value]:
-    """Tasks as large as the caches allow, in a number that the workers divide. Splitting columns is preferred."""
+def _division(job: Job, form: MatmulForm, panels: Panels, workers: Value) -> Division:
+    """Returns tasks as large as the caches allow, in a number that the workers divide.
+
+    Workers that share out the rows keep them in their own caches, but each reads all of B, and packs it if need be.
+    """
 
     def evened(count: Value, others: Value) -> Value:
         is_even = (count * others % workers).eq(0) | (count * others >= workers * 8)
         return is_even.where(count, count.ceil_div(workers) * workers)
 
-    batches, down = job.outer * job.inner, job.rows.ceil_div(tasks.TASK_ROWS)
-    across = job.columns.ceil_div(panels.columns).max(1)
-    is_wide = job.may_split_rows.ne(0) & ((job.columns >= job.rows) | (across > 1))
-    across = is_wide.where(evened(across, batches * down), across)
-    width = piece(job.columns, across, max(panels.width, threads.COLUMN_STEP))
-    return piece(job.rows, evened(down, batches * job.columns.ceil_div(width).max(1)), tasks.ROWS), width
+    f, step, is_packed = NativeFunction.of(workers), threads.COLUMN_STEP, job.packed.as_int().ne(0)
+    batches, units, may_split = job.outer * job.inner, job.columns.ceil_div(step).max(1), job.may_split_rows.ne(0)
+    widest = f.i64(panels.columns // step)
+    if not (form.direct_rows or form.is_computed):  # a narrower block may hold all of K
+        unit_bytes = job.depth.max(1) * (step * panels.scheme.element.bytes)
+        fitting = (f.i64(tasks.block_bytes(f.processor)) / unit_bytes).max(is_packed.choose(1, 2))
+        widest = may_split.where(fitting.min(widest), widest)
+    down, across = job.rows.ceil_div(tasks.TASK_ROWS), units.ceil_div(widest)
+    is_tall = (job.rows > job.columns) | (is_packed & (job.rows >= workers * _ROWS_OF_A_WORKER))
+    by_rows = is_tall | ~may_split | (units < workers)
+    down = by_rows.where(evened(down, batches).min(job.rows.ceil_div(tasks.ROWS)), down)
+    across = by_rows.where(across, evened(across, batches * down).min(units))
+    return Division(down, across, workers.min(batches * down * across))

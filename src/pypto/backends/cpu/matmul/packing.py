@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 
 from pypto.backends.cpu.matmul import dispatch
@@ -39,9 +40,11 @@ def _pack_frozen_operands(program: FrozenProgram, groups: list[Group], processor
             size, start = dispatch.packed_bytes(processor, matmul), end + ALIGNMENT
             is_fixed = placing[0] in frozen and all(each.is_const for each in placing[1])
             if is_fixed and isinstance(size, int) and 0 < size <= kept.bytes.const - start:
-                group.pack = Pack(matmul, kept, ex.ONE, kept_at=start, loc=group.loc)
+                group.pack = Pack(matmul, kept, ex.ONE, kept_at=start, kept_bytes=size, loc=group.loc)
                 packs.append(group.pack)
                 end = start + int(aligned(size))
+    for pack, following in itertools.pairwise(packs):
+        pack.following = following
     program.body[:0] = packs
 
 

@@ -10,9 +10,9 @@ from pypto.backends.cpu.llvm import masked
 from pypto.backends.cpu.llvm.builder import Module, NativeFunction
 from pypto.backends.cpu.llvm.values import Cell, Pointer, Value, iota, join
 from pypto.backends.cpu.matmul.instructions import Scheme
-from pypto.backends.cpu.matmul.prefetch import LINE, Lookahead
+from pypto.backends.cpu.matmul.prefetch import LINE, STATE_BYTES, Lookahead
 from pypto.backends.cpu.runtime import transpose
-from pypto.ir.dtype import INT8, INT16, INT32
+from pypto.ir.dtype import INT8, INT16, INT32, INT64
 
 UNROLL = 4
 FETCHED_BYTES = 512  # how far ahead along its rows B is fetched, when it is read in place
@@ -37,6 +37,18 @@ class Panels:
     vectors: int
     steps: int
     columns: int  # of a block of B, and of C
+    last_vectors: int = 1  # that go together in a last panel that is not full
+    gathers_a: bool = False  # the offsets of A's rows and steps come from tables
+
+    @property
+    def packs_a(self) -> bool:
+        """Whether the micro-kernel needs a copy of A, because its words are not the source's elements."""
+        return self.scheme.source is not self.scheme.total
+
+    @property
+    def prefetches(self) -> int:
+        """Of B, in each turn of the micro-kernel. That keeps up with twelve rows."""
+        return max(2, UNROLL * self.step_bytes // LINE // 2)
 
     @property
     def for_computed_b(self) -> Panels:
@@ -163,72 +175,79 @@ class Panels:
                     (out + number * self.vector_bytes).store(words)
         return module.add(f)
 
+    def packed_rows(self, a: Pointer, rows: int) -> list[Pointer]:
+        return [a + row * self.a_pitch for row in range(rows)]
+
     def accumulating(
         self,
         c: Pointer,
-        rows: int,
+        a: list[Pointer],
         vectors: int,
         is_first: Value,
-        a: Pointer | None,
         run: Callable[[Accumulators], None],
+        is_last: bool = True,
     ) -> None:
-        """Holds a tile of C in registers while `run` adds to it. With `a`, the bias of that panel is taken off."""
-        f, scheme = NativeFunction.of(c), self.scheme
+        """Holds a tile of C in registers while `run` adds to it. The last run takes off the bias of each row of `a`."""
+        f, scheme, rows = NativeFunction.of(c), self.scheme, len(a)
         places = [[c + (row * self.c_pitch + n * self.vector_bytes) for n in range(vectors)] for row in range(rows)]
         totals = [[f.cell(f.constant(0, scheme.total, scheme.lanes)) for _ in row] for row in places]
         pairs = [(row, *pair) for row in range(rows) for pair in zip(places[row], totals[row], strict=True)]
         with f.when(~is_first):
             for _, place, total in pairs:
                 total.set(place.load(scheme.total, scheme.lanes))
-        run(Accumulators(self, totals))
+        run(Accumulators(self, a, totals))
         for row, place, total in pairs:
             value = total.get()
-            if scheme.is_biased and a:
-                value = value - (a + ((row + 1) * self.a_pitch - LINE)).load(INT32).splat(scheme.lanes)
+            if scheme.is_biased and is_last:
+                value = value - (a[row] + (self.a_pitch - LINE)).load(INT32).splat(scheme.lanes)
             place.store(value)
 
     def multiply_packed(self, module: Module, rows: int, vectors: int) -> str:
-        """Emits the micro-kernel: `(a, b, c, steps, is_first, lookahead for A, lookahead for B)`."""
+        """Emits the micro-kernel: `(addresses of A's rows, offsets of its steps, b, c, steps, is_first, lookaheads)`."""
         f, scheme = NativeFunction(module), self.scheme
-        (a, b, c), (steps, is_first), states = f.pointers(3), f.integers(2), f.pointers(2)
-        lookaheads = [Lookahead(state) for state in states]
+        (starts, offsets, b, c), (steps, is_first), states = f.pointers(4), f.integers(2), f.pointer()
+        of_a, of_b = Lookahead(states), Lookahead(states + STATE_BYTES)
+        a = self.packed_rows(starts.load_pointer(), rows) if self.packs_a else f.load_all(starts, *[Pointer] * rows)
 
         def run(tile: Accumulators) -> None:
-            def take(step: Value, offset: int) -> None:
+            def take(step: Value, ahead: int) -> None:
                 start = b + step * self.step_bytes
-                places = (start + (offset * self.step_bytes + n * self.vector_bytes) for n in range(vectors))
+                places = (start + (ahead * self.step_bytes + n * self.vector_bytes) for n in range(vectors))
                 words = [place.load(scheme.word, scheme.lanes) for place in places]
-                tile.add(a.at(step, scheme.word).at(offset, scheme.word), words)
+                if self.gathers_a:
+                    tile.add(offsets.at(step, INT64).at(ahead, INT64).load(INT64), 0, words)
+                else:
+                    tile.add(step * scheme.word.bytes, ahead, words)
 
             in_squares = scheme.element is INT8 and "i8mm" in f.processor.features and rows % 2 == 0
             if in_squares:
                 tile.swap_squares()
             with f.loop(0, steps & -UNROLL, UNROLL) as step:
-                for lookahead in lookaheads:
-                    lookahead.turn()
+                of_a.turn(2)
+                of_b.turn(self.prefetches)
                 if in_squares:
-                    for offset in range(0, UNROLL, 2):
-                        tile.add_squares(a.at(step + offset, scheme.word), b + (step + offset) * self.step_bytes)
+                    for ahead in range(0, UNROLL, 2):
+                        tile.add_squares(step + ahead, b + (step + ahead) * self.step_bytes)
                 elif scheme.element is INT16:  # unrolled, its integer sums would be reordered into spills
                     with f.loop(step, step + UNROLL) as each:
                         take(each, 0)
                 else:
-                    for offset in range(UNROLL):
-                        take(step, offset)
+                    for ahead in range(UNROLL):
+                        take(step, ahead)
             if in_squares:
                 tile.swap_squares()
             with f.loop(steps & -UNROLL, steps) as step:
                 take(step, 0)
 
-        self.accumulating(c, rows, vectors, is_first.ne(0), a, run)
-        for lookahead in lookaheads:
-            lookahead.save()
+        self.accumulating(c, a, vectors, is_first.ne(0), run)
+        of_a.save()
+        of_b.save()
         return module.add(f)
 
     def multiply_in_place(self, module: Module, rows: int) -> str:
         """Emits `(*part, a, c, is_first)`, which multiplies by an unpacked B. It adds in the micro-kernel's order."""
         f, scheme, size = NativeFunction(module), self.scheme, self.scheme.source.bytes
-        b, (a, c), is_first = f.record(Part), f.pointers(2), f.integer()
+        b, a, c, is_first = f.record(Part), self.packed_rows(f.pointer(), rows), f.pointer(), f.integer()
         if self.by_columns:
             with f.loop(0, b.columns, scheme.lanes) as column:
 
@@ -238,9 +257,9 @@ class Panels:
                         is_near_end = (b.depth - first) * size <= FETCHED_BYTES
                         ahead = is_near_end.choose(b.stride * scheme.lanes - b.depth * size, 0) + FETCHED_BYTES
                         for step, words in enumerate(self.down(b, first, column, ahead)):
-                            tile.add(a.at(first, scheme.element).at(step, scheme.word), [words])
+                            tile.add(first * scheme.element.bytes, step, [words])
 
-                self.accumulating(c.at(column, scheme.word), rows, 1, is_first.ne(0), a, run_down)
+                self.accumulating(c.at(column, scheme.word), a, 1, is_first.ne(0), run_down)
             return module.add(f)
         # A band of rows at a time, so that B is read in long runs.
         steps, band = b.depth.ceil_div(scheme.group), 8 // scheme.group
@@ -249,25 +268,27 @@ class Panels:
             def run_across(tile: Accumulators) -> None:
                 with f.loop(top, (top + band).min(steps)) as step:
                     self.prefetch_across(b, step, column, band)
-                    tile.add(a.at(step, scheme.word), self.across(b, step, column))
+                    tile.add(step * scheme.word.bytes, 0, self.across(b, step, column))
 
             self.accumulating(
-                c.at(column, scheme.word), rows, self.vectors, is_first.ne(0) & top.eq(0), None, run_across
+                c.at(column, scheme.word), a, self.vectors, is_first.ne(0) & top.eq(0), run_across, False
             )
         if scheme.is_biased:
             with f.loop(0, b.columns, scheme.lanes) as column:
-                self.accumulating(c.at(column, scheme.word), rows, 1, f.i64(0).ne(0), a, lambda _: None)
+                self.accumulating(c.at(column, scheme.word), a, 1, f.i64(0).ne(0), lambda _: None)
         return module.add(f)
 
 
 class Accumulators(NamedTuple):
     panels: Panels
+    a: list[Pointer]
     totals: list[list[Cell]]
 
-    def add(self, a: Pointer, b: list[Value]) -> None:
+    def add(self, offset: Value, steps: int, b: list[Value]) -> None:
+        """Multiplies `b` by the word of each row of A that lies `steps` past `offset`, which is in bytes."""
         scheme = self.panels.scheme
-        for number, row in enumerate(self.totals):
-            word = (a + number * self.panels.a_pitch).load(scheme.total).splat(scheme.lanes).bitcast(scheme.word)
+        for start, row in zip(self.a, self.totals, strict=True):
+            word = (start + offset).at(steps, scheme.word).load(scheme.total).splat(scheme.lanes).bitcast(scheme.word)
             for total, words in zip(row, b, strict=True):
                 total.set(scheme.accumulate(total.get(), word, words))
 
@@ -279,10 +300,10 @@ class Accumulators(NamedTuple):
                 first.set(x.shuffle([0, 1, 4, 5], y))
                 second.set(x.shuffle([2, 3, 6, 7], y))
 
-    def add_squares(self, a: Pointer, b: Pointer) -> None:
+    def add_squares(self, step: Value, b: Pointer) -> None:
         """Multiplies two steps at once, from packed panels."""
         panels, word = self.panels, self.panels.scheme.word
-        rows = [(a + number * panels.a_pitch).load(word, 2) for number in range(len(self.totals))]
+        rows = [start.at(step, word).load(word, 2) for start in self.a]
         for vector in range(len(self.totals[0])):
             now, then = ((b + (vector * panels.vector_bytes + at)).load(word, 4) for at in (0, panels.step_bytes))
             columns = now.shuffle([0, 4, 1, 5], then), now.shuffle([2, 6, 3, 7], then)

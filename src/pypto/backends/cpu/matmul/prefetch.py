@@ -1,21 +1,34 @@
 """Fetches a strided block into L2, a little at a time, from inside a loop that is busy with arithmetic.
 
-Packing would otherwise wait for memory: rows that are pages apart defeat the processor's own prefetcher.
+The matmul would otherwise wait for memory: rows that are pages apart defeat the processor's own prefetcher.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from pypto.backends.cpu.llvm.builder import NativeFunction
 from pypto.backends.cpu.llvm.values import Pointer, Value
 
 LINE = 64
-LINES_PER_TURN = 2
 STATE_BYTES = 64
 
 
-def aim(state: Pointer, start: Pointer, stride: Value, rows: Value, row_bytes: Value) -> None:
-    first = start.as_int()
-    NativeFunction.of(state).store_all(state, [first & -LINE, first + row_bytes, rows, stride, row_bytes])
+class Block(NamedTuple):
+    start: Pointer
+    stride: Value
+    rows: Value
+    row_bytes: Value
+
+    def only_if(self, condition: Value, otherwise: Block) -> Block:
+        return Block(self.start.only_if(condition, otherwise.start), *map(condition.where, self[1:], otherwise[1:]))
+
+
+def aim(state: Pointer, block: Block, prefetches: Value | None = None) -> None:
+    """Starts on `block`. Given how many `prefetches` there will be, it is spread over them, to leave memory unclogged."""
+    first, size = block.start.as_int(), block.row_bytes
+    pace = (block.rows * (size + LINE) / prefetches.max(1) + 1).min(LINE) if prefetches else LINE
+    NativeFunction.of(state).store_all(state, [first & -LINE, first + size, block.rows, pace, block.stride, size])
 
 
 class Lookahead:
@@ -23,16 +36,17 @@ class Lookahead:
 
     def __init__(self, state: Pointer) -> None:
         self._state, self._f = state, NativeFunction.of(state)
-        self._cells = [self._f.cell(value) for value in self._f.load_all(state, Value, Value, Value)]
+        *moving, self._pace = self._f.load_all(state, Value, Value, Value, Value)
+        self._cells = [self._f.cell(value) for value in moving]
 
-    def turn(self) -> None:
+    def turn(self, prefetches: int) -> None:
         f, (place, row_end, rows) = self._f, self._cells
         with f.when(rows.get() > 0):
-            for line in range(LINES_PER_TURN):
-                (Pointer.of(place.get()) + line * LINE).prefetch(level=2)
-            place.set(place.get() + LINES_PER_TURN * LINE)
-            with f.when(place.get() >= row_end.get()):
-                stride, row_bytes = f.load_all(self._state + 24, Value, Value)
+            for _ in range(prefetches):
+                Pointer.of(place.get()).prefetch(level=2)
+                place.set(place.get() + self._pace)
+            with f.when(place.get() & -LINE >= row_end.get()):
+                stride, row_bytes = f.load_all(self._state + 32, Value, Value)
                 row_end.set(row_end.get() + stride)
                 place.set((row_end.get() - row_bytes) & -LINE)
                 rows.set(rows.get() - 1)
