@@ -218,6 +218,24 @@ class Remap(Tile):
         return math.prod(old) == math.prod(self.shape) and self.index == reshaped(old, self.shape)
 
     @property
+    def splits_rows(self) -> bool:
+        """Whether the remap is a reshape that keeps the last axis, and has more long axes ahead of it."""
+        (*old, width), (*new, own_width), at = self.source.shape, self.shape, axes(self.shape)
+        is_alike = (width, math.prod(old), self.index[-1]) == (own_width, math.prod(new), at[-1])
+        is_split = self.is_full and self.source.is_full and len(new) - new.count(1) > len(old) - old.count(1)
+        return is_alike and is_split and flatten(self.index[:-1], old) == flatten(at[:-1], new)
+
+    @property
+    def margins(self) -> tuple[int, ...] | None:
+        """If the remap is all of its source amid zeros, how many of those come first on each axis."""
+        if self.lookups or len(self.shape) != len(self.index) or not (self.is_full and self.source.is_full):
+            return None
+        before = [axis - at for axis, at in zip(axes(self.shape), self.index, strict=True)]
+        after = [-first + size - inner for first, size, inner in zip(before, self.shape, self.source.shape, strict=True)]
+        is_padded = self.shape != self.source.shape and all(x.is_const and x.const >= 0 for x in (*before, *after))
+        return tuple(first.const for first in before) if is_padded else None
+
+    @property
     def only_narrows(self) -> bool:
         """Whether the remap equals its source, with valid extents that are no larger."""
         is_in_place = (self.shape, self.index) == (self.source.shape, axes(self.shape))

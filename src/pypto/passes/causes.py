@@ -46,6 +46,8 @@ class Need(Enum):
     OPERAND = "a matmul reads its operands from memory"
     LAYOUT = "a matmul or transpose needs it in memory, with a dense axis"
     PADDED = "a matmul or transpose needs zeros past its end, so this runs only if the tile overhangs"
+    MARGINS = "it is read many times, and with its zeros around it no read needs a mask"
+    OFFSETS = "a matmul finds its elements by this table of offsets"
     RESHAPED = "a reshape joins its rows, which are not side by side"
     LARGE = "the expression is too large to compile in one piece"
     OVERWRITTEN = "{cause} overwrites what it is made from before its last use"

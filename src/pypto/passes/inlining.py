@@ -155,6 +155,8 @@ def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
                 mine = theirs
             elif isinstance(node, (ir.Concat, *_WHOLE)) or (is_transpose(node, tuning) and layouts != {_EITHER_WAY}):
                 stored[node] = Need.WHOLE
+            elif isinstance(node, ir.Remap) and (need := _need_of_view(node, theirs, tuning)):
+                stored[node] = need
             elif (len(theirs) > 1 and not is_free(node)) or (layouts and isinstance(node, ir.Cast)):
                 stored[node] = Need.OPERAND if layouts else Need.SHARED
             elif depths[node] > tuning.inline_depth:
@@ -181,6 +183,17 @@ def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
             depths[operand] = max(depths[operand], 1 if node in stored else depths[node] + 1)
     _store_wide(loops, stored)
     return stored
+
+
+def _need_of_view(view: ir.Remap, readers: set[Hashable], tuning: Tuning) -> Need | None:
+    """Returns why a view that is read many times gets memory, although it computes nothing."""
+    if len(readers) < 2 or tuning.masks_operands:
+        return None
+    if view.margins:
+        is_stored_anyway = not is_free(view.source) or isinstance(view.source, ir.Remap)
+        return Need.MARGINS if _BY_ROWS in readers or (is_stored_anyway and view.shape[-1] == view.source.shape[-1]) else None
+    is_small_transpose = view.index == ir.swapped(ir.axes(view.shape)) if len(view.shape) == 3 else False
+    return Need.SHARED if is_small_transpose and readers == {*_REPEATEDLY} and spreads_columns(view) else None
 
 
 def _is_cheap_to_repeat(remap: ir.Remap) -> bool:

@@ -40,6 +40,7 @@ class Tuning:
     inline_depth: int  # the longest chain of operations that is evaluated as one expression
     min_transpose: int  # the least side of a transpose that is done in blocks
     masks_operands: bool  # a matmul reads operands of any layout in place, even where they overhang their buffers
+    splits_matmul_rows: bool  # a matmul's epilogue may count its rows along several axes
     stores_by_rows: bool  # a value for each row is stored by the group that reduces the row, and not as vectors later
     isolates_scatters: bool  # each is a group by itself
     computed_operand: float  # the elements from which a matmul's right operand is computed in place, and never stored

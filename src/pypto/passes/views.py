@@ -1,7 +1,7 @@
 """Moves a view ahead of the pointwise arithmetic that it looks at, so that nothing in between needs memory.
 
 Transposes around such arithmetic then cancel. Arithmetic that is read in groups of columns is done in those groups, and
-joins its readers.
+joins its readers. Arithmetic on both sides of a split of a matmul's rows becomes one epilogue.
 """
 
 from __future__ import annotations
@@ -22,24 +22,31 @@ from pypto.passes.tuning import Tuning
 MIN_COLUMNS = 16  # of a group. Narrower ones would leave the vectors part empty
 
 
-def hoist_views(program: ir.Program, _: Tuning | None = None) -> ir.Program:
-    body = (hoister := _Hoister(program.body)).block(program.body)
+def hoist_views(program: ir.Program, tuning: Tuning | None = None) -> ir.Program:
+    body = (hoister := _Hoister(program.body, bool(tuning and tuning.splits_matmul_rows))).block(program.body)
     return remove_dead_code(dataclasses.replace(program, body=body)) if hoister.has_hoisted else program
 
 
 class _Hoister(BlockRewriter):
-    def __init__(self, body: ir.Block) -> None:
+    def __init__(self, body: ir.Block, splits_rows: bool) -> None:
         super().__init__()
-        self._uses, self.has_hoisted = use_counts(body), False
+        self._uses, self._splits_rows, self.has_hoisted = use_counts(body), splits_rows, False
 
     def rewrite(self, original: ir.Node) -> ir.Block:
         nodes, uses = [node := self.copy(original)], self._uses
         if isinstance(original, ir.Tile):
-            if isinstance(node, ir.Remap) and (hoisted := _hoisted(node, uses[original], uses, self.ahead)):
+            if isinstance(node, ir.Remap) and (hoisted := self._hoisted(node, uses[original])):
                 uses.update(use_counts(hoisted))
                 nodes, self.has_hoisted = hoisted, True
             uses[tile_of(nodes[-1])] = uses[original]
         return nodes
+
+    def _hoisted(self, view: ir.Remap, readers: int) -> ir.Block | None:
+        if not (self._splits_rows and view.splits_rows):
+            return _hoisted(view, readers, self._uses, self.ahead)
+        chain = PointwiseChain(view.source, self._uses, self.ahead)
+        is_epilogue = chain.tiles and any(isinstance(tile, ir.Matmul) for tile in chain.inputs)
+        return [*chain.at(view.shape, view.valid, view.index, {})] if is_epilogue else None
 
 
 def _hoisted(view: ir.Remap, readers: int, uses: Counter[ir.Tile], local: set[ir.Node]) -> ir.Block | None:

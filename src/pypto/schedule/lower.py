@@ -12,17 +12,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.bounds import Mask, stride_of, unproved, within
-from pypto.ir.dtype import INT32, INT64, DataType
+from pypto.ir.dtype import FP32, INT32, INT64, DataType
 from pypto.ir.expr import ONE, ZERO, Expr, Var, as_exprs
 from pypto.ir.extents import Size, is_dynamic
 from pypto.ir.location import NOWHERE, Location
-from pypto.ir.traverse import operands, written_in
+from pypto.ir.traverse import operands, use_counts, written_in
 from pypto.passes.causes import Intermediate, Need
 from pypto.passes.independence import Independence
 from pypto.passes.inlining import computes_operand, is_transpose, spreads_columns, stored_tiles
@@ -31,6 +31,8 @@ from pypto.schedule.nodes import Axis, Column, Schedule, Stage
 from pypto.schedule.overlap import is_in_place
 from pypto.schedule.target import Target
 from pypto.schedule.terms import Access, ComputedInput, RoutineInput, StridedTile, Term
+
+_FEW_ROWS = 16  # a matmul with no more may be a GEMV, which reads only strided operands
 
 
 def lower(program: ir.Program, independence: dict[Var, Independence], target: Target) -> Schedule:
@@ -65,6 +67,7 @@ class Lowering:
     def __init__(self, program: ir.Program, target: Target) -> None:
         self._aliases, self._target = program.aliases, target
         self._wants_memory, self._lifetimes = stored_tiles(program.body, target), Lifetimes(program.body)
+        self._splits = _splits_of_matmuls(program.body) if target.splits_matmul_rows else {}
         self.scopes: dict[ir.State, ir.Loop] = {}
         self.temporaries: dict[ir.Buffer, Intermediate] = {}
         self._homes: dict[ir.Tile, ir.Buffer] = {}
@@ -91,6 +94,8 @@ class Lowering:
         return result
 
     def _define(self, tile: ir.Tile) -> None:
+        if tile in self._homes:  # a split of a matmul's rows
+            return
         if tile in self._wants_memory:
             self._store(tile, self._wants_memory[tile])
             return
@@ -182,8 +187,11 @@ class Lowering:
         self._out.append(Stage(rows, column, Access(buffer.dtype, buffer.ref, at, ()), value(at), loc=loc, **kind))
 
     def _store(self, tile: ir.Tile, need: Need, cause: Location = NOWHERE) -> None:
-        buffer = self._temporary(tile.dtype, tile.shape, Intermediate(tile, need, cause))
+        held = self._splits.get(tile, tile)
+        buffer = self._temporary(tile.dtype, held.shape, Intermediate(tile, need, cause))
         match tile:
+            case ir.Remap() if need is Need.MARGINS:
+                self._pad(tile, buffer)
             case ir.Concat():
                 self._concat(tile, buffer)
             case ir.Reduce():
@@ -195,10 +203,10 @@ class Lowering:
             case ir.Sort():
                 self._sort(tile, buffer)
             case ir.Matmul(a=a, b=b):
-                pair = self._operand(a, (-1,)), self._operand(b, (-1, -2), computes_operand(tile, self._target))
+                pair = self._gathered(a) or self._operand(a, (-1,)), self._operand(b, (-1, -2), computes_operand(tile, self._target))
                 sizes = tile.dtype, pair, tile.shape, tile.valid
                 self._stage(
-                    tile.loc, buffer, tile.valid, lambda at: terms.MatmulResult(*sizes, at, a.valid[-1], a.shape[-1])
+                    tile.loc, buffer, held.valid, lambda at: terms.MatmulResult(*sizes, at, a.valid[-1], a.shape[-1])
                 )
             case _ if is_transpose(tile, self._target):
                 single = (self._operand(tile, (-2,)),)
@@ -210,16 +218,30 @@ class Lowering:
                 )
             case _:
                 self._stage(tile.loc, buffer, tile.valid, lambda at: self._term(tile, at))
-        self._homes[tile] = buffer
+        self._homes[held] = buffer
+
+    def _part(self, tile: ir.Tile, buffer: ir.Buffer, corner: Sequence[Size], part: ir.Tile) -> None:
+        """Emits the stage that writes a part of `tile`."""
+        rows, column, at = self._domain(part.valid)
+        target = Access(tile.dtype, buffer.ref, tuple(map(Expr.__add__, at, corner)), ())
+        self._out.append(Stage(rows, column, target, self._term(part, at), loc=tile.loc))
 
     def _concat(self, tile: ir.Concat, buffer: ir.Buffer) -> None:
-        offset: Size = 0
+        corner: list[Size] = [0] * len(tile.shape)
         for piece in tile.pieces:
-            rows, column, at = self._domain(piece.valid)
-            shifted = tuple(x + offset if number == tile.axis else x for number, x in enumerate(at))
-            target = Access(tile.dtype, buffer.ref, shifted, ())
-            self._out.append(Stage(rows, column, target, self._term(piece, at), loc=tile.loc))
-            offset += piece.shape[tile.axis]
+            self._part(tile, buffer, corner, piece)
+            corner[tile.axis] += piece.shape[tile.axis]
+
+    def _pad(self, tile: ir.Remap, buffer: ir.Buffer) -> None:
+        """Writes the zeros, and then the source in its own shape, so that its stage can join the one that computes it."""
+        assert tile.margins
+        for axis, (before, inner) in enumerate(zip(tile.margins, tile.source.shape, strict=True)):
+            for start, size in (0, before), (inner + before, tile.shape[axis] - inner - before):
+                shape = (*tile.source.shape[:axis], size, *tile.shape[axis + 1 :])
+                corner = [*tile.margins[:axis], start, *[0] * (len(shape) - axis - 1)]
+                if size != 0:
+                    self._part(tile, buffer, corner, ir.Fill(tile.dtype, shape, as_exprs(shape), 0))
+        self._part(tile, buffer, tile.margins, tile.source)
 
     def _reduce(self, tile: ir.Reduce, buffer: ir.Buffer) -> None:
         source, axis = tile.source, tile.axis
@@ -246,14 +268,43 @@ class Lowering:
         target, row = Access(INT32, buffer.ref, (*at[:-1], ZERO), ()), Access(keys.dtype, keys.ref, at, ())
         self._out.append(Stage(rows, column, target, row, "sort", count=tile.shape[-1], loc=tile.loc))
 
+    def _whole_term(self, tile: ir.Tile) -> tuple[Term, dict[Var, Expr]]:
+        """Returns the term for any element of `tile`, and the variables of its position, with their extents."""
+        self._terms = {}
+        ranges = {Var.below("at", extent): extent for extent in tile.valid}
+        at = tuple(var.expr if size > 1 else ZERO for var, size in zip(ranges, tile.shape, strict=True))
+        return self._term(tile, at), ranges
+
+    def _gathered(self, tile: ir.Tile) -> terms.GatheredInput | None:
+        """Returns a matmul's left operand by tables of offsets, if it has no strides and would else be copied."""
+        if self._target.masks_operands or tile.dtype is not FP32 or tile.shape[-2] <= _FEW_ROWS:
+            return None
+        term, ranges = self._whole_term(tile)
+        *batch, row, step = ranges
+        if not isinstance(term, Access) or term.mask or terms.strided_tile(term, ranges, tile.shape):
+            return None
+        parts = [term.address.split(frozenset({var}))[0] for var in (row, step)]
+        rest = term.address - parts[0] - parts[1]
+        strides = [stride_of(rest, var, frozenset(ranges)) for var in batch]
+        is_apart = all(part.vars & ranges.keys() <= {var} for part, var in zip(parts, (row, step), strict=True))
+        if not is_apart or None in strides or any(isinstance(var, terms.Indirect) for var in term.vars):
+            return None
+        tables = []
+        for part, var, size in zip(parts, (row, step), tile.shape[-2:], strict=True):
+            table = self._temporary(INT64, (size,), Intermediate(tile, Need.OFFSETS))
+            rows, column, at = self._domain((ranges[var],))
+            offset = terms.IndexValue(INT64, part.substitute({var: at[0]}) * tile.dtype.bytes)
+            self._out.append(Stage(rows, column, Access(INT64, table.ref, at, ()), offset, loc=tile.loc))
+            tables.append(Access(INT64, table.ref, (var.expr,), ()))
+        start = rest.substitute(dict.fromkeys(batch, ZERO))
+        window = StridedTile(term, start, (*filter(None, strides), ZERO, ONE), ranges)
+        return terms.GatheredInput(window, -1, ONE, None, (tables[0], tables[1]))
+
     def _operand(
         self, tile: ir.Tile, unit_axes: tuple[int, ...], may_compute: bool = False
     ) -> RoutineInput | ComputedInput:
         """Returns `tile` as a routine's operand, with unit stride on one of `unit_axes`. It is copied if need be."""
-        self._terms = {}
-        ranges = {Var.below("at", extent): extent for extent in tile.valid}
-        at = tuple(var.expr if size > 1 else ZERO for var, size in zip(ranges, tile.shape, strict=True))
-        term = self._term(tile, at)
+        term, ranges = self._whole_term(tile)
         window = terms.strided_tile(term, ranges, tile.shape)
         unit = next((x for x in unit_axes if window and window.strides[x] == ONE), None)
         if (may_compute or self._target.masks_operands) and unit is None:
@@ -357,6 +408,12 @@ class Lowering:
                 source = self._term(tile.source, at)
                 return source if source.dtype is tile.dtype else terms.Reinterpret(tile.dtype, source)
         raise AssertionError(f"{type(tile).__name__} always has memory")
+
+
+def _splits_of_matmuls(body: ir.Block) -> dict[ir.Tile, ir.Tile]:
+    """Returns the matmuls whose one reader splits their rows. Each is stored in that shape, to head the same group."""
+    uses, views = use_counts(body), (x for x in ir.walk(body) if isinstance(x, ir.Remap))
+    return {x.source: x for x in views if isinstance(x.source, ir.Matmul) and uses[x.source] == 1 and x.splits_rows}
 
 
 def _is_dynamic_reshape(view: ir.Remap) -> bool:

@@ -9,6 +9,7 @@ from pypto.backends.cpu.matmul.packing import packing_pass
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.short_rows import lengthen_rows
 from pypto.passes.coarsen import coarsen_loops
+from pypto.passes.layouts import choose_layouts
 from pypto.passes.matmul_orientation import transpose_matmuls
 from pypto.passes.reductions import split_reductions
 from pypto.passes.split_rows import split_rows
@@ -30,6 +31,7 @@ def target_for(processor: Processor) -> Target:
             accumulate_in_place,
             split_rows,
             transpose_matmuls,
+            choose_layouts,
             hoist_views,
             align_stores,
             split_reductions,
@@ -42,6 +44,7 @@ def target_for(processor: Processor) -> Target:
         inline_depth=40,  # bounds recursion and register pressure
         min_transpose=8,
         masks_operands=False,
+        splits_matmul_rows=True,
         stores_by_rows=False,
         isolates_scatters=False,
         computed_operand=COMPUTED_OPERAND,

@@ -31,6 +31,7 @@ TARGET = Target(
     inline_depth=40,
     min_transpose=8,
     masks_operands=True,
+    splits_matmul_rows=False,
     stores_by_rows=True,
     isolates_scatters=True,
     computed_operand=1,

@@ -77,10 +77,13 @@ def pack_ahead(frame: Frame, pack: Pack, threads: Value) -> None:
     # Threads that launch at once may each pack a frozen operand. They write the same bytes.
     is_packed = panels + -INT64.bytes
     with f.when(is_packed.atomic("or", 0).eq(0) if pack.kept_at else frame.scalar(pack.pays).ne(0)):
-        start, *_, stride = _in_memory(frame, pack.source)
-        sizes = frame.scalar(matmul.depth), frame.scalar(matmul.extents[-1])
-        routine = f.library(dispatch.MatmulForm.of(f.processor, matmul).packer)
-        f.call(routine, start, stride, *sizes, panels, threads)
+        start, *steps, stride = _in_memory(frame, pack.source)
+        outer, inner, _, columns = (frame.scalar(extent) for extent in (ONE, ONE, *matmul.extents)[-4:])
+        routine, size = dispatch.MatmulForm.of(f.processor, matmul).packer, dispatch.packed_bytes(f.processor, matmul)
+        with f.loop(0, outer * inner) as batch:
+            b = start + (batch / inner * steps[0] + batch % inner * steps[1])
+            sizes = frame.scalar(matmul.depth), columns
+            f.call(f.library(routine), b, stride, *sizes, panels + batch * frame.size(size), threads)
         if pack.kept_at:
             is_packed.atomic("xchg", 1)
 
@@ -89,7 +92,7 @@ def _panels(frame: Frame, pack: Pack) -> Pointer:
     return frame.pointer(pack.buffer, as_expr(pack.kept_at))
 
 
-def _in_memory(frame: Frame, operand: terms.RoutineInput | terms.ComputedInput) -> list[Value | Pointer]:
+def _in_memory(frame: Frame, operand: terms.RoutineInput | terms.ComputedInput) -> tuple[Pointer, Value, Value, Value]:
     """Returns an operand's address, its two batch strides and its stride that is not 1, all in bytes."""
     assert isinstance(operand, terms.RoutineInput)
 
@@ -100,6 +103,7 @@ def _in_memory(frame: Frame, operand: terms.RoutineInput | terms.ComputedInput) 
 
     start, strides = described(operand.direct)
     if operand.padded is None:
-        return [start, *strides]
+        return start, strides[0], strides[1], strides[2]
     fits, (spare, spare_strides) = frame.scalar(operand.fits).ne(0), described(operand.padded)
-    return [start.only_if(fits, spare), *map(fits.where, strides, spare_strides)]
+    outer, inner, stride = map(fits.where, strides, spare_strides)
+    return start.only_if(fits, spare), outer, inner, stride

@@ -6,7 +6,6 @@ nor the threads.
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 from pypto.backends.cpu.llvm.builder import Module, NativeFunction
@@ -84,9 +83,9 @@ def run_time_row_counts(matmul: terms.MatmulResult) -> list[int]:
 
 
 def packed_bytes(processor: Processor, matmul: terms.MatmulResult) -> Size:
-    """The room for all of B's panels; 0 if this matmul would not use them."""
+    """The room for the panels of one B; 0 if this matmul would not use them."""
     form = MatmulForm.of(processor, matmul)
-    if form.direct_rows or form.is_computed or math.prod(matmul.shape[:-2]) > 1:
+    if form.direct_rows or form.is_computed:
         return 0
     panels = form.panels(processor)
     squares, strips = -(-matmul.declared_depth // panels.square_depth), -(-matmul.shape[-1] // panels.width)

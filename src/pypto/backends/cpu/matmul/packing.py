@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 
 from pypto.backends.cpu.matmul import dispatch
@@ -37,8 +38,9 @@ def _pack_frozen_operands(program: FrozenProgram, groups: list[Group], processor
     frozen, kept = {program.parameters[number] for number in program.frozen}, program.parameters[-1]
     for group in groups:
         if isinstance(matmul := group.head, terms.MatmulResult) and (placing := _placing(matmul)):
-            size, start = dispatch.packed_bytes(processor, matmul), end + ALIGNMENT
+            size, start = dispatch.packed_bytes(processor, matmul) * math.prod(matmul.shape[:-2]), end + ALIGNMENT
             is_fixed = placing[0] in frozen and all(each.is_const for each in placing[1])
+            is_fixed &= all(stride != ex.ZERO for stride in placing[1][1 : len(matmul.shape) - 1])  # else B is repeated
             if is_fixed and isinstance(size, int) and 0 < size <= kept.bytes.const - start:
                 group.pack = Pack(matmul, kept, ex.ONE, kept_at=start, kept_bytes=size, loc=group.loc)
                 packs.append(group.pack)
@@ -64,7 +66,7 @@ def _pack_invariant_operands(schedule: Schedule, processor: Processor) -> None:
 
     def consider(group: Group, matmul: terms.MatmulResult, loops: list[ir.Loop], may_move: int) -> None:
         size, placing = dispatch.packed_bytes(processor, matmul), _placing(matmul)
-        if not (size and placing):
+        if not (size and placing) or math.prod(matmul.shape[:-2]) > 1:
             return
         for depth in range(len(loops) - may_move, len(loops)):
             loop = loops[depth]
@@ -97,4 +99,4 @@ def _placing(matmul: terms.MatmulResult) -> tuple[ir.Buffer, ir.Index] | None:
     if not isinstance(operand, terms.RoutineInput) or operand.padded is not None:
         return None
     tile = operand.direct
-    return tile.access.buffer, (tile.start, *tile.strides, matmul.extents[-1], matmul.depth)
+    return tile.access.buffer, (tile.start, *tile.strides, matmul.extents[-1], matmul.depth, *matmul.extents[:-2])

@@ -157,13 +157,13 @@ class Worker:
         top, bottom = (each * job.rows / down for each in (row, row + 1))
         left, right = ((each * self._units / across * COLUMN_STEP).min(job.columns) for each in (column, column + 1))
         b = job.b + batch / job.inner * job.b_outer + batch % job.inner * job.b_inner
-        depth = (job.depth - k).min(self._depth)
+        depth, panel = (job.depth - k).min(self._depth), batch * job.columns.ceil_div(panels.width) + left / panels.width
         return Stretch(
             a=job.a + batch / job.inner * job.a_outer + batch % job.inner * job.a_inner,
             top=top,
             rows=bottom - top,
             b=part_of(panels, Matrix(b, job.b_stride, job.depth, job.columns), k, depth, left, right - left),
-            packed=job.packed + left / panels.width * panels.b_pitch(job.depth) + panels.b_pitch(k),
+            packed=job.packed + panel * panels.b_pitch(job.depth) + panels.b_pitch(k),
             left=left,
             is_first=k.eq(0),
             is_last=k + depth >= job.depth,
