@@ -188,7 +188,9 @@ class Lowering:
 
     def _store(self, tile: ir.Tile, need: Need, cause: Location = NOWHERE) -> None:
         held = self._splits.get(tile, tile)
-        buffer = self._temporary(tile.dtype, held.shape, Intermediate(tile, need, cause))
+        # A window takes one column of many rows at a time. A gap keeps those from falling in the same set of the cache.
+        gap = 64 // tile.dtype.bytes if need is Need.MARGINS and tile.shape[-1] * tile.dtype.bytes % 512 == 0 else 0
+        buffer = self._temporary(tile.dtype, (*held.shape[:-1], held.shape[-1] + gap), Intermediate(tile, need, cause))
         match tile:
             case ir.Remap() if need is Need.MARGINS:
                 self._pad(tile, buffer)

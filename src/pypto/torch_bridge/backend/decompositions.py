@@ -23,6 +23,15 @@ def _dropout(x: Tensor, p: float, is_training: bool | None) -> Any:
     return x * mask * (1 / (1 - p)), mask
 
 
+def _batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, _: float, eps: float
+) -> tuple[Tensor, ...]:
+    """Outside training it is one scale and one shift, as in eager mode. Freezing computes those once."""
+    scale = (widened(variance) + eps).rsqrt() * (1 if weight is None else weight)
+    shift, shape = (0 if bias is None else bias) - mean * scale, [-1, *[1] * (x.dim() - 2)]
+    return (x * scale.view(shape) + shift.view(shape)).to(x.dtype), mean.new_empty(0), mean.new_empty(0)
+
+
 def _attention_backward(
     grad: Tensor,
     query: Tensor,
@@ -54,5 +63,6 @@ def _attention_backward(
 
 DECOMPOSITIONS = {
     aten.native_dropout.default: _dropout,
+    aten._native_batch_norm_legit_no_training.default: _batch_norm,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import operator
 import weakref
 from collections.abc import Sequence
@@ -20,11 +21,11 @@ _SMALL_BYTES = 1 << 20  # a constant up to this size is kept even if it is large
 
 
 class FrozenModel(NamedTuple):
-    """One instance of the model: its weights, by which it is known, the constants made of them, and its code."""
+    """One instance of the model: the constants made of its weights, and its code. It goes when one of those does."""
 
-    weights: list[weakref.ref[torch.Tensor]]
     constants: list[torch.Tensor]
     graph: CompiledGraph
+    watches: list[weakref.ref[torch.Tensor]]
 
 
 class FrozenGraph:
@@ -32,27 +33,27 @@ class FrozenGraph:
 
     def __init__(self, module: GraphModule, weights: Sequence[weakref.ref[torch.Tensor]]) -> None:
         self._module, self._weights, self._freezing = module, weights, forks.Lock()
-        self._models: list[FrozenModel] = []
+        self._places: list[int] = []
+        self._models: dict[bytes, FrozenModel] = {}  # by the ids of their weights
 
     def __call__(self, inputs: list[Any]) -> Any:
-        for model in self._models:
-            if all(map(operator.is_, map(operator.call, model.weights), map(inputs.__getitem__, self._places))):
-                break
-        else:
+        if not (model := self._models.get(self._key(inputs))):
             with self._freezing:
                 model = self._freeze(inputs)
         return model.graph(inputs + model.constants)
 
+    def _key(self, inputs: Sequence[Any]) -> bytes:
+        return array.array("Q", map(id, map(inputs.__getitem__, self._places))).tobytes()
+
     def _freeze(self, inputs: Sequence[Any]) -> FrozenModel:
-        if not self._models:
+        if not hasattr(self, "_rest"):
             known = {id(each()) for each in self._weights if each() is not None}
             self._split([number for number, each in enumerate(inputs) if id(each) in known])
-        weights = [inputs[number] for number in self._places]
+        weights, key, models = [inputs[number] for number in self._places], self._key(inputs), self._models
         with torch.no_grad(), torch_internals.without_autocast():
             constants = [each.clone() for each in self._fold(*weights)]
-        alive = [each for each in self._models if all(weight() is not None for weight in each.weights)]
-        self._models = [*alive, FrozenModel([*map(weakref.ref, weights)], constants, CompiledGraph(self._rest))]
-        return self._models[-1]
+        watches = [weakref.ref(each, lambda _: models.pop(key, None)) for each in weights]
+        return models.setdefault(key, FrozenModel(constants, CompiledGraph(self._rest), watches))
 
     def _split(self, places: Sequence[int]) -> None:
         """Makes the graph that computes the constants from the weights, and the one that takes them as last inputs."""

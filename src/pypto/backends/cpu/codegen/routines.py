@@ -78,11 +78,11 @@ def pack_ahead(frame: Frame, pack: Pack, threads: Value) -> None:
     is_packed = panels + -INT64.bytes
     with f.when(is_packed.atomic("or", 0).eq(0) if pack.kept_at else frame.scalar(pack.pays).ne(0)):
         start, *steps, stride = _in_memory(frame, pack.source)
-        outer, inner, _, columns = (frame.scalar(extent) for extent in (ONE, ONE, *matmul.extents)[-4:])
+        outer, inner = (frame.scalar(extent) for extent in (ONE, ONE, *matmul.extents)[-4:-2])
         routine, size = dispatch.MatmulForm.of(f.processor, matmul).packer, dispatch.packed_bytes(f.processor, matmul)
         with f.loop(0, outer * inner) as batch:
             b = start + (batch / inner * steps[0] + batch % inner * steps[1])
-            sizes = frame.scalar(matmul.depth), columns
+            sizes = frame.scalar(matmul.depth), frame.scalar(matmul.extents[-1])
             f.call(f.library(routine), b, stride, *sizes, panels + batch * frame.size(size), threads)
         if pack.kept_at:
             is_packed.atomic("xchg", 1)
