@@ -231,7 +231,9 @@ class Remap(Tile):
         if self.lookups or len(self.shape) != len(self.index) or not (self.is_full and self.source.is_full):
             return None
         before = [axis - at for axis, at in zip(axes(self.shape), self.index, strict=True)]
-        after = [-first + size - inner for first, size, inner in zip(before, self.shape, self.source.shape, strict=True)]
+        after = [
+            -first + size - inner for first, size, inner in zip(before, self.shape, self.source.shape, strict=True)
+        ]
         is_padded = self.shape != self.source.shape and all(x.is_const and x.const >= 0 for x in (*before, *after))
         return tuple(first.const for first in before) if is_padded else None
 

@@ -191,7 +191,11 @@ def _need_of_view(view: ir.Remap, readers: set[Hashable], tuning: Tuning) -> Nee
         return None
     if view.margins:
         is_stored_anyway = not is_free(view.source) or isinstance(view.source, ir.Remap)
-        return Need.MARGINS if _BY_ROWS in readers or (is_stored_anyway and view.shape[-1] == view.source.shape[-1]) else None
+        return (
+            Need.MARGINS
+            if _BY_ROWS in readers or (is_stored_anyway and view.shape[-1] == view.source.shape[-1])
+            else None
+        )
     is_small_transpose = view.index == ir.swapped(ir.axes(view.shape)) if len(view.shape) == 3 else False
     return Need.SHARED if is_small_transpose and readers == {*_REPEATEDLY} and spreads_columns(view) else None
 

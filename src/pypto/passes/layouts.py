@@ -1,15 +1,15 @@
 """Chooses the layout of each tile: its last axis becomes the one along which what it is made from lies in memory.
 
-A convolution is recorded as `weights @ windows`, with the channels first. Here it becomes `windows.T @ weights.T`, whose
-result has the channels last. Norms, activations, pools and depthwise convolutions are then done in that order, and so is
-the next convolution, so a network is transposed only at its end. Each matmul adds the same terms in the same order.
+A convolution is recorded as `weights @ windows`, with the channels first. Here it becomes `windows.T @ weights.T`,
+whose result has the channels last. Norms, activations, pools and depthwise convolutions are then done in that order,
+and so is the next convolution, so a network is transposed only at its end. A matmul still adds its terms in order.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -145,9 +145,8 @@ class _Chooser(BlockRewriter):
         elif view.axis == last and inner.axis != len(source.shape) - 1:  # two transposes cancel
             self._views[tile := self._remap(view.base, node.shape, view.index)] = view
             return tile
-        elif view.axis is not None and view.axis < last - 1 and set(index) == set(ir.axes(node.shape)):
-            if min(nominal(node.shape[view.axis]), nominal(node.shape[-1])) > 1:  # which makes it a block transpose
-                return self._in_own_order(self._with_last(node, view.axis), view.axis)
+        elif view.axis is not None and view.axis < last - 1 and _is_permutation(node) and node.shape[view.axis] != 1:
+            return self._in_own_order(self._with_last(node, view.axis), view.axis)  # which is done in blocks
         return node
 
     def _padded(self, tile: ir.Tile, index: ir.Index, margins: Margins, axis: int) -> tuple[ir.Tile, ir.Index]:
@@ -180,7 +179,7 @@ class _Chooser(BlockRewriter):
         return self._in_own_order(moved, axis)
 
     def _transposed_matmul(self, node: ir.Matmul) -> ir.Tile | None:
-        """Returns `a @ b` as `(b.T @ a.T).T`, if `b` is the windows of an image, or its pixels with the channels last."""
+        """Returns `a @ b` as `(b.T @ a.T).T`, if `b` is an image's windows, or its pixels with the channels last."""
         if node.b.dtype is not FP32 or not (node.a.is_full and node.b.is_full) or nominal(node.shape[-2]) < MIN_COLUMNS:
             return None
         (weights, taps, _), b, (image, index, axis) = self._view_of(node.a), node.b, self._view_of(node.b)
@@ -218,6 +217,10 @@ def _is_view(node: ir.Node) -> bool:
     return isinstance(node, ir.Remap) and not node.lookups and node.is_full and node.source.is_full
 
 
+def _is_permutation(view: ir.Remap) -> bool:
+    return set(view.index) == set(ir.axes(view.shape)) and Counter(view.shape) == Counter(view.source.shape)
+
+
 def _is_load(tile: ir.Tile) -> bool:
     return _is_load(tile.source) if isinstance(tile, ir.Remap) else isinstance(tile, ir.Load)
 
@@ -243,7 +246,9 @@ def _in_shape(tile: ir.Tile, shape: ir.Shape, **changes: object) -> ir.Tile:
 def _axis_through(view: ir.Remap, axis: int | None) -> int | None:
     """Returns the axis of `view` along which that of its source mostly goes up by one, if there is one."""
     if axis is None or view.source.shape[axis] == 1:
-        return axis if len(view.shape) == len(view.source.shape) and axis is not None and view.shape[axis] == 1 else None
+        return (
+            axis if len(view.shape) == len(view.source.shape) and axis is not None and view.shape[axis] == 1 else None
+        )
     entry, origin = view.index[axis], ir.bind_axes(view.shape, [ZERO] * len(view.shape))
     for number, size in reversed([*enumerate(view.shape)]):
         if size != 1 and entry.substitute(origin | {ir.axis(number, size): ZERO + 1}) == entry.substitute(origin) + 1:
@@ -261,7 +266,11 @@ def _margins(index: ir.Index, source: ir.Tile) -> Margins | None:
     for at, extent in zip(index, source.shape, strict=True):
         if not unproved(within((at,), as_exprs([extent]))):
             margins.append((0, 0))
-        elif isinstance(extent, int) and at.high - at.low < 2 * extent + MIN_COLUMNS and -extent - 8 < at.low < extent + 8:
+        elif (
+            isinstance(extent, int)
+            and at.high - at.low < 2 * extent + MIN_COLUMNS
+            and -extent - 8 < at.low < extent + 8
+        ):
             margins.append((max(-at.low, 0), max(at.high + 1 - extent, 0)))
         else:
             return None

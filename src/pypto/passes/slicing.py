@@ -24,6 +24,7 @@ class Side(NamedTuple):
 
     start: Expr  # never negative
     size: Size
+    valid: Expr | None = None  # how much of that is wanted, if it may be less
 
 
 Box = tuple[Side, ...]
@@ -42,6 +43,8 @@ class Slicer:
 
     def __init__(self, is_recomputed: Callable[[ir.Tile, Box], bool]) -> None:
         self.nodes: ir.Block = []
+        # For a reduction or a matmul that needs only some columns of its first operand: which, for a box of rows.
+        self.limits: dict[ir.Node, Callable[[Box], Side]] = {}
         self._is_recomputed = is_recomputed
         self._slices: dict[tuple[ir.Tile, Box], ir.Tile] = {}
 
@@ -76,6 +79,8 @@ class Slicer:
         axes = [operand_axes(node, axis) for axis in range(len(box))]
         for number in range(isinstance(node, ir.Remap), len(parts)):
             sides = {each[number]: side for each, side in zip(axes, box, strict=True)}
+            if node in self.limits:
+                sides[len(box) - 1 - number] = self.limits[node](box[:-1])
             parts[number] = self.slice(parts[number], tuple(starmap(sides.get, enumerate(whole_box(parts[number])))))
         position = ir.bind_axes(tile.shape, [at + side.start for at, side in zip(ir.axes(shape), box, strict=True)])
         nodes = retile(node, shape, _valid_in(tile, box), parts, tuple(x.substitute(position) for x in index_of(node)))
@@ -86,7 +91,7 @@ class Slicer:
 
 def _valid_in(tile: ir.Tile, box: Box) -> ir.Index:
     return tuple(
-        extent if side == whole else ex.clamp(extent - side.start, side.size)
+        extent if side == whole else ex.clamp(extent - side.start, side.valid or side.size)
         for extent, side, whole in zip(tile.valid, box, whole_box(tile), strict=True)
     )
 

@@ -24,6 +24,7 @@ from pypto.passes.disjointness import is_injective
 from pypto.passes.retile import operand_axes, tile_of
 from pypto.passes.slicing import Box, Side, Slicer, box_shape, whole_box
 from pypto.passes.tuning import BlockSizes, Tuning
+from pypto.passes.visible_keys import VisibleKeys
 
 _MAX_CHAIN, _MAX_BORROWED = 128, 64  # tiles of a chain, and others that its blocks compute: the pass stays linear
 _CHEAP = 2  # instructions of an operation that each batch may repeat, as it does those of a shared mask
@@ -238,12 +239,17 @@ class BlockLoops:
                 trips = (ex.maximum(*(x.valid[chain.cuts[x].index(cut)] for x in tiles)) + (size - 1)) // size
                 loops.append(ir.Loop(var := Var.below("block", trips), trips, [], loc=chain.matmul.loc))
                 sides[cut] = Side(var.expr * size, size)
+        keys = VisibleKeys(chain.matmul, chain.cuts, slicer.nodes)
+        has_wide_result = any(_is_wide(tile, chain.matmul) for tile in tiles)
+        if sizes.skips_hidden_keys and any(cut and cut.axis is None for cut in sides) and not has_wide_result:
+            slicer.limits = dict.fromkeys(keys.limited, keys.seen_from)
         for result, tile in zip(results, tiles, strict=True):
             box = tuple(map(sides.get, chain.cuts[tile], whole_box(tile)))
             slicer.append(self._kept(result) if isinstance(result, ir.Tile) else result, box)
-        self.nodes = slicer.nodes
+        self.nodes, private = slicer.nodes, frozenset[ir.State](keys.locals)
         for loop in reversed(loops):
-            loop.body, self.nodes = self.nodes, [loop]
+            loop.body, loop.private, self.nodes, private = self.nodes, private, [loop], frozenset()
+        self.nodes[:0] = keys.ahead
 
     def _kept(self, tile: ir.Tile) -> ir.Store:
         ref, index = ir.Buffer(derived("temporary"), tile.dtype, as_exprs(tile.shape)).ref, ir.axes(tile.shape)

@@ -26,6 +26,7 @@ class BlockSizes(NamedTuple):
     cached_depth: int  # the right operands stay in cache with this many elements for each column of the matmul
     epilogue_columns: int  # a matmul this narrow hands whole rows to its epilogue, and so needs no blocks
     cuts_static: bool = True  # otherwise only a matmul that is dynamic in both rows and columns begins a chain
+    skips_hidden_keys: bool = False
 
     def is_large(self, tile: ir.Tile) -> bool:
         """Whether computing `tile` several times is better than keeping it."""

@@ -205,7 +205,10 @@ class Lowering:
             case ir.Sort():
                 self._sort(tile, buffer)
             case ir.Matmul(a=a, b=b):
-                pair = self._gathered(a) or self._operand(a, (-1,)), self._operand(b, (-1, -2), computes_operand(tile, self._target))
+                pair = (
+                    self._gathered(a) or self._operand(a, (-1,)),
+                    self._operand(b, (-1, -2), computes_operand(tile, self._target)),
+                )
                 sizes = tile.dtype, pair, tile.shape, tile.valid
                 self._stage(
                     tile.loc, buffer, held.valid, lambda at: terms.MatmulResult(*sizes, at, a.valid[-1], a.shape[-1])
@@ -235,7 +238,7 @@ class Lowering:
             corner[tile.axis] += piece.shape[tile.axis]
 
     def _pad(self, tile: ir.Remap, buffer: ir.Buffer) -> None:
-        """Writes the zeros, and then the source in its own shape, so that its stage can join the one that computes it."""
+        """Writes the zeros, and then the source in its own shape, so that it joins the group that computes it."""
         assert tile.margins
         for axis, (before, inner) in enumerate(zip(tile.margins, tile.source.shape, strict=True)):
             for start, size in (0, before), (inner + before, tile.shape[axis] - inner - before):

@@ -40,7 +40,15 @@ def target_for(processor: Processor) -> Target:
         after_lowering=(fuse, form_nests, lengthen_rows, find_lookups, packing_pass(processor)),
         merging=Merging(short_side=128, rows=32 * tasks.ROWS, columns=tasks.COLUMNS, elements=1 << 20),
         gemv_columns=8,
-        blocks=BlockSizes(BLOCK_BYTES, BLOCK_ROWS, 256, tasks.ROWS, cached_depth=512, epilogue_columns=tasks.COLUMNS),
+        blocks=BlockSizes(
+            BLOCK_BYTES,
+            BLOCK_ROWS,
+            256,
+            tasks.ROWS,
+            cached_depth=512,
+            epilogue_columns=tasks.COLUMNS,
+            skips_hidden_keys=True,
+        ),
         inline_depth=40,  # bounds recursion and register pressure
         min_transpose=8,
         masks_operands=False,

@@ -20,7 +20,7 @@ from pypto.language.torch_spellings.arguments import Arguments, Dims, listed, si
 from pypto.language.torch_spellings.arithmetic import add, div, sub, x_log_y
 from pypto.language.torch_spellings.creation import full_like
 from pypto.language.torch_spellings.empties import has_empty_axis, refuse_empty, sizes_of
-from pypto.language.torch_spellings.linear_algebra import accumulated, matmul
+from pypto.language.torch_spellings.linear_algebra import accumulated
 from pypto.language.torch_spellings.lookups import in_range
 from pypto.language.torch_spellings.promotion import aligned, converted, real, result_type, working
 from pypto.language.torch_spellings.random import dropout
@@ -170,15 +170,19 @@ def attention(
             value_error(f"the heads on axis -3 of {key.shape} and {value.shape} must divide those of {query.shape}")
         key, value = (repeat_interleave(each, query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     scores = accumulated(query, ops.transpose(key, -2, -1))
+    if scale is None and (depth := rounded(query).valid[-1]).is_const and depth.const:
+        scale = depth.const**-0.5
     scores *= ops.rsqrt(converted(query.valid_shape[-1], scores.dtype)) if scale is None else scale
     if is_causal:
         scores = where(ops.tril(full_like(scores, True, dtype=BOOL)), scores, -math.inf)
     require_broadcast_to(scores, attn_mask=attn_mask)
     if attn_mask is not None:
         scores = where(attn_mask, scores, -math.inf) if attn_mask.dtype is BOOL else add(scores, attn_mask)
-    sees_nothing = ops.amax(scores, -1, keepdim=True) == -math.inf
-    weights = dropout(masked_fill(ops.softmax(scores, -1), sees_nothing, 0), dropout_p)
-    return matmul(converted(weights, value.dtype), value)
+    # Dividing the result is less work than dividing the weights. Their sum is 1 or more, unless the row sees nothing.
+    top = ops.maximum(ops.amax(scores, -1, keepdim=True), torch.finfo(to_torch(scores.dtype)).min)
+    weights = ops.exp(scores - constant(top))
+    sums = accumulated(converted(dropout(weights, dropout_p), value.dtype), value)
+    return converted(sums / ops.maximum(ops.sum(weights, -1, keepdim=True), 0.5), value.dtype)
 
 
 def _summary(losses: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:

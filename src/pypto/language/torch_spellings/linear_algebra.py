@@ -124,7 +124,8 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Scalar = 1, alpha:
     _require_one_batch(mat1, mat2)
     if input.dtype.is_int:
         alpha, beta = (truncated(each) if is_float(scalar_operand(each)) else each for each in (alpha, beta))
-    product = accumulated(mat1, mat2) * alpha
+    product = accumulated(mat1, mat2)
+    product = product if isinstance(alpha, int | float) and alpha == 1 else product * alpha
     require_broadcast_to(product, input=input)
     is_ignored = isinstance(beta, int | float) and beta == 0  # with any NaN in it
     return converted(product if is_ignored else add(product, input, alpha=beta), input.dtype)

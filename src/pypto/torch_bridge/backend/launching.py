@@ -142,7 +142,9 @@ class ProgramCall:
             source.lines.append(f"r{number} = {allocate}({shown(shape)}, {shown(strides)}, {kind})")
         inputs, results = [f"t{n}" for n in range(len(samples))], [f"r{n}" for n in range(len(self._outputs))]
         source.require(*(f"type({each}) is {source.name(torch.Tensor)}" for each in results[:1]))  # and not a mode's
-        pointers = [str(each.data_ptr()) if number in frozen else f"f{number}[0]" for number, each in enumerate(samples)]
+        pointers = [
+            str(each.data_ptr()) if number in frozen else f"f{number}[0]" for number, each in enumerate(samples)
+        ]
         pointers += (f"{each}.data_ptr()" for each in results)
         pointers += (str(each.data_ptr()) for each in self._kept_by(executable))
         arguments = ", ".join([*pointers, *map(names.__getitem__, signature.variables)])

@@ -192,13 +192,13 @@ class SweepWriter:
             self._row.write(stage.target, self._folded(stage, total.get(), None))
 
     def _unroll(self, lanes: int) -> int:
-        """Returns the vectors in a step. Several hide the latency of a sum, and the loop's cost in a cheap body."""
+        """Returns the vectors in a step. Several hide the latency of a sum or a polynomial, and a cheap loop's cost."""
         var, extent = self._column.var, self._column.extent
         if any(self._row.address(x).slope(var) not in (0, 1) for x in self._accesses):
             return 1
         cost = sum(term.cost for term in self._terms if var in term.vars)
         is_chained = self._reductions or any(isinstance(term, terms.Fold) for term in self._terms)
-        unroll = 4 if cost <= 8 and is_chained else 2 if cost <= 16 else 1
+        unroll = 4 if cost <= 8 and is_chained else 2 if cost <= (64 if self._f.processor.registers > 16 else 16) else 1
         while unroll > 1 and (extent.high < 4 * lanes * unroll and extent.high % (lanes * unroll)):
             unroll //= 2
         return unroll
@@ -277,7 +277,7 @@ class SweepWriter:
         for stage in self._stages:
             value = columns.value(stage.value)
             if total := accumulators.get(stage):
-                updated = combine(stage.combiner or "add", total.get(), value)
+                updated = combine(stage.combiner or "add", value, total.get())  # a test for NaN then waits for no total
                 total.set(columns.active.where(updated, total.get()) if columns.active else updated)
             elif running := self._scans.get(stage):
                 columns.write(stage.target, running.after(value))

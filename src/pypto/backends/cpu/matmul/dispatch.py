@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from pypto.backends.cpu.llvm.builder import Module, NativeFunction
-from pypto.backends.cpu.llvm.values import Value
+from pypto.backends.cpu.llvm.values import Pointer, Value
 from pypto.backends.cpu.matmul import tasks
 from pypto.backends.cpu.matmul.gemv_tasks import is_worth_few_rows
 from pypto.backends.cpu.matmul.instructions import scheme_for
@@ -60,7 +60,10 @@ class MatmulForm(NamedTuple):
     def panels(self, processor: Processor) -> Panels:
         scheme, by_columns = scheme_for(processor, self.dtype), bool(self.by_columns)
         if not self.direct_rows:
-            steps, rest = tasks.STEPS if self.is_computed else tasks.MOST_STEPS, (self.last_vectors, bool(self.gathers_a))
+            steps, rest = (
+                tasks.STEPS if self.is_computed else tasks.MOST_STEPS,
+                (self.last_vectors, bool(self.gathers_a)),
+            )
             return Panels(scheme, by_columns, self.vectors, steps, tasks.COLUMNS, *rest)
         # In place, B is read in long runs along whichever axis it lies.
         steps = min(4096, tasks.A_PANEL_BYTES // (self.direct_rows * scheme.word.bytes))

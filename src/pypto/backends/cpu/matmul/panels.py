@@ -203,7 +203,7 @@ class Panels:
             place.store(value)
 
     def multiply_packed(self, module: Module, rows: int, vectors: int) -> str:
-        """Emits the micro-kernel: `(addresses of A's rows, offsets of its steps, b, c, steps, is_first, lookaheads)`."""
+        """Emits the micro-kernel: `(starts of A's rows, offsets of its steps, b, c, steps, is_first, lookaheads)`."""
         f, scheme = NativeFunction(module), self.scheme
         (starts, offsets, b, c), (steps, is_first), states = f.pointers(4), f.integers(2), f.pointer()
         of_a, of_b = Lookahead(states), Lookahead(states + STATE_BYTES)
@@ -270,9 +270,7 @@ class Panels:
                     self.prefetch_across(b, step, column, band)
                     tile.add(step * scheme.word.bytes, 0, self.across(b, step, column))
 
-            self.accumulating(
-                c.at(column, scheme.word), a, self.vectors, is_first.ne(0) & top.eq(0), run_across, False
-            )
+            self.accumulating(c.at(column, scheme.word), a, self.vectors, is_first.ne(0) & top.eq(0), run_across, False)
         if scheme.is_biased:
             with f.loop(0, b.columns, scheme.lanes) as column:
                 self.accumulating(c.at(column, scheme.word), a, 1, f.i64(0).ne(0), lambda _: None)

@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
 
 def aim(state: Pointer, block: Block, prefetches: Value | None = None) -> None:
-    """Starts on `block`. Given how many `prefetches` there will be, it is spread over them, to leave memory unclogged."""
+    """Starts on `block`. Given the number of `prefetches`, it is spread over them, so that no load waits."""
     first, size = block.start.as_int(), block.row_bytes
     pace = (block.rows * (size + LINE) / prefetches.max(1) + 1).min(LINE) if prefetches else LINE
     NativeFunction.of(state).store_all(state, [first & -LINE, first + size, block.rows, pace, block.stride, size])

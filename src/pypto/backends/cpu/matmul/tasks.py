@@ -157,7 +157,10 @@ class Worker:
         top, bottom = (each * job.rows / down for each in (row, row + 1))
         left, right = ((each * self._units / across * COLUMN_STEP).min(job.columns) for each in (column, column + 1))
         b = job.b + batch / job.inner * job.b_outer + batch % job.inner * job.b_inner
-        depth, panel = (job.depth - k).min(self._depth), batch * job.columns.ceil_div(panels.width) + left / panels.width
+        depth, panel = (
+            (job.depth - k).min(self._depth),
+            batch * job.columns.ceil_div(panels.width) + left / panels.width,
+        )
         return Stretch(
             a=job.a + batch / job.inner * job.a_outer + batch % job.inner * job.a_inner,
             top=top,
@@ -213,7 +216,10 @@ class Worker:
             prefetch.aim(self._lookaheads, Block(stretch.a, zero, zero, zero))
             return
         start = self._row_of(stretch, row).only_if(is_inside, self._row_of(following, zero))
-        rows, row_bytes = (is_inside | has_following).choose(ROWS, 0), stretch.b.depth * self._panels.scheme.source.bytes
+        rows, row_bytes = (
+            (is_inside | has_following).choose(ROWS, 0),
+            stretch.b.depth * self._panels.scheme.source.bytes,
+        )
         prefetch.aim(self._lookaheads, Block(start, self._job.a_stride, rows, row_bytes))
 
     def _computed_panels(self, stretch: Stretch) -> tuple[Pointer, Value]:
