@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import pypto
-from benchmarks import chart, first_call, limits, scaling, timing, training
+from benchmarks import chart, first_call, limits, runtimes, scaling, timing, training
 from benchmarks.checking import check, checked_call
 from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.styles import STYLES
@@ -28,37 +28,43 @@ from pypto.ir.aliasing import disjoint
 EXAMPLES = ["paged_attention", "moe", "mla_prolog", "sparse_attention", "gated_delta_rule", "flash_attention_backward"]
 
 
-def on_one_thread(call):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    call()
-    torch.set_num_threads(threads)
+PEERS = ["Eager", "Rival", "torch.compile", "ONNX Runtime", "OpenVINO"]
 
 
-def peer_calls(workload, inputs, with_compile):
-    peers = {"eager": workload.reference, "rival": workload.rival}
-    if with_compile:
+def peer_calls(workload, inputs, options):
+    peers = {"Eager": workload.reference, "Rival": workload.rival}
+    if options.compile:
         torch.compiler.reset()
-        peers["compile"] = torch.compile(workload.reference)
-    return {name: functools.partial(peer, *inputs) for name, peer in peers.items() if peer}
-
-
-def speed(workload, options, ratios):
-    inputs = workload.inputs()
-    ours, outputs = checked_call(workload, inputs)
-    calls = peer_calls(workload, inputs, options.compile)
+        peers["torch.compile"] = torch.compile(workload.reference)
+    calls = {name: functools.partial(peer, *inputs) for name, peer in peers.items() if peer}
     if workload.name == "matmul":
-        calls["rival"] = functools.partial(np.matmul, *(x.numpy() for x in inputs), out=outputs[0].clone().numpy())
-    yardsticks = limits.yardsticks(workload.name, inputs, outputs)
-    others = {name: call for name, (call, _) in yardsticks.items()} | {"alone": functools.partial(on_one_thread, ours)}
-    times = timing.race({"ours": ours, **others, **calls}, options.rounds, settle=0.15 * (workload.name == "matmul"))
-    ratios[workload.name] = min(times[name] for name in calls) / times["ours"]
-    floors = {name: times[name] * factor for name, (_, factor) in yardsticks.items()}
-    binding = max(floors, key=floors.get)
-    yield from (workload.name, *(ms(times.get(name)) for name in ("ours", "eager", "rival", "compile")))
-    yield f"**{ratios[workload.name]:.2f}**"
-    yield f"{floors[binding] / times['ours']:.0%} {binding}"
-    yield f"{times['alone'] / times['ours']:.2f}"
+        calls["Rival"] = functools.partial(np.matmul, *(x.numpy() for x in inputs), out=inputs[0].clone().numpy())
+    return calls | (runtimes.rivals_of(workload, inputs) if options.runtimes else {})
+
+
+def against_peers(title, workloads, options):
+    """Prints a table of the chosen workloads, and returns their speed-ups."""
+    ratios = {}
+
+    def row(workload):
+        inputs = workload.inputs()
+        ours, outputs = checked_call(workload, inputs)
+        peers = peer_calls(workload, inputs, options) if workload.has_peer else {}
+        yardsticks = limits.yardsticks(workload, inputs, outputs)
+        calls = {"ours": ours, **{name: call for name, (call, _) in yardsticks.items()}, **peers}
+        times = timing.race(calls, options.rounds, settle=0.1 * (options.runtimes or workload.name == "matmul"))
+        floor, limit = max((times[name] * factor, name) for name, (_, factor) in yardsticks.items())
+        yield from (workload.name, *(ms(times.get(name)) for name in ("ours", *PEERS)))
+        if peers:
+            ratios[workload.name] = min(times[name] for name in peers) / times["ours"]
+        yield f"**{ratios[workload.name]:.2f}**" if peers else ""
+        yield f"{floor / times['ours']:.0%} of {limit}"
+
+    if chosen := [each for each in workloads if each.name in options.names or not options.names]:
+        table(f"{title}, in ms", ["Workload", "OpenPTO", *PEERS, "Speed-up", "Share of the limit"], map(row, chosen))
+    if ratios:
+        print(f"\nGeometric mean against the fastest peer: {statistics.geometric_mean(ratios.values()):.2f} times.")
+    return ratios
 
 
 def scratch_bytes(kernel, call):
@@ -78,28 +84,14 @@ def costs(workload, options):
     large = functools.partial(workload.kernel, *enlarged, *more)
     scratch = [scratch_bytes(workload.kernel, call) for call in (small, large)]
     check(workload.name, more, [torch.cat([x] * scaling.TIMES) for x in outputs], workload.tolerance)
-    copies = [limits.yardsticks(workload.name, *each)["memory"][0] for each in ((inputs, outputs), (enlarged, more))]
+    copies = [
+        limits.streaming(*(sum(x.nbytes for x in part) for part in each))[0]
+        for each in ((inputs, outputs), (enlarged, more))
+    ]
     times = timing.race({"small": small, "large": large, "small copy": copies[0], "large copy": copies[1]}, 3)
     yield from (workload.name, f"{cold:.2f}", f"{warm:.3f}", f"{theirs:.1f}" if theirs else "")
     yield from (f"{size / 1024:,.0f}" for size in scratch)
     yield from (f"{times['large' + kind] / times['small' + kind]:.1f}" for kind in ("", " copy"))
-
-
-def against_peers(title, workloads, options, with_compile):
-    ratios, names = [], ["ours", "eager", "rival", "compile"][: 3 + with_compile]
-
-    def row(workload):
-        inputs = workload.inputs()
-        ours, _ = checked_call(workload, inputs)
-        peers = peer_calls(workload, inputs, with_compile)
-        times = timing.race({"ours": ours, **peers}, options.rounds)
-        ratios.append(min(times[name] for name in peers) / times["ours"])
-        return workload.name, *(ms(times.get(name)) for name in names), f"**{ratios[-1]:.2f}**"
-
-    if chosen := [each for each in workloads if each.name in options.names or not options.names]:
-        header = ["Workload", "OpenPTO", "Eager", "Rival", "torch.compile"][: 1 + len(names)]
-        table(f"{title}, in ms", [*header, "Speed-up"], map(row, chosen))
-        print(f"\nGeometric mean against the fastest peer: {statistics.geometric_mean(ratios):.2f} times.")
 
 
 def launch_cost():
@@ -162,6 +154,7 @@ def main():
     parser.add_argument("names", nargs="*", help="workloads, styles and examples; by default all")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--no-compile", dest="compile", action="store_false", help="leave torch.compile out")
+    parser.add_argument("--runtimes", action="store_true", help="add ONNX Runtime and OpenVINO as peers")
     parser.add_argument("--speed-only", action="store_true", help="skip first calls, scratch and scaling")
     parser.add_argument("--chart", type=Path, help="write the speed-ups to this SVG file")
     options = parser.parse_args()
@@ -173,20 +166,7 @@ def main():
     torch.manual_seed(0)
     setting = f"{host().cpu}, {host().vector_bytes * 8}-bit vectors, {torch.get_num_threads()} threads"
     print(f"{setting}, torch {torch.__version__}")
-    ratios = {}
-    if chosen:
-        header = [
-            "Workload",
-            "OpenPTO",
-            "Eager",
-            "Rival",
-            "torch.compile",
-            "Speed-up",
-            "Share of limit",
-            "Against 1 thread",
-        ]
-        table("Time per call, in ms", header, (speed(each, options, ratios) for each in chosen))
-        print(f"\nGeometric mean against the fastest peer: {statistics.geometric_mean(ratios.values()):.2f} times.")
+    if ratios := against_peers("The workloads", WORKLOADS, options):
         launch_cost()
     if chosen and options.chart:
         options.chart.write_text(chart.draw(ratios, f"Speed against the fastest peer ({setting})"), encoding="utf-8")
@@ -194,9 +174,9 @@ def main():
         header = ["Workload", "First call, s", "With a warm cache, s", "torch.compile's first call, s", "Scratch, KiB"]
         header += ["Scratch at 10 times", "Time at 10 times, as a ratio", "The same for streaming"]
         table("Compiling, memory and scaling", header, (costs(each, options) for each in chosen))
-    against_peers("Against hand-tuned routines", HARD_WORKLOADS, options, options.compile)
-    against_peers("The same work in other forms", VARIED_WORKLOADS, options, options.compile)
-    against_peers("Other styles", STYLES, options, with_compile=False)
+    against_peers("Against hand-tuned routines", HARD_WORKLOADS, options)
+    against_peers("The same work in other forms", VARIED_WORKLOADS, options)
+    against_peers("Other styles", STYLES, argparse.Namespace(**vars(options) | {"compile": False, "runtimes": False}))
     if trained := [each for each in chosen if each.name in training.TRAINED]:
         training.report(trained, options)
     if examples := [name for name in EXAMPLES if name in options.names or not options.names]:

@@ -32,6 +32,7 @@ def linear_w8_workload(tokens):
         lambda: linear_w8_inputs(tokens),
         2e-2,
         lambda x, w, s: torch._weight_int8pack_mm(x, w, s[:, 0]),
+        weights=(1, 2),
     )
 
 
@@ -70,6 +71,7 @@ def linear_w4_workload(tokens):
         lambda: linear_w4_inputs(tokens),
         2e-2,
         lambda x, p, s: torch._weight_int4pack_mm_for_cpu(x, *packed_for_torch(p, s)),
+        weights=(1, 2),
     )
 
 
@@ -125,12 +127,13 @@ HARD_WORKLOADS = [
         F.scaled_dot_product_attention,
         lambda: (*(randn(1, 12, 1024, 64) for _ in "qkv"), randn(1, 1, 1024, 1024)),
     ),
-    Workload("tiled_matmul", tiled_matmul, torch.mm, lambda: (randn(1000, 1280), randn(1280, 900))),
+    Workload("tiled_matmul", tiled_matmul, torch.mm, lambda: (randn(1000, 1280), randn(1280, 900)), weights=(1,)),
     Workload(
         "conv_relu",
         conv_relu,
         lambda x, w: F.conv2d(x, w, padding=1).relu(),
         lambda: (randn(4, 64, 56, 56), randn(64, 64, 3, 3)),
+        weights=(1,),
     ),
     Workload(
         "running_share",

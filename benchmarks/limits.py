@@ -4,8 +4,9 @@ import ctypes
 import functools
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import workloads
 from pypto import DT_BF16, DT_FP32, DT_INT8
 from pypto.backends.cpu.compiler import Linker
 from pypto.backends.cpu.llvm.builder import Module, NativeFunction
@@ -54,25 +55,22 @@ def streaming(read, written):
     return functools.partial(torch.neg, a, out=target), 2 * written
 
 
-def yardsticks(name, inputs, outputs):
+def operations(call):
+    """The multiplies and adds of the matmuls and convolutions in a call of eager PyTorch."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        call()
+    return counter.get_total_flops()
+
+
+def yardsticks(workload, inputs, outputs):
     """For each limit, a call to time, and the factor from its time to the least that the workload can take."""
-    read, written = bytes_read(name, inputs), sum(each.nbytes for each in outputs)
+    read, written = bytes_read(workload.name, inputs), sum(each.nbytes for each in outputs)
     call, moved = streaming(read, written)
     found = {"memory": (call, (read + written) / moved)}
-    if needed := operations(name, inputs):
+    if inputs[0].dtype in _DTYPES and (needed := operations(lambda: workload.reference(*inputs))):
         call, done = arithmetic(inputs[0].dtype)
         found["arithmetic"] = call, needed / done
     return found
-
-
-def operations(name, inputs):
-    """The multiplies and adds of a workload's matrix products."""
-    if name in ("matmul", "linear_bf16", "decode_bf16", "linear_w8a8", "ffn"):
-        return 2 * len(inputs[0]) * inputs[1].numel() * (3 if name == "ffn" else 1)
-    per_pair = 4 * workloads.HEADS * workloads.DIM
-    if name.startswith("flash_attention"):
-        return per_pair * int(inputs[3].diff().square().sum())
-    return per_pair * int(inputs[4].sum()) if name == "paged_decode" else 0
 
 
 def bytes_read(name, inputs):

@@ -13,7 +13,7 @@ import torch
 import torch._inductor.config
 import transformers
 
-from benchmarks import runtimes, timing
+from benchmarks import limits, runtimes, timing
 from benchmarks.tables import table
 
 ROUNDS, SETTLE, TOLERANCE = 5, 0.2, 1e-3
@@ -81,8 +81,8 @@ OTHER_MODELS = {
 COMPILERS = {
     "aot_eager": {"backend": "aot_eager"},
     "Inductor": {"options": {"freezing": True}},
-    "default": {"backend": "openpto"},
-    "frozen": {"backend": "openpto", "options": {"freeze": True}},
+    "Default": {"backend": "openpto"},
+    "Frozen": {"backend": "openpto", "options": {"freeze": True}},
 }
 
 
@@ -90,20 +90,56 @@ def compiled(model, tensors, compiler):
     return functools.partial(torch.compile(model, fullgraph=True, dynamic=False, **COMPILERS[compiler]), *tensors)
 
 
-def warm_times(model, tensors, with_runtimes):
-    calls = {"eager": functools.partial(model, *tensors)}
-    calls |= {name: compiled(model, tensors, name) for name in ("Inductor", "default", "frozen")}
-    calls |= runtimes.calls_of(model, tensors) if with_runtimes else {}
-    want = model(*tensors)
+def raced(calls, want, tolerance=TOLERANCE):
+    """The calls' times, once each has given `want`."""
     for name, call in calls.items():
-        with torch._inductor.config.patch(freezing=name == "Inductor"):  # which Dynamo reads too
-            got = torch.as_tensor(call())
-        limit = TOLERANCE * want.abs().max().item()
+        with torch._inductor.config.patch(freezing=name == "Inductor" and not torch.is_grad_enabled()):  # for Dynamo
+            got = torch.as_tensor(call()).float()
+        limit = tolerance * want.abs().max().item()
         torch.testing.assert_close(got, want, rtol=0, atol=limit, msg=lambda text, name=name: f"{name}: {text}")
     return timing.race(calls, ROUNDS, SETTLE)
 
 
-def first_call_times(model, tensors):
+def warm_row(model, tensors, args):
+    calls = {"Eager": functools.partial(model, *tensors)}
+    calls |= {name: compiled(model, tensors, name) for name in ("Inductor", "Default", "Frozen")}
+    times = raced(calls | (runtimes.calls_of(model, tensors) if args.runtimes else {}), model(*tensors))
+    spin, done = limits.arithmetic(torch.float32)
+    least = timing.race({"peak": spin}, ROUNDS)["peak"] * limits.operations(calls["Eager"]) / done
+    fastest = min(time for name, time in times.items() if name not in ("Default", "Frozen"))
+    ratios = {
+        "Frozen against the fastest": fastest / times["Frozen"],
+        "Default against eager": times["Eager"] / times["Default"],
+    }
+    return times, ratios | {"Frozen's share of the peak": least / times["Frozen"]}
+
+
+def bf16_row(model, tensors, _):
+    """BF16 keeps three digits, and a deep model fewer, so the check is only that each gives the same function."""
+    calls, want = runtimes.calls_of(model, tensors, in_bf16=True), model(*tensors)
+    tensors = [each.bfloat16() if each.is_floating_point() else each for each in tensors]
+    calls |= {"Eager": functools.partial(model.bfloat16(), *tensors), "Frozen": compiled(model, tensors, "Frozen")}
+    errors = {name: (torch.as_tensor(call()).float() - want).norm() / want.norm() for name, call in calls.items()}
+    assert errors["Frozen"] <= 2 * errors["Eager"], errors
+    times = timing.race(calls, ROUNDS, SETTLE)
+    return times, {"Frozen against OpenVINO": times["OpenVINO"] / times["Frozen"]}
+
+
+@torch.enable_grad()
+def training_row(model, tensors, _):
+    """A forward and a backward pass, without dropout. It gives the gradient of the first weights."""
+    weights, direction = [*model.parameters()], torch.randn_like(model(*tensors))
+
+    def step(forward):
+        return lambda: torch.autograd.grad(forward(*tensors), weights, direction, allow_unused=True)[0]
+
+    calls = {"Eager": step(model), "Inductor": step(torch.compile(model, dynamic=False))}
+    calls["Default"] = step(torch.compile(model, fullgraph=True, dynamic=False, backend="openpto"))
+    times = raced(calls, calls["Eager"]())
+    return times, {"Against the faster": min(times["Eager"], times["Inductor"]) / times["Default"]}
+
+
+def first_call_row(model, tensors, _):
     """The seconds of a first call with empty caches. `aot_eager` is the part that Dynamo and AOTAutograd take."""
 
     def first_call(compiler):
@@ -113,44 +149,42 @@ def first_call_times(model, tensors):
             return timing.seconds(compiled(model, tensors, compiler))
 
     first_call("aot_eager")  # for the imports
-    return {name: first_call(name) for name in ("aot_eager", "Inductor", "default")}
+    capture, theirs, ours = map(first_call, ("aot_eager", "Inductor", "Default"))
+    times = {"Torch's capture": capture, "Inductor's share": theirs - capture, "Our share": ours - capture}
+    return times, {"Ours over Inductor's": (ours - capture) / (theirs - capture)}
 
 
-def report_warm(found):
-    rows, ratios = [], []
-    for name, times in found.items():
-        fastest = min(time for contender, time in times.items() if contender not in ("default", "frozen"))
-        ratios.append((fastest / times["frozen"], times["eager"] / times["default"]))
-        rows.append([name, *(f"{time * 1e3:.1f}" for time in times.values()), *(f"{x:.2f}" for x in ratios[-1])])
-    means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True)]
-    header = ["Milliseconds", *times, "Frozen against the fastest", "Default against eager"]
-    table("Warm calls", header, [*rows, ["geometric mean", *[""] * len(times), *means]])
+MEASURES = {"warm": warm_row, "bf16": bf16_row, "training": training_row, "first-call": first_call_row}
 
 
-def report_first_calls(found):
+def report(measure, found):
+    """Prints each model's times and ratios, and the ratios' means."""
+    unit, scale = ("Seconds", 1) if measure == "first-call" else ("Milliseconds", 1e3)
     rows = []
-    for name, times in found.items():
-        ours, theirs = (times[each] - times["aot_eager"] for each in ("default", "Inductor"))
-        rows.append([name, *(f"{x:.1f}" for x in (times["aot_eager"], theirs, ours)), f"{ours / theirs:.2f}"])
-    table("First calls", ["Seconds", "Torch's capture", "Inductor's share", "Our share", "Ours over Inductor's"], rows)
+    for name, (times, ratios) in found.items():
+        rows.append([name, *(f"{x * scale:.1f}" for x in times.values()), *(f"{x:.2f}" for x in ratios.values())])
+    means = (statistics.geometric_mean(each[key] for _, each in found.values()) for key in ratios)
+    table(
+        measure, [unit, *times, *ratios], [*rows, ["geometric mean", *[""] * len(times), *(f"{x:.2f}" for x in means)]]
+    )
 
 
 @torch.no_grad()
 def main():
+    models = MODELS | OTHER_MODELS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MODELS | OTHER_MODELS, default=MODELS)
+    parser.add_argument("--only", nargs="+", choices=models, default=MODELS)
     parser.add_argument("--others", dest="only", action="store_const", const=OTHER_MODELS, help="other families")
     parser.add_argument("--runtimes", action="store_true", help="add ONNX Runtime and OpenVINO as peers")
-    parser.add_argument("--first-call", action="store_true", help="time compiles, and not warm calls")
+    parser.add_argument("--measure", choices=MEASURES, default="warm")
     args, found = parser.parse_args(), {}
     timing.keep_freed_memory()
     for name in args.only:
         torch.manual_seed(0)
         torch.compiler.reset()
-        model, tensors = (MODELS | OTHER_MODELS)[name]()
-        model = Hidden(model)
-        found[name] = first_call_times(model, tensors) if args.first_call else warm_times(model, tensors, args.runtimes)
-    (report_first_calls if args.first_call else report_warm)(found)
+        model, tensors = models[name]()
+        found[name] = MEASURES[args.measure](Hidden(model), tensors, args)
+    report(args.measure, found)
 
 
 if __name__ == "__main__":

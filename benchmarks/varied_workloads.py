@@ -1,5 +1,7 @@
 """The work of `hard_workloads.py` in other layouts, dtypes and spellings."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -76,7 +78,8 @@ def softmax_written_out(q: Tensor, k: Tensor, v: Tensor, out: Tensor):
 def convolution(name, image, weight, stride=1, groups=1):
     padding = weight[-1] // 2
     kernel = whole(lambda x, w: pypto.conv(x, w, DT_FP32, [stride] * 2, [padding] * 4, [1, 1], groups=groups), 2)
-    return Workload(name, kernel, lambda x, w: F.conv2d(x, w, None, stride, padding, 1, groups), normals(image, weight))
+    reference = functools.partial(F.conv2d, stride=stride, padding=padding, groups=groups)
+    return Workload(name, kernel, reference, normals(image, weight), weights=(1,))
 
 
 def w8_reference(x, weight, scale):
@@ -104,11 +107,18 @@ VARIED_WORKLOADS = [
     Workload("w8_scale_after_1", scale_after, w8_reference, lambda: linear_w8_inputs(1), 2e-2, w8_rival),
     Workload("w8_scale_after_4", scale_after, w8_reference, lambda: linear_w8_inputs(4), 2e-2, w8_rival),
     Workload("w8_scale_after_128", scale_after, w8_reference, lambda: linear_w8_inputs(128), 2e-2),
-    Workload("w8_by_row_2", weights_by_row, lambda x, w, s: x @ (w.half() * s), lambda: by_row_inputs(2), 2e-2),
+    Workload(
+        "w8_by_row_2",
+        weights_by_row,
+        lambda x, w, s: x @ (w.half() * s),
+        lambda: by_row_inputs(2),
+        2e-2,
+        has_peer=False,
+    ),
     Workload("w4_each_nibble_1", product_for_each_nibble, w4_reference, lambda: linear_w4_inputs(1), 2e-2, w4_rival),
     Workload("w4_each_nibble_4", product_for_each_nibble, w4_reference, lambda: linear_w4_inputs(4), 2e-2, w4_rival),
-    Workload("w4_int4_dtype_1", int4_dtype, int4_reference, int4_inputs, 2e-2),
-    Workload("w4_eight_to_a_word_1", eight_to_a_word, words_reference, words_inputs),
+    Workload("w4_int4_dtype_1", int4_dtype, int4_reference, int4_inputs, 2e-2, has_peer=False),
+    Workload("w4_eight_to_a_word_1", eight_to_a_word, words_reference, words_inputs, has_peer=False),
     Workload(
         "softmax_written_out", softmax_written_out, F.scaled_dot_product_attention, normals(*[(2, 8, 768, 64)] * 3)
     ),

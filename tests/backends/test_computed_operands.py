@@ -224,12 +224,12 @@ def test_a_code_past_the_end_of_its_book_raises():
 
 
 @pytest.mark.parametrize(("stride", "padding", "dilation", "side"), [(1, 1, 1, 19), (2, 1, 1, 40), (1, 0, 2, 16)])
-def test_a_convolution_stores_no_windows(stride, padding, dilation, side):
+def test_a_convolution_to_few_channels_stores_no_windows(stride, padding, dilation, side):
     @pypto.jit
     def kernel(x: Tensor, weight: Tensor, out: Tensor):
         out[:] = pypto.conv(x, weight, DT_FP32, [stride] * 2, [padding] * 4, [dilation] * 2)
 
-    x, weight = (torch.randint(-4, 5, shape).float() for shape in [(2, 33, side, side), (21, 33, 3, 3)])
+    x, weight = (torch.randint(-4, 5, shape).float() for shape in [(2, 33, side, side), (13, 33, 3, 3)])
     expected = F.conv2d(x, weight, None, stride, padding, dilation)
     kernel(x, weight, out := torch.empty_like(expected))
     assert torch.equal(out, expected) and "stores" not in kernel.explain(x, weight, out)

@@ -47,7 +47,7 @@ FAULTS = {
         ("if others or self._lane in term.vars or", "if others or", OPERANDS),
     ],
     ("passes/slicing.py", "chain"): [
-        ("ex.clamp(extent - side.start, side.size)", "ex.clamp(extent, side.size)"),
+        ("ex.clamp(extent - side.start, side.valid or side.size)", "ex.clamp(extent, side.size)"),
         ("at - side.start for at, side in zip(view.index", "at for at, side in zip(view.index"),
     ],
     ("backends/cpu/short_rows.py", "pairs"): [

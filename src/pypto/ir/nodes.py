@@ -223,7 +223,10 @@ class Remap(Tile):
         (*old, width), (*new, own_width), at = self.source.shape, self.shape, axes(self.shape)
         is_alike = (width, math.prod(old), self.index[-1]) == (own_width, math.prod(new), at[-1])
         is_split = self.is_full and self.source.is_full and len(new) - new.count(1) > len(old) - old.count(1)
-        return is_alike and is_split and flatten(self.index[:-1], old) == flatten(at[:-1], new)
+        if not (is_alike and is_split and flatten(self.index[:-1], old) == flatten(at[:-1], new)):
+            return False
+        pairs = zip(self.index, as_exprs(self.source.shape), strict=True)
+        return self.is_reshape or all(x.low >= 0 and proves_at_most(x + 1, size) for x, size in pairs)
 
     @property
     def margins(self) -> tuple[int, ...] | None:

@@ -31,10 +31,10 @@ Margins = tuple[tuple[int, int], ...]  # for each axis, how far an index reaches
 
 
 class View(NamedTuple):
-    """A tile as `base[index]`. `axis` is the tile's own that runs along the rows of `base`, if one does."""
+    """A tile as `base[at]`. `axis` is the tile's own that runs along the rows of `base`, if one does."""
 
     base: ir.Tile
-    index: ir.Index
+    at: ir.Index
     axis: int | None
 
 
@@ -72,9 +72,10 @@ class _Chooser(BlockRewriter):
             result = self._arithmetic(node)
         elif isinstance(node, ir.Fill | ir.Position):
             self._depths[node] = 0
-        self.has_changed |= result is not node
-        self.renamed.objects[original] = result
-        return [*self._nodes, node] if result is node else self._nodes
+        if result is node or (self._nodes and result not in self._nodes):
+            return [*self._nodes, node]
+        self.renamed.objects[original], self.has_changed = result, True
+        return self._nodes
 
     def _view_of(self, tile: ir.Tile) -> View:
         return self._views.get(tile) or View(tile, ir.axes(tile.shape), len(tile.shape) - 1)
@@ -109,7 +110,7 @@ class _Chooser(BlockRewriter):
         else:
             tile = self._reshaped(self._swapped(moved, axis, len(shape) - 1), shape)
         inner = self._view_of(moved)
-        self._views[tile] = View(inner.base, _composed(inner.index, moved.shape, index), axis)
+        self._views[tile] = View(inner.base, _composed(inner.at, moved.shape, index), axis)
         return tile
 
     def _with_last(self, tile: ir.Tile, axis: int) -> ir.Tile:
@@ -138,14 +139,14 @@ class _Chooser(BlockRewriter):
                 return node
             source, index = self._padded(source, index, _widest(margins), axis)
         inner = self._view_of(source)
-        view = View(inner.base, _composed(inner.index, source.shape, index), _axis_through(node, inner.axis))
+        view = View(inner.base, _composed(inner.at, source.shape, index), _axis_through(node, inner.axis))
         self._views[node], last = view, len(node.shape) - 1
         if source in self._depths or not set(_long_axes(node)) <= {var for at in index for var in at.vars}:
             self._depths[node] = 0
         elif view.axis == last and inner.axis != len(source.shape) - 1:  # two transposes cancel
-            self._views[tile := self._remap(view.base, node.shape, view.index)] = view
+            self._views[tile := self._remap(view.base, node.shape, view.at)] = view
             return tile
-        elif view.axis is not None and view.axis < last - 1 and _is_permutation(node) and node.shape[view.axis] != 1:
+        elif view.axis is not None and view.axis < last - 1 and _is_transpose(node, view.axis):
             return self._in_own_order(self._with_last(node, view.axis), view.axis)  # which is done in blocks
         return node
 
@@ -168,7 +169,8 @@ class _Chooser(BlockRewriter):
             return node
         if len(axes := {view.axis for view in views}) != 1 or (axis := axes.pop()) is None or axis == last:
             return node
-        is_wide = nominal(parts[0].shape[axis]) >= MIN_COLUMNS and not all(_is_load(view.base) for view in views)
+        is_wide = nominal(parts[0].shape[axis]) >= MIN_COLUMNS and math.prod(parts[0].shape[axis + 1 :]) != 1
+        is_wide &= not all(_is_load(view.base) for view in views)
         if not (is_wide or any(view.base in self._moved for view in views)) or not all(x.is_full for x in parts):
             return node
         moved = with_operands(node, [self._with_last(each, axis) for each in parts])
@@ -184,7 +186,7 @@ class _Chooser(BlockRewriter):
             return None
         (weights, taps, _), b, (image, index, axis) = self._view_of(node.a), node.b, self._view_of(node.b)
         if isinstance(image, ir.Remap) and _is_view(image) and image not in self._moved:  # it reads outside its source
-            image, index = image.source, _composed(image.index, image.shape, index)
+            index, image = _composed(image.index, image.shape, index), image.source
         *_, k, n = (ir.axis(*each) for each in enumerate(b.shape))
         has_windows = any({k, n} <= at.vars for at in index)
         has_pixels = axis == len(b.shape) - 2 and (image in self._moved or sum(n in at.vars for at in index) > 1)
@@ -217,8 +219,9 @@ def _is_view(node: ir.Node) -> bool:
     return isinstance(node, ir.Remap) and not node.lookups and node.is_full and node.source.is_full
 
 
-def _is_permutation(view: ir.Remap) -> bool:
-    return set(view.index) == set(ir.axes(view.shape)) and Counter(view.shape) == Counter(view.source.shape)
+def _is_transpose(view: ir.Remap, axis: int) -> bool:
+    is_permutation = set(view.index) == set(ir.axes(view.shape)) and Counter(view.shape) == Counter(view.source.shape)
+    return is_permutation and 1 not in (view.shape[axis], math.prod(view.shape[axis + 1 :]))
 
 
 def _is_load(tile: ir.Tile) -> bool:
@@ -261,16 +264,12 @@ def _stays_inside(index: ir.Index, source: ir.Tile) -> bool:
 
 
 def _margins(index: ir.Index, source: ir.Tile) -> Margins | None:
-    """Returns how far `index` reaches outside `source`. None if that is unknown, or more than its own size."""
+    """Returns how far `index` reaches outside `source`. None if that is unknown, or much more than its own size."""
     margins = []
     for at, extent in zip(index, source.shape, strict=True):
         if not unproved(within((at,), as_exprs([extent]))):
             margins.append((0, 0))
-        elif (
-            isinstance(extent, int)
-            and at.high - at.low < 2 * extent + MIN_COLUMNS
-            and -extent - 8 < at.low < extent + 8
-        ):
+        elif isinstance(extent, int) and max(-at.low, at.high + 1 - extent) <= extent + MIN_COLUMNS:
             margins.append((max(-at.low, 0), max(at.high + 1 - extent, 0)))
         else:
             return None

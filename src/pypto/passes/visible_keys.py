@@ -89,9 +89,10 @@ class VisibleKeys:
         for factor in dict.fromkeys(map(_viewed, self._factors)):
             sizes = self._apply("abs", factor if factor.dtype is FP32 else self._emit(ir.Cast, FP32, factor, factor))
             is_moderate = self._apply("le", self._reduce_all("max", sizes), _LARGEST)
-            may_skip = self._apply("and", may_skip, self._spread(is_moderate, end.shape))
+            may_skip = self._apply("and", may_skip, self._spread(is_moderate, end))
         ends = self._apply("where", may_skip, first, 0), self._apply("where", may_skip, end, count)
-        return [self._spread(each, (*matmul.shape[:-1], 1)) for each in ends]
+        column = ir.Tile(INT32, (*matmul.shape[:-1], 1), (*matmul.valid[:-1], ONE))
+        return [self._spread(each, column) for each in ends]
 
     def _emit(self, kind: type[ir.Tile], dtype: DataType, like: ir.Tile, *fields: object) -> ir.Tile:
         self._nodes.append(tile := kind(dtype, like.shape, like.valid, *fields, loc=self._matmul.loc))
@@ -110,10 +111,10 @@ class VisibleKeys:
         like = ir.Tile(source.dtype, tuple(shape), tuple(valid))
         return self._emit(ir.Reduce, source.dtype, like, combiner, source, axis % len(shape))
 
-    def _spread(self, tile: ir.Tile, shape: ir.Shape) -> ir.Tile:
-        pairs = zip(reversed(tile.shape), (*reversed(ir.axes(shape)), *[ZERO] * len(tile.shape)), strict=False)
-        index = tuple(reversed([ZERO if size == 1 else at for size, at in pairs]))
-        return self._emit(ir.Remap, tile.dtype, ir.Tile(tile.dtype, shape, as_exprs(shape)), tile, index)
+    def _spread(self, tile: ir.Tile, like: ir.Tile) -> ir.Tile:
+        """Returns `tile` broadcast to the extents of `like`. It has the same rank, or one element."""
+        index = tuple(ZERO if size == 1 else ir.axes(like.shape)[axis] for axis, size in enumerate(tile.shape))
+        return self._emit(ir.Remap, tile.dtype, like, tile, index)
 
     def _reduce_all(self, combiner: str, tile: ir.Tile) -> ir.Tile:
         for axis in reversed(range(len(tile.shape))):

@@ -103,7 +103,7 @@ class Access(Term):
     def address(self) -> Expr:
         """The offset in elements. Divisions and remainders that a reshape left are cancelled where they can be."""
         flat = self.ref.offset(self.index)
-        joined = _without_remainders(flat, self.ref.shape)
+        joined = _without_remainders(_without_remainders(flat, self.ref.shape), self.ref.shape)  # of a remainder too
         is_simpler = len(joined.terms) < len(flat.terms) or all(isinstance(x, Var) for x, _ in joined.terms)
         return joined if is_simpler else flat
 

@@ -62,13 +62,17 @@ class FrozenGraph:
         exposed = {_base(each) for each in nodes[-1].all_input_nodes}
         exposed |= {_base(x) for each in nodes if _has_effects(each) for x in each.all_input_nodes[:1]}
         self._places = [number for number in places if nodes[number] not in exposed and _is_static(nodes[number])]
-        constant = dict.fromkeys(nodes[number] for number in self._places)
+        known = dict.fromkeys(nodes[number] for number in self._places)  # before the inputs are, as a range is too
+        constant = dict(known)  # of those, what follows from a weight. The program makes the others where it uses them
         for node in nodes:
-            if node not in exposed and _can_fold(node) and all(each in constant for each in node.all_input_nodes):
-                constant[node] = None
+            if node not in exposed and _can_fold(node) and all(each in known for each in node.all_input_nodes):
+                known[node] = None
+                constant |= {node: None for each in node.all_input_nodes if each in constant}
         rest = _needed([node for node in nodes if node not in constant], constant)
         kept = [node for node in constant if node not in rest and any(user in rest for user in node.users)]
-        self._fold = self._extracted([*constant][: len(self._places)], [*constant][len(self._places) :], kept)
+        self._fold = self._extracted([*known][: len(self._places)], [*known][len(self._places) :], kept)
+        self._fold.graph.eliminate_dead_code()
+        self._fold.recompile()
         inputs = self._module.graph.find_nodes(op="placeholder")
         body = [node for node in nodes[:-1] if node in rest and node.op != "placeholder"]
         self._rest = self._extracted([*inputs, *kept], body, nodes[-1].args[0])
@@ -114,11 +118,7 @@ def _bytes(node: Node) -> int:
 def _can_fold(node: Node) -> bool:
     """Whether a node of constants is computed once. Weights that expand, as quantised ones do, stay as they are."""
     op: Any = node.target
-    if (
-        node.op != "call_function"
-        or not node.all_input_nodes
-        or not all(map(_is_static, [node, *node.all_input_nodes]))
-    ):
+    if node.op != "call_function" or not all(map(_is_static, [node, *node.all_input_nodes])):
         return False
     if op is operator.getitem or _is_view(node):
         return True

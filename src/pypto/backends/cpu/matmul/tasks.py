@@ -185,7 +185,8 @@ class Worker:
         if not (self._direct_rows or self._is_computed):
             b = self._panels_of(stretch, following, has_following)
         # The last few blocks each give up a row, so that none is too short to keep the multipliers busy.
-        blocks, strip = stretch.rows.ceil_div(tallest), (f.i64(_STRIP_COLUMNS) / part.columns.max(64)).max(1)
+        blocks, is_deep = stretch.rows.ceil_div(tallest), self._stretches > 1
+        strip = is_deep.choose(1, (f.i64(_STRIP_COLUMNS) / part.columns.max(64)).max(1))
         height = stretch.rows.ceil_div(blocks.max(1))
         tall, is_first = stretch.rows - blocks * (height - 1), stretch.is_first.choose(1, 0)
 
@@ -194,7 +195,7 @@ class Worker:
 
         with f.loop(0, blocks, strip) as first:
             end, top = (first + strip).min(blocks), start_of(first)
-            c = self._c + (self._stretches > 1).choose(top * panels.c_pitch, 0)
+            c = self._c + is_deep.choose(first * tallest * panels.c_pitch, 0)  # a kernel may write rows to spare
             with f.loop(first, end) as block:
                 row, next_row = start_of(block), start_of(block + 1)
                 rows, tile = next_row - row, c + (row - top) * panels.c_pitch
