@@ -51,7 +51,7 @@ class Bench:
         times = self.race({"ours": ours, **calls})
         ratio = self.ratios[workload.name] = min(times[name] for name in calls) / times["ours"]
         traffic = limits.bytes_read(workload.name, inputs) + sum(x.nbytes for x in outputs)
-        operations = limits.operations(workload.name, inputs)
+        operations = limits.operations(calls["eager"])
         return [
             workload.name,
             *(ms(times.get(name)) for name in ("ours", *peers)),

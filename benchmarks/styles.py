@@ -159,7 +159,9 @@ STYLES = [
         lambda: (randn(1024, 512), randn(8, 512, 512), torch.tensor(GROUPS).int()),
     ),
     Workload("norm_by_row", norm_by_row, lambda x, g: F.rms_norm(x, g.shape, g, 1e-6), normals((4096, 256), (256,))),
-    Workload("recurrence", recurrence, recurrence_reference, lambda: (torch.rand(512, 512), randn(512, 512))),
+    Workload(
+        "recurrence", recurrence, recurrence_reference, lambda: (torch.rand(512, 512), randn(512, 512)), has_peer=False
+    ),
     Workload("quantise", quantise, quantise_reference, normals((1024, 2048), dtype=torch.bfloat16)),
     Workload("gelu", whole(lambda x: x * 0.5 * (pypto.erf(x * 0.5**0.5) + 1.0)), F.gelu, TALL),
     Workload("sine", whole(pypto.sin), torch.sin, TALL),

@@ -35,7 +35,7 @@ def test_a_network_is_transposed_once_and_stores_only_what_convolutions_read():
     assert torch.equal(out, block(*inputs))
     first, last = heads(result, terms.MatmulResult)
     assert [type(each.head.operands[0]) for each in (first, last)] == [terms.GatheredInput, terms.RoutineInput]
-    assert all(group.head.shape[-2:] == (240, 32) and group.unstored for group in (first, last))
+    assert all(group.head.shape[-2:] == (240, 32) and len([*group.stages]) > 1 for group in (first, last))
     assert sorted(group.head.shape for group in heads(result, terms.TransposeResult)) == [(1, 9, 32), (2, 32, 120)]
 
 

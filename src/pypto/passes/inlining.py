@@ -170,7 +170,8 @@ def stored_tiles(body: ir.Block, tuning: Tuning) -> dict[ir.Tile, Need]:
             elif isinstance(node, ir.Matmul) and position and computes_operand(node, tuning):
                 readers[operand].add(_InPlace(node))
             elif isinstance(node, ir.Remap) and position == 0:
-                readers[operand] |= _through(node, mine)
+                is_routine = node in stored and is_transpose(node, tuning)  # which reads its operand from memory
+                readers[operand] |= set(_REPEATEDLY) if is_routine else _through(node, mine)
                 if _merges_columns(node) and not _is_contiguous(operand):
                     stored[operand] = Need.RESHAPED
             elif isinstance(node, ir.Matmul):

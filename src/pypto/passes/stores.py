@@ -130,5 +130,9 @@ def _before_squeeze(store: ir.Store, epilogue: PointwiseChain) -> ir.Block | Non
 
 
 def _is_computed_reshape(remap: ir.Remap) -> bool:
-    is_computed = not isinstance(remap.source, ir.Load | ir.Remap | ir.Fill)
+    is_view = (
+        isinstance(source := remap.source, ir.Remap)
+        and source.index != ir.axes(source.shape)[:-2] + ir.axes(source.shape)[:-3:-1]
+    )
+    is_computed = not (is_view or isinstance(source, ir.Load | ir.Fill))  # a transpose is computed too
     return is_computed and remap.source.shape != remap.shape and remap.is_reshape

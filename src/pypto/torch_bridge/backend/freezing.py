@@ -67,7 +67,8 @@ class FrozenGraph:
         for node in nodes:
             if node not in exposed and _can_fold(node) and all(each in known for each in node.all_input_nodes):
                 known[node] = None
-                constant |= {node: None for each in node.all_input_nodes if each in constant}
+                if any(each in constant for each in node.all_input_nodes):
+                    constant[node] = None
         rest = _needed([node for node in nodes if node not in constant], constant)
         kept = [node for node in constant if node not in rest and any(user in rest for user in node.users)]
         self._fold = self._extracted([*known][: len(self._places)], [*known][len(self._places) :], kept)

@@ -49,14 +49,16 @@ def outline(module: Module, group: Group) -> Outlined:
     offsets, spare, _ = row_scratch(group)
     frame.buffers = {buffer: scratch + frame.size(offset) for buffer, offset in offsets.items()}
     with _rows(frame, group, first_row, end_row) as number:
-        fetching = max(group.sweeps, key=lambda sweep: sum(stage.cost * stage.column.limit for stage in sweep))
+        by_cost = sorted(group.sweeps, key=lambda sweep: -sum(stage.cost * stage.column.limit for stage in sweep))
+        fetching = [sweep for sweep in by_cost if sweep[0].column == by_cost[0][0].column]
         for sweep in group.sweeps:
             row = Row(frame, group.row_buffers, group.unstored)
             frame.computed = lambda var, row=row: row.value(var.term).convert(INT64)
             if head := group.head:
                 row.strip = (strip + (number - first_row) * strip_stride).at(-first_column, head.dtype)
             span = (first_column, end_column) if group.columns_are_independent else None
-            ahead = _next_rows(frame, group, sweep, end_row - first_row) if sweep is fetching else []
+            ahead = _next_rows(frame, group, sweep, end_row - first_row) if sweep in fetching else []
+            ahead = ahead and ahead[fetching.index(sweep) :: len(fetching)]  # so that memory is busy in each sweep
             SweepWriter(row, sweep, span, ahead).write(scratch + frame.size(spare))
     return Outlined(module.add(f), frame)
 
