@@ -156,7 +156,7 @@ FAULTS = {
     ("backends/cpu/matmul/packing.py", "packing"): [
         ("schedule.aliases.group(placing[0]) not in written and ", ""),
         ("(tile.start, *tile.strides", "(*tile.strides"),
-        (", matmul.extents[-1], matmul.depth)", ", matmul.depth)"),
+        (", matmul.extents[-1], matmul.depth,", ", matmul.depth,"),
         (" or operand.padded is not None", ""),
     ],
     ("passes/strides.py", "strides"): [
