@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+ARM := .venv-arm
 OLDEST := .venv-oldest
 TORCH_FACING := tests/torch_integration tests/npu tests/releases tests/runtime/test_tensor_readers.py \
 	tests/gradients/test_joining.py tests/export/test_export.py tests/triton tests/frontend/test_hidden_arguments.py tests/ops/test_aten.py
 
-.PHONY: demo test test-oldest test-gpu lint bench bench-distributed bench-gpu fuzz opinfo
+.PHONY: demo test test-oldest test-arm test-gpu lint bench bench-distributed bench-gpu fuzz opinfo
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/softmax.py
@@ -19,6 +20,9 @@ test: $(INSTALLED)
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest -q -n 2 --dist worksteal $(TORCH_FACING)
 	$(OLDEST)/bin/python -m pytest -q --triton tests/triton/test_fuzzed.py
+
+test-arm: $(ARM)/bin/python
+	$(ARM)/bin/python -m pytest -q tests/backends/test_arm_jit.py $(ARGS)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -q -rs -m gpu tests/gpu
@@ -49,6 +53,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+$(ARM)/bin/python: tools/make_arm_python.sh constraints.txt | $(INSTALLED)
+	tools/make_arm_python.sh $(ARM) $(BIN)/python
 
 $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST)

@@ -72,6 +72,7 @@ class Processor:
 # Where Linux reports each Arm feature: the key for `getauxval`, and the bit. LLVM's own detection misses most.
 _HWCAP, _HWCAP2 = 16, 26
 ARM_FEATURES = {"lse": (_HWCAP, 8), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}
+_APPLE_FEATURES = {"lse": "LSE", "dotprod": "DotProd", "i8mm": "I8MM", "bf16": "BF16"}
 _SCALABLE = frozenset({"sve", "sve2", "sme"})  # our vectors have a fixed length
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -92,12 +93,21 @@ def described(triple: str, cpu: str, features: Mapping[str, bool]) -> Processor:
     return replace(processor, absent=processor.absent | _SCALABLE) if processor.is_arm else processor
 
 
+def _apple_has(feature: str) -> bool:
+    value, name = ctypes.c_int(0), f"hw.optional.arm.FEAT_{feature}".encode()
+    size = ctypes.c_size_t(ctypes.sizeof(value))
+    status = ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return bool(status == 0 and value.value)
+
+
 @functools.cache
 def _native() -> Processor:
     triple, features = llvm.get_process_triple(), dict(llvm.get_host_cpu_features())
     if triple.startswith("aarch64") and "linux" in triple:
         read = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
         features |= {name: bool(read(key) >> bit & 1) for name, (key, bit) in ARM_FEATURES.items()}
+    elif triple.startswith(("aarch64", "arm64")) and "apple" in triple:
+        features |= {"neon": True} | {name: _apple_has(key) for name, key in _APPLE_FEATURES.items()}
     return described(triple, llvm.get_host_cpu_name(), features)
 
 

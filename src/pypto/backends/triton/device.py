@@ -8,7 +8,6 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice as _libdevice
-from triton.runtime.interpreter import TensorHandle
 
 from pypto.backends.interface import CheckFailedError
 from pypto.backends.interpreter import elementwise
@@ -39,11 +38,16 @@ LOOP_BOUND = "{}.handle.data.item()" if INTERPRETED else "{}"
 OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "debug": True, "sanitize_overflow": False}
 
 
+def _like(block: Any, values: Any) -> Any:
+    """Returns the interpreter's tensor of `values`, with the type of `block`. The class of its handle is private."""
+    return tl.tensor(type(block.handle)(values, block.handle.dtype), block.type)
+
+
 class _HostMaths:
     def __getattr__(self, name: str) -> Any:
         def function(first: Any, *others: Any) -> Any:
             values = elementwise.apply(name, *(each.handle.data for each in (first, *others)))
-            return tl.tensor(TensorHandle(np.asarray(values), first.handle.dtype), first.type)
+            return _like(first, np.asarray(values))
 
         return function
 
@@ -53,7 +57,7 @@ libdevice = _HostMaths() if INTERPRETED else _libdevice
 
 def _host_sort(block: Any, descending: bool) -> Any:
     values = np.sort(block.handle.data, -1)[:, :: -1 if descending else 1].copy()
-    return tl.tensor(TensorHandle(values, block.handle.dtype), block.type)
+    return _like(block, values)
 
 
 sort = _host_sort if INTERPRETED else tl.sort  # the interpreter would run its network an element at a time

@@ -11,7 +11,9 @@ from pypto import forks
 from pypto.backends.cpu.llvm.builder import Module
 from pypto.backends.cpu.processor import Processor
 
-forks.wait_for(llvm.ffi.lib._lock)  # which llvmlite holds for the length of each call into LLVM
+# llvmlite holds this for the length of each call into LLVM. The name is private, and only a fork needs it.
+if _lock := getattr(llvm.ffi.lib, "_lock", None):
+    forks.wait_for(_lock)
 
 
 @functools.cache
