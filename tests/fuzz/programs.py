@@ -86,18 +86,27 @@ def arguments(parameters, seed):
 @contextlib.contextmanager
 def varied_launches(seed):
     """Programs this small would each be one launch of one Triton program, with all its tiles whole in registers."""
-    from pypto.backends.triton import compiler, plan, residency, runs, sweeps
+    from pypto.backends.triton import compiler, plan, residency, runs, segments, sweeps, tiling, turning
 
     wide, heavy = [(1, 1), (1, 1 << 40), (1, 1 << 40), (1 << 14, 1 << 18)][seed // 2 % 4]
     elements, chunk = [(32, 4), (2048, 2048), (256, 16)][seed % 3]
     narrow = {} if seed % 7 > 1 else dict.fromkeys(["WIDEST", "WIDEST_BESIDE_MATMULS", "STREAMED_LANES"], 64)
-    with (
-        mock.patch.multiple(plan, WIDE=wide, HEAVY=heavy),
-        mock.patch.multiple(residency, ELEMENTS=elements, **narrow),
-        mock.patch.object(compiler, "MAX_GRID", 5 if seed % 5 < 3 else compiler.MAX_GRID),
-        mock.patch.object(sweeps, "CHUNK", chunk),
-        mock.patch.object(runs, "MAX_STAGES", 200 if seed % 11 else 0),
-    ):
+    changes = [
+        (plan, {"WIDE": wide, "HEAVY": heavy}),
+        (residency, {"ELEMENTS": elements, **narrow}),
+        (sweeps, {"CHUNK": chunk}),
+        (runs, {"MAX_STAGES": 200 if seed % 11 else 0}),
+        *[(compiler, {"MAX_GRID": 5})] * (seed % 5 < 3),
+    ]
+    if seed % 13 < 5:  # so that rows are cut into segments
+        changes += [
+            (tiling, {"ELEMENTS": 8, "STREAMED_ELEMENTS": 8, "TRANSPOSED_ROWS": 2}),
+            (segments, {"MIN_STEPS": 2, "PROGRAMS": 12, "FULL_GRID": 12}),
+            (turning, {"MIN_ROWS": 2, "MIN_ELEMENTS": 2}),
+        ]
+    with contextlib.ExitStack() as stack:
+        for module, values in changes:
+            stack.enter_context(mock.patch.multiple(module, **values))
         yield
 
 

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from benchmarks.gpu_workloads import gpu_workloads
 from benchmarks.hard_workloads import HARD_WORKLOADS
 from benchmarks.styles import STYLES
 from benchmarks.workloads import WORKLOADS
-from pypto.backends.triton import cache
+from pypto.backends.triton import cache, compiler, segments
 from pypto.error import PyptoRtError, PyptoWarning
 from tools.simulated_gpu import driver
 
@@ -77,7 +78,9 @@ def test_sizes_compile_nothing_and_alignment_does():
 
 
 @pytest.mark.parametrize("length", [2**31 - 8, 3 * 10**9])
-def test_a_long_row_has_a_loop_with_a_wide_counter(length):
+def test_a_long_row_has_a_loop_with_a_wide_counter(length, monkeypatch):
+    monkeypatch.setattr(segments, "FULL_GRID", 1)
+
     @pypto.jit
     def total(x: pypto.Tensor, out: pypto.Tensor):
         out[:] = pypto.sum(pypto.view(x, [1, length], [0, 0], valid_shape=[1, length]), -1, keepdim=True)
@@ -124,3 +127,15 @@ def test_whole_dynamic_axes_compile_and_attention_keeps_no_scores():
     launches, scratch = gpu_stats.dry_run(attend, [x, out])
     assert scratch < 2 << 30  # the scores would take 32 GiB
     assert len(launches) < 10 and any("wgmma" in binary.asm["ptx"] for _, _, binary in launches)
+
+
+def test_a_grid_in_a_loop_of_the_host_has_the_size_of_its_iteration():
+    Batch = pypto.Tensor[[pypto.DYNAMIC, pypto.DYNAMIC, pypto.STATIC]]
+
+    @pypto.jit
+    def attend(x: Batch, out: Batch):
+        out[:] = (x @ x.mT).softmax(-1) @ x
+
+    with mock.patch.object(compiler, "_compiled"):
+        launches, _ = gpu_stats.dry_run(attend, list(torch.empty(2, 2, 5, 16)))
+    assert len(launches) > 4 and max(grid for _, grid, _ in launches) <= 5

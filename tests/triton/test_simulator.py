@@ -56,14 +56,14 @@ def branches(x: Tensor, y: Tensor):
 
 def has_scratch_for_each_program(x: Tensor, y: Tensor):
     for i in pypto.loop(16):
-        (row := pypto.tensor([1, 256], DT_FP32))[:] = x[i : i + 1] + 1
-        y[i:, :] = row[:, 1:] + row[:, :255]
+        (rows := pypto.tensor([2, 256], DT_FP32))[:] = x[:2] + i
+        y[i:, :] = rows[:1, 1:] + rows[1:, :255]
 
 
 def is_inspected(x: Tensor, y: Tensor):
     for i in pypto.loop(16):
-        (row := pypto.tensor([1, 256], DT_FP32))[:] = x[i : i + 1] + 1
-        y[i * 3 % 16 :, :] = row[:, 1:] + row[:, :255]
+        (rows := pypto.tensor([2, 256], DT_FP32))[:] = x[:2] + i
+        y[i * 3 % 16 :, :] = rows[:1, 1:] + rows[1:, :255]
 
 
 def passes_a_scalar_between_launches(x: Tensor, y: Tensor):

@@ -34,7 +34,7 @@ class _Splitter(BlockRewriter):
     def rewrite(self, original: ir.Node) -> ir.Block:
         if not isinstance(node := self.copy(original), ir.Reduce) or not _is_tall(node):
             return [node]
-        nodes = _recomputed(node.source, self.ahead)
+        nodes = recomputed(node.source, self.ahead)
         last = dataclasses.replace(node, source=nodes[-1] if nodes else node.source)
         while _is_tall(last):
             nodes += _chunk_results(last)
@@ -49,7 +49,7 @@ def _is_tall(node: ir.Node) -> bool:
     return width > 1 and min(rows, nominal(node.source.shape[node.axis])) >= MIN_ROWS and rows * width >= MIN_ELEMENTS
 
 
-def _recomputed(tile: ir.Tile, local: set[ir.Node]) -> list[ir.Tile]:
+def recomputed(tile: ir.Tile, local: set[ir.Node]) -> list[ir.Tile]:
     """Returns a copy of the cheap arithmetic that ends in `tile`, if any, so that `tile` need not be stored."""
     chain: list[ir.Tile] = []
     work, cost = [tile], 0

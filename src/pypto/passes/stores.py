@@ -30,7 +30,7 @@ def align_stores(program: ir.Program, tuning: Tuning) -> ir.Program:
     for block in ir.all_blocks(program.body):
         local = set(block)
         for node in block:
-            if isinstance(node, ir.Store) and _is_box(node) and memory(node.ref.buffer) not in reads[node.value]:
+            if isinstance(node, ir.Store) and is_box(node) and memory(node.ref.buffer) not in reads[node.value]:
                 epilogue = PointwiseChain(node.value, uses, local)
                 # Iterations that see one memory in two shapes cannot be proved independent.
                 may_reshape = block is program.body or accesses[memory(node.ref.buffer)] == 1
@@ -52,7 +52,7 @@ def _read_late(nodes: list[ir.Node], aliases: ir.Aliases) -> dict[ir.Tile, froze
     return reads
 
 
-def _is_box(store: ir.Store) -> bool:
+def is_box(store: ir.Store) -> bool:
     """Whether `store` writes its value as it is, at some corner."""
     axes = ir.axes(store.value.shape)
     steps = (ZERO,) * (len(store.index) - len(axes)) + axes

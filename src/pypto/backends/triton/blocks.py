@@ -55,30 +55,39 @@ def reduced(combiner: ir.Combiner, block: TlValue, axis: int = 1) -> TlValue:
 
 
 class Accumulation:
-    """A reduction or a scan along the columns. Unless the row `is_one_block`, it is made ahead of their loop."""
+    """A reduction or a scan along the columns. Unless the row `is_one_block`, it is made ahead of their loop.
 
-    def __init__(self, code: Code, stage: Stage, is_one_block: bool) -> None:
-        self._stage, self._combiner, dtype = stage, stage.combiner or "add", stage.value.dtype
+    A scan may go on from the total `so_far`. With `only_total` it is run as a reduction, in its own precision.
+    """
+
+    def __init__(
+        self, code: Code, stage: Stage, is_one_block: bool, so_far: TlValue | None = None, only_total: bool = False
+    ) -> None:
+        self._combiner, self._dtype = stage.combiner or "add", stage.value.dtype
+        self._scans = stage.kind == "scan" and not only_total
         is_long = stage.column.limit > LONG_SUM * code.shape[1] and self._combiner == "add"
-        self._wide: DataType = FP64 if dtype.is_float and (stage.kind == "scan" or is_long) else dtype
-        self._last = start = code.constant(identity(self._combiner, self._wide), self._wide)
-        shape = (code.shape[0], 1) if stage.kind == "scan" else code.shape
+        self._wide: DataType = FP64 if self._dtype.is_float and (stage.kind == "scan" or is_long) else self._dtype
+        self._last = start = so_far or code.constant(identity(self._combiner, self._wide), self._wide)
+        shape = (code.shape[0], 1) if self._scans else code.shape
         self._total = None if is_one_block else code.cell(start.broadcast(shape), "total")
 
     def add(self, value: TlValue, column: Binding) -> TlValue:
         """Takes in one block, and returns a scan's results for it."""
         combiner, total = self._combiner, self._total
         self._last = value = masked(column.active, value.to(self._wide), identity(combiner, self._wide)).filled()
-        if self._stage.kind == "scan":
+        if self._scans:
             name = "cumsum" if combiner == "add" else "cumprod"
             running = value.derive(f"tl.{name}({value}, 1).to({type_of(value.dtype)})")
             value, self._last = reduced(combiner, value), combine(combiner, total.get(), running) if total else running
         if total:
             total.set(combine(combiner, total.get(), value))
-        return self._last.to(self._stage.value.dtype) if self._stage.kind == "scan" else value
+        return self._last.to(self._dtype) if self._scans else value
+
+    def total(self) -> TlValue:
+        return reduced(self._combiner, self._total.get() if self._total else self._last)
 
     def result(self) -> TlValue:
-        return reduced(self._combiner, self._total.get() if self._total else self._last).to(self._stage.value.dtype)
+        return self.total().to(self._dtype)
 
 
 def gathered(block: TlValue, index: TlValue, axis: int) -> TlValue:

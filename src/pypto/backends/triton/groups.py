@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pypto.backends.triton.blocks import Accumulation, digits, sorted_positions
 from pypto.backends.triton.code import TlValue
 from pypto.backends.triton.elements import Binding, Elements
-from pypto.backends.triton.matmul import multiply, operand_block
+from pypto.backends.triton.matmul import multiply
 from pypto.backends.triton.scatters import scatter
 from pypto.backends.triton.tiling import Tiling, is_sequential, power_of_two
 from pypto.ir import expr as ex
@@ -97,8 +97,6 @@ class GroupWriter:
         if isinstance(term, terms.MatmulResult):
             self._code.stages = min(self._code.stages or self._tiling.stages, self._tiling.stages)
             return multiply(self._outer, term, position, self._tiling.depth)
-        if isinstance(term, terms.TransposeResult):
-            return operand_block(self._outer, term.operands[0], position, None)
         return elements.value(term)
 
     def _sort(self, row: Elements, sweep: Sweep) -> None:

@@ -23,6 +23,7 @@ from pypto.backends.triton.groups import GroupWriter
 from pypto.backends.triton.memory import DeviceAllocation, DeviceScratch
 from pypto.backends.triton.resident import ResidentWriter
 from pypto.backends.triton.runs import ResidentRun
+from pypto.backends.triton.segments import Segments, SegmentWriter
 from pypto.backends.triton.tidying import WIDTH
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -263,6 +264,13 @@ class KernelWriter:
         self._rows |= tiling.row_offsets[0]
         self._warps = max(self._warps, tiling.warps)
         GroupWriter(self.elements, tiling).write(first, step)
+
+    def segments(self, segments: Segments, launch: int) -> None:
+        self._work.append(segments.tiling.group)
+        for stage in segments.results(launch):
+            self._quote(stage)
+        self._warps = segments.tiling.warps
+        SegmentWriter(self.elements, segments).write_launch(launch, self.program, self.programs)
 
     def _copy(self, copy: ir.Copy, first: TlValue | int, step: TlValue | int) -> None:
         """Emits a copy. Overlapping buffers are copied by one program, from the end at which no byte is lost."""

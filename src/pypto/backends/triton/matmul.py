@@ -13,14 +13,14 @@ from pypto.ir.dtype import BF16, FP32, FP64
 from pypto.schedule import terms
 
 
-def operand_block(
-    outer: Elements, operand: terms.RoutineInput | terms.ComputedInput, position: Sequence[Binding], k: Binding | None
+def _operand_block(
+    outer: Elements, operand: terms.RoutineInput | terms.ComputedInput, position: Sequence[Binding], k: Binding
 ) -> TlValue:
     """Returns a block of an operand, with zeros past the end of `k`."""
     elements, term = outer.bound(dict(zip(operand.ranges, position, strict=True))), operand.term
     if isinstance(term, terms.Access) and elements.is_in_memory(term):
         return elements.read(term, masked_by=operand.ranges)
-    return masked(k and k.active, elements.value(term), 0)
+    return masked(k.active, elements.value(term), 0)
 
 
 def multiply(
@@ -38,9 +38,9 @@ def multiply(
         axes = (0, 0) if rows == 1 else (1, 1) if columns == 1 else (1, 0)
         ks = [outer.lanes(x, stretch, matmul.depth, start)._replace(whole_axis=x if is_held else None) for x in axes]
         with code.shaped(*((rows, stretch) if axes[0] else (stretch, 1))):
-            a = operand_block(outer, matmul.operands[0], (*batch, row, ks[0]), ks[0]).filled()
+            a = _operand_block(outer, matmul.operands[0], (*batch, row, ks[0]), ks[0]).filled()
         with code.shaped(*((1, stretch) if axes[1] else (stretch, columns))):
-            return a, operand_block(outer, matmul.operands[1], (*batch, ks[1], column), ks[1]).filled()
+            return a, _operand_block(outer, matmul.operands[1], (*batch, ks[1], column), ks[1]).filled()
 
     def added(total: TlValue | None, a: TlValue, b: TlValue) -> TlValue:
         if rows == 1 or columns == 1 or matmul.dtype is FP64:

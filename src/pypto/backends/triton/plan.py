@@ -22,6 +22,7 @@ from pypto.backends.triton.kernels import (
 from pypto.backends.triton.memory import DeviceScratch
 from pypto.backends.triton.runs import ResidentRun, Runs
 from pypto.backends.triton.scheduling import TARGET
+from pypto.backends.triton.segments import Segments
 from pypto.error import PyptoRtError
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -36,6 +37,7 @@ WIDE = 1 << 18  # operations on single elements that are worth a grid
 HEAVY = 1 << 26  # those that are worth a launch in every iteration of a loop
 FEW_ITERATIONS = 8  # cannot fill a GPU, so the grid goes to their operations instead
 FULL_GRID = 64  # blocks, from which one heavy operation is better off with the GPU to itself
+MAX_BLIND_GRID = 1 << 12  # where the number of blocks depends on data, since most programs may find nothing to do
 MAX_NEST_PROGRAMS = 1024  # where their number depends on data, since each runs the outer levels for itself
 
 
@@ -76,7 +78,8 @@ class Plan:
         self._schedule = schedule
         self.layout, self.helpers = DeviceScratch(schedule, gpu), dict[str, str]()
         self._context = LaunchContext(schedule, gpu, _written(schedule), self.helpers, self.layout)
-        self._sizes = set(Signature(schedule.program).variables)
+        self._sizes = set(Signature(schedule.program).variables)  # which the host knows, as it does its loops' counts
+        self._segments = {x: y for x, tiling in self.layout.tilings.items() if (y := Segments.of(tiling, schedule))}
         self.kernels: list[TritonKernel] = []
         self.steps = self._steps(schedule.program.body)
 
@@ -102,13 +105,13 @@ class Plan:
         )
 
     def _bound(self, count: ex.Expr) -> ex.Expr:
-        """Returns `count`, or its upper bound if the host cannot know it without asking the device."""
-        return count if count.vars <= self._sizes else ex.as_expr(count.high)
+        """Returns `count`, or a bound if the host cannot know it without asking the device."""
+        return count if count.vars <= self._sizes else ex.as_expr(min(count.high, MAX_BLIND_GRID))
 
     def _needs_host(self, node: ir.Node, least: int | None = None) -> bool:
         least = least or WIDE
         if isinstance(node, Group | ResidentRun):
-            return node.work >= least and self._blocks(node).high > 1
+            return node.work >= least and (self._blocks(node).high > 1 or node in self._segments)
         if isinstance(node, ir.Copy):
             return self._schedule.aliases.group(node.target) is not self._schedule.aliases.group(node.source)
         if node in self._schedule.nests and work_of([node]) >= least:
@@ -126,9 +129,7 @@ class Plan:
 
     def _wide(self, node: ir.Node) -> ir.Block:
         if isinstance(node, Group | ResidentRun | ir.Copy):
-            writer = KernelWriter(self._context, self._name("grid"))
-            writer.node(node, writer.program, writer.programs)
-            return [self._launch(writer.finish(self._blocks(node)))]
+            return self._long_rows(self._segments[node]) if node in self._segments else [self._grid(node)]
         if isinstance(node, ir.Print) and node.ref:  # the host can fetch only what it has allocated
             copy = ir.Buffer("printed", UINT8, (node.ref.buffer.bytes,))
             return [ir.Allocate(copy), *self._wide(ir.Copy(copy, node.ref.buffer, loc=node.loc)), HostPrint(node, copy)]
@@ -146,8 +147,28 @@ class Plan:
             return [self._on_host(node)] if is_few.const else self._parallel(nest)
         return [ir.If(is_few, [self._on_host(node)], self._parallel(nest))]
 
+    def _grid(self, node: Group | ResidentRun | ir.Copy) -> GridLaunch:
+        writer = KernelWriter(self._context, self._name("grid"))
+        writer.node(node, writer.program, writer.programs)
+        return self._launch(writer.finish(self._blocks(node)))
+
+    def _long_rows(self, segments: Segments) -> ir.Block:
+        """Returns launches that cut the rows if the host finds them few and long, and else give each a program."""
+        row_blocks, steps = self._bound(segments.row_blocks), self._bound(segments.steps)
+        pays, cut = segments.pays(row_blocks, steps), ir.Block([ir.Allocate(segments.partials)])
+        for launch in range(segments.launches if pays.high else 0):
+            writer = KernelWriter(self._context, self._name("segments"))
+            writer.segments(segments, launch)
+            programs = self._bound(segments.row_blocks * segments.count(launch))
+            cut.append(self._launch(writer.finish(ex.minimum(programs, MAX_NEST_PROGRAMS))))
+        if pays.is_const:
+            return cut if pays.const else [self._grid(segments.tiling.group)]
+        return [ir.If(pays, cut, [self._grid(segments.tiling.group)])]
+
     def _on_host(self, loop: ir.Loop) -> ir.Loop:
-        return ir.Loop(loop.var, loop.trips, self._steps(loop.body), until=loop.until)
+        outer, self._sizes = self._sizes, self._sizes | {loop.var}
+        body, self._sizes = self._steps(loop.body), outer
+        return ir.Loop(loop.var, loop.trips, body, until=loop.until)
 
     def _is_few(self, nest: Nest) -> ex.Expr:
         """Whether the host, from the arguments' sizes alone, finds too few iterations of heavy work."""

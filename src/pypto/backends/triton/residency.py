@@ -110,13 +110,10 @@ class Residency:
             for axis, at in enumerate(access.index):
                 if at.atom in stage.bound:
                     self._join((stage, at.atom), (access.buffer, axis))
-        if isinstance(head := stage.value, terms.RoutineResult):
+        if isinstance(head := stage.value, terms.MatmulResult):
             ranges = [list(operand.ranges) for operand in head.operands]
-            if isinstance(head, terms.MatmulResult):
-                self._join((stage, ranges[0].pop()), (stage, ranges[1].pop(-2)))
-            places = (
-                [head.position] if len(ranges) == 1 else [head.position[:-1], (*head.position[:-2], head.position[-1])]
-            )
+            self._join((stage, ranges[0].pop()), (stage, ranges[1].pop(-2)))
+            places = head.position[:-1], (*head.position[:-2], head.position[-1])
             for variables, position in zip(ranges, places, strict=True):
                 for var, at in (pair for pair in zip(variables, position, strict=True) if pair[1].atom):
                     self._join((stage, var), (stage, at.atom))

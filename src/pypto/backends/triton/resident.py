@@ -12,7 +12,7 @@ from pypto.backends.triton.blocks import Accumulation, digits, gathered, reduced
 from pypto.backends.triton.code import TlCell, TlValue
 from pypto.backends.triton.device import Gpu
 from pypto.backends.triton.elements import Binding, Elements, all_of, masked
-from pypto.backends.triton.matmul import multiply, operand_block
+from pypto.backends.triton.matmul import multiply
 from pypto.backends.triton.residency import MAX_ELEMENTS, Dimension, Residency, Role, require
 from pypto.backends.triton.tiling import least_depth
 from pypto.ir import nodes as ir
@@ -265,21 +265,19 @@ class ResidentWriter:
             require(not is_transposed or self._code.shape == (columns, rows))
             self._locals[target.buffer] = value.transposed() if is_transposed else value
 
-    def _position(self, head: terms.RoutineResult, bindings: dict[Var, Binding]) -> list[Binding]:
+    def _position(self, head: terms.MatmulResult, bindings: dict[Var, Binding]) -> list[Binding]:
         first = Binding(self._code.constant(0))
         return [bindings[at.atom] if isinstance(at.atom, Var) else first for at in head.position]
 
     def _value(self, elements: ResidentElements, stage: Stage, bindings: dict[Var, Binding]) -> TlValue:
         head, (rows, columns) = stage.value, self._code.shape
-        if not isinstance(head, terms.RoutineResult):
+        if not isinstance(head, terms.MatmulResult):
             return (elements if bindings is elements.bindings else elements.bound(bindings)).value(head)
         position = self._position(head, bindings)
         empty = all_of(x.active for var, x in bindings.items() if var.high == 0)
         if empty:  # an axis of one position may have none, and then nothing may be read
             position[-1] = position[-1]._replace(active=all_of([position[-1].active, empty]))
             position[-2] = position[-2]._replace(active=all_of([position[-2].active, empty]))
-        if not isinstance(head, terms.MatmulResult):
-            return operand_block(elements, head.operands[0], position, None)
         shapes = [each.value.shape or (1, 1) for each in position]
         require(shapes == [*[(1, 1)] * (len(shapes) - 2), (rows, 1), (1, columns)])
         depth = self.residency.of(stage, list(head.operands[0].ranges)[-1])

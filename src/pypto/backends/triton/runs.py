@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from pypto.backends.triton.device import Gpu
 from pypto.backends.triton.residency import NotResidentError, Residency, require
+from pypto.backends.triton.segments import Segments
+from pypto.backends.triton.tiling import Tiling
 from pypto.ir import nodes as ir
 from pypto.schedule.nodes import Group, Opaque, Schedule, buffers_of
 
@@ -35,6 +37,7 @@ class Runs:
 
     def __init__(self, schedule: Schedule, gpu: Gpu, dry_run: Callable[[ResidentRun], None]) -> None:
         self._schedule, self._gpu, self._dry_run, self._uses = schedule, gpu, dry_run, _states(schedule.program.body)
+        self._outermost = set(schedule.program.body)
 
     def replace(self, block: ir.Block, loop: ir.Loop | None = None) -> None:
         result: ir.Block = []
@@ -59,6 +62,8 @@ class Runs:
                     self.replace(arm, node if isinstance(node, ir.Loop) else loop)
 
     def _is_plain(self, node: ir.Node) -> bool:
+        if node in self._outermost and isinstance(node, Group):
+            return not Segments.of(Tiling(node, self._gpu), self._schedule)
         return not any(x in self._schedule.nests or not _can_be_resident(x) for x in ir.walk([node]))
 
     def _run(self, nodes: ir.Block, loop: ir.Loop | None, iterations: int | None) -> ResidentRun | None:

@@ -1,6 +1,8 @@
-"""Two passes for rows that are too long for one block: sorts are merged from chunks, and scans are not stored."""
+"""Passes for rows that are too long for one block: sorts are merged from chunks, and temporaries are not stored."""
 
 from __future__ import annotations
+
+from collections import Counter
 
 from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
@@ -9,7 +11,7 @@ from pypto.ir.dtype import BOOL, INT32, DataType
 from pypto.ir.expr import ZERO, Expr, Var, as_exprs
 from pypto.ir.extents import largest
 from pypto.schedule import terms
-from pypto.schedule.nodes import Axis, Column, Group, Schedule, Stage
+from pypto.schedule.nodes import Axis, Column, Group, Schedule, Stage, buffers_of
 from pypto.schedule.overlap import same_element
 from pypto.schedule.target import Target
 from pypto.schedule.terms import Access, Apply, Indirect, Term
@@ -83,6 +85,15 @@ class _Merge:
             further = Apply(INT32, "add", (found, terms.Constant(INT32, step)))
             found = Apply(INT32, "where", (terms.Masked(BOOL, precedes, (self._kept - 1 - place,)), further, found))
         return terms.Select(INT32, -ex.truth(distance), terms.IndexValue(INT32, own_rank), found)
+
+
+def hold_single_rows(schedule: Schedule, _: Target) -> None:
+    """Gives a group of one row its own temporaries as row buffers, as `fuse` does for a group of many."""
+    users = Counter(buffer for node in ir.walk(schedule.program.body) for buffer in set(buffers_of(node)))
+    for group in (group for group in schedule.groups if not group.rows):
+        for buffer in dict.fromkeys(stage.target.buffer for stage in group.stages):
+            if buffer in schedule.temporaries and users[buffer] == 1 and ex.product(buffer.shape[:-1]) == ex.ONE:
+                group.row_buffers.append(buffer)
 
 
 def forward_scans(schedule: Schedule, _: Target) -> None:

@@ -16,6 +16,7 @@ from pypto.schedule import terms
 from pypto.schedule.nodes import Group, Stage, Sweep
 
 ELEMENTS = 4096  # in a block, so that its values stay in registers
+TRANSPOSED_ROWS = 32  # of a block whose neighbours in memory lie down its rows
 FEW_BLOCKS = 64  # leave much of a GPU idle
 STREAMED_ELEMENTS = 1024  # where nothing is gained by holding more, and more blocks fill the GPU better
 
@@ -34,6 +35,16 @@ def is_sequential(stage: Stage) -> bool:
     return (stage.columns_may_collide and not stage.is_scatter) or stage.target.buffer.is_packed
 
 
+def _has_transposed_access(group: Group) -> bool:
+    """Whether the group steps through some memory by single elements down its rows, and by more along them."""
+    return bool(group.rows) and any(
+        access.address.slope(group.rows[-1].var) == 1
+        and stage.column.var in access.address.vars
+        and access.address.slope(stage.column.var) != 1
+        for stage, access, _ in group.accesses()
+    )
+
+
 class Tiling:
     def __init__(self, group: Group, gpu: Gpu) -> None:
         self.group, self._gpu, head = group, gpu, group.head
@@ -43,22 +54,23 @@ class Tiling:
         self.splits_columns = group.columns_are_independent or self.scatters
         widest = power_of_two(max(stage.column.limit for stage in group.stages))
         self.depth, self.stages = 0, 1
-        if head:
+        if isinstance(head, terms.MatmulResult):
             self.rows, self.columns = self._sides_for(head)
         else:
             is_folded = any(isinstance(term, terms.Fold) for stage in group.stages for term in stage.terms)
             elements = 256 if is_folded else STREAMED_ELEMENTS if self.splits_columns else ELEMENTS
-            self.columns = min(widest, elements)
-            self.rows = min(power_of_two(math.prod(x.limit for x in group.rows)), max(STREAMED_ELEMENTS // widest, 1))
-            self.rows = 1 if self.is_ordered or (is_folded and widest >= elements) else self.rows
+            tallest = 1 if self.is_ordered else power_of_two(math.prod(x.limit for x in group.rows))
+            least = min(TRANSPOSED_ROWS, tallest, elements) if _has_transposed_access(group) else 1
+            self.columns = min(widest, elements // least)
+            self.rows = min(tallest, max(1 if is_folded and widest >= elements else STREAMED_ELEMENTS // widest, least))
 
     @property
     def warps(self) -> int:
         return 8 if self.rows * self.columns >= (8192 if self.group.head else 4096) else 4
 
-    def _sides_for(self, head: terms.RoutineResult) -> tuple[int, int]:
-        dtype, is_matmul = head.operands[0].term.dtype, isinstance(head, terms.MatmulResult)
-        side = max((128 if is_matmul and dtype.bytes < 4 else 64) // self._gpu.shrinkage, 16)
+    def _sides_for(self, head: terms.MatmulResult) -> tuple[int, int]:
+        dtype = head.operands[0].term.dtype
+        side = max((128 if dtype.bytes < 4 else 64) // self._gpu.shrinkage, 16)
         rows, columns = (max(power_of_two(extent.high), 16) for extent in head.extents[-2:])
         if not self.group.columns_are_independent:
             rows = max(min(rows, side, side * side // columns), 16)
@@ -69,13 +81,10 @@ class Tiling:
             blocks = math.prod(extent.high for extent in head.extents) // (rows * columns)
             if blocks < FEW_BLOCKS:
                 rows, columns = min(rows, 64), min(columns, 64)
-        if isinstance(head, terms.MatmulResult):
-            most = (
-                1 if dtype is FP64 else 16 if dtype is FP32 else (256 if rows + columns <= 64 else 128) // dtype.bytes
-            )
-            depth = max(min(power_of_two(head.max_depth), most // self._gpu.shrinkage), least_depth(dtype))
-            self.depth = min(depth, most)
-            self.stages = min(self._gpu.shared_bytes // ((rows + columns) * self.depth * dtype.bytes), 4)
+        most = 1 if dtype is FP64 else 16 if dtype is FP32 else (256 if rows + columns <= 64 else 128) // dtype.bytes
+        depth = max(min(power_of_two(head.max_depth), most // self._gpu.shrinkage), least_depth(dtype))
+        self.depth = min(depth, most)
+        self.stages = min(self._gpu.shared_bytes // ((rows + columns) * self.depth * dtype.bytes), 4)
         return rows, columns
 
     def columns_of(self, sweep: Sweep) -> int:
