@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES
 from pypto.ir.expr import ONE, Var
@@ -19,6 +20,7 @@ _REPEATEDLY = ("once", "again")  # two made-up readers, which mark a tile as rea
 _BY_ROWS, _EITHER_WAY = "rows", "rows or columns"  # readers that are matmuls, by the layout that they accept
 _WHOLE = (ir.Reduce, ir.Scan, ir.Sort, ir.Matmul)
 _LARGE = 1 << 18  # elements
+_CODEBOOK = 256  # entries, at most
 _SPARSE = 16  # a gather that takes one element in so many
 _MAX_SHARERS = 8  # matmuls that each unpack the same weights again, as one for each nibble of a word
 _MAX_INPUTS = 24  # tiles in memory that one expression reads
@@ -100,12 +102,16 @@ def is_unpacked(tile: ir.Tile) -> bool:
     """Whether `tile` is large and expands from less memory, as dequantised weights do. It is then recomputed."""
     seen, work, size = {tile}, [tile], 0
     while work and len(seen) < _MAX_INPUTS * 4:
-        if isinstance(each := work.pop(), _WHOLE) or isinstance(each, ir.Load):
+        if isinstance(each := work.pop(), _WHOLE) or (isinstance(each, ir.Load) and not _reads_codebook(each)):
             size += each.elements * each.dtype.bits
         else:
             work += (fresh := [x for x in operands(each) if x not in seen])
             seen.update(fresh)
     return not work and tile.elements >= _LARGE and size < tile.elements * tile.dtype.bits
+
+
+def _reads_codebook(load: ir.Load) -> bool:
+    return bool(load.lookups) and ex.product(load.ref.shape).high <= _CODEBOOK
 
 
 def _has_few_pieces(concat: ir.Concat) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,7 +69,7 @@ class FrozenGraph:
                 known[node] = None
                 if any(each in constant for each in node.all_input_nodes):
                     constant[node] = None
-        rest = _needed([node for node in nodes if node not in constant], constant)
+        rest = _needed([node for node in nodes if node not in known], known, constant)
         kept = [node for node in constant if node not in rest and any(user in rest for user in node.users)]
         self._fold = self._extracted([*known][: len(self._places)], [*known][len(self._places) :], kept)
         self._fold.graph.eliminate_dead_code()
@@ -128,11 +128,11 @@ def _can_fold(node: Node) -> bool:
     return is_pure and torch.Tag.nondeterministic_seeded not in op.tags and is_small
 
 
-def _needed(nodes: Sequence[Node], constant: dict[Node, None]) -> set[Node]:
-    """Returns `nodes` and the views of constants that they use, which are free, so that only bases are kept."""
+def _needed(nodes: Sequence[Node], known: Collection[Node], constant: Collection[Node]) -> set[Node]:
+    """Returns `nodes` and the known nodes that they use but that are not kept: ranges, and views, which are free."""
     found, work = {x for x in nodes if x.op != "placeholder"}, list(nodes)
     while work:
-        views = [x for x in work.pop().all_input_nodes if x in constant and _is_view(x) and x not in found]
-        found.update(views)
-        work += views
+        used = (x for x in work.pop().all_input_nodes if x in known and x not in found)
+        found.update(made := [x for x in used if x not in constant or _is_view(x)])
+        work += made
     return found

@@ -20,6 +20,7 @@ from pypto.backends.cpu.llvm.values import Cell, Pointer, Value, iota
 from pypto.backends.cpu.matmul.prefetch import LINE
 from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.runtime import sort
+from pypto.backends.cpu.runtime.threads import COLUMN_STEP
 from pypto.backends.maths import combine
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
 from pypto.ir.expr import HIGHEST, LOWEST, Expr, Var
@@ -30,6 +31,7 @@ from pypto.schedule.terms import Access, Indirect
 
 MIN_FETCHED_COLUMNS = 64
 FETCHED_BYTES = 4096  # how far ahead
+STENCIL_BYTES = 24 << 10  # of L1
 
 
 class Outlined(NamedTuple):
@@ -48,7 +50,7 @@ def outline(module: Module, group: Group) -> Outlined:
     frame.values = dict.fromkeys(group.at_start, f.i64(0))
     offsets, spare, _ = row_scratch(group)
     frame.buffers = {buffer: scratch + frame.size(offset) for buffer, offset in offsets.items()}
-    with _rows(frame, group, first_row, end_row) as number:
+    with _bands(f, group, first_column, end_column) as span, _rows(frame, group, first_row, end_row) as number:
         by_cost = sorted(group.sweeps, key=lambda sweep: -sum(stage.cost * stage.column.limit for stage in sweep))
         fetching = [sweep for sweep in by_cost if sweep[0].column == by_cost[0][0].column]
         for sweep in group.sweeps:
@@ -56,7 +58,6 @@ def outline(module: Module, group: Group) -> Outlined:
             frame.computed = lambda var, row=row: row.value(var.term).convert(INT64)
             if head := group.head:
                 row.strip = (strip + (number - first_row) * strip_stride).at(-first_column, head.dtype)
-            span = (first_column, end_column) if group.columns_are_independent else None
             ahead = _next_rows(frame, group, sweep, end_row - first_row) if sweep in fetching else []
             ahead = ahead and ahead[fetching.index(sweep) :: len(fetching)]  # so that memory is busy in each sweep
             SweepWriter(row, sweep, span, ahead).write(scratch + frame.size(spare))
@@ -85,6 +86,22 @@ def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> l
         distance = strip_rows if group.head else -(-FETCHED_BYTES // (column.limit * dtype.bytes))
         rows.append((frame.pointer(buffer, start * dtype.bytes).at(distance * stride, dtype), dtype))
     return rows
+
+
+@contextlib.contextmanager
+def _bands(f: NativeFunction, group: Group, first: Value, end: Value) -> Iterator[tuple[Value, Value] | None]:
+    """Emits a loop over bands of columns, if a row reads too much for the next to find it in L1, as a stencil may."""
+    column = group.sweeps[0][0].column
+    reads = [x for stage in group.stages for x in stage.reads if column.var in x.vars]
+    width = max(STENCIL_BYTES // max(sum(x.dtype.bytes for x in reads), 1) // COLUMN_STEP, 1) * COLUMN_STEP
+    is_stencil = len(reads) >= 4 * len({x.buffer for x in reads}) and width < column.limit
+    if not group.columns_are_independent:
+        yield None
+    elif not (is_stencil and group.rows and group.rows_are_independent and not group.head):
+        yield first, end
+    else:
+        with f.loop(first, end, width) as left:
+            yield left, (left + width).min(end)
 
 
 @contextlib.contextmanager
