@@ -107,11 +107,6 @@ FAULTS = {
         ("within(index, tile.source.valid)", "within(index, as_exprs(tile.source.shape))"),
         ("if fits == ONE or self._target.masks_operands:", "if True:"),
     ],
-    ("passes/simplify.py", "slabs"): [
-        ('store.mode == "set" and ', ""),
-        (" or not (self.on_zeros or value.is_full)", ""),
-        ("if store.index == index else None", "if index else None"),
-    ],
     ("schedule/nests.py", "sweep"): [
         ("if table := self._written_table(ir.walk([nest.inspector])):", "if table := None:"),
         (" and not self._schedule.independence[inner.var].dependence", ""),

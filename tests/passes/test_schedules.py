@@ -12,7 +12,6 @@ from pypto.ir import aliasing
 from pypto.ir import nodes as ir
 from pypto.passes.causes import Ordering
 from pypto.schedule.nodes import Group, Pack, Touch, work_of
-from pypto.schedule.terms import Constant
 
 Rows = Tensor[[DYNAMIC, STATIC]]
 
@@ -209,17 +208,6 @@ def test_a_gather_through_a_full_size_view_copies_nothing():
             out[i:, :] = pypto.index_select(whole, 0, rows[i : i + 8])
 
     assert scratch(scheduled(kernel, torch.randn(64, 64, 128), torch.arange(64), torch.empty(64, 128))) == 0
-
-
-def test_a_local_that_is_filled_by_slabs_is_not_zeroed_first():
-    def kernel(x: Rows, out: Tensor):
-        pages = pypto.tensor([64, 128], DT_FP32)
-        for page in range(4):
-            pages[page * 16 :, :] = x[page * 32 : page * 32 + 16, :]
-        out[:] = pypto.sum(pages, 0)
-
-    groups = found(Group, scheduled(kernel, torch.randn(256, 128), torch.empty(128)))
-    assert not any(isinstance(stage.value, Constant) for group in groups for stage in group.stages)
 
 
 def test_column_statistics_read_their_input_once_and_in_order():

@@ -11,12 +11,12 @@ import itertools
 import math
 from collections import ChainMap
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP32, HALVES, SMALL_INTEGERS
 from pypto.ir.expr import ONE, ZERO, Var, as_exprs
-from pypto.ir.extents import is_dynamic, shape_of
+from pypto.ir.extents import shape_of
 from pypto.ir.traverse import Substitution, buffer_read, defined_variable, operands, variables, written_in
 from pypto.passes.registers import known_reads
 
@@ -36,32 +36,6 @@ class Level:
     computed: dict[tuple[object, ...], Any] = field(default_factory=dict)
 
 
-class SlabStores(NamedTuple):
-    """The stores that have filled a local side by side from its origin, as with attention's pages: a `Concat`."""
-
-    on_zeros: bool  # so that a slab's padding is zero in the local too
-    axis: int = 0
-    pieces: tuple[ir.Tile, ...] = ()
-    length: int = 0
-
-    def extended(self, store: ir.Store) -> SlabStores | None:
-        """Returns these slabs and the value of `store`, or None unless that is the next one."""
-        buffer, value = store.ref.buffer, store.value
-        is_plain = store.mode == "set" and store.ref == buffer.ref and not buffer.is_external and buffer.is_static
-        is_plain &= not is_dynamic(value.shape)
-        if not is_plain or len(value.shape) != len(buffer.shape) or not (self.on_zeros or value.is_full):
-            return None
-        partial = [axis for axis, extent in enumerate(as_exprs(value.shape)) if extent != buffer.shape[axis]]
-        if len(partial) != 1 or (self.pieces and partial != [self.axis]):
-            return None
-        index = tuple(at + self.length * (axis in partial) for axis, at in enumerate(ir.axes(value.shape)))
-        length = self.length + value.shape[partial[0]]
-        return SlabStores(self.on_zeros, partial[0], (*self.pieces, value), length) if store.index == index else None
-
-    def fills(self, buffer: ir.Buffer) -> bool:
-        return self.length == buffer.shape[self.axis].const
-
-
 @dataclass(frozen=True)
 class Version:
     """The contents of some memory between two writes, and the tile that it is known to hold."""
@@ -69,7 +43,6 @@ class Version:
     number: int
     depth: int
     tile: ir.Tile | None = None
-    slabs: SlabStores | None = None
 
 
 class Simplifier:
@@ -116,27 +89,12 @@ class Simplifier:
                 self._append(node)
             case ir.Store() if _replaces_all(node):
                 self._append(ir.Move(node.ref.buffer, node.value, loc=node.loc))
-            case ir.Store():
-                self._store(node)
             case ir.Move() if self._version(node.buffer).tile is node.value:
                 pass
             case _:
                 if var := defined_variable(node):
                     self._depths[var] = depth
                 self._append(self._with_sizes(node))
-
-    def _store(self, store: ir.Store) -> None:
-        """Appends `store`. If it completes a local's slabs, a `Move` of their concat follows and makes them dead."""
-        buffer, before = store.ref.buffer, self._version(store.ref.buffer)
-        slabs = (before.slabs or SlabStores(on_zeros=_is_zero_fill(before.tile))).extended(store)
-        self._append(store)
-        if slabs and slabs.fills(buffer):
-            shape, loc = shape_of(buffer.shape), store.loc
-            whole = (ir.Remap(x.dtype, x.shape, as_exprs(x.shape), x, ir.axes(x.shape), loc=loc) for x in slabs.pieces)
-            joined = ir.Concat(buffer.dtype, shape, buffer.shape, tuple(map(self._tile, whole)), slabs.axis, loc=loc)
-            self._append(ir.Move(buffer, self._tile(joined), loc=loc))
-        elif slabs:
-            self._versions[buffer] = dataclasses.replace(self._versions[buffer], slabs=slabs)
 
     def _check(self, check: ir.Check) -> None:
         """Appends `check`, unless it is sure to hold or has been made already."""
