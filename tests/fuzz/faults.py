@@ -6,6 +6,7 @@ Each file is given with the motifs of `near_misses.py` that exercise it, or with
 
 SCHEDULES = "tests/passes/test_schedules.py::"
 OPERANDS = "tests/backends/test_computed_operands.py"  # unrollings change the code, and not the schedule
+LAYOUTS, KEYS = "tests/passes/test_layouts.py", "tests/passes/test_visible_keys.py"
 STRIDES = "tests/frontend/test_strides.py"  # the fuzzer's arguments have two axes, and overlap in few ways
 
 FAULTS = {
@@ -21,6 +22,14 @@ FAULTS = {
         (" and prove_independence([loop], aliases)[loop.var] == Independence()", ""),
         ("ex.minimum(self._limit(extent), covered)", "covered"),
         ("else at % self._step for", "else at for"),
+    ],
+    ("passes/layouts.py", "viewed"): [
+        ("at + before for at, (before, _)", "at for at, (before, _)", LAYOUTS),
+        ("order.index(node.axis)", "node.axis", LAYOUTS),
+    ],
+    ("passes/visible_keys.py", "chain"): [
+        ('self._apply("gt", end, 0)', 'self._apply("gt", end, -1)', KEYS),
+        ("*(x.b for x in products)]", "]", KEYS),
     ],
     ("passes/retile.py", "merging tiling"): [
         ("return axis == node.axis", "return False"),

@@ -18,6 +18,7 @@ from pypto.ir.bounds import unproved, within
 from pypto.ir.dtype import FP32
 from pypto.ir.expr import ZERO, Var, as_exprs
 from pypto.ir.extents import nominal
+from pypto.ir.location import NOWHERE
 from pypto.ir.traverse import BlockRewriter, operands, with_operands
 from pypto.passes.dead_code import remove_dead_code
 from pypto.passes.tuning import Tuning
@@ -53,7 +54,8 @@ class _Chooser(BlockRewriter):
         self._moved: set[ir.Tile] = set()  # the tiles that this pass has laid out
         self._depths: dict[ir.Tile, int] = {}  # of the tiles that suit any layout
         self._made: dict[Hashable, ir.Tile] = {}
-        self._nodes: ir.Block = []
+        self._nodes: ir.Block = []  # that take the place of the node at `_loc`
+        self._loc = NOWHERE
         self._margins: dict[ir.Tile, list[Margins]] = defaultdict(list)  # shifted views share one padded copy
         for node in ir.walk(body):
             if _is_view(node) and isinstance(node, ir.Remap) and (margins := _margins(node.index, node.source)):
@@ -199,7 +201,8 @@ class _Chooser(BlockRewriter):
             image, index = self._padded(image, index, margins, len(image.shape) - 1)
         # Images that share their weights become the rows of one matmul.
         *batch, channels, pixels = node.shape
-        shared = 1 if batch and not any(ir.axis(0, batch[0]) in at.vars for at in taps) else 0
+        is_shared = batch and not any(ir.axis(0, batch[0]) in at.vars for at in taps)
+        shared = 1 if is_shared and (isinstance(pixels, int) or batch[0] == 1) else 0
         kept, images, depth = tuple(batch[shared:]), math.prod(batch[:shared]), b.shape[-2]
         *at, row, step = ir.axes(a_shape := (*kept, images * pixels, depth))
         which, pixel = (row // pixels, row % pixels) if images != 1 else (ZERO, row)
