@@ -76,15 +76,16 @@ def check(seed, with_compile=False):
             results.append(x := layer(x))
         return results[kept], x.flatten(1) if seed % 2 else x
 
-    def kernel(
-        x: pypto.Tensor[[pypto.DYNAMIC if seed % 3 == 0 else pypto.STATIC, ...]],
-    ) -> tuple[pypto.Tensor, pypto.Tensor]:
+    dynamic = [[], [], [0], [0, 2], [0, *range(2, start.dim())]][seed % 5]
+    shape = [pypto.DYNAMIC if axis in dynamic else pypto.STATIC for axis in range(start.dim())]
+
+    def kernel(x: pypto.Tensor(shape)) -> tuple[pypto.Tensor, pypto.Tensor]:
         return network(x)
 
     torch.compiler.reset()
     ours = pypto.jit(kernel)
     if with_compile:
-        ours = torch.compile(network, backend="openpto", dynamic=seed % 3 == 0, options={"freeze": seed % 5 < 3})
+        ours = torch.compile(network, backend="openpto", dynamic=bool(dynamic), options={"freeze": seed % 3 > 0})
     with torch.no_grad():
         torch.testing.assert_close(ours(start), network(start), rtol=0, atol=0)
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import pypto
-from pypto import Tensor
+from pypto import DYNAMIC, STATIC, Tensor
 from pypto.schedule import terms
 from pypto.schedule.nodes import Group
 from tests.fuzz import networks
@@ -17,7 +17,7 @@ def heads(result, kind):
     return [group for group in found(Group, result) if isinstance(group.head, kind)]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_networks_agree_with_torch(seed):
     networks.check(seed)
 
@@ -37,6 +37,21 @@ def test_a_network_is_transposed_once_and_stores_only_what_convolutions_read():
     assert [type(each.head.operands[0]) for each in (first, last)] == [terms.GatheredInput, terms.RoutineInput]
     assert all(group.head.shape[-2:] == (240, 32) and len([*group.stages]) > 1 for group in (first, last))
     assert sorted(group.head.shape for group in heads(result, terms.TransposeResult)) == [(1, 9, 32), (2, 32, 120)]
+
+
+def test_images_of_any_size_need_no_copy_of_their_windows():
+    first, second = whole(16, 5, 3, 3), whole(24, 16, 3, 2)
+
+    def network(x):
+        return F.conv2d(F.max_pool2d(F.conv2d(x, first, padding=1), 3, 1, 1), second, stride=2)
+
+    def kernel(x: Tensor[[DYNAMIC, STATIC, DYNAMIC, DYNAMIC]]) -> Tensor:
+        return network(x)
+
+    matmuls, compiled = heads(scheduled(kernel, whole(2, 5, 9, 8)), terms.MatmulResult), pypto.jit(kernel)
+    assert [type(group.head.operands[0]) for group in matmuls] == [terms.GatheredInput] * 2
+    for batch, *sides in (2, 9, 8), (1, 3, 2), (3, 4, 31), (0, 5, 5):
+        assert torch.equal(compiled(x := whole(batch, 5, *sides)), network(x))
 
 
 def test_a_linear_layer_on_a_batch_takes_its_activation():

@@ -218,15 +218,17 @@ class Remap(Tile):
         return math.prod(old) == math.prod(self.shape) and self.index == reshaped(old, self.shape)
 
     @property
+    def is_inside(self) -> bool:
+        """Whether the remap reads only inside its source by its nature. Proofs cannot show that `b * S + s < B * S`."""
+        return self.is_full and self.source.is_full and self.is_reshape
+
+    @property
     def splits_rows(self) -> bool:
         """Whether the remap is a reshape that keeps the last axis, and has more long axes ahead of it."""
         (*old, width), (*new, own_width), at = self.source.shape, self.shape, axes(self.shape)
         is_alike = (width, math.prod(old), self.index[-1]) == (own_width, math.prod(new), at[-1])
         is_split = self.is_full and self.source.is_full and len(new) - new.count(1) > len(old) - old.count(1)
-        if not (is_alike and is_split and flatten(self.index[:-1], old) == flatten(at[:-1], new)):
-            return False
-        pairs = zip(self.index, as_exprs(self.source.shape), strict=True)
-        return self.is_reshape or all(x.low >= 0 and proves_at_most(x + 1, size) for x, size in pairs)
+        return is_alike and is_split and self.is_inside and flatten(self.index[:-1], old) == flatten(at[:-1], new)
 
     @property
     def margins(self) -> tuple[int, ...] | None:
@@ -245,6 +247,12 @@ class Remap(Tile):
         """Whether the remap equals its source, with valid extents that are no larger."""
         is_in_place = (self.shape, self.index) == (self.source.shape, axes(self.shape))
         return is_in_place and all(map(proves_at_most, self.valid, self.source.valid))
+
+
+class InsideRemap(Remap):
+    """A remap that a pass has composed of others which read only inside their sources. It is never saved."""
+
+    is_inside = True
 
 
 @dataclass(eq=False)

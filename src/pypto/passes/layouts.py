@@ -7,6 +7,7 @@ and so is the next convolution, so a network is transposed only at its end. A ma
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import math
 from collections import Counter, defaultdict
@@ -16,7 +17,7 @@ from typing import NamedTuple, TypeVar
 from pypto.ir import nodes as ir
 from pypto.ir.bounds import unproved, within
 from pypto.ir.dtype import FP32
-from pypto.ir.expr import ZERO, Var, as_exprs
+from pypto.ir.expr import ZERO, Var, as_exprs, proves_nonneg
 from pypto.ir.extents import nominal
 from pypto.ir.location import NOWHERE
 from pypto.ir.traverse import BlockRewriter, operands, with_operands
@@ -58,7 +59,7 @@ class _Chooser(BlockRewriter):
         self._loc = NOWHERE
         self._margins: dict[ir.Tile, list[Margins]] = defaultdict(list)  # shifted views share one padded copy
         for node in ir.walk(body):
-            if _is_view(node) and isinstance(node, ir.Remap) and (margins := _margins(node.index, node.source)):
+            if _is_view(node) and isinstance(node, ir.Remap) and not node.is_inside and (margins := _margins(node)):
                 self._margins[node.source].append(margins)
 
     def rewrite(self, original: ir.Node) -> ir.Block:
@@ -88,11 +89,13 @@ class _Chooser(BlockRewriter):
             self._nodes.append(tile)
         return tile
 
-    def _remap(self, source: ir.Tile, shape: ir.Shape, index: ir.Index) -> ir.Tile:
+    def _remap(
+        self, source: ir.Tile, shape: ir.Shape, index: ir.Index, kind: type[ir.Remap] = ir.InsideRemap
+    ) -> ir.Tile:
         if (shape, index) == (source.shape, ir.axes(shape)):
             return source
         types = source.dtype, shape, as_exprs(shape)
-        return self._once((source, shape, index), lambda: ir.Remap(*types, source, index, (), True, loc=self._loc))
+        return self._once((source, shape, index), lambda: kind(*types, source, index, loc=self._loc))
 
     def _reshaped(self, tile: ir.Tile, shape: ir.Shape) -> ir.Tile:
         return self._remap(tile, shape, ir.reshaped(tile.shape, shape))
@@ -135,9 +138,9 @@ class _Chooser(BlockRewriter):
 
     def _view(self, node: ir.Remap, margins: Sequence[Margins]) -> ir.Tile:
         source, index = node.source, node.index
-        if not _stays_inside(index, source):
+        if not node.is_inside and unproved(within(index, source.valid)):
             axis = self._view_of(source).axis
-            if axis is None or axis == len(source.shape) - 1 or not _margins(index, source):
+            if axis is None or axis == len(source.shape) - 1 or not _margins(node):
                 return node
             source, index = self._padded(source, index, _widest(margins), axis)
         inner = self._view_of(source)
@@ -157,7 +160,7 @@ class _Chooser(BlockRewriter):
         moved = tile if axis == len(tile.shape) - 1 else self._with_last(tile, axis)
         shape = tuple(size + sum(pair) for size, pair in zip(moved.shape, _moved_last(margins, axis), strict=True))
         inside = tuple(at - pair[0] for at, pair in zip(ir.axes(shape), _moved_last(margins, axis), strict=True))
-        padded = self._remap(moved, shape, inside)
+        padded = self._remap(moved, shape, inside, ir.Remap)
         shifted = tuple(at + before for at, (before, _) in zip(index, margins, strict=True))
         self._moved.add(padded)
         return padded if moved is tile else self._in_own_order(padded, axis), shifted
@@ -187,7 +190,13 @@ class _Chooser(BlockRewriter):
         if node.b.dtype is not FP32 or not (node.a.is_full and node.b.is_full) or nominal(node.shape[-2]) < MIN_COLUMNS:
             return None
         (weights, taps, _), b, (image, index, axis) = self._view_of(node.a), node.b, self._view_of(node.b)
-        if isinstance(image, ir.Remap) and _is_view(image) and image not in self._moved:  # it reads outside its source
+        margins = None
+        if (
+            isinstance(image, ir.Remap)
+            and image not in self._moved
+            and _is_view(image)
+            and (margins := _margins(image))
+        ):
             index, image = _composed(image.index, image.shape, index), image.source
         *_, k, n = (ir.axis(*each) for each in enumerate(b.shape))
         has_windows = any({k, n} <= at.vars for at in index)
@@ -195,14 +204,11 @@ class _Chooser(BlockRewriter):
         is_separable = all(len(atom.vars & {*_long_axes(b)}) <= 1 for at in index for atom, _ in at.terms)
         if not (has_windows or has_pixels) or not is_separable or weights in self._moved:
             return None
-        if not _stays_inside(index, image):
-            if not (margins := _margins(index, image)):
-                return None
+        if margins:
             image, index = self._padded(image, index, margins, len(image.shape) - 1)
         # Images that share their weights become the rows of one matmul.
         *batch, channels, pixels = node.shape
-        is_shared = batch and not any(ir.axis(0, batch[0]) in at.vars for at in taps)
-        shared = 1 if is_shared and (isinstance(pixels, int) or batch[0] == 1) else 0
+        shared = 1 if batch and not any(ir.axis(0, batch[0]) in at.vars for at in taps) else 0
         kept, images, depth = tuple(batch[shared:]), math.prod(batch[:shared]), b.shape[-2]
         *at, row, step = ir.axes(a_shape := (*kept, images * pixels, depth))
         which, pixel = (row // pixels, row % pixels) if images != 1 else (ZERO, row)
@@ -262,20 +268,18 @@ def _axis_through(view: ir.Remap, axis: int | None) -> int | None:
     return None
 
 
-def _stays_inside(index: ir.Index, source: ir.Tile) -> bool:
-    return not unproved(within(index, source.valid))
-
-
-def _margins(index: ir.Index, source: ir.Tile) -> Margins | None:
-    """Returns how far `index` reaches outside `source`. None if that is unknown, or much more than its own size."""
+def _margins(view: ir.Remap) -> Margins | None:
+    """Returns how far `view` reaches outside its source. None if that is unknown, or more than the source's size."""
     margins = []
-    for at, extent in zip(index, source.shape, strict=True):
-        if not unproved(within((at,), as_exprs([extent]))):
-            margins.append((0, 0))
-        elif isinstance(extent, int) and max(-at.low, at.high + 1 - extent) <= extent + MIN_COLUMNS:
-            margins.append((max(-at.low, 0), max(at.high + 1 - extent, 0)))
-        else:
+    for at, extent in zip(view.index, view.source.shape, strict=True):
+        widths = range((extent if isinstance(extent, int) else 0) + MIN_COLUMNS + 1)
+        before, after = (
+            bisect.bisect_left(widths, True, key=lambda width, room=room: proves_nonneg(room + width))
+            for room in within((at,), as_exprs([extent]))
+        )
+        if len(widths) in (before, after):
             return None
+        margins.append((before, after))
     return tuple(margins)
 
 

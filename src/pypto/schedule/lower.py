@@ -278,6 +278,7 @@ class Lowering:
         self._terms = {}
         ranges = {Var.below("at", extent): extent for extent in tile.valid}
         at = tuple(var.expr if size > 1 else ZERO for var, size in zip(ranges, tile.shape, strict=True))
+        self._known.update(extent - 1 - var.expr for var, extent in ranges.items())  # even if its range is too wide
         return self._term(tile, at), ranges
 
     def _gathered(self, tile: ir.Tile) -> terms.GatheredInput | None:
@@ -396,7 +397,7 @@ class Lowering:
             case ir.Remap():
                 index = self._index(tile.index, tile.shape, tile.lookups, at)
                 bounds = within(index, tile.source.valid)
-                if _is_dynamic_reshape(tile) and not self._mask(within(at, tile.valid)):
+                if is_dynamic(tile.shape) and tile.is_inside and not self._mask(within(at, tile.valid)):
                     self._known.update(bounds)
                 outer, self._view = self._view, tile.loc if spreads_columns(tile) else self._view
                 source, self._view = self._term(tile.source, index), outer
@@ -419,8 +420,3 @@ def _splits_of_matmuls(body: ir.Block) -> dict[ir.Tile, ir.Tile]:
     """Returns the matmuls whose one reader splits their rows. Each is stored in that shape, to head the same group."""
     uses, views = use_counts(body), (x for x in ir.walk(body) if isinstance(x, ir.Remap))
     return {x.source: x for x in views if isinstance(x.source, ir.Matmul) and uses[x.source] == 1 and x.splits_rows}
-
-
-def _is_dynamic_reshape(view: ir.Remap) -> bool:
-    """Whether `view` stays inside its source, as `b * S + s` stays below `B * S`, which the prover cannot show."""
-    return is_dynamic(view.shape) and view.is_full and view.source.is_full and view.is_reshape

@@ -12,6 +12,7 @@ from pypto.ir import expr as ex
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import DataType
 from pypto.ir.expr import Expr
+from pypto.ir.extents import is_dynamic
 from pypto.ir.nodes import Shape, Tile
 from pypto.language import tiles
 from pypto.language.ops.epilogue import Epilogue, add_bias
@@ -142,14 +143,22 @@ def _correlate(image: Tile, filters: Tile, groups: int, spatial: list[_SpatialAx
     out, valid = _output_extents(image, filters, spatial)
     channels, per_group, depth = filters.shape[0], filters.shape[0] // groups, math.prod(filters.shape[1:])
 
-    # Row (channel, *tap), column (*step) of each group's patch matrix. What lies outside the image reads as zero.
-    shape = (image.shape[0], groups, depth, math.prod(out))
-    batch, group, row, column = ir.axes(shape)
-    channel, *taps = ir.unflatten(row, filters.shape[1:])
-    places = map(_SpatialAxis.source, spatial, ir.unflatten(column, out), taps)
-    index = (batch, group * filters.shape[1] + channel, *places)
-    extents = ex.as_exprs((image.valid[0], groups, depth, valid[0] * math.prod(out[1:])))
-    patches = tiles.remap(image, shape, extents, index, zero_outside=True)
+    def windows(shape: Shape, valid: ir.Index) -> Tile:
+        """Row (channel, *tap), column (*step) of each group's patch matrix. Outside the image it reads as zero."""
+        batch, group, row, *columns = ir.axes(shape)
+        channel, *taps = ir.unflatten(row, filters.shape[1:])
+        places = map(_SpatialAxis.source, spatial, columns if columns[1:] else ir.unflatten(columns[0], out), taps)
+        return tiles.remap(image, shape, valid, (batch, group * filters.shape[1] + channel, *places), zero_outside=True)
+
+    ahead = image.shape[0], groups, depth
+    shape, extents = (
+        (*ahead, math.prod(out)),
+        ex.as_exprs((image.valid[0], groups, depth, valid[0] * math.prod(out[1:]))),
+    )
+    if is_dynamic(out) and image.is_full:  # the passes can bound a step, but not its quotient by a variable
+        patches = tiles.reshape(windows((*ahead, *out), ex.as_exprs((*ahead, *out))), shape)
+    else:
+        patches = windows(shape, extents)
 
     rows = ex.as_exprs((1, groups, ex.minimum(filters.valid[0], per_group), depth))
     product = tiles.matmul(tiles.reshape(filters, (1, groups, per_group, depth), rows), patches)
