@@ -40,18 +40,17 @@ def test_a_network_is_transposed_once_and_stores_only_what_convolutions_read():
 
 
 def test_images_of_any_size_need_no_copy_of_their_windows():
-    first, second = whole(16, 5, 3, 3), whole(24, 16, 3, 2)
+    def network(x, first, second):
+        return F.conv2d(F.max_pool2d(F.conv2d(x, first, padding=1), 3, 1, 1), second, stride=2, padding=1)
 
-    def network(x):
-        return F.conv2d(F.max_pool2d(F.conv2d(x, first, padding=1), 3, 1, 1), second, stride=2)
+    @pypto.jit
+    def kernel(x: Tensor[[DYNAMIC, STATIC, DYNAMIC, DYNAMIC]], first: Tensor, second: Tensor) -> Tensor:
+        return network(x, first, second)
 
-    def kernel(x: Tensor[[DYNAMIC, STATIC, DYNAMIC, DYNAMIC]]) -> Tensor:
-        return network(x)
-
-    matmuls, compiled = heads(scheduled(kernel, whole(2, 5, 9, 8)), terms.MatmulResult), pypto.jit(kernel)
-    assert [type(group.head.operands[0]) for group in matmuls] == [terms.GatheredInput] * 2
-    for batch, *sides in (2, 9, 8), (1, 3, 2), (3, 4, 31), (0, 5, 5):
-        assert torch.equal(compiled(x := whole(batch, 5, *sides)), network(x))
+    weights = whole(16, 5, 3, 3), whole(24, 16, 3, 3)
+    for batch, *sides in (2, 9, 8), (1, 1, 2), (3, 4, 31), (0, 5, 5):
+        assert torch.equal(kernel(x := whole(batch, 5, *sides), *weights), network(x, *weights))
+    assert kernel.explain(whole(2, 5, 9, 8), *weights).count("table of offsets") == 4
 
 
 def test_a_linear_layer_on_a_batch_takes_its_activation():

@@ -19,9 +19,7 @@ Rows = Tensor[[DYNAMIC, STATIC]]
 def scheduled(function, *tensors):
     pypto.frontend.jit(function)(*tensors)
     kernel = pypto.get_last_function().kernel
-    pointers, written = [x.data_ptr() for x in tensors], kernel.signature.written
-    pattern = aliasing.classify(pointers, [x.nbytes for x in tensors], written[: len(tensors)])
-    pattern += aliasing.disjoint(len(written))[len(tensors) :]  # hidden arguments and results
+    pattern = aliasing.classify([x.data_ptr() for x in tensors], [x.nbytes for x in tensors], kernel.signature.written)
     return schedule_for(host(), kernel.program, pattern)
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 from pypto.ir import nodes as ir
 from pypto.ir.bounds import unproved, within
 from pypto.ir.dtype import FP32
-from pypto.ir.expr import ZERO, Var, as_exprs, proves_nonneg
+from pypto.ir.expr import ZERO, Expr, Var, as_exprs, proves_nonneg
 from pypto.ir.extents import nominal
 from pypto.ir.location import NOWHERE
 from pypto.ir.traverse import BlockRewriter, operands, with_operands
@@ -273,14 +273,15 @@ def _margins(view: ir.Remap) -> Margins | None:
     margins = []
     for at, extent in zip(view.index, view.source.shape, strict=True):
         widths = range((extent if isinstance(extent, int) else 0) + MIN_COLUMNS + 1)
-        before, after = (
-            bisect.bisect_left(widths, True, key=lambda width, room=room: proves_nonneg(room + width))
-            for room in within((at,), as_exprs([extent]))
-        )
+        before, after = (_shortfall(room, widths) for room in within((at,), as_exprs([extent])))
         if len(widths) in (before, after):
             return None
         margins.append((before, after))
     return tuple(margins)
+
+
+def _shortfall(room: Expr, widths: range) -> int:
+    return bisect.bisect_left(widths, True, key=lambda width: proves_nonneg(room + width))
 
 
 def _widest(margins: Sequence[Margins]) -> Margins:
