@@ -22,6 +22,7 @@ from pypto.backends.cpu.processor import Processor
 from pypto.backends.cpu.runtime import sort
 from pypto.backends.cpu.runtime.threads import COLUMN_STEP
 from pypto.backends.maths import combine
+from pypto.ir import nodes as ir
 from pypto.ir.dtype import FP64, INT32, INT64, DataType
 from pypto.ir.expr import HIGHEST, LOWEST, Expr, Var
 from pypto.ir.opcodes import identity
@@ -31,6 +32,7 @@ from pypto.schedule.terms import Access, Indirect
 
 MIN_FETCHED_COLUMNS = 64
 FETCHED_BYTES = 4096  # how far ahead
+FAR_BYTES = 512 << 10
 STENCIL_BYTES = 24 << 10  # of L1
 
 
@@ -65,7 +67,7 @@ def outline(module: Module, group: Group) -> Outlined:
 
 
 def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> list[tuple[Pointer, DataType]]:
-    """The rows of arguments to fetch during `sweep`: those of the next strip, or a little further down.
+    """The rows to fetch during `sweep`: those of the next strip, or a little further down.
 
     The hardware prefetches a contiguous stream by itself, but not rows with gaps or other sweeps between them.
     """
@@ -74,7 +76,7 @@ def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> l
         return []
     for stage in group.stages:
         for access in terms.subterms(stage.value, stage.target, into_routines=False):
-            if isinstance(access, Access) and access.buffer.is_external and stage.column == column:
+            if isinstance(access, Access) and _is_far(access.buffer, group) and stage.column == column:
                 along, start = access.address.split(frozenset({column.var}))
                 stride = start.slope(group.rows[-1].var)
                 is_broken = group.head or len(group.sweeps) > 1 or stride != column.limit
@@ -86,6 +88,12 @@ def _next_rows(frame: Frame, group: Group, sweep: Sweep, strip_rows: Value) -> l
         distance = strip_rows if group.head else -(-FETCHED_BYTES // (column.limit * dtype.bytes))
         rows.append((frame.pointer(buffer, start * dtype.bytes).at(distance * stride, dtype), dtype))
     return rows
+
+
+def _is_far(buffer: ir.Buffer, group: Group) -> bool:
+    """Whether `buffer` is unlikely to be in L2."""
+    is_own = buffer in group.unstored or buffer in group.row_buffers
+    return buffer.is_external or (not is_own and buffer.bytes.high >= FAR_BYTES)
 
 
 @contextlib.contextmanager
