@@ -52,6 +52,16 @@ def test_libdevice_with_its_calls_and_local_memory():
     torch.testing.assert_close(out, x.double().sin().float(), rtol=2e-7, atol=0, equal_nan=True)
 
 
+def test_hypot_of_the_greatest_number_is_finite():
+    @pypto.jit
+    def hypot(x: Tensor, out: Tensor):
+        out[:] = pypto.hypot(x, x.flip(0))
+
+    greatest = torch.finfo(torch.float64).max
+    hypot(x := torch.tensor([greatest, 3, 4, -1e200], dtype=torch.float64), out := torch.zeros_like(x))
+    assert out.tolist() == [greatest, 5, 5, greatest]
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_gather_that_is_wider_than_its_source(axis):
     @pypto.jit

@@ -242,7 +242,11 @@ class TlValue(Lanes):
 
     def library(self, name: str, *others: TlValue) -> TlValue:
         first, *rest = (each.filled() for each in (self, *others))
-        return first.derive(f"libdevice.{name}({', '.join(map(str, (first, *rest)))})")
+        result = first.derive(f"libdevice.{name}({', '.join(map(str, (first, *rest)))})")
+        if name == "hypot":  # whose last bit may be off, and take the greatest number to infinity
+            for large, small in itertools.permutations((first.abs(), rest[0].abs())):
+                result = (small < large * 2.0**-27).where(large, result)
+        return result
 
     def where(self, then: TlValue, otherwise: TlValue) -> TlValue:
         return then.derive(f"tl.where({self}, {', '.join(_bare_beside_one_block(then, otherwise))})", self, otherwise)
