@@ -62,6 +62,17 @@ def test_hypot_of_the_greatest_number_is_finite():
     assert out.tolist() == [greatest, 5, 5, greatest]
 
 
+def test_a_transpose_of_two_dynamic_axes():
+    Matrix = Tensor[[pypto.DYNAMIC, pypto.DYNAMIC]]
+
+    @pypto.jit
+    def turn(x: Matrix, out: Matrix):
+        out[:] = x.T
+
+    turn(x := torch.arange(35.0 * 40).view(35, 40), out := torch.zeros(40, 35))
+    assert torch.equal(out, x.T)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_gather_that_is_wider_than_its_source(axis):
     @pypto.jit

@@ -79,7 +79,7 @@ def _is_contiguous(tile: ir.Tile) -> bool:
 
 def is_transpose(tile: ir.Tile, tuning: Tuning) -> bool:
     """Whether the source's last axis becomes the last but one, in a permutation that is worth doing in blocks."""
-    if not 2 <= len(tile.shape) <= 4 or min(tile.shape[-2:]) < tuning.min_transpose:
+    if not tuning.min_transpose or not 2 <= len(tile.shape) <= 4 or min(tile.shape[-2:]) < tuning.min_transpose:
         return False
     axes = ir.axes(tile.shape)
     if isinstance(tile, ir.Load) and tile.ref.buffer.strides[-2:-1] == (ONE,) and tile.ref == tile.ref.buffer.ref:

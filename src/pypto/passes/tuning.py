@@ -39,7 +39,7 @@ class Tuning:
     gemv_columns: int  # a tall matmul with no more columns than this is computed as its transpose
     blocks: BlockSizes  # for `split_rows`
     inline_depth: int  # the longest chain of operations that is evaluated as one expression
-    min_transpose: int  # the least side of a transpose that is done in blocks
+    min_transpose: int | None  # the least side of a transpose that is done in blocks, if any is
     masks_operands: bool  # a matmul reads operands of any layout in place, even where they overhang their buffers
     splits_matmul_rows: bool  # a matmul's epilogue may count its rows along several axes
     stores_by_rows: bool  # a value for each row is stored by the group that reduces the row, and not as vectors later

@@ -2,7 +2,6 @@
 
 from pypto.backends.triton.sweeps import forward_scans, hold_single_rows, split_sorts
 from pypto.backends.triton.turning import reduce_longest_first, turn_reductions, turn_scan_stores
-from pypto.ir.nodes import MAX_EXTENT
 from pypto.passes.coarsen import coarsen_loops
 from pypto.passes.matmul_orientation import transpose_matmuls
 from pypto.passes.peeling import peel_loops
@@ -32,7 +31,7 @@ TARGET = Target(
     # Scores of dynamic size could outgrow any memory. Static ones stay whole, and fill the grid.
     blocks=BlockSizes(256 << 10, 64, 64, 64, cached_depth=0, epilogue_columns=256, cuts_static=False),
     inline_depth=40,
-    min_transpose=MAX_EXTENT,  # never: a block is read down its rows as fast as along them
+    min_transpose=None,  # a block is read down its rows as fast as along them
     masks_operands=True,
     splits_matmul_rows=False,
     stores_by_rows=True,

@@ -77,7 +77,7 @@ class Segments:
                     continue
                 is_same = same_element(stage, access, writer, target, aliases)
                 if is_temporary:
-                    is_safe = number > place and (target.buffer.shape[-1] == ex.ONE if is_per_row else is_same)
+                    is_safe = number > place and (access.address == target.address if is_per_row else is_same)
                 else:
                     is_safe = is_same and (number == place if is_per_row else number <= place)
                 if not is_safe or access is stage.target:
