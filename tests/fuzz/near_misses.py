@@ -78,7 +78,11 @@ class NearMisses(Generator):
         extras = [
             ["carried[:] = carried + 1.0", f"t = t + pypto.view(carried, {shape}, [0, 0])"],
             ["pypto.assemble(t, [0, 0], spare)", f"t = pypto.view(spare, {shape}, [0, 1]) + t"],
-            [f"if table[{i}] % 2:", f"    spare[:] = c[{i} : {i} + {step}, :]", f"d[{usual} :, :] = spare"],
+            [
+                f"if table[{i}] % 2:",
+                f"    spare[:] = c[{i} : {i} + {step}, :]",
+                f"pypto.assemble(spare, [{usual}, 0], d)",
+            ],
             [f"at = at + table[{i}] % 2 + {step}", "pypto.assemble(t, [at, 0], d)"],
             [f"table[{i} + {rng.randint(0, 1)}] = (table[{i}] + {rng.randint(1, 2)}) % 12"],
             [f"pypto.assemble(t * 2.0, [{usual} + {rng.choice([0, 1, step])}, {column}], a)"],
@@ -332,9 +336,8 @@ class NearMisses(Generator):
                 self.open("else:")
                 self.emit(self.rng.choice(steps))
             if self.rng.random() < 0.5:
-                self.emit(
-                    f"d[u % 8 + {number * 8} :, :] = {self.rng.choice(['t', 'local', 'a[v % 9 : v % 9 + 1, :]'])}"
-                )
+                value = self.rng.choice(["t", "local", "a[v % 9 : v % 9 + 1, :]"])
+                self.emit(f"pypto.assemble({value}, [u % 8 + {number * 8}, 0], d)")
             self.depth = depth if self.depth > 1 or self.rng.random() < 0.7 else self.depth
         self.depth = 0
         self.emit("d[58:, :], table[10], table[11] = t, u, v")

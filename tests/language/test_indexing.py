@@ -371,3 +371,25 @@ def test_a_slice_of_one_element_that_counts_back_is_updated_in_place(backend):
         x[-1:, 1, None] += 5.0
 
     same(run(k, ramp(2, 2)), [[1, 2], [3, 9]])
+
+
+@pytest.mark.parametrize("has_stop", [False, True])
+def test_a_tensor_is_not_written_to_a_start_that_is_negative_at_run_time(backend, has_stop):
+    @kernel
+    def k(x, at, out):
+        part = pypto.view(x, [1, 3], [0, 0], valid_shape=[at[1], 3])
+        out[at[0] : out.shape[0] if has_stop else None] = part
+
+    x = ramp(1, 3)
+    same(run(k, x, ints(2, 1), torch.zeros(3, 3)), torch.cat([torch.zeros(2, 3), x]))
+    same(run(k, x, ints(-1, 0), torch.zeros(3, 3)), torch.zeros(3, 3))  # nothing is lost
+    with pytest.raises(IndexError, match="starts at -1, which is negative only at run time"):
+        run(k, x, ints(-1, 1), torch.zeros(3, 3))
+
+
+def test_a_slice_with_a_length_is_clipped_before_the_start(backend):
+    @kernel
+    def k(x, at, out):
+        out[at[0] : at[0] + 2] = x
+
+    same(run(k, ramp(2, 3), ints(-1), torch.zeros(3, 3)), torch.cat([ramp(2, 3)[1:], torch.zeros(2, 3)]))

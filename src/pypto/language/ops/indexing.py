@@ -290,12 +290,23 @@ def _write_box(tensor: Tensor, parts: Sequence[Part], ends: ir.Index, source: Te
         note_extension("store_to_prefix")
     corners = (slice(x.start, None) if isinstance(x, slice) else x for x in parts)
     spans = list(map(_span, corners, shape, ends))
+    for part, span in zip(parts, spans, strict=True):
+        if isinstance(part, slice) and not _has_own_length(part):
+            _require_start(span.start, source)
     if any(span.is_scalar for span in spans):
         tile = rounded(source)
         extents = iter(tile.shape)
         padded = tuple(1 if span.is_scalar else next(extents) for span in spans)
         source = Tensor.of(tiles.reshape(tile, padded, as_exprs(padded)))
     ops.assemble(source, [SymbolicScalar.of(span.start) for span in spans], tensor)
+
+
+def _require_start(start: Expr, source: Tensor) -> None:
+    """Makes `t[i:] = source` raise if `i` is negative. PyTorch counts that from the end, and Ascend does not."""
+    is_empty = ex.is_zero(ex.product(source.storage.valid()))
+    message = "a tensor is written to a slice that starts at ", start, ", which is negative only at run time. Add the "
+    remedy = "size of the axis to count from the end, or give a length, as in `t[i : i + 8]`, to clip the write"
+    checks.require(ex.maximum(ex.is_nonneg(start), is_empty), IndexError, *message, remedy)
 
 
 def _stops_short(part: Part, extent: Expr) -> bool:
