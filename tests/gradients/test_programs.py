@@ -123,3 +123,45 @@ def test_random_programs():
 def test_random_programs_of_second_order(monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
     assert all(gradients.check(seed, order=2) for seed in (39, 45, 49))
+
+
+def windowed(scores, rows, columns):
+    """Weights for the two keys that end at each query. A row far past the last key has none, and so is NaN."""
+    gap = rows[:, None] - columns[None, :]
+    where = pypto.where if isinstance(scores, pypto.Tensor) else torch.where
+    return where((gap >= 0) & (gap < 2), scores, -torch.inf).softmax(-1)
+
+
+@pytest.mark.parametrize("ending", ["clipped", "cropped", "projected"])
+def test_rows_that_are_cut_off_add_no_nan_to_a_matmuls_gradient(ending):
+    def finished(mixed, w):
+        return (mixed * 2.0).tanh() @ w if ending == "projected" else mixed
+
+    @pypto.differentiable
+    @pypto.jit
+    def attend(q: Rows, k: pypto.Tensor, v: pypto.Tensor, w: pypto.Tensor) -> Rows:
+        out = pypto.Tensor(q.shape, DT_DOUBLE)
+        for row in pypto.loop(0, q.shape[0], 8):
+            query = q[row : row + 8]
+            y = finished(windowed(query @ k.T, pypto.arange(row, row + 8), pypto.arange(11)) @ v, w)
+            out[row:] = pypto.view(y, y.shape, [0, 0], valid_shape=query.valid_shape) if ending == "cropped" else y
+        return out
+
+    tensors = q, k, v, w = [torch.randn(rows, 4, dtype=torch.float64, requires_grad=True) for rows in (11, 11, 11, 4)]
+    results = attend(*tensors), finished(windowed(q @ k.T, torch.arange(11), torch.arange(11)) @ v, w)
+    ours, theirs = (torch.autograd.grad(y.square().sum(), tensors, materialize_grads=True) for y in results)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_the_gradient_of_a_result_that_starts_as_zeros_is_only_read():
+    @pypto.differentiable
+    @pypto.jit
+    def first_rows(x: Rows) -> pypto.Tensor:
+        out = pypto.zeros(x.shape[0], 4, dtype=DT_DOUBLE)
+        for row in pypto.loop(0, x.shape[0] - 4, 2):
+            out[row:] = x[row : row + 2].exp()
+        return out
+
+    x = torch.rand(8, 4, dtype=torch.float64, requires_grad=True)
+    assert "write grad_x" in (text := first_rows.explain(x)) and "write grad_out" not in text
+    assert torch.autograd.gradcheck(first_rows, x, fast_mode=True, check_forward_ad=True)

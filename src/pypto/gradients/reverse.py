@@ -6,7 +6,6 @@ share out. A tile that a nested block uses gets an adjoint too.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -17,6 +16,7 @@ from pypto.gradients import indexing, rules, sums, zeroing
 from pypto.gradients.activity import Carrier, active, fault_at
 from pypto.gradients.preparation import prepared
 from pypto.gradients.replay import Replayer
+from pypto.gradients.support import Supports
 from pypto.gradients.writing import REAL_FORMATS, ProgramWriter, TileValue, nest_of, refusal, wide
 from pypto.ir import nodes as ir
 from pypto.ir.dtype import INT64
@@ -89,11 +89,18 @@ class Reversal:
         self._unordered: set[Var] = set()  # of the loops that are not known to need their order
         self._depths: dict[ir.Tile, int] = {}
         self._shares: dict[ir.Tile, list[TileValue]] = defaultdict(list)
+        self._supports = Supports()
 
     def _written_once(self) -> set[ir.Buffer]:
-        """Returns the buffers whose gradients need only be read: nothing reads them, and no element is set twice."""
-        nodes = list(ir.walk(self._program.body))
-        accesses = Counter(buffer_read(node) or buffer_written(node) for node in nodes)
+        """Returns the buffers whose gradients need only be read: nothing reads them, and no element is set twice.
+
+        First stores that pass no gradient on, such as a result's zeros, do not count.
+        """
+        nodes, accesses = list(ir.walk(self._program.body)), Counter[ir.Buffer | None]()
+        for node in nodes:
+            buffer = buffer_read(node) or buffer_written(node)
+            if accesses[buffer] or not isinstance(node, ir.Store) or node.value in self._active:
+                accesses[buffer] += 1
         found = {node.ref.buffer for node in nodes if isinstance(node, ir.Store) and accesses[node.ref.buffer] == 1}
         for loop in (node for node in nodes if isinstance(node, ir.Loop)):
             dependence, doubts, _ = self._independence[loop.var]
@@ -140,7 +147,7 @@ class Reversal:
                 tile = self._now(node)
                 self._shares[node].append(self._writer.load(self._adjoints[node].ref, ir.axes(tile.shape), tile))
             if shares := self._shares.pop(node, None):
-                self._pass_on(node, functools.reduce(TileValue.__add__, shares))
+                self._pass_on(node, self._supports.sum(shares))
         elif isinstance(node, ir.Store) and node.ref.buffer in self._active and node.ref.buffer.dtype in REAL_FORMATS:
             self._store(node)
         elif isinstance(node, ir.Store) and node.value in self._active and node.value.dtype in REAL_FORMATS:
@@ -236,7 +243,15 @@ class Reversal:
             self._through_view(tile.source, now, g)
         else:
             for number, operand in enumerate(operands(tile)):
-                if operand in self._active and (share := rules.operand_gradient(now, number, g)):
+                if operand not in self._active:
+                    continue
+                if isinstance(now, ir.Matmul):
+                    product = rules.matmul_gradient(now, number, g, self._supports.of(g.tile))
+                    self._supports.inherit(product, g, summed=len(g.shape) - 1 - number)
+                    self._add(operand, product)
+                elif share := rules.operand_gradient(now, number, g):
+                    if isinstance(now, ir.Elementwise):
+                        self._supports.inherit(share, g)
                     self._add(operand, share)
 
     def _through_view(self, source: ir.Tile, view: ir.Remap, g: TileValue) -> None:

@@ -121,8 +121,6 @@ def operand_gradient(node: ir.Tile, number: int, g: TileValue) -> TileValue | No
             return _from_the_end(g)
         case ir.Scan():
             return _guarded(_from_the_end(_guarded(g) * of(node))) / of(node.source)  # see `products.py`
-        case ir.Matmul():
-            return _matmul(node, number, g)
     raise refusal("a float that is made from the bits of another", node.loc)
 
 
@@ -186,12 +184,20 @@ def _from_the_end(g: TileValue) -> TileValue:
     return g.remap(g.tile, flipped).scan("add").remap(g.tile, flipped)
 
 
-def _matmul(node: ir.Matmul, number: int, g: TileValue) -> TileValue:
-    """Returns the gradient of a matmul's operand. BF16 has the range of FP32, so it is multiplied as BF16."""
+def matmul_gradient(node: ir.Matmul, number: int, g: TileValue, support: ir.Index) -> TileValue:
+    """Returns the gradient of a matmul's operand, summed over the `support` of `g` alone.
+
+    BF16 has the range of FP32, so it is multiplied as BF16.
+    """
     own, other = (node.a, node.b) if number == 0 else (node.b, node.a)
-    dtype = BF16 if other.dtype is BF16 else g.dtype
-    shape = ir.swapped(other.shape)
-    transposed = g.writer.of(other).to(dtype).remap_to(shape, ir.swapped(other.valid), ir.swapped(ir.axes(shape)))
+    dtype, summed = BF16 if other.dtype is BF16 else g.dtype, len(g.shape) - 1 - number
+
+    def narrowed(valid: ir.Index) -> ir.Index:
+        return (*valid[:summed], support[summed], *valid[summed + 1 :])
+
+    shape, valid = ir.swapped(other.shape), ir.swapped(narrowed(other.valid))
+    transposed = g.writer.of(other).to(dtype).remap_to(shape, valid, ir.swapped(ir.axes(shape)))
+    g = g.remap_to(g.shape, narrowed(g.valid), ir.axes(g.shape))
     a, b = (g.to(dtype), transposed) if number == 0 else (transposed, g.to(dtype))
     extents = (*a.shape[:-1], b.shape[-1]), (*a.valid[:-1], b.valid[-1])
     return g.writer.tile(ir.Matmul(g.dtype, *extents, a.tile, b.tile)).remap(own, ir.axes(own.shape))
