@@ -159,6 +159,16 @@ def test_check_covers_the_backward_pass():
     assert scan.check(torch.rand(2, 5, 3, requires_grad=True), torch.rand(3, 3, requires_grad=True)) == []
 
 
+def test_check_finds_a_nan_of_the_backward_pass_that_is_mixed_with_padding():
+    @pypto.differentiable
+    @pypto.jit
+    def roots(x: pypto.Tensor[[pypto.DYNAMIC]]) -> pypto.Tensor:
+        return (x[0:1].sqrt() + pypto.zeros(4)) * (pypto.ones(4) + x[0:4])
+
+    messages = [each.message for each in roots.check(torch.tensor([0.0, 1.0], requires_grad=True))]
+    assert "the backward pass gives an infinity, and that reaches the gradient of `x` at [0]" in messages
+
+
 def test_a_checked_program_has_its_backward_launches_checked(monkeypatch, capsys):
     monkeypatch.setenv("PYPTO_CHECK", "1")
     weighted(torch.tensor([1.0, 0.0], requires_grad=True))[0].backward()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,12 @@ _MARKS = {
 
 
 class ShadowMachine(Machine):
-    def __init__(self, program: ir.Program, arguments: Sequence[int], pattern: AliasPattern) -> None:
+    def __init__(
+        self, program: ir.Program, arguments: Sequence[int], pattern: AliasPattern, kinds: Collection[Kind]
+    ) -> None:
         super().__init__(program, arguments)
         self._program = program
-        self._ledger = Ledger()
+        self._ledger = Ledger(kinds)
         self._races = Races(self._ledger)
         # These three have entries only for what is not clean.
         self._tile_codes: dict[ir.Tile, Array] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -15,20 +15,22 @@ from pypto.runtime.kernel import Kernel, Operands
 from pypto.runtime.torch_tensors import copy_bytes, is_on_gpu, span_of
 
 
-def check_run(kernel: Kernel, operands: Operands, results: int = 0) -> list[Finding]:
+def check_run(
+    kernel: Kernel, operands: Operands, results: int = 0, kinds: Collection[Kind] = tuple(Kind)
+) -> list[Finding]:
     """Interprets one call and returns its faults. The last `results` tensors are returned, and start unwritten."""
     with forks.importing:
         from pypto.checker.machine import ShadowMachine  # with the interpreter, which most programs never load
 
     pattern = kernel.pattern(operands.tensors)
     with on_copies(kernel, operands) as arguments, kernel.among_peers(is_dry_run=True):
-        return ShadowMachine(kernel.program_for(pattern), arguments, pattern).check(results)
+        return ShadowMachine(kernel.program_for(pattern), arguments, pattern, kinds).check(results)
 
 
 def check_backward(kernel: Kernel, operands: Operands) -> list[Finding]:
     """Returns the NaNs and infinities that a derived program makes. It relies on what else would be a fault."""
     advice = "Keep the operand away from where the slope is infinite, with an epsilon or a clamp, or `detach` it"
-    found = (each for each in check_run(kernel, operands) if each.kind is Kind.NON_FINITE)
+    found = check_run(kernel, operands, kinds=[Kind.NON_FINITE])
     # The operation that a message starts with is the derivative's, which the author did not write.
     outcomes = {each: each.message.partition(" gives ")[2] for each in found}
     return [replace(each, message=f"the backward pass gives {what}", advice=advice) for each, what in outcomes.items()]

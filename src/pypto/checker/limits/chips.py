@@ -37,7 +37,7 @@ CHIPS = {
 
 def chip_named(name: object) -> Chip:
     if not isinstance(name, str) or name not in CHIPS:
-        value_error(f"the target must be {' or '.join(map(repr, CHIPS))}, not {name!r}")
+        value_error(f"the target must be 'DAV_2201' (A2 and A3) or 'DAV_3510' (950), not {name!r}")
     return CHIPS[name]
 
 
