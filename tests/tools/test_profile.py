@@ -8,6 +8,7 @@ import torch
 
 import pypto
 from pypto import DT_FP32, DYNAMIC, STATIC, Tensor
+from pypto.tools import lines as line_tables
 
 Rows = Tensor[[DYNAMIC, STATIC], DT_FP32]
 
@@ -163,6 +164,14 @@ def test_the_lines_of_a_kernel_and_its_helpers_add_up(recurrence):
     assert (alone.nanoseconds, alone.is_estimate) == (site.nanoseconds, False)
     assert re.search(r"py:\d+ +~[\d.]+ .s +\d+% +return pypto.tanh", str(recurrence))
     assert "~ is an estimate" in str(recurrence) and re.search(r"\n  5 more ", recurrence.table(2))
+
+
+def test_lines_that_only_call_others_do_not_crowd_out_the_slowest():
+    callers = {line_tables.SourceLine("model.py", number): line_tables.LineMeasure(0, 100) for number in range(1, 9)}
+    text = "\n".join(
+        line_tables.table({**callers, line_tables.SourceLine("model.py", 9): line_tables.LineMeasure(90, 90)}, 2)
+    )
+    assert re.findall(r"model.py:(\d)", text) == ["1", "9"]
 
 
 def test_a_slow_row_has_its_reasons_and_another_has_none(recurrence):

@@ -30,7 +30,7 @@ def log(caplog):
 
     class Log:
         torch_ran = property(lambda _: re.findall(r"torch runs `(?:aten\.)?(\w+)", caplog.text))
-        programs = property(lambda _: [*map(int, re.findall(r"graph has (\d+) programs", caplog.text))])
+        programs = property(lambda _: [*map(int, re.findall(r"graph has (\d+) program", caplog.text))])
         text = property(lambda _: caplog.text)
 
     caplog.set_level(logging.INFO, "pypto.compile")

@@ -64,9 +64,11 @@ def apportion(lines: Lines, nanoseconds: int, costs: dict[Location, float]) -> N
 
 
 def table(lines: Lines, limit: int | None) -> Iterator[str]:
-    """Yields a table of the `limit` slowest lines, in the order of the source."""
+    """Yields a table of the `limit` slowest lines, by their own time and with helpers in turn, in source order."""
     busy = sum(measure.nanoseconds for measure in lines.values())
-    slowest = set(sorted(lines, key=lambda line: -lines[line].with_helpers)[:limit])
+    by_own = sorted(lines, key=lambda line: (-lines[line].nanoseconds, -lines[line].with_helpers))
+    by_whole = sorted(lines, key=lambda line: -lines[line].with_helpers)
+    slowest = {*itertools.islice(dict.fromkeys(itertools.chain(*zip(by_own, by_whole, strict=True))), limit)}
     shown = [(str(line), measure, line.text) for line, measure in lines.items() if line in slowest]
     if rest := [measure for line, measure in lines.items() if line not in slowest]:
         time = sum(measure.nanoseconds for measure in rest)

@@ -6,7 +6,7 @@ _REMEDIES = {
     "nonzero argwhere masked_select unique unique_consecutive bincount": (
         "The data would decide its shape. Keep the shape, and mask with pypto.where or count with pypto.one_hot"
     ),
-    "numpy": "It has values only at run time. Store it in an output, or use pypto.debug_print",
+    "numpy": "It has values only at run time. Use an output, pypto.debug_print, or numpy.asarray in eager mode",
     "_local_scalar_dense": "Torch would read a tensor's element, which has a value only at run time. Pass a number",
     "is_leaf retain_grad retains_grad output_nr is_inference get_device is_pinned pin_memory is_set_to record_stream": (
         "Only a tensor outside the kernel has it"

@@ -22,6 +22,7 @@ from pypto.ir.expr import Expr, Var, as_expr
 from pypto.ir.location import NOWHERE
 from pypto.language.aten.internals import leaves, name_of
 from pypto.runtime.results import evaluate
+from pypto.tools.units import counted
 from pypto.torch_bridge.backend import internals, kernels
 from pypto.torch_bridge.backend.launching import ProgramCall
 from pypto.torch_bridge.backend.recording import GraphRecorder, location_of
@@ -139,8 +140,8 @@ class Partition:
         """Logs what torch runs, and why."""
         for node, reason in self.refusals.items():
             logger.info("torch runs `%s`, at %s: %s", node.target, location_of(node), reason)
-        counts = self._name, len(self.calls), len(self.refusals)
-        logger.info("the %s graph has %d programs, and %d nodes that torch runs", *counts)
+        counts = counted(len(self.calls), "program"), counted(len(self.refusals), "node")
+        logger.info("the %s graph has %s, and %s that torch runs", self._name, *counts)
 
 
 def _evaluate(size: Expr, variables: Sequence[Var], values: Sequence[int]) -> int:
