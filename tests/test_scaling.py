@@ -134,7 +134,7 @@ def test_a_wide_sum_is_cut_into_stages(monkeypatch):
     assert max(len(stage.reads) for group in groups for stage in group.stages) < 50
 
 
-@pytest.mark.parametrize(("name", "n"), [("hash", 150), ("stores_in_a_loop", 40)])
+@pytest.mark.parametrize(("name", "n"), [("hash", 150), ("stores_in_a_loop", 60)])
 def test_llvm_is_given_no_long_block(name, n, monkeypatch):
     monkeypatch.setenv("PYPTO_BACKEND", "interpreter")
     kernel, arguments = kernel_of(name, n)

@@ -32,7 +32,7 @@ _MAX_DEPTH = 8  # of arithmetic on positions and broadcasts, which is repeated i
 Margins = tuple[tuple[int, int], ...]  # for each axis, how far an index reaches before its start and past its end
 
 
-class View(NamedTuple):
+class Origin(NamedTuple):
     """A tile as `base[at]`. `axis` is the tile's own that runs along the rows of `base`, if one does."""
 
     base: ir.Tile
@@ -51,7 +51,7 @@ class _Chooser(BlockRewriter):
     def __init__(self, body: ir.Block) -> None:
         super().__init__()
         self.has_changed = False
-        self._views: dict[ir.Tile, View] = {}
+        self._origins: dict[ir.Tile, Origin] = {}
         self._moved: set[ir.Tile] = set()  # the tiles that this pass has laid out
         self._depths: dict[ir.Tile, int] = {}  # of the tiles that suit any layout
         self._made: dict[Hashable, ir.Tile] = {}
@@ -80,8 +80,8 @@ class _Chooser(BlockRewriter):
         self.renamed.objects[original], self.has_changed = result, True
         return self._nodes
 
-    def _view_of(self, tile: ir.Tile) -> View:
-        return self._views.get(tile) or View(tile, ir.axes(tile.shape), len(tile.shape) - 1)
+    def _origin_of(self, tile: ir.Tile) -> Origin:
+        return self._origins.get(tile) or Origin(tile, ir.axes(tile.shape), len(tile.shape) - 1)
 
     def _once(self, key: Hashable, make: Callable[[], ir.Tile]) -> ir.Tile:
         if (tile := self._made.get(key)) is None or (tile not in self.ahead and tile not in self._nodes):
@@ -114,8 +114,8 @@ class _Chooser(BlockRewriter):
             tile = self._remap(moved, shape, index)
         else:
             tile = self._reshaped(self._swapped(moved, axis, len(shape) - 1), shape)
-        inner = self._view_of(moved)
-        self._views[tile] = View(inner.base, _composed(inner.at, moved.shape, index), axis)
+        inner = self._origin_of(moved)
+        self._origins[tile] = Origin(inner.base, _composed(inner.at, moved.shape, index), axis)
         return tile
 
     def _with_last(self, tile: ir.Tile, axis: int) -> ir.Tile:
@@ -123,11 +123,11 @@ class _Chooser(BlockRewriter):
         shape = _moved_last(tile.shape, axis)
         *others, last = ir.axes(shape)
         place = (*others[:axis], last, *others[axis:])
-        if tile in self._depths and tile not in self._views:
+        if tile in self._depths and tile not in self._origins:
             parts = [self._with_last(each, axis) for each in operands(tile)]
             changes = {"value": _composed((tile.value,), tile.shape, place)[0]} if isinstance(tile, ir.Position) else {}
             return self._once((tile, axis), lambda: _in_shape(with_operands(tile, parts), shape, **changes))
-        base, index, _ = self._view_of(tile)
+        base, index, _ = self._origin_of(tile)
         index = _composed(index, tile.shape, place)
         along = [n for n, at in enumerate(index) if at == last != ZERO]
         if tile in self._depths and along and math.prod(base.shape[along[0] + 1 :]) != 1:  # a depthwise filter's taps
@@ -139,17 +139,19 @@ class _Chooser(BlockRewriter):
     def _view(self, node: ir.Remap, margins: Sequence[Margins]) -> ir.Tile:
         source, index = node.source, node.index
         if not node.is_inside and unproved(within(index, source.valid)):
-            axis = self._view_of(source).axis
+            axis = self._origin_of(source).axis
             if axis is None or axis == len(source.shape) - 1 or not _margins(node):
                 return node
             source, index = self._padded(source, index, _widest(margins), axis)
-        inner = self._view_of(source)
-        view = View(inner.base, _composed(inner.at, source.shape, index), _axis_through(node, inner.axis))
-        self._views[node], last = view, len(node.shape) - 1
+        inner = self._origin_of(source)
+        if any(at.is_large for at in inner.at):  # as after many reshapes
+            return node
+        view = Origin(inner.base, _composed(inner.at, source.shape, index), _axis_through(node, inner.axis))
+        self._origins[node], last = view, len(node.shape) - 1
         if source in self._depths or not set(_long_axes(node)) <= {var for at in index for var in at.vars}:
             self._depths[node] = 0
         elif view.axis == last and inner.axis != len(source.shape) - 1:  # two transposes cancel
-            self._views[tile := self._remap(view.base, node.shape, view.at)] = view
+            self._origins[tile := self._remap(view.base, node.shape, view.at)] = view
             return tile
         elif view.axis is not None and view.axis < last - 1 and _is_transpose(node, view.axis):
             return self._in_own_order(self._with_last(node, view.axis), view.axis)  # which is done in blocks
@@ -167,7 +169,7 @@ class _Chooser(BlockRewriter):
 
     def _arithmetic(self, node: ir.Tile) -> ir.Tile:
         parts, last = operands(node), len(node.shape) - 1
-        views = [self._view_of(each) for each in parts if each not in self._depths]
+        views = [self._origin_of(each) for each in parts if each not in self._depths]
         if not views and isinstance(node, ir.Pointwise):
             if (depth := 1 + max(map(self._depths.__getitem__, parts))) <= _MAX_DEPTH:
                 self._depths[node] = depth
@@ -189,7 +191,7 @@ class _Chooser(BlockRewriter):
         """Returns `a @ b` as `(b.T @ a.T).T`, if `b` is an image's windows, or its pixels with the channels last."""
         if node.b.dtype is not FP32 or not (node.a.is_full and node.b.is_full) or nominal(node.shape[-2]) < MIN_COLUMNS:
             return None
-        (weights, taps, _), b, (image, index, axis) = self._view_of(node.a), node.b, self._view_of(node.b)
+        (weights, taps, _), b, (image, index, axis) = self._origin_of(node.a), node.b, self._origin_of(node.b)
         margins = None
         if (
             isinstance(image, ir.Remap)
@@ -220,7 +222,7 @@ class _Chooser(BlockRewriter):
         self._moved.add(matmul)
         *at, pixel, column = ir.axes(shape := ir.swapped(node.shape))
         place = (*at[shared:], (at[0] * pixels if shared else ZERO) + pixel, column)
-        self._views.setdefault(moved := self._remap(matmul, shape, place), View(matmul, place, len(shape) - 1))
+        self._origins.setdefault(moved := self._remap(matmul, shape, place), Origin(matmul, place, len(shape) - 1))
         return self._in_own_order(moved, len(shape) - 2)
 
 

@@ -20,7 +20,7 @@ from pypto.ir.extents import Size
 from pypto.ir.signature import Signature
 
 MAX_PARAMETERS = 256  # of a kernel's function. With more it takes an array of them, since ctypes has a limit
-_STORED_AT_ONCE = 64  # fields of a record, in one block
+_STORED_AT_ONCE = 32  # fields of a record, in one block
 
 
 class ScratchOffset(NamedTuple):
@@ -100,7 +100,6 @@ class Frame:
 
         keys = list(callee.captures)
         for start in range(0, len(keys), _STORED_AT_ONCE):
-            if start:
-                self.function.split_block()
+            self.function.split_block()
             place = record + 8 * start if start else record
             self.function.store_all(place, [current(key) for key in keys[start : start + _STORED_AT_ONCE]])
