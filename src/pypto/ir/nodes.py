@@ -249,12 +249,6 @@ class Remap(Tile):
         return is_in_place and all(map(proves_at_most, self.valid, self.source.valid))
 
 
-class InsideRemap(Remap):
-    """A remap that a pass has composed of others which read only inside their sources. It is never saved."""
-
-    is_inside = True
-
-
 @dataclass(eq=False)
 class Concat(Tile):
     """Wholly valid pieces, side by side."""

@@ -32,6 +32,12 @@ _MAX_DEPTH = 8  # of arithmetic on positions and broadcasts, which is repeated i
 Margins = tuple[tuple[int, int], ...]  # for each axis, how far an index reaches before its start and past its end
 
 
+class InsideRemap(ir.Remap):
+    """A remap that is composed of others which read only inside their sources."""
+
+    is_inside = True
+
+
 class Origin(NamedTuple):
     """A tile as `base[at]`. `axis` is the tile's own that runs along the rows of `base`, if one does."""
 
@@ -89,9 +95,7 @@ class _Chooser(BlockRewriter):
             self._nodes.append(tile)
         return tile
 
-    def _remap(
-        self, source: ir.Tile, shape: ir.Shape, index: ir.Index, kind: type[ir.Remap] = ir.InsideRemap
-    ) -> ir.Tile:
+    def _remap(self, source: ir.Tile, shape: ir.Shape, index: ir.Index, kind: type[ir.Remap] = InsideRemap) -> ir.Tile:
         if (shape, index) == (source.shape, ir.axes(shape)):
             return source
         types = source.dtype, shape, as_exprs(shape)
