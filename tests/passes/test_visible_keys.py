@@ -74,3 +74,18 @@ def test_a_hidden_key_or_value_that_is_not_finite_still_counts(which, value):
     inputs, shown = operands(), WINDOW.expand(2, 1, -1, -1).contiguous()
     inputs[which][1, 0, 590] = value
     torch.testing.assert_close(biased(*inputs, shown), written_out(*inputs, shown, -3e38), equal_nan=True)
+
+
+def test_values_may_follow_from_the_maxima():
+    def attend(q, k, v, shown):
+        scores = torch.where(shown, q @ k.mT, -math.inf)
+        top = scores.amax(-1, keepdim=True)
+        values = v * top.cumsum(2).tanh()
+        return (scores - top).exp() @ values
+
+    @pypto.jit
+    def kernel(q: Tensor, k: Tensor, v: Tensor, shown: Tensor) -> Tensor:
+        return attend(q, k, v, shown)
+
+    inputs = *operands(1100), torch.ones(1100, 1100, dtype=torch.bool).tril()
+    torch.testing.assert_close(kernel(*inputs), attend(*inputs), atol=1e-4, rtol=1e-4)

@@ -240,8 +240,10 @@ class BlockLoops:
                 loops.append(ir.Loop(var := Var.below("block", trips), trips, [], loc=chain.matmul.loc))
                 sides[cut] = Side(var.expr * size, size)
         keys = VisibleKeys(chain.matmul, chain.cuts, slicer.nodes)
-        has_wide_result = any(_is_wide(tile, chain.matmul) for tile in tiles)
-        if sizes.skips_hidden_keys and any(cut and cut.axis is None for cut in sides) and not has_wide_result:
+        # An earlier nest of several may come before the values are computed, and a wide result needs every key.
+        is_alone = len(results) == len(chain.exits) + len(chain.sinks)
+        may_skip = is_alone and sizes.skips_hidden_keys and not any(_is_wide(tile, chain.matmul) for tile in tiles)
+        if may_skip and any(cut and cut.axis is None for cut in sides):
             slicer.limits = dict.fromkeys(keys.limited, keys.seen_from)
         for result, tile in zip(results, tiles, strict=True):
             box = tuple(map(sides.get, chain.cuts[tile], whole_box(tile)))

@@ -16,6 +16,7 @@ from pypto.ir import nodes as ir
 from pypto.ir.dtype import BOOL, FP32, INT32, DataType
 from pypto.ir.expr import ONE, ZERO, Var, as_exprs
 from pypto.ir.extents import nominal
+from pypto.ir.opcodes import Rounding
 from pypto.ir.traverse import operands
 from pypto.passes.slicing import Box, Side, Slicer, whole_box
 
@@ -44,7 +45,7 @@ class VisibleKeys:
         for top in (x for x in chain if is_apt and isinstance(x, ir.Reduce) and _is_along_rows(x, "max")):
             masks, weights = _masks_of(top.source, matmul), _zero_where_hidden(top, chain)
             products = [x for x in chain if isinstance(x, ir.Matmul) and x.a in weights and x.b not in chain]
-            if masks and products:
+            if masks and products and not any(mask.tile in chain for mask in masks):
                 sums = (x for x in chain if isinstance(x, ir.Reduce) and _is_along_rows(x, "add"))
                 self._masks, self._factors = masks, [matmul.a, matmul.b, *(x.b for x in products)]
                 self.limited = [top, *(x for x in sums if x.source in weights), *products]
@@ -153,7 +154,7 @@ def _is_bias(tile: ir.Tile, depth: int = _MAX_DEPTH) -> bool:
     match tile := _attached(tile):
         case ir.Fill():
             return tile.value == 0 or tile.value <= _HIDDEN
-        case ir.Remap(source=source) | ir.Cast(source=source, saturate=False) if (
+        case ir.Remap(source=source) | ir.Cast(source=source, rounding=Rounding.EVEN, saturate=False) if (
             tile.dtype.bits >= 16 and tile.dtype.is_float
         ):
             return depth > 0 and _is_bias(source, depth - 1)
