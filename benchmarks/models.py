@@ -90,22 +90,22 @@ def compiled(model, tensors, compiler):
     return functools.partial(torch.compile(model, fullgraph=True, dynamic=False, **COMPILERS[compiler]), *tensors)
 
 
-def raced(calls, want, tolerance=TOLERANCE):
-    """The calls' times, once each has given `want`."""
+def raced(calls, want, **yardsticks):
+    """The times of the calls, once each has given `want`, and of the yardsticks."""
     for name, call in calls.items():
         with torch._inductor.config.patch(freezing=name == "Inductor" and not torch.is_grad_enabled()):  # for Dynamo
             got = torch.as_tensor(call()).float()
-        limit = tolerance * want.abs().max().item()
+        limit = TOLERANCE * want.abs().max().item()
         torch.testing.assert_close(got, want, rtol=0, atol=limit, msg=lambda text, name=name: f"{name}: {text}")
-    return timing.race(calls, ROUNDS, SETTLE)
+    return timing.race(calls | yardsticks, ROUNDS, SETTLE)
 
 
 def warm_row(model, tensors, args):
     calls = {"Eager": functools.partial(model, *tensors)}
     calls |= {name: compiled(model, tensors, name) for name in ("Inductor", "Default", "Frozen")}
-    times = raced(calls | (runtimes.calls_of(model, tensors) if args.runtimes else {}), model(*tensors))
     spin, done = limits.arithmetic(torch.float32)
-    least = timing.race({"peak": spin}, ROUNDS)["peak"] * limits.operations(calls["Eager"]) / done
+    times = raced(calls | (runtimes.calls_of(model, tensors) if args.runtimes else {}), model(*tensors), peak=spin)
+    least = times.pop("peak") * limits.operations(calls["Eager"]) / done
     fastest = min(time for name, time in times.items() if name not in ("Default", "Frozen"))
     ratios = {
         "Frozen against the fastest": fastest / times["Frozen"],
