@@ -3,6 +3,7 @@
 Arguments end against a page that cannot be touched, and every loop and operation that may use threads does. Each
 program then runs again with all such work in reversed and in shuffled order.
 `PYPTO_BACKEND=triton TRITON_INTERPRET=1` tests the GPU backend instead, with each grid's programs shuffled.
+So does running this module under `python -m tools.simulated_gpu`.
 """
 
 import contextlib
@@ -84,7 +85,7 @@ def arguments(parameters, seed):
 
 
 @contextlib.contextmanager
-def varied_launches(seed):
+def varied_launches(seed, largest):
     """Programs this small would each be one launch of one Triton program, with all its tiles whole in registers."""
     from pypto.backends.triton import compiler, plan, residency, runs, segments, sweeps, tiling, turning
 
@@ -98,9 +99,10 @@ def varied_launches(seed):
         (runs, {"MAX_STAGES": 200 if seed % 11 else 0}),
         *[(compiler, {"MAX_GRID": 5})] * (seed % 5 < 3),
     ]
-    if seed % 13 < 5:  # so that rows are cut into segments
+    if seed % 13 < 5:  # so that rows are cut into segments, of blocks that are small beside the `largest` argument
+        block = max(tiling.power_of_two(largest) // 128, 8)
         changes += [
-            (tiling, {"ELEMENTS": 8, "STREAMED_ELEMENTS": 8, "TRANSPOSED_ROWS": 2}),
+            (tiling, {"ELEMENTS": block, "STREAMED_ELEMENTS": block, "TRANSPOSED_ROWS": 2}),
             (segments, {"MIN_STEPS": 2, "PROGRAMS": 12, "FULL_GRID": 12}),
             (turning, {"MIN_ROWS": 2, "MIN_ELEMENTS": 2}),
         ]
@@ -161,7 +163,8 @@ def compare(kernel, fresh_arguments, compiler, dealer=None, ways=(*orders.ORDERS
 def check(seed, compiler, choices=None, dealer=None):
     """The seed fills the arguments, and writes the program too unless `choices` does."""
     generator = generator_for(seed, choices)
-    with varied_launches(seed) if compiler == "triton" else contextlib.nullcontext():
+    largest = max(each.numel() for each in arguments(generator.parameters, seed)) if compiler == "triton" else 0
+    with varied_launches(seed, largest) if compiler == "triton" else contextlib.nullcontext():
         compare(kernel_of(generator, seed), lambda: arguments(generator.parameters, seed), compiler, dealer)
 
 
