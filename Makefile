@@ -7,15 +7,18 @@ OLDEST := .venv-oldest
 TORCH_FACING := tests/torch_integration tests/npu tests/releases tests/runtime/test_tensor_readers.py \
 	tests/gradients/test_joining.py tests/export/test_export.py tests/triton tests/frontend/test_hidden_arguments.py tests/ops/test_aten.py
 
-.PHONY: demo test test-oldest test-arm test-gpu lint bench bench-distributed bench-gpu fuzz opinfo
+.PHONY: demo test test-slow test-oldest test-arm test-gpu lint bench bench-distributed bench-gpu fuzz opinfo
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/softmax.py
 	$(BIN)/python examples/calling_styles.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal --triton
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest -q -n 2 --dist worksteal $(TORCH_FACING)

@@ -72,6 +72,7 @@ def pyright(folder):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checker", [mypy, pyright])
 def test_a_checker_accepts_the_manuals_kernels_and_finds_mistakes(checker, tmp_path):
     (tmp_path / "typed.py").write_text(TYPED)

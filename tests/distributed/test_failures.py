@@ -23,7 +23,7 @@ from tests.language.support import blank, ints, kernel, run
 ADD = pypto.AtomicType.ADD
 BOTH = pytest.mark.parametrize("transport", ["shared", "gloo"])
 
-pytestmark = pytest.mark.usefixtures("npu")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("npu")]
 
 
 @kernel

@@ -80,6 +80,7 @@ def run_on_each(hosts, program):
     return printed
 
 
+@pytest.mark.slow
 def test_gathered_rows_cross_the_cable_once(hosts, npu):
     assert run_on_each(hosts, PROGRAM) == [f"rank {rank} of 2 agrees with PyTorch" for rank in range(2)]
     for host in hosts:

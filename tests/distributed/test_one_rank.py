@@ -211,7 +211,7 @@ def test_a_profile_times_a_kernel_that_communicates(alone):
     assert len(profile.launches) == 1
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_torch_compile_keeps_kernels_that_communicate_and_their_order(alone, capsys, compiler):
     @kernel
     def k(x, out, label=0):

@@ -16,7 +16,7 @@ from tests.language.support import blank, kernel, ramp, run, same
 
 ADD = pypto.AtomicType.ADD
 
-pytestmark = [pytest.mark.usefixtures("npu"), pytest.mark.parametrize("transport", TRANSPORTS)]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("npu"), pytest.mark.parametrize("transport", TRANSPORTS)]
 
 
 def rounds_for(transport):

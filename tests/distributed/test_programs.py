@@ -75,6 +75,7 @@ def test_agrees_with_pytorch(small_outputs, name):
     check_small(name, small_outputs)
 
 
+@pytest.mark.slow
 def test_sixteen_ranks_combine():
     check_small("moe_combine", results(16, run_small, ["moe_combine"], env={"PYPTO_BACKEND": "cpu"}))
 
@@ -83,6 +84,7 @@ def run_given(rank, size, group, name, inputs):
     return run_on(name, inputs[rank])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_agrees_with_pytorch_at_full_size(name):
     example, size = importlib.import_module(name), 2 if name == "all_gather_matmul" else 4
@@ -127,6 +129,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shares_memory", "start"), [("1", "spawn"), ("0", "forkserver")], ids=["shared", "gloo"])
 def test_ranks_spawned_as_ascend_tests_spawn_them(shares_memory, start):
     env = {"PYPTO_SHARED_MEMORY": shares_memory, "GLOO_SOCKET_IFNAME": "lo"}
@@ -161,11 +164,13 @@ def under_torchrun(program):
     return sorted(printed.splitlines())
 
 
+@pytest.mark.slow
 def test_an_example_runs_under_torchrun():
     printed = under_torchrun(EXAMPLES / "all_gather_matmul.py")
     assert printed == [f"rank {rank} of 2 agrees with PyTorch" for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_the_program_in_the_docs_runs_under_torchrun(tmp_path):
     (block,) = blocks_of("distributed.md")
     (tmp_path / "program.py").write_text(block + 'print(f"{rank}\\n", end="")', encoding="utf-8")

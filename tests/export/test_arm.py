@@ -47,6 +47,7 @@ def multiply(a: Tensor, b: Tensor, turned: Tensor, out: Tensor, turned_out: Tens
     turned_out[:] = pypto.matmul(a, turned, out.dtype, b_trans=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 3, 23])
 @pytest.mark.parametrize(
     ("cpu", "dtype", "instruction"),
@@ -97,6 +98,7 @@ def test_random_programs(seed, monkeypatch):
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_operations():
     files = [f"tests/ops/test_{name}.py" for name in ("unary", "sorting")]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "--backends=aarch64", "-k", "aarch64 and float32", *files]

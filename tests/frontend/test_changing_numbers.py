@@ -154,7 +154,7 @@ def test_a_seed():
     assert torch.equal(results[4], expected)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_under_torch_compile(compiler):
     kernel = pypto.jit(arithmetic)
 

@@ -135,7 +135,7 @@ def test_explain_and_the_profile_name_the_forward_lines():
     assert line in str(profile).partition("product_backward")[2]
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compiled(compiler):
     assert_same_gradients(torch.compile(call, fullgraph=True, backend=compiler), reference)
     assert_same_gradients(torch.compile(in_place, fullgraph=True, backend=compiler), not_in_place)

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def test_torch_npu_can_be_imported_first(npu, run_python):
     output = run_python("""

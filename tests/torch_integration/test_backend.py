@@ -65,6 +65,7 @@ def test_the_page_runs(tmp_path):
     assert run_page("compile.md", tmp_path)["loss"].isfinite()
 
 
+@pytest.mark.slow
 def test_the_embedding_server_gives_unit_vectors_whatever_the_padding():
     server = runpy.run_path(str(DOCS.parent / "examples" / "embedding_server.py"))
     settings = model_families.FAMILIES["bert"].settings | {"num_hidden_layers": 1}
@@ -210,6 +211,7 @@ def test_torchs_fused_layers_for_inference_are_ours(norm_first, log):
     assert not log.torch_ran
 
 
+@pytest.mark.slow
 def test_generate_does_not_compile_for_each_token(log):
     torch.manual_seed(0)
     settings = model_families.FAMILIES["llama"].settings | {"num_hidden_layers": 1, "use_cache": True}
@@ -348,6 +350,7 @@ def test_a_warm_call_takes_the_generated_launcher(monkeypatch):
     torch.testing.assert_close(fast(y := torch.randn(7, 5)), y.sin().sum(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "steps"),
     [("distilbert", [(3, 8, True)]), ("resnet", [(2, 1, True)]), ("wav2vec2", [(2, 6, False), (3, 9, False)])],

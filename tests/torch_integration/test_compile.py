@@ -13,7 +13,9 @@ from pypto import Tensor
 from tests.torch_integration.kernels import Rows, add_to_first, scale, scaled
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-INDUCTOR = pytest.param("inductor", marks=pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++"))
+INDUCTOR = pytest.param(
+    "inductor", marks=[pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")]
+)
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager", INDUCTOR])

@@ -33,6 +33,7 @@ def statistics(name, arch=90):
     return dict(zip(COLUMNS, gpu_stats.statistics(BY_NAME[name], arch), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cores", "arch"),
     [
