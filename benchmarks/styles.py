@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import pypto
-from benchmarks.workloads import Workload, randn
+from benchmarks.workloads import Workload, linear_in_fp32, randn
 from pypto import DT_BF16, DT_FP32, DT_INT8, DYNAMIC, STATIC, Tensor
 
 Rows = Tensor[[DYNAMIC, STATIC]]
@@ -151,6 +151,7 @@ STYLES = [
         torch.mm,
         normals((8, 2048), (2048, 2048), dtype=torch.bfloat16),
         1e-2,
+        lambda x, w: linear_in_fp32(x, w.T),
     ),
     Workload(
         "ragged_groups",

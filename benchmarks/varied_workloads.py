@@ -90,6 +90,10 @@ def w8_rival(x, weight, scale):
     return torch._weight_int8pack_mm(x, weight, scale[:, 0])
 
 
+def w8_in_fp32(x, weight, scale):
+    return (F.linear(x.float(), weight.float()) * scale[:, 0]).bfloat16()
+
+
 def w4_reference(x, packed, scale):
     return F.linear(x, ((codes_of(packed).bfloat16() - 8) * scale).flatten(1))
 
@@ -106,7 +110,7 @@ def int4_inputs():
 VARIED_WORKLOADS = [
     Workload("w8_scale_after_1", scale_after, w8_reference, lambda: linear_w8_inputs(1), 2e-2, w8_rival),
     Workload("w8_scale_after_4", scale_after, w8_reference, lambda: linear_w8_inputs(4), 2e-2, w8_rival),
-    Workload("w8_scale_after_128", scale_after, w8_reference, lambda: linear_w8_inputs(128), 2e-2),
+    Workload("w8_scale_after_128", scale_after, w8_reference, lambda: linear_w8_inputs(128), 2e-2, w8_in_fp32),
     Workload(
         "w8_by_row_2",
         weights_by_row,
