@@ -147,7 +147,8 @@ def test_only_valid_indices_count_and_only_valid_rows_are_in_range(backend):
     embed(ids, table, torch.tensor([2, 3]), out)
     assert out.flatten().tolist() == [3, 1, 0]
     for valid_ids, valid_rows in (3, 3), (2, 2):
-        with pytest.raises(IndexError, match=f"(?s)embedding .* of size {valid_rows}.*functional.embedding"):
+        size = r"\?" if backend == "triton" else valid_rows  # a GPU's assertion has a constant message
+        with pytest.raises(IndexError, match=f"(?s)embedding .* of size {size}.*functional.embedding"):
             embed(ids, table, torch.tensor([valid_ids, valid_rows]), out)
 
 
