@@ -52,6 +52,18 @@ def test_libdevice_with_its_calls_and_local_memory():
     torch.testing.assert_close(out, x.double().sin().float(), rtol=2e-7, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_choosing_between_zero_and_a_widened_number_keeps_its_sign(dtype):
+    @pypto.jit
+    def clip(x: Tensor, low: Tensor, high: Tensor, signs: Tensor):
+        low[:], high[:], signs[:] = pypto.relu(x), pypto.where(x > 0, 0.0, x), pypto.sign(x)  # which share comparisons
+
+    x = torch.tensor([-0.0, 0.0, 1, -1] * 1024, dtype=dtype)
+    clip(x, low := torch.ones_like(x), high := torch.ones_like(x), torch.ones_like(x))
+    for got, expected in (low, torch.where(x < 0, 0, x)), (high, torch.where(x > 0, 0, x)):
+        assert torch.equal(got.view(torch.int16), expected.view(torch.int16))
+
+
 def test_hypot_of_the_greatest_number_is_finite():
     @pypto.jit
     def hypot(x: Tensor, out: Tensor):

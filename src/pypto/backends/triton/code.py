@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from pypto.backends.maths.lanes import Lanes
-from pypto.backends.triton.device import INTERPRETED, LOOP_BOUND, SCALAR_COMPARISON
+from pypto.backends.triton.device import INTERPRETED, LOOP_BOUND, LOSES_NEGATIVE_ZERO, SCALAR_COMPARISON
 from pypto.backends.triton.tidying import CodeLine
 from pypto.ir.dtype import BF16, BOOL, FP16, FP32, FP64, INT32, INT64, UINT8, UINT16, UINT32, UINT64, DataType
 from pypto.ir.printer import identifier
@@ -198,8 +198,11 @@ class TlValue(Lanes):
         if is_index and others and (folded := self._folded(name, others[0])):
             return folded
         if name in _COMPARISONS:
-            first = self.bare if others[0].known is None else self.name
-            text, shape = f"{first} {_COMPARISONS[name]} {others[0].bare}", joint_shape(self, *others)
+            a, b = self, others[0]
+            if LOSES_NEGATIVE_ZERO and a.dtype in (FP32, FP64) and name not in ("eq", "ne") and 0 in (a.known, b.known):
+                a, b = (each + each if each.known is None else each for each in (a, b))
+            first = a.bare if b.known is None else a.name
+            text, shape = f"{first} {_COMPARISONS[name]} {b.bare}", joint_shape(a, b)
             return self.code.pure(text if shape else SCALAR_COMPARISON.format(text), BOOL, shape)
         if name in _INFIX:
             return self.derive(f"{self} {_INFIX[name]} {others[0].bare}", *others)
