@@ -29,8 +29,9 @@ AS_POINTER = "tl.cast({}, tl.int64).to(tl.pointer_type({}))"
 
 # It also takes a comparison of two scalars to have their dtype, until a selection relabels it.
 SCALAR_COMPARISON = "tl.where({}, True, False)" if INTERPRETED else "{}"
-# Triton 3.6's LLVM takes `where(x < 0, 0, x)` of a widened `x` for a maximum, which gives 0.0 for -0.0. That of 3.9 does
-# not. Comparing `x + x` with zero means the same, and hides the pattern.
+
+# Triton 3.6's LLVM takes `where(x < 0, 0, x)` of a widened `x` for a maximum, which gives 0.0 for -0.0. That of 3.9
+# does not. Comparing `x + x` with zero means the same, and hides the pattern.
 LOSES_NEGATIVE_ZERO = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 # In Triton 3.6 it hands `range` an array, which NumPy 2.4 refuses.
