@@ -273,7 +273,12 @@ def test_a_partial_axis_must_split_evenly(interpreted):
         (lambda x: torch.nonzero(x), "`nonzero` does not work in a kernel. The data would decide"),
         (lambda x: torch.linalg.svd(x), "`linalg_svd` does not work in a kernel: it needs `_linalg_svd`. Compute it"),
         (lambda x: x.numpy(), "pypto.debug_print"),
-        (lambda x: x.mean(0, True, None), "mean.. (takes from 1 to 2 positional|received an invalid combination)"),
+        (
+            lambda x: x.mean(0, True, None),
+            "mean.. takes from 1 to 2 positional arguments"
+            if torch.__version__ >= "2.13"
+            else "mean.. received an invalid combination of arguments",
+        ),
         (lambda x: x.int().mean(), "must be of a float type"),
         (lambda x: x.int().add_(0.5), "INT32 cannot take in place"),
         (lambda x: x.sum(0).mul_(x), "cannot take in place"),
